@@ -1,0 +1,91 @@
+"""Where a node listens, and where others can dial it. Pure, so that replicated records can hold an address."""
+
+import ipaddress
+import re
+from typing import Self
+
+import msgspec
+
+DEFAULT_PORT = 7444
+
+_LABEL = r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?"
+# Resolvers read a name that ends in a number ("0", "0x0", "127.1") as an IPv4 address.
+_HOST_NAME = re.compile(rf"({_LABEL}\.)*(?!(0x[0-9a-f]*|[0-9]+)\.?$){_LABEL}\.?")
+
+
+class Address(msgspec.Struct, frozen=True):
+    """A host and port that can be dialled: never a wildcard, never port 0."""
+
+    host: str
+    port: int
+
+    def __post_init__(self) -> None:
+        if is_wildcard(self.host):
+            raise ValueError(f"{self} names no particular host")
+        _check_host(self.host)
+        if not 0 < self.port < 65536:
+            raise ValueError(f"{self} needs a port from 1 to 65535")
+
+    def __str__(self) -> str:
+        return _join(self.host, self.port)
+
+    @classmethod
+    def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> Self:
+        """Read `HOST`, `HOST:PORT`, `IPV6` or `[IPV6]:PORT`."""
+        return cls(*_split(text, default_port))
+
+
+class ListenAddress(msgspec.Struct, frozen=True):
+    """What to bind. An empty host means every interface, and port 0 any free port."""
+
+    host: str = ""
+    port: int = DEFAULT_PORT
+
+    def __post_init__(self) -> None:
+        if self.host:
+            _check_host(self.host)
+        if not 0 <= self.port < 65536:
+            raise ValueError(f"{self} needs a port from 0 to 65535")
+
+    def __str__(self) -> str:
+        return _join(self.host, self.port)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(*_split(text, DEFAULT_PORT))
+
+
+def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """The IP address that `host` spells, or None if it is a name."""
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return (ip.ipv4_mapped or ip) if isinstance(ip, ipaddress.IPv6Address) else ip
+
+
+def is_wildcard(host: str) -> bool:
+    ip = as_ip(host)
+    return not host or (ip is not None and ip.is_unspecified)
+
+
+def _check_host(host: str) -> None:
+    if as_ip(host) is None and (len(host) > 253 or not _HOST_NAME.fullmatch(host)):
+        raise ValueError(f"{host!r} is neither an IP address nor a host name")
+
+
+def _split(text: str, default_port: int) -> tuple[str, int]:
+    text = text.strip().lower()
+    if bracketed := re.fullmatch(r"\[([^\]]*:[^\]]*)\](?::(.*))?", text):
+        host, port = bracketed.groups()
+    elif text.count(":") == 1:
+        host, port = text.split(":")
+    else:
+        host, port = text, None
+    if port is not None and not re.fullmatch(r"[0-9]{1,5}", port):
+        raise ValueError(f"{text!r} is not HOST:PORT, because {port!r} is not a port number")
+    return str(as_ip(host) or host), default_port if port is None else int(port)
+
+
+def _join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

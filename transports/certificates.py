@@ -1,0 +1,126 @@
+"""The cluster's certificate authority, and the keys that it certifies. Everything is PEM at the edges."""
+
+import datetime
+import hashlib
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from transports.address import as_ip
+from transports.link import Identity
+
+_LIFETIME = datetime.timedelta(days=365)
+_CLOCK_SKEW = datetime.timedelta(days=1)
+_NEVER = datetime.datetime(9999, 12, 31, 23, 59, 59, tzinfo=datetime.UTC)  # RFC 5280, 4.1.2.5
+
+
+def new_key() -> bytes:
+    return ec.generate_private_key(ec.SECP256R1()).private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
+def key_fingerprint(key: bytes) -> str:
+    """The fingerprint of a private key's public half."""
+    return _fingerprint(_load_key(key).public_key())
+
+
+def certificate_fingerprint(certificate: bytes) -> bytes:
+    return x509.load_pem_x509_certificate(certificate).fingerprint(hashes.SHA256())
+
+
+def identify(der: bytes) -> Identity:
+    """Who a certificate names. The caller has verified it."""
+    certificate = x509.load_der_x509_certificate(der)
+    subject = {attribute.oid: str(attribute.value) for attribute in certificate.subject}
+    return Identity(
+        name=subject.get(NameOID.COMMON_NAME, ""),
+        role=subject.get(NameOID.ORGANIZATIONAL_UNIT_NAME, ""),
+        key=_fingerprint(certificate.public_key()),
+    )
+
+
+class Authority(NamedTuple):
+    certificate: bytes
+    key: bytes
+
+    def __repr__(self) -> str:
+        return "Authority(...)"
+
+    @classmethod
+    def create(cls, cluster: str) -> Self:
+        pem = new_key()
+        key = _load_key(pem)
+        name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"raftctl cluster {cluster}")])
+        certificate = _draft(name, name, key.public_key(), _NEVER, is_authority=True).sign(key, hashes.SHA256())
+        return cls(certificate.public_bytes(serialization.Encoding.PEM), pem)
+
+    def issue(self, key: bytes, name: str, role: str, hosts: Iterable[str]) -> bytes:
+        """A certificate for the holder of `key`, good for both ends of a link."""
+        signer = _load_key(self.key)
+        subject = x509.Name(
+            [x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, role), x509.NameAttribute(NameOID.COMMON_NAME, name)]
+        )
+        issuer = x509.load_pem_x509_certificate(self.certificate).subject
+        expiry = datetime.datetime.now(datetime.UTC) + _LIFETIME
+        names = [x509.IPAddress(ip) if (ip := as_ip(host)) else x509.DNSName(host) for host in hosts]
+        uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+        return (
+            _draft(subject, issuer, _load_key(key).public_key(), expiry, is_authority=False)
+            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
+            .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
+            .add_extension(x509.SubjectAlternativeName(names), critical=False)
+            .sign(signer, hashes.SHA256())
+            .public_bytes(serialization.Encoding.PEM)
+        )
+
+
+def _draft(
+    subject: x509.Name,
+    issuer: x509.Name,
+    key: ec.EllipticCurvePublicKey,
+    expiry: datetime.datetime,
+    *,
+    is_authority: bool,
+) -> x509.CertificateBuilder:
+    """Python 3.13 verifies strictly: it wants key identifiers, key usage and critical constraints."""
+    usage = x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=is_authority,
+        crl_sign=is_authority,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer)
+        .public_key(key)
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(datetime.datetime.now(datetime.UTC) - _CLOCK_SKEW)
+        .not_valid_after(expiry)
+        .add_extension(x509.BasicConstraints(ca=is_authority, path_length=0 if is_authority else None), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
+    )
+
+
+def _load_key(pem: bytes) -> ec.EllipticCurvePrivateKey:
+    key = serialization.load_pem_private_key(pem, password=None)
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise ValueError("not an elliptic-curve key")
+    return key
+
+
+def _fingerprint(key: CertificatePublicKeyTypes) -> str:
+    der = key.public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
+    return hashlib.sha256(der).hexdigest()

@@ -1,0 +1,67 @@
+"""Frames on a byte stream: a 32-bit big-endian length, whose top bit marks zstd, then the body."""
+
+import struct
+from collections.abc import Iterator
+
+MAX_FRAME = 8 * 2**20
+_COMPRESS_FROM = 64 * 2**10
+_COMPRESSED = 1 << 31
+_HEADER = struct.Struct(">I")
+
+
+class FrameError(Exception):
+    """The stream does not hold a frame within the limit."""
+
+
+def check_size(size: int, limit: int = MAX_FRAME) -> None:
+    if size > limit:
+        raise FrameError(f"a frame of {size} bytes is over the limit of {limit}")
+
+
+def pack(body: bytes, *, compress: bool) -> bytes:
+    check_size(len(body))
+    if compress and len(body) >= _COMPRESS_FROM:
+        import zstandard
+
+        smaller = zstandard.compress(body, 1)
+        if len(smaller) < len(body):
+            return _HEADER.pack(len(smaller) | _COMPRESSED) + smaller
+    return _HEADER.pack(len(body)) + body
+
+
+def inflate(data: bytes, limit: int) -> bytes:
+    """Decompress one zstd frame, which must declare a size within `limit` before anything is allocated."""
+    import zstandard
+
+    try:
+        if not 0 <= zstandard.frame_content_size(data) <= limit:
+            raise FrameError(f"a frame would inflate past the limit of {limit} bytes")
+        return zstandard.ZstdDecompressor().decompress(data, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise FrameError(f"a frame does not decompress: {error}") from None
+
+
+class Unpacker:
+    """Cuts a stream into frames. It refuses an oversized one by its header, without buffering it."""
+
+    def __init__(self, limit: int = MAX_FRAME) -> None:
+        self._limit = limit
+        self._buffer = bytearray()
+
+    @property
+    def mid_frame(self) -> bool:
+        return bool(self._buffer)
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _HEADER.size:
+            (header,) = _HEADER.unpack_from(buffer)
+            size = header & ~_COMPRESSED
+            check_size(size, self._limit)
+            end = _HEADER.size + size
+            if len(buffer) < end:
+                return
+            body = bytes(memoryview(buffer)[_HEADER.size : end])
+            del buffer[:end]
+            yield inflate(body, self._limit) if header & _COMPRESSED else body

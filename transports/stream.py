@@ -1,0 +1,82 @@
+"""A link over a socket."""
+
+import asyncio
+import socket
+from typing import cast
+
+from transports import frames
+from transports.link import Link
+
+FRAME_PATIENCE = 30.0
+"""Seconds in which a frame that has begun must end."""
+_MAX_BACKLOG = 8 * frames.MAX_FRAME
+
+
+async def accept(listener: socket.socket) -> socket.socket:
+    """The next connection. A burst of them takes turns with the loop's other work."""
+    listener.setblocking(False)
+    while True:
+        await asyncio.sleep(0)
+        try:
+            return (await asyncio.get_running_loop().sock_accept(listener))[0]
+        except OSError:  # Out of descriptors, or the peer gave up: both pass.
+            await asyncio.sleep(0.1)
+
+
+class StreamLink(Link, asyncio.Protocol):
+    def __init__(self, *, compress: bool) -> None:
+        super().__init__()
+        self.unpacker = frames.Unpacker()
+        self._compress = compress
+        self._transport: asyncio.Transport | None = None
+        self._writable = asyncio.Event()
+        self._writable.set()
+        self._patience: asyncio.TimerHandle | None = None
+
+    def send(self, frame: bytes) -> None:
+        if self._transport is None or self._transport.is_closing():
+            return
+        if not self._writable.is_set() and self._transport.get_write_buffer_size() > _MAX_BACKLOG:
+            self.close("the other end has stopped reading")
+        else:
+            self._transport.write(frames.pack(frame, compress=self._compress))
+
+    async def drain(self) -> None:
+        while not self._writable.is_set() and not self.closed.done():
+            await self._writable.wait()
+
+    def _hang_up(self) -> None:
+        self._stop_patience()
+        self._writable.set()
+        if self._transport is not None:
+            # A graceful close would wait on a peer that may never read. What the kernel has taken still goes out.
+            self._transport.abort()
+
+    def _stop_patience(self) -> None:
+        if self._patience is not None:
+            self._patience.cancel()
+            self._patience = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.close(str(exc or "") or "closed by the other end")
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            for frame in self.unpacker.feed(data):
+                self._stop_patience()
+                self.deliver(frame)
+        except frames.FrameError as error:
+            self.close(str(error))
+        if self.unpacker.mid_frame and self._patience is None and not self.closed.done():
+            self._patience = asyncio.get_running_loop().call_later(
+                FRAME_PATIENCE, self.close, "a frame came too slowly"
+            )
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()

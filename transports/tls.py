@@ -1,0 +1,114 @@
+"""Links over mutual TLS 1.3. A peer is known by its certificate, never by its address."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from transports import certificates, frames
+from transports.address import Address, ListenAddress
+from transports.link import Link
+from transports.stream import StreamLink, accept
+
+HANDSHAKE_TIMEOUT = 5.0
+MAX_STRANGERS = 64
+"""Connections that have shown no certificate. One more closes the oldest."""
+MAX_STRANGER_FRAME = 64 * 2**10
+
+# A peer that has vanished is noticed in about five seconds, where the platform has these options.
+_LIVENESS = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 5000}
+
+
+def client_context(authority: bytes | None, own: tuple[Path, Path] | None = None) -> ssl.SSLContext:
+    """Trust only `authority`, and show `own` certificate and key. With no authority, the peer stays unknown."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_REQUIRED if authority else ssl.CERT_NONE
+    return _configure(context, authority, own)
+
+
+def server_context(authority: bytes, own: tuple[Path, Path]) -> ssl.SSLContext:
+    """A joiner has no certificate yet, so one is optional. One that is shown must verify."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.verify_mode = ssl.CERT_OPTIONAL
+    context.num_tickets = 0
+    return _configure(context, authority, own)
+
+
+def bind(address: ListenAddress) -> socket.socket:
+    if not address.host and socket.has_dualstack_ipv6():
+        return socket.create_server(("", address.port), family=socket.AF_INET6, dualstack_ipv6=True)
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    return socket.create_server((address.host, address.port), family=family)
+
+
+async def dial(address: Address, context: ssl.SSLContext) -> Link:
+    loop = asyncio.get_running_loop()
+    async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+        _, link = await loop.create_connection(_TlsLink, address.host, address.port, ssl=context)
+    return link
+
+
+async def serve(listener: socket.socket, context: ssl.SSLContext, attend: Callable[[Link], Awaitable[None]]) -> None:
+    """Run `attend` for each link, and close the link when it returns."""
+    loop = asyncio.get_running_loop()
+    strangers: dict[socket.socket, None] = {}
+
+    async def visit(connection: socket.socket) -> None:
+        try:
+            try:
+                _, link = await loop.connect_accepted_socket(
+                    _TlsLink, connection, ssl=context, ssl_handshake_timeout=HANDSHAKE_TIMEOUT
+                )
+            except OSError:
+                return
+            with contextlib.closing(link):
+                if link.peer is not None:
+                    strangers.pop(connection, None)
+                await attend(link)
+        finally:
+            strangers.pop(connection, None)
+
+    async with asyncio.TaskGroup() as visits:
+        while True:
+            connection = await accept(listener)
+            if len(strangers) >= MAX_STRANGERS:
+                oldest = next(iter(strangers))
+                del strangers[oldest]
+                with contextlib.suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
+            strangers[connection] = None
+            visits.create_task(visit(connection))
+
+
+class _TlsLink(StreamLink):
+    def __init__(self) -> None:
+        super().__init__(compress=True)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        session: ssl.SSLObject = transport.get_extra_info("ssl_object")
+        certificate = session.getpeercert(binary_form=True)
+        if certificate and session.context.verify_mode != ssl.CERT_NONE:
+            self.peer = certificates.identify(certificate)
+        else:
+            self.unpacker = frames.Unpacker(MAX_STRANGER_FRAME)
+        connection = transport.get_extra_info("socket")
+        with contextlib.suppress(OSError):  # The peer may have gone already.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in _LIVENESS.items():
+                if hasattr(socket, option):
+                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+
+
+def _configure(context: ssl.SSLContext, authority: bytes | None, own: tuple[Path, Path] | None) -> ssl.SSLContext:
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+    if authority:
+        context.load_verify_locations(cadata=authority.decode("ascii"))
+    if own:
+        context.load_cert_chain(*own)
+    return context

@@ -1,0 +1,67 @@
+"""Links over a Unix socket. Whoever can reach the socket's directory may use it."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+
+from transports.link import Link
+from transports.stream import StreamLink, accept
+
+_MAX_PATH = 100
+
+
+@contextlib.contextmanager
+def _short(path: Path) -> Iterator[str]:
+    """A name for `path` that fits a socket address, however deep its directory is."""
+    if len(os.fsencode(path)) <= _MAX_PATH or not os.path.isdir("/proc/self/fd"):
+        yield str(path)
+        return
+    directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{directory}/{path.name}"
+    finally:
+        os.close(directory)
+
+
+def bind(path: Path) -> socket.socket:
+    """Listen at `path`, in place of any socket left there. The caller must hold the directory's lock."""
+    path.unlink(missing_ok=True)
+    with contextlib.ExitStack() as on_error, _short(path) as name:
+        listener = on_error.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(name)
+        listener.listen(socket.SOMAXCONN)
+        on_error.pop_all()
+    return listener
+
+
+def connect(path: Path) -> socket.socket:
+    with contextlib.ExitStack() as on_error, _short(path) as name:
+        connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
+        connection.setblocking(False)
+        connection.connect(name)  # A Unix socket connects or fails at once.
+        on_error.pop_all()
+    return connection
+
+
+async def dial(path: Path) -> Link:
+    return await _link(connect(path))
+
+
+async def serve(listener: socket.socket, attend: Callable[[Link], Awaitable[None]]) -> None:
+    """Run `attend` for each link, and close the link when it returns."""
+
+    async def visit(connection: socket.socket) -> None:
+        with contextlib.closing(await _link(connection)) as link:
+            await attend(link)
+
+    async with asyncio.TaskGroup() as visits:
+        while True:
+            visits.create_task(visit(await accept(listener)))
+
+
+async def _link(connection: socket.socket) -> Link:
+    loop = asyncio.get_running_loop()
+    return (await loop.create_unix_connection(lambda: StreamLink(compress=False), sock=connection))[1]
