@@ -1,0 +1,1 @@
+"""The deterministic core: tables, transactions, commands, request IDs, snapshots' encoding and digests."""

@@ -1,0 +1,95 @@
+"""An app declares tables, commands, queries and hooks. The built-in features are apps too."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Concatenate, Protocol, TypeVar, overload
+
+from statemachine.kernel.commands import Command, P, Query, T
+from statemachine.kernel.errors import Invalid
+from statemachine.kernel.hooks import Hook
+from statemachine.kernel.records import mutable_part
+from statemachine.kernel.tables import K, R, Table
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+
+H = TypeVar("H", bound=Hook)
+
+
+class CommandDecorator(Protocol):
+    def __call__(self, function: Callable[Concatenate[Transaction, P], T], /) -> Command[P, T]: ...
+
+
+class App:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.tables: dict[str, Table[Any, Any]] = {}
+        self.commands: dict[str, Command[..., Any]] = {}
+        self.queries: dict[str, Query[..., Any]] = {}
+        self.hooks: list[Hook] = []
+
+    @overload
+    def table(self, name: str, record: type[R]) -> Table[str, R]: ...
+    @overload
+    def table(self, name: str, record: type[R], *, key: type[K]) -> Table[K, R]: ...
+    def table(self, name: str, record: type[R], *, key: type[Any] = str) -> Table[Any, R]:
+        """Declare a table of `record`s. A key is a string, unless `key` names another scalar or tuple type."""
+        if part := mutable_part(record) or mutable_part(key):
+            raise Invalid(f"{part} could be changed in place; use a tuple, a frozenset or a Record")
+        table = Table(f"{self.name}.{name}", record, key)
+        _add(self.tables, table.name, table)
+        return table
+
+    @overload
+    def command(self, function: Callable[Concatenate[Transaction, P], T], /) -> Command[P, T]: ...
+    @overload
+    def command(self, /, *, name: str | None = None, version: int = 1, quota: bool = True) -> CommandDecorator: ...
+    def command(
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        version: int = 1,
+        quota: bool = True,
+    ) -> Any:
+        """Declare a command. Old logs must replay to the same state, so a changed behaviour is a new `version`.
+
+        With `quota=False`, it may grow the state past the quota.
+        """
+
+        def declare(function: Callable[..., Any]) -> Command[..., Any]:
+            command = Command(f"{self.name}.{name or function.__name__}@{version}", function, quota=quota)
+            _add(self.commands, command.name, command)
+            return command
+
+        return declare if function is None else declare(function)
+
+    def query(self, function: Callable[Concatenate[View, P], T]) -> Query[P, T]:
+        """Declare a read that clients can ask a replica to run."""
+        query = Query(f"{self.name}.{function.__name__}", function)
+        _add(self.queries, query.name, query)
+        return query
+
+    def while_leader(self, hook: H) -> H:
+        """Run `hook` whenever this node leads, and only then."""
+        self.hooks.append(hook)
+        return hook
+
+
+def combine(apps: Iterable[App]) -> App:
+    """One app that holds all that `apps` declare."""
+    whole = App("")
+    for app in apps:
+        for table in app.tables.values():
+            _add(whole.tables, table.name, table)
+        for command in app.commands.values():
+            _add(whole.commands, command.name, command)
+        for query in app.queries.values():
+            _add(whole.queries, query.name, query)
+        whole.hooks += app.hooks
+    return whole
+
+
+def _add(declared: dict[str, Any], name: str, thing: object) -> None:
+    if name in declared:
+        raise Invalid(f"{name} is declared twice")
+    declared[name] = thing

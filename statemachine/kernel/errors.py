@@ -1,0 +1,97 @@
+"""Every error that the library raises, and the codes by which they travel."""
+
+
+class Error(Exception):
+    """The base of all of them."""
+
+
+class Rejected(Error):
+    """The cluster said no. Nothing changed, and no attempt can still take effect."""
+
+
+class Conflict(Rejected):
+    """The state is not what the request expected."""
+
+
+class NotFound(Rejected):
+    """The request names something that does not exist."""
+
+
+class TooLarge(Rejected):
+    """The request is past a limit, which the message names."""
+
+
+class Denied(Rejected):
+    """The caller may not do this."""
+
+
+class Invalid(Rejected):
+    """The request is malformed, whatever the state."""
+
+
+class CommandFailed(Rejected):
+    """A command raised something other than `Rejected`. Its writes were rolled back."""
+
+
+class Unavailable(Error):
+    """The cluster could not be reached. Nothing changed, and no attempt can still take effect."""
+
+
+class Timeout(Error, TimeoutError):
+    """A wait ended before what it waited for."""
+
+
+class OutcomeUnknown(Error):
+    """A write was sent, and no answer came. Repeating it under `request_id` takes effect at most once."""
+
+    def __init__(self, message: str, request_id: str | None = None) -> None:
+        super().__init__(message)
+        self.request_id = request_id
+
+
+class Halted(Error):
+    """This node cannot safely go on. The message says why, and what to do."""
+
+
+class StorageError(Halted):
+    """A file of this node is damaged or can't be written."""
+
+
+class Removed(Halted):
+    """This node no longer belongs to its cluster."""
+
+
+class Diverged(Halted):
+    """This node's state is not the one that the other managers agree on."""
+
+
+class ClientLapsed(Error):
+    """The cluster has forgotten the sender of a request, and did not apply this attempt."""
+
+
+OK = 0
+
+# Codes are stored with results, so they never change.
+_KINDS: dict[int, type[Error]] = {
+    1: Error,
+    2: Rejected,
+    3: Conflict,
+    4: NotFound,
+    5: TooLarge,
+    6: Denied,
+    7: Invalid,
+    8: CommandFailed,
+    9: Unavailable,
+    10: OutcomeUnknown,
+    11: ClientLapsed,
+    12: Removed,
+}
+_CODES = {kind: code for code, kind in _KINDS.items()}
+
+
+def code_of(kind: type[Error]) -> int:
+    return next(_CODES[base] for base in kind.__mro__ if base in _CODES)
+
+
+def from_code(code: int, message: str) -> Error:
+    return _KINDS.get(code, Error)(message)

@@ -1,0 +1,64 @@
+"""The state machine: a batch goes in, and outcomes and changes come out."""
+
+from functools import partial
+
+import msgspec
+
+from statemachine.kernel import requests
+from statemachine.kernel.app import App
+from statemachine.kernel.entries import Batch, Call, Outcome, failure
+from statemachine.kernel.errors import OK, CommandFailed, Halted, Rejected, TooLarge
+from statemachine.kernel.state import State
+from statemachine.kernel.transaction import SECOND, Change, Transaction
+
+MAX_ELAPSED = 2 * SECOND
+"""The most that one entry adds to the cluster clock, so that a frozen leader expires nothing when it wakes."""
+MAX_RESULT = 2 * 2**20
+_MAX_MESSAGE = 4096
+
+# Another replica may not meet these, so this one stops instead of going on with a different state.
+_HOST_ERRORS = (MemoryError, RecursionError, ImportError, OSError)
+
+decode_batch = msgspec.msgpack.Decoder(Batch).decode
+
+
+def apply(app: App, state: State, batch: Batch) -> tuple[list[list[Outcome]], list[Change]]:
+    """Apply a batch. Returns the outcomes of each proposal's calls, and the writes in order."""
+    state.clock += max(0, min(batch.elapsed, MAX_ELAPSED))
+    changes: list[Change] = []
+    run = partial(_run, app, state, batch.now, changes)
+    outcomes = []
+    for proposal in batch.proposals:
+        if proposal.client is None:
+            outcomes.append([run(call) for call in proposal.calls])
+        else:
+            tx = Transaction(state, batch.now)
+            outcomes.append(requests.apply_once(tx, proposal.client, proposal, run))
+            changes += tx.changes
+    return outcomes, changes
+
+
+def _run(app: App, state: State, now: float, changes: list[Change], call: Call) -> Outcome:
+    command = app.commands.get(call.command)
+    if command is None:
+        raise Halted(
+            f"the log holds the command {call.command}, which this node lacks. Start it with code that has it."
+        )
+    tx = Transaction(state, now)
+    size_before = state.size
+    try:
+        result = command.run(tx, call.arguments)
+        if len(result) > MAX_RESULT:
+            raise TooLarge(f"the result of {command.name} is over the limit of 2 MiB")
+        if command.quota and state.size > max(state.quota, size_before):
+            raise TooLarge(f"the cluster's state has reached its quota of {state.quota} bytes. Delete something first.")
+    except Rejected as error:
+        tx.roll_back()
+        return failure(type(error), str(error)[:_MAX_MESSAGE])
+    except _HOST_ERRORS as error:
+        raise Halted(f"{command.name} raised {error!r}, which depends on this host. Mend that and restart.") from error
+    except Exception as error:
+        tx.roll_back()
+        return failure(CommandFailed, f"{command.name} raised {error!r}"[:_MAX_MESSAGE])
+    changes += tx.changes
+    return OK, result

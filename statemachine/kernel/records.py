@@ -1,0 +1,54 @@
+"""Immutable records, and their one canonical encoding."""
+
+from typing import Any, dataclass_transform
+
+import msgspec
+from msgspec import inspect
+
+encode = msgspec.msgpack.Encoder(order="sorted").encode
+"""Equal values give equal bytes, whatever the order of their fields, keys or set members."""
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A value in a table. A field at its default is not stored, so adding one changes no stored bytes."""
+
+
+_SCALARS = (
+    inspect.BoolType,
+    inspect.BytesType,
+    inspect.DateTimeType,
+    inspect.DateType,
+    inspect.DecimalType,
+    inspect.EnumType,
+    inspect.FloatType,
+    inspect.IntType,
+    inspect.LiteralType,
+    inspect.NoneType,
+    inspect.StrType,
+    inspect.TimeDeltaType,
+    inspect.TimeType,
+    inspect.UUIDType,
+)
+
+
+def mutable_part(kind: Any) -> str | None:
+    """The path of a field of `kind` that could be changed in place, or None if it is frozen all the way down."""
+    pending = [(getattr(kind, "__name__", str(kind)), inspect.type_info(kind))]
+    seen: set[type] = set()
+    while pending:
+        path, info = pending.pop()
+        match info:
+            case inspect.StructType(cls=cls, fields=fields) if cls.__struct_config__.frozen:
+                if cls not in seen:
+                    seen.add(cls)
+                    pending += [(f"{path}.{field.name}", field.type) for field in fields]
+            case inspect.UnionType(types=parts) | inspect.TupleType(item_types=parts):
+                pending += [(path, part) for part in parts]
+            case inspect.VarTupleType(item_type=part) | inspect.FrozenSetType(item_type=part):
+                pending.append((path, part))
+            case inspect.Metadata(type=part):
+                pending.append((path, part))
+            case _ if not isinstance(info, _SCALARS):
+                return path
+    return None

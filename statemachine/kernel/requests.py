@@ -1,0 +1,78 @@
+"""Request IDs: a result is kept until its client acknowledges it or lapses, so that a retry takes effect once."""
+
+from collections.abc import Callable
+
+from statemachine.kernel.app import App
+from statemachine.kernel.entries import Call, Outcome, Proposal, failure
+from statemachine.kernel.errors import ClientLapsed, CommandFailed, Unavailable, code_of
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import SECOND, Transaction
+
+app = App("raftctl.requests")
+
+CLIENT_TTL = 300
+"""Seconds without a request after which a client lapses."""
+MAX_KEPT_BYTES = 4 * 2**20
+"""Once a client's kept results reach this, its further calls wait for it to acknowledge them."""
+
+_LAPSED = failure(ClientLapsed, "the cluster no longer remembers this request")
+_FULL = failure(Unavailable, "too many results are waiting for this client")
+_FAILED = code_of(CommandFailed)
+
+
+class Client(Record):
+    deadline: int
+    acknowledged: int = 0
+    results: tuple[tuple[int, Outcome], ...] = ()
+
+
+clients = app.table("clients", Client)
+by_deadline = clients.index("deadline", lambda client: client.deadline)
+
+
+@app.command(quota=False)
+def open_client(tx: Transaction, nonce: str) -> str:
+    """A new client's ID. The token keeps a late duplicate of this command from reviving one that has lapsed."""
+    name = f"{nonce[:32]}-{tx.next_token()}"
+    tx.put(clients, name, Client(tx.clock + CLIENT_TTL * SECOND))
+    return name
+
+
+@app.command
+def expire(tx: Transaction, due: tuple[str, ...]) -> None:
+    for name in due:
+        if (client := tx.get(clients, name)) and client.deadline <= tx.clock:
+            tx.delete(clients, name)
+
+
+@app.while_leader
+async def expire_clients(leader: AsyncLeadership) -> None:
+    async for due in leader.deadlines(by_deadline):
+        await leader.call(expire, due)
+
+
+def apply_once(tx: Transaction, name: str, proposal: Proposal, run: Callable[[Call], Outcome]) -> list[Outcome]:
+    """Run the calls that are new, and answer the others from memory."""
+    client = tx.get(clients, name)
+    if client is None:
+        return [_LAPSED] * len(proposal.calls)
+    acknowledged = max(client.acknowledged, proposal.acknowledged)
+    kept = {sequence: outcome for sequence, outcome in client.results if sequence > acknowledged}
+    size = sum(len(payload) + 16 for _, payload in kept.values())
+    outcomes = []
+    for call in proposal.calls:
+        if call.sequence <= acknowledged:
+            outcome = _LAPSED
+        elif call.sequence in kept:
+            outcome = kept[call.sequence]
+        elif size >= MAX_KEPT_BYTES:
+            outcome = _FULL
+        else:
+            outcome = run(call)
+            # An exception's text may differ between hosts, so only a rejection's enters the state.
+            kept[call.sequence] = (_FAILED, b"the command raised an error") if outcome[0] == _FAILED else outcome
+            size += len(kept[call.sequence][1]) + 16
+        outcomes.append(outcome)
+    tx.put(clients, name, Client(tx.clock + CLIENT_TTL * SECOND, acknowledged, tuple(kept.items())))
+    return outcomes

@@ -1,0 +1,98 @@
+"""The state as a series of small pages, so that writing or reading it can be spread over many turns of a loop."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Halted
+from statemachine.kernel.records import encode
+from statemachine.kernel.state import State, row_hash
+from statemachine.kernel.views import FrozenView
+
+FORMAT = 1
+_PAGE_ROWS = 512
+_PAGE_BYTES = 256 * 2**10
+
+
+class _Header(msgspec.Struct):
+    format: int
+    clock: int
+    counter: int
+    quota: int
+    digest: str
+
+
+class _Page(msgspec.Struct, array_like=True):
+    table: str
+    rows: list[msgspec.Raw]
+
+
+class Dump:
+    """The pages of a state as it was when this was made. Close it when done."""
+
+    def __init__(self, state: State) -> None:
+        self._header = _Header(FORMAT, state.clock, state.counter, state.quota, state.digest)
+        self._hash_sum = state.hash_sum
+        self._tables = sorted(state.records, key=lambda table: table.name)
+        self._view = FrozenView(state)
+
+    def close(self) -> None:
+        self._view.close()
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield encode(self._header)
+        hash_sum = 0
+        for table in self._tables:
+            page, size = _Page(table.name, []), 0
+            for item in self._view.items(table):
+                row = encode(item)
+                hash_sum += row_hash(table, row)
+                page.rows.append(msgspec.Raw(row))
+                size += len(row)
+                if size >= _PAGE_BYTES or len(page.rows) >= _PAGE_ROWS:
+                    yield encode(page)
+                    page, size = _Page(table.name, []), 0
+            if page.rows:
+                yield encode(page)
+        if hash_sum != self._hash_sum:
+            raise Halted("the state in memory no longer matches its digest. Restart this node to reload it from disk.")
+
+
+class Loader:
+    """Builds a state from a dump's pages. Damage raises `ValueError`; a state that needs other code, `Halted`."""
+
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._state = State(app.tables.values())
+        self._header: _Header | None = None
+
+    def feed(self, data: bytes) -> None:
+        try:
+            if self._header is None:
+                self._start(msgspec.msgpack.decode(data, type=_Header))
+            else:
+                self._load(msgspec.msgpack.decode(data, type=_Page))
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ValueError(f"a page does not decode: {error}") from None
+
+    def finish(self) -> State:
+        if self._header is None or self._state.digest != self._header.digest:
+            raise ValueError("its rows do not match its digest")
+        return self._state
+
+    def _start(self, header: _Header) -> None:
+        if header.format != FORMAT:
+            raise Halted(f"the snapshot's state has format {header.format}; this release reads {FORMAT}. Upgrade it.")
+        self._header = header
+        self._state.clock, self._state.counter, self._state.quota = header.clock, header.counter, header.quota
+
+    def _load(self, page: _Page) -> None:
+        table = self._app.tables.get(page.table)
+        if table is None:
+            raise Halted(f"the snapshot holds the table {page.table}, which this node lacks. Use code that has it.")
+        try:
+            for row in page.rows:
+                self._state.write(table, *table.decode_row(row))
+        except msgspec.ValidationError as error:
+            raise Halted(f"the snapshot's {page.table} records do not fit this node's code: {error}") from None

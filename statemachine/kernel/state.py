@@ -1,0 +1,105 @@
+"""The replicated state: every table's rows, with a digest and a size that follow each write."""
+
+from collections.abc import Iterable
+from hashlib import blake2b
+from typing import Any
+
+from sortedcontainers import SortedList
+
+from statemachine.kernel.records import encode
+from statemachine.kernel.tables import Index, Table
+
+DEFAULT_QUOTA = 512 * 2**20
+
+Order = Table[Any, Any] | Index[Any, Any]
+"""A table orders its keys, and an index its entries."""
+
+
+class Past:
+    """What has been overwritten since a point in time. With the present, it gives the state as it was then."""
+
+    def __init__(self) -> None:
+        self.records: dict[tuple[Table[Any, Any], Any], Any] = {}
+        self.removed: dict[Order, SortedList[Any]] = {}
+
+    def keep(self, table: Table[Any, Any], key: Any, record: Any) -> None:
+        if (table, key) in self.records:
+            return
+        self.records[table, key] = record
+        if record is not None:
+            self.removed.setdefault(table, SortedList()).add(key)
+            for index in table.indexes.values():
+                if (entry := index.entry(key, record)) is not None:
+                    self.removed.setdefault(index, SortedList()).add(entry)
+
+
+def row_hash(table: Table[Any, Any], row: bytes) -> int:
+    return int.from_bytes(blake2b(table.salt + row, digest_size=16).digest())
+
+
+class State:
+    def __init__(self, tables: Iterable[Table[Any, Any]]) -> None:
+        self.records: dict[Table[Any, Any], dict[Any, Any]] = {table: {} for table in tables}
+        indexes = [index for table in self.records for index in table.indexes.values()]
+        orders: list[Order] = [*self.records, *indexes]
+        self.orders: dict[Order, SortedList[Any]] = {order: SortedList() for order in orders}
+        self.pasts: list[Past] = []
+        self.clock = 0
+        """The cluster clock, in microseconds."""
+        self.counter = 0
+        """The last revision or token given out."""
+        self.quota = DEFAULT_QUOTA
+        self.size = 0
+        """The bytes of all rows, encoded."""
+        self.hash_sum = 0
+
+    @property
+    def digest(self) -> str:
+        """Equal states have equal digests, however they came about."""
+        whole = encode((self.hash_sum.to_bytes(32), self.clock, self.counter, self.quota))
+        return blake2b(whole, digest_size=16).hexdigest()
+
+    def remember(self) -> Past:
+        """Start keeping what is overwritten from now on."""
+        self.pasts.append(Past())
+        return self.pasts[-1]
+
+    def write(self, table: Table[Any, Any], key: Any, new: Any) -> Any:
+        """Set or, with None, delete a row, and return the old record. If an index raises, nothing has changed."""
+        records = self.records[table]
+        old = records.get(key)
+        if old is None and new is None:
+            return None
+        for past in self.pasts:
+            past.keep(table, key, old)
+        if table.indexes:
+            self._reindex(table, key, old, new)
+        if old is None:
+            self.orders[table].add(key)
+        else:
+            row = encode((key, old))
+            self.size -= len(row)
+            self.hash_sum -= row_hash(table, row)
+        if new is None:
+            self.orders[table].remove(key)
+            del records[key]
+        else:
+            row = encode((key, new))
+            self.size += len(row)
+            self.hash_sum += row_hash(table, row)
+            records[key] = new
+        return old
+
+    def _reindex(self, table: Table[Any, Any], key: Any, old: Any, new: Any) -> None:
+        moves = []
+        for index in table.indexes.values():
+            before, after = index.entry(key, old), index.entry(key, new)
+            if before != after:
+                if after is not None:
+                    self.orders[index].bisect_left(after)  # Raises now if the entry can't be compared.
+                moves.append((self.orders[index], before, after))
+        for order, before, after in moves:
+            if before is not None:
+                order.remove(before)
+            if after is not None:
+                order.add(after)

@@ -1,0 +1,57 @@
+"""What a command works with: reads, writes that can be rolled back, and the entry's time."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from statemachine.kernel.tables import K, R, Table
+from statemachine.kernel.views import View
+
+if TYPE_CHECKING:
+    from statemachine.kernel.state import State
+
+SECOND = 1_000_000
+"""One second on the cluster clock."""
+
+
+class Change(NamedTuple):
+    """One write, as the change feed reports it. None means absent."""
+
+    table: Table[Any, Any]
+    key: Any
+    old: Any
+    new: Any
+
+
+class Transaction(View):
+    """One command's access to the state. It sees its own writes."""
+
+    def __init__(self, state: State, now: float) -> None:
+        super().__init__(state)
+        self.now = now
+        """The leader's wall time, in seconds since the epoch. It may step back: show it, and set no deadline by it."""
+        self.changes: list[Change] = []
+        self._first_counter = state.counter
+
+    def put(self, table: Table[K, R], key: K, record: R) -> None:
+        key, record = table.normalise(key, record)
+        self.changes.append(Change(table, key, self._state.write(table, key, record), record))
+
+    def delete(self, table: Table[K, R], key: K) -> R | None:
+        """Remove a row, and return its record if it had one."""
+        old: R | None = self.get(table, key)
+        if old is not None:
+            key, _ = table.normalise(key, old)  # True finds the row of 1, but would hash differently.
+            self.changes.append(Change(table, key, self._state.write(table, key, None), None))
+        return old
+
+    def next_token(self) -> int:
+        """A number larger than any revision or token that the cluster has given out."""
+        self._state.counter += 1
+        return self._state.counter
+
+    def roll_back(self) -> None:
+        while self.changes:
+            table, key, old, _ = self.changes.pop()
+            self._state.write(table, key, old)
+        self._state.counter = self._first_counter

@@ -1,0 +1,83 @@
+"""Reading the state: as it is, or as it was at one point in time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from statemachine.kernel.tables import Index, K, R, Table
+
+if TYPE_CHECKING:
+    from statemachine.kernel.state import Order, Past, State
+
+_PAGE = 64
+
+
+class View:
+    """Reads the state. Its iterators stay valid while the state is written."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    @property
+    def clock(self) -> int:
+        """The cluster clock, in microseconds. It never runs ahead of real time, so deadlines use it."""
+        return self._state.clock
+
+    def get(self, table: Table[K, R], key: K) -> R | None:
+        record: R | None = self._state.records[table].get(key)
+        return record
+
+    def items(self, table: Table[K, R], start: K | None = None) -> Iterator[tuple[K, R]]:
+        """The rows in key order, from `start` on."""
+        for key in self._walk(table, start):
+            if (record := self.get(table, key)) is not None:
+                yield key, record
+
+    def values(self, table: Table[K, R]) -> Iterator[R]:
+        return (record for _, record in self.items(table))
+
+    def find(self, index: Index[K, R], *prefix: object, start: tuple[object, ...] = ()) -> Iterator[tuple[K, R]]:
+        """The rows whose index value begins with `prefix`, in index order, from where the rest reaches `start`."""
+        for entry in self._walk(index, prefix + start):
+            if entry[: len(prefix)] != prefix:
+                return
+            record = self.get(index.table, entry[-1])
+            if record is not None and index.entry(entry[-1], record) == entry:
+                yield entry[-1], record
+
+    def _walk(self, order: Order, start: Any) -> Iterator[Any]:
+        page = self._page(order, start, inclusive=True)
+        while page:
+            yield from page
+            page = self._page(order, page[-1], inclusive=False)
+
+    def _page(self, order: Order, start: Any, *, inclusive: bool) -> list[Any]:
+        return list(islice(self._state.orders[order].irange(start, inclusive=(inclusive, True)), _PAGE))
+
+
+class FrozenView(View):
+    """The state as it was when this was made. Until it is closed, it keeps each row that is overwritten."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._past: Past = state.remember()
+        self._clock = state.clock
+
+    def close(self) -> None:
+        self._state.pasts.remove(self._past)
+
+    @property
+    def clock(self) -> int:
+        return self._clock
+
+    def get(self, table: Table[K, R], key: K) -> R | None:
+        record: R | None = self._past.records.get((table, key), super().get(table, key))
+        return record
+
+    def _page(self, order: Order, start: Any, *, inclusive: bool) -> list[Any]:
+        page = super()._page(order, start, inclusive=inclusive)
+        if (removed := self._past.removed.get(order)) is None:
+            return page
+        return sorted({*page, *islice(removed.irange(start, inclusive=(inclusive, True)), _PAGE)})[:_PAGE]
