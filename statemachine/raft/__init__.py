@@ -1,0 +1,1 @@
+"""The engine: PySyncObj, hardened, with its log and snapshots. No other package imports pysyncobj."""

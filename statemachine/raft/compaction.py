@@ -1,0 +1,142 @@
+"""Keeps the log short, and brings a follower that is behind its leader's log up to date. One snapshot at a time."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from statemachine.concurrency import Signal, off_loop
+from statemachine.logs import logger
+from statemachine.raft import snapshots
+from statemachine.raft.machine import Machine
+from statemachine.raft.messages import AskChunk, Chunk, Transfer, Unreadable
+from statemachine.raft.rules import Raft
+from statemachine.raft.settings import Settings
+from statemachine.raft.storage import Storage
+
+_TAIL = 16
+"""Entries kept from before a snapshot, so that a follower that is only just behind needs no snapshot."""
+_PATIENCE = 3
+"""How many times its usual length the log may grow, while a follower is still fetching the last snapshot."""
+_TRIES = 5
+
+
+class Compactor:
+    def __init__(
+        self, raft: Raft, storage: Storage, machine: Machine, settings: Settings, wake: Callable[[], None]
+    ) -> None:
+        self._raft, self._log = raft, raft.log
+        self._storage, self._machine, self._settings, self._wake = storage, machine, settings, wake
+        self._due = Signal()
+        self._arrived = Signal()
+        self._chunk: tuple[str, Chunk] | None = None
+        self._unreadable: int | None = None
+
+    async def restore(self) -> None:
+        """Load this node's own snapshot."""
+        if index := self._log.snapshot.index:
+            self._machine.adopt(await snapshots.read_own(self._storage, index, self._machine.loader()), index)
+
+    async def run(self) -> None:
+        while True:
+            await off_loop(self._storage.prune_snapshots, self._log.snapshot.index)
+            await self._due.until(self._has_work)
+            if source := self._source():
+                await self._install(source)
+            else:
+                await self.compact()
+
+    def poll(self) -> None:
+        if self._has_work():
+            self._due.fire()
+
+    def receive(self, peer: str, message: Transfer) -> None:
+        if isinstance(message, Chunk):
+            self._chunk = peer, message
+            self._arrived.fire()
+        elif isinstance(message, Unreadable):
+            self._unreadable = max(message.index, self._unreadable or 0)
+        elif index := self._log.snapshot.index:
+            offset = message.offset if message.index == index else 0
+            data = self._storage.read_snapshot(index, offset, self._settings.chunk_bytes)
+            self._raft.outbox.append((peer, Chunk(self._log.term, index, offset, data)))
+
+    async def compact(self) -> None:
+        log = self._log
+        snapshot = log.snapshot_at(self._machine.index)
+        with contextlib.closing(self._machine.dump()) as pages:
+            await snapshots.write(self._storage, snapshot, pages)
+        wanted = min([snapshot.index - _TAIL, *self._followers()])
+        log.rebase(snapshot, keep_from=max(wanted, log.snapshot.index))
+        log.sync()
+        logger.info("compacted the log", index=snapshot.index)
+
+    def _has_work(self) -> bool:
+        if self._source() is not None:
+            return True
+        log = self._log
+        limit = max(self._settings.compaction_bytes, self._machine.size // 2)
+        if self._machine.index < max(log.commit, log.snapshot.index + 1):
+            return False
+        if self._unreadable == log.snapshot.index:
+            return True
+        if log.growth < limit:
+            return False
+        return log.growth >= _PATIENCE * limit or all(match >= log.snapshot.index for match in self._followers())
+
+    def _followers(self) -> list[int]:
+        return list(self._raft.responsive().values()) if self._raft.core.is_leader else []
+
+    def _source(self) -> str | None:
+        """The leader whose snapshot this node needs."""
+        core = self._raft.core
+        return core.leader if self._raft.needs_snapshot and not core.is_leader else None
+
+    async def _install(self, source: str) -> None:
+        index = await self._download(source)
+        self._raft.needs_snapshot = False  # The leader's next heartbeat says whether it still is.
+        if index is None or index <= self._log.commit:
+            return
+        await off_loop(self._storage.publish_draft, index)
+        try:
+            snapshot, state = await snapshots.read(self._storage, index, self._machine.loader())
+        except ValueError as error:
+            logger.error("refused a damaged snapshot from the leader", cause=str(error))
+            self._raft.outbox.append((source, Unreadable(self._log.term, index)))
+            self._wake()
+            await asyncio.sleep(self._settings.election_timeout)
+            return
+        if index > self._log.commit:  # Another leader may have sent the entries meanwhile.
+            self._log.rebase(snapshot, keep_from=index)
+            self._log.sync()
+            self._raft.adopt_snapshot()
+            self._machine.adopt(state, index)
+            self._wake()
+            logger.info("installed the leader's snapshot", index=index)
+
+    async def _download(self, source: str) -> int | None:
+        """Fetch the leader's snapshot into the draft, and return its index. Asking for each chunk paces the leader."""
+        index = offset = 0
+        while chunk := await self._fetch(source, index, offset):
+            index, offset = chunk.index, chunk.offset + len(chunk.data)
+            if not chunk.data:
+                return index if offset else None
+            await off_loop(self._storage.write_draft, chunk.offset, chunk.data)
+        return None
+
+    async def _fetch(self, source: str, index: int, offset: int) -> Chunk | None:
+        def answer() -> Chunk | None:
+            if self._chunk is None or self._chunk[0] != source:
+                return None
+            chunk = self._chunk[1]
+            continues = (chunk.index, chunk.offset) == (index, offset)
+            return chunk if continues or (chunk.index > index and chunk.offset == 0) else None
+
+        self._chunk = None
+        for _ in range(_TRIES):
+            if self._source() != source:
+                break
+            self._raft.outbox.append((source, AskChunk(self._log.term, index, offset)))
+            self._wake()
+            if await self._arrived.until(answer, 2 * self._settings.election_timeout):
+                return answer()
+        return None

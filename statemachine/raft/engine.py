@@ -1,0 +1,287 @@
+"""Drives Raft on an asyncio loop. It steps on a message, a proposal or a due timer, and never polls."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from random import Random
+from typing import Any
+
+import msgspec
+
+from statemachine.concurrency import Signal, race, settle
+from statemachine.kernel.errors import Conflict, OutcomeUnknown, Unavailable
+from statemachine.logs import logger
+from statemachine.raft.compaction import Compactor
+from statemachine.raft.log import Log
+from statemachine.raft.machine import Machine
+from statemachine.raft.messages import Append, Message, StandNow, Transfer
+from statemachine.raft.rules import Raft
+from statemachine.raft.settings import Settings
+from statemachine.raft.storage import REGULAR, VOTERS, Storage, payload_of
+
+_APPLY_SLICE = 0.01
+"""Seconds of applying, after which the loop gets a turn."""
+_COMMIT_NOTICE = 0.002
+"""Followers hear of a commit with the next entry, or after this long."""
+_TIMER_SLACK = 1e-4
+
+
+class Engine:
+    def __init__(
+        self,
+        me: str,
+        storage: Storage,
+        machine: Machine,
+        send: Callable[[str, Message], None],
+        settings: Settings,
+        random: Random,
+    ) -> None:
+        self.me = me
+        self.settings = settings
+        self.stepped = Signal()
+        self.role_changed = Signal()
+        """Fires when the term, the leader, `leading` or the voters have changed."""
+        self.leading = False
+        """This node leads, and has applied all that earlier terms committed."""
+        self._loop = asyncio.get_running_loop()
+        self._machine, self._send = machine, send
+        self._log = Log(storage)
+        self._raft = Raft(me, self._log, settings, self._loop.time, random)
+        self._core = self._raft.core
+        self._compactor = Compactor(self._raft, storage, machine, settings, self._wake)
+        self._work = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._inbox: list[Callable[[], None]] = []
+        self._results: dict[int, asyncio.Future[Any]] = {}
+        self._reads: deque[tuple[int, int, asyncio.Future[int]]] = deque()
+        self._handing_over = False
+        self._role: tuple[object, ...] = ()
+        self._led_term: int | None = None
+
+    @property
+    def term(self) -> int:
+        return self._log.term
+
+    @property
+    def leader(self) -> str | None:
+        leader = self._core.leader
+        return None if leader is None else str(leader)
+
+    @property
+    def voters(self) -> tuple[str, ...]:
+        return self._log.voters
+
+    @property
+    def voters_settled(self) -> bool:
+        """Whether the last change of voters has committed."""
+        return self._log.voters_index <= self._log.commit
+
+    @property
+    def commit(self) -> int:
+        return self._log.commit
+
+    @property
+    def has_room(self) -> bool:
+        """Whether an entry may be appended now."""
+        in_flight = self._log.last_index - self._log.commit
+        return self.leading and not self._handing_over and in_flight < self.settings.max_uncommitted
+
+    def responsive(self) -> dict[str, int]:
+        """The followers that have answered this leader lately, with how far each one's log matches."""
+        return self._raft.responsive() if self.leading else {}
+
+    async def restore(self) -> None:
+        """Load the snapshot. Call this once, before `run`."""
+        await self._compactor.restore()
+
+    async def run(self) -> None:
+        """Returns only by raising, as when storage fails. Nothing is sent after that."""
+        try:
+            await race(self._step_when_due(), self._compactor.run())
+        finally:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._core.leader = None
+            self._end_leadership()
+            self.role_changed.fire()
+            self.stepped.fire()
+
+    def connected(self, peer: str) -> None:
+        self._post(partial(self._raft.connect, peer))
+
+    def disconnected(self, peer: str) -> None:
+        self._post(partial(self._raft.disconnect, peer))
+
+    def receive(self, peer: str, message: Message) -> None:
+        """Take a message from a peer that is connected."""
+        if isinstance(message, Transfer):
+            self._post(partial(self._compactor.receive, peer, message))
+        else:
+            self._post(partial(self._raft.receive, peer, message))
+
+    def append(self, payload: bytes) -> "asyncio.Future[Any]":
+        """Append an entry. The future has the machine's result, or `OutcomeUnknown` if this node stops leading."""
+        return self._append(REGULAR + payload)
+
+    async def change_voters(self, voters: tuple[str, ...]) -> None:
+        """Add or remove one voter other than this node."""
+        await self.stepped.until(lambda: self.has_room or not self.leading)
+        self._require_leading()
+        if not self.voters_settled:
+            raise Conflict("another change of managers is under way. Try again when it is done.")
+        if len(set(voters) ^ set(self.voters)) != 1 or self.me not in voters:
+            raise Conflict("the voters change by one node at a time, and a leader hands over before it leaves")
+        await self._append(VOTERS + msgspec.msgpack.encode(sorted(voters)))
+
+    def read_index(self) -> "asyncio.Future[int]":
+        """An index that covers every write acknowledged so far, once a quorum confirms that this node still leads."""
+        self._require_leading()
+        confirmed: asyncio.Future[int] = self._loop.create_future()
+        self._reads.append((self._core.round + 1, self._log.commit, confirmed))
+        self._wake()
+        return confirmed
+
+    async def probe(self, follower: str) -> bool:
+        """Whether a follower answers a message that is sent from now on."""
+        after = self._core.round
+        await self.read_index()
+        return await self.stepped.until(lambda: self._raft.answered(follower) > after, self.settings.heartbeat)
+
+    async def hand_over(self, successor: str) -> None:
+        """Pause appending, let `successor` catch up, and tell it to stand. Returns when this node no longer leads."""
+        self._require_leading()
+        if self._handing_over:
+            raise Unavailable("leadership is already being handed over")
+        term, patience = self.term, self.settings.election_timeout
+
+        def deposed() -> bool:
+            return not self.leading or self.term != term
+
+        def caught_up() -> bool:
+            return self.responsive().get(successor) == self._log.last_index == self._machine.index
+
+        self._handing_over = True
+        try:
+            if await self.stepped.until(lambda: deposed() or caught_up(), patience) and not deposed():
+                self._raft.outbox.append((successor, StandNow(term)))
+                self._wake()
+                await self.stepped.until(deposed, patience)
+            if not deposed():
+                raise Unavailable("the manager that was to lead does not answer, or is too far behind")
+        finally:
+            self._handing_over = False
+            self._wake()
+
+    def _append(self, command: bytes) -> "asyncio.Future[Any]":
+        if not self.has_room:
+            raise Unavailable("this node cannot append now")
+        result = self._results[self._raft.append(command)] = self._loop.create_future()
+        self._wake()
+        return result
+
+    def _require_leading(self) -> None:
+        if not self.leading:
+            raise Unavailable("this node is not the leader")
+
+    def _post(self, event: Callable[[], None]) -> None:
+        self._inbox.append(event)
+        self._work.set()
+
+    def _wake(self) -> None:
+        self._work.set()
+
+    async def _step_when_due(self) -> None:
+        while True:
+            self._work.clear()
+            self._step()
+            self._set_timer()
+            await (asyncio.sleep(0) if self._work.is_set() else self._work.wait())
+
+    def _step(self) -> None:
+        inbox, self._inbox = self._inbox, []
+        for event in inbox:
+            event()
+        if self._core.is_leader and (self._raft.has_news() or self._wants_round()):
+            self._raft.broadcast()
+            if self._log.term_is_synced:  # Followers may write entries while this node does. That promises nothing.
+                self._flush(only=Append)
+        self._log.sync()  # In the tick, a leader counts its own log toward the quorum.
+        commit = self._log.commit
+        self._core.tick()
+        self._log.sync()
+        self._flush()
+        if self._core.is_leader and self._log.commit > commit:
+            self._core.heartbeat_due = min(self._core.heartbeat_due, self._loop.time() + _COMMIT_NOTICE)
+        if self._led_term is not None and not (self._core.is_leader and self._led_term == self.term):
+            self._end_leadership()
+        self._apply()
+        self._announce_role()
+        self._confirm_reads()
+        self._compactor.poll()
+        self.stepped.fire()
+
+    def _flush(self, only: type[Message] | None = None) -> None:
+        outbox, self._raft.outbox = self._raft.outbox, []
+        for peer, message in sorted(outbox, key=lambda letter: letter[0]):  # Set order must not reach the network.
+            if only is None or isinstance(message, only):
+                self._send(peer, message)
+            else:
+                self._raft.outbox.append((peer, message))
+
+    def _apply(self) -> None:
+        until = self._loop.time() + _APPLY_SLICE
+        while self._machine.index < self._log.commit:
+            index = self._machine.index + 1
+            result = self._machine.apply(payload_of(self._log.at(index)))
+            if waiter := self._results.pop(index, None):
+                settle(waiter, result)
+            if self._loop.time() > until:
+                self._wake()
+                return
+
+    def _wants_round(self) -> bool:
+        """Reads share a round: a new one starts when the one that the oldest read waits for has not been sent."""
+        return bool(self._reads and self._reads[0][0] > self._core.round)
+
+    def _confirm_reads(self) -> None:
+        if self._reads:
+            confirmed = self._raft.confirmed_round()
+            while self._reads and self._reads[0][0] <= confirmed:
+                _, index, waiter = self._reads.popleft()
+                settle(waiter, index)
+            if self._wants_round():
+                self._wake()
+
+    def _announce_role(self) -> None:
+        if self._core.is_leader and self._led_term is None:
+            self._led_term = self.term
+            self._wake()  # A lone voter commits its first entry in the next tick.
+        self.leading = self._core.is_leader and self._machine.index >= self._core.term_start
+        role = (self.term, self.leader, self.leading, self.voters)
+        if role != self._role:
+            if self._role and role[:2] != self._role[:2]:
+                logger.info("the leader changed", term=self.term, leader=self.leader)
+            self._role = role
+            self.role_changed.fire()
+
+    def _end_leadership(self) -> None:
+        self.leading, self._led_term = False, None
+        for result in self._results.values():
+            settle(result, OutcomeUnknown("the leader stepped down before the write had committed"))
+        for _, _, read in self._reads:
+            settle(read, Unavailable("the leader stepped down"))
+        self._results.clear()
+        self._reads.clear()
+
+    def _set_timer(self) -> None:
+        """A timer that is early is left to fire: most deadlines move on before they are reached."""
+        due = (self._core.heartbeat_due if self._core.is_leader else self._core.election_due) + _TIMER_SLACK
+        if self._timer is None or due < self._timer.when():
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = self._loop.call_at(max(due, self._loop.time()), self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._wake()

@@ -1,0 +1,80 @@
+"""What managers say to each other for Raft. Every message carries its sender's term."""
+
+import msgspec
+
+from statemachine.raft.storage import Entry
+
+
+class _Message(msgspec.Struct, array_like=True, tag=True, frozen=True):
+    term: int
+
+
+class Append(_Message, frozen=True):
+    round: int
+    """Counts the leader's broadcasts. An answer repeats it, and so proves that it was given after that broadcast."""
+    previous_index: int
+    previous_term: int
+    entries: list[Entry]
+    commit: int
+    from_start: bool = False
+    """The leader has no earlier entries: a follower that rejects this needs its snapshot."""
+
+
+class Appended(_Message, frozen=True):
+    round: int
+    accepted: bool
+    index: int
+    """The follower's log matches the leader's up to here."""
+
+
+class AskPreVote(_Message, frozen=True):
+    last_term: int
+    last_index: int
+
+
+class PreVote(_Message, frozen=True):
+    pass
+
+
+class AskVote(_Message, frozen=True):
+    last_term: int
+    last_index: int
+
+
+class Vote(_Message, frozen=True):
+    pass
+
+
+class StandNow(_Message, frozen=True):
+    """The leader hands over."""
+
+
+class NewerTerm(_Message, frozen=True):
+    """The answer to anything from an earlier term."""
+
+
+class AskChunk(_Message, frozen=True):
+    index: int
+    offset: int
+
+
+class Chunk(_Message, frozen=True):
+    """A piece of the sender's snapshot: the one asked for, or the first if that snapshot is gone. Empty at the end."""
+
+    index: int
+    offset: int
+    data: bytes
+
+
+class Unreadable(_Message, frozen=True):
+    """The snapshot that was fetched does not verify. Its sender makes a new one."""
+
+    index: int
+
+
+Transfer = AskChunk | Chunk | Unreadable
+"""A snapshot holds only what has committed, so these are good in any term."""
+
+Message = Append | Appended | AskPreVote | PreVote | AskVote | Vote | StandNow | NewerTerm | Transfer
+
+decode = msgspec.msgpack.Decoder(Message).decode

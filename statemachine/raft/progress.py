@@ -1,0 +1,29 @@
+"""What a leader knows of the messages in flight to one follower."""
+
+from collections import deque
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.answered = 0
+        """The latest round that the follower has answered."""
+        self.rewound = 0
+        """The last round sent before the latest rewind. Rejections up to it are old news."""
+        self.in_flight = 0
+        self._sent: deque[tuple[int, int]] = deque()
+
+    def sent(self, round: int, size: int) -> None:
+        self._sent.append((round, size))
+        self.in_flight += size
+
+    def answer(self, round: int) -> None:
+        self.answered = max(self.answered, round)
+        self._forget(round)
+
+    def rewind(self, round: int) -> None:
+        self.rewound = round
+        self._forget(round)
+
+    def _forget(self, round: int) -> None:
+        while self._sent and self._sent[0][0] <= round:
+            self.in_flight -= self._sent.popleft()[1]

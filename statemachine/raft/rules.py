@@ -1,0 +1,243 @@
+"""The rules of Raft that PySyncObj lacks. Every message passes through here on its way in.
+
+This does no I/O. It changes the log in memory and fills an outbox; the engine syncs the one before it sends the other.
+"""
+
+from collections.abc import Callable
+from random import Random
+
+from statemachine.raft.log import Log, weight
+from statemachine.raft.messages import (
+    Append,
+    Appended,
+    AskPreVote,
+    AskVote,
+    Message,
+    NewerTerm,
+    PreVote,
+    StandNow,
+    Vote,
+)
+from statemachine.raft.progress import Progress
+from statemachine.raft.seams import Core
+from statemachine.raft.settings import Settings
+
+_NEVER = float("-inf")
+
+
+class Raft:
+    def __init__(self, me: str, log: Log, settings: Settings, clock: Callable[[], float], random: Random) -> None:
+        self.me = me
+        self.log = log
+        self.connected: set[str] = set()
+        self.outbox: list[tuple[str, Message]] = []
+        self.needs_snapshot = False
+        self._settings, self._clock, self._random = settings, clock, random
+        self._leader_heard = _NEVER
+        self._pre_votes: set[str] = set()
+        self._votes: set[str] = set()
+        self._progress: dict[str, Progress] = {}
+        self._voters: tuple[str, ...] = ()
+        self.core = Core(
+            me,
+            log,
+            settings,
+            election_timeout=self._election_timeout,
+            may_stand=self._may_stand,
+            broadcast=self.broadcast,
+            send=self._send,
+        )
+        self._update_peers()
+        self._hurry_election()
+
+    # What the engine asks for
+
+    def connect(self, peer: str) -> None:
+        self.connected.add(peer)
+        self._update_peers()
+        if self.core.is_leader:
+            self.core.heartbeat_due = _NEVER
+        elif self.core.leader is None and not self.core.is_candidate:
+            self._hurry_election()
+
+    def disconnect(self, peer: str) -> None:
+        self.connected.discard(peer)
+        self._update_peers()
+        if peer == self.core.leader:  # Most likely it has died. If not, the others refuse the pre-vote.
+            self.core.leader = None
+            self._hurry_election()
+
+    def append(self, command: bytes) -> int:
+        self.core.append(command)
+        self._follow_voters()
+        return self.log.last_index
+
+    def adopt_snapshot(self) -> None:
+        self.core.adopt_commit()
+        self.needs_snapshot = False
+        self._follow_voters()
+
+    def has_news(self) -> bool:
+        """Whether some follower lacks entries that it has room for."""
+        return any(
+            self._can_take(peer) and self.core.next_index[peer] <= self.log.last_index for peer in self.connected
+        )
+
+    def broadcast(self) -> None:
+        """Send every follower its next entries or, if it can take none, a heartbeat."""
+        core, log = self.core, self.log
+        core.round += 1
+        ready = {peer for peer in self.connected if self._can_take(peer)}
+        for peer in self.connected - ready:
+            index = max(core.next_index[peer] - 1, log.first_index)
+            self._send(
+                peer, Append(log.term, core.round, index, log.at(index)[2], [], log.commit, index == log.first_index)
+            )
+        core.send_entries(ready)
+
+    def answered(self, peer: str) -> int:
+        """The latest round that a follower has answered."""
+        return self._progress[peer].answered if peer in self._progress else 0
+
+    def confirmed_round(self) -> int:
+        """The latest round that a quorum has answered. No other node led before it was sent."""
+        rounds = [self.core.round if voter == self.me else self.answered(voter) for voter in self.log.voters]
+        return int(sorted(rounds, reverse=True)[len(rounds) // 2])
+
+    def responsive(self) -> dict[str, int]:
+        """For a leader, the followers that have answered lately, with how far each one's log is known to match."""
+        lately = self._clock() - self._settings.election_timeout
+        return {
+            peer: self.core.match_index[peer]
+            for peer in sorted(self.connected)
+            if self.answered(peer) and self.core.last_heard[peer] > lately
+        }
+
+    def receive(self, peer: str, message: Message) -> None:
+        if message.term < self.log.term:  # Above all, an acknowledgement from an earlier term must not count.
+            self._send(peer, NewerTerm(self.log.term))
+            return
+        if message.term > self.log.term:
+            self.core.follow(message.term)
+            self._pre_votes.clear()
+        match message:
+            case Append():
+                self._on_append(peer, message)
+            case Appended() if self.core.is_leader:
+                self._on_appended(peer, message)
+            case AskPreVote() if self._would_vote(message):
+                self._send(peer, PreVote(self.log.term))
+            case PreVote() if self._pre_votes:
+                self._pre_votes.add(peer)
+                if self._is_quorum(self._pre_votes):
+                    self.core.election_due = _NEVER
+            case Vote() if peer in self.log.voters and peer not in self._votes:  # PySyncObj only counts them.
+                self._votes.add(peer)
+                self.core.deliver(peer, message)
+            case AskVote() | StandNow():
+                self.core.deliver(peer, message)
+
+    # Replication
+
+    def _on_append(self, leader: str, message: Append) -> None:
+        """PySyncObj drops all that follows `previous_index`, conflict or not. So it is shown only what is new."""
+        log = self.log
+        self._leader_heard = self._clock()
+        self._pre_votes.clear()
+        accepted = message.previous_index <= log.commit or log.term_at(message.previous_index) == message.previous_term
+        # After a rejection, the committed entries are what is sure to match.
+        matched = message.previous_index + len(message.entries) if accepted else log.commit
+        new = self._unknown_entries(message) if accepted else []
+        previous = new[0][1] - 1 if new else log.last_index
+        commit = min(message.commit, matched)
+        self.core.deliver(leader, Append(message.term, message.round, previous, log.at(previous)[2], new, commit))
+        self._follow_voters()
+        self.needs_snapshot = message.from_start and not accepted
+        self._send(leader, Appended(log.term, message.round, accepted, matched))
+
+    def _unknown_entries(self, message: Append) -> list[tuple[bytes, int, int]]:
+        log = self.log
+        return [entry for entry in message.entries if entry[1] > log.commit and log.term_at(entry[1]) != entry[2]]
+
+    def _on_appended(self, peer: str, answer: Appended) -> None:
+        core, progress = self.core, self._progress[peer]
+        core.last_heard[peer] = self._clock()
+        progress.answer(answer.round)
+        if answer.accepted:
+            core.match_index[peer] = max(core.match_index[peer], answer.index)
+            core.next_index[peer] = max(core.next_index[peer], answer.index + 1)
+        elif answer.round > progress.rewound:
+            progress.rewind(core.round)
+            core.next_index[peer] = answer.index + 1
+
+    def _can_take(self, peer: str) -> bool:
+        in_log = self.core.next_index[peer] > self.log.first_index
+        return bool(in_log and self._progress[peer].in_flight < self._settings.window_bytes)
+
+    def _send(self, peer: str, message: Message) -> None:
+        if isinstance(message, Append) and message.entries:
+            self._progress[peer].sent(message.round, sum(map(weight, message.entries)))
+            if not self._can_take(peer):
+                self.core.recipients.discard(peer)
+        self.outbox.append((peer, message))
+
+    # Elections
+
+    def _may_stand(self) -> bool:
+        """Asked when the election timer has run out. A node stands only once a quorum has said that it would vote."""
+        core = self.core
+        core.leader = None
+        if not core.told_to_stand and not self._is_quorum(self._pre_votes):
+            self._pre_votes = {self.me}
+        if self.me in self.log.voters and (core.told_to_stand or self._is_quorum(self._pre_votes)):
+            self._pre_votes, self._votes = set(), set()
+            self._progress = {peer: Progress() for peer in self._progress}
+            return True
+        core.election_due, core.told_to_stand = self._clock() + self._election_timeout(), False
+        if self.me in self.log.voters:
+            _, last_index, last_term = self.log.entries[-1]
+            for voter in self._others():
+                self._send(voter, AskPreVote(self.log.term, last_term, last_index))
+        return False
+
+    def _would_vote(self, ask: AskPreVote) -> bool:
+        silence = self._clock() - self._leader_heard
+        has_leader = self.core.is_leader or (self.core.leader is not None and silence < self._settings.election_timeout)
+        _, last_index, last_term = self.log.entries[-1]
+        return not has_leader and (ask.last_term, ask.last_index) >= (last_term, last_index)
+
+    def _election_timeout(self) -> float:
+        return self._settings.election_timeout * (1 + self._random.random())
+
+    def _hurry_election(self) -> None:
+        """With no leader to wait for, stand soon. Voters take turns, so that they don't split the vote."""
+        if self.me in self.log.voters:
+            turn = sorted(voter for voter in self.log.voters if voter == self.me or voter in self.connected)
+            delay = (turn.index(self.me) + 0.2) * self._settings.heartbeat / 2
+            self.core.election_due = min(self.core.election_due, self._clock() + delay)
+
+    # Membership
+
+    def _is_quorum(self, nodes: set[str]) -> bool:
+        return 2 * len(nodes.intersection(self.log.voters)) > len(self.log.voters)
+
+    def _others(self) -> set[str]:
+        return set(self.log.voters) - {self.me}
+
+    def _follow_voters(self) -> None:
+        if self.log.voters is not self._voters:
+            self._update_peers()
+
+    def _update_peers(self) -> None:
+        """Whoever is connected and is no voter is a learner: it is sent the log, and counts toward nothing."""
+        core, voters = self.core, self._others()
+        self._voters = self.log.voters
+        core.set_peers(voters, self.connected - voters)
+        peers = voters | self.connected
+        for peer in peers - self._progress.keys():
+            self._progress[peer] = Progress()
+            core.next_index[peer], core.match_index[peer] = self.log.last_index + 1, 0
+            core.last_heard[peer] = self._clock()
+        for peer in self._progress.keys() - peers:
+            for known in (self._progress, core.next_index, core.match_index, core.last_heard):
+                known.pop(peer, None)

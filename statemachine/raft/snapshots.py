@@ -1,0 +1,77 @@
+"""Writing a snapshot to storage and reading it back, a page at a time, with the disk work off the loop."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Protocol, TypeVar
+
+import msgspec
+
+from statemachine.concurrency import off_loop
+from statemachine.raft import snapshot_file
+from statemachine.raft.storage import Head, Snapshot, Storage
+
+S = TypeVar("S")
+S_co = TypeVar("S_co", covariant=True)
+
+_WRITE_BYTES = 2 * 2**20
+
+
+class Loader(Protocol[S_co]):
+    def feed(self, data: bytes) -> None: ...
+    def finish(self) -> S_co: ...
+
+
+async def write(storage: Storage, snapshot: Snapshot, pages: Iterable[bytes]) -> None:
+    writer = snapshot_file.Writer()
+    offset = 0
+
+    def flush(batch: list[bytes], last: bool) -> int:
+        data = writer.pack(batch) + (writer.end() if last else b"")
+        storage.write_draft(offset, data)
+        return offset + len(data)
+
+    batch: list[bytes] = []
+    for page in chain([msgspec.msgpack.encode(snapshot)], pages):
+        batch.append(page)
+        if sum(map(len, batch)) >= _WRITE_BYTES:
+            offset, batch = await off_loop(flush, batch, False), []
+        else:
+            await asyncio.sleep(0)
+    await off_loop(flush, batch, True)
+    await off_loop(storage.publish_draft, snapshot.index)
+
+
+async def read(storage: Storage, index: int, loader: Loader[S]) -> tuple[Snapshot, S]:
+    """Verify and load the snapshot at `index`. Damage raises `ValueError`, and nothing has been adopted."""
+    pages = snapshot_file.read_pages(partial(storage.read_snapshot, index))
+    try:
+        snapshot = msgspec.msgpack.decode(next(pages, b""), type=Snapshot)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"its first page does not decode: {error}") from None
+    if snapshot.index != index:
+        raise ValueError(f"it is of index {snapshot.index}")
+    return snapshot, await load(pages, loader)
+
+
+async def read_own(storage: Storage, index: int, loader: Loader[S]) -> S:
+    """Load the snapshot that this node's log starts from. Damage here stops the node."""
+    try:
+        return (await read(storage, index, loader))[1]
+    except ValueError as error:
+        raise storage.damaged_snapshot(index, str(error)) from None
+
+
+async def load(pages: Iterator[bytes], loader: Loader[S]) -> S:
+    while (page := await off_loop(next, pages, None)) is not None:
+        loader.feed(page)
+    return loader.finish()
+
+
+async def seed(storage: Storage, voter: str, pages: Iterable[bytes]) -> None:
+    """Start a new history from `pages`, with one voter, after and in place of whatever the storage holds."""
+    head, _ = storage.load()
+    snapshot = Snapshot(head.last_index + 1, head.term + 1, (voter,))
+    await write(storage, snapshot, pages)
+    storage.save(Head(snapshot.term, None, snapshot.index, snapshot.index, snapshot), [])
