@@ -1,0 +1,1 @@
+"""The built-in features, as deterministic apps on the kernel. One module per noun."""

@@ -1,0 +1,29 @@
+"""What holds for the cluster as a whole."""
+
+from statemachine.kernel.app import App
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.kernel.views import View
+
+app = App("raftctl.cluster")
+
+DEFAULT_NODE_TTL = 10 * SECOND
+
+
+class Cluster(Record):
+    node_ttl: int = DEFAULT_NODE_TTL
+    """How long a silent node stays READY."""
+    ready_millicores: int = 0
+    hold_until: int = 0
+    """After a restore or recovery, no lock or lease is granted until the cluster clock reaches this."""
+
+
+_table = app.table("cluster", Cluster)
+
+
+def get(view: View) -> Cluster:
+    return view.get(_table, "") or Cluster()
+
+
+def put(tx: Transaction, cluster: Cluster) -> None:
+    tx.put(_table, "", cluster)

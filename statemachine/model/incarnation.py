@@ -1,0 +1,41 @@
+"""The first state of a new history. These run on one stopped node, whose snapshot the others then copy."""
+
+from msgspec.structs import replace
+
+from statemachine.kernel import requests
+from statemachine.kernel.transaction import Transaction
+from statemachine.model import cluster, enrolment, jobs, lapses, nodes, reconciler, sessions
+from statemachine.model.names import check_name
+from statemachine.model.nodes import Node
+
+
+def found(tx: Transaction, founder: Node, node_ttl: int) -> None:
+    check_name("node", founder.name)
+    sessions.check_ttl(node_ttl)
+    cluster.put(tx, cluster.Cluster(node_ttl))
+    nodes.save(tx, founder)
+
+
+def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
+    """Make `survivor` the only node, and end all that depended on the old history. Returns the jobs it stopped.
+
+    The old history may have gone further than this state knows: it may have run a slot, or used up a join code.
+    """
+    unfinished = [name for name, job in tx.find(jobs.active) if not job.state.is_final]
+    for name in unfinished:
+        reconciler.stop(tx, name)
+    for session, _ in tx.items(sessions.sessions):
+        lapses.end_session(tx, session)
+    for node_id, node in tx.items(nodes.nodes):
+        nodes.save(tx, replace(node, leaving=True))
+        while nodes.require(tx, node_id).tasks:
+            reconciler.evict(tx, node_id)
+        nodes.forget(tx, node_id)
+    for client, _client in tx.items(requests.clients):
+        tx.delete(requests.clients, client)
+    for code, _code in tx.items(enrolment.codes):
+        tx.delete(enrolment.codes, code)
+    tx.delete(nodes.removed, survivor.id)
+    nodes.save(tx, survivor)
+    cluster.put(tx, replace(cluster.get(tx), hold_until=tx.clock + hold))
+    return unfinished

@@ -1,0 +1,28 @@
+"""What ends when a session lapses."""
+
+from statemachine.kernel.app import App
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.transaction import Transaction
+from statemachine.model import nodes
+from statemachine.model.sessions import by_deadline, sessions
+
+app = App("raftctl.lapses")
+
+
+def end_session(tx: Transaction, session: str) -> None:
+    tx.delete(sessions, session)
+    if node := tx.get(nodes.nodes, session):
+        nodes.move(tx, node, nodes.NodeState.DOWN)
+
+
+@app.command(quota=False)
+def expire(tx: Transaction, due: tuple[str, ...]) -> None:
+    for session in due:
+        if (current := tx.get(sessions, session)) and current.deadline <= tx.clock:
+            end_session(tx, session)
+
+
+@app.while_leader
+async def expire_sessions(leader: AsyncLeadership) -> None:
+    async for due in leader.deadlines(by_deadline):
+        await leader.call(expire, due)

@@ -1,0 +1,46 @@
+"""How nodes, jobs and tasks are named and found."""
+
+import re
+from hashlib import blake2b
+from itertools import islice, takewhile
+
+from statemachine.kernel.errors import Invalid, NotFound
+from statemachine.kernel.records import encode
+from statemachine.kernel.tables import Index, R
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+
+
+def check_name(noun: str, name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise Invalid(
+            f"{name[:80]!r} cannot name a {noun}. Use up to 63 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit."
+        )
+
+
+def as_name(text: str, fallback: str) -> str:
+    """A valid name that resembles `text`, with room for a suffix."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip("_.-")[:48] or fallback
+
+
+def new_id(tx: Transaction) -> str:
+    """An ID whose first few characters are likely to be unique."""
+    return blake2b(encode((tx.next_token(), tx.now)), digest_size=8).hexdigest()
+
+
+def by_id_prefix(view: View, ids: Index[str, R], noun: str, prefix: str) -> R:
+    """The one record whose value in `ids` begins with `prefix`."""
+
+    def matches(row: tuple[str, R]) -> bool:
+        entry = ids.entry(*row)
+        return bool(prefix and entry and entry[0].startswith(prefix))
+
+    found = list(islice(takewhile(matches, view.find(ids, start=(prefix,))), 2))
+    if not found:
+        raise NotFound(f"there is no {noun} called {prefix[:80]!r}.\nRun `raftctl {noun} ls` to see them.")
+    if len(found) > 1:
+        raise Invalid(f"more than one {noun} has an ID that begins with {prefix!r}. Give more of it.")
+    return found[0][1]

@@ -1,0 +1,17 @@
+"""CPU and memory, counted in integers so that every replica's sums agree."""
+
+from statemachine.kernel.records import Record
+
+
+class Resources(Record):
+    millicores: int = 0
+    memory: int = 0
+
+    def __add__(self, other: "Resources") -> "Resources":
+        return Resources(self.millicores + other.millicores, self.memory + other.memory)
+
+    def __sub__(self, other: "Resources") -> "Resources":
+        return Resources(self.millicores - other.millicores, self.memory - other.memory)
+
+    def fits_in(self, room: "Resources") -> bool:
+        return self.millicores <= room.millicores and self.memory <= room.memory
