@@ -1,0 +1,1 @@
+"""The async client, and a thin blocking one over it."""

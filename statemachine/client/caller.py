@@ -1,0 +1,110 @@
+"""Commands, queries and watches, typed, over one connection. Every part of the client is written on this."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from functools import partial
+
+import msgspec
+
+from statemachine.client.connection import Connection
+from statemachine.client.writer import Writer
+from statemachine.kernel.commands import Command, P, Query, T
+from statemachine.kernel.entries import Call
+from statemachine.kernel.errors import Error, Invalid, OutcomeUnknown, Unavailable
+from statemachine.kernel.tables import Index, R, Table
+from statemachine.protocol import requests
+from statemachine.protocol.requests import Request
+from transports.channel import Channel
+
+DEFAULT_TIMEOUT = 10.0
+_REOPEN_PAUSE = 0.05
+
+
+class Caller:
+    def __init__(
+        self,
+        connection: Connection,
+        timeout: float = DEFAULT_TIMEOUT,
+        nonce: Callable[[], str] = lambda: secrets.token_hex(4),
+    ) -> None:
+        if not 0 < timeout < 1e9:
+            raise Invalid("a request timeout must be above zero, and finite")
+        self.timeout = timeout
+        """How long one request waits, through elections and lost links."""
+        self._connection = connection
+        self._writer = Writer(connection, nonce)
+
+    async def close(self) -> None:
+        await self._connection.close()
+        self._writer.close()
+
+    async def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        call = Call(command.name, command.pack(*args, **kwargs))
+        return command.unpack_result(await self._writer.write(call, self.timeout))
+
+    async def read(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """A linearizable read."""
+        return query.unpack_result(await self.request(requests.Read(query.name, query.pack(*args, **kwargs))))
+
+    async def read_stale(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """A read of what the gateway has applied, which asks nobody else."""
+        request = requests.Read(query.name, query.pack(*args, **kwargs), stale=True)
+        return query.unpack_result(await self.request(request))
+
+    async def request(self, request: Request[T]) -> T:
+        """Send a request that is safe to repeat."""
+        return await self._connection.request(request, self.timeout)
+
+    async def request_once(self, request: Request[T]) -> T:
+        """Send a request that is not safe to repeat once it may have been acted on."""
+        deadline = asyncio.get_running_loop().time() + self.timeout
+        while True:
+            channel, _ = await self._connection.request_on(requests.Barrier(), self.timeout)
+            try:
+                async with asyncio.timeout(self.timeout):
+                    return await requests.ask(channel, request)
+            except TimeoutError:
+                raise OutcomeUnknown(f"the leader did not answer within {self.timeout:g}s") from None
+            except Unavailable:
+                if asyncio.get_running_loop().time() >= deadline:
+                    raise
+            await asyncio.sleep(_REOPEN_PAUSE)
+
+    @contextlib.asynccontextmanager
+    async def cursor(self, opening: Request[int]) -> AsyncIterator[tuple[Channel, int]]:
+        channel, cursor = await self._connection.request_on(opening, self.timeout)
+        try:
+            yield channel, cursor
+        finally:
+            if not channel.link.closed.done():
+                with contextlib.suppress(Error):
+                    self._connection.spawn(partial(_close_cursor, channel, cursor))
+
+    async def watch(self, order: Table[str, R] | Index[str, R], value: str) -> AsyncGenerator[dict[str, R], None]:
+        """The rows with this key or index value: as they are now, and again after changes. It never goes back."""
+        table = order.table if isinstance(order, Index) else order
+        opening = requests.Watch(table.name, order.name if isinstance(order, Index) else None, value)
+        while True:
+            async with self.cursor(opening) as (channel, cursor):
+                rows: dict[str, R] = {}
+                while page := await _next_rows(channel, cursor):
+                    rows.update(map(table.decode_row, page.written))
+                    for key in page.deleted:
+                        rows.pop(msgspec.msgpack.decode(key), None)
+                    if not page.more:
+                        yield rows
+            await asyncio.sleep(_REOPEN_PAUSE)
+
+
+async def _next_rows(channel: Channel, cursor: int) -> requests.Rows | None:
+    try:
+        return await requests.ask(channel, requests.NextRows(cursor))
+    except (Unavailable, OutcomeUnknown):
+        return None
+
+
+async def _close_cursor(channel: Channel, cursor: int) -> None:
+    with contextlib.suppress(Error):
+        await requests.ask(channel, requests.CloseCursor(cursor))

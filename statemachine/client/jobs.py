@@ -1,0 +1,111 @@
+"""`cluster.jobs`: running batch jobs, and reading what they wrote."""
+
+import asyncio
+import builtins
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Literal
+
+from statemachine.client.caller import Caller
+from statemachine.client.job import Job, prepare
+from statemachine.kernel import blobs
+from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Timeout, TooLarge, Unavailable
+from statemachine.model import jobs, listings, reconciler
+from statemachine.model.jobs import JobRecord
+from statemachine.model.listings import JobInfo, TaskInfo
+from statemachine.protocol import requests
+
+
+class AsyncJobs:
+    """A job is named by its name, or by a unique prefix of its ID."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+
+    async def submit(self, job: Job) -> JobInfo:
+        """Start a job. If one of that name has ended, this is its next iteration, and the last one is removed."""
+        return listings.summarise(await self._caller.call(reconciler.submit, await prepare(job, self._upload)))
+
+    async def inspect(self, job: str) -> JobInfo:
+        return await self._caller.read(listings.inspect_job, job)
+
+    async def list(self) -> builtins.list[JobInfo]:
+        found: builtins.list[JobInfo] = []
+        while True:
+            found += (page := await self._caller.read(listings.job_page, found[-1].name if found else ""))
+            if len(page) < listings.PAGE:
+                return found
+
+    async def stop(self, job: str) -> JobInfo:
+        """Start no more slots, and stop those that run. `wait` returns once they have ended."""
+        return listings.summarise(await self._caller.call(reconciler.stop, job))
+
+    async def wait(self, job: str, timeout: float | None = None) -> JobInfo:
+        """Wait until the job has ended, well or not, and none of its tasks is left."""
+        try:
+            async with asyncio.timeout(timeout):
+                async for record in self._records(job):
+                    last = record
+        except TimeoutError:
+            raise Timeout(f"job {job} did not end within {timeout:g}s") from None
+        return listings.summarise(last)
+
+    async def watch(self, job: str) -> AsyncGenerator[JobInfo, None]:
+        """The job now, and again as its counts change, until it has ended."""
+        async with contextlib.aclosing(self._records(job)) as records:
+            async for record in records:
+                yield listings.summarise(record)
+
+    async def tasks(self, job: str | None = None) -> builtins.list[TaskInfo]:
+        """The tasks of a job's current iteration, or all tasks, by slot and attempt."""
+        found: builtins.list[TaskInfo] = []
+        while True:
+            found += (page := await self._caller.read(listings.task_page, job, found[-1] if found else None))
+            if len(page) < listings.PAGE:
+                return found
+
+    async def results(self, job: str) -> AsyncGenerator[TaskInfo, None]:
+        """Each slot's last attempt, as the slot ends, until the job has ended."""
+        seen = 0
+        async with contextlib.aclosing(self._records(job)) as records:
+            async for record in records:
+                while seen < record.ended:
+                    for task in await self._caller.read(listings.ended_page, record.name, record.iteration, seen):
+                        seen += 1
+                        yield task
+
+    async def output(
+        self, task: str, stream: Literal["stdout", "stderr"] = "stdout", *, offset: int = 0, follow: bool = False
+    ) -> AsyncGenerator[bytes, None]:
+        """What a task has written, from its node. With `follow`, until the task ends.
+
+        Raises `TooLarge` after the last byte of a stream that was cut.
+        """
+        node = await self._caller.read(listings.node_of, task)
+        while node is not None:
+            piece = await self._caller.request(requests.ReadOutput(node, task, stream, offset, follow))
+            offset += len(piece.data)
+            if piece.data:
+                yield piece.data
+            if piece.ended and piece.cut:
+                raise TooLarge(f"its {stream} was cut at {offset} bytes")
+            if piece.ended or not (follow or piece.data):
+                return
+
+    async def _upload(self, chunk: bytes) -> str:
+        try:
+            return await self._caller.call(blobs.write, chunk)
+        except OutcomeUnknown:
+            raise Unavailable("the job's items and files could not be uploaded, so it was not submitted") from None
+
+    async def _records(self, job: str) -> AsyncGenerator[JobRecord, None]:
+        first = await self._caller.read(jobs.resolve, job)
+        async with contextlib.aclosing(self._caller.watch(jobs.jobs, first.name)) as updates:
+            async for rows in updates:
+                if (record := rows.get(first.name)) is None:
+                    raise NotFound(f"job {first.name} was removed")
+                if record.iteration != first.iteration:
+                    raise Conflict(f"job {first.name} ended, and was started again before its result was read")
+                yield record
+                if record.is_over:
+                    return

@@ -1,0 +1,69 @@
+"""`cluster.nodes`: who is in the cluster."""
+
+import asyncio
+import contextlib
+import datetime
+import secrets
+
+import msgspec
+
+from statemachine.client.caller import Caller
+from statemachine.kernel.errors import NotFound, OutcomeUnknown, Unavailable
+from statemachine.kernel.transaction import SECOND
+from statemachine.model import enrolment, nodes
+from statemachine.protocol import join_code, requests
+from statemachine.protocol.documents import NodeInfo
+
+
+class Invite(msgspec.Struct, frozen=True):
+    code: str
+    peer: str
+    role: str
+    expires_at: datetime.datetime
+
+    def __repr__(self) -> str:
+        return f"Invite(peer={self.peer!r}, role={self.role!r})"
+
+
+class AsyncNodes:
+    """A node is named by its name, or by a unique prefix of its ID."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+
+    async def list(self) -> list[NodeInfo]:
+        return await self._caller.request(requests.ListNodes())
+
+    async def inspect(self, node: str) -> NodeInfo:
+        record = await self._caller.read(nodes.resolve, node)
+        for found in await self.list():
+            if found.id == record.id:
+                return found
+        raise NotFound(f"node {record.name} was removed")
+
+    async def invite(self, *, role: str = nodes.MANAGER, ttl: float = 3600, uses: int = 1) -> Invite:
+        """Make a join code. Whoever has one for a manager can control the cluster."""
+        address, fingerprint = await self._caller.request(requests.Introduce())
+        code = join_code.JoinCode(fingerprint, secrets.token_bytes(join_code.SECRET_BYTES))
+        hashed = join_code.secret_hash(code.secret)
+        expiry = await self._caller.call(enrolment.invite, hashed, role, round(ttl * SECOND), uses)
+        return Invite(code.text(), str(address), role, datetime.datetime.fromtimestamp(int(expiry), datetime.UTC))
+
+    async def remove(self, node: str) -> str:
+        """Take a node out of the cluster for good, alive or dead, and return its name. Its tasks count as lost."""
+        record = await self._caller.read(nodes.resolve, node)
+        with contextlib.suppress(OutcomeUnknown):  # The wait below finds out.
+            await self._caller.request_once(requests.RemoveNode(record.id))
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(self._caller.timeout):
+                await self._await_removal(record.id)
+                return record.name
+        raise OutcomeUnknown(
+            f"the removal of {record.name} has not finished.\nSee `raftctl node ls` on another manager."
+        )
+
+    async def _await_removal(self, node_id: str) -> None:
+        async with contextlib.aclosing(self._caller.watch(nodes.nodes, node_id)) as updates:
+            async for rows in updates:
+                if not rows:
+                    return

@@ -1,0 +1,186 @@
+"""Sends commands so that each takes effect at most once, however often it has to be sent.
+
+Calls wait in one queue, and a few lanes each carry one batch of them at a time. To the cluster, a lane is a client: it
+numbers its calls, and sending a batch acknowledges the results of the batch before.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from statemachine.client.connection import Connection, pauses
+from statemachine.concurrency import settle
+from statemachine.kernel import errors
+from statemachine.kernel.entries import Call, Outcome, Proposal, unwrap
+from statemachine.kernel.errors import ClientLapsed, Error, OutcomeUnknown, Unavailable
+from statemachine.kernel.requests import CLIENT_TTL, open_client
+from statemachine.protocol import requests
+
+MAX_LANES = 2
+_BATCH_CALLS = 512
+_BATCH_BYTES = 2**20
+_LAPSED, _NO_ROOM = errors.code_of(ClientLapsed), errors.code_of(Unavailable)
+
+
+@dataclass(slots=True, eq=False)
+class _Pending:
+    call: Call
+    deadline: float
+    outcome: "asyncio.Future[Outcome]"
+    request_id: str | None = None
+    """Set while an attempt may have taken effect, or may still."""
+
+
+@dataclass
+class _Lane:
+    client: str | None = None
+    sequence: int = 0
+    last_used: float = 0
+
+
+class Writer:
+    def __init__(self, connection: Connection, nonce: Callable[[], str]) -> None:
+        self._connection, self._nonce = connection, nonce
+        self._queue: deque[_Pending] = deque()
+        self._idle = [_Lane() for _ in range(MAX_LANES)]
+        self._starting = False
+        self._cause = ""
+
+    async def write(self, call: Call, timeout: float) -> bytes:
+        loop = asyncio.get_running_loop()
+        pending = _Pending(call, loop.time() + timeout, loop.create_future())
+        self._wake_lane()
+        self._queue.append(pending)
+        timer = loop.call_at(pending.deadline, self._give_up, pending, f"gave up after {timeout:g}s")
+        try:
+            return unwrap(await pending.outcome)
+        finally:
+            timer.cancel()
+
+    def close(self) -> None:
+        while self._queue:
+            self._give_up(self._queue.popleft(), "the client was closed")
+
+    def _give_up(self, pending: _Pending, why: str) -> None:
+        cause = f"{why}: {self._cause or 'the cluster does not answer'}"
+        if pending.request_id is None:
+            settle(pending.outcome, Unavailable(cause))
+        else:
+            message = f"{cause}. The write may or may not have taken effect."
+            settle(pending.outcome, OutcomeUnknown(message, pending.request_id))
+
+    def _wake_lane(self) -> None:
+        if self._idle and not self._starting:
+            self._connection.spawn(self._drive)
+            self._starting = True
+
+    async def _drive(self) -> None:
+        lane, self._starting = self._idle.pop(), False
+        try:
+            while batch := self._take():
+                if self._queue:
+                    self._wake_lane()
+                await self._carry(lane, batch)
+        finally:
+            self._idle.append(lane)
+
+    def _take(self) -> list[_Pending]:
+        batch: list[_Pending] = []
+        room = _BATCH_BYTES
+        while self._queue and len(batch) < _BATCH_CALLS:
+            room -= len(self._queue[0].call.arguments)
+            if room < 0 and batch:
+                break
+            if not (pending := self._queue.popleft()).outcome.done():
+                batch.append(pending)
+        return batch
+
+    async def _carry(self, lane: _Lane, batch: list[_Pending]) -> None:
+        try:
+            async with asyncio.timeout_at(max(pending.deadline for pending in batch) + 0.01):
+                await self._send(lane, batch)
+        except TimeoutError:
+            pass  # Each call's own timer has ended it.
+        except asyncio.CancelledError:
+            for pending in batch:
+                self._give_up(pending, "the client was closed")
+            raise
+        except Error as refusal:
+            for pending in batch:
+                settle(pending.outcome, refusal if pending.request_id is None else _in_doubt(pending, refusal))
+        finally:
+            if any(pending.request_id for pending in batch):
+                lane.client = None  # Its results stay unacknowledged, so that a retry by request ID finds them.
+
+    async def _send(self, lane: _Lane, batch: list[_Pending]) -> None:
+        loop = asyncio.get_running_loop()
+        if lane.client is None or loop.time() - lane.last_used > CLIENT_TTL / 2:
+            lane.client, lane.sequence = await self._open_client(), 0
+        lane.last_used, acknowledged = loop.time(), lane.sequence
+        for lane.sequence, pending in enumerate(batch, acknowledged + 1):
+            pending.call.sequence = lane.sequence
+        for pause in pauses():
+            waiting = [pending for pending in batch if not pending.outcome.done()]
+            if not waiting or await self._attempt(lane, acknowledged, waiting):
+                return
+            await self._await_leader(pause)
+
+    async def _attempt(self, lane: _Lane, acknowledged: int, waiting: list[_Pending]) -> bool:
+        """Send once. Returns whether an answer came."""
+        fresh = [pending for pending in waiting if pending.request_id is None]
+        try:
+            channel = await self._connection.channel()
+            if any(pending.outcome.done() for pending in fresh):  # Its caller has been told that nothing changed.
+                return False
+            for pending in fresh:
+                pending.request_id = f"{lane.client}/{pending.call.sequence}"
+            proposal = Proposal([pending.call for pending in waiting], lane.client, acknowledged)
+            outcomes = await requests.ask(channel, requests.Submit(proposal))
+        except Error as error:
+            if not isinstance(error, OutcomeUnknown):
+                for pending in fresh:
+                    pending.request_id = None
+            if not isinstance(error, OutcomeUnknown | Unavailable):
+                raise
+            self._cause = str(error)
+            return False
+        self._cause = ""
+        for pending, outcome in zip(waiting, outcomes, strict=True):
+            if outcome[0] == _LAPSED and pending not in fresh:
+                settle(pending.outcome, _in_doubt(pending, outcome[1].decode()))
+                continue
+            pending.request_id = None
+            if outcome[0] == _LAPSED:
+                lane.client = None
+            if outcome[0] in (_LAPSED, _NO_ROOM):
+                self._queue.append(pending)
+            else:
+                settle(pending.outcome, outcome)
+        return True
+
+    async def _open_client(self) -> str:
+        request = requests.Submit(Proposal([Call(open_client.name, open_client.pack(self._nonce()))]))
+        for pause in pauses():
+            try:
+                (outcome,) = await requests.ask(await self._connection.channel(), request)
+                break
+            except (Unavailable, OutcomeUnknown) as error:
+                self._cause = str(error)
+            await self._await_leader(pause)
+        return open_client.unpack_result(unwrap(outcome))
+
+    async def _await_leader(self, pause: float) -> None:
+        """Wait with a read, so that a deadline that passes meanwhile leaves no write in doubt."""
+        await asyncio.sleep(pause)
+        for next_pause in pauses():
+            try:
+                await requests.ask(await self._connection.channel(), requests.Barrier())
+                return
+            except (Unavailable, OutcomeUnknown) as error:
+                self._cause = str(error)
+            await asyncio.sleep(next_pause)
+
+
+def _in_doubt(pending: _Pending, cause: object) -> OutcomeUnknown:
+    return OutcomeUnknown(f"an earlier attempt may have taken effect, and now {cause}", pending.request_id)

@@ -1,0 +1,1 @@
+"""What clients, runners and managers say to a gateway, and how."""

@@ -1,0 +1,51 @@
+"""What a gateway says of the cluster. The fields here are the JSON that the command line prints."""
+
+import msgspec
+
+
+class NodeInfo(msgspec.Struct, frozen=True):
+    id: str
+    name: str
+    address: str | None
+    role: str
+    state: str
+    leader: bool
+    voting: bool
+    gateway: str | None
+    version: str
+
+
+class LocalNode(msgspec.Struct, frozen=True):
+    id: str
+    name: str
+    address: str | None
+    pid: int | None
+    role: str
+    state: str
+    version: str
+
+
+class HealthCheck(msgspec.Struct, frozen=True):
+    name: str
+    ok: bool
+    detail: str
+
+
+class Status(msgspec.Struct, frozen=True):
+    """One node's health."""
+
+    node: LocalNode
+    leader: str | None
+    term: int | None
+    applied_index: int | None
+    failure_tolerance: int
+    healthy: bool
+    checks: list[HealthCheck]
+
+
+class Consistency(msgspec.Struct, frozen=True):
+    """The managers' digests at one index, by name. One that did not answer has None."""
+
+    consistent: bool
+    index: int
+    digests: dict[str, str | None]

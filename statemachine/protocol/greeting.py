@@ -1,0 +1,58 @@
+"""The first frame each way on a link: the dialler says what it wants, and the listener welcomes or refuses it."""
+
+import asyncio
+from collections.abc import Callable
+
+import msgspec
+
+from statemachine.kernel import errors
+from statemachine.kernel.entries import Outcome, failure, unwrap
+from transports.link import Link
+
+PROTOCOL = 1
+TIMEOUT = 5.0
+
+
+class Hello(msgspec.Struct):
+    protocol: int = PROTOCOL
+    incarnation: str | None = None
+    """Given by a manager that wants to speak Raft."""
+    runner: str | None = None
+    """Given by a node's runner, so that requests for that node can reach it."""
+
+
+class Welcome(msgspec.Struct):
+    authority: bytes
+    """The certificate of the cluster's CA. A joiner checks it against its code."""
+
+
+async def greet(link: Link, hello: Hello) -> Welcome:
+    """Raises the listener's refusal, or an `OSError`, and then the link is closed."""
+    try:
+        link.send(msgspec.msgpack.encode(hello))
+        async with asyncio.timeout(TIMEOUT):
+            reply = msgspec.msgpack.decode(await link.receive(), type=Outcome)
+        return msgspec.msgpack.decode(unwrap(reply), type=Welcome)
+    except BaseException as error:
+        link.close()
+        if isinstance(error, msgspec.DecodeError):
+            raise ConnectionError("the peer is not a raftctl node") from None
+        raise
+
+
+async def receive(link: Link, admit: Callable[[Hello], Welcome]) -> Hello | None:
+    """The other side of `greet`. `admit` refuses by raising. Returns None unless the dialler was welcomed."""
+    try:
+        async with asyncio.timeout(TIMEOUT):
+            hello = msgspec.msgpack.decode(await link.receive(), type=Hello)
+            try:
+                if hello.protocol != PROTOCOL:
+                    raise errors.Denied(f"this node speaks protocol {PROTOCOL}, not {hello.protocol}")
+                link.send(msgspec.msgpack.encode((errors.OK, msgspec.msgpack.encode(admit(hello)))))
+                return hello
+            except errors.Error as refusal:
+                link.send(msgspec.msgpack.encode(failure(type(refusal), str(refusal))))
+                await link.wait_closed()  # Closing first could discard the refusal.
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        pass
+    return None

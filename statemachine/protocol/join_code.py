@@ -1,0 +1,48 @@
+"""A join code as people pass it around: the CA's fingerprint, a secret, and a checksum that catches a bad paste."""
+
+import base64
+import binascii
+import hashlib
+import re
+import zlib
+from typing import NamedTuple, Self
+
+from statemachine.kernel.errors import Invalid
+
+FINGERPRINT_BYTES = 20
+SECRET_BYTES = 16
+_PREFIX = "rc1-"
+_LENGTH = len(_PREFIX) + 64
+
+
+class JoinCode(NamedTuple):
+    fingerprint: bytes
+    secret: bytes
+
+    def __repr__(self) -> str:
+        return "JoinCode(...)"
+
+    def text(self) -> str:
+        body = self.fingerprint[:FINGERPRINT_BYTES] + self.secret
+        return _PREFIX + base64.b32encode(body + zlib.crc32(body).to_bytes(4)).decode().lower()
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Spaces, line breaks, quotes and letter case make no difference."""
+        text = re.sub(r"[\s\"'`\u2018\u2019\u201c\u201d\ufeff]", "", text).lower()
+        if not text.startswith(_PREFIX):
+            raise Invalid(f"that is not a join code: one starts with {_PREFIX}.\nRun `raftctl invite` on a manager.")
+        if len(text) < _LENGTH:
+            raise Invalid(f"the join code is incomplete: it has {len(text)} of {_LENGTH} characters. Copy all of it.")
+        try:
+            data = base64.b32decode(text.removeprefix(_PREFIX), casefold=True)
+        except (binascii.Error, ValueError):
+            data = b""
+        body, checksum = data[:-4], data[-4:]
+        if len(text) != _LENGTH or zlib.crc32(body).to_bytes(4) != checksum:
+            raise Invalid("the join code is mistyped: it fails its checksum. Copy it again.")
+        return cls(body[:FINGERPRINT_BYTES], body[FINGERPRINT_BYTES:])
+
+
+def secret_hash(secret: bytes) -> str:
+    return hashlib.sha256(secret).hexdigest()

@@ -1,0 +1,189 @@
+"""Every request, with the type of its answer."""
+
+import typing
+from collections.abc import Awaitable, Callable
+from functools import cache
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from statemachine.kernel import errors
+from statemachine.kernel.entries import Outcome, Proposal, failure, unwrap
+from statemachine.model.enrolment import Applicant
+from statemachine.protocol.documents import Consistency, NodeInfo, Status
+from transports.address import Address
+from transports.channel import Channel
+from transports.link import LinkClosed
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Request(msgspec.Struct, Generic[T_co], tag=True, omit_defaults=True):
+    pass
+
+
+class Submit(Request[list[Outcome]]):
+    proposal: Proposal
+
+
+class Read(Request[bytes]):
+    query: str
+    arguments: msgspec.Raw
+    stale: bool = False
+
+
+class Barrier(Request[int]):
+    """Answered once the gateway has applied every write that was acknowledged before."""
+
+
+class Rows(msgspec.Struct):
+    written: list[bytes]
+    deleted: list[bytes]
+    """Keys whose rows are gone, or no longer match."""
+    more: bool
+
+
+class Watch(Request[int]):
+    """Open a cursor over the row with this key or, with `index`, the rows with this value in it."""
+
+    table: str
+    index: str | None
+    value: str
+
+
+class NextRows(Request[Rows]):
+    """The watched rows at first, and then those that have changed. Waits for a change."""
+
+    cursor: int
+
+
+class Backup(Request[int]):
+    """Open a cursor over a backup file's bytes."""
+
+
+class NextBytes(Request[bytes]):
+    """Empty at the end."""
+
+    cursor: int
+
+
+class CloseCursor(Request[None]):
+    cursor: int
+
+
+class GetStatus(Request[Status]):
+    pass
+
+
+class ListNodes(Request[list[NodeInfo]]):
+    pass
+
+
+class Check(Request[Consistency]):
+    pass
+
+
+class Introduce(Request[tuple[Address, bytes]]):
+    """What a join code must carry: the gateway's address, and the fingerprint of the cluster's CA."""
+
+
+class ReadIndex(Request[int]):
+    pass
+
+
+class Census(Request[list[str]]):
+    """The voters that the leader hears from, itself included."""
+
+
+class HandOver(Request[str]):
+    """Returns the successor's ID."""
+
+    node: str | None
+
+
+class RemoveNode(Request[None]):
+    node: str
+
+
+class Digest(Request[str | None]):
+    index: int
+
+
+class Output(msgspec.Struct):
+    data: bytes
+    ended: bool
+    """The task is over, and nothing follows `data`."""
+    cut: bool
+
+
+class ReadOutput(Request[Output]):
+    node: str
+    task: str
+    stream: Literal["stdout", "stderr"]
+    offset: int
+    wait: bool
+    """Wait a little for more, if the task is still running."""
+
+
+class StopNode(Request[int]):
+    """Returns the daemon's process ID."""
+
+    node: str
+    kill_tasks: bool
+
+
+class Admission(msgspec.Struct):
+    name: str
+    incarnation: str
+    authority_key: bytes
+    managers: dict[str, Address]
+
+
+class Enrol(Request[Admission]):
+    secret: bytes
+    applicant: Applicant
+
+
+ForLeader = Submit | ReadIndex | Census | HandOver | RemoveNode
+ForRunner = ReadOutput | StopNode
+ForCursor = Watch | NextRows | Backup | NextBytes | CloseCursor
+ForGateway = Read | Barrier | GetStatus | ListNodes | Check | Introduce | Digest | Enrol
+AnyRequest = ForLeader | ForRunner | ForCursor | ForGateway
+
+_decode_request = msgspec.msgpack.Decoder(AnyRequest).decode
+_decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
+_encode = msgspec.msgpack.Encoder().encode
+
+
+async def ask(channel: Channel, request: Request[T]) -> T:
+    """Send a request once. If the link is lost, the outcome is unknown."""
+    try:
+        reply = await channel.request(request)
+    except LinkClosed as error:
+        raise errors.OutcomeUnknown(f"the link was lost ({error})") from None
+    answer: T = _answer_decoder(type(request))(unwrap(_decode_outcome(reply)))
+    return answer
+
+
+async def answer(handler: Callable[[AnyRequest], Awaitable[object]], body: msgspec.Raw) -> Outcome:
+    """The other side of `ask`."""
+    try:
+        request = _decode_request(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        return failure(errors.Invalid, f"the node does not understand the request: {error}")
+    try:
+        return errors.OK, _encode(await handler(request))
+    except errors.Error as error:
+        return failure(type(error), str(error))
+
+
+async def refuse(request: AnyRequest) -> object:
+    """The handler of an end that only asks."""
+    raise errors.Denied("this end of the link answers no requests")
+
+
+@cache
+def _answer_decoder(kind: Any) -> Callable[[bytes], Any]:
+    (answer_type,) = typing.get_args(kind.__orig_bases__[0])
+    return msgspec.msgpack.Decoder(answer_type).decode

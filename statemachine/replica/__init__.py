@@ -1,0 +1,1 @@
+"""A running member: proposals, reads, watches, hooks, and serving requests."""

@@ -1,0 +1,50 @@
+"""A backup: a snapshot file whose first page also holds what a new first node needs, the cluster's CA."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+
+import msgspec
+
+from statemachine.concurrency import off_loop
+from statemachine.kernel.errors import Invalid
+from statemachine.raft import snapshot_file
+from statemachine.replica.store import Store
+from transports.certificates import Authority
+
+FORMAT = 1
+
+
+class Cover(msgspec.Struct, tag="backup"):
+    format: int
+    index: int
+    authority: Authority
+
+
+class BackupStream:
+    """The bytes of a backup of the state as it is now, made as they are asked for."""
+
+    def __init__(self, store: Store, authority: Authority) -> None:
+        self._dump = store.dump()
+        self._pages = chain([msgspec.msgpack.encode(Cover(FORMAT, store.index, authority))], self._dump)
+        self._writer: snapshot_file.Writer | None = snapshot_file.Writer()
+
+    def close(self) -> None:
+        self._dump.close()
+
+    async def next_bytes(self) -> bytes:
+        if (writer := self._writer) is None:
+            return b""
+        if page := list(islice(self._pages, 1)):
+            return await off_loop(writer.pack, page)
+        self._writer = None
+        return writer.end()
+
+
+def read_cover(pages: Iterator[bytes]) -> Cover:
+    try:
+        cover = msgspec.msgpack.decode(next(pages, b""), type=Cover)
+    except msgspec.DecodeError:
+        raise ValueError("it is not a backup made by `raftctl snapshot save`") from None
+    if cover.format != FORMAT:
+        raise Invalid(f"the backup has format {cover.format}, and this release reads {FORMAT}. Upgrade raftctl.")
+    return cover

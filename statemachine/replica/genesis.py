@@ -1,0 +1,154 @@
+"""Starting a history with one manager: a new cluster, a restored backup, or a recovered survivor."""
+
+import contextlib
+import os
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from statemachine import files
+from statemachine.directory import DataDirectory, NodeFile, write_document
+from statemachine.kernel.app import combine
+from statemachine.kernel.errors import Conflict, Invalid
+from statemachine.kernel.state import State
+from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.model import builtin, incarnation, nodes
+from statemachine.model.names import as_name, check_name
+from statemachine.raft import snapshot_file, snapshots
+from statemachine.raft.disk import DiskStorage
+from statemachine.raft.log import Log
+from statemachine.raft.storage import Storage, payload_of
+from statemachine.replica import backup
+from statemachine.replica.endpoint import Endpoint
+from statemachine.replica.store import Store
+from transports import certificates
+from transports.address import ListenAddress
+from transports.certificates import Authority
+
+
+class Continuation(NamedTuple):
+    """What a restore or a recovery carried on from."""
+
+    applied_index: int
+    stopped_jobs: list[str]
+    removed_nodes: list[str]
+
+
+def default_name() -> str:
+    return as_name(socket.gethostname().partition(".")[0], "node")
+
+
+def node_id(key: bytes) -> str:
+    return certificates.key_fingerprint(key)[:16]
+
+
+async def bootstrap(directory: DataDirectory, endpoint: Endpoint, name: str | None, node_ttl: float) -> None:
+    store, key = _empty_store(), certificates.new_key()
+    node = NodeFile(
+        node_id(key),
+        name or default_name(),
+        _new_incarnation(),
+        endpoint.address(),
+        endpoint.listen,
+        endpoint.advertise,
+    )
+    incarnation.found(Transaction(store.state, time.time()), _record(node, key), round(node_ttl * SECOND))
+    await _set_up(directory, node, key, Authority.create(node.incarnation), store)
+
+
+async def restore(directory: DataDirectory, path: Path, name: str | None, hold: float) -> Continuation:
+    """Prepare an empty directory from a backup. The node learns its address when it starts."""
+    if directory.node():
+        raise Conflict(f"{directory.path} holds a node already.\nRestore into an empty directory.")
+    store, key = _empty_store(), certificates.new_key()
+    node = NodeFile(node_id(key), name or default_name(), _new_incarnation(), None, ListenAddress())
+    check_name("node", node.name)
+    try:
+        with path.open("rb") as file:
+            pages = snapshot_file.read_pages(lambda offset, size: os.pread(file.fileno(), size, offset))
+            cover = backup.read_cover(pages)
+            store.adopt(await snapshots.load(pages, store.loader()), cover.index)
+    except OSError as error:
+        raise Invalid(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise Invalid(f"cannot restore {path}: {error}. Nothing was changed.") from None
+    continuation = carry_on(store, _record(node, key), hold, time.time())
+    await _set_up(directory, node, key, cover.authority, store)
+    return continuation
+
+
+async def recover(directory: DataDirectory, node: NodeFile, hold: float) -> Continuation:
+    """Make a stopped manager the only one."""
+    with contextlib.closing(DiskStorage(directory.raft)) as storage:
+        store = _empty_store()
+        await replay(storage, store)
+        continuation = carry_on(store, _record(node, directory.key.read_bytes()), hold, time.time())
+        # First cut the node off from the old history. If this stops here, it has no quorum, and can be run again.
+        write_document(directory.node_file, replace(node, incarnation=_new_incarnation(), managers={}))
+        await seed(storage, node.id, store)
+    return continuation
+
+
+async def replay(storage: Storage, store: Store) -> None:
+    """Apply the whole log, committed or not: an acknowledged write may be past the commit index that this node knew."""
+    log = Log(storage)
+    if not log.snapshot.index:
+        raise Conflict("this node never received the cluster's state, so there is nothing to recover from")
+    store.adopt(await snapshots.read_own(storage, log.snapshot.index, store.loader()), log.snapshot.index)
+    for entry in log.since(log.snapshot.index + 1):
+        store.apply(payload_of(entry))
+
+
+def carry_on(store: Store, survivor: nodes.Node, hold: float, now: float) -> Continuation:
+    others = [node.name for node in store.view.values(nodes.nodes) if node.id != survivor.id]
+    _pass_unseen_tokens(store.state, now)
+    stopped = incarnation.carry_on(Transaction(store.state, now), survivor, round(hold * SECOND))
+    return Continuation(store.index, stopped, sorted(others))
+
+
+async def seed(storage: Storage, voter: str, store: Store) -> None:
+    with contextlib.closing(store.dump()) as pages:
+        await snapshots.seed(storage, voter, pages)
+
+
+@contextlib.contextmanager
+def setting_up(directory: DataDirectory, key: bytes, authority: Authority) -> Iterator[DiskStorage]:
+    """Write a new manager's keys and its empty log."""
+    files.replace(directory.key, key)
+    files.replace(directory.authority_key, authority.key)
+    files.replace(directory.authority_certificate, authority.certificate)
+    with contextlib.closing(DiskStorage(directory.raft, create=True)) as storage:
+        yield storage
+
+
+async def _set_up(directory: DataDirectory, node: NodeFile, key: bytes, authority: Authority, store: Store) -> None:
+    directory.begin_setup()
+    try:
+        with setting_up(directory, key, authority) as storage:
+            await seed(storage, node.id, store)
+    except BaseException:
+        directory.abandon_setup()
+        raise
+    directory.finish_setup(node)
+
+
+def _pass_unseen_tokens(state: State, now: float) -> None:
+    """No cluster gives out a token each microsecond, so the wall clock is ahead of all that this state never saw."""
+    state.counter = max(state.counter, int(now * SECOND))
+
+
+def _record(node: NodeFile, key: bytes) -> nodes.Node:
+    return nodes.Node(node.id, node.name, certificates.key_fingerprint(key), node.address)
+
+
+def _empty_store() -> Store:
+    return Store(combine(builtin.APPS))
+
+
+def _new_incarnation() -> str:
+    return secrets.token_hex(8)

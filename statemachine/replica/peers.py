@@ -1,0 +1,143 @@
+"""Links to the other managers. They are known by ID, and either side may dial."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import msgspec
+
+from statemachine.concurrency import Signal, stop
+from statemachine.kernel.errors import Denied, Error, Removed
+from statemachine.logs import logger
+from statemachine.model import nodes
+from statemachine.protocol import greeting, requests
+from statemachine.raft import messages
+from statemachine.raft.engine import Engine
+from statemachine.replica.profile import Host, Profile
+from statemachine.replica.store import Store
+from transports.address import Address
+from transports.channel import Channel
+from transports.link import Identity, Link
+
+_FIRST_REDIAL, _MAX_REDIAL = 0.05, 1.0
+_LINKS_PER_PEER = 2
+"""Both sides may dial at once."""
+
+REMOVED = "this node was removed from the cluster.\nTo use this machine again, delete its data directory and join anew."
+
+
+class Peers:
+    def __init__(self, profile: Profile, host: Host, store: Store) -> None:
+        self.changed = Signal()
+        self._profile, self._host, self._store = profile, host, store
+        self._channels: dict[str, list[Channel]] = {}
+
+    def wire(self, engine: Engine, handler: Callable[[requests.AnyRequest], Awaitable[object]]) -> None:
+        """Say who takes the peers' Raft messages, and who their requests. Both need this object first."""
+        self._engine, self._handler = engine, handler
+
+    def channel(self, node_id: str | None) -> Channel | None:
+        channels = self._channels.get(node_id or "")
+        return channels[-1] if channels else None
+
+    def send(self, node_id: str, message: messages.Message) -> None:
+        if channel := self.channel(node_id):
+            channel.notify(message)
+
+    def abandon_requests(self, node_id: str | None, reason: str) -> None:
+        for channel in self._channels.get(node_id or "", ()):
+            channel.abandon_requests(reason)
+
+    def vet(self, peer: Identity | None, incarnation: str | None) -> str:
+        """The ID of a peer that may speak Raft. One that the state does not know yet may: the state can be behind."""
+        view = self._store.view
+        if peer is None or peer.role != nodes.MANAGER or peer.name == self._profile.id:
+            raise Denied("only another manager may speak Raft")
+        if incarnation != self._profile.incarnation:
+            raise Denied("it belongs to another incarnation of the cluster, made by a restore or a recovery")
+        if view.get(nodes.removed, peer.name):
+            raise Removed(REMOVED)
+        if (node := view.get(nodes.nodes, peer.name)) and node.key != peer.key:
+            raise Denied(f"the key is not that of node {node.name}")
+        return peer.name
+
+    async def serve(self, node_id: str, link: Link) -> None:
+        """Carry a vetted peer's traffic until the link closes."""
+        channel = Channel(link)
+        channels = self._channels.setdefault(node_id, [])
+        channels.append(channel)
+        for old in channels[:-_LINKS_PER_PEER]:
+            old.link.close("replaced by a newer link")
+        if len(channels) == 1:
+            logger.info("connected to a manager", node=nodes.name_of(self._store.view, node_id))
+            self._engine.connected(node_id)
+        self.changed.fire()
+
+        def deliver(body: msgspec.Raw) -> None:
+            self._engine.receive(node_id, messages.decode(body))
+
+        try:
+            reason = await channel.run(partial(requests.answer, self._handler), deliver)
+            if len(channels) == 1:
+                logger.info("lost a manager", node=nodes.name_of(self._store.view, node_id), reason=reason)
+        finally:
+            channels.remove(channel)
+            if not channels:
+                del self._channels[node_id]
+                self._engine.disconnected(node_id)
+            self.changed.fire()
+
+    async def run(self) -> None:
+        """Keep a link to every manager. Raises `Removed` once this node knows that it was."""
+        diallers: dict[str, asyncio.Task[None]] = {}
+        try:
+            async with asyncio.TaskGroup() as group:
+                async for _ in self._store.changes(nodes.nodes, nodes.removed):
+                    view, book = self._store.view, self._address_book()
+                    if view.get(nodes.removed, self._profile.id):
+                        raise Removed(REMOVED)
+                    for node_id in sorted(book.keys() - diallers.keys()):
+                        diallers[node_id] = group.create_task(self._keep_dialling(node_id))
+                    for node_id in [node_id for node_id in self._channels if view.get(nodes.removed, node_id)]:
+                        for channel in self._channels[node_id]:
+                            channel.link.close("the node was removed")
+                    await stop(*(diallers.pop(node_id) for node_id in sorted(diallers.keys() - book.keys())))
+        except* Removed:
+            raise Removed(REMOVED) from None
+
+    def _address_book(self) -> dict[str, Address]:
+        known = {node.id: node.address for node in nodes.managers(self._store.view) if node.address}
+        book = known if self._profile.id in known else {**known, **self._profile.managers}
+        return {node_id: address for node_id, address in book.items() if node_id != self._profile.id}
+
+    async def _keep_dialling(self, node_id: str) -> None:
+        pause, complaint = _FIRST_REDIAL, ""
+        while True:
+            await self.changed.until(lambda: node_id not in self._channels)
+            try:
+                link = await self._dial(node_id)
+            except Removed:
+                raise
+            except (OSError, Error) as error:
+                if complaint != (complaint := str(error) or "no answer"):
+                    name = nodes.name_of(self._store.view, node_id)
+                    logger.warning("cannot reach a manager", node=name, cause=complaint)
+                pause = min(2 * pause, _MAX_REDIAL)
+            else:
+                await self.serve(node_id, link)
+                pause, complaint = _FIRST_REDIAL, ""
+            await asyncio.sleep(pause * self._host.random.uniform(0.5, 1))
+
+    async def _dial(self, node_id: str) -> Link:
+        if (address := self._address_book().get(node_id)) is None:
+            raise Denied("it is no longer a manager")
+        link = await self._host.dial(address)
+        try:
+            if link.peer is None or link.peer.name != node_id:
+                raise Denied(f"another node is at {address}. If it replaces this one, run `raftctl node rm`.")
+            self.vet(link.peer, self._profile.incarnation)
+        except Error as error:
+            link.close()
+            raise Denied(str(error)) from None
+        await greeting.greet(link, greeting.Hello(incarnation=self._profile.incarnation))
+        return link

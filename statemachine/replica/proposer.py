@@ -1,0 +1,112 @@
+"""The leader's queue of proposals. Those that arrive together are stamped once, and share one entry and one fsync."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from statemachine.concurrency import settle
+from statemachine.kernel.app import App
+from statemachine.kernel.commands import MAX_COMMAND, Command, P, T
+from statemachine.kernel.entries import Call, Outcome, Proposal, unwrap
+from statemachine.kernel.errors import Invalid, TooLarge, Unavailable
+from statemachine.kernel.machine import MAX_ELAPSED
+from statemachine.kernel.transaction import SECOND
+from statemachine.raft.engine import Engine
+
+MAX_QUEUED_BYTES = 32 * 2**20
+_ENTRY_BYTES = 2**20
+"""An entry stops taking more proposals at this size."""
+_CALL_OVERHEAD = 512
+"""Added to each call's size, so that the same bounds also limit their number, and so an entry's work."""
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class _Queued(NamedTuple):
+    proposal: msgspec.Raw
+    size: int
+    term: int
+    outcomes: "asyncio.Future[list[Outcome]]"
+
+
+class Proposer:
+    def __init__(self, engine: Engine, app: App, wall_clock: Callable[[], float]) -> None:
+        self._engine, self._app, self._wall_clock = engine, app, wall_clock
+        self._loop = asyncio.get_running_loop()
+        self._queue: deque[_Queued] = deque()
+        self._queued_bytes = 0
+        self._arrived = asyncio.Event()
+        self._stamp = 0, 0
+        """The term and the monotonic microsecond of the last entry."""
+
+    @property
+    def idle_time(self) -> float | None:
+        """Seconds since this term's last entry, which the next will add to the cluster clock."""
+        term, stamped = self._stamp
+        return self._loop.time() - stamped / SECOND if term == self._engine.term else None
+
+    def submit(self, proposal: Proposal, term: int) -> "asyncio.Future[list[Outcome]]":
+        """Queue a proposal, for `term` only. `Unavailable` means that it never reached the log."""
+        if not self._leads(term):
+            raise Unavailable("this node is not the leader")
+        for call in proposal.calls:
+            if call.command not in self._app.commands:
+                raise Invalid(f"the leader does not know the command {call.command[:200]}")
+        encoded = _encode(proposal)
+        if len(encoded) > MAX_COMMAND + 4096:
+            raise TooLarge("the request is over the limit of 8 MiB")
+        size = len(encoded) + _CALL_OVERHEAD * len(proposal.calls)
+        if self._queue and self._queued_bytes + size > MAX_QUEUED_BYTES:
+            raise Unavailable("the leader is overloaded: its queue of writes is at the limit of 32 MiB")
+        self._queue.append(_Queued(msgspec.Raw(encoded), size, term, self._loop.create_future()))
+        self._queued_bytes += size
+        self._arrived.set()
+        return self._queue[-1].outcomes
+
+    async def call(self, term: int, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Propose one command, once."""
+        (outcome,) = await self.submit(Proposal([Call(command.name, command.pack(*args, **kwargs))]), term)
+        return command.unpack_result(unwrap(outcome))
+
+    async def run(self) -> None:
+        engine = self._engine
+        while True:
+            await self._arrived.wait()
+            await engine.stepped.until(lambda: engine.has_room or not engine.leading)
+            if taken := self._take():
+                # A `Batch`, with its proposals encoded already.
+                payload = _encode((self._wall_clock(), self._elapsed(), [queued.proposal for queued in taken]))
+                engine.append(payload).add_done_callback(partial(_distribute, taken))
+            if not self._queue:
+                self._arrived.clear()
+
+    def _leads(self, term: int) -> bool:
+        return self._engine.leading and self._engine.term == term
+
+    def _take(self) -> list[_Queued]:
+        taken: list[_Queued] = []
+        room = _ENTRY_BYTES
+        while self._queue and (not taken or self._queue[0].size <= room):
+            queued = self._queue.popleft()
+            self._queued_bytes -= queued.size
+            if not self._leads(queued.term):
+                settle(queued.outcomes, Unavailable("the leader stepped down"))
+            elif not queued.outcomes.done():
+                taken.append(queued)
+                room -= queued.size
+        return taken
+
+    def _elapsed(self) -> int:
+        (term, before), now = self._stamp, int(self._loop.time() * SECOND)
+        self._stamp = self._engine.term, now
+        return min(now - before, MAX_ELAPSED) if term == self._engine.term else 0
+
+
+def _distribute(taken: list[_Queued], entry: "asyncio.Future[list[list[Outcome]]]") -> None:
+    error = entry.exception()
+    for position, queued in enumerate(taken):
+        settle(queued.outcomes, error if isinstance(error, Exception) else entry.result()[position])

@@ -1,0 +1,86 @@
+"""This node's copy of the state, as the engine applies it, and the feed of its changes."""
+
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import Any
+
+from statemachine.concurrency import Signal
+from statemachine.kernel import machine
+from statemachine.kernel.app import App
+from statemachine.kernel.entries import Outcome
+from statemachine.kernel.snapshots import Dump, Loader
+from statemachine.kernel.state import State
+from statemachine.kernel.tables import Table
+from statemachine.kernel.transaction import Change
+from statemachine.kernel.views import View
+
+_DIGESTS_KEPT = 8192
+
+Listener = Callable[[Change | None], None]
+"""Told of each write to a table, or with None that the whole state was replaced. It must not raise."""
+
+
+class Store:
+    def __init__(self, app: App) -> None:
+        self.app = app
+        self.applied = Signal()
+        self._listeners: dict[Table[Any, Any], list[Listener]] = {table: [] for table in app.tables.values()}
+        self._digests: deque[str] = deque(maxlen=_DIGESTS_KEPT)
+        self.adopt(State(app.tables.values()), 0)
+
+    @property
+    def size(self) -> int:
+        return self.state.size
+
+    def apply(self, payload: bytes | None) -> list[list[Outcome]]:
+        outcomes: list[list[Outcome]] = []
+        changes: list[Change] = []
+        if payload is not None:
+            outcomes, changes = machine.apply(self.app, self.state, machine.decode_batch(payload))
+        self.index += 1
+        self._digests.append(self.state.digest)
+        for change in changes:
+            self._changed_at[change.table] = self.index
+            for listener in self._listeners[change.table]:
+                listener(change)
+        self.applied.fire()
+        return outcomes
+
+    def dump(self) -> Dump:
+        return Dump(self.state)
+
+    def loader(self) -> Loader:
+        return Loader(self.app)
+
+    def adopt(self, state: State, index: int) -> None:
+        self.state, self.index, self.view = state, index, View(state)
+        self._changed_at = dict.fromkeys(state.records, index)
+        self._digests.clear()
+        self._digests.append(state.digest)
+        for listeners in self._listeners.values():
+            for listener in listeners:
+                listener(None)
+        self.applied.fire()
+
+    async def reach(self, index: int, timeout: float | None = None) -> bool:
+        return await self.applied.until(lambda: self.index >= index, timeout)
+
+    def digest_at(self, index: int) -> str | None:
+        """The digest after a recent entry."""
+        age = self.index - index
+        return self._digests[-1 - age] if 0 <= age < len(self._digests) else None
+
+    def listen(self, table: Table[Any, Any], listener: Listener) -> None:
+        self._listeners[table].append(listener)
+
+    async def changes(self, *tables: Table[Any, Any]) -> AsyncIterator[None]:
+        """Yields at once, and again whenever one of `tables` has changed since the last yield."""
+
+        def changed_since(seen: int) -> bool:
+            return any(self._changed_at[table] > seen for table in tables)
+
+        while True:
+            changed = partial(changed_since, self.index)
+            yield
+            await self.applied.until(changed)

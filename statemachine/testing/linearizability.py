@@ -1,0 +1,128 @@
+"""Decides whether a recorded history of key-value operations is linearizable.
+
+Keys are independent, so each is checked alone. The search is that of Wing and Gong, with Lowe's memory of the
+configurations already tried.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One call by one client. Leave out those that are known to have changed and returned nothing.
+
+    `write` stores `value`; None deletes. `read` returned `value`. `swap` stores `value` if the key holds `expected`,
+    and `succeeded` tells whether it did. An `end` of None means that the outcome is unknown: the operation takes effect
+    at any time after `start`, or never.
+    """
+
+    key: Hashable
+    kind: Literal["read", "write", "swap"]
+    value: Hashable
+    start: float
+    end: float | None
+    expected: Hashable = None
+    succeeded: bool = True
+
+
+@dataclass(frozen=True)
+class Violation:
+    key: Hashable
+    operation: Operation
+    """No order of the operations accounts for this one and all that ended before it."""
+
+
+def find_violation(history: Iterable[Operation]) -> Violation | None:
+    """None if the history is linearizable. Every key starts absent."""
+    by_key: dict[Hashable, list[Operation]] = {}
+    for operation in history:
+        by_key.setdefault(operation.key, []).append(operation)
+    for key, operations in by_key.items():
+        if stuck := _Search(operations).run():
+            return Violation(key, stuck)
+    return None
+
+
+_Configuration = tuple[int, frozenset[int], int, Hashable]
+"""The first known operation that is not placed, the later ones that are, a mask of the unknown ones, and the value."""
+
+
+class _Search:
+    def __init__(self, operations: list[Operation]) -> None:
+        self._known = sorted((op for op in operations if op.end is not None), key=lambda op: op.start)
+        self._unknown = [op for op in operations if op.end is None and op.kind != "read"]
+
+    def run(self) -> Operation | None:
+        """The operation that the best attempt could not get past, or None if all were placed."""
+        stack: list[_Configuration] = [(0, frozenset(), 0, None)]
+        tried: dict[tuple[int, frozenset[int], Hashable], list[int]] = {}
+        furthest: Operation | None = None
+        while stack:
+            first, placed, used, value = stack.pop()
+            while first in placed:
+                first, placed = first + 1, placed - {first}
+            if first == len(self._known):
+                return None
+            # An unknown operation that is still unused can only help, so a subset already tried covers this one.
+            masks = tried.setdefault((first, placed, value), [])
+            if any(mask & used == mask for mask in masks):
+                continue
+            masks.append(used)
+            window, due = self._window(first, placed)
+            if furthest is None or _end(due) > _end(furthest):
+                furthest = due
+            stack += self._moves((first, placed, used, value), window, _end(due))
+        return furthest
+
+    def _window(self, first: int, placed: frozenset[int]) -> tuple[list[int], Operation]:
+        """The known operations that may come next, and the one among them that ends first."""
+        due, window = self._known[first], []
+        for position in range(first, len(self._known)):
+            operation = self._known[position]
+            if operation.start > _end(due):
+                break
+            if position not in placed:
+                window.append(position)
+                due = min(due, operation, key=_end)
+        return window, due
+
+    def _moves(self, configuration: _Configuration, window: list[int], horizon: float) -> Iterator[_Configuration]:
+        """The most promising move comes last, so that it is tried first."""
+        first, placed, used, value = configuration
+        possible = [position for position in window if _allows(self._known[position], value)]
+        for position in possible:
+            if not _writes(self._known[position]):  # It changes nothing, so placing it now loses no option.
+                yield first, placed | {position}, used, value
+                return
+        if len(possible) < len(window):  # An unknown operation is only ever needed just before one that it enables.
+            for bit, operation in enumerate(self._unknown):
+                if not used >> bit & 1 and operation.start <= horizon and self._could_help(operation, window, value):
+                    yield first, placed, used | 1 << bit, operation.value
+        for position in sorted(possible, key=lambda position: -_end(self._known[position])):
+            yield first, placed | {position}, used, self._known[position].value
+
+    def _could_help(self, operation: Operation, window: list[int], value: Hashable) -> bool:
+        if operation.value == value or (operation.kind == "swap" and operation.expected != value):
+            return False
+        known = (self._known[position] for position in window)
+        return any(_allows(other, operation.value) and not _allows(other, value) for other in known) or any(
+            other.kind == "swap" and other.expected == operation.value for other in self._unknown
+        )
+
+
+def _end(operation: Operation) -> float:
+    return math.inf if operation.end is None else operation.end
+
+
+def _writes(operation: Operation) -> bool:
+    return operation.kind == "write" or (operation.kind == "swap" and operation.succeeded)
+
+
+def _allows(operation: Operation, value: Hashable) -> bool:
+    """Whether a known operation could have had its result while the key held `value`."""
+    if operation.kind == "swap":
+        return (value == operation.expected) == operation.succeeded
+    return operation.kind == "write" or value == operation.value
