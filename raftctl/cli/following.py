@@ -1,0 +1,108 @@
+"""What `run` and `job wait` show while a job runs, and when it has ended."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import AsyncIterator, Iterator
+
+import statemachine as sm
+from raftctl.cli import printing
+from raftctl.cli.invocation import Invocation
+from statemachine.concurrency import running
+
+STOP_PATIENCE = 15.0
+"""A task's grace period, and a little more."""
+_FAILURES_LISTED = 20
+_WAIT_CHECK = 2.0
+_REDRAW = 0.1
+
+
+class ProgressBar:
+    """One line on stderr, if that is a terminal. Whatever else is printed takes it away first."""
+
+    def __init__(self) -> None:
+        self._shown = False
+        self._paused = 0
+        self.enabled = sys.stderr.isatty()
+        self.mid_line = False
+        """Output has left a line unfinished, which the bar would overwrite."""
+
+    def draw(self, job: sm.JobInfo) -> None:
+        if self._paused or self.mid_line:
+            return
+        from rich.console import Console
+        from rich.progress_bar import ProgressBar as Bar
+        from rich.table import Table
+        from rich.text import Text
+
+        console = Console(stderr=True)
+        counts = f"{job.completed}/{job.slots} done, {job.running} running" + f", {job.failed} failed" * bool(
+            job.failed
+        )
+        line = Table.grid(padding=(0, 1))
+        for _ in range(3):
+            line.add_column(no_wrap=True)
+        width = max(4, min(40, console.width - len(job.name) - len(counts) - 3))
+        line.add_row(Text(job.name), Bar(max(1, job.slots), job.completed + job.failed, width=width), Text(counts))
+        with console.capture() as capture:
+            console.print(line, width=console.width - 1)
+        print("\r\x1b[K" + capture.get().rstrip("\n"), end="", file=sys.stderr, flush=True)
+        self._shown = True
+
+    def clear(self) -> None:
+        if self._shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._shown = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.clear()
+        self._paused += 1
+        try:
+            yield
+        finally:
+            self._paused -= 1
+
+    def say(self, message: str) -> None:
+        self.clear()
+        printing.say(message)
+
+
+@contextlib.asynccontextmanager
+async def showing_progress(cluster: sm.AsyncCluster, name: str, *, with_bar: bool = True) -> AsyncIterator[ProgressBar]:
+    bar = ProgressBar()
+    bar.enabled &= with_bar
+
+    async def draw() -> None:
+        while bar.enabled:
+            bar.draw(await cluster.jobs.inspect(name))
+            await asyncio.sleep(_REDRAW)
+
+    async def explain_waiting() -> None:
+        said = None
+        while True:
+            await asyncio.sleep(_WAIT_CHECK)
+            job = await cluster.jobs.inspect(name)
+            if job.reason != said and job.reason and not job.running and not job.state.is_final:
+                bar.say(f"Job {job.name} is waiting: {(said := job.reason)}.")
+
+    try:
+        async with running(draw()), running(explain_waiting()):
+            yield bar
+    finally:
+        bar.clear()
+
+
+async def conclude(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo) -> int:
+    """Report on a job that has ended, and return the exit code."""
+    invocation.show(job, lambda: None)
+    if job.state == "succeeded":
+        return 0
+    failed = [task async for task in cluster.jobs.results(job.name) if task.state != "succeeded"] if job.failed else []
+    for task in sorted(failed, key=lambda task: task.slot)[:_FAILURES_LISTED]:
+        printing.say(f"slot {task.slot} {task.state} on {task.node}: {task.reason}")
+    if len(failed) > _FAILURES_LISTED:
+        printing.say(f"and {len(failed) - _FAILURES_LISTED} more: see `raftctl task ls {job.name}`")
+    advice = f"\nSee what they wrote with `raftctl job logs --stderr {job.name}`." if failed else ""
+    printing.error(f"job {job.name}: {job.reason}.{advice}")
+    return 1

@@ -1,0 +1,66 @@
+"""`kv`: keys and values."""
+
+import os
+import sys
+
+import click
+
+import statemachine as sm
+from raftctl.cli import printing
+from raftctl.cli.invocation import Group, Invocation, pass_invocation
+from statemachine.model.kv import MAX_VALUE
+
+
+@click.group(cls=Group)
+def kv() -> None:
+    """Store and read keys and values."""
+
+
+@kv.command()
+@click.argument("key")
+@click.argument("value")
+@pass_invocation
+def put(invocation: Invocation, key: str, value: str) -> None:
+    """Set KEY to VALUE. A VALUE of - reads stdin."""
+    data = sys.stdin.buffer.read(MAX_VALUE + 1) if value == "-" else os.fsencode(value)
+    with invocation.connect() as cluster:
+        revision = cluster.kv.put(key, data)
+    invocation.show({"key": key, "revision": revision}, lambda: None)
+
+
+@kv.command()
+@click.argument("key")
+@click.option("--stale", is_flag=True, help="Read this node's copy. It needs no quorum, and may be out of date.")
+@pass_invocation
+def get(invocation: Invocation, key: str, stale: bool) -> None:
+    """Print the value of KEY, as it was stored. In JSON it is base64."""
+    with invocation.connect() as cluster:
+        entry = cluster.kv.get(key, stale=stale)
+    if entry is None:
+        raise _absent(key)
+    invocation.show(entry, lambda: sys.stdout.buffer.write(entry.value))
+
+
+@kv.command("ls")
+@click.argument("prefix", default="")
+@pass_invocation
+def list_keys(invocation: Invocation, prefix: str) -> None:
+    """List the keys that start with PREFIX."""
+    with invocation.connect() as cluster:
+        entries = cluster.kv.list(prefix)
+    invocation.show(entries, lambda: sys.stdout.writelines(f"{printing.inert(entry.key)}\n" for entry in entries))
+
+
+@kv.command("rm")
+@click.argument("key")
+@pass_invocation
+def remove(invocation: Invocation, key: str) -> None:
+    """Delete KEY."""
+    with invocation.connect() as cluster:
+        if not cluster.kv.delete(key):
+            raise _absent(key)
+    invocation.show({"key": key}, lambda: None)
+
+
+def _absent(key: str) -> sm.NotFound:
+    return sm.NotFound(f"there is no key {key!r}")

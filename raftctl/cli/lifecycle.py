@@ -1,0 +1,169 @@
+"""`bootstrap`, `join`, `start` and `stop`: this machine's daemon."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import statemachine as sm
+from raftctl.cli import printing, values
+from raftctl.cli.invocation import Command, Invocation, pass_invocation
+from raftctl.cli.node import join_command
+from raftctl.cli.status import await_health
+from raftctl.cli.text_files import decode
+from raftctl.daemon import control
+from raftctl.daemon.orders import Offer, Orders, Progress, Ready
+from statemachine.model.names import check_name
+from statemachine.protocol.join_code import JoinCode
+from transports.address import Address
+
+_QUORUM_PATIENCE = 5.0
+_CATCH_UP_PATIENCE = 600.0
+
+
+def _node_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--listen", type=values.LISTEN_ADDRESS, help="What to bind (all interfaces, port 7444)."),
+        click.option("--advertise", metavar="HOST[:PORT]", help="Where other nodes can dial this one."),
+        click.option("--name", help="This node's name (the host name, made unique)."),
+        click.option("--label", "labels", type=values.PAIR, multiple=True, help="A label for constraints to match."),
+        click.option("--cpu", type=values.CORES, help="The cores to offer to tasks (what the machine has)."),
+        click.option("--memory", type=values.SIZE, help="The memory to offer to tasks (what the machine has)."),
+        click.option("--foreground", is_flag=True, help="Run in this process, and log to stderr."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.command(cls=Command)
+@click.option("--node-ttl", type=values.DURATION, default="10s", help="How long a silent node stays READY (10s).")
+@_node_options
+@pass_invocation
+def bootstrap(invocation: Invocation, /, **options: Any) -> None:
+    """Start a new cluster on this machine."""
+    _bring_up(invocation, "bootstrap", **options)
+
+
+@click.command(cls=Command)
+@click.argument("peer", type=values.ADDRESS)
+@click.option("--code", help="The join code. Or give it by RAFTCTL_JOIN_CODE, on stdin or at the prompt.")
+@_node_options
+@pass_invocation
+def join(invocation: Invocation, /, peer: Address, code: str | None, **options: Any) -> None:
+    """Join the cluster that the manager at PEER is in."""
+    code = code or os.environ.get("RAFTCTL_JOIN_CODE")
+    if invocation.directory.node() is None:
+        _bring_up(invocation, "join", peer=peer, code=JoinCode.parse(code or _ask_for_code()), **options)
+    else:
+        _require_same_cluster(invocation, peer, JoinCode.parse(code) if code else None)
+        _bring_up(invocation, "start", **options)
+
+
+@click.command(cls=Command)
+@_node_options
+@pass_invocation
+def start(invocation: Invocation, /, **options: Any) -> None:
+    """Start this node again, with the options that it had."""
+    invocation.directory.require_node()
+    _bring_up(invocation, "start", **options)
+
+
+@click.command(cls=Command)
+@click.option("--kill-tasks", is_flag=True, help="End this node's tasks too.")
+@pass_invocation
+def stop(invocation: Invocation, kill_tasks: bool) -> None:
+    """Stop this node's daemon. Its tasks keep running."""
+    directory = invocation.directory
+    name = directory.require_node().name
+    was_running = directory.is_in_use()
+    if was_running:
+        control.stop(directory, invocation.request_timeout, kill_tasks=kill_tasks)
+    elif kill_tasks:
+        raise sm.Unavailable(f"{name} is not running, so it cannot end its tasks.\nRun `raftctl start` first.")
+    message = f"Stopped {name}." if was_running else f"{name} is not running."
+    invocation.show({"name": name, "changed": was_running}, lambda: printing.say(message))
+
+
+def _bring_up(
+    invocation: Invocation,
+    action: Any,
+    *,
+    foreground: bool,
+    labels: tuple[tuple[str, str], ...],
+    cpu: float | None,
+    memory: int | None,
+    **options: Any,
+) -> None:
+    directory = invocation.directory
+    orders = Orders(
+        action=action,
+        data_dir=str(directory.path),
+        request_timeout=invocation.request_timeout,
+        offer=Offer(labels=dict(labels) or None, cpu=cpu, memory=memory),
+        **options,
+    )
+    if orders.name is not None:
+        check_name("node", orders.name)
+    is_new = directory.node() is None
+    if foreground:
+        _run_here(orders, is_new)
+        return
+    was_running = directory.is_in_use()
+    if was_running:
+        ready = await_health(invocation, _QUORUM_PATIENCE).healthy
+    else:
+        ready = control.launch(orders, _CATCH_UP_PATIENCE if is_new else _QUORUM_PATIENCE)
+    with invocation.connect() as cluster:
+        status = cluster.status()
+        invite = cluster.nodes.invite() if is_new and action == "bootstrap" else None
+    document = {"changed": not was_running, "ready": ready, "node": status.node, "invite": invite}
+    invocation.show(document, lambda: _describe(status, invite, ready=ready, was_running=was_running))
+    if is_new and not ready:
+        raise sm.OutcomeUnknown(
+            "the node has joined, but is not ready yet.\nFollow it with `raftctl status --wait 10m`."
+        )
+
+
+def _describe(status: sm.Status, invite: sm.Invite | None, *, ready: bool, was_running: bool) -> None:
+    node = status.node
+    if was_running:
+        printing.say(f"{node.name} is running already, at {node.address}. Other options need `raftctl stop` first.")
+    elif ready:
+        printing.say(f"{node.name} is ready, at {node.address}.")
+    if not ready:
+        cause = next((check.detail for check in status.checks if not check.ok), "it is catching up")
+        printing.say(f"{node.name} has started, and is waiting: {cause}.")
+    if invite:
+        printing.say("To add a manager, run this on it within an hour. `raftctl invite` makes more codes.")
+        print(join_command(invite))
+
+
+def _run_here(orders: Orders, is_new: bool) -> None:
+    from raftctl.daemon.daemon import serve
+
+    def tell(progress: Progress) -> None:
+        if isinstance(progress, Ready) and is_new and orders.action == "bootstrap":
+            printing.say("The cluster is ready. `raftctl invite` prints a command for others to join with.")
+
+    asyncio.run(serve(orders, tell, foreground=True))
+
+
+def _ask_for_code() -> str:
+    if sys.stdin.isatty():
+        return str(click.prompt("Join code", hide_input=True, err=True))
+    if text := decode(sys.stdin.buffer.read(4096), "standard input").strip():
+        return text
+    raise sm.Invalid("joining needs a code.\nRun `raftctl invite` on a manager, and pass what it prints with --code.")
+
+
+def _require_same_cluster(invocation: Invocation, peer: Address, code: JoinCode | None) -> None:
+    from statemachine.replica.joining import belongs_with
+
+    if not asyncio.run(belongs_with(invocation.directory, peer, code)):
+        raise sm.Conflict(
+            f"{invocation.directory.path} holds a node of another cluster.\nPick another directory with --data-dir."
+        )

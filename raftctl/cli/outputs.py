@@ -1,0 +1,148 @@
+"""Fetches tasks' output from their nodes, and prints it: in slot order, or for one task as it comes."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import tempfile
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from typing import BinaryIO, Literal, Self
+
+import statemachine as sm
+from raftctl.cli import printing
+from raftctl.cli.following import ProgressBar
+
+Stream = Literal["stdout", "stderr"]
+
+_FETCHES_PER_NODE = 4
+
+
+class Missing(Exception):
+    """Some of a task's output cannot be had."""
+
+
+class NodeMissing(Missing):
+    """Nor can any other from its node."""
+
+
+async def fetch(
+    cluster: sm.AsyncCluster, task: sm.TaskInfo, stream: Stream, *, patient: bool, follow: bool = False
+) -> AsyncIterator[bytes]:
+    """A task's output. If `patient`, a node that is not reachable is waited for until the cluster gives it up."""
+    offset = 0
+    while True:
+        try:
+            async for data in cluster.jobs.output(task.id, stream, offset=offset, follow=follow):
+                offset += len(data)
+                yield data
+            return
+        except sm.Rejected as error:
+            raise Missing(str(error)) from None
+        except sm.Unavailable:
+            states = {node.name: node.state for node in await cluster.nodes.list()}
+            if not patient or states.get(task.node or "", "down") == "down":
+                raise NodeMissing(f"its node, {task.node}, is not reachable") from None
+
+
+async def write(file: BinaryIO, data: bytes) -> None:
+    """On a thread, so that a slow reader does not stop requests from being answered."""
+
+    def write_all() -> None:
+        view = memoryview(data)
+        while view:
+            view = view[os.write(file.fileno(), view) :]
+
+    await asyncio.to_thread(write_all)
+
+
+class Outputs:
+    """Each task's output is fetched when it is added. What can't be printed yet waits in a temporary file."""
+
+    def __init__(
+        self,
+        cluster: sm.AsyncCluster,
+        stream: Stream,
+        *,
+        patient: bool = False,
+        as_json: bool = False,
+        bar: ProgressBar | None = None,
+    ) -> None:
+        self._cluster, self._stream, self._patient, self._as_json = cluster, stream, patient, as_json
+        self._bar = bar or ProgressBar()
+        self.complete = True
+        self._queues: dict[str | None, deque[sm.TaskInfo]] = {}
+        self._fetchers: dict[str | None, int] = {}
+        self._given_up: dict[str | None, Missing] = {}
+        self._fetched: dict[int, list[tuple[int, int]]] = {}
+        """For each slot that waits to be printed, the offset and size of its pieces in the spool."""
+        self._next_slot = 0
+        self._printing = asyncio.Lock()
+        self._group = asyncio.TaskGroup()
+
+    async def __aenter__(self) -> Self:
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - closed on exit
+        await self._group.__aenter__()
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: None) -> None:
+        with self._spool:
+            try:
+                await self._group.__aexit__(kind, error, trace)
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+            if error is None:
+                await self._finish()
+
+    def add(self, task: sm.TaskInfo) -> None:
+        """Each node has its own queue, so that one that is away holds up no other."""
+        self._queues.setdefault(task.node, deque()).append(task)
+        if self._fetchers.get(task.node, 0) < _FETCHES_PER_NODE:
+            self._fetchers[task.node] = self._fetchers.get(task.node, 0) + 1
+            self._group.create_task(self._drain(task.node))
+
+    async def _drain(self, node: str | None) -> None:
+        while self._queues[node]:
+            task = self._queues[node].popleft()
+            self._fetched[task.slot] = await self._spool_output(task)
+            if not self._as_json and not self._printing.locked():
+                async with self._printing:
+                    while self._next_slot in self._fetched:
+                        await self._print(self._next_slot)
+                        self._next_slot += 1
+        self._fetchers[node] -= 1
+
+    async def _spool_output(self, task: sm.TaskInfo) -> list[tuple[int, int]]:
+        pieces: list[tuple[int, int]] = []
+        missing = self._given_up.get(task.node)
+        try:
+            if missing is None:
+                async for data in fetch(self._cluster, task, self._stream, patient=self._patient):
+                    pieces.append((self._spool.tell(), len(data)))
+                    self._spool.write(data)
+                    self._spool.flush()
+        except Missing as error:
+            missing = error
+            if isinstance(error, NodeMissing):
+                self._given_up[task.node] = error
+        if missing:
+            self.complete = False
+            self._bar.say(f"error: output of slot {task.slot} is missing: {missing}")
+        return pieces
+
+    def _read(self, slot: int) -> Iterator[bytes]:
+        return (os.pread(self._spool.fileno(), size, offset) for offset, size in self._fetched.pop(slot))
+
+    async def _print(self, slot: int) -> None:
+        with self._bar.paused() if sys.stdout.isatty() else contextlib.nullcontext():
+            for data in self._read(slot):
+                await write(sys.stdout.buffer, data)
+                self._bar.mid_line = sys.stdout.isatty() and not data.endswith(b"\n")
+
+    async def _finish(self) -> None:
+        slots = sorted(self._fetched)
+        if self._as_json:
+            printing.json([{"slot": n, self._stream: b"".join(self._read(n)).decode(errors="replace")} for n in slots])
+        else:
+            for slot in slots:
+                await self._print(slot)

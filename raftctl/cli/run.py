@@ -1,0 +1,155 @@
+"""`run`: submit a batch job, print its output, and exit as it did."""
+
+import asyncio
+import contextlib
+import secrets
+import signal
+import sys
+from pathlib import PurePath
+from typing import Any
+
+import click
+
+import statemachine as sm
+from raftctl.cli import outputs, printing, values
+from raftctl.cli.following import STOP_PATIENCE, conclude, showing_progress
+from raftctl.cli.invocation import Command, Invocation, pass_invocation
+from raftctl.cli.text_files import read_items
+from statemachine.concurrency import race
+from statemachine.model.names import as_name
+
+_START_POLL = 0.02
+
+
+@click.command(cls=Command, context_settings={"allow_interspersed_args": False})
+@click.option("--name", help="The job's name (made from the command's).")
+@click.option("--detach", is_flag=True, help="Print the job's name, and don't wait.")
+@click.option("--completions", type=click.IntRange(min=1), metavar="N", help="How many slots to run (1).")
+@click.option("--concurrency", type=click.IntRange(min=1), metavar="N", help="How many at once (the cluster's cores).")
+@click.option("--each", metavar="FILE", help="A slot for each line; - reads stdin. The line replaces {} in COMMAND.")
+@click.option("--file", "files", metavar="PATH", multiple=True, help="Ship a file or folder to each task.")
+@click.option("--env", type=values.PAIR, multiple=True, help="Set a variable for each task.")
+@click.option("--retries", type=click.IntRange(min=0), metavar="N", default=0, help="Retries of a failed slot (0).")
+@click.option("--timeout", type=values.DURATION, help="How long each attempt may take.")
+@click.option("--cpu", type=values.CORES, default="0.1", help="The cores that each task needs (0.1).")
+@click.option("--memory", type=values.SIZE, default="0", help="The memory that each task needs.")
+@click.option("--node", metavar="NODE", help="Run only on this node.")
+@click.argument("command", nargs=-1, required=True)
+@pass_invocation
+def run(
+    invocation: Invocation,
+    /,
+    command: tuple[str, ...],
+    name: str | None,
+    detach: bool,
+    each: str | None,
+    env: tuple[tuple[str, str], ...],
+    node: str | None,
+    **options: Any,
+) -> int:
+    """Run COMMAND as a batch job, and print its output.
+
+    Exits 0 only if every slot succeeded. The job belongs to the cluster: Ctrl-C stops it, and a hang-up does not.
+
+    \b
+    raftctl run --each files.txt -- sha256sum {}
+    """
+    if each is not None and options["completions"] is not None:
+        raise click.UsageError("--each decides the number of slots, so it cannot go with --completions.")
+    items = None if each is None else read_items(each)
+    if name is None:
+        name = f"{as_name(PurePath(command[0]).name, 'job')}-{secrets.token_hex(3)}"
+
+    async def submit_and_follow() -> int:
+        async with invocation.connect_async() as cluster:
+            constraints = {"node": (await cluster.nodes.inspect(node)).name} if node else {}
+            job = sm.Job(name=name, command=command, each=items, env=dict(env), constraints=constraints, **options)
+            try:
+                submitted = await cluster.jobs.submit(job)
+            except sm.OutcomeUnknown as error:
+                raise sm.OutcomeUnknown(f"{error}\nSee whether `raftctl job ls` shows {name}.") from None
+            if detach:
+                invocation.show(submitted, lambda: print(name))
+                return 0
+            return await _follow(invocation, cluster, submitted)
+
+    return asyncio.run(submit_and_follow())
+
+
+async def _follow(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo) -> int:
+    pick_up = f"The job goes on. Pick it up with `raftctl job wait {job.name}` and `raftctl job logs {job.name}`."
+    signalled: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+    def on_signal(number: int) -> None:
+        asyncio.get_running_loop().remove_signal_handler(number)
+        if not signalled.done():
+            signalled.set_result(number)
+
+    async def await_signal() -> int:
+        return 128 + await asyncio.shield(signalled)
+
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    try:
+        code = await race(_print_and_conclude(invocation, cluster, job), await_signal())
+    except sm.Unavailable as error:
+        raise sm.OutcomeUnknown(f"lost touch with the cluster: {error}.\n{pick_up}") from None
+    except BrokenPipeError:
+        printing.say(pick_up)
+        raise
+    if code == 128 + signal.SIGINT:
+        printing.say(f"Stopping job {job.name}.")
+        await cluster.jobs.stop(job.name)
+        with contextlib.suppress(sm.Timeout):
+            await cluster.jobs.wait(job.name, STOP_PATIENCE)
+    elif code > 128:
+        printing.say(pick_up)
+    return code
+
+
+async def _print_and_conclude(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo) -> int:
+    complete = True
+    async with showing_progress(cluster, job.name, with_bar=job.slots > 1) as bar:
+        if not invocation.wants_json and job.slots == 1:
+            complete = await _stream(cluster, job.name)
+        elif not invocation.wants_json:
+            async with outputs.Outputs(cluster, "stdout", patient=True, bar=bar) as printer:
+                async for task in cluster.jobs.results(job.name):
+                    printer.add(task)
+            complete = printer.complete
+        ended = await cluster.jobs.wait(job.name)
+    return await conclude(invocation, cluster, ended) or (0 if complete else 1)
+
+
+async def _stream(cluster: sm.AsyncCluster, name: str) -> bool:
+    """Print a single slot's output as it comes. Returns whether the last attempt's was all there."""
+    attempt, complete = 1, True
+    while task := await _placed_attempt(cluster, name, attempt):
+        if attempt > 1:
+            printing.say(f"Attempt {attempt} is on {task.node}. Its output starts from the beginning.")
+        results = await asyncio.gather(_copy(cluster, task, "stdout"), _copy(cluster, task, "stderr"))
+        attempt, complete = attempt + 1, all(results)
+    return complete
+
+
+async def _placed_attempt(cluster: sm.AsyncCluster, name: str, attempt: int) -> sm.TaskInfo | None:
+    """This attempt once it has a node, or None if the job ends without it."""
+    while True:
+        job = await cluster.jobs.inspect(name)
+        tasks = await cluster.jobs.tasks(name)
+        if task := next((task for task in tasks if task.attempt == attempt and task.node), None):
+            return task
+        if job.state.is_final:
+            return None
+        await asyncio.sleep(_START_POLL if job.reason is None else 10 * _START_POLL)
+
+
+async def _copy(cluster: sm.AsyncCluster, task: sm.TaskInfo, stream: outputs.Stream) -> bool:
+    try:
+        async for data in outputs.fetch(cluster, task, stream, patient=True, follow=True):
+            await outputs.write(getattr(sys, stream).buffer, data)
+    except outputs.Missing as missing:
+        printing.error(f"some of the task's {stream} is missing: {missing}")
+        return False
+    return True

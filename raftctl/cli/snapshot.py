@@ -1,0 +1,77 @@
+"""`snapshot` and `recover`: backups, and carrying on when the quorum is lost for good."""
+
+import asyncio
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+import statemachine as sm
+from raftctl.cli import printing, values
+from raftctl.cli.invocation import Command, Group, Invocation, pass_invocation
+
+if TYPE_CHECKING:
+    from statemachine.replica.genesis import Continuation
+
+_hold = click.option("--hold", type=values.DURATION, default="5m", help="Grant no lock or lease for this long (5m).")
+
+
+@click.group(cls=Group)
+def snapshot() -> None:
+    """Back up the cluster's state, and restore it."""
+
+
+@snapshot.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@pass_invocation
+def save(invocation: Invocation, file: Path) -> None:
+    """Write a backup to FILE. It holds the cluster's keys: keep it secret."""
+    with invocation.connect() as cluster:
+        size = cluster.save_snapshot(file)
+    invocation.show({"file": str(file), "size": size}, lambda: printing.say(f"Saved {size:,} bytes to {file}."))
+
+
+@snapshot.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--name", help="The new node's name (the host name).")
+@_hold
+@pass_invocation
+def restore(invocation: Invocation, file: Path, name: str | None, hold: float) -> None:
+    """Prepare an empty data directory from a backup, as the only manager of a new cluster."""
+    from statemachine.replica import genesis
+
+    directory = invocation.directory
+    with directory.locked():
+        continuation = asyncio.run(genesis.restore(directory, file, name, hold))
+    _report(invocation, continuation, "Restored the state", "Writes made after the backup are not in it.")
+
+
+@click.command(cls=Command)
+@_hold
+@pass_invocation
+def recover(invocation: Invocation, hold: float) -> None:
+    """Make this stopped manager the only one, after the quorum is lost for good.
+
+    Writes that had not reached this node are lost. If any other manager can still be started, start it instead.
+    """
+    from statemachine.replica import genesis, server
+
+    directory = invocation.directory
+    node = directory.require_node()
+    if directory.is_in_use():
+        raise sm.Conflict(f"{node.name} is running.\nRun `raftctl stop` first.")
+    with directory.locked():
+        server.check_not_banned(directory)
+        continuation = asyncio.run(genesis.recover(directory, node, hold))
+    warning = "Writes that the other managers had acknowledged, and that had not reached this one, may be lost."
+    _report(invocation, continuation, "Recovered this node's state", warning)
+
+
+def _report(invocation: Invocation, continuation: "Continuation", done: str, warning: str) -> None:
+    invocation.show(continuation._asdict(), lambda: printing.say(f"{done}, at index {continuation.applied_index}."))
+    printing.say(f"warning: {warning}")
+    if removed := ", ".join(continuation.removed_nodes):
+        printing.say(f"No longer in the cluster: {removed}. Stop them and delete their data before they join again.")
+    if stopped := ", ".join(continuation.stopped_jobs):
+        printing.say(f"Stopped, because some of their slots may have run since: {stopped}.")
+    printing.say("Run `raftctl start`, then `raftctl invite` for each new manager.")

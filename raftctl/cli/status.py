@@ -1,0 +1,70 @@
+"""`status`: this node's health."""
+
+import contextlib
+import time
+
+import click
+
+import statemachine as sm
+from raftctl.cli import printing, values
+from raftctl.cli.invocation import Command, Invocation, pass_invocation
+from statemachine.directory import DataDirectory
+from statemachine.model.nodes import MANAGER, NodeState
+from statemachine.protocol.documents import HealthCheck, LocalNode
+from statemachine.version import VERSION
+
+_ANSWER_PATIENCE = 3.0
+_POLL = 0.1
+
+
+@click.command(cls=Command)
+@click.option("--wait", type=values.DURATION, default="0", help="Wait this long for the node to be healthy.")
+@pass_invocation
+def status(invocation: Invocation, wait: float) -> int:
+    """Show this node's health. Exits 0 only if it is healthy."""
+    found = await_health(invocation, wait)
+    invocation.show(found, lambda: _describe(found))
+    return 0 if found.healthy else 1
+
+
+def await_health(invocation: Invocation, patience: float) -> sm.Status:
+    """The status once it is healthy, or when `patience` has run out."""
+    deadline = time.monotonic() + patience
+    directory = invocation.directory
+    while True:
+        is_last = time.monotonic() >= deadline
+        if is_last or directory.node():
+            found = _ask(directory, min(invocation.request_timeout, _ANSWER_PATIENCE))
+            if found.healthy or is_last:
+                return found
+        time.sleep(_POLL)
+
+
+def _ask(directory: DataDirectory, timeout: float) -> sm.Status:
+    node = directory.require_node()
+    if directory.is_in_use():
+        with contextlib.suppress(sm.Unavailable), sm.connect(directory.path, timeout=timeout) as cluster:
+            return cluster.status()
+    if directory.is_in_use():
+        state, detail = NodeState.DOWN, "it is running, but does not answer. It may still be loading its state."
+    else:
+        cause = directory.last_error()
+        state, detail = (
+            NodeState.STOPPED,
+            f"it has stopped: {cause}" if cause else "it is not running. Run `raftctl start`.",
+        )
+    local = LocalNode(node.id, node.name, str(node.address) if node.address else None, None, MANAGER, state, VERSION)
+    return sm.Status(local, None, None, None, 0, False, [HealthCheck("daemon", False, detail.replace("\n", " "))])
+
+
+def _describe(found: sm.Status) -> None:
+    node = found.node
+    fields = [
+        ("node", f"{node.name} ({node.role}, {node.address or 'no address yet'}, version {node.version})"),
+        ("healthy", found.healthy),
+        ("leader", found.leader and f"{found.leader} (term {found.term}, applied index {found.applied_index})"),
+        ("tolerance", f"{found.failure_tolerance} more of the managers may fail"),
+    ]
+    printing.table((), fields)
+    print()
+    printing.table((), [(check.name, "ok" if check.ok else "failed", check.detail) for check in found.checks])

@@ -1,0 +1,36 @@
+"""A daemon in the background. It reads its orders on stdin, and writes its progress on stdout."""
+
+import asyncio
+import contextlib
+import os
+import sys
+
+import msgspec
+from loguru import logger
+
+from raftctl.daemon.daemon import serve
+from raftctl.daemon.orders import Failed, Orders, Progress
+from statemachine.kernel import errors
+
+
+def _tell(progress: Progress) -> None:
+    with contextlib.suppress(OSError):  # Whoever started the daemon may have gone.
+        os.write(sys.stdout.fileno(), msgspec.json.encode(progress) + b"\n")
+
+
+def main() -> int:
+    orders = msgspec.json.decode(sys.stdin.buffer.read(), type=Orders)
+    try:
+        asyncio.run(serve(orders, _tell, foreground=False))
+    except errors.Error as error:
+        _tell(Failed(errors.code_of(type(error)), str(error)))
+    except Exception as error:
+        logger.exception("crashed")
+        _tell(Failed(errors.code_of(errors.Error), f"the daemon crashed: {error!r}"))
+    else:
+        return 0
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

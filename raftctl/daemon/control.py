@@ -1,0 +1,87 @@
+"""Starting a daemon in the background, and stopping one. This side imports none of the daemon's own code."""
+
+import asyncio
+import contextlib
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from raftctl.daemon.orders import Failed, Orders, Progress, Ready, Serving
+from statemachine.client.cluster import local_caller
+from statemachine.directory import DataDirectory
+from statemachine.kernel import errors
+from statemachine.protocol import requests
+
+_STOP_PATIENCE = 30.0
+_POLL = 0.02
+
+
+def launch(orders: Orders, patience: float | None) -> bool:
+    """Start a daemon. Returns whether it became ready within `patience` of its first serving."""
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "raftctl.daemon"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        cwd="/",
+        env={name: value for name, value in os.environ.items() if name != "RAFTCTL_JOIN_CODE"},
+        start_new_session=True,
+    )
+    assert process.stdin and process.stdout
+    with process.stdin:
+        process.stdin.write(msgspec.json.encode(orders))
+    wait = None
+    with process.stdout:
+        while select.select([process.stdout], [], [], wait)[0]:
+            line = process.stdout.readline()
+            match msgspec.json.decode(line, type=Progress) if line else None:
+                case Serving():
+                    wait = patience
+                case Ready():
+                    return True
+                case Failed(code, message):
+                    process.wait()
+                    raise errors.from_code(code, message)
+                case _:
+                    code = process.wait()
+                    raise errors.Error(f"the daemon exited with code {code}.\nAdd --foreground to see why.")
+    return False
+
+
+def stop(directory: DataDirectory, timeout: float, *, kill_tasks: bool) -> None:
+    """Tell the daemon to stop, and return once it has exited."""
+    pid = asyncio.run(_ask_to_stop(directory, timeout, kill_tasks))
+    for _ in _polling(_STOP_PATIENCE):
+        if not directory.is_in_use() and not _is_running(pid):
+            return
+    raise errors.OutcomeUnknown(f"the daemon, process {pid}, was told to stop and has not exited yet")
+
+
+async def _ask_to_stop(directory: DataDirectory, timeout: float, kill_tasks: bool) -> int:
+    caller = local_caller(directory, timeout)
+    try:
+        return await caller.request(requests.StopNode(directory.require_node().id, kill_tasks))
+    finally:
+        await caller.close()
+
+
+def _is_running(pid: int) -> bool:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE and any("raftctl" in word for word in process.cmdline())
+    return False
+
+
+def _polling(seconds: float) -> Iterator[None]:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        yield
+        time.sleep(_POLL)

@@ -1,0 +1,47 @@
+"""What the command line tells a daemon that it starts, and what the daemon tells it back."""
+
+from typing import Literal
+
+import msgspec
+
+from statemachine.directory import Document
+from transports.address import Address, ListenAddress
+
+
+class Offer(Document, frozen=True):
+    """What this node offers to tasks. It is remembered between starts. None means what the machine has."""
+
+    labels: dict[str, str] | None = None
+    cpu: float | None = None
+    memory: int | None = None
+
+
+class Orders(msgspec.Struct, kw_only=True):
+    """An option that is None was not given. This holds the join code, so it goes by pipe, and never by argument."""
+
+    action: Literal["bootstrap", "join", "start"]
+    data_dir: str
+    request_timeout: float
+    listen: ListenAddress | None = None
+    advertise: str | None = None
+    name: str | None = None
+    offer: Offer = Offer()
+    node_ttl: float = 10.0
+    peer: Address | None = None
+    code: tuple[bytes, bytes] | None = None
+
+
+class Serving(msgspec.Struct, tag=True):
+    """The node's socket answers."""
+
+
+class Ready(msgspec.Struct, tag=True):
+    """The node is READY, and votes."""
+
+
+class Failed(msgspec.Struct, tag=True):
+    code: int
+    message: str
+
+
+Progress = Serving | Ready | Failed

@@ -1,0 +1,57 @@
+"""The daemon's end of the small process that forks supervisors."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from raftctl.runner import supervisor
+
+_INHERITED = ("PATH", "HOME", "TZ", "LANG", "LANGUAGE")
+
+
+def inherited_environment() -> dict[str, str]:
+    """What a task gets of the daemon's variables. The rest may hold secrets."""
+    return {name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("LC_")}
+
+
+class Spawner:
+    def __init__(self) -> None:
+        self._start()
+
+    def close(self) -> None:
+        """The process ends when it has forked what it was sent. Supervisors go on."""
+        self._socket.close()
+        try:
+            self._process.wait(timeout=2)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    async def spawn(self, directory: Path, lock: int, listener: socket.socket) -> None:
+        while True:
+            if self._process.poll() is not None:
+                self.close()
+                self._start()
+            try:
+                socket.send_fds(self._socket, [os.fsencode(directory)], [lock, listener.fileno()])
+            except BlockingIOError:
+                await asyncio.sleep(0.005)
+            else:
+                return
+
+    def _start(self) -> None:
+        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._socket.setblocking(False)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", supervisor.__file__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                env=inherited_environment(),
+                start_new_session=True,
+            )
