@@ -1,0 +1,47 @@
+"""Clusters of real daemons. A test that fails shows the ends of their logs."""
+
+import os
+
+import pytest
+
+from tests.system.harness import Cluster
+from tests.system.payloads import Gate
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """This test's own cluster, with no nodes yet."""
+    with Cluster(tmp_path / "cluster") as made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """Three managers of two cores each, for tests that do them no harm."""
+    with Cluster(tmp_path_factory.mktemp("shared")) as made:
+        yield made.form(3, "--cpu", "2")
+
+
+@pytest.fixture
+def node(shared):
+    """A manager of the shared cluster that is not its leader."""
+    return shared.followers()[0]
+
+
+@pytest.fixture
+def gate(tmp_path):
+    made = Gate(tmp_path)
+    yield made
+    made.open()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("RAFTCTL_TEST_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"a skip counts as a failure here: {report.longrepr}"
+    if report.failed:
+        for value in getattr(item, "funcargs", {}).values():
+            if isinstance(value, Cluster):
+                report.sections += [(f"log of {name}", tail) for name, tail in value.logs().items()]
+    return report

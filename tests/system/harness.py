@@ -1,0 +1,181 @@
+"""Real daemons, driven through the installed `raftctl`."""
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import statemachine as sm
+from tests.system.processes import PATIENCE, Family, eventually, is_alive
+
+__all__ = ["PATIENCE", "RAFTCTL", "Cluster", "Node", "eventually", "is_alive"]
+
+RAFTCTL = Path(sys.executable).with_name("raftctl")
+_LOG_LINES = 40
+
+
+class Node:
+    """A data directory, and the daemon that may be running in it. `prefix` goes before each command."""
+
+    def __init__(self, name, data_dir, listen, env, prefix=()):
+        self.name, self.data_dir, self.listen = name, Path(data_dir), listen
+        self.env, self.prefix = dict(env), list(prefix)
+        self.pid = self.address = self.id = None
+
+    def __repr__(self):
+        return f"Node({self.name})"
+
+    def command(self, *args):
+        return [str(word) for word in (*self.prefix, RAFTCTL, "--data-dir", self.data_dir, *args)]
+
+    def run(self, *args, code=0, input="", text=True, **options):
+        """Run a command to its end, and require that exit code. None allows any."""
+        options = {"env": self.env, "timeout": PATIENCE, "input": input if text else input or b"", **options}
+        done = subprocess.run(self.command(*args), capture_output=True, text=text, **options)
+        assert code in (None, done.returncode), f"{args} on {self.name} exited {done.returncode}:\n{done.stderr}"
+        assert "Traceback" not in str(done.stderr), done.stderr
+        return done
+
+    def json(self, *args, **options):
+        return json.loads(self.run("--format", "json", *args, **options).stdout)
+
+    def spawn(self, *args, **options):
+        """Start a command, and return its `Popen`."""
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(self.command(*args), **{"env": self.env, "text": True, **pipes, **options})
+
+    def connect(self, **options):
+        return sm.connect(self.data_dir, **options)
+
+    def bootstrap(self, *options):
+        return self._bring_up("bootstrap", "--name", self.name, "--listen", self.listen, *options)
+
+    def join(self, through, *options):
+        """Join the cluster that the node `through` is in."""
+        with through.connect() as client:
+            invite = client.nodes.invite()
+        place = "--name", self.name, "--listen", self.listen
+        return self._bring_up("join", invite.peer, "--code", invite.code, *place, *options)
+
+    def start(self, *options):
+        return self._bring_up("start", *options)
+
+    def stop(self, *options):
+        return self.json("stop", *options)
+
+    def kill(self):
+        os.kill(self.pid, signal.SIGKILL)
+        eventually(lambda: not is_alive(self.pid))
+
+    def pause(self):
+        os.kill(self.pid, signal.SIGSTOP)
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+    @property
+    def is_running(self):
+        return self.pid is not None and is_alive(self.pid)
+
+    def status(self, timeout=2):
+        """What the daemon says of itself, or None if it does not answer."""
+        with contextlib.suppress(sm.Unavailable), self.connect(timeout=timeout) as client:
+            return client.status()
+        return None
+
+    def is_healthy(self):
+        return self.is_running and bool(status := self.status()) and status.healthy
+
+    def log(self):
+        with contextlib.suppress(OSError):
+            return (self.data_dir / "daemon.log").read_text(errors="replace")
+        return ""
+
+    def _bring_up(self, *args):
+        document = self.json(*args)
+        self.pid, self.address, self.id = (document["node"][field] for field in ("pid", "address", "id"))
+        return document
+
+
+class Cluster:
+    """Makes nodes under `root`. Closing it ends every process that they, or any user of `env`, started.
+
+    Each node gets a loopback address of its own, so that nobody takes its port while it is down.
+    """
+
+    def __init__(self, root):
+        self.root = Path(root)
+        self.root.mkdir(parents=True, exist_ok=True)
+        self.nodes = []
+        """The members, in the order in which they joined."""
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith("RAFTCTL_")}
+        self.env |= {"HOME": str(self.root), "PATH": f"{RAFTCTL.parent}:{os.environ['PATH']}"}
+        self.processes = Family(self.root)
+        self._made = []
+        self._network = f"127.{1 + secrets.randbelow(254)}.{secrets.randbelow(256)}"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        self.processes.end()
+
+    def node(self, name=None, *, data_dir=None, listen=None, prefix=()):
+        """A node that is not set up yet. Names go n1, n2 and so on."""
+        number = len(self._made) + 1
+        name = name or f"n{number}"
+        listen = listen or f"{self._network}.{number}:0"
+        self._made.append(Node(name, data_dir or self.root / name, listen, self.env, prefix))
+        return self._made[-1]
+
+    def add(self, *options, **details):
+        """Bootstrap the first node, or join another, with these options. `details` go to `node`."""
+        node = self.node(**details)
+        if self.nodes:
+            node.join(self.leader(), *options)
+        else:
+            node.bootstrap(*options)
+        self.nodes.append(node)
+        return node
+
+    def form(self, size=3, *options, node_ttl=None):
+        """Add `size` managers, each with these options."""
+        for _ in range(size):
+            self.add(*options, *(("--node-ttl", node_ttl) if node_ttl and not self.nodes else ()))
+        return self
+
+    def leader(self, among=None):
+        """The node that leads with a quorum, once there is one. Leave paused nodes out of `among`: they are slow."""
+
+        def find():
+            for node in among or self.nodes:
+                status = node.is_running and node.status()
+                if status and status.leader == node.name and any(c.name == "quorum" and c.ok for c in status.checks):
+                    return node
+            return None
+
+        return eventually(find)
+
+    def followers(self):
+        leader = self.leader()
+        return [node for node in self.nodes if node is not leader]
+
+    def start(self, *nodes):
+        """Start these nodes, or all that are down, at once, so that none waits for a quorum. Returns when healthy."""
+        nodes = nodes or [node for node in self.nodes if not node.is_running]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(Node.start, nodes))
+        for node in nodes:
+            eventually(node.is_healthy)
+
+    def logs(self):
+        """The end of each daemon's log."""
+        return {node.name: "\n".join(node.log().splitlines()[-_LOG_LINES:]) for node in self._made if node.log()}
