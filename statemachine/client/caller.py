@@ -8,7 +8,7 @@ from functools import partial
 
 import msgspec
 
-from statemachine.client.connection import Connection
+from statemachine.client.connection import Connection, pauses
 from statemachine.client.writer import Writer
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.entries import Call
@@ -57,20 +57,24 @@ class Caller:
         """Send a request that is safe to repeat."""
         return await self._connection.request(request, self.timeout)
 
-    async def request_once(self, request: Request[T]) -> T:
-        """Send a request that is not safe to repeat once it may have been acted on."""
-        deadline = asyncio.get_running_loop().time() + self.timeout
-        while True:
-            channel, _ = await self._connection.request_on(requests.Barrier(), self.timeout)
-            try:
-                async with asyncio.timeout(self.timeout):
-                    return await requests.ask(channel, request)
-            except TimeoutError:
-                raise OutcomeUnknown(f"the leader did not answer within {self.timeout:g}s") from None
-            except Unavailable:
-                if asyncio.get_running_loop().time() >= deadline:
-                    raise
-            await asyncio.sleep(_REOPEN_PAUSE)
+    async def request_change(self, request: Request[T]) -> T:
+        """Send a request that is safe to repeat, but changes something: if no answer comes, it may have."""
+        cause, in_doubt = "the leader does not answer", False
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.timeout):
+                for pause in pauses():
+                    was_in_doubt = in_doubt
+                    try:
+                        channel = await self._connection.channel()
+                        await requests.ask(channel, requests.Barrier())
+                        in_doubt = True
+                        return await requests.ask(channel, request)
+                    except Unavailable as error:
+                        cause, in_doubt = str(error), was_in_doubt
+                    except OutcomeUnknown as error:
+                        cause = str(error)
+                    await asyncio.sleep(pause)
+        raise (OutcomeUnknown if in_doubt else Unavailable)(f"gave up after {self.timeout:g}s: {cause}")
 
     @contextlib.asynccontextmanager
     async def cursor(self, opening: Request[int]) -> AsyncIterator[tuple[Channel, int]]:

@@ -1,6 +1,7 @@
 """The async client of a cluster."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Generator
 from functools import partial
@@ -17,7 +18,7 @@ from statemachine.concurrency import off_loop
 from statemachine.directory import DataDirectory
 from statemachine.kernel.errors import Denied, Invalid, OutcomeUnknown, Unavailable
 from statemachine.protocol import requests
-from statemachine.protocol.documents import Consistency, Status
+from statemachine.protocol.documents import Consistency, NodeInfo, Status
 from transports import unix
 from transports.link import Link
 
@@ -51,11 +52,12 @@ class AsyncCluster:
 
     async def transfer_leadership(self, node: str | None = None) -> str:
         """Move leadership to `node`, or to any other manager. Returns the leader's name once it has moved."""
-        successor = await self._caller.request_once(requests.HandOver(node))
-        leader = next((node for node in await self.nodes.list() if node.leader), None)
-        if leader is None or leader.id != successor:
-            raise OutcomeUnknown("the leader stepped down, but another node than the chosen one was elected")
-        return leader.name
+        former = await self._leader()
+        successor = await self._caller.request_change(requests.HandOver(node, former.id if former else None))
+        with contextlib.suppress(Unavailable):
+            if (leader := await self._leader()) and leader.id == successor:
+                return leader.name
+        raise OutcomeUnknown("the leader stepped down, but the chosen node has not been elected")
 
     async def save_snapshot(self, path: str | os.PathLike[str]) -> int:
         """Write a backup of the state as it is now, and return its size. It holds the CA's key: keep it secret."""
@@ -72,6 +74,9 @@ class AsyncCluster:
             raise Unavailable("the node was lost during the backup, so nothing was written") from None
         except OSError as error:
             raise Invalid(f"cannot write {path}: {error.strerror}") from None
+
+    async def _leader(self) -> NodeInfo | None:
+        return next((node for node in await self.nodes.list() if node.leader), None)
 
 
 def connect_async(data_dir: str | os.PathLike[str] | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> AsyncCluster:

@@ -52,8 +52,7 @@ class AsyncNodes:
     async def remove(self, node: str) -> str:
         """Take a node out of the cluster for good, alive or dead, and return its name. Its tasks count as lost."""
         record = await self._caller.read(nodes.resolve, node)
-        with contextlib.suppress(OutcomeUnknown):  # The wait below finds out.
-            await self._caller.request_once(requests.RemoveNode(record.id))
+        await self._caller.request_change(requests.RemoveNode(record.id))
         with contextlib.suppress(TimeoutError, Unavailable):
             async with asyncio.timeout(self._caller.timeout):
                 await self._await_removal(record.id)

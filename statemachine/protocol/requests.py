@@ -1,5 +1,6 @@
 """Every request, with the type of its answer."""
 
+import asyncio
 import typing
 from collections.abc import Awaitable, Callable
 from functools import cache
@@ -97,9 +98,10 @@ class Census(Request[list[str]]):
 
 
 class HandOver(Request[str]):
-    """Returns the successor's ID."""
+    """To the node named or, with None, to any node but `former`. Returns the successor's ID."""
 
     node: str | None
+    former: str | None
 
 
 class RemoveNode(Request[None]):
@@ -176,6 +178,10 @@ async def answer(handler: Callable[[AnyRequest], Awaitable[object]], body: msgsp
         return errors.OK, _encode(await handler(request))
     except errors.Error as error:
         return failure(type(error), str(error))
+    except Exception as error:  # A fault of ours. The link closes, and so the asker assumes nothing.
+        message = f"could not answer {type(request).__name__}"
+        asyncio.get_running_loop().call_exception_handler({"message": message, "exception": error})
+        raise
 
 
 async def refuse(request: AnyRequest) -> object:

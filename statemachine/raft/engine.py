@@ -142,11 +142,15 @@ class Engine:
         self._wake()
         return confirmed
 
-    async def probe(self, follower: str) -> bool:
-        """Whether a follower answers a message that is sent from now on."""
-        after = self._core.round
+    async def roll_call(self) -> set[str]:
+        """The nodes that answer a message sent from now on, this one included. It proves that this node leads."""
+        after, raft = self._core.round, self._raft
         await self.read_index()
-        return await self.stepped.until(lambda: self._raft.answered(follower) > after, self.settings.heartbeat)
+        await self.stepped.until(
+            lambda: all(raft.answered(peer) > after for peer in raft.connected), self.settings.election_timeout / 2
+        )
+        self._require_leading()
+        return {self.me} | {peer for peer in raft.connected if raft.answered(peer) > after}
 
     async def hand_over(self, successor: str) -> None:
         """Pause appending, let `successor` catch up, and tell it to stand. Returns when this node no longer leads."""

@@ -69,9 +69,9 @@ async def load(pages: Iterator[bytes], loader: Loader[S]) -> S:
     return loader.finish()
 
 
-async def seed(storage: Storage, voter: str, pages: Iterable[bytes]) -> None:
-    """Start a new history from `pages`, with one voter, after and in place of whatever the storage holds."""
+async def seed(storage: Storage, voters: tuple[str, ...], pages: Iterable[bytes]) -> None:
+    """Start a new history from `pages`, after and in place of whatever the storage holds."""
     head, _ = storage.load()
-    snapshot = Snapshot(head.last_index + 1, head.term + 1, (voter,))
+    snapshot = Snapshot(head.last_index + 1, head.term + 1, voters)
     await write(storage, snapshot, pages)
     storage.save(Head(snapshot.term, None, snapshot.index, snapshot.index, snapshot), [])

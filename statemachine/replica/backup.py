@@ -1,5 +1,6 @@
 """A backup: a snapshot file whose first page also holds what a new first node needs, the cluster's CA."""
 
+import time
 from collections.abc import Iterator
 from itertools import chain, islice
 
@@ -17,6 +18,7 @@ FORMAT = 1
 class Cover(msgspec.Struct, tag="backup"):
     format: int
     index: int
+    saved_at: float
     authority: Authority
 
 
@@ -25,7 +27,7 @@ class BackupStream:
 
     def __init__(self, store: Store, authority: Authority) -> None:
         self._dump = store.dump()
-        self._pages = chain([msgspec.msgpack.encode(Cover(FORMAT, store.index, authority))], self._dump)
+        self._pages = chain([msgspec.msgpack.encode(Cover(FORMAT, store.index, time.time(), authority))], self._dump)
         self._writer: snapshot_file.Writer | None = snapshot_file.Writer()
 
     def close(self) -> None:

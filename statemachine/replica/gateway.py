@@ -81,6 +81,8 @@ class Gateway:
                 return await member.engine.read_index()
             case r.Census():
                 return member.membership.live_voters()
+            case r.HandOver(node=None, former=former) if former != member.profile.id:
+                return member.profile.id
             case r.HandOver():
                 return await member.membership.hand_over(request.node)
             case r.RemoveNode():

@@ -30,6 +30,8 @@ from transports import certificates
 from transports.address import ListenAddress
 from transports.certificates import Authority
 
+_CLOCK_SKEW = 60.0
+
 
 class Continuation(NamedTuple):
     """What a restore or a recovery carried on from."""
@@ -77,7 +79,8 @@ async def restore(directory: DataDirectory, path: Path, name: str | None, hold: 
         raise Invalid(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise Invalid(f"cannot restore {path}: {error}. Nothing was changed.") from None
-    continuation = carry_on(store, _record(node, key), hold, time.time())
+    _require_clock_past(cover.saved_at - _CLOCK_SKEW)
+    continuation = _carry_on(store, _record(node, key), hold)
     await _set_up(directory, node, key, cover.authority, store)
     return continuation
 
@@ -86,15 +89,15 @@ async def recover(directory: DataDirectory, node: NodeFile, hold: float) -> Cont
     """Make a stopped manager the only one."""
     with contextlib.closing(DiskStorage(directory.raft)) as storage:
         store = _empty_store()
-        await replay(storage, store)
-        continuation = carry_on(store, _record(node, directory.key.read_bytes()), hold, time.time())
+        await _replay(storage, store)
+        continuation = _carry_on(store, _record(node, directory.key.read_bytes()), hold)
         # First cut the node off from the old history. If this stops here, it has no quorum, and can be run again.
         write_document(directory.node_file, replace(node, incarnation=_new_incarnation(), managers={}))
         await seed(storage, node.id, store)
     return continuation
 
 
-async def replay(storage: Storage, store: Store) -> None:
+async def _replay(storage: Storage, store: Store) -> None:
     """Apply the whole log, committed or not: an acknowledged write may be past the commit index that this node knew."""
     log = Log(storage)
     if not log.snapshot.index:
@@ -104,16 +107,16 @@ async def replay(storage: Storage, store: Store) -> None:
         store.apply(payload_of(entry))
 
 
-def carry_on(store: Store, survivor: nodes.Node, hold: float, now: float) -> Continuation:
+def _carry_on(store: Store, survivor: nodes.Node, hold: float) -> Continuation:
     others = [node.name for node in store.view.values(nodes.nodes) if node.id != survivor.id]
-    _pass_unseen_tokens(store.state, now)
-    stopped = incarnation.carry_on(Transaction(store.state, now), survivor, round(hold * SECOND))
+    _pass_unseen_tokens(store.state)
+    stopped = incarnation.carry_on(Transaction(store.state, time.time()), survivor, round(hold * SECOND))
     return Continuation(store.index, stopped, sorted(others))
 
 
 async def seed(storage: Storage, voter: str, store: Store) -> None:
     with contextlib.closing(store.dump()) as pages:
-        await snapshots.seed(storage, voter, pages)
+        await snapshots.seed(storage, (voter,), pages)
 
 
 @contextlib.contextmanager
@@ -137,9 +140,18 @@ async def _set_up(directory: DataDirectory, node: NodeFile, key: bytes, authorit
     directory.finish_setup(node)
 
 
-def _pass_unseen_tokens(state: State, now: float) -> None:
+def _pass_unseen_tokens(state: State) -> None:
     """No cluster gives out a token each microsecond, so the wall clock is ahead of all that this state never saw."""
-    state.counter = max(state.counter, int(now * SECOND))
+    _require_clock_past(state.counter / SECOND)
+    state.counter = int(time.time() * SECOND)
+
+
+def _require_clock_past(moment: float) -> None:
+    if time.time() <= moment:
+        raise Conflict(
+            f"this machine's clock is at least {moment - time.time():.0f}s behind the cluster's, so new revisions and "
+            "tokens might repeat old ones.\nSet the clock, and try again. Nothing was changed."
+        )
 
 
 def _record(node: NodeFile, key: bytes) -> nodes.Node:

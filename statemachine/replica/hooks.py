@@ -68,7 +68,7 @@ class Leadership:
         """The cluster clock moves only with entries. Append an empty one if it is time, or else wait a while."""
         idle = self._proposer.idle_time
         tick = min(_TICK, max(_FIRST_TICK, self._loop.time() - self._began - (idle or 0)))
-        wait = 0 if idle is None else min(tick, (deadline - self.view.clock) / SECOND) - idle
+        wait = 0 if idle is None else min(tick, (deadline - self._proposer.clock) / SECOND) - idle
         if wait > 0:
             await asyncio.sleep(wait + 0.001)
         else:

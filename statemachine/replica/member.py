@@ -26,7 +26,7 @@ class Member:
         self.store = Store(combine([*builtin.APPS, *apps]))
         self.peers = Peers(profile, host, self.store)
         self.engine = Engine(profile.id, host.storage, self.store, self.peers.send, host.settings, host.random)
-        self.proposer = Proposer(self.engine, self.store.app, host.wall_clock)
+        self.proposer = Proposer(self.engine, self.store, host.wall_clock)
         self.membership = Membership(self.engine, self.store, self.proposer)
         self.auditor = Auditor(self.engine, self.store, self.peers)
         self.gateway = Gateway(self)

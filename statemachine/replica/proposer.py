@@ -9,13 +9,13 @@ from typing import NamedTuple
 import msgspec
 
 from statemachine.concurrency import settle
-from statemachine.kernel.app import App
 from statemachine.kernel.commands import MAX_COMMAND, Command, P, T
 from statemachine.kernel.entries import Call, Outcome, Proposal, unwrap
 from statemachine.kernel.errors import Invalid, TooLarge, Unavailable
 from statemachine.kernel.machine import MAX_ELAPSED
 from statemachine.kernel.transaction import SECOND
 from statemachine.raft.engine import Engine
+from statemachine.replica.store import Store
 
 MAX_QUEUED_BYTES = 32 * 2**20
 _ENTRY_BYTES = 2**20
@@ -34,14 +34,16 @@ class _Queued(NamedTuple):
 
 
 class Proposer:
-    def __init__(self, engine: Engine, app: App, wall_clock: Callable[[], float]) -> None:
-        self._engine, self._app, self._wall_clock = engine, app, wall_clock
+    def __init__(self, engine: Engine, store: Store, wall_clock: Callable[[], float]) -> None:
+        self._engine, self._store, self._wall_clock = engine, store, wall_clock
         self._loop = asyncio.get_running_loop()
         self._queue: deque[_Queued] = deque()
         self._queued_bytes = 0
         self._arrived = asyncio.Event()
         self._stamp = 0, 0
         """The term and the monotonic microsecond of the last entry."""
+        self.clock = 0
+        """The cluster clock once that entry is applied."""
 
     @property
     def idle_time(self) -> float | None:
@@ -54,7 +56,7 @@ class Proposer:
         if not self._leads(term):
             raise Unavailable("this node is not the leader")
         for call in proposal.calls:
-            if call.command not in self._app.commands:
+            if call.command not in self._store.app.commands:
                 raise Invalid(f"the leader does not know the command {call.command[:200]}")
         encoded = _encode(proposal)
         if len(encoded) > MAX_COMMAND + 4096:
@@ -103,7 +105,11 @@ class Proposer:
     def _elapsed(self) -> int:
         (term, before), now = self._stamp, int(self._loop.time() * SECOND)
         self._stamp = self._engine.term, now
-        return min(now - before, MAX_ELAPSED) if term == self._engine.term else 0
+        if term != self._engine.term:
+            self.clock, before = self._store.view.clock, now
+        elapsed = min(now - before, MAX_ELAPSED)
+        self.clock += elapsed
+        return elapsed
 
 
 def _distribute(taken: list[_Queued], entry: "asyncio.Future[list[list[Outcome]]]") -> None:
