@@ -1,0 +1,205 @@
+"""A cluster of real members, on simulated loops, disks and links."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import replace
+from functools import cache, partial
+from random import Random
+from typing import Any, Self, TypeVar
+
+from statemachine.client.caller import Caller
+from statemachine.client.cluster import AsyncCluster
+from statemachine.client.connection import Connection
+from statemachine.concurrency import running
+from statemachine.kernel.app import App, combine
+from statemachine.kernel.errors import Halted
+from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.model import builtin, enrolment, incarnation, nodes
+from statemachine.protocol import greeting, requests
+from statemachine.protocol.join_code import secret_hash
+from statemachine.raft.settings import Settings
+from statemachine.replica import genesis
+from statemachine.replica.member import Member
+from statemachine.replica.profile import Host, Profile
+from statemachine.replica.store import Store
+from statemachine.testing.disk import Disk, SimulatedStorage
+from statemachine.testing.network import Attend, Network, Port
+from statemachine.testing.world import Loop, World
+from transports.address import DEFAULT_PORT, Address
+from transports.certificates import Authority
+from transports.channel import Channel
+from transports.link import Identity, Link
+
+T = TypeVar("T")
+
+_EPOCH = 1_800_000_000.0
+
+
+@cache
+def _authority() -> Authority:
+    return Authority.create("simulated")
+
+
+class Node:
+    """A machine with a disk. Its name is also its host name, its ID and its key."""
+
+    def __init__(self, cluster: "SimulatedCluster", name: str) -> None:
+        self.cluster, self.name = cluster, name
+        self.disk = Disk()
+        self.profile = Profile(name, name, Address(name, DEFAULT_PORT), "first", _authority())
+        self.wall_offset = 0.0
+        self.member: Member | None = None
+        """None while the node is down or still loading."""
+        self.halted: Halted | None = None
+        self.is_up = False
+
+    def __repr__(self) -> str:
+        return f"<node {self.name}>"
+
+    @property
+    def leads(self) -> bool:
+        return self.member is not None and self.member.engine.leading
+
+    def start(self) -> None:
+        self.loop = Loop(self.cluster.world, offset=self.cluster.random.uniform(1, 1e5))
+        self.port = Port(self.name, self.loop, Identity(self.name, nodes.MANAGER, self.name))
+        self.storage = SimulatedStorage(self.disk)
+        self.is_up, self.halted = True, None
+        self.loop.create_task(self._run(Random(self.cluster.random.random()))).add_done_callback(self._ended)
+
+    def crash(self, *, silently: bool = False) -> None:
+        """Cut the power. It is safe to call from within the node, as in the middle of a save."""
+        if self.is_up:
+            self.is_up, self.member, self.storage.powered = False, None, False
+            self.cluster.network.unplug(self.port, silently=silently)
+            self.cluster.world.loop.call_soon(self.loop.kill)
+
+    def wall_clock(self) -> float:
+        return _EPOCH + self.cluster.world.now + self.wall_offset
+
+    async def _run(self, random: Random) -> None:
+        cluster, storage = self.cluster, self.storage
+        host = Host(storage, partial(cluster.dial, self.port), self.wall_clock, random, cluster.settings)
+        member = Member(self.profile, host, cluster.apps)
+        await member.engine.restore()
+        if storage.powered:
+            self.member = member
+            for observe in cluster.observers:
+                observe(self, member)
+            await asyncio.sleep(0)  # Observers' tasks get to start first.
+            await member.run()
+
+    def _ended(self, task: Any) -> None:
+        error = None if task.cancelled() else task.exception()
+        if error is None or task.get_loop() is not self.loop or not self.is_up:
+            return
+        if isinstance(error, Halted):
+            self.halted = error
+        else:
+            self.cluster.world.errors.append(error)
+        self.crash()
+
+
+class SimulatedCluster:
+    """One seed gives one run, exactly. Close it when done."""
+
+    def __init__(self, seed: int = 0, *, apps: Iterable[App] = (), settings: Settings | None = None) -> None:
+        self.random = Random(seed)
+        self.apps, self.settings = tuple(apps), settings or Settings()
+        self.world = World()
+        self.counts: Counter[str] = Counter()
+        """How often each kind of fault, or other event of note, really happened."""
+        self.network = Network(self.world, seed, self.counts)
+        self.nodes: dict[str, Node] = {}
+        self.observers: list[Callable[[Node, Member], None]] = []
+        """Told of each member before it runs."""
+        self.clients = Loop(self.world)
+        self._named = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for node in self.nodes.values():
+            node.crash()
+        self.clients.kill()
+        self.world.errors.clear()
+        self.world.run(0.001)
+
+    def form(self, managers: int) -> Self:
+        """Bootstrap and join as an operator would, and return once all of them vote."""
+        founder = self._new_node()
+        store = Store(combine([*builtin.APPS, *self.apps]))
+        record = nodes.Node(founder.name, founder.name, founder.name, founder.profile.address)
+        incarnation.found(Transaction(store.state, founder.wall_clock()), record, 10 * SECOND)
+        self.complete(genesis.seed(SimulatedStorage(founder.disk), founder.name, store))
+        self.nodes[founder.name] = founder
+        founder.start()
+        for _ in range(managers - 1):
+            self.complete(self.join(founder))
+        self.await_(lambda: all(n.member and len(n.member.engine.voters) == managers for n in self.nodes.values()))
+        self.await_(lambda: (leader := self.leader()) and leader.member and leader.member.engine.voters_settled)
+        return self
+
+    def complete(self, work: Coroutine[Any, Any, T], timeout: float = 60) -> T:
+        """Run the world until a client's work is done."""
+        return self.clients.complete(work, timeout)
+
+    def await_(self, condition: Callable[[], object], timeout: float = 30) -> None:
+        if not self.world.run(timeout, condition):
+            raise TimeoutError(f"the condition did not hold within {timeout} simulated seconds")
+
+    def leader(self) -> Node | None:
+        """The leader of the latest term, if there is one."""
+        leading = [(node.member.engine.term, name) for name, node in self.nodes.items() if node.member and node.leads]
+        return self.nodes[max(leading)[1]] if leading else None
+
+    def caller(self, gateway: Node | None = None, *, timeout: float = 10, host: str = "client") -> Caller:
+        """A client of one gateway or, with none, of any that it picks at each dial."""
+        port, random = Port(host, self.clients), Random(self.random.random())
+
+        async def dial() -> Link:
+            node = gateway or random.choice(list(self.nodes.values()))
+            return await self.network.dial(port, node.name, partial(self._listener, node.name, local=True))
+
+        return Caller(Connection(dial), timeout, nonce=lambda: f"{random.getrandbits(32):08x}")
+
+    def client(self, gateway: Node | None = None, *, timeout: float = 10) -> AsyncCluster:
+        return AsyncCluster(self.caller(gateway, timeout=timeout))
+
+    async def join(self, peer: Node, timeout: float = 10) -> Node:
+        """Enrol a new manager through `peer`, and start it."""
+        node, secret = self._new_node(), self.random.randbytes(16)
+        caller = self.caller(peer, timeout=timeout)
+        try:
+            await caller.call(enrolment.invite, secret_hash(secret), nodes.MANAGER, 3600 * SECOND, 1)
+        finally:
+            await caller.close()
+        applicant = enrolment.Applicant(node.name, node.name, node.profile.address, node.name)
+        with contextlib.closing(await self.dial(Port(node.name, self.clients), peer.profile.address)) as link:
+            await greeting.greet(link, greeting.Hello())
+            channel = Channel(link)
+            async with running(channel.run(partial(requests.answer, requests.refuse))):
+                admission = await requests.ask(channel, requests.Enrol(secret, applicant))
+        node.profile = replace(node.profile, incarnation=admission.incarnation, managers=admission.managers)
+        self.nodes[node.name] = node
+        node.start()
+        return node
+
+    async def dial(self, source: Port, address: Address) -> Link:
+        return await self.network.dial(source, address.host, partial(self._listener, address.host, local=False))
+
+    def _listener(self, name: str, *, local: bool) -> tuple[Port, Attend] | None:
+        node = self.nodes.get(name)
+        if node is None or node.member is None:
+            return None
+        return node.port, node.member.gateway.attend_local if local else node.member.gateway.attend_remote
+
+    def _new_node(self) -> Node:
+        self._named += 1
+        return Node(self, f"n{self._named}")

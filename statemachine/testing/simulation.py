@@ -1,0 +1,101 @@
+"""One seeded run: form a cluster, load it, break it, mend it, and check all that it promised."""
+
+import hashlib
+from collections import Counter
+from random import Random
+from typing import NamedTuple
+
+from statemachine.kernel.errors import Removed
+from statemachine.model import kv, nodes
+from statemachine.raft.settings import Settings
+from statemachine.testing import workload
+from statemachine.testing.cluster import SimulatedCluster
+from statemachine.testing.faults import Faults
+from statemachine.testing.invariants import Invariants, Violated
+from statemachine.testing.linearizability import find_violation
+
+FAULT_SECONDS = 15.0
+_RECOVERY_SECONDS = 30.0
+
+
+class Run(NamedTuple):
+    counts: Counter[str]
+    fingerprint: str
+    """Of every operation with its times, and every state. Two runs of one seed have the same."""
+
+
+def simulate(seed: int) -> Run:
+    """Even seeds have three managers, and odd ones five. Raises `Violated` if a promise is broken."""
+    try:
+        with SimulatedCluster(seed, apps=[workload.app], settings=_settings(Random(seed))) as cluster:
+            return _run(cluster, 5 if seed % 2 else 3)
+    except Exception as error:
+        error.add_note(f"Replay it with: python -m statemachine.testing --first {seed} --seeds 1")
+        raise
+
+
+def _settings(random: Random) -> Settings:
+    """Small bounds, so that a short run splits messages, fills windows, compacts, and sends snapshots in pieces."""
+    return Settings(
+        message_bytes=random.choice([1, 1000, 2**20]),
+        window_bytes=random.choice([1, 2000, 2**22]),
+        max_uncommitted=random.choice([1, 4, 16]),
+        compaction_bytes=random.choice([4000, 12_000, 2**23]),
+        chunk_bytes=random.choice([400, 2**20]),
+    )
+
+
+def _run(cluster: SimulatedCluster, managers: int) -> Run:
+    invariants = Invariants(cluster)
+    cluster.form(managers)
+    load, faults = workload.Workload(cluster, pause=0.3), Faults(cluster, invariants)
+    load.start()
+    faults.inject_for(FAULT_SECONDS)
+    faults.end()
+    cluster.complete(load.stop())
+    _check_progress(cluster)
+    _check_marks(cluster, load)
+    if violation := find_violation(load.history):
+        raise Violated(f"the history is not linearizable: {violation}")
+    cluster.counts.update(
+        {
+            "operation answered": sum(operation.end is not None for operation in load.history),
+            "outcome unknown": sum(operation.end is None for operation in load.history),
+            "election": len(invariants.leaders) - 1,
+            "entry committed": len(invariants.digests),
+        }
+    )
+    return Run(cluster.counts, hashlib.sha256(repr((load.history, invariants.digests)).encode()).hexdigest())
+
+
+def _check_progress(cluster: SimulatedCluster) -> None:
+    """Once the faults stop, a write commits, every manager votes and applies it, and only removed nodes have halted."""
+    if not cluster.world.run(_RECOVERY_SECONDS, lambda: _has_settled(cluster)):
+        raise Violated("the cluster did not settle after the faults had stopped")
+    leader = cluster.leader()
+    assert leader and leader.member
+    cluster.complete(cluster.caller(leader).call(kv.put, "end", b""))
+    members = [cluster.nodes[voter].member for voter in leader.member.engine.voters]
+    if not cluster.world.run(_RECOVERY_SECONDS, lambda: all(m and kv.get(m.store.view, "end") for m in members)):
+        raise Violated("a write did not reach every manager after the faults had stopped")
+    for node in cluster.nodes.values():
+        was_removed = isinstance(node.halted, Removed) and leader.member.store.view.get(nodes.removed, node.name)
+        if node.halted and not was_removed:
+            raise Violated(f"{node.name} halted: {node.halted}")
+
+
+def _has_settled(cluster: SimulatedCluster) -> bool:
+    leader = cluster.leader()
+    if leader is None or leader.member is None:
+        return False
+    managers = nodes.managers(leader.member.store.view)
+    started = {manager.id for manager in managers if manager.id in cluster.nodes}  # A join's answer may be lost.
+    following = set(leader.member.engine.responsive()) | {leader.name}
+    return started == set(leader.member.engine.voters) == following and not any(node.leaving for node in managers)
+
+
+def _check_marks(cluster: SimulatedCluster, load: workload.Workload) -> None:
+    applied = dict(cluster.complete(cluster.caller(cluster.leader()).read(workload.marks)))
+    for number, allowed in load.allowed_marks.items():
+        if (times := applied.get(number, 0)) not in allowed:
+            raise Violated(f"write {number} took effect {times} times; its client was told {sorted(allowed)}")

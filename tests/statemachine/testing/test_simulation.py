@@ -1,0 +1,119 @@
+"""The simulator's fixed seeds pass, replay exactly, and catch what is broken on purpose."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from statemachine.raft.engine import Engine
+from statemachine.raft.messages import Appended
+from statemachine.raft.rules import Raft
+from statemachine.testing import Violated, simulate
+from statemachine.testing.disk import SimulatedStorage
+
+FAULTS = {
+    "crash",
+    "crash of all nodes",
+    "crash that lost an unsynced write",
+    "delay",
+    "leader isolated",
+    "leadership transfer",
+    "manager joined",
+    "manager removed",
+    "message dropped",
+    "message overtaken",
+    "message repeated",
+    "monotonic clock jump",
+    "one-way partition",
+    "outcome unknown",
+    "partition",
+    "pause",
+    "snapshot installed",
+    "wall clock jump",
+}
+
+
+def test_the_fixed_seeds_pass_and_between_them_meet_every_fault():
+    counts = sum((simulate(seed).counts for seed in range(40)), Counter())
+
+    assert FAULTS - counts.keys() == set()
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    script = "from statemachine.testing import simulate; print(*(simulate(seed).fingerprint for seed in range(4)))"
+    here = [simulate(seed).fingerprint for seed in range(4)]
+
+    there = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "1"}, text=True)
+
+    assert there.split() == here
+    assert len(set(here)) == 4
+
+
+def no_fsync(patch):
+    """Saves reach the disk a little later, as they do from the page cache."""
+    save = SimulatedStorage.save
+
+    def save_later(storage, head, entries):
+        if head.snapshot != storage.disk.head.snapshot and not storage.disk.head.term:
+            return save(storage, head, entries)
+        return asyncio.get_running_loop().call_later(0.005, save, storage, head, entries)
+
+    patch.setattr(SimulatedStorage, "save", save_later)
+
+
+def answering_before_the_sync(patch):
+    step = Engine._step
+
+    def answer_first(engine):
+        inbox, engine._inbox = engine._inbox, []
+        for event in inbox:
+            event()
+        engine._flush()
+        step(engine)
+
+    patch.setattr(Engine, "_step", answer_first)
+
+
+def truncation_without_conflict(patch):
+    patch.setattr(
+        Raft, "_unknown_entries", lambda raft, message: [e for e in message.entries if e[1] > raft.log.commit]
+    )
+
+
+def stale_term_acknowledgement(patch):
+    receive = Raft.receive
+
+    def count_any_term(raft, peer, message):
+        stale = isinstance(message, Appended) and message.term < raft.log.term and message.index <= raft.log.last_index
+        receive(
+            raft, peer, Appended(raft.log.term, message.round, message.accepted, message.index) if stale else message
+        )
+
+    patch.setattr(Raft, "receive", count_any_term)
+
+
+def read_without_a_quorum(patch):
+    patch.setattr(Raft, "confirmed_round", lambda raft: raft.core.round)
+
+
+@pytest.mark.parametrize(
+    ("hazard", "finding"),
+    [
+        (no_fsync, "on disk|disk lacks it"),
+        (answering_before_the_sync, "on disk|disk lacks it"),
+        (truncation_without_conflict, "on disk|disk lacks it"),
+        (stale_term_acknowledgement, "on disk|disk lacks it"),
+        (read_without_a_quorum, "not linearizable"),
+    ],
+)
+def test_a_hazard_that_is_put_back_is_caught(monkeypatch, hazard, finding):
+    hazard(monkeypatch)
+
+    with pytest.raises(Violated, match=finding) as caught:
+        for seed in range(200):
+            simulate(seed)
+
+    assert f"--first {seed} " in caught.value.__notes__[0]
