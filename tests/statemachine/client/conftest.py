@@ -1,0 +1,3 @@
+from tests.statemachine.simulated import cluster, form
+
+__all__ = ["cluster", "form"]

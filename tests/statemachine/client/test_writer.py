@@ -1,0 +1,115 @@
+"""A write takes effect at most once, and its caller is told no more than is known."""
+
+import asyncio
+
+import pytest
+
+import statemachine as sm
+from statemachine.kernel import requests
+from statemachine.testing import workload
+from tests.statemachine.simulated import await_another_leader, followers, isolate
+
+
+def marks(cluster):
+    return cluster.complete(cluster.caller(cluster.leader()).read(workload.marks))
+
+
+@pytest.fixture
+def caller(cluster):
+    """A client of a follower that has written once, and so is known to the cluster."""
+    caller = cluster.caller(followers(cluster)[0])
+    cluster.complete(caller.call(workload.mark, 0))
+    return caller
+
+
+def test_a_write_whose_leader_dies_before_answering_takes_effect_once(cluster, caller):
+    leader, gateway = cluster.leader(), followers(cluster)[0]
+    cluster.network.cut([leader.name], [gateway.name], one_way=True)
+    write = cluster.clients.create_task(caller.call(workload.mark, 1))
+    cluster.await_(lambda: leader.member.store.view.get(workload.tallies, 1))
+
+    leader.crash()
+    cluster.await_(write.done)
+
+    assert write.exception() is None
+    assert marks(cluster) == [(0, 1), (1, 1)]
+
+
+def test_a_write_sent_to_a_frozen_leader_goes_to_the_next(cluster, caller):
+    frozen = cluster.leader()
+    frozen.loop.paused = True
+
+    cluster.complete(caller.call(workload.mark, 1))
+    frozen.loop.resume()
+    cluster.world.run(2)
+
+    assert marks(cluster) == [(0, 1), (1, 1)]
+
+
+def test_a_write_with_no_quorum_is_unavailable_and_never_takes_effect(cluster, caller):
+    gateway, other = followers(cluster)
+    leader = cluster.leader()
+    leader.crash()
+    other.crash()
+    cluster.world.run(0.1)
+
+    with pytest.raises(sm.Unavailable, match="no quorum: 1 of 3 managers"):
+        cluster.complete(caller.call(workload.mark, 1))
+
+    other.start()
+    await_another_leader(cluster, leader)
+    cluster.world.run(5)
+    assert gateway.is_up and marks(cluster) == [(0, 1)]
+
+
+def test_a_write_that_reached_a_cut_off_leader_has_an_unknown_outcome_and_a_request_id(cluster):
+    leader = cluster.leader()
+    caller = cluster.caller(leader)
+    cluster.complete(caller.call(workload.mark, 0))
+    isolate(cluster, leader)
+
+    with pytest.raises(sm.OutcomeUnknown) as raised:
+        cluster.complete(caller.call(workload.mark, 1))
+
+    client, sequence = raised.value.request_id.split("/")
+    assert leader.member.store.view.get(requests.clients, client) and sequence == "2"
+
+
+def test_a_client_that_was_idle_until_it_lapsed_just_goes_on(cluster, caller):
+    view = cluster.leader().member.store.view
+    assert cluster.world.run(requests.CLIENT_TTL + 2, lambda: not list(view.items(requests.clients)))
+
+    cluster.complete(caller.call(workload.mark, 1))
+
+    assert marks(cluster) == [(0, 1), (1, 1)]
+
+
+def test_results_that_are_too_large_to_keep_at_once_all_arrive(form):
+    app = sm.App("large")
+
+    @app.command
+    def echo(tx: sm.Transaction, number: int) -> bytes:
+        workload.mark(tx, number)
+        return bytes([number]) * 2**20
+
+    cluster = form(1, apps=[app])
+    caller = cluster.caller()
+
+    async def call_many():
+        return await asyncio.gather(*(caller.call(echo, number) for number in range(12)))
+
+    assert [result[0] for result in cluster.complete(call_many())] == list(range(12))
+    assert marks(cluster) == [(number, 1) for number in range(12)]
+
+
+def test_closing_a_client_ends_the_calls_that_wait(cluster, caller):
+    for node in cluster.nodes.values():
+        node.loop.paused = True
+    sent = cluster.clients.create_task(caller.call(workload.mark, 1))
+    cluster.world.run(0.1)
+
+    cluster.complete(caller.close())
+
+    assert isinstance(sent.exception(), sm.OutcomeUnknown)
+    with pytest.raises(sm.Error, match="closed"):
+        cluster.complete(caller.call(workload.mark, 2))

@@ -1,0 +1,156 @@
+"""Who leads, and when a leader may be believed."""
+
+import pytest
+
+from statemachine.kernel.errors import Unavailable
+
+
+def read_index(rig, name):
+    return rig[name].loop.call(rig[name].engine.read_index)
+
+
+def test_a_vote_that_arrives_twice_counts_once(new_rig):
+    rig = new_rig("abcde", leader=None)
+    rig.partition("ab")
+    rig.hold("ba")
+    rig.campaign("a")
+    rig.run()
+    (vote,) = rig.queues["ba"]
+
+    rig.deliver("ba", vote)
+    rig.deliver("ba", vote)
+    rig.run()
+
+    assert rig.leaders() == ""
+
+
+def test_a_vote_from_a_node_that_is_no_voter_does_not_count(new_rig):
+    rig = new_rig(leader=None)
+    rig.start("d")
+    rig.partition("abd")
+    rig.hold("ba")
+    rig.campaign("a")
+    rig.run()
+
+    rig.deliver("da", rig.queues["ba"][0])
+    rig.run()
+
+    assert rig.leaders() == ""
+
+
+def test_a_node_that_comes_back_does_not_depose_a_healthy_leader(new_rig):
+    rig = new_rig(automatic=True)
+    term = rig.latest_term()
+    rig.partition("ab")
+    rig.run(10)
+
+    rig.heal()
+    rig.run(5)
+
+    assert (rig.leaders(), rig.latest_term()) == ("a", term)
+
+
+def test_a_node_that_has_lost_only_the_leader_cannot_start_an_election(new_rig):
+    rig = new_rig(automatic=True)
+    term = rig.latest_term()
+
+    rig.partition("ab", "bc")
+    rig.run(10)
+
+    assert (rig.leaders(), rig.latest_term()) == ("a", term)
+
+
+def test_a_killed_leader_is_replaced_without_waiting_for_a_timeout(new_rig):
+    rig = new_rig(automatic=True)
+
+    rig.crash("a")
+
+    assert rig.run(rig.settings.election_timeout / 2, lambda: rig["b"].engine.leading or rig["c"].engine.leading)
+
+
+def test_a_leader_that_hears_no_quorum_steps_down(new_rig):
+    rig = new_rig(automatic=True)
+
+    rig.hold("ba", "ca")
+
+    assert rig.run(2 * rig.settings.election_timeout, lambda: not rig["a"].engine.leading)
+
+
+def test_a_deposed_leader_that_does_not_know_it_confirms_no_read(new_rig):
+    rig = new_rig()
+    rig.hold("ab", "ac", "ba", "ca")
+    rig.elect("b")
+    rig.commit("b", "x")
+    assert rig["a"].engine.leading
+
+    read = read_index(rig, "a")
+    rig.run()
+    assert not read.done()
+
+    rig.heal()
+    rig.run()
+    assert isinstance(read.exception(), Unavailable)
+
+
+def test_answers_given_before_a_read_began_do_not_confirm_it(new_rig):
+    rig = new_rig()
+    rig.hold("ba", "ca")
+    rig.run()
+    rig.hold("ab", "ac")
+
+    read = read_index(rig, "a")
+    rig.release("ba", "ca")
+    rig.run()
+    assert not read.done()
+
+    rig.heal()
+    rig.run()
+    assert read.result() == rig["a"].engine.commit
+
+
+def test_a_new_leader_serves_only_once_it_has_applied_what_earlier_terms_committed(new_rig):
+    rig = new_rig()
+    rig.write("a", "x")
+    assert rig.run(1, lambda: rig.acknowledged)
+    rig.restart(*"abc")
+
+    rig.campaign("b")
+    assert rig.run(1, lambda: rig.leaders() == "b")
+    with pytest.raises(Unavailable):
+        read_index(rig, "b")
+
+    assert rig.run(1, lambda: rig["b"].engine.leading)
+    assert rig["b"].items == ["x"]
+
+
+def test_a_leader_that_shuts_down_says_that_it_no_longer_leads(new_rig):
+    rig = new_rig()
+    engine = rig["a"].engine
+    told = rig["a"].loop.create_task(engine.role_changed.until(lambda: not engine.leading))
+    rig.run()
+
+    rig["a"].task.cancel()
+    rig.world.run(0.01)
+
+    assert told.result()
+
+
+def test_handing_over_waits_for_writes_in_flight_and_loses_none(new_rig):
+    rig = new_rig(automatic=True)
+    rig.write("a", "x", "y")
+
+    rig["a"].loop.complete(rig["a"].engine.hand_over("c"))
+    rig.run()
+
+    assert rig.leaders() == "c"
+    assert rig.acknowledged == rig["c"].items == ["x", "y"]
+
+
+def test_a_hand_over_to_a_silent_node_fails_and_the_leader_goes_on(new_rig):
+    rig = new_rig(automatic=True)
+    rig.hold("ac")
+
+    with pytest.raises(Unavailable):
+        rig["a"].loop.complete(rig["a"].engine.hand_over("c"))
+
+    rig.commit("a", "x")
