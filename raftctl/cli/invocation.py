@@ -58,14 +58,25 @@ def _remember(ctx: click.Context, option: click.Parameter, value: object) -> Non
         ctx.obj = ctx.find_root().obj
 
 
+def _remember_timeout(ctx: click.Context, option: click.Parameter, value: float | None) -> None:
+    if value == 0:
+        raise click.BadParameter("it must be above zero")
+    _remember(ctx, option, value)
+
+
 def _common_options() -> list[click.Parameter]:
     def option(*names: str, **details: Any) -> click.Option:
-        return click.Option(names, expose_value=False, callback=_remember, **details)
+        return click.Option(names, expose_value=False, **{"callback": _remember, **details})
 
     return [
         option("-d", "--data-dir", metavar="DIR", help="The local node's directory. Also RAFTCTL_DATA_DIR."),
         option("--format", type=click.Choice(["text", "json"], case_sensitive=False), help="How to print the result."),
-        option("--request-timeout", type=DURATION, help="How long a request waits through an election (10s)."),
+        option(
+            "--request-timeout",
+            type=DURATION,
+            callback=_remember_timeout,
+            help="How long a request waits through an election (10s).",
+        ),
     ]
 
 

@@ -108,6 +108,8 @@ def _bring_up(
     )
     if orders.name is not None:
         check_name("node", orders.name)
+    if "node" in dict(labels):
+        raise sm.Invalid("a label cannot be called `node`: that constraint matches the node's name.\nUse --name.")
     is_new = directory.node() is None
     if foreground:
         _run_here(orders, is_new)

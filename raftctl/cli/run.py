@@ -64,20 +64,27 @@ def run(
         async with invocation.connect_async() as cluster:
             constraints = {"node": (await cluster.nodes.inspect(node)).name} if node else {}
             job = sm.Job(name=name, command=command, each=items, env=dict(env), constraints=constraints, **options)
-            try:
-                submitted = await cluster.jobs.submit(job)
-            except sm.OutcomeUnknown as error:
-                raise sm.OutcomeUnknown(f"{error}\nSee whether `raftctl job ls` shows {name}.") from None
             if detach:
-                invocation.show(submitted, lambda: print(name))
+                invocation.show(await _submit(cluster, job), lambda: print(name))
                 return 0
-            return await _follow(invocation, cluster, submitted)
+            signalled = _catch_signals()  # First, or a Ctrl-C could leave behind a job that has just been committed.
+            submitted = await _submit(cluster, job)
+            # Until an attempt that may be retried has ended, nobody knows whether its output is the slot's.
+            streaming = submitted.slots == 1 and not job.retries
+            return await _follow(invocation, cluster, submitted, signalled, streaming=streaming)
 
     return asyncio.run(submit_and_follow())
 
 
-async def _follow(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo) -> int:
-    pick_up = f"The job goes on. Pick it up with `raftctl job wait {job.name}` and `raftctl job logs {job.name}`."
+async def _submit(cluster: sm.AsyncCluster, job: sm.Job) -> sm.JobInfo:
+    try:
+        return await cluster.jobs.submit(job)
+    except sm.OutcomeUnknown as error:
+        raise sm.OutcomeUnknown(f"{error}\nSee whether `raftctl job ls` shows {job.name}.") from None
+
+
+def _catch_signals() -> "asyncio.Future[int]":
+    """The first signal that asks this process to end. If it is repeated, it has its usual effect."""
     signalled: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
     def on_signal(number: int) -> None:
@@ -85,14 +92,27 @@ async def _follow(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobI
         if not signalled.done():
             signalled.set_result(number)
 
-    async def await_signal() -> int:
-        return 128 + await asyncio.shield(signalled)
-
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
         if signal.getsignal(number) is not signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    return signalled
+
+
+async def _follow(
+    invocation: Invocation,
+    cluster: sm.AsyncCluster,
+    job: sm.JobInfo,
+    signalled: "asyncio.Future[int]",
+    *,
+    streaming: bool,
+) -> int:
+    pick_up = f"The job goes on. Pick it up with `raftctl job wait {job.name}` and `raftctl job logs {job.name}`."
+
+    async def await_signal() -> int:
+        return 128 + await asyncio.shield(signalled)
+
     try:
-        code = await race(_print_and_conclude(invocation, cluster, job), await_signal())
+        code = await race(_print_and_conclude(invocation, cluster, job, streaming), await_signal())
     except sm.Unavailable as error:
         raise sm.OutcomeUnknown(f"lost touch with the cluster: {error}.\n{pick_up}") from None
     except BrokenPipeError:
@@ -108,10 +128,12 @@ async def _follow(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobI
     return code
 
 
-async def _print_and_conclude(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo) -> int:
+async def _print_and_conclude(
+    invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo, streaming: bool
+) -> int:
     complete = True
-    async with showing_progress(cluster, job.name, with_bar=job.slots > 1) as bar:
-        if not invocation.wants_json and job.slots == 1:
+    async with showing_progress(cluster, job.name, with_bar=not streaming) as bar:
+        if not invocation.wants_json and streaming:
             complete = await _stream(cluster, job.name)
         elif not invocation.wants_json:
             async with outputs.Outputs(cluster, "stdout", patient=True, bar=bar) as printer:

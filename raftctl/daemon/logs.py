@@ -21,7 +21,8 @@ def configure(file: Path | None) -> None:
     if file is None:
         logger.add(sys.stderr, colorize=False, **options)
     else:
-        logger.add(file, rotation="8 MiB", retention=4, compression=_compress, **options)
+        template = str(file).replace("{", "{{").replace("}", "}}")  # loguru formats the path.
+        logger.add(template, rotation="8 MiB", retention=4, compression=_compress, **options)
     asyncio.get_running_loop().set_exception_handler(_log_stray_error)
 
 

@@ -9,6 +9,7 @@ payload. When the payload has ended, it writes the result into `claim`.
 
 import contextlib
 import ctypes
+import fcntl
 import json
 import os
 import select
@@ -16,6 +17,7 @@ import signal
 import socket
 import sys
 import time
+import warnings  # noqa: F401 - `os.execvpe` needs it, and would import it anew for each task
 
 VERSION = 1
 LAUNCH, CLAIM, CRASH, SOCKET, WORK = "launch", "claim", "crash", "socket", "work"
@@ -99,24 +101,24 @@ class Supervisor:
     def _start_payload(self) -> str | None:
         """Returns why the command could not be run, if it could not."""
         complaints, complain = os.pipe()
-        parent = os.getpid()
+        parent, lifeline = os.getpid(), os.pipe()
         self._pid = os.fork()
         if self._pid == 0:
-            self._become_payload(parent, complain)
+            self._become_payload(parent, lifeline, complain)
         os.close(complain)
         if timeout := self._launch["timeout"]:
             self._deadline = time.monotonic() + timeout
         with open(complaints, "rb") as pipe:
             return pipe.read().decode(errors="replace") or None
 
-    def _become_payload(self, parent: int, complain: int) -> None:
+    def _become_payload(self, parent: int, lifeline: tuple[int, int], complain: int) -> None:
         command, exit_code = self._launch["command"], 126
         try:
             os.setpgid(0, 0)
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            _die_with_supervisor(lifeline)
             if os.getppid() != parent:
                 return
-            for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
             for descriptor, capture in enumerate(self._captures, 1):
                 os.dup2(capture.inlet, descriptor)
@@ -190,6 +192,19 @@ class Supervisor:
                 os.kill(self._pid, number)
 
 
+def _die_with_supervisor(lifeline: tuple[int, int]) -> None:
+    """Have the kernel kill this process, and the rest of its group, however the supervisor ends.
+
+    The parent-death signal reaches only this process. For the group there is a pipe that only the supervisor keeps:
+    whichever end its exit closes first, the other end's owner is signalled.
+    """
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for end in lifeline:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+
 def _sync_directory(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     os.fsync(descriptor)
@@ -212,6 +227,9 @@ def _supervise(directory: bytes, listener: int) -> None:
 
 def serve(daemon: socket.socket) -> None:
     """Fork a supervisor for each request, until the daemon has gone."""
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) is signal.SIG_IGN:  # As by `nohup`, or a shell's `&`. Tasks would inherit that.
+            signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         directory, descriptors, _, _ = socket.recv_fds(daemon, 2**13, 2)

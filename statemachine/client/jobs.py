@@ -88,7 +88,7 @@ class AsyncJobs:
             if piece.data:
                 yield piece.data
             if piece.ended and piece.cut:
-                raise TooLarge(f"its {stream} was cut at {offset} bytes")
+                raise TooLarge(f"its {stream} was cut at {offset / 2**20:.4g} MiB: over the limit, or the disk is full")
             if piece.ended or not (follow or piece.data):
                 return
 
