@@ -11,6 +11,8 @@ DEFAULT_PORT = 7444
 _LABEL = r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?"
 # Resolvers read a name that ends in a number ("0", "0x0", "127.1") as an IPv4 address.
 _HOST_NAME = re.compile(rf"({_LABEL}\.)*(?!(0x[0-9a-f]*|[0-9]+)\.?$){_LABEL}\.?")
+# `ipaddress` takes any text at all for the zone in "fe80::1%eth0".
+_IP_WITH_ZONE = re.compile(r"[^%]+(%[A-Za-z0-9_.-]+)?")
 
 
 class Address(msgspec.Struct, frozen=True):
@@ -70,7 +72,8 @@ def is_wildcard(host: str) -> bool:
 
 
 def _check_host(host: str) -> None:
-    if as_ip(host) is None and (len(host) > 253 or not _HOST_NAME.fullmatch(host)):
+    pattern = _HOST_NAME if as_ip(host) is None else _IP_WITH_ZONE
+    if len(host) > 253 or not pattern.fullmatch(host):
         raise ValueError(f"{host!r} is neither an IP address nor a host name")
 
 

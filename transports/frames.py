@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 
 MAX_FRAME = 8 * 2**20
-_COMPRESS_FROM = 64 * 2**10
+_COMPRESS_ABOVE = 64 * 2**10
 _COMPRESSED = 1 << 31
 _HEADER = struct.Struct(">I")
 
@@ -20,7 +20,7 @@ def check_size(size: int, limit: int = MAX_FRAME) -> None:
 
 def pack(body: bytes, *, compress: bool) -> bytes:
     check_size(len(body))
-    if compress and len(body) >= _COMPRESS_FROM:
+    if compress and len(body) > _COMPRESS_ABOVE:
         import zstandard
 
         smaller = zstandard.compress(body, 1)
@@ -59,6 +59,9 @@ class Unpacker:
             (header,) = _HEADER.unpack_from(buffer)
             size = header & ~_COMPRESSED
             check_size(size, self._limit)
+            # So a peer that is held to small frames can't make this end inflate thousands of them in one read.
+            if header & _COMPRESSED and self._limit <= _COMPRESS_ABOVE:
+                raise FrameError(f"a compressed frame is over the limit of {self._limit}")
             end = _HEADER.size + size
             if len(buffer) < end:
                 return

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
+from transports.frames import MAX_FRAME
+
 _MAX_EARLY_FRAMES = 1024
 
 
@@ -29,6 +31,7 @@ class Link(ABC):
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Resolves to the reason, once the link has ended."""
         self._early: list[bytes] = []
+        self._max_early_bytes = 8 * MAX_FRAME
         self._arrived = asyncio.Event()
         self._reader: Callable[[bytes], None] | None = None
 
@@ -71,7 +74,7 @@ class Link(ABC):
             return
         if self._reader is not None:
             self._reader(frame)
-        elif len(self._early) < _MAX_EARLY_FRAMES:
+        elif len(self._early) < _MAX_EARLY_FRAMES and sum(map(len, self._early)) < self._max_early_bytes:
             self._early.append(frame)
             self._arrived.set()
         else:

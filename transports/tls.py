@@ -95,6 +95,7 @@ class _TlsLink(StreamLink):
             self.peer = certificates.identify(certificate)
         else:
             self.unpacker = frames.Unpacker(MAX_STRANGER_FRAME)
+            self._max_early_bytes = 2 * MAX_STRANGER_FRAME
         connection = transport.get_extra_info("socket")
         with contextlib.suppress(OSError):  # The peer may have gone already.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,0 +1,32 @@
+"""What the tests of links share."""
+
+import asyncio
+import contextlib
+
+DEADLINE = 10
+
+
+async def soon(awaitable):
+    return await asyncio.wait_for(awaitable, DEADLINE)
+
+
+@contextlib.asynccontextmanager
+async def running(coroutine):
+    """Run `coroutine` beside the block. If it crashes, so does the test."""
+    task = asyncio.create_task(coroutine)
+    try:
+        yield task
+    finally:
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+
+async def echo(link):
+    link.attach(link.send)
+    await link.wait_closed()
+
+
+async def echoed(link, frame):
+    link.send(frame)
+    return await soon(link.receive())
