@@ -9,7 +9,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 import msgspec
 
 from statemachine.kernel.errors import Invalid, TooLarge
-from statemachine.kernel.records import encode
+from statemachine.kernel.records import encode, share_defaults
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 
@@ -48,7 +48,9 @@ class Procedure(Generic[V, P, T]):
     def run(self, view: V, arguments: msgspec.Raw) -> bytes:
         """Call the function with packed arguments, and return its encoded result."""
         function: Callable[..., T] = self._function
-        return encode(function(view, **msgspec.structs.asdict(self._decode_arguments(arguments))))
+        result = function(view, **msgspec.structs.asdict(self._decode_arguments(arguments)))
+        share_defaults(result)  # A command's result is kept in the state, for a retry.
+        return encode(result)
 
     @cached_property
     def unpack_result(self) -> Callable[[bytes], T]:

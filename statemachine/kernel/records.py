@@ -1,5 +1,6 @@
 """Immutable records, and their one canonical encoding."""
 
+from functools import cache
 from typing import Any, dataclass_transform
 
 import msgspec
@@ -12,6 +13,38 @@ encode = msgspec.msgpack.Encoder(order="sorted").encode
 @dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A value in a table. A field at its default is not stored, so adding one changes no stored bytes."""
+
+
+_COLLECTIONS = (tuple, frozenset, list, set, dict)
+_CONTAINERS = (msgspec.Struct, *_COLLECTIONS)
+
+
+def share_defaults(value: object) -> None:
+    """Within `value`, make each field that equals its default be that very object.
+
+    msgspec omits a default by identity, and whether two equal constants are one object is up to the interpreter.
+    Whatever enters the state passes through here first, so that its bytes depend on its value alone.
+    """
+    if isinstance(value, msgspec.Struct):
+        for name, default in _defaults(type(value)):
+            if (part := getattr(value, name)) is default:
+                continue
+            if default is not msgspec.NODEFAULT and part == default:
+                msgspec.structs.force_setattr(value, name, default)
+            elif isinstance(part, _CONTAINERS):
+                share_defaults(part)
+    elif isinstance(value, _COLLECTIONS):
+        for part in value.values() if isinstance(value, dict) else value:
+            if isinstance(part, _CONTAINERS):
+                share_defaults(part)
+
+
+@cache
+def _defaults(kind: type[msgspec.Struct]) -> list[tuple[str, object]]:
+    """Each field, with the default that is left out of its encoding, or `NODEFAULT`."""
+    defaults = kind.__struct_defaults__ if kind.__struct_config__.omit_defaults else ()
+    padding = (msgspec.NODEFAULT,) * (len(kind.__struct_fields__) - len(defaults))
+    return list(zip(kind.__struct_fields__, padding + defaults, strict=True))
 
 
 _SCALARS = (

@@ -70,6 +70,8 @@ class State:
         old = records.get(key)
         if old is None and new is None:
             return None
+        if old is None and table.indexes:
+            self.orders[table].bisect_left(key)  # Raises now, before an index has it, if the key can't be compared.
         for past in self.pasts:
             past.keep(table, key, old)
         if table.indexes:

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from statemachine.kernel.errors import Invalid, TooLarge
-from statemachine.kernel.records import Record, encode
+from statemachine.kernel.records import Record, encode, share_defaults
 
 K = TypeVar("K")
 R = TypeVar("R", bound=Record)
@@ -50,7 +50,9 @@ class Table(Generic[K, R]):
         row = encode((key, record))
         if len(row) > MAX_ROW:
             raise TooLarge(f"a record in table {self.name} would be over the limit of 8 MiB")
-        return self.decode_row(row)
+        normal = self.decode_row(row)
+        share_defaults(normal)
+        return normal
 
 
 class Index(Generic[K, R]):

@@ -1,0 +1,150 @@
+import msgspec
+import pytest
+
+from statemachine import App, CommandFailed, Conflict, Invalid, Rejected, TooLarge, Transaction
+from statemachine.kernel import errors
+from statemachine.kernel.commands import MAX_COMMAND
+from statemachine.kernel.entries import Call, Proposal, failure, unwrap
+from statemachine.kernel.machine import MAX_RESULT
+from statemachine.kernel.records import encode
+from statemachine.kernel.transaction import SECOND
+from tests.statemachine.kernel.bank import Account, accounts, balances, close, deposit, in_credit, merge, statement
+from tests.statemachine.kernel.bench import Bench
+
+
+def call_one_that_raises(error):
+    app = App("app")
+
+    @app.command
+    def fail(tx: Transaction) -> None:
+        raise error
+
+    Bench(app).call(fail)
+
+
+def test_a_command_sees_earlier_writes_and_returns_a_typed_result(bench):
+    assert [bench.call(deposit, "ada", 5), bench.call(deposit, amount=2, name="ada")] == [5, 7]
+    assert bench.call(close, "ada") == Account(7)
+
+
+@pytest.mark.parametrize(
+    ("source", "error", "message"), [("ada", Rejected, "insufficient funds"), ("nobody", CommandFailed, "Attribute")]
+)
+def test_a_command_that_raises_leaves_no_trace(bench, source, error, message):
+    bench.call(deposit, "ada", 5)
+    bench.call(deposit, "bob", 1)
+    before = bench.state.digest, bench.state.size, list(bench.view.find(in_credit))
+
+    with pytest.raises(error, match=message):
+        bench.call(merge, source, "bob", fee=100)
+
+    assert (bench.state.digest, bench.state.size, list(bench.view.find(in_credit))) == before
+
+
+def test_the_change_feed_has_a_batchs_writes_in_order_without_those_rolled_back(bench):
+    calls = [(deposit, "ada", 5), (merge, "ada", "bob", 100), (deposit, "ada", 1), (close, "ada"), (close, "nobody")]
+
+    bench.apply(Proposal([Call(command.name, command.pack(*args)) for command, *args in calls]))
+
+    assert bench.changes == [
+        (accounts, "ada", None, Account(5)),
+        (accounts, "ada", Account(5), Account(6)),
+        (accounts, "ada", Account(6), None),
+    ]
+
+
+def test_each_version_of_a_command_keeps_its_behaviour():
+    app = App("app")
+
+    @app.command(name="fee")
+    def old(tx: Transaction) -> int:
+        return 1
+
+    @app.command(name="fee", version=2)
+    def new(tx: Transaction) -> int:
+        return 2
+
+    assert (old.name, new.name) == ("app.fee@1", "app.fee@2")
+    assert (Bench(app).call(old), Bench(app).call(new)) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (("ada", "5"), "Expected `int`, got `str` - at `amount`"),
+        ((), "name"),
+        (("ada", 1, 2), "Extra positional"),
+        ((object(),), "object"),
+        (("ada", 2**64), "serialize"),
+        (("\ud800",), "surrogate"),
+    ],
+)
+def test_bad_arguments_are_refused_before_they_are_proposed(args, cause):
+    with pytest.raises(Invalid, match=f"bad arguments for bank.deposit@1: .*{cause}"):
+        deposit.pack(*args)
+
+
+def test_arguments_that_would_not_fit_a_frame_are_refused():
+    with pytest.raises(TooLarge, match="8 MiB"):
+        deposit.pack("x" * MAX_COMMAND)
+
+
+def test_defaults_are_logged_so_that_changing_one_changes_no_old_entry():
+    assert bytes(deposit.pack("ada")) == bytes(deposit.pack("ada", 1))
+
+
+def test_bad_arguments_that_reach_the_log_fail_only_their_own_call(bench):
+    bad, good = Call(deposit.name, msgspec.Raw(encode(["ada", "5"]))), Call(deposit.name, deposit.pack("bob"))
+
+    [[(code, _), _]] = bench.apply(Proposal([bad, good]))
+
+    assert (code, balances(bench.view)) == (errors.code_of(CommandFailed), {"bob": 1})
+
+
+def test_a_result_over_the_limit_is_refused_and_rolled_back(bench):
+    with pytest.raises(TooLarge, match="2 MiB"):
+        bench.call(statement, MAX_RESULT)
+
+    assert balances(bench.view) == {}
+
+
+@pytest.mark.parametrize("error", [MemoryError, RecursionError, ModuleNotFoundError, PermissionError])
+def test_an_error_that_depends_on_the_host_halts_the_replica(error):
+    with pytest.raises(errors.Halted, match=f"app.fail@1 raised {error.__name__}"):
+        call_one_that_raises(error())
+
+
+def test_an_unknown_command_halts_the_replica(bench):
+    with pytest.raises(errors.Halted, match=r"bank\.deposit@2, which this node lacks"):
+        bench.apply(Proposal([Call("bank.deposit@2", deposit.pack("ada"))]))
+
+
+def test_a_users_own_rejection_arrives_as_its_nearest_base_with_a_bounded_text():
+    class Overdrawn(Conflict):
+        pass
+
+    with pytest.raises(Conflict) as caught:
+        call_one_that_raises(Overdrawn("x" * 10_000))
+
+    assert str(caught.value) == "x" * 4096
+
+
+def test_error_codes_are_stored_so_they_never_change():
+    def name(code):
+        with pytest.raises(errors.Error) as caught:
+            unwrap((code, b""))
+        assert failure(caught.type, "") == (code, b"")
+        return caught.type.__name__
+
+    assert " ".join(map(name, range(1, 13))) == (
+        "Error Rejected Conflict NotFound TooLarge Denied Invalid CommandFailed Unavailable OutcomeUnknown "
+        "ClientLapsed Removed"
+    )
+
+
+@pytest.mark.parametrize(("elapsed", "gained"), [(SECOND, SECOND), (3600 * SECOND, 2 * SECOND), (-SECOND, 0)])
+def test_an_entry_adds_at_most_two_seconds_to_the_cluster_clock_whatever_the_wall_time(bench, elapsed, gained):
+    bench.apply(elapsed=elapsed, now=4e9)
+    bench.apply(elapsed=elapsed, now=0.0)
+
+    assert bench.view.clock == 2 * gained

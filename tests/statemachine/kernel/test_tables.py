@@ -1,0 +1,140 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import ValidationError
+
+from statemachine import App, Invalid, Record, TooLarge, Transaction
+from statemachine.kernel.app import combine
+from statemachine.kernel.tables import MAX_ROW
+from tests.statemachine.kernel.bank import Account
+from tests.statemachine.kernel.bench import NOW, Bench
+
+
+class Book(Record):
+    author: str
+    year: int | None = 2000
+
+
+app = App("library")
+books = app.table("books", Book)
+by_author = books.index("author", lambda book: (book.author, book.year) if book.author else None)
+loans = app.table("loans", Book)
+shelves = app.table("shelves", Book, key=tuple[int, int | None])
+by_year = shelves.index("year", lambda book: book.year)
+
+
+def library(**rows):
+    bench = Bench(app)
+    tx = Transaction(bench.state, NOW)
+    for key, book in rows.items():
+        tx.put(books, key, book)
+    return tx, bench.state
+
+
+def keys(rows):
+    return [key for key, _ in rows]
+
+
+def test_rows_come_in_key_order_from_any_start():
+    tx, _ = library(c=Book("x"), a=Book("x"), d=Book("x"))
+
+    assert keys(tx.items(books)) == ["a", "c", "d"]
+    assert keys(tx.items(books, "b")) == keys(tx.items(books, "c")) == ["c", "d"]
+
+
+def test_an_index_finds_rows_by_a_prefix_of_its_value():
+    tx, _ = library(a=Book("eco", 1988), b=Book("eco", 1980), c=Book("ecob", 1), d=Book("dahl", 1), anonymous=Book(""))
+
+    assert keys(tx.find(by_author)) == ["d", "b", "a", "c"]
+    assert keys(tx.find(by_author, "eco")) == ["b", "a"]
+    assert keys(tx.find(by_author, "eco", start=(1981,))) == ["a"]
+
+
+def test_an_index_follows_changes_and_deletions():
+    tx, _ = library(a=Book("eco"), b=Book("eco"))
+
+    tx.put(books, "a", Book("dahl"))
+    tx.delete(books, "b")
+
+    assert list(tx.find(by_author)) == [("a", Book("dahl"))]
+
+
+def test_rows_may_be_deleted_while_they_are_walked():
+    tx, state = library(**{f"book-{number}": Book("eco") for number in range(200)})
+
+    deleted = [tx.delete(books, key) for key, _ in tx.find(by_author, "eco")]
+
+    assert (len(deleted), state.size, state.digest) == (200, 0, library()[1].digest)
+
+
+@pytest.mark.parametrize(
+    ("key", "record", "error"),
+    [
+        ("b", Account(), Invalid),
+        ("b", Book(1), ValidationError),
+        (1, Book("eco"), ValidationError),
+        ("b", Book("x" * MAX_ROW), TooLarge),
+        ("b", Book("eco", None), TypeError),
+    ],
+    ids=["other record", "field's type", "key's type", "too large", "index cannot order it"],
+)
+def test_a_row_that_does_not_fit_its_table_changes_nothing(key, record, error):
+    tx, state = library(a=Book("eco"))
+    before = state.digest
+
+    with pytest.raises(error):
+        tx.put(books, key, record)
+
+    assert (state.digest, keys(tx.items(books)), keys(tx.find(by_author))) == (before, ["a"], ["a"])
+
+
+def test_a_key_that_cannot_be_ordered_leaves_nothing_in_an_index():
+    tx, state = library()
+    tx.put(shelves, (1, 1), Book("eco", 1980))
+
+    with pytest.raises(TypeError):
+        tx.put(shelves, (1, None), Book("eco", 1988))
+
+    assert list(state.orders[by_year]) == [(1980, (1, 1))]
+
+
+def test_a_list_passed_for_a_tuple_is_stored_as_a_tuple():
+    tx, _ = library()
+
+    tx.put(shelves, [1, 2], Book("eco"))
+
+    assert keys(tx.items(shelves)) == [(1, 2)]
+
+
+@given(st.permutations(range(6)))
+def test_the_digest_does_not_depend_on_how_the_state_came_about(order):
+    _, direct = library(**{str(number): Book("eco", number) for number in range(6)})
+    tx, roundabout = library(scratch=Book("gone"), **{str(number): Book("draft") for number in order})
+
+    for number in order:
+        tx.put(books, str(number), Book("eco", number))
+    tx.delete(books, "scratch")
+
+    assert (roundabout.digest, roundabout.size) == (direct.digest, direct.size)
+
+
+def test_the_digest_covers_table_key_record_clock_counter_and_quota():
+    digests = set()
+    for table, key, author in [(books, "a", "x"), (loans, "a", "x"), (books, "b", "x"), (books, "a", "y")]:
+        tx, state = library()
+        tx.put(table, key, Book(author))
+        digests.add(state.digest)
+    for field in ("clock", "counter", "quota"):
+        setattr(state, field, 1)
+        digests.add(state.digest)
+
+    assert len(digests) == 7
+
+
+def test_a_name_is_declared_once():
+    with pytest.raises(Invalid, match=r"library\.books is declared twice"):
+        app.table("books", Book)
+    with pytest.raises(Invalid, match="already has an index called author"):
+        books.index("author", lambda book: book.author)
+    with pytest.raises(Invalid, match="declared twice"):
+        combine([app, app])
