@@ -62,6 +62,7 @@ def check(view: View, secret_hash: str, applicant: Applicant) -> Code:
     if view.get(nodes.removed, applicant.id) or (known and (known.key != applicant.key or known.leaving)):
         raise Denied("this node was removed from the cluster.\nDelete its data directory, and join again.")
     if known and known.state is nodes.NodeState.JOINING and known.code == secret_hash:
+        _check_clashes(view, applicant)
         return code
     if known:
         raise Conflict(f"this node has joined already, as {known.name}.\nDelete its data directory, and join again.")
@@ -70,14 +71,20 @@ def check(view: View, secret_hash: str, applicant: Applicant) -> Code:
     if code.deadline <= view.clock:
         raise Denied(f"the join code expired {_ago(view.clock - code.deadline)}." + _ADVICE)
     check_name("node", applicant.name)
+    _check_clashes(view, applicant)
+    return code
+
+
+def _check_clashes(view: View, applicant: Applicant) -> None:
     for node in view.values(nodes.nodes):
+        if node.id == applicant.id:
+            continue
         if node.address == applicant.address or (applicant.name_is_fixed and node.name == applicant.name):
             clash = f"address {node.address}" if node.address == applicant.address else f"name {node.name}"
             raise Conflict(
                 f"the {clash} belongs to the node {node.name}.\n"
                 f"If this node replaces it, first run `raftctl node rm {node.name}` on a manager."
             )
-    return code
 
 
 @app.command(quota=False)

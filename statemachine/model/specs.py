@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Literal
 
 from statemachine.kernel import blobs
@@ -20,7 +21,7 @@ MAX_ITEM = 64 * 2**10
 PLACEHOLDER = "{}"
 
 _SHELLS = {"sh", "ash", "bash", "dash", "fish", "ksh", "zsh"}
-_SHELL_OPTION_WITH_VALUE = re.compile(r"[-+][A-Za-z]*[oO]|--rcfile|--init-file")
+_SHELL_OPTION_WITH_VALUE = re.compile(r"[-+][A-Za-z]*[oO][A-Za-z]*|--rcfile|--init-file")
 
 
 class ShippedFile(Record):
@@ -96,13 +97,13 @@ def check(spec: JobSpec, *, has_items: bool) -> None:
 def _check_files(files: tuple[ShippedFile, ...]) -> None:
     if len(files) > MAX_FILES:
         raise TooLarge(f"the job ships more files than the limit of {MAX_FILES:,}")
-    seen: set[str] = set()
     for file in files:
         if "\0" in file.path or {"", ".", ".."} & set(file.path.split("/")):
             raise Invalid(f"the shipped path {file.path[:200]!r} must stay inside the task's directory")
-        if file.path in seen:
-            raise Invalid(f"two shipped files would both be called {file.path[:200]!r}")
-        seen.add(file.path)
+    # In this order, a file comes just before another of its name, or before what a folder of its name holds.
+    for first, second in pairwise(sorted(f"{file.path}/" for file in files)):
+        if second.startswith(first):
+            raise Invalid(f"two shipped files would both be called {first[:-1][:200]!r}")
 
 
 def _shell_scripts(command: tuple[str, ...]) -> Iterator[str]:
@@ -117,6 +118,7 @@ def _shell_scripts(command: tuple[str, ...]) -> Iterator[str]:
                 if runs_string:
                     yield argument
                 break
+            yield argument  # It may only look like an option: `--command=...`, or a script after `--`.
             runs_string = runs_string or bool(re.fullmatch(r"-[A-Za-z]*c[A-Za-z]*|--command", argument))
             if _SHELL_OPTION_WITH_VALUE.fullmatch(argument):
                 next(arguments, None)

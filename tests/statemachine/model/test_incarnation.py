@@ -1,0 +1,63 @@
+import pytest
+
+from statemachine import Denied
+from statemachine.kernel import requests
+from statemachine.kernel.transaction import SECOND
+from statemachine.model import cluster, enrolment, incarnation, kv, nodes, sessions
+from statemachine.model.jobs import JobState
+from statemachine.model.nodes import Node
+from statemachine.model.resources import Resources
+from tests.statemachine.model.world import NODE_TTL, applicant
+
+
+def carry_on(world, survivor="a"):
+    return incarnation.carry_on(world.transaction(), Node(survivor, survivor, f"{survivor}-key"), 300 * SECOND)
+
+
+@pytest.mark.parametrize("survivor", ["a", "restored"])
+def test_the_survivor_is_the_only_node_and_can_take_work(world, survivor):
+    world.join("b")
+    world.start("old", slots=4)
+
+    carry_on(world, survivor)
+    world.register(survivor)
+    world.start("new")
+
+    assert [(node.id, node.tasks) for node in world.view.values(nodes.nodes)] == [(survivor, 1)]
+    assert cluster.get(world.view).ready_millicores == 2000
+    with pytest.raises(Denied, match="was removed"):
+        world.call(enrolment.enrol, world.invite(), applicant("b"))
+
+
+def test_unfinished_jobs_are_left_stopped_and_finished_ones_and_keys_are_kept(world):
+    world.call(kv.put, "key", b"value")
+    world.start("done")
+    world.end_running()
+    world.start("busy", slots=1000, concurrency=1000, needs=Resources(10))
+
+    assert carry_on(world) == ["busy"]
+    world.register("a")
+    world.settle()
+
+    assert (world.job("done").state, world.job("busy").state) == (JobState.SUCCEEDED, JobState.STOPPED)
+    assert (world.job("busy").is_over, world.running()) == (True, [])
+    assert kv.get(world.view, "key").value == b"value"
+
+
+def test_sessions_clients_and_join_codes_of_the_old_history_end(world):
+    world.invite()
+    world.call(requests.open_client, "nonce")
+
+    carry_on(world)
+
+    assert [list(world.view.items(table)) for table in (sessions.sessions, requests.clients, enrolment.codes)] == [
+        []
+    ] * 3
+
+
+def test_grants_are_held_back_and_the_node_ttl_is_kept(world):
+    world.pass_time(5)
+
+    carry_on(world)
+
+    assert cluster.get(world.view) == cluster.Cluster(NODE_TTL * SECOND, hold_until=305 * SECOND)

@@ -1,0 +1,140 @@
+import pytest
+
+from statemachine import Conflict, Invalid, NotFound
+from statemachine.kernel.transaction import SECOND
+from statemachine.model import cluster, enrolment, lapses, nodes, reconciler, sessions
+from statemachine.model.nodes import NodeState
+from statemachine.model.resources import Resources
+from statemachine.model.tasks import TaskState
+from tests.statemachine.model.world import NODE_TTL, applicant
+
+
+def test_a_node_is_down_when_its_ttl_has_passed_and_no_sooner(world):
+    world.wait(NODE_TTL - 0.001)
+    assert world.node("a").state is NodeState.READY
+
+    world.wait(0.001)
+    assert world.node("a").state is NodeState.DOWN
+
+
+def test_a_renewal_beats_an_expiry_that_was_proposed_before_it(world):
+    world.pass_time(NODE_TTL)
+    world.call(sessions.renew, "a")
+
+    world.call(lapses.expire, ("a",))
+
+    assert world.node("a").state is NodeState.READY
+
+
+def test_a_lapsed_session_cannot_be_renewed_but_its_node_can_register_again(world):
+    world.silence("a")
+
+    with pytest.raises(NotFound, match="lapsed"):
+        world.call(sessions.renew, "a")
+    world.register("a")
+    assert world.node("a").state is NodeState.READY
+
+
+@pytest.mark.parametrize("ttl", [SECOND - 1, 300 * SECOND + 1])
+def test_a_ttl_is_from_one_second_to_five_minutes(world, ttl):
+    with pytest.raises(Invalid, match="from 1 s to 5 minutes"):
+        sessions.start(world.transaction(), "session", ttl)
+
+
+def test_a_down_nodes_work_goes_elsewhere_and_uses_up_no_retry(world):
+    world.start()
+    world.join("b")
+
+    world.silence("a")
+    world.settle()
+
+    lost, replacement = world.tasks()
+    assert (lost.state, lost.reason) == (TaskState.LOST, "node a went down")
+    assert (replacement.node, replacement.slot, replacement.attempt, replacement.failures) == ("b", 0, 2, 0)
+    assert (world.node("a").used, world.node("a").tasks) == (Resources(), 0)
+
+
+def test_a_node_that_is_back_before_its_eviction_keeps_its_tasks(world):
+    world.start()
+    running = world.running()
+    world.silence("a")
+    world.register("a")
+
+    world.call(reconciler.evict, "a")
+
+    assert world.running() == running
+
+
+def test_a_stopped_node_takes_no_new_task_and_keeps_its_own_for_five_minutes(world):
+    world.start("old")
+    world.call(nodes.stop, "a")
+    world.wait(299)
+    world.start("new")
+    assert [task.job for task in world.running()] == ["old"]
+
+    world.wait(1)
+    world.settle()
+
+    assert (world.node("a").state, world.running()) == (NodeState.DOWN, [])
+
+
+def test_stopping_does_not_revive_a_down_node(world):
+    world.silence("a")
+
+    world.call(nodes.stop, "a")
+
+    assert world.node("a").state is NodeState.DOWN
+
+
+def test_only_ready_nodes_count_towards_the_clusters_cores(world):
+    for node_id, cores in {"b": 4, "c": 8, "d": 16, "e": 32}.items():
+        world.join(node_id, cores=cores)
+
+    world.silence("b")
+    world.call(nodes.stop, "c")
+    world.call(nodes.leave, "d")
+    world.register("e", cores=1)
+
+    assert cluster.get(world.view).ready_millicores == 3000
+
+
+def test_a_node_is_forgotten_only_once_it_is_leaving_and_its_tasks_have_moved(world):
+    world.start()
+    world.join("b")
+    world.call(nodes.forget, "b")
+    world.call(nodes.leave, "a")
+    world.call(nodes.forget, "a")
+    assert world.node("a") and world.node("b")
+
+    world.settle()
+    world.call(nodes.forget, "a")
+
+    assert [task.node for task in world.running()] == ["b"]
+    with pytest.raises(NotFound, match="node a is not in the cluster"):
+        world.register("a")
+
+
+def test_the_only_manager_cannot_leave(world):
+    with pytest.raises(Conflict, match="only manager"):
+        world.call(nodes.leave, "a")
+
+
+def test_managers_leave_one_at_a_time(world):
+    world.join("b")
+    world.join("c")
+    world.call(nodes.leave, "b")
+
+    with pytest.raises(Conflict, match="b is still being removed"):
+        world.call(nodes.leave, "c")
+
+
+def test_a_node_is_found_by_its_name_or_a_unique_prefix_of_its_id(world):
+    for node_id, name in {"f00a": "east", "f00b": "west"}.items():
+        world.call(enrolment.enrol, world.invite(), applicant(node_id, name))
+
+    assert [nodes.resolve(world.view, reference).id for reference in ("west", "f00a")] == ["f00b", "f00a"]
+    with pytest.raises(Invalid, match="more than one node"):
+        nodes.resolve(world.view, "f00")
+    for unknown in ("", "e", "f01"):
+        with pytest.raises(NotFound):
+            nodes.resolve(world.view, unknown)

@@ -1,0 +1,128 @@
+"""The built-in apps on a bench, with the test playing the operator, the runners and the leader's hooks."""
+
+from itertools import count
+
+from statemachine.kernel import blobs
+from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.model import enrolment, incarnation, jobs, lapses, listings, nodes, planner, reconciler, sessions
+from statemachine.model.builtin import APPS
+from statemachine.model.enrolment import Applicant
+from statemachine.model.nodes import Node
+from statemachine.model.placement import place
+from statemachine.model.resources import Resources
+from statemachine.model.specs import ItemChunk, JobSpec
+from statemachine.model.tasks import Report, TaskState, tasks
+from tests.statemachine.kernel.bench import NOW, Bench
+from transports.address import Address
+
+NODE_TTL = 10
+CORE = Resources(millicores=1000)
+
+
+def applicant(node_id, name=None, **fields):
+    return Applicant(node_id, f"{node_id}-key", Address(f"{node_id}.test", 7444), name or node_id, **fields)
+
+
+class World(Bench):
+    """Begins with one READY node, `a`. A node's ID is also its name."""
+
+    def __init__(self):
+        super().__init__(*APPS)
+        self._codes = count()
+        incarnation.found(self.transaction(), Node("a", "a", "a-key"), NODE_TTL * SECOND)
+        self.register("a")
+
+    def transaction(self):
+        return Transaction(self.state, NOW)
+
+    def invite(self, ttl=3600, uses=1):
+        code = f"code-{next(self._codes)}"
+        self.call(enrolment.invite, code, nodes.MANAGER, ttl * SECOND, uses)
+        return code
+
+    def register(self, node_id, cores=2, memory=2**30, **labels):
+        capacity = Resources(cores * 1000, memory)
+        self.call(nodes.register, node_id, applicant(node_id).address, "1.0", capacity, tuple(labels.items()))
+
+    def join(self, node_id, **options):
+        self.call(enrolment.enrol, self.invite(), applicant(node_id))
+        self.register(node_id, **options)
+
+    def wait(self, seconds, renewing=()):
+        self.pass_time(seconds)
+        for node_id in renewing:
+            self.call(sessions.renew, node_id)
+        self.call(lapses.expire, tuple(session for session, _ in self.view.items(sessions.sessions)))
+
+    def silence(self, node_id):
+        """Let one node's session lapse."""
+        others = [session for session, _ in self.view.items(sessions.sessions) if session != node_id]
+        self.wait(sessions.MAX_TTL / SECOND, renewing=others)
+
+    def upload(self, *chunks):
+        """Lists of items, as a spec refers to them."""
+        addresses = [self.call(blobs.write, "\0".join(chunk).encode()) for chunk in chunks]
+        return tuple(ItemChunk(sum(map(len, chunks[:n])), address) for n, address in enumerate(addresses))
+
+    def submit(self, name="job", **fields):
+        return self.call(reconciler.submit, JobSpec(name, ("true",), **fields))
+
+    def start(self, name="job", **fields):
+        self.submit(name, **fields)
+        self.settle()
+
+    def settle(self):
+        """Let the planner's hook run until it has nothing left to propose."""
+        hook = planner.plan_work(_Leadership(self))
+        try:
+            hook.send(None)
+        except StopIteration:
+            return
+        raise AssertionError("the hook waited for something other than its leadership")
+
+    def report(self, task, state, **observed):
+        self.call(reconciler.report, task.node, (Report(task.id, state, **observed),))
+
+    def end_running(self, state=TaskState.SUCCEEDED):
+        """End every placed task, and let the planner answer. Returns those tasks."""
+        running = self.running()
+        for task in running:
+            self.report(task, state)
+        self.settle()
+        return running
+
+    def node(self, node_id):
+        return self.view.get(nodes.nodes, node_id)
+
+    def job(self, name="job"):
+        return jobs.resolve(self.view, name)
+
+    def info(self, name="job"):
+        return listings.inspect_job(self.view, name)
+
+    def tasks(self):
+        return sorted(self.view.values(tasks), key=lambda task: (task.job, task.iteration, task.slot, task.attempt))
+
+    def running(self):
+        return [task for task in self.tasks() if task.node and not task.state.is_final]
+
+    def place(self, task, node_id):
+        return bool(self.call(place, ((task.id, node_id),)))
+
+
+class _Leadership:
+    def __init__(self, world):
+        self._world, self._changed, self.view = world, set(), world.view
+
+    async def call(self, command, /, *args):
+        result = self._world.call(command, *args)
+        self._changed |= {change.table for change in self._world.changes}
+        return result
+
+    async def changes(self, *tables):
+        for _ in range(100):
+            self._changed.clear()
+            yield
+            if self._changed.isdisjoint(tables):
+                return
+        raise AssertionError("the planner never comes to rest")
