@@ -12,6 +12,8 @@ from transports.link import Link
 PROTOCOL = 1
 TIMEOUT = 5.0
 
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
 
 class Hello(msgspec.Struct):
     protocol: int = PROTOCOL
@@ -35,7 +37,7 @@ async def greet(link: Link, hello: Hello) -> Welcome:
         return msgspec.msgpack.decode(unwrap(reply), type=Welcome)
     except BaseException as error:
         link.close()
-        if isinstance(error, msgspec.DecodeError):
+        if isinstance(error, _MALFORMED):
             raise ConnectionError("the peer is not a raftctl node") from None
         raise
 
@@ -53,6 +55,6 @@ async def receive(link: Link, admit: Callable[[Hello], Welcome]) -> Hello | None
             except errors.Error as refusal:
                 link.send(msgspec.msgpack.encode(failure(type(refusal), str(refusal))))
                 await link.wait_closed()  # Closing first could discard the refusal.
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except (OSError, *_MALFORMED):
         pass
     return None

@@ -1,0 +1,54 @@
+"""What a peer says after the greeting, damaged: requests, and Raft's messages."""
+
+import asyncio
+
+import msgspec
+from hypothesis import example, given, settings
+from msgspec.msgpack import encode
+
+from statemachine import Invalid
+from statemachine.kernel.entries import Call, Proposal
+from statemachine.kernel.errors import OK, code_of
+from statemachine.protocol import requests
+from statemachine.raft import messages
+from tests.fuzzing import DEEPLY_NESTED, bad_msgpack
+from tests.statemachine.model.world import applicant
+
+REQUESTS = [
+    requests.Submit(Proposal([Call("app.command@1", msgspec.Raw(encode(["key", 1])), 1)], "client")),
+    requests.Enrol(b"secret", applicant("node")),
+    requests.ReadOutput("node", "task", "stdout", 0, wait=True),
+    requests.GetStatus(),
+]
+MESSAGES = [
+    messages.Append(2, 1, 10, 1, [(b"\0command", 11, 2)], 10),
+    messages.Appended(2, 1, True, 11),
+    messages.AskVote(3, 2, 11),
+    messages.Chunk(2, 10, 0, b"data"),
+]
+
+
+@settings(max_examples=200)
+@given(bad_msgpack(*map(encode, REQUESTS)))
+@example(b"\x82\xa1x" + DEEPLY_NESTED + encode("type") + encode("GetStatus"))
+@example(encode(requests.RemoveNode("node")).replace(b"\xa4node\xa4node", b"\xa4node\xa1\xff"))
+def test_any_body_reaches_the_handler_as_a_request_or_is_answered_as_invalid(body):
+    handled = []
+
+    async def handle(request):
+        handled.append(isinstance(request, requests.Request))
+
+    code, _ = asyncio.run(requests.answer(handle, msgspec.Raw(body)))
+
+    assert (code, handled) in [(OK, [True]), (code_of(Invalid), [])]
+
+
+@settings(max_examples=200)
+@given(bad_msgpack(*map(encode, MESSAGES)))
+@example(encode(["Vote", 1, msgspec.Raw(DEEPLY_NESTED)]))
+def test_any_body_is_a_raft_message_or_an_error_that_the_channel_takes_for_a_malformed_frame(body):
+    try:
+        message = messages.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return
+    assert messages.decode(encode(message)) == message
