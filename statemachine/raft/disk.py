@@ -55,13 +55,13 @@ class DiskStorage:
         with self._using(self._path), contextlib.ExitStack() as opened:
             if create:
                 directory.mkdir(mode=0o700)
-            self._seal = os.open(directory / "log.seal", os.O_RDWR | os.O_CREAT, 0o600)
-            opened.callback(os.close, self._seal)
             self._db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
             opened.callback(self._db.close)
             self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
             if not create:
                 self._check_format()
+            self._seal = os.open(directory / "log.seal", os.O_RDWR | os.O_CREAT, 0o600)
+            opened.callback(os.close, self._seal)
             for pragma in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "secure_delete = OFF"):
                 self._db.execute(f"PRAGMA {pragma}")
             self._db.execute(f"PRAGMA journal_size_limit = {16 * 2**20}")

@@ -1,0 +1,246 @@
+import contextlib
+import shutil
+import sqlite3
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from statemachine.kernel.errors import StorageError
+from statemachine.raft import disk
+from statemachine.raft.disk import DiskStorage
+from statemachine.raft.storage import Head, Snapshot
+from tests.fuzzing import flipped
+
+WAL_HEADER, WAL_FRAME = 32, 24 + 4096
+REFUSED = "refused"
+
+
+def entries(first, last, term=1, size=20):
+    return [(f"{index}/{term}".encode().ljust(size, b"."), index, term) for index in range(first, last + 1)]
+
+
+def load(directory):
+    with contextlib.closing(DiskStorage(directory)) as storage:
+        return storage.load()
+
+
+def contents(directory):
+    return {path.name: path.read_bytes() for path in directory.iterdir()}
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return tmp_path / "raft"
+
+
+@pytest.fixture
+def storage(directory):
+    with contextlib.closing(DiskStorage(directory, create=True)) as storage:
+        yield storage
+
+
+class Specimen:
+    """One log's files as a crash leaves them, with a write-ahead log, and as a clean stop does."""
+
+    def __init__(self, directory):
+        self._directory = directory
+        with contextlib.closing(DiskStorage(directory, create=True)) as storage:
+            storage.save(Head(1, "a", 0, 30), entries(1, 30, size=200))
+            storage.save(Head(2, "b", 20, 26), entries(25, 26, term=2, size=6000))
+            storage.save(Head(3, "c", 26, 28), entries(27, 28, term=3))
+            self.saved, self.crashed = storage.load(), contents(directory)
+        self.stopped = contents(directory)
+
+    def lay_out(self, files):
+        shutil.rmtree(self._directory)
+        self._directory.mkdir()
+        for name, data in files.items():
+            (self._directory / name).write_bytes(data)
+        return self._directory
+
+    def outcome(self, files):
+        """What these files load as, or `REFUSED` for an error that names the log."""
+        try:
+            return load(self.lay_out(files))
+        except StorageError as error:
+            assert str(self._directory / "log.db") in str(error)
+            return REFUSED
+
+
+@pytest.fixture(scope="module")
+def specimen(tmp_path_factory):
+    return Specimen(tmp_path_factory.mktemp("specimen") / "raft")
+
+
+def test_a_new_log_is_empty_and_private(storage, directory):
+    assert storage.load() == (Head(), [])
+    assert directory.stat().st_mode & 0o777 == 0o700
+
+
+def test_what_was_saved_is_there_after_a_stop_or_a_crash(specimen):
+    expected = entries(1, 24, size=200) + entries(25, 26, term=2, size=6000) + entries(27, 28, term=3)
+
+    assert "log.db-wal" in specimen.crashed
+    assert load(specimen.lay_out(specimen.stopped)) == (Head(3, "c", 26, 28), expected)
+    assert load(specimen.lay_out(specimen.crashed)) == (Head(3, "c", 26, 28), expected)
+
+
+def test_a_log_can_be_truncated_after_a_restart_with_nothing_put_in_its_place(specimen):
+    directory = specimen.lay_out(specimen.crashed)
+    with contextlib.closing(DiskStorage(directory)) as storage:
+        storage.load()
+        storage.save(Head(4, None, 0, 2), [])
+
+    assert load(directory) == (Head(4, None, 0, 2), entries(1, 2, size=200))
+
+
+def test_only_entries_after_the_snapshot_are_loaded_even_one_past_the_logs_end(storage):
+    storage.save(Head(1, None, 0, 100), entries(1, 100))
+
+    storage.save(Head(1, None, 98, 100, Snapshot(98, 1)), [])
+    assert storage.load()[1] == entries(99, 100)
+    storage.save(Head(2, None, 500, 501, Snapshot(500, 2)), entries(501, 501, term=2))
+    assert storage.load()[1] == entries(501, 501, term=2)
+
+
+def test_disk_use_stays_bounded_while_snapshots_follow_the_log(storage, directory):
+    for last in range(20, 1001, 20):
+        covered = max(0, last // 100 * 100 - 20)
+        storage.save(Head(1, None, last, last, Snapshot(covered, 1)), entries(last - 19, last, size=4000))
+    storage.close()
+
+    assert sum(map(len, contents(directory).values())) < 200 * 4000
+
+
+def test_a_missing_log_is_not_replaced_by_an_empty_one(specimen):
+    directory = specimen.lay_out({})
+
+    with pytest.raises(StorageError, match=r"log\.db is damaged: it is missing"):
+        DiskStorage(directory)
+    assert contents(directory) == {}
+
+
+def test_creating_a_log_never_overwrites_one(specimen):
+    directory = specimen.lay_out(specimen.stopped)
+
+    with pytest.raises(StorageError, match="exists"):
+        DiskStorage(directory, create=True)
+    assert contents(directory) == specimen.stopped
+
+
+def test_a_newer_format_is_refused_untouched(specimen):
+    directory = specimen.lay_out({"log.db": specimen.stopped["log.db"]})
+    with contextlib.closing(sqlite3.connect(directory / "log.db")) as newer_release:
+        newer_release.execute(f"PRAGMA user_version = {disk.FORMAT + 1}")
+    before = contents(directory)
+
+    with pytest.raises(StorageError, match=r"log\.db has format 2.*Upgrade"):
+        DiskStorage(directory)
+    assert contents(directory) == before
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "DELETE FROM head",
+        "DELETE FROM entries WHERE id = 10",
+        "DELETE FROM entries WHERE id = 28",
+        "UPDATE entries SET term = 9 WHERE id = 10",
+        "UPDATE entries SET body = 'text' WHERE id = 10",
+        "DROP TABLE entries",
+    ],
+)
+def test_damage_that_sqlite_cannot_see_is_refused(specimen, statement):
+    directory = specimen.lay_out(specimen.stopped)
+    with contextlib.closing(sqlite3.connect(directory / "log.db", isolation_level=None)) as database:
+        database.execute(statement)
+
+    assert specimen.outcome(contents(directory)) == REFUSED
+
+
+def test_a_flipped_bit_in_any_frame_of_the_write_ahead_log_is_refused_not_taken_for_its_end(specimen):
+    wal = specimen.crashed["log.db-wal"]
+
+    for position in [0, *range(WAL_HEADER + 100, len(wal), WAL_FRAME)]:
+        assert specimen.outcome(specimen.crashed | {"log.db-wal": flipped(wal, position)}) == REFUSED
+
+
+def test_acknowledged_saves_that_are_torn_off_are_refused_at_every_start(specimen):
+    directory = specimen.lay_out(specimen.crashed | {"log.db-wal": specimen.crashed["log.db-wal"][:-1]})
+
+    for _ in range(2):
+        with pytest.raises(StorageError, match="last 1 transactions are gone"):
+            load(directory)
+
+
+def test_a_save_that_was_torn_before_it_returned_is_dropped_whole(storage, directory, specimen):
+    storage.save(Head(1, None, 0, 1), entries(1, 1))
+    seal = contents(directory)["log.seal"]
+    storage.save(Head(2, "b", 0, 5), entries(1, 5, term=2, size=3000))
+    files = contents(directory)
+
+    torn = specimen.lay_out(files | {"log.seal": seal, "log.db-wal": files["log.db-wal"][:-2000]})
+
+    assert load(torn) == (Head(1, None, 0, 1), entries(1, 1))
+
+
+@pytest.mark.parametrize("seal", [b"", bytes(12), b"\x7f" * 12])
+def test_a_seal_that_a_power_loss_left_unwritten_or_torn_does_not_condemn_a_whole_log(specimen, seal):
+    assert specimen.outcome(specimen.crashed | {"log.seal": seal}) == specimen.saved
+
+
+def test_no_flipped_byte_of_the_databases_header_loads_as_other_data(specimen):
+    database = specimen.stopped["log.db"]
+
+    for position in range(108):
+        damaged = flipped(database, position, 1)
+        assert specimen.outcome(specimen.stopped | {"log.db": damaged}) in (REFUSED, specimen.saved)
+
+
+@settings(max_examples=200)
+@given(
+    target=st.sampled_from([("stopped", "log.db"), ("crashed", "log.db"), ("crashed", "log.db-wal")]),
+    page=st.integers(0, 30),
+    offset=st.integers(0, 4095) | st.integers(0, 40) | st.integers(3800, 4095),  # SQLite's own structures are here.
+    bit=st.sampled_from([*range(8), "tear"]),
+)
+def test_no_flipped_bit_or_torn_end_loads_as_other_data(specimen, target, page, offset, bit):
+    files, name = getattr(specimen, target[0]), target[1]
+    position = (page * 4096 + offset) % len(files[name])
+    damaged = files[name][:position] if bit == "tear" else flipped(files[name], position, bit)
+
+    assert specimen.outcome(files | {name: damaged}) in (REFUSED, specimen.saved)
+
+
+def test_a_snapshot_is_written_in_pieces_and_a_new_draft_starts_afresh(storage):
+    storage.write_draft(0, b"an abandoned draft")
+    storage.write_draft(0, b"first ")
+    storage.write_draft(6, b"second")
+    storage.publish_draft(7)
+
+    assert [storage.read_snapshot(7, offset, 8) for offset in (0, 8, 16)] == [b"first se", b"cond", b""]
+
+
+def test_pruning_leaves_one_snapshot_and_a_missing_one_is_named(storage, directory):
+    for index in (7, 70):
+        storage.write_draft(0, b"data")
+        storage.publish_draft(index)
+    storage.write_draft(0, b"an abandoned draft")
+
+    storage.prune_snapshots(70)
+
+    assert [path.name for path in directory.glob("snapshot*")] == ["snapshot-70"]
+    with pytest.raises(StorageError, match="snapshot-7 is damaged: it is missing"):
+        storage.read_snapshot(7, 0, 1)
+
+
+def test_a_full_disk_is_not_called_damage_and_loses_nothing(storage, directory):
+    storage.save(Head(1, None, 0, 1), entries(1, 1))
+    storage._db.execute("PRAGMA max_page_count = 4")
+
+    with pytest.raises(StorageError, match=r"cannot use .*log\.db: database or disk is full"):
+        storage.save(Head(1, None, 0, 2), entries(2, 2, size=100_000))
+
+    storage.close()
+    assert load(directory) == (Head(1, None, 0, 1), entries(1, 1))
