@@ -14,7 +14,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_LINE_BREAK = re.compile(r"\r*\n|\r")
+_LINE_BREAK = re.compile(r"\r{0,2}\n|\r")  # Converting CRLF twice gives CR CR LF.
 
 
 def read_items(path: str) -> list[str]:
