@@ -50,6 +50,12 @@ GOOD = {
     "unknown write lands much later": [write(1, 0, UNKNOWN), write(2, 1, 2), read(2, 3, 4), read(1, 8, 9)],
     "unknown write explains a failed swap": [write(1, 0, UNKNOWN), swap(None, 2, 1, 2, succeeded=False)],
     "unknown swaps chain": [swap(2, 3, 0, UNKNOWN), swap(1, 2, 0, UNKNOWN), write(1, 0, UNKNOWN), read(3, 1, 2)],
+    "of two unknown writes that would do, one is needed later": [
+        *(write(value, 0, UNKNOWN) for value in (1, 2)),
+        swap(None, 9, 1, 2, succeeded=False),
+        write(3, 3, 4),
+        read(2, 5, 6),
+    ],
     "unknown read says nothing": [read(7, 0, UNKNOWN)],
     "one of two swaps wins": [swap(None, 1, 0, 2, succeeded=False), swap(None, 2, 1, 3), read(2, 4, 5)],
 }
