@@ -54,6 +54,9 @@ class _Search:
     def __init__(self, operations: list[Operation]) -> None:
         self._known = sorted((op for op in operations if op.end is not None), key=lambda op: op.start)
         self._unknown = [op for op in operations if op.end is None and op.kind != "read"]
+        self._storing: dict[Hashable, list[int]] = {}
+        for bit, operation in enumerate(self._unknown):
+            self._storing.setdefault(operation.value, []).append(bit)
 
     def run(self) -> Operation | None:
         """The operation that the best attempt could not get past, or None if all were placed."""
@@ -97,20 +100,27 @@ class _Search:
             if not _writes(self._known[position]):  # It changes nothing, so placing it now loses no option.
                 yield first, placed | {position}, used, value
                 return
-        if len(possible) < len(window):  # An unknown operation is only ever needed just before one that it enables.
-            for bit, operation in enumerate(self._unknown):
-                if not used >> bit & 1 and operation.start <= horizon and self._could_help(operation, window, value):
-                    yield first, placed, used | 1 << bit, operation.value
+        # An unknown operation is only ever needed just before one that it enables.
+        for bit in self._enablers([self._known[position] for position in window if position not in possible]):
+            operation = self._unknown[bit]
+            applies = operation.kind == "write" or operation.expected == value
+            if applies and not used >> bit & 1 and operation.start <= horizon and operation.value != value:
+                yield first, placed, used | 1 << bit, operation.value
         for position in sorted(possible, key=lambda position: -_end(self._known[position])):
             yield first, placed | {position}, used, self._known[position].value
 
-    def _could_help(self, operation: Operation, window: list[int], value: Hashable) -> bool:
-        if operation.value == value or (operation.kind == "swap" and operation.expected != value):
-            return False
-        known = (self._known[position] for position in window)
-        return any(_allows(other, operation.value) and not _allows(other, value) for other in known) or any(
-            other.kind == "swap" and other.expected == operation.value for other in self._unknown
-        )
+    def _enablers(self, blocked: list[Operation]) -> Iterable[int]:
+        """The unknown operations that could, alone or followed by unknown swaps, let one of `blocked` be placed."""
+        if any(operation.kind == "swap" and not operation.succeeded for operation in blocked):
+            return range(len(self._unknown))  # Any other value will do.
+        wanted = [operation.value if operation.kind == "read" else operation.expected for operation in blocked]
+        found: set[int] = set()
+        while wanted:
+            for bit in self._storing.get(wanted.pop(), ()):
+                if bit not in found and self._unknown[bit].kind == "swap":
+                    wanted.append(self._unknown[bit].expected)
+                found.add(bit)
+        return sorted(found)
 
 
 def _end(operation: Operation) -> float:
