@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -33,6 +34,15 @@ def launch(orders: Orders, patience: float | None) -> bool:
         env={name: value for name, value in os.environ.items() if name != "RAFTCTL_JOIN_CODE"},
         start_new_session=True,
     )
+    try:
+        return _follow_start(process, orders, patience)
+    except KeyboardInterrupt:
+        process.send_signal(signal.SIGINT)  # It is in a session of its own, so the terminal did not tell it.
+        process.wait()
+        raise
+
+
+def _follow_start(process: subprocess.Popen[bytes], orders: Orders, patience: float | None) -> bool:
     assert process.stdin and process.stdout
     with process.stdin:
         process.stdin.write(msgspec.json.encode(orders))
