@@ -122,8 +122,11 @@ class Cluster:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, _kind, error, _trace):
         self.close()
+        if isinstance(error, Exception):
+            for name, tail in self.logs().items():
+                error.add_note(f"--- log of {name}\n{tail}")
 
     def close(self):
         self.processes.end()

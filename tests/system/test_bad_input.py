@@ -1,0 +1,207 @@
+"""Bad input gets a message that names the cause and the right exit code, and leaves nothing half made."""
+
+import signal
+import socket
+
+import pytest
+
+import statemachine as sm
+from statemachine.protocol.join_code import JoinCode
+from tests.system.harness import PATIENCE, eventually
+
+
+@pytest.fixture
+def refused_join(shared, cluster):
+    """Tries a join that must fail and leave no trace, and returns its message."""
+
+    def attempt(peer, join_code, *options, code):
+        joiner = cluster.node("joiner")
+        done = joiner.run("join", peer, "--code", join_code, "--listen", joiner.listen, *options, code=code)
+        assert not joiner.data_dir.exists()
+        assert joiner.listen.removesuffix("0") not in shared.nodes[0].run("node", "ls").stdout
+        return done.stderr
+
+    return attempt
+
+
+@pytest.fixture
+def invite(node):
+    with node.connect() as client:
+        return client.nodes.invite()
+
+
+@pytest.fixture
+def bound_port():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held
+
+
+def address_of(bound):
+    return "{}:{}".format(*bound.getsockname())
+
+
+def test_a_code_with_the_wrong_secret_is_refused(refused_join, invite):
+    wrong = JoinCode.parse(invite.code)._replace(secret=bytes(16)).text()
+
+    assert "does not know the join code" in refused_join(invite.peer, wrong, code=1)
+
+
+def test_a_code_for_another_cluster_is_refused(refused_join, invite):
+    foreign = JoinCode.parse(invite.code)._replace(fingerprint=bytes(20)).text()
+
+    assert "for another cluster" in refused_join(invite.peer, foreign, code=1)
+
+
+def test_a_cut_code_is_called_incomplete(refused_join, invite):
+    assert "incomplete" in refused_join(invite.peer, invite.code[:-5], code=2)
+
+
+def test_a_used_code_is_refused(refused_join, cluster):
+    first, second = cluster.add(), cluster.node()
+    invite = first.json("invite")
+    second.run("join", invite["peer"], "--code", invite["code"], "--listen", second.listen)
+
+    assert "used already" in refused_join(invite["peer"], invite["code"], code=1)
+    assert len(first.json("node", "ls")) == 2
+
+
+def test_an_expired_code_is_refused(node, cluster):
+    invite, joiner = node.json("invite", "--ttl", "1s"), cluster.node()
+
+    def refusal():  # The name is taken, so an attempt that comes too early is refused as well.
+        join = "join", invite["peer"], "--code", invite["code"], "--name", node.name, "--listen", joiner.listen
+        return joiner.run(*join, code=1).stderr
+
+    eventually(lambda: "the join code expired" in refusal())
+    assert not joiner.data_dir.exists()
+
+
+def test_a_name_that_is_taken_is_refused(refused_join, invite):
+    assert "belongs to the node n1" in refused_join(invite.peer, invite.code, "--name", "n1", code=1)
+
+
+def test_an_unreachable_peer_is_named(refused_join, invite, bound_port):
+    peer = address_of(bound_port)
+
+    assert f"cannot join {peer}: nothing listens there" in refused_join(peer, invite.code, code=3)
+
+
+def test_ctrl_c_during_a_join_leaves_no_daemon_behind(cluster, invite, bound_port):
+    bound_port.listen()
+    bound_port.settimeout(PATIENCE)
+    joiner = cluster.node()
+    join = joiner.spawn("join", address_of(bound_port), "--code", invite.code, "--listen", joiner.listen)
+
+    with bound_port.accept()[0]:
+        join.send_signal(signal.SIGINT)
+        join.communicate(timeout=PATIENCE)
+
+        assert join.returncode == 130
+        assert not cluster.processes.members()
+        assert not joiner.data_dir.exists()
+
+
+def test_a_join_without_a_code_says_where_to_get_one(cluster, invite):
+    assert "raftctl invite" in cluster.node().run("join", invite.peer, code=2).stderr
+
+
+def test_a_port_in_use_is_named(cluster, bound_port):
+    bound_port.listen()
+    node = cluster.node()
+
+    done = node.run("bootstrap", "--listen", address_of(bound_port), code=1)
+
+    assert f"cannot listen on {address_of(bound_port)}: Address already in use" in done.stderr
+    assert not node.data_dir.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--node-ttl", "0"], "TTL"),
+        (["--name", "no spaces"], "name"),
+        (["--advertise", "0.0.0.0"], "advertise"),
+        (["--request-timeout", "0"], "above zero"),
+        (["--label", "node=other"], "label"),
+    ],
+)
+def test_a_bootstrap_with_a_bad_option_makes_nothing(cluster, options, cause):
+    node = cluster.node()
+
+    assert cause in node.run("bootstrap", "--listen", node.listen, *options, code=2).stderr
+    assert not node.data_dir.exists()
+
+
+def test_a_directory_that_holds_other_files_is_left_alone(cluster):
+    node = cluster.node()
+    node.data_dir.mkdir()
+    (node.data_dir / "thesis.txt").touch()
+
+    assert "holds other files" in node.run("bootstrap", "--listen", node.listen, code=2).stderr
+    assert [path.name for path in node.data_dir.iterdir()] == ["thesis.txt"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause", "code"),
+    [
+        (["--each", "absent.txt", "--", "true"], "cannot read absent.txt: No such file", 2),
+        (["--file", "absent.py", "--", "true"], "cannot ship absent.py: No such file", 2),
+        (["--each", "-", "--", "sh", "-c", "echo {}"], '"$RAFTCTL_ITEM"', 2),
+        (["--each", "-", "--completions", "2", "--", "true"], "cannot go with --completions", 2),
+        (["--timeout", "soon", "--", "true"], "not a duration", 2),
+        (["--node", "nowhere", "--", "true"], "nowhere", 1),
+        ([], "Missing argument", 2),
+    ],
+)
+def test_a_bad_run_submits_nothing(node, tmp_path, arguments, cause, code):
+    done = node.run("run", "--name", "refused", *arguments, code=code, input="item\n", cwd=tmp_path)
+
+    assert cause in done.stderr
+    with node.connect() as client, pytest.raises(sm.NotFound):
+        client.jobs.inspect("refused")
+
+
+def test_a_command_that_does_not_exist_is_named(node):
+    done = node.run("run", "--", "no-such-program", code=1)
+
+    assert "cannot run no-such-program: command not found" in done.stderr
+    assert done.stdout == ""
+
+
+def test_a_mistyped_subcommand_gets_a_suggestion(cluster):
+    assert "Did you mean 'status'?" in cluster.node().run("stauts", code=2).stderr
+
+
+def test_a_directory_with_no_node_says_how_to_make_one(cluster):
+    node = cluster.node()
+
+    assert "raftctl bootstrap" in node.run("kv", "get", "key", code=3).stderr
+    assert "raftctl bootstrap" in node.run("start", code=1).stderr
+    assert not node.data_dir.exists()
+
+
+def test_a_write_with_no_quorum_changes_nothing(cluster):
+    survivor, other = cluster.form(2).nodes
+    other.kill()
+
+    put = survivor.run("kv", "put", "key", "value", "--request-timeout", "2s", code=3)
+    run = survivor.run("run", "--request-timeout", "0.5s", "--", "true", code=3)
+
+    assert "quorum" in put.stderr
+    assert "quorum" in run.stderr
+    cluster.start(other)
+    assert survivor.json("kv", "ls") == survivor.json("job", "ls") == []
+
+
+@pytest.mark.parametrize(
+    ("package", "project"), [("statemachine", "python-statemachine"), ("transports", "transports")]
+)
+def test_a_package_that_takes_our_import_name_is_named(cluster, tmp_path, package, project):
+    (tmp_path / package).mkdir()
+    (tmp_path / package / "__init__.py").touch()
+
+    done = cluster.node().run("status", code=1, env=cluster.env | {"PYTHONPATH": str(tmp_path)})
+
+    assert f"The project {project} uses the same import name" in done.stderr
+    assert str(tmp_path / package) in done.stderr

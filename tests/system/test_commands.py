@@ -1,0 +1,146 @@
+"""What the commands print, since scripts are written against it."""
+
+import base64
+import datetime
+import json
+import subprocess
+
+import pytest
+
+from tests.system.harness import RAFTCTL, eventually, is_alive
+
+
+def test_status_describes_the_node_and_its_cluster(shared, node):
+    status = node.json("status")
+
+    assert status["node"] == {
+        "id": node.id,
+        "name": node.name,
+        "address": node.address,
+        "pid": node.pid,
+        "role": "manager",
+        "state": "ready",
+        "version": node.run("--version").stdout.split()[1],
+    }
+    assert (status["leader"], status["failure_tolerance"], status["healthy"]) == (shared.leader().name, 1, True)
+    assert min(status["term"], status["applied_index"]) > 0
+    assert {tuple(check) for check in status["checks"]} == {("name", "ok", "detail")}
+    assert "3 of 3 managers answer" in node.run("status").stdout
+
+
+def test_node_ls_lists_every_manager_and_marks_the_leader(shared, node):
+    listed, leader = node.json("node", "ls"), shared.leader()
+
+    assert [(n["id"], n["name"], n["address"], n["leader"]) for n in listed] == [
+        (n.id, n.name, n.address, n is leader) for n in shared.nodes
+    ]
+    assert {(n["role"], n["state"], n["gateway"], bool(n["version"])) for n in listed} == {
+        ("manager", "ready", None, True)
+    }
+    assert node.run("node", "ls").stdout.count("(leader)") == 1
+
+
+def test_invite_gives_a_code_for_an_hour(node):
+    invite = node.json("invite")
+
+    left = datetime.datetime.fromisoformat(invite["expires_at"]) - datetime.datetime.now(datetime.UTC)
+    assert (invite["peer"], invite["role"]) == (node.address, "manager")
+    assert datetime.timedelta(minutes=50) < left <= datetime.timedelta(hours=1)
+    assert invite["code"] not in node.log()
+
+
+def test_check_shows_one_digest_for_all_managers(node):
+    found = node.json("check")
+
+    assert found["consistent"] and found["index"] > 0
+    assert sorted(found["digests"]) == ["n1", "n2", "n3"]
+    assert len(set(found["digests"].values())) == 1
+
+
+def test_leadership_moves_to_another_manager_or_to_one_named_by_its_id(shared, node):
+    first = shared.leader()
+
+    assert node.json("leader", "transfer")["leader"] == shared.leader().name != first.name
+    assert first.json("leader", "transfer", first.id[:8])["leader"] == shared.leader().name == first.name
+    assert first.json("leader", "transfer", first.name)["leader"] == first.name
+    assert "nowhere" in node.run("leader", "transfer", "nowhere", code=1).stderr
+
+
+def test_a_value_comes_back_byte_for_byte_through_any_node(shared):
+    first, second, third = shared.nodes
+    value = bytes(range(256))
+
+    first.run("kv", "put", "bytes/all", "-", input=value, text=False)
+    second.run("kv", "put", "bytes/é", "plain")
+
+    assert third.run("kv", "get", "bytes/all", text=False).stdout == value
+    assert base64.b64decode(third.json("kv", "get", "bytes/all")["value"]) == value
+    assert first.run("kv", "ls", "bytes/").stdout == "bytes/all\nbytes/é\n"
+
+
+def test_a_removed_key_is_not_found(node):
+    node.run("kv", "put", "doomed", "")
+    node.run("kv", "rm", "doomed")
+
+    assert "no key 'doomed'" in node.run("kv", "get", "doomed", code=1).stderr
+    assert "no key 'doomed'" in node.run("kv", "rm", "doomed", code=1).stderr
+
+
+def test_a_value_over_the_limit_is_refused(node):
+    assert "1 MiB" in node.run("kv", "put", "large", "-", input="x" * (2**20 + 1), code=1).stderr
+
+
+@pytest.mark.parametrize("line", ["{options} node ls", "node {options} ls", "node ls {options}"])
+def test_common_options_go_before_or_after_the_subcommand(node, line):
+    options = f"-d {node.data_dir.name} --format json --request-timeout 1m"
+    env = node.env | {"RAFTCTL_DATA_DIR": "overridden"}
+
+    output = subprocess.check_output(
+        [RAFTCTL, *line.format(options=options).split()], env=env, cwd=node.data_dir.parent
+    )
+
+    assert len(json.loads(output)) == 3
+
+
+def test_the_environment_picks_the_data_directory(node):
+    env = node.env | {"RAFTCTL_DATA_DIR": str(node.data_dir)}
+
+    assert node.address in subprocess.check_output([RAFTCTL, "status"], env=env, text=True)
+
+
+def test_a_detached_job_can_be_followed_from_another_node(shared, gate):
+    first, second, third = shared.nodes
+    name = first.run("run", "--detach", "--node", "n1", "--", *gate.command("echo out; echo err >&2")).stdout.strip()
+    [(_, _, pid)] = gate.await_runs()
+
+    [task] = eventually(lambda: [task for task in second.json("task", "ls", name) if task["state"] == "running"])
+    expected = {"job": name, "iteration": 1, "slot": 0, "attempt": 1, "node": "n1", "exit_code": None, "pid": pid}
+    assert task.items() >= expected.items()
+    job = second.json("job", "inspect", name)
+    counts = {"completed": 0, "failed": 0, "running": 1, "pending": 0}
+    assert job.items() >= {"name": name, "kind": "batch", "state": "running", "reason": None, **counts}.items()
+    assert job in second.json("job", "ls")
+    assert "did not end within" in second.run("job", "wait", name, "--timeout", "0.1s", code=1).stderr
+
+    gate.open()
+
+    assert third.json("job", "wait", job["id"][:10])["state"] == "succeeded"
+    assert third.run("job", "logs", name).stdout == "out\n"
+    assert third.json("job", "logs", "--stderr", name) == [{"slot": 0, "stderr": "err\n"}]
+    assert task["id"][:8] in third.run("task", "ls").stdout
+
+
+def test_job_stop_ends_its_tasks_and_starts_no_more(node, gate):
+    node.run("run", "--detach", "--name", "halted", "--completions", 9, "--concurrency", 2, "--", *gate.command())
+    gate.await_runs(2)
+
+    stopped = node.json("job", "stop", "halted")
+
+    assert (stopped["state"], stopped["running"], stopped["pending"]) == ("stopped", 0, 0)
+    assert [is_alive(pid) for _, _, pid in gate.runs()] == [False, False]
+    assert "stopped after 0 of 9" in node.run("job", "wait", "halted", code=1).stderr
+
+
+@pytest.mark.parametrize("command", ["job inspect", "job logs", "job wait", "job stop", "task ls"])
+def test_a_job_that_does_not_exist_is_not_found(node, command):
+    assert "imaginary" in node.run(*command.split(), "imaginary", code=1).stderr
