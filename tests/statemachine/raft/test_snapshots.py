@@ -73,6 +73,8 @@ def test_a_stale_snapshot_rolls_nothing_back(new_rig):
     assert "newer" in rig["c"].items
     rig.hold("ac")
     rig.queues["ac"].clear()
+    adopted = []
+    rig["c"].machine.adopt = lambda state, index: adopted.append(index)
 
     rig.deliver("ac", Append(rig.latest_term(), 1, 1000, 1, [], 0, from_start=True))
     for _ in range(20):
@@ -82,7 +84,7 @@ def test_a_stale_snapshot_rolls_nothing_back(new_rig):
         rig.queues["ac"].clear()
 
     assert len(chunks_sent(rig)) == 4
-    assert "newer" in rig["c"].items
+    assert adopted == []
 
 
 def test_a_repeated_chunk_does_not_spoil_a_transfer(new_rig):

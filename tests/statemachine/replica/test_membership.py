@@ -35,12 +35,13 @@ def test_a_joiner_votes_only_once_it_has_caught_up(form):
     assert voters(cluster) == {founder.name}
 
 
-@pytest.mark.parametrize("lifetime", [0, 0.02, 0.05, 0.08])
-def test_a_joiner_that_dies_never_costs_the_quorum(form, lifetime):
+@pytest.mark.parametrize("entries_behind", [1000, 0])
+def test_a_joiner_that_dies_never_costs_the_quorum(form, entries_behind):
     cluster = form(1)
     founder = cluster.leader()
     joiner = cluster.complete(cluster.join(founder))
-    cluster.world.run(lifetime)
+    engine = founder.member.engine
+    cluster.await_(lambda: engine.commit - engine.responsive().get(joiner.name, 0) <= entries_behind)
 
     joiner.crash(silently=True)
     cluster.world.run(5)
@@ -77,9 +78,11 @@ def test_a_dead_node_can_be_removed_and_is_told_when_it_comes_back(cluster):
     dead.crash()
 
     remove(cluster, dead)
+    log_end = dead.disk.head.last_index
     dead.start()
 
     cluster.await_(lambda: isinstance(dead.halted, Removed))
+    assert dead.disk.head.last_index == log_end
 
 
 def test_a_cluster_can_shrink_to_one_manager_and_no_further(cluster):

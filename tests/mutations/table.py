@@ -1,0 +1,222 @@
+"""Each fix, the edit that takes it out, and the test that must notice."""
+
+from typing import NamedTuple
+
+
+class Mutation(NamedTuple):
+    test: str
+    source: str
+    fix: str
+    without: str
+
+
+ENGINE, RULES, LOG, SEAMS = "raft/engine.py", "raft/rules.py", "raft/log.py", "raft/seams.py"
+COMPACTION, MEMBERSHIP = "raft/compaction.py", "replica/membership.py"
+
+MUTATIONS = [
+    Mutation(
+        "test_a_follower_acknowledges_only_what_is_on_its_disk",
+        ENGINE,
+        "        self._log.sync()  # In the tick",
+        "        self._flush()\n        self._log.sync()  # In the tick",
+    ),
+    Mutation(
+        "test_a_term_and_a_vote_are_on_disk_before_anyone_hears_of_them",
+        ENGINE,
+        "        self._log.sync()\n        self._flush()",
+        "        self._flush()\n        self._log.sync()",
+    ),
+    Mutation("test_a_leader_counts_itself_only_once_it_has_synced", ENGINE, "self._log.sync()  # In", "# In"),
+    Mutation(
+        "test_a_restarted_node_does_not_vote_twice_in_a_term",
+        SEAMS,
+        "setCurrentTerm(log.term, log.vote)",
+        "setCurrentTerm(log.term, None)",
+    ),
+    Mutation(
+        "test_power_lost_at_any_step_of_a_compaction_loses_no_acknowledged_write",
+        LOG,
+        "if self.term_at(snapshot.index) == snapshot.term:",
+        "if False:",
+    ),
+    Mutation(
+        "test_a_compacted_cluster_comes_back_whole",
+        COMPACTION,
+        "self._machine.adopt(await snapshots.read_own(self._storage, index, self._machine.loader()), index)",
+        "self._machine.adopt([], index)",
+    ),
+    Mutation(
+        "test_a_write_in_flight_when_its_leader_is_deposed_is_reported_as_unknown",
+        ENGINE,
+        "settle(result, OutcomeUnknown(",
+        "settle(result, Unavailable(",
+    ),
+    Mutation(
+        "test_a_caller_that_raises_or_gives_up_does_not_make_its_entry_apply_twice",
+        ENGINE,
+        "settle(waiter, result)",
+        "waiter.set_result(result)",
+    ),
+    Mutation("test_a_repeated_append_truncates_nothing", RULES, " and log.term_at(entry[1]) != entry[2]", ""),
+    Mutation(
+        "test_an_acknowledgement_never_makes_the_leader_send_entries_again",
+        RULES,
+        "max(core.next_index[peer], answer.index + 1)",
+        "answer.index + 1",
+    ),
+    Mutation(
+        "test_a_follower_commits_and_acknowledges_only_what_a_message_proved",
+        RULES,
+        "min(message.commit, matched)",
+        "message.commit",
+    ),
+    Mutation(
+        "test_a_follower_commits_and_acknowledges_only_what_a_message_proved",
+        RULES,
+        "message.round, accepted, matched)",
+        "message.round, accepted, log.last_index)",
+    ),
+    Mutation(
+        "test_a_follower_with_a_long_divergent_tail_catches_up",
+        RULES,
+        "if accepted else log.commit",
+        "if accepted else log.last_index",
+    ),
+    Mutation(
+        "test_many_rejections_of_one_broadcast_cause_one_rewind", RULES, "answer.round > progress.rewound", "True"
+    ),
+    Mutation(
+        "test_an_acknowledgement_from_an_earlier_term_commits_nothing",
+        RULES,
+        "if message.term < self.log.term:",
+        "if message.term < self.log.term and not isinstance(message, Appended):",
+    ),
+    Mutation("test_a_write_does_not_wait_for_a_heartbeat", ENGINE, "self._raft.has_news() or ", ""),
+    Mutation(
+        "test_a_leader_without_a_quorum_logs_only_a_few_entries",
+        ENGINE,
+        " and in_flight < self.settings.max_uncommitted",
+        "",
+    ),
+    Mutation(
+        "test_a_leader_with_no_quorum_queues_only_so_much",
+        "replica/proposer.py",
+        "self._queued_bytes + size > MAX_QUEUED_BYTES",
+        "False",
+    ),
+    Mutation(
+        "test_a_follower_that_does_not_answer_is_sent_no_more_than_a_window",
+        RULES,
+        " and self._progress[peer].in_flight < self._settings.window_bytes",
+        "",
+    ),
+    Mutation("test_a_large_entry_travels_whole_and_alone", SEAMS, "SizeBytes=2**62", "SizeBytes=2**16"),
+    Mutation("test_a_vote_that_arrives_twice_counts_once", RULES, " and peer not in self._votes", ""),
+    Mutation("test_a_vote_from_a_node_that_is_no_voter_does_not_count", RULES, "peer in self.log.voters and ", ""),
+    Mutation(
+        "test_a_node_that_comes_back_does_not_depose_a_healthy_leader",
+        RULES,
+        " and (core.told_to_stand or self._is_quorum(self._pre_votes))",
+        "",
+    ),
+    Mutation("test_a_node_that_has_lost_only_the_leader_cannot_start_an_election", RULES, "not has_leader and ", ""),
+    Mutation("test_a_leader_that_hears_no_quorum_steps_down", SEAMS, "=settings.quorum_timeout", "=30"),
+    Mutation(
+        "test_a_deposed_leader_that_does_not_know_it_confirms_no_read",
+        ENGINE,
+        "self._raft.confirmed_round()",
+        "self._core.round",
+    ),
+    Mutation("test_answers_given_before_a_read_began_do_not_confirm_it", ENGINE, "_core.round + 1", "_core.round"),
+    Mutation(
+        "test_a_read_at_a_lagging_follower_waits_for_what_was_acknowledged",
+        "replica/router.py",
+        "self._store.reach(index,",
+        "self._store.reach(0,",
+    ),
+    Mutation(
+        "test_a_new_leader_serves_only_once_it_has_applied_what_earlier_terms_committed",
+        ENGINE,
+        " and self._machine.index >= self._core.term_start",
+        "",
+    ),
+    Mutation(
+        "test_a_leader_that_shuts_down_says_that_it_no_longer_leads",
+        ENGINE,
+        "            self._end_leadership()\n            self.role_changed.fire()",
+        "",
+    ),
+    Mutation(
+        "test_a_second_change_is_refused_until_the_first_has_committed", ENGINE, "not self.voters_settled", "False"
+    ),
+    Mutation(
+        "test_a_restart_forgets_no_change",
+        LOG,
+        "        self._synced_index = self.last_index\n",
+        "        self._synced_index = self.last_index\n        del self._changes[1:]\n",
+    ),
+    Mutation("test_a_change_that_is_rolled_back_does_not_come_back_from_a_snapshot", LOG, " if at <= index", ""),
+    Mutation(
+        "test_applying_an_earlier_change_does_not_undo_a_later_one",
+        LOG,
+        "return self._changes[-1][1]",
+        "return [voters for at, voters in self._changes if at <= self.commit][-1]",
+    ),
+    Mutation(
+        "test_a_learner_counts_toward_no_quorum", RULES, "voters, self.connected - voters", "self.connected, set()"
+    ),
+    Mutation("test_a_learner_never_stands", RULES, "if self.me in self.log.voters and (", "if ("),
+    Mutation(
+        "test_a_joiner_votes_only_once_it_has_caught_up",
+        MEMBERSHIP,
+        "engine.responsive().get(node.id, 0) >= recent_commit and ",
+        "",
+    ),
+    Mutation(
+        "test_a_joiner_that_dies_never_costs_the_quorum", MEMBERSHIP, " and node.id in await engine.roll_call()", ""
+    ),
+    Mutation("test_the_leader_can_be_removed", MEMBERSHIP, "await self.hand_over(None)", "return"),
+    Mutation(
+        "test_a_dead_node_can_be_removed_and_is_told_when_it_comes_back",
+        "replica/peers.py",
+        "view.get(nodes.removed, peer.name)",
+        "False",
+    ),
+    Mutation(
+        "test_a_follower_that_needs_a_snapshot_commits_none_of_its_own_tail",
+        RULES,
+        "min(message.commit, matched)",
+        "min(message.commit, matched) if accepted else message.commit",
+    ),
+    Mutation(
+        "test_a_damaged_snapshot_is_refused_and_the_leader_makes_a_new_one",
+        COMPACTION,
+        "self._unreadable == log.snapshot.index",
+        "False",
+    ),
+    Mutation("test_a_stale_snapshot_rolls_nothing_back", COMPACTION, "self._log.commit", "0"),
+    Mutation(
+        "test_a_repeated_chunk_does_not_spoil_a_transfer",
+        COMPACTION,
+        "(chunk.index > index and chunk.offset == 0)",
+        "chunk.offset == 0",
+    ),
+    Mutation(
+        "test_a_leader_keeps_its_snapshot_while_a_slow_follower_fetches_it",
+        COMPACTION,
+        "_PATIENCE = 3",
+        "_PATIENCE = 1",
+    ),
+    Mutation(
+        "test_a_write_whose_leader_dies_before_answering_takes_effect_once",
+        "kernel/requests.py",
+        "elif call.sequence in kept:",
+        "elif False:",
+    ),
+    Mutation(
+        "test_a_command_that_raises_fails_for_its_caller_and_the_cluster_goes_on",
+        "kernel/machine.py",
+        "except Exception as error:",
+        "except KeyError as error:",
+    ),
+]
