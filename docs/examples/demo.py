@@ -22,6 +22,9 @@ HOSTS = {"ada": "127.0.0.11", "bob": "127.0.0.12", "cyd": "127.0.0.13"}
 FILES = 400
 JOB = "checksums"
 
+interruptions: list[int] = []
+"""Ctrl-C and the like take effect between commands, so that no node is half started at the clean-up."""
+
 
 def main() -> None:
     with scratch_directory():
@@ -38,7 +41,7 @@ def main() -> None:
         run = command(follower, "run", "--name", JOB, "--each", "files.txt", "--", "sha256sum", "{}")
         print(f"$ {shlex.join(run)} > sums.txt")
         with open("sums.txt", "wb") as sums, background(run, stdout=sums, stderr=subprocess.PIPE, text=True) as job:
-            await_progress(follower, lambda done: done >= len(files) // 4 or job.poll() is not None)
+            wait_until(lambda: slots_done(follower) >= len(files) // 4 or job.poll() is not None)
 
             step(f"Kill the leader, {leader}, with SIGKILL")
             os.kill(pid, signal.SIGKILL)
@@ -50,9 +53,9 @@ def main() -> None:
 
             step(f"Start {leader} again, and let the job finish")
             show(leader, "start")
-            _, errors = job.communicate()
+            wait_until(lambda: job.poll() is not None)
             if job.returncode:
-                sys.exit(f"The job failed:\n{errors}")
+                sys.exit(f"The job failed:\n{job.communicate()[1]}")
 
         step("See who did what")
         tasks = query(leader, "task", "ls", JOB)
@@ -83,9 +86,19 @@ def library_files() -> list[str]:
     return sorted(str(path) for path in sources if path.is_file())[:FILES]
 
 
-def await_progress(node: str, is_enough: Callable[[int], bool]) -> None:
-    while not is_enough(sum(job["completed"] for job in query(node, "job", "ls"))):
+def slots_done(node: str) -> int:
+    return sum(job["completed"] for job in query(node, "job", "ls"))
+
+
+def wait_until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        leave_if_interrupted()
         time.sleep(0.02)
+
+
+def leave_if_interrupted() -> None:
+    if interruptions:
+        sys.exit(128 + interruptions[0])
 
 
 def command(node: str, *arguments: str) -> list[str]:
@@ -102,13 +115,13 @@ def query(node: str, *arguments: str) -> Any:
     return json.loads(finish(command(node, "--format", "json", *arguments), stdout=subprocess.PIPE))
 
 
-def finish(arguments: list[str], input: bytes = b"", **options: Any) -> bytes:
-    """Run a command to its end. Even Ctrl-C waits for that, so that no node is half started at the clean-up."""
-    with subprocess.Popen(arguments, stdin=subprocess.PIPE, start_new_session=True, **options) as process:
-        output: bytes = process.communicate(input)[0]
-    if process.returncode:
-        sys.exit(f"`{shlex.join(arguments)}` exited with code {process.returncode}.")
-    return output
+def finish(arguments: list[str], **options: Any) -> bytes:
+    """Run a command to its end. Its own session keeps the terminal's Ctrl-C from it."""
+    done = subprocess.run(arguments, start_new_session=True, **options)
+    leave_if_interrupted()
+    if done.returncode:
+        sys.exit(f"`{shlex.join(arguments)}` exited with code {done.returncode}.")
+    return done.stdout
 
 
 @contextlib.contextmanager
@@ -127,17 +140,16 @@ def step(title: str) -> None:
 @contextlib.contextmanager
 def scratch_directory() -> Iterator[None]:
     """Work in a temporary directory. However the block ends, the nodes in it are stopped, and it is removed."""
-    endings = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-    for number in endings:
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: interruptions.append(number))
     with tempfile.TemporaryDirectory(prefix="raftctl-demo-") as directory, contextlib.chdir(directory):
         try:
             yield
         finally:
-            for number in endings:
-                signal.signal(number, signal.SIG_IGN)
             stops = [command(name, "stop", "--kill-tasks") for name in HOSTS if Path(name).exists()]
-            for process in [subprocess.Popen(stop, stderr=subprocess.DEVNULL) for stop in stops]:
+            for process in [
+                subprocess.Popen(stop, stderr=subprocess.DEVNULL, start_new_session=True) for stop in stops
+            ]:
                 process.wait()
             step("The nodes are stopped, and their data is removed")
 

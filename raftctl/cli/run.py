@@ -57,6 +57,8 @@ def run(
     if each is not None and options["completions"] is not None:
         raise click.UsageError("--each decides the number of slots, so it cannot go with --completions.")
     items = None if each is None else read_items(each)
+    if items == []:
+        printing.say(f"{'Standard input' if each == '-' else each} has no items, so the job has nothing to do.")
     if name is None:
         name = f"{as_name(PurePath(command[0]).name, 'job')}-{secrets.token_hex(3)}"
 

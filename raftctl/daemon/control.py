@@ -59,7 +59,8 @@ def _follow_start(process: subprocess.Popen[bytes], orders: Orders, patience: fl
                     process.wait()
                     raise errors.from_code(code, message)
                 case _:
-                    code = process.wait()
+                    if not (code := process.wait()):
+                        raise errors.Error("the daemon was told to stop before it was ready")
                     raise errors.Error(f"the daemon exited with code {code}.\nAdd --foreground to see why.")
     return False
 

@@ -156,7 +156,9 @@ async def test_output_past_the_limit_is_dropped_and_the_payload_goes_on(host, si
 async def test_a_payload_inherits_no_descriptor_and_no_ignored_signal(host):
     await host.attempt(["sh", "-c", "ls /proc/$$/fd; grep SigIgn /proc/$$/status"]).run()
 
-    assert host.stdout().split() == [b"0", b"1", b"2", b"SigIgn:", b"0" * 16]
+    *descriptors, _, mask = host.stdout().split()
+    assert descriptors == [b"0", b"1", b"2"]
+    assert [number for number in signal.valid_signals() if int(mask, 16) >> (number - 1) & 1] == []
 
 
 async def test_a_spawner_that_died_is_replaced(host, tmp_path):

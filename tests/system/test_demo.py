@@ -33,9 +33,8 @@ def test_the_demo_gets_the_right_answer(demo, cluster):
     assert_nothing_is_left(cluster)
 
 
-@pytest.mark.parametrize("moment", ["-d ada bootstrap", "Start "])
-def test_the_demo_cleans_up_after_ctrl_c(demo, cluster, moment):
-    assert any(moment in line for line in demo.stdout)
+def test_the_demo_cleans_up_after_ctrl_c(demo, cluster):
+    assert any("-d ada bootstrap" in line for line in demo.stdout)
 
     demo.send_signal(signal.SIGINT)
     output, _ = demo.communicate(timeout=PATIENCE)

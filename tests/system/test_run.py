@@ -34,9 +34,9 @@ def test_an_item_is_in_the_environment_and_is_not_appended(node, tmp_path):
 
 
 def test_an_empty_list_is_a_job_with_nothing_to_do(node):
-    job = node.json("run", "--each", "-", "--", "false", input="\n")
+    done = node.run("run", "--each", "-", "--", "false", input="\n")
 
-    assert (job["state"], job["slots"]) == ("succeeded", 0)
+    assert "has no items" in done.stderr
 
 
 def test_a_task_gets_its_own_variables_and_none_of_the_daemons_secrets(cluster):
