@@ -89,18 +89,18 @@ class Channel:
                     self.link.close("too many open requests")
                 else:
                     task = self._answering[number] = asyncio.create_task(reply_to(number, body))
-                    tasks.add(task)
+                    tasks[task] = None
                     task.add_done_callback(finished)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 self.link.close(f"a malformed frame: {error}")
 
         def finished(task: asyncio.Task[None]) -> None:
             if task.cancelled() or task.exception() is None:
-                tasks.discard(task)
+                del tasks[task]
             else:
                 self.link.close(f"a request could not be answered: {task.exception()!r}")
 
-        tasks: set[asyncio.Task[None]] = set()
+        tasks: dict[asyncio.Task[None], None] = {}
         try:
             self.link.attach(read)
             return await self.link.wait_closed()

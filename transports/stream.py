@@ -68,6 +68,8 @@ class StreamLink(Link, asyncio.Protocol):
             for frame in self.unpacker.feed(data):
                 self._stop_patience()
                 self.deliver(frame)
+                if self.closed.done():
+                    return
         except frames.FrameError as error:
             self.close(str(error))
         if self.unpacker.mid_frame and self._patience is None and not self.closed.done():

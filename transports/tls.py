@@ -16,6 +16,8 @@ HANDSHAKE_TIMEOUT = 5.0
 MAX_STRANGERS = 64
 """Connections that have shown no certificate. One more closes the oldest."""
 MAX_STRANGER_FRAME = 64 * 2**10
+MAX_STRANGER_FRAMES = 32
+"""Joining takes a few. A stream of tiny ones would keep the loop from its other work."""
 
 # A peer that has vanished is noticed in about five seconds, where the platform has these options.
 _LIVENESS = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 5000}
@@ -86,6 +88,14 @@ async def serve(listener: socket.socket, context: ssl.SSLContext, attend: Callab
 class _TlsLink(StreamLink):
     def __init__(self) -> None:
         super().__init__(compress=True)
+        self._frames_left = MAX_STRANGER_FRAMES
+
+    def deliver(self, frame: bytes) -> None:
+        if self.peer is None:
+            self._frames_left -= 1
+            if self._frames_left < 0:
+                self.close("too many frames from a peer with no certificate")
+        super().deliver(frame)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)

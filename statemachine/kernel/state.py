@@ -37,6 +37,15 @@ def row_hash(table: Table[Any, Any], row: bytes) -> int:
     return int.from_bytes(blake2b(table.salt + row, digest_size=16).digest())
 
 
+def _check_orderable(value: object) -> None:
+    """NaN compares as neither less nor more than anything, without raising."""
+    if isinstance(value, tuple):
+        for part in value:
+            _check_orderable(part)
+    elif value != value:
+        raise ValueError("NaN cannot be part of a key or an index value")
+
+
 class State:
     def __init__(self, tables: Iterable[Table[Any, Any]]) -> None:
         self.records: dict[Table[Any, Any], dict[Any, Any]] = {table: {} for table in tables}
@@ -70,6 +79,8 @@ class State:
         old = records.get(key)
         if old is None and new is None:
             return None
+        if old is None and type(key) is not str:
+            _check_orderable(key)
         if old is None and table.indexes:
             self.orders[table].bisect_left(key)  # Raises now, before an index has it, if the key can't be compared.
         for past in self.pasts:
@@ -98,6 +109,7 @@ class State:
             before, after = index.entry(key, old), index.entry(key, new)
             if before != after:
                 if after is not None:
+                    _check_orderable(after)
                     self.orders[index].bisect_left(after)  # Raises now if the entry can't be compared.
                 moves.append((self.orders[index], before, after))
         for order, before, after in moves:

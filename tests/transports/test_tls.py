@@ -121,6 +121,15 @@ async def test_a_strangers_unread_frames_take_little_memory(port):
         assert "before the greeting" in await soon((await port.far_end()).wait_closed())
 
 
+async def test_a_stranger_may_send_only_a_few_frames(port):
+    async with port.open():
+        link = await port.dial_as_stranger()
+        for _ in range(tls.MAX_STRANGER_FRAMES + 1):
+            link.send(b"")
+
+        assert "no certificate" in await soon((await port.far_end()).wait_closed())
+
+
 async def test_one_stranger_too_many_evicts_the_oldest_and_never_a_certified_peer(port, monkeypatch):
     monkeypatch.setattr(tls, "MAX_STRANGERS", 2)
     async with port.open():

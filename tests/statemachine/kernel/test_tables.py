@@ -5,6 +5,7 @@ from msgspec import ValidationError
 
 from statemachine import App, Invalid, Record, TooLarge, Transaction
 from statemachine.kernel.app import combine
+from statemachine.kernel.state import State
 from statemachine.kernel.tables import MAX_ROW
 from tests.statemachine.kernel.bank import Account
 from tests.statemachine.kernel.bench import NOW, Bench
@@ -96,6 +97,13 @@ def test_a_key_that_cannot_be_ordered_leaves_nothing_in_an_index():
         tx.put(shelves, (1, None), Book("eco", 1988))
 
     assert list(state.orders[by_year]) == [(1980, (1, 1))]
+
+
+def test_nan_is_refused_as_a_key_because_it_has_no_place_in_the_order():
+    readings = App("lab").table("readings", Book, key=tuple[str, float])
+
+    with pytest.raises(ValueError, match="NaN"):
+        Transaction(State([readings]), 0).put(readings, ("a", float("nan")), Book("eco"))
 
 
 def test_a_list_passed_for_a_tuple_is_stored_as_a_tuple():
