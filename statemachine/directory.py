@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from statemachine import files
-from statemachine.kernel.errors import Conflict, Invalid, NotFound, StorageError
+from statemachine.kernel.errors import Conflict, Diverged, Invalid, NotFound, Removed, StorageError
 from transports.address import Address, ListenAddress
 
 FORMAT = 1
@@ -34,6 +34,11 @@ class NodeFile(Document, frozen=True):
     listen: ListenAddress
     advertise: str | None = None
     managers: dict[str, Address] = {}
+
+
+class _Ban(Document, frozen=True):
+    removed: bool
+    reason: str
 
 
 D = TypeVar("D", bound=Document)
@@ -75,8 +80,7 @@ class DataDirectory:
         self.certificate = self.path / "node.crt"
         self.authority_key = self.path / "ca.key"
         self.authority_certificate = self.path / "ca.crt"
-        self.ban = self.path / "halted"
-        """Why this node must never start again."""
+        self._ban = self.path / "halted.json"
         self.log = self.path / "daemon.log"
         self._last_error = self.path / "last-error"
         self._lock = self.path / "lock"
@@ -93,6 +97,14 @@ class DataDirectory:
                 "first run `raftctl node rm` for it on another manager."
             )
         return node
+
+    def ban(self, error: Removed | Diverged) -> None:
+        """Record why this node must never start again."""
+        write_document(self._ban, _Ban(isinstance(error, Removed), str(error)))
+
+    def check_not_banned(self) -> None:
+        if ban := read_document(self._ban, _Ban):
+            raise (Removed if ban.removed else Diverged)(ban.reason)
 
     def last_error(self) -> str:
         """Why the node last stopped, if it was not told to."""

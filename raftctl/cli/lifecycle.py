@@ -41,6 +41,7 @@ def _node_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command(cls=Command)
 @click.option("--node-ttl", type=values.DURATION, default="10s", help="How long a silent node stays READY (10s).")
+@click.option("--quota", type=values.SIZE, default="512MiB", help="How large the replicated state may grow (512MiB).")
 @_node_options
 @pass_invocation
 def bootstrap(invocation: Invocation, /, **options: Any) -> None:

@@ -54,14 +54,14 @@ def recover(invocation: Invocation, hold: float) -> None:
 
     Writes that had not reached this node are lost. If any other manager can still be started, start it instead.
     """
-    from statemachine.replica import genesis, server
+    from statemachine.replica import genesis
 
     directory = invocation.directory
     node = directory.require_node()
     if directory.is_in_use():
         raise sm.Conflict(f"{node.name} is running.\nRun `raftctl stop` first.")
     with directory.locked():
-        server.check_not_banned(directory)
+        directory.check_not_banned()
         continuation = asyncio.run(genesis.recover(directory, node, hold))
     warning = "Writes that the other managers had acknowledged, and that had not reached this one, may be lost."
     _report(invocation, continuation, "Recovered this node's state", warning)

@@ -27,6 +27,7 @@ class Orders(msgspec.Struct, kw_only=True):
     name: str | None = None
     offer: Offer = Offer()
     node_ttl: float = 10.0
+    quota: int | None = None
     peer: Address | None = None
     code: tuple[bytes, bytes] | None = None
 

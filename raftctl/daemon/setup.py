@@ -29,7 +29,7 @@ async def ensure_node(orders: Orders, directory: DataDirectory, endpoint: Endpoi
             code = JoinCode(*orders.code)
             await joining.join(directory, endpoint, orders.name, orders.peer, code, orders.request_timeout)
         elif orders.action == "bootstrap":
-            await genesis.bootstrap(directory, endpoint, orders.name, orders.node_ttl)
+            await genesis.bootstrap(directory, endpoint, orders.name, orders.node_ttl, orders.quota)
     node = directory.require_node()
     if orders.name not in (None, node.name):
         raise Conflict(f"the node in {directory.path} is called {node.name}, and cannot be renamed")

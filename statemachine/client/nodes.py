@@ -8,7 +8,7 @@ import secrets
 import msgspec
 
 from statemachine.client.caller import Caller
-from statemachine.kernel.errors import NotFound, OutcomeUnknown, Unavailable
+from statemachine.kernel.errors import NotFound, OutcomeUnknown, Removed, Unavailable
 from statemachine.kernel.transaction import SECOND
 from statemachine.model import enrolment, nodes
 from statemachine.protocol import join_code, requests
@@ -52,17 +52,22 @@ class AsyncNodes:
     async def remove(self, node: str) -> str:
         """Take a node out of the cluster for good, alive or dead, and return its name. Its tasks count as lost."""
         record = await self._caller.read(nodes.resolve, node)
-        await self._caller.request_change(requests.RemoveNode(record.id))
-        with contextlib.suppress(TimeoutError, Unavailable):
-            async with asyncio.timeout(self._caller.timeout):
-                await self._await_removal(record.id)
-                return record.name
-        raise OutcomeUnknown(
-            f"the removal of {record.name} has not finished.\nSee `raftctl node ls` on another manager."
-        )
+        gateway = (await self._caller.request(requests.GetStatus())).node.id
+        try:
+            await self._caller.request_change(requests.RemoveNode(record.id))
+            await self._await_removal(record)
+        except Removed:
+            if gateway != record.id:
+                raise
+        return record.name
 
-    async def _await_removal(self, node_id: str) -> None:
-        async with contextlib.aclosing(self._caller.watch(nodes.nodes, node_id)) as updates:
-            async for rows in updates:
-                if not rows:
-                    return
+    async def _await_removal(self, node: nodes.Node) -> None:
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with (
+                asyncio.timeout(self._caller.timeout),
+                contextlib.aclosing(self._caller.watch(nodes.nodes, node.id)) as updates,
+            ):
+                async for rows in updates:
+                    if not rows:
+                        return
+        raise OutcomeUnknown(f"the removal of {node.name} has begun, and has not finished.\nSee `raftctl node ls`.")

@@ -142,14 +142,10 @@ def stop(tx: Transaction, node_id: str) -> None:
 
 @app.command(quota=False)
 def leave(tx: Transaction, node_id: str) -> None:
-    """Begin to remove a node. The leader takes it out of the voters, and then proposes `forget`."""
+    """Begin to remove a node. The leader takes leavers out of the voters one at a time, and then proposes `forget`."""
     node = require(tx, node_id)
-    if node.role == MANAGER:
-        others = [manager for manager in managers(tx) if manager.id != node_id]
-        if not others:
-            raise Conflict(f"{node.name} is the only manager")
-        if busy := next((manager for manager in others if manager.leaving), None):
-            raise Conflict(f"{busy.name} is still being removed, and managers change one at a time")
+    if all(manager.id == node_id or manager.leaving for manager in managers(tx)):
+        raise Conflict(f"{node.name} is the only manager that is not being removed")
     save(tx, replace(node, leaving=True))
 
 

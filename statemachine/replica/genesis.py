@@ -31,6 +31,7 @@ from transports.address import ListenAddress
 from transports.certificates import Authority
 
 _CLOCK_SKEW = 60.0
+_MIN_QUOTA = 2**20
 
 
 class Continuation(NamedTuple):
@@ -49,8 +50,14 @@ def node_id(key: bytes) -> str:
     return certificates.key_fingerprint(key)[:16]
 
 
-async def bootstrap(directory: DataDirectory, endpoint: Endpoint, name: str | None, node_ttl: float) -> None:
+async def bootstrap(
+    directory: DataDirectory, endpoint: Endpoint, name: str | None, node_ttl: float, quota: int | None = None
+) -> None:
     store, key = _empty_store(), certificates.new_key()
+    if quota is not None:
+        if quota < _MIN_QUOTA:
+            raise Invalid("the quota must be at least 1 MiB")
+        store.state.quota = quota
     node = NodeFile(
         node_id(key),
         name or default_name(),

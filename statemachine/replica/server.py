@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from statemachine import files
 from statemachine.concurrency import race
 from statemachine.directory import DataDirectory, NodeFile, write_document
-from statemachine.kernel.errors import Diverged, Halted, Removed, StorageError
+from statemachine.kernel.errors import Diverged, Removed, StorageError
 from statemachine.model import nodes
 from statemachine.raft.disk import DiskStorage
 from statemachine.replica.endpoint import Endpoint
@@ -39,7 +39,7 @@ class Server:
                     unix.serve(local, gateway.attend_local),
                 )
         except (Removed, Diverged) as error:
-            files.replace(self._directory.ban, str(error).encode())
+            self._directory.ban(error)
             raise
         finally:
             self._directory.socket.unlink(missing_ok=True)
@@ -48,7 +48,7 @@ class Server:
 @contextlib.asynccontextmanager
 async def open_server(directory: DataDirectory, node: NodeFile, endpoint: Endpoint) -> AsyncIterator[Server]:
     """Verify and load a directory whose lock the caller holds."""
-    check_not_banned(directory)
+    directory.check_not_banned()
     with contextlib.closing(DiskStorage(directory.raft)) as storage:
         address = _remember_address(directory, node, endpoint)
         authority, client_context, server_context = _credentials(directory, node, address)
@@ -56,11 +56,6 @@ async def open_server(directory: DataDirectory, node: NodeFile, endpoint: Endpoi
         member = Member(profile, Host(storage, partial(tls.dial, context=client_context), time.time, Random()))
         await member.engine.restore()
         yield Server(directory, endpoint, member, server_context)
-
-
-def check_not_banned(directory: DataDirectory) -> None:
-    if directory.ban.exists():
-        raise Halted(directory.ban.read_text(errors="replace"))
 
 
 def _remember_address(directory: DataDirectory, node: NodeFile, endpoint: Endpoint) -> Address:

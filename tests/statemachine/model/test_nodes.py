@@ -119,13 +119,12 @@ def test_the_only_manager_cannot_leave(world):
         world.call(nodes.leave, "a")
 
 
-def test_managers_leave_one_at_a_time(world):
+def test_the_last_manager_that_is_staying_cannot_leave(world):
     world.join("b")
-    world.join("c")
-    world.call(nodes.leave, "b")
+    world.call(nodes.leave, "a")
 
-    with pytest.raises(Conflict, match="b is still being removed"):
-        world.call(nodes.leave, "c")
+    with pytest.raises(Conflict, match="b is the only manager that is not being removed"):
+        world.call(nodes.leave, "b")
 
 
 def test_a_node_is_found_by_its_name_or_a_unique_prefix_of_its_id(world):

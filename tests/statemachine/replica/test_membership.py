@@ -121,12 +121,29 @@ def test_two_removals_at_once_go_one_at_a_time(form):
 
     async def remove_two():
         removals = [client.nodes.remove(node.name) for node in followers(cluster)[:2]]
-        return await asyncio.gather(*removals, return_exceptions=True)
+        return await asyncio.gather(*removals)
 
-    done, refused = sorted(cluster.complete(remove_two()), key=lambda outcome: isinstance(outcome, Exception))
+    sizes = []
+    engine = cluster.leader().member.engine
+    cluster.leader().loop.create_task(engine.role_changed.wait(lambda: sizes.append(len(engine.voters))))
 
-    assert "one at a time" in str(refused)
-    assert voters(cluster) == set(cluster.nodes) - {done}
+    removed = cluster.complete(remove_two())
+
+    assert sizes == [4, 3]
+    assert voters(cluster) == set(cluster.nodes) - set(removed)
+
+
+def test_a_removal_that_is_stuck_behind_a_dead_manager_does_not_block_removing_that_one(cluster):
+    leader, (leaver, dead) = cluster.leader(), followers(cluster)
+    cluster.clients.create_task(cluster.client(leader, timeout=60).nodes.remove(leaver.name))
+    cluster.await_(lambda: any(node.leaving for node in nodes.managers(leader.member.store.view)))
+    dead.crash()
+    cluster.world.run(3)
+    assert len(voters(cluster)) == 3
+
+    remove(cluster, dead)
+
+    cluster.await_(lambda: voters(cluster) == {leader.name})
 
 
 def test_a_removal_that_its_leader_did_not_finish_is_finished_by_the_next(form):
