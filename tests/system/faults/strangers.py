@@ -1,0 +1,102 @@
+"""Connections to the TLS port of a test's own daemon that do not keep to the protocol."""
+
+import contextlib
+import resource
+import select
+import socket
+import struct
+
+import msgspec
+import psutil
+import zstandard
+
+from statemachine.directory import DataDirectory
+from statemachine.protocol.greeting import PROTOCOL
+from tests.system.faults.checks import assert_agreement, no_election
+from tests.system.faults.clients import Writers
+from tests.system.harness import PATIENCE, eventually
+from transports import tls
+
+_COMPRESSED = 1 << 31
+
+
+def dial(node):
+    host, _, port = node.address.rpartition(":")
+    connection = socket.create_connection((host, int(port)), timeout=PATIENCE)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def dial_tls(node, *, certificate_of=None):
+    directory = certificate_of and DataDirectory(certificate_of.data_dir)
+    return tls.client_context(None, directory and (directory.certificate, directory.key)).wrap_socket(dial(node))
+
+
+def hello(padding=0, *, compress=False):
+    """A frame with a valid greeting in it. So if it gets no welcome, its size or its pace is the reason."""
+    body = msgspec.msgpack.encode({"protocol": PROTOCOL, "padding": bytes(padding)})
+    body = zstandard.compress(body) if compress else body
+    return struct.pack(">I", len(body) | (_COMPRESSED if compress else 0)) + body
+
+
+def is_welcomed(connection, data, *, seconds_per_byte=None):
+    """Send `data`, and wait until the daemon either welcomes the sender or hangs up."""
+    try:
+        if seconds_per_byte is None:
+            connection.sendall(data)
+        else:
+            for byte in data:
+                connection.sendall(bytes([byte]))
+                if select.select([connection], [], [], seconds_per_byte)[0]:
+                    break
+        while reply := connection.recv(2**16):
+            if b"authority" in reply:
+                return True
+    except TimeoutError:
+        raise
+    except OSError:
+        pass
+    return False
+
+
+@contextlib.contextmanager
+def undisturbed(cluster):
+    """Gives the leader, and requires that it stays the leader, and that no write fails, until the block ends."""
+    with no_election(cluster) as leader, Writers([leader]) as writers:
+        writers.await_writes()
+        yield leader
+        writers.await_writes()
+    assert not writers.failures, writers.failures
+
+
+def flood(cluster, connections):
+    """Of the idle connections, one in ten gets as far as the greeting, and the rest say nothing at all."""
+    with undisturbed(cluster) as leader, _many_descriptors(), contextlib.ExitStack() as held:
+        daemon = psutil.Process(leader.pid)
+        descriptors, memory = daemon.num_fds(), daemon.memory_info().rss
+        most = descriptors
+        for number in range(connections):
+            if number % 10:
+                held.enter_context(dial(leader))
+            else:
+                assert is_welcomed(held.enter_context(dial_tls(leader)), hello())
+                most = max(most, daemon.num_fds())
+        growth = daemon.memory_info().rss - memory
+        assert most < descriptors + 2 * tls.MAX_STRANGERS, f"from {descriptors} descriptors to {most}"
+
+        cluster.add()
+        held.close()
+        eventually(lambda: daemon.num_fds() < descriptors + 10)
+
+    assert_agreement(*cluster.nodes)
+    return {"connections": connections, "more descriptors": most - descriptors, "RSS growth in KiB": growth // 1024}
+
+
+@contextlib.contextmanager
+def _many_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
