@@ -184,6 +184,7 @@ def test_a_directory_with_no_node_says_how_to_make_one(cluster):
 def test_a_write_with_no_quorum_changes_nothing(cluster):
     survivor, other = cluster.form(2).nodes
     other.kill()
+    eventually(lambda: (status := survivor.status()) and status.leader is None)
 
     put = survivor.run("kv", "put", "key", "value", "--request-timeout", "2s", code=3)
     run = survivor.run("run", "--request-timeout", "0.5s", "--", "true", code=3)
