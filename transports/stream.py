@@ -51,6 +51,8 @@ class StreamLink(Link, asyncio.Protocol):
         if self._transport is not None:
             # A graceful close would wait on a peer that may never read. What the kernel has taken still goes out.
             self._transport.abort()
+        # A closed link may wait long for the garbage collector. Its buffers need not.
+        self._transport, self.unpacker = None, frames.Unpacker()
 
     def _stop_patience(self) -> None:
         if self._patience is not None:

@@ -64,7 +64,8 @@ async def serve(listener: socket.socket, context: ssl.SSLContext, attend: Callab
                 _, link = await loop.connect_accepted_socket(
                     _TlsLink, connection, ssl=context, ssl_handshake_timeout=HANDSHAKE_TIMEOUT
                 )
-            except OSError:
+            except OSError as error:
+                error.__traceback__ = None  # Or a cycle keeps the session's 256 KiB buffer until a full collection.
                 return
             with contextlib.closing(link):
                 if link.peer is not None:

@@ -1,7 +1,9 @@
 import asyncio
 import contextlib
+import gc
 import socket
 import ssl
+from asyncio import sslproto
 
 import pytest
 
@@ -9,6 +11,7 @@ from tests.transports.links import echo, echoed, running, soon
 from transports import frames, stream, tls
 from transports.address import Address, ListenAddress
 from transports.certificates import Authority, new_key
+from transports.channel import Channel
 from transports.link import LinkClosed
 
 OURS, FOREIGN = Authority.create("cluster"), Authority.create("cluster")
@@ -128,6 +131,30 @@ async def test_a_stranger_may_send_only_a_few_frames(port):
             link.send(b"")
 
         assert "no certificate" in await soon((await port.far_end()).wait_closed())
+
+
+async def test_a_connection_that_has_ended_frees_its_buffers_without_the_garbage_collector(port, request):
+    def sessions():
+        return sum(isinstance(thing, sslproto.SSLProtocol) for thing in gc.get_objects())
+
+    async def serve(link):
+        await Channel(link).run(None)
+
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    before = sessions()
+    async with port.open(attend=serve):
+        for opening in (b"", b"GET / HTTP/1.0\r\n\r\n") * 5:
+            reader, writer = await port.connect(secure=False)
+            writer.write(opening)
+            writer.write_eof()
+            assert await is_hung_up(reader)
+        for _ in range(5):
+            (await port.dial_as_stranger()).close()
+            await soon((await port.far_end()).wait_closed())
+
+        assert sessions() - before <= 2
 
 
 async def test_one_stranger_too_many_evicts_the_oldest_and_never_a_certified_peer(port, monkeypatch):
