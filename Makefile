@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint soak soak-processes bench clean
+.PHONY: demo test lint soak soak-processes mutations bench clean
 
 demo: .venv/.product
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python docs/examples/demo.py
@@ -20,6 +20,9 @@ soak: .venv/.tools
 
 soak-processes: .venv/.tools
 	$(BIN)/pytest -s tests/soak
+
+mutations: .venv/.tools
+	$(BIN)/pytest -n 2 tests/mutations
 
 bench: .venv/.product
 	$(BIN)/python -m tests.benchmarks
