@@ -208,7 +208,9 @@ class Engine:
             event()
         if self._core.is_leader and (self._raft.has_news() or self._wants_round()):
             self._raft.broadcast()
-            if self._log.term_is_synced:  # Followers may write entries while this node does. That promises nothing.
+            # Followers may write entries while this node does: that promises nothing. But if only a dropped voter had
+            # the entry that drops it, it would neither stand nor vote for the others' shorter logs.
+            if self._log.term_is_synced and self._log.voters_are_synced:
                 self._flush(only=Append)
         self._log.sync()  # In the tick, a leader counts its own log toward the quorum.
         commit = self._log.commit

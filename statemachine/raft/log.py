@@ -51,6 +51,10 @@ class Log:
     def term_is_synced(self) -> bool:
         return (self.term, self.vote) == (self._saved.term, self._saved.vote)
 
+    @property
+    def voters_are_synced(self) -> bool:
+        return self.voters_index <= self._synced_index
+
     def term_at(self, index: int) -> int | None:
         return self.at(index)[2] if self.first_index <= index <= self.last_index else None
 

@@ -165,6 +165,12 @@ MUTATIONS = [
     Mutation(
         "test_a_learner_counts_toward_no_quorum", RULES, "voters, self.connected - voters", "self.connected, set()"
     ),
+    Mutation(
+        "test_a_leader_that_loses_power_while_it_drops_a_voter_can_be_elected_again",
+        ENGINE,
+        " and self._log.voters_are_synced",
+        "",
+    ),
     Mutation("test_a_learner_never_stands", RULES, "if self.me in self.log.voters and (", "if ("),
     Mutation(
         "test_a_joiner_votes_only_once_it_has_caught_up",

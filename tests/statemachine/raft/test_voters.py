@@ -69,6 +69,17 @@ def test_applying_an_earlier_change_does_not_undo_a_later_one(new_rig):
     assert rig.voters("c") == "abc"
 
 
+def test_a_leader_that_loses_power_while_it_drops_a_voter_can_be_elected_again(new_rig):
+    rig = new_rig("ab")
+    storage = rig["a"].storage
+    storage.before_sync = lambda: setattr(storage, "powered", False)
+    rig.change("a", "a")
+
+    rig.restart("a")
+
+    rig.elect("a")
+
+
 def test_a_learner_gets_the_log_and_its_death_stops_nothing(new_rig):
     rig = new_rig("a")
     rig.start("b")
