@@ -1,8 +1,13 @@
 """Replicated state and jobs for Python programs: `import statemachine as sm`, then `sm.connect()`."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from statemachine.client.blocking import Cluster, connect
+from statemachine.client.claims import AsyncHeld, AsyncSession, Held, Session
 from statemachine.client.cluster import AsyncCluster, connect_async
 from statemachine.client.job import Job
+from statemachine.client.mirror import Mirror
 from statemachine.client.nodes import Invite
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import (
@@ -10,7 +15,10 @@ from statemachine.kernel.errors import (
     Conflict,
     Denied,
     Error,
+    FellBehind,
+    Halted,
     Invalid,
+    LockLost,
     NotFound,
     OutcomeUnknown,
     Rejected,
@@ -18,18 +26,43 @@ from statemachine.kernel.errors import (
     TooLarge,
     Unavailable,
 )
-from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.hooks import AsyncLeadership, Leadership
 from statemachine.kernel.records import Record
+from statemachine.kernel.tables import Index, Table
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.kv import Entry
 from statemachine.model.listings import JobInfo, TaskInfo
-from statemachine.protocol.documents import Consistency, NodeInfo, Status
+from statemachine.protocol.documents import Change, Consistency, NodeInfo, Status
+
+# A client has no use for the engine, TLS or the logger, which take a while to import.
+if TYPE_CHECKING:
+    from statemachine.embedded.blocking import Replica
+    from statemachine.embedded.replica import AsyncReplica
+    from statemachine.logs import enable_logging
+    from statemachine.replica.table_watch import RowChange
+else:
+    _LAZY = {
+        "AsyncReplica": "embedded.replica",
+        "Replica": "embedded.blocking",
+        "RowChange": "replica.table_watch",
+        "enable_logging": "logs",
+    }
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
 
 __all__ = [
     "App",
     "AsyncCluster",
+    "AsyncHeld",
     "AsyncLeadership",
+    "AsyncReplica",
+    "AsyncSession",
+    "Change",
     "Cluster",
     "CommandFailed",
     "Conflict",
@@ -37,16 +70,27 @@ __all__ = [
     "Denied",
     "Entry",
     "Error",
+    "FellBehind",
+    "Halted",
+    "Held",
+    "Index",
     "Invalid",
     "Invite",
     "Job",
     "JobInfo",
+    "Leadership",
+    "LockLost",
+    "Mirror",
     "NodeInfo",
     "NotFound",
     "OutcomeUnknown",
     "Record",
     "Rejected",
+    "Replica",
+    "RowChange",
+    "Session",
     "Status",
+    "Table",
     "TaskInfo",
     "Timeout",
     "TooLarge",
@@ -55,4 +99,5 @@ __all__ = [
     "View",
     "connect",
     "connect_async",
+    "enable_logging",
 ]

@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from statemachine import files
-from statemachine.kernel.errors import Conflict, Diverged, Invalid, NotFound, Removed, StorageError
+from statemachine.kernel.errors import Conflict, Diverged, Error, Invalid, NotFound, Removed, StorageError
 from transports.address import Address, ListenAddress
 
 FORMAT = 1
@@ -111,6 +111,19 @@ class DataDirectory:
         with contextlib.suppress(OSError):
             return self._last_error.read_text(errors="replace").strip()
         return ""
+
+    @contextlib.contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """Leave the reason why a node stops where `raftctl status` finds it."""
+        try:
+            try:
+                yield
+            except OSError as error:
+                raise StorageError(f"cannot use {error.filename or self.path}: {error.strerror}") from None
+        except Error as error:
+            if self.node_file.exists():
+                self.set_last_error(str(error))
+            raise
 
     def set_last_error(self, text: str) -> None:
         """The file is padded and written in place, so that there is room to say that the disk is full."""

@@ -13,9 +13,10 @@ ROOT = Path(statemachine.__file__).parent.parent
 PACKAGES = ["raftctl", "statemachine", "transports"]
 
 EXPORTS = """
-    App AsyncCluster AsyncLeadership Cluster CommandFailed Conflict Consistency Denied Entry Error Invalid Invite Job
-    JobInfo NodeInfo NotFound OutcomeUnknown Record Rejected Status TaskInfo Timeout TooLarge Transaction Unavailable
-    View connect connect_async
+    App AsyncCluster AsyncHeld AsyncLeadership AsyncReplica AsyncSession Change Cluster CommandFailed Conflict
+    Consistency Denied Entry Error FellBehind Halted Held Index Invalid Invite Job JobInfo Leadership LockLost Mirror
+    NodeInfo NotFound OutcomeUnknown Record Rejected Replica RowChange Session Status Table TaskInfo Timeout TooLarge
+    Transaction Unavailable View connect connect_async enable_logging
 """
 
 

@@ -25,6 +25,11 @@ def new_key() -> bytes:
     )
 
 
+def public_key(key: bytes) -> bytes:
+    public = _load_key(key).public_key()
+    return public.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+
+
 def key_fingerprint(key: bytes) -> str:
     """The fingerprint of a private key's public half."""
     return _fingerprint(_load_key(key).public_key())
@@ -60,24 +65,29 @@ class Authority(NamedTuple):
         certificate = _draft(name, name, key.public_key(), _NEVER, is_authority=True).sign(key, hashes.SHA256())
         return cls(certificate.public_bytes(serialization.Encoding.PEM), pem)
 
-    def issue(self, key: bytes, name: str, role: str, hosts: Iterable[str]) -> bytes:
-        """A certificate for the holder of `key`, good for both ends of a link."""
-        signer = _load_key(self.key)
+    def issue(self, public_key: bytes, name: str, role: str, hosts: Iterable[str] = ()) -> bytes:
+        """A certificate for a node at `hosts`, good for both ends of a link.
+
+        One without hosts is a client's. It never expires, because nothing could renew it; it is revoked by its key.
+        """
+        signer, key = _load_key(self.key), serialization.load_pem_public_key(public_key)
+        if not isinstance(key, ec.EllipticCurvePublicKey):
+            raise ValueError("not an elliptic-curve key")
         subject = x509.Name(
             [x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, role), x509.NameAttribute(NameOID.COMMON_NAME, name)]
         )
         issuer = x509.load_pem_x509_certificate(self.certificate).subject
-        expiry = datetime.datetime.now(datetime.UTC) + _LIFETIME
         names = [x509.IPAddress(ip) if (ip := as_ip(host)) else x509.DNSName(host) for host in hosts]
-        uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
-        return (
-            _draft(subject, issuer, _load_key(key).public_key(), expiry, is_authority=False)
+        expiry = datetime.datetime.now(datetime.UTC) + _LIFETIME if names else _NEVER
+        uses = [ExtendedKeyUsageOID.CLIENT_AUTH] + [ExtendedKeyUsageOID.SERVER_AUTH] * bool(names)
+        draft = (
+            _draft(subject, issuer, key, expiry, is_authority=False)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
-            .add_extension(x509.SubjectAlternativeName(names), critical=False)
-            .sign(signer, hashes.SHA256())
-            .public_bytes(serialization.Encoding.PEM)
         )
+        if names:
+            draft = draft.add_extension(x509.SubjectAlternativeName(names), critical=False)
+        return draft.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
 def _draft(

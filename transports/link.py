@@ -28,6 +28,8 @@ class Link(ABC):
 
     def __init__(self) -> None:
         self.peer: Identity | None = None
+        self.binding = b""
+        """For a TLS link that this end dialled, the hash of the certificate that the other end showed."""
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Resolves to the reason, once the link has ended."""
         self._early: list[bytes] = []

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import hashlib
+import os
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
-from pathlib import Path
+import tempfile
+from collections.abc import Awaitable, Callable, Iterator
 
 from transports import certificates, frames
 from transports.address import Address, ListenAddress
@@ -23,7 +25,11 @@ MAX_STRANGER_FRAMES = 32
 _LIVENESS = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 5000}
 
 
-def client_context(authority: bytes | None, own: tuple[Path, Path] | None = None) -> ssl.SSLContext:
+Credential = tuple[bytes, bytes]
+"""A certificate and its key."""
+
+
+def client_context(authority: bytes | None, own: Credential | None = None) -> ssl.SSLContext:
     """Trust only `authority`, and show `own` certificate and key. With no authority, the peer stays unknown."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
@@ -31,7 +37,7 @@ def client_context(authority: bytes | None, own: tuple[Path, Path] | None = None
     return _configure(context, authority, own)
 
 
-def server_context(authority: bytes, own: tuple[Path, Path]) -> ssl.SSLContext:
+def server_context(authority: bytes, own: Credential) -> ssl.SSLContext:
     """A joiner has no certificate yet, so one is optional. One that is shown must verify."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.CERT_OPTIONAL
@@ -102,6 +108,8 @@ class _TlsLink(StreamLink):
         super().connection_made(transport)
         session: ssl.SSLObject = transport.get_extra_info("ssl_object")
         certificate = session.getpeercert(binary_form=True)
+        if certificate and not session.server_side:
+            self.binding = hashlib.sha256(certificate).digest()
         if certificate and session.context.verify_mode != ssl.CERT_NONE:
             self.peer = certificates.identify(certificate)
         else:
@@ -116,11 +124,22 @@ class _TlsLink(StreamLink):
                     connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
 
-def _configure(context: ssl.SSLContext, authority: bytes | None, own: tuple[Path, Path] | None) -> ssl.SSLContext:
+def _configure(context: ssl.SSLContext, authority: bytes | None, own: Credential | None) -> ssl.SSLContext:
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.verify_flags |= ssl.VERIFY_X509_STRICT
     if authority:
         context.load_verify_locations(cadata=authority.decode("ascii"))
     if own:
-        context.load_cert_chain(*own)
+        with _as_file(b"\n".join(own)) as path:
+            context.load_cert_chain(path)
     return context
+
+
+@contextlib.contextmanager
+def _as_file(content: bytes) -> Iterator[str]:
+    """`ssl` loads a key only from a path. Where the system allows, that path leads to memory."""
+    in_memory = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+    with open(os.memfd_create("key"), "wb") if in_memory else tempfile.NamedTemporaryFile() as file:
+        file.write(content)
+        file.flush()
+        yield f"/proc/self/fd/{file.fileno()}" if in_memory else file.name

@@ -4,6 +4,7 @@ import os
 import sys
 
 import click
+import msgspec
 
 import statemachine as sm
 from raftctl.cli import printing
@@ -60,6 +61,24 @@ def remove(invocation: Invocation, key: str) -> None:
         if not cluster.kv.delete(key):
             raise _absent(key)
     invocation.show({"key": key}, lambda: None)
+
+
+@kv.command()
+@click.argument("prefix", default="")
+@click.option("--after-revision", type=click.IntRange(0, 2**63), metavar="N", help="Print only the changes since N.")
+@pass_invocation
+def watch(invocation: Invocation, prefix: str, after_revision: int | None) -> None:
+    """Print what is under PREFIX, then every change, one to a line, until interrupted."""
+    with invocation.connect() as cluster:
+        for change in cluster.kv.watch(prefix, after_revision=after_revision):
+            print(msgspec.json.encode(change).decode() if invocation.wants_json else _line(change), flush=True)
+
+
+def _line(change: sm.Change) -> str:
+    if change.value is None:
+        return f"{change.revision} rm {printing.inert(change.key)}"
+    value = change.value.decode(errors="backslashreplace")
+    return f"{change.revision} put {printing.inert(change.key)} {printing.inert(value)}"
 
 
 def _absent(key: str) -> sm.NotFound:

@@ -32,6 +32,7 @@ def _node_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--label", "labels", type=values.PAIR, multiple=True, help="A label for constraints to match."),
         click.option("--cpu", type=values.CORES, help="The cores to offer to tasks (what the machine has)."),
         click.option("--memory", type=values.SIZE, help="The memory to offer to tasks (what the machine has)."),
+        click.option("--app", type=values.APP, help="A statemachine.App to run beside the built-in features."),
         click.option("--foreground", is_flag=True, help="Run in this process, and log to stderr."),
     ]
     for option in reversed(options):
@@ -60,17 +61,28 @@ def join(invocation: Invocation, /, peer: Address, code: str | None, **options: 
     if invocation.directory.node() is None:
         _bring_up(invocation, "join", peer=peer, code=JoinCode.parse(code or _ask_for_code()), **options)
     else:
-        _require_same_cluster(invocation, peer, JoinCode.parse(code) if code else None)
+        from statemachine.replica.joining import require_same_cluster
+
+        asyncio.run(require_same_cluster(invocation.directory, peer, JoinCode.parse(code) if code else None))
         _bring_up(invocation, "start", **options)
 
 
 @click.command(cls=Command)
+@click.option("--peers", type=values.PEERS, help="Every manager's address. It needs RAFTCTL_CLUSTER_SECRET.")
 @_node_options
 @pass_invocation
-def start(invocation: Invocation, /, **options: Any) -> None:
-    """Start this node again, with the options that it had."""
-    invocation.directory.require_node()
-    _bring_up(invocation, "start", **options)
+def start(invocation: Invocation, /, peers: list[Address] | None, **options: Any) -> None:
+    """Start this node again, with the options that it had.
+
+    With --peers, an empty node needs no join code: it joins its peers' cluster, or forms one with them when every
+    peer answers and is empty.
+    """
+    secret = os.environ.pop("RAFTCTL_CLUSTER_SECRET", "")
+    if peers is None:
+        invocation.directory.require_node()
+    elif not secret:
+        raise sm.Invalid("--peers needs the cluster's secret in RAFTCTL_CLUSTER_SECRET")
+    _bring_up(invocation, "start", peers=peers, secret=secret, **options)
 
 
 @click.command(cls=Command)
@@ -78,9 +90,9 @@ def start(invocation: Invocation, /, **options: Any) -> None:
 @pass_invocation
 def stop(invocation: Invocation, kill_tasks: bool) -> None:
     """Stop this node's daemon. Its tasks keep running."""
-    directory = invocation.directory
-    name = directory.require_node().name
+    directory = invocation.local().directory
     was_running = directory.is_in_use()
+    name = "the waiting node" if was_running and not directory.node() else directory.require_node().name
     if was_running:
         control.stop(directory, invocation.request_timeout, kill_tasks=kill_tasks)
     elif kill_tasks:
@@ -99,6 +111,7 @@ def _bring_up(
     memory: int | None,
     **options: Any,
 ) -> None:
+    invocation = invocation.local()
     directory = invocation.directory
     orders = Orders(
         action=action,
@@ -111,7 +124,7 @@ def _bring_up(
         check_name("node", orders.name)
     if "node" in dict(labels):
         raise sm.Invalid("a label cannot be called `node`: that constraint matches the node's name.\nUse --name.")
-    is_new = directory.node() is None
+    is_new = directory.node() is None and action != "start"
     if foreground:
         _run_here(orders, is_new)
         return
@@ -161,12 +174,3 @@ def _ask_for_code() -> str:
     if text := decode(sys.stdin.buffer.read(4096), "standard input").strip():
         return text
     raise sm.Invalid("joining needs a code.\nRun `raftctl invite` on a manager, and pass what it prints with --code.")
-
-
-def _require_same_cluster(invocation: Invocation, peer: Address, code: JoinCode | None) -> None:
-    from statemachine.replica.joining import belongs_with
-
-    if not asyncio.run(belongs_with(invocation.directory, peer, code)):
-        raise sm.Conflict(
-            f"{invocation.directory.path} holds a node of another cluster.\nPick another directory with --data-dir."
-        )

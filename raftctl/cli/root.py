@@ -25,6 +25,8 @@ _MODULES = {
     "job": "job",
     "task": "task",
     "kv": "kv",
+    "lock": "lock",
+    "user": "user",
     "check": "check",
     "snapshot": "snapshot",
     "recover": "snapshot",

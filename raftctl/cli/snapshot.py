@@ -9,11 +9,14 @@ import click
 import statemachine as sm
 from raftctl.cli import printing, values
 from raftctl.cli.invocation import Command, Group, Invocation, pass_invocation
+from raftctl.daemon import apps
+from raftctl.daemon.apps import AppSource
 
 if TYPE_CHECKING:
     from statemachine.replica.genesis import Continuation
 
 _hold = click.option("--hold", type=values.DURATION, default="5m", help="Grant no lock or lease for this long (5m).")
+_app = click.option("--app", type=values.APP, help="The App whose tables and commands are in the state.")
 
 
 @click.group(cls=Group)
@@ -35,34 +38,37 @@ def save(invocation: Invocation, file: Path) -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--name", help="The new node's name (the host name).")
 @_hold
+@_app
 @pass_invocation
-def restore(invocation: Invocation, file: Path, name: str | None, hold: float) -> None:
+def restore(invocation: Invocation, file: Path, name: str | None, hold: float, app: AppSource | None) -> None:
     """Prepare an empty data directory from a backup, as the only manager of a new cluster."""
     from statemachine.replica import genesis
 
-    directory = invocation.directory
+    directory = invocation.local().directory
     with directory.locked():
-        continuation = asyncio.run(genesis.restore(directory, file, name, hold))
+        continuation = asyncio.run(genesis.restore(directory, file, name, hold, apps.load(directory, app)))
+        apps.remember(directory, app)
     _report(invocation, continuation, "Restored the state", "Writes made after the backup are not in it.")
 
 
 @click.command(cls=Command)
 @_hold
+@_app
 @pass_invocation
-def recover(invocation: Invocation, hold: float) -> None:
+def recover(invocation: Invocation, hold: float, app: AppSource | None) -> None:
     """Make this stopped manager the only one, after the quorum is lost for good.
 
     Writes that had not reached this node are lost. If any other manager can still be started, start it instead.
     """
     from statemachine.replica import genesis
 
-    directory = invocation.directory
+    directory = invocation.local().directory
     node = directory.require_node()
     if directory.is_in_use():
         raise sm.Conflict(f"{node.name} is running.\nRun `raftctl stop` first.")
     with directory.locked():
         directory.check_not_banned()
-        continuation = asyncio.run(genesis.recover(directory, node, hold))
+        continuation = asyncio.run(genesis.recover(directory, node, hold, apps.load(directory, app)))
     warning = "Writes that the other managers had acknowledged, and that had not reached this one, may be lost."
     _report(invocation, continuation, "Recovered this node's state", warning)
 

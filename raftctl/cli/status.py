@@ -30,21 +30,29 @@ def status(invocation: Invocation, wait: float) -> int:
 def await_health(invocation: Invocation, patience: float) -> sm.Status:
     """The status once it is healthy, or when `patience` has run out."""
     deadline = time.monotonic() + patience
-    directory = invocation.directory
+    timeout = min(invocation.request_timeout, _ANSWER_PATIENCE)
     while True:
         is_last = time.monotonic() >= deadline
-        if is_last or directory.node():
-            found = _ask(directory, min(invocation.request_timeout, _ANSWER_PATIENCE))
+        try:
+            found = _ask_remote(invocation) if invocation.remote else _ask(invocation.directory, timeout)
             if found.healthy or is_last:
                 return found
+        except (sm.NotFound, sm.Unavailable):
+            if is_last:
+                raise
         time.sleep(_POLL)
 
 
+def _ask_remote(invocation: Invocation) -> sm.Status:
+    with invocation.connect() as cluster:
+        return cluster.status()
+
+
 def _ask(directory: DataDirectory, timeout: float) -> sm.Status:
-    node = directory.require_node()
     if directory.is_in_use():
-        with contextlib.suppress(sm.Unavailable), sm.connect(directory.path, timeout=timeout) as cluster:
+        with contextlib.suppress(sm.Unavailable, sm.Halted), sm.connect(directory.path, timeout=timeout) as cluster:
             return cluster.status()
+    node = directory.require_node()
     if directory.is_in_use():
         state, detail = NodeState.DOWN, "it is running, but does not answer. It may still be loading its state."
     else:

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from raftctl.daemon.apps import AppSource
 from transports.address import Address, ListenAddress
 
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,9})?|\.[0-9]{1,9}"
@@ -58,6 +59,10 @@ def parse_pair(text: str) -> tuple[str, str]:
     return key, value
 
 
+def parse_peers(text: str) -> list[Address]:
+    return [Address.parse(part) for part in text.split(",") if part.strip()] or [Address.parse(text)]
+
+
 def _type(label: str, parse: Callable[[str], object]) -> Any:
     def convert(value: object) -> object:
         try:
@@ -74,4 +79,6 @@ SIZE = _type("size", parse_size)
 CORES = _type("cores", parse_cores)
 PAIR = _type("key=value", parse_pair)
 ADDRESS = _type("host:port", Address.parse)
+PEERS = _type("a,b,c", parse_peers)
+APP = _type("module:name", AppSource.parse)
 LISTEN_ADDRESS = _type("host:port", ListenAddress.parse)

@@ -20,9 +20,10 @@ from statemachine.protocol import requests
 
 _STOP_PATIENCE = 30.0
 _POLL = 0.02
+_SECRET_VARIABLES = ("RAFTCTL_JOIN_CODE", "RAFTCTL_CLUSTER_SECRET")
 
 
-def launch(orders: Orders, patience: float | None) -> bool:
+def launch(orders: Orders, patience: float) -> bool:
     """Start a daemon. Returns whether it became ready within `patience` of its first serving."""
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "raftctl.daemon"],
@@ -31,7 +32,7 @@ def launch(orders: Orders, patience: float | None) -> bool:
         stderr=subprocess.DEVNULL,
         bufsize=0,
         cwd="/",
-        env={name: value for name, value in os.environ.items() if name != "RAFTCTL_JOIN_CODE"},
+        env={name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES},
         start_new_session=True,
     )
     try:
@@ -42,17 +43,17 @@ def launch(orders: Orders, patience: float | None) -> bool:
         raise
 
 
-def _follow_start(process: subprocess.Popen[bytes], orders: Orders, patience: float | None) -> bool:
+def _follow_start(process: subprocess.Popen[bytes], orders: Orders, patience: float) -> bool:
     assert process.stdin and process.stdout
     with process.stdin:
         process.stdin.write(msgspec.json.encode(orders))
-    wait = None
+    deadline = None
     with process.stdout:
-        while select.select([process.stdout], [], [], wait)[0]:
+        while select.select([process.stdout], [], [], deadline and max(0, deadline - time.monotonic()))[0]:
             line = process.stdout.readline()
             match msgspec.json.decode(line, type=Progress) if line else None:
                 case Serving():
-                    wait = patience
+                    deadline = deadline or time.monotonic() + patience
                 case Ready():
                     return True
                 case Failed(code, message):
@@ -77,7 +78,8 @@ def stop(directory: DataDirectory, timeout: float, *, kill_tasks: bool) -> None:
 async def _ask_to_stop(directory: DataDirectory, timeout: float, kill_tasks: bool) -> int:
     caller = local_caller(directory, timeout)
     try:
-        return await caller.request(requests.StopNode(directory.require_node().id, kill_tasks))
+        node = directory.node()
+        return await caller.request(requests.StopNode(node.id if node else "", kill_tasks))
     finally:
         await caller.close()
 

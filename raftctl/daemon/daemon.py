@@ -5,30 +5,28 @@ import contextlib
 import os
 import resource
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from loguru import logger
 
-from raftctl.daemon import logs, setup
+from raftctl.daemon import apps, logs, setup
 from raftctl.daemon.orders import Offer, Orders, Progress, Ready, Serving
 from raftctl.runner.ledger import Ledger
-from raftctl.runner.presence import Presence
 from raftctl.runner.runner import Runner
 from raftctl.runner.spawner import Spawner
 from statemachine import files
 from statemachine.client.caller import Caller
 from statemachine.client.connection import Connection
+from statemachine.client.presence import GOODBYE, Presence
 from statemachine.concurrency import race, running
 from statemachine.directory import DataDirectory
-from statemachine.kernel.errors import Denied, Error, Removed, StorageError
+from statemachine.kernel.errors import Denied, Error, Removed
 from statemachine.protocol import requests
-from statemachine.replica.server import Server, open_server
+from statemachine.replica.opening import open_node
+from statemachine.replica.server import Server
 from statemachine.version import VERSION
 from transports.link import Link
 from transports.memory import MemoryLink
-
-_GOODBYE = 2.0
-"""How long a stopping node tries to tell the cluster. Without a quorum, it stops all the same."""
 
 Tell = Callable[[Progress], None]
 
@@ -36,24 +34,32 @@ Tell = Callable[[Progress], None]
 async def serve(orders: Orders, tell: Tell, *, foreground: bool) -> None:
     """Run a node until it is told to stop. Raises why it could not start, or go on."""
     directory = DataDirectory(orders.data_dir)
+
+    def start_log() -> None:
+        """Not before the node exists, or is waiting to: a failed join leaves nothing behind."""
+        logs.configure(None if foreground else directory.log)
+
+    def on_forming() -> None:
+        start_log()
+        tell(Serving())
+
     with directory.locked(), contextlib.ExitStack() as resources:
         try:
-            endpoint = setup.bind(orders, directory.node())
-            resources.enter_context(endpoint.socket)
-            node = await setup.ensure_node(orders, directory, endpoint)
-            logs.configure(None if foreground else directory.log)
-            directory.set_last_error("")
-            offer = setup.remember_offer(directory, orders.offer)
-            async with open_server(directory, node, endpoint) as server:
-                ledger = resources.enter_context(contextlib.closing(Ledger(directory.path / "tasks.db")))
-                spawner = resources.enter_context(contextlib.closing(Spawner()))
-                _allow_many_descriptors()
-                await Daemon(directory, server, offer, ledger, spawner).run(tell)
-        except OSError as error:
-            cause = f"cannot use {error.filename or directory.path}: {error.strerror}"
-            raise _last_words(directory, StorageError(cause)) from None
+            with directory.noting_errors():
+                async with open_node(directory, setup.plan(orders, directory, on_forming)) as server:
+                    start_log()
+                    directory.set_last_error("")
+                    apps.remember(directory, orders.app)
+                    offer = setup.remember_offer(directory, orders.offer)
+                    ledger = resources.enter_context(contextlib.closing(Ledger(directory.path / "tasks.db")))
+                    spawner = resources.enter_context(contextlib.closing(Spawner()))
+                    _allow_many_descriptors()
+                    await Daemon(directory, server, offer, ledger, spawner).run(tell)
         except Error as error:
-            raise _last_words(directory, error) from None
+            if not foreground and directory.log.exists():
+                start_log()
+                logger.error("stopped", cause=str(error))
+            raise
 
 
 class Daemon:
@@ -63,7 +69,7 @@ class Daemon:
         self._server, self._member = server, server.member
         profile = server.member.profile
         self._connection = Connection(self._dial_own_gateway, runner=profile.id, handler=self._answer)
-        self._caller = Caller(self._connection)
+        self._caller = Caller(lambda: self._connection)
         self._presence = Presence(self._caller, profile.id, profile.address, setup.capacity(offer), offer.labels or {})
         (directory.path / "tasks").mkdir(mode=0o700, exist_ok=True)
         files.sync_directory(directory.path)
@@ -92,33 +98,24 @@ class Daemon:
     async def _stay_until_stopped(self, tell: Tell) -> None:
         await race(self._presence.run(), self._announce(tell))
         logger.info("stopping")
-        await self._briefly(self._presence.announce_stop)
+        await self._presence.announce_stop()
         if self._kill_tasks:
             await self._runner.stop_tasks()
-            await self._briefly(self._runner.reported)
-        if self._member.engine.leading:
-            await self._briefly(lambda: self._member.membership.hand_over(None))
+            await self._runner.await_reports(GOODBYE)
+        await self._member.step_aside(GOODBYE)
 
     async def _announce(self, tell: Tell) -> None:
         """Tell how the start goes, and return when it is time to stop."""
 
         async def await_readiness() -> None:
-            engine = self._member.engine
             await self._presence.registered.wait()
-            await engine.stepped.until(lambda: engine.me in engine.voters and engine.voters_settled)
-            with contextlib.suppress(Error):
-                await self._member.router.barrier()
+            await self._member.await_place()
             tell(Ready())
 
         await self._connection.channel()
         tell(Serving())
         async with running(await_readiness()):
             await self._stopping.wait()
-
-    async def _briefly(self, step: Callable[[], Awaitable[object]]) -> None:
-        with contextlib.suppress(Error, TimeoutError):
-            async with asyncio.timeout(_GOODBYE):
-                await step()
 
     async def _dial_own_gateway(self) -> Link:
         near, far = MemoryLink.pair()
@@ -141,11 +138,3 @@ def _allow_many_descriptors() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-def _last_words(directory: DataDirectory, error: Error) -> Error:
-    """Leave the reason where `raftctl status` finds it."""
-    if directory.node_file.exists():
-        logger.error("stopped", cause=str(error))
-        directory.set_last_error(str(error))
-    return error

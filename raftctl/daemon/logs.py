@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import zstandard
-from loguru import logger
+
+from statemachine.logs import enable_logging, logger
 
 if TYPE_CHECKING:
     from loguru import Record
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 def configure(file: Path | None) -> None:
     """Log to `file`, or else to stderr. Tracebacks show no variables, which could hold secrets."""
     logger.remove()
-    logger.enable("statemachine")
+    enable_logging()
     options: dict[str, Any] = {"format": _format, "level": "INFO", "diagnose": False, "backtrace": False}
     if file is None:
         logger.add(sys.stderr, colorize=False, **options)

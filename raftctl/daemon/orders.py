@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from raftctl.daemon.apps import AppSource
 from statemachine.directory import Document
 from transports.address import Address, ListenAddress
 
@@ -17,7 +18,7 @@ class Offer(Document, frozen=True):
 
 
 class Orders(msgspec.Struct, kw_only=True):
-    """An option that is None was not given. This holds the join code, so it goes by pipe, and never by argument."""
+    """An option that is None was not given. This holds secrets, so it goes by pipe, and never by argument."""
 
     action: Literal["bootstrap", "join", "start"]
     data_dir: str
@@ -30,6 +31,9 @@ class Orders(msgspec.Struct, kw_only=True):
     quota: int | None = None
     peer: Address | None = None
     code: tuple[bytes, bytes] | None = None
+    peers: list[Address] | None = None
+    secret: str = ""
+    app: AppSource | None = None
 
 
 class Serving(msgspec.Struct, tag=True):

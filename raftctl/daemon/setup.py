@@ -1,39 +1,29 @@
-"""Turns orders into a data directory that holds a node, and a bound port."""
+"""Turns orders into a plan for opening the node, and remembers those that are the daemon's own."""
 
 import os
+from collections.abc import Callable
 
 import msgspec
 import psutil
 
+from raftctl.daemon import apps
 from raftctl.daemon.orders import Offer, Orders
-from statemachine.directory import DataDirectory, NodeFile, read_document, write_document
-from statemachine.kernel.errors import Conflict
+from statemachine.directory import DataDirectory, read_document, write_document
 from statemachine.model.resources import Resources
 from statemachine.protocol.join_code import JoinCode
-from statemachine.replica import genesis, joining
-from statemachine.replica.endpoint import Endpoint
-from transports.address import ListenAddress
+from statemachine.replica.opening import Found, Join, Plan
+from statemachine.replica.shared_secret import Pact
 
 
-def bind(orders: Orders, node: NodeFile | None) -> Endpoint:
-    """Options are remembered. Port 0 picks a port the first time, and keeps it."""
-    listen = orders.listen or (node.listen if node else ListenAddress())
-    if node and node.address and listen.port == 0:
-        listen = ListenAddress(listen.host, node.listen.port)
-    return Endpoint.bind(listen, orders.advertise or (node.advertise if node else None))
-
-
-async def ensure_node(orders: Orders, directory: DataDirectory, endpoint: Endpoint) -> NodeFile:
-    if directory.node() is None:
-        if orders.peer and orders.code:
-            code = JoinCode(*orders.code)
-            await joining.join(directory, endpoint, orders.name, orders.peer, code, orders.request_timeout)
-        elif orders.action == "bootstrap":
-            await genesis.bootstrap(directory, endpoint, orders.name, orders.node_ttl, orders.quota)
-    node = directory.require_node()
-    if orders.name not in (None, node.name):
-        raise Conflict(f"the node in {directory.path} is called {node.name}, and cannot be renamed")
-    return node
+def plan(orders: Orders, directory: DataDirectory, on_forming: Callable[[], None]) -> Plan:
+    origin: Found | Join | Pact | None = None
+    if orders.peer and orders.code:
+        origin = Join(orders.peer, JoinCode(*orders.code), orders.request_timeout)
+    elif orders.peers:
+        origin = Pact.of(orders.peers, orders.secret)
+    elif orders.action == "bootstrap":
+        origin = Found(orders.node_ttl, orders.quota)
+    return Plan(origin, orders.listen, orders.advertise, orders.name, apps.load(directory, orders.app), on_forming)
 
 
 def remember_offer(directory: DataDirectory, given: Offer) -> Offer:

@@ -1,31 +1,15 @@
 """Makes a task's directory ready: its command, its environment and the files shipped with its job."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
-
 from raftctl.runner.spawner import inherited_environment
 from raftctl.runner.task_directory import Launch, TaskDirectory
 from statemachine.client.caller import Caller
+from statemachine.client.connection import insist
 from statemachine.kernel import blobs
-from statemachine.kernel.errors import OutcomeUnknown, Unavailable
 from statemachine.model import jobs
 from statemachine.model.specs import JobSpec
 from statemachine.model.tasks import Task
 
-T = TypeVar("T")
-
 _SPECS_KEPT = 64
-RETRY_PAUSE = 0.1
-
-
-async def insist(request: Callable[[], Awaitable[T]]) -> T:
-    """Repeat a request, which must be safe to repeat, for as long as the cluster is unreachable."""
-    while True:
-        try:
-            return await request()
-        except (Unavailable, OutcomeUnknown):
-            await asyncio.sleep(RETRY_PAUSE)
 
 
 class Launcher:

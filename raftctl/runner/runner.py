@@ -9,11 +9,12 @@ from pathlib import Path
 from loguru import logger
 
 from raftctl.runner.attempt import Attempt
-from raftctl.runner.launcher import Launcher, insist
+from raftctl.runner.launcher import Launcher
 from raftctl.runner.ledger import Ledger
 from raftctl.runner.spawner import Spawner
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.client.caller import Caller
+from statemachine.client.connection import insist
 from statemachine.concurrency import Signal
 from statemachine.kernel.errors import NotFound, Unavailable
 from statemachine.model import reconciler, tasks
@@ -60,8 +61,8 @@ class Runner:
             attempt.stop()
         await self._changed.until(lambda: not self._attempts)
 
-    async def reported(self) -> None:
-        await self._changed.until(lambda: not self._reports)
+    async def await_reports(self, timeout: float) -> None:
+        await self._changed.until(lambda: not self._reports, timeout)
 
     async def read_output(self, request: ReadOutput) -> Output:
         if request.task not in self._assigned and not self._ledger.knows(request.task):

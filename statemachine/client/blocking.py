@@ -1,21 +1,38 @@
 """The blocking client of a cluster. Each method is the async client's, run to its end."""
 
+import contextlib
 import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Self
 
-from statemachine.client.bridge import Blocking, LoopThread, blocking, blocking_iterator
+from statemachine.client.bridge import Blocking, blocking, blocking_iterator, entered
 from statemachine.client.caller import DEFAULT_TIMEOUT
-from statemachine.client.cluster import AsyncCluster, connect_async
+from statemachine.client.claims import Held, Session, blocking_held, blocking_session
+from statemachine.client.cluster import DEFAULT_TTL, AsyncCluster, connect_async
 from statemachine.client.jobs import AsyncJobs
 from statemachine.client.kv import AsyncKv
+from statemachine.client.locks import ElectedHook
+from statemachine.client.mirror import Mirror
 from statemachine.client.nodes import AsyncNodes
+from statemachine.client.users import AsyncUsers
+from statemachine.kernel.commands import Command, P, Query, T
+from statemachine.threads import ClosableRunner, LoopThread
 
 
 class Kv(Blocking[AsyncKv]):
     put = blocking(AsyncKv.put)
     get = blocking(AsyncKv.get)
     delete = blocking(AsyncKv.delete)
+    transact = blocking(AsyncKv.transact)
     list = blocking(AsyncKv.list)
+    watch = blocking_iterator(AsyncKv.watch)
+
+    def mirror(self, prefix: str = "") -> Mirror:
+        """A live, read-only mapping of the keys under `prefix` to their values, once it is loaded."""
+        mirror = self._runner.run(lambda: self._inner.mirror(prefix))
+        mirror._runner = self._runner
+        return mirror
 
 
 class Jobs(Blocking[AsyncJobs]):
@@ -37,19 +54,28 @@ class Nodes(Blocking[AsyncNodes]):
     remove = blocking(AsyncNodes.remove)
 
 
+class Users(Blocking[AsyncUsers]):
+    add = blocking(AsyncUsers.add)
+    list = blocking(AsyncUsers.list)
+    remove = blocking(AsyncUsers.remove)
+
+
 class Cluster(Blocking[AsyncCluster]):
-    """Safe to share between threads."""
+    """A client of a cluster. Threads may share it, and it goes on working in a forked child."""
+
+    _runner: ClosableRunner
 
     status = blocking(AsyncCluster.status)
     check = blocking(AsyncCluster.check)
     transfer_leadership = blocking(AsyncCluster.transfer_leadership)
     save_snapshot = blocking(AsyncCluster.save_snapshot)
 
-    def __init__(self, inner: AsyncCluster) -> None:
-        super().__init__(LoopThread(), inner)
-        self.kv = Kv(self._thread, inner.kv)
-        self.jobs = Jobs(self._thread, inner.jobs)
-        self.nodes = Nodes(self._thread, inner.nodes)
+    def __init__(self, runner: ClosableRunner, inner: AsyncCluster) -> None:
+        super().__init__(runner, inner)
+        self.kv = Kv(runner, inner.kv)
+        self.jobs = Jobs(runner, inner.jobs)
+        self.nodes = Nodes(runner, inner.nodes)
+        self.users = Users(runner, inner.users)
 
     def __enter__(self) -> Self:
         return self
@@ -58,14 +84,53 @@ class Cluster(Blocking[AsyncCluster]):
         self.close()
 
     def close(self) -> None:
-        if not self._thread.closed:
-            self._thread.run(self._inner.close)
-        self._thread.close()
+        """Release whatever is still held, and hang up."""
+        try:
+            if self._runner.is_running:
+                self._runner.run(self._inner.close)
+        finally:
+            self._runner.close()
+
+    def options(self, *, timeout: float | None = None, request_id: str | None = None) -> Self:
+        """This client, with another request timeout, or to repeat the one write that `request_id` came from."""
+        return type(self)(self._runner, self._inner.options(timeout=timeout, request_id=request_id))
+
+    def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run a command of the cluster's app on every replica, and return its result."""
+        return self._runner.run(lambda: self._inner.call(command, *args, **kwargs))
+
+    def query(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run a query of the cluster's app. It is linearizable."""
+        return self._runner.run(lambda: self._inner.query(query, *args, **kwargs))
+
+    @contextlib.contextmanager
+    def session(self, *, ttl: float = DEFAULT_TTL) -> Iterator[Session]:
+        """A session that renews itself until the block ends. If this process dies, it lapses after `ttl` seconds."""
+        with entered(self._runner, self._inner.session(ttl=ttl)) as session:
+            yield blocking_session(session)
+
+    @contextlib.contextmanager
+    def lock(self, name: str, *, ttl: float = DEFAULT_TTL, timeout: float | None = None) -> Iterator[Held]:
+        """Wait in line for a lock, and hold it for the block. It is not re-entrant.
+
+        Raises `Timeout` after `timeout` seconds; 0 tries once. Leaving a lock that was lost raises `LockLost`.
+        """
+        with entered(self._runner, self._inner.lock(name, ttl=ttl, timeout=timeout)) as held:
+            yield blocking_held(held)
+
+    def elect(self, name: str, hook: ElectedHook, *, ttl: float = DEFAULT_TTL) -> AbstractContextManager[None]:
+        """For the block, campaign for the lock `name`, again after each loss, and run `hook` while holding it."""
+        return entered(self._runner, self._inner.elect(name, hook, ttl=ttl))
 
 
-def connect(data_dir: str | os.PathLike[str] | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> Cluster:
-    """A client of the node in `data_dir`. It dials on first use.
+def connect(
+    data_dir: str | os.PathLike[str] | None = None,
+    *,
+    credentials: str | os.PathLike[str] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Cluster:
+    """A client of the node in `data_dir`, or of the cluster that a `credentials` file is for. It dials on first use.
 
     A request waits through an election, for at most `timeout` seconds.
     """
-    return Cluster(connect_async(data_dir, timeout=timeout))
+    return Cluster(LoopThread(), connect_async(data_dir, credentials=credentials, timeout=timeout))

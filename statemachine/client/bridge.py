@@ -1,68 +1,33 @@
-"""Runs the async client on a thread of its own, and turns its methods into blocking ones with the same types."""
+"""Turns the async client's methods into blocking ones with the same types."""
 
 import asyncio
-import concurrent.futures
+import contextlib
 import functools
-import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from typing import Concatenate, Generic, ParamSpec, TypeVar
+import os
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+from statemachine.concurrency import stop
 from statemachine.kernel.errors import Error
+from statemachine.threads import Runner
 
 A = TypeVar("A")
+A_co = TypeVar("A_co", covariant=True)
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class LoopThread:
-    def __init__(self) -> None:
-        self._started: concurrent.futures.Future[asyncio.AbstractEventLoop] = concurrent.futures.Future()
-        self._stopping = asyncio.Event()
-        self._guard = threading.Lock()
-        self.closed = False
-        self._thread = threading.Thread(target=asyncio.run, args=(self._serve(),), name="statemachine", daemon=True)
-        self._thread.start()
-        self._loop = self._started.result()
-
-    def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Wait for `work`. If the wait is interrupted, as by Ctrl-C, the work is cancelled."""
-
-        async def start() -> T:
-            return await work()
-
-        with self._guard:
-            if self.closed:
-                raise Error("the client is closed")
-            future = asyncio.run_coroutine_threadsafe(start(), self._loop)
-        try:
-            return future.result()
-        except concurrent.futures.CancelledError:
-            raise Error("the client was closed") from None
-        finally:
-            future.cancel()
-
-    def close(self) -> None:
-        with self._guard:
-            if not self.closed:
-                self.closed = True
-                self._loop.call_soon_threadsafe(self._stopping.set)
-        self._thread.join()
-
-    async def _serve(self) -> None:
-        self._started.set_result(asyncio.get_running_loop())
-        await self._stopping.wait()
-
-
-class Blocking(Generic[A]):
+class Blocking(Generic[A_co]):
     """A blocking face for an async object."""
 
-    def __init__(self, thread: LoopThread, inner: A) -> None:
-        self._thread, self._inner = thread, inner
+    def __init__(self, runner: Runner, inner: A_co) -> None:
+        self._runner, self._inner = runner, inner
 
 
 def blocking(method: Callable[Concatenate[A, P], Awaitable[T]]) -> Callable[Concatenate[Blocking[A], P], T]:
     def call(self: Blocking[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._thread.run(lambda: method(self._inner, *args, **kwargs))
+        return self._runner.run(lambda: method(self._inner, *args, **kwargs))
 
     functools.update_wrapper(call, method)
     return call
@@ -71,14 +36,65 @@ def blocking(method: Callable[Concatenate[A, P], Awaitable[T]]) -> Callable[Conc
 def blocking_iterator(
     method: Callable[Concatenate[A, P], AsyncGenerator[T, None]],
 ) -> Callable[Concatenate[Blocking[A], P], Generator[T, None, None]]:
-    def iterate(self: Blocking[A], /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
-        items = method(self._inner, *args, **kwargs)  # Once dropped, it is closed by the loop that ran it.
-        while True:
-            try:
-                item = self._thread.run(items.__anext__)
-            except StopAsyncIteration:
-                return
-            yield item
+    def call(self: Blocking[A], /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
+        return iterate(self._runner, method(self._inner, *args, **kwargs))
 
-    functools.update_wrapper(iterate, method)
-    return iterate
+    functools.update_wrapper(call, method)
+    return call
+
+
+def iterate(runner: Runner, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+    """Once `items` is dropped, it is closed by the loop that ran it."""
+    while True:
+        try:
+            item = runner.run(items.__anext__)
+        except StopAsyncIteration:
+            return
+        yield item
+
+
+@contextlib.contextmanager
+def entered(runner: Runner, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+    """Be inside an async context manager. However the block is left, Ctrl-C at any moment included, it is exited."""
+    host, process = _Host(manager), os.getpid()
+    try:
+        yield runner.run(host.enter)
+        if os.getpid() == process:  # What a forked child inherits is still its parent's.
+            runner.run(host.leave)
+    except BaseException:
+        if os.getpid() == process:
+            with contextlib.suppress(Error):
+                runner.run(host.abort)
+        raise
+
+
+class _Host(Generic[T]):
+    """One task that stays inside the context manager."""
+
+    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
+        self._manager = manager
+        self._leaving = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    async def enter(self) -> T:
+        value: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._task = asyncio.create_task(self._stay(value))
+        either: list[asyncio.Future[Any]] = [value, self._task]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not value.done():
+            await self._task
+        return value.result()
+
+    async def leave(self) -> None:
+        self._leaving.set()
+        if self._task:
+            await asyncio.shield(self._task)
+
+    async def abort(self) -> None:
+        if self._task:
+            await stop(self._task)
+
+    async def _stay(self, value: "asyncio.Future[T]") -> None:
+        async with self._manager as inside:
+            value.set_result(inside)
+            await self._leaving.wait()

@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import copy
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from functools import partial
+from typing import Self
 
 import msgspec
 
 from statemachine.client.connection import Connection, pauses
-from statemachine.client.writer import Writer
+from statemachine.client.writer import Writer, repeat
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.entries import Call
 from statemachine.kernel.errors import Error, Invalid, OutcomeUnknown, Unavailable
@@ -22,30 +25,63 @@ DEFAULT_TIMEOUT = 10.0
 _REOPEN_PAUSE = 0.05
 
 
+class _Line:
+    """The connection and the writer of one loop."""
+
+    def __init__(self, connection: Connection, nonce: Callable[[], str]) -> None:
+        self.connection, self.writer = connection, Writer(connection, nonce)
+
+
 class Caller:
+    """Each loop that uses it gets a connection of its own. So to the cluster, a forked child is a new client."""
+
     def __init__(
         self,
-        connection: Connection,
+        connect: Callable[[], Connection],
         timeout: float = DEFAULT_TIMEOUT,
-        nonce: Callable[[], str] = lambda: secrets.token_hex(4),
+        nonce: Callable[[], str] = lambda: secrets.token_hex(8),
     ) -> None:
-        if not 0 < timeout < 1e9:
-            raise Invalid("a request timeout must be above zero, and finite")
-        self.timeout = timeout
+        self.timeout = _checked(timeout)
         """How long one request waits, through elections and lost links."""
-        self._connection = connection
-        self._writer = Writer(connection, nonce)
+        self.nonce = nonce
+        self._connect = connect
+        self._request_id: str | None = None
+        self._lines: dict[asyncio.AbstractEventLoop, _Line] = {}
+        self._closed = threading.Event()
+
+    def options(self, timeout: float | None = None, request_id: str | None = None) -> Self:
+        """A caller on the same connections. With no `request_id`, its commands are new requests."""
+        other = copy.copy(self)
+        other.timeout = self.timeout if timeout is None else _checked(timeout)
+        other._request_id = request_id
+        return other
 
     async def close(self) -> None:
-        await self._connection.close()
-        self._writer.close()
+        self._closed.set()
+        await self.hang_up()
+
+    async def hang_up(self) -> None:
+        """Close the running loop's connection."""
+        if line := self._lines.pop(asyncio.get_running_loop(), None):
+            await line.connection.close()
+            line.writer.close()
+
+    def spawn(self, work: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":
+        """Run `work` in the background, until this is closed at the latest."""
+        return self._connection.spawn(work)
 
     async def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not isinstance(command, Command):
+            raise Invalid(f"{command!r} is not a command. Declare it with @app.command.")
         call = Call(command.name, command.pack(*args, **kwargs))
-        return command.unpack_result(await self._writer.write(call, self.timeout))
+        if self._request_id is None:
+            return command.unpack_result(await self._line.writer.write(call, self.timeout))
+        return command.unpack_result(await repeat(self._connection, call, self._request_id, self.timeout))
 
     async def read(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """A linearizable read."""
+        if not isinstance(query, Query):
+            raise Invalid(f"{query!r} is not a query. Declare it with @app.query.")
         return query.unpack_result(await self.request(requests.Read(query.name, query.pack(*args, **kwargs))))
 
     async def read_stale(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -100,6 +136,27 @@ class Caller:
                     if not page.more:
                         yield rows
             await asyncio.sleep(_REOPEN_PAUSE)
+
+    @property
+    def _connection(self) -> Connection:
+        return self._line.connection
+
+    @property
+    def _line(self) -> _Line:
+        loop = asyncio.get_running_loop()
+        if (line := self._lines.get(loop)) is None:
+            if self._closed.is_set():
+                raise Error("the client is closed")
+            for finished in [other for other in list(self._lines) if other.is_closed()]:
+                self._lines.pop(finished, None)
+            line = self._lines[loop] = _Line(self._connect(), self.nonce)
+        return line
+
+
+def _checked(timeout: float) -> float:
+    if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+        raise Invalid("a request timeout is a number of seconds above zero, and finite")
+    return timeout
 
 
 async def _next_rows(channel: Channel, cursor: int) -> requests.Rows | None:

@@ -2,33 +2,49 @@
 
 import asyncio
 import contextlib
+import copy
 import os
 from collections.abc import Generator
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from statemachine import files
+from statemachine.client import locks
 from statemachine.client.caller import DEFAULT_TIMEOUT, Caller
+from statemachine.client.claims import AsyncHeld, AsyncSession
 from statemachine.client.connection import Connection
 from statemachine.client.jobs import AsyncJobs
+from statemachine.client.keeper import Keeper
 from statemachine.client.kv import AsyncKv
 from statemachine.client.nodes import AsyncNodes
+from statemachine.client.users import AsyncUsers
 from statemachine.concurrency import off_loop
 from statemachine.directory import DataDirectory
+from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.errors import Denied, Invalid, OutcomeUnknown, Unavailable
 from statemachine.protocol import requests
 from statemachine.protocol.documents import Consistency, NodeInfo, Status
 from transports import unix
 from transports.link import Link
 
+DEFAULT_TTL = 10.0
+
 
 class AsyncCluster:
-    def __init__(self, caller: Caller) -> None:
+    """A client of a cluster. Await it, or enter it with `async with`."""
+
+    def __init__(self, caller: Caller, keeper: Keeper | None = None) -> None:
+        self._keeper = keeper or Keeper(caller)
+        self._use(caller)
+
+    def _use(self, caller: Caller) -> None:
         self._caller = caller
         self.kv = AsyncKv(caller)
         self.jobs = AsyncJobs(caller)
         self.nodes = AsyncNodes(caller)
+        self.users = AsyncUsers(caller)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -40,7 +56,44 @@ class AsyncCluster:
         await self.close()
 
     async def close(self) -> None:
-        await self._caller.close()
+        """Release whatever is still held, and hang up."""
+        try:
+            await self._keeper.close()
+        finally:
+            await self._caller.close()
+
+    def options(self, *, timeout: float | None = None, request_id: str | None = None) -> Self:
+        """This client, with another request timeout, or to repeat the one write that `request_id` came from."""
+        other = copy.copy(self)
+        other._use(self._caller.options(timeout, request_id))
+        return other
+
+    async def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run a command of the cluster's app on every replica, and return its result."""
+        return await self._caller.call(command, *args, **kwargs)
+
+    async def query(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run a query of the cluster's app. It is linearizable."""
+        return await self._caller.read(query, *args, **kwargs)
+
+    def session(self, *, ttl: float = DEFAULT_TTL) -> AbstractAsyncContextManager[AsyncSession]:
+        """A session that renews itself until the block ends. If this process dies, it lapses after `ttl` seconds."""
+        return locks.session(self._caller.options(), self._keeper, ttl)
+
+    def lock(
+        self, name: str, *, ttl: float = DEFAULT_TTL, timeout: float | None = None
+    ) -> AbstractAsyncContextManager[AsyncHeld]:
+        """Wait in line for a lock, and hold it for the block. It is not re-entrant.
+
+        Raises `Timeout` after `timeout` seconds; 0 tries once. Leaving a lock that was lost raises `LockLost`.
+        """
+        return locks.lock(self._caller.options(), self._keeper, name, ttl, timeout)
+
+    def elect(
+        self, name: str, hook: locks.ElectedHook, *, ttl: float = DEFAULT_TTL
+    ) -> AbstractAsyncContextManager[None]:
+        """For the block, campaign for the lock `name`, again after each loss, and run `hook` while holding it."""
+        return locks.elect(self._caller.options(), self._keeper, name, hook, ttl)
 
     async def status(self) -> Status:
         """The health of the node that this client talks to. It needs no quorum."""
@@ -79,16 +132,27 @@ class AsyncCluster:
         return next((node for node in await self.nodes.list() if node.leader), None)
 
 
-def connect_async(data_dir: str | os.PathLike[str] | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> AsyncCluster:
-    """A client of the node in `data_dir`. Await it, or enter it with `async with`. It dials on first use.
+def connect_async(
+    data_dir: str | os.PathLike[str] | None = None,
+    *,
+    credentials: str | os.PathLike[str] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> AsyncCluster:
+    """A client of the node in `data_dir`, or of the cluster that a `credentials` file is for. It dials on first use.
 
     A request waits through an election, for at most `timeout` seconds.
     """
+    if data_dir is not None and credentials is not None:
+        raise Invalid("give a data directory or credentials, not both")
+    if data_dir is None and (credentials := credentials or os.environ.get("RAFTCTL_CREDENTIALS")):
+        from statemachine.client.remote import Gateways
+
+        return AsyncCluster(Caller(Gateways.from_file(Path(credentials)).connection, timeout))
     return AsyncCluster(local_caller(DataDirectory(data_dir), timeout))
 
 
 def local_caller(directory: DataDirectory, timeout: float) -> Caller:
-    return Caller(Connection(partial(_dial, directory)), timeout)
+    return Caller(lambda: Connection(partial(_dial, directory)), timeout)
 
 
 async def _dial(directory: DataDirectory) -> Link:

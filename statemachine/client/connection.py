@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
-from statemachine.concurrency import stop
+from statemachine.concurrency import race, stop
 from statemachine.kernel.errors import Error, OutcomeUnknown, Unavailable
 from statemachine.protocol import greeting, requests
 from statemachine.protocol.requests import Request, T
@@ -16,6 +16,8 @@ from transports.link import Link
 Dial = Callable[[], Awaitable[Link]]
 Handler = Callable[[requests.AnyRequest], Awaitable[object]]
 
+_CHECK_INTERVAL, _CHECK_PATIENCE = 1.0, 1.5
+
 
 def pauses() -> Iterator[float]:
     """How long to wait before each retry."""
@@ -24,9 +26,28 @@ def pauses() -> Iterator[float]:
         yield 0.2
 
 
+async def insist(request: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a request, which must be safe to repeat, for as long as the cluster is unreachable."""
+    while True:
+        try:
+            return await request()
+        except (Unavailable, OutcomeUnknown):
+            await asyncio.sleep(0.1)
+
+
 class Connection:
-    def __init__(self, dial: Dial, *, runner: str | None = None, handler: Handler = requests.refuse) -> None:
+    """With `welcomed`, each dial may reach another gateway. Then one that has no quorum, or is frozen, is left."""
+
+    def __init__(
+        self,
+        dial: Dial,
+        *,
+        runner: str | None = None,
+        handler: Handler = requests.refuse,
+        welcomed: Callable[[greeting.Welcome], None] | None = None,
+    ) -> None:
         self._dial, self._hello, self._handler = dial, greeting.Hello(runner=runner), handler
+        self._welcomed = welcomed
         self._channel: Channel | None = None
         self._dialling = asyncio.Lock()
         self._tasks: dict[asyncio.Task[Any], None] = {}
@@ -38,12 +59,17 @@ class Connection:
             self._channel.link.close()
         await stop(*self._tasks)
 
-    def spawn(self, work: Callable[[], Awaitable[object]]) -> None:
+    def spawn(self, work: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":
         """Run `work` in the background, until this connection is closed at the latest."""
         self._check_open()
-        task = asyncio.ensure_future(work())
+
+        async def run() -> T:
+            return await work()
+
+        task = asyncio.create_task(run())
         self._tasks[task] = None
         task.add_done_callback(self._tasks.pop)
+        return task
 
     async def channel(self) -> Channel:
         if self._channel is not None and not self._channel.link.closed.done():
@@ -51,16 +77,26 @@ class Connection:
         async with self._dialling:
             self._check_open()
             if self._channel is None or self._channel.link.closed.done():
-                try:
-                    link = await self._dial()
-                    await greeting.greet(link, self._hello)
-                except OSError as error:
-                    raise Unavailable(str(error) or "the node does not answer") from None
-                self._channel = Channel(link)
-                if self._closed:
-                    link.close()
-                self.spawn(partial(self._channel.run, partial(requests.answer, self._handler)))
+                self._channel = Channel(await self._open_link())
+                self.spawn(partial(self._serve, self._channel))
             return self._channel
+
+    async def _open_link(self) -> Link:
+        try:
+            with contextlib.ExitStack() as on_error:
+                link = on_error.enter_context(contextlib.closing(await self._dial()))
+                welcome = await greeting.greet(link, self._hello)
+                if self._welcomed:
+                    self._welcomed(welcome)
+                self._check_open()
+                on_error.pop_all()
+        except OSError as error:
+            raise Unavailable(str(error) or "the node does not answer") from None
+        return link
+
+    async def _serve(self, channel: Channel) -> None:
+        serving = channel.run(partial(requests.answer, self._handler))
+        await (race(serving, _await_trouble(channel)) if self._welcomed else serving)
 
     async def request(self, request: Request[T], timeout: float | None) -> T:
         """Send a request that is safe to repeat, until it is answered."""
@@ -83,3 +119,15 @@ class Connection:
     def _check_open(self) -> None:
         if self._closed:
             raise Error("the client is closed")
+
+
+async def _await_trouble(channel: Channel) -> str:
+    try:
+        while True:
+            await asyncio.sleep(_CHECK_INTERVAL)
+            async with asyncio.timeout(_CHECK_PATIENCE):
+                await requests.ask(channel, requests.Barrier())
+    except (Error, TimeoutError) as error:
+        trouble = str(error) or "the gateway does not answer"
+        channel.link.close(trouble)
+        return trouble

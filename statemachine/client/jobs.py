@@ -94,7 +94,7 @@ class AsyncJobs:
 
     async def _upload(self, chunk: bytes) -> str:
         try:
-            return await self._caller.call(blobs.write, chunk)
+            return await self._caller.options().call(blobs.write, chunk)
         except OutcomeUnknown:
             raise Unavailable("the job's items and files could not be uploaded, so it was not submitted") from None
 

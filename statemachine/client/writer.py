@@ -5,6 +5,7 @@ numbers its calls, and sending a batch acknowledges the results of the batch bef
 """
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from statemachine.client.connection import Connection, pauses
 from statemachine.concurrency import settle
 from statemachine.kernel import errors
 from statemachine.kernel.entries import Call, Outcome, Proposal, unwrap
-from statemachine.kernel.errors import ClientLapsed, Error, OutcomeUnknown, Unavailable
+from statemachine.kernel.errors import ClientLapsed, Error, Invalid, OutcomeUnknown, Rejected, Unavailable
 from statemachine.kernel.requests import CLIENT_TTL, open_client
 from statemachine.protocol import requests
 
@@ -107,8 +108,7 @@ class Writer:
                 self._give_up(pending, "the client was closed")
             raise
         except Error as refusal:
-            for pending in batch:
-                settle(pending.outcome, refusal if pending.request_id is None else _in_doubt(pending, refusal))
+            _refuse(batch, refusal)
         finally:
             if any(pending.request_id for pending in batch):
                 lane.client = None  # Its results stay unacknowledged, so that a retry by request ID finds them.
@@ -120,13 +120,24 @@ class Writer:
         lane.last_used, acknowledged = loop.time(), lane.sequence
         for lane.sequence, pending in enumerate(batch, acknowledged + 1):
             pending.call.sequence = lane.sequence
+        client = lane.client
+        try:
+            await self._deliver(lane, client, acknowledged, batch)
+        except Rejected:  # One call can get a whole batch refused. The others deserve their own answer.
+            for pending in batch:
+                try:
+                    await self._deliver(lane, client, acknowledged, [pending])
+                except Rejected as refusal:
+                    _refuse([pending], refusal)
+
+    async def _deliver(self, lane: _Lane, client: str, acknowledged: int, batch: list[_Pending]) -> None:
         for pause in pauses():
             waiting = [pending for pending in batch if not pending.outcome.done()]
-            if not waiting or await self._attempt(lane, acknowledged, waiting):
+            if not waiting or await self._attempt(lane, client, acknowledged, waiting):
                 return
             await self._await_leader(pause)
 
-    async def _attempt(self, lane: _Lane, acknowledged: int, waiting: list[_Pending]) -> bool:
+    async def _attempt(self, lane: _Lane, client: str, acknowledged: int, waiting: list[_Pending]) -> bool:
         """Send once. Returns whether an answer came."""
         fresh = [pending for pending in waiting if pending.request_id is None]
         try:
@@ -134,8 +145,8 @@ class Writer:
             if any(pending.outcome.done() for pending in fresh):  # Its caller has been told that nothing changed.
                 return False
             for pending in fresh:
-                pending.request_id = f"{lane.client}/{pending.call.sequence}"
-            proposal = Proposal([pending.call for pending in waiting], lane.client, acknowledged)
+                pending.request_id = f"{client}/{pending.call.sequence}"
+            proposal = Proposal([pending.call for pending in waiting], client, acknowledged)
             outcomes = await requests.ask(channel, requests.Submit(proposal))
         except Error as error:
             if not isinstance(error, OutcomeUnknown):
@@ -180,6 +191,26 @@ class Writer:
             except (Unavailable, OutcomeUnknown) as error:
                 self._cause = str(error)
             await asyncio.sleep(next_pause)
+
+
+async def repeat(connection: Connection, call: Call, request_id: str, timeout: float) -> bytes:
+    """Send a call under the ID of one whose outcome was unknown. If that one took effect, this gets its result."""
+    parts = re.fullmatch(r"(.{1,64})/([0-9]{1,15})", request_id) if isinstance(request_id, str) else None
+    if parts is None:
+        raise Invalid("`request_id` takes the `request_id` of an OutcomeUnknown")
+    call.sequence = int(parts[2])
+    try:
+        (outcome,) = await connection.request(requests.Submit(Proposal([call], parts[1])), timeout)
+        if outcome[0] in (_LAPSED, _NO_ROOM):
+            unwrap(outcome)
+    except Error as error:
+        raise OutcomeUnknown(f"the outcome is still unknown: {error}", request_id) from None
+    return unwrap(outcome)
+
+
+def _refuse(batch: list[_Pending], refusal: Error) -> None:
+    for pending in batch:
+        settle(pending.outcome, refusal if pending.request_id is None else _in_doubt(pending, refusal))
 
 
 def _in_doubt(pending: _Pending, cause: object) -> OutcomeUnknown:

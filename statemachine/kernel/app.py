@@ -6,7 +6,7 @@ from typing import Any, Concatenate, Protocol, TypeVar, overload
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.hooks import Hook
-from statemachine.kernel.records import mutable_part
+from statemachine.kernel.records import Record, mutable_part
 from statemachine.kernel.tables import K, R, Table
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
@@ -19,6 +19,8 @@ class CommandDecorator(Protocol):
 
 
 class App:
+    """Tables, commands and hooks under one name. The name is stored with them, so it must never change."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.tables: dict[str, Table[Any, Any]] = {}
@@ -32,6 +34,8 @@ class App:
     def table(self, name: str, record: type[R], *, key: type[K]) -> Table[K, R]: ...
     def table(self, name: str, record: type[R], *, key: type[Any] = str) -> Table[Any, R]:
         """Declare a table of `record`s. A key is a string, unless `key` names another scalar or tuple type."""
+        if not (isinstance(record, type) and issubclass(record, Record)):
+            raise Invalid(f"table {name} must hold a subclass of Record")
         if part := mutable_part(record) or mutable_part(key):
             raise Invalid(f"{part} could be changed in place; use a tuple, a frozenset or a Record")
         table = Table(f"{self.name}.{name}", record, key)
@@ -76,7 +80,7 @@ class App:
 
 
 def combine(apps: Iterable[App]) -> App:
-    """One app that holds all that `apps` declare."""
+    """One app with the tables, commands and queries of all."""
     whole = App("")
     for app in apps:
         for table in app.tables.values():
@@ -85,7 +89,6 @@ def combine(apps: Iterable[App]) -> App:
             _add(whole.commands, command.name, command)
         for query in app.queries.values():
             _add(whole.queries, query.name, query)
-        whole.hooks += app.hooks
     return whole
 
 

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import msgspec
 
-from statemachine.kernel.errors import Invalid, TooLarge
+from statemachine.kernel.errors import Error, Invalid, TooLarge
 from statemachine.kernel.records import encode, share_defaults
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
@@ -20,52 +20,77 @@ V = TypeVar("V", bound=View)
 MAX_COMMAND = 8 * 2**20 - 16 * 2**10
 """One frame, less room for the envelopes around a command."""
 
+_NOT_PLAIN = (
+    inspect.CO_VARARGS
+    | inspect.CO_VARKEYWORDS
+    | inspect.CO_GENERATOR
+    | inspect.CO_COROUTINE
+    | inspect.CO_ASYNC_GENERATOR
+)
+
 
 class Procedure(Generic[V, P, T]):
     def __init__(self, name: str, function: Callable[Concatenate[V, P], T]) -> None:
         self.name = name
-        self._function = function
+        self.function = function
         self.__doc__ = function.__doc__
+        code = inspect.unwrap(function).__code__
+        if code.co_flags & _NOT_PLAIN or code.co_posonlyargcount > 1 or not code.co_argcount:
+            raise Invalid(f"{name} must be a plain function of a transaction or view, and of named arguments")
+        self.signature = f"{name}({', '.join(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount])})"
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self.name}>"
 
     def __call__(self, view: V, /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run here and now, as part of another command or query."""
-        return self._function(view, *args, **kwargs)
+        return self.function(view, *args, **kwargs)
 
     def pack(self, *args: P.args, **kwargs: P.kwargs) -> msgspec.Raw:
         """Encode a call's arguments, defaults included, and check that they will decode."""
         try:
             packed = encode(self._arguments(*args, **kwargs))
             self._decode_arguments(packed)
-        except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
+        except (TypeError, ValueError, OverflowError, NameError, RecursionError, msgspec.MsgspecError) as error:
             raise Invalid(f"bad arguments for {self.name}: {self._name_argument(str(error))}") from None
         if len(packed) > MAX_COMMAND:
             raise TooLarge(f"the arguments of {self.name} take {len(packed)} bytes; the limit is 8 MiB")
         return msgspec.Raw(packed)
 
-    def run(self, view: V, arguments: msgspec.Raw) -> bytes:
-        """Call the function with packed arguments, and return its encoded result."""
-        function: Callable[..., T] = self._function
-        result = function(view, **msgspec.structs.asdict(self._decode_arguments(arguments)))
+    def unpack(self, arguments: msgspec.Raw) -> dict[str, Any]:
+        try:
+            return msgspec.structs.asdict(self._decode_arguments(arguments))
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise Invalid(f"bad arguments for {self.name}: {self._name_argument(str(error))}") from None
+
+    def run(self, view: V, arguments: dict[str, Any]) -> bytes:
+        """Call the function with unpacked arguments, and return its encoded result."""
+        function: Callable[..., T] = self.function
+        result = function(view, **arguments)
         share_defaults(result)  # A command's result is kept in the state, for a retry.
         return encode(result)
 
+    def unpack_result(self, result: bytes) -> T:
+        try:
+            return self._decode_result(result)
+        except (msgspec.DecodeError, TypeError) as error:
+            raise Error(f"{self.name} ran, but its result does not fit its return annotation: {error}") from None
+
     @cached_property
-    def unpack_result(self) -> Callable[[bytes], T]:
+    def _decode_result(self) -> Callable[[bytes], T]:
         decode: Callable[[bytes], T] = msgspec.msgpack.Decoder(self._hints.get("return", Any)).decode
         return decode
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
-        return typing.get_type_hints(self._function, include_extras=True)
+        return typing.get_type_hints(self.function, include_extras=True)
 
     @cached_property
     def _arguments(self) -> type[msgspec.Struct]:
+        """By position, in the order of the parameters. Defaults are filled in before a call is packed."""
         fields = [
             (p.name, self._hints.get(p.name, Any), msgspec.NODEFAULT if p.default is p.empty else p.default)
-            for p in list(inspect.signature(self._function).parameters.values())[1:]
+            for p in list(inspect.signature(self.function).parameters.values())[1:]
         ]
         return msgspec.defstruct("Arguments", fields, array_like=True, forbid_unknown_fields=True)
 

@@ -13,6 +13,10 @@ class Conflict(Rejected):
     """The state is not what the request expected."""
 
 
+class LockLost(Conflict):
+    """A lock or session was not held any longer. Another may have had it meanwhile."""
+
+
 class NotFound(Rejected):
     """The request names something that does not exist."""
 
@@ -47,6 +51,10 @@ class OutcomeUnknown(Error):
     def __init__(self, message: str, request_id: str | None = None) -> None:
         super().__init__(message)
         self.request_id = request_id
+
+
+class FellBehind(Error):
+    """A watch can't go on without a gap, because the changes that it needs are no longer kept."""
 
 
 class Halted(Error):
@@ -85,6 +93,8 @@ _KINDS: dict[int, type[Error]] = {
     10: OutcomeUnknown,
     11: ClientLapsed,
     12: Removed,
+    13: LockLost,
+    14: FellBehind,
 }
 _CODES = {kind: code for code, kind in _KINDS.items()}
 

@@ -1,6 +1,7 @@
 """What a hook may do while its node leads. The replica provides it."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from statemachine.kernel.commands import Command, P, T
@@ -25,5 +26,28 @@ class AsyncLeadership(Protocol):
         """Yields the keys whose value in `index` the cluster clock has reached, and keeps that clock running."""
 
 
-Hook = Callable[[AsyncLeadership], Awaitable[None] | AsyncIterator[None]]
-"""A coroutine function, which is cancelled on demotion, or an async generator, which is then resumed."""
+class Lost(Protocol):
+    """Whether something that was held has been lost, in the manner of a `threading.Event`."""
+
+    def is_set(self) -> bool: ...
+    def wait(self, timeout: float | None = None) -> bool: ...
+
+
+class Leadership(Protocol):
+    """One term of this node's leadership, for a blocking hook and the threads that it starts."""
+
+    @property
+    def lost(self) -> Lost:
+        """Set once this node no longer leads. A hook that is a plain function must return then."""
+
+    def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Propose a command. It takes effect in this term or not at all."""
+
+    def read(self) -> AbstractContextManager[View]:
+        """The state as this node has applied it, at one point in time."""
+
+
+Hook = (
+    Callable[[AsyncLeadership], Awaitable[None] | AsyncIterator[None]] | Callable[[Leadership], Iterator[None] | None]
+)
+"""On demotion, a coroutine is cancelled, and a generator, async or not, is resumed."""

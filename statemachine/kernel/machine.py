@@ -1,13 +1,15 @@
 """The state machine: a batch goes in, and outcomes and changes come out."""
 
 from functools import partial
+from typing import Any
 
 import msgspec
 
 from statemachine.kernel import requests
 from statemachine.kernel.app import App
+from statemachine.kernel.commands import Command
 from statemachine.kernel.entries import Batch, Call, Outcome, failure
-from statemachine.kernel.errors import OK, CommandFailed, Halted, Rejected, TooLarge
+from statemachine.kernel.errors import OK, CommandFailed, Halted, Invalid, Rejected, TooLarge
 from statemachine.kernel.state import State
 from statemachine.kernel.transaction import SECOND, Change, Transaction
 
@@ -38,16 +40,23 @@ def apply(app: App, state: State, batch: Batch) -> tuple[list[list[Outcome]], li
     return outcomes, changes
 
 
+def _understand(app: App, call: Call) -> tuple[Command[..., Any], dict[str, Any]]:
+    """The leader logs only calls that it understood. So this node has other code, and must not guess."""
+    advice = "Start it with code that has it."
+    if (command := app.commands.get(call.command)) is None:
+        raise Halted(f"the log holds the command {call.command}, which this node lacks. {advice}")
+    try:
+        return command, command.unpack(call.arguments)
+    except Invalid as error:
+        raise Halted(f"the log holds another form of a command than this node's: {error}. {advice}") from None
+
+
 def _run(app: App, state: State, now: float, changes: list[Change], call: Call) -> Outcome:
-    command = app.commands.get(call.command)
-    if command is None:
-        raise Halted(
-            f"the log holds the command {call.command}, which this node lacks. Start it with code that has it."
-        )
+    command, arguments = _understand(app, call)
     tx = Transaction(state, now)
     size_before = state.size
     try:
-        result = command.run(tx, call.arguments)
+        result = command.run(tx, arguments)
         if len(result) > MAX_RESULT:
             raise TooLarge(f"the result of {command.name} is over the limit of 2 MiB")
         if command.quota and state.size > max(state.quota, size_before):

@@ -6,6 +6,7 @@ from typing import Any
 
 from sortedcontainers import SortedList
 
+from statemachine.kernel.errors import Invalid
 from statemachine.kernel.records import encode
 from statemachine.kernel.tables import Index, Table
 
@@ -46,12 +47,17 @@ def _check_orderable(value: object) -> None:
         raise ValueError("NaN cannot be part of a key or an index value")
 
 
+class _Declared(dict[Any, Any]):
+    def __missing__(self, order: Order) -> None:
+        raise Invalid(f"{order!r} was not declared in this replica's app when the replica was opened")
+
+
 class State:
     def __init__(self, tables: Iterable[Table[Any, Any]]) -> None:
-        self.records: dict[Table[Any, Any], dict[Any, Any]] = {table: {} for table in tables}
+        self.records: dict[Table[Any, Any], dict[Any, Any]] = _Declared({table: {} for table in tables})
         indexes = [index for table in self.records for index in table.indexes.values()]
         orders: list[Order] = [*self.records, *indexes]
-        self.orders: dict[Order, SortedList[Any]] = {order: SortedList() for order in orders}
+        self.orders: dict[Order, SortedList[Any]] = _Declared({order: SortedList() for order in orders})
         self.pasts: list[Past] = []
         self.clock = 0
         """The cluster clock, in microseconds."""

@@ -63,6 +63,9 @@ class Index(Generic[K, R]):
         self.name = name
         self._value = value
 
+    def __repr__(self) -> str:
+        return f"<index {self.table.name}.{self.name}>"
+
     def entry(self, key: K, record: R | None) -> tuple[Any, ...] | None:
         """Where a row stands in this index: its value's parts, then its key."""
         if record is None or (value := self._value(record)) is None:

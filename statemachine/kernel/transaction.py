@@ -21,6 +21,8 @@ class Change(NamedTuple):
     key: Any
     old: Any
     new: Any
+    revision: int
+    """The last revision or token given out before it."""
 
 
 class Transaction(View):
@@ -35,14 +37,14 @@ class Transaction(View):
 
     def put(self, table: Table[K, R], key: K, record: R) -> None:
         key, record = table.normalise(key, record)
-        self.changes.append(Change(table, key, self._state.write(table, key, record), record))
+        self.changes.append(Change(table, key, self._state.write(table, key, record), record, self._state.counter))
 
     def delete(self, table: Table[K, R], key: K) -> R | None:
         """Remove a row, and return its record if it had one."""
         old: R | None = self.get(table, key)
         if old is not None:
             key, _ = table.normalise(key, old)  # True finds the row of 1, but would hash differently.
-            self.changes.append(Change(table, key, self._state.write(table, key, None), None))
+            self.changes.append(Change(table, key, self._state.write(table, key, None), None, self._state.counter))
         return old
 
     def next_token(self) -> int:
@@ -52,6 +54,6 @@ class Transaction(View):
 
     def roll_back(self) -> None:
         while self.changes:
-            table, key, old, _ = self.changes.pop()
+            table, key, old, *_ = self.changes.pop()
             self._state.write(table, key, old)
         self._state.counter = self._first_counter

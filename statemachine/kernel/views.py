@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from statemachine.kernel.errors import Invalid
 from statemachine.kernel.tables import Index, K, R, Table
 
 if TYPE_CHECKING:
@@ -64,15 +65,20 @@ class FrozenView(View):
         super().__init__(state)
         self._past: Past = state.remember()
         self._clock = state.clock
+        self._closed = False
 
     def close(self) -> None:
         self._state.pasts.remove(self._past)
+        self._closed = True
 
     @property
     def clock(self) -> int:
         return self._clock
 
     def get(self, table: Table[K, R], key: K) -> R | None:
+        if self._closed:
+            raise Invalid("the view was used after its `with` block")
+        # A write keeps the old record before it stores the new. So in this order, any thread may read.
         record: R | None = self._past.records.get((table, key), super().get(table, key))
         return record
 

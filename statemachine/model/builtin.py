@@ -1,6 +1,10 @@
 """The apps that every replica runs."""
 
+from collections.abc import Iterable
+
 from statemachine.kernel import blobs, requests
+from statemachine.kernel.app import App, combine
+from statemachine.kernel.errors import Invalid
 from statemachine.model import (
     cluster,
     enrolment,
@@ -8,13 +12,17 @@ from statemachine.model import (
     kv,
     lapses,
     listings,
+    locks,
     nodes,
     placement,
     planner,
     reconciler,
     sessions,
     tasks,
+    users,
 )
+
+PREFIX = "raftctl."
 
 APPS = (
     requests.app,
@@ -24,7 +32,9 @@ APPS = (
     nodes.app,
     enrolment.app,
     lapses.app,
+    locks.app,
     kv.app,
+    users.app,
     jobs.app,
     tasks.app,
     reconciler.app,
@@ -32,3 +42,13 @@ APPS = (
     planner.app,
     listings.app,
 )
+
+
+def combined_with(apps: Iterable[App]) -> App:
+    apps = tuple(apps)
+    for app in apps:
+        if not isinstance(app, App):
+            raise Invalid(f"{app!r} is not an App")
+        if f"{app.name}.".startswith(PREFIX):
+            raise Invalid(f"an app cannot be called {app.name}: that name is kept for the built-in ones")
+    return combine([*APPS, *apps])

@@ -19,6 +19,7 @@ class Cluster(Record):
 
 
 _table = app.table("cluster", Cluster)
+by_hold = _table.index("hold", lambda cluster: cluster.hold_until or None)
 
 
 def get(view: View) -> Cluster:

@@ -24,6 +24,7 @@ def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     unfinished = [name for name, job in tx.find(jobs.active) if not job.state.is_final]
     for name in unfinished:
         reconciler.stop(tx, name)
+    cluster.put(tx, replace(cluster.get(tx), hold_until=tx.clock + hold))
     for session, _ in tx.items(sessions.sessions):
         lapses.end_session(tx, session)
     for node_id, node in tx.items(nodes.nodes):
@@ -37,5 +38,4 @@ def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
         tx.delete(enrolment.codes, code)
     tx.delete(nodes.removed, survivor.id)
     nodes.save(tx, survivor)
-    cluster.put(tx, replace(cluster.get(tx), hold_until=tx.clock + hold))
     return unfinished

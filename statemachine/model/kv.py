@@ -5,11 +5,13 @@ from statemachine.kernel.errors import Conflict, Invalid, TooLarge
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
+from statemachine.model import locks, sessions
 
 app = App("raftctl.kv")
 
 MAX_KEY = 4 * 2**10
 MAX_VALUE = 2**20
+MAX_TRANSACTION = 1000
 _PAGE_ENTRIES = 1000
 _PAGE_BYTES = 2**20
 
@@ -25,9 +27,11 @@ class Entry(Record):
 class Stored(Record):
     value: bytes
     revision: int
+    session: str | None = None
 
 
 entries = app.table("entries", Stored)
+by_session = entries.index("session", lambda stored: stored.session)
 
 
 def check_limits(key: str, value: bytes = b"") -> None:
@@ -40,18 +44,55 @@ def check_limits(key: str, value: bytes = b"") -> None:
 
 
 @app.command
-def put(tx: Transaction, key: str, value: bytes, if_revision: int | None = None) -> int:
+def put(
+    tx: Transaction,
+    key: str,
+    value: bytes,
+    if_revision: int | None = None,
+    if_held: locks.Grant | None = None,
+    session: str | None = None,
+) -> int:
     check_limits(key, value)
     _check_revision(tx, key, if_revision)
+    locks.check_held(tx, if_held)
+    _bind(tx, tx.get(entries, key), session)
     revision = tx.next_token()
-    tx.put(entries, key, Stored(value, revision))
+    tx.put(entries, key, Stored(value, revision, session))
     return revision
 
 
 @app.command
-def delete(tx: Transaction, key: str, if_revision: int | None = None) -> bool:
+def delete(tx: Transaction, key: str, if_revision: int | None = None, if_held: locks.Grant | None = None) -> bool:
     _check_revision(tx, key, if_revision)
-    return tx.delete(entries, key) is not None
+    locks.check_held(tx, if_held)
+    if (stored := tx.get(entries, key)) is None:
+        return False
+    _bind(tx, stored, None)
+    tx.next_token()  # A deletion has a revision too, so that a watch can resume just after it.
+    tx.delete(entries, key)
+    return True
+
+
+@app.command
+def transact(
+    tx: Transaction,
+    writes: tuple[tuple[str, bytes | None], ...],
+    if_revisions: tuple[tuple[str, int], ...],
+    if_held: locks.Grant | None,
+) -> tuple[tuple[str, int], ...]:
+    """All of the writes or none. None deletes. Returns the new revision of each key that was set."""
+    if len(writes) + len(if_revisions) > MAX_TRANSACTION:
+        raise TooLarge(f"a transaction may have {MAX_TRANSACTION} writes and conditions")
+    locks.check_held(tx, if_held)
+    for key, expected in if_revisions:
+        _check_revision(tx, key, expected)
+    revisions = []
+    for key, value in writes:
+        if value is None:
+            delete(tx, key)
+        else:
+            revisions.append((key, put(tx, key, value)))
+    return tuple(revisions)
 
 
 @app.query
@@ -60,7 +101,6 @@ def get(view: View, key: str) -> Entry | None:
     return Entry(key, stored.value, stored.revision) if stored else None
 
 
-@app.query
 def page(view: View, prefix: str, start: str) -> tuple[list[Entry], str | None]:
     """Some entries under `prefix`, from `start` on, and the key at which the next page starts."""
     found: list[Entry] = []
@@ -73,6 +113,14 @@ def page(view: View, prefix: str, start: str) -> tuple[list[Entry], str | None]:
         found.append(Entry(key, stored.value, stored.revision))
         size += len(key) + len(stored.value)
     return found, None
+
+
+def _bind(tx: Transaction, old: Stored | None, session: str | None) -> None:
+    """Keep the sessions' counts of keys right, for a key that passes from `old` to `session`."""
+    if old and old.session:
+        sessions.count_keys(tx, old.session, -1)
+    if session:
+        sessions.count_keys(tx, session, +1)
 
 
 def _check_revision(view: View, key: str, expected: int | None) -> None:

@@ -1,18 +1,27 @@
-"""What ends when a session lapses."""
+"""What ends when a session lapses, or is closed."""
 
 from statemachine.kernel.app import App
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.transaction import Transaction
-from statemachine.model import nodes
-from statemachine.model.sessions import by_deadline, sessions
+from statemachine.model import kv, locks, nodes
+from statemachine.model.sessions import by_deadline, check_clients_id, sessions
 
 app = App("raftctl.lapses")
 
 
 def end_session(tx: Transaction, session: str) -> None:
+    for key, _ in tx.find(kv.by_session, session):
+        kv.delete(tx, key)
     tx.delete(sessions, session)
+    locks.leave(tx, session)
     if node := tx.get(nodes.nodes, session):
         nodes.move(tx, node, nodes.NodeState.DOWN)
+
+
+@app.command(quota=False)
+def close(tx: Transaction, session: str) -> None:
+    check_clients_id(session)
+    end_session(tx, session)
 
 
 @app.command(quota=False)

@@ -62,6 +62,12 @@ class Node(Record):
         return self.state is NodeState.DOWN or self.leaving
 
 
+class Vocabulary(Record):
+    """The commands that a manager's code has, by signature."""
+
+    commands: tuple[str, ...]
+
+
 class Tombstone(Record):
     name: str
 
@@ -71,6 +77,7 @@ by_id = nodes.index("id", lambda node: node.id)
 by_name = nodes.index("name", lambda node: node.name)
 by_role = nodes.index("role", lambda node: node.role)
 stranding_tasks = nodes.index("stranding_tasks", lambda node: (node.is_gone and node.tasks > 0) or None)
+vocabularies = app.table("vocabularies", Vocabulary)
 removed = app.table("removed", Tombstone)
 
 
@@ -134,6 +141,12 @@ def register(
 
 
 @app.command(quota=False)
+def declare(tx: Transaction, node_id: str, vocabulary: Vocabulary) -> None:
+    require(tx, node_id)
+    tx.put(vocabularies, node_id, vocabulary)
+
+
+@app.command(quota=False)
 def stop(tx: Transaction, node_id: str) -> None:
     """A node's daemon is stopping. It is given no more tasks, and keeps those it has for the longest TTL."""
     if move(tx, require(tx, node_id), NodeState.STOPPED):
@@ -155,6 +168,7 @@ def forget(tx: Transaction, node_id: str) -> None:
     node = tx.get(nodes, node_id)
     if node and node.leaving and not node.tasks:
         tx.delete(nodes, node_id)
+        tx.delete(vocabularies, node_id)
         tx.put(removed, node_id, Tombstone(node.name))
 
 

@@ -1,7 +1,9 @@
 """Sessions: a claim to be alive, which lapses on the cluster clock unless it is renewed."""
 
+from msgspec.structs import replace
+
 from statemachine.kernel.app import App
-from statemachine.kernel.errors import Invalid, NotFound
+from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import SECOND, Transaction
 
@@ -9,15 +11,19 @@ app = App("raftctl.sessions")
 
 MIN_TTL = 1 * SECOND
 MAX_TTL = 300 * SECOND
+MAX_KEYS = 1000
+CLIENT_PREFIX = "s-"
 
 
 class Session(Record):
     ttl: int
     deadline: int
+    keys: int = 0
+    """How many keys end with it."""
 
 
 sessions = app.table("sessions", Session)
-"""A node's session has the node's ID."""
+"""A node's session has the node's ID. A client makes up its own, which no node's can equal."""
 by_deadline = sessions.index("deadline", lambda session: session.deadline)
 
 
@@ -31,8 +37,33 @@ def start(tx: Transaction, session: str, ttl: int) -> None:
     tx.put(sessions, session, Session(ttl, tx.clock + ttl))
 
 
-@app.command(quota=False)
-def renew(tx: Transaction, session: str) -> None:
+def check_clients_id(session: str) -> None:
+    if not session.startswith(CLIENT_PREFIX) or len(session) > 64:
+        raise Invalid("that is not the ID of a client's session")
+
+
+def require(tx: Transaction, session: str) -> Session:
     if (current := tx.get(sessions, session)) is None:
         raise NotFound("the session has lapsed")
-    start(tx, session, current.ttl)
+    return current
+
+
+@app.command
+def begin(tx: Transaction, session: str, ttl: int) -> None:
+    check_clients_id(session)
+    if tx.get(sessions, session):
+        raise Conflict("the session exists already")
+    start(tx, session, ttl)
+
+
+@app.command(quota=False)
+def renew(tx: Transaction, session: str) -> None:
+    current = require(tx, session)
+    tx.put(sessions, session, replace(current, deadline=tx.clock + current.ttl))
+
+
+def count_keys(tx: Transaction, session: str, more: int) -> None:
+    current = require(tx, session)
+    if current.keys + more > MAX_KEYS:
+        raise TooLarge(f"a session may hold {MAX_KEYS} keys")
+    tx.put(sessions, session, replace(current, keys=current.keys + more))

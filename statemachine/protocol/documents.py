@@ -3,6 +3,14 @@
 import msgspec
 
 
+class Change(msgspec.Struct, frozen=True):
+    """A key was set or, if `value` is None, deleted."""
+
+    key: str
+    value: bytes | None
+    revision: int
+
+
 class NodeInfo(msgspec.Struct, frozen=True):
     id: str
     name: str

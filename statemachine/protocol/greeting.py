@@ -7,6 +7,7 @@ import msgspec
 
 from statemachine.kernel import errors
 from statemachine.kernel.entries import Outcome, failure, unwrap
+from transports.address import Address
 from transports.link import Link
 
 PROTOCOL = 1
@@ -26,6 +27,10 @@ class Hello(msgspec.Struct):
 class Welcome(msgspec.Struct):
     authority: bytes
     """The certificate of the cluster's CA. A joiner checks it against its code."""
+    incarnation: str = ""
+    """A later incarnation's sorts after an earlier one's."""
+    managers: tuple[Address, ...] = ()
+    """Told only to a peer with a certificate."""
 
 
 async def greet(link: Link, hello: Hello) -> Welcome:

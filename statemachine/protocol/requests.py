@@ -11,10 +11,11 @@ import msgspec
 from statemachine.kernel import errors
 from statemachine.kernel.entries import Outcome, Proposal, failure, unwrap
 from statemachine.model.enrolment import Applicant
-from statemachine.protocol.documents import Consistency, NodeInfo, Status
+from statemachine.model.kv import Entry
+from statemachine.protocol.documents import Change, Consistency, NodeInfo, Status
 from transports.address import Address
 from transports.channel import Channel
-from transports.link import LinkClosed
+from transports.link import Identity, LinkClosed
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -26,6 +27,8 @@ class Request(msgspec.Struct, Generic[T_co], tag=True, omit_defaults=True):
 
 class Submit(Request[list[Outcome]]):
     proposal: Proposal
+    user: Identity | None = None
+    """Filled in by the gateway. Its replica may lag, so the leader checks the user's role again."""
 
 
 class Read(Request[bytes]):
@@ -59,6 +62,39 @@ class NextRows(Request[Rows]):
     cursor: int
 
 
+class Scan(Request[int]):
+    """Open a cursor over the keys under a prefix, as they are now."""
+
+    prefix: str
+    start: str
+
+
+class Entries(msgspec.Struct):
+    entries: list[Entry]
+    revision: int
+    """The moment that the whole scan shows."""
+    more: bool
+
+
+class NextEntries(Request[Entries]):
+    cursor: int
+
+
+class Changes(msgspec.Struct):
+    changes: list[Change]
+    through: int
+    """There is no other change up to this revision."""
+    more: bool
+
+
+class NextChanges(Request[Changes]):
+    """The changes under a prefix after a revision. It waits `patience` seconds for one."""
+
+    prefix: str
+    after: int
+    patience: float
+
+
 class Backup(Request[int]):
     """Open a cursor over a backup file's bytes."""
 
@@ -87,6 +123,13 @@ class Check(Request[Consistency]):
 
 class Introduce(Request[tuple[Address, bytes]]):
     """What a join code must carry: the gateway's address, and the fingerprint of the cluster's CA."""
+
+
+class Certify(Request[tuple[bytes, bytes]]):
+    """A user's certificate, and the CA's. It grants nothing until a user's record pins its key."""
+
+    name: str
+    public_key: bytes
 
 
 class ReadIndex(Request[int]):
@@ -138,7 +181,7 @@ class StopNode(Request[int]):
 class Admission(msgspec.Struct):
     name: str
     incarnation: str
-    authority_key: bytes
+    authority: tuple[bytes, bytes]
     managers: dict[str, Address]
 
 
@@ -147,11 +190,38 @@ class Enrol(Request[Admission]):
     applicant: Applicant
 
 
+class Challenge(Request[bytes]):
+    """The first step between peers that share a secret: each gives a nonce."""
+
+    nonce: bytes
+
+
+class Standing(msgspec.Struct):
+    """What a peer says of itself, once the asker has proved that it has the secret."""
+
+    proof: bytes
+    peers: list[str]
+    empty_as: str | None
+    """While it has no cluster and is not joining one, an ID that changes with each start and each attempt to join."""
+    is_member: bool
+
+
+class Prove(Request[Standing]):
+    proof: bytes
+
+
+class Enlist(Request[Admission]):
+    """As `Enrol`, on a link where the secret has been proved."""
+
+    applicant: Applicant
+
+
+ForStranger = Enrol | Challenge | Prove | Enlist
 ForLeader = Submit | ReadIndex | Census | HandOver | RemoveNode
 ForRunner = ReadOutput | StopNode
-ForCursor = Watch | NextRows | Backup | NextBytes | CloseCursor
-ForGateway = Read | Barrier | GetStatus | ListNodes | Check | Introduce | Digest | Enrol
-AnyRequest = ForLeader | ForRunner | ForCursor | ForGateway
+ForCursor = Watch | NextRows | Scan | NextEntries | Backup | NextBytes | CloseCursor
+ForGateway = Read | Barrier | GetStatus | ListNodes | Check | Introduce | Certify | NextChanges | Digest
+AnyRequest = ForStranger | ForLeader | ForRunner | ForCursor | ForGateway
 
 _decode_request = msgspec.msgpack.Decoder(AnyRequest).decode
 _decode_outcome = msgspec.msgpack.Decoder(Outcome).decode

@@ -1,14 +1,15 @@
-"""The watches and backups that one client has open. They end with its link."""
+"""The watches, scans and backups that one client has open. They end with its link."""
 
 import itertools
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from statemachine.kernel.errors import TooLarge, Unavailable
 from statemachine.replica.backup import BackupStream
+from statemachine.replica.history import KeyScan
 from statemachine.replica.watches import RowWatch
 
-Cursor = RowWatch | BackupStream
-C = TypeVar("C", RowWatch, BackupStream)
+Cursor = RowWatch | KeyScan | BackupStream
+C = TypeVar("C", RowWatch, KeyScan, BackupStream)
 
 MAX_CURSORS = 1024
 
@@ -36,6 +37,9 @@ class Cursors:
         if cursor := self._open.pop(number, None):
             cursor.close()
 
-    def close_all(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         for number in list(self._open):
             self.close(number)

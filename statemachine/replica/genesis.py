@@ -5,7 +5,6 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 
 from statemachine import files
 from statemachine.directory import DataDirectory, NodeFile, write_document
-from statemachine.kernel.app import combine
+from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid
 from statemachine.kernel.state import State
 from statemachine.kernel.transaction import SECOND, Transaction
@@ -70,11 +69,13 @@ async def bootstrap(
     await _set_up(directory, node, key, Authority.create(node.incarnation), store)
 
 
-async def restore(directory: DataDirectory, path: Path, name: str | None, hold: float) -> Continuation:
+async def restore(
+    directory: DataDirectory, path: Path, name: str | None, hold: float, apps: tuple[App, ...] = ()
+) -> Continuation:
     """Prepare an empty directory from a backup. The node learns its address when it starts."""
     if directory.node():
         raise Conflict(f"{directory.path} holds a node already.\nRestore into an empty directory.")
-    store, key = _empty_store(), certificates.new_key()
+    store, key = _empty_store(apps), certificates.new_key()
     node = NodeFile(node_id(key), name or default_name(), _new_incarnation(), None, ListenAddress())
     check_name("node", node.name)
     try:
@@ -92,10 +93,10 @@ async def restore(directory: DataDirectory, path: Path, name: str | None, hold: 
     return continuation
 
 
-async def recover(directory: DataDirectory, node: NodeFile, hold: float) -> Continuation:
+async def recover(directory: DataDirectory, node: NodeFile, hold: float, apps: tuple[App, ...] = ()) -> Continuation:
     """Make a stopped manager the only one."""
     with contextlib.closing(DiskStorage(directory.raft)) as storage:
-        store = _empty_store()
+        store = _empty_store(apps)
         await _replay(storage, store)
         continuation = _carry_on(store, _record(node, directory.key.read_bytes()), hold)
         # First cut the node off from the old history. If this stops here, it has no quorum, and can be run again.
@@ -126,20 +127,18 @@ async def seed(storage: Storage, voter: str, store: Store) -> None:
         await snapshots.seed(storage, (voter,), pages)
 
 
-@contextlib.contextmanager
-def setting_up(directory: DataDirectory, key: bytes, authority: Authority) -> Iterator[DiskStorage]:
+def set_up_files(directory: DataDirectory, key: bytes, authority: Authority) -> DiskStorage:
     """Write a new manager's keys and its empty log."""
     files.replace(directory.key, key)
     files.replace(directory.authority_key, authority.key)
     files.replace(directory.authority_certificate, authority.certificate)
-    with contextlib.closing(DiskStorage(directory.raft, create=True)) as storage:
-        yield storage
+    return DiskStorage(directory.raft, create=True)
 
 
 async def _set_up(directory: DataDirectory, node: NodeFile, key: bytes, authority: Authority, store: Store) -> None:
     directory.begin_setup()
     try:
-        with setting_up(directory, key, authority) as storage:
+        with contextlib.closing(set_up_files(directory, key, authority)) as storage:
             await seed(storage, node.id, store)
     except BaseException:
         directory.abandon_setup()
@@ -165,9 +164,10 @@ def _record(node: NodeFile, key: bytes) -> nodes.Node:
     return nodes.Node(node.id, node.name, certificates.key_fingerprint(key), node.address)
 
 
-def _empty_store() -> Store:
-    return Store(combine(builtin.APPS))
+def _empty_store(apps: tuple[App, ...] = ()) -> Store:
+    return Store(builtin.combined_with(apps))
 
 
 def _new_incarnation() -> str:
-    return secrets.token_hex(8)
+    """A later one sorts after an earlier one."""
+    return f"{time.time_ns() // 1000:016x}{secrets.token_hex(4)}"

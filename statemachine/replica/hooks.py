@@ -2,28 +2,32 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterable
+import threading
+from collections.abc import AsyncIterator, Iterable, Iterator
 from itertools import islice, takewhile
 from typing import Any
 
+from statemachine import hook_forms
+from statemachine.client.bridge import entered
 from statemachine.concurrency import running
 from statemachine.kernel.commands import Command, P, T
 from statemachine.kernel.entries import Proposal
 from statemachine.kernel.hooks import Hook
 from statemachine.kernel.tables import Index, K, Table
 from statemachine.kernel.transaction import SECOND
-from statemachine.kernel.views import View
+from statemachine.kernel.views import FrozenView, View
 from statemachine.logs import logger
 from statemachine.raft.engine import Engine
 from statemachine.replica.proposer import Proposer
+from statemachine.replica.shared_view import SharedView
 from statemachine.replica.store import Store
+from statemachine.threads import Portal
 
 _TICK = 0.95
 """While a deadline is pending, the longest time between two entries."""
 _FIRST_TICK = 0.1
 """A term's first ticks come sooner, so that the cluster clock runs even if no term lasts a second."""
 _DUE_AT_ONCE = 256
-_FIRST_BACK_OFF, _MAX_BACK_OFF = 0.1, 10.0
 
 
 class Leadership:
@@ -75,42 +79,56 @@ class Leadership:
             await self._proposer.submit(Proposal([]), self._term)
 
 
+class BlockingLeadership:
+    """The same term, for a hook on a thread."""
+
+    def __init__(self, leadership: Leadership, store: Store) -> None:
+        self._leadership, self._store = leadership, store
+        self._portal = Portal(asyncio.get_running_loop())
+        self.lost = threading.Event()
+
+    def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._portal.run(lambda: self._leadership.call(command, *args, **kwargs))
+
+    @contextlib.contextmanager
+    def read(self) -> Iterator[View]:
+        with entered(self._portal, self._frozen()) as view:
+            yield SharedView(view, self._portal)
+
+    @contextlib.asynccontextmanager
+    async def _frozen(self) -> AsyncIterator[View]:
+        with contextlib.closing(FrozenView(self._store.state)) as view:
+            yield view
+
+
 async def run_hooks(hooks: Iterable[Hook], engine: Engine, store: Store, proposer: Proposer) -> None:
     while True:
         await engine.role_changed.until(lambda: engine.leading)
-        await _lead(hooks, engine, Leadership(engine, store, proposer))
+        await _lead(hooks, engine, store, Leadership(engine, store, proposer))
 
 
-async def _lead(hooks: Iterable[Hook], engine: Engine, leadership: Leadership) -> None:
+async def _lead(hooks: Iterable[Hook], engine: Engine, store: Store, leadership: Leadership) -> None:
+    for_threads = BlockingLeadership(leadership, store)
     async with contextlib.AsyncExitStack() as started:
         for hook in hooks:
-            await started.enter_async_context(running(_keep_running(hook, leadership)))
+            argument = leadership if hook_forms.is_async(hook) else for_threads
+            await started.enter_async_context(running(_keep_running(hook, argument, leadership)))
+        started.callback(for_threads.lost.set)
         await engine.role_changed.until(lambda: not leadership.is_current)
 
 
-async def _keep_running(hook: Hook, leadership: Leadership) -> None:
-    back_off = _FIRST_BACK_OFF
-    task = asyncio.current_task()
-    while leadership.is_current:
+async def _keep_running(hook: Hook, argument: object, leadership: Leadership) -> None:
+    task, name = asyncio.current_task(), hook_forms.name_of(hook)
+    for pause in hook_forms.back_offs():
+        if not leadership.is_current:
+            break
         try:
-            return await _run(hook, leadership)
+            await hook_forms.run_hook(hook, argument)
+            break
         except Exception:
             if task and task.cancelling():
-                return logger.exception("a hook's teardown failed", hook=hook.__name__)
+                logger.exception("a hook's teardown failed", hook=name)
+                break
             if leadership.is_current:
-                logger.exception("a hook crashed, and will be restarted", hook=hook.__name__)
-        await asyncio.sleep(back_off)
-        back_off = min(2 * back_off, _MAX_BACK_OFF)
-    return None
-
-
-async def _run(hook: Hook, leadership: Leadership) -> None:
-    started = hook(leadership)
-    if not isinstance(started, AsyncIterator):
-        await started
-        return
-    await anext(started, None)
-    try:
-        await asyncio.Event().wait()
-    finally:
-        await anext(started, None)
+                logger.exception("a hook crashed, and will be restarted", hook=name)
+        await asyncio.sleep(pause)

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import ssl
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from statemachine import files
 from statemachine.concurrency import running
 from statemachine.directory import DataDirectory, NodeFile
-from statemachine.kernel.errors import Denied, Error, OutcomeUnknown, Rejected, Unavailable
+from statemachine.kernel.errors import Conflict, Denied, Error, OutcomeUnknown, Rejected, Unavailable
 from statemachine.model import nodes
 from statemachine.model.enrolment import Applicant
 from statemachine.protocol import greeting, requests
@@ -28,40 +29,47 @@ async def join(
     """Enrol, and prepare the directory. If this is cut off, the same call works again, for the same node."""
     try:
         authority = await _fetch_authority(peer, code)
-        resumed = directory.key.exists()
-        directory.begin_setup()
-        try:
-            if not resumed:
-                files.replace(directory.key, certificates.new_key())
-            key = directory.key.read_bytes()
-            applicant = Applicant(
-                genesis.node_id(key),
-                certificates.key_fingerprint(key),
-                endpoint.address(peer),
-                name or genesis.default_name(),
-                name_is_fixed=name is not None,
-            )
-            admission = await _enrol(peer, authority, requests.Enrol(code.secret, applicant), timeout)
-        except (Rejected, Unavailable):
-            if not resumed:
-                directory.abandon_setup()
-            raise
+        await apply(directory, endpoint, name, peer, partial(_enrol, peer, authority, code, timeout))
     except Error as error:
         raise type(error)(f"cannot join {peer}: {error}") from None
-    with genesis.setting_up(directory, key, certificates.Authority(authority, admission.authority_key)):
-        place = applicant.address, endpoint.listen, endpoint.advertise
+
+
+async def apply(
+    directory: DataDirectory,
+    endpoint: Endpoint,
+    name: str | None,
+    peer: Address,
+    enrol: Callable[[Applicant], Awaitable[requests.Admission]],
+) -> None:
+    """The key is on disk before it is enrolled, and stays there while the outcome is unknown."""
+    resumed = directory.key.exists()
+    directory.begin_setup()
+    try:
+        if not resumed:
+            files.replace(directory.key, certificates.new_key())
+        key = directory.key.read_bytes()
+        who = genesis.node_id(key), certificates.key_fingerprint(key)
+        applicant = Applicant(*who, endpoint.address(peer), name or genesis.default_name(), name is not None)
+        admission = await enrol(applicant)
+    except (Rejected, Unavailable):
+        if not resumed:
+            directory.abandon_setup()
+        raise
+    genesis.set_up_files(directory, key, certificates.Authority(*admission.authority)).close()
+    place = applicant.address, endpoint.listen, endpoint.advertise
     directory.finish_setup(NodeFile(applicant.id, admission.name, admission.incarnation, *place, admission.managers))
 
 
-async def belongs_with(directory: DataDirectory, peer: Address, code: JoinCode | None) -> bool:
-    """Whether a directory that holds a node is of the cluster that the code names, or else that the peer is in."""
+async def require_same_cluster(directory: DataDirectory, peer: Address, code: JoinCode | None) -> None:
+    """For a directory that holds a node: it must be of the cluster that the code names, or else that the peer is in."""
     own = directory.authority_certificate.read_bytes()
-    if code:
-        return certificates.certificate_fingerprint(own).startswith(code.fingerprint)
-    try:
-        return await _fetch_authority(peer, None) == own
-    except Unavailable:
-        return True  # Nothing says otherwise, and a node must be able to start while its peer is down.
+    with contextlib.suppress(Unavailable):  # A node must be able to start while its peer is down.
+        if code:
+            same = certificates.certificate_fingerprint(own).startswith(code.fingerprint)
+        else:
+            same = await _fetch_authority(peer, None) == own
+        if not same:
+            raise Conflict(f"{directory.path} holds a node of another cluster.\nPick another data directory.")
 
 
 async def _fetch_authority(peer: Address, code: JoinCode | None) -> bytes:
@@ -77,13 +85,15 @@ async def _fetch_authority(peer: Address, code: JoinCode | None) -> bytes:
     return authority
 
 
-async def _enrol(peer: Address, authority: bytes, request: requests.Enrol, timeout: float) -> requests.Admission:
+async def _enrol(
+    peer: Address, authority: bytes, code: JoinCode, timeout: float, applicant: Applicant
+) -> requests.Admission:
     """Enrolling can be repeated, so this waits through an election."""
     deadline = asyncio.get_running_loop().time() + timeout
     doubt: OutcomeUnknown | None = None
     while True:
         try:
-            return await _ask(peer, authority, request, timeout)
+            return await _ask(peer, authority, requests.Enrol(code.secret, applicant), timeout)
         except (Unavailable, OutcomeUnknown) as error:
             if isinstance(error, OutcomeUnknown):
                 doubt = OutcomeUnknown(f"{error}.\nRun the same command again: it will finish this join.")

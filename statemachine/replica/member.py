@@ -1,12 +1,17 @@
 """One manager's part in the cluster, wired together. It knows no feature: those are apps."""
 
+import asyncio
+import contextlib
 from collections.abc import Iterable
 
-from statemachine.concurrency import race
-from statemachine.kernel.app import App, combine
+from statemachine.concurrency import race, running
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Error
+from statemachine.kernel.hooks import Hook
 from statemachine.model import builtin
 from statemachine.raft.engine import Engine
 from statemachine.replica.audit import Auditor
+from statemachine.replica.desk import Desk
 from statemachine.replica.gateway import Gateway
 from statemachine.replica.health import Health
 from statemachine.replica.hooks import run_hooks
@@ -16,6 +21,7 @@ from statemachine.replica.profile import Host, Profile
 from statemachine.replica.proposer import Proposer
 from statemachine.replica.router import Router
 from statemachine.replica.store import Store
+from statemachine.replica.vocabulary import Vocabulary
 
 
 class Member:
@@ -23,25 +29,46 @@ class Member:
 
     def __init__(self, profile: Profile, host: Host, apps: Iterable[App] = ()) -> None:
         self.profile = profile
-        self.store = Store(combine([*builtin.APPS, *apps]))
+        self._apps = tuple(apps)
+        self.store = Store(builtin.combined_with(self._apps))
         self.peers = Peers(profile, host, self.store)
         self.engine = Engine(profile.id, host.storage, self.store, self.peers.send, host.settings, host.random)
-        self.proposer = Proposer(self.engine, self.store, host.wall_clock)
+        self.vocabulary = Vocabulary(self.store, profile.id)
+        self.proposer = Proposer(self.engine, self.store, self.vocabulary, host.wall_clock)
         self.membership = Membership(self.engine, self.store, self.proposer)
         self.auditor = Auditor(self.engine, self.store, self.peers)
-        self.gateway = Gateway(self)
-        self.router = Router(self.engine, self.store, self.peers, self.gateway.lead)
+        desk = Desk(self)
+        self.router = Router(self.engine, self.store, self.peers, desk.lead)
         self.health = Health(profile, self.engine, self.store, self.router, self.auditor)
-        self.peers.wire(self.engine, self.gateway.answer_manager)
+        self.gateway = Gateway(self, desk)
+        self.peers.wire(self.engine, desk.answer_manager)
 
     async def run(self) -> None:
         """Runs until it is cancelled, or raises why this node must stop."""
-        hooks = [self.membership.follow_managers, *self.store.app.hooks]
-        await race(
-            self.engine.run(),
-            self.proposer.run(),
-            self.peers.run(),
-            self.router.run(),
-            self.auditor.run(),
-            run_hooks(hooks, self.engine, self.store, self.proposer),
-        )
+        own: list[Hook] = [self.membership.follow_managers, *(hook for app in builtin.APPS for hook in app.hooks)]
+        # A user's hook that is slow to stop must not hold up the built-in ones in the next term.
+        groups = own, [hook for app in self._apps for hook in app.hooks]
+        async with running(self.vocabulary.declare(self.router)):
+            await race(
+                self.engine.run(),
+                self.proposer.run(),
+                self.peers.run(),
+                self.router.run(),
+                self.auditor.run(),
+                *(run_hooks(hooks, self.engine, self.store, self.proposer) for hooks in groups),
+            )
+
+    async def await_place(self) -> None:
+        """Wait until this node votes, and the cluster knows which commands it has."""
+        engine = self.engine
+        await self.vocabulary.declared.wait()
+        await engine.stepped.until(lambda: engine.me in engine.voters and engine.voters_settled)
+        with contextlib.suppress(Error):
+            await self.router.barrier()
+
+    async def step_aside(self, patience: float) -> None:
+        """Before a leader stops, it tries to spare the others an election."""
+        if self.engine.leading:
+            with contextlib.suppress(Error, TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self.membership.hand_over(None)

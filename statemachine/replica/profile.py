@@ -6,6 +6,7 @@ from random import Random
 
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage import Storage
+from statemachine.replica.shared_secret import Pact
 from transports.address import Address
 from transports.certificates import Authority
 from transports.link import Link
@@ -20,6 +21,10 @@ class Profile:
     authority: Authority
     managers: Mapping[str, Address] = field(default_factory=dict)
     """Whom to dial until the state says."""
+    pact: Pact | None = None
+    """With one, it admits peers that prove the cluster's secret."""
+    binding: bytes = b""
+    """The hash of its certificate, which those proofs cover."""
 
 
 @dataclass(frozen=True)

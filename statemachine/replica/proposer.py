@@ -11,11 +11,12 @@ import msgspec
 from statemachine.concurrency import settle
 from statemachine.kernel.commands import MAX_COMMAND, Command, P, T
 from statemachine.kernel.entries import Call, Outcome, Proposal, unwrap
-from statemachine.kernel.errors import Invalid, TooLarge, Unavailable
+from statemachine.kernel.errors import TooLarge, Unavailable
 from statemachine.kernel.machine import MAX_ELAPSED
 from statemachine.kernel.transaction import SECOND
 from statemachine.raft.engine import Engine
 from statemachine.replica.store import Store
+from statemachine.replica.vocabulary import Vocabulary
 
 MAX_QUEUED_BYTES = 32 * 2**20
 _ENTRY_BYTES = 2**20
@@ -34,8 +35,9 @@ class _Queued(NamedTuple):
 
 
 class Proposer:
-    def __init__(self, engine: Engine, store: Store, wall_clock: Callable[[], float]) -> None:
+    def __init__(self, engine: Engine, store: Store, vocabulary: Vocabulary, wall_clock: Callable[[], float]) -> None:
         self._engine, self._store, self._wall_clock = engine, store, wall_clock
+        self._vocabulary = vocabulary
         self._loop = asyncio.get_running_loop()
         self._queue: deque[_Queued] = deque()
         self._queued_bytes = 0
@@ -56,8 +58,7 @@ class Proposer:
         if not self._leads(term):
             raise Unavailable("this node is not the leader")
         for call in proposal.calls:
-            if call.command not in self._store.app.commands:
-                raise Invalid(f"the leader does not know the command {call.command[:200]}")
+            self._vocabulary.check(call)
         encoded = _encode(proposal)
         if len(encoded) > MAX_COMMAND + 4096:
             raise TooLarge("the request is over the limit of 8 MiB")

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from statemachine.concurrency import race, settle
+from statemachine.kernel.commands import Command, P
+from statemachine.kernel.entries import Call, Proposal, unwrap
 from statemachine.kernel.errors import Error, Unavailable
 from statemachine.protocol import requests
 from statemachine.protocol.requests import Request, T
@@ -27,6 +29,12 @@ class Router:
         if channel := self._peers.channel(self._engine.leader):
             return await requests.ask(channel, request)
         raise Unavailable(self.why_no_leader())
+
+    async def call_once(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """One attempt at a command that is safe to repeat, and so needs no request ID."""
+        proposal = Proposal([Call(command.name, command.pack(*args, **kwargs))])
+        (outcome,) = await self.ask_leader(requests.Submit(proposal))
+        return command.unpack_result(unwrap(outcome))
 
     async def barrier(self) -> int:
         """Wait until this node has applied every write that was acknowledged before the call."""

@@ -1,7 +1,6 @@
 """A member on a real machine: its data directory, its TLS port and its Unix socket."""
 
 import contextlib
-import ssl
 import time
 from collections.abc import AsyncIterator
 from functools import partial
@@ -12,21 +11,45 @@ from msgspec.structs import replace
 from statemachine import files
 from statemachine.concurrency import race
 from statemachine.directory import DataDirectory, NodeFile, write_document
+from statemachine.kernel.app import App
 from statemachine.kernel.errors import Diverged, Removed, StorageError
 from statemachine.model import nodes
 from statemachine.raft.disk import DiskStorage
+from statemachine.raft.storage import Storage
 from statemachine.replica.endpoint import Endpoint
 from statemachine.replica.member import Member
 from statemachine.replica.profile import Host, Profile
+from statemachine.replica.shared_secret import Pact
 from transports import tls, unix
 from transports.address import Address
-from transports.certificates import Authority
+from transports.certificates import Authority, certificate_fingerprint, public_key
+
+Apps = tuple[App, ...]
 
 
 class Server:
-    def __init__(self, directory: DataDirectory, endpoint: Endpoint, member: Member, context: ssl.SSLContext) -> None:
-        self.member = member
-        self._directory, self._endpoint, self._context = directory, endpoint, context
+    def __init__(
+        self,
+        directory: DataDirectory,
+        node: NodeFile,
+        endpoint: Endpoint,
+        storage: Storage,
+        apps: Apps,
+        pact: Pact | None,
+    ) -> None:
+        self._directory, self._endpoint = directory, endpoint
+        address = _remember_address(directory, node, endpoint)
+        try:
+            authority = Authority(directory.authority_certificate.read_bytes(), directory.authority_key.read_bytes())
+            own = _certify(directory, authority, node, address)
+            self.client_context = tls.client_context(authority.certificate, own)
+            self._context = tls.server_context(authority.certificate, own)
+        except (OSError, ValueError) as error:
+            raise StorageError(f"cannot use the keys and certificates in {directory.path}: {error}") from None
+        binding = certificate_fingerprint(own[0])
+        profile = Profile(node.id, node.name, address, node.incarnation, authority, node.managers, pact, binding)
+        host = Host(storage, partial(tls.dial, context=self.client_context), time.time, Random())
+        self.member = Member(profile, host, apps)
 
     async def run(self) -> None:
         """Serve until cancelled, or raise why this node must stop."""
@@ -46,16 +69,15 @@ class Server:
 
 
 @contextlib.asynccontextmanager
-async def open_server(directory: DataDirectory, node: NodeFile, endpoint: Endpoint) -> AsyncIterator[Server]:
+async def open_server(
+    directory: DataDirectory, node: NodeFile, endpoint: Endpoint, apps: Apps = (), pact: Pact | None = None
+) -> AsyncIterator[Server]:
     """Verify and load a directory whose lock the caller holds."""
     directory.check_not_banned()
     with contextlib.closing(DiskStorage(directory.raft)) as storage:
-        address = _remember_address(directory, node, endpoint)
-        authority, client_context, server_context = _credentials(directory, node, address)
-        profile = Profile(node.id, node.name, address, node.incarnation, authority, node.managers)
-        member = Member(profile, Host(storage, partial(tls.dial, context=client_context), time.time, Random()))
-        await member.engine.restore()
-        yield Server(directory, endpoint, member, server_context)
+        server = Server(directory, node, endpoint, storage, apps, pact)
+        await server.member.engine.restore()
+        yield server
 
 
 def _remember_address(directory: DataDirectory, node: NodeFile, endpoint: Endpoint) -> Address:
@@ -67,15 +89,9 @@ def _remember_address(directory: DataDirectory, node: NodeFile, endpoint: Endpoi
     return address
 
 
-def _credentials(
-    directory: DataDirectory, node: NodeFile, address: Address
-) -> tuple[Authority, ssl.SSLContext, ssl.SSLContext]:
+def _certify(directory: DataDirectory, authority: Authority, node: NodeFile, address: Address) -> tls.Credential:
     """A manager holds the CA's key, so it issues its own certificate, and needs no quorum for that."""
-    own = directory.certificate, directory.key
-    try:
-        authority = Authority(directory.authority_certificate.read_bytes(), directory.authority_key.read_bytes())
-        certificate = authority.issue(directory.key.read_bytes(), node.id, nodes.MANAGER, [address.host])
-        files.replace(directory.certificate, certificate)
-        return authority, tls.client_context(authority.certificate, own), tls.server_context(authority.certificate, own)
-    except (OSError, ValueError) as error:
-        raise StorageError(f"cannot use the keys and certificates in {directory.path}: {error}") from None
+    key = directory.key.read_bytes()
+    certificate = authority.issue(public_key(key), node.id, nodes.MANAGER, [address.host])
+    files.replace(directory.certificate, certificate)
+    return certificate, key

@@ -74,6 +74,9 @@ class Store:
     def listen(self, table: Table[Any, Any], listener: Listener) -> None:
         self._listeners[table].append(listener)
 
+    def unlisten(self, table: Table[Any, Any], listener: Listener) -> None:
+        self._listeners[table].remove(listener)
+
     async def changes(self, *tables: Table[Any, Any]) -> AsyncIterator[None]:
         """Yields at once, and again whenever one of `tables` has changed since the last yield."""
 

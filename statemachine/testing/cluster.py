@@ -12,8 +12,9 @@ from typing import Any, Self, TypeVar
 from statemachine.client.caller import Caller
 from statemachine.client.cluster import AsyncCluster
 from statemachine.client.connection import Connection
+from statemachine.client.keeper import Keeper
 from statemachine.concurrency import running
-from statemachine.kernel.app import App, combine
+from statemachine.kernel.app import App
 from statemachine.kernel.errors import Halted
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.model import builtin, enrolment, incarnation, nodes
@@ -49,6 +50,7 @@ class Node:
         self.cluster, self.name = cluster, name
         self.disk = Disk()
         self.profile = Profile(name, name, Address(name, DEFAULT_PORT), "first", _authority())
+        self.apps = cluster.apps
         self.wall_offset = 0.0
         self.member: Member | None = None
         """None while the node is down or still loading."""
@@ -82,7 +84,7 @@ class Node:
     async def _run(self, random: Random) -> None:
         cluster, storage = self.cluster, self.storage
         host = Host(storage, partial(cluster.dial, self.port), self.wall_clock, random, cluster.settings)
-        member = Member(self.profile, host, cluster.apps)
+        member = Member(self.profile, host, self.apps)
         await member.engine.restore()
         if storage.powered:
             self.member = member
@@ -134,7 +136,7 @@ class SimulatedCluster:
     def form(self, managers: int) -> Self:
         """Bootstrap and join as an operator would, and return once all of them vote."""
         founder = self._new_node()
-        store = Store(combine([*builtin.APPS, *self.apps]))
+        store = Store(builtin.combined_with(self.apps))
         record = nodes.Node(founder.name, founder.name, founder.name, founder.profile.address)
         incarnation.found(Transaction(store.state, founder.wall_clock()), record, 10 * SECOND)
         self.complete(genesis.seed(SimulatedStorage(founder.disk), founder.name, store))
@@ -144,6 +146,7 @@ class SimulatedCluster:
             self.complete(self.join(founder))
         self.await_(lambda: all(n.member and len(n.member.engine.voters) == managers for n in self.nodes.values()))
         self.await_(lambda: (leader := self.leader()) and leader.member and leader.member.engine.voters_settled)
+        self.await_(lambda: all(n.member and n.member.vocabulary.declared.is_set() for n in self.nodes.values()))
         return self
 
     def complete(self, work: Coroutine[Any, Any, T], timeout: float = 60) -> T:
@@ -167,10 +170,15 @@ class SimulatedCluster:
             node = gateway or random.choice(list(self.nodes.values()))
             return await self.network.dial(port, node.name, partial(self._listener, node.name, local=True))
 
-        return Caller(Connection(dial), timeout, nonce=lambda: f"{random.getrandbits(32):08x}")
+        return Caller(
+            lambda: Connection(dial, welcomed=None if gateway else lambda _: None),
+            timeout,
+            lambda: random.randbytes(8).hex(),
+        )
 
     def client(self, gateway: Node | None = None, *, timeout: float = 10) -> AsyncCluster:
-        return AsyncCluster(self.caller(gateway, timeout=timeout))
+        caller = self.caller(gateway, timeout=timeout)
+        return AsyncCluster(caller, Keeper(caller, self.clients.time))
 
     async def join(self, peer: Node, timeout: float = 10) -> Node:
         """Enrol a new manager through `peer`, and start it."""

@@ -122,6 +122,7 @@ class Faults:
         elif (node := self._victim()).is_up:
             node.loop.jump(self._random.choice([0.5, 3, 1000]))
             self._invariants.clock_allowance += MAX_ELAPSED / SECOND
+            self._invariants.last_jump = self._cluster.world.now
             self._count("monotonic clock jump")
 
     def _power_off(self, node: Node, kind: str) -> None:

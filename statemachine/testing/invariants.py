@@ -19,6 +19,7 @@ class Invariants:
         self.leaders: dict[int, str] = {}
         self.clock_allowance = 0.0
         """How far jumps of monotonic clocks may have pushed the cluster clock."""
+        self.last_jump = float("-inf")
         cluster.observers.append(self._observe)
 
     def fail(self, message: str) -> None:
@@ -51,7 +52,7 @@ class Invariants:
         if index not in self.digests and member.engine.leader == node.name:
             self._check_durable(node, member, index)
         if self.digests.setdefault(index, state.digest) != state.digest:
-            self.fail(f"{node.name} has diverged at index {index}")
+            self.fail(f"{node.name} has diverged at index {index}: some command is not deterministic")
         if state.clock / SECOND > self._cluster.world.now + self.clock_allowance:
             self.fail("the cluster clock has run ahead of real time")
 

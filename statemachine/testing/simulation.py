@@ -1,5 +1,6 @@
 """One seeded run: form a cluster, load it, break it, mend it, and check all that it promised."""
 
+import asyncio
 import hashlib
 from collections import Counter
 from random import Random
@@ -10,6 +11,7 @@ from statemachine.model import kv, nodes
 from statemachine.raft.settings import Settings
 from statemachine.testing import workload
 from statemachine.testing.cluster import SimulatedCluster
+from statemachine.testing.coordination import Contention, Watching
 from statemachine.testing.faults import Faults
 from statemachine.testing.invariants import Invariants, Violated
 from statemachine.testing.linearizability import find_violation
@@ -47,14 +49,17 @@ def _settings(random: Random) -> Settings:
 
 def _run(cluster: SimulatedCluster, managers: int) -> Run:
     invariants = Invariants(cluster)
+    watching = Watching(cluster)
     cluster.form(managers)
     load, faults = workload.Workload(cluster, pause=0.3), Faults(cluster, invariants)
     load.start()
+    endless = [cluster.clients.create_task(work) for work in (watching.run(), Contention(cluster, invariants).run())]
     faults.inject_for(FAULT_SECONDS)
     faults.end()
     cluster.complete(load.stop())
     _check_progress(cluster)
     _check_marks(cluster, load)
+    _check_coordination(cluster, watching, endless)
     if violation := find_violation(load.history):
         raise Violated(f"the history is not linearizable: {violation}")
     cluster.counts.update(
@@ -92,6 +97,19 @@ def _has_settled(cluster: SimulatedCluster) -> bool:
     started = {manager.id for manager in managers if manager.id in cluster.nodes}  # A join's answer may be lost.
     following = set(leader.member.engine.responsive()) | {leader.name}
     return started == set(leader.member.engine.voters) == following and not any(node.leaving for node in managers)
+
+
+def _check_coordination(cluster: SimulatedCluster, watching: Watching, clients: "list[asyncio.Task[None]]") -> None:
+    grants = cluster.counts["lock granted"]
+    recovered = cluster.world.run(
+        _RECOVERY_SECONDS, lambda: cluster.counts["lock granted"] > grants and watching.has_caught_up()
+    )
+    for client in clients:
+        if client.done():
+            client.result()
+    watching.check()
+    if not recovered:
+        raise Violated("the lock was not granted again, or the watch did not catch up, after the faults had stopped")
 
 
 def _check_marks(cluster: SimulatedCluster, load: workload.Workload) -> None:

@@ -1,18 +1,22 @@
-"""Virtual time, and an asyncio loop for each simulated process. Nothing here waits, or looks at a real clock."""
+"""Virtual time, and an asyncio loop for each simulated process. Only a blocking hook makes it wait in real time."""
 
 import asyncio
 import contextvars
 import heapq
 import itertools
+import threading
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
+
+from statemachine.threads import Portal
 
 T = TypeVar("T")
 
 _CALLBACK_COST = 2e-6
 """Time moves with each callback, so that a loop that never sleeps still reaches its deadline."""
 _THREAD_DELAY = 0.002
+_BUSY_THREAD_PATIENCE, _IDLE_THREAD_PATIENCE = 0.02, 0.00001
 
 
 class _Callback:
@@ -40,17 +44,24 @@ class World:
         self._ready: deque[_Callback] = deque()
         self._timers: list[tuple[float, int, _Callback]] = []
         self._order = itertools.count()
+        self.threads = 0
+        self.thread_spoke, self.thread_patience = threading.Event(), 0.0
+        self.driver: int | None = None
+        """The thread that is in `run`."""
         self.loop = Loop(self)
         """For what is outside every process, such as the network."""
 
     def run(self, seconds: float, until: Callable[[], object] | None = None) -> bool:
         """Run for `seconds`, or until the condition holds with nothing ready to run. Returns whether it holds."""
         end, ready = self.now + seconds, self._ready
+        self.driver = threading.get_ident()
         try:
             while self.now < end and not self.errors:
                 if ready:
                     self.now += _CALLBACK_COST
                     ready.popleft().loop.dispatch()
+                elif self.threads and self._give_threads_time():
+                    continue
                 elif until is not None and until():
                     return True
                 elif self._timers and self._timers[0][0] <= end:
@@ -61,10 +72,18 @@ class World:
                 else:
                     self.now = end
         finally:
+            self.driver = None
             asyncio._set_running_loop(None)
         if self.errors:
             raise self.errors.pop(0)
         return bool(until and until())
+
+    def _give_threads_time(self) -> bool:
+        """A blocking hook runs on a real thread. Wait a real moment for it, longer if it has just been given work."""
+        patience, self.thread_patience = self.thread_patience, _IDLE_THREAD_PATIENCE
+        self.thread_spoke.wait(patience)
+        self.thread_spoke.clear()
+        return bool(self._ready)
 
     def schedule(self, callback: _Callback) -> None:
         heapq.heappush(self._timers, (callback.due - callback.loop.offset, next(self._order), callback))
@@ -119,6 +138,14 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
             raise TimeoutError(f"not done after {timeout} simulated seconds")
         return task.result()
 
+    def run_work(self, work: Callable[[], Awaitable[T]], timeout: float) -> T:
+        """As `complete`, for the thread that drives the world. A hook's thread waits while that one does."""
+
+        async def call() -> T:
+            return await work()
+
+        return self.complete(call(), timeout) if self.world.driver is None else Portal(self).run(work)
+
     def resume(self) -> None:
         self.paused = False
         self.world._ready.extend(self._queue)
@@ -148,6 +175,12 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
         self.enqueue(handle)
         return handle
 
+    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:
+        handle = self.call_soon(callback, *args, context=context)
+        self.world.thread_patience = _BUSY_THREAD_PATIENCE
+        self.world.thread_spoke.set()
+        return handle
+
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
         handle = _Callback(self, when, callback, args, context)
         self.world.schedule(handle)
@@ -166,6 +199,8 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
         return task
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":
+        if executor is not None:
+            return self._run_on_a_real_thread(executor, func, *args)
         done = self.create_future()
 
         def work() -> None:
@@ -176,6 +211,16 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
                     done.set_exception(error)
 
         self.call_later(_THREAD_DELAY, work)
+        return done
+
+    def _run_on_a_real_thread(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":
+        def count(more: int) -> None:
+            self.world.threads += more
+
+        count(+1)
+        self.world.thread_patience = _BUSY_THREAD_PATIENCE
+        done: asyncio.Future[Any] = asyncio.wrap_future(executor.submit(func, *args), loop=self)
+        done.add_done_callback(lambda _: count(-1))
         return done
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:

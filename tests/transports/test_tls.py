@@ -10,7 +10,7 @@ import pytest
 from tests.transports.links import echo, echoed, running, soon
 from transports import frames, stream, tls
 from transports.address import Address, ListenAddress
-from transports.certificates import Authority, new_key
+from transports.certificates import Authority, new_key, public_key
 from transports.channel import Channel
 from transports.link import LinkClosed
 
@@ -20,16 +20,13 @@ OURS, FOREIGN = Authority.create("cluster"), Authority.create("cluster")
 class Port:
     """A TLS port on loopback, and those who dial it."""
 
-    def __init__(self, directory):
-        self._directory = directory
+    def __init__(self):
         self._opened = contextlib.ExitStack()
         self.attended = asyncio.Queue()
 
     def _certified(self, authority, name):
-        key, paths = new_key(), (self._directory / f"{name}.crt", self._directory / f"{name}.key")
-        paths[0].write_bytes(authority.issue(key, name, "manager", ["127.0.0.1"]))
-        paths[1].write_bytes(key)
-        return paths
+        key = new_key()
+        return authority.issue(public_key(key), name, "manager", ["127.0.0.1"]), key
 
     def _client(self, trusts, issuer):
         return tls.client_context(trusts and trusts.certificate, issuer and self._certified(issuer, "dialler"))
@@ -66,8 +63,8 @@ class Port:
 
 
 @pytest.fixture
-def port(tmp_path):
-    return Port(tmp_path)
+def port():
+    return Port()
 
 
 async def is_hung_up(reader):

@@ -6,7 +6,6 @@ from statemachine.kernel import errors
 from statemachine.kernel.commands import MAX_COMMAND
 from statemachine.kernel.entries import Call, Proposal, failure, unwrap
 from statemachine.kernel.machine import MAX_RESULT
-from statemachine.kernel.records import encode
 from statemachine.kernel.transaction import SECOND
 from tests.statemachine.kernel.bank import Account, accounts, balances, close, deposit, in_credit, merge, statement
 from tests.statemachine.kernel.bench import Bench
@@ -46,7 +45,7 @@ def test_the_change_feed_has_a_batchs_writes_in_order_without_those_rolled_back(
 
     bench.apply(Proposal([Call(command.name, command.pack(*args)) for command, *args in calls]))
 
-    assert bench.changes == [
+    assert [change[:4] for change in bench.changes] == [
         (accounts, "ada", None, Account(5)),
         (accounts, "ada", Account(5), Account(6)),
         (accounts, "ada", Account(6), None),
@@ -93,12 +92,9 @@ def test_defaults_are_logged_so_that_changing_one_changes_no_old_entry():
     assert bytes(deposit.pack("ada")) == bytes(deposit.pack("ada", 1))
 
 
-def test_bad_arguments_that_reach_the_log_fail_only_their_own_call(bench):
-    bad, good = Call(deposit.name, msgspec.Raw(encode(["ada", "5"]))), Call(deposit.name, deposit.pack("bob"))
-
-    [[(code, _), _]] = bench.apply(Proposal([bad, good]))
-
-    assert (code, balances(bench.view)) == (errors.code_of(CommandFailed), {"bob": 1})
+def test_logged_arguments_that_do_not_fit_this_code_halt_the_replica_instead_of_diverging(bench):
+    with pytest.raises(errors.Halted, match=r"bank\.deposit@1.*amount"):
+        bench.apply(Proposal([Call(deposit.name, msgspec.Raw(msgspec.msgpack.encode(["ada", "5"])))]))
 
 
 def test_a_result_over_the_limit_is_refused_and_rolled_back(bench):

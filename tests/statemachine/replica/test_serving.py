@@ -61,7 +61,7 @@ def test_a_command_that_the_leader_does_not_know_never_reaches_the_log(cluster):
     def unheard_of(tx: sm.Transaction) -> None:
         pass
 
-    with pytest.raises(sm.Invalid, match=r"elsewhere\.unheard_of@1"):
+    with pytest.raises(sm.Conflict, match=r"elsewhere\.unheard_of@1"):
         cluster.complete(cluster.caller().call(unheard_of))
 
     cluster.complete(cluster.client().kv.put("still", "serving"))

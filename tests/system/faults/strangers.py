@@ -29,7 +29,9 @@ def dial(node):
 
 def dial_tls(node, *, certificate_of=None):
     directory = certificate_of and DataDirectory(certificate_of.data_dir)
-    return tls.client_context(None, directory and (directory.certificate, directory.key)).wrap_socket(dial(node))
+    return tls.client_context(
+        None, directory and (directory.certificate.read_bytes(), directory.key.read_bytes())
+    ).wrap_socket(dial(node))
 
 
 def hello(padding=0, *, compress=False):

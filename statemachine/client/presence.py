@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 
-from loguru import logger
-
-from raftctl.runner.launcher import insist
 from statemachine.client.caller import Caller
-from statemachine.kernel.errors import NotFound
+from statemachine.client.connection import insist
+from statemachine.kernel.errors import Error, NotFound
 from statemachine.kernel.transaction import SECOND
+from statemachine.logs import logger
 from statemachine.model import nodes, sessions
 from statemachine.model.resources import Resources
 from statemachine.version import VERSION
 from transports.address import Address
+
+GOODBYE = 2.0
+"""How long a stopping node tries to tell the cluster."""
 
 
 class Presence:
@@ -32,7 +34,9 @@ class Presence:
             await asyncio.sleep(0.1)
 
     async def announce_stop(self) -> None:
-        await self._caller.call(nodes.stop, self._node_id)
+        """Without a quorum, the node stops all the same."""
+        with contextlib.suppress(Error):
+            await self._caller.options(timeout=GOODBYE).call(nodes.stop, self._node_id)
 
     async def _hold_session(self) -> None:
         ttl = await insist(lambda: self._caller.call(nodes.register, self._node_id, *self._offer))

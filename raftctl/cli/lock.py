@@ -1,0 +1,84 @@
+"""`lock`: run a command while holding a lock."""
+
+import asyncio
+import os
+import signal
+
+import click
+
+import statemachine as sm
+from raftctl.cli import printing, values
+from raftctl.cli.invocation import Command, Invocation, pass_invocation
+from raftctl.runner.tethered import Tethered
+from statemachine.client.claims import MARGIN
+from statemachine.concurrency import race
+
+OWN_FAILURE = 125
+
+
+class _LockCommand(Command):
+    """Any other exit code could be taken for the command's."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            printing.error(f"{error.format_message()}\nRun `raftctl lock --help`.")
+            ctx.exit(OWN_FAILURE)
+
+
+@click.command(cls=_LockCommand)
+@click.argument("name")
+@click.option("--ttl", type=values.DURATION, default="10s", help="How long the lock outlives this process (10s).")
+@click.option("--timeout", type=values.DURATION, help="How long to wait for the lock (for ever). 0 tries once.")
+@click.argument("command", nargs=-1, required=True)
+@pass_invocation
+def lock(invocation: Invocation, name: str, ttl: float, timeout: float | None, command: tuple[str, ...]) -> int:
+    """Run COMMAND under the lock NAME, with its fencing token in RAFTCTL_FENCE.
+
+    If the lock is lost, COMMAND is stopped. Exits with COMMAND's code, or with 125 for a failure of its own.
+
+    \b
+    raftctl lock migrations -- ./migrate --all
+    """
+
+    async def hold_and_run() -> int:
+        task = asyncio.current_task()
+        assert task is not None
+        for number in (signal.SIGTERM, signal.SIGHUP):  # While it waits, these give up its place in line.
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        async with invocation.connect_async() as cluster, cluster.lock(name, ttl=ttl, timeout=timeout) as held:
+            return await _run(command, held, grace=ttl * MARGIN / 2)
+
+    try:
+        return asyncio.run(hold_and_run())
+    except sm.Error as error:
+        printing.error(str(error))
+    except asyncio.CancelledError:
+        printing.error("told to stop before the lock was free")
+    return OWN_FAILURE
+
+
+async def _run(command: tuple[str, ...], held: sm.AsyncHeld, grace: float) -> int:
+    try:
+        child = Tethered(command, os.environ | {"RAFTCTL_FENCE": str(held.token)})
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        printing.error(f"cannot run {command[0]}: {'command not found' if missing else error.strerror}")
+        return 127 if missing else 126
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            loop.add_signal_handler(number, child.send_signal, number)
+    passed_on = 0 if os.isatty(0) else signal.SIGINT  # A terminal sends its Ctrl-C to the command itself.
+    loop.add_signal_handler(signal.SIGINT, child.send_signal, passed_on)
+
+    async def await_loss() -> int:
+        await held.lost.wait()
+        return OWN_FAILURE
+
+    try:
+        return await race(child.wait(), await_loss())
+    finally:
+        await child.end(grace)

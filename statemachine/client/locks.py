@@ -1,0 +1,119 @@
+"""Sessions, locks and elections."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+
+from statemachine import hook_forms
+from statemachine.client.caller import Caller
+from statemachine.client.claims import AsyncHeld, AsyncLost, AsyncSession, Claim, Held, blocking_held
+from statemachine.client.keeper import Keeper
+from statemachine.concurrency import running
+from statemachine.kernel.errors import Conflict, Invalid, LockLost, OutcomeUnknown, Timeout, Unavailable
+from statemachine.model import locks, sessions
+
+_Async = Awaitable[object] | AsyncIterator[None]
+_Blocking = Iterator[None] | None
+ElectedHook = Callable[[AsyncHeld], _Async] | Callable[[Held], _Blocking] | Callable[[], _Async | _Blocking]
+
+_PAUSE = 0.05
+
+
+@contextlib.asynccontextmanager
+async def session(caller: Caller, keeper: Keeper, ttl: float) -> AsyncIterator[AsyncSession]:
+    async with keeper.keeping(ttl, lambda session, span: caller.call(sessions.begin, session, span)) as (claim, _):
+        await _await_fresh(claim)
+        yield AsyncSession(claim, AsyncLost(claim))
+
+
+@contextlib.asynccontextmanager
+async def lock(
+    caller: Caller, keeper: Keeper, name: str, ttl: float, timeout: float | None
+) -> AsyncIterator[AsyncHeld]:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise Invalid("a lock's timeout is a number of seconds, 0 to try once, or None to wait for ever")
+    deadline = asyncio.get_running_loop().time() + timeout if timeout else None
+
+    async def stand_in_line(session: str, ttl: int) -> int | None:
+        try:
+            return await caller.call(locks.acquire, name, session, ttl, timeout != 0)
+        except Conflict as refusal:
+            raise Timeout(f"the lock {name!r} is not free: {refusal}") from None
+
+    while True:
+        async with contextlib.AsyncExitStack() as place:
+            patience = asyncio.timeout_at(deadline)
+            try:
+                async with patience:
+                    claim, token = await place.enter_async_context(keeper.keeping(ttl, stand_in_line))
+                    token = token or await _await_turn(caller, claim)
+                    await _await_fresh(claim)
+            except TimeoutError:
+                if patience.expired():
+                    raise Timeout(f"the lock {name!r} was not free within {timeout:g}s") from None
+                raise
+            if token is None or claim.is_lost():
+                continue  # The session lapsed while it waited, so it starts again at the back.
+            yield AsyncHeld(claim, AsyncLost(claim), name, token)
+            if claim.is_lost():
+                raise LockLost(f"the lock {name!r} was lost before it was released, so another may have held it")
+            return
+
+
+@contextlib.asynccontextmanager
+async def elect(caller: Caller, keeper: Keeper, name: str, hook: ElectedHook, ttl: float) -> AsyncIterator[None]:
+    if not callable(hook):
+        raise Invalid("`elect` takes a function to run while this process is the one")
+    keeper.check_ttl(ttl)
+    locks.check_name(name)
+    async with running(_campaign(caller, keeper, name, hook, ttl)) as campaign:
+        yield
+        if campaign.done():  # Something that no retry mends, such as a revoked user.
+            campaign.result()
+
+
+async def _campaign(caller: Caller, keeper: Keeper, name: str, hook: ElectedHook, ttl: float) -> None:
+    from statemachine.logs import logger
+
+    back_offs = hook_forms.back_offs()
+    while True:
+        pause = _PAUSE
+        with contextlib.suppress(LockLost, Unavailable, OutcomeUnknown):
+            async with lock(caller, keeper, name, ttl, None) as held:
+                logger.info("elected", name=name, token=held.token)
+                if crash := await _serve(hook, held):
+                    logger.opt(exception=crash).error("an elected hook crashed", hook=hook_forms.name_of(hook))
+                    pause = next(back_offs)
+        await asyncio.sleep(pause)
+
+
+async def _serve(hook: ElectedHook, held: AsyncHeld) -> BaseException | None:
+    """Run the hook until the lock is lost, or it crashes. The lock is kept, and renewed, through its teardown."""
+
+    async def run_and_stay() -> None:
+        await hook_forms.run_hook(hook, held if hook_forms.is_async(hook) else blocking_held(held))
+        await asyncio.Event().wait()
+
+    async with running(run_and_stay()) as serving, running(held.lost.wait()) as losing:
+        try:
+            await asyncio.wait([serving, losing], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            held._claim.given_up.set()
+    return None if serving.cancelled() else serving.exception()
+
+
+async def _await_turn(caller: Caller, claim: Claim) -> int | None:
+    """The token, or None if the session has lapsed. An outage is waited out."""
+    while True:
+        with contextlib.suppress(Unavailable):
+            async with contextlib.aclosing(caller.watch(locks.contenders, claim.session)) as updates:
+                async for rows in updates:
+                    contender = rows.get(claim.session)
+                    if contender is None or contender.token is not None:
+                        return contender.token if contender else None
+
+
+async def _await_fresh(claim: Claim) -> None:
+    """After an outage, what the cluster still keeps may have run out by this clock. The next renewal mends that."""
+    while not claim.rely_on() and not claim.is_lost():
+        await asyncio.sleep(_PAUSE)

@@ -1,0 +1,95 @@
+"""A live copy of the keys under a prefix."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Callable, ItemsView, Iterator, Mapping, ValuesView
+from functools import partial
+
+from statemachine.client.caller import Caller
+from statemachine.concurrency import stop
+from statemachine.kernel.errors import Error
+from statemachine.threads import Runner
+
+
+class Mirror(Mapping[str, bytes]):
+    """Any thread may read it, and no read waits for the cluster. During an outage it keeps what it last saw."""
+
+    def __init__(self, reflect: Callable[["Mirror"], Awaitable[None]], caller: Caller) -> None:
+        self.revision = 0
+        """The moment that it shows."""
+        self._reflect, self._caller = reflect, caller
+        self._values: dict[str, bytes] = {}
+        self._runner: Runner | None = None
+        self._closed = False
+
+    def __getitem__(self, key: str) -> bytes:
+        self._check_alive()
+        with self._guard:
+            return self._values[key]
+
+    def __len__(self) -> int:
+        return len(self.copy())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+    def __repr__(self) -> str:
+        return f"<mirror of {len(self._values)} keys at revision {self.revision}>"
+
+    def items(self) -> ItemsView[str, bytes]:
+        return self.copy().items()
+
+    def values(self) -> ValuesView[bytes]:
+        return self.copy().values()
+
+    def copy(self) -> dict[str, bytes]:
+        """The keys and values at one moment."""
+        self._check_alive()
+        with self._guard:
+            return dict(self._values)
+
+    def close(self) -> None:
+        """Stop following changes. Closing the client does so too."""
+        self._closed = True
+        if self._process == os.getpid() and not self._task.done():
+            self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+
+    async def _start(self) -> None:
+        self._guard = threading.Lock()
+        self._loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._task = task = self._caller.spawn(partial(self._reflect, self))
+        self._process = os.getpid()
+        try:
+            await asyncio.wait([self._loaded, task], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            await stop(task)
+            raise
+        if task.done():
+            task.result()
+
+    def _replace(self, values: dict[str, bytes], revision: int) -> None:
+        with self._guard:
+            self._values, self.revision = values, revision
+        if not self._loaded.done():
+            self._loaded.set_result(None)
+
+    def _update(self, changes: dict[str, bytes | None], revision: int) -> None:
+        with self._guard:
+            for key, value in changes.items():
+                if value is None:
+                    self._values.pop(key, None)
+                else:
+                    self._values[key] = value
+            self.revision = revision
+
+    def _check_alive(self) -> None:
+        """It must never go stale in silence for a reason that will not pass."""
+        if self._closed:
+            return
+        if self._process != os.getpid():
+            if self._runner is None:
+                raise Error("this mirror was made before a fork. Make another in this process.")
+            self._runner.run(self._start)
+        if self._task.done() and not self._task.cancelled():
+            self._task.result()

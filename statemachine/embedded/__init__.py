@@ -1,0 +1,1 @@
+"""A replica inside the user's own process, with no daemon."""

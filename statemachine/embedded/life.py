@@ -1,0 +1,128 @@
+"""An embedded replica's life: one task that holds the directory, serves, and leaves in order."""
+
+import asyncio
+import contextlib
+import os
+from functools import partial
+
+from statemachine.client.caller import Caller
+from statemachine.client.connection import Connection
+from statemachine.client.presence import GOODBYE, Presence
+from statemachine.client.remote import Gateways
+from statemachine.concurrency import race, running, stop
+from statemachine.directory import DataDirectory
+from statemachine.kernel.errors import Denied, Error, Halted
+from statemachine.logs import logger
+from statemachine.model import nodes
+from statemachine.model.resources import Resources
+from statemachine.protocol import requests
+from statemachine.replica.member import Member
+from statemachine.replica.opening import Plan, open_node
+from statemachine.replica.shared_secret import Pact
+from transports.address import Address
+from transports.link import Link
+from transports.memory import MemoryLink
+
+_QUORUM_PATIENCE = 5.0
+_PEERS_PATIENCE = 30.0
+
+
+class Life:
+    def __init__(self, directory: DataDirectory, plan: Plan, timeout: float) -> None:
+        self._directory, self._plan = directory, plan
+        self._loop, self._process = asyncio.get_running_loop(), os.getpid()
+        self._opened, self._closing = asyncio.Event(), asyncio.Event()
+        self.caller = Caller(self._connect, timeout)
+
+    async def begin(self) -> None:
+        self._task = asyncio.create_task(self._live())
+        try:
+            await race(self._opened.wait(), self._await_end())
+            self.member()
+        except BaseException:
+            await stop(self._task)
+            raise
+
+    def member(self) -> Member:
+        """The member, or why it is no more."""
+        if os.getpid() != self._process:
+            raise Error("a replica does not survive a fork. Open it after the fork, or use `connect` in the child.")
+        if self._task.done():
+            raise (not self._task.cancelled() and self._task.exception()) or Error("the replica is closed")
+        return self._server.member
+
+    async def await_end(self) -> None:
+        await self._await_end()
+        self.member()
+
+    async def end(self) -> None:
+        if os.getpid() == self._process:
+            self._closing.set()
+            await self._await_end()
+
+    async def _await_end(self) -> None:
+        await asyncio.wait([self._task])
+
+    async def _live(self) -> None:
+        directory = self._directory
+        with directory.locked(), directory.noting_errors():
+            is_new = directory.node() is None
+            async with open_node(directory, self._plan) as self._server:
+                directory.set_last_error("")
+                own = Caller(partial(self._own_connection, self._server.member.profile.id))
+                try:
+                    await race(self._server.run(), self._take_part(own, is_new))
+                except Halted as error:
+                    logger.error("this replica has stopped", cause=str(error))
+                    raise
+                finally:
+                    await own.close()
+
+    async def _take_part(self, own: Caller, is_new: bool) -> None:
+        """It offers no room, so it is READY and is never given a task."""
+        member = self._server.member
+        presence = Presence(own, member.profile.id, member.profile.address, Resources(), {})
+        async with running(presence.run()), running(self._open_when_ready(presence, is_new)):
+            await self._closing.wait()
+        await presence.announce_stop()
+        await member.step_aside(GOODBYE)
+
+    async def _open_when_ready(self, presence: Presence, is_new: bool) -> None:
+        member, origin = self._server.member, self._plan.origin
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if is_new else _QUORUM_PATIENCE):
+                await presence.registered.wait()
+                await member.await_place()
+        if is_new and isinstance(origin, Pact):  # Until its peers vote, a new cluster could not lose a manager.
+            engine = member.engine
+            await engine.stepped.until(
+                lambda: len(engine.voters) >= len(origin.peers) and engine.voters_settled, _PEERS_PATIENCE
+            )
+        self._opened.set()
+
+    def _connect(self) -> Connection:
+        """On any other loop, it is for renewals. Those go through other managers, in case this loop is blocked."""
+        self.member()
+        if asyncio.get_running_loop() is self._loop:
+            return self._own_connection(None)
+        return Gateways(self._server.client_context, self._other_managers, learn=False).connection()
+
+    def _other_managers(self) -> list[Address]:
+        member = self._server.member
+        records = (member.store.view.get(nodes.nodes, voter) for voter in member.engine.voters)
+        others = [node.address for node in records if node and node.address and node.id != member.profile.id]
+        return others or [member.profile.address]
+
+    def _own_connection(self, runner: str | None) -> Connection:
+        async def dial() -> Link:
+            gateway = self.member().gateway
+            near, far = MemoryLink.pair()
+            connection.spawn(lambda: race(gateway.attend_local(far), self._await_end()))
+            return near
+
+        connection = Connection(dial, runner=runner, handler=_refuse)
+        return connection
+
+
+async def _refuse(request: requests.AnyRequest) -> object:
+    raise Denied("this node is a replica inside another program. It runs no tasks, and stops when that program does.")

@@ -1,0 +1,197 @@
+"""`AsyncReplica`: a member of a cluster on the caller's loop, and a client of it."""
+
+import contextlib
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Sequence
+from typing import Any, Protocol, TypeVar
+
+from statemachine.client.caller import DEFAULT_TIMEOUT, Caller
+from statemachine.client.cluster import AsyncCluster
+from statemachine.client.keeper import Keeper
+from statemachine.client.nodes import Invite
+from statemachine.concurrency import race
+from statemachine.directory import DataDirectory
+from statemachine.embedded.life import Life
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Error, Invalid
+from statemachine.kernel.tables import K, R, Table
+from statemachine.kernel.views import FrozenView, View
+from statemachine.model import builtin
+from statemachine.protocol import requests
+from statemachine.protocol.join_code import JoinCode
+from statemachine.replica import joining
+from statemachine.replica.member import Member
+from statemachine.replica.opening import Found, Join, Plan
+from statemachine.replica.shared_secret import Pact
+from statemachine.replica.table_watch import RowChange, watch_table
+from transports.address import Address, ListenAddress
+
+T = TypeVar("T")
+Path = str | os.PathLike[str]
+
+
+class Home(Protocol):
+    """Where a replica's member lives: in this process's `Life`, or in a simulation."""
+
+    def member(self) -> Member: ...
+    async def await_end(self) -> None: ...
+    async def end(self) -> None: ...
+
+
+class Opening:
+    """A replica that is opened when this is awaited, or entered with `async with`."""
+
+    def __init__(self, open_: Callable[[], Awaitable["AsyncReplica"]]) -> None:
+        self._open = open_
+
+    def __await__(self) -> Generator[Any, None, "AsyncReplica"]:
+        return self._open().__await__()
+
+    async def __aenter__(self) -> "AsyncReplica":
+        self._replica = await self._open()
+        return self._replica
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._replica.close()
+
+
+class AsyncReplica(AsyncCluster):
+    """A manager in this process. Each opener just opens a directory that holds a node already, and remembers options.
+
+    `listen` is `HOST:PORT` (every interface, port 7444), and `advertise` is where others can dial it.
+    """
+
+    def __init__(self, home: Home, caller: Caller, keeper: Keeper | None = None) -> None:
+        super().__init__(caller, keeper)
+        self._home = home
+
+    @staticmethod
+    def bootstrap(
+        data_dir: Path,
+        app: App | None = None,
+        *,
+        listen: str | None = None,
+        advertise: str | None = None,
+        name: str | None = None,
+        quota: int | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> Opening:
+        """Start a new cluster, whose state may grow to `quota` bytes (512 MiB)."""
+        return _opening(data_dir, _plan(Found(quota=quota), app, listen, advertise, name), timeout)
+
+    @staticmethod
+    def join(
+        data_dir: Path,
+        app: App | None = None,
+        *,
+        peer: str,
+        code: str,
+        listen: str | None = None,
+        advertise: str | None = None,
+        name: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> Opening:
+        """Join a cluster, with the `peer` and `code` of an invite. It opens once this replica has caught up."""
+        origin = Join(_parse(Address.parse, "peer", peer), _parse(JoinCode.parse, "code", code), timeout)
+        return _opening(data_dir, _plan(origin, app, listen, advertise, name), timeout)
+
+    @staticmethod
+    def open(
+        data_dir: Path,
+        app: App | None = None,
+        *,
+        listen: str | None = None,
+        advertise: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> Opening:
+        """Open a replica again. It waits up to five seconds for a quorum, and opens without one too."""
+        return _opening(data_dir, _plan(None, app, listen, advertise, None), timeout)
+
+    @staticmethod
+    def start(
+        data_dir: Path,
+        app: App | None = None,
+        *,
+        peers: Sequence[str],
+        secret: str,
+        listen: str | None = None,
+        advertise: str | None = None,
+        name: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> Opening:
+        """Form a cluster with `peers`, this replica's own address among them, or join or reopen the one they have.
+
+        A new cluster forms only when every peer answers and is empty. Until then, this waits.
+        """
+        if isinstance(peers, str) or not isinstance(secret, str):
+            raise Invalid("`peers` takes a list of addresses, and `secret` a string")
+        origin = Pact.of([_parse(Address.parse, "peers", peer) for peer in peers], secret)
+        return _opening(data_dir, _plan(origin, app, listen, advertise, name), timeout)
+
+    @property
+    def name(self) -> str:
+        return self._home.member().profile.name
+
+    @property
+    def is_leader(self) -> bool:
+        """It may be out of date the moment it is read. Work that needs a leader belongs in a hook."""
+        with contextlib.suppress(Error):
+            return self._home.member().engine.leading
+        return False
+
+    async def close(self) -> None:
+        """Release what is held, hand over leadership, and stop. The replica stays a member."""
+        try:
+            await super().close()
+        finally:
+            await self._home.end()
+
+    async def invite(self, *, ttl: float = 3600, uses: int = 1) -> Invite:
+        """The `peer` and `code` with which another replica joins."""
+        return await self.nodes.invite(ttl=ttl, uses=uses)
+
+    @contextlib.asynccontextmanager
+    async def read(self, *, stale: bool = False) -> AsyncIterator[View]:
+        """The state at one moment, with every write that was acknowledged before. With `stale`, it asks nobody."""
+        if not stale:
+            await self._caller.request(requests.Barrier())
+        with contextlib.closing(FrozenView(self._home.member().store.state)) as view:
+            yield view
+
+    async def watch(self, table: Table[K, R]) -> AsyncGenerator[RowChange[K, R], None]:
+        """A table's rows as they are now, then every change in order. Raises `FellBehind` in place of a gap."""
+        await self._caller.request(requests.Barrier())
+        async with contextlib.aclosing(watch_table(self._home.member().store, table)) as changes:
+            while change := await race(anext(changes), self._home.await_end()):
+                yield change
+
+
+def _parse(parse: Callable[[str], T], what: str, text: str) -> T:
+    if not isinstance(text, str):
+        raise Invalid(f"`{what}` takes a string")
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise Invalid(f"bad `{what}`: {error}") from None
+
+
+def _plan(
+    origin: Found | Join | Pact | None, app: App | None, listen: str | None, advertise: str | None, name: str | None
+) -> Plan:
+    apps = () if app is None else (app,)
+    builtin.combined_with(apps)
+    return Plan(
+        origin, None if listen is None else _parse(ListenAddress.parse, "listen", listen), advertise, name, apps
+    )
+
+
+def _opening(data_dir: Path, plan: Plan, timeout: float) -> Opening:
+    async def open_() -> AsyncReplica:
+        directory, origin = DataDirectory(data_dir), plan.origin
+        if isinstance(origin, Join) and directory.node():
+            await joining.require_same_cluster(directory, origin.peer, origin.code)
+        life = Life(directory, plan, timeout)
+        await life.begin()
+        return AsyncReplica(life, life.caller)
+
+    return Opening(open_)

@@ -1,0 +1,56 @@
+"""Users: remote clients, each pinned to one key and given one role."""
+
+import enum
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict, NotFound
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model.names import check_name
+
+app = App("raftctl.users")
+
+USER = "user"
+"""What a user's certificate is marked as. The role is not in it, so that it can be taken away."""
+
+
+class Role(enum.StrEnum):
+    """Each may do all that those before it may."""
+
+    READER = "reader"
+    WRITER = "writer"
+    OPERATOR = "operator"
+    ADMIN = "admin"
+
+    def covers(self, other: "Role") -> bool:
+        return list(Role).index(self) >= list(Role).index(other)
+
+
+class User(Record):
+    name: str
+    role: Role
+    key: str
+    """The fingerprint of the user's public key."""
+
+
+users = app.table("users", User)
+
+
+@app.command(quota=False)
+def add(tx: Transaction, user: User) -> None:
+    check_name("user", user.name)
+    if tx.get(users, user.name):
+        raise Conflict(f"there is a user called {user.name} already.\nTo replace its key, first run `raftctl user rm`.")
+    tx.put(users, user.name, user)
+
+
+@app.command
+def remove(tx: Transaction, name: str) -> None:
+    if tx.delete(users, name) is None:
+        raise NotFound(f"there is no user called {name[:80]!r}")
+
+
+@app.query
+def everyone(view: View) -> list[User]:
+    return list(view.values(users))

@@ -1,0 +1,162 @@
+"""Answers requests that the gateway has let through, each with the part of the member that knows."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from statemachine.kernel.errors import CommandFailed, Denied, Error, Invalid, TooLarge, Unavailable
+from statemachine.kernel.machine import MAX_RESULT
+from statemachine.model import nodes, users
+from statemachine.model.names import check_name
+from statemachine.protocol import requests as r
+from statemachine.replica import access
+from statemachine.replica.backup import BackupStream
+from statemachine.replica.cursors import Cursors
+from statemachine.replica.history import History, KeyScan
+from statemachine.replica.watches import RowWatch, Watches
+from transports.certificates import certificate_fingerprint
+from transports.channel import Channel
+
+if TYPE_CHECKING:
+    from statemachine.replica.member import Member
+
+_MAX_ANSWER = 3 * MAX_RESULT
+
+
+class Desk:
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._watches, self._history = Watches(member.store), History(member.store)
+        self._runners: dict[str, Channel] = {}
+
+    @contextlib.contextmanager
+    def attaching(self, runner: str | None, channel: Channel) -> Iterator[None]:
+        """For the block, requests for the node `runner` go to `channel`."""
+        if runner:
+            self._runners[runner] = channel
+        try:
+            yield
+        finally:
+            if runner and self._runners.get(runner) is channel:
+                del self._runners[runner]
+
+    async def answer_manager(self, request: r.AnyRequest) -> object:
+        """What another manager passes on is answered here or refused, and never passed on again."""
+        if isinstance(request, r.ForLeader):
+            return await self.lead(request)
+        if isinstance(request, r.Digest):
+            return await self._member.auditor.digest_at(request.index)
+        if isinstance(request, r.ReadOutput):
+            return await self._ask_runner(request, self._runners.get(request.node))
+        raise Denied("a manager does not pass this request on")
+
+    async def lead(self, request: r.ForLeader) -> object:
+        member = self._member
+        if not member.engine.leading:
+            raise Unavailable("the leader is changing")
+        match request:
+            case r.Submit():
+                if request.user:
+                    access.check(member.store.view, request.user, request)
+                return await member.proposer.submit(request.proposal, member.engine.term)
+            case r.ReadIndex():
+                return await member.engine.read_index()
+            case r.Census():
+                return member.membership.live_voters()
+            case r.HandOver(node=None, former=former) if former != member.profile.id:
+                return member.profile.id
+            case r.HandOver():
+                return await member.membership.hand_over(request.node)
+            case r.RemoveNode():
+                await member.membership.begin_removal(request.node)
+                return None
+
+    async def answer_client(self, cursors: Cursors, request: r.AnyRequest) -> object:
+        member = self._member
+        if isinstance(request, r.ForLeader):
+            return await member.router.ask_leader(request)
+        if isinstance(request, r.ForRunner):
+            channel = self._runners.get(request.node) or member.peers.channel(request.node)
+            return await self._ask_runner(request, channel)
+        if isinstance(request, r.ForCursor):
+            return await self._use_cursor(cursors, request)
+        match request:
+            case r.Read():
+                return await self._read(request)
+            case r.NextChanges():
+                return await self._next_changes(request)
+            case r.Barrier():
+                return await member.router.barrier()
+            case r.GetStatus():
+                return await member.health.status()
+            case r.ListNodes():
+                await member.router.barrier()
+                return member.health.nodes()
+            case r.Check():
+                await member.router.barrier()
+                return await member.auditor.check()
+            case r.Introduce():
+                return member.profile.address, certificate_fingerprint(member.profile.authority.certificate)
+            case r.Certify():
+                return self._certify(request)
+        raise Denied("this request is not for a client to make")
+
+    async def _use_cursor(self, cursors: Cursors, request: r.ForCursor) -> object:
+        member = self._member
+        if isinstance(request, r.Watch | r.Scan | r.Backup):
+            await member.router.barrier()
+        match request:
+            case r.Watch():
+                return cursors.add(self._watches.open(request))
+            case r.NextRows():
+                return await cursors.get(request.cursor, RowWatch).next_rows()
+            case r.Scan():
+                return cursors.add(KeyScan(member.store, request))
+            case r.NextEntries():
+                return cursors.get(request.cursor, KeyScan).next_entries()
+            case r.Backup():
+                return cursors.add(BackupStream(member.store, member.profile.authority))
+            case r.NextBytes():
+                return await cursors.get(request.cursor, BackupStream).next_bytes()
+            case r.CloseCursor():
+                cursors.close(request.cursor)
+                return None
+
+    async def _read(self, request: r.Read) -> bytes:
+        store = self._member.store
+        if (query := store.app.queries.get(request.query)) is None:
+            raise Invalid(f"this node does not know the query {request.query[:200]}")
+        if not request.stale:
+            await self._member.router.barrier()
+        try:
+            answer = query.run(store.view, query.unpack(request.arguments))
+        except Error:
+            raise
+        except Exception as error:
+            raise CommandFailed(f"{query.name} raised {error!r}"[:4096]) from None
+        if len(answer) > _MAX_ANSWER:
+            raise TooLarge(f"the result of {query.name} is over the limit of 6 MiB")
+        return answer
+
+    async def _next_changes(self, request: r.NextChanges) -> r.Changes:
+        store = self._member.store
+        if request.after > store.state.counter:  # Another gateway may have been further along.
+            await self._member.router.barrier()
+            if request.after > store.state.counter:
+                raise Invalid(f"this cluster has not reached revision {request.after}")
+        return await self._history.next_changes(request)
+
+    def _certify(self, request: r.Certify) -> tuple[bytes, bytes]:
+        check_name("user", request.name)
+        authority = self._member.profile.authority
+        try:
+            return authority.issue(request.public_key, request.name, users.USER), authority.certificate
+        except ValueError as error:
+            raise Invalid(f"cannot certify that key: {error}") from None
+
+    async def _ask_runner(self, request: r.ForRunner, channel: Channel | None) -> object:
+        if channel is None:
+            raise Unavailable(f"node {nodes.name_of(self._member.store.view, request.node)} is not reachable")
+        return await r.ask(channel, request)

@@ -1,0 +1,106 @@
+"""From a path and a plan to a member that is ready to run: for the daemon and for an embedded replica alike."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from statemachine.directory import DataDirectory, NodeFile, read_document, write_document
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict
+from statemachine.model.names import check_name
+from statemachine.protocol.join_code import JoinCode
+from statemachine.replica import genesis, joining
+from statemachine.replica.endpoint import Endpoint
+from statemachine.replica.formation import Formation
+from statemachine.replica.server import Server, open_server
+from statemachine.replica.shared_secret import Pact
+from transports.address import Address, ListenAddress, as_ip
+
+
+@dataclass(frozen=True)
+class Found:
+    node_ttl: float = 10.0
+    quota: int | None = None
+
+
+@dataclass(frozen=True)
+class Join:
+    peer: Address
+    code: JoinCode
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An option that is None was not given, and keeps the value that it had."""
+
+    origin: Found | Join | Pact | None = None
+    """How an empty directory gets its node."""
+    listen: ListenAddress | None = None
+    advertise: str | None = None
+    name: str | None = None
+    apps: tuple[App, ...] = ()
+    on_forming: Callable[[], None] | None = None
+    """Told that the node is about to wait for its peers. With this, `raftctl stop` may end that wait."""
+
+
+@contextlib.asynccontextmanager
+async def open_node(directory: DataDirectory, plan: Plan) -> AsyncIterator[Server]:
+    """The caller holds the directory's lock."""
+    if plan.name is not None:
+        check_name("node", plan.name)
+    node = directory.node() if plan.origin else directory.require_node()
+    endpoint = _bind(plan, node)
+    with endpoint.socket:
+        if node is None:
+            await _create(directory, plan, endpoint)
+            node = directory.require_node()
+            endpoint = endpoint._replace(advertise=node.advertise)
+        if plan.name not in (None, node.name):
+            raise Conflict(f"the node in {directory.path} is called {node.name}, and cannot be renamed")
+        async with open_server(directory, node, endpoint, plan.apps, _remember_pact(directory, plan)) as server:
+            yield server
+
+
+async def _create(directory: DataDirectory, plan: Plan, endpoint: Endpoint) -> None:
+    match plan.origin:
+        case Found(node_ttl, quota):
+            await genesis.bootstrap(directory, endpoint, plan.name, node_ttl, quota)
+        case Join(peer, code, timeout):
+            await joining.join(directory, endpoint, plan.name, peer, code, timeout)
+        case Pact() as pact:
+            if plan.on_forming:
+                plan.on_forming()
+            formation = Formation(directory, endpoint, pact, plan.name)
+            if founding := await formation.settle(stoppable=plan.on_forming is not None):
+                await genesis.bootstrap(directory, founding, plan.name, Found.node_ttl)
+
+
+def _bind(plan: Plan, node: NodeFile | None) -> Endpoint:
+    """Port 0 picks a port the first time, and keeps it."""
+    advertise = plan.advertise or (node.advertise if node else None)
+    if plan.listen is None and node is None and isinstance(plan.origin, Pact):
+        return _bind_as_one_of(plan.origin.peers, advertise)
+    listen = plan.listen or (node.listen if node else ListenAddress())
+    if node and node.address and listen.port == 0:
+        listen = ListenAddress(listen.host, node.listen.port)
+    return Endpoint.bind(listen, advertise)
+
+
+def _bind_as_one_of(peers: tuple[Address, ...], advertise: str | None) -> Endpoint:
+    """Peers on machines of their own share a port. Those on one machine each take the first address that is free."""
+    ports = {peer.port for peer in peers}
+    if len(ports) == 1 and not any((ip := as_ip(peer.host)) and ip.is_loopback for peer in peers):
+        return Endpoint.bind(ListenAddress("", *ports), advertise)
+    for peer in peers:
+        with contextlib.suppress(Conflict):
+            return Endpoint.bind(ListenAddress(peer.host, peer.port), advertise)
+    raise Conflict("none of the peers' addresses is free on this machine.\nSay which to bind with --listen.")
+
+
+def _remember_pact(directory: DataDirectory, plan: Plan) -> Pact | None:
+    """A member must be able to admit a wiped peer, even after a bare `start`."""
+    path = directory.path / "peers.json"
+    if isinstance(plan.origin, Pact):
+        write_document(path, plan.origin)
+    return read_document(path, Pact)

@@ -1,0 +1,147 @@
+"""Catches a command whose result depends on anything but the state and its arguments."""
+
+import copy
+import datetime
+import importlib
+import inspect
+import os
+import random
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import msgspec
+
+from statemachine.kernel import machine
+from statemachine.kernel.app import App
+from statemachine.kernel.commands import Command
+from statemachine.kernel.snapshots import Loader
+from statemachine.kernel.transaction import Transaction
+from statemachine.model import builtin
+from statemachine.raft import snapshot_file
+from statemachine.raft.storage import payload_of
+from statemachine.replica.store import Store
+from statemachine.testing.disk import Disk
+
+HASH_SEEDS = ("1", "2", "3", "4")
+_CLOCKS = {
+    getattr(time, name) for name in dir(time) if name.startswith(("time", "monotonic", "perf_", "clock_gettime"))
+}
+_MAIN = "from statemachine.testing.determinism import _replay_stdin; _replay_stdin()"
+
+
+class NotDeterministic(AssertionError):
+    """A command would give different replicas different states."""
+
+
+def guarded(app: App, report: Callable[[NotDeterministic], None]) -> App:
+    """A copy of `app` whose commands are watched for calls that read a clock, randomness or a file."""
+    watched = copy.copy(app)
+    watched.commands = {name: _GuardedCommand(command, report) for name, command in app.commands.items()}
+    return watched
+
+
+class _GuardedCommand(Command[..., Any]):
+    def __init__(self, command: Command[..., Any], report: Callable[[NotDeterministic], None]) -> None:
+        super().__init__(command.name, command.function, quota=command.quota)
+        self._report = report
+
+    def run(self, view: Transaction, arguments: dict[str, Any]) -> bytes:
+        def notice(frame: FrameType, event: str, function: Any) -> None:
+            if event == "c_call" and (source := _source(function)):
+                sys.setprofile(before)
+                where = f"{function.__name__}() at {frame.f_code.co_filename}:{frame.f_lineno}"
+                self._report(NotDeterministic(f"the command {self.name} reads {source}: {where}"))
+
+        before = sys.getprofile()
+        sys.setprofile(notice)
+        try:
+            return super().run(view, arguments)
+        finally:
+            sys.setprofile(before)
+
+
+def _source(function: Any) -> str | None:
+    owner, name = getattr(function, "__self__", None), function.__name__
+    is_date = isinstance(owner, type) and issubclass(owner, datetime.date)
+    if (owner is time and function in _CLOCKS) or (is_date and name in ("now", "utcnow", "today")):
+        return "the clock (use tx.now or tx.clock)"
+    if owner is vars(random)["_inst"] or function is os.urandom:
+        return "randomness (pass it in as an argument)"
+    return "a file" if function is open else None
+
+
+class _Recording(msgspec.Struct):
+    module: str
+    name: str
+    path: list[str]
+    snapshot: bytes
+    payloads: list[bytes]
+
+
+def check_set_order(app: App, disk: Disk) -> None:
+    """Replay a node's log in processes with other hash seeds, where sets of strings have other orders."""
+    entries = [entry for _, entry in sorted(disk.entries.items())]
+    payloads = [payload for entry in entries if (payload := payload_of(entry))]
+    commands = [sorted(_commands_in(payload) & app.commands.keys()) for payload in payloads]
+    if not any(commands):
+        return
+    if (place := _find(app)) is None:
+        warnings.warn(f"the app {app.name} is not a module's global, so set order was not checked", stacklevel=2)
+        return
+    recording = _Recording(*place, sys.path, disk.snapshots[disk.head.snapshot.index], payloads)
+    expected = _replay(app, recording)
+    for seed in HASH_SEEDS:
+        replayed = subprocess.run(
+            [sys.executable, "-c", _MAIN],
+            input=msgspec.msgpack.encode(recording),
+            env=os.environ | {"PYTHONHASHSEED": seed},
+            stdout=subprocess.PIPE,
+            check=True,
+        )
+        for used, here, there in zip(commands, expected, msgspec.json.decode(replayed.stdout), strict=True):
+            if here != there:
+                raise NotDeterministic(
+                    f"the command {' or '.join(used)} gave another state in another process. "
+                    "It may depend on the order of a set (sort it first), on hash() or id(), or on a global."
+                )
+
+
+def _commands_in(payload: bytes) -> set[str]:
+    return {call.command for proposal in machine.decode_batch(payload).proposals for call in proposal.calls}
+
+
+def _find(app: App) -> tuple[str, str] | None:
+    """The module and the name by which another process can import `app`."""
+    for command in app.commands.values():
+        module = inspect.getmodule(command.function)
+        if module and module.__name__ != "__main__" and "<locals>" not in command.function.__qualname__:
+            for name, value in vars(module).items():
+                if value is app:
+                    return module.__name__, name
+    return None
+
+
+def _replay(app: App, recording: _Recording) -> list[str]:
+    store = Store(builtin.combined_with([app]))
+    loader = Loader(store.app)
+    _, *pages = snapshot_file.read_pages(lambda offset, size: recording.snapshot[offset : offset + size])
+    for page in pages:
+        loader.feed(page)
+    store.adopt(loader.finish(), 0)
+    digests = []
+    for payload in recording.payloads:
+        store.apply(payload)
+        digests.append(store.state.digest)
+    return digests
+
+
+def _replay_stdin() -> None:
+    recording = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=_Recording)
+    results, sys.stdout, sys.path[:] = sys.stdout, sys.stderr, recording.path
+    app = getattr(importlib.import_module(recording.module), recording.name)
+    results.write(msgspec.json.encode(_replay(app, recording)).decode())

@@ -1,0 +1,136 @@
+"""A cluster in one process, for testing an app. Time passes only while a call waits, or when it is advanced."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Self, TypeVar
+
+from statemachine.client.keeper import Keeper
+from statemachine.embedded.blocking import Replica
+from statemachine.embedded.replica import AsyncReplica
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Invalid, Unavailable
+from statemachine.replica.member import Member
+from statemachine.testing import determinism
+from statemachine.testing.cluster import Node, SimulatedCluster
+from statemachine.testing.invariants import Invariants
+
+T = TypeVar("T")
+
+_LONGEST_CALL = 3600.0
+_SETTLING = 30.0
+
+
+class LocalCluster:
+    """Real replicas on simulated disks, links and clocks. A command that is not deterministic fails the test."""
+
+    def __init__(self, app: App | None = None, *, size: int = 3, seed: int = 0) -> None:
+        self._app = app
+        self._cluster = SimulatedCluster(seed)
+        self._cluster.apps = self._guarded(app)
+        Invariants(self._cluster)
+        self._cluster.form(size)
+        self._nodes = {self._replica(node): node for node in self._cluster.nodes.values()}
+        self.replicas = list(self._nodes)
+        """Each stays usable across crashes and restarts of its node."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self.check()
+        finally:
+            self._cluster.close()
+
+    @property
+    def leader(self) -> Replica:
+        """The leader, once the largest group of replicas that can reach each other has one."""
+        self._cluster.await_(self._reachable_leader, _SETTLING)
+        return next(replica for replica, node in self._nodes.items() if node is self._reachable_leader())
+
+    @property
+    def followers(self) -> list[Replica]:
+        leader = self.leader
+        return [replica for replica in self.replicas if replica is not leader]
+
+    def advance(self, seconds: float) -> None:
+        self._cluster.world.run(seconds)
+
+    def partition(self, *replicas: Replica) -> None:
+        """Cut these replicas off from the others. Calls still reach each of them."""
+        side = [self._nodes[replica].name for replica in replicas]
+        self._cluster.network.cut(side, [name for name in self._cluster.nodes if name not in side])
+
+    def heal(self) -> None:
+        self._cluster.network.heal()
+
+    def crash(self, replica: Replica) -> None:
+        """Cut its power: it loses its memory, and whatever it had not synced."""
+        self._nodes[replica].crash()
+        self.advance(0.01)
+
+    def restart(self, replica: Replica, app: App | None = None) -> None:
+        """Start it again, after a crash if need be. With `app`, this is an upgrade."""
+        node = self._nodes[replica]
+        self.crash(replica)
+        if app is not None:
+            self._app, node.apps = app, self._guarded(app)
+        node.start()
+        self._cluster.world.run(5, lambda: node.halted or (node.member and node.member.vocabulary.declared.is_set()))
+
+    def check(self) -> None:
+        """Replay the log under other hash seeds. Leaving the `with` block does so too."""
+        self.advance(0.01)
+        if self._app is not None:
+            disks = (node.disk for node in self._nodes.values())
+            determinism.check_set_order(self._app, max(disks, key=lambda disk: disk.head.last_index))
+
+    def _guarded(self, app: App | None) -> tuple[App, ...]:
+        if not isinstance(app, App | None):
+            raise Invalid(f"{app!r} is not an App")
+        return () if app is None else (determinism.guarded(app, self._cluster.world.errors.append),)
+
+    def _replica(self, node: Node) -> Replica:
+        caller = self._cluster.caller(node)
+        return Replica(
+            _Runner(self._cluster), AsyncReplica(_Home(node), caller, Keeper(caller, self._cluster.clients.time))
+        )
+
+    def _reachable_leader(self) -> Node | None:
+        leader, blocked = self._cluster.leader(), self._cluster.network.blocked
+        nodes: Iterable[Node] = self._nodes.values()
+        reached = sum(node.is_up and (leader.name, node.name) not in blocked for node in nodes) if leader else 0
+        return leader if 2 * reached > len(self._nodes) else None
+
+
+class _Runner:
+    is_running = True
+
+    def __init__(self, cluster: SimulatedCluster) -> None:
+        self._cluster = cluster
+
+    def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        return self._cluster.clients.run_work(work, _LONGEST_CALL)
+
+    def close(self) -> None:
+        """The loop is the cluster's."""
+
+
+class _Home:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def member(self) -> Member:
+        if self._node.member is None:
+            raise self._node.halted or Unavailable(f"{self._node.name} is down")
+        return self._node.member
+
+    async def await_end(self) -> None:
+        member = self.member()
+        while self._node.member is member:
+            await asyncio.sleep(0.1)
+        raise self._node.halted or Unavailable(f"{self._node.name} has crashed")
+
+    async def end(self) -> None:
+        self._node.crash()
