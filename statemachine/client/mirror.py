@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, ItemsView, Iterator, Mapping, V
 from functools import partial
 
 from statemachine.client.caller import Caller
+from statemachine.client.connection import insist
 from statemachine.concurrency import stop
 from statemachine.kernel.errors import Error
 from statemachine.threads import Runner
@@ -56,17 +57,29 @@ class Mirror(Mapping[str, bytes]):
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
     async def _start(self) -> None:
+        self._follow(partial(self._reflect, self))
+        try:
+            await self._await_load(None)
+        except asyncio.CancelledError:
+            await stop(self._task)
+            raise
+
+    async def _resume_after_fork(self) -> None:
+        """If the cluster is away, it shows what the parent last saw until the cluster is back."""
+        if self._process != os.getpid():  # Or another thread came first.
+            self._follow(partial(insist, partial(self._reflect, self)))
+        await self._await_load(self._caller.timeout)
+
+    def _follow(self, reflect: Callable[[], Awaitable[None]]) -> None:
         self._guard = threading.Lock()
         self._loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._task = task = self._caller.spawn(partial(self._reflect, self))
+        self._task = self._caller.spawn(reflect)
         self._process = os.getpid()
-        try:
-            await asyncio.wait([self._loaded, task], return_when=asyncio.FIRST_COMPLETED)
-        except asyncio.CancelledError:
-            await stop(task)
-            raise
-        if task.done():
-            task.result()
+
+    async def _await_load(self, timeout: float | None) -> None:
+        await asyncio.wait([self._loaded, self._task], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if self._task.done():
+            self._task.result()
 
     def _replace(self, values: dict[str, bytes], revision: int) -> None:
         with self._guard:
@@ -90,6 +103,6 @@ class Mirror(Mapping[str, bytes]):
         if self._process != os.getpid():
             if self._runner is None:
                 raise Error("this mirror was made before a fork. Make another in this process.")
-            self._runner.run(self._start)
+            self._runner.run(self._resume_after_fork)
         if self._task.done() and not self._task.cancelled():
             self._task.result()
