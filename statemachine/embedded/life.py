@@ -25,6 +25,7 @@ from transports.memory import MemoryLink
 
 _QUORUM_PATIENCE = 5.0
 _PEERS_PATIENCE = 30.0
+_LINK_POLL = 0.05
 
 
 class Life:
@@ -84,8 +85,21 @@ class Life:
         presence = Presence(own, member.profile.id, member.profile.address, Resources(), {})
         async with running(presence.run()), running(self._open_when_ready(presence, is_new)):
             await self._closing.wait()
+        await race(self._say_goodbye(presence), self._await_isolation())
+
+    async def _say_goodbye(self, presence: Presence) -> None:
         await presence.announce_stop()
-        await member.step_aside(GOODBYE)
+        await self._server.member.step_aside(GOODBYE)
+
+    async def _await_isolation(self) -> None:
+        """With links to too few voters for a quorum, as when they all close, there is nobody to wait for."""
+        member = self._server.member
+        while True:
+            voters = member.engine.voters
+            linked = [voter for voter in voters if voter == member.profile.id or member.peers.channel(voter)]
+            if len(linked) <= len(voters) // 2:
+                return
+            await asyncio.sleep(_LINK_POLL)
 
     async def _open_when_ready(self, presence: Presence, is_new: bool) -> None:
         member, origin = self._server.member, self._plan.origin

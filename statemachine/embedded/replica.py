@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterable, Sequence
+from types import UnionType
 from typing import Any, Protocol, TypeVar
 
 from statemachine.client.caller import DEFAULT_TIMEOUT, Caller
@@ -77,6 +78,7 @@ class AsyncReplica(AsyncCluster):
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Opening:
         """Start a new cluster, whose state may grow to `quota` bytes (512 MiB)."""
+        _check_type("quota", quota, int | None, "a number of bytes")
         return _opening(data_dir, _plan(Found(quota=quota), app, listen, advertise, name), timeout)
 
     @staticmethod
@@ -123,7 +125,7 @@ class AsyncReplica(AsyncCluster):
 
         A new cluster forms only when every peer answers and is empty. Until then, this waits.
         """
-        if isinstance(peers, str) or not isinstance(secret, str):
+        if isinstance(peers, str) or not isinstance(peers, Iterable) or not isinstance(secret, str):
             raise Invalid("`peers` takes a list of addresses, and `secret` a string")
         origin = Pact.of([_parse(Address.parse, "peers", peer) for peer in peers], secret)
         return _opening(data_dir, _plan(origin, app, listen, advertise, name), timeout)
@@ -166,9 +168,13 @@ class AsyncReplica(AsyncCluster):
                 yield change
 
 
+def _check_type(what: str, value: object, kind: type | UnionType, described: str = "a string") -> None:
+    if not isinstance(value, kind):
+        raise Invalid(f"`{what}` takes {described}")
+
+
 def _parse(parse: Callable[[str], T], what: str, text: str) -> T:
-    if not isinstance(text, str):
-        raise Invalid(f"`{what}` takes a string")
+    _check_type(what, text, str)
     try:
         return parse(text)
     except ValueError as error:
@@ -178,6 +184,8 @@ def _parse(parse: Callable[[str], T], what: str, text: str) -> T:
 def _plan(
     origin: Found | Join | Pact | None, app: App | None, listen: str | None, advertise: str | None, name: str | None
 ) -> Plan:
+    _check_type("advertise", advertise, str | None)
+    _check_type("name", name, str | None)
     apps = () if app is None else (app,)
     builtin.combined_with(apps)
     return Plan(
@@ -186,6 +194,8 @@ def _plan(
 
 
 def _opening(data_dir: Path, plan: Plan, timeout: float) -> Opening:
+    _check_type("data_dir", data_dir, str | os.PathLike, "a path")
+
     async def open_() -> AsyncReplica:
         directory, origin = DataDirectory(data_dir), plan.origin
         if isinstance(origin, Join) and directory.node():
