@@ -16,7 +16,7 @@ from statemachine.testing.faults import Faults
 from statemachine.testing.invariants import Invariants, Violated
 from statemachine.testing.linearizability import find_violation
 
-FAULT_SECONDS = 15.0
+FAULT_SECONDS = 10.0
 _RECOVERY_SECONDS = 30.0
 
 

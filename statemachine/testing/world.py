@@ -163,6 +163,9 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
                 task.cancel()
             while self._queue:
                 self.dispatch()
+            if self._tasks and self.world.threads:  # A blocking hook is in its teardown.
+                self.world.thread_spoke.wait(_BUSY_THREAD_PATIENCE)
+                self.world.thread_spoke.clear()
         asyncio._set_running_loop(before)
 
     # What asyncio asks of a loop

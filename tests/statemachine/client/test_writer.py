@@ -75,6 +75,46 @@ def test_a_write_that_reached_a_cut_off_leader_has_an_unknown_outcome_and_a_requ
     assert leader.member.store.view.get(requests.clients, client) and sequence == "2"
 
 
+@pytest.mark.parametrize("first_attempt_survives", [True, False])
+def test_repeating_a_write_under_its_request_id_takes_effect_once(cluster, first_attempt_survives):
+    leader = cluster.leader()
+    caller = cluster.caller(leader, timeout=0.5)
+    cluster.complete(caller.call(workload.mark, 0))
+    others = [node.name for node in followers(cluster)]
+    cluster.network.cut(others, [leader.name], one_way=first_attempt_survives)
+    with pytest.raises(sm.OutcomeUnknown) as raised:
+        cluster.complete(caller.call(workload.mark, 1))
+    leader.crash()
+    successor = await_another_leader(cluster, leader)
+    assert len(marks(cluster)) == 1 + first_attempt_survives
+
+    again = cluster.client(successor).options(request_id=raised.value.request_id)
+    for _ in range(2):
+        cluster.complete(again.call(workload.mark, 1))
+
+    assert marks(cluster) == [(0, 1), (1, 1)]
+
+
+def test_a_request_id_that_the_cluster_has_forgotten_is_never_applied(cluster):
+    with pytest.raises(sm.OutcomeUnknown, match="no longer remembers"):
+        cluster.complete(cluster.client().options(request_id="lapsed-1/1").call(workload.mark, 1))
+
+    assert marks(cluster) == []
+
+
+def test_a_refused_call_does_not_take_the_rest_of_its_batch_along(cluster, caller):
+    @sm.App("elsewhere").command
+    def unheard_of(tx: sm.Transaction) -> None:
+        pass
+
+    async def call_together():
+        calls = caller.call(workload.mark, 1), caller.call(unheard_of), caller.call(workload.mark, 2)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    assert [type(outcome) for outcome in cluster.complete(call_together())] == [type(None), sm.Conflict, type(None)]
+    assert marks(cluster) == [(0, 1), (1, 1), (2, 1)]
+
+
 def test_a_client_that_was_idle_until_it_lapsed_just_goes_on(cluster, caller):
     view = cluster.leader().member.store.view
     assert cluster.world.run(requests.CLIENT_TTL + 2, lambda: not list(view.items(requests.clients)))

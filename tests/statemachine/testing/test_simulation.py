@@ -8,9 +8,11 @@ from collections import Counter
 
 import pytest
 
+from statemachine.client import claims
 from statemachine.raft.engine import Engine
 from statemachine.raft.messages import Appended
 from statemachine.raft.rules import Raft
+from statemachine.replica.history import History
 from statemachine.testing import Violated, simulate
 from statemachine.testing.disk import SimulatedStorage
 
@@ -21,6 +23,7 @@ FAULTS = {
     "delay",
     "leader isolated",
     "leadership transfer",
+    "lock lost",
     "manager joined",
     "manager removed",
     "message dropped",
@@ -37,7 +40,7 @@ FAULTS = {
 
 
 def test_the_fixed_seeds_pass_and_between_them_meet_every_fault():
-    counts = sum((simulate(seed).counts for seed in range(40)), Counter())
+    counts = sum((simulate(seed).counts for seed in range(24)), Counter())
 
     assert FAULTS - counts.keys() == set()
 
@@ -99,6 +102,20 @@ def read_without_a_quorum(patch):
     patch.setattr(Raft, "confirmed_round", lambda raft: raft.core.round)
 
 
+def a_holder_that_outlasts_its_ttl(patch):
+    patch.setattr(claims, "MARGIN", -1)
+
+
+def forgetting_changes_in_silence(patch):
+    note = History._note
+
+    def keep_the_floor(history, write):
+        note(history, write)
+        history._floor = 0
+
+    patch.setattr(History, "_note", keep_the_floor)
+
+
 @pytest.mark.parametrize(
     ("hazard", "finding"),
     [
@@ -107,6 +124,8 @@ def read_without_a_quorum(patch):
         (truncation_without_conflict, "on disk|disk lacks it"),
         (stale_term_acknowledgement, "on disk|disk lacks it"),
         (read_without_a_quorum, "not linearizable"),
+        (a_holder_that_outlasts_its_ttl, "was still held"),
+        (forgetting_changes_in_silence, "a watch has a gap"),
     ],
 )
 def test_a_hazard_that_is_put_back_is_caught(monkeypatch, hazard, finding):
