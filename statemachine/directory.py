@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
-from statemachine import files
+from statemachine import files, forks
 from statemachine.kernel.errors import Conflict, Diverged, Error, Invalid, NotFound, Removed, StorageError
 from transports.address import Address, ListenAddress
 
@@ -75,6 +75,7 @@ class DataDirectory:
         self.path = Path(default_path() if path is None else path).expanduser().absolute()
         self.socket = self.path / "raftctl.sock"
         self.raft = self.path / "raft"
+        self.tasks = self.path / "tasks"
         self.node_file = self.path / "node.json"
         self.key = self.path / "node.key"
         self.certificate = self.path / "node.crt"
@@ -148,7 +149,7 @@ class DataDirectory:
     def locked(self) -> Iterator[None]:
         """Hold the directory, making it if need be. One that ends up with nothing in it is left as it was found."""
         made = self._make()
-        with open(self._lock, "ab", opener=files.private) as lock:
+        with open(self._lock, "ab", opener=files.private) as lock, forks.withheld(lock.fileno()):
             self._acquire(lock.fileno())
             try:
                 yield

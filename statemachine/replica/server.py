@@ -8,7 +8,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from statemachine import files
+from statemachine import files, forks
 from statemachine.concurrency import race
 from statemachine.directory import DataDirectory, NodeFile, write_document
 from statemachine.kernel.app import App
@@ -55,7 +55,11 @@ class Server:
         """Serve until cancelled, or raise why this node must stop."""
         gateway = self.member.gateway
         try:
-            with unix.bind(self._directory.socket) as local:
+            with (
+                unix.bind(self._directory.socket) as local,
+                forks.withheld(local.fileno()),
+                forks.withheld(self._endpoint.socket.fileno()),
+            ):
                 await race(
                     self.member.run(),
                     tls.serve(self._endpoint.socket, self._context, gateway.attend_remote),
