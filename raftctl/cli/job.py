@@ -17,7 +17,7 @@ _HEADERS = ("NAME", "ID", "STATE", "SLOTS", "COMPLETED", "FAILED", "RUNNING", "P
 
 @click.group(cls=Group)
 def job() -> None:
-    """List, follow and stop jobs."""
+    """List, follow, stop and remove jobs."""
 
 
 @job.command("ls")
@@ -81,9 +81,19 @@ def stop(invocation: Invocation, name: str) -> None:
     """Stop a job: SIGTERM to its tasks, and SIGKILL ten seconds later."""
     with invocation.connect() as cluster:
         found = cluster.jobs.stop(name)
-        with contextlib.suppress(sm.Timeout):
+        with contextlib.suppress(sm.Timeout, sm.Unavailable):  # The stop has committed either way.
             found = cluster.jobs.wait(name, STOP_PATIENCE)
     message = f"Job {found.name} has {found.state}."
     if found.running:
         message += f" {found.running} of its tasks will end when their nodes are back."
     invocation.show(found, lambda: printing.say(message))
+
+
+@job.command("rm")
+@click.argument("name")
+@pass_invocation
+def remove(invocation: Invocation, name: str) -> None:
+    """Remove a job that has ended. Its output can no longer be fetched."""
+    with invocation.connect() as cluster:
+        cluster.jobs.remove(name)
+    invocation.show({"name": name}, lambda: printing.say(f"Removed job {name}."))

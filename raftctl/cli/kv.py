@@ -17,7 +17,7 @@ def kv() -> None:
     """Store and read keys and values."""
 
 
-@kv.command()
+@kv.command(context_settings={"ignore_unknown_options": True})  # A value may be a negative number.
 @click.argument("key")
 @click.argument("value")
 @pass_invocation

@@ -96,7 +96,10 @@ def stop(invocation: Invocation, kill_tasks: bool) -> None:
     if was_running:
         control.stop(directory, invocation.request_timeout, kill_tasks=kill_tasks)
     elif kill_tasks:
-        raise sm.Unavailable(f"{name} is not running, so it cannot end its tasks.\nRun `raftctl start` first.")
+        from raftctl.runner import orphans
+
+        with directory.locked():
+            printing.say(f"Stopped {orphans.stop_all(directory.tasks)} of its tasks.")
     message = f"Stopped {name}." if was_running else f"{name} is not running."
     invocation.show({"name": name, "changed": was_running}, lambda: printing.say(message))
 

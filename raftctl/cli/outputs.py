@@ -41,7 +41,9 @@ async def fetch(
             raise Missing(str(error)) from None
         except sm.Unavailable:
             states = {node.name: node.state for node in await cluster.nodes.list()}
-            if not patient or states.get(task.node or "", "down") == "down":
+            if task.node not in states:
+                raise NodeMissing(f"its node, {task.node}, has been removed") from None
+            if not patient or states[task.node] == "down":
                 raise NodeMissing(f"its node, {task.node}, is not reachable") from None
 
 

@@ -122,8 +122,11 @@ async def _follow(
         raise
     if code == 128 + signal.SIGINT:
         printing.say(f"Stopping job {job.name}.")
-        await cluster.jobs.stop(job.name)
-        with contextlib.suppress(sm.Timeout):
+        try:
+            await cluster.jobs.stop(job.name)
+        except (sm.Unavailable, sm.OutcomeUnknown) as error:
+            raise sm.OutcomeUnknown(f"{error}\nThe job may go on. Run `raftctl job stop {job.name}`.") from None
+        with contextlib.suppress(sm.Timeout, sm.Unavailable):
             await cluster.jobs.wait(job.name, STOP_PATIENCE)
     elif code > 128:
         printing.say(pick_up)

@@ -71,9 +71,9 @@ class Daemon:
         self._connection = Connection(self._dial_own_gateway, runner=profile.id, handler=self._answer)
         self._caller = Caller(lambda: self._connection)
         self._presence = Presence(self._caller, profile.id, profile.address, setup.capacity(offer), offer.labels or {})
-        (directory.path / "tasks").mkdir(mode=0o700, exist_ok=True)
+        directory.tasks.mkdir(mode=0o700, exist_ok=True)
         files.sync_directory(directory.path)
-        self._runner = Runner(self._caller, profile.id, profile.name, directory.path / "tasks", ledger, spawner)
+        self._runner = Runner(self._caller, profile.id, profile.name, directory.tasks, ledger, spawner)
         self._stopping = asyncio.Event()
         self._kill_tasks = False
 

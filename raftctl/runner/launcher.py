@@ -9,18 +9,15 @@ from statemachine.model import jobs
 from statemachine.model.specs import JobSpec
 from statemachine.model.tasks import Task
 
-_SPECS_KEPT = 64
-
 
 class Launcher:
     """Specs and chunks never change, and the gateway that assigned a task has its job's. So stale reads will do."""
 
     def __init__(self, caller: Caller, node_name: str) -> None:
         self._caller, self._node_name = caller, node_name
-        self._specs: dict[tuple[str, int], JobSpec] = {}
 
     async def prepare(self, task: Task, directory: TaskDirectory) -> None:
-        spec = await self._spec(task)
+        spec = await insist(lambda: self._caller.read_stale(jobs.spec_of, task.job, task.iteration))
         directory.prepare(Launch(task.id, spec.arguments(task.item), self._environment(task, spec), spec.timeout))
         for shipped in spec.files:
             path = directory.work / shipped.path
@@ -32,14 +29,6 @@ class Launcher:
 
     async def _chunk(self, address: str) -> bytes:
         return await insist(lambda: self._caller.read_stale(blobs.read, address))
-
-    async def _spec(self, task: Task) -> JobSpec:
-        key = task.job, task.iteration
-        if (spec := self._specs.get(key)) is None:
-            spec = self._specs[key] = await insist(lambda: self._caller.read_stale(jobs.spec_of, *key))
-            if len(self._specs) > _SPECS_KEPT:
-                del self._specs[next(iter(self._specs))]
-        return spec
 
     def _environment(self, task: Task, spec: JobSpec) -> dict[str, str]:
         own = {

@@ -65,4 +65,7 @@ class Ledger:
         try:
             yield
         except (sqlite3.Error, msgspec.DecodeError) as error:
-            raise StorageError(f"cannot use {self._path}: {error}. Mend that, then run `raftctl start`.") from None
+            raise StorageError(
+                f"cannot use {self._path}: {error}.\nMend that, then run `raftctl start`. If the file is damaged, "
+                "delete it: no task is run again, but the output of earlier ones can no longer be fetched."
+            ) from None

@@ -40,6 +40,7 @@ class Jobs(Blocking[AsyncJobs]):
     inspect = blocking(AsyncJobs.inspect)
     list = blocking(AsyncJobs.list)
     stop = blocking(AsyncJobs.stop)
+    remove = blocking(AsyncJobs.remove)
     wait = blocking(AsyncJobs.wait)
     tasks = blocking(AsyncJobs.tasks)
     watch = blocking_iterator(AsyncJobs.watch)

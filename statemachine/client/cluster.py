@@ -23,9 +23,9 @@ from statemachine.client.users import AsyncUsers
 from statemachine.concurrency import off_loop
 from statemachine.directory import DataDirectory
 from statemachine.kernel.commands import Command, P, Query, T
-from statemachine.kernel.errors import Denied, Invalid, OutcomeUnknown, Unavailable
+from statemachine.kernel.errors import Conflict, Denied, Invalid, OutcomeUnknown, Unavailable
 from statemachine.protocol import requests
-from statemachine.protocol.documents import Consistency, NodeInfo, Status
+from statemachine.protocol.documents import SNAPSHOT_MAGIC, Consistency, NodeInfo, Status
 from transports import unix
 from transports.link import Link
 
@@ -115,6 +115,7 @@ class AsyncCluster:
     async def save_snapshot(self, path: str | os.PathLike[str]) -> int:
         """Write a backup of the state as it is now, and return its size. It holds the CA's key: keep it secret."""
         try:
+            _check_replaceable(Path(path))
             with files.replacing(Path(path)) as file:
                 async with self._caller.cursor(requests.Backup()) as (channel, cursor):
                     while True:
@@ -153,6 +154,16 @@ def connect_async(
 
 def local_caller(directory: DataDirectory, timeout: float) -> Caller:
     return Caller(lambda: Connection(partial(_dial, directory)), timeout)
+
+
+def _check_replaceable(path: Path) -> None:
+    if not path.exists():
+        return
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(SNAPSHOT_MAGIC)) in (b"", SNAPSHOT_MAGIC):
+                return
+    raise Conflict(f"{path} exists and is not a backup, so it was left alone")
 
 
 async def _dial(directory: DataDirectory) -> Link:

@@ -40,6 +40,15 @@ class AsyncJobs:
         """Start no more slots, and stop those that run. `wait` returns once they have ended."""
         return listings.summarise(await self._caller.call(reconciler.stop, job))
 
+    async def remove(self, job: str) -> None:
+        """Remove a job that has ended, with its tasks' records."""
+        removed = await self._caller.call(reconciler.remove, job)
+        with contextlib.suppress(Unavailable):  # It has committed, and the next leader finishes it.
+            async with contextlib.aclosing(self._caller.watch(jobs.jobs, removed.name)) as updates:
+                async for rows in updates:
+                    if not any(record.removing for record in rows.values()):
+                        return
+
     async def wait(self, job: str, timeout: float | None = None) -> JobInfo:
         """Wait until the job has ended, well or not, and none of its tasks is left."""
         try:
@@ -70,7 +79,10 @@ class AsyncJobs:
         async with contextlib.aclosing(self._records(job)) as records:
             async for record in records:
                 while seen < record.ended:
-                    for task in await self._caller.read(listings.ended_page, record.name, record.iteration, seen):
+                    page = await self._caller.read(listings.ended_page, record.name, record.iteration, seen)
+                    if not page:
+                        raise NotFound(f"job {record.name} was removed")
+                    for task in page:
                         seen += 1
                         yield task
 
@@ -104,7 +116,7 @@ class AsyncJobs:
             async for rows in updates:
                 if (record := rows.get(first.name)) is None:
                     raise NotFound(f"job {first.name} was removed")
-                if record.iteration != first.iteration:
+                if (record.id, record.iteration) != (first.id, first.iteration):
                     raise Conflict(f"job {first.name} ended, and was started again before its result was read")
                 yield record
                 if record.is_over:

@@ -128,7 +128,7 @@ class AsyncKv:
 
 
 def _check_prefix(prefix: str) -> None:
-    if not isinstance(prefix, str) or prefix.encode(errors="replace").decode() != prefix:
+    if not isinstance(prefix, str):
         raise Invalid("a prefix must be text")
     kv.check_limits(prefix or "/")
 

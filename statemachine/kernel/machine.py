@@ -60,7 +60,7 @@ def _run(app: App, state: State, now: float, changes: list[Change], call: Call) 
         if len(result) > MAX_RESULT:
             raise TooLarge(f"the result of {command.name} is over the limit of 2 MiB")
         if command.quota and state.size > max(state.quota, size_before):
-            raise TooLarge(f"the cluster's state has reached its quota of {state.quota} bytes. Delete something first.")
+            raise TooLarge(f"the cluster's state has reached its quota of {state.quota} bytes. Remove keys or jobs.")
     except Rejected as error:
         tx.roll_back()
         return failure(type(error), str(error)[:_MAX_MESSAGE])

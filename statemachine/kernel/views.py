@@ -58,6 +58,11 @@ class View:
         return list(islice(self._state.orders[order].irange(start, inclusive=(inclusive, True)), _PAGE))
 
 
+def is_full(view: View) -> bool:
+    """Whether the present state has reached its quota."""
+    return view._state.size >= view._state.quota
+
+
 class FrozenView(View):
     """The state as it was when this was made. Until it is closed, it keeps each row that is overwritten."""
 

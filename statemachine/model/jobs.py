@@ -42,6 +42,8 @@ class JobRecord(Record):
     stopped: int = 0
     oldest_iteration: int = 1
     """The first iteration that has not been removed yet."""
+    removing: bool = False
+    """Its current iteration is to go too, and then this record."""
 
     @property
     def live(self) -> int:
@@ -52,13 +54,17 @@ class JobRecord(Record):
         return self.completed + self.failed + self.stopped
 
     @property
+    def has_garbage(self) -> bool:
+        return self.removing or self.oldest_iteration < self.iteration
+
+    @property
     def is_over(self) -> bool:
         return self.state.is_final and not self.live
 
 
 jobs = app.table("jobs", JobRecord)
 by_id = jobs.index("id", lambda job: job.id)
-active = jobs.index("active", lambda job: None if job.is_over and job.oldest_iteration == job.iteration else True)
+active = jobs.index("active", lambda job: None if job.is_over and not job.has_garbage else True)
 specs = app.table("specs", JobSpec, key=tuple[str, int])
 
 

@@ -37,7 +37,9 @@ by_session = entries.index("session", lambda stored: stored.session)
 def check_limits(key: str, value: bytes = b"") -> None:
     if not key:
         raise Invalid("a key cannot be empty")
-    if len(key.encode(errors="replace")) > MAX_KEY:
+    if not key.isascii() and key.encode(errors="replace").decode() != key:
+        raise Invalid("a key must be valid UTF-8")
+    if len(key.encode()) > MAX_KEY:
         raise TooLarge("the key is over the limit of 4 KiB")
     if len(value) > MAX_VALUE:
         raise TooLarge("the value is over the limit of 1 MiB")

@@ -6,7 +6,7 @@ from itertools import islice
 import msgspec
 
 from statemachine.kernel.app import App
-from statemachine.kernel.views import View
+from statemachine.kernel.views import View, is_full
 from statemachine.model import jobs, nodes, tasks
 from statemachine.model.jobs import JobRecord, JobState
 from statemachine.model.placement import refusal
@@ -100,8 +100,11 @@ def _describe(view: View, task: Task) -> TaskInfo:
 
 
 def _why_waiting(view: View, job: JobRecord) -> str | None:
-    if not job.queued or job.state.is_final:
+    if job.state.is_final:
         return None
+    if not job.queued:
+        held_back = job.begun < job.slots and is_full(view)
+        return "the cluster's state has reached its quota. Remove jobs or keys" if held_back else None
     spec = jobs.spec_of(view, job.name, job.iteration)
     refusals = Counter(refusal(node, spec) for node in view.values(nodes.nodes))
     if None in refusals:

@@ -10,6 +10,8 @@ from statemachine.kernel.tables import Index, R
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 
+_MIN_PREFIX = 4
+"""A shorter one is too likely to be a mistaken name, such as `a`."""
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
 
@@ -36,9 +38,9 @@ def by_id_prefix(view: View, ids: Index[str, R], noun: str, prefix: str) -> R:
 
     def matches(row: tuple[str, R]) -> bool:
         entry = ids.entry(*row)
-        return bool(prefix and entry and entry[0].startswith(prefix))
+        return bool(entry and entry[0].startswith(prefix))
 
-    found = list(islice(takewhile(matches, view.find(ids, start=(prefix,))), 2))
+    found = list(islice(takewhile(matches, view.find(ids, start=(prefix,))), 2)) if len(prefix) >= _MIN_PREFIX else []
     if not found:
         raise NotFound(f"there is no {noun} called {prefix[:80]!r}.\nRun `raftctl {noun} ls` to see them.")
     if len(found) > 1:

@@ -88,7 +88,11 @@ def named(view: View, name: str) -> Node | None:
 @app.query
 def resolve(view: View, reference: str) -> Node:
     """The node with this name, or with this unique prefix of an ID."""
-    return named(view, reference) or by_id_prefix(view, by_id, "node", reference)
+    if node := named(view, reference):
+        return node
+    if any(tombstone.name == reference for tombstone in view.values(removed)):
+        raise NotFound(f"the node {reference} has been removed")
+    return by_id_prefix(view, by_id, "node", reference)
 
 
 def managers(view: View) -> list[Node]:
@@ -151,6 +155,10 @@ def stop(tx: Transaction, node_id: str) -> None:
     """A node's daemon is stopping. It is given no more tasks, and keeps those it has for the longest TTL."""
     if move(tx, require(tx, node_id), NodeState.STOPPED):
         sessions.start(tx, node_id, sessions.MAX_TTL)
+        ready = [node for node in managers(tx) if node.state is NodeState.READY]
+        if 2 * len(ready) <= len(managers(tx)):  # With the quorum gone, these could not say that they stop too.
+            for node in ready:
+                sessions.prolong(tx, node.id, sessions.MAX_TTL)
 
 
 @app.command(quota=False)

@@ -5,7 +5,7 @@ from collections import deque
 from statemachine.kernel.app import App
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.views import View
-from statemachine.model import jobs, nodes, reconciler, tasks
+from statemachine.model import jobs, nodes, reconciler, sessions, tasks
 from statemachine.model.nodes import Node
 from statemachine.model.placement import place, refusal, with_task
 
@@ -45,7 +45,8 @@ def plan(view: View, turns: dict[str, int]) -> tuple[tuple[str, str], ...]:
 @app.while_leader
 async def plan_work(leader: AsyncLeadership) -> None:
     turns: dict[str, int] = {}
-    async for _ in leader.changes(jobs.jobs, nodes.nodes):
+    # The nodes' renewals are when it looks again at jobs that the quota holds back.
+    async for _ in leader.changes(jobs.jobs, nodes.nodes, sessions.sessions):
         for node_id, _node in list(leader.view.find(nodes.stranding_tasks)):
             await leader.call(reconciler.evict, node_id)
         for name in [name for name, job in leader.view.find(jobs.active) if reconciler.has_work(leader.view, job)]:

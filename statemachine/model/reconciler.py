@@ -8,7 +8,7 @@ from statemachine.kernel import blobs
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict
 from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel.views import View, is_full
 from statemachine.model import cluster, jobs, nodes, specs, tasks
 from statemachine.model.jobs import JobRecord, JobState
 from statemachine.model.names import new_id
@@ -42,6 +42,14 @@ def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
 def stop(tx: Transaction, reference: str) -> JobRecord:
     job = jobs.resolve(tx, reference)
     return job if job.state.is_final else _advance(tx, replace(job, state=JobState.STOPPED))
+
+
+@app.command(quota=False)
+def remove(tx: Transaction, reference: str) -> JobRecord:
+    job = jobs.resolve(tx, reference)
+    if not job.is_over:
+        raise Conflict(f"job {job.name} has not ended.\nRun `raftctl job stop {job.name}` first.")
+    return _advance(tx, replace(job, removing=True))
 
 
 @app.command(quota=False)
@@ -80,14 +88,17 @@ def evict(tx: Transaction, node_id: str) -> None:
 
 def has_work(view: View, job: JobRecord) -> bool:
     """Whether `reconcile` would change anything."""
-    return job.oldest_iteration < job.iteration or bool(_tasks_to_stop(view, job)) or _shortfall(view, job) > 0
+    return job.has_garbage or bool(_tasks_to_stop(view, job)) or _shortfall(view, job) > 0
 
 
 def _advance(tx: Transaction, job: JobRecord) -> JobRecord:
     job = _remove_old_iteration(tx, job)
+    if job.oldest_iteration > job.iteration:
+        tx.delete(jobs.jobs, job.name)
+        return job
     for task in _tasks_to_stop(tx, job):
         if task.state is TaskState.PENDING:
-            tx.put(tasks.tasks, task.id, replace(task, state=TaskState.STOPPED, ordinal=job.ended))
+            tx.put(tasks.tasks, task.id, replace(task, state=TaskState.STOPPED, item=None, ordinal=job.ended))
             job = replace(job, queued=job.queued - 1, stopped=job.stopped + 1)
         else:
             tx.put(tasks.tasks, task.id, replace(task, stop=True))
@@ -105,7 +116,7 @@ def _advance(tx: Transaction, job: JobRecord) -> JobRecord:
 
 def _shortfall(view: View, job: JobRecord) -> int:
     """How many slots should begin now. Only a few tasks wait at a time, however large the job."""
-    if job.state.is_final:
+    if job.state.is_final or is_full(view):
         return 0
     concurrency = jobs.spec_of(view, job.name, job.iteration).concurrency
     if concurrency is None:
@@ -140,7 +151,7 @@ def _end(tx: Transaction, task: Task) -> None:
             job = replace(job, stopped=job.stopped + 1)
         else:
             job = replace(job, failed=job.failed + 1)
-    tx.put(tasks.tasks, task.id, task)
+    tx.put(tasks.tasks, task.id, replace(task, item=None))
     tx.put(jobs.jobs, job.name, job)
 
 
@@ -151,8 +162,8 @@ def _deserves_retry(task: Task, spec: JobSpec) -> bool:
 
 
 def _remove_old_iteration(tx: Transaction, job: JobRecord) -> JobRecord:
-    """An iteration is replaced only once it is over, so none of its tasks is live."""
-    if job.oldest_iteration == job.iteration:
+    """An iteration is replaced or removed only once it is over, so none of its tasks is live."""
+    if not job.has_garbage:
         return job
     doomed = list(islice(tx.find(tasks.by_slot, job.name, job.oldest_iteration), STEP))
     for task_id, _ in doomed:

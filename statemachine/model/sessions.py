@@ -58,8 +58,12 @@ def begin(tx: Transaction, session: str, ttl: int) -> None:
 
 @app.command(quota=False)
 def renew(tx: Transaction, session: str) -> None:
-    current = require(tx, session)
-    tx.put(sessions, session, replace(current, deadline=tx.clock + current.ttl))
+    prolong(tx, session, require(tx, session).ttl)
+
+
+def prolong(tx: Transaction, session: str, span: int) -> None:
+    if current := tx.get(sessions, session):
+        tx.put(sessions, session, replace(current, deadline=max(current.deadline, tx.clock + span)))
 
 
 def count_keys(tx: Transaction, session: str, more: int) -> None:

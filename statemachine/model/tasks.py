@@ -50,6 +50,7 @@ class Task(Record):
     failures: int = 0
     """Earlier attempts that failed. One that was lost uses up no retry."""
     item: str | None = None
+    """Dropped when the task ends, since it may be large."""
     node: str | None = None
     stop: bool = False
     """Its node is to stop it."""

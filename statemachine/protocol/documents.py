@@ -2,6 +2,9 @@
 
 import msgspec
 
+SNAPSHOT_MAGIC = b"raftctl snapshot"
+"""How a snapshot or a backup begins."""
+
 
 class Change(msgspec.Struct, frozen=True):
     """A key was set or, if `value` is None, deleted."""

@@ -82,6 +82,11 @@ class Engine:
         return self._log.commit
 
     @property
+    def log_end(self) -> tuple[int, int]:
+        """The term and index of the last entry. Of two logs, the one that is larger by these has more."""
+        return self._log.entries[-1][2], self._log.last_index
+
+    @property
     def has_room(self) -> bool:
         """Whether an entry may be appended now."""
         in_flight = self._log.last_index - self._log.commit
@@ -170,7 +175,8 @@ class Engine:
             if await self.stepped.until(lambda: deposed() or caught_up(), patience) and not deposed():
                 self._raft.outbox.append((successor, StandNow(term)))
                 self._wake()
-                await self.stepped.until(deposed, patience)
+                if not await self.stepped.until(deposed, patience):
+                    raise OutcomeUnknown("the manager that was told to stand has not done so yet")
             if not deposed():
                 raise Unavailable("the manager that was to lead does not answer, or is too far behind")
         finally:

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 
 import zstandard
 
+from statemachine.protocol.documents import SNAPSHOT_MAGIC
 from transports import frames
 
 FORMAT = 1
 MAX_PAGE = 9 * 2**20
-_MAGIC = b"raftctl snapshot"
-_START = struct.Struct(f">{len(_MAGIC)}sH")
+_START = struct.Struct(f">{len(SNAPSHOT_MAGIC)}sH")
 _BLOCK = struct.Struct(">II")
 
 
@@ -23,7 +23,7 @@ class Writer:
     """Turns pages into the file's bytes, a few at a time."""
 
     def __init__(self) -> None:
-        self._pending = _START.pack(_MAGIC, FORMAT)
+        self._pending = _START.pack(SNAPSHOT_MAGIC, FORMAT)
         self._checksum = zlib.crc32(self._pending)
 
     def pack(self, pages: Iterable[bytes]) -> bytes:
@@ -52,7 +52,7 @@ def read_pages(read: Callable[[int, int], bytes]) -> Iterator[bytes]:
 
     start = take(_START.size)
     magic, version = _START.unpack(start)
-    if magic != _MAGIC:
+    if magic != SNAPSHOT_MAGIC:
         raise ValueError("it is not a raftctl snapshot")
     if version != FORMAT:
         raise ValueError(f"it has format {version}, and this release reads {FORMAT}")

@@ -23,7 +23,7 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
         lapses.close,
         locks.acquire,
     ],
-    Role.OPERATOR: [blobs.write, reconciler.submit, reconciler.stop],
+    Role.OPERATOR: [blobs.write, reconciler.submit, reconciler.stop, reconciler.remove],
     Role.ADMIN: [enrolment.invite, users.add, users.remove, users.everyone],
 }
 _WATCHES = {jobs.jobs.name: Role.READER, locks.contenders.name: Role.WRITER, nodes.nodes.name: Role.ADMIN}

@@ -35,6 +35,7 @@ class Health:
             HealthCheck("voting", votes, "this manager votes" if votes else "this manager is a learner"),
             HealthCheck("ready", state is NodeState.READY, f"this node is {state}"),
             self._state_check(),
+            HealthCheck("log", True, "it ends at term {}, index {}".format(*engine.log_end)),
         ]
         if (held := cluster.get(view).hold_until - view.clock) > 0:
             checks.append(HealthCheck("hold", True, f"no lock or lease is granted for {math.ceil(held / SECOND)}s"))
@@ -80,4 +81,6 @@ class Health:
         state = self._store.state
         if disagreeing := self._auditor.disagreeing:
             return HealthCheck("state", False, f"the digest differs from that of {', '.join(disagreeing)}")
-        return HealthCheck("state", True, f"{state.size / 2**20:.1f} MiB of a {state.quota / 2**20:g} MiB quota")
+        return HealthCheck(
+            "state", state.size <= state.quota, f"{state.size / 2**20:.1f} MiB of a {state.quota / 2**20:g} MiB quota"
+        )

@@ -29,6 +29,8 @@ REMOVED = "this node was removed from the cluster.\nTo use this machine again, d
 class Peers:
     def __init__(self, profile: Profile, host: Host, store: Store) -> None:
         self.changed = Signal()
+        self.refusals: dict[str, str] = {}
+        """Why a manager that answers will not have a link with this one, by its name."""
         self._profile, self._host, self._store = profile, host, store
         self._channels: dict[str, list[Channel]] = {}
 
@@ -54,7 +56,9 @@ class Peers:
         if peer is None or peer.role != nodes.MANAGER or peer.name == self._profile.id:
             raise Denied("only another manager may speak Raft")
         if incarnation != self._profile.incarnation:
-            raise Denied("it belongs to another incarnation of the cluster, made by a restore or a recovery")
+            raise Denied(
+                "it is in another incarnation of the cluster. After a restore or recovery, old managers must join anew"
+            )
         if view.get(nodes.removed, peer.name):
             raise Removed(REMOVED)
         if (node := view.get(nodes.nodes, peer.name)) and node.key != peer.key:
@@ -114,16 +118,18 @@ class Peers:
         pause, complaint = _FIRST_REDIAL, ""
         while True:
             await self.changed.until(lambda: node_id not in self._channels)
+            name = nodes.name_of(self._store.view, node_id)
             try:
                 link = await self._dial(node_id)
             except Removed:
                 raise
             except (OSError, Error) as error:
                 if complaint != (complaint := str(error) or "no answer"):
-                    name = nodes.name_of(self._store.view, node_id)
                     logger.warning("cannot reach a manager", node=name, cause=complaint)
+                self.refusals[name] = complaint if isinstance(error, Denied) else ""
                 pause = min(2 * pause, _MAX_REDIAL)
             else:
+                self.refusals[name] = ""
                 await self.serve(node_id, link)
                 pause, complaint = _FIRST_REDIAL, ""
             await asyncio.sleep(pause * self._host.random.uniform(0.5, 1))

@@ -63,7 +63,8 @@ class Router:
         quorum = len(voters) // 2 + 1
         if reached >= quorum:
             return "there is no leader: an election is under way, or too few managers answer for a quorum"
-        return f"there is no quorum: {reached} of {len(voters)} managers are reachable, and it takes {quorum}"
+        refusals = "".join(f"; {name} refuses: {why}" for name, why in self._peers.refusals.items() if why)
+        return f"there is no quorum: {reached} of {len(voters)} managers are reachable, and it takes {quorum}{refusals}"
 
     async def run(self) -> None:
         await race(self._share_read_indexes(), self._abandon_former_leaders())

@@ -14,6 +14,35 @@ ENGINE, RULES, LOG, SEAMS = "raft/engine.py", "raft/rules.py", "raft/log.py", "r
 COMPACTION, MEMBERSHIP = "raft/compaction.py", "replica/membership.py"
 
 MUTATIONS = [
+    Mutation("test_damage_that_sqlite_cannot_see_is_refused", "raft/disk.py", " or row != _row(*row[:3])", ""),
+    Mutation(
+        "test_acknowledged_saves_that_are_torn_off_are_refused_at_every_start",
+        "raft/disk.py",
+        "saves > self._saves",
+        "False",
+    ),
+    Mutation(
+        "test_a_manager_in_the_minority_stops_and_the_others_go_on",
+        "replica/audit.py",
+        "if others and 2 *",
+        "if False and 2 *",
+    ),
+    Mutation("test_the_state_may_fill_its_quota_exactly", "kernel/machine.py", "if command.quota and", "if False and"),
+    Mutation(
+        "test_a_job_begins_no_slot_while_the_state_is_full_and_says_so", "model/reconciler.py", " or is_full(view)", ""
+    ),
+    Mutation(
+        "test_a_holder_that_is_cut_off_has_lost_before_the_next_is_granted",
+        "client/claims.py",
+        "1 - MARGIN",
+        "1 + MARGIN",
+    ),
+    Mutation(
+        "test_a_new_command_is_refused_until_every_manager_has_it",
+        "replica/vocabulary.py",
+        "command.signature not in vocabulary.commands",
+        "False",
+    ),
     Mutation(
         "test_a_follower_acknowledges_only_what_is_on_its_disk",
         ENGINE,

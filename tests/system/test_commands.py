@@ -144,3 +144,12 @@ def test_job_stop_ends_its_tasks_and_starts_no_more(node, gate):
 @pytest.mark.parametrize("command", ["job inspect", "job logs", "job wait", "job stop", "task ls"])
 def test_a_job_that_does_not_exist_is_not_found(node, command):
     assert "imaginary" in node.run(*command.split(), "imaginary", code=1).stderr
+
+
+def test_a_removed_jobs_name_runs_the_new_command_and_not_the_old(node):
+    assert node.run("run", "--name", "again", "--", "echo", "old").stdout == "old\n"
+
+    node.run("job", "rm", "again")
+
+    node.run("job", "inspect", "again", code=1)
+    assert node.run("run", "--name", "again", "--", "echo", "new").stdout == "new\n"

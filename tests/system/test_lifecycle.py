@@ -139,10 +139,13 @@ def test_a_task_outlives_the_daemon_and_its_true_result_is_reported(cluster, gat
     assert len(gate.runs()) == 1
 
 
-def test_stop_can_end_the_tasks_and_leaves_no_process(cluster, gate):
+@pytest.mark.parametrize("daemon_is_dead", [False, True])
+def test_stop_can_end_the_tasks_and_leaves_no_process(cluster, gate, daemon_is_dead):
     node = cluster.add()
     node.run("run", "--detach", "--", *gate.command())
     [(_, _, pid)] = gate.await_runs()
+    if daemon_is_dead:
+        node.kill()
 
     node.stop("--kill-tasks")
 

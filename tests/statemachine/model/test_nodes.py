@@ -128,12 +128,34 @@ def test_the_last_manager_that_is_staying_cannot_leave(world):
 
 
 def test_a_node_is_found_by_its_name_or_a_unique_prefix_of_its_id(world):
-    for node_id, name in {"f00a": "east", "f00b": "west"}.items():
+    for node_id, name in {"f000a": "east", "f000b": "west"}.items():
         world.call(enrolment.enrol, world.invite(), applicant(node_id, name))
 
-    assert [nodes.resolve(world.view, reference).id for reference in ("west", "f00a")] == ["f00b", "f00a"]
+    assert [nodes.resolve(world.view, reference).id for reference in ("west", "f000a")] == ["f000b", "f000a"]
     with pytest.raises(Invalid, match="more than one node"):
-        nodes.resolve(world.view, "f00")
-    for unknown in ("", "e", "f01"):
+        nodes.resolve(world.view, "f000")
+    for unknown in ("", "e", "f", "f001"):
         with pytest.raises(NotFound):
             nodes.resolve(world.view, unknown)
+
+
+def test_a_removed_nodes_name_is_never_taken_for_the_start_of_anothers_id(world):
+    for node_id, name in {"beef01": "innocent", "other": "beef"}.items():
+        world.call(enrolment.enrol, world.invite(), applicant(node_id, name))
+    world.call(nodes.leave, "other")
+    world.call(nodes.forget, "other")
+
+    with pytest.raises(NotFound, match="has been removed"):
+        nodes.resolve(world.view, "beef")
+
+
+def test_the_last_manager_to_stop_gets_its_five_minutes_though_it_has_no_quorum_to_tell(world):
+    world.join("b")
+    world.join("c")
+    world.call(nodes.stop, "a")
+    world.call(nodes.stop, "b")
+    world.wait(1, renewing=["c"])
+
+    world.wait(290)
+
+    assert world.node("c").state == "ready"

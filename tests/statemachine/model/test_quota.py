@@ -1,8 +1,8 @@
 import pytest
 
-from statemachine import TooLarge
+from statemachine import Conflict, TooLarge
 from statemachine.kernel import blobs
-from statemachine.model import kv, nodes, reconciler
+from statemachine.model import jobs, kv, nodes, reconciler
 from statemachine.model.jobs import JobState
 from statemachine.model.nodes import NodeState
 from statemachine.model.specs import JobSpec
@@ -54,8 +54,8 @@ def test_renewals_and_membership_go_on(world):
     assert [node.state for node in world.view.values(nodes.nodes)] == [NodeState.READY, NodeState.STOPPED]
 
 
-def test_jobs_that_have_begun_run_to_their_end_or_can_be_stopped(world):
-    world.submit("job", slots=5, retries=1)
+def test_slots_that_have_begun_run_to_their_end_or_can_be_stopped(world):
+    world.submit("job", slots=2, retries=1)
     world.submit("other")
     world.state.quota = 0
 
@@ -66,3 +66,33 @@ def test_jobs_that_have_begun_run_to_their_end_or_can_be_stopped(world):
         world.end_running()
 
     assert (world.job("job").state, world.job("other").state) == (JobState.SUCCEEDED, JobState.STOPPED)
+
+
+def test_a_job_begins_no_slot_while_the_state_is_full_and_says_so(world):
+    world.call(kv.put, "ballast", bytes(10_000))
+    world.start(slots=1000, concurrency=1)
+    world.state.quota = world.state.size + 2000
+
+    while world.end_running():
+        pass
+
+    assert world.state.size < world.state.quota + 500
+    assert "quota" in world.info().reason
+    world.call(kv.delete, "ballast")
+    world.settle()
+    assert world.running()
+
+
+def test_an_ended_task_keeps_no_item_and_a_removed_job_leaves_nothing(world):
+    world.start(slots=300, items=world.upload(["x" * 1000] * 300), concurrency=20)
+    with pytest.raises(Conflict, match="has not ended"):
+        world.call(reconciler.remove, "job")
+    while world.end_running():
+        pass
+    assert {task.item for task in world.tasks()} == {None}
+
+    world.call(reconciler.remove, "job")
+    world.settle()
+
+    assert world.tasks() == list(world.view.items(jobs.jobs)) == list(world.view.items(jobs.specs)) == []
+    assert [use.references for use in world.view.values(blobs.usage)] == [0]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from statemachine.kernel.errors import Unavailable
+from statemachine.kernel.errors import OutcomeUnknown, Unavailable
 
 
 def read_index(rig, name):
@@ -150,7 +150,7 @@ def test_a_hand_over_to_a_silent_node_fails_and_the_leader_goes_on(new_rig):
     rig = new_rig(automatic=True)
     rig.hold("ac")
 
-    with pytest.raises(Unavailable):
+    with pytest.raises(OutcomeUnknown):
         rig["a"].loop.complete(rig["a"].engine.hand_over("c"))
 
     rig.commit("a", "x")

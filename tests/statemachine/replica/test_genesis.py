@@ -120,3 +120,15 @@ async def test_recovery_keeps_writes_past_the_commit_index_on_disk(tmp_path):
     async with serving(tmp_path / "node") as client:
         assert (await client.kv.get("last")).revision == before
         assert await client.kv.put("next", "write") > before + 10**9
+
+
+async def test_a_backup_replaces_an_earlier_one_and_no_other_file(tmp_path, backup):
+    key = DataDirectory(tmp_path / "original").key
+    before = key.read_bytes()
+
+    async with serving(tmp_path / "original") as client:
+        assert await client.save_snapshot(backup) == backup.stat().st_size
+        with pytest.raises(sm.Conflict, match="not a backup"):
+            await client.save_snapshot(key)
+
+    assert key.read_bytes() == before

@@ -202,3 +202,16 @@ def test_a_manager_that_missed_a_join_follows_the_joiner_when_it_leads(cluster):
     absent.start()
 
     cluster.complete(cluster.client(absent).kv.put("k", "v"))
+
+
+def test_a_manager_that_a_recovery_left_behind_is_told_why_it_has_no_quorum(form):
+    cluster = form(2)
+    recovered, left_behind = cluster.nodes.values()
+    recovered.crash()
+    recovered.profile = replace(recovered.profile, incarnation="second")
+    recovered.start()
+    cluster.world.run(3)
+
+    quorum = cluster.complete(cluster.client(left_behind).status()).checks[0]
+
+    assert "n1 refuses: it is in another incarnation" in quorum.detail
