@@ -117,7 +117,7 @@ def query(node: str, *arguments: str) -> Any:
 
 def finish(arguments: list[str], **options: Any) -> bytes:
     """Run a command to its end. Its own session keeps the terminal's Ctrl-C from it."""
-    done = subprocess.run(arguments, start_new_session=True, **options)
+    done: subprocess.CompletedProcess[bytes] = subprocess.run(arguments, start_new_session=True, **options)
     leave_if_interrupted()
     if done.returncode:
         sys.exit(f"`{shlex.join(arguments)}` exited with code {done.returncode}.")
