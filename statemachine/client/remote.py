@@ -17,10 +17,11 @@ from transports.address import Address
 from transports.link import Link
 
 _DIAL_PATIENCE = 2.0
+_HEAD_START = 0.2
 
 
 class Gateways:
-    """Each dial tries the next manager."""
+    """Each dial begins with the next manager. If that one is slow to answer, the others are tried beside it."""
 
     def __init__(self, context: ssl.SSLContext, known: Callable[[], Iterable[Address]], *, learn: bool) -> None:
         self._context, self._known, self._learn = context, known, learn
@@ -45,8 +46,24 @@ class Gateways:
 
     async def _dial(self) -> Link:
         addresses = list(dict.fromkeys([*self._known(), *self._learnt]))
-        self._turn += 1
-        address = addresses[self._turn % len(addresses)]
+        attempts: list[asyncio.Task[Link]] = []
+        winner = None
+        try:
+            while not (winner := next(filter(_has_link, attempts), None)):
+                if untried := len(addresses) - len(attempts):
+                    self._turn += 1
+                    attempts.append(asyncio.create_task(self._dial_one(addresses[self._turn % len(addresses)])))
+                if not (pending := [attempt for attempt in attempts if not attempt.done()]):
+                    return attempts[-1].result()
+                await asyncio.wait(pending, timeout=_HEAD_START if untried else None, return_when="FIRST_COMPLETED")
+            return winner.result()
+        finally:
+            for attempt in attempts:
+                if attempt is not winner:
+                    attempt.add_done_callback(_discard)
+                    attempt.cancel()
+
+    async def _dial_one(self, address: Address) -> Link:
         try:
             async with asyncio.timeout(_DIAL_PATIENCE):
                 link = await tls.dial(address, self._context)
@@ -66,3 +83,12 @@ class Gateways:
         self._incarnation = welcome.incarnation
         if self._learn:
             self._learnt = welcome.managers
+
+
+def _has_link(attempt: "asyncio.Task[Link]") -> bool:
+    return attempt.done() and not attempt.cancelled() and attempt.exception() is None
+
+
+def _discard(attempt: "asyncio.Task[Link]") -> None:
+    if _has_link(attempt):
+        attempt.result().close()
