@@ -1,0 +1,69 @@
+"""`raftctl lock` and `raftctl kv watch`."""
+
+import signal
+
+import pytest
+
+from tests.system.harness import PATIENCE, eventually, is_alive
+from tests.system.library.rigs import is_free
+
+
+def test_a_command_under_a_lock_gets_a_newer_fence_and_its_exit_code_is_passed_on(node, client, key):
+    with client.lock(key) as earlier:
+        pass
+
+    done = node.run("lock", key, "--", "sh", "-c", "echo $RAFTCTL_FENCE; exit 7", code=7)
+
+    with client.lock(key, timeout=0) as later:
+        assert earlier.token < int(done.stdout) < later.token
+
+
+@pytest.mark.parametrize(("options", "complaint"), [(["--timeout", "0"], "not free"), (["--ttl", "soon"], "--ttl")])
+def test_a_failure_of_lock_itself_exits_125_and_runs_nothing(node, client, key, options, complaint):
+    with client.lock(key):
+        done = node.run("lock", key, *options, "--", "echo", "ran", code=125)
+
+    assert complaint in done.stderr
+    assert done.stdout == ""
+
+
+def test_a_command_that_is_not_found_exits_127_and_frees_the_lock(node, client, key):
+    assert "not found" in node.run("lock", key, "--", "no-such-command", code=127).stderr
+    assert is_free(client, key)
+
+
+def test_the_command_is_stopped_when_the_lock_is_lost(node, client, key):
+    with node.spawn("lock", key, "--ttl", "1", "--", "sh", "-c", "sleep 600 & echo $!; wait") as holder:
+        grandchild = int(holder.stdout.readline())
+        holder.send_signal(signal.SIGSTOP)
+        with client.lock(key):
+            holder.send_signal(signal.SIGCONT)
+
+            assert holder.wait(PATIENCE) == 125
+        assert not is_alive(grandchild)
+        assert "was lost" in holder.stderr.read()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["TERM", "KILL"])
+def test_the_command_and_its_children_do_not_outlive_raftctl(node, key, number):
+    with node.spawn("lock", key, "--", "sh", "-c", "sleep 600 & echo $$ $!; wait") as holder:
+        family = [int(pid) for pid in holder.stdout.readline().split()]
+        assert [is_alive(pid) for pid in family] == [True, True]
+
+        holder.send_signal(number)
+
+        eventually(lambda: not any(map(is_alive, family)))
+
+
+def test_kv_watch_prints_what_is_there_then_each_change(node, client, key):
+    first = client.kv.put(f"{key}/a", "1")
+    with node.spawn("kv", "watch", key) as watcher:
+        try:
+            assert watcher.stdout.readline() == f"{first} put {key}/a 1\n"
+            second = client.kv.put(f"{key}/b", "two")
+            client.kv.delete(f"{key}/a")
+
+            assert watcher.stdout.readline() == f"{second} put {key}/b two\n"
+            assert watcher.stdout.readline().endswith(f" rm {key}/a\n")
+        finally:
+            watcher.terminate()
