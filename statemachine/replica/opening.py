@@ -1,11 +1,10 @@
 """From a path and a plan to a member that is ready to run: for the daemon and for an embedded replica alike."""
 
 import contextlib
-import os
-import socket
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
+from statemachine import forks
 from statemachine.directory import DataDirectory, NodeFile, read_document, write_document
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict
@@ -53,7 +52,7 @@ async def open_node(directory: DataDirectory, plan: Plan) -> AsyncIterator[Serve
         check_name("node", plan.name)
     node = directory.node() if plan.origin else directory.require_node()
     endpoint = _bind(plan, node)
-    with _listening(endpoint.socket):
+    with endpoint.socket, forks.withheld(endpoint.socket.fileno()):
         if node is None:
             await _create(directory, plan, endpoint)
             node = directory.require_node()
@@ -62,19 +61,6 @@ async def open_node(directory: DataDirectory, plan: Plan) -> AsyncIterator[Serve
             raise Conflict(f"the node in {directory.path} is called {node.name}, and cannot be renamed")
         async with open_server(directory, node, endpoint, plan.apps, _remember_pact(directory, plan)) as server:
             yield server
-
-
-@contextlib.contextmanager
-def _listening(listener: socket.socket) -> Iterator[None]:
-    """Closing alone would leave the port open in any child that was forked meanwhile."""
-    process = os.getpid()
-    with listener:
-        try:
-            yield
-        finally:
-            if os.getpid() == process:
-                with contextlib.suppress(OSError):
-                    listener.shutdown(socket.SHUT_RDWR)
 
 
 async def _create(directory: DataDirectory, plan: Plan, endpoint: Endpoint) -> None:

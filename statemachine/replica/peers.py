@@ -6,7 +6,7 @@ from functools import partial
 
 import msgspec
 
-from statemachine.concurrency import Signal, stop
+from statemachine.concurrency import Signal, race, stop
 from statemachine.kernel.errors import Denied, Error, Removed
 from statemachine.logs import logger
 from statemachine.model import nodes
@@ -93,21 +93,28 @@ class Peers:
 
     async def run(self) -> None:
         """Keep a link to every manager. Raises `Removed` once this node knows that it was."""
-        diallers: dict[str, asyncio.Task[None]] = {}
+        diallers: dict[str, asyncio.Task[None]] = {}  # A TaskGroup would stop them in an order that no seed fixes.
         try:
-            async with asyncio.TaskGroup() as group:
-                async for _ in self._store.changes(nodes.nodes, nodes.removed):
-                    view, book = self._store.view, self._address_book()
-                    if view.get(nodes.removed, self._profile.id):
-                        raise Removed(REMOVED)
-                    for node_id in sorted(book.keys() - diallers.keys()):
-                        diallers[node_id] = group.create_task(self._keep_dialling(node_id))
-                    for node_id in [node_id for node_id in self._channels if view.get(nodes.removed, node_id)]:
-                        for channel in self._channels[node_id]:
-                            channel.link.close("the node was removed")
-                    await stop(*(diallers.pop(node_id) for node_id in sorted(diallers.keys() - book.keys())))
-        except* Removed:
-            raise Removed(REMOVED) from None
+            await race(self._follow_managers(diallers), self._await_failure(diallers))
+        finally:
+            await stop(*diallers.values())
+
+    async def _follow_managers(self, diallers: "dict[str, asyncio.Task[None]]") -> None:
+        async for _ in self._store.changes(nodes.nodes, nodes.removed):
+            view, book = self._store.view, self._address_book()
+            if view.get(nodes.removed, self._profile.id):
+                raise Removed(REMOVED)
+            for node_id in sorted(book.keys() - diallers.keys()):
+                diallers[node_id] = asyncio.create_task(self._keep_dialling(node_id))
+                diallers[node_id].add_done_callback(lambda _: self.changed.fire())
+            for node_id in [node_id for node_id in self._channels if view.get(nodes.removed, node_id)]:
+                for channel in self._channels[node_id]:
+                    channel.link.close("the node was removed")
+            await stop(*(diallers.pop(node_id) for node_id in sorted(diallers.keys() - book.keys())))
+
+    async def _await_failure(self, diallers: "dict[str, asyncio.Task[None]]") -> None:
+        await self.changed.until(lambda: any(dialler.done() for dialler in diallers.values()))
+        next(dialler for dialler in diallers.values() if dialler.done()).result()
 
     def _address_book(self) -> dict[str, Address]:
         known = {node.id: node.address for node in nodes.managers(self._store.view) if node.address}

@@ -58,7 +58,6 @@ class Server:
             with (
                 unix.bind(self._directory.socket) as local,
                 forks.withheld(local.fileno()),
-                forks.withheld(self._endpoint.socket.fileno()),
             ):
                 await race(
                     self.member.run(),

@@ -23,7 +23,7 @@ _RECOVERY_SECONDS = 30.0
 class Run(NamedTuple):
     counts: Counter[str]
     fingerprint: str
-    """Of every operation with its times, and every state. Two runs of one seed have the same."""
+    """Of every timer, operation and state. Two runs of one seed have the same."""
 
 
 def simulate(seed: int) -> Run:
@@ -70,7 +70,10 @@ def _run(cluster: SimulatedCluster, managers: int) -> Run:
             "entry committed": len(invariants.digests),
         }
     )
-    return Run(cluster.counts, hashlib.sha256(repr((load.history, invariants.digests)).encode()).hexdigest())
+    return Run(
+        cluster.counts,
+        hashlib.sha256(repr((load.history, invariants.digests, cluster.world.trace)).encode()).hexdigest(),
+    )
 
 
 def _check_progress(cluster: SimulatedCluster) -> None:

@@ -44,6 +44,8 @@ class World:
         self._ready: deque[_Callback] = deque()
         self._timers: list[tuple[float, int, _Callback]] = []
         self._order = itertools.count()
+        self.trace = 0
+        """A hash of when each timer was due. Two runs that differ at all soon differ in this."""
         self.threads = 0
         self.thread_spoke, self.thread_patience = threading.Event(), 0.0
         self.driver: int | None = None
@@ -68,6 +70,7 @@ class World:
                     due, _, callback = heapq.heappop(self._timers)
                     if callback.function is not None:
                         self.now = max(self.now, due)
+                        self.trace = hash((self.trace, due))
                         callback.loop.enqueue(callback)
                 else:
                     self.now = end
