@@ -1,11 +1,13 @@
 """Runs one hook, in whichever of its four forms it was written: coroutine, async generator, generator or function."""
 
 import asyncio
+import contextlib
 import inspect
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
+from statemachine.kernel.errors import Invalid
 from statemachine.threads import DaemonThreads
 
 
@@ -15,6 +17,14 @@ def back_offs() -> Iterator[float]:
     while True:
         yield pause
         pause = min(2 * pause, 10.0)
+
+
+def check(hook: Any) -> None:
+    try:
+        signature = inspect.signature(hook)
+        signature.bind(*[None][: len(signature.parameters)])
+    except (TypeError, ValueError):
+        raise Invalid("a hook is a function with one parameter, or with none") from None
 
 
 def is_async(hook: Callable[..., Any]) -> bool:
@@ -59,5 +69,8 @@ async def _run_on_a_thread(start: Callable[[], Any]) -> None:
         await asyncio.wait([life])
     finally:
         demoted.set()
-        await life
+        while not life.done():  # A thread can't be cancelled, and what the hook holds must outlast it.
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([life])
         threads.shutdown()
+        life.result()

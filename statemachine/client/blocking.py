@@ -12,7 +12,7 @@ from statemachine.client.claims import Held, Session, blocking_held, blocking_se
 from statemachine.client.cluster import DEFAULT_TTL, AsyncCluster, connect_async
 from statemachine.client.jobs import AsyncJobs
 from statemachine.client.kv import AsyncKv
-from statemachine.client.locks import ElectedHook
+from statemachine.client.locks import ElectedHook, check_kept
 from statemachine.client.mirror import Mirror
 from statemachine.client.nodes import AsyncNodes
 from statemachine.client.users import AsyncUsers
@@ -118,6 +118,7 @@ class Cluster(Blocking[AsyncCluster]):
         """
         with entered(self._runner, self._inner.lock(name, ttl=ttl, timeout=timeout)) as held:
             yield blocking_held(held)
+            check_kept(held._claim, name)  # Here too, because the client may have been closed.
 
     def elect(self, name: str, hook: ElectedHook, *, ttl: float = DEFAULT_TTL) -> AbstractContextManager[None]:
         """For the block, campaign for the lock `name`, again after each loss, and run `hook` while holding it."""

@@ -59,7 +59,7 @@ def entered(runner: Runner, manager: AbstractAsyncContextManager[T]) -> Iterator
     host, process = _Host(manager), os.getpid()
     try:
         yield runner.run(host.enter)
-        if os.getpid() == process:  # What a forked child inherits is still its parent's.
+        if os.getpid() == process and not host.is_over:  # What a forked child inherits is still its parent's.
             runner.run(host.leave)
     except BaseException:
         if os.getpid() == process:
@@ -75,6 +75,11 @@ class _Host(Generic[T]):
         self._manager = manager
         self._leaving = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
+
+    @property
+    def is_over(self) -> bool:
+        """Closing the client has exited the context manager already."""
+        return self._task is not None and self._task.cancelled()
 
     async def enter(self) -> T:
         value: asyncio.Future[T] = asyncio.get_running_loop().create_future()

@@ -114,6 +114,8 @@ class AsyncCluster:
 
     async def save_snapshot(self, path: str | os.PathLike[str]) -> int:
         """Write a backup of the state as it is now, and return its size. It holds the CA's key: keep it secret."""
+        if not isinstance(path, str | os.PathLike):
+            raise Invalid("a backup's file is given as a path")
         try:
             _check_replaceable(Path(path))
             with files.replacing(Path(path)) as file:
@@ -143,6 +145,8 @@ def connect_async(
 
     A request waits through an election, for at most `timeout` seconds.
     """
+    if not all(isinstance(path, str | os.PathLike | None) for path in (data_dir, credentials)):
+        raise Invalid("a data directory and credentials are given as paths")
     if data_dir is not None and credentials is not None:
         raise Invalid("give a data directory or credentials, not both")
     if data_dir is None and (credentials := credentials or os.environ.get("RAFTCTL_CREDENTIALS")):

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from statemachine.client.caller import Caller
 from statemachine.client.claims import Claim, suspend_aware_clock
-from statemachine.concurrency import off_loop, stop
+from statemachine.concurrency import off_loop, running, stop
 from statemachine.kernel.errors import Error, Invalid, OutcomeUnknown, Rejected, Unavailable
 from statemachine.kernel.transaction import SECOND
 from statemachine.model import lapses, sessions
@@ -18,6 +18,8 @@ from statemachine.threads import LoopThread
 T = TypeVar("T")
 
 _RENEWALS_PER_TTL = 4
+_HURRIED = 1.0
+"""How long an error, a timeout or a cancellation waits for its session to be closed."""
 
 
 class Keeper:
@@ -26,25 +28,42 @@ class Keeper:
     def __init__(self, caller: Caller, clock: Callable[[], float] | None = None) -> None:
         self._caller, self._clock = caller, clock or suspend_aware_clock
         self._thread = None if clock else LoopThread()
-        self._open: dict[Claim, tuple[int, Callable[[], Awaitable[None]]]] = {}
+        self._open: dict[Claim, int] = {}
+        """With the process that began each."""
+        self._dependants: dict[asyncio.Task[Any], None] = {}
+        self._closing = False
 
     @contextlib.asynccontextmanager
     async def keeping(self, ttl: float, begin: Callable[[str, int], Awaitable[T]]) -> AsyncIterator[tuple[Claim, T]]:
         """A session that `begin` starts, given its ID and TTL. It is closed however the block is left."""
         self.check_ttl(ttl)
+        if self._closing:
+            raise Error("the client is closed")
         claim = Claim(sessions.CLIENT_PREFIX + self._caller.nonce() + self._caller.nonce(), ttl, self._clock)
-        sent_at = self._clock()
-        beginning = self._caller.spawn(partial(begin, claim.session, round(ttl * SECOND)))
-        self._open[claim] = os.getpid(), partial(self._close, claim, beginning)
+        self._open[claim] = os.getpid()
+        sent_at, patience = self._clock(), _HURRIED
         try:
-            result = await asyncio.shield(beginning)
+            try:
+                result = await begin(claim.session, round(ttl * SECOND))
+            except (Rejected, Unavailable):
+                self._open.pop(claim, None)
+                raise
             claim.extend(sent_at)
             async with self._renewing(claim, sent_at):
                 yield claim, result
+            patience = ttl
         finally:
             claim.end()
-            if claim in self._open:  # As a task, so that the release goes on if this one is cancelled again.
-                await asyncio.shield(self._caller.spawn(self._open[claim][1]))
+            if claim in self._open:  # As a task, so that it goes on if this one can't wait, or is cancelled again.
+                await asyncio.wait([self._caller.spawn(partial(self._close, claim))], timeout=patience)
+
+    @contextlib.asynccontextmanager
+    async def outliving(self, work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task[T]"]:
+        """Run `work` beside the block. If the client is closed first, it is stopped before any session is."""
+        async with running(work) as task:
+            self._dependants[task] = None
+            task.add_done_callback(self._dependants.pop)
+            yield task
 
     @staticmethod
     def check_ttl(ttl: float) -> None:
@@ -53,7 +72,13 @@ class Keeper:
         sessions.check_ttl(round(ttl * SECOND))
 
     async def close(self) -> None:
-        await asyncio.gather(*(close() for process, close in list(self._open.values()) if process == os.getpid()))
+        self._closing = True
+        loop = asyncio.get_running_loop()
+        await stop(*(task for task in list(self._dependants) if task.get_loop() is loop))
+        own = [claim for claim, process in list(self._open.items()) if process == os.getpid()]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(2 * _HURRIED):
+                await asyncio.gather(*map(self._close, own))
         if self._thread is not None:
             if self._thread.is_running:
                 await asyncio.wrap_future(self._thread.start(self._caller.hang_up))
@@ -75,20 +100,16 @@ class Keeper:
                 return
             sent_at = self._clock()
             try:
-                await self._caller.call(sessions.renew, claim.session)
+                await self._caller.call(sessions.renew_clients, claim.session)
                 claim.extend(sent_at)
             except (Unavailable, OutcomeUnknown):
                 pass
             except Error:
                 claim.end()
 
-    async def _close(self, claim: Claim, beginning: "asyncio.Task[object]") -> None:
-        """Wait for the beginning, or it could commit afterwards. If the cluster is away, the TTL does the rest."""
+    async def _close(self, claim: Claim) -> None:
+        """This follows the beginning down the same link. If the cluster is away, the TTL does the rest."""
         claim.end()
-        with contextlib.suppress(Error, TimeoutError):
-            async with asyncio.timeout(min(claim.ttl, self._caller.timeout)):
-                await asyncio.wait([beginning])
-                if beginning.cancelled() or not isinstance(beginning.exception(), Rejected | Unavailable):
-                    await self._caller.call(lapses.close, claim.session)
+        with contextlib.suppress(Error):
+            await self._caller.call(lapses.close, claim.session)
         self._open.pop(claim, None)
-        await stop(beginning)

@@ -66,8 +66,9 @@ class AsyncKv:
         self, prefix: str = "", *, after: str | None = None, limit: int | None = None
     ) -> builtins.list[Entry]:
         """The entries under `prefix` at one moment, in key order. To page, pass `limit`, and `after` a key."""
-        if not isinstance(after, str | None) or not (limit is None or (isinstance(limit, int) and limit > 0)):
-            raise Invalid("`after` takes a key, and `limit` a number above zero")
+        _check_prefix("" if after is None else after)
+        if not (limit is None or (isinstance(limit, int) and limit > 0)):
+            raise Invalid("`limit` takes a number above zero")
         return (await self._scan(prefix, "" if after is None else after + "\0", limit))[0]
 
     async def watch(self, prefix: str = "", *, after_revision: int | None = None) -> AsyncGenerator[Change, None]:
@@ -106,6 +107,8 @@ class AsyncKv:
 
     async def _pages(self, prefix: str, after: int) -> AsyncGenerator[requests.Changes, None]:
         _check_prefix(prefix)
+        if not isinstance(after, int) or not 0 <= after < 2**63:
+            raise Invalid("`after_revision` takes a revision")
         patience = min(_POLL_PATIENCE, self._caller.timeout / 2)
         while True:
             page = await insist(partial(self._caller.request, requests.NextChanges(prefix, after, patience)))
@@ -129,7 +132,7 @@ class AsyncKv:
 
 def _check_prefix(prefix: str) -> None:
     if not isinstance(prefix, str):
-        raise Invalid("a prefix must be text")
+        raise Invalid("a prefix or a key must be text")
     kv.check_limits(prefix or "/")
 
 

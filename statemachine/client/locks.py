@@ -42,33 +42,37 @@ async def lock(
 
     while True:
         async with contextlib.AsyncExitStack() as place:
-            patience = asyncio.timeout_at(deadline)
+            patience, why = asyncio.timeout_at(deadline), "could not be asked for, as the cluster did not answer"
             try:
                 async with patience:
                     claim, token = await place.enter_async_context(keeper.keeping(ttl, stand_in_line))
+                    why = "was not free"
                     token = token or await _await_turn(caller, claim)
                     await _await_fresh(claim)
             except TimeoutError:
                 if patience.expired():
-                    raise Timeout(f"the lock {name!r} was not free within {timeout:g}s") from None
+                    raise Timeout(f"the lock {name!r} {why} within {timeout:g}s") from None
                 raise
             if token is None or claim.is_lost():
                 continue  # The session lapsed while it waited, so it starts again at the back.
             yield AsyncHeld(claim, AsyncLost(claim), name, token)
-            if claim.is_lost():
-                raise LockLost(f"the lock {name!r} was lost before it was released, so another may have held it")
+            check_kept(claim, name)
             return
+
+
+def check_kept(claim: Claim, name: str) -> None:
+    if claim.is_lost():
+        raise LockLost(f"the lock {name!r} was lost before it was released, so another may have held it")
 
 
 @contextlib.asynccontextmanager
 async def elect(caller: Caller, keeper: Keeper, name: str, hook: ElectedHook, ttl: float) -> AsyncIterator[None]:
-    if not callable(hook):
-        raise Invalid("`elect` takes a function to run while this process is the one")
+    hook_forms.check(hook)
     keeper.check_ttl(ttl)
     locks.check_name(name)
-    async with running(_campaign(caller, keeper, name, hook, ttl)) as campaign:
+    async with keeper.outliving(_campaign(caller, keeper, name, hook, ttl)) as campaign:
         yield
-        if campaign.done():  # Something that no retry mends, such as a revoked user.
+        if campaign.done() and not campaign.cancelled():  # What no retry mends, such as a revoked user.
             campaign.result()
 
 

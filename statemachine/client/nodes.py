@@ -8,7 +8,7 @@ import secrets
 import msgspec
 
 from statemachine.client.caller import Caller
-from statemachine.kernel.errors import NotFound, OutcomeUnknown, Removed, Unavailable
+from statemachine.kernel.errors import Invalid, NotFound, OutcomeUnknown, Removed, Unavailable
 from statemachine.kernel.transaction import SECOND
 from statemachine.model import enrolment, nodes
 from statemachine.protocol import join_code, requests
@@ -43,6 +43,8 @@ class AsyncNodes:
 
     async def invite(self, *, role: str = nodes.MANAGER, ttl: float = 3600, uses: int = 1) -> Invite:
         """Make a join code. Whoever has one for a manager can control the cluster."""
+        if not isinstance(ttl, int | float) or not abs(ttl) < 1e9:
+            raise Invalid("a join code's TTL is a number of seconds, up to a year")
         address, fingerprint = await self._caller.request(requests.Introduce())
         code = join_code.JoinCode(fingerprint, secrets.token_bytes(join_code.SECRET_BYTES))
         hashed = join_code.secret_hash(code.secret)

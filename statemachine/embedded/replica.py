@@ -144,9 +144,10 @@ class AsyncReplica(AsyncCluster):
     async def close(self) -> None:
         """Release what is held, hand over leadership, and stop. The replica stays a member."""
         try:
-            await super().close()
+            await self._keeper.close()
         finally:
-            await self._home.end()
+            await self._home.end()  # First, so that a hook's teardown can still use this replica.
+            await self._caller.close()
 
     async def invite(self, *, ttl: float = 3600, uses: int = 1) -> Invite:
         """The `peer` and `code` with which another replica joins."""

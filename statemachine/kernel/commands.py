@@ -9,6 +9,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 import msgspec
 
 from statemachine.kernel.errors import Error, Invalid, TooLarge
+from statemachine.kernel.forms import Form, form_of
 from statemachine.kernel.records import encode, share_defaults
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
@@ -37,7 +38,6 @@ class Procedure(Generic[V, P, T]):
         code = inspect.unwrap(function).__code__
         if code.co_flags & _NOT_PLAIN or code.co_posonlyargcount > 1 or not code.co_argcount:
             raise Invalid(f"{name} must be a plain function of a transaction or view, and of named arguments")
-        self.signature = f"{name}({', '.join(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount])})"
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self.name}>"
@@ -75,6 +75,13 @@ class Procedure(Generic[V, P, T]):
             return self._decode_result(result)
         except (msgspec.DecodeError, TypeError) as error:
             raise Error(f"{self.name} ran, but its result does not fit its return annotation: {error}") from None
+
+    @cached_property
+    def form(self) -> Form:
+        try:
+            return form_of(self._arguments)
+        except (TypeError, NameError) as error:
+            raise Invalid(f"the parameters of {self.name} cannot be encoded: {error}") from None
 
     @cached_property
     def _decode_result(self) -> Callable[[bytes], T]:

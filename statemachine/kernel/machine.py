@@ -18,9 +18,6 @@ MAX_ELAPSED = 2 * SECOND
 MAX_RESULT = 2 * 2**20
 _MAX_MESSAGE = 4096
 
-# Another replica may not meet these, so this one stops instead of going on with a different state.
-_HOST_ERRORS = (MemoryError, RecursionError, ImportError, OSError)
-
 decode_batch = msgspec.msgpack.Decoder(Batch).decode
 
 
@@ -64,10 +61,18 @@ def _run(app: App, state: State, now: float, changes: list[Change], call: Call) 
     except Rejected as error:
         tx.roll_back()
         return failure(type(error), str(error)[:_MAX_MESSAGE])
-    except _HOST_ERRORS as error:
-        raise Halted(f"{command.name} raised {error!r}, which depends on this host. Mend that and restart.") from error
     except Exception as error:
+        if _depends_on_host(error):
+            advice = "Mend that and restart."
+            raise Halted(f"{command.name} raised {error!r}, which depends on this host. {advice}") from error
         tx.roll_back()
         return failure(CommandFailed, f"{command.name} raised {error!r}"[:_MAX_MESSAGE])
     changes += tx.changes
     return OK, result
+
+
+def _depends_on_host(error: Exception) -> bool:
+    """Another replica may not meet such an error, so this one stops instead of going on with a different state."""
+    if isinstance(error, OSError):  # One like `PermissionError("not your account")` is the command's own.
+        return error.errno is not None or type(error) is OSError
+    return isinstance(error, MemoryError | RecursionError | ImportError)

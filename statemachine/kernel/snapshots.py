@@ -94,5 +94,5 @@ class Loader:
         try:
             for row in page.rows:
                 self._state.write(table, *table.decode_row(row))
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, TypeError, ArithmeticError, LookupError) as error:  # The last are an index's.
             raise Halted(f"the snapshot's {page.table} records do not fit this node's code: {error}") from None

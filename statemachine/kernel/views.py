@@ -27,7 +27,10 @@ class View:
         return self._state.clock
 
     def get(self, table: Table[K, R], key: K) -> R | None:
-        record: R | None = self._state.records[table].get(key)
+        try:
+            record: R | None = self._state.records[table].get(key)
+        except TypeError as error:
+            raise Invalid(f"that is no key of a table: {error}") from None
         return record
 
     def items(self, table: Table[K, R], start: K | None = None) -> Iterator[tuple[K, R]]:
@@ -55,7 +58,10 @@ class View:
             page = self._page(order, page[-1], inclusive=False)
 
     def _page(self, order: Order, start: Any, *, inclusive: bool) -> list[Any]:
-        return list(islice(self._state.orders[order].irange(start, inclusive=(inclusive, True)), _PAGE))
+        try:
+            return list(islice(self._state.orders[order].irange(start, inclusive=(inclusive, True)), _PAGE))
+        except TypeError as error:
+            raise Invalid(f"that has no place in the order of {order!r}: {error}") from None
 
 
 def is_full(view: View) -> bool:
@@ -84,7 +90,8 @@ class FrozenView(View):
         if self._closed:
             raise Invalid("the view was used after its `with` block")
         # A write keeps the old record before it stores the new. So in this order, any thread may read.
-        record: R | None = self._past.records.get((table, key), super().get(table, key))
+        present = super().get(table, key)
+        record: R | None = self._past.records.get((table, key), present)
         return record
 
     def _page(self, order: Order, start: Any, *, inclusive: bool) -> list[Any]:

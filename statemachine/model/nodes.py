@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, NotFound
+from statemachine.kernel.forms import Form
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
@@ -63,9 +64,9 @@ class Node(Record):
 
 
 class Vocabulary(Record):
-    """The commands that a manager's code has, by signature."""
+    """The commands that a manager's code has, by name."""
 
-    commands: tuple[str, ...]
+    commands: tuple[tuple[str, Form], ...]
 
 
 class Tombstone(Record):

@@ -61,12 +61,20 @@ def renew(tx: Transaction, session: str) -> None:
     prolong(tx, session, require(tx, session).ttl)
 
 
+@app.command(quota=False)
+def renew_clients(tx: Transaction, session: str) -> None:
+    """The form of `renew` that users may call: it can't keep a dead node READY."""
+    check_clients_id(session)
+    renew(tx, session)
+
+
 def prolong(tx: Transaction, session: str, span: int) -> None:
     if current := tx.get(sessions, session):
         tx.put(sessions, session, replace(current, deadline=max(current.deadline, tx.clock + span)))
 
 
 def count_keys(tx: Transaction, session: str, more: int) -> None:
+    check_clients_id(session)
     current = require(tx, session)
     if current.keys + more > MAX_KEYS:
         raise TooLarge(f"a session may hold {MAX_KEYS} keys")

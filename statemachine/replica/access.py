@@ -19,7 +19,7 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
         kv.delete,
         kv.transact,
         sessions.begin,
-        sessions.renew,
+        sessions.renew_clients,
         lapses.close,
         locks.acquire,
     ],
@@ -73,7 +73,7 @@ def _needs(request: r.AnyRequest) -> list[Role | None]:
             return [Role.WRITER, *(_for_procedure(call.command, Role.WRITER) for call in proposal.calls)]
         case r.Read(query):
             return [_for_procedure(query, Role.READER)]
-        case r.Watch(table):
+        case r.Watch(table, index=None):  # An index could list sessions' IDs, which are all that it takes to end one.
             return [_WATCHES.get(table)]
     return [_BY_TYPE.get(type(request))]
 

@@ -19,9 +19,11 @@ _RETRY_PAUSE = 0.1
 class Vocabulary:
     def __init__(self, store: Store, node_id: str) -> None:
         self._store, self._node_id = store, node_id
-        self._own = nodes.Vocabulary(tuple(sorted(command.signature for command in store.app.commands.values())))
+        self._own = nodes.Vocabulary(
+            tuple((name, command.form) for name, command in sorted(store.app.commands.items()))
+        )
         self._shared: set[str] = set()
-        """The commands that every manager was last found to have."""
+        """The commands that every manager was last found to have in the same form."""
         self.declared = asyncio.Event()
         store.listen(nodes.vocabularies, self._forget)
 
@@ -29,13 +31,19 @@ class Vocabulary:
         """Refuse a call that some replica could not apply."""
         command = self._store.app.commands.get(call.command)
         if command is None:
-            raise self._refusal(self._node_id, call.command[:200])
-        if call.command not in self._shared:
-            for node_id, vocabulary in self._store.view.items(nodes.vocabularies):
-                if command.signature not in vocabulary.commands:
-                    raise self._refusal(node_id, command.signature)
-            self._shared.add(call.command)
+            raise self._refusal(self._node_id, f"does not have the command {call.command[:200]}")
         command.unpack(call.arguments)
+        if call.command in self._shared:
+            return
+        declared = self._store.view.items(nodes.vocabularies)
+        forms = {node_id: dict(vocabulary.commands).get(call.command) for node_id, vocabulary in declared}
+        for node_id, form in forms.items():
+            if form is None:
+                raise self._refusal(node_id, f"does not have the command {call.command}")
+            if not form.agrees_with(command.form, call.arguments):
+                raise self._refusal(node_id, f"has other parameters or fields for {call.command} than the leader")
+        if all(form == command.form for form in forms.values()):
+            self._shared.add(call.command)
 
     async def declare(self, router: "Router") -> None:
         """Tell the cluster what this node's code has, unless it knows."""
@@ -48,9 +56,9 @@ class Vocabulary:
                 return
             await asyncio.sleep(_RETRY_PAUSE)
 
-    def _refusal(self, node_id: str, command: str) -> Conflict:
+    def _refusal(self, node_id: str, why: str) -> Conflict:
         name = nodes.name_of(self._store.view, node_id)
-        return Conflict(f"the manager {name} does not have the command {command}.\nUpgrade every manager first.")
+        return Conflict(f"the manager {name} {why}.\nUpgrade every manager first.")
 
     def _forget(self, _: Change | None) -> None:
         self._shared.clear()

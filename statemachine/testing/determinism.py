@@ -28,9 +28,7 @@ from statemachine.replica.store import Store
 from statemachine.testing.disk import Disk
 
 HASH_SEEDS = ("1", "2", "3", "4")
-_CLOCKS = {
-    getattr(time, name) for name in dir(time) if name.startswith(("time", "monotonic", "perf_", "clock_gettime"))
-}
+_CLOCKS = ("time", "monotonic", "perf_counter", "clock_gettime", "gmtime", "localtime", "ctime", "strftime")
 _MAIN = "from statemachine.testing.determinism import _replay_stdin; _replay_stdin()"
 
 
@@ -52,7 +50,7 @@ class _GuardedCommand(Command[..., Any]):
 
     def run(self, view: Transaction, arguments: dict[str, Any]) -> bytes:
         def notice(frame: FrameType, event: str, function: Any) -> None:
-            if event == "c_call" and (source := _source(function)):
+            if event == "c_call" and (source := _source(frame, function)):
                 sys.setprofile(before)
                 where = f"{function.__name__}() at {frame.f_code.co_filename}:{frame.f_lineno}"
                 self._report(NotDeterministic(f"the command {self.name} reads {source}: {where}"))
@@ -65,12 +63,13 @@ class _GuardedCommand(Command[..., Any]):
             sys.setprofile(before)
 
 
-def _source(function: Any) -> str | None:
+def _source(frame: FrameType, function: Any) -> str | None:
     owner, name = getattr(function, "__self__", None), function.__name__
     is_date = isinstance(owner, type) and issubclass(owner, datetime.date)
-    if (owner is time and function in _CLOCKS) or (is_date and name in ("now", "utcnow", "today")):
+    if (owner is time and name.startswith(_CLOCKS)) or (is_date and name in ("now", "utcnow", "today")):
         return "the clock (use tx.now or tx.clock)"
-    if owner is vars(random)["_inst"] or function is os.urandom:
+    unseeded = name == "seed" and frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None
+    if owner is vars(random)["_inst"] or function is os.urandom or unseeded:
         return "randomness (pass it in as an argument)"
     return "a file" if function is open else None
 

@@ -40,8 +40,8 @@ MUTATIONS = [
     Mutation(
         "test_a_new_command_is_refused_until_every_manager_has_it",
         "replica/vocabulary.py",
-        "command.signature not in vocabulary.commands",
-        "False",
+        "call.command in self._shared",
+        "True",
     ),
     Mutation(
         "test_a_follower_acknowledges_only_what_is_on_its_disk",

@@ -83,6 +83,8 @@ def test_a_long_listing_shows_one_moment(cluster, store):
         lambda store: store.get(None),
         lambda store: store.list(b"k"),
         lambda store: store.list(limit=0),
+        lambda store: store.list(after="\ud800"),
+        lambda store: anext(store.watch(after_revision=2**70)),
         lambda store: store.transact([("k", "v")]),
         lambda store: store.mirror(1),
         lambda store: anext(store.watch(after_revision="7")),

@@ -1,14 +1,19 @@
 """Sessions, locks and elections, on the simulated cluster."""
 
 import asyncio
+import threading
 
 import pytest
 
 import statemachine as sm
+from statemachine.kernel.entries import Call, Proposal
 from statemachine.kernel.transaction import SECOND
 from statemachine.model import cluster as settings
-from statemachine.model import locks, sessions
+from statemachine.model import locks, sessions, users
+from statemachine.protocol import requests
+from statemachine.replica import access
 from tests.statemachine.simulated import followers, isolate, transfer
+from transports.link import Identity
 
 TTL = 10
 
@@ -240,3 +245,73 @@ def test_an_elected_hook_that_crashes_makes_way(cluster):
 
     cluster.await_(lambda: events)
     assert not crashing.done()
+
+
+def test_closing_a_client_waits_for_its_elected_hook_before_it_lets_the_next_in(cluster):
+    events, client = [], cluster.client()
+    election = client.elect("it", narrating(events, "a"))
+    cluster.complete(election.__aenter__())
+    cluster.await_(lambda: events)
+    campaign(cluster, None, narrating(events, "b"))
+
+    cluster.complete(client.close())
+    cluster.complete(election.__aexit__(None, None, None))
+
+    cluster.await_(lambda: len(events) == 3)
+    assert events == ["a starts", "a stops", "b starts"]
+
+
+def test_a_blocking_hooks_lock_outlasts_its_teardown_however_often_its_task_is_cancelled(cluster):
+    events, may_finish = [], threading.Event()
+
+    def slow_to_stop():
+        events.append("a starts")
+        yield
+        may_finish.wait()
+
+    first = campaign(cluster, None, slow_to_stop)
+    cluster.await_(lambda: events)
+    campaign(cluster, None, narrating(events, "b"))
+
+    for _ in range(3):
+        first.cancel()
+        cluster.world.run(0.5)
+    during_teardown = list(events)
+    may_finish.set()
+
+    assert during_teardown == ["a starts"]
+    cluster.await_(lambda: "b starts" in events)
+
+
+def test_closing_a_client_leaves_none_of_its_waiters_in_line(cluster):
+    Holder(cluster)
+    waiter = Holder(cluster)
+
+    cluster.complete(waiter.client.close())
+    cluster.world.run(1)
+
+    assert len(contenders(cluster)) == 1
+    assert "closed" in str(waiter.task.exception())
+
+
+def test_a_locks_timeout_holds_in_an_outage_and_names_it(cluster):
+    for node in cluster.nodes.values():
+        node.crash()
+
+    late = Holder(cluster, timeout=0.5)
+
+    assert cluster.world.run(2, late.task.done)
+    assert isinstance(late.task.exception(), sm.Timeout) and "did not answer" in str(late.task.exception())
+
+
+def test_a_writer_can_neither_list_sessions_nor_renew_a_nodes(cluster):
+    cluster.complete(cluster.caller().call(users.add, users.User("eve", users.Role.WRITER, "key")))
+    view, eve = cluster.leader().member.store.view, Identity("eve", users.USER, "key")
+    access.check(view, eve, requests.Watch(locks.contenders.name, None, "s-own"))
+
+    with pytest.raises(sm.Denied):
+        access.check(view, eve, requests.Watch(locks.contenders.name, locks.in_line.name, "it"))
+    with pytest.raises(sm.Denied):
+        access.check(view, eve, requests.Submit(Proposal([Call(sessions.renew.name, sessions.renew.pack("n1"))])))
+    with pytest.raises(sm.Invalid):
+        cluster.complete(cluster.caller().call(sessions.renew_clients, "n1"))

@@ -104,10 +104,12 @@ def test_a_result_over_the_limit_is_refused_and_rolled_back(bench):
     assert balances(bench.view) == {}
 
 
-@pytest.mark.parametrize("error", [MemoryError, RecursionError, ModuleNotFoundError, PermissionError])
+@pytest.mark.parametrize(
+    "error", [MemoryError(), RecursionError(), ModuleNotFoundError(), OSError(), PermissionError(13, "no")]
+)
 def test_an_error_that_depends_on_the_host_halts_the_replica(error):
-    with pytest.raises(errors.Halted, match=f"app.fail@1 raised {error.__name__}"):
-        call_one_that_raises(error())
+    with pytest.raises(errors.Halted, match=f"app.fail@1 raised {type(error).__name__}"):
+        call_one_that_raises(error)
 
 
 def test_an_unknown_command_halts_the_replica(bench):
@@ -144,3 +146,15 @@ def test_an_entry_adds_at_most_two_seconds_to_the_cluster_clock_whatever_the_wal
     bench.apply(elapsed=elapsed, now=0.0)
 
     assert bench.view.clock == 2 * gained
+
+
+@pytest.mark.parametrize("error", [PermissionError("not your account"), TimeoutError(), errors.Timeout("late")])
+def test_an_os_error_of_the_commands_own_making_only_fails_the_call(error):
+    app = App("strict")
+
+    @app.command
+    def refuse(tx: Transaction) -> None:
+        raise error
+
+    with pytest.raises(errors.CommandFailed, match=type(error).__name__):
+        Bench(app).call(refuse)

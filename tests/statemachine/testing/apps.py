@@ -19,6 +19,8 @@ _SOURCES = {
     "today": lambda: datetime.date.today(),
     "now": lambda: datetime.datetime.now(),
     "random": lambda: random.randrange(1, 3),
+    "strftime": lambda: time.strftime("%Y"),
+    "unseeded": lambda: random.Random().randrange(1, 2),
     "uuid": lambda: uuid.uuid4(),
 }
 

@@ -81,7 +81,7 @@ def test_a_blocking_hook_runs_on_the_leader_and_may_call_commands():
         assert counted() == 2
 
 
-@pytest.mark.parametrize("source", ["time", "today", "now", "random", "uuid"])
+@pytest.mark.parametrize("source", ["time", "today", "now", "random", "strftime", "unseeded", "uuid"])
 def test_a_command_that_reads_the_clock_or_randomness_is_caught_where_it_does(source):
     where = r"write_from@1 reads (the clock|randomness).*\.py:\d+"
     with pytest.raises(NotDeterministic, match=where), LocalCluster(apps.app, size=1) as cluster:

@@ -1,6 +1,7 @@
 """An app is upgraded one replica at a time."""
 
 from types import SimpleNamespace
+from typing import Literal
 
 import pytest
 
@@ -77,19 +78,49 @@ def test_a_manager_that_is_down_with_old_code_still_holds_a_new_command_back(loc
     cluster.leader.call(new.deposit_in, "ada", 1, "CHF")
 
 
-def test_other_parameters_under_the_same_version_are_refused(local_cluster, old):
-    careless = sm.App("bank")
-    careless.tables = old.app.tables
+def saving(kind):
+    """An app whose one command takes a `kind`."""
+    app = sm.App("shop")
 
-    @careless.command
-    def deposit(tx: sm.Transaction, name: str, amount: int, note: str = "") -> int:
-        return 0
+    def save(tx, item):
+        pass
 
-    cluster = local_cluster(old.app)
-    cluster.restart(cluster.followers[0], careless)
+    save.__annotations__["item"] = kind
+    return app, app.command(save)
 
-    with pytest.raises(sm.Conflict, match=r"bank\.deposit@1\(name, amount\)"):
-        cluster.leader.call(old.deposit, "ada", 1)
+
+class Plain(sm.Record):
+    count: int
+
+
+class Noted(Plain):
+    note: str = ""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "allowed", "refused"),
+    [
+        (Plain, Noted, [Noted(1)], Noted(1, "hi")),
+        (list[Plain], list[Noted], [[], [Noted(1)]], [Noted(1), Noted(2, "hi")]),
+        (int, float, [], 1.5),
+        (Literal["a"], Literal["a", "b"], [], "b"),
+    ],
+)
+def test_arguments_that_an_old_manager_could_not_decode_are_refused(local_cluster, before, after, allowed, refused):
+    cluster, (upgraded, save) = local_cluster(saving(before)[0]), saving(after)
+    first, *rest = cluster.replicas
+    cluster.restart(first, upgraded)
+    first.transfer_leadership(first.name)
+
+    for item in allowed:
+        first.call(save, item)
+    with pytest.raises(sm.Conflict, match=r"other parameters or fields for shop\.save@1"):
+        first.call(save, refused)
+
+    assert first.check().consistent
+    for replica in rest:
+        cluster.restart(replica, upgraded)
+    first.call(save, refused)
 
 
 def test_a_replica_that_lacks_a_command_in_its_log_stops_and_names_it(local_cluster, old, new):
