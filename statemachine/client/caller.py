@@ -5,7 +5,7 @@ import contextlib
 import copy
 import secrets
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from functools import partial
 from typing import Self
 
@@ -112,22 +112,17 @@ class Caller:
                     await asyncio.sleep(pause)
         raise (OutcomeUnknown if in_doubt else Unavailable)(f"gave up after {self.timeout:g}s: {cause}")
 
-    @contextlib.asynccontextmanager
-    async def cursor(self, opening: Request[int]) -> AsyncIterator[tuple[Channel, int]]:
-        channel, cursor = await self._connection.request_on(opening, self.timeout)
-        try:
-            yield channel, cursor
-        finally:
-            if not channel.link.closed.done():
-                with contextlib.suppress(Error):
-                    self._connection.spawn(partial(_close_cursor, channel, cursor))
+    async def cursor(self, opening: Request[int]) -> contextlib.AbstractContextManager[tuple[Channel, int]]:
+        """Open a cursor. It is left without awaiting, so a generator that holds one can be closed in any order."""
+        connection = self._connection
+        return _closing(connection, *await connection.request_on(opening, self.timeout))
 
     async def watch(self, order: Table[str, R] | Index[str, R], value: str) -> AsyncGenerator[dict[str, R], None]:
         """The rows with this key or index value: as they are now, and again after changes. It never goes back."""
         table = order.table if isinstance(order, Index) else order
         opening = requests.Watch(table.name, order.name if isinstance(order, Index) else None, value)
         while True:
-            async with self.cursor(opening) as (channel, cursor):
+            with await self.cursor(opening) as (channel, cursor):
                 rows: dict[str, R] = {}
                 while page := await _next_rows(channel, cursor):
                     rows.update(map(table.decode_row, page.written))
@@ -164,6 +159,16 @@ async def _next_rows(channel: Channel, cursor: int) -> requests.Rows | None:
         return await requests.ask(channel, requests.NextRows(cursor))
     except (Unavailable, OutcomeUnknown):
         return None
+
+
+@contextlib.contextmanager
+def _closing(connection: Connection, channel: Channel, cursor: int) -> Iterator[tuple[Channel, int]]:
+    try:
+        yield channel, cursor
+    finally:
+        if not channel.link.closed.done():
+            with contextlib.suppress(Error):
+                connection.spawn(partial(_close_cursor, channel, cursor))
 
 
 async def _close_cursor(channel: Channel, cursor: int) -> None:

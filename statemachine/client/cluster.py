@@ -118,14 +118,13 @@ class AsyncCluster:
             raise Invalid("a backup's file is given as a path")
         try:
             _check_replaceable(Path(path))
-            with files.replacing(Path(path)) as file:
-                async with self._caller.cursor(requests.Backup()) as (channel, cursor):
-                    while True:
-                        async with asyncio.timeout(self._caller.timeout):
-                            data = await requests.ask(channel, requests.NextBytes(cursor))
-                        if not data:
-                            return file.tell()
-                        await off_loop(file.write, data)
+            with files.replacing(Path(path)) as file, await self._caller.cursor(requests.Backup()) as (channel, cursor):
+                while True:
+                    async with asyncio.timeout(self._caller.timeout):
+                        data = await requests.ask(channel, requests.NextBytes(cursor))
+                    if not data:
+                        return file.tell()
+                    await off_loop(file.write, data)
         except (OutcomeUnknown, TimeoutError):
             raise Unavailable("the node was lost during the backup, so nothing was written") from None
         except OSError as error:

@@ -119,14 +119,14 @@ class AsyncKv:
         _check_prefix(prefix)
         for _ in range(_SCAN_TRIES):
             entries: builtins.list[Entry] = []
-            async with self._caller.cursor(requests.Scan(prefix, start)) as (channel, cursor):
-                with contextlib.suppress(Unavailable, OutcomeUnknown, TimeoutError):
-                    while True:
-                        async with asyncio.timeout(self._caller.timeout):
-                            page = await requests.ask(channel, requests.NextEntries(cursor))
-                        entries += page.entries
-                        if not page.more or (limit and len(entries) >= limit):
-                            return entries[:limit], page.revision
+            scan = await self._caller.cursor(requests.Scan(prefix, start))
+            with scan as (channel, cursor), contextlib.suppress(Unavailable, OutcomeUnknown, TimeoutError):
+                while True:
+                    async with asyncio.timeout(self._caller.timeout):
+                        page = await requests.ask(channel, requests.NextEntries(cursor))
+                    entries += page.entries
+                    if not page.more or (limit and len(entries) >= limit):
+                        return entries[:limit], page.revision
         raise Unavailable("the node was lost, again and again, while it listed keys")
 
 
