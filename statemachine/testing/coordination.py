@@ -91,9 +91,9 @@ class Watching:
     def _state(changes: list[Change]) -> dict[str, Change]:
         return {key: change for key, change in {c.key: c for c in changes}.items() if change.value is not None}
 
-    def _observe(self, _: Node, member: Member) -> None:
+    def _observe(self, node: Node, member: Member) -> None:
         def note(write: transaction.Change | None) -> None:
-            if write is not None:
+            if write is not None and node.member is member:  # One that lost power in a save still ends its step.
                 self._truth[write.revision] = Change(write.key, write.new.value if write.new else None, write.revision)
 
         member.store.listen(kv.entries, note)
