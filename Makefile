@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint soak soak-processes mutations bench clean
+.PHONY: demo test test-thorough lint soak soak-processes mutations bench clean
 
 demo: .venv/.product
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python docs/examples/demo.py
 
 test: .venv/.tools
-	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 -m 'not thorough' $(PYTEST_ARGS)
+
+test-thorough: .venv/.tools
+	$(BIN)/pytest -n 2 -m thorough $(PYTEST_ARGS)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .

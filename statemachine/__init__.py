@@ -33,7 +33,7 @@ from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.kv import Entry
 from statemachine.model.listings import JobInfo, TaskInfo
-from statemachine.protocol.documents import Change, Consistency, NodeInfo, Status
+from statemachine.protocol.documents import Change, Consistency, Event, NodeInfo, Status
 
 # A client has no use for the engine, TLS or the logger, which take a while to import.
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ __all__ = [
     "Denied",
     "Entry",
     "Error",
+    "Event",
     "FellBehind",
     "Halted",
     "Held",

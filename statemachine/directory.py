@@ -29,11 +29,20 @@ class Document(msgspec.Struct, frozen=True, kw_only=True):
 class NodeFile(Document, frozen=True):
     id: str
     name: str
+    key: str
+    """The fingerprint that the cluster has pinned."""
+    authority: str
+    """The certificate of the cluster's CA."""
     incarnation: str
     address: Address | None
     listen: ListenAddress
     advertise: str | None = None
+    role: str = "manager"
+    tenure: int = 0
     managers: dict[str, Address] = {}
+    """What each advertised, when this node last heard."""
+    dialled: dict[str, Address] = {}
+    """Where an operator told this node to find one."""
 
 
 class _Ban(Document, frozen=True):
@@ -79,8 +88,8 @@ class DataDirectory:
         self.node_file = self.path / "node.json"
         self.key = self.path / "node.key"
         self.certificate = self.path / "node.crt"
-        self.authority_key = self.path / "ca.key"
         self.authority_certificate = self.path / "ca.crt"
+        self.pact = self.path / "peers.json"
         self._ban = self.path / "halted.json"
         self.log = self.path / "daemon.log"
         self._last_error = self.path / "last-error"
@@ -173,7 +182,7 @@ class DataDirectory:
 
     def abandon_setup(self) -> None:
         shutil.rmtree(self.raft, ignore_errors=True)
-        for path in (self.key, self.authority_key, self.authority_certificate, self._unfinished):
+        for path in (self.key, self.certificate, self.authority_certificate, self._unfinished):
             path.unlink(missing_ok=True)
 
     def _make(self) -> bool:

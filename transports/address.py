@@ -71,6 +71,15 @@ def is_wildcard(host: str) -> bool:
     return not host or (ip is not None and ip.is_unspecified)
 
 
+def is_loopback(host: str) -> bool:
+    ip = as_ip(host)
+    return ip.is_loopback if ip else host.rstrip(".").rpartition(".")[2] == "localhost"
+
+
+def is_host_name(text: str) -> bool:
+    return len(text) <= 253 and _HOST_NAME.fullmatch(text) is not None
+
+
 def _check_host(host: str) -> None:
     pattern = _HOST_NAME if as_ip(host) is None else _IP_WITH_ZONE
     if len(host) > 253 or not pattern.fullmatch(host):

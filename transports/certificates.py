@@ -1,11 +1,13 @@
 """The cluster's certificate authority, and the keys that it certifies. Everything is PEM at the edges."""
 
+import contextlib
 import datetime
 import hashlib
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
@@ -20,9 +22,12 @@ _NEVER = datetime.datetime(9999, 12, 31, 23, 59, 59, tzinfo=datetime.UTC)  # RFC
 
 
 def new_key() -> bytes:
-    return ec.generate_private_key(ec.SECP256R1()).private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
+    return _dump_key(ec.generate_private_key(ec.SECP256R1()))
+
+
+def read_key(content: bytes) -> bytes:
+    """The key in a file's content. Raises `ValueError` if there is none."""
+    return _dump_key(_load_key(content))
 
 
 def public_key(key: bytes) -> bytes:
@@ -35,19 +40,63 @@ def key_fingerprint(key: bytes) -> str:
     return _fingerprint(_load_key(key).public_key())
 
 
+def public_key_fingerprint(public: bytes) -> str:
+    return _fingerprint(_load_public_key(public))
+
+
+def sign(key: bytes, message: bytes) -> bytes:
+    return _load_key(key).sign(message, ec.ECDSA(hashes.SHA256()))
+
+
+def is_signed(public: bytes, message: bytes, signature: bytes) -> bool:
+    try:
+        _load_public_key(public).verify(signature, message, ec.ECDSA(hashes.SHA256()))
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
 def certificate_fingerprint(certificate: bytes) -> bytes:
     return x509.load_pem_x509_certificate(certificate).fingerprint(hashes.SHA256())
 
 
 def identify(der: bytes) -> Identity:
-    """Who a certificate names. The caller has verified it."""
-    certificate = x509.load_der_x509_certificate(der)
-    subject = {attribute.oid: str(attribute.value) for attribute in certificate.subject}
-    return Identity(
-        name=subject.get(NameOID.COMMON_NAME, ""),
-        role=subject.get(NameOID.ORGANIZATIONAL_UNIT_NAME, ""),
-        key=_fingerprint(certificate.public_key()),
-    )
+    """Who a certificate says its holder is. Raises `ValueError` if it can't be read."""
+    try:
+        return _identity(x509.load_der_x509_certificate(der))
+    except (UnsupportedAlgorithm, x509.InvalidVersion) as error:
+        raise ValueError(str(error)) from None
+
+
+class Certificate(NamedTuple):
+    pem: bytes
+    identity: Identity
+    hosts: frozenset[str]
+    begins: datetime.datetime
+    expires: datetime.datetime
+
+    @classmethod
+    def read(cls, content: bytes, authority: bytes) -> Self:
+        """The certificate in a file's content. Raises `ValueError`, with the reason, unless `authority` issued it."""
+        try:
+            found = x509.load_pem_x509_certificate(content)
+        except (ValueError, x509.InvalidVersion):
+            raise ValueError("it does not hold a certificate") from None
+        try:
+            found.verify_directly_issued_by(x509.load_pem_x509_certificate(authority))
+        except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
+            raise ValueError("it does not chain to the cluster's CA") from None
+        names = [each.value for each in found.extensions if isinstance(each.value, x509.SubjectAlternativeName)]
+        hosts = frozenset(str(name.value) for group in names for name in group)
+        pem = found.public_bytes(serialization.Encoding.PEM)
+        return cls(pem, _identity(found), hosts, found.not_valid_before_utc, found.not_valid_after_utc)
+
+
+def placeholder(key: bytes) -> bytes:
+    """A certificate that vouches for nobody. TLS needs one to show that a key is held."""
+    signer, name = _load_key(key), x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "stranger")])
+    draft = _draft(name, name, signer.public_key(), _NEVER, is_authority=False)
+    return draft.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
 class Authority(NamedTuple):
@@ -70,9 +119,7 @@ class Authority(NamedTuple):
 
         One without hosts is a client's. It never expires, because nothing could renew it; it is revoked by its key.
         """
-        signer, key = _load_key(self.key), serialization.load_pem_public_key(public_key)
-        if not isinstance(key, ec.EllipticCurvePublicKey):
-            raise ValueError("not an elliptic-curve key")
+        signer, key = _load_key(self.key), _load_public_key(public_key)
         subject = x509.Name(
             [x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, role), x509.NameAttribute(NameOID.COMMON_NAME, name)]
         )
@@ -124,11 +171,33 @@ def _draft(
     )
 
 
+def _identity(certificate: x509.Certificate) -> Identity:
+    subject = {attribute.oid: str(attribute.value) for attribute in certificate.subject}
+    return Identity(
+        name=subject.get(NameOID.COMMON_NAME, ""),
+        role=subject.get(NameOID.ORGANIZATIONAL_UNIT_NAME, ""),
+        key=_fingerprint(certificate.public_key()),
+    )
+
+
 def _load_key(pem: bytes) -> ec.EllipticCurvePrivateKey:
-    key = serialization.load_pem_private_key(pem, password=None)
-    if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise ValueError("not an elliptic-curve key")
-    return key
+    with contextlib.suppress(ValueError, TypeError, UnsupportedAlgorithm):
+        if isinstance(key := serialization.load_pem_private_key(pem, password=None), ec.EllipticCurvePrivateKey):
+            return key
+    raise ValueError("it does not hold an elliptic-curve key")
+
+
+def _load_public_key(pem: bytes) -> ec.EllipticCurvePublicKey:
+    with contextlib.suppress(ValueError, UnsupportedAlgorithm):
+        if isinstance(key := serialization.load_pem_public_key(pem), ec.EllipticCurvePublicKey):
+            return key
+    raise ValueError("not an elliptic-curve key")
+
+
+def _dump_key(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
 
 
 def _fingerprint(key: CertificatePublicKeyTypes) -> str:

@@ -2,9 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from transports.address import Address
 from transports.frames import MAX_FRAME
 
 _MAX_EARLY_FRAMES = 1024
@@ -28,8 +29,8 @@ class Link(ABC):
 
     def __init__(self) -> None:
         self.peer: Identity | None = None
-        self.binding = b""
-        """For a TLS link that this end dialled, the hash of the certificate that the other end showed."""
+        self.key = ""
+        """The fingerprint of the key that the other end has proved it holds, whoever has certified it."""
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Resolves to the reason, once the link has ended."""
         self._early: list[bytes] = []
@@ -81,3 +82,6 @@ class Link(ABC):
             self._arrived.set()
         else:
             self.close("too many frames before the greeting")
+
+
+DialAddress = Callable[[Address], Awaitable[Link]]

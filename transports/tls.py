@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import hashlib
 import os
 import socket
 import ssl
 import tempfile
+import time
 from collections.abc import Awaitable, Callable, Iterator
 
 from transports import certificates, frames
@@ -24,6 +24,8 @@ MAX_STRANGER_FRAMES = 32
 # A peer that has vanished is noticed in about five seconds, where the platform has these options.
 _LIVENESS = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 5000}
 
+
+_OUT_OF_TIME = 9, 10  # X509_V_ERR_CERT_NOT_YET_VALID and X509_V_ERR_CERT_HAS_EXPIRED
 
 Credential = tuple[bytes, bytes]
 """A certificate and its key."""
@@ -43,6 +45,34 @@ def server_context(authority: bytes, own: Credential) -> ssl.SSLContext:
     context.verify_mode = ssl.CERT_OPTIONAL
     context.num_tickets = 0
     return _configure(context, authority, own)
+
+
+def stranger_context(key: bytes) -> ssl.SSLContext:
+    """For a node that nobody has certified yet. It shows only that it holds `key`."""
+    certificate = certificates.placeholder(key)
+    return server_context(certificate, (certificate, key))
+
+
+def present(context: ssl.SSLContext, own: Credential) -> None:
+    """Show this certificate on new links. Those that are open go on as they are."""
+    with _as_file(b"\n".join(own)) as path:
+        context.load_cert_chain(path)
+
+
+def why_unreachable(error: BaseException) -> str:
+    """A dial's failure, in words."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        if error.verify_code in _OUT_OF_TIME:
+            today = time.strftime("%Y-%m-%d")
+            return f"its {error.verify_message} by this machine's clock, which says {today}. Check both clocks"
+        return f"it is not of this cluster: {error.verify_message}"
+    if isinstance(error, ssl.SSLError):
+        return "what answers there is not a raftctl node"
+    if isinstance(error, ConnectionRefusedError):
+        return "nothing listens there"
+    if isinstance(error, OSError) and error.errno and error.errno > 0:
+        return os.strerror(error.errno).lower()
+    return str(getattr(error, "strerror", None) or error) or "it does not answer"
 
 
 def bind(address: ListenAddress) -> socket.socket:
@@ -108,10 +138,12 @@ class _TlsLink(StreamLink):
         super().connection_made(transport)
         session: ssl.SSLObject = transport.get_extra_info("ssl_object")
         certificate = session.getpeercert(binary_form=True)
-        if certificate and not session.server_side:
-            self.binding = hashlib.sha256(certificate).digest()
-        if certificate and session.context.verify_mode != ssl.CERT_NONE:
-            self.peer = certificates.identify(certificate)
+        shown = None
+        with contextlib.suppress(ValueError):
+            shown = certificates.identify(certificate) if certificate else None
+        self.key = shown.key if shown else ""
+        if shown and session.context.verify_mode != ssl.CERT_NONE:
+            self.peer = shown
         else:
             self.unpacker = frames.Unpacker(MAX_STRANGER_FRAME)
             self._max_early_bytes = 2 * MAX_STRANGER_FRAME
@@ -130,8 +162,7 @@ def _configure(context: ssl.SSLContext, authority: bytes | None, own: Credential
     if authority:
         context.load_verify_locations(cadata=authority.decode("ascii"))
     if own:
-        with _as_file(b"\n".join(own)) as path:
-            context.load_cert_chain(path)
+        present(context, own)
     return context
 
 

@@ -15,10 +15,11 @@ from raftctl.cli.node import join_command
 from raftctl.cli.status import await_health
 from raftctl.cli.text_files import decode
 from raftctl.daemon import control
-from raftctl.daemon.orders import Offer, Orders, Progress, Ready
+from raftctl.daemon.orders import Options, Orders, Progress, Ready
 from statemachine.model.names import check_name
+from statemachine.model.nodes import check_labels
 from statemachine.protocol.join_code import JoinCode
-from transports.address import Address
+from transports.address import Address, ListenAddress
 
 _QUORUM_PATIENCE = 5.0
 _CATCH_UP_PATIENCE = 600.0
@@ -32,6 +33,7 @@ def _node_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--label", "labels", type=values.PAIR, multiple=True, help="A label for constraints to match."),
         click.option("--cpu", type=values.CORES, help="The cores to offer to tasks (what the machine has)."),
         click.option("--memory", type=values.SIZE, help="The memory to offer to tasks (what the machine has)."),
+        click.option("--metrics", type=values.LISTEN_ADDRESS, help="Serve /metrics and /health there, over HTTP."),
         click.option("--app", type=values.APP, help="A statemachine.App to run beside the built-in features."),
         click.option("--foreground", is_flag=True, help="Run in this process, and log to stderr."),
     ]
@@ -64,7 +66,7 @@ def join(invocation: Invocation, /, peer: Address, code: str | None, **options: 
         from statemachine.replica.joining import require_same_cluster
 
         asyncio.run(require_same_cluster(invocation.directory, peer, JoinCode.parse(code) if code else None))
-        _bring_up(invocation, "start", **options)
+        _bring_up(invocation, "start", peer=peer, **options)
 
 
 @click.command(cls=Command)
@@ -112,6 +114,7 @@ def _bring_up(
     labels: tuple[tuple[str, str], ...],
     cpu: float | None,
     memory: int | None,
+    metrics: ListenAddress | None,
     **options: Any,
 ) -> None:
     invocation = invocation.local()
@@ -120,13 +123,12 @@ def _bring_up(
         action=action,
         data_dir=str(directory.path),
         request_timeout=invocation.request_timeout,
-        offer=Offer(labels=dict(labels) or None, cpu=cpu, memory=memory),
+        options=Options(labels=dict(labels) or None, cpu=cpu, memory=memory, metrics=metrics),
         **options,
     )
     if orders.name is not None:
         check_name("node", orders.name)
-    if "node" in dict(labels):
-        raise sm.Invalid("a label cannot be called `node`: that constraint matches the node's name.\nUse --name.")
+    check_labels(labels)
     is_new = directory.node() is None and action != "start"
     if foreground:
         _run_here(orders, is_new)
@@ -157,7 +159,9 @@ def _describe(status: sm.Status, invite: sm.Invite | None, *, ready: bool, was_r
         cause = next((check.detail for check in status.checks if not check.ok), "it is catching up")
         printing.say(f"{node.name} has started, and is waiting: {cause}.")
     if invite:
-        printing.say("To add a manager, run this on it within an hour. `raftctl invite` makes more codes.")
+        printing.say(
+            "To add a manager, run this on it within an hour. For a runner, see `raftctl invite --role runner`."
+        )
         print(join_command(invite))
 
 

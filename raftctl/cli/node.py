@@ -8,13 +8,16 @@ import statemachine as sm
 from raftctl.cli import printing, values
 from raftctl.cli.invocation import Command, Group, Invocation, pass_invocation
 
+_ROLES = click.Choice(["manager", "runner"], case_sensitive=False)
+_HEADERS = ("NAME", "ID", "ADDRESS", "ROLE", "STATE", "GATEWAY", "TASKS", "VERSION")
+
 
 def join_command(made: sm.Invite) -> str:
     return shlex.join(["raftctl", "join", made.peer, "--code", made.code])
 
 
 @click.command(cls=Command)
-@click.option("--role", type=click.Choice(["manager"], case_sensitive=False), help="What a joiner becomes (manager).")
+@click.option("--role", type=_ROLES, help="What a joiner becomes (manager).")
 @click.option("--ttl", type=values.DURATION, default="1h", help="How long the code lasts (1h).")
 @click.option("--uses", type=click.IntRange(1, 10**6), default=1, help="How many nodes it admits. Over 1 needs --role.")
 @pass_invocation
@@ -29,7 +32,7 @@ def invite(invocation: Invocation, role: str | None, ttl: float, uses: int) -> N
 
 @click.group(cls=Group)
 def node() -> None:
-    """List and remove nodes."""
+    """List and manage nodes."""
 
 
 @node.command("ls")
@@ -38,8 +41,86 @@ def list_nodes(invocation: Invocation) -> None:
     """List the nodes."""
     with invocation.connect() as cluster:
         found = cluster.nodes.list()
-    rows = [(n.name, n.id[:8], n.address, _role(n), n.state, n.version or None) for n in found]
-    invocation.show(found, lambda: printing.table(("NAME", "ID", "ADDRESS", "ROLE", "STATE", "VERSION"), rows))
+    rows = [(n.name, n.id[:8], n.address, _role(n), n.state, n.gateway, n.tasks, n.version or None) for n in found]
+    invocation.show(found, lambda: printing.table(_HEADERS, rows))
+
+
+@node.command()
+@click.argument("node")
+@pass_invocation
+def inspect(invocation: Invocation, node: str) -> None:
+    """Show one node."""
+    with invocation.connect() as cluster:
+        found = cluster.nodes.inspect(node)
+    fields = {
+        "name": found.name,
+        "id": found.id,
+        "address": found.address,
+        "role": _role(found),
+        "state": found.state,
+        "reason": found.reason,
+        "gateway": found.gateway,
+        "version": found.version or None,
+        "labels": _labels(found) or None,
+        "cpu": f"{found.used_cpu:g} of {found.cpu:g} cores taken",
+        "memory": f"{found.used_memory / 2**20:,.0f} of {found.memory / 2**20:,.0f} MiB taken",
+        "tasks": found.tasks,
+    }
+    invocation.show(found, lambda: printing.table((), fields.items()))
+
+
+@node.command()
+@click.argument("node")
+@pass_invocation
+def cordon(invocation: Invocation, node: str) -> None:
+    """Give a node no more tasks. Those that it has go on."""
+    with invocation.connect() as cluster:
+        found = cluster.nodes.cordon(node)
+    invocation.show(found, lambda: printing.say(f"{found.name} is given no more tasks."))
+
+
+@node.command()
+@click.argument("node")
+@pass_invocation
+def uncordon(invocation: Invocation, node: str) -> None:
+    """Let a cordoned node be given tasks again."""
+    with invocation.connect() as cluster:
+        found = cluster.nodes.uncordon(node)
+    invocation.show(found, lambda: printing.say(f"{found.name} is {found.state}."))
+
+
+@node.command()
+@click.argument("node")
+@click.argument("labels", type=values.LABEL_CHANGE, nargs=-1, required=True, metavar="KEY=VALUE|KEY-...")
+@pass_invocation
+def label(invocation: Invocation, node: str, labels: tuple[tuple[str, str | None], ...]) -> None:
+    """Set a node's labels. KEY- takes one away.
+
+    This outlasts restarts, and goes before what the node was started with. Tasks that are placed stay.
+    """
+    with invocation.connect() as cluster:
+        found = cluster.nodes.label(node, dict(labels))
+    invocation.show(found, lambda: printing.say(f"{found.name} has {_labels(found) or 'no labels'}."))
+
+
+@node.command()
+@click.argument("node")
+@pass_invocation
+def promote(invocation: Invocation, node: str) -> None:
+    """Make a runner a manager. Its tasks go on."""
+    with invocation.connect() as cluster:
+        found = cluster.nodes.promote(node)
+    invocation.show(found, lambda: printing.say(f"{found.name} is a manager, and votes."))
+
+
+@node.command()
+@click.argument("node")
+@pass_invocation
+def demote(invocation: Invocation, node: str) -> None:
+    """Make a manager a runner. It deletes its replica, and its tasks go on."""
+    with invocation.connect() as cluster:
+        found = cluster.nodes.demote(node)
+    invocation.show(found, lambda: printing.say(f"{found.name} is a runner."))
 
 
 @node.command("rm")
@@ -56,4 +137,9 @@ def remove(invocation: Invocation, node: str) -> None:
 
 
 def _role(found: sm.NodeInfo) -> str:
-    return found.role + (" (leader)" if found.leader else "" if found.voting else " (learner)")
+    is_learner = found.role == "manager" and not found.voting
+    return found.role + (" (leader)" if found.leader else " (learner)" if is_learner else "")
+
+
+def _labels(found: sm.NodeInfo) -> str:
+    return ", ".join(f"{key}={value}" for key, value in found.labels.items())

@@ -27,6 +27,7 @@ _MODULES = {
     "kv": "kv",
     "lock": "lock",
     "user": "user",
+    "events": "events",
     "check": "check",
     "snapshot": "snapshot",
     "recover": "snapshot",

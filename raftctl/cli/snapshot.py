@@ -80,4 +80,4 @@ def _report(invocation: Invocation, continuation: "Continuation", done: str, war
         printing.say(f"No longer in the cluster: {removed}. Stop them and delete their data before they join again.")
     if stopped := ", ".join(continuation.stopped_jobs):
         printing.say(f"Stopped, because some of their slots may have run since: {stopped}.")
-    printing.say("Run `raftctl start`, then `raftctl invite` for each new manager.")
+    printing.say("Run `raftctl start`, then `raftctl invite` for each new manager. Runners come back by themselves.")

@@ -9,7 +9,7 @@ import statemachine as sm
 from raftctl.cli import printing, values
 from raftctl.cli.invocation import Command, Invocation, pass_invocation
 from statemachine.directory import DataDirectory
-from statemachine.model.nodes import MANAGER, NodeState
+from statemachine.model.nodes import NodeState
 from statemachine.protocol.documents import HealthCheck, LocalNode
 from statemachine.version import VERSION
 
@@ -34,7 +34,7 @@ def await_health(invocation: Invocation, patience: float) -> sm.Status:
     while True:
         is_last = time.monotonic() >= deadline
         try:
-            found = _ask_remote(invocation) if invocation.remote else _ask(invocation.directory, timeout)
+            found = _ask_remote(invocation) if invocation.remote else _ask(invocation.directory, timeout, is_last)
             if found.healthy or is_last:
                 return found
         except (sm.NotFound, sm.Unavailable):
@@ -48,7 +48,7 @@ def _ask_remote(invocation: Invocation) -> sm.Status:
         return cluster.status()
 
 
-def _ask(directory: DataDirectory, timeout: float) -> sm.Status:
+def _ask(directory: DataDirectory, timeout: float, thorough: bool) -> sm.Status:
     if directory.is_in_use():
         with contextlib.suppress(sm.Unavailable, sm.Halted), sm.connect(directory.path, timeout=timeout) as cluster:
             return cluster.status()
@@ -61,18 +61,28 @@ def _ask(directory: DataDirectory, timeout: float) -> sm.Status:
             NodeState.STOPPED,
             f"it has stopped: {cause}" if cause else "it is not running. Run `raftctl start`.",
         )
-    local = LocalNode(node.id, node.name, str(node.address) if node.address else None, None, MANAGER, state, VERSION)
-    return sm.Status(local, None, None, None, 0, False, [HealthCheck("daemon", False, detail.replace("\n", " "))])
+    local = LocalNode(node.id, node.name, str(node.address) if node.address else None, None, node.role, state, VERSION)
+    checks = [HealthCheck("daemon", False, detail.replace("\n", " "))]
+    if thorough:
+        from raftctl.daemon import stopped
+
+        checks += stopped.checks(directory, node)
+    return sm.Status(local, None, None, None, 0, False, checks)
 
 
 def _describe(found: sm.Status) -> None:
     node = found.node
+    cluster = next((check for check in found.checks if check.name == "cluster"), None)
     fields = [
-        ("node", f"{node.name} ({node.role}, {node.address or 'no address yet'}, version {node.version})"),
-        ("healthy", found.healthy),
+        ("cluster", cluster and cluster.detail),
+        ("node", f"{node.name}, at {node.address or 'no address yet'}"),
+        ("role", node.role),
+        ("version", node.version),
         ("leader", found.leader and f"{found.leader} (term {found.term}, applied index {found.applied_index})"),
         ("tolerance", f"{found.failure_tolerance} more of the managers may fail"),
+        ("healthy", found.healthy),
     ]
     printing.table((), fields)
     print()
-    printing.table((), [(check.name, "ok" if check.ok else "failed", check.detail) for check in found.checks])
+    others = (check for check in found.checks if check is not cluster)
+    printing.table((), [(check.name, "ok" if check.ok else "failed", check.detail) for check in others])

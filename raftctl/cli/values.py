@@ -59,6 +59,12 @@ def parse_pair(text: str) -> tuple[str, str]:
     return key, value
 
 
+def parse_label_change(text: str) -> tuple[str, str | None]:
+    if text.endswith("-") and "=" not in text:
+        return parse_pair(f"{text[:-1]}=")[0], None
+    return parse_pair(text)
+
+
 def parse_peers(text: str) -> list[Address]:
     return [Address.parse(part) for part in text.split(",") if part.strip()] or [Address.parse(text)]
 
@@ -78,6 +84,7 @@ DURATION = _type("duration", parse_duration)
 SIZE = _type("size", parse_size)
 CORES = _type("cores", parse_cores)
 PAIR = _type("key=value", parse_pair)
+LABEL_CHANGE = _type("label", parse_label_change)
 ADDRESS = _type("host:port", Address.parse)
 PEERS = _type("a,b,c", parse_peers)
 APP = _type("module:name", AppSource.parse)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from raftctl.daemon.orders import Failed, Orders, Progress, Ready, Serving
+from raftctl.daemon.orders import Failed, Orders, Progress, Ready, Serving, Unreachable
 from statemachine.client.cluster import local_caller
 from statemachine.directory import DataDirectory
 from statemachine.kernel import errors
@@ -56,6 +56,11 @@ def _follow_start(process: subprocess.Popen[bytes], orders: Orders, patience: fl
                     deadline = deadline or time.monotonic() + patience
                 case Ready():
                     return True
+                case Unreachable(trouble):
+                    raise errors.Conflict(
+                        f"the node is running, but is not ready: {trouble}.\n"
+                        "Open that port. Or run `raftctl stop`, and `raftctl start` with another --advertise."
+                    )
                 case Failed(code, message):
                     process.wait()
                     raise errors.from_code(code, message)

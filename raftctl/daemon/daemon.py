@@ -1,4 +1,4 @@
-"""Wires a member to a runner, runs both, and stops them in order."""
+"""Wires a node's role to its runner, runs both, and stops them in order."""
 
 import asyncio
 import contextlib
@@ -6,11 +6,15 @@ import os
 import resource
 import signal
 from collections.abc import Callable
+from functools import partial
 
 from loguru import logger
 
 from raftctl.daemon import apps, logs, setup
-from raftctl.daemon.orders import Offer, Orders, Progress, Ready, Serving
+from raftctl.daemon.duty import Duty
+from raftctl.daemon.orders import Options, Orders, Progress, Ready, Serving, Unreachable
+from raftctl.daemon.outpost import Outpost
+from raftctl.runner import orphans
 from raftctl.runner.ledger import Ledger
 from raftctl.runner.runner import Runner
 from raftctl.runner.spawner import Spawner
@@ -18,15 +22,15 @@ from statemachine import files
 from statemachine.client.caller import Caller
 from statemachine.client.connection import Connection
 from statemachine.client.presence import GOODBYE, Presence
-from statemachine.concurrency import race, running
+from statemachine.concurrency import off_loop, race, running
 from statemachine.directory import DataDirectory
+from statemachine.kernel.app import App
 from statemachine.kernel.errors import Denied, Error, Removed
+from statemachine.model.attendance import Offer
 from statemachine.protocol import requests
-from statemachine.replica.opening import open_node
-from statemachine.replica.server import Server
+from statemachine.replica.opening import open_site
+from statemachine.replica.site import Site
 from statemachine.version import VERSION
-from transports.link import Link
-from transports.memory import MemoryLink
 
 Tell = Callable[[Progress], None]
 
@@ -43,18 +47,29 @@ async def serve(orders: Orders, tell: Tell, *, foreground: bool) -> None:
         start_log()
         tell(Serving())
 
+    def on_serving() -> None:
+        directory.set_last_error("")
+        apps.remember(directory, orders.app)
+        setup.remember_options(directory, options)
+        tell(Serving())
+
     with directory.locked(), contextlib.ExitStack() as resources:
         try:
             with directory.noting_errors():
-                async with open_node(directory, setup.plan(orders, directory, on_forming)) as server:
+                loaded = apps.load(directory, orders.app)
+                options, scrapes = resources.enter_context(setup.options(directory, orders.options))
+                async with open_site(directory, setup.plan(orders, on_forming)) as site:
                     start_log()
-                    directory.set_last_error("")
-                    apps.remember(directory, orders.app)
-                    offer = setup.remember_offer(directory, orders.offer)
                     ledger = resources.enter_context(contextlib.closing(Ledger(directory.path / "tasks.db")))
                     spawner = resources.enter_context(contextlib.closing(Spawner()))
                     _allow_many_descriptors()
-                    await Daemon(directory, server, offer, ledger, spawner).run(tell)
+                    daemon = Daemon(site, loaded, options, ledger, spawner)
+                    async with contextlib.AsyncExitStack() as extras:
+                        if scrapes:
+                            from raftctl.daemon import metrics
+
+                            await extras.enter_async_context(metrics.serving(scrapes, daemon.duty, daemon.runner))
+                        await daemon.run(on_serving, tell)
         except Error as error:
             if not foreground and directory.log.exists():
                 start_log()
@@ -63,69 +78,59 @@ async def serve(orders: Orders, tell: Tell, *, foreground: bool) -> None:
 
 
 class Daemon:
-    def __init__(
-        self, directory: DataDirectory, server: Server, offer: Offer, ledger: Ledger, spawner: Spawner
-    ) -> None:
-        self._server, self._member = server, server.member
-        profile = server.member.profile
-        self._connection = Connection(self._dial_own_gateway, runner=profile.id, handler=self._answer)
-        self._caller = Caller(lambda: self._connection)
-        self._presence = Presence(self._caller, profile.id, profile.address, setup.capacity(offer), offer.labels or {})
+    def __init__(self, site: Site, apps: tuple[App, ...], options: Options, ledger: Ledger, spawner: Spawner) -> None:
+        self._site, directory = site, site.directory
+        self.duty = Duty(site, apps, lambda: Outpost(site, self._presence, self._answer))
+        self._caller = Caller(partial(Connection, self.duty.open_link, handler=self._answer))
+        offer = Offer(site.address, VERSION, setup.capacity(options), tuple(sorted((options.labels or {}).items())))
+        self._presence: Presence = Presence(self._caller, offer, self.duty.follow, self.duty.give_up_gateway)
         directory.tasks.mkdir(mode=0o700, exist_ok=True)
         files.sync_directory(directory.path)
-        self._runner = Runner(self._caller, profile.id, profile.name, directory.tasks, ledger, spawner)
+        self.runner = Runner(self._caller, site.node.id, site.node.name, directory.tasks, ledger, spawner)
+        self.duty.local_checks.append(lambda: orphans.tasks_check(self.runner.count_running()))
         self._stopping = asyncio.Event()
         self._kill_tasks = False
 
-    async def run(self, tell: Tell) -> None:
+    async def run(self, on_serving: Callable[[], None], tell: Tell) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
-        profile = self._member.profile
-        logger.info("starting", node=profile.name, id=profile.id, address=str(profile.address), version=VERSION)
+        node = self._site.node
+        logger.info("starting", node=node.name, id=node.id, role=node.role, address=str(node.address), version=VERSION)
         try:
-            await race(self._runner.run(), self._serve(), self._stay_until_stopped(tell))
+            await race(self.duty.run(), self.runner.run(), self._stay_until_stopped(on_serving, tell))
+        except Removed:
+            await off_loop(orphans.stop_all, self._site.directory.tasks)  # The cluster has given them up.
+            raise
         finally:
             await self._caller.close()
         logger.info("stopped")
 
-    async def _serve(self) -> None:
-        try:
-            await self._server.run()
-        except Removed:
-            await self._runner.stop_tasks()  # The cluster has given them up.
-            raise
-
-    async def _stay_until_stopped(self, tell: Tell) -> None:
-        await race(self._presence.run(), self._announce(tell))
+    async def _stay_until_stopped(self, on_serving: Callable[[], None], tell: Tell) -> None:
+        await self.duty.await_serving()
+        on_serving()
+        async with running(self._announce(tell)):
+            await race(self._presence.run(), self._await_stop())
         logger.info("stopping")
         await self._presence.announce_stop()
         if self._kill_tasks:
-            await self._runner.stop_tasks()
-            await self._runner.await_reports(GOODBYE)
-        await self._member.step_aside(GOODBYE)
+            await self.runner.stop_tasks()
+            await self.runner.await_reports(GOODBYE)
+        await self.duty.step_aside()
+
+    async def _await_stop(self) -> None:
+        await self._stopping.wait()
 
     async def _announce(self, tell: Tell) -> None:
-        """Tell how the start goes, and return when it is time to stop."""
-
-        async def await_readiness() -> None:
-            await self._presence.registered.wait()
-            await self._member.await_place()
+        if trouble := await self._presence.await_verdict():
+            tell(Unreachable(trouble))
+        else:
+            await self.duty.await_place()
             tell(Ready())
-
-        await self._connection.channel()
-        tell(Serving())
-        async with running(await_readiness()):
-            await self._stopping.wait()
-
-    async def _dial_own_gateway(self) -> Link:
-        near, far = MemoryLink.pair()
-        self._connection.spawn(lambda: self._member.gateway.attend_local(far))
-        return near
 
     async def _answer(self, request: requests.AnyRequest) -> object:
         match request:
             case requests.ReadOutput():
-                return await self._runner.read_output(request)
+                return await self.runner.read_output(request)
             case requests.StopNode():
                 self._kill_tasks |= request.kill_tasks
                 self._stopping.set()

@@ -9,12 +9,13 @@ from statemachine.directory import Document
 from transports.address import Address, ListenAddress
 
 
-class Offer(Document, frozen=True):
-    """What this node offers to tasks. It is remembered between starts. None means what the machine has."""
+class Options(Document, frozen=True):
+    """The daemon's own options, which are remembered between starts. For a resource, None is what the machine has."""
 
     labels: dict[str, str] | None = None
     cpu: float | None = None
     memory: int | None = None
+    metrics: ListenAddress | None = None
 
 
 class Orders(msgspec.Struct, kw_only=True):
@@ -26,7 +27,7 @@ class Orders(msgspec.Struct, kw_only=True):
     listen: ListenAddress | None = None
     advertise: str | None = None
     name: str | None = None
-    offer: Offer = Offer()
+    options: Options = Options()
     node_ttl: float = 10.0
     quota: int | None = None
     peer: Address | None = None
@@ -41,7 +42,13 @@ class Serving(msgspec.Struct, tag=True):
 
 
 class Ready(msgspec.Struct, tag=True):
-    """The node is READY, and votes."""
+    """The node is READY, and a manager votes."""
+
+
+class Unreachable(msgspec.Struct, tag=True):
+    """The node runs, and is not READY, because its address does not work."""
+
+    trouble: str
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -49,4 +56,4 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
-Progress = Serving | Ready | Failed
+Progress = Serving | Ready | Unreachable | Failed

@@ -1,41 +1,54 @@
 """Turns orders into a plan for opening the node, and remembers those that are the daemon's own."""
 
+import contextlib
 import os
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Iterator
 
-import msgspec
 import psutil
+from msgspec.structs import asdict, replace
 
-from raftctl.daemon import apps
-from raftctl.daemon.orders import Offer, Orders
+from raftctl.daemon.orders import Options, Orders
 from statemachine.directory import DataDirectory, read_document, write_document
 from statemachine.model.resources import Resources
 from statemachine.protocol.join_code import JoinCode
+from statemachine.replica.endpoint import Endpoint
 from statemachine.replica.opening import Found, Join, Plan
 from statemachine.replica.shared_secret import Pact
 
+_FILE = "options.json"
 
-def plan(orders: Orders, directory: DataDirectory, on_forming: Callable[[], None]) -> Plan:
+
+def plan(orders: Orders, on_forming: Callable[[], None]) -> Plan:
     origin: Found | Join | Pact | None = None
-    if orders.peer and orders.code:
-        origin = Join(orders.peer, JoinCode(*orders.code), orders.request_timeout)
+    if orders.peer:
+        origin = Join(orders.peer, JoinCode(*orders.code) if orders.code else None, orders.request_timeout)
     elif orders.peers:
         origin = Pact.of(orders.peers, orders.secret)
     elif orders.action == "bootstrap":
         origin = Found(orders.node_ttl, orders.quota)
-    return Plan(origin, orders.listen, orders.advertise, orders.name, apps.load(directory, orders.app), on_forming)
+    return Plan(origin, orders.listen, orders.advertise, orders.name, on_forming=on_forming)
 
 
-def remember_offer(directory: DataDirectory, given: Offer) -> Offer:
-    path = directory.path / "runner.json"
-    before = read_document(path, Offer) or Offer()
-    changes = {name: value for name, value in msgspec.structs.asdict(given).items() if value is not None}
-    offer = msgspec.structs.replace(before, **changes)
-    if offer != before:
-        write_document(path, offer)
-    return offer
+@contextlib.contextmanager
+def options(directory: DataDirectory, given: Options) -> Iterator[tuple[Options, socket.socket | None]]:
+    """Those given over those remembered, and the socket for metrics. It is bound first, before a join code is used."""
+    before = read_document(directory.path / _FILE, Options) or Options()
+    merged = replace(before, **{name: value for name, value in asdict(given).items() if value is not None})
+    if merged.metrics is None:
+        yield merged, None
+        return
+    port = merged.metrics.port or (before.metrics.port if before.metrics else 0)
+    endpoint = Endpoint.bind(replace(merged.metrics, port=port), None, option="--metrics")
+    with endpoint.socket:
+        yield replace(merged, metrics=endpoint.listen), endpoint.socket
 
 
-def capacity(offer: Offer) -> Resources:
-    cpu = len(os.sched_getaffinity(0)) if offer.cpu is None else offer.cpu
-    return Resources(round(cpu * 1000), psutil.virtual_memory().total if offer.memory is None else offer.memory)
+def remember_options(directory: DataDirectory, options: Options) -> None:
+    if options != (read_document(directory.path / _FILE, Options) or Options()):
+        write_document(directory.path / _FILE, options)
+
+
+def capacity(options: Options) -> Resources:
+    cpu = len(os.sched_getaffinity(0)) if options.cpu is None else options.cpu
+    return Resources(round(cpu * 1000), psutil.virtual_memory().total if options.memory is None else options.memory)

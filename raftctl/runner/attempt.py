@@ -46,6 +46,8 @@ class Attempt:
         self._stopping = False
         self._told = Signal()
         self._pid: int | None = None
+        self.is_attended = False
+        """Its supervisor has answered, and is still there."""
 
     def assign(self, task: Task) -> None:
         """The cluster wants this task run here. Without that, one that was never claimed is not started."""
@@ -77,6 +79,7 @@ class Attempt:
                         return ending
                     tries += 1
             await self._attend()
+            self.is_attended = False
             if result := self._directory.result():
                 return self._ending(result)
             await asyncio.sleep(_RECONNECT_PAUSE)
@@ -102,7 +105,7 @@ class Attempt:
             with contextlib.closing(writer):
                 greeting = msgspec.json.decode(await reader.readline(), type=_Greeting)
                 if (greeting.version, greeting.task) == (supervisor.VERSION, self._id):
-                    self._pid = greeting.pid
+                    self._pid, self.is_attended = greeting.pid, True
                     self._report(Report(self._id, TaskState.RUNNING, greeting.pid))
                 async with running(self._pass_on_stop(writer)):
                     await reader.read(1)

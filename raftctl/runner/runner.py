@@ -17,9 +17,9 @@ from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
 from statemachine.concurrency import Signal
 from statemachine.kernel.errors import NotFound, Unavailable
-from statemachine.model import reconciler, tasks
+from statemachine.model import tasks
 from statemachine.model.tasks import Report, Task
-from statemachine.protocol.requests import Output, ReadOutput
+from statemachine.protocol.requests import Output, ReadOutput, ReportTasks
 
 _REPORTS_AT_ONCE = 128
 _OUTPUT_CHUNK = 2**20
@@ -30,7 +30,7 @@ class Runner:
     def __init__(
         self, caller: Caller, node_id: str, node_name: str, root: Path, ledger: Ledger, spawner: Spawner
     ) -> None:
-        self._caller, self._node_id, self._root, self._ledger, self._spawner = caller, node_id, root, ledger, spawner
+        self._caller, self._node_id, self.root, self._ledger, self._spawner = caller, node_id, root, ledger, spawner
         self._launcher = Launcher(caller, node_name)
         self._attempts: dict[str, Attempt] = {}
         """The tasks that have not ended here."""
@@ -54,6 +54,9 @@ class Runner:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
+    def count_running(self) -> int:
+        return sum(attempt.is_attended for attempt in self._attempts.values())
+
     async def stop_tasks(self) -> None:
         """Stop every task, start no other, and wait until they have ended."""
         self._accepting = False
@@ -67,7 +70,7 @@ class Runner:
     async def read_output(self, request: ReadOutput) -> Output:
         if request.task not in self._assigned and not self._ledger.knows(request.task):
             raise NotFound("its node has no record of it")
-        directory = TaskDirectory(self._root / request.task)
+        directory = TaskDirectory(self.root / request.task)
         for polls_left in reversed(range(_FOLLOW_POLLS if request.wait else 1)):
             over = self._ledger.ending(request.task) is not None
             data = directory.read(request.stream, max(0, request.offset), _OUTPUT_CHUNK)
@@ -98,7 +101,7 @@ class Runner:
             self._ended.add(task_id)
             self._report(ending)
         else:
-            directory = TaskDirectory(self._root / task_id)
+            directory = TaskDirectory(self.root / task_id)
             self._attempts[task_id] = Attempt(task_id, directory, self._launcher, self._spawner, self._report)
             self._group.create_task(self._see_through(task_id))
 
@@ -118,7 +121,7 @@ class Runner:
         while True:
             await self._changed.until(lambda: self._reports)
             batch = tuple(islice(self._reports.values(), _REPORTS_AT_ONCE))
-            await insist(partial(self._caller.call, reconciler.report, self._node_id, batch))
+            await insist(partial(self._caller.request, ReportTasks(batch)))
             for report in batch:
                 if self._reports[report.task] is report:
                     del self._reports[report.task]

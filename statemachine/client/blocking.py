@@ -52,6 +52,11 @@ class Nodes(Blocking[AsyncNodes]):
     list = blocking(AsyncNodes.list)
     inspect = blocking(AsyncNodes.inspect)
     invite = blocking(AsyncNodes.invite)
+    cordon = blocking(AsyncNodes.cordon)
+    uncordon = blocking(AsyncNodes.uncordon)
+    label = blocking(AsyncNodes.label)
+    promote = blocking(AsyncNodes.promote)
+    demote = blocking(AsyncNodes.demote)
     remove = blocking(AsyncNodes.remove)
 
 
@@ -68,6 +73,7 @@ class Cluster(Blocking[AsyncCluster]):
 
     status = blocking(AsyncCluster.status)
     check = blocking(AsyncCluster.check)
+    events = blocking_iterator(AsyncCluster.events)
     transfer_leadership = blocking(AsyncCluster.transfer_leadership)
     save_snapshot = blocking(AsyncCluster.save_snapshot)
 

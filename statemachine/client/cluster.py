@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import copy
 import os
-from collections.abc import Generator
+from collections.abc import AsyncGenerator, Generator
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from statemachine import files
-from statemachine.client import locks
+from statemachine.client import events, locks
 from statemachine.client.caller import DEFAULT_TIMEOUT, Caller
 from statemachine.client.claims import AsyncHeld, AsyncSession
-from statemachine.client.connection import Connection
+from statemachine.client.connection import Connection, welcomed
 from statemachine.client.jobs import AsyncJobs
 from statemachine.client.keeper import Keeper
 from statemachine.client.kv import AsyncKv
@@ -25,7 +25,7 @@ from statemachine.directory import DataDirectory
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.errors import Conflict, Denied, Invalid, OutcomeUnknown, Unavailable
 from statemachine.protocol import requests
-from statemachine.protocol.documents import SNAPSHOT_MAGIC, Consistency, NodeInfo, Status
+from statemachine.protocol.documents import SNAPSHOT_MAGIC, Consistency, Event, NodeInfo, Status
 from transports import unix
 from transports.link import Link
 
@@ -103,6 +103,10 @@ class AsyncCluster:
         """Compare the managers' state digests at one log index."""
         return await self._caller.request(requests.Check())
 
+    def events(self, *, follow: bool = False) -> AsyncGenerator[Event, None]:
+        """The cluster's recent history, oldest first. With `follow`, it goes on as things happen."""
+        return events.read(self._caller, follow)
+
     async def transfer_leadership(self, node: str | None = None) -> str:
         """Move leadership to `node`, or to any other manager. Returns the leader's name once it has moved."""
         former = await self._leader()
@@ -156,7 +160,7 @@ def connect_async(
 
 
 def local_caller(directory: DataDirectory, timeout: float) -> Caller:
-    return Caller(lambda: Connection(partial(_dial, directory)), timeout)
+    return Caller(lambda: Connection(partial(welcomed, partial(_dial, directory))), timeout)
 
 
 def _check_replaceable(path: Path) -> None:

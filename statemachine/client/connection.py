@@ -35,19 +35,20 @@ async def insist(request: Callable[[], Awaitable[T]]) -> T:
             await asyncio.sleep(0.1)
 
 
-class Connection:
-    """With `welcomed`, each dial may reach another gateway. Then one that has no quorum, or is frozen, is left."""
+async def welcomed(dial: Dial, runner: str | None = None) -> Link:
+    link = await dial()
+    await greeting.greet(link, greeting.Hello(runner=runner))
+    return link
 
-    def __init__(
-        self,
-        dial: Dial,
-        *,
-        runner: str | None = None,
-        handler: Handler = requests.refuse,
-        welcomed: Callable[[greeting.Welcome], None] | None = None,
-    ) -> None:
-        self._dial, self._hello, self._handler = dial, greeting.Hello(runner=runner), handler
-        self._welcomed = welcomed
+
+class Connection:
+    """`open_link` gives a link that has been welcomed.
+
+    With `roaming`, each may lead to another gateway. Then one that has no quorum, or is frozen, is left.
+    """
+
+    def __init__(self, open_link: Dial, *, handler: Handler = requests.refuse, roaming: bool = False) -> None:
+        self._open, self._handler, self._roaming = open_link, handler, roaming
         self._channel: Channel | None = None
         self._dialling = asyncio.Lock()
         self._tasks: dict[asyncio.Task[Any], None] = {}
@@ -83,20 +84,17 @@ class Connection:
 
     async def _open_link(self) -> Link:
         try:
-            with contextlib.ExitStack() as on_error:
-                link = on_error.enter_context(contextlib.closing(await self._dial()))
-                welcome = await greeting.greet(link, self._hello)
-                if self._welcomed:
-                    self._welcomed(welcome)
-                self._check_open()
-                on_error.pop_all()
+            link = await self._open()
         except OSError as error:
             raise Unavailable(str(error) or "the node does not answer") from None
+        if self._closed:
+            link.close()
+        self._check_open()
         return link
 
     async def _serve(self, channel: Channel) -> None:
         serving = channel.run(partial(requests.answer, self._handler))
-        await (race(serving, _await_trouble(channel)) if self._welcomed else serving)
+        await (race(serving, _await_trouble(channel)) if self._roaming else serving)
 
     async def request(self, request: Request[T], timeout: float | None) -> T:
         """Send a request that is safe to repeat, until it is answered."""

@@ -100,7 +100,7 @@ class Keeper:
                 return
             sent_at = self._clock()
             try:
-                await self._caller.call(sessions.renew_clients, claim.session)
+                await self._caller.call(sessions.renew, claim.session)
                 claim.extend(sent_at)
             except (Unavailable, OutcomeUnknown):
                 pass

@@ -4,15 +4,18 @@ import asyncio
 import contextlib
 import datetime
 import secrets
+from collections.abc import Callable, Mapping
 
 import msgspec
 
 from statemachine.client.caller import Caller
 from statemachine.kernel.errors import Invalid, NotFound, OutcomeUnknown, Removed, Unavailable
 from statemachine.kernel.transaction import SECOND
-from statemachine.model import enrolment, nodes
+from statemachine.model import enrolment, nodes, roles
 from statemachine.protocol import join_code, requests
 from statemachine.protocol.documents import NodeInfo
+
+_POLL = 0.05
 
 
 class Invite(msgspec.Struct, frozen=True):
@@ -51,6 +54,33 @@ class AsyncNodes:
         expiry = await self._caller.call(enrolment.invite, hashed, role, round(ttl * SECOND), uses)
         return Invite(code.text(), str(address), role, datetime.datetime.fromtimestamp(int(expiry), datetime.UTC))
 
+    async def cordon(self, node: str) -> NodeInfo:
+        """Give a node no more tasks. Those that it has go on."""
+        await self._caller.call(nodes.cordon, node, True)
+        return await self.inspect(node)
+
+    async def uncordon(self, node: str) -> NodeInfo:
+        await self._caller.call(nodes.cordon, node, False)
+        return await self.inspect(node)
+
+    async def label(self, node: str, labels: Mapping[str, str | None]) -> NodeInfo:
+        """Set labels or, with None, take them away. This outlasts restarts, and goes before the node's own."""
+        if not isinstance(labels, Mapping):
+            raise Invalid("labels are given as a mapping")
+        await self._caller.call(nodes.label, node, tuple(labels.items()))
+        return await self.inspect(node)
+
+    async def promote(self, node: str) -> NodeInfo:
+        """Make a runner a manager, and wait until it votes. Its tasks go on."""
+        await self._caller.call(roles.promote, node)
+        return await self._await_change("promotion", node, lambda found: found.voting)
+
+    async def demote(self, node: str) -> NodeInfo:
+        """Make a manager a runner, alive or not. It deletes its replica, and its tasks go on."""
+        record = await self._caller.read(nodes.resolve, node)
+        await self._caller.request_change(requests.DemoteNode(record.id))
+        return await self._await_change("demotion", node, lambda found: found.role == nodes.RUNNER)
+
     async def remove(self, node: str) -> str:
         """Take a node out of the cluster for good, alive or dead, and return its name. Its tasks count as lost."""
         record = await self._caller.read(nodes.resolve, node)
@@ -63,6 +93,14 @@ class AsyncNodes:
                 raise
         return record.name
 
+    async def _await_change(self, change: str, node: str, is_done: Callable[[NodeInfo], bool]) -> NodeInfo:
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(self._caller.timeout):
+                while not is_done(found := await self.inspect(node)):
+                    await asyncio.sleep(_POLL)
+                return found
+        raise _unfinished(change, node)
+
     async def _await_removal(self, node: nodes.Node) -> None:
         with contextlib.suppress(TimeoutError, Unavailable):
             async with (
@@ -72,4 +110,8 @@ class AsyncNodes:
                 async for rows in updates:
                     if not rows:
                         return
-        raise OutcomeUnknown(f"the removal of {node.name} has begun, and has not finished.\nSee `raftctl node ls`.")
+        raise _unfinished("removal", node.name)
+
+
+def _unfinished(change: str, node: str) -> OutcomeUnknown:
+    return OutcomeUnknown(f"the {change} of {node} has begun, and has not finished.\nSee `raftctl node ls`.")

@@ -2,46 +2,97 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
+from functools import partial
 
 from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
-from statemachine.kernel.errors import Error, NotFound
-from statemachine.kernel.transaction import SECOND
+from statemachine.concurrency import Signal, race
+from statemachine.kernel.errors import Error, NotFound, Unavailable
 from statemachine.logs import logger
-from statemachine.model import nodes, sessions
-from statemachine.model.resources import Resources
-from statemachine.version import VERSION
-from transports.address import Address
+from statemachine.model.attendance import Offer
+from statemachine.protocol import requests
+from statemachine.protocol.requests import Posting, Request, T
 
 GOODBYE = 2.0
 """How long a stopping node tries to tell the cluster."""
+_RENEWALS_PER_TTL = 4
+_LONGEST_INTERVAL = 10.0
+_PATIENCE = 0.5, 2.5
+"""The least and the most time that a gateway gets to answer a renewal."""
+_REGISTRATION_PATIENCE = 8.0
+_FIRST_PAUSE = 0.125
+_DOUBTS = 3
+"""After this many failures to reach its address, a node stops hoping that the next try will do."""
 
 
 class Presence:
+    """`on_silence` is told since when the gateway has not answered."""
+
     def __init__(
-        self, caller: Caller, node_id: str, address: Address, capacity: Resources, labels: dict[str, str]
+        self,
+        caller: Caller,
+        offer: Offer,
+        on_posting: Callable[[Posting], None],
+        on_silence: Callable[[float], None] = lambda _: None,
     ) -> None:
-        self._caller, self._node_id = caller, node_id
-        self._offer = address, VERSION, capacity, tuple(sorted(labels.items()))
-        self.registered = asyncio.Event()
+        self._caller, self._offer, self._on_posting, self._on_silence = caller, offer, on_posting, on_silence
+        self._changed = Signal()
+        self._failures = 0
+        self.is_ready = False
+        self.trouble: str | None = None
+        """Why the cluster could not reach this node's address."""
+        self.posting: Posting | None = None
 
     async def run(self) -> None:
-        while True:
-            with contextlib.suppress(NotFound):
-                await self._hold_session()
-            self.registered.clear()
-            logger.warning("this node's session has lapsed")
-            await asyncio.sleep(0.1)
+        await race(self._stay_registered(), self._follow_postings())
+
+    async def await_verdict(self) -> str | None:
+        """Wait until this node is READY, or else return why it will not be."""
+        await self._changed.until(lambda: self.is_ready or self._failures >= _DOUBTS)
+        return self.trouble
 
     async def announce_stop(self) -> None:
         """Without a quorum, the node stops all the same."""
         with contextlib.suppress(Error):
-            await self._caller.options(timeout=GOODBYE).call(nodes.stop, self._node_id)
+            await self._caller.options(timeout=GOODBYE).request(requests.Goodbye())
+
+    async def _stay_registered(self) -> None:
+        while True:
+            with contextlib.suppress(NotFound):  # It has been removed, and is about to hear of that.
+                await self._hold_session()
+            await asyncio.sleep(_FIRST_PAUSE)
 
     async def _hold_session(self) -> None:
-        ttl = await insist(lambda: self._caller.call(nodes.register, self._node_id, *self._offer))
-        self.registered.set()
-        logger.info("this node is ready")
+        answer = await self._insist(requests.Register(self._offer), _REGISTRATION_PATIENCE)
+        interval = min(answer.ttl / _RENEWALS_PER_TTL, _LONGEST_INTERVAL)
+        if answer.trouble and answer.trouble != self.trouble:
+            logger.warning("registered, but not ready", cause=answer.trouble)
+        self.trouble, self.is_ready = answer.trouble, answer.trouble is None
+        self._failures = self._failures + 1 if answer.trouble else 0
+        self._changed.fire()
+        if answer.trouble:
+            await asyncio.sleep(min(_FIRST_PAUSE * 2 ** min(self._failures, 8), interval))
+            return
+        logger.info("registered, and began a session", address=str(self._offer.address), ttl=answer.ttl)
+        while self.is_ready:
+            await asyncio.sleep(interval)
+            self.is_ready = await self._insist(requests.Renew(), sorted((*_PATIENCE, interval))[1])
+        logger.warning("this node's session has lapsed")
+
+    async def _insist(self, request: Request[T], patience: float) -> T:
         while True:
-            await asyncio.sleep(ttl / SECOND / 4)
-            await insist(lambda: self._caller.call(sessions.renew, self._node_id))
+            asked_at = asyncio.get_running_loop().time()
+            try:
+                return await self._caller.options(timeout=patience).request(request)
+            except Unavailable:
+                self._on_silence(asked_at)
+
+    async def _follow_postings(self) -> None:
+        patient = self._caller.options(timeout=3600)
+        while True:
+            before = self.posting
+            self.posting = await insist(partial(patient.request, requests.NextPosting(before)))
+            if before is None or (before.state, before.role) != (self.posting.state, self.posting.role):
+                logger.info("this node changed state", state=self.posting.state, role=self.posting.role)
+            self._on_posting(self.posting)

@@ -4,27 +4,43 @@ import asyncio
 import random
 import ssl
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from statemachine.client import credentials
 from statemachine.client.connection import Connection
 from statemachine.kernel.errors import Invalid, Unavailable
-from statemachine.model.nodes import MANAGER
-from statemachine.protocol.greeting import Welcome
-from transports import tls
+from statemachine.model.nodes import MANAGER, id_of
+from statemachine.protocol import greeting
+from transports import dialling, tls
 from transports.address import Address
-from transports.link import Link
+from transports.link import DialAddress, Link
 
-_DIAL_PATIENCE = 2.0
-_HEAD_START = 0.2
+
+async def dial_manager(dial: DialAddress, address: Address, manager: str | None = None) -> Link:
+    """A link to the manager with this ID, or to any."""
+    try:
+        async with asyncio.timeout(dialling.PATIENCE):
+            link = await dial(address)
+    except OSError as error:
+        raise Unavailable(f"cannot reach {address}: {tls.why_unreachable(error)}") from None
+    if link.peer is None or link.peer.role != MANAGER or manager not in (None, id_of(link.peer.name)):
+        link.close()
+        raise Unavailable(f"{address} is not {'that' if manager else 'a'} manager")
+    return link
+
+
+def check_incarnation(welcome: greeting.Welcome, latest: str) -> None:
+    if welcome.incarnation < latest:
+        raise Unavailable("a manager is left over from before the cluster was restored or recovered")
 
 
 class Gateways:
-    """Each dial begins with the next manager. If that one is slow to answer, the others are tried beside it."""
+    """Each dial begins with the next manager."""
 
-    def __init__(self, context: ssl.SSLContext, known: Callable[[], Iterable[Address]], *, learn: bool) -> None:
-        self._context, self._known, self._learn = context, known, learn
+    def __init__(self, dial: DialAddress, known: Callable[[], Iterable[Address]], *, learn: bool) -> None:
+        self._dial, self._known, self._learn = partial(dial_manager, dial), known, learn
         self._learnt: tuple[Address, ...] = ()
         self._incarnation = ""
         self._turn = random.SystemRandom().randrange(2**16)
@@ -39,56 +55,23 @@ class Gateways:
             context = tls.client_context(found.authority.encode(), (found.certificate.encode(), found.key.encode()))
         except (ValueError, ssl.SSLError) as error:
             raise Invalid(f"{path} is damaged: {error}") from None
-        return cls(context, lambda: addresses, learn=True)
+        return cls(partial(tls.dial, context=context), lambda: addresses, learn=True)
 
     def connection(self) -> Connection:
-        return Connection(self._dial, welcomed=self._welcomed)
+        return Connection(self._open_link, roaming=True)
 
-    async def _dial(self) -> Link:
+    async def _open_link(self) -> Link:
         addresses = list(dict.fromkeys([*self._known(), *self._learnt]))
-        attempts: list[asyncio.Task[Link]] = []
-        winner = None
+        first = self._turn = (self._turn + 1) % len(addresses)
+        address, link = await dialling.first_to_answer(addresses[first:] + addresses[:first], self._dial)
+        self._turn = addresses.index(address)
+        welcome = await greeting.greet(link, greeting.Hello())
         try:
-            while not (winner := next(filter(_has_link, attempts), None)):
-                if untried := len(addresses) - len(attempts):
-                    self._turn += 1
-                    attempts.append(asyncio.create_task(self._dial_one(addresses[self._turn % len(addresses)])))
-                if not (pending := [attempt for attempt in attempts if not attempt.done()]):
-                    return attempts[-1].result()
-                await asyncio.wait(pending, timeout=_HEAD_START if untried else None, return_when="FIRST_COMPLETED")
-            return winner.result()
-        finally:
-            for attempt in attempts:
-                if attempt is not winner:
-                    attempt.add_done_callback(_discard)
-                    attempt.cancel()
-
-    async def _dial_one(self, address: Address) -> Link:
-        try:
-            async with asyncio.timeout(_DIAL_PATIENCE):
-                link = await tls.dial(address, self._context)
-        except ssl.SSLCertVerificationError as error:
-            raise Unavailable(f"{address} is not a manager of this cluster: {error.verify_message}") from None
-        except OSError as error:
-            cause = "nothing listens there" if isinstance(error, ConnectionRefusedError) else error.strerror
-            raise Unavailable(f"cannot reach {address}: {cause or 'it does not answer'}") from None
-        if link.peer is None or link.peer.role != MANAGER:
+            check_incarnation(welcome, self._incarnation)
+        except Unavailable:
             link.close()
-            raise Unavailable(f"{address} is not a manager")
-        return link
-
-    def _welcomed(self, welcome: Welcome) -> None:
-        if welcome.incarnation < self._incarnation:
-            raise Unavailable("a manager is left over from before the cluster was restored or recovered")
+            raise
         self._incarnation = welcome.incarnation
         if self._learn:
             self._learnt = welcome.managers
-
-
-def _has_link(attempt: "asyncio.Task[Link]") -> bool:
-    return attempt.done() and not attempt.cancelled() and attempt.exception() is None
-
-
-def _discard(attempt: "asyncio.Task[Link]") -> None:
-    if _has_link(attempt):
-        attempt.result().close()
+        return link

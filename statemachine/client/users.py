@@ -12,6 +12,7 @@ from statemachine.client.caller import Caller
 from statemachine.kernel.errors import Conflict, Invalid, OutcomeUnknown
 from statemachine.model import users
 from statemachine.model.names import check_name
+from statemachine.model.nodes import MANAGER
 from statemachine.model.users import Role, User
 from statemachine.protocol import requests
 
@@ -34,7 +35,8 @@ class AsyncUsers:
         key = certificates.new_key()
         user = User(name, Role(role), certificates.key_fingerprint(key))
         certificate, authority = await self._caller.request(requests.Certify(name, certificates.public_key(key)))
-        managers = [node.address for node in await self._caller.request(requests.ListNodes()) if node.address]
+        found = await self._caller.request(requests.ListNodes())
+        managers = [node.address for node in found if node.address and node.role == MANAGER]
         pems = authority.decode(), certificate.decode(), key.decode()
         content = msgspec.json.format(
             msgspec.json.encode(credentials.Credentials(credentials.FORMAT, name, managers, *pems))

@@ -6,22 +6,25 @@ import os
 from functools import partial
 
 from statemachine.client.caller import Caller
-from statemachine.client.connection import Connection
+from statemachine.client.connection import Connection, welcomed
 from statemachine.client.presence import GOODBYE, Presence
 from statemachine.client.remote import Gateways
 from statemachine.concurrency import race, running, stop
 from statemachine.directory import DataDirectory
-from statemachine.kernel.errors import Denied, Error, Halted
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict, Denied, Error, Halted
 from statemachine.logs import logger
 from statemachine.model import nodes
-from statemachine.model.resources import Resources
+from statemachine.model.attendance import Offer
 from statemachine.protocol import requests
+from statemachine.protocol.routes import all_routes
 from statemachine.replica.member import Member
-from statemachine.replica.opening import Plan, open_node
+from statemachine.replica.opening import Plan, open_site
+from statemachine.replica.server import open_server
 from statemachine.replica.shared_secret import Pact
+from statemachine.replica.site import Site
+from statemachine.version import VERSION
 from transports.address import Address
-from transports.link import Link
-from transports.memory import MemoryLink
 
 _QUORUM_PATIENCE = 5.0
 _PEERS_PATIENCE = 30.0
@@ -29,8 +32,8 @@ _LINK_POLL = 0.05
 
 
 class Life:
-    def __init__(self, directory: DataDirectory, plan: Plan, timeout: float) -> None:
-        self._directory, self._plan = directory, plan
+    def __init__(self, directory: DataDirectory, plan: Plan, apps: tuple[App, ...], timeout: float) -> None:
+        self._directory, self._plan, self._apps = directory, plan, apps
         self._loop, self._process = asyncio.get_running_loop(), os.getpid()
         self._opened, self._closing = asyncio.Event(), asyncio.Event()
         self.caller = Caller(self._connect, timeout)
@@ -67,22 +70,22 @@ class Life:
     async def _live(self) -> None:
         directory = self._directory
         with directory.locked(), directory.noting_errors():
-            is_new = directory.node() is None
-            async with open_node(directory, self._plan) as self._server:
+            if (node := directory.node()) and node.role != nodes.MANAGER:
+                raise Conflict(f"{directory.path} holds a runner, and a replica is a manager")
+            async with open_site(directory, self._plan) as site, open_server(site, self._apps) as self._server:
                 directory.set_last_error("")
                 own = Caller(partial(self._own_connection, self._server.member.profile.id))
                 try:
-                    await race(self._server.run(), self._take_part(own, is_new))
+                    await race(self._server.run(), self._take_part(site, own, is_new=node is None))
                 except Halted as error:
                     logger.error("this replica has stopped", cause=str(error))
                     raise
                 finally:
                     await own.close()
 
-    async def _take_part(self, own: Caller, is_new: bool) -> None:
+    async def _take_part(self, site: Site, own: Caller, *, is_new: bool) -> None:
         """It offers no room, so it is READY and is never given a task."""
-        member = self._server.member
-        presence = Presence(own, member.profile.id, member.profile.address, Resources(), {})
+        presence = Presence(own, Offer(site.address, VERSION, embedded=True), site.note)
         async with running(presence.run()), running(self._open_when_ready(presence, is_new)):
             await self._closing.wait()
         await race(self._say_goodbye(presence), self._await_isolation())
@@ -96,7 +99,7 @@ class Life:
         member = self._server.member
         while True:
             voters = member.engine.voters
-            linked = [voter for voter in voters if voter == member.profile.id or member.peers.channel(voter)]
+            linked = [voter for voter in voters if voter == member.engine.me or member.peers.channel(voter)]
             if len(linked) <= len(voters) // 2:
                 return
             await asyncio.sleep(_LINK_POLL)
@@ -105,7 +108,7 @@ class Life:
         member, origin = self._server.member, self._plan.origin
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None if is_new else _QUORUM_PATIENCE):
-                await presence.registered.wait()
+                await presence.await_verdict()
                 await member.await_place()
         if is_new and isinstance(origin, Pact):  # Until its peers vote, a new cluster could not lose a manager.
             engine = member.engine
@@ -119,23 +122,16 @@ class Life:
         self.member()
         if asyncio.get_running_loop() is self._loop:
             return self._own_connection(None)
-        return Gateways(self._server.client_context, self._other_managers, learn=False).connection()
+        return Gateways(self._server.keyring.dial, self._other_managers, learn=False).connection()
 
     def _other_managers(self) -> list[Address]:
         member = self._server.member
-        records = (member.store.view.get(nodes.nodes, voter) for voter in member.engine.voters)
-        others = [node.address for node in records if node and node.address and node.id != member.profile.id]
-        return others or [member.profile.address]
+        records = (member.store.view.get(nodes.nodes, nodes.id_of(voter)) for voter in member.engine.voters)
+        others = {node.id: node.address for node in records if node and node.address and node.id != member.profile.id}
+        return all_routes(others, member.profile.dialled) if others else [member.profile.address]
 
     def _own_connection(self, runner: str | None) -> Connection:
-        async def dial() -> Link:
-            gateway = self.member().gateway
-            near, far = MemoryLink.pair()
-            connection.spawn(lambda: race(gateway.attend_local(far), self._await_end()))
-            return near
-
-        connection = Connection(dial, runner=runner, handler=_refuse)
-        return connection
+        return Connection(lambda: welcomed(self.member().gateway.dial_in_memory, runner), handler=_refuse)
 
 
 async def _refuse(request: requests.AnyRequest) -> object:

@@ -79,7 +79,7 @@ class AsyncReplica(AsyncCluster):
     ) -> Opening:
         """Start a new cluster, whose state may grow to `quota` bytes (512 MiB)."""
         _check_type("quota", quota, int | None, "a number of bytes")
-        return _opening(data_dir, _plan(Found(quota=quota), app, listen, advertise, name), timeout)
+        return _opening(data_dir, _plan(Found(quota=quota), listen, advertise, name), app, timeout)
 
     @staticmethod
     def join(
@@ -95,7 +95,7 @@ class AsyncReplica(AsyncCluster):
     ) -> Opening:
         """Join a cluster, with the `peer` and `code` of an invite. It opens once this replica has caught up."""
         origin = Join(_parse(Address.parse, "peer", peer), _parse(JoinCode.parse, "code", code), timeout)
-        return _opening(data_dir, _plan(origin, app, listen, advertise, name), timeout)
+        return _opening(data_dir, _plan(origin, listen, advertise, name), app, timeout)
 
     @staticmethod
     def open(
@@ -107,7 +107,7 @@ class AsyncReplica(AsyncCluster):
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Opening:
         """Open a replica again. It waits up to five seconds for a quorum, and opens without one too."""
-        return _opening(data_dir, _plan(None, app, listen, advertise, None), timeout)
+        return _opening(data_dir, _plan(None, listen, advertise, None), app, timeout)
 
     @staticmethod
     def start(
@@ -128,7 +128,7 @@ class AsyncReplica(AsyncCluster):
         if isinstance(peers, str) or not isinstance(peers, Iterable) or not isinstance(secret, str):
             raise Invalid("`peers` takes a list of addresses, and `secret` a string")
         origin = Pact.of([_parse(Address.parse, "peers", peer) for peer in peers], secret)
-        return _opening(data_dir, _plan(origin, app, listen, advertise, name), timeout)
+        return _opening(data_dir, _plan(origin, listen, advertise, name), app, timeout)
 
     @property
     def name(self) -> str:
@@ -182,26 +182,23 @@ def _parse(parse: Callable[[str], T], what: str, text: str) -> T:
         raise Invalid(f"bad `{what}`: {error}") from None
 
 
-def _plan(
-    origin: Found | Join | Pact | None, app: App | None, listen: str | None, advertise: str | None, name: str | None
-) -> Plan:
+def _plan(origin: Found | Join | Pact | None, listen: str | None, advertise: str | None, name: str | None) -> Plan:
     _check_type("advertise", advertise, str | None)
     _check_type("name", name, str | None)
+    address = None if listen is None else _parse(ListenAddress.parse, "listen", listen)
+    return Plan(origin, address, advertise, name, embedded=True)
+
+
+def _opening(data_dir: Path, plan: Plan, app: App | None, timeout: float) -> Opening:
+    _check_type("data_dir", data_dir, str | os.PathLike, "a path")
     apps = () if app is None else (app,)
     builtin.combined_with(apps)
-    return Plan(
-        origin, None if listen is None else _parse(ListenAddress.parse, "listen", listen), advertise, name, apps
-    )
-
-
-def _opening(data_dir: Path, plan: Plan, timeout: float) -> Opening:
-    _check_type("data_dir", data_dir, str | os.PathLike, "a path")
 
     async def open_() -> AsyncReplica:
         directory, origin = DataDirectory(data_dir), plan.origin
         if isinstance(origin, Join) and directory.node():
             await joining.require_same_cluster(directory, origin.peer, origin.code)
-        life = Life(directory, plan, timeout)
+        life = Life(directory, plan, apps, timeout)
         await life.begin()
         return AsyncReplica(life, life.caller)
 

@@ -69,6 +69,10 @@ class Removed(Halted):
     """This node no longer belongs to its cluster."""
 
 
+class Demoted(Halted):
+    """This node is no longer a manager. A daemon goes on as a runner."""
+
+
 class Diverged(Halted):
     """This node's state is not the one that the other managers agree on."""
 
@@ -95,6 +99,7 @@ _KINDS: dict[int, type[Error]] = {
     12: Removed,
     13: LockLost,
     14: FellBehind,
+    15: Demoted,
 }
 _CODES = {kind: code for code, kind in _KINDS.items()}
 

@@ -6,8 +6,10 @@ from statemachine.kernel import blobs, requests
 from statemachine.kernel.app import App, combine
 from statemachine.kernel.errors import Invalid
 from statemachine.model import (
+    attendance,
     cluster,
     enrolment,
+    events,
     jobs,
     kv,
     lapses,
@@ -17,6 +19,8 @@ from statemachine.model import (
     placement,
     planner,
     reconciler,
+    ring,
+    roles,
     sessions,
     tasks,
     users,
@@ -29,7 +33,11 @@ APPS = (
     blobs.app,
     cluster.app,
     sessions.app,
+    events.app,
     nodes.app,
+    attendance.app,
+    roles.app,
+    ring.app,
     enrolment.app,
     lapses.app,
     locks.app,

@@ -28,3 +28,16 @@ def get(view: View) -> Cluster:
 
 def put(tx: Transaction, cluster: Cluster) -> None:
     tx.put(_table, "", cluster)
+
+
+class Authority(Record):
+    """The cluster's CA. It is in the state, so exactly the managers hold it, under the log's checksums."""
+
+    certificate: bytes
+    key: bytes
+
+    def __repr__(self) -> str:
+        return "Authority(...)"
+
+
+authority = app.table("authority", Authority)

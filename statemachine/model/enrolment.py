@@ -10,7 +10,7 @@ from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.kernel.views import View
-from statemachine.model import nodes
+from statemachine.model import events, nodes
 from statemachine.model.names import check_name
 from statemachine.model.nodes import Node
 from transports.address import Address
@@ -36,6 +36,7 @@ class Applicant(Record):
     name: str
     name_is_fixed: bool = False
     """The name was asked for, so a clash is refused instead of numbered."""
+    embedded: bool = False
 
 
 codes = app.table("codes", Code)
@@ -45,7 +46,7 @@ by_removal = codes.index("removal", lambda code: code.deadline + _REMEMBERED)
 @app.command(quota=False)
 def invite(tx: Transaction, secret_hash: str, role: str, ttl: int, uses: int) -> float:
     """Store a join code, and return about when it will expire."""
-    if role != nodes.MANAGER:
+    if role not in (nodes.MANAGER, nodes.RUNNER):
         raise Invalid(f"there is no role called {role[:80]!r}")
     if uses < 1 or not SECOND <= ttl <= MAX_CODE_TTL:
         raise Invalid("a join code needs at least one use, and a TTL from 1 s to a year")
@@ -61,7 +62,7 @@ def check(view: View, secret_hash: str, applicant: Applicant) -> Code:
     known = view.get(nodes.nodes, applicant.id)
     if view.get(nodes.removed, applicant.id) or (known and (known.key != applicant.key or known.leaving)):
         raise Denied("this node was removed from the cluster.\nDelete its data directory, and join again.")
-    if known and known.state is nodes.NodeState.JOINING and known.code == secret_hash:
+    if known and known.code == secret_hash:
         _check_clashes(view, applicant)
         return code
     if known:
@@ -70,21 +71,42 @@ def check(view: View, secret_hash: str, applicant: Applicant) -> Code:
         raise Denied("the join code has been used already." + _ADVICE)
     if code.deadline <= view.clock:
         raise Denied(f"the join code expired {_ago(view.clock - code.deadline)}." + _ADVICE)
+    if applicant.embedded and code.role != nodes.MANAGER:
+        raise Denied("the join code is for a runner, and a replica is a manager." + _ADVICE)
     check_name("node", applicant.name)
     _check_clashes(view, applicant)
     return code
 
 
+def occupants(view: View, applicant: Applicant) -> list[Node]:
+    """The other nodes whose records have the applicant's address."""
+    return [node for _, node in view.find(nodes.by_address, str(applicant.address)) if node.id != applicant.id]
+
+
 def _check_clashes(view: View, applicant: Applicant) -> None:
-    for node in view.values(nodes.nodes):
-        if node.id == applicant.id:
-            continue
-        if node.address == applicant.address or (applicant.name_is_fixed and node.name == applicant.name):
-            clash = f"address {node.address}" if node.address == applicant.address else f"name {node.name}"
-            raise Conflict(
-                f"the {clash} belongs to the node {node.name}.\n"
-                f"If this node replaces it, first run `raftctl node rm {node.name}` on a manager."
-            )
+    """A runner's address may pass to another machine. Under the same name too, it is that machine, wiped."""
+    namesake = nodes.named(view, applicant.name)
+    clashes = [
+        (f"address {node.address}", node)
+        for node in occupants(view, applicant)
+        if node.role == nodes.MANAGER or node.state is nodes.NodeState.READY or node.name == applicant.name
+    ]
+    if applicant.name_is_fixed and namesake and namesake.id != applicant.id:
+        clashes.append((f"name {namesake.name}", namesake))
+    for clash, node in clashes:
+        raise Conflict(
+            f"the {clash} belongs to the node {node.name}.\n"
+            f"If this node replaces it, first run `raftctl node rm {node.name}` on a manager."
+        )
+
+
+@app.command(quota=False)
+def refund(tx: Transaction, node_id: str) -> None:
+    """Give back the use of a code by a node that never came up, and is being removed."""
+    node = tx.get(nodes.nodes, node_id)
+    if node and node.leaving and (code := tx.get(codes, node.code)):
+        tx.put(codes, node.code, replace(code, uses=code.uses + 1))
+        nodes.save(tx, replace(node, code=""))
 
 
 @app.command(quota=False)
@@ -95,7 +117,8 @@ def enrol(tx: Transaction, secret_hash: str, applicant: Applicant) -> Node:
         tx.put(codes, secret_hash, replace(code, uses=code.uses - 1))
         candidates = (f"{applicant.name}-{n}" if n > 1 else applicant.name for n in count(1))
         name = next(name for name in candidates if nodes.named(tx, name) is None)
-        node = Node(applicant.id, name, applicant.key, role=code.role, code=secret_hash)
+        node = Node(applicant.id, name, applicant.key, role=code.role, code=secret_hash, embedded=applicant.embedded)
+        events.record(tx, "node", name, f"joined as a {code.role}, at {applicant.address}")
     node = replace(node, address=applicant.address)
     nodes.save(tx, node)
     return node

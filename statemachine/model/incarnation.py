@@ -3,21 +3,24 @@
 from msgspec.structs import replace
 
 from statemachine.kernel import requests
+from statemachine.kernel.errors import Conflict
 from statemachine.kernel.transaction import Transaction
-from statemachine.model import cluster, enrolment, jobs, lapses, nodes, reconciler, sessions
+from statemachine.model import cluster, enrolment, events, jobs, lapses, nodes, reconciler, roles, sessions
 from statemachine.model.names import check_name
 from statemachine.model.nodes import Node
 
 
-def found(tx: Transaction, founder: Node, node_ttl: int) -> None:
+def found(tx: Transaction, founder: Node, node_ttl: int, authority: cluster.Authority) -> None:
     check_name("node", founder.name)
     sessions.check_ttl(node_ttl)
     cluster.put(tx, cluster.Cluster(node_ttl))
+    tx.put(cluster.authority, "", authority)
     nodes.save(tx, founder)
+    events.record(tx, "node", founder.name, "founded the cluster")
 
 
 def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
-    """Make `survivor` the only node, and end all that depended on the old history. Returns the jobs it stopped.
+    """Make `survivor` the only manager, and end all that depended on the old history. Returns the jobs it stopped.
 
     The old history may have gone further than this state knows: it may have run a slot, or used up a join code.
     """
@@ -28,14 +31,18 @@ def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     for session, _ in tx.items(sessions.sessions):
         lapses.end_session(tx, session)
     for node_id, node in tx.items(nodes.nodes):
-        nodes.save(tx, replace(node, leaving=True))
+        if node.role == nodes.MANAGER:
+            nodes.save(tx, replace(node, leaving=True))
         while nodes.require(tx, node_id).tasks:
             reconciler.evict(tx, node_id)
-        nodes.forget(tx, node_id)
+        roles.forget(tx, node_id)
     for client, _client in tx.items(requests.clients):
         tx.delete(requests.clients, client)
     for code, _code in tx.items(enrolment.codes):
         tx.delete(enrolment.codes, code)
+    if namesake := nodes.named(tx, survivor.name):
+        raise Conflict(f"the runner {namesake.name} has that name.\nPick another with --name.")
     tx.delete(nodes.removed, survivor.id)
+    events.record(tx, "node", survivor.name, "carries the cluster on, after a restore or a recovery")
     nodes.save(tx, survivor)
     return unfinished

@@ -3,7 +3,7 @@
 from statemachine.kernel.app import App
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.transaction import Transaction
-from statemachine.model import kv, locks, nodes
+from statemachine.model import attendance, kv, locks, nodes
 from statemachine.model.sessions import by_deadline, check_clients_id, sessions
 
 app = App("raftctl.lapses")
@@ -12,10 +12,10 @@ app = App("raftctl.lapses")
 def end_session(tx: Transaction, session: str) -> None:
     for key, _ in tx.find(kv.by_session, session):
         kv.delete(tx, key)
-    tx.delete(sessions, session)
+    ended = tx.delete(sessions, session)
     locks.leave(tx, session)
-    if node := tx.get(nodes.nodes, session):
-        nodes.move(tx, node, nodes.NodeState.DOWN)
+    if ended and (node := tx.get(nodes.nodes, session)):
+        attendance.lapse(tx, node, ended.ttl)
 
 
 @app.command(quota=False)

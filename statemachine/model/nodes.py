@@ -1,23 +1,28 @@
 """Nodes: one record each, from joining until removal."""
 
 import enum
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
-from statemachine.kernel.errors import Conflict, NotFound
+from statemachine.kernel.errors import Invalid, NotFound, TooLarge
 from statemachine.kernel.forms import Form
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model import cluster, sessions
+from statemachine.model import cluster, events
 from statemachine.model.names import by_id_prefix
 from statemachine.model.resources import Resources
 from transports.address import Address
 
 app = App("raftctl.nodes")
 
-MANAGER = "manager"
+MANAGER, RUNNER = "manager", "runner"
+MAX_LABELS = 64
+MAX_LABEL = 256
+
+Labels = tuple[tuple[str, str], ...]
 
 
 class NodeState(enum.StrEnum):
@@ -28,11 +33,12 @@ class NodeState(enum.StrEnum):
 
 
 TRANSITIONS = {
-    NodeState.JOINING: {NodeState.READY},
-    NodeState.READY: {NodeState.READY, NodeState.STOPPED, NodeState.DOWN},
-    NodeState.STOPPED: {NodeState.READY, NodeState.DOWN},
-    NodeState.DOWN: {NodeState.READY},
+    NodeState.JOINING: {NodeState.READY, NodeState.STOPPED, NodeState.DOWN},
+    NodeState.READY: {NodeState.JOINING, NodeState.STOPPED, NodeState.DOWN},
+    NodeState.STOPPED: {NodeState.JOINING, NodeState.READY, NodeState.DOWN},
+    NodeState.DOWN: {NodeState.JOINING, NodeState.READY},
 }
+"""A node whose runner is up is JOINING for as long as the cluster has not reached its address."""
 
 
 class Node(Record):
@@ -46,12 +52,41 @@ class Node(Record):
     leaving: bool = False
     """An operator has removed it, and the other managers have yet to stop counting its vote."""
     code: str = ""
-    """The hash of the join code that let it in."""
+    """The hash of the join code that let it in, until it has first registered."""
+    stepping_down: bool = False
+    """An operator has demoted it, and it may still vote."""
+    tenure: int = 0
+    """How often it has been demoted."""
+    cordoned: bool = False
+    embedded: bool = False
+    """It is a replica inside another program, and so can only be a manager."""
+    trouble: str | None = None
+    """Why its address could not be reached."""
     version: str = ""
-    labels: tuple[tuple[str, str], ...] = ()
+    own_labels: Labels = ()
+    """What it was started with."""
+    relabelled: tuple[tuple[str, str | None], ...] = ()
+    """What operators have set or, with None, taken away. This goes before its own."""
     capacity: Resources = Resources()
     used: Resources = Resources()
     tasks: int = 0
+
+    @property
+    def voter(self) -> str:
+        return voter_id(self.id, self.tenure)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        merged = dict(self.own_labels) | dict(self.relabelled)
+        return {key: value for key, value in sorted(merged.items()) if value is not None}
+
+    @property
+    def shown_state(self) -> str:
+        return "cordoned" if self.cordoned and self.state is NodeState.READY else self.state.value
+
+    @property
+    def gives_up_vote(self) -> bool:
+        return self.leaving or self.stepping_down
 
     @property
     def free(self) -> Resources:
@@ -77,9 +112,25 @@ nodes = app.table("nodes", Node)
 by_id = nodes.index("id", lambda node: node.id)
 by_name = nodes.index("name", lambda node: node.name)
 by_role = nodes.index("role", lambda node: node.role)
+by_address = nodes.index("address", lambda node: node.address and str(node.address))
 stranding_tasks = nodes.index("stranding_tasks", lambda node: (node.is_gone and node.tasks > 0) or None)
 vocabularies = app.table("vocabularies", Vocabulary)
 removed = app.table("removed", Tombstone)
+
+
+def voter_id(node_id: str, tenure: int) -> str:
+    """What Raft knows a manager by. A demoted one drops its log and votes, so it must come back as someone else."""
+    return f"{node_id}.{tenure}" if tenure else node_id
+
+
+def id_of(voter: str) -> str:
+    return voter.partition(".")[0]
+
+
+def is_outdated(view: View, voter: str) -> bool:
+    """Whether the manager that went by `voter` has been demoted since."""
+    node = view.get(nodes, id_of(voter))
+    return node is not None and voter in (voter_id(node.id, tenure) for tenure in range(node.tenure))
 
 
 def named(view: View, name: str) -> Node | None:
@@ -100,7 +151,12 @@ def managers(view: View) -> list[Node]:
     return [node for _, node in view.find(by_role, MANAGER)]
 
 
-def name_of(view: View, node_id: str) -> str:
+def manager_addresses(view: View) -> dict[str, Address]:
+    return {node.id: node.address for node in managers(view) if node.address}
+
+
+def name_of(view: View, node_or_voter: str) -> str:
+    node_id = id_of(node_or_voter)
     node = view.get(nodes, node_id) or view.get(removed, node_id)
     return node.name if node else node_id
 
@@ -120,66 +176,52 @@ def save(tx: Transaction, node: Node) -> None:
         cluster.put(tx, replace(whole, ready_millicores=whole.ready_millicores + gained))
 
 
-def move(tx: Transaction, node: Node, state: NodeState) -> bool:
+def move(tx: Transaction, node: Node, state: NodeState, why: str) -> bool:
     """Change a node's state if it may change so, and return whether it did."""
     allowed = state in TRANSITIONS[node.state]
     if allowed:
         save(tx, replace(node, state=state))
+        events.record(tx, "node", node.name, f"is {state}: {why}")
     return allowed
 
 
-@app.command(quota=False)
-def register(
-    tx: Transaction,
-    node_id: str,
-    address: Address,
-    version: str,
-    capacity: Resources,
-    labels: tuple[tuple[str, str], ...],
-) -> int:
-    """A node's runner is up. Starts its session, and returns the session's TTL."""
-    node = replace(require(tx, node_id), address=address, version=version, capacity=capacity, labels=labels)
-    move(tx, node, NodeState.READY)
-    ttl = cluster.get(tx).node_ttl
-    sessions.start(tx, node_id, ttl)
-    return ttl
+def check_labels(labels: Iterable[tuple[str, str | None]]) -> None:
+    for number, (key, value) in enumerate(labels):
+        if number == MAX_LABELS or len(key) > MAX_LABEL or len(value or "") > MAX_LABEL:
+            raise TooLarge(f"a node may have {MAX_LABELS} labels, with keys and values of {MAX_LABEL} characters")
+        if not key or "=" in key:
+            raise Invalid(f"{key!r} cannot name a label")
+        if key == "node":
+            raise Invalid("a label cannot be called `node`: that constraint matches the node's name")
 
 
 @app.command(quota=False)
 def declare(tx: Transaction, node_id: str, vocabulary: Vocabulary) -> None:
-    require(tx, node_id)
-    tx.put(vocabularies, node_id, vocabulary)
+    if require(tx, node_id).role == MANAGER:
+        tx.put(vocabularies, node_id, vocabulary)
 
 
 @app.command(quota=False)
-def stop(tx: Transaction, node_id: str) -> None:
-    """A node's daemon is stopping. It is given no more tasks, and keeps those it has for the longest TTL."""
-    if move(tx, require(tx, node_id), NodeState.STOPPED):
-        sessions.start(tx, node_id, sessions.MAX_TTL)
-        ready = [node for node in managers(tx) if node.state is NodeState.READY]
-        if 2 * len(ready) <= len(managers(tx)):  # With the quorum gone, these could not say that they stop too.
-            for node in ready:
-                sessions.prolong(tx, node.id, sessions.MAX_TTL)
+def cordon(tx: Transaction, reference: str, cordoned: bool) -> None:
+    """A cordoned node keeps its tasks, and is given no more."""
+    node = resolve(tx, reference)
+    if node.cordoned != cordoned:
+        save(tx, replace(node, cordoned=cordoned))
+        events.record(tx, "node", node.name, "was cordoned" if cordoned else "was uncordoned")
 
 
 @app.command(quota=False)
-def leave(tx: Transaction, node_id: str) -> None:
-    """Begin to remove a node. The leader takes leavers out of the voters one at a time, and then proposes `forget`."""
-    node = require(tx, node_id)
-    if all(manager.id == node_id or manager.leaving for manager in managers(tx)):
-        raise Conflict(f"{node.name} is the only manager that is not being removed")
-    save(tx, replace(node, leaving=True))
-
-
-@app.command(quota=False)
-def forget(tx: Transaction, node_id: str) -> None:
-    """Finish removing a node, once its tasks have been given up. Its ID can never be used again."""
-    node = tx.get(nodes, node_id)
-    if node and node.leaving and not node.tasks:
-        tx.delete(nodes, node_id)
-        tx.delete(vocabularies, node_id)
-        tx.put(removed, node_id, Tombstone(node.name))
+def label(tx: Transaction, reference: str, changes: tuple[tuple[str, str | None], ...]) -> None:
+    node = resolve(tx, reference)
+    check_labels(changes)
+    merged, own = dict(node.relabelled) | dict(changes), dict(node.own_labels)
+    relabelled = tuple((key, merged[key]) for key in sorted(merged) if merged[key] is not None or key in own)
+    check_labels(relabelled)
+    if relabelled != node.relabelled:
+        save(tx, replace(node, relabelled=relabelled))
+        events.record(tx, "node", node.name, f"was relabelled: {', '.join(key for key, _ in changes)}")
 
 
 def _ready_millicores(node: Node | None) -> int:
-    return node.capacity.millicores if node and node.state is NodeState.READY and not node.leaving else 0
+    is_open = node and node.state is NodeState.READY and not (node.leaving or node.cordoned)
+    return node.capacity.millicores if node and is_open else 0

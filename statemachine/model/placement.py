@@ -6,17 +6,18 @@ from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.transaction import Transaction
-from statemachine.model import jobs, nodes, tasks
+from statemachine.model import events, jobs, nodes, tasks
 from statemachine.model.jobs import JobState
 from statemachine.model.nodes import Node, NodeState
 from statemachine.model.specs import JobSpec
-from statemachine.model.tasks import TaskState
+from statemachine.model.tasks import Task, TaskState
 
 app = App("raftctl.placement")
 
 
 class Refusal(enum.StrEnum):
     NOT_READY = "not ready"
+    CORDONED = "cordoned"
     NO_ADDRESS = "without an address"
     NO_MATCH = "ruled out by constraints"
     TOO_SMALL = "too small"
@@ -27,9 +28,11 @@ def refusal(node: Node, spec: JobSpec) -> Refusal | None:
     """Why `node` may not take a task of this job, or None if it may."""
     if node.state is not NodeState.READY or node.leaving:
         return Refusal.NOT_READY
+    if node.cordoned:
+        return Refusal.CORDONED
     if node.address is None:
         return Refusal.NO_ADDRESS
-    if not all(wanted in node.labels or wanted == ("node", node.name) for wanted in spec.constraints):
+    if not all(wanted in node.labels.items() or wanted == ("node", node.name) for wanted in spec.constraints):
         return Refusal.NO_MATCH
     if not spec.needs.fits_in(node.capacity):
         return Refusal.TOO_SMALL
@@ -45,17 +48,24 @@ def with_task(node: Node, spec: JobSpec) -> Node:
 @app.command(quota=False)
 def place(tx: Transaction, placements: tuple[tuple[str, str], ...]) -> int:
     """Assign each task to its node, where the rules still allow it. Returns how many were."""
-    return sum(_place(tx, task_id, node_id) for task_id, node_id in placements)
+    placed: dict[str, list[str]] = {}
+    for task_id, node_id in placements:
+        if task := _place(tx, task_id, node_id):
+            placed.setdefault(task.job, []).append(nodes.name_of(tx, node_id))
+    for job, names in placed.items():
+        count = f"{len(names)} task{'s' * (len(names) > 1)}"
+        events.record(tx, "placement", job, f"has {count} placed on {', '.join(sorted(set(names)))}")
+    return sum(map(len, placed.values()))
 
 
-def _place(tx: Transaction, task_id: str, node_id: str) -> bool:
+def _place(tx: Transaction, task_id: str, node_id: str) -> Task | None:
     task, node = tx.get(tasks.tasks, task_id), tx.get(nodes.nodes, node_id)
     if task is None or node is None or not task.may_become(TaskState.ASSIGNED):
-        return False
+        return None
     job, spec = jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
     if job.state.is_final or refusal(node, spec):
-        return False
+        return None
     tx.put(tasks.tasks, task_id, replace(task, node=node_id, state=TaskState.ASSIGNED))
     tx.put(jobs.jobs, job.name, replace(job, state=JobState.RUNNING, queued=job.queued - 1, running=job.running + 1))
     nodes.save(tx, with_task(node, spec))
-    return True
+    return task

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from statemachine.kernel import blobs
 from statemachine.kernel.app import App
-from statemachine.kernel.errors import Conflict
+from statemachine.kernel.errors import Conflict, Denied
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View, is_full
-from statemachine.model import cluster, jobs, nodes, specs, tasks
+from statemachine.model import cluster, events, jobs, nodes, specs, tasks
 from statemachine.model.jobs import JobRecord, JobState
 from statemachine.model.names import new_id
 from statemachine.model.specs import JobSpec
@@ -35,13 +35,17 @@ def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
         raise Conflict(f"job {spec.name} has not ended.\nPick another name, or run `raftctl job stop {spec.name}`.")
     blobs.retain(tx, spec.chunks())
     tx.put(jobs.specs, (job.name, job.iteration), spec)
+    events.record(tx, "job", job.name, f"began iteration {job.iteration}")
     return _advance(tx, job)
 
 
 @app.command(quota=False)
 def stop(tx: Transaction, reference: str) -> JobRecord:
     job = jobs.resolve(tx, reference)
-    return job if job.state.is_final else _advance(tx, replace(job, state=JobState.STOPPED))
+    if job.state.is_final:
+        return job
+    events.record(tx, "job", job.name, "was stopped")
+    return _advance(tx, replace(job, state=JobState.STOPPED))
 
 
 @app.command(quota=False)
@@ -60,11 +64,13 @@ def reconcile(tx: Transaction, name: str) -> None:
 
 @app.command(quota=False)
 def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
-    """Record what a node has seen of its own tasks. A report that is repeated, late or another node's is ignored."""
+    """Record what a node has seen of its own tasks. A report that is repeated or late is ignored."""
     touched: dict[str, None] = {}
     for seen in reports:
         task = tx.get(tasks.tasks, seen.task)
-        if task is None or task.node != node_id or not task.may_become(seen.state):
+        if task and task.node not in (None, node_id):
+            raise Denied("a node may report only on its own tasks")
+        if task is None or task.node is None or not task.may_become(seen.state):
             continue
         observed = replace(task, state=seen.state, pid=seen.pid, exit_code=seen.exit_code, reason=seen.reason)
         if seen.state.is_final:
@@ -110,6 +116,7 @@ def _advance(tx: Transaction, job: JobRecord) -> JobRecord:
         job = replace(job, begun=job.begun + count, queued=job.queued + count)
     if job.ended >= job.slots and not job.state.is_final:
         job = replace(job, state=JobState.FAILED if job.failed else JobState.SUCCEEDED)
+        events.record(tx, "job", job.name, f"has {job.state}: {job.completed} of {job.slots} slots succeeded")
     tx.put(jobs.jobs, job.name, job)
     return job
 

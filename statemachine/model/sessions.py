@@ -58,14 +58,8 @@ def begin(tx: Transaction, session: str, ttl: int) -> None:
 
 @app.command(quota=False)
 def renew(tx: Transaction, session: str) -> None:
-    prolong(tx, session, require(tx, session).ttl)
-
-
-@app.command(quota=False)
-def renew_clients(tx: Transaction, session: str) -> None:
-    """The form of `renew` that users may call: it can't keep a dead node READY."""
     check_clients_id(session)
-    renew(tx, session)
+    prolong(tx, session, require(tx, session).ttl)
 
 
 def prolong(tx: Transaction, session: str, span: int) -> None:

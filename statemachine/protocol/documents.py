@@ -1,5 +1,7 @@
 """What a gateway says of the cluster. The fields here are the JSON that the command line prints."""
 
+import datetime
+
 import msgspec
 
 SNAPSHOT_MAGIC = b"raftctl snapshot"
@@ -23,7 +25,26 @@ class NodeInfo(msgspec.Struct, frozen=True):
     leader: bool
     voting: bool
     gateway: str | None
+    """For a runner, the name of the manager that serves it."""
     version: str
+    labels: dict[str, str]
+    cpu: float
+    memory: int
+    used_cpu: float
+    used_memory: int
+    tasks: int
+    reason: str | None
+    """Why it is not ready, if its runner is up."""
+
+
+class Event(msgspec.Struct, frozen=True):
+    """One line of the cluster's history. `subject` is the name of a node or job."""
+
+    number: int
+    time: datetime.datetime
+    kind: str
+    subject: str
+    message: str
 
 
 class LocalNode(msgspec.Struct, frozen=True):

@@ -1,12 +1,13 @@
 """The first frame each way on a link: the dialler says what it wants, and the listener welcomes or refuses it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
 from statemachine.kernel import errors
 from statemachine.kernel.entries import Outcome, failure, unwrap
+from statemachine.model.ring import Wish
 from transports.address import Address
 from transports.link import Link
 
@@ -22,6 +23,9 @@ class Hello(msgspec.Struct):
     """Given by a manager that wants to speak Raft."""
     runner: str | None = None
     """Given by a node's runner, so that requests for that node can reach it."""
+    wish: Wish = Wish.ANY
+    callback: Address | None = None
+    """Given by a manager that calls on a runner, which may not know where it is."""
 
 
 class Welcome(msgspec.Struct):
@@ -31,6 +35,10 @@ class Welcome(msgspec.Struct):
     """A later incarnation's sorts after an earlier one's."""
     managers: tuple[Address, ...] = ()
     """Told only to a peer with a certificate."""
+    address: Address | None = None
+    """What the listener advertises."""
+    redirect: tuple[str, Address] | None = None
+    """The gateway that is to serve this runner, if that is another."""
 
 
 async def greet(link: Link, hello: Hello) -> Welcome:
@@ -47,7 +55,7 @@ async def greet(link: Link, hello: Hello) -> Welcome:
         raise
 
 
-async def receive(link: Link, admit: Callable[[Hello], Welcome]) -> Hello | None:
+async def receive(link: Link, admit: Callable[[Hello], Awaitable[Welcome]]) -> Hello | None:
     """The other side of `greet`. `admit` refuses by raising. Returns None unless the dialler was welcomed."""
     try:
         async with asyncio.timeout(TIMEOUT):
@@ -55,7 +63,7 @@ async def receive(link: Link, admit: Callable[[Hello], Welcome]) -> Hello | None
             try:
                 if hello.protocol != PROTOCOL:
                     raise errors.Denied(f"this node speaks protocol {PROTOCOL}, not {hello.protocol}")
-                link.send(msgspec.msgpack.encode((errors.OK, msgspec.msgpack.encode(admit(hello)))))
+                link.send(msgspec.msgpack.encode((errors.OK, msgspec.msgpack.encode(await admit(hello)))))
                 return hello
             except errors.Error as refusal:
                 link.send(msgspec.msgpack.encode(failure(type(refusal), str(refusal))))
@@ -63,3 +71,8 @@ async def receive(link: Link, admit: Callable[[Hello], Welcome]) -> Hello | None
     except (OSError, *_MALFORMED):
         pass
     return None
+
+
+async def welcome_anyone(_: Hello) -> Welcome:
+    """For a listener with nothing to tell."""
+    return Welcome(b"")

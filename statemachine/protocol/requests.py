@@ -4,14 +4,17 @@ import asyncio
 import typing
 from collections.abc import Awaitable, Callable
 from functools import cache
-from typing import Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
 
 from statemachine.kernel import errors
 from statemachine.kernel.entries import Outcome, Proposal, failure, unwrap
+from statemachine.model.attendance import Offer
 from statemachine.model.enrolment import Applicant
 from statemachine.model.kv import Entry
+from statemachine.model.nodes import MANAGER
+from statemachine.model.tasks import Report
 from statemachine.protocol.documents import Change, Consistency, NodeInfo, Status
 from transports.address import Address
 from transports.channel import Channel
@@ -19,6 +22,8 @@ from transports.link import Identity, LinkClosed
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+MAX_HOSTS = 32
 
 
 class Request(msgspec.Struct, Generic[T_co], tag=True, omit_defaults=True):
@@ -151,6 +156,62 @@ class RemoveNode(Request[None]):
     node: str
 
 
+class DemoteNode(Request[None]):
+    node: str
+
+
+class Reach(Request[str | None]):
+    """Dial a node that says it is at `address`. Returns what went wrong, if anything."""
+
+    node: str
+    key: str
+    address: Address
+
+
+class Registration(msgspec.Struct):
+    ttl: float
+    trouble: str | None
+
+
+class Register(Request[Registration]):
+    """This and the next four speak for the node whose runner has the link."""
+
+    offer: Offer
+
+
+class Renew(Request[bool]):
+    """False means that the session has lapsed."""
+
+
+class ReportTasks(Request[None]):
+    reports: tuple[Report, ...]
+
+
+class Goodbye(Request[None]):
+    pass
+
+
+class Posting(msgspec.Struct):
+    """What a node must know of its place in the cluster."""
+
+    role: str
+    tenure: int
+    state: str
+    gateway: str | None
+    managers: dict[str, Address]
+    incarnation: str
+
+    def promotes(self, tenure: int) -> bool:
+        """For a runner. One from before its last demotion does not: with no log, it must never vote as who it was."""
+        return self.role == MANAGER and self.tenure >= tenure
+
+
+class NextPosting(Request[Posting]):
+    """Waits until it differs from the one that is `known`."""
+
+    known: Posting | None
+
+
 class Digest(Request[str | None]):
     index: int
 
@@ -180,14 +241,38 @@ class StopNode(Request[int]):
 
 class Admission(msgspec.Struct):
     name: str
+    role: str
     incarnation: str
-    authority: tuple[bytes, bytes]
+    authority: bytes
+    certificate: bytes
     managers: dict[str, Address]
+    admitted_by: str
+
+
+class Subject(msgspec.Struct):
+    """What a node wants certified."""
+
+    public_key: bytes
+    hosts: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=MAX_HOSTS)]
+
+
+class Recertify(Request[bytes]):
+    """A new certificate, for a node that proves it holds its key. It needs no valid one for that."""
+
+    name: str
+    role: str
+    subject: Subject
+    signature: bytes = b""
+
+    def statement(self, listener_key: str) -> bytes:
+        """What is signed. It is good with one manager only."""
+        return _encode(("raftctl recertify 1", listener_key, self.name, self.role, self.subject))
 
 
 class Enrol(Request[Admission]):
     secret: bytes
     applicant: Applicant
+    subject: Subject
 
 
 class Challenge(Request[bytes]):
@@ -214,14 +299,16 @@ class Enlist(Request[Admission]):
     """As `Enrol`, on a link where the secret has been proved."""
 
     applicant: Applicant
+    subject: Subject
 
 
-ForStranger = Enrol | Challenge | Prove | Enlist
-ForLeader = Submit | ReadIndex | Census | HandOver | RemoveNode
+ForStranger = Enrol | Challenge | Prove | Enlist | Recertify
+ForLeader = Submit | ReadIndex | Census | HandOver | RemoveNode | DemoteNode
 ForRunner = ReadOutput | StopNode
+FromRunner = Register | Renew | ReportTasks | Goodbye | NextPosting
 ForCursor = Watch | NextRows | Scan | NextEntries | Backup | NextBytes | CloseCursor
-ForGateway = Read | Barrier | GetStatus | ListNodes | Check | Introduce | Certify | NextChanges | Digest
-AnyRequest = ForStranger | ForLeader | ForRunner | ForCursor | ForGateway
+ForGateway = Read | Barrier | GetStatus | ListNodes | Check | Introduce | Certify | NextChanges | Digest | Reach
+AnyRequest = ForStranger | ForLeader | ForRunner | FromRunner | ForCursor | ForGateway
 
 _decode_request = msgspec.msgpack.Decoder(AnyRequest).decode
 _decode_outcome = msgspec.msgpack.Decoder(Outcome).decode

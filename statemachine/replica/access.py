@@ -1,32 +1,54 @@
-"""What a remote client may ask for. Whatever is not listed here is for the node's owner alone."""
+"""What a remote client or runner may ask for. Whatever is not listed here is for the node's owner alone."""
 
 from typing import Any
 
 from statemachine.kernel import blobs, requests
 from statemachine.kernel.commands import Procedure
-from statemachine.kernel.errors import Denied
+from statemachine.kernel.errors import Denied, Removed
 from statemachine.kernel.views import View
-from statemachine.model import builtin, enrolment, jobs, kv, lapses, listings, locks, nodes, reconciler, sessions, users
+from statemachine.model import (
+    builtin,
+    enrolment,
+    events,
+    jobs,
+    kv,
+    lapses,
+    listings,
+    locks,
+    nodes,
+    reconciler,
+    roles,
+    sessions,
+    tasks,
+    users,
+)
 from statemachine.model.users import Role
 from statemachine.protocol import requests as r
+from statemachine.replica.peers import REMOVED
 from transports.link import Identity
 
 _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
-    Role.READER: [kv.get, nodes.resolve, jobs.resolve, *listings.app.queries.values()],
+    Role.READER: [kv.get, events.page, nodes.resolve, jobs.resolve, *listings.app.queries.values()],
     Role.WRITER: [
         requests.open_client,
         kv.put,
         kv.delete,
         kv.transact,
         sessions.begin,
-        sessions.renew_clients,
+        sessions.renew,
         lapses.close,
         locks.acquire,
     ],
     Role.OPERATOR: [blobs.write, reconciler.submit, reconciler.stop, reconciler.remove],
-    Role.ADMIN: [enrolment.invite, users.add, users.remove, users.everyone],
+    Role.ADMIN: [enrolment.invite, nodes.cordon, nodes.label, roles.promote, users.add, users.remove, users.everyone],
 }
-_WATCHES = {jobs.jobs.name: Role.READER, locks.contenders.name: Role.WRITER, nodes.nodes.name: Role.ADMIN}
+_FOR_RUNNERS = {jobs.spec_of.name, blobs.read.name}
+_WATCHES = {
+    events.counts.name: Role.READER,
+    jobs.jobs.name: Role.READER,
+    locks.contenders.name: Role.WRITER,
+    nodes.nodes.name: Role.ADMIN,
+}
 _REQUESTS: dict[Role, list[type[r.Request[Any]]]] = {
     Role.READER: [
         r.Barrier,
@@ -40,7 +62,7 @@ _REQUESTS: dict[Role, list[type[r.Request[Any]]]] = {
         r.CloseCursor,
         r.ReadOutput,
     ],
-    Role.ADMIN: [r.Introduce, r.Certify, r.HandOver, r.RemoveNode],
+    Role.ADMIN: [r.Introduce, r.Certify, r.HandOver, r.RemoveNode, r.DemoteNode],
 }
 
 _BY_NAME = {procedure.name: role for role, procedures in _PROCEDURES.items() for procedure in procedures}
@@ -49,22 +71,49 @@ _BY_TYPE = {kind: role for role, kinds in _REQUESTS.items() for kind in kinds}
 
 def role_of(view: View, peer: Identity) -> Role | None:
     """A manager that comes as a client is renewing its own process's sessions."""
+    if peer.role == users.USER:
+        user = view.get(users.users, peer.name)
+        return user.role if user and user.key == peer.key else None
+    node = view.get(nodes.nodes, nodes.id_of(peer.name))
+    if node is None or node.key != peer.key:
+        return None
     if peer.role == nodes.MANAGER:
-        node = view.get(nodes.nodes, peer.name)
-        return Role.WRITER if node and node.key == peer.key else None
-    user = view.get(users.users, peer.name) if peer.role == users.USER else None
-    return user.role if user and user.key == peer.key else None
+        return Role.WRITER if (node.role, node.voter) == (peer.role, peer.name) else None
+    return Role.READER if peer.role == nodes.RUNNER and not node.leaving else None
+
+
+def require_role(view: View, peer: Identity) -> Role:
+    if role := role_of(view, peer):
+        return role
+    if peer.role == users.USER:
+        raise Denied(f"the cluster does not know these credentials for {peer.name}: the user has been removed")
+    node = view.get(nodes.nodes, peer.name)
+    if view.get(nodes.removed, nodes.id_of(peer.name)) or (node and node.leaving):
+        raise Removed(REMOVED)
+    raise Denied(f"the cluster has no {peer.role} with this certificate")
 
 
 def check(view: View, peer: Identity, request: r.AnyRequest) -> None:
-    role = role_of(view, peer)
-    if role is None:
-        raise Denied(f"the cluster does not know these credentials for {peer.name}: the user has been removed")
+    role = require_role(view, peer)
+    if peer.role == nodes.RUNNER and _is_for_running_tasks(peer.name, request):
+        return
     for needed in _needs(request):
+        if needed and role.covers(needed):
+            continue
+        if peer.role == nodes.RUNNER:
+            raise Denied("this node is a runner, which may only read.\nRun that on a manager, or with --credentials.")
         if needed is None:
             raise Denied("no user may do that. Run it on a manager, with --data-dir.")
-        if not role.covers(needed):
-            raise Denied(f"that takes the role {needed}, and the user {peer.name} has the role {role}")
+        raise Denied(f"that takes the role {needed}, and the user {peer.name} has the role {role}")
+
+
+def _is_for_running_tasks(runner: str, request: r.AnyRequest) -> bool:
+    match request:
+        case r.Read(query):
+            return query in _FOR_RUNNERS
+        case r.Watch(table, index, value):
+            return (table, index, value) == (tasks.tasks.name, tasks.live_by_node.name, runner)
+    return isinstance(request, r.FromRunner)
 
 
 def _needs(request: r.AnyRequest) -> list[Role | None]:

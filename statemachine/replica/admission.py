@@ -1,42 +1,93 @@
-"""Letting a joiner in."""
+"""What a peer with no valid certificate may ask for: to join, or to be certified again."""
 
 import secrets
+from collections.abc import Awaitable, Callable
 
-from statemachine.kernel.errors import Unavailable
+from statemachine.kernel.errors import Conflict, Demoted, Denied, Removed, Unavailable
 from statemachine.kernel.transaction import SECOND
+from statemachine.logs import logger
 from statemachine.model import enrolment, nodes
 from statemachine.model.enrolment import Applicant
+from statemachine.protocol import requests as r
 from statemachine.protocol.join_code import SECRET_BYTES, secret_hash
-from statemachine.protocol.requests import Admission, RemoveNode
-from statemachine.replica.profile import Profile
+from statemachine.replica.peers import DEMOTED, REMOVED
+from statemachine.replica.profile import Host, Profile
 from statemachine.replica.router import Router
 from statemachine.replica.store import Store
+from transports import certificates
 
 
 class Admissions:
-    def __init__(self, profile: Profile, store: Store, router: Router) -> None:
-        self._profile, self._store, self._router = profile, store, router
+    def __init__(
+        self,
+        profile: Profile,
+        host: Host,
+        store: Store,
+        router: Router,
+        trouble: Callable[[r.Reach], Awaitable[str | None]],
+    ) -> None:
+        self._profile, self._host, self._store, self._router, self._trouble = profile, host, store, router, trouble
 
-    async def by_code(self, secret: bytes, applicant: Applicant) -> Admission:
+    async def by_code(self, request: r.Enrol) -> r.Admission:
+        code, applicant = secret_hash(request.secret), request.applicant
         await self._router.barrier()
-        return await self._enrol(secret_hash(secret), applicant)
+        for node in enrolment.occupants(self._store.view, applicant):
+            if node.code == code:  # An earlier try at this same join, whose directory has been deleted since.
+                await self._require_reachable(applicant)
+                await self._router.ask_leader(r.RemoveNode(node.id))
+                await self._router.call_once(enrolment.refund, node.id)
+            if node.code == code or node.leaving:
+                raise _being_removed(node)
+        enrolment.check(self._store.view, code, applicant)  # Without a good code, a stranger gets nothing done.
+        await self._require_reachable(applicant)
+        return await self._enrol(code, applicant, request.subject)
 
-    async def by_pact(self, applicant: Applicant) -> Admission:
+    async def by_pact(self, request: r.Enlist) -> r.Admission:
         """For a peer that has proved the cluster's secret. It takes the place of any node that had its address."""
         await self._router.barrier()
-        for node in nodes.managers(self._store.view):
-            if node.address == applicant.address and node.id != applicant.id:
-                await self._router.ask_leader(RemoveNode(node.id))
-                raise Unavailable(f"{node.name}, which had this address, is being removed")
-        if known := self._store.view.get(nodes.nodes, applicant.id):
-            return await self._enrol(known.code, applicant)
+        for node in enrolment.occupants(self._store.view, request.applicant):
+            await self._router.ask_leader(r.RemoveNode(node.id))
+            raise _being_removed(node)
+        if known := self._store.view.get(nodes.nodes, request.applicant.id):
+            return await self._enrol(known.code, request.applicant, request.subject)
         code = secret_hash(secrets.token_bytes(SECRET_BYTES))
         await self._router.call_once(enrolment.invite, code, nodes.MANAGER, 3600 * SECOND, 1)
-        await self._router.barrier()
-        return await self._enrol(code, applicant)
+        return await self._enrol(code, request.applicant, request.subject)
 
-    async def _enrol(self, code: str, applicant: Applicant) -> Admission:
-        enrolment.check(self._store.view, code, applicant)  # Without a good code, a stranger puts nothing in the log.
+    async def recertify(self, request: r.Recertify) -> bytes:
+        """Any node may have a runner's certificate, which grants the least."""
+        subject, node_id = request.subject, nodes.id_of(request.name)
+        if not certificates.is_signed(subject.public_key, request.statement(self._profile.key), request.signature):
+            raise Denied("the request is not signed with the key that is to be certified")
+        await self._router.barrier()
+        view = self._store.view
+        node = view.get(nodes.nodes, node_id)
+        if view.get(nodes.removed, node_id) or (node and node.leaving):
+            raise Removed(REMOVED)
+        if node is None or node.key != certificates.public_key_fingerprint(subject.public_key):
+            raise Denied("the cluster has no node with that key")
+        if nodes.is_outdated(view, request.name) and request.role == nodes.MANAGER:
+            raise Demoted(DEMOTED)
+        if (request.name, request.role) not in ((node.id, nodes.RUNNER), (node.voter, node.role)):
+            raise Denied(f"{node.name} is not a {request.role[:80]}")
+        logger.info("issued a certificate", node=node.name)
+        return self._host.certify(view, subject.public_key, request.name, request.role, subject.hosts)
+
+    async def _require_reachable(self, applicant: Applicant) -> None:
+        if trouble := await self._trouble(r.Reach(applicant.id, applicant.key, applicant.address)):
+            raise Conflict(
+                f"this node would never be ready, because {trouble}.\n"
+                "Open that port, or give an address that works with --advertise. The join code is still good."
+            )
+
+    async def _enrol(self, code: str, applicant: Applicant, subject: r.Subject) -> r.Admission:
         node = await self._router.call_once(enrolment.enrol, code, applicant)
-        managers = {manager.id: manager.address for manager in nodes.managers(self._store.view) if manager.address}
-        return Admission(node.name, self._profile.incarnation, self._profile.authority, managers)
+        view, profile = self._store.view, self._profile
+        certificate = self._host.certify(view, subject.public_key, node.id, node.role, subject.hosts)
+        managers = nodes.manager_addresses(view) | {profile.id: profile.address}
+        trust = profile.incarnation, profile.authority, certificate
+        return r.Admission(node.name, node.role, *trust, managers, profile.id)
+
+
+def _being_removed(node: nodes.Node) -> Unavailable:
+    return Unavailable(f"{node.name}, which had this address, is being removed")

@@ -27,7 +27,7 @@ class Auditor:
         return self._store.digest_at(index)
 
     async def check(self) -> Consistency:
-        index, digests = await self._gather([node.id for node in nodes.managers(self._store.view)])
+        index, digests = await self._gather([node.voter for node in nodes.managers(self._store.view)])
         named = {nodes.name_of(self._store.view, node_id): digest for node_id, digest in digests.items()}
         return Consistency(len(set(digests.values())) == 1, index, dict(sorted(named.items())))
 

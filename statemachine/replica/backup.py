@@ -1,4 +1,4 @@
-"""A backup: a snapshot file whose first page also holds what a new first node needs, the cluster's CA."""
+"""A backup: a snapshot file with one more page in front, which says what it is."""
 
 import time
 from collections.abc import Iterator
@@ -10,7 +10,6 @@ from statemachine.concurrency import off_loop
 from statemachine.kernel.errors import Invalid
 from statemachine.raft import snapshot_file
 from statemachine.replica.store import Store
-from transports.certificates import Authority
 
 FORMAT = 1
 
@@ -19,15 +18,14 @@ class Cover(msgspec.Struct, tag="backup"):
     format: int
     index: int
     saved_at: float
-    authority: Authority
 
 
 class BackupStream:
     """The bytes of a backup of the state as it is now, made as they are asked for."""
 
-    def __init__(self, store: Store, authority: Authority) -> None:
+    def __init__(self, store: Store) -> None:
         self._dump = store.dump()
-        self._pages = chain([msgspec.msgpack.encode(Cover(FORMAT, store.index, time.time(), authority))], self._dump)
+        self._pages = chain([msgspec.msgpack.encode(Cover(FORMAT, store.index, time.time()))], self._dump)
         self._writer: snapshot_file.Writer | None = snapshot_file.Writer()
 
     def close(self) -> None:

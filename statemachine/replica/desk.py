@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from statemachine.kernel.errors import CommandFailed, Denied, Error, Invalid, TooLarge, Unavailable
 from statemachine.kernel.machine import MAX_RESULT
-from statemachine.model import nodes, users
+from statemachine.model import nodes, roles, users
 from statemachine.model.names import check_name
 from statemachine.protocol import requests as r
 from statemachine.replica import access
@@ -29,18 +27,6 @@ class Desk:
     def __init__(self, member: Member) -> None:
         self._member = member
         self._watches, self._history = Watches(member.store), History(member.store)
-        self._runners: dict[str, Channel] = {}
-
-    @contextlib.contextmanager
-    def attaching(self, runner: str | None, channel: Channel) -> Iterator[None]:
-        """For the block, requests for the node `runner` go to `channel`."""
-        if runner:
-            self._runners[runner] = channel
-        try:
-            yield
-        finally:
-            if runner and self._runners.get(runner) is channel:
-                del self._runners[runner]
 
     async def answer_manager(self, request: r.AnyRequest) -> object:
         """What another manager passes on is answered here or refused, and never passed on again."""
@@ -48,8 +34,10 @@ class Desk:
             return await self.lead(request)
         if isinstance(request, r.Digest):
             return await self._member.auditor.digest_at(request.index)
+        if isinstance(request, r.Reach):
+            return await self._member.reach.trouble_from_here(request)
         if isinstance(request, r.ReadOutput):
-            return await self._ask_runner(request, self._runners.get(request.node))
+            return await self._ask_runner(request, self._member.roster.channel(request.node))
         raise Denied("a manager does not pass this request on")
 
     async def lead(self, request: r.ForLeader) -> object:
@@ -69,8 +57,9 @@ class Desk:
                 return member.profile.id
             case r.HandOver():
                 return await member.membership.hand_over(request.node)
-            case r.RemoveNode():
-                await member.membership.begin_removal(request.node)
+            case r.RemoveNode() | r.DemoteNode():
+                command = roles.leave if isinstance(request, r.RemoveNode) else roles.step_down
+                await member.membership.begin_taking_vote(request.node, command)
                 return None
 
     async def answer_client(self, cursors: Cursors, request: r.AnyRequest) -> object:
@@ -78,7 +67,9 @@ class Desk:
         if isinstance(request, r.ForLeader):
             return await member.router.ask_leader(request)
         if isinstance(request, r.ForRunner):
-            channel = self._runners.get(request.node) or member.peers.channel(request.node)
+            channel = member.roster.channel(request.node) or member.peers.channel_to(
+                member.roster.gateway_of(request.node)
+            )
             return await self._ask_runner(request, channel)
         if isinstance(request, r.ForCursor):
             return await self._use_cursor(cursors, request)
@@ -93,13 +84,14 @@ class Desk:
                 return await member.health.status()
             case r.ListNodes():
                 await member.router.barrier()
-                return member.health.nodes()
+                return member.health.describe_nodes()
             case r.Check():
                 await member.router.barrier()
                 return await member.auditor.check()
             case r.Introduce():
-                return member.profile.address, certificate_fingerprint(member.profile.authority.certificate)
+                return member.profile.address, certificate_fingerprint(member.profile.authority)
             case r.Certify():
+                await member.router.barrier()
                 return self._certify(request)
         raise Denied("this request is not for a client to make")
 
@@ -117,7 +109,7 @@ class Desk:
             case r.NextEntries():
                 return cursors.get(request.cursor, KeyScan).next_entries()
             case r.Backup():
-                return cursors.add(BackupStream(member.store, member.profile.authority))
+                return cursors.add(BackupStream(member.store))
             case r.NextBytes():
                 return await cursors.get(request.cursor, BackupStream).next_bytes()
             case r.CloseCursor():
@@ -150,11 +142,9 @@ class Desk:
 
     def _certify(self, request: r.Certify) -> tuple[bytes, bytes]:
         check_name("user", request.name)
-        authority = self._member.profile.authority
-        try:
-            return authority.issue(request.public_key, request.name, users.USER), authority.certificate
-        except ValueError as error:
-            raise Invalid(f"cannot certify that key: {error}") from None
+        member = self._member
+        certificate = member.host.certify(member.store.view, request.public_key, request.name, users.USER, ())
+        return certificate, member.profile.authority
 
     async def _ask_runner(self, request: r.ForRunner, channel: Channel | None) -> object:
         if channel is None:

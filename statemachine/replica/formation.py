@@ -45,10 +45,8 @@ class Formation:
 
     async def settle(self, *, stoppable: bool) -> Endpoint | None:
         """Join, or else return the endpoint with which this node is to found the cluster."""
-        throwaway, key = certificates.Authority.create("forming"), certificates.new_key()
-        certificate = throwaway.issue(certificates.public_key(key), "forming", "stranger", ["localhost"])
-        context = tls.server_context(throwaway.certificate, (certificate, key))
-        attend = partial(self._attend_peer, certificates.certificate_fingerprint(certificate))
+        key = certificates.new_key()
+        context, attend = tls.stranger_context(key), partial(self._attend_peer, certificates.key_fingerprint(key))
         try:
             with unix.bind(self._directory.socket) as local:
                 async with (
@@ -101,21 +99,21 @@ class Formation:
             async with asyncio.timeout(_ASK_PATIENCE), self._proved(peer) as (_, standing):
                 return standing
         except (Error, OSError) as error:
-            return _cause(error)
+            return tls.why_unreachable(error)
 
     async def _join(self, endpoint: Endpoint, member: Address) -> str | None:
         """Returns why it did not work. A refusal that waiting cannot mend is raised."""
 
-        async def enlist(applicant: Applicant) -> requests.Admission:
+        async def enlist(_key: bytes, applicant: Applicant, subject: requests.Subject) -> requests.Admission:
             try:
                 async with asyncio.timeout(_ENLIST_PATIENCE), self._proved(member) as (channel, _):
-                    return await requests.ask(channel, requests.Enlist(applicant))
+                    return await requests.ask(channel, requests.Enlist(applicant, subject))
             except OSError as error:
-                raise OutcomeUnknown(_cause(error)) from None
+                raise OutcomeUnknown(tls.why_unreachable(error)) from None
 
         self._joining, self._attempts = True, self._attempts + 1
         try:
-            await joining.apply(self._directory, endpoint, self._name, member, enlist)
+            await joining.apply(self._directory, endpoint, endpoint.address([member]), self._name, member, enlist)
         except (Unavailable, OutcomeUnknown, Denied) as error:
             self._joining = False
             return f"{member}: {error}"
@@ -134,7 +132,7 @@ class Formation:
             self.waiting_for = waiting_for
             logger.info("waiting for the peers", cause=waiting_for)
 
-    async def _attend_peer(self, binding: bytes, link: Link) -> None:
+    async def _attend_peer(self, binding: str, link: Link) -> None:
         examiner = Examiner(
             self._pact, binding, lambda: (None if self._joining else f"{self._run}.{self._attempts}", False)
         )
@@ -144,7 +142,7 @@ class Formation:
                 return examiner.answer(request)
             raise Unavailable("it has no cluster yet")
 
-        if await greeting.receive(link, lambda _: greeting.Welcome(b"")):
+        if await greeting.receive(link, greeting.welcome_anyone):
             await Channel(link, max_open=1).run(partial(requests.answer, answer))
 
     async def _attend_local(self, stoppable: bool, link: Link) -> None:
@@ -159,11 +157,5 @@ class Formation:
                 return os.getpid()
             raise Unavailable(detail)
 
-        if await greeting.receive(link, lambda _: greeting.Welcome(b"")):
+        if await greeting.receive(link, greeting.welcome_anyone):
             await Channel(link).run(partial(requests.answer, answer))
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, ConnectionRefusedError):
-        return "nothing listens there"
-    return str(getattr(error, "strerror", None) or error) or "it does not answer"

@@ -1,11 +1,14 @@
-"""Takes links, and decides what the peer on each is: the node's owner, a user, another manager or a stranger."""
+"""Takes links, and decides what the peer on each is: the owner, a user, a runner, another manager or a stranger."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 from functools import partial
 from typing import TYPE_CHECKING
 
-from statemachine.kernel.errors import Denied
+from statemachine.concurrency import stop
+from statemachine.kernel.errors import Denied, Unavailable
 from statemachine.model import nodes
 from statemachine.protocol import greeting
 from statemachine.protocol import requests as r
@@ -14,72 +17,115 @@ from statemachine.replica.admission import Admissions
 from statemachine.replica.cursors import Cursors
 from statemachine.replica.desk import Desk
 from statemachine.replica.shared_secret import Examiner
+from transports.address import Address
 from transports.channel import Channel
 from transports.link import Identity, Link
+from transports.memory import MemoryLink
 
 if TYPE_CHECKING:
     from statemachine.replica.member import Member
 
 
 class Gateway:
-    def __init__(self, member: Member, desk: Desk) -> None:
-        self._member, self._desk = member, desk
-        self._admissions = Admissions(member.profile, member.store, member.router)
+    def __init__(self, member: Member, desk: Desk, admissions: Admissions) -> None:
+        self._member, self._desk, self._admissions = member, desk, admissions
+        self._in_memory: dict[asyncio.Task[None], None] = {}
+        self._stopped = False
+
+    async def run(self) -> None:
+        """The links within this process end when this does."""
+        try:
+            await asyncio.Event().wait()
+        finally:
+            self._stopped = True
+            await stop(*self._in_memory)
+
+    async def dial_in_memory(self) -> Link:
+        if self._stopped:
+            raise Unavailable("this manager has stopped")
+        near, far = MemoryLink.pair()
+        task = asyncio.create_task(self.attend_local(far))
+        self._in_memory[task] = None
+        task.add_done_callback(self._in_memory.pop)
+        task.add_done_callback(lambda _: far.close())
+        return near
 
     async def attend_local(self, link: Link) -> None:
         """Serve a link that only the owner of the data directory can have made."""
-        if hello := await greeting.receive(link, lambda _: self._welcome(link)):
-            channel = Channel(link)
-            with Cursors() as cursors, self._desk.attaching(hello.runner, channel):
-                await channel.run(partial(r.answer, partial(self._desk.answer_client, cursors)))
+
+        async def admit(hello: greeting.Hello) -> greeting.Welcome:
+            if hello.runner not in (None, self._member.profile.id):
+                raise Denied("only this node's own runner may use its socket")
+            return self._welcome(link)
+
+        if hello := await greeting.receive(link, admit):
+            await self._serve(link, hello.runner)
 
     async def attend_remote(self, link: Link) -> None:
-        peers = self._member.peers
+        member = self._member
 
-        def admit(hello: greeting.Hello) -> greeting.Welcome:
+        async def admit(hello: greeting.Hello) -> greeting.Welcome:
             if hello.incarnation is not None:
-                peers.vet(link.peer, hello.incarnation)
+                member.peers.vet(link.peer, hello.incarnation)
+            elif hello.runner is not None:
+                if link.peer is None or (link.peer.name, link.peer.role) != (hello.runner, nodes.RUNNER):
+                    raise Denied("only a runner's own certificate may speak for it")
+                await self._require_known(link.peer)
+                return self._welcome(link, await member.roster.seat(hello.runner, hello.wish))
             return self._welcome(link)
 
         if (hello := await greeting.receive(link, admit)) is None:
             return
         if link.peer is None:
-            profile = self._member.profile
-            examiner = Examiner(profile.pact, profile.binding, lambda: (None, True))
+            examiner = Examiner(member.profile.pact, member.profile.key, lambda: (None, True))
             await Channel(link, max_open=1).run(partial(r.answer, partial(self._answer_stranger, examiner)))
         elif hello.incarnation is not None:
-            await peers.serve(link.peer.name, link)
+            await member.peers.serve(link.peer.name, link)
         else:
-            with Cursors() as cursors:
-                await Channel(link).run(partial(r.answer, partial(self._answer_user, link.peer, cursors)))
+            await self._serve(link, hello.runner, link.peer)
+
+    async def _serve(self, link: Link, runner: str | None, peer: Identity | None = None) -> None:
+        channel, roster = Channel(link), self._member.roster
+
+        async def answer(request: r.AnyRequest) -> object:
+            if runner and isinstance(request, r.FromRunner):
+                return await roster.answer(runner, request)
+            return await self._desk.answer_client(cursors, request)
+
+        async def check_and_answer(peer: Identity, request: r.AnyRequest) -> object:
+            await self._require_known(peer)
+            access.check(self._member.store.view, peer, request)
+            if isinstance(request, r.Submit):
+                return await answer(r.Submit(request.proposal, peer))
+            if isinstance(request, r.ForLeader | r.ForRunner):
+                await self._member.router.barrier()
+                access.check(self._member.store.view, peer, request)
+                return await answer(request)
+            result = await answer(request)
+            access.check(self._member.store.view, peer, request)  # Against a state that is as new as the answer.
+            return result
+
+        with Cursors() as cursors, roster.serving(runner, channel) if runner else contextlib.nullcontext():
+            await channel.run(partial(r.answer, partial(check_and_answer, peer) if peer else answer))
 
     async def _answer_stranger(self, examiner: Examiner, request: r.AnyRequest) -> object:
         match request:
             case r.Enrol():
-                return await self._admissions.by_code(request.secret, request.applicant)
+                return await self._admissions.by_code(request)
+            case r.Recertify():
+                return await self._admissions.recertify(request)
             case r.Challenge() | r.Prove():
                 return examiner.answer(request)
             case r.Enlist() if examiner.passed:
-                return await self._admissions.by_pact(request.applicant)
+                return await self._admissions.by_pact(request)
         raise Denied("without credentials, a peer may only join")
 
-    async def _answer_user(self, user: Identity, cursors: Cursors, request: r.AnyRequest) -> object:
-        store = self._member.store
-        if access.role_of(store.view, user) is None:  # It may have been added a moment ago.
+    async def _require_known(self, peer: Identity) -> None:
+        if access.role_of(self._member.store.view, peer) is None:  # It may have been added a moment ago.
             await self._member.router.barrier()
-        access.check(store.view, user, request)
-        if isinstance(request, r.Submit):
-            return await self._desk.answer_client(cursors, r.Submit(request.proposal, user))
-        if isinstance(request, r.ForLeader | r.ForRunner):
-            await self._member.router.barrier()
-            access.check(store.view, user, request)
-            return await self._desk.answer_client(cursors, request)
-        answer = await self._desk.answer_client(cursors, request)
-        access.check(store.view, user, request)  # Against a state that is as new as the answer.
-        return answer
+            access.require_role(self._member.store.view, peer)
 
-    def _welcome(self, link: Link) -> greeting.Welcome:
+    def _welcome(self, link: Link, redirect: tuple[str, Address] | None = None) -> greeting.Welcome:
         profile = self._member.profile
-        managers = nodes.managers(self._member.store.view) if link.peer else []
-        addresses = tuple(manager.address for manager in managers if manager.address)
-        return greeting.Welcome(profile.authority.certificate, profile.incarnation, addresses)
+        managers = tuple(nodes.manager_addresses(self._member.store.view).values()) if link.peer else ()
+        return greeting.Welcome(profile.authority, profile.incarnation, managers, profile.address, redirect)

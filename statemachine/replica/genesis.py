@@ -13,17 +13,18 @@ from msgspec.structs import replace
 from statemachine import files
 from statemachine.directory import DataDirectory, NodeFile, write_document
 from statemachine.kernel.app import App
-from statemachine.kernel.errors import Conflict, Invalid
+from statemachine.kernel.errors import Conflict, Invalid, StorageError
 from statemachine.kernel.state import State
 from statemachine.kernel.transaction import SECOND, Transaction
-from statemachine.model import builtin, incarnation, nodes
+from statemachine.model import builtin, cluster, incarnation, nodes
 from statemachine.model.names import as_name, check_name
 from statemachine.raft import snapshot_file, snapshots
 from statemachine.raft.disk import DiskStorage
 from statemachine.raft.log import Log
 from statemachine.raft.storage import Storage, payload_of
-from statemachine.replica import backup
+from statemachine.replica import backup, keyring
 from statemachine.replica.endpoint import Endpoint
+from statemachine.replica.profile import certify
 from statemachine.replica.store import Store
 from transports import certificates
 from transports.address import ListenAddress
@@ -57,16 +58,12 @@ async def bootstrap(
         if quota < _MIN_QUOTA:
             raise Invalid("the quota must be at least 1 MiB")
         store.state.quota = quota
-    node = NodeFile(
-        node_id(key),
-        name or default_name(),
-        _new_incarnation(),
-        endpoint.address(),
-        endpoint.listen,
-        endpoint.advertise,
-    )
-    incarnation.found(Transaction(store.state, time.time()), _record(node, key), round(node_ttl * SECOND))
-    await _set_up(directory, node, key, Authority.create(node.incarnation), store)
+    first = _new_incarnation()
+    authority = cluster.Authority(*Authority.create(first))
+    identity = _identity(key, name, authority)
+    node = NodeFile(*identity, first, endpoint.address(), endpoint.listen, endpoint.advertise)
+    incarnation.found(Transaction(store.state, time.time()), _record(node), round(node_ttl * SECOND), authority)
+    await _set_up(directory, node, key, store)
 
 
 async def restore(
@@ -76,8 +73,7 @@ async def restore(
     if directory.node():
         raise Conflict(f"{directory.path} holds a node already.\nRestore into an empty directory.")
     store, key = _empty_store(apps), certificates.new_key()
-    node = NodeFile(node_id(key), name or default_name(), _new_incarnation(), None, ListenAddress())
-    check_name("node", node.name)
+    check_name("node", name or default_name())
     try:
         with path.open("rb") as file:
             pages = snapshot_file.read_pages(lambda offset, size: os.pread(file.fileno(), size, offset))
@@ -88,20 +84,31 @@ async def restore(
     except ValueError as error:
         raise Invalid(f"cannot restore {path}: {error}. Nothing was changed.") from None
     _require_clock_past(cover.saved_at - _CLOCK_SKEW)
-    continuation = _carry_on(store, _record(node, key), hold)
-    await _set_up(directory, node, key, cover.authority, store)
+    authority = store.view.get(cluster.authority, "")
+    assert authority is not None
+    node = NodeFile(*_identity(key, name, authority), _new_incarnation(), None, ListenAddress())
+    continuation = _carry_on(store, _record(node), hold)
+    await _set_up(directory, node, key, store)
     return continuation
 
 
 async def recover(directory: DataDirectory, node: NodeFile, hold: float, apps: tuple[App, ...] = ()) -> Continuation:
-    """Make a stopped manager the only one."""
+    """Make a stopped manager the only one. If its key is lost, it gets another: no other manager has pinned it now."""
+    if node.role != nodes.MANAGER:
+        raise Conflict(f"{node.name} is a runner, so it has no state to recover")
+    try:
+        key = keyring.read_key(directory, node)
+    except StorageError:
+        key = certificates.new_key()
+    node = replace(node, key=certificates.key_fingerprint(key), incarnation=_new_incarnation(), managers={}, dialled={})
     with contextlib.closing(DiskStorage(directory.raft)) as storage:
         store = _empty_store(apps)
         await _replay(storage, store)
-        continuation = _carry_on(store, _record(node, directory.key.read_bytes()), hold)
+        continuation = _carry_on(store, _record(node), hold)
         # First cut the node off from the old history. If this stops here, it has no quorum, and can be run again.
-        write_document(directory.node_file, replace(node, incarnation=_new_incarnation(), managers={}))
-        await seed(storage, node.id, store)
+        write_document(directory.node_file, node)
+        files.replace(directory.key, key)
+        await seed(storage, _record(node).voter, store)
     return continuation
 
 
@@ -116,7 +123,7 @@ async def _replay(storage: Storage, store: Store) -> None:
 
 
 def _carry_on(store: Store, survivor: nodes.Node, hold: float) -> Continuation:
-    others = [node.name for node in store.view.values(nodes.nodes) if node.id != survivor.id]
+    others = [node.name for node in nodes.managers(store.view) if node.id != survivor.id]
     _pass_unseen_tokens(store.state)
     stopped = incarnation.carry_on(Transaction(store.state, time.time()), survivor, round(hold * SECOND))
     return Continuation(store.index, stopped, sorted(others))
@@ -127,18 +134,14 @@ async def seed(storage: Storage, voter: str, store: Store) -> None:
         await snapshots.seed(storage, (voter,), pages)
 
 
-def set_up_files(directory: DataDirectory, key: bytes, authority: Authority) -> DiskStorage:
-    """Write a new manager's keys and its empty log."""
-    files.replace(directory.key, key)
-    files.replace(directory.authority_key, authority.key)
-    files.replace(directory.authority_certificate, authority.certificate)
-    return DiskStorage(directory.raft, create=True)
-
-
-async def _set_up(directory: DataDirectory, node: NodeFile, key: bytes, authority: Authority, store: Store) -> None:
+async def _set_up(directory: DataDirectory, node: NodeFile, key: bytes, store: Store) -> None:
     directory.begin_setup()
     try:
-        with contextlib.closing(set_up_files(directory, key, authority)) as storage:
+        subject = keyring.subject(key, node.address)
+        files.replace(directory.key, key)
+        files.replace(directory.certificate, certify(store.view, subject.public_key, node.id, node.role, subject.hosts))
+        files.replace(directory.authority_certificate, node.authority.encode())
+        with contextlib.closing(DiskStorage(directory.raft, create=True)) as storage:
             await seed(storage, node.id, store)
     except BaseException:
         directory.abandon_setup()
@@ -160,8 +163,12 @@ def _require_clock_past(moment: float) -> None:
         )
 
 
-def _record(node: NodeFile, key: bytes) -> nodes.Node:
-    return nodes.Node(node.id, node.name, certificates.key_fingerprint(key), node.address)
+def _identity(key: bytes, name: str | None, authority: cluster.Authority) -> tuple[str, str, str, str]:
+    return node_id(key), name or default_name(), certificates.key_fingerprint(key), authority.certificate.decode()
+
+
+def _record(node: NodeFile) -> nodes.Node:
+    return nodes.Node(node.id, node.name, node.key, node.address, tenure=node.tenure)
 
 
 def _empty_store(apps: tuple[App, ...] = ()) -> Store:

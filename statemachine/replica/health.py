@@ -3,39 +3,54 @@
 import asyncio
 import math
 import os
+from collections.abc import Callable
 
 from statemachine.kernel.errors import Error
 from statemachine.kernel.transaction import SECOND
-from statemachine.model import cluster, nodes
+from statemachine.model import cluster, nodes, ring
 from statemachine.model.nodes import NodeState
 from statemachine.protocol import requests
 from statemachine.protocol.documents import HealthCheck, LocalNode, NodeInfo, Status
 from statemachine.raft.engine import Engine
 from statemachine.replica.audit import Auditor
 from statemachine.replica.profile import Profile
+from statemachine.replica.reach import Reach
 from statemachine.replica.router import Router
 from statemachine.replica.store import Store
 from statemachine.version import VERSION
 
 
+def readiness(state: str, trouble: str | None) -> HealthCheck:
+    if trouble and state == NodeState.JOINING:
+        return HealthCheck("ready", False, f"{trouble}. Open that port, or restart it with another --advertise")
+    return HealthCheck("ready", state in (NodeState.READY, "cordoned"), f"this node is {state}")
+
+
 class Health:
-    def __init__(self, profile: Profile, engine: Engine, store: Store, router: Router, auditor: Auditor) -> None:
-        self._profile, self._engine, self._store, self._router, self._auditor = profile, engine, store, router, auditor
+    def __init__(
+        self, profile: Profile, engine: Engine, store: Store, router: Router, auditor: Auditor, reach: Reach
+    ) -> None:
+        self._profile, self._engine, self._store, self._router = profile, engine, store, router
+        self._auditor, self._reach = auditor, reach
+        self.local_checks: list[Callable[[], HealthCheck]] = []
+        """What its host has to add."""
 
     async def status(self) -> Status:
-        """Answers within about a second, with or without a quorum."""
+        """Answers within a second or two, with or without a quorum."""
         engine, profile = self._engine, self._profile
-        live, quorum = await self._quorum()
+        (live, quorum), answering = await asyncio.gather(self._quorum(), self._dial_cluster())
         view = self._store.view
         node = view.get(nodes.nodes, profile.id)
-        state = node.state if node else NodeState.JOINING
-        votes = profile.id in engine.voters
+        state = node.shown_state if node else NodeState.JOINING
+        votes = engine.me in engine.voters
         checks = [
+            answering,
             quorum,
             HealthCheck("voting", votes, "this manager votes" if votes else "this manager is a learner"),
-            HealthCheck("ready", state is NodeState.READY, f"this node is {state}"),
+            readiness(state, node.trouble if node else None),
             self._state_check(),
             HealthCheck("log", True, "it ends at term {}, index {}".format(*engine.log_end)),
+            *(check() for check in self.local_checks),
         ]
         if (held := cluster.get(view).hold_until - view.clock) > 0:
             checks.append(HealthCheck("hold", True, f"no lock or lease is granted for {math.ceil(held / SECOND)}s"))
@@ -49,22 +64,40 @@ class Health:
             checks=checks,
         )
 
-    def nodes(self) -> list[NodeInfo]:
-        engine = self._engine
-        return [
-            NodeInfo(
-                id=node.id,
-                name=node.name,
-                address=str(node.address) if node.address else None,
-                role=node.role,
-                state=node.state,
-                leader=node.id == engine.leader,
-                voting=node.id in engine.voters,
-                gateway=None,
-                version=node.version,
-            )
-            for _, node in self._store.view.find(nodes.by_name)
-        ]
+    def describe_nodes(self) -> list[NodeInfo]:
+        return [self._describe(node) for _, node in self._store.view.find(nodes.by_name)]
+
+    def _describe(self, node: nodes.Node) -> NodeInfo:
+        seat = self._store.view.get(ring.seats, node.id)
+        return NodeInfo(
+            id=node.id,
+            name=node.name,
+            address=str(node.address) if node.address else None,
+            role=node.role,
+            state=node.shown_state,
+            leader=node.voter == self._engine.leader,
+            voting=node.voter in self._engine.voters,
+            gateway=nodes.name_of(self._store.view, seat.gateway) if seat else None,
+            version=node.version,
+            labels=node.labels,
+            cpu=node.capacity.millicores / 1000,
+            memory=node.capacity.memory,
+            used_cpu=node.used.millicores / 1000,
+            used_memory=node.used.memory,
+            tasks=node.tasks,
+            reason=node.trouble if node.state is NodeState.JOINING else None,
+        )
+
+    async def _dial_cluster(self) -> HealthCheck:
+        """The leader's address, or else another manager's, or else this one's."""
+        profile = self._profile
+        managers = sorted(nodes.managers(self._store.view), key=lambda node: node.voter != self._engine.leader)
+        candidates = {node.id: (node.key, node.address) for node in managers if node.address}
+        candidates[profile.id] = profile.key, profile.address
+        try:
+            return HealthCheck("cluster", True, f"{await self._reach.first_answering(candidates)} answers")
+        except Error as error:
+            return HealthCheck("cluster", False, f"cannot reach {next(iter(candidates.values()))[1]}: {error}")
 
     async def _quorum(self) -> tuple[int, HealthCheck]:
         try:

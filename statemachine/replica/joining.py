@@ -14,22 +14,41 @@ from statemachine.model import nodes
 from statemachine.model.enrolment import Applicant
 from statemachine.protocol import greeting, requests
 from statemachine.protocol.join_code import JoinCode
-from statemachine.replica import genesis
+from statemachine.raft.disk import DiskStorage
+from statemachine.replica import genesis, keyring, petitions
 from statemachine.replica.endpoint import Endpoint
 from transports import certificates, tls
 from transports.address import Address
-from transports.channel import Channel
+from transports.link import Link
 
 _RETRY_PAUSE = 0.2
 
+Enrol = Callable[[bytes, Applicant, requests.Subject], Awaitable[requests.Admission]]
+"""It is also given the joiner's key."""
+
 
 async def join(
-    directory: DataDirectory, endpoint: Endpoint, name: str | None, peer: Address, code: JoinCode, timeout: float
+    directory: DataDirectory,
+    endpoint: Endpoint,
+    name: str | None,
+    peer: Address,
+    code: JoinCode,
+    timeout: float,
+    *,
+    embedded: bool,
 ) -> None:
     """Enrol, and prepare the directory. If this is cut off, the same call works again, for the same node."""
+
+    async def enrol(key: bytes, applicant: Applicant, subject: requests.Subject) -> requests.Admission:
+        request = requests.Enrol(code.secret, applicant, subject)
+        async with running(tls.serve(endpoint.socket, tls.stranger_context(key), _show_key)):
+            return await _insist(partial(petitions.ask, [peer], welcome.authority, lambda _: request, timeout), timeout)
+
     try:
-        authority = await _fetch_authority(peer, code)
-        await apply(directory, endpoint, name, peer, partial(_enrol, peer, authority, code, timeout))
+        welcome = await _meet(peer, code)
+        await _require_verifiable(peer, welcome.authority)
+        address = endpoint.address(filter(None, (peer, welcome.address)))
+        await apply(directory, endpoint, address, name, peer, enrol, embedded=embedded)
     except Error as error:
         raise type(error)(f"cannot join {peer}: {error}") from None
 
@@ -37,95 +56,104 @@ async def join(
 async def apply(
     directory: DataDirectory,
     endpoint: Endpoint,
+    address: Address,
     name: str | None,
     peer: Address,
-    enrol: Callable[[Applicant], Awaitable[requests.Admission]],
+    enrol: Enrol,
+    *,
+    embedded: bool = False,
 ) -> None:
     """The key is on disk before it is enrolled, and stays there while the outcome is unknown."""
-    resumed = directory.key.exists()
+    key = resumed = _earlier_key(directory)
     directory.begin_setup()
     try:
-        if not resumed:
-            files.replace(directory.key, certificates.new_key())
-        key = directory.key.read_bytes()
+        if key is None:
+            files.replace(directory.key, key := certificates.new_key())
         who = genesis.node_id(key), certificates.key_fingerprint(key)
-        applicant = Applicant(*who, endpoint.address(peer), name or genesis.default_name(), name is not None)
-        admission = await enrol(applicant)
+        applicant = Applicant(*who, address, name or genesis.default_name(), name is not None, embedded)
+        admission = await enrol(key, applicant, keyring.subject(key, address))
     except (Rejected, Unavailable):
         if not resumed:
             directory.abandon_setup()
         raise
-    genesis.set_up_files(directory, key, certificates.Authority(*admission.authority)).close()
-    place = applicant.address, endpoint.listen, endpoint.advertise
-    directory.finish_setup(NodeFile(applicant.id, admission.name, admission.incarnation, *place, admission.managers))
+    files.replace(directory.authority_certificate, admission.authority)
+    files.replace(directory.certificate, admission.certificate)
+    if admission.role == nodes.MANAGER:
+        DiskStorage(directory.raft, create=True).close()
+    identity = applicant.id, admission.name, applicant.key, admission.authority.decode(), admission.incarnation
+    place = address, endpoint.listen, endpoint.advertise
+    directory.finish_setup(
+        NodeFile(*identity, *place, admission.role, managers=admission.managers, dialled={admission.admitted_by: peer})
+    )
 
 
 async def require_same_cluster(directory: DataDirectory, peer: Address, code: JoinCode | None) -> None:
     """For a directory that holds a node: it must be of the cluster that the code names, or else that the peer is in."""
-    own = directory.authority_certificate.read_bytes()
+    own = directory.require_node().authority.encode()
     with contextlib.suppress(Unavailable):  # A node must be able to start while its peer is down.
         if code:
             same = certificates.certificate_fingerprint(own).startswith(code.fingerprint)
         else:
-            same = await _fetch_authority(peer, None) == own
+            same = (await _meet(peer, None)).authority == own
         if not same:
             raise Conflict(f"{directory.path} holds a node of another cluster.\nPick another data directory.")
 
 
-async def _fetch_authority(peer: Address, code: JoinCode | None) -> bytes:
-    """The certificate of the peer's CA, checked against `code`. Nothing is trusted, and nothing secret is sent."""
+def _earlier_key(directory: DataDirectory) -> bytes | None:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return certificates.read_key(directory.key.read_bytes())
+    return None
+
+
+async def _show_key(link: Link) -> None:
+    """The handshake is all that the manager comes for."""
+    await greeting.receive(link, greeting.welcome_anyone)
+
+
+async def _meet(peer: Address, code: JoinCode | None) -> greeting.Welcome:
+    """What the peer says of itself, with its CA checked against `code`. Nothing is trusted, and no secret is sent."""
     try:
         with contextlib.closing(await tls.dial(peer, tls.client_context(None))) as link:
-            authority = (await greeting.greet(link, greeting.Hello())).authority
-        fingerprint = certificates.certificate_fingerprint(authority)
-    except (OSError, ValueError) as error:
-        raise _unreachable(error) from None
+            welcome = await greeting.greet(link, greeting.Hello())
+    except OSError as error:
+        raise _unreachable(tls.why_unreachable(error)) from None
+    try:
+        fingerprint = certificates.certificate_fingerprint(welcome.authority)
+    except ValueError:
+        raise _unreachable("what answers there is not a manager") from None
     if code and not fingerprint.startswith(code.fingerprint):
         raise Denied("the join code is for another cluster.\nRun `raftctl invite` on a manager of this one.")
-    return authority
+    return welcome
 
 
-async def _enrol(
-    peer: Address, authority: bytes, code: JoinCode, timeout: float, applicant: Applicant
-) -> requests.Admission:
+async def _require_verifiable(peer: Address, authority: bytes) -> None:
+    """No retry mends a wrong clock, or a peer that only passes on the right CA."""
+    try:
+        with contextlib.closing(await tls.dial(peer, tls.client_context(authority))) as link:
+            if link.peer is None or link.peer.role != nodes.MANAGER:
+                raise Denied("it is not a manager")
+    except ssl.SSLCertVerificationError as error:
+        raise Denied(tls.why_unreachable(error)) from None
+    except OSError as error:
+        raise _unreachable(tls.why_unreachable(error)) from None
+
+
+async def _insist(enrol: Callable[[], Awaitable[requests.Admission]], timeout: float) -> requests.Admission:
     """Enrolling can be repeated, so this waits through an election."""
     deadline = asyncio.get_running_loop().time() + timeout
     doubt: OutcomeUnknown | None = None
     while True:
         try:
-            return await _ask(peer, authority, requests.Enrol(code.secret, applicant), timeout)
+            return await enrol()
         except (Unavailable, OutcomeUnknown) as error:
             if isinstance(error, OutcomeUnknown):
                 doubt = OutcomeUnknown(f"{error}.\nRun the same command again: it will finish this join.")
             if asyncio.get_running_loop().time() >= deadline:
                 raise doubt or error from None
+        except Rejected as refusal:
+            raise OutcomeUnknown(f"an earlier try may have joined, and now {refusal}") if doubt else refusal from None
         await asyncio.sleep(_RETRY_PAUSE)
 
 
-async def _ask(peer: Address, authority: bytes, request: requests.Enrol, timeout: float) -> requests.Admission:
-    try:
-        link = await tls.dial(peer, tls.client_context(authority))
-        await greeting.greet(link, greeting.Hello())
-    except ssl.SSLCertVerificationError as error:
-        raise Denied(f"its certificate does not verify: {error.verify_message}. Check this machine's clock.") from None
-    except OSError as error:
-        raise _unreachable(error) from None
-    with contextlib.closing(link):
-        if link.peer is None or link.peer.role != nodes.MANAGER:
-            raise Denied("it is not a manager")
-        channel = Channel(link)
-        try:
-            async with running(channel.run(partial(requests.answer, requests.refuse))), asyncio.timeout(timeout):
-                return await requests.ask(channel, request)
-        except TimeoutError:
-            raise OutcomeUnknown("it did not answer") from None
-
-
-def _unreachable(error: Exception) -> Unavailable:
-    if isinstance(error, ssl.SSLError | ValueError):
-        cause = "what answers there is not a raftctl node"
-    elif isinstance(error, ConnectionRefusedError):
-        cause = "nothing listens there"
-    else:
-        cause = getattr(error, "strerror", None) or str(error) or "it does not answer"
+def _unreachable(cause: str) -> Unavailable:
     return Unavailable(f"{cause}.\nCheck the address, and that a manager is running there.")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterable
+from functools import partial
 
 from statemachine.concurrency import race, running
 from statemachine.kernel.app import App
@@ -10,7 +11,10 @@ from statemachine.kernel.errors import Error
 from statemachine.kernel.hooks import Hook
 from statemachine.model import builtin
 from statemachine.raft.engine import Engine
+from statemachine.replica.admission import Admissions
 from statemachine.replica.audit import Auditor
+from statemachine.replica.chronicle import keep_chronicle
+from statemachine.replica.courier import Courier
 from statemachine.replica.desk import Desk
 from statemachine.replica.gateway import Gateway
 from statemachine.replica.health import Health
@@ -19,6 +23,8 @@ from statemachine.replica.membership import Membership
 from statemachine.replica.peers import Peers
 from statemachine.replica.profile import Host, Profile
 from statemachine.replica.proposer import Proposer
+from statemachine.replica.reach import Reach
+from statemachine.replica.roster import Roster
 from statemachine.replica.router import Router
 from statemachine.replica.store import Store
 from statemachine.replica.vocabulary import Vocabulary
@@ -28,32 +34,43 @@ class Member:
     """Make one, `await member.engine.restore()`, then `run` it and hand its links to its gateway."""
 
     def __init__(self, profile: Profile, host: Host, apps: Iterable[App] = ()) -> None:
-        self.profile = profile
+        self.profile, self.host = profile, host
         self._apps = tuple(apps)
         self.store = Store(builtin.combined_with(self._apps))
         self.peers = Peers(profile, host, self.store)
-        self.engine = Engine(profile.id, host.storage, self.store, self.peers.send, host.settings, host.random)
+        self.engine = Engine(profile.voter, host.storage, self.store, self.peers.send, host.settings, host.random)
         self.vocabulary = Vocabulary(self.store, profile.id)
         self.proposer = Proposer(self.engine, self.store, self.vocabulary, host.wall_clock)
         self.membership = Membership(self.engine, self.store, self.proposer)
         self.auditor = Auditor(self.engine, self.store, self.peers)
         desk = Desk(self)
         self.router = Router(self.engine, self.store, self.peers, desk.lead)
-        self.health = Health(profile, self.engine, self.store, self.router, self.auditor)
-        self.gateway = Gateway(self, desk)
+        self.reach = Reach(profile, host, self.peers)
+        self._courier = Courier(self.store, self.router)
+        self.roster = Roster(profile, self.store, self.router, self._courier, self.reach)
+        self.health = Health(profile, self.engine, self.store, self.router, self.auditor, self.reach)
+        self.gateway = Gateway(self, desk, Admissions(profile, host, self.store, self.router, self.reach.trouble))
         self.peers.wire(self.engine, desk.answer_manager)
 
     async def run(self) -> None:
         """Runs until it is cancelled, or raises why this node must stop."""
-        own: list[Hook] = [self.membership.follow_managers, *(hook for app in builtin.APPS for hook in app.hooks)]
+        own: list[Hook] = [
+            partial(keep_chronicle, self.profile.name, self.engine),
+            self.membership.follow_managers,
+            partial(self.reach.call_on_runners, self.roster.is_linked),
+            *(hook for app in builtin.APPS for hook in app.hooks),
+        ]
         # A user's hook that is slow to stop must not hold up the built-in ones in the next term.
         groups = own, [hook for app in self._apps for hook in app.hooks]
         async with running(self.vocabulary.declare(self.router)):
             await race(
+                self.gateway.run(),
                 self.engine.run(),
                 self.proposer.run(),
                 self.peers.run(),
                 self.router.run(),
+                self._courier.carry_calls(),
+                self._courier.gather_renewals(),
                 self.auditor.run(),
                 *(run_hooks(hooks, self.engine, self.store, self.proposer) for hooks in groups),
             )
@@ -67,7 +84,8 @@ class Member:
             await self.router.barrier()
 
     async def step_aside(self, patience: float) -> None:
-        """Before a leader stops, it tries to spare the others an election."""
+        """Before a manager stops, it lets its runners move on, and tries to spare the others an election."""
+        await self.roster.await_hand_off(patience)
         if self.engine.leading:
             with contextlib.suppress(Error, TimeoutError):
                 async with asyncio.timeout(patience):

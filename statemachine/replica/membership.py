@@ -1,12 +1,13 @@
-"""Keeps Raft's voters in step with the managers in the state: learners are promoted, and leavers taken out."""
+"""Keeps Raft's voters in step with the managers in the state: learners get a vote, and leavers lose theirs."""
 
 import asyncio
 import contextlib
 
+from statemachine.kernel.commands import Command
 from statemachine.kernel.errors import Conflict, Unavailable
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.logs import logger
-from statemachine.model import nodes
+from statemachine.model import nodes, roles
 from statemachine.model.nodes import Node
 from statemachine.raft.engine import Engine
 from statemachine.replica.proposer import Proposer
@@ -25,7 +26,8 @@ class Membership:
         """Pass leadership to the node named, or else to the voter that is furthest along. Returns its ID."""
         engine = self._engine
         present = await engine.roll_call()
-        fit = [node.id for node in nodes.managers(self._store.view) if node.id in engine.voters and not node.leaving]
+        managers = nodes.managers(self._store.view)
+        fit = [node.voter for node in managers if node.voter in engine.voters and not node.gives_up_vote]
         if reference is None:
             matches = {peer: match for peer, match in engine.responsive().items() if peer in fit and peer in present}
             if not matches:
@@ -33,15 +35,16 @@ class Membership:
             successor = max(matches, key=matches.__getitem__)
         else:
             node = nodes.resolve(self._store.view, reference)
-            if node.id not in fit or node.id not in present:
-                why = "it does not answer" if node.id in fit else "it is not a voting manager"
+            if node.voter not in fit or node.voter not in present:
+                why = "it does not answer" if node.voter in fit else "it is not a voting manager"
                 raise Conflict(f"{node.name} cannot lead: {why}")
-            successor = node.id
+            successor = node.voter
         if successor != engine.me:
             await engine.hand_over(successor)
-        return successor
+        return nodes.id_of(successor)
 
-    async def begin_removal(self, node_id: str) -> None:
+    async def begin_taking_vote(self, node_id: str, command: Command[[str], None]) -> None:
+        """Propose the command that begins a removal or a demotion, unless that would leave no live quorum."""
         term = self._engine.term
         present = await self._engine.roll_call()
         node = self._store.view.get(nodes.nodes, node_id)
@@ -49,49 +52,55 @@ class Membership:
             return
         if objection := self._objection(node, present):
             raise Conflict(objection)
-        await self._proposer.call(term, nodes.leave, node_id)
+        await self._proposer.call(term, command, node_id)
 
     async def follow_managers(self, leader: AsyncLeadership) -> None:
         async for _ in leader.changes(nodes.nodes):
-            while pending := [n for n in nodes.managers(leader.view) if n.leaving or n.id not in self._engine.voters]:
+            while pending := list(filter(self._is_pending, nodes.managers(leader.view))):
                 recent_commit = self._engine.commit
                 await asyncio.sleep(self._engine.settings.heartbeat / 2)
                 for node in pending:
                     with contextlib.suppress(Unavailable, Conflict):  # Each is tried again on the next turn.
-                        await (self._take_out(leader, node) if node.leaving else self._promote(node, recent_commit))
+                        await (
+                            self._take_out(leader, node) if node.gives_up_vote else self._give_vote(node, recent_commit)
+                        )
 
-    async def _promote(self, node: Node, recent_commit: int) -> None:
+    def _is_pending(self, manager: Node) -> bool:
+        return manager.gives_up_vote or manager.voter not in self._engine.voters
+
+    async def _give_vote(self, node: Node, recent_commit: int) -> None:
         """A learner gets its vote when it has what had committed a moment ago, and is alive right now."""
         engine = self._engine
-        if engine.responsive().get(node.id, 0) >= recent_commit and node.id in await engine.roll_call():
-            await engine.change_voters((*engine.voters, node.id))
+        if engine.responsive().get(node.voter, 0) >= recent_commit and node.voter in await engine.roll_call():
+            await engine.change_voters((*engine.voters, node.voter))
             logger.info("a learner now votes", node=node.name)
 
     async def _take_out(self, leader: AsyncLeadership, node: Node) -> None:
         """The vote goes before the record: a node that had been told to stop could not help to drop its own vote."""
         engine = self._engine
-        if node.id not in engine.voters:
+        if node.voter not in engine.voters:
             if engine.voters_settled:
-                await leader.call(nodes.forget, node.id)
+                await leader.call(roles.forget if node.leaving else roles.demote, node.id)
         elif self._objection(node, await engine.roll_call()):
             return
-        elif node.id == engine.me:
+        elif node.voter == engine.me:
             await self.hand_over(None)
         else:
-            await engine.change_voters(tuple(voter for voter in engine.voters if voter != node.id))
+            await engine.change_voters(tuple(voter for voter in engine.voters if voter != node.voter))
             logger.info("a manager no longer votes", node=node.name)
 
     def _objection(self, node: Node, present: set[str]) -> str | None:
         """Why taking away this node's vote would leave no live quorum."""
-        if node.id not in self._engine.voters:
+        if node.voter not in self._engine.voters:
             return None
-        remaining = set(self._engine.voters) - {node.id}
+        remaining = set(self._engine.voters) - {node.voter}
         live = len(remaining & present)
         if not remaining:
-            return f"{node.name} is the only voting manager, so it cannot be removed"
+            return f"{node.name} is the only voting manager, so it cannot be removed or demoted"
         if 2 * live > len(remaining):
             return None
         return (
-            f"removing {node.name} would leave {len(remaining)} managers, whose quorum is {len(remaining) // 2 + 1}, "
-            f"but only {live} of them answer.\nStart or remove those that don't, first."
+            f"taking the vote from {node.name} would leave {len(remaining)} managers, "
+            f"whose quorum is {len(remaining) // 2 + 1}, but only {live} of them answer.\n"
+            "Start or remove those that don't, first."
         )

@@ -1,20 +1,22 @@
-"""From a path and a plan to a member that is ready to run: for the daemon and for an embedded replica alike."""
+"""From a path and a plan to a node that can take up its role: for the daemon and for an embedded replica alike."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from statemachine import forks
-from statemachine.directory import DataDirectory, NodeFile, read_document, write_document
-from statemachine.kernel.app import App
-from statemachine.kernel.errors import Conflict
+from statemachine.directory import DataDirectory, NodeFile, write_document
+from statemachine.kernel.errors import Conflict, Diverged, Removed
 from statemachine.model.names import check_name
 from statemachine.protocol.join_code import JoinCode
+from statemachine.protocol.routes import ANY_MANAGER
 from statemachine.replica import genesis, joining
 from statemachine.replica.endpoint import Endpoint
 from statemachine.replica.formation import Formation
-from statemachine.replica.server import Server, open_server
 from statemachine.replica.shared_secret import Pact
+from statemachine.replica.site import Site
 from transports.address import Address, ListenAddress, as_ip
 
 
@@ -27,7 +29,8 @@ class Found:
 @dataclass(frozen=True)
 class Join:
     peer: Address
-    code: JoinCode
+    code: JoinCode | None
+    """A directory that holds a node needs none."""
     timeout: float
 
 
@@ -40,13 +43,13 @@ class Plan:
     listen: ListenAddress | None = None
     advertise: str | None = None
     name: str | None = None
-    apps: tuple[App, ...] = ()
+    embedded: bool = False
     on_forming: Callable[[], None] | None = None
     """Told that the node is about to wait for its peers. With this, `raftctl stop` may end that wait."""
 
 
 @contextlib.asynccontextmanager
-async def open_node(directory: DataDirectory, plan: Plan) -> AsyncIterator[Server]:
+async def open_site(directory: DataDirectory, plan: Plan) -> AsyncIterator[Site]:
     """The caller holds the directory's lock."""
     if plan.name is not None:
         check_name("node", plan.name)
@@ -59,8 +62,17 @@ async def open_node(directory: DataDirectory, plan: Plan) -> AsyncIterator[Serve
             endpoint = endpoint._replace(advertise=node.advertise)
         if plan.name not in (None, node.name):
             raise Conflict(f"the node in {directory.path} is called {node.name}, and cannot be renamed")
-        async with open_server(directory, node, endpoint, plan.apps, _remember_pact(directory, plan)) as server:
-            yield server
+        directory.check_not_banned()
+        if isinstance(plan.origin, Pact):  # A member must be able to admit a wiped peer, even after a bare `start`.
+            write_document(directory.pact, plan.origin)
+        if isinstance(plan.origin, Join) and plan.origin.peer not in node.dialled.values():
+            node = replace(node, dialled=node.dialled | {ANY_MANAGER: plan.origin.peer})
+            write_document(directory.node_file, node)
+        try:
+            yield Site(directory, node, endpoint)
+        except (Removed, Diverged) as error:
+            directory.ban(error)
+            raise
 
 
 async def _create(directory: DataDirectory, plan: Plan, endpoint: Endpoint) -> None:
@@ -68,7 +80,8 @@ async def _create(directory: DataDirectory, plan: Plan, endpoint: Endpoint) -> N
         case Found(node_ttl, quota):
             await genesis.bootstrap(directory, endpoint, plan.name, node_ttl, quota)
         case Join(peer, code, timeout):
-            await joining.join(directory, endpoint, plan.name, peer, code, timeout)
+            assert code is not None
+            await joining.join(directory, endpoint, plan.name, peer, code, timeout, embedded=plan.embedded)
         case Pact() as pact:
             if plan.on_forming:
                 plan.on_forming()
@@ -78,8 +91,8 @@ async def _create(directory: DataDirectory, plan: Plan, endpoint: Endpoint) -> N
 
 
 def _bind(plan: Plan, node: NodeFile | None) -> Endpoint:
-    """Port 0 picks a port the first time, and keeps it."""
-    advertise = plan.advertise or (node.advertise if node else None)
+    """Port 0 picks a port the first time, and keeps it. An empty `advertise` forgets the one that was given."""
+    advertise = (node.advertise if node and plan.advertise is None else plan.advertise) or None
     if plan.listen is None and node is None and isinstance(plan.origin, Pact):
         return _bind_as_one_of(plan.origin.peers, advertise)
     listen = plan.listen or (node.listen if node else ListenAddress())
@@ -97,11 +110,3 @@ def _bind_as_one_of(peers: tuple[Address, ...], advertise: str | None) -> Endpoi
         with contextlib.suppress(Conflict):
             return Endpoint.bind(ListenAddress(peer.host, peer.port), advertise)
     raise Conflict("none of the peers' addresses is free on this machine.\nSay which to bind with --listen.")
-
-
-def _remember_pact(directory: DataDirectory, plan: Plan) -> Pact | None:
-    """A member must be able to admit a wiped peer, even after a bare `start`."""
-    path = directory.path / "peers.json"
-    if isinstance(plan.origin, Pact):
-        write_document(path, plan.origin)
-    return read_document(path, Pact)

@@ -1,4 +1,4 @@
-"""Links to the other managers. They are known by ID, and either side may dial."""
+"""Links to the other managers. They are known by their IDs as voters, and either side may dial."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,14 +7,16 @@ from functools import partial
 import msgspec
 
 from statemachine.concurrency import Signal, race, stop
-from statemachine.kernel.errors import Denied, Error, Removed
+from statemachine.kernel.errors import Demoted, Denied, Error, Removed
 from statemachine.logs import logger
 from statemachine.model import nodes
 from statemachine.protocol import greeting, requests
+from statemachine.protocol.routes import routes
 from statemachine.raft import messages
 from statemachine.raft.engine import Engine
 from statemachine.replica.profile import Host, Profile
 from statemachine.replica.store import Store
+from transports import dialling, tls
 from transports.address import Address
 from transports.channel import Channel
 from transports.link import Identity, Link
@@ -24,6 +26,7 @@ _LINKS_PER_PEER = 2
 """Both sides may dial at once."""
 
 REMOVED = "this node was removed from the cluster.\nTo use this machine again, delete its data directory and join anew."
+DEMOTED = "this node was demoted to a runner.\nRun `raftctl start` for it."
 
 
 class Peers:
@@ -42,6 +45,13 @@ class Peers:
         channels = self._channels.get(node_id or "")
         return channels[-1] if channels else None
 
+    def channel_to(self, node_id: str) -> Channel | None:
+        """As `channel`, by the node's own ID."""
+        return self.channel(next((voter for voter in self._channels if nodes.id_of(voter) == node_id), None))
+
+    def channels(self) -> list[Channel]:
+        return [channels[-1] for channels in self._channels.values()]
+
     def send(self, node_id: str, message: messages.Message) -> None:
         if channel := self.channel(node_id):
             channel.notify(message)
@@ -53,15 +63,15 @@ class Peers:
     def vet(self, peer: Identity | None, incarnation: str | None) -> str:
         """The ID of a peer that may speak Raft. One that the state does not know yet may: the state can be behind."""
         view = self._store.view
-        if peer is None or peer.role != nodes.MANAGER or peer.name == self._profile.id:
+        if peer is None or peer.role != nodes.MANAGER or nodes.id_of(peer.name) == self._profile.id:
             raise Denied("only another manager may speak Raft")
         if incarnation != self._profile.incarnation:
             raise Denied(
                 "it is in another incarnation of the cluster. After a restore or recovery, old managers must join anew"
             )
-        if view.get(nodes.removed, peer.name):
-            raise Removed(REMOVED)
-        if (node := view.get(nodes.nodes, peer.name)) and node.key != peer.key:
+        if dismissal := self._dismissal(peer.name):
+            raise dismissal
+        if (node := view.get(nodes.nodes, nodes.id_of(peer.name))) and node.key != peer.key:
             raise Denied(f"the key is not that of node {node.name}")
         return peer.name
 
@@ -92,7 +102,7 @@ class Peers:
             self.changed.fire()
 
     async def run(self) -> None:
-        """Keep a link to every manager. Raises `Removed` once this node knows that it was."""
+        """Keep a link to every manager. Raises `Removed` or `Demoted` once this node knows that it was."""
         diallers: dict[str, asyncio.Task[None]] = {}  # A TaskGroup would stop them in an order that no seed fixes.
         try:
             await race(self._follow_managers(diallers), self._await_failure(diallers))
@@ -101,56 +111,67 @@ class Peers:
 
     async def _follow_managers(self, diallers: "dict[str, asyncio.Task[None]]") -> None:
         async for _ in self._store.changes(nodes.nodes, nodes.removed):
-            view, book = self._store.view, self._address_book()
-            if view.get(nodes.removed, self._profile.id):
-                raise Removed(REMOVED)
+            book = self._address_book()
+            if dismissal := self._dismissal(self._profile.voter):
+                raise dismissal
             for node_id in sorted(book.keys() - diallers.keys()):
                 diallers[node_id] = asyncio.create_task(self._keep_dialling(node_id))
                 diallers[node_id].add_done_callback(lambda _: self.changed.fire())
-            for node_id in [node_id for node_id in self._channels if view.get(nodes.removed, node_id)]:
-                for channel in self._channels[node_id]:
-                    channel.link.close("the node was removed")
+            for voter in list(filter(self._dismissal, self._channels)):
+                for channel in self._channels[voter]:
+                    channel.link.close("the node is no longer a manager")
             await stop(*(diallers.pop(node_id) for node_id in sorted(diallers.keys() - book.keys())))
 
     async def _await_failure(self, diallers: "dict[str, asyncio.Task[None]]") -> None:
         await self.changed.until(lambda: any(dialler.done() for dialler in diallers.values()))
         next(dialler for dialler in diallers.values() if dialler.done()).result()
 
+    def _dismissal(self, voter: str) -> Removed | Demoted | None:
+        if self._store.view.get(nodes.removed, nodes.id_of(voter)):
+            return Removed(REMOVED)
+        return Demoted(DEMOTED) if nodes.is_outdated(self._store.view, voter) else None
+
     def _address_book(self) -> dict[str, Address]:
-        known = {node.id: node.address for node in nodes.managers(self._store.view) if node.address}
+        known = nodes.manager_addresses(self._store.view)
         book = known if self._profile.id in known else {**known, **self._profile.managers}
         return {node_id: address for node_id, address in book.items() if node_id != self._profile.id}
 
     async def _keep_dialling(self, node_id: str) -> None:
         pause, complaint = _FIRST_REDIAL, ""
         while True:
-            await self.changed.until(lambda: node_id not in self._channels)
+            await self.changed.until(lambda: self.channel_to(node_id) is None)
             name = nodes.name_of(self._store.view, node_id)
             try:
-                link = await self._dial(node_id)
-            except Removed:
+                voter, link = await self._dial(node_id)
+            except (Removed, Demoted):
                 raise
             except (OSError, Error) as error:
-                if complaint != (complaint := str(error) or "no answer"):
+                if complaint != (complaint := tls.why_unreachable(error)):
                     logger.warning("cannot reach a manager", node=name, cause=complaint)
                 self.refusals[name] = complaint if isinstance(error, Denied) else ""
                 pause = min(2 * pause, _MAX_REDIAL)
             else:
                 self.refusals[name] = ""
-                await self.serve(node_id, link)
+                await self.serve(voter, link)
                 pause, complaint = _FIRST_REDIAL, ""
             await asyncio.sleep(pause * self._host.random.uniform(0.5, 1))
 
-    async def _dial(self, node_id: str) -> Link:
+    async def _dial(self, node_id: str) -> tuple[str, Link]:
         if (address := self._address_book().get(node_id)) is None:
             raise Denied("it is no longer a manager")
+        candidates = routes(node_id, address, self._profile.dialled)
+        _, link = await dialling.first_to_answer(candidates, partial(self._dial_at, node_id))
+        await greeting.greet(link, greeting.Hello(incarnation=self._profile.incarnation))
+        assert link.peer is not None
+        return link.peer.name, link
+
+    async def _dial_at(self, node_id: str, address: Address) -> Link:
         link = await self._host.dial(address)
         try:
-            if link.peer is None or link.peer.name != node_id:
+            if link.peer is None or nodes.id_of(link.peer.name) != node_id:
                 raise Denied(f"another node is at {address}. If it replaces this one, run `raftctl node rm`.")
             self.vet(link.peer, self._profile.incarnation)
         except Error as error:
             link.close()
             raise Denied(str(error)) from None
-        await greeting.greet(link, greeting.Hello(incarnation=self._profile.incarnation))
         return link

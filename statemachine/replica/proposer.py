@@ -44,6 +44,8 @@ class Proposer:
         self._arrived = asyncio.Event()
         self._stamp = 0, 0
         """The term and the monotonic microsecond of the last entry."""
+        self.on_commit: list[Callable[[float], None]] = []
+        """Told how many seconds each entry took, from being appended until it was applied."""
         self.clock = 0
         """The cluster clock once that entry is applied."""
 
@@ -83,9 +85,16 @@ class Proposer:
             if taken := self._take():
                 # A `Batch`, with its proposals encoded already.
                 payload = _encode((self._wall_clock(), self._elapsed(), [queued.proposal for queued in taken]))
-                engine.append(payload).add_done_callback(partial(_distribute, taken))
+                entry = engine.append(payload)
+                entry.add_done_callback(partial(_distribute, taken))
+                if self.on_commit:
+                    entry.add_done_callback(partial(self._time, self._loop.time()))
             if not self._queue:
                 self._arrived.clear()
+
+    def _time(self, appended_at: float, entry: "asyncio.Future[object]") -> None:
+        for observe in () if entry.exception() else self.on_commit:
+            observe(self._loop.time() - appended_at)
 
     def _leads(self, term: int) -> bool:
         return self._engine.leading and self._engine.term == term

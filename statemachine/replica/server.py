@@ -1,4 +1,4 @@
-"""A member on a real machine: its data directory, its TLS port and its Unix socket."""
+"""A member on a real machine: its log on disk, its TLS port and its Unix socket."""
 
 import contextlib
 import time
@@ -6,95 +6,62 @@ from collections.abc import AsyncIterator
 from functools import partial
 from random import Random
 
-from msgspec.structs import replace
-
-from statemachine import files, forks
 from statemachine.concurrency import race
-from statemachine.directory import DataDirectory, NodeFile, write_document
+from statemachine.directory import read_document
 from statemachine.kernel.app import App
-from statemachine.kernel.errors import Diverged, Removed, StorageError
-from statemachine.model import nodes
+from statemachine.kernel.errors import Unavailable
+from statemachine.protocol import requests
 from statemachine.raft.disk import DiskStorage
 from statemachine.raft.storage import Storage
-from statemachine.replica.endpoint import Endpoint
+from statemachine.replica.keyring import Keyring
 from statemachine.replica.member import Member
-from statemachine.replica.profile import Host, Profile
+from statemachine.replica.profile import Host, Profile, certify
 from statemachine.replica.shared_secret import Pact
+from statemachine.replica.site import Site, disk_check
 from transports import tls, unix
-from transports.address import Address
-from transports.certificates import Authority, certificate_fingerprint, public_key
-
-Apps = tuple[App, ...]
 
 
 class Server:
-    def __init__(
-        self,
-        directory: DataDirectory,
-        node: NodeFile,
-        endpoint: Endpoint,
-        storage: Storage,
-        apps: Apps,
-        pact: Pact | None,
-    ) -> None:
-        self._directory, self._endpoint = directory, endpoint
-        address = _remember_address(directory, node, endpoint)
-        try:
-            authority = Authority(directory.authority_certificate.read_bytes(), directory.authority_key.read_bytes())
-            own = _certify(directory, authority, node, address)
-            self.client_context = tls.client_context(authority.certificate, own)
-            self._context = tls.server_context(authority.certificate, own)
-        except (OSError, ValueError) as error:
-            raise StorageError(f"cannot use the keys and certificates in {directory.path}: {error}") from None
-        binding = certificate_fingerprint(own[0])
-        profile = Profile(node.id, node.name, address, node.incarnation, authority, node.managers, pact, binding)
-        host = Host(storage, partial(tls.dial, context=self.client_context), time.time, Random())
-        self.member = Member(profile, host, apps)
+    def __init__(self, site: Site, storage: Storage, apps: tuple[App, ...]) -> None:
+        node, self._site = site.node, site
+        self.keyring = Keyring(site.directory, node)
+        identity = node.id, node.name, node.key, site.address, node.incarnation, node.authority.encode(), node.tenure
+        profile = Profile(*identity, node.managers, node.dialled, read_document(site.directory.pact, Pact))
+        self.member = Member(profile, Host(storage, self.keyring.dial, self.keyring.knock, time.time, Random()), apps)
+        self.member.health.local_checks += self.keyring.check, partial(disk_check, site.directory)
+
+    async def load(self) -> None:
+        await self.member.engine.restore()
+        with contextlib.suppress(Unavailable):
+            await self.keyring.renew(self._issue_here)
 
     async def run(self) -> None:
         """Serve until cancelled, or raise why this node must stop."""
         gateway = self.member.gateway
+        with self._site.local_socket() as local:
+            await race(
+                self.member.run(),
+                self.keyring.keep_fresh(self._issue),
+                tls.serve(self._site.endpoint.socket, self.keyring.server_context, gateway.attend_remote),
+                unix.serve(local, gateway.attend_local),
+            )
+
+    async def _issue_here(self, request: requests.Recertify) -> bytes:
+        """With the state, a manager has the CA's key, and so needs no quorum."""
+        subject = request.subject
+        return certify(self.member.store.view, subject.public_key, request.name, request.role, subject.hosts)
+
+    async def _issue(self, request: requests.Recertify) -> bytes:
         try:
-            with (
-                unix.bind(self._directory.socket) as local,
-                forks.withheld(local.fileno()),
-            ):
-                await race(
-                    self.member.run(),
-                    tls.serve(self._endpoint.socket, self._context, gateway.attend_remote),
-                    unix.serve(local, gateway.attend_local),
-                )
-        except (Removed, Diverged) as error:
-            self._directory.ban(error)
-            raise
-        finally:
-            self._directory.socket.unlink(missing_ok=True)
+            return await self._issue_here(request)
+        except Unavailable:
+            return await self.keyring.petition(self._site.other_managers(), request)
 
 
 @contextlib.asynccontextmanager
-async def open_server(
-    directory: DataDirectory, node: NodeFile, endpoint: Endpoint, apps: Apps = (), pact: Pact | None = None
-) -> AsyncIterator[Server]:
-    """Verify and load a directory whose lock the caller holds."""
-    directory.check_not_banned()
-    with contextlib.closing(DiskStorage(directory.raft)) as storage:
-        server = Server(directory, node, endpoint, storage, apps, pact)
-        await server.member.engine.restore()
+async def open_server(site: Site, apps: tuple[App, ...]) -> AsyncIterator[Server]:
+    """Verify and load a manager's log."""
+    with contextlib.closing(DiskStorage(site.directory.raft)) as storage:
+        server = Server(site, storage, apps)
+        await server.load()
         yield server
-
-
-def _remember_address(directory: DataDirectory, node: NodeFile, endpoint: Endpoint) -> Address:
-    if node.address and (node.listen, node.advertise) == (endpoint.listen, endpoint.advertise):
-        return node.address
-    address = endpoint.address(next((peer for other, peer in node.managers.items() if other != node.id), None))
-    moved = replace(node, address=address, listen=endpoint.listen, advertise=endpoint.advertise)
-    write_document(directory.node_file, moved)
-    return address
-
-
-def _certify(directory: DataDirectory, authority: Authority, node: NodeFile, address: Address) -> tls.Credential:
-    """A manager holds the CA's key, so it issues its own certificate, and needs no quorum for that."""
-    key = directory.key.read_bytes()
-    certificate = authority.issue(public_key(key), node.id, nodes.MANAGER, [address.host])
-    files.replace(directory.certificate, certificate)
-    return certificate, key

@@ -1,7 +1,7 @@
 """Proving to a peer that one has the cluster's secret, without sending it.
 
-Each proof covers both nonces and the listener's certificate as its maker sees it. Someone in the middle must show
-another certificate, and so can pass on neither proof. The dialler proves first: a stranger is told nothing.
+Each proof covers both nonces and the listener's key as its maker sees it. Someone in the middle must show
+another key, and so can pass on neither proof. The dialler proves first: a stranger is told nothing.
 """
 
 import hashlib
@@ -45,14 +45,14 @@ class Pact(Document, frozen=True):
         key = hmac.digest(secret.encode(errors="surrogateescape"), b"raftctl peers 1", hashlib.sha256)
         return cls(tuple(sorted(peers, key=str)), key)
 
-    def proof(self, side: bytes, binding: bytes, nonces: bytes) -> bytes:
+    def proof(self, side: bytes, binding: str, nonces: bytes) -> bytes:
         return hmac.digest(self.key, msgspec.msgpack.encode((side, binding, nonces)), hashlib.sha256)
 
 
 async def prove(channel: Channel, pact: Pact) -> requests.Standing:
     """The dialler's side."""
     mine = secrets.token_bytes(_NONCE_BYTES)
-    nonces, binding = mine + await requests.ask(channel, requests.Challenge(mine)), channel.link.binding
+    nonces, binding = mine + await requests.ask(channel, requests.Challenge(mine)), channel.link.key
     standing = await requests.ask(channel, requests.Prove(pact.proof(b"dialler", binding, nonces)))
     if not hmac.compare_digest(standing.proof, pact.proof(b"listener", binding, nonces)):
         raise Denied("it does not have the same secret")
@@ -62,7 +62,7 @@ async def prove(channel: Channel, pact: Pact) -> requests.Standing:
 class Examiner:
     """The listener's side, for one link. `standing` tells whether this node is empty, and whether it is a member."""
 
-    def __init__(self, pact: Pact | None, binding: bytes, standing: Callable[[], tuple[str | None, bool]]) -> None:
+    def __init__(self, pact: Pact | None, binding: str, standing: Callable[[], tuple[str | None, bool]]) -> None:
         self._pact, self._binding, self._standing = pact, binding, standing
         self._nonces: bytes | None = None
         self.passed = False

@@ -1,113 +1,51 @@
 """A cluster of real members, on simulated loops, disks and links."""
 
-import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from random import Random
 from typing import Any, Self, TypeVar
 
 from statemachine.client.caller import Caller
 from statemachine.client.cluster import AsyncCluster
-from statemachine.client.connection import Connection
+from statemachine.client.connection import Connection, welcomed
 from statemachine.client.keeper import Keeper
 from statemachine.concurrency import running
 from statemachine.kernel.app import App
-from statemachine.kernel.errors import Halted
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.model import builtin, enrolment, incarnation, nodes
+from statemachine.model.cluster import Authority
 from statemachine.protocol import greeting, requests
 from statemachine.protocol.join_code import secret_hash
 from statemachine.raft.settings import Settings
 from statemachine.replica import genesis
 from statemachine.replica.member import Member
-from statemachine.replica.profile import Host, Profile
 from statemachine.replica.store import Store
 from statemachine.testing.disk import Disk, SimulatedStorage
 from statemachine.testing.network import Attend, Network, Port
+from statemachine.testing.node import Node
 from statemachine.testing.world import Loop, World
-from transports.address import DEFAULT_PORT, Address
-from transports.certificates import Authority
+from transports.address import Address
 from transports.channel import Channel
-from transports.link import Identity, Link
+from transports.link import Link
 
 T = TypeVar("T")
 
-_EPOCH = 1_800_000_000.0
-
-
-@cache
-def _authority() -> Authority:
-    return Authority.create("simulated")
-
-
-class Node:
-    """A machine with a disk. Its name is also its host name, its ID and its key."""
-
-    def __init__(self, cluster: "SimulatedCluster", name: str) -> None:
-        self.cluster, self.name = cluster, name
-        self.disk = Disk()
-        self.profile = Profile(name, name, Address(name, DEFAULT_PORT), "first", _authority())
-        self.apps = cluster.apps
-        self.wall_offset = 0.0
-        self.member: Member | None = None
-        """None while the node is down or still loading."""
-        self.halted: Halted | None = None
-        self.is_up = False
-
-    def __repr__(self) -> str:
-        return f"<node {self.name}>"
-
-    @property
-    def leads(self) -> bool:
-        return self.member is not None and self.member.engine.leading
-
-    def start(self) -> None:
-        self.loop = Loop(self.cluster.world, offset=self.cluster.random.uniform(1, 1e5))
-        self.port = Port(self.name, self.loop, Identity(self.name, nodes.MANAGER, self.name))
-        self.storage = SimulatedStorage(self.disk)
-        self.is_up, self.halted = True, None
-        self.loop.create_task(self._run(Random(self.cluster.random.random()))).add_done_callback(self._ended)
-
-    def crash(self, *, silently: bool = False) -> None:
-        """Cut the power. It is safe to call from within the node, as in the middle of a save."""
-        if self.is_up:
-            self.is_up, self.member, self.storage.powered = False, None, False
-            self.cluster.network.unplug(self.port, silently=silently)
-            self.cluster.world.loop.call_soon(self.loop.kill)
-
-    def wall_clock(self) -> float:
-        return _EPOCH + self.cluster.world.now + self.wall_offset
-
-    async def _run(self, random: Random) -> None:
-        cluster, storage = self.cluster, self.storage
-        host = Host(storage, partial(cluster.dial, self.port), self.wall_clock, random, cluster.settings)
-        member = Member(self.profile, host, self.apps)
-        await member.engine.restore()
-        if storage.powered:
-            self.member = member
-            for observe in cluster.observers:
-                observe(self, member)
-            await asyncio.sleep(0)  # Observers' tasks get to start first.
-            await member.run()
-
-    def _ended(self, task: Any) -> None:
-        error = None if task.cancelled() else task.exception()
-        if error is None or task.get_loop() is not self.loop or not self.is_up:
-            return
-        if isinstance(error, Halted):
-            self.halted = error
-        else:
-            self.cluster.world.errors.append(error)
-        self.crash()
-
 
 class SimulatedCluster:
-    """One seed gives one run, exactly. Close it when done."""
+    """One seed gives one run, exactly. Close it when done.
 
-    def __init__(self, seed: int = 0, *, apps: Iterable[App] = (), settings: Settings | None = None) -> None:
+    With `attending`, nodes register and keep their sessions, as daemons do.
+    """
+
+    def __init__(
+        self, seed: int = 0, *, apps: Iterable[App] = (), settings: Settings | None = None, attending: bool = False
+    ) -> None:
+        self.attending = attending
+        self.retired_disks: dict[str, Disk] = {}
+        """What each demoted manager had stored, by its ID as a voter."""
         self.random = Random(seed)
         self.apps, self.settings = tuple(apps), settings or Settings()
         self.world = World()
@@ -138,7 +76,7 @@ class SimulatedCluster:
         founder = self._new_node()
         store = Store(builtin.combined_with(self.apps))
         record = nodes.Node(founder.name, founder.name, founder.name, founder.profile.address)
-        incarnation.found(Transaction(store.state, founder.wall_clock()), record, 10 * SECOND)
+        incarnation.found(Transaction(store.state, founder.wall_clock()), record, 10 * SECOND, Authority(b"", b""))
         self.complete(genesis.seed(SimulatedStorage(founder.disk), founder.name, store))
         self.nodes[founder.name] = founder
         founder.start()
@@ -162,16 +100,22 @@ class SimulatedCluster:
         leading = [(node.member.engine.term, name) for name, node in self.nodes.items() if node.member and node.leads]
         return self.nodes[max(leading)[1]] if leading else None
 
+    def disk_of(self, voter: str) -> Disk:
+        return self.retired_disks.get(voter) or self.nodes[nodes.id_of(voter)].disk
+
+    def managers(self) -> list[Node]:
+        return [node for node in self.nodes.values() if node.role == nodes.MANAGER]
+
     def caller(self, gateway: Node | None = None, *, timeout: float = 10, host: str = "client") -> Caller:
         """A client of one gateway or, with none, of any that it picks at each dial."""
         port, random = Port(host, self.clients), Random(self.random.random())
 
         async def dial() -> Link:
-            node = gateway or random.choice(list(self.nodes.values()))
+            node = gateway or random.choice(self.managers())
             return await self.network.dial(port, node.name, partial(self._listener, node.name, local=True))
 
         return Caller(
-            lambda: Connection(dial, welcomed=None if gateway else lambda _: None),
+            lambda: Connection(partial(welcomed, dial), roaming=gateway is None),
             timeout,
             lambda: random.randbytes(8).hex(),
         )
@@ -180,12 +124,12 @@ class SimulatedCluster:
         caller = self.caller(gateway, timeout=timeout)
         return AsyncCluster(caller, Keeper(caller, self.clients.time))
 
-    async def join(self, peer: Node, timeout: float = 10) -> Node:
-        """Enrol a new manager through `peer`, and start it."""
+    async def join(self, peer: Node, timeout: float = 10, role: str = nodes.MANAGER) -> Node:
+        """Enrol a new node through `peer`, and start it."""
         node, secret = self._new_node(), self.random.randbytes(16)
         caller = self.caller(peer, timeout=timeout)
         try:
-            await caller.call(enrolment.invite, secret_hash(secret), nodes.MANAGER, 3600 * SECOND, 1)
+            await caller.call(enrolment.invite, secret_hash(secret), role, 3600 * SECOND, 1)
         finally:
             await caller.close()
         applicant = enrolment.Applicant(node.name, node.name, node.profile.address, node.name)
@@ -193,9 +137,11 @@ class SimulatedCluster:
             await greeting.greet(link, greeting.Hello())
             channel = Channel(link)
             async with running(channel.run(partial(requests.answer, requests.refuse))):
-                admission = await requests.ask(channel, requests.Enrol(secret, applicant))
+                admission = await requests.ask(
+                    channel, requests.Enrol(secret, applicant, requests.Subject(b"", (node.name,)))
+                )
         node.profile = replace(node.profile, incarnation=admission.incarnation, managers=admission.managers)
-        self.nodes[node.name] = node
+        node.role, self.nodes[node.name] = admission.role, node
         node.start()
         return node
 
@@ -204,10 +150,16 @@ class SimulatedCluster:
 
     def _listener(self, name: str, *, local: bool) -> tuple[Port, Attend] | None:
         node = self.nodes.get(name)
-        if node is None or node.member is None:
-            return None
+        if node is None:  # It is joining.
+            return Port(name, self.clients), _wait_for_close
+        if node.member is None:
+            return (node.port, node.attend_as_runner) if node.uplink and not local else None
         return node.port, node.member.gateway.attend_local if local else node.member.gateway.attend_remote
 
     def _new_node(self) -> Node:
         self._named += 1
         return Node(self, f"n{self._named}")
+
+
+async def _wait_for_close(link: Link) -> None:
+    await link.wait_closed()

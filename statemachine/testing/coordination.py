@@ -11,8 +11,9 @@ from statemachine.kernel.errors import FellBehind, LockLost, OutcomeUnknown, Tim
 from statemachine.model import kv
 from statemachine.protocol.documents import Change
 from statemachine.replica.member import Member
-from statemachine.testing.cluster import Node, SimulatedCluster
+from statemachine.testing.cluster import SimulatedCluster
 from statemachine.testing.invariants import Invariants, Violated
+from statemachine.testing.node import Node
 
 _CONTENDERS = 3
 _LONGEST_TTL = 3

@@ -10,15 +10,17 @@ from statemachine.client.cluster import AsyncCluster
 from statemachine.kernel.errors import Error
 from statemachine.kernel.machine import MAX_ELAPSED
 from statemachine.kernel.transaction import SECOND
-from statemachine.testing.cluster import Node, SimulatedCluster
+from statemachine.model import nodes
+from statemachine.testing.cluster import SimulatedCluster
 from statemachine.testing.invariants import Invariants
+from statemachine.testing.node import Node
 
 
 class Faults:
     def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
         self._cluster, self._network, self._invariants = cluster, cluster.network, invariants
         self._random = Random(cluster.random.random())
-        self._size = len(cluster.nodes)
+        self._size = len(cluster.managers())
         self._errands: list[asyncio.Task[None]] = []
         kinds: dict[Callable[[], None], int] = {
             self._partition: 2,
@@ -34,6 +36,7 @@ class Faults:
             self._crash_all: 1,
             self._transfer: 1,
             self._change_members: 3,
+            self._change_role: 2,
             self._bring_back_a_deposed_leader: 1,
         }
         # Each run leaves some kinds out, so that the others meet more often.
@@ -161,19 +164,26 @@ class Faults:
         self._errand("leadership transfer", lambda client: client.transfer_leadership(), self._victim())
 
     def _change_members(self) -> None:
-        gateway, size = self._victim(), len(self._names())
+        gateway, size = self._victim(), sum(not node.halted for node in self._cluster.managers())
         if size < self._size or (size == self._size and self._random.random() < 0.5):
             self._errand("manager joined", lambda _: self._cluster.join(gateway, timeout=3), gateway)
         else:
             leaver = self._victim().name
-            self._errand("manager removed", lambda client: client.nodes.remove(leaver), gateway)
+            self._errand("node removed", lambda client: client.nodes.remove(leaver), gateway)
+
+    def _change_role(self) -> None:
+        node, gateway = self._victim(), self._random.choice(self._cluster.managers())
+        if node.role == nodes.RUNNER:
+            self._errand("runner promoted", lambda client: client.nodes.promote(node.name), gateway)
+        else:
+            self._errand("manager demoted", lambda client: client.nodes.demote(node.name), gateway)
 
     def _bring_back_a_deposed_leader(self) -> None:
         """A follower's answers are held up while its leader is deposed and elected again. Chance seldom does that."""
         cluster, network = self._cluster, self._network
         if (leader := cluster.leader()) is None:
             return
-        others = [name for name in self._names() if name != leader.name]
+        others = [name for name in self._names() if name != leader.name and cluster.nodes[name].role == nodes.MANAGER]
         if len(others) < 2:
             return
         held = frozenset({(others[0], leader.name)})

@@ -11,8 +11,9 @@ from statemachine.kernel.app import App
 from statemachine.kernel.errors import Invalid, Unavailable
 from statemachine.replica.member import Member
 from statemachine.testing import determinism
-from statemachine.testing.cluster import Node, SimulatedCluster
+from statemachine.testing.cluster import SimulatedCluster
 from statemachine.testing.invariants import Invariants
+from statemachine.testing.node import Node
 
 T = TypeVar("T")
 

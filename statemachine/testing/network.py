@@ -28,6 +28,7 @@ class Port:
 
     def __init__(self, host: str, loop: Loop, identity: Identity | None = None) -> None:
         self.host, self.loop, self.identity = host, loop, identity
+        self.key = host
         self.up = True
         self.links: dict[SimulatedLink, None] = {}
 
@@ -94,6 +95,7 @@ class SimulatedLink(Link):
     def __init__(self, network: Network, port: Port, remote: Port) -> None:
         super().__init__()
         self.peer = remote.identity
+        self.key = remote.key
         self._network, self._port, self._route = network, port, (port.host, remote.host)
         self._outside = network.world.loop
         self._flying: deque[tuple[float, bytes | None]] = deque()

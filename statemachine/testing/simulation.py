@@ -7,7 +7,7 @@ from random import Random
 from typing import NamedTuple
 
 from statemachine.kernel.errors import Removed
-from statemachine.model import kv, nodes
+from statemachine.model import kv, nodes, ring
 from statemachine.raft.settings import Settings
 from statemachine.testing import workload
 from statemachine.testing.cluster import SimulatedCluster
@@ -18,6 +18,7 @@ from statemachine.testing.linearizability import find_violation
 
 FAULT_SECONDS = 10.0
 _RECOVERY_SECONDS = 30.0
+_RUNNERS = 3
 
 
 class Run(NamedTuple):
@@ -29,7 +30,7 @@ class Run(NamedTuple):
 def simulate(seed: int) -> Run:
     """Even seeds have three managers, and odd ones five. Raises `Violated` if a promise is broken."""
     try:
-        with SimulatedCluster(seed, apps=[workload.app], settings=_settings(Random(seed))) as cluster:
+        with SimulatedCluster(seed, apps=[workload.app], settings=_settings(Random(seed)), attending=True) as cluster:
             return _run(cluster, 5 if seed % 2 else 3)
     except Exception as error:
         error.add_note(f"Replay it with: python -m statemachine.testing --first {seed} --seeds 1")
@@ -51,6 +52,8 @@ def _run(cluster: SimulatedCluster, managers: int) -> Run:
     invariants = Invariants(cluster)
     watching = Watching(cluster)
     cluster.form(managers)
+    for _ in range(_RUNNERS):
+        cluster.complete(cluster.join(cluster.managers()[0], role=nodes.RUNNER))
     load, faults = workload.Workload(cluster, pause=0.3), Faults(cluster, invariants)
     load.start()
     endless = [cluster.clients.create_task(work) for work in (watching.run(), Contention(cluster, invariants).run())]
@@ -58,6 +61,7 @@ def _run(cluster: SimulatedCluster, managers: int) -> Run:
     faults.end()
     cluster.complete(load.stop())
     _check_progress(cluster)
+    _check_gateways(cluster)
     _check_marks(cluster, load)
     _check_coordination(cluster, watching, endless)
     if violation := find_violation(load.history):
@@ -83,11 +87,12 @@ def _check_progress(cluster: SimulatedCluster) -> None:
     leader = cluster.leader()
     assert leader and leader.member
     cluster.complete(cluster.caller(leader).call(kv.put, "end", b""))
-    members = [cluster.nodes[voter].member for voter in leader.member.engine.voters]
+    members = [cluster.nodes[nodes.id_of(voter)].member for voter in leader.member.engine.voters]
     if not cluster.world.run(_RECOVERY_SECONDS, lambda: all(m and kv.get(m.store.view, "end") for m in members)):
         raise Violated("a write did not reach every manager after the faults had stopped")
     for node in cluster.nodes.values():
-        was_removed = isinstance(node.halted, Removed) and leader.member.store.view.get(nodes.removed, node.name)
+        record = leader.member.store.view.get(nodes.nodes, node.name)
+        was_removed = isinstance(node.halted, Removed) and (record is None or record.leaving)
         if node.halted and not was_removed:
             raise Violated(f"{node.name} halted: {node.halted}")
 
@@ -97,9 +102,27 @@ def _has_settled(cluster: SimulatedCluster) -> bool:
     if leader is None or leader.member is None:
         return False
     managers = nodes.managers(leader.member.store.view)
-    started = {manager.id for manager in managers if manager.id in cluster.nodes}  # A join's answer may be lost.
-    following = set(leader.member.engine.responsive()) | {leader.name}
-    return started == set(leader.member.engine.voters) == following and not any(node.leaving for node in managers)
+    started = {manager.voter for manager in managers if manager.id in cluster.nodes}  # A join's answer may be lost.
+    following = set(leader.member.engine.responsive()) | {leader.member.engine.me}
+    return started == set(leader.member.engine.voters) == following and not any(node.gives_up_vote for node in managers)
+
+
+def _check_gateways(cluster: SimulatedCluster) -> None:
+    if not cluster.world.run(2 * _RECOVERY_SECONDS, lambda: _is_evenly_served(cluster)):
+        raise Violated("some node is not ready, or the runners are not spread evenly, after the faults had stopped")
+
+
+def _is_evenly_served(cluster: SimulatedCluster) -> bool:
+    if (leader := cluster.leader()) is None or leader.member is None:
+        return False
+    view = leader.member.store.view
+    for node_id, record in view.items(nodes.nodes):
+        if node := cluster.nodes.get(node_id):
+            seat, link = view.get(ring.seats, node_id), node.uplink and node.uplink.gateway
+            is_served = seat.gateway == link.manager if seat and link else record.role == nodes.MANAGER and not seat
+            if record.state is not nodes.NodeState.READY or record.role != node.role or not is_served:
+                return False
+    return not ring.is_uneven(view)
 
 
 def _check_coordination(cluster: SimulatedCluster, watching: Watching, clients: "list[asyncio.Task[None]]") -> None:

@@ -13,8 +13,9 @@ from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import kv
-from statemachine.testing.cluster import Node, SimulatedCluster
+from statemachine.testing.cluster import SimulatedCluster
 from statemachine.testing.linearizability import Operation
+from statemachine.testing.node import Node
 
 app = App("simulation")
 
@@ -57,7 +58,7 @@ class Workload:
         for timeout in (1.0, 4.0, 10.0):
             caller = cluster.caller(timeout=timeout)
             self._tasks += [cluster.clients.create_task(self._write(caller)) for _ in range(2)]
-        self._tasks += [cluster.clients.create_task(self._read_at(node)) for node in cluster.nodes.values()]
+        self._tasks += [cluster.clients.create_task(self._read_at(node)) for node in cluster.managers()]
 
     async def stop(self) -> None:
         self._stopping = True

@@ -55,10 +55,10 @@ class Node:
     def bootstrap(self, *options):
         return self._bring_up("bootstrap", "--name", self.name, "--listen", self.listen, *options)
 
-    def join(self, through, *options):
+    def join(self, through, *options, role="manager"):
         """Join the cluster that the node `through` is in."""
         with through.connect() as client:
-            invite = client.nodes.invite()
+            invite = client.nodes.invite(role=role)
         place = "--name", self.name, "--listen", self.listen
         return self._bring_up("join", invite.peer, "--code", invite.code, *place, *options)
 
@@ -112,7 +112,8 @@ class Cluster:
         self.root = Path(root)
         self.root.mkdir(parents=True, exist_ok=True)
         self.nodes = []
-        """The members, in the order in which they joined."""
+        """The managers, in the order in which they joined."""
+        self.runners = []
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("RAFTCTL_")}
         self.env |= {"HOME": str(self.root), "PATH": f"{RAFTCTL.parent}:{os.environ['PATH']}"}
         self.processes = Family(self.root)
@@ -147,6 +148,13 @@ class Cluster:
         else:
             node.bootstrap(*options)
         self.nodes.append(node)
+        return node
+
+    def add_runner(self, *options, **details):
+        """Join a runner. It goes into `runners`, and not into `nodes`."""
+        node = self.node(**details)
+        node.join(self.leader(), *options, role="runner")
+        self.runners.append(node)
         return node
 
     def form(self, size=3, *options, node_ttl=None):

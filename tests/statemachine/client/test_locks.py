@@ -314,4 +314,4 @@ def test_a_writer_can_neither_list_sessions_nor_renew_a_nodes(cluster):
     with pytest.raises(sm.Denied):
         access.check(view, eve, requests.Submit(Proposal([Call(sessions.renew.name, sessions.renew.pack("n1"))])))
     with pytest.raises(sm.Invalid):
-        cluster.complete(cluster.caller().call(sessions.renew_clients, "n1"))
+        cluster.complete(cluster.caller().call(sessions.renew, "n1"))

@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from statemachine import Conflict, Denied, Invalid
 from statemachine.kernel.transaction import SECOND
-from statemachine.model import nodes
+from statemachine.model import roles
 from statemachine.model.enrolment import MAX_CODE_TTL, enrol, forget_codes, invite
 from statemachine.model.nodes import NodeState
 from tests.statemachine.model.world import applicant
@@ -57,7 +57,7 @@ def test_a_member_cannot_join_twice(world):
 def test_a_removed_node_cannot_return(world):
     world.join("b")
 
-    for step in (nodes.leave, nodes.forget):
+    for step in (roles.leave, roles.forget):
         world.call(step, "b")
         with pytest.raises(Denied, match="was removed"):
             world.call(enrol, world.invite(), applicant("b"))

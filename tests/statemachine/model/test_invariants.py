@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from statemachine.kernel.snapshots import Dump
-from statemachine.model import cluster, jobs, nodes, planner, reconciler
+from statemachine.model import attendance, cluster, jobs, nodes, planner, reconciler, roles
 from statemachine.model.jobs import JobState
 from statemachine.model.nodes import NodeState
 from statemachine.model.placement import place
@@ -86,15 +86,15 @@ class AnyOrder(RuleBasedStateMachine):
         elif event == "register" and self.world.node(node):
             self.world.register(node)
         elif event == "stop" and self.world.node(node):
-            self.world.call(nodes.stop, node)
+            self.world.call(attendance.stop, node)
         elif self.world.node("a"):
-            self.world.call(nodes.leave, "a")
+            self.world.call(roles.leave, "a")
 
     @rule()
     def evict(self):
         for node in self.nodes():
             self.world.call(reconciler.evict, node.id)
-            self.world.call(nodes.forget, node.id)
+            self.world.call(roles.forget, node.id)
 
     @rule()
     def every_job_ends_once_the_faults_stop(self):

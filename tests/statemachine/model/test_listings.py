@@ -1,7 +1,7 @@
 import pytest
 
 from statemachine import NotFound
-from statemachine.model import enrolment, listings, nodes, reconciler
+from statemachine.model import enrolment, listings, reconciler, roles
 from statemachine.model.resources import Resources
 from statemachine.model.tasks import TaskState
 from tests.statemachine.model.world import CORE, applicant
@@ -105,8 +105,8 @@ def test_a_task_shows_its_nodes_name_even_after_that_node_is_removed(world):
     world.register("f00d")
     world.start(constraints=(("node", "east"),))
     world.report(world.running()[0], TaskState.FAILED, pid=42, exit_code=3)
-    world.call(nodes.leave, "f00d")
-    world.call(nodes.forget, "f00d")
+    world.call(roles.leave, "f00d")
+    world.call(roles.forget, "f00d")
 
     [task] = listings.task_page(world.view, "job", None)
 

@@ -2,7 +2,7 @@ import pytest
 
 from statemachine import Conflict, Invalid, NotFound
 from statemachine.kernel.transaction import SECOND
-from statemachine.model import cluster, enrolment, lapses, nodes, reconciler, sessions
+from statemachine.model import attendance, cluster, enrolment, lapses, nodes, reconciler, roles, sessions
 from statemachine.model.nodes import NodeState
 from statemachine.model.resources import Resources
 from statemachine.model.tasks import TaskState
@@ -67,7 +67,7 @@ def test_a_node_that_is_back_before_its_eviction_keeps_its_tasks(world):
 
 def test_a_stopped_node_takes_no_new_task_and_keeps_its_own_for_five_minutes(world):
     world.start("old")
-    world.call(nodes.stop, "a")
+    world.call(attendance.stop, "a")
     world.wait(299)
     world.start("new")
     assert [task.job for task in world.running()] == ["old"]
@@ -81,7 +81,7 @@ def test_a_stopped_node_takes_no_new_task_and_keeps_its_own_for_five_minutes(wor
 def test_stopping_does_not_revive_a_down_node(world):
     world.silence("a")
 
-    world.call(nodes.stop, "a")
+    world.call(attendance.stop, "a")
 
     assert world.node("a").state is NodeState.DOWN
 
@@ -91,8 +91,8 @@ def test_only_ready_nodes_count_towards_the_clusters_cores(world):
         world.join(node_id, cores=cores)
 
     world.silence("b")
-    world.call(nodes.stop, "c")
-    world.call(nodes.leave, "d")
+    world.call(attendance.stop, "c")
+    world.call(roles.leave, "d")
     world.register("e", cores=1)
 
     assert cluster.get(world.view).ready_millicores == 3000
@@ -101,13 +101,13 @@ def test_only_ready_nodes_count_towards_the_clusters_cores(world):
 def test_a_node_is_forgotten_only_once_it_is_leaving_and_its_tasks_have_moved(world):
     world.start()
     world.join("b")
-    world.call(nodes.forget, "b")
-    world.call(nodes.leave, "a")
-    world.call(nodes.forget, "a")
+    world.call(roles.forget, "b")
+    world.call(roles.leave, "a")
+    world.call(roles.forget, "a")
     assert world.node("a") and world.node("b")
 
     world.settle()
-    world.call(nodes.forget, "a")
+    world.call(roles.forget, "a")
 
     assert [task.node for task in world.running()] == ["b"]
     with pytest.raises(NotFound, match="node a is not in the cluster"):
@@ -116,15 +116,15 @@ def test_a_node_is_forgotten_only_once_it_is_leaving_and_its_tasks_have_moved(wo
 
 def test_the_only_manager_cannot_leave(world):
     with pytest.raises(Conflict, match="only manager"):
-        world.call(nodes.leave, "a")
+        world.call(roles.leave, "a")
 
 
 def test_the_last_manager_that_is_staying_cannot_leave(world):
     world.join("b")
-    world.call(nodes.leave, "a")
+    world.call(roles.leave, "a")
 
     with pytest.raises(Conflict, match="b is the only manager that is not being removed"):
-        world.call(nodes.leave, "b")
+        world.call(roles.leave, "b")
 
 
 def test_a_node_is_found_by_its_name_or_a_unique_prefix_of_its_id(world):
@@ -142,8 +142,8 @@ def test_a_node_is_found_by_its_name_or_a_unique_prefix_of_its_id(world):
 def test_a_removed_nodes_name_is_never_taken_for_the_start_of_anothers_id(world):
     for node_id, name in {"beef01": "innocent", "other": "beef"}.items():
         world.call(enrolment.enrol, world.invite(), applicant(node_id, name))
-    world.call(nodes.leave, "other")
-    world.call(nodes.forget, "other")
+    world.call(roles.leave, "other")
+    world.call(roles.forget, "other")
 
     with pytest.raises(NotFound, match="has been removed"):
         nodes.resolve(world.view, "beef")
@@ -152,8 +152,8 @@ def test_a_removed_nodes_name_is_never_taken_for_the_start_of_anothers_id(world)
 def test_the_last_manager_to_stop_gets_its_five_minutes_though_it_has_no_quorum_to_tell(world):
     world.join("b")
     world.join("c")
-    world.call(nodes.stop, "a")
-    world.call(nodes.stop, "b")
+    world.call(attendance.stop, "a")
+    world.call(attendance.stop, "b")
     world.wait(1, renewing=["c"])
 
     world.wait(290)

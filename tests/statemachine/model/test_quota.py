@@ -2,7 +2,7 @@ import pytest
 
 from statemachine import Conflict, TooLarge
 from statemachine.kernel import blobs
-from statemachine.model import jobs, kv, nodes, reconciler
+from statemachine.model import attendance, jobs, kv, nodes, reconciler, roles
 from statemachine.model.jobs import JobState
 from statemachine.model.nodes import NodeState
 from statemachine.model.specs import JobSpec
@@ -47,9 +47,9 @@ def test_renewals_and_membership_go_on(world):
     world.join("c")
     world.pass_time(10_000)  # So that a renewed deadline takes more bytes.
     world.silence("b")
-    world.call(nodes.leave, "b")
-    world.call(nodes.forget, "b")
-    world.call(nodes.stop, "c")
+    world.call(roles.leave, "b")
+    world.call(roles.forget, "b")
+    world.call(attendance.stop, "c")
 
     assert [node.state for node in world.view.values(nodes.nodes)] == [NodeState.READY, NodeState.STOPPED]
 

@@ -4,8 +4,20 @@ from itertools import count
 
 from statemachine.kernel import blobs
 from statemachine.kernel.transaction import SECOND, Transaction
-from statemachine.model import enrolment, incarnation, jobs, lapses, listings, nodes, planner, reconciler, sessions
+from statemachine.model import (
+    attendance,
+    enrolment,
+    incarnation,
+    jobs,
+    lapses,
+    listings,
+    nodes,
+    planner,
+    reconciler,
+    sessions,
+)
 from statemachine.model.builtin import APPS
+from statemachine.model.cluster import Authority
 from statemachine.model.enrolment import Applicant
 from statemachine.model.nodes import Node
 from statemachine.model.placement import place
@@ -29,29 +41,29 @@ class World(Bench):
     def __init__(self):
         super().__init__(*APPS)
         self._codes = count()
-        incarnation.found(self.transaction(), Node("a", "a", "a-key"), NODE_TTL * SECOND)
+        incarnation.found(self.transaction(), Node("a", "a", "a-key"), NODE_TTL * SECOND, Authority(b"", b""))
         self.register("a")
 
     def transaction(self):
         return Transaction(self.state, NOW)
 
-    def invite(self, ttl=3600, uses=1):
+    def invite(self, ttl=3600, uses=1, role=nodes.MANAGER):
         code = f"code-{next(self._codes)}"
-        self.call(enrolment.invite, code, nodes.MANAGER, ttl * SECOND, uses)
+        self.call(enrolment.invite, code, role, ttl * SECOND, uses)
         return code
 
     def register(self, node_id, cores=2, memory=2**30, **labels):
         capacity = Resources(cores * 1000, memory)
-        self.call(nodes.register, node_id, applicant(node_id).address, "1.0", capacity, tuple(labels.items()))
+        offer = attendance.Offer(applicant(node_id).address, "1.0", capacity, tuple(labels.items()))
+        self.call(attendance.register, node_id, "a", offer, None)
 
-    def join(self, node_id, **options):
-        self.call(enrolment.enrol, self.invite(), applicant(node_id))
+    def join(self, node_id, role=nodes.MANAGER, **options):
+        self.call(enrolment.enrol, self.invite(role=role), applicant(node_id))
         self.register(node_id, **options)
 
     def wait(self, seconds, renewing=()):
         self.pass_time(seconds)
-        for node_id in renewing:
-            self.call(sessions.renew, node_id)
+        self.call(attendance.renew, tuple(renewing))
         self.call(lapses.expire, tuple(session for session, _ in self.view.items(sessions.sessions)))
 
     def silence(self, node_id):

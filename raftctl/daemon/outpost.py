@@ -1,0 +1,122 @@
+"""A node as a runner: one link to a gateway, a port that shows it can be reached, and a socket that reads."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+from functools import partial
+from random import Random
+
+from statemachine.client.connection import Handler
+from statemachine.client.presence import Presence
+from statemachine.client.uplink import Uplink
+from statemachine.concurrency import race, running
+from statemachine.kernel.errors import Error, Unavailable
+from statemachine.model import nodes
+from statemachine.protocol import greeting, requests
+from statemachine.protocol.documents import HealthCheck, LocalNode, Status
+from statemachine.replica.health import readiness
+from statemachine.replica.keyring import Keyring
+from statemachine.replica.site import Site, disk_check
+from statemachine.version import VERSION
+from transports import tls, unix
+from transports.address import Address
+from transports.channel import Channel
+from transports.link import Link
+
+_STATUS_PATIENCE = 2.0
+
+
+class Outpost:
+    """`handler` answers what is for this node's own runner."""
+
+    def __init__(self, site: Site, presence: Presence, handler: Handler) -> None:
+        self._site, self._presence, self._handler = site, presence, handler
+        node = site.node
+        self.keyring = Keyring(site.directory, node)
+        self.uplink = Uplink(node.id, node.incarnation, node.managers, node.dialled, self.keyring.dial, Random())
+        self.local_checks: list[Callable[[], HealthCheck]] = [self.keyring.check, partial(disk_check, site.directory)]
+
+    async def run(self) -> None:
+        keyring = self.keyring
+        with self._site.local_socket() as local:
+            await race(
+                self._stay_linked(),
+                keyring.keep_fresh(lambda request: keyring.petition(self.uplink.addresses(), request)),
+                tls.serve(self._site.endpoint.socket, keyring.server_context, self._attend_remote),
+                unix.serve(local, self._attend_local),
+            )
+
+    async def status(self) -> Status:
+        node, posting = self._site.node, self._presence.posting
+        cluster, answering = await self._ask_cluster()
+        state = posting.state if posting else nodes.NodeState.JOINING
+        gateway = self.uplink.gateway
+        checks = [
+            answering,
+            *(check for check in (cluster.checks if cluster else ()) if check.name == "quorum"),
+            HealthCheck("gateway", bool(gateway), f"linked to {gateway.address}" if gateway else self.uplink.trouble),
+            readiness(state, self._presence.trouble),
+            *(check() for check in self.local_checks),
+        ]
+        local = LocalNode(node.id, node.name, str(node.address), os.getpid(), nodes.RUNNER, state, VERSION)
+        raft = (cluster.leader, cluster.term, cluster.applied_index) if cluster else (None, None, None)
+        return Status(local, *raft, cluster.failure_tolerance if cluster else 0, all(c.ok for c in checks), checks)
+
+    async def _stay_linked(self) -> None:
+        await self.keyring.usable.wait()
+        await self.uplink.run()
+
+    async def _ask_cluster(self) -> tuple[Status | None, HealthCheck]:
+        try:
+            async with asyncio.timeout(_STATUS_PATIENCE), contextlib.AsyncExitStack() as stack:
+                address, channel = await self._open_reader(stack)
+                status = await requests.ask(channel, requests.GetStatus())
+                return status, HealthCheck("cluster", True, f"{address} answers")
+        except (Error, TimeoutError) as error:
+            return None, HealthCheck("cluster", False, str(error) or f"{self.uplink.addresses()[0]} does not answer")
+
+    async def _open_reader(self, stack: contextlib.AsyncExitStack) -> tuple[Address, Channel]:
+        """A link of its own, so that its cursors end with it, and it can't speak for this node."""
+        _, address, link = await self.uplink.dial_any()
+        stack.callback(link.close)
+        try:
+            await greeting.greet(link, greeting.Hello())
+        except OSError as error:
+            raise Unavailable(f"cannot reach {address}: {tls.why_unreachable(error)}") from None
+        channel = Channel(link)
+        await stack.enter_async_context(running(channel.run(partial(requests.answer, requests.refuse))))
+        return address, channel
+
+    async def _attend_local(self, link: Link) -> None:
+        upstream: Channel | None = None
+        dialling = asyncio.Lock()
+
+        async def answer(request: requests.AnyRequest) -> object:
+            nonlocal upstream
+            if isinstance(request, requests.GetStatus):
+                return await self.status()
+            if isinstance(request, requests.StopNode):
+                return await self._handler(request)
+            async with dialling:
+                if upstream is None:
+                    _, upstream = await self._open_reader(stack)
+                    upstream.link.closed.add_done_callback(lambda _: link.close())
+            try:
+                return await requests.ask(upstream, request)
+            except Unavailable:
+                if isinstance(request, requests.Read | requests.Barrier):  # Another manager may have a quorum.
+                    asyncio.get_running_loop().call_later(_STATUS_PATIENCE, upstream.link.close)
+                raise
+
+        if await greeting.receive(link, greeting.welcome_anyone):
+            async with contextlib.AsyncExitStack() as stack:
+                await Channel(link).run(partial(requests.answer, answer))
+
+    async def _attend_remote(self, link: Link) -> None:
+        hello = await greeting.receive(link, greeting.welcome_anyone)
+        if hello and hello.callback and link.peer and link.peer.role == nodes.MANAGER:
+            self.uplink.learn(nodes.id_of(link.peer.name), hello.callback)
+        if hello:
+            with contextlib.suppress(TimeoutError):  # Closing first could discard the welcome.
+                await asyncio.wait_for(link.wait_closed(), greeting.TIMEOUT)

@@ -1,0 +1,169 @@
+"""A runner's one link to a gateway: found, kept, and moved when the cluster says so."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from functools import partial
+from random import Random
+from typing import NamedTuple
+
+from statemachine.client.remote import check_incarnation, dial_manager
+from statemachine.concurrency import Signal
+from statemachine.kernel.errors import Error, Removed, Unavailable
+from statemachine.logs import logger
+from statemachine.model.nodes import id_of
+from statemachine.model.ring import Wish
+from statemachine.protocol import greeting
+from statemachine.protocol.requests import Posting
+from statemachine.protocol.routes import all_routes, routes
+from transports import dialling
+from transports.address import Address
+from transports.link import DialAddress, Link
+
+MAX_REDIRECTS = 2
+_FIRST_REDIAL, _MAX_REDIAL = 0.05, 1.0
+_HANDOVER_PATIENCE = 0.2
+
+
+class Dialled(NamedTuple):
+    manager: str
+    address: Address
+    link: Link
+
+
+class Uplink:
+    def __init__(
+        self,
+        node_id: str,
+        incarnation: str,
+        managers: Mapping[str, Address],
+        dialled: Mapping[str, Address],
+        dial: DialAddress,
+        random: Random,
+    ) -> None:
+        self._node_id, self._incarnation, self._dial, self._random = node_id, incarnation, dial, random
+        self._managers, self._dialled = dict(managers), dialled
+        self._last: Dialled | None = None
+        self._linked_at = 0.0
+        self._sent_to: str | None = None
+        self._failed: list[str] = []
+        """The managers that have answered and then let this runner down, the latest last."""
+        self._changed = Signal()
+        self.trouble = "it has not dialled a manager yet"
+
+    @property
+    def gateway(self) -> Dialled | None:
+        return self._last if self._last and not self._last.link.closed.done() else None
+
+    def addresses(self) -> list[Address]:
+        """Where a manager may be. The last gateway comes first, unless it has failed."""
+        ranks = {manager: rank for rank, manager in enumerate(self._failed, 1)}
+        shuffled = self._random.sample(sorted(self._managers), len(self._managers))
+        order = sorted(shuffled, key=lambda each: (ranks.get(each, 0), not self._was_served_by(each)))
+        return all_routes({manager: self._managers[manager] for manager in order}, self._dialled)
+
+    async def run(self) -> None:
+        """Raises `Removed` once this node knows that it was."""
+        pause = _FIRST_REDIAL
+        while True:
+            try:
+                self._last = await self._find_gateway()
+            except Removed:
+                raise
+            except Error as error:
+                if self.trouble != (trouble := str(error)):
+                    logger.warning("cannot reach a gateway", cause=trouble)
+                self.trouble, pause = trouble, min(2 * pause, _MAX_REDIAL)
+                await asyncio.sleep(pause * self._random.uniform(0.5, 1))
+                continue
+            self._linked_at, self._failed, pause = asyncio.get_running_loop().time(), [], _FIRST_REDIAL
+            logger.info("connected to a gateway", address=str(self._last.address))
+            self._changed.fire()
+            with contextlib.closing(self._last.link) as link:
+                reason = await link.wait_closed()
+            logger.info("left a gateway", address=str(self._last.address), reason=reason)
+            self.trouble = f"the link to its gateway has ended: {reason}"
+
+    async def open_link(self) -> Link:
+        await self._changed.until(lambda: self.gateway, _HANDOVER_PATIENCE)
+        if self.gateway is None:
+            raise Unavailable(f"this runner has no gateway: {self.trouble}")
+        return self.gateway.link
+
+    async def dial_any(self) -> Dialled:
+        return await self._dial_first(self.addresses(), None)
+
+    def learn(self, manager: str, address: Address) -> None:
+        self._managers[manager] = address
+
+    def follow(self, posting: Posting) -> None:
+        self._managers, self._incarnation = dict(posting.managers), posting.incarnation
+        if self.gateway and posting.gateway not in (None, self.gateway.manager):
+            self._sent_to = posting.gateway
+            self.gateway.link.close("this runner was sent to another")
+
+    def give_up(self, silent_since: float) -> None:
+        """Leave the gateway, if it is the one that has not answered since then."""
+        if self.gateway and self._linked_at <= silent_since:
+            self._note_failure(self.gateway.manager)
+            self.gateway.link.close("it does not answer, or has no quorum")
+
+    async def _find_gateway(self) -> Dialled:
+        sent_to, self._sent_to = self._sent_to, None
+        if sent_to is None:
+            first = await self.dial_any()
+            sent_to = await self._greet(first, Wish.STAY if self._was_served_by(first.manager) else Wish.ANY)
+            if sent_to is None:
+                return first
+            origin, redirects = first.manager, MAX_REDIRECTS
+        else:
+            origin, redirects = self._last.manager if self._last else sent_to, 1
+        for redirects_left in reversed(range(redirects)):
+            if sent_to in self._failed:
+                break
+            try:
+                found = await self._dial_one(sent_to)
+                further = await self._greet(found, Wish.ANY if redirects_left else Wish.STAY)
+            except Unavailable as error:
+                logger.info("cannot follow a redirect", cause=str(error))
+                break
+            if further is None:
+                return found
+            origin, sent_to = found.manager, further
+        found = await self._dial_one(origin)
+        await self._greet(found, Wish.STUCK)
+        return found
+
+    async def _greet(self, dialled: Dialled, wish: Wish) -> str | None:
+        """Returns the gateway to go to instead, and then the link is closed."""
+        try:
+            welcome = await greeting.greet(dialled.link, greeting.Hello(runner=self._node_id, wish=wish))
+            check_incarnation(welcome, self._incarnation)
+        except Removed:
+            raise
+        except (Error, OSError) as error:
+            dialled.link.close()
+            self._note_failure(dialled.manager)
+            raise Unavailable(f"{dialled.address}: {str(error) or 'it does not answer'}") from None
+        self._managers.setdefault(dialled.manager, dialled.address)
+        if welcome.redirect is None:
+            return None
+        dialled.link.close()
+        self.learn(*welcome.redirect)
+        return welcome.redirect[0]
+
+    async def _dial_one(self, manager: str) -> Dialled:
+        return await self._dial_first(routes(manager, self._managers.get(manager), self._dialled), manager)
+
+    async def _dial_first(self, addresses: list[Address], manager: str | None) -> Dialled:
+        if not addresses:
+            raise Unavailable("no manager's address is known")
+        address, link = await dialling.first_to_answer(addresses, partial(dial_manager, self._dial, manager=manager))
+        assert link.peer is not None
+        return Dialled(id_of(link.peer.name), address, link)
+
+    def _was_served_by(self, manager: str) -> bool:
+        return self._last is not None and self._last.manager == manager
+
+    def _note_failure(self, manager: str) -> None:
+        self._failed = [*(other for other in self._failed if other != manager), manager]

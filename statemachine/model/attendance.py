@@ -1,0 +1,83 @@
+"""A node's comings and goings, as its gateway proposes them: it registers, renews its session, and stops."""
+
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.model import cluster, events, nodes, ring, sessions
+from statemachine.model.nodes import NodeState
+from statemachine.model.resources import Resources
+from transports.address import Address
+
+app = App("raftctl.attendance")
+
+
+class Offer(Record):
+    """What a node says of itself at each start."""
+
+    address: Address
+    version: str
+    capacity: Resources = Resources()
+    labels: nodes.Labels = ()
+    embedded: bool = False
+
+
+@app.command(quota=False)
+def register(tx: Transaction, node_id: str, gateway: str, offer: Offer, trouble: str | None) -> int:
+    """A node's runner is up. It is READY unless there was `trouble` in reaching it. Returns its session's TTL."""
+    nodes.check_labels(offer.labels)
+    before = nodes.require(tx, node_id)
+    node = replace(
+        before,
+        address=offer.address,
+        version=offer.version[:64],
+        capacity=offer.capacity,
+        own_labels=offer.labels,
+        embedded=offer.embedded,
+        trouble=trouble,
+        code="",
+    )
+    nodes.save(tx, node)
+    why = trouble or f"version {node.version}, reached at {node.address}"
+    if not nodes.move(tx, node, NodeState.JOINING if trouble else NodeState.READY, why) and node != before:
+        events.record(tx, "node", node.name, f"registered: {why}")
+    ttl = cluster.get(tx).node_ttl
+    sessions.start(tx, node_id, ttl)
+    if node.role == nodes.RUNNER and tx.get(ring.seats, node_id) is None:  # Its link has outlived its last session.
+        ring.seat(tx, node_id, gateway, ring.Wish.STAY)
+    return ttl
+
+
+@app.command(quota=False)
+def renew(tx: Transaction, node_ids: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the nodes that must register again."""
+    lapsed = []
+    for node_id in node_ids:
+        node, session = tx.get(nodes.nodes, node_id), tx.get(sessions.sessions, node_id)
+        if node and session and node.state in (NodeState.READY, NodeState.JOINING):
+            sessions.prolong(tx, node_id, session.ttl)
+        else:
+            lapsed.append(node_id)
+    return tuple(lapsed)
+
+
+@app.command(quota=False)
+def stop(tx: Transaction, node_id: str) -> None:
+    """A node's daemon is stopping. It is given no more tasks, and keeps those it has for the longest TTL."""
+    node = nodes.require(tx, node_id)
+    if not nodes.move(tx, node, NodeState.STOPPED, "its daemon was told to stop"):
+        return
+    sessions.start(tx, node_id, sessions.MAX_TTL)
+    ring.unseat(tx, node_id)
+    if node.role == nodes.MANAGER:
+        ring.hand_off(tx)
+        ready = [manager for manager in nodes.managers(tx) if manager.state is NodeState.READY]
+        if 2 * len(ready) <= len(nodes.managers(tx)):  # With the quorum gone, these could not say that they stop too.
+            for manager in ready:
+                sessions.prolong(tx, manager.id, sessions.MAX_TTL)
+
+
+def lapse(tx: Transaction, node: nodes.Node, ttl: int) -> None:
+    nodes.move(tx, node, NodeState.DOWN, f"it was silent for {ttl / SECOND:g}s")
+    ring.unseat(tx, node.id)

@@ -1,0 +1,63 @@
+"""The cluster's history: what changed, and why. Each kind has its own bound, so a busy one pushes out no other."""
+
+from itertools import islice
+from typing import Literal
+
+from statemachine.kernel.app import App
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+
+app = App("raftctl.events")
+
+KEPT_OF_A_KIND = 1000
+PAGE = 500
+_MAX_MESSAGE = 300
+
+Kind = Literal["election", "node", "gateway", "job", "placement"]
+
+
+class Happening(Record):
+    number: int
+    at: float
+    kind: Kind
+    subject: str
+    """The name of the node or job."""
+    message: str
+
+
+class Count(Record):
+    recorded: int
+
+
+happenings = app.table("happenings", Happening, key=tuple[str, int])
+"""By kind, and by a place that the next of that kind takes over once the bound is reached."""
+in_order = happenings.index("number", lambda happening: happening.number)
+counts = app.table("counts", Count)
+"""By kind. The count of all kinds has the empty key."""
+
+
+def record(tx: Transaction, kind: Kind, subject: str, message: str) -> None:
+    happening = Happening(_count(tx, ""), tx.now, kind, subject, message[:_MAX_MESSAGE])
+    tx.put(happenings, (kind, _count(tx, kind) % KEPT_OF_A_KIND), happening)
+
+
+def latest(view: View) -> int:
+    count = view.get(counts, "")
+    return count.recorded if count else 0
+
+
+@app.command(quota=False)
+def note_election(tx: Transaction, leader: str, term: int) -> None:
+    record(tx, "election", leader, f"leads term {term}")
+
+
+@app.query
+def page(view: View, after: int) -> list[Happening]:
+    return [happening for _, happening in islice(view.find(in_order, start=(after + 1,)), PAGE)]
+
+
+def _count(tx: Transaction, kind: str) -> int:
+    count = Count((tx.get(counts, kind) or Count(0)).recorded + 1)
+    tx.put(counts, kind, count)
+    return count.recorded

@@ -1,0 +1,85 @@
+"""Promoting, demoting and removing nodes. A manager's vote goes first, which the leader sees to between two steps."""
+
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.transaction import Transaction
+from statemachine.model import events, nodes, ring, sessions
+from statemachine.model.nodes import MANAGER, RUNNER, Node, NodeState
+
+app = App("raftctl.roles")
+
+departed_runners = nodes.nodes.index(
+    "departed_runners", lambda node: (node.role == RUNNER and node.leaving and not node.tasks) or None
+)
+
+
+@app.command(quota=False)
+def promote(tx: Transaction, reference: str) -> None:
+    """The node hears of it from its gateway, and is a learner until it has caught up."""
+    node = nodes.resolve(tx, reference)
+    if node.gives_up_vote:
+        raise Conflict(f"{node.name} is being {'removed' if node.leaving else 'demoted'}")
+    if node.role == MANAGER:
+        return
+    if node.state is not NodeState.READY:
+        raise Conflict(f"{node.name} is {node.state}, and only a node that is up can be promoted")
+    nodes.save(tx, replace(node, role=MANAGER))
+    ring.unseat(tx, node.id)
+    events.record(tx, "node", node.name, "was promoted to a manager")
+
+
+@app.command(quota=False)
+def step_down(tx: Transaction, node_id: str) -> None:
+    """Begin to demote a manager."""
+    node = nodes.require(tx, node_id)
+    if node.embedded:
+        raise Conflict(f"{node.name} is a replica inside another program, so it cannot be a runner")
+    if node.role == MANAGER:
+        _require_another_manager(tx, node)
+        nodes.save(tx, replace(node, stepping_down=True))
+
+
+@app.command(quota=False)
+def demote(tx: Transaction, node_id: str) -> None:
+    """Finish demoting a manager, once it no longer votes."""
+    node = tx.get(nodes.nodes, node_id)
+    if node and node.stepping_down:
+        nodes.save(tx, replace(node, role=RUNNER, stepping_down=False, tenure=node.tenure + 1))
+        tx.delete(nodes.vocabularies, node_id)
+        events.record(tx, "node", node.name, "was demoted to a runner")
+
+
+@app.command(quota=False)
+def leave(tx: Transaction, node_id: str) -> None:
+    """Begin to remove a node."""
+    node = nodes.require(tx, node_id)
+    _require_another_manager(tx, node)
+    nodes.save(tx, replace(node, leaving=True))
+    ring.unseat(tx, node_id)
+
+
+@app.command(quota=False)
+def forget(tx: Transaction, node_id: str) -> None:
+    """Finish removing a node, once its vote and its tasks have been given up. Its ID can never be used again."""
+    node = tx.get(nodes.nodes, node_id)
+    if node and node.leaving and not node.tasks:
+        tx.delete(nodes.nodes, node_id)
+        tx.delete(nodes.vocabularies, node_id)
+        tx.delete(sessions.sessions, node_id)
+        tx.put(nodes.removed, node_id, nodes.Tombstone(node.name))
+        events.record(tx, "node", node.name, "was removed")
+
+
+@app.while_leader
+async def forget_runners(leader: AsyncLeadership) -> None:
+    async for _ in leader.changes(nodes.nodes):
+        for node_id, _node in list(leader.view.find(departed_runners)):
+            await leader.call(forget, node_id)
+
+
+def _require_another_manager(tx: Transaction, node: Node) -> None:
+    if all(manager.id == node.id or manager.gives_up_vote for manager in nodes.managers(tx)):
+        raise Conflict(f"{node.name} is the only manager that is not being removed or demoted")

@@ -1,0 +1,16 @@
+"""The leader's hook that puts its election in the cluster's history, and that history in its log."""
+
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.logs import logger
+from statemachine.model import events
+from statemachine.raft.engine import Engine
+
+
+async def keep_chronicle(name: str, engine: Engine, leader: AsyncLeadership) -> None:
+    logged = events.latest(leader.view)
+    await leader.call(events.note_election, name, engine.term)
+    async for _ in leader.changes(events.counts):
+        while page := events.page(leader.view, logged):
+            for each in page:
+                logger.info("an event", kind=each.kind, subject=each.subject, message=each.message)
+            logged = page[-1].number

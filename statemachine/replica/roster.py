@@ -1,0 +1,124 @@
+"""The runners that this gateway serves, its own among them, and what they ask on their nodes' behalf."""
+
+import contextlib
+from collections.abc import Iterator
+
+from statemachine.concurrency import Signal
+from statemachine.kernel.errors import Unavailable
+from statemachine.kernel.transaction import SECOND, Change
+from statemachine.logs import logger
+from statemachine.model import attendance, nodes, reconciler, ring
+from statemachine.protocol import requests as r
+from statemachine.replica.courier import Courier
+from statemachine.replica.profile import Profile
+from statemachine.replica.reach import Reach
+from statemachine.replica.router import Router
+from statemachine.replica.store import Store
+from transports.address import Address
+from transports.channel import Channel
+
+
+class Roster:
+    def __init__(self, profile: Profile, store: Store, router: Router, courier: Courier, reach: Reach) -> None:
+        self._profile, self._store, self._router, self._courier, self._reach = profile, store, router, courier, reach
+        self._channels: dict[str, Channel] = {}
+        self._news: dict[str, Signal] = {}
+        self._departed = Signal()
+        store.listen(nodes.nodes, self._note)
+        store.listen(ring.seats, self._note)
+
+    def channel(self, node_id: str) -> Channel | None:
+        return self._channels.get(node_id)
+
+    def gateway_of(self, node_id: str) -> str:
+        """A manager is its own."""
+        seat = self._store.view.get(ring.seats, node_id)
+        return seat.gateway if seat else node_id
+
+    def is_linked(self, runner: nodes.Node) -> bool:
+        """As far as this gateway can tell."""
+        return runner.id in self._channels or self.gateway_of(runner.id) not in (runner.id, self._profile.id)
+
+    async def seat(self, node_id: str, wish: ring.Wish) -> tuple[str, Address] | None:
+        """Count a runner that has dialled this gateway. Returns the one to which it is to go instead."""
+        gateway = await self._courier.call(ring.seat, node_id, self._profile.id, wish)
+        await self._router.barrier()  # A runner that moves must never be shown an older state than it has seen.
+        address = nodes.manager_addresses(self._store.view).get(gateway)
+        return (gateway, address) if address and gateway != self._profile.id else None
+
+    @contextlib.contextmanager
+    def serving(self, node_id: str, channel: Channel) -> Iterator[None]:
+        """For the block, requests for the node go to `channel`."""
+        if former := self._channels.get(node_id):
+            former.link.close("replaced by a newer link")
+        self._channels[node_id], self._news[node_id] = channel, Signal()
+        if node_id != self._profile.id:
+            logger.info("a runner connected", node=nodes.name_of(self._store.view, node_id))
+        try:
+            yield
+        finally:
+            if self._channels.get(node_id) is channel:
+                del self._channels[node_id], self._news[node_id]
+                self._departed.fire()
+
+    async def await_hand_off(self, patience: float) -> None:
+        """Wait until the runners that have been sent elsewhere have gone."""
+
+        def all_have_gone() -> bool:
+            return all(self.gateway_of(node_id) in (node_id, self._profile.id) for node_id in self._channels)
+
+        await self._departed.until(all_have_gone, patience)
+
+    async def answer(self, node_id: str, request: r.FromRunner) -> object:
+        match request:
+            case r.Register():
+                return await self._register(node_id, request.offer)
+            case r.Renew():
+                return await self._courier.renew(node_id)
+            case r.ReportTasks():
+                await self._courier.call(reconciler.report, node_id, request.reports)
+            case r.Goodbye():
+                await self._courier.call(attendance.stop, node_id)
+                with contextlib.suppress(Unavailable):  # So that it sees which of its runners were handed off.
+                    await self._router.barrier()
+            case r.NextPosting():
+                return await self._next_posting(node_id, request.known)
+        return None
+
+    async def _register(self, node_id: str, offer: attendance.Offer) -> r.Registration:
+        await self._router.barrier()
+        key = nodes.require(self._store.view, node_id).key
+        trouble = await self._reach.trouble(r.Reach(node_id, key, offer.address))
+        ttl = await self._courier.call(attendance.register, node_id, self._profile.id, offer, trouble)
+        return r.Registration(ttl / SECOND, trouble)
+
+    async def _next_posting(self, node_id: str, known: r.Posting | None) -> r.Posting:
+        def has_news() -> bool:
+            posting = self._posting(node_id)
+            return posting is None or posting != known or posting.gateway not in (None, self._profile.id)
+
+        await self._router.barrier()
+        if news := self._news.get(node_id):
+            await news.until(has_news)
+        if (posting := self._posting(node_id)) is None:
+            raise Unavailable("this node is being removed")
+        return posting
+
+    def _posting(self, node_id: str) -> r.Posting | None:
+        view = self._store.view
+        node, seat = view.get(nodes.nodes, node_id), view.get(ring.seats, node_id)
+        if node is None or node.leaving:
+            return None
+        managers, gateway = nodes.manager_addresses(view), seat.gateway if seat else None
+        return r.Posting(node.role, node.tenure, node.shown_state, gateway, managers, self._profile.incarnation)
+
+    def _note(self, change: Change | None) -> None:
+        if change is None or (change.table is nodes.nodes and _as_manager(change.old) != _as_manager(change.new)):
+            for news in self._news.values():
+                news.fire()
+        elif change.key in self._news:
+            self._news[change.key].fire()
+
+
+def _as_manager(node: nodes.Node | None) -> Address | None:
+    return node.address if node and node.role == nodes.MANAGER else None

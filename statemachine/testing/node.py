@@ -1,0 +1,160 @@
+"""A simulated machine, with the real code of a manager or a runner on it."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+from random import Random
+from typing import TYPE_CHECKING, Any
+
+from statemachine.client.caller import Caller
+from statemachine.client.connection import Connection, welcomed
+from statemachine.client.presence import GOODBYE, Presence
+from statemachine.client.uplink import Uplink
+from statemachine.concurrency import Signal, race
+from statemachine.kernel.errors import Demoted, Halted, Unavailable
+from statemachine.model import nodes
+from statemachine.model.attendance import Offer
+from statemachine.protocol import greeting
+from statemachine.protocol.requests import Posting
+from statemachine.replica.member import Member
+from statemachine.replica.profile import Host, Profile
+from statemachine.testing.disk import Disk, SimulatedStorage
+from statemachine.testing.network import Port
+from statemachine.testing.world import Loop
+from transports.address import DEFAULT_PORT, Address
+from transports.link import Identity, Link
+
+if TYPE_CHECKING:
+    from statemachine.testing.cluster import SimulatedCluster
+
+_EPOCH = 1_800_000_000.0
+
+
+class Node:
+    """Its name is also its host name, its ID and its key."""
+
+    def __init__(self, cluster: SimulatedCluster, name: str) -> None:
+        self.cluster, self.name = cluster, name
+        self.disk = Disk()
+        self.profile = Profile(name, name, name, Address(name, DEFAULT_PORT), "first", b"")
+        self.role = nodes.MANAGER
+        self.apps = cluster.apps
+        self.wall_offset = 0.0
+        self.member: Member | None = None
+        """None while the node is down, still loading, or a runner."""
+        self.uplink: Uplink | None = None
+        self.halted: Halted | None = None
+        self.is_up = False
+
+    def __repr__(self) -> str:
+        return f"<node {self.name}>"
+
+    @property
+    def leads(self) -> bool:
+        return self.member is not None and self.member.engine.leading
+
+    def start(self) -> None:
+        self.loop = Loop(self.cluster.world, offset=self.cluster.random.uniform(1, 1e5))
+        self.port = Port(self.name, self.loop)
+        self.storage = SimulatedStorage(self.disk)
+        self.is_up, self.halted = True, None
+        self._random, self._stopping, self._promoted = Random(self.cluster.random.random()), False, Signal()
+        self._told = Signal()
+        self.loop.create_task(self._run()).add_done_callback(self._ended)
+
+    def stop(self) -> None:
+        """Begin what `raftctl stop` does. It is for a cluster whose nodes attend."""
+        self._stopping = True
+        self._told.fire()
+
+    def crash(self, *, silently: bool = False) -> None:
+        """Cut the power. It is safe to call from within the node, as in the middle of a save."""
+        if self.is_up:
+            self.is_up, self.member, self.uplink, self.storage.powered = False, None, None, False
+            self.cluster.network.unplug(self.port, silently=silently)
+            self.cluster.world.loop.call_soon(self.loop.kill)
+
+    def wall_clock(self) -> float:
+        return _EPOCH + self.cluster.world.now + self.wall_offset
+
+    async def attend_as_runner(self, link: Link) -> None:
+        hello = await greeting.receive(link, greeting.welcome_anyone)
+        if hello and hello.callback and link.peer and self.uplink:
+            self.uplink.learn(nodes.id_of(link.peer.name), hello.callback)
+
+    async def _run(self) -> None:
+        await (race(self._hold_roles(), self._attend()) if self.cluster.attending else self._hold_roles())
+
+    async def _hold_roles(self) -> None:
+        while self.storage.powered:
+            self.port.identity = Identity(
+                self.profile.voter if self.role == nodes.MANAGER else self.name, self.role, self.name
+            )
+            try:
+                await (self._manage() if self.role == nodes.MANAGER else self._run_tasks_only())
+            except Demoted:
+                if self.storage.powered:
+                    self.role, self.profile = nodes.RUNNER, replace(self.profile, tenure=self.profile.tenure + 1)
+                    self.cluster.retired_disks[self.port.identity.name], self.disk = self.disk, Disk()
+                    self.storage = SimulatedStorage(self.disk)
+            self.member = self.uplink = None
+            for link in list(self.port.links):
+                link.close()
+
+    async def _manage(self) -> None:
+        cluster, dial = self.cluster, partial(self.cluster.dial, self.port)
+        host = Host(self.storage, dial, dial, self.wall_clock, self._random, cluster.settings, lambda *_: b"")
+        member = Member(self.profile, host, self.apps)
+        await member.engine.restore()
+        if self.storage.powered:
+            self.member = member
+            for observe in cluster.observers:
+                observe(self, member)
+            await asyncio.sleep(0)  # Observers' tasks get to start first.
+            await member.run()
+
+    async def _run_tasks_only(self) -> None:
+        profile, dial = self.profile, partial(self.cluster.dial, self.port)
+        self.uplink = Uplink(self.name, profile.incarnation, profile.managers, {}, dial, self._random)
+        await race(self.uplink.run(), self._promoted.wait())
+
+    async def _attend(self) -> None:
+        caller = Caller(partial(Connection, self._open_link))
+        presence = Presence(caller, Offer(self.profile.address, "simulated"), self._follow, self._give_up_gateway)
+        await race(presence.run(), self._await_stop())
+        await presence.announce_stop()
+        if self.member:
+            await self.member.step_aside(GOODBYE)
+
+    async def _await_stop(self) -> None:
+        await self._told.until(lambda: self._stopping)
+
+    async def _open_link(self) -> Link:
+        if self.member:
+            return await welcomed(self.member.gateway.dial_in_memory, self.name)
+        if self.uplink:
+            return await self.uplink.open_link()
+        raise Unavailable(f"{self.name} is loading")
+
+    def _follow(self, posting: Posting) -> None:
+        self.profile = replace(self.profile, managers=posting.managers)
+        if self.uplink:
+            self.uplink.follow(posting)
+            if self.role == nodes.RUNNER and posting.promotes(self.profile.tenure):
+                self.role, self.profile = nodes.MANAGER, replace(self.profile, tenure=posting.tenure)
+                self._promoted.fire()
+
+    def _give_up_gateway(self, silent_since: float) -> None:
+        if self.uplink:
+            self.uplink.give_up(silent_since)
+
+    def _ended(self, task: Any) -> None:
+        if task.cancelled() or task.get_loop() is not self.loop or not self.is_up:
+            return
+        if isinstance(error := task.exception(), Halted):
+            self.halted = error
+        elif error:
+            self.cluster.world.errors.append(error)
+        self.crash()

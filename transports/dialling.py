@@ -1,0 +1,39 @@
+"""Dialling several addresses, of which any one will do."""
+
+import asyncio
+from collections.abc import Sequence
+
+from transports.address import Address
+from transports.link import DialAddress, Link
+
+PATIENCE = 2.0
+_HEAD_START = 0.2
+
+
+async def first_to_answer(addresses: Sequence[Address], dial: DialAddress) -> tuple[Address, Link]:
+    """Each is tried in turn, and beside the earlier ones if they are slow. If all fail, the first's error is raised."""
+    attempts: list[asyncio.Future[Link]] = []
+    winner = None
+    try:
+        while not (winner := next(filter(_has_link, attempts), None)):
+            if untried := len(addresses) - len(attempts):
+                attempts.append(asyncio.ensure_future(dial(addresses[len(attempts)])))
+            if not (pending := [attempt for attempt in attempts if not attempt.done()]):
+                winner = attempts[0]
+                break
+            await asyncio.wait(pending, timeout=_HEAD_START if untried > 1 else None, return_when="FIRST_COMPLETED")
+        return addresses[attempts.index(winner)], winner.result()
+    finally:
+        for attempt in attempts:
+            if attempt is not winner:
+                attempt.add_done_callback(_discard)
+                attempt.cancel()
+
+
+def _has_link(attempt: "asyncio.Future[Link]") -> bool:
+    return attempt.done() and not attempt.cancelled() and attempt.exception() is None
+
+
+def _discard(attempt: "asyncio.Future[Link]") -> None:
+    if _has_link(attempt):
+        attempt.result().close()
