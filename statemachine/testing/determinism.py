@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 import importlib
 import inspect
 import os
@@ -55,12 +56,15 @@ class _GuardedCommand(Command[..., Any]):
                 where = f"{function.__name__}() at {frame.f_code.co_filename}:{frame.f_lineno}"
                 self._report(NotDeterministic(f"the command {self.name} reads {source}: {where}"))
 
-        before = sys.getprofile()
+        before, was_collecting = sys.getprofile(), gc.isenabled()
+        gc.disable()  # A collection would run other code's callbacks and finalizers here, and they may read a clock.
         sys.setprofile(notice)
         try:
             return super().run(view, arguments)
         finally:
             sys.setprofile(before)
+            if was_collecting:
+                gc.enable()
 
 
 def _source(frame: FrameType, function: Any) -> str | None:

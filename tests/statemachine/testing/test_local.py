@@ -1,9 +1,14 @@
 """The cluster that users test their apps on."""
 
+import gc
+import time
+
 import pytest
 
 import statemachine as sm
 from statemachine.testing import LocalCluster, NotDeterministic
+from statemachine.testing.determinism import guarded
+from tests.statemachine.kernel.bench import Bench
 from tests.statemachine.testing import apps
 from tests.statemachine.testing.apps import Note, notes
 
@@ -86,6 +91,39 @@ def test_a_command_that_reads_the_clock_or_randomness_is_caught_where_it_does(so
     where = r"write_from@1 reads (the clock|randomness).*\.py:\d+"
     with pytest.raises(NotDeterministic, match=where), LocalCluster(apps.app, size=1) as cluster:
         cluster.leader.call(apps.write_from, source)
+
+
+@pytest.mark.parametrize("bystander", ["callback", "finalizer"])
+def test_a_command_is_not_blamed_for_what_the_garbage_collector_runs(bystander):
+    class Litter:
+        def __del__(self):
+            read_the_clock()
+
+    def read_the_clock(*_):
+        readings.append(time.monotonic())
+
+    app, blames, readings = sm.App("littered"), [], []
+
+    @app.command
+    def make_a_collection_due(tx: sm.Transaction) -> int:
+        if bystander == "finalizer":
+            litter = Litter()
+            litter.cycle = litter
+            del litter
+        return len([[] for _ in range(10 * gc.get_threshold()[0])])
+
+    callbacks = gc.callbacks.copy()
+    if bystander == "callback":
+        gc.callbacks.append(read_the_clock)
+    try:
+        Bench(guarded(app, blames.append)).call(make_a_collection_due)
+        gc.collect(0)
+    finally:
+        gc.callbacks[:] = callbacks
+
+    assert readings
+    assert blames == []
+    assert gc.isenabled()
 
 
 def test_a_command_that_depends_on_set_order_is_caught():
