@@ -204,17 +204,17 @@ MUTATIONS = [
     Mutation(
         "test_a_joiner_votes_only_once_it_has_caught_up",
         MEMBERSHIP,
-        "engine.responsive().get(node.id, 0) >= recent_commit and ",
+        "engine.responsive().get(node.voter, 0) >= recent_commit and ",
         "",
     ),
     Mutation(
-        "test_a_joiner_that_dies_never_costs_the_quorum", MEMBERSHIP, " and node.id in await engine.roll_call()", ""
+        "test_a_joiner_that_dies_never_costs_the_quorum", MEMBERSHIP, " and node.voter in await engine.roll_call()", ""
     ),
     Mutation("test_the_leader_can_be_removed", MEMBERSHIP, "await self.hand_over(None)", "return"),
     Mutation(
         "test_a_dead_node_can_be_removed_and_is_told_when_it_comes_back",
         "replica/peers.py",
-        "view.get(nodes.removed, peer.name)",
+        "self._store.view.get(nodes.removed, nodes.id_of(voter))",
         "False",
     ),
     Mutation(

@@ -8,8 +8,8 @@ import pytest
 import statemachine as sm
 from statemachine.kernel.entries import Call, Proposal
 from statemachine.kernel.transaction import SECOND
+from statemachine.model import attendance, locks, sessions, users
 from statemachine.model import cluster as settings
-from statemachine.model import locks, sessions, users
 from statemachine.protocol import requests
 from statemachine.replica import access
 from tests.statemachine.simulated import followers, isolate, transfer
@@ -312,6 +312,8 @@ def test_a_writer_can_neither_list_sessions_nor_renew_a_nodes(cluster):
     with pytest.raises(sm.Denied):
         access.check(view, eve, requests.Watch(locks.contenders.name, locks.in_line.name, "it"))
     with pytest.raises(sm.Denied):
-        access.check(view, eve, requests.Submit(Proposal([Call(sessions.renew.name, sessions.renew.pack("n1"))])))
+        access.check(
+            view, eve, requests.Submit(Proposal([Call(attendance.renew.name, attendance.renew.pack(("n1",)))]))
+        )
     with pytest.raises(sm.Invalid):
         cluster.complete(cluster.caller().call(sessions.renew, "n1"))

@@ -1,18 +1,21 @@
 """Any commands in any order, as deposed leaders and slow runners would send them, break no rule."""
 
 from collections import Counter
+from contextlib import nullcontext
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from statemachine import Denied
 from statemachine.kernel.snapshots import Dump
 from statemachine.model import attendance, cluster, jobs, nodes, planner, reconciler, roles
 from statemachine.model.jobs import JobState
 from statemachine.model.nodes import NodeState
 from statemachine.model.placement import place
 from statemachine.model.resources import Resources
-from statemachine.model.tasks import Report, TaskState
+from statemachine.model.tasks import Report, TaskState, tasks
 from tests.statemachine.model.world import World
 
 NODES = st.sampled_from("abc")
@@ -70,7 +73,9 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(pick=PICKS, node=NODES, state=st.sampled_from(TaskState))
     def act_on_any_task_ever_seen(self, pick, node, state):
         task = list(self.seen.values())[-1 - pick % len(self.seen)]
-        self.world.call(reconciler.report, node, (Report(task.id, state),) * 2)
+        stored = self.world.view.get(tasks, task.id)
+        with pytest.raises(Denied) if stored and stored.node not in (None, node) else nullcontext():
+            self.world.call(reconciler.report, node, (Report(task.id, state),) * 2)
         self.world.place(task, node)
 
     @precondition(lambda self: self.world.running())

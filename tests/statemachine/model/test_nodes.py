@@ -19,7 +19,7 @@ def test_a_node_is_down_when_its_ttl_has_passed_and_no_sooner(world):
 
 def test_a_renewal_beats_an_expiry_that_was_proposed_before_it(world):
     world.pass_time(NODE_TTL)
-    world.call(sessions.renew, "a")
+    world.call(attendance.renew, ("a",))
 
     world.call(lapses.expire, ("a",))
 
@@ -29,8 +29,8 @@ def test_a_renewal_beats_an_expiry_that_was_proposed_before_it(world):
 def test_a_lapsed_session_cannot_be_renewed_but_its_node_can_register_again(world):
     world.silence("a")
 
-    with pytest.raises(NotFound, match="lapsed"):
-        world.call(sessions.renew, "a")
+    assert world.call(attendance.renew, ("a",)) == ("a",)
+    assert world.node("a").state is NodeState.DOWN
     world.register("a")
     assert world.node("a").state is NodeState.READY
 

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from statemachine import Conflict, NotFound
+from statemachine import Conflict, Denied, NotFound
 from statemachine.kernel import blobs
 from statemachine.model import jobs, reconciler
 from statemachine.model.jobs import JobState
@@ -128,12 +128,20 @@ def test_a_lost_tasks_late_success_does_not_count_beside_its_replacements(world)
     assert world.job().completed == 1
 
 
-@pytest.mark.parametrize("forgery", [{"node": "b"}, {"id": "unknown"}])
-def test_a_report_on_a_task_that_is_not_the_nodes_own_is_ignored(world, forgery):
+def test_a_report_on_another_nodes_task_is_refused(world):
     world.start()
     world.join("b")
 
-    world.report(replace(world.running()[0], **forgery), TaskState.SUCCEEDED)
+    with pytest.raises(Denied, match="only on its own tasks"):
+        world.report(replace(world.running()[0], node="b"), TaskState.SUCCEEDED)
+
+    assert world.changes == []
+
+
+def test_a_report_on_an_unknown_task_is_ignored(world):
+    world.start()
+
+    world.report(replace(world.running()[0], id="unknown"), TaskState.SUCCEEDED)
 
     assert world.changes == []
 

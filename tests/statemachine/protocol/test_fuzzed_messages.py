@@ -9,6 +9,7 @@ from msgspec.msgpack import encode
 from statemachine import Invalid
 from statemachine.kernel.entries import Call, Proposal
 from statemachine.kernel.errors import OK, code_of
+from statemachine.model.attendance import Offer
 from statemachine.protocol import requests
 from statemachine.raft import messages
 from tests.fuzzing import DEEPLY_NESTED, bad_msgpack
@@ -16,7 +17,8 @@ from tests.statemachine.model.world import applicant
 
 REQUESTS = [
     requests.Submit(Proposal([Call("app.command@1", msgspec.Raw(encode(["key", 1])), 1)], "client")),
-    requests.Enrol(b"secret", applicant("node")),
+    requests.Enrol(b"secret", applicant("node"), requests.Subject(b"public key", ("node.test",))),
+    requests.Register(Offer(applicant("node").address, "1.0", labels=(("zone", "east"),))),
     requests.ReadOutput("node", "task", "stdout", 0, wait=True),
     requests.GetStatus(),
 ]

@@ -17,7 +17,7 @@ WELCOME = Welcome(b"certificate")
 DEEP_FIELD = b"\x81\xa1x" + DEEPLY_NESTED
 
 
-def admit(hello):
+async def admit(hello):
     if hello.runner == "removed":
         raise Removed("this node was removed")
     return WELCOME

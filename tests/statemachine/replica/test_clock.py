@@ -2,8 +2,7 @@
 
 import pytest
 
-from statemachine.model import nodes, sessions
-from statemachine.model.resources import Resources
+from statemachine.model import attendance, nodes
 from tests.statemachine.simulated import await_another_leader, followers, transfer
 
 TTL = 10
@@ -17,7 +16,8 @@ def silent(cluster):
 
 def register_a_follower(cluster):
     node = followers(cluster)[0]
-    cluster.complete(cluster.caller().call(nodes.register, node.name, node.profile.address, "", Resources(1000), ()))
+    offer = attendance.Offer(node.profile.address, "")
+    cluster.complete(cluster.caller().call(attendance.register, node.name, node.name, offer, None))
     return node
 
 
@@ -34,7 +34,7 @@ def test_a_session_lapses_at_its_deadline_and_not_before(cluster, silent):
 def test_a_renewed_session_does_not_lapse(cluster, silent):
     for _ in range(5):
         assert not cluster.world.run(TTL / 2, lambda: is_down(cluster, silent))
-        cluster.complete(cluster.caller().call(sessions.renew, silent.name))
+        cluster.complete(cluster.caller().call(attendance.renew, (silent.name,)))
 
 
 def test_a_jump_of_the_leaders_clocks_expires_nothing(form):

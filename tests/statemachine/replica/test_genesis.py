@@ -12,6 +12,7 @@ from statemachine.directory import DataDirectory
 from statemachine.replica import genesis
 from statemachine.replica.endpoint import Endpoint
 from statemachine.replica.server import open_server
+from statemachine.replica.site import Site
 from transports.address import ListenAddress
 
 
@@ -23,7 +24,7 @@ async def serving(path):
         if directory.node() is None:
             await genesis.bootstrap(directory, endpoint, "first", 10)
         async with (
-            open_server(directory, directory.node(), endpoint) as server,
+            open_server(Site(directory, directory.node(), endpoint), ()) as server,
             running(server.run()),
             sm.connect_async(path) as client,
         ):

@@ -212,6 +212,7 @@ def test_a_manager_that_a_recovery_left_behind_is_told_why_it_has_no_quorum(form
     recovered.start()
     cluster.world.run(3)
 
-    quorum = cluster.complete(cluster.client(left_behind).status()).checks[0]
+    checks = cluster.complete(cluster.client(left_behind).status()).checks
+    (quorum,) = [check for check in checks if check.name == "quorum"]
 
     assert "n1 refuses: it is in another incarnation" in quorum.detail

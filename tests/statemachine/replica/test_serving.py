@@ -122,7 +122,11 @@ async def ask_as_a_stranger(cluster, request):
         requests.Read(kv.get.name, kv.get.pack("k")),
         requests.Submit(Proposal([Call(kv.put.name, kv.put.pack("k", b"v"))])),
         requests.Backup(),
-        requests.Enrol(b"a guess", enrolment.Applicant("id", "key", Address("stranger", 1), "stranger")),
+        requests.Enrol(
+            b"a guess",
+            enrolment.Applicant("id", "key", Address("stranger", 1), "stranger"),
+            requests.Subject(b"", ("stranger",)),
+        ),
     ],
     ids=lambda request: type(request).__name__,
 )
