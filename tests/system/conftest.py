@@ -1,9 +1,18 @@
 """Clusters of real daemons. A test that fails shows the ends of their logs."""
 
+import signal
+
 import pytest
 
 from tests.system.harness import Cluster
 from tests.system.payloads import Gate
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_reaches_commands():
+    """A shell starts a background job with SIGINT ignored, and every command that a test runs would inherit that."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
 
 
 @pytest.fixture

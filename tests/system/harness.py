@@ -68,6 +68,20 @@ class Node:
     def stop(self, *options):
         return self.json("stop", *options)
 
+    def restart(self, *options):
+        """Stop it as a service manager would, and start it. Returns what it has logged since it stopped."""
+        os.kill(self.pid, signal.SIGTERM)
+        eventually(lambda: not is_alive(self.pid))
+        seen = len(self.log())
+        self.start(*options)
+        return self.log()[seen:]
+
+    def identify(self):
+        """Learn who the daemon is, after a command of the test's own has started it."""
+        found = eventually(self.status).node
+        self.name, self.pid, self.address, self.id = found.name, found.pid, found.address, found.id
+        return found
+
     def kill(self):
         os.kill(self.pid, signal.SIGKILL)
         eventually(lambda: not is_alive(self.pid))
@@ -87,6 +101,10 @@ class Node:
         with contextlib.suppress(sm.Unavailable), self.connect(timeout=timeout) as client:
             return client.status()
         return None
+
+    def check(self, name):
+        """One of the checks in its status."""
+        return next(check for check in eventually(self.status).checks if check.name == name)
 
     def is_healthy(self):
         return self.is_running and bool(status := self.status()) and status.healthy

@@ -181,6 +181,7 @@ def test_a_directory_with_no_node_says_how_to_make_one(cluster):
     assert not node.data_dir.exists()
 
 
+@pytest.mark.thorough
 def test_a_write_with_no_quorum_changes_nothing(cluster):
     survivor, other = cluster.form(2).nodes
     other.kill()

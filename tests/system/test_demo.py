@@ -25,6 +25,7 @@ def assert_nothing_is_left(cluster):
     assert list(cluster.root.iterdir()) == []
 
 
+@pytest.mark.thorough
 def test_the_demo_gets_the_right_answer(demo, cluster):
     output, _ = demo.communicate(timeout=2 * PATIENCE)
 

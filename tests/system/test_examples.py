@@ -72,6 +72,7 @@ def test_snippets_and_examples_pass_strict_mypy_which_sees_a_wrong_argument(tmp_
     assert re.findall(r"(\w+\.py:\d+): error", checked.stdout) == [f"wrong.py:{n}" for n in (3, 4, 5)], checked.stdout
 
 
+@pytest.mark.thorough
 def test_one_worker_schedules_and_another_takes_over_when_it_is_killed(start, shared):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         options = "--preload", "--workers", 2, "--worker-class", "uvicorn_worker.UvicornWorker", "--chdir", EXAMPLES
@@ -112,6 +113,7 @@ def test_watched_configuration_follows_the_cluster(start, cluster):
         assert watcher.stdout.readline() == "config/rate was deleted\n"
 
 
+@pytest.mark.thorough
 def test_three_banks_share_one_balance(start, cluster):
     peers = ",".join(cluster.node().listen.replace(":0", ":7451") for _ in range(3))
     options = {"env": cluster.env | {"BANK_SECRET": "0123456789abcdef" * 2}, "stdin": subprocess.PIPE}

@@ -6,6 +6,8 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import statemachine as sm
 from tests.system.harness import PATIENCE, eventually, is_alive
 
@@ -67,6 +69,7 @@ def test_acknowledged_writes_survive_killing_every_manager(cluster):
     assert cluster.nodes[0].json("check")["consistent"]
 
 
+@pytest.mark.thorough
 def test_a_silent_node_is_down_and_its_work_goes_elsewhere(cluster, gate):
     cluster.form(3, node_ttl="3s")
     with cluster.leader().connect() as client:

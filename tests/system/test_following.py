@@ -82,6 +82,7 @@ def test_a_reader_that_leaves_ends_run_without_a_traceback(node, gate):
     assert run.returncode == 1
 
 
+@pytest.mark.thorough
 def test_run_that_loses_its_node_says_how_to_pick_the_job_up(cluster, gate):
     node = cluster.add()
     run = node.spawn("run", "--name", "orphan", "--request-timeout", "2s", "--", *gate.command())
@@ -93,6 +94,7 @@ def test_run_that_loses_its_node_says_how_to_pick_the_job_up(cluster, gate):
     assert run.returncode == 4
 
 
+@pytest.mark.thorough
 def test_run_carries_on_through_a_restart_of_its_node(cluster, gate):
     node = cluster.add()
     run = node.spawn("run", "--request-timeout=1m", "--", "sh", "-c", 'echo one; "$@"', "sh", *gate.command("echo two"))
@@ -106,6 +108,7 @@ def test_run_carries_on_through_a_restart_of_its_node(cluster, gate):
     assert run.returncode == 0
 
 
+@pytest.mark.thorough
 def test_logs_on_a_node_that_is_away_are_reported_missing(cluster):
     near, _, far = cluster.form(3).nodes
     near.run("run", "--name", "stranded", "--node", far.name, "--", "echo", "hello")

@@ -27,6 +27,7 @@ def test_bootstrap_prints_a_join_command_that_works(cluster):
     assert stat.S_IMODE(second.data_dir.stat().st_mode) == 0o700
 
 
+@pytest.mark.thorough
 def test_bootstrap_and_join_can_be_repeated(cluster):
     first, second = cluster.node(), cluster.node()
     made = first.bootstrap()
@@ -43,6 +44,7 @@ def test_bootstrap_and_join_can_be_repeated(cluster):
     assert [again["node"][field] for field in ("id", "address")] == [joined["node"]["id"], joined["node"]["address"]]
 
 
+@pytest.mark.thorough
 def test_a_node_of_another_cluster_does_not_join(cluster, node):
     stranger, invite = cluster.add(), node.json("invite")
 
@@ -51,6 +53,7 @@ def test_a_node_of_another_cluster_does_not_join(cluster, node):
     assert "holds a node of another cluster" in done.stderr
 
 
+@pytest.mark.thorough
 def test_a_code_comes_from_the_environment_or_stdin_and_may_admit_several(cluster):
     first, second, third = cluster.add(), cluster.node(), cluster.node()
     assert "--role" in first.run("invite", "--uses", 2, code=2).stderr
@@ -79,6 +82,7 @@ def test_a_bare_start_remembers_the_options(cluster):
         assert client.jobs.wait(client.jobs.submit(job).name, PATIENCE).state == "succeeded"
 
 
+@pytest.mark.thorough
 def test_a_node_that_moves_is_listed_at_its_new_address(cluster):
     stayer, mover = cluster.form(2).nodes
     elsewhere = cluster.node().listen
@@ -91,7 +95,7 @@ def test_a_node_that_moves_is_listed_at_its_new_address(cluster):
 
 
 def test_a_node_is_listed_at_the_address_that_it_advertises(cluster):
-    node = cluster.add("--advertise", "localhost")
+    node = cluster.add("--advertise", "localhost", listen="127.0.0.1:0")
 
     assert node.json("node", "ls")[0]["address"].startswith("localhost:")
 
@@ -107,6 +111,7 @@ def test_status_works_when_the_daemon_is_down(cluster):
     assert "raftctl start" in node.run("kv", "ls", code=3).stderr
 
 
+@pytest.mark.thorough
 def test_managers_can_be_started_one_by_one(cluster):
     first, second = cluster.form(2).nodes
     first.kill()
@@ -139,6 +144,7 @@ def test_a_task_outlives_the_daemon_and_its_true_result_is_reported(cluster, gat
     assert len(gate.runs()) == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("daemon_is_dead", [False, True])
 def test_stop_can_end_the_tasks_and_leaves_no_process(cluster, gate, daemon_is_dead):
     node = cluster.add()
@@ -155,6 +161,7 @@ def test_stop_can_end_the_tasks_and_leaves_no_process(cluster, gate, daemon_is_d
     eventually(lambda: [task["state"] for task in node.json("task", "ls")] == ["stopped"])
 
 
+@pytest.mark.thorough
 def test_a_leader_that_stops_is_listed_as_stopped(cluster):
     leader = cluster.form(3).leader()
 
@@ -181,9 +188,10 @@ def test_a_data_directory_may_have_a_long_and_odd_path(cluster):
     node = cluster.add(data_dir=cluster.root / ("a long name, with ünïcode and {braces} " * 4) / "data")
 
     assert node.run("run", "--", "echo", "hello").stdout == "hello\n"
-    assert "this node is ready" in node.log()
+    assert "registered, and began a session" in node.log()
 
 
+@pytest.mark.thorough
 def test_a_cluster_forms_over_ipv6(cluster):
     first, second = cluster.add(listen="[::1]:0"), cluster.add(listen="[::1]:0")
 

@@ -1,6 +1,9 @@
+import pytest
+
 import statemachine as sm
 
 
+@pytest.mark.thorough
 def test_the_quota_refuses_growth_and_survives_a_restart_while_deletes_go_on(cluster):
     node = cluster.add("--quota", "2MiB")
     value = b"x" * 2**20

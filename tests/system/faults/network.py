@@ -1,9 +1,11 @@
 """Hosts as network namespaces, on a bridge that is in a namespace too. Nothing has a route to the outside."""
 
 import contextlib
+import itertools
 import secrets
 
 from tests.system.faults.host import require_root_and, system
+from transports.address import Address
 
 _DROP_ALL = """
 table inet partition {
@@ -13,39 +15,63 @@ table inet partition {
 """
 
 
+class Host:
+    """`prefix` goes before a command that is to run on it."""
+
+    def __init__(self, prefix):
+        self.prefix, self.ip = prefix, None
+
+    def at(self, port):
+        return str(Address(self.ip, port))
+
+    def move_to(self, ip):
+        """Make this the host's only address, apart from loopback and link-local ones."""
+        system(*self.prefix, "ip", "address", "flush", "dev", "eth0", "scope", "global")
+        details = (f"{ip}/64", "nodad") if ":" in ip else (f"{ip}/24",)
+        system(*self.prefix, "ip", "address", "add", *details, "dev", "eth0")
+        self.ip = ip
+
+    def nft(self, rules):
+        system(*self.prefix, "nft", rules)
+
+
 class Network:
     def __init__(self, cluster):
         require_root_and("ip", "nft", "nsenter")
         self._cluster = cluster
         self._label = f"raftctl-test-{secrets.token_hex(4)}"
         self._made = contextlib.ExitStack()
+        self._numbers = itertools.count(1)
         self._switch = None
 
     def close(self):
         with self._made:
             self._cluster.close()
 
-    def add_manager(self):
-        """Add a manager to the cluster, on a host of its own."""
+    def add_host(self, version=4):
+        """A host with an address of this IP version or, with None, with no address."""
         switch = self._switch = self._switch or self._make_switch()
-        number = len(self._cluster.nodes) + 1
-        host, port, address = self._namespace(number), f"port{number}", f"192.0.2.{number}"
+        number = next(self._numbers)
+        host, port = Host(self._namespace(number)), f"port{number}"
         peer = "peer", "name", "eth0", "netns", f"{self._label}-{number}"
         system(*switch, "ip", "link", "add", port, "type", "veth", *peer)
         system(*switch, "ip", "link", "set", port, "master", "switch", "up")
-        system(*host, "ip", "address", "add", f"{address}/24", "dev", "eth0")
         for interface in ("lo", "eth0"):
-            system(*host, "ip", "link", "set", interface, "up")
-        return self._cluster.add(listen=f"{address}:7444", prefix=host)
+            system(*host.prefix, "ip", "link", "set", interface, "up")
+        if version:
+            host.move_to(f"192.0.2.{number}" if version == 4 else f"2001:db8::{number}")
+        return host
+
+    def add_manager(self):
+        """Add a manager to the cluster, on a host of its own."""
+        host = self.add_host()
+        return self._cluster.add(listen=host.at(7444), prefix=host.prefix)
 
     def cut_off(self, node):
-        self._nft(node, _DROP_ALL)
+        Host(node.prefix).nft(_DROP_ALL)
 
     def heal(self, node):
-        self._nft(node, "delete table inet partition")
-
-    def _nft(self, node, rules):
-        system(*self._enter(self._cluster.nodes.index(node) + 1), "nft", rules)
+        Host(node.prefix).nft("delete table inet partition")
 
     def _make_switch(self):
         switch = self._namespace("switch")

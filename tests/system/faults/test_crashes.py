@@ -2,16 +2,20 @@
 
 import os
 
+import pytest
+
 from tests.system.faults import trials
 from tests.system.faults.disks import LoopDisk
 
 
+@pytest.mark.thorough
 def test_history_is_linearizable_through_kills_and_pauses(cluster):
     figures = trials.kills_and_pauses(cluster, rounds=4, seed=1)
 
     assert figures["terms"] >= 1
 
 
+@pytest.mark.thorough
 def test_power_loss_of_every_manager_loses_no_acknowledged_write(cluster, mount):
     figures = trials.power_losses(cluster, mount, rounds=1, seed=1)
 

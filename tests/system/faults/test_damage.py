@@ -8,6 +8,8 @@ import pytest
 
 from tests.system.faults.checks import assert_agreement, get, put
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def value():

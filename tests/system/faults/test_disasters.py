@@ -1,5 +1,7 @@
 """Carrying on without the old quorum: from a backup, or from the last manager."""
 
+import pytest
+
 from tests.system.faults.checks import assert_agreement, get, no_election, put
 from tests.system.harness import eventually
 
@@ -22,6 +24,7 @@ def test_a_restored_backup_serves_admits_managers_and_repeats_no_revision(cluste
     assert_agreement(restored, joiner)
 
 
+@pytest.mark.thorough
 def test_a_recovered_survivor_serves_and_the_old_managers_cannot_disturb_it(cluster):
     cluster.form(3)
     survivor = cluster.followers()[0]

@@ -1,11 +1,14 @@
 """A manager whose disk fills up."""
 
+import pytest
+
 from tests.system.faults.checks import assert_agreement, assert_nothing_lost
 from tests.system.faults.clients import Writers
 from tests.system.faults.disks import SmallDisk
 from tests.system.harness import eventually
 
 
+@pytest.mark.thorough
 def test_a_full_disk_stops_one_manager_which_comes_back_whole(cluster, mount):
     disk = mount(SmallDisk)
     cramped = cluster.add(data_dir=disk.path / "node")
@@ -17,7 +20,9 @@ def test_a_full_disk_stops_one_manager_which_comes_back_whole(cluster, mount):
         eventually(lambda: not cramped.is_running)
         writers.await_writes()
 
-    (check,) = cramped.json("status", code=1)["checks"]
+    checks = {check["name"]: check for check in cramped.json("status", code=1)["checks"]}
+    assert not checks["disk"]["ok"]
+    check = checks["daemon"]
     assert f"{cramped.data_dir}/raft/log.db" in check["detail"]
     assert "disk is full" in check["detail"]
 

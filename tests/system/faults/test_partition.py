@@ -9,6 +9,7 @@ from tests.system.faults.checks import assert_agreement, get, put
 from tests.system.harness import eventually
 
 
+@pytest.mark.thorough
 def test_a_cut_off_leader_serves_nothing_and_rejoins_after_healing(cluster, network):
     managers = [network.add_manager() for _ in range(3)]
     former, others = cluster.leader(), cluster.followers()

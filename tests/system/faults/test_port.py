@@ -8,6 +8,8 @@ from tests.system.faults.strangers import dial, dial_tls, flood, hello, is_welco
 from transports.frames import MAX_FRAME
 from transports.tls import MAX_STRANGER_FRAME
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize("connect", [dial, dial_tls])
 def test_garbage_is_hung_up_on(trio, connect):

@@ -5,6 +5,8 @@ import pytest
 from tests.system.faults.checks import assert_agreement, get, put
 from tests.system.harness import eventually
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def managers(trio):

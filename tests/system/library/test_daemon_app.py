@@ -8,6 +8,7 @@ from tests.system.library.rigs import ROOT
 BANK = "tests.statemachine.kernel.bank"
 
 
+@pytest.mark.thorough
 def test_an_app_is_remembered_and_its_state_is_restored_from_a_backup(cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     node, heir = cluster.add("--app", f"{BANK}:app"), cluster.node()

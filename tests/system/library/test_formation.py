@@ -67,6 +67,7 @@ async def test_a_relay_that_ends_tls_can_neither_pass_the_proof_nor_learn_the_se
     assert Pact.of([Address.parse(hidden)], SECRET).key not in traffic
 
 
+@pytest.mark.thorough
 def test_a_wiped_peer_takes_its_old_place_but_only_with_the_secret(replicas):
     peers = new_peers()
 
@@ -94,6 +95,7 @@ def test_a_wiped_peer_takes_its_old_place_but_only_with_the_secret(replicas):
         assert former not in [node.id for node in members]
 
 
+@pytest.mark.thorough
 def test_daemons_started_one_by_one_wait_for_each_other_and_can_be_stopped_meanwhile(cluster):
     peers = new_peers(2)
     cluster.env["RAFTCTL_CLUSTER_SECRET"] = SECRET

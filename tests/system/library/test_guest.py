@@ -95,6 +95,7 @@ async def test_cancellation_at_any_step_leaks_no_lock_or_waiter(replicas):
             assert contenders(node) == 0
 
 
+@pytest.mark.thorough
 async def test_the_locks_of_clients_and_an_async_replica_outlast_a_block_of_their_thread_and_loop(replicas):
     first = replicas.bootstrap()
     replicas.join(first, "b")

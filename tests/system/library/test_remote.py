@@ -91,6 +91,7 @@ def test_revocation_bites_at_once_on_an_open_link_and_an_open_watch(client, key,
         assert not is_allowed(lambda: upcoming.result(PATIENCE))
 
 
+@pytest.mark.thorough
 def test_a_client_and_its_watch_move_on_when_their_only_known_gateway_is_frozen_or_killed(replicas, cluster):
     owner = replicas.bootstrap(app=None)
     replicas.join(owner, "b", app=None)
