@@ -3,10 +3,11 @@
 import secrets
 from collections.abc import Awaitable, Callable
 
+from statemachine.kernel.entries import Call, Proposal
 from statemachine.kernel.errors import Conflict, Demoted, Denied, Removed, Unavailable
 from statemachine.kernel.transaction import SECOND
 from statemachine.logs import logger
-from statemachine.model import enrolment, nodes
+from statemachine.model import enrolment, nodes, roles
 from statemachine.model.enrolment import Applicant
 from statemachine.protocol import requests as r
 from statemachine.protocol.join_code import SECRET_BYTES, secret_hash
@@ -34,8 +35,7 @@ class Admissions:
         for node in enrolment.occupants(self._store.view, applicant):
             if node.code == code:  # An earlier try at this same join, whose directory has been deleted since.
                 await self._require_reachable(applicant)
-                await self._router.ask_leader(r.RemoveNode(node.id))
-                await self._router.call_once(enrolment.refund, node.id)
+                await self._withdraw(node)
             if node.code == code or node.leaving:
                 raise _being_removed(node)
         enrolment.check(self._store.view, code, applicant)  # Without a good code, a stranger gets nothing done.
@@ -72,6 +72,11 @@ class Admissions:
             raise Denied(f"{node.name} is not a {request.role[:80]}")
         logger.info("issued a certificate", node=node.name)
         return self._host.certify(view, subject.public_key, request.name, request.role, subject.hosts)
+
+    async def _withdraw(self, node: nodes.Node) -> None:
+        """In one proposal, or a runner's record would be forgotten before its code's use had been given back."""
+        calls = [Call(command.name, command.pack(node.id)) for command in (roles.leave, enrolment.refund)]
+        await self._router.ask_leader(r.Submit(Proposal(calls)))
 
     async def _require_reachable(self, applicant: Applicant) -> None:
         if trouble := await self._trouble(r.Reach(applicant.id, applicant.key, applicant.address)):
