@@ -46,7 +46,6 @@ def gate(tmp_path):
 def pytest_runtest_makereport(item):
     report = yield
     if report.failed:
-        for value in getattr(item, "funcargs", {}).values():
-            if isinstance(value, Cluster):
-                report.sections += [(f"log of {name}", tail) for name, tail in value.logs().items()]
+        for made in {value for value in getattr(item, "funcargs", {}).values() if isinstance(value, Cluster)}:
+            report.sections += [(f"log of {name}", tail) for name, tail in made.logs().items()]
     return report

@@ -1,0 +1,107 @@
+"""What a manager refuses, whatever certificate is shown to it."""
+
+import asyncio
+import contextlib
+from functools import partial
+
+import pytest
+
+import statemachine as sm
+from statemachine.concurrency import running
+from statemachine.directory import DataDirectory
+from statemachine.kernel.errors import Removed
+from statemachine.model.ring import Wish
+from statemachine.model.tasks import Report, TaskState
+from statemachine.protocol import greeting, requests
+from statemachine.protocol.greeting import Hello
+from tests.system.harness import eventually
+from tests.system.nodes.certifying import Certifier, credential_of
+from tests.system.nodes.stories import undisturbed_tasks
+from transports import certificates, tls
+from transports.address import Address
+from transports.channel import Channel
+
+
+def say(manager, credential, hello, request=None):
+    """Greet the manager with this certificate and key, and ask it one thing."""
+
+    async def talk():
+        link = await tls.dial(Address.parse(manager.address), tls.client_context(None, credential))
+        with contextlib.closing(link):
+            welcome = await greeting.greet(link, hello)
+            channel = Channel(link)
+            async with running(channel.run(partial(requests.answer, requests.refuse))):
+                return await requests.ask(channel, request) if request else welcome
+
+    return asyncio.run(talk())
+
+
+def raft_hello(manager):
+    return Hello(incarnation=DataDirectory(manager.data_dir).node().incarnation)
+
+
+def test_a_strangers_certificate_is_hung_up_on_even_with_a_members_name_and_key(manager, runner):
+    own = credential_of(runner)
+    assert say(manager, own, Hello(), requests.ListNodes())
+
+    for role, hello in [("runner", Hello()), ("runner", Hello(runner=runner.id)), ("manager", raft_hello(manager))]:
+        with pytest.raises(OSError):
+            say(manager, (Certifier.of_another_cluster().like(runner, role=role), own[1]), hello)
+
+
+def test_a_peer_with_no_certificate_may_only_join(manager, runner):
+    with pytest.raises(sm.Denied, match="may only join"):
+        say(manager, None, Hello(), requests.ListNodes())
+    with pytest.raises(sm.Denied, match="only another manager"):
+        say(manager, None, raft_hello(manager))
+    with pytest.raises(sm.Denied, match="only a runner's own certificate"):
+        say(manager, None, Hello(runner=runner.id))
+
+
+def test_the_clusters_own_signature_is_not_enough_without_the_pinned_key(manager, runner, certifier):
+    key = certificates.new_key()
+
+    with pytest.raises(sm.Denied, match="no runner with this certificate"):
+        say(manager, (certifier.like(runner, key=key), key), Hello(runner=runner.id))
+
+
+@pytest.mark.parametrize("role", ["runner", pytest.param("manager", marks=pytest.mark.thorough)])
+def test_a_removed_nodes_certificate_is_refused(pair, manager, role):
+    node = pair.add_runner() if role == "runner" else pair.add()
+    credential = credential_of(node)
+    assert say(manager, credential, Hello(), requests.ListNodes())
+
+    manager.run("node", "rm", node.name)
+
+    eventually(lambda: not node.is_running)
+    with pytest.raises(Removed):
+        say(manager, credential, Hello(), requests.ListNodes())
+    with pytest.raises(Removed):
+        say(manager, credential, Hello(runner=node.id) if role == "runner" else raft_hello(manager))
+
+
+def test_a_runner_may_not_speak_raft_or_for_another_node(manager, runner):
+    with pytest.raises(sm.Denied, match="only another manager may speak Raft"):
+        say(manager, credential_of(runner), raft_hello(manager))
+    with pytest.raises(sm.Denied, match="only a runner's own certificate"):
+        say(manager, credential_of(runner), Hello(runner=manager.id))
+
+
+def test_a_runner_may_not_report_on_another_nodes_task(manager, runner, gate):
+    runner.stop()  # Or its daemon would take the link back.
+
+    with undisturbed_tasks(manager, gate, manager), manager.connect() as client:
+        (task,) = (task for task in client.jobs.tasks() if task.state in ("assigned", "running"))
+        lie = requests.ReportTasks((Report(task.id, TaskState.FAILED, exit_code=1),))
+
+        with pytest.raises(sm.Denied, match="only on its own tasks"):
+            say(manager, credential_of(runner), Hello(runner=runner.id, wish=Wish.STAY), lie)
+
+
+def test_a_runners_socket_reads_and_does_not_write(manager, runner):
+    manager.run("kv", "put", "colour", "blue")
+
+    assert "may only read" in runner.run("kv", "put", "colour", "red", code=1).stderr
+    assert runner.run("kv", "get", "colour").stdout == "blue"
+    with runner.connect() as client, pytest.raises(sm.Denied):
+        client.nodes.promote(runner.name)
