@@ -146,7 +146,12 @@ class SimulatedCluster:
         return node
 
     async def dial(self, source: Port, address: Address) -> Link:
-        return await self.network.dial(source, address.host, partial(self._listener, address.host, local=False))
+        def listener() -> tuple[Port, Attend] | None:
+            node = self.nodes.get(address.host)
+            has_moved = node is not None and node.profile.address.port != address.port
+            return None if has_moved else self._listener(address.host, local=False)
+
+        return await self.network.dial(source, address.host, listener)
 
     def _listener(self, name: str, *, local: bool) -> tuple[Port, Attend] | None:
         node = self.nodes.get(name)

@@ -1,9 +1,11 @@
 """Fixtures and words for tests on the simulated cluster. Its invariants are checked throughout each of them."""
 
 import contextlib
+from collections import Counter
 
 import pytest
 
+from statemachine.model import events, nodes, ring
 from statemachine.testing import workload
 from statemachine.testing.cluster import SimulatedCluster
 from statemachine.testing.invariants import Invariants
@@ -18,6 +20,23 @@ def form():
             if checked:
                 Invariants(cluster)
             return cluster.form(managers)
+
+        yield make
+
+
+@pytest.fixture
+def attended():
+    """Makes clusters whose nodes keep their sessions, and returns each once its runners are served."""
+    with contextlib.ExitStack() as stack:
+
+        def make(managers=3, runners=0, seed=0):
+            cluster = stack.enter_context(SimulatedCluster(seed, attending=True))
+            Invariants(cluster)
+            cluster.form(managers)
+            for _ in range(runners):
+                cluster.complete(cluster.join(cluster.leader(), role=nodes.RUNNER))
+            await_calm(cluster)
+            return cluster
 
         yield make
 
@@ -42,3 +61,58 @@ def await_another_leader(cluster, former):
 
 def transfer(cluster, node):
     assert cluster.complete(cluster.client(node).transfer_leadership(node.name)) == node.name
+
+
+def leaders_view(cluster):
+    cluster.await_(cluster.leader)
+    return cluster.leader().member.store.view
+
+
+def record(cluster, node):
+    return cluster.leader().member.store.view.get(nodes.nodes, node.name)
+
+
+def runners(cluster):
+    return [node for node in cluster.nodes.values() if node.role == nodes.RUNNER]
+
+
+def gateway_of(runner):
+    """The manager to which it really has a link."""
+    link = runner.uplink and runner.uplink.gateway
+    return link and runner.cluster.nodes[link.manager]
+
+
+def spread(cluster):
+    """How many runners are linked to each manager that is up, the most first."""
+    links = Counter(map(gateway_of, runners(cluster)))
+    return sorted((links[manager] for manager in cluster.managers() if manager.is_up), reverse=True)
+
+
+def await_calm(cluster):
+    """Until each node that is up is READY in its role, and each runner is where an even ring has seated it."""
+
+    def is_in_place(view, node):
+        stored, seat, gateway = record(cluster, node), view.get(ring.seats, node.name), gateway_of(node)
+        if stored is None or (stored.state, stored.role) != (nodes.NodeState.READY, node.role):
+            return False
+        if node.role == nodes.MANAGER:
+            return node.member and node.member.vocabulary.declared.is_set() and node.name in ring.open_gateways(view)
+        return seat and gateway and seat.gateway == gateway.name
+
+    def is_calm():
+        view = cluster.leader() and cluster.leader().member.store.view
+        running = [node for node in cluster.nodes.values() if node.is_up]
+        return view and all(is_in_place(view, node) for node in running) and not ring.is_uneven(view)
+
+    cluster.await_(is_calm)
+
+
+def stop(cluster, *stopping):
+    for node in stopping:
+        node.stop()
+    cluster.await_(lambda: not any(node.is_up for node in stopping))
+
+
+def history(cluster, containing):
+    lines = (f"{each.subject} {each.message}" for _, each in leaders_view(cluster).find(events.in_order))
+    return [line for line in lines if containing in line]

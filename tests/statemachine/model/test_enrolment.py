@@ -3,8 +3,8 @@ from msgspec.structs import replace
 
 from statemachine import Conflict, Denied, Invalid
 from statemachine.kernel.transaction import SECOND
-from statemachine.model import roles
-from statemachine.model.enrolment import MAX_CODE_TTL, enrol, forget_codes, invite
+from statemachine.model import nodes, roles
+from statemachine.model.enrolment import MAX_CODE_TTL, enrol, forget_codes, invite, refund
 from statemachine.model.nodes import NodeState
 from tests.statemachine.model.world import applicant
 
@@ -91,3 +91,62 @@ def test_a_refused_join_does_not_use_up_the_code(world, joiner, error, message):
 def test_a_code_needs_a_role_a_sane_ttl_and_a_use(world, role, ttl, uses):
     with pytest.raises(Invalid):
         world.call(invite, "code", role, ttl, uses)
+
+
+def test_the_code_decides_the_role(world):
+    assert world.call(enrol, world.invite(role=nodes.RUNNER), applicant("r")).role == nodes.RUNNER
+    assert [manager.id for manager in nodes.managers(world.view)] == ["a"]
+
+
+def test_a_runners_code_does_not_let_in_a_replica(world):
+    with pytest.raises(Denied, match="is for a runner"):
+        world.call(enrol, world.invite(role=nodes.RUNNER), applicant("b", embedded=True))
+
+
+def test_a_joiner_that_never_came_up_gives_its_use_back_once_and_only_as_it_leaves(world):
+    code = world.invite()
+    world.call(enrol, code, applicant("b"))
+    world.call(refund, "b")
+    with pytest.raises(Denied, match="used already"):
+        world.call(enrol, code, applicant("c"))
+
+    world.call(roles.leave, "b")
+    world.call(refund, "b")
+    world.call(refund, "b")
+
+    assert world.call(enrol, code, applicant("c")).name == "c"
+    with pytest.raises(Denied, match="used already"):
+        world.call(enrol, code, applicant("d"))
+
+
+def test_a_node_that_has_registered_has_spent_its_code_for_good(world):
+    code = world.invite()
+    world.call(enrol, code, applicant("b"))
+    world.register("b")
+
+    with pytest.raises(Conflict, match="joined already"):
+        world.call(enrol, code, applicant("b"))
+    world.call(roles.leave, "b")
+    world.call(refund, "b")
+    with pytest.raises(Denied, match="used already"):
+        world.call(enrol, code, applicant("c"))
+
+
+def test_a_runners_address_passes_to_another_machine_once_it_is_down(world):
+    world.join("r", nodes.RUNNER)
+    heir = replace(applicant("heir"), address=world.node("r").address)
+    with pytest.raises(Conflict, match="belongs to the node r"):
+        world.call(enrol, world.invite(), heir)
+
+    world.silence("r")
+
+    assert world.call(enrol, world.invite(), heir).address == world.node("r").address
+
+
+@pytest.mark.parametrize(("role", "name"), [(nodes.MANAGER, "heir"), (nodes.RUNNER, "old")])
+def test_neither_a_down_managers_address_nor_a_wiped_runners_gets_a_second_record(world, role, name):
+    world.join("old", role)
+    world.silence("old")
+
+    with pytest.raises(Conflict, match="raftctl node rm old"):
+        world.call(enrol, world.invite(), replace(applicant("heir", name), address=world.node("old").address))

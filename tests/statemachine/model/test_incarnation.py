@@ -1,9 +1,9 @@
 import pytest
 
-from statemachine import Denied
+from statemachine import Conflict, Denied
 from statemachine.kernel import requests
 from statemachine.kernel.transaction import SECOND
-from statemachine.model import cluster, enrolment, incarnation, kv, nodes, sessions
+from statemachine.model import cluster, enrolment, incarnation, kv, nodes, ring, roles, sessions
 from statemachine.model.jobs import JobState
 from statemachine.model.nodes import Node
 from statemachine.model.resources import Resources
@@ -61,3 +61,32 @@ def test_grants_are_held_back_and_the_node_ttl_is_kept(world):
     carry_on(world)
 
     assert cluster.get(world.view) == cluster.Cluster(NODE_TTL * SECOND, hold_until=305 * SECOND)
+
+
+def test_runners_are_kept_but_their_tasks_and_seats_are_not(world):
+    world.join("r", nodes.RUNNER)
+    world.start("old", constraints=(("node", "r"),))
+
+    carry_on(world, "restored")
+
+    assert (world.node("r").state, world.node("r").tasks) == (nodes.NodeState.DOWN, 0)
+    assert list(world.view.items(ring.seats)) == list(world.view.items(ring.loads)) == []
+    assert world.call(ring.seat, "r", "restored", ring.Wish.ANY) == "restored"
+    world.register("r")
+    assert world.node("r").state is nodes.NodeState.READY
+
+
+def test_a_runner_that_was_being_removed_is_not_kept(world):
+    world.join("r", nodes.RUNNER)
+    world.call(roles.leave, "r")
+
+    carry_on(world)
+
+    assert world.node("r") is None
+
+
+def test_the_survivor_cannot_take_a_runners_name(world):
+    world.join("r", nodes.RUNNER)
+
+    with pytest.raises(Conflict, match="--name"):
+        incarnation.carry_on(world.transaction(), Node("new", "r", "new-key"), 0)

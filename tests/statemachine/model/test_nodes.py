@@ -1,6 +1,6 @@
 import pytest
 
-from statemachine import Conflict, Invalid, NotFound
+from statemachine import Conflict, Invalid, NotFound, TooLarge
 from statemachine.kernel.transaction import SECOND
 from statemachine.model import attendance, cluster, enrolment, lapses, nodes, reconciler, roles, sessions
 from statemachine.model.nodes import NodeState
@@ -159,3 +159,78 @@ def test_the_last_manager_to_stop_gets_its_five_minutes_though_it_has_no_quorum_
     world.wait(290)
 
     assert world.node("c").state == "ready"
+
+
+def test_a_cordoned_node_keeps_its_tasks_and_is_given_no_more_even_after_a_restart(world):
+    world.start("old")
+
+    world.call(nodes.cordon, "a", True)
+    world.register("a")
+    world.start("new")
+
+    assert [task.job for task in world.running()] == ["old"]
+    assert (world.node("a").shown_state, cluster.get(world.view).ready_millicores) == ("cordoned", 0)
+    world.call(nodes.cordon, "a", False)
+    world.settle()
+    assert [task.job for task in world.running()] == ["new", "old"]
+
+
+def test_a_cordoned_node_that_is_down_is_shown_as_down(world):
+    world.call(nodes.cordon, "a", True)
+
+    world.silence("a")
+
+    assert world.node("a").shown_state == "down"
+
+
+def test_an_operators_labels_go_before_the_nodes_own_and_outlast_a_restart(world):
+    world.register("a", zone="east", disk="ssd")
+
+    world.call(nodes.label, "a", (("zone", "west"), ("disk", None), ("rack", "1")))
+    world.register("a", zone="east", disk="ssd", gpu="yes")
+
+    assert world.node("a").labels == {"gpu": "yes", "rack": "1", "zone": "west"}
+
+
+def test_a_label_that_is_set_and_taken_away_leaves_nothing_behind(world):
+    before = world.node("a")
+
+    world.call(nodes.label, "a", (("rack", "1"),))
+    world.call(nodes.label, "a", (("rack", None),))
+
+    assert world.node("a") == before
+
+
+def test_a_waiting_task_is_placed_once_a_node_has_its_label(world):
+    world.start(constraints=(("zone", "east"),))
+    assert world.running() == []
+
+    world.call(nodes.label, "a", (("zone", "east"),))
+    world.settle()
+
+    assert [task.node for task in world.running()] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "error"),
+    [
+        ("", "v", Invalid),
+        ("a=b", "v", Invalid),
+        ("node", "v", Invalid),
+        ("k" * 257, "", TooLarge),
+        ("k", "v" * 257, TooLarge),
+    ],
+    ids=["empty", "with =", "reserved", "long key", "long value"],
+)
+def test_a_bad_label_is_refused_from_an_operator_and_from_the_node(world, key, value, error):
+    with pytest.raises(error):
+        world.call(nodes.label, "a", ((key, value),))
+    with pytest.raises(error):
+        world.register("a", **{key: value})
+
+
+def test_labels_cannot_pile_up_past_their_limit(world):
+    world.call(nodes.label, "a", tuple((f"k{n}", "v") for n in range(nodes.MAX_LABELS)))
+
+    with pytest.raises(TooLarge, match="64 labels"):
+        world.call(nodes.label, "a", (("one-more", "v"),))

@@ -7,6 +7,7 @@ from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.model import (
     attendance,
     enrolment,
+    events,
     incarnation,
     jobs,
     lapses,
@@ -60,6 +61,9 @@ class World(Bench):
     def join(self, node_id, role=nodes.MANAGER, **options):
         self.call(enrolment.enrol, self.invite(role=role), applicant(node_id))
         self.register(node_id, **options)
+
+    def events(self, kind):
+        return [f"{each.subject} {each.message}" for _, each in self.view.find(events.in_order) if each.kind == kind]
 
     def wait(self, seconds, renewing=()):
         self.pass_time(seconds)

@@ -1,3 +1,3 @@
-from tests.statemachine.simulated import cluster, form
+from tests.statemachine.simulated import attended, cluster, form
 
-__all__ = ["cluster", "form"]
+__all__ = ["attended", "cluster", "form"]
