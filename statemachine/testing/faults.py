@@ -31,6 +31,7 @@ class Faults:
             self._reset_link: 1,
             self._pause: 2,
             self._jump_clock: 1,
+            self._stop: 2,
             self._crash: 2,
             self._crash_in_a_save: 2,
             self._crash_all: 1,
@@ -60,7 +61,9 @@ class Faults:
             node.storage.before_sync = node.storage.after_sync = None
             if node.is_up:
                 node.loop.resume()
-            elif not node.halted:
+        self._cluster.await_(lambda: not any(node.is_up and node.is_stopping for node in self._cluster.nodes.values()))
+        for node in self._cluster.nodes.values():
+            if not node.is_up and not node.halted:
                 node.start()
         self._cluster.await_(lambda: all(errand.done() for errand in self._errands))
 
@@ -127,6 +130,11 @@ class Faults:
             self._invariants.clock_allowance += MAX_ELAPSED / SECOND
             self._invariants.last_jump = self._cluster.world.now
             self._count("monotonic clock jump")
+
+    def _stop(self) -> None:
+        if (node := self._victim()).is_up and not node.is_stopping:
+            node.stop()
+            self._count("orderly stop")
 
     def _power_off(self, node: Node, kind: str) -> None:
         if node.is_up:

@@ -46,7 +46,7 @@ class Node:
         """None while the node is down, still loading, or a runner."""
         self.uplink: Uplink | None = None
         self.halted: Halted | None = None
-        self.is_up = False
+        self.is_up = self.is_stopping = False
 
     def __repr__(self) -> str:
         return f"<node {self.name}>"
@@ -59,14 +59,13 @@ class Node:
         self.loop = Loop(self.cluster.world, offset=self.cluster.random.uniform(1, 1e5))
         self.port = Port(self.name, self.loop)
         self.storage = SimulatedStorage(self.disk)
-        self.is_up, self.halted = True, None
-        self._random, self._stopping, self._promoted = Random(self.cluster.random.random()), False, Signal()
-        self._told = Signal()
+        self.is_up, self.is_stopping, self.halted = True, False, None
+        self._random, self._promoted, self._told = Random(self.cluster.random.random()), Signal(), Signal()
         self.loop.create_task(self._run()).add_done_callback(self._ended)
 
     def stop(self) -> None:
         """Begin what `raftctl stop` does. It is for a cluster whose nodes attend."""
-        self._stopping = True
+        self.is_stopping = True
         self._told.fire()
 
     def crash(self, *, silently: bool = False) -> None:
@@ -129,7 +128,7 @@ class Node:
             await self.member.step_aside(GOODBYE)
 
     async def _await_stop(self) -> None:
-        await self._told.until(lambda: self._stopping)
+        await self._told.until(lambda: self.is_stopping)
 
     async def _open_link(self) -> Link:
         if self.member:

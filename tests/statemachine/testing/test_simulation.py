@@ -32,6 +32,7 @@ FAULTS = {
     "monotonic clock jump",
     "node removed",
     "one-way partition",
+    "orderly stop",
     "outcome unknown",
     "partition",
     "pause",
