@@ -11,7 +11,7 @@ class Mutation(NamedTuple):
 
 
 ENGINE, RULES, LOG, SEAMS = "raft/engine.py", "raft/rules.py", "raft/log.py", "raft/seams.py"
-COMPACTION, MEMBERSHIP = "raft/compaction.py", "replica/membership.py"
+COMPACTION, MEMBERSHIP, RING = "raft/compaction.py", "replica/membership.py", "model/ring.py"
 
 MUTATIONS = [
     Mutation("test_damage_that_sqlite_cannot_see_is_refused", "raft/disk.py", " or row != _row(*row[:3])", ""),
@@ -253,5 +253,69 @@ MUTATIONS = [
         "kernel/machine.py",
         "except Exception as error:",
         "except KeyError as error:",
+    ),
+    Mutation(
+        "test_a_manager_that_slept_through_a_demotion_and_a_promotion_drops_its_old_log",
+        "model/nodes.py",
+        'f"{node_id}.{tenure}" if tenure else node_id',
+        "node_id",
+    ),
+    Mutation(
+        "test_a_manager_that_was_demoted_never_votes_under_an_earlier_id",
+        "model/roles.py",
+        ", tenure=node.tenure + 1",
+        "",
+    ),
+    Mutation(
+        "test_news_from_before_its_demotion_does_not_promote_a_runner",
+        "protocol/requests.py",
+        " and self.tenure >= tenure",
+        "",
+    ),
+    Mutation(
+        "test_a_demoted_managers_old_certificate_is_good_for_nothing",
+        "replica/access.py",
+        "(node.role, node.voter) == (peer.role, peer.name)",
+        "node.role == peer.role",
+    ),
+    Mutation(
+        "test_only_a_runner_itself_may_speak_for_it",
+        "replica/gateway.py",
+        "(link.peer.name, link.peer.role) != (hello.runner, nodes.RUNNER)",
+        "link.peer.role != nodes.RUNNER",
+    ),
+    Mutation("test_a_runner_cannot_speak_raft", "replica/peers.py", " or peer.role != nodes.MANAGER", ""),
+    Mutation(
+        "test_a_runner_cannot_report_on_another_nodes_task",
+        "model/reconciler.py",
+        "task.node not in (None, node_id)",
+        "False",
+    ),
+    Mutation(
+        "test_no_gateway_is_given_more_than_its_share", RING, "len(gateways) < runners", "len(gateways) <= runners"
+    ),
+    Mutation(
+        "test_a_gateway_that_is_leaving_takes_no_runners_and_counts_in_no_share",
+        RING,
+        " and not node.gives_up_vote",
+        "",
+    ),
+    Mutation(
+        "test_a_node_is_not_ready_until_its_address_has_been_reached",
+        "replica/reach.py",
+        "link.key not in keys",
+        "False",
+    ),
+    Mutation(
+        "test_a_gateway_that_fails_takes_none_of_its_runners_down",
+        "client/presence.py",
+        "self._on_silence(asked_at)",
+        "pass",
+    ),
+    Mutation(
+        "test_a_lone_manager_with_a_new_address_calls_on_its_runners",
+        "replica/reach.py",
+        "if runner.address:",
+        "if False:",
     ),
 ]

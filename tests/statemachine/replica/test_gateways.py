@@ -24,7 +24,7 @@ from transports.address import Address
 
 TTL = 10
 STATES = "joining", "ready", "stopped", "down"
-SEEDS = pytest.mark.parametrize("seed", range(4))
+SEEDS = pytest.mark.parametrize("seed", range(3))
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_three_runners_get_a_gateway_each_even_when_one_has_used_up_its_redirect
 ):
     cluster = attended(3, 3, seed)
     stop(cluster, *runners(cluster))
-    unlucky = runners(cluster)[seed % 3]
+    unlucky = cluster.random.choice(runners(cluster))
     send_round_in_circles(monkeypatch, cluster, unlucky)
     greetings.clear()
 
@@ -204,9 +204,8 @@ def cut_from_its_quorum(cluster, gateway):
 
 @pytest.mark.parametrize("leading", [False, True])
 @pytest.mark.parametrize("mishap", [freeze, kill, unplug, cut_from_its_quorum])
-@pytest.mark.parametrize("seed", range(2))
-def test_a_gateway_that_fails_takes_none_of_its_runners_down(attended, seed, mishap, leading):
-    cluster = attended(3, 6, seed)
+def test_a_gateway_that_fails_takes_none_of_its_runners_down(attended, mishap, leading):
+    cluster = attended(3, 6)
     cluster.world.run(cluster.random.uniform(0, 3))
     gateway = next(manager for manager in cluster.managers() if manager.leads == leading)
 

@@ -9,6 +9,7 @@ import statemachine as sm
 from statemachine.kernel.errors import Removed
 from statemachine.model import nodes
 from statemachine.protocol import greeting
+from statemachine.raft.compaction import Compactor
 from statemachine.testing.disk import Disk
 from statemachine.testing.network import Port
 from tests.statemachine.simulated import followers, isolate
@@ -24,15 +25,19 @@ def remove(cluster, node):
     return cluster.complete(cluster.client(gateway).nodes.remove(node.name))
 
 
-def test_a_joiner_votes_only_once_it_has_caught_up(form):
+def test_a_joiner_votes_only_once_it_has_caught_up(form, monkeypatch):
     cluster = form(1)
     founder = cluster.leader()
-    joiner = cluster.complete(cluster.join(founder))
-    joiner.storage.publish_draft = lambda index: setattr(joiner.loop, "paused", True)
+    with monkeypatch.context() as snapshots_are_lost:
+        snapshots_are_lost.setattr(Compactor, "receive", lambda *_: None)
+        joiner = cluster.complete(cluster.join(founder))
 
-    cluster.world.run(5)
+        cluster.world.run(5)
 
-    assert voters(cluster) == {founder.name}
+        assert joiner.name in founder.loop.complete(founder.member.engine.roll_call())
+        assert voters(cluster) == {founder.name}
+
+    cluster.await_(lambda: joiner.name in voters(cluster))
 
 
 @pytest.mark.parametrize("entries_behind", [1000, 0])
