@@ -128,6 +128,7 @@ def test_three_banks_share_one_balance(start, cluster):
     assert answers == ["The balance is 5", "The balance is 7", "Refused: insufficient funds"]
 
 
+@pytest.mark.thorough
 def test_work_that_is_not_finished_in_time_goes_back_into_the_queue(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     queue = importlib.import_module("work_queue")

@@ -42,6 +42,7 @@ def test_former_leaders_start_no_second_task(shared, gate):
     assert [task["slot"] for task in shared.nodes[0].json("task", "ls", "once")] == [0]
 
 
+@pytest.mark.thorough
 def test_acknowledged_writes_survive_killing_every_manager(cluster):
     cluster.form(3)
     acknowledged = {}

@@ -67,6 +67,7 @@ def test_a_code_comes_from_the_environment_or_stdin_and_may_admit_several(cluste
     assert first.json("status")["failure_tolerance"] == 1
 
 
+@pytest.mark.thorough
 def test_a_bare_start_remembers_the_options(cluster):
     node = cluster.add("--label", "zone=east", "--cpu", "500", "--memory", "100TiB")
     before = node.id, node.address

@@ -1,11 +1,14 @@
 """Joins that meet with trouble."""
 
+import os
 import shutil
 import socket
+import termios
 from pathlib import Path
 
 import pytest
 
+from tests.system.harness import PATIENCE, eventually
 from tests.system.nodes.certifying import certificate_of
 from tests.system.nodes.stories import assert_runs_a_task, invite, records
 
@@ -137,3 +140,19 @@ def test_host_names_work_as_addresses(cluster):
         assert records(manager)[node.name].address.startswith("localhost:")
         assert "localhost" in certificate_of(node).hosts
     assert_runs_a_task(manager, runner)
+
+
+@pytest.mark.thorough
+def test_on_a_terminal_the_code_is_asked_for_and_not_shown(pair, manager):
+    joiner, made = pair.node(), invite(manager)
+    near, far = os.openpty()
+    with open(near, "r+b", buffering=0) as terminal, open(far, "rb") as stdin:
+        join = joiner.spawn(*join_words(joiner, made), stdin=stdin, start_new_session=True)
+        eventually(lambda: not termios.tcgetattr(stdin)[3] & termios.ECHO)
+        terminal.write(f"{made.code}\n".encode())
+
+        said = join.communicate(timeout=PATIENCE)[1]
+
+    assert "Join code" in said
+    assert made.code not in said
+    assert records(manager)[joiner.name].state == "ready"
