@@ -1,15 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-thorough lint soak soak-processes mutations bench clean
+.PHONY: demo test test-thorough lint soak soak-processes mutations bench compiled clean
 
 demo: .venv/.product
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python docs/examples/demo.py
 
-test: .venv/.tools
+test: compiled
 	$(BIN)/pytest -n 2 -m 'not thorough' $(PYTEST_ARGS)
 
-test-thorough: .venv/.tools
+test-thorough: compiled
 	$(BIN)/pytest -n 2 -m thorough $(PYTEST_ARGS)
 
 lint: .venv/.tools
@@ -27,8 +27,12 @@ soak-processes: .venv/.tools
 mutations: .venv/.tools
 	$(BIN)/pytest -n 2 tests/mutations
 
-bench: .venv/.product
+bench: compiled
 	$(BIN)/python -m tests.benchmarks
+
+# Tests start hundreds of processes. Where Python may not write bytecode, each would compile the source anew.
+compiled: .venv/.tools
+	@$(BIN)/python -m compileall -q raftctl statemachine transports
 
 clean:
 	rm -rf .venv build dist *.egg-info

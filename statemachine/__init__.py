@@ -21,6 +21,7 @@ from statemachine.kernel.errors import (
     LockLost,
     NotFound,
     OutcomeUnknown,
+    OutputMissing,
     Rejected,
     Timeout,
     TooLarge,
@@ -33,7 +34,7 @@ from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.kv import Entry
 from statemachine.model.listings import JobInfo, TaskInfo
-from statemachine.protocol.documents import Change, Consistency, Event, NodeInfo, Status
+from statemachine.protocol.documents import Change, Consistency, Event, NodeInfo, Status, TaskStory
 
 # A client has no use for the engine, TLS or the logger, which take a while to import.
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ __all__ = [
     "NodeInfo",
     "NotFound",
     "OutcomeUnknown",
+    "OutputMissing",
     "Record",
     "Rejected",
     "Replica",
@@ -93,6 +95,7 @@ __all__ = [
     "Status",
     "Table",
     "TaskInfo",
+    "TaskStory",
     "Timeout",
     "TooLarge",
     "Transaction",

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 
 import click
 import msgspec
@@ -11,6 +12,9 @@ from raftctl.cli import printing, values
 from raftctl.cli.following import STOP_PATIENCE, conclude, showing_progress
 from raftctl.cli.invocation import Group, Invocation, pass_invocation
 from raftctl.cli.outputs import Outputs
+from raftctl.cli.streaming import Copier
+from raftctl.cli.task import log_options
+from statemachine.client.task_node import Stream
 
 _HEADERS = ("NAME", "ID", "STATE", "SLOTS", "COMPLETED", "FAILED", "RUNNING", "PENDING")
 
@@ -42,15 +46,24 @@ def inspect(invocation: Invocation, name: str) -> None:
 
 @job.command()
 @click.argument("name")
-@click.option("--stderr", is_flag=True, help="Print stderr in place of stdout.")
+@log_options
 @pass_invocation
-def logs(invocation: Invocation, name: str, stderr: bool) -> int:
-    """Print the stdout of each slot's last attempt, in slot order."""
+def logs(invocation: Invocation, name: str, stream: Stream, follow: bool, tail: int | None) -> int:
+    """Print the stdout of each slot's last attempt, in slot order.
+
+    With --follow, the lines of the tasks that are running are printed as they come.
+    """
+    if follow and invocation.wants_json:
+        raise click.UsageError("--follow prints a stream, so it cannot go with --format json.")
 
     async def print_logs() -> bool:
         async with invocation.connect_async() as cluster:
-            last_attempts = {task.slot: task for task in await cluster.jobs.tasks(name)}
-            async with Outputs(cluster, "stderr" if stderr else "stdout", as_json=invocation.wants_json) as outputs:
+            if follow:
+                copier = Copier(cluster, stream, sys.stdout.buffer, tail)
+                await copier.follow_job(name)
+                return copier.complete
+            last_attempts = {task.slot: task for task in await cluster.jobs.tasks(name) if task.node}
+            async with Outputs(cluster, stream, tail=tail, as_json=invocation.wants_json) as outputs:
                 for task in last_attempts.values():
                     outputs.add(task)
             return outputs.complete
@@ -78,14 +91,14 @@ def wait(invocation: Invocation, name: str, timeout: float | None) -> int:
 @click.argument("name")
 @pass_invocation
 def stop(invocation: Invocation, name: str) -> None:
-    """Stop a job: SIGTERM to its tasks, and SIGKILL ten seconds later."""
+    """Stop a job: its signal to its tasks, and SIGKILL after its grace period."""
     with invocation.connect() as cluster:
         found = cluster.jobs.stop(name)
         with contextlib.suppress(sm.Timeout, sm.Unavailable):  # The stop has committed either way.
             found = cluster.jobs.wait(name, STOP_PATIENCE)
     message = f"Job {found.name} has {found.state}."
     if found.running:
-        message += f" {found.running} of its tasks will end when their nodes are back."
+        message += f" {found.running} of its tasks are in their grace period, or on nodes that are away."
     invocation.show(found, lambda: printing.say(message))
 
 

@@ -13,9 +13,9 @@ from raftctl.cli import printing, values
 from raftctl.cli.invocation import Command, Invocation, pass_invocation
 from raftctl.cli.node import join_command
 from raftctl.cli.status import await_health
-from raftctl.cli.text_files import decode
 from raftctl.daemon import control
 from raftctl.daemon.orders import Options, Orders, Progress, Ready
+from statemachine.client.text_files import decode
 from statemachine.model.names import check_name
 from statemachine.model.nodes import check_labels
 from statemachine.protocol.join_code import JoinCode
@@ -33,6 +33,8 @@ def _node_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--label", "labels", type=values.PAIR, multiple=True, help="A label for constraints to match."),
         click.option("--cpu", type=values.CORES, help="The cores to offer to tasks (what the machine has)."),
         click.option("--memory", type=values.SIZE, help="The memory to offer to tasks (what the machine has)."),
+        click.option("--keep-tasks", type=click.IntRange(0, 2**31), metavar="N", help="Ended tasks to keep (10000)."),
+        click.option("--keep-tasks-for", type=values.DURATION, help="How long to keep an ended task's files (7d)."),
         click.option("--metrics", type=values.LISTEN_ADDRESS, help="Serve /metrics and /health there, over HTTP."),
         click.option("--app", type=values.APP, help="A statemachine.App to run beside the built-in features."),
         click.option("--foreground", is_flag=True, help="Run in this process, and log to stderr."),
@@ -101,7 +103,7 @@ def stop(invocation: Invocation, kill_tasks: bool) -> None:
         from raftctl.runner import orphans
 
         with directory.locked():
-            printing.say(f"Stopped {orphans.stop_all(directory.tasks)} of its tasks.")
+            printing.say(f"Stopped {asyncio.run(orphans.stop_all(directory.tasks))} of its tasks.")
     message = f"Stopped {name}." if was_running else f"{name} is not running."
     invocation.show({"name": name, "changed": was_running}, lambda: printing.say(message))
 
@@ -115,6 +117,8 @@ def _bring_up(
     cpu: float | None,
     memory: int | None,
     metrics: ListenAddress | None,
+    keep_tasks: int | None,
+    keep_tasks_for: float | None,
     **options: Any,
 ) -> None:
     invocation = invocation.local()
@@ -123,7 +127,7 @@ def _bring_up(
         action=action,
         data_dir=str(directory.path),
         request_timeout=invocation.request_timeout,
-        options=Options(labels=dict(labels) or None, cpu=cpu, memory=memory, metrics=metrics),
+        options=Options(dict(labels) or None, cpu, memory, metrics, keep_tasks, keep_tasks_for),
         **options,
     )
     if orders.name is not None:

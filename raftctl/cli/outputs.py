@@ -1,4 +1,4 @@
-"""Fetches tasks' output from their nodes, and prints it: in slot order, or for one task as it comes."""
+"""Fetches tasks' output from their nodes, and prints it in slot order."""
 
 import asyncio
 import contextlib
@@ -6,45 +6,15 @@ import os
 import sys
 import tempfile
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
-from typing import BinaryIO, Literal, Self
+from collections.abc import Iterator
+from typing import BinaryIO, Self
 
 import statemachine as sm
 from raftctl.cli import printing
 from raftctl.cli.following import ProgressBar
-
-Stream = Literal["stdout", "stderr"]
+from statemachine.client.task_node import Stream
 
 _FETCHES_PER_NODE = 4
-
-
-class Missing(Exception):
-    """Some of a task's output cannot be had."""
-
-
-class NodeMissing(Missing):
-    """Nor can any other from its node."""
-
-
-async def fetch(
-    cluster: sm.AsyncCluster, task: sm.TaskInfo, stream: Stream, *, patient: bool, follow: bool = False
-) -> AsyncIterator[bytes]:
-    """A task's output. If `patient`, a node that is not reachable is waited for until the cluster gives it up."""
-    offset = 0
-    while True:
-        try:
-            async for data in cluster.jobs.output(task.id, stream, offset=offset, follow=follow):
-                offset += len(data)
-                yield data
-            return
-        except sm.Rejected as error:
-            raise Missing(str(error)) from None
-        except sm.Unavailable:
-            states = {node.name: node.state for node in await cluster.nodes.list()}
-            if task.node not in states:
-                raise NodeMissing(f"its node, {task.node}, has been removed") from None
-            if not patient or states[task.node] == "down":
-                raise NodeMissing(f"its node, {task.node}, is not reachable") from None
 
 
 async def write(file: BinaryIO, data: bytes) -> None:
@@ -67,15 +37,16 @@ class Outputs:
         stream: Stream,
         *,
         patient: bool = False,
+        tail: int | None = None,
         as_json: bool = False,
         bar: ProgressBar | None = None,
     ) -> None:
         self._cluster, self._stream, self._patient, self._as_json = cluster, stream, patient, as_json
-        self._bar = bar or ProgressBar()
+        self._bar, self._tail = bar or ProgressBar(), tail
         self.complete = True
         self._queues: dict[str | None, deque[sm.TaskInfo]] = {}
         self._fetchers: dict[str | None, int] = {}
-        self._given_up: dict[str | None, Missing] = {}
+        self._given_up: dict[str | None, sm.OutputMissing] = {}
         self._fetched: dict[int, list[tuple[int, int]]] = {}
         """For each slot that waits to be printed, the offset and size of its pieces in the spool."""
         self._next_slot = 0
@@ -116,16 +87,18 @@ class Outputs:
 
     async def _spool_output(self, task: sm.TaskInfo) -> list[tuple[int, int]]:
         pieces: list[tuple[int, int]] = []
-        missing = self._given_up.get(task.node)
+        missing: sm.Error | None = self._given_up.get(task.node)
         try:
             if missing is None:
-                async for data in fetch(self._cluster, task, self._stream, patient=self._patient):
+                async for data in self._cluster.jobs.output(
+                    task.id, self._stream, patient=self._patient, tail=self._tail
+                ):
                     pieces.append((self._spool.tell(), len(data)))
                     self._spool.write(data)
                     self._spool.flush()
-        except Missing as error:
+        except (sm.OutputMissing, sm.NotFound) as error:
             missing = error
-            if isinstance(error, NodeMissing):
+            if isinstance(error, sm.OutputMissing) and error.with_node:
                 self._given_up[task.node] = error
         if missing:
             self.complete = False

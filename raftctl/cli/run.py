@@ -14,7 +14,8 @@ import statemachine as sm
 from raftctl.cli import outputs, printing, values
 from raftctl.cli.following import STOP_PATIENCE, conclude, showing_progress
 from raftctl.cli.invocation import Command, Invocation, pass_invocation
-from raftctl.cli.text_files import read_items
+from raftctl.cli.streaming import Copier
+from statemachine.client.text_files import read_items
 from statemachine.concurrency import race
 from statemachine.model.names import as_name
 
@@ -31,8 +32,10 @@ _START_POLL = 0.02
 @click.option("--env", type=values.PAIR, multiple=True, help="Set a variable for each task.")
 @click.option("--retries", type=click.IntRange(min=0), metavar="N", default=0, help="Retries of a failed slot (0).")
 @click.option("--timeout", type=values.DURATION, help="How long each attempt may take.")
-@click.option("--cpu", type=values.CORES, default="0.1", help="The cores that each task needs (0.1).")
-@click.option("--memory", type=values.SIZE, default="0", help="The memory that each task needs.")
+@click.option("--cpu", type=values.CORES, help="The cores that each task needs, and is limited to.")
+@click.option("--memory", type=values.SIZE, help="The memory that each task needs, and is limited to.")
+@click.option("--processes", type=click.IntRange(min=1), metavar="N", help="The most processes for each task.")
+@click.option("--user", help="Run as this user, on nodes whose daemon is root.")
 @click.option("--node", metavar="NODE", help="Run only on this node.")
 @click.argument("command", nargs=-1, required=True)
 @pass_invocation
@@ -61,6 +64,9 @@ def run(
         printing.say(f"{'Standard input' if each == '-' else each} has no items, so the job has nothing to do.")
     if name is None:
         name = f"{as_name(PurePath(command[0]).name, 'job')}-{secrets.token_hex(3)}"
+
+    stated = {limit: options.pop(limit) for limit in ("cpu", "memory", "processes")}
+    options["resources"] = {limit: amount for limit, amount in stated.items() if amount is not None}
 
     async def submit_and_follow() -> int:
         async with invocation.connect_async() as cluster:
@@ -155,8 +161,9 @@ async def _stream(cluster: sm.AsyncCluster, name: str) -> bool:
     while task := await _placed_attempt(cluster, name, attempt):
         if attempt > 1:
             printing.say(f"Attempt {attempt} is on {task.node}. Its output starts from the beginning.")
-        results = await asyncio.gather(_copy(cluster, task, "stdout"), _copy(cluster, task, "stderr"))
-        attempt, complete = attempt + 1, all(results)
+        copiers = Copier(cluster, "stdout", sys.stdout.buffer), Copier(cluster, "stderr", sys.stderr.buffer)
+        await asyncio.gather(*(copier.copy(task, follow=True) for copier in copiers))
+        attempt, complete = attempt + 1, all(copier.complete for copier in copiers)
     return complete
 
 
@@ -170,13 +177,3 @@ async def _placed_attempt(cluster: sm.AsyncCluster, name: str, attempt: int) -> 
         if job.state.is_final:
             return None
         await asyncio.sleep(_START_POLL if job.reason is None else 10 * _START_POLL)
-
-
-async def _copy(cluster: sm.AsyncCluster, task: sm.TaskInfo, stream: outputs.Stream) -> bool:
-    try:
-        async for data in outputs.fetch(cluster, task, stream, patient=True, follow=True):
-            await outputs.write(getattr(sys, stream).buffer, data)
-    except outputs.Missing as missing:
-        printing.error(f"some of the task's {stream} is missing: {missing}")
-        return False
-    return True

@@ -16,9 +16,11 @@ from raftctl.daemon.orders import Failed, Orders, Progress, Ready, Serving, Unre
 from statemachine.client.cluster import local_caller
 from statemachine.directory import DataDirectory
 from statemachine.kernel import errors
+from statemachine.model import specs
 from statemachine.protocol import requests
 
 _STOP_PATIENCE = 30.0
+_LONGEST_GRACE = 2 * specs.MAX_GRACE
 _POLL = 0.02
 _SECRET_VARIABLES = ("RAFTCTL_JOIN_CODE", "RAFTCTL_CLUSTER_SECRET")
 
@@ -74,7 +76,7 @@ def _follow_start(process: subprocess.Popen[bytes], orders: Orders, patience: fl
 def stop(directory: DataDirectory, timeout: float, *, kill_tasks: bool) -> None:
     """Tell the daemon to stop, and return once it has exited."""
     pid = asyncio.run(_ask_to_stop(directory, timeout, kill_tasks))
-    for _ in _polling(_STOP_PATIENCE):
+    for _ in _polling(_STOP_PATIENCE + _LONGEST_GRACE * kill_tasks):
         if not directory.is_in_use() and not _is_running(pid):
             return
     raise errors.OutcomeUnknown(f"the daemon, process {pid}, was told to stop and has not exited yet")

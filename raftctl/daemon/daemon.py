@@ -15,6 +15,8 @@ from raftctl.daemon.duty import Duty
 from raftctl.daemon.orders import Options, Orders, Progress, Ready, Serving, Unreachable
 from raftctl.daemon.outpost import Outpost
 from raftctl.runner import orphans
+from raftctl.runner.cgroups import Cgroups
+from raftctl.runner.launcher import Launcher, own_user
 from raftctl.runner.ledger import Ledger
 from raftctl.runner.runner import Runner
 from raftctl.runner.spawner import Spawner
@@ -22,7 +24,7 @@ from statemachine import files
 from statemachine.client.caller import Caller
 from statemachine.client.connection import Connection
 from statemachine.client.presence import GOODBYE, Presence
-from statemachine.concurrency import off_loop, race, running
+from statemachine.concurrency import race, running
 from statemachine.directory import DataDirectory
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Denied, Error, Removed
@@ -82,12 +84,15 @@ class Daemon:
         self._site, directory = site, site.directory
         self.duty = Duty(site, apps, lambda: Outpost(site, self._presence, self._answer))
         self._caller = Caller(partial(Connection, self.duty.open_link, handler=self._answer))
-        offer = Offer(site.address, VERSION, setup.capacity(options), tuple(sorted((options.labels or {}).items())))
+        labels = tuple(sorted((options.labels or {}).items()))
+        offer = Offer(site.address, VERSION, setup.capacity(options), labels, user=own_user())
         self._presence: Presence = Presence(self._caller, offer, self.duty.follow, self.duty.give_up_gateway)
         directory.tasks.mkdir(mode=0o700, exist_ok=True)
         files.sync_directory(directory.path)
-        self.runner = Runner(self._caller, site.node.id, site.node.name, directory.tasks, ledger, spawner)
-        self.duty.local_checks.append(lambda: orphans.tasks_check(self.runner.count_running()))
+        cgroups = Cgroups.discover()
+        launcher = Launcher(self._caller, site.node.name, cgroups)
+        self.runner = Runner(directory.tasks, ledger, spawner, launcher, setup.retention(options))
+        self.duty.local_checks += lambda: orphans.tasks_check(self.runner.count_running()), cgroups.check
         self._stopping = asyncio.Event()
         self._kill_tasks = False
 
@@ -97,9 +102,11 @@ class Daemon:
         node = self._site.node
         logger.info("starting", node=node.name, id=node.id, role=node.role, address=str(node.address), version=VERSION)
         try:
-            await race(self.duty.run(), self.runner.run(), self._stay_until_stopped(on_serving, tell))
+            await race(
+                self.duty.run(), self.runner.run(self._caller, node.id), self._stay_until_stopped(on_serving, tell)
+            )
         except Removed:
-            await off_loop(orphans.stop_all, self._site.directory.tasks)  # The cluster has given them up.
+            await orphans.stop_all(self._site.directory.tasks)  # The cluster has given them up.
             raise
         finally:
             await self._caller.close()
@@ -130,7 +137,7 @@ class Daemon:
     async def _answer(self, request: requests.AnyRequest) -> object:
         match request:
             case requests.ReadOutput():
-                return await self.runner.read_output(request)
+                return await self.runner.archive.read_output(request)
             case requests.StopNode():
                 self._kill_tasks |= request.kill_tasks
                 self._stopping.set()

@@ -16,6 +16,8 @@ class Options(Document, frozen=True):
     cpu: float | None = None
     memory: int | None = None
     metrics: ListenAddress | None = None
+    keep_tasks: int | None = None
+    keep_tasks_for: float | None = None
 
 
 class Orders(msgspec.Struct, kw_only=True):

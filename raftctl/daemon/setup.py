@@ -9,6 +9,7 @@ import psutil
 from msgspec.structs import asdict, replace
 
 from raftctl.daemon.orders import Options, Orders
+from raftctl.runner.collector import Retention
 from statemachine.directory import DataDirectory, read_document, write_document
 from statemachine.model.resources import Resources
 from statemachine.protocol.join_code import JoinCode
@@ -52,3 +53,9 @@ def remember_options(directory: DataDirectory, options: Options) -> None:
 def capacity(options: Options) -> Resources:
     cpu = len(os.sched_getaffinity(0)) if options.cpu is None else options.cpu
     return Resources(round(cpu * 1000), psutil.virtual_memory().total if options.memory is None else options.memory)
+
+
+def retention(options: Options) -> Retention:
+    given = options.keep_tasks, options.keep_tasks_for
+    count, seconds = (usual if value is None else value for value, usual in zip(given, Retention(), strict=True))
+    return Retention(int(count), seconds)

@@ -1,9 +1,13 @@
-"""The runner's local state: every task that it has been given, recorded before the task starts."""
+"""The runner's local state: every task that it has been given, from before it starts until the cluster forgets it.
+
+Only `give` adds a row. So whatever else is under way when a task is collected, it is never written back.
+"""
 
 import contextlib
 import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,11 +17,35 @@ from statemachine.model.tasks import Report
 FORMAT = 1
 _SCHEMA = f"""
 BEGIN;
-CREATE TABLE tasks (id TEXT PRIMARY KEY, ending BLOB, settled INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID;
-CREATE INDEX unsettled ON tasks (id) WHERE NOT settled;
+CREATE TABLE tasks (
+    id TEXT PRIMARY KEY,
+    created_at REAL NOT NULL,
+    ending BLOB,
+    settled_at REAL,
+    unread_stdout INTEGER NOT NULL DEFAULT 0,
+    unread_files INTEGER NOT NULL DEFAULT 0,
+    collected TEXT
+) WITHOUT ROWID;
+CREATE INDEX unsettled ON tasks (id) WHERE settled_at IS NULL;
+CREATE INDEX kept ON tasks (settled_at, id) WHERE settled_at IS NOT NULL AND collected IS NULL;
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+_KEPT = "FROM tasks WHERE settled_at IS NOT NULL AND collected IS NULL"
+
+
+class Row(NamedTuple):
+    ending: Report | None
+    collected: str | None
+    """Why its directory was deleted, if it was."""
+
+
+class Kept(NamedTuple):
+    """A settled task whose directory is still there."""
+
+    settled_at: float
+    id: str
+    is_unread: bool
 
 
 class Ledger:
@@ -25,6 +53,7 @@ class Ledger:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._read: dict[str, set[str]] = {"stdout": set(), "files": set()}
         with self._naming_the_file():
             self._db = sqlite3.connect(path)
             self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
@@ -35,37 +64,85 @@ class Ledger:
             self._db.execute("PRAGMA synchronous = FULL")
             if not found:
                 self._db.executescript(_SCHEMA)
+            if (verdict := self._db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(" ".join(verdict.split()))
 
     def close(self) -> None:
         self._db.close()
 
+    def row(self, task: str) -> Row | None:
+        with self._naming_the_file():
+            for ending, collected in self._db.execute("SELECT ending, collected FROM tasks WHERE id = ?", (task,)):
+                return Row(msgspec.msgpack.decode(ending, type=Report) if ending else None, collected)
+        return None
+
     def unsettled(self) -> list[str]:
-        with self._naming_the_file():
-            return [task for (task,) in self._db.execute("SELECT id FROM tasks WHERE NOT settled")]
+        return [task for (task,) in self._select("id FROM tasks WHERE settled_at IS NULL")]
 
-    def knows(self, task: str) -> bool:
-        with self._naming_the_file():
-            return self._db.execute("SELECT 1 FROM tasks WHERE id = ?", (task,)).fetchone() is not None
+    def settled(self, after: str, limit: int) -> dict[str, float]:
+        """By ID, with when the cluster made each."""
+        query = "id, created_at FROM tasks WHERE settled_at IS NOT NULL AND id > ? ORDER BY id LIMIT ?"
+        return dict(self._select(query, after, limit))
 
-    def ending(self, task: str) -> Report | None:
-        with self._naming_the_file():
-            row = self._db.execute("SELECT ending FROM tasks WHERE id = ?", (task,)).fetchone()
-            return msgspec.msgpack.decode(row[0], type=Report) if row and row[0] else None
+    def count_kept(self) -> int:
+        return int(self._select(f"count(*) {_KEPT}")[0][0])
 
-    def update(self, *, given: Iterable[str] = (), ended: Iterable[Report] = (), settled: Iterable[str] = ()) -> None:
-        """Record all of these in one transaction."""
-        endings = [(msgspec.msgpack.encode(report), report.task) for report in ended]
-        with self._naming_the_file(), self._db:
-            self._db.executemany("INSERT OR IGNORE INTO tasks (id) VALUES (?)", zip(given))
-            self._db.executemany("UPDATE tasks SET ending = ? WHERE id = ? AND ending IS NULL", endings)
-            self._db.executemany("UPDATE tasks SET settled = 1 WHERE id = ?", zip(settled))
+    def kept(self, after: Kept | None, limit: int) -> list[Kept]:
+        """The oldest first."""
+        query = f"settled_at, id, unread_stdout OR unread_files {_KEPT} AND (settled_at, id) > (?, ?)"
+        rows = self._select(f"{query} ORDER BY settled_at, id LIMIT ?", *(after[:2] if after else (-1, "")), limit)
+        return [Kept(settled_at, task, bool(is_unread)) for settled_at, task, is_unread in rows]
+
+    def give(self, tasks: dict[str, float]) -> None:
+        self._change("INSERT OR IGNORE INTO tasks (id, created_at) VALUES (?, ?)", tasks.items())
+
+    def end(self, ending: Report, *, has_stdout: bool, has_files: bool) -> None:
+        statement = "UPDATE tasks SET ending = ?, unread_stdout = ?, unread_files = ? WHERE id = ? AND ending IS NULL"
+        self._change(statement, [(msgspec.msgpack.encode(ending), has_stdout, has_files, ending.task)])
+
+    def settle(self, tasks: Iterable[str], now: float) -> None:
+        self._change("UPDATE tasks SET settled_at = ? WHERE id = ? AND settled_at IS NULL", ((now, t) for t in tasks))
+
+    def note_read(self, task: str, what: str = "stdout") -> None:
+        """It is stored by the next `flush`. If it is lost, the task is only kept for longer."""
+        self._read[what].add(task)
+
+    def flush(self) -> None:
+        for what, tasks in self._read.items():
+            self._change(f"UPDATE tasks SET unread_{what} = 0 WHERE id = ?", zip(tasks))
+            tasks.clear()
+
+    def collect(self, tasks: Iterable[str], why: str) -> None:
+        self._change("UPDATE tasks SET collected = ? WHERE id = ? AND collected IS NULL", ((why, t) for t in tasks))
+
+    def forget(self, tasks: Iterable[str]) -> None:
+        self._change("DELETE FROM tasks WHERE id = ?", zip(tasks))
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Changes in the block share one transaction."""
+        with self._naming_the_file():
+            if self._db.in_transaction:
+                yield
+            else:
+                with self._db:
+                    self._db.execute("BEGIN")
+                    yield
+
+    def _select(self, query: str, *parameters: object) -> list[Any]:
+        with self._naming_the_file():
+            return self._db.execute(f"SELECT {query}", parameters).fetchall()
+
+    def _change(self, statement: str, rows: Iterable[tuple[object, ...]]) -> None:
+        with self.together():
+            self._db.executemany(statement, rows)
 
     @contextlib.contextmanager
     def _naming_the_file(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, msgspec.DecodeError) as error:
+        except (sqlite3.Error, msgspec.DecodeError, UnicodeDecodeError) as error:
             raise StorageError(
                 f"cannot use {self._path}: {error}.\nMend that, then run `raftctl start`. If the file is damaged, "
-                "delete it: no task is run again, but the output of earlier ones can no longer be fetched."
+                f"delete {self._path.name}*: it is made again from the tasks' directories, and no task is run again."
             ) from None

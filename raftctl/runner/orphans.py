@@ -1,16 +1,13 @@
 """The tasks of a node whose daemon is not running, and perhaps never will again."""
 
+import asyncio
 import contextlib
-import socket
-from collections.abc import Iterator
 from pathlib import Path
 
-from raftctl.runner import supervisor
+from raftctl.runner import cgroups, handshake, strays
 from raftctl.runner.task_directory import TaskDirectory
+from statemachine.concurrency import off_loop
 from statemachine.protocol.documents import HealthCheck
-from transports import unix
-
-_PATIENCE = 30.0
 
 
 def tasks_check(running: int) -> HealthCheck:
@@ -18,30 +15,36 @@ def tasks_check(running: int) -> HealthCheck:
 
 
 def count(root: Path) -> int:
-    with _dialling(root) as supervisors:
-        return len(supervisors)
+    async def answers(directory: TaskDirectory) -> bool:
+        with contextlib.suppress(OSError, handshake.Stranger):
+            async with asyncio.timeout(handshake.PATIENCE), handshake.meeting(directory):
+                return True
+        return False
+
+    async def ask_all() -> int:
+        return sum(await asyncio.gather(*(answers(each) for each in _unfinished(root) if each.is_locked())))
+
+    return asyncio.run(ask_all())
 
 
-def stop_all(root: Path) -> int:
-    """Tell every live supervisor to stop its task, wait until they have, and return how many there were."""
-    with _dialling(root) as supervisors:
-        for connection in supervisors:
-            with contextlib.suppress(ConnectionError):
-                connection.sendall(supervisor.STOP)
-        for connection in supervisors:
-            connection.settimeout(_PATIENCE)
-            with contextlib.suppress(ConnectionError):
-                while connection.recv(4096):
-                    pass
-        return len(supervisors)
+async def stop_all(root: Path) -> int:
+    """Stop every task, wait until they have ended, and return how many there were."""
+    return sum(await asyncio.gather(*map(_stop, _unfinished(root))))
 
 
-@contextlib.contextmanager
-def _dialling(root: Path) -> Iterator[list[socket.socket]]:
-    with contextlib.ExitStack() as connections:
-        found = []
-        for directory in map(TaskDirectory, root.glob("*/")):
-            with directory.lock() as lock, contextlib.suppress(ConnectionError):
-                if lock is None:
-                    found.append(connections.enter_context(unix.connect(directory.socket)))
-        yield found
+async def _stop(directory: TaskDirectory) -> bool:
+    was_running = False
+    if directory.is_locked():
+        with contextlib.suppress(OSError, handshake.Stranger):
+            async with handshake.meeting(directory) as supervised:
+                was_running = True
+                supervised.stop()
+                await supervised.wait()
+    if not directory.rest() and (launch := directory.launch()):
+        was_running |= bool(await off_loop(strays.kill, launch))
+        cgroups.remove(launch.cgroups)
+    return was_running
+
+
+def _unfinished(root: Path) -> list[TaskDirectory]:
+    return [directory for directory in map(TaskDirectory, root.glob("*/")) if not directory.rest()]

@@ -7,9 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from raftctl.runner import supervisor
-
 _INHERITED = ("PATH", "HOME", "TZ", "LANG", "LANGUAGE")
+_PACKAGES = Path(__file__).parents[2]
+_PROGRAM = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from raftctl.runner.supervisor.forking import serve; serve(int(sys.argv[2]))"
+)
 
 
 def inherited_environment() -> dict[str, str]:
@@ -47,7 +50,16 @@ class Spawner:
         self._socket.setblocking(False)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", supervisor.__file__, str(theirs.fileno())],
+                [
+                    sys.executable,
+                    "-I",
+                    "-S",
+                    *["-B"] * sys.dont_write_bytecode,
+                    "-c",
+                    _PROGRAM,
+                    _PACKAGES,
+                    str(theirs.fileno()),
+                ],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

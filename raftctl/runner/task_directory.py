@@ -1,46 +1,85 @@
-"""One task's directory, as the daemon sees it. The supervisor's module describes what is in it."""
+"""One task's directory, as the daemon sees it. `supervisor/contract.py` describes what is in it."""
 
 import contextlib
 import fcntl
 import os
+import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
-from raftctl.runner import supervisor
+from raftctl.runner.supervisor import contract
+from statemachine import files
+
+T = TypeVar("T")
+
+SHARED_ROOT = "/var/tmp"
+"""Another user could not get through the data directory, so such a task works in a directory here."""
+_SHARED_PREFIX = "raftctl-task-"
+
+
+class User(msgspec.Struct):
+    uid: int
+    gid: int
+    groups: list[int]
 
 
 class Launch(msgspec.Struct):
     task: str
     command: list[str]
     env: dict[str, str]
-    timeout: float | None
+    timeout: float | None = None
+    stop_signal: str = "TERM"
     grace: float = 10.0
+    sidecars: dict[str, list[str]] = {}
+    user: User | None = None
+    cgroups: list[str] = []
+    oom_counter: str | None = None
+    memory_limit: int = 0
+    unenforced: list[str] = []
+    """The limits that the job states, and this node can't hold it to."""
+    outputs: list[str] = []
     output_limit: int = 64 * 2**20
-    version: int = supervisor.VERSION
+    secret: str = msgspec.field(default_factory=lambda: secrets.token_hex(16))
+    boot: str = msgspec.field(default_factory=contract.boot_id)
+    version: int = contract.VERSION
 
 
-class Result(msgspec.Struct):
+class Claimant(msgspec.Struct):
+    pid: int
+
+
+class Exit(msgspec.Struct):
     pid: int | None
-    exit_code: int
+    exit_code: int | None
+    started_at: float
+    ended_at: float
     ending: str | None
     """Why the supervisor ended the payload, if it did."""
     error: str | None
-    cut: list[str]
+    oom_kills: int
+
+
+class Rest(msgspec.Struct):
+    sizes: dict[str, int]
+    left_behind: int
+    restarts: dict[str, int]
 
 
 class TaskDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.socket = path / supervisor.SOCKET
-        self.work = path / supervisor.WORK
+        self.socket = path / contract.SOCKET
+        self.work = path / contract.WORK
+        self._launch, self._disowned = path / contract.LAUNCH, path / "disowned"
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[int | None]:
         """The lock's descriptor, or None if a supervisor holds it. One that is sent a copy goes on holding it."""
-        self.path.mkdir(mode=0o700, exist_ok=True)
         descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             try:
@@ -52,32 +91,91 @@ class TaskDirectory:
         finally:
             os.close(descriptor)
 
-    def is_claimed(self) -> bool:
-        return (self.path / supervisor.CLAIM).exists()
+    def is_locked(self) -> bool:
+        with contextlib.suppress(FileNotFoundError), self.lock() as lock:
+            return lock is None
+        return False
 
-    def result(self) -> Result | None:
-        try:
-            return msgspec.json.decode((self.path / supervisor.CLAIM).read_bytes(), type=Result)
-        except (FileNotFoundError, msgspec.DecodeError):
-            return None
+    def is_claimed(self) -> bool:
+        return (self.path / contract.CLAIM).exists()
+
+    def launch(self) -> Launch | None:
+        for path in (self._launch, self._disowned):
+            with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+                return msgspec.json.decode(path.read_bytes(), type=Launch)
+        return None
+
+    def claimant(self) -> Claimant | None:
+        return self._claim_line("claimant", Claimant)
+
+    def exit(self) -> Exit | None:
+        return self._claim_line("exit", Exit)
+
+    def rest(self) -> Rest | None:
+        """Once this is there, the supervisor has nothing more to do."""
+        return self._claim_line("rest", Rest)
 
     def crash(self) -> str | None:
         """What a supervisor that failed had to say."""
-        try:
-            return (self.path / supervisor.CRASH).read_text(errors="replace")[:500] or None
-        except FileNotFoundError:
-            return None
+        with contextlib.suppress(OSError):
+            return (self.path / contract.CRASH).read_text(errors="replace")[:300] or None
+        return None
 
-    def prepare(self, launch: Launch) -> None:
-        """Write the launch, and an empty working directory. Only for a task that is not claimed."""
-        shutil.rmtree(self.work, ignore_errors=True)
-        self.work.mkdir()
-        (self.path / supervisor.LAUNCH).write_bytes(msgspec.json.encode(launch))
+    def clear_work(self, *, shared: bool = False) -> None:
+        """Make an empty working directory. Only for a task that is not claimed."""
+        self._remove_work()
+        if shared:  # Its parent is the daemon's, so that the task can't put a link in its place.
+            parent = Path(tempfile.mkdtemp(prefix=_SHARED_PREFIX, dir=SHARED_ROOT))
+            self.work.symlink_to(parent / contract.WORK)
+            parent.chmod(0o711)
+        self.work.resolve().mkdir(mode=0o700)
 
-    def read(self, stream: str, offset: int, size: int) -> bytes:
-        try:
-            with (self.path / stream).open("rb") as file:
-                file.seek(offset)
-                return file.read(size)
-        except FileNotFoundError:
-            return b""
+    def write_launch(self, launch: Launch) -> None:
+        with open(self._launch, "wb", opener=files.private) as file:
+            file.write(msgspec.json.encode(launch))
+
+    def disown(self) -> None:
+        """If a supervisor of ours is there after all, it sees this, and kills its task."""
+        with contextlib.suppress(OSError):
+            self._launch.rename(self._disowned)
+
+    def size(self) -> int:
+        roots = [self.path, *[self.work.resolve()] * self.work.is_symlink()]
+        total = 0
+        for folder, _, names in (entry for root in roots for entry in os.walk(root)):
+            for name in names:
+                with contextlib.suppress(OSError):
+                    total += os.lstat(os.path.join(folder, name)).st_blocks * 512
+        return total
+
+    def remove(self) -> None:
+        self._remove_work()
+        _remove_tree(self.path)
+
+    def _remove_work(self) -> None:
+        if not self.work.is_symlink():
+            _remove_tree(self.work)
+            return
+        parent = self.work.readlink().parent
+        if parent.parent == Path(SHARED_ROOT) and parent.name.startswith(_SHARED_PREFIX):
+            _remove_tree(parent)
+        self.work.unlink()
+
+    def _claim_line(self, line: str, kind: type[T]) -> T | None:
+        offset, size = contract.CLAIM_LINES[line]
+        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+            return msgspec.json.decode((self.path / contract.CLAIM).read_bytes()[offset : offset + size], type=kind)
+        return None
+
+
+def _remove_tree(path: Path) -> None:
+    """Also through folders that a task has made read-only. Root needs no help with those."""
+    shutil.rmtree(path, ignore_errors=True)
+    if os.path.lexists(path):
+        if os.geteuid():
+            path.chmod(0o700)
+            for folder, folders, _ in os.walk(path):
+                for inner in (Path(folder, name) for name in folders):
+                    if not inner.is_symlink():
+                        inner.chmod(0o700)
+        shutil.rmtree(path)

@@ -43,6 +43,8 @@ class Jobs(Blocking[AsyncJobs]):
     remove = blocking(AsyncJobs.remove)
     wait = blocking(AsyncJobs.wait)
     tasks = blocking(AsyncJobs.tasks)
+    live_tasks = blocking(AsyncJobs.live_tasks)
+    inspect_task = blocking(AsyncJobs.inspect_task)
     watch = blocking_iterator(AsyncJobs.watch)
     results = blocking_iterator(AsyncJobs.results)
     output = blocking_iterator(AsyncJobs.output)

@@ -3,17 +3,24 @@
 import asyncio
 import builtins
 import contextlib
-from collections.abc import AsyncGenerator
-from typing import Literal
+import datetime
+from collections.abc import AsyncGenerator, Callable
+
+from msgspec.structs import asdict
 
 from statemachine.client.caller import Caller
-from statemachine.client.job import Job, prepare
+from statemachine.client.job import Job
+from statemachine.client.packing import Packed, pack
+from statemachine.client.task_node import Stream, TaskNode
+from statemachine.concurrency import off_loop
 from statemachine.kernel import blobs
-from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Timeout, TooLarge, Unavailable
-from statemachine.model import jobs, listings, reconciler
+from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Timeout, Unavailable
+from statemachine.model import jobs, listings, reconciler, stories
 from statemachine.model.jobs import JobRecord
 from statemachine.model.listings import JobInfo, TaskInfo
-from statemachine.protocol import requests
+from statemachine.protocol.documents import Step, TaskStory
+
+_UPLOADS_AT_ONCE = 16
 
 
 class AsyncJobs:
@@ -24,7 +31,9 @@ class AsyncJobs:
 
     async def submit(self, job: Job) -> JobInfo:
         """Start a job. If one of that name has ended, this is its next iteration, and the last one is removed."""
-        return listings.summarise(await self._caller.call(reconciler.submit, await prepare(job, self._upload)))
+        packed = await off_loop(pack, job)
+        await self._upload(packed)
+        return listings.summarise(await self._caller.call(reconciler.submit, packed.spec))
 
     async def inspect(self, job: str) -> JobInfo:
         return await self._caller.read(listings.inspect_job, job)
@@ -86,27 +95,40 @@ class AsyncJobs:
                         seen += 1
                         yield task
 
-    async def output(
-        self, task: str, stream: Literal["stdout", "stderr"] = "stdout", *, offset: int = 0, follow: bool = False
+    async def live_tasks(self, job: str) -> builtins.list[TaskInfo]:
+        """Up to 500 of the tasks that are placed, and have not ended."""
+        return await self._caller.read(listings.live_tasks, job)
+
+    async def inspect_task(self, task: str) -> TaskStory:
+        """A task is named by its ID, or a unique prefix of that."""
+        found = await self._caller.read(stories.story, task)
+        steps = [Step(datetime.datetime.fromtimestamp(time, datetime.UTC), words) for time, words in found.steps]
+        return TaskStory(**asdict(found.task), command=found.command, story=steps)
+
+    def output(
+        self,
+        task: str,
+        stream: Stream = "stdout",
+        *,
+        sidecar: str | None = None,
+        follow: bool = False,
+        tail: int | None = None,
+        patient: bool = False,
+        on_cut: Callable[[str], object] | None = None,
     ) -> AsyncGenerator[bytes, None]:
-        """What a task has written, from its node. With `follow`, until the task ends.
+        """What a task or its sidecar has written, or the last `tail` lines. With `follow`, until the task ends.
 
-        Raises `TooLarge` after the last byte of a stream that was cut.
+        Raises `OutputMissing` if its node is away; if `patient`, only once the cluster has given that node up. Where
+        some was cut, `on_cut` is told. Without that, `OutputMissing` is raised after the last byte.
         """
-        node = await self._caller.read(listings.node_of, task)
-        while node is not None:
-            piece = await self._caller.request(requests.ReadOutput(node, task, stream, offset, follow))
-            offset += len(piece.data)
-            if piece.data:
-                yield piece.data
-            if piece.ended and piece.cut:
-                raise TooLarge(f"its {stream} was cut at {offset / 2**20:.4g} MiB: over the limit, or the disk is full")
-            if piece.ended or not (follow or piece.data):
-                return
+        node = TaskNode(self._caller, task, patient=patient or follow, sidecar=sidecar)
+        return node.stream(stream, follow=follow, tail=tail, on_cut=on_cut)
 
-    async def _upload(self, chunk: bytes) -> str:
+    async def _upload(self, packed: Packed) -> None:
+        caller, chunks = self._caller.options(), list(packed.chunks.values())
         try:
-            return await self._caller.options().call(blobs.write, chunk)
+            for start in range(0, len(chunks), _UPLOADS_AT_ONCE):
+                await asyncio.gather(*(caller.call(blobs.write, each) for each in chunks[start:][:_UPLOADS_AT_ONCE]))
         except OutcomeUnknown:
             raise Unavailable("the job's items and files could not be uploaded, so it was not submitted") from None
 

@@ -57,6 +57,15 @@ class FellBehind(Error):
     """A watch can't go on without a gap, because the changes that it needs are no longer kept."""
 
 
+class OutputMissing(Error):
+    """Some of what a task wrote cannot be had: it was cut or collected, or its node is away."""
+
+    def __init__(self, message: str, *, with_node: bool = False) -> None:
+        super().__init__(message)
+        self.with_node = with_node
+        """Whether all else on its node is missing too."""
+
+
 class Halted(Error):
     """This node cannot safely go on. The message says why, and what to do."""
 

@@ -21,6 +21,7 @@ class Offer(Record):
     capacity: Resources = Resources()
     labels: nodes.Labels = ()
     embedded: bool = False
+    user: str = ""
 
 
 @app.command(quota=False)
@@ -35,6 +36,7 @@ def register(tx: Transaction, node_id: str, gateway: str, offer: Offer, trouble:
         capacity=offer.capacity,
         own_labels=offer.labels,
         embedded=offer.embedded,
+        user=offer.user[:64],
         trouble=trouble,
         code="",
     )

@@ -22,6 +22,7 @@ from statemachine.model import (
     ring,
     roles,
     sessions,
+    stories,
     tasks,
     users,
 )
@@ -49,6 +50,7 @@ APPS = (
     placement.app,
     planner.app,
     listings.app,
+    stories.app,
 )
 
 

@@ -16,6 +16,8 @@ class Cluster(Record):
     ready_millicores: int = 0
     hold_until: int = 0
     """After a restore or recovery, no lock or lease is granted until the cluster clock reaches this."""
+    restored_at: float = 0
+    """When the last restore or recovery was."""
 
 
 _table = app.table("cluster", Cluster)

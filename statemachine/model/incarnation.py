@@ -27,7 +27,7 @@ def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     unfinished = [name for name, job in tx.find(jobs.active) if not job.state.is_final]
     for name in unfinished:
         reconciler.stop(tx, name)
-    cluster.put(tx, replace(cluster.get(tx), hold_until=tx.clock + hold))
+    cluster.put(tx, replace(cluster.get(tx), hold_until=tx.clock + hold, restored_at=tx.now))
     for session, _ in tx.items(sessions.sessions):
         lapses.end_session(tx, session)
     for node_id, node in tx.items(nodes.nodes):

@@ -76,7 +76,7 @@ def task_page(view: View, job: str | None, after: TaskInfo | None) -> list[TaskI
         prefix = record.name, record.iteration
     start = (after.job, after.iteration, after.slot, after.attempt + 1) if after else ()
     rows = view.find(tasks.by_slot, *prefix, start=start[len(prefix) :])
-    return [_describe(view, task) for _, task in islice(rows, PAGE)]
+    return [describe(view, task) for _, task in islice(rows, PAGE)]
 
 
 @app.query
@@ -84,16 +84,17 @@ def ended_page(view: View, job: str, iteration: int, start: int) -> list[TaskInf
     """Each ended slot's last attempt, in the order of ending."""
     jobs.spec_of(view, job, iteration)
     rows = view.find(tasks.by_ordinal, job, iteration, start=(start,))
-    return [_describe(view, task) for _, task in islice(rows, PAGE)]
+    return [describe(view, task) for _, task in islice(rows, PAGE)]
 
 
 @app.query
-def node_of(view: View, task_id: str) -> str | None:
-    task = view.get(tasks.tasks, task_id)
-    return task.node if task else None
+def live_tasks(view: View, job: str) -> list[TaskInfo]:
+    """Some of those that are placed, and have neither ended nor been told to stop."""
+    rows = view.find(tasks.unstopped, jobs.resolve(view, job).name)
+    return [describe(view, task) for task in islice((task for _, task in rows if task.node), PAGE)]
 
 
-def _describe(view: View, task: Task) -> TaskInfo:
+def describe(view: View, task: Task) -> TaskInfo:
     node = task.node and nodes.name_of(view, task.node)
     place = task.job, task.iteration, task.slot, task.attempt
     return TaskInfo(task.id, *place, node, task.state, task.exit_code, task.pid, task.reason)

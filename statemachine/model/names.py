@@ -6,7 +6,7 @@ from itertools import islice, takewhile
 
 from statemachine.kernel.errors import Invalid, NotFound
 from statemachine.kernel.records import encode
-from statemachine.kernel.tables import Index, R
+from statemachine.kernel.tables import Index, R, Table
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 
@@ -33,14 +33,15 @@ def new_id(tx: Transaction) -> str:
     return blake2b(encode((tx.next_token(), tx.now)), digest_size=8).hexdigest()
 
 
-def by_id_prefix(view: View, ids: Index[str, R], noun: str, prefix: str) -> R:
-    """The one record whose value in `ids` begins with `prefix`."""
+def by_id_prefix(view: View, ids: Index[str, R] | Table[str, R], noun: str, prefix: str) -> R:
+    """The one record whose key, or value in an index, begins with `prefix`."""
 
     def matches(row: tuple[str, R]) -> bool:
-        entry = ids.entry(*row)
+        entry = ids.entry(*row) if isinstance(ids, Index) else row
         return bool(entry and entry[0].startswith(prefix))
 
-    found = list(islice(takewhile(matches, view.find(ids, start=(prefix,))), 2)) if len(prefix) >= _MIN_PREFIX else []
+    rows = view.find(ids, start=(prefix,)) if isinstance(ids, Index) else view.items(ids, prefix)
+    found = list(islice(takewhile(matches, rows), 2)) if len(prefix) >= _MIN_PREFIX else []
     if not found:
         raise NotFound(f"there is no {noun} called {prefix[:80]!r}.\nRun `raftctl {noun} ls` to see them.")
     if len(found) > 1:

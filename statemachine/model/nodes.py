@@ -60,6 +60,8 @@ class Node(Record):
     cordoned: bool = False
     embedded: bool = False
     """It is a replica inside another program, and so can only be a manager."""
+    user: str = ""
+    """Whom its daemon runs as."""
     trouble: str | None = None
     """Why its address could not be reached."""
     version: str = ""

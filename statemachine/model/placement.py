@@ -20,6 +20,7 @@ class Refusal(enum.StrEnum):
     CORDONED = "cordoned"
     NO_ADDRESS = "without an address"
     NO_MATCH = "ruled out by constraints"
+    NOT_ROOT = "unable to change user"
     TOO_SMALL = "too small"
     NO_ROOM = "full"
 
@@ -34,6 +35,8 @@ def refusal(node: Node, spec: JobSpec) -> Refusal | None:
         return Refusal.NO_ADDRESS
     if not all(wanted in node.labels.items() or wanted == ("node", node.name) for wanted in spec.constraints):
         return Refusal.NO_MATCH
+    if spec.user is not None and node.user not in ("root", spec.user):
+        return Refusal.NOT_ROOT
     if not spec.needs.fits_in(node.capacity):
         return Refusal.TOO_SMALL
     if not spec.needs.fits_in(node.free):
@@ -65,7 +68,7 @@ def _place(tx: Transaction, task_id: str, node_id: str) -> Task | None:
     job, spec = jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
     if job.state.is_final or refusal(node, spec):
         return None
-    tx.put(tasks.tasks, task_id, replace(task, node=node_id, state=TaskState.ASSIGNED))
+    tx.put(tasks.tasks, task_id, replace(task, node=node_id, state=TaskState.ASSIGNED, placed_at=tx.now))
     tx.put(jobs.jobs, job.name, replace(job, state=JobState.RUNNING, queued=job.queued - 1, running=job.running + 1))
     nodes.save(tx, with_task(node, spec))
     return task

@@ -72,7 +72,7 @@ def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
             raise Denied("a node may report only on its own tasks")
         if task is None or task.node is None or not task.may_become(seen.state):
             continue
-        observed = replace(task, state=seen.state, pid=seen.pid, exit_code=seen.exit_code, reason=seen.reason)
+        observed = task.with_report(seen, tx.now)
         if seen.state.is_final:
             _end(tx, observed)
             touched[task.job] = None
@@ -104,14 +104,18 @@ def _advance(tx: Transaction, job: JobRecord) -> JobRecord:
         return job
     for task in _tasks_to_stop(tx, job):
         if task.state is TaskState.PENDING:
-            tx.put(tasks.tasks, task.id, replace(task, state=TaskState.STOPPED, item=None, ordinal=job.ended))
+            tx.put(
+                tasks.tasks,
+                task.id,
+                replace(task, state=TaskState.STOPPED, item=None, ordinal=job.ended, ended_at=tx.now),
+            )
             job = replace(job, queued=job.queued - 1, stopped=job.stopped + 1)
         else:
-            tx.put(tasks.tasks, task.id, replace(task, stop=True))
+            tx.put(tasks.tasks, task.id, replace(task, stop_asked_at=tx.now))
     if count := _shortfall(tx, job):
         spec = jobs.spec_of(tx, job.name, job.iteration)
         for slot in range(job.begun, job.begun + count):
-            task = Task(new_id(tx), job.name, job.iteration, slot, item=spec.item(tx, slot))
+            task = Task(new_id(tx), job.name, job.iteration, slot, item=spec.item(tx, slot), created_at=tx.now)
             tx.put(tasks.tasks, task.id, task)
         job = replace(job, begun=job.begun + count, queued=job.queued + count)
     if job.ended >= job.slots and not job.state.is_final:
@@ -147,7 +151,9 @@ def _end(tx: Transaction, task: Task) -> None:
     job = replace(job, running=job.running - 1)
     if job.state is not JobState.STOPPED and _deserves_retry(task, spec):
         failures = task.failures + (task.state is not TaskState.LOST)
-        retry = Task(new_id(tx), task.job, task.iteration, task.slot, task.attempt + 1, failures, task.item)
+        retry = Task(
+            new_id(tx), task.job, task.iteration, task.slot, task.attempt + 1, failures, task.item, created_at=tx.now
+        )
         tx.put(tasks.tasks, retry.id, retry)
         job = replace(job, queued=job.queued + 1)
     else:
@@ -172,9 +178,8 @@ def _remove_old_iteration(tx: Transaction, job: JobRecord) -> JobRecord:
     """An iteration is replaced or removed only once it is over, so none of its tasks is live."""
     if not job.has_garbage:
         return job
-    doomed = list(islice(tx.find(tasks.by_slot, job.name, job.oldest_iteration), STEP))
-    for task_id, _ in doomed:
-        tx.delete(tasks.tasks, task_id)
+    doomed = [task for _, task in islice(tx.find(tasks.by_slot, job.name, job.oldest_iteration), STEP)]
+    tasks.delete(tx, doomed)
     if len(doomed) == STEP:
         return job
     if spec := tx.delete(jobs.specs, (job.name, job.oldest_iteration)):

@@ -6,7 +6,7 @@ from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.transaction import Transaction
-from statemachine.model import events, nodes, ring, sessions
+from statemachine.model import events, nodes, ring, sessions, tasks
 from statemachine.model.nodes import MANAGER, RUNNER, Node, NodeState
 
 app = App("raftctl.roles")
@@ -69,6 +69,7 @@ def forget(tx: Transaction, node_id: str) -> None:
         tx.delete(nodes.nodes, node_id)
         tx.delete(nodes.vocabularies, node_id)
         tx.delete(sessions.sessions, node_id)
+        tx.delete(tasks.forgettings, node_id)
         tx.put(nodes.removed, node_id, nodes.Tombstone(node.name))
         events.record(tx, "node", node.name, "was removed")
 

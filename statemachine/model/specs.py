@@ -1,5 +1,6 @@
 """What a job asks for, as it is stored: checked, with its large inputs in blobs."""
 
+import contextlib
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -18,10 +19,35 @@ MAX_RETRIES = 1000
 MAX_FILES = 10_000
 MAX_FILE_BYTES = 64 * 2**20
 MAX_ITEM = 64 * 2**10
+MAX_SIDECARS = 8
+MAX_GRACE = 3600
+SIGNALS = "TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "WINCH", "ALRM", "ABRT", "KILL"
 PLACEHOLDER = "{}"
 
+_USER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@$-]{0,63}")
 _SHELLS = {"sh", "ash", "bash", "dash", "fish", "ksh", "zsh"}
 _SHELL_OPTION_WITH_VALUE = re.compile(r"[-+][A-Za-z]*[oO][A-Za-z]*|--rcfile|--init-file")
+
+
+class BadField(Invalid):
+    """It knows which field of a job is at fault, so that a job file's reader can name the line."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class Limits(Record):
+    """What a task may not exceed. Zero is no limit."""
+
+    millicores: int = 0
+    memory: int = 0
+    processes: int = 0
+
+
+class Sidecar(Record):
+    name: str
+    command: tuple[str, ...]
 
 
 class ShippedFile(Record):
@@ -52,6 +78,11 @@ class JobSpec(Record):
     files: tuple[ShippedFile, ...] = ()
     needs: Resources = Resources(millicores=100)
     constraints: tuple[tuple[str, str], ...] = ()
+    limits: Limits = Limits()
+    user: str | None = None
+    stop_signal: str = "TERM"
+    grace: float = 10.0
+    sidecars: tuple[Sidecar, ...] = ()
 
     def chunks(self) -> Iterator[str]:
         yield from (chunk.address for chunk in self.items)
@@ -70,28 +101,70 @@ class JobSpec(Record):
         return [argument if item is None else argument.replace(PLACEHOLDER, item) for argument in self.command]
 
 
+@contextlib.contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Whatever is invalid in the block is this field's fault."""
+    try:
+        yield
+    except BadField:
+        raise
+    except (Invalid, ValueError) as error:
+        raise BadField(field, str(error)) from None
+
+
 def check(spec: JobSpec, *, has_items: bool) -> None:
-    check_name("job", spec.name)
-    if not spec.command or not spec.command[0]:
-        raise Invalid("a job needs a command")
+    with blaming("name"):
+        check_name("job", spec.name)
     if spec.slots > MAX_SLOTS:
         raise TooLarge(f"the job has more slots than the limit of {MAX_SLOTS:,}")
-    if spec.slots < 0 or (spec.concurrency is not None and spec.concurrency < 1):
-        raise Invalid("completions cannot be negative, and concurrency must be at least 1")
-    if not 0 <= spec.retries <= MAX_RETRIES:
-        raise Invalid(f"retries must be from 0 to {MAX_RETRIES}")
-    if spec.timeout is not None and not 0 < spec.timeout < 1e9:
-        raise Invalid("a timeout must be above zero and below 30 years")
-    if spec.needs.millicores < 1 or spec.needs.memory < 0:
-        raise Invalid("a task needs at least 0.001 cpu, and its memory cannot be negative")
-    if any("\0" in text for text in (*spec.command, *(value for _, value in spec.env))):
-        raise Invalid("a command or a variable cannot hold a NUL character")
-    for name, _ in spec.env:
-        if not name or "=" in name or "\0" in name:
-            raise Invalid(f"{name[:80]!r} cannot name an environment variable")
-    if has_items and any(PLACEHOLDER in script for script in _shell_scripts(spec.command)):
-        raise Invalid('{} in a shell string would run each item as shell code.\nWrite "$RAFTCTL_ITEM" there instead.')
-    _check_files(spec.files)
+    for field, is_sound, rule in _rules(spec, has_items):
+        if not is_sound:
+            raise BadField(field, rule)
+    with blaming("files"):
+        _check_files(spec.files)
+
+
+def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
+    """Each with its field, whether it holds, and its words."""
+    yield from _command_rules("command", spec.command)
+    yield (
+        "command",
+        not (has_items and any(PLACEHOLDER in script for script in _shell_scripts(spec.command))),
+        '{} in a shell string would run each item as shell code.\nWrite "$RAFTCTL_ITEM" there instead.',
+    )
+    yield "completions", spec.slots >= 0, "completions cannot be negative"
+    yield "concurrency", spec.concurrency is None or spec.concurrency >= 1, "concurrency must be at least 1"
+    yield "retries", 0 <= spec.retries <= MAX_RETRIES, f"retries must be from 0 to {MAX_RETRIES}"
+    yield "timeout", spec.timeout is None or 0 < spec.timeout < 1e9, "a timeout must be above zero and below 30 years"
+    yield "resources.cpu", 1 <= spec.needs.millicores <= 10**9, "a task needs from 0.001 to a million cpu"
+    yield (
+        "resources.memory",
+        0 <= spec.needs.memory < 2**60,
+        "a task's memory cannot be negative, or past any machine's",
+    )
+    yield "resources.processes", 0 <= spec.limits.processes <= 2**22, "a task may have up to 4,194,304 processes"
+    for name, value in spec.env:
+        yield f"env.{name}", is_variable(name), f"{name[:80]!r} cannot name an environment variable"
+        yield f"env.{name}", "\0" not in value, "a variable cannot hold a NUL character"
+    yield "user", spec.user is None or _USER.fullmatch(spec.user), "a user is a login name or a number"
+    yield "stop.signal", spec.stop_signal in SIGNALS, f"a stop signal is one of {', '.join(SIGNALS)}"
+    yield "stop.grace", 0 <= spec.grace <= MAX_GRACE, "a grace period is at most an hour"
+    yield "sidecars", len(spec.sidecars) <= MAX_SIDECARS, f"a job may have {MAX_SIDECARS} sidecars"
+    for number, sidecar in enumerate(spec.sidecars):
+        with blaming(f"sidecars.{number}.name"):
+            check_name("sidecar", sidecar.name)
+        is_first = all(sidecar.name != earlier.name for earlier in spec.sidecars[:number])
+        yield f"sidecars.{number}.name", is_first, f"two sidecars are called {sidecar.name}"
+        yield from _command_rules(f"sidecars.{number}.command", sidecar.command)
+
+
+def _command_rules(field: str, command: tuple[str, ...]) -> Iterator[tuple[str, object, str]]:
+    yield field, command and command[0], "a job needs a command, and so does a sidecar"
+    yield field, not any("\0" in word for word in command), "a command cannot hold a NUL character"
+
+
+def is_variable(name: str) -> bool:
+    return bool(name) and "=" not in name and "\0" not in name
 
 
 def _check_files(files: tuple[ShippedFile, ...]) -> None:

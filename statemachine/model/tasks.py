@@ -1,11 +1,20 @@
 """Tasks: one attempt at a slot on one node. A task runs at most once, and its state only moves forward."""
 
 import enum
+from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model import cluster, nodes
+from statemachine.model.names import by_id_prefix
 
 app = App("raftctl.tasks")
+
+_MAX_TEXT, _MAX_NOTES = 500, 12
 
 
 class TaskState(enum.StrEnum):
@@ -39,6 +48,16 @@ class Report(Record):
     pid: int | None = None
     exit_code: int | None = None
     reason: str | None = None
+    started_at: float | None = None
+    """This and the next are by the node's clock."""
+    ended_at: float | None = None
+    notes: tuple[str, ...] = ()
+
+
+class Forgettings(Record):
+    """How often some of a node's tasks were deleted. It watches this, to know when to ask which."""
+
+    count: int
 
 
 class Task(Record):
@@ -52,14 +71,36 @@ class Task(Record):
     item: str | None = None
     """Dropped when the task ends, since it may be large."""
     node: str | None = None
-    stop: bool = False
-    """Its node is to stop it."""
     state: TaskState = TaskState.PENDING
     pid: int | None = None
     exit_code: int | None = None
     reason: str | None = None
     ordinal: int | None = None
     """For a slot's last attempt, once it has ended: how many slots had ended before."""
+    created_at: float = 0
+    placed_at: float | None = None
+    started_at: float | None = None
+    stop_asked_at: float | None = None
+    ended_at: float | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def stop(self) -> bool:
+        """Whether its node is to stop it."""
+        return self.stop_asked_at is not None
+
+    def with_report(self, seen: Report, now: float) -> "Task":
+        started_at = _plausible(seen.started_at) or self.started_at
+        return replace(
+            self,
+            state=seen.state,
+            pid=seen.pid,
+            exit_code=seen.exit_code,
+            reason=seen.reason and seen.reason[:_MAX_TEXT],
+            started_at=started_at or (now if seen.state is TaskState.RUNNING else None),
+            ended_at=(_plausible(seen.ended_at) or now) if seen.state.is_final else None,
+            notes=tuple(note[:_MAX_TEXT] for note in seen.notes[:_MAX_NOTES]),
+        )
 
     def may_become(self, state: TaskState) -> bool:
         return state in TRANSITIONS.get(self.state, ())
@@ -73,3 +114,28 @@ by_ordinal = tasks.index(
 queued = tasks.index("queued", lambda task: (task.job, task.slot) if task.state is TaskState.PENDING else None)
 unstopped = tasks.index("unstopped", lambda task: None if task.stop or task.state.is_final else task.job)
 live_by_node = tasks.index("node", lambda task: None if task.state.is_final else task.node)
+forgettings = app.table("forgettings", Forgettings)
+
+
+def resolve(view: View, reference: str) -> Task:
+    return view.get(tasks, reference) or by_id_prefix(view, tasks, "task", reference)
+
+
+def delete(tx: Transaction, doomed: Iterable[Task]) -> None:
+    told: dict[str, None] = {}
+    for task in doomed:
+        tx.delete(tasks, task.id)
+        if task.node and tx.get(nodes.nodes, task.node):
+            told[task.node] = None
+    for node_id in told:
+        tx.put(forgettings, node_id, Forgettings((tx.get(forgettings, node_id) or Forgettings(0)).count + 1))
+
+
+@app.query
+def unknown(view: View, task_ids: tuple[str, ...]) -> tuple[list[str], float]:
+    """Which of these tasks have no record, and when the cluster was last restored."""
+    return [task_id for task_id in task_ids if view.get(tasks, task_id) is None], cluster.get(view).restored_at
+
+
+def _plausible(time: float | None) -> float | None:
+    return time if time is not None and 0 < time < 1e11 else None

@@ -218,9 +218,11 @@ class Digest(Request[str | None]):
 
 class Output(msgspec.Struct):
     data: bytes
+    offset: int
+    skipped: int
+    """How much, just before `offset`, was asked for and is not kept."""
     ended: bool
     """The task is over, and nothing follows `data`."""
-    cut: bool
 
 
 class ReadOutput(Request[Output]):
@@ -230,6 +232,10 @@ class ReadOutput(Request[Output]):
     offset: int
     wait: bool
     """Wait a little for more, if the task is still running."""
+    is_live: bool = False
+    tail: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    """Begin this many lines before the end, whatever the offset."""
+    sidecar: str | None = None
 
 
 class StopNode(Request[int]):

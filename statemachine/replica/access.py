@@ -19,6 +19,7 @@ from statemachine.model import (
     reconciler,
     roles,
     sessions,
+    stories,
     tasks,
     users,
 )
@@ -28,7 +29,14 @@ from statemachine.replica.peers import REMOVED
 from transports.link import Identity
 
 _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
-    Role.READER: [kv.get, events.page, nodes.resolve, jobs.resolve, *listings.app.queries.values()],
+    Role.READER: [
+        kv.get,
+        events.page,
+        nodes.resolve,
+        jobs.resolve,
+        *listings.app.queries.values(),
+        *stories.app.queries.values(),
+    ],
     Role.WRITER: [
         requests.open_client,
         kv.put,
@@ -42,7 +50,8 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
     Role.OPERATOR: [blobs.write, reconciler.submit, reconciler.stop, reconciler.remove],
     Role.ADMIN: [enrolment.invite, nodes.cordon, nodes.label, roles.promote, users.add, users.remove, users.everyone],
 }
-_FOR_RUNNERS = {jobs.spec_of.name, blobs.read.name}
+_FOR_RUNNERS = {jobs.spec_of.name, blobs.read.name, tasks.unknown.name}
+_WATCHED_BY_RUNNERS = (tasks.tasks.name, tasks.live_by_node.name), (tasks.forgettings.name, None)
 _WATCHES = {
     events.counts.name: Role.READER,
     jobs.jobs.name: Role.READER,
@@ -112,7 +121,7 @@ def _is_for_running_tasks(runner: str, request: r.AnyRequest) -> bool:
         case r.Read(query):
             return query in _FOR_RUNNERS
         case r.Watch(table, index, value):
-            return (table, index, value) == (tasks.tasks.name, tasks.live_by_node.name, runner)
+            return value == runner and (table, index) in _WATCHED_BY_RUNNERS
     return isinstance(request, r.FromRunner)
 
 

@@ -14,7 +14,8 @@ from tests.benchmarks.timing import compare
 
 class TrueLauncher:
     async def prepare(self, task, directory):
-        directory.prepare(Launch(task.id, ["true"], inherited_environment(), None))
+        directory.clear_work()
+        directory.write_launch(Launch(task.id, ["true"], inherited_environment()))
 
 
 def report(root, rounds=300):
@@ -23,7 +24,7 @@ def report(root, rounds=300):
 
         def supervised():
             task = Task(next(ids), "bench", 1, 0, state=TaskState.ASSIGNED)
-            attempt = Attempt(task.id, TaskDirectory(root / task.id), TrueLauncher(), spawner, lambda _: None)
+            attempt = Attempt(TaskDirectory(root / task.id), TrueLauncher().prepare, spawner, lambda _: None)
             attempt.assign(task)
             ending = loop.run(attempt.run())
             assert ending.state is TaskState.SUCCEEDED, ending

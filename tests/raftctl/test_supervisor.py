@@ -10,6 +10,7 @@ import pytest
 
 from raftctl.runner.attempt import Attempt
 from raftctl.runner.spawner import Spawner, inherited_environment
+from raftctl.runner.streams import Stream
 from raftctl.runner.task_directory import Launch, TaskDirectory
 from statemachine.concurrency import running
 from statemachine.model.tasks import Task, TaskState
@@ -24,12 +25,13 @@ class Host:
         self.directory, self.spawner = TaskDirectory(path), spawner
 
     async def prepare(self, task, directory):
-        directory.prepare(self._launch)
+        directory.clear_work()
+        directory.write_launch(self._launch)
 
     def attempt(self, command, state=TaskState.ASSIGNED, timeout=None, **limits):
         self._launch = Launch("t1", list(command), inherited_environment(), timeout, **limits)
         self._reports = asyncio.Queue()
-        attempt = Attempt("t1", self.directory, self, self.spawner, self._reports.put_nowait)
+        attempt = Attempt(self.directory, self.prepare, self.spawner, self._reports.put_nowait)
         attempt.assign(Task("t1", "job", 1, 0, state=state))
         return attempt
 
@@ -38,7 +40,7 @@ class Host:
         return psutil.Process((await self._reports.get()).pid)
 
     def stdout(self):
-        return self.directory.read("stdout", 0, 2**20)
+        return Stream(self.directory.path, "stdout").read(0, 2**20)[1]
 
     async def first_output(self):
         return await asyncio.to_thread(eventually, self.stdout)
@@ -51,7 +53,7 @@ def host(tmp_path, monkeypatch):
     usual = signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # As for a daemon that a script starts with `&`.
     with contextlib.closing(Spawner()) as spawner:
         signal.signal(signal.SIGQUIT, usual)
-        yield Host(tmp_path / "task", spawner)
+        yield Host(tmp_path / "t1", spawner)
     family.end()
 
 

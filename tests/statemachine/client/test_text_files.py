@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raftctl.cli import text_files
-from raftctl.cli.text_files import read_items
 from statemachine import Invalid, TooLarge
+from statemachine.client import text_files
+from statemachine.client.text_files import read_items
 from tests.fuzzing import damaged
 
 ITEMS = ["plain.txt", " spaces kept ", "naïve 日本", "form\x0cfeed\u2028too"]

@@ -4,7 +4,7 @@ import codecs
 import re
 import sys
 
-from statemachine import Invalid, TooLarge
+from statemachine.kernel.errors import Invalid, TooLarge
 
 MAX_BYTES = 256 * 2**20
 

@@ -1,0 +1,52 @@
+"""Answers readers of what this node's tasks have written."""
+
+import asyncio
+from pathlib import Path
+
+from raftctl.runner.ledger import Ledger, Row
+from raftctl.runner.streams import Stream
+from raftctl.runner.supervisor import contract
+from raftctl.runner.task_directory import TaskDirectory
+from statemachine.concurrency import off_loop
+from statemachine.kernel.errors import NotFound
+from statemachine.protocol.requests import Output, ReadOutput
+
+_CHUNK = 2**20
+_FOLLOW_POLLS, _FOLLOW_PAUSE = 20, 0.025
+
+
+class Archive:
+    def __init__(self, root: Path, ledger: Ledger) -> None:
+        self._root, self._ledger = root, ledger
+
+    async def read_output(self, request: ReadOutput) -> Output:
+        name = contract.sidecar_stream(request.sidecar) if request.sidecar else request.stream
+        row, offset = self._row(request.task, request.is_live), max(0, request.offset)
+        directory = TaskDirectory(self._root / request.task)
+        stream = Stream(directory.path, name)
+        if row and request.tail is not None:
+            offset = await off_loop(stream.start_of_last, request.tail)
+        for polls_left in reversed(range(_FOLLOW_POLLS if request.wait else 1)):
+            row = self._row(request.task, request.is_live)
+            start, data = stream.read(offset, _CHUNK) if row else (offset, b"")
+            if data or (row and row.ending) or not polls_left:
+                break
+            await asyncio.sleep(_FOLLOW_PAUSE)
+        if row is None or row.ending is None:
+            return Output(data, start, start - offset, ended=False)
+        rest = directory.rest()
+        size = rest.sizes.get(name, 0) if rest else None
+        start = start if data else max(offset, size or 0)
+        ended = not data or start + len(data) == size
+        if ended and name == "stdout" and request.tail is None:
+            self._ledger.note_read(request.task)
+        return Output(data, start, start - offset, ended)
+
+    def _row(self, task: str, is_live: bool) -> Row | None:
+        """A live task may not have reached this node yet."""
+        row = self._ledger.row(task)
+        if row is None and not is_live:
+            raise NotFound("its node has no record of it")
+        if row and row.collected:
+            raise NotFound(f"its node has deleted it, {row.collected}")
+        return row

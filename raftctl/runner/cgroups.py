@@ -1,0 +1,132 @@
+"""Limits on a task's CPU, memory and processes, through whichever cgroups the daemon may use.
+
+With version 1, a task's group is a child of the daemon's own. Version 2 lets a group hold either processes or limited
+children. There, it is a sibling of a daemon that was given a subgroup, or else, for root, in a group at the top.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple, Self
+
+from statemachine.model.specs import Limits
+from statemachine.protocol.documents import HealthCheck
+
+CONTROLLERS = {"cpu": "cpu", "memory": "memory", "pids": "processes"}
+"""With what users call each."""
+SUBGROUP = "daemon"
+_PERIOD, _LEAST_QUOTA = 100_000, 1000
+
+
+class Parent(NamedTuple):
+    path: Path
+    version: int
+
+
+class Confinement(NamedTuple):
+    groups: list[str]
+    oom_counter: str | None
+    unenforced: list[str]
+
+
+class Cgroups:
+    def __init__(self, parents: dict[str, Parent]) -> None:
+        self._parents = parents
+
+    @classmethod
+    def discover(cls, proc: Path = Path("/proc/self")) -> Self:
+        """It changes nothing."""
+        parents: dict[str, Parent] = {}
+        with contextlib.suppress(OSError):
+            for controllers, top, own in _hierarchies(proc):
+                if controllers is not None:
+                    parents |= {name: Parent(own, 1) for name in controllers if os.access(own, os.W_OK)}
+                elif parent := _version_2_parent(top, own):
+                    offered = (parent if parent.exists() else top) / "cgroup.controllers"
+                    parents |= {name: Parent(parent, 2) for name in offered.read_text().split()}
+        return cls({name: parent for name, parent in parents.items() if name in CONTROLLERS})
+
+    def check(self) -> HealthCheck:
+        """A node that can't enforce limits is not unhealthy: it runs such tasks without them."""
+        if missing := [word for name, word in CONTROLLERS.items() if name not in self._parents]:
+            return HealthCheck(
+                "limits", True, f"not enforced for {', '.join(missing)}: this daemon may not use cgroups"
+            )
+        return HealthCheck("limits", True, f"enforced, with cgroups v{self._parents['memory'].version}")
+
+    def plan(self, task: str, limits: Limits) -> Confinement:
+        wanted = _stated(limits)
+        groups = {name: self._group(name, task) for name in wanted if name in self._parents}
+        counter = None
+        if memory := groups.get("memory"):
+            counter = str(memory / ("memory.oom_control" if self._parents["memory"].version == 1 else "memory.events"))
+        unenforced = [CONTROLLERS[name] for name in wanted if name not in groups]
+        return Confinement(list(dict.fromkeys(map(str, groups.values()))), counter, unenforced)
+
+    def create(self, task: str, limits: Limits) -> None:
+        for name, amount in _stated(limits).items():
+            if parent := self._parents.get(name):
+                if parent.version == 2:
+                    _enable(parent.path, name)
+                (group := self._group(name, task)).mkdir(exist_ok=True)
+                for file, value in _settings(name, amount, parent.version):
+                    if "sw" not in file or (group / file).exists():  # The kernel may not account for swap.
+                        (group / file).write_text(str(value))
+
+    def _group(self, controller: str, task: str) -> Path:
+        return self._parents[controller].path / f"raftctl-{task}"
+
+
+def remove(groups: Iterable[str]) -> None:
+    for group in groups:
+        with contextlib.suppress(OSError):
+            os.rmdir(group)
+
+
+def _stated(limits: Limits) -> dict[str, int]:
+    amounts = {"cpu": limits.millicores, "memory": limits.memory, "pids": limits.processes}
+    return {name: amount for name, amount in amounts.items() if amount}
+
+
+def _settings(controller: str, amount: int, version: int) -> list[tuple[str, object]]:
+    quota = max(_LEAST_QUOTA, amount * _PERIOD // 1000)
+    match controller, version:
+        case "cpu", 1:
+            return [("cpu.cfs_period_us", _PERIOD), ("cpu.cfs_quota_us", quota)]
+        case "cpu", _:
+            return [("cpu.max", f"{quota} {_PERIOD}")]
+        case "memory", 1:
+            return [("memory.limit_in_bytes", amount), ("memory.memsw.limit_in_bytes", amount)]
+        case "memory", _:
+            return [("memory.max", amount), ("memory.swap.max", 0)]
+    return [("pids.max", amount)]
+
+
+def _enable(parent: Path, controller: str) -> None:
+    parent.mkdir(exist_ok=True)
+    if controller not in (parent / "cgroup.controllers").read_text().split():
+        (parent.parent / "cgroup.subtree_control").write_text(f"+{controller}")
+    (parent / "cgroup.subtree_control").write_text(f"+{controller}")
+
+
+def _version_2_parent(top: Path, own: Path) -> Path | None:
+    if own.name == SUBGROUP and os.access(own.parent / "cgroup.subtree_control", os.W_OK):
+        return own.parent
+    # Only the real top, which has no type, may hold processes beside limited children. A container's is not that.
+    may_have_children = not (top / "cgroup.type").exists() or not (top / "cgroup.procs").read_text()
+    return top / "raftctl" if may_have_children and os.access(top, os.W_OK) else None
+
+
+def _hierarchies(proc: Path) -> Iterator[tuple[list[str] | None, Path, Path]]:
+    """Each mounted one: its controllers (None for version 2), its top, and this process's group in it."""
+    memberships = [line.split(":", 2)[1:] for line in (proc / "cgroup").read_text().splitlines()]
+    for mount in (proc / "mountinfo").read_text(errors="surrogateescape").splitlines():
+        before, _, after = mount.partition(" - ")
+        root, top = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), part) for part in before.split()[3:5])
+        kind, options = after.split()[0], after.split()[-1].split(",")
+        for names, own in memberships:
+            is_mounted_here = kind == "cgroup" and names.split(",")[0] in options if names else kind == "cgroup2"
+            if is_mounted_here and PurePosixPath(own).is_relative_to(root) and ".." not in own.split("/"):
+                yield names.split(",") if names else None, Path(top), Path(top, PurePosixPath(own).relative_to(root))

@@ -1,0 +1,47 @@
+"""What a task's directory says became of it, in the words of a report."""
+
+import signal
+
+from raftctl.runner.task_directory import Exit, Launch, Rest, TaskDirectory
+from statemachine.model.tasks import Report, TaskState
+
+
+def ending(directory: TaskDirectory, pid: int | None, why_lost: str | None = None) -> Report:
+    task, exit_, launch = directory.path.name, directory.exit(), directory.launch()
+    if exit_ is None or exit_.ending == "disowned":
+        cause = directory.crash() or "it was killed, or the machine restarted"
+        return Report(task, TaskState.LOST, pid, reason=why_lost or f"its supervisor left no result: {cause}")
+    if exit_.ending == "stopped":
+        state = TaskState.STOPPED
+    else:
+        state = TaskState.FAILED if exit_.exit_code or exit_.ending or exit_.error else TaskState.SUCCEEDED
+    reason = exit_.error or exit_.ending or _explain(exit_, launch)
+    notes = _notes(exit_, directory.rest(), launch)
+    return Report(task, state, exit_.pid, exit_.exit_code, reason, exit_.started_at, exit_.ended_at, notes)
+
+
+def _explain(exit_: Exit, launch: Launch | None) -> str | None:
+    if not (code := exit_.exit_code):
+        return None
+    if exit_.oom_kills:
+        return "out of memory" + (f": killed at its limit of {launch.memory_limit / 2**20:.4g} MiB" if launch else "")
+    if code - 128 in tuple(signal.Signals):
+        return f"exit code {code} ({signal.Signals(code - 128).name})"
+    return f"exit code {code}"
+
+
+def _notes(exit_: Exit, rest: Rest | None, launch: Launch | None) -> tuple[str, ...]:
+    notes = []
+    if launch and launch.unenforced:
+        notes.append(f"its node could not enforce its limits of {', '.join(launch.unenforced)}")
+    if exit_.oom_kills and not exit_.exit_code:
+        notes.append(f"{exit_.oom_kills} of its processes ran out of memory, and were killed")
+    if rest is None:
+        return (
+            *notes,
+            "its supervisor was killed after the payload had ended, so the end of its output may be missing",
+        )
+    if rest.left_behind:
+        notes.append(f"it left {rest.left_behind} process{'es' * (rest.left_behind > 1)} behind, to be stopped")
+    notes += [f"sidecar {name} failed, and was restarted {times} times" for name, times in rest.restarts.items()]
+    return tuple(notes)

@@ -1,0 +1,92 @@
+"""Meeting a supervisor. Nothing is asked of it until it has proved that it is ours, for this task and this boot."""
+
+import asyncio
+import contextlib
+import hmac
+import os
+import secrets
+from collections.abc import AsyncIterator
+from typing import TypeVar
+
+import msgspec
+
+from raftctl.runner.supervisor import contract
+from raftctl.runner.task_directory import TaskDirectory
+from transports import unix
+
+T = TypeVar("T")
+
+KNOWN_VERSIONS = (1,)
+"""Every version that a release has had stays here, because its supervisors may still be running."""
+PATIENCE = 1.0
+_MAX_LINE = 1024
+
+
+class Stranger(Exception):
+    """What is at a task's socket is not its supervisor."""
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+class _Proof(msgspec.Struct):
+    proof: str
+    pid: int | None
+
+
+class Supervised:
+    """Signals go through the supervisor, and never from here to a process ID."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pid: int | None) -> None:
+        self._reader, self._writer, self.pid = reader, writer, pid
+
+    def stop(self) -> None:
+        self._writer.write(contract.STOP + b"\n")
+
+    async def wait(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            await self._reader.read(1)
+
+
+@contextlib.asynccontextmanager
+async def meeting(directory: TaskDirectory) -> AsyncIterator[Supervised]:
+    """Raises `Stranger`, or an `OSError` if nobody is there."""
+    launch = directory.launch()
+    if launch is None or (launch.task, launch.boot) != (directory.path.name, contract.boot_id()):
+        raise Stranger("it was not started during this boot")
+    reader, writer = await asyncio.open_unix_connection(sock=unix.connect(directory.socket), limit=_MAX_LINE)
+    with contextlib.closing(writer):
+        if (version := (await _hear(directory, reader, _Version)).version) not in KNOWN_VERSIONS:
+            raise Stranger(f"it speaks version {version}, which this release does not know")
+        nonce = secrets.token_hex(16).encode()
+        writer.write(contract.PROVE + nonce + b"\n")
+        answer = await _hear(directory, reader, _Proof)
+        expected = contract.proof(launch.secret, nonce, launch.task, launch.boot)
+        if not hmac.compare_digest(answer.proof.encode(), expected.encode()):
+            raise Stranger("its proof is wrong")
+        yield Supervised(reader, writer, answer.pid)
+
+
+async def _hear(directory: TaskDirectory, reader: asyncio.StreamReader, kind: type[T]) -> T:
+    while True:
+        try:
+            async with asyncio.timeout(PATIENCE):
+                line = await reader.readline()
+            if not line:
+                raise ConnectionResetError("it hung up")
+            return msgspec.json.decode(line, type=kind)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            raise Stranger("it does not speak as one") from None
+        except TimeoutError:
+            if not _is_only_slow(directory):
+                raise Stranger("it does not answer") from None
+
+
+def _is_only_slow(directory: TaskDirectory) -> bool:
+    """It has not got as far as its claim, or has just ended, or the process that made the claim is still at work."""
+    if (claimant := directory.claimant()) is None or directory.rest():
+        return directory.is_locked() and not directory.rest()
+    with contextlib.suppress(OSError):
+        return os.path.samefile(f"/proc/{claimant.pid}/cwd", directory.path)
+    return False

@@ -1,0 +1,93 @@
+"""A payload or a sidecar: started in a session of its own, within the task's limits and as its user."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import os
+import signal
+import warnings  # noqa: F401 - `os.execvpe` needs it, and would import it anew for each task
+
+from raftctl.runner.supervisor import contract
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from raftctl.runner.supervisor.capture import Capture
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+class Child:
+    def __init__(self, launch: dict[str, Any], command: list[str], stdout: Capture, stderr: Capture) -> None:
+        self._launch, self._command, self._inlets = launch, command, (stdout.inlet, stderr.inlet)
+        self._lifeline: tuple[int, ...] = ()
+        self.pid = 0
+        self.exit_code: int | None = None
+        """Set once it has been reaped."""
+
+    def start(self) -> str | None:
+        """Returns why the command could not be run, if it could not. What an earlier start left in its group dies."""
+        for end in self._lifeline:
+            os.close(end)
+        complaints, complain = os.pipe()
+        parent, self._lifeline = os.getpid(), os.pipe()
+        self.pid, self.exit_code = os.fork(), None
+        if self.pid == 0:
+            self._become(parent, complain)
+        os.close(complain)
+        with open(complaints, "rb") as pipe:
+            return pipe.read().decode(errors="replace") or None
+
+    def _become(self, parent: int, complain: int) -> None:
+        step, exit_code = "apply the limits of", 126
+        try:
+            signal.set_wakeup_fd(-1)
+            os.setsid()
+            self._tie_group()
+            for cgroup in self._launch["cgroups"]:
+                with open(f"{cgroup}/cgroup.procs", "w") as file:
+                    file.write(str(os.getpid()))
+            step = "run"
+            for descriptor, inlet in enumerate(self._inlets, 1):
+                os.dup2(inlet, descriptor)
+            os.chdir(contract.WORK)
+            if user := self._launch["user"]:
+                _become_user(user["uid"], user["gid"], user["groups"])
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Only now: a change of user clears it.
+            if os.getppid() != parent:
+                return
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            os.execvpe(self._command[0], self._command, self._launch["env"])
+        except (OSError, ValueError) as error:
+            missing = isinstance(error, FileNotFoundError) and step == "run"
+            exit_code = 127 if missing else 126
+            cause = "command not found" if missing else getattr(error, "strerror", error)
+            os.write(complain, f"cannot {step} {self._command[0][:100]}: {cause}".encode(errors="replace"))
+        finally:
+            os._exit(exit_code)
+
+    def _tie_group(self) -> None:
+        """Have the kernel kill this process's group, however the supervisor ends.
+
+        Only the supervisor keeps the pipe. Whichever end its exit closes first, the other end's owner is signalled.
+        """
+        for end in self._lifeline:
+            fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _become_user(uid: int, gid: int, groups: list[int]) -> None:
+    for descriptor in (1, 2):  # Or it could not open /dev/stdout.
+        os.fchown(descriptor, uid, gid)
+    os.setgroups(groups)
+    os.setgid(gid)
+    os.setuid(uid)

@@ -1,0 +1,42 @@
+"""What a daemon and a supervisor agree on. A supervisor outlives an upgrade, so a change here is a new `VERSION`.
+
+The daemon writes `launch`. The supervisor creates `claim`, atomically and durably, before it starts anything. That has
+three lines of JSON, with their room set aside: who claimed it, how the payload ended, and how all the rest did.
+
+On the socket, the supervisor says its version. The daemon sends `PROVE` and a nonce, and is answered with a proof that
+only a reader of `launch` could make. After that it may send `STOP`.
+"""
+
+from hashlib import blake2b
+
+VERSION = 1
+
+LAUNCH, CLAIM, CRASH, SOCKET, WORK = "launch", "claim", "crash", "socket", "work"
+STREAMS = ("stdout", "stderr")
+CLAIM_LINES = {"claimant": (0, 512), "exit": (512, 1536), "rest": (2048, 2048)}
+"""The offset and size of each."""
+
+PROVE, STOP = b"prove ", b"stop"
+
+LINEAGE = "RAFTCTL_LINEAGE"
+"""A variable with a random value. It marks what a task has started, should its supervisor be killed."""
+
+SEGMENTS = 8
+"""A stream is kept in this many files, each named by its offset. The first stays, and the others are the newest."""
+
+
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+
+
+def proof(secret: str, nonce: bytes, task: str, boot: str) -> str:
+    return blake2b(b" ".join((nonce, task.encode(), boot.encode())), key=secret.encode(), digest_size=32).hexdigest()
+
+
+def sidecar_stream(name: str) -> str:
+    return f"sidecar-{name}"
+
+
+def segment_name(stream: str, offset: int) -> str:
+    return f"{stream}.{offset}"

@@ -1,0 +1,210 @@
+"""One supervisor's life: claim, start the sidecars and the payload, wait, stop what is left, and write it all down."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+from raftctl.runner.supervisor import child, contract, tree
+from raftctl.runner.supervisor.capture import Capture
+from raftctl.runner.supervisor.child import Child
+from raftctl.runner.supervisor.door import Door
+
+_NEVER = float("inf")
+_LOOK_AROUND = 0.5
+"""With no daemon there, how often it checks that it has not been disowned."""
+_KILL_PAUSE, _KILL_PATIENCE = 0.05, 5.0
+_FIRST_RESTART, _LONGEST_RESTART = 0.5, 30.0
+
+
+class Sidecar:
+    """One that fails while the payload runs is started again, with back-off."""
+
+    def __init__(self, name: str, process: Child) -> None:
+        self.name, self.process = name, process
+        self.restarts, self.due = 0, _NEVER
+
+    def tend(self) -> None:
+        if self.process.exit_code and self.due == _NEVER:
+            self.due = time.monotonic() + min(_FIRST_RESTART * 2 ** min(self.restarts, 10), _LONGEST_RESTART)
+        if time.monotonic() >= self.due:
+            self.restarts, self.due = self.restarts + 1, _NEVER
+            with contextlib.suppress(OSError):  # If it can't fork now, it is tried again.
+                self.process.start()
+
+
+class Supervisor:
+    def __init__(self, listener: socket.socket) -> None:
+        with open(contract.LAUNCH, "rb") as file:
+            launch = self._launch = json.load(file)
+        self._door = Door(listener, launch["task"], launch["secret"])
+        self._captures = [Capture(stream, launch["output_limit"]) for stream in contract.STREAMS]
+        self._payload = Child(launch, launch["command"], *self._captures)
+        self._sidecars = []
+        for name, command in launch["sidecars"].items():
+            self._captures.append(capture := Capture(contract.sidecar_stream(name), launch["output_limit"]))
+            self._sidecars.append(Sidecar(name, Child(launch, command, capture, capture)))
+        self._disowned = False
+        self._exits, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        child.adopt_orphans()
+
+    def run(self) -> None:
+        self._claim()
+        started_at, error = time.time(), self._start()
+        ending = None if error else self._await_payload()
+        if ending:
+            self._end(self._payloads_processes)
+        self._wait(lambda: self._payload.exit_code is not None or not self._payload.pid)
+        exit_ = {
+            "pid": self._door.pid,
+            "exit_code": self._payload.exit_code,
+            "started_at": started_at,
+            "ended_at": time.time(),
+            "ending": ending,
+            "error": error,
+            "oom_kills": self._count_oom_kills(),
+        }
+        left_behind = 0
+        if self._own_children():  # They may take their time, and the exit code must not wait for them.
+            self._write("exit", exit_)
+            os.fsync(self._claim_file)
+            left_behind = self._end(self._payloads_processes)
+            self._end(self._own_children)
+        for capture in self._captures:
+            capture.finish()
+        rest = {
+            "sizes": {capture.stream: capture.size for capture in self._captures},
+            "left_behind": 0 if ending else left_behind,
+            "restarts": {sidecar.name: sidecar.restarts for sidecar in self._sidecars if sidecar.restarts},
+        }
+        if any(capture.size for capture in self._captures):
+            _sync_directory(".")
+        self._write("exit", exit_)
+        self._write("rest", rest)
+        os.fsync(self._claim_file)
+        for cgroup in self._launch["cgroups"]:
+            with contextlib.suppress(OSError):
+                os.rmdir(cgroup)
+
+    def _claim(self) -> None:
+        """Room for the result is set aside now, in case the payload fills the disk."""
+        self._claim_file = os.open(contract.CLAIM, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        blank = b"".join(b"\n".rjust(size) for _, size in contract.CLAIM_LINES.values())
+        try:
+            if os.write(self._claim_file, blank) < len(blank):
+                raise OSError("there is no room on the disk for its result")
+        except OSError:
+            os.unlink(contract.CLAIM)  # Nothing has been started.
+            raise
+        self._write("claimant", {"pid": os.getpid()})
+        _sync_directory(".")
+        _sync_directory("..")
+
+    def _write(self, line: str, fields: object) -> None:
+        offset, size = contract.CLAIM_LINES[line]
+        os.pwrite(self._claim_file, json.dumps(fields, ensure_ascii=False).encode()[: size - 1], offset)
+
+    def _start(self) -> str | None:
+        """Returns why the task could not be started, if it could not."""
+        try:
+            for sidecar in self._sidecars:
+                if error := sidecar.process.start():
+                    return f"sidecar {sidecar.name}: {error}"
+            error = self._payload.start()
+        except OSError as failure:
+            return f"cannot start a process: {failure.strerror}"
+        self._door.pid = None if error else self._payload.pid
+        return error
+
+    def _await_payload(self) -> str | None:
+        """Returns why it must be ended, unless it has exited."""
+        deadline = time.monotonic() + (self._launch["timeout"] or _NEVER)
+
+        def is_over() -> bool:
+            return self._payload.exit_code is not None or self._door.told_to_stop or self._disowned
+
+        def has_news() -> bool:
+            return is_over() or any(each.process.exit_code and each.due == _NEVER for each in self._sidecars)
+
+        while not is_over() and time.monotonic() < deadline:
+            for sidecar in self._sidecars:
+                sidecar.tend()
+            self._wait(has_news, min([deadline, *(sidecar.due for sidecar in self._sidecars)]))
+        if self._payload.exit_code is not None:
+            return None
+        return "disowned" if self._disowned else "stopped" if self._door.told_to_stop else "timed out"
+
+    def _end(self, roots: Callable[[], list[int]]) -> int:
+        """The job's signal, the grace period and SIGKILL, to these children and all below. Returns how many."""
+        count = self._signal(roots(), signal.Signals[f"SIG{self._launch['stop_signal']}"])
+        self._signal(roots(), signal.SIGCONT)
+        self._wait(lambda: self._disowned or not roots(), time.monotonic() + self._launch["grace"])
+        give_up = time.monotonic() + _KILL_PATIENCE
+        while roots() and time.monotonic() < give_up:
+            self._signal(roots(), signal.SIGKILL)
+            self._wait(lambda: not roots(), time.monotonic() + _KILL_PAUSE)
+        return count
+
+    def _signal(self, roots: list[int], number: int) -> int:
+        """A group is signalled at once while its leader, not yet reaped, keeps its ID from being used again."""
+        leaders = [each.pid for each in self._started() if each.exit_code is None and each.pid in roots]
+        for leader in leaders:
+            with contextlib.suppress(OSError):
+                os.killpg(leader, number)
+        return sum(tree.send(root, number, lambda pid: os.getpgid(pid) not in leaders) for root in roots)
+
+    def _started(self) -> list[Child]:
+        return [self._payload, *(sidecar.process for sidecar in self._sidecars)]
+
+    def _own_children(self) -> list[int]:
+        return tree.children(os.getpid())
+
+    def _payloads_processes(self) -> list[int]:
+        sessions = [sidecar.process.pid for sidecar in self._sidecars]
+        return [pid for pid in self._own_children() if os.getsid(pid) not in sessions]
+
+    def _wait(self, condition: Callable[[], object], deadline: float = _NEVER) -> None:
+        """Serve the pipes and the socket until the condition holds. It is not looked at just because output came."""
+        pipes = {capture.pipe: capture for capture in self._captures}
+        is_news, looked_at = True, time.monotonic()
+        while not (is_news and condition()) and (left := deadline - time.monotonic()) > 0:
+            patience = min(left, 3600 if self._door.is_attended else _LOOK_AROUND)
+            ready, _, _ = select.select([self._exits, *pipes, *self._door.descriptors()], [], [], patience)
+            for descriptor in ready:
+                if descriptor in pipes:
+                    pipes[descriptor].pump()
+                elif descriptor == self._exits:
+                    self._reap()
+                else:
+                    self._door.attend(descriptor)
+            is_news = not pipes.keys() >= set(ready)
+            if time.monotonic() - looked_at >= _LOOK_AROUND:
+                looked_at = time.monotonic()
+                if not os.path.exists(contract.LAUNCH):
+                    self._disowned = is_news = True
+
+    def _reap(self) -> None:
+        os.read(self._exits, 4096)
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                code = os.waitstatus_to_exitcode(ended[1])
+                for process in self._started():
+                    if process.pid == ended[0] and process.exit_code is None:
+                        process.exit_code = code if code >= 0 else 128 - code
+
+    def _count_oom_kills(self) -> int:
+        with contextlib.suppress(OSError), open(self._launch["oom_counter"] or os.devnull) as file:
+            return sum(int(line.split()[1]) for line in file if line.startswith("oom_kill "))
+        return 0
+
+
+def _sync_directory(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    os.fsync(descriptor)
+    os.close(descriptor)

@@ -1,0 +1,163 @@
+"""How a job becomes the spec that the cluster stores, and the chunks that hold its items and files."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from statemachine.client.job import Duration, Job, Size
+from statemachine.client.quantities import parse_duration, parse_size
+from statemachine.client.text_files import read_items
+from statemachine.kernel.blobs import MAX_CHUNK
+from statemachine.kernel.errors import Invalid, TooLarge
+from statemachine.model import specs
+from statemachine.model.resources import Resources
+from statemachine.model.specs import BadField, ItemChunk, JobSpec, Limits, ShippedFile, Sidecar, blaming
+
+_ITEMS_PER_CHUNK = 1024
+
+
+class Packed(NamedTuple):
+    spec: JobSpec
+    chunks: dict[str, bytes]
+    """By address."""
+
+
+def pack(job: Job) -> Packed:
+    """It checks all of the job, and reads its files."""
+    job = _typed(job)
+    chunks: dict[str, bytes] = {}
+
+    def keep(data: bytes) -> str:
+        chunks[address := sha256(data).hexdigest()] = data
+        return address
+
+    if job.each is not None and job.completions is not None:
+        raise BadField("each", "a job takes `each` or `completions`, not both")
+    with blaming("each"):
+        items = read_items(os.fspath(job.each)) if isinstance(job.each, str | os.PathLike) else job.each
+        spec = _outline(job, len(items) if items is not None else 1 if job.completions is None else job.completions)
+        specs.check(spec, has_items=items is not None)
+        spec = replace(spec, items=tuple(ItemChunk(first, keep(data)) for first, data in _pack_items(items or ())))
+    with blaming("files"):
+        files = [
+            replace(file, chunks=tuple(keep(data[at : at + MAX_CHUNK]) for at in range(0, len(data), MAX_CHUNK)))
+            for file, data in _read_files(job.files)
+        ]
+    spec = replace(spec, files=tuple(files))
+    specs.check(spec, has_items=items is not None)
+    return Packed(spec, chunks)
+
+
+def _typed(job: Job) -> Job:
+    """A constructor checks nothing, so this does."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, Mapping | Sequence):
+            return dict(value) if isinstance(value, Mapping) else list(value)
+        raise TypeError(f"a job cannot hold a {type(value).__name__}")
+
+    if not isinstance(job, Job):
+        raise Invalid(f"{job!r} is not a Job")
+    try:
+        typed = msgspec.msgpack.decode(msgspec.msgpack.encode(asdict(job), enc_hook=plain), type=Job)
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+        raise Invalid(f"the job is not valid: {str(error).replace('`$.', '`')}") from None
+    for field in ("stop", "resources"):  # Decoding has dropped the keys that it does not know.
+        for unknown in getattr(job, field).keys() - getattr(typed, field).keys():
+            raise BadField(field, f"`{field}` has no field {unknown!r}")
+    return typed
+
+
+def _outline(job: Job, slots: int) -> JobSpec:
+    cpu = job.resources.get("cpu", 0.1)
+    millicores = math.ceil(round(cpu * 1000, 6)) if 0 < cpu < 1e9 else 0
+    memory = _bytes("resources.memory", job.resources.get("memory", 0))
+    return JobSpec(
+        name=job.name,
+        command=_arguments(job.command),
+        slots=slots,
+        concurrency=job.concurrency,
+        retries=job.retries,
+        on_lost=job.on_lost,
+        timeout=None if job.timeout is None else _seconds("timeout", job.timeout),
+        env=tuple(sorted(job.env.items())),
+        needs=Resources(millicores, memory),
+        constraints=tuple(sorted(job.constraints.items())),
+        limits=Limits(millicores if "cpu" in job.resources else 0, memory, job.resources.get("processes", 0)),
+        user=job.user,
+        stop_signal=job.stop.get("signal", "TERM").upper().removeprefix("SIG"),
+        grace=_seconds("stop.grace", job.stop.get("grace", 10)),
+        sidecars=tuple(Sidecar(sidecar["name"], _arguments(sidecar["command"])) for sidecar in job.sidecars),
+    )
+
+
+def _arguments(command: Sequence[str] | str) -> tuple[str, ...]:
+    if isinstance(command, str):
+        return ("/bin/sh", "-c", command) if command.strip() else ()
+    return tuple(command)
+
+
+def _seconds(field: str, duration: Duration) -> float:
+    with blaming(field):
+        return float(parse_duration(duration) if isinstance(duration, str) else duration)
+
+
+def _bytes(field: str, size: Size) -> int:
+    with blaming(field):
+        return parse_size(size) if isinstance(size, str) else size
+
+
+def _pack_items(items: Iterable[str]) -> Iterator[tuple[int, bytes]]:
+    """Each chunk's first slot and its bytes."""
+    chunk: list[bytes] = []
+    first = size = 0
+    for slot, item in enumerate(items):
+        data = item.encode()
+        if b"\0" in data:
+            raise Invalid(f"item {slot + 1} holds a NUL character")
+        if len(data) > specs.MAX_ITEM:
+            raise TooLarge(f"item {slot + 1} is over the limit of 64 KiB")
+        if len(chunk) == _ITEMS_PER_CHUNK or size + len(data) >= MAX_CHUNK:
+            yield first, b"\0".join(chunk)
+            chunk, first, size = [], slot, 0
+        chunk.append(data)
+        size += len(data) + 1
+    if chunk:
+        yield first, b"\0".join(chunk)
+
+
+def _read_files(roots: Iterable[str | os.PathLike[str]]) -> list[tuple[ShippedFile, bytes]]:
+    found: list[tuple[ShippedFile, bytes]] = []
+    room = specs.MAX_FILE_BYTES
+    try:
+        for root in roots:
+            for path, name in _walk(Path(root), Path(os.path.abspath(root)).name):
+                with path.open("rb") as file:
+                    data = file.read(room + 1)
+                room -= len(data)
+                if room < 0 or len(found) == specs.MAX_FILES:
+                    raise TooLarge(f"the shipped files are over the limit of 64 MiB or {specs.MAX_FILES:,} files")
+                found.append((ShippedFile(name, executable=bool(path.stat().st_mode & 0o100)), data))
+    except OSError as error:
+        raise Invalid(f"cannot ship {error.filename}: {error.strerror}") from None
+    return found
+
+
+def _walk(path: Path, name: str) -> Iterator[tuple[Path, str]]:
+    """Links are followed. The system ends a loop of them with an error."""
+    path.stat()
+    if path.is_dir():
+        for child in sorted(path.iterdir()):
+            yield from _walk(child, f"{name}/{child.name}")
+    elif path.is_file():
+        yield path, name
+    else:
+        raise Invalid(f"cannot ship {path}: it is neither a file nor a folder")
