@@ -34,6 +34,7 @@ from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.kv import Entry
 from statemachine.model.listings import JobInfo, TaskInfo
+from statemachine.model.previews import JobChange
 from statemachine.protocol.documents import Change, Consistency, Event, NodeInfo, Status, TaskStory
 
 # A client has no use for the engine, TLS or the logger, which take a while to import.
@@ -79,6 +80,7 @@ __all__ = [
     "Invalid",
     "Invite",
     "Job",
+    "JobChange",
     "JobInfo",
     "Leadership",
     "LockLost",

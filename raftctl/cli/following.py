@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import itertools
+import shlex
 import sys
 from collections.abc import AsyncIterator, Iterator
 
 import statemachine as sm
 from raftctl.cli import printing
 from raftctl.cli.invocation import Invocation
+from statemachine.client.fetching import Fetched
 from statemachine.concurrency import running
 
 STOP_PATIENCE = 15.0
@@ -98,6 +101,11 @@ async def conclude(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.Job
     invocation.show(job, lambda: None)
     if job.state == "succeeded":
         return 0
+    await report_failure(cluster, job)
+    return 1
+
+
+async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo) -> None:
     failed = [task async for task in cluster.jobs.results(job.name) if task.state != "succeeded"] if job.failed else []
     for task in sorted(failed, key=lambda task: task.slot)[:_FAILURES_LISTED]:
         printing.say(f"slot {task.slot} {task.state} on {task.node}: {task.reason}")
@@ -105,4 +113,22 @@ async def conclude(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.Job
         printing.say(f"and {len(failed) - _FAILURES_LISTED} more: see `raftctl task ls {job.name}`")
     advice = f"\nSee what they wrote with `raftctl job logs --stderr {job.name}`." if failed else ""
     printing.error(f"job {job.name}: {job.reason}.{advice}")
-    return 1
+
+
+async def collect(cluster: sm.AsyncCluster, name: str, folder: str, bar: ProgressBar, *, patient: bool) -> Fetched:
+    """Fetch a job's result files, and say what is missing."""
+    listed = itertools.count(1)
+
+    def on_missing(slot: int, cause: str) -> None:
+        if next(listed) <= _FAILURES_LISTED:
+            bar.say(f"error: the files of slot {slot} are missing: {cause}")
+
+    fetched = await cluster.jobs.fetch(name, folder, patient=patient, on_missing=on_missing)
+    if fetched.missing:
+        bar.say(
+            f"error: the files of {len(fetched.missing):,} of the slots are missing. If their node is gone for good, "
+            f"run `raftctl job rerun --missing {name}`, then `raftctl job fetch {name} {shlex.quote(folder)}`."
+        )
+    elif fetched.slots and not fetched.files:
+        bar.say(f"warning: no file matched the outputs of job {name}.")
+    return fetched

@@ -9,7 +9,7 @@ import msgspec
 
 import statemachine as sm
 from raftctl.cli import printing, values
-from raftctl.cli.following import STOP_PATIENCE, conclude, showing_progress
+from raftctl.cli.following import STOP_PATIENCE, collect, conclude, showing_progress
 from raftctl.cli.invocation import Group, Invocation, pass_invocation
 from raftctl.cli.outputs import Outputs
 from raftctl.cli.streaming import Copier
@@ -21,7 +21,7 @@ _HEADERS = ("NAME", "ID", "STATE", "SLOTS", "COMPLETED", "FAILED", "RUNNING", "P
 
 @click.group(cls=Group)
 def job() -> None:
-    """List, follow, stop and remove jobs."""
+    """Follow and manage jobs."""
 
 
 @job.command("ls")
@@ -91,7 +91,7 @@ def wait(invocation: Invocation, name: str, timeout: float | None) -> int:
 @click.argument("name")
 @pass_invocation
 def stop(invocation: Invocation, name: str) -> None:
-    """Stop a job: its signal to its tasks, and SIGKILL after its grace period."""
+    """Stop a job, and its schedule: its signal to its tasks, and SIGKILL after its grace period."""
     with invocation.connect() as cluster:
         found = cluster.jobs.stop(name)
         with contextlib.suppress(sm.Timeout, sm.Unavailable):  # The stop has committed either way.
@@ -100,6 +100,67 @@ def stop(invocation: Invocation, name: str) -> None:
     if found.running:
         message += f" {found.running} of its tasks are in their grace period, or on nodes that are away."
     invocation.show(found, lambda: printing.say(message))
+
+
+@job.command()
+@click.argument("name")
+@pass_invocation
+def why(invocation: Invocation, name: str) -> None:
+    """Say why a job's slots are waiting, or have failed."""
+    with invocation.connect() as cluster:
+        found = cluster.jobs.why(name)
+    heading = f"Job {found.name} {'has' if found.state.is_final else 'is'} {found.state}."
+    lines = [f"- {reason}" for reason in found.reasons] or ["No slot is waiting."] * (not found.state.is_final)
+    invocation.show(found, lambda: print("\n".join(map(printing.inert, [heading, *lines]))))
+
+
+@job.command()
+@click.argument("name")
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False))
+@pass_invocation
+def fetch(invocation: Invocation, name: str, folder: str) -> int:
+    """Copy a job's result files into DIR/<slot>/, as each slot ends."""
+
+    async def fetch_files() -> int:
+        async with invocation.connect_async() as cluster, showing_progress(cluster, name) as bar:
+            fetched = await collect(cluster, name, folder, bar, patient=False)
+        message = f"Fetched {fetched.files:,} files of {fetched.slots:,} slots into {folder}."
+        invocation.show(fetched, lambda: printing.say(message))
+        return int(bool(fetched.missing))
+
+    return asyncio.run(fetch_files())
+
+
+@job.command()
+@click.argument("name")
+@click.option("--failed", is_flag=True, help="Only the slots that did not succeed.")
+@click.option("--missing", is_flag=True, help="Only the slots whose output is on a node that is down or removed.")
+@pass_invocation
+def rerun(invocation: Invocation, name: str, failed: bool, missing: bool) -> None:
+    """Start a job's next iteration. A partial rerun keeps the results of the other slots."""
+    with invocation.connect() as cluster:
+        found = cluster.jobs.rerun(name, failed=failed, missing=missing)
+    message = f"Job {found.name} has begun iteration {found.iteration}. Follow it with `raftctl job wait {found.name}`."
+    invocation.show(found, lambda: printing.say(message))
+
+
+@job.command()
+@click.option("--count", type=click.IntRange(1, 10**6), metavar="N", help="Keep this many jobs that have ended.")
+@click.option("--age", type=values.DURATION, help="Keep each for this long.")
+@pass_invocation
+def retention(invocation: Invocation, count: int | None, age: float | None) -> None:
+    """Show or set how many ended jobs the cluster keeps, and for how long."""
+    with invocation.connect() as cluster:
+        found = cluster.jobs.retention(count=count, seconds=None if age is None else round(age))
+    invocation.show(found, lambda: printing.table((), [("count", found.count), ("age", f"{found.seconds}s")]))
+
+
+@job.command()
+def schema() -> None:
+    """Print the JSON Schema of job files, for editors."""
+    from statemachine.client import job_files
+
+    printing.json(job_files.schema())
 
 
 @job.command("rm")

@@ -5,14 +5,14 @@ import contextlib
 import secrets
 import signal
 import sys
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import click
 
 import statemachine as sm
 from raftctl.cli import outputs, printing, values
-from raftctl.cli.following import STOP_PATIENCE, conclude, showing_progress
+from raftctl.cli.following import STOP_PATIENCE, ProgressBar, collect, conclude, showing_progress
 from raftctl.cli.invocation import Command, Invocation, pass_invocation
 from raftctl.cli.streaming import Copier
 from statemachine.client.text_files import read_items
@@ -37,6 +37,10 @@ _START_POLL = 0.02
 @click.option("--processes", type=click.IntRange(min=1), metavar="N", help="The most processes for each task.")
 @click.option("--user", help="Run as this user, on nodes whose daemon is root.")
 @click.option("--node", metavar="NODE", help="Run only on this node.")
+@click.option("--output", "outputs", metavar="GLOB", multiple=True, help="Result files that each task leaves.")
+@click.option(
+    "--collect", "folder", metavar="DIR", type=click.Path(file_okay=False), help="Fetch those into DIR/<slot>/."
+)
 @click.argument("command", nargs=-1, required=True)
 @pass_invocation
 def run(
@@ -48,6 +52,7 @@ def run(
     each: str | None,
     env: tuple[tuple[str, str], ...],
     node: str | None,
+    folder: str | None,
     **options: Any,
 ) -> int:
     """Run COMMAND as a batch job, and print its output.
@@ -59,6 +64,10 @@ def run(
     """
     if each is not None and options["completions"] is not None:
         raise click.UsageError("--each decides the number of slots, so it cannot go with --completions.")
+    if folder is not None:
+        if detach or not options["outputs"]:
+            raise click.UsageError("--collect needs --output, and cannot go with --detach. See `raftctl job fetch`.")
+        Path(folder).mkdir(parents=True, exist_ok=True)
     items = None if each is None else read_items(each)
     if items == []:
         printing.say(f"{'Standard input' if each == '-' else each} has no items, so the job has nothing to do.")
@@ -74,12 +83,15 @@ def run(
             job = sm.Job(name=name, command=command, each=items, env=dict(env), constraints=constraints, **options)
             if detach:
                 invocation.show(await _submit(cluster, job), lambda: print(name))
+                with contextlib.suppress(sm.Error):
+                    if warning := (await cluster.jobs.why(name)).warning:
+                        printing.say(f"warning: {warning}.")
                 return 0
             signalled = _catch_signals()  # First, or a Ctrl-C could leave behind a job that has just been committed.
             submitted = await _submit(cluster, job)
             # Until an attempt that may be retried has ended, nobody knows whether its output is the slot's.
             streaming = submitted.slots == 1 and not job.retries
-            return await _follow(invocation, cluster, submitted, signalled, streaming=streaming)
+            return await _follow(invocation, cluster, submitted, signalled, folder, streaming=streaming)
 
     return asyncio.run(submit_and_follow())
 
@@ -111,6 +123,7 @@ async def _follow(
     cluster: sm.AsyncCluster,
     job: sm.JobInfo,
     signalled: "asyncio.Future[int]",
+    folder: str | None,
     *,
     streaming: bool,
 ) -> int:
@@ -120,7 +133,7 @@ async def _follow(
         return 128 + await asyncio.shield(signalled)
 
     try:
-        code = await race(_print_and_conclude(invocation, cluster, job, streaming), await_signal())
+        code = await race(_print_and_conclude(invocation, cluster, job, folder, streaming), await_signal())
     except sm.Unavailable as error:
         raise sm.OutcomeUnknown(f"lost touch with the cluster: {error}.\n{pick_up}") from None
     except BrokenPipeError:
@@ -140,19 +153,27 @@ async def _follow(
 
 
 async def _print_and_conclude(
-    invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo, streaming: bool
+    invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo, folder: str | None, streaming: bool
 ) -> int:
-    complete = True
+    async def print_output() -> bool:
+        return invocation.wants_json or await (
+            _stream(cluster, job.name) if streaming else _print(cluster, job.name, bar)
+        )
+
+    async def fetch_files() -> bool:
+        return folder is None or not (await collect(cluster, job.name, folder, bar, patient=True)).missing
+
     async with showing_progress(cluster, job.name, with_bar=not streaming) as bar:
-        if not invocation.wants_json and streaming:
-            complete = await _stream(cluster, job.name)
-        elif not invocation.wants_json:
-            async with outputs.Outputs(cluster, "stdout", patient=True, bar=bar) as printer:
-                async for task in cluster.jobs.results(job.name):
-                    printer.add(task)
-            complete = printer.complete
+        complete = all(await asyncio.gather(print_output(), fetch_files()))
         ended = await cluster.jobs.wait(job.name)
     return await conclude(invocation, cluster, ended) or (0 if complete else 1)
+
+
+async def _print(cluster: sm.AsyncCluster, name: str, bar: ProgressBar) -> bool:
+    async with outputs.Outputs(cluster, "stdout", patient=True, bar=bar) as printer:
+        async for task in cluster.jobs.results(name):
+            printer.add(task)
+    return printer.complete
 
 
 async def _stream(cluster: sm.AsyncCluster, name: str) -> bool:

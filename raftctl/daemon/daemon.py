@@ -138,6 +138,8 @@ class Daemon:
         match request:
             case requests.ReadOutput():
                 return await self.runner.archive.read_output(request)
+            case requests.ReadFiles():
+                return await self.runner.archive.read_files(request)
             case requests.StopNode():
                 self._kill_tasks |= request.kill_tasks
                 self._stopping.set()

@@ -1,15 +1,17 @@
 """Answers readers of what this node's tasks have written."""
 
 import asyncio
+from functools import lru_cache
 from pathlib import Path
 
 from raftctl.runner.ledger import Ledger, Row
+from raftctl.runner.results import Results
 from raftctl.runner.streams import Stream
 from raftctl.runner.supervisor import contract
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.concurrency import off_loop
 from statemachine.kernel.errors import NotFound
-from statemachine.protocol.requests import Output, ReadOutput
+from statemachine.protocol.requests import Files, Output, ReadFiles, ReadOutput
 
 _CHUNK = 2**20
 _FOLLOW_POLLS, _FOLLOW_PAUSE = 20, 0.025
@@ -18,6 +20,7 @@ _FOLLOW_POLLS, _FOLLOW_PAUSE = 20, 0.025
 class Archive:
     def __init__(self, root: Path, ledger: Ledger) -> None:
         self._root, self._ledger = root, ledger
+        self._results = lru_cache(maxsize=8)(self._list_results)
 
     async def read_output(self, request: ReadOutput) -> Output:
         name = contract.sidecar_stream(request.sidecar) if request.sidecar else request.stream
@@ -41,6 +44,27 @@ class Archive:
         if ended and name == "stdout" and request.tail is None:
             self._ledger.note_read(request.task)
         return Output(data, start, start - offset, ended)
+
+    async def secure_files(self, task: str) -> bool:
+        """Make an ended task's result files durable, and return whether its job asks for any."""
+        launch = TaskDirectory(self._root / task).launch()
+        if launch and launch.outputs:
+            await off_loop(lambda: self._results(task).sync())
+        return bool(launch and launch.outputs)
+
+    async def read_files(self, request: ReadFiles) -> Files:
+        if (row := self._row(request.task, is_live=False)) is None or row.ending is None:
+            raise NotFound("it has not ended on its node")
+        page = await off_loop(lambda: self._results(request.task).page(*request.start))
+        if page.resume is None:
+            self._ledger.note_read(request.task, "files")
+        return page
+
+    def _list_results(self, task: str) -> Results:
+        directory = TaskDirectory(self._root / task)
+        if (launch := directory.launch()) is None:
+            raise NotFound("its node has no files of it")
+        return Results(directory.work, launch.outputs, launch.user.uid if launch.user else None)
 
     def _row(self, task: str, is_live: bool) -> Row | None:
         """A live task may not have reached this node yet."""

@@ -61,6 +61,7 @@ class Attempt:
 
     def release(self) -> None:
         """Give back what a supervisor that never started, or was killed, did not."""
+        self._directory.drop_secrets()
         if launch := self._directory.launch():
             cgroups.remove(launch.cgroups)
 

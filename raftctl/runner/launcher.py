@@ -16,6 +16,7 @@ from statemachine.kernel.errors import Denied, NotFound
 from statemachine.model import jobs
 from statemachine.model.specs import JobSpec
 from statemachine.model.tasks import Task
+from statemachine.protocol.requests import FetchSecrets
 
 
 class Launcher:
@@ -47,7 +48,10 @@ class Launcher:
             oom_counter=confinement.oom_counter,
             memory_limit=spec.limits.memory,
             unenforced=confinement.unenforced,
+            outputs=list(spec.outputs),
         )
+        if spec.secrets:
+            directory.write_secrets(await insist(lambda: self._caller.request(FetchSecrets(task.id))))
         directory.write_launch(launch)  # First, so that whatever comes of the cgroups, they can be found and removed.
         self._cgroups.create(task.id, spec.limits)
 

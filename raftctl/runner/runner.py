@@ -103,11 +103,12 @@ class Runner:
 
     async def _see_through(self, task_id: str, directory: TaskDirectory) -> None:
         ending = await self._attempts[task_id].run()
+        has_files = await self.archive.secure_files(task_id)
         self._attempts.pop(task_id).release()
         self._ended.add(task_id)
         rest = directory.rest()
         with self._ledger.together():
-            self._ledger.end(ending, has_stdout=bool(rest and rest.sizes["stdout"]), has_files=False)
+            self._ledger.end(ending, has_stdout=bool(rest and rest.sizes["stdout"]), has_files=has_files)
             self._settle()
         self._report(ending)
 

@@ -134,6 +134,14 @@ class TaskDirectory:
         with open(self._launch, "wb", opener=files.private) as file:
             file.write(msgspec.json.encode(launch))
 
+    def write_secrets(self, values: dict[str, bytes]) -> None:
+        with open(self.path / contract.SECRETS, "wb", opener=files.private) as file:
+            file.write(b"\0".join(os.fsencode(variable) + b"=" + value for variable, value in values.items()))
+
+    def drop_secrets(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / contract.SECRETS).unlink()
+
     def disown(self) -> None:
         """If a supervisor of ours is there after all, it sees this, and kills its task."""
         with contextlib.suppress(OSError):

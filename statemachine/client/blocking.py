@@ -15,6 +15,7 @@ from statemachine.client.kv import AsyncKv
 from statemachine.client.locks import ElectedHook, check_kept
 from statemachine.client.mirror import Mirror
 from statemachine.client.nodes import AsyncNodes
+from statemachine.client.secrets import AsyncSecrets
 from statemachine.client.users import AsyncUsers
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.threads import ClosableRunner, LoopThread
@@ -37,6 +38,12 @@ class Kv(Blocking[AsyncKv]):
 
 class Jobs(Blocking[AsyncJobs]):
     submit = blocking(AsyncJobs.submit)
+    plan = blocking(AsyncJobs.plan)
+    apply = blocking(AsyncJobs.apply)
+    rerun = blocking(AsyncJobs.rerun)
+    why = blocking(AsyncJobs.why)
+    retention = blocking(AsyncJobs.retention)
+    fetch = blocking(AsyncJobs.fetch)
     inspect = blocking(AsyncJobs.inspect)
     list = blocking(AsyncJobs.list)
     stop = blocking(AsyncJobs.stop)
@@ -62,6 +69,12 @@ class Nodes(Blocking[AsyncNodes]):
     remove = blocking(AsyncNodes.remove)
 
 
+class Secrets(Blocking[AsyncSecrets]):
+    put = blocking(AsyncSecrets.put)
+    list = blocking(AsyncSecrets.list)
+    remove = blocking(AsyncSecrets.remove)
+
+
 class Users(Blocking[AsyncUsers]):
     add = blocking(AsyncUsers.add)
     list = blocking(AsyncUsers.list)
@@ -84,6 +97,7 @@ class Cluster(Blocking[AsyncCluster]):
         self.kv = Kv(runner, inner.kv)
         self.jobs = Jobs(runner, inner.jobs)
         self.nodes = Nodes(runner, inner.nodes)
+        self.secrets = Secrets(runner, inner.secrets)
         self.users = Users(runner, inner.users)
 
     def __enter__(self) -> Self:

@@ -19,6 +19,7 @@ from statemachine.client.jobs import AsyncJobs
 from statemachine.client.keeper import Keeper
 from statemachine.client.kv import AsyncKv
 from statemachine.client.nodes import AsyncNodes
+from statemachine.client.secrets import AsyncSecrets
 from statemachine.client.users import AsyncUsers
 from statemachine.concurrency import off_loop
 from statemachine.directory import DataDirectory
@@ -44,6 +45,7 @@ class AsyncCluster:
         self.kv = AsyncKv(caller)
         self.jobs = AsyncJobs(caller)
         self.nodes = AsyncNodes(caller)
+        self.secrets = AsyncSecrets(caller)
         self.users = AsyncUsers(caller)
 
     def __await__(self) -> Generator[Any, None, Self]:

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 else:
     FilePath = str
 
-Command = Annotated[Sequence[str] | str, Meta(description="A list of arguments. A string runs under /bin/sh -c.")]
+Text = Annotated[str, Meta(extra_json_schema={"type": ["string", "number", "boolean", "null"]})]
+"""In a file, it is what was typed, even if that looks like a number."""
+Command = Annotated[Sequence[Text] | str, Meta(description="A list of arguments. A string runs under /bin/sh -c.")]
 Duration = float | str
 Size = int | str
 
@@ -38,9 +40,13 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
     name: str
     command: Command
+    kind: Literal["batch"] = "batch"
+    mode: Annotated[Literal["replicated", "global"], Meta(description="global is a slot on every eligible node.")] = (
+        "replicated"
+    )
     completions: Annotated[int | None, Meta(description="How many slots there are.")] = None
     each: Annotated[
-        Sequence[str] | FilePath | None,
+        Sequence[Text] | FilePath | None,
         Meta(description="Items, or a file with one on each line. An item replaces {} and is in RAFTCTL_ITEM."),
     ] = None
     concurrency: Annotated[int | None, Meta(description="The most slots at once: the READY nodes' cores.")] = None
@@ -49,10 +55,18 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         "retry"
     )
     timeout: Annotated[Duration | None, Meta(description="For each attempt, such as 90s or 10m.")] = None
-    env: Annotated[Mapping[str, str], Meta(description="Variables. Every reader of the job can see them.")] = {}
+    env: Annotated[Mapping[str, Text], Meta(description="Variables. Every reader of the job can see them.")] = {}
     files: Annotated[Sequence[FilePath], Meta(description="Files and folders to ship to each task.")] = ()
+    secrets: Annotated[Mapping[str, str], Meta(description="Variables, each with the name of its secret.")] = {}
+    outputs: Annotated[Sequence[str], Meta(description="Patterns of the result files, such as *.jpg.")] = ()
     user: Annotated[str | None, Meta(description="Whom to run as. It takes a node whose daemon is root.")] = None
     stop: Stop = {}
     resources: Annotated[Resources, Meta(description="What a task takes of its node, and is limited to.")] = {}
-    constraints: Annotated[Mapping[str, str], Meta(description="Labels that a node must have; node is its name.")] = {}
+    constraints: Annotated[Mapping[str, Text], Meta(description="Labels that a node must have; node is its name.")] = {}
+    after: Annotated[Sequence[str], Meta(description="It starts when these jobs have succeeded.")] = ()
+    schedule: Annotated[str | None, Meta(description="Minute, hour, day, month and weekday, as in cron.")] = None
+    timezone: Annotated[str | None, Meta(description="Of the schedule, such as Europe/Berlin: UTC by default.")] = None
+    overlap: Annotated[
+        Literal["skip", "queue", "replace"], Meta(description="What becomes of a run that is due during the last.")
+    ] = "skip"
     sidecars: Annotated[Sequence[Sidecar], Meta(description="Started before the command, and stopped after it.")] = ()

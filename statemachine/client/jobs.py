@@ -4,23 +4,39 @@ import asyncio
 import builtins
 import contextlib
 import datetime
-from collections.abc import AsyncGenerator, Callable
+import os
+from collections.abc import AsyncGenerator, Callable, Iterable
+from pathlib import Path
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from statemachine.client.caller import Caller
+from statemachine.client.fetching import Fetched, Fetcher
 from statemachine.client.job import Job
 from statemachine.client.packing import Packed, pack
 from statemachine.client.task_node import Stream, TaskNode
 from statemachine.concurrency import off_loop
 from statemachine.kernel import blobs
-from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Timeout, Unavailable
-from statemachine.model import jobs, listings, reconciler, stories
-from statemachine.model.jobs import JobRecord
-from statemachine.model.listings import JobInfo, TaskInfo
+from statemachine.kernel.errors import (
+    Conflict,
+    Denied,
+    Invalid,
+    NotFound,
+    OutcomeUnknown,
+    OutputMissing,
+    Timeout,
+    Unavailable,
+)
+from statemachine.model import jobs, listings, previews, retention, stories, submissions
+from statemachine.model.jobs import JobRecord, Redo
+from statemachine.model.listings import JobInfo, TaskInfo, Why
+from statemachine.model.previews import JobChange
+from statemachine.model.retention import Retention
 from statemachine.protocol.documents import Step, TaskStory
 
 _UPLOADS_AT_ONCE = 16
+
+Jobs = Job | str | os.PathLike[str] | Iterable[Job | str | os.PathLike[str]]
 
 
 class AsyncJobs:
@@ -33,7 +49,72 @@ class AsyncJobs:
         """Start a job. If one of that name has ended, this is its next iteration, and the last one is removed."""
         packed = await off_loop(pack, job)
         await self._upload(packed)
-        return listings.summarise(await self._caller.call(reconciler.submit, packed.spec))
+        return listings.summarise(await self._caller.call(submissions.submit, packed.spec))
+
+    async def plan(self, jobs: Jobs) -> builtins.list[JobChange]:
+        """What `apply` would change, and where tasks would go. It takes a job file, a job, or a list of either."""
+        return await self._caller.read(previews.preview, tuple(each.spec for each in await off_loop(_pack_all, jobs)))
+
+    async def apply(self, jobs: Jobs) -> builtins.list[JobChange]:
+        """Create or update all of these jobs, or none. It never removes a job, or reruns one that is unchanged.
+
+        A change begins a new iteration, which first stops the tasks of the last.
+        """
+        packed = await off_loop(_pack_all, jobs)
+        wanted = tuple(each.spec for each in packed)
+        changes = await self._caller.read(previews.preview, wanted)
+        for each, change in zip(packed, changes, strict=True):
+            if change.action != "none":
+                await self._upload(each)
+        begun = dict(await self._caller.call(submissions.apply, wanted))
+        return [_as_applied(change, begun.get(change.name)) for change in changes]
+
+    async def rerun(self, job: str, *, failed: bool = False, missing: bool = False) -> JobInfo:
+        """Start the next iteration of a job that has ended, or that is waiting for its schedule.
+
+        `failed` reruns only the slots that did not succeed, and `missing` those whose node is down or removed. The
+        results of the others are kept.
+        """
+        redo = Redo(failed, missing) if failed or missing else None
+        return listings.summarise(await self._caller.call(submissions.rerun, job, redo))
+
+    async def why(self, job: str) -> Why:
+        """Why its slots are waiting, or have failed."""
+        return await self._caller.read(listings.why, job)
+
+    async def retention(self, *, count: int | None = None, seconds: int | None = None) -> Retention:
+        """How many ended jobs the cluster keeps, and for how long. What is given is set."""
+        if count is None and seconds is None:
+            return await self._caller.read(retention.policy)
+        return await self._caller.call(retention.set_policy, count, seconds)
+
+    async def fetch(
+        self,
+        job: str,
+        folder: str | os.PathLike[str],
+        *,
+        patient: bool = False,
+        on_missing: Callable[[int, str], object] | None = None,
+    ) -> Fetched:
+        """Copy each slot's result files into `folder/<slot>/` as the slot ends, until the job has ended.
+
+        `on_missing` is told of each slot whose files can't be had. Without that, `OutputMissing` is raised at the end.
+        """
+        record = await self._caller.read(jobs.resolve, job)
+        if not await self._caller.read(listings.outputs_of, record.name):
+            raise Conflict(f"job {record.name} has no `outputs`, so it has no files to fetch")
+        fetcher = Fetcher(self._caller, Path(folder), patient, on_missing or (lambda *_: None))
+        async with contextlib.aclosing(self.results(record.name)) as ended:
+            fetched = await fetcher.fetch(ended)
+        if not fetched.missing:
+            with contextlib.suppress(Denied, Unavailable, OutcomeUnknown):  # Then it is only kept for longer.
+                await self._caller.options().call(submissions.note_fetched, record.name, record.iteration)
+        elif on_missing is None:
+            slot, cause = min(fetched.missing.items())
+            raise OutputMissing(
+                f"the files of {len(fetched.missing)} slots are missing, first those of {slot}: {cause}"
+            )
+        return fetched
 
     async def inspect(self, job: str) -> JobInfo:
         return await self._caller.read(listings.inspect_job, job)
@@ -46,12 +127,12 @@ class AsyncJobs:
                 return found
 
     async def stop(self, job: str) -> JobInfo:
-        """Start no more slots, and stop those that run. `wait` returns once they have ended."""
-        return listings.summarise(await self._caller.call(reconciler.stop, job))
+        """Start no more slots, stop those that run, and stop its schedule. `wait` returns once they have ended."""
+        return listings.summarise(await self._caller.call(submissions.stop, job))
 
     async def remove(self, job: str) -> None:
         """Remove a job that has ended, with its tasks' records."""
-        removed = await self._caller.call(reconciler.remove, job)
+        removed = await self._caller.call(submissions.remove, job)
         with contextlib.suppress(Unavailable):  # It has committed, and the next leader finishes it.
             async with contextlib.aclosing(self._caller.watch(jobs.jobs, removed.name)) as updates:
                 async for rows in updates:
@@ -143,3 +224,22 @@ class AsyncJobs:
                 yield record
                 if record.is_over:
                     return
+
+
+def _pack_all(given: Jobs) -> list[Packed]:
+    if isinstance(given, Job):
+        return [pack(given)]
+    if isinstance(given, str | os.PathLike):
+        from statemachine.client import job_files
+
+        return job_files.read(given)
+    if not isinstance(given, Iterable):
+        raise Invalid(f"{given!r} is neither a Job nor the path of a job file")
+    return [packed for each in given for packed in _pack_all(each)]
+
+
+def _as_applied(foreseen: JobChange, iteration: int | None) -> JobChange:
+    """Another client may have come between the preview and the command."""
+    if iteration is None:
+        return replace(foreseen, action="none", differences=[], stops=0, placements={})
+    return replace(foreseen, action="update" if foreseen.action == "none" else foreseen.action, iteration=iteration)

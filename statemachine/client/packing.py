@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
@@ -17,7 +18,7 @@ from statemachine.kernel.blobs import MAX_CHUNK
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.model import specs
 from statemachine.model.resources import Resources
-from statemachine.model.specs import BadField, ItemChunk, JobSpec, Limits, ShippedFile, Sidecar, blaming
+from statemachine.model.specs import BadField, ItemChunk, JobSpec, Limits, Schedule, ShippedFile, Sidecar, blaming
 
 _ITEMS_PER_CHUNK = 1024
 
@@ -96,7 +97,24 @@ def _outline(job: Job, slots: int) -> JobSpec:
         stop_signal=job.stop.get("signal", "TERM").upper().removeprefix("SIG"),
         grace=_seconds("stop.grace", job.stop.get("grace", 10)),
         sidecars=tuple(Sidecar(sidecar["name"], _arguments(sidecar["command"])) for sidecar in job.sidecars),
+        mode=job.mode,
+        outputs=tuple(pattern.removeprefix("./").removesuffix("/") for pattern in job.outputs),
+        secrets=tuple(sorted(job.secrets.items())),
+        after=tuple(dict.fromkeys(job.after)),
+        schedule=_schedule(job),
     )
+
+
+def _schedule(job: Job) -> Schedule | None:
+    if job.schedule is None:
+        if job.timezone is not None or job.overlap != "skip":
+            raise BadField("timezone" if job.timezone else "overlap", "that is only for a job with a `schedule`")
+        return None
+    from statemachine import cron
+
+    schedule = Schedule(" ".join(job.schedule.split()), cron.zone(job.timezone or "UTC").key, job.overlap)
+    cron.next_due(schedule, time.time())
+    return schedule
 
 
 def _arguments(command: Sequence[str] | str) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Reading lists as people really save them."""
+"""Reading text files as people really save them."""
 
 import codecs
 import re
@@ -19,20 +19,29 @@ _LINE_BREAK = re.compile(r"\r{0,2}\n|\r")  # Converting CRLF twice gives CR CR L
 
 def read_items(path: str) -> list[str]:
     """The lines of a file that are not blank, as they stand. `-` is stdin."""
+    name, data = read_bytes(path, MAX_BYTES)
+    return [line for line in lines(decode(data, name)) if line.strip()]
+
+
+def read_bytes(path: str, limit: int) -> tuple[str, bytes]:
+    """What to call a file, and its content. `-` is stdin."""
     name = "standard input" if path == "-" else path
     try:
         if path == "-":
-            data = sys.stdin.buffer.read(MAX_BYTES + 1)
+            data = sys.stdin.buffer.read(limit + 1)
         else:
             with open(path, "rb") as file:
-                data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise Invalid(f"cannot read {name}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise TooLarge(f"{name} is over the limit of 256 MiB")
-    # Files that were joined end to end have a byte-order mark at the start of each.
-    lines = (line.lstrip("\ufeff") for line in _LINE_BREAK.split(decode(data, name).rstrip("\x1a")))
-    return [line for line in lines if line.strip()]
+                data = file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        raise Invalid(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
+    if len(data) > limit:
+        raise TooLarge(f"{name} is over the limit of {limit // 2**20} MiB")
+    return name, data
+
+
+def lines(text: str) -> list[str]:
+    """Files that were joined end to end have a byte-order mark at the start of each."""
+    return [line.lstrip("\ufeff") for line in _LINE_BREAK.split(text.rstrip("\x1a"))]
 
 
 def decode(data: bytes, name: str) -> str:
@@ -46,7 +55,7 @@ def decode(data: bytes, name: str) -> str:
         ) from None
     if "\0" in text:
         line = len(_LINE_BREAK.split(text[: text.index("\0")]))
-        raise Invalid(f"{name}, line {line}: there is a NUL character.\nGive a text file with one item on each line.")
+        raise Invalid(f"{name}, line {line}: there is a NUL character.\nGive a text file.")
     return text
 
 

@@ -22,6 +22,9 @@ class AsyncLeadership(Protocol):
     def changes(self, *tables: Table[Any, Any]) -> AsyncIterator[None]:
         """Yields at once, and again whenever one of `tables` has changed since the last yield."""
 
+    def changed_keys(self, *tables: Table[Any, Any]) -> AsyncIterator[list[list[Any]]]:
+        """As `changes`, with each table's keys: all at first, then those put or deleted since the last yield."""
+
     def deadlines(self, index: Index[K, Any]) -> AsyncIterator[tuple[K, ...]]:
         """Yields the keys whose value in `index` the cluster clock has reached, and keeps that clock running."""
 

@@ -8,6 +8,7 @@ from statemachine.kernel.errors import Invalid
 from statemachine.model import (
     attendance,
     cluster,
+    dependencies,
     enrolment,
     events,
     jobs,
@@ -18,11 +19,16 @@ from statemachine.model import (
     nodes,
     placement,
     planner,
+    previews,
     reconciler,
+    retention,
     ring,
     roles,
+    schedules,
+    secrets,
     sessions,
     stories,
+    submissions,
     tasks,
     users,
 )
@@ -46,11 +52,17 @@ APPS = (
     users.app,
     jobs.app,
     tasks.app,
+    dependencies.app,
     reconciler.app,
+    schedules.app,
+    secrets.app,
+    submissions.app,
+    retention.app,
     placement.app,
     planner.app,
     listings.app,
     stories.app,
+    previews.app,
 )
 
 

@@ -14,6 +14,8 @@ class Cluster(Record):
     node_ttl: int = DEFAULT_NODE_TTL
     """How long a silent node stays READY."""
     ready_millicores: int = 0
+    node_changes: int = 0
+    """How often something has changed about which tasks a node could take, apart from its room."""
     hold_until: int = 0
     """After a restore or recovery, no lock or lease is granted until the cluster clock reaches this."""
     restored_at: float = 0

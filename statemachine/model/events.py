@@ -14,7 +14,7 @@ KEPT_OF_A_KIND = 1000
 PAGE = 500
 _MAX_MESSAGE = 300
 
-Kind = Literal["election", "node", "gateway", "job", "placement"]
+Kind = Literal["election", "node", "gateway", "job", "placement", "warning"]
 
 
 class Happening(Record):

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from statemachine.kernel import requests
 from statemachine.kernel.errors import Conflict
 from statemachine.kernel.transaction import Transaction
-from statemachine.model import cluster, enrolment, events, jobs, lapses, nodes, reconciler, roles, sessions
+from statemachine.model import cluster, enrolment, events, jobs, lapses, nodes, reconciler, roles, sessions, submissions
 from statemachine.model.names import check_name
 from statemachine.model.nodes import Node
 
@@ -24,9 +24,9 @@ def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
 
     The old history may have gone further than this state knows: it may have run a slot, or used up a join code.
     """
-    unfinished = [name for name, job in tx.find(jobs.active) if not job.state.is_final]
+    unfinished = [name for name, job in tx.find(jobs.active) if not (job.state.is_final or job.asleep)]
     for name in unfinished:
-        reconciler.stop(tx, name)
+        submissions.halt(tx, jobs.resolve(tx, name))
     cluster.put(tx, replace(cluster.get(tx), hold_until=tx.clock + hold, restored_at=tx.now))
     for session, _ in tx.items(sessions.sessions):
         lapses.end_session(tx, session)

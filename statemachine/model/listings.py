@@ -1,15 +1,13 @@
 """Jobs and tasks as users see them. The fields here are the JSON that the command line prints."""
 
-from collections import Counter
 from itertools import islice
 
 import msgspec
 
 from statemachine.kernel.app import App
-from statemachine.kernel.views import View, is_full
-from statemachine.model import jobs, nodes, tasks
+from statemachine.kernel.views import View
+from statemachine.model import explanations, jobs, nodes, schedules, tasks
 from statemachine.model.jobs import JobRecord, JobState
-from statemachine.model.placement import refusal
 from statemachine.model.tasks import Task, TaskState
 
 app = App("raftctl.listings")
@@ -31,6 +29,8 @@ class JobInfo(msgspec.Struct, frozen=True):
     running: int
     pending: int
     reason: str | None
+    next_run_at: str | None = None
+    """For a job with a schedule, in RFC 3339."""
 
 
 class TaskInfo(msgspec.Struct, frozen=True):
@@ -46,20 +46,39 @@ class TaskInfo(msgspec.Struct, frozen=True):
     reason: str | None
 
 
-def summarise(job: JobRecord, why_waiting: str | None = None) -> JobInfo:
+class Why(msgspec.Struct, frozen=True):
+    name: str
+    state: JobState
+    reasons: list[str]
+    warning: str | None
+    """Set if no node could ever take one of its tasks."""
+
+
+def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: str | None = None) -> JobInfo:
     pending = 0 if job.state.is_final else max(0, job.slots - job.ended - job.running)
-    reasons = {
-        JobState.FAILED: f"{job.failed} of {job.slots} slots failed",
-        JobState.STOPPED: f"stopped after {job.completed} of {job.slots} slots",
-    }
     counts = job.slots, job.completed, job.failed, job.running, pending
-    return JobInfo(job.id, job.name, "batch", job.state, job.iteration, *counts, reasons.get(job.state, why_waiting))
+    reason = explanations.outcome(job) or why_waiting
+    return JobInfo(job.id, job.name, "batch", job.state, job.iteration, *counts, reason, next_run_at)
 
 
 @app.query
 def inspect_job(view: View, reference: str) -> JobInfo:
     job = jobs.resolve(view, reference)
-    return summarise(job, _why_waiting(view, job))
+    timetable = view.get(schedules.timetables, job.name)
+    next_run_at = timetable.due.words if timetable and timetable.due and timetable.due.at else None
+    return summarise(job, next(explanations.obstacles(view, job), None), next_run_at)
+
+
+@app.query
+def why(view: View, reference: str) -> Why:
+    job = jobs.resolve(view, reference)
+    warning = None if job.state.is_final else explanations.never_fits(view, jobs.current_spec(view, job))
+    return Why(job.name, job.state, explanations.everything(view, job), warning)
+
+
+@app.query
+def outputs_of(view: View, reference: str) -> tuple[str, ...]:
+    return jobs.current_spec(view, jobs.resolve(view, reference)).outputs
 
 
 @app.query
@@ -74,7 +93,8 @@ def task_page(view: View, job: str | None, after: TaskInfo | None) -> list[TaskI
     if job is not None:
         record = jobs.resolve(view, job)
         prefix = record.name, record.iteration
-    start = (after.job, after.iteration, after.slot, after.attempt + 1) if after else ()
+    last = view.get(tasks.tasks, after.id) if after else None
+    start = (after.job, (last or after).iteration, after.slot, after.attempt + 1) if after else ()
     rows = view.find(tasks.by_slot, *prefix, start=start[len(prefix) :])
     return [describe(view, task) for _, task in islice(rows, PAGE)]
 
@@ -90,25 +110,12 @@ def ended_page(view: View, job: str, iteration: int, start: int) -> list[TaskInf
 @app.query
 def live_tasks(view: View, job: str) -> list[TaskInfo]:
     """Some of those that are placed, and have neither ended nor been told to stop."""
-    rows = view.find(tasks.unstopped, jobs.resolve(view, job).name)
+    record = jobs.resolve(view, job)
+    rows = view.find(tasks.unstopped, record.name, record.iteration)
     return [describe(view, task) for task in islice((task for _, task in rows if task.node), PAGE)]
 
 
 def describe(view: View, task: Task) -> TaskInfo:
     node = task.node and nodes.name_of(view, task.node)
-    place = task.job, task.iteration, task.slot, task.attempt
+    place = task.job, task.ran_in or task.iteration, task.slot, task.attempt
     return TaskInfo(task.id, *place, node, task.state, task.exit_code, task.pid, task.reason)
-
-
-def _why_waiting(view: View, job: JobRecord) -> str | None:
-    if job.state.is_final:
-        return None
-    if not job.queued:
-        held_back = job.begun < job.slots and is_full(view)
-        return "the cluster's state has reached its quota. Remove jobs or keys" if held_back else None
-    spec = jobs.spec_of(view, job.name, job.iteration)
-    refusals = Counter(refusal(node, spec) for node in view.values(nodes.nodes))
-    if None in refusals:
-        return None
-    counts = (f"{count} {'is' if count == 1 else 'are'} {why}" for why, count in refusals.most_common())
-    return f"no node can take a task: {'; '.join(counts)}"

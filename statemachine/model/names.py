@@ -15,8 +15,12 @@ _MIN_PREFIX = 4
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
 
+def is_name(text: str) -> bool:
+    return _NAME.fullmatch(text) is not None
+
+
 def check_name(noun: str, name: str) -> None:
-    if not _NAME.fullmatch(name):
+    if not is_name(name):
         raise Invalid(
             f"{name[:80]!r} cannot name a {noun}. Use up to 63 letters, digits, '.', '_' and '-', "
             "starting with a letter or digit."

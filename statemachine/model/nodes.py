@@ -170,12 +170,13 @@ def require(view: View, node_id: str) -> Node:
 
 
 def save(tx: Transaction, node: Node) -> None:
-    """Store a node, and keep the cluster's count of READY cores in step."""
+    """Store a node, and keep what the cluster counts of its nodes in step."""
     old = tx.get(nodes, node.id)
     tx.put(nodes, node.id, node)
-    if gained := _ready_millicores(node) - _ready_millicores(old):
+    if old is None or _standing(old) != _standing(node):
         whole = cluster.get(tx)
-        cluster.put(tx, replace(whole, ready_millicores=whole.ready_millicores + gained))
+        ready = whole.ready_millicores + _ready_millicores(node) - _ready_millicores(old)
+        cluster.put(tx, replace(whole, ready_millicores=ready, node_changes=whole.node_changes + 1))
 
 
 def move(tx: Transaction, node: Node, state: NodeState, why: str) -> bool:
@@ -227,3 +228,7 @@ def label(tx: Transaction, reference: str, changes: tuple[tuple[str, str | None]
 def _ready_millicores(node: Node | None) -> int:
     is_open = node and node.state is NodeState.READY and not (node.leaving or node.cordoned)
     return node.capacity.millicores if node and is_open else 0
+
+
+def _standing(node: Node) -> tuple[object, ...]:
+    return node.state, node.leaving, node.cordoned, node.capacity, node.own_labels, node.relabelled, node.user

@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
 from statemachine.model import events, jobs, nodes, tasks
-from statemachine.model.jobs import JobState
+from statemachine.model.jobs import JobRecord, JobState
 from statemachine.model.nodes import Node, NodeState
 from statemachine.model.specs import JobSpec
 from statemachine.model.tasks import Task, TaskState
@@ -25,6 +26,17 @@ class Refusal(enum.StrEnum):
     NO_ROOM = "full"
 
 
+def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
+    """Why `node`, as it is set up, could never take a task of this job."""
+    if not all(wanted in node.labels.items() or wanted == ("node", node.name) for wanted in spec.constraints):
+        return Refusal.NO_MATCH
+    if spec.user is not None and node.user not in ("root", spec.user):
+        return Refusal.NOT_ROOT
+    if not spec.needs.fits_in(node.capacity):
+        return Refusal.TOO_SMALL
+    return None
+
+
 def refusal(node: Node, spec: JobSpec) -> Refusal | None:
     """Why `node` may not take a task of this job, or None if it may."""
     if node.state is not NodeState.READY or node.leaving:
@@ -33,15 +45,14 @@ def refusal(node: Node, spec: JobSpec) -> Refusal | None:
         return Refusal.CORDONED
     if node.address is None:
         return Refusal.NO_ADDRESS
-    if not all(wanted in node.labels.items() or wanted == ("node", node.name) for wanted in spec.constraints):
-        return Refusal.NO_MATCH
-    if spec.user is not None and node.user not in ("root", spec.user):
-        return Refusal.NOT_ROOT
-    if not spec.needs.fits_in(node.capacity):
-        return Refusal.TOO_SMALL
-    if not spec.needs.fits_in(node.free):
-        return Refusal.NO_ROOM
-    return None
+    return mismatch(node, spec) or (None if spec.needs.fits_in(node.free) else Refusal.NO_ROOM)
+
+
+def allowance(view: View, job: JobRecord) -> int:
+    """How many of a job's tasks may be placed now."""
+    if job.state.is_final or job.queued <= job.delayed:
+        return 0
+    return max(0, min(job.queued - job.delayed, jobs.concurrency(view, jobs.current_spec(view, job)) - job.running))
 
 
 def with_task(node: Node, spec: JobSpec) -> Node:
@@ -66,9 +77,10 @@ def _place(tx: Transaction, task_id: str, node_id: str) -> Task | None:
     if task is None or node is None or not task.may_become(TaskState.ASSIGNED):
         return None
     job, spec = jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
-    if job.state.is_final or refusal(node, spec):
+    is_its_turn = task.iteration == job.iteration and not task.not_before and allowance(tx, job) > 0
+    if not is_its_turn or task.only_on not in (None, node_id) or refusal(node, spec):
         return None
     tx.put(tasks.tasks, task_id, replace(task, node=node_id, state=TaskState.ASSIGNED, placed_at=tx.now))
-    tx.put(jobs.jobs, job.name, replace(job, state=JobState.RUNNING, queued=job.queued - 1, running=job.running + 1))
+    jobs.save(tx, replace(job.counting(queued=-1, running=1), state=JobState.RUNNING))
     nodes.save(tx, with_task(node, spec))
     return task

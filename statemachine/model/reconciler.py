@@ -1,65 +1,31 @@
-"""The job reconciler: the commands that turn slots into tasks, and count each slot's ending exactly once."""
+"""The job reconciler: the commands that move a job on, and count each slot's ending exactly once."""
 
-from itertools import islice
+from itertools import islice, takewhile
 
 from msgspec.structs import replace
 
-from statemachine.kernel import blobs
 from statemachine.kernel.app import App
-from statemachine.kernel.errors import Conflict, Denied
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View, is_full
-from statemachine.model import cluster, events, jobs, nodes, specs, tasks
+from statemachine.kernel.errors import Denied
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.kernel.views import View
+from statemachine.model import dependencies, events, iterations, jobs, nodes, slots, tasks
 from statemachine.model.jobs import JobRecord, JobState
 from statemachine.model.names import new_id
+from statemachine.model.slots import STEP
 from statemachine.model.specs import JobSpec
 from statemachine.model.tasks import Report, Task, TaskState
 
 app = App("raftctl.reconciler")
 
-STEP = 128
-"""The most tasks that one command makes, stops or removes for a job. The planner proposes more until it is done."""
-
-
-@app.command
-def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
-    """Start a job, or a new iteration of one that is over."""
-    specs.check(spec, has_items=bool(spec.items))
-    earlier = tx.get(jobs.jobs, spec.name)
-    if earlier is None:
-        job = JobRecord(new_id(tx), spec.name, 1, spec.slots, tx.now)
-    elif earlier.is_over:
-        job = JobRecord(earlier.id, spec.name, earlier.iteration + 1, spec.slots, tx.now)
-        job = replace(job, oldest_iteration=earlier.oldest_iteration)
-    else:
-        raise Conflict(f"job {spec.name} has not ended.\nPick another name, or run `raftctl job stop {spec.name}`.")
-    blobs.retain(tx, spec.chunks())
-    tx.put(jobs.specs, (job.name, job.iteration), spec)
-    events.record(tx, "job", job.name, f"began iteration {job.iteration}")
-    return _advance(tx, job)
+FIRST_BACK_OFF, LONGEST_BACK_OFF = SECOND // 2, 60 * SECOND
 
 
 @app.command(quota=False)
-def stop(tx: Transaction, reference: str) -> JobRecord:
-    job = jobs.resolve(tx, reference)
-    if job.state.is_final:
-        return job
-    events.record(tx, "job", job.name, "was stopped")
-    return _advance(tx, replace(job, state=JobState.STOPPED))
-
-
-@app.command(quota=False)
-def remove(tx: Transaction, reference: str) -> JobRecord:
-    job = jobs.resolve(tx, reference)
-    if not job.is_over:
-        raise Conflict(f"job {job.name} has not ended.\nRun `raftctl job stop {job.name}` first.")
-    return _advance(tx, replace(job, removing=True))
-
-
-@app.command(quota=False)
-def reconcile(tx: Transaction, name: str) -> None:
-    if job := tx.get(jobs.jobs, name):
-        _advance(tx, job)
+def reconcile(tx: Transaction, names: tuple[str, ...]) -> None:
+    for name in names:
+        if job := tx.get(jobs.jobs, name):
+            advance(tx, job)
 
 
 @app.command(quota=False)
@@ -78,8 +44,7 @@ def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
             touched[task.job] = None
         else:
             tx.put(tasks.tasks, task.id, observed)
-    for name in touched:
-        reconcile(tx, name)
+    reconcile(tx, tuple(touched))
 
 
 @app.command(quota=False)
@@ -92,96 +57,111 @@ def evict(tx: Transaction, node_id: str) -> None:
         report(tx, node_id, tuple(Report(task.id, TaskState.LOST, task.pid, reason=reason) for _, task in stranded))
 
 
+@app.command(quota=False)
+def end_back_offs(tx: Transaction, due: tuple[str, ...]) -> None:
+    for task_id in due:
+        if (task := tx.get(tasks.tasks, task_id)) and task.not_before and task.not_before <= tx.clock:
+            tx.put(tasks.tasks, task_id, replace(task, not_before=None))
+            if (job := jobs.resolve(tx, task.job)).iteration == task.iteration:
+                jobs.save(tx, job.counting(delayed=-1))
+
+
+@app.while_leader
+async def time_back_offs(leader: AsyncLeadership) -> None:
+    async for due in leader.deadlines(tasks.delayed):
+        await leader.call(end_back_offs, due)
+
+
 def has_work(view: View, job: JobRecord) -> bool:
     """Whether `reconcile` would change anything."""
-    return job.has_garbage or bool(_tasks_to_stop(view, job)) or _shortfall(view, job) > 0
+    return (
+        iterations.can_clear(job)
+        or (job.has_overshot and not job.warned)
+        or bool(_tasks_to_stop(view, job))
+        or slots.can_begin(view, job)
+        or _is_done(view, job)
+    )
 
 
-def _advance(tx: Transaction, job: JobRecord) -> JobRecord:
-    job = _remove_old_iteration(tx, job)
-    if job.oldest_iteration > job.iteration:
-        tx.delete(jobs.jobs, job.name)
-        return job
+def advance(tx: Transaction, job: JobRecord) -> JobRecord:
+    """Take one bounded step with a job, and store it."""
+    if job.has_overshot and not job.warned:
+        job = replace(job, warned=True)
+        counts = f"{job.ended} slots have ended and {job.live} are live, of {job.slots}"
+        events.record(tx, "warning", job.name, f"has overshot, and is given no more tasks: {counts}")
     for task in _tasks_to_stop(tx, job):
         if task.state is TaskState.PENDING:
-            tx.put(
-                tasks.tasks,
-                task.id,
-                replace(task, state=TaskState.STOPPED, item=None, ordinal=job.ended, ended_at=tx.now),
-            )
-            job = replace(job, queued=job.queued - 1, stopped=job.stopped + 1)
+            job = slots.drop(tx, job, task).counting(stopped=task.iteration == job.iteration)
         else:
             tx.put(tasks.tasks, task.id, replace(task, stop_asked_at=tx.now))
-    if count := _shortfall(tx, job):
-        spec = jobs.spec_of(tx, job.name, job.iteration)
-        for slot in range(job.begun, job.begun + count):
-            task = Task(new_id(tx), job.name, job.iteration, slot, item=spec.item(tx, slot), created_at=tx.now)
-            tx.put(tasks.tasks, task.id, task)
-        job = replace(job, begun=job.begun + count, queued=job.queued + count)
-    if job.ended >= job.slots and not job.state.is_final:
-        job = replace(job, state=JobState.FAILED if job.failed else JobState.SUCCEEDED)
-        events.record(tx, "job", job.name, f"has {job.state}: {job.completed} of {job.slots} slots succeeded")
-    tx.put(jobs.jobs, job.name, job)
+            job = job.counting(dismissed=1)
+    job = iterations.clear_some(tx, job)
+    if job.oldest_iteration > job.iteration:
+        jobs.delete(tx, job.name)
+        return job
+    job = slots.begin_some(tx, job)
+    if not _is_done(tx, job):
+        return jobs.save(tx, job)
+    job = jobs.save(tx, replace(job, state=JobState.SUCCEEDED if job.completed >= job.slots else JobState.FAILED))
+    events.record(tx, "job", job.name, f"has {job.state}: {job.completed} of {job.slots} slots succeeded")
+    dependencies.review(tx, [job.name])
     return job
 
 
-def _shortfall(view: View, job: JobRecord) -> int:
-    """How many slots should begin now. Only a few tasks wait at a time, however large the job."""
-    if job.state.is_final or is_full(view):
-        return 0
-    concurrency = jobs.spec_of(view, job.name, job.iteration).concurrency
-    if concurrency is None:
-        concurrency = max(1, cluster.get(view).ready_millicores // 1000)
-    return max(0, min(job.slots - job.begun, concurrency - job.live, STEP - job.queued))
+def _is_done(view: View, job: JobRecord) -> bool:
+    if job.ended < job.slots or job.state.is_final or job.is_waiting or job.redo:
+        return False
+    return jobs.current_spec(view, job).mode != "global" or (job.slots > 0 and not slots.is_survey_due(view, job))
 
 
 def _tasks_to_stop(view: View, job: JobRecord) -> list[Task]:
-    if job.state is not JobState.STOPPED:
-        return []
-    return [task for _, task in islice(view.find(tasks.unstopped, job.name), STEP)]
+    if job.state is JobState.STOPPED or job.outgoing:
+        last = job.iteration - (job.state is not JobState.STOPPED)
+        unstopped = (task for _, task in view.find(tasks.unstopped, job.name))
+        return list(islice(takewhile(lambda task: task.iteration <= last, unstopped), STEP))
+    if job.state.is_final and job.queued:  # It has overshot.
+        return [task for _, task in islice(view.find(tasks.placeable, job.name, job.iteration), STEP)]
+    return []
 
 
 def _end(tx: Transaction, task: Task) -> None:
     """Store a placed task's final state, free its room, and either retry its slot or count it."""
     assert task.node is not None
-    job = jobs.resolve(tx, task.job)
-    spec = jobs.spec_of(tx, task.job, task.iteration)
+    job, spec = jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
     node = nodes.require(tx, task.node)
-    nodes.save(tx, replace(node, used=node.used - spec.needs, tasks=node.tasks - 1))
-    job = replace(job, running=job.running - 1)
-    if job.state is not JobState.STOPPED and _deserves_retry(task, spec):
-        failures = task.failures + (task.state is not TaskState.LOST)
-        retry = Task(
-            new_id(tx), task.job, task.iteration, task.slot, task.attempt + 1, failures, task.item, created_at=tx.now
-        )
-        tx.put(tasks.tasks, retry.id, retry)
-        job = replace(job, queued=job.queued + 1)
+    nodes.save(tx, replace(node, used=node.used - spec.needs, tasks=max(0, node.tasks - 1)))
+    if task.iteration < job.iteration:
+        job = job.counting(outgoing=-1)
+    elif _deserves_retry(job := job.counting(running=-1), task, spec) and not (task.only_on and node.is_gone):
+        job = _retry(tx, job, task)
     else:
         task = replace(task, ordinal=job.ended)
         if task.state is TaskState.SUCCEEDED:
-            job = replace(job, completed=job.completed + 1)
+            job = job.counting(completed=1)
         elif job.state is JobState.STOPPED and task.state is not TaskState.FAILED:
-            job = replace(job, stopped=job.stopped + 1)
+            job = job.counting(stopped=1)
         else:
-            job = replace(job, failed=job.failed + 1)
+            job = job.counting(failed=1)
     tx.put(tasks.tasks, task.id, replace(task, item=None))
-    tx.put(jobs.jobs, job.name, job)
+    jobs.save(tx, job)
 
 
-def _deserves_retry(task: Task, spec: JobSpec) -> bool:
+def _deserves_retry(job: JobRecord, task: Task, spec: JobSpec) -> bool:
+    if job.state.is_final or job.ended + job.live >= job.slots:
+        return False
     if task.state is TaskState.LOST:
         return spec.on_lost == "retry"
     return task.state is not TaskState.SUCCEEDED and task.failures < spec.retries
 
 
-def _remove_old_iteration(tx: Transaction, job: JobRecord) -> JobRecord:
-    """An iteration is replaced or removed only once it is over, so none of its tasks is live."""
-    if not job.has_garbage:
-        return job
-    doomed = [task for _, task in islice(tx.find(tasks.by_slot, job.name, job.oldest_iteration), STEP)]
-    tasks.delete(tx, doomed)
-    if len(doomed) == STEP:
-        return job
-    if spec := tx.delete(jobs.specs, (job.name, job.oldest_iteration)):
-        blobs.release(tx, spec.chunks())
-    return replace(job, oldest_iteration=job.oldest_iteration + 1)
+def _retry(tx: Transaction, job: JobRecord, task: Task) -> JobRecord:
+    """A slot's first loss is no fault of its own, and so costs it no time."""
+    is_lost = task.state is TaskState.LOST
+    setbacks = task.attempt - is_lost
+    pause = min(FIRST_BACK_OFF * 2 ** min(setbacks - 1, 20), LONGEST_BACK_OFF) if setbacks else 0
+    retry = Task(
+        new_id(tx), task.job, task.iteration, task.slot, task.attempt + 1, task.failures + (not is_lost), task.item
+    )
+    retry = replace(retry, only_on=task.only_on, not_before=tx.clock + pause if pause else None, created_at=tx.now)
+    tx.put(tasks.tasks, retry.id, retry)
+    return job.counting(queued=1, delayed=pause > 0)

@@ -11,7 +11,7 @@ class Resources(Record):
         return Resources(self.millicores + other.millicores, self.memory + other.memory)
 
     def __sub__(self, other: "Resources") -> "Resources":
-        return Resources(self.millicores - other.millicores, self.memory - other.memory)
+        return Resources(max(0, self.millicores - other.millicores), max(0, self.memory - other.memory))
 
     def fits_in(self, room: "Resources") -> bool:
         return self.millicores <= room.millicores and self.memory <= room.memory

@@ -11,7 +11,7 @@ from statemachine.kernel import blobs
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.kernel.records import Record
 from statemachine.kernel.views import View
-from statemachine.model.names import check_name
+from statemachine.model.names import check_name, is_name
 from statemachine.model.resources import Resources
 
 MAX_SLOTS = 1_000_000
@@ -20,6 +20,8 @@ MAX_FILES = 10_000
 MAX_FILE_BYTES = 64 * 2**20
 MAX_ITEM = 64 * 2**10
 MAX_SIDECARS = 8
+MAX_LISTED = 64
+"""Of `after`, `outputs` and `secrets`, each."""
 MAX_GRACE = 3600
 SIGNALS = "TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "WINCH", "ALRM", "ABRT", "KILL"
 PLACEHOLDER = "{}"
@@ -48,6 +50,12 @@ class Limits(Record):
 class Sidecar(Record):
     name: str
     command: tuple[str, ...]
+
+
+class Schedule(Record):
+    cron: str
+    timezone: str = "UTC"
+    overlap: Literal["skip", "queue", "replace"] = "skip"
 
 
 class ShippedFile(Record):
@@ -83,6 +91,12 @@ class JobSpec(Record):
     stop_signal: str = "TERM"
     grace: float = 10.0
     sidecars: tuple[Sidecar, ...] = ()
+    mode: Literal["replicated", "global"] = "replicated"
+    outputs: tuple[str, ...] = ()
+    secrets: tuple[tuple[str, str], ...] = ()
+    """Each variable, with the name of its secret."""
+    after: tuple[str, ...] = ()
+    schedule: Schedule | None = None
 
     def chunks(self) -> Iterator[str]:
         yield from (chunk.address for chunk in self.items)
@@ -146,6 +160,18 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
     for name, value in spec.env:
         yield f"env.{name}", is_variable(name), f"{name[:80]!r} cannot name an environment variable"
         yield f"env.{name}", "\0" not in value, "a variable cannot hold a NUL character"
+    yield "mode", spec.mode != "global" or (spec.slots == 1 and not has_items), "a global job's slots are its nodes"
+    for field in ("after", "outputs", "secrets"):
+        yield field, len(getattr(spec, field)) <= MAX_LISTED, f"a job may list {MAX_LISTED} of these"
+    for number, pattern in enumerate(spec.outputs):
+        rule = f"the output {pattern[:80]!r} must be a pattern that stays inside the task's directory"
+        yield f"outputs.{number}", stays_inside(pattern) and len(pattern) <= 1024, rule
+    for variable, secret in spec.secrets:
+        yield f"secrets.{variable}", is_variable(variable), f"{variable[:80]!r} cannot name an environment variable"
+        yield f"secrets.{variable}", variable not in dict(spec.env), f"{variable[:80]} is in both `env` and `secrets`"
+        yield f"secrets.{variable}", is_name(secret), "this takes the name of a secret, and never its value"
+    for number, earlier_job in enumerate(spec.after):
+        yield f"after.{number}", is_name(earlier_job), f"{earlier_job[:80]!r} cannot name a job"
     yield "user", spec.user is None or _USER.fullmatch(spec.user), "a user is a login name or a number"
     yield "stop.signal", spec.stop_signal in SIGNALS, f"a stop signal is one of {', '.join(SIGNALS)}"
     yield "stop.grace", 0 <= spec.grace <= MAX_GRACE, "a grace period is at most an hour"
@@ -163,6 +189,10 @@ def _command_rules(field: str, command: tuple[str, ...]) -> Iterator[tuple[str, 
     yield field, not any("\0" in word for word in command), "a command cannot hold a NUL character"
 
 
+def stays_inside(path: str) -> bool:
+    return "\0" not in path and {"", ".", ".."}.isdisjoint(path.split("/"))
+
+
 def is_variable(name: str) -> bool:
     return bool(name) and "=" not in name and "\0" not in name
 
@@ -171,7 +201,7 @@ def _check_files(files: tuple[ShippedFile, ...]) -> None:
     if len(files) > MAX_FILES:
         raise TooLarge(f"the job ships more files than the limit of {MAX_FILES:,}")
     for file in files:
-        if "\0" in file.path or {"", ".", ".."} & set(file.path.split("/")):
+        if not stays_inside(file.path):
             raise Invalid(f"the shipped path {file.path[:200]!r} must stay inside the task's directory")
     # In this order, a file comes just before another of its name, or before what a folder of its name holds.
     for first, second in pairwise(sorted(f"{file.path}/" for file in files)):

@@ -77,6 +77,12 @@ class Task(Record):
     reason: str | None = None
     ordinal: int | None = None
     """For a slot's last attempt, once it has ended: how many slots had ended before."""
+    only_on: str | None = None
+    """For a global job, the node whose slot this is."""
+    not_before: int | None = None
+    """A retry is not placed until the cluster clock reaches this."""
+    ran_in: int | None = None
+    """If a partial rerun has kept its result for a later iteration, the one in which it ran."""
     created_at: float = 0
     placed_at: float | None = None
     started_at: float | None = None
@@ -111,8 +117,17 @@ by_slot = tasks.index("slot", lambda task: (task.job, task.iteration, task.slot,
 by_ordinal = tasks.index(
     "ordinal", lambda task: None if task.ordinal is None else (task.job, task.iteration, task.ordinal)
 )
-queued = tasks.index("queued", lambda task: (task.job, task.slot) if task.state is TaskState.PENDING else None)
-unstopped = tasks.index("unstopped", lambda task: None if task.stop or task.state.is_final else task.job)
+placeable = tasks.index(
+    "placeable",
+    lambda task: (
+        (task.job, task.iteration, task.slot) if task.state is TaskState.PENDING and not task.not_before else None
+    ),
+)
+delayed = tasks.index("delayed", lambda task: task.not_before)
+pinned = tasks.index("pinned", lambda task: task.only_on and (task.job, task.iteration, task.only_on))
+unstopped = tasks.index(
+    "unstopped", lambda task: None if task.stop or task.state.is_final else (task.job, task.iteration)
+)
 live_by_node = tasks.index("node", lambda task: None if task.state.is_final else task.node)
 forgettings = app.table("forgettings", Forgettings)
 

@@ -174,7 +174,7 @@ class Registration(msgspec.Struct):
 
 
 class Register(Request[Registration]):
-    """This and the next four speak for the node whose runner has the link."""
+    """This and the next five speak for the node whose runner has the link."""
 
     offer: Offer
 
@@ -185,6 +185,12 @@ class Renew(Request[bool]):
 
 class ReportTasks(Request[None]):
     reports: tuple[Report, ...]
+
+
+class FetchSecrets(Request[dict[str, bytes]]):
+    """By variable."""
+
+    task: str
 
 
 class Goodbye(Request[None]):
@@ -236,6 +242,29 @@ class ReadOutput(Request[Output]):
     tail: Annotated[int, msgspec.Meta(ge=0)] | None = None
     """Begin this many lines before the end, whatever the offset."""
     sidecar: str | None = None
+
+
+class FilePiece(msgspec.Struct):
+    path: bytes
+    offset: int
+    data: bytes
+    is_last: bool
+    executable: bool
+
+
+class Files(msgspec.Struct):
+    pieces: list[FilePiece]
+    refused: list[str]
+    """What matches, and is not sent, with the reason."""
+    resume: tuple[int, int] | None
+
+
+class ReadFiles(Request[Files]):
+    """Some of an ended task's result files, from this file and this offset in it."""
+
+    node: str
+    task: str
+    start: tuple[Annotated[int, msgspec.Meta(ge=0)], Annotated[int, msgspec.Meta(ge=0)]]
 
 
 class StopNode(Request[int]):
@@ -310,8 +339,8 @@ class Enlist(Request[Admission]):
 
 ForStranger = Enrol | Challenge | Prove | Enlist | Recertify
 ForLeader = Submit | ReadIndex | Census | HandOver | RemoveNode | DemoteNode
-ForRunner = ReadOutput | StopNode
-FromRunner = Register | Renew | ReportTasks | Goodbye | NextPosting
+ForRunner = ReadOutput | ReadFiles | StopNode
+FromRunner = Register | Renew | ReportTasks | FetchSecrets | Goodbye | NextPosting
 ForCursor = Watch | NextRows | Scan | NextEntries | Backup | NextBytes | CloseCursor
 ForGateway = Read | Barrier | GetStatus | ListNodes | Check | Introduce | Certify | NextChanges | Digest | Reach
 AnyRequest = ForStranger | ForLeader | ForRunner | FromRunner | ForCursor | ForGateway

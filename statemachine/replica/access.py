@@ -16,10 +16,13 @@ from statemachine.model import (
     listings,
     locks,
     nodes,
-    reconciler,
+    previews,
+    retention,
     roles,
+    secrets,
     sessions,
     stories,
+    submissions,
     tasks,
     users,
 )
@@ -32,6 +35,7 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
     Role.READER: [
         kv.get,
         events.page,
+        retention.policy,
         nodes.resolve,
         jobs.resolve,
         *listings.app.queries.values(),
@@ -47,7 +51,15 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
         lapses.close,
         locks.acquire,
     ],
-    Role.OPERATOR: [blobs.write, reconciler.submit, reconciler.stop, reconciler.remove],
+    Role.OPERATOR: [
+        blobs.write,
+        *submissions.app.commands.values(),
+        previews.preview,
+        secrets.put,
+        secrets.remove,
+        secrets.listing,
+        retention.set_policy,
+    ],
     Role.ADMIN: [enrolment.invite, nodes.cordon, nodes.label, roles.promote, users.add, users.remove, users.everyone],
 }
 _FOR_RUNNERS = {jobs.spec_of.name, blobs.read.name, tasks.unknown.name}
@@ -70,6 +82,7 @@ _REQUESTS: dict[Role, list[type[r.Request[Any]]]] = {
         r.NextRows,
         r.CloseCursor,
         r.ReadOutput,
+        r.ReadFiles,
     ],
     Role.ADMIN: [r.Introduce, r.Certify, r.HandOver, r.RemoveNode, r.DemoteNode],
 }

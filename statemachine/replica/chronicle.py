@@ -12,5 +12,6 @@ async def keep_chronicle(name: str, engine: Engine, leader: AsyncLeadership) -> 
     async for _ in leader.changes(events.counts):
         while page := events.page(leader.view, logged):
             for each in page:
-                logger.info("an event", kind=each.kind, subject=each.subject, message=each.message)
+                level = "WARNING" if each.kind == "warning" else "INFO"
+                logger.log(level, "an event", kind=each.kind, subject=each.subject, message=each.message)
             logged = page[-1].number

@@ -36,7 +36,7 @@ class Desk:
             return await self._member.auditor.digest_at(request.index)
         if isinstance(request, r.Reach):
             return await self._member.reach.trouble_from_here(request)
-        if isinstance(request, r.ReadOutput):
+        if isinstance(request, r.ReadOutput | r.ReadFiles):
             return await self._ask_runner(request, self._member.roster.channel(request.node))
         raise Denied("a manager does not pass this request on")
 

@@ -14,7 +14,7 @@ from statemachine.kernel.commands import Command, P, T
 from statemachine.kernel.entries import Proposal
 from statemachine.kernel.hooks import Hook
 from statemachine.kernel.tables import Index, K, Table
-from statemachine.kernel.transaction import SECOND
+from statemachine.kernel.transaction import SECOND, Change
 from statemachine.kernel.views import FrozenView, View
 from statemachine.logs import logger
 from statemachine.raft.engine import Engine
@@ -52,6 +52,22 @@ class Leadership:
 
     def changes(self, *tables: Table[Any, Any]) -> AsyncIterator[None]:
         return self._store.changes(*tables)
+
+    async def changed_keys(self, *tables: Table[Any, Any]) -> AsyncIterator[list[list[Any]]]:
+        changed = {table: dict.fromkeys(key for key, _ in self.view.items(table)) for table in tables}
+
+        def note(change: Change | None) -> None:
+            if change:  # The whole state is never replaced under a leader.
+                changed[change.table][change.key] = None
+
+        with contextlib.ExitStack() as listening:
+            for table in tables:
+                self._store.listen(table, note)
+                listening.callback(self._store.unlisten, table, note)
+            async for _ in self._store.changes(*tables):
+                keys = [list(changed[table]) for table in tables]
+                changed.update({table: {} for table in tables})
+                yield keys
 
     async def deadlines(self, index: Index[K, Any]) -> AsyncIterator[tuple[K, ...]]:
         def deadline(row: tuple[K, Any]) -> int:

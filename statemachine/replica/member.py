@@ -27,6 +27,7 @@ from statemachine.replica.reach import Reach
 from statemachine.replica.roster import Roster
 from statemachine.replica.router import Router
 from statemachine.replica.store import Store
+from statemachine.replica.timekeeper import keep_time
 from statemachine.replica.vocabulary import Vocabulary
 
 
@@ -58,6 +59,7 @@ class Member:
             partial(keep_chronicle, self.profile.name, self.engine),
             self.membership.follow_managers,
             partial(self.reach.call_on_runners, self.roster.is_linked),
+            partial(keep_time, self.store, self.host.wall_clock),
             *(hook for app in builtin.APPS for hook in app.hooks),
         ]
         # A user's hook that is slow to stop must not hold up the built-in ones in the next term.

@@ -12,6 +12,8 @@ from hashlib import blake2b
 VERSION = 1
 
 LAUNCH, CLAIM, CRASH, SOCKET, WORK = "launch", "claim", "crash", "socket", "work"
+SECRETS = "secrets"
+"""More variables, separated by NULs. The supervisor deletes this as it reads it."""
 STREAMS = ("stdout", "stderr")
 CLAIM_LINES = {"claimant": (0, 512), "exit": (512, 1536), "rest": (2048, 2048)}
 """The offset and size of each."""

@@ -41,6 +41,9 @@ class Supervisor:
     def __init__(self, listener: socket.socket) -> None:
         with open(contract.LAUNCH, "rb") as file:
             launch = self._launch = json.load(file)
+        with contextlib.suppress(FileNotFoundError), open(contract.SECRETS, "rb") as file:
+            launch["env"].update(os.fsdecode(pair).split("=", 1) for pair in file.read().split(b"\0"))
+            os.unlink(contract.SECRETS)
         self._door = Door(listener, launch["task"], launch["secret"])
         self._captures = [Capture(stream, launch["output_limit"]) for stream in contract.STREAMS]
         self._payload = Child(launch, launch["command"], *self._captures)

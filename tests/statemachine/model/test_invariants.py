@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from statemachine import Denied
 from statemachine.kernel.snapshots import Dump
-from statemachine.model import attendance, cluster, jobs, nodes, planner, reconciler, roles
+from statemachine.model import attendance, cluster, jobs, nodes, planner, reconciler, roles, slots, submissions
 from statemachine.model.jobs import JobState
 from statemachine.model.nodes import NodeState
 from statemachine.model.placement import place
@@ -39,10 +39,10 @@ class AnyOrder(RuleBasedStateMachine):
         self.world, self.seen = World(), {}
         self.world.join("b")
         self.world.join("c")
-        self.real_step, reconciler.STEP = reconciler.STEP, 2  # So that small jobs take several steps too.
+        self.real_step, slots.STEP = slots.STEP, 2  # So that small jobs take several steps too.
 
     def teardown(self):
-        reconciler.STEP = self.real_step
+        slots.STEP = self.real_step
         assert self.world.load(Dump(self.world.state)).digest == self.world.state.digest
 
     def jobs(self):
@@ -62,7 +62,7 @@ class AnyOrder(RuleBasedStateMachine):
 
     @rule(pick=PICKS)
     def stop(self, pick):
-        self.world.call(reconciler.stop, self.jobs()[pick % len(self.jobs())].name)
+        self.world.call(submissions.stop, self.jobs()[pick % len(self.jobs())].name)
 
     @rule()
     def place_as_planned(self):

@@ -1,7 +1,7 @@
 import pytest
 
 from statemachine import NotFound
-from statemachine.model import enrolment, listings, reconciler, roles
+from statemachine.model import enrolment, listings, roles, submissions
 from statemachine.model.resources import Resources
 from statemachine.model.tasks import TaskState
 from tests.statemachine.model.world import CORE, applicant
@@ -33,7 +33,7 @@ def test_a_job_that_did_not_succeed_says_why(world):
     world.start("bad", slots=2)
     world.end_running(TaskState.FAILED)
     world.submit("halted", slots=5)
-    world.call(reconciler.stop, "halted")
+    world.call(submissions.stop, "halted")
 
     assert world.info("bad").reason == "2 of 2 slots failed"
     assert (world.info("halted").reason, world.info("halted").pending) == ("stopped after 0 of 5 slots", 0)

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from statemachine.model import enrolment, nodes, reconciler
+from statemachine.model import enrolment, nodes, reconciler, submissions
 from statemachine.model.nodes import NodeState
 from statemachine.model.placement import Refusal, place, refusal
 from statemachine.model.resources import Resources
@@ -65,5 +65,5 @@ def test_a_stopped_jobs_task_is_not_placed_even_before_its_turn_to_be_stopped(wo
     world.submit(slots=2)
     monkeypatch.setattr(reconciler, "STEP", 1)
 
-    assert world.call(reconciler.stop, "job").queued == 1
+    assert world.call(submissions.stop, "job").queued == 1
     assert [world.place(task, "a") for task in world.tasks()] == [False, False]

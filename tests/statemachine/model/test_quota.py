@@ -2,7 +2,7 @@ import pytest
 
 from statemachine import Conflict, TooLarge
 from statemachine.kernel import blobs
-from statemachine.model import attendance, jobs, kv, nodes, reconciler, roles
+from statemachine.model import attendance, jobs, kv, nodes, roles, submissions
 from statemachine.model.jobs import JobState
 from statemachine.model.nodes import NodeState
 from statemachine.model.specs import JobSpec
@@ -19,7 +19,7 @@ def test_the_state_may_fill_its_quota_exactly(world):
 
 
 @pytest.mark.parametrize(
-    "call", [(kv.put, "key", b""), (blobs.write, b"data"), (reconciler.submit, JobSpec("job", ("true",)))]
+    "call", [(kv.put, "key", b""), (blobs.write, b"data"), (submissions.submit, JobSpec("job", ("true",)))]
 )
 def test_users_growth_is_refused_and_changes_nothing(world, call):
     world.state.quota = 0
@@ -59,7 +59,7 @@ def test_slots_that_have_begun_run_to_their_end_or_can_be_stopped(world):
     world.submit("other")
     world.state.quota = 0
 
-    world.call(reconciler.stop, "other")
+    world.call(submissions.stop, "other")
     world.settle()
     world.end_running(TaskState.FAILED)
     while world.running():
@@ -86,12 +86,12 @@ def test_a_job_begins_no_slot_while_the_state_is_full_and_says_so(world):
 def test_an_ended_task_keeps_no_item_and_a_removed_job_leaves_nothing(world):
     world.start(slots=300, items=world.upload(["x" * 1000] * 300), concurrency=20)
     with pytest.raises(Conflict, match="has not ended"):
-        world.call(reconciler.remove, "job")
+        world.call(submissions.remove, "job")
     while world.end_running():
         pass
     assert {task.item for task in world.tasks()} == {None}
 
-    world.call(reconciler.remove, "job")
+    world.call(submissions.remove, "job")
     world.settle()
 
     assert world.tasks() == list(world.view.items(jobs.jobs)) == list(world.view.items(jobs.specs)) == []

@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from statemachine import Conflict, Denied, NotFound
 from statemachine.kernel import blobs
-from statemachine.model import jobs, reconciler
+from statemachine.model import jobs, reconciler, submissions
 from statemachine.model.jobs import JobState
 from statemachine.model.reconciler import STEP
 from statemachine.model.resources import Resources
@@ -149,7 +149,7 @@ def test_a_report_on_an_unknown_task_is_ignored(world):
 def test_stopping_ends_queued_tasks_at_once_and_asks_nodes_to_end_the_rest(world):
     world.start(slots=10, concurrency=3, needs=Resources(1000), retries=1)
 
-    world.call(reconciler.stop, "job")
+    world.call(submissions.stop, "job")
     assert [(task.state, task.stop) for task in world.tasks()] == [
         *[(TaskState.ASSIGNED, True)] * 2,
         (TaskState.STOPPED, False),
@@ -167,13 +167,13 @@ def test_stopping_a_job_that_has_ended_keeps_its_result(world):
     world.start()
     world.end_running()
 
-    assert world.call(reconciler.stop, "job").state is JobState.SUCCEEDED
+    assert world.call(submissions.stop, "job").state is JobState.SUCCEEDED
 
 
 def test_a_large_job_is_stopped_in_bounded_steps(world):
     world.start(slots=300, concurrency=300, needs=TINY)
 
-    world.call(reconciler.stop, "job")
+    world.call(submissions.stop, "job")
     assert sum(task.stop for task in world.tasks()) == STEP
 
     world.settle()
@@ -193,7 +193,7 @@ def test_a_busy_node_is_evicted_in_bounded_steps(world):
 
 def test_a_name_is_taken_until_the_last_task_of_its_job_has_ended(world):
     world.start()
-    world.call(reconciler.stop, "job")
+    world.call(submissions.stop, "job")
 
     with pytest.raises(Conflict, match="job job has not ended"):
         world.submit()

@@ -16,6 +16,7 @@ from statemachine.model import (
     planner,
     reconciler,
     sessions,
+    submissions,
 )
 from statemachine.model.builtin import APPS
 from statemachine.model.cluster import Authority
@@ -81,7 +82,7 @@ class World(Bench):
         return tuple(ItemChunk(sum(map(len, chunks[:n])), address) for n, address in enumerate(addresses))
 
     def submit(self, name="job", **fields):
-        return self.call(reconciler.submit, JobSpec(name, ("true",), **fields))
+        return self.call(submissions.submit, JobSpec(name, ("true",), **fields))
 
     def start(self, name="job", **fields):
         self.submit(name, **fields)
@@ -128,17 +129,19 @@ class World(Bench):
 
 class _Leadership:
     def __init__(self, world):
-        self._world, self._changed, self.view = world, set(), world.view
+        self._world, self._changed, self.view = world, [], world.view
 
     async def call(self, command, /, *args):
         result = self._world.call(command, *args)
-        self._changed |= {change.table for change in self._world.changes}
+        self._changed += self._world.changes
         return result
 
-    async def changes(self, *tables):
-        for _ in range(100):
+    async def changed_keys(self, *tables):
+        keys = [[key for key, _ in self.view.items(table)] for table in tables]
+        for _ in range(1000):
             self._changed.clear()
-            yield
-            if self._changed.isdisjoint(tables):
+            yield keys
+            keys = [[change.key for change in self._changed if change.table is table] for table in tables]
+            if not any(keys):
                 return
         raise AssertionError("the planner never comes to rest")

@@ -9,7 +9,7 @@ import statemachine as sm
 from statemachine.concurrency import running
 from statemachine.kernel.entries import Call, Proposal
 from statemachine.kernel.errors import Demoted, Removed
-from statemachine.model import attendance, kv, nodes, reconciler, roles, tasks
+from statemachine.model import attendance, kv, nodes, reconciler, roles, submissions, tasks
 from statemachine.model.cluster import authority
 from statemachine.model.resources import Resources
 from statemachine.model.specs import JobSpec
@@ -192,7 +192,7 @@ def test_a_runner_cannot_report_on_another_nodes_task(outpost):
     caller, view, owner = outpost.caller(), leaders_view(outpost), outpost.nodes["n3"]
     offer = attendance.Offer(owner.profile.address, "", Resources(1000))
     outpost.complete(caller.call(attendance.register, "n3", "n1", offer, None))
-    outpost.complete(caller.call(reconciler.submit, JobSpec("job", ("true",))))
+    outpost.complete(caller.call(submissions.submit, JobSpec("job", ("true",))))
     outpost.await_(lambda: record(outpost, owner).tasks)
     (task,) = view.values(tasks.tasks)
 

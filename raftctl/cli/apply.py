@@ -1,0 +1,88 @@
+"""`apply` and `plan`: jobs from files."""
+
+import asyncio
+
+import click
+
+import statemachine as sm
+from raftctl.cli import printing
+from raftctl.cli.following import report_failure, showing_progress
+from raftctl.cli.invocation import Command, Invocation, pass_invocation
+
+_NODES_LISTED = 8
+_files = click.option(
+    "-f", "--file", "files", metavar="FILE", required=True, multiple=True, help="A job file; - reads stdin."
+)
+
+
+@click.command(cls=Command)
+@_files
+@click.option("--wait", is_flag=True, help="Wait for the jobs that follow no schedule, and exit 0 if all succeeded.")
+@pass_invocation
+def apply(invocation: Invocation, files: tuple[str, ...], wait: bool) -> int:
+    """Create or update the jobs of a file: all of them, or none.
+
+    It never removes a job, or reruns one that is unchanged. A change first stops the job's running tasks.
+    """
+
+    async def apply_and_wait() -> int:
+        async with invocation.connect_async() as cluster:
+            changes = await cluster.jobs.apply(files)
+            invocation.show(_document(changes), lambda: _list(changes))
+            _warn(changes)
+            awaited = [change.name for change in changes if wait and not change.recurring]
+            return int(not all([await _succeeds(cluster, name) for name in awaited]))
+
+    return asyncio.run(apply_and_wait())
+
+
+@click.command(cls=Command)
+@_files
+@pass_invocation
+def plan(invocation: Invocation, files: tuple[str, ...]) -> None:
+    """Show what `apply` would change, and where tasks would go."""
+    with invocation.connect() as cluster:
+        changes = cluster.jobs.plan(files)
+    invocation.show(_document(changes), lambda: print("\n".join(map(_describe, changes))))
+    _warn(changes)
+
+
+async def _succeeds(cluster: sm.AsyncCluster, name: str) -> bool:
+    async with showing_progress(cluster, name):
+        job = await cluster.jobs.wait(name)
+    if job.state == "succeeded":
+        printing.say(f"Job {name} has succeeded.")
+    else:
+        await report_failure(cluster, job)
+    return job.state == "succeeded"
+
+
+def _document(changes: list[sm.JobChange]) -> dict[str, object]:
+    return {"changed": any(change.action != "none" for change in changes), "jobs": changes}
+
+
+def _list(changes: list[sm.JobChange]) -> None:
+    words = {"create": "created", "update": "updated", "none": "unchanged"}
+    printing.table((), [(change.name, words[change.action], f"iteration {change.iteration}") for change in changes])
+
+
+def _warn(changes: list[sm.JobChange]) -> None:
+    for change in changes:
+        if change.warning:
+            printing.say(f"warning: job {change.name}: {change.warning}.")
+
+
+def _describe(change: sm.JobChange) -> str:
+    lines = [f"{change.name}: {'unchanged' if change.action == 'none' else change.action}"]
+    for each in change.differences:
+        if each.old is None or each.new is None:
+            lines.append(f"  + {each.field}: {each.new}" if each.old is None else f"  - {each.field}: {each.old}")
+        else:
+            lines.append(f"  ~ {each.field}: {each.old} -> {each.new}")
+    if change.stops:
+        lines.append(f"  Running tasks that would be stopped first: {change.stops}")
+    if change.action != "none":
+        places = [f"{count} on {node}" for node, count in change.placements.items()]
+        others = [f"others on {len(places) - _NODES_LISTED} more nodes"] * (len(places) > _NODES_LISTED)
+        lines.append(f"  Its first tasks would go: {', '.join(places[:_NODES_LISTED] + others) or 'nowhere yet'}")
+    return "\n".join(map(printing.inert, lines))

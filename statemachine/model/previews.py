@@ -1,0 +1,137 @@
+"""What applying some jobs would change, and where their first tasks would go."""
+
+import heapq
+import shlex
+from collections import Counter
+from hashlib import sha256
+from typing import Literal
+
+import msgspec
+
+from statemachine.kernel.app import App
+from statemachine.kernel.views import View
+from statemachine.model import explanations, jobs, nodes, schedules, submissions
+from statemachine.model.nodes import Node
+from statemachine.model.placement import refusal, with_task
+from statemachine.model.scheduler import load
+from statemachine.model.specs import JobSpec
+
+app = App("raftctl.previews")
+
+_FORECAST = 10_000
+"""The most tasks whose places are worked out, for all of the jobs together."""
+_LONGEST_VALUE = 2000
+
+
+class Difference(msgspec.Struct, frozen=True):
+    field: str
+    old: str | None
+    new: str | None
+
+
+class JobChange(msgspec.Struct, frozen=True):
+    name: str
+    action: Literal["create", "update", "none"]
+    iteration: int
+    """What it is afterwards."""
+    differences: list[Difference]
+    stops: int
+    """The tasks of the last iteration that are stopped first."""
+    placements: dict[str, int]
+    """How many of its first tasks each node would take, as things are now."""
+    recurring: bool
+    """It has a schedule, or comes after a job that has."""
+    warning: str | None
+
+
+@app.query
+def preview(view: View, wanted: tuple[JobSpec, ...]) -> list[JobChange]:
+    changed = submissions.differing(view, wanted)
+    submissions.check(view, changed)
+    names, recurring = {spec.name for spec in changed}, _recurring(view, wanted)
+    room, budget, found = dict(view.items(nodes.nodes)), _FORECAST, []
+    for spec in wanted:
+        job, old = view.get(jobs.jobs, spec.name), submissions.stored_spec(view, spec.name)
+        iteration, notes = job.iteration if job else 0, (spec.name in recurring, explanations.never_fits(view, spec))
+        if spec.name not in names:
+            found.append(JobChange(spec.name, "none", iteration, [], 0, {}, *notes))
+            continue
+        placements = _forecast(view, spec, dict(room) if spec.after or spec.schedule else room, budget)
+        budget -= sum(placements.values())
+        action: Literal["create", "update"] = "update" if old else "create"
+        stops = job.running if job else 0
+        found.append(JobChange(spec.name, action, iteration + 1, _differences(old, spec), stops, placements, *notes))
+    return found
+
+
+def _recurring(view: View, wanted: tuple[JobSpec, ...]) -> set[str]:
+    given = {spec.name for spec in wanted}
+    outside = {name for spec in wanted for name in spec.after if name not in given}
+    found = {name for name in outside if schedules.is_recurring(view, name)}
+    while more := {spec.name for spec in wanted if spec.schedule or found.intersection(spec.after)} - found:
+        found |= more
+    return found
+
+
+def _forecast(view: View, spec: JobSpec, room: dict[str, Node], budget: int) -> dict[str, int]:
+    """It takes what it places out of `room`."""
+    is_global = spec.mode == "global"
+    heap = sorted((load(node), node.id) for node in room.values() if not refusal(node, spec))
+    counts: Counter[str] = Counter()
+    for _ in range(min(len(heap) if is_global else spec.slots, jobs.concurrency(view, spec), budget)):
+        if not heap:
+            break
+        node_id = heapq.heappop(heap)[1]
+        node = room[node_id] = with_task(room[node_id], spec)
+        counts[node.name] += 1
+        if not is_global and not refusal(node, spec):
+            heapq.heappush(heap, (load(node), node_id))
+    return dict(sorted(counts.items()))
+
+
+def _differences(old: JobSpec | None, new: JobSpec) -> list[Difference]:
+    before, after = _fields(old or JobSpec(new.name, ())), _fields(new)
+    return [
+        Difference(field, _short(before.get(field)) if old else None, _short(after.get(field)))
+        for field in after | before
+        if before.get(field) != after.get(field) and (old or after.get(field) is not None)
+    ]
+
+
+def _fields(spec: JobSpec) -> dict[str, object]:
+    """By their names in a job file. A secret is only named."""
+    schedule, memory = spec.schedule, spec.needs.memory
+    return {
+        "command": shlex.join(spec.command),
+        "mode": spec.mode,
+        "completions": None if spec.items else spec.slots,
+        "each": f"{spec.slots} items, {_digest(*(each.address for each in spec.items))}" if spec.items else None,
+        "concurrency": spec.concurrency,
+        "retries": spec.retries,
+        "on_lost": spec.on_lost,
+        "timeout": spec.timeout and f"{spec.timeout:g}s",
+        **{f"env.{name}": value for name, value in spec.env},
+        **{f"secrets.{variable}": name for variable, name in spec.secrets},
+        **{f"files.{file.path}": _digest(*file.chunks) + ", executable" * file.executable for file in spec.files},
+        "outputs": shlex.join(spec.outputs) or None,
+        "user": spec.user,
+        "stop.signal": spec.stop_signal,
+        "stop.grace": f"{spec.grace:g}s",
+        "resources.cpu": f"{spec.limits.millicores / 1000:g}" if spec.limits.millicores else None,
+        "resources.memory": explanations.size_in_words(memory) if memory else None,
+        "resources.processes": spec.limits.processes or None,
+        **{f"constraints.{key}": value for key, value in spec.constraints},
+        "after": ", ".join(spec.after) or None,
+        "schedule": schedule and schedule.cron,
+        "timezone": schedule and schedule.timezone,
+        "overlap": schedule and schedule.overlap,
+        **{f"sidecars.{sidecar.name}": shlex.join(sidecar.command) for sidecar in spec.sidecars},
+    }
+
+
+def _digest(*addresses: str) -> str:
+    return f"content {sha256(''.join(addresses).encode()).hexdigest()[:8]}"
+
+
+def _short(value: object) -> str | None:
+    return None if value is None else str(value)[:_LONGEST_VALUE]

@@ -1,0 +1,75 @@
+"""Secrets. No query returns a value: a gateway gives one only to the node of a live task that uses it."""
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, TooLarge
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model import jobs, tasks
+from statemachine.model.names import check_name
+
+app = App("raftctl.secrets")
+
+MAX_VALUE = 64 * 2**10
+
+
+class Secret(Record):
+    value: bytes
+    version: int
+
+    def __repr__(self) -> str:
+        return "Secret(...)"
+
+
+class SecretInfo(Record):
+    name: str
+    version: int
+    """How many values it has had."""
+
+
+secrets = app.table("secrets", Secret)
+
+
+def check(name: str, value: bytes) -> None:
+    check_name("secret", name)
+    if len(value) > MAX_VALUE:
+        raise TooLarge("the secret is over the limit of 64 KiB")
+    if b"\0" in value:
+        raise Invalid("a secret is given to tasks in a variable, so it cannot hold a NUL character")
+
+
+@app.command
+def put(tx: Transaction, name: str, value: bytes) -> bool:
+    """Returns whether that has changed it."""
+    check(name, value)
+    old = tx.get(secrets, name)
+    if old and old.value == value:
+        return False
+    tx.put(secrets, name, Secret(value, old.version + 1 if old else 1))
+    return True
+
+
+@app.command
+def remove(tx: Transaction, name: str) -> None:
+    if tx.delete(secrets, name) is None:
+        raise NotFound(f"there is no secret called {name[:80]!r}")
+    for job in tx.values(jobs.jobs):
+        if (job.is_scheduled or not job.is_over) and name in dict(jobs.current_spec(tx, job).secrets).values():
+            raise Conflict(f"job {job.name} uses the secret {name}.\nChange or remove that job first.")
+
+
+@app.query
+def listing(view: View) -> list[SecretInfo]:
+    return [SecretInfo(name, secret.version) for name, secret in view.items(secrets)]
+
+
+def for_task(view: View, node_id: str, task_id: str) -> dict[str, bytes]:
+    task = view.get(tasks.tasks, task_id)
+    if task is None or task.node != node_id or task.state.is_final:
+        raise Denied("secrets go only to the node of a live task")
+    values = {}
+    for variable, name in jobs.spec_of(view, task.job, task.iteration).secrets:
+        if (secret := view.get(secrets, name)) is None:
+            raise NotFound(f"the secret {name} has been removed")
+        values[variable] = secret.value
+    return values

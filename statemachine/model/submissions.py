@@ -1,0 +1,145 @@
+"""What users do to jobs: submit, apply, rerun, stop and remove them."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model import dependencies, events, iterations, jobs, reconciler, schedules, secrets, specs
+from statemachine.model.jobs import JobRecord, JobState, Redo
+from statemachine.model.specs import JobSpec
+
+app = App("raftctl.submissions")
+
+MAX_AT_ONCE = 1000
+
+
+@app.command
+def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
+    """Start a job, or a new iteration of one that is over."""
+    if (earlier := tx.get(jobs.jobs, spec.name)) and not earlier.is_over:
+        raise Conflict(f"job {spec.name} has not ended.\nPick another name, or run `raftctl job stop {spec.name}`.")
+    check(tx, [spec])
+    _define(tx, spec, "it was submitted")
+    return _start(tx, spec.name)
+
+
+@app.command
+def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int], ...]:
+    """Create or update all of these, or none. Returns those that differed, each with its new iteration."""
+    changed = differing(tx, wanted)
+    check(tx, changed)
+    begun = [_define(tx, spec, "it was applied") for spec in changed]
+    dependencies.review(tx, [job.name for job in begun])
+    return tuple((job.name, job.iteration) for job in begun)
+
+
+@app.command
+def rerun(tx: Transaction, reference: str, redo: Redo | None) -> JobRecord:
+    """Start a job's next iteration now. If its schedule was stopped, that goes on too."""
+    job = _require_idle(tx, reference)
+    spec = jobs.current_spec(tx, job)
+    _check_secrets(tx, spec)
+    iterations.check_backlog(tx, job.is_over)
+    iterations.begin(tx, spec, "it was rerun in part" if redo else "it was rerun", redo=redo)
+    if tx.get(schedules.timetables, job.name) is None:
+        schedules.set_for(tx, spec)
+    return _start(tx, job.name)
+
+
+@app.command(quota=False)
+def stop(tx: Transaction, reference: str) -> JobRecord:
+    """End a job, and its schedule."""
+    job = jobs.resolve(tx, reference)
+    if tx.delete(schedules.timetables, job.name):
+        events.record(tx, "job", job.name, "has had its schedule stopped")
+    job = halt(tx, job)
+    dependencies.review(tx, [job.name])
+    return job
+
+
+def halt(tx: Transaction, job: JobRecord) -> JobRecord:
+    if job.state.is_final and not job.passed_over_for:
+        return job
+    events.record(tx, "job", job.name, "was stopped")
+    return reconciler.advance(tx, replace(job, state=JobState.STOPPED, passed_over_for=None))
+
+
+@app.command(quota=False)
+def remove(tx: Transaction, reference: str) -> JobRecord:
+    job = _require_idle(tx, reference)
+    if waiter := dependencies.waiter_of(tx, job.name):
+        raise Conflict(f"job {waiter.name} is waiting for {job.name}.\nStop or remove that one first.")
+    tx.delete(schedules.timetables, job.name)
+    dependencies.link(tx, job.name, ())
+    events.record(tx, "job", job.name, "was removed")
+    state = job.state if job.state.is_final else JobState.STOPPED
+    return reconciler.advance(tx, replace(job, removing=True, state=state))
+
+
+@app.command(quota=False)
+def note_fetched(tx: Transaction, name: str, iteration: int) -> None:
+    if (job := tx.get(jobs.jobs, name)) and job.iteration == iteration and job.is_over:
+        jobs.save(tx, replace(job, unfetched=False))
+
+
+def stored_spec(view: View, name: str) -> JobSpec | None:
+    job = view.get(jobs.jobs, name)
+    return jobs.current_spec(view, job) if job and not job.removing else None
+
+
+def differing(view: View, wanted: Sequence[JobSpec]) -> list[JobSpec]:
+    if len(wanted) > MAX_AT_ONCE:
+        raise TooLarge(f"at most {MAX_AT_ONCE:,} jobs can be applied together")
+    for name, times in Counter(spec.name for spec in wanted).items():
+        if times > 1:
+            raise Invalid(f"two jobs are called {name}")
+    return [spec for spec in wanted if spec != stored_spec(view, spec.name)]
+
+
+def check(view: View, new: Sequence[JobSpec]) -> None:
+    """Whether these could be begun together."""
+    after = {spec.name: spec.after for spec in new}
+    for spec in new:
+        specs.check(spec, has_items=bool(spec.items))
+        _check_secrets(view, spec)
+        for earlier in spec.after:
+            if earlier not in after and stored_spec(view, earlier) is None:
+                raise NotFound(f"job {spec.name} comes after {earlier}, and there is no such job")
+    graph = dependencies.reach(after, lambda name: after[name] if name in after else dependencies.before(view, name))
+    if looped := dependencies.find_cycle(graph):
+        raise Invalid(f"`after` makes a cycle: job {looped} would have to come after itself")
+    iterations.check_backlog(view, sum(not (job := view.get(jobs.jobs, name)) or job.is_over for name in after))
+
+
+def _check_secrets(view: View, spec: JobSpec) -> None:
+    for variable, secret in spec.secrets:
+        if view.get(secrets.secrets, secret) is None:  # It is not named: a value may have been put in its place.
+            raise NotFound(
+                f"job {spec.name} needs a secret for {variable} that does not exist.\nSee `raftctl secret ls`."
+            )
+
+
+def _require_idle(view: View, reference: str) -> JobRecord:
+    job = jobs.resolve(view, reference)
+    if job.removing:
+        raise NotFound(f"job {job.name} is being removed")
+    if not job.is_over and not (job.is_waiting and not job.outgoing and not job.redo):
+        raise Conflict(f"job {job.name} has not ended.\nRun `raftctl job stop {job.name}` first.")
+    return job
+
+
+def _define(tx: Transaction, spec: JobSpec, why: str) -> JobRecord:
+    job = iterations.begin(tx, spec, why, asleep=spec.schedule is not None)
+    dependencies.link(tx, spec.name, spec.after)
+    schedules.set_for(tx, spec)
+    return job
+
+
+def _start(tx: Transaction, name: str) -> JobRecord:
+    dependencies.review(tx, [name])
+    return reconciler.advance(tx, jobs.resolve(tx, name))

@@ -1,0 +1,54 @@
+"""The leader's hook that notices when a schedule is due. Unlike deadlines, schedules go by the wall clock."""
+
+from collections.abc import Callable
+
+from statemachine import cron
+from statemachine.kernel.errors import Invalid
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.views import View
+from statemachine.model import schedules
+from statemachine.model.schedules import Due, Timetable
+from statemachine.replica.store import Store
+
+_RECHECK = 5.0
+"""A sleep does not notice that the clock was set."""
+_CLEARLY_WRONG = 3600.0
+
+
+async def keep_time(store: Store, wall_clock: Callable[[], float], leader: AsyncLeadership) -> None:
+    view = leader.view
+    for name, timetable in list(view.items(schedules.timetables)):
+        # An earlier leader's clock may have put it off for years, or its time-zone data may have lacked the zone.
+        if timetable.since > wall_clock() + _CLEARLY_WRONG or (timetable.due and timetable.due.at is None):
+            await leader.call(schedules.set_due, name, timetable, _next(timetable, wall_clock()))
+    while True:
+        first, now = _first(view), wall_clock()
+        due_at = first[1].due.at if first and first[1].due else None
+        if name := _free_to_run(view):
+            await leader.call(schedules.run_queued, name)
+        elif first and due_at is None:
+            await leader.call(schedules.set_due, *first, _next(first[1], first[1].since))
+        elif first and due_at and due_at <= now:
+            await leader.call(schedules.fire, *first, _next(first[1], now))
+        else:
+            patience = min(_RECHECK, due_at - now + 0.001) if due_at else None
+            await _await_news(store, first, patience)
+
+
+async def _await_news(store: Store, seen: tuple[str, Timetable] | None, patience: float | None) -> None:
+    await store.applied.until(lambda: _first(store.view) != seen or _free_to_run(store.view), patience)
+
+
+def _first(view: View) -> tuple[str, Timetable] | None:
+    return next(view.find(schedules.by_due), None)
+
+
+def _free_to_run(view: View) -> str:
+    return next((name for name, _ in view.find(schedules.queued) if not schedules.is_busy(view, name)), "")
+
+
+def _next(timetable: Timetable, after: float) -> Due:
+    try:
+        return cron.next_due(timetable.schedule, after)
+    except Invalid as error:
+        return Due(None, f"the leader cannot follow its schedule: {error}")
