@@ -29,7 +29,7 @@ MUTATIONS = [
     ),
     Mutation("test_the_state_may_fill_its_quota_exactly", "kernel/machine.py", "if command.quota and", "if False and"),
     Mutation(
-        "test_a_job_begins_no_slot_while_the_state_is_full_and_says_so", "model/reconciler.py", " or is_full(view)", ""
+        "test_a_job_begins_no_slot_while_the_state_is_full_and_says_so", "model/slots.py", " or is_full(view)", ""
     ),
     Mutation(
         "test_a_holder_that_is_cut_off_has_lost_before_the_next_is_granted",

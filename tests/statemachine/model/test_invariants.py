@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from statemachine import Denied
 from statemachine.kernel.snapshots import Dump
-from statemachine.model import attendance, cluster, jobs, nodes, planner, reconciler, roles, slots, submissions
+from statemachine.model import attendance, cluster, jobs, nodes, reconciler, roles, slots, submissions
 from statemachine.model.jobs import JobState
 from statemachine.model.nodes import NodeState
 from statemachine.model.placement import place
@@ -66,7 +66,7 @@ class AnyOrder(RuleBasedStateMachine):
 
     @rule()
     def place_as_planned(self):
-        plan = planner.plan(self.world.view, {})
+        plan = self.world.plan()
         assert self.world.call(place, plan) == len(plan)
 
     @precondition(lambda self: self.seen)
@@ -104,7 +104,7 @@ class AnyOrder(RuleBasedStateMachine):
     @rule()
     def every_job_ends_once_the_faults_stop(self):
         self.world.register("b")
-        self.world.settle()
+        self.world.wait_out_back_offs()
         while self.world.running():
             self.world.end_running()
         assert all(job.is_over for job in self.jobs())
@@ -133,7 +133,7 @@ class AnyOrder(RuleBasedStateMachine):
             assert job.queued == states[TaskState.PENDING]
             assert job.running == states[TaskState.ASSIGNED] + states[TaskState.RUNNING]
             assert job.completed == states[TaskState.SUCCEEDED]
-            assert job.live <= (jobs.spec_of(self.world.view, job.name, job.iteration).concurrency or 6)
+            assert job.running <= (jobs.spec_of(self.world.view, job.name, job.iteration).concurrency or 6)
             assert job.state is JobState.STOPPED or job.state.is_final == (job.ended == job.slots)
 
     @invariant()
@@ -155,7 +155,7 @@ class AnyOrder(RuleBasedStateMachine):
         for job in self.jobs():
             before, foretold = self.world.state.digest, reconciler.has_work(self.world.view, job)
             trial = self.world.transaction()
-            reconciler.reconcile(trial, job.name)
+            reconciler.reconcile(trial, (job.name,))
             assert (self.world.state.digest != before) == foretold
             trial.roll_back()
 

@@ -45,7 +45,7 @@ def test_a_waiting_job_says_why_no_node_takes_it(world):
     world.silence("c")
 
     world.start(needs=Resources(4000))
-    assert world.info().reason == "no node can take a task: 2 are too small; 1 is not ready"
+    assert world.info().reason == "no node can take a task: 2 nodes lack 4 cores; 1 is down"
 
     world.register("c", cores=8)
     assert world.info().reason is None
@@ -84,7 +84,7 @@ def test_ended_slots_are_listed_once_each_in_the_order_of_ending(world):
     first, second, third = world.running()
     for task, state in [(first, TaskState.FAILED), (third, TaskState.SUCCEEDED), (second, TaskState.SUCCEEDED)]:
         world.report(task, state)
-    world.settle()
+    world.wait_out_back_offs()
     world.end_running()
 
     ended = [task for start in (0, 2) for task in listings.ended_page(world.view, "job", 1, start)]

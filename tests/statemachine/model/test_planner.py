@@ -1,8 +1,8 @@
 from collections import Counter
 
-from statemachine.model import planner
 from statemachine.model.placement import place
 from statemachine.model.resources import Resources
+from statemachine.model.scheduler import MAX_PLACEMENTS, Scheduler
 from tests.statemachine.model.world import CORE
 
 
@@ -19,10 +19,10 @@ def test_idle_nodes_take_turns_at_a_job_that_runs_one_task_at_a_time(world):
     world.join("b")
     world.join("c")
     world.submit(slots=6, concurrency=1)
-    turns = {}
+    scheduler = Scheduler()
 
     for _ in range(6):
-        world.call(place, planner.plan(world.view, turns))
+        world.call(place, world.plan(scheduler))
         world.report(world.running()[0], "succeeded")
 
     assert "".join(task.node for task in world.tasks()) == "abcabc"
@@ -67,4 +67,4 @@ def test_a_plan_is_bounded_and_passes_the_gate_whole(world):
     for name in "xyz":
         world.submit(name, slots=100, concurrency=100, needs=Resources(1))
 
-    assert world.call(place, planner.plan(world.view, {})) == planner.MAX_PLACEMENTS
+    assert world.call(place, world.plan()) == MAX_PLACEMENTS

@@ -45,7 +45,7 @@ def test_reconciling_again_starts_no_second_task(world):
     world.start()
 
     for _ in range(3):
-        world.call(reconciler.reconcile, "job")
+        world.call(reconciler.reconcile, ("job",))
         world.settle()
 
     assert [task.slot for task in world.tasks()] == [0]

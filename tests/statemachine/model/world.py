@@ -24,8 +24,9 @@ from statemachine.model.enrolment import Applicant
 from statemachine.model.nodes import Node
 from statemachine.model.placement import place
 from statemachine.model.resources import Resources
+from statemachine.model.scheduler import Scheduler
 from statemachine.model.specs import ItemChunk, JobSpec
-from statemachine.model.tasks import Report, TaskState, tasks
+from statemachine.model.tasks import Report, TaskState, delayed, tasks
 from tests.statemachine.kernel.bench import NOW, Bench
 from transports.address import Address
 
@@ -101,12 +102,27 @@ class World(Bench):
         self.call(reconciler.report, task.node, (Report(task.id, state, **observed),))
 
     def end_running(self, state=TaskState.SUCCEEDED):
-        """End every placed task, and let the planner answer. Returns those tasks."""
+        """End every placed task, and let the planner answer once any back-offs are over. Returns those tasks."""
         running = self.running()
         for task in running:
             self.report(task, state)
-        self.settle()
+        self.wait_out_back_offs()
         return running
+
+    def wait_out_back_offs(self):
+        if waiting := dict(self.view.find(delayed)):
+            self.state.clock = max(self.state.clock, *(task.not_before for task in waiting.values()))
+            self.call(reconciler.end_back_offs, tuple(waiting))
+        self.settle()
+
+    def plan(self, scheduler=None):
+        """What a scheduler that has been told of every node and job would propose."""
+        scheduler = scheduler or Scheduler()
+        for node_id, _ in self.view.items(nodes.nodes):
+            scheduler.note_node(self.view, node_id)
+        for name, _ in self.view.items(jobs.jobs):
+            scheduler.note_job(self.view, name)
+        return tuple((task.id, node_id) for task, node_id in scheduler.plan(self.view))
 
     def node(self, node_id):
         return self.view.get(nodes.nodes, node_id)
