@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.kernel.transaction import Transaction
 from statemachine.model import cluster, events, nodes, ring, sessions
 from statemachine.model.nodes import NodeState
 from statemachine.model.resources import Resources
@@ -80,6 +80,6 @@ def stop(tx: Transaction, node_id: str) -> None:
                 sessions.prolong(tx, manager.id, sessions.MAX_TTL)
 
 
-def lapse(tx: Transaction, node: nodes.Node, ttl: int) -> None:
-    nodes.move(tx, node, NodeState.DOWN, f"it was silent for {ttl / SECOND:g}s")
+def lapse(tx: Transaction, node: nodes.Node, why: str) -> None:
+    nodes.move(tx, node, NodeState.DOWN, why)
     ring.unseat(tx, node.id)

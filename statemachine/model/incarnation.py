@@ -5,7 +5,19 @@ from msgspec.structs import replace
 from statemachine.kernel import requests
 from statemachine.kernel.errors import Conflict
 from statemachine.kernel.transaction import Transaction
-from statemachine.model import cluster, enrolment, events, jobs, lapses, nodes, reconciler, roles, sessions, submissions
+from statemachine.model import (
+    attendance,
+    cluster,
+    enrolment,
+    events,
+    jobs,
+    lapses,
+    nodes,
+    reconciler,
+    roles,
+    sessions,
+    submissions,
+)
 from statemachine.model.names import check_name
 from statemachine.model.nodes import Node
 
@@ -28,14 +40,19 @@ def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     for name in unfinished:
         submissions.halt(tx, jobs.resolve(tx, name))
     cluster.put(tx, replace(cluster.get(tx), hold_until=tx.clock + hold, restored_at=tx.now))
-    for session, _ in tx.items(sessions.sessions):
-        lapses.end_session(tx, session)
+    if former := tx.get(nodes.nodes, survivor.id):
+        survivor = replace(survivor, cordoned=former.cordoned, relabelled=former.relabelled)
     for node_id, node in tx.items(nodes.nodes):
-        if node.role == nodes.MANAGER:
+        tx.delete(sessions.sessions, node_id)
+        if node.role == nodes.MANAGER or node_id == survivor.id:
             nodes.save(tx, replace(node, leaving=True))
+        else:
+            attendance.lapse(tx, node, "its session ended with a restore or a recovery")
         while nodes.require(tx, node_id).tasks:
             reconciler.evict(tx, node_id)
-        roles.forget(tx, node_id)
+        (roles.erase if node_id == survivor.id else roles.forget)(tx, node_id)
+    for session, _ in tx.items(sessions.sessions):
+        lapses.end_session(tx, session)
     for client, _client in tx.items(requests.clients):
         tx.delete(requests.clients, client)
     for code, _code in tx.items(enrolment.codes):

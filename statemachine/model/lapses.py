@@ -2,7 +2,7 @@
 
 from statemachine.kernel.app import App
 from statemachine.kernel.hooks import AsyncLeadership
-from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.model import attendance, kv, locks, nodes
 from statemachine.model.sessions import by_deadline, check_clients_id, sessions
 
@@ -15,7 +15,7 @@ def end_session(tx: Transaction, session: str) -> None:
     ended = tx.delete(sessions, session)
     locks.leave(tx, session)
     if ended and (node := tx.get(nodes.nodes, session)):
-        attendance.lapse(tx, node, ended.ttl)
+        attendance.lapse(tx, node, f"it was silent for {ended.ttl / SECOND:g}s")
 
 
 @app.command(quota=False)

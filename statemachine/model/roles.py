@@ -66,12 +66,16 @@ def forget(tx: Transaction, node_id: str) -> None:
     """Finish removing a node, once its vote and its tasks have been given up. Its ID can never be used again."""
     node = tx.get(nodes.nodes, node_id)
     if node and node.leaving and not node.tasks:
-        tx.delete(nodes.nodes, node_id)
-        tx.delete(nodes.vocabularies, node_id)
-        tx.delete(sessions.sessions, node_id)
-        tx.delete(tasks.forgettings, node_id)
+        erase(tx, node_id)
         tx.put(nodes.removed, node_id, nodes.Tombstone(node.name))
         events.record(tx, "node", node.name, "was removed")
+
+
+def erase(tx: Transaction, node_id: str) -> None:
+    tx.delete(nodes.nodes, node_id)
+    tx.delete(nodes.vocabularies, node_id)
+    tx.delete(sessions.sessions, node_id)
+    tx.delete(tasks.forgettings, node_id)
 
 
 @app.while_leader

@@ -1,4 +1,4 @@
-from statemachine.model import attendance, events, nodes, roles
+from statemachine.model import attendance, events, incarnation, nodes, roles
 
 
 def read_all(world):
@@ -47,3 +47,17 @@ def test_a_long_message_is_cut_short(world):
     events.record(world.transaction(), "job", "job", "x" * 10_000)
 
     assert read_all(world)[-1].message == "x" * 300
+
+
+def test_a_recovery_says_why_a_kept_runner_is_down_and_removes_only_the_other_managers(world):
+    world.join("b")
+    world.join("r", nodes.RUNNER)
+    before = events.latest(world.view)
+
+    incarnation.carry_on(world.transaction(), nodes.Node("a", "a", "a-key"), 0)
+
+    assert [f"{each.subject} {each.message}" for each in events.page(world.view, before)] == [
+        "b was removed",
+        "r is down: its session ended with a restore or a recovery",
+        "a carries the cluster on, after a restore or a recovery",
+    ]

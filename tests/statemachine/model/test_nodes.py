@@ -2,7 +2,7 @@ import pytest
 
 from statemachine import Conflict, Invalid, NotFound, TooLarge
 from statemachine.kernel.transaction import SECOND
-from statemachine.model import attendance, cluster, enrolment, lapses, nodes, reconciler, roles, sessions
+from statemachine.model import attendance, cluster, enrolment, incarnation, lapses, nodes, reconciler, roles, sessions
 from statemachine.model.nodes import NodeState
 from statemachine.model.resources import Resources
 from statemachine.model.tasks import TaskState
@@ -234,3 +234,13 @@ def test_labels_cannot_pile_up_past_their_limit(world):
 
     with pytest.raises(TooLarge, match="64 labels"):
         world.call(nodes.label, "a", (("one-more", "v"),))
+
+
+def test_a_recovered_manager_stays_cordoned_and_keeps_its_labels(world):
+    world.call(nodes.cordon, "a", True)
+    world.call(nodes.label, "a", (("zone", "east"),))
+
+    incarnation.carry_on(world.transaction(), nodes.Node("a", "a", "a-key"), 0)
+    world.register("a")
+
+    assert (world.node("a").shown_state, world.node("a").labels) == ("cordoned", {"zone": "east"})
