@@ -73,6 +73,8 @@ def check(view: View, secret_hash: str, applicant: Applicant) -> Code:
         raise Denied(f"the join code expired {_ago(view.clock - code.deadline)}." + _ADVICE)
     if applicant.embedded and code.role != nodes.MANAGER:
         raise Denied("the join code is for a runner, and a replica is a manager." + _ADVICE)
+    if not (applicant.id.isalnum() and len(applicant.id) <= 64):  # Or it could pass for a voter's, or a session's.
+        raise Invalid("a node's ID is up to 64 letters and digits")
     check_name("node", applicant.name)
     _check_clashes(view, applicant)
     return code

@@ -150,3 +150,9 @@ def test_neither_a_down_managers_address_nor_a_wiped_runners_gets_a_second_recor
 
     with pytest.raises(Conflict, match="raftctl node rm old"):
         world.call(enrol, world.invite(), replace(applicant("heir", name), address=world.node("old").address))
+
+
+@pytest.mark.parametrize("node_id", ["", "a.1", "s-of-a-client", "x" * 65])
+def test_a_joiner_cannot_pick_an_id_that_could_be_a_voters_or_a_sessions(world, node_id):
+    with pytest.raises(Invalid, match="node's ID"):
+        world.call(enrol, world.invite(), replace(applicant("b"), id=node_id))
