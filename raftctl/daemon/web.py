@@ -42,7 +42,15 @@ class _Server(ThreadingHTTPServer):
         self.socket, self.pages, self.loop = listener, pages, loop
         listener.setblocking(False)
         self._visitors: dict[socket.socket, None] = {}
+        self._making: dict[str, concurrent.futures.Future[Page]] = {}
         self._guard = threading.Lock()
+
+    def page(self, path: str) -> Page:
+        """Visitors share a page that is being made, so a crowd of them gives the loop no more work than one."""
+        with self._guard:
+            if (made := self._making.get(path)) is None or made.done():
+                made = self._making[path] = asyncio.run_coroutine_threadsafe(self.pages[path](), self.loop)
+        return made.result(_PATIENCE)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         with self._guard:
@@ -80,9 +88,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _begin(self) -> Page:
         page = Page(HTTPStatus.NOT_FOUND, "text/plain", f"Try {' or '.join(self.server.pages)}.\n".encode())
-        if make := self.server.pages.get(self.path.partition("?")[0]):
-            made: concurrent.futures.Future[Page] = asyncio.run_coroutine_threadsafe(make(), self.server.loop)
-            page = made.result(_PATIENCE)
+        if (path := self.path.partition("?")[0]) in self.server.pages:
+            page = self.server.page(path)
         self.send_response(page.status)
         self.send_header("Content-Type", page.content_type)
         self.send_header("Content-Length", str(len(page.body)))
