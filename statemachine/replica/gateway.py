@@ -81,6 +81,8 @@ class Gateway:
             await Channel(link, max_open=1).run(partial(r.answer, partial(self._answer_stranger, examiner)))
         elif hello.incarnation is not None:
             await member.peers.serve(link.peer.name, link)
+        elif hello.callback and link.peer.role == nodes.MANAGER:
+            await member.peers.call_back(link.peer.name, hello.callback)
         else:
             await self._serve(link, hello.runner, link.peer)
 

@@ -1,6 +1,7 @@
 """Links to the other managers. They are known by their IDs as voters, and either side may dial."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -36,6 +37,7 @@ class Peers:
         """Why a manager that answers will not have a link with this one, by its name."""
         self._profile, self._host, self._store = profile, host, store
         self._channels: dict[str, list[Channel]] = {}
+        self._told: Removed | Demoted | None = None
 
     def wire(self, engine: Engine, handler: Callable[[requests.AnyRequest], Awaitable[object]]) -> None:
         """Say who takes the peers' Raft messages, and who their requests. Both need this object first."""
@@ -101,6 +103,18 @@ class Peers:
                 self._engine.disconnected(node_id)
             self.changed.fire()
 
+    async def call_back(self, manager: str, address: Address) -> None:
+        """A leader calls only on runners. So this node was demoted, and may know of no manager that could say so."""
+        try:
+            async with asyncio.timeout(dialling.PATIENCE):
+                with contextlib.closing(await self._dial_at(nodes.id_of(manager), address)) as link:
+                    await greeting.greet(link, greeting.Hello(incarnation=self._profile.incarnation))
+        except (Removed, Demoted) as dismissal:
+            self._told = dismissal
+            self.changed.fire()
+        except (OSError, Error) as error:
+            logger.info("cannot call a manager back", address=str(address), cause=tls.why_unreachable(error))
+
     async def run(self) -> None:
         """Keep a link to every manager. Raises `Removed` or `Demoted` once this node knows that it was."""
         diallers: dict[str, asyncio.Task[None]] = {}  # A TaskGroup would stop them in an order that no seed fixes.
@@ -123,7 +137,9 @@ class Peers:
             await stop(*(diallers.pop(node_id) for node_id in sorted(diallers.keys() - book.keys())))
 
     async def _await_failure(self, diallers: "dict[str, asyncio.Task[None]]") -> None:
-        await self.changed.until(lambda: any(dialler.done() for dialler in diallers.values()))
+        await self.changed.until(lambda: self._told or any(dialler.done() for dialler in diallers.values()))
+        if self._told:
+            raise self._told
         next(dialler for dialler in diallers.values() if dialler.done()).result()
 
     def _dismissal(self, voter: str) -> Removed | Demoted | None:
@@ -170,6 +186,8 @@ class Peers:
         try:
             if link.peer is None or nodes.id_of(link.peer.name) != node_id:
                 raise Denied(f"another node is at {address}. If it replaces this one, run `raftctl node rm`.")
+            if link.peer.role == nodes.RUNNER:
+                raise Denied("it is a runner: it has just been demoted, or has yet to take up its promotion")
             self.vet(link.peer, self._profile.incarnation)
         except Error as error:
             link.close()

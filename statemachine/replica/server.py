@@ -19,6 +19,8 @@ from statemachine.replica.profile import Host, Profile, certify
 from statemachine.replica.shared_secret import Pact
 from statemachine.replica.site import Site, disk_check
 from transports import tls, unix
+from transports.address import Address
+from transports.link import Link
 
 
 class Server:
@@ -27,7 +29,7 @@ class Server:
         self.keyring = Keyring(site.directory, node)
         identity = node.id, node.name, node.key, site.address, node.incarnation, node.authority.encode(), node.tenure
         profile = Profile(*identity, node.managers, node.dialled, read_document(site.directory.pact, Pact))
-        self.member = Member(profile, Host(storage, self.keyring.dial, self.keyring.knock, time.time, Random()), apps)
+        self.member = Member(profile, Host(storage, self._dial, self.keyring.knock, time.time, Random()), apps)
         self.member.health.local_checks += self.keyring.check, partial(disk_check, site.directory)
 
     async def load(self) -> None:
@@ -45,6 +47,11 @@ class Server:
                 tls.serve(self._site.endpoint.socket, self.keyring.server_context, gateway.attend_remote),
                 unix.serve(local, gateway.attend_local),
             )
+
+    async def _dial(self, address: Address) -> Link:
+        """A node that has just been promoted would be refused, until it has a manager's certificate."""
+        await self.keyring.usable.wait()
+        return await self.keyring.dial(address)
 
     async def _issue_here(self, request: requests.Recertify) -> bytes:
         """With the state, a manager has the CA's key, and so needs no quorum."""

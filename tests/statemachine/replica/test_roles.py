@@ -236,3 +236,20 @@ def test_a_demoted_managers_old_certificate_is_good_for_nothing(attended, promot
         ask(cluster, requests.Barrier(), old, incarnation="first")
     with pytest.raises(sm.Denied, match="no manager with this certificate"):
         ask(cluster, submit(kv.put, "k", b"v"), old)
+
+
+def test_a_manager_that_was_demoted_while_down_hears_of_it_although_all_that_it_knew_have_gone(attended):
+    cluster = attended(3)
+    absent, *known = cluster.managers()
+    stop(cluster, absent)
+    cluster.complete(cluster.client(known[0]).nodes.demote(absent.name))
+    heir = cluster.complete(cluster.join(known[0]))
+    await_calm(cluster)
+    for manager in known:
+        cluster.complete(cluster.client(heir).nodes.remove(manager.name))
+    cluster.await_(lambda: not any(manager.is_up for manager in known))
+
+    absent.start()
+
+    cluster.await_(lambda: absent.role == nodes.RUNNER, 60)
+    cluster.await_(lambda: record(cluster, absent).state is nodes.NodeState.READY, 90)

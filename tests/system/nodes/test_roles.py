@@ -31,6 +31,8 @@ def test_promotion_and_demotion_keep_the_process_and_its_tasks(pair, manager, ga
             with pytest.raises(sm.Denied):
                 put(node, "written on", "a runner")
 
+    assert "may speak Raft" not in manager.log() + node.log()
+
 
 @pytest.mark.thorough
 def test_a_founder_can_be_demoted_while_it_leads_but_the_last_manager_cannot(cluster, gate):
