@@ -7,11 +7,11 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
-from statemachine.client.connection import Handler
+from statemachine.client.connection import Handler, await_trouble
 from statemachine.client.presence import Presence
 from statemachine.client.uplink import Uplink
 from statemachine.concurrency import race, running
-from statemachine.kernel.errors import Error, Unavailable
+from statemachine.kernel.errors import Error
 from statemachine.model import nodes
 from statemachine.protocol import greeting, requests
 from statemachine.protocol.documents import HealthCheck, LocalNode, Status
@@ -25,6 +25,8 @@ from transports.channel import Channel
 from transports.link import Link
 
 _STATUS_PATIENCE = 2.0
+_LAST_WORDS = 0.1
+"""When a local client's manager is lost, it hears why. Then its link is closed too, so that it dials again."""
 
 
 class Outpost:
@@ -77,20 +79,15 @@ class Outpost:
             return None, HealthCheck("cluster", False, str(error) or f"{self.uplink.addresses()[0]} does not answer")
 
     async def _open_reader(self, stack: contextlib.AsyncExitStack) -> tuple[Address, Channel]:
-        """A link of its own, so that its cursors end with it, and it can't speak for this node."""
-        _, address, link = await self.uplink.dial_any()
+        _, address, link = await self.uplink.open_reader()
         stack.callback(link.close)
-        try:
-            await greeting.greet(link, greeting.Hello())
-        except OSError as error:
-            raise Unavailable(f"cannot reach {address}: {tls.why_unreachable(error)}") from None
         channel = Channel(link)
         await stack.enter_async_context(running(channel.run(partial(requests.answer, requests.refuse))))
         return address, channel
 
     async def _attend_local(self, link: Link) -> None:
         upstream: Channel | None = None
-        dialling = asyncio.Lock()
+        loop, dialling = asyncio.get_running_loop(), asyncio.Lock()
 
         async def answer(request: requests.AnyRequest) -> object:
             nonlocal upstream
@@ -101,13 +98,9 @@ class Outpost:
             async with dialling:
                 if upstream is None:
                     _, upstream = await self._open_reader(stack)
-                    upstream.link.closed.add_done_callback(lambda _: link.close())
-            try:
-                return await requests.ask(upstream, request)
-            except Unavailable:
-                if isinstance(request, requests.Read | requests.Barrier):  # Another manager may have a quorum.
-                    asyncio.get_running_loop().call_later(_STATUS_PATIENCE, upstream.link.close)
-                raise
+                    upstream.link.closed.add_done_callback(lambda _: loop.call_later(_LAST_WORDS, link.close))
+                    await stack.enter_async_context(running(await_trouble(upstream)))
+            return await requests.ask(upstream, request)
 
         if await greeting.receive(link, greeting.welcome_anyone):
             async with contextlib.AsyncExitStack() as stack:

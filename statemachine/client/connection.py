@@ -94,7 +94,7 @@ class Connection:
 
     async def _serve(self, channel: Channel) -> None:
         serving = channel.run(partial(requests.answer, self._handler))
-        await (race(serving, _await_trouble(channel)) if self._roaming else serving)
+        await (race(serving, await_trouble(channel)) if self._roaming else serving)
 
     async def request(self, request: Request[T], timeout: float | None) -> T:
         """Send a request that is safe to repeat, until it is answered."""
@@ -119,13 +119,14 @@ class Connection:
             raise Error("the client is closed")
 
 
-async def _await_trouble(channel: Channel) -> str:
+async def await_trouble(channel: Channel) -> str:
+    """Close the link once the manager at its other end has no quorum, or is frozen, and return why."""
     try:
         while True:
             await asyncio.sleep(_CHECK_INTERVAL)
             async with asyncio.timeout(_CHECK_PATIENCE):
                 await requests.ask(channel, requests.Barrier())
     except (Error, TimeoutError) as error:
-        trouble = str(error) or "the gateway does not answer"
+        trouble = str(error) or "the manager does not answer, or has no quorum"
         channel.link.close(trouble)
         return trouble

@@ -22,7 +22,10 @@ from transports.link import DialAddress, Link
 
 MAX_REDIRECTS = 2
 _FIRST_REDIAL, _MAX_REDIAL = 0.05, 1.0
+_BRIEF_LINK, _SUSPECT = 2 * _MAX_REDIAL, 5
+"""So many links in a row that end so soon are no blip."""
 _HANDOVER_PATIENCE = 0.2
+_COPIED = "Another daemon may be running on a copy of this node's data directory"
 
 
 class Dialled(NamedTuple):
@@ -64,7 +67,7 @@ class Uplink:
 
     async def run(self) -> None:
         """Raises `Removed` once this node knows that it was."""
-        pause = _FIRST_REDIAL
+        loop, pause, brief_links = asyncio.get_running_loop(), _FIRST_REDIAL, 0
         while True:
             try:
                 self._last = await self._find_gateway()
@@ -76,13 +79,18 @@ class Uplink:
                 self.trouble, pause = trouble, min(2 * pause, _MAX_REDIAL)
                 await asyncio.sleep(pause * self._random.uniform(0.5, 1))
                 continue
-            self._linked_at, self._failed, pause = asyncio.get_running_loop().time(), [], _FIRST_REDIAL
+            self._linked_at, self._failed, pause = loop.time(), [], _FIRST_REDIAL
             logger.info("connected to a gateway", address=str(self._last.address))
             self._changed.fire()
             with contextlib.closing(self._last.link) as link:
                 reason = await link.wait_closed()
             logger.info("left a gateway", address=str(self._last.address), reason=reason)
             self.trouble = f"the link to its gateway has ended: {reason}"
+            brief_links = 0 if self._sent_to or loop.time() - self._linked_at > _BRIEF_LINK else brief_links + 1
+            if brief_links == _SUSPECT:
+                logger.warning("the link to a gateway keeps ending", hint=_COPIED)
+            if brief_links > 1:  # Each greeting costs the cluster an entry in its log.
+                await asyncio.sleep(min(_FIRST_REDIAL * 2 ** min(brief_links, _SUSPECT), _MAX_REDIAL))
 
     async def open_link(self) -> Link:
         await self._changed.until(lambda: self.gateway, _HANDOVER_PATIENCE)
@@ -90,8 +98,11 @@ class Uplink:
             raise Unavailable(f"this runner has no gateway: {self.trouble}")
         return self.gateway.link
 
-    async def dial_any(self) -> Dialled:
-        return await self._dial_first(self.addresses(), None)
+    async def open_reader(self) -> Dialled:
+        """A link of its own, so that its cursors end with it, and it can't speak for this node."""
+        found = await self._dial_first(self.addresses(), None)
+        await self._await_welcome(found, greeting.Hello())
+        return found
 
     def learn(self, manager: str, address: Address) -> None:
         self._managers[manager] = address
@@ -111,7 +122,7 @@ class Uplink:
     async def _find_gateway(self) -> Dialled:
         sent_to, self._sent_to = self._sent_to, None
         if sent_to is None:
-            first = await self.dial_any()
+            first = await self._dial_first(self.addresses(), None)
             sent_to = await self._greet(first, Wish.STAY if self._was_served_by(first.manager) else Wish.ANY)
             if sent_to is None:
                 return first
@@ -136,8 +147,17 @@ class Uplink:
 
     async def _greet(self, dialled: Dialled, wish: Wish) -> str | None:
         """Returns the gateway to go to instead, and then the link is closed."""
+        welcome = await self._await_welcome(dialled, greeting.Hello(runner=self._node_id, wish=wish))
+        self._managers.setdefault(dialled.manager, dialled.address)
+        if welcome.redirect is None:
+            return None
+        dialled.link.close()
+        self.learn(*welcome.redirect)
+        return welcome.redirect[0]
+
+    async def _await_welcome(self, dialled: Dialled, hello: greeting.Hello) -> greeting.Welcome:
         try:
-            welcome = await greeting.greet(dialled.link, greeting.Hello(runner=self._node_id, wish=wish))
+            welcome = await greeting.greet(dialled.link, hello)
             check_incarnation(welcome, self._incarnation)
         except Removed:
             raise
@@ -145,12 +165,7 @@ class Uplink:
             dialled.link.close()
             self._note_failure(dialled.manager)
             raise Unavailable(f"{dialled.address}: {str(error) or 'it does not answer'}") from None
-        self._managers.setdefault(dialled.manager, dialled.address)
-        if welcome.redirect is None:
-            return None
-        dialled.link.close()
-        self.learn(*welcome.redirect)
-        return welcome.redirect[0]
+        return welcome
 
     async def _dial_one(self, manager: str) -> Dialled:
         return await self._dial_first(routes(manager, self._managers.get(manager), self._dialled), manager)

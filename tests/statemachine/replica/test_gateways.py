@@ -2,14 +2,19 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
+from random import Random
 
 import pytest
 
+from statemachine.client.uplink import Uplink
+from statemachine.kernel.errors import Unavailable
 from statemachine.kernel.machine import decode_batch
 from statemachine.model import attendance, ring
 from statemachine.model.ring import Wish
 from statemachine.raft.storage import payload_of
 from statemachine.replica.roster import Roster
+from statemachine.testing.network import Port
 from tests.statemachine.simulated import (
     await_calm,
     gateway_of,
@@ -269,3 +274,25 @@ def test_a_node_is_not_ready_until_its_address_has_been_reached(attended, role, 
     node.start()
     await_calm(cluster)
     assert record(cluster, node).trouble is None
+
+
+def test_a_runner_and_its_copy_do_not_flood_the_log_as_they_displace_each_other(attended, greetings):
+    cluster = attended(1, runners=1)
+    (runner,), port = runners(cluster), Port("copy", cluster.clients)
+    port.identity, profile = runner.port.identity, runner.profile
+    copy = Uplink(runner.name, profile.incarnation, profile.managers, {}, partial(cluster.dial, port), Random(0))
+
+    cluster.clients.create_task(copy.run())
+    cluster.world.run(5)
+
+    assert 4 < len(greetings[runner.name]) < 30
+
+
+def test_a_runner_does_not_read_from_a_manager_that_is_left_over_from_before_a_restore(attended):
+    cluster = attended(1, runners=1)
+    (runner,) = runners(cluster)
+    dial = partial(cluster.dial, runner.port)
+    restored = Uplink(runner.name, "later", runner.profile.managers, {}, dial, Random(0))
+
+    with pytest.raises(Unavailable, match="left over"):
+        runner.loop.complete(restored.open_reader())

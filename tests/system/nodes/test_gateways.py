@@ -98,3 +98,27 @@ def test_runners_come_back_to_a_recovered_survivor(cluster):
         assert_runs_a_task(survivor, runner)
         assert runner.status().node.pid == runner.pid
     assert loads(survivor) == [2]
+
+
+def test_following_events_on_a_runner_outlasts_a_frozen_gateway(fleet, tmp_path):
+    runner, output = fleet.runners[0], tmp_path / "events"
+    gateway = next(manager for manager in fleet.nodes if runner.name in served_by(manager))
+    others = [manager for manager in fleet.nodes if manager is not gateway]
+    with output.open("w") as file, runner.spawn("events", "--follow", stdout=file) as following:
+        try:
+            eventually(output.read_text)
+            gateway.pause()
+
+            fleet.leader(others).run("node", "label", runner.name, "while=frozen")
+
+            eventually(lambda: "was relabelled: while" in output.read_text())
+        finally:
+            gateway.resume()
+            following.kill()
+
+
+def test_a_read_on_a_runner_says_that_there_is_no_quorum(cluster):
+    runner = cluster.form(2).add_runner()
+    cluster.followers()[0].stop()
+
+    assert "no quorum" in runner.run("--request-timeout", "3s", "node", "ls", code=3).stderr
