@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 else:
     FilePath = str
 
-Text = Annotated[str, Meta(extra_json_schema={"type": ["string", "number", "boolean", "null"]})]
+Text = Annotated[str, Meta(extra_json_schema={"as_typed": True})]
 """In a file, it is what was typed, even if that looks like a number."""
 Command = Annotated[Sequence[Text] | str, Meta(description="A list of arguments. A string runs under /bin/sh -c.")]
 Duration = float | str

@@ -1,6 +1,7 @@
 """Reading job files. The types of `Job` say what each field takes, here and in the schema for editors."""
 
 import difflib
+import json
 import os
 import re
 from pathlib import Path
@@ -11,14 +12,14 @@ from msgspec import inspect
 
 from statemachine.client import text_files, yaml_tree
 from statemachine.client.job import Job
-from statemachine.client.packing import Packed, pack
+from statemachine.client.packing import FieldTooLarge, Packed, pack
 from statemachine.client.yaml_tree import Flaw, Node
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.model import dependencies
 from statemachine.model.specs import BadField
 
 MAX_BYTES = 4 * 2**20
-_INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,17}")
+_INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,17}(\.0*)?")
 _DECIMAL = re.compile(r"[-+]?([0-9]{1,15}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 _JOB = inspect.type_info(Job)
 
@@ -43,8 +44,13 @@ def schema() -> dict[str, Any]:
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "raftctl job file",
         "anyOf": [job, {"type": "array", "items": job}],
-        "$defs": definitions,
+        "$defs": json.loads(json.dumps(definitions), object_hook=_widen),
     }
+
+
+def _widen(part: dict[str, Any]) -> dict[str, Any]:
+    """A `Text` may look like any scalar. msgspec lets no annotation replace a `type`."""
+    return part | {"type": ["string", "number", "boolean", "null"]} if part.pop("as_typed", False) else part
 
 
 def _jobs(text: str, folder: Path) -> list[Packed]:
@@ -81,7 +87,8 @@ class _Reader:
         try:
             return pack(Job(**fields))
         except (Invalid, TooLarge) as error:
-            raise Flaw(self.line_of(error.field if isinstance(error, BadField) else ""), str(error)) from None
+            field = error.field if isinstance(error, BadField | FieldTooLarge) else ""
+            raise Flaw(self.line_of(field), str(error)) from None
 
     def line_of(self, field: str) -> int:
         while field not in self._lines:
@@ -90,8 +97,6 @@ class _Reader:
 
     def _value(self, node: Node, kind: inspect.Type, field: str) -> Any:
         options = _options(kind)
-        if node.is_null and any(isinstance(option, inspect.NoneType) for option in options):
-            return None
         for option in options:
             match node.kind, option:
                 case "mapping", inspect.StructType() | inspect.TypedDictType():
@@ -124,7 +129,7 @@ class _Reader:
                 raise Flaw(key.line, f"unknown field {key.text[:80]!r}{where}. The nearest is `{nearest}`")
             if name in found:
                 raise Flaw(key.line, f"duplicate key {key.text!r}")
-            if not (value.is_null and not value.text and not known[name].required):
+            if not value.is_null:
                 found[name] = self._part(key, value, known[name].type, parent, name)
         for name in (each.name for each in fields if each.required and each.name not in found):
             raise Flaw(node.line, f"{f'`{parent}`' if parent else 'a job'} needs `{name}`")
@@ -142,7 +147,7 @@ def _scalar(text: str, kind: inspect.Type) -> object:
         case inspect.StrType():
             return text
         case inspect.IntType() if _INTEGER.fullmatch(text):
-            return int(text.replace("_", ""))
+            return int(text.partition(".")[0].replace("_", ""))
         case inspect.FloatType() if _DECIMAL.fullmatch(text):
             return float(text)
         case inspect.LiteralType(values=allowed) if text.lower() in allowed:

@@ -1,5 +1,6 @@
 """How a job becomes the spec that the cluster stores, and the chunks that hold its items and files."""
 
+import contextlib
 import math
 import os
 import time
@@ -29,6 +30,14 @@ class Packed(NamedTuple):
     """By address."""
 
 
+class FieldTooLarge(TooLarge):
+    """Like `BadField`, it lets a job file's reader name the line."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
 def pack(job: Job) -> Packed:
     """It checks all of the job, and reads its files."""
     job = _typed(job)
@@ -40,12 +49,12 @@ def pack(job: Job) -> Packed:
 
     if job.each is not None and job.completions is not None:
         raise BadField("each", "a job takes `each` or `completions`, not both")
-    with blaming("each"):
+    with _blaming("completions" if job.each is None else "each"):
         items = read_items(os.fspath(job.each)) if isinstance(job.each, str | os.PathLike) else job.each
         spec = _outline(job, len(items) if items is not None else 1 if job.completions is None else job.completions)
         specs.check(spec, has_items=items is not None)
         spec = replace(spec, items=tuple(ItemChunk(first, keep(data)) for first, data in _pack_items(items or ())))
-    with blaming("files"):
+    with _blaming("files"):
         files = [
             replace(file, chunks=tuple(keep(data[at : at + MAX_CHUNK]) for at in range(0, len(data), MAX_CHUNK)))
             for file, data in _read_files(job.files)
@@ -53,6 +62,15 @@ def pack(job: Job) -> Packed:
     spec = replace(spec, files=tuple(files))
     specs.check(spec, has_items=items is not None)
     return Packed(spec, chunks)
+
+
+@contextlib.contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    try:
+        with blaming(field):
+            yield
+    except TooLarge as error:
+        raise FieldTooLarge(field, str(error)) from None
 
 
 def _typed(job: Job) -> Job:
@@ -172,6 +190,8 @@ def _read_files(roots: Iterable[str | os.PathLike[str]]) -> list[tuple[ShippedFi
 def _walk(path: Path, name: str) -> Iterator[tuple[Path, str]]:
     """Links are followed. The system ends a loop of them with an error."""
     path.stat()
+    if name != name.encode(errors="replace").decode():
+        raise Invalid(f"cannot ship {os.fsencode(path).decode(errors='backslashreplace')}: its name is not UTF-8")
     if path.is_dir():
         for child in sorted(path.iterdir()):
             yield from _walk(child, f"{name}/{child.name}")

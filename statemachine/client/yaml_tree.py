@@ -1,5 +1,6 @@
 """YAML, and so JSON, as a tree that keeps each value's text and line. Nothing in it is interpreted or run."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ MAX_DEPTH = 32
 MAX_EXPANSION = 4 * 2**20
 """What aliases may add to a file, in characters. A value counts for some more."""
 _VALUE_WEIGHT = 16
+_OLD_LINE_BREAK = re.compile("[\x85\u2028\u2029]")
+"""The parser would fold these as YAML 1.1 did, and so change a value."""
 _PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map"))}
 
 
@@ -57,6 +60,9 @@ class Node:
 
 def parse(text: str) -> list[Node]:
     """Each document. Raises `Flaw`."""
+    if found := _OLD_LINE_BREAK.search(text):
+        cause = f'there is an invisible line break. If it is meant, write "\\u{ord(found[0]):04x}" in double quotes'
+        raise Flaw(text.count("\n", 0, found.start()) + 1, cause)
     builder = _Builder()
     try:
         for event in YAML(typ="safe", pure=True).parse(text):
@@ -132,7 +138,9 @@ def _syntax_flaw(text: str, error: MarkedYAMLError) -> Flaw:
     if "'\\t'" in str(error.problem) or "\t" in shown[: len(shown) - len(shown.lstrip())]:
         return Flaw(line, "there is a tab. YAML is laid out with spaces")
     cause = str(error.problem or error.context)[:200]
-    if "alias" in str(error.context) or "cannot start any token" in cause:
+    if "\xa0" in shown + lines[min(line, len(lines)) - 2]:
+        cause += ". There is a no-break space here or on the line before, which YAML does not take for a space"
+    elif "alias" in str(error.context) or "cannot start any token" in cause:
         cause += ". If it is text, put it in quotes"
     elif error.context_mark and error.context_mark.line + 1 != line:
         cause += f", in what begins on line {error.context_mark.line + 1}"

@@ -1,0 +1,26 @@
+# Counts the words of some texts, in three stages: raftctl apply -f pipeline.yaml --wait
+#
+# The stages hand files on through WORK, so set it to a folder that every node can see, with the texts in WORK/texts.
+# Afterwards, `raftctl job fetch report out` brings out/0/top.txt.
+- name: split
+  command: [python3, words.py, split]
+  files: [words.py]
+  env: &settings
+    WORK: /srv/words
+    PARTS: &parts 12
+
+- name: count
+  after: [split]
+  command: [python3, words.py, count]
+  files: [words.py]
+  env: *settings
+  completions: *parts
+  retries: 2
+  timeout: 10m
+
+- name: report
+  after: [count]
+  command: [python3, words.py, report]
+  files: [words.py]
+  env: {<<: *settings, TOP: 20}
+  outputs: [top.txt]
