@@ -29,9 +29,12 @@ class Results:
     """With an `owner`, only that user's files are read: it may have made hard links to files that it can't read."""
 
     def __init__(self, work: Path, patterns: Sequence[str], owner: int | None) -> None:
-        self._work, self._owner = work.resolve(), owner
+        self._work, self._owner = work, owner
         self._paths: list[str] = []
         self._refused: list[str] = []
+        if work.is_symlink():
+            self._refused.append("its working directory is a link")
+            return
         for folder, folders, names in os.walk(self._work, onerror=self._note_unlistable):
             folders.sort()
             links = [name for name in folders if os.path.islink(os.path.join(folder, name))]
@@ -59,7 +62,7 @@ class Results:
 
     def _read(self, path: str, offset: int, size: int) -> FilePiece:
         with contextlib.ExitStack() as opened:
-            opened.callback(os.close, at := os.open(self._work, os.O_RDONLY | os.O_DIRECTORY))
+            opened.callback(os.close, at := os.open(self._work, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
             for name in path.split("/"):
                 mode = os.stat(name, dir_fd=at, follow_symlinks=False).st_mode
                 if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):

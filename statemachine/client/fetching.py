@@ -19,6 +19,7 @@ from statemachine.model.specs import stays_inside
 from statemachine.protocol.requests import FilePiece, ReadFiles
 
 _SLOTS_PER_NODE = 4
+_IN_PART = "its node sent only part of a file"
 
 
 class Fetched(msgspec.Struct):
@@ -84,11 +85,15 @@ class Fetcher:
                 await off_loop(folder.write, page.pieces)
                 self._fetched.files += sum(piece.is_last for piece in page.pieces)
                 self._fetched.size += sum(len(piece.data) for piece in page.pieces)
+                if page.resume is not None and page.resume <= start:
+                    raise OutputMissing("its node's answers get no further")
                 refused, start = refused or page.refused, page.resume
         finally:
             folder.discard_draft()
         if refused:
             raise OutputMissing(refused[0])
+        if folder.awaited:
+            raise OutputMissing(_IN_PART)
 
 
 class _SlotFolder:
@@ -96,6 +101,8 @@ class _SlotFolder:
 
     def __init__(self, path: Path) -> None:
         self._path, self._draft = path, path / f".raftctl-{secrets.token_hex(8)}"
+        self.awaited: tuple[bytes, int] | None = None
+        """The path and offset of the piece that would continue the draft."""
 
     def write(self, pieces: list[FilePiece]) -> None:
         self._path.mkdir(exist_ok=True)
@@ -104,6 +111,9 @@ class _SlotFolder:
             target = self._target(os.fsdecode(piece.path))
             if not piece.offset:
                 self.discard_draft()
+            elif (piece.path, piece.offset) != self.awaited:
+                raise OutputMissing(_IN_PART)
+            self.awaited = None if piece.is_last else (piece.path, piece.offset + len(piece.data))
             descriptor = os.open(
                 self._draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o777 if piece.executable else 0o666
             )
