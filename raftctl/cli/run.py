@@ -67,7 +67,10 @@ def run(
     if folder is not None:
         if detach or not options["outputs"]:
             raise click.UsageError("--collect needs --output, and cannot go with --detach. See `raftctl job fetch`.")
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise sm.Invalid(f"cannot write {folder}: {error.strerror}") from None
     items = None if each is None else read_items(each)
     if items == []:
         printing.say(f"{'Standard input' if each == '-' else each} has no items, so the job has nothing to do.")
