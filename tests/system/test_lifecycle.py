@@ -79,7 +79,8 @@ def test_a_bare_start_remembers_the_options(cluster):
 
     assert (node.id, node.address) == before
     with node.connect() as client:
-        job = sm.Job(name="huge", command=["true"], cpu=500, memory=100 * 2**40, constraints={"zone": "east"})
+        resources = {"cpu": 500, "memory": 100 * 2**40}
+        job = sm.Job(name="huge", command=["true"], resources=resources, constraints={"zone": "east"})
         assert client.jobs.wait(client.jobs.submit(job).name, PATIENCE).state == "succeeded"
 
 

@@ -87,7 +87,14 @@ def test_a_wait_that_times_out_leaves_the_job_running(client, gate):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"command": []}, {"command": ["echo", 1]}, {"each": "abc"}, {"each": [1]}, {"cpu": "1"}, {"env": {"A": 1}}],
+    [
+        {"command": []},
+        {"command": ["echo", 1]},
+        {"each": "abc"},
+        {"each": [1]},
+        {"resources": {"cpu": "1"}},
+        {"env": {"A": 1}},
+    ],
 )
 def test_a_malformed_job_is_invalid(client, fields):
     with pytest.raises(sm.Invalid):

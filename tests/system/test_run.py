@@ -46,6 +46,7 @@ def test_a_task_gets_its_own_variables_and_none_of_the_daemons_secrets(cluster):
     output = node.run("run", "--name", "env", "--env", "GREETING=a=b c", "--", "env").stdout
 
     seen = dict(line.split("=", 1) for line in output.splitlines())
+    assert len(bytes.fromhex(seen.pop("RAFTCTL_LINEAGE"))) == 16
     assert {name: value for name, value in seen.items() if not name.startswith(("LC_", "TZ", "LANGUAGE"))} == {
         **{name: cluster.env[name] for name in ("PATH", "HOME", "LANG")},
         "GREETING": "a=b c",
@@ -134,8 +135,10 @@ def test_a_job_that_fits_nowhere_says_why_it_waits(node):
 
 def test_a_stream_past_64_mib_is_cut_loudly(shared, node):
     far = shared.leader().name
+    # With a second slot it is read once it has ended. A reader that follows it may keep up, and miss nothing.
+    script = f'[ "$RAFTCTL_SLOT" = 1 ] || head -c {2**26 + 1} /dev/zero'
 
-    done = node.run("run", "--node", far, "--", "head", "-c", 2**26 + 1, "/dev/zero", code=1, text=False)
+    done = node.run("run", "--node", far, "--completions=2", "--", "sh", "-c", script, code=1, text=False)
 
-    assert len(done.stdout) == 2**26
-    assert b"stdout was cut at 64 MiB" in done.stderr
+    assert len(done.stdout) == 2**26 + 1 - 2**23
+    assert b"stdout was cut: 8,388,608 bytes after the first 8,388,608 were not kept" in done.stderr

@@ -60,7 +60,10 @@ def test_grants_are_held_back_and_the_node_ttl_is_kept(world):
 
     carry_on(world)
 
-    assert cluster.get(world.view) == cluster.Cluster(NODE_TTL * SECOND, hold_until=305 * SECOND)
+    found, now = cluster.get(world.view), world.transaction().now
+    assert found == cluster.Cluster(
+        NODE_TTL * SECOND, node_changes=found.node_changes, hold_until=305 * SECOND, restored_at=now
+    )
 
 
 def test_runners_are_kept_but_their_tasks_and_seats_are_not(world):
