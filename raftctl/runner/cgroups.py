@@ -44,7 +44,7 @@ class Cgroups:
                 if controllers is not None:
                     parents |= {name: Parent(own, 1) for name in controllers if os.access(own, os.W_OK)}
                 elif parent := _version_2_parent(top, own):
-                    offered = (parent if parent.exists() else top) / "cgroup.controllers"
+                    offered = (parent if parent == own.parent else top) / "cgroup.controllers"
                     parents |= {name: Parent(parent, 2) for name in offered.read_text().split()}
         return cls({name: parent for name, parent in parents.items() if name in CONTROLLERS})
 

@@ -43,5 +43,6 @@ def _notes(exit_: Exit, rest: Rest | None, launch: Launch | None) -> tuple[str, 
         )
     if rest.left_behind:
         notes.append(f"it left {rest.left_behind} process{'es' * (rest.left_behind > 1)} behind, to be stopped")
-    notes += [f"sidecar {name} failed, and was restarted {times} times" for name, times in rest.restarts.items()]
+    for name, times in rest.restarts.items():
+        notes.append(f"sidecar {name} failed, and was restarted {'once' if times == 1 else f'{times} times'}")
     return tuple(notes)

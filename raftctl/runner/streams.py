@@ -38,9 +38,10 @@ class Stream:
         return 0
 
     def _extents(self) -> list[tuple[int, int]]:
+        """All are listed before any is measured, so one that has a successor is seen whole, and not as a gap."""
         found = []
         with contextlib.suppress(FileNotFoundError), os.scandir(self._directory) as entries:
-            for entry in entries:
+            for entry in list(entries):
                 name, _, start = entry.name.rpartition(".")
                 if name == self._name and start.isdecimal():
                     with contextlib.suppress(FileNotFoundError):

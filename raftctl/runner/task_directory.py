@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -20,6 +20,8 @@ T = TypeVar("T")
 SHARED_ROOT = "/var/tmp"
 """Another user could not get through the data directory, so such a task works in a directory here."""
 _SHARED_PREFIX = "raftctl-task-"
+_DAMAGE = msgspec.DecodeError, UnicodeDecodeError, RecursionError
+_Small = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class User(msgspec.Struct):
@@ -54,8 +56,8 @@ class Claimant(msgspec.Struct):
 
 
 class Exit(msgspec.Struct):
-    pid: int | None
-    exit_code: int | None
+    pid: _Small | None
+    exit_code: _Small | None
     started_at: float
     ended_at: float
     ending: str | None
@@ -68,6 +70,10 @@ class Rest(msgspec.Struct):
     sizes: dict[str, int]
     left_behind: int
     restarts: dict[str, int]
+
+    def __post_init__(self) -> None:
+        if not self.sizes.keys() >= set(contract.STREAMS):
+            raise ValueError("a stream is missing")
 
 
 class TaskDirectory:
@@ -101,7 +107,7 @@ class TaskDirectory:
 
     def launch(self) -> Launch | None:
         for path in (self._launch, self._disowned):
-            with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+            with contextlib.suppress(OSError, *_DAMAGE):
                 return msgspec.json.decode(path.read_bytes(), type=Launch)
         return None
 
@@ -171,7 +177,7 @@ class TaskDirectory:
 
     def _claim_line(self, line: str, kind: type[T]) -> T | None:
         offset, size = contract.CLAIM_LINES[line]
-        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        with contextlib.suppress(FileNotFoundError, *_DAMAGE):
             return msgspec.json.decode((self.path / contract.CLAIM).read_bytes()[offset : offset + size], type=kind)
         return None
 

@@ -1,70 +1,15 @@
 """An attempt and the spawner in this process, with real supervisors and payloads."""
 
 import asyncio
-import contextlib
 import os
 import signal
 
-import psutil
 import pytest
 
-from raftctl.runner.attempt import Attempt
-from raftctl.runner.spawner import Spawner, inherited_environment
-from raftctl.runner.streams import Stream
-from raftctl.runner.task_directory import Launch, TaskDirectory
 from statemachine.concurrency import running
-from statemachine.model.tasks import Task, TaskState
-from tests.system.payloads import Gate
+from statemachine.model.tasks import TaskState
+from tests.raftctl.host import until
 from tests.system.processes import Family, eventually, is_alive
-
-
-class Host:
-    """One task's directory, and as many attempts at it as there are daemons that come and go."""
-
-    def __init__(self, path, spawner):
-        self.directory, self.spawner = TaskDirectory(path), spawner
-
-    async def prepare(self, task, directory):
-        directory.clear_work()
-        directory.write_launch(self._launch)
-
-    def attempt(self, command, state=TaskState.ASSIGNED, timeout=None, **limits):
-        self._launch = Launch("t1", list(command), inherited_environment(), timeout, **limits)
-        self._reports = asyncio.Queue()
-        attempt = Attempt(self.directory, self.prepare, self.spawner, self._reports.put_nowait)
-        attempt.assign(Task("t1", "job", 1, 0, state=state))
-        return attempt
-
-    async def payload(self):
-        """The payload's process, once the latest attempt has reported that it runs."""
-        return psutil.Process((await self._reports.get()).pid)
-
-    def stdout(self):
-        return Stream(self.directory.path, "stdout").read(0, 2**20)[1]
-
-    async def first_output(self):
-        return await asyncio.to_thread(eventually, self.stdout)
-
-
-@pytest.fixture
-def host(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    family = Family(tmp_path)
-    usual = signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # As for a daemon that a script starts with `&`.
-    with contextlib.closing(Spawner()) as spawner:
-        signal.signal(signal.SIGQUIT, usual)
-        yield Host(tmp_path / "t1", spawner)
-    family.end()
-
-
-@pytest.fixture
-def gate(tmp_path):
-    return Gate(tmp_path)
-
-
-@pytest.fixture
-def gated(gate):
-    return ["env", "RAFTCTL_SLOT=0", "RAFTCTL_NODE=here", *gate.command("echo done")]
 
 
 @pytest.mark.parametrize(
@@ -148,11 +93,12 @@ async def test_what_a_payload_leaves_in_the_background_ends_with_it(host):
     eventually(lambda: not is_alive(int(host.stdout())))
 
 
-@pytest.mark.parametrize(("size", "cut"), [(1000, []), (1001, ["stdout"]), (10**6, ["stdout"])])
-async def test_output_past_the_limit_is_dropped_and_the_payload_goes_on(host, size, cut):
+@pytest.mark.parametrize(("size", "kept"), [(1000, 1000), (1001, 876), (10**6, 1000)])
+async def test_output_past_the_limit_is_dropped_and_the_payload_goes_on(host, size, kept):
     ending = await host.attempt(["head", "-c", str(size), "/dev/zero"], output_limit=1000).run()
 
-    assert (ending.state, len(host.stdout()), host.directory.result().cut) == ("succeeded", 1000, cut)
+    assert (ending.state, host.directory.rest().sizes["stdout"]) == ("succeeded", size)
+    assert sum(segment.stat().st_size for segment in host.directory.path.glob("stdout.*")) == kept
 
 
 async def test_a_payload_inherits_no_descriptor_and_no_ignored_signal(host):
@@ -168,3 +114,31 @@ async def test_a_spawner_that_died_is_replaced(host, tmp_path):
     os.kill(spawner.pid, signal.SIGKILL)
 
     assert (await host.attempt(["true"]).run()).state == "succeeded"
+
+
+async def test_a_payload_that_forks_and_exits_ends_with_all_that_it_left(host):
+    script = "setsid sh -c 'sleep 600 & echo $! > left' & wait; cat left"
+
+    ending = await host.attempt(["sh", "-c", script]).run()
+
+    assert (ending.state, ending.notes) == ("succeeded", ("it left 1 process behind, to be stopped",))
+    assert not is_alive(int(host.stdout()))
+
+
+async def test_a_file_that_is_not_executable_fails_with_the_reason(host, tmp_path):
+    (script := tmp_path / "script").write_text("#!/bin/sh\n")
+
+    ending = await host.attempt([str(script)]).run()
+
+    assert (ending.state, ending.exit_code) == ("failed", 126)
+    assert ending.reason.endswith(": Permission denied")
+
+
+async def test_a_payload_that_floods_its_output_stays_within_bounds_and_can_be_stopped(host):
+    attempt = host.attempt(["yes"], output_limit=2**20)
+    async with running(attempt.run()) as run:
+        await until(lambda: host.stream().start_of_last(0) > 2**23)
+        attempt.stop()
+
+        assert (await run).state == "stopped"
+    assert sum(segment.stat().st_size for segment in host.directory.path.glob("stdout.*")) <= 2**20

@@ -155,12 +155,15 @@ class Supervisor:
         return count
 
     def _signal(self, roots: list[int], number: int) -> int:
-        """A group is signalled at once while its leader, not yet reaped, keeps its ID from being used again."""
+        """A group is signalled at once while its leader, not yet reaped, keeps its ID from being used again.
+
+        It is held still until the others have been found: if it died first, its orphans would move, and be missed.
+        """
         leaders = [each.pid for each in self._started() if each.exit_code is None and each.pid in roots]
-        for leader in leaders:
-            with contextlib.suppress(OSError):
-                os.killpg(leader, number)
-        return sum(tree.send(root, number, lambda pid: os.getpgid(pid) not in leaders) for root in roots)
+        _signal_groups(leaders, signal.SIGSTOP)
+        count = sum(tree.send(root, number, lambda pid: os.getpgid(pid) not in leaders) for root in roots)
+        _signal_groups(leaders, number)
+        return count
 
     def _started(self) -> list[Child]:
         return [self._payload, *(sidecar.process for sidecar in self._sidecars)]
@@ -205,6 +208,12 @@ class Supervisor:
         with contextlib.suppress(OSError), open(self._launch["oom_counter"] or os.devnull) as file:
             return sum(int(line.split()[1]) for line in file if line.startswith("oom_kill "))
         return 0
+
+
+def _signal_groups(leaders: list[int], number: int) -> None:
+    for leader in leaders:
+        with contextlib.suppress(OSError):
+            os.killpg(leader, number)
 
 
 def _sync_directory(path: str) -> None:

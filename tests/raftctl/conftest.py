@@ -1,0 +1,37 @@
+import contextlib
+import signal
+
+import pytest
+
+from raftctl.runner.ledger import Ledger
+from raftctl.runner.spawner import Spawner
+from tests.raftctl.host import Host
+from tests.system.payloads import Gate
+from tests.system.processes import Family
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    family = Family(tmp_path)
+    usual = signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # As for a daemon that a script starts with `&`.
+    with contextlib.closing(Spawner()) as spawner:
+        signal.signal(signal.SIGQUIT, usual)
+        yield Host(tmp_path / "t1", spawner)
+    family.end()
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return Gate(tmp_path)
+
+
+@pytest.fixture
+def gated(gate):
+    return ["env", "RAFTCTL_SLOT=0", "RAFTCTL_NODE=here", *gate.command("echo done")]
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    with contextlib.closing(Ledger(tmp_path / "tasks.db")) as made:
+        yield made

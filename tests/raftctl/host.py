@@ -1,0 +1,71 @@
+"""A stand-in for the daemon around one task, whose supervisor and payload are real."""
+
+import asyncio
+
+import psutil
+
+from raftctl.runner.attempt import Attempt
+from raftctl.runner.spawner import inherited_environment
+from raftctl.runner.streams import Stream
+from raftctl.runner.supervisor import contract
+from raftctl.runner.task_directory import Launch, TaskDirectory
+from statemachine.concurrency import running
+from statemachine.model.tasks import Task, TaskState
+from tests.system.processes import eventually, is_alive
+
+IDLE = "while :; do sleep 0.05; done"
+"""Shell code that waits, and runs its traps promptly."""
+
+
+async def until(condition):
+    return await asyncio.to_thread(eventually, condition)
+
+
+class Host:
+    """One task's directory, and as many attempts at it as there are daemons that come and go."""
+
+    def __init__(self, path, spawner):
+        self.directory, self.spawner = TaskDirectory(path), spawner
+
+    async def prepare(self, task, directory):
+        directory.clear_work()
+        directory.write_launch(self._launch)
+
+    def attempt(self, command, state=TaskState.ASSIGNED, timeout=None, **details):
+        env = inherited_environment() | {contract.LINEAGE: str(self.directory.path)}
+        self._launch = Launch("t1", list(command), env, timeout, **details)
+        self._reports = asyncio.Queue()
+        attempt = Attempt(self.directory, self.prepare, self.spawner, self._reports.put_nowait)
+        attempt.assign(Task("t1", "job", 1, 0, state=state))
+        return attempt
+
+    def successor(self):
+        """The next daemon's attempt at a task that the cluster believes to be running."""
+        return self.attempt(["false"], TaskState.RUNNING)
+
+    async def abandon(self, command, **details):
+        """Start the task as a daemon that then dies. Returns the payload's process."""
+        async with running(self.attempt(command, **details).run()):
+            return await self.payload()
+
+    async def kill_supervisor(self, payload):
+        (supervisor := payload.parent()).kill()
+        await until(lambda: not is_alive(supervisor.pid) and not self.directory.is_locked())
+
+    async def payload(self):
+        """The payload's process, once the latest attempt has reported that it runs."""
+        return psutil.Process((await self._reports.get()).pid)
+
+    def stream(self, name="stdout"):
+        return Stream(self.directory.path, name)
+
+    def stdout(self):
+        return self.stream().read(0, 2**20)[1]
+
+    async def first_output(self):
+        return await until(self.stdout)
+
+    def written(self, name):
+        """The words in a file of the working directory."""
+        path = self.directory.work / name
+        return path.read_text().split() if path.exists() else []
