@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import jsonschema
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from ruamel.yaml import YAML
 import statemachine as sm
 from statemachine.client import job_files
 from statemachine.client.packing import pack
+from statemachine.model.specs import JobSpec
 from tests.fuzzing import damaged
 from tests.system.harness import RAFTCTL
 
@@ -293,6 +295,42 @@ def test_damage_gives_jobs_or_a_refusal_with_a_line(read, path, content):
         assert str(error).startswith(f"{path}, line ")
 
 
+_PLACES = [
+    *(f"{field}: @" for field in sm.Job.__struct_fields__ if field not in ("files", "each")),
+    *("resources: {cpu: @}", "resources: {memory: @}", "resources: {processes: @}", "stop: {grace: @}"),
+    *("stop: {signal: @}", "constraints: {@: @}", "env: {@: @}", "secrets: {@: @}", "each: [@]", "after: [@]"),
+    *("sidecars: [{name: @, command: @}]", "schedule: 0 0 * * *\ntimezone: @", "schedule: 0 0 @ * @"),
+]
+_EXTREMES = [
+    "-1",
+    "0",
+    "9" * 18,
+    "9" * 5000,
+    "1e99",
+    "-1e99",
+    "1e-99",
+    ".nan",
+    "²",
+    '"\\0"',
+    "''",
+    "[[]]",
+    "Europe",
+    "L",
+]
+
+
+@pytest.mark.parametrize("place", _PLACES)
+def test_an_extreme_value_gives_a_job_that_can_be_sent_or_a_refusal(read, path, place):
+    for value in _EXTREMES:
+        others = "".join(line for line in HEAD.splitlines(True) if line[:5] != place[:5])
+        try:
+            ((spec, _),) = read(others + place.replace("@", value))
+        except sm.Invalid as error:
+            assert str(error).startswith(f"{path}, line ")
+        else:
+            assert msgspec.msgpack.decode(msgspec.msgpack.encode(spec), type=JobSpec) == spec
+
+
 def shipped(read, *names):
     return [file.path for file in read(f"{HEAD}files: {json.dumps(names)}")[0].spec.files]
 
@@ -354,6 +392,12 @@ def test_the_published_schema_is_what_the_command_prints():
     printed = subprocess.run([RAFTCTL, "job", "schema"], capture_output=True, text=True, check=True).stdout
 
     assert printed == (DOCS / "job.schema.json").read_text(), "Run `raftctl job schema > docs/job.schema.json`."
+
+
+def test_the_reference_has_every_field():
+    table = (DOCS / "job-files.md").read_text().partition("## Fields")[2].partition("\n## ")[0]
+
+    assert set(re.findall(r"^\| `(\w+)", table, re.MULTILINE)) == set(sm.Job.__struct_fields__)
 
 
 def test_the_schema_accepts_every_field_and_a_list_of_jobs(editor):

@@ -99,6 +99,22 @@ def test_a_schedule_runs_its_pipeline_again_and_again_until_it_is_stopped(client
     assert client.jobs.inspect(name).next_run_at is None
 
 
+def test_a_global_job_runs_once_on_each_node(client, name, gate):
+    gate.open()
+
+    client.jobs.apply(sm.Job(name=name, mode="global", command=gate.command()))
+
+    assert client.jobs.wait(name, PATIENCE).completed == 3
+    assert sorted(where for _, where, _ in gate.runs()) == ["n1", "n2", "n3"]
+
+
+def test_retention_is_shown_and_set(node, client):
+    before = client.jobs.retention()
+
+    assert node.json("job", "retention", "--age", "8d") == {"count": before.count, "seconds": 8 * 86400}
+    assert client.jobs.retention(seconds=before.seconds) == before
+
+
 def test_a_removed_job_is_created_again_by_apply(client, name):
     job = sm.Job(name=name, command="true")
     client.jobs.apply(job)
