@@ -37,7 +37,7 @@ T = TypeVar("T")
 class SimulatedCluster:
     """One seed gives one run, exactly. Close it when done.
 
-    With `attending`, nodes register and keep their sessions, as daemons do.
+    With `attending`, nodes register, keep their sessions and run tasks, as daemons do.
     """
 
     def __init__(
@@ -71,12 +71,14 @@ class SimulatedCluster:
         self.world.errors.clear()
         self.world.run(0.001)
 
-    def form(self, managers: int) -> Self:
+    def form(self, managers: int, node_ttl: int = 10) -> Self:
         """Bootstrap and join as an operator would, and return once all of them vote."""
         founder = self._new_node()
         store = Store(builtin.combined_with(self.apps))
         record = nodes.Node(founder.name, founder.name, founder.name, founder.profile.address)
-        incarnation.found(Transaction(store.state, founder.wall_clock()), record, 10 * SECOND, Authority(b"", b""))
+        incarnation.found(
+            Transaction(store.state, founder.wall_clock()), record, node_ttl * SECOND, Authority(b"", b"")
+        )
         self.complete(genesis.seed(SimulatedStorage(founder.disk), founder.name, store))
         self.nodes[founder.name] = founder
         founder.start()

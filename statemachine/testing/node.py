@@ -16,12 +16,14 @@ from statemachine.concurrency import Signal, race
 from statemachine.kernel.errors import Demoted, Halted, Unavailable
 from statemachine.model import nodes
 from statemachine.model.attendance import Offer
+from statemachine.model.resources import Resources
 from statemachine.protocol import greeting
 from statemachine.protocol.requests import Posting
 from statemachine.replica.member import Member
 from statemachine.replica.profile import Host, Profile
 from statemachine.testing.disk import Disk, SimulatedStorage
 from statemachine.testing.network import Port
+from statemachine.testing.runner import Ledger, Runner
 from statemachine.testing.world import Loop
 from transports.address import DEFAULT_PORT, Address
 from transports.link import Identity, Link
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from statemachine.testing.cluster import SimulatedCluster
 
 _EPOCH = 1_800_000_000.0
+_CAPACITY = Resources(2000, 2**30)
 
 
 class Node:
@@ -38,6 +41,7 @@ class Node:
     def __init__(self, cluster: SimulatedCluster, name: str) -> None:
         self.cluster, self.name = cluster, name
         self.disk = Disk()
+        self.ledger: Ledger = {}
         self.profile = Profile(name, name, name, Address(name, DEFAULT_PORT), "first", b"")
         self.role = nodes.MANAGER
         self.apps = cluster.apps
@@ -121,8 +125,10 @@ class Node:
 
     async def _attend(self) -> None:
         caller = Caller(partial(Connection, self._open_link))
-        presence = Presence(caller, Offer(self.profile.address, "simulated"), self._follow, self._give_up_gateway)
-        await race(presence.run(), self._await_stop())
+        offer = Offer(self.profile.address, "simulated", _CAPACITY)
+        presence = Presence(caller, offer, self._follow, self._give_up_gateway)
+        runner = Runner(caller, self.name, self.ledger, self._random)
+        await race(presence.run(), runner.run(), self._await_stop())
         await presence.announce_stop()
         if self.member:
             await self.member.step_aside(GOODBYE)

@@ -7,9 +7,10 @@ from random import Random
 from typing import NamedTuple
 
 from statemachine.kernel.errors import Removed
-from statemachine.model import kv, nodes, ring
+from statemachine.model import jobs, kv, nodes, ring
 from statemachine.raft.settings import Settings
 from statemachine.testing import workload
+from statemachine.testing.batch import Operator, Placements
 from statemachine.testing.cluster import SimulatedCluster
 from statemachine.testing.coordination import Contention, Watching
 from statemachine.testing.faults import Faults
@@ -19,6 +20,8 @@ from statemachine.testing.linearizability import find_violation
 FAULT_SECONDS = 10.0
 _RECOVERY_SECONDS = 30.0
 _RUNNERS = 3
+_NODE_TTLS = 4, 10, 10
+"""With the short one, nodes go down within the time of the faults, and their tasks are lost."""
 
 
 class Run(NamedTuple):
@@ -51,19 +54,24 @@ def _settings(random: Random) -> Settings:
 def _run(cluster: SimulatedCluster, managers: int) -> Run:
     invariants = Invariants(cluster)
     watching = Watching(cluster)
-    cluster.form(managers)
+    Placements(cluster, invariants)
+    cluster.form(managers, node_ttl=cluster.random.choice(_NODE_TTLS))
     for _ in range(_RUNNERS):
         cluster.complete(cluster.join(cluster.managers()[0], role=nodes.RUNNER))
     load, faults = workload.Workload(cluster, pause=0.3), Faults(cluster, invariants)
     load.start()
+    operator = Operator(cluster)
+    operator.start()
     endless = [cluster.clients.create_task(work) for work in (watching.run(), Contention(cluster, invariants).run())]
     faults.inject_for(FAULT_SECONDS)
     faults.end()
     cluster.complete(load.stop())
+    cluster.complete(operator.stop())
     _check_progress(cluster)
     _check_gateways(cluster)
     _check_marks(cluster, load)
     _check_coordination(cluster, watching, endless)
+    _check_jobs(cluster)
     if violation := find_violation(load.history):
         raise Violated(f"the history is not linearizable: {violation}")
     cluster.counts.update(
@@ -133,9 +141,19 @@ def _check_coordination(cluster: SimulatedCluster, watching: Watching, clients: 
     for client in clients:
         if client.done():
             client.result()
+        client.cancel()
     watching.check()
     if not recovered:
         raise Violated("the lock was not granted again, or the watch did not catch up, after the faults had stopped")
+
+
+def _check_jobs(cluster: SimulatedCluster) -> None:
+    def all_have_ended() -> bool:
+        leader = cluster.leader()
+        return bool(leader and leader.member and not any(leader.member.store.view.find(jobs.active)))
+
+    if not cluster.world.run(4 * _RECOVERY_SECONDS, all_have_ended):
+        raise Violated("some job did not end after the faults had stopped")
 
 
 def _check_marks(cluster: SimulatedCluster, load: workload.Workload) -> None:

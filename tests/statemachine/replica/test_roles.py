@@ -11,7 +11,6 @@ from statemachine.kernel.entries import Call, Proposal
 from statemachine.kernel.errors import Demoted, Removed
 from statemachine.model import attendance, kv, nodes, reconciler, roles, submissions, tasks
 from statemachine.model.cluster import authority
-from statemachine.model.resources import Resources
 from statemachine.model.specs import JobSpec
 from statemachine.protocol import greeting, requests
 from statemachine.protocol.greeting import Hello
@@ -189,11 +188,9 @@ def test_only_a_runner_itself_may_speak_for_it(outpost, identity):
 
 
 def test_a_runner_cannot_report_on_another_nodes_task(outpost):
-    caller, view, owner = outpost.caller(), leaders_view(outpost), outpost.nodes["n3"]
-    offer = attendance.Offer(owner.profile.address, "", Resources(1000))
-    outpost.complete(caller.call(attendance.register, "n3", "n1", offer, None))
-    outpost.complete(caller.call(submissions.submit, JobSpec("job", ("true",))))
-    outpost.await_(lambda: record(outpost, owner).tasks)
+    caller, view = outpost.caller(), leaders_view(outpost)
+    outpost.complete(caller.call(submissions.submit, JobSpec("job", ("true",), constraints=(("node", "n3"),))))
+    outpost.await_(lambda: any(task.started_at for task in view.values(tasks.tasks)))
     (task,) = view.values(tasks.tasks)
 
     with pytest.raises(sm.Denied, match="only on its own tasks"):

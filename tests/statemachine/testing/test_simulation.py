@@ -38,6 +38,9 @@ FAULTS = {
     "pause",
     "runner promoted",
     "snapshot installed",
+    "task failed",
+    "task lost",
+    "task stopped",
     "wall clock jump",
 }
 

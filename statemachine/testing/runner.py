@@ -1,0 +1,67 @@
+"""A stand-in for a node's runner. It speaks the real protocol, and its payloads are timers."""
+
+import asyncio
+import contextlib
+from functools import partial
+from random import Random
+
+from statemachine.client.caller import Caller
+from statemachine.client.connection import insist
+from statemachine.concurrency import Signal, race
+from statemachine.kernel.errors import Unavailable
+from statemachine.model import tasks
+from statemachine.model.tasks import Report, Task, TaskState
+from statemachine.protocol.requests import ReportTasks
+
+_LONGEST_RUNS = 0.3, 2.0, 6.0
+_FAILURE_RATE = 0.25
+
+Ledger = dict[str, TaskState]
+"""The tasks that a node has taken up. It outlasts the power."""
+
+
+class Runner:
+    """For one start of a node."""
+
+    def __init__(self, caller: Caller, node_id: str, ledger: Ledger, random: Random) -> None:
+        self._caller, self._node_id, self._ledger, self._random = caller, node_id, ledger, random
+        self._assigned: dict[str, Task] = {}
+        self._changed = Signal()
+        ledger.update({task_id: TaskState.LOST for task_id, state in ledger.items() if not state.is_final})
+
+    async def run(self) -> None:
+        await race(self._follow_assignments(), self._send_reports())
+
+    async def _follow_assignments(self) -> None:
+        while True:
+            with contextlib.suppress(Unavailable):
+                async for assigned in self._caller.watch(tasks.live_by_node, self._node_id):
+                    self._assigned = dict(assigned)
+                    for task in assigned.values():
+                        self._obey(task)
+                    self._changed.fire()
+
+    def _obey(self, task: Task) -> None:
+        if task.id not in self._ledger:
+            self._ledger[task.id] = TaskState.RUNNING
+            seconds = self._random.choice(_LONGEST_RUNS) * self._random.random()
+            ending = TaskState.FAILED if self._random.random() < _FAILURE_RATE else TaskState.SUCCEEDED
+            asyncio.get_running_loop().call_later(seconds, self._end, task.id, ending)
+        if task.stop:
+            self._end(task.id, TaskState.STOPPED)
+
+    def _end(self, task_id: str, ending: TaskState) -> None:
+        if not self._ledger[task_id].is_final:
+            self._ledger[task_id] = ending
+            self._changed.fire()
+
+    async def _send_reports(self) -> None:
+        sent: Ledger = {}
+
+        def news() -> Ledger:
+            return {each: self._ledger[each] for each in self._assigned if sent.get(each) is not self._ledger[each]}
+
+        while await self._changed.until(news):
+            sent |= (batch := news())
+            reports = tuple(Report(task_id, state) for task_id, state in batch.items())
+            await insist(partial(self._caller.request, ReportTasks(reports)))

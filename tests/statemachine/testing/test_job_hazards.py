@@ -1,0 +1,52 @@
+"""Each of the simulator's checks on jobs catches what is broken on purpose."""
+
+import pytest
+from msgspec.structs import replace
+
+from statemachine.kernel.transaction import SECOND
+from statemachine.model import nodes, placement, reconciler, scheduler, slots
+from statemachine.testing import Violated, simulate
+
+
+def retrying_twice(patch):
+    retry = reconciler._retry
+    patch.setattr(reconciler, "_retry", lambda tx, job, task: retry(tx, retry(tx, job, task), task))
+
+
+def taking_any_node_for_ready(patch):
+    refusal = placement.refusal
+    for module in (placement, scheduler):
+        patch.setattr(module, "refusal", lambda node, spec: refusal(replace(node, state=nodes.NodeState.READY), spec))
+
+
+def forgetting_what_a_node_uses(patch):
+    patch.setattr(nodes.Node, "free", property(lambda node: node.capacity))
+
+
+def not_waiting_for_the_last_iteration(patch):
+    can_begin = slots.can_begin
+    patch.setattr(slots, "can_begin", lambda view, job: can_begin(view, replace(job, outgoing=0)))
+
+
+def a_back_off_that_never_ends(patch):
+    patch.setattr(reconciler, "FIRST_BACK_OFF", 10**6 * SECOND)
+    patch.setattr(reconciler, "LONGEST_BACK_OFF", 10**6 * SECOND)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("hazard", "finding"),
+    [
+        (retrying_twice, "has two live tasks"),
+        (taking_any_node_for_ready, "is not ready at a concrete address"),
+        (forgetting_what_a_node_uses, "is over its capacity"),
+        (not_waiting_for_the_last_iteration, "two iterations"),
+        (a_back_off_that_never_ends, "some job did not end"),
+    ],
+)
+def test_a_hazard_to_jobs_is_caught(monkeypatch, hazard, finding):
+    hazard(monkeypatch)
+
+    with pytest.raises(Violated, match=finding):
+        for seed in range(100):
+            simulate(seed)
