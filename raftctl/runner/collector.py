@@ -86,17 +86,22 @@ class Collector:
         while True:
             with contextlib.suppress(Unavailable):
                 async for _ in caller.watch(tasks.forgettings, node_id):
-                    await self._forget_with(caller)
+                    while await self._forget_with(caller):
+                        await asyncio.sleep(INTERVAL)
                     await asyncio.sleep(1)
 
-    async def _forget_with(self, caller: Caller) -> None:
-        after = ""
+    async def _forget_with(self, caller: Caller) -> bool:
+        """Returns whether some that the cluster has forgotten have yet to end here. It will not mention them again."""
+        ending, after = list[str](), ""
+        if unsettled := tuple(self._ledger.unsettled()):
+            ending, _ = await insist(partial(_ask_which_are_unknown, caller, unsettled))
         while page := self._ledger.settled(after, _PAGE):
             after = max(page)
             unknown, restored_at = await insist(partial(_ask_which_are_unknown, caller, tuple(page)))
             # What a restored backup never knew was not thrown away by anyone. It is left to grow old.
             gone = [task for task in unknown if page[task] >= restored_at or self._is_collected(task)]
             self._ledger.forget(await self._collect(gone, "because its job was removed"))
+        return bool(ending)
 
     async def _pages(self) -> AsyncIterator[list[Kept]]:
         last = None

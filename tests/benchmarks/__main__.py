@@ -5,7 +5,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import idle, puts, supervisors
+from tests.benchmarks import adoption, idle, puts, supervisors
 from tests.system.harness import Cluster
 
 
@@ -19,6 +19,7 @@ def main():
             idle.report(cluster)
             puts.report(cluster)
         supervisors.report(root)
+        adoption.report(root)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,28 @@
+"""Steps that the runner's stories share."""
+
+import secrets
+
+import statemachine as sm
+from tests.system.harness import PATIENCE, eventually
+
+
+def submit(jobs, command, **fields):
+    """Returns the new job's name."""
+    return jobs.submit(sm.Job(name=f"job-{secrets.token_hex(4)}", command=command, **fields)).name
+
+
+def started(jobs, name, count=1):
+    """The job's tasks, once this many are running."""
+    eventually(lambda: sum(task.state == "running" for task in jobs.tasks(name)) == count)
+    return jobs.tasks(name)
+
+
+def ended(jobs, name):
+    """The job's only task, once it has ended."""
+    jobs.wait(name, PATIENCE)
+    [task] = jobs.tasks(name)
+    return task
+
+
+def stdout(jobs, task):
+    return b"".join(jobs.output(task.id)).decode()

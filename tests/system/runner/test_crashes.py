@@ -1,0 +1,102 @@
+"""A real daemon is killed at each step of a task's life, and at random."""
+
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from raftctl.runner.task_directory import TaskDirectory
+from tests.system.harness import PATIENCE, eventually
+from tests.system.runner import doomed, trials
+from tests.system.runner.stories import ended, started, stdout, submit
+
+pytestmark = pytest.mark.thorough
+
+STEPS = list(doomed.STEPS)
+COLLECTION = STEPS[STEPS.index("reported but uncollected") :]
+UNCLAIMED = "between spawn and claim"
+SCRIPT = "echo out; exit 7"
+
+
+def start_doomed(node, step):
+    node.kill()
+    command = [sys.executable, "-P", doomed.__file__, step, *node.command("start", "--foreground")]
+    daemon = subprocess.Popen(command, env=node.env, stdin=subprocess.DEVNULL)
+    eventually(node.status)
+    return daemon
+
+
+def assert_true_result(jobs, name, gate):
+    task = ended(jobs, name)
+    assert (task.state, task.exit_code, stdout(jobs, task), len(gate.runs())) == ("failed", 7, "out\n", 1)
+    return task
+
+
+@pytest.mark.parametrize("step", [step for step in STEPS if step not in (*COLLECTION, UNCLAIMED)])
+def test_a_daemon_killed_at_any_step_runs_the_payload_once_and_reports_its_exit_code(jobs, runner, gate, step):
+    daemon = start_doomed(runner, step)
+    if step != "running but unreported":
+        gate.open()
+    name = submit(jobs, gate.command(SCRIPT))
+    assert daemon.wait(PATIENCE) == -signal.SIGKILL
+
+    runner.start()
+    gate.open()
+
+    assert_true_result(jobs, name, gate)
+
+
+@pytest.mark.parametrize("fate", [signal.SIGCONT, signal.SIGKILL], ids=["late", "never"])
+def test_a_daemon_killed_between_spawn_and_claim_runs_the_payload_once(jobs, runner, gate, fate):
+    daemon = start_doomed(runner, UNCLAIMED)
+    [spawner] = psutil.Process(daemon.pid).children()
+    gate.open()
+    name = submit(jobs, gate.command(SCRIPT))
+    assert daemon.wait(PATIENCE) == -signal.SIGKILL
+
+    runner.start()
+    directory = TaskDirectory(runner.data_dir / "tasks" / jobs.tasks(name)[0].id)
+    assert (directory.is_locked(), directory.is_claimed()) == (True, False)
+    spawner.send_signal(fate)
+
+    assert_true_result(jobs, name, gate)
+
+
+@pytest.mark.parametrize("ends_meanwhile", [False, True])
+def test_a_daemon_killed_under_a_running_task_reports_its_exit_code(jobs, runner, gate, ends_meanwhile):
+    [task] = started(jobs, name := submit(jobs, gate.command(SCRIPT)))
+    runner.kill()
+    if ends_meanwhile:
+        gate.open()
+        eventually(TaskDirectory(runner.data_dir / "tasks" / task.id).rest)
+    assert jobs.tasks(name)[0].state == "running"
+
+    runner.start()
+    gate.open()
+
+    assert_true_result(jobs, name, gate)
+
+
+@pytest.mark.parametrize("step", COLLECTION)
+def test_a_daemon_killed_during_collection_finishes_it_and_reruns_nothing(jobs, runner, gate, step):
+    daemon = start_doomed(runner, step)
+    gate.open()
+    task = assert_true_result(jobs, name := submit(jobs, gate.command(SCRIPT)), gate)
+    jobs.remove(name)
+    assert daemon.wait(PATIENCE) == -signal.SIGKILL
+
+    runner.start()
+
+    assert ended(jobs, submit(jobs, ["true"])).state == "succeeded"
+    eventually(lambda: not (runner.data_dir / "tasks" / task.id).exists())
+    assert len(gate.runs()) == 1
+
+
+@pytest.mark.timeout(600)
+def test_a_thousand_slots_run_once_each_while_a_daemon_is_killed_every_second(cluster):
+    figures = trials.random_kills(cluster, slots=1000, seed=1)
+
+    print(figures)
+    assert figures["kills"] >= 10
