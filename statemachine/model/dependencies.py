@@ -81,6 +81,8 @@ def review(tx: Transaction, names: Iterable[str]) -> None:
         job = jobs.resolve(tx, pending.popleft())
         if not job.blocked or job.asleep or job.state is JobState.STOPPED:
             continue
+        if job.passed_over_for and tx.get(jobs.jobs, job.passed_over_for) is None:
+            continue  # Removing a failure does not make it a success.
         unmet = awaited(tx, job.name)
         culprit = next((earlier.name for earlier in unmet if earlier.state.is_final), None)
         state = JobState.FAILED if culprit else JobState.PENDING

@@ -7,10 +7,11 @@ from hashlib import sha256
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.views import View
-from statemachine.model import explanations, jobs, nodes, schedules, submissions
+from statemachine.model import explanations, jobs, nodes, schedules, submissions, tasks
 from statemachine.model.nodes import Node
 from statemachine.model.placement import refusal, with_task
 from statemachine.model.scheduler import load
@@ -49,7 +50,7 @@ def preview(view: View, wanted: tuple[JobSpec, ...]) -> list[JobChange]:
     changed = submissions.differing(view, wanted)
     submissions.check(view, changed)
     names, recurring = {spec.name for spec in changed}, _recurring(view, wanted)
-    room, budget, found = dict(view.items(nodes.nodes)), _FORECAST, []
+    room, budget, found = _room_without(view, names), _FORECAST, []
     for spec in wanted:
         job, old = view.get(jobs.jobs, spec.name), submissions.stored_spec(view, spec.name)
         iteration, notes = job.iteration if job else 0, (spec.name in recurring, explanations.never_fits(view, spec))
@@ -71,6 +72,15 @@ def _recurring(view: View, wanted: tuple[JobSpec, ...]) -> set[str]:
     while more := {spec.name for spec in wanted if spec.schedule or found.intersection(spec.after)} - found:
         found |= more
     return found
+
+
+def _room_without(view: View, names: set[str]) -> dict[str, Node]:
+    """The nodes, once the tasks of these jobs have stopped."""
+    room = dict(view.items(nodes.nodes))
+    for _, task in view.find(tasks.live_by_node):
+        if task.job in names and (node := room.get(task.node or "")):
+            room[node.id] = replace(node, used=node.used - jobs.spec_of(view, task.job, task.iteration).needs)
+    return room
 
 
 def _forecast(view: View, spec: JobSpec, room: dict[str, Node], budget: int) -> dict[str, int]:

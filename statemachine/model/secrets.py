@@ -5,7 +5,7 @@ from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, TooL
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model import jobs, tasks
+from statemachine.model import jobs, schedules, tasks
 from statemachine.model.names import check_name
 
 app = App("raftctl.secrets")
@@ -54,7 +54,8 @@ def remove(tx: Transaction, name: str) -> None:
     if tx.delete(secrets, name) is None:
         raise NotFound(f"there is no secret called {name[:80]!r}")
     for job in tx.values(jobs.jobs):
-        if (job.is_scheduled or not job.is_over) and name in dict(jobs.current_spec(tx, job).secrets).values():
+        uses_it = name in dict(jobs.current_spec(tx, job).secrets).values()
+        if uses_it and (not job.is_over or schedules.is_recurring(tx, job.name)):
             raise Conflict(f"job {job.name} uses the secret {name}.\nChange or remove that job first.")
 
 

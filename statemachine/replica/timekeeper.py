@@ -1,5 +1,6 @@
 """The leader's hook that notices when a schedule is due. Unlike deadlines, schedules go by the wall clock."""
 
+import math
 from collections.abc import Callable
 
 from statemachine import cron
@@ -16,13 +17,12 @@ _CLEARLY_WRONG = 3600.0
 
 
 async def keep_time(store: Store, wall_clock: Callable[[], float], leader: AsyncLeadership) -> None:
-    view = leader.view
-    for name, timetable in list(view.items(schedules.timetables)):
-        # An earlier leader's clock may have put it off for years, or its time-zone data may have lacked the zone.
-        if timetable.since > wall_clock() + _CLEARLY_WRONG or (timetable.due and timetable.due.at is None):
-            await leader.call(schedules.set_due, name, timetable, _next(timetable, wall_clock()))
+    view, now = leader.view, math.inf
     while True:
-        first, now = _first(view), wall_clock()
+        before, now = now, wall_clock()
+        if now < before - _CLEARLY_WRONG:
+            await _put_right(leader, now)
+        first = _first(view)
         due_at = first[1].due.at if first and first[1].due else None
         if name := _free_to_run(view):
             await leader.call(schedules.run_queued, name)
@@ -33,6 +33,13 @@ async def keep_time(store: Store, wall_clock: Callable[[], float], leader: Async
         else:
             patience = min(_RECHECK, due_at - now + 0.001) if due_at else None
             await _await_news(store, first, patience)
+
+
+async def _put_right(leader: AsyncLeadership, now: float) -> None:
+    """A wrong clock may have put a schedule off for years, or an earlier leader may have lacked its time zone."""
+    for name, timetable in list(leader.view.items(schedules.timetables)):
+        if timetable.since > now + _CLEARLY_WRONG or (timetable.due and timetable.due.at is None):
+            await leader.call(schedules.set_due, name, timetable, _next(timetable, now))
 
 
 async def _await_news(store: Store, seen: tuple[str, Timetable] | None, patience: float | None) -> None:
