@@ -79,6 +79,7 @@ def test_a_job_begins_no_slot_while_the_state_is_full_and_says_so(world):
     assert world.state.size < world.state.quota + 500
     assert "quota" in world.info().reason
     world.call(kv.delete, "ballast")
+    world.call(attendance.renew, ("a",))
     world.settle()
     assert world.running()
 

@@ -1,5 +1,6 @@
 """The built-in apps on a bench, with the test playing the operator, the runners and the leader's hooks."""
 
+import types
 from itertools import count
 
 from statemachine.kernel import blobs
@@ -38,14 +39,25 @@ def applicant(node_id, name=None, **fields):
     return Applicant(node_id, f"{node_id}-key", Address(f"{node_id}.test", 7444), name or node_id, **fields)
 
 
+def spec(name="job", **fields):
+    return JobSpec(name, **{"command": ("true",)} | fields)
+
+
 class World(Bench):
     """Begins with one READY node, `a`. A node's ID is also its name."""
 
     def __init__(self):
         super().__init__(*APPS)
-        self._codes = count()
+        self._codes, self._planning = count(), None
+        self.unseen = []
+        """The writes that the planner has yet to be told of."""
         incarnation.found(self.transaction(), Node("a", "a", "a-key"), NODE_TTL * SECOND, Authority(b"", b""))
         self.register("a")
+
+    def apply(self, *proposals, **stamp):
+        outcomes = super().apply(*proposals, **stamp)
+        self.unseen += self.changes
+        return outcomes
 
     def transaction(self):
         return Transaction(self.state, NOW)
@@ -83,20 +95,50 @@ class World(Bench):
         return tuple(ItemChunk(sum(map(len, chunks[:n])), address) for n, address in enumerate(addresses))
 
     def submit(self, name="job", **fields):
-        return self.call(submissions.submit, JobSpec(name, ("true",), **fields))
+        return self.call(submissions.submit, spec(name, **fields))
 
     def start(self, name="job", **fields):
         self.submit(name, **fields)
         self.settle()
 
+    def apply_jobs(self, *specs):
+        changed = self.call(submissions.apply, specs)
+        self.settle()
+        return changed
+
+    def rerun(self, name="job", *, failed=False, missing=False):
+        self.call(submissions.rerun, name, jobs.Redo(failed, missing) if failed or missing else None)
+        self.settle()
+
+    def stop(self, name="job"):
+        self.call(submissions.stop, name)
+        self.settle()
+
+    def remove(self, name="job"):
+        self.call(submissions.remove, name)
+        self.settle()
+
+    def end(self, name, state=TaskState.SUCCEEDED):
+        """End one job's placed tasks."""
+        for task in self.running():
+            if task.job == name:
+                self.report(task, state)
+        self.settle()
+
+    def states(self):
+        return {name: job.state for name, job in self.view.items(jobs.jobs)}
+
+    def why(self, name="job"):
+        return listings.why(self.view, name).reasons
+
     def settle(self):
         """Let the planner's hook run until it has nothing left to propose."""
-        hook = planner.plan_work(_Leadership(self))
-        try:
-            hook.send(None)
-        except StopIteration:
-            return
-        raise AssertionError("the hook waited for something other than its leadership")
+        self._planning = self._planning or planner.plan_work(_Leadership(self))
+        assert self._planning.send(None) is _AT_REST, "the hook waited for something other than its leadership"
+
+    def elect(self):
+        """The planner starts afresh, as under a new leader."""
+        self._planning = None
 
     def report(self, task, state, **observed):
         self.call(reconciler.report, task.node, (Report(task.id, state, **observed),))
@@ -143,21 +185,36 @@ class World(Bench):
         return bool(self.call(place, ((task.id, node_id),)))
 
 
+_AT_REST = object()
+
+
+@types.coroutine
+def _rest():
+    yield _AT_REST
+
+
 class _Leadership:
     def __init__(self, world):
-        self._world, self._changed, self.view = world, [], world.view
+        self._world, self.view = world, world.view
 
     async def call(self, command, /, *args):
-        result = self._world.call(command, *args)
-        self._changed += self._world.changes
-        return result
+        return self._world.call(command, *args)
 
     async def changed_keys(self, *tables):
+        unseen = self._world.unseen
         keys = [[key for key, _ in self.view.items(table)] for table in tables]
-        for _ in range(1000):
-            self._changed.clear()
-            yield keys
-            keys = [[change.key for change in self._changed if change.table is table] for table in tables]
-            if not any(keys):
-                return
-        raise AssertionError("the planner never comes to rest")
+        while True:
+            for _ in range(1000):
+                unseen.clear()
+                yield keys
+                if not (keys := self._keys(tables)):
+                    break
+            else:
+                raise AssertionError("the planner never comes to rest")
+            while not (keys := self._keys(tables)):
+                await _rest()
+
+    def _keys(self, tables):
+        unseen = self._world.unseen
+        keys = [list(dict.fromkeys(change.key for change in unseen if change.table is table)) for table in tables]
+        return keys if any(keys) else None
