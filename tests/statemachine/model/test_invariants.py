@@ -1,35 +1,57 @@
 """Any commands in any order, as deposed leaders and slow runners would send them, break no rule."""
 
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from msgspec.structs import replace
 
-from statemachine import Denied
+from statemachine import Conflict, Denied, Invalid, NotFound
 from statemachine.kernel.snapshots import Dump
-from statemachine.model import attendance, cluster, jobs, nodes, reconciler, roles, slots, submissions
-from statemachine.model.jobs import JobState
+from statemachine.model import (
+    attendance,
+    cluster,
+    dependencies,
+    iterations,
+    jobs,
+    listings,
+    nodes,
+    reconciler,
+    retention,
+    roles,
+    schedules,
+    slots,
+    submissions,
+)
+from statemachine.model.jobs import JobState, Redo
 from statemachine.model.nodes import NodeState
 from statemachine.model.placement import place
 from statemachine.model.resources import Resources
+from statemachine.model.specs import Schedule
 from statemachine.model.tasks import Report, TaskState, tasks
-from tests.statemachine.model.world import World
+from tests.statemachine.model.world import World, spec
 
 NODES = st.sampled_from("abc")
-JOBS = st.sampled_from("xy")
+JOBS = st.sampled_from("xyz")
 PICKS = st.integers(0, 20)
-SPECS = st.fixed_dictionaries(
+FIELDS = st.fixed_dictionaries(
     {
         "slots": st.sampled_from([3, 0, 1, 8]),
         "concurrency": st.sampled_from([None, 1, 8]),
         "retries": st.integers(0, 1),
         "on_lost": st.sampled_from(["retry", "fail"]),
         "needs": st.sampled_from([Resources(500), Resources(1500), Resources(100, 2**29)]),
-    }
-)
+    },
+    optional={
+        "mode": st.just("global"),
+        "after": st.lists(JOBS, min_size=1, max_size=2, unique=True).map(tuple),
+        "schedule": st.sampled_from([Schedule("@daily", overlap=each) for each in ("skip", "queue", "replace")]),
+    },
+).map(lambda fields: fields | {"slots": 1} if "mode" in fields else fields)
+REDOS = st.sampled_from([None, Redo(True, False), Redo(False, True), Redo(True, True)])
 PROGRESS = {TaskState.PENDING: 0, TaskState.ASSIGNED: 1, TaskState.RUNNING: 2}
 
 
@@ -39,10 +61,12 @@ class AnyOrder(RuleBasedStateMachine):
         self.world, self.seen = World(), {}
         self.world.join("b")
         self.world.join("c")
-        self.real_step, slots.STEP = slots.STEP, 2  # So that small jobs take several steps too.
+        self.patch = pytest.MonkeyPatch()
+        for module, bound in [(slots, "STEP"), (reconciler, "STEP"), (iterations, "_CLEARED_AT_ONCE")]:
+            self.patch.setattr(module, bound, 2)  # So that small jobs take several steps too.
 
     def teardown(self):
-        slots.STEP = self.real_step
+        self.patch.undo()
         assert self.world.load(Dump(self.world.state)).digest == self.world.state.digest
 
     def jobs(self):
@@ -51,18 +75,45 @@ class AnyOrder(RuleBasedStateMachine):
     def nodes(self):
         return list(self.world.view.values(nodes.nodes))
 
-    @initialize(spec=SPECS)
-    def begin(self, spec):
-        self.world.start("x", **spec)
+    def ask(self, command, *args):
+        """A user's request may be refused, but must never crash."""
+        with suppress(Conflict, Invalid, NotFound):
+            self.world.call(command, *args)
 
-    @rule(name=JOBS, spec=SPECS)
-    def submit(self, name, spec):
-        if all(job.is_over for job in self.jobs() if job.name == name):
-            self.world.submit(name, **spec)
+    @initialize(first=FIELDS, second=FIELDS, after=st.sampled_from([(), ("x",)]))
+    def begin(self, first, second, after):
+        self.world.apply_jobs(spec("x", **first | {"after": ()}), spec("y", **second | {"after": after}))
 
-    @rule(pick=PICKS)
-    def stop(self, pick):
-        self.world.call(submissions.stop, self.jobs()[pick % len(self.jobs())].name)
+    @rule(name=JOBS, fields=FIELDS, together=st.booleans())
+    def submit_or_apply(self, name, fields, together):
+        wanted = spec(name, **fields)
+        self.ask(*((submissions.apply, (wanted,)) if together else (submissions.submit, wanted)))
+
+    @rule(name=JOBS, command=st.sampled_from([submissions.stop, submissions.remove]))
+    def stop_or_remove(self, name, command):
+        self.ask(command, name)
+
+    @rule(name=JOBS, redo=REDOS)
+    def rerun(self, name, redo):
+        self.ask(submissions.rerun, name, redo)
+
+    @rule(name=JOBS)
+    def come_due(self, name):
+        self.world.call(schedules.run_queued, name)
+        if seen := self.world.view.get(schedules.timetables, name):
+            self.world.call(schedules.fire, name, seen, schedules.Due(1, "soon"))
+
+    @rule()
+    def collect(self):
+        self.world.call(retention.set_policy, 1, None)
+        self.world.call(retention.collect)
+
+    @rule(step=st.sampled_from(["reconcile", "settle", "back off", "elect"]))
+    def lead(self, step):
+        if step == "reconcile":
+            self.world.call(reconciler.reconcile, tuple("xyz"))
+        else:
+            {"settle": World.settle, "back off": World.wait_out_back_offs, "elect": World.elect}[step](self.world)
 
     @rule()
     def place_as_planned(self):
@@ -84,7 +135,7 @@ class AnyOrder(RuleBasedStateMachine):
         for task, state in zip(self.world.running(), states, strict=False):
             self.world.report(task, state)
 
-    @rule(node=NODES, event=st.sampled_from(["silence", "register", "stop", "leave"]))
+    @rule(node=NODES, event=st.sampled_from(["silence", "register", "stop", "cordon", "leave"]))
     def change_a_node(self, node, event):
         if event == "silence":
             self.world.silence(node)
@@ -92,6 +143,8 @@ class AnyOrder(RuleBasedStateMachine):
             self.world.register(node)
         elif event == "stop" and self.world.node(node):
             self.world.call(attendance.stop, node)
+        elif event == "cordon" and self.world.node(node):
+            self.world.call(nodes.cordon, node, not self.world.node(node).cordoned)
         elif self.world.node("a"):
             self.world.call(roles.leave, "a")
 
@@ -103,11 +156,16 @@ class AnyOrder(RuleBasedStateMachine):
 
     @rule()
     def every_job_ends_once_the_faults_stop(self):
-        self.world.register("b")
+        for node in self.nodes():
+            self.world.register(node.id)
+            self.world.call(nodes.cordon, node.id, False)
         self.world.wait_out_back_offs()
         while self.world.running():
             self.world.end_running()
-        assert all(job.is_over for job in self.jobs())
+        for job in self.jobs():
+            awaited = dependencies.awaited(self.world.view, job.name)
+            assert job.is_over or (job.is_waiting and (job.asleep or any(each.is_waiting for each in awaited)))
+            assert not job.has_garbage
 
     @invariant()
     def a_task_only_moves_forward_and_keeps_its_node(self):
@@ -115,26 +173,52 @@ class AnyOrder(RuleBasedStateMachine):
             before, self.seen[task.id] = self.seen.get(task.id, task), task
             assert PROGRESS.get(task.state, 3) >= PROGRESS.get(before.state, 3)
             assert before.node in (None, task.node)
-            assert task == before or not before.state.is_final
+            carried = replace(before, iteration=task.iteration, ordinal=task.ordinal, ran_in=task.ran_in)
+            assert task == (carried if task.ran_in else before) or not before.state.is_final
 
     @invariant()
     def a_slot_has_one_task_that_is_live_or_counted(self):
         standing = [task for task in self.world.tasks() if task.ordinal is not None or not task.state.is_final]
         for job in self.jobs():
             own = [task for task in standing if (task.job, task.iteration) == (job.name, job.iteration)]
-            assert [task.slot for task in own] == list(range(job.begun))
+            if job.removing:
+                continue
+            taken = [task.slot for task in own]
+            assert len(set(taken)) == len(taken) == job.ended + job.live <= job.slots
+            assert jobs.current_spec(self.world.view, job).mode == "global" or set(taken) >= set(range(job.begun))
             assert sorted(task.ordinal for task in own if task.state.is_final) == list(range(job.ended))
 
     @invariant()
     def a_jobs_counts_match_its_tasks(self):
-        for job in self.jobs():
+        for job in (job for job in self.jobs() if not job.removing):
             own = [task for task in self.world.tasks() if task.job == job.name]
-            states = Counter(task.state for task in own if task.iteration == job.iteration or not task.state.is_final)
+            current = [task for task in own if task.iteration == job.iteration]
+            states = Counter(task.state for task in current)
             assert job.queued == states[TaskState.PENDING]
+            assert job.delayed == sum(bool(task.not_before) for task in current)
             assert job.running == states[TaskState.ASSIGNED] + states[TaskState.RUNNING]
             assert job.completed == states[TaskState.SUCCEEDED]
-            assert job.running <= (jobs.spec_of(self.world.view, job.name, job.iteration).concurrency or 6)
-            assert job.state is JobState.STOPPED or job.state.is_final == (job.ended == job.slots)
+            assert job.outgoing == sum(not task.state.is_final for task in own) - job.live
+            assert not (job.live and (job.outgoing or job.blocked or job.asleep))
+            assert job.running <= (jobs.current_spec(self.world.view, job).concurrency or 6)
+            if job.state in (JobState.SUCCEEDED, JobState.FAILED) and not job.passed_over_for:
+                assert (job.ended, job.state is JobState.SUCCEEDED) == (job.slots, job.completed == job.slots)
+
+    @invariant()
+    def nothing_outlasts_its_job_and_the_tally_is_right(self):
+        view, names = self.world.view, {job.name for job in self.jobs()}
+        assert {(task.job, task.iteration) for task in self.world.tasks()} <= dict(view.items(jobs.specs)).keys()
+        assert (
+            {name for (name, _), _ in view.items(jobs.specs)} == names >= dict(view.items(schedules.timetables)).keys()
+        )
+        unfinished = sum(not job.is_over for job in self.jobs())
+        assert jobs.tally(view) == jobs.Tally(unfinished, len(list(view.find(jobs.spare))))
+
+    @invariant()
+    def a_job_that_has_not_ended_has_tasks_or_work_or_says_why_not(self):
+        for job in self.jobs():
+            reasons = listings.why(self.world.view, job.name).reasons
+            assert job.is_over or job.live or reasons or reconciler.has_work(self.world.view, job) or job.outgoing
 
     @invariant()
     def a_node_uses_what_its_live_tasks_need_and_no_more_than_it_has(self):
@@ -147,7 +231,7 @@ class AnyOrder(RuleBasedStateMachine):
 
     @invariant()
     def the_clusters_cores_are_those_of_its_ready_nodes(self):
-        ready = [node for node in self.nodes() if node.state is NodeState.READY and not node.leaving]
+        ready = [node for node in self.nodes() if node.state is NodeState.READY and not (node.leaving or node.cordoned)]
         assert cluster.get(self.world.view).ready_millicores == sum(node.capacity.millicores for node in ready)
 
     @invariant()
@@ -161,4 +245,4 @@ class AnyOrder(RuleBasedStateMachine):
 
 
 TestAnyOrder = AnyOrder.TestCase
-TestAnyOrder.settings = settings(max_examples=60, stateful_step_count=40)
+TestAnyOrder.settings = settings(max_examples=60, stateful_step_count=40, phases=set(Phase) - {Phase.explain})
