@@ -318,4 +318,43 @@ MUTATIONS = [
         "if runner.address:",
         "if False:",
     ),
+    Mutation(
+        "test_a_retry_is_not_placed_before_its_back_off_is_over", "model/placement.py", " and not task.not_before", ""
+    ),
+    Mutation(
+        "test_nothing_is_retried_once_the_total_is_met",
+        "model/reconciler.py",
+        " or job.ended + job.live >= job.slots",
+        "",
+    ),
+    Mutation(
+        "test_a_slot_waits_for_room_on_its_own_node",
+        "model/placement.py",
+        " or task.only_on not in (None, node_id)",
+        "",
+    ),
+    Mutation(
+        "test_a_changed_job_starts_only_when_its_last_iteration_has_stopped", "model/slots.py", " or job.outgoing", ""
+    ),
+    Mutation(
+        "test_a_scheduled_job_runs_only_when_it_comes_due_and_once_for_each_time",
+        "model/schedules.py",
+        "name) != seen",
+        "name) is None",
+    ),
+    Mutation(
+        "test_a_value_goes_only_to_the_node_of_a_live_task_that_uses_it",
+        "model/secrets.py",
+        " or task.node != node_id",
+        "",
+    ),
+    Mutation(
+        "test_outputs_that_nobody_has_fetched_are_never_collected_by_count",
+        "model/jobs.py",
+        " and not job.unfetched",
+        "",
+    ),
+    Mutation(
+        "test_a_large_task_is_not_starved_by_a_job_of_small_ones", "model/scheduler.py", "must_yield and", "False and"
+    ),
 ]
