@@ -36,9 +36,9 @@ class Runner:
         while True:
             with contextlib.suppress(Unavailable):
                 async for assigned in self._caller.watch(tasks.live_by_node, self._node_id):
-                    self._assigned = dict(assigned)
                     for task in assigned.values():
                         self._obey(task)
+                    self._assigned = dict(assigned)
                     self._changed.fire()
 
     def _obey(self, task: Task) -> None:
