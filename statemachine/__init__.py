@@ -35,6 +35,7 @@ from statemachine.kernel.views import View
 from statemachine.model.kv import Entry
 from statemachine.model.listings import JobInfo, TaskInfo
 from statemachine.model.previews import JobChange
+from statemachine.model.publications import ServiceAddress
 from statemachine.protocol.documents import Change, Consistency, Event, NodeInfo, Status, TaskStory
 
 # A client has no use for the engine, TLS or the logger, which take a while to import.
@@ -93,6 +94,7 @@ __all__ = [
     "Rejected",
     "Replica",
     "RowChange",
+    "ServiceAddress",
     "Session",
     "Status",
     "Table",

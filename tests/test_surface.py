@@ -15,8 +15,9 @@ PACKAGES = ["raftctl", "statemachine", "transports"]
 EXPORTS = """
     App AsyncCluster AsyncHeld AsyncLeadership AsyncReplica AsyncSession Change Cluster CommandFailed Conflict
     Consistency Denied Entry Error Event FellBehind Halted Held Index Invalid Invite Job JobChange JobInfo Leadership
-    LockLost Mirror NodeInfo NotFound OutcomeUnknown OutputMissing Record Rejected Replica RowChange Session Status
-    Table TaskInfo TaskStory Timeout TooLarge Transaction Unavailable View connect connect_async enable_logging
+    LockLost Mirror NodeInfo NotFound OutcomeUnknown OutputMissing Record Rejected Replica RowChange ServiceAddress
+    Session Status Table TaskInfo TaskStory Timeout TooLarge Transaction Unavailable View connect connect_async
+    enable_logging
 """
 
 

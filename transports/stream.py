@@ -1,7 +1,6 @@
 """A link over a socket."""
 
 import asyncio
-import socket
 from typing import cast
 
 from transports import frames
@@ -10,17 +9,6 @@ from transports.link import Link
 FRAME_PATIENCE = 30.0
 """Seconds in which a frame that has begun must end."""
 _MAX_BACKLOG = 8 * frames.MAX_FRAME
-
-
-async def accept(listener: socket.socket) -> socket.socket:
-    """The next connection. A burst of them takes turns with the loop's other work."""
-    listener.setblocking(False)
-    while True:
-        await asyncio.sleep(0)
-        try:
-            return (await asyncio.get_running_loop().sock_accept(listener))[0]
-        except OSError:  # Out of descriptors, or the peer gave up: both pass.
-            await asyncio.sleep(0.1)
 
 
 class StreamLink(Link, asyncio.Protocol):

@@ -10,9 +10,10 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 
 from transports import certificates, frames
-from transports.address import Address, ListenAddress
+from transports.address import Address
 from transports.link import Link
-from transports.stream import StreamLink, accept
+from transports.listening import accept
+from transports.stream import StreamLink
 
 HANDSHAKE_TIMEOUT = 5.0
 MAX_STRANGERS = 64
@@ -73,13 +74,6 @@ def why_unreachable(error: BaseException) -> str:
     if isinstance(error, OSError) and error.errno and error.errno > 0:
         return os.strerror(error.errno).lower()
     return str(getattr(error, "strerror", None) or error) or "it does not answer"
-
-
-def bind(address: ListenAddress) -> socket.socket:
-    if not address.host and socket.has_dualstack_ipv6():
-        return socket.create_server(("", address.port), family=socket.AF_INET6, dualstack_ipv6=True)
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    return socket.create_server((address.host, address.port), family=family)
 
 
 async def dial(address: Address, context: ssl.SSLContext) -> Link:

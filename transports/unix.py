@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
 from transports.link import Link
-from transports.stream import StreamLink, accept
+from transports.listening import accept
+from transports.stream import StreamLink
 
 _MAX_PATH = 100
 

@@ -6,7 +6,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli import printing
-from raftctl.cli.following import report_failure, showing_progress
+from raftctl.cli.following import has_succeeded, report_failure, showing_progress
 from raftctl.cli.invocation import Command, Invocation, pass_invocation
 
 _NODES_LISTED = 8
@@ -17,12 +17,12 @@ _files = click.option(
 
 @click.command(cls=Command)
 @_files
-@click.option("--wait", is_flag=True, help="Wait for the jobs that follow no schedule, and exit 0 if all succeeded.")
+@click.option("--wait", is_flag=True, help="Wait until each job has succeeded or is healthy, unless it has a schedule.")
 @pass_invocation
 def apply(invocation: Invocation, files: tuple[str, ...], wait: bool) -> int:
     """Create or update the jobs of a file: all of them, or none.
 
-    It never removes a job, or reruns one that is unchanged. A change first stops the job's running tasks.
+    It never removes a job, or reruns one that is unchanged. A change stops a batch job's tasks, and rolls a service's.
     """
 
     async def apply_and_wait() -> int:
@@ -50,11 +50,11 @@ def plan(invocation: Invocation, files: tuple[str, ...]) -> None:
 async def _succeeds(cluster: sm.AsyncCluster, name: str) -> bool:
     async with showing_progress(cluster, name):
         job = await cluster.jobs.wait(name)
-    if job.state == "succeeded":
-        printing.say(f"Job {name} has succeeded.")
+    if has_succeeded(job):
+        printing.say(f"Service {name} is healthy." if job.rollout else f"Job {name} has succeeded.")
     else:
         await report_failure(cluster, job)
-    return job.state == "succeeded"
+    return has_succeeded(job)
 
 
 def _document(changes: list[sm.JobChange]) -> dict[str, object]:
@@ -80,7 +80,7 @@ def _describe(change: sm.JobChange) -> str:
         else:
             lines.append(f"  ~ {each.field}: {each.old} -> {each.new}")
     if change.stops:
-        lines.append(f"  Running tasks that would be stopped first: {change.stops}")
+        lines.append(f"  Running tasks that would be stopped or replaced: {change.stops}")
     if change.action != "none":
         places = [f"{count} on {node}" for node, count in change.placements.items()]
         others = [f"others on {len(places) - _NODES_LISTED} more nodes"] * (len(places) > _NODES_LISTED)

@@ -39,14 +39,13 @@ class ProgressBar:
         from rich.text import Text
 
         console = Console(stderr=True)
-        counts = f"{job.completed}/{job.slots} done, {job.running} running" + f", {job.failed} failed" * bool(
-            job.failed
-        )
+        done, word = (job.completed, "done") if job.healthy is None else (job.healthy, "healthy")
+        counts = f"{done}/{job.slots} {word}, {job.running} running" + f", {job.failed} failed" * bool(job.failed)
         line = Table.grid(padding=(0, 1))
         for _ in range(3):
             line.add_column(no_wrap=True)
         width = max(4, min(40, console.width - len(job.name) - len(counts) - 3))
-        line.add_row(Text(job.name), Bar(max(1, job.slots), job.completed + job.failed, width=width), Text(counts))
+        line.add_row(Text(job.name), Bar(max(1, job.slots), done + job.failed, width=width), Text(counts))
         with console.capture() as capture:
             console.print(line, width=console.width - 1)
         print("\r\x1b[K" + capture.get().rstrip("\n"), end="", file=sys.stderr, flush=True)
@@ -86,7 +85,7 @@ async def showing_progress(cluster: sm.AsyncCluster, name: str, *, with_bar: boo
         while True:
             await asyncio.sleep(_WAIT_CHECK)
             job = await cluster.jobs.inspect(name)
-            if job.reason != said and job.reason and not job.running and not job.state.is_final:
+            if job.reason != said and job.reason and (job.rollout or not job.running) and not job.state.is_final:
                 bar.say(f"Job {job.name} is waiting: {(said := job.reason)}.")
 
     try:
@@ -99,13 +98,21 @@ async def showing_progress(cluster: sm.AsyncCluster, name: str, *, with_bar: boo
 async def conclude(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo) -> int:
     """Report on a job that has ended, and return the exit code."""
     invocation.show(job, lambda: None)
-    if job.state == "succeeded":
+    if has_succeeded(job):
         return 0
     await report_failure(cluster, job)
     return 1
 
 
+def has_succeeded(job: sm.JobInfo) -> bool:
+    """For a service, whether it runs what it was last told to, and is healthy."""
+    return job.state == "succeeded" or (job.rollout == "steady" and not job.rolled_back and not job.state.is_final)
+
+
 async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo) -> None:
+    if job.rollout:
+        printing.error(f"service {job.name}: {job.reason or 'it has stalled'}.\nSee `raftctl job why {job.name}`.")
+        return
     failed = [task async for task in cluster.jobs.results(job.name) if task.state != "succeeded"] if job.failed else []
     for task in sorted(failed, key=lambda task: task.slot)[:_FAILURES_LISTED]:
         printing.say(f"slot {task.slot} {task.state} on {task.node}: {task.reason}")

@@ -16,7 +16,7 @@ from raftctl.cli.streaming import Copier
 from raftctl.cli.task import log_options
 from statemachine.client.task_node import Stream
 
-_HEADERS = ("NAME", "ID", "STATE", "SLOTS", "COMPLETED", "FAILED", "RUNNING", "PENDING")
+_HEADERS = ("NAME", "ID", "KIND", "STATE", "SLOTS", "COMPLETED", "FAILED", "RUNNING", "PENDING")
 
 
 @click.group(cls=Group)
@@ -30,7 +30,7 @@ def list_jobs(invocation: Invocation) -> None:
     """List the jobs."""
     with invocation.connect() as cluster:
         found = cluster.jobs.list()
-    rows = ((j.name, j.id[:8], j.state, j.slots, j.completed, j.failed, j.running, j.pending) for j in found)
+    rows = ((j.name, j.id[:8], j.kind, j.state, j.slots, j.completed, j.failed, j.running, j.pending) for j in found)
     invocation.show(found, lambda: printing.table(_HEADERS, rows))
 
 
@@ -76,7 +76,7 @@ def logs(invocation: Invocation, name: str, stream: Stream, follow: bool, tail: 
 @click.option("--timeout", type=values.DURATION, help="Give up after this long. The job goes on.")
 @pass_invocation
 def wait(invocation: Invocation, name: str, timeout: float | None) -> int:
-    """Wait for a job to end. Exits 0 only if all of it succeeded."""
+    """Wait for a job to end, or a service to be healthy. Exits 0 only if all of it succeeded."""
 
     async def await_job() -> int:
         async with invocation.connect_async() as cluster:
@@ -111,6 +111,11 @@ def why(invocation: Invocation, name: str) -> None:
         found = cluster.jobs.why(name)
     heading = f"Job {found.name} {'has' if found.state.is_final else 'is'} {found.state}."
     lines = [f"- {reason}" for reason in found.reasons] or ["No slot is waiting."] * (not found.state.is_final)
+    if found.last_output:
+        lines += [
+            f"Task {(found.failed_task or '')[:8]} last wrote:",
+            *(f"  {line}" for line in found.last_output.splitlines()),
+        ]
     invocation.show(found, lambda: print("\n".join(map(printing.inert, [heading, *lines]))))
 
 
@@ -161,6 +166,28 @@ def schema() -> None:
     from statemachine.client import job_files
 
     printing.json(job_files.schema())
+
+
+@job.command()
+@click.argument("name")
+@pass_invocation
+def addresses(invocation: Invocation, name: str) -> None:
+    """List the addresses of a service's healthy tasks."""
+    with invocation.connect() as cluster:
+        found = cluster.jobs.addresses(name)
+    rows = [(each.task[:8], each.node, each.port, each.address) for each in found]
+    invocation.show(found, lambda: printing.table(("TASK", "NODE", "PORT", "ADDRESS"), rows))
+
+
+@job.command()
+@click.argument("name")
+@pass_invocation
+def rollback(invocation: Invocation, name: str) -> None:
+    """Undo a service's update: the one that is under way, or else the last."""
+    with invocation.connect() as cluster:
+        found = cluster.jobs.rollback(name)
+    message = f"Service {found.name} is rolling back. Follow it with `raftctl job wait {found.name}`."
+    invocation.show(found, lambda: printing.say(message))
 
 
 @job.command("rm")

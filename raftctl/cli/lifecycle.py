@@ -11,10 +11,11 @@ import click
 import statemachine as sm
 from raftctl.cli import printing, values
 from raftctl.cli.invocation import Command, Invocation, pass_invocation
-from raftctl.cli.node import join_command
+from raftctl.cli.node import follow_drain, join_command
 from raftctl.cli.status import await_health
 from raftctl.daemon import control
 from raftctl.daemon.orders import Options, Orders, Progress, Ready
+from statemachine.client.nodes import DRAIN_DEADLINE
 from statemachine.client.text_files import decode
 from statemachine.model.names import check_name
 from statemachine.model.nodes import check_labels
@@ -91,12 +92,20 @@ def start(invocation: Invocation, /, peers: list[Address] | None, **options: Any
 
 @click.command(cls=Command)
 @click.option("--kill-tasks", is_flag=True, help="End this node's tasks too.")
+@click.option("--drain", is_flag=True, help="Move its tasks away first. It takes tasks again when it is next started.")
+@click.option(
+    "--deadline", type=values.DURATION, default=DRAIN_DEADLINE, help="How long a drain waits for batch tasks (10m)."
+)
 @pass_invocation
-def stop(invocation: Invocation, kill_tasks: bool) -> None:
+def stop(invocation: Invocation, kill_tasks: bool, drain: bool, deadline: float) -> None:
     """Stop this node's daemon. Its tasks keep running."""
     directory = invocation.local().directory
     was_running = directory.is_in_use()
     name = "the waiting node" if was_running and not directory.node() else directory.require_node().name
+    if drain:
+        with invocation.local().connect() as cluster:
+            control.begin_drain(directory, invocation.request_timeout, deadline)
+            follow_drain(cluster, name)
     if was_running:
         control.stop(directory, invocation.request_timeout, kill_tasks=kill_tasks)
     elif kill_tasks:

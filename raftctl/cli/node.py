@@ -7,6 +7,8 @@ import click
 import statemachine as sm
 from raftctl.cli import printing, values
 from raftctl.cli.invocation import Command, Group, Invocation, pass_invocation
+from statemachine.client.nodes import DRAIN_DEADLINE
+from statemachine.model.drains import DrainProgress
 
 _ROLES = click.Choice(["manager", "runner"], case_sensitive=False)
 _HEADERS = ("NAME", "ID", "ADDRESS", "ROLE", "STATE", "GATEWAY", "TASKS", "VERSION")
@@ -121,6 +123,37 @@ def demote(invocation: Invocation, node: str) -> None:
     with invocation.connect() as cluster:
         found = cluster.nodes.demote(node)
     invocation.show(found, lambda: printing.say(f"{found.name} is a runner."))
+
+
+@node.command()
+@click.argument("node")
+@click.option("--deadline", type=values.DURATION, default=DRAIN_DEADLINE, help="How long batch tasks get to end (10m).")
+@click.option("--detach", is_flag=True, help="Begin, and don't wait.")
+@pass_invocation
+def drain(invocation: Invocation, node: str, deadline: float, detach: bool) -> None:
+    """Move a node's tasks away, and give it no more until it is uncordoned.
+
+    A service's task is stopped once its replacement is healthy. A batch task that is left at the deadline is stopped,
+    and counts as lost.
+    """
+    with invocation.connect() as cluster:
+        cluster.nodes.drain(node, deadline=deadline)
+        if not detach:
+            follow_drain(cluster, node)
+        found = cluster.nodes.inspect(node)
+    invocation.show(found, lambda: printing.say(f"{found.name} is {'being drained' if found.tasks else 'drained'}."))
+
+
+def follow_drain(cluster: sm.Cluster, node: str) -> None:
+    def tell(progress: DrainProgress) -> None:
+        if progress.tasks:
+            printing.say("\n  ".join([f"Tasks left on {progress.node}: {progress.tasks}", *progress.holdups]))
+
+    try:
+        cluster.nodes.await_drain(node, tell)
+    except (KeyboardInterrupt, sm.Conflict):
+        printing.say(f"The drain goes on until `raftctl node uncordon {node}`.")
+        raise
 
 
 @node.command("rm")

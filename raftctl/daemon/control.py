@@ -16,8 +16,10 @@ from raftctl.daemon.orders import Failed, Orders, Progress, Ready, Serving, Unre
 from statemachine.client.cluster import local_caller
 from statemachine.directory import DataDirectory
 from statemachine.kernel import errors
+from statemachine.kernel.transaction import SECOND
 from statemachine.model import specs
 from statemachine.protocol import requests
+from statemachine.protocol.requests import T
 
 _STOP_PATIENCE = 30.0
 _LONGEST_GRACE = 2 * specs.MAX_GRACE
@@ -75,18 +77,22 @@ def _follow_start(process: subprocess.Popen[bytes], orders: Orders, patience: fl
 
 def stop(directory: DataDirectory, timeout: float, *, kill_tasks: bool) -> None:
     """Tell the daemon to stop, and return once it has exited."""
-    pid = asyncio.run(_ask_to_stop(directory, timeout, kill_tasks))
+    node = directory.node()
+    pid = asyncio.run(_ask(directory, timeout, requests.StopNode(node.id if node else "", kill_tasks)))
     for _ in _polling(_STOP_PATIENCE + _LONGEST_GRACE * kill_tasks):
         if not directory.is_in_use() and not _is_running(pid):
             return
     raise errors.OutcomeUnknown(f"the daemon, process {pid}, was told to stop and has not exited yet")
 
 
-async def _ask_to_stop(directory: DataDirectory, timeout: float, kill_tasks: bool) -> int:
+def begin_drain(directory: DataDirectory, timeout: float, deadline: float) -> None:
+    asyncio.run(_ask(directory, timeout, requests.DrainNode(directory.require_node().id, round(deadline * SECOND))))
+
+
+async def _ask(directory: DataDirectory, timeout: float, request: requests.Request[T]) -> T:
     caller = local_caller(directory, timeout)
     try:
-        node = directory.node()
-        return await caller.request(requests.StopNode(node.id if node else "", kill_tasks))
+        return await caller.request(request)
     finally:
         await caller.close()
 

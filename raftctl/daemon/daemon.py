@@ -16,6 +16,7 @@ from raftctl.daemon.orders import Options, Orders, Progress, Ready, Serving, Unr
 from raftctl.daemon.outpost import Outpost
 from raftctl.runner import orphans
 from raftctl.runner.cgroups import Cgroups
+from raftctl.runner.ingress import Ingress
 from raftctl.runner.launcher import Launcher, own_user
 from raftctl.runner.ledger import Ledger
 from raftctl.runner.runner import Runner
@@ -90,9 +91,11 @@ class Daemon:
         directory.tasks.mkdir(mode=0o700, exist_ok=True)
         files.sync_directory(directory.path)
         cgroups = Cgroups.discover()
-        launcher = Launcher(self._caller, site.node.name, cgroups)
+        launcher = Launcher(self._caller, site.node.name, cgroups, site.address.host, site.local_host())
         self.runner = Runner(directory.tasks, ledger, spawner, launcher, setup.retention(options))
         self.duty.local_checks += lambda: orphans.tasks_check(self.runner.count_running()), cgroups.check
+        self._ingress = Ingress(self._caller, site.endpoint.listen.host)
+        self.duty.local_checks.append(self._ingress.check)
         self._stopping = asyncio.Event()
         self._kill_tasks = False
 
@@ -103,7 +106,10 @@ class Daemon:
         logger.info("starting", node=node.name, id=node.id, role=node.role, address=str(node.address), version=VERSION)
         try:
             await race(
-                self.duty.run(), self.runner.run(self._caller, node.id), self._stay_until_stopped(on_serving, tell)
+                self.duty.run(),
+                self.runner.run(self._caller, node.id),
+                self._ingress.run(),
+                self._stay_until_stopped(on_serving, tell),
             )
         except Removed:
             await orphans.stop_all(self._site.directory.tasks)  # The cluster has given them up.
@@ -140,6 +146,9 @@ class Daemon:
                 return await self.runner.archive.read_output(request)
             case requests.ReadFiles():
                 return await self.runner.archive.read_files(request)
+            case requests.DrainNode():
+                await self._caller.request(requests.DrainMe(request.patience))
+                return None
             case requests.StopNode():
                 self._kill_tasks |= request.kill_tasks
                 self._stopping.set()

@@ -24,7 +24,7 @@ from statemachine.replica.member import Member
 from transports.address import ListenAddress
 
 _BUCKETS = 0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5
-_NODE_STATES = *(state.value for state in nodes.NodeState), "cordoned"
+_NODE_STATES = *(state.value for state in nodes.NodeState), "cordoned", "draining"
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 

@@ -93,7 +93,7 @@ class Outpost:
             nonlocal upstream
             if isinstance(request, requests.GetStatus):
                 return await self.status()
-            if isinstance(request, requests.StopNode):
+            if isinstance(request, requests.StopNode | requests.DrainNode):
                 return await self._handler(request)
             async with dialling:
                 if upstream is None:

@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 
+from msgspec.structs import replace
+
 from raftctl.runner import cgroups, endings, handshake, strays
 from raftctl.runner.spawner import Spawner
 from raftctl.runner.task_directory import TaskDirectory
-from statemachine.concurrency import Signal, off_loop, running
+from raftctl.runner.warden import Warden
+from statemachine.concurrency import Signal, off_loop, race, running
 from statemachine.kernel.errors import Rejected
 from statemachine.model.tasks import Report, Task, TaskState
 from transports import unix
@@ -30,6 +33,8 @@ class Attempt:
         self._stopping = False
         self._told = Signal()
         self._pid: int | None = None
+        self._sickness: str | None = None
+        """Why this node has stopped it, for a service's task that stayed unhealthy."""
         self.is_attended = False
         """Its supervisor has proved itself, and is still there."""
 
@@ -57,7 +62,8 @@ class Attempt:
             return Report(self._id, TaskState.FAILED, reason=f"cannot prepare the task: {cause}")
         if not self._directory.rest() and (launch := self._directory.launch()):
             await off_loop(strays.kill, launch)  # Before it is reported lost, and so before it can be replaced.
-        return endings.ending(self._directory, self._pid, why_lost)
+        ending = endings.ending(self._directory, self._pid, why_lost)
+        return replace(ending, state=TaskState.FAILED, reason=self._sickness) if self._sickness else ending
 
     def release(self) -> None:
         """Give back what a supervisor that never started, or was killed, did not."""
@@ -103,11 +109,30 @@ class Attempt:
             await self._spawner.spawn(self._directory.path, lock, listener)
         return None
 
+    def _warden(self) -> Warden | None:
+        launch = self._directory.launch()
+        if launch is None or launch.serving is None:
+            return None
+        return Warden(
+            self._directory,
+            launch,
+            launch.serving,
+            lambda: self._assigned.vitals if self._assigned else None,
+            lambda vitals: self._report(Report(self._id, TaskState.RUNNING, self._pid, vitals=vitals)),
+        )
+
+    async def _await_stop(self) -> None:
+        await self._told.until(lambda: self._stopping)
+
     async def _attend(self) -> None:
         """Stay connected to the supervisor until it exits."""
 
         async def pass_on_stop() -> None:
-            await self._told.until(lambda: self._stopping)
+            if warden := self._warden():
+                self._sickness = await race(warden.watch(), self._await_stop())
+                await warden.withdraw()
+            else:
+                await self._await_stop()
             supervised.stop()
 
         async with handshake.meeting(self._directory) as supervised, running(pass_on_stop()):

@@ -8,12 +8,13 @@ from pathlib import Path
 from raftctl.runner.cgroups import Cgroups
 from raftctl.runner.spawner import inherited_environment
 from raftctl.runner.supervisor import contract
-from raftctl.runner.task_directory import Launch, TaskDirectory, User
+from raftctl.runner.task_directory import Launch, Serving, TaskDirectory, User
 from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
 from statemachine.kernel import blobs
 from statemachine.kernel.errors import Denied, NotFound
 from statemachine.model import jobs
+from statemachine.model.service_specs import Service
 from statemachine.model.specs import JobSpec
 from statemachine.model.tasks import Task
 from statemachine.protocol.requests import FetchSecrets
@@ -22,7 +23,8 @@ from statemachine.protocol.requests import FetchSecrets
 class Launcher:
     """Specs and chunks never change, and the gateway that assigned a task has its job's. So stale reads will do."""
 
-    def __init__(self, caller: Caller, node_name: str, cgroups: Cgroups) -> None:
+    def __init__(self, caller: Caller, node_name: str, cgroups: Cgroups, host: str, local_host: str) -> None:
+        self._host, self._local_host = host, local_host
         self._caller, self._node_name, self._cgroups = caller, node_name, cgroups
 
     async def prepare(self, task: Task, directory: TaskDirectory) -> None:
@@ -49,11 +51,20 @@ class Launcher:
             memory_limit=spec.limits.memory,
             unenforced=confinement.unenforced,
             outputs=list(spec.outputs),
+            ports=[port.variable for port in spec.service.ports] if spec.service else [],
+            serving=self._serving(spec.service) if spec.service else None,
         )
         if spec.secrets:
             directory.write_secrets(await insist(lambda: self._caller.request(FetchSecrets(task.id))))
         directory.write_launch(launch)  # First, so that whatever comes of the cgroups, they can be found and removed.
         self._cgroups.create(task.id, spec.limits)
+
+    def _serving(self, service: Service) -> Serving:
+        names, patience = (
+            [port.name for port in service.ports],
+            max(service.update.timeout, service.health.restart_after),
+        )
+        return Serving(names, self._host, self._local_host, service.health, patience)
 
     async def _ship(self, spec: JobSpec, work: Path) -> None:
         for shipped in spec.files:

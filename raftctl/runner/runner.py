@@ -83,7 +83,7 @@ class Runner:
             wanted = assigned.get(task_id)
             if wanted is None or wanted.stop or not self._accepting:
                 attempt.stop()
-            else:
+            if wanted:
                 attempt.assign(wanted)
 
     def _settle(self) -> None:
@@ -113,7 +113,13 @@ class Runner:
         self._report(ending)
 
     def _report(self, report: Report) -> None:
-        logger.info("a task changed state", task=report.task, state=str(report.state), reason=report.reason)
+        logger.info(
+            "a task changed state",
+            task=report.task,
+            state=str(report.state),
+            reason=report.reason,
+            healthy=report.vitals and report.vitals.healthy,
+        )
         self._reports[report.task] = report
         self._changed.fire()
 

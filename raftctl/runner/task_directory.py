@@ -14,6 +14,7 @@ import msgspec
 
 from raftctl.runner.supervisor import contract
 from statemachine import files
+from statemachine.model.service_specs import Health
 
 T = TypeVar("T")
 
@@ -28,6 +29,16 @@ class User(msgspec.Struct):
     uid: int
     gid: int
     groups: list[int]
+
+
+class Serving(msgspec.Struct):
+    """For a service's task: how its node checks it, and where others find it."""
+
+    ports: list[str]
+    host: str
+    local_host: str
+    health: Health
+    start_patience: float
 
 
 class Launch(msgspec.Struct):
@@ -45,6 +56,9 @@ class Launch(msgspec.Struct):
     unenforced: list[str] = []
     """The limits that the job states, and this node can't hold it to."""
     outputs: list[str] = []
+    ports: list[str] = []
+    """The variables in which it is told of ports."""
+    serving: Serving | None = None
     output_limit: int = 64 * 2**20
     secret: str = msgspec.field(default_factory=lambda: secrets.token_hex(16))
     boot: str = msgspec.field(default_factory=contract.boot_id)
@@ -53,6 +67,7 @@ class Launch(msgspec.Struct):
 
 class Claimant(msgspec.Struct):
     pid: int
+    ports: list[int]
 
 
 class Exit(msgspec.Struct):

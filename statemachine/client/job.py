@@ -35,12 +35,37 @@ class Sidecar(TypedDict):
     command: Command
 
 
+class Port(TypedDict, total=False):
+    target: Annotated[
+        int, Meta(description="Where it listens in a container. A process is told in RAFTCTL_PORT_<NAME>.")
+    ]
+    publish: Annotated[int, Meta(description="The port on which every node accepts connections for it.")]
+
+
+class Health(TypedDict, total=False):
+    http: Annotated[str, Meta(description="A path, whose GET must answer with a status below 400.")]
+    tcp: Annotated[bool | str, Meta(description="The name of a port that must accept connections, or true for `port`.")]
+    command: Command
+    port: Annotated[str, Meta(description="The name of the port to check. It may be left out if there is only one.")]
+    interval: Annotated[Duration, Meta(description="Between checks: 1s by default.")]
+    timeout: Annotated[Duration, Meta(description="For one check: 2s by default.")]
+    failures: Annotated[int, Meta(description="After so many in a row, a task is given no traffic: 3 by default.")]
+    restart_after: Annotated[Duration, Meta(description="How long it may then stay unhealthy: 30s by default.")]
+
+
+class Update(TypedDict, total=False):
+    parallelism: Annotated[int, Meta(description="How many tasks are replaced at once: 1 by default.")]
+    order: Literal["start-first", "stop-first"]
+    timeout: Annotated[Duration, Meta(description="How long it waits for one more healthy task: 2m by default.")]
+    on_failure: Literal["rollback", "pause"]
+
+
 class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A batch job: `completions` slots, or one for each item of `each`, or else one."""
+    """A batch job, with `completions` slots or one for each item of `each`; or a service, with `replicas`."""
 
     name: str
     command: Command
-    kind: Literal["batch"] = "batch"
+    kind: Literal["batch", "service"] = "batch"
     mode: Annotated[Literal["replicated", "global"], Meta(description="global is a slot on every eligible node.")] = (
         "replicated"
     )
@@ -70,3 +95,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         Literal["skip", "queue", "replace"], Meta(description="What becomes of a run that is due during the last.")
     ] = "skip"
     sidecars: Annotated[Sequence[Sidecar], Meta(description="Started before the command, and stopped after it.")] = ()
+    replicas: Annotated[int | None, Meta(description="How many tasks a service keeps running: 1 by default.")] = None
+    ports: Annotated[Mapping[str, Port | None], Meta(description="A service's ports, by name.")] = {}
+    health: Annotated[Health, Meta(description="How a service's task is checked: by http, tcp or command.")] = {}
+    update: Annotated[Update, Meta(description="How a service's tasks are replaced when it changes.")] = {}

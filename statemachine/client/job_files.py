@@ -105,7 +105,7 @@ class _Reader:
                     return {key.text: self._part(key, value, inner, field, key.text) for key, value in node.pairs()}
                 case "list", inspect.CollectionType(item_type=inner):
                     return [self._part(item, item, inner, field, str(n)) for n, item in enumerate(node.children)]
-                case "mapping", inspect.StrType() if not node.children and field.startswith("command."):
+                case "mapping", inspect.StrType() if not node.children and "command." in field:
                     return "{}"  # The placeholder for an item, where it has no quotes.
                 case "text", _ if (scalar := _scalar(node.text, option)) is not None:
                     return scalar

@@ -27,14 +27,16 @@ from statemachine.kernel.errors import (
     Timeout,
     Unavailable,
 )
-from statemachine.model import jobs, listings, previews, retention, stories, submissions
-from statemachine.model.jobs import JobRecord, Redo
+from statemachine.model import jobs, listings, previews, publications, retention, stories, submissions, tasks
+from statemachine.model.jobs import JobRecord, Phase, Redo
 from statemachine.model.listings import JobInfo, TaskInfo, Why
 from statemachine.model.previews import JobChange
+from statemachine.model.publications import ServiceAddress
 from statemachine.model.retention import Retention
 from statemachine.protocol.documents import Step, TaskStory
 
 _UPLOADS_AT_ONCE = 16
+_LAST_LINES, _LAST_BYTES, _LAST_OUTPUT_PATIENCE = 5, 2000, 2.0
 
 Jobs = Job | str | os.PathLike[str] | Iterable[Job | str | os.PathLike[str]]
 
@@ -80,7 +82,27 @@ class AsyncJobs:
 
     async def why(self, job: str) -> Why:
         """Why its slots are waiting, or have failed."""
-        return await self._caller.read(listings.why, job)
+        found = await self._caller.read(listings.why, job)
+        return replace(found, last_output=await self._last_output(found.failed_task)) if found.failed_task else found
+
+    async def rollback(self, job: str) -> JobInfo:
+        """Undo a service's update: the one that is under way, or else the last. It rolls as an update does."""
+        return listings.summarise(await self._caller.call(submissions.rollback, job))
+
+    async def addresses(self, job: str) -> builtins.list[ServiceAddress]:
+        """Each port of each healthy task of a service."""
+        return await self._caller.read(publications.addresses, job)
+
+    async def watch_addresses(self, job: str) -> AsyncGenerator[builtins.list[ServiceAddress], None]:
+        """The addresses now, and again whenever they change. It waits out outages."""
+        name = (await self._caller.read(jobs.resolve, job)).name
+        yield (last := await self.addresses(name))
+        while True:
+            with contextlib.suppress(Unavailable):
+                async with contextlib.aclosing(self._caller.watch(tasks.serving, name)) as updates:
+                    async for _ in updates:
+                        if last != (last := await self.addresses(name)):
+                            yield last
 
     async def retention(self, *, count: int | None = None, seconds: int | None = None) -> Retention:
         """How many ended jobs the cluster keeps, and for how long. What is given is set."""
@@ -140,11 +162,16 @@ class AsyncJobs:
                         return
 
     async def wait(self, job: str, timeout: float | None = None) -> JobInfo:
-        """Wait until the job has ended, well or not, and none of its tasks is left."""
+        """Wait until the job has ended, well or not, and none of its tasks is left.
+
+        For a service, until it is steady, or has stalled.
+        """
         try:
             async with asyncio.timeout(timeout):
-                async for record in self._records(job):
-                    last = record
+                async with contextlib.aclosing(self._records(job)) as records:
+                    async for last in records:
+                        if last.rollout and last.rollout.phase is not Phase.CONVERGING and not last.state.is_final:
+                            return await self.inspect(last.name)
         except TimeoutError:
             raise Timeout(f"job {job} did not end within {timeout:g}s") from None
         return listings.summarise(last)
@@ -205,6 +232,18 @@ class AsyncJobs:
         node = TaskNode(self._caller, task, patient=patient or follow, sidecar=sidecar)
         return node.stream(stream, follow=follow, tail=tail, on_cut=on_cut)
 
+    async def _last_output(self, task: str) -> str | None:
+        """Its stderr, or else its stdout."""
+        with contextlib.suppress(OutputMissing, NotFound, TimeoutError):
+            async with asyncio.timeout(_LAST_OUTPUT_PATIENCE):
+                for stream in ("stderr", "stdout"):
+                    end = b""
+                    async for data in self.output(task, stream, tail=_LAST_LINES, on_cut=lambda _: None):
+                        end = (end + data)[-_LAST_BYTES:]
+                    if end:
+                        return end.decode(errors="replace")
+        return None
+
     async def _upload(self, packed: Packed) -> None:
         caller, chunks = self._caller.options(), list(packed.chunks.values())
         try:
@@ -219,7 +258,7 @@ class AsyncJobs:
             async for rows in updates:
                 if (record := rows.get(first.name)) is None:
                     raise NotFound(f"job {first.name} was removed")
-                if (record.id, record.iteration) != (first.id, first.iteration):
+                if record.id != first.id or (record.iteration != first.iteration and not record.rollout):
                     raise Conflict(f"job {first.name} ended, and was started again before its result was read")
                 yield record
                 if record.is_over:

@@ -9,13 +9,15 @@ from collections.abc import Callable, Mapping
 import msgspec
 
 from statemachine.client.caller import Caller
-from statemachine.kernel.errors import Invalid, NotFound, OutcomeUnknown, Removed, Unavailable
+from statemachine.kernel.errors import Conflict, Invalid, NotFound, OutcomeUnknown, Removed, Unavailable
 from statemachine.kernel.transaction import SECOND
-from statemachine.model import enrolment, nodes, roles
+from statemachine.model import drains, enrolment, nodes, roles
+from statemachine.model.drains import DrainProgress
 from statemachine.protocol import join_code, requests
 from statemachine.protocol.documents import NodeInfo
 
 _POLL = 0.05
+DRAIN_DEADLINE = 600.0
 
 
 class Invite(msgspec.Struct, frozen=True):
@@ -69,6 +71,29 @@ class AsyncNodes:
             raise Invalid("labels are given as a mapping")
         await self._caller.call(nodes.label, node, tuple(labels.items()))
         return await self.inspect(node)
+
+    async def drain(self, node: str, *, deadline: float = DRAIN_DEADLINE) -> None:
+        """Cordon a node, and begin to move its tasks away, until it is uncordoned.
+
+        A service's task is stopped once its replacement is healthy. Batch tasks get `deadline` seconds to end.
+        """
+        if not isinstance(deadline, int | float) or not abs(deadline) < 1e9:
+            raise Invalid("a drain's deadline is a number of seconds")
+        await self._caller.call(drains.begin, node, round(deadline * SECOND), False)
+
+    async def await_drain(self, node: str, on_progress: Callable[[DrainProgress], object] = lambda _: None) -> None:
+        """Wait until a node that is being drained has no task. Raises `Conflict` if, past the deadline, it is stuck."""
+        last = None
+        while True:
+            if last != (last := await self._caller.read(drains.progress, node)):
+                on_progress(last)
+            if not last.tasks:
+                return
+            if not last.is_draining:
+                raise Conflict(f"the drain of {last.node} was called off")
+            if last.is_stuck:
+                raise Conflict(f"{last.node} still has tasks that can't be moved: {'; '.join(last.holdups)}")
+            await asyncio.sleep(4 * _POLL)
 
     async def promote(self, node: str) -> NodeInfo:
         """Make a runner a manager, and wait until it votes. Its tasks go on."""

@@ -19,9 +19,24 @@ from statemachine.kernel.blobs import MAX_CHUNK
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.model import specs
 from statemachine.model.resources import Resources
+from statemachine.model.service_specs import Health, Port, Service, Update
 from statemachine.model.specs import BadField, ItemChunk, JobSpec, Limits, Schedule, ShippedFile, Sidecar, blaming
 
 _ITEMS_PER_CHUNK = 1024
+_FOR_BATCH = (
+    "completions",
+    "each",
+    "concurrency",
+    "retries",
+    "on_lost",
+    "timeout",
+    "outputs",
+    "after",
+    "schedule",
+    "timezone",
+    "overlap",
+)
+_FOR_SERVICES = "replicas", "ports", "health", "update"
 
 
 class Packed(NamedTuple):
@@ -41,6 +56,7 @@ class FieldTooLarge(TooLarge):
 def pack(job: Job) -> Packed:
     """It checks all of the job, and reads its files."""
     job = _typed(job)
+    _check_fields_of_kind(job)
     chunks: dict[str, bytes] = {}
 
     def keep(data: bytes) -> str:
@@ -89,7 +105,7 @@ def _typed(job: Job) -> Job:
         typed = msgspec.msgpack.decode(msgspec.msgpack.encode(asdict(job), enc_hook=plain), type=Job)
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
         raise Invalid(f"the job is not valid: {str(error).replace('`$.', '`')}") from None
-    for field in ("stop", "resources"):  # Decoding has dropped the keys that it does not know.
+    for field in ("stop", "resources", "health", "update"):  # Decoding has dropped the keys that it does not know.
         for unknown in getattr(job, field).keys() - getattr(typed, field).keys():
             raise BadField(field, f"`{field}` has no field {unknown!r}")
     return typed
@@ -102,7 +118,7 @@ def _outline(job: Job, slots: int) -> JobSpec:
     return JobSpec(
         name=job.name,
         command=_arguments(job.command),
-        slots=slots,
+        slots=slots if job.replicas is None else job.replicas,
         concurrency=job.concurrency,
         retries=job.retries,
         on_lost=job.on_lost,
@@ -120,6 +136,60 @@ def _outline(job: Job, slots: int) -> JobSpec:
         secrets=tuple(sorted(job.secrets.items())),
         after=tuple(dict.fromkeys(job.after)),
         schedule=_schedule(job),
+        service=_service(job) if job.kind == "service" else None,
+    )
+
+
+def _check_fields_of_kind(job: Job) -> None:
+    plain, is_service = Job(name=job.name, command=job.command), job.kind == "service"
+    for field in _FOR_BATCH if is_service else _FOR_SERVICES:
+        if getattr(job, field) not in (getattr(plain, field), []):
+            advice = "batch jobs, and this is a service" if is_service else "services. Add `kind: service`"
+            raise BadField(field, f"`{field}` is only for {advice}")
+    if job.mode == "global" and job.replicas is not None:
+        raise BadField("replicas", "a global service's replicas are its nodes")
+
+
+def _service(job: Job) -> Service:
+    ports = sorted((name, port or {}) for name, port in job.ports.items())
+    published = tuple((port["publish"], name) for name, port in ports if "publish" in port)
+    usual = Update()
+    update = Update(
+        job.update.get("parallelism", usual.parallelism),
+        job.update.get("order", usual.order),
+        _seconds("update.timeout", job.update.get("timeout", usual.timeout)),
+        job.update.get("on_failure", usual.on_failure),
+    )
+    return Service(
+        tuple(Port(name, port.get("target")) for name, port in ports), published, _health(job, published), update
+    )
+
+
+def _health(job: Job, published: tuple[tuple[int, str], ...]) -> Health:
+    """With no check given, a published port must accept connections."""
+    given, usual = job.health, Health()
+    tcp = given.get("tcp", False)
+    if sum(map(bool, ("http" in given, tcp, "command" in given))) > 1:
+        raise BadField("health", "a health check is one of `http`, `tcp` and `command`")
+    port = given.get("port")
+    if isinstance(tcp, str) and (tcp in job.ports or tcp.lower() not in ("true", "yes")):
+        port = tcp
+    if port is None and (tcp or "http" in given):
+        if len(job.ports) != 1:
+            raise BadField("health", "the health check needs a `port`, by its name in `ports`")
+        (port,) = job.ports
+    if port is None and published and "command" not in given:
+        port = published[0][1]
+    if "command" in given and not _arguments(given["command"]):
+        raise BadField("health.command", "the health check's command is empty")
+    return Health(
+        port,
+        given.get("http"),
+        _arguments(given.get("command", ())),
+        _seconds("health.interval", given.get("interval", usual.interval)),
+        _seconds("health.timeout", given.get("timeout", usual.timeout)),
+        given.get("failures", usual.failures),
+        _seconds("health.restart_after", given.get("restart_after", usual.restart_after)),
     )
 
 

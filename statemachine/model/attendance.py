@@ -40,6 +40,8 @@ def register(tx: Transaction, node_id: str, gateway: str, offer: Offer, trouble:
         trouble=trouble,
         code="",
     )
+    if before.state is not NodeState.READY and before.drain and before.drain.until_restart:
+        node = replace(node, cordoned=False, drain=None)
     nodes.save(tx, node)
     why = trouble or f"version {node.version}, reached at {node.address}"
     if not nodes.move(tx, node, NodeState.JOINING if trouble else NodeState.READY, why) and node != before:

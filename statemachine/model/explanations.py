@@ -6,7 +6,7 @@ from itertools import islice
 
 from statemachine.kernel.transaction import SECOND
 from statemachine.kernel.views import View, is_full
-from statemachine.model import dependencies, jobs, nodes, schedules, tasks
+from statemachine.model import dependencies, jobs, nodes, replicas, schedules, services, tasks
 from statemachine.model.jobs import JobRecord, JobState
 from statemachine.model.nodes import Node
 from statemachine.model.placement import Refusal, allowance, mismatch, refusal
@@ -29,7 +29,7 @@ def obstacles(view: View, job: JobRecord) -> Iterator[str]:
         yield f"it starts when {_some(job.outgoing, 'task')} of its last iteration {_have(job.outgoing)} stopped"
     elif is_full(view) and not job.queued and job.ended + job.live < job.slots:
         yield "the cluster's state has reached its quota. Remove jobs or keys"
-    if job.is_waiting or allowance(view, job) or not job.slots:
+    if job.is_waiting or allowance(view, job) or (spec.mode == "global" and not job.slots):
         candidates = _candidates(view, job, spec)
         if warning := never_fits(view, spec):
             yield warning
@@ -38,6 +38,9 @@ def obstacles(view: View, job: JobRecord) -> Iterator[str]:
 
 
 def outcome(job: JobRecord) -> str | None:
+    if job.rollout:
+        undone = job.rollout.rolled_back and f"its last update was rolled back, because {job.rollout.rolled_back}"
+        return "it was stopped" if job.state.is_final else undone
     if job.passed_over_for:
         return f"it never started, because it comes after {job.passed_over_for}, which did not succeed"
     if job.state is JobState.FAILED:
@@ -47,6 +50,8 @@ def outcome(job: JobRecord) -> str | None:
 
 def everything(view: View, job: JobRecord) -> list[str]:
     spec, found = jobs.current_spec(view, job), [*filter(None, [outcome(job)]), *obstacles(view, job)]
+    if job.rollout:
+        return found + ([] if job.state.is_final else _of_service(view, job, job.rollout))
     limit, unplaced = jobs.concurrency(view, spec), job.slots - job.ended - job.running - job.delayed
     if not job.state.is_final and unplaced > 0 and job.running >= limit:
         source = "" if spec.concurrency else ", which is the cores of the ready nodes"
@@ -63,6 +68,26 @@ def everything(view: View, job: JobRecord) -> list[str]:
     if not job.asleep and (words := _timetable(view, job)):
         found.append(words)
     return found
+
+
+def _of_service(view: View, job: JobRecord, rollout: jobs.Rollout) -> list[str]:
+    needed = replicas.agenda(view, job).needed
+    found = list(islice(filter(None, map(services.trouble_of, needed)), _EXAMPLES))
+    if rollout.is_updating:
+        how = "has stalled" if rollout.phase is jobs.Phase.STALLED else "is under way"
+        found.insert(0, f"an update {how}: {sum(each.is_up for each in needed)} of {len(needed)} replicas are new")
+        if any(each.outdated and each.current and not each.current.node for each in needed):
+            found.append("if its tasks can't fit beside the old ones, use `update: {order: stop-first}`")
+    return found
+
+
+def last_failure(view: View, job: JobRecord) -> tasks.Task | None:
+    """The task whose output is likeliest to say what is wrong."""
+    if job.rollout:
+        failing = (each for each in replicas.agenda(view, job).needed if each.current and each.current.failures)
+        return next((each.ended[-1] for each in failing if each.ended and not each.is_up), None)
+    ended = (task for _, task in view.find(tasks.by_ordinal, job.name, job.iteration)) if job.failed else ()
+    return next((task for task in ended if task.state is tasks.TaskState.FAILED), None)
 
 
 def never_fits(view: View, spec: JobSpec) -> str | None:

@@ -36,7 +36,7 @@ def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
 
     The old history may have gone further than this state knows: it may have run a slot, or used up a join code.
     """
-    unfinished = [name for name, job in tx.find(jobs.active) if not (job.state.is_final or job.asleep)]
+    unfinished = [name for name, job in tx.find(jobs.active) if not (job.state.is_final or job.asleep or job.rollout)]
     for name in unfinished:
         submissions.halt(tx, jobs.resolve(tx, name))
     cluster.put(tx, replace(cluster.get(tx), hold_until=tx.clock + hold, restored_at=tx.now))

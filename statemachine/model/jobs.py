@@ -35,6 +35,36 @@ class Redo(Record):
     missing: bool
 
 
+class Phase(enum.StrEnum):
+    CONVERGING = "converging"
+    STEADY = "steady"
+    STALLED = "stalled"
+    """It has not come closer for its update's timeout."""
+
+
+class Rollout(Record):
+    """How far a service is from having a healthy task of its present template in each slot."""
+
+    template: str
+    """Stands for all of the spec that a running task can't change in, and for the reruns."""
+    phase: Phase = Phase.CONVERGING
+    deadline: int | None = None
+    best: int = 0
+    """The most slots that have been done since it was last steady."""
+    healthy: int = 0
+    """The tasks that are given traffic, of any template."""
+    good: tuple[int, str] | None = None
+    """The iteration and template with which it was last steady."""
+    former: tuple[int, str] | None = None
+    """The same, for the template before."""
+    rolled_back: str | None = None
+    """Why its last update was undone, if it was."""
+
+    @property
+    def is_updating(self) -> bool:
+        return self.good is not None and self.good[1] != self.template
+
+
 class JobRecord(Record):
     """The counts are slots of the current iteration."""
 
@@ -75,6 +105,8 @@ class JobRecord(Record):
     unfetched: bool = False
     """It has result files, and nobody has fetched them all."""
     warned: bool = False
+    rollout: Rollout | None = None
+    """For a service. Its `queued` and `running` count tasks, of any iteration."""
     over_since: int | None = None
     """By the cluster clock."""
 
@@ -88,11 +120,11 @@ class JobRecord(Record):
 
     @property
     def has_overshot(self) -> bool:
-        return self.ended + self.live > self.slots
+        return self.rollout is None and self.ended + self.live > self.slots
 
     @property
     def has_garbage(self) -> bool:
-        return self.removing or self.oldest_iteration < self.iteration
+        return self.removing or (self.rollout is None and self.oldest_iteration < self.iteration)
 
     @property
     def is_waiting(self) -> bool:
@@ -123,6 +155,7 @@ by_id = jobs.index("id", lambda job: job.id)
 active = jobs.index("active", lambda job: None if job.is_over and not job.has_garbage else True)
 by_age = jobs.index("age", lambda job: job.over_since if job.is_expendable else None)
 spare = jobs.index("spare", lambda job: job.over_since if _is_spare(job) else None)
+by_deadline = jobs.index("deadline", lambda job: job.rollout.deadline if job.rollout else None)
 specs = app.table("specs", JobSpec, key=tuple[str, int])
 tallies = app.table("tally", Tally)
 
@@ -147,7 +180,7 @@ def current_spec(view: View, job: JobRecord) -> JobSpec:
 def concurrency(view: View, spec: JobSpec) -> int:
     if spec.concurrency is not None:
         return spec.concurrency
-    return 2**31 if spec.mode == "global" else max(1, cluster.get(view).ready_millicores // 1000)
+    return 2**31 if spec.mode == "global" or spec.service else max(1, cluster.get(view).ready_millicores // 1000)
 
 
 def tally(view: View) -> Tally:

@@ -6,8 +6,8 @@ import msgspec
 
 from statemachine.kernel.app import App
 from statemachine.kernel.views import View
-from statemachine.model import explanations, jobs, nodes, schedules, tasks
-from statemachine.model.jobs import JobRecord, JobState
+from statemachine.model import explanations, jobs, nodes, schedules, services, tasks
+from statemachine.model.jobs import JobRecord, JobState, Phase
 from statemachine.model.tasks import Task, TaskState
 
 app = App("raftctl.listings")
@@ -31,6 +31,10 @@ class JobInfo(msgspec.Struct, frozen=True):
     reason: str | None
     next_run_at: str | None = None
     """For a job with a schedule, in RFC 3339."""
+    healthy: int | None = None
+    """This and the next two are for a service."""
+    rollout: Phase | None = None
+    rolled_back: bool | None = None
 
 
 class TaskInfo(msgspec.Struct, frozen=True):
@@ -44,6 +48,8 @@ class TaskInfo(msgspec.Struct, frozen=True):
     exit_code: int | None
     pid: int | None
     reason: str | None
+    healthy: bool | None
+    """For a service's running task."""
 
 
 class Why(msgspec.Struct, frozen=True):
@@ -52,12 +58,18 @@ class Why(msgspec.Struct, frozen=True):
     reasons: list[str]
     warning: str | None
     """Set if no node could ever take one of its tasks."""
+    failed_task: str | None
+    last_output: str | None = None
+    """The end of what that task wrote."""
 
 
 def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: str | None = None) -> JobInfo:
     pending = 0 if job.state.is_final else max(0, job.slots - job.ended - job.running)
     counts = job.slots, job.completed, job.failed, job.running, pending
     reason = explanations.outcome(job) or why_waiting
+    if rollout := job.rollout:
+        state = rollout.healthy, rollout.phase, rollout.rolled_back is not None
+        return JobInfo(job.id, job.name, "service", job.state, job.iteration, *counts, reason, None, *state)
     return JobInfo(job.id, job.name, "batch", job.state, job.iteration, *counts, reason, next_run_at)
 
 
@@ -66,14 +78,16 @@ def inspect_job(view: View, reference: str) -> JobInfo:
     job = jobs.resolve(view, reference)
     timetable = view.get(schedules.timetables, job.name)
     next_run_at = timetable.due.words if timetable and timetable.due and timetable.due.at else None
-    return summarise(job, next(explanations.obstacles(view, job), None), next_run_at)
+    why_waiting = next(explanations.obstacles(view, job), None)
+    return summarise(job, why_waiting or (services.first_trouble(view, job) if job.rollout else None), next_run_at)
 
 
 @app.query
 def why(view: View, reference: str) -> Why:
     job = jobs.resolve(view, reference)
     warning = None if job.state.is_final else explanations.never_fits(view, jobs.current_spec(view, job))
-    return Why(job.name, job.state, explanations.everything(view, job), warning)
+    failed = explanations.last_failure(view, job)
+    return Why(job.name, job.state, explanations.everything(view, job), warning, failed.id if failed else None)
 
 
 @app.query
@@ -88,11 +102,11 @@ def job_page(view: View, after: str) -> list[JobInfo]:
 
 @app.query
 def task_page(view: View, job: str | None, after: TaskInfo | None) -> list[TaskInfo]:
-    """Tasks in slot order: those of one job's current iteration, or all."""
+    """Tasks in slot order: those of one job, or all."""
     prefix: tuple[object, ...] = ()
     if job is not None:
         record = jobs.resolve(view, job)
-        prefix = record.name, record.iteration
+        prefix = _shown(record)
     last = view.get(tasks.tasks, after.id) if after else None
     start = (after.job, (last or after).iteration, after.slot, after.attempt + 1) if after else ()
     rows = view.find(tasks.by_slot, *prefix, start=start[len(prefix) :])
@@ -111,11 +125,17 @@ def ended_page(view: View, job: str, iteration: int, start: int) -> list[TaskInf
 def live_tasks(view: View, job: str) -> list[TaskInfo]:
     """Some of those that are placed, and have neither ended nor been told to stop."""
     record = jobs.resolve(view, job)
-    rows = view.find(tasks.unstopped, record.name, record.iteration)
+    rows = view.find(tasks.unstopped, *_shown(record))
     return [describe(view, task) for task in islice((task for _, task in rows if task.node), PAGE)]
 
 
 def describe(view: View, task: Task) -> TaskInfo:
     node = task.node and nodes.name_of(view, task.node)
+    healthy = task.is_serving if task.template and task.state is TaskState.RUNNING else None
     place = task.job, task.ran_in or task.iteration, task.slot, task.attempt
-    return TaskInfo(task.id, *place, node, task.state, task.exit_code, task.pid, task.reason)
+    return TaskInfo(task.id, *place, node, task.state, task.exit_code, task.pid, task.reason, healthy)
+
+
+def _shown(job: JobRecord) -> tuple[object, ...]:
+    """A service's tasks outlive their iterations."""
+    return (job.name,) if job.rollout else (job.name, job.iteration)

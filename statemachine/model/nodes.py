@@ -41,6 +41,12 @@ TRANSITIONS = {
 """A node whose runner is up is JOINING for as long as the cluster has not reached its address."""
 
 
+class Drain(Record):
+    deadline: int | None
+    """When its batch tasks are stopped. None once they have been."""
+    until_restart: bool = False
+
+
 class Node(Record):
     id: str
     name: str
@@ -58,6 +64,8 @@ class Node(Record):
     tenure: int = 0
     """How often it has been demoted."""
     cordoned: bool = False
+    drain: Drain | None = None
+    """With this it is cordoned too, and its tasks are moved away."""
     embedded: bool = False
     """It is a replica inside another program, and so can only be a manager."""
     user: str = ""
@@ -84,7 +92,9 @@ class Node(Record):
 
     @property
     def shown_state(self) -> str:
-        return "cordoned" if self.cordoned and self.state is NodeState.READY else self.state.value
+        if self.cordoned and self.state is NodeState.READY:
+            return "draining" if self.drain and self.tasks else "cordoned"
+        return self.state.value
 
     @property
     def gives_up_vote(self) -> bool:
@@ -209,7 +219,7 @@ def cordon(tx: Transaction, reference: str, cordoned: bool) -> None:
     """A cordoned node keeps its tasks, and is given no more."""
     node = resolve(tx, reference)
     if node.cordoned != cordoned:
-        save(tx, replace(node, cordoned=cordoned))
+        save(tx, replace(node, cordoned=cordoned, drain=None))
         events.record(tx, "node", node.name, "was cordoned" if cordoned else "was uncordoned")
 
 
@@ -231,4 +241,13 @@ def _ready_millicores(node: Node | None) -> int:
 
 
 def _standing(node: Node) -> tuple[object, ...]:
-    return node.state, node.leaving, node.cordoned, node.capacity, node.own_labels, node.relabelled, node.user
+    return (
+        node.state,
+        node.leaving,
+        node.cordoned,
+        node.drain,
+        node.capacity,
+        node.own_labels,
+        node.relabelled,
+        node.user,
+    )

@@ -7,14 +7,15 @@ from hashlib import sha256
 from typing import Literal
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.views import View
-from statemachine.model import explanations, jobs, nodes, schedules, submissions, tasks
+from statemachine.model import explanations, jobs, nodes, schedules, services, submissions, tasks
 from statemachine.model.nodes import Node
 from statemachine.model.placement import refusal, with_task
 from statemachine.model.scheduler import load
+from statemachine.model.service_specs import Service
 from statemachine.model.specs import JobSpec
 
 app = App("raftctl.previews")
@@ -22,6 +23,7 @@ app = App("raftctl.previews")
 _FORECAST = 10_000
 """The most tasks whose places are worked out, for all of the jobs together."""
 _LONGEST_VALUE = 2000
+_NO_ROOM_BESIDE = "no node has room for a new task beside the old ones. Make room, or use `update: {order: stop-first}`"
 
 
 class Difference(msgspec.Struct, frozen=True):
@@ -37,7 +39,7 @@ class JobChange(msgspec.Struct, frozen=True):
     """What it is afterwards."""
     differences: list[Difference]
     stops: int
-    """The tasks of the last iteration that are stopped first."""
+    """The running tasks that are stopped, or replaced."""
     placements: dict[str, int]
     """How many of its first tasks each node would take, as things are now."""
     recurring: bool
@@ -57,10 +59,16 @@ def preview(view: View, wanted: tuple[JobSpec, ...]) -> list[JobChange]:
         if spec.name not in names:
             found.append(JobChange(spec.name, "none", iteration, [], 0, {}, *notes))
             continue
-        placements = _forecast(view, spec, dict(room) if spec.after or spec.schedule else room, budget)
+        is_scaling = bool(job and old and spec.service and not job.state.is_final and services.same_template(old, spec))
+        fresh = replace(spec, slots=max(0, spec.slots - job.slots), mode="replicated") if job and is_scaling else spec
+        placements = _forecast(view, fresh, dict(room) if spec.after or spec.schedule else room, budget)
+        if job and job.running and spec.service and spec.service.update.order == "start-first" and not is_scaling:
+            notes = notes[0], notes[1] or (None if placements or not spec.slots else _NO_ROOM_BESIDE)
         budget -= sum(placements.values())
         action: Literal["create", "update"] = "update" if old else "create"
-        stops = job.running if job else 0
+        stops = (
+            max(0, job.running - (spec.slots if spec.mode == "replicated" else job.running) * is_scaling) if job else 0
+        )
         found.append(JobChange(spec.name, action, iteration + 1, _differences(old, spec), stops, placements, *notes))
     return found
 
@@ -100,7 +108,7 @@ def _forecast(view: View, spec: JobSpec, room: dict[str, Node], budget: int) -> 
 
 
 def _differences(old: JobSpec | None, new: JobSpec) -> list[Difference]:
-    before, after = _fields(old or JobSpec(new.name, ())), _fields(new)
+    before, after = _fields(old or JobSpec(new.name, (), service=new.service and Service())), _fields(new)
     return [
         Difference(field, _short(before.get(field)) if old else None, _short(after.get(field)))
         for field in after | before
@@ -114,7 +122,8 @@ def _fields(spec: JobSpec) -> dict[str, object]:
     return {
         "command": shlex.join(spec.command),
         "mode": spec.mode,
-        "completions": None if spec.items else spec.slots,
+        "kind": "service" if spec.service else "batch",
+        "replicas" if spec.service else "completions": None if spec.items else spec.slots,
         "each": f"{spec.slots} items, {_digest(*(each.address for each in spec.items))}" if spec.items else None,
         "concurrency": spec.concurrency,
         "retries": spec.retries,
@@ -136,6 +145,18 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         "timezone": schedule and schedule.timezone,
         "overlap": schedule and schedule.overlap,
         **{f"sidecars.{sidecar.name}": shlex.join(sidecar.command) for sidecar in spec.sidecars},
+        **(_service_fields(spec.service) if spec.service else {}),
+    }
+
+
+def _service_fields(service: Service) -> dict[str, object]:
+    published = {name: f"published on {number}" for number, name in service.published}
+    health = asdict(service.health) | {"command": shlex.join(service.health.command) or None}
+    return {
+        **{f"ports.{port.name}": published.get(port.name, "not published") for port in service.ports},
+        **{f"ports.{port.name}.target": port.target for port in service.ports},
+        **{f"health.{'http' if name == 'path' else name}": value for name, value in health.items()},
+        **{f"update.{name}": value for name, value in asdict(service.update).items()},
     }
 
 

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Denied
 from statemachine.kernel.hooks import AsyncLeadership
-from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model import dependencies, events, iterations, jobs, nodes, slots, tasks
+from statemachine.model import dependencies, events, iterations, jobs, nodes, services, slots, tasks
 from statemachine.model.jobs import JobRecord, JobState
 from statemachine.model.names import new_id
 from statemachine.model.slots import STEP
@@ -17,8 +17,6 @@ from statemachine.model.specs import JobSpec
 from statemachine.model.tasks import Report, Task, TaskState
 
 app = App("raftctl.reconciler")
-
-FIRST_BACK_OFF, LONGEST_BACK_OFF = SECOND // 2, 60 * SECOND
 
 
 @app.command(quota=False)
@@ -44,6 +42,8 @@ def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
             touched[task.job] = None
         else:
             tx.put(tasks.tasks, task.id, observed)
+        if task.template:
+            touched[task.job] = None
     reconcile(tx, tuple(touched))
 
 
@@ -72,8 +72,16 @@ async def time_back_offs(leader: AsyncLeadership) -> None:
         await leader.call(end_back_offs, due)
 
 
+@app.while_leader
+async def time_rollouts(leader: AsyncLeadership) -> None:
+    async for due in leader.deadlines(jobs.by_deadline):
+        await leader.call(reconcile, due[:8])
+
+
 def has_work(view: View, job: JobRecord) -> bool:
     """Whether `reconcile` would change anything."""
+    if job.rollout and not job.removing:
+        return services.has_work(view, job)
     return (
         iterations.can_clear(job)
         or (job.has_overshot and not job.warned)
@@ -85,6 +93,8 @@ def has_work(view: View, job: JobRecord) -> bool:
 
 def advance(tx: Transaction, job: JobRecord) -> JobRecord:
     """Take one bounded step with a job, and store it."""
+    if job.rollout and not job.removing:
+        return services.advance(tx, job)
     if job.has_overshot and not job.warned:
         job = replace(job, warned=True)
         counts = f"{job.ended} slots have ended and {job.live} are live, of {job.slots}"
@@ -130,7 +140,9 @@ def _end(tx: Transaction, task: Task) -> None:
     job, spec = jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
     node = nodes.require(tx, task.node)
     nodes.save(tx, replace(node, used=node.used - spec.needs, tasks=max(0, node.tasks - 1)))
-    if task.iteration < job.iteration:
+    if job.rollout:
+        job = job.counting(running=-1)
+    elif task.iteration < job.iteration:
         job = job.counting(outgoing=-1)
     elif _deserves_retry(job := job.counting(running=-1), task, spec) and not (task.only_on and node.is_gone):
         job = _retry(tx, job, task)
@@ -149,16 +161,15 @@ def _end(tx: Transaction, task: Task) -> None:
 def _deserves_retry(job: JobRecord, task: Task, spec: JobSpec) -> bool:
     if job.state.is_final or job.ended + job.live >= job.slots:
         return False
-    if task.state is TaskState.LOST:
+    if task.was_lost:
         return spec.on_lost == "retry"
     return task.state is not TaskState.SUCCEEDED and task.failures < spec.retries
 
 
 def _retry(tx: Transaction, job: JobRecord, task: Task) -> JobRecord:
     """A slot's first loss is no fault of its own, and so costs it no time."""
-    is_lost = task.state is TaskState.LOST
-    setbacks = task.attempt - is_lost
-    pause = min(FIRST_BACK_OFF * 2 ** min(setbacks - 1, 20), LONGEST_BACK_OFF) if setbacks else 0
+    is_lost = task.was_lost
+    pause = slots.back_off(task.attempt - is_lost)
     retry = Task(
         new_id(tx), task.job, task.iteration, task.slot, task.attempt + 1, task.failures + (not is_lost), task.item
     )

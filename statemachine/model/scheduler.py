@@ -4,6 +4,7 @@ Jobs that ask the same of a node stand in one line, which keeps the nodes that h
 work done follows the nodes and jobs that have changed, times the number of lines, and not how many there are.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import count
 
@@ -107,9 +108,12 @@ class Scheduler:
         """Each is looked for only when it is asked for, so it sees the placements before it."""
         job = jobs.resolve(view, name)
         left = allowance(view, job)
+        siblings = _siblings(view, job) if job.rollout else None
         for _, task in view.find(tasks.placeable, name, job.iteration):
             if task.only_on:
                 node_id = task.only_on if task.only_on in line.ranks else None
+            elif siblings is not None:
+                node_id = _apart(line, siblings)
             else:
                 must_yield = self._waiting[name][1][0] > 0
                 node_id = next(
@@ -169,6 +173,19 @@ class Scheduler:
     def _leave_line(self, name: str) -> None:
         if place := self._waiting.pop(name, None):
             place[0].tickets.remove(place[1])
+
+
+def _siblings(view: View, job: jobs.JobRecord) -> Counter[str | None]:
+    """Where a service has the tasks that are to stay."""
+    live = (task for _, task in view.find(tasks.unstopped, job.name))
+    return Counter(task.node for task in live if job.rollout and task.template == job.rollout.template)
+
+
+def _apart(line: _Line, siblings: Counter[str | None]) -> str:
+    """The least loaded of the nodes that have the fewest of them, so that one node's loss takes the fewest."""
+    best = min((node_id for *_, node_id in line.room.islice(stop=len(siblings) + 1)), key=siblings.__getitem__)
+    siblings[best] += 1
+    return best
 
 
 def _head(line: _Line) -> Ticket:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.kernel.views import View, is_full
 from statemachine.model import cluster, jobs, nodes, tasks
 from statemachine.model.jobs import JobRecord
@@ -13,6 +13,7 @@ from statemachine.model.tasks import Task, TaskState
 
 STEP = 128
 """The most tasks that one command makes or stops for a job. The planner proposes more until it is done."""
+FIRST_BACK_OFF, LONGEST_BACK_OFF = SECOND // 2, 60 * SECOND
 _BACKLOG = 4096
 """What the unfinished jobs share out for their waiting tasks. Each may have one."""
 _SKIPPED_AT_ONCE = 1024
@@ -79,3 +80,7 @@ def drop(tx: Transaction, job: JobRecord, task: Task, reason: str | None = None)
     dropped = replace(task, state=TaskState.STOPPED, item=None, not_before=None, reason=reason, ended_at=tx.now)
     tx.put(tasks.tasks, task.id, replace(dropped, ordinal=job.ended if is_current else None))
     return job.counting(queued=-1, delayed=-bool(task.not_before)) if is_current else job.counting(outgoing=-1)
+
+
+def back_off(setbacks: int) -> int:
+    return int(min(FIRST_BACK_OFF * 2 ** min(setbacks - 1, 20), LONGEST_BACK_OFF)) if setbacks else 0

@@ -11,8 +11,10 @@ from statemachine.kernel import blobs
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.kernel.records import Record
 from statemachine.kernel.views import View
+from statemachine.model import service_specs
 from statemachine.model.names import check_name, is_name
 from statemachine.model.resources import Resources
+from statemachine.model.service_specs import Service
 
 MAX_SLOTS = 1_000_000
 MAX_RETRIES = 1000
@@ -97,6 +99,8 @@ class JobSpec(Record):
     """Each variable, with the name of its secret."""
     after: tuple[str, ...] = ()
     schedule: Schedule | None = None
+    service: Service | None = None
+    """With this, it is a service, and its slots are its replicas."""
 
     def chunks(self) -> Iterator[str]:
         yield from (chunk.address for chunk in self.items)
@@ -141,6 +145,10 @@ def check(spec: JobSpec, *, has_items: bool) -> None:
 def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
     """Each with its field, whether it holds, and its words."""
     yield from _command_rules("command", spec.command)
+    if spec.service:
+        yield from service_specs.rules(spec.service, spec.slots)
+        is_plain = not (has_items or spec.outputs or spec.after or spec.schedule or spec.timeout or spec.concurrency)
+        yield "kind", is_plain, "a service has a field that is only for batch jobs"
     yield (
         "command",
         not (has_items and any(PLACEHOLDER in script for script in _shell_scripts(spec.command))),

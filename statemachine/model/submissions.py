@@ -9,7 +9,18 @@ from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model import dependencies, events, iterations, jobs, reconciler, schedules, secrets, specs
+from statemachine.model import (
+    dependencies,
+    events,
+    iterations,
+    jobs,
+    publications,
+    reconciler,
+    schedules,
+    secrets,
+    services,
+    specs,
+)
 from statemachine.model.jobs import JobRecord, JobState, Redo
 from statemachine.model.specs import JobSpec
 
@@ -33,6 +44,8 @@ def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int]
     """Create or update all of these, or none. Returns those that differed, each with its new iteration."""
     changed = differing(tx, wanted)
     check(tx, changed)
+    for spec in changed:  # First, so that two jobs can swap their ports.
+        publications.withdraw(tx, spec.name)
     begun = [_define(tx, spec, "it was applied") for spec in changed]
     dependencies.review(tx, [job.name for job in begun])
     return tuple((job.name, job.iteration) for job in begun)
@@ -40,7 +53,15 @@ def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int]
 
 @app.command
 def rerun(tx: Transaction, reference: str, redo: Redo | None) -> JobRecord:
-    """Start a job's next iteration now. If its schedule was stopped, that goes on too."""
+    """Start a job's next iteration now. If its schedule was stopped, that goes on too.
+
+    A service has its tasks replaced, as in an update.
+    """
+    if (job := jobs.resolve(tx, reference)).rollout and not job.removing:
+        if redo:
+            raise Conflict(f"job {job.name} is a service, which restarts what fails by itself")
+        check(tx, [jobs.current_spec(tx, job)])
+        return reconciler.advance(tx, services.define(tx, jobs.current_spec(tx, job), "it was rerun", restart=True))
     job = _require_idle(tx, reference)
     spec = jobs.current_spec(tx, job)
     _check_secrets(tx, spec)
@@ -49,6 +70,18 @@ def rerun(tx: Transaction, reference: str, redo: Redo | None) -> JobRecord:
     if tx.get(schedules.timetables, job.name) is None:
         schedules.set_for(tx, spec)
     return _start(tx, job.name)
+
+
+@app.command(quota=False)
+def rollback(tx: Transaction, reference: str) -> JobRecord:
+    job = jobs.resolve(tx, reference)
+    if job.rollout is None or job.state.is_final:
+        raise Conflict(
+            f"job {job.name} is {'stopped' if job.rollout else 'a batch job'}: only a service that runs is rolled back"
+        )
+    job = services.roll_back(tx, job, "an operator asked", is_failure=False)
+    check(tx, [jobs.current_spec(tx, job)])
+    return reconciler.advance(tx, job)
 
 
 @app.command(quota=False)
@@ -66,6 +99,7 @@ def halt(tx: Transaction, job: JobRecord) -> JobRecord:
     if job.state.is_final and not job.passed_over_for:
         return job
     events.record(tx, "job", job.name, "was stopped")
+    publications.withdraw(tx, job.name)
     return reconciler.advance(tx, replace(job, state=JobState.STOPPED, passed_over_for=None))
 
 
@@ -103,17 +137,31 @@ def differing(view: View, wanted: Sequence[JobSpec]) -> list[JobSpec]:
 
 def check(view: View, new: Sequence[JobSpec]) -> None:
     """Whether these could be begun together."""
-    after = {spec.name: spec.after for spec in new}
+    given, after = {spec.name: spec for spec in new}, {spec.name: spec.after for spec in new}
     for spec in new:
         specs.check(spec, has_items=bool(spec.items))
         _check_secrets(view, spec)
+        _check_kind(view, spec)
         for earlier in spec.after:
-            if earlier not in after and stored_spec(view, earlier) is None:
+            if (awaited := given.get(earlier) or stored_spec(view, earlier)) is None:
                 raise NotFound(f"job {spec.name} comes after {earlier}, and there is no such job")
+            if awaited.service:
+                raise Invalid(f"job {spec.name} cannot come after {earlier}: a service never ends")
+    publications.check(view, new)
     graph = dependencies.reach(after, lambda name: after[name] if name in after else dependencies.before(view, name))
     if looped := dependencies.find_cycle(graph):
         raise Invalid(f"`after` makes a cycle: job {looped} would have to come after itself")
     iterations.check_backlog(view, sum(not (job := view.get(jobs.jobs, name)) or job.is_over for name in after))
+
+
+def _check_kind(view: View, spec: JobSpec) -> None:
+    if (job := view.get(jobs.jobs, spec.name)) and (job.rollout or spec.service):
+        if job.removing:
+            raise Conflict(f"job {job.name} is being removed. Try again in a moment.")
+        if not (job.rollout and spec.service):
+            raise Conflict(
+                f"job {job.name} cannot change its kind.\nStop it, and run `raftctl job rm {job.name}` first."
+            )
 
 
 def _check_secrets(view: View, spec: JobSpec) -> None:
@@ -134,6 +182,8 @@ def _require_idle(view: View, reference: str) -> JobRecord:
 
 
 def _define(tx: Transaction, spec: JobSpec, why: str) -> JobRecord:
+    if spec.service:
+        return services.define(tx, spec, why)
     job = iterations.begin(tx, spec, why, asleep=spec.schedule is not None)
     dependencies.link(tx, spec.name, spec.after)
     schedules.set_for(tx, spec)

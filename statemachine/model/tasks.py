@@ -11,6 +11,8 @@ from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import cluster, nodes
 from statemachine.model.names import by_id_prefix
+from statemachine.model.service_specs import MAX_PORTS
+from transports.address import Address
 
 app = App("raftctl.tasks")
 
@@ -36,8 +38,19 @@ _ENDINGS = {TaskState.SUCCEEDED, TaskState.FAILED, TaskState.STOPPED, TaskState.
 TRANSITIONS = {
     TaskState.PENDING: {TaskState.ASSIGNED, TaskState.STOPPED},
     TaskState.ASSIGNED: {TaskState.RUNNING, *_ENDINGS},
-    TaskState.RUNNING: _ENDINGS,
+    TaskState.RUNNING: {TaskState.RUNNING, *_ENDINGS},
 }
+"""A running task is reported again when its health changes."""
+
+
+class Vitals(Record):
+    """Of a service's running task."""
+
+    healthy: bool
+    addresses: tuple[tuple[str, Address], ...] = ()
+    """By the names of its ports."""
+    complaint: str | None = None
+    """What its last failed check said."""
 
 
 class Report(Record):
@@ -52,6 +65,7 @@ class Report(Record):
     """This and the next are by the node's clock."""
     ended_at: float | None = None
     notes: tuple[str, ...] = ()
+    vitals: Vitals | None = None
 
 
 class Forgettings(Record):
@@ -83,6 +97,11 @@ class Task(Record):
     """A retry is not placed until the cluster clock reaches this."""
     ran_in: int | None = None
     """If a partial rerun has kept its result for a later iteration, the one in which it ran."""
+    template: str | None = None
+    """For a service's task, that of its rollout."""
+    vitals: Vitals | None = None
+    evicted: bool = False
+    """It was told to stop only because its node is being drained."""
     created_at: float = 0
     placed_at: float | None = None
     started_at: float | None = None
@@ -95,12 +114,23 @@ class Task(Record):
         """Whether its node is to stop it."""
         return self.stop_asked_at is not None
 
+    @property
+    def is_serving(self) -> bool:
+        """One that is told to stop is not, from that same command on, and so before it is signalled."""
+        return self.state is TaskState.RUNNING and not self.stop and self.vitals is not None and self.vitals.healthy
+
+    @property
+    def was_lost(self) -> bool:
+        """Whether it has ended through no fault of its own."""
+        return self.state is TaskState.LOST or (self.state is TaskState.STOPPED and self.evicted)
+
     def with_report(self, seen: Report, now: float) -> "Task":
         started_at = _plausible(seen.started_at) or self.started_at
         return replace(
             self,
             state=seen.state,
             pid=seen.pid,
+            vitals=_bounded(seen.vitals or self.vitals),
             exit_code=seen.exit_code,
             reason=seen.reason and seen.reason[:_MAX_TEXT],
             started_at=started_at or (now if seen.state is TaskState.RUNNING else None),
@@ -128,6 +158,7 @@ pinned = tasks.index("pinned", lambda task: task.only_on and (task.job, task.ite
 unstopped = tasks.index(
     "unstopped", lambda task: None if task.stop or task.state.is_final else (task.job, task.iteration)
 )
+serving = tasks.index("serving", lambda task: task.job if task.is_serving else None)
 live_by_node = tasks.index("node", lambda task: None if task.state.is_final else task.node)
 forgettings = app.table("forgettings", Forgettings)
 
@@ -154,3 +185,9 @@ def unknown(view: View, task_ids: tuple[str, ...]) -> tuple[list[str], float]:
 
 def _plausible(time: float | None) -> float | None:
     return time if time is not None and 0 < time < 1e11 else None
+
+
+def _bounded(vitals: Vitals | None) -> Vitals | None:
+    if vitals is None:
+        return None
+    return Vitals(vitals.healthy, vitals.addresses[:MAX_PORTS], vitals.complaint and vitals.complaint[:_MAX_TEXT])

@@ -174,7 +174,7 @@ class Registration(msgspec.Struct):
 
 
 class Register(Request[Registration]):
-    """This and the next five speak for the node whose runner has the link."""
+    """This and the next six speak for the node whose runner has the link."""
 
     offer: Offer
 
@@ -191,6 +191,12 @@ class FetchSecrets(Request[dict[str, bytes]]):
     """By variable."""
 
     task: str
+
+
+class DrainMe(Request[None]):
+    """Until this node is next started."""
+
+    patience: int
 
 
 class Goodbye(Request[None]):
@@ -267,6 +273,13 @@ class ReadFiles(Request[Files]):
     start: tuple[Annotated[int, msgspec.Meta(ge=0)], Annotated[int, msgspec.Meta(ge=0)]]
 
 
+class DrainNode(Request[None]):
+    """What `stop --drain` asks of its own daemon, since a runner's socket may only read."""
+
+    node: str
+    patience: int
+
+
 class StopNode(Request[int]):
     """Returns the daemon's process ID."""
 
@@ -339,8 +352,8 @@ class Enlist(Request[Admission]):
 
 ForStranger = Enrol | Challenge | Prove | Enlist | Recertify
 ForLeader = Submit | ReadIndex | Census | HandOver | RemoveNode | DemoteNode
-ForRunner = ReadOutput | ReadFiles | StopNode
-FromRunner = Register | Renew | ReportTasks | FetchSecrets | Goodbye | NextPosting
+ForRunner = ReadOutput | ReadFiles | DrainNode | StopNode
+FromRunner = Register | Renew | ReportTasks | FetchSecrets | DrainMe | Goodbye | NextPosting
 ForCursor = Watch | NextRows | Scan | NextEntries | Backup | NextBytes | CloseCursor
 ForGateway = Read | Barrier | GetStatus | ListNodes | Check | Introduce | Certify | NextChanges | Digest | Reach
 AnyRequest = ForStranger | ForLeader | ForRunner | FromRunner | ForCursor | ForGateway

@@ -8,6 +8,7 @@ from statemachine.kernel.errors import Denied, Removed
 from statemachine.kernel.views import View
 from statemachine.model import (
     builtin,
+    drains,
     enrolment,
     events,
     jobs,
@@ -17,6 +18,7 @@ from statemachine.model import (
     locks,
     nodes,
     previews,
+    publications,
     retention,
     roles,
     secrets,
@@ -36,6 +38,8 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
         kv.get,
         events.page,
         retention.policy,
+        publications.addresses,
+        drains.progress,
         nodes.resolve,
         jobs.resolve,
         *listings.app.queries.values(),
@@ -60,7 +64,16 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
         secrets.listing,
         retention.set_policy,
     ],
-    Role.ADMIN: [enrolment.invite, nodes.cordon, nodes.label, roles.promote, users.add, users.remove, users.everyone],
+    Role.ADMIN: [
+        enrolment.invite,
+        drains.begin,
+        nodes.cordon,
+        nodes.label,
+        roles.promote,
+        users.add,
+        users.remove,
+        users.everyone,
+    ],
 }
 _FOR_RUNNERS = {jobs.spec_of.name, blobs.read.name, tasks.unknown.name}
 _WATCHED_BY_RUNNERS = (tasks.tasks.name, tasks.live_by_node.name), (tasks.forgettings.name, None)
@@ -134,7 +147,8 @@ def _is_for_running_tasks(runner: str, request: r.AnyRequest) -> bool:
         case r.Read(query):
             return query in _FOR_RUNNERS
         case r.Watch(table, index, value):
-            return value == runner and (table, index) in _WATCHED_BY_RUNNERS
+            is_own = value == runner and (table, index) in _WATCHED_BY_RUNNERS
+            return is_own or table == publications.publications.name
     return isinstance(request, r.FromRunner)
 
 
@@ -144,6 +158,8 @@ def _needs(request: r.AnyRequest) -> list[Role | None]:
             return [Role.WRITER, *(_for_procedure(call.command, Role.WRITER) for call in proposal.calls)]
         case r.Read(query):
             return [_for_procedure(query, Role.READER)]
+        case r.Watch(tasks.tasks.name, tasks.serving.name):
+            return [Role.READER]
         case r.Watch(table, index=None):  # An index could list sessions' IDs, which are all that it takes to end one.
             return [_WATCHES.get(table)]
     return [_BY_TYPE.get(type(request))]

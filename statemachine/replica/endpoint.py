@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from statemachine.kernel.errors import Conflict, Invalid
-from transports import interfaces, tls
+from transports import interfaces, listening
 from transports.address import Address, ListenAddress, is_loopback, is_wildcard
 
 
@@ -18,7 +18,7 @@ class Endpoint(NamedTuple):
     @classmethod
     def bind(cls, listen: ListenAddress, advertise: str | None, option: str = "--listen") -> Self:
         try:
-            listener = tls.bind(listen)
+            listener = listening.bind(listen)
         except OSError as error:
             cause = (error.strerror or str(error)).partition(" (")[0]
             raise Conflict(f"cannot listen on {listen}: {cause}.\nPick another address with {option}.") from None

@@ -23,7 +23,7 @@ from statemachine.version import VERSION
 def readiness(state: str, trouble: str | None) -> HealthCheck:
     if trouble and state == NodeState.JOINING:
         return HealthCheck("ready", False, f"{trouble}. Open that port, or restart it with another --advertise")
-    return HealthCheck("ready", state in (NodeState.READY, "cordoned"), f"this node is {state}")
+    return HealthCheck("ready", state in (NodeState.READY, "cordoned", "draining"), f"this node is {state}")
 
 
 class Health:

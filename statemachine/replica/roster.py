@@ -7,7 +7,7 @@ from statemachine.concurrency import Signal
 from statemachine.kernel.errors import Unavailable
 from statemachine.kernel.transaction import SECOND, Change
 from statemachine.logs import logger
-from statemachine.model import attendance, nodes, reconciler, ring, secrets
+from statemachine.model import attendance, drains, nodes, reconciler, ring, secrets
 from statemachine.protocol import requests as r
 from statemachine.replica.courier import Courier
 from statemachine.replica.profile import Profile
@@ -80,6 +80,8 @@ class Roster:
             case r.FetchSecrets():
                 await self._router.barrier()
                 return secrets.for_task(self._store.view, node_id, request.task)
+            case r.DrainMe():
+                await self._courier.call(drains.begin, node_id, request.patience, True)
             case r.Goodbye():
                 await self._courier.call(attendance.stop, node_id)
                 with contextlib.suppress(Unavailable):  # So that it sees which of its runners were handed off.

@@ -16,8 +16,8 @@ from statemachine.protocol.requests import Posting
 from statemachine.protocol.routes import all_routes
 from statemachine.raft.disk import DiskStorage
 from statemachine.replica.endpoint import Endpoint
-from transports import unix
-from transports.address import Address
+from transports import interfaces, unix
+from transports.address import Address, is_loopback, is_wildcard
 
 
 class Site:
@@ -32,6 +32,15 @@ class Site:
     def other_managers(self) -> list[Address]:
         others = {manager: address for manager, address in self.node.managers.items() if manager != self.node.id}
         return all_routes(others, self.node.dialled)
+
+    def local_host(self) -> str:
+        """Its address as this machine can dial it. The advertised one may be a router's."""
+        if not is_wildcard(self.endpoint.listen.host):
+            return self.endpoint.listen.host
+        own = interfaces.machine_hosts()
+        return (
+            self.address.host if self.address.host in own or is_loopback(self.address.host) else [*own, "localhost"][0]
+        )
 
     def update(self, **changes: Any) -> None:
         if (node := replace(self.node, **changes)) != self.node:

@@ -8,7 +8,7 @@ from asyncio import sslproto
 import pytest
 
 from tests.transports.links import echo, echoed, running, soon
-from transports import frames, stream, tls
+from transports import frames, listening, stream, tls
 from transports.address import Address, ListenAddress
 from transports.certificates import Authority, new_key, public_key
 from transports.channel import Channel
@@ -38,7 +38,7 @@ class Port:
             await attend(link)
 
         context = tls.server_context(OURS.certificate, self._certified(OURS, "listener"))
-        with tls.bind(ListenAddress(host, 0)) as listener, self._opened:
+        with listening.bind(ListenAddress(host, 0)) as listener, self._opened:
             self.address = Address(host, listener.getsockname()[1])
             async with running(tls.serve(listener, context, note_and_attend)):
                 yield

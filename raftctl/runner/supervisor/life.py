@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from raftctl.runner.supervisor import child, contract, tree
+from raftctl.runner.supervisor import child, contract, ports, tree
 from raftctl.runner.supervisor.capture import Capture
 from raftctl.runner.supervisor.child import Child
 from raftctl.runner.supervisor.door import Door
@@ -44,6 +44,8 @@ class Supervisor:
         with contextlib.suppress(FileNotFoundError), open(contract.SECRETS, "rb") as file:
             launch["env"].update(os.fsdecode(pair).split("=", 1) for pair in file.read().split(b"\0"))
             os.unlink(contract.SECRETS)
+        self._ports = [ports.reserve() for _ in launch["ports"]]
+        launch["env"].update(zip(launch["ports"], (str(port) for port, _ in self._ports), strict=True))
         self._door = Door(listener, launch["task"], launch["secret"])
         self._captures = [Capture(stream, launch["output_limit"]) for stream in contract.STREAMS]
         self._payload = Child(launch, launch["command"], *self._captures)
@@ -105,7 +107,7 @@ class Supervisor:
         except OSError:
             os.unlink(contract.CLAIM)  # Nothing has been started.
             raise
-        self._write("claimant", {"pid": os.getpid()})
+        self._write("claimant", {"pid": os.getpid(), "ports": [port for port, _ in self._ports]})
         _sync_directory(".")
         _sync_directory("..")
 

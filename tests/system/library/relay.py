@@ -3,7 +3,7 @@
 import contextlib
 
 from statemachine.concurrency import race, running
-from transports import certificates, tls
+from transports import certificates, listening, tls
 from transports.address import Address, ListenAddress
 
 
@@ -24,6 +24,6 @@ async def relaying(listen, target):
             with contextlib.closing(far):
                 await race(pass_on(near, far), pass_on(far, near))
 
-    with tls.bind(ListenAddress.parse(listen)) as listener:
+    with listening.bind(ListenAddress.parse(listen)) as listener:
         async with running(tls.serve(listener, tls.server_context(authority.certificate, (certificate, key)), attend)):
             yield seen

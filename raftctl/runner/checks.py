@@ -1,0 +1,79 @@
+"""One health check of a task. Each returns what is wrong, or None."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+from raftctl.runner.task_directory import Launch
+from statemachine.model.service_specs import Health
+from transports import tls
+from transports.address import Address
+
+_STATUS_LINE = re.compile(rb"HTTP/[0-9.]+ ([0-9]{3})")
+_MAX_BODY = 2**16
+
+
+async def check_port(address: Address, health: Health) -> str | None:
+    what = f"GET {health.path}" if health.path else f"port {health.port}"
+    try:
+        async with asyncio.timeout(health.timeout):
+            reader, writer = await asyncio.open_connection(address.host, address.port)
+            with contextlib.closing(writer):
+                fault = await _get(reader, writer, address, health.path) if health.path else None
+    except (OSError, ValueError) as error:
+        fault = f"{tls.why_unreachable(error)} ({address})"
+    return fault and f"{what}: {fault}"
+
+
+async def _get(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, address: Address, path: str) -> str | None:
+    """A redirect is not followed: it could lead anywhere."""
+    writer.write(f"GET {path} HTTP/1.1\r\nHost: {address}\r\nUser-Agent: raftctl\r\nConnection: close\r\n\r\n".encode())
+    if (status := _STATUS_LINE.match(await reader.readline())) is None:
+        return "the answer is not HTTP"
+    with contextlib.suppress(OSError, asyncio.IncompleteReadError):  # Hanging up first would put errors in its log.
+        await asyncio.wait_for(reader.readexactly(_MAX_BODY), 0.1)
+    return None if int(status[1]) < 400 else f"status {int(status[1])}"
+
+
+async def check_command(launch: Launch, env: dict[str, str], work: Path, health: Health) -> str | None:
+    """It runs as the task does, without its secrets or its limits."""
+    user, silent = launch.user, subprocess.DEVNULL
+    try:
+        process = subprocess.Popen(
+            health.command,
+            cwd=work,
+            env=env,
+            stdin=silent,
+            stdout=silent,
+            stderr=silent,
+            start_new_session=True,
+            user=user.uid if user else None,
+            group=user.gid if user else None,
+            extra_groups=user.groups if user else None,
+        )
+    except OSError as error:
+        return f"cannot run {health.command[0]}: {error.strerror}"
+    try:
+        async with asyncio.timeout(health.timeout):
+            await _await_exit(process.pid)
+    except TimeoutError:
+        return f"its check did not end within {health.timeout:g}s"
+    finally:
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)  # It has not been reaped, so the ID is still its own.
+        await asyncio.to_thread(process.wait)
+    return f"its check ended with exit code {process.returncode}" if process.returncode else None
+
+
+async def _await_exit(pid: int) -> None:
+    loop, exited, handle = asyncio.get_running_loop(), asyncio.Event(), os.pidfd_open(pid)
+    loop.add_reader(handle, exited.set)
+    try:
+        await exited.wait()
+    finally:
+        loop.remove_reader(handle)
+        os.close(handle)

@@ -1,0 +1,112 @@
+"""Keeps this node's proxy told of the published ports, and of the healthy tasks behind each.
+
+The proxy is a process of its own, so that its traffic never holds up the daemon's loop. It runs only when it is needed.
+"""
+
+import asyncio
+import contextlib
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+from loguru import logger
+
+from raftctl.runner.proxy import Routes, Troubles
+from statemachine.client.caller import Caller
+from statemachine.concurrency import Signal, off_loop, race, stop
+from statemachine.kernel.errors import Unavailable
+from statemachine.kernel.tables import Index, R
+from statemachine.model import publications, tasks
+from statemachine.model.publications import Publication
+from statemachine.model.tasks import Task
+from statemachine.protocol.documents import HealthCheck
+from transports.address import Address
+
+_RESTART_PAUSE = 0.2
+
+
+class Ingress:
+    def __init__(self, caller: Caller, host: str) -> None:
+        self._caller, self._host = caller, host
+        self._published: list[Publication] = []
+        self._serving: dict[str, list[Task]] = {}
+        self._watchers: dict[str, asyncio.Task[None]] = {}
+        self._troubles: Troubles = {}
+        self._changed = Signal()
+
+    async def run(self) -> None:
+        try:
+            await race(self._follow(publications.everything, publications.ALL, self._publish), self._keep_proxy())
+        finally:
+            await stop(*self._watchers.values())
+
+    def check(self) -> HealthCheck:
+        jobs = {each.number: each.job for each in self._published}
+        faults = [
+            f"cannot publish {port} for {jobs[port]}: {why}" for port, why in self._troubles.items() if port in jobs
+        ]
+        return HealthCheck("ports", not faults, "; ".join(faults) or f"{len(jobs)} published")
+
+    async def _follow(self, index: Index[str, R], value: str, note: Callable[[list[R]], None]) -> None:
+        """While the cluster is away, traffic goes where it last did."""
+        while True:
+            with contextlib.suppress(Unavailable):
+                async for rows in self._caller.watch(index, value):
+                    note(list(rows.values()))
+                    self._changed.fire()
+
+    def _publish(self, published: list[Publication]) -> None:
+        self._published, wanted = published, {each.job for each in published}
+        for job in self._watchers.keys() - wanted:
+            self._watchers.pop(job).cancel()
+            self._serving.pop(job, None)
+        for job in wanted - self._watchers.keys():
+            self._watchers[job] = self._caller.spawn(
+                partial(self._follow, tasks.serving, job, partial(self._serving.__setitem__, job))
+            )
+
+    def _routes(self) -> Routes:
+        return {each.number: self._backends(each) for each in self._published}
+
+    def _backends(self, publication: Publication) -> list[Address]:
+        offered = (task.vitals.addresses for task in self._serving.get(publication.job, ()) if task.vitals)
+        return [address for addresses in offered for name, address in addresses if name == publication.port]
+
+    async def _keep_proxy(self) -> None:
+        while await self._changed.until(lambda: self._published):
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                command = [sys.executable, "-P", "-m", "raftctl.runner.proxy", self._host]
+                process = subprocess.Popen(
+                    command,
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    cwd="/",
+                    start_new_session=True,
+                )
+                theirs.close()
+                reader, writer = await asyncio.open_connection(sock=ours, limit=2**20)
+                with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+                    await race(self._send_routes(writer), self._hear_troubles(reader))
+            logger.warning("the proxy has ended, and is started again", exit_code=await off_loop(process.wait))
+            self._troubles = {each.number: "the proxy is starting again" for each in self._published}
+            await asyncio.sleep(_RESTART_PAUSE)
+
+    async def _send_routes(self, writer: asyncio.StreamWriter) -> None:
+        while True:
+            writer.write(msgspec.json.encode(sent := self._routes()) + b"\n")
+            await writer.drain()
+            await self._changed.until(partial(self._differs_from, sent))
+
+    def _differs_from(self, routes: Routes) -> bool:
+        return self._routes() != routes
+
+    async def _hear_troubles(self, reader: asyncio.StreamReader) -> None:
+        async for line in reader:
+            before, self._troubles = self._troubles, msgspec.json.decode(line, type=Troubles)
+            for port, cause in self._troubles.items() - before.items():
+                logger.warning("cannot publish a port", port=port, cause=cause)

@@ -1,0 +1,101 @@
+"""Draining a node. Each service moves its own tasks, a replacement first. Batch tasks get until a deadline to end."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import msgspec
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Invalid
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.kernel.views import View
+from statemachine.model import events, explanations, jobs, nodes, replicas, services, tasks
+from statemachine.model.nodes import Drain, Node
+from statemachine.model.slots import STEP
+from statemachine.model.tasks import Task
+
+app = App("raftctl.drains")
+
+_LONGEST = 30 * 86400 * SECOND
+
+_by_deadline = nodes.nodes.index("drain", lambda node: node.drain.deadline if node.drain else None)
+
+
+class DrainProgress(msgspec.Struct, frozen=True):
+    node: str
+    is_draining: bool
+    tasks: int
+    """That are still on the node."""
+    is_stuck: bool
+    """The deadline has passed, and what is left can't be moved."""
+    holdups: list[str]
+
+
+@app.command(quota=False)
+def begin(tx: Transaction, reference: str, patience: int, until_restart: bool) -> None:
+    if not 0 <= patience <= _LONGEST:
+        raise Invalid("a drain's deadline is at most 30 days away")
+    node = nodes.resolve(tx, reference)
+    is_brief = until_restart and (not node.cordoned or (node.drain is not None and node.drain.until_restart))
+    nodes.save(tx, replace(node, cordoned=True, drain=Drain(tx.clock + patience, is_brief)))
+    events.record(tx, "node", node.name, "is being drained")
+
+
+@app.command(quota=False)
+def cut_short(tx: Transaction, node_id: str) -> None:
+    """Stop some of the batch tasks that are left at the deadline. They count as lost, and not as failed."""
+    node = tx.get(nodes.nodes, node_id)
+    if node is None or node.drain is None or node.drain.deadline is None or node.drain.deadline > tx.clock:
+        return
+    left = list(islice((task for task in _tasks_on(tx, node) if not (task.template or task.stop)), STEP))
+    for task in left:
+        tx.put(tasks.tasks, task.id, replace(task, stop_asked_at=tx.now, evicted=True))
+    if len(left) < STEP:
+        nodes.save(tx, replace(node, drain=replace(node.drain, deadline=None)))
+
+
+@app.while_leader
+async def time_drains(leader: AsyncLeadership) -> None:
+    async for due in leader.deadlines(_by_deadline):
+        await leader.call(cut_short, due[0])
+
+
+@app.query
+def progress(view: View, reference: str) -> DrainProgress:
+    node = nodes.resolve(view, reference)
+    by_job: dict[str, list[Task]] = {}
+    for task in _tasks_on(view, node):
+        by_job.setdefault(task.job, []).append(task)
+    holdups = [
+        f"{name}: {_holdup(view, node, jobs.resolve(view, name), left)}" for name, left in sorted(by_job.items())
+    ]
+    is_late = node.drain is not None and node.drain.deadline is None
+    is_stuck = is_late and bool(by_job) and all(_has_stalled(view, name, left) for name, left in by_job.items())
+    return DrainProgress(node.name, node.drain is not None, node.tasks, is_stuck, holdups)
+
+
+def _tasks_on(view: View, node: Node) -> Iterator[Task]:
+    return (task for _, task in view.find(tasks.live_by_node, node.id))
+
+
+def _has_stalled(view: View, name: str, left: list[Task]) -> bool:
+    job = jobs.resolve(view, name)
+    if job.rollout is None or any(task.stop for task in left):
+        return False
+    return job.rollout.phase is jobs.Phase.STALLED or next(explanations.obstacles(view, job), None) is not None
+
+
+def _holdup(view: View, node: Node, job: jobs.JobRecord, left: list[Task]) -> str:
+    if all(task.stop for task in left):
+        return (
+            "it is stopping" if node.state is nodes.NodeState.READY else f"it can't stop while its node is {node.state}"
+        )
+    if job.rollout is None:
+        return "a batch job, which has until the deadline to end"
+    moving = (each for each in replicas.agenda(view, job).needed if any(task.node == node.id for task in each.outdated))
+    trouble = next(explanations.obstacles(view, job), None) or next(
+        filter(None, map(services.trouble_of, moving)), None
+    )
+    return f"waiting for a healthy replacement: {trouble}" if trouble else "waiting for its turn to be replaced"
