@@ -15,6 +15,7 @@ from transports.address import Address
 
 _STATUS_LINE = re.compile(rb"HTTP/[0-9.]+ ([0-9]{3})")
 _MAX_BODY = 2**16
+_NOT_HTTP = "the answer is not HTTP"
 
 
 async def check_port(address: Address, health: Health) -> str | None:
@@ -24,7 +25,9 @@ async def check_port(address: Address, health: Health) -> str | None:
             reader, writer = await asyncio.open_connection(address.host, address.port)
             with contextlib.closing(writer):
                 fault = await _get(reader, writer, address, health.path) if health.path else None
-    except (OSError, ValueError) as error:
+    except ValueError:  # A line with no end.
+        fault = _NOT_HTTP
+    except OSError as error:
         fault = f"{tls.why_unreachable(error)} ({address})"
     return fault and f"{what}: {fault}"
 
@@ -33,7 +36,7 @@ async def _get(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, addre
     """A redirect is not followed: it could lead anywhere."""
     writer.write(f"GET {path} HTTP/1.1\r\nHost: {address}\r\nUser-Agent: raftctl\r\nConnection: close\r\n\r\n".encode())
     if (status := _STATUS_LINE.match(await reader.readline())) is None:
-        return "the answer is not HTTP"
+        return _NOT_HTTP
     with contextlib.suppress(OSError, asyncio.IncompleteReadError):  # Hanging up first would put errors in its log.
         await asyncio.wait_for(reader.readexactly(_MAX_BODY), 0.1)
     return None if int(status[1]) < 400 else f"status {int(status[1])}"

@@ -97,6 +97,8 @@ class _Reader:
 
     def _value(self, node: Node, kind: inspect.Type, field: str) -> Any:
         options = _options(kind)
+        if node.is_null and any(isinstance(option, inspect.NoneType) for option in options):
+            return None
         for option in options:
             match node.kind, option:
                 case "mapping", inspect.StructType() | inspect.TypedDictType():

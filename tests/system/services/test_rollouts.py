@@ -1,0 +1,81 @@
+"""Services on real daemons, through updates, drains and deaths."""
+
+import pytest
+
+from tests.system.harness import PATIENCE, eventually, is_alive
+from tests.system.services.rigs import Traffic, apply, free_port, host_of, running, web
+
+pytestmark = pytest.mark.thorough
+
+
+def test_no_request_fails_while_a_service_is_updated_and_nodes_are_drained(cluster):
+    first, second = cluster.form(2).nodes
+    runner, port = cluster.add_runner(), free_port()
+    apply(first, web("1", replicas=3, publish=port), "--wait")
+
+    with Traffic([host_of(first), host_of(second)], port) as traffic:
+        apply(first, web("2", replicas=3, publish=port), "--wait")
+        assert "Tasks left on n2: 1" in first.run("node", "drain", second.name).stderr
+        runner.stop("--drain")
+
+    assert traffic.errors == []
+    assert set(traffic.answers) == {"1", "2"}
+    assert [task.node for task in running(first)] == [first.name] * 3
+    runner.start()
+    assert [each["state"] for each in first.json("node", "ls")] == ["ready", "cordoned", "ready"]
+
+
+def test_an_update_that_never_turns_healthy_rolls_back_with_the_leader_killed_halfway(cluster):
+    leader, (witness, _) = cluster.form(3, node_ttl="2m").leader(), cluster.followers()
+    apply(witness, web("1", replicas=2), "--wait")
+    before = running(witness)
+    witness.run("node", "cordon", leader.name)
+
+    apply(witness, web("broken", replicas=2, update={"timeout": "10s"}))
+    eventually(lambda: len(running(witness)) == 3)
+    leader.kill()
+
+    assert "rolled back" in witness.run("job", "wait", "web", code=1).stderr
+    assert running(witness) == before
+    assert "status 500" in witness.run("job", "why", "web").stdout
+
+
+def test_a_dead_nodes_replica_comes_up_elsewhere_and_the_count_is_exact_when_it_returns(cluster):
+    [manager] = cluster.form(1, node_ttl="4s").nodes
+    runner, port = cluster.add_runner(), free_port()
+    apply(manager, web(replicas=2, publish=port), "--wait")
+    [stranded] = [task for task in running(manager) if task.node == runner.name]
+
+    with Traffic([host_of(manager)], port) as traffic:
+        runner.kill()
+        eventually(lambda: [each["node"] for each in manager.json("job", "addresses", "web")] == [manager.name] * 2)
+        assert is_alive(stranded.pid)
+        runner.start()
+        eventually(lambda: not is_alive(stranded.pid))
+
+    assert (traffic.errors, len(running(manager))) == ([], 2)
+    assert manager.json("job", "inspect", "web")["healthy"] == 2
+
+
+def test_a_daemon_that_restarts_keeps_its_tasks_with_their_ports_and_goes_on_checking_them(cluster):
+    [node] = cluster.form(1).nodes
+    apply(node, web(), "--wait")
+    before = node.json("job", "addresses", "web")
+
+    node.kill()
+    node.start()
+    assert node.json("job", "addresses", "web") == before
+
+    (node.data_dir / "tasks" / before[0]["task"] / "work/sick").touch()
+    eventually(lambda: node.json("job", "addresses", "web") == [])
+
+
+def test_a_drain_that_cannot_move_a_task_says_why_and_leaves_the_daemon_running(cluster):
+    [node] = cluster.form(1).nodes
+    apply(node, web(), "--wait")
+    before = running(node)
+
+    refusal = node.run("stop", "--drain", "--deadline", "0", code=1, timeout=PATIENCE).stderr
+
+    assert "web: waiting for a healthy replacement: no node can take a task: 1 node is cordoned" in refusal
+    assert (running(node), node.status().node.state) == (before, "draining")
