@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from statemachine.client.blocking import Cluster, connect
 from statemachine.client.claims import AsyncHeld, AsyncSession, Held, Session
 from statemachine.client.cluster import AsyncCluster, connect_async
+from statemachine.client.fetching import Fetched
 from statemachine.client.job import Job
 from statemachine.client.mirror import Mirror
 from statemachine.client.nodes import Invite
@@ -32,10 +33,13 @@ from statemachine.kernel.records import Record
 from statemachine.kernel.tables import Index, Table
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
+from statemachine.model.drains import DrainProgress
 from statemachine.model.kv import Entry
-from statemachine.model.listings import JobInfo, TaskInfo
+from statemachine.model.listings import JobInfo, TaskInfo, Why
 from statemachine.model.previews import JobChange
 from statemachine.model.publications import ServiceAddress
+from statemachine.model.retention import Retention
+from statemachine.model.secrets import SecretInfo
 from statemachine.protocol.documents import Change, Consistency, Event, NodeInfo, Status, TaskStory
 
 # A client has no use for the engine, TLS or the logger, which take a while to import.
@@ -71,10 +75,12 @@ __all__ = [
     "Conflict",
     "Consistency",
     "Denied",
+    "DrainProgress",
     "Entry",
     "Error",
     "Event",
     "FellBehind",
+    "Fetched",
     "Halted",
     "Held",
     "Index",
@@ -93,7 +99,9 @@ __all__ = [
     "Record",
     "Rejected",
     "Replica",
+    "Retention",
     "RowChange",
+    "SecretInfo",
     "ServiceAddress",
     "Session",
     "Status",
@@ -105,6 +113,7 @@ __all__ = [
     "Transaction",
     "Unavailable",
     "View",
+    "Why",
     "connect",
     "connect_async",
     "enable_logging",

@@ -52,25 +52,49 @@ def preview(view: View, wanted: tuple[JobSpec, ...]) -> list[JobChange]:
     changed = submissions.differing(view, wanted)
     submissions.check(view, changed)
     names, recurring = {spec.name for spec in changed}, _recurring(view, wanted)
-    room, budget, found = _room_without(view, names), _FORECAST, []
+    # A service's tasks keep their room while the new ones start, unless it updates stop-first.
+    room = _room_without(view, {spec.name for spec in changed if not _keeps_its_tasks(view, spec)})
+    budget, found = _FORECAST, []
     for spec in wanted:
-        job, old = view.get(jobs.jobs, spec.name), submissions.stored_spec(view, spec.name)
-        iteration, notes = job.iteration if job else 0, (spec.name in recurring, explanations.never_fits(view, spec))
-        if spec.name not in names:
-            found.append(JobChange(spec.name, "none", iteration, [], 0, {}, *notes))
-            continue
-        is_scaling = bool(job and old and spec.service and not job.state.is_final and services.same_template(old, spec))
-        fresh = replace(spec, slots=max(0, spec.slots - job.slots), mode="replicated") if job and is_scaling else spec
-        placements = _forecast(view, fresh, dict(room) if spec.after or spec.schedule else room, budget)
-        if job and job.running and spec.service and spec.service.update.order == "start-first" and not is_scaling:
-            notes = notes[0], notes[1] or (None if placements or not spec.slots else _NO_ROOM_BESIDE)
-        budget -= sum(placements.values())
-        action: Literal["create", "update"] = "update" if old else "create"
-        stops = (
-            max(0, job.running - (spec.slots if spec.mode == "replicated" else job.running) * is_scaling) if job else 0
-        )
-        found.append(JobChange(spec.name, action, iteration + 1, _differences(old, spec), stops, placements, *notes))
+        job, warning = view.get(jobs.jobs, spec.name), explanations.never_fits(view, spec)
+        change = JobChange(spec.name, "none", job.iteration if job else 0, [], 0, {}, spec.name in recurring, warning)
+        if spec.name in names:
+            change = _foresee(view, spec, change, dict(room) if spec.after or spec.schedule else room, budget)
+            budget -= sum(change.placements.values())
+        found.append(change)
     return found
+
+
+def _foresee(view: View, spec: JobSpec, unchanged: JobChange, room: dict[str, Node], budget: int) -> JobChange:
+    job, old = view.get(jobs.jobs, spec.name), submissions.stored_spec(view, spec.name)
+    stops, warning = job.running if job else 0, unchanged.warning
+    if _only_scales(view, spec):
+        more = spec.slots - stops if spec.mode == "replicated" else 0
+        placements, stops = _forecast(view, replace(spec, slots=more), room, budget) if more > 0 else {}, max(0, -more)
+    else:
+        placements = _forecast(view, spec, room, budget)
+        if stops and spec.slots and not placements and _keeps_its_tasks(view, spec):
+            warning = warning or _NO_ROOM_BESIDE
+    return replace(
+        unchanged,
+        action="update" if old else "create",
+        iteration=unchanged.iteration + 1,
+        differences=_differences(old, spec),
+        stops=stops,
+        placements=placements,
+        warning=warning,
+    )
+
+
+def _only_scales(view: View, spec: JobSpec) -> bool:
+    job = view.get(jobs.jobs, spec.name)
+    if job is None or job.rollout is None or job.state.is_final:
+        return False
+    return services.same_template(jobs.current_spec(view, job), spec)
+
+
+def _keeps_its_tasks(view: View, spec: JobSpec) -> bool:
+    return spec.service is not None and (spec.service.update.order == "start-first" or _only_scales(view, spec))
 
 
 def _recurring(view: View, wanted: tuple[JobSpec, ...]) -> set[str]:

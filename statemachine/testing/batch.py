@@ -153,6 +153,6 @@ class _Audit:
         needs = (self._specs[each.job, each.iteration].needs for each in placed if each.node == node.id)
         if not sum(needs, Resources()).fits_in(node.capacity):
             return f"{node.name} is over its capacity"
-        if any(each.job == task.job and each.iteration != task.iteration for each in placed):
+        if not task.template and any(each.job == task.job and each.iteration != task.iteration for each in placed):
             return f"two iterations of job {task.job} run at once"
         return None

@@ -10,7 +10,7 @@ from statemachine.client.connection import insist
 from statemachine.concurrency import Signal, race
 from statemachine.kernel.errors import Unavailable
 from statemachine.model import tasks
-from statemachine.model.tasks import Report, Task, TaskState
+from statemachine.model.tasks import Report, Task, TaskState, Vitals
 from statemachine.protocol.requests import ReportTasks
 
 _LONGEST_RUNS = 0.3, 2.0, 6.0
@@ -26,6 +26,7 @@ class Runner:
     def __init__(self, caller: Caller, node_id: str, ledger: Ledger, random: Random) -> None:
         self._caller, self._node_id, self._ledger, self._random = caller, node_id, ledger, random
         self._assigned: dict[str, Task] = {}
+        self._healthy: set[str] = set()
         self._changed = Signal()
         ledger.update({task_id: TaskState.LOST for task_id, state in ledger.items() if not state.is_final})
 
@@ -39,6 +40,8 @@ class Runner:
                     for task in assigned.values():
                         self._obey(task)
                     self._assigned = dict(assigned)
+                    for task_id in self._ledger.keys() - assigned.keys():  # It was given up while this node was away.
+                        self._end(task_id, TaskState.STOPPED)
                     self._changed.fire()
 
     def _obey(self, task: Task) -> None:
@@ -46,9 +49,18 @@ class Runner:
             self._ledger[task.id] = TaskState.RUNNING
             seconds = self._random.choice(_LONGEST_RUNS) * self._random.random()
             ending = TaskState.FAILED if self._random.random() < _FAILURE_RATE else TaskState.SUCCEEDED
-            asyncio.get_running_loop().call_later(seconds, self._end, task.id, ending)
+            if not task.template:
+                asyncio.get_running_loop().call_later(seconds, self._end, task.id, ending)
+            elif ending is TaskState.SUCCEEDED:
+                asyncio.get_running_loop().call_later(seconds / 4, self._turn_healthy, task.id)
+            else:
+                asyncio.get_running_loop().call_later(2 * seconds, self._end, task.id, ending)
         if task.stop:
             self._end(task.id, TaskState.STOPPED)
+
+    def _turn_healthy(self, task_id: str) -> None:
+        self._healthy.add(task_id)
+        self._changed.fire()
 
     def _end(self, task_id: str, ending: TaskState) -> None:
         if not self._ledger[task_id].is_final:
@@ -56,12 +68,15 @@ class Runner:
             self._changed.fire()
 
     async def _send_reports(self) -> None:
-        sent: Ledger = {}
+        sent: dict[str, Report] = {}
 
-        def news() -> Ledger:
-            return {each: self._ledger[each] for each in self._assigned if sent.get(each) is not self._ledger[each]}
+        def news() -> tuple[Report, ...]:
+            return tuple(report for report in map(self._report_on, self._assigned) if sent.get(report.task) != report)
 
         while await self._changed.until(news):
-            sent |= (batch := news())
-            reports = tuple(Report(task_id, state) for task_id, state in batch.items())
-            await insist(partial(self._caller.request, ReportTasks(reports)))
+            batch = news()
+            sent |= {report.task: report for report in batch}
+            await insist(partial(self._caller.request, ReportTasks(batch)))
+
+    def _report_on(self, task_id: str) -> Report:
+        return Report(task_id, self._ledger[task_id], vitals=Vitals(True) if task_id in self._healthy else None)

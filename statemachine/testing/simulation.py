@@ -16,6 +16,7 @@ from statemachine.testing.coordination import Contention, Watching
 from statemachine.testing.faults import Faults
 from statemachine.testing.invariants import Invariants, Violated
 from statemachine.testing.linearizability import find_violation
+from statemachine.testing.serving import Rollouts
 
 FAULT_SECONDS = 10.0
 _RECOVERY_SECONDS = 30.0
@@ -31,10 +32,13 @@ class Run(NamedTuple):
 
 
 def simulate(seed: int) -> Run:
-    """Even seeds have three managers, and odd ones five. Raises `Violated` if a promise is broken."""
+    """Even seeds have three managers, and odd ones five. Each third runs a service.
+
+    Raises `Violated` if a promise is broken.
+    """
     try:
         with SimulatedCluster(seed, apps=[workload.app], settings=_settings(Random(seed)), attending=True) as cluster:
-            return _run(cluster, 5 if seed % 2 else 3)
+            return _run(cluster, 5 if seed % 2 else 3, with_service=seed % 3 == 2)
     except Exception as error:
         error.add_note(f"Replay it with: python -m statemachine.testing --first {seed} --seeds 1")
         raise
@@ -51,13 +55,16 @@ def _settings(random: Random) -> Settings:
     )
 
 
-def _run(cluster: SimulatedCluster, managers: int) -> Run:
+def _run(cluster: SimulatedCluster, managers: int, *, with_service: bool) -> Run:
     invariants = Invariants(cluster)
     watching = Watching(cluster)
     Placements(cluster, invariants)
+    rollouts = Rollouts(cluster, invariants) if with_service else None
     cluster.form(managers, node_ttl=cluster.random.choice(_NODE_TTLS))
     for _ in range(_RUNNERS):
         cluster.complete(cluster.join(cluster.managers()[0], role=nodes.RUNNER))
+    if rollouts:
+        rollouts.start()
     load, faults = workload.Workload(cluster, pause=0.3), Faults(cluster, invariants)
     load.start()
     operator = Operator(cluster)
@@ -67,11 +74,15 @@ def _run(cluster: SimulatedCluster, managers: int) -> Run:
     faults.end()
     cluster.complete(load.stop())
     cluster.complete(operator.stop())
+    if rollouts:
+        cluster.complete(rollouts.stop())
     _check_progress(cluster)
     _check_gateways(cluster)
     _check_marks(cluster, load)
     _check_coordination(cluster, watching, endless)
     _check_jobs(cluster)
+    if rollouts and not cluster.world.run(4 * _RECOVERY_SECONDS, rollouts.has_its_count):
+        raise Violated("the service did not end with exactly its count, after the faults had stopped")
     if violation := find_violation(load.history):
         raise Violated(f"the history is not linearizable: {violation}")
     cluster.counts.update(
@@ -150,7 +161,9 @@ def _check_coordination(cluster: SimulatedCluster, watching: Watching, clients: 
 def _check_jobs(cluster: SimulatedCluster) -> None:
     def all_have_ended() -> bool:
         leader = cluster.leader()
-        return bool(leader and leader.member and not any(leader.member.store.view.find(jobs.active)))
+        return bool(
+            leader and leader.member and all(job.rollout for _, job in leader.member.store.view.find(jobs.active))
+        )
 
     if not cluster.world.run(4 * _RECOVERY_SECONDS, all_have_ended):
         raise Violated("some job did not end after the faults had stopped")
