@@ -28,6 +28,6 @@ def test_each_mutation_still_finds_its_fix_and_its_test():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text())
+    targets = re.findall(r"\]\((?!https://)([^)#]+)[^)]*\)", page.read_text())
 
     assert [target for target in targets if not (page.parent / target).exists()] == []
