@@ -36,8 +36,9 @@ class Roster:
         return seat.gateway if seat else node_id
 
     def is_linked(self, runner: nodes.Node) -> bool:
-        """As far as this gateway can tell."""
-        return runner.id in self._channels or self.gateway_of(runner.id) not in (runner.id, self._profile.id)
+        """As far as this gateway can tell. One that is not READY may have a seat that it never reached."""
+        is_elsewhere = self.gateway_of(runner.id) not in (runner.id, self._profile.id)
+        return runner.id in self._channels or (is_elsewhere and runner.state is nodes.NodeState.READY)
 
     async def seat(self, node_id: str, wish: ring.Wish) -> tuple[str, Address] | None:
         """Count a runner that has dialled this gateway. Returns the one to which it is to go instead."""
