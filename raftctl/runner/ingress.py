@@ -5,6 +5,7 @@ The proxy is a process of its own, so that its traffic never holds up the daemon
 
 import asyncio
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import msgspec
 from loguru import logger
 
 from raftctl.runner.proxy import Routes, Troubles
+from raftctl.runner.spawner import inherited_environment
 from statemachine.client.caller import Caller
 from statemachine.concurrency import Signal, off_loop, race, stop
 from statemachine.kernel.errors import Unavailable
@@ -79,15 +81,7 @@ class Ingress:
         while await self._changed.until(lambda: self._published):
             ours, theirs = socket.socketpair()
             with ours, theirs:
-                command = [sys.executable, "-P", "-m", "raftctl.runner.proxy", self._host]
-                process = subprocess.Popen(
-                    command,
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    cwd="/",
-                    start_new_session=True,
-                )
+                process = start_proxy(self._host, theirs)
                 theirs.close()
                 reader, writer = await asyncio.open_connection(sock=ours, limit=2**20)
                 with contextlib.closing(writer), contextlib.suppress(ConnectionError):
@@ -110,3 +104,17 @@ class Ingress:
             before, self._troubles = self._troubles, msgspec.json.decode(line, type=Troubles)
             for port, cause in self._troubles.items() - before.items():
                 logger.warning("cannot publish a port", port=port, cause=cause)
+
+
+def start_proxy(host: str, link: socket.socket) -> subprocess.Popen[bytes]:
+    """It faces the network, so it gets only what a task would of the daemon's variables, and Python's own."""
+    pythons = {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "raftctl.runner.proxy", host],
+        stdin=link.fileno(),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        env=inherited_environment() | pythons,
+        start_new_session=True,
+    )

@@ -9,6 +9,7 @@ import contextlib
 import os
 import socket
 import sys
+from collections.abc import Iterator
 from itertools import count
 
 import msgspec
@@ -38,7 +39,6 @@ class Proxy:
         self._acceptors: dict[int, asyncio.Task[None]] = {}
         self._connections: set[asyncio.Task[None]] = set()
         self._room = asyncio.Semaphore(MAX_CONNECTIONS)
-        self._turns = count()
         self._failed_at: dict[Address, float] = {}
 
     async def serve(self, daemon: socket.socket) -> None:
@@ -47,9 +47,8 @@ class Proxy:
         with contextlib.suppress(ConnectionError):
             while not reader.at_eof():
                 with contextlib.suppress(TimeoutError):
-                    if (line := await asyncio.wait_for(reader.readline(), _REBIND_PAUSE if told else None)).endswith(
-                        b"\n"
-                    ):
+                    line = await asyncio.wait_for(reader.readline(), _REBIND_PAUSE if told else None)
+                    if line.endswith(b"\n"):
                         self._routes = msgspec.json.decode(line, type=Routes)
                 if told != (told := self._listen()):
                     writer.write(msgspec.json.encode(told) + b"\n")
@@ -75,30 +74,31 @@ class Proxy:
         return troubles
 
     async def _accept(self, listener: socket.socket, port: int) -> None:
+        turns = count()
         with listener:
             while True:
                 async with self._room:
                     pass
-                task = asyncio.create_task(self._carry(await accept(listener), port))
+                task = asyncio.create_task(self._carry(await accept(listener), port, turns))
                 self._connections.add(task)
                 task.add_done_callback(self._connections.discard)
 
-    async def _carry(self, client: socket.socket, port: int) -> None:
+    async def _carry(self, client: socket.socket, port: int, turns: Iterator[int]) -> None:
         async with self._room:
-            with client, contextlib.suppress(OSError), await self._connect(port) as backend:
+            with client, contextlib.suppress(OSError), await self._connect(port, turns) as backend:
                 for end in (client, backend):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 await asyncio.gather(self._pump(client, backend), self._pump(backend, client))
 
-    async def _connect(self, port: int) -> socket.socket:
+    async def _connect(self, port: int, turns: Iterator[int]) -> socket.socket:
         """Nothing has been sent yet, so a task that does not accept costs the client only time."""
         deadline = self._loop.time() + _BACKEND_PATIENCE
         while self._loop.time() < deadline:
             backends, recently = self._routes.get(port, []), self._loop.time() - _SHUNNED_FOR
-            first = next(self._turns) % max(1, len(backends))
-            turns = backends[first:] + backends[:first]
-            for address in sorted(turns, key=lambda each: self._failed_at.get(each, recently) > recently):
+            first = next(turns) % max(1, len(backends))
+            in_turn = backends[first:] + backends[:first]
+            for address in sorted(in_turn, key=lambda each: self._failed_at.get(each, recently) > recently):
                 try:
                     return await asyncio.wait_for(self._dial(address), _CONNECT_PATIENCE)
                 except OSError:

@@ -5,11 +5,13 @@ import contextlib
 import socket
 
 import msgspec
+import psutil
 import pytest
 
-from raftctl.runner import proxy
+from raftctl.runner import ingress, proxy
 from raftctl.runner.supervisor import ports
 from statemachine.concurrency import running
+from tests.system.processes import eventually
 from transports.address import Address
 
 HOST = "127.0.0.1"
@@ -38,15 +40,15 @@ class Rig:
         bound.bind((HOST, 0))
         return Address(HOST, bound.getsockname()[1])
 
-    def route(self, *backends):
-        self.daemon.write(msgspec.json.encode({self.port: backends}) + b"\n")
+    def route(self, *backends, also=()):
+        self.daemon.write(msgspec.json.encode(dict.fromkeys((self.port, *also), backends)) + b"\n")
 
-    async def publish(self, *backends):
-        self.route(*backends)
+    async def publish(self, *backends, also=()):
+        self.route(*backends, also=also)
         assert await self._reader.readline() == b"{}\n"
 
-    async def connect(self):
-        reader, writer = await asyncio.open_connection(HOST, self.port)
+    async def connect(self, port=None):
+        reader, writer = await asyncio.open_connection(HOST, port or self.port)
         self._stack.callback(writer.close)
         return (await reader.readline()).strip(), reader, writer
 
@@ -66,6 +68,29 @@ async def test_connections_take_turns_and_pass_over_a_task_that_does_not_accept(
         await rig.publish(await rig.backend(b"a"), rig.nobody(), await rig.backend(b"b"))
 
         assert {(await rig.connect())[0] for _ in range(6)} == {b"a", b"b"}
+
+
+async def test_each_port_takes_its_own_turns():
+    other, hold = ports.reserve()
+    async with rigged() as rig:
+        backends = [await rig.backend(b"a"), await rig.backend(b"b")]
+        with hold:
+            await rig.publish(*backends, also=[other])
+            answers = [(await rig.connect(port))[0] for _ in range(2) for port in (rig.port, other)]
+
+        assert set(answers[::2]) == set(answers[1::2]) == {b"a", b"b"}
+
+
+def test_the_proxy_gets_none_of_the_daemons_secrets(monkeypatch):
+    monkeypatch.setenv("RAFTCTL_JOIN_CODE", "hush")
+
+    with contextlib.ExitStack() as stack:
+        _, theirs = map(stack.enter_context, socket.socketpair())
+        process = stack.enter_context(ingress.start_proxy(HOST, theirs))
+        stack.callback(process.kill)
+        names = list(eventually(psutil.Process(process.pid).environ))
+
+    assert "RAFTCTL_JOIN_CODE" not in names
 
 
 async def test_every_byte_goes_through_and_so_does_the_end_of_one_direction():
