@@ -1,7 +1,7 @@
 """What is to be done about each slot of a service. It only reads: `services.py` carries it out."""
 
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 
 from statemachine.kernel.views import View
 from statemachine.model import jobs, nodes, tasks
@@ -32,6 +32,10 @@ class Replica:
     @property
     def is_up(self) -> bool:
         return self.current is not None and self.current.is_serving
+
+    @property
+    def is_served(self) -> bool:
+        return self.is_up or any(task.is_serving for task in self.outdated)
 
     @property
     def is_done(self) -> bool:
@@ -67,12 +71,15 @@ def agenda(view: View, job: JobRecord) -> Agenda:
     # An update waits for every new task, also one that has failed after the old had gone. A drain waits for its own.
     updates = sum(each.is_changing_over or not (each.is_up or each.outdated) for each in todo.needed)
     moves = sum(each.is_changing_over for each in todo.needed)
+    stand_ins = _stand_ins(view, todo) if update.order == "start-first" else set()
     for replica in found:
         if not replica.is_wanted:
-            todo.to_stop += filter(None, [replica.current, *replica.outdated])
-        elif replica.current:
-            todo.to_stop += replica.outdated if replica.is_up else []
-        elif not replica.may_start:
+            todo.to_stop += (task for task in (replica.current, *replica.outdated) if task and task.id not in stand_ins)
+        elif replica.is_up:
+            todo.to_stop += replica.outdated
+        elif replica.is_served and (useless := [task for task in replica.outdated if not task.is_serving]):
+            todo.to_stop += useless  # Of an update that was overtaken. The next one may need their room.
+        elif replica.current or not replica.may_start:
             pass
         elif not replica.outdated:
             must_wait = update.order == "stop-first" or any(
@@ -83,7 +90,7 @@ def agenda(view: View, job: JobRecord) -> Agenda:
             if moves < update.parallelism:
                 moves += 1
                 todo.to_start.append(replica)
-        elif not is_paused and (updates < update.parallelism or not any(task.is_serving for task in replica.outdated)):
+        elif not is_paused and (updates < update.parallelism or not replica.is_served):
             updates += 1
             if update.order == "start-first":
                 todo.to_start.append(replica)
@@ -92,6 +99,13 @@ def agenda(view: View, job: JobRecord) -> Agenda:
         is_history = replica.is_wanted or job.state.is_final
         todo.to_delete += replica.ended[:-_ENDED_KEPT] if is_history else replica.ended
     return todo
+
+
+def _stand_ins(view: View, todo: Agenda) -> set[str]:
+    """An update of `mode` or `constraints` wants other slots. For each that is not served yet, an old task stays."""
+    old = (task for replica in todo.replicas if not replica.is_wanted for task in replica.outdated)
+    able = (task.id for task in old if task.is_serving and not _is_drained(view, task))
+    return set(islice(able, sum(not replica.is_served for replica in todo.needed)))
 
 
 def _muster(view: View, job: JobRecord, spec: JobSpec) -> tuple[list[Replica], list[Task]]:

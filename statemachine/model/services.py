@@ -61,7 +61,8 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
     if _is_overdue(tx, job):
         job = _give_up(tx, job)
         todo = replicas.agenda(tx, job)
-    if any(task.iteration == job.iteration for replica in todo.to_start for task in replica.outdated):
+    elders = (task for replica in todo.to_start for task in replica.outdated + replica.stopping)
+    if any(task.iteration == job.iteration for task in elders):
         job = _renumber(tx, job)
         todo = replicas.agenda(tx, job)
     if _feasible(tx, todo):
@@ -177,11 +178,12 @@ def _progress(view: View, job: JobRecord, rollout: Rollout, todo: Agenda) -> Rol
             good=(job.iteration, rollout.template),
             former=rollout.good if rollout.is_updating else rollout.former,
         )
-    # The time that an old task takes to stop is not the new one's fault.
-    is_leaving = any(replica.stopping for replica in todo.replicas) and _is_overdue(view, job)
-    if done > rollout.best or rollout.phase is Phase.STEADY or (is_leaving and rollout.phase is Phase.CONVERGING):
-        return replace(rollout, phase=Phase.CONVERGING, best=max(done, rollout.best), deadline=_deadline(view, spec))
-    return rollout
+    if done > rollout.best or rollout.phase is Phase.STEADY:
+        rollout = replace(rollout, phase=Phase.CONVERGING, best=max(done, rollout.best), deadline=None)
+    # The time that an old task takes to stop is not the new one's fault, so the timeout begins when it has gone.
+    if rollout.phase is Phase.STALLED or any(replica.stopping for replica in todo.replicas):
+        return replace(rollout, deadline=None)
+    return replace(rollout, deadline=rollout.deadline or _deadline(view, spec))
 
 
 def _give_up(tx: Transaction, job: JobRecord) -> JobRecord:
@@ -211,7 +213,7 @@ def trouble_of(replica: Replica) -> str | None:
     if task.vitals and task.vitals.complaint:
         return f"slot {task.slot} is not healthy: {task.vitals.complaint}"
     if task.state is TaskState.PENDING and not task.not_before:
-        return f"slot {task.slot} has no node with room" + " beside its old task" * bool(replica.outdated)
+        return f"slot {task.slot} is waiting for a node with room" + " beside its old task" * bool(replica.outdated)
     return f"slot {task.slot} is starting"
 
 

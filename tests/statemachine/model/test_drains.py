@@ -1,6 +1,6 @@
 import pytest
 
-from statemachine.model import attendance, drains, nodes
+from statemachine.model import attendance, drains, nodes, reconciler
 from statemachine.model.resources import Resources
 from tests.statemachine.model.service_world import ServiceWorld, service
 
@@ -93,3 +93,22 @@ def test_a_node_that_was_drained_only_to_stop_is_as_it_was_when_it_starts(world,
     world.register("b")
 
     assert world.node("b").shown_state == state
+
+
+def test_a_drain_that_is_begun_again_shares_no_slot_and_iteration_with_the_replacement_that_it_dropped(world):
+    world.deploy(service(update={"parallelism": 2}))
+    world.drain("b")
+    world.do(nodes.cordon, "b", False)
+
+    world.drain("b")
+
+    assert len({(task.iteration, task.slot) for task in world.running()}) == len(world.running()) == 5
+
+
+def test_a_replacement_that_is_yet_to_be_placed_is_not_said_to_have_no_room(world):
+    world.deploy(service())
+
+    world.call(drains.begin, "b", 10**9, False)
+    world.call(reconciler.reconcile, ("web",))
+
+    assert "is waiting for a node" in drains.progress(world.view, "b").holdups[0]

@@ -285,3 +285,57 @@ def test_a_job_keeps_its_kind_and_none_comes_after_a_service(world):
         world.ask_for(JobSpec("web", ("true",)))
     with pytest.raises(Invalid, match="a service never ends"):
         world.ask_for(JobSpec("later", ("true",), after=("web",)))
+
+
+@pytest.mark.parametrize("order", ["start-first", "stop-first"])
+def test_an_old_task_that_stops_just_within_the_timeout_leaves_the_next_new_one_all_of_it(world, order):
+    world.deploy(service("1"))
+    world.ask_for(service("2", update={"order": order}))
+    if order == "start-first":
+        world.tell_health(world.starting()[0])
+
+    world.elapse(TIMEOUT - 1)
+    world.end(world.stopping()[0])
+    world.elapse(TIMEOUT - 1)
+    assert not world.info("web").rolled_back
+
+    world.elapse(1)
+    assert world.info("web").rolled_back
+
+
+MOVES = {
+    "to global": ({}, {"replicas": 1, "mode": "global"}, 3),
+    "to replicated": ({"replicas": 1, "mode": "global"}, {}, 3),
+    "to another node": (
+        {"replicas": 1, "mode": "global", "constraints": (("node", "a"),)},
+        {"replicas": 1, "mode": "global", "constraints": (("node", "b"),)},
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize(("old", "new", "count"), MOVES.values(), ids=MOVES)
+def test_a_start_first_update_keeps_its_healthy_count_when_it_moves_to_other_slots(world, old, new, count):
+    world.deploy(service("1", **old))
+    before, healthy = world.serving(), []
+
+    world.ask_for(service("2", **new))
+    world.elapse(TIMEOUT)
+    world.converge()
+    assert world.running() == before
+
+    world.ask_for(service("2", **new))
+    world.converge(lambda: healthy.append(len(world.serving())))
+    assert (min(healthy), world.versions(), world.info("web").rollout) == (count, ["2"] * count, "steady")
+
+
+def test_a_mended_update_gets_the_room_that_the_broken_one_took(world):
+    world.deploy(service("1", replicas=2, needs=Resources(2000)))
+    world.ask_for(service("broken", replicas=2, needs=Resources(2000)))
+    [broken] = world.starting()
+
+    world.ask_for(service("3", replicas=2, needs=Resources(2000)))
+    assert ids(world.stopping()) == {broken.id}
+
+    world.converge()
+    assert world.versions() == ["3"] * 2
