@@ -117,7 +117,8 @@ def remove(tx: Transaction, reference: str) -> JobRecord:
 
 @app.command(quota=False)
 def note_fetched(tx: Transaction, name: str, iteration: int) -> None:
-    if (job := tx.get(jobs.jobs, name)) and job.iteration == iteration and job.is_over:
+    """A job that was passed over may yet run in this iteration, so its files are still to come."""
+    if (job := tx.get(jobs.jobs, name)) and job.iteration == iteration and job.is_over and not job.passed_over_for:
         jobs.save(tx, replace(job, unfetched=False))
 
 

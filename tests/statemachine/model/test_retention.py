@@ -3,6 +3,7 @@ import pytest
 from statemachine import Invalid
 from statemachine.model import retention, submissions
 from statemachine.model.specs import Schedule
+from statemachine.model.tasks import TaskState
 from tests.statemachine.model.test_schedules import come_due
 from tests.statemachine.model.world import spec
 
@@ -78,3 +79,18 @@ def test_a_pipeline_that_is_under_way_or_will_run_again_keeps_its_members(world)
 def test_a_policy_out_of_range_is_refused(world, policy):
     with pytest.raises(Invalid, match="can be kept"):
         world.call(retention.set_policy, *policy)
+
+
+def test_fetching_from_a_job_that_never_started_says_nothing_of_its_later_results(world):
+    world.call(retention.set_policy, 1, None)
+    world.apply_jobs(spec("first"), spec("results", after=("first",), outputs=("*.csv",)))
+    world.end("first", TaskState.FAILED)
+    world.call(submissions.note_fetched, "results", 1)
+
+    world.rerun("first")
+    world.end("first")
+    world.end("results")
+    world.pass_time(1)
+    finish(world, "x")
+
+    assert kept(world) == ["results", "x"]
