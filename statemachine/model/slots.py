@@ -7,7 +7,7 @@ from statemachine.kernel.views import View, is_full
 from statemachine.model import cluster, jobs, nodes, tasks
 from statemachine.model.jobs import JobRecord
 from statemachine.model.names import new_id
-from statemachine.model.placement import Refusal, refusal
+from statemachine.model.placement import Refusal, mismatch, refusal
 from statemachine.model.specs import JobSpec
 from statemachine.model.tasks import Task, TaskState
 
@@ -56,11 +56,10 @@ def _begin_in_order(tx: Transaction, job: JobRecord, spec: JobSpec) -> JobRecord
 
 
 def _survey(tx: Transaction, job: JobRecord, spec: JobSpec) -> JobRecord:
-    """Give up the waiting slots of nodes that have gone, and make one for each eligible node that has none."""
+    """Give up the waiting slots of nodes that have gone or changed, and make one for each eligible node with none."""
     for _, task in tx.find(tasks.unstopped, job.name, job.iteration):
-        node = tx.get(nodes.nodes, task.only_on or "")
-        if task.state is TaskState.PENDING and (node is None or node.is_gone):
-            reason = f"node {nodes.name_of(tx, task.only_on or '')} went away before it started"
+        if task.state is TaskState.PENDING and (how := _lost_its_node(tx, task, spec)):
+            reason = f"node {nodes.name_of(tx, task.only_on or '')} {how} before it started"
             job = drop(tx, job, task, reason).counting(failed=1)
     made = 0
     for node in tx.values(nodes.nodes):
@@ -72,6 +71,13 @@ def _survey(tx: Transaction, job: JobRecord, spec: JobSpec) -> JobRecord:
             tx.put(tasks.tasks, task.id, task)
             job, made = job.counting(slots=1, begun=1, queued=1), made + 1
     return replace(job, surveyed=cluster.get(tx).node_changes)
+
+
+def _lost_its_node(view: View, task: Task, spec: JobSpec) -> str | None:
+    node = view.get(nodes.nodes, task.only_on or "")
+    if node is None or node.is_gone:
+        return "went away"
+    return f"became {why}" if (why := mismatch(node, spec)) else None
 
 
 def drop(tx: Transaction, job: JobRecord, task: Task, reason: str | None = None) -> JobRecord:

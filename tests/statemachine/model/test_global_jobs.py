@@ -86,3 +86,15 @@ def test_rerunning_the_failed_slots_goes_back_to_their_nodes_only(world):
 
     assert [task.node for task in world.end_running()] == ["a"]
     assert (world.job().state, world.job().completed) == (JobState.SUCCEEDED, 2)
+
+
+def test_a_waiting_slot_fails_when_its_node_no_longer_suits_the_job(world):
+    world.call(nodes.label, "a", (("zone", "east"),))
+    world.start("hog", needs=Resources(2000))
+    world.start(mode="global", constraints=(("zone", "east"),))
+
+    world.call(nodes.label, "a", (("zone", "west"),))
+    world.settle()
+
+    assert world.job().state is JobState.FAILED
+    assert "node a became ruled out by constraints" in world.why()[1]
