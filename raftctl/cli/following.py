@@ -12,6 +12,7 @@ from raftctl.cli import printing
 from raftctl.cli.invocation import Invocation
 from statemachine.client.fetching import Fetched
 from statemachine.concurrency import running
+from statemachine.model.explanations import is_failure
 
 STOP_PATIENCE = 15.0
 """A task's grace period, and a little more."""
@@ -113,9 +114,11 @@ async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo) -> None:
     if job.rollout:
         printing.error(f"service {job.name}: {job.reason or 'it has stalled'}.\nSee `raftctl job why {job.name}`.")
         return
-    failed = [task async for task in cluster.jobs.results(job.name) if task.state != "succeeded"] if job.failed else []
+    ended = [task async for task in cluster.jobs.results(job.name)] if job.failed else []
+    failed = [task for task in ended if is_failure(task.state, job.state)]
     for task in sorted(failed, key=lambda task: task.slot)[:_FAILURES_LISTED]:
-        printing.say(f"slot {task.slot} {task.state} on {task.node}: {task.reason}")
+        where = f" on {task.node}" if task.node else ""
+        printing.say(f"slot {task.slot} {task.state}{where}: {task.reason}")
     if len(failed) > _FAILURES_LISTED:
         printing.say(f"and {len(failed) - _FAILURES_LISTED} more: see `raftctl task ls {job.name}`")
     advice = f"\nSee what they wrote with `raftctl job logs --stderr {job.name}`." if failed else ""

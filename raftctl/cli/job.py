@@ -93,12 +93,15 @@ def wait(invocation: Invocation, name: str, timeout: float | None) -> int:
 def stop(invocation: Invocation, name: str) -> None:
     """Stop a job, and its schedule: its signal to its tasks, and SIGKILL after its grace period."""
     with invocation.connect() as cluster:
+        was_scheduled = cluster.jobs.inspect(name).next_run_at is not None
         found = cluster.jobs.stop(name)
         with contextlib.suppress(sm.Timeout, sm.Unavailable):  # The stop has committed either way.
             found = cluster.jobs.wait(name, STOP_PATIENCE)
     message = f"Job {found.name} has {found.state}."
     if found.running:
         message += f" {found.running} of its tasks are in their grace period, or on nodes that are away."
+    if was_scheduled:
+        message += f" Its schedule is stopped, until `raftctl job rerun {found.name}`."
     invocation.show(found, lambda: printing.say(message))
 
 
@@ -146,6 +149,9 @@ def rerun(invocation: Invocation, name: str, failed: bool, missing: bool) -> Non
     with invocation.connect() as cluster:
         found = cluster.jobs.rerun(name, failed=failed, missing=missing)
     message = f"Job {found.name} has begun iteration {found.iteration}. Follow it with `raftctl job wait {found.name}`."
+    if (failed or missing) and found.state.is_final and found.completed + found.failed == found.slots > 0:
+        message = f"Job {found.name} has no slot to run again."
+        message += " A node counts as missing only once `raftctl node ls` shows it down." * missing
     invocation.show(found, lambda: printing.say(message))
 
 

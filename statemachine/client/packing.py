@@ -196,7 +196,8 @@ def _health(job: Job, published: tuple[tuple[int, str], ...]) -> Health:
 def _schedule(job: Job) -> Schedule | None:
     if job.schedule is None:
         if job.timezone is not None or job.overlap != "skip":
-            raise BadField("timezone" if job.timezone else "overlap", "that is only for a job with a `schedule`")
+            field = "overlap" if job.timezone is None else "timezone"
+            raise BadField(field, f"`{field}` is only for a job with a `schedule`")
         return None
     from statemachine import cron
 

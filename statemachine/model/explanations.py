@@ -61,13 +61,18 @@ def everything(view: View, job: JobRecord) -> list[str]:
         found += (_back_off(view, task) for task in islice(waiting, _EXAMPLES))
     if job.failed:
         ended = (task for _, task in view.find(tasks.by_ordinal, job.name, job.iteration))
-        failures = islice(
-            (task for task in ended if task.state is not tasks.TaskState.SUCCEEDED), min(job.failed, _EXAMPLES)
-        )
+        failures = islice((task for task in ended if is_failure(task.state, job.state)), min(job.failed, _EXAMPLES))
         found += (f"slot {task.slot} {task.state}, at attempt {task.attempt}: {task.reason}" for task in failures)
     if not job.asleep and (words := _timetable(view, job)):
         found.append(words)
     return found
+
+
+def is_failure(last_attempt: tasks.TaskState, job: JobState) -> bool:
+    """Whether a slot that ended so is worth naming. One that was stopped with its job is not."""
+    if last_attempt is tasks.TaskState.STOPPED:
+        return job is not JobState.STOPPED
+    return last_attempt is not tasks.TaskState.SUCCEEDED
 
 
 def _of_service(view: View, job: JobRecord, rollout: jobs.Rollout) -> list[str]:

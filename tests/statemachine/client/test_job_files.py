@@ -137,7 +137,7 @@ def test_a_file_means_what_the_same_job_means_in_python(read):
         (HEAD + "schedule: @daily", 3, "put it in quotes"),
         (HEAD + "schedule: 0 0 * * *\ntimezone: Mars/Olympus", 4, "no time zone called"),
         (HEAD + "schedule: 0 0 * * *\ntimezone: ../../etc/passwd", 4, "no time zone called"),
-        (HEAD + "timezone: UTC", 3, "only for a job with a `schedule`"),
+        (HEAD + "timezone: UTC", 3, "`timezone` is only for a job with a `schedule`"),
         (HEAD + "env:\n\tA: 1", 4, "there is a tab"),
         (HEAD + "env:\n  A: 1\n  \tB: 1", 5, "there is a tab"),
         (HEAD + 'env: {A: "a \u2028 b"}', 3, 'write "\\u2028"'),

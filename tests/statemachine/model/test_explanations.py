@@ -54,3 +54,12 @@ def test_why_explains_a_job_with_the_default_concurrency_while_every_node_is_cor
     world.start(slots=3)
 
     assert world.why() == ["no node can take a task: 1 node is cordoned"]
+
+
+def test_why_names_the_slots_that_failed_and_not_those_that_were_stopped(world):
+    world.start(slots=2, needs=Resources(2000))
+    world.stop()
+
+    world.end("job", TaskState.FAILED)
+
+    assert [reason.partition(",")[0] for reason in world.why()[1:]] == ["slot 0 failed"]

@@ -144,3 +144,33 @@ async def test_the_async_client_does_all_of_it_awaited(node, job_file, name, tmp
         assert (await client.jobs.why(name)).state == "succeeded"
         await client.secrets.remove(name)
         assert name not in [secret.name for secret in await client.secrets.list()]
+
+
+@pytest.mark.thorough
+def test_stopping_a_job_between_its_runs_says_that_the_schedule_has_stopped(node, client, name):
+    client.jobs.submit(sm.Job(name=name, command=["true"], schedule="@yearly"))
+    client.jobs.rerun(name)
+    client.jobs.wait(name, PATIENCE)
+    eventually(lambda: client.jobs.inspect(name).next_run_at)
+
+    assert "Its schedule is stopped" in node.run("job", "stop", name).stderr
+
+
+@pytest.mark.thorough
+def test_the_slots_that_a_stop_ended_are_not_listed_as_failures(node, client, name):
+    command = 'test "$RAFTCTL_SLOT" = 0 && exit 3; sleep 60'
+    client.jobs.submit(sm.Job(name=name, command=command, completions=3, concurrency=1))
+    eventually(lambda: client.jobs.inspect(name).failed)
+    client.jobs.stop(name)
+
+    said = node.run("job", "wait", name, code=1).stderr
+
+    assert [line.partition(" on ")[0] for line in said.splitlines() if line.startswith("slot")] == ["slot 0 failed"]
+
+
+@pytest.mark.thorough
+def test_a_partial_rerun_says_so_when_it_finds_no_slot_to_run(node, client, name):
+    client.jobs.submit(sm.Job(name=name, command=["true"]))
+    client.jobs.wait(name, PATIENCE)
+
+    assert "no slot to run again" in node.run("job", "rerun", "--missing", name).stderr
