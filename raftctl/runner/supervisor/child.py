@@ -46,7 +46,7 @@ class Child:
             return pipe.read().decode(errors="replace") or None
 
     def _become(self, parent: int, complain: int) -> None:
-        step, exit_code = "apply the limits of", 126
+        step, exit_code, is_ready = "apply the limits of", 126, False
         try:
             signal.set_wakeup_fd(-1)
             os.setsid()
@@ -65,14 +65,25 @@ class Child:
                 return
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
+            is_ready = True
             os.execvpe(self._command[0], self._command, self._launch["env"])
         except (OSError, ValueError) as error:
-            missing = isinstance(error, FileNotFoundError) and step == "run"
-            exit_code = 127 if missing else 126
-            cause = "command not found" if missing else getattr(error, "strerror", error)
+            cause = getattr(error, "strerror", error)
+            if is_ready and isinstance(error, FileNotFoundError | PermissionError):
+                if self._is_missing(error):
+                    exit_code, cause = 127, "command not found"
+                elif isinstance(error, FileNotFoundError):
+                    cause = "its interpreter was not found. Check its #! line, also for a Windows line ending"
             os.write(complain, f"cannot {step} {self._command[0][:100]}: {cause}".encode(errors="replace"))
         finally:
             os._exit(exit_code)
+
+    def _is_missing(self, error: OSError) -> bool:
+        """The error alone misleads: it may be about a script's interpreter, or a private folder on the `PATH`."""
+        name = self._command[0]
+        if "/" in name:
+            return isinstance(error, FileNotFoundError) and not os.path.exists(name)
+        return not any(os.path.isfile(os.path.join(folder, name)) for folder in os.get_exec_path(self._launch["env"]))
 
     def _tie_group(self) -> None:
         """Have the kernel kill this process's group, however the supervisor ends.

@@ -139,3 +139,11 @@ def test_a_user_that_does_not_exist_fails_the_task_with_the_reason(jobs):
         "failed",
         "cannot prepare the task: there is no user no-such-user on this node",
     )
+
+
+@pytest.mark.thorough
+def test_a_missing_command_is_called_so_although_the_user_may_not_search_all_of_the_path(jobs, tmp_path):
+    (tmp_path / "private").mkdir(mode=0o700)
+    task = ended(jobs, submit(jobs, ["no-such"], user="nobody", env={"PATH": f"{tmp_path}/private:/usr/bin"}))
+
+    assert (task.exit_code, task.reason) == (127, "cannot run no-such: command not found")
