@@ -27,8 +27,9 @@ class Archive:
         row, offset = self._row(request.task, request.is_live), max(0, request.offset)
         directory = TaskDirectory(self._root / request.task)
         stream = Stream(directory.path, name)
+        written = stream.end() if row else 0
         if row and request.tail is not None:
-            offset = await off_loop(stream.start_of_last, request.tail)
+            offset = await off_loop(stream.start_of_last, request.tail, written)
         for polls_left in reversed(range(_FOLLOW_POLLS if request.wait else 1)):
             row = self._row(request.task, request.is_live)
             start, data = stream.read(offset, _CHUNK) if row else (offset, b"")
@@ -36,7 +37,7 @@ class Archive:
                 break
             await asyncio.sleep(_FOLLOW_PAUSE)
         if row is None or row.ending is None:
-            return Output(data, start, start - offset, ended=False)
+            return Output(data, start, start - offset, ended=False, written=written)
         rest = directory.rest()
         size = rest.sizes.get(name, 0) if rest else None
         start = start if data else max(offset, size or 0)
@@ -64,7 +65,9 @@ class Archive:
         directory = TaskDirectory(self._root / task)
         if (launch := directory.launch()) is None:
             raise NotFound("its node has no files of it")
-        return Results(directory.work, launch.outputs, launch.user.uid if launch.user else None)
+        if launch.user:  # This link is the daemon's, out of that user's reach.
+            return Results(directory.shared_work(), launch.outputs, launch.user.uid)
+        return Results(directory.work, launch.outputs, None)
 
     def _row(self, task: str, is_live: bool) -> Row | None:
         """A live task may not have reached this node yet."""

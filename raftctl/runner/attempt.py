@@ -33,6 +33,7 @@ class Attempt:
         self._stopping = False
         self._told = Signal()
         self._pid: int | None = None
+        self._spawns = 0
         self._sickness: str | None = None
         """Why this node has stopped it, for a service's task that stayed unhealthy."""
         self.is_attended = False
@@ -58,8 +59,11 @@ class Attempt:
         except (OSError, Rejected) as error:
             if self._directory.is_claimed():
                 raise
-            cause = getattr(error, "strerror", None) or error
-            return Report(self._id, TaskState.FAILED, reason=f"cannot prepare the task: {cause}")
+            if not self._is_wiped():
+                cause = getattr(error, "strerror", None) or error
+                return Report(self._id, TaskState.FAILED, reason=f"cannot prepare the task: {cause}")
+        if self._is_wiped():
+            why_lost = "its directory on the node was deleted while it ran"
         if not self._directory.rest() and (launch := self._directory.launch()):
             await off_loop(strays.kill, launch)  # Before it is reported lost, and so before it can be replaced.
         ending = endings.ending(self._directory, self._pid, why_lost)
@@ -71,21 +75,26 @@ class Attempt:
         if launch := self._directory.launch():
             cgroups.remove(launch.cgroups)
 
+    def _is_wiped(self) -> bool:
+        """Its claim was deleted, perhaps by its own payload, so that it only looks as if it had never started."""
+        may_have_started = self._pid is not None or (self._spawns > 0 and not self._directory.is_prepared())
+        return may_have_started and not self._directory.is_claimed()
+
     async def _see_supervisor_through(self) -> Report | None:
         """Returns once there is no supervisor any more, or with how the task has ended without one."""
         directory, loop = self._directory, asyncio.get_running_loop()
         directory.path.mkdir(mode=0o700, exist_ok=True)
-        tries, seen_at = 0, loop.time()
+        seen_at = loop.time()
         while not directory.rest():
             with directory.lock() as lock:
                 if lock is not None:
-                    if directory.is_claimed():
+                    if directory.is_claimed() or self._is_wiped():
                         return None
-                    if tries == _SPAWN_TRIES:
+                    if self._spawns == _SPAWN_TRIES:
                         raise OSError(directory.crash() or "its supervisor did not start")
                     if ending := await self._spawn(lock):
                         return ending
-                    tries, seen_at = tries + 1, loop.time()
+                    self._spawns, seen_at = self._spawns + 1, loop.time()
             try:
                 await self._attend()
                 seen_at = loop.time()

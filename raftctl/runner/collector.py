@@ -123,7 +123,7 @@ class Collector:
             try:
                 await off_loop(TaskDirectory(self._root / task_id).remove)
                 removed.append(task_id)
-            except (OSError, RecursionError) as error:
+            except OSError as error:
                 logger.warning("cannot delete a task's directory", task=task_id, cause=str(error))
         return removed
 

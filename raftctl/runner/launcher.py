@@ -8,11 +8,11 @@ from pathlib import Path
 from raftctl.runner.cgroups import Cgroups
 from raftctl.runner.spawner import inherited_environment
 from raftctl.runner.supervisor import contract
-from raftctl.runner.task_directory import Launch, Serving, TaskDirectory, User
+from raftctl.runner.task_directory import MAX_DEPTH, Launch, Serving, TaskDirectory, User
 from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
 from statemachine.kernel import blobs
-from statemachine.kernel.errors import Denied, NotFound
+from statemachine.kernel.errors import Denied, NotFound, TooLarge
 from statemachine.model import jobs
 from statemachine.model.service_specs import Service
 from statemachine.model.specs import JobSpec
@@ -69,6 +69,8 @@ class Launcher:
     async def _ship(self, spec: JobSpec, work: Path) -> None:
         for shipped in spec.files:
             path = work / shipped.path
+            if shipped.path.count("/") > MAX_DEPTH:
+                raise TooLarge("a shipped path is nested too deeply")
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("xb") as file:
                 for address in shipped.chunks:

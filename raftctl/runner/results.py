@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from raftctl.runner.task_directory import walk
 from statemachine.protocol.requests import FilePiece, Files
 
 MAX_FILES = 100_000
@@ -35,7 +36,7 @@ class Results:
         if work.is_symlink():
             self._refused.append("its working directory is a link")
             return
-        for folder, folders, names in os.walk(self._work, onerror=self._note_unlistable):
+        for folder, folders, names in walk(self._work, self._note_unlistable):
             folders.sort()
             links = [name for name in folders if os.path.islink(os.path.join(folder, name))]
             found = (os.path.relpath(os.path.join(folder, name), self._work) for name in sorted(names + links))

@@ -20,13 +20,17 @@ class Stream:
                 return max(offset, start), data
         return offset, b""
 
-    def start_of_last(self, lines: int) -> int:
+    def end(self) -> int:
+        """Of what is kept so far."""
+        return max((end for _, end in self._extents()), default=0)
+
+    def start_of_last(self, lines: int, until: int | None = None) -> int:
         """Where the last `lines` begin. If fewer are kept since a gap, it is before that, so that the gap is seen."""
-        extents = self._extents()
-        if not extents or not lines:
-            return extents[-1][1] if extents else 0
-        position = extents[-1][1] - 1  # The last byte ends the last line, whatever it is.
-        for start, end in reversed(extents):
+        until = self.end() if until is None else until
+        if not lines:
+            return until
+        position = until - 1  # The last byte ends the last line, whatever it is.
+        for start, end in reversed(self._extents()):
             if end < position:
                 return end
             while position > start:

@@ -1,12 +1,14 @@
 """One task's directory, as the daemon sees it. `supervisor/contract.py` describes what is in it."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import secrets
 import shutil
+import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -20,6 +22,8 @@ T = TypeVar("T")
 
 SHARED_ROOT = "/var/tmp"
 """Another user could not get through the data directory, so such a task works in a directory here."""
+MAX_DEPTH = 100
+"""Of the folders in a working directory that are looked into."""
 _SHARED_PREFIX = "raftctl-task-"
 _DAMAGE = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 _Small = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -117,6 +121,9 @@ class TaskDirectory:
             return lock is None
         return False
 
+    def is_prepared(self) -> bool:
+        return self._launch.exists() or self._disowned.exists()
+
     def is_claimed(self) -> bool:
         return (self.path / contract.CLAIM).exists()
 
@@ -151,6 +158,10 @@ class TaskDirectory:
             parent.chmod(0o711)
         self.work.resolve().mkdir(mode=0o700)
 
+    def shared_work(self) -> Path:
+        """Where another user's task works."""
+        return self.work.readlink() if self.work.is_symlink() else self.work
+
     def write_launch(self, launch: Launch) -> None:
         with open(self._launch, "wb", opener=files.private) as file:
             file.write(msgspec.json.encode(launch))
@@ -169,9 +180,9 @@ class TaskDirectory:
             self._launch.rename(self._disowned)
 
     def size(self) -> int:
-        roots = [self.path, *[self.work.resolve()] * self.work.is_symlink()]
+        roots = [self.path, *[self.shared_work()] * self.work.is_symlink()]
         total = 0
-        for folder, _, names in (entry for root in roots for entry in os.walk(root)):
+        for folder, _, names in (entry for root in roots for entry in walk(root)):
             for name in names:
                 with contextlib.suppress(OSError):
                     total += os.lstat(os.path.join(folder, name)).st_blocks * 512
@@ -197,14 +208,29 @@ class TaskDirectory:
         return None
 
 
+def walk(top: Path, on_error: Callable[[OSError], None] = lambda _: None) -> Iterator[tuple[str, list[str], list[str]]]:
+    """As `os.walk`, which recurses: a task can nest more folders than that survives."""
+    for folder, folders, names in os.walk(top, onerror=on_error):
+        if folder.count("/") - str(top).count("/") > MAX_DEPTH:
+            on_error(OSError(errno.ELOOP, f"it is more than {MAX_DEPTH} folders deep", folder))
+            folders.clear()
+        else:
+            yield folder, folders, names
+
+
 def _remove_tree(path: Path) -> None:
     """Also through folders that a task has made read-only. Root needs no help with those."""
-    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(RecursionError):
+        shutil.rmtree(path, ignore_errors=True)
     if os.path.lexists(path):
         if os.geteuid():
             path.chmod(0o700)
-            for folder, folders, _ in os.walk(path):
+            for folder, folders, _ in walk(path):
                 for inner in (Path(folder, name) for name in folders):
                     if not inner.is_symlink():
                         inner.chmod(0o700)
-        shutil.rmtree(path)
+        try:
+            shutil.rmtree(path)
+        except RecursionError:
+            if subprocess.run(["rm", "-rf", "--", path], stderr=subprocess.DEVNULL, check=False).returncode:
+                raise OSError("its folders are nested too deeply") from None

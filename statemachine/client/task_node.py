@@ -48,6 +48,7 @@ class TaskNode:
         if stream not in ("stdout", "stderr") or not (tail is None or (isinstance(tail, int) and 0 <= tail < 2**63)):
             raise Invalid("a stream is stdout or stderr, and `tail` a number of lines")
         place, offset, cuts = await self.locate(), 0, list[str]()
+        enough = None  # What was there at first. Without that bound, a reader might never catch up with the task.
         while follow and place.is_live and place.node is None:
             await asyncio.sleep(_PLACEMENT_POLL)
             place = await self.locate()
@@ -60,9 +61,11 @@ class TaskNode:
                     f"its {self._sidecar or stream} was cut: {piece.skipped:,} bytes after the first "
                     f"{piece.offset - piece.skipped:,} were not kept. The limit is 64 MiB, unless the disk is full"
                 )
-            if piece.data:
-                yield piece.data
-            if piece.ended or not (piece.data or follow):
+            if enough is None and not follow:
+                enough = piece.written
+            if data := piece.data if enough is None else piece.data[: max(0, enough - piece.offset)]:
+                yield data
+            if piece.ended or not (piece.data or follow) or (enough is not None and offset >= enough):
                 break
             if not piece.data:  # If it has ended without its node having heard of it, the next answer says so.
                 await self.locate()

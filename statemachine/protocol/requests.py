@@ -235,6 +235,8 @@ class Output(msgspec.Struct):
     """How much, just before `offset`, was asked for and is not kept."""
     ended: bool
     """The task is over, and nothing follows `data`."""
+    written: int | None = None
+    """How far a task that is not over has got."""
 
 
 class ReadOutput(Request[Output]):

@@ -1,5 +1,6 @@
 import contextlib
 import signal
+import subprocess
 
 import pytest
 
@@ -35,3 +36,10 @@ def gated(gate):
 def ledger(tmp_path):
     with contextlib.closing(Ledger(tmp_path / "tasks.db")) as made:
         yield made
+
+
+@pytest.fixture
+def nest(tmp_path):
+    """Fills a folder with more levels of others than Python can recurse through."""
+    yield lambda folder: subprocess.run(["mkdir", "-p", "deep/" + "a/" * 1100], cwd=folder, check=True)
+    subprocess.run(["find", tmp_path, "-name", "deep", "-prune", "-exec", "rm", "-rf", "{}", "+"], check=True)

@@ -112,3 +112,12 @@ def test_a_restart_finds_half_collected_tasks_and_directories_with_no_row(shelf)
 
     assert shelf.collector().reconcile() == ["half"]
     assert shelf.ledger.unsettled() == ["unlisted"]
+
+
+@pytest.mark.thorough
+async def test_a_task_that_nested_its_folders_deeply_is_measured_and_collected(shelf, nest):
+    shelf.add("task", 600, size=2**20)
+    nest(shelf.root / "task/work")
+    shelf.room = 0
+
+    assert await shelf.sweep() == set()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,9 @@ from raftctl.runner.archive import Archive
 from raftctl.runner.streams import Stream
 from raftctl.runner.supervisor import contract
 from raftctl.runner.supervisor.capture import Capture
+from statemachine.client.task_node import TaskNode
 from statemachine.kernel.errors import NotFound
+from statemachine.model.nodes import NodeState
 from statemachine.protocol.requests import ReadOutput
 
 WRITES = st.lists(st.text("ab\n", min_size=1, max_size=40).map(str.encode), max_size=12)
@@ -96,3 +99,28 @@ def test_output_that_was_collected_is_named_as_missing_with_the_reason(ledger, t
 
     with pytest.raises(NotFound, match="its node has deleted it, because of its age"):
         asyncio.run(Archive(tmp_path, ledger).read_output(ReadOutput("node", "t1", "stdout", 0, False)))
+
+
+@pytest.mark.parametrize(("tail", "lines"), [(None, 2**18), (2, 2)])
+async def test_a_reader_that_does_not_follow_gets_only_what_was_there(ledger, tmp_path, monkeypatch, tail, lines):
+    class Caller:
+        task, node, node_state, is_live = "t1", "node", NodeState.READY, True
+        request = Archive(tmp_path, ledger).read_output
+
+        async def read(self, *_):
+            return self
+
+    def read_after_more_is_written(*arguments, read=Stream.read):
+        with (tmp_path / "t1/stdout.0").open("ab") as file:
+            file.write(next(later, b""))
+        return read(*arguments)
+
+    later = iter([b"later\n"] * 10)
+    ledger.give({"t1": 0})
+    (tmp_path / "t1").mkdir()
+    (tmp_path / "t1/stdout.0").write_bytes(b"early\n" * 2**18)
+    monkeypatch.setattr(Stream, "read", read_after_more_is_written)
+
+    pieces = TaskNode(Caller(), "t1", patient=False).stream("stdout", follow=False, tail=tail, on_cut=None)
+
+    assert Counter(b"".join([piece async for piece in pieces]).split()) == {b"early": lines}

@@ -8,10 +8,13 @@ import pytest
 
 import statemachine as sm
 from raftctl.runner import results
+from raftctl.runner.archive import Archive
 from raftctl.runner.results import Results, matches
+from raftctl.runner.task_directory import Launch, User
 from statemachine.client.fetching import Fetcher
 from statemachine.model.nodes import NodeState
-from statemachine.protocol.requests import FilePiece, Files
+from statemachine.model.tasks import Report, TaskState
+from statemachine.protocol.requests import FilePiece, Files, ReadFiles
 
 
 class OneNode:
@@ -33,7 +36,7 @@ class OneNode:
 
 async def fetch(page, folder):
     async def ended():
-        yield sm.TaskInfo("task", "job", 1, 0, 1, "n1", "succeeded", 0, 1, None)
+        yield sm.TaskInfo("task", "job", 1, 0, 1, "n1", "succeeded", 0, 1, None, None)
 
     return await Fetcher(OneNode(page), folder, False, lambda *_: None).fetch(ended())
 
@@ -204,3 +207,31 @@ async def test_a_folder_that_cannot_be_written_is_named(out):
 
     with pytest.raises(sm.Invalid, match=f"cannot write {out}/0"):
         await fetch(saying(whole(b"a")), out)
+
+
+@pytest.mark.thorough
+async def test_folders_that_are_nested_too_deeply_are_named_and_the_rest_arrives(work, out, nest):
+    (work / "good").write_text("good")
+    nest(work)
+
+    fetched = await fetch(Results(work, ["*"], None).page, out)
+
+    assert tree(out) == {"0/good": b"good"}
+    assert "cannot be listed: it is more than 100 folders deep" in fetched.missing[0]
+
+
+async def test_results_are_found_in_the_directory_that_was_made_for_another_user(host, ledger, tmp_path, out):
+    directory, user = host.directory, User(os.getuid(), os.getgid(), [])
+    directory.path.mkdir()
+    directory.clear_work(shared=True)
+    try:
+        directory.write_launch(Launch("t1", ["true"], {}, user=user, outputs=["*"]))
+        (directory.work / "a").write_text("a")
+        ledger.give({"t1": 0})
+        ledger.end(Report("t1", TaskState.SUCCEEDED), has_stdout=False, has_files=True)
+
+        page = await Archive(tmp_path, ledger).read_files(ReadFiles("node", "t1", (0, 0)))
+    finally:
+        directory.remove()
+
+    assert (page.refused, page.pieces) == ([], [whole(b"a", b"a")])

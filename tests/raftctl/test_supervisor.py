@@ -3,10 +3,14 @@
 import asyncio
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 
+from raftctl.runner.cgroups import Cgroups
+from raftctl.runner.launcher import Launcher
 from statemachine.concurrency import running
+from statemachine.model.specs import JobSpec, ShippedFile
 from statemachine.model.tasks import TaskState
 from tests.raftctl.host import until
 from tests.system.processes import Family, eventually, is_alive
@@ -142,3 +146,32 @@ async def test_a_payload_that_floods_its_output_stays_within_bounds_and_can_be_s
 
         assert (await run).state == "stopped"
     assert sum(segment.stat().st_size for segment in host.directory.path.glob("stdout.*")) <= 2**20
+
+
+@pytest.mark.parametrize("what", ["../*", "../claim", '"$(dirname "$PWD")"'])
+async def test_a_payload_that_deletes_its_own_claim_is_not_run_again(host, tmp_path, what):
+    ending = await host.attempt(["sh", "-c", f"echo ran >> {tmp_path}/runs; sleep 0.1; rm -rf {what}"]).run()
+
+    assert (tmp_path / "runs").read_text() == "ran\n"
+    assert (ending.state, ending.reason) == ("lost", "its directory on the node was deleted while it ran")
+
+
+async def test_a_script_whose_interpreter_is_missing_is_not_said_to_be_missing_itself(host, tmp_path):
+    (script := tmp_path / "script").write_bytes(b"#!/bin/sh\r\n")
+    script.chmod(0o755)
+
+    ending = await host.attempt([str(script)]).run()
+
+    assert ending.exit_code == 126
+    assert "its interpreter was not found" in ending.reason
+
+
+async def test_a_shipped_path_that_is_nested_too_deeply_fails_only_its_task(host):
+    async def read_stale(*_):
+        return JobSpec(name="job", command=("true",), files=(ShippedFile("a/" * 1500 + "file"),))
+
+    host.prepare = Launcher(SimpleNamespace(read_stale=read_stale), "node", Cgroups({}), "", "").prepare
+
+    ending = await host.attempt(["true"]).run()
+
+    assert (ending.state, ending.reason) == ("failed", "cannot prepare the task: a shipped path is nested too deeply")
