@@ -204,8 +204,17 @@ class TaskDirectory:
     def _claim_line(self, line: str, kind: type[T]) -> T | None:
         offset, size = contract.CLAIM_LINES[line]
         with contextlib.suppress(FileNotFoundError, *_DAMAGE):
-            return msgspec.json.decode((self.path / contract.CLAIM).read_bytes()[offset : offset + size], type=kind)
+            return msgspec.json.decode(self._read_claim()[offset : offset + size], type=kind)
         return None
+
+    def _read_claim(self) -> bytes:
+        claim = self.path / contract.CLAIM
+        try:
+            return claim.read_bytes()
+        except PermissionError:  # A stray `chmod` by the task must not stop the node.
+            self.path.chmod(0o700)
+            claim.chmod(0o600)
+            return claim.read_bytes()
 
 
 def walk(top: Path, on_error: Callable[[OSError], None] = lambda _: None) -> Iterator[tuple[str, list[str], list[str]]]:

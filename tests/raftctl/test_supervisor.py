@@ -3,12 +3,14 @@
 import asyncio
 import os
 import signal
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from raftctl.runner.cgroups import Cgroups
 from raftctl.runner.launcher import Launcher
+from raftctl.runner.task_directory import TaskDirectory
 from statemachine.concurrency import running
 from statemachine.model.specs import JobSpec, ShippedFile
 from statemachine.model.tasks import TaskState
@@ -175,3 +177,21 @@ async def test_a_shipped_path_that_is_nested_too_deeply_fails_only_its_task(host
     ending = await host.attempt(["true"]).run()
 
     assert (ending.state, ending.reason) == ("failed", "cannot prepare the task: a shipped path is nested too deeply")
+
+
+async def test_the_result_of_a_payload_that_took_away_its_directorys_permissions_is_read(host, tmp_path, monkeypatch):
+    await host.attempt(["sh", "-c", "exit 7"]).run()
+    own, user = os.geteuid(), os.geteuid() or 65534  # Permissions do not hold for root.
+    for path in (host.directory.path / "claim", host.directory.path):
+        os.chown(path, user, -1)
+        path.chmod(0)
+    tmp_path.chmod(0o711)
+    monkeypatch.chdir(tmp_path)
+
+    os.seteuid(user)
+    try:
+        exit_ = TaskDirectory(Path("t1")).exit()
+    finally:
+        os.seteuid(own)
+
+    assert exit_.exit_code == 7
