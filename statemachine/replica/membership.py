@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from statemachine.kernel.commands import Command
-from statemachine.kernel.errors import Conflict, Unavailable
+from statemachine.kernel.errors import Conflict, OutcomeUnknown, Unavailable
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.logs import logger
 from statemachine.model import nodes, roles
@@ -60,7 +60,7 @@ class Membership:
                 recent_commit = self._engine.commit
                 await asyncio.sleep(self._engine.settings.heartbeat / 2)
                 for node in pending:
-                    with contextlib.suppress(Unavailable, Conflict):  # Each is tried again on the next turn.
+                    with contextlib.suppress(Unavailable, Conflict, OutcomeUnknown):  # Each is tried again.
                         await (
                             self._take_out(leader, node) if node.gives_up_vote else self._give_vote(node, recent_commit)
                         )
