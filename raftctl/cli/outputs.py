@@ -5,16 +5,14 @@ import contextlib
 import os
 import sys
 import tempfile
-from collections import deque
 from collections.abc import Iterator
 from typing import BinaryIO, Self
 
 import statemachine as sm
 from raftctl.cli import printing
 from raftctl.cli.following import ProgressBar
+from statemachine.client.node_queues import NodeQueues
 from statemachine.client.task_node import Stream
-
-_FETCHES_PER_NODE = 4
 
 
 async def write(file: BinaryIO, data: bytes) -> None:
@@ -44,14 +42,13 @@ class Outputs:
         self._cluster, self._stream, self._patient, self._as_json = cluster, stream, patient, as_json
         self._bar, self._tail = bar or ProgressBar(), tail
         self.complete = True
-        self._queues: dict[str | None, deque[sm.TaskInfo]] = {}
-        self._fetchers: dict[str | None, int] = {}
         self._given_up: dict[str | None, sm.OutputMissing] = {}
         self._fetched: dict[int, list[tuple[int, int]]] = {}
         """For each slot that waits to be printed, the offset and size of its pieces in the spool."""
         self._next_slot = 0
         self._printing = asyncio.Lock()
         self._group = asyncio.TaskGroup()
+        self.add = NodeQueues(self._group, self._take).add
 
     async def __aenter__(self) -> Self:
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - closed on exit
@@ -67,23 +64,13 @@ class Outputs:
             if error is None:
                 await self._finish()
 
-    def add(self, task: sm.TaskInfo) -> None:
-        """Each node has its own queue, so that one that is away holds up no other."""
-        self._queues.setdefault(task.node, deque()).append(task)
-        if self._fetchers.get(task.node, 0) < _FETCHES_PER_NODE:
-            self._fetchers[task.node] = self._fetchers.get(task.node, 0) + 1
-            self._group.create_task(self._drain(task.node))
-
-    async def _drain(self, node: str | None) -> None:
-        while self._queues[node]:
-            task = self._queues[node].popleft()
-            self._fetched[task.slot] = await self._spool_output(task)
-            if not self._as_json and not self._printing.locked():
-                async with self._printing:
-                    while self._next_slot in self._fetched:
-                        await self._print(self._next_slot)
-                        self._next_slot += 1
-        self._fetchers[node] -= 1
+    async def _take(self, task: sm.TaskInfo) -> None:
+        self._fetched[task.slot] = await self._spool_output(task)
+        if not self._as_json and not self._printing.locked():
+            async with self._printing:
+                while self._next_slot in self._fetched:
+                    await self._print(self._next_slot)
+                    self._next_slot += 1
 
     async def _spool_output(self, task: sm.TaskInfo) -> list[tuple[int, int]]:
         pieces: list[tuple[int, int]] = []

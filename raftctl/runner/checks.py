@@ -8,6 +8,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+from raftctl.runner.exits import await_exit
 from raftctl.runner.task_directory import Launch
 from statemachine.model.service_specs import Health
 from transports import tls
@@ -62,21 +63,13 @@ async def check_command(launch: Launch, env: dict[str, str], work: Path, health:
         return f"cannot run {health.command[0]}: {error.strerror}"
     try:
         async with asyncio.timeout(health.timeout):
-            await _await_exit(process.pid)
+            await await_exit(process.pid)
     except TimeoutError:
         return f"its check did not end within {health.timeout:g}s"
+    except OSError as error:
+        return f"cannot wait for its check: {error.strerror}"
     finally:
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)  # It has not been reaped, so the ID is still its own.
         await asyncio.to_thread(process.wait)
     return f"its check ended with exit code {process.returncode}" if process.returncode else None
-
-
-async def _await_exit(pid: int) -> None:
-    loop, exited, handle = asyncio.get_running_loop(), asyncio.Event(), os.pidfd_open(pid)
-    loop.add_reader(handle, exited.set)
-    try:
-        await exited.wait()
-    finally:
-        loop.remove_reader(handle)
-        os.close(handle)

@@ -14,6 +14,8 @@ from functools import partial
 
 import psutil
 
+from raftctl.runner.exits import await_exit
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL = 0.005
 _ORPHANED = signal.SIGRTMIN
@@ -42,14 +44,7 @@ class Tethered:
 
     async def wait(self) -> int:
         """Its exit code, or 128 plus the signal that ended it."""
-        loop, exited = asyncio.get_running_loop(), asyncio.Event()
-        descriptor = os.pidfd_open(self._process.pid)
-        loop.add_reader(descriptor, exited.set)
-        try:
-            await exited.wait()
-        finally:
-            loop.remove_reader(descriptor)
-            os.close(descriptor)
+        await await_exit(self._process.pid)
         return _as_a_shell_would(self._process.wait())
 
     def send_signal(self, number: int) -> None:

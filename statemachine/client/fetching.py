@@ -3,7 +3,6 @@
 import asyncio
 import os
 import secrets
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import msgspec
 
 from statemachine import files
 from statemachine.client.caller import Caller
+from statemachine.client.node_queues import NodeQueues
 from statemachine.client.task_node import TaskNode
 from statemachine.concurrency import off_loop
 from statemachine.kernel.errors import Invalid, NotFound, OutputMissing
@@ -18,7 +18,6 @@ from statemachine.model.listings import TaskInfo
 from statemachine.model.specs import stays_inside
 from statemachine.protocol.requests import FilePiece, ReadFiles
 
-_SLOTS_PER_NODE = 4
 _IN_PART = "its node sent only part of a file"
 
 
@@ -31,25 +30,19 @@ class Fetched(msgspec.Struct):
 
 
 class Fetcher:
-    """Each node has its own queue, so that one that is away holds up no other."""
-
     def __init__(self, caller: Caller, folder: Path, patient: bool, on_missing: Callable[[int, str], object]) -> None:
         self._caller, self._folder, self._patient, self._on_missing = caller, folder, patient, on_missing
-        self._queues: dict[str | None, deque[TaskInfo]] = {}
-        self._fetchers: dict[str | None, int] = {}
         self._fetched = Fetched()
 
     async def fetch(self, ended: AsyncIterator[TaskInfo]) -> Fetched:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             async with asyncio.TaskGroup() as group:
+                self._queues = NodeQueues(group, self._take_slot)
                 async for task in ended:
                     if task.pid is None or task.state == "lost":  # It wrote nothing that counts.
                         continue
-                    self._queues.setdefault(task.node, deque()).append(task)
-                    if self._fetchers.get(task.node, 0) < _SLOTS_PER_NODE:
-                        self._fetchers[task.node] = self._fetchers.get(task.node, 0) + 1
-                        group.create_task(self._drain(task.node))
+                    self._queues.add(task)
             files.sync_directory(self._folder)
         except* Exception as errors:
             error = errors.exceptions[0]
@@ -58,18 +51,15 @@ class Fetcher:
             raise error from None
         return self._fetched
 
-    async def _drain(self, node: str | None) -> None:
-        queue = self._queues[node]
-        while queue:
-            task = queue.popleft()
-            try:
-                await self._fetch_slot(task)
-                self._fetched.slots += 1
-            except (OutputMissing, NotFound) as missing:
-                self._miss(task, missing)
-                while queue and isinstance(missing, OutputMissing) and missing.with_node:
-                    self._miss(queue.popleft(), missing)
-        self._fetchers[node] -= 1
+    async def _take_slot(self, task: TaskInfo) -> None:
+        try:
+            await self._fetch_slot(task)
+            self._fetched.slots += 1
+        except (OutputMissing, NotFound) as missing:
+            self._miss(task, missing)
+            if isinstance(missing, OutputMissing) and missing.with_node:
+                for waiting in self._queues.abandon(task.node):
+                    self._miss(waiting, missing)
 
     def _miss(self, task: TaskInfo, cause: Exception) -> None:
         self._fetched.missing[task.slot] = str(cause)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 
 import pytest
@@ -73,3 +74,14 @@ async def test_a_command_check_that_hangs_is_ended(tmp_path):
     health = Health(command=("sleep", "600"), timeout=0.05)
 
     assert "did not end within" in await checks.check_command(Launch("t", [], {}), dict(os.environ), tmp_path, health)
+
+
+async def test_a_command_check_that_cannot_be_waited_for_only_fails(tmp_path, monkeypatch):
+    def out_of_descriptors(_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(os, "pidfd_open", out_of_descriptors)
+
+    found = await checks.check_command(Launch("t", [], {}), dict(os.environ), tmp_path, Health(command=("true",)))
+
+    assert found == "cannot wait for its check: Too many open files"

@@ -116,7 +116,7 @@ def test_a_node_takes_no_more_than_it_has_room_for(node, gate):
 
     job = eventually(lambda: (job := node.json("job", "inspect", "roomy"))["reason"] and job)
     assert (job["running"], job["pending"]) == (2, 1)
-    assert "1 is full" in job["reason"]
+    assert "1 lacks 1 core that other tasks have taken" in job["reason"]
 
     gate.open()
     assert json.loads(run.communicate(timeout=PATIENCE)[0])["completed"] == 3
@@ -126,7 +126,7 @@ def test_a_node_takes_no_more_than_it_has_room_for(node, gate):
 def test_a_job_that_fits_nowhere_says_why_it_waits(node):
     run = node.spawn("run", "--name", "greedy", "--memory", "900TiB", "--", "true")
 
-    assert "3 are too small" in run.stderr.readline()
+    assert "3 nodes lack 900 TiB" in run.stderr.readline()
 
     node.run("job", "stop", "greedy")
     assert "stopped after 0 of 1" in run.communicate(timeout=PATIENCE)[1]
