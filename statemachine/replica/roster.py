@@ -1,10 +1,11 @@
 """The runners that this gateway serves, its own among them, and what they ask on their nodes' behalf."""
 
+import asyncio
 import contextlib
 from collections.abc import Iterator
 
 from statemachine.concurrency import Signal
-from statemachine.kernel.errors import Unavailable
+from statemachine.kernel.errors import OutcomeUnknown, Unavailable
 from statemachine.kernel.transaction import SECOND, Change
 from statemachine.logs import logger
 from statemachine.model import attendance, drains, nodes, reconciler, ring, secrets
@@ -16,6 +17,8 @@ from statemachine.replica.router import Router
 from statemachine.replica.store import Store
 from transports.address import Address
 from transports.channel import Channel
+
+_SEATING_TRIES, _SEATING_PAUSE = 6, 0.1
 
 
 class Roster:
@@ -41,7 +44,17 @@ class Roster:
         return runner.id in self._channels or (is_elsewhere and runner.state is nodes.NodeState.READY)
 
     async def seat(self, node_id: str, wish: ring.Wish) -> tuple[str, Address] | None:
-        """Count a runner that has dialled this gateway. Returns the one to which it is to go instead."""
+        """Count a runner that has dialled this gateway. Returns the one to which it is to go instead.
+
+        A leader that stops sends its runners on, and hands over as they arrive. That must not turn them away.
+        """
+        for _ in range(_SEATING_TRIES - 1):
+            with contextlib.suppress(Unavailable, OutcomeUnknown):
+                return await self._seat(node_id, wish)
+            await asyncio.sleep(_SEATING_PAUSE)
+        return await self._seat(node_id, wish)
+
+    async def _seat(self, node_id: str, wish: ring.Wish) -> tuple[str, Address] | None:
         gateway = await self._courier.call(ring.seat, node_id, self._profile.id, wish)
         await self._router.barrier()  # A runner that moves must never be shown an older state than it has seen.
         address = nodes.manager_addresses(self._store.view).get(gateway)

@@ -29,8 +29,8 @@ def not_waiting_for_the_last_iteration(patch):
 
 
 def a_back_off_that_never_ends(patch):
-    patch.setattr(reconciler, "FIRST_BACK_OFF", 10**6 * SECOND)
-    patch.setattr(reconciler, "LONGEST_BACK_OFF", 10**6 * SECOND)
+    patch.setattr(slots, "FIRST_BACK_OFF", 10**6 * SECOND)
+    patch.setattr(slots, "LONGEST_BACK_OFF", 10**6 * SECOND)
 
 
 @pytest.mark.thorough

@@ -1,6 +1,8 @@
 from dataclasses import replace
 
-from statemachine.model import nodes, ring
+import pytest
+
+from statemachine.model import events, nodes, ring
 from statemachine.testing.cluster import SimulatedCluster
 from tests.statemachine.simulated import followers
 
@@ -24,3 +26,18 @@ def test_a_runner_that_was_sent_to_a_gateway_and_never_arrived_is_still_called_o
         runner.start()
 
         assert cluster.world.run(30, lambda: state() == "ready")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_runners_of_a_leader_that_stops_are_not_turned_away_by_its_hand_over(seed):
+    with SimulatedCluster(seed, attending=True) as cluster:
+        leader = cluster.form(3).leader()
+        runners = [cluster.complete(cluster.join(leader, role=nodes.RUNNER)) for _ in range(6)]
+        cluster.world.run(3)
+
+        leader.stop()
+        cluster.world.run(1)
+
+        history = [event.message for event in events.page(cluster.leader().member.store.view, 0)]
+        assert [message for message in history if "could not reach" in message] == []
+        assert all(runner.uplink.gateway for runner in runners)
