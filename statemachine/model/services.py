@@ -68,7 +68,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
     if _feasible(tx, todo):
         _carry_out(tx, job, todo)
         job = job.counting(dismissed=1)
-    todo = replicas.agenda(tx, job)
+        todo = replicas.agenda(tx, job)
     job = _reckon(tx, job, todo)
     for iteration in _unused_specs(tx, job, todo):
         blobs.release(tx, jobs.spec_of(tx, job.name, iteration).chunks())
