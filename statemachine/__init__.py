@@ -36,10 +36,10 @@ from statemachine.protocol.documents import Change, Consistency, Event, NodeInfo
 # A program that reads a key has no use for jobs, the engine, TLS or the logger, which take a while to import.
 if TYPE_CHECKING:
     from statemachine.client.fetching import Fetched
+    from statemachine.client.images import ImageInfo
     from statemachine.client.job import Job
     from statemachine.client.jobs import TaskStory
     from statemachine.client.nodes import Invite
-    from statemachine.client.registry import ImageInfo
     from statemachine.embedded.blocking import Replica
     from statemachine.embedded.replica import AsyncReplica
     from statemachine.logs import enable_logging
@@ -58,7 +58,7 @@ else:
         "DiskInfo": "model.disk_listings",
         "DrainProgress": "model.drains",
         "Fetched": "client.fetching",
-        "ImageInfo": "client.registry",
+        "ImageInfo": "client.images",
         "Invite": "client.nodes",
         "Job": "client.job",
         "JobChange": "model.previews",

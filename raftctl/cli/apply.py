@@ -5,13 +5,20 @@ import asyncio
 import click
 
 import statemachine as sm
-from raftctl.cli import printing
+from raftctl.cli import printing, values
 from raftctl.cli.following import has_succeeded, report_failure, showing_progress
 from raftctl.cli.invocation import Command, Invocation, pass_invocation
 
 _NODES_LISTED = 8
 _files = click.option(
-    "-f", "--file", "files", metavar="FILE", required=True, multiple=True, help="A job file; - reads stdin."
+    "-f",
+    "--file",
+    "files",
+    type=values.PATH,
+    metavar="FILE",
+    required=True,
+    multiple=True,
+    help="A job file; - reads stdin.",
 )
 
 

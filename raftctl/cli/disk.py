@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import statemachine as sm
-from raftctl.cli import printing, values
+from raftctl.cli import names, printing, values
 from raftctl.cli.invocation import Group, Invocation, pass_invocation
 from raftctl.cli.progress import ProgressBar
 from statemachine.model.explanations import size_in_words
@@ -22,9 +22,9 @@ def disk() -> None:
 @disk.command()
 @click.argument("name")
 @click.option("--kind", type=_KINDS, default="dir", help="A directory (the default), an ext4 image, or a shared path.")
-@click.option("--node", metavar="NODE", help="Where a dir or block disk is (this node, if it can).")
+@click.option("--node", type=names.NODE, help="Where a dir or block disk is (this node, if it can).")
 @click.option("--size", type=values.SIZE, help="Of a block disk.")
-@click.option("--path", metavar="PATH", help="Of a shared disk: a directory that several nodes see.")
+@click.option("--path", type=values.PATH, help="Of a shared disk: a directory that several nodes see.")
 @pass_invocation
 def create(invocation: Invocation, /, name: str, **options: Any) -> None:
     """Make a disk, and wait until it can be used."""
@@ -47,7 +47,7 @@ def list_disks(invocation: Invocation) -> None:
 
 
 @disk.command()
-@click.argument("name")
+@click.argument("name", type=names.DISK)
 @pass_invocation
 def inspect(invocation: Invocation, name: str) -> None:
     """Show one disk."""
@@ -71,8 +71,8 @@ def inspect(invocation: Invocation, name: str) -> None:
 
 
 @disk.command()
-@click.argument("name")
-@click.argument("node", required=False)
+@click.argument("name", type=names.DISK)
+@click.argument("node", type=names.NODE, required=False)
 @click.option("--cancel", is_flag=True, help="Call off the move that is under way.")
 @pass_invocation
 def move(invocation: Invocation, name: str, node: str | None, cancel: bool) -> None:
@@ -92,7 +92,7 @@ def move(invocation: Invocation, name: str, node: str | None, cancel: bool) -> N
 
 
 @disk.command("rm")
-@click.argument("name")
+@click.argument("name", type=names.DISK)
 @pass_invocation
 def remove(invocation: Invocation, name: str) -> None:
     """Delete a disk and all that is on it. A shared path is left as it is."""

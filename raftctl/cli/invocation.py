@@ -9,7 +9,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli import printing
-from raftctl.cli.values import DURATION
+from raftctl.cli.values import DURATION, PATH
 from statemachine.directory import DataDirectory
 
 
@@ -84,8 +84,8 @@ def _common_options() -> list[click.Parameter]:
         return click.Option(names, expose_value=False, **{"callback": _remember, **details})
 
     return [
-        option("-d", "--data-dir", metavar="DIR", help="The local node's directory. Also RAFTCTL_DATA_DIR."),
-        option("--credentials", metavar="FILE", help="Use a remote cluster. Also RAFTCTL_CREDENTIALS."),
+        option("-d", "--data-dir", type=PATH, metavar="DIR", help="The local node's directory. Also RAFTCTL_DATA_DIR."),
+        option("--credentials", type=PATH, metavar="FILE", help="Use a remote cluster. Also RAFTCTL_CREDENTIALS."),
         option("--format", type=click.Choice(["text", "json"], case_sensitive=False), help="How to print the result."),
         option(
             "--request-timeout",

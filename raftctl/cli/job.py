@@ -8,7 +8,7 @@ import click
 import msgspec
 
 import statemachine as sm
-from raftctl.cli import printing, values
+from raftctl.cli import names, printing, values
 from raftctl.cli.following import STOP_PATIENCE, collect, conclude, showing_progress
 from raftctl.cli.invocation import Group, Invocation, pass_invocation
 from raftctl.cli.outputs import Outputs
@@ -35,7 +35,7 @@ def list_jobs(invocation: Invocation) -> None:
 
 
 @job.command()
-@click.argument("name")
+@click.argument("name", type=names.JOB)
 @pass_invocation
 def inspect(invocation: Invocation, name: str) -> None:
     """Show how far a job has come."""
@@ -45,7 +45,7 @@ def inspect(invocation: Invocation, name: str) -> None:
 
 
 @job.command()
-@click.argument("name")
+@click.argument("name", type=names.JOB)
 @log_options
 @pass_invocation
 def logs(invocation: Invocation, name: str, stream: Stream, follow: bool, tail: int | None) -> int:
@@ -72,7 +72,7 @@ def logs(invocation: Invocation, name: str, stream: Stream, follow: bool, tail: 
 
 
 @job.command()
-@click.argument("name")
+@click.argument("name", type=names.JOB)
 @click.option("--timeout", type=values.DURATION, help="Give up after this long. The job goes on.")
 @pass_invocation
 def wait(invocation: Invocation, name: str, timeout: float | None) -> int:
@@ -88,7 +88,7 @@ def wait(invocation: Invocation, name: str, timeout: float | None) -> int:
 
 
 @job.command()
-@click.argument("name")
+@click.argument("name", type=names.JOB)
 @pass_invocation
 def stop(invocation: Invocation, name: str) -> None:
     """Stop a job, and its schedule: its signal to its tasks, and SIGKILL after its grace period."""
@@ -106,7 +106,7 @@ def stop(invocation: Invocation, name: str) -> None:
 
 
 @job.command()
-@click.argument("name")
+@click.argument("name", type=names.JOB)
 @pass_invocation
 def why(invocation: Invocation, name: str) -> None:
     """Say why a job's slots are waiting, or have failed."""
@@ -123,7 +123,7 @@ def why(invocation: Invocation, name: str) -> None:
 
 
 @job.command()
-@click.argument("name")
+@click.argument("name", type=names.JOB)
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False))
 @pass_invocation
 def fetch(invocation: Invocation, name: str, folder: str) -> int:
@@ -140,7 +140,7 @@ def fetch(invocation: Invocation, name: str, folder: str) -> int:
 
 
 @job.command()
-@click.argument("name")
+@click.argument("name", type=names.JOB)
 @click.option("--failed", is_flag=True, help="Only the slots that did not succeed.")
 @click.option("--missing", is_flag=True, help="Only the slots whose output is on a node that is down or removed.")
 @pass_invocation
@@ -175,7 +175,7 @@ def schema() -> None:
 
 
 @job.command()
-@click.argument("name")
+@click.argument("name", type=names.JOB)
 @pass_invocation
 def addresses(invocation: Invocation, name: str) -> None:
     """List the addresses of a service's healthy tasks."""
@@ -187,7 +187,7 @@ def addresses(invocation: Invocation, name: str) -> None:
 
 
 @job.command()
-@click.argument("name")
+@click.argument("name", type=names.JOB)
 @pass_invocation
 def rollback(invocation: Invocation, name: str) -> None:
     """Undo a service's update: the one that is under way, or else the last."""
@@ -198,10 +198,10 @@ def rollback(invocation: Invocation, name: str) -> None:
 
 
 @job.command("rm")
-@click.argument("name")
+@click.argument("name", type=names.JOB)
 @pass_invocation
 def remove(invocation: Invocation, name: str) -> None:
     """Remove a job that has ended. Its output can no longer be fetched."""
     with invocation.connect() as cluster:
-        cluster.jobs.remove(name)
+        name = cluster.jobs.remove(name)
     invocation.show({"name": name}, lambda: printing.say(f"Removed job {name}."))

@@ -7,9 +7,14 @@ import click
 import msgspec
 
 import statemachine as sm
-from raftctl.cli import printing
+from raftctl.cli import names, printing
 from raftctl.cli.invocation import Group, Invocation, pass_invocation
 from statemachine.model.kv import MAX_VALUE
+
+_REVISION = click.IntRange(0, 2**63)
+_if_revision = click.option(
+    "--if-revision", type=_REVISION, metavar="N", help="Only if the key is at this revision. 0 means absent."
+)
 
 
 @click.group(cls=Group)
@@ -18,19 +23,20 @@ def kv() -> None:
 
 
 @kv.command(context_settings={"ignore_unknown_options": True})  # A value may be a negative number.
-@click.argument("key")
+@click.argument("key", type=names.KEY)
 @click.argument("value")
+@_if_revision
 @pass_invocation
-def put(invocation: Invocation, key: str, value: str) -> None:
+def put(invocation: Invocation, key: str, value: str, if_revision: int | None) -> None:
     """Set KEY to VALUE. A VALUE of - reads stdin."""
     data = sys.stdin.buffer.read(MAX_VALUE + 1) if value == "-" else os.fsencode(value)
     with invocation.connect() as cluster:
-        revision = cluster.kv.put(key, data)
+        revision = cluster.kv.put(key, data, if_revision=if_revision)
     invocation.show({"key": key, "revision": revision}, lambda: None)
 
 
 @kv.command()
-@click.argument("key")
+@click.argument("key", type=names.KEY)
 @click.option("--stale", is_flag=True, help="Read this node's copy. It needs no quorum, and may be out of date.")
 @pass_invocation
 def get(invocation: Invocation, key: str, stale: bool) -> None:
@@ -43,7 +49,7 @@ def get(invocation: Invocation, key: str, stale: bool) -> None:
 
 
 @kv.command("ls")
-@click.argument("prefix", default="")
+@click.argument("prefix", type=names.KEY, default="")
 @pass_invocation
 def list_keys(invocation: Invocation, prefix: str) -> None:
     """List the keys that start with PREFIX."""
@@ -53,19 +59,20 @@ def list_keys(invocation: Invocation, prefix: str) -> None:
 
 
 @kv.command("rm")
-@click.argument("key")
+@click.argument("key", type=names.KEY)
+@_if_revision
 @pass_invocation
-def remove(invocation: Invocation, key: str) -> None:
+def remove(invocation: Invocation, key: str, if_revision: int | None) -> None:
     """Delete KEY."""
     with invocation.connect() as cluster:
-        if not cluster.kv.delete(key):
+        if not cluster.kv.delete(key, if_revision=if_revision):
             raise _absent(key)
     invocation.show({"key": key}, lambda: None)
 
 
 @kv.command()
-@click.argument("prefix", default="")
-@click.option("--after-revision", type=click.IntRange(0, 2**63), metavar="N", help="Print only the changes since N.")
+@click.argument("prefix", type=names.KEY, default="")
+@click.option("--after-revision", type=_REVISION, metavar="N", help="Print only the changes since N.")
 @pass_invocation
 def watch(invocation: Invocation, prefix: str, after_revision: int | None) -> None:
     """Print what is under PREFIX, then every change, one to a line, until interrupted."""

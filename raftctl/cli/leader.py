@@ -2,7 +2,7 @@
 
 import click
 
-from raftctl.cli import printing
+from raftctl.cli import names, printing
 from raftctl.cli.invocation import Group, Invocation, pass_invocation
 
 
@@ -12,7 +12,7 @@ def leader() -> None:
 
 
 @leader.command()
-@click.argument("node", required=False)
+@click.argument("node", type=names.NODE, required=False)
 @pass_invocation
 def transfer(invocation: Invocation, node: str | None) -> None:
     """Make NODE the leader, or else any other manager. Returns when it leads."""

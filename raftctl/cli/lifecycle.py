@@ -24,7 +24,6 @@ from transports.address import Address, ListenAddress
 
 _QUORUM_PATIENCE = 5.0
 _CATCH_UP_PATIENCE = 600.0
-_PATH = click.Path(readable=False)
 
 
 def _node_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -38,8 +37,10 @@ def _node_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--keep-tasks", type=click.IntRange(0, 2**31), metavar="N", help="Ended tasks to keep (10000)."),
         click.option("--keep-tasks-for", type=values.DURATION, help="How long to keep an ended task's files (7d)."),
         click.option("--metrics", type=values.LISTEN_ADDRESS, help="Serve /metrics and /health there, over HTTP."),
-        click.option("--release-dir", type=_PATH, metavar="DIR", help="Look here first for containerd and its tools."),
-        click.option("--containerd", type=_PATH, metavar="SOCKET", help="Use this containerd, and start none."),
+        click.option(
+            "--release-dir", type=values.PATH, metavar="DIR", help="Look here first for containerd and its tools."
+        ),
+        click.option("--containerd", type=values.PATH, metavar="SOCKET", help="Use this containerd, and start none."),
         click.option("--app", type=values.APP, help="A statemachine.App to run beside the built-in features."),
         click.option("--foreground", is_flag=True, help="Run in this process, and log to stderr."),
     ]

@@ -1,14 +1,14 @@
 """`node` and `invite`: who is in the cluster."""
 
 import shlex
+from typing import Literal
 
 import click
 
 import statemachine as sm
-from raftctl.cli import printing, values
+from raftctl.cli import names, printing, values
 from raftctl.cli.invocation import Command, Group, Invocation, pass_invocation
 from statemachine.client.nodes import DRAIN_DEADLINE
-from statemachine.model.drains import DrainProgress
 
 _ROLES = click.Choice(["manager", "runner"], case_sensitive=False)
 _HEADERS = ("NAME", "ID", "ADDRESS", "ROLE", "STATE", "GATEWAY", "TASKS", "VERSION")
@@ -23,7 +23,7 @@ def join_command(made: sm.Invite) -> str:
 @click.option("--ttl", type=values.DURATION, default="1h", help="How long the code lasts (1h).")
 @click.option("--uses", type=click.IntRange(1, 10**6), default=1, help="How many nodes it admits. Over 1 needs --role.")
 @pass_invocation
-def invite(invocation: Invocation, role: str | None, ttl: float, uses: int) -> None:
+def invite(invocation: Invocation, role: Literal["manager", "runner"] | None, ttl: float, uses: int) -> None:
     """Make a join code, and print the command that uses it."""
     if uses > 1 and role is None:
         raise sm.Invalid("a code with several uses needs an explicit --role: each manager can control the cluster")
@@ -48,7 +48,7 @@ def list_nodes(invocation: Invocation) -> None:
 
 
 @node.command()
-@click.argument("node")
+@click.argument("node", type=names.NODE)
 @pass_invocation
 def inspect(invocation: Invocation, node: str) -> None:
     """Show one node."""
@@ -72,7 +72,7 @@ def inspect(invocation: Invocation, node: str) -> None:
 
 
 @node.command()
-@click.argument("node")
+@click.argument("node", type=names.NODE)
 @pass_invocation
 def cordon(invocation: Invocation, node: str) -> None:
     """Give a node no more tasks. Those that it has go on."""
@@ -82,7 +82,7 @@ def cordon(invocation: Invocation, node: str) -> None:
 
 
 @node.command()
-@click.argument("node")
+@click.argument("node", type=names.NODE)
 @pass_invocation
 def uncordon(invocation: Invocation, node: str) -> None:
     """Let a cordoned node be given tasks again."""
@@ -92,7 +92,7 @@ def uncordon(invocation: Invocation, node: str) -> None:
 
 
 @node.command()
-@click.argument("node")
+@click.argument("node", type=names.NODE)
 @click.argument("labels", type=values.LABEL_CHANGE, nargs=-1, required=True, metavar="KEY=VALUE|KEY-...")
 @pass_invocation
 def label(invocation: Invocation, node: str, labels: tuple[tuple[str, str | None], ...]) -> None:
@@ -106,7 +106,7 @@ def label(invocation: Invocation, node: str, labels: tuple[tuple[str, str | None
 
 
 @node.command()
-@click.argument("node")
+@click.argument("node", type=names.NODE)
 @pass_invocation
 def promote(invocation: Invocation, node: str) -> None:
     """Make a runner a manager. Its tasks go on."""
@@ -116,7 +116,7 @@ def promote(invocation: Invocation, node: str) -> None:
 
 
 @node.command()
-@click.argument("node")
+@click.argument("node", type=names.NODE)
 @pass_invocation
 def demote(invocation: Invocation, node: str) -> None:
     """Make a manager a runner. It deletes its replica, and its tasks go on."""
@@ -126,7 +126,7 @@ def demote(invocation: Invocation, node: str) -> None:
 
 
 @node.command()
-@click.argument("node")
+@click.argument("node", type=names.NODE)
 @click.option("--deadline", type=values.DURATION, default=DRAIN_DEADLINE, help="How long batch tasks get to end (10m).")
 @click.option("--move-disks", is_flag=True, help="Move its local disks too. Without this, their jobs wait for it.")
 @click.option("--detach", is_flag=True, help="Begin, and don't wait.")
@@ -138,20 +138,15 @@ def drain(invocation: Invocation, node: str, deadline: float, move_disks: bool, 
     at the deadline is stopped, and counts as lost.
     """
     with invocation.connect() as cluster:
-        cluster.nodes.drain(node, deadline=deadline, move_disks=move_disks)
+        found = cluster.nodes.drain(node, deadline=deadline, move_disks=move_disks)
         if not detach:
-            follow_drain(cluster, node)
-        found = cluster.nodes.inspect(node)
-    invocation.show(
-        found,
-        lambda: printing.say(
-            f"{found.name} is {'being drained' if found.tasks or (detach and move_disks) else 'drained'}."
-        ),
-    )
+            found = follow_drain(cluster, node)
+    state = "being drained" if found.tasks or (detach and move_disks) else "drained"
+    invocation.show(found, lambda: printing.say(f"{found.name} is {state}."))
 
 
-def follow_drain(cluster: sm.Cluster, node: str) -> None:
-    def tell(progress: DrainProgress) -> None:
+def follow_drain(cluster: sm.Cluster, node: str) -> sm.NodeInfo:
+    def tell(progress: sm.DrainProgress) -> None:
         if progress.tasks or progress.disks:
             printing.say("\n  ".join([f"Tasks left on {progress.node}: {progress.tasks}", *progress.holdups]))
         elif progress.staying:
@@ -161,14 +156,14 @@ def follow_drain(cluster: sm.Cluster, node: str) -> None:
             )
 
     try:
-        cluster.nodes.await_drain(node, tell)
+        return cluster.nodes.wait_drained(node, on_progress=tell)
     except (KeyboardInterrupt, sm.Conflict):
         printing.say(f"The drain goes on until `raftctl node uncordon {node}`.")
         raise
 
 
 @node.command("rm")
-@click.argument("node")
+@click.argument("node", type=names.NODE)
 @click.option("--force", is_flag=True, help="Give up the disks whose only copy it has.")
 @pass_invocation
 def remove(invocation: Invocation, node: str, force: bool) -> None:

@@ -1,16 +1,12 @@
-"""`registry` and `image`: where containers' images come from."""
+"""`registry`: where containers' images come from."""
 
-import asyncio
 import sys
 
 import click
 
-import statemachine as sm
-from raftctl.cli import printing
+from raftctl.cli import names, printing, values
 from raftctl.cli.invocation import Group, Invocation, pass_invocation
-from raftctl.cli.progress import ProgressBar
 from statemachine.client import text_files
-from statemachine.model.explanations import size_in_words
 
 
 @click.group(cls=Group)
@@ -19,8 +15,10 @@ def registry() -> None:
 
 
 @registry.command()
-@click.option("--disk", metavar="NAME", help="Keep the images on this disk (a dir disk that is made for them).")
-@click.option("--node", metavar="NODE", help="Where to make that disk (this node).")
+@click.option(
+    "--disk", type=names.DISK, metavar="NAME", help="Keep the images on this disk (a dir disk that is made for them)."
+)
+@click.option("--node", type=names.NODE, help="Where to make that disk (this node).")
 @pass_invocation
 def enable(invocation: Invocation, disk: str | None, node: str | None) -> None:
     """Run cluster.local, as the service cluster-registry. Its node needs the program docker-registry, or registry."""
@@ -33,7 +31,7 @@ def enable(invocation: Invocation, disk: str | None, node: str | None) -> None:
 @registry.command()
 @click.argument("host")
 @click.option("--username", default="", metavar="NAME", help="Its password is read from stdin, or at a prompt.")
-@click.option("--ca", metavar="FILE", help="Trust this CA for it, in PEM.")
+@click.option("--ca", type=values.PATH, metavar="FILE", help="Trust this CA for it, in PEM.")
 @click.option("--plain-http", is_flag=True, help="It has no TLS.")
 @pass_invocation
 def login(invocation: Invocation, host: str, username: str, ca: str | None, plain_http: bool) -> None:
@@ -41,7 +39,7 @@ def login(invocation: Invocation, host: str, username: str, ca: str | None, plai
     password, authority = _password() if username else "", _read(ca) if ca else ""
     with invocation.connect() as cluster:
         changed = cluster.registry.login(
-            host, username=username, password=password, authority=authority, plain_http=plain_http
+            host, username=username, password=password, ca=authority, plain_http=plain_http
         )
     invocation.show({"host": host, "changed": changed}, lambda: printing.say(f"Stored the login for {host}."))
 
@@ -54,43 +52,6 @@ def logout(invocation: Invocation, host: str) -> None:
     with invocation.connect() as cluster:
         cluster.registry.logout(host)
     invocation.show({"host": host}, lambda: printing.say(f"Removed the login for {host}."))
-
-
-@click.group(cls=Group)
-def image() -> None:
-    """Push and list the images in the cluster's registry."""
-
-
-@image.command()
-@click.argument("archive", type=click.Path())
-@click.argument("name", metavar="REF")
-@pass_invocation
-def push(invocation: Invocation, archive: str, name: str) -> None:
-    """Load an OCI or Docker archive, or an OCI directory, as cluster.local/NAME:TAG."""
-    bar = ProgressBar()
-
-    def tell(sent: int, total: int) -> None:
-        bar.draw(name, sent, total, f"{size_in_words(sent)} of {size_in_words(total)}")
-
-    async def push_archive() -> sm.ImageInfo:
-        async with invocation.connect_async() as cluster:
-            return await cluster.registry.push(archive, name, on_progress=tell)
-
-    try:
-        pushed = asyncio.run(push_archive())
-    finally:
-        bar.clear()
-    invocation.show(pushed, lambda: printing.say(f"Pushed {pushed.name}, as {pushed.digest}."))
-
-
-@image.command("ls")
-@pass_invocation
-def list_images(invocation: Invocation) -> None:
-    """List the images."""
-    with invocation.connect() as cluster:
-        found = cluster.registry.images()
-    rows = [(each.name, each.digest[:19], size_in_words(each.size)) for each in found]
-    invocation.show(found, lambda: printing.table(("NAME", "DIGEST", "SIZE"), rows))
 
 
 def _password() -> str:

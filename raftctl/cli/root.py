@@ -27,7 +27,7 @@ _MODULES = {
     "task": "task",
     "disk": "disk",
     "registry": "registry",
-    "image": "registry",
+    "image": "image",
     "network": "network",
     "kv": "kv",
     "lock": "lock",
@@ -37,6 +37,7 @@ _MODULES = {
     "check": "check",
     "snapshot": "snapshot",
     "recover": "snapshot",
+    "completion": "completion",
 }
 _EXIT_CODES = ((Invalid, 2), (Unavailable, 3), (OutcomeUnknown, 4), (Error, 1))
 
@@ -47,6 +48,8 @@ class _Root(Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
+            if ctx.resilient_parsing:
+                return None
             import difflib
 
             nearest = difflib.get_close_matches(cmd_name, _MODULES, n=1)

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import statemachine as sm
-from raftctl.cli import outputs, printing, values
+from raftctl.cli import names, outputs, printing, values
 from raftctl.cli.following import STOP_PATIENCE, collect, conclude, showing_progress
 from raftctl.cli.invocation import Command, Invocation, pass_invocation
 from raftctl.cli.progress import ProgressBar
@@ -28,8 +28,13 @@ _START_POLL = 0.02
 @click.option("--detach", is_flag=True, help="Print the job's name, and don't wait.")
 @click.option("--completions", type=click.IntRange(min=1), metavar="N", help="How many slots to run (1).")
 @click.option("--concurrency", type=click.IntRange(min=1), metavar="N", help="How many at once (the cluster's cores).")
-@click.option("--each", metavar="FILE", help="A slot for each line; - reads stdin. The line replaces {} in COMMAND.")
-@click.option("--file", "files", metavar="PATH", multiple=True, help="Ship a file or folder to each task.")
+@click.option(
+    "--each",
+    type=values.PATH,
+    metavar="FILE",
+    help="A slot for each line; - reads stdin. The line replaces {} in COMMAND.",
+)
+@click.option("--file", "files", type=values.PATH, multiple=True, help="Ship a file or folder to each task.")
 @click.option("--env", type=values.PAIR, multiple=True, help="Set a variable for each task.")
 @click.option("--retries", type=click.IntRange(min=0), metavar="N", default=0, help="Retries of a failed slot (0).")
 @click.option("--timeout", type=values.DURATION, help="How long each attempt may take.")
@@ -37,10 +42,15 @@ _START_POLL = 0.02
 @click.option("--memory", type=values.SIZE, help="The memory that each task needs, and is limited to.")
 @click.option("--processes", type=click.IntRange(min=1), metavar="N", help="The most processes for each task.")
 @click.option("--user", help="Run as this user, on nodes whose daemon is root.")
-@click.option("--node", metavar="NODE", help="Run only on this node.")
+@click.option("--node", type=names.NODE, help="Run only on this node.")
 @click.option("--image", metavar="REF", help="Run in a container. With no COMMAND, it runs the image's own.")
 @click.option(
-    "--disk", "disks", metavar="NAME", multiple=True, help="Lease a disk. Its path is in RAFTCTL_DISK_<NAME>."
+    "--disk",
+    "disks",
+    type=names.DISK,
+    metavar="NAME",
+    multiple=True,
+    help="Lease a disk. Its path is in RAFTCTL_DISK_<NAME>.",
 )
 @click.option("--output", "outputs", metavar="GLOB", multiple=True, help="Result files that each task leaves.")
 @click.option(

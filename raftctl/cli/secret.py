@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from raftctl.cli import printing
+from raftctl.cli import names, printing
 from raftctl.cli.invocation import Group, Invocation, pass_invocation
 from statemachine.model.secrets import MAX_VALUE
 
@@ -16,7 +16,7 @@ def secret() -> None:
 
 
 @secret.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})
-@click.argument("name")
+@click.argument("name", type=names.SECRET)
 @click.argument("value", default="-")
 @pass_invocation
 def put(invocation: Invocation, name: str, value: str) -> None:
@@ -47,7 +47,7 @@ def list_secrets(invocation: Invocation) -> None:
 
 
 @secret.command("rm")
-@click.argument("name")
+@click.argument("name", type=names.SECRET)
 @pass_invocation
 def remove(invocation: Invocation, name: str) -> None:
     """Remove a secret that no unfinished or scheduled job uses."""

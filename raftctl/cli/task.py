@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import statemachine as sm
-from raftctl.cli import printing
+from raftctl.cli import names, printing
 from raftctl.cli.invocation import Group, Invocation, pass_invocation
 from raftctl.cli.streaming import Copier
 from statemachine.client.task_node import Stream
@@ -37,7 +37,7 @@ def task() -> None:
 
 
 @task.command("ls")
-@click.argument("job", required=False)
+@click.argument("job", type=names.JOB, required=False)
 @pass_invocation
 def list_tasks(invocation: Invocation, job: str | None) -> None:
     """List the tasks of JOB, or of all jobs."""

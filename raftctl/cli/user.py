@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from raftctl.cli import printing
+from raftctl.cli import names, printing
 from raftctl.cli.invocation import Group, Invocation, pass_invocation
 from statemachine.model.users import Role
 
@@ -43,7 +43,7 @@ def list_users(invocation: Invocation) -> None:
 
 
 @user.command("rm")
-@click.argument("name")
+@click.argument("name", type=names.USER)
 @pass_invocation
 def remove(invocation: Invocation, name: str) -> None:
     """Remove a user. Its credentials stop working at once."""

@@ -42,6 +42,8 @@ def _type(label: str, parse: Callable[[str], object]) -> Any:
     return click.types.convert_type(convert)
 
 
+PATH = click.Path(readable=False)
+"""A shell completes it. Whoever opens it says what is wrong with it."""
 DURATION = _type("duration", parse_duration)
 SIZE = _type("size", parse_size)
 CORES = _type("cores", parse_cores)

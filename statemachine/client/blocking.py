@@ -19,7 +19,7 @@ from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.threads import ClosableRunner, LoopThread
 
 if TYPE_CHECKING:
-    from statemachine.client.blocking_parts import Disks, Jobs, Nodes, Registry, Secrets, Users
+    from statemachine.client.blocking_parts import Disks, Images, Jobs, Nodes, Registry, Secrets, Users
 
 
 class Kv(Blocking[AsyncKv]):
@@ -76,6 +76,12 @@ class Cluster(Blocking[AsyncCluster]):
         from statemachine.client.blocking_parts import Registry
 
         return Registry(self._runner, self._inner.registry)
+
+    @property
+    def images(self) -> Images:
+        from statemachine.client.blocking_parts import Images
+
+        return Images(self._runner, self._inner.images)
 
     @property
     def secrets(self) -> Secrets:

@@ -2,6 +2,7 @@
 
 from statemachine.client.bridge import Blocking, blocking, blocking_iterator
 from statemachine.client.disks import AsyncDisks
+from statemachine.client.images import AsyncImages
 from statemachine.client.jobs import AsyncJobs
 from statemachine.client.nodes import AsyncNodes
 from statemachine.client.registry import AsyncRegistry
@@ -26,7 +27,6 @@ class Jobs(Blocking[AsyncJobs]):
     remove = blocking(AsyncJobs.remove)
     wait = blocking(AsyncJobs.wait)
     tasks = blocking(AsyncJobs.tasks)
-    live_tasks = blocking(AsyncJobs.live_tasks)
     inspect_task = blocking(AsyncJobs.inspect_task)
     watch = blocking_iterator(AsyncJobs.watch)
     results = blocking_iterator(AsyncJobs.results)
@@ -50,7 +50,7 @@ class Nodes(Blocking[AsyncNodes]):
     uncordon = blocking(AsyncNodes.uncordon)
     label = blocking(AsyncNodes.label)
     drain = blocking(AsyncNodes.drain)
-    await_drain = blocking(AsyncNodes.await_drain)
+    wait_drained = blocking(AsyncNodes.wait_drained)
     promote = blocking(AsyncNodes.promote)
     demote = blocking(AsyncNodes.demote)
     remove = blocking(AsyncNodes.remove)
@@ -60,8 +60,11 @@ class Registry(Blocking[AsyncRegistry]):
     enable = blocking(AsyncRegistry.enable)
     login = blocking(AsyncRegistry.login)
     logout = blocking(AsyncRegistry.logout)
-    push = blocking(AsyncRegistry.push)
-    images = blocking(AsyncRegistry.images)
+
+
+class Images(Blocking[AsyncImages]):
+    push = blocking(AsyncImages.push)
+    list = blocking(AsyncImages.list)
 
 
 class Secrets(Blocking[AsyncSecrets]):

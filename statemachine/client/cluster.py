@@ -31,6 +31,7 @@ from transports.link import Link
 
 if TYPE_CHECKING:
     from statemachine.client.disks import AsyncDisks
+    from statemachine.client.images import AsyncImages
     from statemachine.client.jobs import AsyncJobs
     from statemachine.client.nodes import AsyncNodes
     from statemachine.client.registry import AsyncRegistry
@@ -71,6 +72,12 @@ class AsyncCluster:
         from statemachine.client.registry import AsyncRegistry
 
         return AsyncRegistry(self._caller)
+
+    @property
+    def images(self) -> AsyncImages:
+        from statemachine.client.images import AsyncImages
+
+        return AsyncImages(self._caller)
 
     @property
     def secrets(self) -> AsyncSecrets:

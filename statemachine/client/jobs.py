@@ -163,14 +163,15 @@ class AsyncJobs:
         """Start no more slots, stop those that run, and stop its schedule. `wait` returns once they have ended."""
         return listings.summarise(await self._caller.call(submissions.stop, job))
 
-    async def remove(self, job: str) -> None:
-        """Remove a job that has ended, with its tasks' records."""
+    async def remove(self, job: str) -> str:
+        """Remove a job that has ended, with its tasks' records, and return its name."""
         removed = await self._caller.call(submissions.remove, job)
         with contextlib.suppress(Unavailable):  # It has committed, and the next leader finishes it.
             async with contextlib.aclosing(self._caller.watch(jobs.jobs, removed.name)) as updates:
                 async for rows in updates:
                     if not any(record.removing for record in rows.values()):
-                        return
+                        break
+        return removed.name
 
     async def wait(self, job: str, timeout: float | None = None) -> JobInfo:
         """Wait until the job has ended, well or not, and none of its tasks is left.
@@ -214,7 +215,7 @@ class AsyncJobs:
                         seen += 1
                         yield task
 
-    async def live_tasks(self, job: str) -> builtins.list[TaskInfo]:
+    async def _live_tasks(self, job: str) -> builtins.list[TaskInfo]:
         """Up to 500 of the tasks that are placed, and have not ended."""
         return await self._caller.read(listings.live_tasks, job)
 

@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import secrets
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 import msgspec
 
@@ -46,7 +47,9 @@ class AsyncNodes:
                 return found
         raise NotFound(f"node {record.name} was removed")
 
-    async def invite(self, *, role: str = nodes.MANAGER, ttl: float = 3600, uses: int = 1) -> Invite:
+    async def invite(
+        self, *, role: Literal["manager", "runner"] = "manager", ttl: float = 3600, uses: int = 1
+    ) -> Invite:
         """Make a join code. Whoever has one for a manager can control the cluster."""
         if not isinstance(ttl, int | float) or not abs(ttl) < 1e9:
             raise Invalid("a join code's TTL is a number of seconds, up to a year")
@@ -72,7 +75,7 @@ class AsyncNodes:
         await self._caller.call(nodes.label, node, tuple(labels.items()))
         return await self.inspect(node)
 
-    async def drain(self, node: str, *, deadline: float = DRAIN_DEADLINE, move_disks: bool = False) -> None:
+    async def drain(self, node: str, *, deadline: float = DRAIN_DEADLINE, move_disks: bool = False) -> NodeInfo:
         """Cordon a node, and begin to move its tasks away, until it is uncordoned.
 
         A service's task is stopped once its replacement is healthy, or at once if it has disks. Batch tasks get
@@ -81,15 +84,18 @@ class AsyncNodes:
         if not isinstance(deadline, int | float) or not abs(deadline) < 1e9:
             raise Invalid("a drain's deadline is a number of seconds")
         await self._caller.call(drains.begin, node, round(deadline * SECOND), False, move_disks)
+        return await self.inspect(node)
 
-    async def await_drain(self, node: str, on_progress: Callable[[DrainProgress], object] = lambda _: None) -> None:
+    async def wait_drained(
+        self, node: str, *, on_progress: Callable[[DrainProgress], object] = lambda _: None
+    ) -> NodeInfo:
         """Wait until a node that is being drained has no task. Raises `Conflict` if, past the deadline, it is stuck."""
         last = None
         while True:
             if last != (last := await self._caller.read(drains.progress, node)):
                 on_progress(last)
             if not (last.tasks or last.disks):
-                return
+                return await self.inspect(node)
             if not last.is_draining:
                 raise Conflict(f"the drain of {last.node} was called off")
             if last.is_stuck:

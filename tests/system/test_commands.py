@@ -153,3 +153,12 @@ def test_a_removed_jobs_name_runs_the_new_command_and_not_the_old(node):
 
     node.run("job", "inspect", "again", code=1)
     assert node.run("run", "--name", "again", "--", "echo", "new").stdout == "new\n"
+
+
+def test_a_write_can_depend_on_the_keys_revision(node):
+    revision = node.json("kv", "put", "guarded", "1", "--if-revision", 0)["revision"]
+
+    assert "not absent" in node.run("kv", "put", "guarded", "2", "--if-revision", 0, code=1).stderr
+    node.run("kv", "rm", "guarded", "--if-revision", revision + 1, code=1)
+    assert node.run("kv", "get", "guarded").stdout == "1"
+    node.run("kv", "rm", "guarded", "--if-revision", revision)

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from statemachine.client import terms
 from statemachine.model import leases, turns
-from statemachine.testing import Violated, simulate
+from statemachine.testing import Violated
 from statemachine.testing.cluster import SimulatedCluster
 from statemachine.testing.invariants import Invariants
+from statemachine.testing.simulation import simulate
 from statemachine.testing.writers import Writers
 
 SEEDS = range(0, 120, 3)

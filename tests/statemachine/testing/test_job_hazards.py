@@ -5,7 +5,8 @@ from msgspec.structs import replace
 
 from statemachine.kernel.transaction import SECOND
 from statemachine.model import nodes, placement, reconciler, scheduler, slots
-from statemachine.testing import Violated, simulate
+from statemachine.testing import Violated
+from statemachine.testing.simulation import simulate
 
 
 def retrying_twice(patch):

@@ -5,10 +5,11 @@ from collections import Counter
 import pytest
 
 from statemachine.model import replicas, tasks
-from statemachine.testing import Violated, simulate
+from statemachine.testing import Violated
 from statemachine.testing.cluster import SimulatedCluster
 from statemachine.testing.invariants import Invariants
 from statemachine.testing.serving import Rollouts
+from statemachine.testing.simulation import simulate
 from tests.statemachine.simulated import isolate
 
 pytestmark = pytest.mark.thorough

@@ -13,9 +13,10 @@ from statemachine.raft.engine import Engine
 from statemachine.raft.messages import Appended
 from statemachine.raft.rules import Raft
 from statemachine.replica.history import History
-from statemachine.testing import Violated, simulate
+from statemachine.testing import Violated
 from statemachine.testing.disk import SimulatedStorage
 from statemachine.testing.faults import Faults
+from statemachine.testing.simulation import simulate
 
 FAULTS = {
     "crash",
@@ -60,7 +61,7 @@ def test_the_fixed_seeds_pass_and_between_them_meet_every_fault():
 
 
 def test_a_seed_replays_exactly_in_another_process():
-    script = "from statemachine.testing import simulate; print(*(simulate(seed).fingerprint for seed in range(2)))"
+    script = "from statemachine.testing.simulation import simulate; print(*(simulate(n).fingerprint for n in (0, 1)))"
     here = [simulate(seed).fingerprint for seed in range(2)]
 
     there = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "1"}, text=True)

@@ -211,9 +211,9 @@ def test_the_registry_lets_in_only_members_and_only_operators_push(three, nodes,
 
     manager.run("user", "add", "viewer", "--role", "reader", "--output", tmp_path / "viewer.json")
     with inside(manager), sm.connect(credentials=tmp_path / "viewer.json") as reader:
-        assert IMAGE in [image.name for image in reader.registry.images()]
+        assert IMAGE in [image.name for image in reader.images.list()]
         with pytest.raises(sm.Denied):
-            reader.registry.push(layout, "cluster.local/mine:1")
+            reader.images.push(layout, "cluster.local/mine:1")
     assert "may only read" in nodes[1].run("image", "push", layout, "cluster.local/mine:1", code=1).stderr
 
 
