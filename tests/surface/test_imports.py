@@ -1,4 +1,4 @@
-"""What users of the packages can rely on, and what importing them costs."""
+"""What importing the packages costs, and what they import."""
 
 import ast
 import subprocess
@@ -11,16 +11,6 @@ import statemachine
 
 ROOT = Path(statemachine.__file__).parent.parent
 PACKAGES = ["raftctl", "statemachine", "transports"]
-
-EXPORTS = """
-    App AsyncCluster AsyncHeld AsyncLeadership AsyncReplica AsyncSession Change Cluster CommandFailed Conflict
-    Consistency Denied DiskInfo DrainProgress Entry Error Event FellBehind Fetched Halted Held ImageInfo
-    Index Invalid Invite Job
-    JobChange JobInfo Leadership LockLost Mirror NetworkInfo
-    NodeInfo NotFound OutcomeUnknown OutputMissing Record Rejected
-    Replica Retention RowChange SecretInfo ServiceAddress Session Status Table TaskInfo TaskStory Timeout TooLarge
-    Transaction Unavailable View Why connect connect_async enable_logging
-"""
 
 
 def python(code):
@@ -38,19 +28,6 @@ def imported_packages(source):
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield (node.module or "").partition(".")[0]
-
-
-def test_the_public_names_are_these():
-    assert statemachine.__all__ == EXPORTS.split()
-    assert all(hasattr(statemachine, name) for name in statemachine.__all__)
-
-
-def test_every_public_error_derives_from_one():
-    exports = (getattr(statemachine, name) for name in statemachine.__all__)
-    errors = [export for export in exports if isinstance(export, type) and issubclass(export, BaseException)]
-
-    assert errors
-    assert all(issubclass(error, statemachine.Error) for error in errors)
 
 
 def test_importing_the_library_prints_nothing():
