@@ -4,7 +4,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-thorough test-all lint soak soak-processes mutations bench compiled clean
+.PHONY: demo test test-thorough test-all lint soak soak-processes mutations formats bench compiled clean
 
 demo: .venv/.product
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python docs/examples/demo.py
@@ -32,6 +32,9 @@ soak-processes: .venv/.tools
 
 mutations: .venv/.tools
 	$(BIN)/pytest -n 2 tests/mutations
+
+formats: compiled
+	$(BIN)/python -m tests.formats
 
 # ROWS="puts gets" picks rows, and QUICK=1 cuts down durations and sizes.
 bench: compiled .venv/.bench

@@ -1,0 +1,81 @@
+"""Has real daemons store some of everything. The manager is then killed, and the runner stopped."""
+
+import contextlib
+import secrets
+import shutil
+import tarfile
+
+from statemachine.model import builtin
+from statemachine.raft import snapshots
+from statemachine.raft.disk import DiskStorage
+from statemachine.raft.log import Log
+from statemachine.raft.storage import payload_of
+from statemachine.replica.store import Store
+from tests.formats.app import piggy
+from tests.formats.releases import BACKUP, CREDENTIALS, DIRECTORIES, HERE
+from tests.system.harness import Cluster
+from tests.system.nodes.certifying import DAY, Certifier
+
+VALUES = {"plain": b"text", "bytes/\N{SNOWMAN}": bytes(range(256)), "empty": b""}
+SECRET = "open sesame"
+_FOR_GOOD = "--keep-tasks-for", "10000d"
+_JOBS = """
+name: report
+command: sh shipped.sh
+files: [shipped.sh]
+each: items.txt
+outputs: [result]
+constraints: {node: runner}
+---
+name: yearly
+command: ["true"]
+schedule: "0 0 29 2 *"
+timezone: Europe/Berlin
+constraints: {node: runner}
+"""
+
+
+def record(release, root):
+    with Cluster(root) as cluster, contextlib.chdir(root):
+        cluster.env |= {"PATH": "/usr/bin:/bin", "PYTHONPATH": str(HERE / "app")}
+        cluster.env["RAFTCTL_CLUSTER_SECRET"] = secrets.token_hex()
+        manager = cluster.add("--app", "piggy:app", "--label", "zone=east", *_FOR_GOOD, name="manager")
+        manager.restart("--peers", manager.address)
+        runner = cluster.add_runner(*_FOR_GOOD, name="runner")
+        _fill(manager, root)
+        manager.run("user", "add", "billing", "--role", "writer", "--output", release / CREDENTIALS)
+        certifier = Certifier.from_backup(manager, release / BACKUP)
+        runner.stop()
+        manager.kill()
+    with tarfile.open(release / DIRECTORIES, "w:xz") as archive:
+        for node in (manager, runner):
+            # So that they open today as they will in ten years.
+            certifier.plant(node, hosts=["localhost"], begins=-400 * DAY, expires=-35 * DAY)
+            archive.add(node.data_dir, node.name, filter=lambda member: None if "daemon.log" in member.name else member)
+    return shutil.copytree(manager.data_dir / "raft", root / "replayed")
+
+
+def _fill(manager, root):
+    with manager.connect() as client:
+        client.kv.transact(VALUES)
+        client.call(piggy.deposit, "ada", 5)
+        client.secrets.put("password", SECRET)
+    manager.run("job", "retention", "--age", "10000d")
+    manager.run("disk", "create", "books", "--node", "runner")
+    manager.run("run", "--disk", "books", "--", "sh", "-c", 'echo kept >"$RAFTCTL_DISK_BOOKS/file"')
+    manager.run("run", "--name", "failed", "--node", "manager", "--", "sh", "-c", "echo oops >&2; exit 3", code=1)
+    (root / "shipped.sh").write_text('echo "$RAFTCTL_ITEM" | tee result\n')
+    (root / "items.txt").write_text("one\ntwo\n")
+    (root / "jobs.yaml").write_text(_JOBS)
+    manager.run("apply", "-f", root / "jobs.yaml", "--wait")
+
+
+async def replayed(raft):
+    """The index and the digest at the end of a manager's log."""
+    store = Store(builtin.combined_with([piggy.app]))
+    with contextlib.closing(DiskStorage(raft)) as storage:
+        log = Log(storage)
+        store.adopt(await snapshots.read_own(storage, log.snapshot.index, store.loader()), log.snapshot.index)
+    for entry in log.since(log.snapshot.index + 1):
+        store.apply(payload_of(entry))
+    return [store.index, store.state.digest]

@@ -1,0 +1,22 @@
+"""What each release stored, as `make formats` recorded it. A release's folder is never changed or removed."""
+
+import json
+import tarfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+RELEASES = sorted((HERE / "released").iterdir())
+LOGS, DIRECTORIES, BACKUP, CREDENTIALS = "logs.zst", "directories.tar.xz", "cluster.backup", "credentials.json"
+FACTS = "facts.json"
+
+
+def facts(release):
+    return json.loads((release / FACTS).read_text())
+
+
+def unpack(release, cluster):
+    """Its manager and its runner, at new addresses, and not started."""
+    with tarfile.open(release / DIRECTORIES) as archive:
+        archive.extractall(cluster.root, filter="data")
+    cluster.env["PYTHONPATH"] = str(HERE / "app")
+    return cluster.node("manager"), cluster.node("runner")
