@@ -1,15 +1,22 @@
 """The docs and the table of mutations name only what exists."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from tests.mutations.table import MUTATIONS
+from tests.system.manual import PAGES, ROOT
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TESTS = {name for path in ROOT.glob("tests/**/test_*.py") for name in re.findall(r"def (test_\w+)", path.read_text())}
+
+
+def title(page):
+    return page.read_text().partition("\n")[0].removeprefix("# ")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_each_guarantee_names_tests_that_exist():
@@ -28,6 +35,13 @@ def test_each_mutation_still_finds_its_fix_and_its_test():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https://)([^)#]+)[^)]*\)", page.read_text())
+    for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+def test_the_readme_lists_every_page():
+    assert [
+        page.name for page in PAGES[1:] if f"| [{title(page)}](docs/{page.name}) |" not in PAGES[0].read_text()
+    ] == []

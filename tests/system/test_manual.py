@@ -1,0 +1,144 @@
+"""The manual's commands work as they are written, with only their placeholders filled in."""
+
+import hashlib
+import json
+import re
+import secrets
+import shlex
+import shutil
+import subprocess
+
+import click
+import jsonschema
+import pytest
+from ruamel.yaml import YAML
+
+from raftctl.cli.root import root
+from tests.system.harness import eventually
+from tests.system.manual import PAGES, ROOT, Reader, blocks, commands
+from tests.system.services.rigs import answer, free_port, host_of
+
+_RESIZE = "import pathlib, sys; pathlib.Path(sys.argv[1]).write_text('small')"
+_THUMBNAILS = """
+name: thumbnails
+command: [python3, resize.py, a.jpg]
+files: [resize.py]
+outputs: ["*.jpg"]
+env: {QUALITY: %d}
+"""
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_commands_parse_and_its_job_files_fit_the_schema(page, monkeypatch):
+    """That covers those too which would change this machine, or which need several."""
+    monkeypatch.setattr(click.Command, "invoke", lambda *_: None)
+    lines = (line for session in commands(page) for line in session)
+    for typed in (found for line in lines for found in re.findall(r"(?:^|&& |-u raftctl |… )raftctl ([^&<>]*)", line)):
+        root.main(shlex.split(typed, comments=True), standalone_mode=False)
+    schema = json.loads((ROOT / "docs/job.schema.json").read_text())
+    for job in (job for block in blocks(page, "yaml") for job in YAML(typ="safe").load_all(block)):
+        jsonschema.validate({"name": "job", "command": "true"} | job, schema)
+
+
+@pytest.mark.thorough
+def test_the_readme(cluster, tmp_path):
+    first, second = cluster.node(), cluster.node()
+    (tmp_path / "files.txt").write_text(f"{ROOT}/README.md\n")
+    (tmp_path / "jobs.yaml").write_text("{name: hello, command: echo hello}")
+
+    with Reader("README.md", tmp_path) as reader:
+        reader.skip("make demo", "make test", "pip install")
+        printed = reader.type(first, 1, {"bootstrap": f"bootstrap --listen {first.listen}"})
+        join = printed.strip().removeprefix("raftctl ")
+        reader.type(second, 1, {"join 192.0.2.1:7444 --code CODE": f"{join} --listen {second.listen}"})
+        assert reader.type(second).startswith(hashlib.sha256((ROOT / "README.md").read_bytes()).hexdigest())
+        assert "created" in reader.type(first)
+
+
+@pytest.mark.thorough
+def test_the_page_on_the_command_line(cluster, tmp_path):
+    (tmp_path / "migrate").write_text('#!/bin/sh\necho "$1 $RAFTCTL_FENCE"')
+    (tmp_path / "migrate").chmod(0o700)
+    node = cluster.node(data_dir=tmp_path / "a")
+
+    with Reader("docs/cli.md", tmp_path) as reader:
+        assert reader.type(node, 4).count(" ready ") == 3
+        assert re.fullmatch(r"--all \d+\n", reader.type(node))
+
+
+@pytest.mark.thorough
+def test_the_pages_on_jobs_and_tasks(cluster, tmp_path):
+    node = cluster.add("--memory", "1GiB")
+    for name, text in {"photos.txt": "a.jpg\nb.jpg", "resize.py": _RESIZE, "key.txt": "key"}.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "jobs.yaml").write_text(_THUMBNAILS % 80)
+    node.run("apply", "-f", tmp_path / "jobs.yaml", "--wait")
+    (tmp_path / "jobs.yaml").write_text(_THUMBNAILS % 90)
+    node.run("run", "--detach", "--name", "render", "--memory", "4GiB", "--", "true")
+
+    with Reader("docs/jobs.md", tmp_path) as reader:
+        reader.type(node)
+        assert (tmp_path / "out/1/b.jpg").read_text() == "small"
+        assert reader.type(node).startswith("thumbnails: update\n  ~ env.QUALITY: 80 -> 90\n")
+        assert reader.type(node) == "thumbnails  updated  iteration 2\n"
+        assert reader.type(node, 4).startswith("Job render is pending.\n- no node ")
+    with Reader("docs/tasks.md", tmp_path) as reader:
+        reader.type(node, 3, {"3fa2": node.json("task", "ls", "thumbnails")[0]["id"][:4]})
+
+
+@pytest.mark.thorough
+def test_the_pages_on_nodes_disks_and_services(cluster, tmp_path):
+    first, _ = cluster.add(name="db-1"), cluster.add(name="db-2")
+    runner = cluster.add_runner(name="worker-3")
+    shutil.copytree(ROOT / "docs/examples/web", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "web.yaml").write_text((tmp_path / "web.yaml").read_text().replace("8080", str(port := free_port())))
+
+    with Reader("docs/nodes.md", tmp_path) as reader:
+        reader.type(first, 3)
+    with Reader("docs/disks.md", tmp_path) as reader:
+        reader.type(first, 3, {"--kind block --size 2GiB": ""})  # Only root may have that kind.
+        assert first.json("disk", "inspect", "books")["node"] == "db-2"
+    with Reader("docs/services.md", tmp_path) as reader:
+        reader.type(first)
+        eventually(lambda: answer(host_of(runner), port))
+        assert reader.type(first, 1, {"ANY-NODE:8080": f"{host_of(runner)}:{port}"}).startswith("version 1 on ")
+        assert reader.type(first).count("http") == 3
+        reader.type(first, 2, {"NODE": runner.name})
+
+
+@pytest.mark.thorough
+def test_the_pages_on_operations_and_trust(cluster, tmp_path):
+    node, heir = cluster.node(), cluster.node()
+    peers = {
+        "…": secrets.token_hex(),
+        "a.example:7444,b.example:7444,c.example:7444": node.listen.replace(":0", ":7444"),
+    }
+
+    with Reader("docs/operations.md", tmp_path) as reader:
+        reader.type(node, 1, peers)
+        node.run("kv", "put", "config/rate", "10")
+        with Reader("docs/trust.md", tmp_path) as other:
+            assert other.type(node, 2) == "10"
+        reader.type(node)
+        node.stop()
+        reader.type(heir, 3, {"raftctl start": f"raftctl start --listen {heir.listen}"})
+        (spare := cluster.node()).join(heir)
+        reader.type(heir, 4, {"NAME": spare.name})
+    assert heir.run("kv", "get", "config/rate").stdout == "10"
+
+
+@pytest.mark.thorough
+def test_the_contributors_command_can_be_added_and_called_by_a_remote_writer(cluster, tmp_path):
+    for package in ("raftctl", "statemachine", "transports"):
+        shutil.copytree(ROOT / package, tmp_path / package)
+    for patch in re.split("(?=--- a/)", "".join(blocks(ROOT / "docs/contributing.md", "diff")))[1:]:
+        subprocess.run(["git", "apply", "--recount", "--unidiff-zero"], input=patch.encode(), cwd=tmp_path, check=True)
+    cluster.env["PYTHONPATH"] = str(tmp_path)
+    node = cluster.add()
+    node.run("user", "add", "writer", "--role", "writer", "--output", tmp_path / "user.json")
+
+    for more in ("ab", "cd"):
+        command = "raftctl", "--credentials", tmp_path / "user.json", "kv", "append", "key", more
+        subprocess.run(command, env=cluster.env, check=True)
+
+    assert node.run("kv", "get", "key").stdout == "abcd"
