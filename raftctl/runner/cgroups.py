@@ -1,7 +1,8 @@
 """Limits on a task's CPU, memory and processes, through whichever cgroups the daemon may use.
 
 With version 1, a task's group is a child of the daemon's own. Version 2 lets a group hold either processes or limited
-children. There, it is a sibling of a daemon that was given a subgroup, or else, for root, in a group at the top.
+children, and systemd must be able to put the next daemon in the unit's group. So there it is in a group called
+`raftctl`: one that was made for the daemon beside its own, or else, for root, one at the top.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from statemachine.protocol.documents import HealthCheck
 
 CONTROLLERS = {"cpu": "cpu", "memory": "memory", "pids": "processes"}
 """With what users call each."""
-SUBGROUP = "daemon"
+_PARENT = "raftctl"
 _PERIOD, _LEAST_QUOTA = 100_000, 1000
 _MAX_PIDS = 2**22
 _RUNC_THREADS = 16
@@ -63,7 +64,7 @@ class Cgroups:
                 if controllers is not None:
                     parents |= {name: Parent(own, 1) for name in controllers if os.access(own, os.W_OK)}
                 elif parent := _version_2_parent(top, own):
-                    offered = (parent if parent == own.parent else top) / "cgroup.controllers"
+                    offered = (top if parent.parent == top else parent) / "cgroup.controllers"
                     parents |= {name: Parent(parent, 2) for name in offered.read_text().split()}
         return cls({name: parent for name, parent in parents.items() if name in CONTROLLERS})
 
@@ -94,7 +95,7 @@ class Cgroups:
         if len(hierarchies) != 1 or hierarchies[0][0] is not None:
             return Nest(name, [str(own / name) for *_, own in hierarchies], counter, unenforced, resources)
         top = hierarchies[0][1]
-        group = next((parent.path for parent in self._parents.values()), top / "raftctl") / name
+        group = next((parent.path for parent in self._parents.values()), top / _PARENT) / name
         return Nest(f"/{group.relative_to(top)}", [str(group)], counter, unenforced, resources)
 
     def create(self, task: str, limits: Limits, *, is_nest: bool = False) -> None:
@@ -155,11 +156,14 @@ def _enable(parent: Path, controller: str) -> None:
 
 
 def _version_2_parent(top: Path, own: Path) -> Path | None:
-    if own.name == SUBGROUP and os.access(own.parent / "cgroup.subtree_control", os.W_OK):
-        return own.parent
+    """A process is moved only by one who may write to `cgroup.procs` in a group that contains both its ends."""
+    beside = own.parent / _PARENT
+    needed = beside, beside / "cgroup.subtree_control", own.parent / "cgroup.procs"
+    if top in own.parent.parents and all(os.access(path, os.W_OK) for path in needed):
+        return beside
     # Only the real top, which has no type, may hold processes beside limited children. A container's is not that.
     may_have_children = not (top / "cgroup.type").exists() or not (top / "cgroup.procs").read_text()
-    return top / "raftctl" if may_have_children and os.access(top, os.W_OK) else None
+    return top / _PARENT if may_have_children and os.access(top, os.W_OK) else None
 
 
 def _hierarchies(proc: Path) -> Iterator[tuple[list[str] | None, Path, Path]]:

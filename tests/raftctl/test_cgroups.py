@@ -9,7 +9,7 @@ from raftctl.runner.cgroups import Cgroups
 from statemachine.model.specs import Limits
 
 LIMITS = Limits(millicores=500, memory=2**26, processes=20)
-UNIT = "system.slice/raftctl.service"
+UNIT, BESIDE = "raftctl.slice/raftctl.service", "raftctl.slice/raftctl"
 
 
 class Tree:
@@ -54,15 +54,16 @@ def settings(group):
     return {path.name: path.read_text() for path in Path(group).iterdir()}
 
 
-def test_under_v2_a_task_is_a_sibling_of_a_daemon_that_was_given_a_subgroup(tree, enabled):
-    unit, _ = tree.group(UNIT), tree.group(f"{UNIT}/daemon", procs="1\n")
-    found = tree.discover(f"0::/{UNIT}/daemon")
+def test_under_v2_a_task_is_in_the_group_that_the_unit_makes_beside_its_own(tree, enabled):
+    tree.group("raftctl.slice")
+    parent = tree.group(BESIDE)
+    found = tree.discover(f"0::/{UNIT}")
 
     found.create("t1", LIMITS)
 
-    assert found.plan("t1", LIMITS) == ([str(unit / "raftctl-t1")], str(unit / "raftctl-t1/memory.events"), [])
-    assert settings(unit / "raftctl-t1") == {"cpu.max": "50000 100000", "memory.max": "67108864", "pids.max": "20"}
-    assert enabled == [(unit, "+cpu"), (unit, "+memory"), (unit, "+pids")]
+    assert found.plan("t1", LIMITS) == ([str(parent / "raftctl-t1")], str(parent / "raftctl-t1/memory.events"), [])
+    assert settings(parent / "raftctl-t1") == {"cpu.max": "50000 100000", "memory.max": "67108864", "pids.max": "20"}
+    assert enabled == [(parent, "+cpu"), (parent, "+memory"), (parent, "+pids")]
     assert found.check().detail == "enforced, with cgroups v2"
 
 
@@ -88,18 +89,20 @@ def test_under_v2_a_restart_still_finds_controllers_that_no_task_has_needed_yet(
 
 
 def test_under_v2_a_controller_that_was_not_delegated_is_named(tree):
-    tree.group(UNIT, controllers="memory pids")
+    tree.group("raftctl.slice")
+    tree.group(BESIDE, controllers="memory pids")
 
-    found = tree.discover(f"0::/{UNIT}/daemon")
+    found = tree.discover(f"0::/{UNIT}")
 
     assert found.plan("t1", LIMITS).unenforced == ["cpu"]
     assert found.check().detail.startswith("not enforced for cpu:")
 
 
-def test_under_v2_a_containers_top_that_holds_processes_is_not_used(tree):
+@pytest.mark.parametrize("own", ["/", "/daemon"])
+def test_under_v2_a_containers_top_that_holds_processes_is_not_used(tree, own):
     tree.group("", procs="1\n")
 
-    assert tree.discover("0::/").plan("t1", LIMITS) == ([], None, ["cpu", "memory", "processes"])
+    assert tree.discover(f"0::{own}").plan("t1", LIMITS) == ([], None, ["cpu", "memory", "processes"])
 
 
 def test_a_daemon_that_may_not_use_cgroups_says_so_and_is_healthy(tree, monkeypatch):
