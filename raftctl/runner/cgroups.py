@@ -92,10 +92,11 @@ class Cgroups:
         stated = _stated(limits).items()
         resources = {name: _resource(name, amount) for name, amount in stated if name in self._parents}
         hierarchies, name = list(_hierarchies(proc)), f"raftctl-{task}"
-        if len(hierarchies) != 1 or hierarchies[0][0] is not None:
+        tops = [top for controllers, top, _ in hierarchies if controllers is None]
+        if not tops or any(CONTROLLERS.keys() & (controllers or ()) for controllers, *_ in hierarchies):
             return Nest(name, [str(own / name) for *_, own in hierarchies], counter, unenforced, resources)
-        top = hierarchies[0][1]
-        group = next((parent.path for parent in self._parents.values()), top / _PARENT) / name
+        group = next((parent.path for parent in self._parents.values()), tops[0] / _PARENT) / name
+        top = next(filter(group.is_relative_to, tops))
         return Nest(f"/{group.relative_to(top)}", [str(group)], counter, unenforced, resources)
 
     def create(self, task: str, limits: Limits, *, is_nest: bool = False) -> None:

@@ -105,6 +105,17 @@ def test_under_v2_a_containers_top_that_holds_processes_is_not_used(tree, own):
     assert tree.discover(f"0::{own}").plan("t1", LIMITS) == ([], None, ["cpu", "memory", "processes"])
 
 
+def test_under_v2_a_container_is_in_its_tasks_group_although_a_v1_hierarchy_is_mounted_too(tree, tmp_path):
+    tree.group("", is_root=True)
+    found = tree.discover(f"1:net_cls:/\n0::/{UNIT}")
+    with (tree.proc / "mountinfo").open("a") as mounts:
+        mounts.write(f"36 24 0:31 / {tmp_path}/net_cls rw - cgroup net_cls rw,net_cls\n")
+
+    nest = found.plan_nest("t1", LIMITS, "payload", tree.proc)
+
+    assert (nest.path, nest.groups) == ("/raftctl/raftctl-t1", found.plan("t1", LIMITS).groups)
+
+
 def test_a_daemon_that_may_not_use_cgroups_says_so_and_is_healthy(tree, monkeypatch):
     tree.group("", is_root=True)
     monkeypatch.setattr(os, "access", lambda *_: False)
