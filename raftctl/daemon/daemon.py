@@ -15,7 +15,7 @@ from raftctl.daemon.duty import Duty
 from raftctl.daemon.orders import Options, Orders, Progress, Ready, Serving, Unreachable
 from raftctl.daemon.outpost import Outpost
 from raftctl.daemon.workshop import Workshop
-from raftctl.runner import orphans
+from raftctl.runner import layout, orphans
 from raftctl.runner.launcher import own_user
 from raftctl.runner.ledger import Ledger
 from raftctl.runner.spawner import Spawner
@@ -60,6 +60,7 @@ async def serve(orders: Orders, tell: Tell, *, foreground: bool) -> None:
                 options, scrapes = resources.enter_context(setup.options(directory, orders.options))
                 async with open_site(directory, setup.plan(orders, on_forming)) as site:
                     start_log()
+                    layout.require_known(directory)
                     ledger = resources.enter_context(contextlib.closing(Ledger(directory.path / "tasks.db")))
                     spawner = resources.enter_context(contextlib.closing(Spawner()))
                     _allow_many_descriptors()

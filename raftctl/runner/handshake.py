@@ -12,23 +12,17 @@ import msgspec
 
 from raftctl.runner.sending import send
 from raftctl.runner.supervisor import contract
-from raftctl.runner.task_directory import Launch, TaskDirectory
+from raftctl.runner.task_directory import Launch, TaskDirectory, Versioned
 from transports import unix
 
 T = TypeVar("T")
 
-KNOWN_VERSIONS = (1,)
-"""Every version that a release has had stays here, because its supervisors may still be running."""
 PATIENCE = 1.0
 _MAX_LINE = 1024
 
 
 class Stranger(Exception):
     """What is at a task's socket is not its supervisor."""
-
-
-class _Version(msgspec.Struct):
-    version: int
 
 
 class _Proof(msgspec.Struct):
@@ -63,7 +57,7 @@ async def meeting(directory: TaskDirectory) -> AsyncIterator[Supervised]:
         raise Stranger("it was not started during this boot")
     reader, writer = await asyncio.open_unix_connection(sock=unix.connect(directory.socket), limit=_MAX_LINE)
     with contextlib.closing(writer):
-        if (version := (await _hear(directory, reader, _Version)).version) not in KNOWN_VERSIONS:
+        if (version := (await _hear(directory, reader, Versioned)).version) not in contract.KNOWN_VERSIONS:
             raise Stranger(f"it speaks version {version}, which this release does not know")
         nonce = secrets.token_hex(16).encode()
         send(writer, contract.PROVE + nonce + b"\n")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from raftctl.runner import cgroups, handshake, strays
+from raftctl.runner import cgroups, handshake, layout, strays
 from raftctl.runner.containers import grounds
 from raftctl.runner.disks.volumes import Volumes
 from raftctl.runner.task_directory import TaskDirectory
@@ -32,6 +32,7 @@ def count(root: Path) -> int:
 
 async def clear_out(directory: DataDirectory) -> int:
     """Stop every task, and take the node's mounts and network off the machine. Returns how many tasks there were."""
+    layout.require_known(directory)
     stopped = await stop_all(directory.tasks)
     await off_loop(Volumes(directory.disks).unmount_all)
     await grounds.dismantle(grounds.Grounds(directory, directory.require_node()))
@@ -40,7 +41,10 @@ async def clear_out(directory: DataDirectory) -> int:
 
 async def stop_all(root: Path) -> int:
     """Stop every task, wait until they have ended, and return how many there were."""
-    return sum(await asyncio.gather(*map(_stop, _unfinished(root))))
+    unfinished = _unfinished(root)
+    for directory in unfinished:
+        directory.require_known()
+    return sum(await asyncio.gather(*map(_stop, unfinished)))
 
 
 async def _stop(directory: TaskDirectory) -> bool:

@@ -43,9 +43,12 @@ class Runner:
 
     async def run(self, caller: Caller, node_id: str) -> None:
         half_collected = self._collector.reconcile()
+        unsettled = self._ledger.unsettled()
+        for task_id in unsettled:
+            TaskDirectory(self.root / task_id).require_known()
         try:
             async with asyncio.TaskGroup() as self._group:
-                for task_id in self._ledger.unsettled():
+                for task_id in unsettled:
                     self._take_up(task_id)
                 for task_id in self._attempts:
                     self._launcher.adopt(TaskDirectory(self.root / task_id))

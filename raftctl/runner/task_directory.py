@@ -16,6 +16,7 @@ import msgspec
 
 from raftctl.runner.supervisor import contract
 from statemachine import files
+from statemachine.kernel.errors import StorageError
 from statemachine.model.service_specs import Health
 
 T = TypeVar("T")
@@ -27,6 +28,12 @@ MAX_DEPTH = 100
 _SHARED_PREFIX = "raftctl-task-"
 _DAMAGE = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 _Small = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+
+class Versioned(msgspec.Struct):
+    """All that every version of a launch, a claim or a greeting has in common."""
+
+    version: int
 
 
 class User(msgspec.Struct):
@@ -164,11 +171,17 @@ class TaskDirectory:
     def is_claimed(self) -> bool:
         return (self.path / contract.CLAIM).exists()
 
+    def require_known(self) -> None:
+        """Otherwise a later release's task would pass for a damaged one, and be killed."""
+        for found in (self._read_launch(Versioned), self._claim_line("claimant", Versioned)):
+            if found and found.version > contract.VERSION:
+                raise StorageError(
+                    f"{self.path} has format {found.version}, and this release reads {contract.VERSION}. "
+                    "Upgrade raftctl."
+                )
+
     def launch(self) -> Launch | None:
-        for path in (self._launch, self._disowned):
-            with contextlib.suppress(OSError, *_DAMAGE):
-                return msgspec.json.decode(path.read_bytes(), type=Launch)
-        return None
+        return self._read_launch(Launch)
 
     def claimant(self) -> Claimant | None:
         return self._claim_line("claimant", Claimant)
@@ -237,6 +250,12 @@ class TaskDirectory:
         if parent.parent == Path(SHARED_ROOT) and parent.name.startswith(_SHARED_PREFIX):
             remove_tree(parent)
         self.work.unlink()
+
+    def _read_launch(self, kind: type[T]) -> T | None:
+        for path in (self._launch, self._disowned):
+            with contextlib.suppress(OSError, *_DAMAGE):
+                return msgspec.json.decode(path.read_bytes(), type=kind)
+        return None
 
     def _claim_line(self, line: str, kind: type[T]) -> T | None:
         offset, size = contract.CLAIM_LINES[line]

@@ -142,7 +142,7 @@ async def test_the_first_version_of_the_handshake_stays_as_it_was_released(tmp_p
 async def test_a_payload_does_not_run_on_under_a_supervisor_of_an_unknown_version(host, monkeypatch):
     payload = await host.abandon(["env", "-i", f"HOME={host.directory.path.parent}", "sleep", "600"])
     await until(lambda: payload.name() == "sleep")
-    monkeypatch.setattr(handshake, "KNOWN_VERSIONS", (0,))
+    monkeypatch.setattr(contract, "KNOWN_VERSIONS", (0,))
 
     ending = await host.successor().run()
 

@@ -125,7 +125,7 @@ def receive(root, data):
     before, descriptors = survey(outside), len(os.listdir("/proc/self/fd"))
 
     async def request(_):
-        return VolumePage(zstandard.compress(data), 0, 0, "no tree's digest")
+        return VolumePage(bytes([transfer.FORMAT]) + zstandard.compress(data), 0, 0, "no tree's digest")
 
     async def tell(*_):
         pass

@@ -24,6 +24,8 @@ from statemachine.model.disks import Source, Volume
 from statemachine.protocol.requests import ReadVolume, VolumePage
 from transports import frames
 
+FORMAT = 1
+"""The first byte of each page. It covers the parts in `trees`, their digest, and what a volume's folder holds."""
 _PAGE_BYTES = 2**20
 """Pages share links with Raft and with renewals, so none may take long."""
 _PAGE_PATIENCE = 120.0
@@ -55,7 +57,7 @@ class _Reading:
                 break
         else:
             digest = self._digest.text()
-        data = zstandard.compress(msgspec.msgpack.encode(parts), 1)
+        data = bytes([FORMAT]) + zstandard.compress(msgspec.msgpack.encode(parts), 1)
         return VolumePage(data, self._copied, max(self._copied, self._total), digest)
 
 
@@ -101,7 +103,10 @@ async def receive(
     patient = caller.options(timeout=_PAGE_PATIENCE)
 
     async def ask(page: int) -> VolumePage:
-        return await insist(partial(patient.request, ReadVolume(source.node, source.volume, volume.id, page)))
+        answer = await insist(partial(patient.request, ReadVolume(source.node, source.volume, volume.id, page)))
+        if (found := int.from_bytes(answer.data[:1])) != FORMAT:
+            raise Conflict(f"it is sent in format {found}, and this node reads {FORMAT}. Upgrade raftctl on this node")
+        return answer
 
     while not await off_loop(volumes.is_committed, volume.id):
         with contextlib.suppress(NotFound):  # The other daemon was restarted.
@@ -129,7 +134,7 @@ def _writing(draft: Path) -> Iterator[trees.Writer]:
 
 
 def _write(writer: trees.Writer, data: bytes) -> None:
-    writer.write(trees.decode(frames.inflate(data, frames.MAX_FRAME)))
+    writer.write(trees.decode(frames.inflate(data[1:], frames.MAX_FRAME)))
 
 
 def _verify(draft: Path, volume: Volume, digest: str) -> None:

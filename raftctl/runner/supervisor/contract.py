@@ -12,6 +12,9 @@ from functools import cache
 from hashlib import blake2b
 
 VERSION = 1
+"""It is in `launch`, in the first line of `claim`, and in a supervisor's greeting, as `version`."""
+KNOWN_VERSIONS = (1,)
+"""Every version that a release has had stays here, because its supervisors may still be running."""
 
 LAUNCH, CLAIM, CRASH, SOCKET, WORK = "launch", "claim", "crash", "socket", "work"
 SECRETS = "secrets"

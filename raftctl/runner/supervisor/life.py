@@ -43,6 +43,8 @@ class Supervisor:
     def __init__(self, listener: socket.socket) -> None:
         with open(contract.LAUNCH, "rb") as file:
             launch = self._launch = json.load(file)
+        if launch["version"] != contract.VERSION:  # A spawner that is started again runs what is installed by then.
+            raise ValueError("another release of raftctl was installed under its node's daemon. Restart the daemon")
         with contextlib.suppress(FileNotFoundError), open(contract.SECRETS, "rb") as file:
             launch["env"].update(os.fsdecode(pair).split("=", 1) for pair in file.read().split(b"\0"))
             os.unlink(contract.SECRETS)
@@ -116,7 +118,8 @@ class Supervisor:
         except OSError:
             os.unlink(contract.CLAIM)  # Nothing has been started.
             raise
-        self._write("claimant", {"pid": os.getpid(), "ports": [port for port, _ in self._ports]})
+        numbers = [port for port, _ in self._ports]
+        self._write("claimant", {"version": contract.VERSION, "pid": os.getpid(), "ports": numbers})
         _sync_directory(".")
         _sync_directory("..")
 
