@@ -6,15 +6,20 @@ from raftctl.runner.supervisor import contract
 from raftctl.runner.task_directory import Exit, Launch, Rest, TaskDirectory
 from statemachine.model.tasks import Report, TaskState
 
+_LOSSES = {
+    contract.FENCED: "its lease could not be renewed",
+    contract.TERMINATED: "its supervisor got SIGTERM, as when the machine shuts down",
+}
+
 
 def ending(directory: TaskDirectory, pid: int | None, why_lost: str | None = None) -> Report:
     task, exit_, launch = directory.path.name, directory.exit(), directory.launch()
-    if exit_ is None or exit_.ending == "disowned":
+    if exit_ is None or exit_.ending == contract.DISOWNED:
         cause = directory.crash() or "it was killed, or the machine restarted"
         return Report(task, TaskState.LOST, pid, reason=why_lost or f"its supervisor left no result: {cause}")
-    if exit_.ending == contract.FENCED:
-        return Report(task, TaskState.LOST, exit_.pid, reason="it was stopped, because its lease could not be renewed")
-    if exit_.ending == "stopped":
+    if exit_.ending in _LOSSES:
+        return Report(task, TaskState.LOST, exit_.pid, reason=f"it was stopped, because {_LOSSES[exit_.ending]}")
+    if exit_.ending == contract.STOPPED:
         state = TaskState.STOPPED
     else:
         state = TaskState.FAILED if exit_.exit_code or exit_.ending or exit_.error else TaskState.SUCCEEDED

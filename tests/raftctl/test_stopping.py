@@ -38,6 +38,24 @@ async def test_the_jobs_signal_reaches_the_whole_tree_and_sigkill_follows_the_gr
     assert not any(is_alive(int(pid)) for pid in host.written("ready"))
 
 
+@pytest.mark.parametrize("payload_first", [False, True])
+async def test_a_shutdown_gives_the_task_its_grace_and_loses_it_although_it_exits_0(host, payload_first):
+    payload = await host.abandon(shell(noting("payload", then="exit 0")))
+    await until(lambda: host.written("ready"))
+    (supervisor := payload.parent()).suspend()
+    await until(lambda: supervisor.status() == psutil.STATUS_STOPPED)
+    if payload_first:
+        payload.terminate()
+        await until(lambda: not is_alive(payload.pid))
+
+    supervisor.terminate()
+    supervisor.resume()
+    ending = await host.successor().run()
+
+    assert (ending.state, host.written("signalled")) == ("lost", ["payload"])
+    assert "the machine shuts down" in ending.reason
+
+
 async def test_a_process_that_the_signal_orphans_gets_the_signal_too(host):
     attempt = host.attempt(shell(f"setsid sh -c '{noting('detached')}' & wait"), grace=5)
     async with running(attempt.run()) as run:

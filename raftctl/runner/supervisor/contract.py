@@ -28,7 +28,8 @@ CLAIM_LINES = {"claimant": (0, 512), "exit": (512, 1536), "rest": (2048, 2048)}
 """The offset and size of each."""
 
 PROVE, STOP, UNTIL = b"prove ", b"stop", b"until "
-FENCED = "fenced"
+STOPPED, TIMED_OUT, FENCED, DISOWNED, TERMINATED = "stopped", "timed out", "fenced", "disowned", "terminated"
+"""Why a supervisor ended its payload."""
 
 LINEAGE = "RAFTCTL_LINEAGE"
 """A variable with a random value. It marks what a task has started, should its supervisor be killed."""

@@ -61,10 +61,11 @@ class Supervisor:
             self._captures.append(capture := Capture(contract.sidecar_stream(name), launch["output_limit"]))
             process = Child(launch, capture.stream, command, capture, capture, self._enclosure)
             self._sidecars.append(Sidecar(name, process))
-        self._disowned = False
+        self._disowned = self._terminated = False
         self._exits, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, self._note_termination)
         child.adopt_orphans()
 
     def run(self) -> None:
@@ -108,6 +109,10 @@ class Supervisor:
             with contextlib.suppress(OSError):
                 os.rmdir(cgroup)
 
+    def _note_termination(self, *_: object) -> None:
+        """A machine that shuts down sends SIGTERM to every process, and then waits for them."""
+        self._terminated = True
+
     def _claim(self) -> None:
         """Room for the result is set aside now, in case the payload fills the disk."""
         self._claim_file = os.open(contract.CLAIM, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -146,7 +151,7 @@ class Supervisor:
         deadline = time.monotonic() + (self._launch["timeout"] or _NEVER)
 
         def is_over() -> bool:
-            is_unwanted = self._door.told_to_stop or self._disowned or self._is_fenced()
+            is_unwanted = self._door.told_to_stop or self._disowned or self._terminated or self._is_fenced()
             return self._payload.exit_code is not None or is_unwanted
 
         def has_news() -> bool:
@@ -156,11 +161,15 @@ class Supervisor:
             for sidecar in self._sidecars:
                 sidecar.tend()
             self._wait(has_news, min([deadline, *(sidecar.due for sidecar in self._sidecars)]))
+        if self._terminated:  # If the payload has exited, that may be of the same SIGTERM, with its work undone.
+            return contract.TERMINATED
         if self._payload.exit_code is not None:
             return None
         if self._is_fenced():
             return contract.FENCED
-        return "disowned" if self._disowned else "stopped" if self._door.told_to_stop else "timed out"
+        if self._disowned:
+            return contract.DISOWNED
+        return contract.STOPPED if self._door.told_to_stop else contract.TIMED_OUT
 
     def _is_fenced(self) -> bool:
         return self._fence is not None and self._fence.is_near
