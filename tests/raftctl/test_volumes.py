@@ -76,6 +76,14 @@ def test_a_shared_path_that_hangs_fails_its_tasks_and_takes_one_thread(volumes, 
     asyncio.run(story())
 
 
+async def test_a_shared_path_through_a_link_is_refused_as_it_may_be_another_disks(tmp_path):
+    (tmp_path / "nfs/books").mkdir(parents=True)
+    (tmp_path / "alias").symlink_to("nfs")
+
+    with pytest.raises(OSError, match=f"its real path, {tmp_path}/nfs/books"):
+        await shared.require(f"{tmp_path}/alias/books")
+
+
 def test_a_volume_is_not_deleted_through_a_mount_inside_it(volumes, tmp_path):
     require_root_and()
     (elsewhere := tmp_path / "elsewhere").mkdir()

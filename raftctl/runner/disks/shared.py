@@ -9,7 +9,7 @@ from pathlib import Path
 from statemachine.threads import DaemonThreads
 
 _PATIENCE = 20.0
-_looks: dict[str, concurrent.futures.Future[bool]] = {}
+_looks: dict[str, concurrent.futures.Future[str | None]] = {}
 """A path that hangs takes one thread, however often it is asked for, and none from the pool that other work needs."""
 
 
@@ -17,11 +17,17 @@ async def require(path: str) -> Path:
     for done in [each for each, look in _looks.items() if look.done()]:
         del _looks[done]
     if path not in _looks:
-        _looks[path] = DaemonThreads().submit(os.path.isdir, path)
+        _looks[path] = DaemonThreads().submit(_resolve, path)
     try:
-        is_there = await asyncio.wait_for(asyncio.wrap_future(_looks[path]), _PATIENCE)
+        real = await asyncio.wait_for(asyncio.wrap_future(_looks[path]), _PATIENCE)
     except TimeoutError:
         raise OSError(errno.EIO, f"{path} has not answered for {_PATIENCE:g}s") from None
-    if not is_there:
+    if real is None:
         raise FileNotFoundError(errno.ENOENT, f"there is no directory {path}")
+    if Path(real) != Path(path):  # The cluster keeps disks apart by comparing their paths as text.
+        raise OSError(errno.ELOOP, f"{path} leads through a symbolic link. Give the disk its real path, {real}")
     return Path(path)
+
+
+def _resolve(path: str) -> str | None:
+    return os.path.realpath(path) if os.path.isdir(path) else None
