@@ -9,12 +9,13 @@ import pytest
 
 from raftctl.runner import mounts
 from raftctl.runner.disks import shared, transfer
+from raftctl.runner.disks.steward import Steward
 from raftctl.runner.disks.tenancy import Tenancy
 from raftctl.runner.disks.volumes import Volumes
 from statemachine import files
 from statemachine.concurrency import running
 from statemachine.kernel.errors import Conflict
-from statemachine.model.disks import Shape, Source, Volume
+from statemachine.model.disks import Shape, Source, Volume, VolumeState
 from statemachine.model.leases import Holding, Lease
 from statemachine.protocol.requests import ReadVolume
 from tests.system.faults.host import require_root_and
@@ -82,6 +83,25 @@ async def test_a_shared_path_through_a_link_is_refused_as_it_may_be_another_disk
 
     with pytest.raises(OSError, match=f"its real path, {tmp_path}/nfs/books"):
         await shared.require(f"{tmp_path}/alias/books")
+
+
+@pytest.mark.parametrize("state", [VolumeState.NEW, VolumeState.FILLING])
+async def test_many_volumes_that_take_long_leave_threads_for_other_work(volumes, monkeypatch, state):
+    done, begun = threading.Event(), []
+    monkeypatch.setattr(volumes, "is_committed", lambda volume: begun.append(volume) or done.wait())
+
+    async def many(*_):
+        yield {n: Volume(f"{n}.dir", "v", "here", DIR, state=state, source=Source("a", "w")) for n in range(40)}
+        await asyncio.Future()
+
+    (caller := granting(None)).follow = many
+    async with running(Steward(caller, "here", volumes, None).run("here")):
+        try:
+            while not begun:
+                await asyncio.sleep(0)
+            await asyncio.wait_for(asyncio.to_thread(int), 5)
+        finally:
+            done.set()
 
 
 def test_a_volume_is_not_deleted_through_a_mount_inside_it(volumes, tmp_path):

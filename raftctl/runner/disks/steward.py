@@ -21,11 +21,14 @@ from statemachine.protocol.requests import ReportVolume
 
 _VERBS = {VolumeState.NEW: "set it up", VolumeState.FILLING: "copy it", VolumeState.DOOMED: "delete its old volume"}
 _PROGRESS_INTERVAL = 0.5
+_AT_ONCE = 2
+"""So many are filled, and so many more made or deleted. Each may hold one of the daemon's threads for minutes."""
 
 
 class Steward:
     def __init__(self, caller: Caller, node_name: str, volumes: Volumes, tenancy: Tenancy) -> None:
         self._caller, self._node_name, self._volumes, self._tenancy = caller, node_name, volumes, tenancy
+        self._copies, self._chores = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
 
     async def run(self, node_id: str) -> None:
         updates = self._caller.follow(disks.by_node, node_id)
@@ -58,13 +61,16 @@ class Steward:
         if volume.state is VolumeState.NEW and volume.shape.path:
             await shared.require(volume.shape.path)
         elif volume.state is VolumeState.NEW:
-            await off_loop(self._volumes.create, volume.id, volume.shape)
+            async with self._chores:
+                await off_loop(self._volumes.create, volume.id, volume.shape)
         elif volume.state is VolumeState.DOOMED:
             await self._tenancy.unmount(volume.id)
-            await off_loop(self._volumes.delete, volume.id)
+            async with self._chores:
+                await off_loop(self._volumes.delete, volume.id)
         else:
             assert volume.source is not None
-            await transfer.receive(self._caller, self._volumes, volume, volume.source, tell)
+            async with self._copies:
+                await transfer.receive(self._caller, self._volumes, volume, volume.source, tell)
 
     async def _report(self, report: VolumeReport) -> None:
         await insist(partial(self._caller.request, ReportVolume(report)))
