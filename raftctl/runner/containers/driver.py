@@ -43,14 +43,13 @@ class ContainerDriver(Driver):
         self._images = Images(runtime.containerd, runtime.hosts)
         self._live: dict[str, TaskDirectory] = {}
         self._forwards: dict[str, dict[int, Address]] = {}
-        self._has_stale_rules = False
         self._turns = asyncio.Semaphore(_STARTS_AT_ONCE)
         self.janitor = Janitor(runtime.grounds, runtime.containerd, runtime.cni, self._live)
 
     async def run(self) -> None:
         if self._runtime.ability.state == "lacking":
             await super().run()
-        await race(self._runtime.run(self._all_forwards), self.janitor.run(self._drop_stale_rules))
+        await race(self._runtime.run(self._all_forwards), self.janitor.run(self._runtime.overlay.write_rules))
 
     def check(self) -> HealthCheck:
         ability = self._runtime.ability
@@ -112,7 +111,7 @@ class ContainerDriver(Driver):
     def conclude(self, directory: TaskDirectory, ending: Report) -> Report:
         if self._live.pop(ending.task, None) is None:
             return ending
-        self._has_stale_rules |= bool(self._forwards.pop(ending.task, None))
+        self._forwards.pop(ending.task, None)
         self.janitor.wake.fire()
         if (launch := directory.launch()) is None or launch.container is None:
             return ending
@@ -146,11 +145,6 @@ class ContainerDriver(Driver):
 
     def _all_forwards(self) -> dict[int, Address]:
         return {port: to for forwards in self._forwards.values() for port, to in forwards.items()}
-
-    async def _drop_stale_rules(self) -> None:
-        if self._has_stale_rules:
-            self._has_stale_rules = False
-            await self._runtime.overlay.write_rules()
 
 
 def _places(spec: specs.JobSpec) -> dict[str, str]:

@@ -63,6 +63,8 @@ class Overlay:
         self._leases: dict[str, Subnet] | None = None
         self._forwards: Callable[[], dict[int, Address]] = dict
         self._changed, self._rules_turn = Signal(), asyncio.Lock()
+        self._written: str | None = None
+        """The rules that the kernel has, or None if that is in doubt."""
         self.subnet: ipaddress.IPv4Network | None = None
         self.mtu = 1500 - _VXLAN_OVERHEAD
         self.forwards_ports = False
@@ -81,10 +83,16 @@ class Overlay:
         await race(self._follow_plan(), self._follow_leases(), self._keep_up(tell))
 
     async def write_rules(self) -> None:
-        """All at once, in one transaction. Connections that are open keep their translation."""
+        """All in one transaction, if they have changed. Connections that are open keep their translation."""
         async with self._rules_turn:
-            if self.subnet:
-                await self._programs.run("nft", "-f", "-", feed=self._rules(self.subnet).encode())
+            if self.subnet and (rules := self._rules(self.subnet)) != self._written:
+                written = None
+                try:
+                    await self._programs.run("nft", "-f", "-", feed=rules.encode())
+                    written = rules
+                finally:
+                    self._written = written
+                    self._changed.fire()
 
     async def _follow_plan(self) -> None:
         async for rows in self._caller.follow(subnets.networks, ""):
@@ -100,15 +108,19 @@ class Overlay:
         pauses = back_offs()
         await self._changed.until(lambda: self._leases is not None)
         while True:
-            seen = self._plan, self._leases
+            seen, self._written = (self._plan, self._leases), None
             try:
                 await self._set_up()
-                pause, pauses = _REPAIR_INTERVAL, back_offs()
-                tell(None)
             except (Rejected, OSError, msgspec.DecodeError) as error:
-                pause = next(pauses)
                 tell(cause_of(error))
-            await self._changed.until(partial(self._differs_from, seen), pause)
+                await self._changed.until(partial(self._differs_from, seen), next(pauses))
+            else:
+                tell(None)
+                pauses = back_offs()
+                await self._changed.until(partial(self._needs_repair, seen), _REPAIR_INTERVAL)
+
+    def _needs_repair(self, seen: object) -> bool:
+        return self._written is None or self._differs_from(seen)
 
     def _differs_from(self, seen: object) -> bool:
         return (self._plan, self._leases) != seen
