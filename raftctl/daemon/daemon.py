@@ -130,6 +130,7 @@ class Daemon:
             tell(Unreachable(trouble))
         else:
             await self.duty.await_place()
+            await self.workshop.await_ports()
             tell(Ready())
 
     async def _answer(self, request: requests.AnyRequest) -> object:

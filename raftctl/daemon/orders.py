@@ -47,7 +47,7 @@ class Serving(msgspec.Struct, tag=True):
 
 
 class Ready(msgspec.Struct, tag=True):
-    """The node is READY, and a manager votes."""
+    """The node is READY, its published ports accept, and a manager votes."""
 
 
 class Unreachable(msgspec.Struct, tag=True):

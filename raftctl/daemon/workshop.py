@@ -27,7 +27,7 @@ from statemachine.concurrency import race
 from statemachine.protocol import requests
 from statemachine.replica.site import Site
 
-_CLEARING_PATIENCE = 10.0
+_PORTS_PATIENCE, _CLEARING_PATIENCE = 3.0, 10.0
 
 
 class Workshop:
@@ -77,6 +77,9 @@ class Workshop:
             case requests.ReadVolume():
                 await self.runner.has_adopted.wait()
                 return await self._sender.read(request)
+
+    async def await_ports(self) -> None:
+        await self._ingress.await_ports(_PORTS_PATIENCE)
 
     async def leave_tasks_running(self) -> None:
         await self._tenancy.prolong_terms(GOODBYE)

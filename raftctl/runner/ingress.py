@@ -38,12 +38,17 @@ class Ingress:
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._troubles: Troubles = {}
         self._changed = Signal()
+        self._has_bound = False
+        """Each port that was published when the daemon started accepts, or is known not to."""
 
     async def run(self) -> None:
         try:
             await race(self._follow(publications.everything, publications.ALL, self._publish), self._keep_proxy())
         finally:
             await stop(*self._watchers.values())
+
+    async def await_ports(self, timeout: float) -> None:
+        await self._changed.until(lambda: self._has_bound, timeout)
 
     def check(self) -> HealthCheck:
         jobs = {each.number: each.job for each in self._published}
@@ -60,6 +65,7 @@ class Ingress:
 
     def _publish(self, published: list[Publication]) -> None:
         self._published, wanted = published, {each.job for each in published}
+        self._has_bound |= not published
         for job in self._watchers.keys() - wanted:
             self._watchers.pop(job).cancel()
             self._serving.pop(job, None)
@@ -102,6 +108,8 @@ class Ingress:
             before, self._troubles = self._troubles, msgspec.json.decode(line, type=Troubles)
             for port, cause in self._troubles.items() - before.items():
                 logger.warning("cannot publish a port", port=port, cause=cause)
+            self._has_bound = True
+            self._changed.fire()
 
 
 def start_proxy(host: str, link: socket.socket) -> subprocess.Popen[bytes]:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.system.harness import PATIENCE, eventually, is_alive
-from tests.system.services.rigs import Traffic, apply, free_port, host_of, running, web
+from tests.system.services.rigs import Traffic, apply, free_port, get, host_of, running, web
 
 pytestmark = pytest.mark.thorough
 
@@ -68,6 +68,18 @@ def test_a_daemon_that_restarts_keeps_its_tasks_with_their_ports_and_goes_on_che
 
     (node.data_dir / "tasks" / before[0]["task"] / "work/sick").touch()
     eventually(lambda: node.json("job", "addresses", "web") == [])
+
+
+def test_a_published_port_accepts_as_soon_as_start_has_returned(cluster, tmp_path):
+    [node] = cluster.form(1).nodes
+    apply(node, web(publish=(port := free_port())), "--wait")
+    node.stop()
+    slow_proxy = "import sys, time\nif 'raftctl.runner.proxy' in sys.orig_argv: time.sleep(0.5)"
+    (tmp_path / "sitecustomize.py").write_text(slow_proxy)
+
+    node.run("start", env=node.env | {"PYTHONPATH": str(tmp_path)})
+
+    assert get(host_of(node), port) == "1"
 
 
 def test_a_drain_that_cannot_move_a_task_says_why_and_leaves_the_daemon_running(cluster):
