@@ -15,7 +15,7 @@ from typing import NamedTuple
 from loguru import logger
 
 from raftctl.runner.ledger import Kept, Ledger
-from raftctl.runner.task_directory import TaskDirectory
+from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
 from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
 from statemachine.concurrency import off_loop, race
@@ -72,12 +72,14 @@ class Collector:
     async def _make_room(self, now: float, *, unread: bool) -> None:
         async for page in self._pages():
             for task in page:
-                if not self._is_short():
+                if not (is_short_here := _is_short(self._root)) and not _is_short(SHARED_ROOT):
                     return
-                age = now - task.settled_at
+                age, directory = now - task.settled_at, TaskDirectory(self._root / task.id)
                 if task.is_unread != unread or (unread and age < _UNREAD_GRACE):
                     continue
-                if age >= _SMALL_GRACE or await off_loop(TaskDirectory(self._root / task.id).size) >= _SMALL:
+                if not (is_short_here or directory.work.is_symlink()):
+                    continue
+                if age >= _SMALL_GRACE or await off_loop(directory.size) >= _SMALL:
                     await self._collect([task.id], "because its disk was nearly full")
 
     async def _follow_cluster(self, caller: Caller, node_id: str) -> None:
@@ -126,9 +128,13 @@ class Collector:
     def _is_collected(self, task_id: str) -> bool:
         return bool((row := self._ledger.row(task_id)) and row.collected)
 
-    def _is_short(self) -> bool:
-        total, _, free = shutil.disk_usage(self._root)
-        return free < min(_SHORT_OF_SPACE, total / 10)
+
+def _is_short(path: Path | str) -> bool:
+    try:
+        total, _, free = shutil.disk_usage(path)
+    except OSError:  # A container may have no /var/tmp.
+        return False
+    return free < min(_SHORT_OF_SPACE, total / 10)
 
 
 async def _ask_which_are_unknown(caller: Caller, task_ids: tuple[str, ...]) -> tuple[list[str], float]:

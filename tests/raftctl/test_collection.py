@@ -6,6 +6,7 @@ import time
 import pytest
 
 from raftctl.runner.collector import Collector, Retention
+from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
 from statemachine.model.tasks import Report, TaskState
 
 
@@ -90,6 +91,19 @@ async def test_a_short_disk_spares_fresh_results_and_what_would_free_nothing(she
     shelf.room = 0
 
     assert await shelf.sweep() == {"fresh", "small"}
+
+
+async def test_a_short_disk_under_other_users_tasks_takes_only_those(shelf, monkeypatch):
+    shelf.add("own", 9000)
+    shelf.add("others", 8000)
+    (others := TaskDirectory(shelf.root / "others")).clear_work(shared=True)
+    work = others.shared_work()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: (100, 0, 0 if path == SHARED_ROOT else 50))
+
+    try:
+        assert (await shelf.sweep(), work.exists()) == ({"own"}, False)
+    finally:
+        others.remove()
 
 
 async def test_collection_follows_no_link_that_a_task_has_left(shelf, tmp_path):
