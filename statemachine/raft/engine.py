@@ -53,7 +53,7 @@ class Engine:
         self._compactor = Compactor(self._raft, storage, machine, settings, self._wake)
         self._work = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_due = 0.0
+        self._timer_due = self._quorum_check_due = 0.0
         self._inbox: list[Callable[[], None]] = []
         self._results: dict[int, asyncio.Future[Any]] = {}
         self._reads: deque[tuple[int, int, asyncio.Future[int]]] = deque()
@@ -223,6 +223,7 @@ class Engine:
         self._log.sync()  # In the tick, a leader counts its own log toward the quorum.
         if self._has_use_for_tick():
             self._core.tick()
+            self._quorum_check_due = self._now() + self.settings.heartbeat / 3
         self._log.sync()
         self._flush()
         if self._led_term is not None and not (self._core.is_leader and self._led_term == self.term):
@@ -239,9 +240,9 @@ class Engine:
         self.stepped.fire()
 
     def _has_use_for_tick(self) -> bool:
-        """A tick commits entries and acts on the timers. Most steps have need of neither."""
-        if self._core.is_leader:
-            return self._raft.may_commit() or self._now() >= self._core.heartbeat_due
+        """A tick commits entries, acts on the timers and notices a lost quorum. Most steps have need of none."""
+        if self._core.is_leader:  # Each broadcast puts the heartbeat off, so the check can't wait for that alone.
+            return self._raft.may_commit() or self._now() >= min(self._core.heartbeat_due, self._quorum_check_due)
         return bool(self._now() >= self._core.election_due)
 
     def _flush(self, only: type[Message] | None = None) -> None:

@@ -76,6 +76,20 @@ def test_a_leader_that_hears_no_quorum_steps_down(new_rig):
     assert rig.run(2 * rig.settings.election_timeout, lambda: not rig["a"].engine.leading)
 
 
+def test_writes_that_trickle_in_do_not_put_off_a_cut_off_leaders_stepping_down(new_rig):
+    rig = new_rig(automatic=True)
+    engine, timeout = rig["a"].engine, rig.settings.election_timeout
+    rig.hold("ba", "ca")
+    rig.run(timeout)
+
+    for value in "wxyz":
+        if engine.leading:
+            rig.write("a", value)
+        rig.run(timeout / 4)
+
+    assert not engine.leading
+
+
 def test_a_deposed_leader_that_does_not_know_it_confirms_no_read(new_rig):
     rig = new_rig()
     rig.hold("ab", "ac", "ba", "ca")
