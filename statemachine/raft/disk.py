@@ -91,6 +91,9 @@ class DiskStorage:
             rows = self._verified("SELECT * FROM entries WHERE id > ? ORDER BY id", head.snapshot.index)
             if [row[0] for row in rows] != list(range(head.snapshot.index + 1, head.last_index + 1)):
                 raise self._damaged(self._path, f"entries are missing before index {head.last_index + 1}")
+            # If a save was killed in its sync, or that failed, it loads from the page cache though it is on no disk.
+            # Whatever is loaded may be acknowledged without another save, so it is written out and synced here.
+            self._db.execute("PRAGMA wal_checkpoint")
         self._last_index = head.last_index
         return head, [(body, index, term) for index, term, body, _ in rows]
 

@@ -85,6 +85,14 @@ def test_what_was_saved_is_there_after_a_stop_or_a_crash(specimen):
     assert load(specimen.lay_out(specimen.crashed)) == (Head(3, "c", 26, 28), expected)
 
 
+def test_what_is_loaded_after_a_crash_no_longer_depends_on_a_write_ahead_log_that_may_be_unsynced(specimen):
+    directory = specimen.lay_out(specimen.crashed)
+    with contextlib.closing(DiskStorage(directory)) as storage:
+        loaded, files = storage.load(), contents(directory)
+
+    assert specimen.outcome(files | {"log.db-wal": b""}) == loaded
+
+
 def test_a_log_can_be_truncated_after_a_restart_with_nothing_put_in_its_place(specimen):
     directory = specimen.lay_out(specimen.crashed)
     with contextlib.closing(DiskStorage(directory)) as storage:
