@@ -31,6 +31,8 @@ class JoinCode(NamedTuple):
         """Spaces, line breaks, quotes and letter case make no difference."""
         text = re.sub(r"[\s\"'`\u2018\u2019\u201c\u201d\ufeff]", "", text).lower()
         if not text.startswith(_PREFIX):
+            if re.match(r"rc[1-9][0-9]*-", text):
+                raise Invalid("that join code was made by a later release.\nUpgrade raftctl on this machine.")
             raise Invalid(f"that is not a join code: one starts with {_PREFIX}.\nRun `raftctl invite` on a manager.")
         if len(text) < _LENGTH:
             raise Invalid(f"the join code is incomplete: it has {len(text)} of {_LENGTH} characters. Copy all of it.")

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import zstandard
 
+from statemachine.kernel.errors import StorageError
 from statemachine.protocol.documents import SNAPSHOT_MAGIC
 from transports import frames
 
@@ -39,7 +40,7 @@ class Writer:
 
 
 def read_pages(read: Callable[[int, int], bytes]) -> Iterator[bytes]:
-    """The pages of the file that `read(offset, size)` reads. Damage raises `ValueError`."""
+    """The pages of the file that `read(offset, size)` reads. Damage, unlike a newer format, raises `ValueError`."""
     offset = 0
 
     def take(size: int) -> bytes:
@@ -55,7 +56,9 @@ def read_pages(read: Callable[[int, int], bytes]) -> Iterator[bytes]:
     if magic != SNAPSHOT_MAGIC:
         raise ValueError("it is not a raftctl snapshot")
     if version != FORMAT:
-        raise ValueError(f"it has format {version}, and this release reads {FORMAT}")
+        if version < FORMAT or _has_block_of_this_format(read):
+            raise ValueError(f"it claims format {version}, which it does not have")
+        raise StorageError(f"the snapshot has format {version}, and this release reads {FORMAT}. Upgrade raftctl.")
     checksum = zlib.crc32(start)
     while True:
         size, expected = _BLOCK.unpack(take(_BLOCK.size))
@@ -73,3 +76,10 @@ def read_pages(read: Callable[[int, int], bytes]) -> Iterator[bytes]:
             raise ValueError(str(error)) from None
     if read(offset, 1):
         raise ValueError("it goes on past its end")
+
+
+def _has_block_of_this_format(read: Callable[[int, int], bytes]) -> bool:
+    """The first checksum covers the version that was written. So a flipped bit is not taken for a later release."""
+    size, expected = _BLOCK.unpack(read(_START.size, _BLOCK.size).ljust(_BLOCK.size))
+    body = read(_START.size + _BLOCK.size, min(size, 2 * MAX_PAGE))
+    return bool(expected == zlib.crc32(body, zlib.crc32(_START.pack(SNAPSHOT_MAGIC, FORMAT))))

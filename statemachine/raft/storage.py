@@ -4,6 +4,8 @@ from typing import Protocol
 
 import msgspec
 
+from statemachine.kernel.errors import Halted
+
 Entry = tuple[bytes, int, int]
 """A command, its index and its term, as PySyncObj has them. The command's first byte is its kind."""
 
@@ -12,7 +14,11 @@ REGULAR, NO_OP, VOTERS = b"\x00", b"\x01", b"\x02"
 
 def payload_of(entry: Entry) -> bytes | None:
     """What the state machine is to apply. None for an entry of Raft's own."""
-    return entry[0][1:] if entry[0][:1] == REGULAR else None
+    if (kind := entry[0][:1]) == REGULAR:
+        return entry[0][1:]
+    if kind not in (NO_OP, VOTERS):
+        raise Halted(f"the log's entry {entry[1]} is of a kind that this release does not know. Upgrade raftctl.")
+    return None
 
 
 class Snapshot(msgspec.Struct, frozen=True):
@@ -37,7 +43,7 @@ class Storage(Protocol):
     """Every method raises `StorageError`, naming the file, for damage or a failed write."""
 
     def load(self) -> tuple[Head, list[Entry]]:
-        """The head, and the entries after its snapshot."""
+        """The head, and the entries after its snapshot. All that it returns is durable."""
 
     def save(self, head: Head, entries: list[Entry]) -> None:
         """Durably and atomically store `head` and `entries`, which replace any at their indexes."""

@@ -14,8 +14,13 @@ from statemachine.replica.store import Store
 FORMAT = 1
 
 
-class Cover(msgspec.Struct, tag="backup"):
+class _AnyCover(msgspec.Struct, tag="backup"):
+    """What the cover of every format has."""
+
     format: int
+
+
+class Cover(_AnyCover):
     index: int
     saved_at: float
 
@@ -41,10 +46,10 @@ class BackupStream:
 
 
 def read_cover(pages: Iterator[bytes]) -> Cover:
+    page = next(pages, b"")
     try:
-        cover = msgspec.msgpack.decode(next(pages, b""), type=Cover)
+        if (found := msgspec.msgpack.decode(page, type=_AnyCover).format) != FORMAT:
+            raise Invalid(f"the backup has format {found}, and this release reads {FORMAT}. Upgrade raftctl.")
+        return msgspec.msgpack.decode(page, type=Cover)
     except msgspec.DecodeError:
         raise ValueError("it is not a backup made by `raftctl snapshot save`") from None
-    if cover.format != FORMAT:
-        raise Invalid(f"the backup has format {cover.format}, and this release reads {FORMAT}. Upgrade raftctl.")
-    return cover

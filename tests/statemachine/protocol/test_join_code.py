@@ -51,6 +51,11 @@ def test_other_text_is_not_taken_for_a_code(text):
         JoinCode.parse(text)
 
 
+def test_a_code_of_a_later_release_says_to_upgrade():
+    with pytest.raises(Invalid, match="Upgrade"):
+        JoinCode.parse(TEXT.replace("rc1-", "rc2-"))
+
+
 def test_printing_a_code_does_not_show_its_secret():
     assert "sss" not in f"{CODE} {CODE!r}"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from statemachine.kernel.errors import Unavailable
+from statemachine.kernel.errors import Halted, Unavailable
 from statemachine.raft.messages import Append, Appended
 from tests.statemachine.raft.rig import values
 
@@ -164,3 +164,12 @@ def test_a_large_entry_travels_whole_and_alone(new_rig):
 
     assert rig["b"].items == ["before", large, "after"]
     assert [len(message.entries) for link, message in rig.sent if link == "ab" and message.entries] == [1, 1, 1]
+
+
+def test_an_entry_of_an_unknown_kind_stops_a_node_and_is_never_skipped(new_rig):
+    rig = new_rig("a")
+
+    rig["a"].loop.call(rig["a"].engine._append, b"\x03of a later release")
+
+    with pytest.raises(Halted, match="Upgrade"):
+        rig.run()

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given, strategies as st
 
+from statemachine.kernel.errors import StorageError
 from statemachine.raft import snapshot_file
 from statemachine.raft.snapshot_file import MAX_PAGE, Writer, read_pages
 from tests.fuzzing import damaged, flipped
@@ -65,7 +66,8 @@ def test_a_newer_format_is_refused_by_its_number(monkeypatch):
         newer_release.setattr(snapshot_file, "FORMAT", 2)
         newer = b"".join(pieces(PAGES))
 
-    assert refusal(newer) == "it has format 2, and this release reads 1"
+    with pytest.raises(StorageError, match=r"has format 2, and this release reads 1\. Upgrade"):
+        next(reading(newer))
 
 
 def test_a_page_or_a_block_past_the_limit_is_not_read_into_memory():

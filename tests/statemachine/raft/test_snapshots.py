@@ -4,8 +4,11 @@ import os
 import threading
 
 import msgspec
+import pytest
 
-from statemachine.raft.messages import Append, Chunk
+from statemachine.kernel.errors import StorageError
+from statemachine.raft import snapshot_file
+from statemachine.raft.messages import Append, Chunk, Unreadable
 from tests.statemachine.raft.rig import values
 
 
@@ -63,6 +66,19 @@ def test_a_damaged_snapshot_is_refused_and_the_leader_makes_a_new_one(new_rig):
 
     rig.commit("a", "x")
     assert rig.run(5, lambda: rig["c"].items == [*values("v", 5), "x"])
+
+
+def test_a_snapshot_of_a_later_release_stops_a_follower_which_does_not_ask_for_another(new_rig, monkeypatch):
+    with monkeypatch.context() as later_release:
+        rig = c_behind_a_snapshot(new_rig)
+        rig.commit("a", "x")
+        later_release.setattr(snapshot_file, "FORMAT", 2)
+        rig.compact("a")
+    rig.heal()
+
+    with pytest.raises(StorageError, match=r"format 2.*Upgrade"):
+        rig.run()
+    assert not any(isinstance(message, Unreadable) for _, message in rig.sent)
 
 
 def test_a_stale_snapshot_rolls_nothing_back(new_rig):

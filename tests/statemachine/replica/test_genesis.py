@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import time
 
+import msgspec
 import pytest
 
 import statemachine as sm
 from statemachine.concurrency import running
 from statemachine.directory import DataDirectory
+from statemachine.raft import snapshot_file
 from statemachine.replica import genesis
 from statemachine.replica.endpoint import Endpoint
 from statemachine.replica.server import open_server
@@ -92,6 +94,16 @@ async def test_a_spoilt_backup_is_refused_and_leaves_nothing_behind(tmp_path, ba
 
     with pytest.raises(sm.Invalid, match=cause):
         await restore(tmp_path / "new", backup)
+
+    assert not (tmp_path / "new").exists()
+
+
+async def test_a_backup_of_a_later_release_is_refused_with_advice_whatever_its_cover_holds(tmp_path):
+    writer, cover = snapshot_file.Writer(), msgspec.msgpack.encode({"type": "backup", "format": 2})
+    (tmp_path / "backup").write_bytes(writer.pack([cover]) + writer.end())
+
+    with pytest.raises(sm.Invalid, match=r"format 2.*Upgrade"):
+        await restore(tmp_path / "new", tmp_path / "backup")
 
     assert not (tmp_path / "new").exists()
 
