@@ -20,6 +20,9 @@ class Kind(enum.IntEnum):
     CANCEL = 3
 
 
+MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
+"""What decoding raises for bytes that do not fit."""
+
 _encode = msgspec.msgpack.Encoder().encode
 decode_frame = msgspec.msgpack.Decoder(tuple[Kind, int, msgspec.Raw]).decode
 
@@ -91,7 +94,7 @@ class Channel:
                     task = self._answering[number] = asyncio.create_task(reply_to(number, body))
                     tasks[task] = None
                     task.add_done_callback(finished)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            except MALFORMED as error:
                 self.link.close(f"a malformed frame: {error}")
 
         def finished(task: asyncio.Task[None]) -> None:

@@ -9,7 +9,7 @@ import msgspec
 
 from statemachine.kernel import errors
 from statemachine.kernel.entries import Outcome, failure, unwrap
-from transports.channel import Channel
+from transports.channel import MALFORMED, Channel
 from transports.link import LinkClosed
 
 T = TypeVar("T")
@@ -22,12 +22,15 @@ class Request(msgspec.Struct, Generic[T_co], tag=True, omit_defaults=True):
 
 
 async def ask(channel: Channel, request: Request[T]) -> T:
-    """Send a request once. If the link is lost, the outcome is unknown."""
+    """Send a request once. If the link is lost, or the answer can't be read, the outcome is unknown."""
     try:
         reply = await channel.request(request)
     except LinkClosed as error:
         raise errors.OutcomeUnknown(f"the link was lost ({error})") from None
-    answer: T = _answer_decoder(type(request))(unwrap(_decode_outcome(reply)))
+    try:
+        answer: T = _answer_decoder(type(request))(unwrap(_decode_outcome(reply)))
+    except MALFORMED as error:
+        raise errors.OutcomeUnknown(f"this release cannot read the answer ({error}). Upgrade raftctl here") from None
     return answer
 
 

@@ -9,16 +9,20 @@ from statemachine.kernel import errors
 from statemachine.kernel.entries import Outcome, failure, unwrap
 from statemachine.model.wishes import Wish
 from transports.address import Address
+from transports.channel import MALFORMED
 from transports.link import Link
 
 PROTOCOL = 1
 TIMEOUT = 5.0
 
-_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
+class _AnyHello(msgspec.Struct):
+    """What the first frame of every protocol has."""
 
-class Hello(msgspec.Struct):
     protocol: int = PROTOCOL
+
+
+class Hello(_AnyHello):
     incarnation: str | None = None
     """Given by a manager that wants to speak Raft."""
     runner: str | None = None
@@ -50,7 +54,7 @@ async def greet(link: Link, hello: Hello) -> Welcome:
         return msgspec.msgpack.decode(unwrap(reply), type=Welcome)
     except BaseException as error:
         link.close()
-        if isinstance(error, _MALFORMED):
+        if isinstance(error, MALFORMED):
             raise ConnectionError("the peer is not a raftctl node") from None
         raise
 
@@ -59,16 +63,17 @@ async def receive(link: Link, admit: Callable[[Hello], Awaitable[Welcome]]) -> H
     """The other side of `greet`. `admit` refuses by raising. Returns None unless the dialler was welcomed."""
     try:
         async with asyncio.timeout(TIMEOUT):
-            hello = msgspec.msgpack.decode(await link.receive(), type=Hello)
+            frame = await link.receive()
             try:
-                if hello.protocol != PROTOCOL:
-                    raise errors.Denied(f"this node speaks protocol {PROTOCOL}, not {hello.protocol}")
+                if (protocol := msgspec.msgpack.decode(frame, type=_AnyHello).protocol) != PROTOCOL:
+                    raise errors.Denied(f"this node speaks protocol {PROTOCOL}, not {protocol}. Upgrade the older end.")
+                hello = msgspec.msgpack.decode(frame, type=Hello)
                 link.send(msgspec.msgpack.encode((errors.OK, msgspec.msgpack.encode(await admit(hello)))))
                 return hello
             except errors.Error as refusal:
                 link.send(msgspec.msgpack.encode(failure(type(refusal), str(refusal))))
                 await link.wait_closed()  # Closing first could discard the refusal.
-    except (OSError, *_MALFORMED):
+    except (OSError, *MALFORMED):
         pass
     return None
 

@@ -37,7 +37,9 @@ from statemachine.protocol.store_requests import (
     Submit as Submit,
     Watch as Watch,
 )
+from statemachine.version import VERSION
 from transports.address import Address
+from transports.channel import MALFORMED
 
 MAX_HOSTS = 32
 
@@ -397,8 +399,9 @@ async def answer(handler: Handler, body: msgspec.Raw) -> Outcome:
     """The other side of `ask`."""
     try:
         request = _decode_request(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        return failure(errors.Invalid, f"the node does not understand the request: {error}")
+    except MALFORMED as error:
+        advice = f"It runs raftctl {VERSION}. If the sender's is later, upgrade the node."
+        return failure(errors.Invalid, f"the node does not understand the request: {error}.\n{advice}")
     try:
         return errors.OK, _encode(await handler(request))
     except errors.Error as error:

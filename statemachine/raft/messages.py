@@ -1,4 +1,9 @@
-"""What managers say to each other for Raft. Every message carries its sender's term."""
+"""What managers say to each other for Raft. Every message carries its sender's term.
+
+A later release may add a message, or a field with a default at the end of one. This release passes over both.
+"""
+
+from typing import get_args
 
 import msgspec
 
@@ -77,4 +82,20 @@ Transfer = AskChunk | Chunk | Unreadable
 
 Message = Append | Appended | AskPreVote | PreVote | AskVote | Vote | StandNow | NewerTerm | Transfer
 
-decode = msgspec.msgpack.Decoder(Message).decode
+_KINDS = {kind.__name__ for kind in get_args(Message)}
+_decode = msgspec.msgpack.Decoder(Message).decode
+
+
+class _AnyMessage(msgspec.Struct, array_like=True):
+    kind: str
+
+
+def decode(body: bytes | msgspec.Raw) -> Message | None:
+    """None for a message of a later release."""
+    try:
+        message: Message = _decode(body)
+    except msgspec.ValidationError:
+        if msgspec.msgpack.decode(body, type=_AnyMessage).kind in _KINDS:
+            raise
+        return None
+    return message

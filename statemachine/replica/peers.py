@@ -90,7 +90,8 @@ class Peers:
         self.changed.fire()
 
         def deliver(body: msgspec.Raw) -> None:
-            self._engine.receive(node_id, messages.decode(body))
+            if (message := messages.decode(body)) is not None:
+                self._engine.receive(node_id, message)
 
         try:
             reason = await channel.run(partial(requests.answer, self._handler), deliver)

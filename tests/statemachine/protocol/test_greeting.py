@@ -44,6 +44,16 @@ async def test_a_refusal_reaches_the_dialler_with_its_kind_and_text(hello, error
     assert message in str(refusal)
 
 
+async def test_a_later_protocol_is_told_to_upgrade_whatever_else_its_hello_holds():
+    refusal, _ = await meet({"protocol": PROTOCOL + 1, "wish": ["of", "another", "shape"]})
+
+    assert type(refusal) is Denied and "Upgrade" in str(refusal)
+
+
+async def test_a_field_that_a_later_release_adds_to_its_hello_is_passed_over():
+    assert await meet({"protocol": PROTOCOL, "later": True}) == [WELCOME, Hello()]
+
+
 async def test_neither_side_waits_for_ever_on_a_silent_peer(monkeypatch):
     monkeypatch.setattr(greeting, "TIMEOUT", 0.01)
     dialler, listener = MemoryLink.pair()[0], MemoryLink.pair()[0]
