@@ -91,7 +91,9 @@ class Channel:
                 elif number in self._answering or len(self._answering) >= self._max_open:
                     self.link.close("too many open requests")
                 else:
-                    task = self._answering[number] = asyncio.create_task(reply_to(number, body))
+                    task = asyncio.create_task(reply_to(number, body))
+                    if not task.done():  # On a loop with eager tasks, it may have answered already.
+                        self._answering[number] = task
                     tasks[task] = None
                     task.add_done_callback(finished)
             except MALFORMED as error:

@@ -20,6 +20,8 @@ async def first_to_answer(
         while not (winner := next(filter(_has_link, attempts), None)):
             if untried := len(addresses) - len(attempts):
                 attempts.append(asyncio.ensure_future(dial(addresses[len(attempts)])))
+                if attempts[-1].done():  # On a loop with eager tasks, it may have ended already.
+                    continue
             if not (pending := [attempt for attempt in attempts if not attempt.done()]):
                 winner = attempts[0]
                 break

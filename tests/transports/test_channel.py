@@ -117,6 +117,13 @@ async def test_too_many_open_requests_close_the_link():
         assert await far.link.wait_closed() == "too many open requests"
 
 
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="eager tasks came with Python 3.12")
+async def test_a_request_that_an_eager_task_answers_frees_its_place():
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    async with conversation(max_open=1) as (near, _, _):
+        assert [decode(await soon(near.request(number))) for number in range(3)] == [0, 1, 2]
+
+
 async def test_requests_past_the_limit_wait_their_turn_at_the_sender(monkeypatch):
     monkeypatch.setattr(channel, "MAX_OPEN_REQUESTS", 2)
     async with conversation(max_open=2) as (near, _, _):

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from statemachine.concurrency import settle
 from statemachine.testing.world import World
 from transports.address import Address
 from transports.dialling import first_to_answer
@@ -50,6 +51,17 @@ def test_a_refusal_is_followed_by_the_next_address_at_once():
     dialler = Dialler("refuses:10", "refuses:20", "answers:1")
 
     assert (dialler.winner(), dialler.started) == ("answers:1", [0, 0.01, 0.03])
+
+
+async def test_dials_that_end_at_once_as_eager_tasks_may_are_still_tried_in_turn():
+    addresses, link = [Address("refuses", 1), Address("answers", 1)], MemoryLink.pair()[0]
+
+    def dial(address):
+        ended = asyncio.get_running_loop().create_future()
+        settle(ended, link if address.host == "answers" else OSError("no route"))
+        return ended
+
+    assert await first_to_answer(addresses, dial) == (addresses[1], link)
 
 
 def test_slow_addresses_are_overtaken_and_abandoned():
