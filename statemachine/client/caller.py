@@ -17,7 +17,7 @@ from statemachine.client.writer import Writer, repeat
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.entries import Call
 from statemachine.kernel.errors import Error, Invalid, OutcomeUnknown, Unavailable
-from statemachine.kernel.tables import Index, R, Table
+from statemachine.kernel.tables import Index, R, Table, decode_row
 from statemachine.protocol import store_requests
 from statemachine.protocol.asking import Request, ask
 from transports.channel import Channel
@@ -131,7 +131,7 @@ class Caller:
             with await self.cursor(opening) as (channel, cursor):
                 rows: dict[str, R] = {}
                 while page := await _next_rows(channel, cursor):
-                    rows.update(map(table.decode_row, page.written))
+                    rows.update(decode_row(table, row) for row in page.written)
                     for key in page.deleted:
                         rows.pop(msgspec.msgpack.decode(key), None)
                     if not page.more:

@@ -1,7 +1,8 @@
 """An app declares tables, commands, queries and hooks. The built-in features are apps too."""
 
+import copy
 from collections.abc import Callable, Iterable
-from typing import Any, Concatenate, Protocol, TypeVar, overload
+from typing import Any, Concatenate, NamedTuple, Protocol, TypeVar, overload
 
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.errors import Invalid
@@ -23,10 +24,10 @@ class App:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.tables: dict[str, Table[Any, Any]] = {}
-        self.commands: dict[str, Command[..., Any]] = {}
-        self.queries: dict[str, Query[..., Any]] = {}
-        self.hooks: list[Hook] = []
+        self._tables: dict[str, Table[Any, Any]] = {}
+        self._commands: dict[str, Command[..., Any]] = {}
+        self._queries: dict[str, Query[..., Any]] = {}
+        self._hooks: list[Hook] = []
 
     @overload
     def table(self, name: str, record: type[R]) -> Table[str, R]: ...
@@ -39,7 +40,7 @@ class App:
         if part := mutable_part(record) or mutable_part(key):
             raise Invalid(f"{part} could be changed in place; use a tuple, a frozenset or a Record")
         table = Table(f"{self.name}.{name}", record, key)
-        _add(self.tables, table.name, table)
+        _add(self._tables, table.name, table)
         return table
 
     @overload
@@ -62,7 +63,7 @@ class App:
 
         def declare(function: Callable[..., Any]) -> Command[..., Any]:
             command = Command(f"{self.name}.{name or function.__name__}@{version}", function, quota=quota)
-            _add(self.commands, command.name, command)
+            _add(self._commands, command.name, command)
             return command
 
         return declare if function is None else declare(function)
@@ -70,26 +71,42 @@ class App:
     def query(self, function: Callable[Concatenate[View, P], T]) -> Query[P, T]:
         """Declare a read that clients can ask a replica to run."""
         query = Query(f"{self.name}.{function.__name__}", function)
-        _add(self.queries, query.name, query)
+        _add(self._queries, query.name, query)
         return query
 
     def while_leader(self, hook: H) -> H:
         """Run `hook` whenever this node leads, and only then."""
-        self.hooks.append(hook)
+        self._hooks.append(hook)
         return hook
 
 
-def combine(apps: Iterable[App]) -> App:
-    """One app with the tables, commands and queries of all."""
-    whole = App("")
+class CombinedApp(NamedTuple):
+    """All that some apps have declared, by the names under which it is stored."""
+
+    tables: dict[str, Table[Any, Any]]
+    commands: dict[str, Command[..., Any]]
+    queries: dict[str, Query[..., Any]]
+    hooks: list[Hook]
+
+
+def combine(apps: Iterable[App]) -> CombinedApp:
+    whole = CombinedApp({}, {}, {}, [])
     for app in apps:
-        for table in app.tables.values():
+        for table in app._tables.values():
             _add(whole.tables, table.name, table)
-        for command in app.commands.values():
+        for command in app._commands.values():
             _add(whole.commands, command.name, command)
-        for query in app.queries.values():
+        for query in app._queries.values():
             _add(whole.queries, query.name, query)
+        whole.hooks.extend(app._hooks)
     return whole
+
+
+def wrap_commands(app: App, wrap: Callable[[Command[..., Any]], Command[..., Any]]) -> App:
+    """A copy of `app`, with a stand-in for each command."""
+    wrapped = copy.copy(app)
+    wrapped._commands = {name: wrap(command) for name, command in app._commands.items()}
+    return wrapped
 
 
 def _add(declared: dict[str, Any], name: str, thing: object) -> None:

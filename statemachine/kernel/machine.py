@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 
 from statemachine.kernel import requests
-from statemachine.kernel.app import App
+from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.commands import Command
 from statemachine.kernel.entries import Batch, Call, Outcome, failure
 from statemachine.kernel.errors import OK, CommandFailed, Halted, Invalid, Rejected, TooLarge
 from statemachine.kernel.state import State
-from statemachine.kernel.transaction import SECOND, Change, Transaction
+from statemachine.kernel.transaction import SECOND, Change, Transaction, roll_back
 
 MAX_ELAPSED = 2 * SECOND
 """The most that one entry adds to the cluster clock, so that a frozen leader expires nothing when it wakes."""
@@ -21,7 +21,7 @@ _MAX_MESSAGE = 4096
 decode_batch = msgspec.msgpack.Decoder(Batch).decode
 
 
-def apply(app: App, state: State, batch: Batch) -> tuple[list[list[Outcome]], list[Change]]:
+def apply(app: CombinedApp, state: State, batch: Batch) -> tuple[list[list[Outcome]], list[Change]]:
     """Apply a batch. Returns the outcomes of each proposal's calls, and the writes in order."""
     state.clock += max(0, min(batch.elapsed, MAX_ELAPSED))
     changes: list[Change] = []
@@ -33,11 +33,11 @@ def apply(app: App, state: State, batch: Batch) -> tuple[list[list[Outcome]], li
         else:
             tx = Transaction(state, batch.now)
             outcomes.append(requests.apply_once(tx, proposal.client, proposal, run))
-            changes += tx.changes
+            changes += tx._changes
     return outcomes, changes
 
 
-def _understand(app: App, call: Call) -> tuple[Command[..., Any], msgspec.Struct]:
+def _understand(app: CombinedApp, call: Call) -> tuple[Command[..., Any], msgspec.Struct]:
     """The leader logs only calls that it understood. So this node has other code, and must not guess."""
     advice = "Start it with code that has it."
     if (command := app.commands.get(call.command)) is None:
@@ -48,7 +48,7 @@ def _understand(app: App, call: Call) -> tuple[Command[..., Any], msgspec.Struct
         raise Halted(f"the log holds another form of a command than this node's: {error}. {advice}") from None
 
 
-def _run(app: App, state: State, now: float, changes: list[Change], call: Call) -> Outcome:
+def _run(app: CombinedApp, state: State, now: float, changes: list[Change], call: Call) -> Outcome:
     command, arguments = _understand(app, call)
     tx = Transaction(state, now)
     size_before = state.size
@@ -59,15 +59,15 @@ def _run(app: App, state: State, now: float, changes: list[Change], call: Call) 
         if command.quota and state.size > state.quota and state.size > size_before:
             raise TooLarge(f"the cluster's state has reached its quota of {state.quota} bytes. Remove keys or jobs.")
     except Rejected as error:
-        tx.roll_back()
+        roll_back(tx)
         return failure(type(error), str(error)[:_MAX_MESSAGE])
     except Exception as error:
         if _depends_on_host(error):
             advice = "Mend that and restart."
             raise Halted(f"{command.name} raised {error!r}, which depends on this host. {advice}") from error
-        tx.roll_back()
+        roll_back(tx)
         return failure(CommandFailed, f"{command.name} raised {error!r}"[:_MAX_MESSAGE])
-    changes += tx.changes
+    changes += tx._changes
     return OK, result
 
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import msgspec
 from xxhash import xxh3_128_intdigest
 
-from statemachine.kernel.app import App
+from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.errors import Halted
 from statemachine.kernel.records import encode
 from statemachine.kernel.state import State
+from statemachine.kernel.tables import decode_row
 from statemachine.kernel.views import FrozenView
 
 FORMAT = 1
@@ -48,7 +49,7 @@ class Dump:
             page, size = _Page(table.name, []), 0
             for item in self._view.items(table):
                 row = encode(item)
-                hash_sum += xxh3_128_intdigest(row, table.seed)
+                hash_sum += xxh3_128_intdigest(row, table._seed)
                 page.rows.append(msgspec.Raw(row))
                 size += len(row)
                 if size >= _PAGE_BYTES or len(page.rows) >= _PAGE_ROWS:
@@ -63,7 +64,7 @@ class Dump:
 class Loader:
     """Builds a state from a dump's pages. Damage raises `ValueError`; a state that needs other code, `Halted`."""
 
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: CombinedApp) -> None:
         self._app = app
         self._state = State(app.tables.values())
         self._header: _Header | None = None
@@ -94,6 +95,6 @@ class Loader:
             raise Halted(f"the snapshot holds the table {page.table}, which this node lacks. Use code that has it.")
         try:
             for row in page.rows:
-                self._state.write(table, *table.decode_row(row))
+                self._state.write(table, *decode_row(table, row))
         except (msgspec.ValidationError, TypeError, ArithmeticError, LookupError) as error:  # The last are an index's.
             raise Halted(f"the snapshot's {page.table} records do not fit this node's code: {error}") from None

@@ -8,7 +8,7 @@ from xxhash import xxh3_128_hexdigest, xxh3_128_intdigest
 
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.records import encode
-from statemachine.kernel.tables import Index, Table, entry_of
+from statemachine.kernel.tables import Index, Table, entry_in, entry_of
 
 DEFAULT_QUOTA = 512 * 2**20
 
@@ -29,8 +29,8 @@ class Past:
         self.records[table, key] = record
         if record is not None:
             self.removed.setdefault(table, SortedList()).add(key)
-            for index in table.indexes.values():
-                if (entry := index.entry(key, record)) is not None:
+            for index in table._indexes.values():
+                if (entry := entry_in(index, key, record)) is not None:
                     self.removed.setdefault(index, SortedList()).add(entry)
 
 
@@ -51,7 +51,7 @@ class _Declared(dict[Any, Any]):
 class State:
     def __init__(self, tables: Iterable[Table[Any, Any]]) -> None:
         self.records: dict[Table[Any, Any], dict[Any, Any]] = _Declared({table: {} for table in tables})
-        indexes = [index for table in self.records for index in table.indexes.values()]
+        indexes = [index for table in self.records for index in table._indexes.values()]
         orders: list[Order] = [*self.records, *indexes]
         self.orders: dict[Order, SortedList[Any]] = _Declared({order: SortedList() for order in orders})
         self.pasts: list[Past] = []
@@ -80,34 +80,34 @@ class State:
         old = records.get(key)
         if old is None and new is None:
             return None
-        if old is None and table.key is not str:
+        if old is None and table._key is not str:
             _check_orderable(key)
             self.orders[table].bisect_left(key)  # Raises now, before an index has it, if the key can't be compared.
         for past in self.pasts:
             past.keep(table, key, old)
-        if table.indexes:
+        if table._indexes:
             self._reindex(table, key, old, new)
         if old is None:
             self.orders[table].add(key)
         else:
             row = encode((key, old))
             self.size -= len(row)
-            self.hash_sum -= xxh3_128_intdigest(row, table.seed)
+            self.hash_sum -= xxh3_128_intdigest(row, table._seed)
         if new is None:
             self.orders[table].remove(key)
             del records[key]
         else:
             row = encode((key, new))
             self.size += len(row)
-            self.hash_sum += xxh3_128_intdigest(row, table.seed)
+            self.hash_sum += xxh3_128_intdigest(row, table._seed)
             records[key] = new
         return old
 
     def _reindex(self, table: Table[Any, Any], key: Any, old: Any, new: Any) -> None:
         moves = []
-        for index in table.indexes.values():
-            before = None if old is None else index.value_of(old)
-            after = None if new is None else index.value_of(new)
+        for index in table._indexes.values():
+            before = None if old is None else index._value_of(old)
+            after = None if new is None else index._value_of(new)
             if before != after:
                 moves.append((self.orders[index], entry_of(before, key), entry_of(after, key)))
         if not moves:

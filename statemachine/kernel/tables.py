@@ -22,10 +22,10 @@ class Table(Generic[K, R]):
 
     def __init__(self, name: str, record: type[R], key: type[K]) -> None:
         self.name = name
-        self.record = record
-        self.key = key
-        self.indexes: dict[str, Index[K, R]] = {}
-        self.seed = xxh3_64_intdigest(name.encode())
+        self._record = record
+        self._key = key
+        self._indexes: dict[str, Index[K, R]] = {}
+        self._seed = xxh3_64_intdigest(name.encode())
         """What each row's hash begins from."""
 
     def __repr__(self) -> str:
@@ -33,50 +33,58 @@ class Table(Generic[K, R]):
 
     def index(self, name: str, value: Callable[[R], object]) -> "Index[K, R]":
         """Also order the records by `value`: a scalar or a tuple of them. None leaves a record out."""
-        if name in self.indexes:
+        if name in self._indexes:
             raise Invalid(f"table {self.name} already has an index called {name}")
-        self.indexes[name] = Index(self, name, value)
-        return self.indexes[name]
+        self._indexes[name] = Index(self, name, value)
+        return self._indexes[name]
 
     @cached_property
-    def decode_row(self) -> Callable[[bytes | msgspec.Raw], tuple[K, R]]:
+    def _decode_row(self) -> Callable[[bytes | msgspec.Raw], tuple[K, R]]:
         row: Any = tuple
-        decode: Callable[[bytes | msgspec.Raw], tuple[K, R]] = msgspec.msgpack.Decoder(
-            row[self.key, self.record]
-        ).decode
-        return decode
+        decoder: msgspec.msgpack.Decoder[tuple[K, R]] = msgspec.msgpack.Decoder(row[self._key, self._record])
+        return decoder.decode
 
     @cached_property
     def _may_hold_doubt(self) -> bool:
-        return may_hold_doubt(self.record) or may_hold_doubt(self.key)
-
-    def normalise(self, key: K, record: R) -> tuple[K, R]:
-        """The row as a snapshot would bring it back. Constructors check nothing, so this is where types are checked."""
-        if type(record) is not self.record:
-            raise Invalid(f"table {self.name} holds {self.record.__name__} records")
-        row = _encode_in_any_order((key, record))
-        if len(row) > MAX_ROW:
-            raise TooLarge(f"a record in table {self.name} would be over the limit of 8 MiB")
-        normal = self.decode_row(row)
-        if self._may_hold_doubt:
-            share_defaults(normal, decoded=True)
-        return normal
+        return may_hold_doubt(self._record) or may_hold_doubt(self._key)
 
 
 class Index(Generic[K, R]):
-    """A second order over some of a table's records."""
+    """A second order over some of a table's records. Made by `Table.index`."""
 
     def __init__(self, table: Table[K, R], name: str, value: Callable[[R], object]) -> None:
         self.table = table
         self.name = name
-        self.value_of = value
+        self._value_of = value
 
     def __repr__(self) -> str:
         return f"<index {self.table.name}.{self.name}>"
 
-    def entry(self, key: K, record: R | None) -> tuple[Any, ...] | None:
-        """Where a row stands in this index: its value's parts, then its key."""
-        return None if record is None else entry_of(self.value_of(record), key)
+
+def index_named(table: Table[K, R], name: str) -> Index[K, R] | None:
+    return table._indexes.get(name)
+
+
+def decode_row(table: Table[K, R], row: bytes | msgspec.Raw) -> tuple[K, R]:
+    return table._decode_row(row)
+
+
+def normalise(table: Table[K, R], key: K, record: R) -> tuple[K, R]:
+    """The row as a snapshot would bring it back. Constructors check nothing, so this is where types are checked."""
+    if type(record) is not table._record:
+        raise Invalid(f"table {table.name} holds {table._record.__name__} records")
+    row = _encode_in_any_order((key, record))
+    if len(row) > MAX_ROW:
+        raise TooLarge(f"a record in table {table.name} would be over the limit of 8 MiB")
+    normal = table._decode_row(row)
+    if table._may_hold_doubt:
+        share_defaults(normal, decoded=True)
+    return normal
+
+
+def entry_in(index: Index[K, R], key: K, record: R | None) -> tuple[Any, ...] | None:
+    """Where a row stands in an index: its value's parts, then its key."""
+    return None if record is None else entry_of(index._value_of(record), key)
 
 
 def entry_of(value: object, key: object) -> tuple[Any, ...] | None:

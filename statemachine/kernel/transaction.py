@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from statemachine.kernel.tables import K, R, Table
+from statemachine.kernel.tables import K, R, Table, normalise
 from statemachine.kernel.views import View
 
 if TYPE_CHECKING:
@@ -34,20 +34,20 @@ class Transaction(View):
         self._state = state
         self.now = now
         """The leader's wall time, in seconds since the epoch. It may step back: show it, and set no deadline by it."""
-        self.changes: list[Change] = []
+        self._changes: list[Change] = []
         self._first_counter = state.counter
 
     def put(self, table: Table[K, R], key: K, record: R) -> None:
-        key, record = table.normalise(key, record)
-        self.changes.append(Change(table, key, self._state.write(table, key, record), record, self._state.counter))
+        key, record = normalise(table, key, record)
+        self._changes.append(Change(table, key, self._state.write(table, key, record), record, self._state.counter))
 
     def delete(self, table: Table[K, R], key: K) -> R | None:
         """Remove a row, and return its record if it had one."""
         old: R | None = self.get(table, key)
         if old is not None:
             if type(key) is not str:
-                key, _ = table.normalise(key, old)  # True finds the row of 1, but would hash differently.
-            self.changes.append(Change(table, key, self._state.write(table, key, None), None, self._state.counter))
+                key, _ = normalise(table, key, old)  # True finds the row of 1, but would hash differently.
+            self._changes.append(Change(table, key, self._state.write(table, key, None), None, self._state.counter))
         return old
 
     def next_token(self) -> int:
@@ -55,8 +55,9 @@ class Transaction(View):
         self._state.counter += 1
         return self._state.counter
 
-    def roll_back(self) -> None:
-        while self.changes:
-            change = self.changes.pop()
-            self._state.write(change.table, change.key, change.old)
-        self._state.counter = self._first_counter
+
+def roll_back(tx: Transaction) -> None:
+    while tx._changes:
+        change = tx._changes.pop()
+        tx._state.write(change.table, change.key, change.old)
+    tx._state.counter = tx._first_counter

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from statemachine.kernel.errors import Invalid
-from statemachine.kernel.tables import Index, K, R, Table
+from statemachine.kernel.tables import Index, K, R, Table, entry_in
 
 if TYPE_CHECKING:
     from statemachine.kernel.state import Order, Past, State
@@ -49,7 +49,7 @@ class View:
             if entry[: len(prefix)] != prefix:
                 return
             record = self.get(index.table, entry[-1])
-            if record is not None and index.entry(entry[-1], record) == entry:
+            if record is not None and entry_in(index, entry[-1], record) == entry:
                 yield entry[-1], record
 
     def _walk(self, order: Order, start: Any) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from statemachine.kernel import blobs, requests
-from statemachine.kernel.app import App, combine
+from statemachine.kernel.app import App, CombinedApp, combine
 from statemachine.kernel.errors import Invalid
 from statemachine.model import (
     attendance,
@@ -94,7 +94,7 @@ UNWATCHED = sessions.sessions, leases.terms
 """Renewals are of interest only to the leader."""
 
 
-def combined_with(apps: Iterable[App]) -> App:
+def combined_with(apps: Iterable[App]) -> CombinedApp:
     apps = tuple(apps)
     for app in apps:
         if not isinstance(app, App):

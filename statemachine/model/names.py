@@ -6,7 +6,7 @@ from itertools import islice, takewhile
 
 from statemachine.kernel.errors import Invalid, NotFound
 from statemachine.kernel.records import encode
-from statemachine.kernel.tables import Index, R, Table
+from statemachine.kernel.tables import Index, R, Table, entry_in
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 
@@ -46,7 +46,7 @@ def by_id_prefix(view: View, ids: Index[str, R] | Table[str, R], noun: str, pref
     """The one record whose key, or value in an index, begins with `prefix`."""
 
     def matches(row: tuple[str, R]) -> bool:
-        entry = ids.entry(*row) if isinstance(ids, Index) else row
+        entry = entry_in(ids, *row) if isinstance(ids, Index) else row
         return bool(entry and entry[0].startswith(prefix))
 
     rows = view.find(ids, start=(prefix,)) if isinstance(ids, Index) else view.items(ids, prefix)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from statemachine.kernel import blobs, requests
+from statemachine.kernel.app import combine
 from statemachine.kernel.commands import Procedure
 from statemachine.kernel.errors import Denied, Removed
 from statemachine.kernel.views import View
@@ -51,9 +52,7 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
         drains.progress,
         nodes.resolve,
         jobs.resolve,
-        *listings.app.queries.values(),
-        *stories.app.queries.values(),
-        *disk_listings.app.queries.values(),
+        *combine([listings.app, stories.app, disk_listings.app]).queries.values(),
     ],
     Role.WRITER: [
         requests.open_client,
@@ -67,7 +66,7 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
     ],
     Role.OPERATOR: [
         blobs.write,
-        *submissions.app.commands.values(),
+        *combine([submissions.app]).commands.values(),
         previews.preview,
         secrets.put,
         secrets.remove,
@@ -78,7 +77,7 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
         provisioning.withdraw,
         moves.begin,
         moves.call_off,
-        *registries.app.commands.values(),
+        *combine([registries.app]).commands.values(),
     ],
     Role.ADMIN: [
         enrolment.invite,

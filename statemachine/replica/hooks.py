@@ -13,7 +13,7 @@ from statemachine.concurrency import running
 from statemachine.kernel.commands import Command, P, T
 from statemachine.kernel.entries import Proposal
 from statemachine.kernel.hooks import Hook
-from statemachine.kernel.tables import Index, K, Table
+from statemachine.kernel.tables import Index, K, Table, entry_in
 from statemachine.kernel.transaction import SECOND, Change
 from statemachine.kernel.views import FrozenView, View
 from statemachine.logs import logger
@@ -71,7 +71,7 @@ class Leadership:
 
     async def deadlines(self, index: Index[K, Any]) -> AsyncIterator[tuple[K, ...]]:
         def deadline(row: tuple[K, Any]) -> int:
-            entry = index.entry(*row)
+            entry = entry_in(index, *row)
             assert entry is not None
             return int(entry[0])
 

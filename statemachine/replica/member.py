@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from statemachine.concurrency import race, running
-from statemachine.kernel.app import App
+from statemachine.kernel.app import App, combine
 from statemachine.kernel.errors import Error
 from statemachine.kernel.hooks import Hook
 from statemachine.model import builtin
@@ -62,10 +62,10 @@ class Member:
             self.membership.follow_managers,
             partial(self.reach.call_on_runners, self.roster.is_linked),
             partial(keep_time, self.store, self.host.wall_clock),
-            *(hook for app in builtin.APPS for hook in app.hooks),
+            *combine(builtin.APPS).hooks,
         ]
         # A user's hook that is slow to stop must not hold up the built-in ones in the next term.
-        groups = own, [hook for app in self._apps for hook in app.hooks]
+        groups = own, combine(self._apps).hooks
         async with running(self.vocabulary.declare(self.router)):
             await race(
                 self.gateway.run(),

@@ -7,7 +7,7 @@ from typing import Any
 
 from statemachine.concurrency import Signal, settle
 from statemachine.kernel import machine
-from statemachine.kernel.app import App
+from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.entries import Outcome
 from statemachine.kernel.snapshots import Dump, Loader
 from statemachine.kernel.state import State
@@ -22,7 +22,7 @@ Listener = Callable[[Change | None], None]
 
 
 class Store:
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: CombinedApp) -> None:
         self.app = app
         self.applied = Signal()
         self._listeners: dict[Table[Any, Any], list[Listener]] = {table: [] for table in app.tables.values()}

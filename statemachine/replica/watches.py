@@ -5,7 +5,7 @@ from typing import Any
 from statemachine.concurrency import Signal
 from statemachine.kernel.errors import NotFound, Unavailable
 from statemachine.kernel.records import encode
-from statemachine.kernel.tables import Index, Table
+from statemachine.kernel.tables import Index, Table, entry_in, index_named
 from statemachine.kernel.transaction import Change
 from statemachine.protocol.requests import Rows, Watch
 from statemachine.replica.store import Store
@@ -24,7 +24,7 @@ class _Topic:
         """What a row is watched by, or None."""
         if self.index is None:
             return None if record is None else key
-        entry = self.index.entry(key, record)
+        entry = entry_in(self.index, key, record)
         return entry and entry[0]
 
     def publish(self, change: Change | None) -> None:
@@ -100,8 +100,8 @@ class Watches:
         name = request.table, request.index
         if name not in self._topics:
             table = self._store.app.tables.get(request.table)
-            if table is None or (request.index is not None and request.index not in table.indexes):
+            if table is None or (request.index is not None and not index_named(table, request.index)):
                 raise NotFound("there is no such table or index to watch")
-            self._topics[name] = _Topic(table, table.indexes[request.index] if request.index else None)
+            self._topics[name] = _Topic(table, index_named(table, request.index) if request.index else None)
             self._store.listen(table, self._topics[name].publish)
         return RowWatch(self._store, self._topics[name], request.value)

@@ -1,6 +1,5 @@
 """Catches a command whose result depends on anything but the state and its arguments."""
 
-import copy
 import datetime
 import gc
 import importlib
@@ -18,7 +17,7 @@ from typing import Any
 import msgspec
 
 from statemachine.kernel import machine
-from statemachine.kernel.app import App
+from statemachine.kernel.app import App, combine, wrap_commands
 from statemachine.kernel.commands import Command
 from statemachine.kernel.snapshots import Loader
 from statemachine.kernel.transaction import Transaction
@@ -39,9 +38,7 @@ class NotDeterministic(AssertionError):
 
 def guarded(app: App, report: Callable[[NotDeterministic], None]) -> App:
     """A copy of `app` whose commands are watched for calls that read a clock, randomness or a file."""
-    watched = copy.copy(app)
-    watched.commands = {name: _GuardedCommand(command, report) for name, command in app.commands.items()}
-    return watched
+    return wrap_commands(app, lambda command: _GuardedCommand(command, report))
 
 
 class _GuardedCommand(Command[..., Any]):
@@ -90,7 +87,8 @@ def check_set_order(app: App, disk: Disk) -> None:
     """Replay a node's log in processes with other hash seeds, where sets of strings have other orders."""
     entries = [entry for _, entry in sorted(disk.entries.items())]
     payloads = [payload for entry in entries if (payload := payload_of(entry))]
-    commands = [sorted(_commands_in(payload) & app.commands.keys()) for payload in payloads]
+    own = set(combine([app]).commands)
+    commands = [sorted(_commands_in(payload) & own) for payload in payloads]
     if not any(commands):
         return
     if (place := _find(app)) is None:
@@ -120,7 +118,7 @@ def _commands_in(payload: bytes) -> set[str]:
 
 def _find(app: App) -> tuple[str, str] | None:
     """The module and the name by which another process can import `app`."""
-    for command in app.commands.values():
+    for command in combine([app]).commands.values():
         module = inspect.getmodule(command.function)
         if module and module.__name__ != "__main__" and "<locals>" not in command.function.__qualname__:
             for name, value in vars(module).items():

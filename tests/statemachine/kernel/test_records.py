@@ -7,6 +7,7 @@ from msgspec.msgpack import decode
 from statemachine import App, Invalid, Record, Transaction
 from statemachine.kernel.entries import Call, Proposal
 from statemachine.kernel.records import encode
+from statemachine.kernel.tables import normalise
 from tests.statemachine.kernel.bench import Bench
 
 
@@ -48,7 +49,7 @@ def test_a_mutable_key_is_refused():
 
 
 def test_a_record_may_hold_records_of_its_own_kind():
-    assert App("app").table("trees", Tree).record is Tree
+    assert App("app").table("trees", Tree).name == "app.trees"
 
 
 def test_a_record_cannot_be_changed():
@@ -105,4 +106,4 @@ def test_an_equal_of_a_default_is_left_out_of_a_row_however_deep_it_is(kind, def
     outer = msgspec.defstruct("Outer", [("parts", tuple[inner | None, ...], ())], bases=(Record,))
     table = App("app").table("rows", outer)
 
-    assert encode(table.normalise("key", outer((inner(equal),)))) == encode(("key", outer((inner(),))))
+    assert encode(normalise(table, "key", outer((inner(equal),)))) == encode(("key", outer((inner(),))))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from statemachine import Conflict, Denied, Invalid, NotFound
 from statemachine.kernel.snapshots import Dump
+from statemachine.kernel.transaction import roll_back
 from statemachine.model import (
     attendance,
     cluster,
@@ -240,7 +241,7 @@ class AnyOrder(RuleBasedStateMachine):
             trial = self.world.transaction()
             reconciler.reconcile(trial, (job.name,))
             assert (self.world.state.digest != before) == foretold
-            trial.roll_back()
+            roll_back(trial)
 
 
 TestAnyOrder = AnyOrder.TestCase
