@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from raftctl.runner import cgroups, endings, handshake, strays
+from raftctl.runner import endings, handshake, strays
 from raftctl.runner.spawner import Spawner
 from raftctl.runner.task_directory import Launch, TaskDirectory
 from raftctl.runner.warden import Warden
@@ -76,12 +76,6 @@ class Attempt:
             await off_loop(strays.kill, launch)  # Before it is reported lost, and so before it can be replaced.
         ending = endings.ending(self._directory, self._pid, why_lost)
         return replace(ending, state=TaskState.FAILED, reason=self._sickness) if self._sickness else ending
-
-    def release(self) -> None:
-        """Give back what a supervisor that never started, or was killed, did not."""
-        self._directory.drop_secrets()
-        if launch := self._directory.launch():
-            cgroups.remove(launch.cgroups)
 
     def _is_wiped(self) -> bool:
         """Its claim was deleted, perhaps by its own payload, so that it only looks as if it had never started."""

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from raftctl.runner.cgroups import Cgroups
+from raftctl.runner.cgroups import Cgroups, remove as remove_groups
 from raftctl.runner.disks.tenancy import Tenancy
 from raftctl.runner.drivers import Driver, Order
 from raftctl.runner.handshake import Supervised
@@ -42,13 +42,8 @@ class Launcher:
     def __init__(
         self, caller: Caller, place: Place, cgroups: Cgroups, tenancy: Tenancy, drivers: Mapping[str, Driver]
     ) -> None:
-        self._caller, self._place, self._cgroups, self._tenancy, self._drivers = (
-            caller,
-            place,
-            cgroups,
-            tenancy,
-            drivers,
-        )
+        self._caller, self._place, self._drivers = caller, place, drivers
+        self._cgroups, self._tenancy = cgroups, tenancy
 
     async def run(self) -> None:
         """Only after every task that may be running has been adopted."""
@@ -100,17 +95,18 @@ class Launcher:
             yield
 
     def conclude(self, directory: TaskDirectory, ending: Report) -> Report:
-        """None of its processes is left."""
+        """None of its processes is left. A supervisor that never started, or was killed, has given nothing back."""
+        directory.drop_secrets()
+        if launch := directory.launch():
+            remove_groups(launch.cgroups)
         self._tenancy.vacate(ending.task)
         for driver in self._drivers.values():
             ending = driver.conclude(directory, ending)
         return ending
 
     def _serving(self, service: Service) -> Serving:
-        names, patience = (
-            [port.name for port in service.ports],
-            max(service.update.timeout, service.health.restart_after),
-        )
+        names = [port.name for port in service.ports]
+        patience = max(service.update.timeout, service.health.restart_after)
         return Serving(names, self._place.host, self._place.local_host, service.health, patience)
 
     async def _ship(self, spec: JobSpec, work: Path) -> None:

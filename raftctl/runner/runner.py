@@ -110,7 +110,7 @@ class Runner:
     async def _see_through(self, task_id: str, directory: TaskDirectory) -> None:
         ending = await self._attempts[task_id].run()
         has_files = await self.archive.secure_files(task_id)
-        self._attempts.pop(task_id).release()
+        del self._attempts[task_id]
         ending = self._launcher.conclude(directory, ending)
         self._ended.add(task_id)
         rest = directory.rest()
