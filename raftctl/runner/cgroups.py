@@ -7,11 +7,11 @@ children, and systemd must be able to put the next daemon in the unit's group. S
 
 import contextlib
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Self
 
+from raftctl.runner import mounts
 from statemachine.model.specs import Limits
 from statemachine.protocol.documents import HealthCheck
 
@@ -170,10 +170,7 @@ def _version_2_parent(top: Path, own: Path) -> Path | None:
 def _hierarchies(proc: Path) -> Iterator[tuple[list[str] | None, Path, Path]]:
     """Each mounted one: its controllers (None for version 2), its top, and this process's group in it."""
     memberships = [line.split(":", 2)[1:] for line in (proc / "cgroup").read_text().splitlines()]
-    for mount in (proc / "mountinfo").read_text(errors="surrogateescape").splitlines():
-        before, _, after = mount.partition(" - ")
-        root, top = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), part) for part in before.split()[3:5])
-        kind, options = after.split()[0], after.split()[-1].split(",")
+    for root, top, kind, options in mounts.table(proc / "mountinfo"):
         for names, own in memberships:
             is_mounted_here = kind == "cgroup" and names.split(",")[0] in options if names else kind == "cgroup2"
             if is_mounted_here and PurePosixPath(own).is_relative_to(root) and ".." not in own.split("/"):

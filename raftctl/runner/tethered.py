@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import errno
 import os
 import signal
@@ -14,9 +13,9 @@ from functools import partial
 
 import psutil
 
+from raftctl.runner import libc
 from raftctl.runner.exits import await_exit
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL = 0.005
 _ORPHANED = signal.SIGRTMIN
 _FOR_THE_COMMAND = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
@@ -30,7 +29,7 @@ class Tethered:
     """
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
-        _adopt_orphans()
+        libc.adopt_orphans()  # So that what the command leaves behind can still be found.
         reading, writing = os.pipe()
         guard = [sys.executable, "-P", __file__, str(os.getpid()), str(writing), *command]
         with open(reading, "rb") as report:
@@ -77,13 +76,8 @@ def _as_a_shell_would(code: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _adopt_orphans() -> None:
-    """So that what the command leaves behind can still be found."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
 def _signal_on_death_of(parent: int, number: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+    libc.signal_on_parents_death(number)
     if os.getppid() != parent:
         os.kill(os.getpid(), number)
 
@@ -99,7 +93,7 @@ def _guard(parent: int, report: int, command: Sequence[str]) -> int:
     for number in _FOR_THE_COMMAND:
         if signal.getsignal(number) is not signal.SIG_IGN:  # Unlike a handler, ignoring would be inherited.
             signal.signal(number, lambda *_: None)
-    _adopt_orphans()
+    libc.adopt_orphans()
     signal.signal(_ORPHANED, _kill_everything)
     _signal_on_death_of(parent, _ORPHANED)
     with open(report, "w") as pipe:

@@ -72,9 +72,8 @@ class Hosts:
             if not login.username:
                 yield Route(options, b"", proxies)
                 return
-            for end in (
-                ends := pty.openpty()
-            ):  # At its prompt, the password is not among its arguments for all to see.
+            ends = pty.openpty()  # At its prompt, the password is not among its arguments for all to see.
+            for end in ends:
                 stack.callback(os.close, end)
             os.write(ends[0], login.password.encode() + b"\n")
             yield Route([*options, f"--user={login.username}"], ends[1], proxies)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import os
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
@@ -11,7 +10,7 @@ from pathlib import Path
 import msgspec
 import zstandard
 
-from raftctl.runner import mounts
+from raftctl.runner import libc
 from raftctl.runner.disks import trees
 from raftctl.runner.disks.tenancy import Tenancy
 from raftctl.runner.disks.volumes import IMAGE, Volumes, reserve
@@ -143,7 +142,7 @@ def _verify(draft: Path, volume: Volume, digest: str) -> None:
         raise Conflict("the copy, read back, differs from what was sent")
     descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        mounts.check(ctypes.CDLL(None, use_errno=True).syncfs(descriptor))
+        libc.call("syncfs", descriptor)
     finally:
         os.close(descriptor)
     if volume.shape.kind == "block":

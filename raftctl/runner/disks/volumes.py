@@ -6,7 +6,6 @@ A volume is made under another name, so one that is there is whole.
 import contextlib
 import errno
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -21,7 +20,6 @@ from statemachine.model.explanations import size_in_words
 MOUNTS = Path("/run/raftctl/disks")
 """Outside the data directory, which other users can't pass through."""
 IMAGE = "image"
-_ESCAPE = re.compile(rb"\\([0-7]{3})")
 _HEADROOM = 100 * 2**20
 """What the node's own log keeps of the disk, or a fiftieth of one that is small."""
 
@@ -161,5 +159,4 @@ def _is_mounted(point: Path) -> bool:
 
 
 def _mount_points() -> list[Path]:
-    escaped = (line.split(b" ")[4] for line in Path("/proc/self/mountinfo").read_bytes().split(b"\n") if line)
-    return [Path(os.fsdecode(_ESCAPE.sub(lambda code: bytes([int(code[1], 8)]), each))) for each in escaped]
+    return [Path(point) for _, point, _, _ in mounts.table()]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import fcntl
 import os
 import signal
 import warnings  # noqa: F401 - `os.execvpe` needs it, and would import it anew for each task
 
+from raftctl.runner import libc
 from raftctl.runner.supervisor import contract, tree
 
 TYPE_CHECKING = False
@@ -16,13 +16,6 @@ if TYPE_CHECKING:
 
     from raftctl.runner.supervisor.capture import Capture
     from raftctl.runner.supervisor.enclosure import Enclosure
-
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_prctl = ctypes.CDLL(None).prctl
-
-
-def adopt_orphans() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 class Child:
@@ -70,7 +63,7 @@ class Child:
             os.chdir(contract.WORK)
             if user := self._launch["user"]:
                 _become_user(user["uid"], user["gid"], user["groups"])
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Only now: a change of user clears it.
+            libc.signal_on_parents_death(signal.SIGKILL)  # Only now: a change of user clears it.
             if (tree.parent_of("self") if self._enclosure else os.getppid()) != parent:
                 return
             for number in (signal.SIGPIPE, signal.SIGXFSZ):

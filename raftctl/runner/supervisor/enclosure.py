@@ -8,11 +8,10 @@ secrets, is only in memory.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import os
 
-from raftctl.runner import mounts
+from raftctl.runner import libc, mounts
 from raftctl.runner.supervisor import contract
 
 TYPE_CHECKING = False
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 
 _NEW_MOUNTS, _NEW_PIDS, _NEW_NETWORK = 0x20000, 0x20000000, 0x40000000
 _MAX_LINKS = 40
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Enclosure:
@@ -33,10 +31,10 @@ class Enclosure:
     def set_up(self) -> None:
         """In the supervisor, once it has reserved its ports on the host."""
         with open(self._container["namespace"], "rb") as namespace:
-            mounts.check(_libc.setns(namespace.fileno(), _NEW_NETWORK))
+            libc.call("setns", namespace.fileno(), _NEW_NETWORK)
         with contextlib.suppress(OSError), open("/proc/sys/net/ipv4/ip_unprivileged_port_start", "w") as file:
             file.write("0")
-        mounts.check(_libc.unshare(_NEW_MOUNTS))
+        libc.call("unshare", _NEW_MOUNTS)
         mounts.mount("", "/", flags=mounts.RECURSIVE | mounts.SLAVE)
         for folder in (contract.ROOTFS, contract.BUNDLE):
             os.makedirs(folder, exist_ok=True)
@@ -50,18 +48,18 @@ class Enclosure:
 
     def fork(self) -> int:
         with open("/proc/self/ns/pid", "rb") as own:
-            mounts.check(_libc.unshare(_NEW_PIDS))
+            libc.call("unshare", _NEW_PIDS)
             pid = None
             try:
                 return (pid := os.fork())
             finally:
                 if pid != 0:
-                    mounts.check(_libc.setns(own.fileno(), _NEW_PIDS))
+                    libc.call("setns", own.fileno(), _NEW_PIDS)
 
     def become(self, name: str, command: list[str]) -> None:
         """In the child of `fork`."""
         bundle, container = os.path.join(self._top, contract.BUNDLE), self._container
-        mounts.check(_libc.unshare(_NEW_MOUNTS))
+        libc.call("unshare", _NEW_MOUNTS)
         mounts.mount("proc", "/proc", "proc", mounts.NOSUID | mounts.NODEV | mounts.NOEXEC)
         mounts.mount("tmpfs", bundle, "tmpfs", options="mode=700")
         config, env = container["config"], {"HOME": self._home} | self._launch["env"]

@@ -8,7 +8,7 @@ import signal
 import struct
 import time
 
-from raftctl.runner import mounts
+from raftctl.runner import libc
 
 _ABSOLUTE = 1
 _RECHECK = 0.1
@@ -21,7 +21,7 @@ class Fence:
         self._warning, self._last_moment = warning, last_moment
         self._library, self._timer = ctypes.CDLL("librt.so.1", use_errno=True), ctypes.c_void_p()
         event = struct.pack("Pii", 0, signal.SIGKILL, 0).ljust(64, b"\0")  # `struct sigevent`, with SIGEV_SIGNAL
-        mounts.check(self._library.timer_create(time.CLOCK_BOOTTIME, event, ctypes.byref(self._timer)))
+        libc.check(self._library.timer_create(time.CLOCK_BOOTTIME, event, ctypes.byref(self._timer)))
         self._until, self._is_near = until, False
         if not self.is_near:
             self._arm(until)
@@ -54,4 +54,4 @@ class Fence:
 
     def _arm(self, moment: float) -> None:
         setting = struct.pack("llll", 0, 0, int(moment), int(moment % 1 * 1e9))
-        mounts.check(self._library.timer_settime(self._timer, _ABSOLUTE, setting, None))
+        libc.check(self._library.timer_settime(self._timer, _ABSOLUTE, setting, None))

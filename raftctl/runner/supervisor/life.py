@@ -9,7 +9,8 @@ import socket
 import time
 from collections.abc import Callable
 
-from raftctl.runner.supervisor import child, contract, ports, tree
+from raftctl.runner import libc
+from raftctl.runner.supervisor import contract, ports, tree
 from raftctl.runner.supervisor.capture import Capture
 from raftctl.runner.supervisor.child import Child
 from raftctl.runner.supervisor.door import Door
@@ -66,7 +67,7 @@ class Supervisor:
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._note_termination)
-        child.adopt_orphans()
+        libc.adopt_orphans()
 
     def run(self) -> None:
         self._claim()
