@@ -5,7 +5,7 @@ from typing import Self, TypeVar
 
 from statemachine.kernel.errors import TooLarge, Unavailable
 from statemachine.replica.backup import BackupStream
-from statemachine.replica.history import KeyScan
+from statemachine.replica.scans import KeyScan
 from statemachine.replica.watches import RowWatch
 
 Cursor = RowWatch | KeyScan | BackupStream

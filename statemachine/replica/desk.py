@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 from statemachine.kernel.entries import Outcome, failure
 from statemachine.kernel.errors import OK, CommandFailed, Denied, Error, Invalid, TooLarge, Unavailable
 from statemachine.kernel.machine import MAX_RESULT
-from statemachine.model import locks, nodes, roles, users
+from statemachine.model import locks, nodes, users
 from statemachine.model.names import check_name
 from statemachine.protocol import requests as r
-from statemachine.replica import access, registrar
+from statemachine.replica import registrar
 from statemachine.replica.backup import BackupStream
 from statemachine.replica.cursors import Cursors
-from statemachine.replica.history import History, KeyScan
+from statemachine.replica.history import History
+from statemachine.replica.scans import KeyScan
 from statemachine.replica.watches import RowWatch, Watches
 from transports.certificates import certificate_fingerprint
 from transports.channel import Channel
@@ -35,7 +36,7 @@ class Desk:
     async def answer_manager(self, request: r.AnyRequest) -> object:
         """What another manager passes on is answered here or refused, and never passed on again."""
         if isinstance(request, r.ForLeader):
-            return await self.lead(request)
+            return await self._member.leader_desk.answer(request)
         if isinstance(request, r.Digest):
             return await self._member.auditor.digest_at(request.index)
         if isinstance(request, r.Reach):
@@ -43,30 +44,6 @@ class Desk:
         if isinstance(request, r.FromNodesFiles):
             return await self._ask_runner(request, self._member.roster.channel(request.node))
         raise Denied("a manager does not pass this request on")
-
-    async def lead(self, request: r.ForLeader) -> object:
-        member = self._member
-        if not member.engine.leading:
-            raise Unavailable("the leader is changing")
-        match request:
-            case r.Submit():
-                if request.user:
-                    access.check(member.store.view, request.user, request)
-                return await member.proposer.submit(request.proposal, member.engine.term)
-            case r.ReadIndex():
-                return await member.engine.read_index()
-            case r.Census():
-                return member.membership.live_voters()
-            case r.HandOver(node=None, former=former) if former != member.profile.id:
-                return member.profile.id
-            case r.HandOver():
-                return await member.membership.hand_over(request.node)
-            case r.RemoveNode():
-                await member.membership.begin_taking_vote(roles.leave, request.node, request.force)
-                return None
-            case r.DemoteNode():
-                await member.membership.begin_taking_vote(roles.step_down, request.node)
-                return None
 
     async def answer_client(self, cursors: Cursors, request: r.AnyRequest) -> object:
         member = self._member

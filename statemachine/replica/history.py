@@ -5,10 +5,9 @@ from itertools import takewhile
 
 from statemachine.kernel import transaction
 from statemachine.kernel.errors import FellBehind
-from statemachine.kernel.views import FrozenView
 from statemachine.model import kv
 from statemachine.protocol.documents import Change
-from statemachine.protocol.requests import Changes, Entries, NextChanges, Scan
+from statemachine.protocol.requests import Changes, NextChanges
 from statemachine.replica.store import Store
 
 MAX_BYTES = 16 * 2**20
@@ -70,21 +69,3 @@ class History:
         while self._bytes > MAX_BYTES:
             oldest = self._changes.popleft()
             self._bytes, self._floor = self._bytes - _size(oldest), oldest.revision
-
-
-class KeyScan:
-    """The entries under a prefix as they are now, in pages."""
-
-    def __init__(self, store: Store, request: Scan) -> None:
-        self._view, self._revision = FrozenView(store.state), store.state.counter
-        self._prefix = request.prefix
-        self._start: str | None = request.start
-
-    def close(self) -> None:
-        self._view.close()
-
-    def next_entries(self) -> Entries:
-        entries: list[kv.Entry] = []
-        if self._start is not None:
-            entries, self._start = kv.page(self._view, self._prefix, self._start)
-        return Entries(entries, self._revision, more=self._start is not None)

@@ -30,8 +30,8 @@ _FIRST_TICK = 0.1
 _DUE_AT_ONCE = 256
 
 
-class Leadership:
-    """One term of this node's leadership, as hooks see it."""
+class LoopLeadership:
+    """One term of this node's leadership, as an async hook sees it."""
 
     def __init__(self, engine: Engine, store: Store, proposer: Proposer) -> None:
         self._engine, self._store, self._proposer = engine, store, proposer
@@ -95,10 +95,10 @@ class Leadership:
             await self._proposer.submit(Proposal([]), self._term)
 
 
-class BlockingLeadership:
+class ThreadLeadership:
     """The same term, for a hook on a thread."""
 
-    def __init__(self, leadership: Leadership, store: Store) -> None:
+    def __init__(self, leadership: LoopLeadership, store: Store) -> None:
         self._leadership, self._store = leadership, store
         self._portal = Portal(asyncio.get_running_loop())
         self.lost = threading.Event()
@@ -120,11 +120,11 @@ class BlockingLeadership:
 async def run_hooks(hooks: Iterable[Hook], engine: Engine, store: Store, proposer: Proposer) -> None:
     while True:
         await engine.role_changed.until(lambda: engine.leading)
-        await _lead(hooks, engine, store, Leadership(engine, store, proposer))
+        await _lead(hooks, engine, store, LoopLeadership(engine, store, proposer))
 
 
-async def _lead(hooks: Iterable[Hook], engine: Engine, store: Store, leadership: Leadership) -> None:
-    for_threads = BlockingLeadership(leadership, store)
+async def _lead(hooks: Iterable[Hook], engine: Engine, store: Store, leadership: LoopLeadership) -> None:
+    for_threads = ThreadLeadership(leadership, store)
     async with contextlib.AsyncExitStack() as started:
         for hook in hooks:
             argument = leadership if hook_forms.is_async(hook) else for_threads
@@ -133,7 +133,7 @@ async def _lead(hooks: Iterable[Hook], engine: Engine, store: Store, leadership:
         await engine.role_changed.until(lambda: not leadership.is_current)
 
 
-async def _keep_running(hook: Hook, argument: object, leadership: Leadership) -> None:
+async def _keep_running(hook: Hook, argument: object, leadership: LoopLeadership) -> None:
     task, name = asyncio.current_task(), hook_forms.name_of(hook)
     for pause in hook_forms.back_offs():
         if not leadership.is_current:

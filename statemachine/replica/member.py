@@ -19,6 +19,7 @@ from statemachine.replica.desk import Desk
 from statemachine.replica.gateway import Gateway
 from statemachine.replica.health import Health
 from statemachine.replica.hooks import run_hooks
+from statemachine.replica.leader_desk import LeaderDesk
 from statemachine.replica.membership import Membership
 from statemachine.replica.notices import Notices
 from statemachine.replica.peers import Peers
@@ -45,12 +46,13 @@ class Member:
         self.proposer = Proposer(self.engine, self.store, self.vocabulary, host.wall_clock)
         self.membership = Membership(self.engine, self.store, self.proposer)
         self.auditor = Auditor(self.engine, self.store, self.peers)
-        desk = Desk(self)
-        self.router = Router(self.engine, self.store, self.peers, desk.lead)
+        self.leader_desk = LeaderDesk(self.engine, self.store, self.proposer, self.membership)
+        self.router = Router(self.engine, self.store, self.peers, self.leader_desk.answer)
         self.reach = Reach(profile, host, self.peers)
         self._courier = Courier(self.store, self.router)
         self.roster = Roster(profile, self.store, self.router, self._courier, self.reach, self.peers)
         self.health = Health(profile, self.engine, self.store, self.router, self.auditor, self.reach)
+        desk = Desk(self)
         self.gateway = Gateway(self, desk, Admissions(profile, host, self.store, self.router, self.reach.trouble))
         self.engine.notice_delay = Notices(self.store).delay
         self.peers.wire(self.engine, desk.answer_manager)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 import msgspec
@@ -39,12 +38,12 @@ class Peers:
         self._channels: dict[str, list[Channel]] = {}
         self._told: Removed | Demoted | None = None
 
-    def wire(self, engine: Engine, handler: Callable[[requests.AnyRequest], Awaitable[object]]) -> None:
+    def wire(self, engine: Engine, handler: requests.Handler) -> None:
         """Say who takes the peers' Raft messages, and who their requests. Both need this object first."""
         self._engine, self._handler = engine, handler
 
-    def channel(self, node_id: str | None) -> Channel | None:
-        channels = self._channels.get(node_id or "")
+    def channel(self, voter: str | None) -> Channel | None:
+        channels = self._channels.get(voter or "")
         return channels[-1] if channels else None
 
     def channel_to(self, node_id: str) -> Channel | None:
@@ -54,12 +53,12 @@ class Peers:
     def channels(self) -> list[Channel]:
         return [channels[-1] for channels in self._channels.values()]
 
-    def send(self, node_id: str, message: messages.Message) -> None:
-        if channel := self.channel(node_id):
+    def send(self, voter: str, message: messages.Message) -> None:
+        if channel := self.channel(voter):
             channel.notify(message)
 
-    def abandon_requests(self, node_id: str | None, reason: str) -> None:
-        for channel in self._channels.get(node_id or "", ()):
+    def abandon_requests(self, voter: str | None, reason: str) -> None:
+        for channel in self._channels.get(voter or "", ()):
             channel.abandon_requests(reason)
 
     def vet(self, peer: Identity | None, incarnation: str | None) -> str:
@@ -77,31 +76,31 @@ class Peers:
             raise Denied(f"the key is not that of node {node.name}")
         return peer.name
 
-    async def serve(self, node_id: str, link: Link) -> None:
+    async def serve(self, voter: str, link: Link) -> None:
         """Carry a vetted peer's traffic until the link closes."""
         channel = Channel(link)
-        channels = self._channels.setdefault(node_id, [])
+        channels = self._channels.setdefault(voter, [])
         channels.append(channel)
         for old in channels[:-_LINKS_PER_PEER]:
             old.link.close("replaced by a newer link")
         if len(channels) == 1:
-            logger.info("connected to a manager", node=nodes.name_of(self._store.view, node_id))
-            self._engine.connected(node_id)
+            logger.info("connected to a manager", node=nodes.name_of(self._store.view, voter))
+            self._engine.connected(voter)
         self.changed.fire()
 
         def deliver(body: msgspec.Raw) -> None:
             if (message := messages.decode(body)) is not None:
-                self._engine.receive(node_id, message)
+                self._engine.receive(voter, message)
 
         try:
             reason = await channel.run(partial(requests.answer, self._handler), deliver)
             if len(channels) == 1:
-                logger.info("lost a manager", node=nodes.name_of(self._store.view, node_id), reason=reason)
+                logger.info("lost a manager", node=nodes.name_of(self._store.view, voter), reason=reason)
         finally:
             channels.remove(channel)
             if not channels:
-                del self._channels[node_id]
-                self._engine.disconnected(node_id)
+                del self._channels[voter]
+                self._engine.disconnected(voter)
             self.changed.fire()
 
     async def call_back(self, manager: str, address: Address) -> None:

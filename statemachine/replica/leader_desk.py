@@ -1,0 +1,39 @@
+"""Answers the requests that only the leader can, whether they came to this gateway or another passed them on."""
+
+from statemachine.kernel.errors import Unavailable
+from statemachine.model import nodes, roles
+from statemachine.protocol import requests as r
+from statemachine.raft.engine import Engine
+from statemachine.replica import access
+from statemachine.replica.membership import Membership
+from statemachine.replica.proposer import Proposer
+from statemachine.replica.store import Store
+
+
+class LeaderDesk:
+    def __init__(self, engine: Engine, store: Store, proposer: Proposer, membership: Membership) -> None:
+        self._engine, self._store, self._proposer, self._membership = engine, store, proposer, membership
+
+    async def answer(self, request: r.ForLeader) -> object:
+        engine, membership = self._engine, self._membership
+        if not engine.leading:
+            raise Unavailable("the leader is changing")
+        match request:
+            case r.Submit():
+                if request.user:
+                    access.check(self._store.view, request.user, request)
+                return await self._proposer.submit(request.proposal, engine.term)
+            case r.ReadIndex():
+                return await engine.read_index()
+            case r.Census():
+                return membership.live_voters()
+            case r.HandOver(node=None, former=former) if former != nodes.id_of(engine.me):
+                return nodes.id_of(engine.me)
+            case r.HandOver():
+                return await membership.hand_over(request.node)
+            case r.RemoveNode():
+                await membership.begin_taking_vote(roles.leave, request.node, request.force)
+                return None
+            case r.DemoteNode():
+                await membership.begin_taking_vote(roles.step_down, request.node)
+                return None
