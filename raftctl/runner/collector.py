@@ -83,7 +83,7 @@ class Collector:
                     await self._collect([task.id], "because its disk was nearly full")
 
     async def _follow_cluster(self, caller: Caller, node_id: str) -> None:
-        async for _ in caller.follow(tasks.forgettings, node_id):
+        async for _ in caller.follow(tasks.deletions, node_id):
             while await self._forget_with(caller):
                 await asyncio.sleep(INTERVAL)
             await asyncio.sleep(1)

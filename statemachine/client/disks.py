@@ -50,7 +50,7 @@ class AsyncDisks:
         if found.state in ("provisioning", "failed", "lost"):
             if not is_new:
                 raise Conflict(f"disk {name} is there already, but not ready: {found.reason}.\nSee `raftctl disk ls`.")
-            if await self._caller.options().call(provisioning.withdraw, name):
+            if await self._caller.options().call(provisioning.remove_unmade, name):
                 raise Conflict(f"cannot make disk {name}: {found.reason}")
         return is_new
 
@@ -83,7 +83,7 @@ class AsyncDisks:
 
     async def cancel_move(self, name: str) -> bool:
         """Leave a disk where it is. Returns whether it was moving."""
-        return await self._caller.call(moves.call_off, name, "an operator asked")
+        return await self._caller.call(moves.cancel, name, "an operator asked")
 
     async def remove(self, name: str) -> None:
         """Delete a disk and, unless it is shared, all that is on it. A node that is away does so when it is back."""

@@ -24,7 +24,7 @@ async def read(caller: Caller, follow: bool) -> AsyncGenerator[Event, None]:
         page = await (insist(ask) if follow else ask())
 
 
-async def _page(caller: Caller, after: int) -> list[events.Happening]:
+async def _page(caller: Caller, after: int) -> list[events.EventRecord]:
     return await caller.read(events.page, after)
 
 

@@ -90,7 +90,7 @@ APPS = (
 
 AWAITED = locks.contenders, tasks.tasks, jobs.jobs
 """When a row of one of these is rewritten, someone is likely to be waiting for that, at any gateway."""
-UNWATCHED = sessions.sessions, leases.terms
+UNWATCHED = sessions.sessions, leases.deadlines
 """Renewals are of interest only to the leader."""
 
 

@@ -127,7 +127,7 @@ def enrol(tx: Transaction, secret_hash: str, applicant: Applicant) -> Node:
 
 
 @app.command
-def forget_codes(tx: Transaction, due: tuple[str, ...]) -> None:
+def collect(tx: Transaction, due: tuple[str, ...]) -> None:
     for secret_hash in due:
         if (code := tx.get(codes, secret_hash)) and code.deadline + _REMEMBERED <= tx.clock:
             tx.delete(codes, secret_hash)
@@ -136,7 +136,7 @@ def forget_codes(tx: Transaction, due: tuple[str, ...]) -> None:
 @app.while_leader
 async def collect_codes(leader: AsyncLeadership) -> None:
     async for due in leader.deadlines(by_removal):
-        await leader.call(forget_codes, due)
+        await leader.call(collect, due)
 
 
 def _ago(span: int) -> str:

@@ -17,7 +17,7 @@ _MAX_MESSAGE = 300
 Kind = Literal["election", "node", "gateway", "job", "placement", "disk", "warning"]
 
 
-class Happening(Record):
+class EventRecord(Record):
     number: int
     at: float
     kind: Kind
@@ -30,16 +30,16 @@ class Count(Record):
     recorded: int
 
 
-happenings = app.table("happenings", Happening, key=tuple[str, int])
+events = app.table("events", EventRecord, key=tuple[str, int])
 """By kind, and by a place that the next of that kind takes over once the bound is reached."""
-in_order = happenings.index("number", lambda happening: happening.number)
+in_order = events.index("number", lambda event: event.number)
 counts = app.table("counts", Count)
 """By kind. The count of all kinds has the empty key."""
 
 
 def record(tx: Transaction, kind: Kind, subject: str, message: str) -> None:
-    happening = Happening(_count(tx, ""), tx.now, kind, subject, message[:_MAX_MESSAGE])
-    tx.put(happenings, (kind, _count(tx, kind) % KEPT_OF_A_KIND), happening)
+    event = EventRecord(_count(tx, ""), tx.now, kind, subject, message[:_MAX_MESSAGE])
+    tx.put(events, (kind, _count(tx, kind) % KEPT_OF_A_KIND), event)
 
 
 def latest(view: View) -> int:
@@ -53,8 +53,8 @@ def note_election(tx: Transaction, leader: str, term: int) -> None:
 
 
 @app.query
-def page(view: View, after: int) -> list[Happening]:
-    return [happening for _, happening in islice(view.find(in_order, start=(after + 1,)), PAGE)]
+def page(view: View, after: int) -> list[EventRecord]:
+    return [event for _, event in islice(view.find(in_order, start=(after + 1,)), PAGE)]
 
 
 def _count(tx: Transaction, kind: str) -> int:

@@ -51,8 +51,8 @@ def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
         else:
             attendance.lapse(tx, node, "its session ended with a restore or a recovery")
         while nodes.require(tx, node_id).tasks:
-            reconciler.evict(tx, node_id)
-        (roles.erase if node_id == survivor.id else roles.forget)(tx, node_id)
+            reconciler.mark_lost(tx, node_id)
+        (roles.erase if node_id == survivor.id else roles.finish_removal)(tx, node_id)
     for session, _ in tx.items(sessions.sessions):
         closings.end_session(tx, session)
     for client, _client in tx.items(requests.clients):

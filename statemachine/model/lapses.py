@@ -1,4 +1,4 @@
-"""What ends when a session lapses, and when the term of a lease runs out."""
+"""What ends when a session lapses, and when a lease does."""
 
 from statemachine.kernel.app import App
 from statemachine.kernel.hooks import AsyncLeadership
@@ -11,7 +11,7 @@ app = App("raftctl.lapses")
 
 
 @app.command(quota=False)
-def expire(tx: Transaction, due: tuple[str, ...]) -> None:
+def expire_sessions(tx: Transaction, due: tuple[str, ...]) -> None:
     for session in due:
         if (current := tx.get(sessions, session)) and current.deadline <= tx.clock and not ring.spare(tx, session):
             closings.end_session(tx, session)
@@ -20,16 +20,16 @@ def expire(tx: Transaction, due: tuple[str, ...]) -> None:
 
 
 @app.while_leader
-async def expire_sessions(leader: AsyncLeadership) -> None:
+async def time_sessions(leader: AsyncLeadership) -> None:
     async for due in leader.deadlines(by_deadline):
-        await leader.call(expire, due)
+        await leader.call(expire_sessions, due)
 
 
 @app.command(quota=False)
-def end_terms(tx: Transaction, due: tuple[str, ...]) -> None:
+def expire_leases(tx: Transaction, due: tuple[str, ...]) -> None:
     """By now, the supervisors of these tasks have killed them."""
     for task_id in due:
-        if (term := tx.get(leases.terms, task_id)) and term.deadline <= tx.clock:
+        if (deadline := tx.get(leases.deadlines, task_id)) and deadline.at <= tx.clock:
             shared = [lease for lease in leases.of_task(tx, task_id) if lease.shape.kind == "shared"]
             if task := tx.get(tasks, task_id):
                 lost = Report(task_id, TaskState.LOST, task.pid, reason=f"its lease on disk {shared[0].disk} lapsed")
@@ -39,6 +39,6 @@ def end_terms(tx: Transaction, due: tuple[str, ...]) -> None:
 
 
 @app.while_leader
-async def time_terms(leader: AsyncLeadership) -> None:
+async def time_leases(leader: AsyncLeadership) -> None:
     async for due in leader.deadlines(leases.by_deadline):
-        await leader.call(end_terms, due)
+        await leader.call(expire_leases, due)

@@ -1,6 +1,6 @@
 """Leases: one task's exclusive right to mount a disk, from its placement until its node confirms the unmount.
 
-A lease on a shared disk also has a term, which the task's supervisor does not let it outlive.
+A lease on a shared disk also has a deadline, which the task's supervisor does not let it outlive.
 """
 
 import enum
@@ -40,8 +40,8 @@ class Lease(Record):
     """The disk was last found not to mount, so the cluster wants to hear if it does."""
 
 
-class Term(Record):
-    deadline: int
+class Deadline(Record):
+    at: int
 
 
 class Holding(Record):
@@ -54,9 +54,9 @@ leases = app.table("leases", Lease)
 """By disk."""
 by_node = leases.index("node", lambda lease: lease.node)
 by_task = leases.index("task", lambda lease: lease.task)
-terms = app.table("terms", Term)
+deadlines = app.table("deadlines", Deadline)
 """By task. They are apart from the leases, so that a renewal wakes nobody."""
-by_deadline = terms.index("deadline", lambda term: term.deadline)
+by_deadline = deadlines.index("deadline", lambda deadline: deadline.at)
 
 
 def usual_ttl(view: View) -> int:
@@ -78,7 +78,7 @@ def grant(tx: Transaction, task: Task, node_id: str, names: tuple[str, ...]) -> 
         holder = f"task {task.id[:8]} of job {task.job}, on {nodes.name_of(tx, node_id)}"
         events.record(tx, "disk", disk.name, f"is leased to {holder}, with token {lease.token}")
         if disk.shape.kind == "shared":
-            tx.put(terms, task.id, Term(tx.clock + usual_ttl(tx)))
+            tx.put(deadlines, task.id, Deadline(tx.clock + usual_ttl(tx)))
     waiters.stand(tx, task.job, ())
 
 
@@ -98,15 +98,15 @@ def claim(tx: Transaction, node_id: str, task_id: str) -> Holding:
 
 @app.command(quota=False)
 def renew(tx: Transaction, node_id: str, task_id: str, before_stop: bool) -> Holding:
-    """A daemon that is stopping gets the longest TTL. No term is ever shortened: a supervisor may be relying on it."""
+    """A daemon that is stopping gets the longest TTL. No deadline is brought forward: a supervisor may rely on it."""
     held = of_task(tx, task_id)
     if not held:
         raise Conflict("the task holds no lease any longer")
     _require_own(held[0], node_id)
-    if (term := tx.get(terms, task_id)) is None:
+    if (deadline := tx.get(deadlines, task_id)) is None:
         return Holding(tuple(held), None)
     ttl = sessions.MAX_TTL if before_stop else usual_ttl(tx)
-    tx.put(terms, task_id, Term(max(term.deadline, tx.clock + ttl)))
+    tx.put(deadlines, task_id, Deadline(max(deadline.at, tx.clock + ttl)))
     return Holding(tuple(held), ttl)
 
 
@@ -129,7 +129,7 @@ def report_unmount(tx: Transaction, node_id: str, disk: str, token: int, trouble
 def drop(tx: Transaction, lease: Lease, how: str) -> None:
     tx.delete(leases, lease.disk)
     if all(other.shape.kind != "shared" for other in of_task(tx, lease.task)):
-        tx.delete(terms, lease.task)
+        tx.delete(deadlines, lease.task)
     events.record(tx, "disk", lease.disk, f"is free: the lease with token {lease.token} {how}")
     disks.advance(tx, disks.incoming_of(tx, disks.resolve(tx, lease.disk)), VolumeState.FILLING)
 

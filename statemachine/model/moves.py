@@ -62,7 +62,7 @@ def begin(tx: Transaction, name: str, node: str) -> str | None:
 
 
 @app.command(quota=False)
-def call_off(tx: Transaction, name: str, why: str) -> bool:
+def cancel(tx: Transaction, name: str, why: str) -> bool:
     """Returns whether it was moving."""
     return abandon(tx, disks.resolve(tx, name), why[: disks.MAX_TROUBLE])
 
@@ -113,7 +113,7 @@ async def see_to_moves(leader: AsyncLeadership) -> None:
         if seen == (seen := _outlook(view)) and not any(about_disks):
             continue
         while doomed := next(_doomed(view), None):
-            await leader.call(call_off, *doomed)
+            await leader.call(cancel, *doomed)
         while due := next(_due(view), None):
             await leader.call(begin, *due)
 

@@ -69,7 +69,7 @@ class Node(Record):
     """An operator has removed it, and the other managers have yet to stop counting its vote."""
     code: str = ""
     """The hash of the join code that let it in, until it has first registered."""
-    stepping_down: bool = False
+    demoting: bool = False
     """An operator has demoted it, and it may still vote."""
     tenure: int = 0
     """How often it has been demoted."""
@@ -113,7 +113,7 @@ class Node(Record):
 
     @property
     def gives_up_vote(self) -> bool:
-        return self.leaving or self.stepping_down
+        return self.leaving or self.demoting
 
     @property
     def free(self) -> Resources:

@@ -38,7 +38,7 @@ async def plan_work(leader: AsyncLeadership) -> None:
             for name in dict.fromkeys(task.job for task, _ in placements):
                 scheduler.note_job(view, name)
         for node_id, _node in list(view.find(nodes.stranding_tasks)):
-            await leader.call(reconciler.evict, node_id)
+            await leader.call(reconciler.mark_lost, node_id)
         due = [name for name in names if (job := view.get(jobs.jobs, name)) and reconciler.has_work(view, job)]
         for start in range(0, len(due), _JOBS_AT_ONCE):
             await leader.call(reconciler.reconcile, tuple(due[start : start + _JOBS_AT_ONCE]))

@@ -83,7 +83,7 @@ def remove(tx: Transaction, name: str) -> str | None:
 
 
 @app.command(quota=False)
-def withdraw(tx: Transaction, name: str) -> bool:
+def remove_unmade(tx: Transaction, name: str) -> bool:
     """Remove a disk that could not be made, unless it has been made since. Returns whether it was removed."""
     disk = disks.resolve(tx, name)
     volume = disks.volume_of(tx, disk)

@@ -48,7 +48,7 @@ def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
 
 
 @app.command(quota=False)
-def evict(tx: Transaction, node_id: str) -> None:
+def mark_lost(tx: Transaction, node_id: str) -> None:
     """Give up on some tasks of a node that is down or leaving."""
     node = tx.get(nodes.nodes, node_id)
     if node and node.is_gone:

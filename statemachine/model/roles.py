@@ -32,29 +32,28 @@ def promote(tx: Transaction, reference: str) -> None:
 
 
 @app.command(quota=False)
-def step_down(tx: Transaction, node_id: str) -> None:
-    """Begin to demote a manager."""
+def begin_demotion(tx: Transaction, node_id: str) -> None:
     node = nodes.require(tx, node_id)
     if node.embedded:
         raise Conflict(f"{node.name} is a replica inside another program, so it cannot be a runner")
     if node.role == MANAGER:
         _require_another_manager(tx, node)
-        nodes.save(tx, replace(node, stepping_down=True))
+        nodes.save(tx, replace(node, demoting=True))
 
 
 @app.command(quota=False)
-def demote(tx: Transaction, node_id: str) -> None:
-    """Finish demoting a manager, once it no longer votes."""
+def finish_demotion(tx: Transaction, node_id: str) -> None:
+    """Once the manager no longer votes."""
     node = tx.get(nodes.nodes, node_id)
-    if node and node.stepping_down:
-        nodes.save(tx, replace(node, role=RUNNER, stepping_down=False, tenure=node.tenure + 1))
+    if node and node.demoting:
+        nodes.save(tx, replace(node, role=RUNNER, demoting=False, tenure=node.tenure + 1))
         tx.delete(nodes.vocabularies, node_id)
         events.record(tx, "node", node.name, "was demoted to a runner")
 
 
 @app.command(quota=False)
-def leave(tx: Transaction, node_id: str, force: bool = False) -> None:
-    """Begin to remove a node. Only with `force` are its disks given up."""
+def begin_removal(tx: Transaction, node_id: str, force: bool = False) -> None:
+    """Only with `force` are the node's disks given up."""
     node = nodes.require(tx, node_id)
     if not force:
         provisioning.require_no_disks(tx, node)
@@ -64,8 +63,8 @@ def leave(tx: Transaction, node_id: str, force: bool = False) -> None:
 
 
 @app.command(quota=False)
-def forget(tx: Transaction, node_id: str) -> None:
-    """Finish removing a node, once its vote and its tasks have been given up. Its ID can never be used again."""
+def finish_removal(tx: Transaction, node_id: str) -> None:
+    """Once the node's vote and its tasks have been given up. Its ID can never be used again."""
     node = tx.get(nodes.nodes, node_id)
     if node and node.leaving and not node.tasks:
         provisioning.strand(tx, node_id)
@@ -79,14 +78,14 @@ def erase(tx: Transaction, node_id: str) -> None:
     tx.delete(nodes.nodes, node_id)
     tx.delete(nodes.vocabularies, node_id)
     tx.delete(sessions.sessions, node_id)
-    tx.delete(tasks.forgettings, node_id)
+    tx.delete(tasks.deletions, node_id)
 
 
 @app.while_leader
-async def forget_runners(leader: AsyncLeadership) -> None:
+async def remove_runners(leader: AsyncLeadership) -> None:
     async for _ in leader.changes(nodes.nodes):
         for node_id, _node in list(leader.view.find(departed_runners)):
-            await leader.call(forget, node_id)
+            await leader.call(finish_removal, node_id)
 
 
 def _require_another_manager(tx: Transaction, node: Node) -> None:

@@ -1,4 +1,4 @@
-"""The containers' network: the cluster's range, and each node's lease on a subnet of that."""
+"""The containers' network: the cluster's range, and each node's subnet of that."""
 
 import ipaddress
 
@@ -52,8 +52,8 @@ def network(view: View) -> Network:
 
 @app.query
 def describe(view: View) -> NetworkInfo:
-    leased = sorted((nodes.name_of(view, subnet.node), subnet.cidr) for subnet in view.values(subnets))
-    return NetworkInfo(network(view).range, network(view).prefix, tuple(leased))
+    assigned = sorted((nodes.name_of(view, subnet.node), subnet.cidr) for subnet in view.values(subnets))
+    return NetworkInfo(network(view).range, network(view).prefix, tuple(assigned))
 
 
 def note_use(tx: Transaction) -> None:
@@ -63,7 +63,7 @@ def note_use(tx: Transaction) -> None:
 
 @app.command(quota=False)
 def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
-    """Every node then leases anew. Returns whether anything has changed."""
+    """Every node is then assigned another subnet. Returns whether anything has changed."""
     old = network(tx)
     whole = _parse(old.range if cidr is None else cidr)
     new = replace(old, range=str(whole), prefix=old.prefix if prefix is None else prefix)
@@ -84,7 +84,7 @@ def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
 
 
 @app.command(quota=False)
-def lease(tx: Transaction, node_id: str, host: str) -> Subnet:
+def assign(tx: Transaction, node_id: str, host: str) -> Subnet:
     """The subnet that the node has, or else the first that is free."""
     node = nodes.require(tx, node_id)
     if (ip := as_ip(host)) is None or "%" in host:
@@ -107,7 +107,7 @@ def _first_free(view: View) -> str:
         if candidate not in taken:
             return candidate
     raise Conflict(
-        f"all {len(taken)} subnets of {plan.range} are leased. Remove a node, or widen that with `raftctl network`"
+        f"all {len(taken)} subnets of {plan.range} are assigned. Remove a node, or widen that with `raftctl network`"
     )
 
 

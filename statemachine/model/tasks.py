@@ -70,7 +70,7 @@ class Report(Record):
     ip: str | None = None
 
 
-class Forgettings(Record):
+class Deletions(Record):
     """How often some of a node's tasks were deleted. It watches this, to know when to ask which."""
 
     count: int
@@ -165,7 +165,7 @@ unstopped = tasks.index(
 )
 serving = tasks.index("serving", lambda task: task.job if task.is_serving else None)
 live_by_node = tasks.index("node", lambda task: None if task.state.is_final else task.node)
-forgettings = app.table("forgettings", Forgettings)
+deletions = app.table("deletions", Deletions)
 
 
 def resolve(view: View, reference: str) -> Task:
@@ -179,7 +179,7 @@ def delete(tx: Transaction, doomed: Iterable[Task]) -> None:
         if task.node and tx.get(nodes.nodes, task.node):
             told[task.node] = None
     for node_id in told:
-        tx.put(forgettings, node_id, Forgettings((tx.get(forgettings, node_id) or Forgettings(0)).count + 1))
+        tx.put(deletions, node_id, Deletions((tx.get(deletions, node_id) or Deletions(0)).count + 1))
 
 
 @app.query

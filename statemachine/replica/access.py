@@ -74,9 +74,9 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
         retention.set_policy,
         provisioning.create,
         provisioning.remove,
-        provisioning.withdraw,
+        provisioning.remove_unmade,
         moves.begin,
-        moves.call_off,
+        moves.cancel,
         *combine([registries.app]).commands.values(),
     ],
     Role.ADMIN: [
@@ -94,7 +94,7 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
 _FOR_RUNNERS = {jobs.spec_of.name, blobs.read.name, tasks.unknown.name}
 _WATCHED_BY_RUNNERS = (
     (tasks.tasks.name, tasks.live_by_node.name),
-    (tasks.forgettings.name, None),
+    (tasks.deletions.name, None),
     (disks.volumes.name, disks.by_node.name),
     (leases.leases.name, leases.by_node.name),
 )

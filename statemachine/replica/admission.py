@@ -75,7 +75,7 @@ class Admissions:
 
     async def _withdraw(self, node: nodes.Node) -> None:
         """In one proposal, or a runner's record would be forgotten before its code's use had been given back."""
-        calls = [Call(command.name, command.pack(node.id)) for command in (roles.leave, enrolment.refund)]
+        calls = [Call(command.name, command.pack(node.id)) for command in (roles.begin_removal, enrolment.refund)]
         await self._router.ask_leader(r.Submit(Proposal(calls)))
 
     async def _require_reachable(self, applicant: Applicant) -> None:

@@ -32,8 +32,8 @@ class LeaderDesk:
             case r.HandOver():
                 return await membership.hand_over(request.node)
             case r.RemoveNode():
-                await membership.begin_taking_vote(roles.leave, request.node, request.force)
+                await membership.begin_taking_vote(roles.begin_removal, request.node, request.force)
                 return None
             case r.DemoteNode():
-                await membership.begin_taking_vote(roles.step_down, request.node)
+                await membership.begin_taking_vote(roles.begin_demotion, request.node)
                 return None

@@ -83,7 +83,7 @@ class Membership:
         engine = self._engine
         if node.voter not in engine.voters:
             if engine.voters_settled:
-                await leader.call(roles.forget if node.leaving else roles.demote, node.id)
+                await leader.call(roles.finish_removal if node.leaving else roles.finish_demotion, node.id)
         elif self._objection(node, await engine.roll_call()):
             return
         elif node.voter == engine.me:

@@ -127,7 +127,7 @@ class Roster:
             case r.ReportAbilities():
                 await self._courier.call(attendance.report_abilities, node_id, request.abilities)
             case r.LeaseSubnet():
-                return await self._courier.call(subnets.lease, node_id, request.host)
+                return await self._courier.call(subnets.assign, node_id, request.host)
             case r.FetchLogin():
                 await self._router.barrier()
                 return registries.login_for(self._store.view, node_id, request.task)

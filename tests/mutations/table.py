@@ -373,7 +373,7 @@ MUTATIONS = [
     Mutation(
         "test_a_repeated_report_of_an_unmount_does_not_free_the_next_lease", LEASES, " or lease.token != token", ""
     ),
-    Mutation("test_a_renewal_extends_a_term_and_none_shortens_it", LEASES, "max(term.deadline, ", "max(0, "),
+    Mutation("test_a_renewal_extends_a_term_and_none_shortens_it", LEASES, "max(deadline.at, ", "max(0, "),
     Mutation(
         "test_removing_a_node_does_not_free_the_shared_disk_that_it_may_still_be_writing",
         "model/provisioning.py",

@@ -87,7 +87,7 @@ class DiskWorld(ServiceWorld):
 
     def let_terms_run(self, seconds):
         self.pass_time(seconds)
-        self.do(lapses.end_terms, tuple(task for task, _ in self.view.items(leases.terms)))
+        self.do(lapses.expire_leases, tuple(task for task, _ in self.view.items(leases.deadlines)))
 
     def go_down(self, node_id):
         """Less time passes than a term has."""
@@ -104,8 +104,8 @@ class DiskWorld(ServiceWorld):
         self.do(attendance.register, node_id, "a", offer, None)
 
     def remove_node(self, node_id, force=False):
-        self.do(roles.leave, node_id, force)
-        self.do(roles.forget, node_id)
+        self.do(roles.begin_removal, node_id, force)
+        self.do(roles.finish_removal, node_id)
 
     def recover(self, survivor="a"):
         incarnation.carry_on(self.transaction(), Node(survivor, survivor, f"{survivor}-key"), HOLD * SECOND)

@@ -46,12 +46,12 @@ def test_a_node_keeps_its_subnet_at_a_new_address_and_the_range_runs_out(world):
     world.join("c")
     world.call(subnets.configure, "10.9.0.0/23", None)
 
-    leases = [world.call(subnets.lease, node, f"192.0.2.{number}") for number, node in enumerate("aba")]
+    leases = [world.call(subnets.assign, node, f"192.0.2.{number}") for number, node in enumerate("aba")]
 
     assert [each.cidr for each in leases] == ["10.9.0.0/24", "10.9.1.0/24", "10.9.0.0/24"]
     assert world.view.get(subnets.subnets, "a").host == "192.0.2.2"
     with pytest.raises(Conflict, match="all 2 subnets"):
-        world.call(subnets.lease, "c", "192.0.2.3")
+        world.call(subnets.assign, "c", "192.0.2.3")
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_range_that_cannot_work_is_refused(world, cidr, prefix):
 
 
 def test_the_range_changes_only_while_no_container_runs_and_then_all_lease_anew(world):
-    world.call(subnets.lease, "a", "192.0.2.1")
+    world.call(subnets.assign, "a", "192.0.2.1")
     report(world, "a", "ready")
     world.start(container=WEB)
     assert not world.call(subnets.configure, "10.210.0.0/16", 24)
@@ -74,7 +74,7 @@ def test_the_range_changes_only_while_no_container_runs_and_then_all_lease_anew(
     world.end("job")
 
     assert world.call(subnets.configure, "10.9.0.0/16", None)
-    assert world.call(subnets.lease, "a", "192.0.2.1").cidr == "10.9.0.0/24"
+    assert world.call(subnets.assign, "a", "192.0.2.1").cidr == "10.9.0.0/24"
 
 
 def test_a_login_is_given_only_to_the_node_of_a_live_task_that_needs_it(world):

@@ -27,7 +27,7 @@ ORDERS = st.one_of(
     ),
     st.tuples(st.just(submissions.rerun), st.sampled_from(["x", "y", "db"]), st.none()),
     st.tuples(st.just(moves.begin), DISKS, NODES),
-    st.tuples(st.just(moves.call_off), DISKS, st.just("it was cancelled")),
+    st.tuples(st.just(moves.cancel), DISKS, st.just("it was cancelled")),
     st.tuples(st.just(provisioning.remove), DISKS),
 )
 
@@ -154,7 +154,7 @@ class AnyOrder(RuleBasedStateMachine):
                 volume, incoming = world.volume(lease.disk), world.incoming(lease.disk)
                 assert (volume.id, volume.node, volume.state) == (lease.volume, lease.node, VolumeState.READY)
                 assert incoming is None or incoming.state is VolumeState.AWAITED
-        assert with_terms == {task for task, _ in world.view.items(leases.terms)}
+        assert with_terms == {task for task, _ in world.view.items(leases.deadlines)}
 
     @invariant()
     def every_waiter_has_a_job_and_everything_can_be_explained(self):

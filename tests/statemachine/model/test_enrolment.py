@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from statemachine import Conflict, Denied, Invalid
 from statemachine.kernel.transaction import SECOND
 from statemachine.model import nodes, roles
-from statemachine.model.enrolment import MAX_CODE_TTL, enrol, forget_codes, invite, refund
+from statemachine.model.enrolment import MAX_CODE_TTL, enrol, collect, invite, refund
 from statemachine.model.nodes import NodeState
 from tests.statemachine.model.world import applicant
 
@@ -22,7 +22,7 @@ def test_an_expired_code_says_when_it_expired_until_it_is_forgotten_a_day_later(
 
     for wait, message in [(60, "expired 1 second ago"), (720, "expired 12 minutes ago"), (86400, "does not know")]:
         world.pass_time(wait)
-        world.call(forget_codes, (code,))
+        world.call(collect, (code,))
         with pytest.raises(Denied, match=message):
             world.call(enrol, code, applicant("b"))
 
@@ -57,7 +57,7 @@ def test_a_member_cannot_join_twice(world):
 def test_a_removed_node_cannot_return(world):
     world.join("b")
 
-    for step in (roles.leave, roles.forget):
+    for step in (roles.begin_removal, roles.finish_removal):
         world.call(step, "b")
         with pytest.raises(Denied, match="was removed"):
             world.call(enrol, world.invite(), applicant("b"))
@@ -110,7 +110,7 @@ def test_a_joiner_that_never_came_up_gives_its_use_back_once_and_only_as_it_leav
     with pytest.raises(Denied, match="used already"):
         world.call(enrol, code, applicant("c"))
 
-    world.call(roles.leave, "b")
+    world.call(roles.begin_removal, "b")
     world.call(refund, "b")
     world.call(refund, "b")
 
@@ -126,7 +126,7 @@ def test_a_node_that_has_registered_has_spent_its_code_for_good(world):
 
     with pytest.raises(Conflict, match="joined already"):
         world.call(enrol, code, applicant("b"))
-    world.call(roles.leave, "b")
+    world.call(roles.begin_removal, "b")
     world.call(refund, "b")
     with pytest.raises(Denied, match="used already"):
         world.call(enrol, code, applicant("c"))

@@ -16,8 +16,8 @@ def test_a_nodes_life_is_told_in_order_with_reasons(world):
     world.call(nodes.cordon, "r", True)
     world.call(attendance.stop, "r")
     world.silence("r")
-    world.call(roles.leave, "r")
-    world.call(roles.forget, "r")
+    world.call(roles.begin_removal, "r")
+    world.call(roles.finish_removal, "r")
 
     assert world.events("node")[before:] == [
         "r joined as a runner, at r.test:7444",

@@ -67,8 +67,8 @@ def test_a_waiting_slot_is_given_up_when_its_node_is_removed(world):
     world.join("b")
     world.submit(mode="global")
 
-    world.call(roles.leave, "b")
-    world.call(roles.forget, "b")
+    world.call(roles.begin_removal, "b")
+    world.call(roles.finish_removal, "b")
     world.settle()
     world.end_running()
 

@@ -81,7 +81,7 @@ def test_runners_are_kept_but_their_tasks_and_seats_are_not(world):
 
 def test_a_runner_that_was_being_removed_is_not_kept(world):
     world.join("r", nodes.RUNNER)
-    world.call(roles.leave, "r")
+    world.call(roles.begin_removal, "r")
 
     carry_on(world)
 

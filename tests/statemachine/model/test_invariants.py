@@ -146,13 +146,13 @@ class AnyOrder(RuleBasedStateMachine):
         elif event == "cordon" and self.world.node(node):
             self.world.call(nodes.cordon, node, not self.world.node(node).cordoned)
         elif self.world.node("a"):
-            self.world.call(roles.leave, "a")
+            self.world.call(roles.begin_removal, "a")
 
     @rule()
     def evict(self):
         for node in self.nodes():
-            self.world.call(reconciler.evict, node.id)
-            self.world.call(roles.forget, node.id)
+            self.world.call(reconciler.mark_lost, node.id)
+            self.world.call(roles.finish_removal, node.id)
 
     @rule()
     def every_job_ends_once_the_faults_stop(self):

@@ -256,7 +256,7 @@ def test_a_lapse_frees_a_tasks_shared_disk_and_not_its_local_one(nfs):
     nfs.let_terms_run(TERM)
 
     assert (nfs.disk("nfs").state, nfs.disk("data").state) == ("ready", "releasing")
-    assert list(nfs.view.values(leases.terms)) == []
+    assert list(nfs.view.values(leases.deadlines)) == []
 
 
 def test_removing_a_node_does_not_free_the_shared_disk_that_it_may_still_be_writing(nfs):

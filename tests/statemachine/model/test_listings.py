@@ -105,8 +105,8 @@ def test_a_task_shows_its_nodes_name_even_after_that_node_is_removed(world):
     world.register("f00d")
     world.start(constraints=(("node", "east"),))
     world.report(world.running()[0], TaskState.FAILED, pid=42, exit_code=3)
-    world.call(roles.leave, "f00d")
-    world.call(roles.forget, "f00d")
+    world.call(roles.begin_removal, "f00d")
+    world.call(roles.finish_removal, "f00d")
 
     [task] = listings.task_page(world.view, "job", None)
 

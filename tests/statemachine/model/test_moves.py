@@ -59,7 +59,7 @@ def test_asking_for_a_move_again_joins_it_and_other_moves_are_refused(site):
 
 
 INTERRUPTIONS = {
-    "it was cancelled": lambda site: site.do(moves.call_off, "data", "it was cancelled"),
+    "it was cancelled": lambda site: site.do(moves.cancel, "data", "it was cancelled"),
     "no space left": lambda site: site.tell(site.incoming(), trouble="no space left"),
     "a is down": lambda site: site.go_down("a"),
     "b is down": lambda site: site.go_down("b"),
@@ -86,7 +86,7 @@ def test_an_interrupted_move_leaves_the_source_whole_and_can_be_repeated(site, w
 
 def test_a_disk_is_never_handed_to_a_node_that_is_being_removed(site):
     site.move("b")
-    site.call(roles.leave, "b")
+    site.call(roles.begin_removal, "b")
 
     site.tell(site.incoming(), is_done=True)
 

@@ -21,7 +21,7 @@ def test_a_renewal_beats_an_expiry_that_was_proposed_before_it(world):
     world.pass_time(NODE_TTL)
     world.call(attendance.renew, ("a",))
 
-    world.call(lapses.expire, ("a",))
+    world.call(lapses.expire_sessions, ("a",))
 
     assert world.node("a").state is NodeState.READY
 
@@ -60,7 +60,7 @@ def test_a_node_that_is_back_before_its_eviction_keeps_its_tasks(world):
     world.silence("a")
     world.register("a")
 
-    world.call(reconciler.evict, "a")
+    world.call(reconciler.mark_lost, "a")
 
     assert world.running() == running
 
@@ -92,7 +92,7 @@ def test_only_ready_nodes_count_towards_the_clusters_cores(world):
 
     world.silence("b")
     world.call(attendance.stop, "c")
-    world.call(roles.leave, "d")
+    world.call(roles.begin_removal, "d")
     world.register("e", cores=1)
 
     assert cluster.get(world.view).ready_millicores == 3000
@@ -101,13 +101,13 @@ def test_only_ready_nodes_count_towards_the_clusters_cores(world):
 def test_a_node_is_forgotten_only_once_it_is_leaving_and_its_tasks_have_moved(world):
     world.start()
     world.join("b")
-    world.call(roles.forget, "b")
-    world.call(roles.leave, "a")
-    world.call(roles.forget, "a")
+    world.call(roles.finish_removal, "b")
+    world.call(roles.begin_removal, "a")
+    world.call(roles.finish_removal, "a")
     assert world.node("a") and world.node("b")
 
     world.settle()
-    world.call(roles.forget, "a")
+    world.call(roles.finish_removal, "a")
 
     assert [task.node for task in world.running()] == ["b"]
     with pytest.raises(NotFound, match="node a is not in the cluster"):
@@ -116,15 +116,15 @@ def test_a_node_is_forgotten_only_once_it_is_leaving_and_its_tasks_have_moved(wo
 
 def test_the_only_manager_cannot_leave(world):
     with pytest.raises(Conflict, match="only manager"):
-        world.call(roles.leave, "a")
+        world.call(roles.begin_removal, "a")
 
 
 def test_the_last_manager_that_is_staying_cannot_leave(world):
     world.join("b")
-    world.call(roles.leave, "a")
+    world.call(roles.begin_removal, "a")
 
     with pytest.raises(Conflict, match="b is the only manager that is not being removed"):
-        world.call(roles.leave, "b")
+        world.call(roles.begin_removal, "b")
 
 
 def test_a_node_is_found_by_its_name_or_a_unique_prefix_of_its_id(world):
@@ -142,8 +142,8 @@ def test_a_node_is_found_by_its_name_or_a_unique_prefix_of_its_id(world):
 def test_a_removed_nodes_name_is_never_taken_for_the_start_of_anothers_id(world):
     for node_id, name in {"beef01": "innocent", "other": "beef"}.items():
         world.call(enrolment.enrol, world.invite(), applicant(node_id, name))
-    world.call(roles.leave, "other")
-    world.call(roles.forget, "other")
+    world.call(roles.begin_removal, "other")
+    world.call(roles.finish_removal, "other")
 
     with pytest.raises(NotFound, match="has been removed"):
         nodes.resolve(world.view, "beef")

@@ -47,8 +47,8 @@ def test_renewals_and_membership_go_on(world):
     world.join("c")
     world.pass_time(10_000)  # So that a renewed deadline takes more bytes.
     world.silence("b")
-    world.call(roles.leave, "b")
-    world.call(roles.forget, "b")
+    world.call(roles.begin_removal, "b")
+    world.call(roles.finish_removal, "b")
     world.call(attendance.stop, "c")
 
     assert [node.state for node in world.view.values(nodes.nodes)] == [NodeState.READY, NodeState.STOPPED]

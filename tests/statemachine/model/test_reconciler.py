@@ -184,7 +184,7 @@ def test_a_busy_node_is_evicted_in_bounded_steps(world):
     world.start(slots=300, concurrency=300, needs=TINY)
     world.silence("a")
 
-    world.call(reconciler.evict, "a")
+    world.call(reconciler.mark_lost, "a")
     assert world.node("a").tasks == 300 - STEP
 
     world.settle()

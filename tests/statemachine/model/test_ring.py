@@ -93,7 +93,7 @@ def test_a_runner_that_dials_its_own_gateway_stays_if_that_has_room(world):
         assert dial(world, "r0", gateway) == gateway
 
 
-@pytest.mark.parametrize("closing", [attendance.stop, roles.leave, roles.step_down], ids=lambda command: command.name)
+@pytest.mark.parametrize("closing", [attendance.stop, roles.begin_removal, roles.begin_demotion], ids=lambda command: command.name)
 def test_a_gateway_that_is_leaving_takes_no_runners_and_counts_in_no_share(world, closing):
     open_up(world, "abc")
     world.call(closing, "c")
@@ -148,7 +148,7 @@ def test_a_runner_that_is_promoted_or_removed_loses_its_seat_and_gets_no_other(w
     world.register("r0")
 
     world.call(roles.promote, "r0")
-    world.call(roles.leave, "r1")
+    world.call(roles.begin_removal, "r1")
     dial(world, "r0")
     dial(world, "r1")
 

@@ -7,8 +7,8 @@ from tests.statemachine.model.world import applicant
 
 
 def demote(world, node_id):
-    world.call(roles.step_down, node_id)
-    world.call(roles.demote, node_id)
+    world.call(roles.begin_demotion, node_id)
+    world.call(roles.finish_demotion, node_id)
 
 
 def test_a_change_of_role_keeps_the_record_and_its_tasks(world):
@@ -43,7 +43,7 @@ def test_a_late_proposal_to_finish_a_demotion_does_not_undo_a_promotion(world):
     demote(world, "b")
     world.call(roles.promote, "b")
 
-    world.call(roles.demote, "b")
+    world.call(roles.finish_demotion, "b")
 
     assert (world.node("b").role, world.node("b").tenure) == (MANAGER, 1)
 
@@ -51,7 +51,7 @@ def test_a_late_proposal_to_finish_a_demotion_does_not_undo_a_promotion(world):
 def test_asking_for_the_role_that_a_node_has_changes_nothing(world):
     world.join("r", RUNNER)
 
-    for command, node_id in [(roles.promote, "a"), (roles.step_down, "r")]:
+    for command, node_id in [(roles.promote, "a"), (roles.begin_demotion, "r")]:
         world.call(command, node_id)
         assert world.changes == []
 
@@ -64,7 +64,7 @@ def test_only_a_node_that_is_up_can_be_promoted(world):
         world.call(roles.promote, "r")
 
 
-@pytest.mark.parametrize(("begun", "message"), [(roles.leave, "being removed"), (roles.step_down, "being demoted")])
+@pytest.mark.parametrize(("begun", "message"), [(roles.begin_removal, "being removed"), (roles.begin_demotion, "being demoted")])
 def test_a_node_that_is_giving_up_its_vote_cannot_be_promoted(world, begun, message):
     world.join("b")
     world.call(begun, "b")
@@ -73,11 +73,11 @@ def test_a_node_that_is_giving_up_its_vote_cannot_be_promoted(world, begun, mess
         world.call(roles.promote, "b")
 
 
-@pytest.mark.parametrize("command", [roles.leave, roles.step_down], ids=lambda command: command.name)
+@pytest.mark.parametrize("command", [roles.begin_removal, roles.begin_demotion], ids=lambda command: command.name)
 def test_the_last_manager_that_is_staying_keeps_its_vote(world, command):
     world.join("r", RUNNER)
     world.join("b")
-    world.call(roles.step_down, "b")
+    world.call(roles.begin_demotion, "b")
 
     with pytest.raises(Conflict, match="a is the only manager"):
         world.call(command, "a")
@@ -87,7 +87,7 @@ def test_an_embedded_replica_cannot_be_demoted(world):
     world.call(enrolment.enrol, world.invite(), applicant("b", embedded=True))
 
     with pytest.raises(Conflict, match="inside another program"):
-        world.call(roles.step_down, "b")
+        world.call(roles.begin_demotion, "b")
 
 
 def test_a_demoted_managers_commands_no_longer_hold_back_an_upgrade(world):

@@ -84,7 +84,7 @@ class World(Bench):
     def wait(self, seconds, renewing=()):
         self.pass_time(seconds)
         self.call(attendance.renew, tuple(renewing))
-        self.call(lapses.expire, tuple(session for session, _ in self.view.items(sessions.sessions)))
+        self.call(lapses.expire_sessions, tuple(session for session, _ in self.view.items(sessions.sessions)))
 
     def silence(self, node_id):
         """Let one node's session lapse."""

@@ -56,5 +56,5 @@ def test_a_volume_is_read_only_by_the_target_of_its_move_and_only_while_nobody_h
     assert not may(site, "r2", read)
     assert not may(site, "r1", ReadVolume("a", site.volume("secret").id, incoming, 0))
 
-    site.do(moves.call_off, "data", "it was cancelled")
+    site.do(moves.cancel, "data", "it was cancelled")
     assert not may(site, "r1", read)

@@ -80,7 +80,7 @@ def test_a_range_that_overlaps_a_route_or_runs_out_is_the_reason_until_it_is_men
     second.restart()
     third = hosts.add(role="runner")
     apply(manager, {"name": "last", "image": IMAGE, "constraints": {"node": third.name}})
-    eventually(lambda: "all 2 subnets of 10.99.0.0/23 are leased" in why(manager, "last"))
+    eventually(lambda: "all 2 subnets of 10.99.0.0/23 are assigned" in why(manager, "last"))
     assert subnets(manager) == leased == {"n1": "10.99.0.0/24", "n2": "10.99.1.0/24"}
 
     second.stop()
