@@ -9,6 +9,12 @@ from msgspec import inspect
 
 from statemachine.kernel.records import Record
 
+_DETAILS = (
+    *("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern", "tz", "values"),
+    *("item_type", "item_types", "key_type", "value_type", "tag_field", "tag", "array_like", "forbid_unknown_fields"),
+)
+"""Listed, because managers must agree on a form even if the msgspec of one has more to say about a type."""
+
 
 class Form(Record):
     required: str
@@ -28,28 +34,42 @@ def form_of(arguments: type[msgspec.Struct]) -> Form:
     optional: set[tuple[str, str]] = set()
 
     def describe(part: Any, path: str, within: tuple[type, ...]) -> str:
-        if isinstance(part, tuple):
-            return f"({','.join(describe(item, f'{path}[{n}]', within) for n, item in enumerate(part))})"
-        if not isinstance(part, inspect.Type):
-            return repr(part)
-        if isinstance(part, inspect.EnumType):
-            return repr(sorted(repr(member.value) for member in part.cls))
-        details = {name: value for name, value in msgspec.structs.asdict(part).items() if value is not None}
-        if (cls := details.pop("cls", None)) in within:
-            return "itself"
-        by_position = isinstance(part, inspect.NamedTupleType) or details.get("array_like")
+        match part:
+            case tuple():
+                return f"({','.join(describe(item, f'{path}[{n}]', within) for n, item in enumerate(part))})"
+            case inspect.Metadata():
+                return describe(part.type, path, within)
+            case inspect.UnionType():  # Python may hand back an equal union that it has cached, in another order.
+                return "|".join(sorted(describe(each, f"{path}|{_tag(each)}", within) for each in part.types))
+            case inspect.EnumType():
+                return f"Enum({','.join(sorted(ascii(member.value) for member in part.cls))})"
+            case inspect.Type() if getattr(part, "cls", None) in within:
+                return "itself"
+            case inspect.Type():
+                return f"{type(part).__name__}({','.join(describe_parts(part, path, within))})"
+        return ascii(part)
+
+    def describe_parts(part: Any, path: str, within: tuple[type, ...]) -> list[str]:
+        by_position = isinstance(part, inspect.NamedTupleType) or getattr(part, "array_like", False)
         texts = []
-        for field in details.pop("fields", ()):
+        for field in getattr(part, "fields", ()):
             place = f"{path}.{field.encode_name}"
-            text = f"{place}:{describe(field.type, place, (*within, cls))}"
+            text = f"{place}:{describe(field.type, place, (*within, part.cls))}"
             if field.required or by_position:
                 texts.append(text)
             else:
                 optional.add((field.encode_name, _hash(text)))
-        texts += [f"{name}={describe(value, path, within)}" for name, value in details.items()]
-        return f"{type(part).__name__}({','.join(texts if by_position else sorted(texts))})"
+        for name in _DETAILS:
+            if (detail := getattr(part, name, None)) is not None:
+                texts.append(f"{name}={describe(detail, path, within)}")
+        return texts if by_position else sorted(texts)
 
     return Form(_hash(describe(inspect.type_info(arguments), "", ())), tuple(sorted(optional)))
+
+
+def _tag(part: inspect.Type) -> object:
+    """What tells apart the records of one union."""
+    return getattr(part, "tag", None)
 
 
 def _hash(text: str) -> str:

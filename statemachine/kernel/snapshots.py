@@ -17,8 +17,13 @@ _PAGE_ROWS = 128
 _PAGE_BYTES = 256 * 2**10
 
 
-class _Header(msgspec.Struct):
+class _AnyHeader(msgspec.Struct):
+    """All that a later format must keep."""
+
     format: int
+
+
+class _Header(_AnyHeader):
     clock: int
     counter: int
     quota: int
@@ -72,7 +77,7 @@ class Loader:
     def feed(self, data: bytes) -> None:
         try:
             if self._header is None:
-                self._start(msgspec.msgpack.decode(data, type=_Header))
+                self._start(data)
             else:
                 self._load(msgspec.msgpack.decode(data, type=_Page))
         except (msgspec.DecodeError, RecursionError) as error:
@@ -83,10 +88,10 @@ class Loader:
             raise ValueError("its rows do not match its digest")
         return self._state
 
-    def _start(self, header: _Header) -> None:
-        if header.format != FORMAT:
-            raise Halted(f"the snapshot's state has format {header.format}; this release reads {FORMAT}. Upgrade it.")
-        self._header = header
+    def _start(self, data: bytes) -> None:
+        if (found := msgspec.msgpack.decode(data, type=_AnyHeader).format) != FORMAT:
+            raise Halted(f"the snapshot's state has format {found}; this release reads {FORMAT}. Upgrade it.")
+        self._header = header = msgspec.msgpack.decode(data, type=_Header)
         self._state.clock, self._state.counter, self._state.quota = header.clock, header.counter, header.quota
 
     def _load(self, page: _Page) -> None:

@@ -30,8 +30,8 @@ class View:
     def get(self, table: Table[K, R], key: K) -> R | None:
         try:
             record: R | None = self._state.records[table].get(key)
-        except TypeError as error:
-            raise Invalid(f"that is no key of a table: {error}") from None
+        except TypeError:  # Its text varies with the Python, and that of a rejection enters the state.
+            raise Invalid(f"that cannot be a key of {table!r}") from None
         return record
 
     def items(self, table: Table[K, R], start: K | None = None) -> Iterator[tuple[K, R]]:
@@ -61,8 +61,8 @@ class View:
     def _page(self, order: Order, start: Any, size: int, *, inclusive: bool) -> list[Any]:
         try:
             return list(islice(self._state.orders[order].irange(start, inclusive=(inclusive, True)), size))
-        except TypeError as error:
-            raise Invalid(f"that has no place in the order of {order!r}: {error}") from None
+        except TypeError:
+            raise Invalid(f"that has no place in the order of {order!r}") from None
 
 
 def is_full(view: View) -> bool:

@@ -5,7 +5,7 @@ One that failed only for that reason has never run, so it waits again when the o
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from graphlib import CycleError, TopologicalSorter
+from itertools import dropwhile
 
 from msgspec.structs import replace
 
@@ -49,11 +49,18 @@ def reach(starts: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> 
 
 
 def find_cycle(graph: dict[str, list[str]]) -> str | None:
-    """The name of a job that would have to come after itself."""
-    try:
-        TopologicalSorter(graph).prepare()
-    except CycleError as error:
-        return str(min(error.args[1]))
+    """The name of a job that would have to come after itself. Which one `graphlib` would find is not promised."""
+    cleared: set[str] = set()
+    for start in graph:
+        path = {start: iter(graph[start])}
+        while path:
+            name = next(next(reversed(path.values())), None)
+            if name is None:
+                cleared.add(path.popitem()[0])
+            elif name in path:
+                return min(dropwhile(name.__ne__, path))
+            elif name not in cleared:
+                path[name] = iter(graph.get(name, ()))
     return None
 
 

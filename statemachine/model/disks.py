@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import NotFound
 from statemachine.kernel.records import Record
@@ -84,7 +85,7 @@ by_node = volumes.index("node", lambda volume: volume.node)
 
 def resolve(view: View, name: str) -> Disk:
     if (disk := view.get(disks, name)) is None:
-        raise NotFound(f"there is no disk called {name[:80]!r}.\nRun `raftctl disk ls`, or `raftctl disk create`.")
+        raise NotFound(f"there is no disk called {quoted(name)}.\nRun `raftctl disk ls`, or `raftctl disk create`.")
     return disk
 
 

@@ -1,9 +1,11 @@
 """Join codes, and turning one into a node record. Only a code's hash is ever proposed or stored."""
 
+import re
 from itertools import count
 
 from msgspec.structs import replace
 
+from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Denied, Invalid
 from statemachine.kernel.hooks import AsyncLeadership
@@ -21,6 +23,7 @@ MAX_CODE_TTL = 366 * 86400 * SECOND
 _REMEMBERED = 86400 * SECOND
 """How long a code outlives its expiry, so that a late joiner is told what went wrong."""
 _ADVICE = "\nRun `raftctl invite` on a manager for a new one."
+_ID = re.compile(r"[A-Za-z0-9]{1,64}")
 
 
 class Code(Record):
@@ -47,7 +50,7 @@ by_removal = codes.index("removal", lambda code: code.deadline + _REMEMBERED)
 def invite(tx: Transaction, secret_hash: str, role: str, ttl: int, uses: int) -> float:
     """Store a join code, and return about when it will expire."""
     if role not in (nodes.MANAGER, nodes.RUNNER):
-        raise Invalid(f"there is no role called {role[:80]!r}")
+        raise Invalid(f"there is no role called {quoted(role)}")
     if uses < 1 or not SECOND <= ttl <= MAX_CODE_TTL:
         raise Invalid("a join code needs at least one use, and a TTL from 1 s to a year")
     tx.put(codes, secret_hash, Code(role, uses, tx.clock + ttl))
@@ -73,7 +76,7 @@ def check(view: View, secret_hash: str, applicant: Applicant) -> Code:
         raise Denied(f"the join code expired {_ago(view.clock - code.deadline)}." + _ADVICE)
     if applicant.embedded and code.role != nodes.MANAGER:
         raise Denied("the join code is for a runner, and a replica is a manager." + _ADVICE)
-    if not (applicant.id.isalnum() and len(applicant.id) <= 64):  # Or it could pass for a voter's, or a session's.
+    if not _ID.fullmatch(applicant.id):  # Or it could pass for a voter's, or a session's.
         raise Invalid("a node's ID is up to 64 letters and digits")
     check_name("node", applicant.name)
     _check_clashes(view, applicant)

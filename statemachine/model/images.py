@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple, Self
 
+from statemachine.model.texts import lower_ascii, quoted
 from statemachine.kernel.errors import Invalid
 
 CLUSTER_HOST = "cluster.local"
@@ -13,8 +14,8 @@ _TAG = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
 
 def registry_host(text: str) -> str:
-    if not _HOST.fullmatch(host := text.lower()):
-        raise Invalid(f"{text[:80]!r} is not a registry's HOST or HOST:PORT")
+    if not _HOST.fullmatch(host := lower_ascii(text)):
+        raise Invalid(f"{quoted(text)} is not a registry's HOST or HOST:PORT")
     return "docker.io" if host == "index.docker.io" else host
 
 
@@ -45,7 +46,7 @@ class Reference(NamedTuple):
             or (at and not DIGEST.fullmatch(digest))
         ):
             raise Invalid(
-                f"{text[:200]!r} is not an image's name, such as cluster.local/web:1.4. A name is in lower case"
+                f"{quoted(text, 200)} is not an image's name, such as cluster.local/web:1.4. A name is in lower case"
             )
         if host == "docker.io" and "/" not in repository:
             repository = f"library/{repository}"

@@ -1,5 +1,6 @@
 """Keys and values."""
 
+from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid, TooLarge
 from statemachine.kernel.records import Record
@@ -134,4 +135,4 @@ def _check_revision(view: View, key: str, expected: int | None) -> None:
     stored = view.get(entries, key)
     if (stored.revision if stored else 0) != expected:
         found = f"is at revision {stored.revision}" if stored else "is absent"
-        raise Conflict(f"{key!r} {found}, not {f'at revision {expected}' if expected else 'absent'}")
+        raise Conflict(f"{quoted(key, 200)} {found}, not {f'at revision {expected}' if expected else 'absent'}")

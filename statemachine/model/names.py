@@ -4,6 +4,7 @@ import re
 from hashlib import blake2b
 from itertools import islice, takewhile
 
+from statemachine.model.texts import quoted, upper_ascii
 from statemachine.kernel.errors import Invalid, NotFound
 from statemachine.kernel.records import encode
 from statemachine.kernel.tables import Index, R, Table, entry_in
@@ -22,7 +23,7 @@ def is_name(text: str) -> bool:
 def check_name(noun: str, name: str) -> None:
     if not is_name(name):
         raise Invalid(
-            f"{name[:80]!r} cannot name a {noun}. Use up to 63 letters, digits, '.', '_' and '-', "
+            f"{quoted(name)} cannot name a {noun}. Use up to 63 letters, digits, '.', '_' and '-', "
             "starting with a letter or digit."
         )
 
@@ -34,7 +35,7 @@ def as_name(text: str, fallback: str) -> str:
 
 def in_variable(name: str) -> str:
     """How a port or a disk is spelled in the name of an environment variable."""
-    return re.sub(r"[.-]", "_", name.upper())
+    return re.sub(r"[.-]", "_", upper_ascii(name))
 
 
 def new_id(tx: Transaction) -> str:
@@ -52,7 +53,7 @@ def by_id_prefix(view: View, ids: Index[str, R] | Table[str, R], noun: str, pref
     rows = view.find(ids, start=(prefix,)) if isinstance(ids, Index) else view.items(ids, prefix)
     found = list(islice(takewhile(matches, rows), 2)) if len(prefix) >= _MIN_PREFIX else []
     if not found:
-        raise NotFound(f"there is no {noun} called {prefix[:80]!r}.\nRun `raftctl {noun} ls` to see them.")
+        raise NotFound(f"there is no {noun} called {quoted(prefix)}.\nRun `raftctl {noun} ls` to see them.")
     if len(found) > 1:
-        raise Invalid(f"more than one {noun} has an ID that begins with {prefix!r}. Give more of it.")
+        raise Invalid(f"more than one {noun} has an ID that begins with {quoted(prefix, 200)}. Give more of it.")
     return found[0][1]

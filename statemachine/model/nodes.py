@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Invalid, NotFound, TooLarge
 from statemachine.kernel.forms import Form
@@ -218,7 +219,7 @@ def check_labels(labels: Iterable[tuple[str, str | None]]) -> None:
         if number == MAX_LABELS or len(key) > MAX_LABEL or len(value or "") > MAX_LABEL:
             raise TooLarge(f"a node may have {MAX_LABELS} labels, with keys and values of {MAX_LABEL} characters")
         if not key or "=" in key:
-            raise Invalid(f"{key!r} cannot name a label")
+            raise Invalid(f"{quoted(key, 200)} cannot name a label")
         if key == "node":
             raise Invalid("a label cannot be called `node`: that constraint matches the node's name")
 

@@ -4,6 +4,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Denied, Invalid
 from statemachine.kernel.records import Record
@@ -40,7 +41,7 @@ def check(name: str, shape: Shape) -> None:
     if (shape.kind == "shared") != (shape.path is not None):
         raise Invalid("a shared disk needs a path, and no other kind takes one")
     if shape.path is not None and not specs.is_absolute(shape.path):
-        raise Invalid(f"{shape.path[:200]!r} must be an absolute path below /, with no . or .. in it")
+        raise Invalid(f"{quoted(shape.path, 200)} must be an absolute path below /, with no . or .. in it")
 
 
 @app.command

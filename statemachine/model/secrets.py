@@ -1,5 +1,6 @@
 """Secrets. No query returns a value: a gateway gives one only to the node of a live task that uses it."""
 
+from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, TooLarge
 from statemachine.kernel.records import Record
@@ -53,7 +54,7 @@ def put(tx: Transaction, name: str, value: bytes) -> bool:
 @app.command
 def remove(tx: Transaction, name: str) -> None:
     if tx.delete(secrets, name) is None:
-        raise NotFound(f"there is no secret called {name[:80]!r}")
+        raise NotFound(f"there is no secret called {quoted(name)}")
     for job in tx.values(jobs.jobs):
         uses_it = name in dict(jobs.current_spec(tx, job).secrets).values()
         if uses_it and (not job.is_over or schedules.is_recurring(tx, job.name)):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
+from statemachine.model.texts import quoted
 from statemachine.kernel.records import Record
 from statemachine.model.names import in_variable
 
@@ -75,7 +76,7 @@ def rules(service: Service, replicas: int) -> Iterator[tuple[str, object, str]]:
     yield (
         "health.port",
         health.port in (None, *names),
-        f"the health check is on an unknown port, {health.port!r}. {known}",
+        f"the health check is on an unknown port, {quoted(health.port or '')}. {known}",
     )
     yield "health.http", health.path is None or _PATH.fullmatch(health.path), "`http` takes a path, such as /healthz"
     yield "health", health.path is None or health.port, f"the health check needs a `port`. {known}"

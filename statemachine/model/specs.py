@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal
 
+from statemachine.model.texts import quoted
 from statemachine.kernel import blobs
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.kernel.records import Record
@@ -200,20 +201,20 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
     )
     yield "resources.processes", 0 <= spec.limits.processes <= 2**22, "a task may have up to 4,194,304 processes"
     for name, value in spec.env:
-        yield f"env.{name}", is_variable(name), f"{name[:80]!r} cannot name an environment variable"
+        yield f"env.{name}", is_variable(name), f"{quoted(name)} cannot name an environment variable"
         yield f"env.{name}", "\0" not in value, "a variable cannot hold a NUL character"
     yield "mode", spec.mode != "global" or (spec.slots == 1 and not has_items), "a global job's slots are its nodes"
     for field in ("after", "outputs", "secrets"):
         yield field, len(getattr(spec, field)) <= MAX_LISTED, f"a job may list {MAX_LISTED} of these"
     for number, pattern in enumerate(spec.outputs):
-        rule = f"the output {pattern[:80]!r} must be a pattern that stays inside the task's directory"
+        rule = f"the output {quoted(pattern)} must be a pattern that stays inside the task's directory"
         yield f"outputs.{number}", stays_inside(pattern) and len(pattern) <= 1024, rule
     for variable, secret in spec.secrets:
-        yield f"secrets.{variable}", is_variable(variable), f"{variable[:80]!r} cannot name an environment variable"
+        yield f"secrets.{variable}", is_variable(variable), f"{quoted(variable)} cannot name an environment variable"
         yield f"secrets.{variable}", variable not in dict(spec.env), f"{variable[:80]} is in both `env` and `secrets`"
         yield f"secrets.{variable}", is_name(secret), "this takes the name of a secret, and never its value"
     for number, earlier_job in enumerate(spec.after):
-        yield f"after.{number}", is_name(earlier_job), f"{earlier_job[:80]!r} cannot name a job"
+        yield f"after.{number}", is_name(earlier_job), f"{quoted(earlier_job)} cannot name a job"
     yield from _disk_rules(spec)
     yield "user", spec.container or ":" not in (spec.user or ""), "only a container's user can be given a group"
     yield "user", spec.user is None or _USER.fullmatch(spec.user), "a user is a login name or a number"
@@ -275,11 +276,11 @@ def _check_files(files: tuple[ShippedFile, ...]) -> None:
         raise TooLarge(f"the job ships more files than the limit of {MAX_FILES:,}")
     for file in files:
         if not stays_inside(file.path):
-            raise Invalid(f"the shipped path {file.path[:200]!r} must stay inside the task's directory")
+            raise Invalid(f"the shipped path {quoted(file.path, 200)} must stay inside the task's directory")
     # In this order, a file comes just before another of its name, or before what a folder of its name holds.
     for first, second in pairwise(sorted(f"{file.path}/" for file in files)):
         if second.startswith(first):
-            raise Invalid(f"two shipped files would both be called {first[:-1][:200]!r}")
+            raise Invalid(f"two shipped files would both be called {quoted(first[:-1], 200)}")
 
 
 def puts_item_in_shell(command: tuple[str, ...]) -> bool:

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import NotFound
 from statemachine.kernel.views import View
@@ -52,7 +53,7 @@ def story(view: View, reference: str) -> Story:
 def whereabouts(view: View, reference: str, sidecar: str | None) -> Whereabouts:
     task = tasks.resolve(view, reference)
     if sidecar and all(each.name != sidecar for each in jobs.spec_of(view, task.job, task.iteration).sidecars):
-        raise NotFound(f"job {task.job} has no sidecar called {sidecar[:80]!r}")
+        raise NotFound(f"job {task.job} has no sidecar called {quoted(sidecar)}")
     node = view.get(nodes.nodes, task.node or "")
     state = node.state if node and not node.leaving else None
     return Whereabouts(task.id, not task.state.is_final, task.node, nodes.name_of(view, task.node or ""), state)

@@ -1,16 +1,15 @@
 """The containers' network: the cluster's range, and each node's subnet of that."""
 
-import ipaddress
-
 from msgspec.structs import replace
 
+from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import events, jobs, nodes, tasks
-from transports.address import as_ip
+from statemachine.model.ip_ranges import Range, is_ip
 
 app = App("raftctl.subnets")
 
@@ -67,9 +66,9 @@ def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
     old = network(tx)
     whole = _parse(old.range if cidr is None else cidr)
     new = replace(old, range=str(whole), prefix=old.prefix if prefix is None else prefix)
-    if not whole.prefixlen <= new.prefix <= min(29, whole.prefixlen + _MAX_SUBNET_BITS):
-        most = min(29, whole.prefixlen + _MAX_SUBNET_BITS)
-        raise Invalid(f"a subnet of {whole} has a prefix from {whole.prefixlen} to {most}, and not {new.prefix}")
+    most = min(29, whole.prefix + _MAX_SUBNET_BITS)
+    if not whole.prefix <= new.prefix <= most:
+        raise Invalid(f"a subnet of {whole} has a prefix from {whole.prefix} to {most}, and not {new.prefix}")
     if new == old:
         return False
     for _, job in tx.find(jobs.active):
@@ -87,10 +86,10 @@ def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
 def assign(tx: Transaction, node_id: str, host: str) -> Subnet:
     """The subnet that the node has, or else the first that is free."""
     node = nodes.require(tx, node_id)
-    if (ip := as_ip(host)) is None or "%" in host:
+    if not is_ip(host):
         raise Invalid("a subnet's traffic goes to an IP address")
     old = tx.get(subnets, node_id)
-    subnet = Subnet(node_id, old.cidr if old else _first_free(tx), str(ip))
+    subnet = Subnet(node_id, old.cidr if old else _first_free(tx), host)
     if subnet != old:
         tx.put(subnets, node_id, subnet)
         events.record(tx, "node", node.name, f"has the subnet {subnet.cidr}")
@@ -103,7 +102,7 @@ def _has_had_containers(view: View, job: jobs.JobRecord) -> bool:
 
 def _first_free(view: View) -> str:
     plan, taken = network(view), {subnet.cidr for subnet in view.values(subnets)}
-    for candidate in map(str, _parse(plan.range).subnets(new_prefix=plan.prefix)):
+    for candidate in map(str, _parse(plan.range).split(plan.prefix)):
         if candidate not in taken:
             return candidate
     raise Conflict(
@@ -111,11 +110,9 @@ def _first_free(view: View) -> str:
     )
 
 
-def _parse(cidr: str) -> ipaddress.IPv4Network:
-    try:
-        whole = ipaddress.IPv4Network(cidr.strip())
-    except ValueError:
-        raise Invalid(f"{cidr[:80]!r} is not the start of an IPv4 range, such as 10.210.0.0/16") from None
-    if not 8 <= whole.prefixlen <= 29 or whole.network_address.packed[0] in (0, 127, *range(224, 256)):
+def _parse(cidr: str) -> Range:
+    if (whole := Range.parse(cidr.strip(" "))) is None:
+        raise Invalid(f"{quoted(cidr)} is not the start of an IPv4 range, such as 10.210.0.0/16")
+    if not 8 <= whole.prefix <= 29 or whole.start >> 24 in (0, 127, *range(224, 256)):
         raise Invalid(f"{whole} cannot be the containers' range: it must be unicast, from /8 to /29")
     return whole

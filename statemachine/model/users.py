@@ -2,6 +2,7 @@
 
 import enum
 
+from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, NotFound
 from statemachine.kernel.records import Record
@@ -51,7 +52,7 @@ def add(tx: Transaction, user: User) -> None:
 @app.command
 def remove(tx: Transaction, name: str) -> None:
     if tx.delete(users, name) is None:
-        raise NotFound(f"there is no user called {name[:80]!r}")
+        raise NotFound(f"there is no user called {quoted(name)}")
 
 
 @app.query

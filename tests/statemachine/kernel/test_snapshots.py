@@ -69,9 +69,9 @@ def test_a_missing_page_is_noticed(missing):
         SMALL.load(PAGES[:missing] + PAGES[missing + 1 :])
 
 
-def test_a_newer_format_asks_for_an_upgrade():
+def test_a_newer_format_asks_for_an_upgrade_whatever_its_header_holds():
     with pytest.raises(Halted, match="Upgrade"):
-        SMALL.load([encode(decode(PAGES[0]) | {"format": snapshots.FORMAT + 1})])
+        SMALL.load([encode({"format": snapshots.FORMAT + 1})])
 
 
 def test_a_table_that_this_code_lacks_halts_the_replica():

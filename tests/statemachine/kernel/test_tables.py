@@ -145,3 +145,12 @@ def test_a_name_is_declared_once():
         books.index("author", lambda book: book.author)
     with pytest.raises(Invalid, match="declared twice"):
         combine([app, app])
+
+
+def test_a_bad_key_is_rejected_without_pythons_words_which_would_enter_the_state():
+    tx, _ = library(a=Book("eco"))
+
+    with pytest.raises(Invalid, match=r"^that cannot be a key of <table library\.books>$"):
+        tx.get(books, [])
+    with pytest.raises(Invalid, match=r"^that has no place in the order of <table library\.books>$"):
+        next(tx.items(books, 1))
