@@ -3,18 +3,17 @@
 from statemachine.kernel.app import App
 from statemachine.kernel.transaction import Transaction
 from statemachine.model import kv, locks
-from statemachine.model.sessions import Session, check_clients_id, sessions
+from statemachine.model.sessions import check_clients_id, sessions
 
 app = App("raftctl.closings")
 
 
-def end_session(tx: Transaction, session: str) -> Session | None:
+def end_session(tx: Transaction, session: str) -> None:
     ended = tx.get(sessions, session)
     for key, _ in tx.find(kv.by_session, session) if ended and ended.keys else ():
         kv.delete(tx, key)
     tx.delete(sessions, session)
     locks.leave(tx, session)
-    return ended
 
 
 @app.command(quota=False)

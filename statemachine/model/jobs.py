@@ -161,6 +161,7 @@ by_age = jobs.index("age", lambda job: job.over_since if job.is_expendable else 
 spare = jobs.index("spare", lambda job: job.over_since if _is_spare(job) else None)
 by_deadline = jobs.index("deadline", lambda job: job.rollout.deadline if job.rollout else None)
 using_disks = jobs.index("using_disks", lambda job: bool(job.disks) or None)
+scheduled = jobs.index("scheduled", lambda job: job.is_scheduled or None)
 specs = app.table("specs", JobSpec, key=tuple[str, int])
 tallies = app.table("tally", Tally)
 

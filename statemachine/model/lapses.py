@@ -4,7 +4,7 @@ from statemachine.kernel.app import App
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.model import attendance, closings, leases, nodes, reconciler, ring
-from statemachine.model.sessions import by_deadline, sessions
+from statemachine.model.sessions import MAX_KEYS, by_deadline, sessions
 from statemachine.model.tasks import Report, TaskState, tasks
 
 app = App("raftctl.lapses")
@@ -12,11 +12,15 @@ app = App("raftctl.lapses")
 
 @app.command(quota=False)
 def expire_sessions(tx: Transaction, due: tuple[str, ...]) -> None:
+    """It stops once a session's worth of keys has gone. The hook proposes the rest."""
+    keys = 0
     for session in due:
         if (current := tx.get(sessions, session)) and current.deadline <= tx.clock and not ring.spare(tx, session):
             closings.end_session(tx, session)
             if node := tx.get(nodes.nodes, session):
                 attendance.lapse(tx, node, f"it was silent for {current.ttl / SECOND:g}s")
+            if (keys := keys + current.keys) >= MAX_KEYS:
+                return
 
 
 @app.while_leader

@@ -137,13 +137,13 @@ class Tombstone(Record):
 
 
 nodes = app.table("nodes", Node)
-by_id = nodes.index("id", lambda node: node.id)
 by_name = nodes.index("name", lambda node: node.name)
 by_role = nodes.index("role", lambda node: node.role)
 by_address = nodes.index("address", lambda node: node.address and str(node.address))
 stranding_tasks = nodes.index("stranding_tasks", lambda node: (node.is_gone and node.tasks > 0) or None)
 vocabularies = app.table("vocabularies", Vocabulary)
 removed = app.table("removed", Tombstone)
+_removed_by_name = removed.index("name", lambda tombstone: tombstone.name)
 
 
 def voter_id(node_id: str, tenure: int) -> str:
@@ -170,9 +170,9 @@ def resolve(view: View, reference: str) -> Node:
     """The node with this name, or with this unique prefix of an ID."""
     if node := named(view, reference):
         return node
-    if any(tombstone.name == reference for tombstone in view.values(removed)):
+    if next(view.find(_removed_by_name, reference), None):
         raise NotFound(f"the node {reference} has been removed")
-    return by_id_prefix(view, by_id, "node", reference)
+    return by_id_prefix(view, nodes, "node", reference)
 
 
 def managers(view: View) -> list[Node]:

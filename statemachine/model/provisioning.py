@@ -73,8 +73,8 @@ def remove(tx: Transaction, name: str) -> str | None:
         raise Conflict(f"disk {name} is leased to {holder}.\nStop that job, and see `raftctl disk inspect {name}`.")
     volume = disks.volume_of(tx, disk)
     if disk.volume is None or (volume and volume.state is VolumeState.READY):
-        for _, job in tx.find(jobs.using_disks):
-            if name in job.disks and (not job.is_over or schedules.is_recurring(tx, job.name)):
+        for job in schedules.yet_to_run(tx):
+            if name in job.disks:
                 raise Conflict(f"job {job.name} uses disk {name}.\nChange or remove that job first.")
     for each in (volume, disks.incoming_of(tx, disk)):
         disks.advance(tx, each, VolumeState.DOOMED)

@@ -40,31 +40,38 @@ def set_policy(tx: Transaction, count: int | None, seconds: int | None) -> Reten
 
 
 @app.command(quota=False)
-def collect(tx: Transaction) -> None:
-    for name in _surplus(tx):
-        submissions.remove(tx, name)
+def collect(tx: Transaction, due: tuple[str, ...]) -> None:
+    for name in due:
+        if (job := tx.get(jobs.jobs, name)) is None or not job.is_expendable or _is_needed(tx, name):
+            continue
+        if _is_old(tx, job) or (_excess(tx) and not job.unfetched):
+            submissions.remove(tx, name)
 
 
 @app.while_leader
 async def collect_jobs(leader: AsyncLeadership) -> None:
     """Age is looked at as sessions are renewed, which keeps the cluster clock running."""
     async for _ in leader.changes(jobs.tallies, _policy, sessions.sessions):
-        while _surplus(leader.view):
-            await leader.call(collect)
+        while due := surplus(leader.view):
+            await leader.call(collect, due)
 
 
-def _surplus(view: View) -> list[str]:
-    kept = policy(view)
-
-    def is_old(row: tuple[str, JobRecord]) -> bool:
-        return (row[1].over_since or 0) + kept.seconds * SECOND <= view.clock
-
+def surplus(view: View) -> tuple[str, ...]:
+    """Some of the jobs that are to go, of those that ended first."""
     groups = (
-        takewhile(is_old, view.find(jobs.by_age)),
-        islice(view.find(jobs.spare), max(0, jobs.tally(view).spare - kept.count)),
+        takewhile(lambda row: _is_old(view, row[1]), view.find(jobs.by_age)),
+        islice(view.find(jobs.spare), _excess(view)),
     )
     unneeded = (name for group in groups for name, _ in group if not _is_needed(view, name))
-    return list(dict.fromkeys(islice(unneeded, _AT_ONCE)))
+    return tuple(dict.fromkeys(islice(unneeded, _AT_ONCE)))
+
+
+def _is_old(view: View, job: JobRecord) -> bool:
+    return (job.over_since or 0) + policy(view).seconds * SECOND <= view.clock
+
+
+def _excess(view: View) -> int:
+    return max(0, jobs.tally(view).spare - policy(view).count)
 
 
 def _is_needed(view: View, name: str) -> bool:

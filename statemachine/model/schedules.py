@@ -3,9 +3,12 @@
 A scheduled job heads a pipeline: itself, and the jobs behind it that have no schedule. They run again together.
 """
 
+from collections.abc import Collection, Iterator
+
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
+from statemachine.kernel.errors import TooLarge
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
@@ -14,6 +17,10 @@ from statemachine.model.jobs import JobRecord, JobState
 from statemachine.model.specs import JobSpec, Schedule
 
 app = App("raftctl.schedules")
+
+MAX_RECURRING = 10_000
+"""Nothing collects them, and one command begins all of a pipeline."""
+_FATES = {"skip": "skipped", "queue": "queued"}
 
 
 class Due(Record):
@@ -81,7 +88,20 @@ def is_recurring(view: View, name: str) -> bool:
     return any((job := view.get(jobs.jobs, each)) and job.is_scheduled for each in earlier)
 
 
-_FATES = {"skip": "skipped", "queue": "queued"}
+def yet_to_run(view: View) -> Iterator[JobRecord]:
+    """The jobs that may start a task without being asked again. Unlike those that have ended, they have limits."""
+    yield from (job for _, job in view.find(jobs.active) if not job.is_over)
+    yield from (jobs.resolve(view, name) for name in _recurring(view))
+
+
+def check_limit(view: View) -> None:
+    if len(_recurring(view)) > MAX_RECURRING:
+        raise TooLarge(f"at most {MAX_RECURRING:,} jobs can have a schedule, or come after one that has. Remove some.")
+
+
+def _recurring(view: View) -> Collection[str]:
+    heads = (name for name, _ in view.find(jobs.scheduled))
+    return dependencies.reach(heads, lambda name: (job.name for job in dependencies.behind(view, name)))
 
 
 def _pipeline(view: View, head: str) -> list[JobRecord]:

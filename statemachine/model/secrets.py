@@ -55,9 +55,8 @@ def put(tx: Transaction, name: str, value: bytes) -> bool:
 def remove(tx: Transaction, name: str) -> None:
     if tx.delete(secrets, name) is None:
         raise NotFound(f"there is no secret called {quoted(name)}")
-    for job in tx.values(jobs.jobs):
-        uses_it = name in dict(jobs.current_spec(tx, job).secrets).values()
-        if uses_it and (not job.is_over or schedules.is_recurring(tx, job.name)):
+    for job in schedules.yet_to_run(tx):
+        if name in dict(jobs.current_spec(tx, job).secrets).values():
             raise Conflict(f"job {job.name} uses the secret {name}.\nChange or remove that job first.")
 
 

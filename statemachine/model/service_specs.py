@@ -54,7 +54,7 @@ def rules(service: Service, replicas: int) -> Iterator[tuple[str, object, str]]:
     """Each with its field, whether it holds, and its words."""
     names, health, update = [port.name for port in service.ports], service.health, service.update
     yield "replicas", 0 <= replicas <= MAX_REPLICAS, f"a service has from 0 to {MAX_REPLICAS:,} replicas"
-    yield "ports", len(names) <= MAX_PORTS, f"a service may have {MAX_PORTS} ports"
+    yield "ports", max(len(names), len(service.published)) <= MAX_PORTS, f"a service may have {MAX_PORTS} ports"
     for number, port in enumerate(service.ports):
         field = f"ports.{port.name}"
         yield (

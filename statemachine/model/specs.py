@@ -26,7 +26,7 @@ MAX_ITEM = 64 * 2**10
 MAX_SIDECARS = 8
 MAX_DISKS = 16
 MAX_LISTED = 64
-"""Of `after`, `outputs` and `secrets`, each."""
+"""Of `after`, `constraints`, `outputs` and `secrets`, each."""
 MAX_GRACE = 3600
 SIGNALS = "TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "WINCH", "ALRM", "ABRT", "KILL"
 PLACEHOLDER = "{}"
@@ -34,7 +34,8 @@ ITEM_IN_SHELL = '{} in a shell string would run each item as shell code.\nWrite 
 
 _USER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@$-]{0,63}(:[A-Za-z0-9_.-]{1,64})?")
 _SHELLS = {"sh", "ash", "bash", "dash", "fish", "ksh", "zsh"}
-_SHELL_OPTION_WITH_VALUE = re.compile(r"[-+][A-Za-z]*[oO][A-Za-z]*|--rcfile|--init-file")
+_SHELL_OPTION_WITH_VALUE = re.compile(r"[-+](?=.*[oO])[A-Za-z]+|--rcfile|--init-file")
+_SHELL_OPTION_WITH_SCRIPT = re.compile(r"-(?=.*c)[A-Za-z]+|--command")
 
 
 class BadField(Invalid):
@@ -204,7 +205,7 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
         yield f"env.{name}", is_variable(name), f"{quoted(name)} cannot name an environment variable"
         yield f"env.{name}", "\0" not in value, "a variable cannot hold a NUL character"
     yield "mode", spec.mode != "global" or (spec.slots == 1 and not has_items), "a global job's slots are its nodes"
-    for field in ("after", "outputs", "secrets"):
+    for field in ("after", "constraints", "outputs", "secrets"):
         yield field, len(getattr(spec, field)) <= MAX_LISTED, f"a job may list {MAX_LISTED} of these"
     for number, pattern in enumerate(spec.outputs):
         rule = f"the output {quoted(pattern)} must be a pattern that stays inside the task's directory"
@@ -289,17 +290,14 @@ def puts_item_in_shell(command: tuple[str, ...]) -> bool:
 
 def _shell_scripts(command: tuple[str, ...]) -> Iterator[str]:
     """The arguments that a shell would run as code, also behind a wrapper such as `env` or `timeout`."""
-    for position, program in enumerate(command):
-        if program.rpartition("/")[2] not in _SHELLS:
+    words, is_shell, runs_string = iter(command), False, False
+    for word in words:
+        if is_shell and word.startswith(("-", "+")):
+            yield word  # It may only look like an option: `--command=...`, or a script after `--`.
+            runs_string = runs_string or bool(_SHELL_OPTION_WITH_SCRIPT.fullmatch(word))
+            if _SHELL_OPTION_WITH_VALUE.fullmatch(word):
+                next(words, None)
             continue
-        runs_string = False
-        arguments = iter(command[position + 1 :])
-        for argument in arguments:
-            if not argument.startswith(("-", "+")):
-                if runs_string:
-                    yield argument
-                break
-            yield argument  # It may only look like an option: `--command=...`, or a script after `--`.
-            runs_string = runs_string or bool(re.fullmatch(r"-[A-Za-z]*c[A-Za-z]*|--command", argument))
-            if _SHELL_OPTION_WITH_VALUE.fullmatch(argument):
-                next(arguments, None)
+        if runs_string:
+            yield word
+        is_shell, runs_string = word.rpartition("/")[2] in _SHELLS, False

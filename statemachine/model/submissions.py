@@ -37,7 +37,7 @@ def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
     if (earlier := tx.get(jobs.jobs, spec.name)) and not earlier.is_over:
         raise Conflict(f"job {spec.name} has not ended.\nPick another name, or run `raftctl job stop {spec.name}`.")
     check(tx, [spec])
-    _define(tx, spec, "it was submitted")
+    _define(tx, [spec], "it was submitted")
     return _start(tx, spec.name)
 
 
@@ -48,7 +48,7 @@ def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int]
     check(tx, changed)
     for spec in changed:  # First, so that two jobs can swap their ports.
         publications.withdraw(tx, spec.name)
-    begun = [_define(tx, spec, "it was applied") for spec in changed]
+    begun = _define(tx, changed, "it was applied")
     dependencies.review(tx, [job.name for job in begun])
     return tuple((job.name, job.iteration) for job in begun)
 
@@ -186,7 +186,14 @@ def _require_idle(view: View, reference: str) -> JobRecord:
     return job
 
 
-def _define(tx: Transaction, spec: JobSpec, why: str) -> JobRecord:
+def _define(tx: Transaction, new: Sequence[JobSpec], why: str) -> list[JobRecord]:
+    begun = [_define_one(tx, spec, why) for spec in new]
+    if any(spec.schedule or spec.after for spec in new):
+        schedules.check_limit(tx)
+    return begun
+
+
+def _define_one(tx: Transaction, spec: JobSpec, why: str) -> JobRecord:
     if spec.container:
         subnets.note_use(tx)
     if spec.service:

@@ -8,7 +8,7 @@ from statemachine.kernel.errors import Conflict, Invalid
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model import events, jobs, nodes, tasks
+from statemachine.model import events, jobs, nodes
 from statemachine.model.ip_ranges import Range, is_ip
 
 app = App("raftctl.subnets")
@@ -72,8 +72,7 @@ def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
     if new == old:
         return False
     for _, job in tx.find(jobs.active):
-        live = (task for _, task in tx.find(tasks.by_slot, job.name) if task.node and not task.state.is_final)
-        if _has_had_containers(tx, job) and next(live, None):
+        if (job.running or job.outgoing) and _has_had_containers(tx, job):
             raise Conflict(f"job {job.name} has containers in the present range.\nStop it first.")
     for node_id, _subnet in list(tx.items(subnets)):
         tx.delete(subnets, node_id)

@@ -15,7 +15,7 @@ def finish(world, name, **fields):
 
 
 def kept(world):
-    world.call(retention.collect)
+    world.call(retention.collect, retention.surplus(world.view))
     world.settle()
     return list(world.states())
 
@@ -94,3 +94,15 @@ def test_fetching_from_a_job_that_never_started_says_nothing_of_its_later_result
     finish(world, "x")
 
     assert kept(world) == ["results", "x"]
+
+
+def test_a_job_that_is_not_to_go_stays_whatever_a_deposed_leader_proposes(world):
+    world.call(retention.set_policy, 1, None)
+    world.start("running")
+    finish(world, "results", outputs=("*.csv",))
+    finish(world, "x")
+    finish(world, "y")
+
+    world.call(retention.collect, ("gone", "running", "results", "x", "y"))
+
+    assert list(world.states()) == ["results", "running", "y"]

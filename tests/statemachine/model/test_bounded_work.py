@@ -1,0 +1,94 @@
+"""Every replica stands still while a command runs, so its work must not grow with history, or square its input."""
+
+import pytest
+
+from statemachine import Invalid, NotFound, TooLarge, View
+from statemachine.model import kv, lapses, nodes, provisioning, schedules, secrets, sessions, submissions, subnets
+from statemachine.model.service_specs import Port, Service
+from statemachine.model.specs import Container, Schedule, puts_item_in_shell
+from tests.statemachine.model.disk_world import batch
+from tests.statemachine.model.world import spec
+
+HISTORY = 30
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The keys that have been looked up, also by a scan."""
+    seen, get = [], View.get
+    monkeypatch.setattr(View, "get", lambda view, table, key: seen.append(key) or get(view, table, key))
+    return seen
+
+
+def test_removing_a_secret_or_a_disk_looks_at_no_job_that_has_ended(site, reads):
+    site.call(secrets.put, "key", b"value")
+    for number in range(HISTORY):
+        site.ask_for(batch(f"job-{number}", secrets=(("KEY", "key"),)))
+        site.finish()
+
+    for command, name in (secrets.remove, "key"), (provisioning.remove, "data"):
+        reads.clear()
+        site.call(command, name)
+        assert len(reads) < HISTORY
+
+
+def test_a_mistaken_name_is_not_compared_with_every_node_that_was_removed(world, reads):
+    for number in range(HISTORY):
+        world.transaction().put(nodes.removed, f"id{number}", nodes.Tombstone(f"n{number}"))
+    reads.clear()
+
+    with pytest.raises(NotFound):
+        world.call(nodes.cordon, "typo", True)
+
+    assert len(reads) < HISTORY
+
+
+def test_changing_the_range_looks_at_no_task(world, reads):
+    world.start(slots=HISTORY, container=Container("web"), concurrency=HISTORY)
+    reads.clear()
+
+    world.call(subnets.configure, "10.9.0.0/16", None)
+
+    assert len(reads) < HISTORY
+
+
+def test_sessions_that_lapse_together_give_up_their_keys_in_several_commands(world):
+    due = "s-1", "s-2"
+    for session in due:
+        world.call(sessions.begin, session, sessions.MIN_TTL)
+        for number in range(sessions.MAX_KEYS):
+            world.call(kv.put, f"{session}/{number}", b"", session=session)
+    world.pass_time(1)
+
+    for left in sessions.MAX_KEYS, 0:
+        world.call(lapses.expire_sessions, due)
+        assert len(list(world.view.items(kv.entries))) == left
+
+
+def test_the_jobs_that_recur_have_a_limit(world, monkeypatch):
+    monkeypatch.setattr(schedules, "MAX_RECURRING", 2, raising=False)
+    world.apply_jobs(spec("x", schedule=Schedule("@daily")), spec("y", after=("x",)), spec("once"))
+
+    for more in {"after": ("y",)}, {"schedule": Schedule("@daily")}:
+        with pytest.raises(TooLarge, match="at most 2 jobs can have a schedule"):
+            world.submit("z", **more)
+    world.submit("z", after=("once",))
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("start", [("sh",) * 10**6, ("sh", f"-{'oc' * 10**6}!")], ids=["many shells", "long option"])
+def test_a_long_command_is_searched_for_shell_code_in_one_pass(start):
+    assert puts_item_in_shell((*start, "sh", "-c", "{}"))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"constraints": (("node", "a"),) * 65},
+        {"service": Service((Port("http"),), tuple((number, "http") for number in range(1, 18)))},
+    ],
+    ids=["constraints", "published ports"],
+)
+def test_lists_that_are_gone_through_again_and_again_are_short(world, fields):
+    with pytest.raises(Invalid, match=r"may (list 64|have 16)"):
+        world.call(submissions.submit, spec(**fields))
