@@ -26,6 +26,8 @@ class Replica:
     outdated: list[Task] = field(default_factory=list)
     """They run another template, or must leave their node."""
     stopping: list[Task] = field(default_factory=list)
+    is_clearing: bool = False
+    """One of those will soon have gone. One on a stopped node may take minutes, which other slots do not wait for."""
     ended: list[Task] = field(default_factory=list)
     """The oldest first."""
 
@@ -39,11 +41,11 @@ class Replica:
 
     @property
     def is_done(self) -> bool:
-        return not (self.outdated or self.stopping) and self.is_up
+        return not (self.outdated or self.is_clearing) and self.is_up
 
     @property
     def is_changing_over(self) -> bool:
-        return bool(self.stopping or (self.current and self.outdated))
+        return self.is_clearing or bool(self.current and self.outdated)
 
 
 @dataclass
@@ -132,6 +134,7 @@ def _muster(view: View, job: JobRecord, spec: JobSpec) -> tuple[list[Replica], l
             stale.append(task)
         elif task.stop:
             replica.stopping.append(task)
+            replica.is_clearing |= nodes.require(view, task.node or "").state is not nodes.NodeState.STOPPED
         elif task.template == job.rollout.template and not _must_leave(view, task):
             _take_current(replica, task)
         else:

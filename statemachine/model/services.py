@@ -166,7 +166,7 @@ def _progress(view: View, job: JobRecord, rollout: Rollout, todo: Agenda) -> Rol
     spec, done = jobs.current_spec(view, job), sum(replica.is_up for replica in todo.needed)
     if job.state.is_final:
         return replace(rollout, deadline=None)
-    is_clear = not any(each.current or each.outdated or each.stopping for each in todo.replicas if not each.is_wanted)
+    is_clear = not any(each.current or each.outdated or each.is_clearing for each in todo.replicas if not each.is_wanted)
     if is_clear and all(replica.is_done for replica in todo.needed) and (todo.needed or not spec.slots):
         steady = replace(rollout, phase=Phase.STEADY, deadline=None, best=0)
         if not todo.needed:  # With no task, nothing is known of its template.
@@ -178,10 +178,18 @@ def _progress(view: View, job: JobRecord, rollout: Rollout, todo: Agenda) -> Rol
         )
     if done > rollout.best or rollout.phase is Phase.STEADY:
         rollout = replace(rollout, phase=Phase.CONVERGING, best=max(done, rollout.best), deadline=None)
-    # The time that an old task takes to stop is not the new one's fault, so the timeout begins when it has gone.
-    if rollout.phase is Phase.STALLED or any(replica.stopping for replica in todo.replicas):
+    if rollout.phase is Phase.STALLED or _only_awaits_old_tasks(todo):
         return replace(rollout, deadline=None)
     return replace(rollout, deadline=rollout.deadline or _deadline(view, spec))
+
+
+def _only_awaits_old_tasks(todo: Agenda) -> bool:
+    """The time that they take to stop is not the new ones' fault, so the timeout begins when they have gone."""
+    unproven = (each.current for each in todo.needed if each.current and not each.is_up)
+    if todo.to_start or any(task.node or task.failures for task in unproven):
+        return False
+    is_in_the_way = any(each.stopping and not each.current for each in todo.needed)
+    return is_in_the_way or any(each.is_clearing for each in todo.replicas)
 
 
 def _give_up(tx: Transaction, job: JobRecord) -> JobRecord:

@@ -1,9 +1,10 @@
 import pytest
 
 from statemachine.kernel.errors import Conflict, Invalid
-from statemachine.model import jobs, listings, nodes, previews, publications, submissions
+from statemachine.model import attendance, jobs, listings, nodes, previews, publications, submissions
 from statemachine.model.resources import Resources
 from statemachine.model.specs import JobSpec
+from statemachine.model.tasks import TaskState
 from tests.statemachine.model.service_world import TIMEOUT, ServiceWorld, service
 
 
@@ -339,3 +340,48 @@ def test_a_mended_update_gets_the_room_that_the_broken_one_took(world):
 
     world.converge()
     assert world.versions() == ["3"] * 2
+
+
+def strand_an_old_task(world, **update):
+    """Update to the point where the first old task is told to stop, and stop its node."""
+    world.deploy(service("1"))
+    world.ask_for(service("2", update=update))
+    for task in world.starting():
+        world.tell_health(task)
+    [old] = world.stopping()
+    world.do(attendance.stop, old.node)
+    return old
+
+
+def test_an_update_does_not_wait_for_an_old_task_on_a_stopped_node(world):
+    old = strand_an_old_task(world)
+
+    for _ in range(2):
+        world.tell_health(world.starting()[0])
+        for task in world.stopping():
+            if task.node != old.node:
+                world.end(task)
+
+    assert (world.versions(), world.stopping(), world.info("web").rollout) == (["2"] * 3, [old], "steady")
+
+
+def test_a_slot_that_updates_stop_first_waits_for_its_stopped_node_without_timing_out(world):
+    strand_an_old_task(world, order="stop-first")
+
+    world.elapse(2 * TIMEOUT)
+
+    assert (world.starting(), world.info("web").rolled_back) == ([], False)
+
+
+@pytest.mark.parametrize("crashes", [0, 3])
+def test_the_timeout_runs_for_a_new_task_while_another_slots_old_one_is_stopping(world, crashes):
+    world.deploy(service("1"))
+    world.ask_for(service("2", update={"parallelism": 2}))
+    world.tell_health(world.starting()[0])
+
+    for _ in range(crashes):
+        world.end(world.starting()[0], TaskState.FAILED)
+        world.elapse(10)
+    world.elapse(TIMEOUT - 10 * crashes)
+
+    assert world.info("web").rolled_back
