@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statemachine.kernel.app import App
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.views import View, is_full
-from statemachine.model import cluster, disks, jobs, leases, nodes, reconciler, sessions, turns, waiters
+from statemachine.model import cluster, disks, jobs, leases, nodes, publications, reconciler, sessions, turns, waiters
 from statemachine.model.placement import place
 from statemachine.model.scheduler import Scheduler
 
@@ -17,12 +17,16 @@ _JOBS_AT_ONCE = 8
 @app.while_leader
 async def plan_work(leader: AsyncLeadership) -> None:
     scheduler, outlook = Scheduler(), None
+    ports: list[str] = []
     # The nodes' renewals are when it sees that the quota no longer holds jobs back.
-    watched = jobs.jobs, nodes.nodes, sessions.sessions, disks.disks, disks.volumes, leases.leases, waiters.waiters
-    async for changed_jobs, changed_nodes, _, *about_disks in leader.changed_keys(*watched):
+    watched = jobs.jobs, nodes.nodes, publications.publications, sessions.sessions
+    of_disks = disks.disks, disks.volumes, leases.leases, waiters.waiters
+    async for changed_jobs, changed_nodes, changed_ports, _, *about_disks in leader.changed_keys(*watched, *of_disks):
         view = leader.view
         if outlook != (outlook := (cluster.get(view).node_changes, is_full(view), cluster.is_on_hold(view))):
             changed_jobs += (name for name, _ in view.find(jobs.active))
+        if changed_ports and ports != (ports := [port for port, _ in view.items(publications.publications)]):
+            changed_jobs += (name for name, job in view.find(jobs.active) if job.rollout)
         if any(about_disks) or any((job := view.get(jobs.jobs, name)) and job.disks for name in changed_jobs):
             changed_jobs += (*turns.next_in_lines(view), *_holding_up_moves(view))
         if not (changed_jobs or changed_nodes):

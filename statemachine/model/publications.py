@@ -69,6 +69,11 @@ def publish(tx: Transaction, spec: JobSpec) -> None:
             tx.put(publications, str(number), Publication(number, spec.name, port))
 
 
+def is_blocked_by(view: View, task: tasks.Task) -> bool:
+    """Whether it has a port that its node needs to bind."""
+    return any(view.get(publications, str(each.port)) for _, each in (task.vitals.addresses if task.vitals else ()))
+
+
 @app.query
 def addresses(view: View, reference: str) -> list[ServiceAddress]:
     job = jobs.resolve(view, reference)

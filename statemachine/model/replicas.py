@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 
 from statemachine.kernel.views import View
-from statemachine.model import disks, jobs, leases, nodes, tasks
+from statemachine.model import disks, jobs, leases, nodes, publications, tasks
 from statemachine.model.eligibility import is_eligible, mismatch
 from statemachine.model.jobs import JobRecord, Phase
 from statemachine.model.specs import JobSpec
@@ -24,7 +24,7 @@ class Replica:
     """A global service keeps what it has on a node that is stopped or cordoned, and starts nothing there."""
     current: Task | None = None
     outdated: list[Task] = field(default_factory=list)
-    """They run another template, or must leave their node."""
+    """They run another template, must leave their node, or have a port that has been published since."""
     stopping: list[Task] = field(default_factory=list)
     is_clearing: bool = False
     """One of those will soon have gone. One on a stopped node may take minutes, which other slots do not wait for."""
@@ -135,10 +135,10 @@ def _muster(view: View, job: JobRecord, spec: JobSpec) -> tuple[list[Replica], l
         elif task.stop:
             replica.stopping.append(task)
             replica.is_clearing |= nodes.require(view, task.node or "").state is not nodes.NodeState.STOPPED
-        elif task.template == job.rollout.template and not _must_leave(view, task):
-            _take_current(replica, task)
-        else:
+        elif task.template != job.rollout.template or _must_leave(view, task) or publications.is_blocked_by(view, task):
             replica.outdated.append(task)
+        else:
+            _take_current(replica, task)
     taken = {replica.slot for replica in found.values()}
     free = (slot for slot in count() if slot not in taken)
     for replica in found.values():

@@ -385,3 +385,15 @@ def test_the_timeout_runs_for_a_new_task_while_another_slots_old_one_is_stopping
     world.elapse(TIMEOUT - 10 * crashes)
 
     assert world.info("web").rolled_back
+
+
+def test_a_task_that_has_a_port_is_replaced_when_that_is_published(world):
+    world.deploy(service(replicas=1))
+    [old] = world.serving()
+    [(_, address)] = old.vitals.addresses
+
+    world.ask_for(service(name="other", replicas=0, publish=address.port))
+    world.converge(watch=lambda: world.serving()[0])
+
+    [new] = world.running()
+    assert new.vitals.addresses[0][1].port != address.port
