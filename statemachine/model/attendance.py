@@ -7,7 +7,7 @@ from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.model import cluster, events, nodes, ring, sessions
 from statemachine.model.nodes import NodeState
-from statemachine.model.resources import Resources
+from statemachine.model.resources import MOST, Resources
 from transports.address import Address
 
 app = App("raftctl.attendance")
@@ -33,11 +33,11 @@ def register(tx: Transaction, node_id: str, gateway: str, offer: Offer, trouble:
         before,
         address=offer.address,
         version=offer.version[:64],
-        capacity=offer.capacity,
+        capacity=offer.capacity.within(MOST),
         own_labels=offer.labels,
         embedded=offer.embedded,
         user=offer.user[:64],
-        trouble=trouble,
+        trouble=trouble and trouble[:500],
         code="",
     )
     if before.state is not NodeState.READY and before.drain and before.drain.until_restart:

@@ -15,3 +15,10 @@ class Resources(Record):
 
     def fits_in(self, room: "Resources") -> bool:
         return self.millicores <= room.millicores and self.memory <= room.memory
+
+    def within(self, most: "Resources") -> "Resources":
+        return Resources(max(0, min(self.millicores, most.millicores)), max(0, min(self.memory, most.memory)))
+
+
+MOST = Resources(10**9, 2**60 - 1)
+"""That a task may need, or a node offer. So the sum of all nodes' cores can be encoded."""

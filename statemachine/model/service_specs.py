@@ -10,7 +10,8 @@ from statemachine.model.names import in_variable
 
 MAX_REPLICAS = 1000
 MAX_PORTS = 16
-_PORT_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,31}")
+MAX_PORT_NAME = 32
+_PORT_NAME = re.compile(rf"[A-Za-z][A-Za-z0-9_-]{{0,{MAX_PORT_NAME - 1}}}")
 _PATH = re.compile(r"/[!-~]{0,2000}")
 
 

@@ -15,7 +15,7 @@ from statemachine.kernel.views import View
 from statemachine.model import service_specs
 from statemachine.model.images import Reference
 from statemachine.model.names import check_name, in_variable, is_name
-from statemachine.model.resources import Resources
+from statemachine.model.resources import MOST, Resources
 from statemachine.model.service_specs import Service
 
 MAX_SLOTS = 1_000_000
@@ -191,13 +191,14 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
         ITEM_IN_SHELL,
     )
     yield "completions", spec.slots >= 0, "completions cannot be negative"
+    yield "each", all(0 <= chunk.first_slot < MAX_SLOTS for chunk in spec.items), "the items are not those of slots"
     yield "concurrency", spec.concurrency is None or spec.concurrency >= 1, "concurrency must be at least 1"
     yield "retries", 0 <= spec.retries <= MAX_RETRIES, f"retries must be from 0 to {MAX_RETRIES}"
     yield "timeout", spec.timeout is None or 0 < spec.timeout < 1e9, "a timeout must be above zero and below 30 years"
-    yield "resources.cpu", 1 <= spec.needs.millicores <= 10**9, "a task needs from 0.001 to a million cpu"
+    yield "resources.cpu", 1 <= spec.needs.millicores <= MOST.millicores, "a task needs from 0.001 to a million cpu"
     yield (
         "resources.memory",
-        0 <= spec.needs.memory < 2**60,
+        0 <= spec.needs.memory <= MOST.memory,
         "a task's memory cannot be negative, or past any machine's",
     )
     yield "resources.processes", 0 <= spec.limits.processes <= 2**22, "a task may have up to 4,194,304 processes"

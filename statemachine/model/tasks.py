@@ -12,7 +12,7 @@ from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import cluster, nodes
 from statemachine.model.names import by_id_prefix
-from statemachine.model.service_specs import MAX_PORTS
+from statemachine.model.service_specs import MAX_PORT_NAME, MAX_PORTS
 from transports.address import Address
 
 app = App("raftctl.tasks")
@@ -195,4 +195,5 @@ def _plausible(time: float | None) -> float | None:
 def _bounded(vitals: Vitals | None) -> Vitals | None:
     if vitals is None:
         return None
-    return Vitals(vitals.healthy, vitals.addresses[:MAX_PORTS], vitals.complaint and vitals.complaint[:_MAX_TEXT])
+    addresses = tuple((name[:MAX_PORT_NAME], address) for name, address in vitals.addresses[:MAX_PORTS])
+    return Vitals(vitals.healthy, addresses, vitals.complaint and vitals.complaint[:_MAX_TEXT])

@@ -244,3 +244,11 @@ def test_a_recovered_manager_stays_cordoned_and_keeps_its_labels(world):
     world.register("a")
 
     assert (world.node("a").shown_state, world.node("a").labels) == ("cordoned", {"zone": "east"})
+
+
+def test_a_node_that_offers_absurdly_many_cores_keeps_no_other_from_registering(world):
+    world.register("a", cores=2**64 // 1000)
+
+    world.join("b")
+
+    assert world.node("b").state is NodeState.READY

@@ -1,14 +1,17 @@
 import pytest
 from msgspec.structs import replace
 
-from statemachine import Conflict, Denied, NotFound
+from statemachine import Conflict, Denied, Invalid, NotFound
 from statemachine.kernel import blobs
 from statemachine.model import jobs, reconciler, submissions
 from statemachine.model.jobs import JobState
 from statemachine.model.reconciler import STEP
 from statemachine.model.resources import Resources
 from statemachine.model.specs import MAX_SLOTS, ItemChunk
-from statemachine.model.tasks import TaskState
+from statemachine.model.tasks import TaskState, Vitals
+from statemachine.kernel.records import encode
+from tests.statemachine.model.world import spec
+from transports.address import Address
 
 TINY = Resources(millicores=1)
 
@@ -214,3 +217,19 @@ def test_a_new_iteration_keeps_the_id_and_removes_the_old_ones_tasks_spec_and_bl
     assert [task.iteration for task in world.tasks()] == [2]
     assert [key for key, _ in world.view.items(jobs.specs)] == [("job", 2)]
     assert world.view.get(blobs.usage, items[0].address).references == 0
+
+
+def test_no_report_makes_a_task_too_large_to_be_ended(world):
+    world.start()
+    vitals = Vitals(True, (("p" * 2**20, Address("a.test", 1)),))
+
+    world.report(world.running()[0], TaskState.RUNNING, vitals=vitals)
+
+    assert len(encode(world.running()[0])) < 1000
+
+
+def test_items_that_no_slot_could_look_up_are_refused_before_they_stall_the_planner(world):
+    [chunk] = world.upload(["item"])
+
+    with pytest.raises(Invalid, match="not those of slots"):
+        world.apply_jobs(spec(items=(replace(chunk, first_slot=2**64 - 1),)))
