@@ -23,6 +23,18 @@ MUTATIONS = [
         "False",
     ),
     Mutation(
+        "test_what_is_loaded_after_a_crash_no_longer_depends_on_a_write_ahead_log_that_may_be_unsynced",
+        "raft/disk.py",
+        "PRAGMA wal_checkpoint",
+        "",
+    ),
+    Mutation(
+        "test_writes_that_trickle_in_do_not_put_off_a_cut_off_leaders_stepping_down",
+        ENGINE,
+        "min(self._core.heartbeat_due, self._quorum_check_due)",
+        "self._core.heartbeat_due",
+    ),
+    Mutation(
         "test_a_manager_in_the_minority_stops_and_the_others_go_on",
         "replica/audit.py",
         "if others and 2 *",
