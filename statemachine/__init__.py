@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from statemachine.model.retention import Retention
     from statemachine.model.secrets import SecretInfo
     from statemachine.model.subnets import NetworkInfo
+    from statemachine.model.users import UserInfo
     from statemachine.replica.table_watch import RowChange
 else:
     _LAZY = {
@@ -68,6 +69,7 @@ else:
         "Retention": "model.retention",
         "RowChange": "replica.table_watch",
         "SecretInfo": "model.secrets",
+        "UserInfo": "model.users",
         "ServiceAddress": "model.publications",
         "TaskInfo": "model.listings",
         "TaskStory": "client.jobs",
@@ -137,6 +139,7 @@ __all__ = [
     "TooLarge",
     "Transaction",
     "Unavailable",
+    "UserInfo",
     "View",
     "Why",
     "connect",

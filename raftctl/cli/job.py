@@ -162,8 +162,8 @@ def rerun(invocation: Invocation, name: str, failed: bool, missing: bool) -> Non
 def retention(invocation: Invocation, count: int | None, age: float | None) -> None:
     """Show or set how many ended jobs the cluster keeps, and for how long."""
     with invocation.connect() as cluster:
-        found = cluster.jobs.retention(count=count, seconds=None if age is None else round(age))
-    invocation.show(found, lambda: printing.table((), [("count", found.count), ("age", f"{found.seconds}s")]))
+        found = cluster.jobs.retention(count=count, age=age)
+    invocation.show(found, lambda: printing.table((), [("count", found.count), ("age", f"{found.age}s")]))
 
 
 @job.command()

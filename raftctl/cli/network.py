@@ -14,6 +14,6 @@ def network(invocation: Invocation, cidr: str | None, prefix: int | None) -> Non
     """Show or set the range from which containers get their addresses."""
     with invocation.connect() as cluster:
         found = cluster.network(range=cidr, prefix=prefix)
-    rows = [("range", f"{found.range}, in subnets of /{found.prefix}"), *((f"node {n}", s) for n, s in found.subnets)]
-    document = {"range": found.range, "prefix": found.prefix, "subnets": dict(found.subnets)}
-    invocation.show(document, lambda: printing.table((), rows))
+    rows = [("range", f"{found.range}, in subnets of /{found.prefix}")]
+    rows += [(f"node {name}", subnet) for name, subnet in found.subnets.items()]
+    invocation.show(found, lambda: printing.table((), rows))

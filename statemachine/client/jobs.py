@@ -115,11 +115,11 @@ class AsyncJobs:
                 if last != (last := await insist(lambda: self.addresses(name))):
                     yield last
 
-    async def retention(self, *, count: int | None = None, seconds: int | None = None) -> Retention:
-        """How many ended jobs the cluster keeps, and for how long. What is given is set."""
-        if count is None and seconds is None:
+    async def retention(self, *, count: int | None = None, age: float | None = None) -> Retention:
+        """How many ended jobs the cluster keeps, and for how many seconds. What is given is set."""
+        if count is None and age is None:
             return await self._caller.read(retention.policy)
-        return await self._caller.call(retention.set_policy, count, seconds)
+        return await self._caller.call(retention.set_policy, count, None if age is None else round(age))
 
     async def fetch(
         self,

@@ -13,7 +13,7 @@ from statemachine.kernel.errors import Conflict, Invalid, OutcomeUnknown
 from statemachine.model import users
 from statemachine.model.names import check_name
 from statemachine.model.nodes import MANAGER
-from statemachine.model.users import Role, User
+from statemachine.model.users import Role, User, UserInfo
 from statemachine.protocol import requests
 
 
@@ -23,7 +23,7 @@ class AsyncUsers:
 
     async def add(
         self, name: str, *, role: Literal["reader", "writer", "operator", "admin"], output: str | os.PathLike[str]
-    ) -> User:
+    ) -> UserInfo:
         """Add a user, and write its credentials to a new file. The key is made here, and is never sent."""
         from transports import certificates
 
@@ -50,9 +50,9 @@ class AsyncUsers:
             raise OutcomeUnknown(f"{error}\nIf `raftctl user ls` shows {name}, remove it and add it again.") from None
         except OSError as error:
             raise Invalid(f"cannot write {output}: {error.strerror}") from None
-        return user
+        return users.describe(user)
 
-    async def list(self) -> list[User]:
+    async def list(self) -> list[UserInfo]:
         return await self._caller.read(users.everyone)
 
     async def remove(self, name: str) -> None:

@@ -5,13 +5,13 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import NotFound
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.names import new_id
+from statemachine.model.texts import quoted
 
 app = App("raftctl.disks")
 

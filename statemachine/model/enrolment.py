@@ -5,7 +5,6 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Denied, Invalid
 from statemachine.kernel.hooks import AsyncLeadership
@@ -15,6 +14,7 @@ from statemachine.kernel.views import View
 from statemachine.model import events, nodes
 from statemachine.model.names import check_name
 from statemachine.model.nodes import Node
+from statemachine.model.texts import quoted
 from transports.address import Address
 
 app = App("raftctl.enrolment")

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple, Self
 
-from statemachine.model.texts import lower_ascii, quoted
 from statemachine.kernel.errors import Invalid
+from statemachine.model.texts import lower_ascii, quoted
 
 CLUSTER_HOST = "cluster.local"
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")

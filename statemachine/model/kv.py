@@ -1,12 +1,12 @@
 """Keys and values."""
 
-from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid, TooLarge
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import locks, sessions
+from statemachine.model.texts import quoted
 
 app = App("raftctl.kv")
 

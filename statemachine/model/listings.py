@@ -1,5 +1,6 @@
 """Jobs and tasks as users see them. The fields here are the JSON that the command line prints."""
 
+from datetime import datetime
 from itertools import islice
 
 import msgspec
@@ -29,8 +30,8 @@ class JobInfo(msgspec.Struct, frozen=True):
     running: int
     pending: int
     reason: str | None
-    next_run_at: str | None = None
-    """For a job with a schedule, in RFC 3339."""
+    next_run_at: datetime | None = None
+    """For a job with a schedule, in its time zone."""
     healthy: int | None = None
     """This and the next two are for a service."""
     rollout: Phase | None = None
@@ -65,7 +66,7 @@ class Why(msgspec.Struct, frozen=True):
     """The end of what that task wrote."""
 
 
-def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: str | None = None) -> JobInfo:
+def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: datetime | None = None) -> JobInfo:
     pending = 0 if job.state.is_final else max(0, job.slots - job.ended - job.running)
     counts = job.slots, job.completed, job.failed, job.running, pending
     reason = explanations.outcome(job) or why_waiting
@@ -79,7 +80,8 @@ def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: str |
 def inspect_job(view: View, reference: str) -> JobInfo:
     job = jobs.resolve(view, reference)
     timetable = view.get(schedules.timetables, job.name)
-    next_run_at = timetable.due.words if timetable and timetable.due and timetable.due.at else None
+    due = timetable.due if timetable else None
+    next_run_at = datetime.fromisoformat(due.words) if due and due.at else None
     why_waiting = next(explanations.obstacles(view, job), None)
     return summarise(job, why_waiting or (services.first_trouble(view, job) if job.rollout else None), next_run_at)
 

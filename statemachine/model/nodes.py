@@ -6,7 +6,6 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Invalid, NotFound, TooLarge
 from statemachine.kernel.forms import Form
@@ -16,6 +15,7 @@ from statemachine.kernel.views import View
 from statemachine.model import cluster, events
 from statemachine.model.names import by_id_prefix
 from statemachine.model.resources import Resources
+from statemachine.model.texts import quoted
 from transports.address import Address
 
 app = App("raftctl.nodes")

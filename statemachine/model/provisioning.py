@@ -4,7 +4,6 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Denied, Invalid
 from statemachine.kernel.records import Record
@@ -14,6 +13,7 @@ from statemachine.model import disks, events, jobs, leases, moves, nodes, schedu
 from statemachine.model.disks import Disk, Shape, Volume, VolumeState
 from statemachine.model.eligibility import is_eligible
 from statemachine.model.names import check_name
+from statemachine.model.texts import quoted
 
 app = App("raftctl.provisioning")
 

@@ -18,7 +18,8 @@ _AT_ONCE = 16
 
 class Retention(Record, omit_defaults=False):
     count: int = 1000
-    seconds: int = 7 * 86400
+    age: int = 7 * 86400
+    """In seconds."""
 
 
 _policy = app.table("policy", Retention)
@@ -30,10 +31,10 @@ def policy(view: View) -> Retention:
 
 
 @app.command(quota=False)
-def set_policy(tx: Transaction, count: int | None, seconds: int | None) -> Retention:
+def set_policy(tx: Transaction, count: int | None, age: int | None) -> Retention:
     old = policy(tx)
-    new = Retention(old.count if count is None else count, old.seconds if seconds is None else seconds)
-    if not (1 <= new.count <= 10**6 and 1 <= new.seconds <= 10**9):
+    new = Retention(old.count if count is None else count, old.age if age is None else age)
+    if not (1 <= new.count <= 10**6 and 1 <= new.age <= 10**9):
         raise Invalid("from 1 to a million jobs can be kept, for a second to 30 years")
     tx.put(_policy, "", new)
     return new
@@ -67,7 +68,7 @@ def surplus(view: View) -> tuple[str, ...]:
 
 
 def _is_old(view: View, job: JobRecord) -> bool:
-    return (job.over_since or 0) + policy(view).seconds * SECOND <= view.clock
+    return (job.over_since or 0) + policy(view).age * SECOND <= view.clock
 
 
 def _excess(view: View) -> int:

@@ -1,6 +1,5 @@
 """Secrets. No query returns a value: a gateway gives one only to the node of a live task that uses it."""
 
-from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, TooLarge
 from statemachine.kernel.records import Record
@@ -9,6 +8,7 @@ from statemachine.kernel.views import View
 from statemachine.model import jobs, schedules, tasks
 from statemachine.model.names import check_name
 from statemachine.model.specs import JobSpec
+from statemachine.model.texts import quoted
 
 app = App("raftctl.secrets")
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from statemachine.model.texts import quoted
 from statemachine.kernel.records import Record
 from statemachine.model.names import in_variable
+from statemachine.model.texts import quoted
 
 MAX_REPLICAS = 1000
 MAX_PORTS = 16

@@ -166,7 +166,9 @@ def _progress(view: View, job: JobRecord, rollout: Rollout, todo: Agenda) -> Rol
     spec, done = jobs.current_spec(view, job), sum(replica.is_up for replica in todo.needed)
     if job.state.is_final:
         return replace(rollout, deadline=None)
-    is_clear = not any(each.current or each.outdated or each.is_clearing for each in todo.replicas if not each.is_wanted)
+    is_clear = not any(
+        each.current or each.outdated or each.is_clearing for each in todo.replicas if not each.is_wanted
+    )
     if is_clear and all(replica.is_done for replica in todo.needed) and (todo.needed or not spec.slots):
         steady = replace(rollout, phase=Phase.STEADY, deadline=None, best=0)
         if not todo.needed:  # With no task, nothing is known of its template.

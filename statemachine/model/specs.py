@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal
 
-from statemachine.model.texts import quoted
 from statemachine.kernel import blobs
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.kernel.records import Record
@@ -17,6 +16,7 @@ from statemachine.model.images import Reference
 from statemachine.model.names import check_name, in_variable, is_name
 from statemachine.model.resources import MOST, Resources
 from statemachine.model.service_specs import Service
+from statemachine.model.texts import quoted
 
 MAX_SLOTS = 1_000_000
 MAX_RETRIES = 1000

@@ -2,12 +2,12 @@
 
 import msgspec
 
-from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import NotFound
 from statemachine.kernel.views import View
 from statemachine.model import jobs, listings, nodes, tasks
 from statemachine.model.tasks import Task
+from statemachine.model.texts import quoted
 
 app = App("raftctl.stories")
 

@@ -1,8 +1,8 @@
 """The containers' network: the cluster's range, and each node's subnet of that."""
 
+import msgspec
 from msgspec.structs import replace
 
-from statemachine.model.texts import quoted
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid
 from statemachine.kernel.records import Record
@@ -10,6 +10,7 @@ from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import events, jobs, nodes
 from statemachine.model.ip_ranges import Range, is_ip
+from statemachine.model.texts import quoted
 
 app = App("raftctl.subnets")
 
@@ -32,11 +33,11 @@ class Subnet(Record):
     """The IP address to which other nodes send its traffic."""
 
 
-class NetworkInfo(Record, omit_defaults=False):
+class NetworkInfo(msgspec.Struct, frozen=True):
     range: str
     prefix: int
-    subnets: tuple[tuple[str, str], ...]
-    """Each with its node's name."""
+    subnets: dict[str, str]
+    """By the node's name."""
 
 
 networks = app.table("network", Network)
@@ -52,7 +53,7 @@ def network(view: View) -> Network:
 @app.query
 def describe(view: View) -> NetworkInfo:
     assigned = sorted((nodes.name_of(view, subnet.node), subnet.cidr) for subnet in view.values(subnets))
-    return NetworkInfo(network(view).range, network(view).prefix, tuple(assigned))
+    return NetworkInfo(network(view).range, network(view).prefix, dict(assigned))
 
 
 def note_use(tx: Transaction) -> None:

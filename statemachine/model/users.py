@@ -2,13 +2,15 @@
 
 import enum
 
-from statemachine.model.texts import quoted
+import msgspec
+
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, NotFound
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.names import check_name
+from statemachine.model.texts import quoted
 
 app = App("raftctl.users")
 
@@ -38,7 +40,17 @@ class User(Record):
     """The fingerprint of the user's public key."""
 
 
+class UserInfo(msgspec.Struct, frozen=True):
+    name: str
+    role: str
+    key: str
+
+
 users = app.table("users", User)
+
+
+def describe(user: User) -> UserInfo:
+    return UserInfo(user.name, str(user.role), user.key)
 
 
 @app.command(quota=False)
@@ -56,5 +68,5 @@ def remove(tx: Transaction, name: str) -> None:
 
 
 @app.query
-def everyone(view: View) -> list[User]:
-    return list(view.values(users))
+def everyone(view: View) -> list[UserInfo]:
+    return list(map(describe, view.values(users)))

@@ -13,6 +13,7 @@ from tests.formats import logs
 from tests.formats.logs import APP, Log, Step
 
 _TESTS = [f"tests/statemachine/{part}" for part in ("model", "client", "replica")]
+_COUNTS_READS = "test_a_mistaken_name_is_not_compared"  # Recording reads the whole state.
 _MOST_STEPS, _MOST_STATE, _MOST_ENTRY = 400, 2**17, 2**16
 
 
@@ -74,7 +75,10 @@ class _Recorder:
 
 def record():
     recorder = _Recorder()
-    assert pytest.main(["-q", "--timeout=0", *_TESTS], plugins=[recorder]) == pytest.ExitCode.OK
+    assert (
+        pytest.main(["-q", "--timeout=0", "-k", f"not {_COUNTS_READS}", *_TESTS], plugins=[recorder])
+        == pytest.ExitCode.OK
+    )
     candidates, seen, kept = recorder.recordings, set(), []
     while candidates := [each for each in candidates if each.branches - seen]:
         best = max(candidates, key=lambda each: len(each.branches - seen) / (len(each.log.steps) + 20))

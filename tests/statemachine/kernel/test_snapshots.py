@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 from hypothesis import example, given, strategies as st
-from msgspec.msgpack import decode, encode
+from msgspec.msgpack import encode
 
 from statemachine import App, Record, View
 from statemachine.kernel import blobs, requests, snapshots

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from statemachine import Conflict, Denied, Invalid
 from statemachine.kernel.transaction import SECOND
 from statemachine.model import nodes, roles
-from statemachine.model.enrolment import MAX_CODE_TTL, enrol, collect, invite, refund
+from statemachine.model.enrolment import MAX_CODE_TTL, collect, enrol, invite, refund
 from statemachine.model.nodes import NodeState
 from tests.statemachine.model.world import applicant
 

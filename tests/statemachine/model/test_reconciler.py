@@ -3,13 +3,13 @@ from msgspec.structs import replace
 
 from statemachine import Conflict, Denied, Invalid, NotFound
 from statemachine.kernel import blobs
+from statemachine.kernel.records import encode
 from statemachine.model import jobs, reconciler, submissions
 from statemachine.model.jobs import JobState
 from statemachine.model.reconciler import STEP
 from statemachine.model.resources import Resources
 from statemachine.model.specs import MAX_SLOTS, ItemChunk
 from statemachine.model.tasks import TaskState, Vitals
-from statemachine.kernel.records import encode
 from tests.statemachine.model.world import spec
 from transports.address import Address
 

@@ -93,7 +93,9 @@ def test_a_runner_that_dials_its_own_gateway_stays_if_that_has_room(world):
         assert dial(world, "r0", gateway) == gateway
 
 
-@pytest.mark.parametrize("closing", [attendance.stop, roles.begin_removal, roles.begin_demotion], ids=lambda command: command.name)
+@pytest.mark.parametrize(
+    "closing", [attendance.stop, roles.begin_removal, roles.begin_demotion], ids=lambda command: command.name
+)
 def test_a_gateway_that_is_leaving_takes_no_runners_and_counts_in_no_share(world, closing):
     open_up(world, "abc")
     world.call(closing, "c")

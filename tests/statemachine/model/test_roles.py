@@ -64,7 +64,9 @@ def test_only_a_node_that_is_up_can_be_promoted(world):
         world.call(roles.promote, "r")
 
 
-@pytest.mark.parametrize(("begun", "message"), [(roles.begin_removal, "being removed"), (roles.begin_demotion, "being demoted")])
+@pytest.mark.parametrize(
+    ("begun", "message"), [(roles.begin_removal, "being removed"), (roles.begin_demotion, "being demoted")]
+)
 def test_a_node_that_is_giving_up_its_vote_cannot_be_promoted(world, begun, message):
     world.join("b")
     world.call(begun, "b")

@@ -81,7 +81,8 @@ def test_wait_leaves_a_scheduled_job_to_its_time_in_its_zone(node, client, job_f
 
     node.run("apply", "-f", path, "--wait")
 
-    due = eventually(lambda: client.jobs.inspect(name).next_run_at)
+    due = eventually(lambda: client.jobs.inspect(name).next_run_at).isoformat()
+    assert node.json("job", "inspect", name)["next_run_at"] == due
     assert due.endswith("-02-29T02:30:00+05:30")
     assert client.jobs.why(name).reasons == [f"its next run is due at {due}"]
     client.jobs.remove(name)
@@ -111,8 +112,8 @@ def test_a_global_job_runs_once_on_each_node(client, name, gate):
 def test_retention_is_shown_and_set(node, client):
     before = client.jobs.retention()
 
-    assert node.json("job", "retention", "--age", "8d") == {"count": before.count, "seconds": 8 * 86400}
-    assert client.jobs.retention(seconds=before.seconds) == before
+    assert node.json("job", "retention", "--age", "8d") == {"count": before.count, "age": 8 * 86400}
+    assert client.jobs.retention(age=before.age) == before
 
 
 def test_a_removed_job_is_created_again_by_apply(client, name):
