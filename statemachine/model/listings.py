@@ -1,6 +1,6 @@
 """Jobs and tasks as users see them. The fields here are the JSON that the command line prints."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import islice
 
 import msgspec
@@ -31,7 +31,7 @@ class JobInfo(msgspec.Struct, frozen=True):
     pending: int
     reason: str | None
     next_run_at: datetime | None = None
-    """For a job with a schedule, in its time zone."""
+    """For a job with a schedule."""
     healthy: int | None = None
     """This and the next two are for a service."""
     rollout: Phase | None = None
@@ -81,7 +81,7 @@ def inspect_job(view: View, reference: str) -> JobInfo:
     job = jobs.resolve(view, reference)
     timetable = view.get(schedules.timetables, job.name)
     due = timetable.due if timetable else None
-    next_run_at = datetime.fromisoformat(due.words) if due and due.at else None
+    next_run_at = datetime.fromtimestamp(due.at, UTC) if due and due.at else None
     why_waiting = next(explanations.obstacles(view, job), None)
     return summarise(job, why_waiting or (services.first_trouble(view, job) if job.rollout else None), next_run_at)
 

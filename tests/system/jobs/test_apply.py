@@ -81,10 +81,9 @@ def test_wait_leaves_a_scheduled_job_to_its_time_in_its_zone(node, client, job_f
 
     node.run("apply", "-f", path, "--wait")
 
-    due = eventually(lambda: client.jobs.inspect(name).next_run_at).isoformat()
-    assert node.json("job", "inspect", name)["next_run_at"] == due
-    assert due.endswith("-02-29T02:30:00+05:30")
-    assert client.jobs.why(name).reasons == [f"its next run is due at {due}"]
+    year = eventually(lambda: client.jobs.inspect(name).next_run_at).year
+    assert node.json("job", "inspect", name)["next_run_at"] == f"{year}-02-28T21:00:00Z"
+    assert client.jobs.why(name).reasons == [f"its next run is due at {year}-02-29T02:30:00+05:30"]
     client.jobs.remove(name)
 
 
