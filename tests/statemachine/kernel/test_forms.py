@@ -27,7 +27,7 @@ def form(kind):
 
 
 def test_a_form_is_stored_so_it_never_changes():
-    assert form(dict[str, list[Tree]]) == Form("PIN")
+    assert form(dict[str, list[Tree]]) == Form("7a2d16333a61a0af", (("children", "32db6aead5a4a7e1"),))
 
 
 @pytest.mark.parametrize(
