@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from raftctl.runner import endings, handshake, strays
 from raftctl.runner.spawner import Spawner
+from raftctl.runner.supervisor import tree
 from raftctl.runner.task_directory import Launch, TaskDirectory
 from raftctl.runner.warden import Warden
 from statemachine.concurrency import Signal, off_loop, race, running
@@ -113,6 +114,7 @@ class Attempt:
         if task and task.state is TaskState.RUNNING:
             return Report(self._id, TaskState.LOST, reason="it was started, but its node has no record of that")
         if task and not self._stopping:
+            tree.require_pidfds()
             await self._prepare_unless_stopped(task)
         if self._stopping:
             return Report(self._id, TaskState.STOPPED, reason="stopped before it started")

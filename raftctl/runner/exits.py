@@ -3,9 +3,11 @@
 import asyncio
 import os
 
+from raftctl.runner import libc
+
 
 async def await_exit(pid: int) -> None:
-    loop, exited, handle = asyncio.get_running_loop(), asyncio.Event(), os.pidfd_open(pid)
+    loop, exited, handle = asyncio.get_running_loop(), asyncio.Event(), libc.pidfd_open(pid)
     loop.add_reader(handle, exited.set)
     try:
         await exited.wait()

@@ -8,6 +8,7 @@ import signal
 import subprocess
 from collections.abc import Iterator, Mapping
 
+from raftctl.runner import libc
 from statemachine.kernel.errors import Conflict
 
 _SYSTEM = "/usr/local/sbin", "/usr/sbin", "/sbin"
@@ -82,7 +83,7 @@ def _as_descriptor(feed: bytes | int) -> Iterator[int]:
     if isinstance(feed, int):
         yield feed
         return
-    with open(os.memfd_create("input"), "w+b") as file:
+    with open(libc.memfd_create(b"input"), "w+b") as file:
         file.write(feed)
         file.seek(0)
         yield file.fileno()

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from raftctl.runner.supervisor import contract
+from raftctl.runner import libc
+from raftctl.runner.supervisor import contract, tree
 from raftctl.runner.task_directory import Launch
 
 _PATIENCE = 5.0
@@ -25,38 +26,48 @@ def kill(launch: Launch) -> int:
                 break
             for handle in found:
                 with contextlib.suppress(OSError):
-                    signal.pidfd_send_signal(handle, signal.SIGKILL)
+                    libc.pidfd_send_signal(handle, signal.SIGKILL)
             for handle in found:
-                exits = select.poll()
-                exits.register(handle, select.POLLIN)
-                exits.poll(max(0, deadline - time.monotonic()) * 1000)
+                _has_exited(handle, max(0, deadline - time.monotonic()))
             killed += len(found)
     return killed
 
 
 def _find(launch: Launch, handles: contextlib.ExitStack) -> list[int]:
-    """Each is looked at again once its handle is open, so the handle can't be to another with the same ID."""
-    everyone = list(psutil.process_iter(["ppid"]))
-    ours = {process for process in everyone if _is_marked(process, launch)}
-    pids: set[int] = set()
-    while len(pids) < len(ours):
-        pids = {process.pid for process in ours}
-        ours |= {process for process in everyone if process.info["ppid"] in pids}
-    found = []
-    for process in list(ours)[:_AT_ONCE]:
-        with contextlib.suppress(OSError, psutil.Error):
-            handles.callback(os.close, handle := os.pidfd_open(process.pid))
-            is_same = _is_marked(process, launch) or process.ppid() in pids
-            if is_same and process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+    """Each is looked at again once its handle is open, so the handle can't be to another with the same ID.
+
+    `psutil.process_iter` would not do: it passes over a process whose ID an earlier call saw in other hands.
+    """
+    parents = {pid: tree.parent_of(pid) for pid in psutil.pids()}
+    ours = {pid for pid in parents if _is_marked(pid, launch)}
+    while below := {pid for pid, parent in parents.items() if parent in ours} - ours:
+        ours |= below
+    found: list[int] = []
+    for pid in ours:
+        with contextlib.suppress(OSError):
+            handle = libc.pidfd_open(pid)
+            if (_is_marked(pid, launch) or tree.parent_of(pid) in ours) and not _has_exited(handle):
+                handles.callback(os.close, handle)
                 found.append(handle)
+            else:
+                os.close(handle)
+        if len(found) == _AT_ONCE:
+            break
     return found
 
 
-def _is_marked(process: psutil.Process, launch: Launch) -> bool:
+def _has_exited(handle: int, patience: float = 0) -> bool:
+    """With all of its threads. /proc calls a process a zombie as soon as its first has."""
+    exits = select.poll()
+    exits.register(handle, select.POLLIN)
+    return bool(exits.poll(patience * 1000))
+
+
+def _is_marked(pid: int, launch: Launch) -> bool:
     with contextlib.suppress(OSError):
-        if launch.cgroups and f"/{Path(launch.cgroups[0]).name}\n" in Path(f"/proc/{process.pid}/cgroup").read_text():
+        if launch.cgroups and f"/{Path(launch.cgroups[0]).name}\n" in Path(f"/proc/{pid}/cgroup").read_text():
             return True
         if lineage := launch.env.get(contract.LINEAGE):
             mark = f"{contract.LINEAGE}={lineage}".encode()
-            return mark in Path(f"/proc/{process.pid}/environ").read_bytes().split(b"\0")
+            return mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
     return False

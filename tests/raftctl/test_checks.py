@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from raftctl.runner import checks
+from raftctl.runner import checks, libc
 from raftctl.runner.task_directory import Launch
 from statemachine.model.service_specs import Health
 from tests.system.processes import eventually, is_alive
@@ -80,7 +80,7 @@ async def test_a_command_check_that_cannot_be_waited_for_only_fails(tmp_path, mo
     def out_of_descriptors(_):
         raise OSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr(os, "pidfd_open", out_of_descriptors)
+    monkeypatch.setattr(libc, "pidfd_open", out_of_descriptors)
 
     found = await checks.check_command(Launch("t", [], {}), dict(os.environ), tmp_path, Health(command=("true",)))
 

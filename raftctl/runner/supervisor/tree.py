@@ -4,13 +4,25 @@ A signal goes through a pidfd that was opened before the process was found to be
 """
 
 import contextlib
+import errno
 import os
-import signal
 from collections.abc import Callable
+
+from raftctl.runner import libc
 
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _MAX_DEPTH = 200
 """What is deeper is adopted as those above it are killed."""
+
+
+def require_pidfds() -> None:
+    """Without them `send` would reach nothing, and a task that was reported as ended could run on."""
+    try:
+        os.close(libc.pidfd_open(os.getpid()))
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EPERM):
+            raise
+        raise OSError("its node needs Linux 5.3 or later, and a sandbox, if any, that allows pidfd_open") from None
 
 
 def children(pid: int) -> list[int]:
@@ -32,13 +44,13 @@ def send(root: int, number: int, wanted: Callable[[int], bool] = lambda _: True,
 def _send(pid: int, parent: int, number: int, wanted: Callable[[int], bool], depth: int) -> int:
     count = 0
     with contextlib.suppress(OSError):
-        handle = os.pidfd_open(pid)
+        handle = libc.pidfd_open(pid)
         try:
             if parent_of(pid) in (parent, os.getpid()):
                 below = children(pid) if depth else []
                 with contextlib.suppress(OSError):
                     if wanted(pid):
-                        signal.pidfd_send_signal(handle, number)
+                        libc.pidfd_send_signal(handle, number)
                         count += 1
                 count += sum(_send(child, pid, number, wanted, depth - 1) for child in below)
         finally:
