@@ -39,7 +39,7 @@ class Writer:
         return _BLOCK.pack(len(body), self._checksum) + body
 
 
-def read_pages(read: Callable[[int, int], bytes]) -> Iterator[bytes]:
+def read_pages(read: Callable[[int, int], bytes], name: str = "the snapshot") -> Iterator[bytes]:
     """The pages of the file that `read(offset, size)` reads. Damage, unlike a newer format, raises `ValueError`."""
     offset = 0
 
@@ -58,7 +58,7 @@ def read_pages(read: Callable[[int, int], bytes]) -> Iterator[bytes]:
     if version != FORMAT:
         if version < FORMAT or _has_block_of_this_format(read):
             raise ValueError(f"it claims format {version}, which it does not have")
-        raise StorageError(f"the snapshot has format {version}, and this release reads {FORMAT}. Upgrade raftctl.")
+        raise StorageError(f"{name} has format {version}, and this release reads {FORMAT}. Upgrade raftctl.")
     checksum = zlib.crc32(start)
     while True:
         size, expected = _BLOCK.unpack(take(_BLOCK.size))

@@ -52,7 +52,7 @@ async def write(storage: Storage, snapshot: Snapshot, pages: Iterable[bytes]) ->
 
 async def read(storage: Storage, index: int, loader: Loader[S]) -> tuple[Snapshot, S]:
     """Verify and load the snapshot at `index`. Damage raises `ValueError`, and nothing has been adopted."""
-    pages = snapshot_file.read_pages(partial(storage.read_snapshot, index))
+    pages = snapshot_file.read_pages(partial(storage.read_snapshot, index), f"snapshot-{index}")
     try:
         snapshot = msgspec.msgpack.decode(next(pages, b""), type=Snapshot)
     except msgspec.DecodeError as error:

@@ -78,7 +78,7 @@ async def restore(
     check_name("node", name or default_name())
     try:
         with path.open("rb") as file:
-            pages = snapshot_file.read_pages(lambda offset, size: os.pread(file.fileno(), size, offset))
+            pages = snapshot_file.read_pages(lambda offset, size: os.pread(file.fileno(), size, offset), str(path))
             cover = backup.read_cover(pages)
             store.adopt(await snapshots.load(pages, store.loader()), cover.index)
     except OSError as error:

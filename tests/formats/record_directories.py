@@ -5,6 +5,10 @@ import secrets
 import shutil
 import tarfile
 
+from msgspec.structs import replace
+
+from raftctl.daemon.orders import Options
+from statemachine.directory import read_document, write_document
 from statemachine.model import builtin
 from statemachine.raft import snapshots
 from statemachine.raft.disk import DiskStorage
@@ -18,7 +22,6 @@ from tests.system.nodes.certifying import DAY, Certifier
 
 VALUES = {"plain": b"text", "bytes/\N{SNOWMAN}": bytes(range(256)), "empty": b""}
 SECRET = "open sesame"
-_FOR_GOOD = "--keep-tasks-for", "10000d"
 _JOBS = """
 name: report
 command: sh shipped.sh
@@ -39,17 +42,19 @@ def record(release, root):
     with Cluster(root) as cluster, contextlib.chdir(root):
         cluster.env |= {"PATH": "/usr/bin:/bin", "PYTHONPATH": str(HERE / "app")}
         cluster.env["RAFTCTL_CLUSTER_SECRET"] = secrets.token_hex()
-        manager = cluster.add("--app", "piggy:app", "--label", "zone=east", *_FOR_GOOD, name="manager")
+        manager = cluster.add("--app", "piggy:app", "--label", "zone=east", name="manager")
         manager.restart("--peers", manager.address)
-        runner = cluster.add_runner(*_FOR_GOOD, name="runner")
+        runner = cluster.add_runner(name="runner")
         _fill(manager, root)
         manager.run("user", "add", "billing", "--role", "writer", "--output", release / CREDENTIALS)
-        certifier = Certifier.from_backup(manager, release / BACKUP)
+        certifier = Certifier.from_backup(manager, release / BACKUP, piggy.app)
         runner.stop()
         manager.kill()
-    with tarfile.open(release / DIRECTORIES, "w:xz") as archive:
+    with tarfile.open(release / DIRECTORIES, "w:gz") as archive:
         for node in (manager, runner):
-            # So that they open today as they will in ten years.
+            # So that they open today as they will in any later year.
+            options = read_document(path := node.data_dir / "options.json", Options) or Options()
+            write_document(path, replace(options, keep_tasks_for=10**11))
             certifier.plant(node, hosts=["localhost"], begins=-400 * DAY, expires=-35 * DAY)
             archive.add(node.data_dir, node.name, filter=lambda member: None if "daemon.log" in member.name else member)
     return shutil.copytree(manager.data_dir / "raft", root / "replayed")
@@ -60,7 +65,7 @@ def _fill(manager, root):
         client.kv.transact(VALUES)
         client.call(piggy.deposit, "ada", 5)
         client.secrets.put("password", SECRET)
-    manager.run("job", "retention", "--age", "10000d")
+    manager.run("job", "retention", "--age", "30d")
     manager.run("disk", "create", "books", "--node", "runner")
     manager.run("run", "--disk", "books", "--", "sh", "-c", 'echo kept >"$RAFTCTL_DISK_BOOKS/file"')
     manager.run("run", "--name", "failed", "--node", "manager", "--", "sh", "-c", "echo oops >&2; exit 3", code=1)

@@ -12,7 +12,7 @@ from statemachine.kernel.snapshots import Dump
 from tests.formats import logs
 from tests.formats.logs import APP, Log, Step
 
-_TESTS = [f"tests/statemachine/{part}" for part in ("model", "client", "replica")]
+_TESTS = [f"tests/statemachine/{part}" for part in ("kernel", "model", "client", "replica")]
 _COUNTS_READS = "test_a_mistaken_name_is_not_compared"  # Recording reads the whole state.
 _MOST_STEPS, _MOST_STATE, _MOST_ENTRY = 400, 2**17, 2**16
 
@@ -24,6 +24,7 @@ class _Recording:
 
     def apply(self, apply, app, state, batch):
         entry = msgspec.msgpack.encode(batch)
+        self.is_over |= any(rows for table, rows in state.records.items() if table.name not in APP.tables)
         self.is_over |= len(self.log.steps) >= _MOST_STEPS or state.size > _MOST_STATE or len(entry) > _MOST_ENTRY
         if self.is_over:
             return apply(app, state, batch)
@@ -54,6 +55,11 @@ class _Recording:
         return note
 
 
+def _is_built_in(app, batch):
+    names = (call.command for proposal in batch.proposals for call in proposal.calls)
+    return all(name in APP.commands and app.commands.get(name) is APP.commands[name] for name in names)
+
+
 class _Recorder:
     def __init__(self):
         self.recordings = []
@@ -63,7 +69,7 @@ class _Recorder:
         by_state, apply = {}, machine.apply
 
         def recorded(app, state, batch):
-            if app.commands != APP.commands:
+            if not _is_built_in(app, batch):
                 return apply(app, state, batch)
             return by_state.setdefault(state, _Recording(item.originalname)).apply(apply, app, state, batch)
 

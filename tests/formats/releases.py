@@ -1,12 +1,12 @@
 """What each release stored, as `make formats` recorded it. A release's folder is never changed or removed."""
 
 import json
-import tarfile
+import subprocess
 from pathlib import Path
 
 HERE = Path(__file__).parent
 RELEASES = sorted((HERE / "released").iterdir())
-LOGS, DIRECTORIES, BACKUP, CREDENTIALS = "logs.zst", "directories.tar.xz", "cluster.backup", "credentials.json"
+LOGS, DIRECTORIES, BACKUP, CREDENTIALS = "logs.zst", "directories.tar.gz", "cluster.backup", "credentials.json"
 FACTS = "facts.json"
 
 
@@ -16,7 +16,6 @@ def facts(release):
 
 def unpack(release, cluster):
     """Its manager and its runner, at new addresses, and not started."""
-    with tarfile.open(release / DIRECTORIES) as archive:
-        archive.extractall(cluster.root, filter="data")
+    subprocess.run(["tar", "-xzf", release / DIRECTORIES, "--no-same-owner", "-C", cluster.root], check=True)
     cluster.env["PYTHONPATH"] = str(HERE / "app")
     return cluster.node("manager"), cluster.node("runner")

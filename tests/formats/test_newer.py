@@ -5,10 +5,11 @@ import json
 import shutil
 import sqlite3
 import subprocess
+from unittest import mock
 
 import pytest
 
-from statemachine.protocol.documents import SNAPSHOT_MAGIC
+from statemachine.raft import snapshot_file
 from tests.formats.releases import BACKUP, CREDENTIALS, RELEASES, unpack
 from tests.system.harness import RAFTCTL
 
@@ -23,7 +24,9 @@ def make_newer(path):
         with contextlib.closing(sqlite3.connect(path)) as database:
             database.execute(f"PRAGMA user_version = {NEWER}")
     else:
-        path.write_bytes(SNAPSHOT_MAGIC + NEWER.to_bytes(2) + path.read_bytes()[len(SNAPSHOT_MAGIC) + 2 :])
+        with mock.patch.object(snapshot_file, "FORMAT", NEWER):
+            writer = snapshot_file.Writer()
+        path.write_bytes(writer.pack([b"what it holds may have changed"]) + writer.end())
     return path.read_bytes()
 
 

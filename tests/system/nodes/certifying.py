@@ -35,10 +35,10 @@ class Certifier:
         return cls(Authority.create("another"))
 
     @classmethod
-    def from_backup(cls, manager, path):
+    def from_backup(cls, manager, path, *apps):
         with manager.connect() as client:
             client.save_snapshot(path)
-        store = Store(builtin.combined_with(()))
+        store = Store(builtin.combined_with(apps))
         with path.open("rb") as file:
             pages = snapshot_file.read_pages(lambda offset, size: os.pread(file.fileno(), size, offset))
             cover = backup.read_cover(pages)
