@@ -32,6 +32,8 @@ class Reader:
         return unwrap(await outcome)
 
     async def _carry(self, kind: tuple[float, bool], batch: list[_Asked]) -> None:
+        if not batch:  # The loop has eager tasks, and the first query is yet to be added.
+            await asyncio.sleep(0)
         if self._gathering.get(kind) is batch:
             del self._gathering[kind]
         await self._ask(batch, kind[0])

@@ -35,6 +35,8 @@ class _Pending:
     outcome: "asyncio.Future[Outcome]"
     request_id: str | None = None
     """Set while an attempt may have taken effect, or may still."""
+    may_be_repeated: bool = False
+    """Its caller has been given the request ID."""
 
 
 @dataclass
@@ -94,7 +96,8 @@ class Writer:
         cause = f"{why}: {self._cause or 'the cluster does not answer'}"
         if pending.request_id is None:
             settle(pending.outcome, Unavailable(cause))
-        else:
+        elif not pending.outcome.done():
+            pending.may_be_repeated = True
             message = f"{cause}. The write may or may not have taken effect."
             settle(pending.outcome, OutcomeUnknown(message, pending.request_id))
 
@@ -103,6 +106,8 @@ class Writer:
         self._starting = True
 
     async def _drive(self) -> None:
+        if not self._starting:  # The loop has eager tasks, and the call that needs this lane is yet to be queued.
+            await asyncio.sleep(0)
         lane, self._starting = self._idle.pop(), False
         try:
             while batch := self._take():
@@ -137,7 +142,7 @@ class Writer:
         except Error as refusal:
             _refuse(batch, refusal)
         finally:
-            if any(pending.request_id for pending in batch):
+            if any(pending.request_id or pending.may_be_repeated for pending in batch):
                 lane.client = None  # Its results stay unacknowledged, so that a retry by request ID finds them.
 
     async def _send(self, lane: _Lane, batch: list[_Pending]) -> None:

@@ -95,6 +95,21 @@ def test_repeating_a_write_under_its_request_id_takes_effect_once(cluster, first
     assert marks(cluster) == [(0, 1), (1, 1)]
 
 
+def test_a_request_id_stays_good_when_its_answer_comes_after_its_caller_gave_up(cluster, caller):
+    leader = cluster.leader()
+    leader.loop.paused = True
+    hasty = cluster.clients.create_task(caller.options(timeout=0.1).call(workload.mark, 1))
+    patient = cluster.clients.create_task(caller.call(workload.mark, 2))
+    cluster.await_(hasty.done)
+    leader.loop.resume()
+    cluster.await_(patient.done)
+    cluster.complete(caller.call(workload.mark, 3))
+
+    cluster.complete(caller.options(request_id=hasty.exception().request_id).call(workload.mark, 1))
+
+    assert marks(cluster) == [(0, 1), (1, 1), (2, 1), (3, 1)]
+
+
 def test_a_request_id_that_the_cluster_has_forgotten_is_never_applied(cluster):
     with pytest.raises(sm.OutcomeUnknown, match="no longer remembers"):
         cluster.complete(cluster.client().options(request_id="lapsed-1/1").call(workload.mark, 1))

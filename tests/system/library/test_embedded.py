@@ -1,5 +1,6 @@
 """Replicas inside the user's own process."""
 
+import asyncio
 import itertools
 import time
 
@@ -82,6 +83,21 @@ async def test_async_replicas_bootstrap_join_and_open_on_the_callers_loop(tmp_pa
         async with sm.AsyncReplica.open(tmp_path / "b", app) as second, second.read() as view:
             assert balances(view) == {"ada": 5}
             assert await anext(second.watch(accounts)) == sm.RowChange("ada", Account(5))
+
+
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="eager tasks came with Python 3.12")
+async def test_replicas_and_a_client_work_on_a_loop_with_eager_tasks(tmp_path):
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    async with asyncio.timeout(30), sm.AsyncReplica.bootstrap(tmp_path / "a", app, listen=LOOPBACK) as first:
+        invite = await first.invite()
+        async with (
+            sm.AsyncReplica.join(tmp_path / "b", app, peer=invite.peer, code=invite.code, listen=LOOPBACK) as second,
+            sm.connect_async(tmp_path / "b") as client,
+            client.lock("held"),
+        ):
+            assert await asyncio.gather(*(second.call(deposit, "ada", 1) for _ in range(3))) == [1, 2, 3]
+            await client.kv.put("key", b"value")
+            assert (await client.kv.get("key")).value == b"value"
 
 
 def test_raftctl_reports_on_a_replica_but_neither_stops_it_nor_gives_it_a_task(replicas, cluster):
