@@ -70,8 +70,9 @@ def publish(tx: Transaction, spec: JobSpec) -> None:
 
 
 def is_blocked_by(view: View, task: tasks.Task) -> bool:
-    """Whether it has a port that its node needs to bind."""
-    return any(view.get(publications, str(each.port)) for _, each in (task.vitals.addresses if task.vitals else ()))
+    """Whether it has a port that its node needs to bind. One at a container's own address is not the node's."""
+    offered = task.vitals.addresses if task.vitals else ()
+    return any(each.host != task.ip and view.get(publications, str(each.port)) for _, each in offered)
 
 
 @app.query

@@ -4,8 +4,9 @@ from statemachine.kernel.errors import Conflict, Invalid
 from statemachine.model import attendance, jobs, listings, nodes, previews, publications, submissions
 from statemachine.model.resources import Resources
 from statemachine.model.specs import JobSpec
-from statemachine.model.tasks import TaskState
+from statemachine.model.tasks import TaskState, Vitals
 from tests.statemachine.model.service_world import TIMEOUT, ServiceWorld, service
+from transports.address import Address
 
 
 @pytest.fixture
@@ -397,3 +398,13 @@ def test_a_task_that_has_a_port_is_replaced_when_that_is_published(world):
 
     [new] = world.running()
     assert new.vitals.addresses[0][1].port != address.port
+
+
+def test_a_container_that_is_reached_at_its_own_address_may_listen_on_a_published_port(world):
+    world.ask_for(service(replicas=1, publish=80))
+    [task], ip = world.starting(), "10.210.0.2"
+
+    world.report(task, TaskState.RUNNING, pid=1, ip=ip, vitals=Vitals(True, (("http", Address(ip, 80)),)))
+    world.settle()
+
+    assert ids(world.running()) == ids(world.serving()) == {task.id}
