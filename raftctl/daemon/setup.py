@@ -9,7 +9,7 @@ import psutil
 from msgspec.structs import asdict, replace
 
 from raftctl.daemon.orders import Options, Orders
-from raftctl.runner.collector import Retention
+from raftctl.runner.collector import TaskRetention as Retention
 from statemachine.directory import DataDirectory, read_document, write_document
 from statemachine.model.resources import Resources
 from statemachine.protocol.join_code import JoinCode

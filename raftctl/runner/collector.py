@@ -29,13 +29,13 @@ _UNREAD_GRACE, _SMALL_GRACE, _SMALL = 300, 3600, 2**20
 """Even on a disk that is short, readers get this long, and so does what would free next to nothing."""
 
 
-class Retention(NamedTuple):
+class TaskRetention(NamedTuple):
     tasks: int = 10_000
     seconds: float = 7 * 86400
 
 
 class Collector:
-    def __init__(self, root: Path, ledger: Ledger, retention: Retention) -> None:
+    def __init__(self, root: Path, ledger: Ledger, retention: TaskRetention) -> None:
         self._root, self._ledger, self._retention = root, ledger, retention
 
     def reconcile(self) -> list[str]:

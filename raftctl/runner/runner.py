@@ -10,7 +10,7 @@ from loguru import logger
 
 from raftctl.runner.archive import Archive
 from raftctl.runner.attempt import Attempt
-from raftctl.runner.collector import Collector, Retention
+from raftctl.runner.collector import Collector, TaskRetention
 from raftctl.runner.launcher import Launcher
 from raftctl.runner.ledger import Ledger
 from raftctl.runner.spawner import Spawner
@@ -26,7 +26,9 @@ _REPORTS_AT_ONCE = 128
 
 
 class Runner:
-    def __init__(self, root: Path, ledger: Ledger, spawner: Spawner, launcher: Launcher, retention: Retention) -> None:
+    def __init__(
+        self, root: Path, ledger: Ledger, spawner: Spawner, launcher: Launcher, retention: TaskRetention
+    ) -> None:
         self.root, self._ledger, self._spawner, self._launcher = root, ledger, spawner, launcher
         self.archive = Archive(root, ledger)
         self._collector = Collector(root, ledger, retention)
