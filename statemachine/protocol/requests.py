@@ -1,4 +1,4 @@
-"""Every request, with the type of its answer."""
+"""The requests of operators, managers and runners, each with the type of its answer, and who answers which."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,13 +10,13 @@ from statemachine.kernel import errors
 from statemachine.kernel.entries import Outcome, failure
 from statemachine.model.attendance import Offer
 from statemachine.model.disks import Source
-from statemachine.model.enrolment import Applicant
 from statemachine.model.leases import Holding
 from statemachine.model.nodes import MANAGER, Ability
 from statemachine.model.provisioning import VolumeReport
 from statemachine.model.registries import Login
 from statemachine.model.subnets import Subnet
 from statemachine.model.tasks import Report
+from statemachine.protocol.admission_requests import ForStranger
 from statemachine.protocol.asking import Request as Request, T as T, ask as ask
 from statemachine.protocol.documents import Consistency, NodeInfo, Status
 from statemachine.protocol.store_requests import (
@@ -40,8 +40,6 @@ from statemachine.protocol.store_requests import (
 from statemachine.version import VERSION
 from transports.address import Address
 from transports.channel import MALFORMED
-
-MAX_HOSTS = 32
 
 
 class GetStatus(Request[Status]):
@@ -301,70 +299,6 @@ class StopNode(Request[int]):
     kill_tasks: bool
 
 
-class Admission(msgspec.Struct):
-    name: str
-    role: str
-    incarnation: str
-    authority: bytes
-    certificate: bytes
-    managers: dict[str, Address]
-    admitted_by: str
-
-
-class Subject(msgspec.Struct):
-    """What a node wants certified."""
-
-    public_key: bytes
-    hosts: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=MAX_HOSTS)]
-
-
-class Recertify(Request[bytes]):
-    """A new certificate, for a node that proves it holds its key. It needs no valid one for that."""
-
-    name: str
-    role: str
-    subject: Subject
-    signature: bytes = b""
-
-    def statement(self, listener_key: str) -> bytes:
-        """What is signed. It is good with one manager only."""
-        return _encode(("raftctl recertify 1", listener_key, self.name, self.role, self.subject))
-
-
-class Enrol(Request[Admission]):
-    secret: bytes
-    applicant: Applicant
-    subject: Subject
-
-
-class Challenge(Request[bytes]):
-    """The first step between peers that share a secret: each gives a nonce."""
-
-    nonce: bytes
-
-
-class Standing(msgspec.Struct):
-    """What a peer says of itself, once the asker has proved that it has the secret."""
-
-    proof: bytes
-    peers: list[str]
-    empty_as: str | None
-    """While it has no cluster and is not joining one, an ID that changes with each start and each attempt to join."""
-    is_member: bool
-
-
-class Prove(Request[Standing]):
-    proof: bytes
-
-
-class Enlist(Request[Admission]):
-    """As `Enrol`, on a link where the secret has been proved."""
-
-    applicant: Applicant
-    subject: Subject
-
-
-ForStranger = Enrol | Challenge | Prove | Enlist | Recertify
 ForLeader = Submit | ReadIndex | Census | HandOver | RemoveNode | DemoteNode
 FromNodesFiles = ReadOutput | ReadFiles | ReadVolume
 ForRunner = FromNodesFiles | DrainNode | StopNode

@@ -10,6 +10,7 @@ from statemachine.logs import logger
 from statemachine.model import enrolment, nodes, roles
 from statemachine.model.enrolment import Applicant
 from statemachine.protocol import requests as r
+from statemachine.protocol.admission_requests import Admission, Enlist, Enrol, Recertify, Subject
 from statemachine.protocol.join_code import SECRET_BYTES, secret_hash
 from statemachine.replica.peers import DEMOTED, REMOVED
 from statemachine.replica.profile import Host, Profile
@@ -29,7 +30,7 @@ class Admissions:
     ) -> None:
         self._profile, self._host, self._store, self._router, self._trouble = profile, host, store, router, trouble
 
-    async def by_code(self, request: r.Enrol) -> r.Admission:
+    async def by_code(self, request: Enrol) -> Admission:
         code, applicant = secret_hash(request.secret), request.applicant
         await self._router.barrier()
         for node in enrolment.occupants(self._store.view, applicant):
@@ -42,7 +43,7 @@ class Admissions:
         await self._require_reachable(applicant)
         return await self._enrol(code, applicant, request.subject)
 
-    async def by_pact(self, request: r.Enlist) -> r.Admission:
+    async def by_pact(self, request: Enlist) -> Admission:
         """For a peer that has proved the cluster's secret. It takes the place of any node that had its address."""
         await self._router.barrier()
         for node in enrolment.occupants(self._store.view, request.applicant):
@@ -54,7 +55,7 @@ class Admissions:
         await self._router.call_once(enrolment.invite, code, nodes.MANAGER, 3600 * SECOND, 1)
         return await self._enrol(code, request.applicant, request.subject)
 
-    async def recertify(self, request: r.Recertify) -> bytes:
+    async def recertify(self, request: Recertify) -> bytes:
         """Any node may have a runner's certificate, which grants the least."""
         subject, node_id = request.subject, nodes.id_of(request.name)
         if not certificates.is_signed(subject.public_key, request.statement(self._profile.key), request.signature):
@@ -85,13 +86,13 @@ class Admissions:
                 "Open that port, or give an address that works with --advertise. The join code is still good."
             )
 
-    async def _enrol(self, code: str, applicant: Applicant, subject: r.Subject) -> r.Admission:
+    async def _enrol(self, code: str, applicant: Applicant, subject: Subject) -> Admission:
         node = await self._router.call_once(enrolment.enrol, code, applicant)
         view, profile = self._store.view, self._profile
         certificate = self._host.certify(view, subject.public_key, node.id, node.role, subject.hosts)
         managers = nodes.manager_addresses(view) | {profile.id: profile.address}
         trust = profile.incarnation, profile.authority, certificate
-        return r.Admission(node.name, node.role, *trust, managers, profile.id)
+        return Admission(node.name, node.role, *trust, managers, profile.id)
 
 
 def _being_removed(node: nodes.Node) -> Unavailable:

@@ -19,6 +19,7 @@ from statemachine.logs import logger
 from statemachine.model import nodes
 from statemachine.model.enrolment import Applicant
 from statemachine.protocol import greeting, requests
+from statemachine.protocol.admission_requests import Admission, Challenge, Enlist, Prove, Standing, Subject
 from statemachine.protocol.asking import refuse_unread
 from statemachine.protocol.documents import HealthCheck, LocalNode, Status
 from statemachine.replica import genesis, joining
@@ -89,12 +90,12 @@ class Formation:
             previous = empty
             await asyncio.sleep(_ROUND_PAUSE)
 
-    def _disagreements(self, standings: dict[Address, requests.Standing]) -> list[str]:
+    def _disagreements(self, standings: dict[Address, Standing]) -> list[str]:
         """With another list, a peer could take another node to be the founder."""
         mine = [str(peer) for peer in self._pact.peers]
         return [f"{peer}: it has another list of peers" for peer, said in standings.items() if said.peers != mine]
 
-    async def _ask(self, peer: Address) -> requests.Standing | str:
+    async def _ask(self, peer: Address) -> Standing | str:
         """The peer's standing, or why there is none."""
         try:
             async with asyncio.timeout(_ASK_PATIENCE), self._proved(peer) as (_, standing):
@@ -105,10 +106,10 @@ class Formation:
     async def _join(self, endpoint: Endpoint, member: Address) -> str | None:
         """Returns why it did not work. A refusal that waiting cannot mend is raised."""
 
-        async def enlist(_key: bytes, applicant: Applicant, subject: requests.Subject) -> requests.Admission:
+        async def enlist(_key: bytes, applicant: Applicant, subject: Subject) -> Admission:
             try:
                 async with asyncio.timeout(_ENLIST_PATIENCE), self._proved(member) as (channel, _):
-                    return await requests.ask(channel, requests.Enlist(applicant, subject))
+                    return await requests.ask(channel, Enlist(applicant, subject))
             except OSError as error:
                 raise OutcomeUnknown(tls.why_unreachable(error)) from None
 
@@ -121,7 +122,7 @@ class Formation:
         return None
 
     @contextlib.asynccontextmanager
-    async def _proved(self, peer: Address) -> AsyncIterator[tuple[Channel, requests.Standing]]:
+    async def _proved(self, peer: Address) -> AsyncIterator[tuple[Channel, Standing]]:
         with contextlib.closing(await tls.dial(peer, tls.client_context(None))) as link:
             await greeting.greet(link, greeting.Hello())
             channel = Channel(link)
@@ -139,7 +140,7 @@ class Formation:
         )
 
         async def answer(request: requests.AnyRequest) -> object:
-            if isinstance(request, requests.Challenge | requests.Prove):
+            if isinstance(request, Challenge | Prove):
                 return examiner.answer(request)
             raise Unavailable("it has no cluster yet")
 

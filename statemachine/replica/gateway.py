@@ -11,6 +11,7 @@ from statemachine.concurrency import stop
 from statemachine.kernel.errors import Denied, Unavailable
 from statemachine.model import nodes
 from statemachine.protocol import greeting, requests as r
+from statemachine.protocol.admission_requests import Challenge, Enlist, Enrol, Prove, Recertify
 from statemachine.replica import access
 from statemachine.replica.admission import Admissions
 from statemachine.replica.cursors import Cursors
@@ -111,13 +112,13 @@ class Gateway:
 
     async def _answer_stranger(self, examiner: Examiner, request: r.AnyRequest) -> object:
         match request:
-            case r.Enrol():
+            case Enrol():
                 return await self._admissions.by_code(request)
-            case r.Recertify():
+            case Recertify():
                 return await self._admissions.recertify(request)
-            case r.Challenge() | r.Prove():
+            case Challenge() | Prove():
                 return examiner.answer(request)
-            case r.Enlist() if examiner.passed:
+            case Enlist() if examiner.passed:
                 return await self._admissions.by_pact(request)
         raise Denied("without credentials, a peer may only join")
 

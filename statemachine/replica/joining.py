@@ -12,7 +12,8 @@ from statemachine.directory import DataDirectory, NodeFile
 from statemachine.kernel.errors import Conflict, Denied, Error, OutcomeUnknown, Rejected, Unavailable
 from statemachine.model import nodes
 from statemachine.model.enrolment import Applicant
-from statemachine.protocol import greeting, requests
+from statemachine.protocol import greeting
+from statemachine.protocol.admission_requests import Admission, Enrol, Subject
 from statemachine.protocol.join_code import JoinCode
 from statemachine.raft.disk import DiskStorage
 from statemachine.replica import genesis, keyring, petitions
@@ -23,7 +24,7 @@ from transports.link import Link
 
 _RETRY_PAUSE = 0.2
 
-Enrol = Callable[[bytes, Applicant, requests.Subject], Awaitable[requests.Admission]]
+Enrolling = Callable[[bytes, Applicant, Subject], Awaitable[Admission]]
 """It is also given the joiner's key."""
 
 
@@ -37,10 +38,10 @@ async def join(
     *,
     embedded: bool,
 ) -> None:
-    """Enrol, and prepare the directory. If this is cut off, the same call works again, for the same node."""
+    """Enrolling, and prepare the directory. If this is cut off, the same call works again, for the same node."""
 
-    async def enrol(key: bytes, applicant: Applicant, subject: requests.Subject) -> requests.Admission:
-        request = requests.Enrol(code.secret, applicant, subject)
+    async def enrol(key: bytes, applicant: Applicant, subject: Subject) -> Admission:
+        request = Enrol(code.secret, applicant, subject)
         async with running(tls.serve(endpoint.socket, tls.stranger_context(key), _show_key)):
             return await _insist(partial(petitions.ask, [peer], welcome.authority, lambda _: request, timeout), timeout)
 
@@ -59,7 +60,7 @@ async def apply(
     address: Address,
     name: str | None,
     peer: Address,
-    enrol: Enrol,
+    enrol: Enrolling,
     *,
     embedded: bool = False,
 ) -> None:
@@ -138,7 +139,7 @@ async def _require_verifiable(peer: Address, authority: bytes) -> None:
         raise _unreachable(tls.why_unreachable(error)) from None
 
 
-async def _insist(enrol: Callable[[], Awaitable[requests.Admission]], timeout: float) -> requests.Admission:
+async def _insist(enrol: Callable[[], Awaitable[Admission]], timeout: float) -> Admission:
     """Enrolling can be repeated, so this waits through an election."""
     deadline = asyncio.get_running_loop().time() + timeout
     doubt: OutcomeUnknown | None = None

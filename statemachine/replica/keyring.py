@@ -12,7 +12,7 @@ from statemachine.directory import DataDirectory, NodeFile
 from statemachine.kernel.errors import Error, Halted, StorageError, Unavailable
 from statemachine.logs import logger
 from statemachine.model import nodes
-from statemachine.protocol import requests
+from statemachine.protocol.admission_requests import MAX_HOSTS, Recertify, Subject
 from statemachine.protocol.documents import HealthCheck
 from statemachine.replica import petitions
 from transports import certificates, interfaces, tls
@@ -26,15 +26,15 @@ _RECHECK = 60.0
 _FIRST_RETRY, _LONGEST_RETRY = 0.1, 5.0
 _PATIENCE = 5.0
 
-Issue = Callable[[requests.Recertify], Awaitable[bytes]]
+Issue = Callable[[Recertify], Awaitable[bytes]]
 
 
-def subject(key: bytes, address: Address | None) -> requests.Subject:
+def subject(key: bytes, address: Address | None) -> Subject:
     """The advertised host, the host name and the machine's addresses."""
     advertised = address.host.partition("%")[0] if address else None
     hosts = [advertised, interfaces.machine_name(), *interfaces.machine_hosts()]
-    unique = tuple(dict.fromkeys(filter(None, hosts)))[: requests.MAX_HOSTS]
-    return requests.Subject(certificates.public_key(key), unique or ("localhost",))
+    unique = tuple(dict.fromkeys(filter(None, hosts)))[:MAX_HOSTS]
+    return Subject(certificates.public_key(key), unique or ("localhost",))
 
 
 def read_key(directory: DataDirectory, node: NodeFile) -> bytes:
@@ -68,7 +68,7 @@ class Keyring:
         self._key = read_key(directory, node)
         name = nodes.voter_id(node.id, node.tenure) if node.role == nodes.MANAGER else node.id
         self._identity = name, node.role, node.key
-        self._request = requests.Recertify(name, node.role, subject(self._key, node.address))
+        self._request = Recertify(name, node.role, subject(self._key, node.address))
         self.certificate: Certificate | None = None
         self.usable = asyncio.Event()
         self._mend_authority_file()
@@ -119,10 +119,10 @@ class Keyring:
             await asyncio.sleep(due + 0.01 if 0 < due < _RECHECK else _RECHECK)
             pause, complaint, self.flaw = _FIRST_RETRY, "", self._find_flaw()
 
-    async def petition(self, managers: list[Address], request: requests.Recertify) -> bytes:
+    async def petition(self, managers: list[Address], request: Recertify) -> bytes:
         """Have the first of these managers that answers issue it."""
 
-        def signed(link: Link) -> requests.Recertify:
+        def signed(link: Link) -> Recertify:
             return replace(request, signature=certificates.sign(self._key, request.statement(link.key)))
 
         return await petitions.ask(managers, self._authority, signed, _PATIENCE)

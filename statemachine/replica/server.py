@@ -10,7 +10,7 @@ from statemachine.concurrency import race
 from statemachine.directory import read_document
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Unavailable
-from statemachine.protocol import requests
+from statemachine.protocol.admission_requests import Recertify
 from statemachine.raft.disk import DiskStorage
 from statemachine.raft.storage import Storage
 from statemachine.replica.keyring import Keyring
@@ -53,12 +53,12 @@ class Server:
         await self.keyring.usable.wait()
         return await self.keyring.dial(address)
 
-    async def _issue_here(self, request: requests.Recertify) -> bytes:
+    async def _issue_here(self, request: Recertify) -> bytes:
         """With the state, a manager has the CA's key, and so needs no quorum."""
         subject = request.subject
         return certify(self.member.store.view, subject.public_key, request.name, request.role, subject.hosts)
 
-    async def _issue(self, request: requests.Recertify) -> bytes:
+    async def _issue(self, request: Recertify) -> bytes:
         try:
             return await self._issue_here(request)
         except Unavailable:

@@ -15,6 +15,7 @@ import msgspec
 from statemachine.directory import Document
 from statemachine.kernel.errors import Denied, Invalid
 from statemachine.protocol import requests
+from statemachine.protocol.admission_requests import Challenge, Prove, Standing
 from transports.address import Address
 from transports.channel import Channel
 
@@ -49,11 +50,11 @@ class Pact(Document, frozen=True):
         return hmac.digest(self.key, msgspec.msgpack.encode((side, binding, nonces)), hashlib.sha256)
 
 
-async def prove(channel: Channel, pact: Pact) -> requests.Standing:
+async def prove(channel: Channel, pact: Pact) -> Standing:
     """The dialler's side."""
     mine = secrets.token_bytes(_NONCE_BYTES)
-    nonces, binding = mine + await requests.ask(channel, requests.Challenge(mine)), channel.link.key
-    standing = await requests.ask(channel, requests.Prove(pact.proof(b"dialler", binding, nonces)))
+    nonces, binding = mine + await requests.ask(channel, Challenge(mine)), channel.link.key
+    standing = await requests.ask(channel, Prove(pact.proof(b"dialler", binding, nonces)))
     if not hmac.compare_digest(standing.proof, pact.proof(b"listener", binding, nonces)):
         raise Denied("it does not have the same secret")
     return standing
@@ -67,11 +68,11 @@ class Examiner:
         self._nonces: bytes | None = None
         self.passed = False
 
-    def answer(self, request: requests.Challenge | requests.Prove) -> bytes | requests.Standing:
+    def answer(self, request: Challenge | Prove) -> bytes | Standing:
         pact = self._pact
         if pact is None:
             raise Denied("it was not started with peers and a secret, so it admits only nodes with a join code")
-        if isinstance(request, requests.Challenge):
+        if isinstance(request, Challenge):
             mine = secrets.token_bytes(_NONCE_BYTES)
             self._nonces = request.nonce + mine
             return mine
@@ -80,4 +81,4 @@ class Examiner:
             raise Denied("it does not have the same secret, or something between the two ends TLS")
         self.passed = True
         proof = pact.proof(b"listener", self._binding, nonces)
-        return requests.Standing(proof, [str(peer) for peer in pact.peers], *self._standing())
+        return Standing(proof, [str(peer) for peer in pact.peers], *self._standing())

@@ -19,6 +19,7 @@ from statemachine.model import builtin, enrolment, incarnation, nodes
 from statemachine.model.cluster import Authority
 from statemachine.model.leases import Holding
 from statemachine.protocol import greeting, requests
+from statemachine.protocol.admission_requests import Enrol, Subject
 from statemachine.protocol.asking import refuse_unread
 from statemachine.protocol.join_code import secret_hash
 from statemachine.raft.settings import Settings
@@ -150,9 +151,7 @@ class SimulatedCluster:
             await greeting.greet(link, greeting.Hello())
             channel = Channel(link)
             async with running(channel.run(refuse_unread)):
-                admission = await requests.ask(
-                    channel, requests.Enrol(secret, applicant, requests.Subject(b"", (node.name,)))
-                )
+                admission = await requests.ask(channel, Enrol(secret, applicant, Subject(b"", (node.name,))))
         node.profile = replace(node.profile, incarnation=admission.incarnation, managers=admission.managers)
         node.role, self.nodes[node.name] = admission.role, node
         node.start()

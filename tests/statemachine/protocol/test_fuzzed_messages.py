@@ -11,13 +11,14 @@ from statemachine.kernel.entries import Call, Proposal
 from statemachine.kernel.errors import OK, code_of
 from statemachine.model.attendance import Offer
 from statemachine.protocol import requests
+from statemachine.protocol.admission_requests import Enrol, Subject
 from statemachine.raft import messages
 from tests.fuzzing import DEEPLY_NESTED, bad_msgpack
 from tests.statemachine.model.world import applicant
 
 REQUESTS = [
     requests.Submit(Proposal([Call("app.command@1", msgspec.Raw(encode(["key", 1])), 1)], "client")),
-    requests.Enrol(b"secret", applicant("node"), requests.Subject(b"public key", ("node.test",))),
+    Enrol(b"secret", applicant("node"), Subject(b"public key", ("node.test",))),
     requests.Register(Offer(applicant("node").address, "1.0", labels=(("zone", "east"),))),
     requests.ReadOutput("node", "task", "stdout", 0, wait=True),
     requests.GetStatus(),

@@ -9,6 +9,7 @@ from statemachine.concurrency import running
 from statemachine.kernel.entries import Call, Proposal
 from statemachine.model import enrolment, kv
 from statemachine.protocol import greeting, requests
+from statemachine.protocol.admission_requests import Enrol, Subject
 from statemachine.protocol.asking import refuse_unread
 from statemachine.raft.settings import Settings
 from statemachine.replica import proposer
@@ -122,10 +123,10 @@ async def ask_as_a_stranger(cluster, request):
         requests.Read(kv.get.name, kv.get.pack("k")),
         requests.Submit(Proposal([Call(kv.put.name, kv.put.pack("k", b"v"))])),
         requests.Backup(),
-        requests.Enrol(
+        Enrol(
             b"a guess",
             enrolment.Applicant("id", "key", Address("stranger", 1), "stranger"),
-            requests.Subject(b"", ("stranger",)),
+            Subject(b"", ("stranger",)),
         ),
     ],
     ids=lambda request: type(request).__name__,
