@@ -15,6 +15,13 @@ _VALUE_WEIGHT = 16
 _OLD_LINE_BREAK = re.compile("[\x85\u2028\u2029]")
 """The parser would fold these as YAML 1.1 did, and so change a value."""
 _PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map"))}
+_PLAIN_WORDS = {
+    "mapping values are not allowed": "a stray colon. Check its indentation, and put text that holds `: ` in quotes",
+    "expected <block end>": "it does not fit here. Check its indentation and its quotes",
+    "expected '<document start>'": "this is not YAML",
+    "found unexpected end of stream": "a quote is never closed",
+}
+"""For the parser's commonest complaints, by how they begin."""
 
 
 class Flaw(Exception):
@@ -138,10 +145,11 @@ def _syntax_flaw(text: str, error: MarkedYAMLError) -> Flaw:
     if "'\\t'" in str(error.problem) or "\t" in shown[: len(shown) - len(shown.lstrip())]:
         return Flaw(line, "there is a tab. YAML is laid out with spaces")
     cause = str(error.problem or error.context)[:200]
+    cause = next((words for start, words in _PLAIN_WORDS.items() if cause.startswith(start)), cause)
     if "\xa0" in shown + lines[min(line, len(lines)) - 2]:
         cause += ". There is a no-break space here or on the line before, which YAML does not take for a space"
     elif "alias" in str(error.context) or "cannot start any token" in cause:
         cause += ". If it is text, put it in quotes"
-    elif error.context_mark and error.context_mark.line + 1 != line:
+    elif error.context_mark and error.context_mark.line + 1 != line and "block mapping" not in str(error.context):
         cause += f", in what begins on line {error.context_mark.line + 1}"
     return Flaw(line, cause)
