@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import copy
 import os
+import re
 from collections.abc import AsyncGenerator, Generator
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from statemachine.model.subnets import NetworkInfo
 
 DEFAULT_TTL = 10.0
+_ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+")
 
 
 class AsyncCluster:
@@ -221,7 +223,14 @@ def connect_async(
         from statemachine.client.remote import Gateways
 
         return AsyncCluster(Caller(Gateways.from_file(Path(credentials)).connection, timeout))
-    return AsyncCluster(local_caller(DataDirectory(data_dir), timeout))
+    directory = DataDirectory(data_dir)
+    is_address = isinstance(data_dir, str) and _ADDRESS.fullmatch(data_dir) and not os.path.isdir(data_dir)
+    if is_address or os.path.isfile(directory.path):
+        raise Invalid(
+            f"{data_dir or directory.path} is not a data directory.\n"
+            "For a remote cluster, pass credentials= with the file that `raftctl user add` writes."
+        )
+    return AsyncCluster(local_caller(directory, timeout))
 
 
 def local_caller(directory: DataDirectory, timeout: float) -> Caller:

@@ -136,3 +136,20 @@ def test_closing_leaves_no_thread_task_or_descriptor(node):
     assert "Warning" not in done.stderr and "Traceback" not in done.stderr, done.stderr
     before, after = json.loads(done.stdout)
     assert after == before
+
+
+@pytest.mark.parametrize("target", ["127.0.0.1:7444", "a.example:7444", "[::1]:7444", "https://a.example", "ada.json"])
+def test_an_address_or_a_file_in_place_of_a_data_directory_is_pointed_to_credentials(tmp_path, monkeypatch, target):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ada.json").touch()
+
+    with pytest.raises(sm.Invalid, match="credentials="):
+        sm.connect(target)
+
+
+def test_a_data_directory_may_be_named_like_an_address(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a:7444").mkdir()
+
+    for target in ("a:7444", "./b:7444"):
+        sm.connect(target).close()
