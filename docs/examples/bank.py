@@ -39,4 +39,6 @@ def main(data_dir: str, peers: str) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3 or "BANK_SECRET" not in os.environ:
+        sys.exit(__doc__)
     main(*sys.argv[1:])

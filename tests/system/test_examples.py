@@ -92,6 +92,19 @@ def test_one_worker_schedules_and_another_takes_over_when_it_is_killed(start, sh
     assert psutil.Process(scheduler()).ppid() == master.pid
 
 
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(["bank.py"], "BANK_SECRET="), (["pipeline/words.py", "split"], "Set WORK in pipeline.yaml")],
+)
+def test_an_example_that_is_not_set_up_says_how(tmp_path, arguments, words):
+    env = {"WORK": str(tmp_path), "PARTS": "1"}
+
+    done = subprocess.run([sys.executable, *arguments], cwd=EXAMPLES, env=env, capture_output=True, text=True)
+
+    assert words in done.stderr
+    assert "Traceback" not in done.stderr
+
+
 def test_fenced_writers_lose_no_update_and_a_stale_token_is_refused(start, tmp_path):
     writers = [start(EXAMPLES / "fenced_writer.py", "counter.db") for _ in range(3)]
 

@@ -11,6 +11,8 @@ WORK, PARTS = Path(os.environ["WORK"]), int(os.environ["PARTS"])
 
 
 def split() -> None:
+    if not (WORK / "texts").is_dir():
+        sys.exit(f"There is no {WORK / 'texts'}. Set WORK in pipeline.yaml to a folder that has a folder `texts`.")
     texts = sorted(path.name for path in (WORK / "texts").iterdir())
     for part in range(PARTS):
         (WORK / f"part-{part}.json").write_text(json.dumps(texts[part::PARTS]))
