@@ -49,12 +49,12 @@ async def showing_progress(cluster: sm.AsyncCluster, name: str, *, with_bar: boo
         bar.clear()
 
 
-async def conclude(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo) -> int:
+async def conclude(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo, *, streamed: bool = False) -> int:
     """Report on a job that has ended, and return the exit code."""
     invocation.show(job, lambda: None)
     if has_succeeded(job):
         return 0
-    await report_failure(cluster, job)
+    await report_failure(cluster, job, streamed=streamed)
     return 1
 
 
@@ -63,7 +63,7 @@ def has_succeeded(job: sm.JobInfo) -> bool:
     return job.state == "succeeded" or (job.rollout == "steady" and not job.rolled_back and not job.state.is_final)
 
 
-async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo) -> None:
+async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo, *, streamed: bool = False) -> None:
     if job.rollout:
         printing.error(f"service {job.name}: {job.reason or 'it has stalled'}.\nSee `raftctl job why {job.name}`.")
         return
@@ -74,7 +74,7 @@ async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo) -> None:
         printing.say(f"slot {task.slot} {task.state}{where}: {task.reason}")
     if len(failed) > _FAILURES_LISTED:
         printing.say(f"and {len(failed) - _FAILURES_LISTED} more: see `raftctl task ls {job.name}`")
-    advice = f"\nSee what they wrote with `raftctl job logs --stderr {job.name}`." if failed else ""
+    advice = f"\nSee what they wrote with `raftctl job logs --stderr {job.name}`." if failed and not streamed else ""
     printing.error(f"job {job.name}: {job.reason}.{advice}")
 
 

@@ -1,6 +1,7 @@
 """The options that every command takes, before or after its name, and what they select."""
 
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import click
 
 import statemachine as sm
-from raftctl.cli import printing
+from raftctl.cli import printing, usage
 from raftctl.cli.values import DURATION, PATH
-from statemachine.directory import DataDirectory
+from statemachine.directory import DataDirectory, NodeFile
+
+_OR_ANOTHER = "or pick another with --data-dir."
 
 
 @dataclass
@@ -60,8 +63,20 @@ class Invocation:
         """A library may wait for a node to start. Someone at a terminal wants to know at once."""
         directory = self.directory
         if not self.remote and not directory.is_in_use():
-            advice = "Run `raftctl start`" if directory.node() else "Run `raftctl bootstrap` or `raftctl join`"
-            raise sm.Unavailable(f"no node is running in {directory.path}.\n{advice}, or pick another with --data-dir.")
+            raise sm.Unavailable(f"no node is running in {directory.path}.\n{how_to_start(directory)}, {_OR_ANOTHER}")
+
+
+def how_to_start(directory: DataDirectory) -> str:
+    if (node := directory.node()) is None:
+        return "Run `raftctl bootstrap` or `raftctl join`"
+    has_run_without_a_daemon = node.address and not directory.tasks.exists()
+    return "Start the program that embeds it" if has_run_without_a_daemon else "Run `raftctl start`"
+
+
+def require_node(directory: DataDirectory, afterthought: str = "") -> NodeFile:
+    if node := directory.node():
+        return node
+    raise sm.NotFound(f"there is no node in {directory.path}.\n{how_to_start(directory)}, {_OR_ANOTHER}{afterthought}")
 
 
 pass_invocation = click.make_pass_decorator(Invocation, ensure=True)
@@ -99,8 +114,31 @@ def _common_options() -> list[click.Parameter]:
 class Command(click.Command):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.params += _common_options()
+        self._common = _common_options()
+        self.params += self._common
+
+    def get_short_help_str(self, limit: int = 0) -> str:
+        """The whole of its first sentence. The list of commands wraps it."""
+        return super().get_short_help_str(sys.maxsize)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if isinstance(self, click.Group):
+            self.format_commands(ctx, formatter)
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        common = [each for each in options if each in self._common or each.name == "help"]
+        own = [each for each in options if each not in common]
+        for heading, listed in (("Options", own), ("Options for every command", common)):
+            if records := [record for each in listed if (record := each.get_help_record(ctx))]:
+                with formatter.section(heading):
+                    formatter.write_dl(records)
 
 
 class Group(Command, click.Group):
     command_class = Command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if not ctx.resilient_parsing and args[0] not in self.list_commands(ctx):
+            ctx.fail(usage.no_such_command(ctx, args[0]))
+        return super().resolve_command(ctx, args)

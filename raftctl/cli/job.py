@@ -12,6 +12,7 @@ from raftctl.cli import names, printing, values
 from raftctl.cli.following import STOP_PATIENCE, collect, conclude, showing_progress
 from raftctl.cli.invocation import Group, Invocation, pass_invocation
 from raftctl.cli.outputs import Outputs
+from raftctl.cli.printing import counted
 from raftctl.cli.streaming import Copier
 from raftctl.cli.task import log_options
 from statemachine.client.task_node import Stream
@@ -41,7 +42,8 @@ def inspect(invocation: Invocation, name: str) -> None:
     """Show how far a job has come."""
     with invocation.connect() as cluster:
         found = cluster.jobs.inspect(name)
-    invocation.show(found, lambda: printing.table((), msgspec.structs.asdict(found).items()))
+    fields = [(name, value) for name, value in msgspec.structs.asdict(found).items() if value is not None]
+    invocation.show(found, lambda: printing.table((), fields))
 
 
 @job.command()
@@ -91,7 +93,7 @@ def wait(invocation: Invocation, name: str, timeout: float | None) -> int:
 @click.argument("name", type=names.JOB)
 @pass_invocation
 def stop(invocation: Invocation, name: str) -> None:
-    """Stop a job, and its schedule: its signal to its tasks, and SIGKILL after its grace period."""
+    """Stop a job, and its schedule. Its tasks get their signal, and SIGKILL after their grace period."""
     with invocation.connect() as cluster:
         was_scheduled = cluster.jobs.inspect(name).next_run_at is not None
         found = cluster.jobs.stop(name)
@@ -132,7 +134,7 @@ def fetch(invocation: Invocation, name: str, folder: str) -> int:
     async def fetch_files() -> int:
         async with invocation.connect_async() as cluster, showing_progress(cluster, name) as bar:
             fetched = await collect(cluster, name, folder, bar, patient=False)
-        message = f"Fetched {fetched.files:,} files of {fetched.slots:,} slots into {folder}."
+        message = f"Fetched {counted(fetched.files, 'file')} of {counted(fetched.slots, 'slot')} into {folder}."
         invocation.show(fetched, lambda: printing.say(message))
         return int(bool(fetched.missing))
 
@@ -156,14 +158,14 @@ def rerun(invocation: Invocation, name: str, failed: bool, missing: bool) -> Non
 
 
 @job.command()
-@click.option("--count", type=click.IntRange(1, 10**6), metavar="N", help="Keep this many jobs that have ended.")
+@click.option("--count", type=values.whole(1, 10**6), help="Keep this many jobs that have ended.")
 @click.option("--age", type=values.DURATION, help="Keep each for this long.")
 @pass_invocation
 def retention(invocation: Invocation, count: int | None, age: float | None) -> None:
     """Show or set how many ended jobs the cluster keeps, and for how long."""
     with invocation.connect() as cluster:
         found = cluster.jobs.retention(count=count, age=age)
-    invocation.show(found, lambda: printing.table((), [("count", found.count), ("age", f"{found.age}s")]))
+    invocation.show(found, lambda: printing.table((), [("count", found.count), ("age", printing.duration(found.age))]))
 
 
 @job.command()

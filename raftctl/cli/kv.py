@@ -7,13 +7,13 @@ import click
 import msgspec
 
 import statemachine as sm
-from raftctl.cli import names, printing
+from raftctl.cli import names, printing, values
 from raftctl.cli.invocation import Group, Invocation, pass_invocation
 from statemachine.model.kv import MAX_VALUE
 
-_REVISION = click.IntRange(0, 2**63)
+_REVISION = values.whole(0, 2**63)
 _if_revision = click.option(
-    "--if-revision", type=_REVISION, metavar="N", help="Only if the key is at this revision. 0 means absent."
+    "--if-revision", type=_REVISION, help="Only if the key is at this revision. 0 means absent."
 )
 
 
@@ -45,7 +45,7 @@ def get(invocation: Invocation, key: str, stale: bool) -> None:
         entry = cluster.kv.get(key, stale=stale)
     if entry is None:
         raise _absent(key)
-    invocation.show(entry, lambda: sys.stdout.buffer.write(entry.value))
+    invocation.show(entry, lambda: _print_value(entry.value))
 
 
 @kv.command("ls")
@@ -72,13 +72,20 @@ def remove(invocation: Invocation, key: str, if_revision: int | None) -> None:
 
 @kv.command()
 @click.argument("prefix", type=names.KEY, default="")
-@click.option("--after-revision", type=_REVISION, metavar="N", help="Print only the changes since N.")
+@click.option("--after-revision", type=_REVISION, help="Print only the changes since N.")
 @pass_invocation
 def watch(invocation: Invocation, prefix: str, after_revision: int | None) -> None:
     """Print what is under PREFIX, then every change, one to a line, until interrupted."""
     with invocation.connect() as cluster:
         for change in cluster.kv.watch(prefix, after_revision=after_revision):
             print(msgspec.json.encode(change).decode() if invocation.wants_json else _line(change), flush=True)
+
+
+def _print_value(value: bytes) -> None:
+    sys.stdout.buffer.write(value)
+    if value and not value.endswith(b"\n") and sys.stdout.isatty() and sys.stderr.isatty():
+        sys.stdout.flush()
+        printing.say("")  # For the prompt. It goes to stderr, since stdout has only the stored bytes.
 
 
 def _line(change: sm.Change) -> str:

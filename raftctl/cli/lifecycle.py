@@ -10,7 +10,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli import printing, values
-from raftctl.cli.invocation import Command, Invocation, pass_invocation
+from raftctl.cli.invocation import Command, Invocation, pass_invocation, require_node
 from raftctl.cli.node import follow_drain, join_command
 from raftctl.cli.status import await_health
 from raftctl.daemon import control
@@ -24,17 +24,18 @@ from transports.address import Address, ListenAddress
 
 _QUORUM_PATIENCE = 5.0
 _CATCH_UP_PATIENCE = 600.0
+_IF_DATA_IS_LOST = " If this was a manager whose data is lost, first run `raftctl node rm` for it on another manager."
 
 
 def _node_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option("--listen", type=values.LISTEN_ADDRESS, help="What to bind (all interfaces, port 7444)."),
         click.option("--advertise", metavar="HOST[:PORT]", help="Where other nodes can dial this one."),
-        click.option("--name", help="This node's name (the host name, made unique)."),
+        click.option("--name", metavar="NAME", help="This node's name (the host name, made unique)."),
         click.option("--label", "labels", type=values.PAIR, multiple=True, help="A label for constraints to match."),
         click.option("--cpu", type=values.CORES, help="The cores to offer to tasks (what the machine has)."),
         click.option("--memory", type=values.SIZE, help="The memory to offer to tasks (what the machine has)."),
-        click.option("--keep-tasks", type=click.IntRange(0, 2**31), metavar="N", help="Ended tasks to keep (10000)."),
+        click.option("--keep-tasks", type=values.whole(0, 2**31), help="Ended tasks to keep (10000)."),
         click.option("--keep-tasks-for", type=values.DURATION, help="How long to keep an ended task's files (7d)."),
         click.option("--metrics", type=values.LISTEN_ADDRESS, help="Serve /metrics and /health there, over HTTP."),
         click.option(
@@ -61,7 +62,9 @@ def bootstrap(invocation: Invocation, /, **options: Any) -> None:
 
 @click.command(cls=Command)
 @click.argument("peer", type=values.ADDRESS)
-@click.option("--code", help="The join code. Or give it by RAFTCTL_JOIN_CODE, on stdin or at the prompt.")
+@click.option(
+    "--code", metavar="CODE", help="The join code. Or give it by RAFTCTL_JOIN_CODE, on stdin or at the prompt."
+)
 @_node_options
 @pass_invocation
 def join(invocation: Invocation, /, peer: Address, code: str | None, **options: Any) -> None:
@@ -88,7 +91,7 @@ def start(invocation: Invocation, /, peers: list[Address] | None, **options: Any
     """
     secret = os.environ.pop("RAFTCTL_CLUSTER_SECRET", "")
     if peers is None:
-        invocation.directory.require_node()
+        require_node(invocation.directory, _IF_DATA_IS_LOST)
     elif not secret:
         raise sm.Invalid("--peers needs the cluster's secret in RAFTCTL_CLUSTER_SECRET")
     _bring_up(invocation, "start", peers=peers, secret=secret, **options)
@@ -103,9 +106,11 @@ def start(invocation: Invocation, /, peers: list[Address] | None, **options: Any
 @pass_invocation
 def stop(invocation: Invocation, kill_tasks: bool, drain: bool, deadline: float) -> None:
     """Stop this node's daemon. Its tasks keep running."""
+    from raftctl.runner import orphans
+
     directory = invocation.local().directory
     was_running = directory.is_in_use()
-    name = "the waiting node" if was_running and not directory.node() else directory.require_node().name
+    name = "the waiting node" if was_running and not directory.node() else require_node(directory).name
     if drain:
         with invocation.local().connect() as cluster:
             control.begin_drain(directory, invocation.request_timeout, deadline)
@@ -113,11 +118,11 @@ def stop(invocation: Invocation, kill_tasks: bool, drain: bool, deadline: float)
     if was_running:
         control.stop(directory, invocation.request_timeout, kill_tasks=kill_tasks)
     elif kill_tasks:
-        from raftctl.runner import orphans
-
         with directory.locked():
             printing.say(f"Stopped {asyncio.run(orphans.clear_out(directory))} of its tasks.")
     message = f"Stopped {name}." if was_running else f"{name} is not running."
+    if not invocation.wants_json and (left := orphans.count(directory.tasks)):
+        message += f" It has {printing.counted(left, 'task')} still running, which `raftctl stop --kill-tasks` ends."
     invocation.show({"name": name, "changed": was_running}, lambda: printing.say(message))
 
 
@@ -179,7 +184,10 @@ def _bring_up(
 def _describe(status: sm.Status, invite: sm.Invite | None, *, ready: bool, was_running: bool) -> None:
     node = status.node
     if was_running:
-        printing.say(f"{node.name} is running already, at {node.address}. Other options need `raftctl stop` first.")
+        printing.say(
+            f"{node.name} is running already, at {node.address}.\n"
+            "Other options need `raftctl stop` first. A second node on this machine needs another --data-dir."
+        )
     elif ready:
         printing.say(f"{node.name} is ready, at {node.address}.")
     if not ready:

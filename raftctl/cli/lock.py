@@ -1,19 +1,22 @@
 """`lock`: run a command while holding a lock."""
 
 import asyncio
+import contextlib
 import os
 import signal
+import sys
 
 import click
 
 import statemachine as sm
-from raftctl.cli import printing, values
+from raftctl.cli import printing, usage, values
 from raftctl.cli.invocation import Command, Invocation, pass_invocation
 from raftctl.runner.tethered import Tethered
 from statemachine.client.claims import MARGIN
-from statemachine.concurrency import race
+from statemachine.concurrency import race, running
 
 OWN_FAILURE = 125
+_SILENT_WAIT = 1.0
 
 
 class _LockCommand(Command):
@@ -23,7 +26,7 @@ class _LockCommand(Command):
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
-            printing.error(f"{error.format_message()}\nRun `raftctl lock --help`.")
+            printing.error(usage.describe(error))
             ctx.exit(OWN_FAILURE)
 
 
@@ -48,7 +51,9 @@ def lock(invocation: Invocation, name: str, ttl: float, timeout: float | None, c
         for number in (signal.SIGTERM, signal.SIGHUP):  # While it waits, these give up its place in line.
             if signal.getsignal(number) is not signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        async with invocation.connect_async() as cluster, cluster.lock(name, ttl=ttl, timeout=timeout) as held:
+        async with invocation.connect_async() as cluster, contextlib.AsyncExitStack() as holding:
+            async with running(_explain_wait(cluster, name)):
+                held = await holding.enter_async_context(cluster.lock(name, ttl=ttl, timeout=timeout))
             return await _run(command, held, grace=ttl * MARGIN / 2)
 
     try:
@@ -58,6 +63,17 @@ def lock(invocation: Invocation, name: str, ttl: float, timeout: float | None, c
     except asyncio.CancelledError:
         printing.error("told to stop before the lock was free")
     return OWN_FAILURE
+
+
+async def _explain_wait(cluster: sm.AsyncCluster, name: str) -> None:
+    """Only on a terminal: cron mails whatever a command prints."""
+    if not sys.stderr.isatty():
+        return
+    await asyncio.sleep(_SILENT_WAIT)
+    holds = []
+    with contextlib.suppress(sm.Error):
+        holds = [check.detail for check in (await cluster.status()).checks if check.name == "hold"]
+    printing.say(f"Waiting for the lock {name!r}." + "".join(f" After a restore or recovery, {it}." for it in holds))
 
 
 async def _run(command: tuple[str, ...], held: sm.AsyncHeld, grace: float) -> int:

@@ -36,6 +36,7 @@ class _Name(click.types.StringParamType):
 
 NODE = _Name("node", lambda cluster, _: (node.name for node in cluster.nodes.list()))
 JOB = _Name("job", lambda cluster, _: (job.name for job in cluster.jobs.list()))
+TASK = _Name("task", lambda cluster, _: (task.id for task in cluster.jobs.tasks()))
 DISK = _Name("disk", lambda cluster, _: (disk.name for disk in cluster.disks.list()))
 SECRET = _Name("secret", lambda cluster, _: (secret.name for secret in cluster.secrets.list()))
 USER = _Name("user", lambda cluster, _: (user.name for user in cluster.users.list()))

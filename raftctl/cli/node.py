@@ -21,7 +21,7 @@ def join_command(made: sm.Invite) -> str:
 @click.command(cls=Command)
 @click.option("--role", type=_ROLES, help="What a joiner becomes (manager).")
 @click.option("--ttl", type=values.DURATION, default="1h", help="How long the code lasts (1h).")
-@click.option("--uses", type=click.IntRange(1, 10**6), default=1, help="How many nodes it admits. Over 1 needs --role.")
+@click.option("--uses", type=values.whole(1, 10**6), default=1, help="How many nodes it admits. Over 1 needs --role.")
 @pass_invocation
 def invite(invocation: Invocation, role: Literal["manager", "runner"] | None, ttl: float, uses: int) -> None:
     """Make a join code, and print the command that uses it."""

@@ -1,10 +1,17 @@
 """Results go to stdout, and messages to stderr. Whatever users wrote is shown as text, and never acts on a terminal."""
 
+import os
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
+import click
 import msgspec
 
+_GAP = "  "
+_LEAST_ROOM = 20
+"""With fewer columns left for its last cell, a row is left for the terminal to wrap."""
 _STATE_STYLES = {
     **dict.fromkeys(("ready", "succeeded", "ok"), "green"),
     **dict.fromkeys(("joining", "pending", "assigned", "cordoned", "draining", "stopped"), "yellow"),
@@ -32,30 +39,47 @@ def json(document: object) -> None:
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns. With no headers, it is a list of fields. Piped, each row stays on one line."""
-    cells = [[_cell(value) for value in row] for row in rows]
-    if sys.stdout.isatty():
-        _rich_table(headers, cells)
-        return
-    lines = [list(headers), *cells] if headers else cells
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    lines = [list(headers)] * bool(headers) + [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)][:-1]
+    indent = sum(widths) + len(_GAP) * len(widths)
+    room = _columns() - indent
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+    def styled(cell: str, is_header: bool) -> str:
+        if coloured and (is_header or cell in _STATE_STYLES):
+            return click.style(cell, bold=True) if is_header else click.style(cell, fg=_STATE_STYLES[cell])
+        return cell
+
+    for number, (*cells, last) in enumerate(lines):
+        is_header = bool(headers) and number == 0
+        padded = (
+            styled(cell, is_header) + " " * (width - len(cell)) for cell, width in zip(cells, widths, strict=True)
+        )
+        if _LEAST_ROOM <= room < len(last):  # Only between words: a name or an ID that is split cannot be copied.
+            last = f"\n{' ' * indent}".join(textwrap.wrap(last, room, break_long_words=False, break_on_hyphens=False))
+        print(_GAP.join([*padded, styled(last, is_header)]).rstrip())
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    """As it would be typed."""
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds and not seconds % length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.12g}s"
 
 
 def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, datetime):
+        return f"{value:%Y-%m-%dT%H:%M:%SZ}"
     return "-" if value is None else inert(str(value))
 
 
-def _rich_table(headers: Sequence[str], cells: list[list[str]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    grid = Table(box=None, pad_edge=False, show_header=bool(headers))
-    for header in headers or [""] * len(cells[0]):
-        grid.add_column(header, overflow="fold")
-    for row in cells:
-        grid.add_row(*(Text(cell, style=_STATE_STYLES.get(cell, "")) for cell in row))
-    Console().print(grid)
+def _columns() -> int:
+    """The width of the terminal, or 0 if there is none."""
+    return os.get_terminal_size(sys.stdout.fileno()).columns if sys.stdout.isatty() else 0

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from raftctl.cli import printing
+from raftctl.cli import printing, usage
 from raftctl.cli.invocation import Group
 from statemachine import Error, Invalid, OutcomeUnknown, Unavailable
 from statemachine.version import VERSION
@@ -48,12 +48,7 @@ class _Root(Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
-            if ctx.resilient_parsing:
-                return None
-            import difflib
-
-            nearest = difflib.get_close_matches(cmd_name, _MODULES, n=1)
-            ctx.fail(f"there is no command {cmd_name!r}." + "".join(f" Did you mean {name!r}?" for name in nearest))
+            return None
         command: click.Command = getattr(importlib.import_module(f"raftctl.cli.{_MODULES[cmd_name]}"), cmd_name)
         return command
 
@@ -75,7 +70,7 @@ def main() -> None:
         error.show()
         code = 2
     except click.UsageError as error:
-        printing.error(f"{error.format_message()}\nRun `{error.ctx.command_path if error.ctx else 'raftctl'} --help`.")
+        printing.error(usage.describe(error))
         code = 2
     except (click.Abort, KeyboardInterrupt):
         code = 130

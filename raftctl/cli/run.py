@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import os
 import secrets
+import shlex
 import signal
 import sys
 from pathlib import Path, PurePath
@@ -24,10 +26,10 @@ _START_POLL = 0.02
 
 
 @click.command(cls=Command, context_settings={"allow_interspersed_args": False})
-@click.option("--name", help="The job's name (made from the command's).")
+@click.option("--name", metavar="NAME", help="The job's name (made from the command's).")
 @click.option("--detach", is_flag=True, help="Print the job's name, and don't wait.")
-@click.option("--completions", type=click.IntRange(min=1), metavar="N", help="How many slots to run (1).")
-@click.option("--concurrency", type=click.IntRange(min=1), metavar="N", help="How many at once (the cluster's cores).")
+@click.option("--completions", type=values.whole(1), help="How many slots to run (1).")
+@click.option("--concurrency", type=values.whole(1), help="How many at once (the cluster's cores).")
 @click.option(
     "--each",
     type=values.PATH,
@@ -36,12 +38,12 @@ _START_POLL = 0.02
 )
 @click.option("--file", "files", type=values.PATH, multiple=True, help="Ship a file or folder to each task.")
 @click.option("--env", type=values.PAIR, multiple=True, help="Set a variable for each task.")
-@click.option("--retries", type=click.IntRange(min=0), metavar="N", default=0, help="Retries of a failed slot (0).")
+@click.option("--retries", type=values.whole(0), default=0, help="Retries of a failed slot (0).")
 @click.option("--timeout", type=values.DURATION, help="How long each attempt may take.")
 @click.option("--cpu", type=values.CORES, help="The cores that each task needs, and is limited to.")
 @click.option("--memory", type=values.SIZE, help="The memory that each task needs, and is limited to.")
-@click.option("--processes", type=click.IntRange(min=1), metavar="N", help="The most processes for each task.")
-@click.option("--user", help="Run as this user, on nodes whose daemon is root.")
+@click.option("--processes", type=values.whole(1), help="The most processes for each task.")
+@click.option("--user", metavar="USER", help="Run as this user, on nodes whose daemon is root.")
 @click.option("--node", type=names.NODE, help="Run only on this node.")
 @click.option("--image", metavar="REF", help="Run in a container. With no COMMAND, it runs the image's own.")
 @click.option(
@@ -82,8 +84,10 @@ def run(
     if each is not None and options["completions"] is not None:
         raise click.UsageError("--each decides the number of slots, so it cannot go with --completions.")
     if folder is not None:
-        if detach or not options["outputs"]:
-            raise click.UsageError("--collect needs --output, and cannot go with --detach. See `raftctl job fetch`.")
+        if not options["outputs"]:
+            raise click.UsageError("--collect needs --output, which names the files to fetch.")
+        if detach:
+            raise click.UsageError("--collect cannot go with --detach. Fetch the files later with `raftctl job fetch`.")
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -112,9 +116,31 @@ def run(
             submitted = await _submit(cluster, job)
             # Until an attempt that may be retried has ended, nobody knows whether its output is the slot's.
             streaming = submitted.slots == 1 and not job.retries
-            return await _follow(invocation, cluster, submitted, signalled, folder, streaming=streaming)
+            code = await _follow(invocation, cluster, submitted, signalled, folder, streaming=streaming)
+            if code == 1 and (hint := _usual_mistake(command, items, options["files"])) and not options["image"]:
+                with contextlib.suppress(sm.Error):
+                    if (ended := await cluster.jobs.inspect(name)).failed == ended.slots:
+                        printing.say(f"hint: {hint}")
+            return code
 
     return asyncio.run(submit_and_follow())
+
+
+def _usual_mistake(command: tuple[str, ...], items: list[str] | None, files: tuple[str, ...]) -> str | None:
+    """What may have made every slot fail, as far as the command line shows."""
+    if len(command) == 1 and " " in command[0] and not os.path.exists(command[0]):
+        return (
+            f"the command is taken as one program's name. For a line of shell, run `sh -c {shlex.quote(command[0])}`."
+        )
+    shipped = {Path(file).absolute().name for file in files}
+    for word in command:
+        path = PurePath(word.replace("{}", items[0]) if items else word)
+        if not path.is_absolute() and os.path.isfile(path) and path.parts[0] not in shipped:
+            return (
+                f"a task starts in a directory of its own, which lacks {path if '{}' in word else word}. "
+                "Ship it with --file, or give an absolute path that every node can see."
+            )
+    return None
 
 
 async def _submit(cluster: sm.AsyncCluster, job: sm.Job) -> sm.JobInfo:
@@ -187,7 +213,8 @@ async def _print_and_conclude(
     async with showing_progress(cluster, job.name, with_bar=not streaming) as bar:
         complete = all(await asyncio.gather(print_output(), fetch_files()))
         ended = await cluster.jobs.wait(job.name)
-    return await conclude(invocation, cluster, ended) or (0 if complete else 1)
+    streamed = streaming and not invocation.wants_json
+    return await conclude(invocation, cluster, ended, streamed=streamed) or (0 if complete else 1)
 
 
 async def _print(cluster: sm.AsyncCluster, name: str, bar: ProgressBar) -> bool:

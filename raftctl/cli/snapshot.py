@@ -8,7 +8,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli import printing, values
-from raftctl.cli.invocation import Command, Group, Invocation, pass_invocation
+from raftctl.cli.invocation import Command, Group, Invocation, how_to_start, pass_invocation, require_node
 from raftctl.daemon import apps
 from raftctl.daemon.apps import AppSource
 
@@ -36,7 +36,7 @@ def save(invocation: Invocation, file: Path) -> None:
 
 @snapshot.command()
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--name", help="The new node's name (the host name).")
+@click.option("--name", metavar="NAME", help="The new node's name (the host name).")
 @_hold
 @_app
 @pass_invocation
@@ -45,10 +45,12 @@ def restore(invocation: Invocation, file: Path, name: str | None, hold: float, a
     from statemachine.replica import genesis
 
     directory = invocation.local().directory
+    if directory.is_in_use():
+        raise sm.Conflict(f"a node is running in {directory.path}.\nRestore into an empty directory.")
     with directory.locked():
         continuation = asyncio.run(genesis.restore(directory, file, name, hold, apps.load(directory, app)))
         apps.remember(directory, app)
-    _report(invocation, continuation, "Restored the state", "Writes made after the backup are not in it.")
+    _report(invocation, continuation, hold, "Restored the state", "Writes made after the backup are not in it.")
 
 
 @click.command(cls=Command)
@@ -63,17 +65,17 @@ def recover(invocation: Invocation, hold: float, app: AppSource | None) -> None:
     from statemachine.replica import genesis
 
     directory = invocation.local().directory
-    node = directory.require_node()
+    node = require_node(directory)
     if directory.is_in_use():
         raise sm.Conflict(f"{node.name} is running.\nRun `raftctl stop` first.")
     with directory.locked():
         directory.check_not_banned()
         continuation = asyncio.run(genesis.recover(directory, node, hold, apps.load(directory, app)))
     warning = "Writes that the other managers had acknowledged, and that had not reached this one, may be lost."
-    _report(invocation, continuation, "Recovered this node's state", warning)
+    _report(invocation, continuation, hold, "Recovered this node's state", warning)
 
 
-def _report(invocation: Invocation, continuation: "Continuation", done: str, warning: str) -> None:
+def _report(invocation: Invocation, continuation: "Continuation", hold: float, done: str, warning: str) -> None:
     invocation.show(continuation._asdict(), lambda: printing.say(f"{done}, at index {continuation.applied_index}."))
     printing.say(f"warning: {warning}")
     if removed := ", ".join(continuation.removed_nodes):
@@ -82,4 +84,7 @@ def _report(invocation: Invocation, continuation: "Continuation", done: str, war
         printing.say(f"warning: Their data has the only copy of some disks, so save these first: {stranded}.")
     if stopped := ", ".join(continuation.stopped_jobs):
         printing.say(f"Stopped, because some of their slots may have run since: {stopped}.")
-    printing.say("Run `raftctl start`, then `raftctl invite` for each new manager. Runners come back by themselves.")
+    if hold:
+        printing.say(f"No lock or lease is granted for {printing.duration(hold)}, so that earlier holders run out.")
+    start = how_to_start(invocation.directory)
+    printing.say(f"{start}, then `raftctl invite` for each new manager. Runners come back by themselves.")

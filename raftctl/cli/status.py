@@ -7,7 +7,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli import printing, values
-from raftctl.cli.invocation import Command, Invocation, pass_invocation
+from raftctl.cli.invocation import Command, Invocation, how_to_start, pass_invocation, require_node
 from statemachine.directory import DataDirectory
 from statemachine.model.nodes import NodeState
 from statemachine.protocol.documents import HealthCheck, LocalNode
@@ -52,14 +52,14 @@ def _ask(directory: DataDirectory, timeout: float, thorough: bool) -> sm.Status:
     if directory.is_in_use():
         with contextlib.suppress(sm.Unavailable, sm.Halted), sm.connect(directory.path, timeout=timeout) as cluster:
             return cluster.status()
-    node = directory.require_node()
+    node = require_node(directory)
     if directory.is_in_use():
         state, detail = NodeState.DOWN, "it is running, but does not answer. It may still be loading its state."
     else:
         cause = directory.last_error()
         state, detail = (
             NodeState.STOPPED,
-            f"it has stopped: {cause}" if cause else "it is not running. Run `raftctl start`.",
+            f"it has stopped: {cause}" if cause else f"it is not running. {how_to_start(directory)}.",
         )
     local = LocalNode(node.id, node.name, str(node.address) if node.address else None, None, node.role, state, VERSION)
     checks = [HealthCheck("daemon", False, detail.replace("\n", " "))]
@@ -79,7 +79,7 @@ def _describe(found: sm.Status) -> None:
         ("role", node.role),
         ("version", node.version),
         ("leader", found.leader and f"{found.leader} (term {found.term}, applied index {found.applied_index})"),
-        ("tolerance", f"{found.failure_tolerance} more of the managers may fail"),
+        ("tolerance", found.leader and f"{found.failure_tolerance} more of the managers may fail"),
         ("healthy", found.healthy),
     ]
     printing.table((), fields)

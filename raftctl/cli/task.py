@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import statemachine as sm
-from raftctl.cli import names, printing
+from raftctl.cli import names, printing, values
 from raftctl.cli.invocation import Group, Invocation, pass_invocation
 from raftctl.cli.streaming import Copier
 from statemachine.client.task_node import Stream
@@ -24,7 +24,7 @@ def log_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     for option in (
         click.option("--stderr", "stream", is_flag=True, callback=as_stream, help="Print stderr in place of stdout."),
-        click.option("--tail", type=click.IntRange(0, 2**62), metavar="N", help="Print only a task's last N lines."),
+        click.option("--tail", type=values.whole(0, 2**62), help="Print only a task's last N lines."),
         click.option("-f", "--follow", is_flag=True, help="Go on printing until it has ended."),
     ):
         command = option(command)
@@ -48,7 +48,7 @@ def list_tasks(invocation: Invocation, job: str | None) -> None:
 
 
 @task.command()
-@click.argument("task")
+@click.argument("task", type=names.TASK)
 @pass_invocation
 def inspect(invocation: Invocation, task: str) -> None:
     """Tell a task's story. TASK is its ID, or the first few characters of that."""
@@ -58,7 +58,7 @@ def inspect(invocation: Invocation, task: str) -> None:
 
 
 @task.command()
-@click.argument("task")
+@click.argument("task", type=names.TASK)
 @log_options
 @click.option("--sidecar", metavar="NAME", help="Print what this sidecar wrote, to either stream.")
 @pass_invocation
@@ -90,4 +90,4 @@ def _tell(found: sm.TaskStory) -> None:
     }
     printing.table((), fields.items())
     print()
-    printing.table((), [(f"{step.time:%Y-%m-%dT%H:%M:%SZ}", step.message) for step in found.story])
+    printing.table((), [(step.time, step.message) for step in found.story])

@@ -1,5 +1,6 @@
 """The types of options and arguments."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,17 @@ def _type(label: str, parse: Callable[[str], object]) -> Any:
 
     convert.__name__ = label
     return click.types.convert_type(convert)
+
+
+def whole(least: int, most: int | None = None) -> Any:
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if least <= (number := int(text)) and (most is None or number <= most):
+                return number
+        bounds = f"of {least} or more" if most is None else f"from {least} to {most:,}"
+        raise ValueError(f"{text!r} is not a whole number {bounds}")
+
+    return _type("n", parse)
 
 
 PATH = click.Path(readable=False)

@@ -178,14 +178,17 @@ class AsyncJobs:
 
         For a service, until it is steady, or has stalled.
         """
+        unmet = f"job {job} did not end"
         try:
             async with asyncio.timeout(timeout):
                 async with contextlib.aclosing(self._records(job)) as records:
                     async for last in records:
+                        if last.rollout and not last.state.is_final:
+                            unmet = f"service {job} was not healthy"
                         if last.rollout and last.rollout.phase is not Phase.CONVERGING and not last.state.is_final:
                             return await self.inspect(last.name)
         except TimeoutError:
-            raise Timeout(f"job {job} did not end within {timeout:g}s") from None
+            raise Timeout(f"{unmet} within {timeout:g}s.\nSee `raftctl job why {job}`.") from None
         return listings.summarise(last)
 
     async def watch(self, job: str) -> AsyncGenerator[JobInfo, None]:

@@ -14,7 +14,7 @@ from statemachine.concurrency import race
 from statemachine.directory import DataDirectory
 from statemachine.embedded.life import Life
 from statemachine.kernel.app import App
-from statemachine.kernel.errors import Error, Invalid
+from statemachine.kernel.errors import Error, Invalid, NotFound
 from statemachine.kernel.tables import K, R, Table
 from statemachine.kernel.views import FrozenView, View
 from statemachine.model import builtin
@@ -196,6 +196,8 @@ def _opening(data_dir: Path, plan: Plan, app: App | None, timeout: float) -> Ope
 
     async def open_() -> AsyncReplica:
         directory, origin = DataDirectory(data_dir), plan.origin
+        if origin is None and directory.node() is None:
+            raise NotFound(f"there is no replica in {directory.path}.\nMake one with `bootstrap`, `join` or `start`.")
         if isinstance(origin, Join) and directory.node():
             await joining.require_same_cluster(directory, origin.peer, origin.code)
         life = Life(directory, plan, apps, timeout)

@@ -151,7 +151,7 @@ def test_a_directory_that_holds_other_files_is_left_alone(cluster):
         (["--each", "-", "--completions", "2", "--", "true"], "cannot go with --completions", 2),
         (["--timeout", "soon", "--", "true"], "not a duration", 2),
         (["--node", "nowhere", "--", "true"], "nowhere", 1),
-        ([], "Missing argument", 2),
+        ([], "missing argument", 2),
     ],
 )
 def test_a_bad_run_submits_nothing(node, tmp_path, arguments, cause, code):
@@ -169,8 +169,36 @@ def test_a_command_that_does_not_exist_is_named(node):
     assert done.stdout == ""
 
 
-def test_a_mistyped_subcommand_gets_a_suggestion(cluster):
-    assert "Did you mean 'status'?" in cluster.node().run("stauts", code=2).stderr
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["--", "./mine.sh"], "which lacks ./mine.sh. Ship it with --file"),
+        (["--", "sh", "mine.sh"], "which lacks mine.sh. Ship it with --file"),
+        (["--each", "-", "--", "cat", "{}"], "which lacks mine.sh. Ship it with --file"),
+        (["--", "echo one | wc"], "For a line of shell, run `sh -c 'echo one | wc'`"),
+        (["--file", "mine.sh", "--", "sh", "./mine.sh"], None),
+        (["--", "false", ".", "/", "", "x" * 300], None),
+    ],
+)
+def test_a_run_that_fails_for_a_usual_mistake_is_told_of_it(node, tmp_path, arguments, advice):
+    (tmp_path / "mine.sh").write_text("exit 1")
+
+    told = node.run("run", *arguments, code=1, input="mine.sh\n", cwd=tmp_path).stderr
+
+    assert advice in told if advice else "hint:" not in told
+
+
+def test_stderr_that_has_been_shown_is_not_pointed_to(node):
+    assert "job logs" not in node.run("run", "--", "false", code=1).stderr
+    assert "job logs --stderr" in node.run("run", "--completions", 2, "--", "false", code=1).stderr
+
+
+def test_a_second_node_in_the_first_ones_directory_is_told_to_pick_another(node, invite):
+    assert "another --data-dir" in node.run("join", invite.peer, "--code", invite.code).stderr
+
+
+def test_a_restore_over_a_running_node_is_told_to_use_an_empty_directory(node):
+    assert "Restore into an empty directory" in node.run("snapshot", "restore", "absent", code=1).stderr
 
 
 def test_a_directory_with_no_node_says_how_to_make_one(cluster):
@@ -178,6 +206,8 @@ def test_a_directory_with_no_node_says_how_to_make_one(cluster):
 
     assert "raftctl bootstrap" in node.run("kv", "get", "key", code=3).stderr
     assert "raftctl bootstrap" in node.run("start", code=1).stderr
+    for command in ("status", "stop", "start", "recover"):
+        assert "pick another with --data-dir" in node.run(command, code=1).stderr
     assert not node.data_dir.exists()
 
 

@@ -162,3 +162,31 @@ def test_a_write_can_depend_on_the_keys_revision(node):
     node.run("kv", "rm", "guarded", "--if-revision", revision + 1, code=1)
     assert node.run("kv", "get", "guarded").stdout == "1"
     node.run("kv", "rm", "guarded", "--if-revision", revision)
+
+
+def test_a_jobs_text_has_only_the_fields_of_its_kind_and_counts_in_good_english(node, tmp_path):
+    node.run("run", "--name", "single", "--output", "made", "--", "touch", "made")
+
+    assert "rollout" not in node.run("job", "inspect", "single").stdout
+    assert "Fetched 1 file of 1 slot " in node.run("job", "fetch", "single", tmp_path).stderr
+    assert node.run("job", "retention").stdout.split()[-2:] == ["age", "7d"]
+
+
+def test_a_wait_that_runs_out_says_what_for_and_where_to_look(node):
+    node.run("apply", "-f", "-", input="{name: huge, kind: service, command: sleep 9, resources: {cpu: 999}}")
+
+    told = node.run("job", "wait", "huge", "--timeout", "0.5s", code=1).stderr
+    node.run("job", "stop", "huge")
+
+    assert "service huge was not healthy within 0.5s" in told
+    assert "raftctl job why huge" in told
+
+
+def test_stop_says_that_tasks_are_left_running(cluster, gate):
+    node = cluster.add()
+    node.run("run", "--detach", "--", *gate.command())
+    gate.await_runs()
+
+    assert "It has 1 task still running, which `raftctl stop --kill-tasks` ends" in node.run("stop").stderr
+    assert "may fail" not in node.run("status", code=1).stdout
+    assert "still running" not in node.run("stop", "--kill-tasks").stderr

@@ -37,6 +37,12 @@ def test_names_come_from_the_cluster(offers, node):
     assert offers("run", "-d", node.data_dir, "--node", "n2") == ["n2"]
 
 
+def test_a_tasks_id_is_completed(offers, node):
+    [task] = node.json("task", "ls", node.json("run", "--", "true")["name"])
+
+    assert offers("-d", node.data_dir, "task", "logs", task["id"][:6]) == [task["id"]]
+
+
 def test_a_key_that_a_shell_would_act_on_is_not_offered(offers, node):
     with node.connect() as client:
         client.kv.transact(dict.fromkeys(("tab/plain", "tab/$(true)", "tab/a b", "tab/*", "tab/a;b"), ""))

@@ -110,6 +110,16 @@ def test_raftctl_reports_on_a_replica_but_neither_stops_it_nor_gives_it_a_task(r
     assert [task for task in node.jobs.tasks("homeless") if task.node] == []
 
 
+def test_advice_about_a_replicas_directory_starts_no_daemon_in_it(replicas, cluster):
+    with pytest.raises(sm.NotFound, match="`bootstrap`, `join` or `start`"):
+        replicas.open()
+    replicas.bootstrap().close()
+    outside = cluster.node(data_dir=replicas.root / "a")
+
+    for done in (outside.run("status", code=1), outside.run("kv", "ls", code=3)):
+        assert "Start the program that embeds it" in done.stdout + done.stderr
+
+
 def test_a_replica_outlives_the_main_thread_and_keeps_other_processes_out_of_its_directory(replicas, cluster):
     with Program(cluster, "orphan", replicas.root / "a") as program:
         assert program.ask(5) == "5"

@@ -1,0 +1,55 @@
+"""What a mistyped command line is told."""
+
+import click
+
+_SYNONYMS = {
+    **dict.fromkeys(("list", "ps"), "ls"),
+    **dict.fromkeys(("remove", "delete", "del"), "rm"),
+    **dict.fromkeys(("show", "describe", "status"), "inspect"),
+    **dict.fromkeys(("cancel", "kill"), "stop"),
+    "set": "put",
+    "init": "bootstrap",
+    "submit": "run",
+    "backup": "save",
+}
+"""Other tools' words for ours. They are only suggested, so that each command has one name."""
+_MOST_SUGGESTED = 3
+
+
+def no_such_command(ctx: click.Context, word: str) -> str:
+    import difflib
+
+    known = _paths_by_name(ctx)
+    nearest = [name for name in (_SYNONYMS.get(word), word) if name in known] or difflib.get_close_matches(word, known)
+    meant = " or ".join(f"`{path}`" for path in known[nearest[0]][:_MOST_SUGGESTED]) if nearest else ""
+    return f"there is no command {word!r}." + f" Did you mean {meant}?" * bool(meant)
+
+
+def describe(error: click.UsageError) -> str:
+    """Click's message as one line in the manner of ours, and where to read more."""
+    message = " ".join(line.strip() for line in error.format_message().splitlines())
+    message = message[:1].lower() + message[1:] + "." * (not message.endswith((".", "?")))
+    if isinstance(error, click.NoSuchOption):
+        if error.option_name in ("--json", "-o"):
+            message = f"no such option {error.option_name!r}. Did you mean `--format json`?"
+        elif error.ctx and error.ctx.command.name == "lock":
+            message += " If it is COMMAND's, put -- before COMMAND."
+    return f"{message}\nRun `{error.ctx.command_path if error.ctx else 'raftctl'} --help`."
+
+
+def _paths_by_name(ctx: click.Context) -> dict[str, list[str]]:
+    """This group's commands. Where it has none of a name, those one level up from it, or down from the root."""
+    own = {name: [f"{ctx.command_path} {name}"] for name in _commands(ctx, ctx.command)}
+    if ctx.parent:
+        return {name: [f"raftctl {name}"] for name in ("run", "apply", "plan", "invite", "join")} | own
+    others = {name: [f"raftctl --{name}"] for name in ("version", "help")}
+    for noun, command in _commands(ctx, ctx.command).items():
+        for name in _commands(ctx, command):
+            others.setdefault(name, []).append(f"raftctl {noun} {name}")
+    return others | own
+
+
+def _commands(ctx: click.Context, group: click.Command | None) -> dict[str, click.Command | None]:
+    if not isinstance(group, click.Group):
+        return {}
+    return {name: group.get_command(ctx, name) for name in group.list_commands(ctx)}

@@ -1,0 +1,66 @@
+"""Help, and what a mistyped command line is told."""
+
+import re
+
+import pytest
+
+from raftctl.cli.root import main
+from tests.surface.describing import commands
+
+
+@pytest.fixture
+def typed(monkeypatch, capsys, tmp_path):
+    def typed(line, code=2):
+        monkeypatch.setenv("RAFTCTL_DATA_DIR", str(tmp_path / "absent"))
+        monkeypatch.setattr("sys.argv", ["raftctl", *line.split()])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        assert ended.value.code == code
+        return "".join(capsys.readouterr())
+
+    return typed
+
+
+@pytest.mark.parametrize(
+    ("line", "told"),
+    [
+        ("stauts", "there is no command 'stauts'. Did you mean `raftctl status`?"),
+        ("job log x", "there is no command 'log'. Did you mean `raftctl job logs`?"),
+        ("logs x", "Did you mean `raftctl job logs` or `raftctl task logs`?"),
+        ("backup", "Did you mean `raftctl snapshot save`?"),
+        ("init", "Did you mean `raftctl bootstrap`?"),
+        ("version", "Did you mean `raftctl --version`?"),
+        ("job run x", "Did you mean `raftctl run`?"),
+        ("kv set a 1", "Did you mean `raftctl kv put`?"),
+        ("kv delete a", "Did you mean `raftctl kv rm`?"),
+        ("secret get a", "there is no command 'get'.\n"),
+        ("status --json", "Did you mean `--format json`?"),
+        ("apply jobs.yaml", "missing option '-f'"),
+        ("completion", "Choose from: bash, zsh, fish."),
+        ("user add ada --output x", "Choose from: reader, writer, operator, admin."),
+        ("run --retries many true", "'many' is not a whole number of 0 or more."),
+        ("network --prefix 30", "'30' is not a whole number from 8 to 29."),
+        ("run --collect out true", "--collect needs --output"),
+        ("run --collect out --output x --detach true", "`raftctl job fetch`"),
+    ],
+)
+def test_a_mistake_gets_two_lines_that_say_what_was_meant(typed, line, told):
+    message = typed(line)
+
+    assert told in message
+    assert re.fullmatch(r"error: [^A-Z].*\nRun `raftctl.* --help`\.\n", message)
+
+
+def test_an_option_of_a_locked_command_is_pointed_to_the_two_dashes(typed):
+    assert "If it is COMMAND's, put -- before COMMAND." in typed("lock name ls -l", code=125)
+
+
+@pytest.mark.parametrize("path", sorted({"", *(part for path, _ in commands() for part in (path, path.split()[0]))}))
+def test_help_is_whole_and_keeps_the_common_options_apart(typed, path):
+    text = typed(f"{path} --help", code=0)
+
+    assert not re.search(r"[a-z,]\.\.\.$|[<>]=|TEXT|INTEGER", text, re.MULTILINE)
+    own, common = text.split("Options for every command:")
+    assert "--request-timeout" in common
+    assert "--request-timeout" not in own
+    assert "Commands:" not in common
