@@ -47,12 +47,13 @@ def test_the_readme(cluster, tmp_path):
     (tmp_path / "jobs.yaml").write_text("{name: hello, command: echo hello}")
 
     with Reader("README.md", tmp_path) as reader:
-        reader.skip("make demo", "make test", "pip install")
+        reader.skip("make demo", "make test", "python3 -m venv")
         printed = reader.type(first, 1, {"bootstrap": f"bootstrap --listen {first.listen}"})
         join = printed.strip().removeprefix("raftctl ")
         reader.type(second, 1, {"join 192.0.2.1:7444 --code CODE": f"{join} --listen {second.listen}"})
         assert reader.type(second).startswith(hashlib.sha256((ROOT / "README.md").read_bytes()).hexdigest())
         assert "created" in reader.type(first)
+        reader.type(second)
 
 
 @pytest.mark.thorough
