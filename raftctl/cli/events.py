@@ -12,7 +12,7 @@ from raftctl.cli.invocation import Command, Invocation, pass_invocation
 @click.option("-f", "--follow", is_flag=True, help="Go on until interrupted. In JSON, each event is one line.")
 @pass_invocation
 def events(invocation: Invocation, follow: bool) -> None:
-    """Show the cluster's recent history: elections, nodes, gateways, jobs, placements and leases."""
+    """Show the cluster's recent history: elections, nodes, jobs, disks and warnings."""
     with invocation.connect() as cluster:
         if invocation.wants_json and not follow:
             printing.json(list(cluster.events()))

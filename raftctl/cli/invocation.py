@@ -1,6 +1,7 @@
 """The options that every command takes, before or after its name, and what they select."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from raftctl.cli import printing, usage
 from raftctl.cli.values import DURATION, PATH
 from statemachine.directory import DataDirectory, NodeFile
 
+_OPTION = re.compile(r"-(?!$|\.?\d)")
 _OR_ANOTHER = "or pick another with --data-dir."
 
 
@@ -125,12 +127,29 @@ class Command(click.Command):
         if isinstance(self, click.Group):
             self.format_commands(ctx, formatter)
         options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
-        common = [each for each in options if each in self._common or each.name == "help"]
+        common = [each for each in options if each in self._common or "--help" in each.opts]
         own = [each for each in options if each not in common]
         for heading, listed in (("Options", own), ("Options for every command", common)):
             if records := [record for each in listed if (record := each.get_help_record(ctx))]:
                 with formatter.section(heading):
                     formatter.write_dl(records)
+
+
+class StoringCommand(Command):
+    """Its value may be a negative number. A mistyped option is refused, and not repeated, since it may be a secret."""
+
+    ignore_unknown_options = True
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        takes_value = {name: not each.is_flag for each in options for name in each.opts}
+        words = iter(() if ctx.resilient_parsing else args)
+        while (word := next(words, "--")) != "--":
+            if takes_value.get(word):
+                next(words, None)
+            elif _OPTION.match(word) and word.partition("=")[0] not in takes_value and not takes_value.get(word[:2]):
+                ctx.fail("an option is not known. If it is meant as a name or a value, put -- before it.")
+        return super().parse_args(ctx, args)
 
 
 class Group(Command, click.Group):

@@ -8,7 +8,7 @@ import msgspec
 
 import statemachine as sm
 from raftctl.cli import names, printing, values
-from raftctl.cli.invocation import Group, Invocation, pass_invocation
+from raftctl.cli.invocation import Group, Invocation, StoringCommand, pass_invocation
 from statemachine.model.kv import MAX_VALUE
 
 _REVISION = values.whole(0, 2**63)
@@ -22,7 +22,7 @@ def kv() -> None:
     """Store and read keys and values."""
 
 
-@kv.command(context_settings={"ignore_unknown_options": True})  # A value may be a negative number.
+@kv.command(cls=StoringCommand)
 @click.argument("key", type=names.KEY)
 @click.argument("value")
 @_if_revision

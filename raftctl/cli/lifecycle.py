@@ -192,7 +192,10 @@ def _describe(status: sm.Status, invite: sm.Invite | None, *, ready: bool, was_r
         printing.say(f"{node.name} is ready, at {node.address}.")
     if not ready:
         cause = next((check.detail for check in status.checks if not check.ok), "it is catching up")
-        printing.say(f"{node.name} has started, and is waiting: {cause}.")
+        waiting = (
+            cause.removeprefix("this node is ") if cause.startswith("this node is waiting") else f"waiting: {cause}"
+        )
+        printing.say(f"{node.name} has started, and is {waiting}.")
     if invite:
         printing.say(
             "To add a manager, run this on it within an hour. For a runner, see `raftctl invite --role runner`."

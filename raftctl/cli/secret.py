@@ -5,8 +5,9 @@ import sys
 
 import click
 
+import statemachine as sm
 from raftctl.cli import names, printing
-from raftctl.cli.invocation import Group, Invocation, pass_invocation
+from raftctl.cli.invocation import Group, Invocation, StoringCommand, pass_invocation
 from statemachine.model.secrets import MAX_VALUE
 
 
@@ -15,7 +16,7 @@ def secret() -> None:
     """Store values that only tasks see. No command prints one."""
 
 
-@secret.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})
+@secret.command(cls=StoringCommand, context_settings={"allow_extra_args": True})
 @click.argument("name", type=names.SECRET)
 @click.argument("value", default="-")
 @pass_invocation
@@ -27,8 +28,8 @@ def put(invocation: Invocation, name: str, value: str) -> None:
         data = os.fsencode(value)
     elif sys.stdin.isatty():
         data = os.fsencode(click.prompt("Value", hide_input=True, err=True))
-    else:
-        data = sys.stdin.buffer.read(MAX_VALUE + 1)
+    elif not (data := sys.stdin.buffer.read(MAX_VALUE + 1)):  # As when the command before the pipe has failed.
+        raise sm.Invalid("standard input is empty, so nothing was stored.\nFor an empty secret, give '' as the value.")
     with invocation.connect() as cluster:
         changed = cluster.secrets.put(name, data)
     if data.endswith(b"\n") and data.count(b"\n") == 1:

@@ -42,7 +42,7 @@ def _paths_by_name(ctx: click.Context) -> dict[str, list[str]]:
     own = {name: [f"{ctx.command_path} {name}"] for name in _commands(ctx, ctx.command)}
     if ctx.parent:
         return {name: [f"raftctl {name}"] for name in ("run", "apply", "plan", "invite", "join")} | own
-    others = {name: [f"raftctl --{name}"] for name in ("version", "help")}
+    others = {"version": ["raftctl --version"]}
     for noun, command in _commands(ctx, ctx.command).items():
         for name in _commands(ctx, command):
             others.setdefault(name, []).append(f"raftctl {noun} {name}")

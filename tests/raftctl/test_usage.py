@@ -33,6 +33,7 @@ def typed(monkeypatch, capsys, tmp_path):
         ("job run x", "Did you mean `raftctl run`?"),
         ("kv set a 1", "Did you mean `raftctl kv put`?"),
         ("kv delete a", "Did you mean `raftctl kv rm`?"),
+        ("help run", "there is no command 'help'.\n"),
         ("secret get a", "there is no command 'get'.\n"),
         ("status --json", "Did you mean `--format json`?"),
         ("apply jobs.yaml", "missing option '-f'"),
@@ -62,5 +63,6 @@ def test_help_is_whole_and_keeps_the_common_options_apart(typed, path):
     assert not re.search(r"[a-z,]\.\.\.$|[<>]=|TEXT|INTEGER", text, re.MULTILINE)
     own, common = text.split("Options for every command:")
     assert "--request-timeout" in common
+    assert "--help" in common
     assert "--request-timeout" not in own
     assert "Commands:" not in common

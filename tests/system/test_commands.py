@@ -190,3 +190,27 @@ def test_stop_says_that_tasks_are_left_running(cluster, gate):
     assert "It has 1 task still running, which `raftctl stop --kill-tasks` ends" in node.run("stop").stderr
     assert "may fail" not in node.run("status", code=1).stdout
     assert "still running" not in node.run("stop", "--kill-tasks").stderr
+
+
+@pytest.mark.parametrize("noun", ["kv", "secret"])
+def test_a_mistyped_option_is_neither_stored_nor_repeated(node, noun):
+    for words in (["typo", "--fromat"], ["--fromat=json", "typo"], ["typo", "-xfromat"]):
+        told = node.run(noun, "put", *words, code=2).stderr
+        assert "put -- before" in told
+        assert "fromat" not in told
+    assert "typo" not in node.run(noun, "ls").stdout
+
+
+@pytest.mark.parametrize("words", [["-5"], ["-.5"], ["-1e-3"], ["--", "--format"], ["--request-timeout=9", "-0.5"]])
+def test_a_value_may_be_a_negative_number_or_follow_two_dashes(node, words):
+    node.run("kv", "put", "signed", *words)
+
+    assert node.run("kv", "get", "signed").stdout == words[-1]
+
+
+def test_a_pipe_that_brings_nothing_does_not_wipe_a_secret(node):
+    node.run("secret", "put", "precious", "value")
+
+    assert "is empty" in node.run("secret", "put", "precious", "-", input="", code=2).stderr
+    assert not node.json("secret", "put", "precious", "value")["changed"]
+    assert node.json("secret", "put", "precious", "")["changed"]

@@ -110,7 +110,7 @@ def test_daemons_started_one_by_one_wait_for_each_other_and_can_be_stopped_meanw
             assert second.stop()["changed"]
         asyncio.run(await_complaint(first.data_dir, f"{peers[1]}: nothing listens there"))
         assert first.json("status", code=1)["node"]["state"] == "joining"
-        assert "is waiting" in starting.communicate(timeout=PATIENCE)[1]
+        assert "has started, and is waiting for 127." in starting.communicate(timeout=PATIENCE)[1]
         assert starting.returncode == 0
 
     second.start(*options(second))
