@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import sys
 
 import pytest
 import uvloop
@@ -11,6 +12,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["lazy", "eager"] if sys.version_info >= (3, 12) else ["lazy"])
+def task_factory(request):
+    """Each way in which this Python's loops can start a task."""
+    return asyncio.eager_task_factory if request.param == "eager" else None
 
 
 @pytest.hookimpl(tryfirst=True)

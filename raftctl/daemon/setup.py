@@ -9,7 +9,7 @@ import psutil
 from msgspec.structs import asdict, replace
 
 from raftctl.daemon.orders import Options, Orders
-from raftctl.runner.collector import TaskRetention as Retention
+from raftctl.runner.collector import TaskRetention
 from statemachine.directory import DataDirectory, read_document, write_document
 from statemachine.model.resources import Resources
 from statemachine.protocol.join_code import JoinCode
@@ -55,7 +55,7 @@ def capacity(options: Options) -> Resources:
     return Resources(round(cpu * 1000), psutil.virtual_memory().total if options.memory is None else options.memory)
 
 
-def retention(options: Options) -> Retention:
+def retention(options: Options) -> TaskRetention:
     given = options.keep_tasks, options.keep_tasks_for
-    count, seconds = (usual if value is None else value for value, usual in zip(given, Retention(), strict=True))
-    return Retention(int(count), seconds)
+    count, seconds = (usual if value is None else value for value, usual in zip(given, TaskRetention(), strict=True))
+    return TaskRetention(int(count), seconds)

@@ -52,7 +52,10 @@ PARTS_1 = [
     [0, b"file", "file", 0o600, None, None, 5, 3, b"", {}],
     [1, 0, b"abc"],
 ]
-DIGEST_1 = "DIGEST"
+DIGEST_1 = (
+    "dd82c5851b65dedcee1436c35ba21f6c1bf615c8b16e1d84dff4fc3c2a5f2ef1"
+    "3cb9ad34fa2e3c3201921f0794cc1246d961cb239cf156de1c9093b986bc1f0f"
+)
 
 
 def contents(top):

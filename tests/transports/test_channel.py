@@ -117,9 +117,8 @@ async def test_too_many_open_requests_close_the_link():
         assert await far.link.wait_closed() == "too many open requests"
 
 
-@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="eager tasks came with Python 3.12")
-async def test_a_request_that_an_eager_task_answers_frees_its_place():
-    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+async def test_a_request_that_is_answered_at_once_frees_its_place(task_factory):
+    asyncio.get_running_loop().set_task_factory(task_factory)
     async with conversation(max_open=1) as (near, _, _):
         assert [decode(await soon(near.request(number))) for number in range(3)] == [0, 1, 2]
 

@@ -48,7 +48,8 @@ class Specimen:
             storage.save(Head(1, "a", 0, 30), entries(1, 30, size=200))
             storage.save(Head(2, "b", 20, 26), entries(25, 26, term=2, size=6000))
             storage.save(Head(3, "c", 26, 28), entries(27, 28, term=3))
-            self.saved, self.crashed = storage.load(), contents(directory)
+            self.crashed = contents(directory)
+            self.saved = storage.load()
         self.stopped = contents(directory)
 
     def lay_out(self, files):

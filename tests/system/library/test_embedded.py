@@ -85,9 +85,8 @@ async def test_async_replicas_bootstrap_join_and_open_on_the_callers_loop(tmp_pa
             assert await anext(second.watch(accounts)) == sm.RowChange("ada", Account(5))
 
 
-@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="eager tasks came with Python 3.12")
-async def test_replicas_and_a_client_work_on_a_loop_with_eager_tasks(tmp_path):
-    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+async def test_replicas_and_a_client_work_on_the_callers_loop_however_it_starts_tasks(tmp_path, task_factory):
+    asyncio.get_running_loop().set_task_factory(task_factory)
     async with asyncio.timeout(30), sm.AsyncReplica.bootstrap(tmp_path / "a", app, listen=LOOPBACK) as first:
         invite = await first.invite()
         async with (
