@@ -138,6 +138,8 @@ def _tell(candidates: Iterable[Node], spec: JobSpec, *, ever: bool = False) -> s
 
 
 def _objection(node: Node, spec: JobSpec, why: Refusal | None) -> tuple[str, str]:
+    if node.embedded:
+        return "be", "embedded in another program"
     match why:
         case Refusal.NOT_READY:
             return "be", "being removed" if node.leaving else node.state.value

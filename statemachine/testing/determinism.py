@@ -92,7 +92,8 @@ def check_set_order(app: App, disk: Disk) -> None:
     if not any(commands):
         return
     if (place := _find(app)) is None:
-        warnings.warn(f"the app {app.name} is not a module's global, so set order was not checked", stacklevel=2)
+        cause = f"another process cannot import the app {app.name}, so set order was not checked"
+        warnings.warn(f"{cause}. Declare it at the top of a module other than __main__.", stacklevel=2)
         return
     recording = _Recording(*place, sys.path, disk.snapshots[disk.head.snapshot.index], payloads)
     expected = _replay(app, recording)

@@ -73,7 +73,7 @@ class Runtime:
 
     def _lack(self) -> str | None:
         if os.geteuid():
-            return "its daemon does not run as root"
+            return "the daemon does not run as root"
         missing = [
             name for name in (*["containerd"] * (not self._is_asked_for), *_TOOLS) if not self.programs.find(name)
         ]

@@ -105,7 +105,7 @@ def test_raftctl_reports_on_a_replica_but_neither_stops_it_nor_gives_it_a_task(r
 
     assert outside.json("status")["leader"] == "a"
     assert "inside another program" in outside.run("stop", code=1).stderr
-    assert eventually(lambda: node.jobs.inspect("homeless").reason)
+    assert "embedded in another program" in eventually(lambda: node.jobs.inspect("homeless").reason)
     assert [task for task in node.jobs.tasks("homeless") if task.node] == []
 
 
