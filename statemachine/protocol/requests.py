@@ -164,7 +164,7 @@ class ReportAbilities(Request[None]):
     abilities: tuple[Ability, ...]
 
 
-class LeaseSubnet(Request[Subnet]):
+class AssignSubnet(Request[Subnet]):
     host: str
 
 
@@ -303,7 +303,7 @@ ForLeader = Submit | ReadIndex | Census | HandOver | RemoveNode | DemoteNode
 FromNodesFiles = ReadOutput | ReadFiles | ReadVolume
 ForRunner = FromNodesFiles | DrainNode | StopNode
 AboutDisks = ReportVolume | ClaimLeases | RenewLeases | ReportMount | ReportUnmount
-AboutDrivers = ReportAbilities | LeaseSubnet | FetchLogin | CertifyRegistry
+AboutDrivers = ReportAbilities | AssignSubnet | FetchLogin | CertifyRegistry
 FromRunner = Register | Renew | ReportTasks | FetchSecrets | DrainMe | Goodbye | NextPosting | AboutDisks | AboutDrivers
 ForCursor = Watch | NextRows | Scan | NextEntries | Backup | NextBytes | CloseCursor
 ForGateway = (

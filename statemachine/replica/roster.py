@@ -126,7 +126,7 @@ class Roster:
                 await self._courier.call(leases.report_unmount, node_id, disk, token, trouble)
             case r.ReportAbilities():
                 await self._courier.call(attendance.report_abilities, node_id, request.abilities)
-            case r.LeaseSubnet():
+            case r.AssignSubnet():
                 return await self._courier.call(subnets.assign, node_id, request.host)
             case r.FetchLogin():
                 await self._router.barrier()

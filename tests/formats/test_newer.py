@@ -38,7 +38,17 @@ def assert_refused(done, path, content):
 
 
 @pytest.mark.parametrize(
-    "name", ["node.json", "options.json", "app.json", "peers.json", "tasks.db", "raft/log.db", "raft/snapshot-*"]
+    "name",
+    [
+        "node.json",
+        "options.json",
+        "app.json",
+        "peers.json",
+        "layout.json",
+        "tasks.db",
+        "raft/log.db",
+        "raft/snapshot-*",
+    ],
 )
 def test_a_node_does_not_start_on_a_newer_file(cluster, name):
     manager, _ = unpack(RELEASES[-1], cluster)

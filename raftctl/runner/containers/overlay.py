@@ -25,7 +25,7 @@ from statemachine.concurrency import Signal, race
 from statemachine.kernel.errors import Rejected
 from statemachine.model import subnets
 from statemachine.model.subnets import Subnet
-from statemachine.protocol.requests import LeaseSubnet
+from statemachine.protocol.requests import AssignSubnet
 from transports.address import Address, as_ip, is_loopback
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Overlay:
         self._caller, self._programs, self._grounds = caller, programs, grounds
         self._host, self._local_host = host, local_host
         self._plan = subnets.Network()
-        self._leases: dict[str, Subnet] | None = None
+        self._subnets: dict[str, Subnet] | None = None
         self._forwards: Callable[[], dict[int, Address]] = dict
         self._changed, self._rules_turn = Signal(), asyncio.Lock()
         self._written: str | None = None
@@ -80,7 +80,7 @@ class Overlay:
     async def run(self, forwards: Callable[[], dict[int, Address]], tell: Callable[[str | None], None]) -> None:
         """`tell` hears why it can't be used, or None when it can."""
         self._forwards = forwards
-        await race(self._follow_plan(), self._follow_leases(), self._keep_up(tell))
+        await race(self._follow_plan(), self._follow_subnets(), self._keep_up(tell))
 
     async def write_rules(self) -> None:
         """All in one transaction, if they have changed. Connections that are open keep their translation."""
@@ -99,16 +99,16 @@ class Overlay:
             self._plan = rows.get("", self._plan)
             self._changed.fire()
 
-    async def _follow_leases(self) -> None:
+    async def _follow_subnets(self) -> None:
         async for rows in self._caller.follow(subnets.everything, subnets.ALL):
-            self._leases = dict(rows)
+            self._subnets = dict(rows)
             self._changed.fire()
 
     async def _keep_up(self, tell: Callable[[str | None], None]) -> None:
         pauses = back_offs()
-        await self._changed.until(lambda: self._leases is not None)
+        await self._changed.until(lambda: self._subnets is not None)
         while True:
-            seen, self._written = (self._plan, self._leases), None
+            seen, self._written = (self._plan, self._subnets), None
             try:
                 await self._set_up()
             except (Rejected, OSError, msgspec.DecodeError) as error:
@@ -123,21 +123,21 @@ class Overlay:
         return self._written is None or self._differs_from(seen)
 
     def _differs_from(self, seen: object) -> bool:
-        return (self._plan, self._leases) != seen
+        return (self._plan, self._subnets) != seen
 
     async def _set_up(self) -> None:
-        grounds, leases = self._grounds, self._leases or {}
+        grounds, assigned = self._grounds, self._subnets or {}
         routes = await self._list(_Route, "ip", "-4", "-j", "route")
         self._require_clear(routes)
         host = await _resolve(self._host)
-        if (own := leases.get(grounds.node_id)) is None or own.host != host:
-            own = await insist(partial(self._caller.request, LeaseSubnet(host)))
+        if (own := assigned.get(grounds.node_id)) is None or own.host != host:
+            own = await insist(partial(self._caller.request, AssignSubnet(host)))
         subnet, local = ipaddress.IPv4Network(own.cidr), await _resolve(self._local_host)
         self.mtu, self.forwards_ports = _mtu_at(local) - _VXLAN_OVERHEAD, not is_loopback(host) and ":" not in host
         grounds.make()
         await self._set_up_bridge(subnet)
         here = {host, *_own_addresses()}
-        peers = [each for each in leases.values() if each.host not in here and not is_loopback(each.host)]
+        peers = [each for each in assigned.values() if each.host not in here and not is_loopback(each.host)]
         reachable = [peer for peer in peers if (":" in peer.host) == (":" in host)]
         if reachable or grounds.tunnel in psutil.net_if_stats():
             await self._set_up_tunnel(subnet, host, local, reachable)
