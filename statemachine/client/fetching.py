@@ -44,8 +44,8 @@ class Fetcher:
                         continue
                     self._queues.add(task)
             files.sync_directory(self._folder)
-        except* Exception as errors:
-            error = errors.exceptions[0]
+        except Exception as raised:  # Before Python 3.11.4, what an `except*` raises is wrapped in a group again.
+            error = raised.exceptions[0] if isinstance(raised, ExceptionGroup) else raised
             if isinstance(error, OSError) and error.strerror:
                 error = Invalid(f"cannot write {error.filename or self._folder}: {error.strerror}")
             raise error from None
