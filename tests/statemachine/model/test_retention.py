@@ -36,6 +36,7 @@ def test_outputs_that_nobody_has_fetched_are_never_collected_by_count(world):
     finish(world, "x")
     finish(world, "y")
     assert kept(world) == ["results", "y"]
+    assert retention.surplus(world.view) == ()
 
     world.call(submissions.note_fetched, "results", 1)
     assert kept(world) == ["y"]

@@ -40,6 +40,7 @@ def test_an_acknowledgement_never_makes_the_leader_send_entries_again(new_rig):
     while rig.queues["ba"]:
         rig.deliver("ba", rig.queues["ba"].popleft())
         rig.run(0.0005)
+        assert len(entries_sent(rig, "ab")) <= 20
 
     assert len(entries_sent(rig, "ab")) == 20
 
