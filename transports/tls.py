@@ -80,9 +80,13 @@ def why_unreachable(error: BaseException) -> str:
 
 async def dial(address: Address, context: ssl.SSLContext, *, with_key: bool = True) -> Link:
     """Without `with_key`, the peer's key is not looked at. That spares a short-lived client a slow import."""
-    loop = asyncio.get_running_loop()
-    async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-        _, link = await loop.create_connection(lambda: _TlsLink(with_key), address.host, address.port, ssl=context)
+    link = _TlsLink(with_key)
+    try:
+        async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+            await asyncio.get_running_loop().create_connection(lambda: link, address.host, address.port, ssl=context)
+    except BaseException:
+        link.close()  # Or uvloop goes on to send the end of the handshake, on the socket that it has just closed.
+        raise
     return link
 
 

@@ -6,6 +6,7 @@ import ssl
 from asyncio import sslproto
 
 import pytest
+import uvloop
 
 from tests.transports.links import echo, echoed, running, soon
 from transports import frames, listening, stream, tls
@@ -213,3 +214,33 @@ async def test_dialling_a_port_where_nobody_listens_fails():
 
         with pytest.raises(ConnectionRefusedError):
             await tls.dial(Address(*reserved.getsockname()), tls.client_context(None))
+
+
+def test_a_dial_that_is_given_up_as_its_handshake_ends_leaves_uvloop_nothing_to_complain_of():
+    complaints = []
+
+    async def story(listener, opened):
+        loop, address = asyncio.get_running_loop(), Address(*listener.getsockname())
+        loop.set_exception_handler(lambda _, context: complaints.append(context["message"]))
+        dial = asyncio.create_task(tls.dial(address, tls.client_context(None)))
+
+        class Bystander(asyncio.Protocol):
+            """It connects in the same turn of the loop, so it runs just after the dial has sent its hello."""
+
+            def connection_made(self, transport):
+                transport.abort()
+                context, (connection, _) = tls.stranger_context(new_key()), listener.accept()
+                far_end = context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+                opened.enter_context(far_end).setblocking(False)
+                with contextlib.suppress(ssl.SSLWantReadError):
+                    far_end.do_handshake()
+                dial.cancel()
+
+        await asyncio.create_task(loop.create_connection(Bystander, address.host, address.port))
+        await soon(asyncio.wait([dial]))
+        assert dial.cancelled()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as opened:
+        uvloop.run(story(listener, opened))
+
+    assert complaints == []
