@@ -44,13 +44,14 @@ class AsyncDisks:
         except (ValueError, TypeError) as error:
             raise Invalid(str(error)) from None
         nearest = (await self._caller.request(requests.GetStatus())).node.id
-        is_new = await self._caller.call(provisioning.create, name, shape, node, nearest)
+        own = self._caller.options()  # Repeating this is safe with no request ID, and `nearest` may differ by then.
+        is_new = await own.call(provisioning.create, name, shape, node, nearest)
         while (found := await self.inspect(name)).state == "provisioning" and not found.reason:
             await asyncio.sleep(_POLL)
         if found.state in ("provisioning", "failed", "lost"):
             if not is_new:
                 raise Conflict(f"disk {name} is there already, but not ready: {found.reason}.\nSee `raftctl disk ls`.")
-            if await self._caller.options().call(provisioning.remove_unmade, name):
+            if await own.call(provisioning.remove_unmade, name):
                 raise Conflict(f"cannot make disk {name}: {found.reason}")
         return is_new
 

@@ -56,7 +56,8 @@ class AsyncNodes:
         address, fingerprint = await self._caller.request(requests.Introduce())
         code = join_code.JoinCode(fingerprint, secrets.token_bytes(join_code.SECRET_BYTES))
         hashed = join_code.secret_hash(code.secret)
-        expiry = await self._caller.call(enrolment.invite, hashed, role, round(ttl * SECOND), uses)
+        # A repeat has another secret, and so is a new request. Nobody was told the first one's.
+        expiry = await self._caller.options().call(enrolment.invite, hashed, role, round(ttl * SECOND), uses)
         return Invite(code.text(), str(address), role, datetime.datetime.fromtimestamp(int(expiry), datetime.UTC))
 
     async def cordon(self, node: str) -> NodeInfo:

@@ -31,7 +31,7 @@ class AsyncRegistry:
         known = [each.name for each in await AsyncDisks(own).list()]
         if node is not None or (disk == registries.JOB and disk not in known):
             await AsyncDisks(own).create(disk, node=node)
-        changed = await self._caller.call(registries.enable, disk, cluster.Authority(*Authority.create(CLUSTER_HOST)))
+        changed = await own.call(registries.enable, disk, cluster.Authority(*Authority.create(CLUSTER_HOST)))
         if hopeless := (await jobs.why(registries.JOB)).warning:
             raise Conflict(f"the registry is enabled, but {hopeless}")
         with contextlib.suppress(Timeout):

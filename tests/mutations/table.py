@@ -393,6 +393,12 @@ MUTATIONS = [
         "if True",
     ),
     Mutation(
+        "test_a_request_id_serves_no_other_write_than_its_own",
+        "client/writer.py",
+        "parts[3] != _fingerprint(call)",
+        "False",
+    ),
+    Mutation(
         "test_a_recovery_forgets_a_move_and_has_neither_copy_deleted",
         "model/incarnation.py",
         "moves.forget_all(tx)",

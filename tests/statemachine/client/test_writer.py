@@ -6,6 +6,9 @@ import pytest
 
 import statemachine as sm
 from statemachine.kernel import requests
+from statemachine.model import enrolment
+from statemachine.protocol.join_code import JoinCode, secret_hash
+from statemachine.replica import desk
 from statemachine.testing import workload
 from tests.statemachine.simulated import await_another_leader, followers, isolate
 
@@ -71,7 +74,7 @@ def test_a_write_that_reached_a_cut_off_leader_has_an_unknown_outcome_and_a_requ
     with pytest.raises(sm.OutcomeUnknown) as raised:
         cluster.complete(caller.call(workload.mark, 1))
 
-    client, sequence = raised.value.request_id.split("/")
+    client, sequence, _ = raised.value.request_id.split("/")
     assert leader.member.store.view.get(requests.clients, client) and sequence == "2"
 
 
@@ -95,6 +98,38 @@ def test_repeating_a_write_under_its_request_id_takes_effect_once(cluster, first
     assert marks(cluster) == [(0, 1), (1, 1)]
 
 
+def unanswered(cluster, write):
+    """The request ID of a write that takes effect, and whose answer is lost."""
+    gateway = followers(cluster)[0]
+    client = cluster.client(gateway)
+    cluster.complete(client.kv.put("known", "to the cluster"))
+    cluster.network.cut([cluster.leader().name], [gateway.name], one_way=True)
+    with pytest.raises(sm.OutcomeUnknown) as raised:
+        cluster.complete(write(client.options(timeout=0.5)))
+    cluster.network.heal()
+    return raised.value.request_id
+
+
+def test_a_request_id_serves_no_other_write_than_its_own(cluster):
+    again = cluster.client().options(request_id=unanswered(cluster, lambda client: client.kv.put("first", "1")))
+    revision = cluster.complete(again.kv.put("first", "1"))
+
+    for write, *args in ((again.kv.put, "second", "1"), (again.kv.put, "first", "2"), (again.call, workload.mark, 1)):
+        with pytest.raises(sm.Invalid, match="that of another write"):
+            cluster.complete(write(*args))
+
+    assert cluster.complete(again.kv.get("first")).revision == revision
+
+
+def test_an_invite_that_is_repeated_under_its_request_id_gives_a_code_that_the_cluster_knows(cluster, monkeypatch):
+    monkeypatch.setattr(desk, "certificate_fingerprint", lambda _: bytes(32))  # A simulated cluster has no CA.
+    again = cluster.client().options(request_id=unanswered(cluster, lambda client: client.nodes.invite()))
+
+    code = JoinCode.parse(cluster.complete(again.nodes.invite()).code)
+
+    assert cluster.leader().member.store.view.get(enrolment.codes, secret_hash(code.secret))
+
+
 def test_a_request_id_stays_good_when_its_answer_comes_after_its_caller_gave_up(cluster, caller):
     leader = cluster.leader()
     leader.loop.paused = True
@@ -111,10 +146,13 @@ def test_a_request_id_stays_good_when_its_answer_comes_after_its_caller_gave_up(
 
 
 def test_a_request_id_that_the_cluster_has_forgotten_is_never_applied(cluster):
-    with pytest.raises(sm.OutcomeUnknown, match="no longer remembers"):
-        cluster.complete(cluster.client().options(request_id="lapsed-1/1").call(workload.mark, 1))
+    _, *rest = unanswered(cluster, lambda client: client.call(workload.mark, 1)).split("/")
+    before = marks(cluster)
 
-    assert marks(cluster) == []
+    with pytest.raises(sm.OutcomeUnknown, match="no longer remembers"):
+        cluster.complete(cluster.client().options(request_id="/".join(["lapsed-1", *rest])).call(workload.mark, 1))
+
+    assert marks(cluster) == before
 
 
 def test_a_refused_call_does_not_take_the_rest_of_its_batch_along(cluster, caller):
