@@ -58,7 +58,7 @@ async def serve(orders: Orders, tell: Tell, *, foreground: bool) -> None:
             with directory.noting_errors():
                 loaded = apps.load(directory, orders.app)
                 options, scrapes = resources.enter_context(setup.options(directory, orders.options))
-                async with open_site(directory, setup.plan(orders, on_forming)) as site:
+                async with open_site(directory, setup.plan(orders, loaded, on_forming)) as site:
                     start_log()
                     layout.require_known(directory)
                     ledger = resources.enter_context(contextlib.closing(Ledger(directory.path / "tasks.db")))

@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from raftctl.daemon.orders import Options, Orders
 from raftctl.runner.collector import TaskRetention
 from statemachine.directory import DataDirectory, read_document, write_document
+from statemachine.kernel.app import App
 from statemachine.model.resources import Resources
 from statemachine.protocol.join_code import JoinCode
 from statemachine.replica.endpoint import Endpoint
@@ -20,10 +21,11 @@ from statemachine.replica.shared_secret import Pact
 _FILE = "options.json"
 
 
-def plan(orders: Orders, on_forming: Callable[[], None]) -> Plan:
+def plan(orders: Orders, apps: tuple[App, ...], on_forming: Callable[[], None]) -> Plan:
     origin: Found | Join | Pact | None = None
     if orders.peer:
-        origin = Join(orders.peer, JoinCode(*orders.code) if orders.code else None, orders.request_timeout)
+        code = JoinCode(*orders.code) if orders.code else None
+        origin = Join(orders.peer, code, orders.request_timeout, tuple(app.name for app in apps))
     elif orders.peers:
         origin = Pact.of(orders.peers, orders.secret)
     elif orders.action == "bootstrap":

@@ -94,7 +94,8 @@ class AsyncReplica(AsyncCluster):
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Opening:
         """Join a cluster, with the `peer` and `code` of an invite. It opens once this replica has caught up."""
-        origin = Join(_parse(Address.parse, "peer", peer), _parse(JoinCode.parse, "code", code), timeout)
+        names = (app.name,) if isinstance(app, App) else ()
+        origin = Join(_parse(Address.parse, "peer", peer), _parse(JoinCode.parse, "code", code), timeout, names)
         return _opening(data_dir, _plan(origin, listen, advertise, name), app, timeout)
 
     @staticmethod

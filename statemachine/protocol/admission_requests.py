@@ -45,6 +45,8 @@ class Enrol(Request[Admission]):
     secret: bytes
     applicant: Applicant
     subject: Subject
+    apps: tuple[str, ...] = ()
+    """The names of the user's apps that it runs."""
 
 
 class Challenge(Request[bytes]):

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Awaitable, Callable
 
+from statemachine.kernel.app import App
 from statemachine.kernel.entries import Call, Proposal
 from statemachine.kernel.errors import Conflict, Demoted, Denied, Removed, Unavailable
 from statemachine.kernel.transaction import SECOND
@@ -27,8 +28,10 @@ class Admissions:
         store: Store,
         router: Router,
         trouble: Callable[[r.Reach], Awaitable[str | None]],
+        apps: tuple[App, ...],
     ) -> None:
         self._profile, self._host, self._store, self._router, self._trouble = profile, host, store, router, trouble
+        self._apps = apps
 
     async def by_code(self, request: Enrol) -> Admission:
         code, applicant = secret_hash(request.secret), request.applicant
@@ -39,7 +42,9 @@ class Admissions:
                 await self._withdraw(node)
             if node.code == code or node.leaving:
                 raise _being_removed(node)
-        enrolment.check(self._store.view, code, applicant)  # Without a good code, a stranger gets nothing done.
+        role = enrolment.check(self._store.view, code, applicant).role  # With no good code, a stranger gets no further.
+        if role == nodes.MANAGER:
+            self._require_apps(request.apps)
         await self._require_reachable(applicant)
         return await self._enrol(code, applicant, request.subject)
 
@@ -78,6 +83,14 @@ class Admissions:
         """In one proposal, or a runner's record would be forgotten before its code's use had been given back."""
         calls = [Call(command.name, command.pack(node.id)) for command in (roles.begin_removal, enrolment.refund)]
         await self._router.ask_leader(r.Submit(Proposal(calls)))
+
+    def _require_apps(self, joiners: tuple[str, ...]) -> None:
+        """A manager without one would halt at its first command, or keep all of its commands out of the log."""
+        if lacking := next((app for app in self._apps if app.name not in joiners), None):
+            raise Conflict(
+                f"the managers run the app {lacking.name!r}, and this node does not.\n"
+                "Give it that app, with --app for a daemon. The join code is still good."
+            )
 
     async def _require_reachable(self, applicant: Applicant) -> None:
         if trouble := await self._trouble(r.Reach(applicant.id, applicant.key, applicant.address)):

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from statemachine import files
+from statemachine.client.remote import dial_manager
 from statemachine.concurrency import running
 from statemachine.directory import DataDirectory, NodeFile
 from statemachine.kernel.errors import Conflict, Denied, Error, OutcomeUnknown, Rejected, Unavailable
@@ -37,11 +38,12 @@ async def join(
     timeout: float,
     *,
     embedded: bool,
+    apps: tuple[str, ...] = (),
 ) -> None:
-    """Enrolling, and prepare the directory. If this is cut off, the same call works again, for the same node."""
+    """Enrol, and prepare the directory. If this is cut off, the same call works again, for the same node."""
 
     async def enrol(key: bytes, applicant: Applicant, subject: Subject) -> Admission:
-        request = Enrol(code.secret, applicant, subject)
+        request = Enrol(code.secret, applicant, subject, apps)
         async with running(tls.serve(endpoint.socket, tls.stranger_context(key), _show_key)):
             return await _insist(partial(petitions.ask, [peer], welcome.authority, lambda _: request, timeout), timeout)
 
@@ -90,7 +92,8 @@ async def apply(
 
 async def require_same_cluster(directory: DataDirectory, peer: Address, code: JoinCode | None) -> None:
     """For a directory that holds a node: it must be of the cluster that the code names, or else that the peer is in."""
-    own = directory.require_node().authority.encode()
+    node = directory.require_node()
+    own = node.authority.encode()
     with contextlib.suppress(Unavailable):  # A node must be able to start while its peer is down.
         if code:
             same = certificates.certificate_fingerprint(own).startswith(code.fingerprint)
@@ -98,6 +101,20 @@ async def require_same_cluster(directory: DataDirectory, peer: Address, code: Jo
             same = (await _meet(peer, None)).authority == own
         if not same:
             raise Conflict(f"{directory.path} holds a node of another cluster.\nPick another data directory.")
+    if node.role == nodes.MANAGER and await _incarnation_of(peer, own) > node.incarnation:
+        raise Conflict(
+            f"{directory.path} holds a manager from before the cluster was restored or recovered.\n"
+            "Save what is under disks/ in it, delete the directory, and join again."
+        )
+
+
+async def _incarnation_of(peer: Address, authority: bytes) -> str:
+    """Empty, unless a manager that `authority` has certified says it."""
+    with contextlib.suppress(OSError, Error):
+        dial = partial(tls.dial, context=tls.client_context(authority))
+        with contextlib.closing(await dial_manager(dial, peer)) as link:
+            return (await greeting.greet(link, greeting.Hello())).incarnation
+    return ""
 
 
 def _earlier_key(directory: DataDirectory) -> bytes | None:

@@ -53,7 +53,8 @@ class Member:
         self.roster = Roster(profile, self.store, self.router, self._courier, self.reach, self.peers)
         self.health = Health(profile, self.engine, self.store, self.router, self.auditor, self.reach)
         desk = Desk(self)
-        self.gateway = Gateway(self, desk, Admissions(profile, host, self.store, self.router, self.reach.trouble))
+        admissions = Admissions(profile, host, self.store, self.router, self.reach.trouble, self._apps)
+        self.gateway = Gateway(self, desk, admissions)
         self.engine.notice_delay = Notices(self.store).delay
         self.peers.wire(self.engine, desk.answer_manager)
 

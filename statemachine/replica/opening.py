@@ -32,6 +32,8 @@ class Join:
     code: JoinCode | None
     """A directory that holds a node needs none."""
     timeout: float
+    apps: tuple[str, ...]
+    """The names of those that the node will run."""
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,9 @@ async def _create(directory: DataDirectory, plan: Plan, endpoint: Endpoint) -> N
     match plan.origin:
         case Found(node_ttl, quota):
             await genesis.bootstrap(directory, endpoint, plan.name, node_ttl, quota)
-        case Join(peer, code, timeout):
+        case Join(peer, code, timeout, apps):
             assert code is not None
-            await joining.join(directory, endpoint, plan.name, peer, code, timeout, embedded=plan.embedded)
+            await joining.join(directory, endpoint, plan.name, peer, code, timeout, embedded=plan.embedded, apps=apps)
         case Pact() as pact:
             if plan.on_forming:
                 plan.on_forming()

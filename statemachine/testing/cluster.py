@@ -151,7 +151,8 @@ class SimulatedCluster:
             await greeting.greet(link, greeting.Hello())
             channel = Channel(link)
             async with running(channel.run(refuse_unread)):
-                admission = await requests.ask(channel, Enrol(secret, applicant, Subject(b"", (node.name,))))
+                subject, apps = Subject(b"", (node.name,)), tuple(app.name for app in self.apps)
+                admission = await requests.ask(channel, Enrol(secret, applicant, subject, apps))
         node.profile = replace(node.profile, incarnation=admission.incarnation, managers=admission.managers)
         node.role, self.nodes[node.name] = admission.role, node
         node.start()

@@ -2,6 +2,7 @@
 
 import pytest
 
+import statemachine as sm
 from tests.system.faults.checks import assert_agreement, get, no_election, put
 from tests.system.harness import eventually
 
@@ -22,6 +23,34 @@ def test_a_restored_backup_serves_admits_managers_and_repeats_no_revision(cluste
     assert get(joiner, "colour") == b"saved"
     assert put(joiner, "colour", "restored") > unsaved_revision
     assert_agreement(restored, joiner)
+
+
+@pytest.mark.parametrize("with_code", [True, False])
+def test_a_manager_from_before_a_restore_is_told_that_it_cannot_join_as_it_is(cluster, tmp_path, with_code):
+    original, restored = cluster.add(), cluster.node()
+    original.run("snapshot", "save", tmp_path / "backup")
+    original.stop()
+    restored.run("snapshot", "restore", tmp_path / "backup")
+    restored.start("--listen", restored.listen)
+    code = ["--code", restored.json("invite")["code"]] * with_code
+
+    assert "delete the directory" in original.run("join", restored.address, *code, code=1).stderr
+    assert "is not running" in original.run("stop").stderr
+
+
+def test_credentials_outlast_a_restore_once_they_name_the_new_address(cluster, tmp_path):
+    original, restored, path = cluster.add(), cluster.node(), tmp_path / "billing.json"
+    original.run("user", "add", "billing", "--role", "writer", "--output", path)
+    original.run("snapshot", "save", tmp_path / "backup")
+    original.kill()
+    restored.run("snapshot", "restore", tmp_path / "backup")
+    restored.start("--listen", restored.listen)
+
+    path.write_text(path.read_text().replace(original.address, restored.address))
+
+    with sm.connect(credentials=path) as client:
+        client.kv.put("colour", "restored")
+    assert get(restored, "colour") == b"restored"
 
 
 @pytest.mark.thorough

@@ -28,6 +28,18 @@ def test_an_app_is_remembered_and_its_state_is_restored_from_a_backup(cluster, t
         assert client.call(deposit, "ada", 1) == 7
 
 
+def test_a_manager_needs_the_app_to_join_and_a_runner_does_not(cluster, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    first, second = cluster.add("--app", f"{BANK}:app"), cluster.node()
+    invite = first.json("invite")
+
+    refused = second.run("join", invite["peer"], "--code", invite["code"], "--listen", second.listen, code=1)
+
+    assert "--app" in refused.stderr
+    assert second.join(first, "--app", f"{BANK}:app")["ready"]
+    assert cluster.node().join(first, role="runner")["ready"]
+
+
 @pytest.mark.parametrize(
     ("source", "complaint"),
     [("bank", "is not MODULE:NAME"), ("nowhere:app", "cannot load"), ("json:loads", "is not a statemachine.App")],

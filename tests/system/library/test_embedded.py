@@ -28,6 +28,20 @@ def test_a_write_on_any_replica_is_read_on_every_other_and_outlives_them_all(rep
     assert sorted(at_once(lambda name: replicas.open(name).call(deposit, "ada", 1), "abc")) == [7, 8, 9]
 
 
+@pytest.mark.parametrize("wrong", [sm.App("other"), None])
+def test_a_replica_that_lacks_the_clusters_app_does_not_join_or_use_up_its_code(replicas, wrong):
+    first = replicas.bootstrap()
+    invite = first.invite()
+    way_in = {"peer": invite.peer, "code": invite.code, "listen": LOOPBACK}
+
+    with pytest.raises(sm.Conflict, match="the managers run the app 'bank'"):
+        sm.Replica.join(replicas.root / "b", wrong, **way_in).close()
+
+    assert len(first.nodes.list()) == 1
+    with sm.Replica.join(replicas.root / "b", app, **way_in) as second:
+        assert second.call(deposit, "ada", 5) == 5
+
+
 def test_without_a_quorum_only_a_stale_read_is_answered(replicas):
     first = replicas.bootstrap()
     second = replicas.join(first, "b")
