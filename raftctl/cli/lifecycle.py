@@ -175,6 +175,8 @@ def _bring_up(
         invite = cluster.nodes.invite() if is_new and action == "bootstrap" else None
     document = {"changed": not was_running, "ready": ready, "node": status.node, "invite": invite}
     invocation.show(document, lambda: _describe(status, invite, ready=ready, was_running=was_running))
+    if not ready:
+        printing.say(f"{status.node.name} has started, and is {_waiting(status)}.")
     if is_new and not ready:
         raise sm.OutcomeUnknown(
             "the node has joined, but is not ready yet.\nFollow it with `raftctl status --wait 10m`."
@@ -190,17 +192,16 @@ def _describe(status: sm.Status, invite: sm.Invite | None, *, ready: bool, was_r
         )
     elif ready:
         printing.say(f"{node.name} is ready, at {node.address}.")
-    if not ready:
-        cause = next((check.detail for check in status.checks if not check.ok), "it is catching up")
-        waiting = (
-            cause.removeprefix("this node is ") if cause.startswith("this node is waiting") else f"waiting: {cause}"
-        )
-        printing.say(f"{node.name} has started, and is {waiting}.")
     if invite:
         printing.say(
             "To add a manager, run this on it within an hour. For a runner, see `raftctl invite --role runner`."
         )
         print(join_command(invite))
+
+
+def _waiting(status: sm.Status) -> str:
+    cause = next((check.detail for check in status.checks if not check.ok), "it is catching up")
+    return cause.removeprefix("this node is ") if cause.startswith("this node is waiting") else f"waiting: {cause}"
 
 
 def _run_here(orders: Orders, is_new: bool) -> None:

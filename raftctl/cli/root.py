@@ -79,7 +79,7 @@ def main() -> None:
         code = next(code for kind, code in _EXIT_CODES if isinstance(error, kind))
     except OSError as error:
         if not isinstance(error, BrokenPipeError):
-            printing.error(str(error))
+            printing.error(error.strerror.lower() if error.strerror and not error.filename else str(error))
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the exit would try to flush it again.
         code = 1
     sys.exit(code)

@@ -47,7 +47,7 @@ async def lock(
             try:
                 async with patience:
                     claim, token = await place.enter_async_context(keeper.keeping(ttl, stand_in_line))
-                    why = "was not free"
+                    why = "was not granted"
                     token = token or await caller.request_patiently(AwaitGrant(claim.session))
                     await _await_fresh(claim)
             except TimeoutError:

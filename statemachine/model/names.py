@@ -53,7 +53,8 @@ def by_id_prefix(view: View, ids: Index[str, R] | Table[str, R], noun: str, pref
     rows = view.find(ids, start=(prefix,)) if isinstance(ids, Index) else view.items(ids, prefix)
     found = list(islice(takewhile(matches, rows), 2)) if len(prefix) >= _MIN_PREFIX else []
     if not found:
-        raise NotFound(f"there is no {noun} called {quoted(prefix)}.\nRun `raftctl {noun} ls` to see them.")
+        too_short = f" The start of an ID needs {_MIN_PREFIX} characters." * (len(prefix) < _MIN_PREFIX)
+        raise NotFound(f"there is no {noun} called {quoted(prefix)}.\nRun `raftctl {noun} ls` to see them.{too_short}")
     if len(found) > 1:
         raise Invalid(f"more than one {noun} has an ID that begins with {quoted(prefix, 200)}. Give more of it.")
     return found[0][1]

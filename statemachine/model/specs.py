@@ -33,7 +33,7 @@ PLACEHOLDER = "{}"
 ITEM_IN_SHELL = '{} in a shell string would run each item as shell code.\nWrite "$RAFTCTL_ITEM" there instead.'
 
 _USER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@$-]{0,63}(:[A-Za-z0-9_.-]{1,64})?")
-_SHELLS = {"sh", "ash", "bash", "dash", "fish", "ksh", "zsh"}
+_SHELLS = {"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "mksh", "rbash", "tcsh", "yash", "zsh"}
 _SHELL_OPTION_WITH_VALUE = re.compile(r"[-+](?=.*[oO])[A-Za-z]+|--rcfile|--init-file")
 _SHELL_OPTION_WITH_SCRIPT = re.compile(r"-(?=.*c)[A-Za-z]+|--command")
 

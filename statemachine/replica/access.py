@@ -159,6 +159,8 @@ def check(view: View, peer: Identity, request: r.AnyRequest) -> None:
             raise Denied("this node is a runner, which may only read.\nRun that on a manager, or with --credentials.")
         if needed is None:
             raise Denied("no user may do that. Run it on a manager, with --data-dir.")
+        if needed is Role.WRITER:  # Every write begins with such a request, whatever role the rest of it takes.
+            raise Denied(f"the user {peer.name} has the role {role}, which may only read")
         raise Denied(f"that takes the role {needed}, and the user {peer.name} has the role {role}")
 
 

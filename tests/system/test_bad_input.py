@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import subprocess
 
 import pytest
 
@@ -199,6 +200,18 @@ def test_a_second_node_in_the_first_ones_directory_is_told_to_pick_another(node,
 
 def test_a_restore_over_a_running_node_is_told_to_use_an_empty_directory(node):
     assert "Restore into an empty directory" in node.run("snapshot", "restore", "absent", code=1).stderr
+
+
+def test_a_prefix_of_an_id_that_is_too_short_is_told_how_long_to_be(node):
+    assert "4 characters" in node.run("node", "inspect", node.id[:3], code=1).stderr
+    assert "characters" not in node.run("node", "inspect", "nobody", code=1).stderr
+
+
+def test_a_full_stdout_is_named_in_words(node):
+    with open("/dev/full", "w") as full:
+        failed = subprocess.run(node.command("node", "ls"), stdout=full, stderr=subprocess.PIPE, env=node.env)
+
+    assert (failed.returncode, failed.stderr) == (1, b"error: no space left on device\n")
 
 
 def test_a_directory_with_no_node_says_how_to_make_one(cluster):

@@ -119,7 +119,7 @@ def test_managers_can_be_started_one_by_one(cluster):
     first.kill()
     second.kill()
 
-    assert "is waiting" in first.run("start").stderr
+    assert "is waiting" in first.run("start", "--format", "json").stderr
     assert "quorum" in failed_checks(first.json("status", code=1))
 
     waiting = first.spawn("status", "--wait", "1m", "--format", "json")

@@ -36,6 +36,8 @@ def accepts(spec, has_items=True):
         "sh -c -- 'cat {}'",
         "sh -c -- '-x; cat {}'",
         "env A=1 timeout 5 dash -c 'cat {}'",
+        "rbash -c 'cat {}'",
+        "tcsh -c 'cat {}'",
         "fish --command 'cat {}'",
         "fish '--command=cat {}'",
     ],

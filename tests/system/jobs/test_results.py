@@ -84,6 +84,8 @@ def test_a_reader_may_fetch_and_only_an_operator_may_apply(node, job_file, name,
     with sm.connect(credentials=tmp_path / "reader") as reader, sm.connect(credentials=tmp_path / "operator") as op:
         with pytest.raises(sm.Denied, match="takes the role operator"):
             reader.jobs.apply(path)
+        with pytest.raises(sm.Denied, match="may only read"):
+            reader.secrets.put(name, "value")
         op.secrets.put(name, "value")
         op.jobs.apply(path)
 
