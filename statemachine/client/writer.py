@@ -10,7 +10,6 @@ import re
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from hashlib import blake2b
 
 from statemachine.client.connection import Connection, pauses
 from statemachine.concurrency import settle
@@ -38,9 +37,6 @@ class _Pending:
     """Set while an attempt may have taken effect, or may still."""
     may_be_repeated: bool = False
     """Its caller has been given the request ID."""
-
-    def in_doubt(self, message: str) -> OutcomeUnknown:
-        return OutcomeUnknown(message, f"{self.request_id}/{_fingerprint(self.call)}")
 
 
 @dataclass
@@ -102,7 +98,8 @@ class Writer:
             settle(pending.outcome, Unavailable(cause))
         elif not pending.outcome.done():
             pending.may_be_repeated = True
-            settle(pending.outcome, pending.in_doubt(f"{cause}. The write may or may not have taken effect."))
+            message = f"{cause}. The write may or may not have taken effect."
+            settle(pending.outcome, OutcomeUnknown(message, pending.request_id))
 
     def _start_lane(self) -> None:
         self._connection.spawn(self._drive)
@@ -194,7 +191,7 @@ class Writer:
         self._cause = ""
         for pending, outcome in zip(waiting, outcomes, strict=True):
             if outcome[0] == _LAPSED and pending not in fresh:
-                settle(pending.outcome, _after_an_attempt(pending, outcome[1].decode()))
+                settle(pending.outcome, _in_doubt(pending, outcome[1].decode()))
                 continue
             pending.request_id = None
             if outcome[0] == _LAPSED:
@@ -230,11 +227,9 @@ class Writer:
 
 async def repeat(connection: Connection, call: Call, request_id: str, timeout: float) -> bytes:
     """Send a call under the ID of one whose outcome was unknown. If that one took effect, this gets its result."""
-    parts = re.fullmatch(r"(.{1,64})/([0-9]{1,15})/(\w+)", request_id) if isinstance(request_id, str) else None
+    parts = re.fullmatch(r"(.{1,64})/([0-9]{1,15})", request_id) if isinstance(request_id, str) else None
     if parts is None:
         raise Invalid("`request_id` takes the `request_id` of an OutcomeUnknown")
-    if parts[3] != _fingerprint(call):
-        raise Invalid("this `request_id` is that of another write. It repeats only that one, with the same arguments.")
     call.sequence = int(parts[2])
     try:
         (outcome,) = await connection.request(store_requests.Submit(Proposal([call], parts[1])), timeout)
@@ -245,15 +240,10 @@ async def repeat(connection: Connection, call: Call, request_id: str, timeout: f
     return unwrap(outcome)
 
 
-def _fingerprint(call: Call) -> str:
-    """The cluster answers a known ID from memory, so another write under it would be acknowledged and never made."""
-    return blake2b(call.command.encode() + call.arguments, digest_size=8).hexdigest()
-
-
 def _refuse(batch: list[_Pending], refusal: Error) -> None:
     for pending in batch:
-        settle(pending.outcome, refusal if pending.request_id is None else _after_an_attempt(pending, refusal))
+        settle(pending.outcome, refusal if pending.request_id is None else _in_doubt(pending, refusal))
 
 
-def _after_an_attempt(pending: _Pending, cause: object) -> OutcomeUnknown:
-    return pending.in_doubt(f"an earlier attempt may have taken effect, and now {cause}")
+def _in_doubt(pending: _Pending, cause: object) -> OutcomeUnknown:
+    return OutcomeUnknown(f"an earlier attempt may have taken effect, and now {cause}", pending.request_id)

@@ -4,6 +4,7 @@ import inspect
 import typing
 from collections.abc import Callable
 from functools import cached_property
+from hashlib import blake2b
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import msgspec
@@ -11,7 +12,7 @@ from msgspec.structs import asdict, astuple
 
 from statemachine.kernel.errors import Error, Invalid, TooLarge
 from statemachine.kernel.forms import Form, form_of
-from statemachine.kernel.records import encode, share_defaults
+from statemachine.kernel.records import encode, lost_class, share_defaults
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 
@@ -51,8 +52,9 @@ class Procedure(Generic[V, P, T]):
     def pack(self, *args: P.args, **kwargs: P.kwargs) -> msgspec.Raw:
         """Encode a call's arguments, defaults included, and check that they will decode."""
         try:
-            packed = encode(self._arguments(*args, **kwargs))
-            self._decode_arguments(packed)
+            packed = encode(given := self._arguments(*args, **kwargs))
+            if lost := lost_class(given, self._decode_arguments(packed)):
+                raise TypeError(f"a {lost} would arrive as another class. Give exactly the annotated one.")
         except (TypeError, ValueError, OverflowError, NameError, RecursionError, msgspec.MsgspecError) as error:
             raise Invalid(f"bad arguments for {self.name}: {self._name_argument(str(error))}") from None
         if len(packed) > MAX_COMMAND:
@@ -122,6 +124,11 @@ class Command(Procedure[Transaction, P, T]):
         super().__init__(name, function)
         self.quota = quota
         """Whether it is refused when it would grow the state past the quota."""
+
+    def fingerprint(self, arguments: msgspec.Raw) -> str:
+        """It is the same for two calls just if their arguments are equal."""
+        share_defaults(unpacked := self.unpack(arguments))
+        return blake2b(encode((self.name, unpacked)), digest_size=8).hexdigest()
 
 
 class Query(Procedure[View, P, T]):

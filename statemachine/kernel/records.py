@@ -1,5 +1,7 @@
 """Immutable records, and their one canonical encoding."""
 
+from collections import Counter
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, dataclass_transform
 
@@ -20,6 +22,23 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
 
 _COLLECTIONS = (tuple, frozenset, list, set, dict)
 _CONTAINERS = (msgspec.Struct, *_COLLECTIONS)
+
+
+def lost_class(given: object, decoded: object) -> str | None:
+    """The name of a struct's class in `given`, if it was decoded as another, whose defaults may differ."""
+    if given == decoded:
+        return None
+    return min((kind.__name__ for kind in Counter(_classes(given)) - Counter(_classes(decoded))), default=None)
+
+
+def _classes(value: object) -> Iterator[type]:
+    if isinstance(value, msgspec.Struct):
+        yield type(value)
+        value = msgspec.structs.astuple(value)
+    if isinstance(value, _COLLECTIONS):
+        for part in value.values() if isinstance(value, dict) else value:
+            if isinstance(part, _CONTAINERS):
+                yield from _classes(part)
 
 
 def share_defaults(value: object, *, decoded: bool = False) -> None:

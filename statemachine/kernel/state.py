@@ -40,7 +40,7 @@ def _check_orderable(value: object) -> None:
         if isinstance(part, tuple):
             _check_orderable(part)
         elif part != part:
-            raise ValueError("NaN cannot be part of a key or an index value")
+            raise ValueError("NaN cannot be part of an index value")
 
 
 class _Declared(dict[Any, Any]):
@@ -81,7 +81,6 @@ class State:
         if old is None and new is None:
             return None
         if old is None and table._key is not str:
-            _check_orderable(key)
             self.orders[table].bisect_left(key)  # Raises now, before an index has it, if the key can't be compared.
         for past in self.pasts:
             past.keep(table, key, old)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from statemachine.kernel.tables import K, R, Table, normalise
+from statemachine.kernel.tables import Index, K, R, Table, entry_in, normalise
 from statemachine.kernel.views import View
 
 if TYPE_CHECKING:
-    from statemachine.kernel.state import State
+    from statemachine.kernel.state import Order, State
 
 SECOND = 1_000_000
 """One second on the cluster clock."""
+_NOWHERE = object()
 
 
 class Change(msgspec.Struct, frozen=True, gc=False):
@@ -54,6 +56,26 @@ class Transaction(View):
         """A number larger than any revision or token that the cluster has given out."""
         self._state.counter += 1
         return self._state.counter
+
+    def _walk(self, order: Order, start: Any) -> Iterator[Any]:
+        """It passes over what the command puts in its way. So a loop ends, and meets no row twice."""
+        seen, added = len(self._changes), set[Any]()
+        for place in super()._walk(order, start):
+            if seen < len(self._changes):
+                added.update(_new_place(order, change) for change in self._changes[seen:])
+                seen = len(self._changes)
+            if not added or place not in added:
+                yield place
+
+
+def _new_place(order: Order, change: Change) -> Any:
+    """The key or index entry that a write has added to `order`, if any."""
+    if not isinstance(order, Index):
+        return change.key if change.table is order and change.old is None else _NOWHERE
+    if change.table is not order.table:
+        return _NOWHERE
+    new = entry_in(order, change.key, change.new)
+    return _NOWHERE if new == entry_in(order, change.key, change.old) else new
 
 
 def roll_back(tx: Transaction) -> None:

@@ -1,8 +1,14 @@
+from itertools import islice
+from typing import Any
+from unittest import mock
+from uuid import UUID
+
 import pytest
 from hypothesis import given, strategies as st
 from msgspec import ValidationError
 
 from statemachine import App, Invalid, Record, TooLarge, Transaction
+from statemachine.kernel import views
 from statemachine.kernel.app import combine
 from statemachine.kernel.state import State
 from statemachine.kernel.tables import MAX_ROW
@@ -15,9 +21,19 @@ class Book(Record):
     year: int | None = 2000
 
 
+class Reprint(Book):
+    year: int | None = 2020
+
+
+class Box(Record):
+    books: tuple[Book, ...] = ()
+    spares: frozenset[Book] = frozenset()
+
+
 app = App("library")
 books = app.table("books", Book)
 by_author = books.index("author", lambda book: (book.author, book.year) if book.author else None)
+boxes = app.table("boxes", Box)
 loans = app.table("loans", Book)
 shelves = app.table("shelves", Book, key=tuple[int, int | None])
 by_year = shelves.index("year", lambda book: book.year)
@@ -67,16 +83,73 @@ def test_rows_may_be_deleted_while_they_are_walked():
     assert (len(deleted), state.size, state.digest) == (200, 0, library()[1].digest)
 
 
+def test_a_row_that_is_moved_ahead_while_its_index_is_walked_is_not_met_again():
+    tx, _ = library(**{f"{number:03}": Book("eco", number) for number in range(100)})
+
+    for key, book in islice(tx.find(by_author), 1000):
+        tx.put(books, key, Book("eco", book.year + 10))
+
+    assert [book.year for book in tx.values(books)] == list(range(10, 110))
+
+
+@pytest.mark.parametrize("by_index", [False, True])
+@given(st.integers(1, 6), st.lists(st.lists(st.tuples(st.integers(0, 19), st.none() | st.integers(0, 2)), max_size=4)))
+def test_a_walk_meets_the_rows_that_have_stayed_in_place_whatever_its_page_size(by_index, size, rounds):
+    def place(book):
+        return book.year if by_index else 0
+
+    rows = {f"{number:02}": Book("eco", number % 3) for number in range(0, 20, 2)}
+    tx, _ = library(**rows)
+    ahead, writes = sorted(rows, key=lambda key: (place(rows[key]), key)), iter(rounds)
+
+    with mock.patch.multiple(views, _FIRST_PAGE=size, _PAGE=size):
+        for row in tx.find(by_author) if by_index else tx.items(books):
+            assert row == (key := ahead.pop(0), rows[key])
+            for number, year in next(writes, ()):
+                key, book = f"{number:02}", None if year is None else Book("eco", year)
+                if key in ahead and (book is None or place(book) != place(rows[key])):
+                    ahead.remove(key)
+                rows[key] = book
+                tx.put(books, key, book) if book else tx.delete(books, key)
+
+    assert ahead == []
+
+
+@pytest.mark.parametrize("box", [Box((Book("a"), Reprint("b"))), Box([Reprint("b")]), Box(spares={Reprint("b")})])
+def test_a_record_that_would_be_stored_as_another_class_is_refused(box):
+    with pytest.raises(Invalid, match="Reprint"):
+        library()[0].put(boxes, "a", box)
+
+
+@pytest.mark.parametrize("annotation", [Book, list[Book], dict[str, Book], Any])
+def test_a_record_that_would_reach_a_command_as_another_class_is_refused(annotation):
+    @App("shop").command
+    def sell(tx: Transaction, what: annotation) -> None:
+        pass
+
+    book = Reprint("eco")
+    with pytest.raises(Invalid, match="Reprint"):
+        sell.pack({list[Book]: [book], dict[str, Book]: {"a": book}}.get(annotation, book))
+
+
 @pytest.mark.parametrize(
     ("key", "record", "error"),
     [
         ("b", Account(), Invalid),
         ("b", Book(1), ValidationError),
         (1, Book("eco"), ValidationError),
+        (UUID(int=1), Book("eco"), Invalid),
         ("b", Book("x" * MAX_ROW), TooLarge),
         ("b", Book("eco", None), TypeError),
     ],
-    ids=["other record", "field's type", "key's type", "too large", "index cannot order it"],
+    ids=[
+        "other record",
+        "field's type",
+        "key's type",
+        "key that `get` would not find",
+        "too large",
+        "index cannot order it",
+    ],
 )
 def test_a_row_that_does_not_fit_its_table_changes_nothing(key, record, error):
     tx, state = library(a=Book("eco"))
@@ -101,16 +174,16 @@ def test_a_key_that_cannot_be_ordered_leaves_nothing_in_an_index():
 def test_nan_is_refused_as_a_key_because_it_has_no_place_in_the_order():
     readings = App("lab").table("readings", Book, key=tuple[str, float])
 
-    with pytest.raises(ValueError, match="NaN"):
+    with pytest.raises(Invalid, match="NaN"):
         Transaction(State([readings]), 0).put(readings, ("a", float("nan")), Book("eco"))
 
 
 def test_a_list_passed_for_a_tuple_is_stored_as_a_tuple():
     tx, _ = library()
 
-    tx.put(shelves, [1, 2], Book("eco"))
+    tx.put(boxes, "a", Box([Book("eco")]))
 
-    assert keys(tx.items(shelves)) == [(1, 2)]
+    assert tx.get(boxes, "a") == Box((Book("eco"),))
 
 
 @given(st.permutations(range(6)))
