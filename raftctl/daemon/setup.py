@@ -24,13 +24,13 @@ _FILE = "options.json"
 def plan(orders: Orders, apps: tuple[App, ...], on_forming: Callable[[], None]) -> Plan:
     origin: Found | Join | Pact | None = None
     if orders.peer:
-        code = JoinCode(*orders.code) if orders.code else None
-        origin = Join(orders.peer, code, orders.request_timeout, tuple(app.name for app in apps))
+        origin = Join(orders.peer, JoinCode(*orders.code) if orders.code else None, orders.request_timeout)
     elif orders.peers:
         origin = Pact.of(orders.peers, orders.secret)
     elif orders.action == "bootstrap":
         origin = Found(orders.node_ttl, orders.quota)
-    return Plan(origin, orders.listen, orders.advertise, orders.name, on_forming=on_forming)
+    names = tuple(app.name for app in apps)
+    return Plan(origin, orders.listen, orders.advertise, orders.name, apps=names, on_forming=on_forming)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """`AsyncReplica`: a member of a cluster on the caller's loop, and a client of it."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterable, Sequence
 from types import UnionType
@@ -94,8 +95,7 @@ class AsyncReplica(AsyncCluster):
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Opening:
         """Join a cluster, with the `peer` and `code` of an invite. It opens once this replica has caught up."""
-        names = (app.name,) if isinstance(app, App) else ()
-        origin = Join(_parse(Address.parse, "peer", peer), _parse(JoinCode.parse, "code", code), timeout, names)
+        origin = Join(_parse(Address.parse, "peer", peer), _parse(JoinCode.parse, "code", code), timeout)
         return _opening(data_dir, _plan(origin, listen, advertise, name), app, timeout)
 
     @staticmethod
@@ -194,6 +194,7 @@ def _opening(data_dir: Path, plan: Plan, app: App | None, timeout: float) -> Ope
     _check_type("data_dir", data_dir, str | os.PathLike, "a path")
     apps = () if app is None else (app,)
     builtin.combined_with(apps)
+    plan = dataclasses.replace(plan, apps=tuple(each.name for each in apps))
 
     async def open_() -> AsyncReplica:
         directory, origin = DataDirectory(data_dir), plan.origin

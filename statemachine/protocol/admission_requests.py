@@ -74,6 +74,7 @@ class Enlist(Request[Admission]):
 
     applicant: Applicant
     subject: Subject
+    apps: tuple[str, ...] = ()
 
 
 ForStranger = Enrol | Challenge | Prove | Enlist | Recertify

@@ -50,6 +50,7 @@ class Admissions:
 
     async def by_pact(self, request: Enlist) -> Admission:
         """For a peer that has proved the cluster's secret. It takes the place of any node that had its address."""
+        self._require_apps(request.apps)
         await self._router.barrier()
         for node in enrolment.occupants(self._store.view, request.applicant):
             await self._router.ask_leader(r.RemoveNode(node.id, force=True))
@@ -89,7 +90,7 @@ class Admissions:
         if lacking := next((app for app in self._apps if app.name not in joiners), None):
             raise Conflict(
                 f"the managers run the app {lacking.name!r}, and this node does not.\n"
-                "Give it that app, with --app for a daemon. The join code is still good."
+                "Give it that app, with --app for a daemon, and try again."
             )
 
     async def _require_reachable(self, applicant: Applicant) -> None:

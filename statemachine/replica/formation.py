@@ -37,8 +37,10 @@ _ENLIST_PATIENCE = 10.0
 
 
 class Formation:
-    def __init__(self, directory: DataDirectory, endpoint: Endpoint, pact: Pact, name: str | None) -> None:
-        self._directory, self._endpoint, self._pact, self._name = directory, endpoint, pact, name
+    def __init__(
+        self, directory: DataDirectory, endpoint: Endpoint, pact: Pact, name: str | None, apps: tuple[str, ...]
+    ) -> None:
+        self._directory, self._endpoint, self._pact, self._name, self._apps = directory, endpoint, pact, name, apps
         self._run = secrets.token_hex(8)
         self._attempts = 0
         self._joining = False
@@ -109,7 +111,7 @@ class Formation:
         async def enlist(_key: bytes, applicant: Applicant, subject: Subject) -> Admission:
             try:
                 async with asyncio.timeout(_ENLIST_PATIENCE), self._proved(member) as (channel, _):
-                    return await requests.ask(channel, Enlist(applicant, subject))
+                    return await requests.ask(channel, Enlist(applicant, subject, self._apps))
             except OSError as error:
                 raise OutcomeUnknown(tls.why_unreachable(error)) from None
 

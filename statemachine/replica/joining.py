@@ -36,9 +36,9 @@ async def join(
     peer: Address,
     code: JoinCode,
     timeout: float,
+    apps: tuple[str, ...],
     *,
     embedded: bool,
-    apps: tuple[str, ...] = (),
 ) -> None:
     """Enrol, and prepare the directory. If this is cut off, the same call works again, for the same node."""
 

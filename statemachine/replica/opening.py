@@ -32,8 +32,6 @@ class Join:
     code: JoinCode | None
     """A directory that holds a node needs none."""
     timeout: float
-    apps: tuple[str, ...]
-    """The names of those that the node will run."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,8 @@ class Plan:
     advertise: str | None = None
     name: str | None = None
     embedded: bool = False
+    apps: tuple[str, ...] = ()
+    """The names of the user's apps that the node will run."""
     on_forming: Callable[[], None] | None = None
     """Told that the node is about to wait for its peers. With this, `raftctl stop` may end that wait."""
 
@@ -81,13 +81,13 @@ async def _create(directory: DataDirectory, plan: Plan, endpoint: Endpoint) -> N
     match plan.origin:
         case Found(node_ttl, quota):
             await genesis.bootstrap(directory, endpoint, plan.name, node_ttl, quota)
-        case Join(peer, code, timeout, apps):
+        case Join(peer, code, timeout):
             assert code is not None
-            await joining.join(directory, endpoint, plan.name, peer, code, timeout, embedded=plan.embedded, apps=apps)
+            await joining.join(directory, endpoint, plan.name, peer, code, timeout, plan.apps, embedded=plan.embedded)
         case Pact() as pact:
             if plan.on_forming:
                 plan.on_forming()
-            formation = Formation(directory, endpoint, pact, plan.name)
+            formation = Formation(directory, endpoint, pact, plan.name, plan.apps)
             if founding := await formation.settle(stoppable=plan.on_forming is not None):
                 await genesis.bootstrap(directory, founding, plan.name, Found.node_ttl)
 

@@ -38,7 +38,7 @@ async def serve(root, peer, code, names):
         directory, endpoint = DataDirectory(root / name), Endpoint.bind(ListenAddress(peer.host, 0), None)
         directory.path.mkdir(mode=0o700)
         async with turns:
-            await joining.join(directory, endpoint, name, peer, code, PATIENCE, embedded=False)
+            await joining.join(directory, endpoint, name, peer, code, PATIENCE, (), embedded=False)
         await _attend(Site(directory, directory.require_node(), endpoint))
 
     await asyncio.gather(*map(live, names))

@@ -9,6 +9,7 @@ import pytest
 import statemachine as sm
 from statemachine.concurrency import running
 from statemachine.replica.shared_secret import Pact
+from tests.statemachine.kernel import bank
 from tests.system.harness import PATIENCE, eventually
 from tests.system.library.relay import relaying
 from tests.system.library.rigs import SECRET, at_once, new_peers, status_of
@@ -65,6 +66,18 @@ async def test_a_relay_that_ends_tls_can_neither_pass_the_proof_nor_learn_the_se
     assert b"something between the two ends TLS" in traffic
     assert SECRET.encode() not in traffic
     assert Pact.of([Address.parse(hidden)], SECRET).key not in traffic
+
+
+def test_a_peer_that_lacks_the_founders_app_does_not_join(tmp_path):
+    first, second = peers = new_peers(2)
+
+    async def story():
+        founding = sm.AsyncReplica.start(tmp_path / "a", bank.app, peers=peers, secret=SECRET, listen=first)
+        async with running(founding.__aenter__()), asyncio.timeout(PATIENCE):
+            await (await sm.AsyncReplica.start(tmp_path / "b", peers=peers, secret=SECRET, listen=second)).close()
+
+    with pytest.raises(sm.Conflict, match="the managers run the app 'bank'"):
+        asyncio.run(story())
 
 
 @pytest.mark.thorough
