@@ -13,7 +13,8 @@ import msgspec
 
 from statemachine.client.connection import Connection, pauses
 from statemachine.client.reader import Reader
-from statemachine.client.writer import Writer, repeat
+from statemachine.client.repeats import repeat
+from statemachine.client.writer import Writer
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.entries import Call
 from statemachine.kernel.errors import Error, Invalid, OutcomeUnknown, Unavailable
@@ -46,15 +47,22 @@ class Caller:
         """How long one request waits, through elections and lost links."""
         self.nonce = nonce
         self._connect = connect
-        self._request_id: str | None = None
+        self.request_id: str | None = None
+        """That of the write which it repeats."""
         self._lines: dict[asyncio.AbstractEventLoop, _Line] = {}
         self._closed = threading.Event()
 
     def options(self, timeout: float | None = None, request_id: str | None = None) -> Self:
-        """A caller on the same connections. With no `request_id`, its commands are new requests."""
+        """A caller on the same connections. What is not given stays as it is."""
         other = copy.copy(self)
         other.timeout = self.timeout if timeout is None else _checked(timeout)
-        other._request_id = request_id
+        other.request_id = self.request_id if request_id is None else request_id
+        return other
+
+    def anew(self) -> Self:
+        """A caller on the same connections, whose commands are new requests."""
+        other = copy.copy(self)
+        other.request_id = None
         return other
 
     async def close(self) -> None:
@@ -75,9 +83,14 @@ class Caller:
         if not isinstance(command, Command):
             raise Invalid(f"{command!r} is not a command. Declare it with @app.command.")
         call = Call(command.name, command.pack(*args, **kwargs))
-        if self._request_id is None:
+        if self.request_id is not None:
+            fingerprint = command.fingerprint(call.arguments)
+            result = await repeat(self._connection, call, fingerprint, self.request_id, self.timeout)
+            return command.unpack_result(result)
+        try:
             return command.unpack_result(await self._line.writer.write(call, self.timeout))
-        return command.unpack_result(await repeat(self._connection, call, self._request_id, self.timeout))
+        except OutcomeUnknown as doubt:
+            raise OutcomeUnknown(str(doubt), f"{doubt.request_id}/{command.fingerprint(call.arguments)}") from None
 
     async def read(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """A linearizable read."""

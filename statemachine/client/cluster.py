@@ -20,6 +20,7 @@ from statemachine.client.claims import AsyncHeld, AsyncSession
 from statemachine.client.connection import Connection, welcomed
 from statemachine.client.keeper import Keeper
 from statemachine.client.kv import AsyncKv
+from statemachine.client.repeats import after_a_change
 from statemachine.concurrency import off_loop
 from statemachine.directory import DataDirectory
 from statemachine.kernel.commands import Command, P, Query, T
@@ -126,7 +127,7 @@ class AsyncCluster:
 
     def session(self, *, ttl: float = DEFAULT_TTL) -> AbstractAsyncContextManager[AsyncSession]:
         """A session that renews itself until the block ends. If this process dies, it lapses after `ttl` seconds."""
-        return locks.session(self._caller.options(), self._keeper, ttl)
+        return locks.session(self._caller.anew(), self._keeper, ttl)
 
     def lock(
         self, name: str, *, ttl: float = DEFAULT_TTL, timeout: float | None = None
@@ -135,13 +136,13 @@ class AsyncCluster:
 
         Raises `Timeout` after `timeout` seconds; 0 tries once. Leaving a lock that was lost raises `LockLost`.
         """
-        return locks.lock(self._caller.options(), self._keeper, name, ttl, timeout)
+        return locks.lock(self._caller.anew(), self._keeper, name, ttl, timeout)
 
     def elect(
         self, name: str, hook: locks.ElectedHook, *, ttl: float = DEFAULT_TTL
     ) -> AbstractAsyncContextManager[None]:
         """For the block, campaign for the lock `name`, again after each loss, and run `hook` while holding it."""
-        return locks.elect(self._caller.options(), self._keeper, name, hook, ttl)
+        return locks.elect(self._caller.anew(), self._keeper, name, hook, ttl)
 
     async def status(self) -> Status:
         """The health of the node that this client talks to. It needs no quorum."""
@@ -165,9 +166,11 @@ class AsyncCluster:
         """The containers' range, and the nodes' subnets of it. What is given is set, unless a container is running."""
         from statemachine.model import subnets
 
-        if range is not None or prefix is not None:
-            await self._caller.call(subnets.configure, range, prefix)
-        return await self._caller.read(subnets.describe)
+        if range is None and prefix is None:
+            return await self._caller.read(subnets.describe)
+        await self._caller.call(subnets.configure, range, prefix)
+        with after_a_change():
+            return await self._caller.read(subnets.describe)
 
     async def transfer_leadership(self, node: str | None = None) -> str:
         """Move leadership to `node`, or to any other manager. Returns the leader's name once it has moved."""

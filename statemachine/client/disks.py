@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
 from statemachine.client.quantities import parse_size
+from statemachine.client.repeats import after_a_change
 from statemachine.kernel.errors import Conflict, Invalid, Unavailable
 from statemachine.model import disk_listings, moves, nodes, provisioning
 from statemachine.model.disk_listings import DiskInfo
@@ -44,10 +45,11 @@ class AsyncDisks:
         except (ValueError, TypeError) as error:
             raise Invalid(str(error)) from None
         nearest = (await self._caller.request(requests.GetStatus())).node.id
-        own = self._caller.options()  # Repeating this is safe with no request ID, and `nearest` may differ by then.
+        own = self._caller.anew()  # Repeating this is safe with no request ID, and `nearest` may differ by then.
         is_new = await own.call(provisioning.create, name, shape, node, nearest)
-        while (found := await self.inspect(name)).state == "provisioning" and not found.reason:
-            await asyncio.sleep(_POLL)
+        with after_a_change():
+            while (found := await self.inspect(name)).state == "provisioning" and not found.reason:
+                await asyncio.sleep(_POLL)
         if found.state in ("provisioning", "failed", "lost"):
             if not is_new:
                 raise Conflict(f"disk {name} is there already, but not ready: {found.reason}.\nSee `raftctl disk ls`.")

@@ -40,9 +40,10 @@ class Fetcher:
             async with asyncio.TaskGroup() as group:
                 self._queues = NodeQueues(group, self._take_slot)
                 async for task in ended:
-                    if task.pid is None or task.state == "lost":  # It wrote nothing that counts.
-                        continue
-                    self._queues.add(task)
+                    if task.state == "lost":
+                        self._miss(task, OutputMissing(f"its task was lost: {task.reason}"))
+                    elif task.pid is not None:
+                        self._queues.add(task)
             files.sync_directory(self._folder)
         except Exception as raised:  # Before Python 3.11.4, what an `except*` raises is wrapped in a group again.
             error = raised.exceptions[0] if isinstance(raised, ExceptionGroup) else raised

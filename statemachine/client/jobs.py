@@ -16,6 +16,7 @@ from statemachine.client.connection import insist
 from statemachine.client.fetching import Fetched, Fetcher
 from statemachine.client.job import Job
 from statemachine.client.packing import Packed, pack
+from statemachine.client.repeats import keeping_doubt
 from statemachine.client.task_node import Stream, TaskNode
 from statemachine.concurrency import off_loop
 from statemachine.kernel import blobs
@@ -63,7 +64,8 @@ class AsyncJobs:
     async def submit(self, job: Job) -> JobInfo:
         """Start a job. If one of that name has ended, this is its next iteration, and the last one is removed."""
         packed = await off_loop(pack, job)
-        await self._upload(packed)
+        with keeping_doubt(self._caller.request_id):
+            await self._upload(packed)
         return listings.summarise(await self._caller.call(submissions.submit, packed.spec))
 
     async def plan(self, jobs: Jobs) -> builtins.list[JobChange]:
@@ -77,10 +79,11 @@ class AsyncJobs:
         """
         packed = await off_loop(_pack_all, jobs)
         wanted = tuple(each.spec for each in packed)
-        changes = await self._caller.read(previews.preview, wanted)
-        for each, change in zip(packed, changes, strict=True):
-            if change.action != "none":
-                await self._upload(each)
+        with keeping_doubt(self._caller.request_id):
+            changes = await self._caller.read(previews.preview, wanted)
+            for each, change in zip(packed, changes, strict=True):
+                if change.action != "none":
+                    await self._upload(each)
         begun = dict(await self._caller.call(submissions.apply, wanted))
         return [_as_applied(change, begun.get(change.name)) for change in changes]
 
@@ -141,7 +144,7 @@ class AsyncJobs:
             fetched = await fetcher.fetch(ended)
         if not fetched.missing:
             with contextlib.suppress(Denied, Unavailable, OutcomeUnknown):  # Then it is only kept for longer.
-                await self._caller.options().call(submissions.note_fetched, record.name, record.iteration)
+                await self._caller.anew().call(submissions.note_fetched, record.name, record.iteration)
         elif on_missing is None:
             slot, cause = min(fetched.missing.items())
             raise OutputMissing(
@@ -260,7 +263,7 @@ class AsyncJobs:
         return None
 
     async def _upload(self, packed: Packed) -> None:
-        caller, chunks = self._caller.options(), list(packed.chunks.values())
+        caller, chunks = self._caller.anew(), list(packed.chunks.values())
         try:
             for start in range(0, len(chunks), _UPLOADS_AT_ONCE):
                 await asyncio.gather(*(caller.call(blobs.write, each) for each in chunks[start:][:_UPLOADS_AT_ONCE]))
@@ -293,7 +296,7 @@ def _pack_all(given: Jobs) -> list[Packed]:
 
 
 def _as_applied(foreseen: JobChange, iteration: int | None) -> JobChange:
-    """Another client may have come between the preview and the command."""
+    """Another client, or the first attempt at this, may have come between the preview and the command."""
     if iteration is None:
         return replace(foreseen, action="none", differences=[], stops=0, placements={})
-    return replace(foreseen, action="update" if foreseen.action == "none" else foreseen.action, iteration=iteration)
+    return replace(foreseen, action="create" if iteration == 1 else "update", iteration=iteration)

@@ -51,7 +51,7 @@ class Mirror(Mapping[str, bytes]):
             return dict(self._values)
 
     def close(self) -> None:
-        """Stop following changes. Closing the client does so too."""
+        """Stop following changes, and keep what it last saw. Once its client has closed, only that may be read."""
         self._closed = True
         if self._process == os.getpid() and not self._task.done():
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)
@@ -104,5 +104,7 @@ class Mirror(Mapping[str, bytes]):
             if self._runner is None:
                 raise Error("this mirror was made before a fork. Make another in this process.")
             self._runner.run(self._resume_after_fork)
-        if self._task.done() and not self._task.cancelled():
+        if self._task.cancelled():
+            raise Error("this mirror no longer follows changes, as its client or its event loop has closed")
+        if self._task.done():
             self._task.result()

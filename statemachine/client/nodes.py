@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from statemachine.client.caller import Caller
+from statemachine.client.repeats import after_a_change
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, OutcomeUnknown, Removed, Unavailable
 from statemachine.kernel.transaction import SECOND
 from statemachine.model import drains, enrolment, nodes, roles
@@ -57,24 +58,24 @@ class AsyncNodes:
         code = join_code.JoinCode(fingerprint, secrets.token_bytes(join_code.SECRET_BYTES))
         hashed = join_code.secret_hash(code.secret)
         # A repeat has another secret, and so is a new request. Nobody was told the first one's.
-        expiry = await self._caller.options().call(enrolment.invite, hashed, role, round(ttl * SECOND), uses)
+        expiry = await self._caller.anew().call(enrolment.invite, hashed, role, round(ttl * SECOND), uses)
         return Invite(code.text(), str(address), role, datetime.datetime.fromtimestamp(int(expiry), datetime.UTC))
 
     async def cordon(self, node: str) -> NodeInfo:
         """Give a node no more tasks. Those that it has go on."""
         await self._caller.call(nodes.cordon, node, True)
-        return await self.inspect(node)
+        return await self._inspect_changed(node)
 
     async def uncordon(self, node: str) -> NodeInfo:
         await self._caller.call(nodes.cordon, node, False)
-        return await self.inspect(node)
+        return await self._inspect_changed(node)
 
     async def label(self, node: str, labels: Mapping[str, str | None]) -> NodeInfo:
         """Set labels or, with None, take them away. This outlasts restarts, and goes before the node's own."""
         if not isinstance(labels, Mapping):
             raise Invalid("labels are given as a mapping")
         await self._caller.call(nodes.label, node, tuple(labels.items()))
-        return await self.inspect(node)
+        return await self._inspect_changed(node)
 
     async def drain(self, node: str, *, deadline: float = DRAIN_DEADLINE, move_disks: bool = False) -> NodeInfo:
         """Cordon a node, and begin to move its tasks away, until it is uncordoned.
@@ -85,7 +86,7 @@ class AsyncNodes:
         if not isinstance(deadline, int | float) or not abs(deadline) < 1e9:
             raise Invalid("a drain's deadline is a number of seconds")
         await self._caller.call(drains.begin, node, round(deadline * SECOND), False, move_disks)
-        return await self.inspect(node)
+        return await self._inspect_changed(node)
 
     async def wait_drained(
         self, node: str, *, on_progress: Callable[[DrainProgress], object] = lambda _: None
@@ -128,6 +129,10 @@ class AsyncNodes:
             if gateway != record.id:
                 raise
         return record.name
+
+    async def _inspect_changed(self, node: str) -> NodeInfo:
+        with after_a_change():
+            return await self.inspect(node)
 
     async def _await_change(self, change: str, node: str, is_done: Callable[[NodeInfo], bool]) -> NodeInfo:
         with contextlib.suppress(TimeoutError, Unavailable):

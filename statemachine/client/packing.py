@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -117,10 +117,21 @@ def _typed(job: Job) -> Job:
         typed = msgspec.msgpack.decode(msgspec.msgpack.encode(asdict(job), enc_hook=plain), type=Job)
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
         raise Invalid(f"the job is not valid: {str(error).replace('`$.', '`')}") from None
-    for field in ("stop", "resources", "health", "update"):  # Decoding has dropped the keys that it does not know.
-        for unknown in getattr(job, field).keys() - getattr(typed, field).keys():
+    for field in ("stop", "resources", "health", "update", "ports", "disks", "sidecars"):
+        for unknown in _dropped_keys(getattr(job, field), getattr(typed, field)):
             raise BadField(field, f"`{field}` has no field {unknown!r}")
     return typed
+
+
+def _dropped_keys(given: Any, typed: object) -> Iterator[object]:
+    """Decoding passes over the keys that it does not know."""
+    if isinstance(typed, dict):
+        yield from given.keys() - typed.keys()
+        for key, part in typed.items():
+            yield from _dropped_keys(given[key], part)
+    elif isinstance(typed, list | tuple):
+        for pair in zip(given, typed, strict=True):
+            yield from _dropped_keys(*pair)
 
 
 def _outline(job: Job, slots: int) -> JobSpec:

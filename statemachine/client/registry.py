@@ -5,6 +5,7 @@ import contextlib
 from statemachine.client.caller import Caller
 from statemachine.client.disks import AsyncDisks
 from statemachine.client.jobs import AsyncJobs
+from statemachine.client.repeats import after_a_change
 from statemachine.kernel.errors import Conflict, Invalid, Timeout
 from statemachine.model import cluster, registries
 from statemachine.model.images import CLUSTER_HOST
@@ -26,18 +27,19 @@ class AsyncRegistry:
 
         if disk is not None and node is not None:
             raise Invalid("the registry runs where its disk is, so give a disk or a node, not both")
-        own, jobs = self._caller.options(), AsyncJobs(self._caller)
+        own, jobs = self._caller.anew(), AsyncJobs(self._caller)
         disk = disk or await own.read(registries.disk_of_registry) or registries.JOB
         known = [each.name for each in await AsyncDisks(own).list()]
         if node is not None or (disk == registries.JOB and disk not in known):
             await AsyncDisks(own).create(disk, node=node)
         changed = await own.call(registries.enable, disk, cluster.Authority(*Authority.create(CLUSTER_HOST)))
-        if hopeless := (await jobs.why(registries.JOB)).warning:
-            raise Conflict(f"the registry is enabled, but {hopeless}")
-        with contextlib.suppress(Timeout):
-            await jobs.wait(registries.JOB, _START_PATIENCE)
-        if not (found := await jobs.inspect(registries.JOB)).healthy:
-            raise Conflict(f"the registry is enabled, but is not healthy yet: {found.reason}")
+        with after_a_change():
+            if hopeless := (await jobs.why(registries.JOB)).warning:
+                raise Conflict(f"the registry is enabled, but {hopeless}")
+            with contextlib.suppress(Timeout):
+                await jobs.wait(registries.JOB, _START_PATIENCE)
+            if not (found := await jobs.inspect(registries.JOB)).healthy:
+                raise Conflict(f"the registry is enabled, but is not healthy yet: {found.reason}")
         return changed
 
     async def login(

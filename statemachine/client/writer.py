@@ -6,7 +6,6 @@ numbers its calls, and sending a batch acknowledges the results of the batch bef
 
 import asyncio
 import math
-import re
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from statemachine.client.connection import Connection, pauses
 from statemachine.concurrency import settle
 from statemachine.kernel import errors
 from statemachine.kernel.entries import Call, Outcome, Proposal, unwrap
-from statemachine.kernel.errors import ClientLapsed, Error, Invalid, OutcomeUnknown, Rejected, Unavailable
+from statemachine.kernel.errors import ClientLapsed, Error, OutcomeUnknown, Rejected, Unavailable
 from statemachine.kernel.requests import CLIENT_TTL, open_client
 from statemachine.protocol import store_requests
 from statemachine.protocol.asking import ask
@@ -223,21 +222,6 @@ class Writer:
             except (Unavailable, OutcomeUnknown) as error:
                 self._cause = str(error)
             await asyncio.sleep(next_pause)
-
-
-async def repeat(connection: Connection, call: Call, request_id: str, timeout: float) -> bytes:
-    """Send a call under the ID of one whose outcome was unknown. If that one took effect, this gets its result."""
-    parts = re.fullmatch(r"(.{1,64})/([0-9]{1,15})", request_id) if isinstance(request_id, str) else None
-    if parts is None:
-        raise Invalid("`request_id` takes the `request_id` of an OutcomeUnknown")
-    call.sequence = int(parts[2])
-    try:
-        (outcome,) = await connection.request(store_requests.Submit(Proposal([call], parts[1])), timeout)
-        if outcome[0] in (_LAPSED, _NO_ROOM):
-            unwrap(outcome)
-    except Error as error:
-        raise OutcomeUnknown(f"the outcome is still unknown: {error}", request_id) from None
-    return unwrap(outcome)
 
 
 def _refuse(batch: list[_Pending], refusal: Error) -> None:

@@ -394,9 +394,15 @@ MUTATIONS = [
     ),
     Mutation(
         "test_a_request_id_serves_no_other_write_than_its_own",
-        "client/writer.py",
-        "parts[3] != _fingerprint(call)",
+        "client/repeats.py",
+        "parts[3] != fingerprint",
         "False",
+    ),
+    Mutation(
+        "test_a_row_that_is_moved_ahead_while_its_index_is_walked_is_not_met_again",
+        "kernel/transaction.py",
+        "place not in added",
+        "True",
     ),
     Mutation(
         "test_a_recovery_forgets_a_move_and_has_neither_copy_deleted",

@@ -413,3 +413,17 @@ def test_the_schema_accepts_every_field_and_a_list_of_jobs(editor):
 def test_the_schema_rejects_what_the_reader_does(editor, refusal, wrong):
     assert not editor.is_valid(IN_PYTHON | wrong)
     assert "line 1" in refusal(json.dumps(IN_PYTHON | wrong))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"stop": {"typo": 1}},
+        {"kind": "service", "ports": {"http": {"typo": 8080}}},
+        {"disks": ["cache", {"name": "data", "typo": "/data"}]},
+        {"sidecars": [{"name": "shipper", "command": "true", "typo": 1}]},
+    ],
+)
+def test_an_unknown_field_of_a_job_in_python_is_refused_at_any_depth(fields):
+    with pytest.raises(sm.Invalid, match="has no field 'typo'"):
+        pack(sm.Job(name="a", command="true", **fields))

@@ -164,6 +164,19 @@ def test_a_mirror_follows_changes_and_reloads_after_falling_behind(cluster, stor
     cluster.await_(lambda: len(mirror) == 9 and "c/b" not in mirror)
 
 
+def test_a_mirror_whose_client_has_closed_does_not_go_stale_in_silence(cluster):
+    client = cluster.client()
+    cluster.complete(client.kv.put("key", "old"))
+    forgotten, closed = (cluster.complete(client.kv.mirror()) for _ in range(2))
+
+    closed.close()
+    cluster.complete(client.close())
+
+    assert closed["key"] == b"old"
+    with pytest.raises(sm.Error, match="no longer follows"):
+        forgotten["key"]
+
+
 def test_a_mirror_never_shows_half_a_transaction(cluster, store):
     mirror, sizes = cluster.complete(store.mirror()), set()
 

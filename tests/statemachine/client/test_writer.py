@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 import statemachine as sm
+from statemachine.client.nodes import AsyncNodes
 from statemachine.kernel import requests
 from statemachine.model import enrolment
 from statemachine.protocol.join_code import JoinCode, secret_hash
@@ -119,6 +120,56 @@ def test_a_request_id_serves_no_other_write_than_its_own(cluster):
             cluster.complete(write(*args))
 
     assert cluster.complete(again.kv.get("first")).revision == revision
+
+
+def test_a_request_id_is_kept_when_the_timeout_is_changed(cluster):
+    again = cluster.client().options(request_id=unanswered(cluster, lambda client: client.call(workload.mark, 1)))
+
+    cluster.complete(again.options(timeout=30).call(workload.mark, 1))
+
+    assert marks(cluster) == [(1, 1)]
+
+
+def test_a_request_id_takes_arguments_that_are_equal_however_they_were_made(form):
+    app = sm.App("till")
+
+    class Money(sm.Record):
+        currency: str = "USD"
+
+    @app.command
+    def pay(tx: sm.Transaction, money: Money, amount: float) -> None:
+        workload.mark(tx, 1)
+
+    cluster = form(3, apps=[app])
+    again = cluster.client().options(request_id=unanswered(cluster, lambda client: client.call(pay, Money(), 5)))
+
+    cluster.complete(again.call(pay, Money("usd".upper()), 5.0))
+
+    assert marks(cluster) == [(1, 1)]
+
+
+@pytest.mark.parametrize("verb", ["submit", "apply"])
+def test_a_job_that_is_repeated_in_an_outage_stays_in_doubt(cluster, verb):
+    job = sm.Job(name="once", command=["true"], each=["item"])
+    request_id = unanswered(cluster, lambda client: client.jobs.submit(sm.Job(name="once", command=["true"])))
+    again = cluster.client(followers(cluster)[0]).options(request_id=request_id, timeout=0.5)
+    for node in cluster.nodes.values():
+        node.crash()
+
+    with pytest.raises(sm.OutcomeUnknown) as raised:
+        cluster.complete(getattr(again.jobs, verb)(job))
+
+    assert raised.value.request_id == request_id
+
+
+def test_a_change_whose_result_cannot_be_read_is_not_said_to_have_changed_nothing(cluster, monkeypatch):
+    async def unavailable(*_):
+        raise sm.Unavailable("no quorum")
+
+    monkeypatch.setattr(AsyncNodes, "inspect", unavailable)
+
+    with pytest.raises(sm.OutcomeUnknown, match="the change was made"):
+        cluster.complete(cluster.client().nodes.cordon(cluster.leader().name))
 
 
 def test_an_invite_that_is_repeated_under_its_request_id_gives_a_code_that_the_cluster_knows(cluster, monkeypatch):

@@ -229,7 +229,7 @@ def creating(site, name, meanwhile):
         meanwhile()
         return seen
 
-    caller = SimpleNamespace(request=request, call=call, read=read, options=lambda: caller)
+    caller = SimpleNamespace(request=request, call=call, read=read, anew=lambda: caller)
     return asyncio.run(AsyncDisks(caller).create(name))
 
 

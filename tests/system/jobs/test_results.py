@@ -60,6 +60,20 @@ def test_a_partial_rerun_keeps_the_files_of_the_other_slots(client, name, tmp_pa
     assert ["mended" in (tmp_path / f"out/{slot}/seen").read_text() for slot in (0, 1)] == [False, True]
 
 
+def test_the_files_of_a_slot_that_was_lost_are_missing(client, name, tmp_path):
+    client.jobs.submit(sm.Job(name=name, command="touch result; kill -9 $PPID", outputs=["result"], on_lost="fail"))
+
+    with pytest.raises(sm.OutputMissing, match="was lost"):
+        client.jobs.fetch(name, tmp_path / "out")
+
+
+def test_a_fetch_says_how_many_slots_never_ran(node, client, name, tmp_path):
+    client.jobs.submit(sm.Job(name=name, command="true", completions=3, outputs=["*"], constraints={"node": "none"}))
+    client.jobs.stop(name)
+
+    assert "3 of its 3 slots, which did not run" in node.run("job", "fetch", name, tmp_path / "out").stderr
+
+
 def test_a_job_with_no_outputs_has_nothing_to_fetch(client, name, tmp_path):
     client.jobs.submit(sm.Job(name=name, command="true"))
 
