@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import inspect
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
 from statemachine.kernel.errors import Invalid
 from statemachine.threads import DaemonThreads
+
+_NOT_STARTED = Coroutine, AsyncIterator, contextlib.ContextDecorator, contextlib.AsyncContextDecorator
 
 
 def back_offs() -> Iterator[float]:
@@ -37,7 +39,15 @@ def name_of(hook: Callable[..., Any]) -> str:
 
 async def run_hook(hook: Callable[..., Any], argument: object) -> None:
     """Run until cancelled, which is what tears the hook down. A hook may leave out its one parameter."""
-    arguments = (argument,) if inspect.signature(hook).parameters else ()
+    try:
+        await _run(hook, (argument,) if inspect.signature(hook).parameters else ())
+    except (SystemExit, asyncio.CancelledError) as error:  # One would end the loop, and the other pass for a demotion.
+        if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError(f"the hook raised {error!r}") from error
+
+
+async def _run(hook: Callable[..., Any], arguments: tuple[object, ...]) -> None:
     if not is_async(hook):
         await _run_on_a_thread(lambda: hook(*arguments))
     elif isinstance(started := hook(*arguments), AsyncIterator):
@@ -54,14 +64,21 @@ async def _run_on_a_thread(start: Callable[[], Any]) -> None:
     demoted = threading.Event()
 
     def live() -> None:
-        started = start()
+        try:
+            started = start()
+        except StopIteration as error:  # A future can't carry it, and would never be done.
+            raise RuntimeError("the hook raised StopIteration") from error
         if isinstance(started, Iterator):
             next(started, None)
             demoted.wait()
             next(started, None)
-        elif inspect.iscoroutine(started):
-            started.close()
-            raise TypeError("a hook that returns a coroutine must itself be an `async def`")
+        elif isinstance(started, _NOT_STARTED):
+            if inspect.iscoroutine(started):
+                started.close()
+            raise TypeError(
+                f"what the hook returned would never run: {started!r}. "
+                "Give an `async def` or a generator function itself, or a `functools.partial` of one."
+            )
 
     threads = DaemonThreads()
     life = asyncio.get_running_loop().run_in_executor(threads, live)
