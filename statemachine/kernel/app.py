@@ -4,10 +4,11 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, NamedTuple, Protocol, TypeVar, overload
 
+from statemachine.kernel import schemas
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.hooks import Hook
-from statemachine.kernel.records import Record, mutable_part
+from statemachine.kernel.records import Record
 from statemachine.kernel.tables import K, R, Table
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
@@ -37,8 +38,7 @@ class App:
         """Declare a table of `record`s. A key is a string, unless `key` names another scalar or tuple type."""
         if not (isinstance(record, type) and issubclass(record, Record)):
             raise Invalid(f"table {name} must hold a subclass of Record")
-        if part := mutable_part(record) or mutable_part(key):
-            raise Invalid(f"{part} could be changed in place; use a tuple, a frozenset or a Record")
+        schemas.check(record, key)
         table = Table(f"{self.name}.{name}", record, key)
         _add(self._tables, table.name, table)
         return table

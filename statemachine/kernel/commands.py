@@ -12,8 +12,8 @@ from msgspec.structs import asdict, astuple
 
 from statemachine.kernel.errors import Error, Invalid, TooLarge
 from statemachine.kernel.forms import Form, form_of
-from statemachine.kernel.records import encode, lost_class, share_defaults
-from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.records import encode, misfit, share_defaults
+from statemachine.kernel.transaction import Transaction, mark, roll_back
 from statemachine.kernel.views import View
 
 P = ParamSpec("P")
@@ -53,8 +53,8 @@ class Procedure(Generic[V, P, T]):
         """Encode a call's arguments, defaults included, and check that they will decode."""
         try:
             packed = encode(given := self._arguments(*args, **kwargs))
-            if lost := lost_class(given, self._decode_arguments(packed)):
-                raise TypeError(f"a {lost} would arrive as another class. Give exactly the annotated one.")
+            if cause := misfit(given, self._decode_arguments(packed)):
+                raise TypeError(cause)
         except (TypeError, ValueError, OverflowError, NameError, RecursionError, msgspec.MsgspecError) as error:
             raise Invalid(f"bad arguments for {self.name}: {self._name_argument(str(error))}") from None
         if len(packed) > MAX_COMMAND:
@@ -124,6 +124,15 @@ class Command(Procedure[Transaction, P, T]):
         super().__init__(name, function)
         self.quota = quota
         """Whether it is refused when it would grow the state past the quota."""
+
+    def __call__(self, tx: Transaction, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run here and now, as part of another command. If this raises, only its own writes are rolled back."""
+        before = mark(tx)
+        try:
+            return self.function(tx, *args, **kwargs)
+        except Exception:
+            roll_back(tx, before)
+            raise
 
     def fingerprint(self, arguments: msgspec.Raw) -> str:
         """It is the same for two calls just if their arguments are equal."""

@@ -11,7 +11,7 @@ from statemachine.kernel.commands import Command
 from statemachine.kernel.entries import Batch, Call, Outcome, failure
 from statemachine.kernel.errors import OK, CommandFailed, Halted, Invalid, Rejected, TooLarge
 from statemachine.kernel.state import State
-from statemachine.kernel.transaction import SECOND, Change, Transaction, roll_back
+from statemachine.kernel.transaction import SECOND, Change, Transaction, end, roll_back
 
 MAX_ELAPSED = 2 * SECOND
 """The most that one entry adds to the cluster clock, so that a frozen leader expires nothing when it wakes."""
@@ -61,17 +61,19 @@ def _run(app: CombinedApp, state: State, now: float, changes: list[Change], call
     except Rejected as error:
         roll_back(tx)
         return failure(type(error), str(error)[:_MAX_MESSAGE])
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if _depends_on_host(error):
             advice = "Mend that and restart."
             raise Halted(f"{command.name} raised {error!r}, which depends on this host. {advice}") from error
         roll_back(tx)
         return failure(CommandFailed, f"{command.name} raised {error!r}"[:_MAX_MESSAGE])
+    finally:
+        end(tx)
     changes += tx._changes
     return OK, result
 
 
-def _depends_on_host(error: Exception) -> bool:
+def _depends_on_host(error: BaseException) -> bool:
     """Another replica may not meet such an error, so this one stops instead of going on with a different state."""
     if isinstance(error, OSError):  # One like `PermissionError("not your account")` is the command's own.
         return error.errno is not None or type(error) is OSError

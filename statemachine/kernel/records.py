@@ -24,21 +24,27 @@ _COLLECTIONS = (tuple, frozenset, list, set, dict)
 _CONTAINERS = (msgspec.Struct, *_COLLECTIONS)
 
 
-def lost_class(given: object, decoded: object) -> str | None:
-    """The name of a struct's class in `given`, if it was decoded as another, whose defaults may differ."""
+def misfit(given: object, decoded: object) -> str | None:
+    """What in `given` did not come through encoding as itself, beyond such changes as a list's into a tuple."""
     if given == decoded:
         return None
-    return min((kind.__name__ for kind in Counter(_classes(given)) - Counter(_classes(decoded))), default=None)
+    if any(member != member for part in parts(decoded) if isinstance(part, frozenset) for member in parts(part)):
+        return "a set cannot hold NaN, which has no place in its order"
+    before, after = (
+        Counter(type(part) for part in parts(each) if isinstance(part, msgspec.Struct)) for each in (given, decoded)
+    )
+    lost = min((kind.__name__ for kind in before - after), default=None)
+    return lost and f"a {lost} would become another class, with other defaults. Give exactly the annotated one."
 
 
-def _classes(value: object) -> Iterator[type]:
+def parts(value: object) -> Iterator[object]:
+    """A value, and all that is in it."""
+    yield value
     if isinstance(value, msgspec.Struct):
-        yield type(value)
         value = msgspec.structs.astuple(value)
     if isinstance(value, _COLLECTIONS):
         for part in value.values() if isinstance(value, dict) else value:
-            if isinstance(part, _CONTAINERS):
-                yield from _classes(part)
+            yield from parts(part)
 
 
 def share_defaults(value: object, *, decoded: bool = False) -> None:
@@ -107,14 +113,14 @@ def may_hold_doubt(kind: Any, within: tuple[type, ...] = ()) -> bool:
                 pending += parts
             case inspect.VarTupleType(item_type=part) | inspect.Metadata(type=part):
                 pending.append(part)
-            case _ if not isinstance(info, _SCALARS):
+            case _ if not isinstance(info, SCALARS):
                 return True
     return False
 
 
 _WITHOUT_EQUALS = inspect.BoolType, inspect.IntType, inspect.StrType, inspect.EnumType, inspect.VarTupleType
 """Unlike `int | float`, none of these decodes to two values that are equal and of different types."""
-_SCALARS = (
+SCALARS = (
     inspect.BoolType,
     inspect.BytesType,
     inspect.DateTimeType,
@@ -130,25 +136,3 @@ _SCALARS = (
     inspect.TimeType,
     inspect.UUIDType,
 )
-
-
-def mutable_part(kind: Any) -> str | None:
-    """The path of a field of `kind` that could be changed in place, or None if it is frozen all the way down."""
-    pending = [(getattr(kind, "__name__", str(kind)), inspect.type_info(kind))]
-    seen: set[type] = set()
-    while pending:
-        path, info = pending.pop()
-        match info:
-            case inspect.StructType(cls=cls, fields=fields) if cls.__struct_config__.frozen:
-                if cls not in seen:
-                    seen.add(cls)
-                    pending += [(f"{path}.{field.name}", field.type) for field in fields]
-            case inspect.UnionType(types=parts) | inspect.TupleType(item_types=parts):
-                pending += [(path, part) for part in parts]
-            case inspect.VarTupleType(item_type=part) | inspect.FrozenSetType(item_type=part):
-                pending.append((path, part))
-            case inspect.Metadata(type=part):
-                pending.append((path, part))
-            case _ if not isinstance(info, _SCALARS):
-                return path
-    return None

@@ -73,6 +73,10 @@ class Loader:
         self._app = app
         self._state = State(app.tables.values())
         self._header: _Header | None = None
+        self._hash_sum = 0
+        """Of the rows as they were stored."""
+        self._misread: str | None = None
+        """The first table whose rows this code would store otherwise."""
 
     def feed(self, data: bytes) -> None:
         try:
@@ -84,8 +88,11 @@ class Loader:
             raise ValueError(f"a page does not decode: {error}") from None
 
     def finish(self) -> State:
+        self._state.hash_sum = self._hash_sum
         if self._header is None or self._state.digest != self._header.digest:
             raise ValueError("its rows do not match its digest")
+        if self._misread:
+            raise _misfit(self._misread, "a field's type or default has changed")
         return self._state
 
     def _start(self, data: bytes) -> None:
@@ -99,7 +106,18 @@ class Loader:
         if table is None:
             raise Halted(f"the snapshot holds the table {page.table}, which this node lacks. Use code that has it.")
         try:
-            for row in page.rows:
-                self._state.write(table, *decode_row(table, row))
-        except (msgspec.ValidationError, TypeError, ArithmeticError, LookupError) as error:  # The last are an index's.
-            raise Halted(f"the snapshot's {page.table} records do not fit this node's code: {error}") from None
+            rows = [decode_row(table, row) for row in page.rows]
+        except msgspec.ValidationError as error:
+            raise _misfit(page.table, error) from None
+        try:
+            for key, record in rows:
+                self._state.write(table, key, record)
+        except Exception as error:  # An index's function may raise anything.
+            raise _misfit(page.table, repr(error)) from None
+        self._hash_sum += sum(xxh3_128_intdigest(row, table._seed) for row in page.rows)
+        if self._hash_sum != self._state.hash_sum:
+            self._misread = self._misread or page.table
+
+
+def _misfit(table: str, cause: object) -> Halted:
+    return Halted(f"the snapshot's {table} records do not fit this node's code: {cause}")

@@ -7,10 +7,11 @@ from sortedcontainers import SortedList
 from xxhash import xxh3_128_hexdigest, xxh3_128_intdigest
 
 from statemachine.kernel.errors import Invalid
-from statemachine.kernel.records import encode
+from statemachine.kernel.records import encode, parts
 from statemachine.kernel.tables import Index, Table, entry_in, entry_of
 
 DEFAULT_QUOTA = 512 * 2**20
+_UNORDERED = set, frozenset, list, dict
 
 Order = Table[Any, Any] | Index[Any, Any]
 """A table orders its keys, and an index its entries."""
@@ -35,12 +36,10 @@ class Past:
 
 
 def _check_orderable(value: object) -> None:
-    """NaN compares as neither less nor more than anything, without raising."""
+    """NaN, and most pairs of sets, compare as neither less nor more, without raising. A list could change."""
     for part in value if isinstance(value, tuple) else (value,):
-        if isinstance(part, tuple):
-            _check_orderable(part)
-        elif part != part:
-            raise ValueError("NaN cannot be part of an index value")
+        if type(part) not in (str, int) and any(each != each or isinstance(each, _UNORDERED) for each in parts(part)):
+            raise ValueError("an index value is a scalar other than NaN, or a tuple of them")
 
 
 class _Declared(dict[Any, Any]):
@@ -74,12 +73,17 @@ class State:
         self.pasts.append(Past())
         return self.pasts[-1]
 
+    def stored_key(self, table: Table[Any, Any], key: Any) -> Any:
+        """The key as its row has it, if there is one. Equal keys, such as 1.5 and 1.50, may be encoded differently."""
+        return next(self.orders[table].irange(key)) if key in self.records[table] else key
+
     def write(self, table: Table[Any, Any], key: Any, new: Any) -> Any:
-        """Set or, with None, delete a row, and return the old record. If an index raises, nothing has changed."""
+        """Set or, with None, delete a row, and return the old record. If this raises, nothing has changed."""
         records = self.records[table]
         old = records.get(key)
         if old is None and new is None:
             return None
+        new_row = b"" if new is None else encode((key, new))
         if old is None and table._key is not str:
             self.orders[table].bisect_left(key)  # Raises now, before an index has it, if the key can't be compared.
         for past in self.pasts:
@@ -96,9 +100,8 @@ class State:
             self.orders[table].remove(key)
             del records[key]
         else:
-            row = encode((key, new))
-            self.size += len(row)
-            self.hash_sum += xxh3_128_intdigest(row, table._seed)
+            self.size += len(new_row)
+            self.hash_sum += xxh3_128_intdigest(new_row, table._seed)
             records[key] = new
         return old
 

@@ -8,7 +8,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from statemachine.kernel.errors import Invalid, TooLarge
-from statemachine.kernel.records import Record, lost_class, may_hold_doubt, share_defaults
+from statemachine.kernel.records import Record, may_hold_doubt, misfit, share_defaults
 
 K = TypeVar("K")
 R = TypeVar("R", bound=Record)
@@ -78,9 +78,12 @@ def normalise(table: Table[K, R], key: K, record: R) -> tuple[K, R]:
         raise TooLarge(f"a record in table {table.name} would be over the limit of 8 MiB")
     normal = table._decode_row(row)
     if normal[0] != key:
-        raise Invalid(f"that key would not find its row in table {table.name} again: it is of another type, or NaN")
-    if lost := lost_class((key, record), normal):
-        raise Invalid(f"table {table.name} would store a {lost} as another class. Give exactly the annotated one.")
+        raise Invalid(
+            f"that key would not find its row in table {table.name} again: "
+            "it is of another type, NaN, or a local time that a change of the clocks makes ambiguous"
+        )
+    if cause := misfit((key, record), normal):
+        raise Invalid(f"table {table.name} cannot hold that row: {cause}")
     if table._may_hold_doubt:
         share_defaults(normal, decoded=True)
     return normal

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
+from statemachine.kernel.errors import Invalid
 from statemachine.kernel.tables import Index, K, R, Table, entry_in, normalise
 from statemachine.kernel.views import View
 
@@ -41,6 +42,8 @@ class Transaction(View):
 
     def put(self, table: Table[K, R], key: K, record: R) -> None:
         key, record = normalise(table, key, record)
+        if type(key) is not str:
+            key = self._state.stored_key(table, key)
         self._changes.append(Change(table, key, self._state.write(table, key, record), record, self._state.counter))
 
     def delete(self, table: Table[K, R], key: K) -> R | None:
@@ -48,7 +51,7 @@ class Transaction(View):
         old: R | None = self.get(table, key)
         if old is not None:
             if type(key) is not str:
-                key, _ = normalise(table, key, old)  # True finds the row of 1, but would hash differently.
+                key = self._state.stored_key(table, key)
             self._changes.append(Change(table, key, self._state.write(table, key, None), None, self._state.counter))
         return old
 
@@ -78,8 +81,27 @@ def _new_place(order: Order, change: Change) -> Any:
     return _NOWHERE if new == entry_in(order, change.key, change.old) else new
 
 
-def roll_back(tx: Transaction) -> None:
-    while tx._changes:
+def mark(tx: Transaction) -> tuple[int, int]:
+    """How far it has come."""
+    return len(tx._changes), tx._state.counter
+
+
+def roll_back(tx: Transaction, to: tuple[int, int] | None = None) -> None:
+    """Undo what was done since a mark, or else all."""
+    kept, tx._state.counter = to or (0, tx._first_counter)
+    while len(tx._changes) > kept:
         change = tx._changes.pop()
         tx._state.write(change.table, change.key, change.old)
-    tx._state.counter = tx._first_counter
+
+
+class _Ended:
+    def __getattr__(self, _: str) -> NoReturn:
+        raise Invalid("a transaction was used after its command had ended")
+
+
+_ENDED: Any = _Ended()
+
+
+def end(tx: Transaction) -> None:
+    """If its command has kept it, a later write would reach this replica's state and no other's."""
+    tx._state = _ENDED

@@ -99,4 +99,5 @@ class FrozenView(View):
         page = super()._page(order, start, size, inclusive=inclusive)
         if (removed := self._past.removed.get(order)) is None:
             return page
-        return sorted({*page, *islice(removed.irange(start, inclusive=(inclusive, True)), size)})[:size]
+        # Of two equal keys, a set keeps the first, which must be the one that the row had then.
+        return sorted({*islice(removed.irange(start, inclusive=(inclusive, True)), size), *page})[:size]

@@ -145,7 +145,7 @@ class Desk:
             answer = query.run(store.view, query.unpack(request.arguments))
         except Error:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise CommandFailed(f"{query.name} raised {error!r}"[:4096]) from None
         if len(answer) > _MAX_ANSWER:
             raise TooLarge(f"the result of {query.name} is over the limit of 6 MiB")

@@ -264,7 +264,7 @@ MUTATIONS = [
     Mutation(
         "test_a_command_that_raises_fails_for_its_caller_and_the_cluster_goes_on",
         "kernel/machine.py",
-        "except Exception as error:",
+        "except (Exception, SystemExit) as error:",
         "except KeyError as error:",
     ),
     Mutation(
@@ -403,6 +403,12 @@ MUTATIONS = [
         "kernel/transaction.py",
         "place not in added",
         "True",
+    ),
+    Mutation(
+        "test_rows_are_found_again_and_come_back_from_a_dump_of_any_moment",
+        "kernel/state.py",
+        "key in self.records[table]",
+        "False",
     ),
     Mutation(
         "test_a_recovery_forgets_a_move_and_has_neither_copy_deleted",

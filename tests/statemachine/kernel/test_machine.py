@@ -1,3 +1,5 @@
+import contextlib
+
 import msgspec
 import pytest
 
@@ -7,6 +9,7 @@ from statemachine.kernel.commands import MAX_COMMAND
 from statemachine.kernel.entries import Call, Proposal, failure, unwrap
 from statemachine.kernel.machine import MAX_RESULT
 from statemachine.kernel.transaction import SECOND
+from tests.statemachine.kernel import bank
 from tests.statemachine.kernel.bank import Account, accounts, balances, close, deposit, in_credit, merge, statement
 from tests.statemachine.kernel.bench import Bench
 
@@ -110,6 +113,44 @@ def test_a_result_over_the_limit_is_refused_and_rolled_back(bench):
 def test_an_error_that_depends_on_the_host_halts_the_replica(error):
     with pytest.raises(errors.Halted, match=f"app.fail@1 raised {type(error).__name__}"):
         call_one_that_raises(error)
+
+
+def test_a_command_that_exits_only_fails():
+    with pytest.raises(CommandFailed, match="SystemExit"):
+        call_one_that_raises(SystemExit(1))
+
+
+def test_a_command_that_raises_inside_another_is_rolled_back_though_that_one_goes_on():
+    app = App("app")
+
+    @app.command
+    def try_to_merge(tx: Transaction) -> int:
+        deposit(tx, "ada", 5)
+        with contextlib.suppress(Rejected):
+            merge(tx, "ada", "bob", 6)
+        return tx.next_token()
+
+    bench = Bench(app, bank.app)
+
+    assert bench.call(try_to_merge) == 1
+    assert (balances(bench.view), [change.key for change in bench.changes]) == ({"ada": 5}, ["ada"])
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_transaction_that_is_kept_cannot_write_behind_the_logs_back(is_refused):
+    app, kept = App("app"), []
+
+    @app.command
+    def keep(tx: Transaction) -> None:
+        kept.append(tx)
+        if is_refused:
+            raise Rejected("no")
+
+    with contextlib.suppress(Rejected):
+        Bench(app, bank.app).call(keep)
+
+    with pytest.raises(Invalid, match="after its command"):
+        kept[0].put(accounts, "ada", Account(1))
 
 
 def test_an_unknown_command_halts_the_replica(bench):

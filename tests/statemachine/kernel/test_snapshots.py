@@ -98,6 +98,22 @@ def test_code_that_lacks_a_stored_field_halts_instead_of_dropping_it():
         load_with_accounts_as(Record)
 
 
+def test_code_with_another_default_does_not_call_a_sound_dump_damaged():
+    class Changed(Record):
+        balance: int = 1
+
+    with pytest.raises(Halted, match=r"bank\.accounts records do not fit this node's code"):
+        load_with_accounts_as(Changed)
+
+
+def test_an_index_that_raises_does_not_have_a_sound_dump_called_damaged():
+    app = App("bank")
+    app.table("accounts", Account).index("broken", lambda _: int("no number"))
+
+    with pytest.raises(Halted, match="do not fit this node's code"):
+        Bench(app, requests.app).load(PAGES)
+
+
 @given(st.one_of(st.tuples(st.just(position), bad_msgpack(page)) for position, page in enumerate(PAGES)))
 @example((1, b"\x92\xa1x\x91" + DEEPLY_NESTED))
 @example((1, b"\x92\xa1x\xdd\xff\xff\xff\xff"))

@@ -16,7 +16,7 @@ from tests.statemachine.kernel.bank import Account
 from tests.statemachine.kernel.bench import NOW, Bench
 
 
-class Book(Record):
+class Book(Record, order=True):
     author: str
     year: int | None = 2000
 

@@ -1,0 +1,62 @@
+"""The types that a table may have: those whose values never change, and have one encoding and one order."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import NODEFAULT, inspect
+
+from statemachine.kernel.errors import Invalid
+from statemachine.kernel.records import SCALARS
+
+_WRAPPERS = inspect.UnionType, inspect.TupleType, inspect.VarTupleType, inspect.FrozenSetType, inspect.Metadata
+
+
+def check(record: type, key: Any) -> None:
+    parts = [*_parts(record.__name__, inspect.type_info(record)), *_parts("key", inspect.type_info(key))]
+    for path, info in parts:
+        is_frozen = isinstance(info, inspect.StructType) and info.cls.__struct_config__.frozen
+        if not (is_frozen or isinstance(info, SCALARS + _WRAPPERS)):
+            raise Invalid(f"{path} could be changed in place; use a tuple, a frozenset or a Record")
+    for path, info in parts:
+        if isinstance(info, inspect.StructType):
+            _check_defaults(path, info)
+        elif isinstance(info, inspect.FrozenSetType):
+            _check_order(path, info.item_type)
+    _check_order("key", inspect.type_info(key))
+
+
+def _check_defaults(path: str, struct: inspect.StructType) -> None:
+    """What a factory makes is encoded, so a field that was added with one would change the rows from before."""
+    for field in struct.fields:
+        if field.default_factory is not NODEFAULT:
+            raise Invalid(f"{path}.{field.name} has a default_factory; give it a constant default")
+
+
+def _check_order(start: str, kind: inspect.Type) -> None:
+    """Keys are kept in order, and a set's members are encoded in it."""
+    for path, info in _parts(start, kind):
+        is_plain_enum = isinstance(info, inspect.EnumType) and not issubclass(info.cls, str | int)
+        is_plain_record = isinstance(info, inspect.StructType) and not info.cls.__struct_config__.order
+        if is_plain_enum or is_plain_record or isinstance(info, inspect.FrozenSetType):
+            raise Invalid(
+                f"{path} holds what has no order, as a key or in a set; "
+                "use a tuple, a StrEnum, an IntEnum or a Record with order=True"
+            )
+
+
+def _parts(start: str, kind: inspect.Type) -> Iterator[tuple[str, inspect.Type]]:
+    """A type and each type in it, with the path of its field."""
+    pending, seen = [(start, kind)], set[type]()
+    while pending:
+        path, info = pending.pop()
+        yield path, info
+        match info:
+            case inspect.StructType(cls=cls, fields=fields) if cls not in seen:
+                seen.add(cls)
+                pending += [(f"{path}.{field.name}", field.type) for field in fields]
+            case inspect.UnionType(types=parts) | inspect.TupleType(item_types=parts):
+                pending += [(path, part) for part in parts]
+            case inspect.VarTupleType(item_type=part) | inspect.FrozenSetType(item_type=part):
+                pending.append((path, part))
+            case inspect.Metadata(type=part):
+                pending.append((path, part))

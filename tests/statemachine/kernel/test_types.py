@@ -1,0 +1,134 @@
+"""Whatever types a table is allowed to have, its rows are found again, and its state comes back from a snapshot."""
+
+import contextlib
+import datetime
+import enum
+from decimal import Decimal
+from uuid import UUID
+
+import msgspec
+import pytest
+from hypothesis import example, given, settings, strategies as st
+
+from statemachine import App, CommandFailed, Invalid, Record, Rejected, Transaction, View
+from statemachine.kernel.snapshots import Dump
+from tests.statemachine.kernel.bench import Bench
+
+
+class Colour(enum.StrEnum):
+    RED, BLUE = "red", "blue"
+
+
+class Plain(enum.Enum):
+    ONE, TWO = 1, 2
+
+
+class Point(Record, order=True):
+    x: float = 1.0
+
+
+class Unordered(Record):
+    x: int
+
+
+NOON = datetime.datetime(2026, 1, 1, 12, tzinfo=datetime.UTC)
+SAMPLES = {
+    str: ["", "a"],
+    bytes: [b"", b"a"],
+    float: [0.0, -0.0, 1, 1.0, float("inf")],
+    int | float: [1, 1.0, 0, -0.0],
+    bool | int: [True, 1, 0, 2],
+    Decimal: [Decimal("1.5"), Decimal("1.50"), Decimal("-0"), Decimal(0)],
+    UUID: [UUID(int=1), UUID(int=2)],
+    Colour: [Colour.RED, "red", Colour.BLUE],
+    datetime.datetime: [NOON, NOON.astimezone(datetime.timezone(datetime.timedelta(hours=2))), NOON.replace(day=2)],
+    datetime.time: [datetime.time(12, tzinfo=datetime.UTC), datetime.time.fromisoformat("14:00+02:00")],
+    datetime.timedelta: [datetime.timedelta(0), datetime.timedelta(days=-1, microseconds=1)],
+    tuple[float, Decimal]: [(0.0, Decimal(1)), (-0.0, Decimal("1.0")), (2, Decimal(1))],
+    Point: [Point(0.0), Point(-0.0), Point(), Point(1)],
+}
+"""Some of each are equal, and encode differently."""
+
+# Each write has a key, and a value or None for a deletion, by their places among the samples.
+WRITES = st.lists(st.tuples(st.integers(0, 59), st.none() | st.integers(0, 59)), max_size=3)
+
+
+def record_with(*fields):
+    return msgspec.defstruct("Thing", fields, bases=(Record,))
+
+
+@pytest.mark.parametrize("kind", SAMPLES, ids=str)
+@settings(max_examples=40)
+@given(st.lists(st.tuples(WRITES, st.booleans()), max_size=5))
+@example([([(0, 0)], False), ([(0, None), (1, 0)], False)])
+def test_rows_are_found_again_and_come_back_from_a_dump_of_any_moment(kind, commands):
+    samples, app = SAMPLES[kind] * 30, App("app")
+    thing = record_with(("one", kind), ("some", frozenset[kind]))
+    things = app.table("things", thing, key=kind)
+    by_one = things.index("one", lambda record: record.one)
+
+    @app.command
+    def write(tx: Transaction, writes: list[tuple[int, int | None]], is_refused: bool) -> None:
+        for key, value in writes:
+            if value is None:
+                tx.delete(things, samples[key])
+            else:
+                tx.put(things, samples[key], thing(samples[value], frozenset(samples[: value + 1])))
+        if is_refused:
+            raise Rejected("no")
+
+    bench, model, moments = Bench(app), {}, []
+    for writes, is_refused in commands:
+        with contextlib.suppress(Rejected):
+            bench.call(write, writes, is_refused)
+            model |= {samples[key]: None if value is None else samples[value] for key, value in writes}
+        moments.append((Dump(bench.state), bench.state.digest, {k: v for k, v in model.items() if v is not None}))
+
+    for dump, digest, expected in moments:
+        loaded = bench.load(dump)
+        assert loaded.digest == digest
+        assert {key: record.one for key, record in View(loaded).items(things)} == expected
+        assert len(list(View(loaded).find(by_one))) == len(expected)
+
+
+@pytest.mark.parametrize("kind", [Plain, Unordered, frozenset[str], tuple[int, frozenset[str]], Plain | None])
+def test_what_has_no_order_is_neither_a_key_nor_a_member_of_a_set(kind):
+    with pytest.raises(Invalid, match="has no order"):
+        App("app").table("things", Unordered, key=kind)
+    with pytest.raises(Invalid, match=r"Thing\.some.* has no order"):
+        App("app").table("things", record_with(("some", frozenset[kind])))
+
+
+def test_a_default_that_is_made_anew_is_refused_since_it_would_be_stored():
+    with pytest.raises(Invalid, match=r"Thing\.point has a default_factory"):
+        App("app").table("things", record_with(("point", Point, msgspec.field(default_factory=Point))))
+
+
+@pytest.mark.parametrize("key", ["old", "new"])
+@pytest.mark.parametrize(
+    ("kind", "value", "indexed"),
+    [
+        (frozenset[int | str], {1, "a"}, None),
+        (frozenset[float], {1.0, float("nan")}, None),
+        (frozenset[str], {"a"}, lambda thing: thing.some or None),
+        (frozenset[str], {"a"}, lambda thing: (1, list(thing.some)) if thing.some else None),
+    ],
+    ids=["members do not compare", "NaN in a set", "a set in an index", "a list in an index"],
+)
+def test_a_row_that_cannot_be_put_in_order_changes_nothing(key, kind, value, indexed):
+    app, thing = App("app"), record_with(("some", kind))
+    things = app.table("things", thing)
+    things.index("some", indexed or (lambda thing: len(thing.some)))
+
+    @app.command
+    def write(tx: Transaction, key: str, is_empty: bool) -> None:
+        tx.put(things, key, thing(frozenset(() if is_empty else value)))
+
+    bench = Bench(app)
+    bench.call(write, "old", True)
+    before = bench.state.digest, [list(order) for order in bench.state.orders.values()]
+
+    with pytest.raises((CommandFailed, Invalid)):
+        bench.call(write, key, False)
+
+    assert (bench.state.digest, [list(order) for order in bench.state.orders.values()]) == before
