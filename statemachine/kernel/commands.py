@@ -12,7 +12,7 @@ from msgspec.structs import asdict, astuple
 
 from statemachine.kernel.errors import Error, Invalid, TooLarge
 from statemachine.kernel.forms import Form, form_of
-from statemachine.kernel.records import encode, misfit, share_defaults
+from statemachine.kernel.records import check_classes, check_sets, encode, share_defaults
 from statemachine.kernel.transaction import Transaction, mark, roll_back
 from statemachine.kernel.views import View
 
@@ -53,12 +53,13 @@ class Procedure(Generic[V, P, T]):
         """Encode a call's arguments, defaults included, and check that they will decode."""
         try:
             packed = encode(given := self._arguments(*args, **kwargs))
-            if cause := misfit(given, self._decode_arguments(packed)):
-                raise TypeError(cause)
+            decoded = self._decode_arguments(packed)
         except (TypeError, ValueError, OverflowError, NameError, RecursionError, msgspec.MsgspecError) as error:
             raise Invalid(f"bad arguments for {self.name}: {self._name_argument(str(error))}") from None
         if len(packed) > MAX_COMMAND:
             raise TooLarge(f"the arguments of {self.name} take {len(packed)} bytes; the limit is 8 MiB")
+        if decoded != given:
+            check_classes(given, decoded)
         return msgspec.Raw(packed)
 
     def unpack(self, arguments: msgspec.Raw) -> Any:
@@ -73,8 +74,11 @@ class Procedure(Generic[V, P, T]):
         function: Callable[..., T] = self.function
         result = function(view, **asdict(arguments)) if self._takes_keywords else function(view, *astuple(arguments))
         if type(result) is not int:
-            share_defaults(result)  # A command's result is kept in the state, for a retry.
+            self._make_canonical(result)
         return encode(result)
+
+    def _make_canonical(self, result: T) -> None:
+        share_defaults(result)
 
     def unpack_result(self, result: bytes) -> T:
         try:
@@ -133,6 +137,10 @@ class Command(Procedure[Transaction, P, T]):
         except Exception:
             roll_back(tx, before)
             raise
+
+    def _make_canonical(self, result: T) -> None:
+        check_sets(result)  # It is kept in the state, for a retry.
+        share_defaults(result)
 
     def fingerprint(self, arguments: msgspec.Raw) -> str:
         """It is the same for two calls just if their arguments are equal."""

@@ -1,5 +1,6 @@
 """The state machine: a batch goes in, and outcomes and changes come out."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -60,17 +61,24 @@ def _run(app: CombinedApp, state: State, now: float, changes: list[Change], call
             raise TooLarge(f"the cluster's state has reached its quota of {state.quota} bytes. Remove keys or jobs.")
     except Rejected as error:
         roll_back(tx)
-        return failure(type(error), str(error)[:_MAX_MESSAGE])
+        return failure(type(error), _in_words(error, str))
     except (Exception, SystemExit) as error:
         if _depends_on_host(error):
             advice = "Mend that and restart."
             raise Halted(f"{command.name} raised {error!r}, which depends on this host. {advice}") from error
         roll_back(tx)
-        return failure(CommandFailed, f"{command.name} raised {error!r}"[:_MAX_MESSAGE])
+        return failure(CommandFailed, f"{command.name} raised {_in_words(error, repr)}")
     finally:
         end(tx)
     changes += tx._changes
     return OK, result
+
+
+def _in_words(error: BaseException, show: Callable[[object], str]) -> str:
+    try:
+        return show(error)[:_MAX_MESSAGE]
+    except Exception:
+        return type(error).__name__
 
 
 def _depends_on_host(error: BaseException) -> bool:

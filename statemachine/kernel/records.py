@@ -1,12 +1,16 @@
 """Immutable records, and their one canonical encoding."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, dataclass_transform
 
 import msgspec
 from msgspec import inspect
+
+from statemachine.kernel.errors import Invalid, TooLarge
+
+MAX_DEPTH = 64
 
 encode = msgspec.msgpack.Encoder(order="sorted").encode
 """Equal values give equal bytes, whatever the order of their fields, keys or set members."""
@@ -24,27 +28,42 @@ _COLLECTIONS = (tuple, frozenset, list, set, dict)
 _CONTAINERS = (msgspec.Struct, *_COLLECTIONS)
 
 
-def misfit(given: object, decoded: object) -> str | None:
-    """What in `given` did not come through encoding as itself, beyond such changes as a list's into a tuple."""
-    if given == decoded:
-        return None
-    if any(member != member for part in parts(decoded) if isinstance(part, frozenset) for member in parts(part)):
-        return "a set cannot hold NaN, which has no place in its order"
+def check_classes(given: object, decoded: object) -> None:
+    """A struct that is decoded as another class gets that one's defaults in place of its own."""
     before, after = (
         Counter(type(part) for part in parts(each) if isinstance(part, msgspec.Struct)) for each in (given, decoded)
     )
-    lost = min((kind.__name__ for kind in before - after), default=None)
-    return lost and f"a {lost} would become another class, with other defaults. Give exactly the annotated one."
+    if lost := min((kind.__name__ for kind in before - after), default=None):
+        raise Invalid(f"a {lost} would become another class, with other defaults. Give exactly the annotated one.")
+
+
+def check_sets(value: object) -> None:
+    """A set is encoded in order, and sorting NaN or other sets gives one that differs between processes."""
+    for members in (part for part in parts(value) if isinstance(part, set | frozenset)):
+        if any(each != each or isinstance(each, frozenset) for each in parts(tuple(members))):
+            raise Invalid("a set cannot hold NaN or another set, which have no order")
+
+
+def check_depth(value: object) -> None:
+    """The stack's own limit depends on the host, and would stop the replica."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        if not (level := [part for each in level for part in _children(each)]):
+            return
+    raise TooLarge(f"a record is nested past the limit of {MAX_DEPTH} levels")
 
 
 def parts(value: object) -> Iterator[object]:
     """A value, and all that is in it."""
     yield value
+    for part in _children(value):
+        yield from parts(part)
+
+
+def _children(value: object) -> Iterable[object]:
     if isinstance(value, msgspec.Struct):
-        value = msgspec.structs.astuple(value)
-    if isinstance(value, _COLLECTIONS):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from parts(part)
+        return msgspec.structs.astuple(value)
+    return value.values() if isinstance(value, dict) else value if isinstance(value, _COLLECTIONS) else ()
 
 
 def share_defaults(value: object, *, decoded: bool = False) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from statemachine.kernel.app import App
 from statemachine.kernel.entries import Call, Outcome, Proposal, failure
-from statemachine.kernel.errors import ClientLapsed, CommandFailed, Unavailable
+from statemachine.kernel.errors import OK, ClientLapsed, Unavailable
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import SECOND, Transaction
@@ -18,7 +18,8 @@ MAX_KEPT_BYTES = 4 * 2**20
 
 _LAPSED = failure(ClientLapsed, "the cluster no longer remembers this request")
 _FULL = failure(Unavailable, "too many results are waiting for this client")
-_RAISED = failure(CommandFailed, "the command raised an error")
+_MAX_REASONS = 1024
+_NO_REASON = b"an earlier attempt at this request failed and changed nothing, and its reason is no longer known"
 
 
 class Client(Record):
@@ -60,18 +61,22 @@ def apply_once(tx: Transaction, name: str, proposal: Proposal, run: Callable[[Ca
     acknowledged = max(client.acknowledged, proposal.acknowledged)
     kept = {sequence: outcome for sequence, outcome in client.results if sequence > acknowledged}
     size = sum(len(payload) + 16 for _, payload in kept.values())
-    outcomes = []
+    outcomes, reasons = [], tx._state.reasons
     for call in proposal.calls:
         if call.sequence <= acknowledged:
             outcome = _LAPSED
         elif call.sequence in kept:
-            outcome = kept[call.sequence]
+            code, result = kept[call.sequence]
+            outcome = code, result if code == OK else reasons.get((name, call.sequence), _NO_REASON)
         elif size >= MAX_KEPT_BYTES:
             outcome = _FULL
         else:
-            outcome = run(call)
-            # An exception's text may differ between hosts, so only a rejection's enters the state.
-            kept[call.sequence] = stored = _RAISED if outcome[0] == _RAISED[0] else outcome
+            stored = outcome = run(call)
+            if outcome[0] != OK:  # Its words may differ between replicas, as a record's repr does in an upgrade.
+                stored, reasons[name, call.sequence] = (outcome[0], b""), outcome[1]
+                if len(reasons) > _MAX_REASONS:
+                    del reasons[next(iter(reasons))]
+            kept[call.sequence] = stored
             size += len(stored[1]) + 16
         outcomes.append(outcome)
     tx.put(clients, name, Client(_deadline(tx), acknowledged, tuple(kept.items())))

@@ -9,11 +9,14 @@ from statemachine.kernel.errors import Invalid
 from statemachine.kernel.records import SCALARS
 
 _WRAPPERS = inspect.UnionType, inspect.TupleType, inspect.VarTupleType, inspect.FrozenSetType, inspect.Metadata
+_NUMBERS = inspect.BoolType, inspect.IntType, inspect.FloatType
 
 
 def check(record: type, key: Any) -> None:
     parts = [*_parts(record.__name__, inspect.type_info(record)), *_parts("key", inspect.type_info(key))]
     for path, info in parts:
+        if isinstance(info, inspect.StructType) and not isinstance(info.cls, type):
+            raise Invalid(f"{path} is generic; use a Record whose fields have fixed types")
         is_frozen = isinstance(info, inspect.StructType) and info.cls.__struct_config__.frozen
         if not (is_frozen or isinstance(info, SCALARS + _WRAPPERS)):
             raise Invalid(f"{path} could be changed in place; use a tuple, a frozenset or a Record")
@@ -25,11 +28,21 @@ def check(record: type, key: Any) -> None:
     _check_order("key", inspect.type_info(key))
 
 
+def is_recursive(kind: Any) -> bool:
+    """Whether it has a struct that may hold another of its own class."""
+    structs = [info for _, info in _parts("", inspect.type_info(kind)) if isinstance(info, inspect.StructType)]
+    return any(info is struct for struct in structs for field in struct.fields for _, info in _parts("", field.type))
+
+
 def _check_defaults(path: str, struct: inspect.StructType) -> None:
-    """What a factory makes is encoded, so a field that was added with one would change the rows from before."""
+    """A field that was added with such a default would change the bytes of the rows from before."""
+    omits = struct.cls.__struct_config__.omit_defaults and not struct.array_like
     for field in struct.fields:
-        if field.default_factory is not NODEFAULT:
-            raise Invalid(f"{path}.{field.name} has a default_factory; give it a constant default")
+        if field.default_factory is not NODEFAULT or (field.default is not NODEFAULT and not omits):
+            raise Invalid(
+                f"{path}.{field.name} has a default that would be stored; "
+                "use a constant, in a Record that sets neither array_like nor omit_defaults"
+            )
 
 
 def _check_order(start: str, kind: inspect.Type) -> None:
@@ -37,10 +50,11 @@ def _check_order(start: str, kind: inspect.Type) -> None:
     for path, info in _parts(start, kind):
         is_plain_enum = isinstance(info, inspect.EnumType) and not issubclass(info.cls, str | int)
         is_plain_record = isinstance(info, inspect.StructType) and not info.cls.__struct_config__.order
-        if is_plain_enum or is_plain_record or isinstance(info, inspect.FrozenSetType):
+        is_mixed = isinstance(info, inspect.UnionType) and not all(isinstance(each, _NUMBERS) for each in info.types)
+        if is_plain_enum or is_plain_record or is_mixed or isinstance(info, inspect.FrozenSetType):
             raise Invalid(
                 f"{path} holds what has no order, as a key or in a set; "
-                "use a tuple, a StrEnum, an IntEnum or a Record with order=True"
+                "use one type with no None: a scalar, a StrEnum, an IntEnum, a tuple or a Record with order=True"
             )
 
 

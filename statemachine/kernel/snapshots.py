@@ -107,7 +107,7 @@ class Loader:
             raise Halted(f"the snapshot holds the table {page.table}, which this node lacks. Use code that has it.")
         try:
             rows = [decode_row(table, row) for row in page.rows]
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, TypeError, ArithmeticError, LookupError, AttributeError) as error:
             raise _misfit(page.table, error) from None
         try:
             for key, record in rows:

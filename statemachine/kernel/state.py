@@ -38,7 +38,10 @@ class Past:
 def _check_orderable(value: object) -> None:
     """NaN, and most pairs of sets, compare as neither less nor more, without raising. A list could change."""
     for part in value if isinstance(value, tuple) else (value,):
-        if type(part) not in (str, int) and any(each != each or isinstance(each, _UNORDERED) for each in parts(part)):
+        if type(part) in (str, int, bool):
+            continue
+        encode(part)  # This raises for such as a generator, which would not be found again.
+        if any(each != each or isinstance(each, _UNORDERED) for each in parts(part)):
             raise ValueError("an index value is a scalar other than NaN, or a tuple of them")
 
 
@@ -62,6 +65,8 @@ class State:
         self.size = 0
         """The bytes of all rows, encoded."""
         self.hash_sum = 0
+        self.reasons: dict[tuple[str, int], bytes] = {}
+        """The words of the last failed requests, for their retries. They are in no digest and no snapshot."""
 
     @property
     def digest(self) -> str:

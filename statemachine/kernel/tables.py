@@ -7,8 +7,17 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from statemachine.kernel import schemas
 from statemachine.kernel.errors import Invalid, TooLarge
-from statemachine.kernel.records import Record, may_hold_doubt, misfit, share_defaults
+from statemachine.kernel.records import (
+    Record,
+    check_classes,
+    check_depth,
+    check_sets,
+    encode,
+    may_hold_doubt,
+    share_defaults,
+)
 
 K = TypeVar("K")
 R = TypeVar("R", bound=Record)
@@ -45,6 +54,10 @@ class Table(Generic[K, R]):
         return decoder.decode
 
     @cached_property
+    def _is_recursive(self) -> bool:
+        return schemas.is_recursive(self._record) or schemas.is_recursive(self._key)
+
+    @cached_property
     def _may_hold_doubt(self) -> bool:
         return may_hold_doubt(self._record) or may_hold_doubt(self._key)
 
@@ -73,19 +86,31 @@ def normalise(table: Table[K, R], key: K, record: R) -> tuple[K, R]:
     """The row as a snapshot would bring it back. Constructors check nothing, so this is where types are checked."""
     if type(record) is not table._record:
         raise Invalid(f"table {table.name} holds {table._record.__name__} records")
+    if table._is_recursive:
+        check_depth((key, record))
     row = _encode_in_any_order((key, record))
     if len(row) > MAX_ROW:
         raise TooLarge(f"a record in table {table.name} would be over the limit of 8 MiB")
     normal = table._decode_row(row)
-    if normal[0] != key:
+    if normal != (key, record):
+        normal = _converted(table, (key, record), normal)
+    if table._may_hold_doubt:
+        share_defaults(normal, decoded=True)
+    return normal
+
+
+def _converted(table: Table[K, R], given: tuple[K, R], decoded: tuple[K, R]) -> tuple[K, R]:
+    """A row that decoding has changed, as it makes a tuple of a list. Further decoding must change nothing."""
+    if decoded[0] != given[0]:
         raise Invalid(
             f"that key would not find its row in table {table.name} again: "
             "it is of another type, NaN, or a local time that a change of the clocks makes ambiguous"
         )
-    if cause := misfit((key, record), normal):
-        raise Invalid(f"table {table.name} cannot hold that row: {cause}")
-    if table._may_hold_doubt:
-        share_defaults(normal, decoded=True)
+    check_classes(given, decoded)
+    check_sets(decoded)
+    normal = table._decode_row(encode(decoded))
+    if encode(normal) != encode(table._decode_row(encode(normal))):
+        raise Invalid(f"a {table._record.__name__} changes each time that it is decoded")
     return normal
 
 

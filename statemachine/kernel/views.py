@@ -30,7 +30,7 @@ class View:
     def get(self, table: Table[K, R], key: K) -> R | None:
         try:
             record: R | None = self._state.records[table].get(key)
-        except TypeError:  # Its text varies with the Python, and that of a rejection enters the state.
+        except TypeError:
             raise Invalid(f"that cannot be a key of {table!r}") from None
         return record
 

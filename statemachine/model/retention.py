@@ -16,18 +16,19 @@ app = App("raftctl.retention")
 _AT_ONCE = 16
 
 
-class Retention(Record, omit_defaults=False):
-    count: int = 1000
-    age: int = 7 * 86400
+class Retention(Record):
+    count: int
+    age: int
     """In seconds."""
 
 
+_USUAL = Retention(1000, 7 * 86400)
 _policy = app.table("policy", Retention)
 
 
 @app.query
 def policy(view: View) -> Retention:
-    return view.get(_policy, "") or Retention()
+    return view.get(_policy, "") or _USUAL
 
 
 @app.command(quota=False)

@@ -18,11 +18,11 @@ ALL = "all"
 _MAX_SUBNET_BITS = 14
 
 
-class Network(Record, omit_defaults=False):
-    range: str = "10.210.0.0/16"
-    prefix: int = 24
+class Network(Record):
+    range: str
+    prefix: int
     """The length of each node's subnet."""
-    in_use: bool = False
+    in_use: bool
     """A job has named an image. Until then, no node changes anything on its machine."""
 
 
@@ -40,6 +40,7 @@ class NetworkInfo(msgspec.Struct, frozen=True):
     """By the node's name."""
 
 
+USUAL = Network("10.210.0.0/16", 24, in_use=False)
 networks = app.table("network", Network)
 subnets = app.table("subnets", Subnet)
 """By node."""
@@ -47,7 +48,7 @@ everything = subnets.index("all", lambda _: ALL)
 
 
 def network(view: View) -> Network:
-    return view.get(networks, "") or Network()
+    return view.get(networks, "") or USUAL
 
 
 @app.query

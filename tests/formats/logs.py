@@ -39,9 +39,8 @@ def write(path, logs):
 
 
 def hash_of(outcomes):
-    """Of what a client's kept results would hold. The text of an exception is not among that."""
-    raised = errors.code_of(errors.CommandFailed)
-    kept = [[(code, b"" if code == raised else payload) for code, payload in each] for each in outcomes]
+    """Of what a client's kept results would hold. The words of an error are not among that."""
+    kept = [[(code, payload if code == errors.OK else b"") for code, payload in each] for each in outcomes]
     return blake2b(msgspec.msgpack.encode(kept), digest_size=8).hexdigest()
 
 

@@ -115,6 +115,27 @@ def test_an_error_that_depends_on_the_host_halts_the_replica(error):
         call_one_that_raises(error)
 
 
+@pytest.mark.parametrize(("base", "error"), [(Conflict, Conflict), (Exception, CommandFailed)])
+def test_an_error_that_cannot_be_put_in_words_only_fails_its_command(base, error):
+    class Speechless(base):
+        __str__ = __repr__ = lambda self: 1 / 0
+
+    with pytest.raises(error, match="Speechless"):
+        call_one_that_raises(Speechless())
+
+
+@pytest.mark.parametrize("member", [frozenset("a"), (1, frozenset("a")), float("nan")])
+def test_a_result_whose_encoding_would_differ_between_replicas_fails_its_command(member):
+    app = App("app")
+
+    @app.command
+    def give(tx: Transaction) -> object:
+        return [frozenset([member])]
+
+    with pytest.raises(Invalid, match="no order"):
+        Bench(app).call(give)
+
+
 def test_a_command_that_exits_only_fails():
     with pytest.raises(CommandFailed, match="SystemExit"):
         call_one_that_raises(SystemExit(1))

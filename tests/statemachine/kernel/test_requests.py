@@ -59,12 +59,30 @@ def test_a_rejected_request_stays_rejected_though_it_would_now_succeed(client):
         client.send(1, deposit, "ada", -5)
 
 
-def test_the_text_of_any_other_error_reaches_the_caller_but_not_the_state(bench, client):
-    with pytest.raises(CommandFailed, match="NoneType"):
-        client.send(1, merge, "nobody", "ada", 0)
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [((merge, "nobody", "ada", 0), CommandFailed, "NoneType"), ((deposit, "ada", -5), Rejected, "insufficient")],
+)
+def test_an_errors_words_reach_the_caller_but_not_the_state(bench, client, call, error, words):
+    for _ in range(2):
+        with pytest.raises(error, match=words):
+            client.send(1, *call)
 
     assert client.kept() == [1]
-    assert b"NoneType" not in b"".join(Dump(bench.state))
+    assert words.encode() not in b"".join(Dump(bench.state))
+    bench.state = bench.load(Dump(bench.state))
+    with pytest.raises(error, match="no longer known"):
+        client.send(1, *call)
+
+
+def test_only_so_many_errors_words_are_kept(bench, client, monkeypatch):
+    monkeypatch.setattr(requests, "_MAX_REASONS", 2)
+
+    for sequence in range(1, 5):
+        with pytest.raises(Rejected):
+            client.send(sequence, deposit, "ada", -5)
+
+    assert [sequence for _, sequence in bench.state.reasons] == [3, 4]
 
 
 def test_an_acknowledged_result_is_dropped_and_a_late_duplicate_is_not_applied(bench, client):

@@ -106,6 +106,15 @@ def test_code_with_another_default_does_not_call_a_sound_dump_damaged():
         load_with_accounts_as(Changed)
 
 
+def test_a_record_that_raises_as_it_is_decoded_does_not_have_a_sound_dump_called_damaged():
+    class Fussy(Account):
+        def __post_init__(self):
+            raise KeyError(self.balance)
+
+    with pytest.raises(Halted, match="do not fit this node's code"):
+        load_with_accounts_as(Fussy)
+
+
 def test_an_index_that_raises_does_not_have_a_sound_dump_called_damaged():
     app = App("bank")
     app.table("accounts", Account).index("broken", lambda _: int("no number"))

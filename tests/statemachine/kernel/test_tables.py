@@ -1,3 +1,4 @@
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 from unittest import mock
@@ -16,7 +17,7 @@ from tests.statemachine.kernel.bank import Account
 from tests.statemachine.kernel.bench import NOW, Bench
 
 
-class Book(Record, order=True):
+class Book(Record):
     author: str
     year: int | None = 2000
 
@@ -27,7 +28,6 @@ class Reprint(Book):
 
 class Box(Record):
     books: tuple[Book, ...] = ()
-    spares: frozenset[Book] = frozenset()
 
 
 app = App("library")
@@ -35,7 +35,7 @@ books = app.table("books", Book)
 by_author = books.index("author", lambda book: (book.author, book.year) if book.author else None)
 boxes = app.table("boxes", Box)
 loans = app.table("loans", Book)
-shelves = app.table("shelves", Book, key=tuple[int, int | None])
+shelves = app.table("shelves", Book, key=datetime)
 by_year = shelves.index("year", lambda book: book.year)
 
 
@@ -115,7 +115,7 @@ def test_a_walk_meets_the_rows_that_have_stayed_in_place_whatever_its_page_size(
     assert ahead == []
 
 
-@pytest.mark.parametrize("box", [Box((Book("a"), Reprint("b"))), Box([Reprint("b")]), Box(spares={Reprint("b")})])
+@pytest.mark.parametrize("box", [Box((Book("a"), Reprint("b"))), Box([Reprint("b")])])
 def test_a_record_that_would_be_stored_as_another_class_is_refused(box):
     with pytest.raises(Invalid, match="Reprint"):
         library()[0].put(boxes, "a", box)
@@ -163,12 +163,12 @@ def test_a_row_that_does_not_fit_its_table_changes_nothing(key, record, error):
 
 def test_a_key_that_cannot_be_ordered_leaves_nothing_in_an_index():
     tx, state = library()
-    tx.put(shelves, (1, 1), Book("eco", 1980))
+    tx.put(shelves, aware := datetime(2026, 1, 1, tzinfo=UTC), Book("eco", 1980))
 
     with pytest.raises(TypeError):
-        tx.put(shelves, (1, None), Book("eco", 1988))
+        tx.put(shelves, aware.replace(tzinfo=None), Book("eco", 1988))
 
-    assert list(state.orders[by_year]) == [(1980, (1, 1))]
+    assert list(state.orders[by_year]) == [(1980, aware)]
 
 
 def test_nan_is_refused_as_a_key_because_it_has_no_place_in_the_order():

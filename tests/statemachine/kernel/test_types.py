@@ -4,13 +4,14 @@ import contextlib
 import datetime
 import enum
 from decimal import Decimal
+from typing import AnyStr, Generic
 from uuid import UUID
 
 import msgspec
 import pytest
 from hypothesis import example, given, settings, strategies as st
 
-from statemachine import App, CommandFailed, Invalid, Record, Rejected, Transaction, View
+from statemachine import App, CommandFailed, Invalid, Record, Rejected, TooLarge, Transaction, View
 from statemachine.kernel.snapshots import Dump
 from tests.statemachine.kernel.bench import Bench
 
@@ -29,6 +30,10 @@ class Point(Record, order=True):
 
 class Unordered(Record):
     x: int
+
+
+class Chain(Record):
+    before: "Chain | None"
 
 
 NOON = datetime.datetime(2026, 1, 1, 12, tzinfo=datetime.UTC)
@@ -91,7 +96,7 @@ def test_rows_are_found_again_and_come_back_from_a_dump_of_any_moment(kind, comm
         assert len(list(View(loaded).find(by_one))) == len(expected)
 
 
-@pytest.mark.parametrize("kind", [Plain, Unordered, frozenset[str], tuple[int, frozenset[str]], Plain | None])
+@pytest.mark.parametrize("kind", [Plain, Unordered, frozenset[str], tuple[int, frozenset[str]], tuple[str, int | None]])
 def test_what_has_no_order_is_neither_a_key_nor_a_member_of_a_set(kind):
     with pytest.raises(Invalid, match="has no order"):
         App("app").table("things", Unordered, key=kind)
@@ -99,21 +104,71 @@ def test_what_has_no_order_is_neither_a_key_nor_a_member_of_a_set(kind):
         App("app").table("things", record_with(("some", frozenset[kind])))
 
 
-def test_a_default_that_is_made_anew_is_refused_since_it_would_be_stored():
-    with pytest.raises(Invalid, match=r"Thing\.point has a default_factory"):
-        App("app").table("things", record_with(("point", Point, msgspec.field(default_factory=Point))))
+@pytest.mark.parametrize(
+    ("default", "options"),
+    [(msgspec.field(default_factory=int), {}), (0, {"omit_defaults": False}), (0, {"array_like": True})],
+)
+def test_a_default_that_would_be_stored_is_refused_since_adding_one_would_change_old_rows(default, options):
+    inner = msgspec.defstruct("Inner", [("count", int, default)], bases=(Record,), **options)
+
+    with pytest.raises(Invalid, match=r"Thing\.inner\.count has a default that would be stored"):
+        App("app").table("things", record_with(("inner", inner)))
+
+
+def test_a_generic_record_is_refused_by_name():
+    class Box(Record, Generic[AnyStr]):
+        content: AnyStr
+
+    with pytest.raises(Invalid, match=r"Thing\.box is generic"):
+        App("app").table("things", record_with(("box", Box[str])))
+
+
+def table_of(record):
+    things = (app := App("app")).table("things", record)
+    return things, Transaction(Bench(app).state, 0)
+
+
+def test_a_value_that_is_converted_is_stored_as_a_snapshot_would_bring_it_back():
+    thing = record_with(("at", datetime.datetime))
+    things, tx = table_of(thing)
+
+    tx.put(things, "key", thing("2026-01-01T14:00:00+02:00"))
+
+    assert tx.get(things, "key").at.hour == 12
+
+
+def test_a_record_that_changes_whenever_it_is_decoded_is_refused():
+    class Growing(Record):
+        name: str
+
+        def __post_init__(self):
+            msgspec.structs.force_setattr(self, "name", f"/{self.name}")
+
+    things, tx = table_of(Growing)
+
+    with pytest.raises(Invalid, match="each time that it is decoded"):
+        tx.put(things, "key", Growing("a"))
+
+
+def test_a_record_that_holds_its_own_history_meets_a_limit_long_before_the_stacks():
+    things, tx = table_of(Chain)
+
+    with pytest.raises(TooLarge, match="64 levels"):
+        for _ in range(5000):
+            tx.put(things, "key", Chain(tx.get(things, "key")))
 
 
 @pytest.mark.parametrize("key", ["old", "new"])
 @pytest.mark.parametrize(
     ("kind", "value", "indexed"),
     [
-        (frozenset[int | str], {1, "a"}, None),
+        (frozenset[datetime.datetime], {NOON, NOON.replace(tzinfo=None)}, None),
         (frozenset[float], {1.0, float("nan")}, None),
         (frozenset[str], {"a"}, lambda thing: thing.some or None),
         (frozenset[str], {"a"}, lambda thing: (1, list(thing.some)) if thing.some else None),
+        (frozenset[str], {"a"}, lambda thing: map(str.lower, thing.some) if thing.some else None),
     ],
-    ids=["members do not compare", "NaN in a set", "a set in an index", "a list in an index"],
+    ids=["members do not compare", "NaN in a set", "a set in an index", "a list in an index", "an iterator in one"],
 )
 def test_a_row_that_cannot_be_put_in_order_changes_nothing(key, kind, value, indexed):
     app, thing = App("app"), record_with(("some", kind))
