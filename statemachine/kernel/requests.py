@@ -71,16 +71,21 @@ def apply_once(tx: Transaction, name: str, proposal: Proposal, run: Callable[[Ca
         elif size >= MAX_KEPT_BYTES:
             outcome = _FULL
         else:
-            stored = outcome = run(call)
-            if outcome[0] != OK:  # Its words may differ between replicas, as a record's repr does in an upgrade.
-                stored, reasons[name, call.sequence] = (outcome[0], b""), outcome[1]
-                if len(reasons) > _MAX_REASONS:
-                    del reasons[next(iter(reasons))]
-            kept[call.sequence] = stored
-            size += len(stored[1]) + 16
+            outcome = code, result = run(call)
+            if code != OK:  # Its words may differ between replicas, as a record's repr does in an upgrade.
+                _keep_reason(reasons, (name, call.sequence), result)
+                result = b""
+            kept[call.sequence] = code, result
+            size += len(result) + 16
         outcomes.append(outcome)
     tx.put(clients, name, Client(_deadline(tx), acknowledged, tuple(kept.items())))
     return outcomes
+
+
+def _keep_reason(reasons: dict[tuple[str, int], bytes], request: tuple[str, int], words: bytes) -> None:
+    reasons[request] = words
+    if len(reasons) > _MAX_REASONS:
+        del reasons[next(iter(reasons))]
 
 
 def _deadline(tx: Transaction) -> int:
