@@ -1,14 +1,21 @@
 """A state machine with no Raft around it."""
 
+import msgspec
+
 from statemachine.kernel import machine
 from statemachine.kernel.app import combine
 from statemachine.kernel.entries import Batch, Call, Proposal, unwrap
+from statemachine.kernel.records import Record
 from statemachine.kernel.snapshots import Loader
 from statemachine.kernel.state import State
 from statemachine.kernel.transaction import SECOND
 from statemachine.kernel.views import View
 
 NOW = 1_700_000_000.0
+
+
+def record_with(*fields):
+    return msgspec.defstruct("Thing", fields, bases=(Record,))
 
 
 class Bench:

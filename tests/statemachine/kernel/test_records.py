@@ -8,7 +8,7 @@ from statemachine import App, Invalid, Record, Transaction
 from statemachine.kernel.entries import Call, Proposal
 from statemachine.kernel.records import encode
 from statemachine.kernel.tables import normalise
-from tests.statemachine.kernel.bench import Bench
+from tests.statemachine.kernel.bench import Bench, record_with
 
 
 class Unfrozen(msgspec.Struct):
@@ -29,10 +29,6 @@ class Plan(Record):
     title: str = "no title yet"
     limit: Limit = Limit()
     others: tuple[Limit, ...] = ()
-
-
-def record_with(*fields):
-    return msgspec.defstruct("Thing", fields, bases=(Record,))
 
 
 @pytest.mark.parametrize(

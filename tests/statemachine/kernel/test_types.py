@@ -13,7 +13,7 @@ from hypothesis import example, given, settings, strategies as st
 
 from statemachine import App, CommandFailed, Invalid, Record, Rejected, TooLarge, Transaction, View
 from statemachine.kernel.snapshots import Dump
-from tests.statemachine.kernel.bench import Bench
+from tests.statemachine.kernel.bench import Bench, record_with
 
 
 class Colour(enum.StrEnum):
@@ -56,10 +56,6 @@ SAMPLES = {
 
 # Each write has a key, and a value or None for a deletion, by their places among the samples.
 WRITES = st.lists(st.tuples(st.integers(0, 59), st.none() | st.integers(0, 59)), max_size=3)
-
-
-def record_with(*fields):
-    return msgspec.defstruct("Thing", fields, bases=(Record,))
 
 
 @pytest.mark.parametrize("kind", SAMPLES, ids=str)
