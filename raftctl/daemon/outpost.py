@@ -113,4 +113,5 @@ class Outpost:
             self.uplink.learn(nodes.id_of(link.peer.name), hello.callback)
         if hello:
             with contextlib.suppress(TimeoutError):  # Closing first could discard the welcome.
-                await asyncio.wait_for(link.wait_closed(), greeting.TIMEOUT)
+                async with asyncio.timeout(greeting.TIMEOUT):
+                    await link.wait_closed()

@@ -19,7 +19,7 @@ from transports import tls
 from transports.address import Address
 
 _STATUS_LINE = re.compile(rb"HTTP/[0-9.]+ ([0-9]{3})")
-_MAX_BODY = 2**16
+_MAX_BODY, _BODY_PATIENCE = 2**16, 0.1
 _KILL_INTERVAL = 0.05
 _NOT_HTTP = "the answer is not HTTP"
 
@@ -44,7 +44,8 @@ async def _get(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, addre
     if (status := _STATUS_LINE.match(await reader.readline())) is None:
         return _NOT_HTTP
     with contextlib.suppress(OSError, asyncio.IncompleteReadError):  # Hanging up first would put errors in its log.
-        await asyncio.wait_for(reader.readexactly(_MAX_BODY), 0.1)
+        async with asyncio.timeout(_BODY_PATIENCE):
+            await reader.readexactly(_MAX_BODY)
     return None if int(status[1]) < 400 else f"status {int(status[1])}"
 
 

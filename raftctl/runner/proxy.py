@@ -47,7 +47,8 @@ class Proxy:
         with contextlib.suppress(ConnectionError):
             while not reader.at_eof():
                 with contextlib.suppress(TimeoutError):
-                    line = await asyncio.wait_for(reader.readline(), _REBIND_PAUSE if told else None)
+                    async with asyncio.timeout(_REBIND_PAUSE if told else None):
+                        line = await reader.readline()
                     if line.endswith(b"\n"):
                         self._routes = msgspec.json.decode(line, type=Routes)
                 if told != (told := self._listen()):
@@ -99,7 +100,8 @@ class Proxy:
             in_turn = backends[first:] + backends[:first]
             for address in sorted(in_turn, key=lambda each: self._failed_at.get(each, recently) > recently):
                 try:
-                    return await asyncio.wait_for(self._dial(address), _CONNECT_PATIENCE)
+                    async with asyncio.timeout(_CONNECT_PATIENCE):
+                        return await self._dial(address)
                 except OSError:
                     self._failed_at[address] = self._loop.time()
             await asyncio.sleep(_BACKEND_POLL)

@@ -40,6 +40,28 @@ async def test_an_http_check_says_what_is_wrong(answer, complaint):
     assert (found and found.removesuffix(f" ({address})")) == complaint
 
 
+async def test_an_http_check_ends_in_whichever_turn_it_is_cancelled():
+    """One that went on would keep its task from ever being stopped."""
+
+    async def serve(reader, writer):
+        with contextlib.closing(writer):
+            await reader.readline()
+            writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+
+    with contextlib.closing(await asyncio.start_server(serve, "127.0.0.1", 0)) as server:
+        address = Address(*server.sockets[0].getsockname())
+        for turns in range(1000):
+            check = asyncio.create_task(checks.check_port(address, Health("http", "/up", timeout=60)))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            if not check.cancel():
+                break
+            await asyncio.wait([check])
+            assert check.cancelled(), f"it went on, although cancelled after {turns} turns"
+
+    assert check.result() is None
+
+
 async def test_a_tcp_check_needs_only_a_listener():
     with contextlib.closing(await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", 0)) as server:
         address = Address(*server.sockets[0].getsockname())

@@ -9,6 +9,7 @@ import pytest
 from raftctl.runner.containers.overlay import Overlay
 from raftctl.runner.programs import Failed
 from statemachine.concurrency import running
+from tests.transports.links import soon
 from transports.address import Address
 
 
@@ -40,4 +41,4 @@ async def test_a_write_that_fails_is_made_again_without_waiting_for_the_next_rep
         with pytest.raises(Failed):
             await overlay.write_rules()
 
-        assert b"20000" not in await asyncio.wait_for(written.get(), 10)
+        assert b"20000" not in await soon(written.get())

@@ -19,6 +19,7 @@ from statemachine.model.disks import Shape, Source, Volume, VolumeState
 from statemachine.model.leases import Holding, Lease
 from statemachine.protocol.requests import ReadVolume
 from tests.system.faults.host import require_root_and
+from tests.transports.links import soon
 
 DIR = Shape("dir")
 
@@ -99,7 +100,7 @@ async def test_many_volumes_that_take_long_leave_threads_for_other_work(volumes,
         try:
             while not begun:
                 await asyncio.sleep(0)
-            await asyncio.wait_for(asyncio.to_thread(int), 5)
+            await soon(asyncio.to_thread(int))
         finally:
             done.set()
 

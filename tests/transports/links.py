@@ -7,7 +7,8 @@ DEADLINE = 10
 
 
 async def soon(awaitable):
-    return await asyncio.wait_for(awaitable, DEADLINE)
+    async with asyncio.timeout(DEADLINE):
+        return await awaitable
 
 
 @contextlib.asynccontextmanager

@@ -92,12 +92,7 @@ class Containerd:
         try:
             await race(await_end(), self._watch(tell, _START_PATIENCE))
         finally:
-            with contextlib.suppress(ProcessLookupError, TimeoutError):
-                process.terminate()
-                await asyncio.wait_for(process.wait(), _STOP_PATIENCE)
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
+            await _end(process)
 
     async def _watch(self, tell: Callable[[str | None], None], patience: float) -> None:
         """Raises once it does not answer."""
@@ -133,3 +128,15 @@ class Containerd:
 def as_toml(settings: dict[str, object]) -> str:
     """TOML spells strings, numbers and lists as JSON does."""
     return "".join(f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in settings.items())
+
+
+async def _end(process: asyncio.subprocess.Process) -> None:
+    try:
+        with contextlib.suppress(ProcessLookupError, TimeoutError):
+            process.terminate()
+            async with asyncio.timeout(_STOP_PATIENCE):
+                await process.wait()
+    finally:  # Before Python 3.11.3, a timeout in a task that is being cancelled raises `CancelledError`.
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()

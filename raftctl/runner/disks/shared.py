@@ -19,7 +19,8 @@ async def require(path: str) -> Path:
     if path not in _looks:
         _looks[path] = DaemonThreads().submit(_resolve, path)
     try:
-        real = await asyncio.wait_for(asyncio.wrap_future(_looks[path]), _PATIENCE)
+        async with asyncio.timeout(_PATIENCE):
+            real = await asyncio.wrap_future(_looks[path])
     except TimeoutError:
         raise OSError(errno.EIO, f"{path} has not answered for {_PATIENCE:g}s") from None
     if real is None:
