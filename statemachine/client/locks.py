@@ -97,7 +97,7 @@ async def _serve(hook: ElectedHook, held: AsyncHeld) -> BaseException | None:
 
     async def run_and_stay() -> None:
         await hook_forms.run_hook(hook, held if hook_forms.is_async(hook) else blocking_held(held))
-        await asyncio.Event().wait()
+        await held.lost.wait()  # Not for ever: the hook may have caught its cancellation, and returned.
 
     async with running(run_and_stay()) as serving, running(held.lost.wait()) as losing:
         try:

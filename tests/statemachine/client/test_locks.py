@@ -1,6 +1,7 @@
 """Sessions, locks and elections, on the simulated cluster."""
 
 import asyncio
+import contextlib
 import threading
 
 import pytest
@@ -244,6 +245,22 @@ def test_an_elected_hook_that_crashes_makes_way(cluster):
 
     cluster.await_(lambda: events)
     assert not crashing.done()
+
+
+def test_an_elected_hook_that_returns_when_it_is_cancelled_makes_way(cluster):
+    events = []
+
+    async def bow_out():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+
+    first = campaign(cluster, None, bow_out)
+    campaign(cluster, None, narrating(events, "b"))
+
+    first.cancel()
+    cluster.world.run(1)
+
+    assert first.cancelled() and events == ["b starts"]
 
 
 def test_closing_a_client_waits_for_its_elected_hook_before_it_lets_the_next_in(cluster):
