@@ -128,13 +128,14 @@ async def _lead(hooks: Iterable[Hook], engine: Engine, store: Store, leadership:
     async with contextlib.AsyncExitStack() as started:
         for hook in hooks:
             argument = leadership if hook_forms.is_async(hook) else for_threads
-            await started.enter_async_context(running(_keep_running(hook, argument, leadership)))
+            await started.enter_async_context(running(_keep_running(hook, argument, leadership, for_threads.lost)))
         started.callback(for_threads.lost.set)
         await engine.role_changed.until(lambda: not leadership.is_current)
 
 
-async def _keep_running(hook: Hook, argument: object, leadership: LoopLeadership) -> None:
+async def _keep_running(hook: Hook, argument: object, leadership: LoopLeadership, lost: threading.Event) -> None:
     task, name = asyncio.current_task(), hook_forms.name_of(hook)
+    assert task is not None
     for pause in hook_forms.back_offs():
         if not leadership.is_current:
             break
@@ -142,9 +143,11 @@ async def _keep_running(hook: Hook, argument: object, leadership: LoopLeadership
             await hook_forms.run_hook(hook, argument)
             break
         except Exception:
-            if task and task.cancelling():
+            if lost.is_set() and task.cancelling():
                 logger.exception("a hook's teardown failed", hook=name)
                 break
             if leadership.is_current:
                 logger.exception("a hook crashed, and will be restarted", hook=name)
+        while task.cancelling():  # Before Python 3.13, a TaskGroup that fails may not take back its own cancellation.
+            task.uncancel()
         await asyncio.sleep(pause)

@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 import statemachine as sm
+from statemachine.replica.hooks import run_hooks
 from statemachine.testing import workload
 from tests.statemachine.simulated import await_another_leader, followers, isolate, transfer
 
@@ -125,3 +126,40 @@ def test_a_hook_that_crashes_is_restarted_ever_more_slowly(form, app):
     gaps = [later - earlier for earlier, later in itertools.pairwise(starts)]
     assert gaps == pytest.approx([0.1, 0.2, 0.4, 0.8], abs=0.01)
     cluster.complete(cluster.client().kv.put("still", "serving"))
+
+
+def test_a_hook_whose_task_group_fails_is_restarted_with_no_cancellation_pending(form, app):
+    """Before Python 3.13, such a group leaves its task looking as if it were being cancelled."""
+    pending = []
+
+    async def crash():
+        raise RuntimeError("a bug")
+
+    @app.while_leader
+    async def supervise(leader):
+        pending.append(asyncio.current_task().cancelling())
+        async with asyncio.TaskGroup() as group:
+            group.create_task(crash())
+
+    form(1, apps=[app]).world.run(1)
+
+    assert pending[:3] == [0, 0, 0]
+
+
+def test_a_hook_whose_teardown_fails_as_its_node_stops_is_not_restarted(form):
+    starts = []
+
+    async def botch(leader):
+        starts.append(leader)
+        yield
+        raise RuntimeError("a bug")
+
+    cluster = form(1)
+    member = cluster.leader().member
+    running = cluster.leader().loop.create_task(run_hooks([botch], member.engine, member.store, member.proposer))
+    cluster.world.run(0.1)
+
+    running.cancel()
+    cluster.world.run(1)
+
+    assert running.cancelled() and len(starts) == 1
