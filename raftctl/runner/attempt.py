@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
+from loguru import logger
 from msgspec.structs import replace
 
 from raftctl.runner import endings, handshake, strays
@@ -155,11 +156,16 @@ class Attempt:
         """Stay connected to the supervisor until it exits."""
 
         async def pass_on_stop() -> None:
-            if warden := self._warden(supervised.launch):
-                self._sickness = await race(warden.watch(), self._await_stop())
-                await warden.withdraw()
-            else:
-                await self._await_stop()
+            try:
+                if warden := self._warden(supervised.launch):
+                    self._sickness = await race(warden.watch(), self._await_stop())
+                    await warden.withdraw()
+                else:
+                    await self._await_stop()
+            except Exception as error:  # Nothing else would check it, or ever stop it.
+                logger.exception("cannot look after a task, so it is stopped", task=self._id)
+                if not (self._stopping or self._sickness):
+                    self._sickness = f"its node cannot check its health: {error!r}"
             supervised.stop()
 
         async with handshake.meeting(self._directory) as supervised, self._escorting(self._directory, supervised):

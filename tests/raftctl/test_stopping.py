@@ -2,13 +2,19 @@
 
 import os
 import time
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
+from raftctl.runner.supervisor import contract
+from raftctl.runner.task_directory import Serving
+from raftctl.runner.warden import Warden
 from statemachine.concurrency import running
+from statemachine.model.service_specs import Health
 from tests.raftctl.host import IDLE, until
 from tests.system.processes import Family, is_alive
+from tests.transports.links import soon
 
 
 def noting(name, signal="TERM", then="exit"):
@@ -78,6 +84,27 @@ async def test_a_frozen_payload_is_woken_to_hear_the_signal(host):
         attempt.stop()
 
         assert ((await run).state, host.written("signalled")) == ("stopped", ["payload"])
+
+
+async def test_a_services_task_whose_health_cannot_be_checked_is_stopped(host):
+    serving = Serving(["http"], "127.0.0.1", "127.0.0.1", Health("http"), 600)
+    payload = await host.abandon(["sleep", "600"], ports=["PORT"], serving=serving)
+    (host.directory.path / contract.CLAIM).write_bytes(b"")  # Only that says which port it was given.
+
+    ending = await soon(host.successor().run())
+
+    assert ending.state == "failed" and "cannot check its health" in ending.reason
+    assert not is_alive(payload.pid)
+
+
+async def test_a_services_task_is_stopped_although_its_withdrawal_fails(host, monkeypatch):
+    monkeypatch.setattr(Warden, "withdraw", Mock(side_effect=RuntimeError("can't start new thread")))
+    attempt = host.attempt(["sleep", "600"], serving=Serving([], "127.0.0.1", "127.0.0.1", Health(), 600))
+    async with running(attempt.run()) as run:
+        await host.payload()
+        attempt.stop()
+
+        assert (await soon(run)).state == "stopped"
 
 
 async def test_a_timeout_holds_while_the_daemon_is_down(host):
