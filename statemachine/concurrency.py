@@ -63,7 +63,10 @@ async def off_loop(function: Callable[..., T], *args: object) -> T:
     try:
         return await asyncio.shield(work)
     except asyncio.CancelledError:
-        await asyncio.gather(work, return_exceptions=True)
+        ended = asyncio.gather(work, return_exceptions=True)
+        while not ended.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.shield(ended)
         raise
 
 

@@ -108,6 +108,7 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
         self.paused = False
         self._queue: deque[_Callback] = deque()
         self._tasks: dict[asyncio.Task[Any], None] = {}
+        self._thread_work: dict[asyncio.Future[Any], None] = {}
         self._dead = False
 
     def enqueue(self, callback: _Callback) -> None:
@@ -162,8 +163,8 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
         self._dead, self.paused = True, False
         before = asyncio._get_running_loop()
         while self._tasks:
-            for task in self._tasks:
-                task.cancel()
+            for work in (*self._tasks, *self._thread_work):
+                work.cancel()
             while self._queue:
                 self.dispatch()
             if self._tasks and self.world.threads:  # A blocking hook is in its teardown.
@@ -208,8 +209,10 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
         if executor is not None:
             return self._run_on_a_real_thread(executor, func, *args)
         done = self.create_future()
+        self._thread_work[done] = None
 
         def work() -> None:
+            del self._thread_work[done]
             if not done.done():
                 try:
                     done.set_result(func(*args))
