@@ -60,6 +60,7 @@ class Connection:
         self._closed = True
         if self._channel is not None:
             self._channel.link.close()
+            self._channel.abandon_requests("the client was closed")  # What would do that may not have started yet.
         await stop(*self._tasks)
 
     def spawn(self, work: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":

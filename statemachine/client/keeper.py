@@ -81,13 +81,15 @@ class Keeper:
         loop = asyncio.get_running_loop()
         await stop(*(task for task in list(self._dependants) if task.get_loop() is loop))
         own = [claim for claim, process in list(self._open.items()) if process == os.getpid()]
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(2 * _HURRIED):
-                await asyncio.gather(*map(self._close, own))
-        if self._thread is not None:
-            if self._thread.is_running:
-                await asyncio.wrap_future(self._thread.start(self._caller.hang_up))
-            await off_loop(self._thread.close)
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(2 * _HURRIED):
+                    await asyncio.gather(*map(self._close, own))
+        finally:
+            if self._thread is not None:
+                if self._thread.is_running:
+                    await asyncio.wrap_future(self._thread.start(self._caller.hang_up))
+                await off_loop(self._thread.close)
 
     @contextlib.contextmanager
     def _renewing(self, claim: Claim, sent_at: float) -> Iterator[None]:
