@@ -53,6 +53,8 @@ class DiskStorage:
         self._draft = directory / "snapshot.new"
         self._saves = 0
         self._trimmed = 0
+        self._overtrimmed = 0
+        """An entry is deleted whole. The next saves trim this many bytes less, to make up for a large one."""
         self._last_index = 0
         if not create and not self._path.exists():
             raise self._damaged(self._path, "it is missing")
@@ -146,10 +148,13 @@ class DiskStorage:
 
     def _trim(self, through: int, room: int) -> None:
         """Delete about `room` bytes of the entries that the snapshot covers. All at once would stall the loop."""
-        covered = self._db.execute("SELECT id, length(body) FROM entries WHERE id <= ? ORDER BY id", (through,))
-        with contextlib.closing(covered):
-            self._trimmed = next((index for index, size in covered if (room := room - size - _ROW_BYTES) < 0), through)
-        self._db.execute("DELETE FROM entries WHERE id <= ?", (self._trimmed,))
+        room -= self._overtrimmed
+        if room > 0:
+            rows = self._db.execute("SELECT id, length(body) FROM entries WHERE id <= ? ORDER BY id", (through,))
+            with contextlib.closing(rows):
+                self._trimmed = next((index for index, size in rows if (room := room - size - _ROW_BYTES) < 0), through)
+            self._db.execute("DELETE FROM entries WHERE id <= ?", (self._trimmed,))
+        self._overtrimmed = max(0, -room)
 
     def _check_format(self) -> None:
         (found,) = self._db.execute("PRAGMA user_version").fetchone()

@@ -121,13 +121,15 @@ def test_disk_use_stays_bounded_while_snapshots_follow_the_log(storage, director
     assert sum(map(len, contents(directory).values())) < 200 * 4000
 
 
-def test_a_small_save_trims_no_more_than_one_large_entry(storage, directory):
+@pytest.mark.parametrize(("saves", "first_kept"), [(1, 2), (20, 2), (40, 3), (300, 10)])
+def test_small_saves_share_the_trimming_of_a_large_entry(storage, directory, saves, first_kept):
     storage.save(Head(1, None, 9, 9), entries(1, 9, size=2**18))
-    storage.save(Head(1, None, 9, 10, Snapshot(9, 1)), entries(10, 10))
+    for last in range(10, 10 + saves):
+        storage.save(Head(1, None, 9, last, Snapshot(9, 1)), entries(last, last))
     storage.close()
 
     with contextlib.closing(sqlite3.connect(directory / "log.db")) as db:
-        assert db.execute("SELECT min(id) FROM entries").fetchone() == (2,)
+        assert db.execute("SELECT min(id) FROM entries").fetchone() == (first_kept,)
 
 
 def test_a_missing_log_is_not_replaced_by_an_empty_one(specimen):
