@@ -133,8 +133,8 @@ def fetch(invocation: Invocation, name: str, folder: str) -> int:
 
     async def fetch_files() -> int:
         async with invocation.connect_async() as cluster, showing_progress(cluster, name) as bar:
-            fetched = await collect(cluster, name, folder, bar, patient=False)
             slots = (await cluster.jobs.inspect(name)).slots
+            fetched = await collect(cluster, name, folder, bar, patient=False)
             if (unrun := slots - fetched.slots - len(fetched.missing)) > 0:
                 bar.say(f"warning: job {name} has no files from {unrun:,} of its {slots:,} slots, which did not run.")
         message = f"Fetched {counted(fetched.files, 'file')} of {counted(fetched.slots, 'slot')} into {folder}."
