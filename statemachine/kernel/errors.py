@@ -1,5 +1,9 @@
 """Every error that the library raises, and the codes by which they travel."""
 
+from collections.abc import Callable
+
+_MAX_MESSAGE = 4096
+
 
 class Error(Exception):
     """The base of all of them."""
@@ -119,3 +123,11 @@ def code_of(kind: type[Error]) -> int:
 
 def from_code(code: int, message: str) -> Error:
     return _KINDS.get(code, Error)(message)
+
+
+def in_words(error: BaseException, show: Callable[[object], str]) -> str:
+    """An app's error may be of any length, and may itself raise when it is shown."""
+    try:
+        return show(error)[:_MAX_MESSAGE]
+    except Exception:
+        return type(error).__name__

@@ -1,6 +1,5 @@
 """The state machine: a batch goes in, and outcomes and changes come out."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,14 +9,13 @@ from statemachine.kernel import requests
 from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.commands import Command
 from statemachine.kernel.entries import Batch, Call, Outcome, failure
-from statemachine.kernel.errors import OK, CommandFailed, Halted, Invalid, Rejected, TooLarge
+from statemachine.kernel.errors import OK, CommandFailed, Halted, Invalid, Rejected, TooLarge, in_words
 from statemachine.kernel.state import State
 from statemachine.kernel.transaction import SECOND, Change, Transaction, end, roll_back
 
 MAX_ELAPSED = 2 * SECOND
 """The most that one entry adds to the cluster clock, so that a frozen leader expires nothing when it wakes."""
 MAX_RESULT = 2 * 2**20
-_MAX_MESSAGE = 4096
 
 decode_batch = msgspec.msgpack.Decoder(Batch).decode
 
@@ -61,24 +59,17 @@ def _run(app: CombinedApp, state: State, now: float, changes: list[Change], call
             raise TooLarge(f"the cluster's state has reached its quota of {state.quota} bytes. Remove keys or jobs.")
     except Rejected as error:
         roll_back(tx)
-        return failure(type(error), _in_words(error, str))
+        return failure(type(error), in_words(error, str))
     except (Exception, SystemExit) as error:
         if _depends_on_host(error):
             advice = "Mend that and restart."
             raise Halted(f"{command.name} raised {error!r}, which depends on this host. {advice}") from error
         roll_back(tx)
-        return failure(CommandFailed, f"{command.name} raised {_in_words(error, repr)}")
+        return failure(CommandFailed, f"{command.name} raised {in_words(error, repr)}")
     finally:
         end(tx)
     changes += tx._changes
     return OK, result
-
-
-def _in_words(error: BaseException, show: Callable[[object], str]) -> str:
-    try:
-        return show(error)[:_MAX_MESSAGE]
-    except Exception:
-        return type(error).__name__
 
 
 def _depends_on_host(error: BaseException) -> bool:

@@ -7,7 +7,18 @@ import contextlib
 from typing import TYPE_CHECKING
 
 from statemachine.kernel.entries import Outcome, failure
-from statemachine.kernel.errors import OK, CommandFailed, Denied, Error, Invalid, TooLarge, Unavailable
+from statemachine.kernel.errors import (
+    OK,
+    CommandFailed,
+    Denied,
+    Error,
+    Invalid,
+    TooLarge,
+    Unavailable,
+    code_of,
+    from_code,
+    in_words,
+)
 from statemachine.kernel.machine import MAX_RESULT
 from statemachine.model import locks, nodes, users
 from statemachine.model.names import check_name
@@ -143,10 +154,10 @@ class Desk:
             raise Invalid(f"this node does not know the query {request.query[:200]}")
         try:
             answer = query.run(store.view, query.unpack(request.arguments))
-        except Error:
-            raise
+        except Error as error:
+            raise from_code(code_of(type(error)), in_words(error, str)) from None
         except (Exception, SystemExit) as error:
-            raise CommandFailed(f"{query.name} raised {error!r}"[:4096]) from None
+            raise CommandFailed(f"{query.name} raised {in_words(error, repr)}") from None
         if len(answer) > _MAX_ANSWER:
             raise TooLarge(f"the result of {query.name} is over the limit of 6 MiB")
         return answer
