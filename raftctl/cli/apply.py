@@ -3,6 +3,7 @@
 import asyncio
 
 import click
+from msgspec.structs import replace
 
 import statemachine as sm
 from raftctl.cli import printing, values
@@ -37,8 +38,8 @@ def apply(invocation: Invocation, files: tuple[str, ...], wait: bool) -> int:
             changes = await cluster.jobs.apply(files)
             invocation.show(_document(changes), lambda: _list(changes))
             _warn(changes)
-            awaited = [change.name for change in changes if wait and not change.recurring]
-            return int(not all([await _succeeds(cluster, name) for name in awaited]))
+            awaited = [change for change in changes if wait and not change.recurring]
+            return int(not all([await _succeeds(cluster, change) for change in awaited]))
 
     return asyncio.run(apply_and_wait())
 
@@ -54,9 +55,12 @@ def plan(invocation: Invocation, files: tuple[str, ...]) -> None:
     _warn(changes)
 
 
-async def _succeeds(cluster: sm.AsyncCluster, name: str) -> bool:
+async def _succeeds(cluster: sm.AsyncCluster, change: sm.JobChange) -> bool:
+    name = change.name
     async with showing_progress(cluster, name):
         job = await cluster.jobs.wait(name)
+    if job.rolled_back and job.iteration == change.iteration:  # A rollback begins an iteration, so it led to this file.
+        job = replace(job, rolled_back=False)
     if has_succeeded(job):
         printing.say(f"Service {name} is healthy." if job.rollout else f"Job {name} has succeeded.")
     else:

@@ -40,6 +40,17 @@ def test_an_update_that_never_turns_healthy_rolls_back_with_the_leader_killed_ha
     assert "status 500" in witness.run("job", "why", "web").stdout
 
 
+def test_after_a_rollback_applying_the_file_that_still_runs_succeeds(cluster):
+    [manager] = cluster.form(1).nodes
+    apply(manager, web("1"), "--wait")
+    assert "rolled back" in apply(manager, web("broken", update={"timeout": "1s"}), "--wait", code=1).stderr
+
+    reverted = apply(manager, web("1"), "--wait")
+
+    assert "unchanged" in reverted.stdout
+    assert "Service web is healthy" in reverted.stderr
+
+
 def test_a_dead_nodes_replica_comes_up_elsewhere_and_the_count_is_exact_when_it_returns(cluster):
     [manager] = cluster.form(1, node_ttl="4s").nodes
     runner, port = cluster.add_runner(), free_port()
