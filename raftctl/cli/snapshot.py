@@ -79,7 +79,8 @@ def _report(invocation: Invocation, continuation: "Continuation", hold: float, d
     invocation.show(continuation._asdict(), lambda: printing.say(f"{done}, at index {continuation.applied_index}."))
     printing.say(f"warning: {warning}")
     if removed := ", ".join(continuation.removed_nodes):
-        printing.say(f"No longer in the cluster: {removed}. Stop them and delete their data before they join again.")
+        advice = "Run `raftctl stop --kill-tasks` on each, and delete their data before they join again."
+        printing.say(f"No longer in the cluster: {removed}. {advice}")
     if stranded := ", ".join(f"disks/{volume} on {node}" for volume, node in continuation.stranded_volumes.items()):
         printing.say(f"warning: Their data has the only copy of some disks, so save these first: {stranded}.")
     if stopped := ", ".join(continuation.stopped_jobs):

@@ -71,6 +71,7 @@ def test_a_recovered_survivor_serves_and_the_old_managers_cannot_disturb_it(clus
     report = survivor.run("recover").stderr
     assert "may be lost" in report
     assert f"No longer in the cluster: {lost[0].name}, {lost[1].name}" in report
+    assert "`raftctl stop --kill-tasks` on each" in report
 
     cluster.nodes[:] = [survivor]
     survivor.start()
