@@ -143,9 +143,10 @@ def report_mount(tx: Transaction, node_id: str, name: str, token: int, trouble: 
 
 def require_no_disks(view: View, node: nodes.Node) -> None:
     if held := disks.held_by(view, node.id):
+        first = "First" if node.state is nodes.NodeState.READY else f"It is {node.state}. Bring it back and"
         raise Conflict(
             f"{node.name} has the only copy of {', '.join(f'disk {disk.name}' for disk in held[:8])}.\n"
-            f"First run `raftctl node drain --move-disks {node.name}`, or give its disks up with --force."
+            f"{first} run `raftctl node drain --move-disks {node.name}`, or give its disks up with --force."
         )
 
 

@@ -221,7 +221,8 @@ def trouble_of(replica: Replica) -> str | None:
     if task.vitals and task.vitals.complaint:
         return f"slot {task.slot} is not healthy: {task.vitals.complaint}"
     if task.state is TaskState.PENDING and not task.not_before:
-        return f"slot {task.slot} is waiting for a node with room" + " beside its old task" * bool(replica.outdated)
+        beside = " beside its old task" * bool(replica.outdated)
+        return f"slot {task.slot} is waiting for a node that can take it{beside}"
     return f"slot {task.slot} is starting"
 
 

@@ -137,6 +137,16 @@ def test_a_disk_made_again_under_its_old_name_outlives_the_deletion_of_the_old_o
     assert site.copies() == [("a", "ready")] and site.volume().id != old
 
 
+def test_only_a_node_that_is_up_can_be_drained_of_its_disks_before_its_removal(site):
+    with pytest.raises(Conflict, match="First run `raftctl node drain --move-disks a`"):
+        site.remove_node("a")
+
+    site.go_down("a")
+
+    with pytest.raises(Conflict, match=r"It is down\. Bring it back and run `raftctl node drain"):
+        site.remove_node("a")
+
+
 def test_a_node_with_a_disk_is_removed_only_by_force_and_its_job_never_starts_on_an_empty_one(site):
     site.deploy(database())
     with pytest.raises(Conflict, match="only copy of disk data"):
