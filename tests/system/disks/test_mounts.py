@@ -31,10 +31,12 @@ def test_a_restarted_daemon_finds_its_mounts_and_undoes_them_when_the_task_ends(
     assert (disk.run("cat *"), len(gate.runs())) == ("whole\n", 1)
 
 
-def test_a_task_of_another_user_can_write_to_its_disks(runner, new_disk):
+def test_a_task_of_another_user_can_write_to_its_disks(runner, client, new_disk):
     for disk in (new_disk(runner, "block"), new_disk(runner)):
         assert disk.run("touch file; stat -c %U file", user="nobody") == "nobody\n"
         assert is_let_go(disk)
+        client.jobs.remove(disk.jobs[0])
+    eventually(lambda: not any(work.is_symlink() for work in runner.data_dir.glob("tasks/*/work")))
 
 
 def test_a_block_disk_holds_no_more_than_its_size(runner, new_disk):
