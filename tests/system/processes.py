@@ -28,6 +28,16 @@ def is_alive(pid):
         return False
 
 
+def descendants(pid, name):
+    """Those that run the program `name`. Any that ends while it is looked at is passed over."""
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.name() == name:
+                found.append(process)
+    return found
+
+
 class Family:
     """The descendants of this process that have a given HOME, which daemons hand down to supervisors and payloads.
 

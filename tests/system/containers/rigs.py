@@ -8,7 +8,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 
 from raftctl.runner import cgroups
@@ -17,6 +16,7 @@ from raftctl.runner.programs import Programs
 from tests.system.faults.host import require_root_and, system
 from tests.system.faults.network import Network
 from tests.system.harness import PATIENCE, eventually
+from tests.system.processes import descendants
 from tests.system.services import rigs as services
 
 IMAGE = "cluster.local/box:1"
@@ -119,9 +119,7 @@ def why(node, name):
 
 
 def containerd_of(node):
-    with contextlib.suppress(psutil.Error):
-        return next((each for each in psutil.Process(node.pid).children() if each.name() == "containerd"), None)
-    return None
+    return next(iter(descendants(node.pid, "containerd")), None)
 
 
 def holdings(node):

@@ -30,6 +30,7 @@ from tests.system.containers.rigs import (
 )
 from tests.system.faults.host import system
 from tests.system.harness import Cluster, eventually, is_alive
+from tests.system.processes import descendants
 from tests.system.services.rigs import Traffic, apply, host_of, running
 from transports import certificates
 
@@ -169,8 +170,7 @@ def test_a_sidecar_shares_the_root_and_network_and_a_health_command_runs_inside(
     apply(manager, job, "--wait")
 
     [task] = running(manager, "pair")
-    inner = [each for each in psutil.Process(task.pid).children(recursive=True) if each.name() == "httpd"]
-    assert inner[0].environ()["KEY"] == value
+    assert descendants(task.pid, "httpd")[0].environ()["KEY"] == value
     [home] = [node for node in nodes if node.name == task.node]
     assert output("grep", "-rlF", "-D", "skip", value, home.data_dir / "tasks", home.data_dir / "containers") == ""
 
@@ -188,7 +188,7 @@ def test_a_container_that_is_stopped_during_a_health_command_ends(three, manager
 def test_a_container_dies_with_its_supervisor(three, manager):
     manager.run("run", "--detach", "--name", "orphan", "--image", IMAGE, "--", "sleep", "600")
     runc = psutil.Process(eventually(lambda: running(manager, "orphan"))[0].pid)
-    [payload] = eventually(lambda: [each for each in runc.children(recursive=True) if each.name() == "sleep"])
+    [payload] = eventually(lambda: descendants(runc.pid, "sleep"))
 
     os.kill(runc.ppid(), signal.SIGKILL)
 
