@@ -134,7 +134,7 @@ class Command(Procedure[Transaction, P, T]):
         before = mark(tx)
         try:
             return self.function(tx, *args, **kwargs)
-        except Exception:
+        except BaseException:
             roll_back(tx, before)
             raise
 

@@ -60,7 +60,9 @@ def _run(app: CombinedApp, state: State, now: float, changes: list[Change], call
     except Rejected as error:
         roll_back(tx)
         return failure(type(error), in_words(error, str))
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # Whatever escaped would stop every replica, and again at each restart.
         if _depends_on_host(error):
             advice = "Mend that and restart."
             raise Halted(f"{command.name} raised {error!r}, which depends on this host. {advice}") from error

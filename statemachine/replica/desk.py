@@ -156,7 +156,9 @@ class Desk:
             answer = query.run(store.view, query.unpack(request.arguments))
         except Error as error:
             raise from_code(code_of(type(error)), in_words(error, str)) from None
-        except (Exception, SystemExit) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # Nothing here awaits, so even a CancelledError is the query's own.
             raise CommandFailed(f"{query.name} raised {in_words(error, repr)}") from None
         if len(answer) > _MAX_ANSWER:
             raise TooLarge(f"the result of {query.name} is over the limit of 6 MiB")

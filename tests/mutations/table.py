@@ -264,7 +264,7 @@ MUTATIONS = [
     Mutation(
         "test_a_command_that_raises_fails_for_its_caller_and_the_cluster_goes_on",
         "kernel/machine.py",
-        "except (Exception, SystemExit) as error:",
+        "except BaseException as error:",
         "except KeyError as error:",
     ),
     Mutation(

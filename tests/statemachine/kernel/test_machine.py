@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 
 import msgspec
@@ -136,9 +137,15 @@ def test_a_result_whose_encoding_would_differ_between_replicas_fails_its_command
         Bench(app).call(give)
 
 
-def test_a_command_that_exits_only_fails():
-    with pytest.raises(CommandFailed, match="SystemExit"):
-        call_one_that_raises(SystemExit(1))
+@pytest.mark.parametrize("kind", [SystemExit, asyncio.CancelledError, GeneratorExit, BaseException])
+def test_a_command_that_raises_what_is_no_exception_only_fails(kind):
+    with pytest.raises(CommandFailed, match=kind.__name__):
+        call_one_that_raises(kind())
+
+
+def test_a_ctrl_c_is_not_taken_for_a_failure_that_every_replica_shares():
+    with pytest.raises(KeyboardInterrupt):
+        call_one_that_raises(KeyboardInterrupt())
 
 
 def test_a_command_that_raises_inside_another_is_rolled_back_though_that_one_goes_on():

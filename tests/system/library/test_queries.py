@@ -1,5 +1,7 @@
 """An app's queries, as a client runs them."""
 
+import asyncio
+
 import pytest
 
 import statemachine as sm
@@ -45,6 +47,11 @@ def mumble(view: sm.View, refuse: bool) -> None:
     raise Speechless
 
 
+@app.query
+def give_up(view: sm.View, why: str) -> None:
+    raise asyncio.CancelledError(why)
+
+
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
     directory = tmp_path_factory.mktemp("shop")
@@ -67,6 +74,7 @@ def test_a_query_sees_the_last_write_and_returns_its_own_type(shop):
         (catalogue, 7 * 2**20, sm.TooLarge, "over the limit of 6 MiB"),
         (mumble, False, sm.CommandFailed, "shop.mumble raised Speechless"),
         (mumble, True, sm.Conflict, "Speechless"),
+        (give_up, "tired", sm.CommandFailed, "shop.give_up raised CancelledError"),
         (deliver, "pear", sm.Invalid, "is not a query"),
     ],
 )
