@@ -6,6 +6,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
+from statemachine.kernel.errors import Error
+
 T = TypeVar("T")
 
 
@@ -80,16 +82,29 @@ async def stop(*tasks: "asyncio.Task[Any]") -> None:
 async def race(*work: Coroutine[Any, Any, T]) -> T:
     """The result or error of whichever ends first. The others have been stopped by then, last first."""
     async with contextlib.AsyncExitStack() as stack:
-        tasks = [await stack.enter_async_context(running(coroutine)) for coroutine in work]
+        tasks = [await stack.enter_async_context(owning(coroutine)) for coroutine in work]
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return next(task for task in tasks if task.done()).result()
 
 
 @contextlib.asynccontextmanager
 async def running(work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task[T]"]:
-    """Run `work` beside the block, and stop it when the block ends."""
+    """Run `work` beside the block, and stop it when the block ends. A fault of ours in it is logged."""
+    async with owning(work) as task:
+        task.add_done_callback(_report_fault)
+        yield task
+
+
+@contextlib.asynccontextmanager
+async def owning(work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task[T]"]:
+    """As `running`, for a caller that looks at how the work ended."""
     task = asyncio.create_task(work)
     try:
         yield task
     finally:
         await stop(task)
+
+
+def _report_fault(task: "asyncio.Task[Any]") -> None:
+    if not task.cancelled() and (error := task.exception()) and not isinstance(error, Error | OSError):
+        task.get_loop().call_exception_handler({"message": "work in the background failed", "exception": error})

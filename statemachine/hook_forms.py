@@ -37,23 +37,27 @@ def name_of(hook: Callable[..., Any]) -> str:
     return str(getattr(hook, "__name__", hook))
 
 
-async def run_hook(hook: Callable[..., Any], argument: object) -> None:
-    """Run until cancelled, which is what tears the hook down. A hook may leave out its one parameter."""
+async def run_hook(hook: Callable[..., Any], argument: object, over: threading.Event) -> None:
+    """Run until cancelled, which is what tears the hook down. A hook may leave out its one parameter.
+
+    `over` is set before the cancellation, which a hook may swallow.
+    """
     try:
-        await _run(hook, (argument,) if inspect.signature(hook).parameters else ())
+        await _run(hook, (argument,) if inspect.signature(hook).parameters else (), over)
     except (SystemExit, asyncio.CancelledError) as error:  # One would end the loop, and the other pass for a demotion.
         if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
             raise
         raise RuntimeError(f"the hook raised {error!r}") from error
 
 
-async def _run(hook: Callable[..., Any], arguments: tuple[object, ...]) -> None:
+async def _run(hook: Callable[..., Any], arguments: tuple[object, ...], over: threading.Event) -> None:
     if not is_async(hook):
         await _run_on_a_thread(lambda: hook(*arguments))
     elif isinstance(started := hook(*arguments), AsyncIterator):
         await anext(started, None)
         try:
-            await asyncio.Event().wait()
+            if not over.is_set():
+                await asyncio.Event().wait()
         finally:
             await anext(started, None)
     else:

@@ -8,7 +8,7 @@ from statemachine import hook_forms
 from statemachine.client.caller import Caller
 from statemachine.client.claims import AsyncHeld, AsyncLost, AsyncSession, Claim, Held, blocking_held
 from statemachine.client.keeper import Keeper
-from statemachine.concurrency import running
+from statemachine.concurrency import owning, running
 from statemachine.kernel.errors import Conflict, Invalid, LockLost, OutcomeUnknown, Timeout, Unavailable
 from statemachine.model import locks, sessions
 from statemachine.protocol.store_requests import AwaitGrant
@@ -94,16 +94,17 @@ async def _campaign(caller: Caller, keeper: Keeper, name: str, hook: ElectedHook
 
 async def _serve(hook: ElectedHook, held: AsyncHeld) -> BaseException | None:
     """Run the hook until the lock is lost, or it crashes. The lock is kept, and renewed, through its teardown."""
+    given_up = held._claim.given_up
 
     async def run_and_stay() -> None:
-        await hook_forms.run_hook(hook, held if hook_forms.is_async(hook) else blocking_held(held))
+        await hook_forms.run_hook(hook, held if hook_forms.is_async(hook) else blocking_held(held), given_up)
         await held.lost.wait()  # Not for ever: the hook may have caught its cancellation, and returned.
 
-    async with running(run_and_stay()) as serving, running(held.lost.wait()) as losing:
+    async with owning(run_and_stay()) as serving, running(held.lost.wait()) as losing:
         try:
             await asyncio.wait([serving, losing], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            held._claim.given_up.set()
+            given_up.set()
     return None if serving.cancelled() else serving.exception()
 
 

@@ -140,7 +140,7 @@ async def _keep_running(hook: Hook, argument: object, leadership: LoopLeadership
         if not leadership.is_current:
             break
         try:
-            await hook_forms.run_hook(hook, argument)
+            await hook_forms.run_hook(hook, argument, lost)
             break
         except Exception:
             if lost.is_set() and task.cancelling():

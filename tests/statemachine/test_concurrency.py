@@ -1,9 +1,12 @@
-"""Work never outlives its owner."""
+"""Work never outlives its owner, and never fails unseen."""
 
 import asyncio
 import threading
 
-from statemachine.concurrency import off_loop
+import pytest
+
+from statemachine import Unavailable
+from statemachine.concurrency import off_loop, race, running
 from statemachine.testing.world import Loop, World
 
 
@@ -30,3 +33,30 @@ def test_a_simulated_process_that_is_killed_takes_its_threads_work_along():
     world.run(1)
 
     assert owner.cancelled() and not done
+
+
+def collect_reports():
+    errors = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context["exception"]))
+    return errors
+
+
+async def fail(error):
+    raise error
+
+
+async def test_a_fault_beside_a_block_is_reported_at_once_and_an_outage_is_not():
+    reported, fault = collect_reports(), KeyError("a bug")
+
+    async with running(fail(fault)) as first, running(fail(Unavailable())), running(fail(OSError())) as last:
+        await asyncio.wait([first, last])
+        assert reported == [fault]
+
+
+async def test_a_fault_in_a_race_is_raised_and_not_also_reported():
+    reported = collect_reports()
+
+    with pytest.raises(KeyError):
+        await race(fail(KeyError()), asyncio.Event().wait())
+
+    assert reported == []

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import sys
+import threading
 
 import pytest
 
@@ -49,6 +50,6 @@ def generator():
     ],
 )
 async def test_it_ends_in_an_ordinary_exception(hook, words):
-    await asyncio.wait([run := asyncio.create_task(run_hook(hook, None))], timeout=PATIENCE)
+    await asyncio.wait([run := asyncio.create_task(run_hook(hook, None, threading.Event()))], timeout=PATIENCE)
 
     assert isinstance(run.exception(), Exception) and words in str(run.exception())

@@ -247,14 +247,20 @@ def test_an_elected_hook_that_crashes_makes_way(cluster):
     assert not crashing.done()
 
 
-def test_an_elected_hook_that_returns_when_it_is_cancelled_makes_way(cluster):
+async def bow_out():
+    with contextlib.suppress(asyncio.CancelledError):
+        await asyncio.Event().wait()
+
+
+async def set_up_regardless():
+    await bow_out()
+    yield
+
+
+@pytest.mark.parametrize("hook", [bow_out, set_up_regardless])
+def test_an_elected_hook_that_swallows_its_cancellation_makes_way(cluster, hook):
     events = []
-
-    async def bow_out():
-        with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.Event().wait()
-
-    first = campaign(cluster, None, bow_out)
+    first = campaign(cluster, None, hook)
     campaign(cluster, None, narrating(events, "b"))
 
     first.cancel()

@@ -1,6 +1,7 @@
 """Hooks run while their node leads, and only then."""
 
 import asyncio
+import contextlib
 import itertools
 
 import pytest
@@ -163,3 +164,23 @@ def test_a_hook_whose_teardown_fails_as_its_node_stops_is_not_restarted(form):
     cluster.world.run(1)
 
     assert running.cancelled() and len(starts) == 1
+
+
+def test_a_hook_that_swallows_its_demotion_as_it_sets_up_is_torn_down_at_its_yield(form, app):
+    steps = []
+
+    @app.while_leader
+    async def slow_starter(leader):
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        steps.append("set up")
+        yield
+        steps.append("torn down")
+
+    cluster = form(3, apps=[app])
+    steps.clear()
+
+    transfer(cluster, followers(cluster)[0])
+    cluster.world.run(1)
+
+    assert steps == ["set up", "torn down"]
