@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from raftctl.cli import following
+from raftctl.cli.root import main
 from tests.system.harness import PATIENCE, eventually
 from tests.system.jobs import stories
 
@@ -48,3 +50,20 @@ def test_every_result_is_collected_though_a_node_dies_for_good(cluster, tmp_path
     figures = stories.collect_through_the_death_of_a_node(cluster, tmp_path, 80)
 
     assert 0 < figures["slots rerun"] <= 40
+
+
+def test_a_fetch_that_is_whole_succeeds_though_its_node_dies_after_the_last_file(cluster, tmp_path, monkeypatch):
+    node = cluster.add()
+    node.run("run", "--name", "maker", "--output", "made", "--", "touch", "made")
+
+    async def collect_and_die(*args, **kwargs):
+        fetched = await following.collect(*args, **kwargs)
+        node.kill()
+        return fetched
+
+    monkeypatch.setattr("raftctl.cli.job.collect", collect_and_die)
+    monkeypatch.setattr("sys.argv", ["raftctl", "-d", str(node.data_dir), "job", "fetch", "maker", f"{tmp_path}/out"])
+    with pytest.raises(SystemExit) as ended:
+        main()
+
+    assert (ended.value.code, stories.tree(tmp_path / "out")) == (0, {"0/made": ""})
