@@ -1,11 +1,11 @@
 """Job files: what they mean, and what is said about a bad one."""
 
 import codecs
+import cProfile
 import json
 import os
 import re
 import subprocess
-import time
 from pathlib import Path
 
 import jsonschema
@@ -254,11 +254,10 @@ def laughs(level):
     ids=["size", "brackets", "dashes", "nested aliases", "aliases", "merges"],
 )
 def test_a_file_past_a_limit_is_refused_quickly(refusal, path, content, cause):
-    began = time.process_time()
+    with cProfile.Profile() as work:
+        message = refusal(content)
 
-    message = refusal(content)
-
-    assert time.process_time() - began < 2
+    assert sum(function.callcount for function in work.getstats()) < 2**22  # Reading on takes a call a character.
     assert message.startswith(str(path)) and cause in message
 
 
