@@ -1,10 +1,11 @@
 """Moving a disk, by itself and in a drain, and moves that are cut short."""
 
+import contextlib
+import fcntl
 import hashlib
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -23,8 +24,10 @@ for query in ("PRAGMA integrity_check", "SELECT value FROM rows ORDER BY id"):
 
 
 def fill(disk):
-    """With enough that a move can be caught halfway. Returns the checksum."""
+    """With several pages of data, and the files at which `halfway` holds a move. Returns the checksum."""
     (disk.folder / "data").write_bytes(os.urandom(MIB) * 16)
+    for name in ("halt", "last"):
+        (disk.folder / name).write_text(name)
     return checksum(disk)
 
 
@@ -32,14 +35,34 @@ def checksum(disk):
     return hashlib.sha1((disk.folder / "data").read_bytes()).digest()
 
 
-def begin_move(manager, disk, target):
-    """Returns the command once the copy has begun. It is looked for more often than `eventually` would."""
-    command, deadline = manager.spawn("disk", "move", disk.name, target.name), time.monotonic() + PATIENCE
-    while not list(target.data_dir.glob(f"disks/.{disk.name}-*/data")):
+@contextlib.contextmanager
+def barred(path):
+    """Whoever opens the file waits until the block ends. It gives a function that says whether anyone is waiting."""
+    with path.open("rb") as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # This one is ignored, and SIGIO would end the process.
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
+
+
+@contextlib.contextmanager
+def halfway(manager, disk, target):
+    """Gives the command of a move whose copy has begun, and can't end before the block does.
+
+    The source opens the files by name, first to measure them all and then to send them. So `halt` is barred once the
+    measuring has passed it.
+    """
+
+    def reach(condition):
+        eventually(lambda: condition() or command.poll() is not None)
         assert command.poll() is None, command.communicate()
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-    return command
+
+    with contextlib.ExitStack() as held:
+        with barred(disk.folder / "last") as is_awaited:
+            command = manager.spawn("disk", "move", disk.name, target.name)
+            reach(is_awaited)
+            held.enter_context(barred(disk.folder / "halt"))
+        reach(lambda: any(target.data_dir.glob(f"disks/.{disk.name}-*/data")))
+        yield command
 
 
 def test_a_move_keeps_modes_links_and_holes_and_leaves_one_copy(manager, runner, new_disk):
@@ -94,8 +117,8 @@ def test_a_database_on_a_block_disk_is_drained_to_another_node_with_every_commit
 @pytest.mark.thorough
 def test_ctrl_c_calls_a_move_off_and_it_can_be_repeated(manager, runner, client, new_disk):
     whole = fill(disk := new_disk(runner))
-    command = begin_move(manager, disk, manager)
-    runner.pause()
+    with halfway(manager, disk, manager) as command:
+        runner.pause()
 
     command.send_signal(signal.SIGINT)
 
@@ -112,9 +135,9 @@ def test_ctrl_c_calls_a_move_off_and_it_can_be_repeated(manager, runner, client,
 def test_a_move_goes_on_when_its_source_is_restarted(manager, runner, new_disk):
     source, target = runner, manager
     whole = fill(disk := new_disk(source))
-    command = begin_move(manager, disk, target)
 
-    runner.kill()
+    with halfway(manager, disk, target) as command:
+        runner.kill()
     assert disk.info.state == "moving"
     runner.start()
 
@@ -128,9 +151,9 @@ def test_a_move_goes_on_when_its_source_is_restarted(manager, runner, new_disk):
 def test_a_move_whose_node_dies_leaves_the_source_whole_and_can_be_repeated(brisk, manager, client, new_disk, victim):
     source, target = brisk.runners
     whole = fill(disk := new_disk(source))
-    command = begin_move(manager, disk, target)
 
-    (dead := brisk.runners[victim]).kill()
+    with halfway(manager, disk, target) as command:
+        (dead := brisk.runners[victim]).kill()
 
     assert f"{dead.name} is down" in command.communicate(timeout=PATIENCE)[1]
     assert (command.returncode, disk.node, checksum(disk)) == (1, source, whole)
