@@ -54,7 +54,7 @@ def test_bad_input_is_refused_with_its_cause_and_leaves_nothing(manager, client,
     assert "name" in manager.run("disk", "create", "../escape", code=2).stderr
     assert "no disk called 'bad'" in manager.run("run", "--disk", "bad", "--", "true", code=1).stderr
     assert [disk.name for disk in client.disks.list()] == [disk.name for disk in before]
-    eventually(lambda: not list(manager.data_dir.glob("disks/*bad-*")))
+    eventually(lambda: not any(path.name.lstrip(".").startswith("bad-") for path in manager.data_dir.glob("disks/*")))
 
 
 def test_rm_refuses_a_leased_disk_and_deletes_a_free_one(manager, runner, client, new_disk, gate):
