@@ -1,6 +1,8 @@
 """One writer at a time, whatever becomes of leaders, daemons and supervisors."""
 
 import contextlib
+import os
+import signal
 import time
 
 import psutil
@@ -86,7 +88,9 @@ def test_a_shared_disks_holder_has_stopped_writing_before_the_next_starts(brisk,
     holder.resume() if holder.is_running else holder.start()
     eventually(lambda: client.nodes.inspect(holder.name).state == "ready")
     assert (disk.info.token, len(journal.check())) == (token, 2)
-    psutil.Process(running_task(client, job).pid).kill()
+    group = running_task(client, job).pid
+    client.jobs.stop(job)
+    os.killpg(group, signal.SIGKILL)  # Or its writer would go on through its grace, under the later tests.
 
 
 def test_a_shared_disks_holder_outlasts_a_stop_that_is_longer_than_its_usual_lease(brisk, client, new_disk, tmp_path):
