@@ -152,7 +152,7 @@ def test_a_container_sees_its_limits_and_starts_within_few_processes(three, mana
 
 def test_a_container_is_stopped_with_the_signal_that_runc_does_not_pass_on(three, manager):
     script = "trap 'echo stopped; exit' WINCH; echo ready; sleep 600 & wait"
-    apply(manager, {"name": "winch", "image": IMAGE, "command": script, "stop": {"signal": "WINCH", "grace": 2}})
+    apply(manager, {"name": "winch", "image": IMAGE, "command": script, "stop": {"signal": "WINCH"}})
     eventually(lambda: "ready" in manager.run("job", "logs", "winch", code=None).stdout)
 
     manager.run("job", "stop", "winch")

@@ -34,7 +34,7 @@ def test_nodes_without_root_or_containerd_get_no_container_and_still_publish_por
     assert [task.node for task in running(manager)] == [manager.name] * 2
     for node, reason in ((rootless, "the daemon does not run as root"), (bare, "it lacks containerd")):
         assert page(manager, node, 8080) == "1"
-        assert reason in node.run("status").stdout
+        assert reason in node.run("status", "--wait", "30s").stdout
         apply(manager, {"name": node.name, "image": IMAGE, "constraints": {"node": node.name}})
         assert reason in why(manager, node.name)
 

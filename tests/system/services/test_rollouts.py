@@ -101,4 +101,4 @@ def test_a_drain_that_cannot_move_a_task_says_why_and_leaves_the_daemon_running(
     refusal = node.run("stop", "--drain", "--deadline", "0", code=1, timeout=PATIENCE).stderr
 
     assert "web: waiting for a healthy replacement: no node can take a task: 1 node is cordoned" in refusal
-    assert (running(node), node.status().node.state) == (before, "draining")
+    assert (running(node), eventually(node.status).node.state) == (before, "draining")
