@@ -16,7 +16,9 @@ _CONFIGURE, _GET_FREE = 0x4C0A, 0x4C82
 _AUTOCLEAR = 4
 _STATUS = struct.Struct("52xI176x")
 """`struct loop_info64`, with only its flags."""
-_DETACH_PATIENCE, _POLL = 1.0, 0.01
+_DETACH_PATIENCE = 5.0
+"""A busy kernel, or udev's probing, can keep a device for seconds. Past this, a drain counts the disk as stuck."""
+_POLL = 0.01
 _TRIES = 64
 
 
