@@ -33,6 +33,8 @@ while not open(f"/proc/{stray.pid}/environ").read():
     pass
 print(strays.kill(launch), stray.poll())
 """
+_IDLE = sys.executable, "-IS", "-c", "import time; print(flush=True); time.sleep(60)"
+"""It execs nothing after its line. During an exec, a process shows no environment."""
 _LEADERLESS = """
 import ctypes, threading, time
 
@@ -71,7 +73,7 @@ def start(launch):
 async def test_a_python_built_against_old_headers_as_condas_is_will_do(launch, start, monkeypatch):
     for module, name in (os, "pidfd_open"), (signal, "pidfd_send_signal"), (os, "memfd_create"):
         monkeypatch.delattr(module, name, raising=False)
-    child, stray = (start("sh", "-c", "echo; exec sleep 60") for _ in range(2))
+    child, stray = (start(*_IDLE) for _ in range(2))
 
     assert tree.send(child.pid, signal.SIGTERM) == 1
     await await_exit(child.pid)

@@ -13,7 +13,7 @@ from raftctl.runner.warden import Warden
 from statemachine.concurrency import running
 from statemachine.model.service_specs import Health
 from tests.raftctl.host import IDLE, until
-from tests.system.processes import Family, is_alive
+from tests.system.processes import Family, descendants, is_alive
 from tests.transports.links import soon
 
 
@@ -108,10 +108,11 @@ async def test_a_services_task_is_stopped_although_its_withdrawal_fails(host, mo
 
 
 async def test_a_timeout_holds_while_the_daemon_is_down(host):
-    payload = await host.abandon(["sleep", "600"], timeout=0.7)
+    async with running(host.attempt(["sleep", "600"], timeout=0.7).run()):
+        await until(host.directory.is_claimed)
     host.spawner.close()
 
-    await until(lambda: not is_alive(payload.pid))
+    assert not is_alive((await until(host.directory.exit)).pid)
 
     ending = await host.successor().run()
     assert (ending.state, ending.reason) == ("failed", "timed out")
@@ -140,7 +141,7 @@ async def test_a_sidecar_that_fails_is_started_again_and_one_that_succeeds_is_no
         "once": shell("echo run >> once"),
     }
 
-    ending = await host.attempt(shell("until [ -e well ]; do sleep 0.02; done"), sidecars=sidecars).run()
+    ending = await host.attempt(shell("until [ -e well -a -s once ]; do sleep 0.02; done"), sidecars=sidecars).run()
 
     assert (ending.state, len(host.written("flaky")), len(host.written("once"))) == ("succeeded", 2, 1)
     assert ending.notes == ("sidecar flaky failed, and was restarted once",)
@@ -151,7 +152,7 @@ async def test_a_sidecar_that_cannot_start_fails_the_task_before_its_payload_run
 
     assert (ending.state, ending.reason) == ("failed", "sidecar second: cannot run no-such-program: command not found")
     assert gate.runs() == []
-    assert "sleep" not in [process.name() for process in Family(host.directory.path.parent).members()]
+    assert Family(host.directory.path.parent).members().isdisjoint(descendants(os.getpid(), "sleep"))
 
 
 @pytest.mark.parametrize("supervisor_survives", [True, False])

@@ -134,7 +134,7 @@ async def test_a_payload_inherits_no_descriptor_and_no_ignored_signal(host):
 
 
 async def test_a_spawner_that_died_is_replaced(host, tmp_path):
-    [spawner] = Family(tmp_path).members()
+    [spawner] = eventually(Family(tmp_path).members)
     os.kill(spawner.pid, signal.SIGKILL)
 
     assert (await host.attempt(["true"]).run()).state == "succeeded"
@@ -169,10 +169,14 @@ async def test_a_payload_that_floods_its_output_stays_within_bounds_and_can_be_s
 
 
 @pytest.mark.parametrize("what", ["../*", "../claim", '"$(dirname "$PWD")"'])
-async def test_a_payload_that_deletes_its_own_claim_is_not_run_again(host, tmp_path, what):
-    ending = await host.attempt(["sh", "-c", f"echo ran >> {tmp_path}/runs; sleep 0.1; rm -rf {what}"]).run()
+async def test_a_payload_that_deletes_its_own_claim_is_not_run_again(host, gate, what):
+    command = ["env", "RAFTCTL_SLOT=0", "RAFTCTL_NODE=here", *gate.command(f"rm -rf {what}")]
+    async with running(host.attempt(command).run()) as run:
+        await host.payload()
+        gate.open()
+        ending = await run
 
-    assert (tmp_path / "runs").read_text() == "ran\n"
+    assert len(gate.runs()) == 1
     assert (ending.state, ending.reason) == ("lost", "its directory on the node was deleted while it ran")
 
 
