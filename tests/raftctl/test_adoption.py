@@ -16,10 +16,16 @@ from raftctl.runner.task_directory import Launch, TaskDirectory
 from statemachine.concurrency import running
 from tests.fuzzing import damaged
 from tests.raftctl.host import until
-from tests.system.processes import is_alive
+from tests.system.processes import PATIENCE, is_alive
 from transports import unix
 
 GREETING = b'{"version": 1}\n'
+
+
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    """The strangers here speak from the test's own loop, so a stall of that would pass for their silence."""
+    monkeypatch.setattr(handshake, "PATIENCE", PATIENCE)
 
 
 @pytest.fixture
@@ -74,7 +80,9 @@ async def test_a_task_that_ended_while_the_daemon_was_away_reports_its_true_resu
     ],
     ids=["silent", "foreign", "endless", "unproved", "newer"],
 )
-async def test_a_stranger_that_holds_the_lock_is_asked_nothing_and_the_task_is_lost(host, impatient, speech, cause):
+async def test_a_stranger_that_holds_the_lock_is_asked_nothing_and_the_task_is_lost(host, request, speech, cause):
+    if cause == "it does not answer":
+        request.getfixturevalue("impatient")
     await host.kill_supervisor(await host.abandon(["sleep", "600"]))
     (attempt := host.successor()).stop()
 

@@ -1,16 +1,26 @@
 """The end of a lease, as a real supervisor keeps to it with no daemon's help."""
 
+import asyncio
 import time
 
 import psutil
+import pytest
 
 from raftctl.runner import handshake
 from raftctl.runner.task_directory import Fence
-from tests.raftctl.host import IDLE, until
+from tests.raftctl.host import IDLE, Host, until
 from tests.system.processes import is_alive
 
 DEAF = ["sh", "-c", f"trap 'echo told' TERM; setsid sh -c \"trap '' TERM; echo \\$$; {IDLE}\" & {IDLE}"]
 """It notes its stop signal and goes on, and so does a child that has left its session."""
+
+
+@pytest.fixture
+def host(host, tmp_path):
+    """Its spawner has run a task already, so that no lease is spent on waiting for Python to start."""
+    (tmp_path / "earlier").mkdir()
+    asyncio.run(Host(tmp_path / "earlier/t1", host.spawner).attempt(["true"]).run())
+    return host
 
 
 def now():

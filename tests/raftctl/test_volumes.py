@@ -19,7 +19,8 @@ from statemachine.model.disks import Shape, Source, Volume, VolumeState
 from statemachine.model.leases import Holding, Lease
 from statemachine.protocol.requests import ReadVolume
 from tests.system.faults.host import require_root_and
-from tests.transports.links import soon
+from tests.system.processes import eventually
+from tests.transports.links import DEADLINE, soon
 
 DIR = Shape("dir")
 
@@ -60,7 +61,7 @@ def test_a_volume_that_a_task_has_is_neither_unmounted_nor_read_for_a_move(volum
 
 def test_a_shared_path_that_hangs_fails_its_tasks_and_takes_one_thread(volumes, tmp_path, monkeypatch):
     answers, asked = threading.Event(), []
-    monkeypatch.setattr(os.path, "isdir", lambda path: asked.append(path) or answers.wait(1) or True)
+    monkeypatch.setattr(os.path, "isdir", lambda path: asked.append(path) or answers.wait(DEADLINE) or True)
     monkeypatch.setattr(shared, "_PATIENCE", 0.05)
     lease = Lease("nfs", Shape("shared", path=str(tmp_path)), None, "job", "task", "here", 1)
 
@@ -69,7 +70,7 @@ def test_a_shared_path_that_hangs_fails_its_tasks_and_takes_one_thread(volumes, 
         for task in "abc":
             with pytest.raises(Conflict, match="has not answered"):
                 await tenancy.take(task, None)
-        assert len(asked) == 1
+        assert len(eventually(lambda: asked)) == 1
 
         answers.set()
         monkeypatch.setattr(shared, "_PATIENCE", 30)

@@ -50,8 +50,9 @@ def forks_in_an_outage(data_dir, name):
     import statemachine as sm
     from tests.system.processes import eventually
 
-    with sm.connect(data_dir, timeout=0.5) as client:
+    with sm.connect(data_dir) as client:
         mirror = client.kv.mirror(name)
+        mirror._caller.timeout = 0.5  # For the child's wait. The first load may take longer.
         input("loaded\n")
         if os.fork() == 0:
             print(before := mirror[name].decode())
