@@ -43,6 +43,7 @@ def test_a_new_version_of_a_command_waits_for_the_last_manager_and_nothing_is_in
             done.set()
         assert counting.result() == int(client.kv.get("count").value)
 
+    first.await_links()
     with first.connect() as owner:
         owner.call(NEW_PUT, "new", b"ab", 2)
         assert owner.check().consistent

@@ -26,7 +26,8 @@ def cluster(tmp_path):
 def shared(tmp_path_factory):
     """Three managers of two cores each, for tests that do them no harm."""
     with Cluster(tmp_path_factory.mktemp("shared")) as made:
-        yield made.form(3, "--cpu", "2")
+        made.form(3, "--cpu", "2").nodes[-1].await_links()
+        yield made
 
 
 @pytest.fixture

@@ -109,6 +109,11 @@ class Node:
     def is_healthy(self):
         return self.is_running and bool(status := self.status()) and status.healthy
 
+    def await_links(self):
+        """Wait until every manager answers this one. To be healthy, two followers need no link to each other."""
+        with self.connect() as client:
+            eventually(lambda: None not in client.check().digests.values())
+
     def log(self):
         with contextlib.suppress(OSError):
             return (self.data_dir / "daemon.log").read_text(errors="replace")

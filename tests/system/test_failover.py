@@ -67,6 +67,7 @@ def test_acknowledged_writes_survive_killing_every_manager(cluster):
         with node.connect() as client:
             stored = {entry.key: entry.revision for entry in client.kv.list() if entry.value == entry.key.encode()}
         assert acknowledged.items() <= stored.items()
+    cluster.nodes[0].await_links()
     assert cluster.nodes[0].json("check")["consistent"]
 
 

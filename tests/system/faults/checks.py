@@ -5,6 +5,7 @@ import contextlib
 
 def assert_agreement(*managers):
     """These are all of the managers, and `raftctl check` finds one state among them."""
+    managers[0].await_links()
     report = managers[0].json("check")
     assert report["consistent"], report
     assert set(report["digests"]) == {manager.name for manager in managers}, report
