@@ -5,7 +5,7 @@ import secrets
 from collections import Counter
 
 import statemachine as sm
-from tests.system.harness import is_alive
+from tests.system.harness import eventually, is_alive
 
 
 def records(manager):
@@ -40,6 +40,7 @@ def undisturbed_tasks(manager, gate, *nodes):
     """A task runs on each node throughout the block, and then succeeds at its first attempt."""
     with manager.connect() as client:
         names = [submit(client, gate.command(), constraints={"node": node.name}) for node in nodes]
+        eventually(lambda: all(task.state == "running" for name in names for task in client.jobs.tasks(name)))
     runs = gate.await_runs(len(nodes))
     yield
     assert all(is_alive(pid) for _, _, pid in runs)

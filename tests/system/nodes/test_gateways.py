@@ -70,7 +70,7 @@ def test_a_rolling_restart_of_all_managers_ends_even_and_restarts_no_task(fleet,
 
         eventually(lambda: loads(first) == [2, 1, 1])
 
-    assert [runner.status().node.pid for runner in fleet.runners] == pids
+    assert [eventually(runner.status).node.pid for runner in fleet.runners] == pids
     assert_agreement(*fleet.nodes)
 
 
@@ -96,7 +96,7 @@ def test_runners_come_back_to_a_recovered_survivor(cluster):
 
     for runner in cluster.runners:
         assert_runs_a_task(survivor, runner)
-        assert runner.status().node.pid == runner.pid
+        assert eventually(runner.status).node.pid == runner.pid
     assert loads(survivor) == [2]
 
 
