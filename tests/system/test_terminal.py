@@ -2,10 +2,17 @@
 
 import pytest
 
+from tests.system.harness import PATIENCE
 from tests.system.terminal import Terminal, shown
 
 
 def test_a_narrow_terminal_splits_no_name_id_or_address(node):
+    with node.connect() as client:  # The listing counts tasks, and one from an earlier test could end between the two.
+        for job in client.jobs.list():
+            if job.running or not job.state.is_final:
+                client.jobs.stop(job.name)
+                client.jobs.wait(job.name, PATIENCE)
+
     assert shown(node, "node", "ls", columns=40).split() == node.run("node", "ls").stdout.split()
 
 

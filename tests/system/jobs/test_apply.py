@@ -36,6 +36,7 @@ def test_a_change_is_shown_and_then_replaces_the_running_tasks(node, client, job
     assert (change.action, change.iteration, change.stops) == ("update", 2, 1)
     first, second = gate.await_runs(2)
     assert (is_alive(first[2]), is_alive(second[2])) == (False, True)
+    client.jobs.stop(name)
 
 
 @pytest.mark.parametrize(
