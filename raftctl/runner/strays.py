@@ -15,6 +15,7 @@ from raftctl.runner.task_directory import Launch
 
 _PATIENCE = 5.0
 _AT_ONCE = 256
+_EXEC_PATIENCE, _EXEC_POLL = 1.0, 0.001
 
 
 def kill(launch: Launch) -> int:
@@ -69,5 +70,22 @@ def _is_marked(pid: int, launch: Launch) -> bool:
             return True
         if lineage := launch.env.get(contract.LINEAGE):
             mark = f"{contract.LINEAGE}={lineage}".encode()
-            return mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+            return mark in _environment(pid).split(b"\0")
     return False
+
+
+def _environment(pid: int) -> bytes:
+    """It reads as empty during an exec, which is waited out."""
+    deadline = time.monotonic() + _EXEC_PATIENCE
+    while not (found := Path(f"/proc/{pid}/environ").read_bytes()):
+        if _has_no_environment(pid) or time.monotonic() > deadline:
+            break
+        time.sleep(_EXEC_POLL)
+    return found
+
+
+def _has_no_environment(pid: int) -> bool:
+    """A kernel thread or a zombie has no memory. An exec notes where the code ends once the environment is in place."""
+    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    memory, end_of_code, start, end = (int(fields[number - 3]) for number in (23, 27, 50, 51))  # As in proc(5).
+    return not memory or (end_of_code > 0 and start == end)

@@ -29,12 +29,8 @@ with open("/proc/sys/kernel/ns_last_pid", "w") as file:
     file.write(str(earlier.pid - 1))
 stray = subprocess.Popen(["sleep", "60"], env=os.environ | launch.env)
 assert stray.pid == earlier.pid
-while not open(f"/proc/{stray.pid}/environ").read():
-    pass
 print(strays.kill(launch), stray.poll())
 """
-_IDLE = sys.executable, "-IS", "-c", "import time; print(flush=True); time.sleep(60)"
-"""It execs nothing after its line. During an exec, a process shows no environment."""
 _LEADERLESS = """
 import ctypes, threading, time
 
@@ -73,7 +69,7 @@ def start(launch):
 async def test_a_python_built_against_old_headers_as_condas_is_will_do(launch, start, monkeypatch):
     for module, name in (os, "pidfd_open"), (signal, "pidfd_send_signal"), (os, "memfd_create"):
         monkeypatch.delattr(module, name, raising=False)
-    child, stray = (start(*_IDLE) for _ in range(2))
+    child, stray = (start("sh", "-c", "echo; exec sleep 60") for _ in range(2))
 
     assert tree.send(child.pid, signal.SIGTERM) == 1
     await await_exit(child.pid)
@@ -105,3 +101,11 @@ def test_a_stray_whose_first_thread_has_ended_only_looks_like_a_zombie(launch, s
     start("sh", "-c", '"$@" & exec sleep 60', "-", sys.executable, "-c", _LEADERLESS)
 
     assert strays.kill(launch) == 2
+
+
+def test_a_stray_is_found_during_an_exec_when_it_shows_no_environment(launch, start):
+    again = 'exec sh -c "$0" "$0"'
+
+    for _ in range(20):
+        start("sh", "-c", f"echo; {again}", again)
+        assert strays.kill(launch) == 1
