@@ -17,7 +17,7 @@ from statemachine.concurrency import running
 from statemachine.model.specs import JobSpec, ShippedFile
 from statemachine.model.tasks import TaskState
 from tests.raftctl.host import until
-from tests.system.processes import Family, eventually, is_alive
+from tests.system.processes import PATIENCE, Family, eventually, is_alive
 
 
 @pytest.mark.parametrize(
@@ -168,8 +168,8 @@ async def test_a_payload_that_floods_its_output_stays_within_bounds_and_can_be_s
     assert sum(segment.stat().st_size for segment in host.directory.path.glob("stdout.*")) <= 2**20
 
 
-@pytest.mark.parametrize("what", ["../*", "../claim", '"$(dirname "$PWD")"'])
-async def test_a_payload_that_deletes_its_own_claim_is_not_run_again(host, gate, what):
+@pytest.mark.parametrize("what", ["../*", '"$(dirname "$PWD")"'])
+async def test_a_payload_that_deletes_its_own_directory_is_not_run_again(host, gate, what):
     command = ["env", "RAFTCTL_SLOT=0", "RAFTCTL_NODE=here", *gate.command(f"rm -rf {what}")]
     async with running(host.attempt(command).run()) as run:
         await host.payload()
@@ -178,6 +178,18 @@ async def test_a_payload_that_deletes_its_own_claim_is_not_run_again(host, gate,
 
     assert len(gate.runs()) == 1
     assert (ending.state, ending.reason) == ("lost", "its directory on the node was deleted while it ran")
+
+
+async def test_a_payload_that_deletes_its_claim_before_the_daemon_has_met_it_is_not_run_again(host, monkeypatch):
+    def not_yet(_):
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr(handshake, "meeting", not_yet)
+    monkeypatch.setattr(handshake, "PATIENCE", PATIENCE)
+
+    ending = await host.attempt(["sh", "-c", "echo ran >> ../runs; rm ../claim; exit 7"]).run()
+
+    assert ((host.directory.path / "runs").read_text(), ending.exit_code) == ("ran\n", 7)
 
 
 async def test_a_script_whose_interpreter_is_missing_is_not_said_to_be_missing_itself(host, tmp_path):
