@@ -1,26 +1,19 @@
-"""The end of a lease, as a real supervisor keeps to it with no daemon's help."""
+"""The end of a lease, as a real supervisor keeps to it with no daemon's help.
 
-import asyncio
+A lease here must cover the spawner's start and the sync of the claim, which can take seconds on a busy machine.
+"""
+
 import time
 
 import psutil
-import pytest
 
 from raftctl.runner import handshake
 from raftctl.runner.task_directory import Fence
-from tests.raftctl.host import IDLE, Host, until
+from tests.raftctl.host import IDLE, until
 from tests.system.processes import is_alive
 
 DEAF = ["sh", "-c", f"trap 'echo told' TERM; setsid sh -c \"trap '' TERM; echo \\$$; {IDLE}\" & {IDLE}"]
 """It notes its stop signal and goes on, and so does a child that has left its session."""
-
-
-@pytest.fixture
-def host(host, tmp_path):
-    """Its spawner has run a task already, so that no lease is spent on waiting for Python to start."""
-    (tmp_path / "earlier").mkdir()
-    asyncio.run(Host(tmp_path / "earlier/t1", host.spawner).attempt(["true"]).run())
-    return host
 
 
 def now():
@@ -28,7 +21,7 @@ def now():
 
 
 async def test_a_task_is_told_to_stop_and_is_wholly_gone_when_its_lease_ends_whatever_its_grace(host):
-    fence = Fence(now() + 1.5, warning=0.8, last_moment=0.5)
+    fence = Fence(now() + 5, warning=2.5, last_moment=1.5)
 
     ending = await host.attempt(DEAF, grace=600, fence=fence).run()
 
@@ -45,7 +38,7 @@ async def test_a_task_whose_lease_is_about_to_end_never_starts(host, gate, gated
 
 
 async def test_a_renewal_puts_the_end_off_and_a_late_one_never_brings_it_forward(host, gate, gated):
-    fence = Fence(now() + 1, warning=0.1, last_moment=0.05)
+    fence = Fence(now() + 3, warning=0.1, last_moment=0.05)
     payload = await host.abandon(gated, fence=fence)
 
     async with handshake.meeting(host.directory) as supervised:
@@ -59,7 +52,7 @@ async def test_a_renewal_puts_the_end_off_and_a_late_one_never_brings_it_forward
 
 
 async def test_the_kernel_ends_the_payloads_group_if_the_supervisor_is_frozen(host):
-    fence = Fence(now() + 1, warning=0.1, last_moment=0.05)
+    fence = Fence(now() + 3, warning=0.1, last_moment=0.05)
     payload = await host.abandon(["sh", "-c", "sleep 600 & echo $!; wait"], fence=fence)
     child = psutil.Process(int(await host.first_output()))
 

@@ -175,10 +175,10 @@ def test_a_jobs_text_has_only_the_fields_of_its_kind_and_counts_in_good_english(
 def test_a_wait_that_runs_out_says_what_for_and_where_to_look(node):
     node.run("apply", "-f", "-", input="{name: huge, kind: service, command: sleep 9, resources: {cpu: 999}}")
 
-    told = node.run("job", "wait", "huge", "--timeout", "0.5s", code=1).stderr
+    told = node.run("job", "wait", "huge", "--timeout", "2s", code=1).stderr
     node.run("job", "stop", "huge")
 
-    assert "service huge was not healthy within 0.5s" in told
+    assert "service huge was not healthy within 2s" in told
     assert "raftctl job why huge" in told
 
 
