@@ -67,11 +67,30 @@ def _run(app: CombinedApp, state: State, now: float, changes: list[Change], call
             advice = "Mend that and restart."
             raise Halted(f"{command.name} raised {error!r}, which depends on this host. {advice}") from error
         roll_back(tx)
+        _require_recurrence(error, command, call, Transaction(state, now))
         return failure(CommandFailed, f"{command.name} raised {in_words(error, repr)}")
     finally:
         end(tx)
     changes += tx._changes
     return OK, result
+
+
+def _require_recurrence(error: BaseException, command: Command[..., Any], call: Call, tx: Transaction) -> None:
+    """A signal handler's exception lands in whichever command is running, on one replica. A command's own recurs."""
+    try:
+        command.run(tx, command.unpack(call.arguments))
+    except BaseException as again:
+        if type(again) is type(error):
+            return
+    finally:
+        roll_back(tx)
+        end(tx)
+    if isinstance(error, SystemExit):
+        raise error
+    raise Halted(
+        f"{command.name} raised {in_words(error, repr)}, but not when it was run again. "
+        "A signal handler raised that, or the command is not deterministic. Restart this replica."
+    ) from error
 
 
 def _depends_on_host(error: BaseException) -> bool:

@@ -268,6 +268,12 @@ MUTATIONS = [
         "except KeyError as error:",
     ),
     Mutation(
+        "test_what_a_signal_handler_raises_in_a_command_stops_the_replica_instead_of_diverging",
+        "kernel/machine.py",
+        "_require_recurrence(error, command, call, Transaction(state, now))",
+        "pass",
+    ),
+    Mutation(
         "test_a_manager_that_slept_through_a_demotion_and_a_promotion_drops_its_old_log",
         "model/nodes.py",
         'f"{node_id}.{tenure}" if tenure else node_id',

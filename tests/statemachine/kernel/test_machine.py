@@ -143,6 +143,19 @@ def test_a_command_that_raises_what_is_no_exception_only_fails(kind):
         call_one_that_raises(kind())
 
 
+@pytest.mark.parametrize(("raised", "escapes"), [(SystemExit, SystemExit), (TimeoutError, errors.Halted)])
+def test_what_a_signal_handler_raises_in_a_command_stops_the_replica_instead_of_diverging(raised, escapes):
+    app, signals = App("app"), [raised()]
+
+    @app.command
+    def interrupted(tx: Transaction) -> None:
+        if signals:
+            raise signals.pop()
+
+    with pytest.raises(escapes):
+        Bench(app).call(interrupted)
+
+
 def test_a_ctrl_c_is_not_taken_for_a_failure_that_every_replica_shares():
     with pytest.raises(KeyboardInterrupt):
         call_one_that_raises(KeyboardInterrupt())
