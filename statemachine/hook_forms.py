@@ -40,14 +40,18 @@ def name_of(hook: Callable[..., Any]) -> str:
 async def run_hook(hook: Callable[..., Any], argument: object, over: threading.Event) -> None:
     """Run until cancelled, which is what tears the hook down. A hook may leave out its one parameter.
 
-    `over` is set before the cancellation, which a hook may swallow.
+    `over` is set some time before that. It tells a cancellation from outside from one within the hook.
     """
     try:
         await _run(hook, (argument,) if inspect.signature(hook).parameters else (), over)
     except (SystemExit, asyncio.CancelledError) as error:  # One would end the loop, and the other pass for a demotion.
-        if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+        if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
             raise
         raise RuntimeError(f"the hook raised {error!r}") from error
+
+
+def _is_being_cancelled() -> bool:
+    return bool((task := asyncio.current_task()) and task.cancelling())
 
 
 async def _run(hook: Callable[..., Any], arguments: tuple[object, ...], over: threading.Event) -> None:
@@ -56,7 +60,7 @@ async def _run(hook: Callable[..., Any], arguments: tuple[object, ...], over: th
     elif isinstance(started := hook(*arguments), AsyncIterator):
         await anext(started, None)
         try:
-            if not over.is_set():
+            if not (over.is_set() and _is_being_cancelled()):  # Or else it has swallowed its cancellation.
                 await asyncio.Event().wait()
         finally:
             await anext(started, None)

@@ -184,3 +184,29 @@ def test_a_hook_that_swallows_its_demotion_as_it_sets_up_is_torn_down_at_its_yie
     cluster.world.run(1)
 
     assert steps == ["set up", "torn down"]
+
+
+def test_a_hook_that_is_set_up_while_a_later_one_is_torn_down_gets_its_whole_teardown(form, app):
+    steps, demoted = [], []
+
+    @app.while_leader
+    async def first(leader):
+        while not demoted:
+            await asyncio.sleep(0.1)
+        yield
+        await asyncio.sleep(2)
+        steps.append("first is torn down")
+
+    @app.while_leader
+    async def second(leader):
+        yield
+        demoted.append(True)
+        await asyncio.sleep(1)
+        steps.append("second is torn down")
+
+    cluster = form(3, apps=[app])
+
+    transfer(cluster, followers(cluster)[0])
+    cluster.world.run(4)
+
+    assert steps == ["second is torn down", "first is torn down"]
