@@ -17,7 +17,6 @@ from statemachine.concurrency import race, running
 
 OWN_FAILURE = 125
 _SILENT_WAIT = 1.0
-_STATUS_PATIENCE = 2.0
 
 
 class _LockCommand(Command):
@@ -53,11 +52,8 @@ def lock(invocation: Invocation, name: str, ttl: float, timeout: float | None, c
             if signal.getsignal(number) is not signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         async with invocation.connect_async() as cluster, contextlib.AsyncExitStack() as holding:
-            try:
-                async with running(_explain_wait(cluster, name)):
-                    held = await holding.enter_async_context(cluster.lock(name, ttl=ttl, timeout=timeout))
-            except sm.Timeout as error:
-                raise sm.Timeout(f"{error}{await _hold_in_words(cluster) if timeout else ''}") from None
+            async with running(_explain_wait(cluster, name)):
+                held = await holding.enter_async_context(cluster.lock(name, ttl=ttl, timeout=timeout))
             return await _run(command, held, grace=ttl * MARGIN / 2)
 
     try:
@@ -74,16 +70,10 @@ async def _explain_wait(cluster: sm.AsyncCluster, name: str) -> None:
     if not sys.stderr.isatty():
         return
     await asyncio.sleep(_SILENT_WAIT)
-    printing.say(f"Waiting for the lock {name!r}{await _hold_in_words(cluster) or '.'}")
-
-
-async def _hold_in_words(cluster: sm.AsyncCluster) -> str:
-    """How to end a sentence about a wait, if a hold is its cause."""
+    holds = []
     with contextlib.suppress(sm.Error):
-        for check in (await cluster.options(timeout=_STATUS_PATIENCE).status()).checks:
-            if check.name == "hold":
-                return f". After a restore or recovery, {check.detail}."
-    return ""
+        holds = [check.detail for check in (await cluster.status()).checks if check.name == "hold"]
+    printing.say(f"Waiting for the lock {name!r}." + "".join(f" After a restore or recovery, {it}." for it in holds))
 
 
 async def _run(command: tuple[str, ...], held: sm.AsyncHeld, grace: float) -> int:

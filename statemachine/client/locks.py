@@ -9,7 +9,7 @@ from statemachine.client.caller import Caller
 from statemachine.client.claims import AsyncHeld, AsyncLost, AsyncSession, Claim, Held, blocking_held
 from statemachine.client.keeper import Keeper
 from statemachine.concurrency import owning, running
-from statemachine.kernel.errors import Conflict, Invalid, LockLost, OutcomeUnknown, Timeout, Unavailable
+from statemachine.kernel.errors import Conflict, Error, Invalid, LockLost, OutcomeUnknown, Timeout, Unavailable
 from statemachine.model import locks, sessions
 from statemachine.protocol.store_requests import AwaitGrant
 
@@ -18,6 +18,7 @@ _Blocking = Iterator[None] | None
 ElectedHook = Callable[[AsyncHeld], _Async] | Callable[[Held], _Blocking] | Callable[[], _Async | _Blocking]
 
 _PAUSE = 0.05
+_EXPLANATION_PATIENCE = 1.0
 
 
 @contextlib.asynccontextmanager
@@ -43,22 +44,30 @@ async def lock(
 
     while True:
         async with contextlib.AsyncExitStack() as place:
-            patience, why = asyncio.timeout_at(deadline), "could not be asked for, as the cluster did not answer"
+            patience, is_in_line = asyncio.timeout_at(deadline), False
             try:
                 async with patience:
                     claim, token = await place.enter_async_context(keeper.keeping(ttl, stand_in_line))
-                    why = "was not granted"
+                    is_in_line = True
                     token = token or await caller.request_patiently(AwaitGrant(claim.session))
                     await _await_fresh(claim)
             except TimeoutError:
-                if patience.expired():
-                    raise Timeout(f"the lock {name!r} {why} within {timeout:g}s") from None
-                raise
+                if not patience.expired():
+                    raise
+                why = "was not granted" if is_in_line else "could not be asked for, as the cluster did not answer"
+                hold = f": {locks.HELD_BACK}" if is_in_line and await _is_held_back(caller) else ""
+                raise Timeout(f"the lock {name!r} {why} within {timeout:g}s{hold}") from None
             if token is None or claim.is_lost():
                 continue  # The session lapsed while it waited, so it starts again at the back.
             yield AsyncHeld(claim, AsyncLost(claim), name, token)
             check_kept(claim, name)
             return
+
+
+async def _is_held_back(caller: Caller) -> bool:
+    with contextlib.suppress(Error):
+        return await caller.options(timeout=_EXPLANATION_PATIENCE).read_stale(locks.is_held_back)
+    return False
 
 
 def check_kept(claim: Claim, name: str) -> None:

@@ -13,6 +13,7 @@ from statemachine.model import cluster, sessions
 app = App("raftctl.locks")
 
 MAX_NAME = 4 * 2**10
+HELD_BACK = "it is held back after a restore or recovery"
 _GRANTS_AT_ONCE = 256
 
 
@@ -48,8 +49,13 @@ def acquire(tx: Transaction, lock: str, session: str, ttl: int, wait: bool) -> i
     if granted and granted.session == session:
         return granted.token
     if not wait:
-        raise Conflict("it is held back after a restore or recovery" if cluster.is_on_hold(tx) else "another holds it")
+        raise Conflict(HELD_BACK if cluster.is_on_hold(tx) else "another holds it")
     return None
+
+
+@app.query
+def is_held_back(view: View) -> bool:
+    return cluster.is_on_hold(view)
 
 
 def leave(tx: Transaction, session: str) -> None:

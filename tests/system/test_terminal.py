@@ -58,5 +58,5 @@ def test_the_hold_after_a_restore_is_announced_and_explains_a_wait_for_a_lock(no
 
     with Terminal(heir, "lock", "free", "--", "true") as terminal:
         assert "After a restore or recovery, no lock or lease is granted for" in terminal.read(until="\n")
-    timed_out = heir.run("lock", "free", "--timeout", "0.5s", "--", "true", code=125)
-    assert "After a restore or recovery, no lock or lease is granted for" in timed_out.stderr
+    timed_out = heir.run("lock", "free", "--timeout", "2s", "--", "true", code=125)
+    assert "within 2s: it is held back after a restore or recovery" in timed_out.stderr
