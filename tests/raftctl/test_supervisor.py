@@ -180,14 +180,21 @@ async def test_a_payload_that_deletes_its_own_directory_is_not_run_again(host, g
     assert (ending.state, ending.reason) == ("lost", "its directory on the node was deleted while it ran")
 
 
-async def test_a_payload_that_deletes_its_claim_before_the_daemon_has_met_it_is_not_run_again(host, monkeypatch):
+@pytest.mark.parametrize("is_met", [False, True])
+async def test_a_payload_that_deletes_only_its_claim_runs_once_and_keeps_its_result(host, monkeypatch, is_met):
     def not_yet(_):
         raise ConnectionRefusedError
 
-    monkeypatch.setattr(handshake, "meeting", not_yet)
+    if not is_met:
+        monkeypatch.setattr(handshake, "meeting", not_yet)
     monkeypatch.setattr(handshake, "PATIENCE", PATIENCE)
 
-    ending = await host.attempt(["sh", "-c", "echo ran >> ../runs; rm ../claim; exit 7"]).run()
+    script = "until [ -e ../go ]; do sleep 0.02; done; " * is_met + "echo ran >> ../runs; rm ../claim; exit 7"
+    async with running(host.attempt(["sh", "-c", script]).run()) as run:
+        if is_met:
+            await host.payload()
+            (host.directory.path / "go").touch()
+        ending = await run
 
     assert ((host.directory.path / "runs").read_text(), ending.exit_code) == ("ran\n", 7)
 

@@ -103,7 +103,7 @@ class Supervisor:
         }
         if any(capture.size for capture in self._captures):
             _sync_directory(".")
-        if not os.fstat(self._claim_file).st_nlink and os.path.exists(contract.LAUNCH):
+        if not os.path.lexists(contract.CLAIM) and os.path.exists(contract.LAUNCH):
             self._claim()  # The payload has deleted it, and would look as if it had never been started.
         self._write("exit", exit_)
         self._write("rest", rest)
