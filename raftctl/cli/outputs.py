@@ -43,6 +43,7 @@ class Outputs:
         self._bar, self._tail = bar or ProgressBar(), tail
         self.complete = True
         self._given_up: dict[str | None, sm.OutputMissing] = {}
+        """Nodes that would cost a timeout for each task. One who is patient asks anew, since a node may come back."""
         self._fetched: dict[int, list[tuple[int, int]]] = {}
         """For each slot that waits to be printed, the offset and size of its pieces in the spool."""
         self._next_slot = 0
@@ -85,7 +86,7 @@ class Outputs:
                     self._spool.flush()
         except (sm.OutputMissing, sm.NotFound) as error:
             missing = error
-            if isinstance(error, sm.OutputMissing) and error.with_node:
+            if isinstance(error, sm.OutputMissing) and error.with_node and not self._patient:
                 self._given_up[task.node] = error
         if missing:
             self.complete = False
