@@ -71,13 +71,17 @@ def main() -> None:
 
 
 def form_cluster() -> None:
-    """Port 0 picks a free port. Each node offers two cores, so that the job is paced alike on any machine."""
+    """A node that is back within the node TTL loses nothing. On a busy machine, the default of 10 s is too tight."""
     first, *others = HOSTS
-    show(first, "bootstrap", "--name", first, "--listen", f"{HOSTS[first]}:0", "--cpu", "2", stdout=subprocess.DEVNULL)
+    show(first, "bootstrap", *node_options(first), "--node-ttl", "2m", stdout=subprocess.DEVNULL)
     for name in others:
         invite = query(first, "invite")
-        place = "--name", name, "--listen", f"{HOSTS[name]}:0", "--cpu", "2"
-        show(name, "join", invite["peer"], *place, input=invite["code"].encode())
+        show(name, "join", invite["peer"], *node_options(name), input=invite["code"].encode())
+
+
+def node_options(name: str) -> list[str]:
+    """Port 0 picks a free port. Each node offers two cores, so that the job is paced alike on any machine."""
+    return ["--name", name, "--listen", f"{HOSTS[name]}:0", "--cpu", "2"]
 
 
 def library_files() -> list[str]:
