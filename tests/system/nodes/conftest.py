@@ -12,7 +12,7 @@ from tests.system.nodes.certifying import Certifier
 @pytest.fixture(scope="session")
 def _pair(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("pair")) as made:
-        made.add("--metrics", "127.0.0.1:0")
+        made.add("--metrics", "127.0.0.1:0", "--node-ttl", "30s")  # Tests kill the runner, and take their time.
         made.add_runner("--metrics", "127.0.0.1:0", "--label", "disk=ssd")
         yield made
 
