@@ -6,6 +6,7 @@ A lease here must cover the spawner's start and the sync of the claim, which can
 import time
 
 import psutil
+import pytest
 
 from raftctl.runner import handshake
 from raftctl.runner.task_directory import Fence
@@ -20,6 +21,7 @@ def now():
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
+@pytest.mark.thorough
 async def test_a_task_is_told_to_stop_and_is_wholly_gone_when_its_lease_ends_whatever_its_grace(host):
     fence = Fence(now() + 5, warning=2.5, last_moment=1.5)
 
@@ -51,6 +53,7 @@ async def test_a_renewal_puts_the_end_off_and_a_late_one_never_brings_it_forward
     assert (await host.successor().run()).state == "succeeded"
 
 
+@pytest.mark.thorough
 async def test_the_kernel_ends_the_payloads_group_if_the_supervisor_is_frozen(host):
     fence = Fence(now() + 3, warning=0.1, last_moment=0.05)
     payload = await host.abandon(["sh", "-c", "sleep 600 & echo $!; wait"], fence=fence)

@@ -58,6 +58,7 @@ def test_a_cut_code_is_called_incomplete(refused_join, invite):
     assert "incomplete" in refused_join(invite.peer, invite.code[:-5], code=2)
 
 
+@pytest.mark.thorough
 def test_a_used_code_is_refused(refused_join, cluster):
     first, second = cluster.add(), cluster.node()
     invite = first.json("invite")

@@ -182,6 +182,7 @@ def test_a_wait_that_runs_out_says_what_for_and_where_to_look(node):
     assert "raftctl job why huge" in told
 
 
+@pytest.mark.thorough
 def test_stop_says_that_tasks_are_left_running(cluster, gate):
     node = cluster.add()
     node.run("run", "--detach", "--", *gate.command())

@@ -25,6 +25,7 @@ def offers(node):
     return offers
 
 
+@pytest.mark.thorough
 def test_commands_and_options_are_completed_with_no_cluster(offers):
     assert offers("sta") == ["start", "status"]
     assert offers("job", "re") == ["rerun", "retention"]

@@ -49,6 +49,7 @@ def test_a_wait_for_a_lock_is_explained(node):
         assert "Waiting" not in node.run("lock", "busy", "--timeout", "1.5s", "--", "true", code=125).stderr
 
 
+@pytest.mark.thorough
 def test_the_hold_after_a_restore_is_announced_and_explains_a_wait_for_a_lock(node, cluster, tmp_path):
     heir = cluster.node()
     with node.connect() as client:

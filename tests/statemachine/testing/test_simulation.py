@@ -60,6 +60,7 @@ def test_the_fixed_seeds_pass_and_between_them_meet_every_fault():
     assert unmet == set()
 
 
+@pytest.mark.thorough
 def test_a_seed_replays_exactly_in_another_process():
     script = "from statemachine.testing.simulation import simulate; print(*(simulate(n).fingerprint for n in (0, 1)))"
     here = [simulate(seed).fingerprint for seed in range(2)]
@@ -149,7 +150,7 @@ def inject_only(patch, fault):
         (answering_before_the_sync, "on disk|disk lacks it", Faults._crash_in_a_save, 2),
         (truncation_without_conflict, "on disk|disk lacks it", Faults._disorder, 5),
         (stale_term_acknowledgement, "on disk|disk lacks it", Faults._bring_back_a_deposed_leader, 1),
-        (read_without_a_quorum, "not linearizable", Faults._isolate_leader, 14),
+        pytest.param(read_without_a_quorum, "not linearizable", Faults._isolate_leader, 14, marks=pytest.mark.thorough),
         pytest.param(
             a_holder_that_outlasts_its_ttl, "was still held", Faults._partition, 24, marks=pytest.mark.thorough
         ),

@@ -25,6 +25,7 @@ def test_a_restored_backup_serves_admits_managers_and_repeats_no_revision(cluste
     assert_agreement(restored, joiner)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("with_code", [True, False])
 def test_a_manager_from_before_a_restore_is_told_that_it_cannot_join_as_it_is(cluster, tmp_path, with_code):
     original, restored = cluster.add(), cluster.node()
@@ -38,6 +39,7 @@ def test_a_manager_from_before_a_restore_is_told_that_it_cannot_join_as_it_is(cl
     assert "is not running" in original.run("stop").stderr
 
 
+@pytest.mark.thorough
 def test_credentials_outlast_a_restore_once_they_name_the_new_address(cluster, tmp_path):
     original, restored, path = cluster.add(), cluster.node(), tmp_path / "billing.json"
     original.run("user", "add", "billing", "--role", "writer", "--output", path)

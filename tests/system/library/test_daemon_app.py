@@ -28,6 +28,7 @@ def test_an_app_is_remembered_and_its_state_is_restored_from_a_backup(cluster, t
         assert client.call(deposit, "ada", 1) == 7
 
 
+@pytest.mark.thorough
 def test_a_manager_needs_the_app_to_join_and_a_runner_does_not(cluster, monkeypatch):
     monkeypatch.chdir(ROOT)
     first, second = cluster.add("--app", f"{BANK}:app"), cluster.node()

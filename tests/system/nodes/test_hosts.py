@@ -51,7 +51,8 @@ def assert_five_nodes_share_a_job(cluster, gate):
         eventually(node.is_healthy)
 
 
-@pytest.mark.parametrize("version", [4, pytest.param(6, marks=pytest.mark.thorough)], ids="IPv{}".format)
+@pytest.mark.thorough
+@pytest.mark.parametrize("version", [4, 6], ids="IPv{}".format)
 def test_five_hosts_on_default_options_form_a_cluster_and_run_a_job(cluster, network, gate, version):
     hosts = [network.add_host(version) for _ in range(5)]
 
