@@ -44,7 +44,9 @@ async def run_hook(hook: Callable[..., Any], argument: object, over: threading.E
     """
     try:
         await _run(hook, (argument,) if inspect.signature(hook).parameters else (), over)
-    except (SystemExit, asyncio.CancelledError) as error:  # One would end the loop, and the other pass for a demotion.
+    except (Exception, KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:  # SystemExit would end the loop, and CancelledError pass for a demotion.
         if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
             raise
         raise RuntimeError(f"the hook raised {error!r}") from error

@@ -28,6 +28,18 @@ async def awaits_what_it_cancelled():
     await child
 
 
+class Abort(BaseException):
+    pass
+
+
+def aborts():
+    raise Abort
+
+
+async def aborts_on_the_loop():
+    raise Abort
+
+
 async def async_generator():
     yield
 
@@ -42,6 +54,8 @@ def generator():
         (exhausts_an_iterator, "StopIteration"),
         (exits, "SystemExit"),
         (exits_on_the_loop, "SystemExit"),
+        (aborts, "Abort"),
+        (aborts_on_the_loop, "Abort"),
         (awaits_what_it_cancelled, "CancelledError"),
         (lambda: async_generator(), "would never run"),
         (lambda: asyncio.sleep(0), "would never run"),
