@@ -27,7 +27,7 @@ from statemachine.directory import DataDirectory
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Denied, Error, Removed
 from statemachine.model.attendance import Offer
-from statemachine.protocol import requests
+from statemachine.protocol import answering, requests
 from statemachine.replica.opening import open_site
 from statemachine.replica.site import Site
 from statemachine.version import VERSION
@@ -84,7 +84,7 @@ class Daemon:
     def __init__(self, site: Site, apps: tuple[App, ...], options: Options, ledger: Ledger, spawner: Spawner) -> None:
         self._site = site
         self.duty = Duty(site, apps, lambda: Outpost(site, self._presence, self._answer))
-        self._caller = Caller(partial(Connection, self.duty.open_link, answer=partial(requests.answer, self._answer)))
+        self._caller = Caller(partial(Connection, self.duty.open_link, answer=partial(answering.answer, self._answer)))
         labels = tuple(sorted((options.labels or {}).items()))
         offer = Offer(site.address, VERSION, setup.capacity(options), labels, user=own_user())
         self._presence: Presence = Presence(self._caller, offer, self.duty.follow, self.duty.give_up_gateway)

@@ -13,7 +13,7 @@ from statemachine.client.uplink import Uplink
 from statemachine.concurrency import race, running
 from statemachine.kernel.errors import Error
 from statemachine.model import nodes
-from statemachine.protocol import greeting, requests
+from statemachine.protocol import answering, greeting, requests
 from statemachine.protocol.asking import refuse_unread
 from statemachine.protocol.documents import HealthCheck, LocalNode, Status
 from statemachine.replica.health import readiness
@@ -33,7 +33,7 @@ _LAST_WORDS = 0.1
 class Outpost:
     """`handler` answers what is for this node's own runner."""
 
-    def __init__(self, site: Site, presence: Presence, handler: requests.Handler) -> None:
+    def __init__(self, site: Site, presence: Presence, handler: answering.Handler) -> None:
         self._site, self._presence, self._handler = site, presence, handler
         node = site.node
         self.keyring = Keyring(site.directory, node)
@@ -105,7 +105,7 @@ class Outpost:
 
         if await greeting.receive(link, greeting.welcome_anyone):
             async with contextlib.AsyncExitStack() as stack:
-                await Channel(link).run(partial(requests.answer, answer))
+                await Channel(link).run(partial(answering.answer, answer))
 
     async def _attend_remote(self, link: Link) -> None:
         hello = await greeting.receive(link, greeting.welcome_anyone)

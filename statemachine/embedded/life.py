@@ -16,7 +16,7 @@ from statemachine.kernel.errors import Conflict, Denied, Error, Halted
 from statemachine.logs import logger
 from statemachine.model import nodes
 from statemachine.model.attendance import Offer
-from statemachine.protocol import requests
+from statemachine.protocol import answering, requests
 from statemachine.protocol.routes import all_routes
 from statemachine.replica.member import Member
 from statemachine.replica.opening import Plan, open_site
@@ -132,7 +132,7 @@ class Life:
 
     def _own_connection(self, runner: str | None) -> Connection:
         return Connection(
-            lambda: welcomed(self.member().gateway.dial_in_memory, runner), answer=partial(requests.answer, _refuse)
+            lambda: welcomed(self.member().gateway.dial_in_memory, runner), answer=partial(answering.answer, _refuse)
         )
 
 

@@ -1,13 +1,9 @@
-"""The requests of operators, managers and runners, each with the type of its answer, and who answers which."""
+"""The requests of operators, managers and runners, each with the type of its answer, and whom each is for."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
 from typing import Annotated, Literal
 
 import msgspec
 
-from statemachine.kernel import errors
-from statemachine.kernel.entries import Outcome, failure
 from statemachine.model.attendance import Offer
 from statemachine.model.disks import Source
 from statemachine.model.leases import Holding
@@ -37,9 +33,7 @@ from statemachine.protocol.store_requests import (
     Submit as Submit,
     Watch as Watch,
 )
-from statemachine.version import VERSION
 from transports.address import Address
-from transports.channel import MALFORMED
 
 
 class GetStatus(Request[Status]):
@@ -322,25 +316,3 @@ ForGateway = (
     | Reach
 )
 AnyRequest = ForStranger | ForLeader | ForRunner | FromRunner | ForCursor | ForGateway
-
-Handler = Callable[[AnyRequest], Awaitable[object]]
-
-_decode_request = msgspec.msgpack.Decoder(AnyRequest).decode
-_encode = msgspec.msgpack.Encoder().encode
-
-
-async def answer(handler: Handler, body: msgspec.Raw) -> Outcome:
-    """The other side of `ask`."""
-    try:
-        request = _decode_request(body)
-    except MALFORMED as error:
-        advice = f"It runs raftctl {VERSION}. If the sender's is later, upgrade the node."
-        return failure(errors.Invalid, f"the node does not understand the request: {error}.\n{advice}")
-    try:
-        return errors.OK, _encode(await handler(request))
-    except errors.Error as error:
-        return failure(type(error), str(error))
-    except Exception as error:  # A fault of ours. The link closes, and so the asker assumes nothing.
-        message = f"could not answer {type(request).__name__}"
-        asyncio.get_running_loop().call_exception_handler({"message": message, "exception": error})
-        raise

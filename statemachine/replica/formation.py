@@ -18,7 +18,7 @@ from statemachine.kernel.errors import Denied, Error, Halted, Invalid, OutcomeUn
 from statemachine.logs import logger
 from statemachine.model import nodes
 from statemachine.model.enrolment import Applicant
-from statemachine.protocol import greeting, requests
+from statemachine.protocol import answering, greeting, requests
 from statemachine.protocol.admission_requests import Admission, Challenge, Enlist, Prove, Standing, Subject
 from statemachine.protocol.asking import refuse_unread
 from statemachine.protocol.documents import HealthCheck, LocalNode, Status
@@ -147,7 +147,7 @@ class Formation:
             raise Unavailable("it has no cluster yet")
 
         if await greeting.receive(link, greeting.welcome_anyone):
-            await Channel(link, max_open=1).run(partial(requests.answer, answer))
+            await Channel(link, max_open=1).run(partial(answering.answer, answer))
 
     async def _attend_local(self, stoppable: bool, link: Link) -> None:
         async def answer(request: requests.AnyRequest) -> object:
@@ -162,4 +162,4 @@ class Formation:
             raise Unavailable(detail)
 
         if await greeting.receive(link, greeting.welcome_anyone):
-            await Channel(link).run(partial(requests.answer, answer))
+            await Channel(link).run(partial(answering.answer, answer))

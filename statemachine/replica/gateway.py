@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from statemachine.concurrency import stop
 from statemachine.kernel.errors import Denied, Unavailable
 from statemachine.model import nodes
-from statemachine.protocol import greeting, requests as r
+from statemachine.protocol import answering, greeting, requests as r
 from statemachine.protocol.admission_requests import Challenge, Enlist, Enrol, Prove, Recertify
 from statemachine.replica import access
 from statemachine.replica.admission import Admissions
@@ -78,7 +78,7 @@ class Gateway:
             return
         if link.peer is None:
             examiner = Examiner(member.profile.pact, member.profile.key, lambda: (None, True))
-            await Channel(link, max_open=1).run(partial(r.answer, partial(self._answer_stranger, examiner)))
+            await Channel(link, max_open=1).run(partial(answering.answer, partial(self._answer_stranger, examiner)))
         elif hello.incarnation is not None:
             await member.peers.serve(link.peer.name, link)
         elif hello.callback and link.peer.role == nodes.MANAGER:
@@ -108,7 +108,7 @@ class Gateway:
             return result
 
         with Cursors() as cursors, roster.serving(runner, channel) if runner else contextlib.nullcontext():
-            await channel.run(partial(r.answer, partial(check_and_answer, peer) if peer else answer))
+            await channel.run(partial(answering.answer, partial(check_and_answer, peer) if peer else answer))
 
     async def _answer_stranger(self, examiner: Examiner, request: r.AnyRequest) -> object:
         match request:

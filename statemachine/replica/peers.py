@@ -10,7 +10,7 @@ from statemachine.concurrency import Signal, race, stop
 from statemachine.kernel.errors import Demoted, Denied, Error, Removed
 from statemachine.logs import logger
 from statemachine.model import nodes
-from statemachine.protocol import greeting, requests
+from statemachine.protocol import answering, greeting
 from statemachine.protocol.routes import routes
 from statemachine.raft import messages
 from statemachine.raft.engine import Engine
@@ -38,7 +38,7 @@ class Peers:
         self._channels: dict[str, list[Channel]] = {}
         self._told: Removed | Demoted | None = None
 
-    def wire(self, engine: Engine, handler: requests.Handler) -> None:
+    def wire(self, engine: Engine, handler: answering.Handler) -> None:
         """Say who takes the peers' Raft messages, and who their requests. Both need this object first."""
         self._engine, self._handler = engine, handler
 
@@ -93,7 +93,7 @@ class Peers:
                 self._engine.receive(voter, message)
 
         try:
-            reason = await channel.run(partial(requests.answer, self._handler), deliver)
+            reason = await channel.run(partial(answering.answer, self._handler), deliver)
             if len(channels) == 1:
                 logger.info("lost a manager", node=nodes.name_of(self._store.view, voter), reason=reason)
         finally:
