@@ -68,7 +68,7 @@ def why_unreachable(error: BaseException) -> str:
         if error.verify_code in _OUT_OF_TIME:
             today = time.strftime("%Y-%m-%d")
             return f"its {error.verify_message} by this machine's clock, which says {today}. Check both clocks"
-        return f"it is not of this cluster: {error.verify_message}"
+        return f"it is not of this cluster, or has yet to finish joining it: {error.verify_message}"
     if isinstance(error, ssl.SSLError):
         return "what answers there is not a raftctl node"
     if isinstance(error, ConnectionRefusedError):

@@ -54,7 +54,7 @@ async def lock(
             except TimeoutError:
                 if not patience.expired():
                     raise
-                why = "was not granted" if is_in_line else "could not be asked for, as the cluster did not answer"
+                why = "was not granted" if is_in_line else "could not be asked for, as no leader answered"
                 hold = f": {locks.HELD_BACK}" if is_in_line and await _is_held_back(caller) else ""
                 raise Timeout(f"the lock {name!r} {why} within {timeout:g}s{hold}") from None
             if token is None or claim.is_lost():
