@@ -1,4 +1,4 @@
-"""Waiting for a child to exit, without reaping it."""
+"""Waiting for a child to exit, without reaping it, or for a word from it."""
 
 import asyncio
 import os
@@ -7,10 +7,17 @@ from raftctl.runner import libc
 
 
 async def await_exit(pid: int) -> None:
-    loop, exited, handle = asyncio.get_running_loop(), asyncio.Event(), libc.pidfd_open(pid)
-    loop.add_reader(handle, exited.set)
+    handle = libc.pidfd_open(pid)
     try:
-        await exited.wait()
+        await await_readable(handle)
+    finally:
+        os.close(handle)
+
+
+async def await_readable(handle: int) -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(handle, readable.set)
+    try:
+        await readable.wait()
     finally:
         loop.remove_reader(handle)
-        os.close(handle)

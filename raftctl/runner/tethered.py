@@ -3,21 +3,22 @@
 import asyncio
 import contextlib
 import errno
+import io
 import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import psutil
 
 from raftctl.runner import libc
-from raftctl.runner.exits import await_exit
+from raftctl.runner.exits import await_readable
 
 _POLL = 0.005
 _ORPHANED = signal.SIGRTMIN
+_AWAITED = _ORPHANED, signal.SIGCHLD
 _FOR_THE_COMMAND = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
 
 
@@ -25,29 +26,32 @@ class Tethered:
     """It stays in this process's group, so that it keeps the terminal.
 
     Its parent is a guard: this module, run as a program. If this process is killed, the guard kills the command and
-    all that it has started, which the kernel alone would not.
+    all that it has started, which the kernel alone would not. So it stays for as long as any of those does.
     """
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
         libc.adopt_orphans()  # So that what the command leaves behind can still be found.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, the kernel throws exit codes away.
         reading, writing = os.pipe()
+        self._reports = io.FileIO(reading)
         guard = [sys.executable, "-P", __file__, str(os.getpid()), str(writing), *command]
-        with open(reading, "rb") as report:
-            with open(writing, "wb"):
-                self._process = subprocess.Popen(guard, env=env, pass_fds=[writing])
-            pid_or_error = int(report.read() or -errno.ECHILD)
+        with open(writing, "wb"):
+            self._guard = subprocess.Popen(guard, env=env, pass_fds=[writing])
+        pid_or_error = int(self._reports.readline() or -errno.ECHILD)
         if pid_or_error < 0:
-            self._process.wait()
+            self._reports.close()
+            self._guard.wait()
             raise OSError(-pid_or_error, os.strerror(-pid_or_error))
-        self._command = pid_or_error
+        self._command: int | None = pid_or_error
 
     async def wait(self) -> int:
         """Its exit code, or 128 plus the signal that ended it."""
-        await await_exit(self._process.pid)
-        return _as_a_shell_would(self._process.wait())
+        await await_readable(self._reports.fileno())
+        self._command = None
+        return _as_a_shell_would(int(self._reports.readline() or self._guard.wait()))
 
     def send_signal(self, number: int) -> None:
-        if self._process.returncode is None:
+        if self._command is not None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._command, number)
 
@@ -58,7 +62,8 @@ class Tethered:
         _signal_descendants(signal.SIGTERM)
         while _signal_descendants(signal.SIGKILL if loop.time() >= deadline else 0):
             await asyncio.sleep(_POLL)
-        self._process.poll()
+        self._guard.poll()
+        self._reports.close()
 
 
 def _signal_descendants(number: int) -> bool:
@@ -82,31 +87,51 @@ def _signal_on_death_of(parent: int, number: int) -> None:
         os.kill(os.getpid(), number)
 
 
-def _kill_everything(*_: object) -> None:
-    while _signal_descendants(signal.SIGKILL):
-        time.sleep(_POLL)
-    os._exit(128 + signal.SIGKILL)
+def _tell(report: int, number: int) -> None:
+    with contextlib.suppress(BrokenPipeError):  # A killed parent's files are closed before its death is signalled.
+        os.write(report, b"%d\n" % number)
 
 
-def _guard(parent: int, report: int, command: Sequence[str]) -> int:
-    """Write the command's process ID, or minus the error number, to `report`. Returns the command's exit code."""
+def _reap(command: int, report: int) -> bool:
+    """Returns whether any child is left."""
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == command:
+                _tell(report, os.waitstatus_to_exitcode(ended[1]))
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _guard(parent: int, report: int, command: Sequence[str]) -> None:
+    """Write two lines to `report`: the command's process ID, or minus the error number, and then its exit code."""
     for number in _FOR_THE_COMMAND:
         if signal.getsignal(number) is not signal.SIG_IGN:  # Unlike a handler, ignoring would be inherited.
             signal.signal(number, lambda *_: None)
     libc.adopt_orphans()
-    signal.signal(_ORPHANED, _kill_everything)
+    # A handler would not do: Python runs none for a signal that comes just before a call that blocks.
+    mask, guard = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED), os.getpid()
     _signal_on_death_of(parent, _ORPHANED)
-    with open(report, "w") as pipe:
-        try:
-            child = subprocess.Popen(command, preexec_fn=partial(_signal_on_death_of, os.getpid(), signal.SIGKILL))
-        except OSError as error:
-            print(-(error.errno or errno.EINVAL), file=pipe)
-            return 1
-        print(child.pid, file=pipe)
-    while (ended := os.wait())[0] != child.pid:
-        pass
-    return _as_a_shell_would(os.waitstatus_to_exitcode(ended[1]))
+    if _ORPHANED in signal.sigpending():
+        return
+
+    def prepare() -> None:
+        _signal_on_death_of(guard, signal.SIGKILL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    try:
+        child = subprocess.Popen(command, preexec_fn=prepare)
+    except OSError as error:
+        _tell(report, -(error.errno or errno.EINVAL))
+        return
+    _tell(report, child.pid)
+    while signal.sigwait(_AWAITED) != _ORPHANED:
+        if not _reap(child.pid, report):
+            return
+    while _signal_descendants(signal.SIGKILL):
+        time.sleep(_POLL)
 
 
 if __name__ == "__main__":
-    os._exit(_guard(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]))
+    _guard(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+    os._exit(0)

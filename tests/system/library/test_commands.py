@@ -1,9 +1,13 @@
 """`raftctl lock` and `raftctl kv watch`."""
 
+import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
+from raftctl.runner import tethered
 from tests.system.harness import PATIENCE, eventually, is_alive
 from tests.system.library.rigs import is_free
 
@@ -53,6 +57,40 @@ def test_the_command_and_its_children_do_not_outlive_raftctl(node, key, number):
         holder.send_signal(number)
 
         eventually(lambda: not any(map(is_alive, family)))
+
+
+def test_what_the_command_leaves_behind_does_not_outlive_a_raftctl_that_is_killed_while_it_waits_for_that(node, key):
+    stubborn = "trap 'echo told' TERM; echo $$; kill $PPID; while :; do sleep 1; done"
+    with node.spawn("lock", key, "--ttl", "5m", "--", "sh", "-c", 'sh -c "$0" & wait', stubborn) as holder:
+        left = int(holder.stdout.readline())
+        assert holder.stdout.readline() == "told\n"
+
+        holder.kill()
+
+        eventually(lambda: not is_alive(left))
+
+
+def test_the_guard_does_its_work_although_nobody_reads_its_report():
+    """A killed process closes its files before its children are told of its death."""
+    reading, writing = os.pipe()
+    os.close(reading)
+    guard = f'"$0" -P "$1" $$ {writing} sh -c "$2" & wait'
+    command = ["sh", "-c", guard, sys.executable, tethered.__file__, "sleep 60 & echo $$ $!; wait"]
+    with subprocess.Popen(command, pass_fds=[writing], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as parent:
+        os.close(writing)
+        family = [int(pid) for pid in parent.stdout.readline().split()]
+
+        parent.kill()
+
+        eventually(lambda: not any(map(is_alive, family)), timeout=30)
+        assert (len(family), parent.stderr.read()) == (2, b"")
+
+
+def test_the_exit_code_is_passed_on_although_raftctl_was_started_with_sigchld_ignored(node, key):
+    with node.spawn(
+        "lock", key, "--", "sh", "-c", "exit 7", preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    ) as holder:
+        assert holder.wait(PATIENCE) == 7
 
 
 def test_kv_watch_prints_what_is_there_then_each_change(node, client, key):
