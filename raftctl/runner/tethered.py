@@ -17,8 +17,9 @@ from raftctl.runner import libc
 from raftctl.runner.exits import await_readable
 
 _POLL = 0.005
-_ORPHANED = signal.SIGRTMIN
-_AWAITED = _ORPHANED, signal.SIGCHLD
+_SEARCH = 1.0  # How long the guard looks for a process to kill. What is left then is another user's.
+_KILL_ALL = signal.SIGRTMIN
+_AWAITED = _KILL_ALL, signal.SIGCHLD
 _FOR_THE_COMMAND = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
 
 
@@ -60,18 +61,21 @@ class Tethered:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + grace
         _signal_descendants(signal.SIGTERM)
-        while _signal_descendants(signal.SIGKILL if loop.time() >= deadline else 0):
+        while loop.time() < deadline and _signal_descendants(0, sparing=self._guard.pid):
             await asyncio.sleep(_POLL)
-        self._guard.poll()
+        self._guard.send_signal(_KILL_ALL)
+        self._guard.send_signal(signal.SIGCONT)
+        while _signal_descendants(signal.SIGKILL, sparing=self._guard.pid) or self._guard.poll() is None:
+            await asyncio.sleep(_POLL)
         self._reports.close()
 
 
-def _signal_descendants(number: int) -> bool:
-    """Returns whether any was alive to be signalled."""
+def _signal_descendants(number: int, sparing: int | None = None) -> bool:
+    """Returns whether any was alive to be signalled. One whose main thread has exited shows as a zombie."""
     found = False
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if process.status() != psutil.STATUS_ZOMBIE:
+            if process.pid != sparing and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
                 process.send_signal(number)
                 found = True
     return found
@@ -103,6 +107,18 @@ def _reap(command: int, report: int) -> bool:
     return True
 
 
+def _kill_all(command: int, report: int) -> None:
+    """A look at the processes misses one that is forked meanwhile, so only having no child shows that all are dead."""
+    last_found = time.monotonic()
+    while _reap(command, report):
+        began = time.monotonic()
+        if _signal_descendants(signal.SIGKILL):
+            last_found = time.monotonic()
+        elif began > last_found + _SEARCH:
+            return
+        time.sleep(_POLL)
+
+
 def _guard(parent: int, report: int, command: Sequence[str]) -> None:
     """Write two lines to `report`: the command's process ID, or minus the error number, and then its exit code."""
     for number in _FOR_THE_COMMAND:
@@ -111,8 +127,8 @@ def _guard(parent: int, report: int, command: Sequence[str]) -> None:
     libc.adopt_orphans()
     # A handler would not do: Python runs none for a signal that comes just before a call that blocks.
     mask, guard = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED), os.getpid()
-    _signal_on_death_of(parent, _ORPHANED)
-    if _ORPHANED in signal.sigpending():
+    _signal_on_death_of(parent, _KILL_ALL)
+    if _KILL_ALL in signal.sigpending():
         return
 
     def prepare() -> None:
@@ -125,11 +141,10 @@ def _guard(parent: int, report: int, command: Sequence[str]) -> None:
         _tell(report, -(error.errno or errno.EINVAL))
         return
     _tell(report, child.pid)
-    while signal.sigwait(_AWAITED) != _ORPHANED:
+    while signal.sigwait(_AWAITED) != _KILL_ALL:
         if not _reap(child.pid, report):
             return
-    while _signal_descendants(signal.SIGKILL):
-        time.sleep(_POLL)
+    _kill_all(child.pid, report)
 
 
 if __name__ == "__main__":

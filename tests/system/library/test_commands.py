@@ -1,13 +1,11 @@
 """`raftctl lock` and `raftctl kv watch`."""
 
-import os
 import signal
-import subprocess
 import sys
 
+import psutil
 import pytest
 
-from raftctl.runner import tethered
 from tests.system.harness import PATIENCE, eventually, is_alive
 from tests.system.library.rigs import is_free
 
@@ -70,20 +68,19 @@ def test_what_the_command_leaves_behind_does_not_outlive_a_raftctl_that_is_kille
         eventually(lambda: not is_alive(left))
 
 
-def test_the_guard_does_its_work_although_nobody_reads_its_report():
-    """A killed process closes its files before its children are told of its death."""
-    reading, writing = os.pipe()
-    os.close(reading)
-    guard = f'"$0" -P "$1" $$ {writing} sh -c "$2" & wait'
-    command = ["sh", "-c", guard, sys.executable, tethered.__file__, "sleep 60 & echo $$ $!; wait"]
-    with subprocess.Popen(command, pass_fds=[writing], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as parent:
-        os.close(writing)
-        family = [int(pid) for pid in parent.stdout.readline().split()]
+def test_a_process_whose_main_thread_has_exited_is_ended_too(node, key):
+    program = (
+        "import ctypes, os, threading, time; threading.Thread(target=time.sleep, args=[600]).start();"
+        "print(os.getpid(), flush=True); ctypes.CDLL(None).pthread_exit(0)"
+    )
+    with node.spawn("lock", key, "--", "sh", "-c", '"$0" -c "$1" & wait', sys.executable, program) as holder:
+        left = int(holder.stdout.readline())
+        eventually(lambda: psutil.Process(left).status() == psutil.STATUS_ZOMBIE)
 
-        parent.kill()
+        holder.terminate()
 
-        eventually(lambda: not any(map(is_alive, family)), timeout=30)
-        assert (len(family), parent.stderr.read()) == (2, b"")
+        holder.wait(PATIENCE)
+        assert not is_alive(left)
 
 
 def test_the_exit_code_is_passed_on_although_raftctl_was_started_with_sigchld_ignored(node, key):
