@@ -26,7 +26,8 @@ MAX_STRANGER_FRAMES = 32
 _LIVENESS = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 5000}
 
 
-_OUT_OF_TIME = 9, 10  # X509_V_ERR_CERT_NOT_YET_VALID and X509_V_ERR_CERT_HAS_EXPIRED
+# X509_V_ERR_CERT_NOT_YET_VALID and X509_V_ERR_CERT_HAS_EXPIRED. OpenSSL's own words differ between its versions.
+_OUT_OF_TIME = {9: "is not yet valid", 10: "has expired"}
 
 Credential = tuple[bytes, bytes]
 """A certificate and its key."""
@@ -65,9 +66,9 @@ def present(context: ssl.SSLContext, own: Credential) -> None:
 def why_unreachable(error: BaseException) -> str:
     """A dial's failure, in words."""
     if isinstance(error, ssl.SSLCertVerificationError):
-        if error.verify_code in _OUT_OF_TIME:
+        if state := _OUT_OF_TIME.get(error.verify_code):
             today = time.strftime("%Y-%m-%d")
-            return f"its {error.verify_message} by this machine's clock, which says {today}. Check both clocks"
+            return f"its certificate {state} by this machine's clock, which says {today}. Check both clocks"
         return f"it is not of this cluster, or has yet to finish joining it: {error.verify_message}"
     if isinstance(error, ssl.SSLError):
         return "what answers there is not a raftctl node"
