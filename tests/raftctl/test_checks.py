@@ -81,7 +81,7 @@ async def test_a_tcp_check_needs_only_a_listener():
 async def test_a_command_check_says_what_is_wrong(tmp_path, command, complaint):
     health = Health(command=command, timeout=60)
 
-    assert await checks.check_command(Launch("t", [], {}), dict(os.environ), tmp_path, health) == complaint
+    assert await checks.check_command(Launch("t", [], {}), {"PATH": os.defpath}, tmp_path, health) == complaint
 
 
 async def test_a_command_check_leaves_nothing_behind(tmp_path):

@@ -1,5 +1,6 @@
 """`raftctl lock` and `raftctl kv watch`."""
 
+import os
 import signal
 import sys
 
@@ -30,7 +31,9 @@ def test_a_failure_of_lock_itself_exits_125_and_runs_nothing(node, client, key, 
 
 
 def test_a_command_that_is_not_found_exits_127_and_frees_the_lock(node, client, key):
-    assert "not found" in node.run("lock", key, "--", "no-such-command", code=127).stderr
+    env = node.env | {"PATH": os.defpath}  # With a directory that this user may not search, it would be 126.
+
+    assert "not found" in node.run("lock", key, "--", "no-such-command", code=127, env=env).stderr
     assert is_free(client, key)
 
 
