@@ -3,6 +3,7 @@
 import msgspec
 
 from statemachine.kernel.forms import Form
+from statemachine.version import VERSION
 from tests.formats import logs
 from tests.formats.logs import APP
 from tests.formats.releases import LOGS, RELEASES, facts
