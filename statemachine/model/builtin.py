@@ -40,6 +40,7 @@ from statemachine.model import (
     submissions,
     subnets,
     tasks,
+    upgrades,
     users,
     waiters,
 )
@@ -53,6 +54,7 @@ APPS = (
     sessions.app,
     events.app,
     nodes.app,
+    upgrades.app,
     attendance.app,
     roles.app,
     ring.app,

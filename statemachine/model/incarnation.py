@@ -18,6 +18,7 @@ from statemachine.model import (
     roles,
     sessions,
     submissions,
+    upgrades,
 )
 from statemachine.model.names import check_name
 from statemachine.model.nodes import Node
@@ -28,6 +29,7 @@ def found(tx: Transaction, founder: Node, node_ttl: int, authority: cluster.Auth
     sessions.check_ttl(node_ttl)
     cluster.put(tx, cluster.Cluster(node_ttl))
     tx.put(cluster.authority, "", authority)
+    upgrades.mark_done(tx)
     nodes.save(tx, founder)
     events.record(tx, "node", founder.name, "founded the cluster")
 

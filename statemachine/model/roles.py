@@ -6,7 +6,7 @@ from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.transaction import Transaction
-from statemachine.model import events, nodes, provisioning, ring, sessions, subnets, tasks
+from statemachine.model import events, nodes, provisioning, ring, sessions, subnets, tasks, upgrades
 from statemachine.model.nodes import MANAGER, RUNNER, Node, NodeState
 
 app = App("raftctl.roles")
@@ -26,6 +26,7 @@ def promote(tx: Transaction, reference: str) -> None:
         return
     if node.state is not NodeState.READY:
         raise Conflict(f"{node.name} is {node.state}, and only a node that is up can be promoted")
+    upgrades.check_can_manage(tx, node)
     nodes.save(tx, replace(node, role=MANAGER))
     ring.unseat(tx, node.id)
     events.record(tx, "node", node.name, "was promoted to a manager")

@@ -16,7 +16,8 @@ def test_a_releases_logs_replay_to_the_same_outcomes_and_digests(release):
 def test_every_command_is_in_a_recorded_log():
     recorded = {name for release in RELEASES for log in logs.read(release / LOGS) for name in log.commands()}
 
-    assert recorded == APP.commands.keys()
+    assert recorded <= APP.commands.keys()
+    assert recorded == APP.commands.keys() or ".dev" in VERSION, "a release records its new commands: `make formats`"
 
 
 def test_managers_of_a_release_and_of_this_code_take_each_others_commands(release):

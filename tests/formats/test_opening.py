@@ -8,6 +8,7 @@ import statemachine as sm
 from tests.formats.app import piggy
 from tests.formats.record_directories import SECRET, VALUES, replayed
 from tests.formats.releases import BACKUP, CREDENTIALS, facts, unpack
+from tests.system.harness import eventually
 
 
 def check_state(release, manager, folder):
@@ -37,6 +38,7 @@ def test_a_releases_nodes_start_with_all_that_they_had(release, cluster, tmp_pat
     manager.start("--listen", manager.listen)
     runner.run("join", manager.address, "--listen", runner.listen)
 
+    eventually(lambda: "was upgraded" in manager.run("events").stdout)
     check_state(release, manager, tmp_path)
     assert manager.json("node", "inspect", "manager")["labels"] == {"zone": "east"}
     assert manager.json("job", "inspect", "yearly")["next_run_at"]

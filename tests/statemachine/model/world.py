@@ -18,6 +18,7 @@ from statemachine.model import (
     reconciler,
     sessions,
     submissions,
+    upgrades,
 )
 from statemachine.model.builtin import APPS
 from statemachine.model.cluster import Authority
@@ -48,11 +49,13 @@ class World(Bench):
 
     HOOKS = (planner.plan_work,)
 
-    def __init__(self):
+    def __init__(self, *, upgraded=True):
         super().__init__(*APPS)
         self._codes, self._hooks = count(), {}
         """Each that has started, with its leadership."""
         incarnation.found(self.transaction(), Node("a", "a", "a-key"), NODE_TTL * SECOND, Authority(b"", b""))
+        if not upgraded:
+            self.transaction().delete(upgrades.upgrades, upgrades.RELEASE)
         self.register("a")
 
     def apply(self, *proposals, **stamp):
