@@ -42,6 +42,7 @@ _START_POLL = 0.02
 @click.option("--timeout", type=values.DURATION, help="How long each attempt may take.")
 @click.option("--cpu", type=values.CORES, help="The cores that each task needs, and is limited to.")
 @click.option("--memory", type=values.SIZE, help="The memory that each task needs, and is limited to.")
+@click.option("--disk-space", type=values.SIZE, help="The disk space that each task needs, and is limited to.")
 @click.option("--processes", type=values.whole(1), help="The most processes for each task.")
 @click.option("--user", metavar="USER", help="Run as this user, on nodes whose daemon is root.")
 @click.option("--node", type=names.NODE, help="Run only on this node.")
@@ -99,7 +100,7 @@ def run(
         program = PurePath(command[0] if command else options["image"]).name
         name = f"{as_name(program, 'job')}-{secrets.token_hex(3)}"
 
-    stated = {limit: options.pop(limit) for limit in ("cpu", "memory", "processes")}
+    stated = {limit: options.pop(limit) for limit in ("cpu", "memory", "disk_space", "processes")}
     options["resources"] = {limit: amount for limit, amount in stated.items() if amount is not None}
 
     async def submit_and_follow() -> int:

@@ -22,6 +22,7 @@ Size = int | str
 class Resources(TypedDict, total=False):
     cpu: Annotated[float, Meta(description="Cores. By default a task takes 0.1 of its node's room, with no limit.")]
     memory: Annotated[Size, Meta(description="Such as 256MiB or 2G.")]
+    disk_space: Annotated[Size, Meta(description="For its working files and its output, such as 10GiB.")]
     processes: Annotated[int, Meta(description="The most processes and threads.")]
 
 

@@ -138,6 +138,7 @@ def _outline(job: Job, slots: int) -> JobSpec:
     cpu = job.resources.get("cpu", 0.1)
     millicores = math.ceil(round(cpu * 1000, 6)) if 0 < cpu < 1e9 else 0
     memory = _bytes("resources.memory", job.resources.get("memory", 0))
+    disk_space = _bytes("resources.disk_space", job.resources.get("disk_space", 0))
     return JobSpec(
         name=job.name,
         command=_arguments(job.command) or tuple(job.args),
@@ -147,7 +148,7 @@ def _outline(job: Job, slots: int) -> JobSpec:
         on_lost=job.on_lost,
         timeout=None if job.timeout is None else _seconds("timeout", job.timeout),
         env=tuple(sorted(job.env.items())),
-        needs=Resources(millicores, memory),
+        needs=Resources(millicores, memory, disk_space),
         constraints=tuple(sorted(job.constraints.items())),
         limits=Limits(millicores if "cpu" in job.resources else 0, memory, job.resources.get("processes", 0)),
         user=job.user,

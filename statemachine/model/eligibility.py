@@ -2,6 +2,7 @@
 
 import enum
 
+from statemachine.model.disk_space import DiskSpace, FreeSpace
 from statemachine.model.nodes import Node, NodeState
 from statemachine.model.specs import JobSpec
 
@@ -17,6 +18,8 @@ class Refusal(enum.StrEnum):
     DRIVER_STARTING = "starting its driver"
     TOO_SMALL = "too small"
     NO_ROOM = "full"
+    DISK_FULL = "out of disk space"
+    NO_DISK_SPACE = "short of disk space"
 
 
 def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
@@ -32,8 +35,19 @@ def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
     return None
 
 
-def refusal(node: Node, spec: JobSpec) -> Refusal | None:
-    """Why `node` may not take a task of this job, or None if it may."""
+def refusal(node: Node, spec: JobSpec, space: DiskSpace | None) -> Refusal | None:
+    """Why `node` may not take a task of this job, or None if it may. `space` is its last report, if it has made one."""
+    if (objection := _refusal_apart_from_disk_space(node, spec)) not in (None, Refusal.NO_ROOM):
+        return objection
+    free = space.for_job(node, spec) if space else FreeSpace()
+    if free.shortage:
+        return Refusal.DISK_FULL
+    if spec.needs.disk_space and node.used.disk_space + spec.needs.disk_space > free.available:
+        return objection or Refusal.NO_DISK_SPACE
+    return objection
+
+
+def _refusal_apart_from_disk_space(node: Node, spec: JobSpec) -> Refusal | None:
     if node.state is not NodeState.READY or node.leaving:
         return Refusal.NOT_READY
     if node.cordoned:
@@ -49,4 +63,4 @@ def refusal(node: Node, spec: JobSpec) -> Refusal | None:
 
 def is_eligible(node: Node, spec: JobSpec) -> bool:
     """Whether it lacks nothing, or only room or a moment."""
-    return refusal(node, spec) in (None, Refusal.NO_ROOM, Refusal.DRIVER_STARTING)
+    return _refusal_apart_from_disk_space(node, spec) in (None, Refusal.NO_ROOM, Refusal.DRIVER_STARTING)

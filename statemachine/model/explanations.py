@@ -6,7 +6,7 @@ from itertools import islice
 
 from statemachine.kernel.transaction import SECOND
 from statemachine.kernel.views import View, is_full
-from statemachine.model import dependencies, jobs, nodes, replicas, schedules, services, tasks, turns
+from statemachine.model import dependencies, disk_space, jobs, nodes, replicas, schedules, services, tasks, turns
 from statemachine.model.eligibility import Refusal, mismatch, refusal
 from statemachine.model.jobs import JobRecord, JobState
 from statemachine.model.nodes import Node
@@ -36,11 +36,11 @@ def obstacles(view: View, job: JobRecord) -> Iterator[str]:
         candidates = _candidates(view, job, spec)
         if warning := never_fits(view, spec):
             yield warning
-        elif not job.is_waiting and candidates and all(refusal(node, spec) for node in candidates):
+        elif not job.is_waiting and candidates and all(_refusal(view, node, spec) for node in candidates):
             which = "no node can take a task"
             if turns.home_of(view, job.disks):
                 which = f"it must run with its disks, on {candidates[0].name}"
-            yield f"{which}: {_tell(candidates, spec)}"
+            yield f"{which}: {_tell(view, candidates, spec)}"
 
 
 def outcome(job: JobRecord) -> str | None:
@@ -104,11 +104,11 @@ def last_failure(view: View, job: JobRecord) -> tasks.Task | None:
 
 def never_fits(view: View, spec: JobSpec) -> str | None:
     if home := view.get(nodes.nodes, turns.home_of(view, spec.disk_names) or ""):
-        objection = mismatch(home, spec) and _tell([home], spec, ever=True)
+        objection = mismatch(home, spec) and _tell(view, [home], spec, ever=True)
         return objection and f"its disks are on {home.name}, which could never take a task: {objection}"
     if any(mismatch(node, spec) is None for node in view.values(nodes.nodes)):
         return None
-    return f"no node could ever take a task: {_tell(view.values(nodes.nodes), spec, ever=True)}"
+    return f"no node could ever take a task: {_tell(view, view.values(nodes.nodes), spec, ever=True)}"
 
 
 def size_in_words(size: int) -> str:
@@ -125,10 +125,14 @@ def _candidates(view: View, job: JobRecord, spec: JobSpec) -> list[Node]:
     return list(view.values(nodes.nodes))
 
 
-def _tell(candidates: Iterable[Node], spec: JobSpec, *, ever: bool = False) -> str:
+def _refusal(view: View, node: Node, spec: JobSpec) -> Refusal | None:
+    return refusal(node, spec, view.get(disk_space.by_node, node.id))
+
+
+def _tell(view: View, candidates: Iterable[Node], spec: JobSpec, *, ever: bool = False) -> str:
     """Such as "2 nodes lack 4 GiB; 1 is cordoned"."""
     counts = Counter(
-        _objection(node, spec, mismatch(node, spec) if ever else refusal(node, spec)) for node in candidates
+        _objection(node, spec, mismatch(node, spec) if ever else _refusal(view, node, spec)) for node in candidates
     )
     parts: list[str] = []
     for (verb, rest), number in counts.most_common():
@@ -153,6 +157,8 @@ def _objection(node: Node, spec: JobSpec, why: Refusal | None) -> tuple[str, str
             return "be", f"unable to run a {spec.driver}, because {node.ability(spec.driver).why}"
         case Refusal.DRIVER_STARTING:
             return "be", f"getting ready to run a {spec.driver}"
+        case Refusal.NO_DISK_SPACE:
+            return "lack", f"{size_in_words(spec.needs.disk_space)} of free disk space"
         case Refusal.TOO_SMALL | Refusal.NO_ROOM:
             room = node.capacity if why is Refusal.TOO_SMALL else node.free
             cores = f"{spec.needs.millicores / 1000:g} core{'s' * (spec.needs.millicores != 1000)}"

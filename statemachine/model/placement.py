@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from statemachine.kernel.app import App
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model import events, jobs, leases, nodes, tasks, turns
+from statemachine.model import disk_space, events, jobs, leases, nodes, tasks, turns
 from statemachine.model.eligibility import refusal
 from statemachine.model.jobs import JobRecord, JobState
 from statemachine.model.nodes import Node
@@ -56,7 +56,9 @@ class _Gate:
             return None
         job, spec = self.jobs.get(task.job) or jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
         is_its_turn = task.iteration == job.iteration and not task.not_before and allowance(tx, job) > 0
-        if not is_its_turn or task.only_on not in (None, node_id) or refusal(node, spec):
+        if not is_its_turn or task.only_on not in (None, node_id):
+            return None
+        if refusal(node, spec, tx.get(disk_space.by_node, node_id)):
             return None
         if spec.disks:
             if turns.obstacle(tx, job) or turns.home_of(tx, job.disks) not in (None, node_id):

@@ -5,7 +5,19 @@ from collections.abc import Iterator
 from statemachine.kernel.app import App
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.views import View, is_full
-from statemachine.model import cluster, disks, jobs, leases, nodes, publications, reconciler, sessions, turns, waiters
+from statemachine.model import (
+    cluster,
+    disk_space,
+    disks,
+    jobs,
+    leases,
+    nodes,
+    publications,
+    reconciler,
+    sessions,
+    turns,
+    waiters,
+)
 from statemachine.model.placement import place
 from statemachine.model.scheduler import Scheduler
 
@@ -19,9 +31,11 @@ async def plan_work(leader: AsyncLeadership) -> None:
     scheduler, outlook = Scheduler(), None
     ports: list[str] = []
     # The nodes' renewals are when it sees that the quota no longer holds jobs back.
-    watched = jobs.jobs, nodes.nodes, publications.publications, sessions.sessions
+    watched = jobs.jobs, nodes.nodes, disk_space.by_node, publications.publications, sessions.sessions
     of_disks = disks.disks, disks.volumes, leases.leases, waiters.waiters
-    async for changed_jobs, changed_nodes, changed_ports, _, *about_disks in leader.changed_keys(*watched, *of_disks):
+    async for changes in leader.changed_keys(*watched, *of_disks):
+        changed_jobs, changed_nodes, changed_spaces, changed_ports, _, *about_disks = changes
+        changed_nodes += changed_spaces
         view = leader.view
         if outlook != (outlook := (cluster.get(view).node_changes, is_full(view), cluster.is_on_hold(view))):
             changed_jobs += (name for name, _ in view.find(jobs.active))

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.views import View
-from statemachine.model import explanations, jobs, nodes, schedules, services, submissions, tasks, turns
+from statemachine.model import disk_space, explanations, jobs, nodes, schedules, services, submissions, tasks, turns
 from statemachine.model.eligibility import refusal
 from statemachine.model.nodes import Node
 from statemachine.model.placement import with_task
@@ -120,9 +120,11 @@ def _forecast(view: View, spec: JobSpec, room: dict[str, Node], budget: int) -> 
     """It takes what it places out of `room`."""
     is_global = spec.mode == "global"
     home = turns.home_of(view, spec.disk_names)
-    heap = sorted(
-        (load(node), node.id) for node in room.values() if home in (None, node.id) and not refusal(node, spec)
-    )
+
+    def has_room(node: Node) -> bool:
+        return not refusal(node, spec, view.get(disk_space.by_node, node.id))
+
+    heap = sorted((load(node), node.id) for node in room.values() if home in (None, node.id) and has_room(node))
     counts: Counter[str] = Counter()
     for _ in range(min(len(heap) if is_global else spec.slots, jobs.concurrency(view, spec), budget)):
         if not heap:
@@ -130,7 +132,7 @@ def _forecast(view: View, spec: JobSpec, room: dict[str, Node], budget: int) -> 
         node_id = heapq.heappop(heap)[1]
         node = room[node_id] = with_task(room[node_id], spec)
         counts[node.name] += 1
-        if not is_global and not refusal(node, spec):
+        if not is_global and has_room(node):
             heapq.heappush(heap, (load(node), node_id))
     return dict(sorted(counts.items()))
 
@@ -146,7 +148,7 @@ def _differences(old: JobSpec | None, new: JobSpec) -> list[Difference]:
 
 def _fields(spec: JobSpec) -> dict[str, object]:
     """By their names in a job file. A secret is only named."""
-    schedule, memory = spec.schedule, spec.needs.memory
+    schedule, memory, space = spec.schedule, spec.needs.memory, spec.needs.disk_space
     return {
         "args" if spec.container and spec.container.keeps_entrypoint else "command": shlex.join(spec.command) or None,
         "image": spec.container and spec.container.image,
@@ -167,6 +169,7 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         "stop.grace": f"{spec.grace:g}s",
         "resources.cpu": f"{spec.limits.millicores / 1000:g}" if spec.limits.millicores else None,
         "resources.memory": explanations.size_in_words(memory) if memory else None,
+        "resources.disk_space": explanations.size_in_words(space) if space else None,
         "resources.processes": spec.limits.processes or None,
         **{f"constraints.{key}": value for key, value in spec.constraints},
         **{f"disks.{disk.name}": disk.path or "used" for disk in spec.disks},

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from sortedcontainers import SortedList
 
 from statemachine.kernel.views import View
-from statemachine.model import disks, jobs, nodes, tasks, turns
+from statemachine.model import disk_space, disks, jobs, nodes, tasks, turns
+from statemachine.model.disk_space import DiskSpace
 from statemachine.model.eligibility import Refusal, is_eligible, refusal
 from statemachine.model.nodes import Node
 from statemachine.model.placement import allowance, with_task
@@ -47,10 +48,10 @@ class _Line:
         """Its first job has nothing running, and no node has room."""
         return bool(self.tickets) and not self.room and not self.tickets[0][0]
 
-    def rerank(self, node_id: str, node: Node | None, turn: int) -> None:
+    def rerank(self, node_id: str, node: Node | None, space: DiskSpace | None, turn: int) -> None:
         if old := self.ranks.pop(node_id, None):
             self.room.remove(old)
-        if node and not refusal(node, self.spec):
+        if node and not refusal(node, self.spec, space):
             self.ranks[node_id] = load(node), turn, node_id
             self.room.add(self.ranks[node_id])
 
@@ -60,6 +61,7 @@ class Scheduler:
 
     def __init__(self) -> None:
         self._nodes: dict[str, Node] = {}
+        self._spaces: dict[str, DiskSpace | None] = {}
         self._lines: dict[object, _Line] = {}
         self._waiting: dict[str, tuple[_Line, Ticket]] = {}
         self._turns = count(1)
@@ -67,7 +69,7 @@ class Scheduler:
         self._job_turns: dict[str, int] = {}
 
     def note_node(self, view: View, node_id: str) -> None:
-        self._set_node(node_id, view.get(nodes.nodes, node_id))
+        self._set_node(node_id, view.get(nodes.nodes, node_id), view.get(disk_space.by_node, node_id))
 
     def note_job(self, view: View, name: str) -> None:
         self._leave_line(name)
@@ -97,7 +99,7 @@ class Scheduler:
                 continue
             placements.append(match)
             turn = self._node_turns[match[1]] = self._job_turns[name] = next(self._turns)
-            self._set_node(match[1], with_task(self._nodes[match[1]], line.spec))
+            self._set_node(match[1], with_task(self._nodes[match[1]], line.spec), self._spaces[match[1]])
             self._join_line(line, (running + 1, turn, submitted_at, name))
         for line, ticket in passed:
             self._join_line(line, ticket)
@@ -153,7 +155,7 @@ class Scheduler:
     def _could_be_emptied(self, view: View, line: _Line, node_id: str) -> bool:
         """Whether the line's task would fit, were it not for the jobs that keep asking for more."""
         node = self._nodes.get(node_id)
-        if node is None or refusal(node, line.spec) is not Refusal.NO_ROOM:
+        if node is None or refusal(node, line.spec, self._spaces[node_id]) is not Refusal.NO_ROOM:
             return False
         staying = (task for _, task in view.find(tasks.live_by_node, node_id) if task.job not in self._waiting)
         room = node.capacity
@@ -161,23 +163,23 @@ class Scheduler:
             room -= jobs.spec_of(view, task.job, task.iteration).needs
         return line.spec.needs.fits_in(room)
 
-    def _set_node(self, node_id: str, node: Node | None) -> None:
-        if node == self._nodes.get(node_id):
+    def _set_node(self, node_id: str, node: Node | None, space: DiskSpace | None) -> None:
+        if (node, space) == (self._nodes.get(node_id), self._spaces.get(node_id)):
             return
         if node:
-            self._nodes[node_id] = node
+            self._nodes[node_id], self._spaces[node_id] = node, space
         else:
-            del self._nodes[node_id]
+            del self._nodes[node_id], self._spaces[node_id]
             self._node_turns.pop(node_id, None)
         for line in self._lines.values():
-            line.rerank(node_id, node, self._node_turns.get(node_id, 0))
+            line.rerank(node_id, node, space, self._node_turns.get(node_id, 0))
 
     def _line_for(self, spec: JobSpec) -> _Line:
         shape = spec.needs, spec.constraints, spec.user, spec.driver
         if shape not in self._lines:
             self._lines[shape] = line = _Line(replace(spec, files=(), items=(), env=()))
             for node_id, node in self._nodes.items():
-                line.rerank(node_id, node, self._node_turns.get(node_id, 0))
+                line.rerank(node_id, node, self._spaces[node_id], self._node_turns.get(node_id, 0))
         return self._lines[shape]
 
     def _join_line(self, line: _Line, ticket: Ticket) -> None:

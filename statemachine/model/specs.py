@@ -201,6 +201,11 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
         0 <= spec.needs.memory <= MOST.memory,
         "a task's memory cannot be negative, or past any machine's",
     )
+    yield (
+        "resources.disk_space",
+        0 <= spec.needs.disk_space <= MOST.disk_space,
+        "a task's disk space cannot be negative, or past any machine's",
+    )
     yield "resources.processes", 0 <= spec.limits.processes <= 2**22, "a task may have up to 4,194,304 processes"
     for name, value in spec.env:
         yield f"env.{name}", is_variable(name), f"{quoted(name)} cannot name an environment variable"

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from statemachine.model.attendance import Offer
+from statemachine.model.disk_space import DiskSpace
 from statemachine.model.disks import Source
 from statemachine.model.leases import Holding
 from statemachine.model.nodes import MANAGER, Ability
@@ -158,6 +159,10 @@ class ReportAbilities(Request[None]):
     abilities: tuple[Ability, ...]
 
 
+class ReportDiskSpace(Request[None]):
+    space: DiskSpace
+
+
 class AssignSubnet(Request[Subnet]):
     host: str
 
@@ -296,7 +301,7 @@ class StopNode(Request[int]):
 ForLeader = Submit | ReadIndex | Census | HandOver | RemoveNode | DemoteNode
 FromNodesFiles = ReadOutput | ReadFiles | ReadVolume
 ForRunner = FromNodesFiles | DrainNode | StopNode
-AboutDisks = ReportVolume | ClaimLeases | RenewLeases | ReportMount | ReportUnmount
+AboutDisks = ReportDiskSpace | ReportVolume | ClaimLeases | RenewLeases | ReportMount | ReportUnmount
 AboutDrivers = ReportAbilities | AssignSubnet | FetchLogin | CertifyRegistry
 FromRunner = Register | Renew | ReportTasks | FetchSecrets | DrainMe | Goodbye | NextPosting | AboutDisks | AboutDrivers
 ForCursor = Watch | NextRows | Scan | NextEntries | Backup | NextBytes | CloseCursor

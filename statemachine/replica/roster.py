@@ -10,6 +10,7 @@ from statemachine.kernel.transaction import SECOND, Change
 from statemachine.logs import logger
 from statemachine.model import (
     attendance,
+    disk_space,
     drains,
     leases,
     nodes,
@@ -126,6 +127,8 @@ class Roster:
                 await self._courier.call(leases.report_unmount, node_id, disk, token, trouble)
             case r.ReportAbilities():
                 await self._courier.call(attendance.report_abilities, node_id, request.abilities)
+            case r.ReportDiskSpace():
+                await self._courier.call(disk_space.report, node_id, request.space)
             case r.AssignSubnet():
                 return await self._courier.call(subnets.assign, node_id, request.host)
             case r.FetchLogin():

@@ -34,7 +34,7 @@ def test_the_command_enforces_each_rule_whoever_planned_the_placement(world, nod
     world.submit(**job_fields)
     nodes.save(world.transaction(), replace(world.node("a"), **node_fields))
 
-    assert refusal(world.node("a"), JobSpec("job", ("true",), **job_fields)) is verdict
+    assert refusal(world.node("a"), JobSpec("job", ("true",), **job_fields), None) is verdict
     assert world.place(world.tasks()[0], "a") == (verdict is None)
 
 
