@@ -3,11 +3,23 @@
 import pytest
 
 from statemachine import Invalid, NotFound, TooLarge, View
-from statemachine.model import kv, lapses, nodes, provisioning, schedules, secrets, sessions, submissions, subnets
+from statemachine.model import (
+    builtin,
+    kv,
+    lapses,
+    nodes,
+    provisioning,
+    schedules,
+    secrets,
+    sessions,
+    submissions,
+    subnets,
+)
 from statemachine.model.service_specs import Port, Service
 from statemachine.model.specs import Container, Schedule, puts_item_in_shell
 from tests.statemachine.model.disk_world import batch
 from tests.statemachine.model.world import spec
+from tests.statemachine.model.worst_cases import CASES
 
 HISTORY = 30
 
@@ -18,6 +30,13 @@ def reads(monkeypatch):
     seen, get = [], View.get
     monkeypatch.setattr(View, "get", lambda view, table, key: seen.append(key) or get(view, table, key))
     return seen
+
+
+def test_every_command_and_query_has_a_worst_case():
+    app = builtin.combined_with(())
+    unlisted = {*app.commands, *app.queries} - {case.procedure.name for case in CASES}
+
+    assert not unlisted, "add a case for each of these to worst_cases.py"
 
 
 def test_removing_a_secret_or_a_disk_looks_at_no_job_that_has_ended(site, reads):

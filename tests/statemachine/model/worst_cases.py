@@ -1,0 +1,644 @@
+"""The worst case of every built-in command and query: the largest input and state that the limits allow.
+
+A case is a function that is given a large state, prepares it further if need be, and returns the call's arguments.
+`test_bounded_work.py` counts the rows that each call touches, and `make bench ROWS=commands` times it. A command or
+query that touches a fixed few rows, whatever its input and the state, can use the default state, `small`.
+"""
+
+import contextlib
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from statemachine.kernel import blobs, requests
+from statemachine.kernel.commands import Procedure
+from statemachine.kernel.transaction import SECOND
+from statemachine.model import (
+    attendance,
+    closings,
+    cluster,
+    disk_listings,
+    disk_space,
+    disks,
+    drains,
+    enrolment,
+    events,
+    iterations,
+    jobs,
+    kv,
+    lapses,
+    leases,
+    listings,
+    locks,
+    moves,
+    nodes,
+    placement,
+    previews,
+    provisioning,
+    publications,
+    reconciler,
+    registries,
+    retention,
+    ring,
+    roles,
+    scheduler,
+    schedules,
+    secrets,
+    sessions,
+    specs,
+    stories,
+    submissions,
+    subnets,
+    tasks,
+    upgrades,
+    users,
+)
+from statemachine.model.resources import Resources
+from statemachine.model.specs import Schedule, ShippedFile
+from statemachine.model.tasks import Report, TaskState, Vitals
+from tests.statemachine.model.disk_world import DIR, SHARED, DiskWorld, batch
+from tests.statemachine.model.service_world import service
+from tests.statemachine.model.world import World, applicant, spec
+from transports.address import Address
+
+NODES = 1000
+"""The most that the manual advises."""
+DUE_AT_ONCE = 256
+"""The most keys that `leader.deadlines` yields together."""
+REPORTS_AT_ONCE = 128
+"""The most that a runner sends together."""
+REPLICAS = 1000
+STAGE = specs.MAX_LISTED
+HEALTHY = Vitals(True, (("http", Address("a.test", 20000)),))
+
+
+class Case(NamedTuple):
+    procedure: Procedure
+    state: Callable
+    prepare: Callable
+
+    @property
+    def name(self):
+        short = self.procedure.name.removeprefix("raftctl.").removesuffix("@1")
+        return f"{short}({self.state.__name__}, {self.prepare.__name__.strip('<>')})"
+
+    @contextlib.contextmanager
+    def prepared(self):
+        """The world and the call's arguments. Cases share their states, so each is put back afterwards."""
+        world = self.state()
+        state = world.state
+        past, clock, counter, quota = state.remember(), state.clock, state.counter, state.quota
+        try:
+            yield world, self.prepare(world)
+        finally:
+            state.pasts.remove(past)
+            for (table, key), record in past.records.items():
+                state.write(table, key, record)
+            state.clock, state.counter, state.quota = clock, counter, quota
+            world.elect()
+
+
+CASES = []
+
+
+def case(procedure, state=None):
+    def add(prepare):
+        CASES.append(Case(procedure, state or small, prepare))
+        return prepare
+
+    return add
+
+
+def given(procedure, *arguments, state=None):
+    """A case that needs no preparation."""
+    case(procedure, state)(lambda _: arguments)
+
+
+# The large states.
+
+
+@cache
+def small():
+    """Three managers, a runner, a disk and a shared disk, and a job that holds both."""
+    world = DiskWorld()
+    world.join("r", role=nodes.RUNNER)
+    world.make("data")
+    world.make("shared", SHARED)
+    world.make("idle")
+    world.ask_for(batch("job", on=("data", "shared")))
+    return world
+
+
+def with_runners():
+    world = DiskWorld()
+    for node_id in "abc":
+        world.call(nodes.declare, node_id, nodes.Vocabulary(()))
+    for number in range(NODES):
+        world.join(f"r{number}", role=nodes.RUNNER)
+    return world
+
+
+@cache
+def many_nodes():
+    return with_runners()
+
+
+def stages(first=None):
+    """As many jobs as one `apply` takes: one job, and then stages in which each job comes after all of the last."""
+    found, previous = [first or spec("first")], ("first",)
+    for start in range(1, submissions.MAX_AT_ONCE, STAGE):
+        names = tuple(f"job-{number}" for number in range(start, min(start + STAGE, submissions.MAX_AT_ONCE)))
+        found += (spec(name, after=previous) for name in names)
+        previous = names
+    return tuple(found)
+
+
+LAST_STAGE = tuple(each.name for each in stages()[-STAGE:])
+
+
+@cache
+def pipeline():
+    """The first job, which has a schedule, is running. All of the others wait for it."""
+    world = DiskWorld()
+    world.make("idle")
+    world.call(secrets.put, "unused", b"")
+    world.apply_jobs(*stages(spec("first", schedule=Schedule("@daily"))))
+    world.rerun("first")
+    return world
+
+
+@cache
+def backlog():
+    """The most unfinished jobs that a cluster holds, on full nodes. Each has one task, which waits."""
+    world = with_runners()
+    world.make("idle")
+    world.call(secrets.put, "unused", b"")
+    tx = world.transaction()
+    for node in list(tx.values(nodes.nodes)):
+        nodes.save(tx, replace(node, used=node.capacity))
+    for number in range(iterations.MAX_UNFINISHED - 1):
+        reconciler.advance(tx, iterations.begin(tx, spec(f"job-{number}"), "it was submitted"))
+    return world
+
+
+@cache
+def large_service():
+    world = with_runners()
+    world.ask_for(service(replicas=REPLICAS, publish=8080))
+    tx = world.transaction()
+    for task in world.running():
+        tx.put(tasks.tasks, task.id, task.with_report(Report(task.id, TaskState.RUNNING, 1, vitals=HEALTHY), tx.now))
+    world.call(reconciler.reconcile, ("web",))
+    return world
+
+
+@cache
+def full_node():
+    """Node `a` runs a thousand tasks, in jobs of ten."""
+    world = World()
+    world.register("a", cores=1000)
+    world.apply_jobs(*(spec(f"job-{number}", slots=10) for number in range(100)))
+    return world
+
+
+@cache
+def many_disks():
+    """Node `a` has as many local disks as it may, and the others are shared."""
+    world = with_runners()
+    tx = world.transaction()
+    for number in range(provisioning.MAX_DISKS - 1):
+        name = f"disk-{number}"
+        if number < moves.MAX_VOLUMES:
+            tx.put(disks.volumes, name, disks.Volume(name, name, "a", DIR, disks.VolumeState.READY))
+            tx.put(disks.disks, name, disks.Disk(name, DIR, name))
+        else:
+            tx.put(disks.disks, name, disks.Disk(name, disks.Shape("shared", path=f"/mnt/{number}"), None))
+    return world
+
+
+def keys_of(world, table, most=DUE_AT_ONCE):
+    return tuple(key for key, _ in world.view.items(table))[:most]
+
+
+def after_a_day(world, table, most=DUE_AT_ONCE):
+    world.pass_time(86400 * 3)
+    return (keys_of(world, table, most),)
+
+
+# Clients, keys, sessions and locks.
+
+given(requests.open_client, "nonce")
+given(blobs.write, bytes(blobs.MAX_CHUNK))
+given(kv.put, "k" * kv.MAX_KEY, bytes(kv.MAX_VALUE))
+given(kv.transact, tuple((f"key-{number}", bytes(8000)) for number in range(kv.MAX_TRANSACTION)), (), None)
+given(sessions.begin, "s-1", SECOND)
+given(locks.acquire, "l" * locks.MAX_NAME, "s-1", SECOND, True)
+given(locks.is_held_back)
+
+
+@case(requests.expire)
+def lapsed_clients(world):
+    for _ in range(DUE_AT_ONCE):
+        world.call(requests.open_client, "nonce")
+    return after_a_day(world, requests.clients)
+
+
+@case(blobs.collect)
+def unused_chunks(world):
+    for number in range(DUE_AT_ONCE):
+        world.call(blobs.write, number.to_bytes(2) * (blobs.MAX_CHUNK // 4))
+    return after_a_day(world, blobs.usage)
+
+
+@case(blobs.read)
+def largest_chunk(world):
+    return (world.call(blobs.write, bytes(blobs.MAX_CHUNK)),)
+
+
+@case(kv.get)
+@case(kv.delete)
+def largest_value(world):
+    world.call(kv.put, "key", bytes(kv.MAX_VALUE))
+    return ("key",)
+
+
+@case(sessions.renew)
+@case(closings.close)
+def full_session(world):
+    world.call(sessions.begin, "s-1", SECOND)
+    for number in range(sessions.MAX_KEYS):
+        world.call(kv.put, f"key-{number}", b"", session="s-1")
+    return ("s-1",)
+
+
+@case(lapses.expire_sessions)
+def lapsed_full_session(world):
+    due = full_session(world)
+    world.pass_time(1)
+    return (due,)
+
+
+@case(locks.end_hold)
+def many_locks(world):
+    cluster.put(world.transaction(), replace(cluster.get(world.view), hold_until=world.view.clock + 1))
+    for number in range(1000):
+        world.call(locks.acquire, f"lock-{number}", f"s-{number}", SECOND, True)
+    world.pass_time(1)
+    return ()
+
+
+# Nodes and users.
+
+LABELS = tuple((f"{number:0{nodes.MAX_LABEL}}", "v" * nodes.MAX_LABEL) for number in range(nodes.MAX_LABELS))
+OFFER = attendance.Offer(applicant("r1").address, "1.0", Resources(2000, 2**30), LABELS)
+
+given(events.note_election, "a", 1)
+given(events.page, 0, state=many_nodes)
+given(nodes.resolve, "r999", state=many_nodes)
+given(nodes.cordon, "r1", True, state=many_nodes)
+given(nodes.label, "r1", LABELS, state=many_nodes)
+given(attendance.register, "r1", "a", OFFER, None, state=many_nodes)
+given(attendance.report_abilities, "a", tuple(nodes.Ability(str(number), "failing", "why") for number in range(8)))
+given(disk_space.report, "a", disk_space.DiskSpace(disk_space.FreeSpace(0, "it is full")))
+given(attendance.stop, "b", state=many_nodes)
+given(roles.promote, "r1", state=many_nodes)
+given(roles.begin_demotion, "b", state=many_nodes)
+given(roles.begin_removal, "a", True, state=many_disks)
+given(ring.seat, "r1", "a", ring.Wish.ANY, state=many_nodes)
+given(enrolment.invite, "code", nodes.RUNNER, SECOND, 1)
+given(drains.begin, "a", SECOND, False, True, state=many_disks)
+given(drains.progress, "a", state=full_node)
+given(subnets.configure, "10.0.0.0/8", 22, state=backlog)
+given(users.add, users.User("ada", users.Role.ADMIN, "key"))
+
+
+@case(nodes.declare)
+def every_command(world):
+    return "a", nodes.Vocabulary(tuple((name, command.form) for name, command in world.app.commands.items()))
+
+
+@case(upgrades.upgrade)
+def not_upgraded(world):
+    world.transaction().delete(upgrades.upgrades, upgrades.RELEASE)
+    for node_id in "abc":
+        world.call(nodes.declare, node_id, every_command(world)[1])
+    return ()
+
+
+@case(attendance.renew, many_nodes)
+def all_nodes(world):
+    world.pass_time(1)
+    return (keys_of(world, nodes.nodes, NODES),)
+
+
+@case(lapses.expire_sessions, many_nodes)
+def silent_nodes(world):
+    world.transaction().delete(ring.loads, "a")  # With a crowd behind a silent gateway, they would only be spared.
+    return (after_a_day(world, sessions.sessions, NODES)[0][-DUE_AT_ONCE:],)
+
+
+@case(roles.finish_demotion, many_nodes)
+def demoted(world):
+    world.call(roles.begin_demotion, "b")
+    return ("b",)
+
+
+@case(enrolment.refund, many_disks)
+@case(roles.finish_removal, many_disks)
+def removed_with_its_disks(world):
+    world.call(roles.begin_removal, "a", True)
+    return ("a",)
+
+
+@case(ring.rebalance, many_nodes)
+def closed_gateway(world):
+    world.call(roles.begin_demotion, "b")
+    return ()
+
+
+@case(enrolment.enrol, many_nodes)
+def one_name_for_all(world):
+    tx = world.transaction()
+    for number in range(NODES):
+        nodes.save(tx, replace(world.node(f"r{number}"), name=f"host-{number + 1}" if number else "host"))
+    return world.invite(), applicant("new", "host")
+
+
+@case(enrolment.collect)
+def expired_codes(world):
+    for _ in range(DUE_AT_ONCE):
+        world.invite()
+    return after_a_day(world, enrolment.codes)
+
+
+@case(drains.cut_short, full_node)
+def overdue_drain(world):
+    world.call(drains.begin, "a", 0, False)
+    return ("a",)
+
+
+@case(drains.progress, many_disks)
+def moving_all_disks(world):
+    world.call(drains.begin, "a", SECOND, False, True)
+    return ("a",)
+
+
+def assign_subnets(world):
+    for number in range(NODES):
+        cidr = f"10.{number // 256}.{number % 256}.0/24"
+        world.transaction().put(subnets.subnets, f"r{number}", subnets.Subnet(f"r{number}", cidr, "192.0.2.1"))
+
+
+@case(subnets.assign, many_nodes)
+def last_subnet(world):
+    world.call(subnets.configure, "10.0.0.0/14", 24)
+    assign_subnets(world)
+    return "a", "192.0.2.1"
+
+
+@case(subnets.describe, many_nodes)
+def all_subnets(world):
+    assign_subnets(world)
+    return ()
+
+
+@case(users.everyone)
+def many_users(world):
+    for number in range(20_000):
+        world.transaction().put(users.users, str(number), users.User(str(number), users.Role.READER, "key"))
+    return ()
+
+
+@case(users.remove)
+def one_user(world):
+    world.call(users.add, users.User("ada", users.Role.ADMIN, "key"))
+    return ("ada",)
+
+
+# Disks.
+
+given(provisioning.create, "new", disks.Shape("shared", path="/mnt/new"), None, "a", state=many_disks)
+given(provisioning.remove, "idle", state=pipeline)
+given(provisioning.remove, "idle", state=backlog)
+given(provisioning.remove_unmade, "idle")
+given(moves.begin, "disk-0", "b", state=many_disks)
+given(disk_listings.inspect_disk, "data")
+given(disk_listings.disk_page, "", state=many_disks)
+given(disk_listings.is_being_deleted, "disk-0", state=many_disks)
+
+
+@case(leases.claim)
+def holder(world):
+    return "a", world.lease().task
+
+
+@case(leases.renew)
+def renewing_holder(world):
+    return *holder(world), False
+
+
+@case(leases.report_unmount)
+def ended_holder(world):
+    world.end(world.task_of())
+    return "a", "data", world.lease().token, None
+
+
+@case(provisioning.report_mount)
+def failed_mount(world):
+    return "a", "shared", world.lease("shared").token, "it is not there"
+
+
+@case(lapses.expire_leases)
+def lapsed_leases(world):
+    world.register("a", cores=1000)
+    for number in range(DUE_AT_ONCE):
+        world.make(f"shared-{number}", disks.Shape("shared", path=f"/srv/{number}"))
+        world.ask_for(batch(f"job-{number}", on=(f"shared-{number}",)))
+    return after_a_day(world, leases.deadlines)
+
+
+@case(moves.cancel)
+def moving_disk(world):
+    world.move("b", "idle")
+    return "idle", "why"
+
+
+@case(provisioning.report)
+def finished_move(world):
+    world.move("b", "idle")
+    return "b", provisioning.VolumeReport(world.incoming("idle").id, disks.VolumeState.FILLING, is_done=True)
+
+
+# Jobs.
+
+given(submissions.apply, stages())
+given(submissions.submit, spec("last", after=LAST_STAGE), state=pipeline)
+given(submissions.submit, spec("wide", slots=specs.MAX_SLOTS, concurrency=specs.MAX_SLOTS))
+given(submissions.submit, spec("everywhere", mode="global"), state=many_nodes)
+given(submissions.stop, "first", state=pipeline)
+given(submissions.stop, "web", state=large_service)
+given(submissions.rerun, "web", None, state=large_service)
+given(submissions.remove, LAST_STAGE[-1], state=pipeline)
+given(submissions.note_fetched, "job", 1)
+given(previews.preview, stages(), state=many_nodes)
+given(previews.preview, (spec("last", after=LAST_STAGE),), state=pipeline)
+given(previews.preview, (spec("wide", slots=specs.MAX_SLOTS, concurrency=specs.MAX_SLOTS),), state=large_service)
+given(jobs.resolve, "job-1", state=backlog)
+given(listings.inspect_job, "job-1", state=backlog)
+given(listings.job_page, "", state=backlog)
+given(listings.job_page, "", state=pipeline)
+given(listings.why, LAST_STAGE[-1], state=pipeline)
+given(listings.why, "job-1", state=backlog)
+given(listings.why, "web", state=large_service)
+given(listings.outputs_of, "job")
+given(listings.task_page, None, None, state=backlog)
+given(listings.live_tasks, "web", state=large_service)
+given(publications.addresses, "web", state=large_service)
+given(reconciler.reconcile, ("web",), state=large_service)
+given(retention.policy)
+given(retention.set_policy, 1, 1)
+given(secrets.put, "key", b"x" * secrets.MAX_VALUE)
+given(secrets.remove, "unused", state=pipeline)
+given(secrets.remove, "unused", state=backlog)
+given(registries.enable, "idle", cluster.Authority(b"", b""))
+given(registries.disk_of_registry)
+given(registries.log_in, "example.test", registries.Login("ada", "password"))
+given(tasks.unknown, tuple(map(str, range(10_000))))
+
+
+def many_files(world):
+    addresses = (world.call(blobs.write, number.to_bytes(2)) for number in range(specs.MAX_FILES))
+    return spec("files", files=tuple(ShippedFile(f"file-{n}", (address,)) for n, address in enumerate(addresses)))
+
+
+@case(submissions.submit)
+def most_files(world):
+    return (many_files(world),)
+
+
+@case(jobs.spec_of)
+def spec_with_most_files(world):
+    world.apply_jobs(many_files(world))
+    return "files", 1
+
+
+@case(reconciler.report, pipeline)
+def first_job_fails(world):
+    (task,) = world.running()
+    return task.node, (Report(task.id, TaskState.FAILED),)
+
+
+@case(submissions.rerun, pipeline)
+def failed_first_job(world):
+    world.end_running(TaskState.FAILED)
+    return "first", None
+
+
+@case(reconciler.report, pipeline)
+def whole_stage_succeeds(world):
+    world.register("a", cores=1000)
+    world.end_running()
+    return "a", tuple(Report(task.id, TaskState.SUCCEEDED) for task in world.running() if task.node == "a")
+
+
+@case(reconciler.report, full_node)
+def many_endings(world):
+    return "a", tuple(Report(task.id, TaskState.FAILED) for task in world.running()[::7][:REPORTS_AT_ONCE])
+
+
+@case(reconciler.report, large_service)
+def one_replica_ends(world):
+    task = world.running()[0]
+    return task.node, (Report(task.id, TaskState.FAILED),)
+
+
+@case(reconciler.mark_lost, full_node)
+def silent_node(world):
+    world.silence("a")
+    return ("a",)
+
+
+@case(reconciler.end_back_offs, full_node)
+def many_back_offs(world):
+    world.call(submissions.submit, spec("retried", slots=DUE_AT_ONCE, retries=1, concurrency=DUE_AT_ONCE))
+    for task in (waiting := [task for task in world.tasks() if task.job == "retried"]):
+        world.transaction().put(tasks.tasks, task.id, replace(task, not_before=1))
+    world.pass_time(1)
+    return (tuple(task.id for task in waiting),)
+
+
+@case(reconciler.reconcile, many_nodes)
+def global_job_after_a_node_change(world):
+    world.apply_jobs(spec("everywhere", mode="global"))
+    world.call(nodes.cordon, "r1", True)
+    return (("everywhere",),)
+
+
+@case(placement.place, backlog)
+def one_task_of_each_job(world):
+    for number in range(scheduler.MAX_PLACEMENTS):
+        nodes.save(world.transaction(), replace(world.node(f"r{number}"), used=Resources()))
+    return (world.plan(),)
+
+
+@case(submissions.rollback, large_service)
+def update_under_way(world):
+    world.ask_for(service("2", replicas=REPLICAS, publish=8080))
+    return ("web",)
+
+
+@case(schedules.set_due, pipeline)
+@case(schedules.fire, pipeline)
+def failed_last_time(world):
+    world.end_running(TaskState.FAILED)
+    return "first", world.view.get(schedules.timetables, "first"), schedules.Due(86400, "tomorrow")
+
+
+@case(schedules.run_queued, pipeline)
+def queued_run(world):
+    _, timetable, _ = failed_last_time(world)
+    world.transaction().put(schedules.timetables, "first", replace(timetable, queued=True))
+    return ("first",)
+
+
+@case(retention.collect, pipeline)
+def old_pipeline(world):
+    world.end_running(TaskState.FAILED)
+    world.pass_time(86400 * 8)
+    return (LAST_STAGE[:16],)
+
+
+@case(listings.ended_page, full_node)
+def ended_slots(world):
+    world.start("wide", slots=listings.PAGE)
+    for task in [task for task in world.running() if task.job == "wide"]:
+        world.report(task, TaskState.SUCCEEDED)
+    return "wide", 1, 0
+
+
+@case(stories.story)
+def most_attempts(world):
+    task = world.task_of()
+    for attempt in range(2, specs.MAX_RETRIES + 2):
+        world.transaction().put(tasks.tasks, str(attempt), replace(task, id=str(attempt), attempt=attempt))
+    return (task.id,)
+
+
+@case(stories.whereabouts)
+def one_task(world):
+    return world.task_of().id, None
+
+
+@case(secrets.listing)
+def many_secrets(world):
+    for number in range(20_000):
+        world.transaction().put(secrets.secrets, str(number), secrets.Secret(b"", 1))
+    return ()
+
+
+@case(registries.log_out)
+def one_login(world):
+    world.call(registries.log_in, "example.test", registries.Login("ada", "password"))
+    return ("example.test",)
