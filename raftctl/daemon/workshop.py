@@ -19,6 +19,7 @@ from raftctl.runner.ledger import Ledger
 from raftctl.runner.programs import Programs
 from raftctl.runner.registry import RegistryDriver
 from raftctl.runner.runner import Runner
+from raftctl.runner.space_monitor import SpaceMonitor
 from raftctl.runner.spawner import Spawner
 from statemachine import files
 from statemachine.client.caller import Caller
@@ -49,7 +50,7 @@ class Workshop:
             "container": self._containers,
             "registry": RegistryDriver(caller, programs, self._abilities, listen_host),
         }
-        launcher = Launcher(caller, place, cgroups, self._tenancy, drivers)
+        launcher = Launcher(caller, place, cgroups, self._tenancy, SpaceMonitor(caller, directory.tasks), drivers)
         self.runner = Runner(directory.tasks, ledger, spawner, launcher, setup.retention(options))
         self._ingress = Ingress(caller, listen_host)
         self.checks = [

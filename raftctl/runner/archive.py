@@ -24,14 +24,14 @@ class Archive:
 
     async def read_output(self, request: ReadOutput) -> Output:
         name = contract.sidecar_stream(request.sidecar) if request.sidecar else request.stream
-        row, offset = self._row(request.task, request.is_live), max(0, request.offset)
+        row, offset = await self._row(request.task, request.is_live), max(0, request.offset)
         directory = TaskDirectory(self._root / request.task)
         stream = Stream(directory.path, name)
         written = stream.end() if row else 0
         if row and request.tail is not None:
             offset = await off_loop(stream.start_of_last, request.tail, written)
         for polls_left in reversed(range(_FOLLOW_POLLS if request.wait else 1)):
-            row = self._row(request.task, request.is_live)
+            row = await self._row(request.task, request.is_live)
             start, data = stream.read(offset, _CHUNK) if row else (offset, b"")
             if data or (row and row.ending) or not polls_left:
                 break
@@ -54,7 +54,7 @@ class Archive:
         return bool(launch and launch.outputs)
 
     async def read_files(self, request: ReadFiles) -> Files:
-        if (row := self._row(request.task, is_live=False)) is None or row.ending is None:
+        if (row := await self._row(request.task, is_live=False)) is None or row.ending is None:
             raise NotFound("it has not ended on its node")
         page = await off_loop(lambda: self._results(request.task).page(*request.start))
         if page.resume is None:
@@ -69,9 +69,9 @@ class Archive:
             return Results(directory.shared_work(), launch.outputs, launch.user.uid)
         return Results(directory.work, launch.outputs, None)
 
-    def _row(self, task: str, is_live: bool) -> Row | None:
+    async def _row(self, task: str, is_live: bool) -> Row | None:
         """A live task may not have reached this node yet."""
-        row = self._ledger.row(task)
+        row = await self._ledger.run(self._ledger.row, task)
         if row is None and not is_live:
             raise NotFound("its node has no record of it")
         if row and row.collected:

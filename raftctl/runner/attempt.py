@@ -10,18 +10,20 @@ from loguru import logger
 from msgspec.structs import replace
 
 from raftctl.runner import endings, handshake, strays
+from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, NoRoom
 from raftctl.runner.spawner import Spawner
 from raftctl.runner.supervisor import tree
 from raftctl.runner.task_directory import Launch, TaskDirectory
+from raftctl.runner.troubles import back_offs, is_out_of_space
 from raftctl.runner.warden import Warden
 from statemachine.concurrency import Signal, off_loop, race, running
-from statemachine.kernel.errors import Rejected
+from statemachine.kernel.errors import Denied, Error, Rejected, Removed, StorageError
 from statemachine.model.tasks import Report, Task, TaskState, Vitals
 from transports import unix
 
 Escorting = Callable[[TaskDirectory, handshake.Supervised], contextlib.AbstractAsyncContextManager[None]]
 _SPAWN_TRIES = 3
-_RECONNECT_PAUSE = 0.002
+_RECONNECT_PAUSE, _FULL_PAUSE = 0.002, 0.25
 
 
 class Attempt:
@@ -61,8 +63,10 @@ class Attempt:
     async def run(self) -> Report:
         why_lost = None
         try:
-            if unstarted := await self._see_supervisor_through():
+            if unstarted := await self._see_through_full_disk():
                 return unstarted
+        except NoRoom as shortage:
+            return Report(self._id, TaskState.LOST, reason=f"its node was out of disk space: {shortage}")
         except handshake.Stranger as stranger:
             why_lost = f"its supervisor could not be adopted: {stranger}"
             self._directory.disown()
@@ -83,6 +87,19 @@ class Attempt:
         """Its claim was deleted, perhaps by its own payload, so that it only looks as if it had never started."""
         may_have_started = self._pid is not None or (self._spawns > 0 and not self._directory.is_prepared())
         return may_have_started and not self._directory.is_claimed()
+
+    async def _see_through_full_disk(self) -> Report | None:
+        """The task's directory and socket need some space too."""
+        deadline = asyncio.get_running_loop().time() + ADMISSION_TIMEOUT
+        while True:
+            try:
+                return await self._see_supervisor_through()
+            except OSError as error:
+                if not is_out_of_space(error) or self._directory.is_claimed():
+                    raise
+                if asyncio.get_running_loop().time() > deadline:
+                    raise NoRoom(error.strerror) from None
+            await asyncio.sleep(_FULL_PAUSE)
 
     async def _see_supervisor_through(self) -> Report | None:
         """Returns once there is no supervisor any more, or with how the task has ended without one."""
@@ -127,12 +144,29 @@ class Attempt:
         """A pull may take long. The timeout is only a scope for `stop` to cancel."""
         try:
             async with asyncio.timeout(None) as self._preparing:
-                await self._prepare(task, self._directory)
+                await self._prepare_with_retries(task)
         except TimeoutError:
             if not self._stopping:
                 raise
         finally:
             self._preparing = None
+
+    async def _prepare_with_retries(self, task: Task) -> None:
+        """An error that is about this node's place in the cluster, or about its gateway, says nothing of the task.
+
+        If the node is denied because the task is no longer live, the cluster is about to have it stopped.
+        """
+        for pause in back_offs():
+            try:
+                await self._prepare(task, self._directory)
+                return
+            except (Removed, StorageError):  # The daemon stops with these.
+                raise
+            except Error as error:
+                if isinstance(error, Rejected) and not isinstance(error, Denied):
+                    raise
+                logger.warning("cannot prepare a task yet", task=self._id, cause=str(error))
+            await asyncio.sleep(pause)
 
     def _warden(self, launch: Launch) -> Warden | None:
         if launch.serving is None or self._pid is None:

@@ -18,6 +18,8 @@ from statemachine.protocol.documents import HealthCheck
 CONTROLLERS = {"cpu": "cpu", "memory": "memory", "pids": "processes"}
 """With what users call each."""
 _PARENT = "raftctl"
+_OOM_COUNTERS = {1: "memory.oom_control", 2: "memory.events"}
+_SYSTEM_OOM_COUNTER = "/proc/vmstat"
 _PERIOD, _LEAST_QUOTA = 100_000, 1000
 _MAX_PIDS = 2**22
 _RUNC_THREADS = 16
@@ -52,21 +54,23 @@ class Nest(NamedTuple):
 
 
 class Cgroups:
-    def __init__(self, parents: dict[str, Parent]) -> None:
-        self._parents = parents
+    def __init__(self, parents: dict[str, Parent], own_oom_counter: str = _SYSTEM_OOM_COUNTER) -> None:
+        self._parents, self._own_oom_counter = parents, own_oom_counter
 
     @classmethod
     def discover(cls, proc: Path = Path("/proc/self")) -> Self:
         """It changes nothing."""
         parents: dict[str, Parent] = {}
+        counter = _SYSTEM_OOM_COUNTER
         with contextlib.suppress(OSError):
             for controllers, top, own in _hierarchies(proc):
+                counter = next((str(own / name) for name in _OOM_COUNTERS.values() if (own / name).exists()), counter)
                 if controllers is not None:
                     parents |= {name: Parent(own, 1) for name in controllers if os.access(own, os.W_OK)}
                 elif parent := _version_2_parent(top, own):
                     offered = (top if parent.parent == top else parent) / "cgroup.controllers"
                     parents |= {name: Parent(parent, 2) for name in offered.read_text().split()}
-        return cls({name: parent for name, parent in parents.items() if name in CONTROLLERS})
+        return cls({name: parent for name, parent in parents.items() if name in CONTROLLERS}, counter)
 
     def check(self) -> HealthCheck:
         """A node that can't enforce limits is not unhealthy: it runs such tasks without them."""
@@ -81,14 +85,23 @@ class Cgroups:
         groups = {name: self._group(name, task) for name in wanted if name in self._parents}
         counter = None
         if memory := groups.get("memory"):
-            counter = str(memory / ("memory.oom_control" if self._parents["memory"].version == 1 else "memory.events"))
+            counter = str(memory / _OOM_COUNTERS[self._parents["memory"].version])
         unenforced = [CONTROLLERS[name] for name in wanted if name not in groups]
         return Confinement(list(dict.fromkeys(map(str, groups.values()))), counter, unenforced)
 
+    def shared_oom_counter(self, groups: list[str]) -> str:
+        """The narrowest counter that sees the kills of a task that is in these groups, and has no memory limit.
+
+        With version 2, any limit takes a task out of the daemon's group.
+        """
+        has_left = groups and any(parent.version == 2 for parent in self._parents.values())
+        return _SYSTEM_OOM_COUNTER if has_left else self._own_oom_counter
+
     def plan_nest(self, task: str, limits: Limits, payload: str, proc: Path = Path("/proc/self")) -> Nest:
         """With version 1, runc takes a relative path from its own group in each hierarchy, as `plan` does."""
-        _, counter, unenforced = self.plan(task, limits)
-        counter = counter and str(Path(counter).parent / payload / Path(counter).name)
+        unenforced, counter = self.plan(task, limits).unenforced, None
+        if memory := self._parents.get("memory"):  # runc makes this group whether or not there is a limit.
+            counter = str(self._group("memory", task) / payload / _OOM_COUNTERS[memory.version])
         stated = _stated(limits).items()
         resources = {name: _resource(name, amount) for name, amount in stated if name in self._parents}
         hierarchies, name = list(_hierarchies(proc)), f"raftctl-{task}"

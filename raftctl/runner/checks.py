@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from raftctl.runner.exits import await_exit
 from raftctl.runner.sending import send
-from raftctl.runner.supervisor import contract, tree
+from raftctl.runner.supervisor import contract, oom, tree
 from raftctl.runner.task_directory import Launch
 from statemachine.model.service_specs import Health
 from transports import tls
@@ -75,6 +75,8 @@ async def check_command(launch: Launch, env: dict[str, str], work: Path, health:
         )
     except OSError as error:
         return f"cannot run {health.command[0]}: {error.strerror}"
+    if not launch.container:  # runc gives a command the container's score.
+        _kill_first(process.pid)
     try:
         async with asyncio.timeout(health.timeout):
             await await_exit(process.pid)
@@ -89,6 +91,13 @@ async def check_command(launch: Launch, env: dict[str, str], work: Path, health:
                 os.killpg(process.pid, signal.SIGKILL)  # It has not been reaped, so the ID is still its own.
         await asyncio.to_thread(_end_from_within if launch.container else subprocess.Popen.wait, process)
     return f"its check ended with exit code {process.returncode}" if process.returncode else None
+
+
+def _kill_first(pid: int) -> None:
+    """A daemon has threads, so it cannot do this between fork and exec. The command may have forked by now."""
+    oom.kill_first(pid)
+    for child in tree.children(pid):
+        _kill_first(child)
 
 
 def _end_from_within(nsenter: "subprocess.Popen[bytes]") -> None:

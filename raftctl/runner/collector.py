@@ -15,6 +15,7 @@ from typing import NamedTuple
 from loguru import logger
 
 from raftctl.runner.ledger import Kept, Ledger
+from raftctl.runner.supervisor import usage
 from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
 from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
@@ -49,8 +50,8 @@ class Collector:
         await race(self._sweep_regularly(), self._follow_cluster(caller, node_id))
 
     async def sweep(self) -> None:
-        self._ledger.flush()
-        now, surplus = time.time(), self._ledger.count_kept() - self._retention.tasks
+        await self._ledger.run(self._ledger.flush)
+        now, surplus = time.time(), await self._ledger.run(self._ledger.count_kept) - self._retention.tasks
         async for page in self._pages():
             aged = [task.id for task in page if now - task.settled_at > self._retention.seconds]
             await self._collect(aged, "because of its age")
@@ -59,7 +60,7 @@ class Collector:
             surplus -= len(aged) + len(counted)
             if surplus <= 0 and len(aged) < len(page):
                 break
-        for unread in (False, True):
+        for unread in (False, True) if _is_short(self._root) or _is_short(SHARED_ROOT) else ():
             await self._make_room(now, unread=unread)
 
     async def _sweep_regularly(self) -> None:
@@ -91,27 +92,27 @@ class Collector:
     async def _forget_with(self, caller: Caller) -> bool:
         """Returns whether some that the cluster has forgotten have yet to end here. It will not mention them again."""
         ending, after = list[str](), ""
-        if unsettled := tuple(self._ledger.unsettled()):
+        if unsettled := tuple(await self._ledger.run(self._ledger.unsettled)):
             ending, _ = await insist(partial(_ask_which_are_unknown, caller, unsettled))
-        while page := self._ledger.settled(after, _PAGE):
+        while page := await self._ledger.run(self._ledger.settled, after, _PAGE):
             after = max(page)
             unknown, restored_at = await insist(partial(_ask_which_are_unknown, caller, tuple(page)))
             # What a restored backup never knew was not thrown away by anyone. It is left to grow old.
-            gone = [task for task in unknown if page[task] >= restored_at or self._is_collected(task)]
-            self._ledger.forget(await self._collect(gone, "because its job was removed"))
+            gone = [task for task in unknown if page[task] >= restored_at or await self._is_collected(task)]
+            if removed := await self._collect(gone, "because its job was removed"):
+                await self._ledger.run(self._ledger.forget, removed)
         return bool(ending)
 
     async def _pages(self) -> AsyncIterator[list[Kept]]:
         last = None
-        while page := self._ledger.kept(last, _PAGE):
+        while page := await self._ledger.run(self._ledger.kept, last, _PAGE):
             yield page
             last = page[-1]
-            await asyncio.sleep(0)
 
     async def _collect(self, task_ids: list[str], why: str) -> list[str]:
         """Returns those whose directories are gone."""
         if task_ids:
-            self._ledger.collect(task_ids, why)
+            await self._ledger.run(self._ledger.collect, task_ids, why)
             logger.info("collecting tasks", count=len(task_ids), why=why)
         return await self._remove(task_ids)
 
@@ -125,8 +126,8 @@ class Collector:
                 logger.warning("cannot delete a task's directory", task=task_id, cause=str(error))
         return removed
 
-    def _is_collected(self, task_id: str) -> bool:
-        return bool((row := self._ledger.row(task_id)) and row.collected)
+    async def _is_collected(self, task_id: str) -> bool:
+        return bool((row := await self._ledger.run(self._ledger.row, task_id)) and row.collected)
 
 
 def _is_short(path: Path | str) -> bool:
@@ -134,7 +135,8 @@ def _is_short(path: Path | str) -> bool:
         total, _, free = shutil.disk_usage(path)
     except OSError:  # A container may have no /var/tmp.
         return False
-    return free < min(_SHORT_OF_SPACE, total / 10)
+    lacks_inodes = any(level.kind == usage.INODES and level.is_low for level in usage.levels([str(path)]).values())
+    return lacks_inodes or free < min(_SHORT_OF_SPACE, total / 10)
 
 
 async def _ask_which_are_unknown(caller: Caller, task_ids: tuple[str, ...]) -> tuple[list[str], float]:

@@ -11,10 +11,24 @@ from msgspec.structs import replace
 from raftctl.runner.cgroups import Cgroups
 from raftctl.runner.spawner import inherited_environment
 from raftctl.runner.task_directory import Launch, TaskDirectory, User
-from statemachine.kernel.errors import Denied, NotFound
+from statemachine.client.caller import Caller
+from statemachine.client.connection import insist
+from statemachine.kernel.commands import P, Query, T
+from statemachine.kernel.errors import Conflict, NotFound
 from statemachine.model.leases import Lease
 from statemachine.model.specs import JobSpec
 from statemachine.model.tasks import Report, Task
+
+
+async def read_job(caller: Caller, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Read something of an assigned task's job that never changes, such as its spec.
+
+    A stale read nearly always has it. But this node may have been promoted since, and its own replica be catching up.
+    """
+    try:
+        return await insist(lambda: caller.read_stale(query, *args, **kwargs))
+    except NotFound:
+        return await insist(lambda: caller.read(query, *args, **kwargs))
 
 
 class Order(NamedTuple):
@@ -64,7 +78,7 @@ class ProcessDriver(Driver):
         if account.pw_uid == os.geteuid():
             return None
         if os.geteuid():
-            raise Denied(f"only a daemon that runs as root can run a task as {spec.user}")
+            raise Conflict(f"only a daemon that runs as root can run a task as {spec.user}")
         return User(account.pw_uid, account.pw_gid, os.getgrouplist(account.pw_name, account.pw_gid))
 
     async def prepare(self, order: Order, launch: Launch) -> Launch:

@@ -41,6 +41,10 @@ class Supervised:
     def stop(self) -> None:
         send(self._writer, contract.STOP + b"\n")
 
+    def stop_for_filling_disk(self) -> None:
+        """A supervisor of release 0.1 understands only the second line."""
+        send(self._writer, contract.FILLING_DISK + b"\n" + contract.STOP + b"\n")
+
     def put_off_fence(self, until: float) -> None:
         send(self._writer, contract.UNTIL + b"%d\n" % (until * 1000))
 
@@ -84,8 +88,8 @@ async def _hear(directory: TaskDirectory, reader: asyncio.StreamReader, kind: ty
 
 
 def _is_only_slow(directory: TaskDirectory) -> bool:
-    """It has not got as far as its claim, or has just ended, or the process that made the claim is still at work."""
-    if (claimant := directory.claimant()) is None or directory.rest():
+    """It has not got as far as its claim, or the process that made the claim is still at work, perhaps syncing."""
+    if (claimant := directory.claimant()) is None:
         return directory.is_locked() and not directory.rest()
     with contextlib.suppress(OSError):
         return os.path.samefile(f"/proc/{claimant.pid}/cwd", directory.path)

@@ -1,24 +1,29 @@
 """Gets a task what it needs, and takes that back: its files, variables, disks and limits, and what its driver adds."""
 
+import asyncio
 import contextlib
 import os
 import pwd
 import secrets
+import time
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from raftctl.runner.cgroups import Cgroups, remove as remove_groups
 from raftctl.runner.disks.tenancy import Tenancy
-from raftctl.runner.drivers import Driver, Order
+from raftctl.runner.drivers import Driver, Order, read_job
+from raftctl.runner.endings import SharedOomKills
 from raftctl.runner.handshake import Supervised
+from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, SpaceMonitor
 from raftctl.runner.supervisor import contract
-from raftctl.runner.task_directory import MAX_DEPTH, Launch, Serving, TaskDirectory, User
+from raftctl.runner.task_directory import MAX_DEPTH, Launch, Serving, Storage, TaskDirectory, User
+from raftctl.runner.troubles import cause_of, is_out_of_space
 from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
-from statemachine.concurrency import race, running
+from statemachine.concurrency import off_loop, race, running
 from statemachine.kernel import blobs
-from statemachine.kernel.errors import TooLarge
+from statemachine.kernel.errors import Conflict, Rejected, TooLarge
 from statemachine.model import jobs
 from statemachine.model.leases import Lease
 from statemachine.model.names import in_variable
@@ -26,6 +31,10 @@ from statemachine.model.service_specs import Service
 from statemachine.model.specs import JobSpec
 from statemachine.model.tasks import Report, Task
 from statemachine.protocol.requests import FetchSecrets
+
+_PREPARE_TRIES, _PREPARE_PAUSE = 3, 0.5
+"""Another task may fill the disk for a moment. One that runs out of space at every try is too large."""
+_SMALL_WRITE = 2**16
 
 
 class Place(NamedTuple):
@@ -37,17 +46,23 @@ class Place(NamedTuple):
 
 
 class Launcher:
-    """Specs and chunks never change, and the gateway that assigned a task has its job's. So stale reads will do."""
-
     def __init__(
-        self, caller: Caller, place: Place, cgroups: Cgroups, tenancy: Tenancy, drivers: Mapping[str, Driver]
+        self,
+        caller: Caller,
+        place: Place,
+        cgroups: Cgroups,
+        tenancy: Tenancy,
+        space: SpaceMonitor,
+        drivers: Mapping[str, Driver],
     ) -> None:
         self._caller, self._place, self._drivers = caller, place, drivers
-        self._cgroups, self._tenancy = cgroups, tenancy
+        self._cgroups, self._tenancy, self._space = cgroups, tenancy, space
+        self._oom_kills = SharedOomKills()
 
     async def run(self) -> None:
         """Only after every task that may be running has been adopted."""
-        await race(self._tenancy.run(self._place.node_id), *(driver.run() for driver in self._drivers.values()))
+        drivers = (driver.run() for driver in self._drivers.values())
+        await race(self._tenancy.run(self._place.node_id), self._space.run(), *drivers)
 
     def adopt(self, directory: TaskDirectory) -> None:
         if launch := directory.launch():
@@ -56,13 +71,29 @@ class Launcher:
             driver.adopt(directory)
 
     async def prepare(self, task: Task, directory: TaskDirectory) -> None:
-        spec = await insist(lambda: self._caller.read_stale(jobs.spec_of, task.job, task.iteration))
-        driver = self._drivers[spec.driver]
-        user = driver.user(spec)
+        """Raises `NoRoom` if the disk stays too full, unless that loss would fail the slot. Then the task waits."""
+        spec = await read_job(self._caller, jobs.spec_of, task.job, task.iteration)
+        user = self._drivers[spec.driver].user(spec)
+        timeout = ADMISSION_TIMEOUT if spec.on_lost == "retry" else None
+        for _ in range(_PREPARE_TRIES):
+            await self._space.admit(spec.needs.disk_space, is_other_user=user is not None, timeout=timeout)
+            try:
+                return await self._prepare(task, spec, user, directory)
+            except (OSError, Rejected) as error:
+                if not is_out_of_space(error):
+                    raise
+                cause = cause_of(error)
+            await off_loop(directory.remove_work)
+            await asyncio.sleep(_PREPARE_PAUSE)
+        raise Conflict(f"out of disk space: its files or its image do not fit on its node: {cause}")
+
+    async def _prepare(self, task: Task, spec: JobSpec, user: User | None, directory: TaskDirectory) -> None:
+        if os.path.lexists(directory.work):
+            await off_loop(directory.remove_work)
         directory.clear_work(shared=user is not None)
         await self._ship(spec, directory.work)
         if user:
-            _hand_over(directory.work.resolve(), user)
+            await off_loop(_hand_over, directory.work.resolve(), user)
         disks = await self._tenancy.take(task.id, user) if spec.disks else []
         outline = Launch(
             task=task.id,
@@ -79,7 +110,12 @@ class Launcher:
             serving=self._serving(spec.service) if spec.service else None,
             volumes=[lease.volume for lease, _ in disks if lease.volume],
         )
-        launch = await driver.prepare(Order(task, spec, directory, disks), outline)
+        launch = await self._drivers[spec.driver].prepare(Order(task, spec, directory, disks), outline)
+        dir_disks = [str(path) for lease, path in disks if lease.shape.kind == "dir"]
+        layers = launch.container.writable_layers() if launch.container else []
+        launch.storage = Storage(directory.folders(), layers, dir_disks, spec.needs.disk_space, time.time())
+        if launch.oom_counter is None:
+            launch.shared_oom_counter = self._cgroups.shared_oom_counter(launch.cgroups)
         if spec.secrets:
             directory.write_secrets(await insist(lambda: self._caller.request(FetchSecrets(task.id))))
         launch.fence = self._tenancy.fence(task.id, spec.grace) if disks else None
@@ -90,13 +126,15 @@ class Launcher:
     async def escorting(self, directory: TaskDirectory, supervised: Supervised) -> AsyncIterator[None]:
         """For as long as the daemon is connected to a task's supervisor."""
         async with running(self._tenancy.pass_on_renewals(directory.path.name, supervised.put_off_fence)):
-            for driver in self._drivers.values():
-                await driver.expose(directory)
-            yield
+            with self._space.watching(directory, supervised):
+                for driver in self._drivers.values():
+                    await driver.expose(directory)
+                yield
 
-    def conclude(self, directory: TaskDirectory, ending: Report) -> Report:
+    async def conclude(self, directory: TaskDirectory, ending: Report) -> Report:
         """None of its processes is left. A supervisor that never started, or was killed, has given nothing back."""
         directory.drop_secrets()
+        ending = await self._space.conclude(directory, self._oom_kills.explain(directory, ending))
         if launch := directory.launch():
             remove_groups(launch.cgroups)
         self._tenancy.vacate(ending.task)
@@ -117,11 +155,12 @@ class Launcher:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("xb") as file:
                 for address in shipped.chunks:
-                    file.write(await self._chunk(address))
+                    chunk = await read_job(self._caller, blobs.read, address)
+                    if len(chunk) > _SMALL_WRITE:  # The kernel makes a writer wait while a slow disk catches up.
+                        await off_loop(file.write, chunk)
+                    else:
+                        file.write(chunk)
             path.chmod(0o755 if shipped.executable else 0o644)
-
-    async def _chunk(self, address: str) -> bytes:
-        return await insist(lambda: self._caller.read_stale(blobs.read, address))
 
     def _environment(self, task: Task, spec: JobSpec) -> dict[str, str]:
         own = {

@@ -1,18 +1,28 @@
 """The runner's local state: every task that it has been given, from before it starts until the cluster forgets it.
 
 Only `give` adds a row. So whatever else is under way when a task is collected, it is never written back.
+
+The methods block, so the daemon calls them through `Ledger.run`. Space is reserved past the ends of both of SQLite's
+files, so that endings can be recorded, and tasks collected, on a disk that is full.
 """
 
+import asyncio
 import contextlib
+import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from loguru import logger
 
+from statemachine.concurrency import off_loop
 from statemachine.kernel.errors import StorageError
 from statemachine.model.tasks import Report
+from statemachine.reserve import reserve
+
+T = TypeVar("T")
 
 FORMAT = 1
 _SCHEMA = f"""
@@ -32,6 +42,14 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 _KEPT = "FROM tasks WHERE settled_at IS NOT NULL AND collected IS NULL"
+_PAGE = 4096
+_CHECKPOINT_PAGES = 32, 1000
+"""The least and the most pages that the write-ahead log grows to. It takes a hundredth of a small file system."""
+_FULL_PAUSE = 0.5
+
+
+class _Full(StorageError):
+    """The disk is full, and the reserved space has been used up."""
 
 
 class Row(NamedTuple):
@@ -54,8 +72,9 @@ class Ledger:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._read: dict[str, set[str]] = {"stdout": set(), "files": set()}
+        self._turn = asyncio.Lock()
         with self._naming_the_file():
-            self._db = sqlite3.connect(path)
+            self._db = sqlite3.connect(path, check_same_thread=False)
             self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
             (found,) = self._db.execute("PRAGMA user_version").fetchone()
             if found > FORMAT:
@@ -66,9 +85,31 @@ class Ledger:
                 self._db.executescript(_SCHEMA)
             if (verdict := self._db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
                 raise sqlite3.DatabaseError(" ".join(verdict.split()))
+            counts = os.statvfs(path)
+            pages = sorted((*_CHECKPOINT_PAGES, counts.f_blocks * counts.f_frsize // 100 // _PAGE))[1]
+            self._db.execute(f"PRAGMA wal_autocheckpoint = {pages}")
+        self._spare = pages * _PAGE
+        self._files = [os.open(f"{path}{suffix}", os.O_WRONLY | os.O_CREAT, 0o600) for suffix in ("", "-wal")]
+        self._reserve()
 
     def close(self) -> None:
+        """Closing any descriptor of the database would release SQLite's lock, so they are closed last."""
         self._db.close()
+        while self._files:
+            os.close(self._files.pop())
+
+    async def run(self, work: Callable[..., T], *args: object) -> T:
+        """Do work that uses this ledger on a thread, one piece at a time. If the disk is too full, it is repeated."""
+        has_warned = False
+        while True:
+            try:
+                async with self._turn:
+                    return await off_loop(work, *args)
+            except _Full:
+                if not has_warned:
+                    logger.warning("waiting for disk space to record tasks", file=str(self._path))
+                has_warned = True
+                await asyncio.sleep(_FULL_PAUSE)
 
     def row(self, task: str) -> Row | None:
         with self._naming_the_file():
@@ -109,8 +150,9 @@ class Ledger:
 
     def flush(self) -> None:
         for what, tasks in self._read.items():
-            self._change(f"UPDATE tasks SET unread_{what} = 0 WHERE id = ?", zip(tasks))
-            tasks.clear()
+            if noted := tasks.copy():  # The event loop may add more meanwhile.
+                self._change(f"UPDATE tasks SET unread_{what} = 0 WHERE id = ?", zip(noted))
+                tasks -= noted
 
     def collect(self, tasks: Iterable[str], why: str) -> None:
         self._change("UPDATE tasks SET collected = ? WHERE id = ? AND collected IS NULL", ((why, t) for t in tasks))
@@ -129,6 +171,15 @@ class Ledger:
             with self._db:
                 self._db.execute("BEGIN")
                 yield
+            self._reserve()
+
+    def _reserve(self) -> None:
+        """A checkpoint truncates the database, which gives its reserve back. So this is looked at after each commit."""
+        for descriptor in self._files:
+            found = os.fstat(descriptor)
+            size = found.st_size + self._spare // 4 if descriptor == self._files[0] else self._spare * 3 // 2
+            if found.st_blocks * 512 < size:
+                reserve(descriptor, 0, size)
 
     def _select(self, query: str, *parameters: object) -> list[Any]:
         with self._naming_the_file():
@@ -143,6 +194,8 @@ class Ledger:
         try:
             yield
         except (sqlite3.Error, msgspec.DecodeError, UnicodeDecodeError) as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+                raise _Full(f"cannot write {self._path}: the disk is full") from None
             raise StorageError(
                 f"cannot use {self._path}: {error}.\nMend that, then run `raftctl start`. If the file is damaged, "
                 f"delete {self._path.name}*: it is made again from the tasks' directories, and no task is run again."

@@ -9,6 +9,7 @@ import os
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MFD_CLOEXEC = 1
+_TMPFS_MAGIC = 0x01021994
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -32,6 +33,12 @@ def pidfd_send_signal(handle: int, number: int) -> None:
 
 def memfd_create(name: bytes) -> int:
     return check(_libc.memfd_create(name, _MFD_CLOEXEC))
+
+
+def is_tmpfs(path: str) -> bool:
+    """The type is the first field of `struct statfs`."""
+    fields = (ctypes.c_long * 32)()
+    return bool(_libc.statfs(os.fsencode(path), fields) == 0 and fields[0] == _TMPFS_MAGIC)
 
 
 def adopt_orphans() -> None:

@@ -12,6 +12,7 @@ from raftctl.runner.task_directory import Launch
 from statemachine import files
 from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
+from statemachine.concurrency import off_loop
 from statemachine.kernel.errors import NotFound
 from statemachine.model import registries
 from statemachine.model.images import CLUSTER_HOST
@@ -47,6 +48,6 @@ class RegistryDriver(Driver):
         }
         contents = {"tls.key": key, "tls.crt": certificate, "ca.crt": authority}
         for name, content in (contents | {"config.json": msgspec.json.encode(config)}).items():
-            files.replace(order.directory.work / name, content)
+            await off_loop(files.replace, order.directory.work / name, content)
         env = launch.env | {"OTEL_TRACES_EXPORTER": "none"}  # Version 3 would send traces to a collector.
         return replace(launch, command=["/bin/sh", "-c", _SCRIPT, self._program, self._host], env=env)

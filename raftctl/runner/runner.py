@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from loguru import logger
 
@@ -25,6 +27,14 @@ from statemachine.protocol.requests import ReportTasks
 _REPORTS_AT_ONCE = 128
 
 
+class _Ending(NamedTuple):
+    report: Report
+    has_stdout: bool
+    has_files: bool
+    is_synced: bool
+    """Its supervisor has synced how it ended, so the ledger need not."""
+
+
 class Runner:
     def __init__(
         self, root: Path, ledger: Ledger, spawner: Spawner, launcher: Launcher, retention: TaskRetention
@@ -34,28 +44,33 @@ class Runner:
         self._collector = Collector(root, ledger, retention)
         self._attempts: dict[str, Attempt] = {}
         """The tasks that have not ended here."""
+        self._endings: dict[str, _Ending] = {}
+        """Those that have, and that the ledger has yet to record."""
         self._ended: set[str] = set()
-        """Those that have, while the cluster may still count them as live."""
+        """Those that it has recorded, while the cluster may still count them as live."""
         self._assigned: dict[str, Task] | None = None
         """None until the cluster has said."""
         self._reports: dict[str, Report] = {}
         self._changed = Signal()
+        self._has_news = asyncio.Event()
+        """There may be something to write to the ledger."""
         self._accepting = True
         self.has_adopted = asyncio.Event()
 
     async def run(self, caller: Caller, node_id: str) -> None:
-        half_collected = self._collector.reconcile()
-        unsettled = self._ledger.unsettled()
+        half_collected = await self._ledger.run(self._collector.reconcile)
+        unsettled = await self._ledger.run(lambda: self._recorded_endings(self._ledger.unsettled()))
         for task_id in unsettled:
             TaskDirectory(self.root / task_id).require_known()
         try:
             async with asyncio.TaskGroup() as self._group:
-                for task_id in unsettled:
-                    self._take_up(task_id)
+                for task_id, ending in unsettled.items():
+                    self._take_up(task_id, ending)
                 for task_id in self._attempts:
                     self._launcher.adopt(TaskDirectory(self.root / task_id))
                 self._group.create_task(self._launcher.run())
                 self.has_adopted.set()
+                self._group.create_task(self._keep_ledger())
                 self._group.create_task(self._send_reports(caller))
                 self._group.create_task(self._collector.run(caller, node_id, half_collected))
                 async for assigned in caller.follow(tasks.live_by_node, node_id):
@@ -71,7 +86,7 @@ class Runner:
         self._accepting = False
         for attempt in self._attempts.values():
             attempt.stop()
-        await self._changed.until(lambda: not self._attempts)
+        await self._changed.until(lambda: not self._attempts and not self._endings)
 
     async def await_reports(self, timeout: float) -> None:
         await self._changed.until(lambda: not self._reports, timeout)
@@ -79,29 +94,60 @@ class Runner:
     def _follow(self, assigned: dict[str, Task]) -> None:
         """Bring this node in line with the live tasks that the cluster has assigned to it."""
         self._assigned = assigned
-        new = [task for task in assigned.values() if task.id not in self._attempts and task.id not in self._ended]
-        with self._ledger.together(durably=bool(new)):  # A task that is not known to be settled is settled again.
-            self._ledger.give({task.id: task.created_at for task in new})
-            self._settle()
-        for task in new:
-            self._take_up(task.id)
-        for task_id, attempt in self._attempts.items():
-            wanted = assigned.get(task_id)
-            if wanted is None or wanted.stop or not self._accepting:
-                attempt.stop()
-            if wanted:
-                attempt.assign(wanted)
+        self._has_news.set()
+        for task_id in self._attempts:
+            self._steer(task_id)
 
-    def _settle(self) -> None:
-        if self._assigned is not None and (settled := self._ended - self._assigned.keys()):
-            self._ledger.settle(settled, time.time())
+    def _steer(self, task_id: str) -> None:
+        """Tell an attempt what the cluster wants of it."""
+        attempt, wanted = self._attempts[task_id], (self._assigned or {}).get(task_id)
+        if wanted is None or wanted.stop or not self._accepting:
+            attempt.stop()
+        if wanted:
+            attempt.assign(wanted)
+
+    async def _keep_ledger(self) -> None:
+        """A task is recorded before it starts, and its ending before that is reported. All that waits shares a sync."""
+        while await self._has_news.wait():
+            self._has_news.clear()
+            assigned, endings = self._assigned, dict(self._endings)
+            known = self._attempts.keys() | endings.keys() | self._ended
+            new = {task.id: task.created_at for task in (assigned or {}).values() if task.id not in known}
+            settled = set() if assigned is None else (self._ended | endings.keys()) - assigned.keys()
+            if not (new or endings or settled):
+                continue
+            given = await self._ledger.run(self._record, new, list(endings.values()), settled)
+            for task_id, ending in endings.items():
+                del self._endings[task_id]
+                self._ended.add(task_id)
+                self._report(ending.report)
             self._ended -= settled
+            for task_id, recorded in given.items():
+                self._take_up(task_id, recorded)
+                if task_id in self._attempts:
+                    self._steer(task_id)
+                else:  # The cluster may have given it up during the write.
+                    self._has_news.set()
 
-    def _take_up(self, task_id: str) -> None:
+    def _record(self, new: dict[str, float], endings: list[_Ending], settled: set[str]) -> dict[str, Report | None]:
+        """This runs on the ledger's thread. Settling needs no sync, as it is done again after a crash."""
+        with self._ledger.together(durably=bool(new) or not all(each.is_synced for each in endings)):
+            if new:
+                self._ledger.give(new)
+            for ending in endings:
+                self._ledger.end(ending.report, has_stdout=ending.has_stdout, has_files=ending.has_files)
+            if settled:
+                self._ledger.settle(settled, time.time())
+            return self._recorded_endings(new)
+
+    def _recorded_endings(self, task_ids: Iterable[str]) -> dict[str, Report | None]:
+        return {task_id: row.ending if (row := self._ledger.row(task_id)) else None for task_id in task_ids}
+
+    def _take_up(self, task_id: str, ending: Report | None) -> None:
         """A task that has ended here is never started again, whatever the cluster's copy says: that is told again."""
-        if (row := self._ledger.row(task_id)) and row.ending:
+        if ending:
             self._ended.add(task_id)
-            self._report(row.ending)
+            self._report(ending)
         else:
             directory = TaskDirectory(self.root / task_id)
             self._attempts[task_id] = Attempt(
@@ -112,14 +158,11 @@ class Runner:
     async def _see_through(self, task_id: str, directory: TaskDirectory) -> None:
         ending = await self._attempts[task_id].run()
         has_files = await self.archive.secure_files(task_id)
-        del self._attempts[task_id]
-        ending = self._launcher.conclude(directory, ending)
-        self._ended.add(task_id)
+        ending = await self._launcher.conclude(directory, ending)
         rest = directory.rest()
-        with self._ledger.together(durably=rest is None):  # Otherwise its supervisor has synced how it ended.
-            self._ledger.end(ending, has_stdout=bool(rest and rest.sizes["stdout"]), has_files=has_files)
-            self._settle()
-        self._report(ending)
+        del self._attempts[task_id]
+        self._endings[task_id] = _Ending(ending, bool(rest and rest.sizes["stdout"]), has_files, rest is not None)
+        self._has_news.set()
 
     def _report(self, report: Report) -> None:
         logger.info(

@@ -85,6 +85,25 @@ class Container(msgspec.Struct):
     is_forwarded: bool
     notes: list[str]
 
+    def writable_layers(self) -> list[str]:
+        """An overlay's upper folder, or else the container's own copy of its image."""
+        copies = [mount.source for mount in self.rootfs if mount.type == "bind"]
+        options = (option.partition("=") for mount in self.rootfs for option in mount.options or ())
+        return copies + [folder for name, _, folder in options if name == "upperdir"]
+
+
+class Storage(msgspec.Struct):
+    """Where a task takes disk space, and how much it may take."""
+
+    folders: list[str]
+    """Its directory, and its working directory if that is elsewhere."""
+    layers: list[str] = []
+    """A container's writable layer. Only what has changed since `prepared_at` is the task's."""
+    disks: list[str] = []
+    """Its dir disks. They do not count towards its limit, and are never deleted."""
+    limit: int = 0
+    prepared_at: float = 0
+
 
 class Launch(msgspec.Struct):
     task: str
@@ -97,7 +116,10 @@ class Launch(msgspec.Struct):
     user: User | None = None
     cgroups: list[str] = []
     oom_counter: str | None = None
+    shared_oom_counter: str | None = None
+    """For a task with no `oom_counter` of its own: one that counts the kills of other processes too."""
     memory_limit: int = 0
+    storage: Storage | None = None
     unenforced: list[str] = []
     """The limits that the job states, and this node can't hold it to."""
     outputs: list[str] = []
@@ -127,6 +149,11 @@ class Exit(msgspec.Struct):
     """Why the supervisor ended the payload, if it did."""
     error: str | None
     oom_kills: int
+    shared_oom_kills: tuple[int, int] = (0, 0)
+    """For a payload that died of SIGKILL: the shared counter's values shortly before and after that."""
+    reported_no_space: bool = False
+    """The payload failed, and its stderr ends with the system's words for ENOSPC."""
+    files_deleted: bool = False
 
 
 class Rest(msgspec.Struct):
@@ -201,7 +228,7 @@ class TaskDirectory:
 
     def clear_work(self, *, shared: bool = False) -> None:
         """Make an empty working directory. Only for a task that is not claimed."""
-        self._remove_work()
+        self.remove_work()
         if shared:  # Its parent is the daemon's, so that the task can't put a link in its place.
             parent = Path(tempfile.mkdtemp(prefix=_SHARED_PREFIX, dir=SHARED_ROOT))
             self.work.symlink_to(parent / contract.WORK)
@@ -229,8 +256,12 @@ class TaskDirectory:
         with contextlib.suppress(OSError):
             self._launch.rename(self._disowned)
 
+    def folders(self) -> list[str]:
+        """This directory, and the working directory if that is elsewhere."""
+        return [str(self.path), *[str(self.shared_work())] * self.work.is_symlink()]
+
     def size(self) -> int:
-        roots = [self.path, *[self.shared_work()] * self.work.is_symlink()]
+        roots = map(Path, self.folders())
         total = 0
         for folder, _, names in (entry for root in roots for entry in walk(root)):
             for name in names:
@@ -239,10 +270,10 @@ class TaskDirectory:
         return total
 
     def remove(self) -> None:
-        self._remove_work()
+        self.remove_work()
         remove_tree(self.path)
 
-    def _remove_work(self) -> None:
+    def remove_work(self) -> None:
         if not self.work.is_symlink():
             remove_tree(self.work)
             return

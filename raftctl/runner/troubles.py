@@ -1,5 +1,6 @@
 """What went wrong with a side effect, in words, and how long to wait before it is tried again."""
 
+import errno
 import os
 from collections.abc import Iterator
 
@@ -9,6 +10,13 @@ def cause_of(error: Exception) -> str:
         return str(error)
     path = error.filename if isinstance(error.filename, str | bytes | os.PathLike) else ""
     return error.strerror + f" ({os.fsencode(path).decode(errors='backslashreplace')})" * bool(path)
+
+
+def is_out_of_space(error: Exception) -> bool:
+    """The error of another program, such as containerd, has only its words."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return "no space left on device" in str(error).lower()
 
 
 def back_offs() -> Iterator[float]:

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 
 from statemachine.concurrency import Signal
-from statemachine.kernel.errors import OutcomeUnknown, Unavailable
+from statemachine.kernel.errors import Conflict, OutcomeUnknown, Unavailable
 from statemachine.kernel.transaction import SECOND, Change
 from statemachine.logs import logger
 from statemachine.model import (
@@ -20,6 +20,7 @@ from statemachine.model import (
     ring,
     secrets,
     subnets,
+    upgrades,
 )
 from statemachine.protocol import requests as r
 from statemachine.replica import registrar
@@ -128,7 +129,7 @@ class Roster:
             case r.ReportAbilities():
                 await self._courier.call(attendance.report_abilities, node_id, request.abilities)
             case r.ReportDiskSpace():
-                await self._courier.call(disk_space.report, node_id, request.space)
+                await self._report_disk_space(node_id, request.space)
             case r.AssignSubnet():
                 return await self._courier.call(subnets.assign, node_id, request.host)
             case r.FetchLogin():
@@ -153,6 +154,14 @@ class Roster:
         trouble = await self._reach.trouble(r.Reach(node_id, key, offer.address))
         ttl = await self._courier.call(attendance.register, node_id, self._profile.id, offer, trouble)
         return r.Registration(ttl / SECOND, trouble)
+
+    async def _report_disk_space(self, node_id: str, space: disk_space.DiskSpace) -> None:
+        """A leader refuses a whole proposal if a manager lacks one command, and other requests would be in it."""
+        await self._router.barrier()
+        if not upgrades.is_done(self._store.view):
+            raise Conflict("disk space cannot be reported until every manager has been upgraded")
+        if self._store.view.get(disk_space.by_node, node_id) != space:
+            await self._courier.call(disk_space.report, node_id, space)
 
     async def _next_posting(self, node_id: str, known: r.Posting | None) -> r.Posting:
         def has_news() -> bool:

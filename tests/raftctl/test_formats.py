@@ -80,7 +80,7 @@ def test_the_first_version_of_a_tasks_directory_is_read_whole(tmp_path):
 
     directory.require_known()
 
-    assert json.loads(msgspec.json.encode(directory.launch())) == json.loads(LAUNCH_1)
+    assert json.loads(msgspec.json.encode(directory.launch())).items() >= json.loads(LAUNCH_1).items()
     assert (directory.claimant().pid, directory.claimant().ports) == (41, [20000])
     notes = ("its node could not enforce its limits of cpu",)
     assert endings.ending(directory, None) == Report("t1", TaskState.FAILED, 42, 7, "exit code 7", 1.5, 2.5, notes)

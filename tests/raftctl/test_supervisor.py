@@ -12,6 +12,7 @@ from raftctl.runner import handshake
 from raftctl.runner.cgroups import Cgroups
 from raftctl.runner.drivers import ProcessDriver
 from raftctl.runner.launcher import Launcher, Place
+from raftctl.runner.space_monitor import SpaceMonitor
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.concurrency import running
 from statemachine.model.specs import JobSpec, ShippedFile
@@ -214,7 +215,9 @@ async def test_a_shipped_path_that_is_nested_too_deeply_fails_only_its_task(host
         return JobSpec(name="job", command=("true",), files=(ShippedFile("a/" * 1500 + "file"),))
 
     caller, drivers = SimpleNamespace(read_stale=read_stale), {"process": ProcessDriver(Cgroups({}))}
-    host.prepare = Launcher(caller, Place("id", "node", "", ""), Cgroups({}), None, drivers).prepare
+    host.prepare = Launcher(
+        caller, Place("id", "node", "", ""), Cgroups({}), None, SpaceMonitor(caller, host.directory.path), drivers
+    ).prepare
 
     ending = await host.attempt(["true"]).run()
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import signal
-from functools import partial
 
 import msgspec
 from loguru import logger
@@ -14,12 +13,11 @@ from raftctl.runner.containers import runtime_spec
 from raftctl.runner.containers.images import Image, Images
 from raftctl.runner.containers.janitor import Janitor, Receipt, snapshot_key
 from raftctl.runner.containers.runtime import Runtime
-from raftctl.runner.drivers import Driver, Order
+from raftctl.runner.drivers import Driver, Order, read_job
 from raftctl.runner.programs import Failed
 from raftctl.runner.supervisor import contract
 from raftctl.runner.task_directory import Container, Launch, Mount, TaskDirectory
 from statemachine.client.caller import Caller
-from statemachine.client.connection import insist
 from statemachine.concurrency import race
 from statemachine.kernel.errors import Invalid
 from statemachine.model import jobs, specs
@@ -70,7 +68,7 @@ class ContainerDriver(Driver):
         runtime, spec, task = self._runtime, order.spec, launch.task
         assert spec.container is not None
         await runtime.require()
-        job = await insist(partial(self._caller.read_stale, jobs.resolve, order.task.job))
+        job = await read_job(self._caller, jobs.resolve, order.task.job)
         wanted = order.task, job.id, spec.container.image
         command = _command(order, launch, image := await self._images.get(*wanted))
         assert runtime.overlay.subnet is not None

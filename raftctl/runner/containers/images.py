@@ -14,7 +14,7 @@ from raftctl.runner.containers.containerd import Containerd
 from raftctl.runner.containers.hosts import Hosts
 from raftctl.runner.programs import Failed
 from statemachine.client import oci
-from statemachine.kernel.errors import Conflict, Rejected
+from statemachine.kernel.errors import Conflict, Denied, Rejected
 from statemachine.model.images import Reference
 from statemachine.model.tasks import Task
 
@@ -48,6 +48,8 @@ class Images:
                 try:
                     image = await self._fetch(task.id, Reference.parse(name))
                     self._answers[key] = image, now() + (_RETRY_AFTER if image.note else float("inf"))
+                except Denied:  # That is about this task or this node, so other tasks must not share it.
+                    raise
                 except Rejected as error:
                     self._answers[key] = f"cannot pull {name}: {error}", now() + _RETRY_AFTER
             answer, _ = self._answers[key]
@@ -67,6 +69,8 @@ class Images:
         try:
             async with self._hosts.route(task, name) as route:
                 await self._containerd.pull(str(name), *route)
+        except Denied:
+            raise
         except Rejected as error:
             cause = " ".join(str(error).removeprefix(f'failed to resolve reference "{name}": ').split())
             if cause.endswith(": not found") and "platform" not in cause:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from raftctl.runner.cgroups import Nest
+from raftctl.runner.supervisor import oom
 from transports.address import is_loopback
 
 WORK = "/raftctl/work"
@@ -37,7 +38,11 @@ def build(hostname: str, cwd: str, binds: dict[str, Path], nest: Nest) -> dict[s
     return {
         "ociVersion": "1.0.2",
         "hostname": hostname,
-        "process": {"cwd": cwd, "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities)},
+        "process": {
+            "cwd": cwd,
+            "oomScoreAdj": oom.SCORE_ADJUSTMENT,
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
+        },
         "mounts": mounts,
         "linux": {
             "namespaces": [{"type": kind} for kind in namespaces],

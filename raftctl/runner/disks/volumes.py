@@ -12,6 +12,7 @@ from pathlib import Path
 
 from raftctl.runner import mounts
 from raftctl.runner.disks import loop
+from raftctl.runner.supervisor import usage
 from raftctl.runner.task_directory import User, remove_tree
 from statemachine import files
 from statemachine.model.disks import Shape
@@ -20,8 +21,6 @@ from statemachine.model.explanations import size_in_words
 MOUNTS = Path("/run/raftctl/disks")
 """Outside the data directory, which other users can't pass through."""
 IMAGE = "image"
-_HEADROOM = 100 * 2**20
-"""What the node's own log keeps of the disk, or a fiftieth of one that is small."""
 
 
 class Volumes:
@@ -46,7 +45,7 @@ class Volumes:
         files.sync_directory(self._root.parent)
         self.discard_draft(volume)
         total, _, free = shutil.disk_usage(self._root)
-        if size > (room := max(0, free - min(_HEADROOM, total // 50))):
+        if size > (room := max(0, free - usage.Level(usage.BYTES, free, total).low)):  # Or it could start no task.
             raise OSError(errno.ENOSPC, f"it takes {size_in_words(size)}, and there is room for {size_in_words(room)}")
         (draft := self._draft(volume)).mkdir(mode=0o755)
         return draft

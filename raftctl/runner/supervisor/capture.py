@@ -1,4 +1,7 @@
-"""Copies a pipe into a bounded series of files. The writer is never held up: what can't be kept leaves a gap."""
+"""Copies a pipe into a bounded series of files. The writer is never held up: what can't be kept leaves a gap.
+
+What a full disk does not take waits in memory, up to a bound, and is written when there is room again.
+"""
 
 import contextlib
 import os
@@ -8,6 +11,7 @@ from raftctl.runner.supervisor import contract
 _READ_SIZE = 2**16
 _DRAIN_READS = 32
 """Enough for the largest pipe. A process that could not be killed might keep one full for ever."""
+_TAIL, _BACKLOG = 2**16, 2**20
 
 
 class Capture:
@@ -15,11 +19,19 @@ class Capture:
         self.stream = stream
         self.size = 0
         """Of all that was written to the pipe, kept or not."""
+        self.tail = bytearray()
+        """The end of the stream: what has yet to be written, or else the last 64 KiB."""
         self.pipe, self.inlet = os.pipe()
         os.set_blocking(self.pipe, False)
         self._segment_size = max(1, limit // contract.SEGMENTS)
         self._segments: list[int] = []
         self._file: int | None = None
+        self._position = 0
+        """The offset in the stream of the next byte to write."""
+
+    @property
+    def is_behind(self) -> bool:
+        return self._position < self.size
 
     def pump(self) -> bool:
         """Returns whether there was anything to read."""
@@ -27,37 +39,55 @@ class Capture:
             data = os.read(self.pipe, _READ_SIZE)
         except BlockingIOError:
             return False
-        end = self.size + len(data)
-        try:
-            while self.size < end:
-                self.size += self._write(data[self.size - end :])
-        except OSError:
-            self._close()
-            self.size = end
+        self.tail += data
+        self.size += len(data)
+        self.flush()
         return bool(data)
 
-    def finish(self) -> None:
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            while self.is_behind:
+                self._position += self._write(self.tail[self._position - self.size :])
+        if self.size - self._position > _BACKLOG:
+            self._close()
+            self._position = self.size - _BACKLOG
+        del self.tail[: -max(_TAIL, self.size - self._position)]
+
+    def drain(self) -> None:
         for _ in range(_DRAIN_READS):
             if not self.pump():
                 break
+
+    def keep_only_tail(self) -> None:
+        """Free the space that a long stream takes."""
+        if self.size > _BACKLOG:
+            self._close()
+            while self._segments:
+                with contextlib.suppress(OSError):
+                    os.unlink(contract.segment_name(self.stream, self._segments.pop()))
+            self._position = self.size - min(_TAIL, len(self.tail))
+
+    def finish(self) -> None:
+        self.flush()
         self._close()
         for offset in self._segments:
             with contextlib.suppress(OSError), open(contract.segment_name(self.stream, offset), "rb") as file:
                 os.fsync(file)
 
-    def _write(self, data: bytes) -> int:
-        if self._file is None or self.size - self._segments[-1] >= self._segment_size:
+    def _write(self, data: bytearray) -> int:
+        if self._file is None or self._position - self._segments[-1] >= self._segment_size:
             self._close()
             if len(self._segments) == contract.SEGMENTS:
                 os.unlink(contract.segment_name(self.stream, self._segments.pop(1)))
-            self._file = os.open(contract.segment_name(self.stream, self.size), os.O_WRONLY | os.O_CREAT, 0o600)
-            self._segments.append(self.size)
-        return os.write(self._file, data[: self._segments[-1] + self._segment_size - self.size])
+            name = contract.segment_name(self.stream, self._position)
+            self._file = os.open(name, os.O_WRONLY | os.O_CREAT, 0o600)
+            self._segments.append(self._position)
+        return os.write(self._file, data[: self._segments[-1] + self._segment_size - self._position])
 
     def _close(self) -> None:
         file, self._file = self._file, None
         if file is not None:
             with contextlib.suppress(OSError):
                 os.close(file)
-                if self._segments[-1] == self.size:  # On a full disk, empty files must not push out the others.
+                if self._segments[-1] == self._position:  # On a full disk, empty files must not push out the others.
                     os.unlink(contract.segment_name(self.stream, self._segments.pop()))

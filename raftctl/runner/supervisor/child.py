@@ -8,7 +8,7 @@ import signal
 import warnings  # noqa: F401 - `os.execvpe` needs it, and would import it anew for each task
 
 from raftctl.runner import libc
-from raftctl.runner.supervisor import contract, tree
+from raftctl.runner.supervisor import contract, oom, tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,6 +57,8 @@ class Child:
             for cgroup in self._launch["cgroups"]:
                 with open(f"{cgroup}/cgroup.procs", "w") as file:
                     file.write(str(os.getpid()))
+            if not self._enclosure:  # runc does this for the container, and keeps its own score.
+                oom.kill_first()
             step = "run"
             for descriptor, inlet in enumerate(self._inlets, 1):
                 os.dup2(inlet, descriptor)

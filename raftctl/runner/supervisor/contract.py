@@ -4,8 +4,8 @@ The daemon writes `launch`. The supervisor creates `claim`, atomically and durab
 three lines of JSON, with their room set aside: who claimed it, how the payload ended, and how all the rest did.
 
 On the socket, the supervisor says its version. The daemon sends `PROVE` and a nonce, and is answered with a proof that
-only a reader of `launch` could make. After that it may send `STOP`, or `UNTIL` and a later end for its fence,
-in milliseconds.
+only a reader of `launch` could make. After that it may send `STOP`, `FILLING_DISK`, or `UNTIL` and a later end
+for its fence, in milliseconds. Each side ignores lines and fields that it does not know, so adding one is no change.
 """
 
 from functools import cache
@@ -27,9 +27,11 @@ STREAMS = ("stdout", "stderr")
 CLAIM_LINES = {"claimant": (0, 512), "exit": (512, 1536), "rest": (2048, 2048)}
 """The offset and size of each."""
 
-PROVE, STOP, UNTIL = b"prove ", b"stop", b"until "
+PROVE, STOP, UNTIL, FILLING_DISK = b"prove ", b"stop", b"until ", b"filling disk"
 STOPPED, TIMED_OUT, FENCED, DISOWNED, TERMINATED = "stopped", "timed out", "fenced", "disowned", "terminated"
 """Why a supervisor ended its payload."""
+FILLED_DISK, OVER_DISK_LIMIT = "out of disk space", "out of disk space: over its limit"
+"""With these endings it is killed at once, and its working files are deleted. It may have exited already."""
 
 LINEAGE = "RAFTCTL_LINEAGE"
 """A variable with a random value. It marks what a task has started, should its supervisor be killed."""

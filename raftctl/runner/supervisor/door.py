@@ -17,7 +17,7 @@ class Door:
         self._visitors: dict[int, tuple[socket.socket, bytearray]] = {}
         self.pid: int | None = None
         """The payload's, which a daemon is told."""
-        self.told_to_stop = False
+        self.told_to_stop = self.told_of_filled_disk = False
 
     @property
     def is_attended(self) -> bool:
@@ -53,6 +53,8 @@ class Door:
     def _obey(self, visitor: socket.socket, line: bytes) -> None:
         if line == contract.STOP:
             self.told_to_stop = True
+        elif line == contract.FILLING_DISK:
+            self.told_of_filled_disk = True
         elif line.startswith(contract.UNTIL) and self._fence:
             with contextlib.suppress(ValueError, OverflowError):
                 self._fence.put_off(int(line.removeprefix(contract.UNTIL)) / 1000)

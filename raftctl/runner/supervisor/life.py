@@ -10,18 +10,23 @@ import time
 from collections.abc import Callable
 
 from raftctl.runner import libc
-from raftctl.runner.supervisor import contract, ports, tree
+from raftctl.runner.supervisor import contract, oom, ports, tree
 from raftctl.runner.supervisor.capture import Capture
 from raftctl.runner.supervisor.child import Child
 from raftctl.runner.supervisor.door import Door
 from raftctl.runner.supervisor.enclosure import Enclosure
 from raftctl.runner.supervisor.fence import Fence
+from raftctl.runner.supervisor.space import SpaceWatch
 
 _NEVER = float("inf")
 _LOOK_AROUND = 0.5
 """With no daemon there, how often it checks that it has not been disowned."""
 _KILL_PAUSE, _KILL_PATIENCE = 0.05, 5.0
 _FIRST_RESTART, _LONGEST_RESTART = 0.5, 30.0
+_VERDICT_TIMEOUT, _VERDICT_POLL = 5.0, 0.05
+"""How long a task that ends on a full disk waits to hear whether it is to blame."""
+_NO_SPACE, _LAST_WORDS = b"no space left on device", 1024
+_KILLED = 128 + signal.SIGKILL
 
 
 class Sidecar:
@@ -62,6 +67,10 @@ class Supervisor:
             self._captures.append(capture := Capture(contract.sidecar_stream(name), launch["output_limit"]))
             process = Child(launch, capture.stream, command, capture, capture, self._enclosure)
             self._sidecars.append(Sidecar(name, process))
+        # A daemon of release 0.1 leaves these out.
+        storage = launch.get("storage") or {"folders": [], "layers": [], "disks": [], "limit": 0}
+        self._space = SpaceWatch(storage, self._door)
+        self._recent_kills = oom.RecentKills(launch.get("shared_oom_counter"))
         self._disowned = self._terminated = False
         self._exits, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
@@ -76,6 +85,8 @@ class Supervisor:
         if ending:
             self._end(self._payloads_processes)
         self._wait(lambda: self._payload.exit_code is not None or not self._payload.pid)
+        oom_kills, is_killed = oom.count_kills(self._launch["oom_counter"]), self._payload.exit_code == _KILLED
+        kills_before, kills_after = self._recent_kills.span() if is_killed and not ending else (0, 0)
         exit_ = {
             "pid": self._door.pid,
             "exit_code": self._payload.exit_code,
@@ -83,7 +94,8 @@ class Supervisor:
             "ended_at": time.time(),
             "ending": ending,
             "error": error,
-            "oom_kills": self._count_oom_kills(),
+            "oom_kills": oom_kills,
+            "shared_oom_kills": (kills_before, kills_after),
         }
         left_behind = 0
         if self._own_children():  # They may take their time, and the exit code must not wait for them.
@@ -94,6 +106,18 @@ class Supervisor:
             self._end(self._own_children)
         if self._fence:
             self._fence.lift()
+        for capture in self._captures:
+            capture.drain()
+        if not (error or ending):
+            self._await_verdict(exit_)
+        if self._space.verdict and ending not in (contract.FENCED, contract.TERMINATED, contract.DISOWNED):
+            exit_["ending"] = self._space.verdict
+        if self._payload.exit_code and _NO_SPACE in self._captures[1].tail[-_LAST_WORDS:].lower():
+            exit_["reported_no_space"] = True
+        is_out_of_memory = is_killed and (oom_kills or kills_after > kills_before)
+        if self._space.verdict or (is_out_of_memory and self._space.works_in_memory()):
+            self._free_space()
+            exit_["files_deleted"] = True
         for capture in self._captures:
             capture.finish()
         rest = {
@@ -111,6 +135,26 @@ class Supervisor:
         for cgroup in self._launch["cgroups"]:
             with contextlib.suppress(OSError):
                 os.rmdir(cgroup)
+
+    def _await_verdict(self, exit_: object) -> None:
+        """A task can fill the disk and exit between two polls. So it stays until it is blamed, or there is room."""
+        self._space.check_limit()
+
+        def is_open() -> bool:
+            is_decided = self._space.verdict or self._terminated or self._disowned
+            return not is_decided and self._space.may_be_to_blame(has_failed=bool(self._payload.exit_code))
+
+        if is_open():
+            self._write("exit", exit_)
+            os.fsync(self._claim_file)
+            deadline = time.monotonic() + _VERDICT_TIMEOUT
+            while is_open() and time.monotonic() < deadline:
+                self._wait(lambda: self._space.verdict, time.monotonic() + _VERDICT_POLL)
+
+    def _free_space(self) -> None:
+        self._space.delete_files()
+        for capture in self._captures:
+            capture.keep_only_tail()
 
     def _note_termination(self, *_: object) -> None:
         """A machine that shuts down sends SIGTERM to every process, and then waits for them."""
@@ -133,7 +177,7 @@ class Supervisor:
 
     def _write(self, line: str, fields: object) -> None:
         offset, size = contract.CLAIM_LINES[line]
-        os.pwrite(self._claim_file, json.dumps(fields, ensure_ascii=False).encode()[: size - 1], offset)
+        os.pwrite(self._claim_file, json.dumps(fields, ensure_ascii=False).encode()[: size - 1].ljust(size - 1), offset)
 
     def _start(self) -> str | None:
         """Returns why the task could not be started, if it could not."""
@@ -155,7 +199,7 @@ class Supervisor:
 
         def is_over() -> bool:
             is_unwanted = self._door.told_to_stop or self._disowned or self._terminated or self._is_fenced()
-            return self._payload.exit_code is not None or is_unwanted
+            return self._payload.exit_code is not None or is_unwanted or self._space.verdict is not None
 
         def has_news() -> bool:
             return is_over() or any(each.process.exit_code and each.due == _NEVER for each in self._sidecars)
@@ -172,13 +216,16 @@ class Supervisor:
             return contract.FENCED
         if self._disowned:
             return contract.DISOWNED
+        if self._space.verdict:
+            return self._space.verdict
         return contract.STOPPED if self._door.told_to_stop else contract.TIMED_OUT
 
     def _is_fenced(self) -> bool:
         return self._fence is not None and self._fence.is_near
 
     def _is_due(self) -> bool:
-        return self._fence is not None and self._fence.is_due
+        """Whether the task gets no more grace."""
+        return (self._fence is not None and self._fence.is_due) or self._space.verdict is not None
 
     def _end(self, roots: Callable[[], list[int]]) -> int:
         """The job's signal, the grace period and SIGKILL, to these children and all below. Returns how many."""
@@ -224,7 +271,9 @@ class Supervisor:
         pipes = {capture.pipe: capture for capture in self._captures}
         is_news, looked_at = True, time.monotonic()
         while not (is_news and condition()) and (left := deadline - time.monotonic()) > 0:
-            patience = min(left, 3600 if self._door.is_attended else _LOOK_AROUND)
+            is_idle = self._door.is_attended and not any(capture.is_behind for capture in self._captures)
+            due = max(0, min(self._space.due, self._recent_kills.due) - time.monotonic())
+            patience = min(left, due, _NEVER if is_idle else _LOOK_AROUND)
             patience = min(patience, self._fence.patience()) if self._fence else patience
             ready, _, _ = select.select([self._exits, *pipes, *self._door.descriptors()], [], [], patience)
             for descriptor in ready:
@@ -234,9 +283,13 @@ class Supervisor:
                     self._reap()
                 else:
                     self._door.attend(descriptor)
-            is_news = not pipes.keys() >= set(ready) or self._is_fenced()
+            self._space.step()
+            self._recent_kills.step()
+            is_news = not pipes.keys() >= set(ready) or self._is_fenced() or self._space.verdict is not None
             if time.monotonic() - looked_at >= _LOOK_AROUND:
                 looked_at = time.monotonic()
+                for capture in self._captures:
+                    capture.flush()
                 if not os.path.exists(contract.LAUNCH):
                     self._disowned = is_news = True
 
@@ -248,11 +301,6 @@ class Supervisor:
                 for process in self._started():
                     if process.pid == ended[0] and process.exit_code is None:
                         process.exit_code = code if code >= 0 else 128 - code
-
-    def _count_oom_kills(self) -> int:
-        with contextlib.suppress(OSError), open(self._launch["oom_counter"] or os.devnull) as file:
-            return sum(int(line.split()[1]) for line in file if line.startswith("oom_kill "))
-        return 0
 
 
 def _signal_groups(leaders: list[int], number: int) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import shutil
 import struct
 from pathlib import Path
 
@@ -76,6 +77,15 @@ class SmallDisk(_Mount):
 
     def free(self):
         self._ballast.unlink()
+
+    def free_mib(self):
+        return shutil.disk_usage(self.path).free / 2**20
+
+
+class MediumDisk(SmallDisk):
+    """Large enough that a task can take some of it and leave plenty."""
+
+    _MIB = 200
 
 
 @contextlib.contextmanager

@@ -1,30 +1,184 @@
-"""A runner whose disk fills up under its tasks."""
+"""Nodes whose disks are filled, by a task or by something else."""
+
+import os
+import sys
 
 import pytest
 
-from raftctl.runner.task_directory import TaskDirectory
-from tests.system.faults.disks import SmallDisk
-from tests.system.harness import eventually, is_alive
-from tests.system.runner.stories import ended, started, submit
+from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
+from tests.system.faults.disks import LoopDisk, MediumDisk
+from tests.system.harness import PATIENCE, eventually, is_alive
+from tests.system.runner.stories import ended, started, stdout, submit
+
+pytestmark = pytest.mark.thorough
+
+OUT_OF_SPACE = "out of disk space"
+DRIP = "while :; do head -c 4M /dev/zero >> {}; sleep 0.02; done"
+"""Shell code that fills a file, and goes on trying when the disk is full."""
 
 
-@pytest.mark.thorough
-def test_a_full_disk_stops_the_node_with_the_reason_and_loses_no_task_or_exit_code(cluster, mount, gate):
-    disk, manager = mount(SmallDisk), cluster.add("--node-ttl", "2m")
-    runner = cluster.add_runner(data_dir=disk.path / "node")
-    with manager.connect() as client:
-        jobs, there = client.jobs, {"node": runner.name}
-        [bystander] = started(jobs, submit(jobs, ["sleep", "600"], constraints=there))
-        [task] = started(jobs, name := submit(jobs, gate.command("echo out; exit 7"), constraints=there))
-        disk.fill()
-        gate.open()
-        eventually(TaskDirectory(runner.data_dir / "tasks" / task.id).rest)
-        eventually(lambda: not runner.is_running)
-        checks = {check["name"]: check["detail"] for check in runner.json("status", code=1)["checks"]}
-        assert "tasks.db: database or disk is full" in checks["daemon"]
+class Cramped:
+    """A runner on a small disk, a manager that runs no tasks, and a bystander task that has 30 MiB of files."""
 
-        disk.free()
-        runner.start()
+    def __init__(self, cluster, disk, **details):
+        self.disk, self.manager = disk, cluster.add("--node-ttl", "2m")
+        self.manager.run("node", "cordon", self.manager.name)
+        self.runner = cluster.add_runner("--cpu", "8", data_dir=disk.path / "node", **details)
+        self.client = self.manager.connect()
+        self.jobs = self.client.jobs
+        self.bystander = self.start("head -c 30M /dev/zero > kept; echo ready; exec sleep 600")
 
-        assert (ended(jobs, name).exit_code, len(gate.runs()), is_alive(bystander.pid)) == (7, 1, True)
-    assert "4 bytes after the first 0 were not kept" in manager.run("task", "logs", task.id, code=1).stderr
+    def start(self, script, **fields):
+        """The task, once it has printed something."""
+        [task] = started(self.jobs, submit(self.jobs, script, **fields))
+        eventually(lambda: stdout(self.jobs, task))
+        return task
+
+    def run(self, command, **fields):
+        return ended(self.jobs, submit(self.jobs, command, **fields))
+
+    def directory(self, task):
+        return TaskDirectory(self.runner.data_dir / "tasks" / task.id)
+
+    def assert_unharmed(self):
+        assert self.runner.is_running and is_alive(self.bystander.pid)
+        assert (self.directory(self.bystander).work / "kept").stat().st_size == 30 * 2**20
+        assert self.run(["true"]).state == "succeeded"
+
+
+@pytest.fixture
+def cramped(cluster, mount):
+    made = Cramped(cluster, mount(MediumDisk))
+    with made.client:
+        yield made
+
+
+def test_each_way_of_filling_the_disk_fails_only_that_task_and_frees_its_space(cramped):
+    scripts = {
+        "at once": "head -c 300M /dev/zero > big",
+        "ignoring the error": "head -c 300M /dev/zero > big 2> /dev/null; true",
+        "ignoring SIGTERM": f"trap '' TERM; {DRIP.format('big')}",
+        "a deleted file": f"exec 3> big; rm big; {DRIP.format('/dev/fd/3')}",
+        "its output": "head -c 60M /dev/zero > big; yes | tee /dev/stderr",
+        "in the background": f"(trap '' TERM; {DRIP.format('big')}) & sleep 0.1",
+        "cleaning up after itself": [sys.executable, "-c", "import os; os.posix_fallocate(os.open('f', 65), 0, 2**30)"],
+    }
+    for way, script in scripts.items():
+        task = cramped.run(script, stop={"grace": "10m"})
+
+        assert (task.state, OUT_OF_SPACE in task.reason) == ("failed", True), way
+        assert cramped.disk.free_mib() > 150, way
+    cramped.assert_unharmed()
+
+
+def test_a_task_that_filled_the_disk_keeps_its_exit_code_and_the_end_of_its_output(cramped):
+    grab = "import os, shutil; os.posix_fallocate(os.open('f', 65), 0, shutil.disk_usage('.').free)\n"
+
+    task = cramped.run([sys.executable, "-IS", "-c", f"{grab}os.write(1, b'last words'); os._exit(7)"])
+
+    assert (task.exit_code, OUT_OF_SPACE in task.reason, stdout(cramped.jobs, task)) == (7, True, "last words")
+    assert not cramped.directory(task).work.exists()
+
+
+def test_the_task_that_grows_is_stopped_and_not_a_larger_one_that_does_not(cramped):
+    large = cramped.start("head -c 90M /dev/zero > large; sleep 1; echo ready; exec sleep 600")
+
+    assert OUT_OF_SPACE in cramped.run(DRIP.format("big")).reason
+
+    assert is_alive(large.pid)
+    cramped.assert_unharmed()
+
+
+def test_a_task_that_fills_a_dir_disk_or_another_folder_is_stopped_and_those_files_stay(cramped):
+    cramped.manager.run("disk", "create", "data", "--node", cramped.runner.name)
+    outside = cramped.disk.path / "outside"
+
+    assert OUT_OF_SPACE in cramped.run(DRIP.format("$RAFTCTL_DISK_DATA/big"), disks=["data"]).reason
+
+    [kept] = cramped.runner.data_dir.glob("disks/*/big")
+    assert kept.stat().st_size > 100 * 2**20
+    kept.unlink()
+    assert OUT_OF_SPACE in cramped.run(f"exec 3> {outside}; {DRIP.format('/dev/fd/3')}").reason
+    outside.unlink()
+    cramped.assert_unharmed()
+
+
+def test_a_task_that_fills_the_disk_while_no_daemon_runs_is_stopped_by_its_supervisor(cramped, gate):
+    [task] = started(cramped.jobs, name := submit(cramped.jobs, gate.command(DRIP.format("big"))))
+    cramped.runner.kill()
+
+    gate.open()
+
+    eventually(cramped.directory(task).rest)
+    assert cramped.disk.free_mib() > 150
+    cramped.runner.start()
+    assert OUT_OF_SPACE in ended(cramped.jobs, name).reason
+    cramped.assert_unharmed()
+
+
+def test_when_something_else_fills_the_disk_no_task_is_blamed_and_none_starts_until_there_is_room(cramped, gate):
+    jobs, runner = cramped.jobs, cramped.runner
+    logger = cramped.start("while :; do echo line; sleep 0.05; done")
+    started(jobs, ending := submit(jobs, gate.command("exit 7")))
+
+    cramped.disk.fill()
+
+    eventually(lambda: any(OUT_OF_SPACE in event.message for event in cramped.client.events()))
+    waiting = submit(jobs, ["true"])
+    assert OUT_OF_SPACE in cramped.manager.run("job", "why", waiting).stdout
+    check = runner.check("disk")
+    assert not check.ok
+    gate.open()
+    assert ended(jobs, ending).reason == "exit code 7"
+    runner.restart()
+    assert [task.node for task in jobs.tasks(waiting)] == [None]
+
+    cramped.disk.free()
+
+    assert jobs.wait(waiting, PATIENCE).state == "succeeded"
+    assert is_alive(logger.pid) and set(stdout(jobs, logger).split()) == {"line"}
+    cramped.assert_unharmed()
+
+
+def test_a_task_that_fails_because_another_has_filled_the_disk_is_run_again(cramped, gate):
+    complain = "[ $RAFTCTL_ATTEMPT != 1 ] || { echo 'write error: No space left on device' >&2; exit 1; }"
+    started(cramped.jobs, victim := submit(cramped.jobs, gate.command(complain)))
+
+    cramped.run("head -c 300M /dev/zero > big; sleep 600")
+    gate.open()
+
+    assert cramped.jobs.wait(victim, PATIENCE).state == "succeeded"
+    assert [task.state for task in cramped.jobs.tasks(victim)] == ["lost", "succeeded"]
+
+
+def test_a_task_is_placed_only_where_its_disk_space_is_free_and_is_held_to_it(cramped):
+    too_large = submit(cramped.jobs, ["true"], resources={"disk_space": "180MiB"})
+    limit = {"disk_space": "10MiB"}
+
+    assert cramped.run("head -c 9M /dev/zero > fits", resources=limit).state == "succeeded"
+    for script in ("head -c 11M /dev/zero > big", "exec 3> big; rm big; head -c 11M /dev/zero >&3; sleep 600"):
+        task = cramped.run(script, resources=limit)
+        assert (task.state, OUT_OF_SPACE in task.reason, "10 MiB" in task.reason) == ("failed", True, True)
+    flagged = cramped.manager.run(
+        "run", "--disk-space", "1MiB", "--", "sh", "-c", "head -c 2M /dev/zero > f", code=None
+    )
+    assert flagged.returncode and OUT_OF_SPACE in flagged.stderr
+    assert "180 MiB" in cramped.manager.run("job", "why", too_large).stdout
+
+
+def test_another_users_task_that_fills_its_own_file_system_is_stopped(cluster, mount):
+    shared = mount(MediumDisk)
+    script = f'mount --bind {shared.path} {SHARED_ROOT} && exec "$@"'
+    node = cluster.add(prefix=["unshare", "--mount", "sh", "-c", script, "sh"])
+    with node.connect() as client:
+        task = ended(client.jobs, submit(client.jobs, DRIP.format("big"), user="nobody"))
+
+    assert (OUT_OF_SPACE in task.reason, os.listdir(shared.path)) == (True, [])
+
+
+def test_a_task_that_uses_up_the_bytes_or_the_inodes_of_ext4_is_stopped(cluster, mount):
+    cramped = Cramped(cluster, mount(LoopDisk))
+    with cramped.client:
+        for script in ("head -c 300M /dev/zero > big", "seq 1000000 | xargs touch; sleep 600"):
+            assert OUT_OF_SPACE in cramped.run(script).reason
+        cramped.assert_unharmed()

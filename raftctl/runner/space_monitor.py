@@ -1,0 +1,209 @@
+"""Keeps room on this node's disks: it stops a task that fills one, holds back new tasks, and tells the cluster.
+
+`supervisor/usage.py` has the levels, and the rule by which a task is blamed.
+"""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from loguru import logger
+from msgspec.structs import replace
+
+from raftctl.runner.handshake import Supervised
+from raftctl.runner.supervisor import contract, usage
+from raftctl.runner.supervisor.usage import BYTES, Level, Resource, Usage
+from raftctl.runner.task_directory import SHARED_ROOT, Storage, TaskDirectory
+from statemachine.client.caller import Caller
+from statemachine.concurrency import Signal, off_loop, race
+from statemachine.kernel.errors import Error, Removed
+from statemachine.model.disk_space import DiskSpace, FreeSpace
+from statemachine.model.explanations import size_in_words
+from statemachine.model.tasks import Report, TaskState
+from statemachine.protocol.requests import ReportDiskSpace
+
+ADMISSION_TIMEOUT = 5.0
+"""How long a task waits for room on this node, before it is given back to the cluster."""
+_IDLE_POLL, _ADMISSION_POLL = 2.0, 0.25
+_STOP_TIMEOUT = 15.0
+"""How long a task that was stopped gets to free its space, before another may be blamed."""
+_REPORT_PAUSE, _REPORT_RETRY, _REPORT_INTERVAL = 0.5, 5.0, 30.0
+
+
+class NoRoom(Exception):
+    """A task cannot start on this node for lack of disk space, through no fault of its own."""
+
+
+class _Watched(NamedTuple):
+    directory: TaskDirectory
+    supervised: Supervised
+    storage: Storage
+
+
+class SpaceMonitor:
+    def __init__(self, caller: Caller, root: Path) -> None:
+        self._caller, self._root = caller, str(root)
+        self._watched: dict[str, _Watched] = {}
+        self._history = usage.History()
+        self._usages: dict[str, Usage] = {}
+        self._stopped: dict[str, float] = {}
+        """The tasks that were stopped for filling a disk and have not been concluded, each with when it was."""
+        self._last_stop = 0.0
+        """By the wall clock, as a task's start is."""
+        self._started_at = time.time()
+        self._is_sample_wanted = False
+        self._space: DiskSpace | None = None
+        self._changed = Signal()
+
+    async def run(self) -> None:
+        await race(self._poll(), self._report())
+
+    async def admit(self, needed: int, *, is_other_user: bool, timeout: float | None) -> None:
+        """Wait until a task that needs this many bytes may start. Raises `NoRoom` after the timeout."""
+        began = time.monotonic()
+        while True:
+            data = _free_space(self._root)
+            work = _free_space(SHARED_ROOT) if is_other_user else data
+            if not (shortage := data.shortage or work.shortage):
+                if work.available >= needed:
+                    return
+                shortage = f"it needs {size_in_words(needed)}, and there is room for {size_in_words(work.available)}"
+            if timeout is not None and time.monotonic() - began >= timeout:
+                raise NoRoom(shortage)
+            await asyncio.sleep(_ADMISSION_POLL)
+
+    @contextlib.contextmanager
+    def watching(self, directory: TaskDirectory, supervised: Supervised) -> Iterator[None]:
+        """For as long as the daemon is connected to a task's supervisor."""
+        storage = supervised.launch.storage or Storage(directory.folders())
+        self._watched[directory.path.name] = _Watched(directory, supervised, storage)
+        # What its disks or an adopted task hold already must not pass for growth.
+        self._is_sample_wanted |= bool(storage.disks) or storage.prepared_at < self._started_at
+        self._changed.fire()
+        try:
+            yield
+        finally:
+            del self._watched[directory.path.name]
+
+    async def conclude(self, directory: TaskDirectory, ending: Report) -> Report:
+        """Delete the files of a task that took too much space. One that failed because another did is lost instead."""
+        if not (self._last_stop or ending.state is TaskState.FAILED) or (exit_ := directory.exit()) is None:
+            self._stopped.pop(ending.task, None)
+            return ending
+        is_culprit = exit_.ending in (contract.FILLED_DISK, contract.OVER_DISK_LIMIT)
+        if ending.task in self._stopped and exit_.ending == contract.STOPPED:  # Its supervisor is of release 0.1.
+            is_culprit, ending = True, replace(ending, state=TaskState.FAILED, reason=contract.FILLED_DISK)
+        if is_culprit:
+            try:
+                await off_loop(directory.remove_work)
+            except OSError as error:
+                logger.warning("cannot delete a task's files", task=ending.task, cause=str(error))
+        elif exit_.reported_no_space and not exit_.ending and exit_.started_at <= self._last_stop <= exit_.ended_at + 2:
+            reason = "its node ran out of disk space, which another task had used up"
+            ending = replace(ending, state=TaskState.LOST, reason=reason)
+        self._stopped.pop(ending.task, None)
+        return ending
+
+    async def _poll(self) -> None:
+        while True:
+            found = usage.levels(self._folders())
+            self._note_free_space()
+            is_stopping = any(time.monotonic() - at < _STOP_TIMEOUT for at in self._stopped.values())
+            if not is_stopping and (self._is_sample_wanted or self._history.is_due(found)):
+                await self._sample()
+            if self._watched:
+                await asyncio.sleep(usage.poll_interval(found))
+            else:
+                is_short = self._space and self._space.shortage
+                await self._changed.until(lambda: self._watched, _ADMISSION_POLL if is_short else _IDLE_POLL)
+
+    def _folders(self) -> set[str]:
+        """One folder on each file system that tasks write to. Those of layers are all on the same."""
+        layer = next((layer for each in self._watched.values() for layer in each.storage.layers), self._root)
+        return {self._root, SHARED_ROOT, layer}
+
+    async def _sample(self) -> None:
+        self._is_sample_wanted = False
+        watched = {task: each for task, each in self._watched.items() if task not in self._stopped}
+        began, folders = time.monotonic(), self._folders()
+        self._usages, found = await off_loop(_measure, watched, folders) if watched else ({}, usage.levels(folders))
+        for task, used in self._usages.items():
+            if watched[task].storage.prepared_at < self._started_at:
+                self._history.adopt(task, used)
+        culprit = self._history.add(found, self._usages, usage.rest_after(began))
+        if culprit and culprit in self._watched:
+            size = size_in_words(self._usages[culprit].own_bytes)
+            logger.warning("stopping a task that is filling the disk", task=culprit, size=size)
+            self._stopped[culprit], self._last_stop = time.monotonic(), time.time()
+            self._watched[culprit].supervised.stop_for_filling_disk()
+
+    def _note_free_space(self) -> None:
+        data = _free_space(self._root, self._taken())
+        is_apart = usage.levels([SHARED_ROOT]).keys() - usage.levels([self._root]).keys()
+        before, self._space = (
+            self._space,
+            DiskSpace(data, _free_space(SHARED_ROOT, self._taken()) if is_apart else None),
+        )
+        if bool(before and before.shortage) != bool(self._space.shortage):
+            if self._space.shortage:
+                logger.warning("out of disk space, so no task is started", cause=self._space.shortage)
+            else:
+                logger.info("there is disk space for tasks again")
+        self._changed.fire()
+
+    def _taken(self) -> list[tuple[Usage, int]]:
+        """The last measurement of each running task that has a limit, with that limit."""
+        running = ((used, self._watched.get(task)) for task, used in self._usages.items())
+        return [(used, each.storage.limit) for used, each in running if each and each.storage.limit]
+
+    async def _report(self) -> None:
+        """Large changes are sent at once. Small ones wait for the regular report, which also repairs a restore."""
+        told: DiskSpace | None = None
+        while True:
+            await self._changed.until(lambda: _differs(told, self._space), _REPORT_INTERVAL)  # noqa: B023
+            self._is_sample_wanted |= any(each.storage.limit for each in self._watched.values())
+            if (told := self._space) is None:
+                continue
+            try:
+                await self._caller.request(ReportDiskSpace(told))
+            except Removed:
+                raise
+            except Error:  # There is no quorum, or a manager still runs release 0.1.
+                told = None
+            await asyncio.sleep(_REPORT_PAUSE if told else _REPORT_RETRY)
+
+
+def _measure(watched: dict[str, _Watched], folders: set[str]) -> tuple[dict[str, Usage], dict[Resource, Level]]:
+    usages = {}
+    for task, (directory, _, storage) in watched.items():
+        if claimant := directory.claimant():
+            fields: dict[str, Any] = msgspec.structs.asdict(storage)
+            usages[task] = usage.measure_now(fields, claimant.pid)
+    return usages, usage.levels(folders)
+
+
+def _free_space(folder: str, taken: list[tuple[Usage, int]] | None = None) -> FreeSpace:
+    """The cluster subtracts the whole limit of each running task, so what those have `taken` is added back."""
+    available = 0
+    for resource, level in usage.levels([folder]).items():
+        if level.is_low:
+            free, low = (size_in_words(n) if level.kind == BYTES else f"{n:,} inodes" for n in (level.free, level.low))
+            return FreeSpace(0, f"{os.fsencode(folder).decode(errors='replace')} has {free} free, and needs {low}")
+        if level.kind == BYTES:
+            available = level.free - level.low + sum(min(used.own[resource], limit) for used, limit in taken or ())
+    return FreeSpace(available)
+
+
+def _differs(told: DiskSpace | None, now: DiskSpace | None) -> bool:
+    if told is None or now is None:
+        return now is not None
+    pairs = (told.data, now.data), (told.other_users or FreeSpace(), now.other_users or FreeSpace())
+    return any(
+        bool(old.shortage) != bool(new.shortage) or abs(old.available - new.available) > old.available // 8
+        for old, new in pairs
+    )

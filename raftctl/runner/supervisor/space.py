@@ -1,0 +1,106 @@
+"""A supervisor's watch over its task's disk space, and the deletion of its files.
+
+It enforces the task's own limit at all times. It watches the file systems only while no daemon is connected, because
+a daemon can compare all of the node's tasks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+from raftctl.runner import libc
+from raftctl.runner.supervisor import contract, usage
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    from raftctl.runner.supervisor.door import Door
+
+_NEVER = float("inf")
+_LIMIT_POLL = 0.25, 5.0
+"""The least and the most time between two checks of a limit. It is less the closer that the task is to its limit."""
+_FAST_WRITER = 2**30
+
+
+class SpaceWatch:
+    def __init__(self, storage: dict[str, Any], door: Door) -> None:
+        self._storage, self._door = storage, door
+        self._folders = [*storage["folders"], *storage["layers"]]
+        self._history: usage.History | None = usage.History()
+        self._history.add(usage.levels(self._folders), {})
+        self._check: Iterator[None] | None = None
+        self._limit_due = time.monotonic() + _LIMIT_POLL[0] if storage["limit"] else _NEVER
+        self._levels_due = 0.0
+        self._verdict: str | None = None
+
+    @property
+    def verdict(self) -> str | None:
+        """The ending that the task gets for its use of disk space, if any."""
+        return self._verdict or (contract.FILLED_DISK if self._door.told_of_filled_disk else None)
+
+    @property
+    def due(self) -> float:
+        """The monotonic time at which `step` has something to do."""
+        if self.verdict:
+            return _NEVER
+        return 0 if self._check else min(self._limit_due, _NEVER if self._door.is_attended else self._levels_due)
+
+    def step(self) -> None:
+        """Do a short part of a check, if one is due."""
+        if self._door.is_attended:
+            self._history = None  # What it has would be out of date by the time that this daemon has gone.
+        if time.monotonic() >= self.due:
+            self._check = self._check or self._run_check()
+            if next(self._check, True):
+                self._check = None
+
+    def check_limit(self) -> None:
+        """The task has ended. One that passed its limit fails, however fast it was."""
+        if self._storage["limit"] and not self.verdict:
+            self._apply_limit(usage.measure_now(self._storage, os.getpid()))
+
+    def may_be_to_blame(self, *, has_failed: bool) -> bool:
+        """Whether a task that has ended by itself may have done so for lack of space."""
+        found = usage.levels(self._folders).values()
+        return any(level.is_critical if has_failed else level.is_full for level in found)
+
+    def delete_files(self) -> None:
+        """Empty the working directory and the container's layer. The daemon deletes what this cannot."""
+        import shutil  # It is large, and most supervisors never need it.
+
+        for folder in (contract.WORK, *self._storage["layers"]):
+            with contextlib.suppress(OSError, RecursionError):
+                for entry in list(os.scandir(folder)) if self._is_the_tasks(folder) else ():
+                    if entry.is_dir(follow_symlinks=False):
+                        shutil.rmtree(entry, ignore_errors=True)
+                    else:
+                        os.unlink(entry)
+
+    def works_in_memory(self) -> bool:
+        return libc.is_tmpfs(contract.WORK)
+
+    def _is_the_tasks(self, folder: str) -> bool:
+        """The task may have put a link in the place of its working directory."""
+        return not os.path.islink(folder) or os.readlink(folder) in self._storage["folders"]
+
+    def _run_check(self) -> Iterator[None]:
+        began, found = time.monotonic(), usage.levels(self._folders)
+        self._levels_due = began + usage.poll_interval(found)
+        history = self._history = None if self._door.is_attended else self._history or usage.History()
+        if began >= self._limit_due or (history and history.is_due(found)):
+            used = yield from usage.measure(self._storage, os.getpid())
+            rest = usage.rest_after(began)
+            if history and history.add(usage.levels(self._folders), {contract.PAYLOAD: used}, rest):
+                self._verdict = contract.FILLED_DISK
+            if self._storage["limit"]:
+                self._apply_limit(used)
+                pause = sorted((*_LIMIT_POLL, (self._storage["limit"] - used.own_bytes) / _FAST_WRITER))[1]
+                self._limit_due = time.monotonic() + max(pause, rest)
+
+    def _apply_limit(self, used: usage.Usage) -> None:
+        if used.own_bytes > self._storage["limit"]:
+            self._verdict = contract.OVER_DISK_LIMIT
