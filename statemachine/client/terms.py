@@ -8,7 +8,7 @@ from statemachine.client.caller import Caller
 from statemachine.client.claims import MARGIN
 from statemachine.client.connection import insist
 from statemachine.concurrency import Signal
-from statemachine.kernel.errors import Rejected, Unavailable
+from statemachine.kernel.errors import Rejected, Removed, Unavailable
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.leases import Holding
 from statemachine.protocol.requests import ClaimLeases, RenewLeases
@@ -31,7 +31,7 @@ class TermKeeper:
 
     async def keep(self) -> None:
         """Returns once there is no term to renew."""
-        with contextlib.suppress(Rejected):
+        with contextlib.suppress(Rejected, Removed):
             while (
                 await insist(lambda: self._ask(RenewLeases(self._task), max(1.0, self.ttl / _RENEWALS_PER_TTL)))
             ).ttl:

@@ -7,7 +7,7 @@ from random import Random
 from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
 from statemachine.concurrency import Signal, race
-from statemachine.kernel.errors import Rejected
+from statemachine.kernel.errors import Rejected, Removed
 from statemachine.model import jobs, tasks
 from statemachine.model.tasks import Report, Task, TaskState, Vitals
 from statemachine.protocol.requests import ReportTasks
@@ -59,7 +59,7 @@ class Runner:
             spec = await insist(partial(self._caller.read, jobs.spec_of, task.job, task.iteration))
             if spec.disks and not self._ledger[task.id].is_final:
                 await tenancy.take(task.id, partial(self._end, task.id, TaskState.LOST))
-        except Rejected:
+        except (Rejected, Removed):  # A node that was removed stops as soon as its own link hears of that.
             self._end(task.id, TaskState.LOST)
         if not self._ledger[task.id].is_final:
             self._start(task)
