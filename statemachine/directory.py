@@ -109,9 +109,9 @@ class DataDirectory:
             )
         return node
 
-    def ban(self, error: Removed | Diverged) -> None:
+    def ban(self, error: Removed) -> None:
         """Record why this node must never start again."""
-        write_document(self._ban, _Ban(isinstance(error, Removed), str(error)))
+        write_document(self._ban, _Ban(removed=True, reason=str(error)))
 
     def check_not_banned(self) -> None:
         if ban := read_document(self._ban, _Ban):

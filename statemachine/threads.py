@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import os
+import queue
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
@@ -48,6 +49,34 @@ class DaemonThreads(concurrent.futures.ThreadPoolExecutor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         for thread in self._started if wait else ():
             thread.join()
+
+
+class Worker:
+    """One daemon thread that does the work that it is given, in order. Unlike a pool, it outlasts the main thread."""
+
+    def __init__(self, name: str) -> None:
+        self._queue: queue.SimpleQueue[tuple[concurrent.futures.Future[Any], Callable[..., Any], Any] | None]
+        self._queue = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread.start()
+
+    def submit(self, function: Callable[..., T], *args: object) -> concurrent.futures.Future[T]:
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        future.set_running_or_notify_cancel()
+        self._queue.put((future, function, args))
+        return future
+
+    def close(self) -> None:
+        """Wait until all the work has been done."""
+        self._queue.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        for future, function, args in iter(self._queue.get, None):
+            try:
+                future.set_result(function(*args))
+            except BaseException as error:
+                future.set_exception(error)
 
 
 class Portal:

@@ -56,8 +56,13 @@ def restore(invocation: Invocation, file: Path, name: str | None, hold: float, a
 @click.command(cls=Command)
 @_hold
 @_app
+@click.option(
+    "--accept-new-results",
+    is_flag=True,
+    help="Go on even if a command in the log now gives another result than the one that was acknowledged.",
+)
 @pass_invocation
-def recover(invocation: Invocation, hold: float, app: AppSource | None) -> None:
+def recover(invocation: Invocation, hold: float, app: AppSource | None, accept_new_results: bool) -> None:
     """Make this stopped manager the only one, after the quorum is lost for good.
 
     Writes that had not reached this node are lost. If any other manager can still be started, start it instead.
@@ -70,7 +75,10 @@ def recover(invocation: Invocation, hold: float, app: AppSource | None) -> None:
         raise sm.Conflict(f"{node.name} is running.\nRun `raftctl stop` first.")
     with directory.locked():
         directory.check_not_banned()
-        continuation = asyncio.run(genesis.recover(directory, node, hold, apps.load(directory, app)))
+        loaded = apps.load(directory, app)
+        continuation = asyncio.run(
+            genesis.recover(directory, node, hold, loaded, accept_new_results=accept_new_results)
+        )
     warning = "Writes that the other managers had acknowledged, and that had not reached this one, may be lost."
     _report(invocation, continuation, hold, "Recovered this node's state", warning)
 

@@ -78,6 +78,10 @@ class StorageError(Halted):
     """A file of this node is damaged or can't be written."""
 
 
+class DiskFull(StorageError):
+    """A file of this node can't be written, because its file system has no space left."""
+
+
 class Removed(Halted):
     """This node no longer belongs to its cluster."""
 

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable
 
 from statemachine.concurrency import Signal, off_loop
+from statemachine.kernel.errors import DiskFull
 from statemachine.logs import logger
 from statemachine.raft import snapshots
 from statemachine.raft.machine import Machine
@@ -12,19 +13,27 @@ from statemachine.raft.messages import AskChunk, Chunk, Transfer, Unreadable
 from statemachine.raft.rules import Raft
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage import Storage
+from statemachine.raft.writer import LogWriter
 
 _TAIL = 16
 """Entries kept from before a snapshot, so that a follower that is only just behind needs no snapshot."""
 _PATIENCE = 3
 """How many times its usual length the log may grow, while a follower is still fetching the last snapshot."""
 _TRIES = 5
+_FULL_DISK_PAUSE = 5.0
 
 
 class Compactor:
     def __init__(
-        self, raft: Raft, storage: Storage, machine: Machine, settings: Settings, wake: Callable[[], None]
+        self,
+        raft: Raft,
+        writer: LogWriter,
+        storage: Storage,
+        machine: Machine,
+        settings: Settings,
+        wake: Callable[[], None],
     ) -> None:
-        self._raft, self._log = raft, raft.log
+        self._raft, self._log, self._writer = raft, raft.log, writer
         self._storage, self._machine, self._settings, self._wake = storage, machine, settings, wake
         self._due = Signal()
         self._arrived = Signal()
@@ -40,10 +49,12 @@ class Compactor:
         while True:
             await off_loop(self._storage.prune_snapshots, self._log.snapshot.index)
             await self._due.until(self._has_work)
-            if source := self._source():
-                await self._install(source)
-            else:
-                await self.compact()
+            try:
+                await (self._install(source) if (source := self._source()) else self.compact())
+            except DiskFull as error:
+                logger.warning("a snapshot waits for room on the disk", cause=str(error))
+                await off_loop(self._storage.prune_snapshots, self._log.snapshot.index)
+                await asyncio.sleep(_FULL_DISK_PAUSE)
 
     def poll(self) -> None:
         if self._has_work():
@@ -67,8 +78,13 @@ class Compactor:
             await snapshots.write(self._storage, snapshot, pages)
         wanted = min([snapshot.index - _TAIL, *self._followers()])
         log.rebase(snapshot, keep_from=max(wanted, log.snapshot.index))
-        log.sync()
+        await self._await_save()
         logger.info("compacted the log", index=snapshot.index)
+
+    async def _await_save(self) -> None:
+        """The former snapshot must stay until the log on disk names the new one."""
+        self._wake()
+        await self._writer.saved.until(lambda: self._log.snapshot_is_synced)
 
     def _has_work(self) -> bool:
         if self._source() is not None:
@@ -107,10 +123,9 @@ class Compactor:
             return
         if index > self._log.commit:  # Another leader may have sent the entries meanwhile.
             self._log.rebase(snapshot, keep_from=index)
-            self._log.sync()
             self._raft.adopt_snapshot()
             self._machine.adopt(state, index)
-            self._wake()
+            await self._await_save()
             logger.info("installed the leader's snapshot", index=index)
 
     async def _download(self, source: str) -> int | None:

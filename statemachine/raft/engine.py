@@ -1,6 +1,7 @@
 """Drives Raft on an asyncio loop. It steps on a message, a proposal or a due timer, and never polls."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -10,19 +11,21 @@ from typing import Any
 import msgspec
 
 from statemachine.concurrency import Signal, exact_clock, race, settle
-from statemachine.kernel.errors import Conflict, OutcomeUnknown, Unavailable
+from statemachine.kernel.errors import Conflict, Diverged, OutcomeUnknown, StorageError, Unavailable
 from statemachine.logs import logger
 from statemachine.raft.compaction import Compactor
 from statemachine.raft.log import Log
 from statemachine.raft.machine import Machine
 from statemachine.raft.messages import Append, Message, StandNow, Transfer
+from statemachine.raft.replay import APPLY_SLICE, replay
 from statemachine.raft.rules import Raft
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage import REGULAR, VOTERS, Storage, payload_of
+from statemachine.raft.writer import LogWriter
 
-_APPLY_SLICE = 0.01
-"""Seconds of applying, after which the loop gets a turn."""
 COMMIT_NOTICE = 0.005
+_DIGEST_DELAY = 0.005
+"""How long a follower's digest of a user's command may wait, in order to share a save with the next entry."""
 _TIMER_SLACK = 1e-4
 
 
@@ -46,16 +49,19 @@ class Engine:
         self.notice_delay: Callable[[], float] = lambda: COMMIT_NOTICE
         """How long the followers may wait to hear that what was just applied has committed, if no entry follows."""
         self._loop, self._now = asyncio.get_running_loop(), exact_clock()
-        self._machine, self._send = machine, send
+        self._storage, self._machine, self._send = storage, machine, send
         self._log = Log(storage)
         self._raft = Raft(me, self._log, settings, self._now, random)
         self._core = self._raft.core
-        self._compactor = Compactor(self._raft, storage, machine, settings, self._wake)
+        self._writer = LogWriter(self._log, storage, settings, self._now, self._wake)
+        self._compactor = Compactor(self._raft, self._writer, storage, machine, settings, self._wake)
         self._work = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = self._quorum_check_due = 0.0
         self._inbox: list[Callable[[], None]] = []
         self._results: dict[int, asyncio.Future[Any]] = {}
+        self._unrecorded: deque[tuple[int, Any]] = deque()
+        """The indexes and results of entries that are not answered until their digests are durable."""
         self._reads: deque[tuple[int, int, asyncio.Future[int]]] = deque()
         self._handing_over = False
         self._role: tuple[object, ...] = ()
@@ -92,20 +98,33 @@ class Engine:
     def has_room(self) -> bool:
         """Whether an entry may be appended now."""
         in_flight = self._log.last_index - self._log.commit
-        return self.leading and not self._handing_over and in_flight < self.settings.max_uncommitted
+        is_open = self.leading and not self._handing_over and self._log.unsaved <= self.settings.unsaved_bytes
+        return is_open and in_flight < self.settings.max_uncommitted
+
+    def term_at(self, index: int) -> int | None:
+        return self._log.term_at(index)
+
+    def disk_problem(self) -> str | None:
+        """Why this node's disk does not keep up with the log, if it does not."""
+        return self._writer.problem()
 
     def responsive(self) -> dict[str, int]:
         """The followers that have answered this leader lately, with how far each one's log matches."""
         return self._raft.responsive() if self.leading else {}
 
     async def restore(self) -> None:
-        """Load the snapshot. Call this once, before `run`."""
+        """Load the snapshot, and replay the entries that are known to have committed. Call this once, before `run`."""
         await self._compactor.restore()
+        await replay(self._log, self._machine, self._storage.load_digests(), self._log.commit)
 
     async def run(self) -> None:
         """Returns only by raising, as when storage fails. Nothing is sent after that."""
+        can_save = True
         try:
             await race(self._step_when_due(), self._compactor.run())
+        except StorageError:
+            can_save = False
+            raise
         finally:
             if self._timer is not None:
                 self._timer.cancel()
@@ -113,6 +132,33 @@ class Engine:
             self._end_leadership()
             self.role_changed.fire()
             self.stepped.fire()
+            if can_save:
+                await self._writer.close()
+
+    def stop_diverged(self, error: Diverged, agreed: int, index: int, digest: str) -> None:
+        """Make `run` raise `error`, because a quorum has `digest` after entry `index`, and this node has another.
+
+        The digests that this node recorded after entry `agreed` are replaced by the quorum's one. So the node
+        starts again if, and only if, its code then replays the log to the quorum's state.
+        """
+
+        def stop() -> None:
+            for doubtful in range(max(agreed, self._log.snapshot.index) + 1, self._machine.index + 1):
+                self._writer.record(doubtful, "")
+            self._writer.record(index, digest)
+            raise error
+
+        self._post(stop)
+
+    async def await_slow_disk(self) -> None:
+        """For a leader, wait until its own disk has stayed behind another voter's for `settings.slow_save`."""
+        while True:
+            if self._log.is_synced:
+                await self._writer.delayed.wait()
+            await asyncio.sleep(self.settings.slow_save / 5)
+            ahead = max((match for peer, match in self.responsive().items() if peer in self.voters), default=0)
+            if not await self._await_sync(ahead, self.settings.slow_save):
+                return
 
     def connected(self, peer: str) -> None:
         self._post(partial(self._raft.connect, peer))
@@ -185,6 +231,9 @@ class Engine:
             self._handing_over = False
             self._wake()
 
+    async def _await_sync(self, index: int, timeout: float) -> bool:
+        return await self._writer.saved.until(lambda: self._log.synced_index >= index, timeout)
+
     def _append(self, command: bytes) -> "asyncio.Future[Any]":
         if not self.has_room:
             raise Unavailable("this node cannot append now")
@@ -216,20 +265,18 @@ class Engine:
             event()
         if self._core.is_leader and (self._raft.has_news() or self._wants_round()):
             self._raft.broadcast()
-            # Followers may write entries while this node does: that promises nothing. But if only a dropped voter had
-            # the entry that drops it, it would neither stand nor vote for the others' shorter logs.
-            if self._log.term_is_synced and self._log.voters_are_synced:
-                self._flush(only=Append)
-        self._log.sync()  # In the tick, a leader counts its own log toward the quorum.
+            self._flush(only=Append)  # Followers may write entries while this node does: that promises nothing.
+        self._writer.save()
         if self._has_use_for_tick():
-            self._core.tick()
+            self._raft.tick()
             self._quorum_check_due = self._now() + self.settings.heartbeat / 3
-        self._log.sync()
+        self._writer.save()
         self._flush()
         if self._led_term is not None and not (self._core.is_leader and self._led_term == self.term):
             self._end_leadership()
         applied = self._machine.index
         self._apply()
+        self._answer_recorded()
         if self._core.is_leader and self._machine.index > applied:
             is_about_raft = applied < max(self._log.voters_index, self._core.term_start)
             delay = min(self.notice_delay(), COMMIT_NOTICE) if is_about_raft else self.notice_delay()
@@ -246,25 +293,35 @@ class Engine:
         return bool(self._now() >= self._core.election_due)
 
     def _flush(self, only: type[Message] | None = None) -> None:
-        if not self._raft.outbox:
-            return
-        outbox, self._raft.outbox = self._raft.outbox, []
-        for peer, message in sorted(outbox, key=lambda letter: letter[0]):  # Set order must not reach the network.
-            if only is None or isinstance(message, only):
-                self._send(peer, message)
-            else:
-                self._raft.outbox.append((peer, message))
+        messages = self._raft.take_messages(only)
+        for peer, message in sorted(messages, key=lambda each: each[0]):  # Set order must not reach the network.
+            self._send(peer, message)
 
     def _apply(self) -> None:
-        until = self._now() + _APPLY_SLICE
+        until = self._now() + APPLY_SLICE
         while self._machine.index < self._log.commit:
             index = self._machine.index + 1
             result = self._machine.apply(payload_of(self._log.at(index)))
-            if waiter := self._results.pop(index, None):
+            within = math.inf
+            if self._machine.ran_user_code and index in self._results:
+                self._unrecorded.append((index, result))
+                within = 0
+            elif self._machine.ran_user_code:
+                within = _DIGEST_DELAY
+            elif waiter := self._results.pop(index, None):
                 settle(waiter, result)
+            self._writer.record(index, self._machine.digest, within)
             if self._now() > until:
                 self._wake()
                 return
+
+    def _answer_recorded(self) -> None:
+        """A user's code may be edited. Its result is acknowledged only once a replay could be checked against it."""
+        if self._unrecorded:
+            self._writer.save()
+        while self._unrecorded and self._unrecorded[0][0] <= self._writer.recorded_index:
+            index, result = self._unrecorded.popleft()
+            settle(self._results.pop(index), result)
 
     def _wants_round(self) -> bool:
         """Reads share a round: a new one starts when the one that the oldest read waits for has not been sent."""
@@ -298,11 +355,13 @@ class Engine:
         for _, _, read in self._reads:
             settle(read, Unavailable("the leader stepped down"))
         self._results.clear()
+        self._unrecorded.clear()
         self._reads.clear()
 
     def _set_timer(self) -> None:
         """A timer that is early is left to fire: most deadlines move on before they are reached."""
-        due = (self._core.heartbeat_due if self._core.is_leader else self._core.election_due) + _TIMER_SLACK
+        raft_due = self._core.heartbeat_due if self._core.is_leader else self._core.election_due
+        due = min(raft_due, self._writer.due) + _TIMER_SLACK
         if self._timer is None or due < self._timer_due:
             if self._timer is not None:
                 self._timer.cancel()

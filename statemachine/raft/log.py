@@ -1,4 +1,4 @@
-"""The log in memory, with the term, the vote and the voters. It reaches the disk only in `sync`."""
+"""The log in memory, with the term, the vote and the voters. `LogWriter` takes its changes to the disk."""
 
 import msgspec
 
@@ -16,17 +16,24 @@ class Log:
     entries: list[Entry]
     growth: int
     """The weight of the entries after the snapshot."""
+    unsaved = 0
+    """The weight of the entries that no save has stored yet."""
+    save_seconds = 0.0
+    """How long the last save took."""
     _changes: list[tuple[int, tuple[str, ...]]]
 
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
         self._saved, entries = storage.load()
         self.term, self.vote, self.commit = self._saved.term, self._saved.vote, self._saved.commit
         self.snapshot = self._saved.snapshot
         self._restart_at(self.snapshot)
         for entry in entries:
             self.append(entry)
-        self._synced_index = self.last_index
+        self.synced_index = self.last_index
+        """The disk is known to agree with this log up to here."""
+        self._saving_index = self.last_index
+        """What `synced_index` becomes when the save that is under way has ended."""
+        self.unsaved = self._saving_weight = 0
 
     @property
     def first_index(self) -> int:
@@ -48,35 +55,64 @@ class Log:
         return self._changes[-1][0]
 
     @property
+    def former_voters(self) -> tuple[str, ...]:
+        """The voters before the last change, for as long as that change is not known to have committed."""
+        return self._changes[-2][1] if self.voters_index > self.commit else ()
+
+    @property
     def term_is_synced(self) -> bool:
         return (self.term, self.vote) == (self._saved.term, self._saved.vote)
 
     @property
-    def voters_are_synced(self) -> bool:
-        return self.voters_index <= self._synced_index
+    def is_synced(self) -> bool:
+        """Whether the disk has everything but the commit index, which can be learnt again."""
+        has_entries = self.synced_index == self.last_index == self._saved.last_index
+        return has_entries and self.term_is_synced and self.snapshot_is_synced
+
+    @property
+    def snapshot_is_synced(self) -> bool:
+        return self.snapshot is self._saved.snapshot
 
     def term_at(self, index: int) -> int | None:
         return self.at(index)[2] if self.first_index <= index <= self.last_index else None
 
     def at(self, index: int) -> Entry:
-        return self.entries[index - self.first_index]
+        if (position := index - self.first_index) < 0:
+            raise IndexError(f"entry {index} is before the log's first, {self.first_index}")
+        return self.entries[position]
 
     def since(self, index: int, count: int | None = None) -> list[Entry]:
         start = index - self.first_index
         return [] if start < 0 else self.entries[start : None if count is None else start + count]
 
+    def take(self, index: int, room: int) -> list[Entry]:
+        """The entries from `index` on that fit in `room` bytes, or the first if even that does not fit."""
+        entries: list[Entry] = []
+        for position in range(index, self.last_index + 1):
+            entry = self.at(position)
+            room -= weight(entry)
+            if room < 0 and entries:
+                break
+            entries.append(entry)
+        return entries
+
     def append(self, entry: Entry) -> None:
+        if entry[1] != self.last_index + 1:
+            raise IndexError(f"entry {entry[1]} does not follow the log's last, {self.last_index}")
         self.entries.append(entry)
         self.growth += weight(entry)
+        self.unsaved += weight(entry)
         if entry[0][:1] == VOTERS:
             self._changes.append((entry[1], msgspec.msgpack.decode(entry[0][1:], type=tuple[str, ...])))
 
     def truncate(self, index: int) -> None:
         """Drop the entries from `index` on."""
+        if index <= self.commit:
+            raise IndexError(f"entry {index} has committed, so it cannot be dropped")
         self.growth -= sum(map(weight, self.since(index)))
         del self.entries[index - self.first_index :]
         self._changes = [change for change in self._changes if change[0] < index]
-        self._synced_index = min(self._synced_index, index - 1)
+        self._distrust_disk_after(index - 1)
 
     def snapshot_at(self, index: int) -> Snapshot:
         """Describe a snapshot at `index`. Later changes of voters may yet be undone, so they stay out."""
@@ -89,26 +125,29 @@ class Log:
             later = [change for change in self._changes if change[0] > snapshot.index]
             self._changes = [(snapshot.index, snapshot.voters), *later]
             self.growth = sum(map(weight, self.since(snapshot.index + 1)))
-            self._synced_index = max(self._synced_index, snapshot.index)
         else:
+            self._distrust_disk_after(self.commit)
             self._restart_at(snapshot)
         self.snapshot = snapshot
         self.commit = max(self.commit, snapshot.index)
 
-    def sync(self) -> None:
-        """Make everything durable, in one transaction. The commit index only rides along: it can be learnt again."""
-        if (
-            self._synced_index == self.last_index == self._saved.last_index
-            and self.term_is_synced
-            and self.snapshot is self._saved.snapshot
-        ):
-            return
-        head = Head(self.term, self.vote, self.commit, self.last_index, self.snapshot)
-        self._storage.save(head, self.since(self._synced_index + 1))
-        self._saved, self._synced_index = head, self.last_index
+    def begin_save(self, room: int) -> tuple[Head, list[Entry]]:
+        """The next changes that the disk lacks, with about `room` bytes of entries. The log may change meanwhile."""
+        start = max(self.synced_index, self.snapshot.index)
+        entries = self.take(start + 1, room)
+        last = self._saving_index = start + len(entries)
+        self._saving_weight = self.unsaved if last == self.last_index else sum(map(weight, entries))
+        return Head(self.term, self.vote, min(self.commit, last), last, self.snapshot), entries
+
+    def end_save(self, head: Head, seconds: float) -> None:
+        """Note that what `begin_save` returned is durable."""
+        self._saved, self.synced_index, self.save_seconds = head, self._saving_index, seconds
+        self.unsaved -= self._saving_weight
+
+    def _distrust_disk_after(self, index: int) -> None:
+        self.synced_index, self._saving_index = min(self.synced_index, index), min(self._saving_index, index)
 
     def _restart_at(self, snapshot: Snapshot) -> None:
         self.entries = [(NO_OP, snapshot.index, snapshot.term)]
         self.growth = 0
         self._changes = [(snapshot.index, snapshot.voters)]
-        self._synced_index = snapshot.index

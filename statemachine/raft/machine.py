@@ -1,6 +1,6 @@
 """What the engine replicates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from statemachine.raft.snapshots import Loader
@@ -19,6 +19,17 @@ class Machine(Protocol):
     @property
     def size(self) -> int:
         """About how many bytes a dump takes."""
+
+    @property
+    def digest(self) -> str:
+        """A hash of the state."""
+
+    @property
+    def ran_user_code(self) -> bool:
+        """Whether the last entry applied ran code that may be edited before the entry is replayed."""
+
+    def describe(self, payloads: Iterable[bytes]) -> str:
+        """Name the code that these entries run, for an error message."""
 
     def apply(self, payload: bytes | None) -> Any:
         """Apply the next entry, and return what its proposer is told. None stands for an entry of Raft's own."""

@@ -16,7 +16,7 @@ from pysyncobj.transport import Transport
 
 from statemachine.concurrency import exact_clock
 from statemachine.kernel.errors import Halted
-from statemachine.raft.log import Log, weight
+from statemachine.raft.log import Log
 from statemachine.raft.messages import Append, AskVote, Message, StandNow, Vote
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage import Entry
@@ -52,8 +52,9 @@ class _Member(str, Node):  # type: ignore[misc]
 
 
 class _Journal:
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, commit: Callable[[int], None]) -> None:
         self._log = log
+        self.setRaftCommitIndex = commit
 
     def __getitem__(self, position: int) -> Entry:
         return self._log.entries[position]
@@ -66,9 +67,6 @@ class _Journal:
 
     def setCurrentTerm(self, term: int, vote: str | None) -> None:
         self._log.term, self._log.vote = term, vote
-
-    def setRaftCommitIndex(self, index: int) -> None:
-        self._log.commit = index
 
     def onOneSecondTimer(self) -> None:
         """The commit index is saved with the entries."""
@@ -99,7 +97,7 @@ class _Private:
 
 
 class Core(SyncObj):  # type: ignore[misc]
-    """PySyncObj under our names. The four callbacks are where it asks for a decision, or sends a message."""
+    """PySyncObj under our names. The five callbacks are where it asks for a decision, or sends a message."""
 
     leader = _Private("raftLeader")
     next_index = _Private("raftNextIndex")
@@ -120,6 +118,7 @@ class Core(SyncObj):  # type: ignore[misc]
         election_timeout: Callable[[], float],
         may_stand: Callable[[], bool],
         broadcast: Callable[[], None],
+        commit: Callable[[int], None],
         send: Callable[[str, Message], None],
     ) -> None:
         self._log, self._settings, self._send = log, settings, send
@@ -139,7 +138,7 @@ class Core(SyncObj):  # type: ignore[misc]
         )
         super().__init__(_Member(me), [], conf, transport=_Outlet(self._translate))
         self._poller = _NoPoller()
-        self._SyncObj__raftLog = _Journal(log)
+        self._SyncObj__raftLog = _Journal(log, commit)
         self._SyncObj__setCurrentTerm(log.term, log.vote)
         self._SyncObj__raftCommitIndex = log.commit
 
@@ -156,6 +155,9 @@ class Core(SyncObj):  # type: ignore[misc]
 
     def follow(self, term: int) -> None:
         self._SyncObj__setCurrentTerm(term, None)
+        self.step_down()
+
+    def step_down(self) -> None:
         self._SyncObj__setState(_FOLLOWER)
         self.leader, self.told_to_stand = None, False
 
@@ -164,8 +166,11 @@ class Core(SyncObj):  # type: ignore[misc]
 
     def tick(self) -> None:
         self.doTick(0.0)
+        self.adopt_commit()  # The `commit` callback may have accepted less than the tick proposed.
 
     def append(self, command: bytes) -> None:
+        if not self.is_leader:
+            raise RuntimeError("only a leader can append a command")
         last = self._log.last_index
         self._applyCommand(command, None)
         while self._log.last_index == last:  # It gives up if the clock moved on, as after a pause.
@@ -214,15 +219,7 @@ class Core(SyncObj):  # type: ignore[misc]
     def _SyncObj__getEntries(self, index: int, count: int | None = None, for_message: int | None = None) -> list[Entry]:
         if for_message is None:
             return self._log.since(index, count)
-        entries: list[Entry] = []
-        room = self._settings.message_bytes
-        for position in range(index, self._log.last_index + 1):
-            entry = self._log.at(position)
-            room -= weight(entry)
-            if room < 0 and entries:
-                break
-            entries.append(entry)
-        return entries
+        return self._log.take(index, self._settings.message_bytes)
 
     def _checkCommandsToApply(self) -> None:
         """`append` has taken each command already."""

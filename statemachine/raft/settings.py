@@ -11,7 +11,11 @@ class Settings:
     message_bytes: int = 2**20
     """Entries in one message, unless a single entry is larger."""
     window_bytes: int = 4 * 2**20
-    """Entries sent to one follower and not yet acknowledged."""
+    """Entries sent to one follower and not yet acknowledged. Also the most that one save writes."""
+    unsaved_bytes: int = 64 * 2**20
+    """Entries that wait for a slow disk. Past this, a leader appends no more, and a follower stops answering."""
+    slow_save: float = 0.5
+    """A disk is reported as slow if a save takes this long. A leader that is this far behind a follower hands over."""
     max_uncommitted: int = 4
     """Entries in flight. Proposals wait behind them, and so share the next entry."""
     compaction_bytes: int = 32 * 2**20

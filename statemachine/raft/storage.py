@@ -1,5 +1,7 @@
 """What the engine keeps on disk, and what it asks of the disk."""
 
+import asyncio
+from collections.abc import Sequence
 from typing import Protocol
 
 import msgspec
@@ -8,6 +10,9 @@ from statemachine.kernel.errors import Halted
 
 Entry = tuple[bytes, int, int]
 """A command, its index and its term, as PySyncObj has them. The command's first byte is its kind."""
+
+Digest = tuple[int, str]
+"""An entry's index, and the state's digest once that entry was applied. An empty digest erases the recorded one."""
 
 REGULAR, NO_OP, VOTERS = b"\x00", b"\x01", b"\x02"
 
@@ -40,13 +45,28 @@ class Head(msgspec.Struct, frozen=True):
 
 
 class Storage(Protocol):
-    """Every method raises `StorageError`, naming the file, for damage or a failed write."""
+    """Every method raises `StorageError`, naming the file, for damage or a failed write.
+
+    A write that fails for lack of space raises `DiskFull`. It has changed nothing, and may be tried again.
+    """
+
+    location: str
+    """Where the data is, for messages."""
 
     def load(self) -> tuple[Head, list[Entry]]:
         """The head, and the entries after its snapshot. All that it returns is durable."""
 
-    def save(self, head: Head, entries: list[Entry]) -> None:
-        """Durably and atomically store `head` and `entries`, which replace any at their indexes."""
+    def load_digests(self) -> dict[int, str]:
+        """The digests that were saved, by index. Those from before the snapshot may be gone."""
+
+    def save(self, head: Head, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
+        """Durably and atomically store `head`, `entries` and `digests`, which replace any at their indexes."""
+
+    def begin_save(self, head: Head, entries: list[Entry], digests: Sequence[Digest]) -> asyncio.Future[None] | None:
+        """Save without holding up the event loop for more than a moment.
+
+        Returns None if the save is complete already, and otherwise a future for its end. Only one save runs at a time.
+        """
 
     def write_draft(self, offset: int, data: bytes) -> None:
         """Extend the snapshot that is being written. Offset 0 starts a new one."""

@@ -32,8 +32,8 @@ class Auditor:
         return Consistency(len(set(digests.values())) == 1, index, dict(sorted(named.items())))
 
     async def run(self) -> None:
-        """Raises `Diverged` when a quorum agrees on a digest that is not this node's."""
-        engine = self._engine
+        """Stops the engine with `Diverged` when a quorum agrees on a digest that is not this node's."""
+        engine, agreed = self._engine, 0
         while True:
             await engine.role_changed.until(lambda: engine.leader is not None)
             voters = engine.voters
@@ -41,11 +41,12 @@ class Auditor:
             mine = digests[engine.me]
             others = {voter: digest for voter, digest in digests.items() if digest not in (None, mine)}
             self.disagreeing = [nodes.name_of(self._store.view, voter) for voter in others]
-            if others and 2 * max(Counter(others.values()).values()) > len(voters):
-                raise Diverged(
-                    f"this node's state differs from the other managers' at index {index}, so it has stopped serving.\n"
-                    "Run `raftctl node rm` for it on another manager, delete this data directory, and join again."
-                )
+            counts = Counter(digest for voter, digest in digests.items() if digest and voter in voters)
+            quorums = next((digest for digest, count in counts.items() if 2 * count > len(voters)), None)
+            if quorums == mine:
+                agreed = index
+            elif quorums:
+                engine.stop_diverged(_diverged(index), agreed, index, quorums)
             if others:
                 logger.error("the state differs from another manager's", index=index, managers=self.disagreeing)
             await asyncio.sleep(INTERVAL)
@@ -64,3 +65,11 @@ class Auditor:
                 return await requests.ask(channel, requests.Digest(index))
         except (Error, TimeoutError):
             return None
+
+
+def _diverged(index: int) -> Diverged:
+    return Diverged(
+        f"this node's state differs from the other managers' at index {index}, so it has stopped serving.\n"
+        "If its app's code differs from theirs, put that right and start it again. Otherwise run `raftctl node rm` for "
+        "it on another manager, delete this data directory, and join again."
+    )

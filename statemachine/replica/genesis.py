@@ -21,7 +21,8 @@ from statemachine.model.names import as_name, check_name
 from statemachine.raft import snapshot_file, snapshots
 from statemachine.raft.disk import DiskStorage
 from statemachine.raft.log import Log
-from statemachine.raft.storage import Storage, payload_of
+from statemachine.raft.replay import replay
+from statemachine.raft.storage import Storage
 from statemachine.replica import backup, keyring
 from statemachine.replica.endpoint import Endpoint
 from statemachine.replica.profile import certify
@@ -94,7 +95,14 @@ async def restore(
     return continuation
 
 
-async def recover(directory: DataDirectory, node: NodeFile, hold: float, apps: tuple[App, ...] = ()) -> Continuation:
+async def recover(
+    directory: DataDirectory,
+    node: NodeFile,
+    hold: float,
+    apps: tuple[App, ...] = (),
+    *,
+    accept_new_results: bool = False,
+) -> Continuation:
     """Make a stopped manager the only one. If its key is lost, it gets another: no other manager has pinned it now."""
     if node.role != nodes.MANAGER:
         raise Conflict(f"{node.name} is a runner, so it has no state to recover")
@@ -105,7 +113,7 @@ async def recover(directory: DataDirectory, node: NodeFile, hold: float, apps: t
     node = replace(node, key=certificates.key_fingerprint(key), incarnation=_new_incarnation(), managers={}, dialled={})
     with contextlib.closing(DiskStorage(directory.raft)) as storage:
         store = _empty_store(apps)
-        await _replay(storage, store)
+        await _replay(storage, store, {} if accept_new_results else storage.load_digests())
         continuation = _carry_on(store, _record(node), hold)
         # First cut the node off from the old history. If this stops here, it has no quorum, and can be run again.
         write_document(directory.node_file, node)
@@ -114,14 +122,13 @@ async def recover(directory: DataDirectory, node: NodeFile, hold: float, apps: t
     return continuation
 
 
-async def _replay(storage: Storage, store: Store) -> None:
+async def _replay(storage: Storage, store: Store, digests: dict[int, str]) -> None:
     """Apply the whole log, committed or not: an acknowledged write may be past the commit index that this node knew."""
     log = Log(storage)
     if not log.snapshot.index:
         raise Conflict("this node never received the cluster's state, so there is nothing to recover from")
     store.adopt(await snapshots.read_own(storage, log.snapshot.index, store.loader()), log.snapshot.index)
-    for entry in log.since(log.snapshot.index + 1):
-        store.apply(payload_of(entry))
+    await replay(log, store, digests, log.last_index)
 
 
 def _carry_on(store: Store, survivor: nodes.Node, hold: float) -> Continuation:

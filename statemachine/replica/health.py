@@ -49,7 +49,7 @@ class Health:
             HealthCheck("voting", votes, "this manager votes" if votes else "this manager is a learner"),
             readiness(state, node.trouble if node else None),
             self._state_check(),
-            HealthCheck("log", True, "it ends at term {}, index {}".format(*engine.log_end)),
+            self._log_check(),
             *(check() for check in self.local_checks),
         ]
         if (held := cluster.get(view).hold_until - view.clock) > 0:
@@ -109,6 +109,11 @@ class Health:
                 "quorum", False, str(error) or "no quorum confirms the leader, or this node is behind"
             )
         return live, HealthCheck("quorum", True, f"{live} of {len(self._engine.voters)} managers answer")
+
+    def _log_check(self) -> HealthCheck:
+        end = "it ends at term {}, index {}".format(*self._engine.log_end)
+        problem = self._engine.disk_problem()
+        return HealthCheck("log", problem is None, f"{end}; {problem}" if problem else end)
 
     def _state_check(self) -> HealthCheck:
         state = self._store.state

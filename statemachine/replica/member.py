@@ -63,6 +63,7 @@ class Member:
         own: list[Hook] = [
             partial(keep_chronicle, self.profile.name, self.engine),
             self.membership.follow_managers,
+            self.membership.leave_slow_disk,
             partial(self.reach.call_on_runners, self.roster.is_linked),
             partial(keep_time, self.store, self.host.wall_clock),
             *combine(builtin.APPS).hooks,

@@ -68,6 +68,14 @@ class Membership:
                             self._take_out(leader, node) if node.gives_up_vote else self._give_vote(node, recent_commit)
                         )
 
+    async def leave_slow_disk(self, _: AsyncLeadership) -> None:
+        """Hand over leadership when this node's disk is much slower than another voter's, or is full."""
+        while True:
+            await self._engine.await_slow_disk()
+            logger.warning("handing over leadership", cause=self._engine.disk_problem())
+            with contextlib.suppress(Unavailable, Conflict, OutcomeUnknown):  # It is tried again.
+                await self.hand_over(None)
+
     def _is_pending(self, manager: Node) -> bool:
         return manager.gives_up_vote or manager.voter not in self._engine.voters
 

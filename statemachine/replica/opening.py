@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from statemachine import forks
 from statemachine.directory import DataDirectory, NodeFile, write_document
-from statemachine.kernel.errors import Conflict, Diverged, Removed
+from statemachine.kernel.errors import Conflict, Removed
 from statemachine.model.names import check_name
 from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.routes import ANY_MANAGER
@@ -72,7 +72,7 @@ async def open_site(directory: DataDirectory, plan: Plan) -> AsyncIterator[Site]
             write_document(directory.node_file, node)
         try:
             yield Site(directory, node, endpoint)
-        except (Removed, Diverged) as error:
+        except Removed as error:
             directory.ban(error)
             raise
 

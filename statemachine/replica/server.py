@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 from random import Random
 
-from statemachine.concurrency import race
+from statemachine.concurrency import off_loop, race
 from statemachine.directory import read_document
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Unavailable
@@ -68,7 +68,11 @@ class Server:
 @contextlib.asynccontextmanager
 async def open_server(site: Site, apps: tuple[App, ...]) -> AsyncIterator[Server]:
     """Verify and load a manager's log."""
-    with contextlib.closing(DiskStorage(site.directory.raft)) as storage:
+    opened = contextlib.ExitStack()
+    try:  # Opening and closing the log both sync it.
+        storage = await off_loop(lambda: opened.enter_context(contextlib.closing(DiskStorage(site.directory.raft))))
         server = Server(site, storage, apps)
         await server.load()
         yield server
+    finally:
+        await off_loop(opened.close)

@@ -8,17 +8,22 @@ from typing import Any
 from statemachine.concurrency import Signal, settle
 from statemachine.kernel import machine
 from statemachine.kernel.app import CombinedApp
-from statemachine.kernel.entries import Outcome
+from statemachine.kernel.entries import Batch, Outcome
 from statemachine.kernel.snapshots import Dump, Loader
 from statemachine.kernel.state import State
 from statemachine.kernel.tables import Table
 from statemachine.kernel.transaction import Change
 from statemachine.kernel.views import View
+from statemachine.model import builtin
 
 _DIGESTS_KEPT = 8192
 
 Listener = Callable[[Change | None], None]
 """Told of each write to a table, or with None that the whole state was replaced. It must not raise."""
+
+
+def _commands_in(batch: Batch) -> Iterable[str]:
+    return (call.command for proposal in batch.proposals for call in proposal.calls)
 
 
 class Store:
@@ -30,6 +35,8 @@ class Store:
         self._sleepers: dict[Table[Any, Any], dict[asyncio.Future[None], None]] = {
             table: {} for table in self._listeners
         }
+        self._user_commands = {name for name in app.commands if not name.startswith(builtin.PREFIX)}
+        self.ran_user_code = False
         self._digests: deque[str] = deque(maxlen=_DIGESTS_KEPT)
         self.adopt(State(app.tables.values()), 0)
 
@@ -37,11 +44,24 @@ class Store:
     def size(self) -> int:
         return self.state.size
 
+    @property
+    def digest(self) -> str:
+        """The digest after the last entry."""
+        return self._digests[-1]
+
+    def describe(self, payloads: Iterable[bytes]) -> str:
+        """Name the commands in these entries. If some are a user's, the built-in ones are left out."""
+        names = {name for payload in payloads for name in _commands_in(machine.decode_batch(payload))}
+        return f"the command {' or '.join(sorted(names & self._user_commands or names))}"
+
     def apply(self, payload: bytes | None) -> list[list[Outcome]]:
         outcomes: list[list[Outcome]] = []
         changes: list[Change] = []
+        self.ran_user_code = False
         if payload is not None:
-            outcomes, changes = machine.apply(self.app, self.state, machine.decode_batch(payload))
+            batch = machine.decode_batch(payload)
+            outcomes, changes = machine.apply(self.app, self.state, batch)
+            self.ran_user_code = bool(self._user_commands) and not self._user_commands.isdisjoint(_commands_in(batch))
         self.index += 1
         self._digests.append(self.state.digest)
         touched: dict[Table[Any, Any], None] = {}

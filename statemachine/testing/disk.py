@@ -1,9 +1,11 @@
 """A simulated disk. What has not been synced is lost with the power."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Sequence
 
-from statemachine.kernel.errors import StorageError
-from statemachine.raft.storage import Entry, Head
+from statemachine.concurrency import settle
+from statemachine.kernel.errors import DiskFull, StorageError
+from statemachine.raft.storage import Digest, Entry, Head
 
 
 class Disk:
@@ -12,6 +14,7 @@ class Disk:
     def __init__(self) -> None:
         self.head = Head()
         self.entries: dict[int, Entry] = {}
+        self.digests: dict[int, str] = {}
         self.snapshots: dict[int, bytes] = {}
 
     def term_at(self, index: int) -> int | None:
@@ -20,7 +23,8 @@ class Disk:
     def holds(self, index: int, term: int | None) -> bool:
         return index <= self.head.snapshot.index or (term is not None and self.term_at(index) == term)
 
-    def write(self, head: Head, entries: list[Entry]) -> None:
+    def write(self, head: Head, entries: list[Entry], digests: Sequence[Digest]) -> None:
+        self.digests.update(digests)
         self.entries.update((entry[1], entry) for entry in entries)
         if head.snapshot != self.head.snapshot or head.last_index < self.head.last_index:
             kept = range(head.snapshot.index + 1, head.last_index + 1)
@@ -31,9 +35,14 @@ class Disk:
 class SimulatedStorage:
     """One process's use of a disk."""
 
+    location = "the simulated disk"
+
     def __init__(self, disk: Disk) -> None:
         self.disk = disk
         self.powered = True
+        self.delay = 0.0
+        """How long a save of the log takes."""
+        self.is_full = False
         self.before_sync: Callable[[], None] | None = None
         """Called in each save, when it is written and not yet durable."""
         self.after_sync: Callable[[], None] | None = None
@@ -42,15 +51,37 @@ class SimulatedStorage:
     def load(self) -> tuple[Head, list[Entry]]:
         return self.disk.head, [entry for _, entry in sorted(self.disk.entries.items())]
 
-    def save(self, head: Head, entries: list[Entry]) -> None:
+    def load_digests(self) -> dict[int, str]:
+        return dict(self.disk.digests)
+
+    def begin_save(self, head: Head, entries: list[Entry], digests: Sequence[Digest]) -> asyncio.Future[None] | None:
+        if not self.delay:
+            self.save(head, entries, digests)
+            return None
+        loop = asyncio.get_running_loop()
+        saved: asyncio.Future[None] = loop.create_future()
+
+        def finish() -> None:
+            try:
+                self.save(head, entries, digests)
+            except StorageError as error:
+                settle(saved, error)
+            settle(saved, None)
+
+        loop.call_later(self.delay, finish)
+        return saved
+
+    def save(self, head: Head, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
+        self._require_room()
         if self.before_sync:
             self.before_sync()
         if self.powered:
-            self.disk.write(head, entries)
+            self.disk.write(head, entries, digests)
         if self.after_sync:
             self.after_sync()
 
     def write_draft(self, offset: int, data: bytes) -> None:
+        self._require_room()
         self._draft = self._draft[:offset] + data
 
     def publish_draft(self, index: int) -> None:
@@ -68,3 +99,7 @@ class SimulatedStorage:
 
     def damaged_snapshot(self, index: int, cause: str) -> Exception:
         return StorageError(f"snapshot {index} is damaged: {cause}")
+
+    def _require_room(self) -> None:
+        if self.is_full:
+            raise DiskFull(f"{self.location} is full")

@@ -15,6 +15,9 @@ from statemachine.testing.cluster import SimulatedCluster
 from statemachine.testing.invariants import Invariants
 from statemachine.testing.node import Node
 
+_ELECTION_SECONDS = 10.0
+_DROP_A_VOTER_FIRST = 0.2
+
 
 class Faults:
     def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
@@ -35,6 +38,8 @@ class Faults:
             self._crash: 2,
             self._crash_in_a_save: 2,
             self._crash_all: 1,
+            self._slow_disk: 3,
+            self._fill_disk: 1,
             self._transfer: 1,
             self._change_members: 3,
             self._change_role: 2,
@@ -45,6 +50,8 @@ class Faults:
 
     def inject_for(self, seconds: float) -> None:
         world, random = self._cluster.world, self._random
+        if random.random() < _DROP_A_VOTER_FIRST:
+            self._kill_a_leader_as_it_drops_a_voter()
         end = world.now + seconds
         while world.now < end:
             random.choices(list(self._kinds), list(self._kinds.values()))[0]()
@@ -59,6 +66,7 @@ class Faults:
         self._network.heal()
         for node in self._cluster.nodes.values():
             node.storage.before_sync = node.storage.after_sync = None
+            node.storage.delay, node.storage.is_full = 0, False
             if node.is_up:
                 node.loop.resume()
         self._cluster.await_(lambda: not any(node.is_up and node.is_stopping for node in self._cluster.nodes.values()))
@@ -157,6 +165,20 @@ class Faults:
                 node.crash()
             self._count("crash of all nodes")
 
+    def _slow_disk(self) -> None:
+        """A delay of a few milliseconds holds nothing up, and makes other events fall between a write and its sync."""
+        delay = self._random.choice([0.002, 0.02, 0.9, 2])
+        for node in self._random.choice([[self._victim()], self._cluster.managers()]):
+            node.storage.delay = delay
+            self._cluster.world.loop.call_later(self._random.uniform(1, 6), setattr, node.storage, "delay", 0)
+        self._count("slow disk")
+
+    def _fill_disk(self) -> None:
+        if (node := self._victim()).member:
+            node.storage.is_full = True
+            self._cluster.world.loop.call_later(self._random.uniform(0.1, 4), setattr, node.storage, "is_full", False)
+            self._count("full disk")
+
     def _errand(self, kind: str, work: Callable[[AsyncCluster], Awaitable[object]], gateway: Node) -> None:
         """Do an operator's work in the background. Under faults, it may well be refused or time out."""
 
@@ -204,3 +226,46 @@ class Faults:
             if cluster.world.run(1, lambda: cluster.leader() is leader):
                 self._count("deposed leader elected again")
         network.heal()
+
+    def _kill_a_leader_as_it_drops_a_voter(self) -> None:
+        """Of four voters, only the one that is dropped hears of it, and the leader dies. The others must elect one.
+
+        This comes before all other faults, so that nothing else can be why they do not.
+        """
+        cluster = self._cluster
+        if (leader := self._await_four_voters()) is None or leader.member is None:
+            return
+        engine = leader.member.engine
+        dropped, *others = (nodes.id_of(voter) for voter in engine.voters if voter != engine.me)
+        self._errand("manager demoted", lambda client: client.nodes.demote(dropped), leader)
+        if cluster.world.run(2, lambda: len(engine.voters) < 4) and leader.leads:
+            self._network.cut([leader.name], others)
+            cluster.world.run(0.01)
+            self._power_off(leader, "crash of a leader as it dropped a voter")
+            if not cluster.world.run(_ELECTION_SECONDS, cluster.leader):
+                self._invariants.fail(f"no leader was elected after {leader.name} died as it dropped {dropped}")
+            self._network.heal()
+
+    def _await_four_voters(self) -> Node | None:
+        """Promote or demote a node if need be. Returns the leader, if four voters are then up and in step."""
+        cluster = self._cluster
+
+        def count_voters() -> int:
+            """Zero while anything is unsettled."""
+            if (leader := cluster.leader()) is None or leader.member is None:
+                return 0
+            engine, managers = leader.member.engine, nodes.managers(leader.member.store.view)
+            present = {engine.me, *(peer for peer, match in engine.responsive().items() if match >= engine.commit)}
+            is_settled = set(engine.voters) == present == {node.voter for node in managers if not node.gives_up_vote}
+            return len(present) if is_settled and engine.voters_settled else 0
+
+        if cluster.world.run(_ELECTION_SECONDS, count_voters) and (leader := cluster.leader()):
+            candidates = [cluster.nodes[name] for name in self._names() if name != leader.name]
+            role, kind = (nodes.RUNNER, "runner promoted") if count_voters() < 4 else (nodes.MANAGER, "manager demoted")
+            if count_voters() in (3, 5) and (name := next((each.name for each in candidates if each.role == role), "")):
+                self._errand(
+                    kind,
+                    lambda client: (client.nodes.promote if role == nodes.RUNNER else client.nodes.demote)(name),
+                    leader,
+                )
+        return cluster.leader() if cluster.world.run(3, lambda: count_voters() == 4) else None

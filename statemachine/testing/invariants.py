@@ -51,14 +51,14 @@ class Invariants:
     def _check_state(self, node: Node, member: Member) -> None:
         index, state = member.store.index, member.store.state
         if index not in self.digests and member.engine.leader == member.engine.me:
-            self._check_durable(node, member, index)
+            self._check_durable(member, index)
         if self.digests.setdefault(index, state.digest) != state.digest:
             self.fail(f"{node.name} has diverged at index {index}: some command is not deterministic")
         if state.clock / SECOND > self._cluster.world.now + self.clock_allowance:
             self.fail("the cluster clock has run ahead of real time")
 
-    def _check_durable(self, leader: Node, member: Member, index: int) -> None:
-        voters, term = member.engine.voters, leader.disk.term_at(index)
+    def _check_durable(self, member: Member, index: int) -> None:
+        voters, term = member.engine.voters, member.engine.term_at(index)
         holders = [name for name in voters if self._cluster.disk_of(name).holds(index, term)]
         if 2 * len(holders) <= len(voters):
             self.fail(f"entry {index} was committed while only {holders} of {list(voters)} had it on disk")
@@ -68,7 +68,7 @@ class Invariants:
         if self.leaders.setdefault(term, leader.name) != leader.name:
             self.fail(f"{leader.name} and {self.leaders[term]} both lead term {term}")
         for name, match in member.engine.responsive().items():
-            disk, expected = self._cluster.disk_of(name), leader.disk.term_at(match)
+            disk, expected = self._cluster.disk_of(name), member.engine.term_at(match)
             if disk.head.term <= term and expected is not None and not disk.holds(match, expected):
                 self.fail(f"{leader.name} counts entry {match} as acknowledged by {name}, whose disk lacks it")
 

@@ -35,10 +35,7 @@ MUTATIONS = [
         "self._core.heartbeat_due",
     ),
     Mutation(
-        "test_a_manager_in_the_minority_stops_and_the_others_go_on",
-        "replica/audit.py",
-        "if others and 2 *",
-        "if False and 2 *",
+        "test_a_manager_in_the_minority_stops_and_the_others_go_on", "replica/audit.py", "elif quorums:", "elif False:"
     ),
     Mutation("test_the_state_may_fill_its_quota_exactly", "kernel/machine.py", "if command.quota and", "if False and"),
     Mutation(
@@ -57,18 +54,59 @@ MUTATIONS = [
         "True",
     ),
     Mutation(
-        "test_a_follower_acknowledges_only_what_is_on_its_disk",
-        ENGINE,
-        "        self._log.sync()  # In the tick",
-        "        self._flush()\n        self._log.sync()  # In the tick",
+        "test_a_follower_with_a_slow_disk_applies_what_has_committed_and_acknowledges_only_what_it_has_synced",
+        RULES,
+        "replace(answer, index=log.synced_index)",
+        "answer",
     ),
     Mutation(
-        "test_a_term_and_a_vote_are_on_disk_before_anyone_hears_of_them",
-        ENGINE,
-        "        self._log.sync()\n        self._flush()",
-        "        self._flush()\n        self._log.sync()",
+        "test_entries_that_are_replaced_during_their_save_are_not_taken_as_synced",
+        LOG,
+        "min(self._saving_index, index)",
+        "self._saving_index",
     ),
-    Mutation("test_a_leader_counts_itself_only_once_it_has_synced", ENGINE, "self._log.sync()  # In", "# In"),
+    Mutation(
+        "test_a_follower_whose_disk_hangs_takes_only_so_many_entries",
+        RULES,
+        "log.unsaved <= self._settings.unsaved_bytes",
+        "True",
+    ),
+    Mutation(
+        "test_the_former_snapshot_is_kept_until_the_slow_log_names_the_new_one",
+        COMPACTION,
+        "lambda: self._log.snapshot_is_synced",
+        "lambda: True",
+    ),
+    Mutation(
+        "test_a_result_is_acknowledged_only_once_a_replay_can_be_checked_against_it",
+        ENGINE,
+        "self._machine.ran_user_code and index in self._results",
+        "False",
+    ),
+    Mutation(
+        "test_a_replica_that_diverged_under_an_edit_reopens_once_that_is_undone",
+        ENGINE,
+        "self._writer.record(index, digest)",
+        "pass",
+    ),
+    Mutation(
+        "test_a_follower_stops_at_an_append_that_contradicts_a_committed_entry",
+        RULES,
+        "self._require_agreement(leader, message)",
+        "pass",
+    ),
+    Mutation(
+        "test_managers_whose_disks_are_all_slow_elect_a_leader_and_tell_of_no_vote_before_it_is_synced",
+        RULES,
+        "if not log.term_is_synced:",
+        "if False:",
+    ),
+    Mutation(
+        "test_a_write_waits_for_a_slow_disk_that_the_quorum_needs_and_reads_do_not",
+        RULES,
+        "log.synced_index if voter == self.me",
+        "log.last_index if voter == self.me",
+    ),
     Mutation(
         "test_a_restarted_node_does_not_vote_twice_in_a_term",
         SEAMS,
@@ -153,8 +191,15 @@ MUTATIONS = [
         "",
     ),
     Mutation("test_a_large_entry_travels_whole_and_alone", SEAMS, "SizeBytes=2**62", "SizeBytes=2**16"),
-    Mutation("test_a_vote_that_arrives_twice_counts_once", RULES, " and peer not in self._votes", ""),
-    Mutation("test_a_vote_from_a_node_that_is_no_voter_does_not_count", RULES, "peer in self.log.voters and ", ""),
+    Mutation(
+        "test_a_vote_that_arrives_twice_counts_once", RULES, "if self._is_quorum(self._votes | {self.me}):", "if True:"
+    ),
+    Mutation(
+        "test_a_vote_from_a_node_that_is_no_voter_does_not_count",
+        RULES,
+        "if self._is_quorum(self._votes | {self.me}):",
+        "if True:",
+    ),
     Mutation(
         "test_a_node_that_comes_back_does_not_depose_a_healthy_leader",
         RULES,
@@ -194,8 +239,8 @@ MUTATIONS = [
     Mutation(
         "test_a_restart_forgets_no_change",
         LOG,
-        "        self._synced_index = self.last_index\n",
-        "        self._synced_index = self.last_index\n        del self._changes[1:]\n",
+        "        self.synced_index = self.last_index\n",
+        "        self.synced_index = self.last_index\n        del self._changes[1:]\n",
     ),
     Mutation("test_a_change_that_is_rolled_back_does_not_come_back_from_a_snapshot", LOG, " if at <= index", ""),
     Mutation(
@@ -208,12 +253,24 @@ MUTATIONS = [
         "test_a_learner_counts_toward_no_quorum", RULES, "voters, self.connected - voters", "self.connected, set()"
     ),
     Mutation(
-        "test_a_leader_that_loses_power_while_it_drops_a_voter_can_be_elected_again",
-        ENGINE,
-        " and self._log.voters_are_synced",
+        "test_a_dropped_voter_that_alone_knows_of_it_does_not_block_the_election",
+        RULES,
+        " or self.me in self.log.former_voters",
         "",
     ),
-    Mutation("test_a_learner_never_stands", RULES, "if self.me in self.log.voters and (", "if ("),
+    Mutation(
+        "test_a_dropped_voter_does_not_count_its_own_vote",
+        RULES,
+        "if self._is_quorum(self._votes | {self.me}):",
+        "if True:",
+    ),
+    Mutation(
+        "test_a_dropped_voter_that_leads_does_not_count_its_own_log_and_steps_down_without_a_quorum",
+        RULES,
+        "index = min(index, self._synced_on_quorum())",
+        "pass",
+    ),
+    Mutation("test_a_learner_never_stands", RULES, "self._is_eligible() and ", ""),
     Mutation(
         "test_a_joiner_votes_only_once_it_has_caught_up",
         MEMBERSHIP,

@@ -28,9 +28,17 @@ class Pages(list):
 
 class ListMachine:
     size = 0
+    ran_user_code = False
 
     def __init__(self):
         self.items, self.index = [], 0
+
+    @property
+    def digest(self):
+        return repr(self.items)
+
+    def describe(self, payloads):
+        return repr(payloads)
 
     def apply(self, payload):
         self.index += 1

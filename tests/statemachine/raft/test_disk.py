@@ -5,7 +5,7 @@ import sqlite3
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from statemachine.kernel.errors import StorageError
+from statemachine.kernel.errors import DiskFull, StorageError
 from statemachine.raft import disk
 from statemachine.raft.disk import DiskStorage
 from statemachine.raft.storage import Head, Snapshot
@@ -275,8 +275,40 @@ def test_a_full_disk_is_not_called_damage_and_loses_nothing(storage, directory):
     storage.save(Head(1, None, 0, 1), entries(1, 1))
     storage._db.execute("PRAGMA max_page_count = 4")
 
-    with pytest.raises(StorageError, match=r"cannot use .*log\.db: database or disk is full"):
+    with pytest.raises(DiskFull, match=str(directory)):
         storage.save(Head(1, None, 0, 2), entries(2, 2, size=100_000))
 
     storage.close()
     assert load(directory) == (Head(1, None, 0, 1), entries(1, 1))
+
+
+def test_a_save_that_met_a_full_disk_can_be_repeated(storage, directory):
+    storage._db.execute("PRAGMA max_page_count = 5")
+    with pytest.raises(DiskFull):
+        storage.save(Head(1, None, 1, 1), entries(1, 1, size=100_000), [(1, "abc")])
+    storage._db.execute("PRAGMA max_page_count = 1000")
+
+    storage.save(Head(1, None, 1, 1), entries(1, 1, size=100_000), [(1, "abc")])
+
+    assert storage.load() == (Head(1, None, 1, 1), entries(1, 1, size=100_000))
+    assert storage.load_digests() == {1: "abc"}
+
+
+def test_digests_are_dropped_with_their_entries_except_for_the_snapshots_own(storage):
+    storage.save(Head(1, None, 5, 5), entries(1, 5), [(index, f"d{index}") for index in range(1, 6)])
+
+    storage.save(Head(1, None, 5, 5, Snapshot(3, 1)), [])
+
+    assert storage.load_digests() == {3: "d3", 4: "d4", 5: "d5"}
+
+
+def test_a_log_with_no_table_of_digests_opens_and_gains_one(specimen):
+    directory = specimen.lay_out(specimen.stopped)
+    with contextlib.closing(sqlite3.connect(directory / "log.db", isolation_level=None)) as database:
+        database.execute("DROP TABLE digests")
+
+    with contextlib.closing(DiskStorage(directory)) as storage:
+        head, _ = storage.load()
+        assert storage.load_digests() == {}
+        storage.save(head, [], [(26, "abc")])
+        assert storage.load_digests() == {26: "abc"}

@@ -1,7 +1,7 @@
 """The voters change one at a time, and every node finds the same ones in its log."""
 
 from statemachine.kernel.errors import Conflict
-from statemachine.raft.messages import AskVote
+from statemachine.raft.messages import Appended, AskVote, Vote
 
 
 def test_a_second_change_is_refused_until_the_first_has_committed(new_rig):
@@ -70,14 +70,73 @@ def test_applying_an_earlier_change_does_not_undo_a_later_one(new_rig):
 
 
 def test_a_leader_that_loses_power_while_it_drops_a_voter_can_be_elected_again(new_rig):
-    rig = new_rig("ab")
+    rig = new_rig("ab", automatic=True)
     storage = rig["a"].storage
     storage.before_sync = lambda: setattr(storage, "powered", False)
     rig.change("a", "a")
 
     rig.restart("a")
 
-    rig.elect("a")
+    assert rig.run(10, lambda: rig["a"].engine.leading)
+
+
+def drop_the_last_voter_and_tell_only_it(rig, voters):
+    rig.hold(*(f"a{other}" for other in voters[1:-1]))
+    rig.change("a", voters[:-1])
+    assert [rig.voters(name) == voters for name in voters[1:]] == [True] * (len(voters) - 2) + [False]
+    rig.crash("a")
+
+
+def test_a_dropped_voter_that_alone_knows_of_it_does_not_block_the_election(new_rig):
+    rig, leaders = new_rig("abcd", automatic=True), set()
+    drop_the_last_voter_and_tell_only_it(rig, "abcd")
+
+    def note_leaders():
+        leaders.update(name for name in "bcd" if rig[name].engine.leading)
+        return leaders
+
+    assert rig.run(10, note_leaders)
+
+    (leader,) = leaders
+    assert leader != "d"
+    rig.commit(leader, "x")
+    assert rig.voters("b") == rig.voters("c") == "abc"
+
+
+def test_a_dropped_voter_does_not_count_its_own_vote(new_rig):
+    rig = new_rig("abcde")
+    drop_the_last_voter_and_tell_only_it(rig, "abcde")
+    rig.partition("bce")
+
+    rig.campaign("e")
+    rig.run()
+
+    assert any(link == "be" and isinstance(message, Vote) for link, message in rig.sent)
+    assert rig.leaders() == ""
+
+
+def test_a_dropped_voter_that_leads_does_not_count_its_own_log_and_steps_down_without_a_quorum(new_rig):
+    rig = new_rig("abcde")
+    drop_the_last_voter_and_tell_only_it(rig, "abcde")
+    commit = rig["e"].engine.commit
+    rig.on_send = lambda link, message: rig.hold("de") if link == "de" and isinstance(message, Appended) else None
+
+    rig.campaign("e")
+    rig.run()
+
+    assert (rig.leaders(), rig["e"].engine.commit) == ("e", commit)
+    assert rig.run(2 * rig.settings.quorum_timeout, lambda: "e" not in rig.leaders())
+
+
+def test_a_dropped_voter_that_knows_the_change_has_committed_never_stands(new_rig):
+    rig = new_rig()
+    rig.change("a", "ab").result()
+    rig.run()
+
+    rig.campaign("c")
+    rig.run()
+
+    assert not any(link[0] == "c" and isinstance(message, AskVote) for link, message in rig.sent)
 
 
 def test_a_learner_gets_the_log_and_its_death_stops_nothing(new_rig):

@@ -9,7 +9,6 @@ from functools import partial
 import pytest
 
 from statemachine.client import claims
-from statemachine.raft.engine import Engine
 from statemachine.raft.messages import Appended
 from statemachine.raft.rules import Raft
 from statemachine.replica.history import History
@@ -22,8 +21,10 @@ FAULTS = {
     "crash",
     "crash of all nodes",
     "crash that lost an unsynced write",
+    "crash of a leader as it dropped a voter",
     "delay",
     "disk moved",
+    "full disk",
     "leader isolated",
     "leadership transfer",
     "lock lost",
@@ -40,6 +41,7 @@ FAULTS = {
     "partition",
     "pause",
     "runner promoted",
+    "slow disk",
     "snapshot installed",
     "task failed",
     "task lost",
@@ -75,25 +77,16 @@ def no_fsync(patch):
     """Saves reach the disk a little later, as they do from the page cache."""
     save = SimulatedStorage.save
 
-    def save_later(storage, head, entries):
+    def save_later(storage, head, *changes):
         if head.snapshot != storage.disk.head.snapshot and not storage.disk.head.term:
-            return save(storage, head, entries)
-        return asyncio.get_running_loop().call_later(0.005, save, storage, head, entries)
+            return save(storage, head, *changes)
+        return asyncio.get_running_loop().call_later(0.005, save, storage, head, *changes)
 
     patch.setattr(SimulatedStorage, "save", save_later)
 
 
 def answering_before_the_sync(patch):
-    step = Engine._step
-
-    def answer_first(engine):
-        inbox, engine._inbox = engine._inbox, []
-        for event in inbox:
-            event()
-        engine._flush()
-        step(engine)
-
-    patch.setattr(Engine, "_step", answer_first)
+    patch.setattr(Raft, "_limit_to_disk", lambda raft, leader, answer: answer)
 
 
 def truncation_without_conflict(patch):
@@ -133,6 +126,18 @@ def forgetting_changes_in_silence(patch):
     patch.setattr("statemachine.replica.history.MAX_BYTES", 250)  # One change, so that any lag meets the bound.
 
 
+def a_dropped_voter_that_never_stands(patch):
+    patch.setattr(Raft, "_is_eligible", lambda raft: raft.me in raft.log.voters)
+
+
+def a_leader_that_counts_its_unsynced_entries(patch):
+    def count_all(raft):
+        indexes = [raft.core.match_index.get(voter, raft.log.last_index) for voter in raft.log.voters]
+        return sorted(indexes)[(len(indexes) - 1) // 2]
+
+    patch.setattr(Raft, "_synced_on_quorum", count_all)
+
+
 def inject_only(patch, fault):
     choose = Faults.__init__
 
@@ -147,13 +152,15 @@ def inject_only(patch, fault):
     ("hazard", "finding", "fault", "first"),
     [
         (no_fsync, "on disk|disk lacks it", None, 0),
-        (answering_before_the_sync, "on disk|disk lacks it", Faults._crash_in_a_save, 2),
+        (answering_before_the_sync, "on disk|disk lacks it", Faults._slow_disk, 0),
         (truncation_without_conflict, "on disk|disk lacks it", Faults._disorder, 5),
         (stale_term_acknowledgement, "on disk|disk lacks it", Faults._bring_back_a_deposed_leader, 1),
         pytest.param(read_without_a_quorum, "not linearizable", Faults._isolate_leader, 14, marks=pytest.mark.thorough),
         pytest.param(
             a_holder_that_outlasts_its_ttl, "was still held", Faults._partition, 24, marks=pytest.mark.thorough
         ),
+        (a_dropped_voter_that_never_stands, "no leader was elected", Faults._delay, 8),
+        (a_leader_that_counts_its_unsynced_entries, "on disk", Faults._slow_disk, 0),
         (forgetting_changes_in_silence, "a watch has a gap", None, 2),
     ],
 )

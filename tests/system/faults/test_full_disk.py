@@ -9,25 +9,29 @@ from tests.system.harness import eventually
 
 
 @pytest.mark.thorough
-def test_a_full_disk_stops_one_manager_which_comes_back_whole(cluster, mount):
+def test_a_manager_on_a_full_disk_writes_into_its_reserve_then_waits_for_room_and_never_stops(cluster, mount):
     disk = mount(SmallDisk)
     cramped = cluster.add(data_dir=disk.path / "node")
+    disk.fill()
+    with cramped.connect() as client:
+        for number in range(200):
+            client.kv.put("small", bytes([number]) * 1000)
+    disk.free()
     others = [cluster.add(), cluster.add()]
 
-    with Writers(others) as writers:
-        writers.await_writes()
+    with Writers(others) as writers, others[0].connect() as client:
         disk.fill()
-        eventually(lambda: not cramped.is_running)
+        for _ in range(5):
+            client.kv.put("large", bytes(2**20))
+        eventually(lambda: "full" in cramped.check("log").detail)
+        eventually(lambda: cluster.leader() in others)
         writers.await_writes()
+        assert not cramped.check("disk").ok
 
-    checks = {check["name"]: check for check in cramped.json("status", code=1)["checks"]}
-    assert not checks["disk"]["ok"]
-    check = checks["daemon"]
-    assert f"{cramped.data_dir}/raft/log.db" in check["detail"]
-    assert "disk is full" in check["detail"]
+        disk.free()
+        eventually(cramped.is_healthy)
 
-    disk.free()
+    cramped.kill()
     cluster.start(cramped)
-
     assert_nothing_lost(cramped, writers.acknowledged)
     assert_agreement(*cluster.nodes)
