@@ -5,7 +5,7 @@ import contextlib
 import os
 import resource
 import signal
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from loguru import logger
@@ -22,7 +22,7 @@ from raftctl.runner.spawner import Spawner
 from statemachine.client.caller import Caller
 from statemachine.client.connection import Connection
 from statemachine.client.presence import Presence
-from statemachine.concurrency import race, running
+from statemachine.concurrency import off_loop, race, running
 from statemachine.directory import DataDirectory
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Denied, Error, Removed
@@ -47,10 +47,13 @@ async def serve(orders: Orders, tell: Tell, *, foreground: bool) -> None:
         start_log()
         tell(Serving())
 
-    def on_serving() -> None:
+    def remember() -> None:
         directory.set_last_error("")
         apps.remember(directory, orders.app)
         setup.remember_options(directory, options)
+
+    async def on_serving() -> None:
+        await off_loop(remember)
         tell(Serving())
 
     with directory.locked(), contextlib.ExitStack() as resources:
@@ -93,7 +96,7 @@ class Daemon:
         self._stopping = asyncio.Event()
         self._kill_tasks = False
 
-    async def run(self, on_serving: Callable[[], None], tell: Tell) -> None:
+    async def run(self, on_serving: Callable[[], Awaitable[None]], tell: Tell) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
         node = self._site.node
@@ -109,9 +112,9 @@ class Daemon:
             await orphans.clear_out(self._site.directory)
         logger.info("stopped")
 
-    async def _stay_until_stopped(self, on_serving: Callable[[], None], tell: Tell) -> None:
+    async def _stay_until_stopped(self, on_serving: Callable[[], Awaitable[None]], tell: Tell) -> None:
         await self.duty.await_serving()
-        on_serving()
+        await on_serving()
         async with running(self._announce(tell)):
             await race(self._presence.run(), self._await_stop())
         logger.info("stopping")

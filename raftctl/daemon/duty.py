@@ -38,7 +38,8 @@ class Duty:
             try:
                 await (self._manage() if self._site.node.role == nodes.MANAGER else self._run_tasks_only())
             except Demoted:
-                self._site.demote()
+                self.post = None
+                await self._site.demote()
             finally:
                 self.post = self._promotion = None
             logger.info("this node changed role", role=self._site.node.role)
@@ -59,8 +60,8 @@ class Duty:
             raise Unavailable("this node is loading its state")
         return await (self.post.member.health.status() if isinstance(self.post, Server) else self.post.status())
 
-    def follow(self, posting: Posting) -> None:
-        self._site.note(posting)
+    async def follow(self, posting: Posting) -> None:
+        await self._site.note(posting)
         if isinstance(self.post, Outpost):
             self.post.uplink.follow(posting)
             if posting.promotes(self._site.node.tenure):
@@ -89,9 +90,13 @@ class Duty:
     async def _run_tasks_only(self) -> None:
         outpost = self._make_outpost()
         outpost.local_checks += self.local_checks
-        await race(self._serve(outpost), self._changed.wait(lambda: self._promotion))
+        await race(self._serve(outpost), self._take_promotion())
+
+    async def _take_promotion(self) -> None:
+        """The node goes on as a runner while its disk is slow, or too full for a log."""
+        await self._changed.until(lambda: self._promotion)
         assert self._promotion is not None
-        self._site.promote(self._promotion.tenure)
+        await self._site.promote(self._promotion.tenure)
 
     async def _serve(self, post: Server | Outpost) -> None:
         self.post = post

@@ -1,7 +1,9 @@
 """Where the daemon's log goes, and how a line reads."""
 
 import asyncio
+import contextlib
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,21 +11,27 @@ from typing import TYPE_CHECKING, Any
 import zstandard
 
 from statemachine.logs import enable_logging, logger
+from statemachine.reserve import reserve
 
 if TYPE_CHECKING:
     from loguru import Record
 
+_ROTATE_AT = 8 * 2**20
+
 
 def configure(file: Path | None) -> None:
     """Log to `file`, or else to stderr. Tracebacks show no variables, which could hold secrets."""
-    logger.remove()
+    with contextlib.suppress(OSError):  # Closing a file fails if a full disk has not taken its last lines.
+        logger.remove()
     enable_logging()
     options: dict[str, Any] = {"format": _format, "level": "INFO", "diagnose": False, "backtrace": False}
     if file is None:
         logger.add(sys.stderr, colorize=False, **options)
     else:
         template = str(file).replace("{", "{{").replace("}", "}}")  # loguru formats the path.
-        logger.add(template, rotation="8 MiB", retention=4, compression=_compress, **options)
+        logger.add(
+            template, rotation=_ROTATE_AT, retention=4, compression=_compress, opener=_open_with_reserve, **options
+        )
     asyncio.get_running_loop().set_exception_handler(_log_stray_error)
 
 
@@ -33,9 +41,22 @@ def _format(record: "Record") -> str:
     return "{time:YYYY-MM-DDTHH:mm:ss.SSSZ} {level} {message}{extra[fields]}\n{exception}"
 
 
+def _open_with_reserve(path: str, flags: int) -> int:
+    """Reserve space, so that the log can say what happens on a full disk: at most a hundredth of the file system."""
+    descriptor = os.open(path, flags, 0o666)
+    size = os.fstat(descriptor).st_size
+    reserve(descriptor, size, min(_ROTATE_AT - size, shutil.disk_usage(path).total // 100))
+    return descriptor
+
+
 def _compress(path: str) -> None:
-    Path(f"{path}.zst").write_bytes(zstandard.compress(Path(path).read_bytes(), 1))
-    os.unlink(path)
+    """On a full disk, the old log is kept as it is."""
+    compressed = Path(f"{path}.zst")
+    try:
+        compressed.write_bytes(zstandard.compress(Path(path).read_bytes(), 1))
+        os.unlink(path)
+    except OSError:
+        compressed.unlink(missing_ok=True)
 
 
 def _log_stray_error(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -1,8 +1,9 @@
 """What went wrong with a side effect, in words, and how long to wait before it is tried again."""
 
-import errno
 import os
 from collections.abc import Iterator
+
+from statemachine import files
 
 
 def cause_of(error: Exception) -> str:
@@ -15,7 +16,7 @@ def cause_of(error: Exception) -> str:
 def is_out_of_space(error: Exception) -> bool:
     """The error of another program, such as containerd, has only its words."""
     if isinstance(error, OSError):
-        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return files.is_disk_full(error)
     return "no space left on device" in str(error).lower()
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from statemachine.client.caller import Caller
@@ -33,7 +33,7 @@ class Presence:
         self,
         caller: Caller,
         offer: Offer,
-        on_posting: Callable[[Posting], None],
+        on_posting: Callable[[Posting], Awaitable[None]],
         on_silence: Callable[[float], None] = lambda _: None,
     ) -> None:
         self._caller, self._offer, self._on_posting, self._on_silence = caller, offer, on_posting, on_silence
@@ -95,4 +95,4 @@ class Presence:
             self.posting = await insist(partial(patient.request, requests.NextPosting(before)))
             if before is None or (before.state, before.role) != (self.posting.state, self.posting.role):
                 logger.info("this node changed state", state=self.posting.state, role=self.posting.role)
-            self._on_posting(self.posting)
+            await self._on_posting(self.posting)

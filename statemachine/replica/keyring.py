@@ -4,10 +4,12 @@ import asyncio
 import datetime
 import ssl
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from statemachine import files
+from statemachine.concurrency import off_loop
 from statemachine.directory import DataDirectory, NodeFile
 from statemachine.kernel.errors import Error, Halted, StorageError, Unavailable
 from statemachine.logs import logger
@@ -71,11 +73,13 @@ class Keyring:
         self._request = Recertify(name, node.role, subject(self._key, node.address))
         self.certificate: Certificate | None = None
         self.usable = asyncio.Event()
-        self._mend_authority_file()
+        self._unsaved: dict[Path, bytes] = {}
+        """The files that have yet to be written. On a full disk, the node goes on with what it has in memory."""
+        self._check_authority_file()
         self.server_context = tls.server_context(self._authority, (certificates.placeholder(self._key), self._key))
         self._show(None)
         try:
-            self._adopt(directory.certificate.read_bytes())
+            self._adopt(self._verify(directory.certificate.read_bytes()))
             self.flaw = self._find_flaw()
         except (OSError, ValueError) as error:
             self.flaw = _cause(error)
@@ -93,13 +97,16 @@ class Keyring:
 
     async def renew(self, issue: Issue) -> None:
         """Make the certificate again, if it has a flaw."""
+        await self._save()
         if self.flaw:
             try:
-                adopted = self._adopt(await issue(self._request))
+                issued = self._verify(await issue(self._request))
+                self._unsaved[self._directory.certificate] = issued.pem
+                await self._save()
+                self._adopt(issued)
             except ValueError as error:
                 raise Unavailable(f"the new certificate will not do: {error}") from None
-            files.replace(self._directory.certificate, adopted.pem)
-            logger.info("made a new certificate", cause=self.flaw, expires=f"{adopted.expires:%Y-%m-%d}")
+            logger.info("made a new certificate", cause=self.flaw, expires=f"{issued.expires:%Y-%m-%d}")
             self.flaw = None
 
     async def keep_fresh(self, issue: Issue) -> None:
@@ -127,7 +134,17 @@ class Keyring:
 
         return await petitions.ask(managers, self._authority, signed, _PATIENCE)
 
-    def _adopt(self, content: bytes) -> Certificate:
+    async def _save(self) -> None:
+        for path, content in list(self._unsaved.items()):
+            try:
+                await off_loop(files.replace, path, content)
+                del self._unsaved[path]
+            except OSError as error:
+                if not files.is_disk_full(error):
+                    raise
+                logger.warning("cannot write a certificate yet", file=str(path), cause=error.strerror)
+
+    def _verify(self, content: bytes) -> Certificate:
         found = Certificate.read(content, self._authority)
         if found.identity.key != self._identity[2]:
             raise ValueError(f"it does not match {self._directory.key.name}")
@@ -135,13 +152,15 @@ class Keyring:
             raise ValueError(f"it was made for another role than this node's, {self._identity[1]}")
         if not found.begins <= _now() < found.expires:
             raise ValueError("it has expired" if found.begins < _now() else "it is not valid yet, by this clock")
+        return found
+
+    def _adopt(self, found: Certificate) -> None:
         try:
             self._show((found.pem, self._key))
         except ssl.SSLError as error:
             raise ValueError(f"TLS refuses it: {error.reason}") from None
         self.certificate = found
         self.usable.set()
-        return found
 
     def _show(self, own: tls.Credential | None) -> None:
         """Another thread may be dialling, so the contexts for that are replaced and not changed."""
@@ -158,14 +177,14 @@ class Keyring:
             return "it is not valid yet, by this clock"
         return "its expiry is near" if _now() >= self.certificate.expires - RENEW_BEFORE else None
 
-    def _mend_authority_file(self) -> None:
+    def _check_authority_file(self) -> None:
         """The node trusts the copy in its own file. This one is for operators' tools."""
         path = self._directory.authority_certificate
         try:
             if path.read_bytes() != self._authority:
                 raise ValueError("it is not the cluster's CA")
         except (OSError, ValueError) as error:
-            files.replace(path, self._authority)
+            self._unsaved[path] = self._authority
             logger.info("wrote the CA's certificate again", cause=_cause(error))
 
 

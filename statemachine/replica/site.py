@@ -1,31 +1,44 @@
 """A node on its machine, whatever its role: its directory, its port, and what it remembers of the cluster."""
 
+import asyncio
 import contextlib
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from itertools import count
 from typing import Any
 
 from msgspec.structs import replace
 
-from statemachine import files, forks
+from statemachine import files, forks, free_space
+from statemachine.concurrency import off_loop
 from statemachine.directory import DataDirectory, NodeFile, write_document
+from statemachine.kernel.errors import StorageError
+from statemachine.logs import logger
 from statemachine.model import nodes
 from statemachine.protocol.documents import HealthCheck
 from statemachine.protocol.requests import Posting
 from statemachine.protocol.routes import all_routes
 from statemachine.raft.disk import DiskStorage
 from statemachine.replica.endpoint import Endpoint
+from statemachine.reserve import reserve
 from transports import interfaces, unix
 from transports.address import Address, is_loopback, is_wildcard
 
+_SPARE, _SPARE_BYTES = "spare-space", 64 * 2**10
+"""A file that is deleted to make room for `node.json` on a full disk."""
+_FULL_PAUSE = 1.0
+
 
 class Site:
+    """It blocks while it is made, when nothing is being served yet. Later changes are written on a thread."""
+
     def __init__(self, directory: DataDirectory, node: NodeFile, endpoint: Endpoint) -> None:
         self.directory, self.node, self.endpoint = directory, node, endpoint
         unchanged = (node.listen, node.advertise) == (endpoint.listen, endpoint.advertise)
         self.address = endpoint.address(self.other_managers(), node.address if unchanged else None)
-        self.update(address=self.address, listen=endpoint.listen, advertise=endpoint.advertise)
+        self._updating = asyncio.Lock()
+        self._save(replace(node, address=self.address, listen=endpoint.listen, advertise=endpoint.advertise))
         if node.role == nodes.RUNNER:
             self._drop_replica()
 
@@ -42,25 +55,20 @@ class Site:
             self.address.host if self.address.host in own or is_loopback(self.address.host) else [*own, "localhost"][0]
         )
 
-    def update(self, **changes: Any) -> None:
-        if (node := replace(self.node, **changes)) != self.node:
-            write_document(self.directory.node_file, node)
-            self.node = node
-
-    def note(self, posting: Posting) -> None:
+    async def note(self, posting: Posting) -> None:
         """A runner goes on with a cluster that was restored, whose count of its demotions may be an older one."""
         if posting.incarnation > self.node.incarnation:
-            self.update(incarnation=posting.incarnation, tenure=posting.tenure)
+            await self._update_when_possible(incarnation=posting.incarnation, tenure=posting.tenure)
         with contextlib.suppress(OSError):  # On a full disk, the addresses that it knew will have to do.
-            self.update(managers=posting.managers)
+            await self._update(managers=posting.managers)
 
-    def promote(self, tenure: int) -> None:
-        DiskStorage(self.directory.raft, create=True).close()
-        self.update(role=nodes.MANAGER, tenure=tenure)
+    async def promote(self, tenure: int) -> None:
+        await self._retry_while_full(lambda: off_loop(self._create_replica))
+        await self._update_when_possible(role=nodes.MANAGER, tenure=tenure)
 
-    def demote(self) -> None:
-        self.update(role=nodes.RUNNER, tenure=self.node.tenure + 1)
-        self._drop_replica()
+    async def demote(self) -> None:
+        await self._update_when_possible(role=nodes.RUNNER, tenure=self.node.tenure + 1)
+        await off_loop(self._drop_replica)
 
     @contextlib.contextmanager
     def local_socket(self) -> Iterator[socket.socket]:
@@ -70,6 +78,46 @@ class Site:
         finally:
             self.directory.socket.unlink(missing_ok=True)
 
+    async def _update(self, **changes: Any) -> None:
+        async with self._updating:
+            if (node := replace(self.node, **changes)) != self.node:
+                await off_loop(self._save, node)
+
+    async def _update_when_possible(self, **changes: Any) -> None:
+        await self._retry_while_full(lambda: self._update(**changes))
+
+    async def _retry_while_full(self, write: Callable[[], Awaitable[None]]) -> None:
+        for tries in count():
+            try:
+                await write()
+                return
+            except (OSError, StorageError) as error:
+                if not (
+                    free_space.is_low(self.directory.path) or (isinstance(error, OSError) and files.is_disk_full(error))
+                ):
+                    raise
+                if not tries:
+                    logger.warning("waiting for disk space", cause=str(error))
+            await asyncio.sleep(_FULL_PAUSE)
+
+    def _save(self, node: NodeFile) -> None:
+        spare = self.directory.path / _SPARE
+        if node != self.node:
+            try:
+                write_document(self.directory.node_file, node)
+            except OSError as error:
+                if not files.is_disk_full(error):
+                    raise
+                spare.unlink(missing_ok=True)
+                write_document(self.directory.node_file, node)
+            self.node = node
+        with contextlib.suppress(OSError), open(spare, "ab", opener=files.private) as file:
+            reserve(file.fileno(), 0, _SPARE_BYTES)
+
+    def _create_replica(self) -> None:
+        shutil.rmtree(self.directory.raft, ignore_errors=True)  # An earlier try may have run out of space.
+        DiskStorage(self.directory.raft, create=True).close()
+
     def _drop_replica(self) -> None:
         self.directory.pact.unlink(missing_ok=True)
         if self.directory.raft.exists():
@@ -78,6 +126,4 @@ class Site:
 
 
 def disk_check(directory: DataDirectory) -> HealthCheck:
-    """Space is short below 100 MiB, or a fiftieth of a disk that is small."""
-    total, _, free = shutil.disk_usage(directory.path)
-    return HealthCheck("disk", free >= min(100 * 2**20, total / 50), f"{free / 2**20:,.0f} MiB free")
+    return free_space.disk_check(directory.path)

@@ -151,7 +151,7 @@ class Node:
             return await self.uplink.open_link()
         raise Unavailable(f"{self.name} is loading")
 
-    def _follow(self, posting: Posting) -> None:
+    async def _follow(self, posting: Posting) -> None:
         self.profile = replace(self.profile, managers=posting.managers)
         if self.uplink:
             self.uplink.follow(posting)

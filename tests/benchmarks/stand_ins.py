@@ -47,6 +47,10 @@ async def serve(root, peer, code, names):
 async def _attend(site):
     caller = Caller(partial(Connection, lambda: outpost.uplink.open_link()))
     offer = Offer(site.address, VERSION, _CAPACITY, tuple(LABELS.items()))
-    presence = Presence(caller, offer, lambda news: outpost.uplink.follow(news), lambda at: outpost.uplink.give_up(at))
+
+    async def follow(posting):
+        outpost.uplink.follow(posting)
+
+    presence = Presence(caller, offer, follow, lambda at: outpost.uplink.give_up(at))
     outpost = Outpost(site, presence, refuse_unread)
     await race(outpost.run(), presence.run(), Runner(caller, site.node.id, {}, Random(site.node.name), None).run())
