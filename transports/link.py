@@ -31,6 +31,10 @@ class Link(ABC):
         self.peer: Identity | None = None
         self.key = ""
         """The fingerprint of the key that the other end has proved it holds, whoever has certified it."""
+        self.descriptor: int | None = None
+        """The number of its socket, if it has one."""
+        self.is_admitted = False
+        """Set by the end that listens. Until then, the link may be closed to make room for a newer one."""
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Resolves to the reason, once the link has ended."""
         self._early: list[bytes] = []

@@ -9,15 +9,12 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from transports import frames
+from transports import frames, listening
 from transports.address import Address
 from transports.link import Identity, Link
-from transports.listening import accept
 from transports.stream import StreamLink
 
 HANDSHAKE_TIMEOUT = 5.0
-MAX_STRANGERS = 256
-"""Connections that have shown no certificate. One more closes the oldest. A dead gateway's runners all come at once."""
 MAX_STRANGER_FRAME = 64 * 2**10
 MAX_STRANGER_FRAMES = 32
 """Joining takes a few. A stream of tiny ones would keep the loop from its other work."""
@@ -93,36 +90,15 @@ async def dial(address: Address, context: ssl.SSLContext, *, with_key: bool = Tr
 
 async def serve(listener: socket.socket, context: ssl.SSLContext, attend: Callable[[Link], Awaitable[None]]) -> None:
     """Run `attend` for each link, and close the link when it returns."""
-    loop = asyncio.get_running_loop()
-    strangers: dict[socket.socket, None] = {}
 
-    async def visit(connection: socket.socket) -> None:
-        try:
-            try:
-                link = _TlsLink()  # uvloop would not return it, but its own protocol around it.
-                await loop.connect_accepted_socket(
-                    lambda: link, connection, ssl=context, ssl_handshake_timeout=HANDSHAKE_TIMEOUT
-                )
-            except OSError as error:
-                error.__traceback__ = None  # Or a cycle keeps the session's 256 KiB buffer until a full collection.
-                return
-            with contextlib.closing(link):
-                if link.peer is not None:
-                    strangers.pop(connection, None)
-                await attend(link)
-        finally:
-            strangers.pop(connection, None)
+    async def open_link(connection: socket.socket) -> Link:
+        link = _TlsLink()  # uvloop would not return it, but its own protocol around it.
+        await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: link, connection, ssl=context, ssl_handshake_timeout=HANDSHAKE_TIMEOUT
+        )
+        return link
 
-    async with asyncio.TaskGroup() as visits:
-        while True:
-            connection = await accept(listener)
-            if len(strangers) >= MAX_STRANGERS:
-                oldest = next(iter(strangers))
-                del strangers[oldest]
-                with contextlib.suppress(OSError):
-                    oldest.shutdown(socket.SHUT_RDWR)
-            strangers[connection] = None
-            visits.create_task(visit(connection))
+    await listening.serve(listener, open_link, attend)
 
 
 class _TlsLink(StreamLink):

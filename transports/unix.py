@@ -7,8 +7,8 @@ import socket
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
+from transports import listening
 from transports.link import Link
-from transports.listening import accept
 from transports.stream import StreamLink
 
 _MAX_PATH = 100
@@ -53,14 +53,7 @@ async def dial(path: Path) -> Link:
 
 async def serve(listener: socket.socket, attend: Callable[[Link], Awaitable[None]]) -> None:
     """Run `attend` for each link, and close the link when it returns."""
-
-    async def visit(connection: socket.socket) -> None:
-        with contextlib.closing(await _link(connection)) as link:
-            await attend(link)
-
-    async with asyncio.TaskGroup() as visits:
-        while True:
-            visits.create_task(visit(await accept(listener)))
+    await listening.serve(listener, _link, attend)
 
 
 async def _link(connection: socket.socket) -> Link:

@@ -15,10 +15,12 @@ from raftctl.cli.node import follow_drain, join_command
 from raftctl.cli.status import await_health
 from raftctl.daemon import control
 from raftctl.daemon.orders import Options, Orders, Progress, Ready
+from statemachine.client.connection import dialling_for
 from statemachine.client.nodes import DRAIN_DEADLINE
 from statemachine.client.text_files import decode
 from statemachine.model.names import check_name
 from statemachine.model.nodes import check_labels
+from statemachine.protocol.greeting import OPERATOR
 from statemachine.protocol.join_code import JoinCode
 from transports.address import Address, ListenAddress
 
@@ -112,7 +114,7 @@ def stop(invocation: Invocation, kill_tasks: bool, drain: bool, deadline: float)
     was_running = directory.is_in_use()
     name = "the waiting node" if was_running and not directory.node() else require_node(directory).name
     if drain:
-        with invocation.local().connect() as cluster:
+        with dialling_for(OPERATOR), invocation.local().connect() as cluster:
             control.begin_drain(directory, invocation.request_timeout, deadline)
             follow_drain(cluster, name)
     if was_running:
@@ -170,7 +172,7 @@ def _bring_up(
         ready = await_health(invocation, _QUORUM_PATIENCE).healthy
     else:
         ready = control.launch(orders, _CATCH_UP_PATIENCE if is_new else _QUORUM_PATIENCE)
-    with invocation.connect() as cluster:
+    with dialling_for(OPERATOR), invocation.connect() as cluster:
         status = cluster.status()
         invite = cluster.nodes.invite() if is_new and action == "bootstrap" else None
     document = {"changed": not was_running, "ready": ready, "node": status.node, "invite": invite}

@@ -8,9 +8,11 @@ import click
 import statemachine as sm
 from raftctl.cli import printing, values
 from raftctl.cli.invocation import Command, Invocation, how_to_start, pass_invocation, require_node
+from statemachine.client.connection import dialling_for
 from statemachine.directory import DataDirectory
 from statemachine.model.nodes import NodeState
 from statemachine.protocol.documents import HealthCheck, LocalNode
+from statemachine.protocol.greeting import OPERATOR
 from statemachine.version import VERSION
 
 _ANSWER_PATIENCE = 3.0
@@ -34,7 +36,8 @@ def await_health(invocation: Invocation, patience: float) -> sm.Status:
     while True:
         is_last = time.monotonic() >= deadline
         try:
-            found = _ask_remote(invocation) if invocation.remote else _ask(invocation.directory, timeout, is_last)
+            with dialling_for(OPERATOR):
+                found = _ask_remote(invocation) if invocation.remote else _ask(invocation.directory, timeout, is_last)
             if found.healthy or is_last:
                 return found
         except (sm.NotFound, sm.Unavailable):

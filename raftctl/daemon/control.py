@@ -14,11 +14,13 @@ import msgspec
 
 from raftctl.daemon.orders import Failed, Orders, Progress, Ready, Serving, Unreachable
 from statemachine.client.cluster import local_caller
+from statemachine.client.connection import dialling_for
 from statemachine.directory import DataDirectory
 from statemachine.kernel import errors
 from statemachine.kernel.transaction import SECOND
 from statemachine.model import specs
 from statemachine.protocol import requests
+from statemachine.protocol.greeting import OPERATOR
 from statemachine.protocol.requests import T
 
 _STOP_PATIENCE = 30.0
@@ -92,7 +94,8 @@ def begin_drain(directory: DataDirectory, timeout: float, deadline: float) -> No
 async def _ask(directory: DataDirectory, timeout: float, request: requests.Request[T]) -> T:
     caller = local_caller(directory, timeout)
     try:
-        return await caller.request(request)
+        with dialling_for(OPERATOR):
+            return await caller.request(request)
     finally:
         await caller.close()
 

@@ -16,6 +16,7 @@ from statemachine.model import nodes
 from statemachine.protocol import answering, greeting, requests
 from statemachine.protocol.asking import refuse_unread
 from statemachine.protocol.documents import HealthCheck, LocalNode, Status
+from statemachine.replica.descriptors import ConnectionLimits
 from statemachine.replica.health import readiness
 from statemachine.replica.keyring import Keyring
 from statemachine.replica.site import Site, disk_check
@@ -37,6 +38,7 @@ class Outpost:
         self._site, self._presence, self._handler = site, presence, handler
         node = site.node
         self.keyring = Keyring(site.directory, node)
+        self._limits = ConnectionLimits(node.name, cost=2)  # Each local client gets a link of its own to a manager.
         self.uplink = Uplink(node.id, node.incarnation, node.managers, node.dialled, self.keyring.dial, Random())
         self.local_checks: list[Callable[[], HealthCheck]] = [self.keyring.check, partial(disk_check, site.directory)]
 
@@ -73,14 +75,14 @@ class Outpost:
     async def _ask_cluster(self) -> tuple[Status | None, HealthCheck]:
         try:
             async with asyncio.timeout(_STATUS_PATIENCE), contextlib.AsyncExitStack() as stack:
-                address, channel = await self._open_reader(stack)
+                address, channel = await self._open_reader(stack, greeting.OPERATOR)
                 status = await requests.ask(channel, requests.GetStatus())
                 return status, HealthCheck("cluster", True, f"{address} answers")
         except (Error, TimeoutError) as error:
             return None, HealthCheck("cluster", False, str(error) or f"{self.uplink.addresses()[0]} does not answer")
 
-    async def _open_reader(self, stack: contextlib.AsyncExitStack) -> tuple[Address, Channel]:
-        _, address, link = await self.uplink.open_reader()
+    async def _open_reader(self, stack: contextlib.AsyncExitStack, purpose: str) -> tuple[Address, Channel]:
+        _, address, link = await self.uplink.open_reader(purpose)
         stack.callback(link.close)
         channel = Channel(link)
         await stack.enter_async_context(running(channel.run(refuse_unread)))
@@ -90,7 +92,11 @@ class Outpost:
         upstream: Channel | None = None
         loop, dialling = asyncio.get_running_loop(), asyncio.Lock()
 
-        async def answer(request: requests.AnyRequest) -> object:
+        async def admit(hello: greeting.Hello) -> greeting.Welcome:
+            self._limits.admit(link, hello.purpose)
+            return await greeting.welcome_anyone(hello)
+
+        async def answer(purpose: str, request: requests.AnyRequest) -> object:
             nonlocal upstream
             if isinstance(request, requests.GetStatus):
                 return await self.status()
@@ -98,14 +104,14 @@ class Outpost:
                 return await self._handler(request)
             async with dialling:
                 if upstream is None:
-                    _, upstream = await self._open_reader(stack)
+                    _, upstream = await self._open_reader(stack, purpose)
                     upstream.link.closed.add_done_callback(lambda _: loop.call_later(_LAST_WORDS, link.close))
                     await stack.enter_async_context(running(await_trouble(upstream)))
             return await requests.ask(upstream, request)
 
-        if await greeting.receive(link, greeting.welcome_anyone):
+        if hello := await greeting.receive(link, admit):
             async with contextlib.AsyncExitStack() as stack:
-                await Channel(link).run(partial(answering.answer, answer))
+                await Channel(link).run(partial(answering.answer, partial(answer, hello.purpose)))
 
     async def _attend_remote(self, link: Link) -> None:
         hello = await greeting.receive(link, greeting.welcome_anyone)

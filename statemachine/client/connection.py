@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import random
 from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -19,6 +21,24 @@ Dial = Callable[[], Awaitable[Link]]
 Answer = Callable[[msgspec.Raw], Awaitable[object]]
 
 _CHECK_INTERVAL, _CHECK_PATIENCE = 1.0, 1.5
+_FIRST_BUSY_PAUSE, _LONGEST_BUSY_PAUSE = 0.25, 4.0
+
+_jitter = random.SystemRandom().uniform
+_purpose = ContextVar("purpose", default=greeting.CLIENT)
+
+
+@contextlib.contextmanager
+def dialling_for(purpose: str) -> Iterator[None]:
+    """Give this purpose to the links that are dialled in the block, or by tasks that begin in it."""
+    token = _purpose.set(purpose)
+    try:
+        yield
+    finally:
+        _purpose.reset(token)
+
+
+def client_hello(runner: str | None = None) -> greeting.Hello:
+    return greeting.Hello(runner=runner, purpose=_purpose.get())
 
 
 def pauses() -> Iterator[float]:
@@ -39,7 +59,7 @@ async def insist(request: Callable[[], Awaitable[T]]) -> T:
 
 async def welcomed(dial: Dial, runner: str | None = None) -> Link:
     link = await dial()
-    await greeting.greet(link, greeting.Hello(runner=runner))
+    await greeting.greet(link, client_hello(runner))
     return link
 
 
@@ -55,6 +75,9 @@ class Connection:
         self._dialling = asyncio.Lock()
         self._tasks: dict[asyncio.Task[Any], None] = {}
         self._closed = False
+        self._refusal: str | None = None
+        """Why a node that was busy has refused the last link. It is not dialled again until `_redial_at`."""
+        self._redial_at = self._busy_pause = 0.0
 
     async def close(self) -> None:
         self._closed = True
@@ -86,10 +109,18 @@ class Connection:
             return self._channel
 
     async def _open_link(self) -> Link:
+        now = asyncio.get_running_loop().time
+        if self._refusal and now() < self._redial_at:
+            raise Unavailable(self._refusal)
         try:
             link = await self._open()
+        except greeting.Busy as refusal:
+            self._busy_pause = min(max(_FIRST_BUSY_PAUSE, 2 * self._busy_pause), _LONGEST_BUSY_PAUSE)
+            self._refusal, self._redial_at = str(refusal), now() + self._busy_pause * _jitter(0.5, 1)
+            raise Unavailable(self._refusal) from None
         except OSError as error:
             raise Unavailable(str(error) or "the node does not answer") from None
+        self._refusal, self._busy_pause = None, 0.0
         if self._closed:
             link.close()
         self._check_open()

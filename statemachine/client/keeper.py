@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 from statemachine.client.caller import Caller
 from statemachine.client.claims import Claim, suspend_aware_clock
+from statemachine.client.connection import dialling_for
 from statemachine.concurrency import off_loop, running, stop
 from statemachine.kernel.errors import Error, Invalid, OutcomeUnknown, Rejected, Unavailable
 from statemachine.kernel.transaction import SECOND
 from statemachine.model import closings, sessions
+from statemachine.protocol.greeting import RENEWALS
 from statemachine.threads import LoopThread
 
 T = TypeVar("T")
@@ -110,7 +112,8 @@ class Keeper:
             self._next_pickup = None
         for claim in list(self._young):
             if (sent_at := self._young.pop(claim, None)) is not None and self._open.get(claim) == os.getpid():
-                self._caller.spawn(partial(self._renew, claim, sent_at))
+                with dialling_for(RENEWALS):
+                    self._caller.spawn(partial(self._renew, claim, sent_at))
 
     async def _renew(self, claim: Claim, sent_at: float) -> None:
         while True:

@@ -1,6 +1,7 @@
 """Reaching a cluster over TLS, through whichever of its managers can serve."""
 
 import asyncio
+import contextlib
 import random
 import ssl
 from collections.abc import Callable, Iterable
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from statemachine.client import credentials
-from statemachine.client.connection import Connection
+from statemachine.client.connection import Connection, client_hello
 from statemachine.kernel.errors import Invalid, Unavailable
 from statemachine.model.nodes import MANAGER, id_of
 from statemachine.protocol import greeting
@@ -37,7 +38,7 @@ def check_incarnation(welcome: greeting.Welcome, latest: str) -> None:
 
 
 class Gateways:
-    """Each dial begins with the next manager."""
+    """Each dial begins with the next manager, and goes on to the others if that one takes no more connections."""
 
     def __init__(self, dial: DialAddress, known: Callable[[], Iterable[Address]], *, learn: bool) -> None:
         self._dial, self._known, self._learn = partial(dial_manager, dial), known, learn
@@ -63,9 +64,7 @@ class Gateways:
     async def _open_link(self) -> Link:
         addresses = list(dict.fromkeys([*self._known(), *self._learnt]))
         first = self._turn = (self._turn + 1) % len(addresses)
-        address, link = await dialling.first_to_answer(addresses[first:] + addresses[:first], self._dial)
-        self._turn = addresses.index(address)
-        welcome = await greeting.greet(link, greeting.Hello())
+        link, welcome = await self._greet_first(addresses, addresses[first:] + addresses[:first])
         try:
             check_incarnation(welcome, self._incarnation)
         except Unavailable:
@@ -75,3 +74,14 @@ class Gateways:
         if self._learn:
             self._learnt = welcome.managers
         return link
+
+    async def _greet_first(self, addresses: list[Address], untried: list[Address]) -> tuple[Link, greeting.Welcome]:
+        address, link = await dialling.first_to_answer(untried, self._dial)
+        self._turn = addresses.index(address)
+        try:
+            return link, await greeting.greet(link, client_hello())
+        except greeting.Busy:
+            if others := [other for other in untried if other != address]:
+                with contextlib.suppress(Unavailable, OSError):
+                    return await self._greet_first(addresses, others)
+            raise

@@ -100,10 +100,10 @@ class Uplink:
             raise Unavailable(f"this runner has no gateway: {self.trouble}")
         return self.gateway.link
 
-    async def open_reader(self) -> Dialled:
+    async def open_reader(self, purpose: str = greeting.CLIENT) -> Dialled:
         """A link of its own, so that its cursors end with it, and it can't speak for this node."""
         found = await self._dial_first(self.addresses(), None)
-        await self._await_welcome(found, greeting.Hello())
+        await self._await_welcome(found, greeting.Hello(purpose=purpose))
         return found
 
     def learn(self, manager: str, address: Address) -> None:

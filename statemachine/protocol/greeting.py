@@ -15,6 +15,13 @@ from transports.link import Link
 PROTOCOL = 1
 TIMEOUT = 5.0
 
+CLIENT, RENEWALS, OPERATOR = "client", "renewals", "operator"
+"""What a client's link is for. A node that takes no more clients still has room for the other two."""
+
+
+class Busy(errors.Unavailable):
+    """The listener cannot take the link now."""
+
 
 class _AnyHello(msgspec.Struct):
     """What the first frame of every protocol has."""
@@ -30,6 +37,7 @@ class Hello(_AnyHello):
     wish: Wish = Wish.ANY
     callback: Address | None = None
     """Given by a manager that calls on a runner, which may not know where it is."""
+    purpose: str = CLIENT
 
 
 class Welcome(msgspec.Struct):
@@ -56,6 +64,8 @@ async def greet(link: Link, hello: Hello) -> Welcome:
         link.close()
         if isinstance(error, MALFORMED):
             raise ConnectionError("the peer is not a raftctl node") from None
+        if isinstance(error, errors.Unavailable):
+            raise Busy(str(error)) from None
         raise
 
 

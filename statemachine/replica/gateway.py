@@ -15,6 +15,7 @@ from statemachine.protocol.admission_requests import Challenge, Enlist, Enrol, P
 from statemachine.replica import access
 from statemachine.replica.admission import Admissions
 from statemachine.replica.cursors import Cursors
+from statemachine.replica.descriptors import RUNNER, ConnectionLimits
 from statemachine.replica.desk import Desk
 from statemachine.replica.shared_secret import Examiner
 from transports.address import Address
@@ -31,6 +32,7 @@ class Gateway:
         self._member, self._desk, self._admissions = member, desk, admissions
         self._in_memory: dict[asyncio.Task[None], None] = {}
         self._stopped = False
+        self._limits = ConnectionLimits(member.profile.name)
 
     async def run(self) -> None:
         """The links within this process end when this does."""
@@ -56,6 +58,7 @@ class Gateway:
         async def admit(hello: greeting.Hello) -> greeting.Welcome:
             if hello.runner not in (None, self._member.profile.id):
                 raise Denied("only this node's own runner may use its socket")
+            self._limits.admit(link, hello.purpose)
             return self._welcome(link)
 
         if hello := await greeting.receive(link, admit):
@@ -67,11 +70,15 @@ class Gateway:
         async def admit(hello: greeting.Hello) -> greeting.Welcome:
             if hello.incarnation is not None:
                 member.peers.vet(link.peer, hello.incarnation)
+                link.is_admitted = True
             elif hello.runner is not None:
                 if link.peer is None or (link.peer.name, link.peer.role) != (hello.runner, nodes.RUNNER):
                     raise Denied("only a runner's own certificate may speak for it")
+                self._limits.admit(link, RUNNER)
                 await self._require_known(link.peer)
                 return self._welcome(link, await member.roster.seat(hello.runner, hello.wish))
+            elif link.peer is not None and not hello.callback:
+                self._limits.admit(link, hello.purpose)
             return self._welcome(link)
 
         if (hello := await greeting.receive(link, admit)) is None:
@@ -81,8 +88,9 @@ class Gateway:
             await Channel(link, max_open=1).run(partial(answering.answer, partial(self._answer_stranger, examiner)))
         elif hello.incarnation is not None:
             await member.peers.serve(link.peer.name, link)
-        elif hello.callback and link.peer.role == nodes.MANAGER:
-            await member.peers.call_back(link.peer.name, hello.callback)
+        elif hello.callback:
+            if link.peer.role == nodes.MANAGER:
+                await member.peers.call_back(link.peer.name, hello.callback)
         else:
             await self._serve(link, hello.runner, link.peer)
 

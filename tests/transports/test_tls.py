@@ -35,6 +35,7 @@ class Port:
     @contextlib.asynccontextmanager
     async def open(self, host="127.0.0.1", attend=echo):
         async def note_and_attend(link):
+            link.is_admitted = link.peer is not None
             self.attended.put_nowait(link)
             await attend(link)
 
@@ -156,7 +157,8 @@ async def test_a_connection_that_has_ended_frees_its_buffers_without_the_garbage
 
 
 async def test_one_stranger_too_many_evicts_the_oldest_and_never_a_certified_peer(port, monkeypatch):
-    monkeypatch.setattr(tls, "MAX_STRANGERS", 2)
+    monkeypatch.setattr(listening, "GRACE", 0)
+    monkeypatch.setattr(listening, "MAX_PENDING", 2)
     async with port.open():
         certified = await port.dial()
         await port.far_end()
@@ -168,7 +170,7 @@ async def test_one_stranger_too_many_evicts_the_oldest_and_never_a_certified_pee
 
 
 async def test_idle_connections_do_not_keep_a_certified_peer_out(port, monkeypatch):
-    monkeypatch.setattr(tls, "MAX_STRANGERS", 2)
+    monkeypatch.setattr(listening, "MAX_PENDING", 2)
     monkeypatch.setattr(tls, "HANDSHAKE_TIMEOUT", 60)
     async with port.open():
         idle = [(await port.connect(secure=False))[0] for _ in range(10)]

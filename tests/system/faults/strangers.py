@@ -15,7 +15,7 @@ from statemachine.protocol.greeting import PROTOCOL
 from tests.system.faults.checks import assert_agreement, no_election
 from tests.system.faults.clients import Writers
 from tests.system.harness import PATIENCE, eventually
-from transports import tls
+from transports import listening, tls
 
 _COMPRESSED = 1 << 31
 
@@ -84,7 +84,7 @@ def flood(cluster, connections):
                 assert is_welcomed(held.enter_context(dial_tls(leader)), hello())
                 most = max(most, daemon.num_fds())
         growth = daemon.memory_info().rss - memory
-        assert most < descriptors + 2 * tls.MAX_STRANGERS, f"from {descriptors} descriptors to {most}"
+        assert most < descriptors + 2 * listening.MAX_PENDING, f"from {descriptors} descriptors to {most}"
 
         cluster.add()
         held.close()
