@@ -2,6 +2,7 @@
 
 import datetime
 import zoneinfo
+from collections.abc import Iterator
 
 from cronsim import CronSim, CronSimError
 
@@ -22,12 +23,12 @@ _SHORTHANDS = {
 
 def next_due(schedule: Schedule, after: float) -> Due:
     """Raises `BadField` if it is not a schedule, or never comes."""
-    cron, start = schedule.cron, datetime.datetime.fromtimestamp(after, zone(schedule.timezone))
+    cron, start = schedule.cron, datetime.datetime.fromtimestamp(after - 60, zone(schedule.timezone))
     try:
         if len(cron) > _MAX_LENGTH:
             raise CronSimError("it is too long")
         # Within an hour that is repeated, it may offer a time of the first pass, which is over.
-        due = next(each for each in CronSim(_SHORTHANDS.get(cron.lower(), cron), start) if each.timestamp() > after)
+        due = next(each for each in _times(_SHORTHANDS.get(cron.lower(), cron), start) if each.timestamp() > after)
     except (CronSimError, ValueError, StopIteration) as error:
         raise BadField(
             "schedule",
@@ -35,6 +36,16 @@ def next_due(schedule: Schedule, after: float) -> Due:
             'Give the minute, hour, day, month and weekday, such as "30 2 * * *".',
         ) from None
     return Due(due.timestamp(), due.isoformat())
+
+
+def _times(cron: str, start: datetime.datetime) -> Iterator[datetime.datetime]:
+    """The times of a schedule, from the minute after `start` on.
+
+    CronSim handles a change of the clocks only for five fields. So it picks the minutes, and this adds seconds.
+    """
+    seconds = sorted(CronSim(cron, start).seconds)
+    for minute in CronSim(" ".join(cron.split()[-5:]), start):
+        yield from (minute.replace(second=second) for second in seconds)
 
 
 def zone(name: str) -> zoneinfo.ZoneInfo:

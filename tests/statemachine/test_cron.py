@@ -9,6 +9,8 @@ from statemachine.model.specs import Schedule
 
 SKIPPED = [
     ("Europe/Berlin", "2026-03-29", "30 2 * * *"),
+    ("Europe/Berlin", "2027-03-28", "0 30 2 * * *"),
+    ("Europe/Berlin", "2027-03-28", "45 30 2 * * *"),
     ("America/New_York", "2026-03-08", "0 2 * * *"),
     ("America/Santiago", "2026-09-06", "@daily"),
     ("America/Havana", "2026-03-08", "30 0 * * *"),
@@ -16,6 +18,7 @@ SKIPPED = [
 ]
 REPEATED = [
     ("Europe/Berlin", "2026-10-25", "30 2 * * *"),
+    ("Europe/Berlin", "2027-10-31", "0 30 2 * * *"),
     ("America/New_York", "2026-11-01", "0 1 * * *"),
     ("America/Santiago", "2026-04-04", "30 23 * * *"),
     ("America/Havana", "2026-11-01", "@daily"),
@@ -41,6 +44,11 @@ def test_a_frequent_schedule_keeps_its_pace_through_a_clock_change(zone, day):
     moments = range(start, start + 30 * 3600, 900)
 
     assert {next_due(Schedule("*/15 * * * *", zone), moment).at - moment for moment in moments} == {900}
+
+
+@pytest.mark.parametrize(("after", "due"), [(0, 15), (14.5, 15), (15, 40), (40, 75), (59.9, 75), (60, 75)])
+def test_a_sixth_field_gives_the_seconds_of_each_minute(after, due):
+    assert next_due(Schedule("15,40 * * * * *"), 3600 + after).at == 3600 + due
 
 
 @pytest.mark.parametrize("cron", ["", "* * *", "61 * * * *", "0 0 30 2 *", "@reboot", "*/0 * * * *", "1," * 200])
