@@ -1,26 +1,27 @@
 """Reading text files as people really save them."""
 
-import codecs
 import re
 import sys
+from itertools import islice
 
 from statemachine.kernel.errors import Invalid, TooLarge
+from statemachine.model.specs import MAX_SLOTS
 
 MAX_BYTES = 256 * 2**20
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _LINE_BREAK = re.compile(r"\r{0,2}\n|\r")  # Converting CRLF twice gives CR CR LF.
+_ITEM = re.compile(r"(?<![^\r\n])\ufeff*+([^\S\r\n]*+\S[^\r\n]*)")
+"""A line that is not blank, without any byte-order marks before it."""
+_DOS_END_MARK = "\x1a"
 
 
 def read_items(path: str) -> list[str]:
     """The lines of a file that are not blank, as they stand. `-` is stdin."""
     name, data = read_bytes(path, MAX_BYTES)
-    return [line for line in lines(decode(data, name)) if line.strip()]
+    items = [found[1] for found in islice(_ITEM.finditer(decode(data, name)), MAX_SLOTS + 1)]
+    if len(items) > MAX_SLOTS:
+        raise TooLarge(f"{name} has more items than the limit of {MAX_SLOTS:,} slots in a job")
+    return items
 
 
 def read_bytes(path: str, limit: int) -> tuple[str, bytes]:
@@ -41,27 +42,25 @@ def read_bytes(path: str, limit: int) -> tuple[str, bytes]:
 
 def lines(text: str) -> list[str]:
     """Files that were joined end to end have a byte-order mark at the start of each."""
-    return [line.lstrip("\ufeff") for line in _LINE_BREAK.split(text.rstrip("\x1a"))]
+    return [line.lstrip("\ufeff") for line in _LINE_BREAK.split(text)]
 
 
 def decode(data: bytes, name: str) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _unmarked(data)
+    """The text of a file: UTF-16 if a byte-order mark says so, and otherwise UTF-8."""
+    import webencodings
+
     try:
-        text = data.decode(encoding)
+        text, _ = webencodings.decode(data, webencodings.UTF8, errors="strict")
     except UnicodeDecodeError as error:
-        line = len(_LINE_BREAK.split(data[: error.start].decode(encoding, errors="replace")))
+        line = _count_lines(error.object[: error.start].decode(error.encoding))
+        raise Invalid(f"{name}, line {line}: this is not {error.encoding.upper()}.\nSave it as UTF-8.") from None
+    if (position := text.find("\0")) >= 0:
         raise Invalid(
-            f"{name}, line {line}: this is not {encoding.upper()}, and a guess could be wrong.\nSave it as UTF-8."
-        ) from None
-    if "\0" in text:
-        line = len(_LINE_BREAK.split(text[: text.index("\0")]))
-        raise Invalid(f"{name}, line {line}: there is a NUL character.\nGive a text file.")
-    return text
+            f"{name}, line {_count_lines(text[:position])}: there is a NUL character.\n"
+            "Give lines of text, saved as UTF-8. UTF-16 is read only if it has a byte-order mark."
+        )
+    return text.rstrip(_DOS_END_MARK)
 
 
-def _unmarked(data: bytes) -> str:
-    """UTF-16 with no mark shows itself, in mostly Latin text, by a NUL in every other byte."""
-    even, odd, pairs = data[::2].count(0), data[1::2].count(0), len(data) // 2
-    if len(data) % 2 == 0 and 2 * max(even, odd) > pairs and 8 * min(even, odd) <= max(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def _count_lines(text: str) -> int:
+    return 1 + sum(1 for _ in _LINE_BREAK.finditer(text))

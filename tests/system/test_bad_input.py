@@ -251,3 +251,14 @@ def test_a_package_that_takes_our_import_name_is_named(cluster, tmp_path, packag
 
     assert f"The project {project} uses the same import name" in done.stderr
     assert str(tmp_path / package) in done.stderr
+
+
+@pytest.mark.thorough
+def test_far_too_many_items_are_refused_within_little_memory(node, tmp_path):
+    (items := tmp_path / "items").write_bytes(b"ab\n" * 80_000_000)
+    command = ["prlimit", "--as=1500000000", *node.command("run", "--each", items, "--", "true")]
+
+    done = subprocess.run(command, env=node.env, capture_output=True, text=True)
+    items.unlink()
+
+    assert (done.returncode, "1,000,000 slots" in done.stderr) == (1, True), done.stderr

@@ -216,7 +216,6 @@ SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
     "notepad": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
     "blank lines": lambda text: "\n \n" + text.replace("\n", "\n\n"),
     "no final newline": str.rstrip,
 }

@@ -17,8 +17,9 @@ def from_stdin(data):
         return read_items("-")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize(
+    ("encoding", "mark"), [("utf-8", ""), ("utf-8", "\ufeff"), ("utf-16-le", "\ufeff"), ("utf-16-be", "\ufeff")]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
 def test_a_list_reads_the_same_whichever_editor_saved_it(tmp_path, encoding, mark, newline):
     (tmp_path / "list").write_bytes((mark + newline.join(ITEMS) + newline).encode(encoding))
@@ -33,10 +34,10 @@ def test_a_list_reads_the_same_whichever_editor_saved_it(tmp_path, encoding, mar
         b"\n\na\n \t\n\r\nb\n\n",
         b"a\r\nb\r\n\x1a",
         b"\xef\xbb\xbfa\n\xef\xbb\xbfb\n",
-        "a\nb".encode("utf-32"),
+        b"a\n" + b" " * 300_000 + b"\nb",
         b"a" + b"\r" * 300_000 + b"b",
     ],
-    ids=["no final newline", "blank lines", "DOS end mark", "joined files", "UTF-32", "a long run of CRs"],
+    ids=["no final newline", "blank lines", "DOS end mark", "joined files", "a long blank line", "a long run of CRs"],
 )
 def test_only_the_items_are_read(data):
     assert from_stdin(data) == ["a", "b"]
@@ -53,6 +54,9 @@ def test_an_empty_file_has_no_items(data):
         (b"one\r\ntwo\r\ncaf\xe9\r\n", "line 3: this is not UTF-8"),
         ("one\ntwo".encode("utf-16")[:-1], "line 2: this is not UTF-16"),
         (b"one\n./first\0./second\0", "line 2: there is a NUL"),
+        (b"1\x002\x003\x00", "line 1: there is a NUL"),
+        ("one\ntwo".encode("utf-16-le"), "line 1: there is a NUL"),
+        ("one\ntwo".encode("utf-32"), "line 1: there is a NUL"),
     ],
 )
 def test_what_is_not_text_is_refused_with_its_line(data, message):
@@ -72,6 +76,14 @@ def test_a_list_over_the_limit_is_refused_not_cut(monkeypatch):
     assert from_stdin(b"a\nb") == ["a", "b"]
     with pytest.raises(TooLarge):
         from_stdin(b"a\nbc")
+
+
+def test_a_list_may_have_as_many_items_as_a_job_has_slots(monkeypatch):
+    monkeypatch.setattr(text_files, "MAX_SLOTS", 2)
+
+    assert from_stdin(b"a\n\nb\n") == ["a", "b"]
+    with pytest.raises(TooLarge, match="2 slots"):
+        from_stdin(b"a\nb\nc")
 
 
 @given(damaged(*("\r\n".join(ITEMS).encode(code) for code in ("utf-8-sig", "utf-16", "utf-16-be"))) | st.binary())
