@@ -1,10 +1,29 @@
 """The library's logger. It is silent until the program calls `statemachine.enable_logging()`."""
 
-from loguru import logger
+import traceback
+from typing import TYPE_CHECKING
 
-logger.disable("statemachine")
+import loguru
 
-__all__ = ["enable_logging", "logger"]
+from statemachine.kernel.redaction import redact
+
+if TYPE_CHECKING:
+    from loguru import Record
+
+__all__ = ["enable_logging", "logger", "remove_secrets"]
+
+
+def remove_secrets(record: "Record") -> None:
+    """By default, loguru prints the variables in a traceback. So it is given the traceback as plain text instead."""
+    if exception := record["exception"]:
+        record["message"] += "\n" + "".join(traceback.format_exception(*exception)).rstrip()
+        record["exception"] = None
+    record["message"] = redact(record["message"])
+    record["extra"].update({name: redact(value) for name, value in record["extra"].items() if isinstance(value, str)})
+
+
+loguru.logger.disable("statemachine")
+logger = loguru.logger.patch(remove_secrets)
 
 
 def enable_logging() -> None:

@@ -9,6 +9,8 @@ from datetime import datetime
 import click
 import msgspec
 
+from statemachine.kernel.redaction import redact
+
 _GAP = "  "
 _LEAST_ROOM = 20
 """With fewer columns left for its last cell, a row is left for the terminal to wrap."""
@@ -30,7 +32,7 @@ def say(message: str) -> None:
 
 
 def error(message: str) -> None:
-    say(f"error: {message}")
+    say(f"error: {redact(message)}")
 
 
 def json(document: object) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import zstandard
 
-from statemachine.logs import enable_logging, logger
+from statemachine.logs import enable_logging, logger, remove_secrets
 from statemachine.reserve import reserve
 
 if TYPE_CHECKING:
@@ -24,7 +24,8 @@ def configure(file: Path | None) -> None:
     with contextlib.suppress(OSError):  # Closing a file fails if a full disk has not taken its last lines.
         logger.remove()
     enable_logging()
-    options: dict[str, Any] = {"format": _format, "level": "INFO", "diagnose": False, "backtrace": False}
+    logger.configure(patcher=remove_secrets)
+    options: dict[str, Any] = {"format": _format, "level": "INFO"}
     if file is None:
         logger.add(sys.stderr, colorize=False, **options)
     else:
@@ -36,9 +37,11 @@ def configure(file: Path | None) -> None:
 
 
 def _format(record: "Record") -> str:
-    fields = record["extra"]
-    fields["fields"] = "".join(f" {name}={value!r}" for name, value in fields.items() if value is not None)
-    return "{time:YYYY-MM-DDTHH:mm:ss.SSSZ} {level} {message}{extra[fields]}\n{exception}"
+    """The fields go on the message's first line, before any traceback."""
+    fields = "".join(f" {name}={value!r}" for name, value in record["extra"].items() if value is not None)
+    first_line, *traceback = record["message"].partition("\n")
+    record["extra"]["text"] = "".join([first_line, fields, *traceback])
+    return "{time:YYYY-MM-DDTHH:mm:ss.SSSZ} {level} {extra[text]}\n"
 
 
 def _open_with_reserve(path: str, flags: int) -> int:

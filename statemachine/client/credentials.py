@@ -9,6 +9,8 @@ from statemachine.kernel.errors import Invalid
 
 FORMAT = 1
 _MAX_BYTES = 2**20
+_LONGEST_SHOWN_PATH = 255
+"""A longer one is more likely to be the credentials themselves, in some encoding."""
 
 
 class Credentials(msgspec.Struct, frozen=True):
@@ -32,6 +34,10 @@ def read(path: Path) -> Credentials:
             raise Invalid(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade raftctl.")
         return msgspec.convert(document, Credentials)
     except OSError as error:
+        if "{" in str(path) or len(str(path)) > _LONGEST_SHOWN_PATH:
+            raise Invalid(
+                f"cannot read the credentials file: {error.strerror}.\nGive the path of the file, and not its content."
+            ) from None
         raise Invalid(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         cause = "it is not text" if isinstance(error, UnicodeError) else error

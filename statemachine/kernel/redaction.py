@@ -1,0 +1,19 @@
+"""Removes the cluster's own kinds of secret from text that is about to be shown or logged."""
+
+import re
+
+_SECRETS = re.compile(
+    r"""
+      (?P<key>-----BEGIN[ A-Z]*PRIVATE[ ]KEY-----.*?(?:-----END[ A-Z]*PRIVATE[ ]KEY-----|\Z))
+    | (?P<code>(?i:rc\d+-[a-z2-7]{33,}))
+    | (?P<token>(?<![\w-])eyJ[\w-]{8,}\.eyJ[\w.-]+)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+"""The first 32 characters of a join code are the CA's fingerprint, which is no secret."""
+_REPLACEMENTS = {"key": "[private key]", "code": "[join code]", "token": "[token]"}
+
+
+def redact(text: str) -> str:
+    """Replace private keys, join codes and JSON Web Tokens, also where only their beginning is there."""
+    return _SECRETS.sub(lambda found: _REPLACEMENTS[found.lastgroup or ""], text)
