@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from pathlib import PurePosixPath
 
+from statemachine.client import large_changes
 from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
 from statemachine.client.quantities import parse_size
@@ -90,7 +91,7 @@ class AsyncDisks:
 
     async def remove(self, name: str) -> None:
         """Delete a disk and, unless it is shared, all that is on it. A node that is away does so when it is back."""
-        volume = await self._caller.call(provisioning.remove, name)
+        volume = await large_changes.remove(self._caller, provisioning.remove, "remove_disk", name)
         with contextlib.suppress(Unavailable):
             while await self._caller.read(disk_listings.is_being_deleted, volume or ""):
                 await asyncio.sleep(_POLL)

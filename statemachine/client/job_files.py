@@ -15,6 +15,7 @@ from statemachine.client.job import Job
 from statemachine.client.packing import FieldTooLarge, Packed, pack
 from statemachine.client.yaml_tree import Flaw, Node
 from statemachine.kernel.errors import Invalid, TooLarge
+from statemachine.kernel.steps import finish
 from statemachine.model import dependencies
 from statemachine.model.specs import BadField
 
@@ -66,7 +67,8 @@ def _jobs(text: str, folder: Path) -> list[Packed]:
             cause = f"there is a job called {packed.spec.name} on line {earlier[1].line_of('name')} too"
             raise Flaw(reader.line_of("name"), cause)
         found[packed.spec.name] = packed, reader
-    if looped := dependencies.find_cycle({name: list(packed.spec.after) for name, (packed, _) in found.items()}):
+    graph = {name: list(packed.spec.after) for name, (packed, _) in found.items()}
+    if looped := finish(dependencies.find_cycle(graph)):
         raise Flaw(
             found[looped][1].line_of("after"), f"`after` makes a cycle: {looped} would have to come after itself"
         )

@@ -15,6 +15,7 @@ from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
 from statemachine.client.fetching import Fetched, Fetcher
 from statemachine.client.job import Job
+from statemachine.client.large_changes import await_effects, await_settled, call_or_begin
 from statemachine.client.packing import Packed, pack
 from statemachine.client.repeats import keeping_doubt
 from statemachine.client.task_node import Stream, TaskNode
@@ -30,7 +31,18 @@ from statemachine.kernel.errors import (
     Timeout,
     Unavailable,
 )
-from statemachine.model import jobs, listings, previews, publications, retention, stories, submissions, tasks
+from statemachine.kernel.records import encode
+from statemachine.model import (
+    jobs,
+    large_changes,
+    listings,
+    previews,
+    publications,
+    retention,
+    stories,
+    submissions,
+    tasks,
+)
 from statemachine.model.jobs import JobRecord, Phase, Redo
 from statemachine.model.listings import JobInfo, TaskInfo, Why
 from statemachine.model.previews import JobChange
@@ -66,7 +78,14 @@ class AsyncJobs:
         packed = await off_loop(pack, job)
         with keeping_doubt(self._caller.request_id):
             await self._upload(packed)
-        return listings.summarise(await self._caller.call(submissions.submit, packed.spec))
+        caller, spec = self._caller, packed.spec
+        record = await call_or_begin(
+            caller,
+            lambda: caller.call(submissions.submit, spec),
+            lambda _: caller.read(jobs.resolve, spec.name),
+            lambda: (large_changes.begin_jobs, "submit", (encode(spec),)),
+        )
+        return listings.summarise(record)
 
     async def plan(self, jobs: Jobs) -> builtins.list[JobChange]:
         """What `apply` would change, and where tasks would go. It takes a job file, a job, or a list of either."""
@@ -84,7 +103,20 @@ class AsyncJobs:
             for each, change in zip(packed, changes, strict=True):
                 if change.action != "none":
                     await self._upload(each)
-        begun = dict(await self._caller.call(submissions.apply, wanted))
+
+        async def begun_by(outcome: large_changes.Outcome) -> tuple[tuple[str, int], ...]:
+            return outcome.begun
+
+        begun = dict(
+            await call_or_begin(
+                self._caller,
+                lambda: self._caller.call(submissions.apply, wanted),
+                begun_by,
+                lambda: (large_changes.begin_jobs, "apply", tuple(map(encode, wanted))),
+            )
+        )
+        if begun:
+            await await_effects(self._caller, next(iter(begun)) if len(begun) == 1 else None)
         return [_as_applied(change, begun.get(change.name)) for change in changes]
 
     async def rerun(self, job: str, *, failed: bool = False, missing: bool = False) -> JobInfo:
@@ -94,7 +126,9 @@ class AsyncJobs:
         results of the others are kept.
         """
         redo = Redo(failed, missing) if failed or missing else None
-        return listings.summarise(await self._caller.call(submissions.rerun, job, redo))
+        record = await self._caller.call(submissions.rerun, job, redo)
+        await await_effects(self._caller, record.name)
+        return listings.summarise(record)
 
     async def why(self, job: str) -> Why:
         """Why its slots are waiting, or have failed."""
@@ -164,7 +198,9 @@ class AsyncJobs:
 
     async def stop(self, job: str) -> JobInfo:
         """Start no more slots, stop those that run, and stop its schedule. `wait` returns once they have ended."""
-        return listings.summarise(await self._caller.call(submissions.stop, job))
+        record = await self._caller.call(submissions.stop, job)
+        await await_effects(self._caller, record.name)
+        return listings.summarise(record)
 
     async def remove(self, job: str) -> str:
         """Remove a job that has ended, with its tasks' records, and return its name."""
@@ -271,13 +307,21 @@ class AsyncJobs:
             raise Unavailable("the job's items and files could not be uploaded, so it was not submitted") from None
 
     async def _records(self, job: str) -> AsyncGenerator[JobRecord, None]:
+        """A job that has ended counts as that only once no change to the jobs before it is still on its way to it."""
         first = await self._caller.read(jobs.resolve, job)
+        if first.is_over:
+            await await_settled(self._caller, first.name)
+            first = await self._caller.read(jobs.resolve, first.name)
         async with contextlib.aclosing(self._caller.watch(jobs.jobs, first.name)) as updates:
             async for rows in updates:
                 if (record := rows.get(first.name)) is None:
                     raise NotFound(f"job {first.name} was removed")
                 if record.id != first.id or (record.iteration != first.iteration and not record.rollout):
                     raise Conflict(f"job {first.name} ended, and was started again before its result was read")
+                if record.passed_over_for and record != first:
+                    await await_settled(self._caller, first.name)
+                    if record != await insist(lambda: self._caller.read(jobs.resolve, first.name)):
+                        continue
                 yield record
                 if record.is_over:
                     return

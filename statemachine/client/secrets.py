@@ -1,5 +1,6 @@
 """`cluster.secrets`: values that tasks are given, and that no client can read back."""
 
+from statemachine.client import large_changes
 from statemachine.client.caller import Caller
 from statemachine.kernel.errors import Invalid
 from statemachine.model import secrets
@@ -26,4 +27,4 @@ class AsyncSecrets:
 
     async def remove(self, name: str) -> None:
         """It is refused while a job that is unfinished, or has a schedule, uses it."""
-        await self._caller.call(secrets.remove, name)
+        await large_changes.remove(self._caller, secrets.remove, "remove_secret", name)

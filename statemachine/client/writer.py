@@ -23,6 +23,7 @@ MAX_LANES = 2
 _BATCH_CALLS = 512
 _BATCH_BYTES = 2**20
 _TIMER_GRAIN = 0.005
+_BUSY_PAUSE = 0.05
 _LAPSED, _NO_ROOM = errors.code_of(ClientLapsed), errors.code_of(Unavailable)
 
 
@@ -199,6 +200,9 @@ class Writer:
                 self._queue.append(pending)
             else:
                 settle(pending.outcome, outcome)
+        if all(code == _NO_ROOM for code, _ in outcomes):  # The cluster is busy, and sending at once would not help.
+            self._cause = outcomes[0][1].decode(errors="replace")
+            await asyncio.sleep(_BUSY_PAUSE)
         return True
 
     async def _open_client(self) -> str:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, NamedTuple, Protocol, TypeVar, overload
 
 from statemachine.kernel import schemas
-from statemachine.kernel.commands import Command, P, Query, T
+from statemachine.kernel.commands import Command, LongQuery, P, Query, T
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.hooks import Hook
 from statemachine.kernel.records import Record
+from statemachine.kernel.steps import Steps
 from statemachine.kernel.tables import K, R, Table
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
@@ -71,6 +72,12 @@ class App:
     def query(self, function: Callable[Concatenate[View, P], T]) -> Query[P, T]:
         """Declare a read that clients can ask a replica to run."""
         query = Query(f"{self.name}.{function.__name__}", function)
+        _add(self._queries, query.name, query)
+        return query
+
+    def long_query(self, function: Callable[Concatenate[View, P], Steps[T]]) -> Query[P, T]:
+        """Declare a query as a `Generator[None, None, Result]`. The replica may do other work at each `yield`."""
+        query = LongQuery(f"{self.name}.{function.__name__}", function)
         _add(self._queries, query.name, query)
         return query
 

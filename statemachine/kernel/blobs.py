@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from hashlib import sha256
+from itertools import islice
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import NotFound, TooLarge
@@ -15,6 +16,7 @@ app = App("raftctl.blobs")
 MAX_CHUNK = 512 * 2**10
 GRACE = 600 * SECOND
 """How long a chunk waits for its first, or next, reference."""
+_COUNTED_AT_ONCE = 256
 
 
 class Chunk(Record):
@@ -28,9 +30,23 @@ class Usage(Record):
     deadline: int | None = None
 
 
+class Recount(Record):
+    """References that have been made or dropped, and are yet to be counted."""
+
+    addresses: tuple[str, ...]
+    change: int
+
+
+class Hold(Record):
+    """Its owner is about to refer to chunks."""
+
+
 chunks = app.table("chunks", Chunk)
 usage = app.table("usage", Usage)
 by_deadline = usage.index("deadline", lambda use: use.deadline)
+recounts = app.table("recounts", Recount, key=int)
+"""In order. No chunk is collected while this table or the next has a row."""
+holds = app.table("holds", Hold)
 
 
 @app.command
@@ -53,22 +69,47 @@ def read(view: View, address: str) -> bytes:
     return chunk.data
 
 
-def retain(tx: Transaction, addresses: Iterable[str]) -> None:
+def require(view: View, addresses: Iterable[str]) -> None:
     for address in addresses:
-        if (use := tx.get(usage, address)) is None:
+        if view.get(usage, address) is None:
             raise _missing(address)
-        _count(tx, address, use.references + 1)
 
 
-def release(tx: Transaction, addresses: Iterable[str]) -> None:
-    for address in addresses:
-        if use := tx.get(usage, address):
-            _count(tx, address, use.references - 1)
+def retain(tx: Transaction, addresses: Iterable[str], *, may_defer: bool = False) -> None:
+    """With `may_defer`, many references are counted by later commands. The chunks are safe from now on."""
+    require(tx, wanted := tuple(addresses))
+    _change_counts(tx, wanted, +1, may_defer)
+
+
+def release(tx: Transaction, addresses: Iterable[str], *, may_defer: bool = False) -> None:
+    _change_counts(tx, tuple(addresses), -1, may_defer)
+
+
+def hold(tx: Transaction, owner: str) -> None:
+    tx.put(holds, owner, Hold())
+
+
+def end_hold(tx: Transaction, owner: str) -> None:
+    tx.delete(holds, owner)
+
+
+@app.command(quota=False)
+def recount(tx: Transaction) -> None:
+    for key, first in islice(tx.items(recounts), 1):
+        _count_each(tx, first.addresses, first.change)
+        tx.delete(recounts, key)
+
+
+@app.while_leader
+async def count_references(leader: AsyncLeadership) -> None:
+    async for _ in leader.changes(recounts):
+        while any(leader.view.items(recounts)):
+            await leader.call(recount)
 
 
 @app.command
 def collect(tx: Transaction, due: tuple[str, ...]) -> None:
-    for address in due:
+    for address in () if _is_on_hold(tx) else due:
         if (use := tx.get(usage, address)) and use.deadline is not None and use.deadline <= tx.clock:
             tx.delete(usage, address)
             tx.delete(chunks, address)
@@ -77,7 +118,29 @@ def collect(tx: Transaction, due: tuple[str, ...]) -> None:
 @app.while_leader
 async def collect_chunks(leader: AsyncLeadership) -> None:
     async for due in leader.deadlines(by_deadline):
+        async for _ in leader.changes(recounts, holds):
+            if not _is_on_hold(leader.view):
+                break
         await leader.call(collect, due)
+
+
+def _is_on_hold(view: View) -> bool:
+    return any(view.items(recounts)) or any(view.items(holds))
+
+
+def _change_counts(tx: Transaction, addresses: tuple[str, ...], change: int, may_defer: bool) -> None:
+    """A release must not overtake the reference that it drops, or the count would reach zero too soon."""
+    if may_defer and (len(addresses) > _COUNTED_AT_ONCE or (change < 0 and any(tx.items(recounts)))):
+        for start in range(0, len(addresses), _COUNTED_AT_ONCE):
+            tx.put(recounts, tx.next_token(), Recount(addresses[start : start + _COUNTED_AT_ONCE], change))
+    else:
+        _count_each(tx, addresses, change)
+
+
+def _count_each(tx: Transaction, addresses: Iterable[str], change: int) -> None:
+    for address in addresses:
+        if use := tx.get(usage, address):
+            _count(tx, address, use.references + change)
 
 
 def _count(tx: Transaction, address: str, references: int) -> None:

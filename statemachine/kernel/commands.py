@@ -3,7 +3,7 @@
 import inspect
 import typing
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, update_wrapper
 from hashlib import blake2b
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -13,6 +13,7 @@ from msgspec.structs import asdict, astuple
 from statemachine.kernel.errors import Error, Invalid, TooLarge
 from statemachine.kernel.forms import Form, form_of
 from statemachine.kernel.records import check_classes, check_sets, encode, share_defaults
+from statemachine.kernel.steps import Steps, finish
 from statemachine.kernel.transaction import Transaction, mark, roll_back
 from statemachine.kernel.views import View
 
@@ -33,12 +34,14 @@ _NOT_PLAIN = (
 
 
 class Procedure(Generic[V, P, T]):
+    _refused_flags = _NOT_PLAIN
+
     def __init__(self, name: str, function: Callable[Concatenate[V, P], T]) -> None:
         self.name = name
         self.function = function
         self.__doc__ = function.__doc__
         code = inspect.unwrap(function).__code__
-        if code.co_flags & _NOT_PLAIN or code.co_posonlyargcount > 1 or not code.co_argcount:
+        if code.co_flags & self._refused_flags or code.co_posonlyargcount > 1 or not code.co_argcount:
             raise Invalid(f"{name} must be a plain function of a transaction or view, and of named arguments")
         self._takes_keywords = bool(code.co_kwonlyargcount) or hasattr(function, "__wrapped__")
 
@@ -150,3 +153,29 @@ class Command(Procedure[Transaction, P, T]):
 
 class Query(Procedure[View, P, T]):
     """A function that one replica runs over its state, to answer a client."""
+
+
+class LongQuery(Query[P, T]):
+    """A query that is a generator. A replica runs it on the state as it was at one moment, and pauses at its yields."""
+
+    _refused_flags = _NOT_PLAIN & ~inspect.CO_GENERATOR
+
+    def __init__(self, name: str, steps: Callable[Concatenate[View, P], Steps[T]]) -> None:
+        def to_the_end(view: View, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return finish(steps(view, *args, **kwargs))
+
+        super().__init__(name, update_wrapper(to_the_end, steps))
+        self._steps: Callable[..., Steps[T]] = steps
+
+    def run_in_steps(self, view: View, arguments: msgspec.Struct) -> Steps[bytes]:
+        """As `run`."""
+        result = yield from self._steps(view, **asdict(arguments))
+        for part in result if isinstance(result, list) else (result,):
+            share_defaults(part)
+            yield
+        return encode(result)
+
+    @cached_property
+    def _hints(self) -> dict[str, Any]:
+        hints = typing.get_type_hints(self._steps, include_extras=True)
+        return hints | {"return": typing.get_args(hints["return"])[-1]}

@@ -1,12 +1,13 @@
 """What a hook may do while its node leads. The replica provides it."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, closing
+from typing import Any, Concatenate, Protocol
 
 from statemachine.kernel.commands import Command, P, T
+from statemachine.kernel.steps import Steps, in_slices
 from statemachine.kernel.tables import Index, K, Table
-from statemachine.kernel.views import View
+from statemachine.kernel.views import View, freeze
 
 
 class AsyncLeadership(Protocol):
@@ -27,6 +28,17 @@ class AsyncLeadership(Protocol):
 
     def deadlines(self, index: Index[K, Any]) -> AsyncIterator[tuple[K, ...]]:
         """Yields the keys whose value in `index` the cluster clock has reached, and keeps that clock running."""
+
+    async def pause(self) -> None:
+        """Let the node do other work, if hooks have had their share of this turn of the event loop."""
+
+
+async def read_in_slices(
+    leader: AsyncLeadership, read: Callable[Concatenate[View, P], Steps[T]], /, *args: P.args, **kwargs: P.kwargs
+) -> T:
+    """Run a long read on the state as it is now, with pauses."""
+    with closing(freeze(leader.view)) as view:
+        return await in_slices(read(view, *args, **kwargs), leader.pause)
 
 
 class Lost(Protocol):

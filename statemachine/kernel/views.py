@@ -70,6 +70,15 @@ def is_full(view: View) -> bool:
     return view._state.size >= view._state.quota
 
 
+def room_left(view: View) -> int:
+    """The bytes by which the present state may still grow. It is negative past the quota."""
+    return view._state.quota - view._state.size
+
+
+def freeze(view: View) -> FrozenView:
+    return FrozenView(view._state)
+
+
 class FrozenView(View):
     """The state as it was when this was made. Until it is closed, it keeps each row that is overwritten."""
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.steps import Steps, collect
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.kernel.views import View
 from statemachine.model import disks, events, explanations, jobs, leases, moves, nodes, replicas, services, tasks
@@ -68,25 +69,26 @@ async def time_drains(leader: AsyncLeadership) -> None:
         await leader.call(cut_short, due[0])
 
 
-@app.query
-def progress(view: View, reference: str) -> DrainProgress:
+@app.long_query
+def progress(view: View, reference: str) -> Steps[DrainProgress]:
     node = nodes.resolve(view, reference)
     by_job: dict[str, list[Task]] = {}
     for task in _tasks_on(view, node):
         by_job.setdefault(task.job, []).append(task)
-    holdups = [
+    holdups = yield from collect(
         f"{name}: {_holdup(view, node, jobs.resolve(view, name), left)}" for name, left in sorted(by_job.items())
-    ]
+    )
     is_late = node.drain is not None and node.drain.deadline is None
-    is_stuck = is_late and bool(by_job) and all(_has_stalled(view, name, left) for name, left in by_job.items())
-    left = _disks_left(view, node)
+    stalled = yield from collect(_has_stalled(view, name, left) for name, left in by_job.items() if is_late)
+    is_stuck = bool(stalled) and all(stalled)
+    left = yield from _disks_left(view, node)
     holdups += (f"disk {name}: {words}" for name, (words, _) in left.items())
     is_stuck = is_stuck or (not by_job and bool(left) and all(is_for_good for _, is_for_good in left.values()))
     staying = [] if node.drain and node.drain.with_disks else [disk.name for disk in disks.held_by(view, node.id)]
     return DrainProgress(node.name, node.drain is not None, node.tasks, len(left), is_stuck, holdups, staying)
 
 
-def _disks_left(view: View, node: Node) -> dict[str, tuple[str, bool]]:
+def _disks_left(view: View, node: Node) -> Steps[dict[str, tuple[str, bool]]]:
     """Each with what it waits for, and whether that takes an operator."""
     left, is_up = {}, node.state is nodes.NodeState.READY
     for disk in disks.held_by(view, node.id) if node.drain and node.drain.with_disks else ():
@@ -99,6 +101,7 @@ def _disks_left(view: View, node: Node) -> dict[str, tuple[str, bool]]:
         else:
             has_none = moves.destination(view, disk) is None
             left[disk.name] = "no other node suits it and its jobs" if has_none else "it is about to move", has_none
+        yield
     for _, volume in view.find(disks.by_node, node.id) if node.drain and node.drain.with_disks else ():
         if volume.state is disks.VolumeState.NEW and volume.shape.kind != "shared":
             left[volume.disk] = volume.trouble or "it has not been made yet", bool(volume.trouble) or not is_up

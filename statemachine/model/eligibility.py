@@ -22,6 +22,11 @@ class Refusal(enum.StrEnum):
     NO_DISK_SPACE = "short of disk space"
 
 
+def demands(spec: JobSpec) -> object:
+    """All that decides whether a node may take a task of this job. Jobs with equal demands suit the same nodes."""
+    return spec.needs, spec.constraints, spec.user, spec.driver
+
+
 def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
     """Why `node`, as it is set up, could never take a task of this job."""
     if not all(wanted in node.labels.items() or wanted == ("node", node.name) for wanted in spec.constraints):

@@ -7,7 +7,7 @@ from itertools import islice
 from statemachine.kernel.transaction import SECOND
 from statemachine.kernel.views import View, is_full
 from statemachine.model import dependencies, disk_space, jobs, nodes, replicas, schedules, services, tasks, turns
-from statemachine.model.eligibility import Refusal, mismatch, refusal
+from statemachine.model.eligibility import Refusal, demands, mismatch, refusal
 from statemachine.model.jobs import JobRecord, JobState
 from statemachine.model.nodes import Node
 from statemachine.model.placement import allowance
@@ -16,15 +16,18 @@ from statemachine.model.specs import JobSpec
 _EXAMPLES = 5
 
 
-def obstacles(view: View, job: JobRecord) -> Iterator[str]:
-    """What keeps a job from getting on, beyond the turn of its slots."""
+def obstacles(view: View, job: JobRecord, known: dict[object, str | None] | None = None) -> Iterator[str]:
+    """What keeps a job from getting on, beyond the turn of its slots.
+
+    A caller that asks about many jobs in one state passes the same `known` each time, so the nodes are read less often.
+    """
     if job.state.is_final:
         return
     spec = jobs.current_spec(view, job)
     if job.asleep:
         yield _timetable(view, job) or "it waits for its schedule"
     elif job.blocked:
-        states = (f"{each.name} is {each.state}" for each in dependencies.awaited(view, job.name))
+        states = [f"{each.name} is {each.state}" for each in dependencies.awaited(view, job.name)] or ["they just have"]
         yield f"it starts when the jobs that it comes after have succeeded: {', '.join(states)}"
     elif job.outgoing:
         yield f"it starts when {_some(job.outgoing, 'task')} of its last iteration {_have(job.outgoing)} stopped"
@@ -33,14 +36,22 @@ def obstacles(view: View, job: JobRecord) -> Iterator[str]:
     if job.disks and allowance(view, job) and (words := turns.obstacle(view, job)):
         yield words
     elif job.is_waiting or allowance(view, job) or (spec.mode == "global" and not job.slots):
-        candidates = _candidates(view, job, spec)
-        if warning := never_fits(view, spec):
-            yield warning
-        elif not job.is_waiting and candidates and all(_refusal(view, node, spec) for node in candidates):
-            which = "no node can take a task"
-            if turns.home_of(view, job.disks):
-                which = f"it must run with its disks, on {candidates[0].name}"
-            yield f"{which}: {_tell(view, candidates, spec)}"
+        known = {} if known is None else known
+        question = demands(spec), job.is_waiting, job.disks, job.name if spec.mode == "global" else None
+        if question not in known:
+            known[question] = never_fits(view, spec) or (None if job.is_waiting else _lack_of_nodes(view, job, spec))
+        if words := known[question]:
+            yield words
+
+
+def _lack_of_nodes(view: View, job: JobRecord, spec: JobSpec) -> str | None:
+    candidates = _candidates(view, job, spec)
+    if not candidates or not all(_refusal(view, node, spec) for node in candidates):
+        return None
+    which = "no node can take a task"
+    if turns.home_of(view, job.disks):
+        which = f"it must run with its disks, on {candidates[0].name}"
+    return f"{which}: {_tell(view, candidates, spec)}"
 
 
 def outcome(job: JobRecord) -> str | None:

@@ -12,6 +12,7 @@ from statemachine.model import (
     enrolment,
     events,
     jobs,
+    large_changes,
     moves,
     nodes,
     reconciler,
@@ -42,6 +43,7 @@ def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     unfinished = [name for name, job in tx.find(jobs.active) if not (job.state.is_final or job.asleep or job.rollout)]
     for name in unfinished:
         submissions.halt(tx, jobs.resolve(tx, name))
+    large_changes.carry_over_restore(tx)
     cluster.put(tx, replace(cluster.get(tx), hold_until=tx.clock + hold, restored_at=tx.now))
     moves.forget_all(tx)
     if former := tx.get(nodes.nodes, survivor.id):

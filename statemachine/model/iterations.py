@@ -8,7 +8,7 @@ from statemachine.kernel import blobs
 from statemachine.kernel.errors import TooLarge
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model import events, jobs, nodes, tasks
+from statemachine.model import events, jobs, nodes, tasks, upgrades
 from statemachine.model.jobs import JobRecord, Redo
 from statemachine.model.names import new_id
 from statemachine.model.specs import JobSpec
@@ -43,10 +43,15 @@ def begin(tx: Transaction, spec: JobSpec, why: str, *, asleep: bool = False, red
         unfetched=bool(spec.outputs),
         disks=spec.disk_names,
     )
-    blobs.retain(tx, spec.chunks())
+    blobs.retain(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
     tx.put(jobs.specs, (job.name, job.iteration), spec)
     events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}")
     return jobs.save(tx, job)
+
+
+def writes_to_begin(spec: JobSpec) -> int:
+    """About how many rows `begin` and the review after it write. A large spec counts as several."""
+    return 12 + sum(1 for _ in spec.chunks()) + (len(spec.files) + len(spec.env) + len(spec.command)) // 4
 
 
 def can_clear(job: JobRecord) -> bool:
@@ -70,7 +75,7 @@ def clear_some(tx: Transaction, job: JobRecord) -> JobRecord:
     if len(old) == _CLEARED_AT_ONCE:
         return job
     if spec := tx.delete(jobs.specs, (job.name, job.oldest_iteration)):
-        blobs.release(tx, spec.chunks())
+        blobs.release(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
     return replace(job, oldest_iteration=job.oldest_iteration + 1, redo=None if redo else job.redo)
 
 

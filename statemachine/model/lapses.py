@@ -9,6 +9,8 @@ from statemachine.model.tasks import Report, TaskState, tasks
 
 app = App("raftctl.lapses")
 
+SESSIONS_AT_ONCE, LEASES_AT_ONCE = 64, 16
+
 
 @app.command(quota=False)
 def expire_sessions(tx: Transaction, due: tuple[str, ...]) -> None:
@@ -26,7 +28,7 @@ def expire_sessions(tx: Transaction, due: tuple[str, ...]) -> None:
 @app.while_leader
 async def time_sessions(leader: AsyncLeadership) -> None:
     async for due in leader.deadlines(by_deadline):
-        await leader.call(expire_sessions, due)
+        await leader.call(expire_sessions, due[:SESSIONS_AT_ONCE])
 
 
 @app.command(quota=False)
@@ -45,4 +47,4 @@ def expire_leases(tx: Transaction, due: tuple[str, ...]) -> None:
 @app.while_leader
 async def time_leases(leader: AsyncLeadership) -> None:
     async for due in leader.deadlines(leases.by_deadline):
-        await leader.call(expire_leases, due)
+        await leader.call(expire_leases, due[:LEASES_AT_ONCE])

@@ -6,6 +6,7 @@ from itertools import islice
 import msgspec
 
 from statemachine.kernel.app import App
+from statemachine.kernel.steps import Steps, collect
 from statemachine.kernel.views import View
 from statemachine.model import explanations, jobs, nodes, schedules, services, tasks
 from statemachine.model.jobs import JobRecord, JobState, Phase
@@ -78,11 +79,14 @@ def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: datet
 
 @app.query
 def inspect_job(view: View, reference: str) -> JobInfo:
-    job = jobs.resolve(view, reference)
+    return _inspect(view, jobs.resolve(view, reference), {})
+
+
+def _inspect(view: View, job: JobRecord, known: dict[object, str | None]) -> JobInfo:
     timetable = view.get(schedules.timetables, job.name)
     due = timetable.due if timetable else None
     next_run_at = datetime.fromtimestamp(due.at, UTC) if due and due.at else None
-    why_waiting = next(explanations.obstacles(view, job), None)
+    why_waiting = next(explanations.obstacles(view, job, known), None)
     return summarise(job, why_waiting or (services.first_trouble(view, job) if job.rollout else None), next_run_at)
 
 
@@ -99,9 +103,11 @@ def outputs_of(view: View, reference: str) -> tuple[str, ...]:
     return jobs.current_spec(view, jobs.resolve(view, reference)).outputs
 
 
-@app.query
-def job_page(view: View, after: str) -> list[JobInfo]:
-    return [inspect_job(view, name) for name, _ in islice(view.items(jobs.jobs, after + "\0"), PAGE)]
+@app.long_query
+def job_page(view: View, after: str) -> Steps[list[JobInfo]]:
+    page = islice(view.items(jobs.jobs, after + "\0"), PAGE)
+    known: dict[object, str | None] = {}
+    return (yield from collect(_inspect(view, job, known) for _, job in page))
 
 
 @app.query

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict
-from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
+from statemachine.kernel.steps import Steps
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import cluster, disks, events, jobs, leases, nodes
@@ -114,7 +115,7 @@ async def see_to_moves(leader: AsyncLeadership) -> None:
             continue
         while doomed := next(_doomed(view), None):
             await leader.call(cancel, *doomed)
-        while due := next(_due(view), None):
+        while due := await read_in_slices(leader, _next_due):
             await leader.call(begin, *due)
 
 
@@ -151,11 +152,13 @@ def _doomed(view: View) -> Iterator[tuple[str, str]]:
                 yield name, f"{node.name} is {'being removed' if node.leaving else node.state}"
 
 
-def _due(view: View) -> Iterator[tuple[str, str]]:
+def _next_due(view: View) -> Steps[tuple[str, str] | None]:
     for _, node in view.find(_emptying):
         for disk in disks.held_by(view, node.id) if node.state is NodeState.READY and not node.leaving else ():
             if not (disk.incoming or disk.move_failure) and (target := destination(view, disk)):
-                yield disk.name, target.name
+                return disk.name, target.name
+            yield
+    return None
 
 
 def _require_movable(view: View, disk: Disk) -> Volume:

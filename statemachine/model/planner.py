@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from statemachine.kernel.app import App
-from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
 from statemachine.kernel.views import View, is_full
 from statemachine.model import (
     cluster,
@@ -23,8 +23,6 @@ from statemachine.model.scheduler import Scheduler
 
 app = App("raftctl.planner")
 
-_JOBS_AT_ONCE = 8
-
 
 @app.while_leader
 async def plan_work(leader: AsyncLeadership) -> None:
@@ -42,13 +40,16 @@ async def plan_work(leader: AsyncLeadership) -> None:
         if changed_ports and ports != (ports := [port for port, _ in view.items(publications.publications)]):
             changed_jobs += (name for name, job in view.find(jobs.active) if job.rollout)
         if any(about_disks) or any((job := view.get(jobs.jobs, name)) and job.disks for name in changed_jobs):
-            changed_jobs += (*turns.next_in_lines(view), *_holding_up_moves(view))
+            changed_jobs += await read_in_slices(leader, turns.next_in_lines)
+            changed_jobs += _holding_up_moves(view)
         if not (changed_jobs or changed_nodes):
             continue
         for node_id in changed_nodes:
             scheduler.note_node(view, node_id)
+            await leader.pause()
         for name in (names := dict.fromkeys(changed_jobs)):
             scheduler.note_job(view, name)
+            await leader.pause()
         if placements := scheduler.plan(view):
             await leader.call(place, tuple((task.id, node_id) for task, node_id in placements))
             for node_id in dict.fromkeys(node_id for _, node_id in placements):
@@ -57,9 +58,13 @@ async def plan_work(leader: AsyncLeadership) -> None:
                 scheduler.note_job(view, name)
         for node_id, _node in list(view.find(nodes.stranding_tasks)):
             await leader.call(reconciler.mark_lost, node_id)
-        due = [name for name in names if (job := view.get(jobs.jobs, name)) and reconciler.has_work(view, job)]
-        for start in range(0, len(due), _JOBS_AT_ONCE):
-            await leader.call(reconciler.reconcile, tuple(due[start : start + _JOBS_AT_ONCE]))
+        due = []
+        for name in names:
+            if (job := view.get(jobs.jobs, name)) and reconciler.has_work(view, job):
+                due.append(name)
+            await leader.pause()
+        for batch in reconciler.batches(view, due):
+            await leader.call(reconciler.reconcile, batch)
 
 
 def _holding_up_moves(view: View) -> Iterator[str]:

@@ -10,9 +10,10 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from statemachine.kernel.app import App
+from statemachine.kernel.steps import Steps
 from statemachine.kernel.views import View
 from statemachine.model import disk_space, explanations, jobs, nodes, schedules, services, submissions, tasks, turns
-from statemachine.model.eligibility import refusal
+from statemachine.model.eligibility import demands, refusal
 from statemachine.model.nodes import Node
 from statemachine.model.placement import with_task
 from statemachine.model.scheduler import load
@@ -48,32 +49,72 @@ class JobChange(msgspec.Struct, frozen=True):
     warning: str | None
 
 
-@app.query
-def preview(view: View, wanted: tuple[JobSpec, ...]) -> list[JobChange]:
-    changed = submissions.differing(view, wanted)
-    submissions.check(view, changed)
-    names, recurring = {spec.name for spec in changed}, _recurring(view, wanted)
+class _Room:
+    """The nodes, with the tasks that have been forecast so far."""
+
+    def __init__(self, view: View, room: dict[str, Node]) -> None:
+        self._view, self._nodes = view, room
+        self._heaps: dict[object, list[tuple[float, str]]] = {}
+        """For each set of demands, the nodes that had room when they were last looked at, by their load then."""
+
+    def forecast(self, spec: JobSpec, budget: int) -> Steps[dict[str, int]]:
+        """How many of the job's first tasks each node would take. A job that has to wait takes no room from others."""
+        is_global, home = spec.mode == "global", turns.home_of(self._view, spec.disk_names)
+        if (key := (demands(spec), home)) not in self._heaps:
+            able = (node for node in self._nodes.values() if home in (None, node.id) and self._fits(node, spec))
+            self._heaps[key] = sorted((load(node), node.id) for node in able)
+            yield
+        is_waiting = bool(spec.after or spec.schedule)
+        room = dict(self._nodes) if is_waiting else self._nodes
+        heap = list(self._heaps[key]) if is_waiting or is_global else self._heaps[key]
+        counts: Counter[str] = Counter()
+        left = min(len(heap) if is_global else spec.slots, jobs.concurrency(self._view, spec), budget)
+        while heap and left > 0:
+            seen_load, node_id = heapq.heappop(heap)
+            if self._fits(node := room[node_id], spec):
+                if is_least_loaded := load(node) == seen_load:  # Otherwise another job has been given room on it.
+                    node = room[node_id] = with_task(node, spec)
+                    counts[node.name] += 1
+                    left -= 1
+                if not (is_global and is_least_loaded):
+                    heapq.heappush(heap, (load(node), node_id))
+            yield
+        return dict(sorted(counts.items()))
+
+    def _fits(self, node: Node, spec: JobSpec) -> bool:
+        return not refusal(node, spec, self._view.get(disk_space.by_node, node.id))
+
+
+@app.long_query
+def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
+    changed = yield from submissions.differing(view, wanted)
+    yield from submissions.check(view, changed)
+    names, recurrence = {spec.name for spec in changed}, schedules.Recurrence(view, wanted)
     # A service's tasks keep their room while the new ones start, unless it updates stop-first.
-    room = _room_without(view, {spec.name for spec in changed if not _keeps_its_tasks(view, spec)})
+    stopped = {spec.name for spec in changed if not _keeps_its_tasks(view, spec)}
+    room = _Room(view, (yield from _room_without(view, stopped)))
     budget, found = _FORECAST, []
     for spec in wanted:
         job, warning = view.get(jobs.jobs, spec.name), explanations.never_fits(view, spec)
-        change = JobChange(spec.name, "none", job.iteration if job else 0, [], 0, {}, spec.name in recurring, warning)
+        is_recurring = yield from recurrence.of(spec.name)
+        change = JobChange(spec.name, "none", job.iteration if job else 0, [], 0, {}, is_recurring, warning)
         if spec.name in names:
-            change = _foresee(view, spec, change, dict(room) if spec.after or spec.schedule else room, budget)
+            change = yield from _foresee(view, spec, change, room, budget)
             budget -= sum(change.placements.values())
         found.append(change)
+        yield
     return found
 
 
-def _foresee(view: View, spec: JobSpec, unchanged: JobChange, room: dict[str, Node], budget: int) -> JobChange:
+def _foresee(view: View, spec: JobSpec, unchanged: JobChange, room: _Room, budget: int) -> Steps[JobChange]:
     job, old = view.get(jobs.jobs, spec.name), submissions.stored_spec(view, spec.name)
     stops, warning = job.running if job else 0, unchanged.warning
     if _only_scales(view, spec):
         more = spec.slots - stops if spec.mode == "replicated" else 0
-        placements, stops = _forecast(view, replace(spec, slots=more), room, budget) if more > 0 else {}, max(0, -more)
+        placements = (yield from room.forecast(replace(spec, slots=more), budget)) if more > 0 else {}
+        stops = max(0, -more)
     else:
-        placements = _forecast(view, spec, room, budget)
+        placements = yield from room.forecast(spec, budget)
         if stops and spec.slots and not placements and _keeps_its_tasks(view, spec):
             warning = warning or _NO_ROOM_BESIDE
     return replace(
@@ -98,43 +139,14 @@ def _keeps_its_tasks(view: View, spec: JobSpec) -> bool:
     return spec.service is not None and (spec.service.update.order == "start-first" or _only_scales(view, spec))
 
 
-def _recurring(view: View, wanted: tuple[JobSpec, ...]) -> set[str]:
-    given = {spec.name for spec in wanted}
-    outside = {name for spec in wanted for name in spec.after if name not in given}
-    found = {name for name in outside if schedules.is_recurring(view, name)}
-    while more := {spec.name for spec in wanted if spec.schedule or found.intersection(spec.after)} - found:
-        found |= more
-    return found
-
-
-def _room_without(view: View, names: set[str]) -> dict[str, Node]:
+def _room_without(view: View, names: set[str]) -> Steps[dict[str, Node]]:
     """The nodes, once the tasks of these jobs have stopped."""
     room = dict(view.items(nodes.nodes))
     for _, task in view.find(tasks.live_by_node):
         if task.job in names and (node := room.get(task.node or "")):
             room[node.id] = replace(node, used=node.used - jobs.spec_of(view, task.job, task.iteration).needs)
+        yield
     return room
-
-
-def _forecast(view: View, spec: JobSpec, room: dict[str, Node], budget: int) -> dict[str, int]:
-    """It takes what it places out of `room`."""
-    is_global = spec.mode == "global"
-    home = turns.home_of(view, spec.disk_names)
-
-    def has_room(node: Node) -> bool:
-        return not refusal(node, spec, view.get(disk_space.by_node, node.id))
-
-    heap = sorted((load(node), node.id) for node in room.values() if home in (None, node.id) and has_room(node))
-    counts: Counter[str] = Counter()
-    for _ in range(min(len(heap) if is_global else spec.slots, jobs.concurrency(view, spec), budget)):
-        if not heap:
-            break
-        node_id = heapq.heappop(heap)[1]
-        node = room[node_id] = with_task(room[node_id], spec)
-        counts[node.name] += 1
-        if not is_global and has_room(node):
-            heapq.heappush(heap, (load(node), node_id))
-    return dict(sorted(counts.items()))
 
 
 def _differences(old: JobSpec | None, new: JobSpec) -> list[Difference]:

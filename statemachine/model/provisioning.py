@@ -7,9 +7,10 @@ from msgspec.structs import replace
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Denied, Invalid
 from statemachine.kernel.records import Record
+from statemachine.kernel.steps import Steps
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model import disks, events, jobs, leases, moves, nodes, schedules, specs, tasks
+from statemachine.model import disks, events, job_changes, jobs, leases, moves, nodes, schedules, specs, tasks
 from statemachine.model.disks import Disk, Shape, Volume, VolumeState
 from statemachine.model.eligibility import is_eligible
 from statemachine.model.names import check_name
@@ -67,20 +68,34 @@ def create(tx: Transaction, name: str, shape: Shape, node: str | None, nearest: 
 @app.command(quota=False)
 def remove(tx: Transaction, name: str) -> str | None:
     """Returns the volume that its node is to delete."""
+    job_changes.require_none(tx)
+    job_changes.bounded(tx, check_unused(tx, name))
+    return delete(tx, name)
+
+
+def check_unused(view: View, name: str) -> Steps[None]:
+    disk = disks.resolve(view, name)
+    _require_no_lease(view, name)
+    volume = disks.volume_of(view, disk)
+    is_usable = disk.volume is None or (volume and volume.state is VolumeState.READY)
+    if is_usable and (job := (yield from schedules.find_yet_to_run(view, lambda job: name in job.disks))):
+        raise Conflict(f"job {job.name} uses disk {name}.\nChange or remove that job first.")
+
+
+def delete(tx: Transaction, name: str) -> str | None:
     disk = disks.resolve(tx, name)
-    if lease := tx.get(leases.leases, name):
-        holder = f"task {lease.task[:8]} of job {lease.job}, on {nodes.name_of(tx, lease.node)}"
-        raise Conflict(f"disk {name} is leased to {holder}.\nStop that job, and see `raftctl disk inspect {name}`.")
-    volume = disks.volume_of(tx, disk)
-    if disk.volume is None or (volume and volume.state is VolumeState.READY):
-        for job in schedules.yet_to_run(tx):
-            if name in job.disks:
-                raise Conflict(f"job {job.name} uses disk {name}.\nChange or remove that job first.")
-    for each in (volume, disks.incoming_of(tx, disk)):
+    _require_no_lease(tx, name)
+    for each in (disks.volume_of(tx, disk), disks.incoming_of(tx, disk)):
         disks.advance(tx, each, VolumeState.DOOMED)
     tx.delete(disks.disks, name)
     events.record(tx, "disk", name, "was removed")
     return disk.volume
+
+
+def _require_no_lease(view: View, name: str) -> None:
+    if lease := view.get(leases.leases, name):
+        holder = f"task {lease.task[:8]} of job {lease.job}, on {nodes.name_of(view, lease.node)}"
+        raise Conflict(f"disk {name} is leased to {holder}.\nStop that job, and see `raftctl disk inspect {name}`.")
 
 
 @app.command(quota=False)

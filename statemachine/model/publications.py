@@ -7,6 +7,7 @@ import msgspec
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict
 from statemachine.kernel.records import Record
+from statemachine.kernel.steps import Steps, collect
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import jobs, nodes, tasks
@@ -61,6 +62,12 @@ def withdraw(tx: Transaction, name: str) -> None:
         tx.delete(publications, key)
 
 
+def free_ports_for(tx: Transaction, spec: JobSpec) -> None:
+    """Take the ports that this spec publishes from whichever jobs have them."""
+    for number, _ in spec.service.published if spec.service else ():
+        tx.delete(publications, str(number))
+
+
 def publish(tx: Transaction, spec: JobSpec) -> None:
     """A rollback goes without a port that another job has taken since."""
     withdraw(tx, spec.name)
@@ -75,12 +82,12 @@ def is_blocked_by(view: View, task: tasks.Task) -> bool:
     return any(each.host != task.ip and view.get(publications, str(each.port)) for _, each in offered)
 
 
-@app.query
-def addresses(view: View, reference: str) -> list[ServiceAddress]:
+@app.long_query
+def addresses(view: View, reference: str) -> Steps[list[ServiceAddress]]:
     job = jobs.resolve(view, reference)
     if job.rollout is None:
         raise Conflict(f"job {job.name} is a batch job, and only a service has addresses")
-    return [
+    found = (
         ServiceAddress(
             task.id,
             nodes.name_of(view, task.node or ""),
@@ -90,7 +97,8 @@ def addresses(view: View, reference: str) -> list[ServiceAddress]:
         )
         for task in sorted((task for _, task in view.find(tasks.serving, job.name)), key=lambda task: task.slot)
         for port, address in (task.vitals.addresses if task.vitals else ())
-    ]
+    )
+    return (yield from collect(found))
 
 
 def _in_container(view: View, task: tasks.Task, name: str, number: int) -> str | None:

@@ -1,5 +1,6 @@
 """The job reconciler: the commands that move a job on, and count each slot's ending exactly once."""
 
+from collections.abc import Iterable, Iterator
 from itertools import islice, takewhile
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from statemachine.kernel.errors import Denied
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model import dependencies, events, iterations, jobs, leases, nodes, services, slots, tasks
+from statemachine.model import dependencies, events, iterations, jobs, leases, nodes, services, slots, tasks, upgrades
 from statemachine.model.jobs import JobRecord, JobState
 from statemachine.model.names import new_id
 from statemachine.model.slots import STEP
@@ -17,6 +18,11 @@ from statemachine.model.specs import JobSpec
 from statemachine.model.tasks import Report, Task, TaskState
 
 app = App("raftctl.reconciler")
+
+TASKS_AT_ONCE = 256
+"""About the most tasks that one command should make, stop or delete, for all of its jobs."""
+_JOBS_AT_ONCE = 8
+_SMALL_SERVICE = 32
 
 
 @app.command(quota=False)
@@ -44,7 +50,15 @@ def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
             tx.put(tasks.tasks, task.id, observed)
         if task.template:
             touched[task.job] = None
-    reconcile(tx, tuple(touched))
+    if not upgrades.is_done(tx):
+        reconcile(tx, tuple(touched))
+        return
+    # The planner sees to the other jobs, once for all of the reports that have changed them by then.
+    now = next(batches(tx, (name for name in touched if not _reads_many_tasks(tx, jobs.resolve(tx, name)))), ())
+    for name in touched:
+        if name not in now and (job := jobs.resolve(tx, name)).rollout:
+            jobs.save(tx, job.counting(dismissed=1))
+    reconcile(tx, now)
 
 
 @app.command(quota=False)
@@ -75,7 +89,35 @@ async def time_back_offs(leader: AsyncLeadership) -> None:
 @app.while_leader
 async def time_rollouts(leader: AsyncLeadership) -> None:
     async for due in leader.deadlines(jobs.by_deadline):
-        await leader.call(reconcile, due[:8])
+        await leader.call(reconcile, next(batches(leader.view, due)))
+
+
+def batches(view: View, names: Iterable[str]) -> Iterator[tuple[str, ...]]:
+    """These jobs, in groups that one `reconcile` can take."""
+    batch: list[str] = []
+    total = 0
+    for name in names:
+        if (job := view.get(jobs.jobs, name)) is None:
+            continue
+        is_heavy = _reads_many_tasks(view, job)
+        work = TASKS_AT_ONCE if is_heavy else STEP // 2 if job.has_garbage else min(job.slots, STEP)
+        if batch and (len(batch) == _JOBS_AT_ONCE or total + work > TASKS_AT_ONCE):
+            yield tuple(batch)
+            batch, total = [], 0
+        batch.append(name)
+        total += work
+    if batch:
+        yield tuple(batch)
+
+
+def _reads_many_tasks(view: View, job: JobRecord) -> bool:
+    """Each step of a service reads all of its tasks, and a global job's survey reads every node."""
+    if job.removing:
+        return False
+    spec = jobs.current_spec(view, job)
+    if spec.mode == "global" and (job.rollout or slots.is_survey_due(view, job)):
+        return next(islice(view.items(nodes.nodes), _SMALL_SERVICE, None), None) is not None
+    return job.rollout is not None and max(spec.slots, job.slots, job.live) > _SMALL_SERVICE
 
 
 def has_work(view: View, job: JobRecord) -> bool:

@@ -1,14 +1,16 @@
 """Removes jobs that have ended: by age, and by count unless their result files have not been fetched."""
 
-from itertools import islice, takewhile
+from collections.abc import Iterable
+from itertools import chain, islice, takewhile
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Invalid
-from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
 from statemachine.kernel.records import Record
+from statemachine.kernel.steps import Steps, finish
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.kernel.views import View
-from statemachine.model import dependencies, jobs, schedules, sessions, submissions
+from statemachine.model import dependencies, job_changes, jobs, reconciler, schedules, sessions, submissions, upgrades
 from statemachine.model.jobs import JobRecord
 
 app = App("raftctl.retention")
@@ -41,31 +43,52 @@ def set_policy(tx: Transaction, count: int | None, age: int | None) -> Retention
     return new
 
 
-@app.command(quota=False)
-def collect(tx: Transaction, due: tuple[str, ...]) -> None:
-    for name in due:
-        if (job := tx.get(jobs.jobs, name)) is None or not job.is_expendable or _is_needed(tx, name):
-            continue
-        if _is_old(tx, job) or (_excess(tx) and not job.unfetched):
-            submissions.remove(tx, name)
+@app.command(quota=False, name="collect")
+def collect_before_upgrade(tx: Transaction, due: tuple[str, ...]) -> None:
+    """It searches each job's pipeline for a schedule, however large that is."""
+    if not upgrades.is_done(tx):
+        _remove(tx, (name for name in due if not finish(schedules.Recurrence(tx).of(name))))
+
+
+@app.command(quota=False, version=2)
+def collect(tx: Transaction, due: tuple[str, ...], version: int) -> None:
+    """The leader has found that none of these recurs, which holds while the dependencies have that `version`."""
+    if version == dependencies.version(tx) and not dependencies.is_unsettled(tx, None):
+        _remove(tx, due)
 
 
 @app.while_leader
 async def collect_jobs(leader: AsyncLeadership) -> None:
     """Age is looked at as sessions are renewed, which keeps the cluster clock running."""
+    view = leader.view
     async for _ in leader.changes(jobs.tallies, _policy, sessions.sessions):
-        while due := surplus(leader.view):
-            await leader.call(collect, due)
+        while not dependencies.is_unsettled(view, None):
+            version, was_upgraded = dependencies.version(view), upgrades.is_done(view)
+            if not (due := await read_in_slices(leader, surplus)):
+                break
+            await (leader.call(collect, due, version) if was_upgraded else leader.call(collect_before_upgrade, due))
 
 
-def surplus(view: View) -> tuple[str, ...]:
-    """Some of the jobs that are to go, of those that ended first."""
-    groups = (
-        takewhile(lambda row: _is_old(view, row[1]), view.find(jobs.by_age)),
-        islice(view.find(jobs.spare), _excess(view)),
-    )
-    unneeded = (name for group in groups for name, _ in group if not _is_needed(view, name))
-    return tuple(dict.fromkeys(islice(unneeded, _AT_ONCE)))
+def surplus(view: View) -> Steps[tuple[str, ...]]:
+    """Some of the jobs that are to go, of those that ended first. A pipeline that will run again keeps its members."""
+    old = takewhile(lambda row: _is_old(view, row[1]), view.find(jobs.by_age))
+    recurrence, has_schedules = schedules.Recurrence(view), any(view.find(jobs.scheduled))
+    due: dict[str, int] = {}
+    for name, job in chain(old, islice(view.find(jobs.spare), _excess(view))):
+        if not (has_schedules and (yield from recurrence.of(name))) and not _has_live_follower(view, name):
+            due[name] = min(job.slots, reconciler.TASKS_AT_ONCE) + sum(1 for _ in dependencies.before(view, name))
+        if len(due) == _AT_ONCE or sum(due.values()) >= job_changes.MAX_WRITES // 2:
+            break
+        yield
+    return tuple(due)
+
+
+def _remove(tx: Transaction, due: Iterable[str]) -> None:
+    for name in due:
+        if (job := tx.get(jobs.jobs, name)) is None or not job.is_expendable or _has_live_follower(tx, name):
+            continue
+        if _is_old(tx, job) or (_excess(tx) and not job.unfetched):
+            submissions.remove(tx, name)
 
 
 def _is_old(view: View, job: JobRecord) -> bool:
@@ -76,7 +99,6 @@ def _excess(view: View) -> int:
     return max(0, jobs.tally(view).spare - policy(view).count)
 
 
-def _is_needed(view: View, name: str) -> bool:
-    """A pipeline that is under way, or will run again, keeps its members."""
-    followers = dependencies.behind(view, name)
-    return any(not job.is_over or job.is_scheduled for job in followers) or schedules.is_recurring(view, name)
+def _has_live_follower(view: View, name: str) -> bool:
+    """A pipeline that is under way keeps its members."""
+    return any(not job.is_over or job.is_scheduled for job in dependencies.behind(view, name))

@@ -14,7 +14,7 @@ from sortedcontainers import SortedList
 from statemachine.kernel.views import View
 from statemachine.model import disk_space, disks, jobs, nodes, tasks, turns
 from statemachine.model.disk_space import DiskSpace
-from statemachine.model.eligibility import Refusal, is_eligible, refusal
+from statemachine.model.eligibility import Refusal, demands, is_eligible, refusal
 from statemachine.model.nodes import Node
 from statemachine.model.placement import allowance, with_task
 from statemachine.model.specs import JobSpec
@@ -109,7 +109,8 @@ class Scheduler:
 
     def _matches(self, view: View, line: _Line, name: str) -> Iterator[tuple[Task, str]]:
         """Each is looked for only when it is asked for, so it sees the placements before it."""
-        job = jobs.resolve(view, name)
+        if (job := view.get(jobs.jobs, name)) is None:  # It was removed while the planner paused.
+            return
         left = allowance(view, job)
         siblings = _siblings(view, job) if job.rollout else None
         for _, task in view.find(tasks.placeable, name, job.iteration):
@@ -175,7 +176,7 @@ class Scheduler:
             line.rerank(node_id, node, space, self._node_turns.get(node_id, 0))
 
     def _line_for(self, spec: JobSpec) -> _Line:
-        shape = spec.needs, spec.constraints, spec.user, spec.driver
+        shape = demands(spec)
         if shape not in self._lines:
             self._lines[shape] = line = _Line(replace(spec, files=(), items=(), env=()))
             for node_id, node in self._nodes.items():

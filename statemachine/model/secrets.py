@@ -3,9 +3,10 @@
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, TooLarge
 from statemachine.kernel.records import Record
+from statemachine.kernel.steps import Steps, collect
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model import jobs, schedules, tasks
+from statemachine.model import job_changes, jobs, schedules, tasks
 from statemachine.model.names import check_name
 from statemachine.model.specs import JobSpec
 from statemachine.model.texts import quoted
@@ -53,16 +54,28 @@ def put(tx: Transaction, name: str, value: bytes) -> bool:
 
 @app.command
 def remove(tx: Transaction, name: str) -> None:
-    if tx.delete(secrets, name) is None:
+    job_changes.require_none(tx)
+    require(tx, name)
+    job_changes.bounded(tx, check_unused(tx, name))
+    tx.delete(secrets, name)
+
+
+def require(view: View, name: str) -> None:
+    if view.get(secrets, name) is None:
         raise NotFound(f"there is no secret called {quoted(name)}")
-    for job in schedules.yet_to_run(tx):
-        if name in dict(jobs.current_spec(tx, job).secrets).values():
-            raise Conflict(f"job {job.name} uses the secret {name}.\nChange or remove that job first.")
 
 
-@app.query
-def listing(view: View) -> list[SecretInfo]:
-    return [SecretInfo(name, secret.version) for name, secret in view.items(secrets)]
+def check_unused(view: View, name: str) -> Steps[None]:
+    def uses_it(job: jobs.JobRecord) -> bool:
+        return name in dict(jobs.current_spec(view, job).secrets).values()
+
+    if job := (yield from schedules.find_yet_to_run(view, uses_it)):
+        raise Conflict(f"job {job.name} uses the secret {name}.\nChange or remove that job first.")
+
+
+@app.long_query
+def listing(view: View) -> Steps[list[SecretInfo]]:
+    return (yield from collect(SecretInfo(name, secret.version) for name, secret in view.items(secrets)))
 
 
 def entitling_spec(view: View, node_id: str, task_id: str) -> JobSpec:

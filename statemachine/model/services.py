@@ -6,7 +6,7 @@ from statemachine.kernel import blobs
 from statemachine.kernel.errors import Conflict
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.kernel.views import View, is_full
-from statemachine.model import events, jobs, publications, replicas, tasks
+from statemachine.model import events, jobs, publications, replicas, tasks, upgrades
 from statemachine.model.jobs import JobRecord, JobState, Phase, Rollout
 from statemachine.model.names import new_id
 from statemachine.model.replicas import Agenda, Replica
@@ -69,7 +69,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
         todo = replicas.agenda(tx, job)
     job = _reckon(tx, job, todo)
     for iteration in _unused_specs(tx, job, todo):
-        blobs.release(tx, jobs.spec_of(tx, job.name, iteration).chunks())
+        blobs.release(tx, jobs.spec_of(tx, job.name, iteration).chunks(), may_defer=upgrades.is_done(tx))
         tx.delete(jobs.specs, (job.name, iteration))
     if _phase(job) is Phase.STEADY and _phase(before) is not Phase.STEADY and not job.state.is_final:
         events.record(tx, "job", job.name, f"is steady: {job.slots} of {job.slots} replicas are healthy")
@@ -92,7 +92,7 @@ def _renumber(tx: Transaction, job: JobRecord) -> JobRecord:
 
 
 def _store_spec(tx: Transaction, job: JobRecord, spec: JobSpec) -> None:
-    blobs.retain(tx, spec.chunks())
+    blobs.retain(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
     tx.put(jobs.specs, (job.name, job.iteration), spec)
 
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
+from statemachine.kernel.steps import Steps, finish
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import (
@@ -14,6 +15,7 @@ from statemachine.model import (
     disks,
     events,
     iterations,
+    job_changes,
     jobs,
     publications,
     reconciler,
@@ -34,21 +36,25 @@ MAX_AT_ONCE = 1000
 @app.command
 def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
     """Start a job, or a new iteration of one that is over."""
-    if (earlier := tx.get(jobs.jobs, spec.name)) and not earlier.is_over:
-        raise Conflict(f"job {spec.name} has not ended.\nPick another name, or run `raftctl job stop {spec.name}`.")
-    check(tx, [spec])
-    _define(tx, [spec], "it was submitted")
+    job_changes.require_none(tx)
+    require_ended(tx, spec.name)
+    job_changes.bounded(tx, check(tx, [spec]))
+    define(tx, [spec], "it was submitted")
+    job_changes.bounded(tx, schedules.check_limit(tx, [spec]))
     return _start(tx, spec.name)
 
 
 @app.command
 def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int], ...]:
     """Create or update all of these, or none. Returns those that differed, each with its new iteration."""
-    changed = differing(tx, wanted)
-    check(tx, changed)
+    job_changes.require_none(tx)
+    changed = job_changes.bounded(tx, differing(tx, wanted))
+    job_changes.check_writes(tx, (writes_for(tx, spec) for spec in changed))
+    job_changes.bounded(tx, check(tx, changed))
     for spec in changed:  # First, so that two jobs can swap their ports.
         publications.withdraw(tx, spec.name)
-    begun = _define(tx, changed, "it was applied")
+    begun = define(tx, changed, "it was applied")
+    job_changes.bounded(tx, schedules.check_limit(tx, changed))
     dependencies.review(tx, [job.name for job in begun])
     return tuple((job.name, job.iteration) for job in begun)
 
@@ -59,10 +65,11 @@ def rerun(tx: Transaction, reference: str, redo: Redo | None) -> JobRecord:
 
     A service has its tasks replaced, as in an update.
     """
+    job_changes.require_none(tx)
     if (job := jobs.resolve(tx, reference)).rollout and not job.removing:
         if redo:
             raise Conflict(f"job {job.name} is a service, which restarts what fails by itself")
-        check(tx, [jobs.current_spec(tx, job)])
+        finish(check(tx, [jobs.current_spec(tx, job)]))
         return reconciler.advance(tx, services.define(tx, jobs.current_spec(tx, job), "it was rerun", restart=True))
     job = _require_idle(tx, reference)
     spec = jobs.current_spec(tx, job)
@@ -76,19 +83,21 @@ def rerun(tx: Transaction, reference: str, redo: Redo | None) -> JobRecord:
 
 @app.command(quota=False)
 def rollback(tx: Transaction, reference: str) -> JobRecord:
+    job_changes.require_none(tx)
     job = jobs.resolve(tx, reference)
     if job.rollout is None or job.state.is_final:
         raise Conflict(
             f"job {job.name} is {'stopped' if job.rollout else 'a batch job'}: only a service that runs is rolled back"
         )
     job = services.roll_back(tx, job, "an operator asked", is_failure=False)
-    check(tx, [jobs.current_spec(tx, job)])
+    finish(check(tx, [jobs.current_spec(tx, job)]))
     return reconciler.advance(tx, job)
 
 
 @app.command(quota=False)
 def stop(tx: Transaction, reference: str) -> JobRecord:
     """End a job, and its schedule."""
+    job_changes.require_none(tx)
     job = jobs.resolve(tx, reference)
     if tx.delete(schedules.timetables, job.name):
         events.record(tx, "job", job.name, "has had its schedule stopped")
@@ -107,6 +116,7 @@ def halt(tx: Transaction, job: JobRecord) -> JobRecord:
 
 @app.command(quota=False)
 def remove(tx: Transaction, reference: str) -> JobRecord:
+    job_changes.require_none(tx)
     job = _require_idle(tx, reference)
     if waiter := dependencies.waiter_of(tx, job.name):
         raise Conflict(f"job {waiter.name} is waiting for {job.name}.\nStop or remove that one first.")
@@ -129,16 +139,37 @@ def stored_spec(view: View, name: str) -> JobSpec | None:
     return jobs.current_spec(view, job) if job and not job.removing else None
 
 
-def differing(view: View, wanted: Sequence[JobSpec]) -> list[JobSpec]:
-    if len(wanted) > MAX_AT_ONCE:
+def require_ended(view: View, name: str) -> None:
+    if (earlier := view.get(jobs.jobs, name)) and not earlier.is_over:
+        raise Conflict(f"job {name} has not ended.\nPick another name, or run `raftctl job stop {name}`.")
+
+
+def check_count(number: int) -> None:
+    if number > MAX_AT_ONCE:
         raise TooLarge(f"at most {MAX_AT_ONCE:,} jobs can be applied together")
+
+
+def writes_for(view: View, spec: JobSpec) -> int:
+    """About how many rows it takes to define a job."""
+    edges = set(spec.after).symmetric_difference(dependencies.before(view, spec.name))
+    ports = 2 * len(spec.service.published) if spec.service else 0
+    return iterations.writes_to_begin(spec) + len(edges) + len(spec.after) // 4 + ports
+
+
+def differing(view: View, wanted: Sequence[JobSpec]) -> Steps[list[JobSpec]]:
+    check_count(len(wanted))
     for name, times in Counter(spec.name for spec in wanted).items():
         if times > 1:
             raise Invalid(f"two jobs are called {name}")
-    return [spec for spec in wanted if spec != stored_spec(view, spec.name)]
+    changed = []
+    for spec in wanted:
+        if spec != stored_spec(view, spec.name):
+            changed.append(spec)
+        yield
+    return changed
 
 
-def check(view: View, new: Sequence[JobSpec]) -> None:
+def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
     """Whether these could be begun together."""
     given, after = {spec.name: spec for spec in new}, {spec.name: spec.after for spec in new}
     for spec in new:
@@ -150,9 +181,15 @@ def check(view: View, new: Sequence[JobSpec]) -> None:
                 raise NotFound(f"job {spec.name} comes after {earlier}, and there is no such job")
             if awaited.service:
                 raise Invalid(f"job {spec.name} cannot come after {earlier}: a service never ends")
+        yield
     publications.check(view, new)
-    graph = dependencies.reach(after, lambda name: after[name] if name in after else dependencies.before(view, name))
-    if looped := dependencies.find_cycle(graph):
+    # A cycle has to pass through a new job that another comes after.
+    awaited_names = {earlier for spec in new for earlier in spec.after}
+    starts = [name for name in after if name in awaited_names or any(dependencies.followers(view, name))]
+    graph = yield from dependencies.reach(
+        starts, lambda name: after[name] if name in after else dependencies.before(view, name)
+    )
+    if looped := (yield from dependencies.find_cycle(graph)):
         raise Invalid(f"`after` makes a cycle: job {looped} would have to come after itself")
     iterations.check_backlog(view, sum(not (job := view.get(jobs.jobs, name)) or job.is_over for name in after))
 
@@ -186,11 +223,11 @@ def _require_idle(view: View, reference: str) -> JobRecord:
     return job
 
 
-def _define(tx: Transaction, new: Sequence[JobSpec], why: str) -> list[JobRecord]:
-    begun = [_define_one(tx, spec, why) for spec in new]
+def define(tx: Transaction, new: Sequence[JobSpec], why: str) -> list[JobRecord]:
+    """Begin jobs that have been checked. The caller then has their dependencies reviewed."""
     if any(spec.schedule or spec.after for spec in new):
-        schedules.check_limit(tx)
-    return begun
+        dependencies.raise_version(tx)
+    return [_define_one(tx, spec, why) for spec in new]
 
 
 def _define_one(tx: Transaction, spec: JobSpec, why: str) -> JobRecord:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
+from statemachine.kernel.steps import Steps
 from statemachine.kernel.views import View
 from statemachine.model import cluster, disks, jobs, leases, nodes, waiters
 from statemachine.model.disks import Disk, VolumeState
@@ -29,14 +30,19 @@ def home_of(view: View, names: Iterable[str]) -> str | None:
     return next(iter(_homes(view, names).values()), None)
 
 
-def next_in_lines(view: View) -> Iterator[str]:
+def next_in_lines(view: View) -> Steps[list[str]]:
     """For each disk that has waiters, the only job that could be granted it."""
+    found: list[str] = []
     start: tuple[str, ...] = ()
     while first := next(view.find(waiters.in_line, start=start), None):
         disk = first[1].disk
-        if job := next((job for job in _ahead_of(view, disk, None) if _could_run(view, job)), None):
-            yield job.name
+        for job in _ahead_of(view, disk, None):
+            yield
+            if _could_run(view, job):
+                found.append(job.name)
+                break
         start = (disk + "\0",)
+    return found
 
 
 def _ahead_of(view: View, disk: str, job: str | None) -> Iterator[JobRecord]:

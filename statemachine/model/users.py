@@ -7,6 +7,7 @@ import msgspec
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, NotFound
 from statemachine.kernel.records import Record
+from statemachine.kernel.steps import Steps, collect
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.names import check_name
@@ -67,6 +68,6 @@ def remove(tx: Transaction, name: str) -> None:
         raise NotFound(f"there is no user called {quoted(name)}")
 
 
-@app.query
-def everyone(view: View) -> list[UserInfo]:
-    return list(map(describe, view.values(users)))
+@app.long_query
+def everyone(view: View) -> Steps[list[UserInfo]]:
+    return (yield from collect(map(describe, view.values(users))))

@@ -10,6 +10,7 @@ from statemachine.kernel.views import View
 from statemachine.model import (
     builtin,
     closings,
+    dependencies,
     disk_listings,
     disks,
     drains,
@@ -17,6 +18,7 @@ from statemachine.model import (
     events,
     jobs,
     kv,
+    large_changes,
     leases,
     listings,
     locks,
@@ -52,6 +54,7 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
         drains.progress,
         nodes.resolve,
         jobs.resolve,
+        dependencies.is_unsettled,
         *combine([listings.app, stories.app, disk_listings.app]).queries.values(),
     ],
     Role.WRITER: [
@@ -67,6 +70,9 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
     Role.OPERATOR: [
         blobs.write,
         *combine([submissions.app]).commands.values(),
+        large_changes.begin_jobs,
+        large_changes.begin_removal,
+        large_changes.outcome,
         previews.preview,
         secrets.put,
         secrets.remove,

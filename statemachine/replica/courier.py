@@ -16,6 +16,7 @@ from statemachine.protocol import requests
 from statemachine.replica.router import Router
 from statemachine.replica.store import Store
 
+RENEWALS_AT_ONCE = 500
 _BATCH_BYTES = 2**20
 _BATCH_CALLS = 256
 _MAX_WAITING = 16_384
@@ -65,7 +66,10 @@ class Courier:
             node_ids, lapsed = tuple(self._renewals), self._lapsed
             self._renewals, self._lapsed = {}, asyncio.get_running_loop().create_future()
             try:
-                settle(lapsed, await self.call(attendance.renew, node_ids))
+                found: tuple[str, ...] = ()
+                for start in range(0, len(node_ids), RENEWALS_AT_ONCE):
+                    found += await self.call(attendance.renew, node_ids[start : start + RENEWALS_AT_ONCE])
+                settle(lapsed, found)
             except Error as error:
                 settle(lapsed, error)
 

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 from typing import TYPE_CHECKING
 
+from statemachine.kernel.commands import LongQuery
 from statemachine.kernel.entries import Outcome, failure
 from statemachine.kernel.errors import (
     OK,
@@ -20,6 +21,8 @@ from statemachine.kernel.errors import (
     in_words,
 )
 from statemachine.kernel.machine import MAX_RESULT
+from statemachine.kernel.steps import Steps, in_slices
+from statemachine.kernel.views import freeze
 from statemachine.model import locks, nodes, users
 from statemachine.model.names import check_name
 from statemachine.protocol import requests as r
@@ -27,6 +30,7 @@ from statemachine.replica import registrar
 from statemachine.replica.backup import BackupStream
 from statemachine.replica.cursors import Cursors
 from statemachine.replica.history import History
+from statemachine.replica.pacing import Pacer
 from statemachine.replica.scans import KeyScan
 from statemachine.replica.watches import RowWatch, Watches
 from transports.certificates import certificate_fingerprint
@@ -37,12 +41,15 @@ if TYPE_CHECKING:
 
 _MAX_ANSWER = 3 * MAX_RESULT
 _ARRIVAL_PATIENCE = 0.01
+_LONG_QUERIES = 8
+"""How many run at once. Each makes writes a little slower, because it keeps the rows that they replace."""
 
 
 class Desk:
     def __init__(self, member: Member) -> None:
         self._member = member
         self._watches, self._history = Watches(member.store), History(member.store)
+        self._pacer, self._long_queries = Pacer(), asyncio.Semaphore(_LONG_QUERIES)
 
     async def answer_manager(self, request: r.AnyRequest) -> object:
         """What another manager passes on is answered here or refused, and never passed on again."""
@@ -71,7 +78,7 @@ class Desk:
             case r.Read():
                 if not request.stale:
                     await member.router.barrier()
-                return self._read(request)
+                return await self._read(request)
             case r.Reads():
                 return await self._read_many(request.reads)
             case r.AwaitGrant():
@@ -126,7 +133,7 @@ class Desk:
         room = _MAX_ANSWER
         for read in reads:
             try:
-                outcome = OK, self._read(read)
+                outcome = OK, await self._read(read)
             except Error as error:
                 outcome = failure(type(error), str(error))
             if (room := room - len(outcome[1])) < 0:
@@ -148,18 +155,21 @@ class Desk:
                 await watch.next_rows()
         return contender.token if contender else None
 
-    def _read(self, request: r.Read) -> bytes:
+    async def _read(self, request: r.Read) -> bytes:
         store = self._member.store
         if (query := store.app.queries.get(request.query)) is None:
             raise Invalid(f"this node does not know the query {request.query[:200]}")
-        try:
-            answer = query.run(store.view, query.unpack(request.arguments))
-        except Error as error:
-            raise from_code(code_of(type(error)), in_words(error, str)) from None
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:  # Nothing here awaits, so even a CancelledError is the query's own.
-            raise CommandFailed(f"{query.name} raised {in_words(error, repr)}") from None
+        await self._pacer.pause()
+        if isinstance(query, LongQuery):
+            async with self._long_queries:
+                with contextlib.closing(freeze(store.view)) as view:
+                    steps = query.run_in_steps(view, query.unpack(request.arguments))
+                    answer = await in_slices(_guarded(query.name, steps), self._pacer.pause)
+        else:
+            try:
+                answer = query.run(store.view, query.unpack(request.arguments))
+            except BaseException as error:
+                raise _query_error(query.name, error) from None
         if len(answer) > _MAX_ANSWER:
             raise TooLarge(f"the result of {query.name} is over the limit of 6 MiB")
         return answer
@@ -182,3 +192,19 @@ class Desk:
         if channel is None:
             raise Unavailable(f"node {nodes.name_of(self._member.store.view, request.node)} is not reachable")
         return await r.ask(channel, request)
+
+
+def _guarded(name: str, steps: Steps[bytes]) -> Steps[bytes]:
+    try:
+        return (yield from steps)
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        raise _query_error(name, error) from None
+
+
+def _query_error(name: str, error: BaseException) -> BaseException:
+    """What a client is told of an exception from a query. A query never awaits, so even a CancelledError is its own."""
+    if isinstance(error, Error):
+        return from_code(code_of(type(error)), in_words(error, str))
+    return error if isinstance(error, KeyboardInterrupt) else CommandFailed(f"{name} raised {in_words(error, repr)}")

@@ -18,6 +18,7 @@ from statemachine.kernel.transaction import SECOND, Change
 from statemachine.kernel.views import FrozenView, View
 from statemachine.logs import logger
 from statemachine.raft.engine import Engine
+from statemachine.replica.pacing import Pacer
 from statemachine.replica.proposer import Proposer
 from statemachine.replica.shared_view import SharedView
 from statemachine.replica.store import Store
@@ -38,6 +39,7 @@ class LoopLeadership:
         self._term = engine.term
         self._loop = asyncio.get_running_loop()
         self._began = self._loop.time()
+        self._pacer = Pacer()
 
     @property
     def is_current(self) -> bool:
@@ -49,6 +51,9 @@ class LoopLeadership:
 
     async def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._proposer.call(self._term, command, *args, **kwargs)
+
+    async def pause(self) -> None:
+        await self._pacer.pause()
 
     def changes(self, *tables: Table[Any, Any]) -> AsyncIterator[None]:
         return self._store.changes(*tables)

@@ -22,7 +22,7 @@ class LeaderDesk:
             case r.Submit():
                 if request.user:
                     access.check(self._store.view, request.user, request)
-                return await self._proposer.submit(request.proposal, engine.term)
+                return await self._proposer.submit_in_parts(request.proposal, engine.term)
             case r.ReadIndex():
                 return await engine.read_index()
             case r.Census():

@@ -7,13 +7,15 @@ from functools import partial
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from statemachine.concurrency import Signal, exact_clock, settle
 from statemachine.kernel.commands import MAX_COMMAND, Command, P, T
 from statemachine.kernel.entries import Call, Outcome, Proposal, unwrap
-from statemachine.kernel.errors import TooLarge, Unavailable
+from statemachine.kernel.errors import Error, OutcomeUnknown, TooLarge, Unavailable
 from statemachine.kernel.machine import MAX_ELAPSED
 from statemachine.kernel.transaction import SECOND
+from statemachine.model import costs
 from statemachine.raft.engine import Engine
 from statemachine.replica.store import Store
 from statemachine.replica.vocabulary import Vocabulary
@@ -23,7 +25,7 @@ _LONGEST_LINGER = 0.003
 _ENTRY_BYTES = 2**20
 """An entry stops taking more proposals at this size."""
 _CALL_OVERHEAD = 512
-"""Added to each call's size, so that the same bounds also limit their number, and so an entry's work."""
+"""Added to each call's size, so that the same bounds also limit their number."""
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -31,6 +33,7 @@ _encode = msgspec.msgpack.Encoder().encode
 class _Queued(NamedTuple):
     proposal: msgspec.Raw
     size: int
+    cost: int
     term: int
     outcomes: "asyncio.Future[list[Outcome]]"
 
@@ -61,17 +64,41 @@ class Proposer:
 
     def submit(self, proposal: Proposal, term: int) -> "asyncio.Future[list[Outcome]]":
         """Queue a proposal, for `term` only. `Unavailable` means that it never reached the log."""
+        return self._enqueue(proposal, sum(self._check(proposal, term)), term)
+
+    async def submit_in_parts(self, proposal: Proposal, term: int) -> list[Outcome]:
+        """As `submit`, but calls that are too much work for one entry go in several, with others' writes in between."""
+        each_cost = self._check(proposal, term)
+        if (total := sum(each_cost)) <= costs.ENTRY:
+            return await self._enqueue(proposal, total, term)
+        outcomes: list[Outcome] = []
+        while (start := len(outcomes)) < len(each_cost):
+            end, total = start + 1, each_cost[start]
+            while end < len(each_cost) and total + each_cost[end] <= costs.ENTRY:
+                end, total = end + 1, total + each_cost[end]
+            try:
+                outcomes += await self.submit(replace(proposal, calls=proposal.calls[start:end]), term)
+            except Error as error:
+                if not outcomes:
+                    raise
+                raise OutcomeUnknown(f"only some of the calls were applied: {error}") from None
+        return outcomes
+
+    def _check(self, proposal: Proposal, term: int) -> list[int]:
+        """Returns what each call costs."""
         if not self._leads(term):
             raise Unavailable("this node is not the leader")
-        for call in proposal.calls:
-            self._vocabulary.check(call)
+        view, check = self._store.view, self._vocabulary.check
+        return [costs.of_call(view, call.command, check(call)) for call in proposal.calls]
+
+    def _enqueue(self, proposal: Proposal, cost: int, term: int) -> "asyncio.Future[list[Outcome]]":
         encoded = _encode(proposal)
         if len(encoded) > MAX_COMMAND + 4096:
             raise TooLarge("the request is over the limit of 8 MiB")
         size = len(encoded) + _CALL_OVERHEAD * len(proposal.calls)
         if self._queue and self._queued_bytes + size > MAX_QUEUED_BYTES:
             raise Unavailable("the leader is overloaded: its queue of writes is at the limit of 32 MiB")
-        self._queue.append(_Queued(msgspec.Raw(encoded), size, term, self._loop.create_future()))
+        self._queue.append(_Queued(msgspec.Raw(encoded), size, cost, term, self._loop.create_future()))
         self._queued_bytes += size
         self._arrived.set()
         self._grown.fire()
@@ -116,15 +143,15 @@ class Proposer:
 
     def _take(self) -> list[_Queued]:
         taken: list[_Queued] = []
-        room = _ENTRY_BYTES
-        while self._queue and (not taken or self._queue[0].size <= room):
+        room, time = _ENTRY_BYTES, costs.ENTRY
+        while self._queue and (not taken or (self._queue[0].size <= room and self._queue[0].cost <= time)):
             queued = self._queue.popleft()
             self._queued_bytes -= queued.size
             if not self._leads(queued.term):
                 settle(queued.outcomes, Unavailable("the leader stepped down"))
             elif not queued.outcomes.done():
                 taken.append(queued)
-                room -= queued.size
+                room, time = room - queued.size, time - queued.cost
         return taken
 
     def _elapsed(self) -> int:

@@ -27,14 +27,14 @@ class Vocabulary:
         self.declared = asyncio.Event()
         store.listen(nodes.vocabularies, self._forget)
 
-    def check(self, call: Call) -> None:
-        """Refuse a call that some replica could not apply."""
+    def check(self, call: Call) -> object:
+        """Refuse a call that some replica could not apply. Returns its arguments."""
         command = self._store.app.commands.get(call.command)
         if command is None:
             raise self._refusal(self._node_id, f"does not have the command {call.command[:200]}")
-        command.unpack(call.arguments)
+        arguments = command.unpack(call.arguments)
         if call.command in self._shared:
-            return
+            return arguments
         declared = self._store.view.items(nodes.vocabularies)
         forms = {node_id: dict(vocabulary.commands).get(call.command) for node_id, vocabulary in declared}
         for node_id, form in forms.items():
@@ -44,6 +44,7 @@ class Vocabulary:
                 raise self._refusal(node_id, f"has other parameters or fields for {call.command} than the leader")
         if all(form == command.form for form in forms.values()):
             self._shared.add(call.command)
+        return arguments
 
     async def declare(self, router: "Router") -> None:
         """Tell the cluster what this node's code has, unless it knows."""

@@ -22,6 +22,8 @@ ROWS = (
     "elections",
     "tasks",
     "placement",
+    "commands",
+    "pipeline",
     "links",
     "keys",
     "cli",

@@ -19,7 +19,7 @@ from statemachine.model.service_specs import Port, Service
 from statemachine.model.specs import Container, Schedule, puts_item_in_shell
 from tests.statemachine.model.disk_world import batch
 from tests.statemachine.model.world import spec
-from tests.statemachine.model.worst_cases import CASES
+from tests.statemachine.model.worst_cases import CASES, Rows
 
 HISTORY = 30
 
@@ -37,6 +37,19 @@ def test_every_command_and_query_has_a_worst_case():
     unlisted = {*app.commands, *app.queries} - {case.procedure.name for case in CASES}
 
     assert not unlisted, "add a case for each of these to worst_cases.py"
+
+
+@pytest.mark.thorough
+def test_no_worst_case_touches_too_many_rows(monkeypatch):
+    """It is one test, because the cases share states that take seconds to build."""
+    too_many = {}
+    for case in CASES:
+        with case.prepared() as (world, arguments), monkeypatch.context() as patches:
+            rows = Rows(patches)
+            if (most := max(rows.take() for _ in case.run(world, arguments))) > Rows.MOST:
+                too_many[case.name] = most
+
+    assert too_many == {}
 
 
 def test_removing_a_secret_or_a_disk_looks_at_no_job_that_has_ended(site, reads):

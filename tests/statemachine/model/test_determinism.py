@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from statemachine import Conflict, Invalid, model
+from statemachine.kernel.steps import finish
 from statemachine.model import enrolment, images, kv
 from statemachine.model.dependencies import find_cycle
 from statemachine.model.ip_ranges import Range, is_ip
@@ -59,7 +60,7 @@ def test_letters_are_ascii(world):
     ],
 )
 def test_the_cycle_that_is_named_is_the_first_that_the_jobs_lead_to(graph, named):
-    assert find_cycle(graph) == named
+    assert finish(find_cycle(graph)) == named
 
 
 @given(st.ip_addresses(), st.integers(0, 40), st.sampled_from(["", ":", "::", ".", "0", "f", "%e", " "]))

@@ -106,7 +106,7 @@ class AnyOrder(RuleBasedStateMachine):
     @rule()
     def collect(self):
         self.world.call(retention.set_policy, 1, None)
-        self.world.call(retention.collect, tuple(self.world.states()))
+        self.world.call(retention.collect, tuple(self.world.states()), dependencies.version(self.world.view))
 
     @rule(step=st.sampled_from(["reconcile", "settle", "back off", "elect"]))
     def lead(self, step):

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from statemachine.kernel.views import View
-from statemachine.model import nodes, scheduler, submissions
+from statemachine.model import nodes, scheduler
 from statemachine.model.placement import place
 from statemachine.model.resources import Resources
 from statemachine.model.scheduler import MAX_PLACEMENTS, Scheduler
@@ -136,7 +136,7 @@ def test_the_work_for_an_ended_task_is_the_same_among_ten_and_a_thousand(reads, 
                 nodes.save(world.transaction(), replace(world.node("a"), id=f"n{number}", name=f"n{number}"))
             world.submit(slots=3, concurrency=1)
         else:
-            world.call(submissions.apply, tuple(spec(f"j{number}", needs=CORE) for number in range(size)))
+            world.apply_jobs(*(spec(f"j{number}", needs=CORE) for number in range(size)))
         world.settle()
         ended, *others = world.running()
         reads.clear()

@@ -1,7 +1,8 @@
 import pytest
 
 from statemachine import Invalid
-from statemachine.model import retention, submissions
+from statemachine.kernel.steps import finish as finish_steps
+from statemachine.model import dependencies, retention, submissions
 from statemachine.model.specs import Schedule
 from statemachine.model.tasks import TaskState
 from tests.statemachine.model.test_schedules import come_due
@@ -15,7 +16,7 @@ def finish(world, name, **fields):
 
 
 def kept(world):
-    world.call(retention.collect, retention.surplus(world.view))
+    world.call(retention.collect, finish_steps(retention.surplus(world.view)), dependencies.version(world.view))
     world.settle()
     return list(world.states())
 
@@ -36,7 +37,7 @@ def test_outputs_that_nobody_has_fetched_are_never_collected_by_count(world):
     finish(world, "x")
     finish(world, "y")
     assert kept(world) == ["results", "y"]
-    assert retention.surplus(world.view) == ()
+    assert finish_steps(retention.surplus(world.view)) == ()
 
     world.call(submissions.note_fetched, "results", 1)
     assert kept(world) == ["y"]
@@ -104,6 +105,19 @@ def test_a_job_that_is_not_to_go_stays_whatever_a_deposed_leader_proposes(world)
     finish(world, "x")
     finish(world, "y")
 
-    world.call(retention.collect, ("gone", "running", "results", "x", "y"))
+    world.call(retention.collect, ("gone", "running", "results", "x", "y"), dependencies.version(world.view))
 
     assert list(world.states()) == ["results", "running", "y"]
+
+
+def test_a_job_that_has_begun_to_recur_since_the_leader_looked_stays(world):
+    finish(world, "x")
+    finish(world, "y", after=("x",))
+    world.pass_time(8 * 86400)
+    due, version = finish_steps(retention.surplus(world.view)), dependencies.version(world.view)
+    assert "y" in due
+
+    world.apply_jobs(spec("x", schedule=Schedule("@daily")))
+    world.call(retention.collect, due, version)
+
+    assert "y" in world.states()

@@ -3,15 +3,19 @@
 import types
 from itertools import count
 
-from statemachine.kernel import blobs
+from statemachine import TooLarge
+from statemachine.kernel import blobs, errors
+from statemachine.kernel.records import encode
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.model import (
     attendance,
+    dependencies,
     enrolment,
     events,
     incarnation,
     jobs,
     lapses,
+    large_changes,
     listings,
     nodes,
     planner,
@@ -47,7 +51,7 @@ def spec(name="job", **fields):
 class World(Bench):
     """Begins with one READY node, `a`. A node's ID is also its name."""
 
-    HOOKS = (planner.plan_work,)
+    HOOKS = (planner.plan_work, dependencies.finish_reviews, large_changes.carry_out_changes, blobs.count_references)
 
     def __init__(self, *, upgraded=True):
         super().__init__(*APPS)
@@ -107,9 +111,22 @@ class World(Bench):
         self.settle()
 
     def apply_jobs(self, *specs):
-        changed = self.call(submissions.apply, specs)
+        try:
+            changed = self.call(submissions.apply, specs)
+        except TooLarge:
+            return self.await_change(self.begin_apply(*specs)).begun
         self.settle()
         return changed
+
+    def begin_apply(self, *specs):
+        return self.call(large_changes.begin_jobs, "apply", tuple(map(encode, specs)))
+
+    def await_change(self, change_id):
+        self.settle()
+        outcome = large_changes.outcome(self.view, change_id)
+        if outcome.error:
+            raise errors.from_code(*outcome.error)
+        return outcome
 
     def rerun(self, name="job", *, failed=False, missing=False):
         self.call(submissions.rerun, name, jobs.Redo(failed, missing) if failed or missing else None)
@@ -149,6 +166,8 @@ class World(Bench):
 
     def elect(self):
         """The hooks start afresh, as under a new leader."""
+        for hook in self._hooks:
+            hook.close()
         self._hooks = {}
 
     def report(self, task, state, **observed):
@@ -212,6 +231,13 @@ class _Leadership:
 
     async def call(self, command, /, *args):
         return self._world.call(command, *args)
+
+    async def pause(self):
+        pass
+
+    async def changes(self, *tables):
+        async for _ in self.changed_keys(*tables):
+            yield
 
     async def changed_keys(self, *tables):
         keys = [[key for key, _ in self.view.items(table)] for table in tables]

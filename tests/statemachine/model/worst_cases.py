@@ -7,18 +7,22 @@ query that touches a fixed few rows, whatever its input and the state, can use t
 
 import contextlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from statemachine.kernel import blobs, requests
-from statemachine.kernel.commands import Procedure
+from statemachine.kernel.commands import Command, LongQuery, Procedure
+from statemachine.kernel.state import State
+from statemachine.kernel.steps import TooMuchWork, finish
 from statemachine.kernel.transaction import SECOND
+from statemachine.kernel.views import View
 from statemachine.model import (
     attendance,
     closings,
     cluster,
+    dependencies,
     disk_listings,
     disk_space,
     disks,
@@ -26,9 +30,11 @@ from statemachine.model import (
     enrolment,
     events,
     iterations,
+    job_changes,
     jobs,
     kv,
     lapses,
+    large_changes,
     leases,
     listings,
     locks,
@@ -58,6 +64,7 @@ from statemachine.model import (
 from statemachine.model.resources import Resources
 from statemachine.model.specs import Schedule, ShippedFile
 from statemachine.model.tasks import Report, TaskState, Vitals
+from statemachine.replica.courier import RENEWALS_AT_ONCE
 from tests.statemachine.model.disk_world import DIR, SHARED, DiskWorld, batch
 from tests.statemachine.model.service_world import service
 from tests.statemachine.model.world import World, applicant, spec
@@ -82,16 +89,27 @@ class Case(NamedTuple):
     @property
     def name(self):
         short = self.procedure.name.removeprefix("raftctl.").removesuffix("@1")
-        return f"{short}({self.state.__name__}, {self.prepare.__name__.strip('<>')})"
+        return "-".join([short, self.state.__name__, self.prepare.__name__]).removesuffix("-<lambda>")
+
+    def run(self, world, arguments):
+        """Make the call. This yields wherever a replica could do other work: at a long query's pauses, and the end."""
+        procedure = self.procedure
+        unpacked = procedure.unpack(arguments)
+        if isinstance(procedure, LongQuery):
+            yield from procedure.run_in_steps(world.view, unpacked)
+        else:
+            with contextlib.suppress(TooMuchWork):  # The client then sends it as a large change.
+                procedure.run(world.transaction() if isinstance(procedure, Command) else world.view, unpacked)
+        yield
 
     @contextlib.contextmanager
     def prepared(self):
-        """The world and the call's arguments. Cases share their states, so each is put back afterwards."""
+        """The world and the call's packed arguments. Cases share their states, so each is put back afterwards."""
         world = self.state()
         state = world.state
         past, clock, counter, quota = state.remember(), state.clock, state.counter, state.quota
         try:
-            yield world, self.prepare(world)
+            yield world, self.procedure.pack(*self.prepare(world))
         finally:
             state.pasts.remove(past)
             for (table, key), record in past.records.items():
@@ -330,13 +348,13 @@ def not_upgraded(world):
 @case(attendance.renew, many_nodes)
 def all_nodes(world):
     world.pass_time(1)
-    return (keys_of(world, nodes.nodes, NODES),)
+    return (keys_of(world, nodes.nodes, RENEWALS_AT_ONCE),)
 
 
 @case(lapses.expire_sessions, many_nodes)
 def silent_nodes(world):
     world.transaction().delete(ring.loads, "a")  # With a crowd behind a silent gateway, they would only be spared.
-    return (after_a_day(world, sessions.sessions, NODES)[0][-DUE_AT_ONCE:],)
+    return (after_a_day(world, sessions.sessions, NODES)[0][-lapses.SESSIONS_AT_ONCE :],)
 
 
 @case(roles.finish_demotion, many_nodes)
@@ -453,10 +471,10 @@ def failed_mount(world):
 @case(lapses.expire_leases)
 def lapsed_leases(world):
     world.register("a", cores=1000)
-    for number in range(DUE_AT_ONCE):
+    for number in range(lapses.LEASES_AT_ONCE):
         world.make(f"shared-{number}", disks.Shape("shared", path=f"/srv/{number}"))
         world.ask_for(batch(f"job-{number}", on=(f"shared-{number}",)))
-    return after_a_day(world, leases.deadlines)
+    return after_a_day(world, leases.deadlines, lapses.LEASES_AT_ONCE)
 
 
 @case(moves.cancel)
@@ -603,11 +621,69 @@ def queued_run(world):
     return ("first",)
 
 
+given(retention.collect_before_upgrade, LAST_STAGE[:16], state=pipeline)
+
+
 @case(retention.collect, pipeline)
 def old_pipeline(world):
     world.end_running(TaskState.FAILED)
+    world.remove("first")
     world.pass_time(86400 * 8)
-    return (LAST_STAGE[:16],)
+    return finish(retention.surplus(world.view)), dependencies.version(world.view)
+
+
+@case(dependencies.continue_reviews, pipeline)
+def failure_on_its_way(world):
+    world.call(reconciler.report, *first_job_fails(world))
+    for _ in range(10):
+        world.call(dependencies.continue_reviews)
+    return ()
+
+
+@case(blobs.recount)
+def references_to_count(world):
+    world.call(submissions.submit, many_files(world))
+    return ()
+
+
+@case(submissions.apply)
+def most_jobs_for_one_command(_):
+    return (tuple(spec(f"new-{number}") for number in range(job_changes.MAX_WRITES // 12)),)
+
+
+given(dependencies.is_unsettled, "first", state=pipeline)
+given(large_changes.begin_jobs, "apply", (bytes(8000),) * submissions.MAX_AT_ONCE)
+given(large_changes.begin_removal, "remove_secret", "unused", state=pipeline)
+
+
+@case(large_changes.define_jobs, pipeline)
+def jobs_after_a_whole_stage(world):
+    new = [spec(f"new-{number}", after=LAST_STAGE) for number in range(STAGE)]
+    return world.begin_apply(*new), next(large_changes.batches(new, partial(submissions.writes_for, world.view)))
+
+
+@case(large_changes.outcome)
+def ended_change(world):
+    world.await_change(change_id := world.begin_apply(spec("new")))
+    return (change_id,)
+
+
+@case(large_changes.end)
+def largest_change(world):
+    return world.call(large_changes.begin_jobs, "apply", (bytes(8000),) * submissions.MAX_AT_ONCE), None
+
+
+@case(large_changes.decide_run, pipeline)
+def due_run(world):
+    return job_changes.start(world.transaction(), "run_schedule", "first"), True
+
+
+@case(large_changes.run_jobs, pipeline)
+def stopped_jobs(world):
+    names = next(large_changes.batches(LAST_STAGE, partial(schedules.writes_for, world.view)))
+    for name in names:
+        jobs.save(world.transaction(), replace(world.job(name), state=jobs.JobState.STOPPED))
+    return due_run(world)[0], names
 
 
 @case(listings.ended_page, full_node)
@@ -642,3 +718,24 @@ def many_secrets(world):
 def one_login(world):
     world.call(registries.log_in, "example.test", registries.Login("ada", "password"))
     return ("example.test",)
+
+
+class Rows:
+    """Counts the rows that are touched. A write counts as ten reads, which is about how much longer it takes."""
+
+    MOST = 25_000
+    """For one command, or a query between two pauses. It is about 20 ms of work."""
+
+    def __init__(self, monkeypatch):
+        self._touched = 0
+        get, write = View.get, State.write
+        monkeypatch.setattr(View, "get", lambda *arguments: self._add(1) or get(*arguments))
+        monkeypatch.setattr(State, "write", lambda *arguments: self._add(10) or write(*arguments))
+
+    def _add(self, rows):
+        self._touched += rows
+
+    def take(self):
+        """The count since the last call."""
+        touched, self._touched = self._touched, 0
+        return touched

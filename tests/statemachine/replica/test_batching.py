@@ -5,10 +5,12 @@ import asyncio
 import pytest
 
 import statemachine as sm
-from statemachine.model import kv, nodes, users
+from statemachine.kernel import machine
+from statemachine.model import kv, nodes, secrets, users
 from statemachine.protocol import requests
-from statemachine.replica import access
+from statemachine.replica import access, pacing
 from statemachine.replica.desk import Desk
+from statemachine.replica.pacing import Pacer
 from tests.statemachine.simulated import followers, isolate
 from transports.link import Identity
 
@@ -102,3 +104,50 @@ def test_senders_that_were_answered_together_go_on_sharing_entries(cluster):
     cluster.await_(lambda: all(writer.done() for writer in writers))
 
     assert 30 <= member.store.index - before < 40
+
+
+def test_heavy_commands_that_are_sent_together_are_spread_over_entries(cluster, monkeypatch):
+    caller, sizes, apply = cluster.caller(cluster.leader()), [], machine.apply
+
+    def counting(app, state, batch):
+        sizes.append(sum(call.command == kv.transact.name for each in batch.proposals for call in each.calls))
+        return apply(app, state, batch)
+
+    monkeypatch.setattr(machine, "apply", counting)
+    writes = [tuple((f"{number}/{key}", b"") for key in range(kv.MAX_TRANSACTION)) for number in range(4)]
+
+    results = together(cluster, *(caller.call(kv.transact, each, (), None) for each in writes))
+
+    assert [result[0][0] for result in results] == ["0/0", "1/0", "2/0", "3/0"]
+    assert max(sizes) == 1
+
+
+def test_a_long_query_lets_writes_through_and_sees_none_of_them(cluster, monkeypatch):
+    async def pause(_):
+        await asyncio.sleep(0.1)
+
+    caller = cluster.caller(cluster.leader())
+    together(cluster, *(caller.call(secrets.put, name, b"") for name in "abcdefgh"))
+    monkeypatch.setattr(Pacer, "pause", pause)
+
+    async def overlap():
+        listing = asyncio.ensure_future(caller.read(secrets.listing))
+        await asyncio.sleep(0.3)
+        await caller.call(secrets.put, "z", b"")
+        assert not listing.done()
+        return await listing
+
+    assert [each.name for each in cluster.complete(overlap())] == list("abcdefgh")
+
+
+async def test_work_that_has_used_up_its_slice_goes_on_in_a_later_turn_of_the_loop(monkeypatch):
+    monkeypatch.setattr(pacing, "SLICE", 3600)
+    turns, pacer = [], Pacer()
+    asyncio.get_running_loop().call_soon(turns.append, "other work")
+    await pacer.pause()
+    await pacer.pause()
+    assert turns == []
+
+    monkeypatch.setattr(pacer, "_now", lambda: float("inf"))
+    await pacer.pause()
+    assert turns == ["other work"]

@@ -1,0 +1,65 @@
+"""About how long each built-in command takes to apply, so that the leader puts no more in one entry than it should.
+
+These are estimates, and only the leader uses them. They decide nothing about a command's result.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from statemachine.kernel import blobs, requests
+from statemachine.kernel.views import View
+from statemachine.model import attendance, builtin, closings, kv, leases, locks, reconciler, ring, sessions, submissions
+from statemachine.model.slots import STEP
+
+ENTRY = 20_000
+"""The microseconds of work that one entry may hold."""
+_UNLISTED = ENTRY // 2
+"""A built-in command with no estimate is taken to be heavy."""
+_LIGHT = 10
+"""An app's own commands are taken to be light."""
+
+
+def _close(view: View, arguments: Any) -> int:
+    session = view.get(sessions.sessions, arguments.session)
+    return 50 + 15 * (session.keys if session else 0)
+
+
+def _submit(_: View, arguments: Any) -> int:
+    spec = arguments.spec
+    if spec.after or spec.schedule or spec.service or spec.mode == "global":
+        return _UNLISTED
+    return 300 + 40 * min(max(0, spec.slots), STEP) + 10 * len(spec.files)
+
+
+_FIXED = {
+    kv.put.name: _LIGHT,
+    kv.delete.name: _LIGHT,
+    sessions.begin.name: 20,
+    sessions.renew.name: 20,
+    locks.acquire.name: 50,
+    requests.open_client.name: 20,
+    blobs.write.name: 50,
+    attendance.register.name: 200,
+    attendance.report_abilities.name: 100,
+    ring.seat.name: 200,
+    leases.claim.name: 50,
+    leases.renew.name: 50,
+    leases.report_unmount.name: 200,
+    submissions.note_fetched.name: 50,
+}
+_VARYING: dict[str, Callable[[View, Any], int]] = {
+    kv.transact.name: lambda _, arguments: 10 + 15 * len(arguments.writes) + len(arguments.if_revisions),
+    closings.close.name: _close,
+    attendance.renew.name: lambda _, arguments: 12 * len(arguments.node_ids),
+    reconciler.report.name: lambda _, arguments: 200 + 100 * len(arguments.reports),
+    submissions.submit.name: _submit,
+}
+
+
+def of_call(view: View, command: str, arguments: Any) -> int:
+    """In microseconds."""
+    if fixed := _FIXED.get(command):
+        return fixed
+    if varying := _VARYING.get(command):
+        return varying(view, arguments)
+    return _UNLISTED if command.startswith(builtin.PREFIX) else _LIGHT
