@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from statemachine.embedded.blocking import Replica
     from statemachine.embedded.replica import AsyncReplica
     from statemachine.logs import enable_logging
+    from statemachine.model.config import Setting
     from statemachine.model.disk_listings import DiskInfo
     from statemachine.model.drains import DrainProgress
     from statemachine.model.listings import JobInfo, TaskInfo, Why
@@ -71,6 +72,7 @@ else:
         "SecretInfo": "model.secrets",
         "UserInfo": "model.users",
         "ServiceAddress": "model.publications",
+        "Setting": "model.config",
         "TaskInfo": "model.listings",
         "TaskStory": "client.jobs",
         "Why": "model.listings",
@@ -131,6 +133,7 @@ __all__ = [
     "SecretInfo",
     "ServiceAddress",
     "Session",
+    "Setting",
     "Status",
     "Table",
     "TaskInfo",

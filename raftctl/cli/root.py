@@ -20,6 +20,7 @@ _MODULES = {
     "invite": "node",
     "node": "node",
     "leader": "leader",
+    "config": "config",
     "run": "run",
     "apply": "apply",
     "plan": "apply",

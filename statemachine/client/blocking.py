@@ -19,7 +19,7 @@ from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.threads import ClosableRunner, LoopThread
 
 if TYPE_CHECKING:
-    from statemachine.client.blocking_parts import Disks, Images, Jobs, Nodes, Registry, Secrets, Users
+    from statemachine.client.blocking_parts import Config, Disks, Images, Jobs, Nodes, Registry, Secrets, Users
 
 
 class Kv(Blocking[AsyncKv]):
@@ -94,6 +94,12 @@ class Cluster(Blocking[AsyncCluster]):
         from statemachine.client.blocking_parts import Users
 
         return Users(self._runner, self._inner.users)
+
+    @property
+    def config(self) -> Config:
+        from statemachine.client.blocking_parts import Config
+
+        return Config(self._runner, self._inner.config)
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,7 @@
 """The blocking faces of the parts of a client that are imported on first use."""
 
 from statemachine.client.bridge import Blocking, blocking, blocking_iterator
+from statemachine.client.config import AsyncConfig
 from statemachine.client.disks import AsyncDisks
 from statemachine.client.images import AsyncImages
 from statemachine.client.jobs import AsyncJobs
@@ -77,3 +78,8 @@ class Users(Blocking[AsyncUsers]):
     add = blocking(AsyncUsers.add)
     list = blocking(AsyncUsers.list)
     remove = blocking(AsyncUsers.remove)
+
+
+class Config(Blocking[AsyncConfig]):
+    list = blocking(AsyncConfig.list)
+    set = blocking(AsyncConfig.set)

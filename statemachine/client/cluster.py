@@ -32,6 +32,7 @@ from transports import unix
 from transports.link import Link
 
 if TYPE_CHECKING:
+    from statemachine.client.config import AsyncConfig
     from statemachine.client.disks import AsyncDisks
     from statemachine.client.images import AsyncImages
     from statemachine.client.jobs import AsyncJobs
@@ -93,6 +94,12 @@ class AsyncCluster:
         from statemachine.client.users import AsyncUsers
 
         return AsyncUsers(self._caller)
+
+    @property
+    def config(self) -> AsyncConfig:
+        from statemachine.client.config import AsyncConfig
+
+        return AsyncConfig(self._caller)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()

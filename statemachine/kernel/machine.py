@@ -56,7 +56,10 @@ def _run(app: CombinedApp, state: State, now: float, changes: list[Change], call
         if len(result) > MAX_RESULT:
             raise TooLarge(f"the result of {command.name} is over the limit of 2 MiB")
         if command.quota and state.size > state.quota and state.size > size_before:
-            raise TooLarge(f"the cluster's state has reached its quota of {state.quota} bytes. Remove keys or jobs.")
+            raise TooLarge(
+                f"the cluster's state has reached its quota of {state.quota} bytes.\n"
+                "Remove keys or jobs, or raise it with `raftctl config set quota`."
+            )
     except Rejected as error:
         roll_back(tx)
         return failure(type(error), in_words(error, str))

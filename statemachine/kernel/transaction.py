@@ -38,7 +38,7 @@ class Transaction(View):
         self.now = now
         """The leader's wall time, in seconds since the epoch. It may step back: show it, and set no deadline by it."""
         self._changes: list[Change] = []
-        self._first_counter = state.counter
+        self._first_mark = 0, state.counter, state.quota
 
     def put(self, table: Table[K, R], key: K, record: R) -> None:
         key, record = normalise(table, key, record)
@@ -81,14 +81,19 @@ def _new_place(order: Order, change: Change) -> Any:
     return _NOWHERE if new == entry_in(order, change.key, change.old) else new
 
 
-def mark(tx: Transaction) -> tuple[int, int]:
+def set_quota(tx: Transaction, quota: int) -> None:
+    """The quota is in no table, and is rolled back all the same."""
+    tx._state.quota = quota
+
+
+def mark(tx: Transaction) -> tuple[int, int, int]:
     """How far it has come."""
-    return len(tx._changes), tx._state.counter
+    return len(tx._changes), tx._state.counter, tx._state.quota
 
 
-def roll_back(tx: Transaction, to: tuple[int, int] | None = None) -> None:
+def roll_back(tx: Transaction, to: tuple[int, int, int] | None = None) -> None:
     """Undo what was done since a mark, or else all."""
-    kept, tx._state.counter = to or (0, tx._first_counter)
+    kept, tx._state.counter, tx._state.quota = to or tx._first_mark
     while len(tx._changes) > kept:
         change = tx._changes.pop()
         tx._state.write(change.table, change.key, change.old)

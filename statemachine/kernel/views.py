@@ -70,6 +70,10 @@ def is_full(view: View) -> bool:
     return view._state.size >= view._state.quota
 
 
+def quota_of(view: View) -> int:
+    return view._state.quota
+
+
 def room_left(view: View) -> int:
     """The bytes by which the present state may still grow. It is negative past the quota."""
     return view._state.quota - view._state.size

@@ -4,13 +4,17 @@ from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import Transaction
-from statemachine.model import cluster, events, nodes, ring, sessions
+from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.model import cluster, events, nodes, ring, sessions, upgrades
 from statemachine.model.nodes import NodeState
 from statemachine.model.resources import MOST, Resources
 from transports.address import Address
 
 app = App("raftctl.attendance")
+
+_TOLD_AT_ONCE = 2
+"""Each registration makes a gateway dial the node, so a thousand at once would overload it."""
+_TIME_TO_REGISTER = 10 * SECOND
 
 
 class Offer(Record):
@@ -55,14 +59,23 @@ def register(tx: Transaction, node_id: str, gateway: str, offer: Offer, trouble:
 
 @app.command(quota=False)
 def renew(tx: Transaction, node_ids: tuple[str, ...]) -> tuple[str, ...]:
-    """Returns the nodes that must register again."""
-    lapsed = []
+    """Returns the nodes that must register again.
+
+    A node renews at an interval that follows from the TTL that it was told when it registered. So after a change of the
+    TTL, it gets the longer of the two until it has registered again. Only a few are asked to at a time.
+    """
+    lapsed, ttl, told = [], cluster.get(tx).node_ttl, 0
     for node_id in node_ids:
         node, session = tx.get(nodes.nodes, node_id), tx.get(sessions.sessions, node_id)
-        if node and session and node.state in (NodeState.READY, NodeState.JOINING):
-            sessions.prolong(tx, node_id, session.ttl)
-        else:
+        if not (node and session and node.state in (NodeState.READY, NodeState.JOINING)):
             lapsed.append(node_id)
+        elif session.ttl == ttl or not upgrades.is_done(tx):
+            sessions.prolong(tx, node_id, session.ttl)
+        elif (told := told + 1) <= _TOLD_AT_ONCE:
+            sessions.prolong(tx, node_id, max(session.ttl, ttl) + _TIME_TO_REGISTER)
+            lapsed.append(node_id)
+        else:
+            sessions.prolong(tx, node_id, max(session.ttl, ttl))
     return tuple(lapsed)
 
 

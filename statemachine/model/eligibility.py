@@ -29,8 +29,10 @@ def demands(spec: JobSpec) -> object:
 
 def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
     """Why `node`, as it is set up, could never take a task of this job."""
-    if not all(wanted in node.labels.items() or wanted == ("node", node.name) for wanted in spec.constraints):
-        return Refusal.NO_MATCH
+    if spec.constraints:
+        labels = (dict(node.own_labels) | dict(node.relabelled)).items()  # Quicker than `node.labels`, which sorts.
+        if not all(wanted in labels or wanted == ("node", node.name) for wanted in spec.constraints):
+            return Refusal.NO_MATCH
     if spec.driver != "process" and node.ability(spec.driver).state == "lacking":
         return Refusal.NO_DRIVER
     if spec.user is not None and node.user not in ("root", spec.user):

@@ -32,7 +32,7 @@ def obstacles(view: View, job: JobRecord, known: dict[object, str | None] | None
     elif job.outgoing:
         yield f"it starts when {_some(job.outgoing, 'task')} of its last iteration {_have(job.outgoing)} stopped"
     elif is_full(view) and not job.queued and job.ended + job.live < job.slots:
-        yield "the cluster's state has reached its quota. Remove jobs or keys"
+        yield "the cluster's state has reached its quota. Remove jobs or keys, or use `raftctl config set quota`"
     if job.disks and allowance(view, job) and (words := turns.obstacle(view, job)):
         yield words
     elif job.is_waiting or allowance(view, job) or (spec.mode == "global" and not job.slots):

@@ -3,7 +3,7 @@
 from statemachine.kernel.app import App
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.transaction import SECOND, Transaction
-from statemachine.model import attendance, closings, leases, nodes, reconciler, ring
+from statemachine.model import attendance, closings, leases, losses, nodes, reconciler, ring
 from statemachine.model.sessions import MAX_KEYS, by_deadline, sessions
 from statemachine.model.tasks import Report, TaskState, tasks
 
@@ -20,6 +20,7 @@ def expire_sessions(tx: Transaction, due: tuple[str, ...]) -> None:
         if (current := tx.get(sessions, session)) and current.deadline <= tx.clock and not ring.spare(tx, session):
             closings.end_session(tx, session)
             if node := tx.get(nodes.nodes, session):
+                losses.note_silence(tx, node)
                 attendance.lapse(tx, node, f"it was silent for {current.ttl / SECOND:g}s")
             if (keys := keys + current.keys) >= MAX_KEYS:
                 return

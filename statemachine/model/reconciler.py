@@ -10,7 +10,19 @@ from statemachine.kernel.errors import Denied
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model import dependencies, events, iterations, jobs, leases, nodes, services, slots, tasks, upgrades
+from statemachine.model import (
+    dependencies,
+    events,
+    iterations,
+    jobs,
+    leases,
+    losses,
+    nodes,
+    services,
+    slots,
+    tasks,
+    upgrades,
+)
 from statemachine.model.jobs import JobRecord, JobState
 from statemachine.model.names import new_id
 from statemachine.model.slots import STEP
@@ -184,13 +196,22 @@ def _end(tx: Transaction, task: Task) -> None:
     nodes.save(tx, replace(node, used=node.used - spec.needs, tasks=max(0, node.tasks - 1)))
     if spec.disks:
         leases.note_ending(tx, task.id)
+    has_died = task.state is TaskState.LOST and not task.evicted and losses.has_died(tx, node)
+    deaths = losses.earlier_deaths(tx, task.id) + has_died
     if job.rollout:
         job = job.counting(running=-1)
     elif task.iteration < job.iteration:
         job = job.counting(outgoing=-1)
-    elif _deserves_retry(job := job.counting(running=-1), task, spec) and not (task.only_on and node.is_gone):
-        job = _retry(tx, job, task)
+    elif (
+        _deserves_retry(job := job.counting(running=-1), task, spec)
+        and not (task.only_on and node.is_gone)
+        and deaths < losses.MAX_DEATHS
+    ):
+        job = _retry(tx, job, task, deaths)
     else:
+        if deaths == losses.MAX_DEATHS:
+            why = f"A node has now died under this slot {deaths} times, so it is not tried again"
+            task = replace(task, reason=f"{task.reason}. {why}")
         task = replace(task, ordinal=job.ended)
         if task.state is TaskState.SUCCEEDED:
             job = job.counting(completed=1)
@@ -210,7 +231,7 @@ def _deserves_retry(job: JobRecord, task: Task, spec: JobSpec) -> bool:
     return task.state is not TaskState.SUCCEEDED and task.failures < spec.retries
 
 
-def _retry(tx: Transaction, job: JobRecord, task: Task) -> JobRecord:
+def _retry(tx: Transaction, job: JobRecord, task: Task, deaths: int) -> JobRecord:
     """A slot's first loss is no fault of its own, and so costs it no time."""
     is_lost = task.was_lost
     pause = slots.back_off(task.attempt - is_lost)
@@ -219,4 +240,6 @@ def _retry(tx: Transaction, job: JobRecord, task: Task) -> JobRecord:
     )
     retry = replace(retry, only_on=task.only_on, not_before=tx.clock + pause if pause else None, created_at=tx.now)
     tx.put(tasks.tasks, retry.id, retry)
+    if deaths:
+        tx.put(losses.deaths, retry.id, losses.Deaths(deaths))
     return job.counting(queued=1, delayed=pause > 0)

@@ -160,5 +160,6 @@ def _take_current(replica: Replica, task: Task) -> None:
 def _must_leave(view: View, task: Task) -> bool:
     """Its node is being drained, or one of its disks is being moved."""
     node = view.get(nodes.nodes, task.node or "")
-    held = (disks.resolve(view, lease.disk) for lease in leases.of_task(view, task.id))
+    has_disks = jobs.spec_of(view, task.job, task.iteration).disks
+    held = (disks.resolve(view, lease.disk) for lease in leases.of_task(view, task.id)) if has_disks else ()
     return node is not None and (node.drain is not None or any(disk.incoming for disk in held))

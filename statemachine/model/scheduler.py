@@ -21,6 +21,7 @@ from statemachine.model.specs import JobSpec
 from statemachine.model.tasks import Task
 
 MAX_PLACEMENTS = 256
+_MAX_JOB_WORK = 128
 _IDLE_LINES_KEPT = 16
 
 Rank = tuple[float, int, str]
@@ -85,7 +86,8 @@ class Scheduler:
         placements: list[tuple[Task, str]] = []
         queues: dict[str, Iterator[tuple[Task, str]]] = {}
         passed: list[tuple[_Line, Ticket]] = []
-        while len(placements) < MAX_PLACEMENTS:
+        job_work, served = 0, set[str]()
+        while len(placements) < MAX_PLACEMENTS and job_work < _MAX_JOB_WORK:
             line = min((each for each in self._lines.values() if each.tickets and each.room), key=_head, default=None)
             if line is None:
                 break
@@ -98,6 +100,8 @@ class Scheduler:
                 passed.append((line, ticket))
                 continue
             placements.append(match)
+            job_work += 0 if name in served else _work_for_job(view, name)
+            served.add(name)
             turn = self._node_turns[match[1]] = self._job_turns[name] = next(self._turns)
             self._set_node(match[1], with_task(self._nodes[match[1]], line.spec), self._spaces[match[1]])
             self._join_line(line, (running + 1, turn, submitted_at, name))
@@ -190,6 +194,11 @@ class Scheduler:
     def _leave_line(self, name: str) -> None:
         if place := self._waiting.pop(name, None):
             place[0].tickets.remove(place[1])
+
+
+def _work_for_job(view: View, name: str) -> int:
+    """What the gate does once for each job in a plan, counted in jobs with no disks."""
+    return 1 + 4 * len(jobs.resolve(view, name).disks)
 
 
 def _siblings(view: View, job: jobs.JobRecord) -> Counter[str | None]:

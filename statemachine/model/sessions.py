@@ -27,7 +27,7 @@ sessions = app.table("sessions", Session)
 by_deadline = sessions.index("deadline", lambda session: session.deadline)
 
 
-def check_ttl(ttl: int) -> None:
+def check_ttl(ttl: float) -> None:
     if not MIN_TTL <= ttl <= MAX_TTL:
         raise Invalid(f"a TTL must be from 1 s to 5 minutes, not {ttl / SECOND:g} s")
 

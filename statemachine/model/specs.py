@@ -27,6 +27,10 @@ MAX_SIDECARS = 8
 MAX_DISKS = 16
 MAX_LISTED = 64
 """Of `after`, `constraints`, `outputs` and `secrets`, each."""
+MAX_VARIABLES = 2000
+MAX_ARGUMENTS = 50_000
+"""Of a job's command and its sidecars' together."""
+MAX_CHUNKS = 20_000
 MAX_GRACE = 3600
 SIGNALS = "TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "WINCH", "ALRM", "ABRT", "KILL"
 PLACEHOLDER = "{}"
@@ -159,6 +163,16 @@ def blaming(field: str) -> Iterator[None]:
         raise
     except (Invalid, ValueError) as error:
         raise BadField(field, str(error)) from None
+
+
+def check_lengths(spec: JobSpec) -> None:
+    """Limits that release 0.1 did not have. They keep `check`, and storing the spec, short."""
+    if len(spec.env) > MAX_VARIABLES:
+        raise TooLarge(f"a job's `env` may have {MAX_VARIABLES:,} variables")
+    if len(spec.command) + sum(len(sidecar.command) for sidecar in spec.sidecars) > MAX_ARGUMENTS:
+        raise TooLarge(f"a job's command and sidecars may have {MAX_ARGUMENTS:,} arguments")
+    if len(spec.items) + sum(len(file.chunks) for file in spec.files) > MAX_CHUNKS:
+        raise TooLarge(f"a job's items and files may take {MAX_CHUNKS:,} chunks")
 
 
 def check(spec: JobSpec, *, has_items: bool) -> None:

@@ -24,6 +24,7 @@ from statemachine.model import (
     services,
     specs,
     subnets,
+    upgrades,
 )
 from statemachine.model.jobs import JobRecord, JobState, Redo
 from statemachine.model.specs import JobSpec
@@ -173,6 +174,8 @@ def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
     """Whether these could be begun together."""
     given, after = {spec.name: spec for spec in new}, {spec.name: spec.after for spec in new}
     for spec in new:
+        if upgrades.is_done(view):
+            specs.check_lengths(spec)
         specs.check(spec, has_items=bool(spec.items))
         _check_inputs(view, spec)
         _check_kind(view, spec)

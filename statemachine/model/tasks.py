@@ -10,7 +10,7 @@ from statemachine.kernel.app import App
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model import cluster, nodes
+from statemachine.model import cluster, losses, nodes
 from statemachine.model.names import by_id_prefix
 from statemachine.model.service_specs import MAX_PORT_NAME, MAX_PORTS
 from transports.address import Address
@@ -176,6 +176,7 @@ def delete(tx: Transaction, doomed: Iterable[Task]) -> None:
     told: dict[str, None] = {}
     for task in doomed:
         tx.delete(tasks, task.id)
+        tx.delete(losses.deaths, task.id)
         if task.node and tx.get(nodes.nodes, task.node):
             told[task.node] = None
     for node_id in told:

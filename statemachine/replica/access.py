@@ -10,6 +10,7 @@ from statemachine.kernel.views import View
 from statemachine.model import (
     builtin,
     closings,
+    config,
     dependencies,
     disk_listings,
     disks,
@@ -47,6 +48,7 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
     Role.READER: [
         kv.get,
         events.page,
+        config.listing,
         retention.policy,
         subnets.describe,
         registries.disk_of_registry,
@@ -86,6 +88,7 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
         *combine([registries.app]).commands.values(),
     ],
     Role.ADMIN: [
+        config.change,
         enrolment.invite,
         drains.begin,
         nodes.cordon,

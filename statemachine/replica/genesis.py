@@ -16,7 +16,7 @@ from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid, StorageError
 from statemachine.kernel.state import State
 from statemachine.kernel.transaction import SECOND, Transaction
-from statemachine.model import builtin, cluster, disks, incarnation, nodes
+from statemachine.model import builtin, cluster, config, disks, incarnation, nodes
 from statemachine.model.names import as_name, check_name
 from statemachine.raft import snapshot_file, snapshots
 from statemachine.raft.disk import DiskStorage
@@ -32,7 +32,6 @@ from transports.address import ListenAddress
 from transports.certificates import Authority
 
 _CLOCK_SKEW = 60.0
-_MIN_QUOTA = 2**20
 
 
 class Continuation(NamedTuple):
@@ -58,8 +57,7 @@ async def bootstrap(
 ) -> None:
     store, key = _empty_store(), certificates.new_key()
     if quota is not None:
-        if quota < _MIN_QUOTA:
-            raise Invalid("the quota must be at least 1 MiB")
+        config.check_quota(quota)
         store.state.quota = quota
     first = _new_incarnation()
     authority = cluster.Authority(*Authority.create(first))

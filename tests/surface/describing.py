@@ -18,7 +18,7 @@ from statemachine import testing
 from statemachine.client.claims import AsyncLost, Lost
 
 HERE = Path(__file__).parent
-PARTS = ["kv", "jobs", "nodes", "disks", "registry", "images", "secrets", "users"]
+PARTS = ["kv", "jobs", "nodes", "disks", "registry", "images", "secrets", "users", "config"]
 _MADE_BY_USERS = sm.App, sm.OutcomeUnknown, testing.LocalCluster
 
 

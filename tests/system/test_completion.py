@@ -30,6 +30,7 @@ def test_commands_and_options_are_completed_with_no_cluster(offers):
     assert offers("sta") == ["start", "status"]
     assert offers("job", "re") == ["rerun", "retention"]
     assert offers("invite", "--role", "r") == ["runner"]
+    assert offers("config", "set", "n") == ["node-ttl"]
     assert offers("no-such-command", "zz") == offers("-d", "/nonexistent", "node", "rm", "n") == []
 
 

@@ -52,6 +52,8 @@ def shapes(cluster, folder):
         ask(f"node {command}", "n2")
     ask("node label", "n2", "zone=east")
 
+    ask("config ls")
+    ask("config set", "quota", "1GiB")
     ask("kv put", "key", "value")
     ask("secret put", "key", "value")
     ask("user add", "key", "--role", "reader", "--output", folder / "user.json")

@@ -18,7 +18,7 @@ from statemachine.model import (
 from statemachine.model.service_specs import Port, Service
 from statemachine.model.specs import Container, Schedule, puts_item_in_shell
 from tests.statemachine.model.disk_world import batch
-from tests.statemachine.model.world import spec
+from tests.statemachine.model.world import World, spec
 from tests.statemachine.model.worst_cases import CASES, Rows
 
 HISTORY = 30
@@ -124,3 +124,15 @@ def test_a_long_command_is_searched_for_shell_code_in_one_pass(start):
 def test_lists_that_are_gone_through_again_and_again_are_short(world, fields):
     with pytest.raises(Invalid, match=r"may (list 64|have 16)"):
         world.call(submissions.submit, spec(**fields))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"command": ("x",) * 50_001}, {"env": tuple((f"V{number}", "") for number in range(2001))}],
+    ids=["arguments", "variables"],
+)
+def test_a_command_and_an_environment_have_limits_from_the_upgrade_on(world, fields):
+    with pytest.raises(TooLarge, match="may have"):
+        world.submit(**fields)
+
+    assert World(upgraded=False).submit(**fields).iteration == 1

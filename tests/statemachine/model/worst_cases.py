@@ -22,6 +22,7 @@ from statemachine.model import (
     attendance,
     closings,
     cluster,
+    config,
     dependencies,
     disk_listings,
     disk_space,
@@ -313,6 +314,8 @@ LABELS = tuple((f"{number:0{nodes.MAX_LABEL}}", "v" * nodes.MAX_LABEL) for numbe
 OFFER = attendance.Offer(applicant("r1").address, "1.0", Resources(2000, 2**30), LABELS)
 
 given(events.note_election, "a", 1)
+given(config.listing)
+given(config.change, "node-ttl", 1, state=many_nodes)
 given(events.page, 0, state=many_nodes)
 given(nodes.resolve, "r999", state=many_nodes)
 given(nodes.cordon, "r1", True, state=many_nodes)
@@ -491,10 +494,13 @@ def finished_move(world):
 
 # Jobs.
 
+MOST_VARIABLES = tuple((f"V{number}", "") for number in range(specs.MAX_VARIABLES))
+
 given(submissions.apply, stages())
 given(submissions.submit, spec("last", after=LAST_STAGE), state=pipeline)
 given(submissions.submit, spec("wide", slots=specs.MAX_SLOTS, concurrency=specs.MAX_SLOTS))
 given(submissions.submit, spec("everywhere", mode="global"), state=many_nodes)
+given(submissions.submit, spec("long", command=("x",) * specs.MAX_ARGUMENTS, env=MOST_VARIABLES))
 given(submissions.stop, "first", state=pipeline)
 given(submissions.stop, "web", state=large_service)
 given(submissions.rerun, "web", None, state=large_service)
@@ -592,6 +598,13 @@ def global_job_after_a_node_change(world):
     world.apply_jobs(spec("everywhere", mode="global"))
     world.call(nodes.cordon, "r1", True)
     return (("everywhere",),)
+
+
+@case(submissions.submit, many_nodes)
+def global_job_with_most_constraints(world):
+    for node in list(world.view.values(nodes.nodes)):
+        nodes.save(world.transaction(), replace(node, own_labels=LABELS))
+    return (spec("picky", mode="global", constraints=(*LABELS[1:], ("node", "r999"))),)
 
 
 @case(placement.place, backlog)
