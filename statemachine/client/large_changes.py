@@ -51,7 +51,7 @@ def _is_repeating(caller: Caller, large: Callable[[], tuple[Command[..., int], s
     return caller.request_id.endswith(command.fingerprint(command.pack(*arguments)))
 
 
-async def await_settled(caller: Caller, job: str) -> None:
+async def await_settled(caller: Caller, job: str | None) -> None:
     """Wait until changes have reached the jobs that they affect, through outages."""
     while await insist(lambda: _is_unsettled(caller, job)):
         await asyncio.sleep(_POLL)

@@ -59,10 +59,14 @@ def outdated_managers(view: View) -> list[str]:
 
 
 def check_can_manage(view: View, node: nodes.Node) -> None:
+    check_release(view, node.name, node.version)
+
+
+def check_release(view: View, name: str, version: str) -> None:
     """Refuse to make a manager of a node whose release could not load the upgraded state."""
-    if is_done(view) and node.version.startswith("0.1."):
+    if is_done(view) and version.startswith("0.1."):
         raise Conflict(
-            f"{node.name} runs raftctl {node.version}, and this cluster's managers need {RELEASE} or later.\n"
+            f"{name} runs raftctl {version}, and this cluster's managers need {RELEASE} or later.\n"
             "Upgrade that node first."
         )
 

@@ -47,6 +47,8 @@ class Enrol(Request[Admission]):
     subject: Subject
     apps: tuple[str, ...] = ()
     """The names of the user's apps that it runs."""
+    version: str = "0.1.0"
+    """Its release. That one does not say."""
 
 
 class Challenge(Request[bytes]):
@@ -75,6 +77,7 @@ class Enlist(Request[Admission]):
     applicant: Applicant
     subject: Subject
     apps: tuple[str, ...] = ()
+    version: str = "0.1.0"
 
 
 ForStranger = Enrol | Challenge | Prove | Enlist | Recertify

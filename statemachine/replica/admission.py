@@ -8,7 +8,7 @@ from statemachine.kernel.entries import Call, Proposal
 from statemachine.kernel.errors import Conflict, Demoted, Denied, Removed, Unavailable
 from statemachine.kernel.transaction import SECOND
 from statemachine.logs import logger
-from statemachine.model import enrolment, nodes, roles
+from statemachine.model import enrolment, nodes, roles, upgrades
 from statemachine.model.enrolment import Applicant
 from statemachine.protocol import requests as r
 from statemachine.protocol.admission_requests import Admission, Enlist, Enrol, Recertify, Subject
@@ -44,6 +44,7 @@ class Admissions:
                 raise _being_removed(node)
         role = enrolment.check(self._store.view, code, applicant).role  # With no good code, a stranger gets no further.
         if role == nodes.MANAGER:
+            upgrades.check_release(self._store.view, applicant.name, request.version)
             self._require_apps(request.apps)
         await self._require_reachable(applicant)
         return await self._enrol(code, applicant, request.subject)
@@ -52,6 +53,7 @@ class Admissions:
         """For a peer that has proved the cluster's secret. It takes the place of any node that had its address."""
         self._require_apps(request.apps)
         await self._router.barrier()
+        upgrades.check_release(self._store.view, request.applicant.name, request.version)
         for node in enrolment.occupants(self._store.view, request.applicant):
             await self._router.ask_leader(r.RemoveNode(node.id, force=True))
             raise _being_removed(node)

@@ -111,7 +111,7 @@ class Formation:
         async def enlist(_key: bytes, applicant: Applicant, subject: Subject) -> Admission:
             try:
                 async with asyncio.timeout(_ENLIST_PATIENCE), self._proved(member) as (channel, _):
-                    return await requests.ask(channel, Enlist(applicant, subject, self._apps))
+                    return await requests.ask(channel, Enlist(applicant, subject, self._apps, VERSION))
             except OSError as error:
                 raise OutcomeUnknown(tls.why_unreachable(error)) from None
 

@@ -19,6 +19,7 @@ from statemachine.protocol.join_code import JoinCode
 from statemachine.raft.disk import DiskStorage
 from statemachine.replica import genesis, keyring, petitions
 from statemachine.replica.endpoint import Endpoint
+from statemachine.version import VERSION
 from transports import certificates, tls
 from transports.address import Address
 from transports.link import Link
@@ -43,7 +44,7 @@ async def join(
     """Enrol, and prepare the directory. If this is cut off, the same call works again, for the same node."""
 
     async def enrol(key: bytes, applicant: Applicant, subject: Subject) -> Admission:
-        request = Enrol(code.secret, applicant, subject, apps)
+        request = Enrol(code.secret, applicant, subject, apps, VERSION)
         async with running(tls.serve(endpoint.socket, tls.stranger_context(key), _show_key)):
             return await _insist(partial(petitions.ask, [peer], welcome.authority, lambda _: request, timeout), timeout)
 

@@ -7,9 +7,11 @@ from random import Random
 
 from msgspec.structs import replace
 
+from statemachine.client.large_changes import await_settled
 from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
+from statemachine.kernel.records import encode
 from statemachine.kernel.transaction import Change
-from statemachine.model import jobs, nodes, submissions, tasks
+from statemachine.model import jobs, large_changes, nodes, submissions, tasks
 from statemachine.model.jobs import Redo
 from statemachine.model.resources import Resources
 from statemachine.model.specs import JobSpec, Schedule
@@ -40,6 +42,7 @@ class Operator:
         self._stopping = True
         await self._task
         caller = self._caller.options(timeout=30)
+        await await_settled(caller, None)
         with contextlib.suppress(NotFound):
             job = await caller.read(jobs.resolve, _NAMES[0])
             if job.is_scheduled:
@@ -65,7 +68,10 @@ class Operator:
         return self._caller.call(submissions.rerun, name, redo)
 
     def _apply(self, *names: str) -> Awaitable[object]:
-        return self._caller.call(submissions.apply, tuple(map(self._spec, names)))
+        specs = tuple(map(self._spec, names))
+        if self._random.random() < 0.3:  # As a client does with a file that is too large for one command.
+            return self._caller.call(large_changes.begin_jobs, "apply", tuple(map(encode, specs)))
+        return self._caller.call(submissions.apply, specs)
 
     def _spec(self, name: str) -> JobSpec:
         random = self._random

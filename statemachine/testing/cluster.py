@@ -30,6 +30,7 @@ from statemachine.testing.disk import Disk, SimulatedStorage
 from statemachine.testing.network import Attend, Network, Port
 from statemachine.testing.node import Node
 from statemachine.testing.world import Loop, World
+from statemachine.version import VERSION
 from transports.address import Address
 from transports.channel import Channel
 from transports.link import Link
@@ -152,7 +153,7 @@ class SimulatedCluster:
             channel = Channel(link)
             async with running(channel.run(refuse_unread)):
                 subject, apps = Subject(b"", (node.name,)), tuple(app.name for app in self.apps)
-                admission = await requests.ask(channel, Enrol(secret, applicant, subject, apps))
+                admission = await requests.ask(channel, Enrol(secret, applicant, subject, apps, VERSION))
         node.profile = replace(node.profile, incarnation=admission.incarnation, managers=admission.managers)
         node.role, self.nodes[node.name] = admission.role, node
         node.start()

@@ -491,4 +491,53 @@ MUTATIONS = [
         "1 - MARGIN",
         "2 + MARGIN",
     ),
+    Mutation(
+        "test_no_job_of_a_scheduled_run_starts_on_the_success_of_the_last_run",
+        "model/dependencies.py",
+        " and not job_changes.current(tx)",
+        "",
+    ),
+    Mutation(
+        "test_waiting_for_a_job_does_not_report_a_failure_that_a_rerun_is_undoing",
+        "client/jobs.py",
+        "if first.is_over:",
+        "if False:",
+    ),
+    Mutation(
+        "test_heavy_commands_that_are_sent_together_are_spread_over_entries",
+        "replica/leader_desk.py",
+        "submit_in_parts",
+        "submit",
+    ),
+    Mutation(
+        "test_a_large_apply_whose_last_job_is_refused_changes_nothing",
+        "model/large_changes.py",
+        "yield from _check_storage(view, changed)",
+        "pass",
+    ),
+    Mutation(
+        "test_files_whose_references_are_yet_to_be_counted_are_not_collected",
+        "kernel/blobs.py",
+        "() if _is_on_hold(tx) else due",
+        "due",
+    ),
+    Mutation(
+        "test_a_slot_fails_when_its_node_has_died_under_it_three_times",
+        "model/reconciler.py",
+        "deaths < losses.MAX_DEATHS",
+        "True",
+    ),
+    Mutation(
+        "test_a_loss_that_an_operator_caused_does_not_count",
+        "model/reconciler.py",
+        " and losses.has_died(tx, node)",
+        "",
+    ),
+    Mutation(
+        "test_the_quota_is_rolled_back_with_its_transaction",
+        "kernel/transaction.py",
+        "tx._state.counter, tx._state.quota = to",
+        "tx._state.counter, _ = to",
+    ),
+    Mutation("test_the_upgrade_waits_for_the_last_manager", "model/upgrades.py", " and not outdated_managers(tx)", ""),
 ]

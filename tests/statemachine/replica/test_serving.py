@@ -11,6 +11,7 @@ from statemachine.model import enrolment, kv
 from statemachine.protocol import greeting, requests
 from statemachine.protocol.admission_requests import Enrol, Subject
 from statemachine.protocol.asking import refuse_unread
+from statemachine.protocol.join_code import secret_hash
 from statemachine.raft.settings import Settings
 from statemachine.replica import proposer
 from statemachine.testing import workload
@@ -115,6 +116,14 @@ async def ask_as_a_stranger(cluster, request):
     channel = Channel(link)
     async with running(channel.run(refuse_unread)):
         return await requests.ask(channel, request)
+
+
+def test_release_0_1_cannot_join_an_upgraded_cluster_as_a_manager(cluster):
+    cluster.complete(cluster.caller().call(enrolment.invite, secret_hash(b"code"), "manager", 3600 * 10**6, 1))
+    applicant = enrolment.Applicant("id", "key", Address("old", 1), "old")
+
+    with pytest.raises(sm.Conflict, match=r"old runs raftctl 0\.1\.0"):
+        cluster.complete(ask_as_a_stranger(cluster, Enrol(b"code", applicant, Subject(b"", ("old",)))))
 
 
 @pytest.mark.parametrize(
