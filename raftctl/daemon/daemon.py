@@ -21,11 +21,11 @@ from raftctl.runner.ledger import Ledger
 from raftctl.runner.spawner import Spawner
 from statemachine.client.caller import Caller
 from statemachine.client.connection import Connection
-from statemachine.client.presence import Presence
-from statemachine.concurrency import off_loop, race, running
+from statemachine.client.presence import Claimant, Presence
+from statemachine.concurrency import Signal, off_loop, race, running
 from statemachine.directory import DataDirectory
 from statemachine.kernel.app import App
-from statemachine.kernel.errors import Denied, Error, Removed
+from statemachine.kernel.errors import Denied, Duplicate, Error, Removed
 from statemachine.model.attendance import Offer
 from statemachine.protocol import answering, requests
 from statemachine.replica.opening import open_site
@@ -90,10 +90,11 @@ class Daemon:
         self._caller = Caller(partial(Connection, self.duty.open_link, answer=partial(answering.answer, self._answer)))
         labels = tuple(sorted((options.labels or {}).items()))
         offer = Offer(site.address, VERSION, setup.capacity(options), labels, user=own_user())
-        self._presence: Presence = Presence(self._caller, offer, self.duty.follow, self.duty.give_up_gateway)
+        claimant = Claimant(lambda: site.instance, self._accept)
+        self._presence: Presence = Presence(self._caller, offer, self.duty.follow, self.duty.give_up_gateway, claimant)
         self.workshop = Workshop(site, options, self._caller, ledger, spawner)
         self.duty.local_checks += self.workshop.checks
-        self._stopping = asyncio.Event()
+        self._stopping, self._accepted = asyncio.Event(), Signal()
         self._kill_tasks = False
 
     async def run(self, on_serving: Callable[[], Awaitable[None]], tell: Tell) -> None:
@@ -102,8 +103,8 @@ class Daemon:
         node = self._site.node
         logger.info("starting", node=node.name, id=node.id, role=node.role, address=str(node.address), version=VERSION)
         try:
-            await race(self.duty.run(), self.workshop.run(), self._stay_until_stopped(on_serving, tell))
-        except Removed:
+            await race(self.duty.run(), self._work(), self._stay_until_stopped(on_serving, tell))
+        except (Removed, Duplicate):
             await orphans.clear_out(self._site.directory)  # The cluster has given them up.
             raise
         finally:
@@ -111,6 +112,26 @@ class Daemon:
         if self._kill_tasks:
             await orphans.clear_out(self._site.directory)
         logger.info("stopped")
+
+    async def _work(self) -> None:
+        """A directory that may be a second copy touches no task until the cluster has accepted it."""
+        await self._accepted.until(lambda: self._site.instance.in_place)
+        await self.workshop.run()
+
+    async def _accept(self, generation: int | None) -> None:
+        if self._site.has_moved and not self._site.instance.in_place:
+            await self.workshop.give_up_inherited_tasks()
+        self._site.accept_instance(generation)
+        self._accepted.fire()
+        recording = self._caller.spawn(self._record_acceptance)
+        if self._site.has_moved and not self.workshop.has_inherited_leases:
+            await recording  # Or after a crash, the next start would give up the tasks that this one is given.
+
+    async def _record_acceptance(self) -> None:
+        """Not while inherited leases are left to lapse: after a crash, the next start must leave them too."""
+        with contextlib.suppress(Error):
+            await self.workshop.await_inherited_leases()
+            await self._site.record_acceptance()
 
     async def _stay_until_stopped(self, on_serving: Callable[[], Awaitable[None]], tell: Tell) -> None:
         await self.duty.await_serving()

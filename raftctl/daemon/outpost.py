@@ -39,7 +39,9 @@ class Outpost:
         node = site.node
         self.keyring = Keyring(site.directory, node)
         self._limits = ConnectionLimits(node.name, cost=2)  # Each local client gets a link of its own to a manager.
-        self.uplink = Uplink(node.id, node.incarnation, node.managers, node.dialled, self.keyring.dial, Random())
+        self.uplink = Uplink(
+            node.id, node.incarnation, node.managers, node.dialled, self.keyring.dial, Random(), lambda: site.instance
+        )
         self.local_checks: list[Callable[[], HealthCheck]] = [self.keyring.check, partial(disk_check, site.directory)]
 
     async def run(self) -> None:
@@ -114,8 +116,13 @@ class Outpost:
                 await Channel(link).run(partial(answering.answer, partial(answer, hello.purpose)))
 
     async def _attend_remote(self, link: Link) -> None:
-        hello = await greeting.receive(link, greeting.welcome_anyone)
-        if hello and hello.callback and link.peer and link.peer.role == nodes.MANAGER:
+        is_manager = link.peer is not None and link.peer.role == nodes.MANAGER
+
+        async def welcome(_: greeting.Hello) -> greeting.Welcome:
+            return greeting.Welcome(b"", instance=self._site.instance if is_manager else None)
+
+        hello = await greeting.receive(link, welcome)
+        if hello and hello.callback and link.peer and is_manager:
             self.uplink.learn(nodes.id_of(link.peer.name), hello.callback)
         if hello:
             with contextlib.suppress(TimeoutError):  # Closing first could discard the welcome.

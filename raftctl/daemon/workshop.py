@@ -1,8 +1,10 @@
 """Wires together all that a node runs tasks with: its runner, drivers, disks and published ports."""
 
+import contextlib
+
 from raftctl.daemon import setup
 from raftctl.daemon.orders import Options
-from raftctl.runner import orphans
+from raftctl.runner import inherited, orphans
 from raftctl.runner.abilities import Abilities
 from raftctl.runner.cgroups import Cgroups
 from raftctl.runner.containers.driver import ContainerDriver
@@ -25,7 +27,10 @@ from statemachine import files
 from statemachine.client.caller import Caller
 from statemachine.client.presence import GOODBYE
 from statemachine.concurrency import race
+from statemachine.model import leases
 from statemachine.protocol import requests
+from statemachine.protocol.documents import HealthCheck
+from statemachine.replica import descriptors
 from statemachine.replica.site import Site
 
 _PORTS_PATIENCE, _CLEARING_PATIENCE = 3.0, 10.0
@@ -54,7 +59,7 @@ class Workshop:
         self.runner = Runner(directory.tasks, ledger, spawner, launcher, setup.retention(options))
         self._ingress = Ingress(caller, listen_host)
         self.checks = [
-            lambda: orphans.tasks_check(self.runner.count_running()),
+            self._tasks_check,
             cgroups.check,
             self._ingress.check,
             self._containers.check,
@@ -68,6 +73,24 @@ class Workshop:
             self._ingress.run(),
             self._abilities.keep_told(self._caller),
         )
+
+    async def give_up_inherited_tasks(self) -> None:
+        """Before `run`, for a directory that has been copied or rebooted."""
+        arguments = self._caller, self._node_id, self.runner.root
+        self._tenancy.left_to_lapse = await inherited.shared_leases(*arguments)
+        await inherited.give_up_unstarted(*arguments)
+
+    @property
+    def has_inherited_leases(self) -> bool:
+        return bool(self._tenancy.left_to_lapse)
+
+    async def await_inherited_leases(self) -> None:
+        """Wait until the leases that another copy may still be using have lapsed."""
+        if tokens := self._tenancy.left_to_lapse:
+            async with contextlib.aclosing(self._caller.follow(leases.by_node, self._node_id)) as updates:
+                async for held in updates:
+                    if all(lease.token not in tokens for lease in held.values()):
+                        return
 
     async def answer(self, request: requests.FromNodesFiles) -> object:
         match request:
@@ -90,6 +113,13 @@ class Workshop:
         await self.runner.await_reports(GOODBYE)
         await self._tenancy.await_releases(GOODBYE)
         await self._containers.janitor.await_done(_CLEARING_PATIENCE)
+
+    def _tasks_check(self) -> HealthCheck:
+        check = orphans.tasks_check(self.runner.count_running())
+        if not self.runner.waiting:
+            return check
+        cause = f"{self.runner.waiting} wait for file descriptors. {descriptors.how_to_raise_limit()}"
+        return HealthCheck(check.name, check.ok, f"{check.detail}, and {cause}")
 
     async def _tend_volumes(self) -> None:
         await self.runner.has_adopted.wait()

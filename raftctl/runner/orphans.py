@@ -8,6 +8,7 @@ from raftctl.runner import cgroups, handshake, layout, strays
 from raftctl.runner.containers import grounds
 from raftctl.runner.disks.volumes import Volumes
 from raftctl.runner.task_directory import TaskDirectory
+from statemachine import instance_file
 from statemachine.concurrency import off_loop
 from statemachine.directory import DataDirectory
 from statemachine.protocol.documents import HealthCheck
@@ -31,23 +32,28 @@ def count(root: Path) -> int:
 
 
 async def clear_out(directory: DataDirectory) -> int:
-    """Stop every task, and take the node's mounts and network off the machine. Returns how many tasks there were."""
+    """Stop every task, and take the node's mounts and network off the machine. Returns how many tasks there were.
+
+    A copy of a directory names the original's processes and network devices. It stops only its own supervisors' tasks.
+    """
     layout.require_known(directory)
-    stopped = await stop_all(directory.tasks)
+    is_original = not instance_file.may_be_a_copy(directory)
+    stopped = await stop_all(directory.tasks, with_strays=is_original)
     await off_loop(Volumes(directory.disks).unmount_all)
-    await grounds.dismantle(grounds.Grounds(directory, directory.require_node()))
+    if is_original:
+        await grounds.dismantle(grounds.Grounds(directory, directory.require_node()))
     return stopped
 
 
-async def stop_all(root: Path) -> int:
+async def stop_all(root: Path, *, with_strays: bool = True) -> int:
     """Stop every task, wait until they have ended, and return how many there were."""
     unfinished = _unfinished(root)
     for directory in unfinished:
         directory.require_known()
-    return sum(await asyncio.gather(*map(_stop, unfinished)))
+    return sum(await asyncio.gather(*(_stop(directory, with_strays) for directory in unfinished)))
 
 
-async def _stop(directory: TaskDirectory) -> bool:
+async def _stop(directory: TaskDirectory, with_strays: bool) -> bool:
     was_running = False
     if directory.is_locked():
         with contextlib.suppress(OSError, handshake.Stranger):
@@ -55,7 +61,7 @@ async def _stop(directory: TaskDirectory) -> bool:
                 was_running = True
                 supervised.stop()
                 await supervised.wait()
-    if not directory.rest() and (launch := directory.launch()):
+    if with_strays and not directory.rest() and (launch := directory.launch()):
         was_running |= bool(await off_loop(strays.kill, launch))
         cgroups.remove(launch.cgroups)
     return was_running

@@ -23,6 +23,7 @@ from statemachine.concurrency import Signal
 from statemachine.model import tasks
 from statemachine.model.tasks import Report, Task
 from statemachine.protocol.requests import ReportTasks
+from statemachine.replica.descriptors import max_tasks
 
 _REPORTS_AT_ONCE = 128
 
@@ -56,6 +57,8 @@ class Runner:
         """There may be something to write to the ledger."""
         self._accepting = True
         self.has_adopted = asyncio.Event()
+        self.waiting = 0
+        """How many assigned tasks wait until there are descriptors for them."""
 
     async def run(self, caller: Caller, node_id: str) -> None:
         half_collected = await self._ledger.run(self._collector.reconcile)
@@ -112,7 +115,7 @@ class Runner:
             self._has_news.clear()
             assigned, endings = self._assigned, dict(self._endings)
             known = self._attempts.keys() | endings.keys() | self._ended
-            new = {task.id: task.created_at for task in (assigned or {}).values() if task.id not in known}
+            new = self._admit([task for task in (assigned or {}).values() if task.id not in known])
             settled = set() if assigned is None else (self._ended | endings.keys()) - assigned.keys()
             if not (new or endings or settled):
                 continue
@@ -128,6 +131,13 @@ class Runner:
                     self._steer(task_id)
                 else:  # The cluster may have given it up during the write.
                     self._has_news.set()
+
+    def _admit(self, new: list[Task]) -> dict[str, float]:
+        """The tasks that there is room for, with when each was made. One that is to be stopped takes no room."""
+        wanted = [task for task in new if not task.stop]
+        room = max(0, max_tasks() - len(self._attempts))
+        self.waiting = len(wanted[room:])
+        return {task.id: task.created_at for task in (*wanted[:room], *(task for task in new if task.stop))}
 
     def _record(self, new: dict[str, float], endings: list[_Ending], settled: set[str]) -> dict[str, Report | None]:
         """This runs on the ledger's thread. Settling needs no sync, as it is done again after a crash."""

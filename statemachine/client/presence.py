@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import NamedTuple
 
 from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
 from statemachine.concurrency import Signal, race
-from statemachine.kernel.errors import Error, NotFound, Unavailable
+from statemachine.kernel.errors import Error, Invalid, NotFound, Unavailable
 from statemachine.logs import logger
 from statemachine.model.attendance import Offer
+from statemachine.model.instances import Instance
 from statemachine.protocol import requests
 from statemachine.protocol.requests import Posting, Request, T
 
@@ -26,6 +28,14 @@ _DOUBTS = 3
 """After this many failures to reach its address, a node stops hoping that the next try will do."""
 
 
+class Claimant(NamedTuple):
+    """How a node claims its identity, before it first registers."""
+
+    instance: Callable[[], Instance]
+    on_accepted: Callable[[int | None], Awaitable[None]]
+    """Told the instance's generation. While some manager is of release 0.1, it is first told None."""
+
+
 class Presence:
     """`on_silence` is told since when the gateway has not answered."""
 
@@ -35,7 +45,9 @@ class Presence:
         offer: Offer,
         on_posting: Callable[[Posting], Awaitable[None]],
         on_silence: Callable[[float], None] = lambda _: None,
+        claimant: Claimant | None = None,
     ) -> None:
+        self._claimant, self._is_accepted = claimant, False
         self._caller, self._offer, self._on_posting, self._on_silence = caller, offer, on_posting, on_silence
         self._changed = Signal()
         self._failures = 0
@@ -63,7 +75,20 @@ class Presence:
                 await self._hold_session()
             await asyncio.sleep(_FIRST_PAUSE)
 
+    async def _claim_identity(self, timeout: float) -> None:
+        if (claimant := self._claimant) is None:
+            return
+        generation = None
+        with contextlib.suppress(Invalid):  # A gateway of release 0.1 does not know the request.
+            generation = await self._insist(requests.ClaimIdentity(claimant.instance()), timeout)
+        if generation is not None or not self._is_accepted:
+            await claimant.on_accepted(generation)
+        self._is_accepted = True
+        if generation is not None:
+            self._claimant = None
+
     async def _hold_session(self) -> None:
+        await self._claim_identity(_REGISTRATION_PATIENCE)
         answer = await self._insist(requests.Register(self._offer), _REGISTRATION_PATIENCE)
         interval = min(answer.ttl / _RENEWALS_PER_TTL, _LONGEST_INTERVAL)
         if answer.trouble and answer.trouble != self.trouble:
@@ -77,7 +102,9 @@ class Presence:
         logger.info("registered, and began a session", address=str(self._offer.address), ttl=answer.ttl)
         while self.is_ready:
             await asyncio.sleep(interval)
-            self.is_ready = await self._insist(requests.Renew(), sorted((*_PATIENCE, interval))[1])
+            timeout = sorted((*_PATIENCE, interval))[1]
+            self.is_ready = await self._insist(requests.Renew(), timeout)
+            await self._claim_identity(timeout)
         logger.warning("this node's session has lapsed")
 
     async def _insist(self, request: Request[T], patience: float) -> T:

@@ -2,15 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from random import Random
 from typing import NamedTuple
 
 from statemachine.client.remote import check_incarnation, dial_manager
 from statemachine.concurrency import Signal
-from statemachine.kernel.errors import Error, Removed, Unavailable
+from statemachine.kernel.errors import Duplicate, Error, Removed, Unavailable
 from statemachine.logs import logger
+from statemachine.model.instances import Instance
 from statemachine.model.nodes import id_of
 from statemachine.model.ring import Wish
 from statemachine.protocol import greeting
@@ -25,7 +26,6 @@ _FIRST_REDIAL, _MAX_REDIAL = 0.05, 1.0
 _BRIEF_LINK, _SUSPECT = 2 * _MAX_REDIAL, 5
 """So many links in a row that end so soon are no blip."""
 _HANDOVER_PATIENCE = 0.2
-_COPIED = "Another daemon may be running on a copy of this node's data directory"
 
 
 class Dialled(NamedTuple):
@@ -43,7 +43,9 @@ class Uplink:
         dialled: Mapping[str, Address],
         dial: DialAddress,
         random: Random,
+        instance: Callable[[], Instance | None] = lambda: None,
     ) -> None:
+        self._instance = instance
         self._node_id, self._incarnation, self._dial, self._random = node_id, incarnation, dial, random
         self._managers, self._dialled = dict(managers), dialled
         self._last: Dialled | None = None
@@ -66,12 +68,12 @@ class Uplink:
         return all_routes({manager: self._managers[manager] for manager in order}, self._dialled)
 
     async def run(self) -> None:
-        """Raises `Removed` once this node knows that it was."""
+        """Raises `Removed` or `Duplicate` once this node knows that it is."""
         loop, pause, brief_links = asyncio.get_running_loop(), _FIRST_REDIAL, 0
         while True:
             try:
                 self._last = await self._find_gateway()
-            except Removed:
+            except (Removed, Duplicate):
                 raise
             except Error as error:
                 if self.trouble != (trouble := str(error)):
@@ -88,7 +90,7 @@ class Uplink:
             self.trouble = f"the link to its gateway has ended: {reason}"
             brief_links = 0 if self._sent_to or loop.time() - self._linked_at > _BRIEF_LINK else brief_links + 1
             if brief_links == _SUSPECT:
-                logger.warning("the link to a gateway keeps ending", hint=_COPIED)
+                logger.warning("the link to a gateway keeps ending")
             if self._spread and not self._sent_to:  # So many handshakes at once would all time out.
                 await asyncio.sleep(self._spread * self._random.random())
             if brief_links > 1:  # Each greeting costs the cluster an entry in its log.
@@ -150,7 +152,8 @@ class Uplink:
 
     async def _greet(self, dialled: Dialled, wish: Wish) -> str | None:
         """Returns the gateway to go to instead, and then the link is closed."""
-        welcome = await self._await_welcome(dialled, greeting.Hello(runner=self._node_id, wish=wish))
+        hello = greeting.Hello(runner=self._node_id, wish=wish, instance=self._instance())
+        welcome = await self._await_welcome(dialled, hello)
         self._managers.setdefault(dialled.manager, dialled.address)
         if welcome.redirect is None:
             return None
@@ -162,7 +165,7 @@ class Uplink:
         try:
             welcome = await greeting.greet(dialled.link, hello)
             check_incarnation(welcome, self._incarnation)
-        except Removed:
+        except (Removed, Duplicate):
             raise
         except (Error, OSError) as error:
             dialled.link.close()

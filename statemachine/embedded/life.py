@@ -7,7 +7,7 @@ from functools import partial
 
 from statemachine.client.caller import Caller
 from statemachine.client.connection import Connection, welcomed
-from statemachine.client.presence import GOODBYE, Presence
+from statemachine.client.presence import GOODBYE, Claimant, Presence
 from statemachine.client.remote import Gateways
 from statemachine.concurrency import race, running, stop
 from statemachine.directory import DataDirectory
@@ -85,10 +85,19 @@ class Life:
 
     async def _take_part(self, site: Site, own: Caller, *, is_new: bool) -> None:
         """It offers no room, so it is READY and is never given a task."""
-        presence = Presence(own, Offer(site.address, VERSION, embedded=True), site.note)
-        async with running(presence.run()), running(self._open_when_ready(presence, is_new)):
-            await self._closing.wait()
+
+        async def on_accepted(generation: int | None) -> None:
+            site.accept_instance(generation)
+            await site.record_acceptance()
+
+        offer, claimant = Offer(site.address, VERSION, embedded=True), Claimant(lambda: site.instance, on_accepted)
+        presence = Presence(own, offer, site.note, claimant=claimant)
+        async with running(self._open_when_ready(presence, is_new)):
+            await race(presence.run(), self._await_closing())
         await race(self._say_goodbye(presence), self._await_isolation())
+
+    async def _await_closing(self) -> None:
+        await self._closing.wait()
 
     async def _say_goodbye(self, presence: Presence) -> None:
         await presence.announce_stop()

@@ -86,6 +86,10 @@ class Removed(Halted):
     """This node no longer belongs to its cluster."""
 
 
+class Duplicate(Halted):
+    """Another copy of this node's data directory holds its identity."""
+
+
 class Demoted(Halted):
     """This node is no longer a manager. A daemon goes on as a runner."""
 
@@ -117,6 +121,7 @@ _KINDS: dict[int, type[Error]] = {
     13: LockLost,
     14: FellBehind,
     15: Demoted,
+    16: Duplicate,
 }
 _CODES = {kind: code for code, kind in _KINDS.items()}
 

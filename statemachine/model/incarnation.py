@@ -11,6 +11,7 @@ from statemachine.model import (
     cluster,
     enrolment,
     events,
+    identity,
     jobs,
     large_changes,
     moves,
@@ -50,6 +51,7 @@ def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
         survivor = replace(survivor, cordoned=former.cordoned, relabelled=former.relabelled)
     for node_id, node in tx.items(nodes.nodes):
         tx.delete(sessions.sessions, node_id)
+        tx.delete(identity.holders, node_id)
         if node.role == nodes.MANAGER or node_id == survivor.id:
             nodes.save(tx, replace(node, leaving=True))
         else:

@@ -6,7 +6,18 @@ from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.transaction import Transaction
-from statemachine.model import disk_space, events, nodes, provisioning, ring, sessions, subnets, tasks, upgrades
+from statemachine.model import (
+    disk_space,
+    events,
+    identity,
+    nodes,
+    provisioning,
+    ring,
+    sessions,
+    subnets,
+    tasks,
+    upgrades,
+)
 from statemachine.model.nodes import MANAGER, RUNNER, Node, NodeState
 
 app = App("raftctl.roles")
@@ -80,6 +91,7 @@ def erase(tx: Transaction, node_id: str) -> None:
     tx.delete(nodes.vocabularies, node_id)
     tx.delete(sessions.sessions, node_id)
     tx.delete(tasks.deletions, node_id)
+    tx.delete(identity.holders, node_id)
     tx.delete(disk_space.by_node, node_id)
 
 

@@ -7,6 +7,7 @@ import msgspec
 
 from statemachine.kernel import errors
 from statemachine.kernel.entries import Outcome, failure, unwrap
+from statemachine.model.instances import Instance
 from statemachine.model.wishes import Wish
 from transports.address import Address
 from transports.channel import MALFORMED
@@ -38,6 +39,10 @@ class Hello(_AnyHello):
     callback: Address | None = None
     """Given by a manager that calls on a runner, which may not know where it is."""
     purpose: str = CLIENT
+    instance: Instance | None = None
+    """Given with `incarnation` or `runner`."""
+    position: tuple[int, int] = (0, 0)
+    """Given with `incarnation`: the manager's term, and the index of its last entry."""
 
 
 class Welcome(msgspec.Struct):
@@ -51,6 +56,9 @@ class Welcome(msgspec.Struct):
     """What the listener advertises."""
     redirect: tuple[str, Address] | None = None
     """The gateway that is to serve this runner, if that is another."""
+    instance: Instance | None = None
+    position: tuple[int, int] = (0, 0)
+    """This and the last are as in `Hello`, and are told only to a manager."""
 
 
 async def greet(link: Link, hello: Hello) -> Welcome:

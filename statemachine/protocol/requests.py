@@ -7,6 +7,7 @@ import msgspec
 from statemachine.model.attendance import Offer
 from statemachine.model.disk_space import DiskSpace
 from statemachine.model.disks import Source
+from statemachine.model.instances import Instance
 from statemachine.model.leases import Holding
 from statemachine.model.nodes import MANAGER, Ability
 from statemachine.model.provisioning import VolumeReport
@@ -103,6 +104,16 @@ class Reach(Request[str | None]):
     node: str
     key: str
     address: Address
+
+
+class Identify(Request[tuple[Instance | None, int]]):
+    """Between managers. Returns the instance that answers, and how many committed entries it has synced."""
+
+
+class ClaimIdentity(Request[int | None]):
+    """Returns the instance's generation, or None until every manager is upgraded. Raises `Duplicate`."""
+
+    instance: Instance
 
 
 class Registration(msgspec.Struct):
@@ -303,7 +314,8 @@ FromNodesFiles = ReadOutput | ReadFiles | ReadVolume
 ForRunner = FromNodesFiles | DrainNode | StopNode
 AboutDisks = ReportDiskSpace | ReportVolume | ClaimLeases | RenewLeases | ReportMount | ReportUnmount
 AboutDrivers = ReportAbilities | AssignSubnet | FetchLogin | CertifyRegistry
-FromRunner = Register | Renew | ReportTasks | FetchSecrets | DrainMe | Goodbye | NextPosting | AboutDisks | AboutDrivers
+AboutNode = ClaimIdentity | Register | Renew | DrainMe | Goodbye | NextPosting
+FromRunner = AboutNode | ReportTasks | FetchSecrets | AboutDisks | AboutDrivers
 ForCursor = Watch | NextRows | Scan | NextEntries | Backup | NextBytes | CloseCursor
 ForGateway = (
     Read
@@ -319,5 +331,6 @@ ForGateway = (
     | NextChanges
     | Digest
     | Reach
+    | Identify
 )
 AnyRequest = ForStranger | ForLeader | ForRunner | FromRunner | ForCursor | ForGateway

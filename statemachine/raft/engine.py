@@ -90,6 +90,11 @@ class Engine:
         return self._log.commit
 
     @property
+    def synced_commit(self) -> int:
+        """The last entry that has committed and is on this node's own disk."""
+        return min(self._log.commit, self._log.synced_index)
+
+    @property
     def log_end(self) -> tuple[int, int]:
         """The term and index of the last entry. Of two logs, the one that is larger by these has more."""
         return self._log.entries[-1][2], self._log.last_index

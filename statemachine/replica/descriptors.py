@@ -31,6 +31,11 @@ _HOW_TO_RAISE = (
 )
 
 
+def max_tasks() -> int:
+    """How many tasks a daemon runs at once."""
+    return descriptor_limit() // 8
+
+
 def how_to_raise_limit() -> str:
     return _HOW_TO_RAISE.format(pid=os.getpid(), more=max(65536, 2 * descriptor_limit()))
 

@@ -62,21 +62,20 @@ class Gateway:
             return self._welcome(link)
 
         if hello := await greeting.receive(link, admit):
-            await self._serve(link, hello.runner)
+            await self._serve(link, hello)
 
     async def attend_remote(self, link: Link) -> None:
         member = self._member
 
         async def admit(hello: greeting.Hello) -> greeting.Welcome:
             if hello.incarnation is not None:
-                member.peers.vet(link.peer, hello.incarnation)
-                link.is_admitted = True
+                await member.peers.admit(link, hello)
             elif hello.runner is not None:
                 if link.peer is None or (link.peer.name, link.peer.role) != (hello.runner, nodes.RUNNER):
                     raise Denied("only a runner's own certificate may speak for it")
                 self._limits.admit(link, RUNNER)
                 await self._require_known(link.peer)
-                return self._welcome(link, await member.roster.seat(hello.runner, hello.wish))
+                return self._welcome(link, await member.roster.seat(hello.runner, hello.wish, hello.instance))
             elif link.peer is not None and not hello.callback:
                 self._limits.admit(link, hello.purpose)
             return self._welcome(link)
@@ -87,15 +86,15 @@ class Gateway:
             examiner = Examiner(member.profile.pact, member.profile.key, lambda: (None, True))
             await Channel(link, max_open=1).run(partial(answering.answer, partial(self._answer_stranger, examiner)))
         elif hello.incarnation is not None:
-            await member.peers.serve(link.peer.name, link)
+            await member.peers.serve(link.peer.name, link, hello.instance)
         elif hello.callback:
             if link.peer.role == nodes.MANAGER:
                 await member.peers.call_back(link.peer.name, hello.callback)
         else:
-            await self._serve(link, hello.runner, link.peer)
+            await self._serve(link, hello, link.peer)
 
-    async def _serve(self, link: Link, runner: str | None, peer: Identity | None = None) -> None:
-        channel, roster = Channel(link), self._member.roster
+    async def _serve(self, link: Link, hello: greeting.Hello, peer: Identity | None = None) -> None:
+        channel, roster, runner = Channel(link), self._member.roster, hello.runner
 
         async def answer(request: r.AnyRequest) -> object:
             if runner and isinstance(request, r.FromRunner):
@@ -115,7 +114,10 @@ class Gateway:
             access.check(self._member.store.view, peer, request)  # Against a state that is as new as the answer.
             return result
 
-        with Cursors() as cursors, roster.serving(runner, channel) if runner else contextlib.nullcontext():
+        with (
+            Cursors() as cursors,
+            roster.serving(runner, channel, hello.instance) if runner else contextlib.nullcontext(),
+        ):
             await channel.run(partial(answering.answer, partial(check_and_answer, peer) if peer else answer))
 
     async def _answer_stranger(self, examiner: Examiner, request: r.AnyRequest) -> object:
@@ -138,4 +140,7 @@ class Gateway:
     def _welcome(self, link: Link, redirect: tuple[str, Address] | None = None) -> greeting.Welcome:
         profile = self._member.profile
         managers = tuple(nodes.manager_addresses(self._member.store.view).values()) if link.peer else ()
-        return greeting.Welcome(profile.authority, profile.incarnation, managers, profile.address, redirect)
+        welcome = greeting.Welcome(profile.authority, profile.incarnation, managers, profile.address, redirect)
+        if link.peer and link.peer.role == nodes.MANAGER:
+            welcome.instance, welcome.position = profile.instance(), self._member.peers.position()
+        return welcome

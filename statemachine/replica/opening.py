@@ -1,14 +1,17 @@
 """From a path and a plan to a node that can take up its role: for the daemon and for an embedded replica alike."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from statemachine import forks
+from statemachine import forks, instance_file
+from statemachine.concurrency import off_loop
 from statemachine.directory import DataDirectory, NodeFile, write_document
-from statemachine.kernel.errors import Conflict, Removed
+from statemachine.kernel.errors import Conflict, Duplicate, Removed
+from statemachine.model import identity
 from statemachine.model.names import check_name
 from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.routes import ANY_MANAGER
@@ -17,6 +20,7 @@ from statemachine.replica.endpoint import Endpoint
 from statemachine.replica.formation import Formation
 from statemachine.replica.shared_secret import Pact
 from statemachine.replica.site import Site
+from transports import dialling, tls
 from transports.address import Address, ListenAddress, as_ip
 
 
@@ -56,6 +60,9 @@ async def open_site(directory: DataDirectory, plan: Plan) -> AsyncIterator[Site]
     if plan.name is not None:
         check_name("node", plan.name)
     node = directory.node() if plan.origin else directory.require_node()
+    is_new = node is None
+    if node:
+        await _require_only_copy(directory, node)
     endpoint = _bind(plan, node)
     with endpoint.socket, forks.withheld(endpoint.socket.fileno()):
         if node is None:
@@ -71,10 +78,38 @@ async def open_site(directory: DataDirectory, plan: Plan) -> AsyncIterator[Site]
             node = replace(node, dialled=node.dialled | {ANY_MANAGER: plan.origin.peer})
             write_document(directory.node_file, node)
         try:
-            yield Site(directory, node, endpoint)
+            yield Site(directory, node, endpoint, is_new=is_new)
         except Removed as error:
             directory.ban(error)
             raise
+        except Duplicate as error:
+            await off_loop(_record_refusal, directory, node, error)
+            raise
+
+
+async def _require_only_copy(directory: DataDirectory, node: NodeFile) -> None:
+    """Refuse a copy before it changes anything, if the original answers at the address that the directory last had."""
+    if (refusal := instance_file.read(directory).refusal) and refusal[0] == node.incarnation:
+        raise Duplicate(refusal[1])
+    if node.address and not instance_file.is_in_place(directory) and await _key_at(node.address) == node.key:
+        error = identity.already_running(node.name, node.address)
+        await off_loop(_record_refusal, directory, node, error)
+        raise error
+
+
+async def _key_at(address: Address) -> str | None:
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(dialling.PATIENCE):
+            with contextlib.closing(await tls.dial(address, tls.client_context(None))) as link:
+                return link.key
+    return None
+
+
+def _record_refusal(directory: DataDirectory, node: NodeFile, error: Duplicate) -> None:
+    """Otherwise a copy that is started again and again would take over while the original restarts."""
+    record = replace(instance_file.read(directory), refusal=(node.incarnation, str(error)))
+    with contextlib.suppress(OSError):
+        write_document(instance_file.path_in(directory), record)
 
 
 async def _create(directory: DataDirectory, plan: Plan, endpoint: Endpoint) -> None:

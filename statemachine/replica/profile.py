@@ -7,6 +7,7 @@ from random import Random
 from statemachine.kernel.errors import Invalid, Unavailable
 from statemachine.kernel.views import View
 from statemachine.model import cluster, nodes
+from statemachine.model.instances import Instance
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage import Storage
 from statemachine.replica.shared_secret import Pact
@@ -31,6 +32,8 @@ class Profile:
     dialled: Mapping[str, Address] = field(default_factory=dict)
     pact: Pact | None = None
     """With one, it admits peers that prove the cluster's secret."""
+    instance: Callable[[], Instance | None] = lambda: None
+    """This start of the node, as it is now."""
 
     @property
     def voter(self) -> str:

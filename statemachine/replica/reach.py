@@ -8,6 +8,7 @@ from functools import partial
 from statemachine.kernel.errors import Error, Unavailable
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.model import nodes
+from statemachine.model.instances import Instance
 from statemachine.protocol import greeting, requests
 from statemachine.protocol.routes import routes
 from statemachine.replica.peers import Peers
@@ -57,6 +58,15 @@ class Reach:
         address, link = await dialling.first_to_answer(list(keys), lambda route: self._knock(route, keys[route]))
         link.close()
         return address
+
+    async def finds_another_copy(self, key: str, address: Address, instance: Instance | None) -> bool:
+        """Whether a process with this key, other than `instance`, answers at `address`."""
+        with contextlib.suppress(Error, OSError):
+            async with asyncio.timeout(dialling.PATIENCE):
+                with contextlib.closing(await self._knock(address, [key])) as link:
+                    found = (await greeting.greet(link, greeting.Hello(purpose=greeting.OPERATOR))).instance
+                    return (found and found.id) != (instance and instance.id)
+        return False
 
     async def call_on_runners(self, is_linked: Callable[[nodes.Node], bool], leader: AsyncLeadership) -> None:
         """A runner knows only where its managers were. If they have all moved, this is how it finds them."""

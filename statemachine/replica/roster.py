@@ -12,6 +12,7 @@ from statemachine.model import (
     attendance,
     disk_space,
     drains,
+    identity,
     leases,
     nodes,
     provisioning,
@@ -22,6 +23,7 @@ from statemachine.model import (
     subnets,
     upgrades,
 )
+from statemachine.model.instances import Instance
 from statemachine.protocol import requests as r
 from statemachine.replica import registrar
 from statemachine.replica.courier import Courier
@@ -43,10 +45,12 @@ class Roster:
         self._peers = peers
         self._profile, self._store, self._router, self._courier, self._reach = profile, store, router, courier, reach
         self._channels: dict[str, Channel] = {}
+        self._instances: dict[str, Instance | None] = {}
         self._news: dict[str, Signal] = {}
         self._departed = Signal()
         store.listen(nodes.nodes, self._note)
         store.listen(ring.seats, self._note)
+        store.listen(identity.holders, self._close_superseded)
         self._spread = 0.0
 
     def channel(self, node_id: str) -> Channel | None:
@@ -62,39 +66,44 @@ class Roster:
         is_elsewhere = self.gateway_of(runner.id) not in (runner.id, self._profile.id)
         return runner.id in self._channels or (is_elsewhere and runner.state is nodes.NodeState.READY)
 
-    async def seat(self, node_id: str, wish: ring.Wish) -> tuple[str, Address] | None:
+    async def seat(self, node_id: str, wish: ring.Wish, instance: Instance | None) -> tuple[str, Address] | None:
         """Count a runner that has dialled this gateway. Returns the one to which it is to go instead.
+
+        A second copy of the runner is refused first, so that it disturbs nothing.
 
         A leader that stops sends its runners on, and hands over as they arrive. That must not turn them away.
         """
         for _ in range(_SEATING_TRIES - 1):
             with contextlib.suppress(Unavailable, OutcomeUnknown):
-                return await self._seat(node_id, wish)
+                return await self._seat(node_id, wish, instance)
             await asyncio.sleep(_SEATING_PAUSE)
-        return await self._seat(node_id, wish)
+        return await self._seat(node_id, wish, instance)
 
-    async def _seat(self, node_id: str, wish: ring.Wish) -> tuple[str, Address] | None:
+    async def _seat(self, node_id: str, wish: ring.Wish, instance: Instance | None) -> tuple[str, Address] | None:
+        await self._claim(node_id, instance)
         others = (each for each in ring.open_gateways(self._store.view) if each != self._profile.id)
         if wish is ring.Wish.ANY and not all(map(self._peers.channel_to, others)):
             wish = ring.Wish.STAY  # One has most likely died. The ring would send its runners straight back to it.
         gateway = await self._courier.call(ring.seat, node_id, self._profile.id, wish)
         await self._router.barrier()  # A runner that moves must never be shown an older state than it has seen.
+        if holder := identity.rival(self._store.view, node_id, instance):
+            raise identity.superseded(nodes.name_of(self._store.view, node_id), holder)
         address = nodes.manager_addresses(self._store.view).get(gateway)
         return (gateway, address) if address and gateway != self._profile.id else None
 
     @contextlib.contextmanager
-    def serving(self, node_id: str, channel: Channel) -> Iterator[None]:
+    def serving(self, node_id: str, channel: Channel, instance: Instance | None) -> Iterator[None]:
         """For the block, requests for the node go to `channel`."""
         if former := self._channels.get(node_id):
             former.link.close("replaced by a newer link")
-        self._channels[node_id], self._news[node_id] = channel, Signal()
+        self._channels[node_id], self._instances[node_id], self._news[node_id] = channel, instance, Signal()
         if node_id != self._profile.id:
             logger.info("a runner connected", node=nodes.name_of(self._store.view, node_id))
         try:
             yield
         finally:
             if self._channels.get(node_id) is channel:
-                del self._channels[node_id], self._news[node_id]
+                del self._channels[node_id], self._instances[node_id], self._news[node_id]
                 self._departed.fire()
 
     async def await_hand_off(self, patience: float) -> None:
@@ -107,6 +116,8 @@ class Roster:
 
     async def answer(self, node_id: str, request: r.FromRunner) -> object:
         match request:
+            case r.ClaimIdentity():
+                return await self._claim(node_id, request.instance)
             case r.Register():
                 return await self._register(node_id, request.offer)
             case r.Renew():
@@ -147,6 +158,34 @@ class Roster:
             case r.NextPosting():
                 return await self._next_posting(node_id, request.known)
         return None
+
+    async def _claim(self, node_id: str, instance: Instance | None) -> int | None:
+        """Returns the instance's generation. There is none for release 0.1, or until every manager is upgraded."""
+        holder = self._store.view.get(identity.holders, node_id)
+        if not (holder and instance and holder.instance == instance.id):
+            await self._router.barrier()
+            holder = self._store.view.get(identity.holders, node_id)
+        if holder and instance and holder.instance == instance.id:
+            return holder.generation
+        node = nodes.require(self._store.view, node_id)
+        if holder and instance and not identity.may_follow(holder, instance):
+            raise identity.superseded(node.name, holder)
+        is_in_doubt = not instance.in_place if instance else holder is not None
+        address = holder.address if holder else node.address
+        if is_in_doubt and address and await self._reach.finds_another_copy(node.key, address, instance):
+            raise identity.already_running(node.name, address)
+        if instance is None or not upgrades.is_done(self._store.view):
+            return None
+        holder = await self._courier.call(identity.claim, node_id, instance)
+        if holder.instance != instance.id:
+            raise identity.superseded(node.name, holder)
+        return holder.generation
+
+    def _close_superseded(self, change: Change | None) -> None:
+        """This runs as the claim is applied, so the former holder is shown no task that is placed after it."""
+        for node_id in self._channels if change is None else self._channels.keys() & {change.key}:
+            if identity.rival(self._store.view, node_id, self._instances[node_id]):
+                self._channels[node_id].link.close("another copy of the node has taken its place")
 
     async def _register(self, node_id: str, offer: attendance.Offer) -> r.Registration:
         await self._router.barrier()

@@ -28,7 +28,8 @@ class Server:
         node, self._site = site.node, site
         self.keyring = Keyring(site.directory, node)
         identity = node.id, node.name, node.key, site.address, node.incarnation, node.authority.encode(), node.tenure
-        profile = Profile(*identity, node.managers, node.dialled, read_document(site.directory.pact, Pact))
+        pact = read_document(site.directory.pact, Pact)
+        profile = Profile(*identity, node.managers, node.dialled, pact, lambda: site.instance)
         self.member = Member(profile, Host(storage, self._dial, self.keyring.knock, time.time, Random()), apps)
         self.member.health.local_checks += self.keyring.check, partial(disk_check, site.directory)
 

@@ -6,16 +6,19 @@ import shutil
 import socket
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from statemachine import files, forks, free_space
+from statemachine import files, forks, free_space, instance_file
 from statemachine.concurrency import off_loop
-from statemachine.directory import DataDirectory, NodeFile, write_document
+from statemachine.directory import DataDirectory, Document, NodeFile, write_document
+from statemachine.instance_file import InstanceFile
 from statemachine.kernel.errors import StorageError
 from statemachine.logs import logger
 from statemachine.model import nodes
+from statemachine.model.instances import Instance
 from statemachine.protocol.documents import HealthCheck
 from statemachine.protocol.requests import Posting
 from statemachine.protocol.routes import all_routes
@@ -26,21 +29,38 @@ from transports import interfaces, unix
 from transports.address import Address, is_loopback, is_wildcard
 
 _SPARE, _SPARE_BYTES = "spare-space", 64 * 2**10
-"""A file that is deleted to make room for `node.json` on a full disk."""
+"""A file that is deleted to make room for `node.json` or `instances.json` on a full disk."""
 _FULL_PAUSE = 1.0
 
 
 class Site:
     """It blocks while it is made, when nothing is being served yet. Later changes are written on a thread."""
 
-    def __init__(self, directory: DataDirectory, node: NodeFile, endpoint: Endpoint) -> None:
+    def __init__(self, directory: DataDirectory, node: NodeFile, endpoint: Endpoint, *, is_new: bool = False) -> None:
         self.directory, self.node, self.endpoint = directory, node, endpoint
         unchanged = (node.listen, node.advertise) == (endpoint.listen, endpoint.advertise)
         self.address = endpoint.address(self.other_managers(), node.address if unchanged else None)
         self._updating = asyncio.Lock()
         self._save(replace(node, address=self.address, listen=endpoint.listen, advertise=endpoint.advertise))
+        self._place = instance_file.place_of(directory)
+        record = self._record_start(is_new)
+        in_place = instance_file.is_in_place(directory)
+        self.instance = Instance(record.instances[-1], self.address, record.instances[:-1], record.generation, in_place)
+        self.has_moved = record.place is not None and not in_place
+        """Its directory was copied, or its machine restarted. For one of release 0.1, that is not known."""
         if node.role == nodes.RUNNER:
             self._drop_replica()
+
+    def accept_instance(self, generation: int | None) -> None:
+        self.instance = self.instance.accepted(generation)
+
+    async def record_acceptance(self) -> None:
+        """If this write is lost, the next start takes more care than it needed to."""
+        instance = self.instance
+        record = InstanceFile((*instance.earlier, instance.id), instance.generation, self._place)
+        async with self._updating:
+            with contextlib.suppress(OSError):
+                await off_loop(self._write, instance_file.path_in(self.directory), record)
 
     def other_managers(self) -> list[Address]:
         others = {manager: address for manager, address in self.node.managers.items() if manager != self.node.id}
@@ -100,17 +120,27 @@ class Site:
                     logger.warning("waiting for disk space", cause=str(error))
             await asyncio.sleep(_FULL_PAUSE)
 
+    def _record_start(self, is_new: bool) -> InstanceFile:
+        """An instance is on the disk before anyone hears of it, so the next start always lists it."""
+        before = InstanceFile(place=self._place) if is_new else instance_file.read(self.directory)
+        record = before.with_new_instance()
+        self._write(instance_file.path_in(self.directory), record)
+        return record
+
     def _save(self, node: NodeFile) -> None:
-        spare = self.directory.path / _SPARE
         if node != self.node:
-            try:
-                write_document(self.directory.node_file, node)
-            except OSError as error:
-                if not files.is_disk_full(error):
-                    raise
-                spare.unlink(missing_ok=True)
-                write_document(self.directory.node_file, node)
+            self._write(self.directory.node_file, node)
             self.node = node
+
+    def _write(self, path: Path, document: Document) -> None:
+        spare = self.directory.path / _SPARE
+        try:
+            write_document(path, document)
+        except OSError as error:
+            if not files.is_disk_full(error):
+                raise
+            spare.unlink(missing_ok=True)
+            write_document(path, document)
         with contextlib.suppress(OSError), open(spare, "ab", opener=files.private) as file:
             reserve(file.fileno(), 0, _SPARE_BYTES)
 

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from statemachine.client.caller import Caller
 from statemachine.client.connection import Connection, welcomed
-from statemachine.client.presence import GOODBYE, Presence
+from statemachine.client.presence import GOODBYE, Claimant, Presence
 from statemachine.client.uplink import Uplink
 from statemachine.concurrency import Signal, race
 from statemachine.kernel.errors import Demoted, Halted, Unavailable
 from statemachine.model import nodes
 from statemachine.model.attendance import Offer
+from statemachine.model.instances import Instance
 from statemachine.model.leases import Holding
 from statemachine.model.resources import Resources
 from statemachine.protocol import greeting
@@ -45,7 +46,11 @@ class Node:
         self.disk = Disk()
         self.ledger: Ledger = {}
         self.volumes: set[str] = set()
-        self.profile = Profile(name, name, name, Address(name, DEFAULT_PORT), "first", b"")
+        self.profile = Profile(
+            name, name, name, Address(name, DEFAULT_PORT), "first", b"", instance=lambda: self.instance
+        )
+        self.instance = Instance(name, self.profile.address, in_place=True)
+        self._starts = 0
         self.role = nodes.MANAGER
         self.apps = cluster.apps
         self.wall_offset = 0.0
@@ -63,6 +68,12 @@ class Node:
         return self.member is not None and self.member.engine.leading
 
     def start(self) -> None:
+        """Every other restart of a node that attends counts as a reboot, which it cannot tell from being copied."""
+        self._starts += 1
+        last, has_rebooted = self.instance, self.cluster.attending and self._starts % 2 == 0
+        in_place = last.in_place and not has_rebooted
+        instance_id = f"{self.profile.address}/{self._starts}"
+        self.instance = Instance(instance_id, self.profile.address, (*last.earlier, last.id), last.generation, in_place)
         self.loop = Loop(self.cluster.world, offset=self.cluster.random.uniform(1, 1e5))
         self.port = Port(self.name, self.loop)
         self.storage = SimulatedStorage(self.disk)
@@ -86,7 +97,10 @@ class Node:
         return _EPOCH + self.cluster.world.now + self.wall_offset
 
     async def attend_as_runner(self, link: Link) -> None:
-        hello = await greeting.receive(link, greeting.welcome_anyone)
+        async def welcome(_: greeting.Hello) -> greeting.Welcome:
+            return greeting.Welcome(b"", instance=self.instance)
+
+        hello = await greeting.receive(link, welcome)
         if hello and hello.callback and link.peer and self.uplink:
             self.uplink.learn(nodes.id_of(link.peer.name), hello.callback)
 
@@ -123,19 +137,24 @@ class Node:
 
     async def _run_tasks_only(self) -> None:
         profile, dial = self.profile, partial(self.cluster.dial, self.port)
-        self.uplink = Uplink(self.name, profile.incarnation, profile.managers, {}, dial, self._random)
+        self.uplink = Uplink(self.name, profile.incarnation, profile.managers, {}, dial, self._random, profile.instance)
         await race(self.uplink.run(), self._promoted.wait())
 
     async def _attend(self) -> None:
         caller = Caller(partial(Connection, self._open_link))
         offer = Offer(self.profile.address, "simulated", _CAPACITY)
-        presence = Presence(caller, offer, self._follow, self._give_up_gateway)
+        claimant = Claimant(lambda: self.instance, self._accept)
+        presence = Presence(caller, offer, self._follow, self._give_up_gateway, claimant)
         tenancy = Tenancy(caller, self.name, self.volumes, self.cluster.world.loop, self._note_mount)
         runner = Runner(caller, self.name, self.ledger, self._random, tenancy if self.cluster.with_disks else None)
         await race(presence.run(), runner.run(), self._await_stop())
         await presence.announce_stop()
         if self.member:
             await self.member.step_aside(GOODBYE)
+
+    async def _accept(self, generation: int | None) -> None:
+        if self.storage.powered:
+            self.instance = self.instance.accepted(generation)
 
     def _note_mount(self, holding: Holding) -> None:
         for observe in self.cluster.mount_observers:

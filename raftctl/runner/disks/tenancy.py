@@ -44,6 +44,8 @@ class Tenancy:
         """The volumes that a task has left, and that may still be mounted."""
         self._leases: dict[str, Lease] = {}
         self._changed = Signal()
+        self.left_to_lapse: set[int] = set()
+        """The tokens of leases that another copy of this node may still be using."""
 
     async def run(self, node_id: str) -> None:
         """Only after every task that may be running has been adopted."""
@@ -139,6 +141,8 @@ class Tenancy:
         return path
 
     async def _release(self, lease: Lease) -> None:
+        if lease.token in self.left_to_lapse:
+            return
         await self._changed.until(lambda: lease.task not in self._tenants)
         told = lease.trouble
         for pause in back_offs():

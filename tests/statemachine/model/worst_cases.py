@@ -30,6 +30,7 @@ from statemachine.model import (
     drains,
     enrolment,
     events,
+    identity,
     iterations,
     job_changes,
     jobs,
@@ -62,6 +63,7 @@ from statemachine.model import (
     upgrades,
     users,
 )
+from statemachine.model.instances import Instance
 from statemachine.model.resources import Resources
 from statemachine.model.specs import Schedule, ShippedFile
 from statemachine.model.tasks import Report, TaskState, Vitals
@@ -323,6 +325,7 @@ given(nodes.label, "r1", LABELS, state=many_nodes)
 given(attendance.register, "r1", "a", OFFER, None, state=many_nodes)
 given(attendance.report_abilities, "a", tuple(nodes.Ability(str(number), "failing", "why") for number in range(8)))
 given(disk_space.report, "a", disk_space.DiskSpace(disk_space.FreeSpace(0, "it is full")))
+given(identity.claim, "r1", Instance("new", OFFER.address, tuple(map(str, range(128)))), state=many_nodes)
 given(attendance.stop, "b", state=many_nodes)
 given(roles.promote, "r1", state=many_nodes)
 given(roles.begin_demotion, "b", state=many_nodes)

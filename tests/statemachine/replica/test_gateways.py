@@ -14,7 +14,6 @@ from statemachine.model import attendance, ring
 from statemachine.model.ring import Wish
 from statemachine.raft.storage import payload_of
 from statemachine.replica.roster import Roster
-from statemachine.testing.network import Port
 from tests.statemachine.simulated import (
     await_calm,
     gateway_of,
@@ -37,9 +36,9 @@ def greetings(monkeypatch):
     """By runner, each gateway that it has greeted, with its wish."""
     heard, seat = defaultdict(list), Roster.seat
 
-    async def listen(roster, runner, wish):
+    async def listen(roster, runner, wish, instance):
         heard[runner].append((roster._profile.id, wish))
-        return await seat(roster, runner, wish)
+        return await seat(roster, runner, wish, instance)
 
     monkeypatch.setattr(Roster, "seat", listen)
     return heard
@@ -49,8 +48,8 @@ def send_round_in_circles(monkeypatch, cluster, runner):
     """Every gateway sends this runner on to the next, unless it asks to stay."""
     managers, seat = cluster.managers(), Roster.seat
 
-    async def send_on(roster, node_id, wish):
-        verdict = await seat(roster, node_id, wish)
+    async def send_on(roster, node_id, wish, instance):
+        verdict = await seat(roster, node_id, wish, instance)
         following = managers[managers.index(cluster.nodes[roster._profile.id]) - 1]
         return (following.name, following.profile.address) if (node_id, wish) == (runner.name, Wish.ANY) else verdict
 
@@ -274,18 +273,6 @@ def test_a_node_is_not_ready_until_its_address_has_been_reached(attended, role, 
     node.start()
     await_calm(cluster)
     assert record(cluster, node).trouble is None
-
-
-def test_a_runner_and_its_copy_do_not_flood_the_log_as_they_displace_each_other(attended, greetings):
-    cluster = attended(1, runners=1)
-    (runner,), port = runners(cluster), Port("copy", cluster.clients)
-    port.identity, profile = runner.port.identity, runner.profile
-    copy = Uplink(runner.name, profile.incarnation, profile.managers, {}, partial(cluster.dial, port), Random(0))
-
-    cluster.clients.create_task(copy.run())
-    cluster.world.run(5)
-
-    assert 4 < len(greetings[runner.name]) < 30
 
 
 def test_a_runner_does_not_read_from_a_manager_that_is_left_over_from_before_a_restore(attended):

@@ -131,3 +131,15 @@ def test_a_replica_leaves_room_in_its_program_and_serves_again_after_the_program
     assert crowd.connect(5, data_dir=data_dir) == []
     program.communicate()
     assert program.returncode == 0
+
+
+def test_a_job_with_more_tasks_than_descriptors_waits_for_room(cluster, gate):
+    node = cluster.add("--cpu", "100", prefix=["sh", "-c", 'ulimit -n 128; exec "$@"', "sh"])
+    with node.connect() as client:
+        name = submit(client.jobs, gate.command(), completions=120, concurrency=120, resources={"cpu": 0.1})
+        gate.await_runs(16)
+        eventually(lambda: "descriptors" in node.check("tasks").detail)
+        gate.open()
+
+        assert client.jobs.wait(name, PATIENCE).completed == 120
+    assert sorted(slot for slot, _, _ in gate.runs()) == list(range(120))
