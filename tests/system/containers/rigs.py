@@ -56,11 +56,13 @@ class Hosts(Network):
         self._nodes = []
         self._made.callback(self._sweep)
 
-    def add(self, *options, role="manager", through=(), host=None):
+    def add(self, *options, role="manager", through=(), host=None, **details):
         """A node on a new host. `through` is a command that runs each of the node's own."""
         host = host or self.add_host()
         add = self._cluster.add if role == "manager" else self._cluster.add_runner
-        self._nodes.append(add("--cpu", "8", *options, listen=host.at(7444), prefix=(*host.prefix, *through)))
+        self._nodes.append(
+            add("--cpu", "8", *options, listen=host.at(7444), prefix=(*host.prefix, *through), **details)
+        )
         return self._nodes[-1]
 
     def _sweep(self):

@@ -150,6 +150,14 @@ def test_a_container_sees_its_limits_and_starts_within_few_processes(three, mana
     assert done.stdout.split() == [str(2**26), "50000", "4"]
 
 
+def test_a_container_is_killed_first_for_memory_and_its_layer_counts_towards_its_disk_space(three, manager):
+    script = "cat /proc/self/oom_score_adj; head -c 3000000 /dev/zero > /big; sleep 600"
+
+    task, printed = finish(manager, command=script, resources={"disk_space": "2MiB"})
+
+    assert (printed, "out of disk space" in task.reason) == ("1000\n", True)
+
+
 def test_a_container_is_stopped_with_the_signal_that_runc_does_not_pass_on(three, manager):
     script = "trap 'echo stopped; exit' WINCH; echo ready; sleep 600 & wait"
     apply(manager, {"name": "winch", "image": IMAGE, "command": script, "stop": {"signal": "WINCH"}})

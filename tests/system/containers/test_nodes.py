@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.system.containers.rigs import IMAGE, VOLATILE, containerd_of, fill_registry, output, page, web, why
+from tests.system.containers.rigs import IMAGE, VOLATILE, containerd_of, fill_registry, finish, output, page, web, why
+from tests.system.faults.disks import LoopDisk, mounting
 from tests.system.faults.host import system
 from tests.system.harness import RAFTCTL, eventually
 from tests.system.services.rigs import apply, running
@@ -88,3 +89,17 @@ def test_a_range_that_overlaps_a_route_or_runs_out_is_the_reason_until_it_is_men
 
     manager.run("job", "wait", "last")
     assert subnets(manager) == {"n1": "10.99.0.0/24", "n3": "10.99.1.0/24"}
+
+
+def test_a_container_that_fills_the_disk_through_its_layer_is_stopped_and_the_space_comes_back(cluster, hosts, layout):
+    with mounting(cluster) as mount:
+        disk = mount(LoopDisk)
+        fill_registry(manager := hosts.add(), layout)
+        runner = hosts.add(role="runner", data_dir=disk.path / "node")
+        there = {"constraints": {"node": runner.name}}
+
+        task, _ = finish(manager, command="cat /dev/zero > /big; sleep 600", **there)
+
+        assert "out of disk space" in task.reason
+        assert finish(manager, command="echo room", **there)[1] == "room\n"
+        runner.stop("--kill-tasks")
