@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from statemachine import files, forks
-from statemachine.kernel.errors import Conflict, Diverged, Error, Invalid, NotFound, Removed, StorageError
+from statemachine.kernel.errors import Conflict, DiskFull, Diverged, Error, Invalid, NotFound, Removed, StorageError
 from transports.address import Address, ListenAddress
 
 FORMAT = 1
@@ -130,11 +130,21 @@ class DataDirectory:
             try:
                 yield
             except OSError as error:
+                if files.is_disk_full(error):
+                    raise self._out_of_space() from None
                 raise StorageError(f"cannot use {error.filename or self.path}: {error.strerror}") from None
+            except DiskFull:
+                raise self._out_of_space() from None
         except Error as error:
             if self.node_file.exists():
                 self.set_last_error(str(error))
             raise
+
+    def _out_of_space(self) -> DiskFull:
+        """The file that could not be written is not named: it is seldom the one that has filled the disk."""
+        from statemachine import free_space  # It loads the model, which a client has no use for.
+
+        return DiskFull(f"{self.path} is out of disk space.\n{free_space.advice(self.path)}")
 
     def set_last_error(self, text: str) -> None:
         """The file is padded and written in place, so that there is room to say that the disk is full."""

@@ -1,5 +1,6 @@
 """`--app MODULE:NAME`: a user's `App` in the daemon."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -7,7 +8,7 @@ from typing import Self
 
 from statemachine.directory import DataDirectory, Document, read_document, write_document
 from statemachine.kernel.app import App
-from statemachine.kernel.errors import Invalid
+from statemachine.kernel.errors import Invalid, StorageError
 
 
 class AppSource(Document, frozen=True):
@@ -25,8 +26,13 @@ class AppSource(Document, frozen=True):
 
 
 def remember(directory: DataDirectory, given: AppSource | None) -> None:
+    """An app that is given at each start is written only once, so that the node can start on a full disk."""
+    path = directory.path / "app.json"
+    with contextlib.suppress(StorageError):  # A damaged file is replaced.
+        if given == read_document(path, AppSource):
+            return
     if given:
-        write_document(directory.path / "app.json", given)
+        write_document(path, given)
 
 
 def load(directory: DataDirectory, given: AppSource | None) -> tuple[App, ...]:

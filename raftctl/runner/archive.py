@@ -71,7 +71,7 @@ class Archive:
 
     async def _row(self, task: str, is_live: bool) -> Row | None:
         """A live task may not have reached this node yet."""
-        row = await self._ledger.run(self._ledger.row, task)
+        row = await self._ledger.look_up(task)
         if row is None and not is_live:
             raise NotFound("its node has no record of it")
         if row and row.collected:

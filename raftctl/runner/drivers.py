@@ -66,7 +66,7 @@ class Driver:
 
 class ProcessDriver(Driver):
     def __init__(self, cgroups: Cgroups) -> None:
-        self._cgroups = cgroups
+        self._cgroups, self._inherited = cgroups, inherited_environment()
 
     def user(self, spec: JobSpec) -> User | None:
         if spec.user is None:
@@ -87,5 +87,5 @@ class ProcessDriver(Driver):
             account = pwd.getpwuid(launch.user.uid)
             login = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
         groups, oom_counter, unenforced = self._cgroups.plan(launch.task, order.spec.limits)
-        env = inherited_environment() | login | launch.env
+        env = self._inherited | login | launch.env
         return replace(launch, env=env, cgroups=groups, oom_counter=oom_counter, unenforced=unenforced)

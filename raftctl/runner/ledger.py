@@ -18,7 +18,7 @@ import msgspec
 from loguru import logger
 
 from statemachine.concurrency import off_loop
-from statemachine.kernel.errors import StorageError
+from statemachine.kernel.errors import DiskFull, StorageError
 from statemachine.model.tasks import Report
 from statemachine.reserve import reserve
 
@@ -46,10 +46,6 @@ _PAGE = 4096
 _CHECKPOINT_PAGES = 32, 1000
 """The least and the most pages that the write-ahead log grows to. It takes a hundredth of a small file system."""
 _FULL_PAUSE = 0.5
-
-
-class _Full(StorageError):
-    """The disk is full, and the reserved space has been used up."""
 
 
 class Row(NamedTuple):
@@ -105,11 +101,16 @@ class Ledger:
             try:
                 async with self._turn:
                     return await off_loop(work, *args)
-            except _Full:
+            except DiskFull:
                 if not has_warned:
                     logger.warning("waiting for disk space to record tasks", file=str(self._path))
                 has_warned = True
                 await asyncio.sleep(_FULL_PAUSE)
+
+    async def look_up(self, task: str) -> Row | None:
+        """As `row`, for the event loop. One row is read in less time than it takes to wake a thread."""
+        async with self._turn:
+            return self.row(task)
 
     def row(self, task: str) -> Row | None:
         with self._naming_the_file():
@@ -195,7 +196,7 @@ class Ledger:
             yield
         except (sqlite3.Error, msgspec.DecodeError, UnicodeDecodeError) as error:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
-                raise _Full(f"cannot write {self._path}: the disk is full") from None
+                raise DiskFull(f"cannot write {self._path}: the disk is full") from None
             raise StorageError(
                 f"cannot use {self._path}: {error}.\nMend that, then run `raftctl start`. If the file is damaged, "
                 f"delete {self._path.name}*: it is made again from the tasks' directories, and no task is run again."

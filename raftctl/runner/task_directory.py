@@ -228,12 +228,13 @@ class TaskDirectory:
 
     def clear_work(self, *, shared: bool = False) -> None:
         """Make an empty working directory. Only for a task that is not claimed."""
-        self.remove_work()
+        if os.path.lexists(self.work):
+            self.remove_work()
         if shared:  # Its parent is the daemon's, so that the task can't put a link in its place.
             parent = Path(tempfile.mkdtemp(prefix=_SHARED_PREFIX, dir=SHARED_ROOT))
             self.work.symlink_to(parent / contract.WORK)
             parent.chmod(0o711)
-        self.work.resolve().mkdir(mode=0o700)
+        self.shared_work().mkdir(mode=0o700)
 
     def shared_work(self) -> Path:
         """Where another user's task works."""

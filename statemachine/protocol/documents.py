@@ -34,7 +34,7 @@ class NodeInfo(msgspec.Struct, frozen=True):
     used_memory: int
     tasks: int
     reason: str | None
-    """Why it is not ready, if its runner is up."""
+    """Why it is not ready although its runner is up, or that it is out of disk space."""
 
 
 class Event(msgspec.Struct, frozen=True):

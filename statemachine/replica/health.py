@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from statemachine.kernel.errors import Error
 from statemachine.kernel.transaction import SECOND
-from statemachine.model import cluster, nodes, ring
+from statemachine.model import cluster, disk_space, nodes, ring
 from statemachine.model.nodes import NodeState
 from statemachine.protocol import requests
 from statemachine.protocol.documents import HealthCheck, LocalNode, NodeInfo, Status
@@ -69,6 +69,8 @@ class Health:
 
     def _describe(self, node: nodes.Node) -> NodeInfo:
         seat = self._store.view.get(ring.seats, node.id)
+        space = self._store.view.get(disk_space.by_node, node.id)
+        shortage = f"out of disk space: {space.shortage}" if space and space.shortage else None
         return NodeInfo(
             id=node.id,
             name=node.name,
@@ -85,7 +87,7 @@ class Health:
             used_cpu=node.used.millicores / 1000,
             used_memory=node.used.memory,
             tasks=node.tasks,
-            reason=node.trouble if node.state is NodeState.JOINING else None,
+            reason=node.trouble if node.state is NodeState.JOINING else shortage,
         )
 
     async def _dial_cluster(self) -> HealthCheck:

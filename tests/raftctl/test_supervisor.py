@@ -1,6 +1,7 @@
 """An attempt and the spawner in this process, with real supervisors and payloads."""
 
 import asyncio
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -8,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from raftctl.runner import handshake
+from raftctl.runner import handshake, spawner
 from raftctl.runner.cgroups import Cgroups
 from raftctl.runner.drivers import ProcessDriver
 from raftctl.runner.launcher import Launcher, Place
@@ -18,6 +19,7 @@ from statemachine.concurrency import running
 from statemachine.model.specs import JobSpec, ShippedFile
 from statemachine.model.tasks import TaskState
 from tests.raftctl.host import until
+from tests.system.faults.slow_disk import SlowDisk
 from tests.system.processes import PATIENCE, Family, eventually, is_alive
 
 
@@ -254,3 +256,15 @@ async def test_a_supervisor_that_has_just_gone_can_still_be_told_things(host, ga
         supervised.put_off_fence(2)
 
     assert (await host.successor().run()).state == "lost"
+
+
+async def test_a_supervisor_that_is_slow_to_sync_its_result_is_waited_for(host, tmp_path, monkeypatch):
+    disk = SlowDisk(tmp_path)
+    disk.set_delay(0.3)
+    monkeypatch.setattr(handshake, "PATIENCE", 0.1)
+    monkeypatch.setattr(spawner, "inherited_environment", lambda: dict(os.environ) | disk.env)
+    with contextlib.closing(spawner.Spawner()) as host.spawner:
+        ending = await host.attempt(["no-such-program"]).run()
+
+    assert ending.exit_code == 127
+    assert (host.directory.path / "launch").exists(), "it was disowned, and its result reported before it was synced"

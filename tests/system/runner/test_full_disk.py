@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
-from tests.system.faults.disks import LoopDisk, MediumDisk
+from tests.system.faults.disks import LoopDisk, MediumDisk, SmallDisk
 from tests.system.harness import PATIENCE, eventually, is_alive
 from tests.system.runner.stories import ended, started, stdout, submit
 
@@ -126,8 +126,9 @@ def test_when_something_else_fills_the_disk_no_task_is_blamed_and_none_starts_un
     eventually(lambda: any(OUT_OF_SPACE in event.message for event in cramped.client.events()))
     waiting = submit(jobs, ["true"])
     assert OUT_OF_SPACE in cramped.manager.run("job", "why", waiting).stdout
+    assert OUT_OF_SPACE in cramped.client.nodes.inspect(runner.name).reason
     check = runner.check("disk")
-    assert not check.ok
+    assert not check.ok and f"{runner.data_dir}/tasks" in check.detail and "raftctl job rm" in check.detail
     gate.open()
     assert ended(jobs, ending).reason == "exit code 7"
     runner.restart()
@@ -182,3 +183,27 @@ def test_a_task_that_uses_up_the_bytes_or_the_inodes_of_ext4_is_stopped(cluster,
         for script in ("head -c 300M /dev/zero > big", "seq 1000000 | xargs touch; sleep 600"):
             assert OUT_OF_SPACE in cramped.run(script).reason
         cramped.assert_unharmed()
+
+
+def test_a_node_that_cannot_start_on_a_full_disk_names_its_largest_directory_and_the_remedy(cramped):
+    cramped.runner.stop()
+    cramped.disk.fill()
+
+    refusal = cramped.runner.run("start", "--label", "to-be=remembered", code=1).stderr
+
+    assert f"{cramped.runner.data_dir}/tasks" in refusal and "raftctl job rm" in refusal
+
+
+def test_a_node_on_a_full_disk_is_demoted_and_learns_of_new_managers(cluster, mount):
+    disk, first = mount(SmallDisk), cluster.add()
+    cramped = cluster.add(data_dir=disk.path / "node")
+    cluster.add()
+    disk.fill()
+
+    first.run("node", "demote", cramped.name)
+
+    eventually(lambda: (status := cramped.status()) and status.node.role == "runner")
+    disk.fill()
+    newcomer = cluster.add()
+    eventually(lambda: newcomer.id in (cramped.data_dir / "node.json").read_text())
+    assert cramped.is_running
