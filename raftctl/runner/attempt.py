@@ -120,7 +120,7 @@ class Attempt:
                 await self._attend()
                 seen_at = loop.time()
             except OSError:  # One that is exiting closes its socket a moment before its lock.
-                if loop.time() - seen_at > handshake.PATIENCE and directory.is_locked():
+                if loop.time() - seen_at > handshake.PATIENCE and directory.is_locked() and not directory.rest():
                     raise handshake.Stranger("nothing answers at its socket") from None
                 await asyncio.sleep(_RECONNECT_PAUSE)
         return None

@@ -83,8 +83,11 @@ async def _hear(directory: TaskDirectory, reader: asyncio.StreamReader, kind: ty
         except (ValueError, msgspec.DecodeError, RecursionError):
             raise Stranger("it does not speak as one") from None
         except TimeoutError:
-            if not _is_only_slow(directory):
-                raise Stranger("it does not answer") from None
+            if _is_only_slow(directory):
+                continue
+            if directory.rest():
+                raise ConnectionResetError("it has ended") from None
+            raise Stranger("it does not answer") from None
 
 
 def _is_only_slow(directory: TaskDirectory) -> bool:
