@@ -105,7 +105,7 @@ class Presence:
             timeout = sorted((*_PATIENCE, interval))[1]
             self.is_ready = await self._insist(requests.Renew(), timeout)
             await self._claim_identity(timeout)
-        logger.warning("this node's session has lapsed")
+        logger.warning("this node must register again: its session has lapsed, or the cluster's node-ttl has changed")
 
     async def _insist(self, request: Request[T], patience: float) -> T:
         while True:

@@ -8,7 +8,20 @@ from typing import Any
 
 from statemachine.kernel import blobs, requests
 from statemachine.kernel.views import View
-from statemachine.model import attendance, builtin, closings, kv, leases, locks, reconciler, ring, sessions, submissions
+from statemachine.model import (
+    attendance,
+    builtin,
+    closings,
+    disk_space,
+    identity,
+    kv,
+    leases,
+    locks,
+    reconciler,
+    ring,
+    sessions,
+    submissions,
+)
 from statemachine.model.slots import STEP
 
 ENTRY = 20_000
@@ -41,6 +54,8 @@ _FIXED = {
     blobs.write.name: 50,
     attendance.register.name: 200,
     attendance.report_abilities.name: 100,
+    identity.claim.name: 100,
+    disk_space.report.name: 100,
     ring.seat.name: 200,
     leases.claim.name: 50,
     leases.renew.name: 50,

@@ -10,6 +10,7 @@ from statemachine.model import (
     disk_space,
     events,
     identity,
+    losses,
     nodes,
     provisioning,
     ring,
@@ -37,7 +38,7 @@ def promote(tx: Transaction, reference: str) -> None:
         return
     if node.state is not NodeState.READY:
         raise Conflict(f"{node.name} is {node.state}, and only a node that is up can be promoted")
-    upgrades.check_can_manage(tx, node)
+    upgrades.check_can_manage(tx, node.name, node.version)
     nodes.save(tx, replace(node, role=MANAGER))
     ring.unseat(tx, node.id)
     events.record(tx, "node", node.name, "was promoted to a manager")
@@ -93,6 +94,7 @@ def erase(tx: Transaction, node_id: str) -> None:
     tx.delete(tasks.deletions, node_id)
     tx.delete(identity.holders, node_id)
     tx.delete(disk_space.by_node, node_id)
+    tx.delete(losses.died, node_id)
 
 
 @app.while_leader

@@ -58,11 +58,7 @@ def outdated_managers(view: View) -> list[str]:
     ]
 
 
-def check_can_manage(view: View, node: nodes.Node) -> None:
-    check_release(view, node.name, node.version)
-
-
-def check_release(view: View, name: str, version: str) -> None:
+def check_can_manage(view: View, name: str, version: str) -> None:
     """Refuse to make a manager of a node whose release could not load the upgraded state."""
     if is_done(view) and version.startswith("0.1."):
         raise Conflict(

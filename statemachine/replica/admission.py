@@ -44,7 +44,7 @@ class Admissions:
                 raise _being_removed(node)
         role = enrolment.check(self._store.view, code, applicant).role  # With no good code, a stranger gets no further.
         if role == nodes.MANAGER:
-            upgrades.check_release(self._store.view, applicant.name, request.version)
+            upgrades.check_can_manage(self._store.view, applicant.name, request.version)
             self._require_apps(request.apps)
         await self._require_reachable(applicant)
         return await self._enrol(code, applicant, request.subject)
@@ -53,7 +53,7 @@ class Admissions:
         """For a peer that has proved the cluster's secret. It takes the place of any node that had its address."""
         self._require_apps(request.apps)
         await self._router.barrier()
-        upgrades.check_release(self._store.view, request.applicant.name, request.version)
+        upgrades.check_can_manage(self._store.view, request.applicant.name, request.version)
         for node in enrolment.occupants(self._store.view, request.applicant):
             await self._router.ask_leader(r.RemoveNode(node.id, force=True))
             raise _being_removed(node)

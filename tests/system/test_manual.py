@@ -117,6 +117,7 @@ def test_the_pages_on_operations_and_trust(cluster, tmp_path):
 
     with Reader("docs/operations.md", tmp_path) as reader:
         reader.type(node, 1, peers)
+        assert "2 GiB" in reader.type(node, 2)
         node.run("kv", "put", "config/rate", "10")
         with Reader("docs/trust.md", tmp_path) as other:
             assert other.type(node, 2) == "10"

@@ -88,3 +88,14 @@ def test_what_is_replaced_however_often_its_node_dies(job, upgraded):
     lose(world, *[dies] * 4)
 
     assert len(world.running()) == 1
+
+
+def test_nothing_is_kept_of_a_dead_node_that_has_been_removed():
+    world = with_runners()
+    world.silence("r0")
+    assert losses.has_died(world.view, world.node("r0"))
+
+    world.call(roles.begin_removal, "r0")
+    world.call(roles.finish_removal, "r0")
+
+    assert list(world.view.items(losses.died)) == []
