@@ -540,4 +540,34 @@ MUTATIONS = [
         "tx._state.counter, _ = to",
     ),
     Mutation("test_the_upgrade_waits_for_the_last_manager", "model/upgrades.py", " and not outdated_managers(tx)", ""),
+    Mutation(
+        "test_a_copy_of_a_running_voter_is_refused_before_it_acknowledges_anything",
+        "replica/peer_instances.py",
+        "await self._require_ended(name, channel, instance)",
+        "pass",
+    ),
+    Mutation(
+        "test_of_copies_of_a_voter_that_start_with_the_whole_cluster_exactly_one_ever_votes",
+        "replica/peers.py",
+        "instance is not None and not instance.in_place",
+        "False",
+    ),
+    Mutation(
+        "test_a_copy_that_lacks_what_the_voter_acknowledged_is_refused_even_if_the_original_is_dead",
+        "replica/peer_instances.py",
+        " or position[1] < promises.committed",
+        "",
+    ),
+    Mutation(
+        "test_a_node_that_comes_back_after_its_copy_took_over_is_refused",
+        "model/identity.py",
+        "holder.instance in instance.earlier",
+        "True",
+    ),
+    Mutation(
+        "test_a_gateway_refuses_a_copy_of_a_running_runner_and_leaves_the_firsts_link_alone",
+        "replica/roster.py",
+        "if is_in_doubt and ",
+        "if False and ",
+    ),
 ]
