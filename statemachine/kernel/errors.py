@@ -2,11 +2,16 @@
 
 from collections.abc import Callable
 
+from statemachine.kernel.redaction import redact
+
 _MAX_MESSAGE = 4096
 
 
 class Error(Exception):
-    """The base of all of them."""
+    """The base of all of them. Messages repeat what a user typed, so a key or a join code in one is removed."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class Rejected(Error):
