@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable
 from functools import partial
 from random import Random
 
@@ -17,7 +16,7 @@ from statemachine.protocol import answering, greeting, requests
 from statemachine.protocol.asking import refuse_unread
 from statemachine.protocol.documents import HealthCheck, LocalNode, Status
 from statemachine.replica.descriptors import ConnectionLimits
-from statemachine.replica.health import readiness
+from statemachine.replica.health import LocalCheck, readiness, run_checks
 from statemachine.replica.keyring import Keyring
 from statemachine.replica.site import Site, disk_check
 from statemachine.version import VERSION
@@ -42,7 +41,7 @@ class Outpost:
         self.uplink = Uplink(
             node.id, node.incarnation, node.managers, node.dialled, self.keyring.dial, Random(), lambda: site.instance
         )
-        self.local_checks: list[Callable[[], HealthCheck]] = [self.keyring.check, partial(disk_check, site.directory)]
+        self.local_checks: list[LocalCheck] = [self.keyring.check, partial(disk_check, site.directory)]
 
     async def run(self) -> None:
         keyring = self.keyring
@@ -64,7 +63,7 @@ class Outpost:
             *(check for check in (cluster.checks if cluster else ()) if check.name == "quorum"),
             HealthCheck("gateway", bool(gateway), f"linked to {gateway.address}" if gateway else self.uplink.trouble),
             readiness(state, self._presence.trouble),
-            *(check() for check in self.local_checks),
+            *await run_checks(self.local_checks),
         ]
         local = LocalNode(node.id, node.name, str(node.address), os.getpid(), nodes.RUNNER, state, VERSION)
         raft = (cluster.leader, cluster.term, cluster.applied_index) if cluster else (None, None, None)

@@ -7,11 +7,11 @@ from functools import partial
 from raftctl.runner import orphans
 from statemachine.client.remote import dial_manager
 from statemachine.directory import DataDirectory, NodeFile
+from statemachine.free_space import disk_check
 from statemachine.kernel.errors import Unavailable
 from statemachine.protocol.documents import HealthCheck
 from statemachine.protocol.routes import all_routes
 from statemachine.replica.keyring import expiry_check
-from statemachine.replica.site import disk_check
 from transports import dialling, tls
 from transports.certificates import Certificate
 
@@ -21,7 +21,7 @@ def checks(directory: DataDirectory, node: NodeFile) -> list[HealthCheck]:
     with contextlib.suppress(OSError, ValueError):
         certificate = Certificate.read(directory.certificate.read_bytes(), node.authority.encode())
     tasks = orphans.tasks_check(orphans.count(directory.tasks))
-    return [asyncio.run(_dial_cluster(node)), expiry_check(certificate), disk_check(directory), tasks]
+    return [asyncio.run(_dial_cluster(node)), expiry_check(certificate), disk_check(directory.path), tasks]
 
 
 async def _dial_cluster(node: NodeFile) -> HealthCheck:

@@ -1,6 +1,7 @@
 """Runs the tasks that name this node, and reports what becomes of them."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Iterable
 from functools import partial
@@ -26,6 +27,8 @@ from statemachine.protocol.requests import ReportTasks
 from statemachine.replica.descriptors import max_tasks
 
 _REPORTS_AT_ONCE = 128
+_SETTLE_DELAY = 0.05
+"""How long settling waits to share the transaction of the next task, which often follows."""
 
 
 class _Ending(NamedTuple):
@@ -111,14 +114,22 @@ class Runner:
 
     async def _keep_ledger(self) -> None:
         """A task is recorded before it starts, and its ending before that is reported. All that waits shares a sync."""
-        while await self._has_news.wait():
+        loop = asyncio.get_running_loop()
+        settle_at: float | None = None
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(settle_at):
+                    await self._has_news.wait()
+            is_settling_due = not self._has_news.is_set()
             self._has_news.clear()
             assigned, endings = self._assigned, dict(self._endings)
             known = self._attempts.keys() | endings.keys() | self._ended
             new = self._admit([task for task in (assigned or {}).values() if task.id not in known])
             settled = set() if assigned is None else (self._ended | endings.keys()) - assigned.keys()
-            if not (new or endings or settled):
+            if not (new or endings or (settled and is_settling_due)):
+                settle_at = (settle_at or loop.time() + _SETTLE_DELAY) if settled else None
                 continue
+            settle_at = None
             given = await self._ledger.run(self._record, new, list(endings.values()), settled)
             for task_id, ending in endings.items():
                 del self._endings[task_id]

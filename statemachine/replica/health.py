@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from statemachine.kernel.errors import Error
 from statemachine.kernel.transaction import SECOND
@@ -19,6 +19,12 @@ from statemachine.replica.router import Router
 from statemachine.replica.store import Store
 from statemachine.version import VERSION
 
+LocalCheck = Callable[[], HealthCheck | Awaitable[HealthCheck]]
+
+
+async def run_checks(checks: Iterable[LocalCheck]) -> list[HealthCheck]:
+    return [found if isinstance(found := check(), HealthCheck) else await found for check in checks]
+
 
 def readiness(state: str, trouble: str | None) -> HealthCheck:
     if trouble and state == NodeState.JOINING:
@@ -32,13 +38,14 @@ class Health:
     ) -> None:
         self._profile, self._engine, self._store, self._router = profile, engine, store, router
         self._auditor, self._reach = auditor, reach
-        self.local_checks: list[Callable[[], HealthCheck]] = []
+        self.local_checks: list[LocalCheck] = []
         """What its host has to add."""
 
     async def status(self) -> Status:
         """Answers within a second or two, with or without a quorum."""
         engine, profile = self._engine, self._profile
         (live, quorum), answering = await asyncio.gather(self._quorum(), self._dial_cluster())
+        local = await run_checks(self.local_checks)
         view = self._store.view
         node = view.get(nodes.nodes, profile.id)
         state = node.shown_state if node else NodeState.JOINING
@@ -50,7 +57,7 @@ class Health:
             readiness(state, node.trouble if node else None),
             self._state_check(),
             self._log_check(),
-            *(check() for check in self.local_checks),
+            *local,
         ]
         if (held := cluster.get(view).hold_until - view.clock) > 0:
             checks.append(HealthCheck("hold", True, f"no lock or lease is granted for {math.ceil(held / SECOND)}s"))

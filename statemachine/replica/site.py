@@ -155,5 +155,8 @@ class Site:
             files.sync_directory(self.directory.path)
 
 
-def disk_check(directory: DataDirectory) -> HealthCheck:
+async def disk_check(directory: DataDirectory) -> HealthCheck:
+    """When space is low, the check walks the node's directories."""
+    if free_space.is_low(directory.path):
+        return await off_loop(free_space.disk_check, directory.path)
     return free_space.disk_check(directory.path)

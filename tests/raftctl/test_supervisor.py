@@ -14,7 +14,7 @@ from raftctl.runner.cgroups import Cgroups
 from raftctl.runner.drivers import ProcessDriver
 from raftctl.runner.launcher import Launcher, Place
 from raftctl.runner.space_monitor import SpaceMonitor
-from raftctl.runner.task_directory import TaskDirectory
+from raftctl.runner.task_directory import Fence, TaskDirectory
 from statemachine.concurrency import running
 from statemachine.model.specs import JobSpec, ShippedFile
 from statemachine.model.tasks import TaskState
@@ -264,7 +264,7 @@ async def test_a_supervisor_that_is_slow_to_sync_its_result_is_waited_for(host, 
     monkeypatch.setattr(handshake, "PATIENCE", 0.1)
     monkeypatch.setattr(spawner, "inherited_environment", lambda: dict(os.environ) | disk.env)
     with contextlib.closing(spawner.Spawner()) as host.spawner:
-        ending = await host.attempt(["no-such-program"]).run()
+        await host.attempt(["true"], fence=Fence(0, 1, 1)).run()  # With its lease over, it ends before any handshake.
 
-    assert ending.exit_code == 127
+    assert host.directory.rest()
     assert (host.directory.path / "launch").exists(), "it was disowned, and its result reported before it was synced"
