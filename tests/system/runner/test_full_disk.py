@@ -71,11 +71,16 @@ def test_each_way_of_filling_the_disk_fails_only_that_task_and_frees_its_space(c
     cramped.assert_unharmed()
 
 
-def test_a_task_that_filled_the_disk_keeps_its_exit_code_and_the_end_of_its_output(cramped):
-    grab = "import os, shutil; os.posix_fallocate(os.open('f', 65), 0, shutil.disk_usage('.').free)\n"
+def test_a_task_that_filled_the_disk_keeps_its_exit_code_and_the_end_of_its_output(cramped, gate):
+    command = gate.command("head -c 300M /dev/zero > big; printf 'last words'; exit 7")
+    [running] = started(cramped.jobs, name := submit(cramped.jobs, command))
+    cramped.runner.pause()  # So that the task ends by itself, before any poll.
 
-    task = cramped.run([sys.executable, "-IS", "-c", f"{grab}os.write(1, b'last words'); os._exit(7)"])
+    gate.open()
+    eventually(cramped.directory(running).exit)
+    cramped.runner.resume()
 
+    task = ended(cramped.jobs, name)
     assert (task.exit_code, OUT_OF_SPACE in task.reason, stdout(cramped.jobs, task)) == (7, True, "last words")
     assert not cramped.directory(task).work.exists()
 
