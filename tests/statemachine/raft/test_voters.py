@@ -116,7 +116,7 @@ def test_a_dropped_voter_does_not_count_its_own_vote(new_rig):
 
 
 def test_a_dropped_voter_that_leads_does_not_count_its_own_log_and_steps_down_without_a_quorum(new_rig):
-    rig = new_rig("abcde")
+    rig = new_rig("abcde", election_timeout=5)
     drop_the_last_voter_and_tell_only_it(rig, "abcde")
     commit = rig["e"].engine.commit
     rig.on_send = lambda link, message: rig.hold("de") if link == "de" and isinstance(message, Appended) else None
