@@ -17,7 +17,10 @@ _REMEDIES = {
     "tasks": "`raftctl job rm JOB` deletes the files of a job's tasks",
     "disks": "`raftctl disk rm DISK` deletes a disk, and `raftctl disk move DISK NODE` moves one away",
     "containers": "delete it after `raftctl stop --kill-tasks`, and its images are pulled again when they are needed",
-    "raft": "it shrinks at the next snapshot after `raftctl job rm JOB` or `raftctl kv rm KEY`. Never delete its files",
+    "raft": (
+        "up to 64 MiB of it is reserved for the log, and stays. Its snapshot shrinks when it is next written, after "
+        "`raftctl job rm JOB` or `raftctl kv rm KEY`. Never delete its files"
+    ),
 }
 
 
@@ -37,7 +40,7 @@ def disk_check(path: Path) -> HealthCheck:
 
 
 def advice(path: Path) -> str:
-    """Name the largest part of a data directory, and the command that frees it."""
+    """Name the largest part of a data directory, and the command that frees it. If other files take more, say so."""
     sizes = {name: _size(path / name) for name in _REMEDIES}
     name = max(sizes, key=sizes.__getitem__)
     (size, is_whole), counts = sizes[name], os.statvfs(path)
@@ -45,7 +48,7 @@ def advice(path: Path) -> str:
     words = f"This node's largest directory is {path / name}, with {amount}: {_REMEDIES[name]}."
     used, ours = (counts.f_blocks - counts.f_bfree) * counts.f_frsize, sum(size for size, _ in sizes.values())
     if used > 2 * ours and all(is_whole for _, is_whole in sizes.values()):
-        return f"{words} Other files on that file system take {size_in_words(used - ours)}."
+        return f"Other files on that file system take {size_in_words(used - ours)}, so look there first. {words}"
     return words
 
 

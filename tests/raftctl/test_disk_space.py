@@ -33,6 +33,13 @@ def blame(*samples):
         pytest.param([(200, {}), (25, {"a": 175}), (9, {"a": 175, "b": 16})], "a", id="the last straw"),
         pytest.param([(200, {}), (25, {}), (0, {"new": 25})], "new", id="the rest of what another left"),
         pytest.param([(80, {"old": 120}), (0, {"old": 121})], None, id="something else"),
+        pytest.param([(200, {}), (30, {"idle": 170}), (0, {"idle": 170})], None, id="something else, after a task"),
+        pytest.param(
+            [(200, {}), (30, {"idle": 170}), (11, {"idle": 170}), (9, {"idle": 170})],
+            None,
+            id="something else, slowly, after a task",
+        ),
+        pytest.param([(200, {}), (11, {"slow": 189}), (9, {"slow": 191})], "slow", id="slowly"),
         pytest.param([(200, {}), (10, {"log": 1}), (9, {"log": 2})], None, id="a trickle across the level"),
         pytest.param([(200, {}), (15, {"large": 185})], None, id="low but not critical"),
     ],
@@ -82,3 +89,13 @@ def test_the_advice_names_the_largest_directory_and_its_command(tmp_path):
     advice = free_space.advice(tmp_path)
 
     assert str(tmp_path / "disks") in advice and "raftctl disk rm" in advice
+
+
+def test_the_advice_begins_with_other_files_if_they_take_most_of_the_space(tmp_path, monkeypatch):
+    (tmp_path / "raft").mkdir()
+    (tmp_path / "raft/log.db").write_bytes(os.urandom(MIB))
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_frsize=MIB, f_blocks=200, f_bfree=0))
+
+    advice = free_space.advice(tmp_path)
+
+    assert advice.index("199 MiB") < advice.index(str(tmp_path / "raft"))

@@ -7,7 +7,8 @@ Below half of that it is critical, and the task that is filling it is stopped. B
 
 Size alone does not show which task is to blame, since a large one may have written nothing for days. So the tasks are
 measured whenever the free space has changed by much, and a critical level is compared with those samples. If the tasks'
-growth explains at least half of the loss, the one that grew most is to blame. Otherwise none is.
+growth explains at least half of the loss, the one that grew most is to blame. Otherwise none is. Nor is any to blame if
+something else took most of what was lost since the last sample, however much the tasks had grown before that.
 """
 
 from __future__ import annotations
@@ -171,9 +172,15 @@ class History:
         return abs(level.free - samples[-1][0]) > max(level.low // 4, level.free // 8)
 
     def _culprit(self, resource: Resource, level: Level, usages: dict[str, Usage]) -> str | None:
-        for free, before in self._samples[resource]:
-            grown = {task: now.growth(before.get(task) or Usage(), resource) for task, now in usages.items()}
-            if sum(grown.values()) > max((free - level.free) // 2, level.low // 4):
+        def growth_since(before: dict[str, Usage]) -> dict[str, int]:
+            return {task: now.growth(before.get(task) or Usage(), resource) for task, now in usages.items()}
+
+        changes = [(free - level.free, growth_since(before)) for free, before in self._samples[resource]]
+        last_loss, last_grown = changes[-1]
+        if sum(last_grown.values()) <= last_loss // 2:
+            return None
+        for loss, grown in changes:
+            if sum(grown.values()) > max(loss // 2, level.low // 4):
                 return max(grown, key=grown.__getitem__)
         return None
 
