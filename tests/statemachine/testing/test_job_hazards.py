@@ -11,13 +11,13 @@ from statemachine.testing.simulation import simulate
 
 def retrying_twice(patch):
     retry = reconciler._retry
-    patch.setattr(reconciler, "_retry", lambda tx, job, task: retry(tx, retry(tx, job, task), task))
+    patch.setattr(reconciler, "_retry", lambda tx, job, *rest: retry(tx, retry(tx, job, *rest), *rest))
 
 
 def taking_any_node_for_ready(patch):
     refusal = placement.refusal
     for module in (placement, scheduler):
-        patch.setattr(module, "refusal", lambda node, spec: refusal(replace(node, state=nodes.NodeState.READY), spec))
+        patch.setattr(module, "refusal", lambda node, *rest: refusal(replace(node, state=nodes.NodeState.READY), *rest))
 
 
 def forgetting_what_a_node_uses(patch):

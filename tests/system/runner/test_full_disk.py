@@ -3,6 +3,7 @@
 import os
 import sys
 
+import psutil
 import pytest
 
 from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
@@ -74,9 +75,13 @@ def test_each_way_of_filling_the_disk_fails_only_that_task_and_frees_its_space(c
 def test_a_task_that_filled_the_disk_keeps_its_exit_code_and_the_end_of_its_output(cramped, gate):
     command = gate.command("head -c 300M /dev/zero > big; printf 'last words'; exit 7")
     [running] = started(cramped.jobs, name := submit(cramped.jobs, command))
-    cramped.runner.pause()  # So that the task ends by itself, before any poll.
+    supervisor = psutil.Process(running.pid).parent()
+    cramped.runner.pause()  # Both poll the disk. The task is to end by itself, before either does.
+    supervisor.suspend()
 
     gate.open()
+    eventually(lambda: not is_alive(running.pid))
+    supervisor.resume()
     eventually(cramped.directory(running).exit)
     cramped.runner.resume()
 
