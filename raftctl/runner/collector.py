@@ -26,8 +26,8 @@ INTERVAL = 5.0
 _PAGE = 500
 _SHORT_OF_SPACE = 2**30
 """Or a tenth of a disk that is small."""
-_UNREAD_GRACE, _SMALL_GRACE, _SMALL = 300, 3600, 2**20
-"""Even on a disk that is short, readers get this long, and so does what would free next to nothing."""
+_SMALL_GRACE, _SMALL = 3600, 2**20
+"""Even on a disk that is short, a task that would free next to nothing is kept for this long."""
 
 
 class TaskRetention(NamedTuple):
@@ -60,8 +60,8 @@ class Collector:
             surplus -= len(aged) + len(counted)
             if surplus <= 0 and len(aged) < len(page):
                 break
-        for unread in (False, True) if _is_short(self._root) or _is_short(SHARED_ROOT) else ():
-            await self._make_room(now, unread=unread)
+        if _is_short(self._root) or _is_short(SHARED_ROOT):
+            await self._make_room(now)
 
     async def _sweep_regularly(self) -> None:
         loop = asyncio.get_running_loop()
@@ -70,15 +70,14 @@ class Collector:
             await self.sweep()
             await asyncio.sleep(max(INTERVAL, 20 * (loop.time() - began)))
 
-    async def _make_room(self, now: float, *, unread: bool) -> None:
+    async def _make_room(self, now: float) -> None:
+        """Results that nobody has read are never deleted for room. The node takes no more tasks instead."""
         async for page in self._pages():
             for task in page:
                 if not (is_short_here := _is_short(self._root)) and not _is_short(SHARED_ROOT):
                     return
                 age, directory = now - task.settled_at, TaskDirectory(self._root / task.id)
-                if task.is_unread != unread or (unread and age < _UNREAD_GRACE):
-                    continue
-                if not (is_short_here or directory.work.is_symlink()):
+                if task.is_unread or not (is_short_here or directory.work.is_symlink()):
                     continue
                 if age >= _SMALL_GRACE or await off_loop(directory.size) >= _SMALL:
                     await self._collect([task.id], "because its disk was nearly full")

@@ -83,14 +83,14 @@ async def test_a_short_disk_takes_what_was_read_first_and_no_more_than_it_needs(
     assert shelf.ledger.row("older").collected == "because its disk was nearly full"
 
 
-async def test_a_short_disk_spares_fresh_results_and_what_would_free_nothing(shelf):
+async def test_a_short_disk_spares_unread_results_and_what_would_free_nothing(shelf):
     shelf.add("fresh", 10, unread=True, size=2**20)
     shelf.add("small", 1000)
     shelf.add("large", 10, size=2**20)
     shelf.add("neglected", 1000, unread=True, size=2**20)
     shelf.room = 0
 
-    assert await shelf.sweep() == {"fresh", "small"}
+    assert await shelf.sweep() == {"fresh", "neglected", "small"}
 
 
 async def test_a_short_disk_under_other_users_tasks_takes_only_those(shelf, monkeypatch):
