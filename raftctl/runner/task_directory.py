@@ -49,7 +49,7 @@ class Serving(msgspec.Struct):
     host: str
     local_host: str
     health: Health
-    start_patience: float
+    start_patience: float = msgspec.field(name="start_patience")
 
 
 class Fence(msgspec.Struct):

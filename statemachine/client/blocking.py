@@ -16,6 +16,7 @@ from statemachine.client.kv import AsyncKv
 from statemachine.client.locks import ElectedHook, check_kept
 from statemachine.client.mirror import Mirror
 from statemachine.kernel.commands import Command, P, Query, T
+from statemachine.kernel.public import public
 from statemachine.threads import ClosableRunner, LoopThread
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Kv(Blocking[AsyncKv]):
         return mirror
 
 
+@public
 class Cluster(Blocking[AsyncCluster]):
     """A client of a cluster. Threads may share it, and it goes on working in a forked child."""
 

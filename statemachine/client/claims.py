@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from statemachine.kernel import hooks
 from statemachine.kernel.errors import Invalid
+from statemachine.kernel.public import public
 from statemachine.model.locks import Grant
 
 L = TypeVar("L")
@@ -98,18 +99,22 @@ class BaseHeld(BaseSession[L]):
         return f"<lock {self.name!r}, token {self.token}>"
 
 
+@public
 class Session(BaseSession[hooks.Lost]):
     """A claim to be alive, which renews itself. Keys that are put with it end when it does."""
 
 
+@public
 class AsyncSession(BaseSession[AsyncLost]):
     """As `Session`."""
 
 
+@public
 class Held(BaseHeld[hooks.Lost]):
     """A lock that was granted: its `name`, its fencing `token`, and `lost`. It is also a session."""
 
 
+@public
 class AsyncHeld(BaseHeld[AsyncLost]):
     """As `Held`."""
 

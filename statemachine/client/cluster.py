@@ -25,6 +25,7 @@ from statemachine.concurrency import off_loop
 from statemachine.directory import DataDirectory
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.errors import Conflict, Denied, Invalid, OutcomeUnknown, Unavailable
+from statemachine.kernel.public import public
 from statemachine.protocol import store_requests
 from statemachine.protocol.asking import ask
 from statemachine.protocol.documents import SNAPSHOT_MAGIC, Consistency, Event, NodeInfo, Status
@@ -46,6 +47,7 @@ DEFAULT_TTL = 10.0
 _ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+")
 
 
+@public
 class AsyncCluster:
     """A client of a cluster. Await it, or enter it with `async with`."""
 

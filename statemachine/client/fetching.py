@@ -14,6 +14,7 @@ from statemachine.client.node_queues import NodeQueues
 from statemachine.client.task_node import TaskNode
 from statemachine.concurrency import off_loop
 from statemachine.kernel.errors import Invalid, NotFound, OutputMissing
+from statemachine.kernel.public import public
 from statemachine.model.listings import TaskInfo
 from statemachine.model.specs import stays_inside
 from statemachine.protocol.requests import FilePiece, ReadFiles
@@ -21,6 +22,7 @@ from statemachine.protocol.requests import FilePiece, ReadFiles
 _IN_PART = "its node sent only part of a file"
 
 
+@public
 class Fetched(msgspec.Struct):
     slots: int = 0
     files: int = 0

@@ -14,6 +14,7 @@ import msgspec
 from statemachine.client.caller import Caller
 from statemachine.concurrency import off_loop, race
 from statemachine.kernel.errors import Error, Invalid
+from statemachine.kernel.public import public
 from statemachine.model.images import CLUSTER_HOST, Reference
 from statemachine.protocol.requests import OpenRegistry
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from statemachine.client.registry_link import RegistryLink
 
 
+@public
 class ImageInfo(msgspec.Struct, frozen=True):
     name: str
     """What a job's `image` takes."""

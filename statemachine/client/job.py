@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, NotRequired, TypedDict
 import msgspec
 from msgspec import Meta
 
+from statemachine.kernel.public import public
+
 if TYPE_CHECKING:
     FilePath = str | os.PathLike[str]
 else:
@@ -66,6 +68,7 @@ class Update(TypedDict, total=False):
     on_failure: Literal["rollback", "pause"]
 
 
+@public
 class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A batch job, with `completions` slots or one for each item of `each`; or a service, with `replicas`."""
 

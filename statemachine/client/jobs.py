@@ -31,6 +31,7 @@ from statemachine.kernel.errors import (
     Timeout,
     Unavailable,
 )
+from statemachine.kernel.public import public
 from statemachine.kernel.records import encode
 from statemachine.model import (
     jobs,
@@ -60,6 +61,7 @@ class Step(msgspec.Struct, frozen=True):
     message: str
 
 
+@public
 class TaskStory(TaskInfo, frozen=True):
     """A task, with what it ran and what happened to it. A start and an end are by its node's clock."""
 

@@ -10,9 +10,11 @@ from statemachine.client.caller import Caller
 from statemachine.client.connection import insist
 from statemachine.concurrency import stop
 from statemachine.kernel.errors import Error
+from statemachine.kernel.public import public
 from statemachine.threads import Runner
 
 
+@public
 class Mirror(Mapping[str, bytes]):
     """Any thread may read it, and no read waits for the cluster. During an outage it keeps what it last saw."""
 

@@ -12,6 +12,7 @@ import msgspec
 from statemachine.client.caller import Caller
 from statemachine.client.repeats import after_a_change
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, OutcomeUnknown, Removed, Unavailable
+from statemachine.kernel.public import public
 from statemachine.kernel.transaction import SECOND
 from statemachine.model import drains, enrolment, nodes, roles
 from statemachine.model.drains import DrainProgress
@@ -22,6 +23,7 @@ _POLL = 0.05
 DRAIN_DEADLINE = 600.0
 
 
+@public
 class Invite(msgspec.Struct, frozen=True):
     code: str
     peer: str

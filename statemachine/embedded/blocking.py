@@ -9,6 +9,7 @@ from statemachine.client.blocking import Cluster
 from statemachine.client.bridge import entered, iterate
 from statemachine.client.nodes import Invite
 from statemachine.embedded.replica import AsyncReplica, Opening
+from statemachine.kernel.public import public
 from statemachine.kernel.tables import K, R, Table
 from statemachine.kernel.views import View
 from statemachine.replica.shared_view import SharedView
@@ -30,6 +31,7 @@ def _opener(opener: Callable[P, Opening]) -> "staticmethod[P, Replica]":
     return staticmethod(functools.wraps(opener)(open_))
 
 
+@public
 class Replica(Cluster):
     """A manager in this process, and a client of its cluster. Threads may share it."""
 

@@ -16,6 +16,7 @@ from statemachine.directory import DataDirectory
 from statemachine.embedded.life import Life
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Error, Invalid, NotFound
+from statemachine.kernel.public import public
 from statemachine.kernel.tables import K, R, Table
 from statemachine.kernel.views import FrozenView, View
 from statemachine.model import builtin
@@ -57,6 +58,7 @@ class Opening:
         await self._replica.close()
 
 
+@public
 class AsyncReplica(AsyncCluster):
     """A manager in this process. Each opener just opens a directory that holds a node already, and remembers options.
 

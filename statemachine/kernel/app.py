@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Concatenate, NamedTuple, Protocol, TypeVar, overload
 
 from statemachine.kernel import schemas
 from statemachine.kernel.commands import Command, LongQuery, P, Query, T
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.hooks import Hook
+from statemachine.kernel.public import public
 from statemachine.kernel.records import Record
 from statemachine.kernel.steps import Steps
 from statemachine.kernel.tables import K, R, Table
@@ -21,6 +23,15 @@ class CommandDecorator(Protocol):
     def __call__(self, function: Callable[Concatenate[Transaction, P], T], /) -> Command[P, T]: ...
 
 
+class QueryDecorator(Protocol):
+    def __call__(self, function: Callable[Concatenate[View, P], T], /) -> Query[P, T]: ...
+
+
+class LongQueryDecorator(Protocol):
+    def __call__(self, function: Callable[Concatenate[View, P], Steps[T]], /) -> Query[P, T]: ...
+
+
+@public
 class App:
     """Tables, commands and hooks under one name. The name is stored with them, so it must never change."""
 
@@ -69,15 +80,28 @@ class App:
 
         return declare if function is None else declare(function)
 
-    def query(self, function: Callable[Concatenate[View, P], T]) -> Query[P, T]:
-        """Declare a read that clients can ask a replica to run."""
-        query = Query(f"{self.name}.{function.__name__}", function)
-        _add(self._queries, query.name, query)
-        return query
+    @overload
+    def query(self, function: Callable[Concatenate[View, P], T], /) -> Query[P, T]: ...
+    @overload
+    def query(self, /, *, name: str | None = None) -> QueryDecorator: ...
+    def query(self, function: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Any:
+        """Declare a read that clients can ask a replica to run. Clients ask by `name`, which is the function's."""
+        declare = partial(self._declare_query, Query, name)
+        return declare if function is None else declare(function)
 
-    def long_query(self, function: Callable[Concatenate[View, P], Steps[T]]) -> Query[P, T]:
+    @overload
+    def long_query(self, function: Callable[Concatenate[View, P], Steps[T]], /) -> Query[P, T]: ...
+    @overload
+    def long_query(self, /, *, name: str | None = None) -> LongQueryDecorator: ...
+    def long_query(self, function: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Any:
         """Declare a query as a `Generator[None, None, Result]`. The replica may do other work at each `yield`."""
-        query = LongQuery(f"{self.name}.{function.__name__}", function)
+        declare = partial(self._declare_query, LongQuery, name)
+        return declare if function is None else declare(function)
+
+    def _declare_query(
+        self, kind: type[Query[..., Any]], name: str | None, function: Callable[..., Any]
+    ) -> Query[..., Any]:
+        query = kind(f"{self.name}.{name or function.__name__}", function)
         _add(self._queries, query.name, query)
         return query
 

@@ -49,7 +49,7 @@ recounts = app.table("recounts", Recount, key=int)
 holds = app.table("holds", Hold)
 
 
-@app.command
+@app.command(name="write")
 def write(tx: Transaction, data: bytes) -> str:
     """Store a chunk, and return its address."""
     if len(data) > MAX_CHUNK:
@@ -62,7 +62,7 @@ def write(tx: Transaction, data: bytes) -> str:
     return address
 
 
-@app.query
+@app.query(name="read")
 def read(view: View, address: str) -> bytes:
     if (chunk := view.get(chunks, address)) is None:
         raise _missing(address)
@@ -93,7 +93,7 @@ def end_hold(tx: Transaction, owner: str) -> None:
     tx.delete(holds, owner)
 
 
-@app.command(quota=False)
+@app.command(name="recount", quota=False)
 def recount(tx: Transaction) -> None:
     for key, first in islice(tx.items(recounts), 1):
         _count_each(tx, first.addresses, first.change)
@@ -107,7 +107,7 @@ async def count_references(leader: AsyncLeadership) -> None:
             await leader.call(recount)
 
 
-@app.command
+@app.command(name="collect")
 def collect(tx: Transaction, due: tuple[str, ...]) -> None:
     for address in () if _is_on_hold(tx) else due:
         if (use := tx.get(usage, address)) and use.deadline is not None and use.deadline <= tx.clock:

@@ -5,7 +5,7 @@ import typing
 from collections.abc import Callable
 from functools import cached_property, update_wrapper
 from hashlib import blake2b
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 import msgspec
 from msgspec.structs import asdict, astuple
@@ -31,6 +31,15 @@ _NOT_PLAIN = (
     | inspect.CO_COROUTINE
     | inspect.CO_ASYNC_GENERATOR
 )
+
+
+class StoredAs(NamedTuple):
+    """Use `Annotated[int, StoredAs("old_name")]` to rename a command's parameter.
+
+    Managers compare the names of a command's parameters, so the released name has to stay in the comparison.
+    """
+
+    name: str
 
 
 class Procedure(Generic[V, P, T]):
@@ -112,7 +121,13 @@ class Procedure(Generic[V, P, T]):
             (p.name, self._hints.get(p.name, Any), msgspec.NODEFAULT if p.default is p.empty else p.default)
             for p in list(inspect.signature(self.function).parameters.values())[1:]
         ]
-        return msgspec.defstruct("Arguments", fields, array_like=True, forbid_unknown_fields=True)
+        stored = {
+            name: mark.name
+            for name, hint in self._hints.items()
+            for mark in getattr(hint, "__metadata__", ())
+            if isinstance(mark, StoredAs)
+        }
+        return msgspec.defstruct("Arguments", fields, array_like=True, forbid_unknown_fields=True, rename=stored)
 
     @cached_property
     def _decode_arguments(self) -> Callable[[bytes | msgspec.Raw], msgspec.Struct]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+from statemachine.kernel.public import public
 from statemachine.kernel.redaction import redact
 
 _MAX_MESSAGE = 4096
 
 
+@public
 class Error(Exception):
     """The base of all of them. Messages repeat what a user typed, so a key or a join code in one is removed."""
 
@@ -14,46 +16,57 @@ class Error(Exception):
         super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
+@public
 class Rejected(Error):
     """The cluster said no. Nothing changed, and no attempt can still take effect."""
 
 
+@public
 class Conflict(Rejected):
     """The state is not what the request expected."""
 
 
+@public
 class LockLost(Conflict):
     """A lock or session was not held any longer. Another may have had it meanwhile."""
 
 
+@public
 class NotFound(Rejected):
     """The request names something that does not exist."""
 
 
+@public
 class TooLarge(Rejected):
     """The request is past a limit, which the message names."""
 
 
+@public
 class Denied(Rejected):
     """The caller may not do this."""
 
 
+@public
 class Invalid(Rejected):
     """The request is malformed, whatever the state."""
 
 
+@public
 class CommandFailed(Rejected):
     """A command raised something other than `Rejected`. Its writes were rolled back."""
 
 
+@public
 class Unavailable(Error):
     """The cluster could not be reached. Nothing changed, and no attempt can still take effect."""
 
 
+@public
 class Timeout(Error, TimeoutError):
     """A wait ended before what it waited for."""
 
 
+@public
 class OutcomeUnknown(Error):
     """A write was sent, and no answer came. Repeating it under `request_id` takes effect at most once."""
 
@@ -62,10 +75,12 @@ class OutcomeUnknown(Error):
         self.request_id = request_id
 
 
+@public
 class FellBehind(Error):
     """A watch can't go on without a gap, because the changes that it needs are no longer kept."""
 
 
+@public
 class OutputMissing(Error):
     """Some of what a task wrote cannot be had: it was cut or collected, or its node is away."""
 
@@ -75,6 +90,7 @@ class OutputMissing(Error):
         """Whether all else on its node is missing too."""
 
 
+@public
 class Halted(Error):
     """This node cannot safely go on. The message says why, and what to do."""
 

@@ -5,11 +5,13 @@ from contextlib import AbstractContextManager, closing
 from typing import Any, Concatenate, Protocol
 
 from statemachine.kernel.commands import Command, P, T
+from statemachine.kernel.public import public
 from statemachine.kernel.steps import Steps, in_slices
 from statemachine.kernel.tables import Index, K, Table
 from statemachine.kernel.views import View, freeze
 
 
+@public
 class AsyncLeadership(Protocol):
     """One term of this node's leadership."""
 
@@ -48,6 +50,7 @@ class Lost(Protocol):
     def wait(self, timeout: float | None = None) -> bool: ...
 
 
+@public
 class Leadership(Protocol):
     """One term of this node's leadership, for a blocking hook and the threads that it starts."""
 

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import inspect
 
 from statemachine.kernel.errors import Invalid, TooLarge
+from statemachine.kernel.public import public
 
 MAX_DEPTH = 64
 
@@ -16,6 +17,7 @@ encode = msgspec.msgpack.Encoder(order="sorted").encode
 """Equal values give equal bytes, whatever the order of their fields, keys or set members."""
 
 
+@public
 @dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     """A value in a table. A field at its default is not stored, so adding one changes no stored bytes.

@@ -32,7 +32,7 @@ clients = app.table("clients", Client)
 by_deadline = clients.index("deadline", lambda client: client.deadline)
 
 
-@app.command(quota=False)
+@app.command(name="open_client", quota=False)
 def open_client(tx: Transaction, nonce: str) -> str:
     """A new client's ID. The token keeps a late duplicate of this command from reviving one that has lapsed."""
     name = f"{nonce[:32]}-{tx.next_token()}"
@@ -40,7 +40,7 @@ def open_client(tx: Transaction, nonce: str) -> str:
     return name
 
 
-@app.command
+@app.command(name="expire")
 def expire(tx: Transaction, due: tuple[str, ...]) -> None:
     for name in due:
         if (client := tx.get(clients, name)) and client.deadline <= tx.clock:

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from statemachine.kernel import schemas
 from statemachine.kernel.errors import Invalid, TooLarge
+from statemachine.kernel.public import public
 from statemachine.kernel.records import (
     Record,
     check_classes,
@@ -26,6 +27,7 @@ MAX_ROW = 8 * 2**20
 _encode_in_any_order = msgspec.msgpack.Encoder().encode
 
 
+@public
 class Table(Generic[K, R]):
     """Records of one type, ordered by key. Made by `App.table`."""
 
@@ -62,6 +64,7 @@ class Table(Generic[K, R]):
         return may_hold_doubt(self._record) or may_hold_doubt(self._key)
 
 
+@public
 class Index(Generic[K, R]):
     """A second order over some of a table's records. Made by `Table.index`."""
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import msgspec
 
 from statemachine.kernel.errors import Invalid
+from statemachine.kernel.public import public
 from statemachine.kernel.tables import Index, K, R, Table, entry_in, normalise
 from statemachine.kernel.views import View
 
@@ -30,6 +31,7 @@ class Change(msgspec.Struct, frozen=True, gc=False):
     """The last revision or token given out before it."""
 
 
+@public
 class Transaction(View):
     """One command's access to the state. It sees its own writes."""
 

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from statemachine.kernel.errors import Invalid
+from statemachine.kernel.public import public
 from statemachine.kernel.tables import Index, K, R, Table, entry_in
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ _FIRST_PAGE, _PAGE = 4, 64
 """Most walks end after a row or two."""
 
 
+@public
 class View:
     """Reads the state. Its iterators stay valid while the state is written."""
 

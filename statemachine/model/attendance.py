@@ -1,8 +1,11 @@
 """A node's comings and goings, as its gateway proposes them: it registers, renews its session, and stops."""
 
+from typing import Annotated
+
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
+from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.model import cluster, events, nodes, ring, sessions, upgrades
@@ -28,8 +31,14 @@ class Offer(Record):
     user: str = ""
 
 
-@app.command(quota=False)
-def register(tx: Transaction, node_id: str, gateway: str, offer: Offer, trouble: str | None) -> int:
+@app.command(name="register", quota=False)
+def register(
+    tx: Transaction,
+    node_id: str,
+    gateway: str,
+    offer: Annotated[Offer, StoredAs("offer")],
+    trouble: Annotated[str | None, StoredAs("trouble")],
+) -> int:
     """A node's runner is up. It is READY unless there was `trouble` in reaching it. Returns its session's TTL."""
     nodes.check_labels(offer.labels)
     before = nodes.require(tx, node_id)
@@ -57,7 +66,7 @@ def register(tx: Transaction, node_id: str, gateway: str, offer: Offer, trouble:
     return ttl
 
 
-@app.command(quota=False)
+@app.command(name="renew", quota=False)
 def renew(tx: Transaction, node_ids: tuple[str, ...]) -> tuple[str, ...]:
     """Returns the nodes that must register again.
 
@@ -79,8 +88,10 @@ def renew(tx: Transaction, node_ids: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(lapsed)
 
 
-@app.command(quota=False)
-def report_abilities(tx: Transaction, node_id: str, abilities: tuple[nodes.Ability, ...]) -> None:
+@app.command(name="report_abilities", quota=False)
+def report_abilities(
+    tx: Transaction, node_id: str, abilities: Annotated[tuple[nodes.Ability, ...], StoredAs("abilities")]
+) -> None:
     node = nodes.require(tx, node_id)
     bounded = tuple(replace(each, driver=each.driver[:32], why=each.why and each.why[:300]) for each in abilities[:8])
     for ability in bounded:
@@ -90,7 +101,7 @@ def report_abilities(tx: Transaction, node_id: str, abilities: tuple[nodes.Abili
         nodes.save(tx, replace(node, abilities=bounded))
 
 
-@app.command(quota=False)
+@app.command(name="stop", quota=False)
 def stop(tx: Transaction, node_id: str) -> None:
     """A node's daemon is stopping. It is given no more tasks, and keeps those it has for the longest TTL."""
     node = nodes.require(tx, node_id)

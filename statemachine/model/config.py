@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid
+from statemachine.kernel.public import public
 from statemachine.kernel.transaction import SECOND, Transaction, set_quota
 from statemachine.kernel.views import View, quota_of, room_left
 from statemachine.model import cluster, events, sessions, upgrades
@@ -20,6 +21,7 @@ MIN_QUOTA = 2**20
 Unit = Literal["seconds", "bytes"]
 
 
+@public
 class Setting(msgspec.Struct, frozen=True):
     """One of the cluster's settings, with its present value."""
 
@@ -74,12 +76,12 @@ def definition_of(name: str) -> Definition:
     return SETTINGS[name]
 
 
-@app.query
+@app.query(name="listing")
 def listing(view: View) -> list[Setting]:
     return [Setting(name, each.read(view), each.unit, each.description) for name, each in SETTINGS.items()]
 
 
-@app.command(quota=False)
+@app.command(name="change", quota=False)
 def change(tx: Transaction, name: str, value: int | float) -> bool:
     """Returns whether the setting had another value."""
     upgrades.require(tx, "changing a setting")

@@ -144,7 +144,7 @@ def has_reviews(view: View) -> bool:
     return next(view.items(reviews), None) is not None
 
 
-@app.query
+@app.query(name="is_unsettled")
 def is_unsettled(view: View, name: str | None) -> bool:
     """Whether a change has yet to reach all the jobs that it affects. With `name`, only if that is in a pipeline."""
     if not (job_changes.current(view) or has_reviews(view)):
@@ -164,7 +164,7 @@ def review(tx: Transaction, names: Iterable[str]) -> None:
         _work_off(tx, _FIRST_BUDGET)
 
 
-@app.command(quota=False)
+@app.command(name="continue_reviews", quota=False)
 def continue_reviews(tx: Transaction) -> None:
     _work_off(tx, _BUDGET)
 

@@ -5,6 +5,7 @@ from itertools import islice
 import msgspec
 
 from statemachine.kernel.app import App
+from statemachine.kernel.public import public
 from statemachine.kernel.views import View
 from statemachine.model import disks, leases, nodes, waiters
 from statemachine.model.disks import Disk, VolumeState
@@ -22,6 +23,7 @@ class DiskMove(msgspec.Struct, frozen=True):
     """In bytes. It is 0 until the copy has begun."""
 
 
+@public
 class DiskInfo(msgspec.Struct, frozen=True):
     name: str
     kind: str
@@ -43,7 +45,7 @@ class DiskInfo(msgspec.Struct, frozen=True):
     reason: str | None
 
 
-@app.query
+@app.query(name="inspect_disk")
 def inspect_disk(view: View, name: str) -> DiskInfo:
     disk = disks.resolve(view, name)
     volume, lease = disks.volume_of(view, disk), view.get(leases.leases, name)
@@ -66,12 +68,12 @@ def inspect_disk(view: View, name: str) -> DiskInfo:
     )
 
 
-@app.query
+@app.query(name="disk_page")
 def disk_page(view: View, after: str) -> list[DiskInfo]:
     return [inspect_disk(view, name) for name, _ in islice(view.items(disks.disks, after + "\0"), PAGE)]
 
 
-@app.query
+@app.query(name="is_being_deleted")
 def is_being_deleted(view: View, volume_id: str) -> bool:
     """Whether its node is at it now."""
     volume = view.get(disks.volumes, volume_id)

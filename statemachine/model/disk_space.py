@@ -44,7 +44,7 @@ by_node = app.table("by_node", DiskSpace)
 """A node of release 0.1 has no row."""
 
 
-@app.command(quota=False)
+@app.command(name="report", quota=False)
 def report(tx: Transaction, node_id: str, space: DiskSpace) -> None:
     node, before = nodes.require(tx, node_id), tx.get(by_node, node_id)
     space = DiskSpace(_bounded(space.data), space.other_users and _bounded(space.other_users))

@@ -3,6 +3,7 @@
 import enum
 from typing import Literal
 
+import msgspec
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
@@ -58,7 +59,7 @@ class Volume(Record):
     shape: Shape
     state: VolumeState = VolumeState.NEW
     source: Source | None = None
-    trouble: str | None = None
+    trouble: str | None = msgspec.field(name="trouble", default=None)
     """This and the next two are what its node has reported."""
     copied: int = 0
     total: int = 0

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
+from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.public import public
 from statemachine.kernel.steps import Steps, collect
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.kernel.views import View
@@ -24,6 +27,7 @@ _LONGEST = 30 * 86400 * SECOND
 _by_deadline = nodes.nodes.index("drain", lambda node: node.drain.deadline if node.drain else None)
 
 
+@public
 class DrainProgress(msgspec.Struct, frozen=True):
     node: str
     is_draining: bool
@@ -38,8 +42,14 @@ class DrainProgress(msgspec.Struct, frozen=True):
     """The disks that are not being moved. Their jobs wait."""
 
 
-@app.command(quota=False)
-def begin(tx: Transaction, reference: str, patience: int, until_restart: bool, with_disks: bool = False) -> None:
+@app.command(name="begin", quota=False)
+def begin(
+    tx: Transaction,
+    reference: str,
+    patience: Annotated[int, StoredAs("patience")],
+    until_restart: bool,
+    with_disks: bool = False,
+) -> None:
     if not 0 <= patience <= _LONGEST:
         raise Invalid("a drain's deadline is at most 30 days away")
     node = nodes.resolve(tx, reference)
@@ -50,7 +60,7 @@ def begin(tx: Transaction, reference: str, patience: int, until_restart: bool, w
     events.record(tx, "node", node.name, "is being drained")
 
 
-@app.command(quota=False)
+@app.command(name="cut_short", quota=False)
 def cut_short(tx: Transaction, node_id: str) -> None:
     """Stop some of the batch tasks that are left at the deadline. They count as lost, and not as failed."""
     node = tx.get(nodes.nodes, node_id)
@@ -69,7 +79,7 @@ async def time_drains(leader: AsyncLeadership) -> None:
         await leader.call(cut_short, due[0])
 
 
-@app.long_query
+@app.long_query(name="progress")
 def progress(view: View, reference: str) -> Steps[DrainProgress]:
     node = nodes.resolve(view, reference)
     by_job: dict[str, list[Task]] = {}

@@ -2,10 +2,12 @@
 
 import re
 from itertools import count
+from typing import Annotated
 
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
+from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Conflict, Denied, Invalid
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.records import Record
@@ -46,7 +48,7 @@ codes = app.table("codes", Code)
 by_removal = codes.index("removal", lambda code: code.deadline + _REMEMBERED)
 
 
-@app.command(quota=False)
+@app.command(name="invite", quota=False)
 def invite(tx: Transaction, secret_hash: str, role: str, ttl: int, uses: int) -> float:
     """Store a join code, and return about when it will expire."""
     if role not in (nodes.MANAGER, nodes.RUNNER):
@@ -105,7 +107,7 @@ def _check_clashes(view: View, applicant: Applicant) -> None:
         )
 
 
-@app.command(quota=False)
+@app.command(name="refund", quota=False)
 def refund(tx: Transaction, node_id: str) -> None:
     """Give back the use of a code by a node that never came up, and is being removed."""
     node = tx.get(nodes.nodes, node_id)
@@ -114,8 +116,8 @@ def refund(tx: Transaction, node_id: str) -> None:
         nodes.save(tx, replace(node, code=""))
 
 
-@app.command(quota=False)
-def enrol(tx: Transaction, secret_hash: str, applicant: Applicant) -> Node:
+@app.command(name="enrol", quota=False)
+def enrol(tx: Transaction, secret_hash: str, applicant: Annotated[Applicant, StoredAs("applicant")]) -> Node:
     code = check(tx, secret_hash, applicant)
     node = tx.get(nodes.nodes, applicant.id)
     if node is None:
@@ -129,7 +131,7 @@ def enrol(tx: Transaction, secret_hash: str, applicant: Applicant) -> Node:
     return node
 
 
-@app.command
+@app.command(name="collect")
 def collect(tx: Transaction, due: tuple[str, ...]) -> None:
     for secret_hash in due:
         if (code := tx.get(codes, secret_hash)) and code.deadline + _REMEMBERED <= tx.clock:

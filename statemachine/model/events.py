@@ -47,12 +47,12 @@ def latest(view: View) -> int:
     return count.recorded if count else 0
 
 
-@app.command(quota=False)
+@app.command(name="note_election", quota=False)
 def note_election(tx: Transaction, leader: str, term: int) -> None:
     record(tx, "election", leader, f"leads term {term}")
 
 
-@app.query
+@app.query(name="page")
 def page(view: View, after: int) -> list[EventRecord]:
     return [event for _, event in islice(view.find(in_order, start=(after + 1,)), PAGE)]
 

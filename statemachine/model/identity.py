@@ -46,7 +46,7 @@ def rival(view: View, node_id: str, instance: Instance | None) -> Holder | None:
     return None if may_follow(holder, instance) else holder
 
 
-@app.command(quota=False)
+@app.command(name="claim", quota=False)
 def claim(tx: Transaction, node_id: str, instance: Instance) -> Holder:
     """Make `instance` the holder if it may follow the present one. Returns the holder, which is another if not."""
     node, former = nodes.require(tx, node_id), tx.get(holders, node_id)

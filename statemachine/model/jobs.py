@@ -4,6 +4,7 @@ import enum
 from functools import cached_property
 from itertools import takewhile
 
+import msgspec
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
@@ -93,7 +94,7 @@ class JobRecord(Record):
     """Tasks stopped or cleared away. So each step of that changes this record, and the planner takes the next."""
     removing: bool = False
     """Its current iteration is to go too, and then this record."""
-    redo: Redo | None = None
+    redo: Redo | None = msgspec.field(name="redo", default=None)
     """Set until the results that are kept have been carried over."""
     is_scheduled: bool = False
     asleep: bool = False
@@ -166,13 +167,13 @@ specs = app.table("specs", JobSpec, key=tuple[str, int])
 tallies = app.table("tally", Tally)
 
 
-@app.query
+@app.query(name="resolve")
 def resolve(view: View, reference: str) -> JobRecord:
     """The job with this name, or with this unique prefix of an ID."""
     return view.get(jobs, reference) or by_id_prefix(view, by_id, "job", reference)
 
 
-@app.query
+@app.query(name="spec_of")
 def spec_of(view: View, job: str, iteration: int) -> JobSpec:
     if (spec := view.get(specs, (job, iteration))) is None:
         raise NotFound(f"iteration {iteration} of job {job} has been removed")

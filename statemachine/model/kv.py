@@ -2,6 +2,7 @@
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid, TooLarge
+from statemachine.kernel.public import public
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
@@ -17,6 +18,7 @@ _PAGE_ENTRIES = 1000
 _PAGE_BYTES = 2**20
 
 
+@public
 class Entry(Record):
     """A key with its value. `revision` is that of the write which last set it."""
 
@@ -47,7 +49,7 @@ def check_limits(key: str, value: bytes = b"") -> None:
         raise TooLarge("the value is over the limit of 1 MiB")
 
 
-@app.command
+@app.command(name="put")
 def put(
     tx: Transaction,
     key: str,
@@ -67,7 +69,7 @@ def put(
     return revision
 
 
-@app.command
+@app.command(name="delete")
 def delete(tx: Transaction, key: str, if_revision: int | None = None, if_held: locks.Grant | None = None) -> bool:
     _check_revision(tx, key, if_revision)
     locks.check_held(tx, if_held)
@@ -79,7 +81,7 @@ def delete(tx: Transaction, key: str, if_revision: int | None = None, if_held: l
     return True
 
 
-@app.command
+@app.command(name="transact")
 def transact(
     tx: Transaction,
     writes: tuple[tuple[str, bytes | None], ...],
@@ -101,7 +103,7 @@ def transact(
     return tuple(revisions)
 
 
-@app.query
+@app.query(name="get")
 def get(view: View, key: str) -> Entry | None:
     stored = view.get(entries, key)
     return Entry(key, stored.value, stored.revision) if stored else None

@@ -12,7 +12,7 @@ app = App("raftctl.lapses")
 SESSIONS_AT_ONCE, LEASES_AT_ONCE = 64, 16
 
 
-@app.command(quota=False)
+@app.command(name="expire_sessions", quota=False)
 def expire_sessions(tx: Transaction, due: tuple[str, ...]) -> None:
     """It stops once a session's worth of keys has gone. The hook proposes the rest."""
     keys = 0
@@ -32,7 +32,7 @@ async def time_sessions(leader: AsyncLeadership) -> None:
         await leader.call(expire_sessions, due[:SESSIONS_AT_ONCE])
 
 
-@app.command(quota=False)
+@app.command(name="expire_leases", quota=False)
 def expire_leases(tx: Transaction, due: tuple[str, ...]) -> None:
     """By now, the supervisors of these tasks have killed them."""
     for task_id in due:

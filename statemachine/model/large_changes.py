@@ -65,7 +65,7 @@ _outcomes = app.table("outcomes", Outcome, key=int)
 """Of the last changes that clients began, by ID."""
 
 
-@app.command
+@app.command(name="begin_jobs")
 def begin_jobs(tx: Transaction, kind: Literal["apply", "submit"], specs: tuple[bytes, ...]) -> int:
     """Returns the change's ID."""
     upgrades.require(tx, "a change of this size")
@@ -76,7 +76,7 @@ def begin_jobs(tx: Transaction, kind: Literal["apply", "submit"], specs: tuple[b
     return change
 
 
-@app.command(quota=False)
+@app.command(name="begin_removal", quota=False)
 def begin_removal(tx: Transaction, kind: Literal["remove_secret", "remove_disk"], name: str) -> int:
     """Returns the change's ID."""
     upgrades.require(tx, "a change of this size")
@@ -84,7 +84,7 @@ def begin_removal(tx: Transaction, kind: Literal["remove_secret", "remove_disk"]
     return job_changes.start(tx, kind, name)
 
 
-@app.query
+@app.query(name="outcome")
 def outcome(view: View, change_id: int) -> Outcome | None:
     """None while the change is under way."""
     if (change := job_changes.current(view)) and change.id == change_id:
@@ -94,7 +94,7 @@ def outcome(view: View, change_id: int) -> Outcome | None:
     return found
 
 
-@app.command(quota=False)
+@app.command(name="define_jobs", quota=False)
 def define_jobs(tx: Transaction, change_id: int, specs: tuple[JobSpec, ...]) -> None:
     """Begin some of the jobs of an `apply` or a `submit` that has passed its checks."""
     change = _require(tx, change_id)
@@ -109,7 +109,7 @@ def define_jobs(tx: Transaction, change_id: int, specs: tuple[JobSpec, ...]) -> 
     job_changes.save(tx, replace(change, is_accepted=True, begun=change.begun + more))
 
 
-@app.command(quota=False)
+@app.command(name="decide_run", quota=False)
 def decide_run(tx: Transaction, change_id: int, is_busy: bool) -> None:
     """Accept a scheduled run, or end it because the pipeline is still running."""
     change = _require(tx, change_id)
@@ -119,7 +119,7 @@ def decide_run(tx: Transaction, change_id: int, is_busy: bool) -> None:
         end(tx, change_id, None)
 
 
-@app.command(quota=False)
+@app.command(name="run_jobs", quota=False)
 def run_jobs(tx: Transaction, change_id: int, names: tuple[str, ...]) -> None:
     """Begin some of the jobs of a scheduled run, in order of their names."""
     change = _require(tx, change_id)
@@ -127,7 +127,7 @@ def run_jobs(tx: Transaction, change_id: int, names: tuple[str, ...]) -> None:
     job_changes.save(tx, replace(change, last_run=names[-1]))
 
 
-@app.command(quota=False)
+@app.command(name="end", quota=False)
 def end(tx: Transaction, change_id: int, error: tuple[int, str] | None) -> None:
     """With no error, this also removes the secret or the disk, which the leader has found that no job uses."""
     change = _require(tx, change_id)

@@ -4,10 +4,13 @@ A lease on a shared disk also has a deadline, which the task's supervisor does n
 """
 
 import enum
+from typing import Annotated
 
+import msgspec
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
+from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Conflict, Denied
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
@@ -34,9 +37,9 @@ class Lease(Record):
     node: str
     token: int
     state: LeaseState = LeaseState.HELD
-    trouble: str | None = None
+    trouble: str | None = msgspec.field(name="trouble", default=None)
     """Why its node could not unmount the disk."""
-    had_trouble: bool = False
+    had_trouble: bool = msgspec.field(name="had_trouble", default=False)
     """The disk was last found not to mount, so the cluster wants to hear if it does."""
 
 
@@ -87,7 +90,7 @@ def note_ending(tx: Transaction, task_id: str) -> None:
         tx.put(leases, lease.disk, replace(lease, state=LeaseState.RELEASING))
 
 
-@app.command(quota=False)
+@app.command(name="claim", quota=False)
 def claim(tx: Transaction, node_id: str, task_id: str) -> Holding:
     """What a node asks before it mounts anything. Its own copy of its leases may be out of date."""
     holding = renew(tx, node_id, task_id, False)
@@ -96,7 +99,7 @@ def claim(tx: Transaction, node_id: str, task_id: str) -> Holding:
     return holding
 
 
-@app.command(quota=False)
+@app.command(name="renew", quota=False)
 def renew(tx: Transaction, node_id: str, task_id: str, before_stop: bool) -> Holding:
     """A daemon that is stopping gets the longest TTL. No deadline is brought forward: a supervisor may rely on it."""
     held = of_task(tx, task_id)
@@ -110,8 +113,10 @@ def renew(tx: Transaction, node_id: str, task_id: str, before_stop: bool) -> Hol
     return Holding(tuple(held), ttl)
 
 
-@app.command(quota=False)
-def report_unmount(tx: Transaction, node_id: str, disk: str, token: int, trouble: str | None) -> None:
+@app.command(name="report_unmount", quota=False)
+def report_unmount(
+    tx: Transaction, node_id: str, disk: str, token: int, trouble: Annotated[str | None, StoredAs("trouble")]
+) -> None:
     """With no `trouble`, the lease is released. A report that is repeated or late is ignored."""
     lease = tx.get(leases, disk)
     if lease is None or lease.token != token:

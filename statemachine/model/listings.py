@@ -6,6 +6,7 @@ from itertools import islice
 import msgspec
 
 from statemachine.kernel.app import App
+from statemachine.kernel.public import public
 from statemachine.kernel.steps import Steps, collect
 from statemachine.kernel.views import View
 from statemachine.model import explanations, jobs, nodes, schedules, services, tasks
@@ -17,6 +18,7 @@ app = App("raftctl.listings")
 PAGE = 500
 
 
+@public
 class JobInfo(msgspec.Struct, frozen=True):
     """A job's current iteration. The counts are slots."""
 
@@ -39,6 +41,7 @@ class JobInfo(msgspec.Struct, frozen=True):
     rolled_back: bool | None = None
 
 
+@public
 class TaskInfo(msgspec.Struct, frozen=True):
     id: str
     job: str
@@ -56,6 +59,7 @@ class TaskInfo(msgspec.Struct, frozen=True):
     """Of a container."""
 
 
+@public
 class Why(msgspec.Struct, frozen=True):
     name: str
     state: JobState
@@ -77,7 +81,7 @@ def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: datet
     return JobInfo(job.id, job.name, "batch", job.state, job.iteration, *counts, reason, next_run_at)
 
 
-@app.query
+@app.query(name="inspect_job")
 def inspect_job(view: View, reference: str) -> JobInfo:
     return _inspect(view, jobs.resolve(view, reference), {})
 
@@ -90,7 +94,7 @@ def _inspect(view: View, job: JobRecord, known: dict[object, str | None]) -> Job
     return summarise(job, why_waiting or (services.first_trouble(view, job) if job.rollout else None), next_run_at)
 
 
-@app.query
+@app.query(name="why")
 def why(view: View, reference: str) -> Why:
     job = jobs.resolve(view, reference)
     warning = None if job.state.is_final else explanations.never_fits(view, jobs.current_spec(view, job))
@@ -98,19 +102,19 @@ def why(view: View, reference: str) -> Why:
     return Why(job.name, job.state, explanations.everything(view, job), warning, failed.id if failed else None)
 
 
-@app.query
+@app.query(name="outputs_of")
 def outputs_of(view: View, reference: str) -> tuple[str, ...]:
     return jobs.current_spec(view, jobs.resolve(view, reference)).outputs
 
 
-@app.long_query
+@app.long_query(name="job_page")
 def job_page(view: View, after: str) -> Steps[list[JobInfo]]:
     page = islice(view.items(jobs.jobs, after + "\0"), PAGE)
     known: dict[object, str | None] = {}
     return (yield from collect(_inspect(view, job, known) for _, job in page))
 
 
-@app.query
+@app.query(name="task_page")
 def task_page(view: View, job: str | None, after: TaskInfo | None) -> list[TaskInfo]:
     """Tasks in slot order: those of one job, or all."""
     prefix: tuple[object, ...] = ()
@@ -123,7 +127,7 @@ def task_page(view: View, job: str | None, after: TaskInfo | None) -> list[TaskI
     return [describe(view, task) for _, task in islice(rows, PAGE)]
 
 
-@app.query
+@app.query(name="ended_page")
 def ended_page(view: View, job: str, iteration: int, start: int) -> list[TaskInfo]:
     """Each ended slot's last attempt, in the order of ending."""
     jobs.spec_of(view, job, iteration)
@@ -131,7 +135,7 @@ def ended_page(view: View, job: str, iteration: int, start: int) -> list[TaskInf
     return [describe(view, task) for _, task in islice(rows, PAGE)]
 
 
-@app.query
+@app.query(name="live_tasks")
 def live_tasks(view: View, job: str) -> list[TaskInfo]:
     """Some of those that are placed, and have neither ended nor been told to stop."""
     record = jobs.resolve(view, job)

@@ -39,7 +39,7 @@ def check_name(lock: object) -> None:
         raise Invalid("a lock's name must be a string of 1 byte to 4 KiB")
 
 
-@app.command
+@app.command(name="acquire")
 def acquire(tx: Transaction, lock: str, session: str, ttl: int, wait: bool) -> int | None:
     """Begin a session that stands in line. Returns its token, if it has the lock at once."""
     check_name(lock)
@@ -53,7 +53,7 @@ def acquire(tx: Transaction, lock: str, session: str, ttl: int, wait: bool) -> i
     return None
 
 
-@app.query
+@app.query(name="is_held_back")
 def is_held_back(view: View) -> bool:
     return cluster.is_on_hold(view)
 
@@ -70,7 +70,7 @@ def check_held(view: View, grant: Grant | None) -> None:
             raise LockLost(f"the lock with token {grant.token} is no longer held")
 
 
-@app.command(quota=False)
+@app.command(name="end_hold", quota=False)
 def end_hold(tx: Transaction) -> None:
     """Grant some of the locks that waited for a hold. When none is left, the hold is over."""
     if cluster.is_on_hold(tx):

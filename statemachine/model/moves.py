@@ -36,7 +36,7 @@ def objection(view: View, node: Node, shape: Shape) -> str | None:
     return None
 
 
-@app.command(quota=False)
+@app.command(name="begin", quota=False)
 def begin(tx: Transaction, name: str, node: str) -> str | None:
     """From now on, no lease is granted. Returns the volume that it is moving to, or None if it is there."""
     disk, target = disks.resolve(tx, name), nodes.resolve(tx, node)
@@ -62,7 +62,7 @@ def begin(tx: Transaction, name: str, node: str) -> str | None:
     return incoming.id
 
 
-@app.command(quota=False)
+@app.command(name="cancel", quota=False)
 def cancel(tx: Transaction, name: str, why: str) -> bool:
     """Returns whether it was moving."""
     return abandon(tx, disks.resolve(tx, name), why[: disks.MAX_TROUBLE])

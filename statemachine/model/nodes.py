@@ -4,6 +4,7 @@ import enum
 from collections.abc import Iterable
 from typing import Literal
 
+import msgspec
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
@@ -81,7 +82,7 @@ class Node(Record):
     """It is a replica inside another program, and so can only be a manager."""
     user: str = ""
     """Whom its daemon runs as."""
-    trouble: str | None = None
+    trouble: str | None = msgspec.field(name="trouble", default=None)
     """Why its address could not be reached."""
     version: str = ""
     own_labels: Labels = ()
@@ -91,7 +92,7 @@ class Node(Record):
     capacity: Resources = Resources()
     used: Resources = Resources()
     tasks: int = 0
-    abilities: tuple[Ability, ...] = ()
+    abilities: tuple[Ability, ...] = msgspec.field(name="abilities", default=())
 
     def ability(self, driver: str) -> Ability:
         """Until it has said, it is taken to be starting."""
@@ -165,7 +166,7 @@ def named(view: View, name: str) -> Node | None:
     return next((node for _, node in view.find(by_name, name)), None)
 
 
-@app.query
+@app.query(name="resolve")
 def resolve(view: View, reference: str) -> Node:
     """The node with this name, or with this unique prefix of an ID."""
     if node := named(view, reference):
@@ -224,13 +225,13 @@ def check_labels(labels: Iterable[tuple[str, str | None]]) -> None:
             raise Invalid("a label cannot be called `node`: that constraint matches the node's name")
 
 
-@app.command(quota=False)
+@app.command(name="declare", quota=False)
 def declare(tx: Transaction, node_id: str, vocabulary: Vocabulary) -> None:
     if require(tx, node_id).role == MANAGER:
         tx.put(vocabularies, node_id, vocabulary)
 
 
-@app.command(quota=False)
+@app.command(name="cordon", quota=False)
 def cordon(tx: Transaction, reference: str, cordoned: bool) -> None:
     """A cordoned node keeps its tasks, and is given no more."""
     node = resolve(tx, reference)
@@ -239,7 +240,7 @@ def cordon(tx: Transaction, reference: str, cordoned: bool) -> None:
         events.record(tx, "node", node.name, "was cordoned" if cordoned else "was uncordoned")
 
 
-@app.command(quota=False)
+@app.command(name="label", quota=False)
 def label(tx: Transaction, reference: str, changes: tuple[tuple[str, str | None], ...]) -> None:
     node = resolve(tx, reference)
     check_labels(changes)

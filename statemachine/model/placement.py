@@ -26,7 +26,7 @@ def with_task(node: Node, spec: JobSpec) -> Node:
     return replace(node, used=node.used + spec.needs, tasks=node.tasks + 1)
 
 
-@app.command(quota=False)
+@app.command(name="place", quota=False)
 def place(tx: Transaction, placements: tuple[tuple[str, str], ...]) -> int:
     """Assign each task to its node, where the rules still allow it. Returns how many were."""
     gate = _Gate(tx)

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from statemachine.kernel.app import App
+from statemachine.kernel.public import public
 from statemachine.kernel.steps import Steps
 from statemachine.kernel.views import View
 from statemachine.model import disk_space, explanations, jobs, nodes, schedules, services, submissions, tasks, turns
@@ -34,6 +35,7 @@ class Difference(msgspec.Struct, frozen=True):
     new: str | None
 
 
+@public
 class JobChange(msgspec.Struct, frozen=True):
     name: str
     action: Literal["create", "update", "none"]
@@ -85,7 +87,7 @@ class _Room:
         return not refusal(node, spec, self._view.get(disk_space.by_node, node.id))
 
 
-@app.long_query
+@app.long_query(name="preview")
 def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
     changed = yield from submissions.differing(view, wanted)
     yield from submissions.check(view, changed)

@@ -1,10 +1,13 @@
 """Making and removing disks, and what their nodes report of that."""
 
 from itertools import islice
+from typing import Annotated
 
+import msgspec
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
+from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Conflict, Denied, Invalid
 from statemachine.kernel.records import Record
 from statemachine.kernel.steps import Steps
@@ -28,7 +31,7 @@ class VolumeReport(Record):
     state: VolumeState
     """What its node was acting on."""
     is_done: bool = False
-    trouble: str | None = None
+    trouble: str | None = msgspec.field(name="trouble", default=None)
     copied: int = 0
     total: int = 0
 
@@ -45,7 +48,7 @@ def check(name: str, shape: Shape) -> None:
         raise Invalid(f"{quoted(shape.path, 200)} must be an absolute path below /, with no . or .. in it")
 
 
-@app.command
+@app.command(name="create")
 def create(tx: Transaction, name: str, shape: Shape, node: str | None, nearest: str) -> bool:
     """On the node that is named, or else on the `nearest` if that will do. Returns whether it is new."""
     check(name, shape)
@@ -65,7 +68,7 @@ def create(tx: Transaction, name: str, shape: Shape, node: str | None, nearest: 
     return True
 
 
-@app.command(quota=False)
+@app.command(name="remove", quota=False)
 def remove(tx: Transaction, name: str) -> str | None:
     """Returns the volume that its node is to delete."""
     job_changes.require_none(tx)
@@ -98,7 +101,7 @@ def _require_no_lease(view: View, name: str) -> None:
         raise Conflict(f"disk {name} is leased to {holder}.\nStop that job, and see `raftctl disk inspect {name}`.")
 
 
-@app.command(quota=False)
+@app.command(name="remove_unmade", quota=False)
 def remove_unmade(tx: Transaction, name: str) -> bool:
     """Remove a disk that could not be made, unless it has been made since. Returns whether it was removed."""
     disk = disks.resolve(tx, name)
@@ -108,7 +111,7 @@ def remove_unmade(tx: Transaction, name: str) -> bool:
     return is_unmade
 
 
-@app.command(quota=False)
+@app.command(name="report", quota=False)
 def report(tx: Transaction, node_id: str, seen: VolumeReport) -> None:
     """A report that is repeated or late is ignored."""
     volume = tx.get(disks.volumes, seen.volume)
@@ -134,8 +137,10 @@ def report(tx: Transaction, node_id: str, seen: VolumeReport) -> None:
         disks.advance(tx, volume, VolumeState.READY)
 
 
-@app.command(quota=False)
-def report_mount(tx: Transaction, node_id: str, name: str, token: int, trouble: str | None) -> None:
+@app.command(name="report_mount", quota=False)
+def report_mount(
+    tx: Transaction, node_id: str, name: str, token: int, trouble: Annotated[str | None, StoredAs("trouble")]
+) -> None:
     """A task that a shared disk's path has let down is not to blame, as long as another node is left to try."""
     lease = tx.get(leases.leases, name)
     if lease is None or lease.token != token:

@@ -6,6 +6,7 @@ import msgspec
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict
+from statemachine.kernel.public import public
 from statemachine.kernel.records import Record
 from statemachine.kernel.steps import Steps, collect
 from statemachine.kernel.transaction import Transaction
@@ -25,6 +26,7 @@ class Publication(Record):
     port: str
 
 
+@public
 class ServiceAddress(msgspec.Struct, frozen=True):
     """One port of one healthy task."""
 
@@ -82,7 +84,7 @@ def is_blocked_by(view: View, task: tasks.Task) -> bool:
     return any(each.host != task.ip and view.get(publications, str(each.port)) for _, each in offered)
 
 
-@app.long_query
+@app.long_query(name="addresses")
 def addresses(view: View, reference: str) -> Steps[list[ServiceAddress]]:
     job = jobs.resolve(view, reference)
     if job.rollout is None:

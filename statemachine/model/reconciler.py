@@ -37,14 +37,14 @@ _JOBS_AT_ONCE = 8
 _SMALL_SERVICE = 32
 
 
-@app.command(quota=False)
+@app.command(name="reconcile", quota=False)
 def reconcile(tx: Transaction, names: tuple[str, ...]) -> None:
     for name in names:
         if job := tx.get(jobs.jobs, name):
             advance(tx, job)
 
 
-@app.command(quota=False)
+@app.command(name="report", quota=False)
 def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
     """Record what a node has seen of its own tasks. A report that is repeated or late is ignored."""
     touched: dict[str, None] = {}
@@ -73,7 +73,7 @@ def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
     reconcile(tx, now)
 
 
-@app.command(quota=False)
+@app.command(name="mark_lost", quota=False)
 def mark_lost(tx: Transaction, node_id: str) -> None:
     """Give up on some tasks of a node that is down or leaving."""
     node = tx.get(nodes.nodes, node_id)
@@ -83,7 +83,7 @@ def mark_lost(tx: Transaction, node_id: str) -> None:
         report(tx, node_id, tuple(Report(task.id, TaskState.LOST, task.pid, reason=reason) for _, task in stranded))
 
 
-@app.command(quota=False)
+@app.command(name="end_back_offs", quota=False)
 def end_back_offs(tx: Transaction, due: tuple[str, ...]) -> None:
     for task_id in due:
         if (task := tx.get(tasks.tasks, task_id)) and task.not_before and task.not_before <= tx.clock:

@@ -37,7 +37,7 @@ authority = app.table("authority", Authority)
 """It certifies the registry, and signs the passes that let members in. It is apart from the cluster's CA."""
 
 
-@app.command
+@app.command(name="enable")
 def enable(tx: Transaction, disk: str, offered: Authority) -> bool:
     """Run the registry as a service on this disk. Returns whether anything has changed."""
     old = submissions.stored_spec(tx, JOB)
@@ -54,7 +54,7 @@ def enable(tx: Transaction, disk: str, offered: Authority) -> bool:
     return is_stopped
 
 
-@app.query
+@app.query(name="disk_of_registry")
 def disk_of_registry(view: View) -> str | None:
     spec = submissions.stored_spec(view, JOB)
     return spec.disks[0].name if spec and spec.is_registry else None
@@ -69,7 +69,7 @@ def address(view: View) -> Address:
     raise Conflict(f"{images.CLUSTER_HOST} is down.\nSee `raftctl job why {JOB}`.")
 
 
-@app.command
+@app.command(name="log_in")
 def log_in(tx: Transaction, host: str, login: Login) -> bool:
     """Returns whether that has changed it."""
     if (host := images.registry_host(host)) == images.CLUSTER_HOST:
@@ -85,7 +85,7 @@ def log_in(tx: Transaction, host: str, login: Login) -> bool:
     return is_new
 
 
-@app.command
+@app.command(name="log_out")
 def log_out(tx: Transaction, host: str) -> None:
     if tx.delete(logins, images.registry_host(host)) is None:
         raise NotFound(f"there is no login for {host}")

@@ -6,6 +6,7 @@ from itertools import chain, islice, takewhile
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
+from statemachine.kernel.public import public
 from statemachine.kernel.records import Record
 from statemachine.kernel.steps import Steps, finish
 from statemachine.kernel.transaction import SECOND, Transaction
@@ -18,6 +19,7 @@ app = App("raftctl.retention")
 _AT_ONCE = 16
 
 
+@public
 class Retention(Record):
     count: int
     age: int
@@ -28,12 +30,12 @@ _USUAL = Retention(1000, 7 * 86400)
 _policy = app.table("policy", Retention)
 
 
-@app.query
+@app.query(name="policy")
 def policy(view: View) -> Retention:
     return view.get(_policy, "") or _USUAL
 
 
-@app.command(quota=False)
+@app.command(name="set_policy", quota=False)
 def set_policy(tx: Transaction, count: int | None, age: int | None) -> Retention:
     old = policy(tx)
     new = Retention(old.count if count is None else count, old.age if age is None else age)
@@ -50,7 +52,7 @@ def collect_before_upgrade(tx: Transaction, due: tuple[str, ...]) -> None:
         _remove(tx, (name for name in due if not finish(schedules.Recurrence(tx).of(name))))
 
 
-@app.command(quota=False, version=2)
+@app.command(name="collect", quota=False, version=2)
 def collect(tx: Transaction, due: tuple[str, ...], version: int) -> None:
     """The leader has found that none of these recurs, which holds while the dependencies have that `version`."""
     if version == dependencies.version(tx) and not dependencies.is_unsettled(tx, None):

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from hashlib import blake2b
 from itertools import islice
+from typing import Annotated
 
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
+from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import SECOND, Transaction
@@ -77,8 +79,8 @@ def distance(runner: str, gateway: str) -> int:
     return (points[bisect_left(points, start) % _POINTS] - start) % _CIRCLE
 
 
-@app.command(quota=False)
-def seat(tx: Transaction, runner: str, dialled: str, wish: Wish) -> str:
+@app.command(name="seat", quota=False)
+def seat(tx: Transaction, runner: str, dialled: str, wish: Annotated[Wish, StoredAs("wish")]) -> str:
     """Decide which gateway is to serve a runner that has dialled one."""
     node = nodes.require(tx, runner)
     if node.role != nodes.RUNNER or node.leaving:  # It is about to hear of that.
@@ -147,7 +149,7 @@ def is_uneven(view: View) -> bool:
     return bool(counts) and (max(counts) - min(counts) > 1 or sum(counts) < _seated(view))
 
 
-@app.command(quota=False)
+@app.command(name="rebalance", quota=False)
 def rebalance(tx: Transaction) -> None:
     """One round. Each move is from a fullest gateway to an emptiest, so no fewer moves would do."""
     if (rest := tx.get(_rests, "")) and rest.deadline > tx.clock:

@@ -28,7 +28,7 @@ departed_runners = nodes.nodes.index(
 )
 
 
-@app.command(quota=False)
+@app.command(name="promote", quota=False)
 def promote(tx: Transaction, reference: str) -> None:
     """The node hears of it from its gateway, and is a learner until it has caught up."""
     node = nodes.resolve(tx, reference)
@@ -44,7 +44,7 @@ def promote(tx: Transaction, reference: str) -> None:
     events.record(tx, "node", node.name, "was promoted to a manager")
 
 
-@app.command(quota=False)
+@app.command(name="begin_demotion", quota=False)
 def begin_demotion(tx: Transaction, node_id: str) -> None:
     node = nodes.require(tx, node_id)
     if node.embedded:
@@ -54,7 +54,7 @@ def begin_demotion(tx: Transaction, node_id: str) -> None:
         nodes.save(tx, replace(node, demoting=True))
 
 
-@app.command(quota=False)
+@app.command(name="finish_demotion", quota=False)
 def finish_demotion(tx: Transaction, node_id: str) -> None:
     """Once the manager no longer votes."""
     node = tx.get(nodes.nodes, node_id)
@@ -64,7 +64,7 @@ def finish_demotion(tx: Transaction, node_id: str) -> None:
         events.record(tx, "node", node.name, "was demoted to a runner")
 
 
-@app.command(quota=False)
+@app.command(name="begin_removal", quota=False)
 def begin_removal(tx: Transaction, node_id: str, force: bool = False) -> None:
     """Only with `force` are the node's disks given up."""
     node = nodes.require(tx, node_id)
@@ -75,7 +75,7 @@ def begin_removal(tx: Transaction, node_id: str, force: bool = False) -> None:
     ring.unseat(tx, node_id)
 
 
-@app.command(quota=False)
+@app.command(name="finish_removal", quota=False)
 def finish_removal(tx: Transaction, node_id: str) -> None:
     """Once the node's vote and its tasks have been given up. Its ID can never be used again."""
     node = tx.get(nodes.nodes, node_id)

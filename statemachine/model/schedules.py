@@ -53,13 +53,13 @@ def set_for(tx: Transaction, spec: JobSpec) -> None:
         tx.delete(timetables, spec.name)
 
 
-@app.command(quota=False)
+@app.command(name="set_due", quota=False)
 def set_due(tx: Transaction, name: str, seen: Timetable, due: Due) -> None:
     if tx.get(timetables, name) == seen:
         tx.put(timetables, name, replace(seen, due=due))
 
 
-@app.command(quota=False)
+@app.command(name="fire", quota=False)
 def fire(tx: Transaction, name: str, seen: Timetable, following: Due) -> None:
     """The time in `seen` has come. However many others have passed since, this is the one run for them all."""
     if tx.get(timetables, name) != seen or job_changes.current(tx):
@@ -68,7 +68,7 @@ def fire(tx: Transaction, name: str, seen: Timetable, following: Due) -> None:
     _run_or_hand_over(tx, name, is_queued=False)
 
 
-@app.command(quota=False)
+@app.command(name="run_queued", quota=False)
 def run_queued(tx: Transaction, name: str) -> None:
     if (timetable := tx.get(timetables, name)) and timetable.queued and not job_changes.current(tx):
         _run_or_hand_over(tx, name, is_queued=True)

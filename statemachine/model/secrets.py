@@ -2,6 +2,7 @@
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, TooLarge
+from statemachine.kernel.public import public
 from statemachine.kernel.records import Record
 from statemachine.kernel.steps import Steps, collect
 from statemachine.kernel.transaction import Transaction
@@ -24,6 +25,7 @@ class Secret(Record):
         return "Secret(...)"
 
 
+@public
 class SecretInfo(Record):
     name: str
     version: int
@@ -41,7 +43,7 @@ def check(name: str, value: bytes) -> None:
         raise Invalid("a secret is given to tasks in a variable, so it cannot hold a NUL character")
 
 
-@app.command
+@app.command(name="put")
 def put(tx: Transaction, name: str, value: bytes) -> bool:
     """Returns whether that has changed it."""
     check(name, value)
@@ -52,7 +54,7 @@ def put(tx: Transaction, name: str, value: bytes) -> bool:
     return True
 
 
-@app.command
+@app.command(name="remove")
 def remove(tx: Transaction, name: str) -> None:
     job_changes.require_none(tx)
     require(tx, name)
@@ -73,7 +75,7 @@ def check_unused(view: View, name: str) -> Steps[None]:
         raise Conflict(f"job {job.name} uses the secret {name}.\nChange or remove that job first.")
 
 
-@app.long_query
+@app.long_query(name="listing")
 def listing(view: View) -> Steps[list[SecretInfo]]:
     return (yield from collect(SecretInfo(name, secret.version) for name, secret in view.items(secrets)))
 

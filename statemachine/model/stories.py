@@ -27,7 +27,7 @@ class Whereabouts(msgspec.Struct, frozen=True):
     """None if the node has been removed."""
 
 
-@app.query
+@app.query(name="story")
 def story(view: View, reference: str) -> Story:
     task = tasks.resolve(view, reference)
     info, spec = listings.describe(view, task), jobs.spec_of(view, task.job, task.iteration)
@@ -49,7 +49,7 @@ def story(view: View, reference: str) -> Story:
     return Story(info, command, [(time, words) for time, words in steps if time is not None and words])
 
 
-@app.query
+@app.query(name="whereabouts")
 def whereabouts(view: View, reference: str, sidecar: str | None) -> Whereabouts:
     task = tasks.resolve(view, reference)
     if sidecar and all(each.name != sidecar for each in jobs.spec_of(view, task.job, task.iteration).sidecars):

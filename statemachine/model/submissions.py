@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Annotated
 
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
+from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
 from statemachine.kernel.steps import Steps, finish
 from statemachine.kernel.transaction import Transaction
@@ -34,7 +36,7 @@ app = App("raftctl.submissions")
 MAX_AT_ONCE = 1000
 
 
-@app.command
+@app.command(name="submit")
 def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
     """Start a job, or a new iteration of one that is over."""
     job_changes.require_none(tx)
@@ -45,7 +47,7 @@ def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
     return _start(tx, spec.name)
 
 
-@app.command
+@app.command(name="apply")
 def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int], ...]:
     """Create or update all of these, or none. Returns those that differed, each with its new iteration."""
     job_changes.require_none(tx)
@@ -60,8 +62,8 @@ def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int]
     return tuple((job.name, job.iteration) for job in begun)
 
 
-@app.command
-def rerun(tx: Transaction, reference: str, redo: Redo | None) -> JobRecord:
+@app.command(name="rerun")
+def rerun(tx: Transaction, reference: str, redo: Annotated[Redo | None, StoredAs("redo")]) -> JobRecord:
     """Start a job's next iteration now. If its schedule was stopped, that goes on too.
 
     A service has its tasks replaced, as in an update.
@@ -82,7 +84,7 @@ def rerun(tx: Transaction, reference: str, redo: Redo | None) -> JobRecord:
     return _start(tx, job.name)
 
 
-@app.command(quota=False)
+@app.command(name="rollback", quota=False)
 def rollback(tx: Transaction, reference: str) -> JobRecord:
     job_changes.require_none(tx)
     job = jobs.resolve(tx, reference)
@@ -95,7 +97,7 @@ def rollback(tx: Transaction, reference: str) -> JobRecord:
     return reconciler.advance(tx, job)
 
 
-@app.command(quota=False)
+@app.command(name="stop", quota=False)
 def stop(tx: Transaction, reference: str) -> JobRecord:
     """End a job, and its schedule."""
     job_changes.require_none(tx)
@@ -115,7 +117,7 @@ def halt(tx: Transaction, job: JobRecord) -> JobRecord:
     return reconciler.advance(tx, replace(job, state=JobState.STOPPED, passed_over_for=None))
 
 
-@app.command(quota=False)
+@app.command(name="remove", quota=False)
 def remove(tx: Transaction, reference: str) -> JobRecord:
     job_changes.require_none(tx)
     job = _require_idle(tx, reference)
@@ -128,7 +130,7 @@ def remove(tx: Transaction, reference: str) -> JobRecord:
     return reconciler.advance(tx, replace(job, removing=True, state=state))
 
 
-@app.command(quota=False)
+@app.command(name="note_fetched", quota=False)
 def note_fetched(tx: Transaction, name: str, iteration: int) -> None:
     """A job that was passed over may yet run in this iteration, so its files are still to come."""
     if (job := tx.get(jobs.jobs, name)) and job.iteration == iteration and job.is_over and not job.passed_over_for:

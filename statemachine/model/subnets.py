@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid
+from statemachine.kernel.public import public
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
@@ -33,6 +34,7 @@ class Subnet(Record):
     """The IP address to which other nodes send its traffic."""
 
 
+@public
 class NetworkInfo(msgspec.Struct, frozen=True):
     range: str
     prefix: int
@@ -51,7 +53,7 @@ def network(view: View) -> Network:
     return view.get(networks, "") or USUAL
 
 
-@app.query
+@app.query(name="describe")
 def describe(view: View) -> NetworkInfo:
     assigned = sorted((nodes.name_of(view, subnet.node), subnet.cidr) for subnet in view.values(subnets))
     return NetworkInfo(network(view).range, network(view).prefix, dict(assigned))
@@ -62,7 +64,7 @@ def note_use(tx: Transaction) -> None:
         tx.put(networks, "", replace(network(tx), in_use=True))
 
 
-@app.command(quota=False)
+@app.command(name="configure", quota=False)
 def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
     """Every node is then assigned another subnet. Returns whether anything has changed."""
     old = network(tx)
@@ -83,7 +85,7 @@ def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
     return True
 
 
-@app.command(quota=False)
+@app.command(name="assign", quota=False)
 def assign(tx: Transaction, node_id: str, host: str) -> Subnet:
     """The subnet that the node has, or else the first that is free."""
     node = nodes.require(tx, node_id)

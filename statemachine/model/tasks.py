@@ -4,6 +4,7 @@ import enum
 from collections.abc import Iterable
 from functools import cached_property
 
+import msgspec
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
@@ -50,7 +51,7 @@ class Vitals(Record):
     healthy: bool
     addresses: tuple[tuple[str, Address], ...] = ()
     """By the names of its ports."""
-    complaint: str | None = None
+    complaint: str | None = msgspec.field(name="complaint", default=None)
     """What its last failed check said."""
 
 
@@ -66,7 +67,7 @@ class Report(Record):
     """This and the next are by the node's clock."""
     ended_at: float | None = None
     notes: tuple[str, ...] = ()
-    vitals: Vitals | None = None
+    vitals: Vitals | None = msgspec.field(name="vitals", default=None)
     ip: str | None = None
 
 
@@ -101,7 +102,7 @@ class Task(Record):
     """If a partial rerun has kept its result for a later iteration, the one in which it ran."""
     template: str | None = None
     """For a service's task, that of its rollout."""
-    vitals: Vitals | None = None
+    vitals: Vitals | None = msgspec.field(name="vitals", default=None)
     ip: str | None = None
     """Of a container."""
     evicted: bool = False
@@ -183,7 +184,7 @@ def delete(tx: Transaction, doomed: Iterable[Task]) -> None:
         tx.put(deletions, node_id, Deletions((tx.get(deletions, node_id) or Deletions(0)).count + 1))
 
 
-@app.query
+@app.query(name="unknown")
 def unknown(view: View, task_ids: tuple[str, ...]) -> tuple[list[str], float]:
     """Which of these tasks have no record, and when the cluster was last restored."""
     return [task_id for task_id in task_ids if view.get(tasks, task_id) is None], cluster.get(view).restored_at

@@ -6,6 +6,7 @@ import msgspec
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, NotFound
+from statemachine.kernel.public import public
 from statemachine.kernel.records import Record
 from statemachine.kernel.steps import Steps, collect
 from statemachine.kernel.transaction import Transaction
@@ -41,6 +42,7 @@ class User(Record):
     """The fingerprint of the user's public key."""
 
 
+@public
 class UserInfo(msgspec.Struct, frozen=True):
     name: str
     role: str
@@ -54,7 +56,7 @@ def describe(user: User) -> UserInfo:
     return UserInfo(user.name, str(user.role), user.key)
 
 
-@app.command(quota=False)
+@app.command(name="add", quota=False)
 def add(tx: Transaction, user: User) -> None:
     check_name("user", user.name)
     if tx.get(users, user.name):
@@ -62,12 +64,12 @@ def add(tx: Transaction, user: User) -> None:
     tx.put(users, user.name, user)
 
 
-@app.command
+@app.command(name="remove")
 def remove(tx: Transaction, name: str) -> None:
     if tx.delete(users, name) is None:
         raise NotFound(f"there is no user called {quoted(name)}")
 
 
-@app.long_query
+@app.long_query(name="everyone")
 def everyone(view: View) -> Steps[list[UserInfo]]:
     return (yield from collect(map(describe, view.values(users))))

@@ -28,7 +28,7 @@ class Subject(msgspec.Struct):
     hosts: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=MAX_HOSTS)]
 
 
-class Recertify(Request[bytes]):
+class Recertify(Request[bytes], tag="Recertify"):
     """A new certificate, for a node that proves it holds its key. It needs no valid one for that."""
 
     name: str
@@ -41,9 +41,9 @@ class Recertify(Request[bytes]):
         return msgspec.msgpack.encode(("raftctl recertify 1", listener_key, self.name, self.role, self.subject))
 
 
-class Enrol(Request[Admission]):
+class Enrol(Request[Admission], tag="Enrol"):
     secret: bytes
-    applicant: Applicant
+    applicant: Applicant = msgspec.field(name="applicant")
     subject: Subject
     apps: tuple[str, ...] = ()
     """The names of the user's apps that it runs."""
@@ -51,7 +51,7 @@ class Enrol(Request[Admission]):
     """Its release. That one does not say."""
 
 
-class Challenge(Request[bytes]):
+class Challenge(Request[bytes], tag="Challenge"):
     """The first step between peers that share a secret: each gives a nonce."""
 
     nonce: bytes
@@ -67,14 +67,14 @@ class Standing(msgspec.Struct):
     is_member: bool
 
 
-class Prove(Request[Standing]):
+class Prove(Request[Standing], tag="Prove"):
     proof: bytes
 
 
-class Enlist(Request[Admission]):
+class Enlist(Request[Admission], tag="Enlist"):
     """As `Enrol`, on a link where the secret has been proved."""
 
-    applicant: Applicant
+    applicant: Applicant = msgspec.field(name="applicant")
     subject: Subject
     apps: tuple[str, ...] = ()
     version: str = "0.1.0"

@@ -17,8 +17,8 @@ T_co = TypeVar("T_co", covariant=True)
 _decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
 
 
-class Request(msgspec.Struct, Generic[T_co], tag=True, omit_defaults=True):
-    pass
+class Request(msgspec.Struct, Generic[T_co], tag="Request", omit_defaults=True):
+    """The base of all requests. Each names its own tag, which is sent on the wire and must never change."""
 
 
 async def ask(channel: Channel, request: Request[T]) -> T:

@@ -4,10 +4,13 @@ import datetime
 
 import msgspec
 
+from statemachine.kernel.public import public
+
 SNAPSHOT_MAGIC = b"raftctl snapshot"
 """How a snapshot or a backup begins."""
 
 
+@public
 class Change(msgspec.Struct, frozen=True):
     """A key was set or, if `value` is None, deleted."""
 
@@ -16,6 +19,7 @@ class Change(msgspec.Struct, frozen=True):
     revision: int
 
 
+@public
 class NodeInfo(msgspec.Struct, frozen=True):
     id: str
     name: str
@@ -37,6 +41,7 @@ class NodeInfo(msgspec.Struct, frozen=True):
     """Why it is not ready although its runner is up, or that it is out of disk space."""
 
 
+@public
 class Event(msgspec.Struct, frozen=True):
     """One line of the cluster's history. `subject` is the name of a node, a job or a disk."""
 
@@ -63,6 +68,7 @@ class HealthCheck(msgspec.Struct, frozen=True):
     detail: str
 
 
+@public
 class Status(msgspec.Struct, frozen=True):
     """One node's health."""
 
@@ -75,6 +81,7 @@ class Status(msgspec.Struct, frozen=True):
     checks: list[HealthCheck]
 
 
+@public
 class Consistency(msgspec.Struct, frozen=True):
     """The managers' digests at one index, by name. One that did not answer has None."""
 

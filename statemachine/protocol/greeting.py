@@ -35,7 +35,7 @@ class Hello(_AnyHello):
     """Given by a manager that wants to speak Raft."""
     runner: str | None = None
     """Given by a node's runner, so that requests for that node can reach it."""
-    wish: Wish = Wish.ANY
+    wish: Wish = msgspec.field(name="wish", default=Wish.ANY)
     callback: Address | None = None
     """Given by a manager that calls on a runner, which may not know where it is."""
     purpose: str = CLIENT

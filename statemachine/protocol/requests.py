@@ -38,23 +38,23 @@ from statemachine.protocol.store_requests import (
 from transports.address import Address
 
 
-class GetStatus(Request[Status]):
+class GetStatus(Request[Status], tag="GetStatus"):
     pass
 
 
-class ListNodes(Request[list[NodeInfo]]):
+class ListNodes(Request[list[NodeInfo]], tag="ListNodes"):
     pass
 
 
-class Check(Request[Consistency]):
+class Check(Request[Consistency], tag="Check"):
     pass
 
 
-class Introduce(Request[tuple[Address, bytes]]):
+class Introduce(Request[tuple[Address, bytes]], tag="Introduce"):
     """What a join code must carry: the gateway's address, and the fingerprint of the cluster's CA."""
 
 
-class Certify(Request[tuple[bytes, bytes]]):
+class Certify(Request[tuple[bytes, bytes]], tag="Certify"):
     """A user's certificate, and the CA's. It grants nothing until a user's record pins its key."""
 
     name: str
@@ -67,38 +67,38 @@ class RegistryPass(msgspec.Struct):
     token: str
 
 
-class OpenRegistry(Request[RegistryPass]):
+class OpenRegistry(Request[RegistryPass], tag="OpenRegistry"):
     """For these repositories or, with none, for the list of them."""
 
     repositories: Annotated[tuple[str, ...], msgspec.Meta(max_length=16)]
     push: bool = False
 
 
-class ReadIndex(Request[int]):
+class ReadIndex(Request[int], tag="ReadIndex"):
     pass
 
 
-class Census(Request[list[str]]):
+class Census(Request[list[str]], tag="Census"):
     """The voters that the leader hears from, itself included."""
 
 
-class HandOver(Request[str]):
+class HandOver(Request[str], tag="HandOver"):
     """To the node named or, with None, to any node but `former`. Returns the successor's ID."""
 
     node: str | None
     former: str | None
 
 
-class RemoveNode(Request[None]):
+class RemoveNode(Request[None], tag="RemoveNode"):
     node: str
     force: bool = False
 
 
-class DemoteNode(Request[None]):
+class DemoteNode(Request[None], tag="DemoteNode"):
     node: str
 
 
-class Reach(Request[str | None]):
+class Reach(Request[str | None], tag="Reach"):
     """Dial a node that says it is at `address`. Returns what went wrong, if anything."""
 
     node: str
@@ -106,11 +106,11 @@ class Reach(Request[str | None]):
     address: Address
 
 
-class Identify(Request[tuple[Instance | None, int]]):
+class Identify(Request[tuple[Instance | None, int]], tag="Identify"):
     """Between managers. Returns the instance that answers, and how many committed entries it has synced."""
 
 
-class ClaimIdentity(Request[int | None]):
+class ClaimIdentity(Request[int | None], tag="ClaimIdentity"):
     """Returns the instance's generation, or None until every manager is upgraded. Raises `Duplicate`."""
 
     instance: Instance
@@ -118,86 +118,86 @@ class ClaimIdentity(Request[int | None]):
 
 class Registration(msgspec.Struct):
     ttl: float
-    trouble: str | None
+    trouble: str | None = msgspec.field(name="trouble")
 
 
-class Register(Request[Registration]):
+class Register(Request[Registration], tag="Register"):
     """This and the others in `FromRunner` speak for the node whose runner has the link."""
 
-    offer: Offer
+    offer: Offer = msgspec.field(name="offer")
 
 
-class Renew(Request[bool]):
+class Renew(Request[bool], tag="Renew"):
     """False means that the session has lapsed."""
 
 
-class ReportTasks(Request[None]):
+class ReportTasks(Request[None], tag="ReportTasks"):
     reports: tuple[Report, ...]
 
 
-class FetchSecrets(Request[dict[str, bytes]]):
+class FetchSecrets(Request[dict[str, bytes]], tag="FetchSecrets"):
     """By variable."""
 
     task: str
 
 
-class ReportVolume(Request[None]):
+class ReportVolume(Request[None], tag="ReportVolume"):
     report: VolumeReport
 
 
-class ClaimLeases(Request[Holding]):
+class ClaimLeases(Request[Holding], tag="ClaimLeases"):
     task: str
 
 
-class RenewLeases(Request[Holding]):
+class RenewLeases(Request[Holding], tag="RenewLeases"):
     task: str
     before_stop: bool = False
 
 
-class ReportMount(Request[None]):
+class ReportMount(Request[None], tag="ReportMount"):
     disk: str
     token: int
-    trouble: str | None
+    trouble: str | None = msgspec.field(name="trouble")
 
 
-class ReportUnmount(Request[None]):
+class ReportUnmount(Request[None], tag="ReportUnmount"):
     disk: str
     token: int
-    trouble: str | None
+    trouble: str | None = msgspec.field(name="trouble")
 
 
-class ReportAbilities(Request[None]):
-    abilities: tuple[Ability, ...]
+class ReportAbilities(Request[None], tag="ReportAbilities"):
+    abilities: tuple[Ability, ...] = msgspec.field(name="abilities")
 
 
-class ReportDiskSpace(Request[None]):
+class ReportDiskSpace(Request[None], tag="ReportDiskSpace"):
     space: DiskSpace
 
 
-class AssignSubnet(Request[Subnet]):
+class AssignSubnet(Request[Subnet], tag="AssignSubnet"):
     host: str
 
 
-class FetchLogin(Request[Login | None]):
+class FetchLogin(Request[Login | None], tag="FetchLogin"):
     """For the registry that has this task's image."""
 
     task: str
 
 
-class CertifyRegistry(Request[tuple[bytes, bytes]]):
+class CertifyRegistry(Request[tuple[bytes, bytes]], tag="CertifyRegistry"):
     """A certificate for the registry that this task is, and that of the CA whose passes it is to accept."""
 
     task: str
     public_key: bytes
 
 
-class DrainMe(Request[None]):
+class DrainMe(Request[None], tag="DrainMe"):
     """Until this node is next started."""
 
-    patience: int
+    patience: int = msgspec.field(name="patience")
 
 
-class Goodbye(Request[None]):
+class Goodbye(Request[None], tag="Goodbye"):
     pass
 
 
@@ -217,13 +217,13 @@ class Posting(msgspec.Struct):
         return self.role == MANAGER and self.tenure >= tenure
 
 
-class NextPosting(Request[Posting]):
+class NextPosting(Request[Posting], tag="NextPosting"):
     """Waits until it differs from the one that is `known`."""
 
     known: Posting | None
 
 
-class Digest(Request[str | None]):
+class Digest(Request[str | None], tag="Digest"):
     index: int
 
 
@@ -238,7 +238,7 @@ class Output(msgspec.Struct):
     """How far a task that is not over has got."""
 
 
-class ReadOutput(Request[Output]):
+class ReadOutput(Request[Output], tag="ReadOutput"):
     node: str
     task: str
     stream: Literal["stdout", "stderr"]
@@ -266,7 +266,7 @@ class Files(msgspec.Struct):
     resume: tuple[int, int] | None
 
 
-class ReadFiles(Request[Files]):
+class ReadFiles(Request[Files], tag="ReadFiles"):
     """Some of an ended task's result files, from this file and this offset in it."""
 
     node: str
@@ -282,7 +282,7 @@ class VolumePage(msgspec.Struct):
     """Of all that was sent, with the last page."""
 
 
-class ReadVolume(Request[VolumePage]):
+class ReadVolume(Request[VolumePage], tag="ReadVolume"):
     """For the node that is to fill `incoming`. Pages are read in order, and page 0 begins again."""
 
     node: str
@@ -295,14 +295,14 @@ class ReadVolume(Request[VolumePage]):
         return Source(self.node, self.volume)
 
 
-class DrainNode(Request[None]):
+class DrainNode(Request[None], tag="DrainNode"):
     """What `stop --drain` asks of its own daemon, since a runner's socket may only read."""
 
     node: str
-    patience: int
+    patience: int = msgspec.field(name="patience")
 
 
-class StopNode(Request[int]):
+class StopNode(Request[int], tag="StopNode"):
     """Returns the daemon's process ID."""
 
     node: str

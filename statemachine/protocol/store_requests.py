@@ -13,31 +13,31 @@ from transports.link import Identity
 MAX_READS = 512
 
 
-class Submit(Request[list[Outcome]]):
+class Submit(Request[list[Outcome]], tag="Submit"):
     proposal: Proposal
     user: Identity | None = None
     """Filled in by the gateway. Its replica may lag, so the leader checks the user's role again."""
 
 
-class Read(Request[bytes]):
+class Read(Request[bytes], tag="Read"):
     query: str
     arguments: msgspec.Raw
     stale: bool = False
 
 
-class Reads(Request[list[Outcome]]):
+class Reads(Request[list[Outcome]], tag="Reads"):
     """They share one question to the leader. Those for which the answer has no room are left off its end."""
 
     reads: Annotated[list[Read], msgspec.Meta(max_length=MAX_READS)]
 
 
-class AwaitGrant(Request[int | None]):
+class AwaitGrant(Request[int | None], tag="AwaitGrant"):
     """The token of a session that stands in line for a lock, once it has one. None if the session has ended."""
 
     session: str
 
 
-class Barrier(Request[int]):
+class Barrier(Request[int], tag="Barrier"):
     """Answered once the gateway has applied every write that was acknowledged before."""
 
 
@@ -48,7 +48,7 @@ class Rows(msgspec.Struct):
     more: bool
 
 
-class Watch(Request[int]):
+class Watch(Request[int], tag="Watch"):
     """Open a cursor over the row with this key or, with `index`, the rows with this value in it."""
 
     table: str
@@ -56,13 +56,13 @@ class Watch(Request[int]):
     value: str
 
 
-class NextRows(Request[Rows]):
+class NextRows(Request[Rows], tag="NextRows"):
     """The watched rows at first, and then those that have changed. Waits for a change."""
 
     cursor: int
 
 
-class Scan(Request[int]):
+class Scan(Request[int], tag="Scan"):
     """Open a cursor over the keys under a prefix, as they are now."""
 
     prefix: str
@@ -76,7 +76,7 @@ class Entries(msgspec.Struct):
     more: bool
 
 
-class NextEntries(Request[Entries]):
+class NextEntries(Request[Entries], tag="NextEntries"):
     cursor: int
 
 
@@ -87,23 +87,23 @@ class Changes(msgspec.Struct):
     more: bool
 
 
-class NextChanges(Request[Changes]):
+class NextChanges(Request[Changes], tag="NextChanges"):
     """The changes under a prefix after a revision. It waits `patience` seconds for one."""
 
     prefix: str
     after: int
-    patience: float
+    patience: float = msgspec.field(name="patience")
 
 
-class Backup(Request[int]):
+class Backup(Request[int], tag="Backup"):
     """Open a cursor over a backup file's bytes."""
 
 
-class NextBytes(Request[bytes]):
+class NextBytes(Request[bytes], tag="NextBytes"):
     """Empty at the end."""
 
     cursor: int
 
 
-class CloseCursor(Request[None]):
+class CloseCursor(Request[None], tag="CloseCursor"):
     cursor: int

@@ -10,11 +10,11 @@ import msgspec
 from statemachine.raft.storage import Entry
 
 
-class _Message(msgspec.Struct, array_like=True, tag=True, frozen=True):
+class _Message(msgspec.Struct, array_like=True, frozen=True):
     term: int
 
 
-class Append(_Message, frozen=True):
+class Append(_Message, frozen=True, tag="Append"):
     round: int
     """Counts the leader's broadcasts. An answer repeats it, and so proves that it was given after that broadcast."""
     previous_index: int
@@ -25,45 +25,45 @@ class Append(_Message, frozen=True):
     """The leader has no earlier entries: a follower that rejects this needs its snapshot."""
 
 
-class Appended(_Message, frozen=True):
+class Appended(_Message, frozen=True, tag="Appended"):
     round: int
     accepted: bool
     index: int
     """The follower's log matches the leader's up to here."""
 
 
-class AskPreVote(_Message, frozen=True):
+class AskPreVote(_Message, frozen=True, tag="AskPreVote"):
     last_term: int
     last_index: int
 
 
-class PreVote(_Message, frozen=True):
+class PreVote(_Message, frozen=True, tag="PreVote"):
     pass
 
 
-class AskVote(_Message, frozen=True):
+class AskVote(_Message, frozen=True, tag="AskVote"):
     last_term: int
     last_index: int
 
 
-class Vote(_Message, frozen=True):
+class Vote(_Message, frozen=True, tag="Vote"):
     pass
 
 
-class StandNow(_Message, frozen=True):
+class StandNow(_Message, frozen=True, tag="StandNow"):
     """The leader hands over."""
 
 
-class NewerTerm(_Message, frozen=True):
+class NewerTerm(_Message, frozen=True, tag="NewerTerm"):
     """The answer to anything from an earlier term."""
 
 
-class AskChunk(_Message, frozen=True):
+class AskChunk(_Message, frozen=True, tag="AskChunk"):
     index: int
     offset: int
 
 
-class Chunk(_Message, frozen=True):
+class Chunk(_Message, frozen=True, tag="Chunk"):
     """A piece of the sender's snapshot: the one asked for, or the first if that snapshot is gone. Empty at the end."""
 
     index: int
@@ -71,7 +71,7 @@ class Chunk(_Message, frozen=True):
     data: bytes
 
 
-class Unreadable(_Message, frozen=True):
+class Unreadable(_Message, frozen=True, tag="Unreadable"):
     """The snapshot that was fetched does not verify. Its sender makes a new one."""
 
     index: int
@@ -82,7 +82,7 @@ Transfer = AskChunk | Chunk | Unreadable
 
 Message = Append | Appended | AskPreVote | PreVote | AskVote | Vote | StandNow | NewerTerm | Transfer
 
-_KINDS = {kind.__name__ for kind in get_args(Message)}
+_KINDS = {kind.__struct_config__.tag for kind in get_args(Message)}
 _decode = msgspec.msgpack.Decoder(Message).decode
 
 

@@ -9,6 +9,7 @@ from typing import Generic
 
 from statemachine.concurrency import Signal
 from statemachine.kernel.errors import FellBehind, Invalid
+from statemachine.kernel.public import public
 from statemachine.kernel.tables import K, R, Table
 from statemachine.kernel.transaction import Change
 from statemachine.kernel.views import FrozenView
@@ -18,6 +19,7 @@ MAX_BACKLOG = 100_000
 _ROWS_PER_TURN = 256
 
 
+@public
 @dataclass(frozen=True)
 class RowChange(Generic[K, R]):
     """A row was put or, if `record` is None, deleted."""

@@ -19,6 +19,7 @@ import msgspec
 from statemachine.kernel import machine
 from statemachine.kernel.app import App, combine, wrap_commands
 from statemachine.kernel.commands import Command
+from statemachine.kernel.public import public_in_testing
 from statemachine.kernel.snapshots import Loader
 from statemachine.kernel.transaction import Transaction
 from statemachine.model import builtin
@@ -32,6 +33,7 @@ _CLOCKS = ("time", "monotonic", "perf_counter", "clock_gettime", "gmtime", "loca
 _MAIN = "from statemachine.testing.determinism import _replay_stdin; _replay_stdin()"
 
 
+@public_in_testing
 class NotDeterministic(AssertionError):
     """A command would give different replicas different states."""
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 
 from statemachine.concurrency import Signal
+from statemachine.kernel.public import public_in_testing
 from statemachine.kernel.transaction import SECOND
 from statemachine.replica.member import Member
 from statemachine.testing.cluster import SimulatedCluster
 from statemachine.testing.node import Node
 
 
+@public_in_testing
 class Violated(AssertionError):
     """The cluster has broken a promise."""
 

@@ -9,6 +9,7 @@ from statemachine.embedded.blocking import Replica
 from statemachine.embedded.replica import AsyncReplica
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Invalid, Unavailable
+from statemachine.kernel.public import public_in_testing
 from statemachine.replica.member import Member
 from statemachine.testing import determinism
 from statemachine.testing.cluster import SimulatedCluster
@@ -21,6 +22,7 @@ _LONGEST_CALL = 3600.0
 _SETTLING = 30.0
 
 
+@public_in_testing
 class LocalCluster:
     """Real replicas on simulated disks, links and clocks. A command that is not deterministic fails the test."""
 
