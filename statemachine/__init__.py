@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from statemachine.client.api.mirror import Mirror
+from statemachine.client.api.sessions import AsyncHeld, AsyncSession, Held, Session
 from statemachine.client.blocking import Cluster, connect
-from statemachine.client.claims import AsyncHeld, AsyncSession, Held, Session
 from statemachine.client.cluster import AsyncCluster, connect_async
-from statemachine.client.mirror import Mirror
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import (
     CommandFailed,
@@ -30,53 +30,53 @@ from statemachine.kernel.records import Record
 from statemachine.kernel.tables import Index, Table
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model.kv import Entry
-from statemachine.protocol.documents import Change, Consistency, Event, NodeInfo, Status
+from statemachine.model.kv.store import Entry
+from statemachine.protocol.types import Change, Consistency, Event, NodeInfo, Status
 
 # A program that reads a key has no use for jobs, the engine, TLS or the logger, which take a while to import.
 if TYPE_CHECKING:
-    from statemachine.client.fetching import Fetched
-    from statemachine.client.images import ImageInfo
-    from statemachine.client.job import Job
-    from statemachine.client.jobs import TaskStory
-    from statemachine.client.nodes import Invite
+    from statemachine.client.api.images import ImageInfo
+    from statemachine.client.api.jobs import TaskStory
+    from statemachine.client.api.nodes import Invite
+    from statemachine.client.api.results import Fetched
+    from statemachine.client.jobspec.job import Job
     from statemachine.embedded.blocking import Replica
     from statemachine.embedded.replica import AsyncReplica
-    from statemachine.logs import enable_logging
-    from statemachine.model.config import Setting
-    from statemachine.model.disk_listings import DiskInfo
-    from statemachine.model.drains import DrainProgress
-    from statemachine.model.listings import JobInfo, TaskInfo, Why
-    from statemachine.model.previews import JobChange
-    from statemachine.model.publications import ServiceAddress
-    from statemachine.model.retention import Retention
-    from statemachine.model.secrets import SecretInfo
-    from statemachine.model.subnets import NetworkInfo
-    from statemachine.model.users import UserInfo
-    from statemachine.replica.table_watch import RowChange
+    from statemachine.model.cluster.config import Setting
+    from statemachine.model.cluster.drains import DrainProgress
+    from statemachine.model.cluster.users import UserInfo
+    from statemachine.model.containers.subnets import NetworkInfo
+    from statemachine.model.disks.views import DiskInfo
+    from statemachine.model.jobs.plan import JobChange
+    from statemachine.model.jobs.retention import Retention
+    from statemachine.model.jobs.secrets import SecretInfo
+    from statemachine.model.jobs.views import JobInfo, TaskInfo, Why
+    from statemachine.model.services.endpoints import ServiceAddress
+    from statemachine.replica.watch.table import RowChange
+    from statemachine.runtime.logs import enable_logging
 else:
     _LAZY = {
         "AsyncReplica": "embedded.replica",
-        "DiskInfo": "model.disk_listings",
-        "DrainProgress": "model.drains",
-        "Fetched": "client.fetching",
-        "ImageInfo": "client.images",
-        "Invite": "client.nodes",
-        "Job": "client.job",
-        "JobChange": "model.previews",
-        "JobInfo": "model.listings",
-        "NetworkInfo": "model.subnets",
+        "DiskInfo": "model.disks.views",
+        "DrainProgress": "model.cluster.drains",
+        "Fetched": "client.api.results",
+        "ImageInfo": "client.api.images",
+        "Invite": "client.api.nodes",
+        "Job": "client.jobspec.job",
+        "JobChange": "model.jobs.plan",
+        "JobInfo": "model.jobs.views",
+        "NetworkInfo": "model.containers.subnets",
         "Replica": "embedded.blocking",
-        "Retention": "model.retention",
-        "RowChange": "replica.table_watch",
-        "SecretInfo": "model.secrets",
-        "UserInfo": "model.users",
-        "ServiceAddress": "model.publications",
-        "Setting": "model.config",
-        "TaskInfo": "model.listings",
-        "TaskStory": "client.jobs",
-        "Why": "model.listings",
-        "enable_logging": "logs",
+        "Retention": "model.jobs.retention",
+        "RowChange": "replica.watch.table",
+        "SecretInfo": "model.jobs.secrets",
+        "UserInfo": "model.cluster.users",
+        "ServiceAddress": "model.services.endpoints",
+        "Setting": "model.cluster.config",
+        "TaskInfo": "model.jobs.views",
+        "TaskStory": "client.api.jobs",
+        "Why": "model.jobs.views",
+        "enable_logging": "runtime.logs",
     }
 
     def __getattr__(name):

@@ -6,8 +6,8 @@ import sys
 
 import click
 
-from raftctl.cli import printing, usage
-from raftctl.cli.invocation import Group
+from raftctl.cli.support import printing, usage
+from raftctl.cli.support.invocation import Group
 from statemachine import Error, Invalid, OutcomeUnknown, Unavailable
 from statemachine.version import VERSION
 
@@ -50,7 +50,9 @@ class _Root(Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        command: click.Command = getattr(importlib.import_module(f"raftctl.cli.{_MODULES[cmd_name]}"), cmd_name)
+        command: click.Command = getattr(
+            importlib.import_module(f"raftctl.cli.commands.{_MODULES[cmd_name]}"), cmd_name
+        )
         return command
 
 

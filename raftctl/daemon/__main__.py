@@ -8,8 +8,8 @@ import msgspec
 from loguru import logger
 
 from raftctl.daemon import event_loop
-from raftctl.daemon.daemon import serve
-from raftctl.daemon.orders import Failed, Orders, Progress
+from raftctl.daemon.config import Failed, Orders, Progress
+from raftctl.daemon.main import serve
 from statemachine.kernel import errors
 
 

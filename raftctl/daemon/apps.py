@@ -6,9 +6,9 @@ import os
 import sys
 from typing import Self
 
-from statemachine.directory import DataDirectory, Document, read_document, write_document
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Invalid, StorageError
+from statemachine.node.directory import DataDirectory, Document, read_document, write_document
 
 
 class AppSource(Document, frozen=True):

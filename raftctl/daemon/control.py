@@ -12,16 +12,16 @@ from collections.abc import Iterator
 
 import msgspec
 
-from raftctl.daemon.orders import Failed, Orders, Progress, Ready, Serving, Unreachable
+from raftctl.daemon.config import Failed, Orders, Progress, Ready, Serving, Unreachable
 from statemachine.client.cluster import local_caller
-from statemachine.client.connection import dialling_for
-from statemachine.directory import DataDirectory
+from statemachine.client.rpc.connection import dialling_for
 from statemachine.kernel import errors
 from statemachine.kernel.transaction import SECOND
-from statemachine.model import specs
-from statemachine.protocol import requests
-from statemachine.protocol.greeting import OPERATOR
-from statemachine.protocol.requests import T
+from statemachine.model.jobs import spec as specs
+from statemachine.node.directory import DataDirectory
+from statemachine.protocol.handshake import OPERATOR
+from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests.cluster import T
 
 _STOP_PATIENCE = 30.0
 _LONGEST_GRACE = 2 * specs.MAX_GRACE

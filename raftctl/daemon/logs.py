@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import zstandard
 
-from statemachine.logs import enable_logging, logger, remove_secrets
-from statemachine.reserve import reserve
+from statemachine.runtime.logs import enable_logging, logger, remove_secrets
+from statemachine.runtime.reserve import reserve
 
 if TYPE_CHECKING:
     from loguru import Record

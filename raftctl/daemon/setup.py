@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator
 import psutil
 from msgspec.structs import asdict, replace
 
-from raftctl.daemon.orders import Options, Orders
-from raftctl.runner.collector import TaskRetention
-from statemachine.directory import DataDirectory, read_document, write_document
+from raftctl.daemon.config import Options, Orders
+from raftctl.runner.gc import TaskRetention
 from statemachine.kernel.app import App
 from statemachine.model.resources import Resources
+from statemachine.node.directory import DataDirectory, read_document, write_document
+from statemachine.node.endpoint import Endpoint
+from statemachine.node.startup import Found, Join, Plan
 from statemachine.protocol.join_code import JoinCode
-from statemachine.replica.endpoint import Endpoint
-from statemachine.replica.opening import Found, Join, Plan
-from statemachine.replica.shared_secret import Pact
+from statemachine.replica.api.shared_secret import Pact
 
 _FILE = "options.json"
 

@@ -18,13 +18,14 @@ from loguru import logger
 from raftctl.runner.proxy import Routes, Troubles
 from raftctl.runner.sending import send
 from raftctl.runner.spawner import inherited_environment
-from statemachine.client.caller import Caller
-from statemachine.concurrency import Signal, off_loop, race, stop
+from statemachine.client.rpc.client import Caller
 from statemachine.kernel.tables import Index, R
-from statemachine.model import publications, tasks
-from statemachine.model.publications import Publication
-from statemachine.model.tasks import Task
-from statemachine.protocol.documents import HealthCheck
+from statemachine.model.jobs import tasks
+from statemachine.model.jobs.tasks import Task
+from statemachine.model.services import endpoints
+from statemachine.model.services.endpoints import Publication
+from statemachine.protocol.types import HealthCheck
+from statemachine.runtime.concurrency import Signal, off_loop, race, stop
 from transports.address import Address
 
 _RESTART_PAUSE = 0.2
@@ -43,7 +44,7 @@ class Ingress:
 
     async def run(self) -> None:
         try:
-            await race(self._follow(publications.everything, publications.ALL, self._publish), self._keep_proxy())
+            await race(self._follow(endpoints.everything, endpoints.ALL, self._publish), self._keep_proxy())
         finally:
             await stop(*self._watchers.values())
 

@@ -10,27 +10,27 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from raftctl.runner.cgroups import Cgroups, remove as remove_groups
-from raftctl.runner.disks.tenancy import Tenancy
-from raftctl.runner.drivers import Driver, Order, read_job
-from raftctl.runner.endings import SharedOomKills
-from raftctl.runner.handshake import Supervised
+from raftctl.runner.disks.mounts import Tenancy
+from raftctl.runner.drivers.process import Driver, Order, read_job
+from raftctl.runner.errors import cause_of, is_out_of_space
+from raftctl.runner.exit_status import SharedOomKills
+from raftctl.runner.linux.cgroups import Cgroups, remove as remove_groups
 from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, SpaceMonitor
-from raftctl.runner.supervisor import contract
+from raftctl.runner.supervisor import protocol
+from raftctl.runner.supervisor.client import Supervised
 from raftctl.runner.task_directory import MAX_DEPTH, Launch, Serving, Storage, TaskDirectory, User
-from raftctl.runner.troubles import cause_of, is_out_of_space
-from statemachine.client.caller import Caller
-from statemachine.client.connection import insist
-from statemachine.concurrency import off_loop, race, running
+from statemachine.client.rpc.client import Caller
+from statemachine.client.rpc.connection import insist
 from statemachine.kernel import blobs
 from statemachine.kernel.errors import Conflict, Rejected, TooLarge
-from statemachine.model import jobs
-from statemachine.model.leases import Lease
+from statemachine.model.disks.leases import Lease
+from statemachine.model.jobs import records as jobs
+from statemachine.model.jobs.service_spec import Service
+from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs.tasks import Report, Task
 from statemachine.model.names import in_variable
-from statemachine.model.service_specs import Service
-from statemachine.model.specs import JobSpec
-from statemachine.model.tasks import Report, Task
-from statemachine.protocol.requests import FetchSecrets
+from statemachine.protocol.requests.cluster import FetchSecrets
+from statemachine.runtime.concurrency import off_loop, race, running
 
 _PREPARE_TRIES, _PREPARE_PAUSE = 3, 0.5
 """Another task may fill the disk for a moment. One that runs out of space at every try is too large."""
@@ -169,7 +169,7 @@ class Launcher:
             "RAFTCTL_ATTEMPT": str(task.attempt),
             "RAFTCTL_TASK": task.id,
             "RAFTCTL_NODE": self._place.node_name,
-            contract.LINEAGE: secrets.token_hex(16),
+            protocol.LINEAGE: secrets.token_hex(16),
         }
         if task.item is not None:
             own["RAFTCTL_ITEM"] = task.item

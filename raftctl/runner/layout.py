@@ -6,9 +6,9 @@ So a release that raises `contract.VERSION` raises this too, before it starts a 
 
 import msgspec
 
-from statemachine import files
-from statemachine.directory import DataDirectory
 from statemachine.kernel.errors import StorageError
+from statemachine.node.directory import DataDirectory
+from statemachine.runtime import files
 
 FORMAT = 1
 _FILE = "layout.json"

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from raftctl.runner import cgroups, handshake, layout, strays
-from raftctl.runner.containers import grounds
+from raftctl.runner import layout
 from raftctl.runner.disks.volumes import Volumes
+from raftctl.runner.drivers.containers import paths
+from raftctl.runner.linux import cgroups, strays
+from raftctl.runner.supervisor import client
 from raftctl.runner.task_directory import TaskDirectory
-from statemachine import instance_file
-from statemachine.concurrency import off_loop
-from statemachine.directory import DataDirectory
-from statemachine.protocol.documents import HealthCheck
+from statemachine.node import instance_file
+from statemachine.node.directory import DataDirectory
+from statemachine.protocol.types import HealthCheck
+from statemachine.runtime.concurrency import off_loop
 
 
 def tasks_check(running: int) -> HealthCheck:
@@ -20,8 +22,8 @@ def tasks_check(running: int) -> HealthCheck:
 
 def count(root: Path) -> int:
     async def answers(directory: TaskDirectory) -> bool:
-        with contextlib.suppress(OSError, handshake.Stranger):
-            async with asyncio.timeout(handshake.PATIENCE), handshake.meeting(directory):
+        with contextlib.suppress(OSError, client.Stranger):
+            async with asyncio.timeout(client.PATIENCE), client.meeting(directory):
                 return True
         return False
 
@@ -41,7 +43,7 @@ async def clear_out(directory: DataDirectory) -> int:
     stopped = await stop_all(directory.tasks, with_strays=is_original)
     await off_loop(Volumes(directory.disks).unmount_all)
     if is_original:
-        await grounds.dismantle(grounds.Grounds(directory, directory.require_node()))
+        await paths.dismantle(paths.Grounds(directory, directory.require_node()))
     return stopped
 
 
@@ -56,8 +58,8 @@ async def stop_all(root: Path, *, with_strays: bool = True) -> int:
 async def _stop(directory: TaskDirectory, with_strays: bool) -> bool:
     was_running = False
     if directory.is_locked():
-        with contextlib.suppress(OSError, handshake.Stranger):
-            async with handshake.meeting(directory) as supervised:
+        with contextlib.suppress(OSError, client.Stranger):
+            async with client.meeting(directory) as supervised:
                 was_running = True
                 supervised.stop()
                 await supervised.wait()

@@ -11,20 +11,20 @@ from typing import NamedTuple
 
 from loguru import logger
 
-from raftctl.runner.archive import Archive
-from raftctl.runner.attempt import Attempt
-from raftctl.runner.collector import Collector, TaskRetention
+from raftctl.runner.gc import Collector, TaskRetention
 from raftctl.runner.launcher import Launcher
-from raftctl.runner.ledger import Ledger
+from raftctl.runner.output.server import Archive
 from raftctl.runner.spawner import Spawner
+from raftctl.runner.state import Ledger
+from raftctl.runner.task import Attempt
 from raftctl.runner.task_directory import TaskDirectory
-from statemachine.client.caller import Caller
-from statemachine.client.connection import insist
-from statemachine.concurrency import Signal
-from statemachine.model import tasks
-from statemachine.model.tasks import Report, Task
-from statemachine.protocol.requests import ReportTasks
-from statemachine.replica.descriptors import max_tasks
+from statemachine.client.rpc.client import Caller
+from statemachine.client.rpc.connection import insist
+from statemachine.model.jobs import tasks
+from statemachine.model.jobs.tasks import Report, Task
+from statemachine.protocol.requests.cluster import ReportTasks
+from statemachine.replica.api.connection_limits import max_tasks
+from statemachine.runtime.concurrency import Signal
 
 _REPORTS_AT_ONCE = 128
 _SETTLE_DELAY = 0.05

@@ -15,17 +15,17 @@ import msgspec
 from loguru import logger
 from msgspec.structs import replace
 
-from raftctl.runner.handshake import Supervised
-from raftctl.runner.supervisor import contract, usage
+from raftctl.runner.supervisor import protocol, usage
+from raftctl.runner.supervisor.client import Supervised
 from raftctl.runner.supervisor.usage import BYTES, Level, Resource, Usage
 from raftctl.runner.task_directory import SHARED_ROOT, Storage, TaskDirectory
-from statemachine.client.caller import Caller
-from statemachine.concurrency import Signal, off_loop, race
+from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Error, Removed
-from statemachine.model.disk_space import DiskSpace, FreeSpace
-from statemachine.model.explanations import size_in_words
-from statemachine.model.tasks import Report, TaskState
-from statemachine.protocol.requests import ReportDiskSpace
+from statemachine.model.cluster.disk_space import DiskSpace, FreeSpace
+from statemachine.model.jobs.tasks import Report, TaskState
+from statemachine.model.jobs.why import size_in_words
+from statemachine.protocol.requests.cluster import ReportDiskSpace
+from statemachine.runtime.concurrency import Signal, off_loop, race
 
 ADMISSION_TIMEOUT = 5.0
 """How long a task waits for room on this node, before it is given back to the cluster."""
@@ -95,9 +95,9 @@ class SpaceMonitor:
         if not (self._last_stop or ending.state is TaskState.FAILED) or (exit_ := directory.exit()) is None:
             self._stopped.pop(ending.task, None)
             return ending
-        is_culprit = exit_.ending in (contract.FILLED_DISK, contract.OVER_DISK_LIMIT)
-        if ending.task in self._stopped and exit_.ending == contract.STOPPED:  # Its supervisor is of release 0.1.
-            is_culprit, ending = True, replace(ending, state=TaskState.FAILED, reason=contract.FILLED_DISK)
+        is_culprit = exit_.ending in (protocol.FILLED_DISK, protocol.OVER_DISK_LIMIT)
+        if ending.task in self._stopped and exit_.ending == protocol.STOPPED:  # Its supervisor is of release 0.1.
+            is_culprit, ending = True, replace(ending, state=TaskState.FAILED, reason=protocol.FILLED_DISK)
         if is_culprit:
             try:
                 await off_loop(directory.remove_work)

@@ -14,10 +14,10 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from raftctl.runner.supervisor import contract
-from statemachine import files
+from raftctl.runner.supervisor import protocol
 from statemachine.kernel.errors import StorageError
-from statemachine.model.service_specs import Health
+from statemachine.model.jobs.service_spec import Health
+from statemachine.runtime import files
 
 T = TypeVar("T")
 
@@ -131,8 +131,8 @@ class Launch(msgspec.Struct):
     container: Container | None = None
     output_limit: int = 64 * 2**20
     secret: str = msgspec.field(default_factory=lambda: secrets.token_hex(16))
-    boot: str = msgspec.field(default_factory=contract.boot_id)
-    version: int = contract.VERSION
+    boot: str = msgspec.field(default_factory=protocol.boot_id)
+    version: int = protocol.VERSION
 
 
 class Claimant(msgspec.Struct):
@@ -162,16 +162,16 @@ class Rest(msgspec.Struct):
     restarts: dict[str, int]
 
     def __post_init__(self) -> None:
-        if not self.sizes.keys() >= set(contract.STREAMS):
+        if not self.sizes.keys() >= set(protocol.STREAMS):
             raise ValueError("a stream is missing")
 
 
 class TaskDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.socket = path / contract.SOCKET
-        self.work = path / contract.WORK
-        self._launch, self._disowned = path / contract.LAUNCH, path / "disowned"
+        self.socket = path / protocol.SOCKET
+        self.work = path / protocol.WORK
+        self._launch, self._disowned = path / protocol.LAUNCH, path / "disowned"
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[int | None]:
@@ -196,14 +196,14 @@ class TaskDirectory:
         return self._launch.exists() or self._disowned.exists()
 
     def is_claimed(self) -> bool:
-        return (self.path / contract.CLAIM).exists()
+        return (self.path / protocol.CLAIM).exists()
 
     def require_known(self) -> None:
         """Otherwise a later release's task would pass for a damaged one, and be killed."""
         for found in (self._read_launch(Versioned), self._claim_line("claimant", Versioned)):
-            if found and found.version > contract.VERSION:
+            if found and found.version > protocol.VERSION:
                 raise StorageError(
-                    f"{self.path} has format {found.version}, and this release reads {contract.VERSION}. "
+                    f"{self.path} has format {found.version}, and this release reads {protocol.VERSION}. "
                     "Upgrade raftctl."
                 )
 
@@ -223,7 +223,7 @@ class TaskDirectory:
     def crash(self) -> str | None:
         """What a supervisor that failed had to say."""
         with contextlib.suppress(OSError):
-            return (self.path / contract.CRASH).read_text(errors="replace")[:300] or None
+            return (self.path / protocol.CRASH).read_text(errors="replace")[:300] or None
         return None
 
     def clear_work(self, *, shared: bool = False) -> None:
@@ -232,7 +232,7 @@ class TaskDirectory:
             self.remove_work()
         if shared:  # Its parent is the daemon's, so that the task can't put a link in its place.
             parent = Path(tempfile.mkdtemp(prefix=_SHARED_PREFIX, dir=SHARED_ROOT))
-            self.work.symlink_to(parent / contract.WORK)
+            self.work.symlink_to(parent / protocol.WORK)
             parent.chmod(0o711)
         self.shared_work().mkdir(mode=0o700)
 
@@ -245,12 +245,12 @@ class TaskDirectory:
             file.write(msgspec.json.encode(launch))
 
     def write_secrets(self, values: dict[str, bytes]) -> None:
-        with open(self.path / contract.SECRETS, "wb", opener=files.private) as file:
+        with open(self.path / protocol.SECRETS, "wb", opener=files.private) as file:
             file.write(b"\0".join(os.fsencode(variable) + b"=" + value for variable, value in values.items()))
 
     def drop_secrets(self) -> None:
         with contextlib.suppress(OSError):
-            (self.path / contract.SECRETS).unlink()
+            (self.path / protocol.SECRETS).unlink()
 
     def disown(self) -> None:
         """If a supervisor of ours is there after all, it sees this, and kills its task."""
@@ -290,13 +290,13 @@ class TaskDirectory:
         return None
 
     def _claim_line(self, line: str, kind: type[T]) -> T | None:
-        offset, size = contract.CLAIM_LINES[line]
+        offset, size = protocol.CLAIM_LINES[line]
         with contextlib.suppress(FileNotFoundError, *_DAMAGE):
             return msgspec.json.decode(self._read_claim()[offset : offset + size], type=kind)
         return None
 
     def _read_claim(self) -> bytes:
-        claim = self.path / contract.CLAIM
+        claim = self.path / protocol.CLAIM
         try:
             return claim.read_bytes()
         except PermissionError:  # A stray `chmod` by the task must not stop the node.

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Self
 
-from statemachine.client.bridge import Blocking, blocking, blocking_iterator, entered
-from statemachine.client.caller import DEFAULT_TIMEOUT
-from statemachine.client.claims import Held, Session, blocking_held, blocking_session
+from statemachine.client.api.kv import AsyncKv
+from statemachine.client.api.locks import ElectedHook, check_kept
+from statemachine.client.api.mirror import Mirror
+from statemachine.client.api.sessions import Held, Session, blocking_held, blocking_session
 from statemachine.client.cluster import DEFAULT_TTL, AsyncCluster, connect_async
-from statemachine.client.kv import AsyncKv
-from statemachine.client.locks import ElectedHook, check_kept
-from statemachine.client.mirror import Mirror
+from statemachine.client.rpc.client import DEFAULT_TIMEOUT
+from statemachine.client.sync import Blocking, blocking, blocking_iterator, entered
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.public import public
-from statemachine.threads import ClosableRunner, LoopThread
+from statemachine.runtime.threads import ClosableRunner, LoopThread
 
 if TYPE_CHECKING:
     from statemachine.client.blocking_parts import Config, Disks, Images, Jobs, Nodes, Registry, Secrets, Users

@@ -1,14 +1,14 @@
 """The blocking faces of the parts of a client that are imported on first use."""
 
-from statemachine.client.bridge import Blocking, blocking, blocking_iterator
-from statemachine.client.config import AsyncConfig
-from statemachine.client.disks import AsyncDisks
-from statemachine.client.images import AsyncImages
-from statemachine.client.jobs import AsyncJobs
-from statemachine.client.nodes import AsyncNodes
-from statemachine.client.registry import AsyncRegistry
-from statemachine.client.secrets import AsyncSecrets
-from statemachine.client.users import AsyncUsers
+from statemachine.client.api.config import AsyncConfig
+from statemachine.client.api.disks import AsyncDisks
+from statemachine.client.api.images import AsyncImages
+from statemachine.client.api.jobs import AsyncJobs
+from statemachine.client.api.nodes import AsyncNodes
+from statemachine.client.api.registry import AsyncRegistry
+from statemachine.client.api.secrets import AsyncSecrets
+from statemachine.client.api.users import AsyncUsers
+from statemachine.client.sync import Blocking, blocking, blocking_iterator
 
 
 class Jobs(Blocking[AsyncJobs]):

@@ -13,35 +13,35 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from statemachine import files
-from statemachine.client import locks
-from statemachine.client.caller import DEFAULT_TIMEOUT, Caller
-from statemachine.client.claims import AsyncHeld, AsyncSession
-from statemachine.client.connection import Connection, welcomed
-from statemachine.client.keeper import Keeper
-from statemachine.client.kv import AsyncKv
-from statemachine.client.repeats import after_a_change
-from statemachine.concurrency import off_loop
-from statemachine.directory import DataDirectory
+from statemachine.client.api import locks
+from statemachine.client.api.kv import AsyncKv
+from statemachine.client.api.session_renewer import Keeper
+from statemachine.client.api.sessions import AsyncHeld, AsyncSession
+from statemachine.client.rpc.client import DEFAULT_TIMEOUT, Caller
+from statemachine.client.rpc.connection import Connection, welcomed
+from statemachine.client.rpc.retry import after_a_change
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.errors import Conflict, Denied, Invalid, OutcomeUnknown, Unavailable
 from statemachine.kernel.public import public
-from statemachine.protocol import store_requests
-from statemachine.protocol.asking import ask
-from statemachine.protocol.documents import SNAPSHOT_MAGIC, Consistency, Event, NodeInfo, Status
+from statemachine.node.directory import DataDirectory
+from statemachine.protocol.requests import store as store_requests
+from statemachine.protocol.rpc import ask
+from statemachine.protocol.types import SNAPSHOT_MAGIC, Consistency, Event, NodeInfo, Status
+from statemachine.runtime import files
+from statemachine.runtime.concurrency import off_loop
 from transports import unix
 from transports.link import Link
 
 if TYPE_CHECKING:
-    from statemachine.client.config import AsyncConfig
-    from statemachine.client.disks import AsyncDisks
-    from statemachine.client.images import AsyncImages
-    from statemachine.client.jobs import AsyncJobs
-    from statemachine.client.nodes import AsyncNodes
-    from statemachine.client.registry import AsyncRegistry
-    from statemachine.client.secrets import AsyncSecrets
-    from statemachine.client.users import AsyncUsers
-    from statemachine.model.subnets import NetworkInfo
+    from statemachine.client.api.config import AsyncConfig
+    from statemachine.client.api.disks import AsyncDisks
+    from statemachine.client.api.images import AsyncImages
+    from statemachine.client.api.jobs import AsyncJobs
+    from statemachine.client.api.nodes import AsyncNodes
+    from statemachine.client.api.registry import AsyncRegistry
+    from statemachine.client.api.secrets import AsyncSecrets
+    from statemachine.client.api.users import AsyncUsers
+    from statemachine.model.containers.subnets import NetworkInfo
 
 DEFAULT_TTL = 10.0
 _ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+")
@@ -57,49 +57,49 @@ class AsyncCluster:
 
     @property
     def jobs(self) -> AsyncJobs:
-        from statemachine.client.jobs import AsyncJobs
+        from statemachine.client.api.jobs import AsyncJobs
 
         return AsyncJobs(self._caller)
 
     @property
     def disks(self) -> AsyncDisks:
-        from statemachine.client.disks import AsyncDisks
+        from statemachine.client.api.disks import AsyncDisks
 
         return AsyncDisks(self._caller)
 
     @property
     def nodes(self) -> AsyncNodes:
-        from statemachine.client.nodes import AsyncNodes
+        from statemachine.client.api.nodes import AsyncNodes
 
         return AsyncNodes(self._caller)
 
     @property
     def registry(self) -> AsyncRegistry:
-        from statemachine.client.registry import AsyncRegistry
+        from statemachine.client.api.registry import AsyncRegistry
 
         return AsyncRegistry(self._caller)
 
     @property
     def images(self) -> AsyncImages:
-        from statemachine.client.images import AsyncImages
+        from statemachine.client.api.images import AsyncImages
 
         return AsyncImages(self._caller)
 
     @property
     def secrets(self) -> AsyncSecrets:
-        from statemachine.client.secrets import AsyncSecrets
+        from statemachine.client.api.secrets import AsyncSecrets
 
         return AsyncSecrets(self._caller)
 
     @property
     def users(self) -> AsyncUsers:
-        from statemachine.client.users import AsyncUsers
+        from statemachine.client.api.users import AsyncUsers
 
         return AsyncUsers(self._caller)
 
     @property
     def config(self) -> AsyncConfig:
-        from statemachine.client.config import AsyncConfig
+        from statemachine.client.api.config import AsyncConfig
 
         return AsyncConfig(self._caller)
 
@@ -155,25 +155,25 @@ class AsyncCluster:
 
     async def status(self) -> Status:
         """The health of the node that this client talks to. It needs no quorum."""
-        from statemachine.protocol import requests
+        from statemachine.protocol.requests import cluster as requests
 
         return await self._caller.request(requests.GetStatus())
 
     async def check(self) -> Consistency:
         """Compare the managers' state digests at one log index."""
-        from statemachine.protocol import requests
+        from statemachine.protocol.requests import cluster as requests
 
         return await self._caller.request(requests.Check())
 
     def events(self, *, follow: bool = False) -> AsyncGenerator[Event, None]:
         """The cluster's recent history, oldest first. With `follow`, it goes on as things happen."""
-        from statemachine.client import events
+        from statemachine.client.api import events
 
         return events.read(self._caller, follow)
 
     async def network(self, *, range: str | None = None, prefix: int | None = None) -> NetworkInfo:
         """The containers' range, and the nodes' subnets of it. What is given is set, unless a container is running."""
-        from statemachine.model import subnets
+        from statemachine.model.containers import subnets
 
         if range is None and prefix is None:
             return await self._caller.read(subnets.describe)
@@ -183,7 +183,7 @@ class AsyncCluster:
 
     async def transfer_leadership(self, node: str | None = None) -> str:
         """Move leadership to `node`, or to any other manager. Returns the leader's name once it has moved."""
-        from statemachine.protocol import requests
+        from statemachine.protocol.requests import cluster as requests
 
         former = await self._leader()
         successor = await self._caller.request_change(requests.HandOver(node, former.id if former else None))
@@ -232,7 +232,7 @@ def connect_async(
     if data_dir is not None and credentials is not None:
         raise Invalid("give a data directory or credentials, not both")
     if data_dir is None and (credentials := credentials or os.environ.get("RAFTCTL_CREDENTIALS")):
-        from statemachine.client.remote import Gateways
+        from statemachine.client.rpc.tls import Gateways
 
         return AsyncCluster(Caller(Gateways.from_file(Path(credentials)).connection, timeout))
     directory = DataDirectory(data_dir)

@@ -5,16 +5,16 @@ import functools
 from collections.abc import Callable, Generator, Iterator
 from typing import ParamSpec
 
+from statemachine.client.api.nodes import Invite
 from statemachine.client.blocking import Cluster
-from statemachine.client.bridge import entered, iterate
-from statemachine.client.nodes import Invite
+from statemachine.client.sync import entered, iterate
 from statemachine.embedded.replica import AsyncReplica, Opening
 from statemachine.kernel.public import public
 from statemachine.kernel.tables import K, R, Table
 from statemachine.kernel.views import View
-from statemachine.replica.shared_view import SharedView
-from statemachine.replica.table_watch import RowChange
-from statemachine.threads import LoopThread
+from statemachine.replica.leader.shared_view import SharedView
+from statemachine.replica.watch.table import RowChange
+from statemachine.runtime.threads import LoopThread
 
 P = ParamSpec("P")
 

@@ -7,26 +7,26 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from types import UnionType
 from typing import Any, Protocol, TypeVar
 
-from statemachine.client.caller import DEFAULT_TIMEOUT, Caller
+from statemachine.client.api.nodes import Invite
+from statemachine.client.api.session_renewer import Keeper
 from statemachine.client.cluster import AsyncCluster
-from statemachine.client.keeper import Keeper
-from statemachine.client.nodes import Invite
-from statemachine.concurrency import race
-from statemachine.directory import DataDirectory
-from statemachine.embedded.life import Life
+from statemachine.client.rpc.client import DEFAULT_TIMEOUT, Caller
+from statemachine.embedded.lifecycle import Life
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Error, Invalid, NotFound
 from statemachine.kernel.public import public
 from statemachine.kernel.tables import K, R, Table
 from statemachine.kernel.views import FrozenView, View
 from statemachine.model import builtin
-from statemachine.protocol import requests
+from statemachine.node import join
+from statemachine.node.directory import DataDirectory
+from statemachine.node.startup import Found, Join, Plan
 from statemachine.protocol.join_code import JoinCode
-from statemachine.replica import joining
+from statemachine.protocol.requests import cluster as requests
+from statemachine.replica.api.shared_secret import Pact
 from statemachine.replica.member import Member
-from statemachine.replica.opening import Found, Join, Plan
-from statemachine.replica.shared_secret import Pact
-from statemachine.replica.table_watch import RowChange, watch_table
+from statemachine.replica.watch.table import RowChange, watch_table
+from statemachine.runtime.concurrency import race
 from transports.address import Address, ListenAddress
 
 T = TypeVar("T")
@@ -203,7 +203,7 @@ def _opening(data_dir: Path, plan: Plan, app: App | None, timeout: float) -> Ope
         if origin is None and directory.node() is None:
             raise NotFound(f"there is no replica in {directory.path}.\nMake one with `bootstrap`, `join` or `start`.")
         if isinstance(origin, Join) and directory.node():
-            await joining.require_same_cluster(directory, origin.peer, origin.code)
+            await join.require_same_cluster(directory, origin.peer, origin.code)
         life = Life(directory, plan, apps, timeout)
         await life.begin()
         return AsyncReplica(life, life.caller)

@@ -11,8 +11,8 @@ import msgspec
 from msgspec.structs import asdict, astuple
 
 from statemachine.kernel.errors import Error, Invalid, TooLarge
-from statemachine.kernel.forms import Form, form_of
 from statemachine.kernel.records import check_classes, check_sets, encode, share_defaults
+from statemachine.kernel.signatures import Form, form_of
 from statemachine.kernel.steps import Steps, finish
 from statemachine.kernel.transaction import Transaction, mark, roll_back
 from statemachine.kernel.views import View

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from statemachine.kernel import requests
+from statemachine.kernel import dedup
 from statemachine.kernel.app import CombinedApp
+from statemachine.kernel.batch import Batch, Call, Outcome, failure
 from statemachine.kernel.commands import Command
-from statemachine.kernel.entries import Batch, Call, Outcome, failure
 from statemachine.kernel.errors import OK, CommandFailed, Halted, Invalid, Rejected, TooLarge, in_words
 from statemachine.kernel.state import State
 from statemachine.kernel.transaction import SECOND, Change, Transaction, end, roll_back
@@ -31,7 +31,7 @@ def apply(app: CombinedApp, state: State, batch: Batch) -> tuple[list[list[Outco
             outcomes.append([run(call) for call in proposal.calls])
         else:
             tx = Transaction(state, batch.now)
-            outcomes.append(requests.apply_once(tx, proposal.client, proposal, run))
+            outcomes.append(dedup.apply_once(tx, proposal.client, proposal, run))
             changes += tx._changes
     return outcomes, changes
 

@@ -6,23 +6,14 @@ These are estimates, and only the leader uses them. They decide nothing about a 
 from collections.abc import Callable
 from typing import Any
 
-from statemachine.kernel import blobs, requests
+from statemachine.kernel import blobs, dedup
 from statemachine.kernel.views import View
-from statemachine.model import (
-    attendance,
-    builtin,
-    closings,
-    disk_space,
-    identity,
-    kv,
-    leases,
-    locks,
-    reconciler,
-    ring,
-    sessions,
-    submissions,
-)
-from statemachine.model.slots import STEP
+from statemachine.model import builtin
+from statemachine.model.cluster import disk_space, gateways, heartbeats, identity
+from statemachine.model.disks import leases
+from statemachine.model.jobs import commands as job_commands, reconciler
+from statemachine.model.jobs.slots import STEP
+from statemachine.model.kv import closing, locks, sessions, store as kv
 
 ENTRY = 20_000
 """The microseconds of work that one entry may hold."""
@@ -50,24 +41,24 @@ _FIXED = {
     sessions.begin.name: 20,
     sessions.renew.name: 20,
     locks.acquire.name: 50,
-    requests.open_client.name: 20,
+    dedup.open_client.name: 20,
     blobs.write.name: 50,
-    attendance.register.name: 200,
-    attendance.report_abilities.name: 100,
+    heartbeats.register.name: 200,
+    heartbeats.report_abilities.name: 100,
     identity.claim.name: 100,
     disk_space.report.name: 100,
-    ring.seat.name: 200,
+    gateways.seat.name: 200,
     leases.claim.name: 50,
     leases.renew.name: 50,
     leases.report_unmount.name: 200,
-    submissions.note_fetched.name: 50,
+    job_commands.note_fetched.name: 50,
 }
 _VARYING: dict[str, Callable[[View, Any], int]] = {
     kv.transact.name: lambda _, arguments: 10 + 15 * len(arguments.writes) + len(arguments.if_revisions),
-    closings.close.name: _close,
-    attendance.renew.name: lambda _, arguments: 12 * len(arguments.node_ids),
+    closing.close.name: _close,
+    heartbeats.renew.name: lambda _, arguments: 12 * len(arguments.node_ids),
     reconciler.report.name: lambda _, arguments: 200 + 100 * len(arguments.reports),
-    submissions.submit.name: _submit,
+    job_commands.submit.name: _submit,
 }
 
 

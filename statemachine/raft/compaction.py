@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from statemachine.concurrency import Signal, off_loop
 from statemachine.kernel.errors import DiskFull
-from statemachine.logs import logger
-from statemachine.raft import snapshots
-from statemachine.raft.machine import Machine
+from statemachine.raft.core import Raft
+from statemachine.raft.fsm import Machine
 from statemachine.raft.messages import AskChunk, Chunk, Transfer, Unreadable
-from statemachine.raft.rules import Raft
 from statemachine.raft.settings import Settings
-from statemachine.raft.storage import Storage
+from statemachine.raft.storage import snapshots
+from statemachine.raft.storage.interface import Storage
 from statemachine.raft.writer import LogWriter
+from statemachine.runtime.concurrency import Signal, off_loop
+from statemachine.runtime.logs import logger
 
 _TAIL = 16
 """Entries kept from before a snapshot, so that a follower that is only just behind needs no snapshot."""

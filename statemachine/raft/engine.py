@@ -10,18 +10,18 @@ from typing import Any
 
 import msgspec
 
-from statemachine.concurrency import Signal, exact_clock, race, settle
 from statemachine.kernel.errors import Conflict, Diverged, OutcomeUnknown, StorageError, Unavailable
-from statemachine.logs import logger
 from statemachine.raft.compaction import Compactor
+from statemachine.raft.core import Raft
+from statemachine.raft.fsm import Machine
 from statemachine.raft.log import Log
-from statemachine.raft.machine import Machine
 from statemachine.raft.messages import Append, Message, StandNow, Transfer
 from statemachine.raft.replay import APPLY_SLICE, replay
-from statemachine.raft.rules import Raft
 from statemachine.raft.settings import Settings
-from statemachine.raft.storage import REGULAR, VOTERS, Storage, payload_of
+from statemachine.raft.storage.interface import REGULAR, VOTERS, Storage, payload_of
 from statemachine.raft.writer import LogWriter
+from statemachine.runtime.concurrency import Signal, exact_clock, race, settle
+from statemachine.runtime.logs import logger
 
 COMMIT_NOTICE = 0.005
 _DIGEST_DELAY = 0.005

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from statemachine.raft.storage import NO_OP, VOTERS, Entry, Head, Snapshot, Storage
+from statemachine.raft.storage.interface import NO_OP, VOTERS, Entry, Head, Snapshot, Storage
 
 _ENTRY_OVERHEAD = 200
 

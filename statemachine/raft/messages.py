@@ -7,7 +7,7 @@ from typing import get_args
 
 import msgspec
 
-from statemachine.raft.storage import Entry
+from statemachine.raft.storage.interface import Entry
 
 
 class _Message(msgspec.Struct, array_like=True, frozen=True):

@@ -8,11 +8,11 @@ state's digest after each entry that it applies, and a replay that arrives at an
 import asyncio
 from collections.abc import Mapping
 
-from statemachine.concurrency import exact_clock
 from statemachine.kernel.errors import Diverged
+from statemachine.raft.fsm import Machine
 from statemachine.raft.log import Log
-from statemachine.raft.machine import Machine
-from statemachine.raft.storage import payload_of
+from statemachine.raft.storage.interface import payload_of
+from statemachine.runtime.concurrency import exact_clock
 
 APPLY_SLICE = 0.01
 """Seconds of applying, after which the loop gets a turn."""

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
 
-from statemachine.concurrency import Signal
 from statemachine.kernel.errors import DiskFull
-from statemachine.logs import logger
 from statemachine.raft.log import Log
 from statemachine.raft.settings import Settings
-from statemachine.raft.storage import Digest, Head, Storage
+from statemachine.raft.storage.interface import Digest, Head, Storage
+from statemachine.runtime.concurrency import Signal
+from statemachine.runtime.logs import logger
 
 _DIGESTS_PER_SAVE = 32
 """Digests that have no deadline wait until there are this many, because they add a page to the save."""

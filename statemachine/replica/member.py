@@ -5,32 +5,32 @@ import contextlib
 from collections.abc import Iterable
 from functools import partial
 
-from statemachine.concurrency import race, running
 from statemachine.kernel.app import App, combine
 from statemachine.kernel.errors import Error
 from statemachine.kernel.hooks import Hook
 from statemachine.model import builtin
 from statemachine.raft.engine import Engine
-from statemachine.replica.admission import Admissions
-from statemachine.replica.audit import Auditor
-from statemachine.replica.chronicle import keep_chronicle
-from statemachine.replica.courier import Courier
-from statemachine.replica.desk import Desk
-from statemachine.replica.gateway import Gateway
-from statemachine.replica.health import Health
-from statemachine.replica.hooks import run_hooks
-from statemachine.replica.leader_desk import LeaderDesk
-from statemachine.replica.membership import Membership
-from statemachine.replica.notices import Notices
-from statemachine.replica.peers import Peers
-from statemachine.replica.profile import Host, Profile
-from statemachine.replica.proposer import Proposer
-from statemachine.replica.reach import Reach
-from statemachine.replica.roster import Roster
-from statemachine.replica.router import Router
-from statemachine.replica.store import Store
-from statemachine.replica.timekeeper import keep_time
-from statemachine.replica.vocabulary import Vocabulary
+from statemachine.replica.api.admission import Admissions
+from statemachine.replica.api.gateway import Gateway
+from statemachine.replica.api.handlers import Desk
+from statemachine.replica.api.leader_handlers import LeaderDesk
+from statemachine.replica.api.status import Health
+from statemachine.replica.config import Host, Profile
+from statemachine.replica.consensus.commit_notify import Notices
+from statemachine.replica.consensus.consistency import Auditor
+from statemachine.replica.consensus.fsm import Store
+from statemachine.replica.consensus.membership import Membership
+from statemachine.replica.consensus.peers import Peers
+from statemachine.replica.consensus.proposer import Proposer
+from statemachine.replica.consensus.router import Router
+from statemachine.replica.consensus.version_gate import Vocabulary
+from statemachine.replica.dispatcher.batcher import Courier
+from statemachine.replica.dispatcher.probe import Reach
+from statemachine.replica.dispatcher.sessions import Roster
+from statemachine.replica.leader.event_log import keep_chronicle
+from statemachine.replica.leader.hooks import run_hooks
+from statemachine.replica.leader.schedules import keep_time
+from statemachine.runtime.concurrency import race, running
 
 
 class Member:

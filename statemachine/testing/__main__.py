@@ -8,7 +8,7 @@ from collections import Counter
 
 import click
 
-from statemachine.testing.simulation import simulate
+from statemachine.testing.simulator.simulation import simulate
 
 
 def _attempt(seed: int) -> tuple[int, Counter[str] | str]:

@@ -23,10 +23,10 @@ from statemachine.kernel.public import public_in_testing
 from statemachine.kernel.snapshots import Loader
 from statemachine.kernel.transaction import Transaction
 from statemachine.model import builtin
-from statemachine.raft import snapshot_file
-from statemachine.raft.storage import payload_of
-from statemachine.replica.store import Store
-from statemachine.testing.disk import Disk
+from statemachine.raft.storage import snapshot_file
+from statemachine.raft.storage.interface import payload_of
+from statemachine.replica.consensus.fsm import Store
+from statemachine.testing.simulator.disk import Disk
 
 HASH_SEEDS = ("1", "2", "3", "4")
 _CLOCKS = ("time", "monotonic", "perf_counter", "clock_gettime", "gmtime", "localtime", "ctime", "strftime")

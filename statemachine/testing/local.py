@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Self, TypeVar
 
-from statemachine.client.keeper import Keeper
+from statemachine.client.api.session_renewer import Keeper
 from statemachine.embedded.blocking import Replica
 from statemachine.embedded.replica import AsyncReplica
 from statemachine.kernel.app import App
@@ -12,9 +12,9 @@ from statemachine.kernel.errors import Invalid, Unavailable
 from statemachine.kernel.public import public_in_testing
 from statemachine.replica.member import Member
 from statemachine.testing import determinism
-from statemachine.testing.cluster import SimulatedCluster
-from statemachine.testing.invariants import Invariants
-from statemachine.testing.node import Node
+from statemachine.testing.simulator.cluster import SimulatedCluster
+from statemachine.testing.simulator.invariants import Invariants
+from statemachine.testing.simulator.node import Node
 
 T = TypeVar("T")
 

@@ -5,20 +5,20 @@ import resource
 from functools import partial
 from random import Random
 
-from raftctl.daemon.outpost import Outpost
-from statemachine.client.caller import Caller
-from statemachine.client.connection import Connection
-from statemachine.client.presence import Presence
-from statemachine.concurrency import race
-from statemachine.directory import DataDirectory
-from statemachine.model.attendance import Offer
+from raftctl.daemon.runner_role import Outpost
+from statemachine.client.rpc.client import Caller
+from statemachine.client.rpc.connection import Connection
+from statemachine.model.cluster.heartbeats import Offer
 from statemachine.model.resources import Resources
-from statemachine.protocol.asking import refuse_unread
+from statemachine.node import join
+from statemachine.node.directory import DataDirectory
+from statemachine.node.endpoint import Endpoint
+from statemachine.node.heartbeat import Presence
+from statemachine.node.local import Site
 from statemachine.protocol.join_code import JoinCode
-from statemachine.replica import joining
-from statemachine.replica.endpoint import Endpoint
-from statemachine.replica.site import Site
-from statemachine.testing.runner import Runner
+from statemachine.protocol.rpc import refuse_unread
+from statemachine.runtime.concurrency import race
+from statemachine.testing.simulator.runner import Runner
 from statemachine.version import VERSION
 from tests.system.harness import PATIENCE
 from transports.address import Address, ListenAddress
@@ -38,7 +38,7 @@ async def serve(root, peer, code, names):
         directory, endpoint = DataDirectory(root / name), Endpoint.bind(ListenAddress(peer.host, 0), None)
         directory.path.mkdir(mode=0o700)
         async with turns:
-            await joining.join(directory, endpoint, name, peer, code, PATIENCE, (), embedded=False)
+            await join.join(directory, endpoint, name, peer, code, PATIENCE, (), embedded=False)
         await _attend(Site(directory, directory.require_node(), endpoint))
 
     await asyncio.gather(*map(live, names))

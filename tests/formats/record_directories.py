@@ -7,14 +7,14 @@ import tarfile
 
 from msgspec.structs import replace
 
-from raftctl.daemon.orders import Options
-from statemachine.directory import read_document, write_document
+from raftctl.daemon.config import Options
 from statemachine.model import builtin
-from statemachine.raft import snapshots
-from statemachine.raft.disk import DiskStorage
+from statemachine.node.directory import read_document, write_document
 from statemachine.raft.log import Log
-from statemachine.raft.storage import payload_of
-from statemachine.replica.store import Store
+from statemachine.raft.storage import snapshots
+from statemachine.raft.storage.interface import payload_of
+from statemachine.raft.storage.sqlite import DiskStorage
+from statemachine.replica.consensus.fsm import Store
 from tests.formats.app import piggy
 from tests.formats.releases import BACKUP, CREDENTIALS, DIRECTORIES, HERE
 from tests.system.harness import Cluster

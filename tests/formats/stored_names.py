@@ -17,7 +17,7 @@ from statemachine.kernel.records import Record
 from statemachine.model import builtin
 
 LIST = Path(__file__).with_name("stored-names.txt")
-NEVER_STORED = "statemachine.testing", "raftctl.cli", "raftctl.daemon.orders"
+NEVER_STORED = "statemachine.testing", "raftctl.cli", "raftctl.daemon.config"
 """The last is spoken only between a command and the daemon that it starts, which are of one release."""
 
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from statemachine.kernel.forms import Form
+from statemachine.kernel.signatures import Form
 from statemachine.version import VERSION
 from tests.formats import logs
 from tests.formats.logs import APP

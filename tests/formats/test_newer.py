@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from statemachine.raft import snapshot_file
+from statemachine.raft.storage import snapshot_file
 from tests.formats.releases import BACKUP, CREDENTIALS, RELEASES, unpack
 from tests.system.harness import RAFTCTL
 

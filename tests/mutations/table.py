@@ -10,21 +10,23 @@ class Mutation(NamedTuple):
     without: str
 
 
-ENGINE, RULES, LOG, SEAMS = "raft/engine.py", "raft/rules.py", "raft/log.py", "raft/seams.py"
-COMPACTION, MEMBERSHIP, RING = "raft/compaction.py", "replica/membership.py", "model/ring.py"
-LEASES = "model/leases.py"
+ENGINE, RULES, LOG, SEAMS = "raft/engine.py", "raft/core.py", "raft/log.py", "raft/pysyncobj_adapter.py"
+COMPACTION, MEMBERSHIP, RING = "raft/compaction.py", "replica/consensus/membership.py", "model/cluster/gateways.py"
+LEASES = "model/disks/leases.py"
 
 MUTATIONS = [
-    Mutation("test_damage_that_sqlite_cannot_see_is_refused", "raft/disk.py", " or row != _row(*row[:3])", ""),
+    Mutation(
+        "test_damage_that_sqlite_cannot_see_is_refused", "raft/storage/sqlite.py", " or row != _row(*row[:3])", ""
+    ),
     Mutation(
         "test_acknowledged_saves_that_are_torn_off_are_refused_at_every_start",
-        "raft/disk.py",
+        "raft/storage/sqlite.py",
         "saves > self._saves",
         "False",
     ),
     Mutation(
         "test_what_is_loaded_after_a_crash_no_longer_depends_on_a_write_ahead_log_that_may_be_unsynced",
-        "raft/disk.py",
+        "raft/storage/sqlite.py",
         "PRAGMA wal_checkpoint",
         "",
     ),
@@ -35,21 +37,24 @@ MUTATIONS = [
         "self._core.heartbeat_due",
     ),
     Mutation(
-        "test_a_manager_in_the_minority_stops_and_the_others_go_on", "replica/audit.py", "elif quorums:", "elif False:"
+        "test_a_manager_in_the_minority_stops_and_the_others_go_on",
+        "replica/consensus/consistency.py",
+        "elif quorums:",
+        "elif False:",
     ),
     Mutation("test_the_state_may_fill_its_quota_exactly", "kernel/machine.py", "if command.quota and", "if False and"),
     Mutation(
-        "test_a_job_begins_no_slot_while_the_state_is_full_and_says_so", "model/slots.py", " or is_full(view)", ""
+        "test_a_job_begins_no_slot_while_the_state_is_full_and_says_so", "model/jobs/slots.py", " or is_full(view)", ""
     ),
     Mutation(
         "test_a_holder_that_is_cut_off_has_lost_before_the_next_is_granted",
-        "client/claims.py",
+        "client/api/sessions.py",
         "1 - MARGIN",
         "1 + MARGIN",
     ),
     Mutation(
         "test_a_new_command_is_refused_until_every_manager_has_it",
-        "replica/vocabulary.py",
+        "replica/consensus/version_gate.py",
         "call.command in self._shared",
         "True",
     ),
@@ -180,7 +185,7 @@ MUTATIONS = [
     ),
     Mutation(
         "test_a_leader_with_no_quorum_queues_only_so_much",
-        "replica/proposer.py",
+        "replica/consensus/proposer.py",
         "self._queued_bytes + size > MAX_QUEUED_BYTES",
         "False",
     ),
@@ -217,7 +222,7 @@ MUTATIONS = [
     Mutation("test_answers_given_before_a_read_began_do_not_confirm_it", ENGINE, "_core.round + 1", "_core.round"),
     Mutation(
         "test_a_read_at_a_lagging_follower_waits_for_what_was_acknowledged",
-        "replica/router.py",
+        "replica/consensus/router.py",
         "self._store.reach(index,",
         "self._store.reach(0,",
     ),
@@ -283,7 +288,7 @@ MUTATIONS = [
     Mutation("test_the_leader_can_be_removed", MEMBERSHIP, "await self.hand_over(None)", "return"),
     Mutation(
         "test_a_dead_node_can_be_removed_and_is_told_when_it_comes_back",
-        "replica/peers.py",
+        "replica/consensus/peers.py",
         "self._store.view.get(nodes.removed, nodes.id_of(voter))",
         "False",
     ),
@@ -314,7 +319,7 @@ MUTATIONS = [
     ),
     Mutation(
         "test_a_write_whose_leader_dies_before_answering_takes_effect_once",
-        "kernel/requests.py",
+        "kernel/dedup.py",
         "elif call.sequence in kept:",
         "elif False:",
     ),
@@ -332,38 +337,38 @@ MUTATIONS = [
     ),
     Mutation(
         "test_a_manager_that_slept_through_a_demotion_and_a_promotion_drops_its_old_log",
-        "model/nodes.py",
+        "model/cluster/nodes.py",
         'f"{node_id}.{tenure}" if tenure else node_id',
         "node_id",
     ),
     Mutation(
         "test_a_manager_that_was_demoted_never_votes_under_an_earlier_id",
-        "model/roles.py",
+        "model/cluster/roles.py",
         ", tenure=node.tenure + 1",
         "",
     ),
     Mutation(
         "test_news_from_before_its_demotion_does_not_promote_a_runner",
-        "protocol/requests.py",
+        "protocol/requests/cluster.py",
         " and self.tenure >= tenure",
         "",
     ),
     Mutation(
         "test_a_demoted_managers_old_certificate_is_good_for_nothing",
-        "replica/access.py",
+        "replica/api/authorization.py",
         "(node.role, node.voter) == (peer.role, peer.name)",
         "node.role == peer.role",
     ),
     Mutation(
         "test_only_a_runner_itself_may_speak_for_it",
-        "replica/gateway.py",
+        "replica/api/gateway.py",
         "(link.peer.name, link.peer.role) != (hello.runner, nodes.RUNNER)",
         "link.peer.role != nodes.RUNNER",
     ),
-    Mutation("test_a_runner_cannot_speak_raft", "replica/peers.py", " or peer.role != nodes.MANAGER", ""),
+    Mutation("test_a_runner_cannot_speak_raft", "replica/consensus/peers.py", " or peer.role != nodes.MANAGER", ""),
     Mutation(
         "test_a_runner_cannot_report_on_another_nodes_task",
-        "model/reconciler.py",
+        "model/jobs/reconciler.py",
         "task.node not in (None, node_id)",
         "False",
     ),
@@ -378,64 +383,73 @@ MUTATIONS = [
     ),
     Mutation(
         "test_a_node_is_not_ready_until_its_address_has_been_reached",
-        "replica/reach.py",
+        "replica/dispatcher/probe.py",
         "link.key not in keys",
         "False",
     ),
     Mutation(
         "test_a_gateway_that_fails_takes_none_of_its_runners_down",
-        "client/presence.py",
+        "node/heartbeat.py",
         "self._on_silence(asked_at)",
         "pass",
     ),
     Mutation(
         "test_a_lone_manager_with_a_new_address_calls_on_its_runners",
-        "replica/reach.py",
+        "replica/dispatcher/probe.py",
         "if runner.address:",
         "if False:",
     ),
     Mutation(
-        "test_a_retry_is_not_placed_before_its_back_off_is_over", "model/placement.py", " and not task.not_before", ""
+        "test_a_retry_is_not_placed_before_its_back_off_is_over",
+        "model/scheduling/gate.py",
+        " and not task.not_before",
+        "",
     ),
     Mutation(
         "test_nothing_is_retried_once_the_total_is_met",
-        "model/reconciler.py",
+        "model/jobs/reconciler.py",
         " or job.ended + job.live >= job.slots",
         "",
     ),
     Mutation(
         "test_a_slot_waits_for_room_on_its_own_node",
-        "model/placement.py",
+        "model/scheduling/gate.py",
         " or task.only_on not in (None, node_id)",
         "",
     ),
     Mutation(
-        "test_a_changed_job_starts_only_when_its_last_iteration_has_stopped", "model/slots.py", " or job.outgoing", ""
+        "test_a_changed_job_starts_only_when_its_last_iteration_has_stopped",
+        "model/jobs/slots.py",
+        " or job.outgoing",
+        "",
     ),
     Mutation(
         "test_a_scheduled_job_runs_only_when_it_comes_due_and_once_for_each_time",
-        "model/schedules.py",
+        "model/jobs/schedules.py",
         "name) != seen",
         "name) is None",
     ),
     Mutation(
         "test_a_value_goes_only_to_the_node_of_a_live_task_that_uses_it",
-        "model/secrets.py",
+        "model/jobs/secrets.py",
         " or task.node != node_id",
         "",
     ),
     Mutation(
         "test_outputs_that_nobody_has_fetched_are_never_collected_by_count",
-        "model/jobs.py",
+        "model/jobs/records.py",
         " and not job.unfetched",
         "",
     ),
     Mutation(
-        "test_a_large_task_is_not_starved_by_a_job_of_small_ones", "model/scheduler.py", "must_yield and", "False and"
+        "test_a_large_task_is_not_starved_by_a_job_of_small_ones",
+        "model/scheduling/scheduler.py",
+        "must_yield and",
+        "False and",
     ),
     Mutation(
         "test_the_gate_refuses_a_second_holder_and_one_that_jumps_the_line",
-        "model/placement.py",
+        "model/scheduling/gate.py",
         "turns.obstacle(tx, job) or ",
         "",
     ),
@@ -451,13 +465,13 @@ MUTATIONS = [
     Mutation("test_a_renewal_extends_a_term_and_none_shortens_it", LEASES, "max(deadline.at, ", "max(0, "),
     Mutation(
         "test_removing_a_node_does_not_free_the_shared_disk_that_it_may_still_be_writing",
-        "model/provisioning.py",
+        "model/disks/provisioning.py",
         'if lease.shape.kind != "shared"',
         "if True",
     ),
     Mutation(
         "test_a_request_id_serves_no_other_write_than_its_own",
-        "client/repeats.py",
+        "client/rpc/retry.py",
         "parts[3] != fingerprint",
         "False",
     ),
@@ -475,43 +489,43 @@ MUTATIONS = [
     ),
     Mutation(
         "test_a_recovery_forgets_a_move_and_has_neither_copy_deleted",
-        "model/incarnation.py",
+        "model/cluster/restore.py",
         "moves.forget_all(tx)",
         "pass",
     ),
     Mutation(
         "test_a_volume_is_read_only_by_the_target_of_its_move_and_only_while_nobody_holds_it",
-        "model/moves.py",
+        "model/disks/migration.py",
         "== (reader, ",
         "== (volume.node, ",
     ),
     Mutation(
         "test_a_holder_that_is_lost_has_stopped_before_its_disk_is_taken_over",
-        "client/terms.py",
+        "node/lease_renewer.py",
         "1 - MARGIN",
         "2 + MARGIN",
     ),
     Mutation(
         "test_no_job_of_a_scheduled_run_starts_on_the_success_of_the_last_run",
-        "model/dependencies.py",
+        "model/jobs/dependencies.py",
         " and not job_changes.current(tx)",
         "",
     ),
     Mutation(
         "test_waiting_for_a_job_does_not_report_a_failure_that_a_rerun_is_undoing",
-        "client/jobs.py",
+        "client/api/jobs.py",
         "if first.is_over:",
         "if False:",
     ),
     Mutation(
         "test_heavy_commands_that_are_sent_together_are_spread_over_entries",
-        "replica/leader_desk.py",
+        "replica/api/leader_handlers.py",
         "submit_in_parts",
         "submit",
     ),
     Mutation(
         "test_a_large_apply_whose_last_job_is_refused_changes_nothing",
-        "model/large_changes.py",
+        "model/jobs/large_changes.py",
         "yield from _check_storage(view, changed)",
         "pass",
     ),
@@ -523,13 +537,13 @@ MUTATIONS = [
     ),
     Mutation(
         "test_a_slot_fails_when_its_node_has_died_under_it_three_times",
-        "model/reconciler.py",
+        "model/jobs/reconciler.py",
         "deaths < losses.MAX_DEATHS",
         "True",
     ),
     Mutation(
         "test_a_loss_that_an_operator_caused_does_not_count",
-        "model/reconciler.py",
+        "model/jobs/reconciler.py",
         " and losses.has_died(tx, node)",
         "",
     ),
@@ -539,34 +553,36 @@ MUTATIONS = [
         "tx._state.counter, tx._state.quota = to",
         "tx._state.counter, _ = to",
     ),
-    Mutation("test_the_upgrade_waits_for_the_last_manager", "model/upgrades.py", " and not outdated_managers(tx)", ""),
+    Mutation(
+        "test_the_upgrade_waits_for_the_last_manager", "model/cluster/upgrades.py", " and not outdated_managers(tx)", ""
+    ),
     Mutation(
         "test_a_copy_of_a_running_voter_is_refused_before_it_acknowledges_anything",
-        "replica/peer_instances.py",
+        "replica/consensus/peer_instances.py",
         "await self._require_ended(name, channel, instance)",
         "pass",
     ),
     Mutation(
         "test_of_copies_of_a_voter_that_start_with_the_whole_cluster_exactly_one_ever_votes",
-        "replica/peers.py",
+        "replica/consensus/peers.py",
         "instance is not None and not instance.in_place",
         "False",
     ),
     Mutation(
         "test_a_copy_that_lacks_what_the_voter_acknowledged_is_refused_even_if_the_original_is_dead",
-        "replica/peer_instances.py",
+        "replica/consensus/peer_instances.py",
         " or position[1] < promises.committed",
         "",
     ),
     Mutation(
         "test_a_node_that_comes_back_after_its_copy_took_over_is_refused",
-        "model/identity.py",
+        "model/cluster/identity.py",
         "holder.instance in instance.earlier",
         "True",
     ),
     Mutation(
         "test_a_gateway_refuses_a_copy_of_a_running_runner_and_leaves_the_firsts_link_alone",
-        "replica/roster.py",
+        "replica/dispatcher/sessions.py",
         "if is_in_doubt and ",
         "if False and ",
     ),

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from raftctl.runner.ledger import Ledger
 from raftctl.runner.spawner import Spawner
+from raftctl.runner.state import Ledger
 from tests.raftctl.host import Host
 from tests.system.payloads import Gate
 from tests.system.processes import Family

@@ -4,13 +4,13 @@ import asyncio
 
 import psutil
 
-from raftctl.runner.attempt import Attempt
+from raftctl.runner.output.streams import Stream
 from raftctl.runner.spawner import inherited_environment
-from raftctl.runner.streams import Stream
-from raftctl.runner.supervisor import contract
+from raftctl.runner.supervisor import protocol
+from raftctl.runner.task import Attempt
 from raftctl.runner.task_directory import Launch, TaskDirectory
-from statemachine.concurrency import running
-from statemachine.model.tasks import Task, TaskState
+from statemachine.model.jobs.tasks import Task, TaskState
+from statemachine.runtime.concurrency import running
 from tests.system.processes import eventually, is_alive
 
 IDLE = "while :; do sleep 0.05; done"
@@ -32,7 +32,7 @@ class Host:
         directory.write_launch(self._launch)
 
     def attempt(self, command, state=TaskState.ASSIGNED, timeout=None, **details):
-        env = inherited_environment() | {contract.LINEAGE: str(self.directory.path)}
+        env = inherited_environment() | {protocol.LINEAGE: str(self.directory.path)}
         self._launch = Launch("t1", list(command), env, timeout, **details)
         self._reports = asyncio.Queue()
         attempt = Attempt(self.directory, self.prepare, self.spawner, self._reports.put_nowait)

@@ -5,10 +5,11 @@ from collections import Counter
 
 import pytest
 
-from statemachine.model import events, nodes, ring
-from statemachine.testing import workload
-from statemachine.testing.cluster import SimulatedCluster
-from statemachine.testing.invariants import Invariants
+from statemachine.model import events
+from statemachine.model.cluster import gateways, nodes
+from statemachine.testing.simulator.cluster import SimulatedCluster
+from statemachine.testing.simulator.invariants import Invariants
+from statemachine.testing.simulator.workloads import kv as workload
 
 
 @pytest.fixture
@@ -92,17 +93,19 @@ def await_calm(cluster):
     """Until each node that is up is READY in its role, and each runner is where an even ring has seated it."""
 
     def is_in_place(view, node):
-        stored, seat, gateway = record(cluster, node), view.get(ring.seats, node.name), gateway_of(node)
+        stored, seat, gateway = record(cluster, node), view.get(gateways.seats, node.name), gateway_of(node)
         if stored is None or (stored.state, stored.role) != (nodes.NodeState.READY, node.role):
             return False
         if node.role == nodes.MANAGER:
-            return node.member and node.member.vocabulary.declared.is_set() and node.name in ring.open_gateways(view)
+            return (
+                node.member and node.member.vocabulary.declared.is_set() and node.name in gateways.open_gateways(view)
+            )
         return seat and gateway and seat.gateway == gateway.name
 
     def is_calm():
         view = cluster.leader() and cluster.leader().member.store.view
         running = [node for node in cluster.nodes.values() if node.is_up]
-        return view and all(is_in_place(view, node) for node in running) and not ring.is_uneven(view)
+        return view and all(is_in_place(view, node) for node in running) and not gateways.is_uneven(view)
 
     cluster.await_(is_calm)
 

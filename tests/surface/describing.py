@@ -15,7 +15,7 @@ import msgspec
 import statemachine as sm
 from raftctl.cli.root import root
 from statemachine import testing
-from statemachine.client.claims import AsyncLost, Lost
+from statemachine.client.api.sessions import AsyncLost, Lost
 
 HERE = Path(__file__).parent
 PARTS = ["kv", "jobs", "nodes", "disks", "registry", "images", "secrets", "users", "config"]

@@ -43,8 +43,10 @@ def test_importing_the_library_loads_nothing_heavy():
 
 
 def test_one_module_knows_pysyncobj():
-    assert sources_where(lambda source: "pysyncobj" in imported_packages(source)) == ["statemachine/raft/seams.py"]
-    assert sources_where(lambda source: "_SyncObj__" in source) == ["statemachine/raft/seams.py"]
+    assert sources_where(lambda source: "pysyncobj" in imported_packages(source)) == [
+        "statemachine/raft/pysyncobj_adapter.py"
+    ]
+    assert sources_where(lambda source: "_SyncObj__" in source) == ["statemachine/raft/pysyncobj_adapter.py"]
 
 
 @pytest.mark.parametrize("package", PACKAGES)

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from statemachine.concurrency import settle
-from statemachine.testing.world import World
+from statemachine.runtime.concurrency import settle
+from statemachine.testing.simulator.world import World
 from transports.address import Address
 from transports.dialling import first_to_answer
 from transports.memory import MemoryLink

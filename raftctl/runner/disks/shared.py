@@ -6,7 +6,7 @@ import errno
 import os
 from pathlib import Path
 
-from statemachine.threads import DaemonThreads
+from statemachine.runtime.threads import DaemonThreads
 
 _PATIENCE = 20.0
 _looks: dict[str, concurrent.futures.Future[str | None]] = {}

@@ -10,17 +10,17 @@ from pathlib import Path
 import msgspec
 import zstandard
 
-from raftctl.runner import libc
 from raftctl.runner.disks import trees
-from raftctl.runner.disks.tenancy import Tenancy
+from raftctl.runner.disks.mounts import Tenancy
 from raftctl.runner.disks.volumes import IMAGE, Volumes, reserve
-from raftctl.runner.troubles import cause_of
-from statemachine.client.caller import Caller
-from statemachine.client.connection import insist
-from statemachine.concurrency import off_loop
+from raftctl.runner.errors import cause_of
+from raftctl.runner.linux import libc
+from statemachine.client.rpc.client import Caller
+from statemachine.client.rpc.connection import insist
 from statemachine.kernel.errors import Conflict, NotFound
-from statemachine.model.disks import Source, Volume
-from statemachine.protocol.requests import ReadVolume, VolumePage
+from statemachine.model.disks.records import Source, Volume
+from statemachine.protocol.requests.cluster import ReadVolume, VolumePage
+from statemachine.runtime.concurrency import off_loop
 from transports import frames
 
 FORMAT = 1

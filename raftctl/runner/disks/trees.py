@@ -13,7 +13,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from statemachine.model.specs import stays_inside
+from statemachine.model.jobs.spec import stays_inside
 
 Kind = Literal["folder", "file", "symlink", "hardlink", "pipe"]
 _Offset = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]

@@ -10,13 +10,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from raftctl.runner import mounts
 from raftctl.runner.disks import loop
+from raftctl.runner.linux import mounts
 from raftctl.runner.supervisor import usage
 from raftctl.runner.task_directory import User, remove_tree
-from statemachine import files
-from statemachine.model.disks import Shape
-from statemachine.model.explanations import size_in_words
+from statemachine.model.disks.records import Shape
+from statemachine.model.jobs.why import size_in_words
+from statemachine.runtime import files
 
 MOUNTS = Path("/run/raftctl/disks")
 """Outside the data directory, which other users can't pass through."""

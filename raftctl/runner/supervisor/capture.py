@@ -6,7 +6,7 @@ What a full disk does not take waits in memory, up to a bound, and is written wh
 import contextlib
 import os
 
-from raftctl.runner.supervisor import contract
+from raftctl.runner.supervisor import protocol
 
 _READ_SIZE = 2**16
 _DRAIN_READS = 32
@@ -23,7 +23,7 @@ class Capture:
         """The end of the stream: what has yet to be written, or else the last 64 KiB."""
         self.pipe, self.inlet = os.pipe()
         os.set_blocking(self.pipe, False)
-        self._segment_size = max(1, limit // contract.SEGMENTS)
+        self._segment_size = max(1, limit // protocol.SEGMENTS)
         self._segments: list[int] = []
         self._file: int | None = None
         self._position = 0
@@ -64,22 +64,22 @@ class Capture:
             self._close()
             while self._segments:
                 with contextlib.suppress(OSError):
-                    os.unlink(contract.segment_name(self.stream, self._segments.pop()))
+                    os.unlink(protocol.segment_name(self.stream, self._segments.pop()))
             self._position = self.size - min(_TAIL, len(self.tail))
 
     def finish(self) -> None:
         self.flush()
         self._close()
         for offset in self._segments:
-            with contextlib.suppress(OSError), open(contract.segment_name(self.stream, offset), "rb") as file:
+            with contextlib.suppress(OSError), open(protocol.segment_name(self.stream, offset), "rb") as file:
                 os.fsync(file)
 
     def _write(self, data: bytearray) -> int:
         if self._file is None or self._position - self._segments[-1] >= self._segment_size:
             self._close()
-            if len(self._segments) == contract.SEGMENTS:
-                os.unlink(contract.segment_name(self.stream, self._segments.pop(1)))
-            name = contract.segment_name(self.stream, self._position)
+            if len(self._segments) == protocol.SEGMENTS:
+                os.unlink(protocol.segment_name(self.stream, self._segments.pop(1)))
+            name = protocol.segment_name(self.stream, self._position)
             self._file = os.open(name, os.O_WRONLY | os.O_CREAT, 0o600)
             self._segments.append(self._position)
         return os.write(self._file, data[: self._segments[-1] + self._segment_size - self._position])
@@ -90,4 +90,4 @@ class Capture:
             with contextlib.suppress(OSError):
                 os.close(file)
                 if self._segments[-1] == self._position:  # On a full disk, empty files must not push out the others.
-                    os.unlink(contract.segment_name(self.stream, self._segments.pop()))
+                    os.unlink(protocol.segment_name(self.stream, self._segments.pop()))

@@ -7,15 +7,15 @@ import os
 import signal
 import warnings  # noqa: F401 - `os.execvpe` needs it, and would import it anew for each task
 
-from raftctl.runner import libc
-from raftctl.runner.supervisor import contract, oom, tree
+from raftctl.runner.linux import libc
+from raftctl.runner.supervisor import oom, protocol, tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from raftctl.runner.supervisor.capture import Capture
-    from raftctl.runner.supervisor.enclosure import Enclosure
+    from raftctl.runner.supervisor.runc import Enclosure
 
 
 class Child:
@@ -62,7 +62,7 @@ class Child:
             step = "run"
             for descriptor, inlet in enumerate(self._inlets, 1):
                 os.dup2(inlet, descriptor)
-            os.chdir(contract.WORK)
+            os.chdir(protocol.WORK)
             if user := self._launch["user"]:
                 _become_user(user["uid"], user["gid"], user["groups"])
             libc.signal_on_parents_death(signal.SIGKILL)  # Only now: a change of user clears it.

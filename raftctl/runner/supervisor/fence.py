@@ -8,7 +8,7 @@ import signal
 import struct
 import time
 
-from raftctl.runner import libc
+from raftctl.runner.linux import libc
 
 _ABSOLUTE = 1
 _RECHECK = 0.1

@@ -6,8 +6,8 @@ import os
 import signal
 import socket
 
-from raftctl.runner.supervisor import contract
-from raftctl.runner.supervisor.life import Supervisor
+from raftctl.runner.supervisor import protocol
+from raftctl.runner.supervisor.main import Supervisor
 
 
 def serve(descriptor: int) -> None:
@@ -38,7 +38,7 @@ def _supervise(directory: bytes, listener: int) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # The daemon's stderr may be a pipe that someone waits on.
         Supervisor(socket.socket(fileno=listener)).run()
     except Exception as error:
-        with contextlib.suppress(OSError), open(contract.CRASH, "w") as file:
+        with contextlib.suppress(OSError), open(protocol.CRASH, "w") as file:
             file.write(str(error))
     finally:
         os._exit(0)

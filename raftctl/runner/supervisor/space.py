@@ -10,15 +10,15 @@ import contextlib
 import os
 import time
 
-from raftctl.runner import libc
-from raftctl.runner.supervisor import contract, usage
+from raftctl.runner.linux import libc
+from raftctl.runner.supervisor import protocol, usage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
-    from raftctl.runner.supervisor.door import Door
+    from raftctl.runner.supervisor.socket import Door
 
 _NEVER = float("inf")
 _LIMIT_POLL = 0.25, 5.0
@@ -40,7 +40,7 @@ class SpaceWatch:
     @property
     def verdict(self) -> str | None:
         """The ending that the task gets for its use of disk space, if any."""
-        return self._verdict or (contract.FILLED_DISK if self._door.told_of_filled_disk else None)
+        return self._verdict or (protocol.FILLED_DISK if self._door.told_of_filled_disk else None)
 
     @property
     def due(self) -> float:
@@ -72,7 +72,7 @@ class SpaceWatch:
         """Empty the working directory and the container's layer. The daemon deletes what this cannot."""
         import shutil  # It is large, and most supervisors never need it.
 
-        for folder in (contract.WORK, *self._storage["layers"]):
+        for folder in (protocol.WORK, *self._storage["layers"]):
             with contextlib.suppress(OSError, RecursionError):
                 for entry in list(os.scandir(folder)) if self._is_the_tasks(folder) else ():
                     if entry.is_dir(follow_symlinks=False):
@@ -81,7 +81,7 @@ class SpaceWatch:
                         os.unlink(entry)
 
     def works_in_memory(self) -> bool:
-        return libc.is_tmpfs(contract.WORK)
+        return libc.is_tmpfs(protocol.WORK)
 
     def _is_the_tasks(self, folder: str) -> bool:
         """The task may have put a link in the place of its working directory."""
@@ -94,8 +94,8 @@ class SpaceWatch:
         if began >= self._limit_due or (history and history.is_due(found)):
             used = yield from usage.measure(self._storage, os.getpid())
             rest = usage.rest_after(began)
-            if history and history.add(usage.levels(self._folders), {contract.PAYLOAD: used}, rest):
-                self._verdict = contract.FILLED_DISK
+            if history and history.add(usage.levels(self._folders), {protocol.PAYLOAD: used}, rest):
+                self._verdict = protocol.FILLED_DISK
             if self._storage["limit"]:
                 self._apply_limit(used)
                 pause = sorted((*_LIMIT_POLL, (self._storage["limit"] - used.own_bytes) / _FAST_WRITER))[1]
@@ -103,4 +103,4 @@ class SpaceWatch:
 
     def _apply_limit(self, used: usage.Usage) -> None:
         if used.own_bytes > self._storage["limit"]:
-            self._verdict = contract.OVER_DISK_LIMIT
+            self._verdict = protocol.OVER_DISK_LIMIT

@@ -8,7 +8,7 @@ import errno
 import os
 from collections.abc import Callable
 
-from raftctl.runner import libc
+from raftctl.runner.linux import libc
 
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _MAX_DEPTH = 200

@@ -31,7 +31,7 @@ Resource = tuple[int, str]
 """A file system's device number, and `BYTES` or `INODES`."""
 
 _LOW = {BYTES: 512 * 2**20, INODES: 10_000}
-"""Or a tenth of a small file system. `statemachine.free_space` has the same levels for the status check."""
+"""Or a tenth of a small file system. `statemachine.node.free_space` has the same levels for the status check."""
 _FASTEST_WRITER = {BYTES: 4 * 2**30, INODES: 200_000}
 """For each second."""
 _SHORTEST_POLL, _LONGEST_POLL = 0.02, 2.0

@@ -11,7 +11,7 @@ from statistics import quantiles
 
 import psutil
 
-from statemachine.concurrency import running
+from statemachine.runtime.concurrency import running
 from tests.benchmarks import load
 from tests.benchmarks.run import alternate
 from tests.benchmarks.sides import ours

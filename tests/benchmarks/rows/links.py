@@ -10,7 +10,7 @@ import time
 import uvloop
 
 import statemachine as sm
-from statemachine.concurrency import running
+from statemachine.runtime.concurrency import running
 from tests.benchmarks import load, stand_ins
 from tests.benchmarks.sides import ours
 from tests.benchmarks.table import Figure, at_most

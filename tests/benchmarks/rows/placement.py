@@ -7,7 +7,7 @@ import sys
 import time
 
 from raftctl.daemon import event_loop
-from statemachine.model import nodes
+from statemachine.model.cluster import nodes
 from tests.benchmarks import load
 from tests.benchmarks.run import alternate
 from tests.benchmarks.table import Figure, at_least, at_most

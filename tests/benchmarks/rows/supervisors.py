@@ -6,10 +6,10 @@ import itertools
 import subprocess
 import time
 
-from raftctl.runner.attempt import Attempt
 from raftctl.runner.spawner import Spawner, inherited_environment
+from raftctl.runner.task import Attempt
 from raftctl.runner.task_directory import Launch, TaskDirectory
-from statemachine.model.tasks import Task, TaskState
+from statemachine.model.jobs.tasks import Task, TaskState
 from tests.benchmarks.run import alternate
 from tests.benchmarks.table import Figure
 

@@ -1,7 +1,7 @@
 """What the next release might add: another version of a built-in command."""
 
 from statemachine import Transaction
-from statemachine.model import kv
+from statemachine.model.kv import store as kv
 
 
 def put(tx: Transaction, key: str, value: bytes, times: int) -> int:

@@ -5,12 +5,12 @@ import threading
 
 import pytest
 
-from statemachine.client.caller import Caller
-from statemachine.client.connection import Connection
-from statemachine.client.keeper import Keeper
-from statemachine.concurrency import running, stop
+from statemachine.client.api.session_renewer import Keeper
+from statemachine.client.rpc.client import Caller
+from statemachine.client.rpc.connection import Connection
 from statemachine.kernel.errors import Error
-from statemachine.protocol.requests import Barrier
+from statemachine.protocol.requests.cluster import Barrier
+from statemachine.runtime.concurrency import running, stop
 from tests.transports.links import soon
 from transports.memory import MemoryLink
 

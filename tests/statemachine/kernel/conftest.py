@@ -1,10 +1,10 @@
 import pytest
 
-from statemachine.kernel import blobs, requests
+from statemachine.kernel import blobs, dedup
 from tests.statemachine.kernel import bank
 from tests.statemachine.kernel.bench import Bench
 
 
 @pytest.fixture
 def bench():
-    return Bench(bank.app, requests.app, blobs.app)
+    return Bench(bank.app, dedup.app, blobs.app)

@@ -5,7 +5,7 @@ import pytest
 from msgspec.msgpack import decode
 
 from statemachine import App, Invalid, Record, Transaction
-from statemachine.kernel.entries import Call, Proposal
+from statemachine.kernel.batch import Call, Proposal
 from statemachine.kernel.records import encode
 from statemachine.kernel.tables import normalise
 from tests.statemachine.kernel.bench import Bench, record_with

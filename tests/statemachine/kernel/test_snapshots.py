@@ -5,7 +5,7 @@ from hypothesis import example, given, strategies as st
 from msgspec.msgpack import encode
 
 from statemachine import App, Record, View
-from statemachine.kernel import blobs, requests, snapshots
+from statemachine.kernel import blobs, dedup, snapshots
 from statemachine.kernel.errors import Halted
 from statemachine.kernel.snapshots import Dump
 from tests.fuzzing import DEEPLY_NESTED, bad_msgpack
@@ -15,10 +15,10 @@ from tests.statemachine.kernel.bench import Bench
 
 
 def with_accounts(count):
-    bench = Bench(bank.app, requests.app, blobs.app)
+    bench = Bench(bank.app, dedup.app, blobs.app)
     for number in range(count):
         bench.state.write(accounts, f"{number:04}", Account(number % 7))
-    bench.call(requests.open_client, "nonce")
+    bench.call(dedup.open_client, "nonce")
     bench.pass_time(3)
     return bench
 
@@ -40,7 +40,7 @@ def test_a_dump_holds_the_state_of_its_start_though_writes_go_on():
                 bench.call(close, f"{number:04}")
                 bench.call(deposit, f"{number + 50:04}")
                 bench.call(deposit, f"{number:04}-new")
-            bench.call(requests.open_client, "nonce")
+            bench.call(dedup.open_client, "nonce")
             bench.pass_time(1)
 
     loaded = bench.load(pages)
@@ -76,13 +76,13 @@ def test_a_newer_format_asks_for_an_upgrade_whatever_its_header_holds():
 
 def test_a_table_that_this_code_lacks_halts_the_replica():
     with pytest.raises(Halted, match=r"bank\.accounts, which this node lacks"):
-        Bench(requests.app).load(PAGES)
+        Bench(dedup.app).load(PAGES)
 
 
 def load_with_accounts_as(record):
     app = App("bank")
     app.table("accounts", record)
-    return Bench(app, requests.app).load(PAGES)
+    return Bench(app, dedup.app).load(PAGES)
 
 
 def test_code_with_a_new_field_loads_an_old_dump_to_the_same_digest():
@@ -120,7 +120,7 @@ def test_an_index_that_raises_does_not_have_a_sound_dump_called_damaged():
     app.table("accounts", Account).index("broken", lambda _: int("no number"))
 
     with pytest.raises(Halted, match="do not fit this node's code"):
-        Bench(app, requests.app).load(PAGES)
+        Bench(app, dedup.app).load(PAGES)
 
 
 @given(st.one_of(st.tuples(st.just(position), bad_msgpack(page)) for position, page in enumerate(PAGES)))

@@ -1,26 +1,16 @@
 """A world in which the test also plays what each node does about its disks."""
 
 from statemachine.kernel.transaction import SECOND
-from statemachine.model import (
-    attendance,
-    disk_listings,
-    disks,
-    drains,
-    incarnation,
-    lapses,
-    leases,
-    moves,
-    provisioning,
-    roles,
-    sessions,
-)
-from statemachine.model.disks import Shape, VolumeState
-from statemachine.model.leases import LeaseState
-from statemachine.model.nodes import Node, NodeState
-from statemachine.model.provisioning import VolumeReport
+from statemachine.model.cluster import drains, heartbeats, restore, roles
+from statemachine.model.cluster.nodes import Node, NodeState
+from statemachine.model.disks import leases, migration, provisioning, records as disks, views as disk_views
+from statemachine.model.disks.leases import LeaseState
+from statemachine.model.disks.provisioning import VolumeReport
+from statemachine.model.disks.records import Shape, VolumeState
+from statemachine.model.jobs.spec import Mount
+from statemachine.model.jobs.tasks import TaskState
+from statemachine.model.kv import expiry, sessions
 from statemachine.model.resources import Resources
-from statemachine.model.specs import Mount
-from statemachine.model.tasks import TaskState
 from tests.statemachine.model.service_world import ServiceWorld, service
 from tests.statemachine.model.world import NODE_TTL, applicant, spec
 
@@ -37,7 +27,7 @@ def database(version="1", on=("data",), name="db", **fields):
 
 
 class DiskWorld(ServiceWorld):
-    HOOKS = (*ServiceWorld.HOOKS, moves.see_to_moves)
+    HOOKS = (*ServiceWorld.HOOKS, migration.see_to_moves)
 
     def create(self, name="data", shape=DIR, node="a"):
         """Its node has yet to make it."""
@@ -77,7 +67,7 @@ class DiskWorld(ServiceWorld):
                 return
 
     def move(self, node_id, name="data"):
-        return self.do(moves.begin, name, node_id)
+        return self.do(migration.begin, name, node_id)
 
     def empty(self, node_id):
         self.do(drains.begin, node_id, 600 * SECOND, False, True)
@@ -87,7 +77,7 @@ class DiskWorld(ServiceWorld):
 
     def let_terms_run(self, seconds):
         self.pass_time(seconds)
-        self.do(lapses.expire_leases, tuple(task for task, _ in self.view.items(leases.deadlines)))
+        self.do(expiry.expire_leases, tuple(task for task, _ in self.view.items(leases.deadlines)))
 
     def go_down(self, node_id):
         """Less time passes than a term has."""
@@ -100,20 +90,20 @@ class DiskWorld(ServiceWorld):
         self.settle()
 
     def run_as_root(self, node_id):
-        offer = attendance.Offer(applicant(node_id).address, "1.0", Resources(2000, 2**30), user="root")
-        self.do(attendance.register, node_id, "a", offer, None)
+        offer = heartbeats.Offer(applicant(node_id).address, "1.0", Resources(2000, 2**30), user="root")
+        self.do(heartbeats.register, node_id, "a", offer, None)
 
     def remove_node(self, node_id, force=False):
         self.do(roles.begin_removal, node_id, force)
         self.do(roles.finish_removal, node_id)
 
     def recover(self, survivor="a"):
-        incarnation.carry_on(self.transaction(), Node(survivor, survivor, f"{survivor}-key"), HOLD * SECOND)
+        restore.carry_on(self.transaction(), Node(survivor, survivor, f"{survivor}-key"), HOLD * SECOND)
         self.elect()
         self.come_back(survivor)
 
     def disk(self, name="data"):
-        return disk_listings.inspect_disk(self.view, name)
+        return disk_views.inspect_disk(self.view, name)
 
     def lease(self, name="data"):
         return self.view.get(leases.leases, name)

@@ -1,10 +1,12 @@
 """A world in which the test also plays the runners of services, and the hooks that keep time for them."""
 
 from statemachine.kernel.transaction import SECOND
-from statemachine.model import drains, jobs, listings, nodes, publications, reconciler, submissions
-from statemachine.model.service_specs import Port, Service, Update
-from statemachine.model.specs import JobSpec
-from statemachine.model.tasks import TaskState, Vitals, delayed
+from statemachine.model.cluster import drains, nodes
+from statemachine.model.jobs import commands as job_commands, reconciler, records as jobs, views as job_views
+from statemachine.model.jobs.service_spec import Port, Service, Update
+from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs.tasks import TaskState, Vitals, delayed
+from statemachine.model.services import endpoints
 from tests.statemachine.model.world import World
 from transports.address import Address
 
@@ -31,7 +33,7 @@ class ServiceWorld(World):
         return result
 
     def ask_for(self, *specs):
-        return self.do(submissions.apply, specs)
+        return self.do(job_commands.apply, specs)
 
     def deploy(self, *specs):
         self.ask_for(*specs)
@@ -87,7 +89,7 @@ class ServiceWorld(World):
         self.settle()
 
     def addresses(self, name="web"):
-        return publications.addresses(self.view, name)
+        return endpoints.addresses(self.view, name)
 
     def why(self, name="web"):
-        return "\n".join(listings.why(self.view, name).reasons)
+        return "\n".join(job_views.why(self.view, name).reasons)

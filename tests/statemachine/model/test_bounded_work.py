@@ -3,20 +3,14 @@
 import pytest
 
 from statemachine import Invalid, NotFound, TooLarge, View
-from statemachine.model import (
-    builtin,
-    kv,
-    lapses,
-    nodes,
-    provisioning,
-    schedules,
-    secrets,
-    sessions,
-    submissions,
-    subnets,
-)
-from statemachine.model.service_specs import Port, Service
-from statemachine.model.specs import Container, Schedule, puts_item_in_shell
+from statemachine.model import builtin
+from statemachine.model.cluster import nodes
+from statemachine.model.containers import subnets
+from statemachine.model.disks import provisioning
+from statemachine.model.jobs import commands as job_commands, schedules, secrets
+from statemachine.model.jobs.service_spec import Port, Service
+from statemachine.model.jobs.spec import Container, Schedule, puts_item_in_shell
+from statemachine.model.kv import expiry, sessions, store as kv
 from tests.statemachine.model.disk_world import batch
 from tests.statemachine.model.world import World, spec
 from tests.statemachine.model.worst_cases import CASES, Rows
@@ -93,7 +87,7 @@ def test_sessions_that_lapse_together_give_up_their_keys_in_several_commands(wor
     world.pass_time(1)
 
     for left in sessions.MAX_KEYS, 0:
-        world.call(lapses.expire_sessions, due)
+        world.call(expiry.expire_sessions, due)
         assert len(list(world.view.items(kv.entries))) == left
 
 
@@ -123,7 +117,7 @@ def test_a_long_command_is_searched_for_shell_code_in_one_pass(start):
 )
 def test_lists_that_are_gone_through_again_and_again_are_short(world, fields):
     with pytest.raises(Invalid, match=r"may (list 64|have 16)"):
-        world.call(submissions.submit, spec(**fields))
+        world.call(job_commands.submit, spec(**fields))
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,11 @@ from hypothesis import given, strategies as st
 
 from statemachine import Conflict, Invalid, model
 from statemachine.kernel.steps import finish
-from statemachine.model import enrolment, images, kv
-from statemachine.model.dependencies import find_cycle
-from statemachine.model.ip_ranges import Range, is_ip
+from statemachine.model.cluster import join
+from statemachine.model.containers import image_names
+from statemachine.model.containers.ip_ranges import Range, is_ip
+from statemachine.model.jobs.dependencies import find_cycle
+from statemachine.model.kv import store as kv
 from statemachine.model.texts import quoted
 from tests.statemachine.model.world import applicant
 from transports.address import Address
@@ -27,7 +29,7 @@ UNSTABLE = re.compile(
 
 
 def test_the_model_uses_nothing_that_varies_with_the_python():
-    sources = Path(model.__file__).parent.glob("*.py")
+    sources = Path(model.__file__).parent.rglob("*.py")
 
     assert [(path.name, found[0]) for path in sources for found in UNSTABLE.finditer(path.read_text())] == []
 
@@ -46,9 +48,9 @@ def test_quoted_text_shows_what_a_terminal_would_hide_or_obey():
 
 def test_letters_are_ascii(world):
     with pytest.raises(Invalid, match="letters and digits"):
-        world.call(enrolment.enrol, world.invite(), msgspec.structs.replace(applicant("b"), id="é"))
+        world.call(join.enrol, world.invite(), msgspec.structs.replace(applicant("b"), id="é"))
     with pytest.raises(Invalid, match="not a registry"):
-        images.registry_host("\N{KELVIN SIGN}.test")
+        image_names.registry_host("\N{KELVIN SIGN}.test")
 
 
 @pytest.mark.parametrize(

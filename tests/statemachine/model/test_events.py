@@ -1,4 +1,5 @@
-from statemachine.model import attendance, events, incarnation, nodes, roles
+from statemachine.model import events
+from statemachine.model.cluster import heartbeats, nodes, restore, roles
 
 
 def read_all(world):
@@ -14,7 +15,7 @@ def test_a_nodes_life_is_told_in_order_with_reasons(world):
 
     world.join("r", nodes.RUNNER)
     world.call(nodes.cordon, "r", True)
-    world.call(attendance.stop, "r")
+    world.call(heartbeats.stop, "r")
     world.silence("r")
     world.call(roles.begin_removal, "r")
     world.call(roles.finish_removal, "r")
@@ -54,7 +55,7 @@ def test_a_recovery_says_why_a_kept_runner_is_down_and_removes_only_the_other_ma
     world.join("r", nodes.RUNNER)
     before = events.latest(world.view)
 
-    incarnation.carry_on(world.transaction(), nodes.Node("a", "a", "a-key"), 0)
+    restore.carry_on(world.transaction(), nodes.Node("a", "a", "a-key"), 0)
 
     assert [f"{each.subject} {each.message}" for each in events.page(world.view, before)] == [
         "b was removed",

@@ -2,11 +2,13 @@ import pytest
 
 from statemachine import Conflict, TooLarge
 from statemachine.kernel import blobs
-from statemachine.model import attendance, jobs, kv, nodes, roles, submissions
-from statemachine.model.jobs import JobState
-from statemachine.model.nodes import NodeState
-from statemachine.model.specs import JobSpec
-from statemachine.model.tasks import TaskState
+from statemachine.model.cluster import heartbeats, nodes, roles
+from statemachine.model.cluster.nodes import NodeState
+from statemachine.model.jobs import commands as job_commands, records as jobs
+from statemachine.model.jobs.records import JobState
+from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs.tasks import TaskState
+from statemachine.model.kv import store as kv
 
 
 def test_the_state_may_fill_its_quota_exactly(world):
@@ -19,7 +21,7 @@ def test_the_state_may_fill_its_quota_exactly(world):
 
 
 @pytest.mark.parametrize(
-    "call", [(kv.put, "key", b""), (blobs.write, b"data"), (submissions.submit, JobSpec("job", ("true",)))]
+    "call", [(kv.put, "key", b""), (blobs.write, b"data"), (job_commands.submit, JobSpec("job", ("true",)))]
 )
 def test_users_growth_is_refused_and_changes_nothing(world, call):
     world.state.quota = 0
@@ -49,7 +51,7 @@ def test_renewals_and_membership_go_on(world):
     world.silence("b")
     world.call(roles.begin_removal, "b")
     world.call(roles.finish_removal, "b")
-    world.call(attendance.stop, "c")
+    world.call(heartbeats.stop, "c")
 
     assert [node.state for node in world.view.values(nodes.nodes)] == [NodeState.READY, NodeState.STOPPED]
 
@@ -59,7 +61,7 @@ def test_slots_that_have_begun_run_to_their_end_or_can_be_stopped(world):
     world.submit("other")
     world.state.quota = 0
 
-    world.call(submissions.stop, "other")
+    world.call(job_commands.stop, "other")
     world.settle()
     world.end_running(TaskState.FAILED)
     while world.running():
@@ -79,7 +81,7 @@ def test_a_job_begins_no_slot_while_the_state_is_full_and_says_so(world):
     assert world.state.size < world.state.quota + 500
     assert "quota" in world.info().reason
     world.call(kv.delete, "ballast")
-    world.call(attendance.renew, ("a",))
+    world.call(heartbeats.renew, ("a",))
     world.settle()
     assert world.running()
 
@@ -87,12 +89,12 @@ def test_a_job_begins_no_slot_while_the_state_is_full_and_says_so(world):
 def test_an_ended_task_keeps_no_item_and_a_removed_job_leaves_nothing(world):
     world.start(slots=300, items=world.upload(["x" * 1000] * 300), concurrency=20)
     with pytest.raises(Conflict, match="has not ended"):
-        world.call(submissions.remove, "job")
+        world.call(job_commands.remove, "job")
     while world.end_running():
         pass
     assert {task.item for task in world.tasks()} == {None}
 
-    world.call(submissions.remove, "job")
+    world.call(job_commands.remove, "job")
     world.settle()
 
     assert world.tasks() == list(world.view.items(jobs.jobs)) == list(world.view.items(jobs.specs)) == []

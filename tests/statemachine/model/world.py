@@ -7,32 +7,27 @@ from statemachine import TooLarge
 from statemachine.kernel import blobs, errors
 from statemachine.kernel.records import encode
 from statemachine.kernel.transaction import SECOND, Transaction
-from statemachine.model import (
-    attendance,
-    dependencies,
-    enrolment,
-    events,
-    incarnation,
-    jobs,
-    lapses,
-    large_changes,
-    listings,
-    nodes,
-    planner,
-    reconciler,
-    sessions,
-    submissions,
-    upgrades,
-)
+from statemachine.model import events
 from statemachine.model.builtin import APPS
-from statemachine.model.cluster import Authority
-from statemachine.model.enrolment import Applicant
-from statemachine.model.nodes import Node
-from statemachine.model.placement import place
+from statemachine.model.cluster import heartbeats, join, nodes, restore, upgrades
+from statemachine.model.cluster.join import Applicant
+from statemachine.model.cluster.nodes import Node
+from statemachine.model.cluster.record import Authority
+from statemachine.model.jobs import (
+    commands as job_commands,
+    dependencies,
+    large_changes,
+    reconciler,
+    records as jobs,
+    views as job_views,
+)
+from statemachine.model.jobs.spec import ItemChunk, JobSpec
+from statemachine.model.jobs.tasks import Report, TaskState, delayed, tasks
+from statemachine.model.kv import expiry, sessions
 from statemachine.model.resources import Resources
-from statemachine.model.scheduler import Scheduler
-from statemachine.model.specs import ItemChunk, JobSpec
-from statemachine.model.tasks import Report, TaskState, delayed, tasks
+from statemachine.model.scheduling import planner
+from statemachine.model.scheduling.gate import place
+from statemachine.model.scheduling.scheduler import Scheduler
 from tests.statemachine.kernel.bench import NOW, Bench
 from transports.address import Address
 
@@ -57,7 +52,7 @@ class World(Bench):
         super().__init__(*APPS)
         self._codes, self._hooks = count(), {}
         """Each that has started, with its leadership."""
-        incarnation.found(self.transaction(), Node("a", "a", "a-key"), NODE_TTL * SECOND, Authority(b"", b""))
+        restore.found(self.transaction(), Node("a", "a", "a-key"), NODE_TTL * SECOND, Authority(b"", b""))
         if not upgraded:
             self.transaction().delete(upgrades.upgrades, upgrades.RELEASE)
         self.register("a")
@@ -73,16 +68,16 @@ class World(Bench):
 
     def invite(self, ttl=3600, uses=1, role=nodes.MANAGER):
         code = f"code-{next(self._codes)}"
-        self.call(enrolment.invite, code, role, ttl * SECOND, uses)
+        self.call(join.invite, code, role, ttl * SECOND, uses)
         return code
 
     def register(self, node_id, cores=2, memory=2**30, **labels):
         capacity = Resources(cores * 1000, memory)
-        offer = attendance.Offer(applicant(node_id).address, "1.0", capacity, tuple(labels.items()))
-        self.call(attendance.register, node_id, "a", offer, None)
+        offer = heartbeats.Offer(applicant(node_id).address, "1.0", capacity, tuple(labels.items()))
+        self.call(heartbeats.register, node_id, "a", offer, None)
 
     def join(self, node_id, role=nodes.MANAGER, **options):
-        self.call(enrolment.enrol, self.invite(role=role), applicant(node_id))
+        self.call(join.enrol, self.invite(role=role), applicant(node_id))
         self.register(node_id, **options)
 
     def events(self, kind):
@@ -90,8 +85,8 @@ class World(Bench):
 
     def wait(self, seconds, renewing=()):
         self.pass_time(seconds)
-        self.call(attendance.renew, tuple(renewing))
-        self.call(lapses.expire_sessions, tuple(session for session, _ in self.view.items(sessions.sessions)))
+        self.call(heartbeats.renew, tuple(renewing))
+        self.call(expiry.expire_sessions, tuple(session for session, _ in self.view.items(sessions.sessions)))
 
     def silence(self, node_id):
         """Let one node's session lapse."""
@@ -104,7 +99,7 @@ class World(Bench):
         return tuple(ItemChunk(sum(map(len, chunks[:n])), address) for n, address in enumerate(addresses))
 
     def submit(self, name="job", **fields):
-        return self.call(submissions.submit, spec(name, **fields))
+        return self.call(job_commands.submit, spec(name, **fields))
 
     def start(self, name="job", **fields):
         self.submit(name, **fields)
@@ -112,7 +107,7 @@ class World(Bench):
 
     def apply_jobs(self, *specs):
         try:
-            changed = self.call(submissions.apply, specs)
+            changed = self.call(job_commands.apply, specs)
         except TooLarge:
             return self.await_change(self.begin_apply(*specs)).begun
         self.settle()
@@ -129,15 +124,15 @@ class World(Bench):
         return outcome
 
     def rerun(self, name="job", *, failed=False, missing=False):
-        self.call(submissions.rerun, name, jobs.Redo(failed, missing) if failed or missing else None)
+        self.call(job_commands.rerun, name, jobs.Redo(failed, missing) if failed or missing else None)
         self.settle()
 
     def stop(self, name="job"):
-        self.call(submissions.stop, name)
+        self.call(job_commands.stop, name)
         self.settle()
 
     def remove(self, name="job"):
-        self.call(submissions.remove, name)
+        self.call(job_commands.remove, name)
         self.settle()
 
     def end(self, name, state=TaskState.SUCCEEDED):
@@ -151,7 +146,7 @@ class World(Bench):
         return {name: job.state for name, job in self.view.items(jobs.jobs)}
 
     def why(self, name="job"):
-        return listings.why(self.view, name).reasons
+        return job_views.why(self.view, name).reasons
 
     def settle(self):
         """Let the hooks run until they have nothing left to propose."""
@@ -203,7 +198,7 @@ class World(Bench):
         return jobs.resolve(self.view, name)
 
     def info(self, name="job"):
-        return listings.inspect_job(self.view, name)
+        return job_views.inspect_job(self.view, name)
 
     def tasks(self):
         return sorted(self.view.values(tasks), key=lambda task: (task.job, task.iteration, task.slot, task.attempt))

@@ -12,62 +12,54 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from statemachine.kernel import blobs, requests
+from statemachine.kernel import blobs, dedup
 from statemachine.kernel.commands import Command, LongQuery, Procedure
 from statemachine.kernel.state import State
 from statemachine.kernel.steps import TooMuchWork, finish
 from statemachine.kernel.transaction import SECOND
 from statemachine.kernel.views import View
-from statemachine.model import (
-    attendance,
-    closings,
-    cluster,
+from statemachine.model import events
+from statemachine.model.cluster import (
     config,
-    dependencies,
-    disk_listings,
     disk_space,
-    disks,
     drains,
-    enrolment,
-    events,
+    gateways,
+    heartbeats,
     identity,
-    iterations,
-    job_changes,
-    jobs,
-    kv,
-    lapses,
-    large_changes,
-    leases,
-    listings,
-    locks,
-    moves,
+    join,
     nodes,
-    placement,
-    previews,
-    provisioning,
-    publications,
-    reconciler,
-    registries,
-    retention,
-    ring,
+    record as cluster,
     roles,
-    scheduler,
-    schedules,
-    secrets,
-    sessions,
-    specs,
-    stories,
-    submissions,
-    subnets,
-    tasks,
     upgrades,
     users,
 )
-from statemachine.model.instances import Instance
+from statemachine.model.cluster.instances import Instance
+from statemachine.model.containers import registries, subnets
+from statemachine.model.disks import leases, migration, provisioning, records as disks, views as disk_views
+from statemachine.model.jobs import (
+    change_record,
+    commands as job_commands,
+    dependencies,
+    iterations,
+    large_changes,
+    plan,
+    reconciler,
+    records as jobs,
+    retention,
+    schedules,
+    secrets,
+    spec as specs,
+    task_views,
+    tasks,
+    views as job_views,
+)
+from statemachine.model.jobs.spec import Schedule, ShippedFile
+from statemachine.model.jobs.tasks import Report, TaskState, Vitals
+from statemachine.model.kv import closing, expiry, locks, sessions, store as kv
 from statemachine.model.resources import Resources
-from statemachine.model.specs import Schedule, ShippedFile
-from statemachine.model.tasks import Report, TaskState, Vitals
-from statemachine.replica.courier import RENEWALS_AT_ONCE
+from statemachine.model.scheduling import gate, scheduler
+from statemachine.model.services import endpoints
+from statemachine.replica.dispatcher.batcher import RENEWALS_AT_ONCE
 from tests.statemachine.model.disk_world import DIR, SHARED, DiskWorld, batch
 from tests.statemachine.model.service_world import service
 from tests.statemachine.model.world import World, applicant, spec
@@ -169,8 +161,8 @@ def many_nodes():
 def stages(first=None):
     """As many jobs as one `apply` takes: one job, and then stages in which each job comes after all of the last."""
     found, previous = [first or spec("first")], ("first",)
-    for start in range(1, submissions.MAX_AT_ONCE, STAGE):
-        names = tuple(f"job-{number}" for number in range(start, min(start + STAGE, submissions.MAX_AT_ONCE)))
+    for start in range(1, job_commands.MAX_AT_ONCE, STAGE):
+        names = tuple(f"job-{number}" for number in range(start, min(start + STAGE, job_commands.MAX_AT_ONCE)))
         found += (spec(name, after=previous) for name in names)
         previous = names
     return tuple(found)
@@ -231,7 +223,7 @@ def many_disks():
     tx = world.transaction()
     for number in range(provisioning.MAX_DISKS - 1):
         name = f"disk-{number}"
-        if number < moves.MAX_VOLUMES:
+        if number < migration.MAX_VOLUMES:
             tx.put(disks.volumes, name, disks.Volume(name, name, "a", DIR, disks.VolumeState.READY))
             tx.put(disks.disks, name, disks.Disk(name, DIR, name))
         else:
@@ -250,7 +242,7 @@ def after_a_day(world, table, most=DUE_AT_ONCE):
 
 # Clients, keys, sessions and locks.
 
-given(requests.open_client, "nonce")
+given(dedup.open_client, "nonce")
 given(blobs.write, bytes(blobs.MAX_CHUNK))
 given(kv.put, "k" * kv.MAX_KEY, bytes(kv.MAX_VALUE))
 given(kv.transact, tuple((f"key-{number}", bytes(8000)) for number in range(kv.MAX_TRANSACTION)), (), None)
@@ -259,11 +251,11 @@ given(locks.acquire, "l" * locks.MAX_NAME, "s-1", SECOND, True)
 given(locks.is_held_back)
 
 
-@case(requests.expire)
+@case(dedup.expire)
 def lapsed_clients(world):
     for _ in range(DUE_AT_ONCE):
-        world.call(requests.open_client, "nonce")
-    return after_a_day(world, requests.clients)
+        world.call(dedup.open_client, "nonce")
+    return after_a_day(world, dedup.clients)
 
 
 @case(blobs.collect)
@@ -286,7 +278,7 @@ def largest_value(world):
 
 
 @case(sessions.renew)
-@case(closings.close)
+@case(closing.close)
 def full_session(world):
     world.call(sessions.begin, "s-1", SECOND)
     for number in range(sessions.MAX_KEYS):
@@ -294,7 +286,7 @@ def full_session(world):
     return ("s-1",)
 
 
-@case(lapses.expire_sessions)
+@case(expiry.expire_sessions)
 def lapsed_full_session(world):
     due = full_session(world)
     world.pass_time(1)
@@ -313,7 +305,7 @@ def many_locks(world):
 # Nodes and users.
 
 LABELS = tuple((f"{number:0{nodes.MAX_LABEL}}", "v" * nodes.MAX_LABEL) for number in range(nodes.MAX_LABELS))
-OFFER = attendance.Offer(applicant("r1").address, "1.0", Resources(2000, 2**30), LABELS)
+OFFER = heartbeats.Offer(applicant("r1").address, "1.0", Resources(2000, 2**30), LABELS)
 
 given(events.note_election, "a", 1)
 given(config.listing)
@@ -322,16 +314,16 @@ given(events.page, 0, state=many_nodes)
 given(nodes.resolve, "r999", state=many_nodes)
 given(nodes.cordon, "r1", True, state=many_nodes)
 given(nodes.label, "r1", LABELS, state=many_nodes)
-given(attendance.register, "r1", "a", OFFER, None, state=many_nodes)
-given(attendance.report_abilities, "a", tuple(nodes.Ability(str(number), "failing", "why") for number in range(8)))
+given(heartbeats.register, "r1", "a", OFFER, None, state=many_nodes)
+given(heartbeats.report_abilities, "a", tuple(nodes.Ability(str(number), "failing", "why") for number in range(8)))
 given(disk_space.report, "a", disk_space.DiskSpace(disk_space.FreeSpace(0, "it is full")))
 given(identity.claim, "r1", Instance("new", OFFER.address, tuple(map(str, range(128)))), state=many_nodes)
-given(attendance.stop, "b", state=many_nodes)
+given(heartbeats.stop, "b", state=many_nodes)
 given(roles.promote, "r1", state=many_nodes)
 given(roles.begin_demotion, "b", state=many_nodes)
 given(roles.begin_removal, "a", True, state=many_disks)
-given(ring.seat, "r1", "a", ring.Wish.ANY, state=many_nodes)
-given(enrolment.invite, "code", nodes.RUNNER, SECOND, 1)
+given(gateways.seat, "r1", "a", gateways.Wish.ANY, state=many_nodes)
+given(join.invite, "code", nodes.RUNNER, SECOND, 1)
 given(drains.begin, "a", SECOND, False, True, state=many_disks)
 given(drains.progress, "a", state=full_node)
 given(subnets.configure, "10.0.0.0/8", 22, state=backlog)
@@ -351,16 +343,16 @@ def not_upgraded(world):
     return ()
 
 
-@case(attendance.renew, many_nodes)
+@case(heartbeats.renew, many_nodes)
 def all_nodes(world):
     world.pass_time(1)
     return (keys_of(world, nodes.nodes, RENEWALS_AT_ONCE),)
 
 
-@case(lapses.expire_sessions, many_nodes)
+@case(expiry.expire_sessions, many_nodes)
 def silent_nodes(world):
-    world.transaction().delete(ring.loads, "a")  # With a crowd behind a silent gateway, they would only be spared.
-    return (after_a_day(world, sessions.sessions, NODES)[0][-lapses.SESSIONS_AT_ONCE :],)
+    world.transaction().delete(gateways.loads, "a")  # With a crowd behind a silent gateway, they would only be spared.
+    return (after_a_day(world, sessions.sessions, NODES)[0][-expiry.SESSIONS_AT_ONCE :],)
 
 
 @case(roles.finish_demotion, many_nodes)
@@ -369,20 +361,20 @@ def demoted(world):
     return ("b",)
 
 
-@case(enrolment.refund, many_disks)
+@case(join.refund, many_disks)
 @case(roles.finish_removal, many_disks)
 def removed_with_its_disks(world):
     world.call(roles.begin_removal, "a", True)
     return ("a",)
 
 
-@case(ring.rebalance, many_nodes)
+@case(gateways.rebalance, many_nodes)
 def closed_gateway(world):
     world.call(roles.begin_demotion, "b")
     return ()
 
 
-@case(enrolment.enrol, many_nodes)
+@case(join.enrol, many_nodes)
 def one_name_for_all(world):
     tx = world.transaction()
     for number in range(NODES):
@@ -390,11 +382,11 @@ def one_name_for_all(world):
     return world.invite(), applicant("new", "host")
 
 
-@case(enrolment.collect)
+@case(join.collect)
 def expired_codes(world):
     for _ in range(DUE_AT_ONCE):
         world.invite()
-    return after_a_day(world, enrolment.codes)
+    return after_a_day(world, join.codes)
 
 
 @case(drains.cut_short, full_node)
@@ -447,10 +439,10 @@ given(provisioning.create, "new", disks.Shape("shared", path="/mnt/new"), None, 
 given(provisioning.remove, "idle", state=pipeline)
 given(provisioning.remove, "idle", state=backlog)
 given(provisioning.remove_unmade, "idle")
-given(moves.begin, "disk-0", "b", state=many_disks)
-given(disk_listings.inspect_disk, "data")
-given(disk_listings.disk_page, "", state=many_disks)
-given(disk_listings.is_being_deleted, "disk-0", state=many_disks)
+given(migration.begin, "disk-0", "b", state=many_disks)
+given(disk_views.inspect_disk, "data")
+given(disk_views.disk_page, "", state=many_disks)
+given(disk_views.is_being_deleted, "disk-0", state=many_disks)
 
 
 @case(leases.claim)
@@ -474,16 +466,16 @@ def failed_mount(world):
     return "a", "shared", world.lease("shared").token, "it is not there"
 
 
-@case(lapses.expire_leases)
+@case(expiry.expire_leases)
 def lapsed_leases(world):
     world.register("a", cores=1000)
-    for number in range(lapses.LEASES_AT_ONCE):
+    for number in range(expiry.LEASES_AT_ONCE):
         world.make(f"shared-{number}", disks.Shape("shared", path=f"/srv/{number}"))
         world.ask_for(batch(f"job-{number}", on=(f"shared-{number}",)))
-    return after_a_day(world, leases.deadlines, lapses.LEASES_AT_ONCE)
+    return after_a_day(world, leases.deadlines, expiry.LEASES_AT_ONCE)
 
 
-@case(moves.cancel)
+@case(migration.cancel)
 def moving_disk(world):
     world.move("b", "idle")
     return "idle", "why"
@@ -499,30 +491,30 @@ def finished_move(world):
 
 MOST_VARIABLES = tuple((f"V{number}", "") for number in range(specs.MAX_VARIABLES))
 
-given(submissions.apply, stages())
-given(submissions.submit, spec("last", after=LAST_STAGE), state=pipeline)
-given(submissions.submit, spec("wide", slots=specs.MAX_SLOTS, concurrency=specs.MAX_SLOTS))
-given(submissions.submit, spec("everywhere", mode="global"), state=many_nodes)
-given(submissions.submit, spec("long", command=("x",) * specs.MAX_ARGUMENTS, env=MOST_VARIABLES))
-given(submissions.stop, "first", state=pipeline)
-given(submissions.stop, "web", state=large_service)
-given(submissions.rerun, "web", None, state=large_service)
-given(submissions.remove, LAST_STAGE[-1], state=pipeline)
-given(submissions.note_fetched, "job", 1)
-given(previews.preview, stages(), state=many_nodes)
-given(previews.preview, (spec("last", after=LAST_STAGE),), state=pipeline)
-given(previews.preview, (spec("wide", slots=specs.MAX_SLOTS, concurrency=specs.MAX_SLOTS),), state=large_service)
+given(job_commands.apply, stages())
+given(job_commands.submit, spec("last", after=LAST_STAGE), state=pipeline)
+given(job_commands.submit, spec("wide", slots=specs.MAX_SLOTS, concurrency=specs.MAX_SLOTS))
+given(job_commands.submit, spec("everywhere", mode="global"), state=many_nodes)
+given(job_commands.submit, spec("long", command=("x",) * specs.MAX_ARGUMENTS, env=MOST_VARIABLES))
+given(job_commands.stop, "first", state=pipeline)
+given(job_commands.stop, "web", state=large_service)
+given(job_commands.rerun, "web", None, state=large_service)
+given(job_commands.remove, LAST_STAGE[-1], state=pipeline)
+given(job_commands.note_fetched, "job", 1)
+given(plan.preview, stages(), state=many_nodes)
+given(plan.preview, (spec("last", after=LAST_STAGE),), state=pipeline)
+given(plan.preview, (spec("wide", slots=specs.MAX_SLOTS, concurrency=specs.MAX_SLOTS),), state=large_service)
 given(jobs.resolve, "job-1", state=backlog)
-given(listings.inspect_job, "job-1", state=backlog)
-given(listings.job_page, "", state=backlog)
-given(listings.job_page, "", state=pipeline)
-given(listings.why, LAST_STAGE[-1], state=pipeline)
-given(listings.why, "job-1", state=backlog)
-given(listings.why, "web", state=large_service)
-given(listings.outputs_of, "job")
-given(listings.task_page, None, None, state=backlog)
-given(listings.live_tasks, "web", state=large_service)
-given(publications.addresses, "web", state=large_service)
+given(job_views.inspect_job, "job-1", state=backlog)
+given(job_views.job_page, "", state=backlog)
+given(job_views.job_page, "", state=pipeline)
+given(job_views.why, LAST_STAGE[-1], state=pipeline)
+given(job_views.why, "job-1", state=backlog)
+given(job_views.why, "web", state=large_service)
+given(job_views.outputs_of, "job")
+given(job_views.task_page, None, None, state=backlog)
+given(job_views.live_tasks, "web", state=large_service)
+given(endpoints.addresses, "web", state=large_service)
 given(reconciler.reconcile, ("web",), state=large_service)
 given(retention.policy)
 given(retention.set_policy, 1, 1)
@@ -540,7 +532,7 @@ def many_files(world):
     return spec("files", files=tuple(ShippedFile(f"file-{n}", (address,)) for n, address in enumerate(addresses)))
 
 
-@case(submissions.submit)
+@case(job_commands.submit)
 def most_files(world):
     return (many_files(world),)
 
@@ -557,7 +549,7 @@ def first_job_fails(world):
     return task.node, (Report(task.id, TaskState.FAILED),)
 
 
-@case(submissions.rerun, pipeline)
+@case(job_commands.rerun, pipeline)
 def failed_first_job(world):
     world.end_running(TaskState.FAILED)
     return "first", None
@@ -589,7 +581,7 @@ def silent_node(world):
 
 @case(reconciler.end_back_offs, full_node)
 def many_back_offs(world):
-    world.call(submissions.submit, spec("retried", slots=DUE_AT_ONCE, retries=1, concurrency=DUE_AT_ONCE))
+    world.call(job_commands.submit, spec("retried", slots=DUE_AT_ONCE, retries=1, concurrency=DUE_AT_ONCE))
     for task in (waiting := [task for task in world.tasks() if task.job == "retried"]):
         world.transaction().put(tasks.tasks, task.id, replace(task, not_before=1))
     world.pass_time(1)
@@ -603,21 +595,21 @@ def global_job_after_a_node_change(world):
     return (("everywhere",),)
 
 
-@case(submissions.submit, many_nodes)
+@case(job_commands.submit, many_nodes)
 def global_job_with_most_constraints(world):
     for node in list(world.view.values(nodes.nodes)):
         nodes.save(world.transaction(), replace(node, own_labels=LABELS))
     return (spec("picky", mode="global", constraints=(*LABELS[1:], ("node", "r999"))),)
 
 
-@case(placement.place, backlog)
+@case(gate.place, backlog)
 def one_task_of_each_job(world):
     for number in range(scheduler.MAX_PLACEMENTS):
         nodes.save(world.transaction(), replace(world.node(f"r{number}"), used=Resources()))
     return (world.plan(),)
 
 
-@case(submissions.rollback, large_service)
+@case(job_commands.rollback, large_service)
 def update_under_way(world):
     world.ask_for(service("2", replicas=REPLICAS, publish=8080))
     return ("web",)
@@ -658,24 +650,24 @@ def failure_on_its_way(world):
 
 @case(blobs.recount)
 def references_to_count(world):
-    world.call(submissions.submit, many_files(world))
+    world.call(job_commands.submit, many_files(world))
     return ()
 
 
-@case(submissions.apply)
+@case(job_commands.apply)
 def most_jobs_for_one_command(_):
-    return (tuple(spec(f"new-{number}") for number in range(job_changes.MAX_WRITES // 12)),)
+    return (tuple(spec(f"new-{number}") for number in range(change_record.MAX_WRITES // 12)),)
 
 
 given(dependencies.is_unsettled, "first", state=pipeline)
-given(large_changes.begin_jobs, "apply", (bytes(8000),) * submissions.MAX_AT_ONCE)
+given(large_changes.begin_jobs, "apply", (bytes(8000),) * job_commands.MAX_AT_ONCE)
 given(large_changes.begin_removal, "remove_secret", "unused", state=pipeline)
 
 
 @case(large_changes.define_jobs, pipeline)
 def jobs_after_a_whole_stage(world):
     new = [spec(f"new-{number}", after=LAST_STAGE) for number in range(STAGE)]
-    return world.begin_apply(*new), next(large_changes.batches(new, partial(submissions.writes_for, world.view)))
+    return world.begin_apply(*new), next(large_changes.batches(new, partial(job_commands.writes_for, world.view)))
 
 
 @case(large_changes.outcome)
@@ -686,12 +678,12 @@ def ended_change(world):
 
 @case(large_changes.end)
 def largest_change(world):
-    return world.call(large_changes.begin_jobs, "apply", (bytes(8000),) * submissions.MAX_AT_ONCE), None
+    return world.call(large_changes.begin_jobs, "apply", (bytes(8000),) * job_commands.MAX_AT_ONCE), None
 
 
 @case(large_changes.decide_run, pipeline)
 def due_run(world):
-    return job_changes.start(world.transaction(), "run_schedule", "first"), True
+    return change_record.start(world.transaction(), "run_schedule", "first"), True
 
 
 @case(large_changes.run_jobs, pipeline)
@@ -702,15 +694,15 @@ def stopped_jobs(world):
     return due_run(world)[0], names
 
 
-@case(listings.ended_page, full_node)
+@case(job_views.ended_page, full_node)
 def ended_slots(world):
-    world.start("wide", slots=listings.PAGE)
+    world.start("wide", slots=job_views.PAGE)
     for task in [task for task in world.running() if task.job == "wide"]:
         world.report(task, TaskState.SUCCEEDED)
     return "wide", 1, 0
 
 
-@case(stories.story)
+@case(task_views.story)
 def most_attempts(world):
     task = world.task_of()
     for attempt in range(2, specs.MAX_RETRIES + 2):
@@ -718,7 +710,7 @@ def most_attempts(world):
     return (task.id,)
 
 
-@case(stories.whereabouts)
+@case(task_views.whereabouts)
 def one_task(world):
     return world.task_of().id, None
 

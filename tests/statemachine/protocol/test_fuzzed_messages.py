@@ -7,11 +7,12 @@ from hypothesis import example, given, settings
 from msgspec.msgpack import encode
 
 from statemachine import Invalid
-from statemachine.kernel.entries import Call, Proposal
+from statemachine.kernel.batch import Call, Proposal
 from statemachine.kernel.errors import OK, code_of
-from statemachine.model.attendance import Offer
-from statemachine.protocol import answering, requests
-from statemachine.protocol.admission_requests import Enrol, Subject
+from statemachine.model.cluster.heartbeats import Offer
+from statemachine.protocol import dispatch
+from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests.admission import Enrol, Subject
 from statemachine.raft import messages
 from tests.fuzzing import DEEPLY_NESTED, bad_msgpack
 from tests.statemachine.model.world import applicant
@@ -41,7 +42,7 @@ def test_any_body_reaches_the_handler_as_a_request_or_is_answered_as_invalid(bod
     async def handle(request):
         handled.append(isinstance(request, requests.Request))
 
-    code, _ = asyncio.run(answering.answer(handle, msgspec.Raw(body)))
+    code, _ = asyncio.run(dispatch.answer(handle, msgspec.Raw(body)))
 
     assert (code, handled) in [(OK, [True]), (code_of(Invalid), [])]
 

@@ -7,11 +7,12 @@ from random import Random
 
 import msgspec
 
-from statemachine.raft import messages, snapshots
+from statemachine.raft import messages
 from statemachine.raft.engine import Engine
 from statemachine.raft.settings import Settings
-from statemachine.testing.disk import Disk, SimulatedStorage
-from statemachine.testing.world import Loop, World
+from statemachine.raft.storage import snapshots
+from statemachine.testing.simulator.disk import Disk, SimulatedStorage
+from statemachine.testing.simulator.world import Loop, World
 
 MANUAL = {"election_timeout": 1000.0, "heartbeat": 0.05}
 

@@ -4,7 +4,7 @@ import pytest
 
 from statemachine.kernel.errors import Halted
 from statemachine.raft.messages import Append
-from statemachine.raft.storage import REGULAR
+from statemachine.raft.storage.interface import REGULAR
 
 
 @pytest.mark.parametrize("where", ["entry", "previous"])

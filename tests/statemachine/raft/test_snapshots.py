@@ -7,8 +7,8 @@ import msgspec
 import pytest
 
 from statemachine.kernel.errors import StorageError
-from statemachine.raft import snapshot_file
 from statemachine.raft.messages import Append, Chunk, Unreadable
+from statemachine.raft.storage import snapshot_file
 from tests.statemachine.raft.rig import values
 
 

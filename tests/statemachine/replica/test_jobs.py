@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.transaction import Transaction
-from statemachine.logs import logger
-from statemachine.model import jobs, retention, schedules, submissions, tasks
-from statemachine.model.specs import Schedule
+from statemachine.model.jobs import commands as job_commands, records as jobs, retention, schedules, tasks
+from statemachine.model.jobs.spec import Schedule
+from statemachine.runtime.logs import logger
 from tests.statemachine.model.world import spec
 from tests.statemachine.simulated import history, leaders_view, transfer
 
@@ -29,7 +29,7 @@ def job(cluster):
 
 def schedule(cluster, cron, overlap="replace"):
     """A job of no slots, so that each run ends at once."""
-    call(cluster, submissions.apply, (spec(slots=0, schedule=Schedule(cron, overlap=overlap)),))
+    call(cluster, job_commands.apply, (spec(slots=0, schedule=Schedule(cron, overlap=overlap)),))
     cluster.world.run(1)
 
 
@@ -51,7 +51,7 @@ def test_former_leaders_start_no_second_task(attended):
     for manager in cluster.managers():
         transfer(cluster, manager)
 
-    call(cluster, submissions.submit, spec())
+    call(cluster, job_commands.submit, spec())
     cluster.world.run(8)
 
     assert job(cluster).is_over
@@ -111,7 +111,7 @@ def test_a_schedule_recovers_when_the_leaders_clock_is_put_right(cluster):
 
 def test_a_queued_run_starts_when_the_last_has_ended(attended):
     cluster = attended(1)
-    call(cluster, submissions.apply, (spec(slots=10, concurrency=1, schedule=Schedule("@hourly", overlap="queue")),))
+    call(cluster, job_commands.apply, (spec(slots=10, concurrency=1, schedule=Schedule("@hourly", overlap="queue")),))
     for _ in range(2):
         set_clocks(cluster, 3600)
         cluster.world.run(5.5)
@@ -123,7 +123,7 @@ def test_a_queued_run_starts_when_the_last_has_ended(attended):
 def test_an_idle_cluster_collects_a_job_by_age(attended):
     cluster = attended(1)
     call(cluster, retention.set_policy, None, 5)
-    call(cluster, submissions.submit, spec(slots=0))
+    call(cluster, job_commands.submit, spec(slots=0))
 
     cluster.world.run(4)
     assert job(cluster)
@@ -133,7 +133,7 @@ def test_an_idle_cluster_collects_a_job_by_age(attended):
 
 def test_the_leader_logs_a_warning_for_a_job_that_has_overshot(form):
     cluster, warnings = form(1, apps=[planting]), []
-    call(cluster, submissions.submit, spec())
+    call(cluster, job_commands.submit, spec())
     sink = logger.add(lambda line: warnings.append(line.record["extra"].get("message")), level="WARNING")
     logger.enable("statemachine")
     try:

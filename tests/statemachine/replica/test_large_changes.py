@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 import statemachine as sm
-from statemachine.client.jobs import AsyncJobs
+from statemachine.client.api.jobs import AsyncJobs
 from statemachine.kernel.records import encode
-from statemachine.model import dependencies, large_changes, submissions
+from statemachine.model.jobs import commands as job_commands, dependencies, large_changes
 from tests.statemachine.model.world import spec
 
 LENGTH = 200
@@ -24,7 +24,7 @@ def test_a_command_that_meets_a_large_change_waits_for_it(cluster):
 
     async def stop_the_last():
         await begin_chain(caller)
-        return await caller.call(submissions.stop, LAST)
+        return await caller.call(job_commands.stop, LAST)
 
     assert cluster.complete(stop_the_last()).state == "stopped"
 
@@ -38,7 +38,7 @@ def test_waiting_for_a_job_does_not_report_a_failure_that_a_rerun_is_undoing(clu
     assert cluster.complete(jobs.inspect(LAST)).state == "failed"
 
     async def rerun_and_wait():
-        await caller.call(submissions.rerun, "job-0", None)
+        await caller.call(job_commands.rerun, "job-0", None)
         assert (await jobs.inspect(LAST)).state == "failed"
         async with asyncio.timeout(50):
             return await anext(jobs.watch(LAST))
@@ -50,12 +50,12 @@ def test_a_large_apply_goes_on_under_the_next_leader(cluster):
     leader = cluster.leader()
     caller = cluster.caller(next(node for node in cluster.nodes.values() if node is not leader))
     change = cluster.complete(begin_chain(caller))
-    cluster.await_(lambda: leader.member.store.view.get(submissions.jobs.jobs, "job-0"))
+    cluster.await_(lambda: leader.member.store.view.get(job_commands.jobs.jobs, "job-0"))
     assert large_changes.outcome(leader.member.store.view, change) is None
 
     leader.crash()
 
-    assert cluster.complete(caller.options(timeout=30).call(submissions.stop, LAST)).iteration == 1
+    assert cluster.complete(caller.options(timeout=30).call(job_commands.stop, LAST)).iteration == 1
     assert len(cluster.complete(caller.read(large_changes.outcome, change)).begun) == LENGTH
     with pytest.raises(sm.NotFound):
         cluster.complete(caller.read(large_changes.outcome, change + 1))

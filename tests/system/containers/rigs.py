@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from raftctl.runner import cgroups
-from raftctl.runner.containers.grounds import drop_namespace
-from raftctl.runner.programs import Programs
+from raftctl.runner.drivers.containers.paths import drop_namespace
+from raftctl.runner.drivers.programs import Programs
+from raftctl.runner.linux import cgroups
 from tests.system.faults.host import require_root_and, system
 from tests.system.faults.network import Network
 from tests.system.harness import PATIENCE, eventually

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import statemachine as sm
-from statemachine.model import registries
+from statemachine.model.containers import registries
 from tests.system.containers import trials
 from tests.system.containers.rigs import (
     IMAGE,

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import statemachine as sm
-from statemachine.testing.linearizability import Operation
+from statemachine.testing.simulator.linearizability import Operation
 from tests.system.harness import eventually
 
 

@@ -10,8 +10,8 @@ import msgspec
 import psutil
 import zstandard
 
-from statemachine.directory import DataDirectory
-from statemachine.protocol.greeting import PROTOCOL
+from statemachine.node.directory import DataDirectory
+from statemachine.protocol.handshake import PROTOCOL
 from tests.system.faults.checks import assert_agreement, no_election
 from tests.system.faults.clients import Writers
 from tests.system.harness import PATIENCE, eventually

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import statemachine as sm
-from statemachine.threads import LoopThread
+from statemachine.runtime.threads import LoopThread
 from tests.system.harness import PATIENCE, eventually
 from tests.system.library.rigs import Program, add_user
 from tests.system.runner.stories import submit

@@ -7,7 +7,7 @@ from collections import Counter
 from random import Random
 
 import statemachine as sm
-from statemachine.testing.linearizability import find_violation
+from statemachine.testing.simulator.linearizability import find_violation
 from tests.system.faults.checks import assert_agreement, assert_nothing_lost, no_election
 from tests.system.faults.clients import Contenders, Writers
 from tests.system.faults.disks import LoopDisk

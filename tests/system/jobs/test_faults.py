@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from raftctl.cli import following
 from raftctl.cli.root import main
+from raftctl.cli.support import following
 from tests.system.harness import PATIENCE, eventually
 from tests.system.jobs import stories
 
@@ -61,7 +61,7 @@ def test_a_fetch_that_is_whole_succeeds_though_its_node_dies_after_the_last_file
         node.kill()
         return fetched
 
-    monkeypatch.setattr("raftctl.cli.job.collect", collect_and_die)
+    monkeypatch.setattr("raftctl.cli.commands.job.collect", collect_and_die)
     monkeypatch.setattr("sys.argv", ["raftctl", "-d", str(node.data_dir), "job", "fetch", "maker", f"{tmp_path}/out"])
     with pytest.raises(SystemExit) as ended:
         main()

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from statemachine.concurrency import race, running
+from statemachine.runtime.concurrency import race, running
 from transports import certificates, listening, tls
 from transports.address import Address, ListenAddress
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import statemachine as sm
-from statemachine.model import locks
+from statemachine.model.kv import locks
 from tests.statemachine.kernel import bank
 from tests.system.harness import PATIENCE, eventually
 

@@ -8,7 +8,7 @@ import pytest
 import uvloop
 
 import statemachine as sm
-from statemachine.concurrency import exact_clock
+from statemachine.runtime.concurrency import exact_clock
 from tests.statemachine.kernel.bank import Account, accounts, app, balances, close, deposit, in_credit
 from tests.system.harness import eventually
 from tests.system.library.rigs import LOOPBACK, Program, at_once, new_peers

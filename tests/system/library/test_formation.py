@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 import statemachine as sm
-from statemachine.concurrency import running
-from statemachine.replica.shared_secret import Pact
+from statemachine.replica.api.shared_secret import Pact
+from statemachine.runtime.concurrency import running
 from tests.statemachine.kernel import bank
 from tests.system.harness import PATIENCE, eventually
 from tests.system.library.relay import relaying

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import statemachine as sm
-from statemachine.model import enrolment
+from statemachine.model.cluster import join
 from tests.system.harness import PATIENCE, RAFTCTL
 from tests.system.library.rigs import add_user
 
@@ -51,7 +51,7 @@ def test_a_role_allows_what_those_below_it_do_and_none_reaches_the_clusters_secr
                 pass
 
         def watch_join_codes():
-            user._runner.run(lambda: anext(user._inner._caller.watch(enrolment.codes, "")))
+            user._runner.run(lambda: anext(user._inner._caller.watch(join.codes, "")))
 
         actions = {
             "reader": [lambda: user.kv.get("rate"), user.kv.list, user.kv.mirror, user.nodes.list, user.jobs.list],

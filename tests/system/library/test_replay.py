@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import statemachine as sm
-from statemachine.replica import audit
+from statemachine.replica.consensus import consistency
 from tests.system.harness import eventually
 from tests.system.library.rigs import at_once
 
@@ -69,7 +69,7 @@ async def test_a_result_is_acknowledged_only_once_a_replay_can_be_checked_agains
 
 
 def test_a_replica_that_diverged_under_an_edit_reopens_once_that_is_undone(replicas, monkeypatch):
-    monkeypatch.setattr(audit, "INTERVAL", 0.1)
+    monkeypatch.setattr(consistency, "INTERVAL", 0.1)
     first, _, third = replicas.three(APP)
     third.close()
     third = replicas.open("c", EDITED)

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from raftctl.runner import tethered
+from raftctl.runner.linux import locked_command
 from tests.system.harness import eventually, is_alive
 
 FAMILY = "sleep 60 & echo $$ $!; wait"
@@ -24,7 +24,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 # It dies as soon as it has sent a SIGKILL.
 HOLDER_THAT_DIES = """
 import asyncio, os, signal
-from raftctl.runner.tethered import Tethered
+from raftctl.runner.linux.locked_command import Tethered
 kill = os.kill
 def kill_and_die(pid, number):
     kill(pid, number)
@@ -41,7 +41,7 @@ asyncio.run(main())
 
 def parent_of_guard(*python_options, report):
     script = f'family=$1; shift; "$@" $$ {report} sh -c "$family" & wait'
-    command = ["sh", "-c", script, "sh", FAMILY, sys.executable, "-P", *python_options, tethered.__file__]
+    command = ["sh", "-c", script, "sh", FAMILY, sys.executable, "-P", *python_options, locked_command.__file__]
     return subprocess.Popen(command, pass_fds=[report], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 

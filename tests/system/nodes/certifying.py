@@ -5,11 +5,12 @@ import os
 from datetime import timedelta
 from unittest import mock
 
-from statemachine.directory import DataDirectory
-from statemachine.model import builtin, cluster
-from statemachine.raft import snapshot_file, snapshots
-from statemachine.replica import backup
-from statemachine.replica.store import Store
+from statemachine.model import builtin
+from statemachine.model.cluster import record as cluster
+from statemachine.node.directory import DataDirectory
+from statemachine.raft.storage import snapshot_file, snapshots
+from statemachine.replica.api import backup
+from statemachine.replica.consensus.fsm import Store
 from transports import certificates
 from transports.certificates import Authority, Certificate
 

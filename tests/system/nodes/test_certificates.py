@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from statemachine.replica.keyring import RENEW_BEFORE
+from statemachine.node.certificates import RENEW_BEFORE
 from tests.system.faults.strangers import dial_tls
 from tests.system.harness import eventually
 from tests.system.nodes.certifying import DAY, Certifier, certificate_of

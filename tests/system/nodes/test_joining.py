@@ -13,7 +13,7 @@ from tests.system.nodes.certifying import certificate_of
 from tests.system.nodes.stories import assert_runs_a_task, invite, records
 
 MISHAPS = str(Path(__file__).with_name("mishaps"))
-ENROLLED = "statemachine.directory.DataDirectory.finish_setup"
+ENROLLED = "statemachine.node.directory.DataDirectory.finish_setup"
 
 
 def join_words(node, made, *options):
@@ -59,11 +59,11 @@ def test_a_joiner_whose_clock_is_years_behind_is_told_of_the_clock(cluster):
 @pytest.mark.parametrize(
     ("role", "place", "wiped"),
     [
-        pytest.param("runner", "statemachine.replica.petitions.ask", False, id="before enrolling"),
+        pytest.param("runner", "statemachine.node.admission_client.ask", False, id="before enrolling"),
         pytest.param("runner", ENROLLED, False, id="after enrolling"),
         pytest.param("runner", ENROLLED, True, id="a runner, and its directory deleted"),
         pytest.param("manager", ENROLLED, True, id="a manager, and its directory deleted"),
-        pytest.param("manager", "statemachine.client.presence.Presence._hold_session", False, id="before registering"),
+        pytest.param("manager", "statemachine.node.heartbeat.Presence._hold_session", False, id="before registering"),
     ],
 )
 def test_a_join_that_was_cut_off_works_when_repeated_and_leaves_one_record(pair, manager, role, place, wiped):

@@ -6,14 +6,15 @@ import contextlib
 import pytest
 
 import statemachine as sm
-from statemachine.concurrency import running
-from statemachine.directory import DataDirectory
 from statemachine.kernel.errors import Removed
-from statemachine.model.ring import Wish
-from statemachine.model.tasks import Report, TaskState
-from statemachine.protocol import greeting, requests
-from statemachine.protocol.asking import refuse_unread
-from statemachine.protocol.greeting import Hello
+from statemachine.model.cluster.gateways import Wish
+from statemachine.model.jobs.tasks import Report, TaskState
+from statemachine.node.directory import DataDirectory
+from statemachine.protocol import handshake
+from statemachine.protocol.handshake import Hello
+from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.rpc import refuse_unread
+from statemachine.runtime.concurrency import running
 from tests.system.harness import eventually
 from tests.system.nodes.certifying import Certifier, credential_of
 from tests.system.nodes.stories import undisturbed_tasks
@@ -28,7 +29,7 @@ def say(manager, credential, hello, request=None):
     async def talk():
         link = await tls.dial(Address.parse(manager.address), tls.client_context(None, credential))
         with contextlib.closing(link):
-            welcome = await greeting.greet(link, hello)
+            welcome = await handshake.greet(link, hello)
             channel = Channel(link)
             async with running(channel.run(refuse_unread)):
                 return await requests.ask(channel, request) if request else welcome

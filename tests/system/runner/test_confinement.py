@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from raftctl.runner import cgroups
+from raftctl.runner.linux import cgroups
 from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
-from statemachine.model.specs import Limits
+from statemachine.model.jobs.spec import Limits
 from tests.system.faults.host import require_root_and
 from tests.system.harness import PATIENCE, Cluster, eventually, is_alive
 from tests.system.runner.stories import ended, started, stdout, submit

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from raftctl.runner import cgroups
-from statemachine.model.specs import Limits
+from raftctl.runner.linux import cgroups
+from statemachine.model.jobs.spec import Limits
 from tests.system.faults.disks import MediumDisk
 from tests.system.faults.host import require_root_and
 from tests.system.harness import PATIENCE, eventually

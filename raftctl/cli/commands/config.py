@@ -1,0 +1,42 @@
+"""`config`: the cluster's settings."""
+
+import click
+
+import statemachine as sm
+from raftctl.cli.support import printing
+from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
+from statemachine.client.api.config import parse
+from statemachine.model.cluster.config import SETTINGS
+from statemachine.model.jobs.why import size_in_words
+
+
+@click.group(cls=Group)
+def config() -> None:
+    """Show and change the cluster's settings while it runs."""
+
+
+@config.command("ls")
+@pass_invocation
+def list_settings(invocation: Invocation) -> None:
+    """List the settings and their values."""
+    with invocation.connect() as cluster:
+        found = cluster.config.list()
+    rows = [(each.name, _in_words(each), each.description) for each in found]
+    invocation.show(found, lambda: printing.table(("NAME", "VALUE", "DESCRIPTION"), rows))
+
+
+@config.command("set")
+@click.argument("name", type=click.Choice(list(SETTINGS)), metavar="NAME")
+@click.argument("value")
+@pass_invocation
+def set_setting(invocation: Invocation, name: str, value: str) -> None:
+    """Change a setting: node-ttl takes a duration such as 30s, and quota a size such as 2GiB."""
+    number = parse(name, value)
+    with invocation.connect() as cluster:
+        changed = cluster.config.set(name, number)
+    message = f"Set {name} to {value}." if changed else f"The setting {name} has that value already."
+    invocation.show({"name": name, "value": number, "changed": changed}, lambda: printing.say(message))
+
+
+def _in_words(setting: sm.Setting) -> str:
+    return size_in_words(int(setting.value)) if setting.unit == "bytes" else f"{setting.value:g}s"

@@ -1,0 +1,126 @@
+"""`disk`: named storage that one task at a time may write to."""
+
+from typing import Any
+
+import click
+
+import statemachine as sm
+from raftctl.cli.support import names, printing, values
+from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
+from raftctl.cli.support.progress import ProgressBar
+from statemachine.model.jobs.why import size_in_words
+
+_KINDS = click.Choice(["dir", "block", "shared"], case_sensitive=False)
+_HEADERS = ("NAME", "KIND", "NODE", "STATE", "JOB", "HOLDER", "TOKEN", "REASON")
+
+
+@click.group(cls=Group)
+def disk() -> None:
+    """Create, move and remove disks."""
+
+
+@disk.command()
+@click.argument("name")
+@click.option("--kind", type=_KINDS, default="dir", help="A directory (the default), an ext4 image, or a shared path.")
+@click.option("--node", type=names.NODE, help="Where a dir or block disk is (this node, if it can).")
+@click.option("--size", type=values.SIZE, help="Of a block disk.")
+@click.option("--path", type=values.PATH, help="Of a shared disk: a directory that several nodes see.")
+@pass_invocation
+def create(invocation: Invocation, /, name: str, **options: Any) -> None:
+    """Make a disk, and wait until it can be used."""
+    with invocation.connect() as cluster:
+        changed = cluster.disks.create(name, **options)
+        found = cluster.disks.inspect(name)
+    place = f"at {found.path}" if found.path else f"on {found.node}"
+    message = f"Created disk {name}, {place}." if changed else f"Disk {name} is there already, {place}."
+    invocation.show({"changed": changed, "disk": found}, lambda: printing.say(message))
+
+
+@disk.command("ls")
+@pass_invocation
+def list_disks(invocation: Invocation) -> None:
+    """List the disks."""
+    with invocation.connect() as cluster:
+        found = cluster.disks.list()
+    rows = [(d.name, d.kind, d.node, d.state, d.job, d.holder and d.holder[:8], d.token, d.reason) for d in found]
+    invocation.show(found, lambda: printing.table(_HEADERS, rows))
+
+
+@disk.command()
+@click.argument("name", type=names.DISK)
+@pass_invocation
+def inspect(invocation: Invocation, name: str) -> None:
+    """Show one disk."""
+    with invocation.connect() as cluster:
+        found = cluster.disks.inspect(name)
+    fields = {
+        "name": found.name,
+        "kind": found.kind,
+        "node": found.node,
+        "size": found.size and size_in_words(found.size),
+        "path": found.path,
+        "volume": found.volume,
+        "state": found.state,
+        "reason": found.reason,
+        "holder": found.holder and f"task {found.holder[:8]} of job {found.job}",
+        "token": found.token,
+        "waiting": ", ".join(found.waiting) or None,
+        "moving to": found.move and f"{found.move.node} ({_amounts(found)})",
+    }
+    invocation.show(found, lambda: printing.table((), fields.items()))
+
+
+@disk.command()
+@click.argument("name", type=names.DISK)
+@click.argument("node", type=names.NODE, required=False)
+@click.option("--cancel", is_flag=True, help="Call off the move that is under way.")
+@pass_invocation
+def move(invocation: Invocation, name: str, node: str | None, cancel: bool) -> None:
+    """Copy a local disk to NODE, verify the copy, and make NODE its owner.
+
+    A service that holds it is stopped meanwhile, and a batch task is waited for. Ctrl-C leaves the disk where it was.
+    """
+    if cancel == (node is not None):
+        raise click.UsageError("give either NODE or --cancel.")
+    with invocation.connect() as cluster:
+        if node is None:
+            cluster.disks.cancel_move(name)
+        else:
+            _move(cluster, name, node)
+        found = cluster.disks.inspect(name)
+    invocation.show(found, lambda: printing.say(f"Disk {name} is on {found.node}."))
+
+
+@disk.command("rm")
+@click.argument("name", type=names.DISK)
+@pass_invocation
+def remove(invocation: Invocation, name: str) -> None:
+    """Delete a disk and all that is on it. A shared path is left as it is."""
+    with invocation.connect() as cluster:
+        cluster.disks.remove(name)
+    invocation.show({"name": name}, lambda: printing.say(f"Removed disk {name}."))
+
+
+def _move(cluster: sm.Cluster, name: str, node: str) -> None:
+    bar, said = ProgressBar(), None
+
+    def tell(found: sm.DiskInfo) -> None:
+        nonlocal said
+        if found.holder is None and found.move:
+            bar.draw(name, found.move.copied, found.move.total, _amounts(found))
+        elif said != (said := f"Waiting for job {found.job} to release it" + f": {found.reason}" * bool(found.reason)):
+            bar.say(f"{said}.")
+
+    try:
+        cluster.disks.move(name, node, on_progress=tell)
+    except KeyboardInterrupt:
+        if cluster.disks.cancel_move(name):
+            bar.say(f"The move is called off, and disk {name} stays where it was.")
+        raise
+    finally:
+        bar.clear()
+
+
+def _amounts(found: sm.DiskInfo) -> str:
+    assert found.move is not None
+    return f"{size_in_words(found.move.copied)} of {size_in_words(found.move.total)}"

@@ -1,0 +1,25 @@
+"""`events`: what changed, and why."""
+
+import click
+import msgspec
+
+import statemachine as sm
+from raftctl.cli.support import printing
+from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
+
+
+@click.command(cls=Command)
+@click.option("-f", "--follow", is_flag=True, help="Go on until interrupted. In JSON, each event is one line.")
+@pass_invocation
+def events(invocation: Invocation, follow: bool) -> None:
+    """Show the cluster's recent history: elections, nodes, jobs, disks and warnings."""
+    with invocation.connect() as cluster:
+        if invocation.wants_json and not follow:
+            printing.json(list(cluster.events()))
+            return
+        for event in cluster.events(follow=follow):
+            print(msgspec.json.encode(event).decode() if invocation.wants_json else _line(event), flush=follow)
+
+
+def _line(event: sm.Event) -> str:
+    return printing.inert(f"{event.time:%Y-%m-%dT%H:%M:%SZ}  {event.kind:9}  {event.subject} {event.message}")

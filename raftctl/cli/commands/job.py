@@ -1,0 +1,212 @@
+"""`job`: following and stopping jobs."""
+
+import asyncio
+import contextlib
+import sys
+
+import click
+import msgspec
+
+import statemachine as sm
+from raftctl.cli.commands.task import log_options
+from raftctl.cli.support import names, printing, values
+from raftctl.cli.support.following import STOP_PATIENCE, collect, conclude, showing_progress
+from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
+from raftctl.cli.support.outputs import Outputs
+from raftctl.cli.support.printing import counted
+from raftctl.cli.support.streaming import Copier
+from statemachine.client.api.logs import Stream
+
+_HEADERS = ("NAME", "ID", "KIND", "STATE", "SLOTS", "COMPLETED", "FAILED", "RUNNING", "PENDING")
+
+
+@click.group(cls=Group)
+def job() -> None:
+    """Follow and manage jobs."""
+
+
+@job.command("ls")
+@pass_invocation
+def list_jobs(invocation: Invocation) -> None:
+    """List the jobs."""
+    with invocation.connect() as cluster:
+        found = cluster.jobs.list()
+    rows = ((j.name, j.id[:8], j.kind, j.state, j.slots, j.completed, j.failed, j.running, j.pending) for j in found)
+    invocation.show(found, lambda: printing.table(_HEADERS, rows))
+
+
+@job.command()
+@click.argument("name", type=names.JOB)
+@pass_invocation
+def inspect(invocation: Invocation, name: str) -> None:
+    """Show how far a job has come."""
+    with invocation.connect() as cluster:
+        found = cluster.jobs.inspect(name)
+    fields = [(name, value) for name, value in msgspec.structs.asdict(found).items() if value is not None]
+    invocation.show(found, lambda: printing.table((), fields))
+
+
+@job.command()
+@click.argument("name", type=names.JOB)
+@log_options
+@pass_invocation
+def logs(invocation: Invocation, name: str, stream: Stream, follow: bool, tail: int | None) -> int:
+    """Print the stdout of each slot's last attempt, in slot order.
+
+    With --follow, the lines of the tasks that are running are printed as they come.
+    """
+    if follow and invocation.wants_json:
+        raise click.UsageError("--follow prints a stream, so it cannot go with --format json.")
+
+    async def print_logs() -> bool:
+        async with invocation.connect_async() as cluster:
+            if follow:
+                copier = Copier(cluster, stream, sys.stdout.buffer, tail)
+                await copier.follow_job(name)
+                return copier.complete
+            last_attempts = {task.slot: task for task in await cluster.jobs.tasks(name) if task.node}
+            async with Outputs(cluster, stream, tail=tail, as_json=invocation.wants_json) as outputs:
+                for task in last_attempts.values():
+                    outputs.add(task)
+            return outputs.complete
+
+    return 0 if asyncio.run(print_logs()) else 1
+
+
+@job.command()
+@click.argument("name", type=names.JOB)
+@click.option("--timeout", type=values.DURATION, help="Give up after this long. The job goes on.")
+@pass_invocation
+def wait(invocation: Invocation, name: str, timeout: float | None) -> int:
+    """Wait for a job to end, or a service to be healthy. Exits 0 only if all of it succeeded."""
+
+    async def await_job() -> int:
+        async with invocation.connect_async() as cluster:
+            async with showing_progress(cluster, name):
+                found = await cluster.jobs.wait(name, timeout)
+            return await conclude(invocation, cluster, found)
+
+    return asyncio.run(await_job())
+
+
+@job.command()
+@click.argument("name", type=names.JOB)
+@pass_invocation
+def stop(invocation: Invocation, name: str) -> None:
+    """Stop a job, and its schedule. Its tasks get their signal, and SIGKILL after their grace period."""
+    with invocation.connect() as cluster:
+        was_scheduled = cluster.jobs.inspect(name).next_run_at is not None
+        found = cluster.jobs.stop(name)
+        with contextlib.suppress(sm.Timeout, sm.Unavailable):  # The stop has committed either way.
+            found = cluster.jobs.wait(name, STOP_PATIENCE)
+    message = f"Job {found.name} has {found.state}."
+    if found.running:
+        message += f" {found.running} of its tasks are in their grace period, or on nodes that are away."
+    if was_scheduled:
+        message += f" Its schedule is stopped, until `raftctl job rerun {found.name}`."
+    invocation.show(found, lambda: printing.say(message))
+
+
+@job.command()
+@click.argument("name", type=names.JOB)
+@pass_invocation
+def why(invocation: Invocation, name: str) -> None:
+    """Say why a job's slots are waiting, or have failed."""
+    with invocation.connect() as cluster:
+        found = cluster.jobs.why(name)
+    heading = f"Job {found.name} {'has' if found.state.is_final else 'is'} {found.state}."
+    lines = [f"- {reason}" for reason in found.reasons] or ["No slot is waiting."] * (not found.state.is_final)
+    if found.last_output:
+        lines += [
+            f"Task {(found.failed_task or '')[:8]} last wrote:",
+            *(f"  {line}" for line in found.last_output.splitlines()),
+        ]
+    invocation.show(found, lambda: print("\n".join(map(printing.inert, [heading, *lines]))))
+
+
+@job.command()
+@click.argument("name", type=names.JOB)
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False))
+@pass_invocation
+def fetch(invocation: Invocation, name: str, folder: str) -> int:
+    """Copy a job's result files into DIR/<slot>/, as each slot ends."""
+
+    async def fetch_files() -> int:
+        async with invocation.connect_async() as cluster, showing_progress(cluster, name) as bar:
+            slots = (await cluster.jobs.inspect(name)).slots
+            fetched = await collect(cluster, name, folder, bar, patient=False)
+            if (unrun := slots - fetched.slots - len(fetched.missing)) > 0:
+                bar.say(f"warning: job {name} has no files from {unrun:,} of its {slots:,} slots, which did not run.")
+        message = f"Fetched {counted(fetched.files, 'file')} of {counted(fetched.slots, 'slot')} into {folder}."
+        invocation.show(fetched, lambda: printing.say(message))
+        return int(bool(fetched.missing))
+
+    return asyncio.run(fetch_files())
+
+
+@job.command()
+@click.argument("name", type=names.JOB)
+@click.option("--failed", is_flag=True, help="Only the slots that did not succeed.")
+@click.option("--missing", is_flag=True, help="Only the slots whose output is on a node that is down or removed.")
+@pass_invocation
+def rerun(invocation: Invocation, name: str, failed: bool, missing: bool) -> None:
+    """Start a job's next iteration. A partial rerun keeps the results of the other slots."""
+    with invocation.connect() as cluster:
+        found = cluster.jobs.rerun(name, failed=failed, missing=missing)
+    message = f"Job {found.name} has begun iteration {found.iteration}. Follow it with `raftctl job wait {found.name}`."
+    if (failed or missing) and found.state.is_final and found.completed + found.failed == found.slots > 0:
+        message = f"Job {found.name} has no slot to run again."
+        message += " A node counts as missing only once `raftctl node ls` shows it down." * missing
+    invocation.show(found, lambda: printing.say(message))
+
+
+@job.command()
+@click.option("--count", type=values.whole(1, 10**6), help="Keep this many jobs that have ended.")
+@click.option("--age", type=values.DURATION, help="Keep each for this long.")
+@pass_invocation
+def retention(invocation: Invocation, count: int | None, age: float | None) -> None:
+    """Show or set how many ended jobs the cluster keeps, and for how long."""
+    with invocation.connect() as cluster:
+        found = cluster.jobs.retention(count=count, age=age)
+    invocation.show(found, lambda: printing.table((), [("count", found.count), ("age", printing.duration(found.age))]))
+
+
+@job.command()
+def schema() -> None:
+    """Print the JSON Schema of job files, for editors."""
+    from statemachine.client.jobspec import file as job_file
+
+    printing.json(job_file.schema())
+
+
+@job.command()
+@click.argument("name", type=names.JOB)
+@pass_invocation
+def addresses(invocation: Invocation, name: str) -> None:
+    """List the addresses of a service's healthy tasks."""
+    with invocation.connect() as cluster:
+        found = cluster.jobs.addresses(name)
+    columns = 5 if any(each.container_address for each in found) else 4
+    rows = [(each.task[:8], each.node, each.port, each.address, each.container_address)[:columns] for each in found]
+    invocation.show(found, lambda: printing.table(("TASK", "NODE", "PORT", "ADDRESS", "IN OVERLAY")[:columns], rows))
+
+
+@job.command()
+@click.argument("name", type=names.JOB)
+@pass_invocation
+def rollback(invocation: Invocation, name: str) -> None:
+    """Undo a service's update: the one that is under way, or else the last."""
+    with invocation.connect() as cluster:
+        found = cluster.jobs.rollback(name)
+    message = f"Service {found.name} is rolling back. Follow it with `raftctl job wait {found.name}`."
+    invocation.show(found, lambda: printing.say(message))
+
+
+@job.command("rm")
+@click.argument("name", type=names.JOB)
+@pass_invocation
+def remove(invocation: Invocation, name: str) -> None:
+    """Remove a job that has ended. Its output can no longer be fetched."""
+    with invocation.connect() as cluster:
+        name = cluster.jobs.remove(name)
+    invocation.show({"name": name}, lambda: printing.say(f"Removed job {name}."))

@@ -1,0 +1,225 @@
+"""`bootstrap`, `join`, `start` and `stop`: this machine's daemon."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import statemachine as sm
+from raftctl.cli.commands.node import follow_drain, join_command
+from raftctl.cli.commands.status import await_health
+from raftctl.cli.support import printing, values
+from raftctl.cli.support.invocation import Command, Invocation, pass_invocation, require_node
+from raftctl.daemon import control
+from raftctl.daemon.config import Options, Orders, Progress, Ready
+from statemachine.client.api.nodes import DRAIN_DEADLINE
+from statemachine.client.jobspec.text_files import decode
+from statemachine.client.rpc.connection import dialling_for
+from statemachine.model.cluster.nodes import check_labels
+from statemachine.model.names import check_name
+from statemachine.protocol.handshake import OPERATOR
+from statemachine.protocol.join_code import JoinCode
+from transports.address import Address, ListenAddress
+
+_QUORUM_PATIENCE = 5.0
+_CATCH_UP_PATIENCE = 600.0
+_IF_DATA_IS_LOST = " If this was a manager whose data is lost, first run `raftctl node rm` for it on another manager."
+
+
+def _node_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--listen", type=values.LISTEN_ADDRESS, help="What to bind (all interfaces, port 7444)."),
+        click.option("--advertise", metavar="HOST[:PORT]", help="Where other nodes can dial this one."),
+        click.option("--name", metavar="NAME", help="This node's name (the host name, made unique)."),
+        click.option("--label", "labels", type=values.PAIR, multiple=True, help="A label for constraints to match."),
+        click.option("--cpu", type=values.CORES, help="The cores to offer to tasks (what the machine has)."),
+        click.option("--memory", type=values.SIZE, help="The memory to offer to tasks (what the machine has)."),
+        click.option("--keep-tasks", type=values.whole(0, 2**31), help="Ended tasks to keep (10000)."),
+        click.option("--keep-tasks-for", type=values.DURATION, help="How long to keep an ended task's files (7d)."),
+        click.option("--metrics", type=values.LISTEN_ADDRESS, help="Serve /metrics and /health there, over HTTP."),
+        click.option(
+            "--release-dir", type=values.PATH, metavar="DIR", help="Look here first for containerd and its tools."
+        ),
+        click.option("--containerd", type=values.PATH, metavar="SOCKET", help="Use this containerd, and start none."),
+        click.option("--app", type=values.APP, help="A statemachine.App to run beside the built-in features."),
+        click.option("--foreground", is_flag=True, help="Run in this process, and log to stderr."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.command(cls=Command)
+@click.option("--node-ttl", type=values.DURATION, default="10s", help="How long a silent node stays READY (10s).")
+@click.option("--quota", type=values.SIZE, default="512MiB", help="How large the replicated state may grow (512MiB).")
+@_node_options
+@pass_invocation
+def bootstrap(invocation: Invocation, /, **options: Any) -> None:
+    """Start a new cluster on this machine."""
+    _bring_up(invocation, "bootstrap", **options)
+
+
+@click.command(cls=Command)
+@click.argument("peer", type=values.ADDRESS)
+@click.option(
+    "--code", metavar="CODE", help="The join code. Or give it by RAFTCTL_JOIN_CODE, on stdin or at the prompt."
+)
+@_node_options
+@pass_invocation
+def join(invocation: Invocation, /, peer: Address, code: str | None, **options: Any) -> None:
+    """Join the cluster that the manager at PEER is in."""
+    code = code or os.environ.get("RAFTCTL_JOIN_CODE")
+    if invocation.directory.node() is None:
+        _bring_up(invocation, "join", peer=peer, code=JoinCode.parse(code or _ask_for_code()), **options)
+    else:
+        from statemachine.node.join import require_same_cluster
+
+        asyncio.run(require_same_cluster(invocation.directory, peer, JoinCode.parse(code) if code else None))
+        _bring_up(invocation, "start", peer=peer, **options)
+
+
+@click.command(cls=Command)
+@click.option("--peers", type=values.PEERS, help="Every manager's address. It needs RAFTCTL_CLUSTER_SECRET.")
+@_node_options
+@pass_invocation
+def start(invocation: Invocation, /, peers: list[Address] | None, **options: Any) -> None:
+    """Start this node again, with the options that it had.
+
+    With --peers, an empty node needs no join code: it joins its peers' cluster, or forms one with them when every
+    peer answers and is empty.
+    """
+    secret = os.environ.pop("RAFTCTL_CLUSTER_SECRET", "")
+    if peers is None:
+        require_node(invocation.directory, _IF_DATA_IS_LOST)
+    elif not secret:
+        raise sm.Invalid("--peers needs the cluster's secret in RAFTCTL_CLUSTER_SECRET")
+    _bring_up(invocation, "start", peers=peers, secret=secret, **options)
+
+
+@click.command(cls=Command)
+@click.option("--kill-tasks", is_flag=True, help="End this node's tasks too.")
+@click.option("--drain", is_flag=True, help="Move its tasks away first. It takes tasks again when it is next started.")
+@click.option(
+    "--deadline", type=values.DURATION, default=DRAIN_DEADLINE, help="How long a drain waits for batch tasks (10m)."
+)
+@pass_invocation
+def stop(invocation: Invocation, kill_tasks: bool, drain: bool, deadline: float) -> None:
+    """Stop this node's daemon. Its tasks keep running."""
+    from raftctl.runner import orphans
+
+    directory = invocation.local().directory
+    was_running = directory.is_in_use()
+    name = "the waiting node" if was_running and not directory.node() else require_node(directory).name
+    if drain:
+        with dialling_for(OPERATOR), invocation.local().connect() as cluster:
+            control.begin_drain(directory, invocation.request_timeout, deadline)
+            follow_drain(cluster, name)
+    if was_running:
+        control.stop(directory, invocation.request_timeout, kill_tasks=kill_tasks)
+    elif kill_tasks:
+        with directory.locked():
+            printing.say(f"Stopped {asyncio.run(orphans.clear_out(directory))} of its tasks.")
+    message = f"Stopped {name}." if was_running else f"{name} is not running."
+    if not invocation.wants_json and (left := orphans.count(directory.tasks)):
+        message += f" It has {printing.counted(left, 'task')} still running, which `raftctl stop --kill-tasks` ends."
+    invocation.show({"name": name, "changed": was_running}, lambda: printing.say(message))
+
+
+def _bring_up(
+    invocation: Invocation,
+    action: Any,
+    *,
+    foreground: bool,
+    labels: tuple[tuple[str, str], ...],
+    cpu: float | None,
+    memory: int | None,
+    metrics: ListenAddress | None,
+    keep_tasks: int | None,
+    keep_tasks_for: float | None,
+    release_dir: str | None,
+    containerd: str | None,
+    **options: Any,
+) -> None:
+    invocation = invocation.local()
+    directory = invocation.directory
+    orders = Orders(
+        action=action,
+        data_dir=str(directory.path),
+        request_timeout=invocation.request_timeout,
+        options=Options(
+            dict(labels) or None,
+            cpu,
+            memory,
+            metrics,
+            keep_tasks,
+            keep_tasks_for,
+            *(path and os.path.abspath(path) for path in (release_dir, containerd)),
+        ),
+        **options,
+    )
+    if orders.name is not None:
+        check_name("node", orders.name)
+    check_labels(labels)
+    is_new = directory.node() is None and action != "start"
+    if foreground:
+        _run_here(orders, is_new)
+        return
+    was_running = directory.is_in_use()
+    if was_running:
+        ready = await_health(invocation, _QUORUM_PATIENCE).healthy
+    else:
+        ready = control.launch(orders, _CATCH_UP_PATIENCE if is_new else _QUORUM_PATIENCE)
+    with dialling_for(OPERATOR), invocation.connect() as cluster:
+        status = cluster.status()
+        invite = cluster.nodes.invite() if is_new and action == "bootstrap" else None
+    document = {"changed": not was_running, "ready": ready, "node": status.node, "invite": invite}
+    invocation.show(document, lambda: _describe(status, invite, ready=ready, was_running=was_running))
+    if not ready:
+        printing.say(f"{status.node.name} has started, and is {_waiting(status)}.")
+    if is_new and not ready:
+        raise sm.OutcomeUnknown(
+            "the node has joined, but is not ready yet.\nFollow it with `raftctl status --wait 10m`."
+        )
+
+
+def _describe(status: sm.Status, invite: sm.Invite | None, *, ready: bool, was_running: bool) -> None:
+    node = status.node
+    if was_running:
+        printing.say(
+            f"{node.name} is running already, at {node.address}.\n"
+            "Other options need `raftctl stop` first. A second node on this machine needs another --data-dir."
+        )
+    elif ready:
+        printing.say(f"{node.name} is ready, at {node.address}.")
+    if invite:
+        printing.say(
+            "To add a manager, run this on it within an hour. For a runner, see `raftctl invite --role runner`."
+        )
+        print(join_command(invite))
+
+
+def _waiting(status: sm.Status) -> str:
+    cause = next((check.detail for check in status.checks if not check.ok), "it is catching up")
+    return cause.removeprefix("this node is ") if cause.startswith("this node is waiting") else f"waiting: {cause}"
+
+
+def _run_here(orders: Orders, is_new: bool) -> None:
+    from raftctl.daemon import event_loop
+    from raftctl.daemon.main import serve
+
+    def tell(progress: Progress) -> None:
+        if isinstance(progress, Ready) and is_new and orders.action == "bootstrap":
+            printing.say("The cluster is ready. `raftctl invite` prints a command for others to join with.")
+
+    event_loop.run(serve(orders, tell, foreground=True))
+
+
+def _ask_for_code() -> str:
+    if sys.stdin.isatty():
+        return str(click.prompt("Join code", hide_input=True, err=True))
+    if text := decode(sys.stdin.buffer.read(4096), "standard input").strip():
+        return text
+    raise sm.Invalid("joining needs a code.\nRun `raftctl invite` on a manager, and pass what it prints with --code.")

@@ -1,0 +1,100 @@
+"""`lock`: run a command while holding a lock."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+
+import click
+
+import statemachine as sm
+from raftctl.cli.support import printing, usage, values
+from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
+from raftctl.runner.linux.locked_command import Tethered
+from statemachine.client.api.sessions import MARGIN
+from statemachine.runtime.concurrency import race, running
+
+OWN_FAILURE = 125
+_SILENT_WAIT = 1.0
+
+
+class _LockCommand(Command):
+    """Any other exit code could be taken for the command's."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            printing.error(usage.describe(error))
+            ctx.exit(OWN_FAILURE)
+
+
+@click.command(cls=_LockCommand)
+@click.argument("name")
+@click.option("--ttl", type=values.DURATION, default="10s", help="How long the lock outlives this process (10s).")
+@click.option("--timeout", type=values.DURATION, help="How long to wait for the lock (for ever). 0 tries once.")
+@click.argument("command", nargs=-1, required=True)
+@pass_invocation
+def lock(invocation: Invocation, name: str, ttl: float, timeout: float | None, command: tuple[str, ...]) -> int:
+    """Run COMMAND under the lock NAME, with its fencing token in RAFTCTL_FENCE.
+
+    If the lock is lost, COMMAND is stopped. Exits with COMMAND's code, or with 125 for a failure of its own.
+
+    \b
+    raftctl lock migrations -- ./migrate --all
+    """
+
+    async def hold_and_run() -> int:
+        task = asyncio.current_task()
+        assert task is not None
+        for number in (signal.SIGTERM, signal.SIGHUP):  # While it waits, these give up its place in line.
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        async with invocation.connect_async() as cluster, contextlib.AsyncExitStack() as holding:
+            async with running(_explain_wait(cluster, name)):
+                held = await holding.enter_async_context(cluster.lock(name, ttl=ttl, timeout=timeout))
+            return await _run(command, held, grace=ttl * MARGIN / 2)
+
+    try:
+        return asyncio.run(hold_and_run())
+    except sm.Error as error:
+        printing.error(str(error))
+    except asyncio.CancelledError:
+        printing.error("told to stop before the lock was free")
+    return OWN_FAILURE
+
+
+async def _explain_wait(cluster: sm.AsyncCluster, name: str) -> None:
+    """Only on a terminal: cron mails whatever a command prints."""
+    if not sys.stderr.isatty():
+        return
+    await asyncio.sleep(_SILENT_WAIT)
+    holds = []
+    with contextlib.suppress(sm.Error):
+        holds = [check.detail for check in (await cluster.status()).checks if check.name == "hold"]
+    printing.say(f"Waiting for the lock {name!r}." + "".join(f" After a restore or recovery, {it}." for it in holds))
+
+
+async def _run(command: tuple[str, ...], held: sm.AsyncHeld, grace: float) -> int:
+    try:
+        child = Tethered(command, os.environ | {"RAFTCTL_FENCE": str(held.token)})
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        printing.error(f"cannot run {command[0]}: {'command not found' if missing else error.strerror}")
+        return 127 if missing else 126
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            loop.add_signal_handler(number, child.send_signal, number)
+    passed_on = 0 if os.isatty(0) else signal.SIGINT  # A terminal sends its Ctrl-C to the command itself.
+    loop.add_signal_handler(signal.SIGINT, child.send_signal, passed_on)
+
+    async def await_loss() -> int:
+        await held.lost.wait()
+        return OWN_FAILURE
+
+    try:
+        return await race(child.wait(), await_loss())
+    finally:
+        await child.end(grace)

@@ -1,0 +1,185 @@
+"""`node` and `invite`: who is in the cluster."""
+
+import shlex
+from typing import Literal
+
+import click
+
+import statemachine as sm
+from raftctl.cli.support import names, printing, values
+from raftctl.cli.support.invocation import Command, Group, Invocation, pass_invocation
+from statemachine.client.api.nodes import DRAIN_DEADLINE
+
+_ROLES = click.Choice(["manager", "runner"], case_sensitive=False)
+_HEADERS = ("NAME", "ID", "ADDRESS", "ROLE", "STATE", "GATEWAY", "TASKS", "VERSION")
+
+
+def join_command(made: sm.Invite) -> str:
+    return shlex.join(["raftctl", "join", made.peer, "--code", made.code])
+
+
+@click.command(cls=Command)
+@click.option("--role", type=_ROLES, help="What a joiner becomes (manager).")
+@click.option("--ttl", type=values.DURATION, default="1h", help="How long the code lasts (1h).")
+@click.option("--uses", type=values.whole(1, 10**6), default=1, help="How many nodes it admits. Over 1 needs --role.")
+@pass_invocation
+def invite(invocation: Invocation, role: Literal["manager", "runner"] | None, ttl: float, uses: int) -> None:
+    """Make a join code, and print the command that uses it."""
+    if uses > 1 and role is None:
+        raise sm.Invalid("a code with several uses needs an explicit --role: each manager can control the cluster")
+    with invocation.connect() as cluster:
+        made = cluster.nodes.invite(role=role or "manager", ttl=ttl, uses=uses)
+    invocation.show(made, lambda: print(join_command(made)))
+
+
+@click.group(cls=Group)
+def node() -> None:
+    """List and manage nodes."""
+
+
+@node.command("ls")
+@pass_invocation
+def list_nodes(invocation: Invocation) -> None:
+    """List the nodes."""
+    with invocation.connect() as cluster:
+        found = cluster.nodes.list()
+    rows = [(n.name, n.id[:8], n.address, _role(n), n.state, n.gateway, n.tasks, n.version or None) for n in found]
+    invocation.show(found, lambda: printing.table(_HEADERS, rows))
+
+
+@node.command()
+@click.argument("node", type=names.NODE)
+@pass_invocation
+def inspect(invocation: Invocation, node: str) -> None:
+    """Show one node."""
+    with invocation.connect() as cluster:
+        found = cluster.nodes.inspect(node)
+    fields = {
+        "name": found.name,
+        "id": found.id,
+        "address": found.address,
+        "role": _role(found),
+        "state": found.state,
+        "reason": found.reason,
+        "gateway": found.gateway,
+        "version": found.version or None,
+        "labels": _labels(found) or None,
+        "cpu": f"{found.used_cpu:g} of {found.cpu:g} cores taken",
+        "memory": f"{found.used_memory / 2**20:,.0f} of {found.memory / 2**20:,.0f} MiB taken",
+        "tasks": found.tasks,
+    }
+    invocation.show(found, lambda: printing.table((), fields.items()))
+
+
+@node.command()
+@click.argument("node", type=names.NODE)
+@pass_invocation
+def cordon(invocation: Invocation, node: str) -> None:
+    """Give a node no more tasks. Those that it has go on."""
+    with invocation.connect() as cluster:
+        found = cluster.nodes.cordon(node)
+    invocation.show(found, lambda: printing.say(f"{found.name} is given no more tasks."))
+
+
+@node.command()
+@click.argument("node", type=names.NODE)
+@pass_invocation
+def uncordon(invocation: Invocation, node: str) -> None:
+    """Let a cordoned node be given tasks again."""
+    with invocation.connect() as cluster:
+        found = cluster.nodes.uncordon(node)
+    invocation.show(found, lambda: printing.say(f"{found.name} is {found.state}."))
+
+
+@node.command()
+@click.argument("node", type=names.NODE)
+@click.argument("labels", type=values.LABEL_CHANGE, nargs=-1, required=True, metavar="KEY=VALUE|KEY-...")
+@pass_invocation
+def label(invocation: Invocation, node: str, labels: tuple[tuple[str, str | None], ...]) -> None:
+    """Set a node's labels. KEY- takes one away.
+
+    This outlasts restarts, and goes before what the node was started with. Tasks that are placed stay.
+    """
+    with invocation.connect() as cluster:
+        found = cluster.nodes.label(node, dict(labels))
+    invocation.show(found, lambda: printing.say(f"{found.name} has {_labels(found) or 'no labels'}."))
+
+
+@node.command()
+@click.argument("node", type=names.NODE)
+@pass_invocation
+def promote(invocation: Invocation, node: str) -> None:
+    """Make a runner a manager. Its tasks go on."""
+    with invocation.connect() as cluster:
+        found = cluster.nodes.promote(node)
+    invocation.show(found, lambda: printing.say(f"{found.name} is a manager, and votes."))
+
+
+@node.command()
+@click.argument("node", type=names.NODE)
+@pass_invocation
+def demote(invocation: Invocation, node: str) -> None:
+    """Make a manager a runner. It deletes its replica, and its tasks go on."""
+    with invocation.connect() as cluster:
+        found = cluster.nodes.demote(node)
+    invocation.show(found, lambda: printing.say(f"{found.name} is a runner."))
+
+
+@node.command()
+@click.argument("node", type=names.NODE)
+@click.option("--deadline", type=values.DURATION, default=DRAIN_DEADLINE, help="How long batch tasks get to end (10m).")
+@click.option("--move-disks", is_flag=True, help="Move its local disks too. Without this, their jobs wait for it.")
+@click.option("--detach", is_flag=True, help="Begin, and don't wait.")
+@pass_invocation
+def drain(invocation: Invocation, node: str, deadline: float, move_disks: bool, detach: bool) -> None:
+    """Move a node's tasks away, and give it no more until it is uncordoned.
+
+    A service's task is stopped once its replacement is healthy, or at once if it has disks. A batch task that is left
+    at the deadline is stopped, and counts as lost.
+    """
+    with invocation.connect() as cluster:
+        found = cluster.nodes.drain(node, deadline=deadline, move_disks=move_disks)
+        if not detach:
+            found = follow_drain(cluster, node)
+    state = "being drained" if found.tasks or (detach and move_disks) else "drained"
+    invocation.show(found, lambda: printing.say(f"{found.name} is {state}."))
+
+
+def follow_drain(cluster: sm.Cluster, node: str) -> sm.NodeInfo:
+    def tell(progress: sm.DrainProgress) -> None:
+        if progress.tasks or progress.disks:
+            printing.say("\n  ".join([f"Tasks left on {progress.node}: {progress.tasks}", *progress.holdups]))
+        elif progress.staying:
+            printing.say(
+                f"warning: these disks stay on {progress.node}, and their jobs wait: {', '.join(progress.staying)}.\n"
+                f"To move them, run `raftctl node drain --move-disks {progress.node}`."
+            )
+
+    try:
+        return cluster.nodes.wait_drained(node, on_progress=tell)
+    except (KeyboardInterrupt, sm.Conflict):
+        printing.say(f"The drain goes on until `raftctl node uncordon {node}`.")
+        raise
+
+
+@node.command("rm")
+@click.argument("node", type=names.NODE)
+@click.option("--force", is_flag=True, help="Give up the disks whose only copy it has.")
+@pass_invocation
+def remove(invocation: Invocation, node: str, force: bool) -> None:
+    """Remove a node for good, alive or dead.
+
+    If it is running, it is told, ends its tasks and stops. Its tasks count as lost.
+    """
+    with invocation.connect() as cluster:
+        name = cluster.nodes.remove(node, force=force)
+    invocation.show({"name": name}, lambda: printing.say(f"Removed {name}."))
+
+
+def _role(found: sm.NodeInfo) -> str:
+    is_learner = found.role == "manager" and not found.voting
+    return found.role + (" (leader)" if found.leader else " (learner)" if is_learner else "")
+
+
+def _labels(found: sm.NodeInfo) -> str:
+    return ", ".join(f"{key}={value}" for key, value in found.labels.items())

@@ -1,0 +1,65 @@
+"""`registry`: where containers' images come from."""
+
+import sys
+
+import click
+
+from raftctl.cli.support import names, printing, values
+from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
+from statemachine.client.jobspec import text_files
+
+
+@click.group(cls=Group)
+def registry() -> None:
+    """Run the cluster's registry, or log in to another."""
+
+
+@registry.command()
+@click.option(
+    "--disk", type=names.DISK, metavar="NAME", help="Keep the images on this disk (a dir disk that is made for them)."
+)
+@click.option("--node", type=names.NODE, help="Where to make that disk (this node).")
+@pass_invocation
+def enable(invocation: Invocation, disk: str | None, node: str | None) -> None:
+    """Run cluster.local, as the service cluster-registry. Its node needs the program docker-registry, or registry."""
+    with invocation.connect() as cluster:
+        changed = cluster.registry.enable(disk=disk, node=node)
+    message = "cluster.local is ready. Fill it with `raftctl image push ARCHIVE cluster.local/NAME:TAG`."
+    invocation.show({"changed": changed}, lambda: printing.say(message))
+
+
+@registry.command()
+@click.argument("host")
+@click.option("--username", default="", metavar="NAME", help="Its password is read from stdin, or at a prompt.")
+@click.option("--ca", type=values.PATH, metavar="FILE", help="Trust this CA for it, in PEM.")
+@click.option("--plain-http", is_flag=True, help="It has no TLS.")
+@pass_invocation
+def login(invocation: Invocation, host: str, username: str, ca: str | None, plain_http: bool) -> None:
+    """Tell the nodes how to pull from the registry at HOST. Nothing is tried until one does."""
+    password, authority = _password() if username else "", _read(ca) if ca else ""
+    with invocation.connect() as cluster:
+        changed = cluster.registry.login(
+            host, username=username, password=password, ca=authority, plain_http=plain_http
+        )
+    invocation.show({"host": host, "changed": changed}, lambda: printing.say(f"Stored the login for {host}."))
+
+
+@registry.command()
+@click.argument("host")
+@pass_invocation
+def logout(invocation: Invocation, host: str) -> None:
+    """Forget the login for HOST."""
+    with invocation.connect() as cluster:
+        cluster.registry.logout(host)
+    invocation.show({"host": host}, lambda: printing.say(f"Removed the login for {host}."))
+
+
+def _password() -> str:
+    if sys.stdin.isatty():
+        return str(click.prompt("Password", hide_input=True, err=True))
+    return _read("-").rstrip("\n")
+
+
+def _read(path: str) -> str:
+    name, data = text_files.read_bytes(path, 2**20)
+    return "\n".join(text_files.lines(text_files.decode(data, name)))

@@ -1,0 +1,249 @@
+"""`run`: submit a batch job, print its output, and exit as it did."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import shlex
+import signal
+import sys
+from pathlib import Path, PurePath
+from typing import Any
+
+import click
+
+import statemachine as sm
+from raftctl.cli.support import names, outputs, printing, values
+from raftctl.cli.support.following import STOP_PATIENCE, collect, conclude, showing_progress
+from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
+from raftctl.cli.support.progress import ProgressBar
+from raftctl.cli.support.streaming import Copier
+from statemachine.client.jobspec.text_files import read_items
+from statemachine.model.names import as_name
+from statemachine.runtime.concurrency import race
+
+_START_POLL = 0.02
+
+
+@click.command(cls=Command, context_settings={"allow_interspersed_args": False})
+@click.option("--name", metavar="NAME", help="The job's name (made from the command's).")
+@click.option("--detach", is_flag=True, help="Print the job's name, and don't wait.")
+@click.option("--completions", type=values.whole(1), help="How many slots to run (1).")
+@click.option("--concurrency", type=values.whole(1), help="How many at once (the cluster's cores).")
+@click.option(
+    "--each",
+    type=values.PATH,
+    metavar="FILE",
+    help="A slot for each line; - reads stdin. The line replaces {} in COMMAND.",
+)
+@click.option("--file", "files", type=values.PATH, multiple=True, help="Ship a file or folder to each task.")
+@click.option("--env", type=values.PAIR, multiple=True, help="Set a variable for each task.")
+@click.option("--retries", type=values.whole(0), default=0, help="Retries of a failed slot (0).")
+@click.option("--timeout", type=values.DURATION, help="How long each attempt may take.")
+@click.option("--cpu", type=values.CORES, help="The cores that each task needs, and is limited to.")
+@click.option("--memory", type=values.SIZE, help="The memory that each task needs, and is limited to.")
+@click.option("--disk-space", type=values.SIZE, help="The disk space that each task needs, and is limited to.")
+@click.option("--processes", type=values.whole(1), help="The most processes for each task.")
+@click.option("--user", metavar="USER", help="Run as this user, on nodes whose daemon is root.")
+@click.option("--node", type=names.NODE, help="Run only on this node.")
+@click.option("--image", metavar="REF", help="Run in a container. With no COMMAND, it runs the image's own.")
+@click.option(
+    "--disk",
+    "disks",
+    type=names.DISK,
+    metavar="NAME",
+    multiple=True,
+    help="Lease a disk. Its path is in RAFTCTL_DISK_<NAME>.",
+)
+@click.option("--output", "outputs", metavar="GLOB", multiple=True, help="Result files that each task leaves.")
+@click.option(
+    "--collect", "folder", metavar="DIR", type=click.Path(file_okay=False), help="Fetch those into DIR/<slot>/."
+)
+@click.argument("command", nargs=-1)
+@pass_invocation
+def run(
+    invocation: Invocation,
+    /,
+    command: tuple[str, ...],
+    name: str | None,
+    detach: bool,
+    each: str | None,
+    env: tuple[tuple[str, str], ...],
+    node: str | None,
+    folder: str | None,
+    **options: Any,
+) -> int:
+    """Run COMMAND as a batch job, and print its output.
+
+    Exits 0 only if every slot succeeded. The job belongs to the cluster: Ctrl-C stops it, and a hang-up does not.
+
+    \b
+    raftctl run --each files.txt -- sha256sum {}
+    """
+    if not command and options["image"] is None:
+        raise click.UsageError("Missing argument 'COMMAND...'.")
+    if each is not None and options["completions"] is not None:
+        raise click.UsageError("--each decides the number of slots, so it cannot go with --completions.")
+    if folder is not None:
+        if not options["outputs"]:
+            raise click.UsageError("--collect needs --output, which names the files to fetch.")
+        if detach:
+            raise click.UsageError("--collect cannot go with --detach. Fetch the files later with `raftctl job fetch`.")
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise sm.Invalid(f"cannot write {folder}: {error.strerror}") from None
+    items = None if each is None else read_items(each)
+    if items == []:
+        printing.say(f"{'Standard input' if each == '-' else each} has no items, so the job has nothing to do.")
+    if name is None:
+        program = PurePath(command[0] if command else options["image"]).name
+        name = f"{as_name(program, 'job')}-{secrets.token_hex(3)}"
+
+    stated = {limit: options.pop(limit) for limit in ("cpu", "memory", "disk_space", "processes")}
+    options["resources"] = {limit: amount for limit, amount in stated.items() if amount is not None}
+
+    async def submit_and_follow() -> int:
+        async with invocation.connect_async() as cluster:
+            constraints = {"node": (await cluster.nodes.inspect(node)).name} if node else {}
+            job = sm.Job(name=name, command=command, each=items, env=dict(env), constraints=constraints, **options)
+            if detach:
+                invocation.show(await _submit(cluster, job), lambda: print(name))
+                with contextlib.suppress(sm.Error):
+                    if warning := (await cluster.jobs.why(name)).warning:
+                        printing.say(f"warning: {warning}.")
+                return 0
+            signalled = _catch_signals()  # First, or a Ctrl-C could leave behind a job that has just been committed.
+            submitted = await _submit(cluster, job)
+            # Until an attempt that may be retried has ended, nobody knows whether its output is the slot's.
+            streaming = submitted.slots == 1 and not job.retries
+            code = await _follow(invocation, cluster, submitted, signalled, folder, streaming=streaming)
+            if code == 1 and (hint := _usual_mistake(command, items, options["files"])) and not options["image"]:
+                with contextlib.suppress(sm.Error):
+                    if (ended := await cluster.jobs.inspect(name)).failed == ended.slots:
+                        printing.say(f"hint: {hint}")
+            return code
+
+    return asyncio.run(submit_and_follow())
+
+
+def _usual_mistake(command: tuple[str, ...], items: list[str] | None, files: tuple[str, ...]) -> str | None:
+    """What may have made every slot fail, as far as the command line shows."""
+    if len(command) == 1 and " " in command[0] and not os.path.exists(command[0]):
+        return (
+            f"the command is taken as one program's name. For a line of shell, run `sh -c {shlex.quote(command[0])}`."
+        )
+    shipped = {Path(file).absolute().name for file in files}
+    for word in command:
+        path = PurePath(word.replace("{}", items[0]) if items else word)
+        if not path.is_absolute() and os.path.isfile(path) and path.parts[0] not in shipped:
+            return (
+                f"a task starts in a directory of its own, which lacks {path if '{}' in word else word}. "
+                "Ship it with --file, or give an absolute path that every node can see."
+            )
+    return None
+
+
+async def _submit(cluster: sm.AsyncCluster, job: sm.Job) -> sm.JobInfo:
+    try:
+        return await cluster.jobs.submit(job)
+    except sm.OutcomeUnknown as error:
+        raise sm.OutcomeUnknown(f"{error}\nSee whether `raftctl job ls` shows {job.name}.") from None
+
+
+def _catch_signals() -> "asyncio.Future[int]":
+    """The first signal that asks this process to end. If it is repeated, it has its usual effect."""
+    signalled: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+    def on_signal(number: int) -> None:
+        asyncio.get_running_loop().remove_signal_handler(number)
+        if not signalled.done():
+            signalled.set_result(number)
+
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    return signalled
+
+
+async def _follow(
+    invocation: Invocation,
+    cluster: sm.AsyncCluster,
+    job: sm.JobInfo,
+    signalled: "asyncio.Future[int]",
+    folder: str | None,
+    *,
+    streaming: bool,
+) -> int:
+    pick_up = f"The job goes on. Pick it up with `raftctl job wait {job.name}` and `raftctl job logs {job.name}`."
+
+    async def await_signal() -> int:
+        return 128 + await asyncio.shield(signalled)
+
+    try:
+        code = await race(_print_and_conclude(invocation, cluster, job, folder, streaming), await_signal())
+    except sm.Unavailable as error:
+        raise sm.OutcomeUnknown(f"lost touch with the cluster: {error}.\n{pick_up}") from None
+    except BrokenPipeError:
+        printing.say(pick_up)
+        raise
+    if code == 128 + signal.SIGINT:
+        printing.say(f"Stopping job {job.name}.")
+        try:
+            await cluster.jobs.stop(job.name)
+        except (sm.Unavailable, sm.OutcomeUnknown) as error:
+            raise sm.OutcomeUnknown(f"{error}\nThe job may go on. Run `raftctl job stop {job.name}`.") from None
+        with contextlib.suppress(sm.Timeout, sm.Unavailable):
+            await cluster.jobs.wait(job.name, STOP_PATIENCE)
+    elif code > 128:
+        printing.say(pick_up)
+    return code
+
+
+async def _print_and_conclude(
+    invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo, folder: str | None, streaming: bool
+) -> int:
+    async def print_output() -> bool:
+        return invocation.wants_json or await (
+            _stream(cluster, job.name) if streaming else _print(cluster, job.name, bar)
+        )
+
+    async def fetch_files() -> bool:
+        return folder is None or not (await collect(cluster, job.name, folder, bar, patient=True)).missing
+
+    async with showing_progress(cluster, job.name, with_bar=not streaming) as bar:
+        complete = all(await asyncio.gather(print_output(), fetch_files()))
+        ended = await cluster.jobs.wait(job.name)
+    streamed = streaming and not invocation.wants_json
+    return await conclude(invocation, cluster, ended, streamed=streamed) or (0 if complete else 1)
+
+
+async def _print(cluster: sm.AsyncCluster, name: str, bar: ProgressBar) -> bool:
+    async with outputs.Outputs(cluster, "stdout", patient=True, bar=bar) as printer:
+        async for task in cluster.jobs.results(name):
+            printer.add(task)
+    return printer.complete
+
+
+async def _stream(cluster: sm.AsyncCluster, name: str) -> bool:
+    """Print a single slot's output as it comes. Returns whether the last attempt's was all there."""
+    attempt, complete = 1, True
+    while task := await _placed_attempt(cluster, name, attempt):
+        if attempt > 1:
+            printing.say(f"Attempt {attempt} is on {task.node}. Its output starts from the beginning.")
+        copiers = Copier(cluster, "stdout", sys.stdout.buffer), Copier(cluster, "stderr", sys.stderr.buffer)
+        await asyncio.gather(*(copier.copy(task, follow=True) for copier in copiers))
+        attempt, complete = attempt + 1, all(copier.complete for copier in copiers)
+    return complete
+
+
+async def _placed_attempt(cluster: sm.AsyncCluster, name: str, attempt: int) -> sm.TaskInfo | None:
+    """This attempt once it has a node, or None if the job ends without it."""
+    while True:
+        job = await cluster.jobs.inspect(name)
+        tasks = await cluster.jobs.tasks(name)
+        if task := next((task for task in tasks if task.attempt == attempt and task.node), None):
+            return task
+        if job.state.is_final:
+            return None
+        await asyncio.sleep(_START_POLL if job.reason is None else 10 * _START_POLL)

@@ -1,0 +1,91 @@
+"""`status`: this node's health."""
+
+import contextlib
+import time
+
+import click
+
+import statemachine as sm
+from raftctl.cli.support import printing, values
+from raftctl.cli.support.invocation import Command, Invocation, how_to_start, pass_invocation, require_node
+from statemachine.client.rpc.connection import dialling_for
+from statemachine.model.cluster.nodes import NodeState
+from statemachine.node.directory import DataDirectory
+from statemachine.protocol.handshake import OPERATOR
+from statemachine.protocol.types import HealthCheck, LocalNode
+from statemachine.version import VERSION
+
+_ANSWER_PATIENCE = 3.0
+_POLL = 0.1
+
+
+@click.command(cls=Command)
+@click.option("--wait", type=values.DURATION, default="0", help="Wait this long for the node to be healthy.")
+@pass_invocation
+def status(invocation: Invocation, wait: float) -> int:
+    """Show this node's health. Exits 0 only if it is healthy."""
+    found = await_health(invocation, wait)
+    invocation.show(found, lambda: _describe(found))
+    return 0 if found.healthy else 1
+
+
+def await_health(invocation: Invocation, patience: float) -> sm.Status:
+    """The status once it is healthy, or when `patience` has run out."""
+    deadline = time.monotonic() + patience
+    timeout = min(invocation.request_timeout, _ANSWER_PATIENCE)
+    while True:
+        is_last = time.monotonic() >= deadline
+        try:
+            with dialling_for(OPERATOR):
+                found = _ask_remote(invocation) if invocation.remote else _ask(invocation.directory, timeout, is_last)
+            if found.healthy or is_last:
+                return found
+        except (sm.NotFound, sm.Unavailable):
+            if is_last:
+                raise
+        time.sleep(_POLL)
+
+
+def _ask_remote(invocation: Invocation) -> sm.Status:
+    with invocation.connect() as cluster:
+        return cluster.status()
+
+
+def _ask(directory: DataDirectory, timeout: float, thorough: bool) -> sm.Status:
+    if directory.is_in_use():
+        with contextlib.suppress(sm.Unavailable, sm.Halted), sm.connect(directory.path, timeout=timeout) as cluster:
+            return cluster.status()
+    node = require_node(directory)
+    if directory.is_in_use():
+        state, detail = NodeState.DOWN, "it is running, but does not answer. It may still be loading its state."
+    else:
+        cause = directory.last_error()
+        state, detail = (
+            NodeState.STOPPED,
+            f"it has stopped: {cause}" if cause else f"it is not running. {how_to_start(directory)}.",
+        )
+    local = LocalNode(node.id, node.name, str(node.address) if node.address else None, None, node.role, state, VERSION)
+    checks = [HealthCheck("daemon", False, detail.replace("\n", " "))]
+    if thorough:
+        from raftctl.daemon import offline
+
+        checks += offline.checks(directory, node)
+    return sm.Status(local, None, None, None, 0, False, checks)
+
+
+def _describe(found: sm.Status) -> None:
+    node = found.node
+    cluster = next((check for check in found.checks if check.name == "cluster"), None)
+    fields = [
+        ("cluster", cluster and cluster.detail),
+        ("node", f"{node.name}, at {node.address or 'no address yet'}"),
+        ("role", node.role),
+        ("version", node.version),
+        ("leader", found.leader and f"{found.leader} (term {found.term}, applied index {found.applied_index})"),
+        ("tolerance", found.leader and f"{found.failure_tolerance} more of the managers may fail"),
+        ("healthy", found.healthy),
+    ]
+    printing.table((), fields)
+    print()
+    others = (check for check in found.checks if check is not cluster)
+    printing.table((), [(check.name, "ok" if check.ok else "failed", check.detail) for check in others])

@@ -1,0 +1,52 @@
+"""`user`: who may use the cluster from elsewhere."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from raftctl.cli.support import names, printing
+from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
+from statemachine.model.cluster.users import Role
+
+
+@click.group(cls=Group)
+def user() -> None:
+    """Add, list and remove remote users."""
+
+
+@user.command()
+@click.argument("name")
+@click.option("--role", type=click.Choice([str(role) for role in Role], case_sensitive=False), required=True)
+@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The file to write.")
+@pass_invocation
+def add(invocation: Invocation, name: str, role: Any, output: Path) -> None:
+    """Add a user, and write its credentials, for --credentials.
+
+    A reader reads. A writer also writes keys, takes locks and calls an app's commands. An operator also runs jobs,
+    which is running code as the daemon's user. An admin also manages nodes and users.
+    """
+    with invocation.connect() as cluster:
+        added = cluster.users.add(name, role=role, output=output)
+    invocation.show(added, lambda: printing.say(f"Wrote the credentials of {name} to {output}. Keep them secret."))
+
+
+@user.command("ls")
+@pass_invocation
+def list_users(invocation: Invocation) -> None:
+    """List the users."""
+    with invocation.connect() as cluster:
+        found = cluster.users.list()
+    invocation.show(
+        found, lambda: printing.table(("NAME", "ROLE", "KEY"), [(u.name, u.role, u.key[:16]) for u in found])
+    )
+
+
+@user.command("rm")
+@click.argument("name", type=names.USER)
+@pass_invocation
+def remove(invocation: Invocation, name: str) -> None:
+    """Remove a user. Its credentials stop working at once."""
+    with invocation.connect() as cluster:
+        cluster.users.remove(name)
+    invocation.show({"name": name}, lambda: printing.say(f"Removed {name}."))

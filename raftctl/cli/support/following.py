@@ -1,0 +1,97 @@
+"""What `run` and `job wait` show while a job runs, and when it has ended."""
+
+import asyncio
+import contextlib
+import itertools
+import shlex
+from collections.abc import AsyncIterator
+
+import statemachine as sm
+from raftctl.cli.support import printing
+from raftctl.cli.support.invocation import Invocation
+from raftctl.cli.support.progress import ProgressBar
+from statemachine.client.api.results import Fetched
+from statemachine.model.jobs.why import is_failure
+from statemachine.runtime.concurrency import running
+
+STOP_PATIENCE = 15.0
+"""A task's grace period, and a little more."""
+_FAILURES_LISTED = 20
+_WAIT_CHECK = 2.0
+_REDRAW = 0.1
+
+
+@contextlib.asynccontextmanager
+async def showing_progress(cluster: sm.AsyncCluster, name: str, *, with_bar: bool = True) -> AsyncIterator[ProgressBar]:
+    bar = ProgressBar()
+    bar.enabled &= with_bar
+
+    async def draw() -> None:
+        while bar.enabled:
+            job = await cluster.jobs.inspect(name)
+            done, word = (job.completed, "done") if job.healthy is None else (job.healthy, "healthy")
+            counts = f"{done}/{job.slots} {word}, {job.running} running" + f", {job.failed} failed" * bool(job.failed)
+            bar.draw(job.name, done + job.failed, job.slots, counts)
+            await asyncio.sleep(_REDRAW)
+
+    async def explain_waiting() -> None:
+        said = None
+        while True:
+            await asyncio.sleep(_WAIT_CHECK)
+            job = await cluster.jobs.inspect(name)
+            if job.reason != said and job.reason and (job.rollout or not job.running) and not job.state.is_final:
+                bar.say(f"Job {job.name} is waiting: {(said := job.reason)}.")
+
+    try:
+        async with running(draw()), running(explain_waiting()):
+            yield bar
+    finally:
+        bar.clear()
+
+
+async def conclude(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo, *, streamed: bool = False) -> int:
+    """Report on a job that has ended, and return the exit code."""
+    invocation.show(job, lambda: None)
+    if has_succeeded(job):
+        return 0
+    await report_failure(cluster, job, streamed=streamed)
+    return 1
+
+
+def has_succeeded(job: sm.JobInfo) -> bool:
+    """For a service, whether it runs what it was last told to, and is healthy."""
+    return job.state == "succeeded" or (job.rollout == "steady" and not job.rolled_back and not job.state.is_final)
+
+
+async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo, *, streamed: bool = False) -> None:
+    if job.rollout:
+        printing.error(f"service {job.name}: {job.reason or 'it has stalled'}.\nSee `raftctl job why {job.name}`.")
+        return
+    ended = [task async for task in cluster.jobs.results(job.name)] if job.failed else []
+    failed = [task for task in ended if is_failure(task.state, job.state)]
+    for task in sorted(failed, key=lambda task: task.slot)[:_FAILURES_LISTED]:
+        where = f" on {task.node}" if task.node else ""
+        printing.say(f"slot {task.slot} {task.state}{where}: {task.reason}")
+    if len(failed) > _FAILURES_LISTED:
+        printing.say(f"and {len(failed) - _FAILURES_LISTED} more: see `raftctl task ls {job.name}`")
+    advice = f"\nSee what they wrote with `raftctl job logs --stderr {job.name}`." if failed and not streamed else ""
+    printing.error(f"job {job.name}: {job.reason}.{advice}")
+
+
+async def collect(cluster: sm.AsyncCluster, name: str, folder: str, bar: ProgressBar, *, patient: bool) -> Fetched:
+    """Fetch a job's result files, and say what is missing."""
+    listed = itertools.count(1)
+
+    def on_missing(slot: int, cause: str) -> None:
+        if next(listed) <= _FAILURES_LISTED:
+            bar.say(f"error: the files of slot {slot} are missing: {cause}")
+
+    fetched = await cluster.jobs.fetch(name, folder, patient=patient, on_missing=on_missing)
+    if fetched.missing:
+        bar.say(
+            f"error: the files of {len(fetched.missing):,} of the slots are missing. If their node is gone for good, "
+            f"run `raftctl job rerun --missing {name}`, then `raftctl job fetch {name} {shlex.quote(folder)}`."
+        )
+    elif fetched.slots and not fetched.files:
+        bar.say(f"warning: no file matched the outputs of job {name}.")
+    return fetched

@@ -1,0 +1,163 @@
+"""The options that every command takes, before or after its name, and what they select."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import click
+
+import statemachine as sm
+from raftctl.cli.support import printing, usage
+from raftctl.cli.support.values import DURATION, PATH
+from statemachine.node.directory import DataDirectory, NodeFile
+
+_OPTION = re.compile(r"-(?!$|\.?\d)")
+_OR_ANOTHER = "or pick another with --data-dir."
+
+
+@dataclass
+class Invocation:
+    data_dir: str | None = None
+    credentials: str | None = None
+    format: str = "text"
+    request_timeout: float = 10.0
+
+    @property
+    def directory(self) -> DataDirectory:
+        return DataDirectory(self.data_dir)
+
+    @property
+    def wants_json(self) -> bool:
+        return self.format == "json"
+
+    @property
+    def remote(self) -> str | None:
+        """The credentials to use, unless a local node was named."""
+        if self.data_dir and self.credentials:
+            raise sm.Invalid("give --data-dir or --credentials, not both")
+        return None if self.data_dir else self.credentials or os.environ.get("RAFTCTL_CREDENTIALS") or None
+
+    def connect(self) -> sm.Cluster:
+        self._require_running()
+        return sm.connect(self.data_dir, credentials=self.remote, timeout=self.request_timeout)
+
+    def connect_async(self) -> sm.AsyncCluster:
+        self._require_running()
+        return sm.connect_async(self.data_dir, credentials=self.remote, timeout=self.request_timeout)
+
+    def local(self) -> "Invocation":
+        """For a command that acts on this machine's node."""
+        if self.credentials:
+            raise sm.Invalid("this command acts on this machine's node, so it takes --data-dir and not --credentials")
+        return replace(self, data_dir=str(self.directory.path))
+
+    def show(self, document: object, as_text: Callable[[], object]) -> None:
+        """Print a result in the format that was asked for."""
+        if self.wants_json:
+            printing.json(document)
+        else:
+            as_text()
+
+    def _require_running(self) -> None:
+        """A library may wait for a node to start. Someone at a terminal wants to know at once."""
+        directory = self.directory
+        if not self.remote and not directory.is_in_use():
+            raise sm.Unavailable(f"no node is running in {directory.path}.\n{how_to_start(directory)}, {_OR_ANOTHER}")
+
+
+def how_to_start(directory: DataDirectory) -> str:
+    if (node := directory.node()) is None:
+        return "Run `raftctl bootstrap` or `raftctl join`"
+    has_run_without_a_daemon = node.address and not directory.tasks.exists()
+    return "Start the program that embeds it" if has_run_without_a_daemon else "Run `raftctl start`"
+
+
+def require_node(directory: DataDirectory, afterthought: str = "") -> NodeFile:
+    if node := directory.node():
+        return node
+    raise sm.NotFound(f"there is no node in {directory.path}.\n{how_to_start(directory)}, {_OR_ANOTHER}{afterthought}")
+
+
+pass_invocation = click.make_pass_decorator(Invocation, ensure=True)
+
+
+def _remember(ctx: click.Context, option: click.Parameter, value: object) -> None:
+    if value is not None and option.name:
+        setattr(ctx.find_root().ensure_object(Invocation), option.name, value)
+        ctx.obj = ctx.find_root().obj
+
+
+def _remember_timeout(ctx: click.Context, option: click.Parameter, value: float | None) -> None:
+    if value == 0:
+        raise click.BadParameter("it must be above zero")
+    _remember(ctx, option, value)
+
+
+def _common_options() -> list[click.Parameter]:
+    def option(*names: str, **details: Any) -> click.Option:
+        return click.Option(names, expose_value=False, **{"callback": _remember, **details})
+
+    return [
+        option("-d", "--data-dir", type=PATH, metavar="DIR", help="The local node's directory. Also RAFTCTL_DATA_DIR."),
+        option("--credentials", type=PATH, metavar="FILE", help="Use a remote cluster. Also RAFTCTL_CREDENTIALS."),
+        option("--format", type=click.Choice(["text", "json"], case_sensitive=False), help="How to print the result."),
+        option(
+            "--request-timeout",
+            type=DURATION,
+            callback=_remember_timeout,
+            help="How long a request waits through an election (10s).",
+        ),
+    ]
+
+
+class Command(click.Command):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._common = _common_options()
+        self.params += self._common
+
+    def get_short_help_str(self, limit: int = 0) -> str:
+        """The whole of its first sentence. The list of commands wraps it."""
+        return super().get_short_help_str(sys.maxsize)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if isinstance(self, click.Group):
+            self.format_commands(ctx, formatter)
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        common = [each for each in options if each in self._common or "--help" in each.opts]
+        own = [each for each in options if each not in common]
+        for heading, listed in (("Options", own), ("Options for every command", common)):
+            if records := [record for each in listed if (record := each.get_help_record(ctx))]:
+                with formatter.section(heading):
+                    formatter.write_dl(records)
+
+
+class StoringCommand(Command):
+    """Its value may be a negative number. A mistyped option is refused, and not repeated, since it may be a secret."""
+
+    ignore_unknown_options = True
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        takes_value = {name: not each.is_flag for each in options for name in each.opts}
+        words = iter(() if ctx.resilient_parsing else args)
+        while (word := next(words, "--")) != "--":
+            if takes_value.get(word):
+                next(words, None)
+            elif _OPTION.match(word) and word.partition("=")[0] not in takes_value and not takes_value.get(word[:2]):
+                ctx.fail("an option is not known. If it is meant as a name or a value, put -- before it.")
+        return super().parse_args(ctx, args)
+
+
+class Group(Command, click.Group):
+    command_class = Command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if not ctx.resilient_parsing and args[0] not in self.list_commands(ctx):
+            ctx.fail(usage.no_such_command(ctx, args[0]))
+        return super().resolve_command(ctx, args)

@@ -1,0 +1,111 @@
+"""Fetches tasks' output from their nodes, and prints it in slot order."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import BinaryIO, Self
+
+import statemachine as sm
+from raftctl.cli.support import printing
+from raftctl.cli.support.progress import ProgressBar
+from statemachine.client.api.logs import Stream
+from statemachine.client.api.node_queues import NodeQueues
+
+
+async def write(file: BinaryIO, data: bytes) -> None:
+    """On a thread, so that a slow reader does not stop requests from being answered."""
+
+    def write_all() -> None:
+        view = memoryview(data)
+        while view:
+            view = view[os.write(file.fileno(), view) :]
+
+    await asyncio.to_thread(write_all)
+
+
+class Outputs:
+    """Each task's output is fetched when it is added. What can't be printed yet waits in a temporary file."""
+
+    def __init__(
+        self,
+        cluster: sm.AsyncCluster,
+        stream: Stream,
+        *,
+        patient: bool = False,
+        tail: int | None = None,
+        as_json: bool = False,
+        bar: ProgressBar | None = None,
+    ) -> None:
+        self._cluster, self._stream, self._patient, self._as_json = cluster, stream, patient, as_json
+        self._bar, self._tail = bar or ProgressBar(), tail
+        self.complete = True
+        self._given_up: dict[str | None, sm.OutputMissing] = {}
+        """Nodes that would cost a timeout for each task. One who is patient asks anew, since a node may come back."""
+        self._fetched: dict[int, list[tuple[int, int]]] = {}
+        """For each slot that waits to be printed, the offset and size of its pieces in the spool."""
+        self._next_slot = 0
+        self._printing = asyncio.Lock()
+        self._group = asyncio.TaskGroup()
+        self.add = NodeQueues(self._group, self._take).add
+
+    async def __aenter__(self) -> Self:
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - closed on exit
+        await self._group.__aenter__()
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: None) -> None:
+        with self._spool:
+            try:
+                await self._group.__aexit__(kind, error, trace)
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+            if error is None:
+                await self._finish()
+
+    async def _take(self, task: sm.TaskInfo) -> None:
+        self._fetched[task.slot] = await self._spool_output(task)
+        if not self._as_json and not self._printing.locked():
+            async with self._printing:
+                while self._next_slot in self._fetched:
+                    await self._print(self._next_slot)
+                    self._next_slot += 1
+
+    async def _spool_output(self, task: sm.TaskInfo) -> list[tuple[int, int]]:
+        pieces: list[tuple[int, int]] = []
+        missing: sm.Error | None = self._given_up.get(task.node)
+        try:
+            if missing is None:
+                async for data in self._cluster.jobs.output(
+                    task.id, self._stream, patient=self._patient, tail=self._tail
+                ):
+                    pieces.append((self._spool.tell(), len(data)))
+                    self._spool.write(data)
+                    self._spool.flush()
+        except (sm.OutputMissing, sm.NotFound) as error:
+            missing = error
+            if isinstance(error, sm.OutputMissing) and error.with_node and not self._patient:
+                self._given_up[task.node] = error
+        if missing:
+            self.complete = False
+            self._bar.say(f"error: output of slot {task.slot} is missing: {missing}")
+        return pieces
+
+    def _read(self, slot: int) -> Iterator[bytes]:
+        return (os.pread(self._spool.fileno(), size, offset) for offset, size in self._fetched.pop(slot))
+
+    async def _print(self, slot: int) -> None:
+        with self._bar.paused() if sys.stdout.isatty() else contextlib.nullcontext():
+            for data in self._read(slot):
+                await write(sys.stdout.buffer, data)
+                self._bar.mid_line = sys.stdout.isatty() and not data.endswith(b"\n")
+
+    async def _finish(self) -> None:
+        slots = sorted(self._fetched)
+        if self._as_json:
+            printing.json([{"slot": n, self._stream: b"".join(self._read(n)).decode(errors="replace")} for n in slots])
+        else:
+            for slot in slots:
+                await self._print(slot)

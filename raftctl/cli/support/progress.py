@@ -1,0 +1,55 @@
+"""A progress bar."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from raftctl.cli.support import printing
+
+
+class ProgressBar:
+    """One line on stderr, if that is a terminal. Whatever else is printed takes it away first."""
+
+    def __init__(self) -> None:
+        self._shown = False
+        self._paused = 0
+        self.enabled = sys.stderr.isatty()
+        self.mid_line = False
+        """Output has left a line unfinished, which the bar would overwrite."""
+
+    def draw(self, name: str, done: int, total: int, counts: str) -> None:
+        if self._paused or self.mid_line or not self.enabled:
+            return
+        from rich.console import Console
+        from rich.progress_bar import ProgressBar as Bar
+        from rich.table import Table
+        from rich.text import Text
+
+        console = Console(stderr=True)
+        line = Table.grid(padding=(0, 1))
+        for _ in range(3):
+            line.add_column(no_wrap=True)
+        width = max(4, min(40, console.width - len(name) - len(counts) - 3))
+        line.add_row(Text(name), Bar(max(1, total), done, width=width), Text(counts))
+        with console.capture() as capture:
+            console.print(line, width=console.width - 1)
+        print("\r\x1b[K" + capture.get().rstrip("\n"), end="", file=sys.stderr, flush=True)
+        self._shown = True
+
+    def clear(self) -> None:
+        if self._shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._shown = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.clear()
+        self._paused += 1
+        try:
+            yield
+        finally:
+            self._paused -= 1
+
+    def say(self, message: str) -> None:
+        self.clear()
+        printing.say(message)

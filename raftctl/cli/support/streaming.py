@@ -1,0 +1,77 @@
+"""Prints tasks' output as it comes: one task's, or all of a job's."""
+
+import asyncio
+from typing import BinaryIO
+
+import statemachine as sm
+from raftctl.cli.support import printing
+from raftctl.cli.support.outputs import write
+from statemachine.client.api.logs import Stream
+from statemachine.runtime.concurrency import race
+
+_FOLLOWED_AT_ONCE = 64
+"""Any further task's output is printed when a place is free, or it has ended."""
+_POLL = 0.2
+_LONGEST_LINE = 2**16
+
+
+class Copier:
+    def __init__(self, cluster: sm.AsyncCluster, stream: Stream, file: BinaryIO, tail: int | None = None) -> None:
+        self._cluster, self._stream, self._file, self._tail = cluster, stream, file, tail
+        self._writing = asyncio.Lock()
+        self.complete = True
+
+    async def copy(
+        self, task: sm.TaskInfo, *, follow: bool, sidecar: str | None = None, whole_lines: bool = False
+    ) -> None:
+        def complain(cause: object) -> None:
+            self.complete = False
+            printing.error(f"output of slot {task.slot} is missing: {cause}")
+
+        held = b""
+        pieces = self._cluster.jobs.output(
+            task.id, self._stream, sidecar=sidecar, follow=follow, tail=self._tail, on_cut=complain
+        )
+        try:
+            async for data in pieces:
+                held += data
+                end = held.rfind(b"\n") + 1 if whole_lines and len(held) < _LONGEST_LINE + len(data) else len(held)
+                await self._write(held[:end])
+                held = held[end:]
+        except sm.OutputMissing as missing:
+            complain(missing)
+        await self._write(held)
+
+    async def follow_job(self, name: str) -> None:
+        """What has ended, in slot order. Then each task's lines as they come, until the job has ended."""
+        jobs, seen, following = self._cluster.jobs, set[str](), set[asyncio.Task[None]]()
+        several = (await jobs.inspect(name)).slots > 1
+
+        async def take_ended() -> None:
+            async for task in jobs.results(name):
+                if task.id not in seen:
+                    seen.add(task.id)
+                    await self.copy(task, follow=True, whole_lines=several)
+
+        async def take_live() -> None:
+            while True:
+                for done in [each for each in following if each.done()]:
+                    following.remove(done)
+                    done.result()
+                for task in await jobs._live_tasks(name):
+                    if task.id not in seen and len(following) < _FOLLOWED_AT_ONCE:
+                        seen.add(task.id)
+                        following.add(asyncio.create_task(self.copy(task, follow=True, whole_lines=several)))
+                await asyncio.sleep(_POLL)
+
+        for task in {task.slot: task for task in await jobs.tasks(name)}.values():
+            if task.state.is_final:
+                seen.add(task.id)
+                await self.copy(task, follow=False)
+        await race(take_ended(), take_live())
+        await asyncio.gather(*following)
+
+    async def _write(self, data: bytes) -> None:
+        if data:
+            async with self._writing:
+                await write(self._file, data)

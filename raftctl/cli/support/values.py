@@ -1,0 +1,67 @@
+"""The types of options and arguments."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from raftctl.daemon.apps import AppSource
+from statemachine.client.jobspec.quantities import parse_cores, parse_duration, parse_size
+from transports.address import Address, ListenAddress
+
+
+def parse_pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise ValueError("it must have the form KEY=VALUE")  # The text may be a secret.
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("it is not valid UTF-8") from None
+    return key, value
+
+
+def parse_label_change(text: str) -> tuple[str, str | None]:
+    if text.endswith("-") and "=" not in text:
+        return parse_pair(f"{text[:-1]}=")[0], None
+    return parse_pair(text)
+
+
+def parse_peers(text: str) -> list[Address]:
+    return [Address.parse(part) for part in text.split(",") if part.strip()] or [Address.parse(text)]
+
+
+def _type(label: str, parse: Callable[[str], object]) -> Any:
+    def convert(value: object) -> object:
+        try:
+            return parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    convert.__name__ = label
+    return click.types.convert_type(convert)
+
+
+def whole(least: int, most: int | None = None) -> Any:
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if least <= (number := int(text)) and (most is None or number <= most):
+                return number
+        bounds = f"of {least} or more" if most is None else f"from {least} to {most:,}"
+        raise ValueError(f"{text!r} is not a whole number {bounds}")
+
+    return _type("n", parse)
+
+
+PATH = click.Path(readable=False)
+"""A shell completes it. Whoever opens it says what is wrong with it."""
+DURATION = _type("duration", parse_duration)
+SIZE = _type("size", parse_size)
+CORES = _type("cores", parse_cores)
+PAIR = _type("key=value", parse_pair)
+LABEL_CHANGE = _type("label", parse_label_change)
+ADDRESS = _type("host:port", Address.parse)
+PEERS = _type("a,b,c", parse_peers)
+APP = _type("module:name", AppSource.parse)
+LISTEN_ADDRESS = _type("host:port", ListenAddress.parse)

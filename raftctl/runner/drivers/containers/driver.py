@@ -1,0 +1,193 @@
+"""The container driver: from a task with an image to a launch that its supervisor can give to runc, and back."""
+
+import asyncio
+import contextlib
+import signal
+
+import msgspec
+from loguru import logger
+from msgspec.structs import replace
+
+from raftctl.runner.drivers.containers import runtime_spec
+from raftctl.runner.drivers.containers.gc import Janitor, Receipt, snapshot_key
+from raftctl.runner.drivers.containers.images import Image, Images
+from raftctl.runner.drivers.containers.runtime import Runtime
+from raftctl.runner.drivers.process import Driver, Order, read_job
+from raftctl.runner.drivers.programs import Failed
+from raftctl.runner.linux.cgroups import Cgroups, Nest
+from raftctl.runner.supervisor import protocol
+from raftctl.runner.task_directory import Container, Launch, Mount, TaskDirectory
+from statemachine.client.rpc.client import Caller
+from statemachine.kernel.errors import Invalid
+from statemachine.model.jobs import records as jobs, spec as specs
+from statemachine.model.jobs.tasks import Report, TaskState
+from statemachine.model.names import in_variable
+from statemachine.protocol.types import HealthCheck
+from statemachine.runtime.concurrency import race
+from transports.address import Address
+
+_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_STARTS_AT_ONCE = 8
+
+
+class _Logged(msgspec.Struct):
+    level: str
+    msg: str
+
+
+class ContainerDriver(Driver):
+    def __init__(self, caller: Caller, runtime: Runtime, cgroups: Cgroups) -> None:
+        self._caller, self._runtime, self._cgroups = caller, runtime, cgroups
+        self._images = Images(runtime.containerd, runtime.hosts)
+        self._live: dict[str, TaskDirectory] = {}
+        self._forwards: dict[str, dict[int, Address]] = {}
+        self._turns = asyncio.Semaphore(_STARTS_AT_ONCE)
+        self.janitor = Janitor(runtime.grounds, runtime.containerd, runtime.cni, self._live)
+
+    async def run(self) -> None:
+        if self._runtime.ability.state == "lacking":
+            await super().run()
+        await race(self._runtime.run(self._all_forwards), self.janitor.run(self._runtime.overlay.write_rules))
+
+    def check(self) -> HealthCheck:
+        ability = self._runtime.ability
+        if ability.why:
+            return HealthCheck("containers", ability.state == "lacking", f"cannot be run, because {ability.why}")
+        if not self._runtime.is_in_use:
+            return HealthCheck("containers", True, "can be run. The runtime starts when a job first names an image")
+        running = sum(map(_is_running, self._live.values()))
+        where = f"in {self._runtime.overlay.subnet}" if ability.state == "ready" else "and the runtime is starting"
+        return HealthCheck("containers", True, f"{running} running, {where}")
+
+    def adopt(self, directory: TaskDirectory) -> None:
+        if self.janitor.has_receipt(directory.path.name):
+            self._live[directory.path.name] = directory
+            self._forwards[directory.path.name] = _forwards_of(directory)
+
+    async def prepare(self, order: Order, launch: Launch) -> Launch:
+        runtime, spec, task = self._runtime, order.spec, launch.task
+        assert spec.container is not None
+        await runtime.require()
+        job = await read_job(self._caller, jobs.resolve, order.task.job)
+        wanted = order.task, job.id, spec.container.image
+        command = _command(order, launch, image := await self._images.get(*wanted))
+        assert runtime.overlay.subnet is not None
+        nest = self._cgroups.plan_nest(task, spec.limits, protocol.PAYLOAD)
+        receipt = Receipt(runtime.cni.config(runtime.overlay.subnet, runtime.overlay.mtu), nest.groups)
+        async with self._turns:
+            self._live[task] = order.directory
+            await self.janitor.open_account(task, receipt)
+            try:
+                rootfs = await runtime.containerd.prepare_snapshot(snapshot_key(task), image.snapshot)
+            except Failed:  # Its tag may have moved on since, and its layers have been collected.
+                self._images.forget(*wanted)
+                await runtime.require()
+                command = _command(order, launch, image := await self._images.get(*wanted))
+                await runtime.containerd.remove_snapshot(snapshot_key(task))
+                rootfs = await runtime.containerd.prepare_snapshot(snapshot_key(task), image.snapshot)
+            namespace, ip = await runtime.cni.add(task, receipt.network)
+        container = self._container(order, image, rootfs, str(namespace), ip, nest)
+        return replace(
+            launch,
+            command=command,
+            env=_environment(order, launch, image, ip),
+            stop_signal=_stop_signal(image) if spec.container.keeps_signal else launch.stop_signal,
+            oom_counter=nest.oom_counter,
+            unenforced=nest.unenforced,
+            container=container,
+        )
+
+    async def expose(self, directory: TaskDirectory) -> None:
+        task = directory.path.name
+        if task in self._live and (forwards := _forwards_of(directory)) != self._forwards.get(task, {}):
+            self._forwards[task] = forwards
+            try:
+                await self._runtime.overlay.write_rules()
+            except Failed as error:  # The overlay tries again, and says so if that fails too.
+                logger.warning("cannot forward a container's ports", task=task, cause=str(error))
+
+    def conclude(self, directory: TaskDirectory, ending: Report) -> Report:
+        if self._live.pop(ending.task, None) is None:
+            return ending
+        self._forwards.pop(ending.task, None)
+        self.janitor.wake.fire()
+        if (launch := directory.launch()) is None or launch.container is None:
+            return ending
+        ending = replace(ending, notes=(*launch.container.notes, *ending.notes), ip=launch.container.ip)
+        if ending.state is TaskState.FAILED and (cause := _why_not_started(directory)):
+            is_missing = "not found" in cause or "no such file" in cause
+            return replace(ending, pid=None, exit_code=127 if is_missing else 126, reason=cause)
+        return ending
+
+    def _container(
+        self, order: Order, image: Image, rootfs: list[Mount], namespace: str, ip: str, nest: Nest
+    ) -> Container:
+        spec, directory, hostname = order.spec, order.directory, order.task.id[:12]
+        binds = runtime_spec.write_name_files(directory.path, hostname, ip) | {runtime_spec.WORK: directory.work}
+        places = _places(spec)
+        binds |= {places[lease.disk]: path for lease, path in order.disks}
+        cwd = (None if spec.files or spec.outputs else image.defaults.working_dir) or runtime_spec.WORK
+        return Container(
+            runc=self._runtime.programs.find("runc") or "runc",
+            config=runtime_spec.build(hostname, cwd, binds, nest),
+            rootfs=rootfs,
+            namespace=namespace,
+            ip=ip,
+            cgroup=nest.path,
+            user=spec.user or image.defaults.user or "0",
+            handed_over=[str(path) for lease, path in order.disks if lease.volume],
+            targets=[port.target for port in spec.service.ports] if spec.service else [],
+            is_forwarded=self._runtime.overlay.forwards_ports,
+            notes=[image.note] if image.note else [],
+        )
+
+    def _all_forwards(self) -> dict[int, Address]:
+        return {port: to for forwards in self._forwards.values() for port, to in forwards.items()}
+
+
+def _places(spec: specs.JobSpec) -> dict[str, str]:
+    return {disk.name: disk.path or f"/disks/{disk.name}" for disk in spec.disks}
+
+
+def _command(order: Order, launch: Launch, image: Image) -> list[str]:
+    if not (order.spec.container and order.spec.container.keeps_entrypoint):
+        return launch.command
+    entry = image.defaults.entrypoint or []
+    if order.task.item is not None and specs.puts_item_in_shell((*entry, *order.spec.command)):
+        raise Invalid(specs.ITEM_IN_SHELL)
+    if not (command := entry + (launch.command or image.defaults.cmd or [])):
+        raise Invalid("its image has no entry point, so the job needs a command")
+    return command
+
+
+def _environment(order: Order, launch: Launch, image: Image, ip: str) -> dict[str, str]:
+    baked = {name: value for name, _, value in (pair.partition("=") for pair in image.defaults.env or ()) if name}
+    disks = {f"RAFTCTL_DISK_{in_variable(name)}": place for name, place in _places(order.spec).items()}
+    return {"PATH": _USUAL_PATH} | baked | launch.env | disks | {"RAFTCTL_IP": ip, "RAFTCTL_WORK": runtime_spec.WORK}
+
+
+def _stop_signal(image: Image) -> str:
+    name = (image.defaults.stop_signal or "").upper().removeprefix("SIG")
+    known = (each for each in specs.SIGNALS if name in (each, str(signal.Signals[f"SIG{each}"].value)))
+    return next(known, "TERM")
+
+
+def _forwards_of(directory: TaskDirectory) -> dict[int, Address]:
+    launch, claimant = directory.launch(), directory.claimant()
+    if not (launch and claimant and (container := launch.container) and container.is_forwarded):
+        return {}
+    pairs = zip(claimant.ports, container.targets, strict=False)
+    return {port: Address(container.ip, target or port) for port, target in pairs}
+
+
+def _is_running(directory: TaskDirectory) -> bool:
+    return (directory.path / protocol.STARTED).exists() and directory.exit() is None and directory.is_locked()
+
+
+def _why_not_started(directory: TaskDirectory) -> str | None:
+    if (directory.path / protocol.STARTED).exists():
+        return None
+    with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+        logged = msgspec.json.Decoder(_Logged).decode_lines((directory.path / protocol.RUNTIME_LOG).read_bytes())
+        return next((each.msg.removeprefix("runc run failed: ") for each in logged if each.level == "error"), None)
+    return None

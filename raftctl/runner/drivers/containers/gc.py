@@ -1,0 +1,77 @@
+"""Gives back what containers took. A receipt is stored before anything is taken, so that no crash leaks any of it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Container
+
+from loguru import logger
+
+from raftctl.runner.drivers.containers.cni import Cni
+from raftctl.runner.drivers.containers.containerd import Containerd
+from raftctl.runner.drivers.containers.paths import Grounds
+from raftctl.runner.drivers.programs import Failed
+from raftctl.runner.errors import back_offs, cause_of
+from raftctl.runner.linux import cgroups
+from statemachine.kernel.errors import StorageError
+from statemachine.node.directory import Document, read_document, write_document
+from statemachine.runtime.concurrency import Signal, off_loop
+
+_AT_ONCE = 4
+
+
+class Receipt(Document, frozen=True):
+    network: str
+    cgroups: list[str]
+
+
+def snapshot_key(task: str) -> str:
+    return f"task-{task}"
+
+
+class Janitor:
+    def __init__(self, grounds: Grounds, containerd: Containerd, cni: Cni, live: Container[str]) -> None:
+        self._folder, self._containerd, self._cni, self._live = grounds.kept / "receipts", containerd, cni, live
+        self.wake = Signal()
+
+    def has_receipt(self, task: str) -> bool:
+        return (self._folder / task).exists()
+
+    async def open_account(self, task: str, receipt: Receipt) -> None:
+        await self._settle(task)
+        self._folder.mkdir(exist_ok=True)
+        await off_loop(write_document, self._folder / task, receipt)
+
+    async def run(self, first: Callable[[], Awaitable[None]]) -> None:
+        """`first` stops traffic from going to addresses that are about to be given out again."""
+        pauses = back_offs()
+        while await self.wake.until(self._due):
+            try:
+                due = self._due()
+                await first()
+                await self._settle_all(due)
+                pauses = back_offs()
+            except (Failed, OSError, StorageError) as error:
+                logger.warning("cannot clear a container away yet", cause=cause_of(error))
+                await asyncio.sleep(next(pauses))
+
+    async def await_done(self, timeout: float) -> None:
+        await self.wake.until(lambda: not self._due(), timeout)
+
+    def _due(self) -> list[str]:
+        return [path.name for path in self._folder.glob("[!.]*") if path.name not in self._live]
+
+    async def _settle_all(self, due: list[str]) -> None:
+        """One that fails holds up no other."""
+        failures: list[BaseException] = []
+        for start in range(0, len(due), _AT_ONCE):
+            outcomes = await asyncio.gather(*map(self._settle, due[start:][:_AT_ONCE]), return_exceptions=True)
+            failures += filter(None, outcomes)
+        self.wake.fire()
+        if failures:
+            raise failures[0]
+
+    async def _settle(self, task: str) -> None:
+        if receipt := read_document(self._folder / task, Receipt):
+            cgroups.remove(receipt.cgroups)
+            await self._cni.delete(task, receipt.network)
+            await self._containerd.remove_snapshot(snapshot_key(task))
+            (self._folder / task).unlink()

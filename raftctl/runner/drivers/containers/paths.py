@@ -1,0 +1,54 @@
+"""Where on this machine one node's containers keep things, and what its network devices are called."""
+
+import contextlib
+import os
+import shutil
+from hashlib import blake2b
+from pathlib import Path
+
+import psutil
+
+from raftctl.runner.drivers.programs import Failed, Programs
+from raftctl.runner.linux import mounts
+from statemachine.node.directory import DataDirectory, NodeFile
+
+
+class Grounds:
+    """Several nodes, of several clusters, can share a machine."""
+
+    def __init__(self, directory: DataDirectory, node: NodeFile) -> None:
+        self.node_id, self.kept = node.id, directory.containers
+        self.volatile = Path("/run/raftctl") / node.id
+        """Short enough for a socket's address, and gone after a reboot."""
+        self.namespaces = self.volatile / "netns"
+        self.cluster_tag = blake2b(node.authority.encode(), digest_size=3).hexdigest()
+        self.device_prefix = f"rc{self.cluster_tag}"
+        self.bridge, self.tunnel = f"{self.device_prefix}{node.id[:7]}", f"{self.device_prefix}vx"
+        self.table = self.namespace = f"raftctl-{node.id}"
+        """In nftables, and in containerd."""
+
+    def make(self) -> None:
+        self.volatile.parent.mkdir(mode=0o711, exist_ok=True)
+        for folder in (self.kept, self.volatile, self.namespaces):
+            folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def drop_namespace(path: Path) -> None:
+    """Deleting the file also ends the copies of its mount in other mount namespaces."""
+    with contextlib.suppress(OSError):
+        mounts.unmount(str(path), lazily=True)
+    path.unlink(missing_ok=True)
+
+
+async def dismantle(grounds: Grounds) -> None:
+    """For a node whose tasks have all ended, and whose daemon may never run again."""
+    if os.geteuid() or not grounds.volatile.exists():
+        return
+    for path in grounds.namespaces.glob("*"):
+        drop_namespace(path)
+    shutil.rmtree(grounds.volatile, ignore_errors=True)
+    others = {name for name in psutil.net_if_stats() if name.startswith(grounds.device_prefix)}
+    devices = [grounds.bridge] if others - {grounds.bridge, grounds.tunnel} else [grounds.bridge, grounds.tunnel]
+    for command in (("nft", "delete", "table", "ip", grounds.table), *(("ip", "link", "del", n) for n in devices)):
+        with contextlib.suppress(Failed):
+            await Programs().run(*command)

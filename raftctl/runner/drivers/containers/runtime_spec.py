@@ -1,0 +1,76 @@
+"""What runc is told of a container, apart from what only its supervisor knows: its command, variables and user."""
+
+from pathlib import Path
+from typing import Any
+
+from raftctl.runner.linux.cgroups import Nest
+from raftctl.runner.supervisor import oom
+from transports.address import is_loopback
+
+WORK = "/raftctl/work"
+_CAPABILITIES = "AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE NET_RAW SETFCAP SETGID SETPCAP "
+_CAPABILITIES += "SETUID SYS_CHROOT"
+_SEALED = "nosuid", "noexec", "nodev"
+_FILE_SYSTEMS = (
+    ("/proc", "proc", _SEALED),
+    ("/dev", "tmpfs", ("nosuid", "strictatime", "mode=755", "size=65536k")),
+    ("/dev/pts", "devpts", ("nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "gid=5")),
+    ("/dev/shm", "tmpfs", (*_SEALED, "mode=1777", "size=65536k")),
+    ("/dev/mqueue", "mqueue", _SEALED),
+    ("/sys", "sysfs", (*_SEALED, "ro")),
+    ("/sys/fs/cgroup", "cgroup", (*_SEALED, "ro")),
+)
+_MASKED = "acpi", "asound", "kcore", "keys", "latency_stats", "sched_debug", "scsi", "timer_list", "timer_stats"
+_READ_ONLY = "bus", "fs", "irq", "sys", "sysrq-trigger"
+_RESOLVER_FILES = "/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"
+
+
+def build(hostname: str, cwd: str, binds: dict[str, Path], nest: Nest) -> dict[str, Any]:
+    """It names no network namespace: the supervisor has entered that already, for the sidecars too."""
+    capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
+    mounts: list[object] = [
+        {"destination": at, "type": kind, "source": kind, "options": how} for at, kind, how in _FILE_SYSTEMS
+    ]
+    for at, source in binds.items():
+        mounts.append({"destination": at, "type": "bind", "source": str(source), "options": ("rbind", "rprivate")})
+    # With version 2, only a namespace makes /sys/fs/cgroup the container's own group, and not the host's top.
+    namespaces = ["pid", "ipc", "uts", "mount", *["cgroup"] * nest.is_version_2]
+    return {
+        "ociVersion": "1.0.2",
+        "hostname": hostname,
+        "process": {
+            "cwd": cwd,
+            "oomScoreAdj": oom.SCORE_ADJUSTMENT,
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
+        },
+        "mounts": mounts,
+        "linux": {
+            "namespaces": [{"type": kind} for kind in namespaces],
+            "resources": {"devices": [{"allow": False, "access": "rwm"}], **nest.resources},
+            "maskedPaths": [*(f"/proc/{name}" for name in _MASKED), "/sys/firmware", "/sys/devices/virtual/powercap"],
+            "readonlyPaths": [f"/proc/{name}" for name in _READ_ONLY],
+        },
+    }
+
+
+def write_name_files(folder: Path, hostname: str, ip: str) -> dict[str, Path]:
+    """By where each is mounted."""
+    contents = {
+        "hosts": f"127.0.0.1 localhost\n::1 localhost\n{ip} {hostname}\n",
+        "hostname": f"{hostname}\n",
+        "resolv.conf": _resolver(),
+    }
+    for name, content in contents.items():
+        (folder / name).write_text(content)
+        (folder / name).chmod(0o644)
+    return {f"/etc/{name}": folder / name for name in contents}
+
+
+def _resolver() -> str:
+    """The host's, without the servers on its loopback, which a container can't reach."""
+    for path in filter(Path.is_file, map(Path, _RESOLVER_FILES)):
+        rows = [line.split() for line in path.read_text(errors="replace").splitlines()]
+        kept = [row for row in rows if len(row) > 1 and not (row[0] == "nameserver" and is_loopback(row[1]))]
+        if any(row[0] == "nameserver" for row in kept):
+            return "".join(" ".join(row) + "\n" for row in kept)
+    return ""

@@ -1,0 +1,53 @@
+"""The driver of the cluster's registry: the distribution project's own program, as a process with a configuration."""
+
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from raftctl.runner.drivers.fingerprint import Abilities
+from raftctl.runner.drivers.process import Driver, Order
+from raftctl.runner.drivers.programs import Programs
+from raftctl.runner.task_directory import Launch
+from statemachine.client.rpc.client import Caller
+from statemachine.client.rpc.connection import insist
+from statemachine.kernel.errors import NotFound
+from statemachine.model.cluster.nodes import Ability
+from statemachine.model.containers import registries
+from statemachine.model.containers.image_names import CLUSTER_HOST
+from statemachine.protocol.requests.cluster import CertifyRegistry
+from statemachine.runtime import files
+from statemachine.runtime.concurrency import off_loop
+from transports import certificates
+
+_MISSING = "neither docker-registry nor registry is installed"
+_SCRIPT = f'REGISTRY_HTTP_ADDR="$1:${registries.PORT.variable}" exec "$0" serve config.json'
+"""The port is known only to the supervisor."""
+
+
+class RegistryDriver(Driver):
+    def __init__(self, caller: Caller, programs: Programs, abilities: Abilities, listen_host: str) -> None:
+        self._caller, self._host = caller, f"[{listen_host}]" if ":" in listen_host else listen_host
+        self._program = programs.find("registry") or programs.find("docker-registry")
+        abilities.set(Ability("registry", "ready") if self._program else Ability("registry", "lacking", _MISSING))
+
+    async def prepare(self, order: Order, launch: Launch) -> Launch:
+        if self._program is None:
+            raise NotFound(_MISSING)
+        key = certificates.new_key()
+        request = CertifyRegistry(launch.task, certificates.public_key(key))
+        certificate, authority = await insist(partial(self._caller.request, request))
+        # No server hands out passes, so the realm leads nowhere: a client without one is turned away.
+        passes = {"realm": "raftctl", "service": CLUSTER_HOST, "issuer": CLUSTER_HOST, "rootcertbundle": "ca.crt"}
+        config = {
+            "version": "0.1",
+            "log": {"level": "warn", "accesslog": {"disabled": True}},
+            "storage": {"filesystem": {"rootdirectory": str(order.disks[0][1])}},
+            "http": {"tls": {"certificate": "tls.crt", "key": "tls.key", "minimumtls": "tls1.2"}},
+            "auth": {"token": passes},
+        }
+        contents = {"tls.key": key, "tls.crt": certificate, "ca.crt": authority}
+        for name, content in (contents | {"config.json": msgspec.json.encode(config)}).items():
+            await off_loop(files.replace, order.directory.work / name, content)
+        env = launch.env | {"OTEL_TRACES_EXPORTER": "none"}  # Version 3 would send traces to a collector.
+        return replace(launch, command=["/bin/sh", "-c", _SCRIPT, self._program, self._host], env=env)

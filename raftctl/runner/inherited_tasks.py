@@ -1,0 +1,53 @@
+"""The tasks that a node had been given before its data directory was copied, moved or rebooted.
+
+The process that was given them may still be running on another copy. So a task counts as this directory's only if its
+supervisor holds the lock here, or has recorded here how it ended.
+"""
+
+import contextlib
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from raftctl.runner.task_directory import TaskDirectory
+from statemachine.client.rpc.client import Caller
+from statemachine.client.rpc.connection import insist
+from statemachine.kernel.records import Record
+from statemachine.kernel.tables import Index
+from statemachine.model.disks import leases
+from statemachine.model.jobs import tasks
+from statemachine.model.jobs.tasks import Report, TaskState
+from statemachine.protocol.requests.cluster import ReportTasks
+
+R = TypeVar("R", bound=Record)
+
+_REPORTS_AT_ONCE = 128
+_REASON = "its node's data directory was copied, or its machine restarted, after it was given the task"
+
+
+async def give_up_unstarted(caller: Caller, node_id: str, root: Path) -> None:
+    """Report as lost the tasks that were not started here. The runner does that for the others, once it runs."""
+    assigned = await _rows(caller, tasks.live_by_node, node_id)
+    lost = [
+        Report(task.id, TaskState.LOST, task.pid, reason=_REASON)
+        for task in assigned
+        if not (_is_accounted_for(root, task.id) or TaskDirectory(root / task.id).is_claimed())
+    ]
+    for start in range(0, len(lost), _REPORTS_AT_ONCE):
+        await insist(partial(caller.request, ReportTasks(tuple(lost[start : start + _REPORTS_AT_ONCE]))))
+
+
+async def shared_leases(caller: Caller, node_id: str, root: Path) -> set[int]:
+    """The tokens of the leases on shared disks whose tasks may still be writing. They must lapse, not be released."""
+    held = await _rows(caller, leases.by_node, node_id)
+    return {lease.token for lease in held if lease.shape.kind == "shared" and not _is_accounted_for(root, lease.task)}
+
+
+def _is_accounted_for(root: Path, task_id: str) -> bool:
+    directory = TaskDirectory(root / task_id)
+    return directory.is_locked() or directory.rest() is not None
+
+
+async def _rows(caller: Caller, index: Index[str, R], node_id: str) -> list[R]:
+    async with contextlib.aclosing(caller.follow(index, node_id)) as updates:
+        return list((await anext(updates)).values())

@@ -1,0 +1,190 @@
+"""Limits on a task's CPU, memory and processes, through whichever cgroups the daemon may use.
+
+With version 1, a task's group is a child of the daemon's own. Version 2 lets a group hold either processes or limited
+children, and systemd must be able to put the next daemon in the unit's group. So there it is in a group called
+`raftctl`: one that was made for the daemon beside its own, or else, for root, one at the top.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple, Self
+
+from raftctl.runner.linux import mounts
+from statemachine.model.jobs.spec import Limits
+from statemachine.protocol.types import HealthCheck
+
+CONTROLLERS = {"cpu": "cpu", "memory": "memory", "pids": "processes"}
+"""With what users call each."""
+_PARENT = "raftctl"
+_OOM_COUNTERS = {1: "memory.oom_control", 2: "memory.events"}
+_SYSTEM_OOM_COUNTER = "/proc/vmstat"
+_PERIOD, _LEAST_QUOTA = 100_000, 1000
+_MAX_PIDS = 2**22
+_RUNC_THREADS = 16
+"""Room for runc to start a container, before it gives the container's own group the task's limit."""
+
+
+class Parent(NamedTuple):
+    path: Path
+    version: int
+
+
+class Confinement(NamedTuple):
+    groups: list[str]
+    oom_counter: str | None
+    unenforced: list[str]
+
+
+class Nest(NamedTuple):
+    """For a container: runc makes a group for each part, within the one that has the task's limits."""
+
+    path: str
+    """As runc takes it."""
+    groups: list[str]
+    oom_counter: str | None
+    unenforced: list[str]
+    resources: dict[str, object]
+    """The limits again, for each part's own group. That is where a JVM, for one, looks to size itself."""
+
+    @property
+    def is_version_2(self) -> bool:
+        return self.path.startswith("/")
+
+
+class Cgroups:
+    def __init__(self, parents: dict[str, Parent], own_oom_counter: str = _SYSTEM_OOM_COUNTER) -> None:
+        self._parents, self._own_oom_counter = parents, own_oom_counter
+
+    @classmethod
+    def discover(cls, proc: Path = Path("/proc/self")) -> Self:
+        """It changes nothing."""
+        parents: dict[str, Parent] = {}
+        counter = _SYSTEM_OOM_COUNTER
+        with contextlib.suppress(OSError):
+            for controllers, top, own in _hierarchies(proc):
+                counter = next((str(own / name) for name in _OOM_COUNTERS.values() if (own / name).exists()), counter)
+                if controllers is not None:
+                    parents |= {name: Parent(own, 1) for name in controllers if os.access(own, os.W_OK)}
+                elif parent := _version_2_parent(top, own):
+                    offered = (top if parent.parent == top else parent) / "cgroup.controllers"
+                    parents |= {name: Parent(parent, 2) for name in offered.read_text().split()}
+        return cls({name: parent for name, parent in parents.items() if name in CONTROLLERS}, counter)
+
+    def check(self) -> HealthCheck:
+        """A node that can't enforce limits is not unhealthy: it runs such tasks without them."""
+        if missing := [word for name, word in CONTROLLERS.items() if name not in self._parents]:
+            return HealthCheck(
+                "limits", True, f"not enforced for {', '.join(missing)}: this daemon may not use cgroups"
+            )
+        return HealthCheck("limits", True, f"enforced, with cgroups v{self._parents['memory'].version}")
+
+    def plan(self, task: str, limits: Limits) -> Confinement:
+        wanted = _stated(limits)
+        groups = {name: self._group(name, task) for name in wanted if name in self._parents}
+        counter = None
+        if memory := groups.get("memory"):
+            counter = str(memory / _OOM_COUNTERS[self._parents["memory"].version])
+        unenforced = [CONTROLLERS[name] for name in wanted if name not in groups]
+        return Confinement(list(dict.fromkeys(map(str, groups.values()))), counter, unenforced)
+
+    def shared_oom_counter(self, groups: list[str]) -> str:
+        """The narrowest counter that sees the kills of a task that is in these groups, and has no memory limit.
+
+        With version 2, any limit takes a task out of the daemon's group.
+        """
+        has_left = groups and any(parent.version == 2 for parent in self._parents.values())
+        return _SYSTEM_OOM_COUNTER if has_left else self._own_oom_counter
+
+    def plan_nest(self, task: str, limits: Limits, payload: str, proc: Path = Path("/proc/self")) -> Nest:
+        """With version 1, runc takes a relative path from its own group in each hierarchy, as `plan` does."""
+        unenforced, counter = self.plan(task, limits).unenforced, None
+        if memory := self._parents.get("memory"):  # runc makes this group whether or not there is a limit.
+            counter = str(self._group("memory", task) / payload / _OOM_COUNTERS[memory.version])
+        stated = _stated(limits).items()
+        resources = {name: _resource(name, amount) for name, amount in stated if name in self._parents}
+        hierarchies, name = list(_hierarchies(proc)), f"raftctl-{task}"
+        tops = [top for controllers, top, _ in hierarchies if controllers is None]
+        if not tops or any(CONTROLLERS.keys() & (controllers or ()) for controllers, *_ in hierarchies):
+            return Nest(name, [str(own / name) for *_, own in hierarchies], counter, unenforced, resources)
+        group = next((parent.path for parent in self._parents.values()), tops[0] / _PARENT) / name
+        top = next(filter(group.is_relative_to, tops))
+        return Nest(f"/{group.relative_to(top)}", [str(group)], counter, unenforced, resources)
+
+    def create(self, task: str, limits: Limits, *, is_nest: bool = False) -> None:
+        for name, stated in _stated(limits).items():
+            amount = min(stated + _RUNC_THREADS, _MAX_PIDS) if is_nest and name == "pids" else stated
+            if parent := self._parents.get(name):
+                if parent.version == 2:
+                    _enable(parent.path, name)
+                (group := self._group(name, task)).mkdir(exist_ok=True)
+                for file, value in _settings(name, amount, parent.version):
+                    if "sw" not in file or (group / file).exists():  # The kernel may not account for swap.
+                        (group / file).write_text(str(value))
+
+    def _group(self, controller: str, task: str) -> Path:
+        return self._parents[controller].path / f"raftctl-{task}"
+
+
+def remove(groups: Iterable[str]) -> None:
+    for group in groups:
+        for inner, _, _ in os.walk(group, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(inner)
+
+
+def _stated(limits: Limits) -> dict[str, int]:
+    amounts = {"cpu": limits.millicores, "memory": limits.memory, "pids": limits.processes}
+    return {name: amount for name, amount in amounts.items() if amount}
+
+
+def _quota(millicores: int) -> int:
+    return max(_LEAST_QUOTA, millicores * _PERIOD // 1000)
+
+
+def _resource(controller: str, amount: int) -> object:
+    """As the OCI runtime specification has it."""
+    return {"quota": _quota(amount), "period": _PERIOD} if controller == "cpu" else {"limit": amount}
+
+
+def _settings(controller: str, amount: int, version: int) -> list[tuple[str, object]]:
+    quota = _quota(amount)
+    match controller, version:
+        case "cpu", 1:
+            return [("cpu.cfs_period_us", _PERIOD), ("cpu.cfs_quota_us", quota)]
+        case "cpu", _:
+            return [("cpu.max", f"{quota} {_PERIOD}")]
+        case "memory", 1:
+            return [("memory.limit_in_bytes", amount), ("memory.memsw.limit_in_bytes", amount)]
+        case "memory", _:
+            return [("memory.max", amount), ("memory.swap.max", 0)]
+    return [("pids.max", amount)]
+
+
+def _enable(parent: Path, controller: str) -> None:
+    parent.mkdir(exist_ok=True)
+    if controller not in (parent / "cgroup.controllers").read_text().split():
+        (parent.parent / "cgroup.subtree_control").write_text(f"+{controller}")
+    (parent / "cgroup.subtree_control").write_text(f"+{controller}")
+
+
+def _version_2_parent(top: Path, own: Path) -> Path | None:
+    """A process is moved only by one who may write to `cgroup.procs` in a group that contains both its ends."""
+    beside = own.parent / _PARENT
+    needed = beside, beside / "cgroup.subtree_control", own.parent / "cgroup.procs"
+    if top in own.parent.parents and all(os.access(path, os.W_OK) for path in needed):
+        return beside
+    # Only the real top, which has no type, may hold processes beside limited children. A container's is not that.
+    may_have_children = not (top / "cgroup.type").exists() or not (top / "cgroup.procs").read_text()
+    return top / _PARENT if may_have_children and os.access(top, os.W_OK) else None
+
+
+def _hierarchies(proc: Path) -> Iterator[tuple[list[str] | None, Path, Path]]:
+    """Each mounted one: its controllers (None for version 2), its top, and this process's group in it."""
+    memberships = [line.split(":", 2)[1:] for line in (proc / "cgroup").read_text().splitlines()]
+    for root, top, kind, options in mounts.table(proc / "mountinfo"):
+        for names, own in memberships:
+            is_mounted_here = kind == "cgroup" and names.split(",")[0] in options if names else kind == "cgroup2"
+            if is_mounted_here and PurePosixPath(own).is_relative_to(root) and ".." not in own.split("/"):
+                yield names.split(",") if names else None, Path(top), Path(top, PurePosixPath(own).relative_to(root))

@@ -1,0 +1,88 @@
+"""A task's result files. No link is followed, so nothing is read outside its working directory."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from raftctl.runner.task_directory import walk
+from statemachine.protocol.requests.cluster import FilePiece, Files
+
+MAX_FILES = 100_000
+_PAGE_BYTES = 2**20
+_PIECE_OVERHEAD = 4096
+
+
+def matches(pattern: str, path: str) -> bool:
+    """`*` stays within a name, and `**` is any number of folders. A folder that matches brings all that is in it."""
+    names, reached = path.split("/"), {0}
+    for part in pattern.split("/"):
+        if part == "**":
+            reached = set(range(min(reached), len(names) + 1))
+        elif not (reached := {at + 1 for at in reached if at < len(names) and fnmatchcase(names[at], part)}):
+            return False
+    return True
+
+
+class Results:
+    """With an `owner`, only that user's files are read: it may have made hard links to files that it can't read."""
+
+    def __init__(self, work: Path, patterns: Sequence[str], owner: int | None) -> None:
+        self._work, self._owner = work, owner
+        self._paths: list[str] = []
+        self._refused: list[str] = []
+        if work.is_symlink():
+            self._refused.append("its working directory is a link")
+            return
+        for folder, folders, names in walk(self._work, self._note_unlistable):
+            folders.sort()
+            links = [name for name in folders if os.path.islink(os.path.join(folder, name))]
+            found = (os.path.relpath(os.path.join(folder, name), self._work) for name in sorted(names + links))
+            self._paths += (path for path in found if any(matches(pattern, path) for pattern in patterns))
+            if len(self._paths) > MAX_FILES:
+                del self._paths[MAX_FILES:]
+                self._refused.append(f"it has more than the limit of {MAX_FILES:,} result files")
+                break
+
+    def page(self, number: int, offset: int) -> Files:
+        page, room = Files([], self._refused[:10] if (number, offset) == (0, 0) else [], None), _PAGE_BYTES
+        while number < len(self._paths) and room > 0:
+            try:
+                page.pieces.append(piece := self._read(self._paths[number], offset, room))
+            except OSError as error:
+                page.refused.append(f"{self._paths[number]!a} {error.strerror}")
+                number, offset = number + 1, 0
+            else:
+                room -= len(piece.data)
+                number, offset = (number + 1, 0) if piece.is_last else (number, offset + len(piece.data))
+            room -= _PIECE_OVERHEAD
+        page.resume = (number, offset) if number < len(self._paths) else None
+        return page
+
+    def _read(self, path: str, offset: int, size: int) -> FilePiece:
+        with contextlib.ExitStack() as opened:
+            opened.callback(os.close, at := os.open(self._work, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+            for name in path.split("/"):
+                mode = os.stat(name, dir_fd=at, follow_symlinks=False).st_mode
+                if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+                    raise OSError(0, "is a link" if stat.S_ISLNK(mode) else "is not a regular file")
+                opened.callback(os.close, at := os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=at))
+            found = os.fstat(at)
+            if self._owner not in (None, found.st_uid):
+                raise OSError(0, "belongs to another user than the task's")
+            data = os.pread(at, size, offset)
+            is_last = not data or offset + len(data) >= found.st_size
+            return FilePiece(os.fsencode(path), offset, data, is_last, bool(found.st_mode & stat.S_IXUSR))
+
+    def _note_unlistable(self, error: OSError) -> None:
+        self._refused.append(f"{os.path.relpath(error.filename, self._work)!a} cannot be listed: {error.strerror}")
+
+    def sync(self) -> None:
+        """A task is reported as ended only once its results would survive a power loss."""
+        folders = {parent for path in self._paths for parent in (self._work / path).parents[: path.count("/") + 1]}
+        for path in (*(self._work / path for path in self._paths), *folders):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+                opened.callback(os.close, file := os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
+                os.fsync(file)

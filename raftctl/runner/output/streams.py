@@ -1,0 +1,59 @@
+"""Reading one of a task's streams from its segments, while the supervisor may still be rotating them."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from raftctl.runner.supervisor import protocol
+
+_BLOCK = 2**16
+
+
+class Stream:
+    def __init__(self, directory: Path, name: str) -> None:
+        self._directory, self._name = directory, name
+
+    def read(self, offset: int, size: int) -> tuple[int, bytes]:
+        """The first bytes that are kept from `offset` on, and where they begin."""
+        for start, end in self._extents():
+            if offset < end and (data := self._read(start, max(offset, start), size)):
+                return max(offset, start), data
+        return offset, b""
+
+    def end(self) -> int:
+        """Of what is kept so far."""
+        return max((end for _, end in self._extents()), default=0)
+
+    def start_of_last(self, lines: int, until: int | None = None) -> int:
+        """Where the last `lines` begin. If fewer are kept since a gap, it is before that, so that the gap is seen."""
+        until = self.end() if until is None else until
+        if not lines:
+            return until
+        position = until - 1  # The last byte ends the last line, whatever it is.
+        for start, end in reversed(self._extents()):
+            if end < position:
+                return end
+            while position > start:
+                at = max(start, position - _BLOCK)
+                block = self._read(start, at, position - at)
+                if (found := block.count(b"\n")) >= lines:
+                    return at + len(block.rsplit(b"\n", lines)[0]) + 1
+                lines, position = lines - found, at
+        return 0
+
+    def _extents(self) -> list[tuple[int, int]]:
+        """All are listed before any is measured, so one that has a successor is seen whole, and not as a gap."""
+        found = []
+        with contextlib.suppress(FileNotFoundError), os.scandir(self._directory) as entries:
+            for entry in list(entries):
+                name, _, start = entry.name.rpartition(".")
+                if name == self._name and start.isdecimal():
+                    with contextlib.suppress(FileNotFoundError):
+                        found.append((int(start), int(start) + entry.stat().st_size))
+        return sorted(found)
+
+    def _read(self, segment: int, offset: int, size: int) -> bytes:
+        path = self._directory / protocol.segment_name(self._name, segment)
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            return os.pread(file.fileno(), size, offset - segment)
+        return b""

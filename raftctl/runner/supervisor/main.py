@@ -1,0 +1,315 @@
+"""One supervisor's life: claim, start the sidecars and the payload, wait, stop what is left, and write it all down."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+from raftctl.runner.linux import libc
+from raftctl.runner.supervisor import oom, ports, protocol, tree
+from raftctl.runner.supervisor.capture import Capture
+from raftctl.runner.supervisor.child import Child
+from raftctl.runner.supervisor.fence import Fence
+from raftctl.runner.supervisor.runc import Enclosure
+from raftctl.runner.supervisor.socket import Door
+from raftctl.runner.supervisor.space import SpaceWatch
+
+_NEVER = float("inf")
+_LOOK_AROUND = 0.5
+"""With no daemon there, how often it checks that it has not been disowned."""
+_KILL_PAUSE, _KILL_PATIENCE = 0.05, 5.0
+_FIRST_RESTART, _LONGEST_RESTART = 0.5, 30.0
+_VERDICT_TIMEOUT, _VERDICT_POLL = 5.0, 0.05
+"""How long a task that ends on a full disk waits to hear whether it is to blame."""
+_NO_SPACE, _LAST_WORDS = b"no space left on device", 1024
+_KILLED = 128 + signal.SIGKILL
+
+
+class Sidecar:
+    """One that fails while the payload runs is started again, with back-off."""
+
+    def __init__(self, name: str, process: Child) -> None:
+        self.name, self.process = name, process
+        self.restarts, self.due = 0, _NEVER
+
+    def tend(self) -> None:
+        if self.process.exit_code and self.due == _NEVER:
+            self.due = time.monotonic() + min(_FIRST_RESTART * 2 ** min(self.restarts, 10), _LONGEST_RESTART)
+        if time.monotonic() >= self.due:
+            self.restarts, self.due = self.restarts + 1, _NEVER
+            with contextlib.suppress(OSError):  # If it can't fork now, it is tried again.
+                self.process.start()
+
+
+class Supervisor:
+    def __init__(self, listener: socket.socket) -> None:
+        with open(protocol.LAUNCH, "rb") as file:
+            launch = self._launch = json.load(file)
+        if launch["version"] != protocol.VERSION:  # A spawner that is started again runs what is installed by then.
+            raise ValueError("another release of raftctl was installed under its node's daemon. Restart the daemon")
+        with contextlib.suppress(FileNotFoundError), open(protocol.SECRETS, "rb") as file:
+            launch["env"].update(os.fsdecode(pair).split("=", 1) for pair in file.read().split(b"\0"))
+            os.unlink(protocol.SECRETS)
+        self._ports = [ports.reserve() for _ in launch["ports"]]
+        launch["env"].update(zip(launch["ports"], (str(port) for port, _ in self._ports), strict=True))
+        self._fence = Fence(**launch["fence"]) if launch["fence"] else None
+        self._door = Door(listener, launch["task"], launch["secret"], self._fence)
+        self._captures = [Capture(stream, launch["output_limit"]) for stream in protocol.STREAMS]
+        self._enclosure = Enclosure(launch) if launch["container"] else None
+        stdout, stderr = self._captures
+        self._payload = Child(launch, protocol.PAYLOAD, launch["command"], stdout, stderr, self._enclosure)
+        self._sidecars = []
+        for name, command in launch["sidecars"].items():
+            self._captures.append(capture := Capture(protocol.sidecar_stream(name), launch["output_limit"]))
+            process = Child(launch, capture.stream, command, capture, capture, self._enclosure)
+            self._sidecars.append(Sidecar(name, process))
+        # A daemon of release 0.1 leaves these out.
+        storage = launch.get("storage") or {"folders": [], "layers": [], "disks": [], "limit": 0}
+        self._space = SpaceWatch(storage, self._door)
+        self._recent_kills = oom.RecentKills(launch.get("shared_oom_counter"))
+        self._disowned = self._terminated = False
+        self._exits, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, self._note_termination)
+        libc.adopt_orphans()
+
+    def run(self) -> None:
+        self._claim()
+        started_at, error = time.time(), None if self._is_fenced() else self._start()
+        ending = None if error else self._await_payload()
+        if ending:
+            self._end(self._payloads_processes)
+        self._wait(lambda: self._payload.exit_code is not None or not self._payload.pid)
+        oom_kills, is_killed = oom.count_kills(self._launch["oom_counter"]), self._payload.exit_code == _KILLED
+        kills_before, kills_after = self._recent_kills.span() if is_killed and not ending else (0, 0)
+        exit_ = {
+            "pid": self._door.pid,
+            "exit_code": self._payload.exit_code,
+            "started_at": started_at,
+            "ended_at": time.time(),
+            "ending": ending,
+            "error": error,
+            "oom_kills": oom_kills,
+            "shared_oom_kills": (kills_before, kills_after),
+        }
+        left_behind = 0
+        if self._own_children():  # They may take their time, and the exit code must not wait for them.
+            self._write("exit", exit_)
+            if not self._fence:
+                os.fsync(self._claim_file)
+            left_behind = self._end(self._payloads_processes)
+            self._end(self._own_children)
+        if self._fence:
+            self._fence.lift()
+        for capture in self._captures:
+            capture.drain()
+        if not (error or ending):
+            self._await_verdict(exit_)
+        if self._space.verdict and ending not in (protocol.FENCED, protocol.TERMINATED, protocol.DISOWNED):
+            exit_["ending"] = self._space.verdict
+        if self._payload.exit_code and _NO_SPACE in self._captures[1].tail[-_LAST_WORDS:].lower():
+            exit_["reported_no_space"] = True
+        is_out_of_memory = is_killed and (oom_kills or kills_after > kills_before)
+        if self._space.verdict or (is_out_of_memory and self._space.works_in_memory()):
+            self._free_space()
+            exit_["files_deleted"] = True
+        for capture in self._captures:
+            capture.finish()
+        rest = {
+            "sizes": {capture.stream: capture.size for capture in self._captures},
+            "left_behind": 0 if ending else left_behind,
+            "restarts": {sidecar.name: sidecar.restarts for sidecar in self._sidecars if sidecar.restarts},
+        }
+        if any(capture.size for capture in self._captures):
+            _sync_directory(".")
+        if not os.path.lexists(protocol.CLAIM) and os.path.exists(protocol.LAUNCH):
+            self._claim()  # The payload has deleted it, and would look as if it had never been started.
+        self._write("exit", exit_)
+        self._write("rest", rest)
+        os.fsync(self._claim_file)
+        for cgroup in self._launch["cgroups"]:
+            with contextlib.suppress(OSError):
+                os.rmdir(cgroup)
+
+    def _await_verdict(self, exit_: object) -> None:
+        """A task can fill the disk and exit between two polls. So it stays until it is blamed, or there is room."""
+        self._space.check_limit()
+
+        def is_open() -> bool:
+            is_decided = self._space.verdict or self._terminated or self._disowned
+            return not is_decided and self._space.may_be_to_blame(has_failed=bool(self._payload.exit_code))
+
+        if is_open():
+            self._write("exit", exit_)
+            os.fsync(self._claim_file)
+            deadline = time.monotonic() + _VERDICT_TIMEOUT
+            while is_open() and time.monotonic() < deadline:
+                self._wait(lambda: self._space.verdict, time.monotonic() + _VERDICT_POLL)
+
+    def _free_space(self) -> None:
+        self._space.delete_files()
+        for capture in self._captures:
+            capture.keep_only_tail()
+
+    def _note_termination(self, *_: object) -> None:
+        """A machine that shuts down sends SIGTERM to every process, and then waits for them."""
+        self._terminated = True
+
+    def _claim(self) -> None:
+        """Room for the result is set aside now, in case the payload fills the disk."""
+        self._claim_file = os.open(protocol.CLAIM, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        blank = b"".join(b"\n".rjust(size) for _, size in protocol.CLAIM_LINES.values())
+        try:
+            if os.write(self._claim_file, blank) < len(blank):
+                raise OSError("there is no room on the disk for its result")
+        except OSError:
+            os.unlink(protocol.CLAIM)  # Nothing has been started.
+            raise
+        numbers = [port for port, _ in self._ports]
+        self._write("claimant", {"version": protocol.VERSION, "pid": os.getpid(), "ports": numbers})
+        _sync_directory(".")
+        _sync_directory("..")
+
+    def _write(self, line: str, fields: object) -> None:
+        offset, size = protocol.CLAIM_LINES[line]
+        os.pwrite(self._claim_file, json.dumps(fields, ensure_ascii=False).encode()[: size - 1].ljust(size - 1), offset)
+
+    def _start(self) -> str | None:
+        """Returns why the task could not be started, if it could not."""
+        try:
+            if self._enclosure:
+                self._enclosure.set_up()
+            for sidecar in self._sidecars:
+                if error := sidecar.process.start():
+                    return f"sidecar {sidecar.name}: {error}"
+            error = self._payload.start()
+        except OSError as failure:
+            return f"cannot start a {'container' if self._enclosure else 'process'}: {failure.strerror}"
+        self._door.pid = None if error else self._payload.pid
+        return error
+
+    def _await_payload(self) -> str | None:
+        """Returns why it must be ended, unless it has exited."""
+        deadline = time.monotonic() + (self._launch["timeout"] or _NEVER)
+
+        def is_over() -> bool:
+            is_unwanted = self._door.told_to_stop or self._disowned or self._terminated or self._is_fenced()
+            return self._payload.exit_code is not None or is_unwanted or self._space.verdict is not None
+
+        def has_news() -> bool:
+            return is_over() or any(each.process.exit_code and each.due == _NEVER for each in self._sidecars)
+
+        while not is_over() and time.monotonic() < deadline:
+            for sidecar in self._sidecars:
+                sidecar.tend()
+            self._wait(has_news, min([deadline, *(sidecar.due for sidecar in self._sidecars)]))
+        if self._terminated:  # If the payload has exited, that may be of the same SIGTERM, with its work undone.
+            return protocol.TERMINATED
+        if self._payload.exit_code is not None:
+            return None
+        if self._is_fenced():
+            return protocol.FENCED
+        if self._disowned:
+            return protocol.DISOWNED
+        if self._space.verdict:
+            return self._space.verdict
+        return protocol.STOPPED if self._door.told_to_stop else protocol.TIMED_OUT
+
+    def _is_fenced(self) -> bool:
+        return self._fence is not None and self._fence.is_near
+
+    def _is_due(self) -> bool:
+        """Whether the task gets no more grace."""
+        return (self._fence is not None and self._fence.is_due) or self._space.verdict is not None
+
+    def _end(self, roots: Callable[[], list[int]]) -> int:
+        """The job's signal, the grace period and SIGKILL, to these children and all below. Returns how many."""
+        count = self._signal(roots(), signal.Signals[f"SIG{self._launch['stop_signal']}"])
+        self._signal(roots(), signal.SIGCONT)
+        self._wait(lambda: self._disowned or self._is_due() or not roots(), time.monotonic() + self._launch["grace"])
+        give_up = time.monotonic() + _KILL_PATIENCE
+        while roots() and time.monotonic() < give_up:
+            self._signal(self._own_children() if self._is_due() else roots(), signal.SIGKILL)
+            self._wait(lambda: not roots(), time.monotonic() + _KILL_PAUSE)
+        return count
+
+    def _signal(self, roots: list[int], number: int) -> int:
+        """A group is signalled at once while its leader, not yet reaped, keeps its ID from being used again.
+
+        It is held still until the others have been found: if it died first, its orphans would move, and be missed.
+        """
+        leaders = [each.pid for each in self._started() if each.exit_code is None and each.pid in roots]
+        if self._enclosure:  # runc passes a signal on to its container, and takes all of that along when it is killed.
+            _signal_groups(leaders, number)
+            if number == signal.SIGWINCH:  # It takes this one for a change in the size of its own terminal.
+                for first in (pid for leader in leaders for pid in tree.children(leader)):
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(first, number)
+            return 0
+        _signal_groups(leaders, signal.SIGSTOP)
+        count = sum(tree.send(root, number, lambda pid: os.getpgid(pid) not in leaders) for root in roots)
+        _signal_groups(leaders, number)
+        return count
+
+    def _started(self) -> list[Child]:
+        return [self._payload, *(sidecar.process for sidecar in self._sidecars)]
+
+    def _own_children(self) -> list[int]:
+        return tree.children(os.getpid())
+
+    def _payloads_processes(self) -> list[int]:
+        sessions = [sidecar.process.pid for sidecar in self._sidecars]
+        return [pid for pid in self._own_children() if os.getsid(pid) not in sessions]
+
+    def _wait(self, condition: Callable[[], object], deadline: float = _NEVER) -> None:
+        """Serve the pipes and the socket until the condition holds. It is not looked at just because output came."""
+        pipes = {capture.pipe: capture for capture in self._captures}
+        is_news, looked_at = True, time.monotonic()
+        while not (is_news and condition()) and (left := deadline - time.monotonic()) > 0:
+            is_idle = self._door.is_attended and not any(capture.is_behind for capture in self._captures)
+            due = max(0, min(self._space.due, self._recent_kills.due) - time.monotonic())
+            patience = min(left, due, _NEVER if is_idle else _LOOK_AROUND)
+            patience = min(patience, self._fence.patience()) if self._fence else patience
+            ready, _, _ = select.select([self._exits, *pipes, *self._door.descriptors()], [], [], patience)
+            for descriptor in ready:
+                if descriptor in pipes:
+                    pipes[descriptor].pump()
+                elif descriptor == self._exits:
+                    self._reap()
+                else:
+                    self._door.attend(descriptor)
+            self._space.step()
+            self._recent_kills.step()
+            is_news = not pipes.keys() >= set(ready) or self._is_fenced() or self._space.verdict is not None
+            if time.monotonic() - looked_at >= _LOOK_AROUND:
+                looked_at = time.monotonic()
+                for capture in self._captures:
+                    capture.flush()
+                if not os.path.exists(protocol.LAUNCH):
+                    self._disowned = is_news = True
+
+    def _reap(self) -> None:
+        os.read(self._exits, 4096)
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                code = os.waitstatus_to_exitcode(ended[1])
+                for process in self._started():
+                    if process.pid == ended[0] and process.exit_code is None:
+                        process.exit_code = code if code >= 0 else 128 - code
+
+
+def _signal_groups(leaders: list[int], number: int) -> None:
+    for leader in leaders:
+        with contextlib.suppress(OSError):
+            os.killpg(leader, number)
+
+
+def _sync_directory(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    os.fsync(descriptor)
+    os.close(descriptor)

@@ -1,0 +1,212 @@
+"""One task on this node, from wherever a restart left it until its ending is known."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+
+from loguru import logger
+from msgspec.structs import replace
+
+from raftctl.runner import exit_status
+from raftctl.runner.errors import back_offs, is_out_of_space
+from raftctl.runner.health.monitor import Warden
+from raftctl.runner.linux import strays
+from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, NoRoom
+from raftctl.runner.spawner import Spawner
+from raftctl.runner.supervisor import client, tree
+from raftctl.runner.task_directory import Launch, TaskDirectory
+from statemachine.kernel.errors import Denied, Error, Rejected, Removed, StorageError
+from statemachine.model.jobs.tasks import Report, Task, TaskState, Vitals
+from statemachine.runtime.concurrency import Signal, off_loop, race, running
+from transports import unix
+
+Escorting = Callable[[TaskDirectory, client.Supervised], contextlib.AbstractAsyncContextManager[None]]
+_SPAWN_TRIES = 3
+_RECONNECT_PAUSE, _FULL_PAUSE = 0.002, 0.25
+
+
+class Attempt:
+    def __init__(
+        self,
+        directory: TaskDirectory,
+        prepare: Callable[[Task, TaskDirectory], Coroutine[Any, Any, None]],
+        spawner: Spawner,
+        report: Callable[[Report], None],
+        escorting: Escorting = lambda *_: contextlib.nullcontext(),
+    ) -> None:
+        self._escorting = escorting
+        self._id, self._directory = directory.path.name, directory
+        self._prepare, self._spawner, self._report = prepare, spawner, report
+        self._assigned: Task | None = None
+        self._stopping = False
+        self._preparing: asyncio.Timeout | None = None
+        self._told = Signal()
+        self._pid: int | None = None
+        self._spawns = 0
+        self._sickness: str | None = None
+        """Why this node has stopped it, for a service's task that stayed unhealthy."""
+        self.is_attended = False
+        """Its supervisor has proved itself, and is still there."""
+
+    def assign(self, task: Task) -> None:
+        """The cluster wants this task run here. Without that, one that was never claimed is not started."""
+        self._assigned = task
+        self._told.fire()
+
+    def stop(self) -> None:
+        if self._preparing and not self._stopping:
+            self._preparing.reschedule(0)
+        self._stopping = True
+        self._told.fire()
+
+    async def run(self) -> Report:
+        why_lost = None
+        try:
+            if unstarted := await self._see_through_full_disk():
+                return unstarted
+        except NoRoom as shortage:
+            return Report(self._id, TaskState.LOST, reason=f"its node was out of disk space: {shortage}")
+        except client.Stranger as stranger:
+            why_lost = f"its supervisor could not be adopted: {stranger}"
+            self._directory.disown()
+        except (OSError, Rejected) as error:
+            if self._directory.is_claimed():
+                raise
+            if not self._is_wiped():
+                cause = getattr(error, "strerror", None) or error
+                return Report(self._id, TaskState.FAILED, reason=f"cannot prepare the task: {cause}")
+        if self._is_wiped():
+            why_lost = "its directory on the node was deleted while it ran"
+        if not self._directory.rest() and (launch := self._directory.launch()):
+            await off_loop(strays.kill, launch)  # Before it is reported lost, and so before it can be replaced.
+        ending = exit_status.ending(self._directory, self._pid, why_lost)
+        return replace(ending, state=TaskState.FAILED, reason=self._sickness) if self._sickness else ending
+
+    def _is_wiped(self) -> bool:
+        """Its claim was deleted, perhaps by its own payload, so that it only looks as if it had never started."""
+        may_have_started = self._pid is not None or (self._spawns > 0 and not self._directory.is_prepared())
+        return may_have_started and not self._directory.is_claimed()
+
+    async def _see_through_full_disk(self) -> Report | None:
+        """The task's directory and socket need some space too."""
+        deadline = asyncio.get_running_loop().time() + ADMISSION_TIMEOUT
+        while True:
+            try:
+                return await self._see_supervisor_through()
+            except OSError as error:
+                if not is_out_of_space(error) or self._directory.is_claimed():
+                    raise
+                if asyncio.get_running_loop().time() > deadline:
+                    raise NoRoom(error.strerror) from None
+            await asyncio.sleep(_FULL_PAUSE)
+
+    async def _see_supervisor_through(self) -> Report | None:
+        """Returns once there is no supervisor any more, or with how the task has ended without one."""
+        directory, loop = self._directory, asyncio.get_running_loop()
+        directory.path.mkdir(mode=0o700, exist_ok=True)
+        seen_at = loop.time()
+        while not directory.rest():
+            with directory.lock() as lock:
+                if lock is not None:
+                    if directory.is_claimed() or self._is_wiped():
+                        return None
+                    if self._spawns == _SPAWN_TRIES:
+                        raise OSError(directory.crash() or "its supervisor did not start")
+                    if ending := await self._spawn(lock):
+                        return ending
+                    self._spawns, seen_at = self._spawns + 1, loop.time()
+            try:
+                await self._attend()
+                seen_at = loop.time()
+            except OSError:  # One that is exiting closes its socket a moment before its lock.
+                if loop.time() - seen_at > client.PATIENCE and directory.is_locked() and not directory.rest():
+                    raise client.Stranger("nothing answers at its socket") from None
+                await asyncio.sleep(_RECONNECT_PAUSE)
+        return None
+
+    async def _spawn(self, lock: int) -> Report | None:
+        """Start a supervisor, or else return how the task has ended without one."""
+        await self._told.until(lambda: self._assigned or self._stopping)
+        task = self._assigned
+        if task and task.state is TaskState.RUNNING:
+            return Report(self._id, TaskState.LOST, reason="it was started, but its node has no record of that")
+        if task and not self._stopping:
+            tree.require_pidfds()
+            await self._prepare_unless_stopped(task)
+        if self._stopping:
+            return Report(self._id, TaskState.STOPPED, reason="stopped before it started")
+        with unix.bind(self._directory.socket) as listener, contextlib.suppress(ConnectionError):
+            await self._spawner.spawn(self._directory.path, lock, listener)
+        return None
+
+    async def _prepare_unless_stopped(self, task: Task) -> None:
+        """A pull may take long. The timeout is only a scope for `stop` to cancel."""
+        try:
+            async with asyncio.timeout(None) as self._preparing:
+                await self._prepare_with_retries(task)
+        except TimeoutError:
+            if not self._stopping:
+                raise
+        finally:
+            self._preparing = None
+
+    async def _prepare_with_retries(self, task: Task) -> None:
+        """An error that is about this node's place in the cluster, or about its gateway, says nothing of the task.
+
+        If the node is denied because the task is no longer live, the cluster is about to have it stopped.
+        """
+        for pause in back_offs():
+            try:
+                await self._prepare(task, self._directory)
+                return
+            except (Removed, StorageError):  # The daemon stops with these.
+                raise
+            except Error as error:
+                if isinstance(error, Rejected) and not isinstance(error, Denied):
+                    raise
+                logger.warning("cannot prepare a task yet", task=self._id, cause=str(error))
+            await asyncio.sleep(pause)
+
+    def _warden(self, launch: Launch) -> Warden | None:
+        if launch.serving is None or self._pid is None:
+            return None
+        return Warden(
+            self._directory,
+            launch,
+            self._pid,
+            lambda: self._assigned.vitals if self._assigned else None,
+            partial(self._report_running, launch),
+        )
+
+    def _report_running(self, launch: Launch, vitals: Vitals | None = None) -> None:
+        ip = launch.container.ip if launch.container else None
+        self._report(Report(self._id, TaskState.RUNNING, self._pid, vitals=vitals, ip=ip))
+
+    async def _await_stop(self) -> None:
+        await self._told.until(lambda: self._stopping)
+
+    async def _attend(self) -> None:
+        """Stay connected to the supervisor until it exits."""
+
+        async def pass_on_stop() -> None:
+            try:
+                if warden := self._warden(supervised.launch):
+                    self._sickness = await race(warden.watch(), self._await_stop())
+                    await warden.withdraw()
+                else:
+                    await self._await_stop()
+            except Exception as error:  # Nothing else would check it, or ever stop it.
+                logger.exception("cannot look after a task, so it is stopped", task=self._id)
+                if not (self._stopping or self._sickness):
+                    self._sickness = f"its node cannot check its health: {error!r}"
+            supervised.stop()
+
+        async with client.meeting(self._directory) as supervised, self._escorting(self._directory, supervised):
+            self._pid, self.is_attended = supervised.pid, True
+            if supervised.pid:
+                self._report_running(supervised.launch)
+            async with running(pass_on_stop()):
+                await supervised.wait()
+            self.is_attended = False

@@ -1,0 +1,79 @@
+"""Asking a task's node for what the task wrote."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from typing import Literal
+
+from statemachine.client.rpc.client import Caller
+from statemachine.kernel.errors import Invalid, NotFound, OutputMissing, Unavailable
+from statemachine.model.cluster.nodes import NodeState
+from statemachine.model.jobs import task_views
+from statemachine.model.jobs.task_views import Whereabouts
+from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests.cluster import Request, T
+
+Stream = Literal["stdout", "stderr"]
+_PLACEMENT_POLL = 0.1
+
+
+class TaskNode:
+    """If `patient`, a node that is not reachable is waited for until the cluster gives it up."""
+
+    def __init__(self, caller: Caller, task: str, *, patient: bool, sidecar: str | None = None) -> None:
+        self._caller, self._task, self._patient, self._sidecar = caller, task, patient, sidecar
+
+    async def locate(self) -> Whereabouts:
+        self._place: Whereabouts = await self._caller.read(task_views.whereabouts, self._task, self._sidecar)
+        return self._place
+
+    async def ask(self, request: Request[T]) -> T:
+        """After `locate`."""
+        while True:
+            self._require_present()
+            try:
+                return await self._caller.request(request)
+            except NotFound as error:
+                raise OutputMissing(str(error)) from None
+            except Unavailable:
+                await self.locate()  # If it is the cluster that is away, this says so.
+                self._require_present()
+                if not self._patient:
+                    raise OutputMissing(
+                        f"its node, {self._place.node_name}, is not reachable", with_node=True
+                    ) from None
+
+    async def stream(
+        self, stream: Stream, *, follow: bool, tail: int | None, on_cut: Callable[[str], object] | None
+    ) -> AsyncGenerator[bytes, None]:
+        if stream not in ("stdout", "stderr") or not (tail is None or (isinstance(tail, int) and 0 <= tail < 2**63)):
+            raise Invalid("a stream is stdout or stderr, and `tail` a number of lines")
+        place, offset, cuts = await self.locate(), 0, list[str]()
+        enough = None  # What was there at first. Without that bound, a reader might never catch up with the task.
+        while follow and place.is_live and place.node is None:
+            await asyncio.sleep(_PLACEMENT_POLL)
+            place = await self.locate()
+        while place.node is not None:
+            where = place.node, place.task, stream, offset
+            piece = await self.ask(requests.ReadOutput(*where, follow, self._place.is_live, tail, self._sidecar))
+            offset, tail = piece.offset + len(piece.data), None
+            if piece.skipped:
+                (on_cut or cuts.append)(
+                    f"its {self._sidecar or stream} was cut: {piece.skipped:,} bytes after the first "
+                    f"{piece.offset - piece.skipped:,} were not kept. The limit is 64 MiB, unless the disk is full"
+                )
+            if enough is None and not follow:
+                enough = piece.written
+            if data := piece.data if enough is None else piece.data[: max(0, enough - piece.offset)]:
+                yield data
+            if piece.ended or not (piece.data or follow) or (enough is not None and offset >= enough):
+                break
+            if not piece.data:  # If it has ended without its node having heard of it, the next answer says so.
+                await self.locate()
+        if cuts:
+            raise OutputMissing(cuts[0])
+
+    def _require_present(self) -> None:
+        state = self._place.node_state
+        if state in (None, NodeState.DOWN) or (state == NodeState.STOPPED and not self._patient):
+            what = f"is not reachable: it is {state}" if state else "has been removed"
+            raise OutputMissing(f"its node, {self._place.node_name}, {what}", with_node=True)

@@ -1,0 +1,112 @@
+"""A live copy of the keys under a prefix."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Callable, ItemsView, Iterator, Mapping, ValuesView
+from functools import partial
+
+from statemachine.client.rpc.client import Caller
+from statemachine.client.rpc.connection import insist
+from statemachine.kernel.errors import Error
+from statemachine.kernel.public import public
+from statemachine.runtime.concurrency import stop
+from statemachine.runtime.threads import Runner
+
+
+@public
+class Mirror(Mapping[str, bytes]):
+    """Any thread may read it, and no read waits for the cluster. During an outage it keeps what it last saw."""
+
+    def __init__(self, reflect: Callable[["Mirror"], Awaitable[None]], caller: Caller) -> None:
+        self.revision = 0
+        """The moment that it shows."""
+        self._reflect, self._caller = reflect, caller
+        self._values: dict[str, bytes] = {}
+        self._runner: Runner | None = None
+        self._closed = False
+
+    def __getitem__(self, key: str) -> bytes:
+        self._check_alive()
+        with self._guard:
+            return self._values[key]
+
+    def __len__(self) -> int:
+        return len(self.copy())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+    def __repr__(self) -> str:
+        return f"<mirror of {len(self._values)} keys at revision {self.revision}>"
+
+    def items(self) -> ItemsView[str, bytes]:
+        return self.copy().items()
+
+    def values(self) -> ValuesView[bytes]:
+        return self.copy().values()
+
+    def copy(self) -> dict[str, bytes]:
+        """The keys and values at one moment."""
+        self._check_alive()
+        with self._guard:
+            return dict(self._values)
+
+    def close(self) -> None:
+        """Stop following changes, and keep what it last saw. Once its client has closed, only that may be read."""
+        self._closed = True
+        if self._process == os.getpid() and not self._task.done():
+            self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+
+    async def _start(self) -> None:
+        self._follow(partial(self._reflect, self))
+        try:
+            await self._await_load(None)
+        except asyncio.CancelledError:
+            await stop(self._task)
+            raise
+
+    async def _resume_after_fork(self) -> None:
+        """If the cluster is away, it shows what the parent last saw until the cluster is back."""
+        if self._process != os.getpid():  # Or another thread came first.
+            self._follow(partial(insist, partial(self._reflect, self)))
+        await self._await_load(self._caller.timeout)
+
+    def _follow(self, reflect: Callable[[], Awaitable[None]]) -> None:
+        self._guard = threading.Lock()
+        self._loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._task = self._caller.spawn(reflect)
+        self._process = os.getpid()
+
+    async def _await_load(self, timeout: float | None) -> None:
+        await asyncio.wait([self._loaded, self._task], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if self._task.done():
+            self._task.result()
+
+    def _replace(self, values: dict[str, bytes], revision: int) -> None:
+        with self._guard:
+            self._values, self.revision = values, revision
+        if not self._loaded.done():
+            self._loaded.set_result(None)
+
+    def _update(self, changes: dict[str, bytes | None], revision: int) -> None:
+        with self._guard:
+            for key, value in changes.items():
+                if value is None:
+                    self._values.pop(key, None)
+                else:
+                    self._values[key] = value
+            self.revision = revision
+
+    def _check_alive(self) -> None:
+        """It must never go stale in silence for a reason that will not pass."""
+        if self._closed:
+            return
+        if self._process != os.getpid():
+            if self._runner is None:
+                raise Error("this mirror was made before a fork. Make another in this process.")
+            self._runner.run(self._resume_after_fork)
+        if self._task.cancelled():
+            raise Error("this mirror no longer follows changes, as its client or its event loop has closed")
+        if self._task.done():
+            self._task.result()

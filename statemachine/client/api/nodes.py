@@ -1,0 +1,161 @@
+"""`cluster.nodes`: who is in the cluster."""
+
+import asyncio
+import contextlib
+import datetime
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+import msgspec
+
+from statemachine.client.rpc.client import Caller
+from statemachine.client.rpc.retry import after_a_change
+from statemachine.kernel.errors import Conflict, Invalid, NotFound, OutcomeUnknown, Removed, Unavailable
+from statemachine.kernel.public import public
+from statemachine.kernel.transaction import SECOND
+from statemachine.model.cluster import drains, join, nodes, roles
+from statemachine.model.cluster.drains import DrainProgress
+from statemachine.protocol import join_code
+from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.types import NodeInfo
+
+_POLL = 0.05
+DRAIN_DEADLINE = 600.0
+
+
+@public
+class Invite(msgspec.Struct, frozen=True):
+    code: str
+    peer: str
+    role: str
+    expires_at: datetime.datetime
+
+    def __repr__(self) -> str:
+        return f"Invite(peer={self.peer!r}, role={self.role!r})"
+
+
+class AsyncNodes:
+    """A node is named by its name, or by a unique prefix of its ID."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+
+    async def list(self) -> list[NodeInfo]:
+        return await self._caller.request(requests.ListNodes())
+
+    async def inspect(self, node: str) -> NodeInfo:
+        record = await self._caller.read(nodes.resolve, node)
+        for found in await self.list():
+            if found.id == record.id:
+                return found
+        raise NotFound(f"node {record.name} was removed")
+
+    async def invite(
+        self, *, role: Literal["manager", "runner"] = "manager", ttl: float = 3600, uses: int = 1
+    ) -> Invite:
+        """Make a join code. Whoever has one for a manager can control the cluster."""
+        if not isinstance(ttl, int | float) or not abs(ttl) < 1e9:
+            raise Invalid("a join code's TTL is a number of seconds, up to a year")
+        address, fingerprint = await self._caller.request(requests.Introduce())
+        code = join_code.JoinCode(fingerprint, secrets.token_bytes(join_code.SECRET_BYTES))
+        hashed = join_code.secret_hash(code.secret)
+        # A repeat has another secret, and so is a new request. Nobody was told the first one's.
+        expiry = await self._caller.anew().call(join.invite, hashed, role, round(ttl * SECOND), uses)
+        return Invite(code.text(), str(address), role, datetime.datetime.fromtimestamp(int(expiry), datetime.UTC))
+
+    async def cordon(self, node: str) -> NodeInfo:
+        """Give a node no more tasks. Those that it has go on."""
+        await self._caller.call(nodes.cordon, node, True)
+        return await self._inspect_changed(node)
+
+    async def uncordon(self, node: str) -> NodeInfo:
+        await self._caller.call(nodes.cordon, node, False)
+        return await self._inspect_changed(node)
+
+    async def label(self, node: str, labels: Mapping[str, str | None]) -> NodeInfo:
+        """Set labels or, with None, take them away. This outlasts restarts, and goes before the node's own."""
+        if not isinstance(labels, Mapping):
+            raise Invalid("labels are given as a mapping")
+        await self._caller.call(nodes.label, node, tuple(labels.items()))
+        return await self._inspect_changed(node)
+
+    async def drain(self, node: str, *, deadline: float = DRAIN_DEADLINE, move_disks: bool = False) -> NodeInfo:
+        """Cordon a node, and begin to move its tasks away, until it is uncordoned.
+
+        A service's task is stopped once its replacement is healthy, or at once if it has disks. Batch tasks get
+        `deadline` seconds to end. Without `move_disks`, the jobs of its local disks wait.
+        """
+        if not isinstance(deadline, int | float) or not abs(deadline) < 1e9:
+            raise Invalid("a drain's deadline is a number of seconds")
+        await self._caller.call(drains.begin, node, round(deadline * SECOND), False, move_disks)
+        return await self._inspect_changed(node)
+
+    async def wait_drained(
+        self, node: str, *, on_progress: Callable[[DrainProgress], object] = lambda _: None
+    ) -> NodeInfo:
+        """Wait until a node that is being drained has no task. Raises `Conflict` if, past the deadline, it is stuck."""
+        last = None
+        while True:
+            if last != (last := await self._caller.read(drains.progress, node)):
+                on_progress(last)
+            if not (last.tasks or last.disks):
+                return await self.inspect(node)
+            if not last.is_draining:
+                raise Conflict(f"the drain of {last.node} was called off")
+            if last.is_stuck:
+                raise Conflict(f"{last.node} still has tasks or disks that can't be moved: {'; '.join(last.holdups)}")
+            await asyncio.sleep(4 * _POLL)
+
+    async def promote(self, node: str) -> NodeInfo:
+        """Make a runner a manager, and wait until it votes. Its tasks go on."""
+        await self._caller.call(roles.promote, node)
+        return await self._await_change("promotion", node, lambda found: found.voting)
+
+    async def demote(self, node: str) -> NodeInfo:
+        """Make a manager a runner, alive or not. It deletes its replica, and its tasks go on."""
+        record = await self._caller.read(nodes.resolve, node)
+        await self._caller.request_change(requests.DemoteNode(record.id))
+        return await self._await_change("demotion", node, lambda found: found.role == nodes.RUNNER)
+
+    async def remove(self, node: str, *, force: bool = False) -> str:
+        """Take a node out of the cluster for good, alive or dead, and return its name. Its tasks count as lost.
+
+        One that has local disks is refused, unless `force` gives those up.
+        """
+        record = await self._caller.read(nodes.resolve, node)
+        gateway = (await self._caller.request(requests.GetStatus())).node.id
+        try:
+            await self._caller.request_change(requests.RemoveNode(record.id, force))
+            await self._await_removal(record)
+        except Removed:
+            if gateway != record.id:
+                raise
+        return record.name
+
+    async def _inspect_changed(self, node: str) -> NodeInfo:
+        with after_a_change():
+            return await self.inspect(node)
+
+    async def _await_change(self, change: str, node: str, is_done: Callable[[NodeInfo], bool]) -> NodeInfo:
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(self._caller.timeout):
+                while not is_done(found := await self.inspect(node)):
+                    await asyncio.sleep(_POLL)
+                return found
+        raise _unfinished(change, node)
+
+    async def _await_removal(self, node: nodes.Node) -> None:
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with (
+                asyncio.timeout(self._caller.timeout),
+                contextlib.aclosing(self._caller.watch(nodes.nodes, node.id)) as updates,
+            ):
+                async for rows in updates:
+                    if not rows:
+                        return
+        raise _unfinished("removal", node.name)
+
+
+def _unfinished(change: str, node: str) -> OutcomeUnknown:
+    return OutcomeUnknown(f"the {change} of {node} has begun, and has not finished.\nSee `raftctl node ls`.")

@@ -1,0 +1,133 @@
+"""Bringing a job's result files from its nodes into a folder, as each slot ends."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+import msgspec
+
+from statemachine.client.api.logs import TaskNode
+from statemachine.client.api.node_queues import NodeQueues
+from statemachine.client.rpc.client import Caller
+from statemachine.kernel.errors import Invalid, NotFound, OutputMissing
+from statemachine.kernel.public import public
+from statemachine.model.jobs.spec import stays_inside
+from statemachine.model.jobs.views import TaskInfo
+from statemachine.protocol.requests.cluster import FilePiece, ReadFiles
+from statemachine.runtime import files
+from statemachine.runtime.concurrency import off_loop
+
+_IN_PART = "its node sent only part of a file"
+
+
+@public
+class Fetched(msgspec.Struct):
+    slots: int = 0
+    files: int = 0
+    size: int = 0
+    missing: dict[int, str] = {}
+    """The slots whose files did not all come, each with the reason."""
+
+
+class Fetcher:
+    def __init__(self, caller: Caller, folder: Path, patient: bool, on_missing: Callable[[int, str], object]) -> None:
+        self._caller, self._folder, self._patient, self._on_missing = caller, folder, patient, on_missing
+        self._fetched = Fetched()
+
+    async def fetch(self, ended: AsyncIterator[TaskInfo]) -> Fetched:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            async with asyncio.TaskGroup() as group:
+                self._queues = NodeQueues(group, self._take_slot)
+                async for task in ended:
+                    if task.state == "lost":
+                        self._miss(task, OutputMissing(f"its task was lost: {task.reason}"))
+                    elif task.pid is not None:
+                        self._queues.add(task)
+            files.sync_directory(self._folder)
+        except Exception as raised:  # Before Python 3.11.4, what an `except*` raises is wrapped in a group again.
+            error = raised.exceptions[0] if isinstance(raised, ExceptionGroup) else raised
+            if isinstance(error, OSError) and error.strerror:
+                error = Invalid(f"cannot write {error.filename or self._folder}: {error.strerror}")
+            raise error from None
+        return self._fetched
+
+    async def _take_slot(self, task: TaskInfo) -> None:
+        try:
+            await self._fetch_slot(task)
+            self._fetched.slots += 1
+        except (OutputMissing, NotFound) as missing:
+            self._miss(task, missing)
+            if isinstance(missing, OutputMissing) and missing.with_node:
+                for waiting in self._queues.abandon(task.node):
+                    self._miss(waiting, missing)
+
+    def _miss(self, task: TaskInfo, cause: Exception) -> None:
+        self._fetched.missing[task.slot] = str(cause)
+        self._on_missing(task.slot, str(cause))
+
+    async def _fetch_slot(self, task: TaskInfo) -> None:
+        node, refused = TaskNode(self._caller, task.id, patient=self._patient), list[str]()
+        place, folder = await node.locate(), _SlotFolder(self._folder / str(task.slot))
+        start: tuple[int, int] | None = 0, 0
+        try:
+            while start is not None:
+                page = await node.ask(ReadFiles(place.node or "", task.id, start))
+                await off_loop(folder.write, page.pieces)
+                self._fetched.files += sum(piece.is_last for piece in page.pieces)
+                self._fetched.size += sum(len(piece.data) for piece in page.pieces)
+                if page.resume is not None and page.resume <= start:
+                    raise OutputMissing("its node's answers get no further")
+                refused, start = refused or page.refused, page.resume
+        finally:
+            folder.discard_draft()
+        if refused:
+            raise OutputMissing(refused[0])
+        if folder.awaited:
+            raise OutputMissing(_IN_PART)
+
+
+class _SlotFolder:
+    """A file gets its name only when it is whole and on disk. Nothing is written outside, whatever a node says."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._draft = path, path / f".raftctl-{secrets.token_hex(8)}"
+        self.awaited: tuple[bytes, int] | None = None
+        """The path and offset of the piece that would continue the draft."""
+
+    def write(self, pieces: list[FilePiece]) -> None:
+        self._path.mkdir(exist_ok=True)
+        touched = {self._path}
+        for piece in pieces:
+            target = self._target(os.fsdecode(piece.path))
+            if not piece.offset:
+                self.discard_draft()
+            elif (piece.path, piece.offset) != self.awaited:
+                raise OutputMissing(_IN_PART)
+            self.awaited = None if piece.is_last else (piece.path, piece.offset + len(piece.data))
+            descriptor = os.open(
+                self._draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o777 if piece.executable else 0o666
+            )
+            with open(descriptor, "ab") as file:
+                file.write(piece.data)
+                file.flush()
+                if piece.is_last:
+                    os.fsync(descriptor)
+            if piece.is_last:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                self._draft.replace(target)
+                touched.add(target.parent)
+        for folder in touched:
+            files.sync_directory(folder)
+
+    def discard_draft(self) -> None:
+        if os.path.lexists(self._draft):
+            self._draft.unlink()
+
+    def _target(self, name: str) -> Path:
+        target = self._path / name
+        if not stays_inside(name) or not target.parent.resolve().is_relative_to(self._path.resolve()):
+            raise OutputMissing(f"{name[:200]!a} would be outside {self._path}")
+        return target

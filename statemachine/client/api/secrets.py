@@ -1,0 +1,30 @@
+"""`cluster.secrets`: values that tasks are given, and that no client can read back."""
+
+from statemachine.client.api import large_changes
+from statemachine.client.rpc.client import Caller
+from statemachine.kernel.errors import Invalid
+from statemachine.model.jobs import secrets
+from statemachine.model.jobs.secrets import SecretInfo
+
+
+class AsyncSecrets:
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+
+    async def put(self, name: str, value: bytes | str) -> bool:
+        """Returns whether that has changed it. Tasks that start from now on get the new value."""
+        if not isinstance(name, str) or not isinstance(value, bytes | str):
+            raise Invalid("a secret's name is text, and its value bytes or text")
+        try:
+            data = value.encode() if isinstance(value, str) else value
+        except UnicodeEncodeError:
+            raise Invalid("the secret is not valid text") from None
+        secrets.check(name, data)
+        return await self._caller.call(secrets.put, name, data)
+
+    async def list(self) -> list[SecretInfo]:
+        return await self._caller.read(secrets.listing)
+
+    async def remove(self, name: str) -> None:
+        """It is refused while a job that is unfinished, or has a schedule, uses it."""
+        await large_changes.remove(self._caller, secrets.remove, "remove_secret", name)

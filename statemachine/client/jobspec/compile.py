@@ -1,0 +1,311 @@
+"""How a job becomes the spec that the cluster stores, and the chunks that hold its items and files."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from statemachine.client.jobspec.job import Disk, Duration, Job, Size
+from statemachine.client.jobspec.quantities import parse_duration, parse_size
+from statemachine.client.jobspec.text_files import read_items
+from statemachine.kernel.blobs import MAX_CHUNK
+from statemachine.kernel.errors import Invalid, TooLarge
+from statemachine.model.containers.image_names import Reference
+from statemachine.model.jobs import spec as specs
+from statemachine.model.jobs.service_spec import Health, Port, Service, Update
+from statemachine.model.jobs.spec import (
+    BadField,
+    Container,
+    ItemChunk,
+    JobSpec,
+    Limits,
+    Mount,
+    Schedule,
+    ShippedFile,
+    Sidecar,
+    blaming,
+)
+from statemachine.model.resources import Resources
+
+_ITEMS_PER_CHUNK = 1024
+_FOR_BATCH = (
+    "completions",
+    "each",
+    "concurrency",
+    "retries",
+    "on_lost",
+    "timeout",
+    "outputs",
+    "after",
+    "schedule",
+    "timezone",
+    "overlap",
+)
+_FOR_SERVICES = "replicas", "ports", "health", "update"
+
+
+class Packed(NamedTuple):
+    spec: JobSpec
+    chunks: dict[str, bytes]
+    """By address."""
+
+
+class FieldTooLarge(TooLarge):
+    """Like `BadField`, it lets a job file's reader name the line."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def pack(job: Job) -> Packed:
+    """It checks all of the job, and reads its files."""
+    job = _typed(job)
+    _check_fields_of_kind(job)
+    chunks: dict[str, bytes] = {}
+
+    def keep(data: bytes) -> str:
+        chunks[address := sha256(data).hexdigest()] = data
+        return address
+
+    if job.each is not None and job.completions is not None:
+        raise BadField("each", "a job takes `each` or `completions`, not both")
+    with _blaming("completions" if job.each is None else "each"):
+        items = read_items(os.fspath(job.each)) if isinstance(job.each, str | os.PathLike) else job.each
+        spec = _outline(job, len(items) if items is not None else 1 if job.completions is None else job.completions)
+        specs.check(spec, has_items=items is not None)
+        spec = replace(spec, items=tuple(ItemChunk(first, keep(data)) for first, data in _pack_items(items or ())))
+    with _blaming("files"):
+        files = [
+            replace(file, chunks=tuple(keep(data[at : at + MAX_CHUNK]) for at in range(0, len(data), MAX_CHUNK)))
+            for file, data in _read_files(job.files)
+        ]
+    spec = replace(spec, files=tuple(files))
+    specs.check(spec, has_items=items is not None)
+    return Packed(spec, chunks)
+
+
+@contextlib.contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    try:
+        with blaming(field):
+            yield
+    except TooLarge as error:
+        raise FieldTooLarge(field, str(error)) from None
+
+
+def _typed(job: Job) -> Job:
+    """A constructor checks nothing, so this does."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, Mapping | Sequence):
+            return dict(value) if isinstance(value, Mapping) else list(value)
+        raise TypeError(f"a job cannot hold a {type(value).__name__}")
+
+    if not isinstance(job, Job):
+        raise Invalid(f"{job!r} is not a Job")
+    try:
+        typed = msgspec.msgpack.decode(msgspec.msgpack.encode(asdict(job), enc_hook=plain), type=Job)
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+        raise Invalid(f"the job is not valid: {str(error).replace('`$.', '`')}") from None
+    for field in ("stop", "resources", "health", "update", "ports", "disks", "sidecars"):
+        for unknown in _dropped_keys(getattr(job, field), getattr(typed, field)):
+            raise BadField(field, f"`{field}` has no field {unknown!r}")
+    return typed
+
+
+def _dropped_keys(given: Any, typed: object) -> Iterator[object]:
+    """Decoding passes over the keys that it does not know."""
+    if isinstance(typed, dict):
+        yield from given.keys() - typed.keys()
+        for key, part in typed.items():
+            yield from _dropped_keys(given[key], part)
+    elif isinstance(typed, list | tuple):
+        for pair in zip(given, typed, strict=True):
+            yield from _dropped_keys(*pair)
+
+
+def _outline(job: Job, slots: int) -> JobSpec:
+    cpu = job.resources.get("cpu", 0.1)
+    millicores = math.ceil(round(cpu * 1000, 6)) if 0 < cpu < 1e9 else 0
+    memory = _bytes("resources.memory", job.resources.get("memory", 0))
+    disk_space = _bytes("resources.disk_space", job.resources.get("disk_space", 0))
+    return JobSpec(
+        name=job.name,
+        command=_arguments(job.command) or tuple(job.args),
+        slots=slots if job.replicas is None else job.replicas,
+        concurrency=job.concurrency,
+        retries=job.retries,
+        on_lost=job.on_lost,
+        timeout=None if job.timeout is None else _seconds("timeout", job.timeout),
+        env=tuple(sorted(job.env.items())),
+        needs=Resources(millicores, memory, disk_space),
+        constraints=tuple(sorted(job.constraints.items())),
+        limits=Limits(millicores if "cpu" in job.resources else 0, memory, job.resources.get("processes", 0)),
+        user=job.user,
+        stop_signal=job.stop.get("signal", "TERM").upper().removeprefix("SIG"),
+        grace=_seconds("stop.grace", job.stop.get("grace", 10)),
+        sidecars=tuple(Sidecar(sidecar["name"], _arguments(sidecar["command"])) for sidecar in job.sidecars),
+        mode=job.mode,
+        outputs=tuple(pattern.removeprefix("./").removesuffix("/") for pattern in job.outputs),
+        secrets=tuple(sorted(job.secrets.items())),
+        after=tuple(dict.fromkeys(job.after)),
+        schedule=_schedule(job),
+        service=_service(job) if job.kind == "service" else None,
+        disks=tuple(Mount(disk) if isinstance(disk, str) else _mount(disk) for disk in job.disks),
+        container=_container(job),
+    )
+
+
+def _container(job: Job) -> Container | None:
+    if job.args and (job.command or job.image is None):
+        raise BadField("args", "`args` go to an image's entry point, so they take an `image`, and no `command`")
+    if job.image is None:
+        return None
+    with blaming("image"):
+        return Container(str(Reference.parse(job.image)), not _arguments(job.command), "signal" not in job.stop)
+
+
+def _mount(disk: Disk) -> Mount:
+    return Mount(disk["name"], disk["mount"].removesuffix("/") if "mount" in disk else None)
+
+
+def _check_fields_of_kind(job: Job) -> None:
+    plain, is_service = Job(name=job.name, command=job.command), job.kind == "service"
+    for field in _FOR_BATCH if is_service else _FOR_SERVICES:
+        if getattr(job, field) not in (getattr(plain, field), []):
+            advice = "batch jobs, and this is a service" if is_service else "services. Add `kind: service`"
+            raise BadField(field, f"`{field}` is only for {advice}")
+    if job.mode == "global" and job.replicas is not None:
+        raise BadField("replicas", "a global service's replicas are its nodes")
+
+
+def _service(job: Job) -> Service:
+    ports = sorted((name, port or {}) for name, port in job.ports.items())
+    published = tuple((port["publish"], name) for name, port in ports if "publish" in port)
+    usual = Update()
+    update = Update(
+        job.update.get("parallelism", usual.parallelism),
+        job.update.get("order", "stop-first" if job.disks else usual.order),
+        _seconds("update.timeout", job.update.get("timeout", usual.timeout)),
+        job.update.get("on_failure", usual.on_failure),
+    )
+    return Service(
+        tuple(Port(name, port.get("target")) for name, port in ports), published, _health(job, published), update
+    )
+
+
+def _health(job: Job, published: tuple[tuple[int, str], ...]) -> Health:
+    """With no check given, a published port must accept connections."""
+    given, usual = job.health, Health()
+    tcp = given.get("tcp", False)
+    if sum(map(bool, ("http" in given, tcp, "command" in given))) > 1:
+        raise BadField("health", "a health check is one of `http`, `tcp` and `command`")
+    port = given.get("port")
+    if isinstance(tcp, str) and (tcp in job.ports or tcp.lower() not in ("true", "yes")):
+        port = tcp
+    if port is None and (tcp or "http" in given):
+        if len(job.ports) != 1:
+            raise BadField("health", "the health check needs a `port`, by its name in `ports`")
+        (port,) = job.ports
+    if port is None and published and "command" not in given:
+        port = published[0][1]
+    if "command" in given and not _arguments(given["command"]):
+        raise BadField("health.command", "the health check's command is empty")
+    return Health(
+        port,
+        given.get("http"),
+        _arguments(given.get("command", ())),
+        _seconds("health.interval", given.get("interval", usual.interval)),
+        _seconds("health.timeout", given.get("timeout", usual.timeout)),
+        given.get("failures", usual.failures),
+        _seconds("health.restart_after", given.get("restart_after", usual.restart_after)),
+    )
+
+
+def _schedule(job: Job) -> Schedule | None:
+    if job.schedule is None:
+        if job.timezone is not None or job.overlap != "skip":
+            field = "overlap" if job.timezone is None else "timezone"
+            raise BadField(field, f"`{field}` is only for a job with a `schedule`")
+        return None
+    from statemachine.client.jobspec import cron
+
+    schedule = Schedule(" ".join(job.schedule.split()), cron.zone(job.timezone or "UTC").key, job.overlap)
+    cron.next_due(schedule, time.time())
+    return schedule
+
+
+def _arguments(command: Sequence[str] | str) -> tuple[str, ...]:
+    if isinstance(command, str):
+        return ("/bin/sh", "-c", command) if command.strip() else ()
+    return tuple(command)
+
+
+def _seconds(field: str, duration: Duration) -> float:
+    with blaming(field):
+        return float(parse_duration(duration) if isinstance(duration, str) else duration)
+
+
+def _bytes(field: str, size: Size) -> int:
+    with blaming(field):
+        return parse_size(size) if isinstance(size, str) else size
+
+
+def _pack_items(items: Iterable[str]) -> Iterator[tuple[int, bytes]]:
+    """Each chunk's first slot and its bytes."""
+    chunk: list[bytes] = []
+    first = size = 0
+    for slot, item in enumerate(items):
+        data = item.encode()
+        if b"\0" in data:
+            raise Invalid(f"item {slot + 1} holds a NUL character")
+        if len(data) > specs.MAX_ITEM:
+            raise TooLarge(f"item {slot + 1} is over the limit of 64 KiB")
+        if len(chunk) == _ITEMS_PER_CHUNK or size + len(data) >= MAX_CHUNK:
+            yield first, b"\0".join(chunk)
+            chunk, first, size = [], slot, 0
+        chunk.append(data)
+        size += len(data) + 1
+    if chunk:
+        yield first, b"\0".join(chunk)
+
+
+def _read_files(roots: Iterable[str | os.PathLike[str]]) -> list[tuple[ShippedFile, bytes]]:
+    found: list[tuple[ShippedFile, bytes]] = []
+    room = specs.MAX_FILE_BYTES
+    try:
+        for root in roots:
+            for path, name in _walk(Path(root), Path(os.path.abspath(root)).name):
+                with path.open("rb") as file:
+                    data = file.read(room + 1)
+                room -= len(data)
+                if room < 0 or len(found) == specs.MAX_FILES:
+                    raise TooLarge(f"the shipped files are over the limit of 64 MiB or {specs.MAX_FILES:,} files")
+                found.append((ShippedFile(name, executable=bool(path.stat().st_mode & 0o100)), data))
+    except OSError as error:
+        raise Invalid(f"cannot ship {error.filename}: {error.strerror}") from None
+    return found
+
+
+def _walk(path: Path, name: str) -> Iterator[tuple[Path, str]]:
+    """Links are followed. The system ends a loop of them with an error."""
+    path.stat()
+    if name != name.encode(errors="replace").decode():
+        raise Invalid(f"cannot ship {os.fsencode(path).decode(errors='backslashreplace')}: its name is not UTF-8")
+    if path.is_dir():
+        for child in sorted(path.iterdir()):
+            yield from _walk(child, f"{name}/{child.name}")
+    elif path.is_file():
+        yield path, name
+    else:
+        raise Invalid(f"cannot ship {path}: it is neither a file nor a folder")

@@ -1,0 +1,59 @@
+"""When a schedule is next due. A time that a change of the clocks skips, or repeats, comes once that day."""
+
+import datetime
+import zoneinfo
+from collections.abc import Iterator
+
+from cronsim import CronSim, CronSimError
+
+from statemachine.model.jobs.schedules import Due
+from statemachine.model.jobs.spec import BadField, Schedule
+
+_MAX_LENGTH = 256
+_SHORTHANDS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+
+
+def next_due(schedule: Schedule, after: float) -> Due:
+    """Raises `BadField` if it is not a schedule, or never comes."""
+    cron, start = schedule.cron, datetime.datetime.fromtimestamp(after - 60, zone(schedule.timezone))
+    try:
+        if len(cron) > _MAX_LENGTH:
+            raise CronSimError("it is too long")
+        # Within an hour that is repeated, it may offer a time of the first pass, which is over.
+        due = next(each for each in _times(_SHORTHANDS.get(cron.lower(), cron), start) if each.timestamp() > after)
+    except (CronSimError, ValueError, StopIteration) as error:
+        raise BadField(
+            "schedule",
+            f"{cron[:80]!r} is not a schedule: {str(error).lower() or 'it never comes'}.\n"
+            'Give the minute, hour, day, month and weekday, such as "30 2 * * *".',
+        ) from None
+    return Due(due.timestamp(), due.isoformat())
+
+
+def _times(cron: str, start: datetime.datetime) -> Iterator[datetime.datetime]:
+    """The times of a schedule, from the minute after `start` on.
+
+    CronSim handles a change of the clocks only for five fields. So it picks the minutes, and this adds seconds.
+    """
+    seconds = sorted(CronSim(cron, start).seconds)
+    for minute in CronSim(" ".join(cron.split()[-5:]), start):
+        yield from (minute.replace(second=second) for second in seconds)
+
+
+def zone(name: str) -> zoneinfo.ZoneInfo:
+    """Letter case makes no difference."""
+    try:
+        return zoneinfo.ZoneInfo(name)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        for known in zoneinfo.available_timezones():
+            if known.lower() == name.lower():
+                return zoneinfo.ZoneInfo(known)
+    raise BadField("timezone", f"there is no time zone called {name[:80]!r}. Give one such as Europe/Berlin.")

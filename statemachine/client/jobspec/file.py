@@ -1,0 +1,171 @@
+"""Reading job files. The types of `Job` say what each field takes, here and in the schema for editors."""
+
+import difflib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from statemachine.client.jobspec import text_files, yaml
+from statemachine.client.jobspec.compile import FieldTooLarge, Packed, pack
+from statemachine.client.jobspec.job import Job
+from statemachine.client.jobspec.yaml import Flaw, Node
+from statemachine.kernel.errors import Invalid, TooLarge
+from statemachine.kernel.steps import finish
+from statemachine.model.jobs import dependencies
+from statemachine.model.jobs.spec import BadField
+
+MAX_BYTES = 4 * 2**20
+_INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,17}(\.0*)?")
+_DECIMAL = re.compile(r"[-+]?([0-9]{1,15}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_JOB = inspect.type_info(Job)
+
+
+def read(path: str | os.PathLike[str]) -> list[Packed]:
+    """A file's jobs, checked, with the files that they name read too. `-` is stdin."""
+    try:
+        name, data = text_files.read_bytes(os.fspath(path), MAX_BYTES)
+        return _jobs(text_files.decode(data, name), Path(path).parent)
+    except Flaw as flaw:
+        raise Invalid(f"{name}, line {flaw.line}: {flaw}") from None
+    except TooLarge as error:
+        raise Invalid(str(error)) from None
+
+
+def schema() -> dict[str, Any]:
+    """The JSON Schema of one document."""
+    (job,), definitions = msgspec.json.schema_components([Job], ref_template="#/$defs/{name}")
+    for definition in definitions.values():
+        definition["additionalProperties"] = False
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "raftctl job file",
+        "anyOf": [job, {"type": "array", "items": job}],
+        "$defs": json.loads(json.dumps(definitions), object_hook=_widen),
+    }
+
+
+def _widen(part: dict[str, Any]) -> dict[str, Any]:
+    """A `Text` may look like any scalar. msgspec lets no annotation replace a `type`."""
+    return part | {"type": ["string", "number", "boolean", "null"]} if part.pop("as_typed", False) else part
+
+
+def _jobs(text: str, folder: Path) -> list[Packed]:
+    documents = yaml.parse("\n".join(text_files.lines(text)))
+    nodes = [each for top in documents if not top.is_null for each in (top.children if top.kind == "list" else [top])]
+    if not nodes:
+        raise Flaw(1, "there is no job in it")
+    found: dict[str, tuple[Packed, _Reader]] = {}
+    for node in nodes:
+        reader = _Reader(node)
+        packed = reader.pack(folder)
+        if earlier := found.get(packed.spec.name):
+            cause = f"there is a job called {packed.spec.name} on line {earlier[1].line_of('name')} too"
+            raise Flaw(reader.line_of("name"), cause)
+        found[packed.spec.name] = packed, reader
+    graph = {name: list(packed.spec.after) for name, (packed, _) in found.items()}
+    if looped := finish(dependencies.find_cycle(graph)):
+        raise Flaw(
+            found[looped][1].line_of("after"), f"`after` makes a cycle: {looped} would have to come after itself"
+        )
+    return [packed for packed, _ in found.values()]
+
+
+class _Reader:
+    """Reads one job, and remembers the line of each field."""
+
+    def __init__(self, node: Node) -> None:
+        self._node, self._lines = node, {"": node.line}
+
+    def pack(self, folder: Path) -> Packed:
+        fields = self._value(self._node, _JOB, "")
+        fields["files"] = [folder / path for path in fields.get("files", ())]
+        if isinstance(fields.get("each"), str):
+            fields["each"] = (folder / fields["each"]).absolute()
+        try:
+            return pack(Job(**fields))
+        except (Invalid, TooLarge) as error:
+            field = error.field if isinstance(error, BadField | FieldTooLarge) else ""
+            raise Flaw(self.line_of(field), str(error)) from None
+
+    def line_of(self, field: str) -> int:
+        while field not in self._lines:
+            field = field.rpartition(".")[0]
+        return self._lines[field]
+
+    def _value(self, node: Node, kind: inspect.Type, field: str) -> Any:
+        options = _options(kind)
+        if node.is_null and any(isinstance(option, inspect.NoneType) for option in options):
+            return None
+        for option in options:
+            match node.kind, option:
+                case "mapping", inspect.StructType() | inspect.TypedDictType():
+                    return self._record(node, option.fields, field)
+                case "mapping", inspect.DictType(value_type=inner):
+                    return {key.text: self._part(key, value, inner, field, key.text) for key, value in node.pairs()}
+                case "list", inspect.CollectionType(item_type=inner):
+                    return [self._part(item, item, inner, field, str(n)) for n, item in enumerate(node.children)]
+                case "mapping", inspect.StrType() if not node.children and "command." in field:
+                    return "{}"  # The placeholder for an item, where it has no quotes.
+                case "text", _ if (scalar := _scalar(node.text, option)) is not None:
+                    return scalar
+        wanted = " or ".join(dict.fromkeys(filter(None, map(_describe, options))))
+        got = f"a {node.kind}" if node.kind != "text" else repr(node.text[:80]) if node.text else "nothing"
+        advice = ". If it is text, put it in quotes" if node.kind == "mapping" and wanted == "text" else ""
+        raise Flaw(node.line, f"{f'`{field}`' if field else 'a job'} takes {wanted}, not {got}{advice}")
+
+    def _part(self, label: Node, node: Node, kind: inspect.Type, parent: str, name: str) -> Any:
+        field = f"{parent}.{name}".removeprefix(".")
+        self._lines[field] = label.line
+        return self._value(node, kind, field)
+
+    def _record(self, node: Node, fields: tuple[inspect.Field, ...], parent: str) -> dict[str, Any]:
+        known, found = {each.name: each for each in fields}, dict[str, Any]()
+        for key, value in node.pairs():
+            name = key.text.lower()
+            if name not in known:
+                (nearest,) = difflib.get_close_matches(name[:80], known, n=1, cutoff=0)
+                where = f" in `{parent}`" if parent else ""
+                raise Flaw(key.line, f"unknown field {key.text[:80]!r}{where}. The nearest is `{nearest}`")
+            if name in found:
+                raise Flaw(key.line, f"duplicate key {key.text!r}")
+            if not value.is_null:
+                found[name] = self._part(key, value, known[name].type, parent, name)
+        for name in (each.name for each in fields if each.required and each.name not in found):
+            raise Flaw(node.line, f"{f'`{parent}`' if parent else 'a job'} needs `{name}`")
+        return found
+
+
+def _options(kind: inspect.Type) -> list[inspect.Type]:
+    if isinstance(kind, inspect.Metadata):
+        return _options(kind.type)
+    return [each for part in kind.types for each in _options(part)] if isinstance(kind, inspect.UnionType) else [kind]
+
+
+def _scalar(text: str, kind: inspect.Type) -> object:
+    match kind:
+        case inspect.StrType():
+            return text
+        case inspect.IntType() if _INTEGER.fullmatch(text):
+            return int(text.partition(".")[0].replace("_", ""))
+        case inspect.FloatType() if _DECIMAL.fullmatch(text):
+            return float(text)
+        case inspect.LiteralType(values=allowed) if text.lower() in allowed:
+            return text.lower()
+    return None
+
+
+def _describe(kind: inspect.Type) -> str | None:
+    match kind:
+        case inspect.LiteralType(values=allowed):
+            return " or ".join(map(str, allowed))
+        case inspect.StructType() | inspect.TypedDictType() | inspect.DictType():
+            return "a mapping"
+        case inspect.CollectionType():
+            return "a list"
+    words: dict[type, str] = {inspect.StrType: "text", inspect.IntType: "a whole number", inspect.FloatType: "a number"}
+    return words.get(type(kind))

@@ -1,0 +1,66 @@
+"""Reading text files as people really save them."""
+
+import re
+import sys
+from itertools import islice
+
+from statemachine.kernel.errors import Invalid, TooLarge
+from statemachine.model.jobs.spec import MAX_SLOTS
+
+MAX_BYTES = 256 * 2**20
+
+_LINE_BREAK = re.compile(r"\r{0,2}\n|\r")  # Converting CRLF twice gives CR CR LF.
+_ITEM = re.compile(r"(?<![^\r\n])\ufeff*+([^\S\r\n]*+\S[^\r\n]*)")
+"""A line that is not blank, without any byte-order marks before it."""
+_DOS_END_MARK = "\x1a"
+
+
+def read_items(path: str) -> list[str]:
+    """The lines of a file that are not blank, as they stand. `-` is stdin."""
+    name, data = read_bytes(path, MAX_BYTES)
+    items = [found[1] for found in islice(_ITEM.finditer(decode(data, name)), MAX_SLOTS + 1)]
+    if len(items) > MAX_SLOTS:
+        raise TooLarge(f"{name} has more items than the limit of {MAX_SLOTS:,} slots in a job")
+    return items
+
+
+def read_bytes(path: str, limit: int) -> tuple[str, bytes]:
+    """What to call a file, and its content. `-` is stdin."""
+    name = "standard input" if path == "-" else path
+    try:
+        if path == "-":
+            data = sys.stdin.buffer.read(limit + 1)
+        else:
+            with open(path, "rb") as file:
+                data = file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        raise Invalid(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
+    if len(data) > limit:
+        raise TooLarge(f"{name} is over the limit of {limit // 2**20} MiB")
+    return name, data
+
+
+def lines(text: str) -> list[str]:
+    """Files that were joined end to end have a byte-order mark at the start of each."""
+    return [line.lstrip("\ufeff") for line in _LINE_BREAK.split(text)]
+
+
+def decode(data: bytes, name: str) -> str:
+    """The text of a file: UTF-16 if a byte-order mark says so, and otherwise UTF-8."""
+    import webencodings
+
+    try:
+        text, _ = webencodings.decode(data, webencodings.UTF8, errors="strict")
+    except UnicodeDecodeError as error:
+        line = _count_lines(error.object[: error.start].decode(error.encoding))
+        raise Invalid(f"{name}, line {line}: this is not {error.encoding.upper()}.\nSave it as UTF-8.") from None
+    if (position := text.find("\0")) >= 0:
+        raise Invalid(
+            f"{name}, line {_count_lines(text[:position])}: there is a NUL character.\n"
+            "Give lines of text, saved as UTF-8. UTF-16 is read only if it has a byte-order mark."
+        )
+    return text.rstrip(_DOS_END_MARK)
+
+
+def _count_lines(text: str) -> int:
+    return 1 + sum(1 for _ in _LINE_BREAK.finditer(text))

@@ -1,0 +1,102 @@
+"""The few calls of the OCI distribution API that filling and listing the cluster's registry take. They block."""
+
+import contextlib
+import http.client
+from collections.abc import Callable, Iterator
+from typing import IO, TypeVar
+from urllib.parse import quote, urlsplit
+
+import msgspec
+
+from statemachine.client.oci import types as oci
+from statemachine.client.oci.archive import Part
+from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
+from statemachine.protocol.requests.cluster import RegistryPass
+from transports import tls
+
+T = TypeVar("T")
+_PATIENCE, _CONNECT_PATIENCE = 300.0, 5.0
+_PAGE = 100
+
+
+class _Catalog(msgspec.Struct):
+    repositories: list[str] | None
+
+
+class _Tags(msgspec.Struct):
+    tags: list[str] | None
+
+
+class RegistryLink:
+    def __init__(self, admission: RegistryPass) -> None:
+        self._pass = admission
+
+    def upload(self, repository: str, part: Part, on_sent: Callable[[int], object]) -> None:
+        """A blob, or a manifest that gets no tag."""
+        descriptor = part.descriptor
+        with contextlib.suppress(NotFound):
+            kind = "manifests" if descriptor.media_type in oci.MANIFESTS else "blobs"
+            self._call("HEAD", f"/v2/{repository}/{kind}/{descriptor.digest}")
+            on_sent(descriptor.size)
+            return
+        if descriptor.media_type in oci.MANIFESTS:
+            self.put_manifest(repository, descriptor.digest, part)
+            return
+        location = urlsplit(self._call("POST", f"/v2/{repository}/blobs/uploads/")[0].getheader("Location", ""))
+        target = f"{location.path}?{location.query}&digest={descriptor.digest}"
+        self._call("PUT", target, _pieces(part.content, on_sent), descriptor.size, "application/octet-stream")
+
+    def put_manifest(self, repository: str, name: str, part: Part) -> None:
+        body, descriptor = _pieces(part.content, lambda _: None), part.descriptor
+        self._call("PUT", f"/v2/{repository}/manifests/{name}", body, descriptor.size, descriptor.media_type)
+
+    def repositories(self) -> list[str]:
+        found: list[str] = []
+        while page := self._get(
+            f"/v2/_catalog?n={_PAGE}&last={quote(found[-1] if found else '')}", _Catalog
+        ).repositories:
+            found += page
+            if len(page) < _PAGE:
+                break
+        return found
+
+    def tags(self, repository: str) -> list[str]:
+        with contextlib.suppress(NotFound):  # A push to it was cut off.
+            return sorted(self._get(f"/v2/{repository}/tags/list", _Tags).tags or [])
+        return []
+
+    def manifest(self, repository: str, name: str) -> tuple[str, oci.Manifest]:
+        answer, body = self._call("GET", f"/v2/{repository}/manifests/{name}")
+        return answer.getheader("Docker-Content-Digest", ""), msgspec.json.decode(body, type=oci.Manifest)
+
+    def _get(self, target: str, kind: type[T]) -> T:
+        return msgspec.json.decode(self._call("GET", target)[1], type=kind)
+
+    def _call(
+        self, method: str, target: str, body: Iterator[bytes] | None = None, size: int = 0, kind: str = "text/plain"
+    ) -> tuple[http.client.HTTPResponse, bytes]:
+        address, context = self._pass.address, tls.client_context(self._pass.authority)
+        headers = {"Authorization": f"Bearer {self._pass.token}", "Accept": ", ".join(oci.MANIFESTS)}
+        link = http.client.HTTPSConnection(address.host, address.port, timeout=_CONNECT_PATIENCE, context=context)
+        failure: type[Exception] = Unavailable
+        try:
+            with contextlib.closing(link):
+                link.connect()
+                link.sock.settimeout(_PATIENCE)
+                failure = OutcomeUnknown if method == "PUT" and "/manifests/" in target else Unavailable
+                link.request(method, target, body, headers | {"Content-Type": kind, "Content-Length": str(size)})
+                answer = link.getresponse()
+                content = answer.read(oci.MAX_DOCUMENT)
+        except (OSError, http.client.HTTPException) as error:
+            raise failure(f"cannot reach the registry at {address}: {tls.why_unreachable(error)}") from None
+        if answer.status >= 300:
+            words = " ".join(content[:400].decode(errors="replace").split())
+            raise (NotFound if answer.status == 404 else Conflict)(f"the registry answers {answer.status}: {words}")
+        return answer, content
+
+
+def _pieces(content: IO[bytes], on_sent: Callable[[int], object]) -> Iterator[bytes]:
+    content.seek(0)
+    while data := content.read(2**20):
+        yield data
+        on_sent(len(data))

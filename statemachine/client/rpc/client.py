@@ -1,0 +1,203 @@
+"""Commands, queries and watches, typed, over one connection. Every part of the client is written on this."""
+
+import asyncio
+import contextlib
+import copy
+import secrets
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from functools import partial
+from typing import Self
+
+import msgspec
+
+from statemachine.client.rpc.connection import Connection, pauses
+from statemachine.client.rpc.reader import Reader
+from statemachine.client.rpc.retry import repeat
+from statemachine.client.rpc.writer import Writer
+from statemachine.kernel.batch import Call
+from statemachine.kernel.commands import Command, P, Query, T
+from statemachine.kernel.errors import Error, Invalid, OutcomeUnknown, Unavailable
+from statemachine.kernel.tables import Index, R, Table, decode_row
+from statemachine.protocol.requests import store as store_requests
+from statemachine.protocol.rpc import Request, ask
+from transports.channel import Channel
+
+DEFAULT_TIMEOUT = 10.0
+_REOPEN_PAUSE = 0.05
+
+
+class _Line:
+    """The connection, the reader and the writer of one loop."""
+
+    def __init__(self, connection: Connection, nonce: Callable[[], str]) -> None:
+        self.connection, self.reader, self.writer = connection, Reader(connection), Writer(connection, nonce)
+
+
+class Caller:
+    """Each loop that uses it gets a connection of its own. So to the cluster, a forked child is a new client."""
+
+    def __init__(
+        self,
+        connect: Callable[[], Connection],
+        timeout: float = DEFAULT_TIMEOUT,
+        nonce: Callable[[], str] = lambda: secrets.token_hex(8),
+    ) -> None:
+        self.timeout = _checked(timeout)
+        """How long one request waits, through elections and lost links."""
+        self.nonce = nonce
+        self._connect = connect
+        self.request_id: str | None = None
+        """That of the write which it repeats."""
+        self._lines: dict[asyncio.AbstractEventLoop, _Line] = {}
+        self._closed = threading.Event()
+
+    def options(self, timeout: float | None = None, request_id: str | None = None) -> Self:
+        """A caller on the same connections. What is not given stays as it is."""
+        other = copy.copy(self)
+        other.timeout = self.timeout if timeout is None else _checked(timeout)
+        other.request_id = self.request_id if request_id is None else request_id
+        return other
+
+    def anew(self) -> Self:
+        """A caller on the same connections, whose commands are new requests."""
+        other = copy.copy(self)
+        other.request_id = None
+        return other
+
+    async def close(self) -> None:
+        self._closed.set()
+        await self.hang_up()
+
+    async def hang_up(self) -> None:
+        """Close the running loop's connection."""
+        if line := self._lines.pop(asyncio.get_running_loop(), None):
+            await line.connection.close()
+            line.writer.close()
+
+    def spawn(self, work: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":
+        """Run `work` in the background, until this is closed at the latest."""
+        return self._connection.spawn(work)
+
+    async def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not isinstance(command, Command):
+            raise Invalid(f"{command!r} is not a command. Declare it with @app.command.")
+        call = Call(command.name, command.pack(*args, **kwargs))
+        if self.request_id is not None:
+            fingerprint = command.fingerprint(call.arguments)
+            result = await repeat(self._connection, call, fingerprint, self.request_id, self.timeout)
+            return command.unpack_result(result)
+        try:
+            return command.unpack_result(await self._line.writer.write(call, self.timeout))
+        except OutcomeUnknown as doubt:
+            raise OutcomeUnknown(str(doubt), f"{doubt.request_id}/{command.fingerprint(call.arguments)}") from None
+
+    async def read(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """A linearizable read."""
+        if not isinstance(query, Query):
+            raise Invalid(f"{query!r} is not a query. Declare it with @app.query.")
+        request = store_requests.Read(query.name, query.pack(*args, **kwargs))
+        return query.unpack_result(await self._line.reader.read(request, self.timeout))
+
+    async def read_stale(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """A read of what the gateway has applied, which asks nobody else."""
+        request = store_requests.Read(query.name, query.pack(*args, **kwargs), stale=True)
+        return query.unpack_result(await self._line.reader.read(request, self.timeout))
+
+    async def request(self, request: Request[T]) -> T:
+        """Send a request that is safe to repeat."""
+        return await self._connection.request(request, self.timeout)
+
+    async def request_patiently(self, request: Request[T]) -> T:
+        """Send a request that is safe to repeat, and wait for its answer through any outage."""
+        return await self._connection.request(request, None)
+
+    async def request_change(self, request: Request[T]) -> T:
+        """Send a request that is safe to repeat, but changes something: if no answer comes, it may have."""
+        cause, in_doubt = "the leader does not answer", False
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.timeout):
+                for pause in pauses():
+                    was_in_doubt = in_doubt
+                    try:
+                        channel = await self._connection.channel()
+                        await ask(channel, store_requests.Barrier())
+                        in_doubt = True
+                        return await ask(channel, request)
+                    except Unavailable as error:
+                        cause, in_doubt = str(error), was_in_doubt
+                    except OutcomeUnknown as error:
+                        cause = str(error)
+                    await asyncio.sleep(pause)
+        raise (OutcomeUnknown if in_doubt else Unavailable)(f"gave up after {self.timeout:g}s: {cause}")
+
+    async def cursor(self, opening: Request[int]) -> contextlib.AbstractContextManager[tuple[Channel, int]]:
+        """Open a cursor. It is left without awaiting, so a generator that holds one can be closed in any order."""
+        connection = self._connection
+        return _closing(connection, *await connection.request_on(opening, self.timeout))
+
+    async def watch(self, order: Table[str, R] | Index[str, R], value: str) -> AsyncGenerator[dict[str, R], None]:
+        """The rows with this key or index value: as they are now, and again after changes. It never goes back."""
+        table = order.table if isinstance(order, Index) else order
+        opening = store_requests.Watch(table.name, order.name if isinstance(order, Index) else None, value)
+        while True:
+            with await self.cursor(opening) as (channel, cursor):
+                rows: dict[str, R] = {}
+                while page := await _next_rows(channel, cursor):
+                    rows.update(decode_row(table, row) for row in page.written)
+                    for key in page.deleted:
+                        rows.pop(msgspec.msgpack.decode(key), None)
+                    if not page.more:
+                        yield rows
+            await asyncio.sleep(_REOPEN_PAUSE)
+
+    async def follow(self, order: Table[str, R] | Index[str, R], value: str) -> AsyncGenerator[dict[str, R], None]:
+        """As `watch`, and it waits out an outage, however long."""
+        while True:
+            with contextlib.suppress(Unavailable):
+                async with contextlib.aclosing(self.watch(order, value)) as updates:
+                    async for rows in updates:
+                        yield rows
+
+    @property
+    def _connection(self) -> Connection:
+        return self._line.connection
+
+    @property
+    def _line(self) -> _Line:
+        loop = asyncio.get_running_loop()
+        if (line := self._lines.get(loop)) is None:
+            if self._closed.is_set():
+                raise Error("the client is closed")
+            for finished in [other for other in list(self._lines) if other.is_closed()]:
+                self._lines.pop(finished, None)
+            line = self._lines[loop] = _Line(self._connect(), self.nonce)
+        return line
+
+
+def _checked(timeout: float) -> float:
+    if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+        raise Invalid("a request timeout is a number of seconds above zero, and finite")
+    return timeout
+
+
+async def _next_rows(channel: Channel, cursor: int) -> store_requests.Rows | None:
+    try:
+        return await ask(channel, store_requests.NextRows(cursor))
+    except (Unavailable, OutcomeUnknown):
+        return None
+
+
+@contextlib.contextmanager
+def _closing(connection: Connection, channel: Channel, cursor: int) -> Iterator[tuple[Channel, int]]:
+    try:
+        yield channel, cursor
+    finally:
+        if not channel.link.closed.done():
+            with contextlib.suppress(Error):
+                connection.spawn(partial(_close_cursor, channel, cursor))
+
+
+async def _close_cursor(channel: Channel, cursor: int) -> None:
+    with contextlib.suppress(Error):
+        await ask(channel, store_requests.CloseCursor(cursor))

@@ -1,0 +1,167 @@
+"""A client's link to its gateway: dialled on first use, and again whenever it is lost."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from statemachine.kernel.errors import Error, OutcomeUnknown, Unavailable
+from statemachine.protocol import handshake
+from statemachine.protocol.requests import store as store_requests
+from statemachine.protocol.rpc import Request, T, ask, refuse_unread
+from statemachine.runtime.concurrency import race, stop
+from transports.channel import Channel
+from transports.link import Link
+
+Dial = Callable[[], Awaitable[Link]]
+Answer = Callable[[msgspec.Raw], Awaitable[object]]
+
+_CHECK_INTERVAL, _CHECK_PATIENCE = 1.0, 1.5
+_FIRST_BUSY_PAUSE, _LONGEST_BUSY_PAUSE = 0.25, 4.0
+
+_jitter = random.SystemRandom().uniform
+_purpose = ContextVar("purpose", default=handshake.CLIENT)
+
+
+@contextlib.contextmanager
+def dialling_for(purpose: str) -> Iterator[None]:
+    """Give this purpose to the links that are dialled in the block, or by tasks that begin in it."""
+    token = _purpose.set(purpose)
+    try:
+        yield
+    finally:
+        _purpose.reset(token)
+
+
+def client_hello(runner: str | None = None) -> handshake.Hello:
+    return handshake.Hello(runner=runner, purpose=_purpose.get())
+
+
+def pauses() -> Iterator[float]:
+    """How long to wait before each retry."""
+    yield from (0.005, 0.01, 0.02, 0.05, 0.1)
+    while True:
+        yield 0.2
+
+
+async def insist(request: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a request, which must be safe to repeat, for as long as the cluster is unreachable."""
+    while True:
+        try:
+            return await request()
+        except (Unavailable, OutcomeUnknown):
+            await asyncio.sleep(0.1)
+
+
+async def welcomed(dial: Dial, runner: str | None = None) -> Link:
+    link = await dial()
+    await handshake.greet(link, client_hello(runner))
+    return link
+
+
+class Connection:
+    """`open_link` gives a link that has been welcomed.
+
+    With `roaming`, each may lead to another gateway. Then one that has no quorum, or is frozen, is left.
+    """
+
+    def __init__(self, open_link: Dial, *, answer: Answer = refuse_unread, roaming: bool = False) -> None:
+        self._open, self._answer, self._roaming = open_link, answer, roaming
+        self._channel: Channel | None = None
+        self._dialling = asyncio.Lock()
+        self._tasks: dict[asyncio.Task[Any], None] = {}
+        self._closed = False
+        self._refusal: str | None = None
+        """Why a node that was busy has refused the last link. It is not dialled again until `_redial_at`."""
+        self._redial_at = self._busy_pause = 0.0
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._channel is not None:
+            self._channel.link.close()
+            self._channel.abandon_requests("the client was closed")  # What would do that may not have started yet.
+        await stop(*self._tasks)
+
+    def spawn(self, work: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":
+        """Run `work` in the background, until this connection is closed at the latest."""
+        self._check_open()
+
+        async def run() -> T:
+            return await work()
+
+        task = asyncio.create_task(run())
+        self._tasks[task] = None
+        task.add_done_callback(self._tasks.pop)
+        return task
+
+    async def channel(self) -> Channel:
+        if self._channel is not None and not self._channel.link.closed.done():
+            return self._channel
+        async with self._dialling:
+            self._check_open()
+            if self._channel is None or self._channel.link.closed.done():
+                self._channel = Channel(await self._open_link())
+                self.spawn(partial(self._serve, self._channel))
+            return self._channel
+
+    async def _open_link(self) -> Link:
+        now = asyncio.get_running_loop().time
+        if self._refusal and now() < self._redial_at:
+            raise Unavailable(self._refusal)
+        try:
+            link = await self._open()
+        except handshake.Busy as refusal:
+            self._busy_pause = min(max(_FIRST_BUSY_PAUSE, 2 * self._busy_pause), _LONGEST_BUSY_PAUSE)
+            self._refusal, self._redial_at = str(refusal), now() + self._busy_pause * _jitter(0.5, 1)
+            raise Unavailable(self._refusal) from None
+        except OSError as error:
+            raise Unavailable(str(error) or "the node does not answer") from None
+        self._refusal, self._busy_pause = None, 0.0
+        if self._closed:
+            link.close()
+        self._check_open()
+        return link
+
+    async def _serve(self, channel: Channel) -> None:
+        serving = channel.run(self._answer)
+        await (race(serving, await_trouble(channel)) if self._roaming else serving)
+
+    async def request(self, request: Request[T], timeout: float | None) -> T:
+        """Send a request that is safe to repeat, until it is answered."""
+        return (await self.request_on(request, timeout))[1]
+
+    async def request_on(self, request: Request[T], timeout: float | None) -> tuple[Channel, T]:
+        """As `request`, and also tell on which channel the answer came."""
+        cause = "the node does not answer"
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                for pause in pauses():
+                    try:
+                        channel = await self.channel()
+                        return channel, await ask(channel, request)
+                    except (Unavailable, OutcomeUnknown) as error:
+                        cause = str(error)
+                    await asyncio.sleep(pause)
+        raise Unavailable(f"gave up after {timeout:g}s: {cause}")
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Error("the client is closed")
+
+
+async def await_trouble(channel: Channel) -> str:
+    """Close the link once the manager at its other end has no quorum, or is frozen, and return why."""
+    try:
+        while True:
+            await asyncio.sleep(_CHECK_INTERVAL)
+            async with asyncio.timeout(_CHECK_PATIENCE):
+                await ask(channel, store_requests.Barrier())
+    except (Error, TimeoutError) as error:
+        trouble = str(error) or "the manager does not answer, or has no quorum"
+        channel.link.close(trouble)
+        return trouble

@@ -1,0 +1,58 @@
+"""Sends queries. Those that are asked in one turn of the loop share a request, and so one question to the leader."""
+
+import asyncio
+from functools import partial
+
+from statemachine.client.rpc.connection import Connection
+from statemachine.kernel.batch import Outcome, unwrap
+from statemachine.kernel.errors import Error, Rejected
+from statemachine.protocol.requests.store import MAX_READS, Read, Reads
+from statemachine.runtime.concurrency import settle
+
+_BATCH_BYTES = 2**20
+_Asked = tuple[Read, asyncio.Future[Outcome]]
+
+
+class Reader:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._gathering: dict[tuple[float, bool], list[_Asked]] = {}
+        """By timeout, and by whether they are stale."""
+
+    async def read(self, read: Read, timeout: float) -> bytes:
+        if len(read.arguments) > _BATCH_BYTES // MAX_READS:
+            return await self._connection.request(read, timeout)
+        batch = self._gathering.get(kind := (timeout, read.stale))
+        if batch is None or len(batch) == MAX_READS:
+            batch = []
+            self._connection.spawn(partial(self._carry, kind, batch)).add_done_callback(partial(_abandon, batch))
+            self._gathering[kind] = batch
+        outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        batch.append((read, outcome))
+        return unwrap(await outcome)
+
+    async def _carry(self, kind: tuple[float, bool], batch: list[_Asked]) -> None:
+        if not batch:  # The loop has eager tasks, and the first query is yet to be added.
+            await asyncio.sleep(0)
+        if self._gathering.get(kind) is batch:
+            del self._gathering[kind]
+        await self._ask(batch, kind[0])
+
+    async def _ask(self, batch: list[_Asked], timeout: float) -> None:
+        try:
+            while batch := [asked for asked in batch if not asked[1].done()]:
+                outcomes = await self._connection.request(Reads([read for read, _ in batch]), timeout)
+                for (_, waiter), outcome in zip(batch, outcomes, strict=False):
+                    settle(waiter, outcome)
+        except Error as error:
+            if isinstance(error, Rejected) and len(batch) > 1:  # One query can get a whole batch refused.
+                await asyncio.gather(*(self._ask([asked], timeout) for asked in batch))
+            for _, waiter in batch:
+                settle(waiter, error)
+
+
+def _abandon(batch: list[_Asked], carrier: "asyncio.Task[None]") -> None:
+    if carrier.cancelled() or carrier.exception():
+        failure = None if carrier.cancelled() else carrier.exception()
+        for _, waiter in batch:
+            settle(waiter, failure if isinstance(failure, Exception) else Error("the client was closed"))

@@ -1,0 +1,87 @@
+"""Reaching a cluster over TLS, through whichever of its managers can serve."""
+
+import asyncio
+import contextlib
+import random
+import ssl
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from statemachine.client.rpc import credentials
+from statemachine.client.rpc.connection import Connection, client_hello
+from statemachine.kernel.errors import Invalid, Unavailable
+from statemachine.model.cluster.nodes import MANAGER, id_of
+from statemachine.protocol import handshake
+from transports import dialling, tls
+from transports.address import Address
+from transports.link import DialAddress, Link
+
+
+async def dial_manager(dial: DialAddress, address: Address, manager: str | None = None) -> Link:
+    """A link to the manager with this ID, or to any."""
+    try:
+        async with asyncio.timeout(dialling.PATIENCE):
+            link = await dial(address)
+    except OSError as error:
+        raise Unavailable(f"cannot reach {address}: {tls.why_unreachable(error)}") from None
+    if link.peer is None or link.peer.role != MANAGER or manager not in (None, id_of(link.peer.name)):
+        link.close()
+        raise Unavailable(f"{address} is not {'that' if manager else 'a'} manager")
+    return link
+
+
+def check_incarnation(welcome: handshake.Welcome, latest: str) -> None:
+    if welcome.incarnation < latest:
+        raise Unavailable("a manager is left over from before the cluster was restored or recovered")
+
+
+class Gateways:
+    """Each dial begins with the next manager, and goes on to the others if that one takes no more connections."""
+
+    def __init__(self, dial: DialAddress, known: Callable[[], Iterable[Address]], *, learn: bool) -> None:
+        self._dial, self._known, self._learn = partial(dial_manager, dial), known, learn
+        self._learnt: tuple[Address, ...] = ()
+        self._incarnation = ""
+        self._turn = random.SystemRandom().randrange(2**16)
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        found = credentials.read(path)
+        try:
+            addresses = [Address.parse(text) for text in found.managers]
+            if not addresses or not found.authority:
+                raise ValueError("it names no manager, or no CA")
+            context = tls.client_context(found.authority.encode(), (found.certificate.encode(), found.key.encode()))
+        except (ValueError, ssl.SSLError) as error:
+            raise Invalid(f"{path} is damaged: {error}") from None
+        return cls(partial(tls.dial, context=context, with_key=False), lambda: addresses, learn=True)
+
+    def connection(self) -> Connection:
+        return Connection(self._open_link, roaming=True)
+
+    async def _open_link(self) -> Link:
+        addresses = list(dict.fromkeys([*self._known(), *self._learnt]))
+        first = self._turn = (self._turn + 1) % len(addresses)
+        link, welcome = await self._greet_first(addresses, addresses[first:] + addresses[:first])
+        try:
+            check_incarnation(welcome, self._incarnation)
+        except Unavailable:
+            link.close()
+            raise
+        self._incarnation = welcome.incarnation
+        if self._learn:
+            self._learnt = welcome.managers
+        return link
+
+    async def _greet_first(self, addresses: list[Address], untried: list[Address]) -> tuple[Link, handshake.Welcome]:
+        address, link = await dialling.first_to_answer(untried, self._dial)
+        self._turn = addresses.index(address)
+        try:
+            return link, await handshake.greet(link, client_hello())
+        except handshake.Busy:
+            if others := [other for other in untried if other != address]:
+                with contextlib.suppress(Unavailable, OSError):
+                    return await self._greet_first(addresses, others)
+            raise

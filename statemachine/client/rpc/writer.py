@@ -1,0 +1,237 @@
+"""Sends commands so that each takes effect at most once, however often it has to be sent.
+
+Calls wait in one queue, and a few lanes each carry one batch of them at a time. To the cluster, a lane is a client: it
+numbers its calls, and sending a batch acknowledges the results of the batch before.
+"""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from statemachine.client.rpc.connection import Connection, pauses
+from statemachine.kernel import errors
+from statemachine.kernel.batch import Call, Outcome, Proposal, unwrap
+from statemachine.kernel.dedup import CLIENT_TTL, open_client
+from statemachine.kernel.errors import ClientLapsed, Error, OutcomeUnknown, Rejected, Unavailable
+from statemachine.protocol.requests import store as store_requests
+from statemachine.protocol.rpc import ask
+from statemachine.runtime.concurrency import settle
+
+MAX_LANES = 2
+_BATCH_CALLS = 512
+_BATCH_BYTES = 2**20
+_TIMER_GRAIN = 0.005
+_BUSY_PAUSE = 0.05
+_LAPSED, _NO_ROOM = errors.code_of(ClientLapsed), errors.code_of(Unavailable)
+
+
+@dataclass(slots=True, eq=False)
+class _Pending:
+    call: Call
+    timeout: float
+    deadline: float
+    outcome: "asyncio.Future[Outcome]"
+    request_id: str | None = None
+    """Set while an attempt may have taken effect, or may still."""
+    may_be_repeated: bool = False
+    """Its caller has been given the request ID."""
+
+
+@dataclass
+class _Lane:
+    client: str | None = None
+    sequence: int = 0
+    last_used: float = 0
+
+
+class Writer:
+    def __init__(self, connection: Connection, nonce: Callable[[], str]) -> None:
+        self._connection, self._nonce = connection, nonce
+        self._queue: deque[_Pending] = deque()
+        self._idle = [_Lane() for _ in range(MAX_LANES)]
+        self._starting = False
+        self._cause = ""
+        self._loop = asyncio.get_running_loop()
+        self._unanswered: dict[_Pending, None] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._next_look = math.inf
+
+    async def write(self, call: Call, timeout: float) -> bytes:
+        loop = self._loop
+        pending = _Pending(call, timeout, loop.time() + timeout, loop.create_future())
+        if self._idle and not self._starting:
+            self._start_lane()
+        self._queue.append(pending)
+        self._unanswered[pending] = None
+        if pending.deadline < self._next_look:
+            self._look_at(pending.deadline)
+        try:
+            return unwrap(await pending.outcome)
+        finally:
+            del self._unanswered[pending]
+
+    def close(self) -> None:
+        self._look_at(math.inf)
+        while self._queue:
+            self._give_up(self._queue.popleft(), "the client was closed")
+
+    def _look_at(self, moment: float) -> None:
+        """One timer serves all calls: one for each would cost more than the rest of a call does."""
+        if self._timer:
+            self._timer.cancel()
+        self._next_look = moment
+        self._timer = self._loop.call_at(moment, self._end_overdue) if moment < math.inf else None
+
+    def _end_overdue(self) -> None:
+        now = max(self._loop.time(), self._next_look)
+        for pending in self._unanswered:
+            if pending.deadline <= now:
+                self._give_up(pending, f"gave up after {pending.timeout:g}s")
+        soonest = min((each.deadline for each in self._unanswered if each.deadline > now), default=math.inf)
+        self._look_at(max(soonest, now + _TIMER_GRAIN))
+
+    def _give_up(self, pending: _Pending, why: str) -> None:
+        cause = f"{why}: {self._cause or 'the cluster does not answer'}"
+        if pending.request_id is None:
+            settle(pending.outcome, Unavailable(cause))
+        elif not pending.outcome.done():
+            pending.may_be_repeated = True
+            message = f"{cause}. The write may or may not have taken effect."
+            settle(pending.outcome, OutcomeUnknown(message, pending.request_id))
+
+    def _start_lane(self) -> None:
+        self._connection.spawn(self._drive)
+        self._starting = True
+
+    async def _drive(self) -> None:
+        if not self._starting:  # The loop has eager tasks, and the call that needs this lane is yet to be queued.
+            await asyncio.sleep(0)
+        lane, self._starting = self._idle.pop(), False
+        try:
+            while batch := self._take():
+                if self._queue and self._idle and not self._starting:
+                    self._start_lane()
+                await self._carry(lane, batch)
+        finally:
+            self._idle.append(lane)
+
+    def _take(self) -> list[_Pending]:
+        batch: list[_Pending] = []
+        room = _BATCH_BYTES
+        while self._queue and len(batch) < _BATCH_CALLS:
+            room -= len(self._queue[0].call.arguments)
+            if room < 0 and batch:
+                break
+            if not (pending := self._queue.popleft()).outcome.done():
+                batch.append(pending)
+        return batch
+
+    async def _carry(self, lane: _Lane, batch: list[_Pending]) -> None:
+        try:
+            async with asyncio.timeout_at(max(pending.deadline for pending in batch) + 0.01):
+                await self._send(lane, batch)
+        except TimeoutError:
+            for pending in batch:
+                self._give_up(pending, f"gave up after {pending.timeout:g}s")
+        except asyncio.CancelledError:
+            for pending in batch:
+                self._give_up(pending, "the client was closed")
+            raise
+        except Error as refusal:
+            _refuse(batch, refusal)
+        finally:
+            if any(pending.request_id or pending.may_be_repeated for pending in batch):
+                lane.client = None  # Its results stay unacknowledged, so that a retry by request ID finds them.
+
+    async def _send(self, lane: _Lane, batch: list[_Pending]) -> None:
+        loop = asyncio.get_running_loop()
+        if lane.client is None or loop.time() - lane.last_used > CLIENT_TTL / 2:
+            lane.client, lane.sequence = await self._open_client(), 0
+        lane.last_used, acknowledged = loop.time(), lane.sequence
+        for lane.sequence, pending in enumerate(batch, acknowledged + 1):
+            pending.call.sequence = lane.sequence
+        client = lane.client
+        try:
+            await self._deliver(lane, client, acknowledged, batch)
+        except Rejected:  # One call can get a whole batch refused. The others deserve their own answer.
+            for pending in batch:
+                try:
+                    await self._deliver(lane, client, acknowledged, [pending])
+                except Rejected as refusal:
+                    _refuse([pending], refusal)
+
+    async def _deliver(self, lane: _Lane, client: str, acknowledged: int, batch: list[_Pending]) -> None:
+        for pause in pauses():
+            waiting = [pending for pending in batch if not pending.outcome.done()]
+            if not waiting or await self._attempt(lane, client, acknowledged, waiting):
+                return
+            await self._await_leader(pause)
+
+    async def _attempt(self, lane: _Lane, client: str, acknowledged: int, waiting: list[_Pending]) -> bool:
+        """Send once. Returns whether an answer came."""
+        fresh = [pending for pending in waiting if pending.request_id is None]
+        try:
+            channel = await self._connection.channel()
+            if any(pending.outcome.done() for pending in fresh):  # Its caller has been told that nothing changed.
+                return False
+            for pending in fresh:
+                pending.request_id = f"{client}/{pending.call.sequence}"
+            proposal = Proposal([pending.call for pending in waiting], client, acknowledged)
+            outcomes = await ask(channel, store_requests.Submit(proposal))
+        except Error as error:
+            if not isinstance(error, OutcomeUnknown):
+                for pending in fresh:
+                    pending.request_id = None
+            if not isinstance(error, OutcomeUnknown | Unavailable):
+                raise
+            self._cause = str(error)
+            return False
+        self._cause = ""
+        for pending, outcome in zip(waiting, outcomes, strict=True):
+            if outcome[0] == _LAPSED and pending not in fresh:
+                settle(pending.outcome, _in_doubt(pending, outcome[1].decode()))
+                continue
+            pending.request_id = None
+            if outcome[0] == _LAPSED:
+                lane.client = None
+            if outcome[0] in (_LAPSED, _NO_ROOM):
+                self._queue.append(pending)
+            else:
+                settle(pending.outcome, outcome)
+        if all(code == _NO_ROOM for code, _ in outcomes):  # The cluster is busy, and sending at once would not help.
+            self._cause = outcomes[0][1].decode(errors="replace")
+            await asyncio.sleep(_BUSY_PAUSE)
+        return True
+
+    async def _open_client(self) -> str:
+        request = store_requests.Submit(Proposal([Call(open_client.name, open_client.pack(self._nonce()))]))
+        for pause in pauses():
+            try:
+                (outcome,) = await ask(await self._connection.channel(), request)
+                break
+            except (Unavailable, OutcomeUnknown) as error:
+                self._cause = str(error)
+            await self._await_leader(pause)
+        return open_client.unpack_result(unwrap(outcome))
+
+    async def _await_leader(self, pause: float) -> None:
+        """Wait with a read, so that a deadline that passes meanwhile leaves no write in doubt."""
+        await asyncio.sleep(pause)
+        for next_pause in pauses():
+            try:
+                await ask(await self._connection.channel(), store_requests.Barrier())
+                return
+            except (Unavailable, OutcomeUnknown) as error:
+                self._cause = str(error)
+            await asyncio.sleep(next_pause)
+
+
+def _refuse(batch: list[_Pending], refusal: Error) -> None:
+    for pending in batch:
+        settle(pending.outcome, refusal if pending.request_id is None else _in_doubt(pending, refusal))
+
+
+def _in_doubt(pending: _Pending, cause: object) -> OutcomeUnknown:
+    return OutcomeUnknown(f"an earlier attempt may have taken effect, and now {cause}", pending.request_id)

@@ -1,0 +1,150 @@
+"""An embedded replica's life: one task that holds the directory, serves, and leaves in order."""
+
+import asyncio
+import contextlib
+import os
+from functools import partial
+
+from statemachine.client.rpc.client import Caller
+from statemachine.client.rpc.connection import Connection, welcomed
+from statemachine.client.rpc.tls import Gateways
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict, Denied, Error, Halted
+from statemachine.model.cluster import nodes
+from statemachine.model.cluster.heartbeats import Offer
+from statemachine.node.directory import DataDirectory
+from statemachine.node.heartbeat import GOODBYE, Claimant, Presence
+from statemachine.node.local import Site
+from statemachine.node.server import open_server
+from statemachine.node.startup import Plan, open_site
+from statemachine.protocol import dispatch
+from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.routes import all_routes
+from statemachine.replica.api.shared_secret import Pact
+from statemachine.replica.member import Member
+from statemachine.runtime.concurrency import race, running, stop
+from statemachine.runtime.logs import logger
+from statemachine.version import VERSION
+from transports.address import Address
+
+_QUORUM_PATIENCE = 5.0
+_PEERS_PATIENCE = 30.0
+_LINK_POLL = 0.05
+
+
+class Life:
+    def __init__(self, directory: DataDirectory, plan: Plan, apps: tuple[App, ...], timeout: float) -> None:
+        self._directory, self._plan, self._apps = directory, plan, apps
+        self._loop, self._process = asyncio.get_running_loop(), os.getpid()
+        self._opened, self._closing = asyncio.Event(), asyncio.Event()
+        self.caller = Caller(self._connect, timeout)
+
+    async def begin(self) -> None:
+        self._task = asyncio.create_task(self._live())
+        try:
+            await race(self._opened.wait(), self._await_end())
+            self.member()
+        except BaseException:
+            await stop(self._task)
+            raise
+
+    def member(self) -> Member:
+        """The member, or why it is no more."""
+        if os.getpid() != self._process:
+            raise Error("a replica does not survive a fork. Open it after the fork, or use `connect` in the child.")
+        if self._task.done():
+            raise (not self._task.cancelled() and self._task.exception()) or Error("the replica is closed")
+        return self._server.member
+
+    async def await_end(self) -> None:
+        await self._await_end()
+        self.member()
+
+    async def end(self) -> None:
+        if os.getpid() == self._process:
+            self._closing.set()
+            await self._await_end()
+
+    async def _await_end(self) -> None:
+        await asyncio.wait([self._task])
+
+    async def _live(self) -> None:
+        directory = self._directory
+        with directory.locked(), directory.noting_errors():
+            if (node := directory.node()) and node.role != nodes.MANAGER:
+                raise Conflict(f"{directory.path} holds a runner, and a replica is a manager")
+            async with open_site(directory, self._plan) as site, open_server(site, self._apps) as self._server:
+                directory.set_last_error("")
+                own = Caller(partial(self._own_connection, self._server.member.profile.id))
+                try:
+                    await race(self._server.run(), self._take_part(site, own, is_new=node is None))
+                except Halted as error:
+                    logger.error("this replica has stopped", cause=str(error))
+                    raise
+                finally:
+                    await own.close()
+
+    async def _take_part(self, site: Site, own: Caller, *, is_new: bool) -> None:
+        """It offers no room, so it is READY and is never given a task."""
+
+        async def on_accepted(generation: int | None) -> None:
+            site.accept_instance(generation)
+            await site.record_acceptance()
+
+        offer, claimant = Offer(site.address, VERSION, embedded=True), Claimant(lambda: site.instance, on_accepted)
+        presence = Presence(own, offer, site.note, claimant=claimant)
+        async with running(self._open_when_ready(presence, is_new)):
+            await race(presence.run(), self._await_closing())
+        await race(self._say_goodbye(presence), self._await_isolation())
+
+    async def _await_closing(self) -> None:
+        await self._closing.wait()
+
+    async def _say_goodbye(self, presence: Presence) -> None:
+        await presence.announce_stop()
+        await self._server.member.step_aside(GOODBYE)
+
+    async def _await_isolation(self) -> None:
+        """With links to too few voters for a quorum, as when they all close, there is nobody to wait for."""
+        member = self._server.member
+        while True:
+            voters = member.engine.voters
+            linked = [voter for voter in voters if voter == member.engine.me or member.peers.channel(voter)]
+            if len(linked) <= len(voters) // 2:
+                return
+            await asyncio.sleep(_LINK_POLL)
+
+    async def _open_when_ready(self, presence: Presence, is_new: bool) -> None:
+        member, origin = self._server.member, self._plan.origin
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if is_new else _QUORUM_PATIENCE):
+                await presence.await_verdict()
+                await member.await_place()
+        if is_new and isinstance(origin, Pact):  # Until its peers vote, a new cluster could not lose a manager.
+            engine = member.engine
+            await engine.stepped.until(
+                lambda: len(engine.voters) >= len(origin.peers) and engine.voters_settled, _PEERS_PATIENCE
+            )
+        self._opened.set()
+
+    def _connect(self) -> Connection:
+        """On any other loop, it is for renewals. Those go through other managers, in case this loop is blocked."""
+        self.member()
+        if asyncio.get_running_loop() is self._loop:
+            return self._own_connection(None)
+        return Gateways(self._server.keyring.dial, self._other_managers, learn=False).connection()
+
+    def _other_managers(self) -> list[Address]:
+        member = self._server.member
+        records = (member.store.view.get(nodes.nodes, nodes.id_of(voter)) for voter in member.engine.voters)
+        others = {node.id: node.address for node in records if node and node.address and node.id != member.profile.id}
+        return all_routes(others, member.profile.dialled) if others else [member.profile.address]
+
+    def _own_connection(self, runner: str | None) -> Connection:
+        return Connection(
+            lambda: welcomed(self.member().gateway.dial_in_memory, runner), answer=partial(dispatch.answer, _refuse)
+        )
+
+
+async def _refuse(request: requests.AnyRequest) -> object:
+    raise Denied("this node is a replica inside another program. It runs no tasks, and stops when that program does.")

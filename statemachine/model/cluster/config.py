@@ -1,0 +1,95 @@
+"""The cluster's settings that can be changed while it runs. To add one, add it to `SETTINGS`."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict, Invalid
+from statemachine.kernel.public import public
+from statemachine.kernel.transaction import SECOND, Transaction, set_quota
+from statemachine.kernel.views import View, quota_of, room_left
+from statemachine.model import events
+from statemachine.model.cluster import record as cluster, upgrades
+from statemachine.model.kv import sessions
+from statemachine.model.texts import quoted
+
+app = App("raftctl.config")
+
+MIN_QUOTA = 2**20
+
+Unit = Literal["seconds", "bytes"]
+
+
+@public
+class Setting(msgspec.Struct, frozen=True):
+    """One of the cluster's settings, with its present value."""
+
+    name: str
+    value: int | float
+    unit: str
+    description: str
+
+
+class Definition(NamedTuple):
+    unit: Unit
+    description: str
+    read: Callable[[View], float]
+    write: Callable[[Transaction, float], None]
+    """It refuses a value that the setting can't have."""
+
+
+def check_quota(quota: float) -> None:
+    if not MIN_QUOTA <= quota < 2**60 or quota != int(quota):
+        raise Invalid("the quota must be a whole number of bytes, and at least 1 MiB")
+
+
+def _set_node_ttl(tx: Transaction, seconds: float) -> None:
+    """Each node keeps its session's TTL until it has registered again, which `attendance.renew` asks it to."""
+    sessions.check_ttl(seconds * SECOND)
+    cluster.put(tx, replace(cluster.get(tx), node_ttl=round(seconds * SECOND)))
+
+
+def _set_quota(tx: Transaction, quota: float) -> None:
+    """It may always be raised, even to less than a state that has passed it."""
+    check_quota(quota)
+    size = quota_of(tx) - room_left(tx)
+    if quota < min(size, quota_of(tx)):
+        raise Conflict(
+            f"the cluster's state takes {size} bytes, so a quota of {int(quota)} would refuse all new keys and jobs.\n"
+            "Remove some first, or choose a larger quota."
+        )
+    set_quota(tx, int(quota))
+
+
+SETTINGS = {
+    "node-ttl": Definition(
+        "seconds", "How long a silent node stays ready", lambda view: cluster.get(view).node_ttl / SECOND, _set_node_ttl
+    ),
+    "quota": Definition("bytes", "How large the replicated state may grow", quota_of, _set_quota),
+}
+
+
+def definition_of(name: str) -> Definition:
+    if name not in SETTINGS:
+        raise Invalid(f"there is no setting called {quoted(name)}. There are: {', '.join(SETTINGS)}")
+    return SETTINGS[name]
+
+
+@app.query(name="listing")
+def listing(view: View) -> list[Setting]:
+    return [Setting(name, each.read(view), each.unit, each.description) for name, each in SETTINGS.items()]
+
+
+@app.command(name="change", quota=False)
+def change(tx: Transaction, name: str, value: int | float) -> bool:
+    """Returns whether the setting had another value."""
+    upgrades.require(tx, "changing a setting")
+    definition = definition_of(name)
+    old = definition.read(tx)
+    definition.write(tx, value)
+    if (new := definition.read(tx)) != old:
+        events.record(tx, "node", "cluster", f"has its {name} changed from {old:.15g} to {new:.15g} {definition.unit}")
+    return new != old

@@ -1,0 +1,62 @@
+"""How much disk space each node has for tasks, as the node last reported it.
+
+This is a table of its own, and no field of `Node`, because clients of release 0.1 read nodes and refuse unknown fields.
+"""
+
+from statemachine.kernel.app import App
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import Transaction
+from statemachine.model import events
+from statemachine.model.cluster import nodes
+from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.resources import MOST
+
+app = App("raftctl.disk_space")
+
+_MAX_TEXT = 250
+
+
+class FreeSpace(Record):
+    """The state of one file system that tasks work in."""
+
+    available: int = 0
+    """The bytes that tasks with a `disk_space` may have between them, including what they have written already."""
+    shortage: str | None = None
+    """Set while the file system is too full for any new task. It says where, and how much is free."""
+
+
+class DiskSpace(Record):
+    data: FreeSpace
+    """The file system of the node's data directory."""
+    other_users: FreeSpace | None = None
+    """The one where tasks of other users work, if that is a different file system."""
+
+    def for_job(self, node: nodes.Node, spec: JobSpec) -> FreeSpace:
+        """Every task needs some space in the data directory, wherever it works."""
+        is_other_user = spec.driver == "process" and spec.user not in (None, node.user)
+        return self.other_users if self.other_users and is_other_user and not self.data.shortage else self.data
+
+    @property
+    def shortage(self) -> str | None:
+        return self.data.shortage or (self.other_users.shortage if self.other_users else None)
+
+
+by_node = app.table("by_node", DiskSpace)
+"""A node of release 0.1 has no row."""
+
+
+@app.command(name="report", quota=False)
+def report(tx: Transaction, node_id: str, space: DiskSpace) -> None:
+    node, before = nodes.require(tx, node_id), tx.get(by_node, node_id)
+    space = DiskSpace(_bounded(space.data), space.other_users and _bounded(space.other_users))
+    was_short = bool(before and before.shortage)
+    if space.shortage and not was_short:
+        events.record(tx, "warning", node.name, f"is out of disk space: {space.shortage}")
+    elif was_short and not space.shortage:
+        events.record(tx, "node", node.name, "has disk space for tasks again")
+    if space != before:
+        tx.put(by_node, node_id, space)
+
+
+def _bounded(space: FreeSpace) -> FreeSpace:
+    return FreeSpace(max(0, min(space.available, MOST.disk_space)), space.shortage and space.shortage[:_MAX_TEXT])

@@ -1,0 +1,152 @@
+"""Draining a node. Each service moves its own tasks. Batch tasks get until a deadline to end."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated
+
+import msgspec
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.commands import StoredAs
+from statemachine.kernel.errors import Invalid
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.public import public
+from statemachine.kernel.steps import Steps, collect
+from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.kernel.views import View
+from statemachine.model import events
+from statemachine.model.cluster import nodes
+from statemachine.model.cluster.nodes import Drain, Node
+from statemachine.model.disks import leases, migration, records as disks
+from statemachine.model.jobs import records as jobs, tasks, why
+from statemachine.model.jobs.slots import STEP
+from statemachine.model.jobs.tasks import Task
+from statemachine.model.services import diff as service_diff, reconciler as services
+
+app = App("raftctl.drains")
+
+_LONGEST = 30 * 86400 * SECOND
+
+_by_deadline = nodes.nodes.index("drain", lambda node: node.drain.deadline if node.drain else None)
+
+
+@public
+class DrainProgress(msgspec.Struct, frozen=True):
+    node: str
+    is_draining: bool
+    tasks: int
+    """That are still on the node."""
+    disks: int
+    """That it has yet to release or, if it was asked to, to move."""
+    is_stuck: bool
+    """What is left can't be moved. For a task, that counts only once the deadline has passed."""
+    holdups: list[str]
+    staying: list[str]
+    """The disks that are not being moved. Their jobs wait."""
+
+
+@app.command(name="begin", quota=False)
+def begin(
+    tx: Transaction,
+    reference: str,
+    patience: Annotated[int, StoredAs("patience")],
+    until_restart: bool,
+    with_disks: bool = False,
+) -> None:
+    if not 0 <= patience <= _LONGEST:
+        raise Invalid("a drain's deadline is at most 30 days away")
+    node = nodes.resolve(tx, reference)
+    is_brief = until_restart and (not node.cordoned or (node.drain is not None and node.drain.until_restart))
+    nodes.save(tx, replace(node, cordoned=True, drain=Drain(tx.clock + patience, is_brief, with_disks)))
+    for disk in disks.held_by(tx, node.id) if with_disks else ():
+        tx.put(disks.disks, disk.name, replace(disk, move_failure=None))
+    events.record(tx, "node", node.name, "is being drained")
+
+
+@app.command(name="cut_short", quota=False)
+def cut_short(tx: Transaction, node_id: str) -> None:
+    """Stop some of the batch tasks that are left at the deadline. They count as lost, and not as failed."""
+    node = tx.get(nodes.nodes, node_id)
+    if node is None or node.drain is None or node.drain.deadline is None or node.drain.deadline > tx.clock:
+        return
+    left = list(islice((task for task in _tasks_on(tx, node) if not (task.template or task.stop)), STEP))
+    for task in left:
+        tx.put(tasks.tasks, task.id, replace(task, stop_asked_at=tx.now, evicted=True))
+    if len(left) < STEP:
+        nodes.save(tx, replace(node, drain=replace(node.drain, deadline=None)))
+
+
+@app.while_leader
+async def time_drains(leader: AsyncLeadership) -> None:
+    async for due in leader.deadlines(_by_deadline):
+        await leader.call(cut_short, due[0])
+
+
+@app.long_query(name="progress")
+def progress(view: View, reference: str) -> Steps[DrainProgress]:
+    node = nodes.resolve(view, reference)
+    by_job: dict[str, list[Task]] = {}
+    for task in _tasks_on(view, node):
+        by_job.setdefault(task.job, []).append(task)
+    holdups = yield from collect(
+        f"{name}: {_holdup(view, node, jobs.resolve(view, name), left)}" for name, left in sorted(by_job.items())
+    )
+    is_late = node.drain is not None and node.drain.deadline is None
+    stalled = yield from collect(_has_stalled(view, name, left) for name, left in by_job.items() if is_late)
+    is_stuck = bool(stalled) and all(stalled)
+    left = yield from _disks_left(view, node)
+    holdups += (f"disk {name}: {words}" for name, (words, _) in left.items())
+    is_stuck = is_stuck or (not by_job and bool(left) and all(is_for_good for _, is_for_good in left.values()))
+    staying = [] if node.drain and node.drain.with_disks else [disk.name for disk in disks.held_by(view, node.id)]
+    return DrainProgress(node.name, node.drain is not None, node.tasks, len(left), is_stuck, holdups, staying)
+
+
+def _disks_left(view: View, node: Node) -> Steps[dict[str, tuple[str, bool]]]:
+    """Each with what it waits for, and whether that takes an operator."""
+    left, is_up = {}, node.state is nodes.NodeState.READY
+    for disk in disks.held_by(view, node.id) if node.drain and node.drain.with_disks else ():
+        if incoming := disks.incoming_of(view, disk):
+            left[disk.name] = f"it is being moved to {nodes.name_of(view, incoming.node)}", False
+        elif not is_up:
+            left[disk.name] = f"it can't be moved while its node is {node.state}", True
+        elif disk.move_failure:
+            left[disk.name] = f"it could not be moved: {disk.move_failure}", True
+        else:
+            has_none = migration.destination(view, disk) is None
+            left[disk.name] = "no other node suits it and its jobs" if has_none else "it is about to move", has_none
+        yield
+    for _, volume in view.find(disks.by_node, node.id) if node.drain and node.drain.with_disks else ():
+        if volume.state is disks.VolumeState.NEW and volume.shape.kind != "shared":
+            left[volume.disk] = volume.trouble or "it has not been made yet", bool(volume.trouble) or not is_up
+    for name, lease in view.find(leases.by_node, node.id) if is_up else ():
+        if lease.state is leases.LeaseState.RELEASING:
+            left[name] = lease.trouble or "it is being released", lease.trouble is not None
+    return left
+
+
+def _tasks_on(view: View, node: Node) -> Iterator[Task]:
+    return (task for _, task in view.find(tasks.live_by_node, node.id))
+
+
+def _has_stalled(view: View, name: str, left: list[Task]) -> bool:
+    job = jobs.resolve(view, name)
+    if job.rollout is None or any(task.stop for task in left):
+        return False
+    return job.rollout.phase is jobs.Phase.STALLED or next(why.obstacles(view, job), None) is not None
+
+
+def _holdup(view: View, node: Node, job: jobs.JobRecord, left: list[Task]) -> str:
+    if all(task.stop for task in left):
+        return (
+            "it is stopping" if node.state is nodes.NodeState.READY else f"it can't stop while its node is {node.state}"
+        )
+    if job.rollout is None:
+        return "a batch job, which has until the deadline to end"
+    if job.disks:
+        return "it is about to stop"
+    moving = (
+        each for each in service_diff.agenda(view, job).needed if any(task.node == node.id for task in each.outdated)
+    )
+    trouble = next(why.obstacles(view, job), None) or next(filter(None, map(services.trouble_of, moving)), None)
+    return f"waiting for a healthy replacement: {trouble}" if trouble else "waiting for its turn to be replaced"

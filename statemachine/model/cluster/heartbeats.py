@@ -1,0 +1,124 @@
+"""A node's comings and goings, as its gateway proposes them: it registers, renews its session, and stops."""
+
+from typing import Annotated
+
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.commands import StoredAs
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.model import events
+from statemachine.model.cluster import gateways, nodes, record as cluster, upgrades
+from statemachine.model.cluster.nodes import NodeState
+from statemachine.model.kv import sessions
+from statemachine.model.resources import MOST, Resources
+from transports.address import Address
+
+app = App("raftctl.attendance")
+
+_TOLD_AT_ONCE = 2
+"""Each registration makes a gateway dial the node, so a thousand at once would overload it."""
+_TIME_TO_REGISTER = 10 * SECOND
+
+
+class Offer(Record):
+    """What a node says of itself at each start."""
+
+    address: Address
+    version: str
+    capacity: Resources = Resources()
+    labels: nodes.Labels = ()
+    embedded: bool = False
+    user: str = ""
+
+
+@app.command(name="register", quota=False)
+def register(
+    tx: Transaction,
+    node_id: str,
+    gateway: str,
+    offer: Annotated[Offer, StoredAs("offer")],
+    trouble: Annotated[str | None, StoredAs("trouble")],
+) -> int:
+    """A node's runner is up. It is READY unless there was `trouble` in reaching it. Returns its session's TTL."""
+    nodes.check_labels(offer.labels)
+    before = nodes.require(tx, node_id)
+    node = replace(
+        before,
+        address=offer.address,
+        version=offer.version[:64],
+        capacity=offer.capacity.within(MOST),
+        own_labels=offer.labels,
+        embedded=offer.embedded,
+        user=offer.user[:64],
+        trouble=trouble and trouble[:500],
+        code="",
+    )
+    if before.state is not NodeState.READY and before.drain and before.drain.until_restart:
+        node = replace(node, cordoned=False, drain=None)
+    nodes.save(tx, node)
+    why = trouble or f"version {node.version}, reached at {node.address}"
+    if not nodes.move(tx, node, NodeState.JOINING if trouble else NodeState.READY, why) and node != before:
+        events.record(tx, "node", node.name, f"registered: {why}")
+    ttl = cluster.get(tx).node_ttl
+    sessions.start(tx, node_id, ttl)
+    if node.role == nodes.RUNNER and tx.get(gateways.seats, node_id) is None:  # Its link has outlived its last session.
+        gateways.seat(tx, node_id, gateway, gateways.Wish.STAY)
+    return ttl
+
+
+@app.command(name="renew", quota=False)
+def renew(tx: Transaction, node_ids: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the nodes that must register again.
+
+    A node renews at an interval that follows from the TTL that it was told when it registered. So after a change of the
+    TTL, it gets the longer of the two until it has registered again. Only a few are asked to at a time.
+    """
+    lapsed, ttl, told = [], cluster.get(tx).node_ttl, 0
+    for node_id in node_ids:
+        node, session = tx.get(nodes.nodes, node_id), tx.get(sessions.sessions, node_id)
+        if not (node and session and node.state in (NodeState.READY, NodeState.JOINING)):
+            lapsed.append(node_id)
+        elif session.ttl == ttl or not upgrades.is_done(tx):
+            sessions.prolong(tx, node_id, session.ttl)
+        elif (told := told + 1) <= _TOLD_AT_ONCE:
+            sessions.prolong(tx, node_id, max(session.ttl, ttl) + _TIME_TO_REGISTER)
+            lapsed.append(node_id)
+        else:
+            sessions.prolong(tx, node_id, max(session.ttl, ttl))
+    return tuple(lapsed)
+
+
+@app.command(name="report_abilities", quota=False)
+def report_abilities(
+    tx: Transaction, node_id: str, abilities: Annotated[tuple[nodes.Ability, ...], StoredAs("abilities")]
+) -> None:
+    node = nodes.require(tx, node_id)
+    bounded = tuple(replace(each, driver=each.driver[:32], why=each.why and each.why[:300]) for each in abilities[:8])
+    for ability in bounded:
+        if ability.state == "failing" and ability != node.ability(ability.driver):
+            events.record(tx, "warning", node.name, f"cannot run a {ability.driver}: {ability.why}")
+    if bounded != node.abilities:
+        nodes.save(tx, replace(node, abilities=bounded))
+
+
+@app.command(name="stop", quota=False)
+def stop(tx: Transaction, node_id: str) -> None:
+    """A node's daemon is stopping. It is given no more tasks, and keeps those it has for the longest TTL."""
+    node = nodes.require(tx, node_id)
+    if not nodes.move(tx, node, NodeState.STOPPED, "its daemon was told to stop"):
+        return
+    sessions.start(tx, node_id, sessions.MAX_TTL)
+    gateways.unseat(tx, node_id)
+    if node.role == nodes.MANAGER:
+        gateways.hand_off(tx)
+        ready = [manager for manager in nodes.managers(tx) if manager.state is NodeState.READY]
+        if 2 * len(ready) <= len(nodes.managers(tx)):  # With the quorum gone, these could not say that they stop too.
+            for manager in ready:
+                sessions.prolong(tx, manager.id, sessions.MAX_TTL)
+
+
+def lapse(tx: Transaction, node: nodes.Node, why: str) -> None:
+    nodes.move(tx, node, NodeState.DOWN, why)
+    gateways.unseat(tx, node.id)

@@ -1,0 +1,80 @@
+"""One process per node: which start of a node's data directory holds its identity.
+
+Each start is an instance with a random ID, which the directory records before anyone else hears of it. The cluster
+records the instance that holds the identity. A newcomer may take over only if its directory lists the holder among its
+earlier instances. When two copies of a directory both start, the first to claim replaces the holder that they both
+list, and so the other is refused.
+
+A copy that was taken while the holder ran lists the holder too. The gateway therefore first checks that the holder no
+longer answers. Managers also check each other's links, in `replica/consensus/peer_instances.py`.
+"""
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Duplicate
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model import events
+from statemachine.model.cluster import nodes
+from statemachine.model.cluster.instances import Instance
+from transports.address import Address
+
+app = App("raftctl.identity")
+
+MAX_ID = 64
+
+
+class Holder(Record):
+    instance: str
+    address: Address
+    generation: int
+    """It grows with each holder, so that a manager can tell when its own state is older than a peer's greeting."""
+
+
+holders = app.table("holders", Holder)
+"""By node."""
+
+
+def may_follow(holder: Holder, instance: Instance) -> bool:
+    return holder.instance == instance.id or holder.instance in instance.earlier
+
+
+def rival(view: View, node_id: str, instance: Instance | None) -> Holder | None:
+    """The holder, if it proves that `instance` runs on an outdated copy. The state may be behind the log."""
+    holder = view.get(holders, node_id)
+    if holder is None or instance is None or holder.generation < instance.generation:
+        return None
+    return None if may_follow(holder, instance) else holder
+
+
+@app.command(name="claim", quota=False)
+def claim(tx: Transaction, node_id: str, instance: Instance) -> Holder:
+    """Make `instance` the holder if it may follow the present one. Returns the holder, which is another if not."""
+    node, former = nodes.require(tx, node_id), tx.get(holders, node_id)
+    if former and (former.instance == instance.id or not may_follow(former, instance)):
+        return former
+    generation = max(former.generation if former else 0, min(instance.generation, 2**48)) + 1
+    holder = Holder(instance.id[:MAX_ID], instance.address, generation)
+    tx.put(holders, node_id, holder)
+    if former and not instance.in_place:
+        # It is given no task until it has registered, by when it has given up those of the former holder.
+        why = f"it has started at {instance.address}, after a reboot or on a copy of its data directory"
+        if not (node.state is nodes.NodeState.READY and nodes.move(tx, node, nodes.NodeState.JOINING, why)):
+            events.record(tx, "node", node.name, why.removeprefix("it "))
+    return holder
+
+
+def already_running(name: str, address: Address | None) -> Duplicate:
+    return refusal(name, f"is already running at {address}, on another copy of this data directory")
+
+
+def superseded(name: str, holder: Holder) -> Duplicate:
+    return refusal(name, f"has since been started at {holder.address}, on another copy of this data directory")
+
+
+def refusal(name: str, cause: str) -> Duplicate:
+    return Duplicate(
+        f"node {name} {cause}. This copy cannot be used.\n"
+        "To add this machine as a new node, delete this data directory and run `raftctl join`. "
+        "To move a node, stop it before you copy its directory."
+    )

@@ -1,0 +1,151 @@
+"""Join codes, and turning one into a node record. Only a code's hash is ever proposed or stored."""
+
+import re
+from itertools import count
+from typing import Annotated
+
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.commands import StoredAs
+from statemachine.kernel.errors import Conflict, Denied, Invalid
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.kernel.views import View
+from statemachine.model import events
+from statemachine.model.cluster import nodes
+from statemachine.model.cluster.nodes import Node
+from statemachine.model.names import check_name
+from statemachine.model.texts import quoted
+from transports.address import Address
+
+app = App("raftctl.enrolment")
+
+MAX_CODE_TTL = 366 * 86400 * SECOND
+_REMEMBERED = 86400 * SECOND
+"""How long a code outlives its expiry, so that a late joiner is told what went wrong."""
+_ADVICE = "\nRun `raftctl invite` on a manager for a new one."
+_ID = re.compile(r"[A-Za-z0-9]{1,64}")
+
+
+class Code(Record):
+    role: str
+    uses: int
+    deadline: int
+
+
+class Applicant(Record):
+    id: str
+    key: str
+    address: Address
+    name: str
+    name_is_fixed: bool = False
+    """The name was asked for, so a clash is refused instead of numbered."""
+    embedded: bool = False
+
+
+codes = app.table("codes", Code)
+by_removal = codes.index("removal", lambda code: code.deadline + _REMEMBERED)
+
+
+@app.command(name="invite", quota=False)
+def invite(tx: Transaction, secret_hash: str, role: str, ttl: int, uses: int) -> float:
+    """Store a join code, and return about when it will expire."""
+    if role not in (nodes.MANAGER, nodes.RUNNER):
+        raise Invalid(f"there is no role called {quoted(role)}")
+    if uses < 1 or not SECOND <= ttl <= MAX_CODE_TTL:
+        raise Invalid("a join code needs at least one use, and a TTL from 1 s to a year")
+    tx.put(codes, secret_hash, Code(role, uses, tx.clock + ttl))
+    return tx.now + ttl / SECOND
+
+
+def check(view: View, secret_hash: str, applicant: Applicant) -> Code:
+    """The code, if it lets `applicant` in. One that was let in before may repeat itself: its answer may be lost."""
+    code = view.get(codes, secret_hash)
+    if code is None:
+        raise Denied("this cluster does not know the join code." + _ADVICE)
+    known = view.get(nodes.nodes, applicant.id)
+    if view.get(nodes.removed, applicant.id) or (known and (known.key != applicant.key or known.leaving)):
+        raise Denied("this node was removed from the cluster.\nDelete its data directory, and join again.")
+    if known and known.code == secret_hash:
+        _check_clashes(view, applicant)
+        return code
+    if known:
+        raise Conflict(f"this node has joined already, as {known.name}.\nDelete its data directory, and join again.")
+    if not code.uses:
+        raise Denied("the join code has been used already." + _ADVICE)
+    if code.deadline <= view.clock:
+        raise Denied(f"the join code expired {_ago(view.clock - code.deadline)}." + _ADVICE)
+    if applicant.embedded and code.role != nodes.MANAGER:
+        raise Denied("the join code is for a runner, and a replica is a manager." + _ADVICE)
+    if not _ID.fullmatch(applicant.id):  # Or it could pass for a voter's, or a session's.
+        raise Invalid("a node's ID is up to 64 letters and digits")
+    check_name("node", applicant.name)
+    _check_clashes(view, applicant)
+    return code
+
+
+def occupants(view: View, applicant: Applicant) -> list[Node]:
+    """The other nodes whose records have the applicant's address."""
+    return [node for _, node in view.find(nodes.by_address, str(applicant.address)) if node.id != applicant.id]
+
+
+def _check_clashes(view: View, applicant: Applicant) -> None:
+    """A runner's address may pass to another machine. Under the same name too, it is that machine, wiped."""
+    namesake = nodes.named(view, applicant.name)
+    clashes = [
+        (f"address {node.address}", node)
+        for node in occupants(view, applicant)
+        if node.role == nodes.MANAGER or node.state is nodes.NodeState.READY or node.name == applicant.name
+    ]
+    if applicant.name_is_fixed and namesake and namesake.id != applicant.id:
+        clashes.append((f"name {namesake.name}", namesake))
+    for clash, node in clashes:
+        raise Conflict(
+            f"the {clash} belongs to the node {node.name}.\n"
+            f"If this node replaces it, first run `raftctl node rm {node.name}` on a manager."
+        )
+
+
+@app.command(name="refund", quota=False)
+def refund(tx: Transaction, node_id: str) -> None:
+    """Give back the use of a code by a node that never came up, and is being removed."""
+    node = tx.get(nodes.nodes, node_id)
+    if node and node.leaving and (code := tx.get(codes, node.code)):
+        tx.put(codes, node.code, replace(code, uses=code.uses + 1))
+        nodes.save(tx, replace(node, code=""))
+
+
+@app.command(name="enrol", quota=False)
+def enrol(tx: Transaction, secret_hash: str, applicant: Annotated[Applicant, StoredAs("applicant")]) -> Node:
+    code = check(tx, secret_hash, applicant)
+    node = tx.get(nodes.nodes, applicant.id)
+    if node is None:
+        tx.put(codes, secret_hash, replace(code, uses=code.uses - 1))
+        candidates = (f"{applicant.name}-{n}" if n > 1 else applicant.name for n in count(1))
+        name = next(name for name in candidates if nodes.named(tx, name) is None)
+        node = Node(applicant.id, name, applicant.key, role=code.role, code=secret_hash, embedded=applicant.embedded)
+        events.record(tx, "node", name, f"joined as a {code.role}, at {applicant.address}")
+    node = replace(node, address=applicant.address)
+    nodes.save(tx, node)
+    return node
+
+
+@app.command(name="collect")
+def collect(tx: Transaction, due: tuple[str, ...]) -> None:
+    for secret_hash in due:
+        if (code := tx.get(codes, secret_hash)) and code.deadline + _REMEMBERED <= tx.clock:
+            tx.delete(codes, secret_hash)
+
+
+@app.while_leader
+async def collect_codes(leader: AsyncLeadership) -> None:
+    async for due in leader.deadlines(by_removal):
+        await leader.call(collect, due)
+
+
+def _ago(span: int) -> str:
+    seconds = max(1, span // SECOND)
+    size, unit = next(pair for pair in ((3600, "hour"), (60, "minute"), (1, "second")) if seconds >= pair[0])
+    return f"{seconds // size} {unit}{'s' if seconds >= 2 * size else ''} ago"

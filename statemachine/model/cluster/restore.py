@@ -1,0 +1,61 @@
+"""The first state of a new history. These run on one stopped node, whose snapshot the others then copy."""
+
+from msgspec.structs import replace
+
+from statemachine.kernel import dedup
+from statemachine.kernel.errors import Conflict
+from statemachine.kernel.transaction import Transaction
+from statemachine.model import events
+from statemachine.model.cluster import heartbeats, identity, join, nodes, record as cluster, roles, upgrades
+from statemachine.model.cluster.nodes import Node
+from statemachine.model.disks import migration
+from statemachine.model.jobs import commands as job_commands, large_changes, reconciler, records as jobs
+from statemachine.model.kv import closing, sessions
+from statemachine.model.names import check_name
+
+
+def found(tx: Transaction, founder: Node, node_ttl: int, authority: cluster.Authority) -> None:
+    check_name("node", founder.name)
+    sessions.check_ttl(node_ttl)
+    cluster.put(tx, cluster.Cluster(node_ttl))
+    tx.put(cluster.authority, "", authority)
+    upgrades.mark_done(tx)
+    nodes.save(tx, founder)
+    events.record(tx, "node", founder.name, "founded the cluster")
+
+
+def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
+    """Make `survivor` the only manager, and end all that depended on the old history. Returns the jobs it stopped.
+
+    The old history may have gone further than this state knows: it may have run a slot, or used up a join code.
+    """
+    unfinished = [name for name, job in tx.find(jobs.active) if not (job.state.is_final or job.asleep or job.rollout)]
+    for name in unfinished:
+        job_commands.halt(tx, jobs.resolve(tx, name))
+    large_changes.carry_over_restore(tx)
+    cluster.put(tx, replace(cluster.get(tx), hold_until=tx.clock + hold, restored_at=tx.now))
+    migration.forget_all(tx)
+    if former := tx.get(nodes.nodes, survivor.id):
+        survivor = replace(survivor, cordoned=former.cordoned, relabelled=former.relabelled)
+    for node_id, node in tx.items(nodes.nodes):
+        tx.delete(sessions.sessions, node_id)
+        tx.delete(identity.holders, node_id)
+        if node.role == nodes.MANAGER or node_id == survivor.id:
+            nodes.save(tx, replace(node, leaving=True))
+        else:
+            heartbeats.lapse(tx, node, "its session ended with a restore or a recovery")
+        while nodes.require(tx, node_id).tasks:
+            reconciler.mark_lost(tx, node_id)
+        (roles.erase if node_id == survivor.id else roles.finish_removal)(tx, node_id)
+    for session, _ in tx.items(sessions.sessions):
+        closing.end_session(tx, session)
+    for client, _client in tx.items(dedup.clients):
+        tx.delete(dedup.clients, client)
+    for code, _code in tx.items(join.codes):
+        tx.delete(join.codes, code)
+    if namesake := nodes.named(tx, survivor.name):
+        raise Conflict(f"the runner {namesake.name} has that name.\nPick another with --name.")
+    tx.delete(nodes.removed, survivor.id)
+    events.record(tx, "node", survivor.name, "carries the cluster on, after a restore or a recovery")
+    nodes.save(tx, survivor)
+    return unfinished

@@ -1,0 +1,102 @@
+"""Promoting, demoting and removing nodes. A manager's vote goes first, which the leader sees to between two steps."""
+
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.transaction import Transaction
+from statemachine.model import events
+from statemachine.model.cluster import disk_space, gateways, identity, nodes, upgrades
+from statemachine.model.cluster.nodes import MANAGER, RUNNER, Node, NodeState
+from statemachine.model.containers import subnets
+from statemachine.model.disks import provisioning
+from statemachine.model.jobs import losses, tasks
+from statemachine.model.kv import sessions
+
+app = App("raftctl.roles")
+
+departed_runners = nodes.nodes.index(
+    "departed_runners", lambda node: (node.role == RUNNER and node.leaving and not node.tasks) or None
+)
+
+
+@app.command(name="promote", quota=False)
+def promote(tx: Transaction, reference: str) -> None:
+    """The node hears of it from its gateway, and is a learner until it has caught up."""
+    node = nodes.resolve(tx, reference)
+    if node.gives_up_vote:
+        raise Conflict(f"{node.name} is being {'removed' if node.leaving else 'demoted'}")
+    if node.role == MANAGER:
+        return
+    if node.state is not NodeState.READY:
+        raise Conflict(f"{node.name} is {node.state}, and only a node that is up can be promoted")
+    upgrades.check_can_manage(tx, node.name, node.version)
+    nodes.save(tx, replace(node, role=MANAGER))
+    gateways.unseat(tx, node.id)
+    events.record(tx, "node", node.name, "was promoted to a manager")
+
+
+@app.command(name="begin_demotion", quota=False)
+def begin_demotion(tx: Transaction, node_id: str) -> None:
+    node = nodes.require(tx, node_id)
+    if node.embedded:
+        raise Conflict(f"{node.name} is a replica inside another program, so it cannot be a runner")
+    if node.role == MANAGER:
+        _require_another_manager(tx, node)
+        nodes.save(tx, replace(node, demoting=True))
+
+
+@app.command(name="finish_demotion", quota=False)
+def finish_demotion(tx: Transaction, node_id: str) -> None:
+    """Once the manager no longer votes."""
+    node = tx.get(nodes.nodes, node_id)
+    if node and node.demoting:
+        nodes.save(tx, replace(node, role=RUNNER, demoting=False, tenure=node.tenure + 1))
+        tx.delete(nodes.vocabularies, node_id)
+        events.record(tx, "node", node.name, "was demoted to a runner")
+
+
+@app.command(name="begin_removal", quota=False)
+def begin_removal(tx: Transaction, node_id: str, force: bool = False) -> None:
+    """Only with `force` are the node's disks given up."""
+    node = nodes.require(tx, node_id)
+    if not force:
+        provisioning.require_no_disks(tx, node)
+    _require_another_manager(tx, node)
+    nodes.save(tx, replace(node, leaving=True))
+    gateways.unseat(tx, node_id)
+
+
+@app.command(name="finish_removal", quota=False)
+def finish_removal(tx: Transaction, node_id: str) -> None:
+    """Once the node's vote and its tasks have been given up. Its ID can never be used again."""
+    node = tx.get(nodes.nodes, node_id)
+    if node and node.leaving and not node.tasks:
+        provisioning.strand(tx, node_id)
+        tx.delete(subnets.subnets, node_id)
+        erase(tx, node_id)
+        tx.put(nodes.removed, node_id, nodes.Tombstone(node.name))
+        events.record(tx, "node", node.name, "was removed")
+
+
+def erase(tx: Transaction, node_id: str) -> None:
+    tx.delete(nodes.nodes, node_id)
+    tx.delete(nodes.vocabularies, node_id)
+    tx.delete(sessions.sessions, node_id)
+    tx.delete(tasks.deletions, node_id)
+    tx.delete(identity.holders, node_id)
+    tx.delete(disk_space.by_node, node_id)
+    tx.delete(losses.died, node_id)
+
+
+@app.while_leader
+async def remove_runners(leader: AsyncLeadership) -> None:
+    async for _ in leader.changes(nodes.nodes):
+        for node_id, _node in list(leader.view.find(departed_runners)):
+            await leader.call(finish_removal, node_id)
+
+
+def _require_another_manager(tx: Transaction, node: Node) -> None:
+    if all(manager.id == node.id or manager.gives_up_vote for manager in nodes.managers(tx)):
+        raise Conflict(f"{node.name} is the only manager that is not being removed or demoted")

@@ -1,0 +1,85 @@
+"""The upgrade from release 0.1 to 0.2: the point in the log from which commands follow this release's rules.
+
+A manager of 0.1 must never apply an entry differently from a newer one, and old logs must replay to the same state.
+So a released command keeps its behaviour until `upgrade` has been applied, and asks `is_done` before it does anything
+new. The leader proposes `upgrade` once every manager has it. A new cluster starts with it done.
+
+Work that converts stored records belongs in `upgrade`, a bounded amount in each call. The hook proposes it until
+`is_done` is true.
+"""
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model import events
+from statemachine.model.cluster import nodes
+
+app = App("raftctl.upgrades")
+
+RELEASE = "0.2"
+
+
+class Upgrade(Record):
+    """The cluster follows the rules of the release that is this record's key."""
+
+
+upgrades = app.table("upgrades", Upgrade)
+
+
+def is_done(view: View) -> bool:
+    """Whether the cluster follows this release's rules. Once true, it stays true."""
+    return view.get(upgrades, RELEASE) is not None
+
+
+def mark_done(tx: Transaction) -> None:
+    tx.put(upgrades, RELEASE, Upgrade())
+
+
+def require(view: View, feature: str) -> None:
+    """Refuse `feature` until the upgrade is done."""
+    if is_done(view):
+        return
+    if outdated := outdated_managers(view):
+        raise Conflict(
+            f"{feature} needs raftctl {RELEASE} on every manager, and these have not started with it: "
+            f"{', '.join(outdated)}.\nUpgrade or remove them first."
+        )
+    raise Conflict(f"{feature} needs the cluster's upgrade to raftctl {RELEASE}, which is under way.\nTry again.")
+
+
+def outdated_managers(view: View) -> list[str]:
+    """The names of the managers that lack `upgrade`. One that has not declared its commands yet may lack it too."""
+    return [
+        node.name
+        for node in nodes.managers(view)
+        if (declared := view.get(nodes.vocabularies, node.id)) is None or upgrade.name not in dict(declared.commands)
+    ]
+
+
+def check_can_manage(view: View, name: str, version: str) -> None:
+    """Refuse to make a manager of a node whose release could not load the upgraded state."""
+    if is_done(view) and version.startswith("0.1."):
+        raise Conflict(
+            f"{name} runs raftctl {version}, and this cluster's managers need {RELEASE} or later.\n"
+            "Upgrade that node first."
+        )
+
+
+@app.command(name="upgrade_to_0_2", quota=False)
+def upgrade(tx: Transaction) -> None:
+    """Switch to this release's rules. It does nothing if a manager was added after the leader proposed it."""
+    if not is_done(tx) and not outdated_managers(tx):
+        mark_done(tx)
+        events.record(tx, "node", "cluster", f"was upgraded to raftctl {RELEASE}, which every manager now runs")
+
+
+@app.while_leader
+async def upgrade_when_ready(leader: AsyncLeadership) -> None:
+    async for _ in leader.changes(nodes.nodes, nodes.vocabularies):
+        while not is_done(leader.view) and not outdated_managers(leader.view):
+            await leader.call(upgrade)
+        if is_done(leader.view):
+            return

@@ -1,0 +1,97 @@
+"""The cluster's own registry, and the logins for others. No query returns a key or a password."""
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict, Invalid, NotFound
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model.cluster.record import Authority
+from statemachine.model.containers import image_names
+from statemachine.model.jobs import commands as job_commands, records as jobs, secrets, tasks
+from statemachine.model.jobs.service_spec import Health, Port, Service, Update
+from statemachine.model.jobs.spec import JobSpec, Mount
+from transports.address import Address
+
+app = App("raftctl.registries")
+
+JOB = "cluster-registry"
+PORT = Port("https")
+_MAX_LOGIN = 64 * 2**10
+_MAX_PASSWORD = 4000
+"""It is typed into a terminal, whose lines end at 4,095 bytes."""
+
+
+class Login(Record):
+    username: str = ""
+    password: str = ""
+    authority: str = ""
+    """A CA to trust, in PEM."""
+    plain_http: bool = False
+
+    def __repr__(self) -> str:
+        return f"Login(username={self.username!r})"
+
+
+logins = app.table("logins", Login)
+"""By host."""
+authority = app.table("authority", Authority)
+"""It certifies the registry, and signs the passes that let members in. It is apart from the cluster's CA."""
+
+
+@app.command(name="enable")
+def enable(tx: Transaction, disk: str, offered: Authority) -> bool:
+    """Run the registry as a service on this disk. Returns whether anything has changed."""
+    old = job_commands.stored_spec(tx, JOB)
+    if old and not old.is_registry:
+        raise Conflict(f"a job of yours is called {JOB}.\nRemove it first.")
+    if tx.get(authority, "") is None:
+        tx.put(authority, "", offered)
+    service = Service((PORT,), health=Health(PORT.name, interval=2.0), update=Update(order="stop-first"))
+    spec = JobSpec(JOB, ("registry",), grace=2.0, service=service, disks=(Mount(disk),), is_registry=True)
+    if job_commands.apply(tx, (spec,)):
+        return True
+    if is_stopped := jobs.resolve(tx, JOB).state.is_final:
+        job_commands.rerun(tx, JOB, None)
+    return is_stopped
+
+
+@app.query(name="disk_of_registry")
+def disk_of_registry(view: View) -> str | None:
+    spec = job_commands.stored_spec(view, JOB)
+    return spec.disks[0].name if spec and spec.is_registry else None
+
+
+def address(view: View) -> Address:
+    if disk_of_registry(view) is None:
+        raise NotFound(f"{image_names.CLUSTER_HOST} is not enabled.\nRun `raftctl registry enable`.")
+    for _, task in view.find(tasks.serving, JOB):
+        for _, found in task.vitals.addresses if task.vitals else ():
+            return found
+    raise Conflict(f"{image_names.CLUSTER_HOST} is down.\nSee `raftctl job why {JOB}`.")
+
+
+@app.command(name="log_in")
+def log_in(tx: Transaction, host: str, login: Login) -> bool:
+    """Returns whether that has changed it."""
+    if (host := image_names.registry_host(host)) == image_names.CLUSTER_HOST:
+        raise Invalid(f"{host} takes no login: it lets in the cluster's members")
+    if bool(login.username) != bool(login.password) or ":" in login.username:
+        raise Invalid("a login takes a user's name with no colon, and a password")
+    if any(char < " " or char == "\x7f" for char in login.username + login.password):
+        raise Invalid("a user's name or a password cannot hold a line break or another control character")
+    if len(login.password.encode()) > _MAX_PASSWORD or len(login.username + login.authority) > _MAX_LOGIN:
+        raise Invalid(f"a password may have {_MAX_PASSWORD:,} bytes, and a CA's file 64 KiB")
+    is_new = tx.get(logins, host) != login
+    tx.put(logins, host, login)
+    return is_new
+
+
+@app.command(name="log_out")
+def log_out(tx: Transaction, host: str) -> None:
+    if tx.delete(logins, image_names.registry_host(host)) is None:
+        raise NotFound(f"there is no login for {host}")
+
+
+def login_for(view: View, node_id: str, task_id: str) -> Login | None:
+    container = secrets.entitling_spec(view, node_id, task_id).container
+    return view.get(logins, image_names.Reference.parse(container.image).host) if container else None

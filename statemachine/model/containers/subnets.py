@@ -1,0 +1,123 @@
+"""The containers' network: the cluster's range, and each node's subnet of that."""
+
+import msgspec
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict, Invalid
+from statemachine.kernel.public import public
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model import events
+from statemachine.model.cluster import nodes
+from statemachine.model.containers.ip_ranges import Range, is_ip
+from statemachine.model.jobs import records as jobs
+from statemachine.model.texts import quoted
+
+app = App("raftctl.subnets")
+
+ALL = "all"
+_MAX_SUBNET_BITS = 14
+
+
+class Network(Record):
+    range: str
+    prefix: int
+    """The length of each node's subnet."""
+    in_use: bool
+    """A job has named an image. Until then, no node changes anything on its machine."""
+
+
+class Subnet(Record):
+    node: str
+    cidr: str
+    host: str
+    """The IP address to which other nodes send its traffic."""
+
+
+@public
+class NetworkInfo(msgspec.Struct, frozen=True):
+    range: str
+    prefix: int
+    subnets: dict[str, str]
+    """By the node's name."""
+
+
+USUAL = Network("10.210.0.0/16", 24, in_use=False)
+networks = app.table("network", Network)
+subnets = app.table("subnets", Subnet)
+"""By node."""
+everything = subnets.index("all", lambda _: ALL)
+
+
+def network(view: View) -> Network:
+    return view.get(networks, "") or USUAL
+
+
+@app.query(name="describe")
+def describe(view: View) -> NetworkInfo:
+    assigned = sorted((nodes.name_of(view, subnet.node), subnet.cidr) for subnet in view.values(subnets))
+    return NetworkInfo(network(view).range, network(view).prefix, dict(assigned))
+
+
+def note_use(tx: Transaction) -> None:
+    if not network(tx).in_use:
+        tx.put(networks, "", replace(network(tx), in_use=True))
+
+
+@app.command(name="configure", quota=False)
+def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
+    """Every node is then assigned another subnet. Returns whether anything has changed."""
+    old = network(tx)
+    whole = _parse(old.range if cidr is None else cidr)
+    new = replace(old, range=str(whole), prefix=old.prefix if prefix is None else prefix)
+    most = min(29, whole.prefix + _MAX_SUBNET_BITS)
+    if not whole.prefix <= new.prefix <= most:
+        raise Invalid(f"a subnet of {whole} has a prefix from {whole.prefix} to {most}, and not {new.prefix}")
+    if new == old:
+        return False
+    for _, job in tx.find(jobs.active):
+        if (job.running or job.outgoing) and _has_had_containers(tx, job):
+            raise Conflict(f"job {job.name} has containers in the present range.\nStop it first.")
+    for node_id, _subnet in list(tx.items(subnets)):
+        tx.delete(subnets, node_id)
+    tx.put(networks, "", new)
+    events.record(tx, "node", "network", f"is now {new.range}, in subnets of /{new.prefix}")
+    return True
+
+
+@app.command(name="assign", quota=False)
+def assign(tx: Transaction, node_id: str, host: str) -> Subnet:
+    """The subnet that the node has, or else the first that is free."""
+    node = nodes.require(tx, node_id)
+    if not is_ip(host):
+        raise Invalid("a subnet's traffic goes to an IP address")
+    old = tx.get(subnets, node_id)
+    subnet = Subnet(node_id, old.cidr if old else _first_free(tx), host)
+    if subnet != old:
+        tx.put(subnets, node_id, subnet)
+        events.record(tx, "node", node.name, f"has the subnet {subnet.cidr}")
+    return subnet
+
+
+def _has_had_containers(view: View, job: jobs.JobRecord) -> bool:
+    return any(spec.container for spec in jobs.specs_of(view, job.name).values())
+
+
+def _first_free(view: View) -> str:
+    plan, taken = network(view), {subnet.cidr for subnet in view.values(subnets)}
+    for candidate in map(str, _parse(plan.range).split(plan.prefix)):
+        if candidate not in taken:
+            return candidate
+    raise Conflict(
+        f"all {len(taken)} subnets of {plan.range} are assigned. Remove a node, or widen that with `raftctl network`"
+    )
+
+
+def _parse(cidr: str) -> Range:
+    if (whole := Range.parse(cidr.strip(" "))) is None:
+        raise Invalid(f"{quoted(cidr)} is not the start of an IPv4 range, such as 10.210.0.0/16")
+    if not 8 <= whole.prefix <= 29 or whole.start >> 24 in (0, 127, *range(224, 256)):
+        raise Invalid(f"{whole} cannot be the containers' range: it must be unicast, from /8 to /29")
+    return whole

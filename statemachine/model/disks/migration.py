@@ -1,0 +1,175 @@
+"""Moving a local disk: its new node copies it while nobody holds it, and one command then changes its owner."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict
+from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
+from statemachine.kernel.steps import Steps
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model import events
+from statemachine.model.cluster import nodes, record as cluster
+from statemachine.model.cluster.nodes import Node, NodeState
+from statemachine.model.disks import leases, records as disks
+from statemachine.model.disks.records import Disk, Shape, Source, Volume, VolumeState
+from statemachine.model.jobs import records as jobs
+from statemachine.model.scheduling.eligibility import is_eligible
+
+app = App("raftctl.moves")
+
+MAX_VOLUMES = 256
+"""On one node."""
+_emptying = nodes.nodes.index("emptying", lambda node: (node.drain and node.drain.with_disks) or None)
+
+
+def objection(view: View, node: Node, shape: Shape) -> str | None:
+    """Why this node can't be given a volume."""
+    if node.state is not NodeState.READY or node.leaving:
+        return f"{node.name} is {'being removed' if node.leaving else node.state}"
+    if node.embedded:
+        return f"{node.name} is a replica inside another program, and runs no tasks"
+    if shape.kind == "block" and node.user != "root":
+        return f"a block disk needs a daemon that runs as root, and that of {node.name} runs as {node.user}"
+    if next(islice(view.find(disks.by_node, node.id), MAX_VOLUMES - 1, None), None):
+        return f"{node.name} has reached its limit of {MAX_VOLUMES} disks"
+    return None
+
+
+@app.command(name="begin", quota=False)
+def begin(tx: Transaction, name: str, node: str) -> str | None:
+    """From now on, no lease is granted. Returns the volume that it is moving to, or None if it is there."""
+    disk, target = disks.resolve(tx, name), nodes.resolve(tx, node)
+    source = _require_movable(tx, disk)
+    if incoming := disks.incoming_of(tx, disk):
+        if incoming.node != target.id:
+            raise Conflict(
+                f"disk {name} is being moved to {nodes.name_of(tx, incoming.node)}.\n"
+                f"Call that off with `raftctl disk move --cancel {name}`."
+            )
+        return incoming.id
+    if source.node == target.id:
+        return None
+    if words := objection(tx, target, disk.shape):
+        raise Conflict(f"cannot move disk {name}: {words}")
+    state = VolumeState.AWAITED if tx.get(leases.leases, name) else VolumeState.FILLING
+    incoming = Volume(
+        disks.new_volume_id(tx, name, disk.shape), name, target.id, disk.shape, state, Source(source.node, source.id)
+    )
+    tx.put(disks.volumes, incoming.id, incoming)
+    tx.put(disks.disks, name, replace(disk, incoming=incoming.id, move_failure=None))
+    events.record(tx, "disk", name, f"is being moved from {nodes.name_of(tx, source.node)} to {target.name}")
+    return incoming.id
+
+
+@app.command(name="cancel", quota=False)
+def cancel(tx: Transaction, name: str, why: str) -> bool:
+    """Returns whether it was moving."""
+    return abandon(tx, disks.resolve(tx, name), why[: disks.MAX_TROUBLE])
+
+
+def abandon(tx: Transaction, disk: Disk, why: str) -> bool:
+    if disk.incoming:
+        disks.advance(tx, disks.incoming_of(tx, disk), VolumeState.DOOMED)
+        tx.put(disks.disks, disk.name, replace(disk, incoming=None, move_failure=why))
+        events.record(tx, "disk", disk.name, f"stays where it was: {why}")
+    return disk.incoming is not None
+
+
+def finish(tx: Transaction, copy: Volume) -> None:
+    disk = disks.resolve(tx, copy.disk)
+    if nodes.require(tx, copy.node).leaving:
+        abandon(tx, disk, f"{nodes.name_of(tx, copy.node)} is being removed")
+        return
+    disks.advance(tx, disks.volume_of(tx, disk), VolumeState.DOOMED)
+    disks.advance(tx, replace(copy, source=None, copied=0, total=0), VolumeState.READY)
+    tx.put(disks.disks, disk.name, replace(disk, volume=copy.id, incoming=None))
+    events.record(tx, "disk", disk.name, f"has moved to {nodes.name_of(tx, copy.node)}")
+
+
+def forget_all(tx: Transaction) -> None:
+    """For a new history. The old one may have ended a move either way, or its new node be gone: no copy is deleted.
+
+    Nor is a volume made: it may have been made, filled and moved away since.
+    """
+    for volume in list(tx.values(disks.volumes)):
+        if volume.state in (VolumeState.NEW, VolumeState.DOOMED) and tx.get(disks.disks, volume.disk):
+            tx.delete(disks.volumes, volume.id)
+    for name, disk in list(tx.find(disks.moving)):
+        tx.delete(disks.volumes, disk.incoming or "")
+        why = "the cluster was restored or recovered"
+        tx.put(disks.disks, name, replace(disk, incoming=None, move_failure=why))
+
+
+def may_read(view: View, reader: str, incoming: str, source: Source) -> bool:
+    volume = view.get(disks.volumes, incoming)
+    return volume is not None and (volume.node, volume.state, volume.source) == (reader, VolumeState.FILLING, source)
+
+
+@app.while_leader
+async def see_to_moves(leader: AsyncLeadership) -> None:
+    """Calls off those whose nodes have gone, and begins those that a drain asks for."""
+    view, seen = leader.view, None
+    async for *about_disks, _, _ in leader.changed_keys(disks.disks, disks.volumes, nodes.nodes, jobs.jobs):
+        if seen == (seen := _outlook(view)) and not any(about_disks):
+            continue
+        while doomed := next(_doomed(view), None):
+            await leader.call(cancel, *doomed)
+        while due := await read_in_slices(leader, _next_due):
+            await leader.call(begin, *due)
+
+
+def destination(view: View, disk: Disk) -> Node | None:
+    """For a drain: where the disk's jobs could run, and if possible where their other disks are going."""
+    users = [job for _, job in view.find(jobs.using_disks) if disk.name in job.disks]
+    wanted = [jobs.current_spec(view, job) for job in users if not job.is_over or job.is_scheduled]
+    companions = filter(None, (view.get(disks.disks, name) for job in users for name in job.disks))
+    volumes = [volume for each in companions if (volume := _next_volume(view, each))]
+    company, shapes = {volume.node for volume in volumes}, {volume.shape for volume in volumes}
+
+    def rank(node: Node) -> tuple[bool, bool, int, int]:
+        would_part_them = any(objection(view, node, shape) for shape in shapes)
+        return would_part_them, node.id not in company, len(disks.held_by(view, node.id)), node.tasks
+
+    able = (node for node in view.values(nodes.nodes) if not (node.cordoned or objection(view, node, disk.shape)))
+    return min((node for node in able if all(is_eligible(node, spec) for spec in wanted)), key=rank, default=None)
+
+
+def _outlook(view: View) -> object:
+    """What, apart from the disks, decides whether a move can go on and where a drain would send one."""
+    users = view.find(jobs.using_disks) if next(view.find(_emptying), None) else ()
+    return cluster.get(view).node_changes, [(name, job.iteration, job.is_over) for name, job in users]
+
+
+def _next_volume(view: View, disk: Disk) -> Volume | None:
+    return disks.incoming_of(view, disk) or disks.volume_of(view, disk)
+
+
+def _doomed(view: View) -> Iterator[tuple[str, str]]:
+    for name, disk in view.find(disks.moving):
+        for volume in filter(None, (disks.volume_of(view, disk), disks.incoming_of(view, disk))):
+            if (node := nodes.require(view, volume.node)).is_gone or node.state is NodeState.STOPPED:
+                yield name, f"{node.name} is {'being removed' if node.leaving else node.state}"
+
+
+def _next_due(view: View) -> Steps[tuple[str, str] | None]:
+    for _, node in view.find(_emptying):
+        for disk in disks.held_by(view, node.id) if node.state is NodeState.READY and not node.leaving else ():
+            if not (disk.incoming or disk.move_failure) and (target := destination(view, disk)):
+                return disk.name, target.name
+            yield
+    return None
+
+
+def _require_movable(view: View, disk: Disk) -> Volume:
+    if disk.shape.kind == "shared":
+        raise Conflict(f"disk {disk.name} is shared, so it goes wherever its job is placed")
+    volume = disks.volume_of(view, disk)
+    if volume is None or volume.state is not VolumeState.READY:
+        raise Conflict(f"disk {disk.name} {'has not been made yet' if volume else 'was lost with its node'}")
+    if (node := nodes.require(view, volume.node)).state is not NodeState.READY:
+        raise Conflict(f"cannot move disk {disk.name}: it is on {node.name}, which is {node.state}")
+    return volume

@@ -1,0 +1,210 @@
+"""Making and removing disks, and what their nodes report of that."""
+
+from itertools import islice
+from typing import Annotated
+
+import msgspec
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.commands import StoredAs
+from statemachine.kernel.errors import Conflict, Denied, Invalid
+from statemachine.kernel.records import Record
+from statemachine.kernel.steps import Steps
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model import events
+from statemachine.model.cluster import nodes
+from statemachine.model.disks import leases, migration, records as disks
+from statemachine.model.disks.records import Disk, Shape, Volume, VolumeState
+from statemachine.model.jobs import change_record, records as jobs, schedules, spec as specs, tasks
+from statemachine.model.names import check_name
+from statemachine.model.scheduling.eligibility import is_eligible
+from statemachine.model.texts import quoted
+
+app = App("raftctl.provisioning")
+
+MAX_DISKS = 4096
+MIN_BLOCK = 8 * 2**20
+_MAX_LACKING = 64
+
+
+class VolumeReport(Record):
+    volume: str
+    state: VolumeState
+    """What its node was acting on."""
+    is_done: bool = False
+    trouble: str | None = msgspec.field(name="trouble", default=None)
+    copied: int = 0
+    total: int = 0
+
+
+def check(name: str, shape: Shape) -> None:
+    check_name("disk", name)
+    if shape.kind == "block" and not MIN_BLOCK <= shape.size < 2**60:
+        raise Invalid("a block disk needs a size, of at least 8 MiB")
+    if shape.kind != "block" and shape.size:
+        raise Invalid(f"a {shape.kind} disk has no size of its own. Only a block disk has")
+    if (shape.kind == "shared") != (shape.path is not None):
+        raise Invalid("a shared disk needs a path, and no other kind takes one")
+    if shape.path is not None and not specs.is_absolute(shape.path):
+        raise Invalid(f"{quoted(shape.path, 200)} must be an absolute path below /, with no . or .. in it")
+
+
+@app.command(name="create")
+def create(tx: Transaction, name: str, shape: Shape, node: str | None, nearest: str) -> bool:
+    """On the node that is named, or else on the `nearest` if that will do. Returns whether it is new."""
+    check(name, shape)
+    if node is not None and shape.kind == "shared":
+        raise Invalid("a shared disk is on no one node: it goes wherever its job is placed")
+    if old := tx.get(disks.disks, name):
+        _require_same(tx, old, shape, node)
+        return False
+    _check_against_others(tx, shape)
+    owner = nodes.resolve(tx, node) if node is not None else _first_fit(tx, shape, nearest)
+    if objection := migration.objection(tx, owner, shape):
+        raise Conflict(f"cannot make disk {name}: {objection}")
+    volume = Volume(disks.new_volume_id(tx, name, shape), name, owner.id, shape)
+    tx.put(disks.volumes, volume.id, volume)
+    tx.put(disks.disks, name, Disk(name, shape, volume.id))
+    events.record(tx, "disk", name, f"was created, as {shape.path or f'a {shape.kind} disk on {owner.name}'}")
+    return True
+
+
+@app.command(name="remove", quota=False)
+def remove(tx: Transaction, name: str) -> str | None:
+    """Returns the volume that its node is to delete."""
+    change_record.require_none(tx)
+    change_record.bounded(tx, check_unused(tx, name))
+    return delete(tx, name)
+
+
+def check_unused(view: View, name: str) -> Steps[None]:
+    disk = disks.resolve(view, name)
+    _require_no_lease(view, name)
+    volume = disks.volume_of(view, disk)
+    is_usable = disk.volume is None or (volume and volume.state is VolumeState.READY)
+    if is_usable and (job := (yield from schedules.find_yet_to_run(view, lambda job: name in job.disks))):
+        raise Conflict(f"job {job.name} uses disk {name}.\nChange or remove that job first.")
+
+
+def delete(tx: Transaction, name: str) -> str | None:
+    disk = disks.resolve(tx, name)
+    _require_no_lease(tx, name)
+    for each in (disks.volume_of(tx, disk), disks.incoming_of(tx, disk)):
+        disks.advance(tx, each, VolumeState.DOOMED)
+    tx.delete(disks.disks, name)
+    events.record(tx, "disk", name, "was removed")
+    return disk.volume
+
+
+def _require_no_lease(view: View, name: str) -> None:
+    if lease := view.get(leases.leases, name):
+        holder = f"task {lease.task[:8]} of job {lease.job}, on {nodes.name_of(view, lease.node)}"
+        raise Conflict(f"disk {name} is leased to {holder}.\nStop that job, and see `raftctl disk inspect {name}`.")
+
+
+@app.command(name="remove_unmade", quota=False)
+def remove_unmade(tx: Transaction, name: str) -> bool:
+    """Remove a disk that could not be made, unless it has been made since. Returns whether it was removed."""
+    disk = disks.resolve(tx, name)
+    volume = disks.volume_of(tx, disk)
+    if is_unmade := disks.is_lost(tx, disk) or (volume is not None and volume.state is VolumeState.NEW):
+        remove(tx, name)
+    return is_unmade
+
+
+@app.command(name="report", quota=False)
+def report(tx: Transaction, node_id: str, seen: VolumeReport) -> None:
+    """A report that is repeated or late is ignored."""
+    volume = tx.get(disks.volumes, seen.volume)
+    if volume and volume.node != node_id:
+        raise Denied("a node may report only on its own volumes")
+    if volume is None or volume.state is not seen.state or seen.state in (VolumeState.READY, VolumeState.AWAITED):
+        return
+    trouble = seen.trouble and seen.trouble[: disks.MAX_TROUBLE]
+    if volume.state is VolumeState.FILLING and trouble:
+        migration.abandon(tx, disks.resolve(tx, volume.disk), trouble)
+    elif not seen.is_done:
+        tx.put(disks.volumes, volume.id, replace(volume, trouble=trouble, copied=seen.copied, total=seen.total))
+        if trouble and trouble != volume.trouble:
+            events.record(tx, "warning", volume.disk, trouble)
+    elif volume.state is VolumeState.FILLING:
+        migration.finish(tx, volume)
+    elif volume.state is VolumeState.DOOMED:
+        tx.delete(disks.volumes, volume.id)
+    elif volume.shape.kind == "shared":
+        tx.delete(disks.volumes, volume.id)
+        tx.put(disks.disks, volume.disk, replace(disks.resolve(tx, volume.disk), volume=None))
+    else:
+        disks.advance(tx, volume, VolumeState.READY)
+
+
+@app.command(name="report_mount", quota=False)
+def report_mount(
+    tx: Transaction, node_id: str, name: str, token: int, trouble: Annotated[str | None, StoredAs("trouble")]
+) -> None:
+    """A task that a shared disk's path has let down is not to blame, as long as another node is left to try."""
+    lease = tx.get(leases.leases, name)
+    if lease is None or lease.token != token:
+        return
+    if lease.node != node_id:
+        raise Denied("a node may report only on its own leases")
+    disk, trouble = disks.resolve(tx, name), trouble and trouble[: disks.MAX_TROUBLE]
+    if volume := disks.volume_of(tx, disk):
+        tx.put(disks.volumes, volume.id, replace(volume, trouble=trouble))
+        return
+    others = [pair for pair in disk.lacking if pair[0] != node_id and tx.get(nodes.nodes, pair[0])]
+    lacking = dict(others[:_MAX_LACKING]) | ({node_id: trouble} if trouble else {})
+    tx.put(disks.disks, name, replace(disk, lacking=tuple(lacking.items())))
+    task, is_news = tx.get(tasks.tasks, lease.task), node_id not in dict(disk.lacking) and len(others) < _MAX_LACKING
+    if trouble and is_news and task and not task.state.is_final:
+        spec = jobs.spec_of(tx, task.job, task.iteration)
+        if any(node.id not in lacking and is_eligible(node, spec) for node in tx.values(nodes.nodes)):
+            tx.put(tasks.tasks, task.id, replace(task, evicted=True))
+
+
+def require_no_disks(view: View, node: nodes.Node) -> None:
+    if held := disks.held_by(view, node.id):
+        first = "First" if node.state is nodes.NodeState.READY else f"It is {node.state}. Bring it back and"
+        raise Conflict(
+            f"{node.name} has the only copy of {', '.join(f'disk {disk.name}' for disk in held[:8])}.\n"
+            f"{first} run `raftctl node drain --move-disks {node.name}`, or give its disks up with --force."
+        )
+
+
+def strand(tx: Transaction, node_id: str) -> None:
+    """For a node that has left. It may still be writing to a shared disk, so such a lease is left to lapse."""
+    for _, lease in list(tx.find(leases.by_node, node_id)):
+        if lease.shape.kind != "shared":
+            leases.drop(tx, lease, "ended with its node")
+    for _, volume in list(tx.find(disks.by_node, node_id)):
+        if volume.state is not VolumeState.DOOMED:
+            migration.abandon(tx, disks.resolve(tx, volume.disk), f"{nodes.name_of(tx, node_id)} was removed")
+        if volume.state is VolumeState.READY:
+            events.record(tx, "warning", volume.disk, "was lost with its node")
+        tx.delete(disks.volumes, volume.id)
+
+
+def _require_same(view: View, old: Disk, shape: Shape, node: str | None) -> None:
+    volume = disks.volume_of(view, old)
+    if disks.is_lost(view, old):
+        raise Conflict(f"disk {old.name} was lost with its node.\nRun `raftctl disk rm {old.name}` first.")
+    if old.shape != shape:
+        raise Conflict(f"there is a disk called {old.name} already, with another kind, size or path")
+    if volume and node is not None and nodes.resolve(view, node).id != volume.node:
+        raise Conflict(f"disk {old.name} is on {nodes.name_of(view, volume.node)}.\nSee `raftctl disk move`.")
+
+
+def _check_against_others(view: View, shape: Shape) -> None:
+    if next(islice(view.values(disks.disks), MAX_DISKS - 1, None), None):
+        raise Conflict(f"the cluster has reached its limit of {MAX_DISKS:,} disks")
+    for other in view.values(disks.disks) if shape.path else ():
+        if other.shape.path and specs.overlap(other.shape.path, shape.path or ""):
+            raise Conflict(f"disk {other.name} has the path {other.shape.path}, and two leases would cover one file")
+
+
+def _first_fit(view: View, shape: Shape, nearest: str) -> nodes.Node:
+    """If none will do, it is the nearest, whose objection is then the answer."""
+    everyone = sorted(view.values(nodes.nodes), key=lambda node: (node.cordoned, node.id != nearest, node.name))
+    return next((node for node in everyone if not migration.objection(view, node, shape)), everyone[0])

@@ -1,0 +1,107 @@
+"""Disks as users see them. The fields here are the JSON that the command line prints."""
+
+from itertools import islice
+
+import msgspec
+
+from statemachine.kernel.app import App
+from statemachine.kernel.public import public
+from statemachine.kernel.views import View
+from statemachine.model.cluster import nodes
+from statemachine.model.disks import leases, records as disks, waiters
+from statemachine.model.disks.records import Disk, VolumeState
+
+app = App("raftctl.disk_listings")
+
+PAGE = 200
+_WAITERS_LISTED = 20
+
+
+class DiskMove(msgspec.Struct, frozen=True):
+    node: str
+    copied: int
+    total: int
+    """In bytes. It is 0 until the copy has begun."""
+
+
+@public
+class DiskInfo(msgspec.Struct, frozen=True):
+    name: str
+    kind: str
+    node: str | None
+    """For a shared disk, that of its holder."""
+    state: str
+    """provisioning, failed, ready, leased, releasing, moving or lost."""
+    holder: str | None
+    """The ID of the task that has the lease."""
+    token: int | None
+    job: str | None
+    size: int | None
+    path: str | None
+    volume: str | None
+    """What it is called under `disks` in its node's data directory."""
+    waiting: list[str]
+    """The first jobs in line."""
+    move: DiskMove | None
+    reason: str | None
+
+
+@app.query(name="inspect_disk")
+def inspect_disk(view: View, name: str) -> DiskInfo:
+    disk = disks.resolve(view, name)
+    volume, lease = disks.volume_of(view, disk), view.get(leases.leases, name)
+    incoming, is_local = disks.incoming_of(view, disk), disk.shape.kind != "shared"
+    place = volume if is_local else lease
+    return DiskInfo(
+        name=name,
+        kind=disk.shape.kind,
+        node=nodes.name_of(view, place.node) if place else None,
+        state=_state(view, disk),
+        holder=lease.task if lease else None,
+        token=lease.token if lease else None,
+        job=lease.job if lease else None,
+        size=disk.shape.size or None,
+        path=disk.shape.path,
+        volume=disk.volume if is_local else None,
+        waiting=[waiter.job for _, waiter in islice(view.find(waiters.in_line, name), _WAITERS_LISTED)],
+        move=DiskMove(nodes.name_of(view, incoming.node), incoming.copied, incoming.total) if incoming else None,
+        reason=_reason(view, disk),
+    )
+
+
+@app.query(name="disk_page")
+def disk_page(view: View, after: str) -> list[DiskInfo]:
+    return [inspect_disk(view, name) for name, _ in islice(view.items(disks.disks, after + "\0"), PAGE)]
+
+
+@app.query(name="is_being_deleted")
+def is_being_deleted(view: View, volume_id: str) -> bool:
+    """Whether its node is at it now."""
+    volume = view.get(disks.volumes, volume_id)
+    return bool(volume and not volume.trouble and nodes.require(view, volume.node).state is nodes.NodeState.READY)
+
+
+def _state(view: View, disk: Disk) -> str:
+    volume, lease = disks.volume_of(view, disk), view.get(leases.leases, disk.name)
+    if disks.is_lost(view, disk):
+        return "lost"
+    if volume and volume.state is VolumeState.NEW:
+        return "failed" if volume.trouble else "provisioning"
+    if disk.incoming:
+        return "moving"
+    return "ready" if lease is None else "leased" if lease.state is leases.LeaseState.HELD else "releasing"
+
+
+def _reason(view: View, disk: Disk) -> str | None:
+    volume, lease = disks.volume_of(view, disk), view.get(leases.leases, disk.name)
+    if disks.is_lost(view, disk):
+        return "its node was removed"
+    for node_id, trouble in ((each.node, each.trouble) for each in (lease, volume) if each):
+        node = view.get(nodes.nodes, node_id)
+        if node is None or node.state is not nodes.NodeState.READY:
+            return f"{nodes.name_of(view, node_id)} is {node.state if node else 'removed'}"
+        if trouble:
+            return trouble
+    if disk.move_failure:
+        return f"its last move was called off: {disk.move_failure}"
+    return "; ".join(why for _, why in disk.lacking[:3]) or None

@@ -1,0 +1,250 @@
+"""What users do to jobs: submit, apply, rerun, stop and remove them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated
+
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.commands import StoredAs
+from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
+from statemachine.kernel.steps import Steps, finish
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model import events
+from statemachine.model.cluster import upgrades
+from statemachine.model.containers import subnets
+from statemachine.model.disks import records as disks
+from statemachine.model.jobs import (
+    change_record,
+    dependencies,
+    iterations,
+    reconciler,
+    records as jobs,
+    schedules,
+    secrets,
+    spec as specs,
+)
+from statemachine.model.jobs.records import JobRecord, JobState, Redo
+from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.services import endpoints, reconciler as services
+
+app = App("raftctl.submissions")
+
+MAX_AT_ONCE = 1000
+
+
+@app.command(name="submit")
+def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
+    """Start a job, or a new iteration of one that is over."""
+    change_record.require_none(tx)
+    require_ended(tx, spec.name)
+    change_record.bounded(tx, check(tx, [spec]))
+    define(tx, [spec], "it was submitted")
+    change_record.bounded(tx, schedules.check_limit(tx, [spec]))
+    return _start(tx, spec.name)
+
+
+@app.command(name="apply")
+def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int], ...]:
+    """Create or update all of these, or none. Returns those that differed, each with its new iteration."""
+    change_record.require_none(tx)
+    changed = change_record.bounded(tx, differing(tx, wanted))
+    change_record.check_writes(tx, (writes_for(tx, spec) for spec in changed))
+    change_record.bounded(tx, check(tx, changed))
+    for spec in changed:  # First, so that two jobs can swap their ports.
+        endpoints.withdraw(tx, spec.name)
+    begun = define(tx, changed, "it was applied")
+    change_record.bounded(tx, schedules.check_limit(tx, changed))
+    dependencies.review(tx, [job.name for job in begun])
+    return tuple((job.name, job.iteration) for job in begun)
+
+
+@app.command(name="rerun")
+def rerun(tx: Transaction, reference: str, redo: Annotated[Redo | None, StoredAs("redo")]) -> JobRecord:
+    """Start a job's next iteration now. If its schedule was stopped, that goes on too.
+
+    A service has its tasks replaced, as in an update.
+    """
+    change_record.require_none(tx)
+    if (job := jobs.resolve(tx, reference)).rollout and not job.removing:
+        if redo:
+            raise Conflict(f"job {job.name} is a service, which restarts what fails by itself")
+        finish(check(tx, [jobs.current_spec(tx, job)]))
+        return reconciler.advance(tx, services.define(tx, jobs.current_spec(tx, job), "it was rerun", restart=True))
+    job = _require_idle(tx, reference)
+    spec = jobs.current_spec(tx, job)
+    _check_inputs(tx, spec)
+    iterations.check_backlog(tx, job.is_over)
+    iterations.begin(tx, spec, "it was rerun in part" if redo else "it was rerun", redo=redo)
+    if tx.get(schedules.timetables, job.name) is None:
+        schedules.set_for(tx, spec)
+    return _start(tx, job.name)
+
+
+@app.command(name="rollback", quota=False)
+def rollback(tx: Transaction, reference: str) -> JobRecord:
+    change_record.require_none(tx)
+    job = jobs.resolve(tx, reference)
+    if job.rollout is None or job.state.is_final:
+        raise Conflict(
+            f"job {job.name} is {'stopped' if job.rollout else 'a batch job'}: only a service that runs is rolled back"
+        )
+    job = services.roll_back(tx, job, "an operator asked", is_failure=False)
+    finish(check(tx, [jobs.current_spec(tx, job)]))
+    return reconciler.advance(tx, job)
+
+
+@app.command(name="stop", quota=False)
+def stop(tx: Transaction, reference: str) -> JobRecord:
+    """End a job, and its schedule."""
+    change_record.require_none(tx)
+    job = jobs.resolve(tx, reference)
+    if tx.delete(schedules.timetables, job.name):
+        events.record(tx, "job", job.name, "has had its schedule stopped")
+    job = halt(tx, job)
+    dependencies.review(tx, [job.name])
+    return job
+
+
+def halt(tx: Transaction, job: JobRecord) -> JobRecord:
+    if job.state.is_final and not job.passed_over_for:
+        return job
+    events.record(tx, "job", job.name, "was stopped")
+    endpoints.withdraw(tx, job.name)
+    return reconciler.advance(tx, replace(job, state=JobState.STOPPED, passed_over_for=None))
+
+
+@app.command(name="remove", quota=False)
+def remove(tx: Transaction, reference: str) -> JobRecord:
+    change_record.require_none(tx)
+    job = _require_idle(tx, reference)
+    if waiter := dependencies.waiter_of(tx, job.name):
+        raise Conflict(f"job {waiter.name} is waiting for {job.name}.\nStop or remove that one first.")
+    tx.delete(schedules.timetables, job.name)
+    dependencies.link(tx, job.name, ())
+    events.record(tx, "job", job.name, "was removed")
+    state = job.state if job.state.is_final else JobState.STOPPED
+    return reconciler.advance(tx, replace(job, removing=True, state=state))
+
+
+@app.command(name="note_fetched", quota=False)
+def note_fetched(tx: Transaction, name: str, iteration: int) -> None:
+    """A job that was passed over may yet run in this iteration, so its files are still to come."""
+    if (job := tx.get(jobs.jobs, name)) and job.iteration == iteration and job.is_over and not job.passed_over_for:
+        jobs.save(tx, replace(job, unfetched=False))
+
+
+def stored_spec(view: View, name: str) -> JobSpec | None:
+    job = view.get(jobs.jobs, name)
+    return jobs.current_spec(view, job) if job and not job.removing else None
+
+
+def require_ended(view: View, name: str) -> None:
+    if (earlier := view.get(jobs.jobs, name)) and not earlier.is_over:
+        raise Conflict(f"job {name} has not ended.\nPick another name, or run `raftctl job stop {name}`.")
+
+
+def check_count(number: int) -> None:
+    if number > MAX_AT_ONCE:
+        raise TooLarge(f"at most {MAX_AT_ONCE:,} jobs can be applied together")
+
+
+def writes_for(view: View, spec: JobSpec) -> int:
+    """About how many rows it takes to define a job."""
+    edges = set(spec.after).symmetric_difference(dependencies.before(view, spec.name))
+    ports = 2 * len(spec.service.published) if spec.service else 0
+    return iterations.writes_to_begin(spec) + len(edges) + len(spec.after) // 4 + ports
+
+
+def differing(view: View, wanted: Sequence[JobSpec]) -> Steps[list[JobSpec]]:
+    check_count(len(wanted))
+    for name, times in Counter(spec.name for spec in wanted).items():
+        if times > 1:
+            raise Invalid(f"two jobs are called {name}")
+    changed = []
+    for spec in wanted:
+        if spec != stored_spec(view, spec.name):
+            changed.append(spec)
+        yield
+    return changed
+
+
+def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
+    """Whether these could be begun together."""
+    given, after = {spec.name: spec for spec in new}, {spec.name: spec.after for spec in new}
+    for spec in new:
+        if upgrades.is_done(view):
+            specs.check_lengths(spec)
+        specs.check(spec, has_items=bool(spec.items))
+        _check_inputs(view, spec)
+        _check_kind(view, spec)
+        for earlier in spec.after:
+            if (awaited := given.get(earlier) or stored_spec(view, earlier)) is None:
+                raise NotFound(f"job {spec.name} comes after {earlier}, and there is no such job")
+            if awaited.service:
+                raise Invalid(f"job {spec.name} cannot come after {earlier}: a service never ends")
+        yield
+    endpoints.check(view, new)
+    # A cycle has to pass through a new job that another comes after.
+    awaited_names = {earlier for spec in new for earlier in spec.after}
+    starts = [name for name in after if name in awaited_names or any(dependencies.followers(view, name))]
+    graph = yield from dependencies.reach(
+        starts, lambda name: after[name] if name in after else dependencies.before(view, name)
+    )
+    if looped := (yield from dependencies.find_cycle(graph)):
+        raise Invalid(f"`after` makes a cycle: job {looped} would have to come after itself")
+    iterations.check_backlog(view, sum(not (job := view.get(jobs.jobs, name)) or job.is_over for name in after))
+
+
+def _check_kind(view: View, spec: JobSpec) -> None:
+    if (job := view.get(jobs.jobs, spec.name)) and (job.rollout or spec.service):
+        if job.removing:
+            raise Conflict(f"job {job.name} is being removed. Try again in a moment.")
+        if not (job.rollout and spec.service):
+            raise Conflict(
+                f"job {job.name} cannot change its kind.\nStop it, and run `raftctl job rm {job.name}` first."
+            )
+
+
+def _check_inputs(view: View, spec: JobSpec) -> None:
+    for name in spec.disk_names:
+        disks.resolve(view, name)
+    for variable, secret in spec.secrets:
+        if view.get(secrets.secrets, secret) is None:  # It is not named: a value may have been put in its place.
+            raise NotFound(
+                f"job {spec.name} needs a secret for {variable} that does not exist.\nSee `raftctl secret ls`."
+            )
+
+
+def _require_idle(view: View, reference: str) -> JobRecord:
+    job = jobs.resolve(view, reference)
+    if job.removing:
+        raise NotFound(f"job {job.name} is being removed")
+    if not job.is_over and not (job.is_waiting and not job.outgoing and not job.redo):
+        raise Conflict(f"job {job.name} has not ended.\nRun `raftctl job stop {job.name}` first.")
+    return job
+
+
+def define(tx: Transaction, new: Sequence[JobSpec], why: str) -> list[JobRecord]:
+    """Begin jobs that have been checked. The caller then has their dependencies reviewed."""
+    if any(spec.schedule or spec.after for spec in new):
+        dependencies.raise_version(tx)
+    return [_define_one(tx, spec, why) for spec in new]
+
+
+def _define_one(tx: Transaction, spec: JobSpec, why: str) -> JobRecord:
+    if spec.container:
+        subnets.note_use(tx)
+    if spec.service:
+        return services.define(tx, spec, why)
+    job = iterations.begin(tx, spec, why, asleep=spec.schedule is not None)
+    dependencies.link(tx, spec.name, spec.after)
+    schedules.set_for(tx, spec)
+    return job
+
+
+def _start(tx: Transaction, name: str) -> JobRecord:
+    dependencies.review(tx, [name])
+    return reconciler.advance(tx, jobs.resolve(tx, name))

@@ -1,0 +1,99 @@
+"""Beginning a job's next iteration, and clearing away those before it."""
+
+from itertools import islice
+
+from msgspec.structs import replace
+
+from statemachine.kernel import blobs
+from statemachine.kernel.errors import TooLarge
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model import events
+from statemachine.model.cluster import nodes, upgrades
+from statemachine.model.jobs import records as jobs, tasks
+from statemachine.model.jobs.records import JobRecord, Redo
+from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs.tasks import Task, TaskState
+from statemachine.model.names import new_id
+
+MAX_UNFINISHED = 10_000
+_CLEARED_AT_ONCE = 256
+
+
+def check_backlog(view: View, more: int) -> None:
+    if more and jobs.tally(view).unfinished + more > MAX_UNFINISHED:
+        raise TooLarge(
+            f"the cluster has reached its limit of {MAX_UNFINISHED:,} unfinished jobs. Wait for some to end."
+        )
+
+
+def begin(tx: Transaction, spec: JobSpec, why: str, *, asleep: bool = False, redo: Redo | None = None) -> JobRecord:
+    """The caller then has its dependencies reviewed."""
+    earlier = tx.get(jobs.jobs, spec.name)
+    job = JobRecord(
+        id=earlier.id if earlier else new_id(tx),
+        name=spec.name,
+        iteration=earlier.iteration + 1 if earlier else 1,
+        slots=0 if spec.mode == "global" else spec.slots,
+        submitted_at=tx.now,
+        outgoing=earlier.outgoing + earlier.live if earlier else 0,
+        oldest_iteration=earlier.oldest_iteration if earlier else 1,
+        redo=redo,
+        is_scheduled=spec.schedule is not None,
+        asleep=asleep,
+        blocked=bool(spec.after),
+        unfetched=bool(spec.outputs),
+        disks=spec.disk_names,
+    )
+    blobs.retain(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
+    tx.put(jobs.specs, (job.name, job.iteration), spec)
+    events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}")
+    return jobs.save(tx, job)
+
+
+def writes_to_begin(spec: JobSpec) -> int:
+    """About how many rows `begin` and the review after it write. A large spec counts as several."""
+    return 12 + sum(1 for _ in spec.chunks()) + (len(spec.files) + len(spec.env) + len(spec.command)) // 4
+
+
+def can_clear(job: JobRecord) -> bool:
+    return job.has_garbage and not job.outgoing
+
+
+def clear_some(tx: Transaction, job: JobRecord) -> JobRecord:
+    """Remove some of the oldest iteration. What a partial rerun keeps is counted in the current one instead."""
+    if not can_clear(job):
+        return job
+    redo = job.redo if job.oldest_iteration == job.iteration - 1 else None
+    old = [task for _, task in islice(tx.find(tasks.by_slot, job.name, job.oldest_iteration), _CLEARED_AT_ONCE)]
+    doomed = []
+    for task in old:
+        if redo and _is_kept(tx, task, redo):
+            job = _carry_over(tx, job, task)
+        else:
+            doomed.append(task)
+    tasks.delete(tx, doomed)
+    job = job.counting(dismissed=len(old))
+    if len(old) == _CLEARED_AT_ONCE:
+        return job
+    if spec := tx.delete(jobs.specs, (job.name, job.oldest_iteration)):
+        blobs.release(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
+    return replace(job, oldest_iteration=job.oldest_iteration + 1, redo=None if redo else job.redo)
+
+
+def _is_kept(view: View, task: Task, redo: Redo) -> bool:
+    """Only a slot's last attempt has an ordinal."""
+    if task.ordinal is None or not (
+        task.state is TaskState.SUCCEEDED or (task.state is TaskState.FAILED and not redo.failed)
+    ):
+        return False
+    node = view.get(nodes.nodes, task.node or "")
+    return not redo.missing or (node is not None and not node.is_gone)
+
+
+def _carry_over(tx: Transaction, job: JobRecord, task: Task) -> JobRecord:
+    kept = replace(task, iteration=job.iteration, ordinal=job.ended, ran_in=task.ran_in or task.iteration)
+    tx.put(tasks.tasks, task.id, kept)
+    if task.only_on:
+        job = replace(job, slots=job.slots + 1, begun=max(job.begun, task.slot + 1))
+    return job.counting(completed=1) if task.state is TaskState.SUCCEEDED else job.counting(failed=1)

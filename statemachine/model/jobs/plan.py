@@ -1,0 +1,218 @@
+"""What applying some jobs would change, and where their first tasks would go."""
+
+import heapq
+import shlex
+from collections import Counter
+from hashlib import sha256
+from typing import Literal
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.public import public
+from statemachine.kernel.steps import Steps
+from statemachine.kernel.views import View
+from statemachine.model.cluster import disk_space, nodes
+from statemachine.model.cluster.nodes import Node
+from statemachine.model.disks import queue as disk_queue
+from statemachine.model.jobs import commands as job_commands, records as jobs, schedules, tasks, why
+from statemachine.model.jobs.service_spec import Service
+from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.scheduling.eligibility import demands, refusal
+from statemachine.model.scheduling.gate import with_task
+from statemachine.model.scheduling.scheduler import load
+from statemachine.model.services import reconciler as services
+
+app = App("raftctl.previews")
+
+_FORECAST = 10_000
+"""The most tasks whose places are worked out, for all of the jobs together."""
+_LONGEST_VALUE = 2000
+_NO_ROOM_BESIDE = "no node has room for a new task beside the old ones. Make room, or use `update: {order: stop-first}`"
+
+
+class Difference(msgspec.Struct, frozen=True):
+    field: str
+    old: str | None
+    new: str | None
+
+
+@public
+class JobChange(msgspec.Struct, frozen=True):
+    name: str
+    action: Literal["create", "update", "none"]
+    iteration: int
+    """What it is afterwards."""
+    differences: list[Difference]
+    stops: int
+    """The running tasks that are stopped, or replaced."""
+    placements: dict[str, int]
+    """How many of its first tasks each node would take, as things are now."""
+    recurring: bool
+    """It has a schedule, or comes after a job that has."""
+    warning: str | None
+
+
+class _Room:
+    """The nodes, with the tasks that have been forecast so far."""
+
+    def __init__(self, view: View, room: dict[str, Node]) -> None:
+        self._view, self._nodes = view, room
+        self._heaps: dict[object, list[tuple[float, str]]] = {}
+        """For each set of demands, the nodes that had room when they were last looked at, by their load then."""
+
+    def forecast(self, spec: JobSpec, budget: int) -> Steps[dict[str, int]]:
+        """How many of the job's first tasks each node would take. A job that has to wait takes no room from others."""
+        is_global, home = spec.mode == "global", disk_queue.home_of(self._view, spec.disk_names)
+        if (key := (demands(spec), home)) not in self._heaps:
+            able = (node for node in self._nodes.values() if home in (None, node.id) and self._fits(node, spec))
+            self._heaps[key] = sorted((load(node), node.id) for node in able)
+            yield
+        is_waiting = bool(spec.after or spec.schedule)
+        room = dict(self._nodes) if is_waiting else self._nodes
+        heap = list(self._heaps[key]) if is_waiting or is_global else self._heaps[key]
+        counts: Counter[str] = Counter()
+        left = min(len(heap) if is_global else spec.slots, jobs.concurrency(self._view, spec), budget)
+        while heap and left > 0:
+            seen_load, node_id = heapq.heappop(heap)
+            if self._fits(node := room[node_id], spec):
+                if is_least_loaded := load(node) == seen_load:  # Otherwise another job has been given room on it.
+                    node = room[node_id] = with_task(node, spec)
+                    counts[node.name] += 1
+                    left -= 1
+                if not (is_global and is_least_loaded):
+                    heapq.heappush(heap, (load(node), node_id))
+            yield
+        return dict(sorted(counts.items()))
+
+    def _fits(self, node: Node, spec: JobSpec) -> bool:
+        return not refusal(node, spec, self._view.get(disk_space.by_node, node.id))
+
+
+@app.long_query(name="preview")
+def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
+    changed = yield from job_commands.differing(view, wanted)
+    yield from job_commands.check(view, changed)
+    names, recurrence = {spec.name for spec in changed}, schedules.Recurrence(view, wanted)
+    # A service's tasks keep their room while the new ones start, unless it updates stop-first.
+    stopped = {spec.name for spec in changed if not _keeps_its_tasks(view, spec)}
+    room = _Room(view, (yield from _room_without(view, stopped)))
+    budget, found = _FORECAST, []
+    for spec in wanted:
+        job, warning = view.get(jobs.jobs, spec.name), why.never_fits(view, spec)
+        is_recurring = yield from recurrence.of(spec.name)
+        change = JobChange(spec.name, "none", job.iteration if job else 0, [], 0, {}, is_recurring, warning)
+        if spec.name in names:
+            change = yield from _foresee(view, spec, change, room, budget)
+            budget -= sum(change.placements.values())
+        found.append(change)
+        yield
+    return found
+
+
+def _foresee(view: View, spec: JobSpec, unchanged: JobChange, room: _Room, budget: int) -> Steps[JobChange]:
+    job, old = view.get(jobs.jobs, spec.name), job_commands.stored_spec(view, spec.name)
+    stops, warning = job.running if job else 0, unchanged.warning
+    if _only_scales(view, spec):
+        more = spec.slots - stops if spec.mode == "replicated" else 0
+        placements = (yield from room.forecast(replace(spec, slots=more), budget)) if more > 0 else {}
+        stops = max(0, -more)
+    else:
+        placements = yield from room.forecast(spec, budget)
+        if stops and spec.slots and not placements and _keeps_its_tasks(view, spec):
+            warning = warning or _NO_ROOM_BESIDE
+    return replace(
+        unchanged,
+        action="update" if old else "create",
+        iteration=unchanged.iteration + 1,
+        differences=_differences(old, spec),
+        stops=stops,
+        placements=placements,
+        warning=warning,
+    )
+
+
+def _only_scales(view: View, spec: JobSpec) -> bool:
+    job = view.get(jobs.jobs, spec.name)
+    if job is None or job.rollout is None or job.state.is_final:
+        return False
+    return services.same_template(jobs.current_spec(view, job), spec)
+
+
+def _keeps_its_tasks(view: View, spec: JobSpec) -> bool:
+    return spec.service is not None and (spec.service.update.order == "start-first" or _only_scales(view, spec))
+
+
+def _room_without(view: View, names: set[str]) -> Steps[dict[str, Node]]:
+    """The nodes, once the tasks of these jobs have stopped."""
+    room = dict(view.items(nodes.nodes))
+    for _, task in view.find(tasks.live_by_node):
+        if task.job in names and (node := room.get(task.node or "")):
+            room[node.id] = replace(node, used=node.used - jobs.spec_of(view, task.job, task.iteration).needs)
+        yield
+    return room
+
+
+def _differences(old: JobSpec | None, new: JobSpec) -> list[Difference]:
+    before, after = _fields(old or JobSpec(new.name, (), service=new.service and Service())), _fields(new)
+    return [
+        Difference(field, _short(before.get(field)) if old else None, _short(after.get(field)))
+        for field in after | before
+        if before.get(field) != after.get(field) and (old or after.get(field) is not None)
+    ]
+
+
+def _fields(spec: JobSpec) -> dict[str, object]:
+    """By their names in a job file. A secret is only named."""
+    schedule, memory, space = spec.schedule, spec.needs.memory, spec.needs.disk_space
+    return {
+        "args" if spec.container and spec.container.keeps_entrypoint else "command": shlex.join(spec.command) or None,
+        "image": spec.container and spec.container.image,
+        "mode": spec.mode,
+        "kind": "service" if spec.service else "batch",
+        "replicas" if spec.service else "completions": None if spec.items else spec.slots,
+        "each": f"{spec.slots} items, {_digest(*(each.address for each in spec.items))}" if spec.items else None,
+        "concurrency": spec.concurrency,
+        "retries": spec.retries,
+        "on_lost": spec.on_lost,
+        "timeout": spec.timeout and f"{spec.timeout:g}s",
+        **{f"env.{name}": value for name, value in spec.env},
+        **{f"secrets.{variable}": name for variable, name in spec.secrets},
+        **{f"files.{file.path}": _digest(*file.chunks) + ", executable" * file.executable for file in spec.files},
+        "outputs": shlex.join(spec.outputs) or None,
+        "user": spec.user,
+        "stop.signal": spec.stop_signal,
+        "stop.grace": f"{spec.grace:g}s",
+        "resources.cpu": f"{spec.limits.millicores / 1000:g}" if spec.limits.millicores else None,
+        "resources.memory": why.size_in_words(memory) if memory else None,
+        "resources.disk_space": why.size_in_words(space) if space else None,
+        "resources.processes": spec.limits.processes or None,
+        **{f"constraints.{key}": value for key, value in spec.constraints},
+        **{f"disks.{disk.name}": disk.path or "used" for disk in spec.disks},
+        "after": ", ".join(spec.after) or None,
+        "schedule": schedule and schedule.cron,
+        "timezone": schedule and schedule.timezone,
+        "overlap": schedule and schedule.overlap,
+        **{f"sidecars.{sidecar.name}": shlex.join(sidecar.command) for sidecar in spec.sidecars},
+        **(_service_fields(spec.service) if spec.service else {}),
+    }
+
+
+def _service_fields(service: Service) -> dict[str, object]:
+    published = {name: f"published on {number}" for number, name in service.published}
+    health = asdict(service.health) | {"command": shlex.join(service.health.command) or None}
+    return {
+        **{f"ports.{port.name}": published.get(port.name, "not published") for port in service.ports},
+        **{f"ports.{port.name}.target": port.target for port in service.ports},
+        **{f"health.{'http' if name == 'path' else name}": value for name, value in health.items()},
+        **{f"update.{name}": value for name, value in asdict(service.update).items()},
+    }
+
+
+def _digest(*addresses: str) -> str:
+    return f"content {sha256(''.join(addresses).encode()).hexdigest()[:8]}"
+
+
+def _short(value: object) -> str | None:
+    return None if value is None else str(value)[:_LONGEST_VALUE]

@@ -1,0 +1,237 @@
+"""The job reconciler: the commands that move a job on, and count each slot's ending exactly once."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice, takewhile
+
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Denied
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model import events
+from statemachine.model.cluster import nodes, upgrades
+from statemachine.model.disks import leases
+from statemachine.model.jobs import dependencies, iterations, losses, records as jobs, slots, tasks
+from statemachine.model.jobs.records import JobRecord, JobState
+from statemachine.model.jobs.slots import STEP
+from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs.tasks import Report, Task, TaskState
+from statemachine.model.names import new_id
+from statemachine.model.services import reconciler as services
+
+app = App("raftctl.reconciler")
+
+TASKS_AT_ONCE = 256
+"""About the most tasks that one command should make, stop or delete, for all of its jobs."""
+_JOBS_AT_ONCE = 8
+_SMALL_SERVICE = 32
+
+
+@app.command(name="reconcile", quota=False)
+def reconcile(tx: Transaction, names: tuple[str, ...]) -> None:
+    for name in names:
+        if job := tx.get(jobs.jobs, name):
+            advance(tx, job)
+
+
+@app.command(name="report", quota=False)
+def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
+    """Record what a node has seen of its own tasks. A report that is repeated or late is ignored."""
+    touched: dict[str, None] = {}
+    for seen in reports:
+        task = tx.get(tasks.tasks, seen.task)
+        if task and task.node not in (None, node_id):
+            raise Denied("a node may report only on its own tasks")
+        if task is None or task.node is None or not task.may_become(seen.state):
+            continue
+        observed = task.with_report(seen, tx.now)
+        if seen.state.is_final:
+            _end(tx, observed)
+            touched[task.job] = None
+        else:
+            tx.put(tasks.tasks, task.id, observed)
+        if task.template:
+            touched[task.job] = None
+    if not upgrades.is_done(tx):
+        reconcile(tx, tuple(touched))
+        return
+    # The planner sees to the other jobs, once for all of the reports that have changed them by then.
+    now = next(batches(tx, (name for name in touched if not _reads_many_tasks(tx, jobs.resolve(tx, name)))), ())
+    for name in touched:
+        if name not in now and (job := jobs.resolve(tx, name)).rollout:
+            jobs.save(tx, job.counting(dismissed=1))
+    reconcile(tx, now)
+
+
+@app.command(name="mark_lost", quota=False)
+def mark_lost(tx: Transaction, node_id: str) -> None:
+    """Give up on some tasks of a node that is down or leaving."""
+    node = tx.get(nodes.nodes, node_id)
+    if node and node.is_gone:
+        reason = f"node {node.name} {'was removed' if node.leaving else 'went down'}"
+        stranded = islice(tx.find(tasks.live_by_node, node_id), STEP)
+        report(tx, node_id, tuple(Report(task.id, TaskState.LOST, task.pid, reason=reason) for _, task in stranded))
+
+
+@app.command(name="end_back_offs", quota=False)
+def end_back_offs(tx: Transaction, due: tuple[str, ...]) -> None:
+    for task_id in due:
+        if (task := tx.get(tasks.tasks, task_id)) and task.not_before and task.not_before <= tx.clock:
+            tx.put(tasks.tasks, task_id, replace(task, not_before=None))
+            if (job := jobs.resolve(tx, task.job)).iteration == task.iteration:
+                jobs.save(tx, job.counting(delayed=-1))
+
+
+@app.while_leader
+async def time_back_offs(leader: AsyncLeadership) -> None:
+    async for due in leader.deadlines(tasks.delayed):
+        await leader.call(end_back_offs, due)
+
+
+@app.while_leader
+async def time_rollouts(leader: AsyncLeadership) -> None:
+    async for due in leader.deadlines(jobs.by_deadline):
+        await leader.call(reconcile, next(batches(leader.view, due)))
+
+
+def batches(view: View, names: Iterable[str]) -> Iterator[tuple[str, ...]]:
+    """These jobs, in groups that one `reconcile` can take."""
+    batch: list[str] = []
+    total = 0
+    for name in names:
+        if (job := view.get(jobs.jobs, name)) is None:
+            continue
+        is_heavy = _reads_many_tasks(view, job)
+        work = TASKS_AT_ONCE if is_heavy else STEP // 2 if job.has_garbage else min(job.slots, STEP)
+        if batch and (len(batch) == _JOBS_AT_ONCE or total + work > TASKS_AT_ONCE):
+            yield tuple(batch)
+            batch, total = [], 0
+        batch.append(name)
+        total += work
+    if batch:
+        yield tuple(batch)
+
+
+def _reads_many_tasks(view: View, job: JobRecord) -> bool:
+    """Each step of a service reads all of its tasks, and a global job's survey reads every node."""
+    if job.removing:
+        return False
+    spec = jobs.current_spec(view, job)
+    if spec.mode == "global" and (job.rollout or slots.is_survey_due(view, job)):
+        return next(islice(view.items(nodes.nodes), _SMALL_SERVICE, None), None) is not None
+    return job.rollout is not None and max(spec.slots, job.slots, job.live) > _SMALL_SERVICE
+
+
+def has_work(view: View, job: JobRecord) -> bool:
+    """Whether `reconcile` would change anything."""
+    if job.rollout and not job.removing:
+        return services.has_work(view, job)
+    return (
+        iterations.can_clear(job)
+        or (job.has_overshot and not job.warned)
+        or bool(_tasks_to_stop(view, job))
+        or slots.can_begin(view, job)
+        or _is_done(view, job)
+    )
+
+
+def advance(tx: Transaction, job: JobRecord) -> JobRecord:
+    """Take one bounded step with a job, and store it."""
+    if job.rollout and not job.removing:
+        return services.advance(tx, job)
+    if job.has_overshot and not job.warned:
+        job = replace(job, warned=True)
+        counts = f"{job.ended} slots have ended and {job.live} are live, of {job.slots}"
+        events.record(tx, "warning", job.name, f"has overshot, and is given no more tasks: {counts}")
+    for task in _tasks_to_stop(tx, job):
+        if task.state is TaskState.PENDING:
+            job = slots.drop(tx, job, task).counting(stopped=task.iteration == job.iteration)
+        else:
+            tx.put(tasks.tasks, task.id, replace(task, stop_asked_at=tx.now))
+            job = job.counting(dismissed=1)
+    job = iterations.clear_some(tx, job)
+    if job.oldest_iteration > job.iteration:
+        jobs.delete(tx, job.name)
+        return job
+    job = slots.begin_some(tx, job)
+    if not _is_done(tx, job):
+        return jobs.save(tx, job)
+    job = jobs.save(tx, replace(job, state=JobState.SUCCEEDED if job.completed >= job.slots else JobState.FAILED))
+    events.record(tx, "job", job.name, f"has {job.state}: {job.completed} of {job.slots} slots succeeded")
+    dependencies.review(tx, [job.name])
+    return job
+
+
+def _is_done(view: View, job: JobRecord) -> bool:
+    if job.ended < job.slots or job.state.is_final or job.is_waiting or job.redo:
+        return False
+    return jobs.current_spec(view, job).mode != "global" or (job.slots > 0 and not slots.is_survey_due(view, job))
+
+
+def _tasks_to_stop(view: View, job: JobRecord) -> list[Task]:
+    if job.state is JobState.STOPPED or job.outgoing:
+        last = job.iteration - (job.state is not JobState.STOPPED)
+        unstopped = (task for _, task in view.find(tasks.unstopped, job.name))
+        return list(islice(takewhile(lambda task: task.iteration <= last, unstopped), STEP))
+    if job.state.is_final and job.queued:  # It has overshot.
+        return [task for _, task in islice(view.find(tasks.placeable, job.name, job.iteration), STEP)]
+    return []
+
+
+def _end(tx: Transaction, task: Task) -> None:
+    """Store a placed task's final state, free its room, and either retry its slot or count it."""
+    assert task.node is not None
+    job, spec = jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
+    node = nodes.require(tx, task.node)
+    nodes.save(tx, replace(node, used=node.used - spec.needs, tasks=max(0, node.tasks - 1)))
+    if spec.disks:
+        leases.note_ending(tx, task.id)
+    has_died = task.state is TaskState.LOST and not task.evicted and losses.has_died(tx, node)
+    deaths = losses.earlier_deaths(tx, task.id) + has_died
+    if job.rollout:
+        job = job.counting(running=-1)
+    elif task.iteration < job.iteration:
+        job = job.counting(outgoing=-1)
+    elif (
+        _deserves_retry(job := job.counting(running=-1), task, spec)
+        and not (task.only_on and node.is_gone)
+        and deaths < losses.MAX_DEATHS
+    ):
+        job = _retry(tx, job, task, deaths)
+    else:
+        if deaths == losses.MAX_DEATHS:
+            why = f"A node has now died under this slot {deaths} times, so it is not tried again"
+            task = replace(task, reason=f"{task.reason}. {why}")
+        task = replace(task, ordinal=job.ended)
+        if task.state is TaskState.SUCCEEDED:
+            job = job.counting(completed=1)
+        elif job.state is JobState.STOPPED and task.state is not TaskState.FAILED:
+            job = job.counting(stopped=1)
+        else:
+            job = job.counting(failed=1)
+    tx.put(tasks.tasks, task.id, replace(task, item=None))
+    jobs.save(tx, job)
+
+
+def _deserves_retry(job: JobRecord, task: Task, spec: JobSpec) -> bool:
+    if job.state.is_final or job.ended + job.live >= job.slots:
+        return False
+    if task.was_lost:
+        return spec.on_lost == "retry"
+    return task.state is not TaskState.SUCCEEDED and task.failures < spec.retries
+
+
+def _retry(tx: Transaction, job: JobRecord, task: Task, deaths: int) -> JobRecord:
+    """A slot's first loss is no fault of its own, and so costs it no time."""
+    is_lost = task.was_lost
+    pause = slots.back_off(task.attempt - is_lost)
+    retry = Task(
+        new_id(tx), task.job, task.iteration, task.slot, task.attempt + 1, task.failures + (not is_lost), task.item
+    )
+    retry = replace(retry, only_on=task.only_on, not_before=tx.clock + pause if pause else None, created_at=tx.now)
+    tx.put(tasks.tasks, retry.id, retry)
+    if deaths:
+        tx.put(losses.deaths, retry.id, losses.Deaths(deaths))
+    return job.counting(queued=1, delayed=pause > 0)

@@ -1,0 +1,203 @@
+"""Schedules. The leader works out when each is due, which takes time-zone data. These commands count each time once.
+
+A scheduled job heads a pipeline: itself, and the jobs behind it that have no schedule. They run again together.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import TooLarge
+from statemachine.kernel.records import Record
+from statemachine.kernel.steps import Steps, TooMuchWork
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model import events
+from statemachine.model.jobs import change_record, dependencies, iterations, records as jobs
+from statemachine.model.jobs.records import JobRecord, JobState
+from statemachine.model.jobs.spec import JobSpec, Schedule
+
+app = App("raftctl.schedules")
+
+MAX_RECURRING = 10_000
+"""Nothing collects them."""
+_FATES = {"skip": "skipped", "queue": "queued"}
+
+
+class Due(Record):
+    at: float | None
+    """None means never."""
+    words: str
+    """The time in RFC 3339, or else why there is none."""
+
+
+class Timetable(Record):
+    schedule: Schedule
+    since: float
+    """When it was set, or last came due."""
+    due: Due | None = None
+    queued: bool = False
+    """A run is waiting for the last to end."""
+
+
+timetables = app.table("timetables", Timetable)
+"""By job."""
+by_due = timetables.index("due", lambda timetable: timetable.due.at if timetable.due else 0.0)
+queued = timetables.index("queued", lambda timetable: timetable.queued or None)
+
+
+def set_for(tx: Transaction, spec: JobSpec) -> None:
+    if spec.schedule:
+        tx.put(timetables, spec.name, Timetable(spec.schedule, tx.now))
+    else:
+        tx.delete(timetables, spec.name)
+
+
+@app.command(name="set_due", quota=False)
+def set_due(tx: Transaction, name: str, seen: Timetable, due: Due) -> None:
+    if tx.get(timetables, name) == seen:
+        tx.put(timetables, name, replace(seen, due=due))
+
+
+@app.command(name="fire", quota=False)
+def fire(tx: Transaction, name: str, seen: Timetable, following: Due) -> None:
+    """The time in `seen` has come. However many others have passed since, this is the one run for them all."""
+    if tx.get(timetables, name) != seen or change_record.current(tx):
+        return
+    tx.put(timetables, name, Timetable(seen.schedule, tx.now, following))
+    _run_or_hand_over(tx, name, is_queued=False)
+
+
+@app.command(name="run_queued", quota=False)
+def run_queued(tx: Transaction, name: str) -> None:
+    if (timetable := tx.get(timetables, name)) and timetable.queued and not change_record.current(tx):
+        _run_or_hand_over(tx, name, is_queued=True)
+
+
+def _run_or_hand_over(tx: Transaction, head: str, *, is_queued: bool) -> None:
+    """A pipeline that is too large for one command is left to `large_changes.py`."""
+    try:
+        names, is_busy = change_record.bounded(tx, survey(tx, head))
+        change_record.check_writes(tx, (writes_for(tx, name) for name in names))
+    except TooMuchWork:
+        change_record.start(tx, "run_schedule", head)
+        return
+    if not (is_queued and is_busy) and settle_overlap(tx, head, is_busy):
+        run(tx, head, names)
+
+
+def settle_overlap(tx: Transaction, head: str, is_busy: bool) -> bool:
+    """Returns whether a run that is due begins now. Otherwise it is skipped or queued."""
+    timetable = tx.get(timetables, head)
+    assert timetable is not None
+    overlap = timetable.schedule.overlap if is_busy else None
+    if timetable.queued != (overlap == "queue"):
+        tx.put(timetables, head, replace(timetable, queued=overlap == "queue"))
+    if overlap in _FATES:
+        events.record(tx, "job", head, f"came due while it was running, so the run was {_FATES[overlap]}")
+    return overlap not in _FATES
+
+
+def survey(view: View, head: str) -> Steps[tuple[list[str], bool]]:
+    """The jobs of a pipeline, and whether its last run is still going on."""
+    names, seen, is_busy = [head], {head}, False
+    is_reviewing = dependencies.has_reviews(view)
+    for name in names:
+        job = jobs.resolve(view, name)
+        is_busy = is_busy or not (job.is_over or job.is_waiting)
+        if is_reviewing and not is_busy and job.is_waiting and not job.asleep:  # It may be about to start.
+            is_busy = not dependencies.awaited(view, name)
+            yield from (None for _ in dependencies.before(view, name))
+        for later in dependencies.followers(view, name):
+            if later not in seen:
+                seen.add(later)
+                if not jobs.resolve(view, later).is_scheduled:
+                    names.append(later)
+            yield
+        yield
+    return names, is_busy
+
+
+def writes_for(view: View, name: str) -> int:
+    """About how many rows it takes to run one job of a pipeline again."""
+    return iterations.writes_to_begin(jobs.current_spec(view, jobs.resolve(view, name)))
+
+
+def run(tx: Transaction, head: str, names: Sequence[str]) -> None:
+    for job in [jobs.resolve(tx, name) for name in names]:
+        if job.state is JobState.STOPPED or not (job.is_waiting or job.passed_over_for):
+            iterations.begin(tx, jobs.current_spec(tx, job), f"the schedule of {head} came due")
+        elif job.asleep:
+            jobs.save(tx, replace(job, asleep=False))
+            events.record(tx, "job", job.name, "came due")
+    dependencies.review(tx, names)
+
+
+class Recurrence:
+    """Which jobs have a schedule, or come after one that has, once `new` has been applied. It remembers its answers."""
+
+    def __init__(self, view: View, new: Iterable[JobSpec] = ()) -> None:
+        self._view, self._new = view, {spec.name: spec for spec in new}
+        self._known: dict[str, bool] = {}
+
+    def of(self, name: str) -> Steps[bool]:
+        """It searches depth first, so in a scheduled pipeline it reads few of the edges."""
+        path: dict[str, Iterator[str]] = {}
+        candidate: str | None = name
+        while candidate or path:
+            if candidate is None:
+                self._known[path.popitem()[0]] = False
+            elif self._known.get(candidate) or (candidate not in self._known and self._is_scheduled(candidate)):
+                self._known |= dict.fromkeys((*path, candidate), True)
+                return True
+            elif candidate not in self._known and candidate not in path:
+                spec = self._new.get(candidate)
+                path[candidate] = iter(spec.after) if spec else dependencies.before(self._view, candidate)
+            candidate = next(next(reversed(path.values())), None) if path else None
+            yield
+        return False
+
+    def _is_scheduled(self, name: str) -> bool:
+        if spec := self._new.get(name):
+            return spec.schedule is not None
+        job = self._view.get(jobs.jobs, name)
+        return job is not None and job.is_scheduled
+
+
+def find_yet_to_run(view: View, is_wanted: Callable[[JobRecord], bool]) -> Steps[JobRecord | None]:
+    """Search the jobs that may start a task without being asked again. Unlike ended jobs, they have limits."""
+    for _, job in view.find(jobs.active):
+        if not job.is_over and is_wanted(job):
+            return job
+        yield
+    for name in (yield from _recurring(view, ())):
+        if is_wanted(job := jobs.resolve(view, name)):
+            return job
+        yield
+    return None
+
+
+def check_limit(view: View, new: Sequence[JobSpec]) -> Steps[None]:
+    """Whether these could be begun. It gives the same answer before and after they are."""
+    if any(spec.schedule or spec.after for spec in new) and len((yield from _recurring(view, new))) > MAX_RECURRING:
+        raise TooLarge(f"at most {MAX_RECURRING:,} jobs can have a schedule, or come after one that has. Remove some.")
+
+
+def _recurring(view: View, new: Sequence[JobSpec]) -> Steps[dict[str, list[str]]]:
+    replaced = {spec.name for spec in new}
+    added: dict[str, list[str]] = {}
+    for spec in new:
+        for earlier in spec.after:
+            added.setdefault(earlier, []).append(spec.name)
+        yield
+
+    def followers(name: str) -> Iterator[str]:
+        yield from (later for later in dependencies.followers(view, name) if later not in replaced)
+        yield from added.get(name, ())
+
+    def heads() -> Iterator[str]:
+        yield from (name for name, _ in view.find(jobs.scheduled) if name not in replaced)
+        yield from (spec.name for spec in new if spec.schedule)
+
+    return (yield from dependencies.reach(heads(), followers))

@@ -1,0 +1,97 @@
+"""Secrets. No query returns a value: a gateway gives one only to the node of a live task that uses it."""
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, TooLarge
+from statemachine.kernel.public import public
+from statemachine.kernel.records import Record
+from statemachine.kernel.steps import Steps, collect
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model.jobs import change_record, records as jobs, schedules, tasks
+from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.names import check_name
+from statemachine.model.texts import quoted
+
+app = App("raftctl.secrets")
+
+MAX_VALUE = 64 * 2**10
+
+
+class Secret(Record):
+    value: bytes
+    version: int
+
+    def __repr__(self) -> str:
+        return "Secret(...)"
+
+
+@public
+class SecretInfo(Record):
+    name: str
+    version: int
+    """How many values it has had."""
+
+
+secrets = app.table("secrets", Secret)
+
+
+def check(name: str, value: bytes) -> None:
+    check_name("secret", name)
+    if len(value) > MAX_VALUE:
+        raise TooLarge("the secret is over the limit of 64 KiB")
+    if b"\0" in value:
+        raise Invalid("a secret is given to tasks in a variable, so it cannot hold a NUL character")
+
+
+@app.command(name="put")
+def put(tx: Transaction, name: str, value: bytes) -> bool:
+    """Returns whether that has changed it."""
+    check(name, value)
+    old = tx.get(secrets, name)
+    if old and old.value == value:
+        return False
+    tx.put(secrets, name, Secret(value, old.version + 1 if old else 1))
+    return True
+
+
+@app.command(name="remove")
+def remove(tx: Transaction, name: str) -> None:
+    change_record.require_none(tx)
+    require(tx, name)
+    change_record.bounded(tx, check_unused(tx, name))
+    tx.delete(secrets, name)
+
+
+def require(view: View, name: str) -> None:
+    if view.get(secrets, name) is None:
+        raise NotFound(f"there is no secret called {quoted(name)}")
+
+
+def check_unused(view: View, name: str) -> Steps[None]:
+    def uses_it(job: jobs.JobRecord) -> bool:
+        return name in dict(jobs.current_spec(view, job).secrets).values()
+
+    if job := (yield from schedules.find_yet_to_run(view, uses_it)):
+        raise Conflict(f"job {job.name} uses the secret {name}.\nChange or remove that job first.")
+
+
+@app.long_query(name="listing")
+def listing(view: View) -> Steps[list[SecretInfo]]:
+    return (yield from collect(SecretInfo(name, secret.version) for name, secret in view.items(secrets)))
+
+
+def entitling_spec(view: View, node_id: str, task_id: str) -> JobSpec:
+    """That of a live task, for its own node."""
+    task = view.get(tasks.tasks, task_id)
+    if task is None or task.node != node_id or task.state.is_final:
+        raise Denied("secrets go only to the node of a live task")
+    return jobs.spec_of(view, task.job, task.iteration)
+
+
+def for_task(view: View, node_id: str, task_id: str) -> dict[str, bytes]:
+    values = {}
+    for variable, name in entitling_spec(view, node_id, task_id).secrets:
+        if (secret := view.get(secrets, name)) is None:
+            raise NotFound(f"the secret {name} has been removed")
+        values[variable] = secret.value
+    return values

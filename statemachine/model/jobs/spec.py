@@ -1,0 +1,323 @@
+"""What a job asks for, as it is stored: checked, with its large inputs in blobs."""
+
+import contextlib
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Literal
+
+from statemachine.kernel import blobs
+from statemachine.kernel.errors import Invalid, TooLarge
+from statemachine.kernel.records import Record
+from statemachine.kernel.views import View
+from statemachine.model.containers.image_names import Reference
+from statemachine.model.jobs import service_spec as service_specs
+from statemachine.model.jobs.service_spec import Service
+from statemachine.model.names import check_name, in_variable, is_name
+from statemachine.model.resources import MOST, Resources
+from statemachine.model.texts import quoted
+
+MAX_SLOTS = 1_000_000
+MAX_RETRIES = 1000
+MAX_FILES = 10_000
+MAX_FILE_BYTES = 64 * 2**20
+MAX_ITEM = 64 * 2**10
+MAX_SIDECARS = 8
+MAX_DISKS = 16
+MAX_LISTED = 64
+"""Of `after`, `constraints`, `outputs` and `secrets`, each."""
+MAX_VARIABLES = 2000
+MAX_ARGUMENTS = 50_000
+"""Of a job's command and its sidecars' together."""
+MAX_CHUNKS = 20_000
+MAX_GRACE = 3600
+SIGNALS = "TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "WINCH", "ALRM", "ABRT", "KILL"
+PLACEHOLDER = "{}"
+ITEM_IN_SHELL = '{} in a shell string would run each item as shell code.\nWrite "$RAFTCTL_ITEM" there instead.'
+
+_USER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@$-]{0,63}(:[A-Za-z0-9_.-]{1,64})?")
+_SHELLS = {"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "mksh", "rbash", "tcsh", "yash", "zsh"}
+_SHELL_OPTION_WITH_VALUE = re.compile(r"[-+](?=.*[oO])[A-Za-z]+|--rcfile|--init-file")
+_SHELL_OPTION_WITH_SCRIPT = re.compile(r"-(?=.*c)[A-Za-z]+|--command")
+
+
+class BadField(Invalid):
+    """It knows which field of a job is at fault, so that a job file's reader can name the line."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class Limits(Record):
+    """What a task may not exceed. Zero is no limit."""
+
+    millicores: int = 0
+    memory: int = 0
+    processes: int = 0
+
+
+class Sidecar(Record):
+    name: str
+    command: tuple[str, ...]
+
+
+class Mount(Record):
+    name: str
+    """Of a disk."""
+    path: str | None = None
+    """In a container."""
+
+
+class Container(Record):
+    image: str
+    keeps_entrypoint: bool = False
+    """The job's command holds only arguments for the image's entry point. With none, the image's own are used."""
+    keeps_signal: bool = False
+    """The image says which signal stops it."""
+
+
+class Schedule(Record):
+    cron: str
+    timezone: str = "UTC"
+    overlap: Literal["skip", "queue", "replace"] = "skip"
+
+
+class ShippedFile(Record):
+    path: str
+    """Relative to the task's working directory."""
+    chunks: tuple[str, ...] = ()
+    executable: bool = False
+
+
+class ItemChunk(Record):
+    """A blob of items separated by NULs, for the slots from `first_slot` on."""
+
+    first_slot: int
+    address: str
+
+
+class JobSpec(Record):
+    name: str
+    command: tuple[str, ...]
+    slots: int = 1
+    items: tuple[ItemChunk, ...] = ()
+    concurrency: int | None = None
+    """None means the cores of the READY nodes."""
+    retries: int = 0
+    on_lost: Literal["retry", "fail"] = "retry"
+    timeout: float | None = None
+    env: tuple[tuple[str, str], ...] = ()
+    files: tuple[ShippedFile, ...] = ()
+    needs: Resources = Resources(millicores=100)
+    constraints: tuple[tuple[str, str], ...] = ()
+    limits: Limits = Limits()
+    user: str | None = None
+    stop_signal: str = "TERM"
+    grace: float = 10.0
+    sidecars: tuple[Sidecar, ...] = ()
+    mode: Literal["replicated", "global"] = "replicated"
+    outputs: tuple[str, ...] = ()
+    secrets: tuple[tuple[str, str], ...] = ()
+    """Each variable, with the name of its secret."""
+    after: tuple[str, ...] = ()
+    schedule: Schedule | None = None
+    service: Service | None = None
+    """With this, it is a service, and its slots are its replicas."""
+    disks: tuple[Mount, ...] = ()
+    container: Container | None = None
+    is_registry: bool = False
+
+    @property
+    def driver(self) -> str:
+        return "container" if self.container else "registry" if self.is_registry else "process"
+
+    @property
+    def disk_names(self) -> tuple[str, ...]:
+        return tuple(disk.name for disk in self.disks)
+
+    def chunks(self) -> Iterator[str]:
+        yield from (chunk.address for chunk in self.items)
+        yield from (address for file in self.files for address in file.chunks)
+
+    def item(self, view: View, slot: int) -> str | None:
+        if not self.items:
+            return None
+        chunk = self.items[bisect_right(self.items, slot, key=lambda chunk: chunk.first_slot) - 1]
+        position = slot - chunk.first_slot
+        items = blobs.read(view, chunk.address).split(b"\0", position + 1)
+        return items[position].decode(errors="replace") if 0 <= position < len(items) else ""
+
+    def arguments(self, item: str | None) -> list[str]:
+        """The command for one slot. An item stays within the argument that holds the placeholder."""
+        return [argument if item is None else argument.replace(PLACEHOLDER, item) for argument in self.command]
+
+
+@contextlib.contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Whatever is invalid in the block is this field's fault."""
+    try:
+        yield
+    except BadField:
+        raise
+    except (Invalid, ValueError) as error:
+        raise BadField(field, str(error)) from None
+
+
+def check_lengths(spec: JobSpec) -> None:
+    """Limits that release 0.1 did not have. They keep `check`, and storing the spec, short."""
+    if len(spec.env) > MAX_VARIABLES:
+        raise TooLarge(f"a job's `env` may have {MAX_VARIABLES:,} variables")
+    if len(spec.command) + sum(len(sidecar.command) for sidecar in spec.sidecars) > MAX_ARGUMENTS:
+        raise TooLarge(f"a job's command and sidecars may have {MAX_ARGUMENTS:,} arguments")
+    if len(spec.items) + sum(len(file.chunks) for file in spec.files) > MAX_CHUNKS:
+        raise TooLarge(f"a job's items and files may take {MAX_CHUNKS:,} chunks")
+
+
+def check(spec: JobSpec, *, has_items: bool) -> None:
+    with blaming("name"):
+        check_name("job", spec.name)
+    if spec.slots > MAX_SLOTS:
+        raise TooLarge(f"the job has more slots than the limit of {MAX_SLOTS:,}")
+    for field, is_sound, rule in _rules(spec, has_items):
+        if not is_sound:
+            raise BadField(field, rule)
+    with blaming("files"):
+        _check_files(spec.files)
+
+
+def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
+    """Each with its field, whether it holds, and its words."""
+    if spec.container:
+        with blaming("image"):
+            Reference.parse(spec.container.image)
+    yield from _command_rules(
+        "command", ("entry", *spec.command) if spec.container and spec.container.keeps_entrypoint else spec.command
+    )
+    if spec.service:
+        yield from service_specs.rules(spec.service, spec.slots)
+        is_plain = not (has_items or spec.outputs or spec.after or spec.schedule or spec.timeout or spec.concurrency)
+        yield "kind", is_plain, "a service has a field that is only for batch jobs"
+    yield (
+        "command",
+        not (has_items and puts_item_in_shell(spec.command)),
+        ITEM_IN_SHELL,
+    )
+    yield "completions", spec.slots >= 0, "completions cannot be negative"
+    yield "each", all(0 <= chunk.first_slot < MAX_SLOTS for chunk in spec.items), "the items are not those of slots"
+    yield "concurrency", spec.concurrency is None or spec.concurrency >= 1, "concurrency must be at least 1"
+    yield "retries", 0 <= spec.retries <= MAX_RETRIES, f"retries must be from 0 to {MAX_RETRIES}"
+    yield "timeout", spec.timeout is None or 0 < spec.timeout < 1e9, "a timeout must be above zero and below 30 years"
+    yield "resources.cpu", 1 <= spec.needs.millicores <= MOST.millicores, "a task needs from 0.001 to a million cpu"
+    yield (
+        "resources.memory",
+        0 <= spec.needs.memory <= MOST.memory,
+        "a task's memory cannot be negative, or past any machine's",
+    )
+    yield (
+        "resources.disk_space",
+        0 <= spec.needs.disk_space <= MOST.disk_space,
+        "a task's disk space cannot be negative, or past any machine's",
+    )
+    yield "resources.processes", 0 <= spec.limits.processes <= 2**22, "a task may have up to 4,194,304 processes"
+    for name, value in spec.env:
+        yield f"env.{name}", is_variable(name), f"{quoted(name)} cannot name an environment variable"
+        yield f"env.{name}", "\0" not in value, "a variable cannot hold a NUL character"
+    yield "mode", spec.mode != "global" or (spec.slots == 1 and not has_items), "a global job's slots are its nodes"
+    for field in ("after", "constraints", "outputs", "secrets"):
+        yield field, len(getattr(spec, field)) <= MAX_LISTED, f"a job may list {MAX_LISTED} of these"
+    for number, pattern in enumerate(spec.outputs):
+        rule = f"the output {quoted(pattern)} must be a pattern that stays inside the task's directory"
+        yield f"outputs.{number}", stays_inside(pattern) and len(pattern) <= 1024, rule
+    for variable, secret in spec.secrets:
+        yield f"secrets.{variable}", is_variable(variable), f"{quoted(variable)} cannot name an environment variable"
+        yield f"secrets.{variable}", variable not in dict(spec.env), f"{variable[:80]} is in both `env` and `secrets`"
+        yield f"secrets.{variable}", is_name(secret), "this takes the name of a secret, and never its value"
+    for number, earlier_job in enumerate(spec.after):
+        yield f"after.{number}", is_name(earlier_job), f"{quoted(earlier_job)} cannot name a job"
+    yield from _disk_rules(spec)
+    yield "user", spec.container or ":" not in (spec.user or ""), "only a container's user can be given a group"
+    yield "user", spec.user is None or _USER.fullmatch(spec.user), "a user is a login name or a number"
+    yield "stop.signal", spec.stop_signal in SIGNALS, f"a stop signal is one of {', '.join(SIGNALS)}"
+    yield "stop.grace", 0 <= spec.grace <= MAX_GRACE, "a grace period is at most an hour"
+    yield "sidecars", len(spec.sidecars) <= MAX_SIDECARS, f"a job may have {MAX_SIDECARS} sidecars"
+    for number, sidecar in enumerate(spec.sidecars):
+        with blaming(f"sidecars.{number}.name"):
+            check_name("sidecar", sidecar.name)
+        is_first = all(sidecar.name != earlier.name for earlier in spec.sidecars[:number])
+        yield f"sidecars.{number}.name", is_first, f"two sidecars are called {sidecar.name}"
+        yield from _command_rules(f"sidecars.{number}.command", sidecar.command)
+
+
+def _disk_rules(spec: JobSpec) -> Iterator[tuple[str, object, str]]:
+    if not spec.disks:
+        return
+    yield "disks", len(spec.disks) <= MAX_DISKS, f"a job may have {MAX_DISKS} disks"
+    yield "mode", spec.mode != "global", "a disk has one writer, so a job with disks cannot be global"
+    if spec.service:
+        yield "replicas", spec.slots <= 1, "a disk has one writer, so a service with disks has one replica"
+        rule = "a new task cannot start beside the one that has its disks, so the order is stop-first"
+        yield "update.order", spec.service.update.order == "stop-first", rule
+    for number, disk in enumerate(spec.disks):
+        field, earlier = f"disks.{number}", spec.disks[:number]
+        with blaming(field):
+            check_name("disk", disk.name)
+        is_first = all(in_variable(disk.name) != in_variable(other.name) for other in earlier)
+        yield field, is_first, f"two disks would be in RAFTCTL_DISK_{in_variable(disk.name)}"
+        yield f"{field}.mount", disk.path is None or is_absolute(disk.path), "`mount` is an absolute path below /"
+        yield f"{field}.mount", disk.path is None or spec.container, "`mount` is only for a job with an `image`"
+        is_apart = not any(disk.path and other.path and overlap(disk.path, other.path) for other in earlier)
+        yield f"{field}.mount", is_apart, "one disk cannot be mounted on, or within, another"
+
+
+def _command_rules(field: str, command: tuple[str, ...]) -> Iterator[tuple[str, object, str]]:
+    yield field, command and command[0], "a job needs a command or an image, and a sidecar a command"
+    yield field, not any("\0" in word for word in command), "a command cannot hold a NUL character"
+
+
+def stays_inside(path: str) -> bool:
+    return "\0" not in path and {"", ".", ".."}.isdisjoint(path.split("/"))
+
+
+def is_absolute(path: str) -> bool:
+    return path.startswith("/") and stays_inside(path[1:]) and len(path) <= 1024
+
+
+def overlap(one: str, other: str) -> bool:
+    return f"{one}/".startswith(f"{other}/") or f"{other}/".startswith(f"{one}/")
+
+
+def is_variable(name: str) -> bool:
+    return bool(name) and "=" not in name and "\0" not in name
+
+
+def _check_files(files: tuple[ShippedFile, ...]) -> None:
+    if len(files) > MAX_FILES:
+        raise TooLarge(f"the job ships more files than the limit of {MAX_FILES:,}")
+    for file in files:
+        if not stays_inside(file.path):
+            raise Invalid(f"the shipped path {quoted(file.path, 200)} must stay inside the task's directory")
+    # In this order, a file comes just before another of its name, or before what a folder of its name holds.
+    for first, second in pairwise(sorted(f"{file.path}/" for file in files)):
+        if second.startswith(first):
+            raise Invalid(f"two shipped files would both be called {quoted(first[:-1], 200)}")
+
+
+def puts_item_in_shell(command: tuple[str, ...]) -> bool:
+    return any(PLACEHOLDER in script for script in _shell_scripts(command))
+
+
+def _shell_scripts(command: tuple[str, ...]) -> Iterator[str]:
+    """The arguments that a shell would run as code, also behind a wrapper such as `env` or `timeout`."""
+    words, is_shell, runs_string = iter(command), False, False
+    for word in words:
+        if is_shell and word.startswith(("-", "+")):
+            yield word  # It may only look like an option: `--command=...`, or a script after `--`.
+            runs_string = runs_string or bool(_SHELL_OPTION_WITH_SCRIPT.fullmatch(word))
+            if _SHELL_OPTION_WITH_VALUE.fullmatch(word):
+                next(words, None)
+            continue
+        if runs_string:
+            yield word
+        is_shell, runs_string = word.rpartition("/")[2] in _SHELLS, False

@@ -1,0 +1,54 @@
+"""What ends when a session lapses, and when a lease does."""
+
+from statemachine.kernel.app import App
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.model.cluster import gateways, heartbeats, nodes
+from statemachine.model.disks import leases
+from statemachine.model.jobs import losses, reconciler
+from statemachine.model.jobs.tasks import Report, TaskState, tasks
+from statemachine.model.kv import closing
+from statemachine.model.kv.sessions import MAX_KEYS, by_deadline, sessions
+
+app = App("raftctl.lapses")
+
+SESSIONS_AT_ONCE, LEASES_AT_ONCE = 64, 16
+
+
+@app.command(name="expire_sessions", quota=False)
+def expire_sessions(tx: Transaction, due: tuple[str, ...]) -> None:
+    """It stops once a session's worth of keys has gone. The hook proposes the rest."""
+    keys = 0
+    for session in due:
+        if (current := tx.get(sessions, session)) and current.deadline <= tx.clock and not gateways.spare(tx, session):
+            closing.end_session(tx, session)
+            if node := tx.get(nodes.nodes, session):
+                losses.note_silence(tx, node)
+                heartbeats.lapse(tx, node, f"it was silent for {current.ttl / SECOND:g}s")
+            if (keys := keys + current.keys) >= MAX_KEYS:
+                return
+
+
+@app.while_leader
+async def time_sessions(leader: AsyncLeadership) -> None:
+    async for due in leader.deadlines(by_deadline):
+        await leader.call(expire_sessions, due[:SESSIONS_AT_ONCE])
+
+
+@app.command(name="expire_leases", quota=False)
+def expire_leases(tx: Transaction, due: tuple[str, ...]) -> None:
+    """By now, the supervisors of these tasks have killed them."""
+    for task_id in due:
+        if (deadline := tx.get(leases.deadlines, task_id)) and deadline.at <= tx.clock:
+            shared = [lease for lease in leases.of_task(tx, task_id) if lease.shape.kind == "shared"]
+            if task := tx.get(tasks, task_id):
+                lost = Report(task_id, TaskState.LOST, task.pid, reason=f"its lease on disk {shared[0].disk} lapsed")
+                reconciler.report(tx, shared[0].node, (lost,))
+            for lease in shared:
+                leases.drop(tx, lease, "has lapsed")
+
+
+@app.while_leader
+async def time_leases(leader: AsyncLeadership) -> None:
+    async for due in leader.deadlines(leases.by_deadline):
+        await leader.call(expire_leases, due[:LEASES_AT_ONCE])

@@ -1,0 +1,101 @@
+"""Fair locks. Each contender is a session, which waits in line, and holds the lock until the session ends."""
+
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict, Invalid, LockLost
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model.cluster import record as cluster
+from statemachine.model.kv import sessions
+
+app = App("raftctl.locks")
+
+MAX_NAME = 4 * 2**10
+HELD_BACK = "it is held back after a restore or recovery"
+_GRANTS_AT_ONCE = 256
+
+
+class Contender(Record):
+    lock: str
+    ticket: int
+    token: int | None = None
+    """Set once it holds the lock."""
+
+
+class Grant(Record):
+    session: str
+    token: int
+
+
+contenders = app.table("contenders", Contender)
+"""By session."""
+in_line = contenders.index("line", lambda contender: (contender.lock, contender.ticket))
+
+
+def check_name(lock: object) -> None:
+    if not isinstance(lock, str) or not 0 < len(lock.encode(errors="replace")) <= MAX_NAME:
+        raise Invalid("a lock's name must be a string of 1 byte to 4 KiB")
+
+
+@app.command(name="acquire")
+def acquire(tx: Transaction, lock: str, session: str, ttl: int, wait: bool) -> int | None:
+    """Begin a session that stands in line. Returns its token, if it has the lock at once."""
+    check_name(lock)
+    sessions.begin(tx, session, ttl)
+    tx.put(contenders, session, Contender(lock, tx.next_token()))
+    granted = _grant_next(tx, lock)
+    if granted and granted.session == session:
+        return granted.token
+    if not wait:
+        raise Conflict(HELD_BACK if cluster.is_on_hold(tx) else "another holds it")
+    return None
+
+
+@app.query(name="is_held_back")
+def is_held_back(view: View) -> bool:
+    return cluster.is_on_hold(view)
+
+
+def leave(tx: Transaction, session: str) -> None:
+    if contender := tx.delete(contenders, session):
+        _grant_next(tx, contender.lock)
+
+
+def check_held(view: View, grant: Grant | None) -> None:
+    if grant is not None:
+        contender = view.get(contenders, grant.session)
+        if contender is None or contender.token != grant.token:
+            raise LockLost(f"the lock with token {grant.token} is no longer held")
+
+
+@app.command(name="end_hold", quota=False)
+def end_hold(tx: Transaction) -> None:
+    """Grant some of the locks that waited for a hold. When none is left, the hold is over."""
+    if cluster.is_on_hold(tx):
+        return
+    start: tuple[str, ...] = ()
+    granted = 0
+    while first := next(tx.find(in_line, start=start), None):
+        granted += _grant_next(tx, first[1].lock) is not None
+        if granted == _GRANTS_AT_ONCE:
+            return
+        start = (first[1].lock + "\0",)
+    cluster.put(tx, replace(cluster.get(tx), hold_until=0))
+
+
+@app.while_leader
+async def end_holds(leader: AsyncLeadership) -> None:
+    async for _ in leader.deadlines(cluster.by_hold):
+        await leader.call(end_hold)
+
+
+def _grant_next(tx: Transaction, lock: str) -> Grant | None:
+    first = next(tx.find(in_line, lock), None)
+    if first is None or first[1].token is not None or cluster.is_on_hold(tx):
+        return None
+    grant = Grant(first[0], tx.next_token())
+    tx.put(contenders, grant.session, replace(first[1], token=grant.token))
+    return grant

@@ -1,0 +1,140 @@
+"""Keys and values."""
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict, Invalid, TooLarge
+from statemachine.kernel.public import public
+from statemachine.kernel.records import Record
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model.kv import locks, sessions
+from statemachine.model.texts import quoted
+
+app = App("raftctl.kv")
+
+MAX_KEY = 4 * 2**10
+MAX_VALUE = 2**20
+MAX_TRANSACTION = 1000
+_PAGE_ENTRIES = 1000
+_PAGE_BYTES = 2**20
+
+
+@public
+class Entry(Record):
+    """A key with its value. `revision` is that of the write which last set it."""
+
+    key: str
+    value: bytes
+    revision: int
+
+
+class Stored(Record):
+    value: bytes
+    revision: int
+    session: str | None = None
+
+
+entries = app.table("entries", Stored)
+by_session = entries.index("session", lambda stored: stored.session)
+
+
+def check_limits(key: str, value: bytes = b"") -> None:
+    if not key:
+        raise Invalid("a key cannot be empty")
+    is_ascii = key.isascii()
+    if not is_ascii and key.encode(errors="replace").decode() != key:
+        raise Invalid("a key must be valid UTF-8")
+    if len(key if is_ascii else key.encode()) > MAX_KEY:
+        raise TooLarge("the key is over the limit of 4 KiB")
+    if len(value) > MAX_VALUE:
+        raise TooLarge("the value is over the limit of 1 MiB")
+
+
+@app.command(name="put")
+def put(
+    tx: Transaction,
+    key: str,
+    value: bytes,
+    if_revision: int | None = None,
+    if_held: locks.Grant | None = None,
+    session: str | None = None,
+) -> int:
+    check_limits(key, value)
+    if if_revision is not None or if_held is not None:
+        _check_revision(tx, key, if_revision)
+        locks.check_held(tx, if_held)
+    if ((old := tx.get(entries, key)) and old.session) or session:
+        _bind(tx, old, session)
+    revision = tx.next_token()
+    tx.put(entries, key, Stored(value, revision, session))
+    return revision
+
+
+@app.command(name="delete")
+def delete(tx: Transaction, key: str, if_revision: int | None = None, if_held: locks.Grant | None = None) -> bool:
+    _check_revision(tx, key, if_revision)
+    locks.check_held(tx, if_held)
+    if (stored := tx.get(entries, key)) is None:
+        return False
+    _bind(tx, stored, None)
+    tx.next_token()  # A deletion has a revision too, so that a watch can resume just after it.
+    tx.delete(entries, key)
+    return True
+
+
+@app.command(name="transact")
+def transact(
+    tx: Transaction,
+    writes: tuple[tuple[str, bytes | None], ...],
+    if_revisions: tuple[tuple[str, int], ...],
+    if_held: locks.Grant | None,
+) -> tuple[tuple[str, int], ...]:
+    """All of the writes or none. None deletes. Returns the new revision of each key that was set."""
+    if len(writes) + len(if_revisions) > MAX_TRANSACTION:
+        raise TooLarge(f"a transaction may have {MAX_TRANSACTION} writes and conditions")
+    locks.check_held(tx, if_held)
+    for key, expected in if_revisions:
+        _check_revision(tx, key, expected)
+    revisions = []
+    for key, value in writes:
+        if value is None:
+            delete(tx, key)
+        else:
+            revisions.append((key, put(tx, key, value)))
+    return tuple(revisions)
+
+
+@app.query(name="get")
+def get(view: View, key: str) -> Entry | None:
+    stored = view.get(entries, key)
+    return Entry(key, stored.value, stored.revision) if stored else None
+
+
+def page(view: View, prefix: str, start: str) -> tuple[list[Entry], str | None]:
+    """Some entries under `prefix`, from `start` on, and the key at which the next page starts."""
+    found: list[Entry] = []
+    size = 0
+    for key, stored in view.items(entries, max(prefix, start)):
+        if not key.startswith(prefix):
+            break
+        if len(found) >= _PAGE_ENTRIES or size >= _PAGE_BYTES:
+            return found, key
+        found.append(Entry(key, stored.value, stored.revision))
+        size += len(key) + len(stored.value)
+    return found, None
+
+
+def _bind(tx: Transaction, old: Stored | None, session: str | None) -> None:
+    """Keep the sessions' counts of keys right, for a key that passes from `old` to `session`."""
+    if old and old.session:
+        sessions.count_keys(tx, old.session, -1)
+    if session:
+        sessions.count_keys(tx, session, +1)
+
+
+def _check_revision(view: View, key: str, expected: int | None) -> None:
+    if expected is None:
+        return
+    stored = view.get(entries, key)
+    if (stored.revision if stored else 0) != expected:
+        found = f"is at revision {stored.revision}" if stored else "is absent"
+        raise Conflict(f"{quoted(key, 200)} {found}, not {f'at revision {expected}' if expected else 'absent'}")

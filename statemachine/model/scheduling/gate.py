@@ -1,0 +1,79 @@
+"""The placement gate: the rules that no placement may break, whoever planned it."""
+
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.views import View
+from statemachine.model import events
+from statemachine.model.cluster import disk_space, nodes
+from statemachine.model.cluster.nodes import Node
+from statemachine.model.disks import leases, queue as disk_queue
+from statemachine.model.jobs import records as jobs, tasks
+from statemachine.model.jobs.records import JobRecord, JobState
+from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs.tasks import Task, TaskState
+from statemachine.model.scheduling.eligibility import refusal
+
+app = App("raftctl.placement")
+
+
+def allowance(view: View, job: JobRecord) -> int:
+    """How many of a job's tasks may be placed now."""
+    if job.state.is_final or job.queued <= job.delayed:
+        return 0
+    return max(0, min(job.queued - job.delayed, jobs.concurrency(view, jobs.current_spec(view, job)) - job.running))
+
+
+def with_task(node: Node, spec: JobSpec) -> Node:
+    return replace(node, used=node.used + spec.needs, tasks=node.tasks + 1)
+
+
+@app.command(name="place", quota=False)
+def place(tx: Transaction, placements: tuple[tuple[str, str], ...]) -> int:
+    """Assign each task to its node, where the rules still allow it. Returns how many were."""
+    gate = _Gate(tx)
+    placed: dict[str, list[str]] = {}
+    for task_id, node_id in placements:
+        if task := gate.place(task_id, node_id):
+            placed.setdefault(task.job, []).append(gate.nodes[node_id].name)
+    gate.save()
+    for job, names in placed.items():
+        count = f"{len(names)} task{'s' * (len(names) > 1)}"
+        events.record(tx, "placement", job, f"has {count} placed on {', '.join(sorted(set(names)))}")
+    return sum(map(len, placed.values()))
+
+
+class _Gate:
+    """It counts each placement at once, and writes each job and node only at the end."""
+
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
+        self.jobs: dict[str, JobRecord] = {}
+        self.nodes: dict[str, Node] = {}
+
+    def place(self, task_id: str, node_id: str) -> Task | None:
+        tx = self._tx
+        task, node = tx.get(tasks.tasks, task_id), self.nodes.get(node_id) or tx.get(nodes.nodes, node_id)
+        if task is None or node is None or not task.may_become(TaskState.ASSIGNED):
+            return None
+        job, spec = self.jobs.get(task.job) or jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
+        is_its_turn = task.iteration == job.iteration and not task.not_before and allowance(tx, job) > 0
+        if not is_its_turn or task.only_on not in (None, node_id):
+            return None
+        if refusal(node, spec, tx.get(disk_space.by_node, node_id)):
+            return None
+        if spec.disks:
+            if disk_queue.obstacle(tx, job) or disk_queue.home_of(tx, job.disks) not in (None, node_id):
+                return None
+            leases.grant(tx, task, node_id, job.disks)
+        tx.put(tasks.tasks, task_id, replace(task, node=node_id, state=TaskState.ASSIGNED, placed_at=tx.now))
+        self.jobs[job.name] = replace(job, queued=job.queued - 1, running=job.running + 1, state=JobState.RUNNING)
+        self.nodes[node_id] = with_task(node, spec)
+        return task
+
+    def save(self) -> None:
+        for job in self.jobs.values():
+            jobs.save(self._tx, job)
+        for node in self.nodes.values():
+            nodes.save(self._tx, node)

@@ -1,0 +1,63 @@
+"""The leader's hook that notices due work, and proposes it. It looks only at what has changed."""
+
+from collections.abc import Iterator
+
+from statemachine.kernel.app import App
+from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
+from statemachine.kernel.views import View, is_full
+from statemachine.model.cluster import disk_space, nodes, record as cluster
+from statemachine.model.disks import leases, queue as disk_queue, records as disks, waiters
+from statemachine.model.jobs import reconciler, records as jobs
+from statemachine.model.kv import sessions
+from statemachine.model.scheduling.gate import place
+from statemachine.model.scheduling.scheduler import Scheduler
+from statemachine.model.services import endpoints
+
+app = App("raftctl.planner")
+
+
+@app.while_leader
+async def plan_work(leader: AsyncLeadership) -> None:
+    scheduler, outlook = Scheduler(), None
+    ports: list[str] = []
+    # The nodes' renewals are when it sees that the quota no longer holds jobs back.
+    watched = jobs.jobs, nodes.nodes, disk_space.by_node, endpoints.publications, sessions.sessions
+    of_disks = disks.disks, disks.volumes, leases.leases, waiters.waiters
+    async for changes in leader.changed_keys(*watched, *of_disks):
+        changed_jobs, changed_nodes, changed_spaces, changed_ports, _, *about_disks = changes
+        changed_nodes += changed_spaces
+        view = leader.view
+        if outlook != (outlook := (cluster.get(view).node_changes, is_full(view), cluster.is_on_hold(view))):
+            changed_jobs += (name for name, _ in view.find(jobs.active))
+        if changed_ports and ports != (ports := [port for port, _ in view.items(endpoints.publications)]):
+            changed_jobs += (name for name, job in view.find(jobs.active) if job.rollout)
+        if any(about_disks) or any((job := view.get(jobs.jobs, name)) and job.disks for name in changed_jobs):
+            changed_jobs += await read_in_slices(leader, disk_queue.next_in_lines)
+            changed_jobs += _holding_up_moves(view)
+        if not (changed_jobs or changed_nodes):
+            continue
+        for node_id in changed_nodes:
+            scheduler.note_node(view, node_id)
+            await leader.pause()
+        for name in (names := dict.fromkeys(changed_jobs)):
+            scheduler.note_job(view, name)
+            await leader.pause()
+        if placements := scheduler.plan(view):
+            await leader.call(place, tuple((task.id, node_id) for task, node_id in placements))
+            for node_id in dict.fromkeys(node_id for _, node_id in placements):
+                scheduler.note_node(view, node_id)
+            for name in dict.fromkeys(task.job for task, _ in placements):
+                scheduler.note_job(view, name)
+        for node_id, _node in list(view.find(nodes.stranding_tasks)):
+            await leader.call(reconciler.mark_lost, node_id)
+        due = []
+        for name in names:
+            if (job := view.get(jobs.jobs, name)) and reconciler.has_work(view, job):
+                due.append(name)
+            await leader.pause()
+        for batch in reconciler.batches(view, due):
+            await leader.call(reconciler.reconcile, batch)
+
+
+def _holding_up_moves(view: View) -> Iterator[str]:
+    return (lease.job for name, _ in view.find(disks.moving) if (lease := view.get(leases.leases, name)))

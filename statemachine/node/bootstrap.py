@@ -1,0 +1,192 @@
+"""Starting a history with one manager: a new cluster, a restored backup, or a recovered survivor."""
+
+import contextlib
+import os
+import secrets
+import socket
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import Conflict, Invalid, StorageError
+from statemachine.kernel.state import State
+from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.model import builtin
+from statemachine.model.cluster import config, nodes, record as cluster, restore as cluster_restore
+from statemachine.model.disks import records as disks
+from statemachine.model.names import as_name, check_name
+from statemachine.node import certificates as node_certificates
+from statemachine.node.directory import DataDirectory, NodeFile, write_document
+from statemachine.node.endpoint import Endpoint
+from statemachine.raft.log import Log
+from statemachine.raft.replay import replay
+from statemachine.raft.storage import snapshot_file, snapshots
+from statemachine.raft.storage.interface import Storage
+from statemachine.raft.storage.sqlite import DiskStorage
+from statemachine.replica.api import backup
+from statemachine.replica.config import certify
+from statemachine.replica.consensus.fsm import Store
+from statemachine.runtime import files
+from transports import certificates
+from transports.address import ListenAddress
+from transports.certificates import Authority
+
+_CLOCK_SKEW = 60.0
+
+
+class Continuation(NamedTuple):
+    """What a restore or a recovery carried on from."""
+
+    applied_index: int
+    stopped_jobs: list[str]
+    removed_nodes: list[str]
+    stranded_volumes: dict[str, str]
+    """What the removed nodes have of disks, each with its node's name."""
+
+
+def default_name() -> str:
+    return as_name(socket.gethostname().partition(".")[0], "node")
+
+
+def node_id(key: bytes) -> str:
+    return certificates.key_fingerprint(key)[:16]
+
+
+async def bootstrap(
+    directory: DataDirectory, endpoint: Endpoint, name: str | None, node_ttl: float, quota: int | None = None
+) -> None:
+    store, key = _empty_store(), certificates.new_key()
+    if quota is not None:
+        config.check_quota(quota)
+        store.state.quota = quota
+    first = _new_incarnation()
+    authority = cluster.Authority(*Authority.create(first))
+    identity = _identity(key, name, authority)
+    node = NodeFile(*identity, first, endpoint.address(), endpoint.listen, endpoint.advertise)
+    cluster_restore.found(Transaction(store.state, time.time()), _record(node), round(node_ttl * SECOND), authority)
+    await _set_up(directory, node, key, store)
+
+
+async def restore(
+    directory: DataDirectory, path: Path, name: str | None, hold: float, apps: tuple[App, ...] = ()
+) -> Continuation:
+    """Prepare an empty directory from a backup. The node learns its address when it starts."""
+    if directory.node():
+        raise Conflict(f"{directory.path} holds a node already.\nRestore into an empty directory.")
+    store, key = _empty_store(apps), certificates.new_key()
+    check_name("node", name or default_name())
+    try:
+        with path.open("rb") as file:
+            pages = snapshot_file.read_pages(lambda offset, size: os.pread(file.fileno(), size, offset), str(path))
+            cover = backup.read_cover(pages)
+            store.adopt(await snapshots.load(pages, store.loader()), cover.index)
+    except OSError as error:
+        raise Invalid(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise Invalid(f"cannot restore {path}: {error}. Nothing was changed.") from None
+    _require_clock_past(cover.saved_at - _CLOCK_SKEW)
+    authority = store.view.get(cluster.authority, "")
+    assert authority is not None
+    node = NodeFile(*_identity(key, name, authority), _new_incarnation(), None, ListenAddress())
+    continuation = _carry_on(store, _record(node), hold)
+    await _set_up(directory, node, key, store)
+    return continuation
+
+
+async def recover(
+    directory: DataDirectory,
+    node: NodeFile,
+    hold: float,
+    apps: tuple[App, ...] = (),
+    *,
+    accept_new_results: bool = False,
+) -> Continuation:
+    """Make a stopped manager the only one. If its key is lost, it gets another: no other manager has pinned it now."""
+    if node.role != nodes.MANAGER:
+        raise Conflict(f"{node.name} is a runner, so it has no state to recover")
+    try:
+        key = node_certificates.read_key(directory, node)
+    except StorageError:
+        key = certificates.new_key()
+    node = replace(node, key=certificates.key_fingerprint(key), incarnation=_new_incarnation(), managers={}, dialled={})
+    with contextlib.closing(DiskStorage(directory.raft)) as storage:
+        store = _empty_store(apps)
+        await _replay(storage, store, {} if accept_new_results else storage.load_digests())
+        continuation = _carry_on(store, _record(node), hold)
+        # First cut the node off from the old history. If this stops here, it has no quorum, and can be run again.
+        write_document(directory.node_file, node)
+        files.replace(directory.key, key)
+        await seed(storage, _record(node).voter, store)
+    return continuation
+
+
+async def _replay(storage: Storage, store: Store, digests: dict[int, str]) -> None:
+    """Apply the whole log, committed or not: an acknowledged write may be past the commit index that this node knew."""
+    log = Log(storage)
+    if not log.snapshot.index:
+        raise Conflict("this node never received the cluster's state, so there is nothing to recover from")
+    store.adopt(await snapshots.read_own(storage, log.snapshot.index, store.loader()), log.snapshot.index)
+    await replay(log, store, digests, log.last_index)
+
+
+def _carry_on(store: Store, survivor: nodes.Node, hold: float) -> Continuation:
+    others = {node.id: node.name for node in nodes.managers(store.view) if node.id != survivor.id}
+    whole = (volume for volume in store.view.values(disks.volumes) if volume.state is disks.VolumeState.READY)
+    stranded = {volume.id: others[volume.node] for volume in whole if volume.node in others}
+    _pass_unseen_tokens(store.state)
+    stopped = cluster_restore.carry_on(Transaction(store.state, time.time()), survivor, round(hold * SECOND))
+    return Continuation(store.index, stopped, sorted(others.values()), stranded)
+
+
+async def seed(storage: Storage, voter: str, store: Store) -> None:
+    with contextlib.closing(store.dump()) as pages:
+        await snapshots.seed(storage, (voter,), pages)
+
+
+async def _set_up(directory: DataDirectory, node: NodeFile, key: bytes, store: Store) -> None:
+    directory.begin_setup()
+    try:
+        subject = node_certificates.subject(key, node.address)
+        files.replace(directory.key, key)
+        files.replace(directory.certificate, certify(store.view, subject.public_key, node.id, node.role, subject.hosts))
+        files.replace(directory.authority_certificate, node.authority.encode())
+        with contextlib.closing(DiskStorage(directory.raft, create=True)) as storage:
+            await seed(storage, node.id, store)
+    except BaseException:
+        directory.abandon_setup()
+        raise
+    directory.finish_setup(node)
+
+
+def _pass_unseen_tokens(state: State) -> None:
+    """No cluster gives out a token each microsecond, so the wall clock is ahead of all that this state never saw."""
+    _require_clock_past(state.counter / SECOND)
+    state.counter = int(time.time() * SECOND)
+
+
+def _require_clock_past(moment: float) -> None:
+    if time.time() <= moment:
+        raise Conflict(
+            f"this machine's clock is at least {moment - time.time():.0f}s behind the cluster's, so new revisions and "
+            "tokens might repeat old ones.\nSet the clock, and try again. Nothing was changed."
+        )
+
+
+def _identity(key: bytes, name: str | None, authority: cluster.Authority) -> tuple[str, str, str, str]:
+    return node_id(key), name or default_name(), certificates.key_fingerprint(key), authority.certificate.decode()
+
+
+def _record(node: NodeFile) -> nodes.Node:
+    return nodes.Node(node.id, node.name, node.key, node.address, tenure=node.tenure)
+
+
+def _empty_store(apps: tuple[App, ...] = ()) -> Store:
+    return Store(builtin.combined_with(apps))
+
+
+def _new_incarnation() -> str:
+    """A later one sorts after an earlier one."""
+    return f"{time.time_ns() // 1000:016x}{secrets.token_hex(4)}"

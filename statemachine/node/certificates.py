@@ -1,0 +1,196 @@
+"""A node's key and certificate: checked at start, made again if need be, and renewed while it runs."""
+
+import asyncio
+import datetime
+import ssl
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from statemachine.kernel.errors import Error, Halted, StorageError, Unavailable
+from statemachine.model.cluster import nodes
+from statemachine.node import admission_client
+from statemachine.node.directory import DataDirectory, NodeFile
+from statemachine.protocol.requests.admission import MAX_HOSTS, Recertify, Subject
+from statemachine.protocol.types import HealthCheck
+from statemachine.runtime import files
+from statemachine.runtime.concurrency import off_loop
+from statemachine.runtime.logs import logger
+from transports import certificates, interfaces, tls
+from transports.address import Address
+from transports.certificates import Certificate
+from transports.link import Link
+
+RENEW_BEFORE = datetime.timedelta(days=30)
+_RECHECK = 60.0
+"""A sleep does not notice that the clock was set, or the machine suspended."""
+_FIRST_RETRY, _LONGEST_RETRY = 0.1, 5.0
+_PATIENCE = 5.0
+
+Issue = Callable[[Recertify], Awaitable[bytes]]
+
+
+def subject(key: bytes, address: Address | None) -> Subject:
+    """The advertised host, the host name and the machine's addresses."""
+    advertised = address.host.partition("%")[0] if address else None
+    hosts = [advertised, interfaces.machine_name(), *interfaces.machine_hosts()]
+    unique = tuple(dict.fromkeys(filter(None, hosts)))[:MAX_HOSTS]
+    return Subject(certificates.public_key(key), unique or ("localhost",))
+
+
+def read_key(directory: DataDirectory, node: NodeFile) -> bytes:
+    """The key is who the node is, so it can't be made again."""
+    try:
+        key = certificates.read_key(directory.key.read_bytes())
+        if certificates.key_fingerprint(key) != node.key:
+            raise ValueError("it is not the key by which the cluster knows this node")
+    except (OSError, ValueError) as error:
+        last_resort = " If this is the only manager, run `raftctl recover`." * (node.role == nodes.MANAGER)
+        raise StorageError(
+            f"cannot use {directory.key}: {_cause(error)}.\nPut it back from a copy. Or run `raftctl node rm "
+            f"{node.name}` on a manager, delete this data directory, and join again.{last_resort}"
+        ) from None
+    return key
+
+
+def expiry_check(certificate: Certificate | None) -> HealthCheck:
+    if certificate is None:
+        return HealthCheck("certificate", False, "this node has none that it can use, until a manager issues one")
+    days = (certificate.expires - _now()).days
+    when = f"{certificate.expires:%Y-%m-%d}"
+    return HealthCheck("certificate", days >= 0, f"expires {when}, in {days} days" if days >= 0 else f"expired {when}")
+
+
+class Keyring:
+    """For one role of a node."""
+
+    def __init__(self, directory: DataDirectory, node: NodeFile) -> None:
+        self._directory, self._authority = directory, node.authority.encode()
+        self._key = read_key(directory, node)
+        name = nodes.voter_id(node.id, node.tenure) if node.role == nodes.MANAGER else node.id
+        self._identity = name, node.role, node.key
+        self._request = Recertify(name, node.role, subject(self._key, node.address))
+        self.certificate: Certificate | None = None
+        self.usable = asyncio.Event()
+        self._unsaved: dict[Path, bytes] = {}
+        """The files that have yet to be written. On a full disk, the node goes on with what it has in memory."""
+        self._check_authority_file()
+        self.server_context = tls.server_context(self._authority, (certificates.placeholder(self._key), self._key))
+        self._show(None)
+        try:
+            self._adopt(self._verify(directory.certificate.read_bytes()))
+            self.flaw = self._find_flaw()
+        except (OSError, ValueError) as error:
+            self.flaw = _cause(error)
+        if self.certificate and not self.flaw:
+            logger.info("reusing the certificate", expires=f"{self.certificate.expires:%Y-%m-%d}")
+
+    async def dial(self, address: Address) -> Link:
+        return await tls.dial(address, self._client_context)
+
+    async def knock(self, address: Address) -> Link:
+        return await tls.dial(address, self._unverifying_context)
+
+    def check(self) -> HealthCheck:
+        return expiry_check(self.certificate)
+
+    async def renew(self, issue: Issue) -> None:
+        """Make the certificate again, if it has a flaw."""
+        await self._save()
+        if self.flaw:
+            try:
+                issued = self._verify(await issue(self._request))
+                self._unsaved[self._directory.certificate] = issued.pem
+                await self._save()
+                self._adopt(issued)
+            except ValueError as error:
+                raise Unavailable(f"the new certificate will not do: {error}") from None
+            logger.info("made a new certificate", cause=self.flaw, expires=f"{issued.expires:%Y-%m-%d}")
+            self.flaw = None
+
+    async def keep_fresh(self, issue: Issue) -> None:
+        pause, complaint = _FIRST_RETRY, ""
+        while True:
+            try:
+                await self.renew(issue)
+            except Halted:
+                raise
+            except Error as error:
+                if complaint != (complaint := str(error)):
+                    logger.warning("cannot get a new certificate yet", cause=self.flaw, obstacle=complaint)
+                await asyncio.sleep(pause := min(2 * pause, _LONGEST_RETRY))
+                continue
+            assert self.certificate is not None
+            due = (self.certificate.expires - RENEW_BEFORE - _now()).total_seconds()
+            await asyncio.sleep(due + 0.01 if 0 < due < _RECHECK else _RECHECK)
+            pause, complaint, self.flaw = _FIRST_RETRY, "", self._find_flaw()
+
+    async def petition(self, managers: list[Address], request: Recertify) -> bytes:
+        """Have the first of these managers that answers issue it."""
+
+        def signed(link: Link) -> Recertify:
+            return replace(request, signature=certificates.sign(self._key, request.statement(link.key)))
+
+        return await admission_client.ask(managers, self._authority, signed, _PATIENCE)
+
+    async def _save(self) -> None:
+        for path, content in list(self._unsaved.items()):
+            try:
+                await off_loop(files.replace, path, content)
+                del self._unsaved[path]
+            except OSError as error:
+                if not files.is_disk_full(error):
+                    raise
+                logger.warning("cannot write a certificate yet", file=str(path), cause=error.strerror)
+
+    def _verify(self, content: bytes) -> Certificate:
+        found = Certificate.read(content, self._authority)
+        if found.identity.key != self._identity[2]:
+            raise ValueError(f"it does not match {self._directory.key.name}")
+        if found.identity != self._identity:
+            raise ValueError(f"it was made for another role than this node's, {self._identity[1]}")
+        if not found.begins <= _now() < found.expires:
+            raise ValueError("it has expired" if found.begins < _now() else "it is not valid yet, by this clock")
+        return found
+
+    def _adopt(self, found: Certificate) -> None:
+        try:
+            self._show((found.pem, self._key))
+        except ssl.SSLError as error:
+            raise ValueError(f"TLS refuses it: {error.reason}") from None
+        self.certificate = found
+        self.usable.set()
+
+    def _show(self, own: tls.Credential | None) -> None:
+        """Another thread may be dialling, so the contexts for that are replaced and not changed."""
+        self._client_context = tls.client_context(self._authority, own)
+        self._unverifying_context = tls.client_context(None, own)
+        if own:
+            tls.present(self.server_context, own)
+
+    def _find_flaw(self) -> str | None:
+        assert self.certificate is not None
+        if missing := [host for host in self._request.subject.hosts if host not in self.certificate.hosts]:
+            return f"it does not name {', '.join(missing)}"
+        if _now() < self.certificate.begins:
+            return "it is not valid yet, by this clock"
+        return "its expiry is near" if _now() >= self.certificate.expires - RENEW_BEFORE else None
+
+    def _check_authority_file(self) -> None:
+        """The node trusts the copy in its own file. This one is for operators' tools."""
+        path = self._directory.authority_certificate
+        try:
+            if path.read_bytes() != self._authority:
+                raise ValueError("it is not the cluster's CA")
+        except (OSError, ValueError) as error:
+            self._unsaved[path] = self._authority
+            logger.info("wrote the CA's certificate again", cause=_cause(error))
+
+
+def _cause(error: OSError | ValueError) -> str:
+    return f"it is not readable: {error.strerror}" if isinstance(error, OSError) else str(error)
+
+
+def _now() -> datetime.datetime:
+    return datetime.datetime.now(datetime.UTC)

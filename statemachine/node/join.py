@@ -1,0 +1,180 @@
+"""The joiner's side of a join. The secret goes only to a manager of the cluster that the code names."""
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from statemachine.client.rpc.tls import dial_manager
+from statemachine.kernel.errors import Conflict, Denied, Error, OutcomeUnknown, Rejected, Unavailable
+from statemachine.model.cluster import nodes
+from statemachine.model.cluster.join import Applicant
+from statemachine.node import admission_client, bootstrap, certificates as node_certificates
+from statemachine.node.directory import DataDirectory, NodeFile
+from statemachine.node.endpoint import Endpoint
+from statemachine.protocol import handshake
+from statemachine.protocol.join_code import JoinCode
+from statemachine.protocol.requests.admission import Admission, Enrol, Subject
+from statemachine.raft.storage.sqlite import DiskStorage
+from statemachine.runtime import files
+from statemachine.runtime.concurrency import running
+from statemachine.version import VERSION
+from transports import certificates, tls
+from transports.address import Address
+from transports.link import Link
+
+_RETRY_PAUSE = 0.2
+
+Enrolling = Callable[[bytes, Applicant, Subject], Awaitable[Admission]]
+"""It is also given the joiner's key."""
+
+
+async def join(
+    directory: DataDirectory,
+    endpoint: Endpoint,
+    name: str | None,
+    peer: Address,
+    code: JoinCode,
+    timeout: float,
+    apps: tuple[str, ...],
+    *,
+    embedded: bool,
+) -> None:
+    """Enrol, and prepare the directory. If this is cut off, the same call works again, for the same node."""
+
+    async def enrol(key: bytes, applicant: Applicant, subject: Subject) -> Admission:
+        request = Enrol(code.secret, applicant, subject, apps, VERSION)
+        async with running(tls.serve(endpoint.socket, tls.stranger_context(key), _show_key)):
+            return await _insist(
+                partial(admission_client.ask, [peer], welcome.authority, lambda _: request, timeout), timeout
+            )
+
+    try:
+        welcome = await _meet(peer, code)
+        await _require_verifiable(peer, welcome.authority)
+        address = endpoint.address(filter(None, (peer, welcome.address)))
+        await apply(directory, endpoint, address, name, peer, enrol, embedded=embedded)
+    except Error as error:
+        raise type(error)(f"cannot join {peer}: {error}") from None
+
+
+async def apply(
+    directory: DataDirectory,
+    endpoint: Endpoint,
+    address: Address,
+    name: str | None,
+    peer: Address,
+    enrol: Enrolling,
+    *,
+    embedded: bool = False,
+) -> None:
+    """The key is on disk before it is enrolled, and stays there while the outcome is unknown."""
+    key = resumed = _earlier_key(directory)
+    directory.begin_setup()
+    try:
+        if key is None:
+            files.replace(directory.key, key := certificates.new_key())
+        who = bootstrap.node_id(key), certificates.key_fingerprint(key)
+        applicant = Applicant(*who, address, name or bootstrap.default_name(), name is not None, embedded)
+        admission = await enrol(key, applicant, node_certificates.subject(key, address))
+    except (Rejected, Unavailable):
+        if not resumed:
+            directory.abandon_setup()
+        raise
+    files.replace(directory.authority_certificate, admission.authority)
+    files.replace(directory.certificate, admission.certificate)
+    if admission.role == nodes.MANAGER:
+        DiskStorage(directory.raft, create=True).close()
+    identity = applicant.id, admission.name, applicant.key, admission.authority.decode(), admission.incarnation
+    place = address, endpoint.listen, endpoint.advertise
+    directory.finish_setup(
+        NodeFile(*identity, *place, admission.role, managers=admission.managers, dialled={admission.admitted_by: peer})
+    )
+
+
+async def require_same_cluster(directory: DataDirectory, peer: Address, code: JoinCode | None) -> None:
+    """For a directory that holds a node: it must be of the cluster that the code names, or else that the peer is in."""
+    node = directory.require_node()
+    own = node.authority.encode()
+    with contextlib.suppress(Unavailable):  # A node must be able to start while its peer is down.
+        if code:
+            same = certificates.certificate_fingerprint(own).startswith(code.fingerprint)
+        else:
+            same = (await _meet(peer, None)).authority == own
+        if not same:
+            raise Conflict(f"{directory.path} holds a node of another cluster.\nPick another data directory.")
+    if node.role == nodes.MANAGER and await _incarnation_of(peer, own) > node.incarnation:
+        raise Conflict(
+            f"{directory.path} holds a manager from before the cluster was restored or recovered.\n"
+            "Save what is under disks/ in it, delete the directory, and join again."
+        )
+
+
+async def _incarnation_of(peer: Address, authority: bytes) -> str:
+    """Empty, unless a manager that `authority` has certified says it."""
+    with contextlib.suppress(OSError, Error):
+        dial = partial(tls.dial, context=tls.client_context(authority))
+        with contextlib.closing(await dial_manager(dial, peer)) as link:
+            return (await handshake.greet(link, handshake.Hello())).incarnation
+    return ""
+
+
+def _earlier_key(directory: DataDirectory) -> bytes | None:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return certificates.read_key(directory.key.read_bytes())
+    return None
+
+
+async def _show_key(link: Link) -> None:
+    """The handshake is all that the manager comes for."""
+    await handshake.receive(link, handshake.welcome_anyone)
+
+
+async def _meet(peer: Address, code: JoinCode | None) -> handshake.Welcome:
+    """What the peer says of itself, with its CA checked against `code`. Nothing is trusted, and no secret is sent."""
+    try:
+        with contextlib.closing(await tls.dial(peer, tls.client_context(None))) as link:
+            welcome = await handshake.greet(link, handshake.Hello())
+    except OSError as error:
+        raise _unreachable(tls.why_unreachable(error)) from None
+    try:
+        fingerprint = certificates.certificate_fingerprint(welcome.authority)
+    except ValueError:
+        raise _unreachable("what answers there is not a manager") from None
+    if code and not fingerprint.startswith(code.fingerprint):
+        raise Denied("the join code is for another cluster.\nRun `raftctl invite` on a manager of this one.")
+    return welcome
+
+
+async def _require_verifiable(peer: Address, authority: bytes) -> None:
+    """No retry mends a wrong clock, or a peer that only passes on the right CA."""
+    try:
+        with contextlib.closing(await tls.dial(peer, tls.client_context(authority))) as link:
+            if link.peer is None or link.peer.role != nodes.MANAGER:
+                raise Denied("it is not a manager")
+    except ssl.SSLCertVerificationError as error:
+        raise Denied(tls.why_unreachable(error)) from None
+    except OSError as error:
+        raise _unreachable(tls.why_unreachable(error)) from None
+
+
+async def _insist(enrol: Callable[[], Awaitable[Admission]], timeout: float) -> Admission:
+    """Enrolling can be repeated, so this waits through an election."""
+    deadline = asyncio.get_running_loop().time() + timeout
+    doubt: OutcomeUnknown | None = None
+    while True:
+        try:
+            return await enrol()
+        except (Unavailable, OutcomeUnknown) as error:
+            if isinstance(error, OutcomeUnknown):
+                doubt = OutcomeUnknown(f"{error}.\nRun the same command again: it will finish this join.")
+            if asyncio.get_running_loop().time() >= deadline:
+                raise doubt or error from None
+        except Rejected as refusal:
+            raise OutcomeUnknown(f"an earlier try may have joined, and now {refusal}") if doubt else refusal from None
+        await asyncio.sleep(_RETRY_PAUSE)
+
+
+def _unreachable(cause: str) -> Unavailable:
+    return Unavailable(f"{cause}.\nCheck the address, and that a manager is running there.")

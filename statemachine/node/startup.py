@@ -1,0 +1,149 @@
+"""From a path and a plan to a node that can take up its role: for the daemon and for an embedded replica alike."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from statemachine.kernel.errors import Conflict, Duplicate, Removed
+from statemachine.model.cluster import identity
+from statemachine.model.names import check_name
+from statemachine.node import bootstrap, instance_file, join
+from statemachine.node.directory import DataDirectory, NodeFile, write_document
+from statemachine.node.discovery import Formation
+from statemachine.node.endpoint import Endpoint
+from statemachine.node.local import Site
+from statemachine.protocol.join_code import JoinCode
+from statemachine.protocol.routes import ANY_MANAGER
+from statemachine.replica.api.shared_secret import Pact
+from statemachine.runtime import forks
+from statemachine.runtime.concurrency import off_loop
+from transports import dialling, tls
+from transports.address import Address, ListenAddress, as_ip
+
+
+@dataclass(frozen=True)
+class Found:
+    node_ttl: float = 10.0
+    quota: int | None = None
+
+
+@dataclass(frozen=True)
+class Join:
+    peer: Address
+    code: JoinCode | None
+    """A directory that holds a node needs none."""
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An option that is None was not given, and keeps the value that it had."""
+
+    origin: Found | Join | Pact | None = None
+    """How an empty directory gets its node."""
+    listen: ListenAddress | None = None
+    advertise: str | None = None
+    name: str | None = None
+    embedded: bool = False
+    apps: tuple[str, ...] = ()
+    """The names of the user's apps that the node will run."""
+    on_forming: Callable[[], None] | None = None
+    """Told that the node is about to wait for its peers. With this, `raftctl stop` may end that wait."""
+
+
+@contextlib.asynccontextmanager
+async def open_site(directory: DataDirectory, plan: Plan) -> AsyncIterator[Site]:
+    """The caller holds the directory's lock."""
+    if plan.name is not None:
+        check_name("node", plan.name)
+    node = directory.node() if plan.origin else directory.require_node()
+    is_new = node is None
+    if node:
+        await _require_only_copy(directory, node)
+    endpoint = _bind(plan, node)
+    with endpoint.socket, forks.withheld(endpoint.socket.fileno()):
+        if node is None:
+            await _create(directory, plan, endpoint)
+            node = directory.require_node()
+            endpoint = endpoint._replace(advertise=node.advertise)
+        if plan.name not in (None, node.name):
+            raise Conflict(f"the node in {directory.path} is called {node.name}, and cannot be renamed")
+        directory.check_not_banned()
+        if isinstance(plan.origin, Pact):  # A member must be able to admit a wiped peer, even after a bare `start`.
+            write_document(directory.pact, plan.origin)
+        if isinstance(plan.origin, Join) and plan.origin.peer not in node.dialled.values():
+            node = replace(node, dialled=node.dialled | {ANY_MANAGER: plan.origin.peer})
+            write_document(directory.node_file, node)
+        try:
+            yield Site(directory, node, endpoint, is_new=is_new)
+        except Removed as error:
+            directory.ban(error)
+            raise
+        except Duplicate as error:
+            await off_loop(_record_refusal, directory, node, error)
+            raise
+
+
+async def _require_only_copy(directory: DataDirectory, node: NodeFile) -> None:
+    """Refuse a copy before it changes anything, if the original answers at the address that the directory last had."""
+    if (refusal := instance_file.read(directory).refusal) and refusal[0] == node.incarnation:
+        raise Duplicate(refusal[1])
+    if node.address and not instance_file.is_in_place(directory) and await _key_at(node.address) == node.key:
+        error = identity.already_running(node.name, node.address)
+        await off_loop(_record_refusal, directory, node, error)
+        raise error
+
+
+async def _key_at(address: Address) -> str | None:
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(dialling.PATIENCE):
+            with contextlib.closing(await tls.dial(address, tls.client_context(None))) as link:
+                return link.key
+    return None
+
+
+def _record_refusal(directory: DataDirectory, node: NodeFile, error: Duplicate) -> None:
+    """Otherwise a copy that is started again and again would take over while the original restarts."""
+    record = replace(instance_file.read(directory), refusal=(node.incarnation, str(error)))
+    with contextlib.suppress(OSError):
+        write_document(instance_file.path_in(directory), record)
+
+
+async def _create(directory: DataDirectory, plan: Plan, endpoint: Endpoint) -> None:
+    match plan.origin:
+        case Found(node_ttl, quota):
+            await bootstrap.bootstrap(directory, endpoint, plan.name, node_ttl, quota)
+        case Join(peer, code, timeout):
+            assert code is not None
+            await join.join(directory, endpoint, plan.name, peer, code, timeout, plan.apps, embedded=plan.embedded)
+        case Pact() as pact:
+            if plan.on_forming:
+                plan.on_forming()
+            formation = Formation(directory, endpoint, pact, plan.name, plan.apps)
+            if founding := await formation.settle(stoppable=plan.on_forming is not None):
+                await bootstrap.bootstrap(directory, founding, plan.name, Found.node_ttl)
+
+
+def _bind(plan: Plan, node: NodeFile | None) -> Endpoint:
+    """Port 0 picks a port the first time, and keeps it. An empty `advertise` forgets the one that was given."""
+    advertise = (node.advertise if node and plan.advertise is None else plan.advertise) or None
+    if plan.listen is None and node is None and isinstance(plan.origin, Pact):
+        return _bind_as_one_of(plan.origin.peers, advertise)
+    listen = plan.listen or (node.listen if node else ListenAddress())
+    if node and node.address and listen.port == 0:
+        listen = ListenAddress(listen.host, node.listen.port)
+    return Endpoint.bind(listen, advertise)
+
+
+def _bind_as_one_of(peers: tuple[Address, ...], advertise: str | None) -> Endpoint:
+    """Peers on machines of their own share a port. Those on one machine each take the first address that is free."""
+    ports = {peer.port for peer in peers}
+    if len(ports) == 1 and not any((ip := as_ip(peer.host)) and ip.is_loopback for peer in peers):
+        return Endpoint.bind(ListenAddress("", *ports), advertise)
+    for peer in peers:
+        with contextlib.suppress(Conflict):
+            return Endpoint.bind(ListenAddress(peer.host, peer.port), advertise)
+    raise Conflict("none of the peers' addresses is free on this machine.\nSay which to bind with --listen.")

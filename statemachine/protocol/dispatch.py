@@ -1,0 +1,34 @@
+"""How a request is answered."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from statemachine.kernel import errors
+from statemachine.kernel.batch import Outcome, failure
+from statemachine.protocol.requests.cluster import AnyRequest
+from statemachine.version import VERSION
+from transports.channel import MALFORMED
+
+Handler = Callable[[AnyRequest], Awaitable[object]]
+
+_decode_request = msgspec.msgpack.Decoder(AnyRequest).decode
+_encode = msgspec.msgpack.Encoder().encode
+
+
+async def answer(handler: Handler, body: msgspec.Raw) -> Outcome:
+    """The other side of `ask`."""
+    try:
+        request = _decode_request(body)
+    except MALFORMED as error:
+        advice = f"It runs raftctl {VERSION}. If the sender's is later, upgrade the node."
+        return failure(errors.Invalid, f"the node does not understand the request: {error}.\n{advice}")
+    try:
+        return errors.OK, _encode(await handler(request))
+    except errors.Error as error:
+        return failure(type(error), str(error))
+    except Exception as error:  # A fault of ours. The link closes, and so the asker assumes nothing.
+        message = f"could not answer {type(request).__name__}"
+        asyncio.get_running_loop().call_exception_handler({"message": message, "exception": error})
+        raise

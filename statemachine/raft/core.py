@@ -1,0 +1,359 @@
+"""The rules of Raft that PySyncObj lacks. Every message passes through here on its way in.
+
+This does no I/O. It changes the log in memory and fills an outbox. `take_messages` lets out only what the disk backs:
+nothing while the term or the vote is not synced, and no acknowledgement of an entry that is not synced.
+"""
+
+from collections.abc import Callable
+from random import Random
+
+from msgspec.structs import replace
+
+from statemachine.kernel.errors import Halted
+from statemachine.raft.log import Log, weight
+from statemachine.raft.messages import (
+    Append,
+    Appended,
+    AskPreVote,
+    AskVote,
+    Message,
+    NewerTerm,
+    PreVote,
+    StandNow,
+    Vote,
+)
+from statemachine.raft.progress import Progress
+from statemachine.raft.pysyncobj_adapter import Core
+from statemachine.raft.settings import Settings
+
+_NEVER = float("-inf")
+_BROKEN = (
+    "This node has stopped, so that its log stays as it is. Some manager has lost data that it had synced, as when a "
+    "data directory is put back from a copy. Stop the other managers, run `raftctl recover` on the one whose data you "
+    "trust, and have the others join it again."
+)
+
+
+class Raft:
+    def __init__(self, me: str, log: Log, settings: Settings, clock: Callable[[], float], random: Random) -> None:
+        self.me = me
+        self.log = log
+        self.connected: set[str] = set()
+        self.outbox: list[tuple[str, Message]] = []
+        self.needs_snapshot = False
+        self._settings, self._clock, self._random = settings, clock, random
+        self._leader_heard = _NEVER
+        self._pre_votes: set[str] = set()
+        self._votes: set[str] = set()
+        self._progress: dict[str, Progress] = {}
+        self._voters: tuple[str, ...] = ()
+        self._owed: tuple[str, Appended, int] | None = None
+        """An answer that was sent with a lower index, as the disk was behind: to whom, the answer and that index."""
+        self.core = Core(
+            me,
+            log,
+            settings,
+            election_timeout=self._election_timeout,
+            may_stand=self._may_stand,
+            broadcast=self.broadcast,
+            commit=self._commit,
+            send=self._send,
+        )
+        self._update_peers()
+        self._hurry_election()
+
+    # What the engine asks for
+
+    def connect(self, peer: str) -> None:
+        self.connected.add(peer)
+        self._update_peers()
+        if self.core.is_leader:
+            self.core.heartbeat_due = _NEVER
+        elif self.core.leader is None and not self.core.is_candidate:
+            self._hurry_election()
+
+    def disconnect(self, peer: str) -> None:
+        self.connected.discard(peer)
+        self._update_peers()
+        if peer == self.core.leader:  # Most likely it has died. If not, the others refuse the pre-vote.
+            self.core.leader = None
+            self._hurry_election()
+
+    def append(self, command: bytes) -> int:
+        self.core.append(command)
+        self._follow_voters()
+        return self.log.last_index
+
+    def adopt_snapshot(self) -> None:
+        self.core.adopt_commit()
+        self.needs_snapshot = False
+        self._follow_voters()
+
+    def has_news(self) -> bool:
+        """Whether some follower lacks entries that it has room for."""
+        return any(
+            self._can_take(peer) and self.core.next_index[peer] <= self.log.last_index for peer in self.connected
+        )
+
+    def may_commit(self) -> bool:
+        """Whether a quorum's disks hold an entry that has not committed."""
+        return self.log.commit < self.log.last_index and self.log.commit < self._synced_on_quorum()
+
+    def tick(self) -> None:
+        """Commit entries, act on the timers, and notice a lost quorum."""
+        self.core.tick()
+        if self.core.is_leader and self.me not in self.log.voters:
+            self._resign_when_done()
+
+    def take_messages(self, only: type[Message] | None = None) -> list[tuple[str, Message]]:
+        """Take from the outbox the messages that may be sent now, or only those of one type."""
+        log = self.log
+        if not self.outbox and not self._owed:
+            return []
+        if not log.term_is_synced:  # Any message may be lost, so a long wait keeps only the latest of each kind.
+            self.outbox = list({(peer, type(message)): (peer, message) for peer, message in self.outbox}.values())
+            return []
+        if self._owed and self._owed[2] < log.synced_index:
+            self.outbox.insert(0, self._owed[:2])
+            self._owed = None
+        outbox, self.outbox, taken = self.outbox, [], list[tuple[str, Message]]()
+        for peer, message in outbox:
+            if only and not isinstance(message, only):
+                self.outbox.append((peer, message))
+            elif not isinstance(message, Appended):
+                taken.append((peer, message))
+            elif answer := self._limit_to_disk(peer, message):
+                taken.append((peer, answer))
+        return taken
+
+    def broadcast(self) -> None:
+        """Send every follower its next entries or, if it can take none, a heartbeat."""
+        core, log = self.core, self.log
+        core.round += 1
+        ready = {peer for peer in self.connected if self._can_take(peer)}
+        for peer in self.connected - ready:
+            index = max(core.next_index[peer] - 1, log.first_index)
+            self._send(
+                peer, Append(log.term, core.round, index, log.at(index)[2], [], log.commit, index == log.first_index)
+            )
+        core.send_entries(ready)
+
+    def answered(self, peer: str) -> int:
+        """The latest round that a follower has answered."""
+        return self._progress[peer].answered if peer in self._progress else 0
+
+    def confirmed_round(self) -> int:
+        """The latest round that a quorum has answered. No other node led before it was sent."""
+        rounds = [self.core.round if voter == self.me else self.answered(voter) for voter in self.log.voters]
+        return int(sorted(rounds, reverse=True)[len(rounds) // 2])
+
+    def responsive(self) -> dict[str, int]:
+        """For a leader, the followers that have answered lately, with how far each one's log is known to match."""
+        lately = self._clock() - self._settings.election_timeout
+        return {
+            peer: self.core.match_index[peer]
+            for peer in sorted(self.connected)
+            if self.answered(peer) and self.core.last_heard[peer] > lately
+        }
+
+    def receive(self, peer: str, message: Message) -> None:
+        if message.term < self.log.term:  # Above all, an acknowledgement from an earlier term must not count.
+            self._send(peer, NewerTerm(self.log.term))
+            return
+        if message.term > self.log.term:
+            self.core.follow(message.term)
+            self._pre_votes.clear()
+        match message:
+            case Append():
+                self._on_append(peer, message)
+            case Appended() if self.core.is_leader:
+                self._on_appended(peer, message)
+            case AskPreVote() if self._would_vote(message):
+                self._send(peer, PreVote(self.log.term))
+            case PreVote() if self._pre_votes:
+                self._pre_votes.add(peer)
+                if self._is_quorum(self._pre_votes):
+                    self.core.election_due = _NEVER
+            case Vote() if self.core.is_candidate:
+                self._on_vote(peer, message)
+            case AskVote() | StandNow():
+                self.core.deliver(peer, message)
+
+    # Replication
+
+    def _on_append(self, leader: str, message: Append) -> None:
+        """PySyncObj drops all that follows `previous_index`, conflict or not. So it is shown only what is new."""
+        log = self.log
+        self._require_agreement(leader, message)
+        self._leader_heard = self._clock()
+        self._pre_votes.clear()
+        accepted = message.previous_index <= log.commit or log.term_at(message.previous_index) == message.previous_term
+        # After a rejection, the committed entries are what is sure to match.
+        matched = message.previous_index + len(message.entries) if accepted else log.commit
+        new = self._unknown_entries(message) if accepted else []
+        previous = new[0][1] - 1 if new else log.last_index
+        commit = min(message.commit, matched)
+        self.core.deliver(leader, Append(message.term, message.round, previous, log.at(previous)[2], new, commit))
+        self._follow_voters()
+        self.needs_snapshot = message.from_start and not accepted
+        self._send(leader, Appended(log.term, message.round, accepted, matched))
+
+    def _require_agreement(self, leader: str, message: Append) -> None:
+        """A leader has every committed entry. If one does not, a disk has lost data, and going on would spread that."""
+        log = self.log
+        if self.core.is_leader:
+            raise Halted(f"the manager {leader} claims to lead term {log.term}, which this node leads.\n{_BROKEN}")
+        if message.previous_index > log.commit:
+            return
+        terms = [(message.previous_index, message.previous_term), *(entry[1:] for entry in message.entries)]
+        for index, term in terms:
+            if index <= log.commit and log.term_at(index) not in (None, term):
+                raise Halted(
+                    f"the leader {leader} has an entry of term {term} at index {index}, where this node has committed "
+                    f"one of term {log.term_at(index)}.\n{_BROKEN}"
+                )
+
+    def _limit_to_disk(self, leader: str, answer: Appended) -> Appended | None:
+        """A follower whose disk is behind answers at once, for what it has synced, and again when it has synced more.
+
+        If too much is waiting for the disk, it says nothing, so that the leader stops sending entries.
+        """
+        log = self.log
+        if answer.term < log.term:
+            return None
+        if not answer.accepted or answer.index <= log.synced_index:
+            return answer
+        if not self._owed or (self._owed[1].term, self._owed[1].index) <= (answer.term, answer.index):
+            self._owed = leader, answer, log.synced_index
+        return replace(answer, index=log.synced_index) if log.unsaved <= self._settings.unsaved_bytes else None
+
+    def _commit(self, index: int) -> None:
+        """PySyncObj always counts a leader toward the quorum. Here it counts only as a voter, for synced entries."""
+        log = self.log
+        if self.core.is_leader:
+            index = min(index, self._synced_on_quorum())
+            if index <= log.commit or log.term_at(index) != log.term:
+                return
+        log.commit = index
+
+    def _synced_on_quorum(self) -> int:
+        """For a leader, the last index that a quorum's disks are known to hold."""
+        log, matches = self.log, self.core.match_index
+        indexes = sorted([log.synced_index if voter == self.me else matches[voter] for voter in log.voters])
+        return int(indexes[(len(indexes) - 1) // 2])
+
+    def _unknown_entries(self, message: Append) -> list[tuple[bytes, int, int]]:
+        log = self.log
+        return [entry for entry in message.entries if entry[1] > log.commit and log.term_at(entry[1]) != entry[2]]
+
+    def _on_appended(self, peer: str, answer: Appended) -> None:
+        core, progress = self.core, self._progress[peer]
+        core.last_heard[peer] = self._clock()
+        progress.answer(answer.round)
+        if answer.accepted:
+            core.match_index[peer] = max(core.match_index[peer], answer.index)
+            core.next_index[peer] = max(core.next_index[peer], answer.index + 1)
+        elif answer.round > progress.rewound:
+            progress.rewind(core.round)
+            core.next_index[peer] = answer.index + 1
+
+    def _can_take(self, peer: str) -> bool:
+        in_log = self.core.next_index[peer] > self.log.first_index
+        return bool(in_log and self._progress[peer].in_flight < self._settings.window_bytes)
+
+    def _send(self, peer: str, message: Message) -> None:
+        if isinstance(message, Append) and message.entries:
+            self._progress[peer].sent(message.round, sum(map(weight, message.entries)))
+            if not self._can_take(peer):
+                self.core.recipients.discard(peer)
+        self.outbox.append((peer, message))
+
+    # Elections
+
+    def _may_stand(self) -> bool:
+        """Asked when the election timer has run out. A node stands only once a quorum has said that it would vote."""
+        core = self.core
+        core.leader = None
+        if not core.told_to_stand and not self._is_quorum(self._pre_votes):
+            self._pre_votes = {self.me}
+        is_ready = self._is_eligible() and self.log.term_is_synced
+        if is_ready and (core.told_to_stand or self._is_quorum(self._pre_votes)):
+            self._pre_votes, self._votes = set(), set()
+            self._progress = {peer: Progress() for peer in self._progress}
+            return True
+        core.election_due, core.told_to_stand = self._clock() + self._election_timeout(), False
+        if is_ready:
+            _, last_index, last_term = self.log.entries[-1]
+            for voter in self._others():
+                self._send(voter, AskPreVote(self.log.term, last_term, last_index))
+        return False
+
+    def _is_eligible(self) -> bool:
+        """Whether this node may stand for election.
+
+        A voter that is being dropped may stand until it knows that the change has committed. It may be the only node
+        with that entry, and then it must refuse its vote to all others. See section 4.2.2 of the Raft dissertation.
+        """
+        return self.me in self.log.voters or self.me in self.log.former_voters
+
+    def _on_vote(self, peer: str, vote: Vote) -> None:
+        """PySyncObj counts every vote that it is given, and the candidate's own. So it gets them only as a quorum."""
+        self._votes.add(peer)
+        if self._is_quorum(self._votes | {self.me}):
+            for voter in sorted(self._votes):
+                self.core.deliver(voter, vote)
+
+    def _would_vote(self, ask: AskPreVote) -> bool:
+        silence = self._clock() - self._leader_heard
+        has_leader = self.core.is_leader or (self.core.leader is not None and silence < self._settings.election_timeout)
+        _, last_index, last_term = self.log.entries[-1]
+        return not has_leader and (ask.last_term, ask.last_index) >= (last_term, last_index)
+
+    def _election_timeout(self) -> float:
+        """A candidate asks for votes only once its term is synced. So slow disks spread out further, or votes split."""
+        timeout = self._settings.election_timeout
+        return timeout + (timeout + min(4 * self.log.save_seconds, 10 * timeout)) * self._random.random()
+
+    def _hurry_election(self) -> None:
+        """With no leader to wait for, stand soon. Voters take turns, so that they don't split the vote."""
+        if self.me in self.log.voters:
+            turn = sorted(voter for voter in self.log.voters if voter == self.me or voter in self.connected)
+            delay = (turn.index(self.me) + 0.2) * self._settings.heartbeat / 3
+            self.core.election_due = min(self.core.election_due, self._clock() + delay)
+
+    # Membership
+
+    def _resign_when_done(self) -> None:
+        """A leader that is no voter leads only until the change that drops it has committed, or it loses its quorum."""
+        core, log = self.core, self.log
+        lately = self._clock() - self._settings.quorum_timeout
+        if log.commit >= log.voters_index:
+            self.broadcast()
+            self._send(max(log.voters, key=core.match_index.__getitem__), StandNow(log.term))
+            core.step_down()
+        elif not self._is_quorum({voter for voter in log.voters if core.last_heard[voter] > lately}):
+            core.step_down()
+
+    def _is_quorum(self, nodes: set[str]) -> bool:
+        return 2 * len(nodes.intersection(self.log.voters)) > len(self.log.voters)
+
+    def _others(self) -> set[str]:
+        return set(self.log.voters) - {self.me}
+
+    def _follow_voters(self) -> None:
+        if self.log.voters is not self._voters:
+            self._update_peers()
+
+    def _update_peers(self) -> None:
+        """Whoever is connected and is no voter is a learner: it is sent the log, and counts toward nothing."""
+        core, voters = self.core, self._others()
+        self._voters = self.log.voters
+        core.set_peers(voters, self.connected - voters)
+        peers = voters | self.connected
+        for peer in peers - self._progress.keys():
+            self._progress[peer] = Progress()
+            core.next_index[peer], core.match_index[peer] = self.log.last_index + 1, 0
+            core.last_heard[peer] = self._clock()
+        for peer in self._progress.keys() - peers:
+            for known in (self._progress, core.next_index, core.match_index, core.last_heard):
+                known.pop(peer, None)

@@ -1,0 +1,232 @@
+"""The only module that knows PySyncObj's private names and message formats. It holds no rule of its own.
+
+PySyncObj's elections, log matching and commit rule run unchanged. Its journal, transport, clock and randomness are
+ours, and its snapshots, command forwarding, membership changes and `@replicated` dispatch are never reached.
+"""
+
+import hashlib
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pysyncobj import SyncObjConf
+from pysyncobj.node import Node
+from pysyncobj.transport import Transport
+
+from statemachine.kernel.errors import Halted
+from statemachine.raft.log import Log
+from statemachine.raft.messages import Append, AskVote, Message, StandNow, Vote
+from statemachine.raft.settings import Settings
+from statemachine.raft.storage.interface import Entry
+from statemachine.runtime.concurrency import exact_clock
+
+SOURCE_SHA256 = "e8bdf06797085d734df86e24ab4802fe87893dff77268565ec036f7ad4a1cfe4"
+_FOLLOWER, _CANDIDATE, _LEADER = range(3)
+
+
+def load_pysyncobj() -> Any:
+    """A copy of PySyncObj's core module on the running loop's clock. Its other users keep their own clock."""
+    spec = importlib.util.find_spec("pysyncobj.syncobj")
+    assert spec and spec.origin and spec.loader
+    if hashlib.sha256(Path(spec.origin).read_bytes()).hexdigest() != SOURCE_SHA256:
+        raise Halted(
+            f"{spec.origin} is not the source that raftctl was written against.\n"
+            "Run `pip install --force-reinstall pysyncobj==0.3.17`."
+        )
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    vars(module)["monotonicTime"] = lambda: exact_clock()()
+    return module
+
+
+SyncObj: Any = load_pysyncobj().SyncObj
+
+
+class _Member(str, Node):  # type: ignore[misc]
+    """A node ID that PySyncObj accepts as a node."""
+
+    @property
+    def id(self) -> str:
+        return str(self)
+
+
+class _Journal:
+    def __init__(self, log: Log, commit: Callable[[int], None]) -> None:
+        self._log = log
+        self.setRaftCommitIndex = commit
+
+    def __getitem__(self, position: int) -> Entry:
+        return self._log.entries[position]
+
+    def add(self, command: bytes, index: int, term: int) -> None:
+        self._log.append((command, index, term))
+
+    def deleteEntriesFrom(self, position: int) -> None:
+        self._log.truncate(self._log.first_index + position)
+
+    def setCurrentTerm(self, term: int, vote: str | None) -> None:
+        self._log.term, self._log.vote = term, vote
+
+    def onOneSecondTimer(self) -> None:
+        """The commit index is saved with the entries."""
+
+
+class _Outlet(Transport):  # type: ignore[misc]
+    def __init__(self, send: Callable[[str, dict[str, Any]], None]) -> None:
+        super().__init__(None, None, None)
+        self.send = send
+
+
+class _NoPoller:
+    def poll(self, timeout: float) -> None:
+        """It has no sockets, and this would be a system call in each tick."""
+
+
+class _Private:
+    """An attribute that stands for one of PySyncObj's."""
+
+    def __init__(self, name: str) -> None:
+        self._name = f"_SyncObj__{name}"
+
+    def __get__(self, core: object, owner: type) -> Any:
+        return core.__dict__.get(self._name)  # Its constructor reads every attribute, before it has set them all.
+
+    def __set__(self, core: object, value: Any) -> None:
+        core.__dict__[self._name] = value
+
+
+class Core(SyncObj):  # type: ignore[misc]
+    """PySyncObj under our names. The five callbacks are where it asks for a decision, or sends a message."""
+
+    leader = _Private("raftLeader")
+    next_index = _Private("raftNextIndex")
+    match_index = _Private("raftMatchIndex")
+    last_heard = _Private("lastResponseTime")
+    election_due = _Private("raftElectionDeadline")
+    heartbeat_due = _Private("newAppendEntriesTime")
+    told_to_stand = _Private("transferInProgress")
+    term_start = _Private("noopIDx")
+    recipients = _Private("connectedNodes")
+
+    def __init__(
+        self,
+        me: str,
+        log: Log,
+        settings: Settings,
+        *,
+        election_timeout: Callable[[], float],
+        may_stand: Callable[[], bool],
+        broadcast: Callable[[], None],
+        commit: Callable[[int], None],
+        send: Callable[[str, Message], None],
+    ) -> None:
+        self._log, self._settings, self._send = log, settings, send
+        self._SyncObj__generateRaftTimeout = election_timeout
+        self._SyncObj__connectedToAnyone = may_stand
+        self._SyncObj__sendAppendEntries = broadcast
+        self.round = 0
+        conf = SyncObjConf(
+            autoTick=False,
+            commandsWaitLeader=False,
+            appendEntriesPeriod=settings.heartbeat,
+            raftMinTimeout=settings.election_timeout,
+            raftMaxTimeout=2 * settings.election_timeout,
+            connectionTimeout=2 * settings.election_timeout,
+            leaderFallbackTimeout=settings.quorum_timeout,
+            appendEntriesBatchSizeBytes=2**62,  # An entry of this size would be pickled and sent in pieces.
+        )
+        super().__init__(_Member(me), [], conf, transport=_Outlet(self._translate))
+        self._poller = _NoPoller()
+        self._SyncObj__raftLog = _Journal(log, commit)
+        self._SyncObj__setCurrentTerm(log.term, log.vote)
+        self._SyncObj__raftCommitIndex = log.commit
+
+    @property
+    def is_leader(self) -> bool:
+        return bool(self._SyncObj__raftState == _LEADER)
+
+    @property
+    def is_candidate(self) -> bool:
+        return bool(self._SyncObj__raftState == _CANDIDATE)
+
+    def set_peers(self, voters: set[str], learners: set[str]) -> None:
+        self._SyncObj__otherNodes, self._SyncObj__readonlyNodes = voters, learners
+
+    def follow(self, term: int) -> None:
+        self._SyncObj__setCurrentTerm(term, None)
+        self.step_down()
+
+    def step_down(self) -> None:
+        self._SyncObj__setState(_FOLLOWER)
+        self.leader, self.told_to_stand = None, False
+
+    def adopt_commit(self) -> None:
+        self._SyncObj__raftCommitIndex = self._log.commit
+
+    def tick(self) -> None:
+        self.doTick(0.0)
+        self.adopt_commit()  # The `commit` callback may have accepted less than the tick proposed.
+
+    def append(self, command: bytes) -> None:
+        if not self.is_leader:
+            raise RuntimeError("only a leader can append a command")
+        last = self._log.last_index
+        self._applyCommand(command, None)
+        while self._log.last_index == last:  # It gives up if the clock moved on, as after a pause.
+            SyncObj._checkCommandsToApply(self)
+
+    def send_entries(self, recipients: set[str]) -> None:
+        """Send each recipient what it lacks, until it is dropped from `self.recipients`."""
+        self.recipients = recipients
+        SyncObj._SyncObj__sendAppendEntries(self)
+
+    def deliver(self, peer: str, message: Append | AskVote | Vote | StandNow) -> None:
+        fields: dict[str, Any]
+        match message:
+            case Append():
+                fields = {
+                    "type": "append_entries",
+                    "prevLogIdx": message.previous_index,
+                    "prevLogTerm": message.previous_term,
+                    "entries": message.entries,
+                    "commit_index": message.commit,
+                }
+            case AskVote():
+                fields = {
+                    "type": "request_vote",
+                    "last_log_term": message.last_term,
+                    "last_log_index": message.last_index,
+                }
+            case Vote():
+                fields = {"type": "response_vote"}
+            case StandNow():
+                fields = {"type": "timeout_now"}
+        fields["term"] = message.term
+        self._SyncObj__onMessageReceived(_Member(peer), fields)
+
+    def _translate(self, peer: str, fields: dict[str, Any]) -> None:
+        """Its own acknowledgement of entries is dropped here: that claims more than a message proved."""
+        match fields["type"]:
+            case "append_entries":
+                previous = fields["prevLogIdx"], fields["prevLogTerm"]
+                self._send(peer, Append(fields["term"], self.round, *previous, fields["entries"], self._log.commit))
+            case "request_vote":
+                self._send(peer, AskVote(fields["term"], fields["last_log_term"], fields["last_log_index"]))
+            case "response_vote":
+                self._send(str(peer), Vote(fields["term"]))
+
+    def _SyncObj__getEntries(self, index: int, count: int | None = None, for_message: int | None = None) -> list[Entry]:
+        if for_message is None:
+            return self._log.since(index, count)
+        return self._log.take(index, self._settings.message_bytes)
+
+    def _checkCommandsToApply(self) -> None:
+        """`append` has taken each command already."""
+
+    def _SyncObj__applyLogEntries(self) -> bool:
+        """The engine applies entries itself, outside the tick."""
+        return False
+
+    def _SyncObj__tryLogCompaction(self) -> None:
+        """The engine compacts the log itself."""

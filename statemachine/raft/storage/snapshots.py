@@ -1,0 +1,92 @@
+"""Writing a snapshot to storage and reading it back, a page at a time, with the disk work off the loop."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Protocol, TypeVar
+
+import msgspec
+
+from statemachine.raft.storage import snapshot_file
+from statemachine.raft.storage.interface import Head, Snapshot, Storage
+from statemachine.runtime.concurrency import off_loop
+
+S = TypeVar("S")
+S_co = TypeVar("S_co", covariant=True)
+
+_WRITE_BYTES, _READ_BYTES = 2**20, 2**17
+_PAUSE, _SHARE, _MOST_SHARES = 0.001, 16 * 2**10, 16
+"""A write takes several turns of the loop, and must not wait for a page in each. But the longer that the loop is busy
+with other work, the more shares of bytes follow, so that a snapshot keeps up with a full load."""
+
+
+class Loader(Protocol[S_co]):
+    def feed(self, data: bytes) -> None: ...
+    def finish(self) -> S_co: ...
+
+
+async def write(storage: Storage, snapshot: Snapshot, pages: Iterable[bytes]) -> None:
+    writer = snapshot_file.Writer()
+    offset = 0
+
+    def flush(batch: list[bytes], last: bool) -> int:
+        data = writer.pack(batch) + (writer.end() if last else b"")
+        storage.write_draft(offset, data)
+        return offset + len(data)
+
+    batch: list[bytes] = []
+    loop, size, share = asyncio.get_running_loop(), 0, _SHARE
+    for page in chain([msgspec.msgpack.encode(snapshot)], pages):
+        batch.append(page)
+        size, share = size + len(page), share - len(page)
+        if size >= _WRITE_BYTES:
+            offset, batch, size = await off_loop(flush, batch, False), [], 0
+        elif share <= 0:
+            paused_at = loop.time()
+            await asyncio.sleep(_PAUSE)
+            share = _SHARE * min(_MOST_SHARES, int((loop.time() - paused_at) / _PAUSE))
+    await off_loop(flush, batch, True)
+    await off_loop(storage.publish_draft, snapshot.index)
+
+
+async def read(storage: Storage, index: int, loader: Loader[S]) -> tuple[Snapshot, S]:
+    """Verify and load the snapshot at `index`. Damage raises `ValueError`, and nothing has been adopted."""
+    pages = snapshot_file.read_pages(partial(storage.read_snapshot, index), f"snapshot-{index}")
+    try:
+        snapshot = msgspec.msgpack.decode(next(pages, b""), type=Snapshot)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"its first page does not decode: {error}") from None
+    if snapshot.index != index:
+        raise ValueError(f"it is of index {snapshot.index}")
+    return snapshot, await load(pages, loader)
+
+
+async def read_own(storage: Storage, index: int, loader: Loader[S]) -> S:
+    """Load the snapshot that this node's log starts from. Damage here stops the node."""
+    try:
+        return (await read(storage, index, loader))[1]
+    except ValueError as error:
+        raise storage.damaged_snapshot(index, str(error)) from None
+
+
+async def load(pages: Iterator[bytes], loader: Loader[S]) -> S:
+    def take_some() -> list[bytes]:
+        some, size = [], 0
+        while size < _READ_BYTES and (page := next(pages, None)) is not None:
+            some.append(page)
+            size += len(page)
+        return some
+
+    while some := await off_loop(take_some):
+        for page in some:
+            loader.feed(page)
+    return loader.finish()
+
+
+async def seed(storage: Storage, voters: tuple[str, ...], pages: Iterable[bytes]) -> None:
+    """Start a new history from `pages`, after and in place of whatever the storage holds."""
+    head, _ = storage.load()
+    snapshot = Snapshot(head.last_index + 1, head.term + 1, voters)
+    await write(storage, snapshot, pages)
+    storage.save(Head(snapshot.term, None, snapshot.index, snapshot.index, snapshot), [])

@@ -1,0 +1,281 @@
+"""The engine's storage in a directory: a checksummed log in SQLite, and snapshot files beside it."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import errno
+import os
+import shutil
+import sqlite3
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from statemachine.kernel.errors import DiskFull, StorageError
+from statemachine.raft.storage.interface import Digest, Entry, Head
+from statemachine.runtime import files
+from statemachine.runtime.reserve import reserve
+from statemachine.runtime.threads import Worker
+
+FORMAT = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE head (id INTEGER PRIMARY KEY, saves INTEGER NOT NULL, body BLOB NOT NULL, checksum INTEGER NOT NULL);
+CREATE TABLE entries (id INTEGER PRIMARY KEY, term INTEGER NOT NULL, body BLOB NOT NULL, checksum INTEGER NOT NULL);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_DIGESTS = "CREATE TABLE IF NOT EXISTS digests (id INTEGER PRIMARY KEY, zero INTEGER, body BLOB, checksum INTEGER)"
+"""The first save makes this table. A log without it is valid, and has no recorded digests."""
+_SAVE_WAIT = 0.003
+"""How long the event loop waits for a save. Waiting is faster than being called back, and most disks need no longer."""
+_RESERVE_BYTES, _RESERVE_SHARE = 64 * 2**20, 8
+"""The space that is reserved for the log: this many bytes, or this part of a smaller file system."""
+_WAL_BYTES, _PAGE_BYTES = 16 * 2**20, 4096
+_TRIM_BYTES, _ROW_BYTES = 8 * 2**10, 512
+"""A save trims this much more than twice what it adds. Each row counts for this much more than its body."""
+_FREED_AT_ONCE = 4 * 2**20
+_ROW_KEY = struct.Struct(">qq")
+_SEAL = struct.Struct(">qI")
+_REJOIN = (
+    "Nothing damaged was applied. To rejoin from the other managers, run `raftctl node rm` for this node on one of "
+    "them, delete this data directory, and `raftctl join` again. With no other manager, restore a backup."
+)
+
+_FAILURES = OSError, sqlite3.Error, UnicodeDecodeError
+# Failures of the disk or the host, which leave the data whole.
+_ENVIRONMENT = ("SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_BUSY", "SQLITE_PERM")
+
+Row = tuple[int, int, bytes, int]
+
+
+class DiskStorage:
+    """The caller holds the directory's lock.
+
+    SQLite takes a damaged frame in its write-ahead log for the end of that log, and silently drops every later
+    transaction. So each save is followed by writing its number to a second file, the seal. That write is not synced:
+    it may lag behind the database, but it never leads, unless the database has lost what it once had.
+
+    Space is allocated ahead for the database and for its write-ahead log, so both can grow on a disk that others fill.
+    """
+
+    def __init__(self, directory: Path, *, create: bool = False) -> None:
+        self._directory, self.location = directory, str(directory)
+        self._path = directory / "log.db"
+        self._draft = directory / "snapshot.new"
+        self._saves = 0
+        self._trimmed = 0
+        self._overtrimmed = 0
+        """An entry is deleted whole. The next saves trim this many bytes less, to make up for a large one."""
+        self._last_index = 0
+        self._grown = 0
+        """About how many bytes have been saved since the reserve was last topped up."""
+        if not create and not self._path.exists():
+            raise self._damaged(self._path, "it is missing")
+        with self._using(self._path), contextlib.ExitStack() as opened:
+            if create:
+                directory.mkdir(mode=0o700)
+            # Closing any descriptor of a file drops SQLite's locks on it, so these stay open for as long as it does.
+            self._files = opened.enter_context(contextlib.ExitStack())
+            self._db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
+            opened.callback(self._db.close)
+            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
+            if not create:
+                self._check_format()
+            self._seal = os.open(directory / "log.seal", os.O_RDWR | os.O_CREAT, 0o600)
+            opened.callback(os.close, self._seal)
+            for pragma in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "secure_delete = OFF"):
+                self._db.execute(f"PRAGMA {pragma}")
+            if create:
+                self._db.executescript(_SCHEMA)
+            self._has_digests = bool(self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'digests'").fetchall())
+            self._set_up_reserve()
+            # If a save was killed in its sync, or that failed, it loads from the page cache though it is on no disk.
+            # Whatever is loaded may be acknowledged without another save, so it is written out and synced here.
+            self._db.execute("PRAGMA wal_checkpoint")
+            if create:
+                self.save(Head(), [])
+                os.fsync(self._seal)
+                files.sync_directory(directory)
+                files.sync_directory(directory.parent)
+            self._worker = opened.enter_context(contextlib.closing(Worker("raftctl log")))
+            self._opened = opened.pop_all()
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def load(self) -> tuple[Head, list[Entry]]:
+        with self._using(self._path):
+            rows = self._verified("SELECT * FROM head")
+            if len(rows) != 1:
+                raise self._damaged(self._path, "its term and vote are missing")
+            _, self._saves, body, _ = rows[0]
+            self._check_seal()
+            head = msgspec.msgpack.decode(body, type=Head)
+            rows = self._verified("SELECT * FROM entries WHERE id > ? ORDER BY id", head.snapshot.index)
+            if [row[0] for row in rows] != list(range(head.snapshot.index + 1, head.last_index + 1)):
+                raise self._damaged(self._path, f"entries are missing before index {head.last_index + 1}")
+        self._last_index = head.last_index
+        return head, [(body, index, term) for index, term, body, _ in rows]
+
+    def load_digests(self) -> dict[int, str]:
+        with self._using(self._path):
+            rows = self._verified("SELECT * FROM digests") if self._has_digests else []
+        return {index: body.decode() for index, _, body, _ in rows}
+
+    def begin_save(self, head: Head, entries: list[Entry], digests: Sequence[Digest]) -> asyncio.Future[None] | None:
+        saving = self._worker.submit(self.save, head, entries, digests)
+        try:
+            return saving.result(_SAVE_WAIT)
+        except concurrent.futures.TimeoutError:
+            return asyncio.wrap_future(saving)
+
+    def save(self, head: Head, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
+        self._saves += 1
+        size, trimmed = sum(len(body) + _ROW_BYTES for body, _, _ in entries), self._trimmed
+        if (grown := self._grown + size) > self._database_reserve // 16:
+            grown = 0
+            self._top_up_reserve()
+        self._grown = grown
+        try:
+            self._db.execute("BEGIN")
+            self._db.execute(
+                "REPLACE INTO head VALUES (?, ?, ?, ?)", _row(0, self._saves, msgspec.msgpack.encode(head))
+            )
+            if head.last_index < self._last_index:
+                self._db.execute("DELETE FROM entries WHERE id > ?", (head.last_index,))
+            rows = [_row(index, term, body) for body, index, term in entries]
+            self._db.executemany("REPLACE INTO entries VALUES (?, ?, ?, ?)", rows)
+            if not self._has_digests:
+                self._db.execute(_DIGESTS)
+            if rows := [_row(index, 0, digest.encode()) for index, digest in digests]:
+                self._db.executemany("REPLACE INTO digests VALUES (?, ?, ?, ?)", rows)
+            if self._trimmed < head.snapshot.index:
+                self._trim(head.snapshot.index, 2 * size + _TRIM_BYTES)
+            self._db.execute("COMMIT")
+            os.pwrite(self._seal, _SEAL.pack(self._saves, _checksum(0, self._saves, b"")), 0)
+        except _FAILURES as error:
+            self._trimmed = trimmed
+            with contextlib.suppress(sqlite3.Error):
+                self._db.rollback()
+            raise self._explained(self._path, error) from None
+        self._last_index, self._has_digests = head.last_index, True
+
+    def write_draft(self, offset: int, data: bytes) -> None:
+        with self._using(self._draft), open(self._draft, "ab" if offset else "wb", opener=files.private) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())  # Piece by piece, or one large flush would hold up the log's.
+
+    def publish_draft(self, index: int) -> None:
+        with self._using(self._snapshot(index)):
+            self._draft.replace(self._snapshot(index))
+            files.sync_directory(self._directory)
+
+    def read_snapshot(self, index: int, offset: int, size: int) -> bytes:
+        with self._using(self._snapshot(index)), self._snapshot(index).open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def prune_snapshots(self, keep: int) -> None:
+        with self._using(self._directory):
+            for path in self._directory.glob("snapshot*"):
+                if path != self._snapshot(keep):
+                    _remove_gently(path)
+
+    def damaged_snapshot(self, index: int, cause: str) -> Exception:
+        return self._damaged(self._snapshot(index), cause)
+
+    def _snapshot(self, index: int) -> Path:
+        return self._directory / f"snapshot-{index}"
+
+    def _trim(self, through: int, room: int) -> None:
+        """Delete about `room` bytes of the entries that the snapshot covers. All at once would stall the loop."""
+        room -= self._overtrimmed
+        if room > 0:
+            rows = self._db.execute("SELECT id, length(body) FROM entries WHERE id <= ? ORDER BY id", (through,))
+            with contextlib.closing(rows):
+                self._trimmed = next((index for index, size in rows if (room := room - size - _ROW_BYTES) < 0), through)
+            self._db.execute("DELETE FROM entries WHERE id <= ?", (self._trimmed,))
+            self._db.execute("DELETE FROM digests WHERE id < ?", (self._trimmed,))
+        self._overtrimmed = max(0, -room)
+
+    def _set_up_reserve(self) -> None:
+        """The write-ahead log is reused after each checkpoint, so checkpoints come before its share is half used."""
+        total = min(_RESERVE_BYTES, shutil.disk_usage(self._directory).total // _RESERVE_SHARE or _RESERVE_BYTES)
+        self._wal_reserve = min(_WAL_BYTES, total // 2)
+        self._database_reserve = total - self._wal_reserve
+        self._db.execute(f"PRAGMA journal_size_limit = {self._wal_reserve}")
+        self._db.execute(f"PRAGMA wal_autocheckpoint = {max(1, min(1000, self._wal_reserve // 2 // _PAGE_BYTES))}")
+        self._database_file, self._wal_file = (
+            self._files.enter_context(open(path, "r+b", buffering=0)).fileno()  # noqa: SIM115
+            for path in (self._path, f"{self._path}-wal")
+        )
+        self._top_up_reserve()
+
+    def _top_up_reserve(self) -> None:
+        reserve(self._wal_file, 0, self._wal_reserve)
+        reserve(self._database_file, os.fstat(self._database_file).st_size, self._database_reserve)
+
+    def _check_format(self) -> None:
+        (found,) = self._db.execute("PRAGMA user_version").fetchone()
+        if found > FORMAT:
+            raise StorageError(f"{self._path} has format {found}, and this release reads {FORMAT}. Upgrade raftctl.")
+        if found != FORMAT:
+            raise self._damaged(self._path, "it is not a log")
+
+    def _check_seal(self) -> None:
+        seal = os.pread(self._seal, _SEAL.size, 0)
+        saves, checksum = _SEAL.unpack(seal.ljust(_SEAL.size, b"\0"))
+        if checksum == _checksum(0, saves, b"") and saves > self._saves:
+            raise self._damaged(self._path, f"its last {saves - self._saves} transactions are gone")
+
+    def _verified(self, query: str, *parameters: int) -> list[Row]:
+        rows: list[Row] = self._db.execute(query, parameters).fetchall()
+        for row in rows:
+            if tuple(map(type, row)) != (int, int, bytes, int) or row != _row(*row[:3]):
+                raise self._damaged(self._path, "a row fails its checksum")
+        return rows
+
+    @contextlib.contextmanager
+    def _using(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except _FAILURES as error:
+            raise self._explained(path, error) from None
+
+    def _explained(self, path: Path, error: Exception) -> StorageError:
+        if isinstance(error, FileNotFoundError):
+            return self._damaged(path, "it is missing")
+        name = getattr(error, "sqlite_errorname", "")
+        if name == "SQLITE_FULL" or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            return DiskFull(f"cannot write to {self._directory}: the disk is full")
+        if isinstance(error, OSError) or name.startswith(_ENVIRONMENT):
+            return StorageError(f"cannot use {path}: {error}. Mend that, then run `raftctl start`.")
+        return self._damaged(path, str(error))
+
+    @staticmethod
+    def _damaged(path: Path, cause: str) -> StorageError:
+        return StorageError(f"{path} is damaged: {cause}.\n{_REJOIN}")
+
+
+def _remove_gently(path: Path) -> None:
+    """Freeing a large file at once holds up the file system's journal, and with it the log's syncs."""
+    with path.open("r+b") as file:
+        path.unlink()
+        status = os.fstat(file.fileno())
+        if not status.st_nlink:  # Otherwise it is someone's backup.
+            for size in reversed(range(_FREED_AT_ONCE, status.st_size, _FREED_AT_ONCE)):
+                file.truncate(size)
+                os.fsync(file.fileno())
+
+
+def _checksum(key: int, number: int, body: bytes) -> int:
+    return zlib.crc32(body, zlib.crc32(_ROW_KEY.pack(key, number)))
+
+
+def _row(key: int, number: int, body: bytes) -> Row:
+    return key, number, body, _checksum(key, number, body)

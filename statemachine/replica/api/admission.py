@@ -1,0 +1,115 @@
+"""What a peer with no valid certificate may ask for: to join, or to be certified again."""
+
+import secrets
+from collections.abc import Awaitable, Callable
+
+from statemachine.kernel.app import App
+from statemachine.kernel.batch import Call, Proposal
+from statemachine.kernel.errors import Conflict, Demoted, Denied, Removed, Unavailable
+from statemachine.kernel.transaction import SECOND
+from statemachine.model.cluster import join, nodes, roles, upgrades
+from statemachine.model.cluster.join import Applicant
+from statemachine.protocol.join_code import SECRET_BYTES, secret_hash
+from statemachine.protocol.requests import cluster as r
+from statemachine.protocol.requests.admission import Admission, Enlist, Enrol, Recertify, Subject
+from statemachine.replica.config import Host, Profile
+from statemachine.replica.consensus.fsm import Store
+from statemachine.replica.consensus.peers import DEMOTED, REMOVED
+from statemachine.replica.consensus.router import Router
+from statemachine.runtime.logs import logger
+from transports import certificates
+
+
+class Admissions:
+    def __init__(
+        self,
+        profile: Profile,
+        host: Host,
+        store: Store,
+        router: Router,
+        trouble: Callable[[r.Reach], Awaitable[str | None]],
+        apps: tuple[App, ...],
+    ) -> None:
+        self._profile, self._host, self._store, self._router, self._trouble = profile, host, store, router, trouble
+        self._apps = apps
+
+    async def by_code(self, request: Enrol) -> Admission:
+        code, applicant = secret_hash(request.secret), request.applicant
+        await self._router.barrier()
+        for node in join.occupants(self._store.view, applicant):
+            if node.code == code:  # An earlier try at this same join, whose directory has been deleted since.
+                await self._require_reachable(applicant)
+                await self._withdraw(node)
+            if node.code == code or node.leaving:
+                raise _being_removed(node)
+        role = join.check(self._store.view, code, applicant).role  # With no good code, a stranger gets no further.
+        if role == nodes.MANAGER:
+            upgrades.check_can_manage(self._store.view, applicant.name, request.version)
+            self._require_apps(request.apps)
+        await self._require_reachable(applicant)
+        return await self._enrol(code, applicant, request.subject)
+
+    async def by_pact(self, request: Enlist) -> Admission:
+        """For a peer that has proved the cluster's secret. It takes the place of any node that had its address."""
+        self._require_apps(request.apps)
+        await self._router.barrier()
+        upgrades.check_can_manage(self._store.view, request.applicant.name, request.version)
+        for node in join.occupants(self._store.view, request.applicant):
+            await self._router.ask_leader(r.RemoveNode(node.id, force=True))
+            raise _being_removed(node)
+        if known := self._store.view.get(nodes.nodes, request.applicant.id):
+            return await self._enrol(known.code, request.applicant, request.subject)
+        code = secret_hash(secrets.token_bytes(SECRET_BYTES))
+        await self._router.call_once(join.invite, code, nodes.MANAGER, 3600 * SECOND, 1)
+        return await self._enrol(code, request.applicant, request.subject)
+
+    async def recertify(self, request: Recertify) -> bytes:
+        """Any node may have a runner's certificate, which grants the least."""
+        subject, node_id = request.subject, nodes.id_of(request.name)
+        if not certificates.is_signed(subject.public_key, request.statement(self._profile.key), request.signature):
+            raise Denied("the request is not signed with the key that is to be certified")
+        await self._router.barrier()
+        view = self._store.view
+        node = view.get(nodes.nodes, node_id)
+        if view.get(nodes.removed, node_id) or (node and node.leaving):
+            raise Removed(REMOVED)
+        if node is None or node.key != certificates.public_key_fingerprint(subject.public_key):
+            raise Denied("the cluster has no node with that key")
+        if nodes.is_outdated(view, request.name) and request.role == nodes.MANAGER:
+            raise Demoted(DEMOTED)
+        if (request.name, request.role) not in ((node.id, nodes.RUNNER), (node.voter, node.role)):
+            raise Denied(f"{node.name} is not a {request.role[:80]}")
+        logger.info("issued a certificate", node=node.name)
+        return self._host.certify(view, subject.public_key, request.name, request.role, subject.hosts)
+
+    async def _withdraw(self, node: nodes.Node) -> None:
+        """In one proposal, or a runner's record would be forgotten before its code's use had been given back."""
+        calls = [Call(command.name, command.pack(node.id)) for command in (roles.begin_removal, join.refund)]
+        await self._router.ask_leader(r.Submit(Proposal(calls)))
+
+    def _require_apps(self, joiners: tuple[str, ...]) -> None:
+        """A manager without one would halt at its first command, or keep all of its commands out of the log."""
+        if lacking := next((app for app in self._apps if app.name not in joiners), None):
+            raise Conflict(
+                f"the managers run the app {lacking.name!r}, and this node does not.\n"
+                "Give it that app, with --app for a daemon, and try again."
+            )
+
+    async def _require_reachable(self, applicant: Applicant) -> None:
+        if trouble := await self._trouble(r.Reach(applicant.id, applicant.key, applicant.address)):
+            raise Conflict(
+                f"this node would never be ready, because {trouble}.\n"
+                "Open that port, or give an address that works with --advertise. The join code is still good."
+            )
+
+    async def _enrol(self, code: str, applicant: Applicant, subject: Subject) -> Admission:
+        node = await self._router.call_once(join.enrol, code, applicant)
+        view, profile = self._store.view, self._profile
+        certificate = self._host.certify(view, subject.public_key, node.id, node.role, subject.hosts)
+        managers = nodes.manager_addresses(view) | {profile.id: profile.address}
+        trust = profile.incarnation, profile.authority, certificate
+        return Admission(node.name, node.role, *trust, managers, profile.id)
+
+
+def _being_removed(node: nodes.Node) -> Unavailable:
+    return Unavailable(f"{node.name}, which had this address, is being removed")

@@ -1,0 +1,55 @@
+"""A backup: a snapshot file with one more page in front, which says what it is."""
+
+import time
+from collections.abc import Iterator
+from itertools import chain, islice
+
+import msgspec
+
+from statemachine.kernel.errors import Invalid
+from statemachine.raft.storage import snapshot_file
+from statemachine.replica.consensus.fsm import Store
+from statemachine.runtime.concurrency import off_loop
+
+FORMAT = 1
+
+
+class _AnyCover(msgspec.Struct, tag="backup"):
+    """What the cover of every format has."""
+
+    format: int
+
+
+class Cover(_AnyCover):
+    index: int
+    saved_at: float
+
+
+class BackupStream:
+    """The bytes of a backup of the state as it is now, made as they are asked for."""
+
+    def __init__(self, store: Store) -> None:
+        self._dump = store.dump()
+        self._pages = chain([msgspec.msgpack.encode(Cover(FORMAT, store.index, time.time()))], self._dump)
+        self._writer: snapshot_file.Writer | None = snapshot_file.Writer()
+
+    def close(self) -> None:
+        self._dump.close()
+
+    async def next_bytes(self) -> bytes:
+        if (writer := self._writer) is None:
+            return b""
+        if page := list(islice(self._pages, 1)):
+            return await off_loop(writer.pack, page)
+        self._writer = None
+        return writer.end()
+
+
+def read_cover(pages: Iterator[bytes]) -> Cover:
+    page = next(pages, b"")
+    try:
+        if (found := msgspec.msgpack.decode(page, type=_AnyCover).format) != FORMAT:
+            raise Invalid(f"the backup has format {found}, and this release reads {FORMAT}. Upgrade raftctl.")
+        return msgspec.msgpack.decode(page, type=Cover)
+    except msgspec.DecodeError:
+        raise ValueError("it is not a backup made by `raftctl snapshot save`") from None

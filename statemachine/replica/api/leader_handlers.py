@@ -1,0 +1,39 @@
+"""Answers the requests that only the leader can, whether they came to this gateway or another passed them on."""
+
+from statemachine.kernel.errors import Unavailable
+from statemachine.model.cluster import nodes, roles
+from statemachine.protocol.requests import cluster as r
+from statemachine.raft.engine import Engine
+from statemachine.replica.api import authorization
+from statemachine.replica.consensus.fsm import Store
+from statemachine.replica.consensus.membership import Membership
+from statemachine.replica.consensus.proposer import Proposer
+
+
+class LeaderDesk:
+    def __init__(self, engine: Engine, store: Store, proposer: Proposer, membership: Membership) -> None:
+        self._engine, self._store, self._proposer, self._membership = engine, store, proposer, membership
+
+    async def answer(self, request: r.ForLeader) -> object:
+        engine, membership = self._engine, self._membership
+        if not engine.leading:
+            raise Unavailable("the leader is changing")
+        match request:
+            case r.Submit():
+                if request.user:
+                    authorization.check(self._store.view, request.user, request)
+                return await self._proposer.submit_in_parts(request.proposal, engine.term)
+            case r.ReadIndex():
+                return await engine.read_index()
+            case r.Census():
+                return membership.live_voters()
+            case r.HandOver(node=None, former=former) if former != nodes.id_of(engine.me):
+                return nodes.id_of(engine.me)
+            case r.HandOver():
+                return await membership.hand_over(request.node)
+            case r.RemoveNode():
+                await membership.begin_taking_vote(roles.begin_removal, request.node, request.force)
+                return None
+            case r.DemoteNode():
+                await membership.begin_taking_vote(roles.begin_demotion, request.node)
+                return None

@@ -1,0 +1,28 @@
+"""Shares the event loop between long reads of the state and everything else, such as heartbeats and writes."""
+
+import asyncio
+
+from statemachine.runtime.concurrency import exact_clock
+
+SLICE = 0.003
+"""Seconds of one turn of the loop that the users of one pacer get between them."""
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self._loop, self._now = asyncio.get_running_loop(), exact_clock()
+        self._slice_ends: float | None = None
+        self._waiting = asyncio.Lock()
+
+    async def pause(self) -> None:
+        """Return at once while this turn's slice lasts. After that, callers go on in order, in later turns."""
+        if self._slice_ends is not None and self._now() > self._slice_ends:
+            async with self._waiting:
+                while self._slice_ends is not None and self._now() > self._slice_ends:
+                    await asyncio.sleep(0)
+        if self._slice_ends is None:
+            self._slice_ends = self._now() + SLICE
+            self._loop.call_soon(self._end_slice)
+
+    def _end_slice(self) -> None:
+        self._slice_ends = None

@@ -1,0 +1,84 @@
+"""Proving to a peer that one has the cluster's secret, without sending it.
+
+Each proof covers both nonces and the listener's key as its maker sees it. Someone in the middle must show
+another key, and so can pass on neither proof. The dialler proves first: a stranger is told nothing.
+"""
+
+import hashlib
+import hmac
+import secrets
+from collections.abc import Callable
+from typing import Self
+
+import msgspec
+
+from statemachine.kernel.errors import Denied, Invalid
+from statemachine.node.directory import Document
+from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests.admission import Challenge, Prove, Standing
+from transports.address import Address
+from transports.channel import Channel
+
+MIN_SECRET = 32
+_MIN_VARIETY = 8
+_NONCE_BYTES = 16
+
+
+class Pact(Document, frozen=True):
+    """The peers that are to form one cluster, and the key that they share."""
+
+    peers: tuple[Address, ...]
+    key: bytes
+
+    def __repr__(self) -> str:
+        return f"Pact(peers={self.peers!r})"
+
+    @classmethod
+    def of(cls, peers: list[Address], secret: str) -> Self:
+        secret = secret.strip()  # One that was read from a file may end in a line break.
+        if len(secret) < MIN_SECRET or len(set(secret)) < _MIN_VARIETY:
+            raise Invalid(
+                f"the cluster's secret must be random, with at least {MIN_SECRET} characters.\n"
+                "Make one with `python3 -c 'import secrets; print(secrets.token_hex())'`."
+            )
+        if not peers or len(set(peers)) < len(peers):
+            raise Invalid("the peers must be every manager's address, each given once, this node's included")
+        key = hmac.digest(secret.encode(errors="surrogateescape"), b"raftctl peers 1", hashlib.sha256)
+        return cls(tuple(sorted(peers, key=str)), key)
+
+    def proof(self, side: bytes, binding: str, nonces: bytes) -> bytes:
+        return hmac.digest(self.key, msgspec.msgpack.encode((side, binding, nonces)), hashlib.sha256)
+
+
+async def prove(channel: Channel, pact: Pact) -> Standing:
+    """The dialler's side."""
+    mine = secrets.token_bytes(_NONCE_BYTES)
+    nonces, binding = mine + await requests.ask(channel, Challenge(mine)), channel.link.key
+    standing = await requests.ask(channel, Prove(pact.proof(b"dialler", binding, nonces)))
+    if not hmac.compare_digest(standing.proof, pact.proof(b"listener", binding, nonces)):
+        raise Denied("it does not have the same secret")
+    return standing
+
+
+class Examiner:
+    """The listener's side, for one link. `standing` tells whether this node is empty, and whether it is a member."""
+
+    def __init__(self, pact: Pact | None, binding: str, standing: Callable[[], tuple[str | None, bool]]) -> None:
+        self._pact, self._binding, self._standing = pact, binding, standing
+        self._nonces: bytes | None = None
+        self.passed = False
+
+    def answer(self, request: Challenge | Prove) -> bytes | Standing:
+        pact = self._pact
+        if pact is None:
+            raise Denied("it was not started with peers and a secret, so it admits only nodes with a join code")
+        if isinstance(request, Challenge):
+            mine = secrets.token_bytes(_NONCE_BYTES)
+            self._nonces = request.nonce + mine
+            return mine
+        nonces, self._nonces = self._nonces, None
+        if nonces is None or not hmac.compare_digest(request.proof, pact.proof(b"dialler", self._binding, nonces)):
+            raise Denied("it does not have the same secret, or something between the two ends TLS")
+        self.passed = True
+        proof = pact.proof(b"listener", self._binding, nonces)
+        return Standing(proof, [str(peer) for peer in pact.peers], *self._standing())

@@ -1,0 +1,133 @@
+"""What a member says of itself and of the other nodes."""
+
+import asyncio
+import math
+import os
+from collections.abc import Awaitable, Callable, Iterable
+
+from statemachine.kernel.errors import Error
+from statemachine.kernel.transaction import SECOND
+from statemachine.model.cluster import disk_space, gateways, nodes, record as cluster
+from statemachine.model.cluster.nodes import NodeState
+from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.types import HealthCheck, LocalNode, NodeInfo, Status
+from statemachine.raft.engine import Engine
+from statemachine.replica.config import Profile
+from statemachine.replica.consensus.consistency import Auditor
+from statemachine.replica.consensus.fsm import Store
+from statemachine.replica.consensus.router import Router
+from statemachine.replica.dispatcher.probe import Reach
+from statemachine.version import VERSION
+
+LocalCheck = Callable[[], HealthCheck | Awaitable[HealthCheck]]
+
+
+async def run_checks(checks: Iterable[LocalCheck]) -> list[HealthCheck]:
+    return [found if isinstance(found := check(), HealthCheck) else await found for check in checks]
+
+
+def readiness(state: str, trouble: str | None) -> HealthCheck:
+    if trouble and state == NodeState.JOINING:
+        return HealthCheck("ready", False, f"{trouble}. Open that port, or restart it with another --advertise")
+    return HealthCheck("ready", state in (NodeState.READY, "cordoned", "draining"), f"this node is {state}")
+
+
+class Health:
+    def __init__(
+        self, profile: Profile, engine: Engine, store: Store, router: Router, auditor: Auditor, reach: Reach
+    ) -> None:
+        self._profile, self._engine, self._store, self._router = profile, engine, store, router
+        self._auditor, self._reach = auditor, reach
+        self.local_checks: list[LocalCheck] = []
+        """What its host has to add."""
+
+    async def status(self) -> Status:
+        """Answers within a second or two, with or without a quorum."""
+        engine, profile = self._engine, self._profile
+        (live, quorum), answering = await asyncio.gather(self._quorum(), self._dial_cluster())
+        local = await run_checks(self.local_checks)
+        view = self._store.view
+        node = view.get(nodes.nodes, profile.id)
+        state = node.shown_state if node else NodeState.JOINING
+        votes = engine.me in engine.voters
+        checks = [
+            answering,
+            quorum,
+            HealthCheck("voting", votes, "this manager votes" if votes else "this manager is a learner"),
+            readiness(state, node.trouble if node else None),
+            self._state_check(),
+            self._log_check(),
+            *local,
+        ]
+        if (held := cluster.get(view).hold_until - view.clock) > 0:
+            checks.append(HealthCheck("hold", True, f"no lock or lease is granted for {math.ceil(held / SECOND)}s"))
+        return Status(
+            node=LocalNode(profile.id, profile.name, str(profile.address), os.getpid(), nodes.MANAGER, state, VERSION),
+            leader=engine.leader and nodes.name_of(view, engine.leader),
+            term=engine.term,
+            applied_index=self._store.index,
+            failure_tolerance=max(0, live - len(engine.voters) // 2 - 1),
+            healthy=all(check.ok for check in checks),
+            checks=checks,
+        )
+
+    def describe_nodes(self) -> list[NodeInfo]:
+        return [self._describe(node) for _, node in self._store.view.find(nodes.by_name)]
+
+    def _describe(self, node: nodes.Node) -> NodeInfo:
+        seat = self._store.view.get(gateways.seats, node.id)
+        space = self._store.view.get(disk_space.by_node, node.id)
+        shortage = f"out of disk space: {space.shortage}" if space and space.shortage else None
+        return NodeInfo(
+            id=node.id,
+            name=node.name,
+            address=str(node.address) if node.address else None,
+            role=node.role,
+            state=node.shown_state,
+            leader=node.voter == self._engine.leader,
+            voting=node.voter in self._engine.voters,
+            gateway=nodes.name_of(self._store.view, seat.gateway) if seat else None,
+            version=node.version,
+            labels=node.labels,
+            cpu=node.capacity.millicores / 1000,
+            memory=node.capacity.memory,
+            used_cpu=node.used.millicores / 1000,
+            used_memory=node.used.memory,
+            tasks=node.tasks,
+            reason=node.trouble if node.state is NodeState.JOINING else shortage,
+        )
+
+    async def _dial_cluster(self) -> HealthCheck:
+        """The leader's address, or else another manager's, or else this one's."""
+        profile = self._profile
+        managers = sorted(nodes.managers(self._store.view), key=lambda node: node.voter != self._engine.leader)
+        candidates = {node.id: (node.key, node.address) for node in managers if node.address}
+        candidates[profile.id] = profile.key, profile.address
+        try:
+            return HealthCheck("cluster", True, f"{await self._reach.first_answering(candidates)} answers")
+        except Error as error:
+            return HealthCheck("cluster", False, f"cannot reach {next(iter(candidates.values()))[1]}: {error}")
+
+    async def _quorum(self) -> tuple[int, HealthCheck]:
+        try:
+            async with asyncio.timeout(self._engine.settings.election_timeout):
+                await self._router.barrier()
+                live = len(await self._router.ask_leader(requests.Census()))
+        except (Error, TimeoutError) as error:
+            return 0, HealthCheck(
+                "quorum", False, str(error) or "no quorum confirms the leader, or this node is behind"
+            )
+        return live, HealthCheck("quorum", True, f"{live} of {len(self._engine.voters)} managers answer")
+
+    def _log_check(self) -> HealthCheck:
+        end = "it ends at term {}, index {}".format(*self._engine.log_end)
+        problem = self._engine.disk_problem()
+        return HealthCheck("log", problem is None, f"{end}; {problem}" if problem else end)
+
+    def _state_check(self) -> HealthCheck:
+        state = self._store.state
+        if disagreeing := self._auditor.disagreeing:
+            return HealthCheck("state", False, f"the digest differs from that of {', '.join(disagreeing)}")
+        return HealthCheck(
+            "state", state.size <= state.quota, f"{state.size / 2**20:.1f} MiB of a {state.quota / 2**20:g} MiB quota"
+        )

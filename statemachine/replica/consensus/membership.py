@@ -1,0 +1,117 @@
+"""Keeps Raft's voters in step with the managers in the state: learners get a vote, and leavers lose theirs."""
+
+import asyncio
+import contextlib
+from typing import Concatenate
+
+from statemachine.kernel.commands import Command, P
+from statemachine.kernel.errors import Conflict, OutcomeUnknown, Unavailable
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.model.cluster import nodes, roles
+from statemachine.model.cluster.nodes import Node
+from statemachine.raft.engine import Engine
+from statemachine.replica.consensus.fsm import Store
+from statemachine.replica.consensus.proposer import Proposer
+from statemachine.runtime.logs import logger
+
+
+class Membership:
+    def __init__(self, engine: Engine, store: Store, proposer: Proposer) -> None:
+        self._engine, self._store, self._proposer = engine, store, proposer
+
+    def live_voters(self) -> list[str]:
+        answering = self._engine.responsive()
+        return [voter for voter in self._engine.voters if voter == self._engine.me or voter in answering]
+
+    async def hand_over(self, reference: str | None) -> str:
+        """Pass leadership to the node named, or else to the voter that is furthest along. Returns its ID."""
+        engine = self._engine
+        present = await engine.roll_call()
+        managers = nodes.managers(self._store.view)
+        fit = [node.voter for node in managers if node.voter in engine.voters and not node.gives_up_vote]
+        if reference is None:
+            matches = {peer: match for peer, match in engine.responsive().items() if peer in fit and peer in present}
+            if not matches:
+                raise Conflict("there is no other voting manager that answers")
+            successor = max(matches, key=matches.__getitem__)
+        else:
+            node = nodes.resolve(self._store.view, reference)
+            if node.voter not in fit or node.voter not in present:
+                why = "it does not answer" if node.voter in fit else "it is not a voting manager"
+                raise Conflict(f"{node.name} cannot lead: {why}")
+            successor = node.voter
+        if successor != engine.me:
+            await engine.hand_over(successor)
+        return nodes.id_of(successor)
+
+    async def begin_taking_vote(
+        self, command: Command[Concatenate[str, P], None], node_id: str, /, *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """Propose the command that begins a removal or a demotion, unless that would leave no live quorum."""
+        term = self._engine.term
+        present = await self._engine.roll_call()
+        node = self._store.view.get(nodes.nodes, node_id)
+        if node is None or node.leaving:
+            return
+        if objection := self._objection(node, present):
+            raise Conflict(objection)
+        await self._proposer.call(term, command, node_id, *args, **kwargs)
+
+    async def follow_managers(self, leader: AsyncLeadership) -> None:
+        async for _ in leader.changes(nodes.nodes):
+            while pending := list(filter(self._is_pending, nodes.managers(leader.view))):
+                recent_commit = self._engine.commit
+                await asyncio.sleep(self._engine.settings.heartbeat / 3)
+                for node in pending:
+                    with contextlib.suppress(Unavailable, Conflict, OutcomeUnknown):  # Each is tried again.
+                        await (
+                            self._take_out(leader, node) if node.gives_up_vote else self._give_vote(node, recent_commit)
+                        )
+
+    async def leave_slow_disk(self, _: AsyncLeadership) -> None:
+        """Hand over leadership when this node's disk is much slower than another voter's, or is full."""
+        while True:
+            await self._engine.await_slow_disk()
+            logger.warning("handing over leadership", cause=self._engine.disk_problem())
+            with contextlib.suppress(Unavailable, Conflict, OutcomeUnknown):  # It is tried again.
+                await self.hand_over(None)
+
+    def _is_pending(self, manager: Node) -> bool:
+        return manager.gives_up_vote or manager.voter not in self._engine.voters
+
+    async def _give_vote(self, node: Node, recent_commit: int) -> None:
+        """A learner gets its vote when it has what had committed a moment ago, and is alive right now."""
+        engine = self._engine
+        if engine.responsive().get(node.voter, 0) >= recent_commit and node.voter in await engine.roll_call():
+            await engine.change_voters((*engine.voters, node.voter))
+            logger.info("a learner now votes", node=node.name)
+
+    async def _take_out(self, leader: AsyncLeadership, node: Node) -> None:
+        """The vote goes before the record: a node that had been told to stop could not help to drop its own vote."""
+        engine = self._engine
+        if node.voter not in engine.voters:
+            if engine.voters_settled:
+                await leader.call(roles.finish_removal if node.leaving else roles.finish_demotion, node.id)
+        elif self._objection(node, await engine.roll_call()):
+            return
+        elif node.voter == engine.me:
+            await self.hand_over(None)
+        else:
+            await engine.change_voters(tuple(voter for voter in engine.voters if voter != node.voter))
+            logger.info("a manager no longer votes", node=node.name)
+
+    def _objection(self, node: Node, present: set[str]) -> str | None:
+        """Why taking away this node's vote would leave no live quorum."""
+        if node.voter not in self._engine.voters:
+            return None
+        remaining = set(self._engine.voters) - {node.voter}
+        live = len(remaining & present)
+        if not remaining:
+            return f"{node.name} is the only voting manager, so it cannot be removed or demoted"
+        if 2 * live > len(remaining):
+            return None
+        return (
+            f"taking the vote from {node.name} would leave {len(remaining)} managers, "
+            f"whose quorum is {len(remaining) // 2 + 1}, but only {live} of them answer.\n"
+            "Start or remove those that don't, first."
+        )

@@ -1,0 +1,95 @@
+"""Gets a request to the leader, wherever it is, and makes reads linearizable."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from statemachine.kernel.batch import Call, Proposal, unwrap
+from statemachine.kernel.commands import Command, P
+from statemachine.kernel.errors import Error, Unavailable
+from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests.cluster import Request, T
+from statemachine.raft.engine import Engine
+from statemachine.replica.consensus.fsm import Store
+from statemachine.replica.consensus.peers import Peers
+from statemachine.runtime.concurrency import race, settle
+
+
+class Router:
+    def __init__(self, engine: Engine, store: Store, peers: Peers, lead: Callable[[Any], Awaitable[Any]]) -> None:
+        self._engine, self._store, self._peers, self._lead = engine, store, peers, lead
+        self._readers: list[asyncio.Future[int]] = []
+        self._has_readers = asyncio.Event()
+
+    async def ask_leader(self, request: Request[T]) -> T:
+        """One attempt. With no leader it fails at once, so that the client knows that nothing has changed."""
+        if self._engine.leading:
+            answer: T = await self._lead(request)
+            return answer
+        if channel := self._peers.channel(self._engine.leader):
+            return await requests.ask(channel, request)
+        raise Unavailable(self.why_no_leader())
+
+    async def call_once(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """One attempt at a command that is safe to repeat, and so needs no request ID."""
+        proposal = Proposal([Call(command.name, command.pack(*args, **kwargs))])
+        (outcome,) = await self.ask_leader(requests.Submit(proposal))
+        return command.unpack_result(unwrap(outcome))
+
+    async def barrier(self) -> int:
+        """Wait until this node has applied every write that was acknowledged before the call."""
+        if self._engine.leader in (None, self._engine.me) and not self._engine.leading:
+            await self.await_leader()
+        if self._engine.leading:
+            index = await self._engine.read_index()
+        else:
+            self._readers.append(asyncio.get_running_loop().create_future())
+            self._has_readers.set()
+            index = await self._readers[-1]
+        if not await self._store.reach(index, 2 * self._engine.settings.election_timeout):
+            raise Unavailable(f"this node is catching up: it has applied {self._store.index} of {index} entries")
+        return index
+
+    async def await_leader(self) -> None:
+        engine = self._engine
+        await engine.role_changed.until(
+            lambda: engine.leading or engine.leader not in (None, engine.me), engine.settings.election_timeout / 2
+        )
+
+    def why_no_leader(self) -> str:
+        voters = self._engine.voters
+        reached = sum(voter == self._engine.me or self._peers.channel(voter) is not None for voter in voters)
+        if not voters:
+            return "this node has not heard from the other managers yet"
+        quorum = len(voters) // 2 + 1
+        if reached >= quorum:
+            return "there is no leader: an election is under way, or too few managers answer for a quorum"
+        refusals = "".join(f"; {name} refuses: {why}" for name, why in self._peers.refusals.items() if why)
+        return f"there is no quorum: {reached} of {len(voters)} managers are reachable, and it takes {quorum}{refusals}"
+
+    async def run(self) -> None:
+        await race(self._share_read_indexes(), self._abandon_former_leaders())
+
+    async def _share_read_indexes(self) -> None:
+        """Readers that arrive while the leader is being asked share the next question."""
+        while True:
+            await self._has_readers.wait()
+            self._has_readers.clear()
+            readers, self._readers = self._readers, []
+            answer: int | Exception
+            try:
+                async with asyncio.timeout(self._engine.settings.quorum_timeout):
+                    answer = await self.ask_leader(requests.ReadIndex())
+            except (Error, TimeoutError) as error:
+                answer = Unavailable(str(error) or "the leader does not answer")
+            for reader in readers:
+                settle(reader, answer)
+
+    async def _abandon_former_leaders(self) -> None:
+        """A leader that froze, or was cut off, never answers. Its askers retry with the next one."""
+        leader = self._engine.leader
+        while True:
+            await self._engine.role_changed.wait()
+            if leader != self._engine.leader:
+                self._peers.abandon_requests(leader, "the leader changed")
+                leader = self._engine.leader

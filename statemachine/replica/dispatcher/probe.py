@@ -1,0 +1,108 @@
+"""Dialling nodes at their own ports: to see that they can be reached, and to tell lost runners where a manager is."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from functools import partial
+
+from statemachine.kernel.errors import Error, Unavailable
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.model.cluster import nodes
+from statemachine.model.cluster.instances import Instance
+from statemachine.protocol import handshake
+from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.routes import routes
+from statemachine.replica.config import Host, Profile
+from statemachine.replica.consensus.peers import Peers
+from transports import dialling, tls
+from transports.address import Address
+from transports.link import Link
+
+_FIRST_CALL, _RAREST_CALL = 1.0, 30.0
+_CALLS_AT_ONCE = 32
+_CALL_SPACING = 0.05
+"""A crowd that has lost its gateway is on its way already, and each call takes a handshake."""
+
+
+class Reach:
+    def __init__(self, profile: Profile, host: Host, peers: Peers) -> None:
+        self._profile, self._host, self._peers = profile, host, peers
+
+    async def trouble(self, node: requests.Reach) -> str | None:
+        """Why the cluster can't reach this node. This manager itself is dialled by another, if it has any."""
+        others = self._peers.channels() if node.node == self._profile.id else []
+        if not others:
+            return await self.trouble_from_here(node)
+        for channel in others:
+            try:
+                async with asyncio.timeout(dialling.PATIENCE + 0.5):
+                    verdict = await requests.ask(channel, node)
+            except (Error, TimeoutError):
+                continue
+            if verdict is None or channel is others[-1]:
+                return verdict
+        return await self.trouble_from_here(node)
+
+    async def trouble_from_here(self, node: requests.Reach) -> str | None:
+        try:
+            await self.first_answering({node.node: (node.key, node.address)})
+        except Unavailable as error:
+            return f"{self._profile.name} cannot reach it at {node.address}: {error}"
+        return None
+
+    async def first_answering(self, candidates: dict[str, tuple[str, Address]]) -> Address:
+        """Where the first of these nodes, each with its key and address, has answered."""
+        keys: dict[Address, list[str]] = {}
+        for node_id, (key, address) in candidates.items():
+            for route in routes(node_id, address, self._profile.dialled):
+                keys.setdefault(route, []).append(key)
+        address, link = await dialling.first_to_answer(list(keys), lambda route: self._knock(route, keys[route]))
+        link.close()
+        return address
+
+    async def finds_another_copy(self, key: str, address: Address, instance: Instance | None) -> bool:
+        """Whether a process with this key, other than `instance`, answers at `address`."""
+        with contextlib.suppress(Error, OSError):
+            async with asyncio.timeout(dialling.PATIENCE):
+                with contextlib.closing(await self._knock(address, [key])) as link:
+                    found = (await handshake.greet(link, handshake.Hello(purpose=handshake.OPERATOR))).instance
+                    return (found and found.id) != (instance and instance.id)
+        return False
+
+    async def call_on_runners(self, is_linked: Callable[[nodes.Node], bool], leader: AsyncLeadership) -> None:
+        """A runner knows only where its managers were. If they have all moved, this is how it finds them."""
+        calls: dict[str, tuple[float, float]] = {}
+        """For each runner with no gateway, when it is next due, and the pause before that."""
+        loop, turns = asyncio.get_running_loop(), asyncio.Semaphore(_CALLS_AT_ONCE)
+        async for _ in leader.changes(nodes.nodes):
+            while runners := [node for _, node in leader.view.find(nodes.by_role, nodes.RUNNER)]:
+                absent = [node for node in runners if not is_linked(node)]
+                first = loop.time() + _FIRST_CALL / 2
+                calls = {
+                    node.id: calls.get(node.id, (first + n * _CALL_SPACING, _FIRST_CALL))
+                    for n, node in enumerate(absent)
+                }
+                due = [node for node in absent if calls[node.id][0] <= loop.time()]
+                await asyncio.gather(*map(partial(self._call_on, turns), due))
+                for node in due:
+                    pause = min(2 * calls[node.id][1], _RAREST_CALL)
+                    calls[node.id] = loop.time() + pause, pause
+                await asyncio.sleep(_FIRST_CALL)
+
+    async def _call_on(self, turns: asyncio.Semaphore, runner: nodes.Node) -> None:
+        if runner.address:
+            with contextlib.suppress(Error, OSError):
+                async with turns, asyncio.timeout(dialling.PATIENCE):
+                    with contextlib.closing(await self._knock(runner.address, [runner.key])) as link:
+                        await handshake.greet(link, handshake.Hello(callback=self._profile.address))
+
+    async def _knock(self, address: Address, keys: list[str]) -> Link:
+        try:
+            async with asyncio.timeout(dialling.PATIENCE):
+                link = await self._host.knock(address)
+        except OSError as error:
+            raise Unavailable(tls.why_unreachable(error)) from None
+        if link.key not in keys:
+            link.close()
+            raise Unavailable("something else answers there")
+        return link

@@ -1,0 +1,17 @@
+"""The leader's hook that puts its election in the cluster's history, and that history in its log."""
+
+from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.model import events
+from statemachine.raft.engine import Engine
+from statemachine.runtime.logs import logger
+
+
+async def keep_chronicle(name: str, engine: Engine, leader: AsyncLeadership) -> None:
+    logged = events.latest(leader.view)
+    await leader.call(events.note_election, name, engine.term)
+    async for _ in leader.changes(events.counts):
+        while page := events.page(leader.view, logged):
+            for each in page:
+                level = "WARNING" if each.kind == "warning" else "INFO"
+                logger.log(level, "an event", kind=each.kind, subject=each.subject, message=each.message)
+            logged = page[-1].number

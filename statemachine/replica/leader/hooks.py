@@ -1,0 +1,158 @@
+"""Runs hooks while this node leads. Starting one is what arranges its teardown."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Iterable, Iterator
+from itertools import islice, takewhile
+from typing import Any
+
+from statemachine.client.sync import entered
+from statemachine.kernel.batch import Proposal
+from statemachine.kernel.commands import Command, P, T
+from statemachine.kernel.hooks import Hook
+from statemachine.kernel.tables import Index, K, Table, entry_in
+from statemachine.kernel.transaction import SECOND, Change
+from statemachine.kernel.views import FrozenView, View
+from statemachine.raft.engine import Engine
+from statemachine.replica.api.pacing import Pacer
+from statemachine.replica.consensus.fsm import Store
+from statemachine.replica.consensus.proposer import Proposer
+from statemachine.replica.leader.shared_view import SharedView
+from statemachine.runtime import hook_runner
+from statemachine.runtime.concurrency import running
+from statemachine.runtime.logs import logger
+from statemachine.runtime.threads import Portal
+
+_TICK = 0.95
+"""While a deadline is pending, the longest time between two entries."""
+_FIRST_TICK = 0.1
+"""A term's first ticks come sooner, so that the cluster clock runs even if no term lasts a second."""
+_DUE_AT_ONCE = 256
+
+
+class LoopLeadership:
+    """One term of this node's leadership, as an async hook sees it."""
+
+    def __init__(self, engine: Engine, store: Store, proposer: Proposer) -> None:
+        self._engine, self._store, self._proposer = engine, store, proposer
+        self._term = engine.term
+        self._loop = asyncio.get_running_loop()
+        self._began = self._loop.time()
+        self._pacer = Pacer()
+
+    @property
+    def is_current(self) -> bool:
+        return self._engine.leading and self._engine.term == self._term
+
+    @property
+    def view(self) -> View:
+        return self._store.view
+
+    async def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._proposer.call(self._term, command, *args, **kwargs)
+
+    async def pause(self) -> None:
+        await self._pacer.pause()
+
+    def changes(self, *tables: Table[Any, Any]) -> AsyncIterator[None]:
+        return self._store.changes(*tables)
+
+    async def changed_keys(self, *tables: Table[Any, Any]) -> AsyncIterator[list[list[Any]]]:
+        changed = {table: dict.fromkeys(key for key, _ in self.view.items(table)) for table in tables}
+
+        def note(change: Change | None) -> None:
+            if change:  # The whole state is never replaced under a leader.
+                changed[change.table][change.key] = None
+
+        with contextlib.ExitStack() as listening:
+            for table in tables:
+                self._store.listen(table, note)
+                listening.callback(self._store.unlisten, table, note)
+            async for _ in self._store.changes(*tables):
+                keys = [list(changed[table]) for table in tables]
+                changed.update({table: {} for table in tables})
+                yield keys
+
+    async def deadlines(self, index: Index[K, Any]) -> AsyncIterator[tuple[K, ...]]:
+        def deadline(row: tuple[K, Any]) -> int:
+            entry = entry_in(index, *row)
+            assert entry is not None
+            return int(entry[0])
+
+        async for _ in self._store.changes(index.table):
+            while first := next(self.view.find(index), None):
+                due = takewhile(lambda row: deadline(row) <= self.view.clock, self.view.find(index))
+                if keys := tuple(key for key, _ in islice(due, _DUE_AT_ONCE)):
+                    yield keys
+                    await asyncio.sleep(0)
+                else:
+                    await self._run_clock_toward(deadline(first))
+
+    async def _run_clock_toward(self, deadline: int) -> None:
+        """The cluster clock moves only with entries. Append an empty one if it is time, or else wait a while."""
+        idle = self._proposer.idle_time
+        tick = min(_TICK, max(_FIRST_TICK, self._loop.time() - self._began - (idle or 0)))
+        wait = 0 if idle is None else min(tick, (deadline - self._proposer.clock) / SECOND) - idle
+        if wait > 0:
+            await asyncio.sleep(wait + 0.001)
+        else:
+            await self._proposer.submit(Proposal([]), self._term)
+
+
+class ThreadLeadership:
+    """The same term, for a hook on a thread."""
+
+    def __init__(self, leadership: LoopLeadership, store: Store) -> None:
+        self._leadership, self._store = leadership, store
+        self._portal = Portal(asyncio.get_running_loop())
+        self.lost = threading.Event()
+
+    def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._portal.run(lambda: self._leadership.call(command, *args, **kwargs))
+
+    @contextlib.contextmanager
+    def read(self) -> Iterator[View]:
+        with entered(self._portal, self._frozen()) as view:
+            yield SharedView(view, self._portal)
+
+    @contextlib.asynccontextmanager
+    async def _frozen(self) -> AsyncIterator[View]:
+        with contextlib.closing(FrozenView(self._store.state)) as view:
+            yield view
+
+
+async def run_hooks(hooks: Iterable[Hook], engine: Engine, store: Store, proposer: Proposer) -> None:
+    while True:
+        await engine.role_changed.until(lambda: engine.leading)
+        await _lead(hooks, engine, store, LoopLeadership(engine, store, proposer))
+
+
+async def _lead(hooks: Iterable[Hook], engine: Engine, store: Store, leadership: LoopLeadership) -> None:
+    for_threads = ThreadLeadership(leadership, store)
+    async with contextlib.AsyncExitStack() as started:
+        for hook in hooks:
+            argument = leadership if hook_runner.is_async(hook) else for_threads
+            await started.enter_async_context(running(_keep_running(hook, argument, leadership, for_threads.lost)))
+        started.callback(for_threads.lost.set)
+        await engine.role_changed.until(lambda: not leadership.is_current)
+
+
+async def _keep_running(hook: Hook, argument: object, leadership: LoopLeadership, lost: threading.Event) -> None:
+    task, name = asyncio.current_task(), hook_runner.name_of(hook)
+    assert task is not None
+    for pause in hook_runner.back_offs():
+        if not leadership.is_current:
+            break
+        try:
+            await hook_runner.run_hook(hook, argument, lost)
+            break
+        except Exception:
+            if lost.is_set() and task.cancelling():
+                logger.exception("a hook's teardown failed", hook=name)
+                break
+            if leadership.is_current:
+                logger.exception("a hook crashed, and will be restarted", hook=name)
+        while task.cancelling():  # Before Python 3.13, a TaskGroup that fails may not take back its own cancellation.
+            task.uncancel()
+        await asyncio.sleep(pause)

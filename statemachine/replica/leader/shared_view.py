@@ -1,0 +1,28 @@
+"""A point-in-time view for another thread than the loop's."""
+
+from typing import Any
+
+from statemachine.kernel.state import Order
+from statemachine.kernel.tables import K, R, Table
+from statemachine.kernel.views import View
+from statemachine.runtime.threads import Runner
+
+
+class SharedView(View):
+    """Single rows can be read from any thread. The orders change in place, so pages of them are fetched on the loop."""
+
+    def __init__(self, frozen: View, runner: Runner) -> None:
+        self._frozen, self._runner = frozen, runner
+
+    @property
+    def clock(self) -> int:
+        return self._frozen.clock
+
+    def get(self, table: Table[K, R], key: K) -> R | None:
+        return self._frozen.get(table, key)
+
+    def _page(self, order: Order, start: Any, size: int, *, inclusive: bool) -> list[Any]:
+        async def fetch() -> list[Any]:
+            return self._frozen._page(order, start, size, inclusive=inclusive)
+
+        return self._runner.run(fetch)

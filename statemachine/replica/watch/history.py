@@ -1,0 +1,71 @@
+"""The recent changes of keys, for watches. Each replica keeps its own, so a watcher that lags costs it nothing."""
+
+from collections import deque
+from itertools import takewhile
+
+from statemachine.kernel import transaction
+from statemachine.kernel.errors import FellBehind
+from statemachine.model.kv import store as kv
+from statemachine.protocol.requests.cluster import Changes, NextChanges
+from statemachine.protocol.types import Change
+from statemachine.replica.consensus.fsm import Store
+
+MAX_BYTES = 16 * 2**20
+_OVERHEAD = 200
+_PAGE_BYTES = 2**20
+_MAX_PATIENCE = 10.0
+
+
+def _size(change: Change) -> int:
+    return len(change.key) + len(change.value or b"") + _OVERHEAD
+
+
+class History:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._changes: deque[Change] = deque()
+        self._bytes = 0
+        self._floor = 0
+        """Every change after this revision is kept."""
+        store.listen(kv.entries, self._note)
+
+    async def next_changes(self, request: NextChanges) -> Changes:
+        page = self._page(request.prefix, request.after)
+
+        def has_news() -> bool:
+            nonlocal page
+            if page.through >= self._floor and not page.changes:
+                page = self._page(request.prefix, page.through)
+            return bool(page.changes) or page.through < self._floor
+
+        await self._store.applied.until(has_news, min(request.patience, _MAX_PATIENCE))
+        return page
+
+    def _page(self, prefix: str, after: int) -> Changes:
+        if after < self._floor:
+            raise FellBehind(
+                f"the watch is at revision {after}, and only changes after {self._floor} are kept.\n"
+                "Start a new watch, which begins with what is there now."
+            )
+        newer = list(takewhile(lambda change: change.revision > after, reversed(self._changes)))
+        found: list[Change] = []
+        size = 0
+        for change in reversed(newer):
+            if change.key.startswith(prefix):
+                if size >= _PAGE_BYTES:
+                    return Changes(found, found[-1].revision, more=True)
+                found.append(change)
+                size += _size(change)
+        return Changes(found, max(after, self._store.state.counter), more=False)
+
+    def _note(self, write: transaction.Change | None) -> None:
+        if write is None:
+            self._changes.clear()
+            self._bytes, self._floor = 0, self._store.state.counter
+            return
+        key, value = write.key, write.new.value if write.new else None
+        self._changes.append(Change(key, value, write.revision))
+        self._bytes += len(key) + len(value or b"") + _OVERHEAD
+        while self._bytes > MAX_BYTES:
+            oldest = self._changes.popleft()
+            self._bytes, self._floor = self._bytes - _size(oldest), oldest.revision

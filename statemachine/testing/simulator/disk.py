@@ -1,0 +1,105 @@
+"""A simulated disk. What has not been synced is lost with the power."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from statemachine.kernel.errors import DiskFull, StorageError
+from statemachine.raft.storage.interface import Digest, Entry, Head
+from statemachine.runtime.concurrency import settle
+
+
+class Disk:
+    """What survives a crash."""
+
+    def __init__(self) -> None:
+        self.head = Head()
+        self.entries: dict[int, Entry] = {}
+        self.digests: dict[int, str] = {}
+        self.snapshots: dict[int, bytes] = {}
+
+    def term_at(self, index: int) -> int | None:
+        return self.entries[index][2] if index in self.entries else None
+
+    def holds(self, index: int, term: int | None) -> bool:
+        return index <= self.head.snapshot.index or (term is not None and self.term_at(index) == term)
+
+    def write(self, head: Head, entries: list[Entry], digests: Sequence[Digest]) -> None:
+        self.digests.update(digests)
+        self.entries.update((entry[1], entry) for entry in entries)
+        if head.snapshot != self.head.snapshot or head.last_index < self.head.last_index:
+            kept = range(head.snapshot.index + 1, head.last_index + 1)
+            self.entries = {index: self.entries[index] for index in kept}
+        self.head = head
+
+
+class SimulatedStorage:
+    """One process's use of a disk."""
+
+    location = "the simulated disk"
+
+    def __init__(self, disk: Disk) -> None:
+        self.disk = disk
+        self.powered = True
+        self.delay = 0.0
+        """How long a save of the log takes."""
+        self.is_full = False
+        self.before_sync: Callable[[], None] | None = None
+        """Called in each save, when it is written and not yet durable."""
+        self.after_sync: Callable[[], None] | None = None
+        self._draft = b""
+
+    def load(self) -> tuple[Head, list[Entry]]:
+        return self.disk.head, [entry for _, entry in sorted(self.disk.entries.items())]
+
+    def load_digests(self) -> dict[int, str]:
+        return dict(self.disk.digests)
+
+    def begin_save(self, head: Head, entries: list[Entry], digests: Sequence[Digest]) -> asyncio.Future[None] | None:
+        if not self.delay:
+            self.save(head, entries, digests)
+            return None
+        loop = asyncio.get_running_loop()
+        saved: asyncio.Future[None] = loop.create_future()
+
+        def finish() -> None:
+            try:
+                self.save(head, entries, digests)
+            except StorageError as error:
+                settle(saved, error)
+            settle(saved, None)
+
+        loop.call_later(self.delay, finish)
+        return saved
+
+    def save(self, head: Head, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
+        self._require_room()
+        if self.before_sync:
+            self.before_sync()
+        if self.powered:
+            self.disk.write(head, entries, digests)
+        if self.after_sync:
+            self.after_sync()
+
+    def write_draft(self, offset: int, data: bytes) -> None:
+        self._require_room()
+        self._draft = self._draft[:offset] + data
+
+    def publish_draft(self, index: int) -> None:
+        if self.powered:
+            self.disk.snapshots[index] = self._draft
+
+    def read_snapshot(self, index: int, offset: int, size: int) -> bytes:
+        if index not in self.disk.snapshots:
+            raise self.damaged_snapshot(index, "it is missing")
+        return self.disk.snapshots[index][offset : offset + size]
+
+    def prune_snapshots(self, keep: int) -> None:
+        if self.powered:
+            self.disk.snapshots = {index: data for index, data in self.disk.snapshots.items() if index == keep}
+
+    def damaged_snapshot(self, index: int, cause: str) -> Exception:
+        return StorageError(f"snapshot {index} is damaged: {cause}")
+
+    def _require_room(self) -> None:
+        if self.is_full:
+            raise DiskFull(f"{self.location} is full")

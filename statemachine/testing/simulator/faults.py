@@ -1,0 +1,271 @@
+"""The faults of a simulation. One is counted only when it has really been injected."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from functools import partial
+from random import Random
+
+from statemachine.client.cluster import AsyncCluster
+from statemachine.kernel.errors import Error
+from statemachine.kernel.machine import MAX_ELAPSED
+from statemachine.kernel.transaction import SECOND
+from statemachine.model.cluster import nodes
+from statemachine.testing.simulator.cluster import SimulatedCluster
+from statemachine.testing.simulator.invariants import Invariants
+from statemachine.testing.simulator.node import Node
+
+_ELECTION_SECONDS = 10.0
+_DROP_A_VOTER_FIRST = 0.2
+
+
+class Faults:
+    def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
+        self._cluster, self._network, self._invariants = cluster, cluster.network, invariants
+        self._random = Random(cluster.random.random())
+        self._size = len(cluster.managers())
+        self._errands: list[asyncio.Task[None]] = []
+        kinds: dict[Callable[[], None], int] = {
+            self._partition: 2,
+            self._isolate_leader: 2,
+            self._one_way_partition: 2,
+            self._delay: 1,
+            self._disorder: 2,
+            self._reset_link: 1,
+            self._pause: 2,
+            self._jump_clock: 1,
+            self._stop: 2,
+            self._crash: 2,
+            self._crash_in_a_save: 2,
+            self._crash_all: 1,
+            self._slow_disk: 3,
+            self._fill_disk: 1,
+            self._transfer: 1,
+            self._change_members: 3,
+            self._change_role: 2,
+            self._bring_back_a_deposed_leader: 1,
+        }
+        # Each run leaves some kinds out, so that the others meet more often.
+        self._kinds = {kind: weight for kind, weight in kinds.items() if self._random.random() < 0.7} or kinds
+
+    def inject_for(self, seconds: float) -> None:
+        world, random = self._cluster.world, self._random
+        if random.random() < _DROP_A_VOTER_FIRST:
+            self._kill_a_leader_as_it_drops_a_voter()
+        end = world.now + seconds
+        while world.now < end:
+            random.choices(list(self._kinds), list(self._kinds.values()))[0]()
+            world.run(random.choice([0.05, 0.5, 2.5]) * random.random())
+            if random.random() < 0.4:
+                self._network.heal()
+            for node in self._cluster.nodes.values():
+                if not node.is_up and not node.halted and random.random() < 0.6:
+                    node.start()
+
+    def end(self) -> None:
+        self._network.heal()
+        for node in self._cluster.nodes.values():
+            node.storage.before_sync = node.storage.after_sync = None
+            node.storage.delay, node.storage.is_full = 0, False
+            if node.is_up:
+                node.loop.resume()
+        self._cluster.await_(lambda: not any(node.is_up and node.is_stopping for node in self._cluster.nodes.values()))
+        for node in self._cluster.nodes.values():
+            if not node.is_up and not node.halted:
+                node.start()
+        self._cluster.await_(lambda: all(errand.done() for errand in self._errands))
+
+    def _count(self, kind: str) -> None:
+        self._cluster.counts[kind] += 1
+
+    def _names(self) -> list[str]:
+        names = [name for name, node in self._cluster.nodes.items() if not node.halted]
+        return self._random.sample(names, len(names))
+
+    def _victim(self) -> Node:
+        """The leader, as often as not."""
+        leader = self._cluster.leader()
+        return leader if leader and self._random.random() < 0.5 else self._cluster.nodes[self._names()[0]]
+
+    def _split(self) -> tuple[list[str], list[str]]:
+        names = self._names()
+        cut = self._random.randrange(1, max(2, len(names)))
+        return names[:cut], names[cut + self._random.choice([0, 0, 1]) :]  # A node that is left out bridges the two.
+
+    def _partition(self) -> None:
+        side, other_side = self._split()
+        if other_side:
+            self._network.cut(side, other_side)
+            self._count("partition")
+
+    def _isolate_leader(self) -> None:
+        if leader := self._cluster.leader():
+            self._network.cut([leader.name], self._names())
+            self._count("leader isolated")
+
+    def _one_way_partition(self) -> None:
+        sides = [[self._victim().name], self._random.choice([self._names(), self._names()[:2], ["client"]])]
+        self._random.shuffle(sides)
+        self._network.cut(sides[0], sides[1], one_way=True)
+        self._count("one-way partition")
+
+    def _delay(self) -> None:
+        slow, delay = self._victim().name, self._random.choice([0.02, 0.2, 1.5])
+        for name in self._names():
+            self._network.delays[self._random.choice([(slow, name), (name, slow)])] = delay
+        self._count("delay")
+
+    def _disorder(self) -> None:
+        self._network.disorder = self._random.choice([0.1, 0.4])
+
+    def _reset_link(self) -> None:
+        if (node := self._victim()).is_up and node.port.links:
+            self._random.choice(list(node.port.links)).sever(self._random.choice([0.001, 1]))
+            self._count("link reset")
+
+    def _pause(self) -> None:
+        if (node := self._victim()).is_up and not node.loop.paused:
+            node.loop.paused = True
+            self._cluster.world.loop.call_later(self._random.uniform(0.1, 4), node.loop.resume)
+            self._count("pause")
+
+    def _jump_clock(self) -> None:
+        if self._random.random() < 0.5:
+            self._victim().wall_offset += self._random.uniform(-1e6, 1e6)
+            self._count("wall clock jump")
+        elif (node := self._victim()).is_up:
+            node.loop.jump(self._random.choice([0.5, 3, 1000]))
+            self._invariants.clock_allowance += MAX_ELAPSED / SECOND
+            self._invariants.last_jump = self._cluster.world.now
+            self._count("monotonic clock jump")
+
+    def _stop(self) -> None:
+        if (node := self._victim()).is_up and not node.is_stopping:
+            node.stop()
+            self._count("orderly stop")
+
+    def _power_off(self, node: Node, kind: str) -> None:
+        if node.is_up:
+            node.crash(silently=self._random.random() < 0.5)
+            self._count(kind)
+
+    def _crash(self) -> None:
+        self._power_off(self._victim(), "crash")
+
+    def _crash_in_a_save(self) -> None:
+        node = self._victim()
+        if self._random.random() < 0.7:
+            node.storage.before_sync = partial(self._power_off, node, "crash that lost an unsynced write")
+        else:
+            node.storage.after_sync = partial(self._power_off, node, "crash just after a sync")
+
+    def _crash_all(self) -> None:
+        if running := [node for node in self._cluster.nodes.values() if node.is_up]:
+            for node in running:
+                node.crash()
+            self._count("crash of all nodes")
+
+    def _slow_disk(self) -> None:
+        """A delay of a few milliseconds holds nothing up, and makes other events fall between a write and its sync."""
+        delay = self._random.choice([0.002, 0.02, 0.9, 2])
+        for node in self._random.choice([[self._victim()], self._cluster.managers()]):
+            node.storage.delay = delay
+            self._cluster.world.loop.call_later(self._random.uniform(1, 6), setattr, node.storage, "delay", 0)
+        self._count("slow disk")
+
+    def _fill_disk(self) -> None:
+        if (node := self._victim()).member:
+            node.storage.is_full = True
+            self._cluster.world.loop.call_later(self._random.uniform(0.1, 4), setattr, node.storage, "is_full", False)
+            self._count("full disk")
+
+    def _errand(self, kind: str, work: Callable[[AsyncCluster], Awaitable[object]], gateway: Node) -> None:
+        """Do an operator's work in the background. Under faults, it may well be refused or time out."""
+
+        async def run() -> None:
+            with contextlib.suppress(Error, OSError):
+                async with self._cluster.client(gateway, timeout=3) as client, asyncio.timeout(10):
+                    await work(client)
+                    self._count(kind)
+
+        self._errands.append(self._cluster.clients.create_task(run()))
+
+    def _transfer(self) -> None:
+        self._errand("leadership transfer", lambda client: client.transfer_leadership(), self._victim())
+
+    def _change_members(self) -> None:
+        gateway, size = self._victim(), sum(not node.halted for node in self._cluster.managers())
+        if size < self._size or (size == self._size and self._random.random() < 0.5):
+            self._errand("manager joined", lambda _: self._cluster.join(gateway, timeout=3), gateway)
+        else:
+            leaver = self._victim().name
+            self._errand("node removed", lambda client: client.nodes.remove(leaver), gateway)
+
+    def _change_role(self) -> None:
+        node, gateway = self._victim(), self._random.choice(self._cluster.managers())
+        if node.role == nodes.RUNNER:
+            self._errand("runner promoted", lambda client: client.nodes.promote(node.name), gateway)
+        else:
+            self._errand("manager demoted", lambda client: client.nodes.demote(node.name), gateway)
+
+    def _bring_back_a_deposed_leader(self) -> None:
+        """A follower's answers are held up while its leader is deposed and elected again. Chance seldom does that."""
+        cluster, network = self._cluster, self._network
+        if (leader := cluster.leader()) is None:
+            return
+        others = [name for name in self._names() if name != leader.name and cluster.nodes[name].role == nodes.MANAGER]
+        if len(others) < 2:
+            return
+        held = frozenset({(others[0], leader.name)})
+        network.heal()
+        network.blocked |= held
+        network.cut([leader.name, others[0]] if len(others) > 2 else [leader.name], others[1:])
+        if cluster.world.run(3, lambda: cluster.leader() not in (None, leader)) and (successor := cluster.leader()):
+            network.heal(keep=held | {(successor.name, others[0])})
+            self._errand("leadership transfer", lambda client: client.transfer_leadership(leader.name), successor)
+            if cluster.world.run(1, lambda: cluster.leader() is leader):
+                self._count("deposed leader elected again")
+        network.heal()
+
+    def _kill_a_leader_as_it_drops_a_voter(self) -> None:
+        """Of four voters, only the one that is dropped hears of it, and the leader dies. The others must elect one.
+
+        This comes before all other faults, so that nothing else can be why they do not.
+        """
+        cluster = self._cluster
+        if (leader := self._await_four_voters()) is None or leader.member is None:
+            return
+        engine = leader.member.engine
+        dropped, *others = (nodes.id_of(voter) for voter in engine.voters if voter != engine.me)
+        self._errand("manager demoted", lambda client: client.nodes.demote(dropped), leader)
+        if cluster.world.run(2, lambda: len(engine.voters) < 4) and leader.leads:
+            self._network.cut([leader.name], others)
+            cluster.world.run(0.01)
+            self._power_off(leader, "crash of a leader as it dropped a voter")
+            if not cluster.world.run(_ELECTION_SECONDS, cluster.leader):
+                self._invariants.fail(f"no leader was elected after {leader.name} died as it dropped {dropped}")
+            self._network.heal()
+
+    def _await_four_voters(self) -> Node | None:
+        """Promote or demote a node if need be. Returns the leader, if four voters are then up and in step."""
+        cluster = self._cluster
+
+        def count_voters() -> int:
+            """Zero while anything is unsettled."""
+            if (leader := cluster.leader()) is None or leader.member is None:
+                return 0
+            engine, managers = leader.member.engine, nodes.managers(leader.member.store.view)
+            present = {engine.me, *(peer for peer, match in engine.responsive().items() if match >= engine.commit)}
+            is_settled = set(engine.voters) == present == {node.voter for node in managers if not node.gives_up_vote}
+            return len(present) if is_settled and engine.voters_settled else 0
+
+        if cluster.world.run(_ELECTION_SECONDS, count_voters) and (leader := cluster.leader()):
+            candidates = [cluster.nodes[name] for name in self._names() if name != leader.name]
+            role, kind = (nodes.RUNNER, "runner promoted") if count_voters() < 4 else (nodes.MANAGER, "manager demoted")
+            if count_voters() in (3, 5) and (name := next((each.name for each in candidates if each.role == role), "")):
+                self._errand(
+                    kind,
+                    lambda client: (client.nodes.promote if role == nodes.RUNNER else client.nodes.demote)(name),
+                    leader,
+                )
+        return cluster.leader() if cluster.world.run(3, lambda: count_voters() == 4) else None

@@ -1,0 +1,100 @@
+"""Clients that contend for a lock and watch keys in a simulation, and what must hold for them."""
+
+import asyncio
+import contextlib
+from random import Random
+
+from statemachine.client.api.sessions import AsyncHeld
+from statemachine.client.cluster import AsyncCluster
+from statemachine.kernel import transaction
+from statemachine.kernel.errors import FellBehind, LockLost, OutcomeUnknown, Timeout, Unavailable
+from statemachine.model.kv import store as kv
+from statemachine.protocol.types import Change
+from statemachine.replica.member import Member
+from statemachine.testing.simulator.cluster import SimulatedCluster
+from statemachine.testing.simulator.invariants import Invariants, Violated
+from statemachine.testing.simulator.node import Node
+
+_CONTENDERS = 3
+_LONGEST_TTL = 3
+
+
+class Contention:
+    """By its own clock, a holder has lost before another is granted the lock, and tokens only grow."""
+
+    def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
+        self._cluster, self._invariants = cluster, invariants
+        self._random = Random(cluster.random.random())
+        self._last: AsyncHeld | None = None
+
+    async def run(self) -> None:
+        await asyncio.gather(*(self._contend(self._cluster.client(timeout=3)) for _ in range(_CONTENDERS)))
+
+    async def _contend(self, client: AsyncCluster) -> None:
+        while True:
+            ttl, patience = self._random.choice([1, _LONGEST_TTL]), self._random.choice([None, 0, 1])
+            try:
+                async with client.lock("lock", ttl=ttl, timeout=patience) as held:
+                    self._granted(held)
+                    await asyncio.sleep(self._random.choice([0.2, 5]) * self._random.random())
+            except LockLost:
+                self._cluster.counts["lock lost"] += 1
+            except (Timeout, Unavailable, OutcomeUnknown):
+                pass
+            await asyncio.sleep(self._random.random())
+
+    def _granted(self, held: AsyncHeld) -> None:
+        last, self._last = self._last, held
+        self._cluster.counts["lock granted"] += 1
+        jumped = self._cluster.world.now - self._invariants.last_jump < _LONGEST_TTL
+        if last and not jumped:  # A leader's monotonic clock that jumps is outside the promise.
+            if not last.lost.is_set():
+                self._invariants.fail(f"{held} was granted while {last} was still held")
+            if held.token <= last.token:
+                self._invariants.fail(f"{held} was granted after {last}")
+
+
+class Watching:
+    """A watch delivers what was there at one moment, then every change in order, or says that it fell behind."""
+
+    def __init__(self, cluster: SimulatedCluster) -> None:
+        self._cluster = cluster
+        self._truth: dict[int, Change] = {}
+        self._watches: list[list[Change]] = []
+        cluster.observers.append(self._observe)
+
+    async def run(self) -> None:
+        client = self._cluster.client(timeout=2)
+        while True:
+            self._watches.append(seen := [])
+            with contextlib.suppress(FellBehind):
+                async for change in client.kv.watch():
+                    seen.append(change)
+            self._cluster.counts["watch fell behind"] += 1
+
+    def has_caught_up(self) -> bool:
+        return self._state(self._watches[-1]) == self._state(
+            [self._truth[revision] for revision in sorted(self._truth)]
+        )
+
+    def check(self) -> None:
+        truth = [self._truth[revision] for revision in sorted(self._truth)]
+        for seen in filter(None, self._watches):
+            if not any(self._explains(truth, start, seen) for start in range(len(truth) + 1)):
+                raise Violated(f"a watch has a gap, or is out of order: {seen}")
+            self._cluster.counts["change watched"] += len(seen)
+
+    def _explains(self, truth: list[Change], start: int, seen: list[Change]) -> bool:
+        there = sorted(self._state(truth[:start]).values(), key=lambda change: change.revision)
+        return seen[: len(there)] == there and seen[len(there) :] == truth[start : start + len(seen) - len(there)]
+
+    @staticmethod
+    def _state(changes: list[Change]) -> dict[str, Change]:
+        return {key: change for key, change in {c.key: c for c in changes}.items() if change.value is not None}
+
+    def _observe(self, node: Node, member: Member) -> None:
+        def note(write: transaction.Change | None) -> None:
+            if write is not None and node.member is member:  # One that lost power in a save still ends its step.
+                self._truth[write.revision] = Change(write.key, write.new.value if write.new else None, write.revision)
+
+        member.store.listen(kv.entries, note)

@@ -1,0 +1,165 @@
+"""An operator who runs jobs in a simulation, and what must hold for their tasks."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+from random import Random
+
+from msgspec.structs import replace
+
+from statemachine.client.api.large_changes import await_settled
+from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
+from statemachine.kernel.records import encode
+from statemachine.kernel.transaction import Change
+from statemachine.model.cluster import nodes
+from statemachine.model.jobs import commands as job_commands, large_changes, records as jobs, tasks
+from statemachine.model.jobs.records import Redo
+from statemachine.model.jobs.spec import JobSpec, Schedule
+from statemachine.model.jobs.tasks import Task, TaskState
+from statemachine.model.resources import Resources
+from statemachine.replica.member import Member
+from statemachine.testing.simulator.cluster import SimulatedCluster
+from statemachine.testing.simulator.invariants import Invariants
+from statemachine.testing.simulator.node import Node
+
+_NAMES = "first", "second"
+_NEEDS = Resources(500), Resources(1500), Resources(100, 3 * 2**28)
+_LONGEST_PAUSE = 4.0
+
+
+class Operator:
+    """The second job may come after the first, which may have a schedule."""
+
+    def __init__(self, cluster: SimulatedCluster) -> None:
+        self._cluster, self._caller = cluster, cluster.caller(timeout=3)
+        self._random = Random(cluster.random.random())
+        self._stopping = False
+
+    def start(self) -> None:
+        self._task = self._cluster.clients.create_task(self._run())
+
+    async def stop(self) -> None:
+        """Take the schedule away too, so that every job can end."""
+        self._stopping = True
+        await self._task
+        caller = self._caller.options(timeout=30)
+        await await_settled(caller, None)
+        with contextlib.suppress(NotFound):
+            job = await caller.read(jobs.resolve, _NAMES[0])
+            if job.is_scheduled:
+                await caller.call(job_commands.apply, (JobSpec(job.name, ("last",)),))
+
+    async def _run(self) -> None:
+        work = self._apply(*_NAMES)
+        while True:
+            with contextlib.suppress(Conflict, NotFound, OutcomeUnknown, Unavailable):
+                await work
+            await asyncio.sleep(_LONGEST_PAUSE * self._random.random())
+            if self._stopping:
+                return
+            work = self._act_on(self._random.choice(_NAMES))
+
+    def _act_on(self, name: str) -> Awaitable[object]:
+        match self._random.choice(["apply", "stop", "rerun", "rerun"]):
+            case "apply":
+                return self._apply(name)
+            case "stop":
+                return self._caller.call(job_commands.stop, name)
+        redo = self._random.choice([None, Redo(failed=True, missing=False), Redo(failed=False, missing=True)])
+        return self._caller.call(job_commands.rerun, name, redo)
+
+    def _apply(self, *names: str) -> Awaitable[object]:
+        specs = tuple(map(self._spec, names))
+        if self._random.random() < 0.3:  # As a client does with a file that is too large for one command.
+            return self._caller.call(large_changes.begin_jobs, "apply", tuple(map(encode, specs)))
+        return self._caller.call(job_commands.apply, specs)
+
+    def _spec(self, name: str) -> JobSpec:
+        random = self._random
+        spec = JobSpec(name, ("work",), retries=random.choice([0, 1, 2]), needs=random.choice(_NEEDS))
+        if random.random() < 0.2:
+            spec = replace(spec, mode="global")
+        else:
+            spec = replace(spec, slots=random.choice([1, 3, 5]), concurrency=random.choice([None, 2]))
+        if random.random() < 0.2:
+            spec = replace(spec, on_lost="fail")
+        if random.random() < 0.6:
+            return spec
+        if name != _NAMES[0]:
+            return replace(spec, after=_NAMES[:1])
+        return replace(spec, schedule=Schedule("*/5 * * * * *", overlap=random.choice(["skip", "queue", "replace"])))
+
+
+class Placements:
+    """Follows each replica's writes in order, so that a placement is judged by the state in which it was made."""
+
+    def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
+        self._cluster, self._invariants = cluster, invariants
+        self._counted: set[tuple[str, TaskState]] = set()
+        cluster.observers.append(self._observe)
+
+    def _observe(self, node: Node, member: Member) -> None:
+        audit = _Audit(member)
+
+        def note(change: Change | None) -> None:
+            if node.member is not member:  # One that lost power in a save still ends its step.
+                return
+            if breach := audit.follow(change):
+                self._invariants.fail(breach)
+            if change and change.table is tasks.tasks and change.new:
+                self._count(change.new)
+
+        for table in (nodes.nodes, jobs.specs, tasks.tasks):
+            member.store.listen(table, note)
+
+    def _count(self, task: Task) -> None:
+        if task.node and (task.id, task.state) not in self._counted:
+            self._counted.add((task.id, task.state))
+            self._cluster.counts[f"task {task.state}"] += 1
+
+
+class _Audit:
+    """It keeps its own books, and so trusts none of the counts in the records."""
+
+    def __init__(self, member: Member) -> None:
+        self._store = member.store
+        self._load()
+
+    def follow(self, change: Change | None) -> str | None:
+        """Returns the rule that this write breaks."""
+        if change is None:
+            self._load()
+        elif change.table is nodes.nodes:
+            self._nodes[change.key] = change.new or change.old
+        elif change.table is jobs.specs:
+            self._specs[change.key] = change.new or change.old
+        elif change.new is None or change.new.state.is_final:
+            self._placed.pop(change.key, None)
+        elif change.new.node is None:
+            return self._check_slot(change.new)
+        elif change.key not in self._placed:
+            self._placed[change.key] = change.new
+            return self._check_placement(change.new)
+        return None
+
+    def _load(self) -> None:
+        view = self._store.view
+        self._nodes, self._specs = dict(view.items(nodes.nodes)), dict(view.items(jobs.specs))
+        self._placed = dict(view.find(tasks.live_by_node))
+
+    def _check_slot(self, task: Task) -> str | None:
+        attempts = self._store.view.find(tasks.by_slot, task.job, task.iteration, task.slot)
+        if sum(not each.state.is_final for _, each in attempts) > 1:
+            return f"slot {task.slot} of job {task.job} has two live tasks"
+        return None
+
+    def _check_placement(self, task: Task) -> str | None:
+        node, placed = self._nodes[task.node or ""], self._placed.values()
+        if node.state is not nodes.NodeState.READY or node.leaving or node.address is None:
+            return f"a task was placed on {node.name}, which is not ready at a concrete address: {node}"
+        needs = (self._specs[each.job, each.iteration].needs for each in placed if each.node == node.id)
+        if not sum(needs, Resources()).fits_in(node.capacity):
+            return f"{node.name} is over its capacity"
+        if not task.template and any(each.job == task.job and each.iteration != task.iteration for each in placed):
+            return f"two iterations of job {task.job} run at once"
+        return None

@@ -1,0 +1,155 @@
+"""What a node does to its volumes when requests come late, paths hang, and steps are cut short."""
+
+import asyncio
+import os
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from raftctl.runner.disks import shared, transfer
+from raftctl.runner.disks.manager import Steward
+from raftctl.runner.disks.mounts import Tenancy
+from raftctl.runner.disks.volumes import Volumes
+from raftctl.runner.linux import mounts
+from statemachine.kernel.errors import Conflict
+from statemachine.model.disks.leases import Holding, Lease
+from statemachine.model.disks.records import Shape, Source, Volume, VolumeState
+from statemachine.protocol.requests.cluster import ReadVolume
+from statemachine.runtime import files
+from statemachine.runtime.concurrency import running
+from tests.system.faults.host import require_root_and
+from tests.system.processes import eventually
+from tests.transports.links import DEADLINE, soon
+
+DIR = Shape("dir")
+
+
+@pytest.fixture
+def volumes(tmp_path):
+    (made := Volumes(tmp_path / "disks")).create("v.dir", DIR)
+    return made
+
+
+def granting(lease):
+    async def request(_):
+        return Holding((lease,), None)
+
+    caller = SimpleNamespace(request=request, timeout=1, options=lambda **_: caller)
+    return caller
+
+
+def test_a_volume_that_a_task_has_is_neither_unmounted_nor_read_for_a_move(volumes, monkeypatch):
+    unmounted, first_page = [], ReadVolume("here", "v.dir", "incoming", 0)
+    monkeypatch.setattr(volumes, "unmount", unmounted.append)
+    monkeypatch.setattr(transfer, "_VACANCY_PATIENCE", 0.05, raising=False)
+
+    async def story():
+        tenancy = Tenancy(granting(Lease("v", DIR, "v.dir", "job", "task", "here", 1)), "here", volumes)
+        sender = transfer.Sender(volumes, tenancy)
+        await tenancy.take("task", None)
+
+        with pytest.raises(Conflict, match="a task is still using it"):
+            await sender.read(first_page)
+        assert not unmounted
+
+        asyncio.get_running_loop().call_soon(tenancy.vacate, "task")
+        assert (await sender.read(first_page)).digest and unmounted == ["v.dir"]
+
+    asyncio.run(story())
+
+
+def test_a_shared_path_that_hangs_fails_its_tasks_and_takes_one_thread(volumes, tmp_path, monkeypatch):
+    answers, asked = threading.Event(), []
+    monkeypatch.setattr(os.path, "isdir", lambda path: asked.append(path) or answers.wait(DEADLINE) or True)
+    monkeypatch.setattr(shared, "_PATIENCE", 0.05)
+    lease = Lease("nfs", Shape("shared", path=str(tmp_path)), None, "job", "task", "here", 1)
+
+    async def story():
+        tenancy = Tenancy(granting(lease), "here", volumes)
+        for task in "abc":
+            with pytest.raises(Conflict, match="has not answered"):
+                await tenancy.take(task, None)
+        assert len(eventually(lambda: asked)) == 1
+
+        answers.set()
+        monkeypatch.setattr(shared, "_PATIENCE", 30)
+        assert await tenancy.take("d", None) == [(lease, tmp_path)]
+
+    asyncio.run(story())
+
+
+async def test_a_shared_path_through_a_link_is_refused_as_it_may_be_another_disks(tmp_path):
+    (tmp_path / "nfs/books").mkdir(parents=True)
+    (tmp_path / "alias").symlink_to("nfs")
+
+    with pytest.raises(OSError, match=f"its real path, {tmp_path}/nfs/books"):
+        await shared.require(f"{tmp_path}/alias/books")
+
+
+@pytest.mark.parametrize("state", [VolumeState.NEW, VolumeState.FILLING])
+async def test_many_volumes_that_take_long_leave_threads_for_other_work(volumes, monkeypatch, state):
+    done, begun = threading.Event(), []
+    monkeypatch.setattr(volumes, "is_committed", lambda volume: begun.append(volume) or done.wait())
+
+    async def many(*_):
+        yield {n: Volume(f"{n}.dir", "v", "here", DIR, state=state, source=Source("a", "w")) for n in range(40)}
+        await asyncio.Future()
+
+    (caller := granting(None)).follow = many
+    async with running(Steward(caller, "here", volumes, None).run("here")):
+        try:
+            while not begun:
+                await asyncio.sleep(0)
+            await soon(asyncio.to_thread(int))
+        finally:
+            done.set()
+
+
+def test_a_volume_is_not_deleted_through_a_mount_inside_it(volumes, tmp_path):
+    require_root_and()
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / "precious").touch()
+    (point := volumes.path("v.dir") / "old archive").mkdir()
+    mounts.mount(str(elsewhere), str(point), flags=mounts.BIND)
+    try:
+        with pytest.raises(OSError) as refusal:
+            volumes.delete("v.dir")
+        assert (elsewhere / "precious").exists()
+        assert "something is mounted" in str(refusal.value)
+    finally:
+        mounts.unmount(str(point))
+
+    volumes.delete("v.dir")
+    assert not volumes.path("v.dir").exists()
+
+
+def test_a_volume_that_an_earlier_daemon_renamed_is_synced_before_it_is_reported_whole(volumes, tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(files, "sync_directory", synced.append)
+
+    asyncio.run(transfer.receive(granting(None), volumes, Volume("v.dir", "v", "here", DIR), Source("a", "w"), None))
+    volumes.create("v.dir", DIR)
+
+    assert synced == [tmp_path / "disks"] * 2
+
+
+def test_the_disk_of_a_task_that_a_restored_cluster_never_knew_is_unmounted_when_that_ends(volumes, monkeypatch):
+    unmounted = threading.Event()
+    monkeypatch.setattr(volumes, "unmount", lambda _: unmounted.set())
+
+    async def no_leases(*_):
+        yield {}
+        await asyncio.Future()
+
+    async def story():
+        caller = granting(Lease("v", DIR, "v.dir", "job", "task", "here", 1))
+        caller.follow, tenancy = no_leases, Tenancy(caller, "here", volumes)
+        async with running(tenancy.run("here")):
+            await tenancy.take("task", None)
+            assert not unmounted.is_set()
+
+            tenancy.vacate("task")
+            assert await asyncio.to_thread(unmounted.wait, 5)
+
+    asyncio.run(story())

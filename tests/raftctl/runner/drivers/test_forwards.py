@@ -1,0 +1,44 @@
+"""The rules that lead a node's ports to its containers, when nft fails."""
+
+import asyncio
+import ipaddress
+from types import SimpleNamespace
+
+import pytest
+
+from raftctl.runner.drivers.containers.overlay import Overlay
+from raftctl.runner.drivers.programs import Failed
+from statemachine.runtime.concurrency import running
+from tests.transports.links import soon
+from transports.address import Address
+
+
+async def nothing_leased(*_):
+    yield {}
+    await asyncio.Future()
+
+
+async def test_a_write_that_fails_is_made_again_without_waiting_for_the_next_repair(monkeypatch):
+    forwards, written, failures = {20000: Address("10.210.0.2", 80)}, asyncio.Queue(), []
+
+    async def nft(*_, feed):
+        if failures:
+            raise failures.pop()
+        written.put_nowait(feed)
+
+    async def set_up():
+        overlay.subnet = ipaddress.IPv4Network("10.210.0.0/24")
+        await overlay.write_rules()
+
+    caller, programs = SimpleNamespace(follow=nothing_leased), SimpleNamespace(run=nft)
+    overlay = Overlay(caller, programs, SimpleNamespace(table="t"), "", "")
+    monkeypatch.setattr(overlay, "_set_up", set_up)
+    async with running(overlay.run(lambda: forwards, lambda _: None)):
+        assert b"20000" in await written.get()
+
+        forwards.clear()
+        failures.append(Failed("no memory"))
+        with pytest.raises(Failed):
+            await overlay.write_rules()
+
+        assert b"20000" not in await soon(written.get())

@@ -1,0 +1,125 @@
+"""Rotation, gaps and tails, from a supervisor's capture to a reader's request."""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given, strategies as st
+
+from raftctl.runner.output.server import Archive
+from raftctl.runner.output.streams import Stream
+from raftctl.runner.supervisor import protocol
+from raftctl.runner.supervisor.capture import Capture
+from statemachine.client.api.logs import TaskNode
+from statemachine.kernel.errors import NotFound
+from statemachine.model.cluster.nodes import NodeState
+from statemachine.protocol.requests.cluster import ReadOutput
+
+WRITES = st.lists(st.text("ab\n", min_size=1, max_size=40).map(str.encode), max_size=12)
+SEGMENT_SIZES = st.integers(1, 12)
+
+
+@contextlib.contextmanager
+def capturing(segment_size):
+    """Gives a function that writes as a payload would, and the stream that a reader sees."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.ExitStack() as stack:
+        capture = Capture("stdout", segment_size * protocol.SEGMENTS)
+        stack.callback(os.close, capture.pipe)
+        stack.callback(os.close, capture.inlet)
+        stack.callback(capture.finish)
+        yield lambda data: os.write(capture.inlet, data) and capture.pump(), Stream(Path(folder), "stdout")
+
+
+def read_on(stream, offset=0):
+    """Each byte that is kept from there on, by its position."""
+    found = {}
+    while (piece := stream.read(offset, 7))[1]:
+        found |= enumerate(piece[1], piece[0])
+        offset = piece[0] + len(piece[1])
+    return found
+
+
+@given(WRITES, SEGMENT_SIZES)
+def test_a_stream_keeps_its_start_and_its_end_within_its_limit(writes, segment_size):
+    whole, limit = b"".join(writes), segment_size * protocol.SEGMENTS
+    with capturing(segment_size) as (write, stream):
+        for data in writes:
+            write(data)
+        kept = read_on(stream)
+
+    assert kept.items() <= dict(enumerate(whole)).items()
+    assert len(kept) == len(whole) if len(whole) <= limit else limit - segment_size < len(kept) <= limit
+    head = min(segment_size, len(whole))
+    assert list(kept) == [*range(head), *range(len(whole) - len(kept) + head, len(whole))]
+
+
+@given(WRITES, SEGMENT_SIZES, st.integers(0, 30))
+def test_a_tail_is_the_last_lines_or_else_shows_the_gap(writes, segment_size, lines):
+    whole = b"".join(writes)
+    wanted = len(whole) - len(b"".join(whole.splitlines(keepends=True)[-lines:] if lines else []))
+    with capturing(segment_size) as (write, stream):
+        for data in writes:
+            write(data)
+        start, kept = stream.start_of_last(lines), read_on(stream)
+
+    if all(position in kept for position in range(max(0, wanted - 1), len(whole))) or not lines:
+        assert start == wanted
+    else:
+        assert start == min(set(range(len(whole))) - set(kept))
+
+
+def test_a_reader_that_keeps_up_misses_nothing_to_rotation():
+    seen = {}
+    with capturing(4) as (write, stream):
+        for number in range(100):
+            write(b"%d\n" % number)
+            seen |= read_on(stream, len(seen))
+
+    assert bytes(seen.values()).split() == [b"%d" % number for number in range(100)]
+
+
+async def test_a_reader_is_told_how_much_was_cut_and_where(host, ledger, tmp_path):
+    ledger.give({"t1": 0})
+    ending = await host.attempt(["head", "-c", "1000", "/dev/zero"], output_limit=80).run()
+    ledger.end(ending, has_stdout=True, has_files=False)
+
+    piece = await Archive(tmp_path, ledger).read_output(ReadOutput("node", "t1", "stdout", 10, False))
+
+    assert (piece.offset, piece.skipped, piece.ended) == (930, 920, False)
+
+
+def test_output_that_was_collected_is_named_as_missing_with_the_reason(ledger, tmp_path):
+    ledger.give({"t1": 0})
+    ledger.collect(["t1"], "because of its age")
+
+    with pytest.raises(NotFound, match="its node has deleted it, because of its age"):
+        asyncio.run(Archive(tmp_path, ledger).read_output(ReadOutput("node", "t1", "stdout", 0, False)))
+
+
+@pytest.mark.parametrize(("tail", "lines"), [(None, 2**18), (2, 2)])
+async def test_a_reader_that_does_not_follow_gets_only_what_was_there(ledger, tmp_path, monkeypatch, tail, lines):
+    class Caller:
+        task, node, node_state, is_live = "t1", "node", NodeState.READY, True
+        request = Archive(tmp_path, ledger).read_output
+
+        async def read(self, *_):
+            return self
+
+    def read_after_more_is_written(*arguments, read=Stream.read):
+        with (tmp_path / "t1/stdout.0").open("ab") as file:
+            file.write(next(later, b""))
+        return read(*arguments)
+
+    later = iter([b"later\n"] * 10)
+    ledger.give({"t1": 0})
+    (tmp_path / "t1").mkdir()
+    (tmp_path / "t1/stdout.0").write_bytes(b"early\n" * 2**18)
+    monkeypatch.setattr(Stream, "read", read_after_more_is_written)
+
+    pieces = TaskNode(Caller(), "t1", patient=False).stream("stdout", follow=False, tail=tail, on_cut=None)
+
+    assert Counter(b"".join([piece async for piece in pieces]).split()) == {b"early": lines}

@@ -1,0 +1,137 @@
+"""Which tasks' directories go, and when."""
+
+import shutil
+import time
+
+import pytest
+
+from raftctl.runner.gc import Collector, TaskRetention
+from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
+from statemachine.model.jobs.tasks import Report, TaskState
+
+
+class Shelf:
+    """Ended tasks on a disk that is short of room while more than `room` of them are there."""
+
+    def __init__(self, root, ledger):
+        self.root, self.ledger, self.room = root, ledger, 10_000
+        root.mkdir()
+
+    def add(self, task, age, *, unread=False, size=0):
+        """With no age, it is still running."""
+        (self.root / task / "work").mkdir(parents=True)
+        (self.root / task / "work/file").write_bytes(b"x" * size)
+        with self.ledger.together():
+            self.ledger.give({task: 0})
+            if age is not None:
+                self.ledger.end(Report(task, TaskState.SUCCEEDED), has_stdout=unread, has_files=False)
+                self.ledger.settle([task], time.time() - age)
+
+    def tasks(self):
+        return {path.name for path in self.root.iterdir()}
+
+    def collector(self, **retention):
+        return Collector(self.root, self.ledger, TaskRetention(**retention))
+
+    async def sweep(self, **retention):
+        await self.collector(**retention).sweep()
+        return self.tasks()
+
+
+@pytest.fixture
+def shelf(tmp_path, ledger, monkeypatch):
+    made = Shelf(tmp_path / "tasks", ledger)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (100, 0, 0 if len(made.tasks()) > made.room else 50))
+    return made
+
+
+async def test_old_tasks_are_collected_read_or_not_and_live_ones_never(shelf):
+    shelf.add("old", 2000, unread=True)
+    shelf.add("young", 10)
+    shelf.add("live", None)
+
+    assert await shelf.sweep(seconds=1000) == {"young", "live"}
+    assert shelf.ledger.row("old").collected == "because of its age"
+
+
+async def test_the_oldest_are_collected_past_the_count_but_not_before_they_are_read(shelf):
+    shelf.add("unread", 40, unread=True)
+    for age in (30, 20, 10):
+        shelf.add(f"aged{age}", age)
+
+    assert await shelf.sweep(tasks=2) == {"unread", "aged10"}
+
+    shelf.ledger.note_read("unread")
+    assert await shelf.sweep(tasks=1) == {"aged10"}
+
+
+async def test_the_count_holds_across_pages(shelf, monkeypatch):
+    monkeypatch.setattr("raftctl.runner.gc._PAGE", 3)
+    for age in range(11):
+        shelf.add(f"aged{age}", 100 * age)
+
+    assert await shelf.sweep(tasks=2, seconds=650) == {"aged0", "aged1"}
+
+
+async def test_a_short_disk_takes_what_was_read_first_and_no_more_than_it_needs(shelf):
+    shelf.add("unread", 9000, unread=True)
+    shelf.add("older", 8000)
+    shelf.add("newer", 7000)
+    shelf.room = 2
+
+    assert await shelf.sweep() == {"unread", "newer"}
+    assert shelf.ledger.row("older").collected == "because its disk was nearly full"
+
+
+async def test_a_short_disk_spares_unread_results_and_what_would_free_nothing(shelf):
+    shelf.add("fresh", 10, unread=True, size=2**20)
+    shelf.add("small", 1000)
+    shelf.add("large", 10, size=2**20)
+    shelf.add("neglected", 1000, unread=True, size=2**20)
+    shelf.room = 0
+
+    assert await shelf.sweep() == {"fresh", "neglected", "small"}
+
+
+async def test_a_short_disk_under_other_users_tasks_takes_only_those(shelf, monkeypatch):
+    shelf.add("own", 9000)
+    shelf.add("others", 8000)
+    (others := TaskDirectory(shelf.root / "others")).clear_work(shared=True)
+    work = others.shared_work()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: (100, 0, 0 if path == SHARED_ROOT else 50))
+
+    try:
+        assert (await shelf.sweep(), work.exists()) == ({"own"}, False)
+    finally:
+        others.remove()
+
+
+async def test_collection_follows_no_link_that_a_task_has_left(shelf, tmp_path):
+    (precious := tmp_path / "precious").mkdir()
+    (precious / "file").touch()
+    shelf.add("inner", 10)
+    (shelf.root / "inner/work/link").symlink_to(precious)
+    shelf.add("swapped", 10)
+    shutil.rmtree(shelf.root / "swapped/work")
+    (shelf.root / "swapped/work").symlink_to(precious)
+
+    assert await shelf.sweep(tasks=0) == set()
+    assert (precious / "file").exists()
+
+
+def test_a_restart_finds_half_collected_tasks_and_directories_with_no_row(shelf):
+    shelf.add("half", 10)
+    shelf.ledger.collect(["half"], "because")
+    (shelf.root / "unlisted").mkdir()
+
+    assert shelf.collector().reconcile() == ["half"]
+    assert shelf.ledger.unsettled() == ["unlisted"]
+
+
+@pytest.mark.thorough
+async def test_a_task_that_nested_its_folders_deeply_is_measured_and_collected(shelf, nest):
+    shelf.add("task", 600, size=2**20)
+    nest(shelf.root / "task/work")
+    shelf.room = 0
+
+    assert await shelf.sweep() == set()

@@ -1,0 +1,72 @@
+"""The ledger and the claim: what they refuse to write, and what damage does to them."""
+
+import contextlib
+import json
+import sqlite3
+
+import msgspec
+import pytest
+from hypothesis import HealthCheck, example, given, settings, strategies as st
+
+from raftctl.runner import exit_status
+from raftctl.runner.state import Ledger
+from raftctl.runner.supervisor import protocol
+from raftctl.runner.task_directory import Exit, Launch, Rest, TaskDirectory
+from statemachine.kernel.errors import StorageError
+from statemachine.model.jobs.tasks import Report, TaskState
+from tests.fuzzing import damaged
+
+EXIT = msgspec.json.encode(Exit(42, 137, 1.5, 2.5, None, None, 1))
+REST = msgspec.json.encode(Rest({"stdout": 1, "stderr": 0}, 1, {"helper": 2}))
+LAUNCH = msgspec.json.encode(Launch("t1", ["true"], {}, memory_limit=2**20, secret="secret", boot="boot"))
+NESTED = b'{"x":' + b"[" * 1500
+
+
+def test_a_task_that_was_forgotten_is_not_written_back_by_a_write_under_way(ledger):
+    ledger.give({"t1": 0})
+    ledger.note_read("t1")
+    ledger.forget(["t1"])
+
+    ledger.end(Report("t1", TaskState.SUCCEEDED), has_stdout=True, has_files=False)
+    ledger.settle(["t1"], 1)
+    ledger.flush()
+
+    assert (ledger.row("t1"), ledger.unsettled(), ledger.count_kept()) == (None, [], 0)
+
+
+def test_a_collected_task_keeps_its_ending_when_it_is_given_again(ledger):
+    ledger.give({"t1": 0})
+    ledger.end(ending := Report("t1", TaskState.FAILED, exit_code=7), has_stdout=False, has_files=False)
+    ledger.collect(["t1"], "because")
+
+    ledger.give({"t1": 0})
+    ledger.end(Report("t1", TaskState.LOST), has_stdout=False, has_files=False)
+
+    assert ledger.row("t1") == (ending, "because")
+
+
+def test_a_ledger_of_a_later_release_is_refused(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "tasks.db")) as db:
+        db.execute("PRAGMA user_version = 99")
+
+    with pytest.raises(StorageError, match=r"has format 99.*Upgrade"):
+        Ledger(tmp_path / "tasks.db")
+
+
+@settings(max_examples=200, suppress_health_check=list(HealthCheck))
+@given(*(st.just(sample) | damaged(sample) for sample in (EXIT, REST, LAUNCH)))
+@example(NESTED, NESTED, NESTED)
+@example(EXIT, REST.replace(b"stdout", b"stdoux"), LAUNCH)
+@example(EXIT.replace(b"137", b"1" * 20), REST, LAUNCH)
+@example(json.dumps(json.loads(EXIT) | {"pid": 2**64 - 1}).encode(), REST, LAUNCH)
+def test_a_damaged_claim_gives_an_ending_that_can_be_stored(tmp_path, exit_, rest, launch):
+    lines = zip((b'{"pid": 41}', exit_, rest), protocol.CLAIM_LINES.values(), strict=True)
+    (tmp_path / protocol.CLAIM).write_bytes(b"".join(line.ljust(size) for line, (_, size) in lines))
+    (tmp_path / protocol.LAUNCH).write_bytes(launch)
+    directory = TaskDirectory(tmp_path)
+
+    ending = exit_status.ending(directory, None)
+
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(ending), type=Report).state.is_final
+    assert exit_ != EXIT or ending.exit_code == 137
+    assert directory.rest() is None or directory.rest().sizes.keys() >= set(protocol.STREAMS)

@@ -1,0 +1,102 @@
+import pytest
+
+from statemachine import Conflict
+from statemachine.model.cluster import join, nodes, roles
+from statemachine.model.cluster.nodes import MANAGER, RUNNER
+from tests.statemachine.model.world import applicant
+
+
+def demote(world, node_id):
+    world.call(roles.begin_demotion, node_id)
+    world.call(roles.finish_demotion, node_id)
+
+
+def test_a_change_of_role_keeps_the_record_and_its_tasks(world):
+    world.join("b", RUNNER)
+    world.start(constraints=(("node", "b"),))
+    running = world.running()
+
+    world.call(roles.promote, "b")
+    assert world.node("b").role == MANAGER
+    demote(world, "b")
+    world.settle()
+
+    assert (world.node("b").role, world.node("b").state) == (RUNNER, "ready")
+    assert world.running() == running != []
+
+
+def test_a_manager_that_was_demoted_never_votes_under_an_earlier_id(world):
+    world.join("b")
+    voters = [world.node("b").voter]
+
+    for _ in range(2):
+        demote(world, "b")
+        world.call(roles.promote, "b")
+        voters.append(world.node("b").voter)
+
+    assert [nodes.is_outdated(world.view, voter) for voter in voters] == [True, True, False]
+    assert {nodes.id_of(voter) for voter in voters} == {"b"}
+
+
+def test_a_late_proposal_to_finish_a_demotion_does_not_undo_a_promotion(world):
+    world.join("b")
+    demote(world, "b")
+    world.call(roles.promote, "b")
+
+    world.call(roles.finish_demotion, "b")
+
+    assert (world.node("b").role, world.node("b").tenure) == (MANAGER, 1)
+
+
+def test_asking_for_the_role_that_a_node_has_changes_nothing(world):
+    world.join("r", RUNNER)
+
+    for command, node_id in [(roles.promote, "a"), (roles.begin_demotion, "r")]:
+        world.call(command, node_id)
+        assert world.changes == []
+
+
+def test_only_a_node_that_is_up_can_be_promoted(world):
+    world.join("r", RUNNER)
+    world.silence("r")
+
+    with pytest.raises(Conflict, match="r is down"):
+        world.call(roles.promote, "r")
+
+
+@pytest.mark.parametrize(
+    ("begun", "message"), [(roles.begin_removal, "being removed"), (roles.begin_demotion, "being demoted")]
+)
+def test_a_node_that_is_giving_up_its_vote_cannot_be_promoted(world, begun, message):
+    world.join("b")
+    world.call(begun, "b")
+
+    with pytest.raises(Conflict, match=message):
+        world.call(roles.promote, "b")
+
+
+@pytest.mark.parametrize("command", [roles.begin_removal, roles.begin_demotion], ids=lambda command: command.name)
+def test_the_last_manager_that_is_staying_keeps_its_vote(world, command):
+    world.join("r", RUNNER)
+    world.join("b")
+    world.call(roles.begin_demotion, "b")
+
+    with pytest.raises(Conflict, match="a is the only manager"):
+        world.call(command, "a")
+
+
+def test_an_embedded_replica_cannot_be_demoted(world):
+    world.call(join.enrol, world.invite(), applicant("b", embedded=True))
+
+    with pytest.raises(Conflict, match="inside another program"):
+        world.call(roles.begin_demotion, "b")
+
+
+def test_a_demoted_managers_commands_no_longer_hold_back_an_upgrade(world):
+    world.join("b")
+    world.call(nodes.declare, "b", nodes.Vocabulary(()))
+
+    demote(world, "b")
+    world.call(nodes.declare, "b", nodes.Vocabulary(()))
+
+    assert world.view.get(nodes.vocabularies, "b") is None

@@ -1,0 +1,48 @@
+"""A cluster that release 0.1 founded follows the new rules once every manager has them."""
+
+import pytest
+from msgspec.structs import replace
+
+from statemachine import Conflict
+from statemachine.model.cluster import nodes, roles, upgrades
+from tests.statemachine.model.world import World
+
+
+@pytest.fixture
+def old():
+    old = World(upgraded=False)
+    old.join("b")
+    return old
+
+
+def declare(world, node_id, *, has_upgrade):
+    commands = [each for each in world.app.commands.values() if has_upgrade or each is not upgrades.upgrade]
+    world.call(nodes.declare, node_id, nodes.Vocabulary(tuple((each.name, each.form) for each in commands)))
+
+
+def test_a_new_cluster_starts_upgraded(world):
+    assert upgrades.is_done(world.view)
+
+
+@pytest.mark.parametrize("has_declared", [True, False], ids=["an old manager", "one that has not declared"])
+def test_the_upgrade_waits_for_the_last_manager(old, has_declared):
+    old.join("runner", role=nodes.RUNNER)
+    declare(old, "a", has_upgrade=True)
+    if has_declared:
+        declare(old, "b", has_upgrade=False)
+
+    old.call(upgrades.upgrade)
+    with pytest.raises(Conflict, match=r"a feature .*: b\."):
+        upgrades.require(old.view, "a feature")
+
+    declare(old, "b", has_upgrade=True)
+    old.call(upgrades.upgrade)
+    upgrades.require(old.view, "a feature")
+
+
+def test_a_runner_of_the_old_release_is_not_promoted_after_the_upgrade(world):
+    world.join("r", role=nodes.RUNNER)
+    nodes.save(world.transaction(), replace(world.node("r"), version="0.1.0"))
+
+    with pytest.raises(Conflict, match=r"r runs raftctl 0\.1\.0"):
+        world.call(roles.promote, "r")

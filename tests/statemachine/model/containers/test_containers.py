@@ -1,0 +1,126 @@
+"""Which nodes get containers, their subnets, and the registries that they pull from."""
+
+import pytest
+
+from statemachine.kernel.errors import Conflict, Invalid, NotFound, Rejected
+from statemachine.model.cluster import heartbeats
+from statemachine.model.cluster.nodes import Ability
+from statemachine.model.cluster.record import Authority
+from statemachine.model.containers import registries, subnets
+from statemachine.model.containers.registries import Login
+from statemachine.model.jobs.spec import Container
+
+WEB = Container("images.test/web:1")
+
+
+def report(world, node, state, why=None):
+    world.call(heartbeats.report_abilities, node, (Ability("container", state, why),))
+    world.settle()
+
+
+@pytest.mark.parametrize(
+    ("state", "reason"), [("lacking", "because of that"), ("failing", "because of that"), ("starting", "getting ready")]
+)
+def test_a_container_waits_for_a_node_whose_driver_is_ready_and_a_process_does_not(world, state, reason):
+    report(world, "a", state, "of that")
+    world.start("boxed", container=WEB)
+    world.start("plain")
+    assert [task.job for task in world.running()] == ["plain"]
+    assert reason in " ".join(world.why("boxed"))
+
+    report(world, "a", "ready")
+
+    assert [task.job for task in world.running()] == ["boxed", "plain"]
+
+
+def test_the_network_is_unused_until_a_job_names_an_image(world):
+    world.start("plain")
+    assert not subnets.network(world.view).in_use
+
+    world.start("boxed", container=WEB)
+
+    assert subnets.network(world.view).in_use
+
+
+def test_a_node_keeps_its_subnet_at_a_new_address_and_the_range_runs_out(world):
+    world.join("b")
+    world.join("c")
+    world.call(subnets.configure, "10.9.0.0/23", None)
+
+    leases = [world.call(subnets.assign, node, f"192.0.2.{number}") for number, node in enumerate("aba")]
+
+    assert [each.cidr for each in leases] == ["10.9.0.0/24", "10.9.1.0/24", "10.9.0.0/24"]
+    assert world.view.get(subnets.subnets, "a").host == "192.0.2.2"
+    with pytest.raises(Conflict, match="all 2 subnets"):
+        world.call(subnets.assign, "c", "192.0.2.3")
+
+
+@pytest.mark.parametrize(
+    ("cidr", "prefix"),
+    [("10.0.0.1/16", None), ("fd00::/64", None), ("127.0.0.0/16", None), ("10.0.0.0/25", None), ("10.0.0.0/8", 29)],
+)
+def test_a_range_that_cannot_work_is_refused(world, cidr, prefix):
+    with pytest.raises(Invalid):
+        world.call(subnets.configure, cidr, prefix)
+
+
+def test_the_range_changes_only_while_no_container_runs_and_then_all_lease_anew(world):
+    world.call(subnets.assign, "a", "192.0.2.1")
+    report(world, "a", "ready")
+    world.start(container=WEB)
+    assert not world.call(subnets.configure, "10.210.0.0/16", 24)
+    with pytest.raises(Conflict, match="has containers"):
+        world.call(subnets.configure, "10.9.0.0/16", None)
+
+    world.end("job")
+
+    assert world.call(subnets.configure, "10.9.0.0/16", None)
+    assert world.call(subnets.assign, "a", "192.0.2.1").cidr == "10.9.0.0/24"
+
+
+def test_a_login_is_given_only_to_the_node_of_a_live_task_that_needs_it(world):
+    world.join("b")
+    assert [world.call(registries.log_in, "Images.Test", Login("ada", "pw")) for _ in range(2)] == [True, False]
+    report(world, "a", "ready")
+    world.start(container=WEB)
+    [task] = world.running()
+
+    assert registries.login_for(world.view, "a", task.id).password == "pw"
+    with pytest.raises(Rejected):
+        registries.login_for(world.view, "b", task.id)
+    world.call(registries.log_out, "images.test")
+    assert registries.login_for(world.view, "a", task.id) is None
+
+
+@pytest.mark.parametrize(
+    ("host", "login"),
+    [
+        ("cluster.local", Login("ada", "pw")),
+        ("https://images.test", Login()),
+        ("images.test", Login("ada")),
+        ("images.test", Login("a:b", "pw")),
+        ("images.test", Login("ada", "two\nlines")),
+        ("images.test", Login("ada", "x" * 4001)),
+    ],
+)
+def test_a_login_that_cannot_work_is_refused(world, host, login):
+    with pytest.raises(Invalid):
+        world.call(registries.log_in, host, login)
+
+
+def test_enabling_the_registry_again_changes_nothing_and_keeps_its_authority(site):
+    with pytest.raises(NotFound, match="registry enable"):
+        registries.address(site.view)
+
+    changes = [site.call(registries.enable, "data", Authority(b"certificate", key)) for key in (b"first", b"second")]
+
+    assert (changes, site.view.get(registries.authority, "").key) == ([True, False], b"first")
+    with pytest.raises(Conflict, match="is down"):
+        registries.address(site.view)
+
+
+def test_the_registry_never_replaces_a_users_job(site):
+    site.submit(registries.JOB)
+
+    with pytest.raises(Conflict, match="a job of yours"):
+        site.call(registries.enable, "data", Authority(b"", b""))

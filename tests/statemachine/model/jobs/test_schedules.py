@@ -1,0 +1,105 @@
+from statemachine.model.jobs import schedules
+from statemachine.model.jobs.schedules import Due, timetables
+from statemachine.model.jobs.spec import Schedule
+from statemachine.model.jobs.tasks import TaskState
+from tests.statemachine.model.world import spec
+
+
+def nightly(name="job", overlap="skip"):
+    return spec(name, schedule=Schedule("@daily", overlap=overlap))
+
+
+def come_due(world, name="job"):
+    """Returns the timetable that the leader saw."""
+    seen = world.view.get(timetables, name)
+    world.call(schedules.fire, name, seen, Due((seen.due.at if seen.due else 0) + 86400, "tomorrow"))
+    world.settle()
+    return seen
+
+
+def running(world):
+    return [(task.job, task.iteration, task.stop) for task in world.running()]
+
+
+def test_a_scheduled_job_runs_only_when_it_comes_due_and_once_for_each_time(world):
+    world.apply_jobs(nightly())
+    assert running(world) == []
+
+    seen = come_due(world)
+    assert len(world.end_running()) == 1
+    world.call(schedules.fire, "job", seen, Due(86400, "tomorrow"))
+    world.settle()
+    assert running(world) == []
+
+    come_due(world)
+    assert running(world) == [("job", 2, False)]
+    assert world.why() == ["its next run is due at tomorrow"]
+
+
+def test_overlap_skip_drops_the_run(world):
+    world.apply_jobs(nightly())
+    come_due(world)
+
+    come_due(world)
+    world.end_running()
+    world.call(schedules.run_queued, "job")
+
+    assert (world.job().iteration, world.job().is_over) == (1, True)
+    assert "job came due while it was running, so the run was skipped" in world.events("job")
+
+
+def test_overlap_queue_keeps_one_run_for_when_the_last_has_ended(world):
+    world.apply_jobs(nightly(overlap="queue"))
+    for _ in range(3):
+        come_due(world)
+    iterations = []
+
+    for _ in range(3):
+        world.call(schedules.run_queued, "job")
+        world.settle()
+        iterations += [task.iteration for task in world.end_running()]
+
+    assert iterations == [1, 2]
+
+
+def test_overlap_replace_stops_the_last_run_first(world):
+    world.apply_jobs(nightly(overlap="replace"))
+    come_due(world)
+
+    come_due(world)
+    assert running(world) == [("job", 1, True)]
+
+    world.end_running(TaskState.STOPPED)
+    assert running(world) == [("job", 2, False)]
+
+
+def test_a_pipeline_runs_whole_each_time_and_is_busy_until_its_last_stage_ends(world):
+    world.apply_jobs(nightly("x"), spec("y", after=("x",)))
+
+    for iteration in (1, 2):
+        come_due(world, "x")
+        assert running(world) == [("x", iteration, False)]
+        world.end_running()
+        come_due(world, "x")
+        assert running(world) == [("y", iteration, False)]
+        world.end_running()
+
+
+def test_a_pipeline_that_failed_runs_whole_the_next_time(world):
+    world.apply_jobs(nightly("x"), spec("y", after=("x",)), spec("z", after=("y",)))
+    come_due(world, "x")
+    world.end_running(TaskState.FAILED)
+
+    come_due(world, "x")
+
+    assert [task.job for _ in range(4) for task in world.end_running()] == ["x", "y", "z"]
+
+
+def test_stopping_a_job_stops_its_schedule_and_a_rerun_resumes_it(world):
+    world.apply_jobs(nightly())
+
+    world.stop()
+    assert world.view.get(timetables, "job") is None
+
+    world.rerun()
+    assert world.view.get(timetables, "job").schedule == nightly().schedule

@@ -1,0 +1,56 @@
+"""Each of the simulator's checks on jobs catches what is broken on purpose."""
+
+import pytest
+from msgspec.structs import replace
+
+from statemachine.kernel.transaction import SECOND
+from statemachine.model.cluster import nodes
+from statemachine.model.jobs import reconciler, slots
+from statemachine.model.scheduling import gate, scheduler
+from statemachine.testing import Violated
+from statemachine.testing.simulator.simulation import simulate
+
+
+def retrying_twice(patch):
+    retry = reconciler._retry
+    patch.setattr(reconciler, "_retry", lambda tx, job, *rest: retry(tx, retry(tx, job, *rest), *rest))
+
+
+def taking_any_node_for_ready(patch):
+    refusal = gate.refusal
+    for module in (gate, scheduler):
+        patch.setattr(module, "refusal", lambda node, *rest: refusal(replace(node, state=nodes.NodeState.READY), *rest))
+
+
+def forgetting_what_a_node_uses(patch):
+    patch.setattr(nodes.Node, "free", property(lambda node: node.capacity))
+
+
+def not_waiting_for_the_last_iteration(patch):
+    can_begin = slots.can_begin
+    patch.setattr(slots, "can_begin", lambda view, job: can_begin(view, replace(job, outgoing=0)))
+
+
+def a_back_off_that_never_ends(patch):
+    patch.setattr(slots, "FIRST_BACK_OFF", 10**6 * SECOND)
+    patch.setattr(slots, "LONGEST_BACK_OFF", 10**6 * SECOND)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("hazard", "finding", "first"),
+    [
+        (retrying_twice, "has two live tasks", 0),
+        (taking_any_node_for_ready, "is not ready at a concrete address", 2),
+        (forgetting_what_a_node_uses, "is over its capacity", 2),
+        (not_waiting_for_the_last_iteration, "two iterations", 2),
+        (a_back_off_that_never_ends, "some job did not end", 2),
+    ],
+)
+def test_a_hazard_to_jobs_is_caught(monkeypatch, hazard, finding, first):
+    """The search begins at a seed that has caught it."""
+    hazard(monkeypatch)
+
+    with pytest.raises(Violated, match=finding):
+        for seed in range(first, first + 100):
+            simulate(seed)

@@ -1,0 +1,49 @@
+"""The simulator's checks of services pass, and catch what is broken on purpose."""
+
+from collections import Counter
+
+import pytest
+
+from statemachine.model.jobs import tasks
+from statemachine.model.services import diff as service_diff
+from statemachine.testing import Violated
+from statemachine.testing.simulator.cluster import SimulatedCluster
+from statemachine.testing.simulator.invariants import Invariants
+from statemachine.testing.simulator.simulation import simulate
+from statemachine.testing.simulator.workloads.services import Rollouts
+from tests.statemachine.simulated import isolate
+
+pytestmark = pytest.mark.thorough
+
+SEEDS = range(2, 120, 3)
+
+
+def test_a_service_keeps_its_count_through_updates_drains_and_faults():
+    counts = sum((simulate(seed).counts for seed in SEEDS[:3]), Counter())
+
+    assert counts["healthy task replaced"] and counts["drain"] and counts["task lost"]
+
+
+def test_stopping_a_task_before_its_replacement_is_healthy_is_caught(monkeypatch):
+    monkeypatch.setattr(service_diff.Replica, "is_up", property(lambda replica: replica.current is not None))
+
+    with pytest.raises(Violated, match="only healthy task"):
+        for seed in SEEDS:
+            simulate(seed)
+
+
+def test_a_service_has_its_count_only_once_a_node_that_was_cut_off_has_returned_and_stopped_its_task():
+    with SimulatedCluster(attending=True) as cluster:
+        rollouts = Rollouts(cluster, Invariants(cluster))
+        cluster.form(3).complete(rollouts.update())
+        cluster.await_(rollouts.has_its_count, 120)
+        away = next(node for node in cluster.nodes.values() if "running" in node.ledger.values())
+
+        isolate(cluster, away)
+        cluster.world.run(40)
+        elsewhere = [task.node for _, task in cluster.leader().member.store.view.find(tasks.serving, "web")]
+        assert len(elsewhere) == 2 and away.name not in elsewhere
+        assert not rollouts.has_its_count()
+
+        cluster.network.heal()
+        cluster.await_(rollouts.has_its_count)
