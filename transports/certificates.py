@@ -49,7 +49,7 @@ def sign(key: bytes, message: bytes) -> bytes:
     return _load_key(key).sign(message, ec.ECDSA(hashes.SHA256()))
 
 
-def sign_plainly(key: bytes, message: bytes) -> bytes:
+def sign_raw(key: bytes, message: bytes) -> bytes:
     """The signature's two numbers side by side, as JSON Web Tokens have them."""
     return b"".join(number.to_bytes(32) for number in decode_dss_signature(sign(key, message)))
 

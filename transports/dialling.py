@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from transports.address import Address
 from transports.link import DialAddress, Link
 
-PATIENCE = 2.0
+TIMEOUT = 2.0
 HEAD_START = 0.2
 
 

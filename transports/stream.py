@@ -6,7 +6,7 @@ from typing import cast
 from transports import frames
 from transports.link import Link
 
-FRAME_PATIENCE = 30.0
+FRAME_TIMEOUT = 30.0
 """Seconds in which a frame that has begun must end."""
 _MAX_BACKLOG = 8 * frames.MAX_FRAME
 
@@ -19,7 +19,7 @@ class StreamLink(Link, asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._writable = asyncio.Event()
         self._writable.set()
-        self._patience: asyncio.TimerHandle | None = None
+        self._timeout: asyncio.TimerHandle | None = None
 
     def send(self, frame: bytes) -> None:
         if self._transport is None or self._transport.is_closing():
@@ -34,7 +34,7 @@ class StreamLink(Link, asyncio.Protocol):
             await self._writable.wait()
 
     def _hang_up(self) -> None:
-        self._stop_patience()
+        self._stop_timeout()
         self._writable.set()
         if self._transport is not None:
             # A graceful close would wait on a peer that may never read. What the kernel has taken still goes out.
@@ -42,10 +42,10 @@ class StreamLink(Link, asyncio.Protocol):
         # A closed link may wait long for the garbage collector. Its buffers need not.
         self._transport, self.unpacker = None, frames.Unpacker()
 
-    def _stop_patience(self) -> None:
-        if self._patience is not None:
-            self._patience.cancel()
-            self._patience = None
+    def _stop_timeout(self) -> None:
+        if self._timeout is not None:
+            self._timeout.cancel()
+            self._timeout = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -57,16 +57,14 @@ class StreamLink(Link, asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         try:
             for frame in self.unpacker.feed(data):
-                self._stop_patience()
+                self._stop_timeout()
                 self.deliver(frame)
                 if self.closed.done():
                     return
         except frames.FrameError as error:
             self.close(str(error))
-        if self.unpacker.mid_frame and self._patience is None and not self.closed.done():
-            self._patience = asyncio.get_running_loop().call_later(
-                FRAME_PATIENCE, self.close, "a frame came too slowly"
-            )
+        if self.unpacker.mid_frame and self._timeout is None and not self.closed.done():
+            self._timeout = asyncio.get_running_loop().call_later(FRAME_TIMEOUT, self.close, "a frame came too slowly")
 
     def pause_writing(self) -> None:
         self._writable.clear()

@@ -46,7 +46,7 @@ def server_context(authority: bytes, own: Credential) -> ssl.SSLContext:
     return _configure(context, authority, own)
 
 
-def stranger_context(key: bytes) -> ssl.SSLContext:
+def unauthenticated_context(key: bytes) -> ssl.SSLContext:
     """For a node that nobody has certified yet. It shows only that it holds `key`."""
     from transports import certificates
 

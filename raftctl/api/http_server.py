@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 MAX_VISITORS = 16
 """One more hangs up on the oldest."""
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
 class Page(NamedTuple):
@@ -50,7 +50,7 @@ class _Server(ThreadingHTTPServer):
         with self._guard:
             if (made := self._making.get(path)) is None or made.done():
                 made = self._making[path] = asyncio.run_coroutine_threadsafe(self.pages[path](), self.loop)
-        return made.result(_PATIENCE)
+        return made.result(_TIMEOUT)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         with self._guard:
@@ -72,7 +72,7 @@ class _Server(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
-    timeout = _PATIENCE
+    timeout = _TIMEOUT
 
     def do_GET(self) -> None:
         self.wfile.write(self._begin().body)

@@ -14,8 +14,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from raftctl.api import http_server
-from raftctl.daemon.roles import Duty
-from raftctl.daemon.runner_role import Outpost
+from raftctl.daemon.roles import RoleManager
+from raftctl.daemon.runner_role import RunnerRole
 from raftctl.runner.runner import Runner
 from statemachine.kernel.errors import Error
 from statemachine.model.cluster import gateways, nodes
@@ -30,14 +30,16 @@ _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 @contextlib.asynccontextmanager
-async def serving(listener: socket.socket, duty: Duty, runner: Runner) -> AsyncIterator[None]:
+async def serving(listener: socket.socket, role_manager: RoleManager, runner: Runner) -> AsyncIterator[None]:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_Gauges(duty, runner))
+    registry.register(_Gauges(role_manager, runner))
     about = "From appending an entry until it is applied, while this node leads."
-    duty.on_commit.append(Histogram("raftctl_commit_seconds", about, buckets=_BUCKETS, registry=registry).observe)
+    role_manager.on_commit.append(
+        Histogram("raftctl_commit_seconds", about, buckets=_BUCKETS, registry=registry).observe
+    )
     address = ListenAddress(*listener.getsockname()[:2])
-    duty.local_checks.append(lambda: HealthCheck("metrics", True, f"served at http://{address}/metrics"))
+    role_manager.local_checks.append(lambda: HealthCheck("metrics", True, f"served at http://{address}/metrics"))
 
     async def metrics() -> http_server.Page:
         return http_server.Page(HTTPStatus.OK, _TEXT, generate_latest(registry))
@@ -45,7 +47,7 @@ async def serving(listener: socket.socket, duty: Duty, runner: Runner) -> AsyncI
     async def health() -> http_server.Page:
         """Anyone may ask, so it names no node or address."""
         try:
-            failing = [check.name for check in (await duty.status()).checks if not check.ok]
+            failing = [check.name for check in (await role_manager.status()).checks if not check.ok]
         except Error:
             failing = ["daemon"]
         body = msgspec.json.encode({"healthy": not failing, "failing": failing}) + b"\n"
@@ -56,19 +58,21 @@ async def serving(listener: socket.socket, duty: Duty, runner: Runner) -> AsyncI
 
 
 class _Gauges(Collector):
-    def __init__(self, duty: Duty, runner: Runner) -> None:
-        self._duty, self._runner = duty, runner
+    def __init__(self, role_manager: RoleManager, runner: Runner) -> None:
+        self._role_manager, self._runner = role_manager, runner
 
     def collect(self) -> Iterator[Metric]:
-        post = self._duty.post
-        yield _gauge("is_manager", "Whether this node holds a replica.", self._duty.member is not None)
+        post = self._role_manager.post
+        yield _gauge("is_manager", "Whether this node holds a replica.", self._role_manager.member is not None)
         yield _gauge("local_tasks_running", "Tasks whose supervisors answer here.", self._runner.count_running())
         yield _gauge("disk_free_bytes", "Room for the data directory.", shutil.disk_usage(self._runner.root).free)
-        if post and (certificate := post.keyring.certificate):
+        if post and (certificate := post.node_certificates.certificate):
             expiry = certificate.expires.timestamp()
             yield _gauge("certificate_expiry_timestamp_seconds", "When this node's certificate expires.", expiry)
-        if isinstance(post, Outpost):
-            yield _gauge("has_gateway", "Whether this runner is linked to a gateway.", post.uplink.gateway is not None)
+        if isinstance(post, RunnerRole):
+            yield _gauge(
+                "has_gateway", "Whether this runner is linked to a gateway.", post.gateway_link.gateway is not None
+            )
         elif post:
             yield from _of_raft(post.member)
             yield from _of_cluster(post.member)

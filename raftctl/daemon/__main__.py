@@ -8,7 +8,7 @@ import msgspec
 from loguru import logger
 
 from raftctl.daemon import event_loop
-from raftctl.daemon.config import Failed, Orders, Progress
+from raftctl.daemon.config import DaemonConfig, Failed, Progress
 from raftctl.daemon.main import serve
 from statemachine.kernel import errors
 
@@ -19,7 +19,7 @@ def _tell(progress: Progress) -> None:
 
 
 def main() -> int:
-    orders = msgspec.json.decode(sys.stdin.buffer.read(), type=Orders)
+    orders = msgspec.json.decode(sys.stdin.buffer.read(), type=DaemonConfig)
     try:
         event_loop.run(serve(orders, _tell, foreground=False))
     except errors.Error as error:

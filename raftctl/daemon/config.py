@@ -23,7 +23,7 @@ class Options(Document, frozen=True):
     """For this and the last, an empty path forgets the one that was given."""
 
 
-class Orders(msgspec.Struct, kw_only=True):
+class DaemonConfig(msgspec.Struct, kw_only=True):
     """An option that is None was not given. This holds secrets, so it goes by pipe, and never by argument."""
 
     action: Literal["bootstrap", "join", "start"]
@@ -53,7 +53,7 @@ class Ready(msgspec.Struct, tag=True):
 class Unreachable(msgspec.Struct, tag=True):
     """The node runs, and is not READY, because its address does not work."""
 
-    trouble: str
+    error: str
 
 
 class Failed(msgspec.Struct, tag=True):

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from raftctl.daemon.config import Failed, Orders, Progress, Ready, Serving, Unreachable
+from raftctl.daemon.config import DaemonConfig, Failed, Progress, Ready, Serving, Unreachable
 from statemachine.client.cluster import local_caller
 from statemachine.client.rpc.connection import dialling_for
 from statemachine.kernel import errors
@@ -23,14 +23,14 @@ from statemachine.protocol.handshake import OPERATOR
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.cluster import T
 
-_STOP_PATIENCE = 30.0
+_STOP_TIMEOUT = 30.0
 _LONGEST_GRACE = 2 * specs.MAX_GRACE
 _POLL = 0.02
 _SECRET_VARIABLES = ("RAFTCTL_JOIN_CODE", "RAFTCTL_CLUSTER_SECRET")
 
 
-def launch(orders: Orders, patience: float) -> bool:
-    """Start a daemon. Returns whether it became ready within `patience` of its first serving."""
+def launch(orders: DaemonConfig, timeout: float) -> bool:
+    """Start a daemon. Returns whether it became ready within `timeout` of its first serving."""
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "raftctl.daemon"],
         stdin=subprocess.PIPE,
@@ -42,14 +42,14 @@ def launch(orders: Orders, patience: float) -> bool:
         start_new_session=True,
     )
     try:
-        return _follow_start(process, orders, patience)
+        return _follow_start(process, orders, timeout)
     except KeyboardInterrupt:
         process.send_signal(signal.SIGINT)  # It is in a session of its own, so the terminal did not tell it.
         process.wait()
         raise
 
 
-def _follow_start(process: subprocess.Popen[bytes], orders: Orders, patience: float) -> bool:
+def _follow_start(process: subprocess.Popen[bytes], orders: DaemonConfig, timeout: float) -> bool:
     assert process.stdin and process.stdout
     with process.stdin:
         process.stdin.write(msgspec.json.encode(orders))
@@ -59,12 +59,12 @@ def _follow_start(process: subprocess.Popen[bytes], orders: Orders, patience: fl
             line = process.stdout.readline()
             match msgspec.json.decode(line, type=Progress) if line else None:
                 case Serving():
-                    deadline = deadline or time.monotonic() + patience
+                    deadline = deadline or time.monotonic() + timeout
                 case Ready():
                     return True
-                case Unreachable(trouble):
+                case Unreachable(error):
                     raise errors.Conflict(
-                        f"the node is running, but is not ready: {trouble}.\n"
+                        f"the node is running, but is not ready: {error}.\n"
                         "Open that port. Or run `raftctl stop`, and `raftctl start` with another --advertise."
                     )
                 case Failed(code, message):
@@ -81,7 +81,7 @@ def stop(directory: DataDirectory, timeout: float, *, kill_tasks: bool) -> None:
     """Tell the daemon to stop, and return once it has exited."""
     node = directory.node()
     pid = asyncio.run(_ask(directory, timeout, requests.StopNode(node.id if node else "", kill_tasks)))
-    for _ in _polling(_STOP_PATIENCE + _LONGEST_GRACE * kill_tasks):
+    for _ in _polling(_STOP_TIMEOUT + _LONGEST_GRACE * kill_tasks):
         if not directory.is_in_use() and not _is_running(pid):
             return
     raise errors.OutcomeUnknown(f"the daemon, process {pid}, was told to stop and has not exited yet")

@@ -8,27 +8,27 @@ from collections.abc import Callable, Iterator
 import psutil
 from msgspec.structs import asdict, replace
 
-from raftctl.daemon.config import Options, Orders
+from raftctl.daemon.config import DaemonConfig, Options
 from raftctl.runner.gc import TaskRetention
 from statemachine.kernel.app import App
 from statemachine.model.resources import Resources
 from statemachine.node.directory import DataDirectory, read_document, write_document
 from statemachine.node.endpoint import Endpoint
-from statemachine.node.startup import Found, Join, Plan
+from statemachine.node.startup import Bootstrap, Join, Plan
 from statemachine.protocol.join_code import JoinCode
-from statemachine.replica.api.shared_secret import Pact
+from statemachine.replica.api.shared_secret import StaticCluster
 
 _FILE = "options.json"
 
 
-def plan(orders: Orders, apps: tuple[App, ...], on_forming: Callable[[], None]) -> Plan:
-    origin: Found | Join | Pact | None = None
+def plan(orders: DaemonConfig, apps: tuple[App, ...], on_forming: Callable[[], None]) -> Plan:
+    origin: Bootstrap | Join | StaticCluster | None = None
     if orders.peer:
         origin = Join(orders.peer, JoinCode(*orders.code) if orders.code else None, orders.request_timeout)
     elif orders.peers:
-        origin = Pact.of(orders.peers, orders.secret)
+        origin = StaticCluster.of(orders.peers, orders.secret)
     elif orders.action == "bootstrap":
-        origin = Found(orders.node_ttl, orders.quota)
+        origin = Bootstrap(orders.node_ttl, orders.quota)
     names = tuple(app.name for app in apps)
     return Plan(origin, orders.listen, orders.advertise, orders.name, apps=names, on_forming=on_forming)
 

@@ -6,9 +6,9 @@ from collections import deque
 from msgspec.structs import replace
 
 from raftctl.runner.supervisor import protocol
-from raftctl.runner.task_directory import Exit, Launch, Rest, TaskDirectory
+from raftctl.runner.task_directory import Exit, FinalState, Launch, TaskDirectory
 from statemachine.model.jobs.tasks import Report, TaskState
-from statemachine.model.jobs.why import size_in_words
+from statemachine.model.jobs.why import format_size
 
 _LOSSES = {
     protocol.FENCED: "its lease could not be renewed",
@@ -55,7 +55,7 @@ def _explain(exit_: Exit, launch: Launch | None) -> str | None:
     if exit_.ending == protocol.FILLED_DISK:
         return "out of disk space: it was filling its node's disk"
     if exit_.ending == protocol.OVER_DISK_LIMIT and launch and launch.storage:
-        return f"out of disk space: it passed its limit of {size_in_words(launch.storage.limit)}"
+        return f"out of disk space: it passed its limit of {format_size(launch.storage.limit)}"
     if exit_.ending or not (code := exit_.exit_code):
         return exit_.ending
     if exit_.oom_kills and launch and launch.memory_limit:
@@ -69,7 +69,7 @@ def _explain(exit_: Exit, launch: Launch | None) -> str | None:
     return f"exit code {code}"
 
 
-def _notes(exit_: Exit, rest: Rest | None, launch: Launch | None) -> tuple[str, ...]:
+def _notes(exit_: Exit, rest: FinalState | None, launch: Launch | None) -> tuple[str, ...]:
     notes = []
     if launch and launch.unenforced:
         notes.append(f"its node could not enforce its limits of {', '.join(launch.unenforced)}")

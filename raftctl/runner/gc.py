@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from loguru import logger
 
-from raftctl.runner.state import Kept, Ledger
+from raftctl.runner.state import Kept, StateStore
 from raftctl.runner.supervisor import usage
 from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.model.jobs import tasks
 from statemachine.runtime.concurrency import off_loop, race
 
@@ -35,8 +35,8 @@ class TaskRetention(NamedTuple):
     seconds: float = 7 * 86400
 
 
-class Collector:
-    def __init__(self, root: Path, ledger: Ledger, retention: TaskRetention) -> None:
+class GarbageCollector:
+    def __init__(self, root: Path, ledger: StateStore, retention: TaskRetention) -> None:
         self._root, self._ledger, self._retention = root, ledger, retention
 
     def reconcile(self) -> list[str]:
@@ -92,10 +92,10 @@ class Collector:
         """Returns whether some that the cluster has forgotten have yet to end here. It will not mention them again."""
         ending, after = list[str](), ""
         if unsettled := tuple(await self._ledger.run(self._ledger.unsettled)):
-            ending, _ = await insist(partial(_ask_which_are_unknown, caller, unsettled))
+            ending, _ = await retry(partial(_ask_which_are_unknown, caller, unsettled))
         while page := await self._ledger.run(self._ledger.settled, after, _PAGE):
             after = max(page)
-            unknown, restored_at = await insist(partial(_ask_which_are_unknown, caller, tuple(page)))
+            unknown, restored_at = await retry(partial(_ask_which_are_unknown, caller, tuple(page)))
             # What a restored backup never knew was not thrown away by anyone. It is left to grow old.
             gone = [task for task in unknown if page[task] >= restored_at or await self._is_collected(task)]
             if removed := await self._collect(gone, "because its job was removed"):

@@ -37,7 +37,7 @@ class Ingress:
         self._published: list[Publication] = []
         self._serving: dict[str, list[Task]] = {}
         self._watchers: dict[str, asyncio.Task[None]] = {}
-        self._troubles: Troubles = {}
+        self._errors: Troubles = {}
         self._changed = Signal()
         self._has_bound = False
         """Each port that was published when the daemon started accepts, or is known not to."""
@@ -54,7 +54,7 @@ class Ingress:
     def check(self) -> HealthCheck:
         jobs = {each.number: each.job for each in self._published}
         faults = [
-            f"cannot publish {port} for {jobs[port]}: {why}" for port, why in self._troubles.items() if port in jobs
+            f"cannot publish {port} for {jobs[port]}: {why}" for port, why in self._errors.items() if port in jobs
         ]
         return HealthCheck("ports", not faults, "; ".join(faults) or f"{len(jobs)} published")
 
@@ -79,7 +79,9 @@ class Ingress:
         return {each.number: self._backends(each) for each in self._published}
 
     def _backends(self, publication: Publication) -> list[Address]:
-        offered = (task.vitals.addresses for task in self._serving.get(publication.job, ()) if task.vitals)
+        offered = (
+            task.health_status.addresses for task in self._serving.get(publication.job, ()) if task.health_status
+        )
         return [address for addresses in offered for name, address in addresses if name == publication.port]
 
     async def _keep_proxy(self) -> None:
@@ -90,9 +92,9 @@ class Ingress:
                 theirs.close()
                 reader, writer = await asyncio.open_connection(sock=ours, limit=2**20)
                 with contextlib.closing(writer), contextlib.suppress(ConnectionError):
-                    await race(self._send_routes(writer), self._hear_troubles(reader))
+                    await race(self._send_routes(writer), self._hear_errors(reader))
             logger.warning("the proxy has ended, and is started again", exit_code=await off_loop(process.wait))
-            self._troubles = {each.number: "the proxy is starting again" for each in self._published}
+            self._errors = {each.number: "the proxy is starting again" for each in self._published}
             await asyncio.sleep(_RESTART_PAUSE)
 
     async def _send_routes(self, writer: asyncio.StreamWriter) -> None:
@@ -104,10 +106,10 @@ class Ingress:
     def _differs_from(self, routes: Routes) -> bool:
         return self._routes() != routes
 
-    async def _hear_troubles(self, reader: asyncio.StreamReader) -> None:
+    async def _hear_errors(self, reader: asyncio.StreamReader) -> None:
         async for line in reader:
-            before, self._troubles = self._troubles, msgspec.json.decode(line, type=Troubles)
-            for port, cause in self._troubles.items() - before.items():
+            before, self._errors = self._errors, msgspec.json.decode(line, type=Troubles)
+            for port, cause in self._errors.items() - before.items():
                 logger.warning("cannot publish a port", port=port, cause=cause)
             self._has_bound = True
             self._changed.fire()

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.kernel.records import Record
 from statemachine.kernel.tables import Index
 from statemachine.model.disks import leases
@@ -34,7 +34,7 @@ async def give_up_unstarted(caller: Caller, node_id: str, root: Path) -> None:
         if not (_is_accounted_for(root, task.id) or TaskDirectory(root / task.id).is_claimed())
     ]
     for start in range(0, len(lost), _REPORTS_AT_ONCE):
-        await insist(partial(caller.request, ReportTasks(tuple(lost[start : start + _REPORTS_AT_ONCE]))))
+        await retry(partial(caller.request, ReportTasks(tuple(lost[start : start + _REPORTS_AT_ONCE]))))
 
 
 async def shared_leases(caller: Caller, node_id: str, root: Path) -> set[int]:

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from raftctl.runner.disks.mounts import Tenancy
+from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.drivers.process import Driver, Order, read_job
 from raftctl.runner.errors import cause_of, is_out_of_space
 from raftctl.runner.exit_status import SharedOomKills
@@ -18,9 +18,9 @@ from raftctl.runner.linux.cgroups import Cgroups, remove as remove_groups
 from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, SpaceMonitor
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.supervisor.client import Supervised
-from raftctl.runner.task_directory import MAX_DEPTH, Launch, Serving, Storage, TaskDirectory, User
+from raftctl.runner.task_directory import MAX_DEPTH, Launch, LaunchService, LaunchStorage, LaunchUser, TaskDirectory
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.kernel import blobs
 from statemachine.kernel.errors import Conflict, Rejected, TooLarge
 from statemachine.model.disks.leases import Lease
@@ -51,22 +51,22 @@ class Launcher:
         caller: Caller,
         place: Place,
         cgroups: Cgroups,
-        tenancy: Tenancy,
+        mount_manager: MountManager,
         space: SpaceMonitor,
         drivers: Mapping[str, Driver],
     ) -> None:
         self._caller, self._place, self._drivers = caller, place, drivers
-        self._cgroups, self._tenancy, self._space = cgroups, tenancy, space
+        self._cgroups, self._mount_manager, self._space = cgroups, mount_manager, space
         self._oom_kills = SharedOomKills()
 
     async def run(self) -> None:
         """Only after every task that may be running has been adopted."""
         drivers = (driver.run() for driver in self._drivers.values())
-        await race(self._tenancy.run(self._place.node_id), self._space.run(), *drivers)
+        await race(self._mount_manager.run(self._place.node_id), self._space.run(), *drivers)
 
     def adopt(self, directory: TaskDirectory) -> None:
         if launch := directory.launch():
-            self._tenancy.adopt(launch)
+            self._mount_manager.adopt(launch)
         for driver in self._drivers.values():
             driver.adopt(directory)
 
@@ -87,14 +87,14 @@ class Launcher:
             await asyncio.sleep(_PREPARE_PAUSE)
         raise Conflict(f"out of disk space: its files or its image do not fit on its node: {cause}")
 
-    async def _prepare(self, task: Task, spec: JobSpec, user: User | None, directory: TaskDirectory) -> None:
+    async def _prepare(self, task: Task, spec: JobSpec, user: LaunchUser | None, directory: TaskDirectory) -> None:
         if os.path.lexists(directory.work):
             await off_loop(directory.remove_work)
         directory.clear_work(shared=user is not None)
         await self._ship(spec, directory.work)
         if user:
             await off_loop(_hand_over, directory.work.resolve(), user)
-        disks = await self._tenancy.take(task.id, user) if spec.disks else []
+        disks = await self._mount_manager.take(task.id, user) if spec.disks else []
         outline = Launch(
             task=task.id,
             command=spec.arguments(task.item),
@@ -113,19 +113,19 @@ class Launcher:
         launch = await self._drivers[spec.driver].prepare(Order(task, spec, directory, disks), outline)
         dir_disks = [str(path) for lease, path in disks if lease.shape.kind == "dir"]
         layers = launch.container.writable_layers() if launch.container else []
-        launch.storage = Storage(directory.folders(), layers, dir_disks, spec.needs.disk_space, time.time())
+        launch.storage = LaunchStorage(directory.folders(), layers, dir_disks, spec.needs.disk_space, time.time())
         if launch.oom_counter is None:
             launch.shared_oom_counter = self._cgroups.shared_oom_counter(launch.cgroups)
         if spec.secrets:
-            directory.write_secrets(await insist(lambda: self._caller.request(FetchSecrets(task.id))))
-        launch.fence = self._tenancy.fence(task.id, spec.grace) if disks else None
+            directory.write_secrets(await retry(lambda: self._caller.request(FetchSecrets(task.id))))
+        launch.fence = self._mount_manager.fence(task.id, spec.grace) if disks else None
         directory.write_launch(launch)  # First, so that whatever comes of the cgroups, they can be found and removed.
         self._cgroups.create(task.id, spec.limits, is_nest=launch.container is not None)
 
     @contextlib.asynccontextmanager
     async def escorting(self, directory: TaskDirectory, supervised: Supervised) -> AsyncIterator[None]:
         """For as long as the daemon is connected to a task's supervisor."""
-        async with running(self._tenancy.pass_on_renewals(directory.path.name, supervised.put_off_fence)):
+        async with running(self._mount_manager.pass_on_renewals(directory.path.name, supervised.put_off_fence)):
             with self._space.watching(directory, supervised):
                 for driver in self._drivers.values():
                     await driver.expose(directory)
@@ -137,15 +137,15 @@ class Launcher:
         ending = await self._space.conclude(directory, self._oom_kills.explain(directory, ending))
         if launch := directory.launch():
             remove_groups(launch.cgroups)
-        self._tenancy.vacate(ending.task)
+        self._mount_manager.vacate(ending.task)
         for driver in self._drivers.values():
             ending = driver.conclude(directory, ending)
         return ending
 
-    def _serving(self, service: Service) -> Serving:
+    def _serving(self, service: Service) -> LaunchService:
         names = [port.name for port in service.ports]
-        patience = max(service.update.timeout, service.health.restart_after)
-        return Serving(names, self._place.host, self._place.local_host, service.health, patience)
+        timeout = max(service.update.timeout, service.health.restart_after)
+        return LaunchService(names, self._place.host, self._place.local_host, service.health, timeout)
 
     async def _ship(self, spec: JobSpec, work: Path) -> None:
         for shipped in spec.files:
@@ -192,7 +192,7 @@ def _disk_variables(disks: list[tuple[Lease, Path]]) -> dict[str, str]:
     }
 
 
-def _hand_over(work: Path, user: User) -> None:
+def _hand_over(work: Path, user: LaunchUser) -> None:
     """The top goes last: until then, the user can't get in to swap anything."""
     for folder, _, names in os.walk(work, topdown=False):
         for path in (*(Path(folder, name) for name in names), Path(folder)):

@@ -22,8 +22,8 @@ def tasks_check(running: int) -> HealthCheck:
 
 def count(root: Path) -> int:
     async def answers(directory: TaskDirectory) -> bool:
-        with contextlib.suppress(OSError, client.Stranger):
-            async with asyncio.timeout(client.PATIENCE), client.meeting(directory):
+        with contextlib.suppress(OSError, client.UnknownSupervisor):
+            async with asyncio.timeout(client.TIMEOUT), client.meeting(directory):
                 return True
         return False
 
@@ -43,7 +43,7 @@ async def clear_out(directory: DataDirectory) -> int:
     stopped = await stop_all(directory.tasks, with_strays=is_original)
     await off_loop(Volumes(directory.disks).unmount_all)
     if is_original:
-        await paths.dismantle(paths.Grounds(directory, directory.require_node()))
+        await paths.dismantle(paths.ContainerPaths(directory, directory.require_node()))
     return stopped
 
 
@@ -58,7 +58,7 @@ async def stop_all(root: Path, *, with_strays: bool = True) -> int:
 async def _stop(directory: TaskDirectory, with_strays: bool) -> bool:
     was_running = False
     if directory.is_locked():
-        with contextlib.suppress(OSError, client.Stranger):
+        with contextlib.suppress(OSError, client.UnknownSupervisor):
             async with client.meeting(directory) as supervised:
                 was_running = True
                 supervised.stop()

@@ -23,8 +23,8 @@ Troubles = dict[int, str]
 MAX_CONNECTIONS = 10_000
 """Further ones wait in the kernel's queue."""
 _CHUNK = 2**16
-_CONNECT_PATIENCE = 1.0
-_BACKEND_PATIENCE, _BACKEND_POLL = 3.0, 0.1
+_CONNECT_TIMEOUT = 1.0
+_BACKEND_TIMEOUT, _BACKEND_POLL = 3.0, 0.1
 """How long a connection waits for a task that accepts it."""
 _SHUNNED_FOR = 5.0
 _REBIND_PAUSE = 1.0
@@ -63,15 +63,15 @@ class Proxy:
             self._acceptors.pop(port).cancel()
         listed = {address for backends in self._routes.values() for address in backends}
         self._failed_at = {address: at for address, at in self._failed_at.items() if address in listed}
-        troubles = {}
+        errors = {}
         for port in self._routes.keys() - self._acceptors.keys():
             try:
                 listener = bind(ListenAddress(self._host, port))
             except OSError as error:
-                troubles[port] = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
+                errors[port] = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
             else:
                 self._acceptors[port] = asyncio.create_task(self._accept(listener, port))
-        return troubles
+        return errors
 
     async def _accept(self, listener: socket.socket, port: int) -> None:
         turns = count()
@@ -93,14 +93,14 @@ class Proxy:
 
     async def _connect(self, port: int, turns: Iterator[int]) -> socket.socket:
         """Nothing has been sent yet, so a task that does not accept costs the client only time."""
-        deadline = self._loop.time() + _BACKEND_PATIENCE
+        deadline = self._loop.time() + _BACKEND_TIMEOUT
         while self._loop.time() < deadline:
             backends, recently = self._routes.get(port, []), self._loop.time() - _SHUNNED_FOR
             first = next(turns) % max(1, len(backends))
             in_turn = backends[first:] + backends[:first]
             for address in sorted(in_turn, key=lambda each: self._failed_at.get(each, recently) > recently):
                 try:
-                    async with asyncio.timeout(_CONNECT_PATIENCE):
+                    async with asyncio.timeout(_CONNECT_TIMEOUT):
                         return await self._dial(address)
                 except OSError:
                     self._failed_at[address] = self._loop.time()

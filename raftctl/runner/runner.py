@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 from loguru import logger
 
-from raftctl.runner.gc import Collector, TaskRetention
+from raftctl.runner.gc import GarbageCollector, TaskRetention
 from raftctl.runner.launcher import Launcher
-from raftctl.runner.output.server import Archive
+from raftctl.runner.output.server import OutputServer
 from raftctl.runner.spawner import Spawner
-from raftctl.runner.state import Ledger
-from raftctl.runner.task import Attempt
+from raftctl.runner.state import StateStore
+from raftctl.runner.task import TaskRunner
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.model.jobs import tasks
 from statemachine.model.jobs.tasks import Report, Task
 from statemachine.protocol.requests.cluster import ReportTasks
@@ -41,12 +41,12 @@ class _Ending(NamedTuple):
 
 class Runner:
     def __init__(
-        self, root: Path, ledger: Ledger, spawner: Spawner, launcher: Launcher, retention: TaskRetention
+        self, root: Path, ledger: StateStore, spawner: Spawner, launcher: Launcher, retention: TaskRetention
     ) -> None:
         self.root, self._ledger, self._spawner, self._launcher = root, ledger, spawner, launcher
-        self.archive = Archive(root, ledger)
-        self._collector = Collector(root, ledger, retention)
-        self._attempts: dict[str, Attempt] = {}
+        self.archive = OutputServer(root, ledger)
+        self._collector = GarbageCollector(root, ledger, retention)
+        self._attempts: dict[str, TaskRunner] = {}
         """The tasks that have not ended here."""
         self._endings: dict[str, _Ending] = {}
         """Those that have, and that the ledger has yet to record."""
@@ -171,7 +171,7 @@ class Runner:
             self._report(ending)
         else:
             directory = TaskDirectory(self.root / task_id)
-            self._attempts[task_id] = Attempt(
+            self._attempts[task_id] = TaskRunner(
                 directory, self._launcher.prepare, self._spawner, self._report, self._launcher.escorting
             )
             self._group.create_task(self._see_through(task_id, directory))
@@ -191,7 +191,7 @@ class Runner:
             task=report.task,
             state=str(report.state),
             reason=report.reason,
-            healthy=report.vitals and report.vitals.healthy,
+            healthy=report.health_status and report.health_status.healthy,
         )
         self._reports[report.task] = report
         self._changed.fire()
@@ -200,7 +200,7 @@ class Runner:
         while True:
             await self._changed.until(lambda: self._reports)
             batch = tuple(islice(self._reports.values(), _REPORTS_AT_ONCE))
-            await insist(partial(caller.request, ReportTasks(batch)))
+            await retry(partial(caller.request, ReportTasks(batch)))
             for report in batch:
                 if self._reports[report.task] is report:
                     del self._reports[report.task]

@@ -18,12 +18,12 @@ from msgspec.structs import replace
 from raftctl.runner.supervisor import protocol, usage
 from raftctl.runner.supervisor.client import Supervised
 from raftctl.runner.supervisor.usage import BYTES, Level, Resource, Usage
-from raftctl.runner.task_directory import SHARED_ROOT, Storage, TaskDirectory
+from raftctl.runner.task_directory import SHARED_ROOT, LaunchStorage, TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Error, Removed
 from statemachine.model.cluster.disk_space import DiskSpace, FreeSpace
 from statemachine.model.jobs.tasks import Report, TaskState
-from statemachine.model.jobs.why import size_in_words
+from statemachine.model.jobs.why import format_size
 from statemachine.protocol.requests.cluster import ReportDiskSpace
 from statemachine.runtime.concurrency import Signal, off_loop, race
 
@@ -42,14 +42,14 @@ class NoRoom(Exception):
 class _Watched(NamedTuple):
     directory: TaskDirectory
     supervised: Supervised
-    storage: Storage
+    storage: LaunchStorage
 
 
 class SpaceMonitor:
     def __init__(self, caller: Caller, root: Path) -> None:
         self._caller, self._root = caller, str(root)
         self._watched: dict[str, _Watched] = {}
-        self._history = usage.History()
+        self._history = usage.UsageHistory()
         self._usages: dict[str, Usage] = {}
         self._stopped: dict[str, float] = {}
         """The tasks that were stopped for filling a disk and have not been concluded, each with when it was."""
@@ -72,7 +72,7 @@ class SpaceMonitor:
             if not (shortage := data.shortage or work.shortage):
                 if work.available >= needed:
                     return
-                shortage = f"it needs {size_in_words(needed)}, and there is room for {size_in_words(work.available)}"
+                shortage = f"it needs {format_size(needed)}, and there is room for {format_size(work.available)}"
             if timeout is not None and time.monotonic() - began >= timeout:
                 raise NoRoom(shortage)
             await asyncio.sleep(_ADMISSION_POLL)
@@ -80,7 +80,7 @@ class SpaceMonitor:
     @contextlib.contextmanager
     def watching(self, directory: TaskDirectory, supervised: Supervised) -> Iterator[None]:
         """For as long as the daemon is connected to a task's supervisor."""
-        storage = supervised.launch.storage or Storage(directory.folders())
+        storage = supervised.launch.storage or LaunchStorage(directory.folders())
         self._watched[directory.path.name] = _Watched(directory, supervised, storage)
         # What its disks or an adopted task hold already must not pass for growth.
         self._is_sample_wanted |= bool(storage.disks) or storage.prepared_at < self._started_at
@@ -137,7 +137,7 @@ class SpaceMonitor:
                 self._history.adopt(task, used)
         culprit = self._history.add(found, self._usages, usage.rest_after(began))
         if culprit and culprit in self._watched:
-            size = size_in_words(self._usages[culprit].own_bytes)
+            size = format_size(self._usages[culprit].own_bytes)
             logger.warning("stopping a task that is filling the disk", task=culprit, size=size)
             self._stopped[culprit], self._last_stop = time.monotonic(), time.time()
             self._watched[culprit].supervised.stop_for_filling_disk()
@@ -192,7 +192,7 @@ def _free_space(folder: str, taken: list[tuple[Usage, int]] | None = None) -> Fr
     available = 0
     for resource, level in usage.levels([folder]).items():
         if level.is_low:
-            free, low = (size_in_words(n) if level.kind == BYTES else f"{n:,} inodes" for n in (level.free, level.low))
+            free, low = (format_size(n) if level.kind == BYTES else f"{n:,} inodes" for n in (level.free, level.low))
             return FreeSpace(0, f"{os.fsencode(folder).decode(errors='replace')} has {free} free, and needs {low}")
         if level.kind == BYTES:
             available = level.free - level.low + sum(min(used.own[resource], limit) for used, limit in taken or ())

@@ -2,8 +2,8 @@
 
 Only `give` adds a row. So whatever else is under way when a task is collected, it is never written back.
 
-The methods block, so the daemon calls them through `Ledger.run`. Space is reserved past the ends of both of SQLite's
-files, so that endings can be recorded, and tasks collected, on a disk that is full.
+The methods block, so the daemon calls them through `StateStore.run`. Space is reserved past the ends of both of
+SQLite's files, so that endings can be recorded, and tasks collected, on a disk that is full.
 """
 
 import asyncio
@@ -62,7 +62,7 @@ class Kept(NamedTuple):
     is_unread: bool
 
 
-class Ledger:
+class StateStore:
     """A task is settled once it has ended here, and the cluster no longer counts it as live."""
 
     def __init__(self, path: Path) -> None:

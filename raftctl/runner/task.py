@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 from raftctl.runner import exit_status
 from raftctl.runner.errors import back_offs, is_out_of_space
-from raftctl.runner.health.monitor import Warden
+from raftctl.runner.health.monitor import HealthMonitor
 from raftctl.runner.linux import strays
 from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, NoRoom
 from raftctl.runner.spawner import Spawner
 from raftctl.runner.supervisor import client, tree
 from raftctl.runner.task_directory import Launch, TaskDirectory
 from statemachine.kernel.errors import Denied, Error, Rejected, Removed, StorageError
-from statemachine.model.jobs.tasks import Report, Task, TaskState, Vitals
+from statemachine.model.jobs.tasks import HealthStatus, Report, Task, TaskState
 from statemachine.runtime.concurrency import Signal, off_loop, race, running
 from transports import unix
 
@@ -27,7 +27,7 @@ _SPAWN_TRIES = 3
 _RECONNECT_PAUSE, _FULL_PAUSE = 0.002, 0.25
 
 
-class Attempt:
+class TaskRunner:
     def __init__(
         self,
         directory: TaskDirectory,
@@ -68,7 +68,7 @@ class Attempt:
                 return unstarted
         except NoRoom as shortage:
             return Report(self._id, TaskState.LOST, reason=f"its node was out of disk space: {shortage}")
-        except client.Stranger as stranger:
+        except client.UnknownSupervisor as stranger:
             why_lost = f"its supervisor could not be adopted: {stranger}"
             self._directory.disown()
         except (OSError, Rejected) as error:
@@ -121,8 +121,8 @@ class Attempt:
                 await self._attend()
                 seen_at = loop.time()
             except OSError:  # One that is exiting closes its socket a moment before its lock.
-                if loop.time() - seen_at > client.PATIENCE and directory.is_locked() and not directory.rest():
-                    raise client.Stranger("nothing answers at its socket") from None
+                if loop.time() - seen_at > client.TIMEOUT and directory.is_locked() and not directory.rest():
+                    raise client.UnknownSupervisor("nothing answers at its socket") from None
                 await asyncio.sleep(_RECONNECT_PAUSE)
         return None
 
@@ -169,20 +169,20 @@ class Attempt:
                 logger.warning("cannot prepare a task yet", task=self._id, cause=str(error))
             await asyncio.sleep(pause)
 
-    def _warden(self, launch: Launch) -> Warden | None:
+    def _warden(self, launch: Launch) -> HealthMonitor | None:
         if launch.serving is None or self._pid is None:
             return None
-        return Warden(
+        return HealthMonitor(
             self._directory,
             launch,
             self._pid,
-            lambda: self._assigned.vitals if self._assigned else None,
+            lambda: self._assigned.health_status if self._assigned else None,
             partial(self._report_running, launch),
         )
 
-    def _report_running(self, launch: Launch, vitals: Vitals | None = None) -> None:
+    def _report_running(self, launch: Launch, health_status: HealthStatus | None = None) -> None:
         ip = launch.container.ip if launch.container else None
-        self._report(Report(self._id, TaskState.RUNNING, self._pid, vitals=vitals, ip=ip))
+        self._report(Report(self._id, TaskState.RUNNING, self._pid, health_status=health_status, ip=ip))
 
     async def _await_stop(self) -> None:
         await self._told.until(lambda: self._stopping)

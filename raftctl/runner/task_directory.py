@@ -16,7 +16,7 @@ import msgspec
 
 from raftctl.runner.supervisor import protocol
 from statemachine.kernel.errors import StorageError
-from statemachine.model.jobs.service_spec import Health
+from statemachine.model.jobs.service_spec import HealthSpec
 from statemachine.runtime import files
 
 T = TypeVar("T")
@@ -36,23 +36,23 @@ class Versioned(msgspec.Struct):
     version: int
 
 
-class User(msgspec.Struct):
+class LaunchUser(msgspec.Struct):
     uid: int
     gid: int
     groups: list[int]
 
 
-class Serving(msgspec.Struct):
+class LaunchService(msgspec.Struct):
     """For a service's task: how its node checks it, and where others find it."""
 
     ports: list[str]
     host: str
     local_host: str
-    health: Health
-    start_patience: float = msgspec.field(name="start_patience")
+    health: HealthSpec
+    start_timeout: float = msgspec.field(name="start_patience")
 
 
-class Fence(msgspec.Struct):
+class LaunchFence(msgspec.Struct):
     """For a task with a shared disk: when it must be gone, by the clock that counts suspend."""
 
     until: float
@@ -62,7 +62,7 @@ class Fence(msgspec.Struct):
     """And SIGKILL."""
 
 
-class Mount(msgspec.Struct, rename="pascal"):
+class LaunchMount(msgspec.Struct, rename="pascal"):
     """As containerd gives it."""
 
     type: str
@@ -70,10 +70,10 @@ class Mount(msgspec.Struct, rename="pascal"):
     options: list[str] | None = None
 
 
-class Container(msgspec.Struct):
+class LaunchContainer(msgspec.Struct):
     runc: str
     config: dict[str, Any]
-    rootfs: list[Mount]
+    rootfs: list[LaunchMount]
     namespace: str
     ip: str
     cgroup: str
@@ -92,7 +92,7 @@ class Container(msgspec.Struct):
         return copies + [folder for name, _, folder in options if name == "upperdir"]
 
 
-class Storage(msgspec.Struct):
+class LaunchStorage(msgspec.Struct):
     """Where a task takes disk space, and how much it may take."""
 
     folders: list[str]
@@ -113,29 +113,29 @@ class Launch(msgspec.Struct):
     stop_signal: str = "TERM"
     grace: float = 10.0
     sidecars: dict[str, list[str]] = {}
-    user: User | None = None
+    user: LaunchUser | None = None
     cgroups: list[str] = []
     oom_counter: str | None = None
     shared_oom_counter: str | None = None
     """For a task with no `oom_counter` of its own: one that counts the kills of other processes too."""
     memory_limit: int = 0
-    storage: Storage | None = None
+    storage: LaunchStorage | None = None
     unenforced: list[str] = []
     """The limits that the job states, and this node can't hold it to."""
     outputs: list[str] = []
     ports: list[str] = []
     """The variables in which it is told of ports."""
-    serving: Serving | None = None
+    serving: LaunchService | None = None
     volumes: list[str] = []
-    fence: Fence | None = None
-    container: Container | None = None
+    fence: LaunchFence | None = None
+    container: LaunchContainer | None = None
     output_limit: int = 64 * 2**20
     secret: str = msgspec.field(default_factory=lambda: secrets.token_hex(16))
     boot: str = msgspec.field(default_factory=protocol.boot_id)
     version: int = protocol.VERSION
 
 
-class Claimant(msgspec.Struct):
+class SupervisorIdentity(msgspec.Struct):
     pid: int
     ports: list[int]
 
@@ -156,7 +156,7 @@ class Exit(msgspec.Struct):
     files_deleted: bool = False
 
 
-class Rest(msgspec.Struct):
+class FinalState(msgspec.Struct):
     sizes: dict[str, int]
     left_behind: int
     restarts: dict[str, int]
@@ -210,15 +210,15 @@ class TaskDirectory:
     def launch(self) -> Launch | None:
         return self._read_launch(Launch)
 
-    def claimant(self) -> Claimant | None:
-        return self._claim_line("claimant", Claimant)
+    def claimant(self) -> SupervisorIdentity | None:
+        return self._claim_line("claimant", SupervisorIdentity)
 
     def exit(self) -> Exit | None:
         return self._claim_line("exit", Exit)
 
-    def rest(self) -> Rest | None:
+    def rest(self) -> FinalState | None:
         """Once this is there, the supervisor has nothing more to do."""
-        return self._claim_line("rest", Rest)
+        return self._claim_line("rest", FinalState)
 
     def crash(self) -> str | None:
         """What a supervisor that failed had to say."""

@@ -17,7 +17,7 @@ from statemachine.client.rpc.client import DEFAULT_TIMEOUT
 from statemachine.client.sync import Blocking, blocking, blocking_iterator, entered
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.public import public
-from statemachine.runtime.threads import ClosableRunner, LoopThread
+from statemachine.runtime.threads import ClosableLoopRunner, LoopThread
 
 if TYPE_CHECKING:
     from statemachine.client.blocking_parts import Config, Disks, Images, Jobs, Nodes, Registry, Secrets, Users
@@ -42,7 +42,7 @@ class Kv(Blocking[AsyncKv]):
 class Cluster(Blocking[AsyncCluster]):
     """A client of a cluster. Threads may share it, and it goes on working in a forked child."""
 
-    _runner: ClosableRunner
+    _runner: ClosableLoopRunner
 
     status = blocking(AsyncCluster.status)
     check = blocking(AsyncCluster.check)
@@ -51,7 +51,7 @@ class Cluster(Blocking[AsyncCluster]):
     transfer_leadership = blocking(AsyncCluster.transfer_leadership)
     save_snapshot = blocking(AsyncCluster.save_snapshot)
 
-    def __init__(self, runner: ClosableRunner, inner: AsyncCluster) -> None:
+    def __init__(self, runner: ClosableLoopRunner, inner: AsyncCluster) -> None:
         super().__init__(runner, inner)
         self.kv = Kv(runner, inner.kv)
 

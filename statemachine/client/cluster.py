@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from statemachine.client.api import locks
 from statemachine.client.api.kv import AsyncKv
-from statemachine.client.api.session_renewer import Keeper
+from statemachine.client.api.session_renewer import SessionRenewer
 from statemachine.client.api.sessions import AsyncHeld, AsyncSession
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT, Caller
-from statemachine.client.rpc.connection import Connection, welcomed
+from statemachine.client.rpc.connection import Connection, dial_and_greet
 from statemachine.client.rpc.retry import after_a_change
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.errors import Conflict, Denied, Invalid, OutcomeUnknown, Unavailable
@@ -51,8 +51,8 @@ _ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+")
 class AsyncCluster:
     """A client of a cluster. Await it, or enter it with `async with`."""
 
-    def __init__(self, caller: Caller, keeper: Keeper | None = None) -> None:
-        self._keeper = keeper or Keeper(caller)
+    def __init__(self, caller: Caller, keeper: SessionRenewer | None = None) -> None:
+        self._keeper = keeper or SessionRenewer(caller)
         self._caller, self.kv = caller, AsyncKv(caller)
 
     @property
@@ -246,7 +246,7 @@ def connect_async(
 
 
 def local_caller(directory: DataDirectory, timeout: float) -> Caller:
-    return Caller(lambda: Connection(partial(welcomed, partial(_dial, directory))), timeout)
+    return Caller(lambda: Connection(partial(dial_and_greet, partial(_dial, directory))), timeout)
 
 
 def _check_replaceable(path: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from statemachine.kernel.errors import Error
 from statemachine.runtime.concurrency import stop
-from statemachine.runtime.threads import Runner
+from statemachine.runtime.threads import LoopRunner
 
 A = TypeVar("A")
 A_co = TypeVar("A_co", covariant=True)
@@ -21,7 +21,7 @@ T = TypeVar("T")
 class Blocking(Generic[A_co]):
     """A blocking face for an async object."""
 
-    def __init__(self, runner: Runner, inner: A_co) -> None:
+    def __init__(self, runner: LoopRunner, inner: A_co) -> None:
         self._runner, self._inner = runner, inner
 
 
@@ -43,7 +43,7 @@ def blocking_iterator(
     return call
 
 
-def iterate(runner: Runner, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+def iterate(runner: LoopRunner, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
     """Once `items` is dropped, it is closed by the loop that ran it."""
     while True:
         try:
@@ -54,7 +54,7 @@ def iterate(runner: Runner, items: AsyncGenerator[T, None]) -> Generator[T, None
 
 
 @contextlib.contextmanager
-def entered(runner: Runner, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+def entered(runner: LoopRunner, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
     """Be inside an async context manager. However the block is left, Ctrl-C at any moment included, it is exited."""
     host, process = _Host(manager), os.getpid()
     try:

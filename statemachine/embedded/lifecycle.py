@@ -6,33 +6,33 @@ import os
 from functools import partial
 
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import Connection, welcomed
+from statemachine.client.rpc.connection import Connection, dial_and_greet
 from statemachine.client.rpc.tls import Gateways
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Denied, Error, Halted
 from statemachine.model.cluster import nodes
-from statemachine.model.cluster.heartbeats import Offer
+from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.node.directory import DataDirectory
-from statemachine.node.heartbeat import GOODBYE, Claimant, Presence
-from statemachine.node.local import Site
+from statemachine.node.heartbeat import SHUTDOWN_TIMEOUT, Heartbeat, IdentityClaim
+from statemachine.node.local import NodeContext
 from statemachine.node.server import open_server
-from statemachine.node.startup import Plan, open_site
+from statemachine.node.startup import Plan, open_node
 from statemachine.protocol import dispatch
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.routes import all_routes
-from statemachine.replica.api.shared_secret import Pact
+from statemachine.replica.api.shared_secret import StaticCluster
 from statemachine.replica.member import Member
 from statemachine.runtime.concurrency import race, running, stop
 from statemachine.runtime.logs import logger
 from statemachine.version import VERSION
 from transports.address import Address
 
-_QUORUM_PATIENCE = 5.0
-_PEERS_PATIENCE = 30.0
+_QUORUM_TIMEOUT = 5.0
+_PEERS_TIMEOUT = 30.0
 _LINK_POLL = 0.05
 
 
-class Life:
+class Lifecycle:
     def __init__(self, directory: DataDirectory, plan: Plan, apps: tuple[App, ...], timeout: float) -> None:
         self._directory, self._plan, self._apps = directory, plan, apps
         self._loop, self._process = asyncio.get_running_loop(), os.getpid()
@@ -73,7 +73,7 @@ class Life:
         with directory.locked(), directory.noting_errors():
             if (node := directory.node()) and node.role != nodes.MANAGER:
                 raise Conflict(f"{directory.path} holds a runner, and a replica is a manager")
-            async with open_site(directory, self._plan) as site, open_server(site, self._apps) as self._server:
+            async with open_node(directory, self._plan) as site, open_server(site, self._apps) as self._server:
                 directory.set_last_error("")
                 own = Caller(partial(self._own_connection, self._server.member.profile.id))
                 try:
@@ -84,25 +84,28 @@ class Life:
                 finally:
                     await own.close()
 
-    async def _take_part(self, site: Site, own: Caller, *, is_new: bool) -> None:
+    async def _take_part(self, site: NodeContext, own: Caller, *, is_new: bool) -> None:
         """It offers no room, so it is READY and is never given a task."""
 
         async def on_accepted(generation: int | None) -> None:
             site.accept_instance(generation)
             await site.record_acceptance()
 
-        offer, claimant = Offer(site.address, VERSION, embedded=True), Claimant(lambda: site.instance, on_accepted)
-        presence = Presence(own, offer, site.note, claimant=claimant)
-        async with running(self._open_when_ready(presence, is_new)):
-            await race(presence.run(), self._await_closing())
-        await race(self._say_goodbye(presence), self._await_isolation())
+        description, claimant = (
+            NodeDescription(site.address, VERSION, embedded=True),
+            IdentityClaim(lambda: site.instance, on_accepted),
+        )
+        heartbeater = Heartbeat(own, description, site.note, claimant=claimant)
+        async with running(self._open_when_ready(heartbeater, is_new)):
+            await race(heartbeater.run(), self._await_closing())
+        await race(self._say_goodbye(heartbeater), self._await_isolation())
 
     async def _await_closing(self) -> None:
         await self._closing.wait()
 
-    async def _say_goodbye(self, presence: Presence) -> None:
-        await presence.announce_stop()
-        await self._server.member.step_aside(GOODBYE)
+    async def _say_goodbye(self, heartbeater: Heartbeat) -> None:
+        await heartbeater.announce_stop()
+        await self._server.member.prepare_shutdown(SHUTDOWN_TIMEOUT)
 
     async def _await_isolation(self) -> None:
         """With links to too few voters for a quorum, as when they all close, there is nobody to wait for."""
@@ -114,16 +117,18 @@ class Life:
                 return
             await asyncio.sleep(_LINK_POLL)
 
-    async def _open_when_ready(self, presence: Presence, is_new: bool) -> None:
+    async def _open_when_ready(self, heartbeater: Heartbeat, is_new: bool) -> None:
         member, origin = self._server.member, self._plan.origin
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None if is_new else _QUORUM_PATIENCE):
-                await presence.await_verdict()
-                await member.await_place()
-        if is_new and isinstance(origin, Pact):  # Until its peers vote, a new cluster could not lose a manager.
+            async with asyncio.timeout(None if is_new else _QUORUM_TIMEOUT):
+                await heartbeater.await_verdict()
+                await member.await_voting()
+        if is_new and isinstance(
+            origin, StaticCluster
+        ):  # Until its peers vote, a new cluster could not lose a manager.
             engine = member.engine
             await engine.stepped.until(
-                lambda: len(engine.voters) >= len(origin.peers) and engine.voters_settled, _PEERS_PATIENCE
+                lambda: len(engine.voters) >= len(origin.peers) and engine.voters_settled, _PEERS_TIMEOUT
             )
         self._opened.set()
 
@@ -132,7 +137,7 @@ class Life:
         self.member()
         if asyncio.get_running_loop() is self._loop:
             return self._own_connection(None)
-        return Gateways(self._server.keyring.dial, self._other_managers, learn=False).connection()
+        return Gateways(self._server.node_certificates.dial, self._other_managers, learn=False).connection()
 
     def _other_managers(self) -> list[Address]:
         member = self._server.member
@@ -142,7 +147,8 @@ class Life:
 
     def _own_connection(self, runner: str | None) -> Connection:
         return Connection(
-            lambda: welcomed(self.member().gateway.dial_in_memory, runner), answer=partial(dispatch.answer, _refuse)
+            lambda: dial_and_greet(self.member().gateway.dial_in_memory, runner),
+            answer=partial(dispatch.answer, _refuse),
         )
 
 

@@ -8,10 +8,10 @@ from types import UnionType
 from typing import Any, Protocol, TypeVar
 
 from statemachine.client.api.nodes import Invite
-from statemachine.client.api.session_renewer import Keeper
+from statemachine.client.api.session_renewer import SessionRenewer
 from statemachine.client.cluster import AsyncCluster
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT, Caller
-from statemachine.embedded.lifecycle import Life
+from statemachine.embedded.lifecycle import Lifecycle
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Error, Invalid, NotFound
 from statemachine.kernel.public import public
@@ -20,10 +20,10 @@ from statemachine.kernel.views import FrozenView, View
 from statemachine.model import builtin
 from statemachine.node import join
 from statemachine.node.directory import DataDirectory
-from statemachine.node.startup import Found, Join, Plan
+from statemachine.node.startup import Bootstrap, Join, Plan
 from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.requests import cluster as requests
-from statemachine.replica.api.shared_secret import Pact
+from statemachine.replica.api.shared_secret import StaticCluster
 from statemachine.replica.member import Member
 from statemachine.replica.watch.table import RowChange, watch_table
 from statemachine.runtime.concurrency import race
@@ -34,7 +34,7 @@ Path = str | os.PathLike[str]
 
 
 class Home(Protocol):
-    """Where a replica's member lives: in this process's `Life`, or in a simulation."""
+    """Where a replica's member lives: in this process's `Lifecycle`, or in a simulation."""
 
     def member(self) -> Member: ...
     async def await_end(self) -> None: ...
@@ -65,7 +65,7 @@ class AsyncReplica(AsyncCluster):
     `listen` is `HOST:PORT` (every interface, port 7444), and `advertise` is where others can dial it.
     """
 
-    def __init__(self, home: Home, caller: Caller, keeper: Keeper | None = None) -> None:
+    def __init__(self, home: Home, caller: Caller, keeper: SessionRenewer | None = None) -> None:
         super().__init__(caller, keeper)
         self._home = home
 
@@ -82,7 +82,7 @@ class AsyncReplica(AsyncCluster):
     ) -> Opening:
         """Start a new cluster, whose state may grow to `quota` bytes (512 MiB)."""
         _check_type("quota", quota, int | None, "a number of bytes")
-        return _opening(data_dir, _plan(Found(quota=quota), listen, advertise, name), app, timeout)
+        return _opening(data_dir, _plan(Bootstrap(quota=quota), listen, advertise, name), app, timeout)
 
     @staticmethod
     def join(
@@ -130,7 +130,7 @@ class AsyncReplica(AsyncCluster):
         """
         if isinstance(peers, str) or not isinstance(peers, Iterable) or not isinstance(secret, str):
             raise Invalid("`peers` takes a list of addresses, and `secret` a string")
-        origin = Pact.of([_parse(Address.parse, "peers", peer) for peer in peers], secret)
+        origin = StaticCluster.of([_parse(Address.parse, "peers", peer) for peer in peers], secret)
         return _opening(data_dir, _plan(origin, listen, advertise, name), app, timeout)
 
     @property
@@ -185,7 +185,9 @@ def _parse(parse: Callable[[str], T], what: str, text: str) -> T:
         raise Invalid(f"bad `{what}`: {error}") from None
 
 
-def _plan(origin: Found | Join | Pact | None, listen: str | None, advertise: str | None, name: str | None) -> Plan:
+def _plan(
+    origin: Bootstrap | Join | StaticCluster | None, listen: str | None, advertise: str | None, name: str | None
+) -> Plan:
     _check_type("advertise", advertise, str | None)
     _check_type("name", name, str | None)
     address = None if listen is None else _parse(ListenAddress.parse, "listen", listen)
@@ -204,7 +206,7 @@ def _opening(data_dir: Path, plan: Plan, app: App | None, timeout: float) -> Ope
             raise NotFound(f"there is no replica in {directory.path}.\nMake one with `bootstrap`, `join` or `start`.")
         if isinstance(origin, Join) and directory.node():
             await join.require_same_cluster(directory, origin.peer, origin.code)
-        life = Life(directory, plan, apps, timeout)
+        life = Lifecycle(directory, plan, apps, timeout)
         await life.begin()
         return AsyncReplica(life, life.caller)
 

@@ -19,11 +19,11 @@ GRACE = 600 * SECOND
 _COUNTED_AT_ONCE = 256
 
 
-class Chunk(Record):
+class BlobChunk(Record):
     data: bytes
 
 
-class Usage(Record):
+class BlobUsage(Record):
     """Apart from the chunk, so that counting a reference does not hash the data again."""
 
     references: int = 0
@@ -41,8 +41,8 @@ class Hold(Record):
     """Its owner is about to refer to chunks."""
 
 
-chunks = app.table("chunks", Chunk)
-usage = app.table("usage", Usage)
+chunks = app.table("chunks", BlobChunk)
+usage = app.table("usage", BlobUsage)
 by_deadline = usage.index("deadline", lambda use: use.deadline)
 recounts = app.table("recounts", Recount, key=int)
 """In order. No chunk is collected while this table or the next has a row."""
@@ -57,7 +57,7 @@ def write(tx: Transaction, data: bytes) -> str:
     address = sha256(data).hexdigest()
     use = tx.get(usage, address)
     if use is None:
-        tx.put(chunks, address, Chunk(data))
+        tx.put(chunks, address, BlobChunk(data))
     _count(tx, address, use.references if use else 0)
     return address
 
@@ -144,7 +144,7 @@ def _count_each(tx: Transaction, addresses: Iterable[str], change: int) -> None:
 
 
 def _count(tx: Transaction, address: str, references: int) -> None:
-    tx.put(usage, address, Usage(references) if references > 0 else Usage(deadline=tx.clock + GRACE))
+    tx.put(usage, address, BlobUsage(references) if references > 0 else BlobUsage(deadline=tx.clock + GRACE))
 
 
 def _missing(address: str) -> NotFound:

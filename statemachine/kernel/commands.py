@@ -12,7 +12,7 @@ from msgspec.structs import asdict, astuple
 
 from statemachine.kernel.errors import Error, Invalid, TooLarge
 from statemachine.kernel.records import check_classes, check_sets, encode, share_defaults
-from statemachine.kernel.signatures import Form, form_of
+from statemachine.kernel.signatures import Signature, signature_of
 from statemachine.kernel.steps import Steps, finish
 from statemachine.kernel.transaction import Transaction, mark, roll_back
 from statemachine.kernel.views import View
@@ -99,9 +99,9 @@ class Procedure(Generic[V, P, T]):
             raise Error(f"{self.name} ran, but its result does not fit its return annotation: {error}") from None
 
     @cached_property
-    def form(self) -> Form:
+    def form(self) -> Signature:
         try:
-            return form_of(self._arguments)
+            return signature_of(self._arguments)
         except (TypeError, NameError) as error:
             raise Invalid(f"the parameters of {self.name} cannot be encoded: {error}") from None
 

@@ -155,7 +155,7 @@ def from_code(code: int, message: str) -> Error:
     return _KINDS.get(code, Error)(message)
 
 
-def in_words(error: BaseException, show: Callable[[object], str]) -> str:
+def describe_error(error: BaseException, show: Callable[[object], str]) -> str:
     """An app's error may be of any length, and may itself raise when it is shown."""
     try:
         return show(error)[:_MAX_MESSAGE]

@@ -9,9 +9,9 @@ from statemachine.kernel import dedup
 from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.batch import Batch, Call, Outcome, failure
 from statemachine.kernel.commands import Command
-from statemachine.kernel.errors import OK, CommandFailed, Halted, Invalid, Rejected, TooLarge, in_words
+from statemachine.kernel.errors import OK, CommandFailed, Halted, Invalid, Rejected, TooLarge, describe_error
 from statemachine.kernel.state import State
-from statemachine.kernel.transaction import SECOND, Change, Transaction, end, roll_back
+from statemachine.kernel.transaction import SECOND, TableChange, Transaction, end, roll_back
 
 MAX_ELAPSED = 2 * SECOND
 """The most that one entry adds to the cluster clock, so that a frozen leader expires nothing when it wakes."""
@@ -20,10 +20,10 @@ MAX_RESULT = 2 * 2**20
 decode_batch = msgspec.msgpack.Decoder(Batch).decode
 
 
-def apply(app: CombinedApp, state: State, batch: Batch) -> tuple[list[list[Outcome]], list[Change]]:
+def apply(app: CombinedApp, state: State, batch: Batch) -> tuple[list[list[Outcome]], list[TableChange]]:
     """Apply a batch. Returns the outcomes of each proposal's calls, and the writes in order."""
     state.clock += max(0, min(batch.elapsed, MAX_ELAPSED))
-    changes: list[Change] = []
+    changes: list[TableChange] = []
     run = partial(_run, app, state, batch.now, changes)
     outcomes = []
     for proposal in batch.proposals:
@@ -47,7 +47,7 @@ def _understand(app: CombinedApp, call: Call) -> tuple[Command[..., Any], msgspe
         raise Halted(f"the log holds another form of a command than this node's: {error}. {advice}") from None
 
 
-def _run(app: CombinedApp, state: State, now: float, changes: list[Change], call: Call) -> Outcome:
+def _run(app: CombinedApp, state: State, now: float, changes: list[TableChange], call: Call) -> Outcome:
     command, arguments = _understand(app, call)
     tx = Transaction(state, now)
     size_before = state.size
@@ -62,7 +62,7 @@ def _run(app: CombinedApp, state: State, now: float, changes: list[Change], call
             )
     except Rejected as error:
         roll_back(tx)
-        return failure(type(error), in_words(error, str))
+        return failure(type(error), describe_error(error, str))
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # Whatever escaped would stop every replica, and again at each restart.
@@ -71,7 +71,7 @@ def _run(app: CombinedApp, state: State, now: float, changes: list[Change], call
             raise Halted(f"{command.name} raised {error!r}, which depends on this host. {advice}") from error
         roll_back(tx)
         _require_recurrence(error, command, call, Transaction(state, now))
-        return failure(CommandFailed, f"{command.name} raised {in_words(error, repr)}")
+        return failure(CommandFailed, f"{command.name} raised {describe_error(error, repr)}")
     finally:
         end(tx)
     changes += tx._changes
@@ -91,7 +91,7 @@ def _require_recurrence(error: BaseException, command: Command[..., Any], call: 
     if isinstance(error, SystemExit):
         raise error
     raise Halted(
-        f"{command.name} raised {in_words(error, repr)}, but not when it was run again. "
+        f"{command.name} raised {describe_error(error, repr)}, but not when it was run again. "
         "A signal handler raised that, or the command is not deterministic. Restart this replica."
     ) from error
 

@@ -16,13 +16,13 @@ _DETAILS = (
 """Listed, because managers must agree on a form even if the msgspec of one has more to say about a type."""
 
 
-class Form(Record):
+class Signature(Record):
     required: str
     """A hash of all but the optional fields of records."""
     optional: tuple[tuple[str, str], ...] = ()
     """Each of those by its name, with a hash of its place and type."""
 
-    def agrees_with(self, other: "Form", arguments: msgspec.Raw) -> bool:
+    def agrees_with(self, other: "Signature", arguments: msgspec.Raw) -> bool:
         """Whether code with either form reads these arguments alike. A field that one lacks must be left out."""
         if self == other:
             return True
@@ -30,7 +30,7 @@ class Form(Record):
         return self.required == other.required and disputed.isdisjoint(_keys(msgspec.msgpack.decode(arguments)))
 
 
-def form_of(arguments: type[msgspec.Struct]) -> Form:
+def signature_of(arguments: type[msgspec.Struct]) -> Signature:
     optional: set[tuple[str, str]] = set()
 
     def describe(part: Any, path: str, within: tuple[type, ...]) -> str:
@@ -64,7 +64,7 @@ def form_of(arguments: type[msgspec.Struct]) -> Form:
                 texts.append(f"{name}={describe(detail, path, within)}")
         return texts if by_position else sorted(texts)
 
-    return Form(_hash(describe(inspect.type_info(arguments), "", ())), tuple(sorted(optional)))
+    return Signature(_hash(describe(inspect.type_info(arguments), "", ())), tuple(sorted(optional)))
 
 
 def _tag(part: inspect.Type) -> object:

@@ -17,7 +17,7 @@ Order = Table[Any, Any] | Index[Any, Any]
 """A table orders its keys, and an index its entries."""
 
 
-class Past:
+class UndoLog:
     """What has been overwritten since a point in time. With the present, it gives the state as it was then."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class State:
         indexes = [index for table in self.records for index in table._indexes.values()]
         orders: list[Order] = [*self.records, *indexes]
         self.orders: dict[Order, SortedList[Any]] = _Declared({order: SortedList() for order in orders})
-        self.pasts: list[Past] = []
+        self.undo_logs: list[UndoLog] = []
         self.clock = 0
         """The cluster clock, in microseconds."""
         self.counter = 0
@@ -73,10 +73,10 @@ class State:
         """Equal states have equal digests, however they came about."""
         return xxh3_128_hexdigest(encode((self.hash_sum.to_bytes(32), self.clock, self.counter, self.quota)))
 
-    def remember(self) -> Past:
+    def remember(self) -> UndoLog:
         """Start keeping what is overwritten from now on."""
-        self.pasts.append(Past())
-        return self.pasts[-1]
+        self.undo_logs.append(UndoLog())
+        return self.undo_logs[-1]
 
     def stored_key(self, table: Table[Any, Any], key: Any) -> Any:
         """The key as its row has it, if there is one. Equal keys, such as 1.5 and 1.50, may be encoded differently."""
@@ -91,7 +91,7 @@ class State:
         new_row = b"" if new is None else encode((key, new))
         if old is None and table._key is not str:
             self.orders[table].bisect_left(key)  # Raises now, before an index has it, if the key can't be compared.
-        for past in self.pasts:
+        for past in self.undo_logs:
             past.keep(table, key, old)
         if table._indexes:
             self._reindex(table, key, old, new)

@@ -20,7 +20,7 @@ SECOND = 1_000_000
 _NOWHERE = object()
 
 
-class Change(msgspec.Struct, frozen=True, gc=False):
+class TableChange(msgspec.Struct, frozen=True, gc=False):
     """One write, as the change feed reports it. None means absent."""
 
     table: Table[Any, Any]
@@ -39,14 +39,16 @@ class Transaction(View):
         self._state = state
         self.now = now
         """The leader's wall time, in seconds since the epoch. It may step back: show it, and set no deadline by it."""
-        self._changes: list[Change] = []
+        self._changes: list[TableChange] = []
         self._first_mark = 0, state.counter, state.quota
 
     def put(self, table: Table[K, R], key: K, record: R) -> None:
         key, record = normalise(table, key, record)
         if type(key) is not str:
             key = self._state.stored_key(table, key)
-        self._changes.append(Change(table, key, self._state.write(table, key, record), record, self._state.counter))
+        self._changes.append(
+            TableChange(table, key, self._state.write(table, key, record), record, self._state.counter)
+        )
 
     def delete(self, table: Table[K, R], key: K) -> R | None:
         """Remove a row, and return its record if it had one."""
@@ -54,7 +56,9 @@ class Transaction(View):
         if old is not None:
             if type(key) is not str:
                 key = self._state.stored_key(table, key)
-            self._changes.append(Change(table, key, self._state.write(table, key, None), None, self._state.counter))
+            self._changes.append(
+                TableChange(table, key, self._state.write(table, key, None), None, self._state.counter)
+            )
         return old
 
     def next_token(self) -> int:
@@ -73,7 +77,7 @@ class Transaction(View):
                 yield place
 
 
-def _new_place(order: Order, change: Change) -> Any:
+def _new_place(order: Order, change: TableChange) -> Any:
     """The key or index entry that a write has added to `order`, if any."""
     if not isinstance(order, Index):
         return change.key if change.table is order and change.old is None else _NOWHERE

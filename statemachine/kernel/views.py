@@ -11,7 +11,7 @@ from statemachine.kernel.public import public
 from statemachine.kernel.tables import Index, K, R, Table, entry_in
 
 if TYPE_CHECKING:
-    from statemachine.kernel.state import Order, Past, State
+    from statemachine.kernel.state import Order, State, UndoLog
 
 _FIRST_PAGE, _PAGE = 4, 64
 """Most walks end after a row or two."""
@@ -90,12 +90,12 @@ class FrozenView(View):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._past: Past = state.remember()
+        self._past: UndoLog = state.remember()
         self._clock = state.clock
         self._closed = False
 
     def close(self) -> None:
-        self._state.pasts.remove(self._past)
+        self._state.undo_logs.remove(self._past)
         self._closed = True
 
     @property

@@ -63,7 +63,7 @@ async def bootstrap(
         config.check_quota(quota)
         store.state.quota = quota
     first = _new_incarnation()
-    authority = cluster.Authority(*Authority.create(first))
+    authority = cluster.StoredAuthority(*Authority.create(first))
     identity = _identity(key, name, authority)
     node = NodeFile(*identity, first, endpoint.address(), endpoint.listen, endpoint.advertise)
     cluster_restore.found(Transaction(store.state, time.time()), _record(node), round(node_ttl * SECOND), authority)
@@ -81,7 +81,7 @@ async def restore(
     try:
         with path.open("rb") as file:
             pages = snapshot_file.read_pages(lambda offset, size: os.pread(file.fileno(), size, offset), str(path))
-            cover = backup.read_cover(pages)
+            cover = backup.read_header(pages)
             store.adopt(await snapshots.load(pages, store.loader()), cover.index)
     except OSError as error:
         raise Invalid(f"cannot read {path}: {error.strerror}") from None
@@ -137,7 +137,7 @@ def _carry_on(store: Store, survivor: nodes.Node, hold: float) -> Continuation:
     whole = (volume for volume in store.view.values(disks.volumes) if volume.state is disks.VolumeState.READY)
     stranded = {volume.id: others[volume.node] for volume in whole if volume.node in others}
     _pass_unseen_tokens(store.state)
-    stopped = cluster_restore.carry_on(Transaction(store.state, time.time()), survivor, round(hold * SECOND))
+    stopped = cluster_restore.continue_history(Transaction(store.state, time.time()), survivor, round(hold * SECOND))
     return Continuation(store.index, stopped, sorted(others.values()), stranded)
 
 
@@ -175,7 +175,7 @@ def _require_clock_past(moment: float) -> None:
         )
 
 
-def _identity(key: bytes, name: str | None, authority: cluster.Authority) -> tuple[str, str, str, str]:
+def _identity(key: bytes, name: str | None, authority: cluster.StoredAuthority) -> tuple[str, str, str, str]:
     return node_id(key), name or default_name(), certificates.key_fingerprint(key), authority.certificate.decode()
 
 

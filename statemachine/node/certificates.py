@@ -26,7 +26,7 @@ RENEW_BEFORE = datetime.timedelta(days=30)
 _RECHECK = 60.0
 """A sleep does not notice that the clock was set, or the machine suspended."""
 _FIRST_RETRY, _LONGEST_RETRY = 0.1, 5.0
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 Issue = Callable[[Recertify], Awaitable[bytes]]
 
@@ -62,7 +62,7 @@ def expiry_check(certificate: Certificate | None) -> HealthCheck:
     return HealthCheck("certificate", days >= 0, f"expires {when}, in {days} days" if days >= 0 else f"expired {when}")
 
 
-class Keyring:
+class NodeCertificates:
     """For one role of a node."""
 
     def __init__(self, directory: DataDirectory, node: NodeFile) -> None:
@@ -109,22 +109,22 @@ class Keyring:
             logger.info("made a new certificate", cause=self.flaw, expires=f"{issued.expires:%Y-%m-%d}")
             self.flaw = None
 
-    async def keep_fresh(self, issue: Issue) -> None:
-        pause, complaint = _FIRST_RETRY, ""
+    async def renew_periodically(self, issue: Issue) -> None:
+        pause, last_error = _FIRST_RETRY, ""
         while True:
             try:
                 await self.renew(issue)
             except Halted:
                 raise
             except Error as error:
-                if complaint != (complaint := str(error)):
-                    logger.warning("cannot get a new certificate yet", cause=self.flaw, obstacle=complaint)
+                if last_error != (last_error := str(error)):
+                    logger.warning("cannot get a new certificate yet", cause=self.flaw, obstacle=last_error)
                 await asyncio.sleep(pause := min(2 * pause, _LONGEST_RETRY))
                 continue
             assert self.certificate is not None
             due = (self.certificate.expires - RENEW_BEFORE - _now()).total_seconds()
             await asyncio.sleep(due + 0.01 if 0 < due < _RECHECK else _RECHECK)
-            pause, complaint, self.flaw = _FIRST_RETRY, "", self._find_flaw()
+            pause, last_error, self.flaw = _FIRST_RETRY, "", self._find_flaw()
 
     async def petition(self, managers: list[Address], request: Recertify) -> bytes:
         """Have the first of these managers that answers issue it."""
@@ -132,7 +132,7 @@ class Keyring:
         def signed(link: Link) -> Recertify:
             return replace(request, signature=certificates.sign(self._key, request.statement(link.key)))
 
-        return await admission_client.ask(managers, self._authority, signed, _PATIENCE)
+        return await admission_client.ask(managers, self._authority, signed, _TIMEOUT)
 
     async def _save(self) -> None:
         for path, content in list(self._unsaved.items()):

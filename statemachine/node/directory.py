@@ -90,7 +90,7 @@ class DataDirectory:
         self.key = self.path / "node.key"
         self.certificate = self.path / "node.crt"
         self.authority_certificate = self.path / "ca.crt"
-        self.pact = self.path / "peers.json"
+        self.static_cluster = self.path / "peers.json"
         self._ban = self.path / "halted.json"
         self.log = self.path / "daemon.log"
         self._last_error = self.path / "last-error"

@@ -14,16 +14,16 @@ from functools import partial
 
 from statemachine.kernel.errors import Denied, Error, Halted, Invalid, OutcomeUnknown, Unavailable
 from statemachine.model.cluster import nodes
-from statemachine.model.cluster.join import Applicant
+from statemachine.model.cluster.join import JoinRequest
 from statemachine.node import bootstrap, join
 from statemachine.node.directory import DataDirectory
 from statemachine.node.endpoint import Endpoint
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests import cluster as requests
-from statemachine.protocol.requests.admission import Admission, Challenge, Enlist, Prove, Standing, Subject
+from statemachine.protocol.requests.admission import Admission, Challenge, JoinBySecret, PeerStatus, Prove, Subject
 from statemachine.protocol.rpc import refuse_unread
 from statemachine.protocol.types import HealthCheck, LocalNode, Status
-from statemachine.replica.api.shared_secret import Examiner, Pact, prove
+from statemachine.replica.api.shared_secret import SecretVerifier, StaticCluster, prove
 from statemachine.runtime.concurrency import race, running
 from statemachine.runtime.logs import logger
 from statemachine.version import VERSION
@@ -33,15 +33,26 @@ from transports.channel import Channel
 from transports.link import Link
 
 _ROUND_PAUSE = 0.25
-_ASK_PATIENCE = 3.0
-_ENLIST_PATIENCE = 10.0
+_ASK_TIMEOUT = 3.0
+_ENLIST_TIMEOUT = 10.0
 
 
-class Formation:
+class Discovery:
     def __init__(
-        self, directory: DataDirectory, endpoint: Endpoint, pact: Pact, name: str | None, apps: tuple[str, ...]
+        self,
+        directory: DataDirectory,
+        endpoint: Endpoint,
+        static_cluster: StaticCluster,
+        name: str | None,
+        apps: tuple[str, ...],
     ) -> None:
-        self._directory, self._endpoint, self._pact, self._name, self._apps = directory, endpoint, pact, name, apps
+        self._directory, self._endpoint, self._pact, self._name, self._apps = (
+            directory,
+            endpoint,
+            static_cluster,
+            name,
+            apps,
+        )
         self._run = secrets.token_hex(8)
         self._attempts = 0
         self._joining = False
@@ -51,12 +62,15 @@ class Formation:
     async def settle(self, *, stoppable: bool) -> Endpoint | None:
         """Join, or else return the endpoint with which this node is to found the cluster."""
         key = certificates.new_key()
-        context, attend = tls.stranger_context(key), partial(self._attend_peer, certificates.key_fingerprint(key))
+        context, attend = (
+            tls.unauthenticated_context(key),
+            partial(self._attend_peer, certificates.key_fingerprint(key)),
+        )
         try:
             with unix.bind(self._directory.socket) as local:
                 async with (
                     running(tls.serve(self._endpoint.socket, context, attend)),
-                    running(unix.serve(local, partial(self._attend_local, stoppable))),
+                    running(unix.serve(local, partial(self._serve_local, stoppable))),
                 ):
                     return await race(self._find_place(), self._await_stop())
         finally:
@@ -75,33 +89,33 @@ class Formation:
             empty = {peer: standing.empty_as for peer, standing in standings.items() if standing.empty_as}
             own = [peer for peer, mark in empty.items() if mark.startswith(self._run)]
             members = [peer for peer, standing in standings.items() if standing.is_member]
-            troubles = [f"{peer}: {answer}" for peer, answer in answers.items() if isinstance(answer, str)]
-            if len(own) > 1 or (not own and not troubles):
+            errors = [f"{peer}: {answer}" for peer, answer in answers.items() if isinstance(answer, str)]
+            if len(own) > 1 or (not own and not errors):
                 raise Invalid(
                     f"exactly one of the peers must lead to this node, which listens on {self._endpoint.listen}"
                 )
             endpoint = self._endpoint._replace(advertise=self._endpoint.advertise or (str(own[0]) if own else None))
             if own and members:
-                if (trouble := await self._join(endpoint, members[self._attempts % len(members)])) is None:
+                if (error := await self._join(endpoint, members[self._attempts % len(members)])) is None:
                     return None
-                troubles.append(trouble)
+                errors.append(error)
             elif own == [peers[0]] and len(empty) == len(peers):
-                troubles += self._disagreements(standings)
-                if empty == previous and not troubles:
+                errors += self._disagreements(standings)
+                if empty == previous and not errors:
                     return endpoint
-            self._note("; ".join(troubles) or f"{peers[0]} to found the cluster")
+            self._note("; ".join(errors) or f"{peers[0]} to found the cluster")
             previous = empty
             await asyncio.sleep(_ROUND_PAUSE)
 
-    def _disagreements(self, standings: dict[Address, Standing]) -> list[str]:
+    def _disagreements(self, standings: dict[Address, PeerStatus]) -> list[str]:
         """With another list, a peer could take another node to be the founder."""
         mine = [str(peer) for peer in self._pact.peers]
         return [f"{peer}: it has another list of peers" for peer, said in standings.items() if said.peers != mine]
 
-    async def _ask(self, peer: Address) -> Standing | str:
+    async def _ask(self, peer: Address) -> PeerStatus | str:
         """The peer's standing, or why there is none."""
         try:
-            async with asyncio.timeout(_ASK_PATIENCE), self._proved(peer) as (_, standing):
+            async with asyncio.timeout(_ASK_TIMEOUT), self._proved(peer) as (_, standing):
                 return standing
         except (Error, OSError) as error:
             return tls.why_unreachable(error)
@@ -109,10 +123,10 @@ class Formation:
     async def _join(self, endpoint: Endpoint, member: Address) -> str | None:
         """Returns why it did not work. A refusal that waiting cannot mend is raised."""
 
-        async def enlist(_key: bytes, applicant: Applicant, subject: Subject) -> Admission:
+        async def enlist(_key: bytes, join_request: JoinRequest, subject: Subject) -> Admission:
             try:
-                async with asyncio.timeout(_ENLIST_PATIENCE), self._proved(member) as (channel, _):
-                    return await requests.ask(channel, Enlist(applicant, subject, self._apps, VERSION))
+                async with asyncio.timeout(_ENLIST_TIMEOUT), self._proved(member) as (channel, _):
+                    return await requests.ask(channel, JoinBySecret(join_request, subject, self._apps, VERSION))
             except OSError as error:
                 raise OutcomeUnknown(tls.why_unreachable(error)) from None
 
@@ -125,7 +139,7 @@ class Formation:
         return None
 
     @contextlib.asynccontextmanager
-    async def _proved(self, peer: Address) -> AsyncIterator[tuple[Channel, Standing]]:
+    async def _proved(self, peer: Address) -> AsyncIterator[tuple[Channel, PeerStatus]]:
         with contextlib.closing(await tls.dial(peer, tls.client_context(None))) as link:
             await handshake.greet(link, handshake.Hello())
             channel = Channel(link)
@@ -138,19 +152,19 @@ class Formation:
             logger.info("waiting for the peers", cause=waiting_for)
 
     async def _attend_peer(self, binding: str, link: Link) -> None:
-        examiner = Examiner(
+        verifier = SecretVerifier(
             self._pact, binding, lambda: (None if self._joining else f"{self._run}.{self._attempts}", False)
         )
 
         async def answer(request: requests.AnyRequest) -> object:
             if isinstance(request, Challenge | Prove):
-                return examiner.answer(request)
+                return verifier.answer(request)
             raise Unavailable("it has no cluster yet")
 
-        if await handshake.receive(link, handshake.welcome_anyone):
+        if await handshake.receive(link, handshake.accept_anyone):
             await Channel(link, max_open=1).run(partial(dispatch.answer, answer))
 
-    async def _attend_local(self, stoppable: bool, link: Link) -> None:
+    async def _serve_local(self, stoppable: bool, link: Link) -> None:
         async def answer(request: requests.AnyRequest) -> object:
             detail = f"this node is waiting for {self.waiting_for}"
             if isinstance(request, requests.GetStatus):
@@ -162,5 +176,5 @@ class Formation:
                 return os.getpid()
             raise Unavailable(detail)
 
-        if await handshake.receive(link, handshake.welcome_anyone):
+        if await handshake.receive(link, handshake.accept_anyone):
             await Channel(link).run(partial(dispatch.answer, answer))

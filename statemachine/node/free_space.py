@@ -6,7 +6,7 @@ import stat
 import time
 from pathlib import Path
 
-from statemachine.model.jobs.why import size_in_words
+from statemachine.model.jobs.why import format_size
 from statemachine.protocol.types import HealthCheck
 
 _LOW_BYTES, _LOW_INODES = 512 * 2**20, 10_000
@@ -35,7 +35,7 @@ def disk_check(path: Path) -> HealthCheck:
     free = f"{counts.f_bavail * counts.f_frsize / 2**20:,.0f} MiB free"
     if not is_low(path):
         return HealthCheck("disk", True, free)
-    lack = f"{counts.f_favail:,} inodes" if _lacks_inodes(counts) else f"tasks need {size_in_words(_low_bytes(counts))}"
+    lack = f"{counts.f_favail:,} inodes" if _lacks_inodes(counts) else f"tasks need {format_size(_low_bytes(counts))}"
     return HealthCheck("disk", False, f"out of disk space: {free}, and {lack}. {advice(path)}")
 
 
@@ -44,11 +44,11 @@ def advice(path: Path) -> str:
     sizes = {name: _size(path / name) for name in _REMEDIES}
     name = max(sizes, key=sizes.__getitem__)
     (size, is_whole), counts = sizes[name], os.statvfs(path)
-    amount = f"{'' if is_whole else 'at least '}{size_in_words(size)}"
+    amount = f"{'' if is_whole else 'at least '}{format_size(size)}"
     words = f"This node's largest directory is {path / name}, with {amount}: {_REMEDIES[name]}."
     used, ours = (counts.f_blocks - counts.f_bfree) * counts.f_frsize, sum(size for size, _ in sizes.values())
     if used > 2 * ours and all(is_whole for _, is_whole in sizes.values()):
-        return f"Other files on that file system take {size_in_words(used - ours)}, so look there first. {words}"
+        return f"Other files on that file system take {format_size(used - ours)}, so look there first. {words}"
     return words
 
 

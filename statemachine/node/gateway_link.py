@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from statemachine.client.rpc.tls import check_incarnation, dial_manager
 from statemachine.kernel.errors import Duplicate, Error, Removed, Unavailable
-from statemachine.model.cluster.gateways import Wish
+from statemachine.model.cluster.gateways import GatewayPreference
 from statemachine.model.cluster.instances import Instance
 from statemachine.model.cluster.nodes import id_of
 from statemachine.protocol import handshake
-from statemachine.protocol.requests.cluster import Posting
+from statemachine.protocol.requests.cluster import NodeAssignment
 from statemachine.protocol.routes import all_routes, routes
 from statemachine.runtime.concurrency import Signal
 from statemachine.runtime.logs import logger
@@ -25,7 +25,7 @@ MAX_REDIRECTS = 2
 _FIRST_REDIAL, _MAX_REDIAL = 0.05, 1.0
 _BRIEF_LINK, _SUSPECT = 2 * _MAX_REDIAL, 5
 """So many links in a row that end so soon are no blip."""
-_HANDOVER_PATIENCE = 0.2
+_HANDOVER_TIMEOUT = 0.2
 
 
 class Dialled(NamedTuple):
@@ -34,7 +34,7 @@ class Dialled(NamedTuple):
     link: Link
 
 
-class Uplink:
+class GatewayLink:
     def __init__(
         self,
         node_id: str,
@@ -54,7 +54,7 @@ class Uplink:
         self._failed: list[str] = []
         """The managers that have answered and then let this runner down, the latest last."""
         self._changed = Signal()
-        self.trouble = "it has not dialled a manager yet"
+        self.error = "it has not dialled a manager yet"
 
     @property
     def gateway(self) -> Dialled | None:
@@ -76,9 +76,9 @@ class Uplink:
             except (Removed, Duplicate):
                 raise
             except Error as error:
-                if self.trouble != (trouble := str(error)):
-                    logger.warning("cannot reach a gateway", cause=trouble)
-                self.trouble, pause = trouble, min(2 * pause, _MAX_REDIAL)
+                if self.error != (reason := str(error)):
+                    logger.warning("cannot reach a gateway", cause=reason)
+                self.error, pause = reason, min(2 * pause, _MAX_REDIAL)
                 await asyncio.sleep(pause * self._random.uniform(0.5, 1))
                 continue
             self._linked_at, self._failed, pause = loop.time(), [], _FIRST_REDIAL
@@ -87,7 +87,7 @@ class Uplink:
             with contextlib.closing(self._last.link) as link:
                 reason = await link.wait_closed()
             logger.info("left a gateway", address=str(self._last.address), reason=reason)
-            self.trouble = f"the link to its gateway has ended: {reason}"
+            self.error = f"the link to its gateway has ended: {reason}"
             brief_links = 0 if self._sent_to or loop.time() - self._linked_at > _BRIEF_LINK else brief_links + 1
             if brief_links == _SUSPECT:
                 logger.warning("the link to a gateway keeps ending")
@@ -97,9 +97,9 @@ class Uplink:
                 await asyncio.sleep(min(_FIRST_REDIAL * 2 ** min(brief_links, _SUSPECT), _MAX_REDIAL))
 
     async def open_link(self) -> Link:
-        await self._changed.until(lambda: self.gateway, _HANDOVER_PATIENCE)
+        await self._changed.until(lambda: self.gateway, _HANDOVER_TIMEOUT)
         if self.gateway is None:
-            raise Unavailable(f"this runner has no gateway: {self.trouble}")
+            raise Unavailable(f"this runner has no gateway: {self.error}")
         return self.gateway.link
 
     async def open_reader(self, purpose: str = handshake.CLIENT) -> Dialled:
@@ -111,11 +111,11 @@ class Uplink:
     def learn(self, manager: str, address: Address) -> None:
         self._managers[manager] = address
 
-    def follow(self, posting: Posting) -> None:
-        self._managers, self._incarnation = dict(posting.managers), posting.incarnation
-        self._spread = posting.redial_spread
-        if self.gateway and posting.gateway not in (None, self.gateway.manager):
-            self._sent_to = posting.gateway
+    def follow(self, node_assignment: NodeAssignment) -> None:
+        self._managers, self._incarnation = dict(node_assignment.managers), node_assignment.incarnation
+        self._spread = node_assignment.redial_spread
+        if self.gateway and node_assignment.gateway not in (None, self.gateway.manager):
+            self._sent_to = node_assignment.gateway
             self.gateway.link.close("this runner was sent to another")
 
     def give_up(self, silent_since: float) -> None:
@@ -128,7 +128,9 @@ class Uplink:
         sent_to, self._sent_to = self._sent_to, None
         if sent_to is None:
             first = await self._dial_first(self.addresses(), None)
-            sent_to = await self._greet(first, Wish.STAY if self._was_served_by(first.manager) else Wish.ANY)
+            sent_to = await self._greet(
+                first, GatewayPreference.STAY if self._was_served_by(first.manager) else GatewayPreference.ANY
+            )
             if sent_to is None:
                 return first
             origin, redirects = first.manager, MAX_REDIRECTS
@@ -139,7 +141,7 @@ class Uplink:
                 break
             try:
                 found = await self._dial_one(sent_to)
-                further = await self._greet(found, Wish.ANY if redirects_left else Wish.STAY)
+                further = await self._greet(found, GatewayPreference.ANY if redirects_left else GatewayPreference.STAY)
             except Unavailable as error:
                 logger.info("cannot follow a redirect", cause=str(error))
                 break
@@ -147,12 +149,12 @@ class Uplink:
                 return found
             origin, sent_to = found.manager, further
         found = await self._dial_one(origin)
-        await self._greet(found, Wish.STUCK)
+        await self._greet(found, GatewayPreference.STUCK)
         return found
 
-    async def _greet(self, dialled: Dialled, wish: Wish) -> str | None:
+    async def _greet(self, dialled: Dialled, preference: GatewayPreference) -> str | None:
         """Returns the gateway to go to instead, and then the link is closed."""
-        hello = handshake.Hello(runner=self._node_id, wish=wish, instance=self._instance())
+        hello = handshake.Hello(runner=self._node_id, preference=preference, instance=self._instance())
         welcome = await self._await_welcome(dialled, hello)
         self._managers.setdefault(dialled.manager, dialled.address)
         if welcome.redirect is None:

@@ -9,13 +9,13 @@ from functools import partial
 from statemachine.client.rpc.tls import dial_manager
 from statemachine.kernel.errors import Conflict, Denied, Error, OutcomeUnknown, Rejected, Unavailable
 from statemachine.model.cluster import nodes
-from statemachine.model.cluster.join import Applicant
+from statemachine.model.cluster.join import JoinRequest
 from statemachine.node import admission_client, bootstrap, certificates as node_certificates
 from statemachine.node.directory import DataDirectory, NodeFile
 from statemachine.node.endpoint import Endpoint
 from statemachine.protocol import handshake
 from statemachine.protocol.join_code import JoinCode
-from statemachine.protocol.requests.admission import Admission, Enrol, Subject
+from statemachine.protocol.requests.admission import Admission, JoinByCode, Subject
 from statemachine.raft.storage.sqlite import DiskStorage
 from statemachine.runtime import files
 from statemachine.runtime.concurrency import running
@@ -26,7 +26,7 @@ from transports.link import Link
 
 _RETRY_PAUSE = 0.2
 
-Enrolling = Callable[[bytes, Applicant, Subject], Awaitable[Admission]]
+Enrolling = Callable[[bytes, JoinRequest, Subject], Awaitable[Admission]]
 """It is also given the joiner's key."""
 
 
@@ -43,10 +43,10 @@ async def join(
 ) -> None:
     """Enrol, and prepare the directory. If this is cut off, the same call works again, for the same node."""
 
-    async def enrol(key: bytes, applicant: Applicant, subject: Subject) -> Admission:
-        request = Enrol(code.secret, applicant, subject, apps, VERSION)
-        async with running(tls.serve(endpoint.socket, tls.stranger_context(key), _show_key)):
-            return await _insist(
+    async def enrol(key: bytes, join_request: JoinRequest, subject: Subject) -> Admission:
+        request = JoinByCode(code.secret, join_request, subject, apps, VERSION)
+        async with running(tls.serve(endpoint.socket, tls.unauthenticated_context(key), _show_key)):
+            return await _retry(
                 partial(admission_client.ask, [peer], welcome.authority, lambda _: request, timeout), timeout
             )
 
@@ -76,8 +76,8 @@ async def apply(
         if key is None:
             files.replace(directory.key, key := certificates.new_key())
         who = bootstrap.node_id(key), certificates.key_fingerprint(key)
-        applicant = Applicant(*who, address, name or bootstrap.default_name(), name is not None, embedded)
-        admission = await enrol(key, applicant, node_certificates.subject(key, address))
+        join_request = JoinRequest(*who, address, name or bootstrap.default_name(), name is not None, embedded)
+        admission = await enrol(key, join_request, node_certificates.subject(key, address))
     except (Rejected, Unavailable):
         if not resumed:
             directory.abandon_setup()
@@ -86,7 +86,7 @@ async def apply(
     files.replace(directory.certificate, admission.certificate)
     if admission.role == nodes.MANAGER:
         DiskStorage(directory.raft, create=True).close()
-    identity = applicant.id, admission.name, applicant.key, admission.authority.decode(), admission.incarnation
+    identity = join_request.id, admission.name, join_request.key, admission.authority.decode(), admission.incarnation
     place = address, endpoint.listen, endpoint.advertise
     directory.finish_setup(
         NodeFile(*identity, *place, admission.role, managers=admission.managers, dialled={admission.admitted_by: peer})
@@ -128,7 +128,7 @@ def _earlier_key(directory: DataDirectory) -> bytes | None:
 
 async def _show_key(link: Link) -> None:
     """The handshake is all that the manager comes for."""
-    await handshake.receive(link, handshake.welcome_anyone)
+    await handshake.receive(link, handshake.accept_anyone)
 
 
 async def _meet(peer: Address, code: JoinCode | None) -> handshake.Welcome:
@@ -159,7 +159,7 @@ async def _require_verifiable(peer: Address, authority: bytes) -> None:
         raise _unreachable(tls.why_unreachable(error)) from None
 
 
-async def _insist(enrol: Callable[[], Awaitable[Admission]], timeout: float) -> Admission:
+async def _retry(enrol: Callable[[], Awaitable[Admission]], timeout: float) -> Admission:
     """Enrolling can be repeated, so this waits through an election."""
     deadline = asyncio.get_running_loop().time() + timeout
     doubt: OutcomeUnknown | None = None

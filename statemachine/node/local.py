@@ -18,7 +18,7 @@ from statemachine.node import free_space, instance_file
 from statemachine.node.directory import DataDirectory, Document, NodeFile, write_document
 from statemachine.node.endpoint import Endpoint
 from statemachine.node.instance_file import InstanceFile
-from statemachine.protocol.requests.cluster import Posting
+from statemachine.protocol.requests.cluster import NodeAssignment
 from statemachine.protocol.routes import all_routes
 from statemachine.protocol.types import HealthCheck
 from statemachine.raft.storage.sqlite import DiskStorage
@@ -34,7 +34,7 @@ _SPARE, _SPARE_BYTES = "spare-space", 64 * 2**10
 _FULL_PAUSE = 1.0
 
 
-class Site:
+class NodeContext:
     """It blocks while it is made, when nothing is being served yet. Later changes are written on a thread."""
 
     def __init__(self, directory: DataDirectory, node: NodeFile, endpoint: Endpoint, *, is_new: bool = False) -> None:
@@ -76,12 +76,12 @@ class Site:
             self.address.host if self.address.host in own or is_loopback(self.address.host) else [*own, "localhost"][0]
         )
 
-    async def note(self, posting: Posting) -> None:
+    async def note(self, node_assignment: NodeAssignment) -> None:
         """A runner goes on with a cluster that was restored, whose count of its demotions may be an older one."""
-        if posting.incarnation > self.node.incarnation:
-            await self._update_when_possible(incarnation=posting.incarnation, tenure=posting.tenure)
+        if node_assignment.incarnation > self.node.incarnation:
+            await self._update_when_possible(incarnation=node_assignment.incarnation, tenure=node_assignment.tenure)
         with contextlib.suppress(OSError):  # On a full disk, the addresses that it knew will have to do.
-            await self._update(managers=posting.managers)
+            await self._update(managers=node_assignment.managers)
 
     async def promote(self, tenure: int) -> None:
         await self._retry_while_full(lambda: off_loop(self._create_replica))
@@ -150,7 +150,7 @@ class Site:
         DiskStorage(self.directory.raft, create=True).close()
 
     def _drop_replica(self) -> None:
-        self.directory.pact.unlink(missing_ok=True)
+        self.directory.static_cluster.unlink(missing_ok=True)
         if self.directory.raft.exists():
             shutil.rmtree(self.directory.raft)
             files.sync_directory(self.directory.path)

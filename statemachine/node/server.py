@@ -8,14 +8,14 @@ from random import Random
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Unavailable
-from statemachine.node.certificates import Keyring
+from statemachine.node.certificates import NodeCertificates
 from statemachine.node.directory import read_document
-from statemachine.node.local import Site, disk_check
+from statemachine.node.local import NodeContext, disk_check
 from statemachine.protocol.requests.admission import Recertify
 from statemachine.raft.storage.interface import Storage
 from statemachine.raft.storage.sqlite import DiskStorage
-from statemachine.replica.api.shared_secret import Pact
-from statemachine.replica.config import Host, Profile, certify
+from statemachine.replica.api.shared_secret import StaticCluster
+from statemachine.replica.config import Host, MemberConfig, certify
 from statemachine.replica.member import Member
 from statemachine.runtime.concurrency import off_loop, race
 from transports import tls, unix
@@ -24,19 +24,21 @@ from transports.link import Link
 
 
 class Server:
-    def __init__(self, site: Site, storage: Storage, apps: tuple[App, ...]) -> None:
+    def __init__(self, site: NodeContext, storage: Storage, apps: tuple[App, ...]) -> None:
         node, self._site = site.node, site
-        self.keyring = Keyring(site.directory, node)
+        self.node_certificates = NodeCertificates(site.directory, node)
         identity = node.id, node.name, node.key, site.address, node.incarnation, node.authority.encode(), node.tenure
-        pact = read_document(site.directory.pact, Pact)
-        profile = Profile(*identity, node.managers, node.dialled, pact, lambda: site.instance)
-        self.member = Member(profile, Host(storage, self._dial, self.keyring.knock, time.time, Random()), apps)
-        self.member.health.local_checks += self.keyring.check, partial(disk_check, site.directory)
+        static_cluster = read_document(site.directory.static_cluster, StaticCluster)
+        profile = MemberConfig(*identity, node.managers, node.dialled, static_cluster, lambda: site.instance)
+        self.member = Member(
+            profile, Host(storage, self._dial, self.node_certificates.knock, time.time, Random()), apps
+        )
+        self.member.health.local_checks += self.node_certificates.check, partial(disk_check, site.directory)
 
     async def load(self) -> None:
         await self.member.engine.restore()
         with contextlib.suppress(Unavailable):
-            await self.keyring.renew(self._issue_here)
+            await self.node_certificates.renew(self._issue_here)
 
     async def run(self) -> None:
         """Serve until cancelled, or raise why this node must stop."""
@@ -44,15 +46,15 @@ class Server:
         with self._site.local_socket() as local:
             await race(
                 self.member.run(),
-                self.keyring.keep_fresh(self._issue),
-                tls.serve(self._site.endpoint.socket, self.keyring.server_context, gateway.attend_remote),
-                unix.serve(local, gateway.attend_local),
+                self.node_certificates.renew_periodically(self._issue),
+                tls.serve(self._site.endpoint.socket, self.node_certificates.server_context, gateway.serve_remote),
+                unix.serve(local, gateway.serve_local),
             )
 
     async def _dial(self, address: Address) -> Link:
         """A node that has just been promoted would be refused, until it has a manager's certificate."""
-        await self.keyring.usable.wait()
-        return await self.keyring.dial(address)
+        await self.node_certificates.usable.wait()
+        return await self.node_certificates.dial(address)
 
     async def _issue_here(self, request: Recertify) -> bytes:
         """With the state, a manager has the CA's key, and so needs no quorum."""
@@ -63,11 +65,11 @@ class Server:
         try:
             return await self._issue_here(request)
         except Unavailable:
-            return await self.keyring.petition(self._site.other_managers(), request)
+            return await self.node_certificates.petition(self._site.other_managers(), request)
 
 
 @contextlib.asynccontextmanager
-async def open_server(site: Site, apps: tuple[App, ...]) -> AsyncIterator[Server]:
+async def open_server(site: NodeContext, apps: tuple[App, ...]) -> AsyncIterator[Server]:
     """Verify and load a manager's log."""
     opened = contextlib.ExitStack()
     try:  # Opening and closing the log both sync it.

@@ -12,12 +12,12 @@ from statemachine.model.cluster import identity
 from statemachine.model.names import check_name
 from statemachine.node import bootstrap, instance_file, join
 from statemachine.node.directory import DataDirectory, NodeFile, write_document
-from statemachine.node.discovery import Formation
+from statemachine.node.discovery import Discovery
 from statemachine.node.endpoint import Endpoint
-from statemachine.node.local import Site
+from statemachine.node.local import NodeContext
 from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.routes import ANY_MANAGER
-from statemachine.replica.api.shared_secret import Pact
+from statemachine.replica.api.shared_secret import StaticCluster
 from statemachine.runtime import forks
 from statemachine.runtime.concurrency import off_loop
 from transports import dialling, tls
@@ -25,7 +25,7 @@ from transports.address import Address, ListenAddress, as_ip
 
 
 @dataclass(frozen=True)
-class Found:
+class Bootstrap:
     node_ttl: float = 10.0
     quota: int | None = None
 
@@ -42,7 +42,7 @@ class Join:
 class Plan:
     """An option that is None was not given, and keeps the value that it had."""
 
-    origin: Found | Join | Pact | None = None
+    origin: Bootstrap | Join | StaticCluster | None = None
     """How an empty directory gets its node."""
     listen: ListenAddress | None = None
     advertise: str | None = None
@@ -55,7 +55,7 @@ class Plan:
 
 
 @contextlib.asynccontextmanager
-async def open_site(directory: DataDirectory, plan: Plan) -> AsyncIterator[Site]:
+async def open_node(directory: DataDirectory, plan: Plan) -> AsyncIterator[NodeContext]:
     """The caller holds the directory's lock."""
     if plan.name is not None:
         check_name("node", plan.name)
@@ -72,13 +72,15 @@ async def open_site(directory: DataDirectory, plan: Plan) -> AsyncIterator[Site]
         if plan.name not in (None, node.name):
             raise Conflict(f"the node in {directory.path} is called {node.name}, and cannot be renamed")
         directory.check_not_banned()
-        if isinstance(plan.origin, Pact):  # A member must be able to admit a wiped peer, even after a bare `start`.
-            write_document(directory.pact, plan.origin)
+        if isinstance(
+            plan.origin, StaticCluster
+        ):  # A member must be able to admit a wiped peer, even after a bare `start`.
+            write_document(directory.static_cluster, plan.origin)
         if isinstance(plan.origin, Join) and plan.origin.peer not in node.dialled.values():
             node = replace(node, dialled=node.dialled | {ANY_MANAGER: plan.origin.peer})
             write_document(directory.node_file, node)
         try:
-            yield Site(directory, node, endpoint, is_new=is_new)
+            yield NodeContext(directory, node, endpoint, is_new=is_new)
         except Removed as error:
             directory.ban(error)
             raise
@@ -99,7 +101,7 @@ async def _require_only_copy(directory: DataDirectory, node: NodeFile) -> None:
 
 async def _key_at(address: Address) -> str | None:
     with contextlib.suppress(OSError):
-        async with asyncio.timeout(dialling.PATIENCE):
+        async with asyncio.timeout(dialling.TIMEOUT):
             with contextlib.closing(await tls.dial(address, tls.client_context(None))) as link:
                 return link.key
     return None
@@ -114,23 +116,23 @@ def _record_refusal(directory: DataDirectory, node: NodeFile, error: Duplicate) 
 
 async def _create(directory: DataDirectory, plan: Plan, endpoint: Endpoint) -> None:
     match plan.origin:
-        case Found(node_ttl, quota):
+        case Bootstrap(node_ttl, quota):
             await bootstrap.bootstrap(directory, endpoint, plan.name, node_ttl, quota)
         case Join(peer, code, timeout):
             assert code is not None
             await join.join(directory, endpoint, plan.name, peer, code, timeout, plan.apps, embedded=plan.embedded)
-        case Pact() as pact:
+        case StaticCluster() as static_cluster:
             if plan.on_forming:
                 plan.on_forming()
-            formation = Formation(directory, endpoint, pact, plan.name, plan.apps)
+            formation = Discovery(directory, endpoint, static_cluster, plan.name, plan.apps)
             if founding := await formation.settle(stoppable=plan.on_forming is not None):
-                await bootstrap.bootstrap(directory, founding, plan.name, Found.node_ttl)
+                await bootstrap.bootstrap(directory, founding, plan.name, Bootstrap.node_ttl)
 
 
 def _bind(plan: Plan, node: NodeFile | None) -> Endpoint:
     """Port 0 picks a port the first time, and keeps it. An empty `advertise` forgets the one that was given."""
     advertise = (node.advertise if node and plan.advertise is None else plan.advertise) or None
-    if plan.listen is None and node is None and isinstance(plan.origin, Pact):
+    if plan.listen is None and node is None and isinstance(plan.origin, StaticCluster):
         return _bind_as_one_of(plan.origin.peers, advertise)
     listen = plan.listen or (node.listen if node else ListenAddress())
     if node and node.address and listen.port == 0:

@@ -7,7 +7,7 @@ import msgspec
 
 from statemachine.kernel import errors
 from statemachine.kernel.batch import Outcome, failure, unwrap
-from statemachine.model.cluster.gateway_preference import Wish
+from statemachine.model.cluster.gateway_preference import GatewayPreference
 from statemachine.model.cluster.instances import Instance
 from transports.address import Address
 from transports.channel import MALFORMED
@@ -35,7 +35,7 @@ class Hello(_AnyHello):
     """Given by a manager that wants to speak Raft."""
     runner: str | None = None
     """Given by a node's runner, so that requests for that node can reach it."""
-    wish: Wish = msgspec.field(name="wish", default=Wish.ANY)
+    preference: GatewayPreference = msgspec.field(name="wish", default=GatewayPreference.ANY)
     callback: Address | None = None
     """Given by a manager that calls on a runner, which may not know where it is."""
     purpose: str = CLIENT
@@ -96,6 +96,6 @@ async def receive(link: Link, admit: Callable[[Hello], Awaitable[Welcome]]) -> H
     return None
 
 
-async def welcome_anyone(_: Hello) -> Welcome:
+async def accept_anyone(_: Hello) -> Welcome:
     """For a listener with nothing to tell."""
     return Welcome(b"")

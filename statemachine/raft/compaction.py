@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from statemachine.kernel.errors import DiskFull
 from statemachine.raft.core import Raft
-from statemachine.raft.fsm import Machine
-from statemachine.raft.messages import AskChunk, Chunk, Transfer, Unreadable
+from statemachine.raft.fsm import Fsm
+from statemachine.raft.messages import Chunk, RequestChunk, Transfer, Unreadable
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage import snapshots
 from statemachine.raft.storage.interface import Storage
@@ -17,7 +17,7 @@ from statemachine.runtime.logs import logger
 
 _TAIL = 16
 """Entries kept from before a snapshot, so that a follower that is only just behind needs no snapshot."""
-_PATIENCE = 3
+_TIMEOUT = 3
 """How many times its usual length the log may grow, while a follower is still fetching the last snapshot."""
 _TRIES = 5
 _FULL_DISK_PAUSE = 5.0
@@ -29,7 +29,7 @@ class Compactor:
         raft: Raft,
         writer: LogWriter,
         storage: Storage,
-        machine: Machine,
+        machine: Fsm,
         settings: Settings,
         wake: Callable[[], None],
     ) -> None:
@@ -97,7 +97,7 @@ class Compactor:
             return True
         if log.growth < limit:
             return False
-        return log.growth >= _PATIENCE * limit or all(match >= log.snapshot.index for match in self._followers())
+        return log.growth >= _TIMEOUT * limit or all(match >= log.snapshot.index for match in self._followers())
 
     def _followers(self) -> list[int]:
         return list(self._raft.responsive().values()) if self._raft.core.is_leader else []
@@ -150,7 +150,7 @@ class Compactor:
         for _ in range(_TRIES):
             if self._source() != source:
                 break
-            self._raft.outbox.append((source, AskChunk(self._log.term, index, offset)))
+            self._raft.outbox.append((source, RequestChunk(self._log.term, index, offset)))
             self._wake()
             if await self._arrived.until(answer, 2 * self._settings.election_timeout):
                 return answer()

@@ -14,12 +14,12 @@ from statemachine.raft.log import Log, weight
 from statemachine.raft.messages import (
     Append,
     Appended,
-    AskPreVote,
-    AskVote,
     Message,
     NewerTerm,
     PreVote,
-    StandNow,
+    RequestPreVote,
+    RequestVote,
+    TimeoutNow,
     Vote,
 )
 from statemachine.raft.progress import Progress
@@ -54,7 +54,7 @@ class Raft:
             log,
             settings,
             election_timeout=self._election_timeout,
-            may_stand=self._may_stand,
+            may_campaign=self._may_campaign,
             broadcast=self.broadcast,
             commit=self._commit,
             send=self._send,
@@ -89,7 +89,7 @@ class Raft:
         self.needs_snapshot = False
         self._follow_voters()
 
-    def has_news(self) -> bool:
+    def has_updates(self) -> bool:
         """Whether some follower lacks entries that it has room for."""
         return any(
             self._can_take(peer) and self.core.next_index[peer] <= self.log.last_index for peer in self.connected
@@ -168,7 +168,7 @@ class Raft:
                 self._on_append(peer, message)
             case Appended() if self.core.is_leader:
                 self._on_appended(peer, message)
-            case AskPreVote() if self._would_vote(message):
+            case RequestPreVote() if self._would_vote(message):
                 self._send(peer, PreVote(self.log.term))
             case PreVote() if self._pre_votes:
                 self._pre_votes.add(peer)
@@ -176,7 +176,7 @@ class Raft:
                     self.core.election_due = _NEVER
             case Vote() if self.core.is_candidate:
                 self._on_vote(peer, message)
-            case AskVote() | StandNow():
+            case RequestVote() | TimeoutNow():
                 self.core.deliver(peer, message)
 
     # Replication
@@ -270,22 +270,22 @@ class Raft:
 
     # Elections
 
-    def _may_stand(self) -> bool:
+    def _may_campaign(self) -> bool:
         """Asked when the election timer has run out. A node stands only once a quorum has said that it would vote."""
         core = self.core
         core.leader = None
-        if not core.told_to_stand and not self._is_quorum(self._pre_votes):
+        if not core.told_to_campaign and not self._is_quorum(self._pre_votes):
             self._pre_votes = {self.me}
         is_ready = self._is_eligible() and self.log.term_is_synced
-        if is_ready and (core.told_to_stand or self._is_quorum(self._pre_votes)):
+        if is_ready and (core.told_to_campaign or self._is_quorum(self._pre_votes)):
             self._pre_votes, self._votes = set(), set()
             self._progress = {peer: Progress() for peer in self._progress}
             return True
-        core.election_due, core.told_to_stand = self._clock() + self._election_timeout(), False
+        core.election_due, core.told_to_campaign = self._clock() + self._election_timeout(), False
         if is_ready:
             _, last_index, last_term = self.log.entries[-1]
             for voter in self._others():
-                self._send(voter, AskPreVote(self.log.term, last_term, last_index))
+                self._send(voter, RequestPreVote(self.log.term, last_term, last_index))
         return False
 
     def _is_eligible(self) -> bool:
@@ -303,7 +303,7 @@ class Raft:
             for voter in sorted(self._votes):
                 self.core.deliver(voter, vote)
 
-    def _would_vote(self, ask: AskPreVote) -> bool:
+    def _would_vote(self, ask: RequestPreVote) -> bool:
         silence = self._clock() - self._leader_heard
         has_leader = self.core.is_leader or (self.core.leader is not None and silence < self._settings.election_timeout)
         _, last_index, last_term = self.log.entries[-1]
@@ -329,7 +329,7 @@ class Raft:
         lately = self._clock() - self._settings.quorum_timeout
         if log.commit >= log.voters_index:
             self.broadcast()
-            self._send(max(log.voters, key=core.match_index.__getitem__), StandNow(log.term))
+            self._send(max(log.voters, key=core.match_index.__getitem__), TimeoutNow(log.term))
             core.step_down()
         elif not self._is_quorum({voter for voter in log.voters if core.last_heard[voter] > lately}):
             core.step_down()

@@ -13,9 +13,9 @@ import msgspec
 from statemachine.kernel.errors import Conflict, Diverged, OutcomeUnknown, StorageError, Unavailable
 from statemachine.raft.compaction import Compactor
 from statemachine.raft.core import Raft
-from statemachine.raft.fsm import Machine
+from statemachine.raft.fsm import Fsm
 from statemachine.raft.log import Log
-from statemachine.raft.messages import Append, Message, StandNow, Transfer
+from statemachine.raft.messages import Append, Message, TimeoutNow, Transfer
 from statemachine.raft.replay import APPLY_SLICE, replay
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage.interface import REGULAR, VOTERS, Storage, payload_of
@@ -34,7 +34,7 @@ class Engine:
         self,
         me: str,
         storage: Storage,
-        machine: Machine,
+        machine: Fsm,
         send: Callable[[str, Message], None],
         settings: Settings,
         random: Random,
@@ -200,7 +200,7 @@ class Engine:
         self._wake()
         return confirmed
 
-    async def roll_call(self) -> set[str]:
+    async def confirm_members(self) -> set[str]:
         """The nodes that answer a message sent from now on, this one included. It proves that this node leads."""
         after, raft = self._core.round, self._raft
         await self.read_index()
@@ -215,7 +215,7 @@ class Engine:
         self._require_leading()
         if self._handing_over:
             raise Unavailable("leadership is already being handed over")
-        term, patience = self.term, self.settings.election_timeout
+        term, timeout = self.term, self.settings.election_timeout
 
         def deposed() -> bool:
             return not self.leading or self.term != term
@@ -225,10 +225,10 @@ class Engine:
 
         self._handing_over = True
         try:
-            if await self.stepped.until(lambda: deposed() or caught_up(), patience) and not deposed():
-                self._raft.outbox.append((successor, StandNow(term)))
+            if await self.stepped.until(lambda: deposed() or caught_up(), timeout) and not deposed():
+                self._raft.outbox.append((successor, TimeoutNow(term)))
                 self._wake()
-                if not await self.stepped.until(deposed, patience):
+                if not await self.stepped.until(deposed, timeout):
                     raise OutcomeUnknown("the manager that was told to stand has not done so yet")
             if not deposed():
                 raise Unavailable("the manager that was to lead does not answer, or is too far behind")
@@ -268,7 +268,7 @@ class Engine:
         inbox, self._inbox = self._inbox, []
         for event in inbox:
             event()
-        if self._core.is_leader and (self._raft.has_news() or self._wants_round()):
+        if self._core.is_leader and (self._raft.has_updates() or self._wants_round()):
             self._raft.broadcast()
             self._flush(only=Append)  # Followers may write entries while this node does: that promises nothing.
         self._writer.save()

@@ -11,7 +11,7 @@ class Dump(Protocol):
     def close(self) -> None: ...
 
 
-class Machine(Protocol):
+class Fsm(Protocol):
     @property
     def index(self) -> int:
         """The last entry applied."""

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from statemachine.raft.storage.interface import NO_OP, VOTERS, Entry, Head, Snapshot, Storage
+from statemachine.raft.storage.interface import NO_OP, VOTERS, Entry, HardState, Snapshot, Storage
 
 _ENTRY_OVERHEAD = 200
 
@@ -131,15 +131,15 @@ class Log:
         self.snapshot = snapshot
         self.commit = max(self.commit, snapshot.index)
 
-    def begin_save(self, room: int) -> tuple[Head, list[Entry]]:
+    def begin_save(self, room: int) -> tuple[HardState, list[Entry]]:
         """The next changes that the disk lacks, with about `room` bytes of entries. The log may change meanwhile."""
         start = max(self.synced_index, self.snapshot.index)
         entries = self.take(start + 1, room)
         last = self._saving_index = start + len(entries)
         self._saving_weight = self.unsaved if last == self.last_index else sum(map(weight, entries))
-        return Head(self.term, self.vote, min(self.commit, last), last, self.snapshot), entries
+        return HardState(self.term, self.vote, min(self.commit, last), last, self.snapshot), entries
 
-    def end_save(self, head: Head, seconds: float) -> None:
+    def end_save(self, head: HardState, seconds: float) -> None:
         """Note that what `begin_save` returned is durable."""
         self._saved, self.synced_index, self.save_seconds = head, self._saving_index, seconds
         self.unsaved -= self._saving_weight

@@ -32,7 +32,7 @@ class Appended(_Message, frozen=True, tag="Appended"):
     """The follower's log matches the leader's up to here."""
 
 
-class AskPreVote(_Message, frozen=True, tag="AskPreVote"):
+class RequestPreVote(_Message, frozen=True, tag="AskPreVote"):
     last_term: int
     last_index: int
 
@@ -41,7 +41,7 @@ class PreVote(_Message, frozen=True, tag="PreVote"):
     pass
 
 
-class AskVote(_Message, frozen=True, tag="AskVote"):
+class RequestVote(_Message, frozen=True, tag="AskVote"):
     last_term: int
     last_index: int
 
@@ -50,7 +50,7 @@ class Vote(_Message, frozen=True, tag="Vote"):
     pass
 
 
-class StandNow(_Message, frozen=True, tag="StandNow"):
+class TimeoutNow(_Message, frozen=True, tag="StandNow"):
     """The leader hands over."""
 
 
@@ -58,7 +58,7 @@ class NewerTerm(_Message, frozen=True, tag="NewerTerm"):
     """The answer to anything from an earlier term."""
 
 
-class AskChunk(_Message, frozen=True, tag="AskChunk"):
+class RequestChunk(_Message, frozen=True, tag="AskChunk"):
     index: int
     offset: int
 
@@ -77,10 +77,10 @@ class Unreadable(_Message, frozen=True, tag="Unreadable"):
     index: int
 
 
-Transfer = AskChunk | Chunk | Unreadable
+Transfer = RequestChunk | Chunk | Unreadable
 """A snapshot holds only what has committed, so these are good in any term."""
 
-Message = Append | Appended | AskPreVote | PreVote | AskVote | Vote | StandNow | NewerTerm | Transfer
+Message = Append | Appended | RequestPreVote | PreVote | RequestVote | Vote | TimeoutNow | NewerTerm | Transfer
 
 _KINDS = {kind.__struct_config__.tag for kind in get_args(Message)}
 _decode = msgspec.msgpack.Decoder(Message).decode

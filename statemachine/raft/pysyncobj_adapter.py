@@ -16,7 +16,7 @@ from pysyncobj.transport import Transport
 
 from statemachine.kernel.errors import Halted
 from statemachine.raft.log import Log
-from statemachine.raft.messages import Append, AskVote, Message, StandNow, Vote
+from statemachine.raft.messages import Append, Message, RequestVote, TimeoutNow, Vote
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage.interface import Entry
 from statemachine.runtime.concurrency import exact_clock
@@ -105,7 +105,7 @@ class Core(SyncObj):  # type: ignore[misc]
     last_heard = _Private("lastResponseTime")
     election_due = _Private("raftElectionDeadline")
     heartbeat_due = _Private("newAppendEntriesTime")
-    told_to_stand = _Private("transferInProgress")
+    told_to_campaign = _Private("transferInProgress")
     term_start = _Private("noopIDx")
     recipients = _Private("connectedNodes")
 
@@ -116,14 +116,14 @@ class Core(SyncObj):  # type: ignore[misc]
         settings: Settings,
         *,
         election_timeout: Callable[[], float],
-        may_stand: Callable[[], bool],
+        may_campaign: Callable[[], bool],
         broadcast: Callable[[], None],
         commit: Callable[[int], None],
         send: Callable[[str, Message], None],
     ) -> None:
         self._log, self._settings, self._send = log, settings, send
         self._SyncObj__generateRaftTimeout = election_timeout
-        self._SyncObj__connectedToAnyone = may_stand
+        self._SyncObj__connectedToAnyone = may_campaign
         self._SyncObj__sendAppendEntries = broadcast
         self.round = 0
         conf = SyncObjConf(
@@ -159,7 +159,7 @@ class Core(SyncObj):  # type: ignore[misc]
 
     def step_down(self) -> None:
         self._SyncObj__setState(_FOLLOWER)
-        self.leader, self.told_to_stand = None, False
+        self.leader, self.told_to_campaign = None, False
 
     def adopt_commit(self) -> None:
         self._SyncObj__raftCommitIndex = self._log.commit
@@ -181,7 +181,7 @@ class Core(SyncObj):  # type: ignore[misc]
         self.recipients = recipients
         SyncObj._SyncObj__sendAppendEntries(self)
 
-    def deliver(self, peer: str, message: Append | AskVote | Vote | StandNow) -> None:
+    def deliver(self, peer: str, message: Append | RequestVote | Vote | TimeoutNow) -> None:
         fields: dict[str, Any]
         match message:
             case Append():
@@ -192,7 +192,7 @@ class Core(SyncObj):  # type: ignore[misc]
                     "entries": message.entries,
                     "commit_index": message.commit,
                 }
-            case AskVote():
+            case RequestVote():
                 fields = {
                     "type": "request_vote",
                     "last_log_term": message.last_term,
@@ -200,7 +200,7 @@ class Core(SyncObj):  # type: ignore[misc]
                 }
             case Vote():
                 fields = {"type": "response_vote"}
-            case StandNow():
+            case TimeoutNow():
                 fields = {"type": "timeout_now"}
         fields["term"] = message.term
         self._SyncObj__onMessageReceived(_Member(peer), fields)
@@ -212,7 +212,7 @@ class Core(SyncObj):  # type: ignore[misc]
                 previous = fields["prevLogIdx"], fields["prevLogTerm"]
                 self._send(peer, Append(fields["term"], self.round, *previous, fields["entries"], self._log.commit))
             case "request_vote":
-                self._send(peer, AskVote(fields["term"], fields["last_log_term"], fields["last_log_index"]))
+                self._send(peer, RequestVote(fields["term"], fields["last_log_term"], fields["last_log_index"]))
             case "response_vote":
                 self._send(str(peer), Vote(fields["term"]))
 

@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import Mapping
 
 from statemachine.kernel.errors import Diverged
-from statemachine.raft.fsm import Machine
+from statemachine.raft.fsm import Fsm
 from statemachine.raft.log import Log
 from statemachine.raft.storage.interface import payload_of
 from statemachine.runtime.concurrency import exact_clock
@@ -20,7 +20,7 @@ APPLY_SLICE = 0.01
 _REJOIN = "run `raftctl node rm` for this node on another manager, delete this data directory, and join again"
 
 
-async def replay(log: Log, machine: Machine, recorded: Mapping[int, str], through: int) -> None:
+async def replay(log: Log, machine: Fsm, recorded: Mapping[int, str], through: int) -> None:
     """Apply the entries up to `through`. Raises `Diverged` at the first digest that is not the recorded one."""
     clock = exact_clock()
     verified, pause_at = machine.index, clock() + APPLY_SLICE
@@ -37,7 +37,7 @@ async def replay(log: Log, machine: Machine, recorded: Mapping[int, str], throug
             pause_at = clock() + APPLY_SLICE
 
 
-def _refusal(log: Log, machine: Machine, verified: int) -> Diverged:
+def _refusal(log: Log, machine: Fsm, verified: int) -> Diverged:
     payloads = list(filter(None, map(payload_of, log.since(verified + 1, machine.index - verified))))
     if not payloads:
         return Diverged(f"this node's snapshot differs from the other managers' state.\nTo repair it, {_REJOIN}.")

@@ -15,7 +15,7 @@ from itertools import takewhile
 from statemachine.kernel.errors import DiskFull
 from statemachine.raft.log import Log
 from statemachine.raft.settings import Settings
-from statemachine.raft.storage.interface import Digest, Head, Storage
+from statemachine.raft.storage.interface import Digest, HardState, Storage
 from statemachine.runtime.concurrency import Signal
 from statemachine.runtime.logs import logger
 
@@ -109,7 +109,7 @@ class LogWriter:
             future.add_done_callback(lambda _: self._wake())
             self.delayed.fire()
 
-    def _finish(self, head: Head, digest_count: int) -> None:
+    def _finish(self, head: HardState, digest_count: int) -> None:
         was_slow = self._log.save_seconds >= self._settings.slow_save
         self._log.end_save(head, self._clock() - self._began)
         if digest_count:

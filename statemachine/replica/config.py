@@ -10,14 +10,14 @@ from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.cluster.instances import Instance
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage.interface import Storage
-from statemachine.replica.api.shared_secret import Pact
+from statemachine.replica.api.shared_secret import StaticCluster
 from transports.address import Address
 from transports.certificates import Authority
 from transports.link import DialAddress
 
 
 @dataclass(frozen=True)
-class Profile:
+class MemberConfig:
     id: str
     name: str
     key: str
@@ -30,7 +30,7 @@ class Profile:
     managers: Mapping[str, Address] = field(default_factory=dict)
     """Whom to dial until the state says."""
     dialled: Mapping[str, Address] = field(default_factory=dict)
-    pact: Pact | None = None
+    static_cluster: StaticCluster | None = None
     """With one, it admits peers that prove the cluster's secret."""
     instance: Callable[[], Instance | None] = lambda: None
     """This start of the node, as it is now."""

@@ -12,60 +12,62 @@ from statemachine.model import builtin
 from statemachine.raft.engine import Engine
 from statemachine.replica.api.admission import Admissions
 from statemachine.replica.api.gateway import Gateway
-from statemachine.replica.api.handlers import Desk
-from statemachine.replica.api.leader_handlers import LeaderDesk
-from statemachine.replica.api.status import Health
-from statemachine.replica.config import Host, Profile
-from statemachine.replica.consensus.commit_notify import Notices
-from statemachine.replica.consensus.consistency import Auditor
+from statemachine.replica.api.handlers import Handlers
+from statemachine.replica.api.leader_handlers import LeaderHandlers
+from statemachine.replica.api.status import StatusReporter
+from statemachine.replica.config import Host, MemberConfig
+from statemachine.replica.consensus.commit_notify import CommitNotifier
+from statemachine.replica.consensus.consistency import ConsistencyChecker
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.membership import Membership
 from statemachine.replica.consensus.peers import Peers
 from statemachine.replica.consensus.proposer import Proposer
 from statemachine.replica.consensus.router import Router
-from statemachine.replica.consensus.version_gate import Vocabulary
-from statemachine.replica.dispatcher.batcher import Courier
-from statemachine.replica.dispatcher.probe import Reach
-from statemachine.replica.dispatcher.sessions import Roster
-from statemachine.replica.leader.event_log import keep_chronicle
+from statemachine.replica.consensus.version_gate import VersionGate
+from statemachine.replica.dispatcher.batcher import Batcher
+from statemachine.replica.dispatcher.probe import Prober
+from statemachine.replica.dispatcher.sessions import Dispatcher
+from statemachine.replica.leader.event_log import log_events
 from statemachine.replica.leader.hooks import run_hooks
-from statemachine.replica.leader.schedules import keep_time
+from statemachine.replica.leader.schedules import run_schedules
 from statemachine.runtime.concurrency import race, running
 
 
 class Member:
     """Make one, `await member.engine.restore()`, then `run` it and hand its links to its gateway."""
 
-    def __init__(self, profile: Profile, host: Host, apps: Iterable[App] = ()) -> None:
+    def __init__(self, profile: MemberConfig, host: Host, apps: Iterable[App] = ()) -> None:
         self.profile, self.host = profile, host
         self._apps = tuple(apps)
         self.store = Store(builtin.combined_with(self._apps))
         self.peers = Peers(profile, host, self.store)
         self.engine = Engine(profile.voter, host.storage, self.store, self.peers.send, host.settings, host.random)
-        self.vocabulary = Vocabulary(self.store, profile.id)
+        self.vocabulary = VersionGate(self.store, profile.id)
         self.proposer = Proposer(self.engine, self.store, self.vocabulary, host.wall_clock)
         self.membership = Membership(self.engine, self.store, self.proposer)
-        self.auditor = Auditor(self.engine, self.store, self.peers)
-        self.leader_desk = LeaderDesk(self.engine, self.store, self.proposer, self.membership)
-        self.router = Router(self.engine, self.store, self.peers, self.leader_desk.answer)
-        self.reach = Reach(profile, host, self.peers)
-        self._courier = Courier(self.store, self.router)
-        self.roster = Roster(profile, self.store, self.router, self._courier, self.reach, self.peers)
-        self.health = Health(profile, self.engine, self.store, self.router, self.auditor, self.reach)
-        desk = Desk(self)
-        admissions = Admissions(profile, host, self.store, self.router, self.reach.trouble, self._apps)
+        self.consistency_checker = ConsistencyChecker(self.engine, self.store, self.peers)
+        self.leader_handlers = LeaderHandlers(self.engine, self.store, self.proposer, self.membership)
+        self.router = Router(self.engine, self.store, self.peers, self.leader_handlers.answer)
+        self.reach = Prober(profile, host, self.peers)
+        self._batcher = Batcher(self.store, self.router)
+        self.dispatcher = Dispatcher(profile, self.store, self.router, self._batcher, self.reach, self.peers)
+        self.health = StatusReporter(
+            profile, self.engine, self.store, self.router, self.consistency_checker, self.reach
+        )
+        desk = Handlers(self)
+        admissions = Admissions(profile, host, self.store, self.router, self.reach.error, self._apps)
         self.gateway = Gateway(self, desk, admissions)
-        self.engine.notice_delay = Notices(self.store).delay
+        self.engine.notice_delay = CommitNotifier(self.store).delay
         self.peers.wire(self.engine, desk.answer_manager)
 
     async def run(self) -> None:
         """Runs until it is cancelled, or raises why this node must stop."""
         own: list[Hook] = [
-            partial(keep_chronicle, self.profile.name, self.engine),
+            partial(log_events, self.profile.name, self.engine),
             self.membership.follow_managers,
             self.membership.leave_slow_disk,
-            partial(self.reach.call_on_runners, self.roster.is_linked),
-            partial(keep_time, self.store, self.host.wall_clock),
+            partial(self.reach.call_on_runners, self.dispatcher.is_linked),
+            partial(run_schedules, self.store, self.host.wall_clock),
             *combine(builtin.APPS).hooks,
         ]
         # A user's hook that is slow to stop must not hold up the built-in ones in the next term.
@@ -77,13 +79,13 @@ class Member:
                 self.proposer.run(),
                 self.peers.run(),
                 self.router.run(),
-                self._courier.carry_calls(),
-                self._courier.gather_renewals(),
-                self.auditor.run(),
+                self._batcher.propose_calls(),
+                self._batcher.gather_renewals(),
+                self.consistency_checker.run(),
                 *(run_hooks(hooks, self.engine, self.store, self.proposer) for hooks in groups),
             )
 
-    async def await_place(self) -> None:
+    async def await_voting(self) -> None:
         """Wait until this node votes, and the cluster knows which commands it has."""
         engine = self.engine
         await self.vocabulary.declared.wait()
@@ -91,10 +93,10 @@ class Member:
         with contextlib.suppress(Error):
             await self.router.barrier()
 
-    async def step_aside(self, patience: float) -> None:
+    async def prepare_shutdown(self, timeout: float) -> None:
         """Before a manager stops, it lets its runners move on, and tries to spare the others an election."""
-        await self.roster.await_hand_off(patience)
+        await self.dispatcher.await_hand_off(timeout)
         if self.engine.leading:
             with contextlib.suppress(Error, TimeoutError):
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     await self.membership.hand_over(None)

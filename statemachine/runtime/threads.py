@@ -13,12 +13,12 @@ from statemachine.kernel.errors import Error
 T = TypeVar("T")
 
 
-class Runner(Protocol):
+class LoopRunner(Protocol):
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """Wait for `work`, which is done on a loop."""
 
 
-class ClosableRunner(Runner, Protocol):
+class ClosableLoopRunner(LoopRunner, Protocol):
     @property
     def is_running(self) -> bool: ...
     def close(self) -> None: ...

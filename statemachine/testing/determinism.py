@@ -26,7 +26,7 @@ from statemachine.model import builtin
 from statemachine.raft.storage import snapshot_file
 from statemachine.raft.storage.interface import payload_of
 from statemachine.replica.consensus.fsm import Store
-from statemachine.testing.simulator.disk import Disk
+from statemachine.testing.simulator.disk import SimulatedDisk
 
 HASH_SEEDS = ("1", "2", "3", "4")
 _CLOCKS = ("time", "monotonic", "perf_counter", "clock_gettime", "gmtime", "localtime", "ctime", "strftime")
@@ -85,7 +85,7 @@ class _Recording(msgspec.Struct):
     payloads: list[bytes]
 
 
-def check_set_order(app: App, disk: Disk) -> None:
+def check_set_order(app: App, disk: SimulatedDisk) -> None:
     """Replay a node's log in processes with other hash seeds, where sets of strings have other orders."""
     entries = [entry for _, entry in sorted(disk.entries.items())]
     payloads = [payload for entry in entries if (payload := payload_of(entry))]

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Self, TypeVar
 
-from statemachine.client.api.session_renewer import Keeper
+from statemachine.client.api.session_renewer import SessionRenewer
 from statemachine.embedded.blocking import Replica
 from statemachine.embedded.replica import AsyncReplica
 from statemachine.kernel.app import App
@@ -14,7 +14,7 @@ from statemachine.replica.member import Member
 from statemachine.testing import determinism
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
-from statemachine.testing.simulator.node import Node
+from statemachine.testing.simulator.node import SimulatedNode
 
 T = TypeVar("T")
 
@@ -94,15 +94,16 @@ class LocalCluster:
             raise Invalid(f"{app!r} is not an App")
         return () if app is None else (determinism.guarded(app, self._cluster.world.errors.append),)
 
-    def _replica(self, node: Node) -> Replica:
+    def _replica(self, node: SimulatedNode) -> Replica:
         caller = self._cluster.caller(node)
         return Replica(
-            _Runner(self._cluster), AsyncReplica(_Home(node), caller, Keeper(caller, self._cluster.clients.time))
+            _Runner(self._cluster),
+            AsyncReplica(_Home(node), caller, SessionRenewer(caller, self._cluster.clients.time)),
         )
 
-    def _reachable_leader(self) -> Node | None:
+    def _reachable_leader(self) -> SimulatedNode | None:
         leader, blocked = self._cluster.leader(), self._cluster.network.blocked
-        nodes: Iterable[Node] = self._nodes.values()
+        nodes: Iterable[SimulatedNode] = self._nodes.values()
         reached = sum(node.is_up and (leader.name, node.name) not in blocked for node in nodes) if leader else 0
         return leader if 2 * reached > len(self._nodes) else None
 
@@ -121,7 +122,7 @@ class _Runner:
 
 
 class _Home:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: SimulatedNode) -> None:
         self._node = node
 
     def member(self) -> Member:

@@ -5,22 +5,22 @@ import resource
 from functools import partial
 from random import Random
 
-from raftctl.daemon.runner_role import Outpost
+from raftctl.daemon.runner_role import RunnerRole
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection
-from statemachine.model.cluster.heartbeats import Offer
+from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.model.resources import Resources
 from statemachine.node import join
 from statemachine.node.directory import DataDirectory
 from statemachine.node.endpoint import Endpoint
-from statemachine.node.heartbeat import Presence
-from statemachine.node.local import Site
+from statemachine.node.heartbeat import Heartbeat
+from statemachine.node.local import NodeContext
 from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.rpc import refuse_unread
 from statemachine.runtime.concurrency import race
-from statemachine.testing.simulator.runner import Runner
+from statemachine.testing.simulator.runner import SimulatedRunner
 from statemachine.version import VERSION
-from tests.system.harness import PATIENCE
+from tests.system.harness import TIMEOUT
 from transports.address import Address, ListenAddress
 
 LABELS = {"payloads": "timers"}
@@ -38,19 +38,23 @@ async def serve(root, peer, code, names):
         directory, endpoint = DataDirectory(root / name), Endpoint.bind(ListenAddress(peer.host, 0), None)
         directory.path.mkdir(mode=0o700)
         async with turns:
-            await join.join(directory, endpoint, name, peer, code, PATIENCE, (), embedded=False)
-        await _attend(Site(directory, directory.require_node(), endpoint))
+            await join.join(directory, endpoint, name, peer, code, TIMEOUT, (), embedded=False)
+        await _attend(NodeContext(directory, directory.require_node(), endpoint))
 
     await asyncio.gather(*map(live, names))
 
 
 async def _attend(site):
-    caller = Caller(partial(Connection, lambda: outpost.uplink.open_link()))
-    offer = Offer(site.address, VERSION, _CAPACITY, tuple(LABELS.items()))
+    caller = Caller(partial(Connection, lambda: runner_role.gateway_link.open_link()))
+    description = NodeDescription(site.address, VERSION, _CAPACITY, tuple(LABELS.items()))
 
-    async def follow(posting):
-        outpost.uplink.follow(posting)
+    async def follow(node_assignment):
+        runner_role.gateway_link.follow(node_assignment)
 
-    presence = Presence(caller, offer, follow, lambda at: outpost.uplink.give_up(at))
-    outpost = Outpost(site, presence, refuse_unread)
-    await race(outpost.run(), presence.run(), Runner(caller, site.node.id, {}, Random(site.node.name), None).run())
+    heartbeater = Heartbeat(caller, description, follow, lambda at: runner_role.gateway_link.give_up(at))
+    runner_role = RunnerRole(site, heartbeater, refuse_unread)
+    await race(
+        runner_role.run(),
+        heartbeater.run(),
+        SimulatedRunner(caller, site.node.id, {}, Random(site.node.name), None).run(),
+    )

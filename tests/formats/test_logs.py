@@ -2,7 +2,7 @@
 
 import msgspec
 
-from statemachine.kernel.signatures import Form
+from statemachine.kernel.signatures import Signature
 from statemachine.version import VERSION
 from tests.formats import logs
 from tests.formats.logs import APP
@@ -21,6 +21,6 @@ def test_every_command_is_in_a_recorded_log():
 
 
 def test_managers_of_a_release_and_of_this_code_take_each_others_commands(release):
-    for name, form in msgspec.convert(facts(release)["forms"], dict[str, Form]).items():
+    for name, form in msgspec.convert(facts(release)["forms"], dict[str, Signature]).items():
         assert form.required == APP.commands[name].form.required, name
         assert set(form.optional) <= set(APP.commands[name].form.optional), name

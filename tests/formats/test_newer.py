@@ -25,7 +25,7 @@ def make_newer(path):
             database.execute(f"PRAGMA user_version = {NEWER}")
     else:
         with mock.patch.object(snapshot_file, "FORMAT", NEWER):
-            writer = snapshot_file.Writer()
+            writer = snapshot_file.SnapshotEncoder()
         path.write_bytes(writer.pack([b"what it holds may have changed"]) + writer.end())
     return path.read_bytes()
 

@@ -8,7 +8,7 @@ import pytest
 import statemachine as sm
 from tests.formats.next_release import second_put
 from tests.formats.releases import HERE
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 
 NEW_PUT = sm.App("raftctl.kv").command(version=2)(second_put.put)
 
@@ -30,7 +30,7 @@ def test_a_new_version_of_a_command_waits_for_the_last_manager_and_nothing_is_in
     pid = eventually(lambda: first.json("task", "ls")[0]["pid"])
     done = threading.Event()
 
-    with sm.connect(credentials=tmp_path / "user.json", timeout=PATIENCE) as client, ThreadPoolExecutor() as pool:
+    with sm.connect(credentials=tmp_path / "user.json", timeout=TIMEOUT) as client, ThreadPoolExecutor() as pool:
         counting = pool.submit(count_up, client, done)
         try:
             for node in cluster.nodes:

@@ -176,7 +176,7 @@ MUTATIONS = [
         "if message.term < self.log.term:",
         "if message.term < self.log.term and not isinstance(message, Appended):",
     ),
-    Mutation("test_a_write_does_not_wait_for_a_heartbeat", ENGINE, "self._raft.has_news() or ", ""),
+    Mutation("test_a_write_does_not_wait_for_a_heartbeat", ENGINE, "self._raft.has_updates() or ", ""),
     Mutation(
         "test_a_leader_without_a_quorum_logs_only_a_few_entries",
         ENGINE,
@@ -208,7 +208,7 @@ MUTATIONS = [
     Mutation(
         "test_a_node_that_comes_back_does_not_depose_a_healthy_leader",
         RULES,
-        " and (core.told_to_stand or self._is_quorum(self._pre_votes))",
+        " and (core.told_to_campaign or self._is_quorum(self._pre_votes))",
         "",
     ),
     Mutation("test_a_node_that_has_lost_only_the_leader_cannot_start_an_election", RULES, "not has_leader and ", ""),
@@ -283,7 +283,10 @@ MUTATIONS = [
         "",
     ),
     Mutation(
-        "test_a_joiner_that_dies_never_costs_the_quorum", MEMBERSHIP, " and node.voter in await engine.roll_call()", ""
+        "test_a_joiner_that_dies_never_costs_the_quorum",
+        MEMBERSHIP,
+        " and node.voter in await engine.confirm_members()",
+        "",
     ),
     Mutation("test_the_leader_can_be_removed", MEMBERSHIP, "await self.hand_over(None)", "return"),
     Mutation(
@@ -314,8 +317,8 @@ MUTATIONS = [
     Mutation(
         "test_a_leader_keeps_its_snapshot_while_a_slow_follower_fetches_it",
         COMPACTION,
-        "_PATIENCE = 3",
-        "_PATIENCE = 1",
+        "_TIMEOUT = 3",
+        "_TIMEOUT = 1",
     ),
     Mutation(
         "test_a_write_whose_leader_dies_before_answering_takes_effect_once",
@@ -450,7 +453,7 @@ MUTATIONS = [
     Mutation(
         "test_the_gate_refuses_a_second_holder_and_one_that_jumps_the_line",
         "model/scheduling/gate.py",
-        "turns.obstacle(tx, job) or ",
+        "disk_queue.obstacle(tx, job) or ",
         "",
     ),
     Mutation(
@@ -490,7 +493,7 @@ MUTATIONS = [
     Mutation(
         "test_a_recovery_forgets_a_move_and_has_neither_copy_deleted",
         "model/cluster/restore.py",
-        "moves.forget_all(tx)",
+        "migration.forget_all(tx)",
         "pass",
     ),
     Mutation(
@@ -508,7 +511,7 @@ MUTATIONS = [
     Mutation(
         "test_no_job_of_a_scheduled_run_starts_on_the_success_of_the_last_run",
         "model/jobs/dependencies.py",
-        " and not job_changes.current(tx)",
+        " and not change_record.current(tx)",
         "",
     ),
     Mutation(

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from raftctl.runner.spawner import Spawner
-from raftctl.runner.state import Ledger
+from raftctl.runner.state import StateStore
 from tests.raftctl.host import Host
 from tests.system.payloads import Gate
 from tests.system.processes import Family
@@ -34,7 +34,7 @@ def gated(gate):
 
 @pytest.fixture
 def ledger(tmp_path):
-    with contextlib.closing(Ledger(tmp_path / "tasks.db")) as made:
+    with contextlib.closing(StateStore(tmp_path / "tasks.db")) as made:
         yield made
 
 

@@ -7,7 +7,7 @@ import psutil
 from raftctl.runner.output.streams import Stream
 from raftctl.runner.spawner import inherited_environment
 from raftctl.runner.supervisor import protocol
-from raftctl.runner.task import Attempt
+from raftctl.runner.task import TaskRunner
 from raftctl.runner.task_directory import Launch, TaskDirectory
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.runtime.concurrency import running
@@ -35,7 +35,7 @@ class Host:
         env = inherited_environment() | {protocol.LINEAGE: str(self.directory.path)}
         self._launch = Launch("t1", list(command), env, timeout, **details)
         self._reports = asyncio.Queue()
-        attempt = Attempt(self.directory, self.prepare, self.spawner, self._reports.put_nowait)
+        attempt = TaskRunner(self.directory, self.prepare, self.spawner, self._reports.put_nowait)
         attempt.assign(Task("t1", "job", 1, 0, state=state))
         return attempt
 

@@ -79,7 +79,7 @@ def runners(cluster):
 
 def gateway_of(runner):
     """The manager to which it really has a link."""
-    link = runner.uplink and runner.uplink.gateway
+    link = runner.gateway_link and runner.gateway_link.gateway
     return link and runner.cluster.nodes[link.manager]
 
 
@@ -93,7 +93,7 @@ def await_calm(cluster):
     """Until each node that is up is READY in its role, and each runner is where an even ring has seated it."""
 
     def is_in_place(view, node):
-        stored, seat, gateway = record(cluster, node), view.get(gateways.seats, node.name), gateway_of(node)
+        stored, seat, gateway = record(cluster, node), view.get(gateways.assignments, node.name), gateway_of(node)
         if stored is None or (stored.state, stored.role) != (nodes.NodeState.READY, node.role):
             return False
         if node.role == nodes.MANAGER:

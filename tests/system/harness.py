@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import statemachine as sm
-from tests.system.processes import PATIENCE, Family, eventually, is_alive
+from tests.system.processes import TIMEOUT, Family, eventually, is_alive
 
-__all__ = ["PATIENCE", "RAFTCTL", "Cluster", "Node", "eventually", "is_alive"]
+__all__ = ["RAFTCTL", "TIMEOUT", "Cluster", "Node", "eventually", "is_alive"]
 
 RAFTCTL = Path(sys.executable).with_name("raftctl")
 _LOG_LINES = 40
@@ -35,7 +35,7 @@ class Node:
 
     def run(self, *args, code=0, input="", text=True, **options):
         """Run a command to its end, and require that exit code. None allows any."""
-        options = {"env": self.env, "timeout": PATIENCE, "input": input if text else input or b"", **options}
+        options = {"env": self.env, "timeout": TIMEOUT, "input": input if text else input or b"", **options}
         done = subprocess.run(self.command(*args), capture_output=True, text=text, **options)
         assert code in (None, done.returncode), f"{args} on {self.name} exited {done.returncode}:\n{done.stderr}"
         assert "Traceback" not in str(done.stderr), done.stderr

@@ -4,7 +4,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from tests.system.harness import PATIENCE
+from tests.system.harness import TIMEOUT
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,7 +40,7 @@ class Reader:
                 line = line.replace(placeholder, str(value))
             env = node.env | {"RAFTCTL_DATA_DIR": str(node.data_dir), "no_proxy": "*"}
             shell = *node.prefix, "bash", "-c", line
-            options = {"cwd": self._folder, "env": env, "stdin": subprocess.DEVNULL, "timeout": PATIENCE}
+            options = {"cwd": self._folder, "env": env, "stdin": subprocess.DEVNULL, "timeout": TIMEOUT}
             done = subprocess.run(shell, capture_output=True, text=True, **options)
             assert done.returncode == 0, f"{line}\n{done.stderr}"
         return done.stdout

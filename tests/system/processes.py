@@ -6,11 +6,11 @@ import time
 
 import psutil
 
-PATIENCE = 60.0
+TIMEOUT = 60.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def eventually(condition, timeout=PATIENCE):
+def eventually(condition, timeout=TIMEOUT):
     """The first true value of `condition()`. Fails if there is none by the deadline."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):

@@ -6,7 +6,7 @@ import re
 import select
 import termios
 
-from tests.system.harness import PATIENCE
+from tests.system.harness import TIMEOUT
 
 
 class Terminal:
@@ -30,7 +30,7 @@ class Terminal:
     def read(self, until=None):
         """All that it has shown, without colours, once those words are there or the command has ended."""
         with contextlib.suppress(OSError):
-            while not (until and until.encode() in self.raw) and select.select([self._ours], [], [], PATIENCE)[0]:
+            while not (until and until.encode() in self.raw) and select.select([self._ours], [], [], TIMEOUT)[0]:
                 self.raw += os.read(self._ours, 65536)
         return re.sub(r"\x1b\[[\d;]*m|\r(?=\n)", "", self.raw.decode())
 

@@ -8,7 +8,7 @@ import pytest
 
 import statemachine as sm
 from statemachine.protocol.join_code import JoinCode
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 
 
 @pytest.fixture
@@ -91,13 +91,13 @@ def test_an_unreachable_peer_is_named(refused_join, invite, bound_port):
 
 def test_ctrl_c_during_a_join_leaves_no_daemon_behind(cluster, invite, bound_port):
     bound_port.listen()
-    bound_port.settimeout(PATIENCE)
+    bound_port.settimeout(TIMEOUT)
     joiner = cluster.node()
     join = joiner.spawn("join", address_of(bound_port), "--code", invite.code, "--listen", joiner.listen)
 
     with bound_port.accept()[0]:
         join.send_signal(signal.SIGINT)
-        join.communicate(timeout=PATIENCE)
+        join.communicate(timeout=TIMEOUT)
 
         assert join.returncode == 130
         assert not cluster.processes.members()

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.system.harness import PATIENCE
+from tests.system.harness import TIMEOUT
 
 _PRESS_TAB = """
 eval "$(raftctl completion bash)"
@@ -18,7 +18,7 @@ printf '%s\\n' "${COMPREPLY[@]}"
 def offers(node):
     def offers(*words):
         command = "bash", "--norc", "-c", _PRESS_TAB, "bash", *map(str, words)
-        done = subprocess.run(command, env=node.env, capture_output=True, text=True, timeout=PATIENCE, check=True)
+        done = subprocess.run(command, env=node.env, capture_output=True, text=True, timeout=TIMEOUT, check=True)
         assert done.stderr == ""
         return done.stdout.split()
 

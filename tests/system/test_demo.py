@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 
 DEMO = Path(__file__).parents[2] / "docs/examples/demo.py"
 
@@ -27,7 +27,7 @@ def assert_nothing_is_left(cluster):
 
 @pytest.mark.thorough
 def test_the_demo_gets_the_right_answer(demo, cluster):
-    output, _ = demo.communicate(timeout=2 * PATIENCE)
+    output, _ = demo.communicate(timeout=2 * TIMEOUT)
 
     assert demo.returncode == 0, output
     assert "checksums match" in output
@@ -38,7 +38,7 @@ def test_the_demo_cleans_up_after_ctrl_c(demo, cluster):
     assert any("-d ada bootstrap" in line for line in demo.stdout)
 
     demo.send_signal(signal.SIGINT)
-    output, _ = demo.communicate(timeout=PATIENCE)
+    output, _ = demo.communicate(timeout=TIMEOUT)
 
     assert demo.returncode == 130, output
     assert_nothing_is_left(cluster)

@@ -17,7 +17,7 @@ import pytest
 
 import statemachine as sm
 from statemachine.testing import LocalCluster
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "docs/examples"
@@ -53,7 +53,7 @@ def script_of(page, directory):
 def test_a_pages_snippets_run(start, tmp_path, page, words):
     process = start(script_of(page, tmp_path))
 
-    assert words in process.communicate(timeout=PATIENCE)[0]
+    assert words in process.communicate(timeout=TIMEOUT)[0]
     assert process.returncode == 0
 
 
@@ -81,7 +81,7 @@ def test_one_worker_schedules_and_another_takes_over_when_it_is_killed(start, sh
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/scheduler"
 
     def scheduler():
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=PATIENCE) as response:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=TIMEOUT) as response:
             return json.load(response)
 
     first = psutil.Process(eventually(scheduler))
@@ -108,7 +108,7 @@ def test_an_example_that_is_not_set_up_says_how(tmp_path, arguments, words):
 def test_fenced_writers_lose_no_update_and_a_stale_token_is_refused(start, tmp_path):
     writers = [start(EXAMPLES / "fenced_writer.py", "counter.db") for _ in range(3)]
 
-    assert sorted(int(writer.communicate(timeout=PATIENCE)[0]) for writer in writers) == [1, 2, 3]
+    assert sorted(int(writer.communicate(timeout=TIMEOUT)[0]) for writer in writers) == [1, 2, 3]
     example = runpy.run_path(EXAMPLES / "fenced_writer.py")
     with contextlib.closing(sqlite3.connect(tmp_path / "counter.db")) as database, pytest.raises(example["Stale"]):
         example["Counter"](database).read(1)

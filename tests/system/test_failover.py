@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import statemachine as sm
-from tests.system.harness import PATIENCE, eventually, is_alive
+from tests.system.harness import TIMEOUT, eventually, is_alive
 
 
 def test_killing_the_leader_mid_job_runs_each_slot_once(cluster, gate):
@@ -22,7 +22,7 @@ def test_killing_the_leader_mid_job_runs_each_slot_once(cluster, gate):
     gate.open()
     gate.await_runs(20)
     leader.start()
-    output, errors = run.communicate(timeout=PATIENCE)
+    output, errors = run.communicate(timeout=TIMEOUT)
 
     assert run.returncode == 0, errors
     assert output.split() == [str(slot) for slot in range(60)]

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.system.harness import PATIENCE, is_alive
+from tests.system.harness import TIMEOUT, is_alive
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def terminal():
 def read_until(screen, wanted):
     shown = b""
     while wanted not in shown:
-        assert select.select([screen], [], [], PATIENCE)[0], shown
+        assert select.select([screen], [], [], TIMEOUT)[0], shown
         shown += os.read(screen, 2**16)
     return shown
 
@@ -32,7 +32,7 @@ def test_a_single_tasks_output_streams_as_it_comes(node, gate):
     assert (run.stdout.readline(), run.stderr.readline()) == ("early\n", "warning\n")
     gate.open()
 
-    assert run.communicate(timeout=PATIENCE) == ("late\n", "")
+    assert run.communicate(timeout=TIMEOUT) == ("late\n", "")
 
 
 def test_a_terminal_shows_a_progress_bar_and_a_pipe_does_not(node, gate, terminal):
@@ -43,7 +43,7 @@ def test_a_terminal_shows_a_progress_bar_and_a_pipe_does_not(node, gate, termina
     assert "━".encode() in read_until(screen, b"0/4 done, 2 running")
     gate.open()
 
-    assert run.communicate(timeout=PATIENCE)[0] == "done\n" * 4
+    assert run.communicate(timeout=TIMEOUT)[0] == "done\n" * 4
     assert node.run(*job).stderr == ""
 
 
@@ -53,7 +53,7 @@ def test_ctrl_c_stops_the_job(node, gate):
 
     run.send_signal(signal.SIGINT)
 
-    assert run.communicate(timeout=PATIENCE) == ("", "Stopping job interrupted.\n")
+    assert run.communicate(timeout=TIMEOUT) == ("", "Stopping job interrupted.\n")
     assert run.returncode == 130
     assert not any(is_alive(pid) for _, _, pid in gate.runs())
     assert node.json("job", "inspect", "interrupted")["state"] == "stopped"
@@ -65,7 +65,7 @@ def test_a_hang_up_leaves_the_job_running(node, gate):
 
     run.send_signal(signal.SIGHUP)
 
-    assert "raftctl job wait abandoned" in run.communicate(timeout=PATIENCE)[1]
+    assert "raftctl job wait abandoned" in run.communicate(timeout=TIMEOUT)[1]
     gate.open()
     node.run("job", "wait", "abandoned")
     assert node.run("job", "logs", "abandoned").stdout == "finished\n"
@@ -76,7 +76,7 @@ def test_a_reader_that_leaves_ends_run_without_a_traceback(node, gate):
     run.stdout.close()
     gate.open()
 
-    [message] = run.communicate(timeout=PATIENCE)[1].splitlines()
+    [message] = run.communicate(timeout=TIMEOUT)[1].splitlines()
 
     assert "raftctl job logs unread" in message
     assert run.returncode == 1
@@ -90,7 +90,7 @@ def test_run_that_loses_its_node_says_how_to_pick_the_job_up(cluster, gate):
 
     node.kill()
 
-    assert "raftctl job wait orphan" in run.communicate(timeout=PATIENCE)[1]
+    assert "raftctl job wait orphan" in run.communicate(timeout=TIMEOUT)[1]
     assert run.returncode == 4
 
 
@@ -104,7 +104,7 @@ def test_run_carries_on_through_a_restart_of_its_node(cluster, gate):
     node.start()
     gate.open()
 
-    assert run.communicate(timeout=PATIENCE) == ("two\n", "")
+    assert run.communicate(timeout=TIMEOUT) == ("two\n", "")
     assert run.returncode == 0
 
 

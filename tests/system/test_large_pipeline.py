@@ -4,7 +4,7 @@ import pytest
 
 import statemachine as sm
 from tests.statemachine.model.worst_cases import stages
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 
 
 def use_large_pipeline(client):
@@ -16,7 +16,7 @@ def use_large_pipeline(client):
     assert {change.action for change in client.jobs.plan([first, *rest])} == {"create"}
     yield "plan"
     assert [change.iteration for change in client.jobs.apply([first, *rest])] == [1] * 1000
-    assert client.jobs.wait(last, PATIENCE).state == "failed"
+    assert client.jobs.wait(last, TIMEOUT).state == "failed"
     yield "apply, and the first job fails"
 
     client.jobs.apply(sm.Job(name="first", command=["sleep", "600"], schedule="@yearly"))
@@ -40,7 +40,7 @@ def use_large_pipeline(client):
     begun = client.jobs.apply(sm.Job(name="first", command=["false"], schedule="*/5 * * * * *"))[0].iteration
     eventually(lambda: client.jobs.inspect("first").iteration > begun)
     client.jobs.stop("first")
-    assert client.jobs.wait(last, PATIENCE).state == "failed"
+    assert client.jobs.wait(last, TIMEOUT).state == "failed"
     yield "two scheduled runs"
 
 

@@ -7,7 +7,7 @@ import stat
 import pytest
 
 import statemachine as sm
-from tests.system.harness import PATIENCE, eventually, is_alive
+from tests.system.harness import TIMEOUT, eventually, is_alive
 
 
 def failed_checks(status):
@@ -81,7 +81,7 @@ def test_a_bare_start_remembers_the_options(cluster):
     with node.connect() as client:
         resources = {"cpu": 500, "memory": 100 * 2**40}
         job = sm.Job(name="huge", command=["true"], resources=resources, constraints={"zone": "east"})
-        assert client.jobs.wait(client.jobs.submit(job).name, PATIENCE).state == "succeeded"
+        assert client.jobs.wait(client.jobs.submit(job).name, TIMEOUT).state == "succeeded"
 
 
 @pytest.mark.thorough
@@ -125,7 +125,7 @@ def test_managers_can_be_started_one_by_one(cluster):
     waiting = first.spawn("status", "--wait", "1m", "--format", "json")
     assert second.start()["changed"]
 
-    assert json.loads(waiting.communicate(timeout=PATIENCE)[0])["healthy"]
+    assert json.loads(waiting.communicate(timeout=TIMEOUT)[0])["healthy"]
     assert waiting.returncode == 0
 
 
@@ -182,7 +182,7 @@ def test_a_foreground_daemon_logs_to_stderr_and_stops_on_sigterm(cluster):
     assert "another process is using" in node.run("start", "--foreground", code=1).stderr
     daemon.terminate()
 
-    assert "INFO stopped" in daemon.communicate(timeout=PATIENCE)[1]
+    assert "INFO stopped" in daemon.communicate(timeout=TIMEOUT)[1]
     assert daemon.returncode == 0
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import statemachine as sm
-from tests.system.harness import PATIENCE
+from tests.system.harness import TIMEOUT
 
 COUNT_WHAT_IS_LEFT = """
 import asyncio, gc, json, sys, threading, psutil, statemachine as sm
@@ -71,7 +71,7 @@ def test_threads_share_a_client_and_lose_no_update(client):
 def test_a_job_is_submitted_awaited_and_read(client):
     job = client.jobs.submit(sm.Job(name="report", command='echo "$RAFTCTL_ITEM"', each=["a", "b"]))
 
-    assert client.jobs.wait(job.name, PATIENCE).completed == 2
+    assert client.jobs.wait(job.name, TIMEOUT).completed == 2
     assert [b"".join(client.jobs.output(task.id)) for task in client.jobs.tasks(job.name)] == [b"a\n", b"b\n"]
 
 
@@ -82,7 +82,7 @@ def test_a_wait_that_times_out_leaves_the_job_running(client, gate):
         client.jobs.wait("lengthy", timeout=0.05)
 
     gate.open()
-    assert client.jobs.wait("lengthy", PATIENCE).state == "succeeded"
+    assert client.jobs.wait("lengthy", TIMEOUT).state == "succeeded"
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_closed_client_says_so(client):
 def test_closing_leaves_no_thread_task_or_descriptor(node):
     command = [sys.executable, "-X", "dev", "-c", COUNT_WHAT_IS_LEFT, node.data_dir]
 
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
 
     assert "Warning" not in done.stderr and "Traceback" not in done.stderr, done.stderr
     before, after = json.loads(done.stdout)

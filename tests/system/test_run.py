@@ -3,7 +3,7 @@
 import json
 import os
 
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 
 
 def test_output_is_in_slot_order_though_the_first_slot_ends_last(node, tmp_path):
@@ -119,7 +119,7 @@ def test_a_node_takes_no_more_than_it_has_room_for(node, gate):
     assert "1 lacks 1 core that other tasks have taken" in job["reason"]
 
     gate.open()
-    assert json.loads(run.communicate(timeout=PATIENCE)[0])["completed"] == 3
+    assert json.loads(run.communicate(timeout=TIMEOUT)[0])["completed"] == 3
     assert {name for _, name, _ in gate.runs()} == {"n3"}
 
 
@@ -129,7 +129,7 @@ def test_a_job_that_fits_nowhere_says_why_it_waits(node):
     assert "3 nodes lack 900 TiB" in run.stderr.readline()
 
     node.run("job", "stop", "greedy")
-    assert "stopped after 0 of 1" in run.communicate(timeout=PATIENCE)[1]
+    assert "stopped after 0 of 1" in run.communicate(timeout=TIMEOUT)[1]
     assert run.returncode == 1
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.system.harness import PATIENCE
+from tests.system.harness import TIMEOUT
 from tests.system.terminal import Terminal, shown
 
 
@@ -11,7 +11,7 @@ def test_a_narrow_terminal_splits_no_name_id_or_address(node):
         for job in client.jobs.list():
             if job.running or not job.state.is_final:
                 client.jobs.stop(job.name)
-                client.jobs.wait(job.name, PATIENCE)
+                client.jobs.wait(job.name, TIMEOUT)
 
     assert shown(node, "node", "ls", columns=40).split() == node.run("node", "ls").stdout.split()
 

@@ -14,7 +14,7 @@ from transports.link import LinkClosed
 from transports.memory import MemoryLink
 
 
-class Desk:
+class Handlers:
     """Repeats what it is asked. It holds the question "wait" until released, and fails on "crash"."""
 
     def __init__(self):
@@ -43,8 +43,8 @@ class Desk:
 @contextlib.asynccontextmanager
 async def conversation(**far_options):
     near_link, far_link = MemoryLink.pair()
-    near, far, desk = Channel(near_link), Channel(far_link, **far_options), Desk()
-    async with running(near.run(Desk().answer)), running(far.run(desk.answer, desk.notices.put_nowait)):
+    near, far, desk = Channel(near_link), Channel(far_link, **far_options), Handlers()
+    async with running(near.run(Handlers().answer)), running(far.run(desk.answer, desk.notices.put_nowait)):
         yield near, far, desk
 
 
@@ -158,6 +158,6 @@ def test_no_frame_raises_out_of_the_channel(frame):
         _, link = MemoryLink.pair()
         link.deliver(frame)
         asyncio.get_running_loop().call_soon(link.close, "the test ended")
-        return await Channel(link).run(Desk().answer)
+        return await Channel(link).run(Handlers().answer)
 
     assert asyncio.run(why_it_ended()).startswith(("a malformed frame", "the test ended"))

@@ -197,7 +197,7 @@ async def test_plain_text_is_hung_up_on_and_the_port_serves_on(port):
 
 
 async def test_a_slow_frame_is_cut_but_a_link_that_is_idle_between_frames_is_not(port, monkeypatch):
-    monkeypatch.setattr(stream, "FRAME_PATIENCE", 0.01)
+    monkeypatch.setattr(stream, "FRAME_TIMEOUT", 0.01)
     async with port.open():
         idle = await port.dial()
         await port.far_end()
@@ -231,7 +231,7 @@ def test_a_dial_that_is_given_up_as_its_handshake_ends_leaves_uvloop_nothing_to_
 
             def connection_made(self, transport):
                 transport.abort()
-                context, (connection, _) = tls.stranger_context(new_key()), listener.accept()
+                context, (connection, _) = tls.unauthenticated_context(new_key()), listener.accept()
                 far_end = context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
                 opened.enter_context(far_end).setblocking(False)
                 with contextlib.suppress(ssl.SSLWantReadError):

@@ -7,7 +7,7 @@ from raftctl.cli.support import printing
 from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
 from statemachine.client.api.config import parse
 from statemachine.model.cluster.config import SETTINGS
-from statemachine.model.jobs.why import size_in_words
+from statemachine.model.jobs.why import format_size
 
 
 @click.group(cls=Group)
@@ -39,4 +39,4 @@ def set_setting(invocation: Invocation, name: str, value: str) -> None:
 
 
 def _in_words(setting: sm.Setting) -> str:
-    return size_in_words(int(setting.value)) if setting.unit == "bytes" else f"{setting.value:g}s"
+    return format_size(int(setting.value)) if setting.unit == "bytes" else f"{setting.value:g}s"

@@ -8,7 +8,7 @@ import statemachine as sm
 from raftctl.cli.support import names, printing, values
 from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
 from raftctl.cli.support.progress import ProgressBar
-from statemachine.model.jobs.why import size_in_words
+from statemachine.model.jobs.why import format_size
 
 _KINDS = click.Choice(["dir", "block", "shared"], case_sensitive=False)
 _HEADERS = ("NAME", "KIND", "NODE", "STATE", "JOB", "HOLDER", "TOKEN", "REASON")
@@ -57,7 +57,7 @@ def inspect(invocation: Invocation, name: str) -> None:
         "name": found.name,
         "kind": found.kind,
         "node": found.node,
-        "size": found.size and size_in_words(found.size),
+        "size": found.size and format_size(found.size),
         "path": found.path,
         "volume": found.volume,
         "state": found.state,
@@ -123,4 +123,4 @@ def _move(cluster: sm.Cluster, name: str, node: str) -> None:
 
 def _amounts(found: sm.DiskInfo) -> str:
     assert found.move is not None
-    return f"{size_in_words(found.move.copied)} of {size_in_words(found.move.total)}"
+    return f"{format_size(found.move.copied)} of {format_size(found.move.total)}"

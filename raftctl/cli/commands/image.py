@@ -8,7 +8,7 @@ import statemachine as sm
 from raftctl.cli.support import printing
 from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
 from raftctl.cli.support.progress import ProgressBar
-from statemachine.model.jobs.why import size_in_words
+from statemachine.model.jobs.why import format_size
 
 
 @click.group(cls=Group)
@@ -25,7 +25,7 @@ def push(invocation: Invocation, archive: str, name: str) -> None:
     bar = ProgressBar()
 
     def tell(sent: int, total: int) -> None:
-        bar.draw(name, sent, total, f"{size_in_words(sent)} of {size_in_words(total)}")
+        bar.draw(name, sent, total, f"{format_size(sent)} of {format_size(total)}")
 
     async def push_archive() -> sm.ImageInfo:
         async with invocation.connect_async() as cluster:
@@ -44,5 +44,5 @@ def list_images(invocation: Invocation) -> None:
     """List the images."""
     with invocation.connect() as cluster:
         found = cluster.images.list()
-    rows = [(each.name, each.digest[:19], size_in_words(each.size)) for each in found]
+    rows = [(each.name, each.digest[:19], format_size(each.size)) for each in found]
     invocation.show(found, lambda: printing.table(("NAME", "DIGEST", "SIZE"), rows))

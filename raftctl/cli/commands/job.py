@@ -10,7 +10,7 @@ import msgspec
 import statemachine as sm
 from raftctl.cli.commands.task import log_options
 from raftctl.cli.support import names, printing, values
-from raftctl.cli.support.following import STOP_PATIENCE, collect, conclude, showing_progress
+from raftctl.cli.support.following import STOP_TIMEOUT, collect, conclude, showing_progress
 from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
 from raftctl.cli.support.outputs import Outputs
 from raftctl.cli.support.printing import counted
@@ -98,7 +98,7 @@ def stop(invocation: Invocation, name: str) -> None:
         was_scheduled = cluster.jobs.inspect(name).next_run_at is not None
         found = cluster.jobs.stop(name)
         with contextlib.suppress(sm.Timeout, sm.Unavailable):  # The stop has committed either way.
-            found = cluster.jobs.wait(name, STOP_PATIENCE)
+            found = cluster.jobs.wait(name, STOP_TIMEOUT)
     message = f"Job {found.name} has {found.state}."
     if found.running:
         message += f" {found.running} of its tasks are in their grace period, or on nodes that are away."

@@ -14,7 +14,7 @@ from raftctl.cli.commands.status import await_health
 from raftctl.cli.support import printing, values
 from raftctl.cli.support.invocation import Command, Invocation, pass_invocation, require_node
 from raftctl.daemon import control
-from raftctl.daemon.config import Options, Orders, Progress, Ready
+from raftctl.daemon.config import DaemonConfig, Options, Progress, Ready
 from statemachine.client.api.nodes import DRAIN_DEADLINE
 from statemachine.client.jobspec.text_files import decode
 from statemachine.client.rpc.connection import dialling_for
@@ -24,8 +24,8 @@ from statemachine.protocol.handshake import OPERATOR
 from statemachine.protocol.join_code import JoinCode
 from transports.address import Address, ListenAddress
 
-_QUORUM_PATIENCE = 5.0
-_CATCH_UP_PATIENCE = 600.0
+_QUORUM_TIMEOUT = 5.0
+_CATCH_UP_TIMEOUT = 600.0
 _IF_DATA_IS_LOST = " If this was a manager whose data is lost, first run `raftctl node rm` for it on another manager."
 
 
@@ -145,7 +145,7 @@ def _bring_up(
 ) -> None:
     invocation = invocation.local()
     directory = invocation.directory
-    orders = Orders(
+    orders = DaemonConfig(
         action=action,
         data_dir=str(directory.path),
         request_timeout=invocation.request_timeout,
@@ -169,9 +169,9 @@ def _bring_up(
         return
     was_running = directory.is_in_use()
     if was_running:
-        ready = await_health(invocation, _QUORUM_PATIENCE).healthy
+        ready = await_health(invocation, _QUORUM_TIMEOUT).healthy
     else:
-        ready = control.launch(orders, _CATCH_UP_PATIENCE if is_new else _QUORUM_PATIENCE)
+        ready = control.launch(orders, _CATCH_UP_TIMEOUT if is_new else _QUORUM_TIMEOUT)
     with dialling_for(OPERATOR), invocation.connect() as cluster:
         status = cluster.status()
         invite = cluster.nodes.invite() if is_new and action == "bootstrap" else None
@@ -206,7 +206,7 @@ def _waiting(status: sm.Status) -> str:
     return cause.removeprefix("this node is ") if cause.startswith("this node is waiting") else f"waiting: {cause}"
 
 
-def _run_here(orders: Orders, is_new: bool) -> None:
+def _run_here(orders: DaemonConfig, is_new: bool) -> None:
     from raftctl.daemon import event_loop
     from raftctl.daemon.main import serve
 

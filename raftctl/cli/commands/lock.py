@@ -11,7 +11,7 @@ import click
 import statemachine as sm
 from raftctl.cli.support import printing, usage, values
 from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
-from raftctl.runner.linux.locked_command import Tethered
+from raftctl.runner.linux.locked_command import LockedCommand
 from statemachine.client.api.sessions import MARGIN
 from statemachine.runtime.concurrency import race, running
 
@@ -78,7 +78,7 @@ async def _explain_wait(cluster: sm.AsyncCluster, name: str) -> None:
 
 async def _run(command: tuple[str, ...], held: sm.AsyncHeld, grace: float) -> int:
     try:
-        child = Tethered(command, os.environ | {"RAFTCTL_FENCE": str(held.token)})
+        child = LockedCommand(command, os.environ | {"RAFTCTL_FENCE": str(held.token)})
     except OSError as error:
         missing = isinstance(error, FileNotFoundError)
         printing.error(f"cannot run {command[0]}: {'command not found' if missing else error.strerror}")

@@ -14,7 +14,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli.support import names, outputs, printing, values
-from raftctl.cli.support.following import STOP_PATIENCE, collect, conclude, showing_progress
+from raftctl.cli.support.following import STOP_TIMEOUT, collect, conclude, showing_progress
 from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
 from raftctl.cli.support.progress import ProgressBar
 from raftctl.cli.support.streaming import Copier
@@ -194,7 +194,7 @@ async def _follow(
         except (sm.Unavailable, sm.OutcomeUnknown) as error:
             raise sm.OutcomeUnknown(f"{error}\nThe job may go on. Run `raftctl job stop {job.name}`.") from None
         with contextlib.suppress(sm.Timeout, sm.Unavailable):
-            await cluster.jobs.wait(job.name, STOP_PATIENCE)
+            await cluster.jobs.wait(job.name, STOP_TIMEOUT)
     elif code > 128:
         printing.say(pick_up)
     return code

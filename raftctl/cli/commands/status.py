@@ -15,7 +15,7 @@ from statemachine.protocol.handshake import OPERATOR
 from statemachine.protocol.types import HealthCheck, LocalNode
 from statemachine.version import VERSION
 
-_ANSWER_PATIENCE = 3.0
+_ANSWER_TIMEOUT = 3.0
 _POLL = 0.1
 
 
@@ -29,10 +29,10 @@ def status(invocation: Invocation, wait: float) -> int:
     return 0 if found.healthy else 1
 
 
-def await_health(invocation: Invocation, patience: float) -> sm.Status:
-    """The status once it is healthy, or when `patience` has run out."""
-    deadline = time.monotonic() + patience
-    timeout = min(invocation.request_timeout, _ANSWER_PATIENCE)
+def await_health(invocation: Invocation, wait: float) -> sm.Status:
+    """The status once it is healthy, or when `wait` has run out."""
+    deadline = time.monotonic() + wait
+    timeout = min(invocation.request_timeout, _ANSWER_TIMEOUT)
     while True:
         is_last = time.monotonic() >= deadline
         try:

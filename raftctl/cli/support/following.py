@@ -14,7 +14,7 @@ from statemachine.client.api.results import Fetched
 from statemachine.model.jobs.why import is_failure
 from statemachine.runtime.concurrency import running
 
-STOP_PATIENCE = 15.0
+STOP_TIMEOUT = 15.0
 """A task's grace period, and a little more."""
 _FAILURES_LISTED = 20
 _WAIT_CHECK = 2.0

@@ -14,7 +14,7 @@ from raftctl.cli.support.invocation import Invocation
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-_PATIENCE = 1.0
+_TIMEOUT = 1.0
 _MOST_KEYS = 200
 _NEEDS_NO_QUOTES = re.compile(r"[\w./@%+-]+", re.ASCII)
 """A shell puts a completion on the command line as it is, where anything else could become code."""
@@ -27,7 +27,7 @@ class _Name(click.types.StringParamType):
     def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> "list[CompletionItem]":
         from click.shell_completion import CompletionItem
 
-        invocation = replace(ctx.find_root().ensure_object(Invocation), request_timeout=_PATIENCE)
+        invocation = replace(ctx.find_root().ensure_object(Invocation), request_timeout=_TIMEOUT)
         with contextlib.suppress(sm.Error), invocation.connect() as cluster:
             found = filter(_NEEDS_NO_QUOTES.fullmatch, self._find(cluster, incomplete))
             return [CompletionItem(name) for name in found if name.startswith(incomplete)]

@@ -16,7 +16,7 @@ _CONFIGURE, _GET_FREE = 0x4C0A, 0x4C82
 _AUTOCLEAR = 4
 _STATUS = struct.Struct("52xI176x")
 """`struct loop_info64`, with only its flags."""
-_DETACH_PATIENCE = 5.0
+_DETACH_TIMEOUT = 5.0
 """A busy kernel, or udev's probing, can keep a device for seconds. Past this, a drain counts the disk as stuck."""
 _POLL = 0.01
 _TRIES = 64
@@ -25,7 +25,7 @@ _TRIES = 64
 @contextlib.contextmanager
 def exclusively(image: Path) -> Iterator[int]:
     """The image, open and locked. A device lets go of it a moment after its last unmount."""
-    descriptor, deadline = os.open(image, os.O_RDWR), time.monotonic() + _DETACH_PATIENCE
+    descriptor, deadline = os.open(image, os.O_RDWR), time.monotonic() + _DETACH_TIMEOUT
     try:
         while not _lock(descriptor):
             if time.monotonic() > deadline:

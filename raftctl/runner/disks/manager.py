@@ -6,12 +6,12 @@ from functools import partial
 from loguru import logger
 
 from raftctl.runner.disks import shared, transfer
-from raftctl.runner.disks.mounts import Tenancy
+from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.disks.volumes import Volumes
-from raftctl.runner.disks.workers import run_errands
+from raftctl.runner.disks.workers import run_workers
 from raftctl.runner.errors import back_offs, cause_of
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Rejected
 from statemachine.model.disks import records as disks
 from statemachine.model.disks.provisioning import VolumeReport
@@ -25,17 +25,17 @@ _AT_ONCE = 2
 """So many are filled, and so many more made or deleted. Each may hold one of the daemon's threads for minutes."""
 
 
-class Steward:
-    def __init__(self, caller: Caller, node_name: str, volumes: Volumes, tenancy: Tenancy) -> None:
-        self._caller, self._node_name, self._volumes, self._tenancy = caller, node_name, volumes, tenancy
+class VolumeManager:
+    def __init__(self, caller: Caller, node_name: str, volumes: Volumes, mount_manager: MountManager) -> None:
+        self._caller, self._node_name, self._volumes, self._mount_manager = caller, node_name, volumes, mount_manager
         self._copies, self._chores = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
 
     async def run(self, node_id: str) -> None:
         updates = self._caller.follow(disks.by_node, node_id)
-        await run_errands(updates, lambda volume: volume.state if volume.state in _VERBS else None, self._see_to)
+        await run_workers(updates, lambda volume: volume.state if volume.state in _VERBS else None, self._see_to)
 
     async def _see_to(self, volume: Volume) -> None:
-        told = volume.trouble
+        told = volume.error
         for pause in back_offs():
             try:
                 await self._act_on(volume)
@@ -43,7 +43,7 @@ class Steward:
             except (OSError, Rejected) as error:
                 if told != (told := f"{self._node_name} cannot {_VERBS[volume.state]}: {cause_of(error)}"):
                     logger.warning("a volume is in trouble", disk=volume.disk, cause=told)
-                    await self._report(VolumeReport(volume.id, volume.state, trouble=told))
+                    await self._report(VolumeReport(volume.id, volume.state, error=told))
             await asyncio.sleep(pause)
         logger.info("a volume was seen to", disk=volume.disk, volume=volume.id, was=str(volume.state))
         await self._report(VolumeReport(volume.id, volume.state, is_done=True))
@@ -64,7 +64,7 @@ class Steward:
             async with self._chores:
                 await off_loop(self._volumes.create, volume.id, volume.shape)
         elif volume.state is VolumeState.DOOMED:
-            await self._tenancy.unmount(volume.id)
+            await self._mount_manager.unmount(volume.id)
             async with self._chores:
                 await off_loop(self._volumes.delete, volume.id)
         else:
@@ -73,4 +73,4 @@ class Steward:
                 await transfer.receive(self._caller, self._volumes, volume, volume.source, tell)
 
     async def _report(self, report: VolumeReport) -> None:
-        await insist(partial(self._caller.request, ReportVolume(report)))
+        await retry(partial(self._caller.request, ReportVolume(report)))

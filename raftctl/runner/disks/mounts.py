@@ -11,16 +11,16 @@ from loguru import logger
 
 from raftctl.runner.disks import shared
 from raftctl.runner.disks.volumes import Volumes
-from raftctl.runner.disks.workers import run_errands
+from raftctl.runner.disks.workers import run_workers
 from raftctl.runner.errors import back_offs, cause_of
-from raftctl.runner.task_directory import Fence, Launch, User
+from raftctl.runner.task_directory import Launch, LaunchFence, LaunchUser
 from statemachine.client.api.sessions import suspend_aware_clock
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Conflict
 from statemachine.model.disks import leases
 from statemachine.model.disks.leases import Lease, LeaseState
-from statemachine.node.lease_renewer import TermKeeper
+from statemachine.node.lease_renewer import LeaseRenewer
 from statemachine.protocol.requests.cluster import ReportMount, ReportUnmount
 from statemachine.runtime.concurrency import Signal, off_loop, race
 
@@ -30,12 +30,12 @@ _LONGEST_WARNING, _LAST_MOMENT = 0.15, 0.025
 
 @dataclass
 class _Tenant:
-    keeper: TermKeeper
+    keeper: LeaseRenewer
     renewing: "asyncio.Task[None] | None" = None
     volumes: list[str] = field(default_factory=list)
 
 
-class Tenancy:
+class MountManager:
     def __init__(self, caller: Caller, node_name: str, volumes: Volumes) -> None:
         self._caller, self._node_name, self._volumes = caller, node_name, volumes
         self._tenants: dict[str, _Tenant] = {}
@@ -56,7 +56,7 @@ class Tenancy:
                 self._changed.fire()
                 yield rows
 
-        releasing = run_errands(
+        releasing = run_workers(
             updates(), lambda each: each.token if each.state is LeaseState.RELEASING else None, self._release
         )
         await race(releasing, self._unmount_unleased())
@@ -67,7 +67,7 @@ class Tenancy:
             tenant = self._admit(launch.task)
             tenant.volumes, tenant.renewing = launch.volumes, self._caller.spawn(tenant.keeper.keep)
 
-    async def take(self, task: str, user: User | None) -> list[tuple[Lease, Path]]:
+    async def take(self, task: str, user: LaunchUser | None) -> list[tuple[Lease, Path]]:
         """Mount a task's disks, and say where each is."""
         tenant = self._admit(task)
         holding = await tenant.keeper.claim()
@@ -79,12 +79,12 @@ class Tenancy:
         tenant.volumes = wanted
         return [(lease, await self._mount(lease, user)) for lease in holding.leases]
 
-    def fence(self, task: str, grace: float) -> Fence | None:
+    def fence(self, task: str, grace: float) -> LaunchFence | None:
         keeper = self._tenants[task].keeper
         if keeper.good_until is None:
             return None
         last_moment = min(0.5, keeper.ttl * _LAST_MOMENT)
-        return Fence(keeper.good_until, last_moment + min(grace, keeper.ttl * _LONGEST_WARNING), last_moment)
+        return LaunchFence(keeper.good_until, last_moment + min(grace, keeper.ttl * _LONGEST_WARNING), last_moment)
 
     async def pass_on_renewals(self, task: str, extend: Callable[[float], None]) -> None:
         """For as long as it runs."""
@@ -101,9 +101,9 @@ class Tenancy:
             self._vacated.update(tenant.volumes)
             self._changed.fire()
 
-    async def unmount(self, volume: str, patience: float | None = None) -> None:
+    async def unmount(self, volume: str, timeout: float | None = None) -> None:
         """Once no task has it, and none can take it meanwhile. Raises `OSError`."""
-        if not await self._changed.until(partial(self._is_vacant, volume), patience):
+        if not await self._changed.until(partial(self._is_vacant, volume), timeout):
             raise OSError(errno.EBUSY, "a task is still using it")
         self._unmounting.add(volume)
         self._vacated.discard(volume)
@@ -113,44 +113,44 @@ class Tenancy:
             self._unmounting.remove(volume)
             self._changed.fire()
 
-    async def prolong_terms(self, patience: float) -> None:
-        await asyncio.gather(*(each.keeper.prolong(patience) for each in self._tenants.values() if each.keeper.ttl))
+    async def extend_leases(self, timeout: float) -> None:
+        await asyncio.gather(*(each.keeper.prolong(timeout) for each in self._tenants.values() if each.keeper.ttl))
 
     async def await_releases(self, timeout: float) -> None:
         await self._changed.until(lambda: not self._leases, timeout)
 
     def _admit(self, task: str) -> _Tenant:
-        return self._tenants.setdefault(task, _Tenant(TermKeeper(self._caller, task, suspend_aware_clock)))
+        return self._tenants.setdefault(task, _Tenant(LeaseRenewer(self._caller, task, suspend_aware_clock)))
 
     def _is_vacant(self, volume: str) -> bool:
         return volume not in self._unmounting and all(volume not in each.volumes for each in self._tenants.values())
 
-    async def _mount(self, lease: Lease, user: User | None) -> Path:
-        trouble = None
+    async def _mount(self, lease: Lease, user: LaunchUser | None) -> Path:
+        reason = None
         try:
             if lease.volume:
                 path = await off_loop(self._volumes.mount, lease.volume, lease.shape, user)
             else:
                 path = await shared.require(lease.shape.path or "")
         except OSError as error:
-            trouble = f"{self._node_name} cannot mount disk {lease.disk}: {cause_of(error)}"
-        if trouble or lease.had_trouble:
-            await insist(partial(self._caller.request, ReportMount(lease.disk, lease.token, trouble)))
-        if trouble:
-            raise Conflict(trouble)
+            reason = f"{self._node_name} cannot mount disk {lease.disk}: {cause_of(error)}"
+        if reason or lease.had_error:
+            await retry(partial(self._caller.request, ReportMount(lease.disk, lease.token, reason)))
+        if reason:
+            raise Conflict(reason)
         return path
 
     async def _release(self, lease: Lease) -> None:
         if lease.token in self.left_to_lapse:
             return
         await self._changed.until(lambda: lease.task not in self._tenants)
-        told = lease.trouble
+        told = lease.error
         for pause in back_offs():
-            trouble = await self._try_unmount(lease.volume) if lease.volume else None
-            if trouble is None or told != (told := trouble):
-                logger.info("releasing a lease", disk=lease.disk, token=lease.token, obstacle=trouble)
-                await insist(partial(self._caller.request, ReportUnmount(lease.disk, lease.token, trouble)))
-            if trouble is None:
+            error = await self._try_unmount(lease.volume) if lease.volume else None
+            if error is None or told != (told := error):
+                logger.info("releasing a lease", disk=lease.disk, token=lease.token, obstacle=error)
+                await retry(partial(self._caller.request, ReportUnmount(lease.disk, lease.token, error)))
+            if error is None:
                 return
             await asyncio.sleep(pause)
 
@@ -163,8 +163,8 @@ class Tenancy:
 
         while True:
             await self._changed.until(unleased)
-            if (volume := unleased()) and (trouble := await self._try_unmount(volume)):
-                logger.warning("a volume stays mounted", volume=volume, cause=trouble)
+            if (volume := unleased()) and (error := await self._try_unmount(volume)):
+                logger.warning("a volume stays mounted", volume=volume, cause=error)
 
     async def _try_unmount(self, volume: str) -> str | None:
         try:

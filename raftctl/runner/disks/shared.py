@@ -8,7 +8,7 @@ from pathlib import Path
 
 from statemachine.runtime.threads import DaemonThreads
 
-_PATIENCE = 20.0
+_TIMEOUT = 20.0
 _looks: dict[str, concurrent.futures.Future[str | None]] = {}
 """A path that hangs takes one thread, however often it is asked for, and none from the pool that other work needs."""
 
@@ -19,10 +19,10 @@ async def require(path: str) -> Path:
     if path not in _looks:
         _looks[path] = DaemonThreads().submit(_resolve, path)
     try:
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_TIMEOUT):
             real = await asyncio.wrap_future(_looks[path])
     except TimeoutError:
-        raise OSError(errno.EIO, f"{path} has not answered for {_PATIENCE:g}s") from None
+        raise OSError(errno.EIO, f"{path} has not answered for {_TIMEOUT:g}s") from None
     if real is None:
         raise FileNotFoundError(errno.ENOENT, f"there is no directory {path}")
     if Path(real) != Path(path):  # The cluster keeps disks apart by comparing their paths as text.

@@ -11,12 +11,12 @@ import msgspec
 import zstandard
 
 from raftctl.runner.disks import trees
-from raftctl.runner.disks.mounts import Tenancy
+from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.disks.volumes import IMAGE, Volumes, reserve
 from raftctl.runner.errors import cause_of
 from raftctl.runner.linux import libc
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Conflict, NotFound
 from statemachine.model.disks.records import Source, Volume
 from statemachine.protocol.requests.cluster import ReadVolume, VolumePage
@@ -27,14 +27,14 @@ FORMAT = 1
 """The first byte of each page. It covers the parts in `trees`, their digest, and what a volume's folder holds."""
 _PAGE_BYTES = 2**20
 """Pages share links with Raft and with renewals, so none may take long."""
-_PAGE_PATIENCE = 120.0
-_IDLE = 2 * _PAGE_PATIENCE
-_VACANCY_PATIENCE = _PAGE_PATIENCE / 2
+_PAGE_TIMEOUT = 120.0
+_IDLE = 2 * _PAGE_TIMEOUT
+_VACANCY_TIMEOUT = _PAGE_TIMEOUT / 2
 
 
 class _Reading:
     def __init__(self, top: Path) -> None:
-        self._parts, self._digest = trees.read(top), trees.Digest()
+        self._parts, self._digest = trees.read(top), trees.TreeDigest()
         self._copied, self._total = 0, trees.measure(top)
         self._number, self._last = -1, VolumePage(b"", 0, 0, None)
 
@@ -61,8 +61,8 @@ class _Reading:
 
 
 class Sender:
-    def __init__(self, volumes: Volumes, tenancy: Tenancy) -> None:
-        self._volumes, self._tenancy = volumes, tenancy
+    def __init__(self, volumes: Volumes, mount_manager: MountManager) -> None:
+        self._volumes, self._mount_manager = volumes, mount_manager
         self._readings: dict[str, tuple[_Reading, asyncio.TimerHandle]] = {}
         self._turn = asyncio.Lock()
 
@@ -70,7 +70,7 @@ class Sender:
         """A task may have the volume: if the request has outlived its move, or a restore has forgotten the task."""
         try:
             if request.page == 0:
-                await self._tenancy.unmount(request.volume, _VACANCY_PATIENCE)
+                await self._mount_manager.unmount(request.volume, _VACANCY_TIMEOUT)
             async with self._turn:
                 return await self._page(request)
         except OSError as error:
@@ -99,10 +99,10 @@ async def receive(
     caller: Caller, volumes: Volumes, volume: Volume, source: Source, tell: Callable[[int, int], Awaitable[None]]
 ) -> None:
     """Fill a volume. Once it is there it has been verified, and may have become the disk's only copy."""
-    patient = caller.options(timeout=_PAGE_PATIENCE)
+    patient = caller.options(timeout=_PAGE_TIMEOUT)
 
     async def ask(page: int) -> VolumePage:
-        answer = await insist(partial(patient.request, ReadVolume(source.node, source.volume, volume.id, page)))
+        answer = await retry(partial(patient.request, ReadVolume(source.node, source.volume, volume.id, page)))
         if (found := int.from_bytes(answer.data[:1])) != FORMAT:
             raise Conflict(f"it is sent in format {found}, and this node reads {FORMAT}. Upgrade raftctl on this node")
         return answer
@@ -124,15 +124,15 @@ async def receive(
 
 
 @contextlib.contextmanager
-def _writing(draft: Path) -> Iterator[trees.Writer]:
+def _writing(draft: Path) -> Iterator[trees.TreeWriter]:
     try:
-        with contextlib.closing(trees.Writer(draft)) as writer:
+        with contextlib.closing(trees.TreeWriter(draft)) as writer:
             yield writer
     except (ValueError, msgspec.DecodeError, frames.FrameError) as error:
         raise Conflict(f"what was sent is refused: {error}") from None
 
 
-def _write(writer: trees.Writer, data: bytes) -> None:
+def _write(writer: trees.TreeWriter, data: bytes) -> None:
     writer.write(trees.decode(frames.inflate(data[1:], frames.MAX_FRAME)))
 
 

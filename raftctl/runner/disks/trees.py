@@ -24,7 +24,7 @@ _ZEROS = bytes(_BLOCK)
 _OF_THE_HOST = "security.selinux"
 
 
-class Entry(msgspec.Struct, array_like=True, tag=0):
+class TreeEntry(msgspec.Struct, array_like=True, tag=0):
     path: bytes
     """Empty for the top."""
     kind: Kind
@@ -45,16 +45,16 @@ class Extent(msgspec.Struct, array_like=True, tag=1):
     data: bytes
 
 
-Part = Entry | Extent
+Part = TreeEntry | Extent
 decode = msgspec.msgpack.Decoder(list[Part]).decode
 
 
-class Digest:
+class TreeDigest:
     def __init__(self) -> None:
         self._hash = blake2b()
 
     def add(self, part: Part) -> None:
-        if isinstance(part, Entry):
+        if isinstance(part, TreeEntry):
             self._hash.update(msgspec.msgpack.encode((part.path, part.kind, part.mode, part.size, part.target)))
             return
         for at in range(0, len(part.data), _BLOCK):
@@ -66,7 +66,7 @@ class Digest:
 
 
 def digest_of(top: Path) -> str:
-    digest = Digest()
+    digest = TreeDigest()
     for part in read(top):
         digest.add(part)
     return digest.text()
@@ -92,7 +92,7 @@ def read(top: Path) -> Generator[Part, None, None]:
                         yield Extent(offset, os.pread(file.fileno(), min(_READ, end - offset), offset))
 
 
-def _entries(top: Path) -> Iterator[Entry]:
+def _entries(top: Path) -> Iterator[TreeEntry]:
     """Each folder before what is in it, by name. A socket means nothing without its listener, and is left out."""
     pending, first_names = [b""], dict[tuple[int, int], bytes]()
     while pending:
@@ -103,7 +103,7 @@ def _entries(top: Path) -> Iterator[Entry]:
             raise OSError(errno.EPERM, "it is a device", whole)
         uid = None if found.st_uid == os.geteuid() else found.st_uid
         gid = None if found.st_gid == os.getegid() else found.st_gid
-        entry = Entry(path, kind, stat.S_IMODE(found.st_mode), uid, gid, found.st_mtime_ns)
+        entry = TreeEntry(path, kind, stat.S_IMODE(found.st_mode), uid, gid, found.st_mtime_ns)
         if kind == "folder":
             pending += (os.path.join(path, name) for name in sorted(os.listdir(whole), reverse=True))
         elif found.st_nlink > 1 and (first := first_names.setdefault((found.st_dev, found.st_ino), path)) != path:
@@ -140,17 +140,17 @@ def _ranges(file: int, size: int) -> Iterator[tuple[int, int]]:
         yield data - data % _BLOCK, end
 
 
-class Writer:
+class TreeWriter:
     """Fills an empty directory. It writes only in folders that it has made itself, so no link can lead it out."""
 
     def __init__(self, top: Path) -> None:
         self._top = top
-        self._folders: dict[bytes, Entry] = {}
-        self._file: tuple[Entry, int] | None = None
+        self._folders: dict[bytes, TreeEntry] = {}
+        self._file: tuple[TreeEntry, int] | None = None
 
     def write(self, parts: list[Part]) -> None:
         for part in parts:
-            if isinstance(part, Entry):
+            if isinstance(part, TreeEntry):
                 self._end_file()
                 self._make(part)
             elif self._file is None or part.offset + len(part.data) > self._file[0].size:
@@ -172,7 +172,7 @@ class Writer:
             os.close(self._file[1])
             self._file = None
 
-    def _make(self, entry: Entry) -> None:
+    def _make(self, entry: TreeEntry) -> None:
         if (entry.path, entry.kind) == (b"", "folder") and not self._folders:
             self._folders[b""] = entry
             return
@@ -201,7 +201,7 @@ class Writer:
             _describe(_join(self._top, entry.path), entry)
 
 
-def _describe(path: bytes, entry: Entry) -> None:
+def _describe(path: bytes, entry: TreeEntry) -> None:
     """The owner goes first, because a change of it clears set-user-ID bits and capabilities."""
     uid, gid = os.geteuid() if entry.uid is None else entry.uid, os.getegid() if entry.gid is None else entry.gid
     os.chown(path, uid, gid, follow_symlinks=False)

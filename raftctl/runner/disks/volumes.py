@@ -13,9 +13,9 @@ from pathlib import Path
 from raftctl.runner.disks import loop
 from raftctl.runner.linux import mounts
 from raftctl.runner.supervisor import usage
-from raftctl.runner.task_directory import User, remove_tree
-from statemachine.model.disks.records import Shape
-from statemachine.model.jobs.why import size_in_words
+from raftctl.runner.task_directory import LaunchUser, remove_tree
+from statemachine.model.disks.records import DiskSpec
+from statemachine.model.jobs.why import format_size
 from statemachine.runtime import files
 
 MOUNTS = Path("/run/raftctl/disks")
@@ -31,7 +31,7 @@ class Volumes:
         """A directory: what a dir disk holds, or else the image of a block disk."""
         return self._root / volume
 
-    def create(self, volume: str, shape: Shape) -> None:
+    def create(self, volume: str, shape: DiskSpec) -> None:
         if not self.is_committed(volume):
             draft = self.begin(volume, shape.size)
             if shape.kind == "block":
@@ -46,7 +46,7 @@ class Volumes:
         self.discard_draft(volume)
         total, _, free = shutil.disk_usage(self._root)
         if size > (room := max(0, free - usage.Level(usage.BYTES, free, total).low)):  # Or it could start no task.
-            raise OSError(errno.ENOSPC, f"it takes {size_in_words(size)}, and there is room for {size_in_words(room)}")
+            raise OSError(errno.ENOSPC, f"it takes {format_size(size)}, and there is room for {format_size(room)}")
         (draft := self._draft(volume)).mkdir(mode=0o755)
         return draft
 
@@ -71,7 +71,7 @@ class Volumes:
             raise OSError(errno.EBUSY, "something is mounted in it, and would be emptied too", inner)
         remove_tree(self.path(volume))
 
-    def mount(self, volume: str, shape: Shape, user: User | None) -> Path:
+    def mount(self, volume: str, shape: DiskSpec, user: LaunchUser | None) -> Path:
         """Where a task finds it. Its top is handed to the task's `user`, if that is another than the daemon's."""
         path, point = self.require(volume), MOUNTS / volume
         if shape.kind == "dir" and user is None:

@@ -9,7 +9,7 @@ from statemachine.runtime.concurrency import race, stop
 R = TypeVar("R")
 
 
-async def run_errands(
+async def run_workers(
     updates: AsyncIterator[dict[str, R]], purpose: Callable[[R], Hashable | None], work: Callable[[R], Awaitable[None]]
 ) -> None:
     """A record whose `purpose` changes has its errand stopped, and the next begins when that has ended."""

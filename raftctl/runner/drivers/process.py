@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from raftctl.runner.linux.cgroups import Cgroups
 from raftctl.runner.spawner import inherited_environment
-from raftctl.runner.task_directory import Launch, TaskDirectory, User
+from raftctl.runner.task_directory import Launch, LaunchUser, TaskDirectory
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.kernel.commands import P, Query, T
 from statemachine.kernel.errors import Conflict, NotFound
 from statemachine.model.disks.leases import Lease
@@ -26,9 +26,9 @@ async def read_job(caller: Caller, query: Query[P, T], /, *args: P.args, **kwarg
     A stale read nearly always has it. But this node may have been promoted since, and its own replica be catching up.
     """
     try:
-        return await insist(lambda: caller.read_stale(query, *args, **kwargs))
+        return await retry(lambda: caller.read_stale(query, *args, **kwargs))
     except NotFound:
-        return await insist(lambda: caller.read(query, *args, **kwargs))
+        return await retry(lambda: caller.read(query, *args, **kwargs))
 
 
 class Order(NamedTuple):
@@ -41,7 +41,7 @@ class Order(NamedTuple):
 class Driver:
     """Each is told of every task, and minds only its own."""
 
-    def user(self, spec: JobSpec) -> User | None:
+    def user(self, spec: JobSpec) -> LaunchUser | None:
         """The other user of this machine that the task runs as, if any."""
         return None
 
@@ -68,7 +68,7 @@ class ProcessDriver(Driver):
     def __init__(self, cgroups: Cgroups) -> None:
         self._cgroups, self._inherited = cgroups, inherited_environment()
 
-    def user(self, spec: JobSpec) -> User | None:
+    def user(self, spec: JobSpec) -> LaunchUser | None:
         if spec.user is None:
             return None
         try:
@@ -79,7 +79,7 @@ class ProcessDriver(Driver):
             return None
         if os.geteuid():
             raise Conflict(f"only a daemon that runs as root can run a task as {spec.user}")
-        return User(account.pw_uid, account.pw_gid, os.getgrouplist(account.pw_name, account.pw_gid))
+        return LaunchUser(account.pw_uid, account.pw_gid, os.getgrouplist(account.pw_name, account.pw_gid))
 
     async def prepare(self, order: Order, launch: Launch) -> Launch:
         login = {}

@@ -15,7 +15,7 @@ _SYSTEM = "/usr/local/sbin", "/usr/sbin", "/sbin"
 _PLUGINS = "/opt/cni/bin", "/usr/libexec/cni", "/usr/lib/cni"
 
 
-class Failed(Conflict):
+class ProgramFailed(Conflict):
     """A program could not be run, or ended badly. The message is its own last words."""
 
     stdout = b""
@@ -55,12 +55,12 @@ class Programs:
                     start_new_session=True,
                 )
         except OSError as error:
-            raise Failed(f"cannot run {name}: {error.strerror}") from None
+            raise ProgramFailed(f"cannot run {name}: {error.strerror}") from None
         try:
             async with asyncio.timeout(timeout):
                 output, complaints = await process.communicate()
         except TimeoutError:
-            raise Failed(f"{name} did not end within {timeout:g}s") from None
+            raise ProgramFailed(f"{name} did not end within {timeout:g}s") from None
         finally:
             if process.returncode is None:
                 with contextlib.suppress(OSError):
@@ -69,7 +69,7 @@ class Programs:
         if process.returncode:
             lines = complaints.strip().splitlines() if name == "ctr" else [complaints or output or b""]
             words = " ".join(b"".join(lines[-1:]).decode(errors="replace").split())
-            failure = Failed(
+            failure = ProgramFailed(
                 words.removeprefix(f"{name}: ")[:400] or f"{name} ended with exit code {process.returncode}"
             )
             failure.stdout = output or b""

@@ -5,14 +5,14 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from raftctl.runner.drivers.fingerprint import Abilities
+from raftctl.runner.drivers.fingerprint import DriverStatuses
 from raftctl.runner.drivers.process import Driver, Order
 from raftctl.runner.drivers.programs import Programs
 from raftctl.runner.task_directory import Launch
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import NotFound
-from statemachine.model.cluster.nodes import Ability
+from statemachine.model.cluster.nodes import DriverStatus
 from statemachine.model.containers import registries
 from statemachine.model.containers.image_names import CLUSTER_HOST
 from statemachine.protocol.requests.cluster import CertifyRegistry
@@ -26,17 +26,19 @@ _SCRIPT = f'REGISTRY_HTTP_ADDR="$1:${registries.PORT.variable}" exec "$0" serve 
 
 
 class RegistryDriver(Driver):
-    def __init__(self, caller: Caller, programs: Programs, abilities: Abilities, listen_host: str) -> None:
+    def __init__(self, caller: Caller, programs: Programs, driver_statuses: DriverStatuses, listen_host: str) -> None:
         self._caller, self._host = caller, f"[{listen_host}]" if ":" in listen_host else listen_host
         self._program = programs.find("registry") or programs.find("docker-registry")
-        abilities.set(Ability("registry", "ready") if self._program else Ability("registry", "lacking", _MISSING))
+        driver_statuses.set(
+            DriverStatus("registry", "ready") if self._program else DriverStatus("registry", "lacking", _MISSING)
+        )
 
     async def prepare(self, order: Order, launch: Launch) -> Launch:
         if self._program is None:
             raise NotFound(_MISSING)
         key = certificates.new_key()
         request = CertifyRegistry(launch.task, certificates.public_key(key))
-        certificate, authority = await insist(partial(self._caller.request, request))
+        certificate, authority = await retry(partial(self._caller.request, request))
         # No server hands out passes, so the realm leads nowhere: a client without one is turned away.
         passes = {"realm": "raftctl", "service": CLUSTER_HOST, "issuer": CLUSTER_HOST, "rootcertbundle": "ca.crt"}
         config = {

@@ -14,17 +14,17 @@ from raftctl.runner.linux.exits import await_exit
 from raftctl.runner.sending import send
 from raftctl.runner.supervisor import oom, protocol, tree
 from raftctl.runner.task_directory import Launch
-from statemachine.model.jobs.service_spec import Health
+from statemachine.model.jobs.service_spec import HealthSpec
 from transports import tls
 from transports.address import Address
 
 _STATUS_LINE = re.compile(rb"HTTP/[0-9.]+ ([0-9]{3})")
-_MAX_BODY, _BODY_PATIENCE = 2**16, 0.1
+_MAX_BODY, _BODY_TIMEOUT = 2**16, 0.1
 _KILL_INTERVAL = 0.05
 _NOT_HTTP = "the answer is not HTTP"
 
 
-async def check_port(address: Address, health: Health) -> str | None:
+async def check_port(address: Address, health: HealthSpec) -> str | None:
     what = f"GET {health.path}" if health.path else f"port {health.port}"
     try:
         async with asyncio.timeout(health.timeout):
@@ -44,12 +44,12 @@ async def _get(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, addre
     if (status := _STATUS_LINE.match(await reader.readline())) is None:
         return _NOT_HTTP
     with contextlib.suppress(OSError, asyncio.IncompleteReadError):  # Hanging up first would put errors in its log.
-        async with asyncio.timeout(_BODY_PATIENCE):
+        async with asyncio.timeout(_BODY_TIMEOUT):
             await reader.readexactly(_MAX_BODY)
     return None if int(status[1]) < 400 else f"status {int(status[1])}"
 
 
-async def check_in_container(launch: Launch, runc_pid: int, top: Path, health: Health) -> str | None:
+async def check_in_container(launch: Launch, runc_pid: int, top: Path, health: HealthSpec) -> str | None:
     """runc knows the container only from within its own namespaces."""
     assert launch.container is not None
     enter = "nsenter", "--target", str(runc_pid), "--mount", "--pid", "--net"
@@ -57,7 +57,7 @@ async def check_in_container(launch: Launch, runc_pid: int, top: Path, health: H
     return await check_command(launch, {}, top, replace(health, command=(*enter, *run, *health.command)))
 
 
-async def check_command(launch: Launch, env: dict[str, str], work: Path, health: Health) -> str | None:
+async def check_command(launch: Launch, env: dict[str, str], work: Path, health: HealthSpec) -> str | None:
     """It runs as the task does, without its secrets or its limits."""
     user, silent = launch.user, subprocess.DEVNULL
     try:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from raftctl.runner.health import checks
 from raftctl.runner.task_directory import Launch, TaskDirectory
-from statemachine.model.jobs.tasks import Vitals
+from statemachine.model.jobs.tasks import HealthStatus
 from statemachine.runtime.concurrency import off_loop
 from transports.address import Address
 
@@ -20,11 +20,11 @@ SETTLING = 1.0
 _FIRST_PAUSE, _POLL = 0.05, 0.1
 _REPEAT = 5.0
 """The least time between two reports that say no more than another complaint, or the same again."""
-_UNLISTING_PATIENCE = 2.0
+_UNLISTING_TIMEOUT = 2.0
 _OPEN = {"01", "03", "08"}  # ESTABLISHED, SYN_RECV and CLOSE_WAIT
 
 
-class Warden:
+class HealthMonitor:
     """`known` gives what the cluster has of the task's health."""
 
     def __init__(
@@ -32,8 +32,8 @@ class Warden:
         directory: TaskDirectory,
         launch: Launch,
         pid: int,
-        known: Callable[[], Vitals | None],
-        report: Callable[[Vitals], None],
+        known: Callable[[], HealthStatus | None],
+        report: Callable[[HealthStatus], None],
     ) -> None:
         assert launch.serving is not None
         self._directory, self._launch, self._serving, self._pid = directory, launch, launch.serving, pid
@@ -46,7 +46,7 @@ class Warden:
             host, outer = (host, outer) if container.is_forwarded else (container.ip, inner)
             self._local_host = container.ip
         self._ports = inner
-        self._vitals = Vitals(False, tuple((name, Address(host, port)) for name, port in outer.items()))
+        self._vitals = HealthStatus(False, tuple((name, Address(host, port)) for name, port in outer.items()))
         self._told: tuple[bool | None, float] = None, float("-inf")
         self._loop = asyncio.get_running_loop()
 
@@ -54,19 +54,19 @@ class Warden:
         """Returns why the task is to be restarted, once it has been unhealthy for too long."""
         health, now = self._serving.health, self._loop.time
         doubt = health.interval * (health.failures - 1)
-        failures, pause, complain_at, give_up_at = 0, _FIRST_PAUSE, now() + doubt, now() + self._serving.start_patience
+        failures, pause, complain_at, give_up_at = 0, _FIRST_PAUSE, now() + doubt, now() + self._serving.start_timeout
         if not (health.port or health.command):
             await asyncio.sleep(STAYED_UP)
         while True:
-            complaint = await self._check()
-            failures = failures + 1 if complaint else 0
-            if complaint is None:
+            last_error = await self._check()
+            failures = failures + 1 if last_error else 0
+            if last_error is None:
                 self._tell(True, None)
                 give_up_at, pause = now() + health.interval + doubt + health.restart_after, health.interval
             elif failures >= health.failures and now() >= complain_at:  # One that is starting is checked more often.
-                self._tell(False, complaint)
+                self._tell(False, last_error)
                 if now() >= give_up_at:
-                    return f"unhealthy: {complaint}"
+                    return f"unhealthy: {last_error}"
             await asyncio.sleep(pause)
             pause = min(1.3 * pause, health.interval)
 
@@ -75,7 +75,7 @@ class Warden:
         if not self._ports or not (self._vitals.healthy or self._is_listed()):
             return
         self._tell(False, "it is stopping")
-        await self._poll(self._is_listed, _UNLISTING_PATIENCE)
+        await self._poll(self._is_listed, _UNLISTING_TIMEOUT)
         await asyncio.sleep(SETTLING)
         await self._poll(lambda: _has_connections(self._pid, set(self._ports.values())), self._launch.grace)
 
@@ -91,9 +91,9 @@ class Warden:
         env = launch.env | dict(zip(launch.ports, map(str, self._ports.values()), strict=False))
         return await checks.check_command(launch, env, self._directory.work, health)
 
-    def _tell(self, healthy: bool, complaint: str | None) -> None:
+    def _tell(self, healthy: bool, last_error: str | None) -> None:
         """It goes by the cluster's copy, so a report that was overtaken by an older one is made again."""
-        self._vitals = replace(self._vitals, healthy=healthy, complaint=complaint)
+        self._vitals = replace(self._vitals, healthy=healthy, last_error=last_error)
         last_said, said_at = self._told
         if healthy != last_said or (self._known() != self._vitals and self._loop.time() - said_at >= _REPEAT):
             self._told = healthy, self._loop.time()
@@ -102,8 +102,8 @@ class Warden:
     def _is_listed(self) -> bool:
         return bool((known := self._known()) and known.healthy)
 
-    async def _poll(self, is_pending: Callable[[], bool], patience: float) -> None:
-        deadline = self._loop.time() + patience
+    async def _poll(self, is_pending: Callable[[], bool], timeout: float) -> None:
+        deadline = self._loop.time() + timeout
         while self._loop.time() < deadline and await off_loop(is_pending):
             await asyncio.sleep(_POLL)
 

@@ -37,7 +37,7 @@ class Confinement(NamedTuple):
     unenforced: list[str]
 
 
-class Nest(NamedTuple):
+class ContainerCgroup(NamedTuple):
     """For a container: runc makes a group for each part, within the one that has the task's limits."""
 
     path: str
@@ -97,7 +97,9 @@ class Cgroups:
         has_left = groups and any(parent.version == 2 for parent in self._parents.values())
         return _SYSTEM_OOM_COUNTER if has_left else self._own_oom_counter
 
-    def plan_nest(self, task: str, limits: Limits, payload: str, proc: Path = Path("/proc/self")) -> Nest:
+    def plan_container_cgroup(
+        self, task: str, limits: Limits, payload: str, proc: Path = Path("/proc/self")
+    ) -> ContainerCgroup:
         """With version 1, runc takes a relative path from its own group in each hierarchy, as `plan` does."""
         unenforced, counter = self.plan(task, limits).unenforced, None
         if memory := self._parents.get("memory"):  # runc makes this group whether or not there is a limit.
@@ -107,10 +109,10 @@ class Cgroups:
         hierarchies, name = list(_hierarchies(proc)), f"raftctl-{task}"
         tops = [top for controllers, top, _ in hierarchies if controllers is None]
         if not tops or any(CONTROLLERS.keys() & (controllers or ()) for controllers, *_ in hierarchies):
-            return Nest(name, [str(own / name) for *_, own in hierarchies], counter, unenforced, resources)
+            return ContainerCgroup(name, [str(own / name) for *_, own in hierarchies], counter, unenforced, resources)
         group = next((parent.path for parent in self._parents.values()), tops[0] / _PARENT) / name
         top = next(filter(group.is_relative_to, tops))
-        return Nest(f"/{group.relative_to(top)}", [str(group)], counter, unenforced, resources)
+        return ContainerCgroup(f"/{group.relative_to(top)}", [str(group)], counter, unenforced, resources)
 
     def create(self, task: str, limits: Limits, *, is_nest: bool = False) -> None:
         for name, stated in _stated(limits).items():

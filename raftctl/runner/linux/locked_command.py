@@ -23,7 +23,7 @@ _AWAITED = _KILL_ALL, signal.SIGCHLD
 _FOR_THE_COMMAND = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
 
 
-class Tethered:
+class LockedCommand:
     """It stays in this process's group, so that it keeps the terminal.
 
     Its parent is a guard: this module, run as a program. If this process is killed, the guard kills the command and

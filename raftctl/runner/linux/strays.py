@@ -13,14 +13,14 @@ from raftctl.runner.linux import libc
 from raftctl.runner.supervisor import protocol, tree
 from raftctl.runner.task_directory import Launch
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 _AT_ONCE = 256
-_EXEC_PATIENCE, _EXEC_POLL = 1.0, 0.001
+_EXEC_TIMEOUT, _EXEC_POLL = 1.0, 0.001
 
 
 def kill(launch: Launch) -> int:
     """Returns how many processes there were. It blocks until they are gone."""
-    killed, deadline = 0, time.monotonic() + _PATIENCE
+    killed, deadline = 0, time.monotonic() + _TIMEOUT
     while launch.boot == protocol.boot_id() and time.monotonic() < deadline:
         with contextlib.ExitStack() as handles:
             if not (found := _find(launch, handles)):
@@ -57,11 +57,11 @@ def _find(launch: Launch, handles: contextlib.ExitStack) -> list[int]:
     return found
 
 
-def _has_exited(handle: int, patience: float = 0) -> bool:
+def _has_exited(handle: int, timeout: float = 0) -> bool:
     """With all of its threads. /proc calls a process a zombie as soon as its first has."""
     exits = select.poll()
     exits.register(handle, select.POLLIN)
-    return bool(exits.poll(patience * 1000))
+    return bool(exits.poll(timeout * 1000))
 
 
 def _is_marked(pid: int, launch: Launch) -> bool:
@@ -76,7 +76,7 @@ def _is_marked(pid: int, launch: Launch) -> bool:
 
 def _environment(pid: int) -> bytes:
     """It reads as empty during an exec, which is waited out."""
-    deadline = time.monotonic() + _EXEC_PATIENCE
+    deadline = time.monotonic() + _EXEC_TIMEOUT
     while not (found := Path(f"/proc/{pid}/environ").read_bytes()):
         if _has_no_environment(pid) or time.monotonic() > deadline:
             break

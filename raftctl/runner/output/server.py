@@ -6,7 +6,7 @@ from pathlib import Path
 
 from raftctl.runner.output.results import Results
 from raftctl.runner.output.streams import Stream
-from raftctl.runner.state import Ledger, Row
+from raftctl.runner.state import Row, StateStore
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.kernel.errors import NotFound
@@ -17,8 +17,8 @@ _CHUNK = 2**20
 _FOLLOW_POLLS, _FOLLOW_PAUSE = 20, 0.025
 
 
-class Archive:
-    def __init__(self, root: Path, ledger: Ledger) -> None:
+class OutputServer:
+    def __init__(self, root: Path, ledger: StateStore) -> None:
         self._root, self._ledger = root, ledger
         self._results = lru_cache(maxsize=8)(self._list_results)
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from raftctl.runner.supervisor.capture import Capture
-    from raftctl.runner.supervisor.runc import Enclosure
+    from raftctl.runner.supervisor.runc import RuncRuntime
 
 
 class Child:
@@ -26,7 +26,7 @@ class Child:
         command: list[str],
         stdout: Capture,
         stderr: Capture,
-        enclosure: Enclosure | None,
+        enclosure: RuncRuntime | None,
     ) -> None:
         self._name, self._enclosure = name, enclosure
         self._launch, self._command, self._inlets = launch, command, (stdout.inlet, stderr.inlet)

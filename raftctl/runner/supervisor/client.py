@@ -17,11 +17,11 @@ from transports import unix
 
 T = TypeVar("T")
 
-PATIENCE = 1.0
+TIMEOUT = 1.0
 _MAX_LINE = 1024
 
 
-class Stranger(Exception):
+class UnknownSupervisor(Exception):
     """What is at a task's socket is not its supervisor."""
 
 
@@ -55,39 +55,39 @@ class Supervised:
 
 @contextlib.asynccontextmanager
 async def meeting(directory: TaskDirectory) -> AsyncIterator[Supervised]:
-    """Raises `Stranger`, or an `OSError` if nobody is there."""
+    """Raises `UnknownSupervisor`, or an `OSError` if nobody is there."""
     launch = directory.launch()
     if launch is None or (launch.task, launch.boot) != (directory.path.name, protocol.boot_id()):
-        raise Stranger("it was not started during this boot")
+        raise UnknownSupervisor("it was not started during this boot")
     reader, writer = await asyncio.open_unix_connection(sock=unix.connect(directory.socket), limit=_MAX_LINE)
     with contextlib.closing(writer):
         if (version := (await _hear(directory, reader, Versioned)).version) not in protocol.KNOWN_VERSIONS:
-            raise Stranger(f"it speaks version {version}, which this release does not know")
+            raise UnknownSupervisor(f"it speaks version {version}, which this release does not know")
         nonce = secrets.token_hex(16).encode()
         send(writer, protocol.PROVE + nonce + b"\n")
         answer = await _hear(directory, reader, _Proof)
         expected = protocol.proof(launch.secret, nonce, launch.task, launch.boot)
         if not hmac.compare_digest(answer.proof.encode(), expected.encode()):
-            raise Stranger("its proof is wrong")
+            raise UnknownSupervisor("its proof is wrong")
         yield Supervised(reader, writer, launch, answer.pid)
 
 
 async def _hear(directory: TaskDirectory, reader: asyncio.StreamReader, kind: type[T]) -> T:
     while True:
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT):
                 line = await reader.readline()
             if not line:
                 raise ConnectionResetError("it hung up")
             return msgspec.json.decode(line, type=kind)
         except (ValueError, msgspec.DecodeError, RecursionError):
-            raise Stranger("it does not speak as one") from None
+            raise UnknownSupervisor("it does not speak as one") from None
         except TimeoutError:
             if _is_only_slow(directory):
                 continue
             if directory.rest():
                 raise ConnectionResetError("it has ended") from None
-            raise Stranger("it does not answer") from None
+            raise UnknownSupervisor("it does not answer") from None
 
 
 def _is_only_slow(directory: TaskDirectory) -> bool:

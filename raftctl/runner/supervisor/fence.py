@@ -36,7 +36,7 @@ class Fence:
     def is_due(self) -> bool:
         return self._left() <= self._last_moment
 
-    def patience(self) -> float:
+    def timeout(self) -> float:
         return _HURRY if self.is_near else max(0, min(_RECHECK, self._left() - self._warning))
 
     def put_off(self, until: float) -> None:

@@ -14,14 +14,14 @@ from raftctl.runner.supervisor import oom, ports, protocol, tree
 from raftctl.runner.supervisor.capture import Capture
 from raftctl.runner.supervisor.child import Child
 from raftctl.runner.supervisor.fence import Fence
-from raftctl.runner.supervisor.runc import Enclosure
-from raftctl.runner.supervisor.socket import Door
+from raftctl.runner.supervisor.runc import RuncRuntime
+from raftctl.runner.supervisor.socket import ControlSocket
 from raftctl.runner.supervisor.space import SpaceWatch
 
 _NEVER = float("inf")
 _LOOK_AROUND = 0.5
 """With no daemon there, how often it checks that it has not been disowned."""
-_KILL_PAUSE, _KILL_PATIENCE = 0.05, 5.0
+_KILL_PAUSE, _KILL_TIMEOUT = 0.05, 5.0
 _FIRST_RESTART, _LONGEST_RESTART = 0.5, 30.0
 _VERDICT_TIMEOUT, _VERDICT_POLL = 5.0, 0.05
 """How long a task that ends on a full disk waits to hear whether it is to blame."""
@@ -29,7 +29,7 @@ _NO_SPACE, _LAST_WORDS = b"no space left on device", 1024
 _KILLED = 128 + signal.SIGKILL
 
 
-class Sidecar:
+class SidecarProcess:
     """One that fails while the payload runs is started again, with back-off."""
 
     def __init__(self, name: str, process: Child) -> None:
@@ -57,16 +57,16 @@ class Supervisor:
         self._ports = [ports.reserve() for _ in launch["ports"]]
         launch["env"].update(zip(launch["ports"], (str(port) for port, _ in self._ports), strict=True))
         self._fence = Fence(**launch["fence"]) if launch["fence"] else None
-        self._door = Door(listener, launch["task"], launch["secret"], self._fence)
+        self._door = ControlSocket(listener, launch["task"], launch["secret"], self._fence)
         self._captures = [Capture(stream, launch["output_limit"]) for stream in protocol.STREAMS]
-        self._enclosure = Enclosure(launch) if launch["container"] else None
+        self._enclosure = RuncRuntime(launch) if launch["container"] else None
         stdout, stderr = self._captures
         self._payload = Child(launch, protocol.PAYLOAD, launch["command"], stdout, stderr, self._enclosure)
         self._sidecars = []
         for name, command in launch["sidecars"].items():
             self._captures.append(capture := Capture(protocol.sidecar_stream(name), launch["output_limit"]))
             process = Child(launch, capture.stream, command, capture, capture, self._enclosure)
-            self._sidecars.append(Sidecar(name, process))
+            self._sidecars.append(SidecarProcess(name, process))
         # A daemon of release 0.1 leaves these out.
         storage = launch.get("storage") or {"folders": [], "layers": [], "disks": [], "limit": 0}
         self._space = SpaceWatch(storage, self._door)
@@ -201,13 +201,13 @@ class Supervisor:
             is_unwanted = self._door.told_to_stop or self._disowned or self._terminated or self._is_fenced()
             return self._payload.exit_code is not None or is_unwanted or self._space.verdict is not None
 
-        def has_news() -> bool:
+        def has_updates() -> bool:
             return is_over() or any(each.process.exit_code and each.due == _NEVER for each in self._sidecars)
 
         while not is_over() and time.monotonic() < deadline:
             for sidecar in self._sidecars:
                 sidecar.tend()
-            self._wait(has_news, min([deadline, *(sidecar.due for sidecar in self._sidecars)]))
+            self._wait(has_updates, min([deadline, *(sidecar.due for sidecar in self._sidecars)]))
         if self._terminated:  # If the payload has exited, that may be of the same SIGTERM, with its work undone.
             return protocol.TERMINATED
         if self._payload.exit_code is not None:
@@ -232,7 +232,7 @@ class Supervisor:
         count = self._signal(roots(), signal.Signals[f"SIG{self._launch['stop_signal']}"])
         self._signal(roots(), signal.SIGCONT)
         self._wait(lambda: self._disowned or self._is_due() or not roots(), time.monotonic() + self._launch["grace"])
-        give_up = time.monotonic() + _KILL_PATIENCE
+        give_up = time.monotonic() + _KILL_TIMEOUT
         while roots() and time.monotonic() < give_up:
             self._signal(self._own_children() if self._is_due() else roots(), signal.SIGKILL)
             self._wait(lambda: not roots(), time.monotonic() + _KILL_PAUSE)
@@ -273,9 +273,9 @@ class Supervisor:
         while not (is_news and condition()) and (left := deadline - time.monotonic()) > 0:
             is_idle = self._door.is_attended and not any(capture.is_behind for capture in self._captures)
             due = max(0, min(self._space.due, self._recent_kills.due) - time.monotonic())
-            patience = min(left, due, _NEVER if is_idle else _LOOK_AROUND)
-            patience = min(patience, self._fence.patience()) if self._fence else patience
-            ready, _, _ = select.select([self._exits, *pipes, *self._door.descriptors()], [], [], patience)
+            timeout = min(left, due, _NEVER if is_idle else _LOOK_AROUND)
+            timeout = min(timeout, self._fence.timeout()) if self._fence else timeout
+            ready, _, _ = select.select([self._exits, *pipes, *self._door.descriptors()], [], [], timeout)
             for descriptor in ready:
                 if descriptor in pipes:
                     pipes[descriptor].pump()

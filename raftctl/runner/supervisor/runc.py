@@ -23,7 +23,7 @@ _NEW_MOUNTS, _NEW_PIDS, _NEW_NETWORK = 0x20000, 0x20000000, 0x40000000
 _MAX_LINKS = 40
 
 
-class Enclosure:
+class RuncRuntime:
     def __init__(self, launch: dict[str, Any]) -> None:
         self._launch, self._container, self._top = launch, launch["container"], os.getcwd()
         self._rootfs = os.path.join(self._top, protocol.ROOTFS)

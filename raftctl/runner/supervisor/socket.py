@@ -11,7 +11,7 @@ _MAX_LINE = 256
 _MAX_VISITORS = 8
 
 
-class Door:
+class ControlSocket:
     def __init__(self, listener: socket.socket, task: str, secret: str, fence: Fence | None) -> None:
         self._listener, self._task, self._secret, self._fence = listener, task, secret, fence
         self._visitors: dict[int, tuple[socket.socket, bytearray]] = {}

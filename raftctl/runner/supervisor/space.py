@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
-    from raftctl.runner.supervisor.socket import Door
+    from raftctl.runner.supervisor.socket import ControlSocket
 
 _NEVER = float("inf")
 _LIMIT_POLL = 0.25, 5.0
@@ -27,10 +27,10 @@ _FAST_WRITER = 2**30
 
 
 class SpaceWatch:
-    def __init__(self, storage: dict[str, Any], door: Door) -> None:
+    def __init__(self, storage: dict[str, Any], door: ControlSocket) -> None:
         self._storage, self._door = storage, door
         self._folders = [*storage["folders"], *storage["layers"]]
-        self._history: usage.History | None = usage.History()
+        self._history: usage.UsageHistory | None = usage.UsageHistory()
         self._history.add(usage.levels(self._folders), {})
         self._check: Iterator[None] | None = None
         self._limit_due = time.monotonic() + _LIMIT_POLL[0] if storage["limit"] else _NEVER
@@ -90,7 +90,7 @@ class SpaceWatch:
     def _run_check(self) -> Iterator[None]:
         began, found = time.monotonic(), usage.levels(self._folders)
         self._levels_due = began + usage.poll_interval(found)
-        history = self._history = None if self._door.is_attended else self._history or usage.History()
+        history = self._history = None if self._door.is_attended else self._history or usage.UsageHistory()
         if began >= self._limit_due or (history and history.is_due(found)):
             used = yield from usage.measure(self._storage, os.getpid())
             rest = usage.rest_after(began)

@@ -131,7 +131,7 @@ def rest_after(began: float) -> float:
     return _REST_FACTOR * (time.monotonic() - began)
 
 
-class History:
+class UsageHistory:
     """Earlier samples of each resource, from which the task that is filling it can be told."""
 
     def __init__(self) -> None:

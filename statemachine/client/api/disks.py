@@ -10,12 +10,12 @@ from pathlib import PurePosixPath
 from statemachine.client.api import large_changes
 from statemachine.client.jobspec.quantities import parse_size
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.client.rpc.retry import after_a_change
 from statemachine.kernel.errors import Conflict, Invalid, Unavailable
 from statemachine.model.cluster import nodes
 from statemachine.model.disks import migration, provisioning, views as disk_views
-from statemachine.model.disks.records import Kind, Shape
+from statemachine.model.disks.records import DiskSpec, Kind
 from statemachine.model.disks.views import DiskInfo
 from statemachine.protocol.requests import cluster as requests
 
@@ -43,7 +43,7 @@ class AsyncDisks:
             size = parse_size(size) if isinstance(size, str) else size
             if size and size >= 2**60:
                 raise ValueError("that size is too large for any disk")
-            shape = Shape(kind, size or 0, None if path is None else str(PurePosixPath(path)))
+            shape = DiskSpec(kind, size or 0, None if path is None else str(PurePosixPath(path)))
         except (ValueError, TypeError) as error:
             raise Invalid(str(error)) from None
         nearest = (await self._caller.request(requests.GetStatus())).node.id
@@ -79,7 +79,7 @@ class AsyncDisks:
         """
         target = await self._caller.read(nodes.resolve, node)
         await self._caller.call(migration.begin, name, target.name)
-        while (found := await insist(lambda: self.inspect(name))).move and found.move.node == target.name:
+        while (found := await retry(lambda: self.inspect(name))).move and found.move.node == target.name:
             on_progress(found)
             await asyncio.sleep(3 * _POLL)
         if found.node != target.name:

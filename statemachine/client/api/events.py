@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from functools import partial
 
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Unavailable
 from statemachine.model import events
 from statemachine.protocol.types import Event
@@ -21,7 +21,7 @@ async def read(caller: Caller, follow: bool) -> AsyncGenerator[Event, None]:
         if follow:
             await _await_more(caller, after)
         ask = partial(_page, caller, after)
-        page = await (insist(ask) if follow else ask())
+        page = await (retry(ask) if follow else ask())
 
 
 async def _page(caller: Caller, after: int) -> list[events.EventRecord]:

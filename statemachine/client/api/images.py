@@ -19,7 +19,7 @@ from statemachine.protocol.requests.cluster import OpenRegistry
 from statemachine.runtime.concurrency import off_loop, race
 
 if TYPE_CHECKING:
-    from statemachine.client.oci.registry import RegistryLink
+    from statemachine.client.oci.registry import RegistryClient
 
 
 @public
@@ -82,13 +82,13 @@ class AsyncImages:
                 found.append(await off_loop(_describe, link, repository, tag))
         return found
 
-    async def _open(self, *repositories: str, push: bool = False) -> "RegistryLink":
-        from statemachine.client.oci.registry import RegistryLink
+    async def _open(self, *repositories: str, push: bool = False) -> "RegistryClient":
+        from statemachine.client.oci.registry import RegistryClient
 
-        return RegistryLink(await self._caller.request(OpenRegistry(repositories, push)))
+        return RegistryClient(await self._caller.request(OpenRegistry(repositories, push)))
 
 
-def _describe(link: "RegistryLink", repository: str, tag: str) -> ImageInfo:
+def _describe(link: "RegistryClient", repository: str, tag: str) -> ImageInfo:
     digest, top = link.manifest(repository, tag)
     manifests = [top, *(link.manifest(repository, each.digest)[1] for each in top.manifests)]
     size = sum(layer.size for manifest in manifests for layer in manifest.layers)

@@ -17,7 +17,7 @@ from statemachine.client.api.results import Fetched, Fetcher
 from statemachine.client.jobspec.compile import Packed, pack
 from statemachine.client.jobspec.job import Job
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.client.rpc.retry import keeping_doubt
 from statemachine.kernel import blobs
 from statemachine.kernel.errors import (
@@ -43,7 +43,7 @@ from statemachine.model.jobs import (
     views as job_views,
 )
 from statemachine.model.jobs.plan import JobChange
-from statemachine.model.jobs.records import JobRecord, Phase, Redo
+from statemachine.model.jobs.records import JobRecord, PartialRerun, Phase
 from statemachine.model.jobs.retention import Retention
 from statemachine.model.jobs.views import JobInfo, TaskInfo, Why
 from statemachine.model.services import endpoints
@@ -51,7 +51,7 @@ from statemachine.model.services.endpoints import ServiceAddress
 from statemachine.runtime.concurrency import off_loop
 
 _UPLOADS_AT_ONCE = 16
-_LAST_LINES, _LAST_BYTES, _LAST_OUTPUT_PATIENCE = 5, 2000, 2.0
+_LAST_LINES, _LAST_BYTES, _LAST_OUTPUT_TIMEOUT = 5, 2000, 2.0
 
 Jobs = Job | str | os.PathLike[str] | Iterable[Job | str | os.PathLike[str]]
 
@@ -127,8 +127,8 @@ class AsyncJobs:
         `failed` reruns only the slots that did not succeed, and `missing` those whose node is down or removed. The
         results of the others are kept.
         """
-        redo = Redo(failed, missing) if failed or missing else None
-        record = await self._caller.call(job_commands.rerun, job, redo)
+        partial_rerun = PartialRerun(failed, missing) if failed or missing else None
+        record = await self._caller.call(job_commands.rerun, job, partial_rerun)
         await await_effects(self._caller, record.name)
         return job_views.summarise(record)
 
@@ -151,7 +151,7 @@ class AsyncJobs:
         yield (last := await self.addresses(name))
         async with contextlib.aclosing(self._caller.follow(tasks.serving, name)) as updates:
             async for _ in updates:
-                if last != (last := await insist(lambda: self.addresses(name))):
+                if last != (last := await retry(lambda: self.addresses(name))):
                     yield last
 
     async def retention(self, *, count: int | None = None, age: float | None = None) -> Retention:
@@ -291,7 +291,7 @@ class AsyncJobs:
     async def _last_output(self, task: str) -> str | None:
         """Its stderr, or else its stdout."""
         with contextlib.suppress(OutputMissing, NotFound, TimeoutError):
-            async with asyncio.timeout(_LAST_OUTPUT_PATIENCE):
+            async with asyncio.timeout(_LAST_OUTPUT_TIMEOUT):
                 for stream in ("stderr", "stdout"):
                     end = b""
                     async for data in self.output(task, stream, tail=_LAST_LINES, on_cut=lambda _: None):
@@ -322,7 +322,7 @@ class AsyncJobs:
                     raise Conflict(f"job {first.name} ended, and was started again before its result was read")
                 if record.passed_over_for and record != first:
                     await await_settled(self._caller, first.name)
-                    if record != await insist(lambda: self._caller.read(jobs.resolve, first.name)):
+                    if record != await retry(lambda: self._caller.read(jobs.resolve, first.name)):
                         continue
                 yield record
                 if record.is_over:

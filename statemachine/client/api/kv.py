@@ -10,7 +10,7 @@ from typing import Any
 from statemachine.client.api.mirror import Mirror
 from statemachine.client.api.sessions import BaseHeld, BaseSession, grant_of, session_id
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import FellBehind, Invalid, OutcomeUnknown, Unavailable
 from statemachine.model.kv import store as kv
 from statemachine.model.kv.store import Entry
@@ -18,7 +18,7 @@ from statemachine.protocol.requests import store as store_requests
 from statemachine.protocol.rpc import ask
 from statemachine.protocol.types import Change
 
-_POLL_PATIENCE = 2.0
+_POLL_TIMEOUT = 2.0
 _SCAN_TRIES = 3
 
 
@@ -78,7 +78,7 @@ class AsyncKv:
         With `after_revision`, only the changes since. Raises `FellBehind` if some of them are no longer kept.
         """
         if after_revision is None:
-            entries, after_revision = await insist(partial(self._scan, prefix))
+            entries, after_revision = await retry(partial(self._scan, prefix))
             for entry in sorted(entries, key=lambda entry: entry.revision):
                 yield Change(entry.key, entry.value, entry.revision)
             del entries
@@ -104,15 +104,15 @@ class AsyncKv:
                     if not page.more:  # Only now is it sure to hold no half of a transaction.
                         mirror._update(pending, page.through)
                         pending = {}
-            entries, revision = await insist(partial(self._scan, prefix))
+            entries, revision = await retry(partial(self._scan, prefix))
 
     async def _pages(self, prefix: str, after: int) -> AsyncGenerator[store_requests.Changes, None]:
         _check_prefix(prefix)
         if not isinstance(after, int) or not 0 <= after < 2**63:
             raise Invalid("`after_revision` takes a revision")
-        patience = min(_POLL_PATIENCE, self._caller.timeout / 2)
+        timeout = min(_POLL_TIMEOUT, self._caller.timeout / 2)
         while True:
-            page = await insist(partial(self._caller.request, store_requests.NextChanges(prefix, after, patience)))
+            page = await retry(partial(self._caller.request, store_requests.NextChanges(prefix, after, timeout)))
             after = page.through
             yield page
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.kernel import errors
 from statemachine.kernel.commands import Command, T
 from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, OutcomeUnknown, TooLarge, Unavailable
@@ -53,7 +53,7 @@ def _is_repeating(caller: Caller, large: Callable[[], tuple[Command[..., int], s
 
 async def await_settled(caller: Caller, job: str | None) -> None:
     """Wait until changes have reached the jobs that they affect, through outages."""
-    while await insist(lambda: _is_unsettled(caller, job)):
+    while await retry(lambda: _is_unsettled(caller, job)):
         await asyncio.sleep(_POLL)
 
 

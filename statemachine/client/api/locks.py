@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
-from statemachine.client.api.session_renewer import Keeper
+from statemachine.client.api.session_renewer import SessionRenewer
 from statemachine.client.api.sessions import AsyncHeld, AsyncLost, AsyncSession, Claim, Held, blocking_held
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Conflict, Error, Invalid, LockLost, OutcomeUnknown, Timeout, Unavailable
@@ -18,11 +18,11 @@ _Blocking = Iterator[None] | None
 ElectedHook = Callable[[AsyncHeld], _Async] | Callable[[Held], _Blocking] | Callable[[], _Async | _Blocking]
 
 _PAUSE = 0.05
-_EXPLANATION_PATIENCE = 1.0
+_EXPLANATION_TIMEOUT = 1.0
 
 
 @contextlib.asynccontextmanager
-async def session(caller: Caller, keeper: Keeper, ttl: float) -> AsyncIterator[AsyncSession]:
+async def session(caller: Caller, keeper: SessionRenewer, ttl: float) -> AsyncIterator[AsyncSession]:
     async with keeper.keeping(ttl, lambda session, span: caller.call(sessions.begin, session, span)) as (claim, _):
         await _await_fresh(claim)
         yield AsyncSession(claim, AsyncLost(claim))
@@ -30,7 +30,7 @@ async def session(caller: Caller, keeper: Keeper, ttl: float) -> AsyncIterator[A
 
 @contextlib.asynccontextmanager
 async def lock(
-    caller: Caller, keeper: Keeper, name: str, ttl: float, timeout: float | None
+    caller: Caller, keeper: SessionRenewer, name: str, ttl: float, timeout: float | None
 ) -> AsyncIterator[AsyncHeld]:
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
         raise Invalid("a lock's timeout is a number of seconds, 0 to try once, or None to wait for ever")
@@ -44,15 +44,15 @@ async def lock(
 
     while True:
         async with contextlib.AsyncExitStack() as place:
-            patience, is_in_line = asyncio.timeout_at(deadline), False
+            time_limit, is_in_line = asyncio.timeout_at(deadline), False
             try:
-                async with patience:
+                async with time_limit:
                     claim, token = await place.enter_async_context(keeper.keeping(ttl, stand_in_line))
                     is_in_line = True
                     token = token or await caller.request_patiently(AwaitGrant(claim.session))
                     await _await_fresh(claim)
             except TimeoutError:
-                if not patience.expired():
+                if not time_limit.expired():
                     raise
                 why = "was not granted" if is_in_line else "could not be asked for, as no leader answered"
                 hold = f": {locks.HELD_BACK}" if is_in_line and await _is_held_back(caller) else ""
@@ -66,7 +66,7 @@ async def lock(
 
 async def _is_held_back(caller: Caller) -> bool:
     with contextlib.suppress(Error):
-        return await caller.options(timeout=_EXPLANATION_PATIENCE).read_stale(locks.is_held_back)
+        return await caller.options(timeout=_EXPLANATION_TIMEOUT).read_stale(locks.is_held_back)
     return False
 
 
@@ -76,7 +76,9 @@ def check_kept(claim: Claim, name: str) -> None:
 
 
 @contextlib.asynccontextmanager
-async def elect(caller: Caller, keeper: Keeper, name: str, hook: ElectedHook, ttl: float) -> AsyncIterator[None]:
+async def elect(
+    caller: Caller, keeper: SessionRenewer, name: str, hook: ElectedHook, ttl: float
+) -> AsyncIterator[None]:
     hook_runner.check(hook)
     keeper.check_ttl(ttl)
     locks.check_name(name)
@@ -86,7 +88,7 @@ async def elect(caller: Caller, keeper: Keeper, name: str, hook: ElectedHook, tt
             campaign.result()
 
 
-async def _campaign(caller: Caller, keeper: Keeper, name: str, hook: ElectedHook, ttl: float) -> None:
+async def _campaign(caller: Caller, keeper: SessionRenewer, name: str, hook: ElectedHook, ttl: float) -> None:
     from statemachine.runtime.logs import logger
 
     back_offs = hook_runner.back_offs()

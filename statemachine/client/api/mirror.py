@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable, ItemsView, Iterator, Mapping, V
 from functools import partial
 
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Error
 from statemachine.kernel.public import public
 from statemachine.runtime.concurrency import stop
-from statemachine.runtime.threads import Runner
+from statemachine.runtime.threads import LoopRunner
 
 
 @public
@@ -23,7 +23,7 @@ class Mirror(Mapping[str, bytes]):
         """The moment that it shows."""
         self._reflect, self._caller = reflect, caller
         self._values: dict[str, bytes] = {}
-        self._runner: Runner | None = None
+        self._runner: LoopRunner | None = None
         self._closed = False
 
     def __getitem__(self, key: str) -> bytes:
@@ -69,7 +69,7 @@ class Mirror(Mapping[str, bytes]):
     async def _resume_after_fork(self) -> None:
         """If the cluster is away, it shows what the parent last saw until the cluster is back."""
         if self._process != os.getpid():  # Or another thread came first.
-            self._follow(partial(insist, partial(self._reflect, self)))
+            self._follow(partial(retry, partial(self._reflect, self)))
         await self._await_load(self._caller.timeout)
 
     def _follow(self, reflect: Callable[[], Awaitable[None]]) -> None:

@@ -57,7 +57,7 @@ class AsyncNodes:
         """Make a join code. Whoever has one for a manager can control the cluster."""
         if not isinstance(ttl, int | float) or not abs(ttl) < 1e9:
             raise Invalid("a join code's TTL is a number of seconds, up to a year")
-        address, fingerprint = await self._caller.request(requests.Introduce())
+        address, fingerprint = await self._caller.request(requests.GetJoinAddress())
         code = join_code.JoinCode(fingerprint, secrets.token_bytes(join_code.SECRET_BYTES))
         hashed = join_code.secret_hash(code.secret)
         # A repeat has another secret, and so is a new request. Nobody was told the first one's.

@@ -11,7 +11,7 @@ from statemachine.model.cluster import record as cluster
 from statemachine.model.containers import registries
 from statemachine.model.containers.image_names import CLUSTER_HOST
 
-_START_PATIENCE = 30.0
+_START_TIMEOUT = 30.0
 
 
 class AsyncRegistry:
@@ -33,12 +33,12 @@ class AsyncRegistry:
         known = [each.name for each in await AsyncDisks(own).list()]
         if node is not None or (disk == registries.JOB and disk not in known):
             await AsyncDisks(own).create(disk, node=node)
-        changed = await own.call(registries.enable, disk, cluster.Authority(*Authority.create(CLUSTER_HOST)))
+        changed = await own.call(registries.enable, disk, cluster.StoredAuthority(*Authority.create(CLUSTER_HOST)))
         with after_a_change():
             if hopeless := (await jobs.why(registries.JOB)).warning:
                 raise Conflict(f"the registry is enabled, but {hopeless}")
             with contextlib.suppress(Timeout):
-                await jobs.wait(registries.JOB, _START_PATIENCE)
+                await jobs.wait(registries.JOB, _START_TIMEOUT)
             if not (found := await jobs.inspect(registries.JOB)).healthy:
                 raise Conflict(f"the registry is enabled, but is not healthy yet: {found.reason}")
         return changed

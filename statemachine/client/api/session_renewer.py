@@ -25,7 +25,7 @@ _HURRIED = 1.0
 """How long an error, a timeout or a cancellation waits for its session to be closed."""
 
 
-class Keeper:
+class SessionRenewer:
     """With a `clock` of its own, as in a simulation, it starts no thread."""
 
     def __init__(self, caller: Caller, clock: Callable[[], float] | None = None) -> None:
@@ -48,7 +48,7 @@ class Keeper:
             raise Error("the client is closed")
         claim = Claim(sessions.CLIENT_PREFIX + self._caller.nonce() + self._caller.nonce(), ttl, self._clock)
         self._open[claim] = os.getpid()
-        sent_at, patience = self._clock(), _HURRIED
+        sent_at, timeout = self._clock(), _HURRIED
         try:
             try:
                 result = await begin(claim.session, round(ttl * SECOND))
@@ -58,11 +58,11 @@ class Keeper:
             claim.extend(sent_at)
             with self._renewing(claim, sent_at):
                 yield claim, result
-            patience = ttl
+            timeout = ttl
         finally:
             claim.end()
             if claim in self._open:  # As a task, so that it goes on if this one can't wait, or is cancelled again.
-                await asyncio.wait([self._caller.spawn(partial(self._close, claim))], timeout=patience)
+                await asyncio.wait([self._caller.spawn(partial(self._close, claim))], timeout=timeout)
 
     @contextlib.asynccontextmanager
     async def outliving(self, work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task[T]"]:

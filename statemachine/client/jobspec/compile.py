@@ -19,7 +19,7 @@ from statemachine.kernel.blobs import MAX_CHUNK
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.model.containers.image_names import Reference
 from statemachine.model.jobs import spec as specs
-from statemachine.model.jobs.service_spec import Health, Port, Service, Update
+from statemachine.model.jobs.service_spec import HealthSpec, PortSpec, Service, UpdateSpec
 from statemachine.model.jobs.spec import (
     BadField,
     Container,
@@ -29,7 +29,7 @@ from statemachine.model.jobs.spec import (
     Mount,
     Schedule,
     ShippedFile,
-    Sidecar,
+    SidecarSpec,
     blaming,
 )
 from statemachine.model.resources import Resources
@@ -154,7 +154,7 @@ def _outline(job: Job, slots: int) -> JobSpec:
         user=job.user,
         stop_signal=job.stop.get("signal", "TERM").upper().removeprefix("SIG"),
         grace=_seconds("stop.grace", job.stop.get("grace", 10)),
-        sidecars=tuple(Sidecar(sidecar["name"], _arguments(sidecar["command"])) for sidecar in job.sidecars),
+        sidecars=tuple(SidecarSpec(sidecar["name"], _arguments(sidecar["command"])) for sidecar in job.sidecars),
         mode=job.mode,
         outputs=tuple(pattern.removeprefix("./").removesuffix("/") for pattern in job.outputs),
         secrets=tuple(sorted(job.secrets.items())),
@@ -192,21 +192,21 @@ def _check_fields_of_kind(job: Job) -> None:
 def _service(job: Job) -> Service:
     ports = sorted((name, port or {}) for name, port in job.ports.items())
     published = tuple((port["publish"], name) for name, port in ports if "publish" in port)
-    usual = Update()
-    update = Update(
+    usual = UpdateSpec()
+    update = UpdateSpec(
         job.update.get("parallelism", usual.parallelism),
         job.update.get("order", "stop-first" if job.disks else usual.order),
         _seconds("update.timeout", job.update.get("timeout", usual.timeout)),
         job.update.get("on_failure", usual.on_failure),
     )
     return Service(
-        tuple(Port(name, port.get("target")) for name, port in ports), published, _health(job, published), update
+        tuple(PortSpec(name, port.get("target")) for name, port in ports), published, _health(job, published), update
     )
 
 
-def _health(job: Job, published: tuple[tuple[int, str], ...]) -> Health:
+def _health(job: Job, published: tuple[tuple[int, str], ...]) -> HealthSpec:
     """With no check given, a published port must accept connections."""
-    given, usual = job.health, Health()
+    given, usual = job.health, HealthSpec()
     tcp = given.get("tcp", False)
     if sum(map(bool, ("http" in given, tcp, "command" in given))) > 1:
         raise BadField("health", "a health check is one of `http`, `tcp` and `command`")
@@ -221,7 +221,7 @@ def _health(job: Job, published: tuple[tuple[int, str], ...]) -> Health:
         port = published[0][1]
     if "command" in given and not _arguments(given["command"]):
         raise BadField("health.command", "the health check's command is empty")
-    return Health(
+    return HealthSpec(
         port,
         given.get("http"),
         _arguments(given.get("command", ())),

@@ -13,7 +13,7 @@ from msgspec import inspect
 from statemachine.client.jobspec import text_files, yaml
 from statemachine.client.jobspec.compile import FieldTooLarge, Packed, pack
 from statemachine.client.jobspec.job import Job
-from statemachine.client.jobspec.yaml import Flaw, Node
+from statemachine.client.jobspec.yaml import YamlError, YamlNode
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.kernel.steps import finish
 from statemachine.model.jobs import dependencies
@@ -30,7 +30,7 @@ def read(path: str | os.PathLike[str]) -> list[Packed]:
     try:
         name, data = text_files.read_bytes(os.fspath(path), MAX_BYTES)
         return _jobs(text_files.decode(data, name), Path(path).parent)
-    except Flaw as flaw:
+    except YamlError as flaw:
         raise Invalid(f"{name}, line {flaw.line}: {flaw}") from None
     except TooLarge as error:
         raise Invalid(str(error)) from None
@@ -58,18 +58,18 @@ def _jobs(text: str, folder: Path) -> list[Packed]:
     documents = yaml.parse("\n".join(text_files.lines(text)))
     nodes = [each for top in documents if not top.is_null for each in (top.children if top.kind == "list" else [top])]
     if not nodes:
-        raise Flaw(1, "there is no job in it")
+        raise YamlError(1, "there is no job in it")
     found: dict[str, tuple[Packed, _Reader]] = {}
     for node in nodes:
         reader = _Reader(node)
         packed = reader.pack(folder)
         if earlier := found.get(packed.spec.name):
             cause = f"there is a job called {packed.spec.name} on line {earlier[1].line_of('name')} too"
-            raise Flaw(reader.line_of("name"), cause)
+            raise YamlError(reader.line_of("name"), cause)
         found[packed.spec.name] = packed, reader
     graph = {name: list(packed.spec.after) for name, (packed, _) in found.items()}
     if looped := finish(dependencies.find_cycle(graph)):
-        raise Flaw(
+        raise YamlError(
             found[looped][1].line_of("after"), f"`after` makes a cycle: {looped} would have to come after itself"
         )
     return [packed for packed, _ in found.values()]
@@ -78,7 +78,7 @@ def _jobs(text: str, folder: Path) -> list[Packed]:
 class _Reader:
     """Reads one job, and remembers the line of each field."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: YamlNode) -> None:
         self._node, self._lines = node, {"": node.line}
 
     def pack(self, folder: Path) -> Packed:
@@ -90,14 +90,14 @@ class _Reader:
             return pack(Job(**fields))
         except (Invalid, TooLarge) as error:
             field = error.field if isinstance(error, BadField | FieldTooLarge) else ""
-            raise Flaw(self.line_of(field), str(error)) from None
+            raise YamlError(self.line_of(field), str(error)) from None
 
     def line_of(self, field: str) -> int:
         while field not in self._lines:
             field = field.rpartition(".")[0]
         return self._lines[field]
 
-    def _value(self, node: Node, kind: inspect.Type, field: str) -> Any:
+    def _value(self, node: YamlNode, kind: inspect.Type, field: str) -> Any:
         options = _options(kind)
         if node.is_null and any(isinstance(option, inspect.NoneType) for option in options):
             return None
@@ -116,27 +116,27 @@ class _Reader:
         wanted = " or ".join(dict.fromkeys(filter(None, map(_describe, options))))
         got = f"a {node.kind}" if node.kind != "text" else repr(node.text[:80]) if node.text else "nothing"
         advice = ". If it is text, put it in quotes" if node.kind == "mapping" and wanted == "text" else ""
-        raise Flaw(node.line, f"{f'`{field}`' if field else 'a job'} takes {wanted}, not {got}{advice}")
+        raise YamlError(node.line, f"{f'`{field}`' if field else 'a job'} takes {wanted}, not {got}{advice}")
 
-    def _part(self, label: Node, node: Node, kind: inspect.Type, parent: str, name: str) -> Any:
+    def _part(self, label: YamlNode, node: YamlNode, kind: inspect.Type, parent: str, name: str) -> Any:
         field = f"{parent}.{name}".removeprefix(".")
         self._lines[field] = label.line
         return self._value(node, kind, field)
 
-    def _record(self, node: Node, fields: tuple[inspect.Field, ...], parent: str) -> dict[str, Any]:
+    def _record(self, node: YamlNode, fields: tuple[inspect.Field, ...], parent: str) -> dict[str, Any]:
         known, found = {each.name: each for each in fields}, dict[str, Any]()
         for key, value in node.pairs():
             name = key.text.lower()
             if name not in known:
                 (nearest,) = difflib.get_close_matches(name[:80], known, n=1, cutoff=0)
                 where = f" in `{parent}`" if parent else ""
-                raise Flaw(key.line, f"unknown field {key.text[:80]!r}{where}. The nearest is `{nearest}`")
+                raise YamlError(key.line, f"unknown field {key.text[:80]!r}{where}. The nearest is `{nearest}`")
             if name in found:
-                raise Flaw(key.line, f"duplicate key {key.text!r}")
+                raise YamlError(key.line, f"duplicate key {key.text!r}")
             if not value.is_null:
                 found[name] = self._part(key, value, known[name].type, parent, name)
         for name in (each.name for each in fields if each.required and each.name not in found):
-            raise Flaw(node.line, f"{f'`{parent}`' if parent else 'a job'} needs `{name}`")
+            raise YamlError(node.line, f"{f'`{parent}`' if parent else 'a job'} needs `{name}`")
         return found
 
 

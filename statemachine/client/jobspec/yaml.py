@@ -24,20 +24,20 @@ _PLAIN_WORDS = {
 """For the parser's commonest complaints, by how they begin."""
 
 
-class Flaw(Exception):
+class YamlError(Exception):
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(cause)
         self.line = line
 
 
 @dataclass
-class Node:
+class YamlNode:
     kind: Literal["text", "list", "mapping"]
     line: int
     text: str = ""
     is_plain: bool = False
     """It is text with no quotes."""
-    children: list["Node"] = field(default_factory=list)
+    children: list["YamlNode"] = field(default_factory=list)
     """Of a mapping, its keys and values in turn."""
     weight: int = _VALUE_WEIGHT
     height: int = 0
@@ -46,30 +46,30 @@ class Node:
     def is_null(self) -> bool:
         return self.is_plain and self.text in ("", "~", "null", "Null", "NULL")
 
-    def pairs(self) -> list[tuple["Node", "Node"]]:
+    def pairs(self) -> list[tuple["YamlNode", "YamlNode"]]:
         """Of a mapping: its own keys, each once, then those that `<<` merges in and that it does not have."""
-        own: dict[str, tuple[Node, Node]] = {}
-        merged: dict[str, tuple[Node, Node]] = {}
+        own: dict[str, tuple[YamlNode, YamlNode]] = {}
+        merged: dict[str, tuple[YamlNode, YamlNode]] = {}
         for key, value in zip(self.children[::2], self.children[1::2], strict=True):
             if key.kind != "text":
-                raise Flaw(key.line, "a key must be text. If this is meant as text, put it in quotes")
+                raise YamlError(key.line, "a key must be text. If this is meant as text, put it in quotes")
             if key.text in own:
-                raise Flaw(key.line, f"duplicate key {key.text[:80]!r}: it is on line {own[key.text][0].line} too")
+                raise YamlError(key.line, f"duplicate key {key.text[:80]!r}: it is on line {own[key.text][0].line} too")
             own[key.text] = key, value
         if "<<" in own and own["<<"][0].is_plain:
             key, sources = own.pop("<<")
             for source in sources.children if sources.kind == "list" else [sources]:
                 if source.kind != "mapping":
-                    raise Flaw(key.line, "`<<` merges mappings only")
+                    raise YamlError(key.line, "`<<` merges mappings only")
                 merged = {pair[0].text: pair for pair in source.pairs()} | merged
         return list((merged | own).values())
 
 
-def parse(text: str) -> list[Node]:
-    """Each document. Raises `Flaw`."""
+def parse(text: str) -> list[YamlNode]:
+    """Each document. Raises `YamlError`."""
     if found := _OLD_LINE_BREAK.search(text):
         cause = f'there is an invisible line break. If it is meant, write "\\u{ord(found[0]):04x}" in double quotes'
-        raise Flaw(text.count("\n", 0, found.start()) + 1, cause)
+        raise YamlError(text.count("\n", 0, found.start()) + 1, cause)
     builder = _Builder()
     try:
         for event in YAML(typ="safe", pure=True).parse(text):
@@ -77,31 +77,33 @@ def parse(text: str) -> list[Node]:
     except MarkedYAMLError as error:
         raise _syntax_flaw(text, error) from None
     except ReaderError as error:
-        raise Flaw(text.count("\n", 0, error.position) + 1, "there is a control character") from None
+        raise YamlError(text.count("\n", 0, error.position) + 1, "there is a control character") from None
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:  # The last, for a version it does not know.
-        raise Flaw(builder.line, f"this is not YAML: {str(error)[:100]}") from None
+        raise YamlError(builder.line, f"this is not YAML: {str(error)[:100]}") from None
     return builder.documents
 
 
 class _Builder:
     def __init__(self) -> None:
-        self.documents: list[Node] = []
+        self.documents: list[YamlNode] = []
         self.line = 1
-        self._open: list[tuple[Node, str | None]] = []
-        self._anchors: dict[str, Node] = {}
+        self._open: list[tuple[YamlNode, str | None]] = []
+        self._anchors: dict[str, YamlNode] = {}
         self._expansion = 0
 
     def feed(self, event: Any) -> None:
         self.line = event.start_mark.line + 1 if event.start_mark else self.line
         if getattr(event, "tag", None) not in _PLAIN_TAGS:
-            raise Flaw(self.line, f"the tag {str(event.tag)[:80]} has no meaning here. If it is text, put it in quotes")
+            raise YamlError(
+                self.line, f"the tag {str(event.tag)[:80]} has no meaning here. If it is text, put it in quotes"
+            )
         if isinstance(event, events.ScalarEvent):
             text, is_plain = self._whole(event.value), not event.style and event.tag is None
-            self._add(Node("text", self.line, text, is_plain, weight=_VALUE_WEIGHT + len(text)), event.anchor)
+            self._add(YamlNode("text", self.line, text, is_plain, weight=_VALUE_WEIGHT + len(text)), event.anchor)
         elif isinstance(event, events.AliasEvent):
             self._add(self._expand(event.anchor), None)
         elif isinstance(event, events.CollectionStartEvent):
-            node = Node("list" if isinstance(event, events.SequenceStartEvent) else "mapping", self.line, height=1)
+            node = YamlNode("list" if isinstance(event, events.SequenceStartEvent) else "mapping", self.line, height=1)
             self._check_depth(node)
             self._open.append((node, event.anchor))
         elif isinstance(event, events.CollectionEndEvent):
@@ -112,22 +114,24 @@ class _Builder:
         try:
             return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
-            raise Flaw(self.line, "an escape stands for half of a character") from None
+            raise YamlError(self.line, "an escape stands for half of a character") from None
 
-    def _expand(self, anchor: str) -> Node:
+    def _expand(self, anchor: str) -> YamlNode:
         if (node := self._anchors.get(anchor)) is None:
-            raise Flaw(self.line, f"there is no anchor &{anchor[:80]} before this. If it is text, put it in quotes")
+            raise YamlError(
+                self.line, f"there is no anchor &{anchor[:80]} before this. If it is text, put it in quotes"
+            )
         self._expansion += node.weight
         if self._expansion > MAX_EXPANSION:
-            raise Flaw(self.line, "its aliases expand past the limit of 4 MiB")
+            raise YamlError(self.line, "its aliases expand past the limit of 4 MiB")
         self._check_depth(node)
         return node
 
-    def _check_depth(self, node: Node) -> None:
+    def _check_depth(self, node: YamlNode) -> None:
         if len(self._open) + node.height > MAX_DEPTH:
-            raise Flaw(self.line, f"it is nested past the limit of {MAX_DEPTH} levels")
+            raise YamlError(self.line, f"it is nested past the limit of {MAX_DEPTH} levels")
 
-    def _add(self, node: Node, anchor: str | None) -> None:
+    def _add(self, node: YamlNode, anchor: str | None) -> None:
         if anchor is not None:
             self._anchors[anchor] = node
         if not self._open:
@@ -138,12 +142,12 @@ class _Builder:
         parent.weight, parent.height = parent.weight + node.weight, max(parent.height, node.height + 1)
 
 
-def _syntax_flaw(text: str, error: MarkedYAMLError) -> Flaw:
+def _syntax_flaw(text: str, error: MarkedYAMLError) -> YamlError:
     mark = error.problem_mark or error.context_mark
     line, lines = mark.line + 1 if mark else 1, text.split("\n")
     shown = lines[line - 1] if line <= len(lines) else ""
     if "'\\t'" in str(error.problem) or "\t" in shown[: len(shown) - len(shown.lstrip())]:
-        return Flaw(line, "there is a tab. YAML is laid out with spaces")
+        return YamlError(line, "there is a tab. YAML is laid out with spaces")
     cause = str(error.problem or error.context)[:200]
     cause = next((words for start, words in _PLAIN_WORDS.items() if cause.startswith(start)), cause)
     if "\xa0" in shown + lines[min(line, len(lines)) - 2]:
@@ -152,4 +156,4 @@ def _syntax_flaw(text: str, error: MarkedYAMLError) -> Flaw:
         cause += ". If it is text, put it in quotes"
     elif error.context_mark and error.context_mark.line + 1 != line and "block mapping" not in str(error.context):
         cause += f", in what begins on line {error.context_mark.line + 1}"
-    return Flaw(line, cause)
+    return YamlError(line, cause)

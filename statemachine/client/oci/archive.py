@@ -103,7 +103,7 @@ class _Archive:
 
     def _convert(self, saved: _Saved) -> None:
         config = _part(oci.CONFIG, self._open(saved.config))
-        expected = self._document(saved.config, oci.Config).rootfs.diff_ids
+        expected = self._document(saved.config, oci.ImageConfig).rootfs.diff_ids
         if len(expected) != len(saved.layers or ()):
             raise ValueError("its layers are not those that its configuration lists")
         layers = [self._layer(name, digest) for name, digest in zip(saved.layers or (), expected, strict=True)]

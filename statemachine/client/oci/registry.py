@@ -11,11 +11,11 @@ import msgspec
 from statemachine.client.oci import types as oci
 from statemachine.client.oci.archive import Part
 from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
-from statemachine.protocol.requests.cluster import RegistryPass
+from statemachine.protocol.requests.cluster import RegistryToken
 from transports import tls
 
 T = TypeVar("T")
-_PATIENCE, _CONNECT_PATIENCE = 300.0, 5.0
+_TIMEOUT, _CONNECT_TIMEOUT = 300.0, 5.0
 _PAGE = 100
 
 
@@ -27,8 +27,8 @@ class _Tags(msgspec.Struct):
     tags: list[str] | None
 
 
-class RegistryLink:
-    def __init__(self, admission: RegistryPass) -> None:
+class RegistryClient:
+    def __init__(self, admission: RegistryToken) -> None:
         self._pass = admission
 
     def upload(self, repository: str, part: Part, on_sent: Callable[[int], object]) -> None:
@@ -77,12 +77,12 @@ class RegistryLink:
     ) -> tuple[http.client.HTTPResponse, bytes]:
         address, context = self._pass.address, tls.client_context(self._pass.authority)
         headers = {"Authorization": f"Bearer {self._pass.token}", "Accept": ", ".join(oci.MANIFESTS)}
-        link = http.client.HTTPSConnection(address.host, address.port, timeout=_CONNECT_PATIENCE, context=context)
+        link = http.client.HTTPSConnection(address.host, address.port, timeout=_CONNECT_TIMEOUT, context=context)
         failure: type[Exception] = Unavailable
         try:
             with contextlib.closing(link):
                 link.connect()
-                link.sock.settimeout(_PATIENCE)
+                link.sock.settimeout(_TIMEOUT)
                 failure = OutcomeUnknown if method == "PUT" and "/manifests/" in target else Unavailable
                 link.request(method, target, body, headers | {"Content-Type": kind, "Content-Length": str(size)})
                 answer = link.getresponse()

@@ -57,7 +57,7 @@ class Layers(msgspec.Struct):
     diff_ids: list[_Digest]
 
 
-class Config(msgspec.Struct):
+class ImageConfig(msgspec.Struct):
     rootfs: Layers
     architecture: str = ""
     config: Defaults | None = None

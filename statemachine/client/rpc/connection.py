@@ -21,7 +21,7 @@ from transports.link import Link
 Dial = Callable[[], Awaitable[Link]]
 Answer = Callable[[msgspec.Raw], Awaitable[object]]
 
-_CHECK_INTERVAL, _CHECK_PATIENCE = 1.0, 1.5
+_CHECK_INTERVAL, _CHECK_TIMEOUT = 1.0, 1.5
 _FIRST_BUSY_PAUSE, _LONGEST_BUSY_PAUSE = 0.25, 4.0
 
 _jitter = random.SystemRandom().uniform
@@ -49,7 +49,7 @@ def pauses() -> Iterator[float]:
         yield 0.2
 
 
-async def insist(request: Callable[[], Awaitable[T]]) -> T:
+async def retry(request: Callable[[], Awaitable[T]]) -> T:
     """Repeat a request, which must be safe to repeat, for as long as the cluster is unreachable."""
     while True:
         try:
@@ -58,7 +58,7 @@ async def insist(request: Callable[[], Awaitable[T]]) -> T:
             await asyncio.sleep(0.1)
 
 
-async def welcomed(dial: Dial, runner: str | None = None) -> Link:
+async def dial_and_greet(dial: Dial, runner: str | None = None) -> Link:
     link = await dial()
     await handshake.greet(link, client_hello(runner))
     return link
@@ -129,7 +129,7 @@ class Connection:
 
     async def _serve(self, channel: Channel) -> None:
         serving = channel.run(self._answer)
-        await (race(serving, await_trouble(channel)) if self._roaming else serving)
+        await (race(serving, await_error(channel)) if self._roaming else serving)
 
     async def request(self, request: Request[T], timeout: float | None) -> T:
         """Send a request that is safe to repeat, until it is answered."""
@@ -154,14 +154,14 @@ class Connection:
             raise Error("the client is closed")
 
 
-async def await_trouble(channel: Channel) -> str:
+async def await_error(channel: Channel) -> str:
     """Close the link once the manager at its other end has no quorum, or is frozen, and return why."""
     try:
         while True:
             await asyncio.sleep(_CHECK_INTERVAL)
-            async with asyncio.timeout(_CHECK_PATIENCE):
+            async with asyncio.timeout(_CHECK_TIMEOUT):
                 await ask(channel, store_requests.Barrier())
     except (Error, TimeoutError) as error:
-        trouble = str(error) or "the manager does not answer, or has no quorum"
-        channel.link.close(trouble)
-        return trouble
+        reason = str(error) or "the manager does not answer, or has no quorum"
+        channel.link.close(reason)
+        return reason

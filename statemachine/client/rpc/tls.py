@@ -22,7 +22,7 @@ from transports.link import DialAddress, Link
 async def dial_manager(dial: DialAddress, address: Address, manager: str | None = None) -> Link:
     """A link to the manager with this ID, or to any."""
     try:
-        async with asyncio.timeout(dialling.PATIENCE):
+        async with asyncio.timeout(dialling.TIMEOUT):
             link = await dial(address)
     except OSError as error:
         raise Unavailable(f"cannot reach {address}: {tls.why_unreachable(error)}") from None

@@ -50,15 +50,15 @@ class DrainProgress(msgspec.Struct, frozen=True):
 def begin(
     tx: Transaction,
     reference: str,
-    patience: Annotated[int, StoredAs("patience")],
+    timeout: Annotated[int, StoredAs("patience")],
     until_restart: bool,
     with_disks: bool = False,
 ) -> None:
-    if not 0 <= patience <= _LONGEST:
+    if not 0 <= timeout <= _LONGEST:
         raise Invalid("a drain's deadline is at most 30 days away")
     node = nodes.resolve(tx, reference)
     is_brief = until_restart and (not node.cordoned or (node.drain is not None and node.drain.until_restart))
-    nodes.save(tx, replace(node, cordoned=True, drain=Drain(tx.clock + patience, is_brief, with_disks)))
+    nodes.save(tx, replace(node, cordoned=True, drain=Drain(tx.clock + timeout, is_brief, with_disks)))
     for disk in disks.held_by(tx, node.id) if with_disks else ():
         tx.put(disks.disks, disk.name, replace(disk, move_failure=None))
     events.record(tx, "node", node.name, "is being drained")
@@ -118,10 +118,10 @@ def _disks_left(view: View, node: Node) -> Steps[dict[str, tuple[str, bool]]]:
         yield
     for _, volume in view.find(disks.by_node, node.id) if node.drain and node.drain.with_disks else ():
         if volume.state is disks.VolumeState.NEW and volume.shape.kind != "shared":
-            left[volume.disk] = volume.trouble or "it has not been made yet", bool(volume.trouble) or not is_up
+            left[volume.disk] = volume.error or "it has not been made yet", bool(volume.error) or not is_up
     for name, lease in view.find(leases.by_node, node.id) if is_up else ():
         if lease.state is leases.LeaseState.RELEASING:
-            left[name] = lease.trouble or "it is being released", lease.trouble is not None
+            left[name] = lease.error or "it is being released", lease.error is not None
     return left
 
 
@@ -146,7 +146,9 @@ def _holdup(view: View, node: Node, job: jobs.JobRecord, left: list[Task]) -> st
     if job.disks:
         return "it is about to stop"
     moving = (
-        each for each in service_diff.agenda(view, job).needed if any(task.node == node.id for task in each.outdated)
+        each
+        for each in service_diff.compute_diff(view, job).needed
+        if any(task.node == node.id for task in each.outdated)
     )
-    trouble = next(why.obstacles(view, job), None) or next(filter(None, map(services.trouble_of, moving)), None)
-    return f"waiting for a healthy replacement: {trouble}" if trouble else "waiting for its turn to be replaced"
+    error = next(why.obstacles(view, job), None) or next(filter(None, map(services.error_of, moving)), None)
+    return f"waiting for a healthy replacement: {error}" if error else "waiting for its turn to be replaced"

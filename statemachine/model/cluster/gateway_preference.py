@@ -3,7 +3,7 @@
 import enum
 
 
-class Wish(enum.StrEnum):
+class GatewayPreference(enum.StrEnum):
     """What a runner asks of the gateway that it has dialled."""
 
     ANY = "any"

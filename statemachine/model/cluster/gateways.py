@@ -20,7 +20,7 @@ from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import nodes, record as cluster
-from statemachine.model.cluster.gateway_preference import Wish as Wish
+from statemachine.model.cluster.gateway_preference import GatewayPreference as GatewayPreference
 from statemachine.model.kv import sessions
 
 app = App("raftctl.ring")
@@ -36,7 +36,7 @@ _FIRST_PIN, _LONGEST_PIN = 2 * SECOND, 300 * SECOND
 _POINTS, _CIRCLE = 64, 2**64
 
 
-class Seat(Record):
+class GatewayAssignment(Record):
     gateway: str
     pin: int = 0
     """How long it was last left alone after a move that failed. This doubles until one works."""
@@ -48,16 +48,16 @@ class Load(Record):
     runners: int
 
 
-class Rest(Record):
+class Cooldown(Record):
     deadline: int
 
 
-seats = app.table("seats", Seat)
+assignments = app.table("seats", GatewayAssignment)
 """By runner."""
-by_gateway = seats.index("gateway", lambda seat: (seat.gateway, seat.pinned_until))
+by_gateway = assignments.index("gateway", lambda assign: (assign.gateway, assign.pinned_until))
 loads = app.table("loads", Load)
 """By gateway, for those that serve any."""
-_rests = app.table("rests", Rest)
+_rests = app.table("rests", Cooldown)
 _by_deadline = _rests.index("deadline", lambda rest: rest.deadline)
 
 
@@ -71,7 +71,7 @@ def open_gateways(view: View) -> dict[str, int]:
     return {
         node.id: load_of(view, node.id)
         for node in nodes.managers(view)
-        if node.state is nodes.NodeState.READY and not node.gives_up_vote and view.get(nodes.vocabularies, node.id)
+        if node.state is nodes.NodeState.READY and not node.gives_up_vote and view.get(nodes.command_sets, node.id)
     }
 
 
@@ -82,32 +82,34 @@ def distance(runner: str, gateway: str) -> int:
 
 
 @app.command(name="seat", quota=False)
-def seat(tx: Transaction, runner: str, dialled: str, wish: Annotated[Wish, StoredAs("wish")]) -> str:
+def assign(
+    tx: Transaction, runner: str, dialled: str, preference: Annotated[GatewayPreference, StoredAs("wish")]
+) -> str:
     """Decide which gateway is to serve a runner that has dialled one."""
     node = nodes.require(tx, runner)
     if node.role != nodes.RUNNER or node.leaving:  # It is about to hear of that.
         return dialled
     if tx.get(sessions.sessions, runner) is None:  # So that the seat is freed if it never registers.
         sessions.start(tx, runner, cluster.get(tx).node_ttl)
-    old = unseat(tx, runner) or Seat("")
-    if wish is Wish.STUCK:
+    old = unassign(tx, runner) or GatewayAssignment("")
+    if preference is GatewayPreference.STUCK:
         pin = min(max(_FIRST_PIN, 2 * old.pin), _LONGEST_PIN)
-        new, why = Seat(dialled, pin, tx.clock + pin), "it could not reach another"
+        new, why = GatewayAssignment(dialled, pin, tx.clock + pin), "it could not reach another"
         if _seated(tx) >= CROWD:  # That gateway may have died, and not be known to yet. No more are sent there.
-            tx.put(_rests, "", Rest(tx.clock + min(_seated(tx) * _REST_PER_RUNNER, cluster.get(tx).node_ttl)))
-    elif wish is Wish.STAY:
-        new, why = Seat(dialled), "it asked to stay"
+            tx.put(_rests, "", Cooldown(tx.clock + min(_seated(tx) * _REST_PER_RUNNER, cluster.get(tx).node_ttl)))
+    elif preference is GatewayPreference.STAY:
+        new, why = GatewayAssignment(dialled), "it asked to stay"
     else:
         roomy = _with_room(tx)
         is_in_place = old.gateway == dialled and dialled in roomy
-        new = Seat(dialled if is_in_place else min(roomy, key=partial(distance, runner), default=dialled))
+        new = GatewayAssignment(dialled if is_in_place else min(roomy, key=partial(distance, runner), default=dialled))
         why = "it is the next on the ring with room"
     _put(tx, runner, new, why if new.gateway != old.gateway else None)
     return new.gateway
 
 
-def unseat(tx: Transaction, runner: str) -> Seat | None:
-    if old := tx.delete(seats, runner):
+def unassign(tx: Transaction, runner: str) -> GatewayAssignment | None:
+    if old := tx.delete(assignments, runner):
         _count(tx, old.gateway, -1)
     return old
 
@@ -121,13 +123,13 @@ def redial_spread(view: View, gateway: str) -> float:
 
 def spare(tx: Transaction, runner: str) -> bool:
     """Give a silent runner one more TTL, if it is one of a crowd whose gateway is silent too."""
-    place, ttl = tx.get(seats, runner), cluster.get(tx).node_ttl
+    place, ttl = tx.get(assignments, runner), cluster.get(tx).node_ttl
     if place is None or place.was_spared or _seated(tx) < CROWD:
         return False
     session = tx.get(sessions.sessions, place.gateway)
     if session and session.deadline - tx.clock >= ttl // 2:
         return False
-    tx.put(seats, runner, replace(place, was_spared=True))
+    tx.put(assignments, runner, replace(place, was_spared=True))
     sessions.prolong(tx, runner, ttl)
     return True
 
@@ -138,9 +140,14 @@ def hand_off(tx: Transaction) -> int:
     closed = [gateway for gateway, _ in tx.items(loads) if gateways and gateway not in gateways]
     runners = list(islice((runner for gateway in closed for runner in _movable(tx, gateway)), _HANDED_OFF_AT_ONCE))
     for runner in runners:
-        old = unseat(tx, runner) or Seat("")
+        old = unassign(tx, runner) or GatewayAssignment("")
         successor = min(_with_room(tx), key=partial(distance, runner))
-        _put(tx, runner, Seat(successor, old.pin), f"{nodes.name_of(tx, old.gateway)} no longer takes runners")
+        _put(
+            tx,
+            runner,
+            GatewayAssignment(successor, old.pin),
+            f"{nodes.name_of(tx, old.gateway)} no longer takes runners",
+        )
         if not old.was_spared and _seated(tx) >= CROWD:
             sessions.prolong(tx, runner, cluster.get(tx).node_ttl)
     return len(runners)
@@ -161,12 +168,12 @@ def rebalance(tx: Transaction) -> None:
         return
     moved = sum(_move_one(tx) for _ in range(max(1, min(_seated(tx) // 100, _HANDED_OFF_AT_ONCE))))
     if is_uneven(tx):
-        tx.put(_rests, "", Rest(tx.clock + (ROUND if moved else _FIRST_PIN)))
+        tx.put(_rests, "", Cooldown(tx.clock + (ROUND if moved else _FIRST_PIN)))
 
 
 @app.while_leader
 async def even_out(leader: AsyncLeadership) -> None:
-    async for _ in leader.changes(nodes.nodes, nodes.vocabularies, loads):
+    async for _ in leader.changes(nodes.nodes, nodes.command_sets, loads):
         if leader.view.get(_rests, "") is None and is_uneven(leader.view):
             await leader.call(rebalance)
 
@@ -185,8 +192,13 @@ def _move_one(tx: Transaction) -> bool:
             break
         candidates = islice(_movable(tx, source), _CANDIDATES)
         if runner := min(candidates, key=partial(distance, gateway=target), default=None):
-            old = unseat(tx, runner) or Seat("")
-            _put(tx, runner, Seat(target, old.pin), f"{nodes.name_of(tx, source)} served more than its share")
+            old = unassign(tx, runner) or GatewayAssignment("")
+            _put(
+                tx,
+                runner,
+                GatewayAssignment(target, old.pin),
+                f"{nodes.name_of(tx, source)} served more than its share",
+            )
             return True
     return False
 
@@ -208,8 +220,8 @@ def _seated(view: View) -> int:
     return sum(load.runners for load in view.values(loads))
 
 
-def _put(tx: Transaction, runner: str, place: Seat, why: str | None) -> None:
-    tx.put(seats, runner, place)
+def _put(tx: Transaction, runner: str, place: GatewayAssignment, why: str | None) -> None:
+    tx.put(assignments, runner, place)
     _count(tx, place.gateway, +1)
     if why:
         message = f"is served by {nodes.name_of(tx, place.gateway)}: {why}"

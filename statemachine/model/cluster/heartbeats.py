@@ -22,7 +22,7 @@ _TOLD_AT_ONCE = 2
 _TIME_TO_REGISTER = 10 * SECOND
 
 
-class Offer(Record):
+class NodeDescription(Record):
     """What a node says of itself at each start."""
 
     address: Address
@@ -38,33 +38,35 @@ def register(
     tx: Transaction,
     node_id: str,
     gateway: str,
-    offer: Annotated[Offer, StoredAs("offer")],
-    trouble: Annotated[str | None, StoredAs("trouble")],
+    description: Annotated[NodeDescription, StoredAs("offer")],
+    error: Annotated[str | None, StoredAs("trouble")],
 ) -> int:
-    """A node's runner is up. It is READY unless there was `trouble` in reaching it. Returns its session's TTL."""
-    nodes.check_labels(offer.labels)
+    """A node's runner is up. It is READY unless there was `error` in reaching it. Returns its session's TTL."""
+    nodes.check_labels(description.labels)
     before = nodes.require(tx, node_id)
     node = replace(
         before,
-        address=offer.address,
-        version=offer.version[:64],
-        capacity=offer.capacity.within(MOST),
-        own_labels=offer.labels,
-        embedded=offer.embedded,
-        user=offer.user[:64],
-        trouble=trouble and trouble[:500],
+        address=description.address,
+        version=description.version[:64],
+        capacity=description.capacity.within(MOST),
+        own_labels=description.labels,
+        embedded=description.embedded,
+        user=description.user[:64],
+        error=error and error[:500],
         code="",
     )
     if before.state is not NodeState.READY and before.drain and before.drain.until_restart:
         node = replace(node, cordoned=False, drain=None)
     nodes.save(tx, node)
-    why = trouble or f"version {node.version}, reached at {node.address}"
-    if not nodes.move(tx, node, NodeState.JOINING if trouble else NodeState.READY, why) and node != before:
+    why = error or f"version {node.version}, reached at {node.address}"
+    if not nodes.move(tx, node, NodeState.JOINING if error else NodeState.READY, why) and node != before:
         events.record(tx, "node", node.name, f"registered: {why}")
     ttl = cluster.get(tx).node_ttl
     sessions.start(tx, node_id, ttl)
-    if node.role == nodes.RUNNER and tx.get(gateways.seats, node_id) is None:  # Its link has outlived its last session.
-        gateways.seat(tx, node_id, gateway, gateways.Wish.STAY)
+    if (
+        node.role == nodes.RUNNER and tx.get(gateways.assignments, node_id) is None
+    ):  # Its link has outlived its last session.
+        gateways.assign(tx, node_id, gateway, gateways.GatewayPreference.STAY)
     return ttl
 
 
@@ -91,16 +93,20 @@ def renew(tx: Transaction, node_ids: tuple[str, ...]) -> tuple[str, ...]:
 
 
 @app.command(name="report_abilities", quota=False)
-def report_abilities(
-    tx: Transaction, node_id: str, abilities: Annotated[tuple[nodes.Ability, ...], StoredAs("abilities")]
+def report_driver_statuses(
+    tx: Transaction,
+    node_id: str,
+    driver_statuses: Annotated[tuple[nodes.DriverStatus, ...], StoredAs("abilities")],
 ) -> None:
     node = nodes.require(tx, node_id)
-    bounded = tuple(replace(each, driver=each.driver[:32], why=each.why and each.why[:300]) for each in abilities[:8])
-    for ability in bounded:
-        if ability.state == "failing" and ability != node.ability(ability.driver):
-            events.record(tx, "warning", node.name, f"cannot run a {ability.driver}: {ability.why}")
-    if bounded != node.abilities:
-        nodes.save(tx, replace(node, abilities=bounded))
+    bounded = tuple(
+        replace(each, driver=each.driver[:32], why=each.why and each.why[:300]) for each in driver_statuses[:8]
+    )
+    for driver_status in bounded:
+        if driver_status.state == "failing" and driver_status != node.driver_status(driver_status.driver):
+            events.record(tx, "warning", node.name, f"cannot run a {driver_status.driver}: {driver_status.why}")
+    if bounded != node.driver_statuses:
+        nodes.save(tx, replace(node, driver_statuses=bounded))
 
 
 @app.command(name="stop", quota=False)
@@ -110,7 +116,7 @@ def stop(tx: Transaction, node_id: str) -> None:
     if not nodes.move(tx, node, NodeState.STOPPED, "its daemon was told to stop"):
         return
     sessions.start(tx, node_id, sessions.MAX_TTL)
-    gateways.unseat(tx, node_id)
+    gateways.unassign(tx, node_id)
     if node.role == nodes.MANAGER:
         gateways.hand_off(tx)
         ready = [manager for manager in nodes.managers(tx) if manager.state is NodeState.READY]
@@ -121,4 +127,4 @@ def stop(tx: Transaction, node_id: str) -> None:
 
 def lapse(tx: Transaction, node: nodes.Node, why: str) -> None:
     nodes.move(tx, node, NodeState.DOWN, why)
-    gateways.unseat(tx, node.id)
+    gateways.unassign(tx, node.id)

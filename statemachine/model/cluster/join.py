@@ -35,7 +35,7 @@ class Code(Record):
     deadline: int
 
 
-class Applicant(Record):
+class JoinRequest(Record):
     id: str
     key: str
     address: Address
@@ -60,16 +60,16 @@ def invite(tx: Transaction, secret_hash: str, role: str, ttl: int, uses: int) ->
     return tx.now + ttl / SECOND
 
 
-def check(view: View, secret_hash: str, applicant: Applicant) -> Code:
-    """The code, if it lets `applicant` in. One that was let in before may repeat itself: its answer may be lost."""
+def check(view: View, secret_hash: str, join_request: JoinRequest) -> Code:
+    """The code, if it lets `join_request` in. One that was let in before may repeat itself: its answer may be lost."""
     code = view.get(codes, secret_hash)
     if code is None:
         raise Denied("this cluster does not know the join code." + _ADVICE)
-    known = view.get(nodes.nodes, applicant.id)
-    if view.get(nodes.removed, applicant.id) or (known and (known.key != applicant.key or known.leaving)):
+    known = view.get(nodes.nodes, join_request.id)
+    if view.get(nodes.removed, join_request.id) or (known and (known.key != join_request.key or known.leaving)):
         raise Denied("this node was removed from the cluster.\nDelete its data directory, and join again.")
     if known and known.code == secret_hash:
-        _check_clashes(view, applicant)
+        _check_clashes(view, join_request)
         return code
     if known:
         raise Conflict(f"this node has joined already, as {known.name}.\nDelete its data directory, and join again.")
@@ -77,29 +77,29 @@ def check(view: View, secret_hash: str, applicant: Applicant) -> Code:
         raise Denied("the join code has been used already." + _ADVICE)
     if code.deadline <= view.clock:
         raise Denied(f"the join code expired {_ago(view.clock - code.deadline)}." + _ADVICE)
-    if applicant.embedded and code.role != nodes.MANAGER:
+    if join_request.embedded and code.role != nodes.MANAGER:
         raise Denied("the join code is for a runner, and a replica is a manager." + _ADVICE)
-    if not _ID.fullmatch(applicant.id):  # Or it could pass for a voter's, or a session's.
+    if not _ID.fullmatch(join_request.id):  # Or it could pass for a voter's, or a session's.
         raise Invalid("a node's ID is up to 64 letters and digits")
-    check_name("node", applicant.name)
-    _check_clashes(view, applicant)
+    check_name("node", join_request.name)
+    _check_clashes(view, join_request)
     return code
 
 
-def occupants(view: View, applicant: Applicant) -> list[Node]:
+def occupants(view: View, join_request: JoinRequest) -> list[Node]:
     """The other nodes whose records have the applicant's address."""
-    return [node for _, node in view.find(nodes.by_address, str(applicant.address)) if node.id != applicant.id]
+    return [node for _, node in view.find(nodes.by_address, str(join_request.address)) if node.id != join_request.id]
 
 
-def _check_clashes(view: View, applicant: Applicant) -> None:
+def _check_clashes(view: View, join_request: JoinRequest) -> None:
     """A runner's address may pass to another machine. Under the same name too, it is that machine, wiped."""
-    namesake = nodes.named(view, applicant.name)
+    namesake = nodes.named(view, join_request.name)
     clashes = [
         (f"address {node.address}", node)
-        for node in occupants(view, applicant)
-        if node.role == nodes.MANAGER or node.state is nodes.NodeState.READY or node.name == applicant.name
+        for node in occupants(view, join_request)
+        if node.role == nodes.MANAGER or node.state is nodes.NodeState.READY or node.name == join_request.name
     ]
-    if applicant.name_is_fixed and namesake and namesake.id != applicant.id:
+    if join_request.name_is_fixed and namesake and namesake.id != join_request.id:
         clashes.append((f"name {namesake.name}", namesake))
     for clash, node in clashes:
         raise Conflict(
@@ -118,16 +118,18 @@ def refund(tx: Transaction, node_id: str) -> None:
 
 
 @app.command(name="enrol", quota=False)
-def enrol(tx: Transaction, secret_hash: str, applicant: Annotated[Applicant, StoredAs("applicant")]) -> Node:
-    code = check(tx, secret_hash, applicant)
-    node = tx.get(nodes.nodes, applicant.id)
+def enrol(tx: Transaction, secret_hash: str, join_request: Annotated[JoinRequest, StoredAs("applicant")]) -> Node:
+    code = check(tx, secret_hash, join_request)
+    node = tx.get(nodes.nodes, join_request.id)
     if node is None:
         tx.put(codes, secret_hash, replace(code, uses=code.uses - 1))
-        candidates = (f"{applicant.name}-{n}" if n > 1 else applicant.name for n in count(1))
+        candidates = (f"{join_request.name}-{n}" if n > 1 else join_request.name for n in count(1))
         name = next(name for name in candidates if nodes.named(tx, name) is None)
-        node = Node(applicant.id, name, applicant.key, role=code.role, code=secret_hash, embedded=applicant.embedded)
-        events.record(tx, "node", name, f"joined as a {code.role}, at {applicant.address}")
-    node = replace(node, address=applicant.address)
+        node = Node(
+            join_request.id, name, join_request.key, role=code.role, code=secret_hash, embedded=join_request.embedded
+        )
+        events.record(tx, "node", name, f"joined as a {code.role}, at {join_request.address}")
+    node = replace(node, address=join_request.address)
     nodes.save(tx, node)
     return node
 

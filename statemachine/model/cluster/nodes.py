@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Invalid, NotFound, TooLarge
 from statemachine.kernel.records import Record
-from statemachine.kernel.signatures import Form
+from statemachine.kernel.signatures import Signature
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import events
@@ -52,7 +52,7 @@ class Drain(Record):
     with_disks: bool = False
 
 
-class Ability(Record):
+class DriverStatus(Record):
     """How a node stands with one of the drivers that not every node has."""
 
     driver: str
@@ -83,7 +83,7 @@ class Node(Record):
     """It is a replica inside another program, and so can only be a manager."""
     user: str = ""
     """Whom its daemon runs as."""
-    trouble: str | None = msgspec.field(name="trouble", default=None)
+    error: str | None = msgspec.field(name="trouble", default=None)
     """Why its address could not be reached."""
     version: str = ""
     own_labels: Labels = ()
@@ -93,11 +93,11 @@ class Node(Record):
     capacity: Resources = Resources()
     used: Resources = Resources()
     tasks: int = 0
-    abilities: tuple[Ability, ...] = msgspec.field(name="abilities", default=())
+    driver_statuses: tuple[DriverStatus, ...] = msgspec.field(name="abilities", default=())
 
-    def ability(self, driver: str) -> Ability:
+    def driver_status(self, driver: str) -> DriverStatus:
         """Until it has said, it is taken to be starting."""
-        return next((each for each in self.abilities if each.driver == driver), Ability(driver, "starting"))
+        return next((each for each in self.driver_statuses if each.driver == driver), DriverStatus(driver, "starting"))
 
     @property
     def voter(self) -> str:
@@ -128,10 +128,10 @@ class Node(Record):
         return self.state is NodeState.DOWN or self.leaving
 
 
-class Vocabulary(Record):
+class CommandSet(Record):
     """The commands that a manager's code has, by name."""
 
-    commands: tuple[tuple[str, Form], ...]
+    commands: tuple[tuple[str, Signature], ...]
 
 
 class Tombstone(Record):
@@ -143,7 +143,7 @@ by_name = nodes.index("name", lambda node: node.name)
 by_role = nodes.index("role", lambda node: node.role)
 by_address = nodes.index("address", lambda node: node.address and str(node.address))
 stranding_tasks = nodes.index("stranding_tasks", lambda node: (node.is_gone and node.tasks > 0) or None)
-vocabularies = app.table("vocabularies", Vocabulary)
+command_sets = app.table("vocabularies", CommandSet)
 removed = app.table("removed", Tombstone)
 _removed_by_name = removed.index("name", lambda tombstone: tombstone.name)
 
@@ -227,9 +227,9 @@ def check_labels(labels: Iterable[tuple[str, str | None]]) -> None:
 
 
 @app.command(name="declare", quota=False)
-def declare(tx: Transaction, node_id: str, vocabulary: Vocabulary) -> None:
+def declare(tx: Transaction, node_id: str, vocabulary: CommandSet) -> None:
     if require(tx, node_id).role == MANAGER:
-        tx.put(vocabularies, node_id, vocabulary)
+        tx.put(command_sets, node_id, vocabulary)
 
 
 @app.command(name="cordon", quota=False)
@@ -268,5 +268,5 @@ def _standing(node: Node) -> tuple[object, ...]:
         node.own_labels,
         node.relabelled,
         node.user,
-        node.abilities,
+        node.driver_statuses,
     )

@@ -10,7 +10,7 @@ app = App("raftctl.cluster")
 DEFAULT_NODE_TTL = 10 * SECOND
 
 
-class Cluster(Record):
+class ClusterRecord(Record):
     node_ttl: int = DEFAULT_NODE_TTL
     """How long a silent node stays READY."""
     ready_millicores: int = 0
@@ -22,23 +22,23 @@ class Cluster(Record):
     """When the last restore or recovery was."""
 
 
-_table = app.table("cluster", Cluster)
+_table = app.table("cluster", ClusterRecord)
 by_hold = _table.index("hold", lambda cluster: cluster.hold_until or None)
 
 
-def get(view: View) -> Cluster:
-    return view.get(_table, "") or Cluster()
+def get(view: View) -> ClusterRecord:
+    return view.get(_table, "") or ClusterRecord()
 
 
 def is_on_hold(view: View) -> bool:
     return view.clock < get(view).hold_until
 
 
-def put(tx: Transaction, cluster: Cluster) -> None:
+def put(tx: Transaction, cluster: ClusterRecord) -> None:
     tx.put(_table, "", cluster)
 
 
-class Authority(Record):
+class StoredAuthority(Record):
     """The cluster's CA. It is in the state, so exactly the managers hold it, under the log's checksums."""
 
     certificate: bytes
@@ -48,4 +48,4 @@ class Authority(Record):
         return "Authority(...)"
 
 
-authority = app.table("authority", Authority)
+authority = app.table("authority", StoredAuthority)

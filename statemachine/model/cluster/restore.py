@@ -14,17 +14,17 @@ from statemachine.model.kv import closing, sessions
 from statemachine.model.names import check_name
 
 
-def found(tx: Transaction, founder: Node, node_ttl: int, authority: cluster.Authority) -> None:
+def found(tx: Transaction, founder: Node, node_ttl: int, authority: cluster.StoredAuthority) -> None:
     check_name("node", founder.name)
     sessions.check_ttl(node_ttl)
-    cluster.put(tx, cluster.Cluster(node_ttl))
+    cluster.put(tx, cluster.ClusterRecord(node_ttl))
     tx.put(cluster.authority, "", authority)
     upgrades.mark_done(tx)
     nodes.save(tx, founder)
     events.record(tx, "node", founder.name, "founded the cluster")
 
 
-def carry_on(tx: Transaction, survivor: Node, hold: int) -> list[str]:
+def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     """Make `survivor` the only manager, and end all that depended on the old history. Returns the jobs it stopped.
 
     The old history may have gone further than this state knows: it may have run a slot, or used up a join code.

@@ -33,7 +33,7 @@ def promote(tx: Transaction, reference: str) -> None:
         raise Conflict(f"{node.name} is {node.state}, and only a node that is up can be promoted")
     upgrades.check_can_manage(tx, node.name, node.version)
     nodes.save(tx, replace(node, role=MANAGER))
-    gateways.unseat(tx, node.id)
+    gateways.unassign(tx, node.id)
     events.record(tx, "node", node.name, "was promoted to a manager")
 
 
@@ -53,7 +53,7 @@ def finish_demotion(tx: Transaction, node_id: str) -> None:
     node = tx.get(nodes.nodes, node_id)
     if node and node.demoting:
         nodes.save(tx, replace(node, role=RUNNER, demoting=False, tenure=node.tenure + 1))
-        tx.delete(nodes.vocabularies, node_id)
+        tx.delete(nodes.command_sets, node_id)
         events.record(tx, "node", node.name, "was demoted to a runner")
 
 
@@ -65,7 +65,7 @@ def begin_removal(tx: Transaction, node_id: str, force: bool = False) -> None:
         provisioning.require_no_disks(tx, node)
     _require_another_manager(tx, node)
     nodes.save(tx, replace(node, leaving=True))
-    gateways.unseat(tx, node_id)
+    gateways.unassign(tx, node_id)
 
 
 @app.command(name="finish_removal", quota=False)
@@ -82,7 +82,7 @@ def finish_removal(tx: Transaction, node_id: str) -> None:
 
 def erase(tx: Transaction, node_id: str) -> None:
     tx.delete(nodes.nodes, node_id)
-    tx.delete(nodes.vocabularies, node_id)
+    tx.delete(nodes.command_sets, node_id)
     tx.delete(sessions.sessions, node_id)
     tx.delete(tasks.deletions, node_id)
     tx.delete(identity.holders, node_id)

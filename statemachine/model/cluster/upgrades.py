@@ -55,7 +55,7 @@ def outdated_managers(view: View) -> list[str]:
     return [
         node.name
         for node in nodes.managers(view)
-        if (declared := view.get(nodes.vocabularies, node.id)) is None or upgrade.name not in dict(declared.commands)
+        if (declared := view.get(nodes.command_sets, node.id)) is None or upgrade.name not in dict(declared.commands)
     ]
 
 
@@ -78,7 +78,7 @@ def upgrade(tx: Transaction) -> None:
 
 @app.while_leader
 async def upgrade_when_ready(leader: AsyncLeadership) -> None:
-    async for _ in leader.changes(nodes.nodes, nodes.vocabularies):
+    async for _ in leader.changes(nodes.nodes, nodes.command_sets):
         while not is_done(leader.view) and not outdated_managers(leader.view):
             await leader.call(upgrade)
         if is_done(leader.view):

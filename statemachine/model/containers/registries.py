@@ -5,17 +5,17 @@ from statemachine.kernel.errors import Conflict, Invalid, NotFound
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model.cluster.record import Authority
+from statemachine.model.cluster.record import StoredAuthority
 from statemachine.model.containers import image_names
 from statemachine.model.jobs import commands as job_commands, records as jobs, secrets, tasks
-from statemachine.model.jobs.service_spec import Health, Port, Service, Update
+from statemachine.model.jobs.service_spec import HealthSpec, PortSpec, Service, UpdateSpec
 from statemachine.model.jobs.spec import JobSpec, Mount
 from transports.address import Address
 
 app = App("raftctl.registries")
 
 JOB = "cluster-registry"
-PORT = Port("https")
+PORT = PortSpec("https")
 _MAX_LOGIN = 64 * 2**10
 _MAX_PASSWORD = 4000
 """It is typed into a terminal, whose lines end at 4,095 bytes."""
@@ -34,19 +34,19 @@ class Login(Record):
 
 logins = app.table("logins", Login)
 """By host."""
-authority = app.table("authority", Authority)
+authority = app.table("authority", StoredAuthority)
 """It certifies the registry, and signs the passes that let members in. It is apart from the cluster's CA."""
 
 
 @app.command(name="enable")
-def enable(tx: Transaction, disk: str, offered: Authority) -> bool:
+def enable(tx: Transaction, disk: str, offered: StoredAuthority) -> bool:
     """Run the registry as a service on this disk. Returns whether anything has changed."""
     old = job_commands.stored_spec(tx, JOB)
     if old and not old.is_registry:
         raise Conflict(f"a job of yours is called {JOB}.\nRemove it first.")
     if tx.get(authority, "") is None:
         tx.put(authority, "", offered)
-    service = Service((PORT,), health=Health(PORT.name, interval=2.0), update=Update(order="stop-first"))
+    service = Service((PORT,), health=HealthSpec(PORT.name, interval=2.0), update=UpdateSpec(order="stop-first"))
     spec = JobSpec(JOB, ("registry",), grace=2.0, service=service, disks=(Mount(disk),), is_registry=True)
     if job_commands.apply(tx, (spec,)):
         return True
@@ -65,7 +65,7 @@ def address(view: View) -> Address:
     if disk_of_registry(view) is None:
         raise NotFound(f"{image_names.CLUSTER_HOST} is not enabled.\nRun `raftctl registry enable`.")
     for _, task in view.find(tasks.serving, JOB):
-        for _, found in task.vitals.addresses if task.vitals else ():
+        for _, found in task.health_status.addresses if task.health_status else ():
             return found
     raise Conflict(f"{image_names.CLUSTER_HOST} is down.\nSee `raftctl job why {JOB}`.")
 
@@ -93,5 +93,5 @@ def log_out(tx: Transaction, host: str) -> None:
 
 
 def login_for(view: View, node_id: str, task_id: str) -> Login | None:
-    container = secrets.entitling_spec(view, node_id, task_id).container
+    container = secrets.authorizing_spec(view, node_id, task_id).container
     return view.get(logins, image_names.Reference.parse(container.image).host) if container else None

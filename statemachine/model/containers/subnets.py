@@ -61,7 +61,7 @@ def describe(view: View) -> NetworkInfo:
     return NetworkInfo(network(view).range, network(view).prefix, dict(assigned))
 
 
-def note_use(tx: Transaction) -> None:
+def mark_in_use(tx: Transaction) -> None:
     if not network(tx).in_use:
         tx.put(networks, "", replace(network(tx), in_use=True))
 

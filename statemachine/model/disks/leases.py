@@ -18,7 +18,7 @@ from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.disks import records as disks, waiters
-from statemachine.model.disks.records import Shape, VolumeState
+from statemachine.model.disks.records import DiskSpec, VolumeState
 from statemachine.model.jobs.tasks import Task
 from statemachine.model.kv import sessions
 
@@ -33,16 +33,16 @@ class LeaseState(enum.StrEnum):
 
 class Lease(Record):
     disk: str
-    shape: Shape
+    shape: DiskSpec
     volume: str | None
     job: str
     task: str
     node: str
     token: int
     state: LeaseState = LeaseState.HELD
-    trouble: str | None = msgspec.field(name="trouble", default=None)
+    error: str | None = msgspec.field(name="trouble", default=None)
     """Why its node could not unmount the disk."""
-    had_trouble: bool = msgspec.field(name="had_trouble", default=False)
+    had_error: bool = msgspec.field(name="had_trouble", default=False)
     """The disk was last found not to mount, so the cluster wants to hear if it does."""
 
 
@@ -50,7 +50,7 @@ class Deadline(Record):
     at: int
 
 
-class Holding(Record):
+class LeaseGrant(Record):
     leases: tuple[Lease, ...]
     ttl: int | None
     """None unless one of them can lapse."""
@@ -78,8 +78,8 @@ def grant(tx: Transaction, task: Task, node_id: str, names: tuple[str, ...]) -> 
     """The caller has seen that it is this task's turn for all of them."""
     for disk in (disks.resolve(tx, name) for name in names):
         lease = Lease(disk.name, disk.shape, disk.volume, task.job, task.id, node_id, tx.next_token())
-        if node_id in dict(disk.lacking) or ((volume := disks.volume_of(tx, disk)) and volume.trouble):
-            lease = replace(lease, had_trouble=True)
+        if node_id in dict(disk.lacking) or ((volume := disks.volume_of(tx, disk)) and volume.error):
+            lease = replace(lease, had_error=True)
         tx.put(leases, disk.name, lease)
         holder = f"task {task.id[:8]} of job {task.job}, on {nodes.name_of(tx, node_id)}"
         events.record(tx, "disk", disk.name, f"is leased to {holder}, with token {lease.token}")
@@ -94,7 +94,7 @@ def note_ending(tx: Transaction, task_id: str) -> None:
 
 
 @app.command(name="claim", quota=False)
-def claim(tx: Transaction, node_id: str, task_id: str) -> Holding:
+def claim(tx: Transaction, node_id: str, task_id: str) -> LeaseGrant:
     """What a node asks before it mounts anything. Its own copy of its leases may be out of date."""
     holding = renew(tx, node_id, task_id, False)
     if any(lease.state is not LeaseState.HELD for lease in holding.leases):
@@ -103,35 +103,35 @@ def claim(tx: Transaction, node_id: str, task_id: str) -> Holding:
 
 
 @app.command(name="renew", quota=False)
-def renew(tx: Transaction, node_id: str, task_id: str, before_stop: bool) -> Holding:
+def renew(tx: Transaction, node_id: str, task_id: str, before_stop: bool) -> LeaseGrant:
     """A daemon that is stopping gets the longest TTL. No deadline is brought forward: a supervisor may rely on it."""
     held = of_task(tx, task_id)
     if not held:
         raise Conflict("the task holds no lease any longer")
     _require_own(held[0], node_id)
     if (deadline := tx.get(deadlines, task_id)) is None:
-        return Holding(tuple(held), None)
+        return LeaseGrant(tuple(held), None)
     ttl = sessions.MAX_TTL if before_stop else usual_ttl(tx)
     tx.put(deadlines, task_id, Deadline(max(deadline.at, tx.clock + ttl)))
-    return Holding(tuple(held), ttl)
+    return LeaseGrant(tuple(held), ttl)
 
 
 @app.command(name="report_unmount", quota=False)
 def report_unmount(
-    tx: Transaction, node_id: str, disk: str, token: int, trouble: Annotated[str | None, StoredAs("trouble")]
+    tx: Transaction, node_id: str, disk: str, token: int, error: Annotated[str | None, StoredAs("trouble")]
 ) -> None:
-    """With no `trouble`, the lease is released. A report that is repeated or late is ignored."""
+    """With no `error`, the lease is released. A report that is repeated or late is ignored."""
     lease = tx.get(leases, disk)
     if lease is None or lease.token != token:
         return
     _require_own(lease, node_id)
     if lease.state is not LeaseState.RELEASING:
         raise Conflict("a lease is released only once its task has ended")
-    if trouble is None:
+    if error is None:
         drop(tx, lease, "was released")
-    elif (trouble := trouble[: disks.MAX_TROUBLE]) != lease.trouble:
-        tx.put(leases, disk, replace(lease, trouble=trouble))
-        events.record(tx, "warning", disk, f"stays leased: {trouble}")
+    elif (error := error[: disks.MAX_ERROR]) != lease.error:
+        tx.put(leases, disk, replace(lease, error=error))
+        events.record(tx, "warning", disk, f"stays leased: {error}")
 
 
 def drop(tx: Transaction, lease: Lease, how: str) -> None:

@@ -15,7 +15,7 @@ from statemachine.model import events
 from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.cluster.nodes import Node, NodeState
 from statemachine.model.disks import leases, records as disks
-from statemachine.model.disks.records import Disk, Shape, Source, Volume, VolumeState
+from statemachine.model.disks.records import Disk, DiskSpec, Source, Volume, VolumeState
 from statemachine.model.jobs import records as jobs
 from statemachine.model.scheduling.eligibility import is_eligible
 
@@ -26,7 +26,7 @@ MAX_VOLUMES = 256
 _emptying = nodes.nodes.index("emptying", lambda node: (node.drain and node.drain.with_disks) or None)
 
 
-def objection(view: View, node: Node, shape: Shape) -> str | None:
+def objection(view: View, node: Node, shape: DiskSpec) -> str | None:
     """Why this node can't be given a volume."""
     if node.state is not NodeState.READY or node.leaving:
         return f"{node.name} is {'being removed' if node.leaving else node.state}"
@@ -68,7 +68,7 @@ def begin(tx: Transaction, name: str, node: str) -> str | None:
 @app.command(name="cancel", quota=False)
 def cancel(tx: Transaction, name: str, why: str) -> bool:
     """Returns whether it was moving."""
-    return abandon(tx, disks.resolve(tx, name), why[: disks.MAX_TROUBLE])
+    return abandon(tx, disks.resolve(tx, name), why[: disks.MAX_ERROR])
 
 
 def abandon(tx: Transaction, disk: Disk, why: str) -> bool:

@@ -16,7 +16,7 @@ from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import nodes
 from statemachine.model.disks import leases, migration, records as disks
-from statemachine.model.disks.records import Disk, Shape, Volume, VolumeState
+from statemachine.model.disks.records import Disk, DiskSpec, Volume, VolumeState
 from statemachine.model.jobs import change_record, records as jobs, schedules, spec as specs, tasks
 from statemachine.model.names import check_name
 from statemachine.model.scheduling.eligibility import is_eligible
@@ -34,12 +34,12 @@ class VolumeReport(Record):
     state: VolumeState
     """What its node was acting on."""
     is_done: bool = False
-    trouble: str | None = msgspec.field(name="trouble", default=None)
+    error: str | None = msgspec.field(name="trouble", default=None)
     copied: int = 0
     total: int = 0
 
 
-def check(name: str, shape: Shape) -> None:
+def check(name: str, shape: DiskSpec) -> None:
     check_name("disk", name)
     if shape.kind == "block" and not MIN_BLOCK <= shape.size < 2**60:
         raise Invalid("a block disk needs a size, of at least 8 MiB")
@@ -52,7 +52,7 @@ def check(name: str, shape: Shape) -> None:
 
 
 @app.command(name="create")
-def create(tx: Transaction, name: str, shape: Shape, node: str | None, nearest: str) -> bool:
+def create(tx: Transaction, name: str, shape: DiskSpec, node: str | None, nearest: str) -> bool:
     """On the node that is named, or else on the `nearest` if that will do. Returns whether it is new."""
     check(name, shape)
     if node is not None and shape.kind == "shared":
@@ -122,13 +122,13 @@ def report(tx: Transaction, node_id: str, seen: VolumeReport) -> None:
         raise Denied("a node may report only on its own volumes")
     if volume is None or volume.state is not seen.state or seen.state in (VolumeState.READY, VolumeState.AWAITED):
         return
-    trouble = seen.trouble and seen.trouble[: disks.MAX_TROUBLE]
-    if volume.state is VolumeState.FILLING and trouble:
-        migration.abandon(tx, disks.resolve(tx, volume.disk), trouble)
+    error = seen.error and seen.error[: disks.MAX_ERROR]
+    if volume.state is VolumeState.FILLING and error:
+        migration.abandon(tx, disks.resolve(tx, volume.disk), error)
     elif not seen.is_done:
-        tx.put(disks.volumes, volume.id, replace(volume, trouble=trouble, copied=seen.copied, total=seen.total))
-        if trouble and trouble != volume.trouble:
-            events.record(tx, "warning", volume.disk, trouble)
+        tx.put(disks.volumes, volume.id, replace(volume, error=error, copied=seen.copied, total=seen.total))
+        if error and error != volume.error:
+            events.record(tx, "warning", volume.disk, error)
     elif volume.state is VolumeState.FILLING:
         migration.finish(tx, volume)
     elif volume.state is VolumeState.DOOMED:
@@ -142,7 +142,7 @@ def report(tx: Transaction, node_id: str, seen: VolumeReport) -> None:
 
 @app.command(name="report_mount", quota=False)
 def report_mount(
-    tx: Transaction, node_id: str, name: str, token: int, trouble: Annotated[str | None, StoredAs("trouble")]
+    tx: Transaction, node_id: str, name: str, token: int, error: Annotated[str | None, StoredAs("trouble")]
 ) -> None:
     """A task that a shared disk's path has let down is not to blame, as long as another node is left to try."""
     lease = tx.get(leases.leases, name)
@@ -150,15 +150,15 @@ def report_mount(
         return
     if lease.node != node_id:
         raise Denied("a node may report only on its own leases")
-    disk, trouble = disks.resolve(tx, name), trouble and trouble[: disks.MAX_TROUBLE]
+    disk, error = disks.resolve(tx, name), error and error[: disks.MAX_ERROR]
     if volume := disks.volume_of(tx, disk):
-        tx.put(disks.volumes, volume.id, replace(volume, trouble=trouble))
+        tx.put(disks.volumes, volume.id, replace(volume, error=error))
         return
     others = [pair for pair in disk.lacking if pair[0] != node_id and tx.get(nodes.nodes, pair[0])]
-    lacking = dict(others[:_MAX_LACKING]) | ({node_id: trouble} if trouble else {})
+    lacking = dict(others[:_MAX_LACKING]) | ({node_id: error} if error else {})
     tx.put(disks.disks, name, replace(disk, lacking=tuple(lacking.items())))
     task, is_news = tx.get(tasks.tasks, lease.task), node_id not in dict(disk.lacking) and len(others) < _MAX_LACKING
-    if trouble and is_news and task and not task.state.is_final:
+    if error and is_news and task and not task.state.is_final:
         spec = jobs.spec_of(tx, task.job, task.iteration)
         if any(node.id not in lacking and is_eligible(node, spec) for node in tx.values(nodes.nodes)):
             tx.put(tasks.tasks, task.id, replace(task, evicted=True))
@@ -186,7 +186,7 @@ def strand(tx: Transaction, node_id: str) -> None:
         tx.delete(disks.volumes, volume.id)
 
 
-def _require_same(view: View, old: Disk, shape: Shape, node: str | None) -> None:
+def _require_same(view: View, old: Disk, shape: DiskSpec, node: str | None) -> None:
     volume = disks.volume_of(view, old)
     if disks.is_lost(view, old):
         raise Conflict(f"disk {old.name} was lost with its node.\nRun `raftctl disk rm {old.name}` first.")
@@ -196,7 +196,7 @@ def _require_same(view: View, old: Disk, shape: Shape, node: str | None) -> None
         raise Conflict(f"disk {old.name} is on {nodes.name_of(view, volume.node)}.\nSee `raftctl disk move`.")
 
 
-def _check_against_others(view: View, shape: Shape) -> None:
+def _check_against_others(view: View, shape: DiskSpec) -> None:
     if next(islice(view.values(disks.disks), MAX_DISKS - 1, None), None):
         raise Conflict(f"the cluster has reached its limit of {MAX_DISKS:,} disks")
     for other in view.values(disks.disks) if shape.path else ():
@@ -204,7 +204,7 @@ def _check_against_others(view: View, shape: Shape) -> None:
             raise Conflict(f"disk {other.name} has the path {other.shape.path}, and two leases would cover one file")
 
 
-def _first_fit(view: View, shape: Shape, nearest: str) -> nodes.Node:
+def _first_fit(view: View, shape: DiskSpec, nearest: str) -> nodes.Node:
     """If none will do, it is the nearest, whose objection is then the answer."""
     everyone = sorted(view.values(nodes.nodes), key=lambda node: (node.cordoned, node.id != nearest, node.name))
     return next((node for node in everyone if not migration.objection(view, node, shape)), everyone[0])

@@ -63,7 +63,7 @@ def _could_run(view: View, job: JobRecord) -> bool:
 
 def _is_for_good(view: View, lease: leases.Lease) -> bool:
     holder = view.get(jobs.jobs, lease.job)
-    return bool(lease.trouble or (holder and holder.rollout and lease.state is LeaseState.HELD))
+    return bool(lease.error or (holder and holder.rollout and lease.state is LeaseState.HELD))
 
 
 def _impediment(view: View, job: JobRecord) -> str | None:
@@ -79,7 +79,7 @@ def _impediment(view: View, job: JobRecord) -> str | None:
         if node.state is not nodes.NodeState.READY:
             return f"disk {name} is on {node.name}, which is {node.state}"
         if volume.state is not VolumeState.READY:
-            return f"disk {name} has not been made yet" + (f": {volume.trouble}" if volume.trouble else "")
+            return f"disk {name} has not been made yet" + (f": {volume.error}" if volume.error else "")
     if len(set((homes := _homes(view, job.disks)).values())) > 1:
         places = ", ".join(f"{name} on {nodes.name_of(view, node_id)}" for name, node_id in homes.items())
         return f"its disks are apart: {places}. Bring them together with `raftctl disk move`"
@@ -91,8 +91,8 @@ def _occupation(view: View, disk: Disk) -> str | None:
         node = nodes.name_of(view, lease.node)
         if lease.state is LeaseState.HELD:
             return f"disk {disk.name} is leased to task {lease.task[:8]} of job {lease.job}, on {node}"
-        if lease.trouble:
-            return f"disk {disk.name} is still leased on {node}: {lease.trouble}"
+        if lease.error:
+            return f"disk {disk.name} is still leased on {node}: {lease.error}"
         lapse = ", or its lease to lapse" * (disk.shape.kind == "shared")
         return f"disk {disk.name} is waiting for {node} to release it{lapse}"
     if incoming := disks.incoming_of(view, disk):

@@ -17,7 +17,7 @@ from statemachine.model.texts import quoted
 app = App("raftctl.disks")
 
 Kind = Literal["dir", "block", "shared"]
-MAX_TROUBLE = 500
+MAX_ERROR = 500
 
 
 class VolumeState(enum.StrEnum):
@@ -39,7 +39,7 @@ TRANSITIONS = {
 """A node deletes only what is DOOMED, and never makes again what is READY."""
 
 
-class Shape(Record):
+class DiskSpec(Record):
     kind: Kind
     size: int = 0
     """Of a block disk."""
@@ -56,10 +56,10 @@ class Volume(Record):
     id: str
     disk: str
     node: str
-    shape: Shape
+    shape: DiskSpec
     state: VolumeState = VolumeState.NEW
     source: Source | None = None
-    trouble: str | None = msgspec.field(name="trouble", default=None)
+    error: str | None = msgspec.field(name="trouble", default=None)
     """This and the next two are what its node has reported."""
     copied: int = 0
     total: int = 0
@@ -67,7 +67,7 @@ class Volume(Record):
 
 class Disk(Record):
     name: str
-    shape: Shape
+    shape: DiskSpec
     volume: str | None
     """A shared disk has none, once its path has been seen."""
     incoming: str | None = None
@@ -90,7 +90,7 @@ def resolve(view: View, name: str) -> Disk:
     return disk
 
 
-def new_volume_id(tx: Transaction, disk: str, shape: Shape) -> str:
+def new_volume_id(tx: Transaction, disk: str, shape: DiskSpec) -> str:
     """It names a directory, and so tells an operator, or a node with no cluster, what is in that."""
     return f"{disk}-{new_id(tx)}.{shape.kind}"
 
@@ -116,4 +116,4 @@ def held_by(view: View, node_id: str) -> list[Disk]:
 
 def advance(tx: Transaction, volume: Volume | None, state: VolumeState) -> None:
     if volume and state in TRANSITIONS.get(volume.state, ()):
-        tx.put(volumes, volume.id, replace(volume, state=state, trouble=None))
+        tx.put(volumes, volume.id, replace(volume, state=state, error=None))

@@ -78,7 +78,7 @@ def disk_page(view: View, after: str) -> list[DiskInfo]:
 def is_being_deleted(view: View, volume_id: str) -> bool:
     """Whether its node is at it now."""
     volume = view.get(disks.volumes, volume_id)
-    return bool(volume and not volume.trouble and nodes.require(view, volume.node).state is nodes.NodeState.READY)
+    return bool(volume and not volume.error and nodes.require(view, volume.node).state is nodes.NodeState.READY)
 
 
 def _state(view: View, disk: Disk) -> str:
@@ -86,7 +86,7 @@ def _state(view: View, disk: Disk) -> str:
     if disks.is_lost(view, disk):
         return "lost"
     if volume and volume.state is VolumeState.NEW:
-        return "failed" if volume.trouble else "provisioning"
+        return "failed" if volume.error else "provisioning"
     if disk.incoming:
         return "moving"
     return "ready" if lease is None else "leased" if lease.state is leases.LeaseState.HELD else "releasing"
@@ -96,12 +96,12 @@ def _reason(view: View, disk: Disk) -> str | None:
     volume, lease = disks.volume_of(view, disk), view.get(leases.leases, disk.name)
     if disks.is_lost(view, disk):
         return "its node was removed"
-    for node_id, trouble in ((each.node, each.trouble) for each in (lease, volume) if each):
+    for node_id, error in ((each.node, each.error) for each in (lease, volume) if each):
         node = view.get(nodes.nodes, node_id)
         if node is None or node.state is not nodes.NodeState.READY:
             return f"{nodes.name_of(view, node_id)} is {node.state if node else 'removed'}"
-        if trouble:
-            return trouble
+        if error:
+            return error
     if disk.move_failure:
         return f"its last move was called off: {disk.move_failure}"
     return "; ".join(why for _, why in disk.lacking[:3]) or None

@@ -1,7 +1,7 @@
 """The one large change to jobs that may be under way, and the limits past which a change counts as large.
 
 `large_changes.py` carries such a change out, in many commands. Until it is done, the commands that could make it
-invalid are refused as `Busy`, and no job is started or failed because of the jobs that it comes after.
+invalid are refused as `BusyTimer`, and no job is started or failed because of the jobs that it comes after.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from typing import Literal
 
 from statemachine.kernel.app import App
 from statemachine.kernel.records import Record
-from statemachine.kernel.steps import Busy, Steps, T, TooMuchWork, finish, within
+from statemachine.kernel.steps import BusyTimer, Steps, T, TooMuchWork, finish, within
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.cluster import upgrades
@@ -26,7 +26,7 @@ _TOO_LARGE = "this is too much work for one command.\nUse a client of raftctl 0.
 Kind = Literal["apply", "submit", "run_schedule", "remove_secret", "remove_disk"]
 
 
-class JobChange(Record):
+class LargeChange(Record):
     id: int
     kind: Kind
     name: str = ""
@@ -41,27 +41,27 @@ class JobChange(Record):
     """The cluster was restored in the middle of it, so its remaining batch jobs may have run already."""
 
 
-changes = app.table("changes", JobChange)
+changes = app.table("changes", LargeChange)
 """It has at most one row."""
 
 
-def current(view: View) -> JobChange | None:
+def current(view: View) -> LargeChange | None:
     return view.get(changes, "")
 
 
-def save(tx: Transaction, change: JobChange) -> None:
+def save(tx: Transaction, change: LargeChange) -> None:
     tx.put(changes, "", change)
 
 
 def start(tx: Transaction, kind: Kind, name: str = "") -> int:
     require_none(tx)
-    save(tx, change := JobChange(tx.next_token(), kind, name))
+    save(tx, change := LargeChange(tx.next_token(), kind, name))
     return change.id
 
 
 def require_none(view: View) -> None:
     if current(view):
-        raise Busy("the cluster is in the middle of a large change to its jobs")
+        raise BusyTimer("the cluster is in the middle of a large change to its jobs")
 
 
 def bounded(view: View, steps: Steps[T]) -> T:

@@ -26,7 +26,7 @@ from statemachine.model.jobs import (
     secrets,
     spec as specs,
 )
-from statemachine.model.jobs.records import JobRecord, JobState, Redo
+from statemachine.model.jobs.records import JobRecord, JobState, PartialRerun
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.services import endpoints, reconciler as services
 
@@ -62,14 +62,16 @@ def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int]
 
 
 @app.command(name="rerun")
-def rerun(tx: Transaction, reference: str, redo: Annotated[Redo | None, StoredAs("redo")]) -> JobRecord:
+def rerun(
+    tx: Transaction, reference: str, partial_rerun: Annotated[PartialRerun | None, StoredAs("redo")]
+) -> JobRecord:
     """Start a job's next iteration now. If its schedule was stopped, that goes on too.
 
     A service has its tasks replaced, as in an update.
     """
     change_record.require_none(tx)
     if (job := jobs.resolve(tx, reference)).rollout and not job.removing:
-        if redo:
+        if partial_rerun:
             raise Conflict(f"job {job.name} is a service, which restarts what fails by itself")
         finish(check(tx, [jobs.current_spec(tx, job)]))
         return reconciler.advance(tx, services.define(tx, jobs.current_spec(tx, job), "it was rerun", restart=True))
@@ -77,8 +79,8 @@ def rerun(tx: Transaction, reference: str, redo: Annotated[Redo | None, StoredAs
     spec = jobs.current_spec(tx, job)
     _check_inputs(tx, spec)
     iterations.check_backlog(tx, job.is_over)
-    iterations.begin(tx, spec, "it was rerun in part" if redo else "it was rerun", redo=redo)
-    if tx.get(schedules.timetables, job.name) is None:
+    iterations.begin(tx, spec, "it was rerun in part" if partial_rerun else "it was rerun", partial_rerun=partial_rerun)
+    if tx.get(schedules.schedule_states, job.name) is None:
         schedules.set_for(tx, spec)
     return _start(tx, job.name)
 
@@ -101,7 +103,7 @@ def stop(tx: Transaction, reference: str) -> JobRecord:
     """End a job, and its schedule."""
     change_record.require_none(tx)
     job = jobs.resolve(tx, reference)
-    if tx.delete(schedules.timetables, job.name):
+    if tx.delete(schedules.schedule_states, job.name):
         events.record(tx, "job", job.name, "has had its schedule stopped")
     job = halt(tx, job)
     dependencies.review(tx, [job.name])
@@ -122,7 +124,7 @@ def remove(tx: Transaction, reference: str) -> JobRecord:
     job = _require_idle(tx, reference)
     if waiter := dependencies.waiter_of(tx, job.name):
         raise Conflict(f"job {waiter.name} is waiting for {job.name}.\nStop or remove that one first.")
-    tx.delete(schedules.timetables, job.name)
+    tx.delete(schedules.schedule_states, job.name)
     dependencies.link(tx, job.name, ())
     events.record(tx, "job", job.name, "was removed")
     state = job.state if job.state.is_final else JobState.STOPPED
@@ -222,7 +224,7 @@ def _require_idle(view: View, reference: str) -> JobRecord:
     job = jobs.resolve(view, reference)
     if job.removing:
         raise NotFound(f"job {job.name} is being removed")
-    if not job.is_over and not (job.is_waiting and not job.outgoing and not job.redo):
+    if not job.is_over and not (job.is_waiting and not job.outgoing and not job.partial_rerun):
         raise Conflict(f"job {job.name} has not ended.\nRun `raftctl job stop {job.name}` first.")
     return job
 
@@ -236,7 +238,7 @@ def define(tx: Transaction, new: Sequence[JobSpec], why: str) -> list[JobRecord]
 
 def _define_one(tx: Transaction, spec: JobSpec, why: str) -> JobRecord:
     if spec.container:
-        subnets.note_use(tx)
+        subnets.mark_in_use(tx)
     if spec.service:
         return services.define(tx, spec, why)
     job = iterations.begin(tx, spec, why, asleep=spec.schedule is not None)

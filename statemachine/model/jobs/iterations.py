@@ -11,7 +11,7 @@ from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import nodes, upgrades
 from statemachine.model.jobs import records as jobs, tasks
-from statemachine.model.jobs.records import JobRecord, Redo
+from statemachine.model.jobs.records import JobRecord, PartialRerun
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.model.names import new_id
@@ -21,13 +21,15 @@ _CLEARED_AT_ONCE = 256
 
 
 def check_backlog(view: View, more: int) -> None:
-    if more and jobs.tally(view).unfinished + more > MAX_UNFINISHED:
+    if more and jobs.job_counts(view).unfinished + more > MAX_UNFINISHED:
         raise TooLarge(
             f"the cluster has reached its limit of {MAX_UNFINISHED:,} unfinished jobs. Wait for some to end."
         )
 
 
-def begin(tx: Transaction, spec: JobSpec, why: str, *, asleep: bool = False, redo: Redo | None = None) -> JobRecord:
+def begin(
+    tx: Transaction, spec: JobSpec, why: str, *, asleep: bool = False, partial_rerun: PartialRerun | None = None
+) -> JobRecord:
     """The caller then has its dependencies reviewed."""
     earlier = tx.get(jobs.jobs, spec.name)
     job = JobRecord(
@@ -38,7 +40,7 @@ def begin(tx: Transaction, spec: JobSpec, why: str, *, asleep: bool = False, red
         submitted_at=tx.now,
         outgoing=earlier.outgoing + earlier.live if earlier else 0,
         oldest_iteration=earlier.oldest_iteration if earlier else 1,
-        redo=redo,
+        partial_rerun=partial_rerun,
         is_scheduled=spec.schedule is not None,
         asleep=asleep,
         blocked=bool(spec.after),
@@ -64,11 +66,11 @@ def clear_some(tx: Transaction, job: JobRecord) -> JobRecord:
     """Remove some of the oldest iteration. What a partial rerun keeps is counted in the current one instead."""
     if not can_clear(job):
         return job
-    redo = job.redo if job.oldest_iteration == job.iteration - 1 else None
+    partial_rerun = job.partial_rerun if job.oldest_iteration == job.iteration - 1 else None
     old = [task for _, task in islice(tx.find(tasks.by_slot, job.name, job.oldest_iteration), _CLEARED_AT_ONCE)]
     doomed = []
     for task in old:
-        if redo and _is_kept(tx, task, redo):
+        if partial_rerun and _is_kept(tx, task, partial_rerun):
             job = _carry_over(tx, job, task)
         else:
             doomed.append(task)
@@ -78,17 +80,19 @@ def clear_some(tx: Transaction, job: JobRecord) -> JobRecord:
         return job
     if spec := tx.delete(jobs.specs, (job.name, job.oldest_iteration)):
         blobs.release(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
-    return replace(job, oldest_iteration=job.oldest_iteration + 1, redo=None if redo else job.redo)
+    return replace(
+        job, oldest_iteration=job.oldest_iteration + 1, partial_rerun=None if partial_rerun else job.partial_rerun
+    )
 
 
-def _is_kept(view: View, task: Task, redo: Redo) -> bool:
+def _is_kept(view: View, task: Task, partial_rerun: PartialRerun) -> bool:
     """Only a slot's last attempt has an ordinal."""
     if task.ordinal is None or not (
-        task.state is TaskState.SUCCEEDED or (task.state is TaskState.FAILED and not redo.failed)
+        task.state is TaskState.SUCCEEDED or (task.state is TaskState.FAILED and not partial_rerun.failed)
     ):
         return False
     node = view.get(nodes.nodes, task.node or "")
-    return not redo.missing or (node is not None and not node.is_gone)
+    return not partial_rerun.missing or (node is not None and not node.is_gone)
 
 
 def _carry_over(tx: Transaction, job: JobRecord, task: Task) -> JobRecord:

@@ -31,7 +31,7 @@ from statemachine.model.jobs import (
     schedules,
     secrets,
 )
-from statemachine.model.jobs.change_record import JobChange
+from statemachine.model.jobs.change_record import LargeChange
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.services import endpoints
 
@@ -161,10 +161,10 @@ async def carry_out_changes(leader: AsyncLeadership) -> None:
             try:
                 await _carry_out(leader, change)
             except Rejected as error:
-                await leader.call(end, change.id, (errors.code_of(type(error)), errors.in_words(error, str)))
+                await leader.call(end, change.id, (errors.code_of(type(error)), errors.describe_error(error, str)))
 
 
-async def _carry_out(leader: AsyncLeadership, change: JobChange) -> None:
+async def _carry_out(leader: AsyncLeadership, change: LargeChange) -> None:
     match change.kind:
         case "apply" | "submit":
             specs = await read_in_slices(leader, _specs_to_define, change)
@@ -186,7 +186,7 @@ async def _carry_out(leader: AsyncLeadership, change: JobChange) -> None:
     await leader.call(end, change.id, None)
 
 
-def _specs_to_define(view: View, change: JobChange) -> Steps[list[JobSpec]]:
+def _specs_to_define(view: View, change: LargeChange) -> Steps[list[JobSpec]]:
     """The specs that are yet to be begun. They are checked, unless the change has been accepted."""
     wanted, submitted = [], view.get(_submitted, "")
     assert submitted is not None
@@ -240,7 +240,7 @@ def batches(items: Iterable[T], writes: Callable[[T], int]) -> Iterator[tuple[T,
         yield tuple(batch)
 
 
-def _require(view: View, change_id: int) -> JobChange:
+def _require(view: View, change_id: int) -> LargeChange:
     if (change := change_record.current(view)) is None or change.id != change_id:
         raise NotFound("that change is not under way")
     return change

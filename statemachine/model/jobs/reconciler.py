@@ -165,7 +165,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
 
 
 def _is_done(view: View, job: JobRecord) -> bool:
-    if job.ended < job.slots or job.state.is_final or job.is_waiting or job.redo:
+    if job.ended < job.slots or job.state.is_final or job.is_waiting or job.partial_rerun:
         return False
     return jobs.current_spec(view, job).mode != "global" or (job.slots > 0 and not slots.is_survey_due(view, job))
 

@@ -32,7 +32,7 @@ class JobState(enum.StrEnum):
         return self not in (JobState.PENDING, JobState.RUNNING)
 
 
-class Redo(Record):
+class PartialRerun(Record):
     """Which slots a partial rerun runs again. It keeps the results of the others."""
 
     failed: bool
@@ -95,7 +95,7 @@ class JobRecord(Record):
     """Tasks stopped or cleared away. So each step of that changes this record, and the planner takes the next."""
     removing: bool = False
     """Its current iteration is to go too, and then this record."""
-    redo: Redo | None = msgspec.field(name="redo", default=None)
+    partial_rerun: PartialRerun | None = msgspec.field(name="redo", default=None)
     """Set until the results that are kept have been carried over."""
     is_scheduled: bool = False
     asleep: bool = False
@@ -139,7 +139,7 @@ class JobRecord(Record):
 
     @property
     def is_over(self) -> bool:
-        return self.state.is_final and not (self.live or self.outgoing or self.redo)
+        return self.state.is_final and not (self.live or self.outgoing or self.partial_rerun)
 
     @property
     def is_expendable(self) -> bool:
@@ -150,7 +150,7 @@ class JobRecord(Record):
         return replace(self, **{count: max(0, getattr(self, count) + change) for count, change in more.items()})
 
 
-class Tally(Record):
+class JobCounts(Record):
     unfinished: int = 0
     spare: int = 0
     """Those that could be collected by count."""
@@ -165,7 +165,7 @@ by_deadline = jobs.index("deadline", lambda job: job.rollout.deadline if job.rol
 using_disks = jobs.index("using_disks", lambda job: bool(job.disks) or None)
 scheduled = jobs.index("scheduled", lambda job: job.is_scheduled or None)
 specs = app.table("specs", JobSpec, key=tuple[str, int])
-tallies = app.table("tally", Tally)
+_job_counts = app.table("tally", JobCounts)
 
 
 @app.query(name="resolve")
@@ -199,8 +199,8 @@ def concurrency(view: View, spec: JobSpec) -> int:
     return 2**31 if spec.mode == "global" or spec.service else max(1, cluster.get(view).ready_millicores // 1000)
 
 
-def tally(view: View) -> Tally:
-    return view.get(tallies, "") or Tally()
+def job_counts(view: View) -> JobCounts:
+    return view.get(_job_counts, "") or JobCounts()
 
 
 def save(tx: Transaction, job: JobRecord) -> JobRecord:
@@ -227,5 +227,5 @@ def _recount(tx: Transaction, old: JobRecord | None, new: JobRecord | None) -> N
     unfinished = bool(new and not new.is_over) - bool(old and not old.is_over)
     spared = _is_spare(new) - _is_spare(old)
     if unfinished or spared:
-        before = tally(tx)
-        tx.put(tallies, "", Tally(max(0, before.unfinished + unfinished), max(0, before.spare + spared)))
+        before = job_counts(tx)
+        tx.put(_job_counts, "", JobCounts(max(0, before.unfinished + unfinished), max(0, before.spare + spared)))

@@ -72,7 +72,7 @@ def collect(tx: Transaction, due: tuple[str, ...], version: int) -> None:
 async def collect_jobs(leader: AsyncLeadership) -> None:
     """Age is looked at as sessions are renewed, which keeps the cluster clock running."""
     view = leader.view
-    async for _ in leader.changes(jobs.tallies, _policy, sessions.sessions):
+    async for _ in leader.changes(jobs._job_counts, _policy, sessions.sessions):
         while not dependencies.is_unsettled(view, None):
             version, was_upgraded = dependencies.version(view), upgrades.is_done(view)
             if not (due := await read_in_slices(leader, surplus)):
@@ -107,7 +107,7 @@ def _is_old(view: View, job: JobRecord) -> bool:
 
 
 def _excess(view: View) -> int:
-    return max(0, jobs.tally(view).spare - policy(view).count)
+    return max(0, jobs.job_counts(view).spare - policy(view).count)
 
 
 def _has_live_follower(view: View, name: str) -> bool:

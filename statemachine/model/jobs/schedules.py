@@ -32,7 +32,7 @@ class Due(Record):
     """The time in RFC 3339, or else why there is none."""
 
 
-class Timetable(Record):
+class ScheduleState(Record):
     schedule: Schedule
     since: float
     """When it was set, or last came due."""
@@ -41,37 +41,37 @@ class Timetable(Record):
     """A run is waiting for the last to end."""
 
 
-timetables = app.table("timetables", Timetable)
+schedule_states = app.table("timetables", ScheduleState)
 """By job."""
-by_due = timetables.index("due", lambda timetable: timetable.due.at if timetable.due else 0.0)
-queued = timetables.index("queued", lambda timetable: timetable.queued or None)
+by_due = schedule_states.index("due", lambda schedule_state: schedule_state.due.at if schedule_state.due else 0.0)
+queued = schedule_states.index("queued", lambda schedule_state: schedule_state.queued or None)
 
 
 def set_for(tx: Transaction, spec: JobSpec) -> None:
     if spec.schedule:
-        tx.put(timetables, spec.name, Timetable(spec.schedule, tx.now))
+        tx.put(schedule_states, spec.name, ScheduleState(spec.schedule, tx.now))
     else:
-        tx.delete(timetables, spec.name)
+        tx.delete(schedule_states, spec.name)
 
 
 @app.command(name="set_due", quota=False)
-def set_due(tx: Transaction, name: str, seen: Timetable, due: Due) -> None:
-    if tx.get(timetables, name) == seen:
-        tx.put(timetables, name, replace(seen, due=due))
+def set_due(tx: Transaction, name: str, seen: ScheduleState, due: Due) -> None:
+    if tx.get(schedule_states, name) == seen:
+        tx.put(schedule_states, name, replace(seen, due=due))
 
 
 @app.command(name="fire", quota=False)
-def fire(tx: Transaction, name: str, seen: Timetable, following: Due) -> None:
+def fire(tx: Transaction, name: str, seen: ScheduleState, following: Due) -> None:
     """The time in `seen` has come. However many others have passed since, this is the one run for them all."""
-    if tx.get(timetables, name) != seen or change_record.current(tx):
+    if tx.get(schedule_states, name) != seen or change_record.current(tx):
         return
-    tx.put(timetables, name, Timetable(seen.schedule, tx.now, following))
+    tx.put(schedule_states, name, ScheduleState(seen.schedule, tx.now, following))
     _run_or_hand_over(tx, name, is_queued=False)
 
 
 @app.command(name="run_queued", quota=False)
 def run_queued(tx: Transaction, name: str) -> None:
-    if (timetable := tx.get(timetables, name)) and timetable.queued and not change_record.current(tx):
+    if (schedule_state := tx.get(schedule_states, name)) and schedule_state.queued and not change_record.current(tx):
         _run_or_hand_over(tx, name, is_queued=True)
 
 
@@ -89,11 +89,11 @@ def _run_or_hand_over(tx: Transaction, head: str, *, is_queued: bool) -> None:
 
 def settle_overlap(tx: Transaction, head: str, is_busy: bool) -> bool:
     """Returns whether a run that is due begins now. Otherwise it is skipped or queued."""
-    timetable = tx.get(timetables, head)
-    assert timetable is not None
-    overlap = timetable.schedule.overlap if is_busy else None
-    if timetable.queued != (overlap == "queue"):
-        tx.put(timetables, head, replace(timetable, queued=overlap == "queue"))
+    schedule_state = tx.get(schedule_states, head)
+    assert schedule_state is not None
+    overlap = schedule_state.schedule.overlap if is_busy else None
+    if schedule_state.queued != (overlap == "queue"):
+        tx.put(schedule_states, head, replace(schedule_state, queued=overlap == "queue"))
     if overlap in _FATES:
         events.record(tx, "job", head, f"came due while it was running, so the run was {_FATES[overlap]}")
     return overlap not in _FATES

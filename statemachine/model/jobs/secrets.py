@@ -80,7 +80,7 @@ def listing(view: View) -> Steps[list[SecretInfo]]:
     return (yield from collect(SecretInfo(name, secret.version) for name, secret in view.items(secrets)))
 
 
-def entitling_spec(view: View, node_id: str, task_id: str) -> JobSpec:
+def authorizing_spec(view: View, node_id: str, task_id: str) -> JobSpec:
     """That of a live task, for its own node."""
     task = view.get(tasks.tasks, task_id)
     if task is None or task.node != node_id or task.state.is_final:
@@ -90,7 +90,7 @@ def entitling_spec(view: View, node_id: str, task_id: str) -> JobSpec:
 
 def for_task(view: View, node_id: str, task_id: str) -> dict[str, bytes]:
     values = {}
-    for variable, name in entitling_spec(view, node_id, task_id).secrets:
+    for variable, name in authorizing_spec(view, node_id, task_id).secrets:
         if (secret := view.get(secrets, name)) is None:
             raise NotFound(f"the secret {name} has been removed")
         values[variable] = secret.value

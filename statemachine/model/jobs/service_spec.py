@@ -15,7 +15,7 @@ _PORT_NAME = re.compile(rf"[A-Za-z][A-Za-z0-9_-]{{0,{MAX_PORT_NAME - 1}}}")
 _PATH = re.compile(r"/[!-~]{0,2000}")
 
 
-class Port(Record):
+class PortSpec(Record):
     name: str
     target: int | None = None
 
@@ -24,7 +24,7 @@ class Port(Record):
         return f"RAFTCTL_PORT_{in_variable(self.name)}"
 
 
-class Health(Record):
+class HealthSpec(Record):
     """A GET of `path` on `port`, a connection to `port`, or a command. With none, a task has only to keep running."""
 
     port: str | None = None
@@ -36,7 +36,7 @@ class Health(Record):
     restart_after: float = 30.0
 
 
-class Update(Record):
+class UpdateSpec(Record):
     parallelism: int = 1
     order: Literal["start-first", "stop-first"] = "start-first"
     timeout: float = 120.0
@@ -44,11 +44,11 @@ class Update(Record):
 
 
 class Service(Record):
-    ports: tuple[Port, ...] = ()
+    ports: tuple[PortSpec, ...] = ()
     published: tuple[tuple[int, str], ...] = ()
     """Each port that every node accepts on, with the name of the one that it leads to."""
-    health: Health = Health()
-    update: Update = Update()
+    health: HealthSpec = HealthSpec()
+    update: UpdateSpec = UpdateSpec()
 
 
 def rules(service: Service, replicas: int) -> Iterator[tuple[str, object, str]]:

@@ -21,7 +21,7 @@ _SKIPPED_AT_ONCE = 1024
 
 
 def can_begin(view: View, job: JobRecord) -> bool:
-    if job.state.is_final or job.is_waiting or job.outgoing or job.redo or is_full(view):
+    if job.state.is_final or job.is_waiting or job.outgoing or job.partial_rerun or is_full(view):
         return False
     spec = jobs.current_spec(view, job)
     return is_survey_due(view, job) if spec.mode == "global" else _shortfall(view, job, spec) > 0
@@ -41,7 +41,7 @@ def begin_some(tx: Transaction, job: JobRecord) -> JobRecord:
 def _shortfall(view: View, job: JobRecord, spec: JobSpec) -> int:
     """A slot that is waiting out a back-off leaves its turn to another."""
     unbegun = min(job.slots - job.begun, job.slots - job.ended - job.live)
-    share = max(1, min(STEP, _BACKLOG // max(1, jobs.tally(view).unfinished)))
+    share = max(1, min(STEP, _BACKLOG // max(1, jobs.job_counts(view).unfinished)))
     return min(unbegun, jobs.concurrency(view, spec) - job.live + job.delayed, share - job.queued)
 
 

@@ -58,7 +58,7 @@ class Limits(Record):
     processes: int = 0
 
 
-class Sidecar(Record):
+class SidecarSpec(Record):
     name: str
     command: tuple[str, ...]
 
@@ -116,7 +116,7 @@ class JobSpec(Record):
     user: str | None = None
     stop_signal: str = "TERM"
     grace: float = 10.0
-    sidecars: tuple[Sidecar, ...] = ()
+    sidecars: tuple[SidecarSpec, ...] = ()
     mode: Literal["replicated", "global"] = "replicated"
     outputs: tuple[str, ...] = ()
     secrets: tuple[tuple[str, str], ...] = ()

@@ -19,7 +19,7 @@ class Story(msgspec.Struct, frozen=True):
     steps: list[tuple[float, str]]
 
 
-class Whereabouts(msgspec.Struct, frozen=True):
+class TaskLocation(msgspec.Struct, frozen=True):
     task: str
     is_live: bool
     node: str | None
@@ -51,13 +51,13 @@ def story(view: View, reference: str) -> Story:
 
 
 @app.query(name="whereabouts")
-def whereabouts(view: View, reference: str, sidecar: str | None) -> Whereabouts:
+def task_location(view: View, reference: str, sidecar: str | None) -> TaskLocation:
     task = tasks.resolve(view, reference)
     if sidecar and all(each.name != sidecar for each in jobs.spec_of(view, task.job, task.iteration).sidecars):
         raise NotFound(f"job {task.job} has no sidecar called {quoted(sidecar)}")
     node = view.get(nodes.nodes, task.node or "")
     state = node.state if node and not node.leaving else None
-    return Whereabouts(task.id, not task.state.is_final, task.node, nodes.name_of(view, task.node or ""), state)
+    return TaskLocation(task.id, not task.state.is_final, task.node, nodes.name_of(view, task.node or ""), state)
 
 
 def _ending(task: Task) -> str:

@@ -46,13 +46,13 @@ TRANSITIONS = {
 """A running task is reported again when its health changes."""
 
 
-class Vitals(Record):
+class HealthStatus(Record):
     """Of a service's running task."""
 
     healthy: bool
     addresses: tuple[tuple[str, Address], ...] = ()
     """By the names of its ports."""
-    complaint: str | None = msgspec.field(name="complaint", default=None)
+    last_error: str | None = msgspec.field(name="complaint", default=None)
     """What its last failed check said."""
 
 
@@ -68,7 +68,7 @@ class Report(Record):
     """This and the next are by the node's clock."""
     ended_at: float | None = None
     notes: tuple[str, ...] = ()
-    vitals: Vitals | None = msgspec.field(name="vitals", default=None)
+    health_status: HealthStatus | None = msgspec.field(name="vitals", default=None)
     ip: str | None = None
 
 
@@ -103,7 +103,7 @@ class Task(Record):
     """If a partial rerun has kept its result for a later iteration, the one in which it ran."""
     template: str | None = None
     """For a service's task, that of its rollout."""
-    vitals: Vitals | None = msgspec.field(name="vitals", default=None)
+    health_status: HealthStatus | None = msgspec.field(name="vitals", default=None)
     ip: str | None = None
     """Of a container."""
     evicted: bool = False
@@ -123,7 +123,12 @@ class Task(Record):
     @property
     def is_serving(self) -> bool:
         """One that is told to stop is not, from that same command on, and so before it is signalled."""
-        return self.state is TaskState.RUNNING and not self.stop and self.vitals is not None and self.vitals.healthy
+        return (
+            self.state is TaskState.RUNNING
+            and not self.stop
+            and self.health_status is not None
+            and self.health_status.healthy
+        )
 
     @property
     def was_lost(self) -> bool:
@@ -137,7 +142,7 @@ class Task(Record):
             state=seen.state,
             pid=seen.pid,
             ip=seen.ip[:15] if seen.ip else self.ip,
-            vitals=_bounded(seen.vitals or self.vitals),
+            health_status=_bounded(seen.health_status or self.health_status),
             exit_code=seen.exit_code,
             reason=seen.reason and seen.reason[:_MAX_TEXT],
             started_at=started_at or (now if seen.state is TaskState.RUNNING else None),
@@ -195,8 +200,10 @@ def _plausible(time: float | None) -> float | None:
     return time if time is not None and 0 < time < 1e11 else None
 
 
-def _bounded(vitals: Vitals | None) -> Vitals | None:
-    if vitals is None:
+def _bounded(health_status: HealthStatus | None) -> HealthStatus | None:
+    if health_status is None:
         return None
-    addresses = tuple((name[:MAX_PORT_NAME], address) for name, address in vitals.addresses[:MAX_PORTS])
-    return Vitals(vitals.healthy, addresses, vitals.complaint and vitals.complaint[:_MAX_TEXT])
+    addresses = tuple((name[:MAX_PORT_NAME], address) for name, address in health_status.addresses[:MAX_PORTS])
+    return HealthStatus(
+        health_status.healthy, addresses, health_status.last_error and health_status.last_error[:_MAX_TEXT]
+    )

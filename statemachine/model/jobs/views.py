@@ -89,11 +89,11 @@ def inspect_job(view: View, reference: str) -> JobInfo:
 
 
 def _inspect(view: View, job: JobRecord, known: dict[object, str | None]) -> JobInfo:
-    timetable = view.get(schedules.timetables, job.name)
-    due = timetable.due if timetable else None
+    schedule_state = view.get(schedules.schedule_states, job.name)
+    due = schedule_state.due if schedule_state else None
     next_run_at = datetime.fromtimestamp(due.at, UTC) if due and due.at else None
     why_waiting = next(jobs_why.obstacles(view, job, known), None)
-    return summarise(job, why_waiting or (services.first_trouble(view, job) if job.rollout else None), next_run_at)
+    return summarise(job, why_waiting or (services.first_error(view, job) if job.rollout else None), next_run_at)
 
 
 @app.query(name="why")

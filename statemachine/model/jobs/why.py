@@ -97,8 +97,8 @@ def is_failure(last_attempt: tasks.TaskState, job: JobState) -> bool:
 
 
 def _of_service(view: View, job: JobRecord, rollout: jobs.Rollout) -> list[str]:
-    needed = service_diff.agenda(view, job).needed
-    found = list(islice(filter(None, map(services.trouble_of, needed)), _EXAMPLES))
+    needed = service_diff.compute_diff(view, job).needed
+    found = list(islice(filter(None, map(services.error_of, needed)), _EXAMPLES))
     if rollout.is_updating:
         how = "has stalled" if rollout.phase is jobs.Phase.STALLED else "is under way"
         found.insert(0, f"an update {how}: {sum(each.is_up for each in needed)} of {len(needed)} replicas are new")
@@ -110,7 +110,9 @@ def _of_service(view: View, job: JobRecord, rollout: jobs.Rollout) -> list[str]:
 def last_failure(view: View, job: JobRecord) -> tasks.Task | None:
     """The task whose output is likeliest to say what is wrong."""
     if job.rollout:
-        failing = (each for each in service_diff.agenda(view, job).needed if each.current and each.current.failures)
+        failing = (
+            each for each in service_diff.compute_diff(view, job).needed if each.current and each.current.failures
+        )
         return next((each.ended[-1] for each in failing if each.ended and not each.is_up), None)
     ended = (task for _, task in view.find(tasks.by_ordinal, job.name, job.iteration)) if job.failed else ()
     return next((task for task in ended if task.state is tasks.TaskState.FAILED), None)
@@ -125,7 +127,7 @@ def never_fits(view: View, spec: JobSpec) -> str | None:
     return f"no node could ever take a task: {_tell(view, view.values(nodes.nodes), spec, ever=True)}"
 
 
-def size_in_words(size: int) -> str:
+def format_size(size: int) -> str:
     power = min(max(0, size.bit_length() - 1) // 10, 4)
     return f"{size / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
@@ -168,15 +170,15 @@ def _objection(node: Node, spec: JobSpec, why: Refusal | None) -> tuple[str, str
         case Refusal.NOT_ROOT:
             return "be", f"not run as root, which it takes to run a task as {spec.user}"
         case Refusal.NO_DRIVER | Refusal.DRIVER_FAILING:
-            return "be", f"unable to run a {spec.driver}, because {node.ability(spec.driver).why}"
+            return "be", f"unable to run a {spec.driver}, because {node.driver_status(spec.driver).why}"
         case Refusal.DRIVER_STARTING:
             return "be", f"getting ready to run a {spec.driver}"
         case Refusal.NO_DISK_SPACE:
-            return "lack", f"{size_in_words(spec.needs.disk_space)} of free disk space"
+            return "lack", f"{format_size(spec.needs.disk_space)} of free disk space"
         case Refusal.TOO_SMALL | Refusal.NO_ROOM:
             room = node.capacity if why is Refusal.TOO_SMALL else node.free
             cores = f"{spec.needs.millicores / 1000:g} core{'s' * (spec.needs.millicores != 1000)}"
-            wanted = size_in_words(spec.needs.memory) if spec.needs.memory > room.memory else cores
+            wanted = format_size(spec.needs.memory) if spec.needs.memory > room.memory else cores
             return "lack", wanted if why is Refusal.TOO_SMALL else f"{wanted} that other tasks have taken"
     return "be", str(why)
 
@@ -188,13 +190,13 @@ def _back_off(view: View, task: tasks.Task) -> str:
 
 
 def _timetable(view: View, job: JobRecord) -> str | None:
-    if (timetable := view.get(schedules.timetables, job.name)) is None:
+    if (schedule_state := view.get(schedules.schedule_states, job.name)) is None:
         return f"its schedule was stopped. `raftctl job rerun {job.name}` resumes it" if job.is_scheduled else None
-    if timetable.queued:
+    if schedule_state.queued:
         return "its next run is queued behind this one"
-    if timetable.due is None:
+    if schedule_state.due is None:
         return None
-    return f"its next run is due at {timetable.due.words}" if timetable.due.at else timetable.due.words
+    return f"its next run is due at {schedule_state.due.words}" if schedule_state.due.at else schedule_state.due.words
 
 
 def _some(number: int, noun: str) -> str:

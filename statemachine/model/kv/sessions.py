@@ -15,14 +15,14 @@ MAX_KEYS = 1000
 CLIENT_PREFIX = "s-"
 
 
-class Session(Record):
+class SessionRecord(Record):
     ttl: int
     deadline: int
     keys: int = 0
     """How many keys end with it."""
 
 
-sessions = app.table("sessions", Session)
+sessions = app.table("sessions", SessionRecord)
 """A node's session has the node's ID. A client makes up its own, which no node's can equal."""
 by_deadline = sessions.index("deadline", lambda session: session.deadline)
 
@@ -34,7 +34,7 @@ def check_ttl(ttl: float) -> None:
 
 def start(tx: Transaction, session: str, ttl: int) -> None:
     check_ttl(ttl)
-    tx.put(sessions, session, Session(ttl, tx.clock + ttl))
+    tx.put(sessions, session, SessionRecord(ttl, tx.clock + ttl))
 
 
 def check_clients_id(session: str) -> None:
@@ -42,7 +42,7 @@ def check_clients_id(session: str) -> None:
         raise Invalid("that is not the ID of a client's session")
 
 
-def require(tx: Transaction, session: str) -> Session:
+def require(tx: Transaction, session: str) -> SessionRecord:
     if (current := tx.get(sessions, session)) is None:
         raise NotFound("the session has lapsed")
     return current

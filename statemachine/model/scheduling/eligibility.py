@@ -33,7 +33,7 @@ def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
         labels = (dict(node.own_labels) | dict(node.relabelled)).items()  # Quicker than `node.labels`, which sorts.
         if not all(wanted in labels or wanted == ("node", node.name) for wanted in spec.constraints):
             return Refusal.NO_MATCH
-    if spec.driver != "process" and node.ability(spec.driver).state == "lacking":
+    if spec.driver != "process" and node.driver_status(spec.driver).state == "lacking":
         return Refusal.NO_DRIVER
     if spec.user is not None and node.user not in ("root", spec.user):
         return Refusal.NOT_ROOT
@@ -63,7 +63,7 @@ def _refusal_apart_from_disk_space(node: Node, spec: JobSpec) -> Refusal | None:
         return Refusal.NO_ADDRESS
     if objection := mismatch(node, spec):
         return objection
-    if spec.driver != "process" and (state := node.ability(spec.driver).state) != "ready":
+    if spec.driver != "process" and (state := node.driver_status(spec.driver).state) != "ready":
         return Refusal.DRIVER_FAILING if state == "failing" else Refusal.DRIVER_STARTING
     return None if spec.needs.fits_in(node.free) else Refusal.NO_ROOM
 

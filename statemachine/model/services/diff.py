@@ -17,7 +17,7 @@ _ENDED_KEPT = 2
 
 
 @dataclass
-class Replica:
+class ServiceSlot:
     """One slot, with its tasks of every iteration."""
 
     slot: int
@@ -52,9 +52,9 @@ class Replica:
 
 
 @dataclass
-class Agenda:
-    replicas: list[Replica]
-    to_start: list[Replica] = field(default_factory=list)
+class ServiceDiff:
+    replicas: list[ServiceSlot]
+    to_start: list[ServiceSlot] = field(default_factory=list)
     to_stop: list[Task] = field(default_factory=list)
     to_delete: list[Task] = field(default_factory=list)
 
@@ -62,16 +62,16 @@ class Agenda:
         return bool(self.to_start or self.to_stop or self.to_delete)
 
     @property
-    def needed(self) -> list[Replica]:
+    def needed(self) -> list[ServiceSlot]:
         return [replica for replica in self.replicas if replica.is_wanted and replica.may_start]
 
 
-def agenda(view: View, job: JobRecord) -> Agenda:
+def compute_diff(view: View, job: JobRecord) -> ServiceDiff:
     assert job.rollout is not None
     spec = jobs.current_spec(view, job)
     assert spec.service is not None
     found, stale = _muster(view, job, spec)
-    todo, update = Agenda(found, to_delete=stale), spec.service.update
+    todo, update = ServiceDiff(found, to_delete=stale), spec.service.update
     is_paused = job.rollout.phase is Phase.STALLED and update.on_failure == "pause"
     # An update waits for every new task, also one that has failed after the old had gone. A drain waits for its own.
     updates = sum(each.is_changing_over or not (each.is_up or each.outdated) for each in todo.needed)
@@ -108,28 +108,28 @@ def agenda(view: View, job: JobRecord) -> Agenda:
     return todo
 
 
-def _stand_ins(view: View, todo: Agenda) -> set[str]:
+def _stand_ins(view: View, todo: ServiceDiff) -> set[str]:
     """An update of `mode` or `constraints` wants other slots. For each that is not served yet, an old task stays."""
     old = (task for replica in todo.replicas if not replica.is_wanted for task in replica.outdated)
     able = (task.id for task in old if task.is_serving and not _must_leave(view, task))
     return set(islice(able, sum(not replica.is_served for replica in todo.needed)))
 
 
-def _muster(view: View, job: JobRecord, spec: JobSpec) -> tuple[list[Replica], list[Task]]:
+def _muster(view: View, job: JobRecord, spec: JobSpec) -> tuple[list[ServiceSlot], list[Task]]:
     """The slots that have tasks or should, and the tasks that were never placed and will not be."""
     assert job.rollout is not None
-    found: dict[int | str, Replica] = {}
+    found: dict[int | str, ServiceSlot] = {}
     if job.state.is_final:
         pass
     elif spec.mode == "replicated":
-        found = {slot: Replica(slot, is_wanted=True) for slot in range(spec.slots)}
+        found = {slot: ServiceSlot(slot, is_wanted=True) for slot in range(spec.slots)}
     else:
         for node in view.values(nodes.nodes):
             if not (node.is_gone or node.drain or mismatch(node, spec)):
-                found[node.id] = Replica(-1, node.id, True, may_start=is_eligible(node, spec))
+                found[node.id] = ServiceSlot(-1, node.id, True, may_start=is_eligible(node, spec))
     stale = []
     for _, task in view.find(tasks.by_slot, job.name):
-        replica = found.setdefault(task.only_on or task.slot, Replica(task.slot, task.only_on))
+        replica = found.setdefault(task.only_on or task.slot, ServiceSlot(task.slot, task.only_on))
         replica.slot = task.slot
         if task.state.is_final:
             replica.ended.append(task)
@@ -149,7 +149,7 @@ def _muster(view: View, job: JobRecord, spec: JobSpec) -> tuple[list[Replica], l
     return list(found.values()), stale
 
 
-def _take_current(replica: Replica, task: Task) -> None:
+def _take_current(replica: ServiceSlot, task: Task) -> None:
     """A drain that is called off leaves two. The older stays, unless only the newer is healthy."""
     if replica.current is None:
         replica.current = task

@@ -81,7 +81,7 @@ def publish(tx: Transaction, spec: JobSpec) -> None:
 
 def is_blocked_by(view: View, task: tasks.Task) -> bool:
     """Whether it has a port that its node needs to bind. One at a container's own address is not the node's."""
-    offered = task.vitals.addresses if task.vitals else ()
+    offered = task.health_status.addresses if task.health_status else ()
     return any(each.host != task.ip and view.get(publications, str(each.port)) for _, each in offered)
 
 
@@ -99,7 +99,7 @@ def addresses(view: View, reference: str) -> Steps[list[ServiceAddress]]:
             _in_container(view, task, port, address.port),
         )
         for task in sorted((task for _, task in view.find(tasks.serving, job.name)), key=lambda task: task.slot)
-        for port, address in (task.vitals.addresses if task.vitals else ())
+        for port, address in (task.health_status.addresses if task.health_status else ())
     )
     return (yield from collect(found))
 

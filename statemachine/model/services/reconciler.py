@@ -10,13 +10,13 @@ from statemachine.model import events
 from statemachine.model.cluster import upgrades
 from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState, Phase, Rollout
-from statemachine.model.jobs.service_spec import Service, Update
+from statemachine.model.jobs.service_spec import Service, UpdateSpec
 from statemachine.model.jobs.slots import STEP, back_off
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.model.names import new_id
 from statemachine.model.services import diff as service_diff, endpoints
-from statemachine.model.services.diff import Agenda, Replica
+from statemachine.model.services.diff import ServiceDiff, ServiceSlot
 
 CRASH_LOOP = 3
 """This many failures in a row."""
@@ -51,25 +51,25 @@ def same_template(one: JobSpec, other: JobSpec) -> bool:
 
 
 def has_work(view: View, job: JobRecord) -> bool:
-    todo = _feasible(view, service_diff.agenda(view, job))
+    todo = _feasible(view, service_diff.compute_diff(view, job))
     return bool(todo or _is_overdue(view, job) or _unused_specs(view, job, todo)) or _reckon(view, job, todo) != job
 
 
 def advance(tx: Transaction, job: JobRecord) -> JobRecord:
     """Take one bounded step with a service, and store it."""
-    before, todo = job, service_diff.agenda(tx, job)
+    before, todo = job, service_diff.compute_diff(tx, job)
     job = _reckon(tx, job, todo)
     if _is_overdue(tx, job):
         job = _give_up(tx, job)
-        todo = service_diff.agenda(tx, job)
+        todo = service_diff.compute_diff(tx, job)
     elders = (task for replica in todo.to_start for task in replica.outdated + replica.stopping)
     if any(task.iteration == job.iteration for task in elders):
         job = _renumber(tx, job)
-        todo = service_diff.agenda(tx, job)
+        todo = service_diff.compute_diff(tx, job)
     if _feasible(tx, todo):
         _carry_out(tx, job, todo)
         job = job.counting(dismissed=1)
-        todo = service_diff.agenda(tx, job)
+        todo = service_diff.compute_diff(tx, job)
     job = _reckon(tx, job, todo)
     for iteration in _unused_specs(tx, job, todo):
         blobs.release(tx, jobs.spec_of(tx, job.name, iteration).chunks(), may_defer=upgrades.is_done(tx))
@@ -106,17 +106,17 @@ def _template(tx: Transaction, job: JobRecord, spec: JobSpec, restart: bool) -> 
 
 
 def _essence(spec: JobSpec) -> JobSpec:
-    return replace(spec, slots=0, service=replace(spec.service or Service(), published=(), update=Update()))
+    return replace(spec, slots=0, service=replace(spec.service or Service(), published=(), update=UpdateSpec()))
 
 
-def _feasible(view: View, todo: Agenda) -> Agenda:
+def _feasible(view: View, todo: ServiceDiff) -> ServiceDiff:
     """At the quota, a slot that has had a task still gets its next, because old ones are deleted as it goes."""
     if is_full(view):
         todo.to_start = [replica for replica in todo.to_start if replica.ended or replica.outdated]
     return todo
 
 
-def _carry_out(tx: Transaction, job: JobRecord, todo: Agenda) -> None:
+def _carry_out(tx: Transaction, job: JobRecord, todo: ServiceDiff) -> None:
     unplaced = [task for task in todo.to_stop if task.state is TaskState.PENDING]
     doomed = sorted(todo.to_delete + unplaced, key=lambda task: task.state.is_final)
     tasks.delete(tx, doomed[: 8 * STEP])
@@ -127,7 +127,7 @@ def _carry_out(tx: Transaction, job: JobRecord, todo: Agenda) -> None:
         tx.put(tasks.tasks, task.id, task)
 
 
-def _next_task(tx: Transaction, job: JobRecord, replica: Replica) -> Task:
+def _next_task(tx: Transaction, job: JobRecord, replica: ServiceSlot) -> Task:
     assert job.rollout is not None
     last = replica.ended[-1] if replica.ended else None
     failures = _failures(last) if last and last.template == job.rollout.template else 0
@@ -147,7 +147,7 @@ def _failures(last: Task) -> int:
     return 1 if ran_for >= _RECOVERED_AFTER else last.failures + 1
 
 
-def _reckon(view: View, job: JobRecord, todo: Agenda) -> JobRecord:
+def _reckon(view: View, job: JobRecord, todo: ServiceDiff) -> JobRecord:
     """The record, with its counts and its phase as the tasks now have them."""
     assert job.rollout is not None
     live = [task for each in todo.replicas for task in (each.current, *each.outdated, *each.stopping) if task]
@@ -165,7 +165,7 @@ def _reckon(view: View, job: JobRecord, todo: Agenda) -> JobRecord:
     return replace(job, rollout=_progress(view, job, rollout, todo))
 
 
-def _progress(view: View, job: JobRecord, rollout: Rollout, todo: Agenda) -> Rollout:
+def _progress(view: View, job: JobRecord, rollout: Rollout, todo: ServiceDiff) -> Rollout:
     spec, done = jobs.current_spec(view, job), sum(replica.is_up for replica in todo.needed)
     if job.state.is_final:
         return replace(rollout, deadline=None)
@@ -188,7 +188,7 @@ def _progress(view: View, job: JobRecord, rollout: Rollout, todo: Agenda) -> Rol
     return replace(rollout, deadline=rollout.deadline or _deadline(view, spec))
 
 
-def _only_awaits_old_tasks(todo: Agenda) -> bool:
+def _only_awaits_old_tasks(todo: ServiceDiff) -> bool:
     """The time that they take to stop is not the new ones' fault, so the timeout begins when they have gone."""
     unproven = (each.current for each in todo.needed if each.current and not each.is_up)
     if todo.to_start or any(task.node or task.failures for task in unproven):
@@ -201,19 +201,19 @@ def _give_up(tx: Transaction, job: JobRecord) -> JobRecord:
     assert job.rollout is not None
     update = _update(jobs.current_spec(tx, job))
     why = f"no more of its new tasks became healthy within {update.timeout:g}s"
-    if trouble := first_trouble(tx, job):
-        why += f" ({trouble})"
+    if error := first_error(tx, job):
+        why += f" ({error})"
     if job.rollout.is_updating and update.on_failure == "rollback":
         return roll_back(tx, job, why, is_failure=True)
     events.record(tx, "warning", job.name, f"has stalled: {why}")
     return replace(job, rollout=replace(job.rollout, phase=Phase.STALLED, deadline=None))
 
 
-def first_trouble(view: View, job: JobRecord) -> str | None:
-    return next(filter(None, map(trouble_of, service_diff.agenda(view, job).needed)), None)
+def first_error(view: View, job: JobRecord) -> str | None:
+    return next(filter(None, map(error_of, service_diff.compute_diff(view, job).needed)), None)
 
 
-def trouble_of(replica: Replica) -> str | None:
+def error_of(replica: ServiceSlot) -> str | None:
     """What is wrong with a slot's newest task."""
     if (task := replica.current) is None or task.is_serving:
         return None
@@ -221,15 +221,15 @@ def trouble_of(replica: Replica) -> str | None:
         last, loop = replica.ended[-1], "is in a crash loop, and " * (task.failures >= CRASH_LOOP)
         times = f"{task.failures} times in a row" if task.failures > 1 else "once"
         return f"slot {task.slot} {loop}has ended {times}, last with: {last.reason or 'exit code 0'}"
-    if task.vitals and task.vitals.complaint:
-        return f"slot {task.slot} is not healthy: {task.vitals.complaint}"
+    if task.health_status and task.health_status.last_error:
+        return f"slot {task.slot} is not healthy: {task.health_status.last_error}"
     if task.state is TaskState.PENDING and not task.not_before:
         beside = " beside its old task" * bool(replica.outdated)
         return f"slot {task.slot} is waiting for a node that can take it{beside}"
     return f"slot {task.slot} is starting"
 
 
-def _unused_specs(view: View, job: JobRecord, todo: Agenda) -> list[int]:
+def _unused_specs(view: View, job: JobRecord, todo: ServiceDiff) -> list[int]:
     assert job.rollout is not None
     every = (task for each in todo.replicas for task in (each.current, *each.outdated, *each.stopping, *each.ended))
     used = {task.iteration for task in (*every, *todo.to_delete) if task}
@@ -245,8 +245,8 @@ def _phase(job: JobRecord) -> Phase | None:
     return job.rollout.phase if job.rollout else None
 
 
-def _update(spec: JobSpec) -> Update:
-    return spec.service.update if spec.service else Update()
+def _update(spec: JobSpec) -> UpdateSpec:
+    return spec.service.update if spec.service else UpdateSpec()
 
 
 def _deadline(view: View, spec: JobSpec) -> int:

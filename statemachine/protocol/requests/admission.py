@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from statemachine.model.cluster.join import Applicant
+from statemachine.model.cluster.join import JoinRequest
 from statemachine.protocol.rpc import Request
 from transports.address import Address
 
@@ -41,9 +41,9 @@ class Recertify(Request[bytes], tag="Recertify"):
         return msgspec.msgpack.encode(("raftctl recertify 1", listener_key, self.name, self.role, self.subject))
 
 
-class Enrol(Request[Admission], tag="Enrol"):
+class JoinByCode(Request[Admission], tag="Enrol"):
     secret: bytes
-    applicant: Applicant = msgspec.field(name="applicant")
+    join_request: JoinRequest = msgspec.field(name="applicant")
     subject: Subject
     apps: tuple[str, ...] = ()
     """The names of the user's apps that it runs."""
@@ -57,7 +57,7 @@ class Challenge(Request[bytes], tag="Challenge"):
     nonce: bytes
 
 
-class Standing(msgspec.Struct):
+class PeerStatus(msgspec.Struct):
     """What a peer says of itself, once the asker has proved that it has the secret."""
 
     proof: bytes
@@ -67,17 +67,17 @@ class Standing(msgspec.Struct):
     is_member: bool
 
 
-class Prove(Request[Standing], tag="Prove"):
+class Prove(Request[PeerStatus], tag="Prove"):
     proof: bytes
 
 
-class Enlist(Request[Admission], tag="Enlist"):
-    """As `Enrol`, on a link where the secret has been proved."""
+class JoinBySecret(Request[Admission], tag="Enlist"):
+    """As `JoinByCode`, on a link where the secret has been proved."""
 
-    applicant: Applicant = msgspec.field(name="applicant")
+    join_request: JoinRequest = msgspec.field(name="applicant")
     subject: Subject
     apps: tuple[str, ...] = ()
     version: str = "0.1.0"
 
 
-ForStranger = Enrol | Challenge | Prove | Enlist | Recertify
+ForStranger = JoinByCode | Challenge | Prove | JoinBySecret | Recertify

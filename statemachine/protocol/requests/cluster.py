@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 import msgspec
 
 from statemachine.model.cluster.disk_space import DiskSpace
-from statemachine.model.cluster.heartbeats import Offer
+from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.model.cluster.instances import Instance
-from statemachine.model.cluster.nodes import MANAGER, Ability
+from statemachine.model.cluster.nodes import MANAGER, DriverStatus
 from statemachine.model.containers.registries import Login
 from statemachine.model.containers.subnets import Subnet
-from statemachine.model.disks.leases import Holding
+from statemachine.model.disks.leases import LeaseGrant
 from statemachine.model.disks.provisioning import VolumeReport
 from statemachine.model.disks.records import Source
 from statemachine.model.jobs.tasks import Report
@@ -50,7 +50,7 @@ class Check(Request[Consistency], tag="Check"):
     pass
 
 
-class Introduce(Request[tuple[Address, bytes]], tag="Introduce"):
+class GetJoinAddress(Request[tuple[Address, bytes]], tag="Introduce"):
     """What a join code must carry: the gateway's address, and the fingerprint of the cluster's CA."""
 
 
@@ -61,13 +61,13 @@ class Certify(Request[tuple[bytes, bytes]], tag="Certify"):
     public_key: bytes
 
 
-class RegistryPass(msgspec.Struct):
+class RegistryToken(msgspec.Struct):
     address: Address
     authority: bytes
     token: str
 
 
-class OpenRegistry(Request[RegistryPass], tag="OpenRegistry"):
+class OpenRegistry(Request[RegistryToken], tag="OpenRegistry"):
     """For these repositories or, with none, for the list of them."""
 
     repositories: Annotated[tuple[str, ...], msgspec.Meta(max_length=16)]
@@ -78,7 +78,7 @@ class ReadIndex(Request[int], tag="ReadIndex"):
     pass
 
 
-class Census(Request[list[str]], tag="Census"):
+class LiveVoters(Request[list[str]], tag="Census"):
     """The voters that the leader hears from, itself included."""
 
 
@@ -98,7 +98,7 @@ class DemoteNode(Request[None], tag="DemoteNode"):
     node: str
 
 
-class Reach(Request[str | None], tag="Reach"):
+class Probe(Request[str | None], tag="Reach"):
     """Dial a node that says it is at `address`. Returns what went wrong, if anything."""
 
     node: str
@@ -118,13 +118,13 @@ class ClaimIdentity(Request[int | None], tag="ClaimIdentity"):
 
 class Registration(msgspec.Struct):
     ttl: float
-    trouble: str | None = msgspec.field(name="trouble")
+    error: str | None = msgspec.field(name="trouble")
 
 
 class Register(Request[Registration], tag="Register"):
     """This and the others in `FromRunner` speak for the node whose runner has the link."""
 
-    offer: Offer = msgspec.field(name="offer")
+    description: NodeDescription = msgspec.field(name="offer")
 
 
 class Renew(Request[bool], tag="Renew"):
@@ -145,11 +145,11 @@ class ReportVolume(Request[None], tag="ReportVolume"):
     report: VolumeReport
 
 
-class ClaimLeases(Request[Holding], tag="ClaimLeases"):
+class ClaimLeases(Request[LeaseGrant], tag="ClaimLeases"):
     task: str
 
 
-class RenewLeases(Request[Holding], tag="RenewLeases"):
+class RenewLeases(Request[LeaseGrant], tag="RenewLeases"):
     task: str
     before_stop: bool = False
 
@@ -157,17 +157,17 @@ class RenewLeases(Request[Holding], tag="RenewLeases"):
 class ReportMount(Request[None], tag="ReportMount"):
     disk: str
     token: int
-    trouble: str | None = msgspec.field(name="trouble")
+    error: str | None = msgspec.field(name="trouble")
 
 
 class ReportUnmount(Request[None], tag="ReportUnmount"):
     disk: str
     token: int
-    trouble: str | None = msgspec.field(name="trouble")
+    error: str | None = msgspec.field(name="trouble")
 
 
-class ReportAbilities(Request[None], tag="ReportAbilities"):
-    abilities: tuple[Ability, ...] = msgspec.field(name="abilities")
+class ReportDriverStatuses(Request[None], tag="ReportAbilities"):
+    driver_statuses: tuple[DriverStatus, ...] = msgspec.field(name="abilities")
 
 
 class ReportDiskSpace(Request[None], tag="ReportDiskSpace"):
@@ -191,17 +191,17 @@ class CertifyRegistry(Request[tuple[bytes, bytes]], tag="CertifyRegistry"):
     public_key: bytes
 
 
-class DrainMe(Request[None], tag="DrainMe"):
+class DrainSelf(Request[None], tag="DrainMe"):
     """Until this node is next started."""
 
-    patience: int = msgspec.field(name="patience")
+    timeout: int = msgspec.field(name="patience")
 
 
-class Goodbye(Request[None], tag="Goodbye"):
+class Deregister(Request[None], tag="Goodbye"):
     pass
 
 
-class Posting(msgspec.Struct):
+class NodeAssignment(msgspec.Struct):
     """What a node must know of its place in the cluster."""
 
     role: str
@@ -217,13 +217,13 @@ class Posting(msgspec.Struct):
         return self.role == MANAGER and self.tenure >= tenure
 
 
-class NextPosting(Request[Posting], tag="NextPosting"):
+class NextNodeAssignment(Request[NodeAssignment], tag="NextPosting"):
     """Waits until it differs from the one that is `known`."""
 
-    known: Posting | None
+    known: NodeAssignment | None
 
 
-class Digest(Request[str | None], tag="Digest"):
+class GetDigest(Request[str | None], tag="Digest"):
     index: int
 
 
@@ -299,7 +299,7 @@ class DrainNode(Request[None], tag="DrainNode"):
     """What `stop --drain` asks of its own daemon, since a runner's socket may only read."""
 
     node: str
-    patience: int = msgspec.field(name="patience")
+    timeout: int = msgspec.field(name="patience")
 
 
 class StopNode(Request[int], tag="StopNode"):
@@ -309,12 +309,12 @@ class StopNode(Request[int], tag="StopNode"):
     kill_tasks: bool
 
 
-ForLeader = Submit | ReadIndex | Census | HandOver | RemoveNode | DemoteNode
+ForLeader = Submit | ReadIndex | LiveVoters | HandOver | RemoveNode | DemoteNode
 FromNodesFiles = ReadOutput | ReadFiles | ReadVolume
 ForRunner = FromNodesFiles | DrainNode | StopNode
 AboutDisks = ReportDiskSpace | ReportVolume | ClaimLeases | RenewLeases | ReportMount | ReportUnmount
-AboutDrivers = ReportAbilities | AssignSubnet | FetchLogin | CertifyRegistry
-AboutNode = ClaimIdentity | Register | Renew | DrainMe | Goodbye | NextPosting
+AboutDrivers = ReportDriverStatuses | AssignSubnet | FetchLogin | CertifyRegistry
+AboutNode = ClaimIdentity | Register | Renew | DrainSelf | Deregister | NextNodeAssignment
 FromRunner = AboutNode | ReportTasks | FetchSecrets | AboutDisks | AboutDrivers
 ForCursor = Watch | NextRows | Scan | NextEntries | Backup | NextBytes | CloseCursor
 ForGateway = (
@@ -325,12 +325,12 @@ ForGateway = (
     | GetStatus
     | ListNodes
     | Check
-    | Introduce
+    | GetJoinAddress
     | Certify
     | OpenRegistry
     | NextChanges
-    | Digest
-    | Reach
+    | GetDigest
+    | Probe
     | Identify
 )
 AnyRequest = ForStranger | ForLeader | ForRunner | FromRunner | ForCursor | ForGateway

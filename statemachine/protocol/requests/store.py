@@ -88,11 +88,11 @@ class Changes(msgspec.Struct):
 
 
 class NextChanges(Request[Changes], tag="NextChanges"):
-    """The changes under a prefix after a revision. It waits `patience` seconds for one."""
+    """The changes under a prefix after a revision. It waits `timeout` seconds for one."""
 
     prefix: str
     after: int
-    patience: float = msgspec.field(name="patience")
+    timeout: float = msgspec.field(name="patience")
 
 
 class Backup(Request[int], tag="Backup"):

@@ -34,7 +34,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     voters: tuple[str, ...] = ()
 
 
-class Head(msgspec.Struct, frozen=True):
+class HardState(msgspec.Struct, frozen=True):
     """All that must be durable apart from the entries. It is saved with them, in one transaction."""
 
     term: int = 0
@@ -53,16 +53,18 @@ class Storage(Protocol):
     location: str
     """Where the data is, for messages."""
 
-    def load(self) -> tuple[Head, list[Entry]]:
+    def load(self) -> tuple[HardState, list[Entry]]:
         """The head, and the entries after its snapshot. All that it returns is durable."""
 
     def load_digests(self) -> dict[int, str]:
         """The digests that were saved, by index. Those from before the snapshot may be gone."""
 
-    def save(self, head: Head, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
+    def save(self, head: HardState, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
         """Durably and atomically store `head`, `entries` and `digests`, which replace any at their indexes."""
 
-    def begin_save(self, head: Head, entries: list[Entry], digests: Sequence[Digest]) -> asyncio.Future[None] | None:
+    def begin_save(
+        self, head: HardState, entries: list[Entry], digests: Sequence[Digest]
+    ) -> asyncio.Future[None] | None:
         """Save without holding up the event loop for more than a moment.
 
         Returns None if the save is complete already, and otherwise a future for its end. Only one save runs at a time.

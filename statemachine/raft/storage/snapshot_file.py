@@ -20,7 +20,7 @@ _START = struct.Struct(f">{len(SNAPSHOT_MAGIC)}sH")
 _BLOCK = struct.Struct(">II")
 
 
-class Writer:
+class SnapshotEncoder:
     """Turns pages into the file's bytes, a few at a time."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from statemachine.raft.storage import snapshot_file
-from statemachine.raft.storage.interface import Head, Snapshot, Storage
+from statemachine.raft.storage.interface import HardState, Snapshot, Storage
 from statemachine.runtime.concurrency import off_loop
 
 S = TypeVar("S")
@@ -27,7 +27,7 @@ class Loader(Protocol[S_co]):
 
 
 async def write(storage: Storage, snapshot: Snapshot, pages: Iterable[bytes]) -> None:
-    writer = snapshot_file.Writer()
+    writer = snapshot_file.SnapshotEncoder()
     offset = 0
 
     def flush(batch: list[bytes], last: bool) -> int:
@@ -89,4 +89,4 @@ async def seed(storage: Storage, voters: tuple[str, ...], pages: Iterable[bytes]
     head, _ = storage.load()
     snapshot = Snapshot(head.last_index + 1, head.term + 1, voters)
     await write(storage, snapshot, pages)
-    storage.save(Head(snapshot.term, None, snapshot.index, snapshot.index, snapshot), [])
+    storage.save(HardState(snapshot.term, None, snapshot.index, snapshot.index, snapshot), [])

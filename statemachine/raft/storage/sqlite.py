@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from statemachine.kernel.errors import DiskFull, StorageError
-from statemachine.raft.storage.interface import Digest, Entry, Head
+from statemachine.raft.storage.interface import Digest, Entry, HardState
 from statemachine.runtime import files
 from statemachine.runtime.reserve import reserve
 from statemachine.runtime.threads import Worker
@@ -97,7 +97,7 @@ class DiskStorage:
             # Whatever is loaded may be acknowledged without another save, so it is written out and synced here.
             self._db.execute("PRAGMA wal_checkpoint")
             if create:
-                self.save(Head(), [])
+                self.save(HardState(), [])
                 os.fsync(self._seal)
                 files.sync_directory(directory)
                 files.sync_directory(directory.parent)
@@ -107,14 +107,14 @@ class DiskStorage:
     def close(self) -> None:
         self._opened.close()
 
-    def load(self) -> tuple[Head, list[Entry]]:
+    def load(self) -> tuple[HardState, list[Entry]]:
         with self._using(self._path):
             rows = self._verified("SELECT * FROM head")
             if len(rows) != 1:
                 raise self._damaged(self._path, "its term and vote are missing")
             _, self._saves, body, _ = rows[0]
             self._check_seal()
-            head = msgspec.msgpack.decode(body, type=Head)
+            head = msgspec.msgpack.decode(body, type=HardState)
             rows = self._verified("SELECT * FROM entries WHERE id > ? ORDER BY id", head.snapshot.index)
             if [row[0] for row in rows] != list(range(head.snapshot.index + 1, head.last_index + 1)):
                 raise self._damaged(self._path, f"entries are missing before index {head.last_index + 1}")
@@ -126,14 +126,16 @@ class DiskStorage:
             rows = self._verified("SELECT * FROM digests") if self._has_digests else []
         return {index: body.decode() for index, _, body, _ in rows}
 
-    def begin_save(self, head: Head, entries: list[Entry], digests: Sequence[Digest]) -> asyncio.Future[None] | None:
+    def begin_save(
+        self, head: HardState, entries: list[Entry], digests: Sequence[Digest]
+    ) -> asyncio.Future[None] | None:
         saving = self._worker.submit(self.save, head, entries, digests)
         try:
             return saving.result(_SAVE_WAIT)
         except concurrent.futures.TimeoutError:
             return asyncio.wrap_future(saving)
 
-    def save(self, head: Head, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
+    def save(self, head: HardState, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
         self._saves += 1
         size, trimmed = sum(len(body) + _ROW_BYTES for body, _, _ in entries), self._trimmed
         if (grown := self._grown + size) > self._database_reserve // 16:

@@ -8,11 +8,11 @@ from statemachine.kernel.batch import Call, Proposal
 from statemachine.kernel.errors import Conflict, Demoted, Denied, Removed, Unavailable
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import join, nodes, roles, upgrades
-from statemachine.model.cluster.join import Applicant
+from statemachine.model.cluster.join import JoinRequest
 from statemachine.protocol.join_code import SECRET_BYTES, secret_hash
 from statemachine.protocol.requests import cluster as r
-from statemachine.protocol.requests.admission import Admission, Enlist, Enrol, Recertify, Subject
-from statemachine.replica.config import Host, Profile
+from statemachine.protocol.requests.admission import Admission, JoinByCode, JoinBySecret, Recertify, Subject
+from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.peers import DEMOTED, REMOVED
 from statemachine.replica.consensus.router import Router
@@ -23,45 +23,45 @@ from transports import certificates
 class Admissions:
     def __init__(
         self,
-        profile: Profile,
+        profile: MemberConfig,
         host: Host,
         store: Store,
         router: Router,
-        trouble: Callable[[r.Reach], Awaitable[str | None]],
+        error: Callable[[r.Probe], Awaitable[str | None]],
         apps: tuple[App, ...],
     ) -> None:
-        self._profile, self._host, self._store, self._router, self._trouble = profile, host, store, router, trouble
+        self._profile, self._host, self._store, self._router, self._error = profile, host, store, router, error
         self._apps = apps
 
-    async def by_code(self, request: Enrol) -> Admission:
-        code, applicant = secret_hash(request.secret), request.applicant
+    async def by_code(self, request: JoinByCode) -> Admission:
+        code, join_request = secret_hash(request.secret), request.join_request
         await self._router.barrier()
-        for node in join.occupants(self._store.view, applicant):
+        for node in join.occupants(self._store.view, join_request):
             if node.code == code:  # An earlier try at this same join, whose directory has been deleted since.
-                await self._require_reachable(applicant)
+                await self._require_reachable(join_request)
                 await self._withdraw(node)
             if node.code == code or node.leaving:
                 raise _being_removed(node)
-        role = join.check(self._store.view, code, applicant).role  # With no good code, a stranger gets no further.
+        role = join.check(self._store.view, code, join_request).role  # With no good code, a stranger gets no further.
         if role == nodes.MANAGER:
-            upgrades.check_can_manage(self._store.view, applicant.name, request.version)
+            upgrades.check_can_manage(self._store.view, join_request.name, request.version)
             self._require_apps(request.apps)
-        await self._require_reachable(applicant)
-        return await self._enrol(code, applicant, request.subject)
+        await self._require_reachable(join_request)
+        return await self._enrol(code, join_request, request.subject)
 
-    async def by_pact(self, request: Enlist) -> Admission:
+    async def by_shared_secret(self, request: JoinBySecret) -> Admission:
         """For a peer that has proved the cluster's secret. It takes the place of any node that had its address."""
         self._require_apps(request.apps)
         await self._router.barrier()
-        upgrades.check_can_manage(self._store.view, request.applicant.name, request.version)
-        for node in join.occupants(self._store.view, request.applicant):
+        upgrades.check_can_manage(self._store.view, request.join_request.name, request.version)
+        for node in join.occupants(self._store.view, request.join_request):
             await self._router.ask_leader(r.RemoveNode(node.id, force=True))
             raise _being_removed(node)
-        if known := self._store.view.get(nodes.nodes, request.applicant.id):
-            return await self._enrol(known.code, request.applicant, request.subject)
+        if known := self._store.view.get(nodes.nodes, request.join_request.id):
+            return await self._enrol(known.code, request.join_request, request.subject)
         code = secret_hash(secrets.token_bytes(SECRET_BYTES))
         await self._router.call_once(join.invite, code, nodes.MANAGER, 3600 * SECOND, 1)
-        return await self._enrol(code, request.applicant, request.subject)
+        return await self._enrol(code, request.join_request, request.subject)
 
     async def recertify(self, request: Recertify) -> bytes:
         """Any node may have a runner's certificate, which grants the least."""
@@ -95,15 +95,15 @@ class Admissions:
                 "Give it that app, with --app for a daemon, and try again."
             )
 
-    async def _require_reachable(self, applicant: Applicant) -> None:
-        if trouble := await self._trouble(r.Reach(applicant.id, applicant.key, applicant.address)):
+    async def _require_reachable(self, join_request: JoinRequest) -> None:
+        if error := await self._error(r.Probe(join_request.id, join_request.key, join_request.address)):
             raise Conflict(
-                f"this node would never be ready, because {trouble}.\n"
+                f"this node would never be ready, because {error}.\n"
                 "Open that port, or give an address that works with --advertise. The join code is still good."
             )
 
-    async def _enrol(self, code: str, applicant: Applicant, subject: Subject) -> Admission:
-        node = await self._router.call_once(join.enrol, code, applicant)
+    async def _enrol(self, code: str, join_request: JoinRequest, subject: Subject) -> Admission:
+        node = await self._router.call_once(join.enrol, code, join_request)
         view, profile = self._store.view, self._profile
         certificate = self._host.certify(view, subject.public_key, node.id, node.role, subject.hosts)
         managers = nodes.manager_addresses(view) | {profile.id: profile.address}

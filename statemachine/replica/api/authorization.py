@@ -112,7 +112,7 @@ _REQUESTS: dict[Role, list[type[r.Request[Any]]]] = {
         r.ReadOutput,
         r.ReadFiles,
     ],
-    Role.ADMIN: [r.Introduce, r.Certify, r.HandOver, r.RemoveNode, r.DemoteNode],
+    Role.ADMIN: [r.GetJoinAddress, r.Certify, r.HandOver, r.RemoveNode, r.DemoteNode],
 }
 
 _BY_NAME = {procedure.name: role for role, procedures in _PROCEDURES.items() for procedure in procedures}

@@ -14,13 +14,13 @@ from statemachine.runtime.concurrency import off_loop
 FORMAT = 1
 
 
-class _AnyCover(msgspec.Struct, tag="backup"):
+class _AnyBackupHeader(msgspec.Struct, tag="backup"):
     """What the cover of every format has."""
 
     format: int
 
 
-class Cover(_AnyCover):
+class BackupHeader(_AnyBackupHeader):
     index: int
     saved_at: float
 
@@ -30,8 +30,8 @@ class BackupStream:
 
     def __init__(self, store: Store) -> None:
         self._dump = store.dump()
-        self._pages = chain([msgspec.msgpack.encode(Cover(FORMAT, store.index, time.time()))], self._dump)
-        self._writer: snapshot_file.Writer | None = snapshot_file.Writer()
+        self._pages = chain([msgspec.msgpack.encode(BackupHeader(FORMAT, store.index, time.time()))], self._dump)
+        self._writer: snapshot_file.SnapshotEncoder | None = snapshot_file.SnapshotEncoder()
 
     def close(self) -> None:
         self._dump.close()
@@ -45,11 +45,11 @@ class BackupStream:
         return writer.end()
 
 
-def read_cover(pages: Iterator[bytes]) -> Cover:
+def read_header(pages: Iterator[bytes]) -> BackupHeader:
     page = next(pages, b"")
     try:
-        if (found := msgspec.msgpack.decode(page, type=_AnyCover).format) != FORMAT:
+        if (found := msgspec.msgpack.decode(page, type=_AnyBackupHeader).format) != FORMAT:
             raise Invalid(f"the backup has format {found}, and this release reads {FORMAT}. Upgrade raftctl.")
-        return msgspec.msgpack.decode(page, type=Cover)
+        return msgspec.msgpack.decode(page, type=BackupHeader)
     except msgspec.DecodeError:
         raise ValueError("it is not a backup made by `raftctl snapshot save`") from None

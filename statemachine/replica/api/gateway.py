@@ -11,13 +11,13 @@ from statemachine.kernel.errors import Denied, Unavailable
 from statemachine.model.cluster import nodes
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests import cluster as r
-from statemachine.protocol.requests.admission import Challenge, Enlist, Enrol, Prove, Recertify
+from statemachine.protocol.requests.admission import Challenge, JoinByCode, JoinBySecret, Prove, Recertify
 from statemachine.replica.api import authorization
 from statemachine.replica.api.admission import Admissions
 from statemachine.replica.api.connection_limits import RUNNER, ConnectionLimits
 from statemachine.replica.api.cursors import Cursors
-from statemachine.replica.api.handlers import Desk
-from statemachine.replica.api.shared_secret import Examiner
+from statemachine.replica.api.handlers import Handlers
+from statemachine.replica.api.shared_secret import SecretVerifier
 from statemachine.runtime.concurrency import stop
 from transports.address import Address
 from transports.channel import Channel
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class Gateway:
-    def __init__(self, member: Member, desk: Desk, admissions: Admissions) -> None:
+    def __init__(self, member: Member, desk: Handlers, admissions: Admissions) -> None:
         self._member, self._desk, self._admissions = member, desk, admissions
         self._in_memory: dict[asyncio.Task[None], None] = {}
         self._stopped = False
@@ -47,13 +47,13 @@ class Gateway:
         if self._stopped:
             raise Unavailable("this manager has stopped")
         near, far = MemoryLink.pair()
-        task = asyncio.create_task(self.attend_local(far))
+        task = asyncio.create_task(self.serve_local(far))
         self._in_memory[task] = None
         task.add_done_callback(self._in_memory.pop)
         task.add_done_callback(lambda _: far.close())
         return near
 
-    async def attend_local(self, link: Link) -> None:
+    async def serve_local(self, link: Link) -> None:
         """Serve a link that only the owner of the data directory can have made."""
 
         async def admit(hello: handshake.Hello) -> handshake.Welcome:
@@ -65,7 +65,7 @@ class Gateway:
         if hello := await handshake.receive(link, admit):
             await self._serve(link, hello)
 
-    async def attend_remote(self, link: Link) -> None:
+    async def serve_remote(self, link: Link) -> None:
         member = self._member
 
         async def admit(hello: handshake.Hello) -> handshake.Welcome:
@@ -76,7 +76,7 @@ class Gateway:
                     raise Denied("only a runner's own certificate may speak for it")
                 self._limits.admit(link, RUNNER)
                 await self._require_known(link.peer)
-                return self._welcome(link, await member.roster.seat(hello.runner, hello.wish, hello.instance))
+                return self._welcome(link, await member.dispatcher.seat(hello.runner, hello.preference, hello.instance))
             elif link.peer is not None and not hello.callback:
                 self._limits.admit(link, hello.purpose)
             return self._welcome(link)
@@ -84,8 +84,8 @@ class Gateway:
         if (hello := await handshake.receive(link, admit)) is None:
             return
         if link.peer is None:
-            examiner = Examiner(member.profile.pact, member.profile.key, lambda: (None, True))
-            await Channel(link, max_open=1).run(partial(dispatch.answer, partial(self._answer_stranger, examiner)))
+            verifier = SecretVerifier(member.profile.static_cluster, member.profile.key, lambda: (None, True))
+            await Channel(link, max_open=1).run(partial(dispatch.answer, partial(self._answer_stranger, verifier)))
         elif hello.incarnation is not None:
             await member.peers.serve(link.peer.name, link, hello.instance)
         elif hello.callback:
@@ -95,11 +95,11 @@ class Gateway:
             await self._serve(link, hello, link.peer)
 
     async def _serve(self, link: Link, hello: handshake.Hello, peer: Identity | None = None) -> None:
-        channel, roster, runner = Channel(link), self._member.roster, hello.runner
+        channel, dispatcher, runner = Channel(link), self._member.dispatcher, hello.runner
 
         async def answer(request: r.AnyRequest) -> object:
             if runner and isinstance(request, r.FromRunner):
-                return await roster.answer(runner, request)
+                return await dispatcher.answer(runner, request)
             return await self._desk.answer_client(cursors, request)
 
         async def check_and_answer(peer: Identity, request: r.AnyRequest) -> object:
@@ -117,20 +117,20 @@ class Gateway:
 
         with (
             Cursors() as cursors,
-            roster.serving(runner, channel, hello.instance) if runner else contextlib.nullcontext(),
+            dispatcher.serving(runner, channel, hello.instance) if runner else contextlib.nullcontext(),
         ):
             await channel.run(partial(dispatch.answer, partial(check_and_answer, peer) if peer else answer))
 
-    async def _answer_stranger(self, examiner: Examiner, request: r.AnyRequest) -> object:
+    async def _answer_stranger(self, verifier: SecretVerifier, request: r.AnyRequest) -> object:
         match request:
-            case Enrol():
+            case JoinByCode():
                 return await self._admissions.by_code(request)
             case Recertify():
                 return await self._admissions.recertify(request)
             case Challenge() | Prove():
-                return examiner.answer(request)
-            case Enlist() if examiner.passed:
-                return await self._admissions.by_pact(request)
+                return verifier.answer(request)
+            case JoinBySecret() if verifier.passed:
+                return await self._admissions.by_shared_secret(request)
         raise Denied("without credentials, a peer may only join")
 
     async def _require_known(self, peer: Identity) -> None:

@@ -17,8 +17,8 @@ from statemachine.kernel.errors import (
     TooLarge,
     Unavailable,
     code_of,
+    describe_error,
     from_code,
-    in_words,
 )
 from statemachine.kernel.machine import MAX_RESULT
 from statemachine.kernel.steps import Steps, in_slices
@@ -41,12 +41,12 @@ if TYPE_CHECKING:
     from statemachine.replica.member import Member
 
 _MAX_ANSWER = 3 * MAX_RESULT
-_ARRIVAL_PATIENCE = 0.01
+_ARRIVAL_TIMEOUT = 0.01
 _LONG_QUERIES = 8
 """How many run at once. Each makes writes a little slower, because it keeps the rows that they replace."""
 
 
-class Desk:
+class Handlers:
     def __init__(self, member: Member) -> None:
         self._member = member
         self._watches, self._history = Watches(member.store), History(member.store)
@@ -55,13 +55,13 @@ class Desk:
     async def answer_manager(self, request: r.AnyRequest) -> object:
         """What another manager passes on is answered here or refused, and never passed on again."""
         if isinstance(request, r.ForLeader):
-            return await self._member.leader_desk.answer(request)
-        if isinstance(request, r.Digest):
-            return await self._member.auditor.digest_at(request.index)
-        if isinstance(request, r.Reach):
-            return await self._member.reach.trouble_from_here(request)
+            return await self._member.leader_handlers.answer(request)
+        if isinstance(request, r.GetDigest):
+            return await self._member.consistency_checker.digest_at(request.index)
+        if isinstance(request, r.Probe):
+            return await self._member.reach.error_from_here(request)
         if isinstance(request, r.FromNodesFiles):
-            return await self._ask_runner(request, self._member.roster.channel(request.node))
+            return await self._ask_runner(request, self._member.dispatcher.channel(request.node))
         raise Denied("a manager does not pass this request on")
 
     async def answer_client(self, cursors: Cursors, request: r.AnyRequest) -> object:
@@ -69,8 +69,8 @@ class Desk:
         if isinstance(request, r.ForLeader):
             return await member.router.ask_leader(request)
         if isinstance(request, r.ForRunner):
-            channel = member.roster.channel(request.node) or member.peers.channel_to(
-                member.roster.gateway_of(request.node)
+            channel = member.dispatcher.channel(request.node) or member.peers.channel_to(
+                member.dispatcher.gateway_of(request.node)
             )
             return await self._ask_runner(request, channel)
         if isinstance(request, r.ForCursor):
@@ -95,15 +95,15 @@ class Desk:
                 return member.health.describe_nodes()
             case r.Check():
                 await member.router.barrier()
-                return await member.auditor.check()
-            case r.Introduce():
+                return await member.consistency_checker.check()
+            case r.GetJoinAddress():
                 return member.profile.address, certificate_fingerprint(member.profile.authority)
             case r.Certify():
                 await member.router.barrier()
                 return self._certify(request)
             case r.OpenRegistry():
                 await member.router.barrier()
-                return registry_tokens.issue_pass(member.store.view, request, member.host.wall_clock())
+                return registry_tokens.issue_token(member.store.view, request, member.host.wall_clock())
         raise Denied("this request is not for a client to make")
 
     async def _use_cursor(self, cursors: Cursors, request: r.ForCursor) -> object:
@@ -147,7 +147,7 @@ class Desk:
         store = self._member.store
         if store.view.get(locks.contenders, session) is None:
             with contextlib.suppress(TimeoutError):  # Its entry is most likely on its way here.
-                async with asyncio.timeout(_ARRIVAL_PATIENCE):
+                async with asyncio.timeout(_ARRIVAL_TIMEOUT):
                     await store.await_change((locks.contenders,), store.index)
         if store.view.get(locks.contenders, session) is None:
             await self._member.router.barrier()
@@ -207,5 +207,7 @@ def _guarded(name: str, steps: Steps[bytes]) -> Steps[bytes]:
 def _query_error(name: str, error: BaseException) -> BaseException:
     """What a client is told of an exception from a query. A query never awaits, so even a CancelledError is its own."""
     if isinstance(error, Error):
-        return from_code(code_of(type(error)), in_words(error, str))
-    return error if isinstance(error, KeyboardInterrupt) else CommandFailed(f"{name} raised {in_words(error, repr)}")
+        return from_code(code_of(type(error)), describe_error(error, str))
+    return (
+        error if isinstance(error, KeyboardInterrupt) else CommandFailed(f"{name} raised {describe_error(error, repr)}")
+    )

@@ -10,7 +10,7 @@ from statemachine.replica.consensus.membership import Membership
 from statemachine.replica.consensus.proposer import Proposer
 
 
-class LeaderDesk:
+class LeaderHandlers:
     def __init__(self, engine: Engine, store: Store, proposer: Proposer, membership: Membership) -> None:
         self._engine, self._store, self._proposer, self._membership = engine, store, proposer, membership
 
@@ -25,7 +25,7 @@ class LeaderDesk:
                 return await self._proposer.submit_in_parts(request.proposal, engine.term)
             case r.ReadIndex():
                 return await engine.read_index()
-            case r.Census():
+            case r.LiveVoters():
                 return membership.live_voters()
             case r.HandOver(node=None, former=former) if former != nodes.id_of(engine.me):
                 return nodes.id_of(engine.me)

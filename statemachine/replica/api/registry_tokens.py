@@ -9,15 +9,15 @@ from statemachine.kernel.errors import Denied, Invalid, NotFound
 from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes
 from statemachine.model.containers import image_names, registries
-from statemachine.model.jobs.secrets import entitling_spec
-from statemachine.protocol.requests.cluster import CertifyRegistry, OpenRegistry, RegistryPass
+from statemachine.model.jobs.secrets import authorizing_spec
+from statemachine.protocol.requests.cluster import CertifyRegistry, OpenRegistry, RegistryToken
 from transports import certificates
 from transports.certificates import Authority
 
 _PASS_LIFETIME, _CLOCK_SKEW = 3600, 86400
 
 
-def issue_pass(view: View, request: OpenRegistry, now: float) -> RegistryPass:
+def issue_token(view: View, request: OpenRegistry, now: float) -> RegistryToken:
     """A JSON Web Token, with the claims that the registry's token authentication reads."""
     if not all(map(image_names.is_repository, request.repositories)):
         raise Invalid("that is not the name of a repository")
@@ -34,13 +34,13 @@ def issue_pass(view: View, request: OpenRegistry, now: float) -> RegistryPass:
         "access": access or [{"type": "registry", "name": "catalog", "actions": ["*"]}],
     }
     signed = b".".join(_base64(msgspec.json.encode(part)) for part in (header, claims))
-    token = signed + b"." + _base64(certificates.sign_plainly(signer.key, signed))
-    return RegistryPass(address, signer.certificate, token.decode())
+    token = signed + b"." + _base64(certificates.sign_raw(signer.key, signed))
+    return RegistryToken(address, signer.certificate, token.decode())
 
 
 def certify(view: View, node_id: str, request: CertifyRegistry) -> tuple[bytes, bytes]:
     address, signer = nodes.require(view, node_id).address, _authority(view)
-    if not entitling_spec(view, node_id, request.task).is_registry or address is None:
+    if not authorizing_spec(view, node_id, request.task).is_registry or address is None:
         raise Denied("only the node of the registry's task is given its certificate")
     hosts = address.host.partition("%")[0], image_names.CLUSTER_HOST
     try:

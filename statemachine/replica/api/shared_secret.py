@@ -15,7 +15,7 @@ import msgspec
 from statemachine.kernel.errors import Denied, Invalid
 from statemachine.node.directory import Document
 from statemachine.protocol.requests import cluster as requests
-from statemachine.protocol.requests.admission import Challenge, Prove, Standing
+from statemachine.protocol.requests.admission import Challenge, PeerStatus, Prove
 from transports.address import Address
 from transports.channel import Channel
 
@@ -24,7 +24,7 @@ _MIN_VARIETY = 8
 _NONCE_BYTES = 16
 
 
-class Pact(Document, frozen=True):
+class StaticCluster(Document, frozen=True):
     """The peers that are to form one cluster, and the key that they share."""
 
     peers: tuple[Address, ...]
@@ -50,35 +50,39 @@ class Pact(Document, frozen=True):
         return hmac.digest(self.key, msgspec.msgpack.encode((side, binding, nonces)), hashlib.sha256)
 
 
-async def prove(channel: Channel, pact: Pact) -> Standing:
+async def prove(channel: Channel, static_cluster: StaticCluster) -> PeerStatus:
     """The dialler's side."""
     mine = secrets.token_bytes(_NONCE_BYTES)
     nonces, binding = mine + await requests.ask(channel, Challenge(mine)), channel.link.key
-    standing = await requests.ask(channel, Prove(pact.proof(b"dialler", binding, nonces)))
-    if not hmac.compare_digest(standing.proof, pact.proof(b"listener", binding, nonces)):
+    standing = await requests.ask(channel, Prove(static_cluster.proof(b"dialler", binding, nonces)))
+    if not hmac.compare_digest(standing.proof, static_cluster.proof(b"listener", binding, nonces)):
         raise Denied("it does not have the same secret")
     return standing
 
 
-class Examiner:
+class SecretVerifier:
     """The listener's side, for one link. `standing` tells whether this node is empty, and whether it is a member."""
 
-    def __init__(self, pact: Pact | None, binding: str, standing: Callable[[], tuple[str | None, bool]]) -> None:
-        self._pact, self._binding, self._standing = pact, binding, standing
+    def __init__(
+        self, static_cluster: StaticCluster | None, binding: str, standing: Callable[[], tuple[str | None, bool]]
+    ) -> None:
+        self._pact, self._binding, self._standing = static_cluster, binding, standing
         self._nonces: bytes | None = None
         self.passed = False
 
-    def answer(self, request: Challenge | Prove) -> bytes | Standing:
-        pact = self._pact
-        if pact is None:
+    def answer(self, request: Challenge | Prove) -> bytes | PeerStatus:
+        static_cluster = self._pact
+        if static_cluster is None:
             raise Denied("it was not started with peers and a secret, so it admits only nodes with a join code")
         if isinstance(request, Challenge):
             mine = secrets.token_bytes(_NONCE_BYTES)
             self._nonces = request.nonce + mine
             return mine
         nonces, self._nonces = self._nonces, None
-        if nonces is None or not hmac.compare_digest(request.proof, pact.proof(b"dialler", self._binding, nonces)):
+        if nonces is None or not hmac.compare_digest(
+            request.proof, static_cluster.proof(b"dialler", self._binding, nonces)
+        ):
             raise Denied("it does not have the same secret, or something between the two ends TLS")
         self.passed = True
-        proof = pact.proof(b"listener", self._binding, nonces)
-        return Standing(proof, [str(peer) for peer in pact.peers], *self._standing())
+        proof = static_cluster.proof(b"listener", self._binding, nonces)
+        return PeerStatus(proof, [str(peer) for peer in static_cluster.peers], *self._standing())

@@ -12,11 +12,11 @@ from statemachine.model.cluster.nodes import NodeState
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.types import HealthCheck, LocalNode, NodeInfo, Status
 from statemachine.raft.engine import Engine
-from statemachine.replica.config import Profile
-from statemachine.replica.consensus.consistency import Auditor
+from statemachine.replica.config import MemberConfig
+from statemachine.replica.consensus.consistency import ConsistencyChecker
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.router import Router
-from statemachine.replica.dispatcher.probe import Reach
+from statemachine.replica.dispatcher.probe import Prober
 from statemachine.version import VERSION
 
 LocalCheck = Callable[[], HealthCheck | Awaitable[HealthCheck]]
@@ -26,18 +26,24 @@ async def run_checks(checks: Iterable[LocalCheck]) -> list[HealthCheck]:
     return [found if isinstance(found := check(), HealthCheck) else await found for check in checks]
 
 
-def readiness(state: str, trouble: str | None) -> HealthCheck:
-    if trouble and state == NodeState.JOINING:
-        return HealthCheck("ready", False, f"{trouble}. Open that port, or restart it with another --advertise")
+def readiness(state: str, error: str | None) -> HealthCheck:
+    if error and state == NodeState.JOINING:
+        return HealthCheck("ready", False, f"{error}. Open that port, or restart it with another --advertise")
     return HealthCheck("ready", state in (NodeState.READY, "cordoned", "draining"), f"this node is {state}")
 
 
-class Health:
+class StatusReporter:
     def __init__(
-        self, profile: Profile, engine: Engine, store: Store, router: Router, auditor: Auditor, reach: Reach
+        self,
+        profile: MemberConfig,
+        engine: Engine,
+        store: Store,
+        router: Router,
+        consistency_checker: ConsistencyChecker,
+        reach: Prober,
     ) -> None:
         self._profile, self._engine, self._store, self._router = profile, engine, store, router
-        self._auditor, self._reach = auditor, reach
+        self._consistency_checker, self._reach = consistency_checker, reach
         self.local_checks: list[LocalCheck] = []
         """What its host has to add."""
 
@@ -54,7 +60,7 @@ class Health:
             answering,
             quorum,
             HealthCheck("voting", votes, "this manager votes" if votes else "this manager is a learner"),
-            readiness(state, node.trouble if node else None),
+            readiness(state, node.error if node else None),
             self._state_check(),
             self._log_check(),
             *local,
@@ -75,7 +81,7 @@ class Health:
         return [self._describe(node) for _, node in self._store.view.find(nodes.by_name)]
 
     def _describe(self, node: nodes.Node) -> NodeInfo:
-        seat = self._store.view.get(gateways.seats, node.id)
+        seat = self._store.view.get(gateways.assignments, node.id)
         space = self._store.view.get(disk_space.by_node, node.id)
         shortage = f"out of disk space: {space.shortage}" if space and space.shortage else None
         return NodeInfo(
@@ -94,7 +100,7 @@ class Health:
             used_cpu=node.used.millicores / 1000,
             used_memory=node.used.memory,
             tasks=node.tasks,
-            reason=node.trouble if node.state is NodeState.JOINING else shortage,
+            reason=node.error if node.state is NodeState.JOINING else shortage,
         )
 
     async def _dial_cluster(self) -> HealthCheck:
@@ -112,7 +118,7 @@ class Health:
         try:
             async with asyncio.timeout(self._engine.settings.election_timeout):
                 await self._router.barrier()
-                live = len(await self._router.ask_leader(requests.Census()))
+                live = len(await self._router.ask_leader(requests.LiveVoters()))
         except (Error, TimeoutError) as error:
             return 0, HealthCheck(
                 "quorum", False, str(error) or "no quorum confirms the leader, or this node is behind"
@@ -126,7 +132,7 @@ class Health:
 
     def _state_check(self) -> HealthCheck:
         state = self._store.state
-        if disagreeing := self._auditor.disagreeing:
+        if disagreeing := self._consistency_checker.disagreeing:
             return HealthCheck("state", False, f"the digest differs from that of {', '.join(disagreeing)}")
         return HealthCheck(
             "state", state.size <= state.quota, f"{state.size / 2**20:.1f} MiB of a {state.quota / 2**20:g} MiB quota"

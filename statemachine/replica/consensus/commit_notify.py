@@ -2,13 +2,13 @@
 
 import math
 
-from statemachine.kernel.transaction import Change
+from statemachine.kernel.transaction import TableChange
 from statemachine.model import builtin
 from statemachine.raft.engine import COMMIT_NOTICE
 from statemachine.replica.consensus.fsm import Store
 
 
-class Notices:
+class CommitNotifier:
     def __init__(self, store: Store) -> None:
         self._store, self._asked_at, self._is_awaited = store, 0, False
         self._watched = tuple(table for table in store.app.tables.values() if table not in builtin.UNWATCHED)
@@ -21,5 +21,5 @@ class Notices:
         self._asked_at, self._is_awaited = self._store.index, False
         return 0 if is_awaited else COMMIT_NOTICE if is_watched else math.inf
 
-    def _note(self, change: Change | None) -> None:
+    def _note(self, change: TableChange | None) -> None:
         self._is_awaited |= bool(change and change.old and change.new)

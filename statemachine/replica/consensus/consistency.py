@@ -13,17 +13,17 @@ from statemachine.replica.consensus.peers import Peers
 from statemachine.runtime.logs import logger
 
 INTERVAL = 5.0
-_PATIENCE = 3.0
+_TIMEOUT = 3.0
 
 
-class Auditor:
+class ConsistencyChecker:
     def __init__(self, engine: Engine, store: Store, peers: Peers) -> None:
         self._engine, self._store, self._peers = engine, store, peers
         self.disagreeing: list[str] = []
         """The managers whose digest differed from this node's at the last audit."""
 
     async def digest_at(self, index: int) -> str | None:
-        await self._store.reach(index, _PATIENCE)
+        await self._store.reach(index, _TIMEOUT)
         return self._store.digest_at(index)
 
     async def check(self) -> Consistency:
@@ -61,8 +61,8 @@ class Auditor:
         if (channel := self._peers.channel(manager)) is None:
             return None
         try:
-            async with asyncio.timeout(_PATIENCE):
-                return await requests.ask(channel, requests.Digest(index))
+            async with asyncio.timeout(_TIMEOUT):
+                return await requests.ask(channel, requests.GetDigest(index))
         except (Error, TimeoutError):
             return None
 

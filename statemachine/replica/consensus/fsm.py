@@ -11,14 +11,14 @@ from statemachine.kernel.batch import Batch, Outcome
 from statemachine.kernel.snapshots import Dump, Loader
 from statemachine.kernel.state import State
 from statemachine.kernel.tables import Table
-from statemachine.kernel.transaction import Change
+from statemachine.kernel.transaction import TableChange
 from statemachine.kernel.views import View
 from statemachine.model import builtin
 from statemachine.runtime.concurrency import Signal, settle
 
 _DIGESTS_KEPT = 8192
 
-Listener = Callable[[Change | None], None]
+Listener = Callable[[TableChange | None], None]
 """Told of each write to a table, or with None that the whole state was replaced. It must not raise."""
 
 
@@ -56,7 +56,7 @@ class Store:
 
     def apply(self, payload: bytes | None) -> list[list[Outcome]]:
         outcomes: list[list[Outcome]] = []
-        changes: list[Change] = []
+        changes: list[TableChange] = []
         self.ran_user_code = False
         if payload is not None:
             batch = machine.decode_batch(payload)

@@ -26,7 +26,7 @@ class Membership:
     async def hand_over(self, reference: str | None) -> str:
         """Pass leadership to the node named, or else to the voter that is furthest along. Returns its ID."""
         engine = self._engine
-        present = await engine.roll_call()
+        present = await engine.confirm_members()
         managers = nodes.managers(self._store.view)
         fit = [node.voter for node in managers if node.voter in engine.voters and not node.gives_up_vote]
         if reference is None:
@@ -49,7 +49,7 @@ class Membership:
     ) -> None:
         """Propose the command that begins a removal or a demotion, unless that would leave no live quorum."""
         term = self._engine.term
-        present = await self._engine.roll_call()
+        present = await self._engine.confirm_members()
         node = self._store.view.get(nodes.nodes, node_id)
         if node is None or node.leaving:
             return
@@ -82,7 +82,7 @@ class Membership:
     async def _give_vote(self, node: Node, recent_commit: int) -> None:
         """A learner gets its vote when it has what had committed a moment ago, and is alive right now."""
         engine = self._engine
-        if engine.responsive().get(node.voter, 0) >= recent_commit and node.voter in await engine.roll_call():
+        if engine.responsive().get(node.voter, 0) >= recent_commit and node.voter in await engine.confirm_members():
             await engine.change_voters((*engine.voters, node.voter))
             logger.info("a learner now votes", node=node.name)
 
@@ -92,7 +92,7 @@ class Membership:
         if node.voter not in engine.voters:
             if engine.voters_settled:
                 await leader.call(roles.finish_removal if node.leaving else roles.finish_demotion, node.id)
-        elif self._objection(node, await engine.roll_call()):
+        elif self._objection(node, await engine.confirm_members()):
             return
         elif node.voter == engine.me:
             await self.hand_over(None)

@@ -13,7 +13,7 @@ from statemachine.kernel.errors import Invalid, OutcomeUnknown, Unavailable
 from statemachine.model.cluster import identity, nodes
 from statemachine.model.cluster.instances import Instance
 from statemachine.protocol.requests import cluster as requests
-from statemachine.raft.messages import Append, Appended, AskVote, Message, Vote
+from statemachine.raft.messages import Append, Appended, Message, RequestVote, Vote
 from statemachine.replica.consensus.fsm import Store
 from transports.channel import Channel
 
@@ -59,7 +59,7 @@ class PeerInstances:
 
     def note(self, voter: str, message: Message) -> None:
         """These messages are sent only once their term, and the entries that they acknowledge, are synced."""
-        if isinstance(message, Appended | Append | Vote | AskVote):
+        if isinstance(message, Appended | Append | Vote | RequestVote):
             promises = self._promises[voter]
             index = message.index if isinstance(message, Appended) and message.accepted else 0
             promises.position = max(promises.position, (message.term, index))

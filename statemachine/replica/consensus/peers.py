@@ -19,7 +19,7 @@ from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.routes import routes
 from statemachine.raft import messages
 from statemachine.raft.engine import Engine
-from statemachine.replica.config import Host, Profile
+from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.peer_instances import PeerInstances
 from statemachine.runtime.concurrency import Signal, race, stop
@@ -40,7 +40,7 @@ DEMOTED = "this node was demoted to a runner.\nRun `raftctl start` for it."
 
 
 class Peers:
-    def __init__(self, profile: Profile, host: Host, store: Store) -> None:
+    def __init__(self, profile: MemberConfig, host: Host, store: Store) -> None:
         self.changed = Signal()
         self.refusals: dict[str, str] = {}
         """Why a manager that answers will not have a link with this one, by its name."""
@@ -134,7 +134,7 @@ class Peers:
     async def call_back(self, manager: str, address: Address) -> None:
         """A leader calls only on runners. So this node was demoted, and may know of no manager that could say so."""
         try:
-            async with asyncio.timeout(dialling.PATIENCE):
+            async with asyncio.timeout(dialling.TIMEOUT):
                 with contextlib.closing(await self._dial_at(nodes.id_of(manager), address)) as link:
                     await handshake.greet(link, self._hello())
         except (Removed, Demoted, Duplicate) as dismissal:
@@ -209,7 +209,7 @@ class Peers:
         return {node_id: address for node_id, address in book.items() if node_id != self._profile.id}
 
     async def _keep_dialling(self, node_id: str) -> None:
-        loop, pause, complaint = asyncio.get_running_loop(), _FIRST_REDIAL, ""
+        loop, pause, last_error = asyncio.get_running_loop(), _FIRST_REDIAL, ""
         while True:
             await self.changed.until(lambda: self.channel_to(node_id) is None or node_id in self._ungreeted)
             while (rest := self._yield_until - loop.time()) > 0:
@@ -220,9 +220,9 @@ class Peers:
             except (Removed, Demoted, Duplicate):
                 raise
             except (OSError, Error) as error:
-                if complaint != (complaint := tls.why_unreachable(error)):
-                    logger.warning("cannot reach a manager", node=name, cause=complaint)
-                self.refusals[name] = complaint if isinstance(error, Denied | handshake.Busy) else ""
+                if last_error != (last_error := tls.why_unreachable(error)):
+                    logger.warning("cannot reach a manager", node=name, cause=last_error)
+                self.refusals[name] = last_error if isinstance(error, Denied | handshake.Busy) else ""
                 pause = min(2 * pause, _MAX_REDIAL)
                 if isinstance(error, handshake.Busy) and self._may_be_a_copy():
                     self._yield_to_another_copy()
@@ -232,7 +232,7 @@ class Peers:
                 self.refusals[name] = ""
                 self._note_greeted(node_id)
                 await self.serve(voter, link, instance)
-                pause, complaint = _FIRST_REDIAL, ""
+                pause, last_error = _FIRST_REDIAL, ""
             await asyncio.sleep(pause * self._host.random.uniform(0.5, 1))
 
     def _note_greeted(self, node_id: str) -> None:

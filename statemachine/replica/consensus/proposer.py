@@ -17,7 +17,7 @@ from statemachine.kernel.transaction import SECOND
 from statemachine.model import costs
 from statemachine.raft.engine import Engine
 from statemachine.replica.consensus.fsm import Store
-from statemachine.replica.consensus.version_gate import Vocabulary
+from statemachine.replica.consensus.version_gate import VersionGate
 from statemachine.runtime.concurrency import Signal, exact_clock, settle
 
 MAX_QUEUED_BYTES = 32 * 2**20
@@ -39,7 +39,7 @@ class _Queued(NamedTuple):
 
 
 class Proposer:
-    def __init__(self, engine: Engine, store: Store, vocabulary: Vocabulary, wall_clock: Callable[[], float]) -> None:
+    def __init__(self, engine: Engine, store: Store, vocabulary: VersionGate, wall_clock: Callable[[], float]) -> None:
         self._engine, self._store, self._wall_clock = engine, store, wall_clock
         self._vocabulary = vocabulary
         self._loop, self._now = asyncio.get_running_loop(), exact_clock()
@@ -127,8 +127,8 @@ class Proposer:
     async def _await_companions(self) -> None:
         """Senders that were answered together tend to come back together. A lone one never waits."""
         count, until = self._expected
-        if len(self._queue) < count and (patience := until - self._now()) > 0:
-            await self._grown.until(lambda: len(self._queue) >= count, patience)
+        if len(self._queue) < count and (timeout := until - self._now()) > 0:
+            await self._grown.until(lambda: len(self._queue) >= count, timeout)
         self._expected = 0, 0.0
 
     def _note_commit(self, proposals: int, appended_at: float, entry: "asyncio.Future[object]") -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from statemachine.kernel.batch import Call
 from statemachine.kernel.errors import Conflict, Error
-from statemachine.kernel.transaction import Change
+from statemachine.kernel.transaction import TableChange
 from statemachine.model.cluster import nodes
 from statemachine.replica.consensus.fsm import Store
 
@@ -16,16 +16,16 @@ if TYPE_CHECKING:
 _RETRY_PAUSE = 0.1
 
 
-class Vocabulary:
+class VersionGate:
     def __init__(self, store: Store, node_id: str) -> None:
         self._store, self._node_id = store, node_id
-        self._own = nodes.Vocabulary(
+        self._own = nodes.CommandSet(
             tuple((name, command.form) for name, command in sorted(store.app.commands.items()))
         )
         self._shared: set[str] = set()
         """The commands that every manager was last found to have in the same form."""
         self.declared = asyncio.Event()
-        store.listen(nodes.vocabularies, self._forget)
+        store.listen(nodes.command_sets, self._forget)
 
     def check(self, call: Call) -> object:
         """Refuse a call that some replica could not apply. Returns its arguments."""
@@ -35,7 +35,7 @@ class Vocabulary:
         arguments = command.unpack(call.arguments)
         if call.command in self._shared:
             return arguments
-        declared = self._store.view.items(nodes.vocabularies)
+        declared = self._store.view.items(nodes.command_sets)
         forms = {node_id: dict(vocabulary.commands).get(call.command) for node_id, vocabulary in declared}
         for node_id, form in forms.items():
             if form is None:
@@ -51,7 +51,7 @@ class Vocabulary:
         while not self.declared.is_set():
             with contextlib.suppress(Error):
                 await router.barrier()
-                if self._store.view.get(nodes.vocabularies, self._node_id) != self._own:
+                if self._store.view.get(nodes.command_sets, self._node_id) != self._own:
                     await router.call_once(nodes.declare, self._node_id, self._own)
                 self.declared.set()
                 return
@@ -61,5 +61,5 @@ class Vocabulary:
         name = nodes.name_of(self._store.view, node_id)
         return Conflict(f"the manager {name} {why}.\nUpgrade every manager first.")
 
-    def _forget(self, _: Change | None) -> None:
+    def _forget(self, _: TableChange | None) -> None:
         self._shared.clear()

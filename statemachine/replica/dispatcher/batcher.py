@@ -25,7 +25,7 @@ _LONGEST_LINGER = 0.2
 _Waiting = tuple[Call, asyncio.Future[Outcome]]
 
 
-class Courier:
+class Batcher:
     def __init__(self, store: Store, router: Router) -> None:
         self._store, self._router = store, router
         self._calls: deque[_Waiting] = deque()
@@ -50,7 +50,7 @@ class Courier:
         self._renewing.fire()
         return node_id not in await asyncio.shield(self._lapsed)
 
-    async def carry_calls(self) -> None:
+    async def propose_calls(self) -> None:
         while await self._arrived.until(lambda: self._calls):
             batch = self._take()
             try:

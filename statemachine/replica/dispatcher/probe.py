@@ -12,7 +12,7 @@ from statemachine.model.cluster.instances import Instance
 from statemachine.protocol import handshake
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.routes import routes
-from statemachine.replica.config import Host, Profile
+from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.consensus.peers import Peers
 from transports import dialling, tls
 from transports.address import Address
@@ -24,26 +24,26 @@ _CALL_SPACING = 0.05
 """A crowd that has lost its gateway is on its way already, and each call takes a handshake."""
 
 
-class Reach:
-    def __init__(self, profile: Profile, host: Host, peers: Peers) -> None:
+class Prober:
+    def __init__(self, profile: MemberConfig, host: Host, peers: Peers) -> None:
         self._profile, self._host, self._peers = profile, host, peers
 
-    async def trouble(self, node: requests.Reach) -> str | None:
+    async def error(self, node: requests.Probe) -> str | None:
         """Why the cluster can't reach this node. This manager itself is dialled by another, if it has any."""
         others = self._peers.channels() if node.node == self._profile.id else []
         if not others:
-            return await self.trouble_from_here(node)
+            return await self.error_from_here(node)
         for channel in others:
             try:
-                async with asyncio.timeout(dialling.PATIENCE + 0.5):
+                async with asyncio.timeout(dialling.TIMEOUT + 0.5):
                     verdict = await requests.ask(channel, node)
             except (Error, TimeoutError):
                 continue
             if verdict is None or channel is others[-1]:
                 return verdict
-        return await self.trouble_from_here(node)
+        return await self.error_from_here(node)
 
-    async def trouble_from_here(self, node: requests.Reach) -> str | None:
+    async def error_from_here(self, node: requests.Probe) -> str | None:
         try:
             await self.first_answering({node.node: (node.key, node.address)})
         except Unavailable as error:
@@ -63,7 +63,7 @@ class Reach:
     async def finds_another_copy(self, key: str, address: Address, instance: Instance | None) -> bool:
         """Whether a process with this key, other than `instance`, answers at `address`."""
         with contextlib.suppress(Error, OSError):
-            async with asyncio.timeout(dialling.PATIENCE):
+            async with asyncio.timeout(dialling.TIMEOUT):
                 with contextlib.closing(await self._knock(address, [key])) as link:
                     found = (await handshake.greet(link, handshake.Hello(purpose=handshake.OPERATOR))).instance
                     return (found and found.id) != (instance and instance.id)
@@ -92,13 +92,13 @@ class Reach:
     async def _call_on(self, turns: asyncio.Semaphore, runner: nodes.Node) -> None:
         if runner.address:
             with contextlib.suppress(Error, OSError):
-                async with turns, asyncio.timeout(dialling.PATIENCE):
+                async with turns, asyncio.timeout(dialling.TIMEOUT):
                     with contextlib.closing(await self._knock(runner.address, [runner.key])) as link:
                         await handshake.greet(link, handshake.Hello(callback=self._profile.address))
 
     async def _knock(self, address: Address, keys: list[str]) -> Link:
         try:
-            async with asyncio.timeout(dialling.PATIENCE):
+            async with asyncio.timeout(dialling.TIMEOUT):
                 link = await self._host.knock(address)
         except OSError as error:
             raise Unavailable(tls.why_unreachable(error)) from None

@@ -6,7 +6,7 @@ from statemachine.raft.engine import Engine
 from statemachine.runtime.logs import logger
 
 
-async def keep_chronicle(name: str, engine: Engine, leader: AsyncLeadership) -> None:
+async def log_events(name: str, engine: Engine, leader: AsyncLeadership) -> None:
     logged = events.latest(leader.view)
     await leader.call(events.note_election, name, engine.term)
     async for _ in leader.changes(events.counts):

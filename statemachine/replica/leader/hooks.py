@@ -12,7 +12,7 @@ from statemachine.kernel.batch import Proposal
 from statemachine.kernel.commands import Command, P, T
 from statemachine.kernel.hooks import Hook
 from statemachine.kernel.tables import Index, K, Table, entry_in
-from statemachine.kernel.transaction import SECOND, Change
+from statemachine.kernel.transaction import SECOND, TableChange
 from statemachine.kernel.views import FrozenView, View
 from statemachine.raft.engine import Engine
 from statemachine.replica.api.pacing import Pacer
@@ -61,7 +61,7 @@ class LoopLeadership:
     async def changed_keys(self, *tables: Table[Any, Any]) -> AsyncIterator[list[list[Any]]]:
         changed = {table: dict.fromkeys(key for key, _ in self.view.items(table)) for table in tables}
 
-        def note(change: Change | None) -> None:
+        def note(change: TableChange | None) -> None:
             if change:  # The whole state is never replaced under a leader.
                 changed[change.table][change.key] = None
 

@@ -11,7 +11,7 @@ from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
 from statemachine.kernel.steps import Steps
 from statemachine.kernel.views import View
 from statemachine.model.jobs import change_record, records as jobs, schedules
-from statemachine.model.jobs.schedules import Due, Timetable
+from statemachine.model.jobs.schedules import Due, ScheduleState
 from statemachine.replica.consensus.fsm import Store
 
 _RECHECK = 5.0
@@ -21,7 +21,7 @@ _AFTER_A_CHANGE = 0.25
 """Seconds for the commands that a large change has kept waiting. Without them, a busy schedule could not be stopped."""
 
 
-async def keep_time(store: Store, wall_clock: Callable[[], float], leader: AsyncLeadership) -> None:
+async def run_schedules(store: Store, wall_clock: Callable[[], float], leader: AsyncLeadership) -> None:
     view, now = leader.view, math.inf
     while True:
         before, now = now, wall_clock()
@@ -42,26 +42,30 @@ async def keep_time(store: Store, wall_clock: Callable[[], float], leader: Async
         elif first and due_at and due_at <= now:
             await leader.call(schedules.fire, *first, _next(first[1], now))
         else:
-            patience = min(_RECHECK, due_at - now + 0.001) if due_at else None
-            await _await_news(store, seen, patience)
+            timeout = min(_RECHECK, due_at - now + 0.001) if due_at else None
+            await _await_news(store, seen, timeout)
 
 
 async def _put_right(leader: AsyncLeadership, now: float) -> None:
     """A wrong clock may have put a schedule off for years, or an earlier leader may have lacked its time zone."""
-    for name, timetable in list(leader.view.items(schedules.timetables)):
-        if timetable.since > now + _CLEARLY_WRONG or (timetable.due and timetable.due.at is None):
-            await leader.call(schedules.set_due, name, timetable, _next(timetable, now))
+    for name, schedule_state in list(leader.view.items(schedules.schedule_states)):
+        if schedule_state.since > now + _CLEARLY_WRONG or (schedule_state.due and schedule_state.due.at is None):
+            await leader.call(schedules.set_due, name, schedule_state, _next(schedule_state, now))
 
 
-async def _await_news(store: Store, seen: int, patience: float | None) -> None:
+async def _await_news(store: Store, seen: int, timeout: float | None) -> None:
     """The jobs matter only while a run is queued behind one."""
-    tables = (schedules.timetables, jobs.jobs) if any(store.view.find(schedules.queued)) else (schedules.timetables,)
+    tables = (
+        (schedules.schedule_states, jobs.jobs)
+        if any(store.view.find(schedules.queued))
+        else (schedules.schedule_states,)
+    )
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout):
             await store.await_change(tables, seen)
 
 
-def _first(view: View) -> tuple[str, Timetable] | None:
+def _first(view: View) -> tuple[str, ScheduleState] | None:
     return next(view.find(schedules.by_due), None)
 
 
@@ -73,8 +77,8 @@ def _free_to_run(view: View) -> Steps[str | None]:
     return None
 
 
-def _next(timetable: Timetable, after: float) -> Due:
+def _next(schedule_state: ScheduleState, after: float) -> Due:
     try:
-        return cron.next_due(timetable.schedule, after)
+        return cron.next_due(schedule_state.schedule, after)
     except Invalid as error:
         return Due(None, f"the leader cannot follow its schedule: {error}")

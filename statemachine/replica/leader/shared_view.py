@@ -5,13 +5,13 @@ from typing import Any
 from statemachine.kernel.state import Order
 from statemachine.kernel.tables import K, R, Table
 from statemachine.kernel.views import View
-from statemachine.runtime.threads import Runner
+from statemachine.runtime.threads import LoopRunner
 
 
 class SharedView(View):
     """Single rows can be read from any thread. The orders change in place, so pages of them are fetched on the loop."""
 
-    def __init__(self, frozen: View, runner: Runner) -> None:
+    def __init__(self, frozen: View, runner: LoopRunner) -> None:
         self._frozen, self._runner = frozen, runner
 
     @property

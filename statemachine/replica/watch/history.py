@@ -13,7 +13,7 @@ from statemachine.replica.consensus.fsm import Store
 MAX_BYTES = 16 * 2**20
 _OVERHEAD = 200
 _PAGE_BYTES = 2**20
-_MAX_PATIENCE = 10.0
+_MAX_TIMEOUT = 10.0
 
 
 def _size(change: Change) -> int:
@@ -32,13 +32,13 @@ class History:
     async def next_changes(self, request: NextChanges) -> Changes:
         page = self._page(request.prefix, request.after)
 
-        def has_news() -> bool:
+        def has_updates() -> bool:
             nonlocal page
             if page.through >= self._floor and not page.changes:
                 page = self._page(request.prefix, page.through)
             return bool(page.changes) or page.through < self._floor
 
-        await self._store.applied.until(has_news, min(request.patience, _MAX_PATIENCE))
+        await self._store.applied.until(has_updates, min(request.timeout, _MAX_TIMEOUT))
         return page
 
     def _page(self, prefix: str, after: int) -> Changes:
@@ -58,7 +58,7 @@ class History:
                 size += _size(change)
         return Changes(found, max(after, self._store.state.counter), more=False)
 
-    def _note(self, write: transaction.Change | None) -> None:
+    def _note(self, write: transaction.TableChange | None) -> None:
         if write is None:
             self._changes.clear()
             self._bytes, self._floor = 0, self._store.state.counter

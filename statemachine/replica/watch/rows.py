@@ -5,7 +5,7 @@ from typing import Any
 from statemachine.kernel.errors import NotFound, Unavailable
 from statemachine.kernel.records import encode
 from statemachine.kernel.tables import Index, Table, entry_in, index_named
-from statemachine.kernel.transaction import Change
+from statemachine.kernel.transaction import TableChange
 from statemachine.protocol.requests.cluster import Rows, Watch
 from statemachine.replica.consensus.fsm import Store
 from statemachine.runtime.concurrency import Signal
@@ -27,7 +27,7 @@ class _Topic:
         entry = entry_in(self.index, key, record)
         return entry and entry[0]
 
-    def publish(self, change: Change | None) -> None:
+    def publish(self, change: TableChange | None) -> None:
         if change is None:
             for watchers in self.watchers.values():
                 for watcher in watchers:

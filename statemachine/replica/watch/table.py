@@ -10,7 +10,7 @@ from typing import Generic
 from statemachine.kernel.errors import FellBehind, Invalid
 from statemachine.kernel.public import public
 from statemachine.kernel.tables import K, R, Table
-from statemachine.kernel.transaction import Change
+from statemachine.kernel.transaction import TableChange
 from statemachine.kernel.views import FrozenView
 from statemachine.replica.consensus.fsm import Store
 from statemachine.runtime.concurrency import Signal
@@ -35,7 +35,7 @@ async def watch_table(store: Store, table: Table[K, R]) -> AsyncGenerator[RowCha
     gap: list[str] = []
     changed = Signal()
 
-    def note(change: Change | None) -> None:
+    def note(change: TableChange | None) -> None:
         if change is None:
             gap.append("this replica was so far behind that it was sent a snapshot")
         elif len(backlog) >= MAX_BACKLOG and not gap:

@@ -8,29 +8,29 @@ from functools import partial
 from random import Random
 from typing import Any, Self, TypeVar
 
-from statemachine.client.api.session_renewer import Keeper
+from statemachine.client.api.session_renewer import SessionRenewer
 from statemachine.client.cluster import AsyncCluster
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import Connection, welcomed
+from statemachine.client.rpc.connection import Connection, dial_and_greet
 from statemachine.kernel.app import App
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.model import builtin
 from statemachine.model.cluster import join, nodes, restore
-from statemachine.model.cluster.record import Authority
-from statemachine.model.disks.leases import Holding
+from statemachine.model.cluster.record import StoredAuthority
+from statemachine.model.disks.leases import LeaseGrant
 from statemachine.node import bootstrap
 from statemachine.protocol import handshake
 from statemachine.protocol.join_code import secret_hash
 from statemachine.protocol.requests import cluster as requests
-from statemachine.protocol.requests.admission import Enrol, Subject
+from statemachine.protocol.requests.admission import JoinByCode, Subject
 from statemachine.protocol.rpc import refuse_unread
 from statemachine.raft.settings import Settings
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.member import Member
 from statemachine.runtime.concurrency import running
-from statemachine.testing.simulator.disk import Disk, SimulatedStorage
-from statemachine.testing.simulator.network import Attend, Network, Port
-from statemachine.testing.simulator.node import Node
+from statemachine.testing.simulator.disk import SimulatedDisk, SimulatedStorage
+from statemachine.testing.simulator.network import Attend, NetworkPort, SimulatedNetwork
+from statemachine.testing.simulator.node import SimulatedNode
 from statemachine.testing.simulator.world import Loop, World
 from statemachine.version import VERSION
 from transports.address import Address
@@ -57,18 +57,18 @@ class SimulatedCluster:
         with_disks: bool = False,
     ) -> None:
         self.attending, self.with_disks = attending, with_disks
-        self.retired_disks: dict[str, Disk] = {}
+        self.retired_disks: dict[str, SimulatedDisk] = {}
         """What each demoted manager had stored, by its ID as a voter."""
         self.random = Random(seed)
         self.apps, self.settings = tuple(apps), settings or Settings()
         self.world = World()
         self.counts: Counter[str] = Counter()
         """How often each kind of fault, or other event of note, really happened."""
-        self.network = Network(self.world, seed, self.counts)
-        self.nodes: dict[str, Node] = {}
-        self.observers: list[Callable[[Node, Member], None]] = []
+        self.network = SimulatedNetwork(self.world, seed, self.counts)
+        self.nodes: dict[str, SimulatedNode] = {}
+        self.observers: list[Callable[[SimulatedNode, Member], None]] = []
         """Told of each member before it runs."""
-        self.mount_observers: list[Callable[[Node, Holding], None]] = []
+        self.mount_observers: list[Callable[[SimulatedNode, LeaseGrant], None]] = []
         """Told of each task with disks as its payload starts."""
         self.clients = Loop(self.world)
         self._named = 0
@@ -91,7 +91,9 @@ class SimulatedCluster:
         founder = self._new_node()
         store = Store(builtin.combined_with(self.apps))
         record = nodes.Node(founder.name, founder.name, founder.name, founder.profile.address)
-        restore.found(Transaction(store.state, founder.wall_clock()), record, node_ttl * SECOND, Authority(b"", b""))
+        restore.found(
+            Transaction(store.state, founder.wall_clock()), record, node_ttl * SECOND, StoredAuthority(b"", b"")
+        )
         self.complete(bootstrap.seed(SimulatedStorage(founder.disk), founder.name, store))
         self.nodes[founder.name] = founder
         founder.start()
@@ -110,36 +112,36 @@ class SimulatedCluster:
         if not self.world.run(timeout, condition):
             raise TimeoutError(f"the condition did not hold within {timeout} simulated seconds")
 
-    def leader(self) -> Node | None:
+    def leader(self) -> SimulatedNode | None:
         """The leader of the latest term, if there is one."""
         leading = [(node.member.engine.term, name) for name, node in self.nodes.items() if node.member and node.leads]
         return self.nodes[max(leading)[1]] if leading else None
 
-    def disk_of(self, voter: str) -> Disk:
+    def disk_of(self, voter: str) -> SimulatedDisk:
         return self.retired_disks.get(voter) or self.nodes[nodes.id_of(voter)].disk
 
-    def managers(self) -> list[Node]:
+    def managers(self) -> list[SimulatedNode]:
         return [node for node in self.nodes.values() if node.role == nodes.MANAGER]
 
-    def caller(self, gateway: Node | None = None, *, timeout: float = 10, host: str = "client") -> Caller:
+    def caller(self, gateway: SimulatedNode | None = None, *, timeout: float = 10, host: str = "client") -> Caller:
         """A client of one gateway or, with none, of any that it picks at each dial."""
-        port, random = Port(host, self.clients), Random(self.random.random())
+        port, random = NetworkPort(host, self.clients), Random(self.random.random())
 
         async def dial() -> Link:
             node = gateway or random.choice(self.managers())
             return await self.network.dial(port, node.name, partial(self._listener, node.name, local=True))
 
         return Caller(
-            lambda: Connection(partial(welcomed, dial), roaming=gateway is None),
+            lambda: Connection(partial(dial_and_greet, dial), roaming=gateway is None),
             timeout,
             lambda: random.randbytes(8).hex(),
         )
 
-    def client(self, gateway: Node | None = None, *, timeout: float = 10) -> AsyncCluster:
+    def client(self, gateway: SimulatedNode | None = None, *, timeout: float = 10) -> AsyncCluster:
         caller = self.caller(gateway, timeout=timeout)
-        return AsyncCluster(caller, Keeper(caller, self.clients.time))
+        return AsyncCluster(caller, SessionRenewer(caller, self.clients.time))
 
-    async def join(self, peer: Node, timeout: float = 10, role: str = nodes.MANAGER) -> Node:
+    async def join(self, peer: SimulatedNode, timeout: float = 10, role: str = nodes.MANAGER) -> SimulatedNode:
         """Enrol a new node through `peer`, and start it."""
         node, secret = self._new_node(), self.random.randbytes(16)
         caller = self.caller(peer, timeout=timeout)
@@ -147,37 +149,37 @@ class SimulatedCluster:
             await caller.call(join.invite, secret_hash(secret), role, 3600 * SECOND, 1)
         finally:
             await caller.close()
-        applicant = join.Applicant(node.name, node.name, node.profile.address, node.name)
-        with contextlib.closing(await self.dial(Port(node.name, self.clients), peer.profile.address)) as link:
+        join_request = join.JoinRequest(node.name, node.name, node.profile.address, node.name)
+        with contextlib.closing(await self.dial(NetworkPort(node.name, self.clients), peer.profile.address)) as link:
             await handshake.greet(link, handshake.Hello())
             channel = Channel(link)
             async with running(channel.run(refuse_unread)):
                 subject, apps = Subject(b"", (node.name,)), tuple(app.name for app in self.apps)
-                admission = await requests.ask(channel, Enrol(secret, applicant, subject, apps, VERSION))
+                admission = await requests.ask(channel, JoinByCode(secret, join_request, subject, apps, VERSION))
         node.profile = replace(node.profile, incarnation=admission.incarnation, managers=admission.managers)
         node.role, self.nodes[node.name] = admission.role, node
         node.start()
         return node
 
-    async def dial(self, source: Port, address: Address) -> Link:
-        def listener() -> tuple[Port, Attend] | None:
+    async def dial(self, source: NetworkPort, address: Address) -> Link:
+        def listener() -> tuple[NetworkPort, Attend] | None:
             node = self.nodes.get(address.host)
             has_moved = node is not None and node.profile.address.port != address.port
             return None if has_moved else self._listener(address.host, local=False)
 
         return await self.network.dial(source, address.host, listener)
 
-    def _listener(self, name: str, *, local: bool) -> tuple[Port, Attend] | None:
+    def _listener(self, name: str, *, local: bool) -> tuple[NetworkPort, Attend] | None:
         node = self.nodes.get(name)
         if node is None:  # It is joining.
-            return Port(name, self.clients), _wait_for_close
+            return NetworkPort(name, self.clients), _wait_for_close
         if node.member is None:
-            return (node.port, node.attend_as_runner) if node.uplink and not local else None
-        return node.port, node.member.gateway.attend_local if local else node.member.gateway.attend_remote
+            return (node.port, node.serve_as_runner) if node.gateway_link and not local else None
+        return node.port, node.member.gateway.serve_local if local else node.member.gateway.serve_remote
 
-    def _new_node(self) -> Node:
+    def _new_node(self) -> SimulatedNode:
         self._named += 1
-        return Node(self, f"n{self._named}")
+        return SimulatedNode(self, f"n{self._named}")
 
 
 async def _wait_for_close(link: Link) -> None:

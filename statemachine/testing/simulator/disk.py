@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Callable, Sequence
 
 from statemachine.kernel.errors import DiskFull, StorageError
-from statemachine.raft.storage.interface import Digest, Entry, Head
+from statemachine.raft.storage.interface import Digest, Entry, HardState
 from statemachine.runtime.concurrency import settle
 
 
-class Disk:
+class SimulatedDisk:
     """What survives a crash."""
 
     def __init__(self) -> None:
-        self.head = Head()
+        self.head = HardState()
         self.entries: dict[int, Entry] = {}
         self.digests: dict[int, str] = {}
         self.snapshots: dict[int, bytes] = {}
@@ -23,7 +23,7 @@ class Disk:
     def holds(self, index: int, term: int | None) -> bool:
         return index <= self.head.snapshot.index or (term is not None and self.term_at(index) == term)
 
-    def write(self, head: Head, entries: list[Entry], digests: Sequence[Digest]) -> None:
+    def write(self, head: HardState, entries: list[Entry], digests: Sequence[Digest]) -> None:
         self.digests.update(digests)
         self.entries.update((entry[1], entry) for entry in entries)
         if head.snapshot != self.head.snapshot or head.last_index < self.head.last_index:
@@ -37,7 +37,7 @@ class SimulatedStorage:
 
     location = "the simulated disk"
 
-    def __init__(self, disk: Disk) -> None:
+    def __init__(self, disk: SimulatedDisk) -> None:
         self.disk = disk
         self.powered = True
         self.delay = 0.0
@@ -48,13 +48,15 @@ class SimulatedStorage:
         self.after_sync: Callable[[], None] | None = None
         self._draft = b""
 
-    def load(self) -> tuple[Head, list[Entry]]:
+    def load(self) -> tuple[HardState, list[Entry]]:
         return self.disk.head, [entry for _, entry in sorted(self.disk.entries.items())]
 
     def load_digests(self) -> dict[int, str]:
         return dict(self.disk.digests)
 
-    def begin_save(self, head: Head, entries: list[Entry], digests: Sequence[Digest]) -> asyncio.Future[None] | None:
+    def begin_save(
+        self, head: HardState, entries: list[Entry], digests: Sequence[Digest]
+    ) -> asyncio.Future[None] | None:
         if not self.delay:
             self.save(head, entries, digests)
             return None
@@ -71,7 +73,7 @@ class SimulatedStorage:
         loop.call_later(self.delay, finish)
         return saved
 
-    def save(self, head: Head, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
+    def save(self, head: HardState, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
         self._require_room()
         if self.before_sync:
             self.before_sync()

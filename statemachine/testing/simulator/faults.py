@@ -13,7 +13,7 @@ from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import nodes
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
-from statemachine.testing.simulator.node import Node
+from statemachine.testing.simulator.node import SimulatedNode
 
 _ELECTION_SECONDS = 10.0
 _DROP_A_VOTER_FIRST = 0.2
@@ -82,7 +82,7 @@ class Faults:
         names = [name for name, node in self._cluster.nodes.items() if not node.halted]
         return self._random.sample(names, len(names))
 
-    def _victim(self) -> Node:
+    def _victim(self) -> SimulatedNode:
         """The leader, as often as not."""
         leader = self._cluster.leader()
         return leader if leader and self._random.random() < 0.5 else self._cluster.nodes[self._names()[0]]
@@ -144,7 +144,7 @@ class Faults:
             node.stop()
             self._count("orderly stop")
 
-    def _power_off(self, node: Node, kind: str) -> None:
+    def _power_off(self, node: SimulatedNode, kind: str) -> None:
         if node.is_up:
             node.crash(silently=self._random.random() < 0.5)
             self._count(kind)
@@ -179,7 +179,7 @@ class Faults:
             self._cluster.world.loop.call_later(self._random.uniform(0.1, 4), setattr, node.storage, "is_full", False)
             self._count("full disk")
 
-    def _errand(self, kind: str, work: Callable[[AsyncCluster], Awaitable[object]], gateway: Node) -> None:
+    def _errand(self, kind: str, work: Callable[[AsyncCluster], Awaitable[object]], gateway: SimulatedNode) -> None:
         """Do an operator's work in the background. Under faults, it may well be refused or time out."""
 
         async def run() -> None:
@@ -246,7 +246,7 @@ class Faults:
                 self._invariants.fail(f"no leader was elected after {leader.name} died as it dropped {dropped}")
             self._network.heal()
 
-    def _await_four_voters(self) -> Node | None:
+    def _await_four_voters(self) -> SimulatedNode | None:
         """Promote or demote a node if need be. Returns the leader, if four voters are then up and in step."""
         cluster = self._cluster
 

@@ -7,7 +7,7 @@ from statemachine.kernel.transaction import SECOND
 from statemachine.replica.member import Member
 from statemachine.runtime.concurrency import Signal
 from statemachine.testing.simulator.cluster import SimulatedCluster
-from statemachine.testing.simulator.node import Node
+from statemachine.testing.simulator.node import SimulatedNode
 
 
 @public_in_testing
@@ -28,7 +28,7 @@ class Invariants:
     def fail(self, message: str) -> None:
         self._cluster.world.errors.append(Violated(f"at {self._cluster.world.now:.3f}s: {message}"))
 
-    def _observe(self, node: Node, member: Member) -> None:
+    def _observe(self, node: SimulatedNode, member: Member) -> None:
         applied, snapshot = member.store.index, node.disk.head.snapshot.index
 
         def on_apply() -> None:
@@ -50,7 +50,7 @@ class Invariants:
         for signal, check in ((member.store.applied, on_apply), (member.engine.stepped, on_step)):
             node.loop.create_task(_on_each_firing(signal, check, lambda: node.member is member))
 
-    def _check_state(self, node: Node, member: Member) -> None:
+    def _check_state(self, node: SimulatedNode, member: Member) -> None:
         index, state = member.store.index, member.store.state
         if index not in self.digests and member.engine.leader == member.engine.me:
             self._check_durable(member, index)
@@ -65,7 +65,7 @@ class Invariants:
         if 2 * len(holders) <= len(voters):
             self.fail(f"entry {index} was committed while only {holders} of {list(voters)} had it on disk")
 
-    def _check_leader(self, leader: Node, member: Member) -> None:
+    def _check_leader(self, leader: SimulatedNode, member: Member) -> None:
         term = member.engine.term
         if self.leaders.setdefault(term, leader.name) != leader.name:
             self.fail(f"{leader.name} and {self.leaders[term]} both lead term {term}")

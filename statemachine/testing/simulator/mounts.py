@@ -1,16 +1,16 @@
-"""A stand-in for what a runner and its supervisors do about disks. It keeps its terms with the real `TermKeeper`."""
+"""A stand-in for what a runner and its supervisors do about disks. It keeps its terms with the real `LeaseRenewer`."""
 
 import asyncio
 from collections.abc import Callable
 from functools import partial
 
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.model.disks import leases, records as disks
-from statemachine.model.disks.leases import Holding, Lease, LeaseState
+from statemachine.model.disks.leases import Lease, LeaseGrant, LeaseState
 from statemachine.model.disks.provisioning import VolumeReport
 from statemachine.model.disks.records import VolumeState
-from statemachine.node.lease_renewer import TermKeeper
+from statemachine.node.lease_renewer import LeaseRenewer
 from statemachine.protocol.requests.cluster import ReportUnmount, ReportVolume
 from statemachine.runtime.concurrency import Signal, race
 from statemachine.testing.simulator.world import Loop
@@ -18,11 +18,11 @@ from statemachine.testing.simulator.world import Loop
 _COPY_SECONDS = 0.5
 
 
-class Tenancy:
+class SimulatedMounts:
     """For one start of a node. `kernel` is a loop that goes on while the node's own is frozen."""
 
     def __init__(
-        self, caller: Caller, node_id: str, volumes: set[str], kernel: Loop, mounted: Callable[[Holding], None]
+        self, caller: Caller, node_id: str, volumes: set[str], kernel: Loop, mounted: Callable[[LeaseGrant], None]
     ) -> None:
         self._caller, self._node_id, self._volumes, self._kernel = caller, node_id, volumes, kernel
         self._mounted = mounted
@@ -37,7 +37,7 @@ class Tenancy:
     async def take(self, task: str, kill: Callable[[], None]) -> None:
         """Raises `Rejected` unless the task may start. It is killed when its term is over, which may be at once."""
         self._tenants[task] = None
-        keeper = TermKeeper(self._caller, task, self._kernel.time)
+        keeper = LeaseRenewer(self._caller, task, self._kernel.time)
         holding = await keeper.claim()
         if task in self._tenants and holding.ttl:
             self._tenants[task] = self._caller.spawn(keeper.keep)
@@ -50,7 +50,7 @@ class Tenancy:
             renewing.cancel()
         self._changed.fire()
 
-    def _fence(self, task: str, keeper: TermKeeper, kill: Callable[[], None]) -> None:
+    def _fence(self, task: str, keeper: LeaseRenewer, kill: Callable[[], None]) -> None:
         assert keeper.good_until is not None
         if keeper.good_until <= self._kernel.time() + 1e-6:  # A timer may be a rounding error early.
             kill()
@@ -65,7 +65,7 @@ class Tenancy:
                 if volume.state is VolumeState.FILLING:
                     await asyncio.sleep(_COPY_SECONDS)
                 (self._volumes.discard if volume.state is VolumeState.DOOMED else self._volumes.add)(volume.id)
-                await insist(partial(self._caller.request, ReportVolume(VolumeReport(volume.id, volume.state, True))))
+                await retry(partial(self._caller.request, ReportVolume(VolumeReport(volume.id, volume.state, True))))
 
     async def _follow_leases(self) -> None:
         async for rows in self._caller.follow(leases.by_node, self._node_id):
@@ -82,4 +82,4 @@ class Tenancy:
         while await self._changed.until(due):
             for lease in due():
                 released.add(lease.token)
-                await insist(partial(self._caller.request, ReportUnmount(lease.disk, lease.token, None)))
+                await retry(partial(self._caller.request, ReportUnmount(lease.disk, lease.token, None)))

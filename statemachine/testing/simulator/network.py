@@ -23,7 +23,7 @@ Route = tuple[str, str]
 Attend = Callable[[Link], Coroutine[Any, Any, None]]
 
 
-class Port:
+class NetworkPort:
     """One process's place on the network."""
 
     def __init__(self, host: str, loop: Loop, identity: Identity | None = None) -> None:
@@ -33,7 +33,7 @@ class Port:
         self.links: dict[SimulatedLink, None] = {}
 
 
-class Network:
+class SimulatedNetwork:
     def __init__(self, world: World, seed: int, counts: Counter[str]) -> None:
         self.world, self.counts = world, counts
         self.blocked: set[Route] = set()
@@ -68,7 +68,9 @@ class Network:
     def stall(self, link: "SimulatedLink") -> None:
         self._stalled[link] = None
 
-    async def dial(self, source: Port, host: str, listener: Callable[[], tuple[Port, Attend] | None]) -> Link:
+    async def dial(
+        self, source: NetworkPort, host: str, listener: Callable[[], tuple[NetworkPort, Attend] | None]
+    ) -> Link:
         there, back = (source.host, host), (host, source.host)
         await asyncio.sleep(self.latency(there) + self.latency(back))
         if there in self.blocked or back in self.blocked or not source.up:
@@ -82,7 +84,7 @@ class Network:
         target.loop.create_task(attend(far)).add_done_callback(lambda _: far.close())
         return near
 
-    def unplug(self, port: Port, *, silently: bool) -> None:
+    def unplug(self, port: NetworkPort, *, silently: bool) -> None:
         """A process has died. If its machine has too, nobody tells its peers."""
         port.up = False
         for link in list(port.links):
@@ -92,7 +94,7 @@ class Network:
 class SimulatedLink(Link):
     other: "SimulatedLink"
 
-    def __init__(self, network: Network, port: Port, remote: Port) -> None:
+    def __init__(self, network: SimulatedNetwork, port: NetworkPort, remote: NetworkPort) -> None:
         super().__init__()
         self.peer = remote.identity
         self.key = remote.key

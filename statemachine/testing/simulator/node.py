@@ -9,24 +9,24 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import Connection, welcomed
+from statemachine.client.rpc.connection import Connection, dial_and_greet
 from statemachine.kernel.errors import Demoted, Halted, Unavailable
 from statemachine.model.cluster import nodes
-from statemachine.model.cluster.heartbeats import Offer
+from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.model.cluster.instances import Instance
-from statemachine.model.disks.leases import Holding
+from statemachine.model.disks.leases import LeaseGrant
 from statemachine.model.resources import Resources
-from statemachine.node.gateway_link import Uplink
-from statemachine.node.heartbeat import GOODBYE, Claimant, Presence
+from statemachine.node.gateway_link import GatewayLink
+from statemachine.node.heartbeat import SHUTDOWN_TIMEOUT, Heartbeat, IdentityClaim
 from statemachine.protocol import handshake
-from statemachine.protocol.requests.cluster import Posting
-from statemachine.replica.config import Host, Profile
+from statemachine.protocol.requests.cluster import NodeAssignment
+from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.member import Member
 from statemachine.runtime.concurrency import Signal, race
-from statemachine.testing.simulator.disk import Disk, SimulatedStorage
-from statemachine.testing.simulator.mounts import Tenancy
-from statemachine.testing.simulator.network import Port
-from statemachine.testing.simulator.runner import Ledger, Runner
+from statemachine.testing.simulator.disk import SimulatedDisk, SimulatedStorage
+from statemachine.testing.simulator.mounts import SimulatedMounts
+from statemachine.testing.simulator.network import NetworkPort
+from statemachine.testing.simulator.runner import SimulatedRunner, StateStore
 from statemachine.testing.simulator.world import Loop
 from transports.address import DEFAULT_PORT, Address
 from transports.link import Identity, Link
@@ -38,15 +38,15 @@ _EPOCH = 1_800_000_000.0
 _CAPACITY = Resources(2000, 2**30)
 
 
-class Node:
+class SimulatedNode:
     """Its name is also its host name, its ID and its key."""
 
     def __init__(self, cluster: SimulatedCluster, name: str) -> None:
         self.cluster, self.name = cluster, name
-        self.disk = Disk()
-        self.ledger: Ledger = {}
+        self.disk = SimulatedDisk()
+        self.ledger: StateStore = {}
         self.volumes: set[str] = set()
-        self.profile = Profile(
+        self.profile = MemberConfig(
             name, name, name, Address(name, DEFAULT_PORT), "first", b"", instance=lambda: self.instance
         )
         self.instance = Instance(name, self.profile.address, in_place=True)
@@ -56,7 +56,7 @@ class Node:
         self.wall_offset = 0.0
         self.member: Member | None = None
         """None while the node is down, still loading, or a runner."""
-        self.uplink: Uplink | None = None
+        self.gateway_link: GatewayLink | None = None
         self.halted: Halted | None = None
         self.is_up = self.is_stopping = False
 
@@ -75,7 +75,7 @@ class Node:
         instance_id = f"{self.profile.address}/{self._starts}"
         self.instance = Instance(instance_id, self.profile.address, (*last.earlier, last.id), last.generation, in_place)
         self.loop = Loop(self.cluster.world, offset=self.cluster.random.uniform(1, 1e5))
-        self.port = Port(self.name, self.loop)
+        self.port = NetworkPort(self.name, self.loop)
         self.storage = SimulatedStorage(self.disk)
         self.is_up, self.is_stopping, self.halted = True, False, None
         self._random, self._promoted, self._told = Random(self.cluster.random.random()), Signal(), Signal()
@@ -89,20 +89,20 @@ class Node:
     def crash(self, *, silently: bool = False) -> None:
         """Cut the power. It is safe to call from within the node, as in the middle of a save."""
         if self.is_up:
-            self.is_up, self.member, self.uplink, self.storage.powered = False, None, None, False
+            self.is_up, self.member, self.gateway_link, self.storage.powered = False, None, None, False
             self.cluster.network.unplug(self.port, silently=silently)
             self.cluster.world.loop.call_soon(self.loop.kill)
 
     def wall_clock(self) -> float:
         return _EPOCH + self.cluster.world.now + self.wall_offset
 
-    async def attend_as_runner(self, link: Link) -> None:
+    async def serve_as_runner(self, link: Link) -> None:
         async def welcome(_: handshake.Hello) -> handshake.Welcome:
             return handshake.Welcome(b"", instance=self.instance)
 
         hello = await handshake.receive(link, welcome)
-        if hello and hello.callback and link.peer and self.uplink:
-            self.uplink.learn(nodes.id_of(link.peer.name), hello.callback)
+        if hello and hello.callback and link.peer and self.gateway_link:
+            self.gateway_link.learn(nodes.id_of(link.peer.name), hello.callback)
 
     async def _run(self) -> None:
         await (race(self._hold_roles(), self._attend()) if self.cluster.attending else self._hold_roles())
@@ -117,9 +117,9 @@ class Node:
             except Demoted:
                 if self.storage.powered:
                     self.role, self.profile = nodes.RUNNER, replace(self.profile, tenure=self.profile.tenure + 1)
-                    self.cluster.retired_disks[self.port.identity.name], self.disk = self.disk, Disk()
+                    self.cluster.retired_disks[self.port.identity.name], self.disk = self.disk, SimulatedDisk()
                     self.storage = SimulatedStorage(self.disk)
-            self.member = self.uplink = None
+            self.member = self.gateway_link = None
             for link in list(self.port.links):
                 link.close()
 
@@ -137,26 +137,30 @@ class Node:
 
     async def _run_tasks_only(self) -> None:
         profile, dial = self.profile, partial(self.cluster.dial, self.port)
-        self.uplink = Uplink(self.name, profile.incarnation, profile.managers, {}, dial, self._random, profile.instance)
-        await race(self.uplink.run(), self._promoted.wait())
+        self.gateway_link = GatewayLink(
+            self.name, profile.incarnation, profile.managers, {}, dial, self._random, profile.instance
+        )
+        await race(self.gateway_link.run(), self._promoted.wait())
 
     async def _attend(self) -> None:
         caller = Caller(partial(Connection, self._open_link))
-        offer = Offer(self.profile.address, "simulated", _CAPACITY)
-        claimant = Claimant(lambda: self.instance, self._accept)
-        presence = Presence(caller, offer, self._follow, self._give_up_gateway, claimant)
-        tenancy = Tenancy(caller, self.name, self.volumes, self.cluster.world.loop, self._note_mount)
-        runner = Runner(caller, self.name, self.ledger, self._random, tenancy if self.cluster.with_disks else None)
-        await race(presence.run(), runner.run(), self._await_stop())
-        await presence.announce_stop()
+        description = NodeDescription(self.profile.address, "simulated", _CAPACITY)
+        claimant = IdentityClaim(lambda: self.instance, self._accept)
+        heartbeater = Heartbeat(caller, description, self._follow, self._give_up_gateway, claimant)
+        mount_manager = SimulatedMounts(caller, self.name, self.volumes, self.cluster.world.loop, self._note_mount)
+        runner = SimulatedRunner(
+            caller, self.name, self.ledger, self._random, mount_manager if self.cluster.with_disks else None
+        )
+        await race(heartbeater.run(), runner.run(), self._await_stop())
+        await heartbeater.announce_stop()
         if self.member:
-            await self.member.step_aside(GOODBYE)
+            await self.member.prepare_shutdown(SHUTDOWN_TIMEOUT)
 
     async def _accept(self, generation: int | None) -> None:
         if self.storage.powered:
             self.instance = self.instance.accepted(generation)
 
-    def _note_mount(self, holding: Holding) -> None:
+    def _note_mount(self, holding: LeaseGrant) -> None:
         for observe in self.cluster.mount_observers:
             observe(self, holding)
 
@@ -165,22 +169,22 @@ class Node:
 
     async def _open_link(self) -> Link:
         if self.member:
-            return await welcomed(self.member.gateway.dial_in_memory, self.name)
-        if self.uplink:
-            return await self.uplink.open_link()
+            return await dial_and_greet(self.member.gateway.dial_in_memory, self.name)
+        if self.gateway_link:
+            return await self.gateway_link.open_link()
         raise Unavailable(f"{self.name} is loading")
 
-    async def _follow(self, posting: Posting) -> None:
-        self.profile = replace(self.profile, managers=posting.managers)
-        if self.uplink:
-            self.uplink.follow(posting)
-            if self.role == nodes.RUNNER and posting.promotes(self.profile.tenure):
-                self.role, self.profile = nodes.MANAGER, replace(self.profile, tenure=posting.tenure)
+    async def _follow(self, node_assignment: NodeAssignment) -> None:
+        self.profile = replace(self.profile, managers=node_assignment.managers)
+        if self.gateway_link:
+            self.gateway_link.follow(node_assignment)
+            if self.role == nodes.RUNNER and node_assignment.promotes(self.profile.tenure):
+                self.role, self.profile = nodes.MANAGER, replace(self.profile, tenure=node_assignment.tenure)
                 self._promoted.fire()
 
     def _give_up_gateway(self, silent_since: float) -> None:
-        if self.uplink:
-            self.uplink.give_up(silent_since)
+        if self.gateway_link:
+            self.gateway_link.give_up(silent_since)
 
     def _ended(self, task: Any) -> None:
         if task.cancelled() or task.get_loop() is not self.loop or not self.is_up:

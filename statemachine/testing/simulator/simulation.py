@@ -148,7 +148,7 @@ def _is_evenly_served(cluster: SimulatedCluster) -> bool:
     view = leader.member.store.view
     for node_id, record in view.items(nodes.nodes):
         if node := cluster.nodes.get(node_id):
-            seat, link = view.get(gateways.seats, node_id), node.uplink and node.uplink.gateway
+            seat, link = view.get(gateways.assignments, node_id), node.gateway_link and node.gateway_link.gateway
             is_served = seat.gateway == link.manager if seat and link else record.role == nodes.MANAGER and not seat
             if record.state is not nodes.NodeState.READY or record.role != node.role or not is_served:
                 return False

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _CALLBACK_COST = 2e-6
 """Time moves with each callback, so that a loop that never sleeps still reaches its deadline."""
 _THREAD_DELAY = 0.002
-_BUSY_THREAD_PATIENCE, _IDLE_THREAD_PATIENCE = 0.02, 0.00001
+_BUSY_THREAD_TIMEOUT, _IDLE_THREAD_TIMEOUT = 0.02, 0.00001
 
 
 class _Callback:
@@ -47,7 +47,7 @@ class World:
         self.trace = 0
         """A hash of when each timer was due. Two runs that differ at all soon differ in this."""
         self.threads = 0
-        self.thread_spoke, self.thread_patience = threading.Event(), 0.0
+        self.thread_spoke, self.thread_timeout = threading.Event(), 0.0
         self.driver: int | None = None
         """The thread that is in `run`."""
         self.loop = Loop(self)
@@ -83,8 +83,8 @@ class World:
 
     def _give_threads_time(self) -> bool:
         """A blocking hook runs on a real thread. Wait a real moment for it, longer if it has just been given work."""
-        patience, self.thread_patience = self.thread_patience, _IDLE_THREAD_PATIENCE
-        self.thread_spoke.wait(patience)
+        timeout, self.thread_timeout = self.thread_timeout, _IDLE_THREAD_TIMEOUT
+        self.thread_spoke.wait(timeout)
         self.thread_spoke.clear()
         return bool(self._ready)
 
@@ -168,7 +168,7 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
             while self._queue:
                 self.dispatch()
             if self._tasks and self.world.threads:  # A blocking hook is in its teardown.
-                self.world.thread_spoke.wait(_BUSY_THREAD_PATIENCE)
+                self.world.thread_spoke.wait(_BUSY_THREAD_TIMEOUT)
                 self.world.thread_spoke.clear()
         asyncio._set_running_loop(before)
 
@@ -184,7 +184,7 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
 
     def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:
         handle = self.call_soon(callback, *args, context=context)
-        self.world.thread_patience = _BUSY_THREAD_PATIENCE
+        self.world.thread_timeout = _BUSY_THREAD_TIMEOUT
         self.world.thread_spoke.set()
         return handle
 
@@ -227,7 +227,7 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
             self.world.threads += more
 
         count(+1)
-        self.world.thread_patience = _BUSY_THREAD_PATIENCE
+        self.world.thread_timeout = _BUSY_THREAD_TIMEOUT
         done: asyncio.Future[Any] = asyncio.wrap_future(executor.submit(func, *args), loop=self)
         done.add_done_callback(lambda _: count(-1))
         return done

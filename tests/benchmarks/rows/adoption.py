@@ -6,7 +6,7 @@ import time
 import psutil
 
 from tests.benchmarks.table import Figure, at_most
-from tests.system.harness import PATIENCE, Cluster
+from tests.system.harness import TIMEOUT, Cluster
 from tests.system.runner.stories import started, submit
 
 
@@ -29,6 +29,6 @@ def _restart(node, count):
     began = time.perf_counter()
     node.pid = node.spawn("start", "--foreground", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).pid
     while not (status := node.status()) or all(check.detail != f"{count} running" for check in status.checks):
-        assert time.perf_counter() - began < PATIENCE, status
+        assert time.perf_counter() - began < TIMEOUT, status
         time.sleep(0.01)
     return time.perf_counter() - began, sum(psutil.Process(node.pid).cpu_times()[:2])

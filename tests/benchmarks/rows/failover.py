@@ -16,7 +16,7 @@ from tests.benchmarks import load
 from tests.benchmarks.run import alternate
 from tests.benchmarks.sides import etcd, ours
 from tests.benchmarks.table import Figure, at_most
-from tests.system.harness import PATIENCE
+from tests.system.harness import TIMEOUT
 
 _INTERVAL = 0.01
 
@@ -46,7 +46,7 @@ async def _time_outage(doors, leader, blow):
             if not first.done():
                 first.set_result((key, time.perf_counter()))
 
-    async with asyncio.timeout(PATIENCE), load.clients(doors) as members:
+    async with asyncio.timeout(TIMEOUT), load.clients(doors) as members:
         await members[0].put(f"{prefix}before", load.value(0))
         began, attempts = time.perf_counter(), []
         os.kill(leader, blow)

@@ -20,7 +20,7 @@ from tests.benchmarks.table import Figure, at_most
 PUTS_A_SECOND = 500
 _BATCH = 1000
 _BALLAST = bytes(2**18)
-_SNAPSHOT_PATIENCE = 180
+_SNAPSHOT_TIMEOUT = 180
 
 
 def measure(run):
@@ -79,7 +79,7 @@ async def _time_puts(doors, keys, seconds, drafts):
             await client.put("ballast", _BALLAST)
 
     puts = []
-    async with load.clients(doors) as members, asyncio.timeout(_SNAPSHOT_PATIENCE):
+    async with load.clients(doors) as members, asyncio.timeout(_SNAPSHOT_TIMEOUT):
         await _until(lambda: not is_snapshotting())
         async with asyncio.TaskGroup() as pending, running(_pace(members, keys, pending, puts)):
             await asyncio.sleep(seconds)
@@ -123,6 +123,6 @@ def _restart(us, keys):
     follower.kill()
     began = time.perf_counter()
     follower.start()
-    with follower.connect(timeout=_SNAPSHOT_PATIENCE) as client:
+    with follower.connect(timeout=_SNAPSHOT_TIMEOUT) as client:
         assert client.kv.get(_key(keys - 1)).value == load.value(keys - 1)
     return time.perf_counter() - began

@@ -14,10 +14,10 @@ from statemachine.runtime.concurrency import running
 from tests.benchmarks import load, stand_ins
 from tests.benchmarks.sides import ours
 from tests.benchmarks.table import Figure, at_most
-from tests.system.harness import PATIENCE
+from tests.system.harness import TIMEOUT
 
 _RUNNERS_OF_A_PROCESS = 250
-_JOINING_PATIENCE = 300
+_JOINING_TIMEOUT = 300
 
 
 def measure(run):
@@ -34,9 +34,12 @@ def measure(run):
 
 async def _observe(us, runners, calm, aftermath):
     down = []
-    async with ours.Door(credentials=us.credentials).open() as client, running(_note(client.cluster, down)) as noting:
+    async with (
+        ours.ControlSocket(credentials=us.credentials).open() as client,
+        running(_note(client.cluster, down)) as noting,
+    ):
         cluster, began = client.cluster, time.perf_counter()
-        async with asyncio.timeout(_JOINING_PATIENCE):
+        async with asyncio.timeout(_JOINING_TIMEOUT):
             while await _count_linked(cluster) < runners:
                 await asyncio.sleep(1)
         joining = time.perf_counter() - began
@@ -47,7 +50,7 @@ async def _observe(us, runners, calm, aftermath):
 
         (leader := us.leader()).kill()
         await asyncio.sleep(aftermath)
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             while leader.name not in down:  # Or a count of none would mean only that nobody was listening.
                 await asyncio.sleep(0.1)
         down_after = [name for name in down[down_before:] if name != leader.name]

@@ -7,7 +7,7 @@ import subprocess
 import time
 
 from raftctl.runner.spawner import Spawner, inherited_environment
-from raftctl.runner.task import Attempt
+from raftctl.runner.task import TaskRunner
 from raftctl.runner.task_directory import Launch, TaskDirectory
 from statemachine.model.jobs.tasks import Task, TaskState
 from tests.benchmarks.run import alternate
@@ -28,7 +28,7 @@ def measure(run):
 
         def supervised():
             task = Task(next(ids), "bench", 1, 0, state=TaskState.ASSIGNED)
-            attempt = Attempt(TaskDirectory(run.root / task.id), TrueLauncher().prepare, spawner, lambda _: None)
+            attempt = TaskRunner(TaskDirectory(run.root / task.id), TrueLauncher().prepare, spawner, lambda _: None)
             attempt.assign(task)
             ending = loop.run(attempt.run())
             assert ending.state is TaskState.SUCCEEDED, ending

@@ -62,10 +62,10 @@ class Member:
 
 class Etcd:
     def __init__(self, members):
-        self.members, self.doors = members, [Door(member.host) for member in members]
+        self.members, self.doors = members, [ControlSocket(member.host) for member in members]
 
     def door(self, member):
-        return Door(member.host)
+        return ControlSocket(member.host)
 
     def is_healthy(self):
         return self._etcdctl("endpoint", "health").returncode == 0
@@ -102,7 +102,7 @@ def _environment():
 
 
 @dataclass(frozen=True)
-class Door:
+class ControlSocket:
     host: str
 
     @contextlib.asynccontextmanager

@@ -17,7 +17,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.system.processes import PATIENCE, Family
+from tests.system.processes import TIMEOUT, Family
 
 _PREFIX = Path(__file__).parents[3] / ".peers" / "nomad"
 _MHZ_OF_A_CORE = 1000
@@ -53,11 +53,11 @@ def running(cores, mib):
         with log.open("wb") as output:
             agent = subprocess.Popen(command, cwd=home, env=environment, stdout=output, stderr=output)
         try:
-            deadline = time.monotonic() + PATIENCE
+            deadline = time.monotonic() + TIMEOUT
             while "node registration complete" not in log.read_text():
                 assert agent.poll() is None and time.monotonic() < deadline, f"no Nomad:\n{log.read_text()[-2000:]}"
                 time.sleep(0.1)
-            yield Door(agent.pid)
+            yield ControlSocket(agent.pid)
         finally:
             family.end()
             agent.kill()
@@ -102,7 +102,7 @@ def _settings(home, cores, mib):
 
 
 @dataclass(frozen=True)
-class Door:
+class ControlSocket:
     agent: int
 
     @contextlib.asynccontextmanager
@@ -111,7 +111,7 @@ class Door:
         with open(f"/proc/{self.agent}/ns/net") as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
                 raise OSError(ctypes.get_errno(), "cannot enter Nomad's network namespace")
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", 4646, timeout=PATIENCE)) as connection:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", 4646, timeout=TIMEOUT)) as connection:
             yield Client(connection)
 
 
@@ -130,7 +130,7 @@ class Client:
         job = {"ID": name, "Type": "batch", "TaskGroups": [{"Name": "all", "Count": count, "Tasks": [task]}]}
         self._ask("POST", "/v1/jobs", json.dumps({"Job": job}))
         index = complete = 0
-        deadline = time.monotonic() + 5 * PATIENCE
+        deadline = time.monotonic() + 5 * TIMEOUT
         while complete < count:  # Each query blocks until the summary has changed.
             summary = self._ask("GET", f"/v1/job/{name}/summary?index={index}")
             index, complete = summary["ModifyIndex"], summary["Summary"]["all"]["Complete"]

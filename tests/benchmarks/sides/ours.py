@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import statemachine as sm
-from tests.system.harness import PATIENCE, Cluster
+from tests.system.harness import TIMEOUT, Cluster
 
 
 @contextlib.contextmanager
@@ -23,19 +23,19 @@ class Managers:
         with cluster.leader().connect() as client:
             client.users.add("bench", role="operator", output=self.credentials)
         self.doors = [self.door(node) for node in self.members]
-        self.sockets = [Door(data_dir=node.data_dir) for node in self.members]
+        self.sockets = [ControlSocket(data_dir=node.data_dir) for node in self.members]
 
     def door(self, node):
         """Credentials that name one manager. A client leaves it only if it stops serving."""
         path = self.cluster.root / f"user-of-{node.name}.json"
         path.write_text(json.dumps(json.loads(self.credentials.read_text()) | {"managers": [node.address]}))
-        return Door(credentials=path)
+        return ControlSocket(credentials=path)
 
     def leader(self):
         return self.cluster.leader()
 
     def term(self):
-        return self.leader().status(PATIENCE).term
+        return self.leader().status(TIMEOUT).term
 
     def revive(self, node):
         node.kill()
@@ -43,13 +43,13 @@ class Managers:
 
 
 @dataclass(frozen=True)
-class Door:
+class ControlSocket:
     data_dir: Path | None = None
     credentials: Path | None = None
 
     @contextlib.asynccontextmanager
     async def open(self):
-        async with sm.connect_async(self.data_dir, credentials=self.credentials, timeout=PATIENCE) as cluster:
+        async with sm.connect_async(self.data_dir, credentials=self.credentials, timeout=TIMEOUT) as cluster:
             yield Client(cluster)
 
 
@@ -67,7 +67,7 @@ class Client:
     async def run_job(self, name, program, count, cores, mib):
         resources = {"cpu": cores, "memory": mib * 2**20}
         await self.cluster.jobs.submit(sm.Job(name=name, command=[program], completions=count, resources=resources))
-        await self.cluster.jobs.wait(name, PATIENCE)
+        await self.cluster.jobs.wait(name, TIMEOUT)
 
     async def successes(self, name):
         return sum(task.exit_code == 0 for task in await self.cluster.jobs.tasks(name))

@@ -16,7 +16,7 @@ from raftctl.runner.task_directory import Launch, TaskDirectory
 from statemachine.runtime.concurrency import running
 from tests.fuzzing import damaged
 from tests.raftctl.host import until
-from tests.system.processes import PATIENCE, is_alive
+from tests.system.processes import TIMEOUT, is_alive
 from transports import unix
 
 GREETING = b'{"version": 1}\n'
@@ -25,12 +25,12 @@ GREETING = b'{"version": 1}\n'
 @pytest.fixture(autouse=True)
 def _patient(monkeypatch):
     """The strangers here speak from the test's own loop, so a stall of that would pass for their silence."""
-    monkeypatch.setattr(client, "PATIENCE", PATIENCE)
+    monkeypatch.setattr(client, "TIMEOUT", TIMEOUT)
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(client, "PATIENCE", 0.1)
+    monkeypatch.setattr(client, "TIMEOUT", 0.1)
 
 
 @contextlib.asynccontextmanager
@@ -124,7 +124,7 @@ async def test_another_tasks_supervisor_is_not_adopted_or_stopped(host, tmp_path
     other.write_launch(replace(host.directory.launch(), task="t2"))
     other.socket.symlink_to(host.directory.socket)
 
-    with pytest.raises(client.Stranger, match="its proof is wrong"):
+    with pytest.raises(client.UnknownSupervisor, match="its proof is wrong"):
         async with client.meeting(other) as supervised:
             supervised.stop()
 
@@ -219,7 +219,7 @@ def test_no_speech_passes_for_a_handshake(tmp_path, speech):
 
     async def meet():
         async with listening(directory, speech, hang_up=True):
-            with pytest.raises((client.Stranger, ConnectionError)):
+            with pytest.raises((client.UnknownSupervisor, ConnectionError)):
                 async with client.meeting(directory):
                     pass
 

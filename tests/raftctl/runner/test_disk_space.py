@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from raftctl.runner.supervisor import usage
-from raftctl.runner.supervisor.usage import BYTES, History, Level, Usage
+from raftctl.runner.supervisor.usage import BYTES, Level, Usage, UsageHistory
 from statemachine.node import free_space
 
 MIB = 2**20
@@ -15,7 +15,7 @@ DISK = 1, BYTES
 
 def blame(*samples):
     """Each sample is the MiB free of 200, and each task's MiB. Returns who is blamed at the last."""
-    history = History()
+    history = UsageHistory()
     for free, sizes in samples:
         usages = {task: Usage() for task in sizes}
         for task, size in sizes.items():

@@ -11,11 +11,11 @@ import zstandard
 from raftctl.runner import exit_status, orphans
 from raftctl.runner.disks import transfer, trees
 from raftctl.runner.disks.volumes import Volumes
-from raftctl.runner.drivers.containers.gc import Janitor
+from raftctl.runner.drivers.containers.gc import ContainerGc
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.kernel.errors import Conflict, StorageError
-from statemachine.model.disks.records import Shape, Source, Volume
+from statemachine.model.disks.records import DiskSpec, Source, Volume
 from statemachine.model.jobs.tasks import Report, TaskState
 from statemachine.protocol.requests.cluster import VolumePage
 from tests.system.processes import is_alive
@@ -69,7 +69,7 @@ def receive(volumes, format_):
         return VolumePage(bytes([format_]) + zstandard.compress(msgspec.msgpack.encode(PARTS_1)), 3, 3, DIGEST_1)
 
     caller = SimpleNamespace(options=lambda **_: SimpleNamespace(request=request))
-    volume, source = Volume("v.dir", "v", "here", Shape("dir")), Source("there", "w.dir")
+    volume, source = Volume("v.dir", "v", "here", DiskSpec("dir")), Source("there", "w.dir")
     asyncio.run(transfer.receive(caller, volumes, volume, source, lambda *_: asyncio.sleep(0)))
 
 
@@ -136,6 +136,6 @@ async def test_a_later_releases_receipt_is_not_acted_on(tmp_path):
     before = contents(tmp_path)
 
     with pytest.raises(StorageError, match=r"has format 2.*Upgrade"):
-        await Janitor(SimpleNamespace(kept=tmp_path), None, None, {}).open_account("t1", None)
+        await ContainerGc(SimpleNamespace(kept=tmp_path), None, None, {}).create_cleanup_record("t1", None)
 
     assert contents(tmp_path) == before

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from raftctl.runner.gc import Collector, TaskRetention
+from raftctl.runner.gc import GarbageCollector, TaskRetention
 from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
 from statemachine.model.jobs.tasks import Report, TaskState
 
@@ -31,7 +31,7 @@ class Shelf:
         return {path.name for path in self.root.iterdir()}
 
     def collector(self, **retention):
-        return Collector(self.root, self.ledger, TaskRetention(**retention))
+        return GarbageCollector(self.root, self.ledger, TaskRetention(**retention))
 
     async def sweep(self, **retention):
         await self.collector(**retention).sweep()

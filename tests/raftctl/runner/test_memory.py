@@ -7,7 +7,7 @@ import psutil
 
 from raftctl.runner.health import checks
 from raftctl.runner.task_directory import Launch
-from statemachine.model.jobs.service_spec import Health
+from statemachine.model.jobs.service_spec import HealthSpec
 
 
 def score(process):
@@ -22,6 +22,6 @@ async def test_a_payload_and_its_sidecars_are_killed_before_their_supervisor(hos
 
 
 async def test_a_health_command_is_killed_before_the_daemon(tmp_path):
-    health = Health(command=("sh", "-c", "until grep -qx 1000 /proc/self/oom_score_adj; do :; done"), timeout=10)
+    health = HealthSpec(command=("sh", "-c", "until grep -qx 1000 /proc/self/oom_score_adj; do :; done"), timeout=10)
 
     assert await checks.check_command(Launch("t", [], {}), dict(os.environ), tmp_path, health) is None

@@ -123,7 +123,7 @@ async def test_an_open_connection_outlasts_its_route_and_its_daemon():
 
 
 async def test_with_no_task_a_connection_is_closed(monkeypatch):
-    monkeypatch.setattr(proxy, "_BACKEND_PATIENCE", 0.01)
+    monkeypatch.setattr(proxy, "_BACKEND_TIMEOUT", 0.01)
     async with rigged() as rig:
         await rig.publish()
 

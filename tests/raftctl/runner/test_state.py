@@ -9,15 +9,15 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings, strategies as st
 
 from raftctl.runner import exit_status
-from raftctl.runner.state import Ledger
+from raftctl.runner.state import StateStore
 from raftctl.runner.supervisor import protocol
-from raftctl.runner.task_directory import Exit, Launch, Rest, TaskDirectory
+from raftctl.runner.task_directory import Exit, FinalState, Launch, TaskDirectory
 from statemachine.kernel.errors import StorageError
 from statemachine.model.jobs.tasks import Report, TaskState
 from tests.fuzzing import damaged
 
 EXIT = msgspec.json.encode(Exit(42, 137, 1.5, 2.5, None, None, 1))
-REST = msgspec.json.encode(Rest({"stdout": 1, "stderr": 0}, 1, {"helper": 2}))
+REST = msgspec.json.encode(FinalState({"stdout": 1, "stderr": 0}, 1, {"helper": 2}))
 LAUNCH = msgspec.json.encode(Launch("t1", ["true"], {}, memory_limit=2**20, secret="secret", boot="boot"))
 NESTED = b'{"x":' + b"[" * 1500
 
@@ -50,7 +50,7 @@ def test_a_ledger_of_a_later_release_is_refused(tmp_path):
         db.execute("PRAGMA user_version = 99")
 
     with pytest.raises(StorageError, match=r"has format 99.*Upgrade"):
-        Ledger(tmp_path / "tasks.db")
+        StateStore(tmp_path / "tasks.db")
 
 
 @settings(max_examples=200, suppress_health_check=list(HealthCheck))

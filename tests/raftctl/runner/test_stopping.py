@@ -7,10 +7,10 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from raftctl.runner.health.monitor import Warden
+from raftctl.runner.health.monitor import HealthMonitor
 from raftctl.runner.supervisor import protocol
-from raftctl.runner.task_directory import Serving
-from statemachine.model.jobs.service_spec import Health
+from raftctl.runner.task_directory import LaunchService
+from statemachine.model.jobs.service_spec import HealthSpec
 from statemachine.runtime.concurrency import running
 from tests.raftctl.host import IDLE, until
 from tests.system.processes import Family, descendants, is_alive
@@ -87,7 +87,7 @@ async def test_a_frozen_payload_is_woken_to_hear_the_signal(host):
 
 
 async def test_a_services_task_whose_health_cannot_be_checked_is_stopped(host):
-    serving = Serving(["http"], "127.0.0.1", "127.0.0.1", Health("http"), 600)
+    serving = LaunchService(["http"], "127.0.0.1", "127.0.0.1", HealthSpec("http"), 600)
     payload = await host.abandon(["sleep", "600"], ports=["PORT"], serving=serving)
     (host.directory.path / protocol.CLAIM).write_bytes(b"")  # Only that says which port it was given.
 
@@ -98,8 +98,8 @@ async def test_a_services_task_whose_health_cannot_be_checked_is_stopped(host):
 
 
 async def test_a_services_task_is_stopped_although_its_withdrawal_fails(host, monkeypatch):
-    monkeypatch.setattr(Warden, "withdraw", Mock(side_effect=RuntimeError("can't start new thread")))
-    attempt = host.attempt(["sleep", "600"], serving=Serving([], "127.0.0.1", "127.0.0.1", Health(), 600))
+    monkeypatch.setattr(HealthMonitor, "withdraw", Mock(side_effect=RuntimeError("can't start new thread")))
+    attempt = host.attempt(["sleep", "600"], serving=LaunchService([], "127.0.0.1", "127.0.0.1", HealthSpec(), 600))
     async with running(attempt.run()) as run:
         await host.payload()
         attempt.stop()

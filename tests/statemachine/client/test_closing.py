@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from statemachine.client.api.session_renewer import Keeper
+from statemachine.client.api.session_renewer import SessionRenewer
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection
 from statemachine.kernel.errors import Error
@@ -36,7 +36,7 @@ async def test_a_request_ends_in_whichever_turn_its_connection_is_closed(turns, 
 async def test_the_thread_that_renews_ends_although_the_wait_to_close_a_session_is_cut_short():
     """A cancellation does that. Before Python 3.11.3, so does the wait's own timeout, in a task that had one."""
     before, caller = set(threading.enumerate()), Caller(lambda: Connection(silent_link))
-    keeper = Keeper(caller)
+    keeper = SessionRenewer(caller)
     async with keeper.keeping(1, lambda *_: asyncio.sleep(0)):
         (thread,) = set(threading.enumerate()) - before
         closing = asyncio.create_task(keeper.close())

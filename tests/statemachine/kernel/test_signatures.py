@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from statemachine import Record
-from statemachine.kernel.signatures import Form, form_of
+from statemachine.kernel.signatures import Signature, signature_of
 
 
 class Colour(enum.StrEnum):
@@ -23,11 +23,11 @@ class Tree(Record):
 
 
 def form(kind):
-    return form_of(msgspec.defstruct("Arguments", [("item", kind)], array_like=True))
+    return signature_of(msgspec.defstruct("Arguments", [("item", kind)], array_like=True))
 
 
 def test_a_form_is_stored_so_it_never_changes():
-    assert form(dict[str, list[Tree]]) == Form("7a2d16333a61a0af", (("children", "32db6aead5a4a7e1"),))
+    assert form(dict[str, list[Tree]]) == Signature("7a2d16333a61a0af", (("children", "32db6aead5a4a7e1"),))
 
 
 @pytest.mark.parametrize(

@@ -69,4 +69,4 @@ def test_a_closed_view_costs_writes_nothing(bench):
 
     bench.call(deposit, "ada")
 
-    assert bench.state.pasts == []
+    assert bench.state.undo_logs == []

@@ -6,15 +6,15 @@ from statemachine.model.cluster.nodes import Node, NodeState
 from statemachine.model.disks import leases, migration, provisioning, records as disks, views as disk_views
 from statemachine.model.disks.leases import LeaseState
 from statemachine.model.disks.provisioning import VolumeReport
-from statemachine.model.disks.records import Shape, VolumeState
+from statemachine.model.disks.records import DiskSpec, VolumeState
 from statemachine.model.jobs.spec import Mount
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.kv import expiry, sessions
 from statemachine.model.resources import Resources
 from tests.statemachine.model.service_world import ServiceWorld, service
-from tests.statemachine.model.world import NODE_TTL, applicant, spec
+from tests.statemachine.model.world import NODE_TTL, join_request, spec
 
-DIR, BLOCK, SHARED = Shape("dir"), Shape("block", 2**24), Shape("shared", path="/mnt/nfs")
+DIR, BLOCK, SHARED = DiskSpec("dir"), DiskSpec("block", 2**24), DiskSpec("shared", path="/mnt/nfs")
 TERM, HOLD = 2 * NODE_TTL, 300
 
 
@@ -40,9 +40,9 @@ class DiskWorld(ServiceWorld):
     def tell(self, volume, **seen):
         self.do(provisioning.report, volume.node, VolumeReport(volume.id, volume.state, **seen))
 
-    def unmount(self, name="data", trouble=None):
+    def unmount(self, name="data", error=None):
         lease = self.lease(name)
-        self.do(leases.report_unmount, lease.node, name, lease.token, trouble)
+        self.do(leases.report_unmount, lease.node, name, lease.token, error)
 
     def fail_to_mount(self, name="data"):
         lease, task = self.lease(name), self.task_of(name)
@@ -90,15 +90,17 @@ class DiskWorld(ServiceWorld):
         self.settle()
 
     def run_as_root(self, node_id):
-        offer = heartbeats.Offer(applicant(node_id).address, "1.0", Resources(2000, 2**30), user="root")
-        self.do(heartbeats.register, node_id, "a", offer, None)
+        description = heartbeats.NodeDescription(
+            join_request(node_id).address, "1.0", Resources(2000, 2**30), user="root"
+        )
+        self.do(heartbeats.register, node_id, "a", description, None)
 
     def remove_node(self, node_id, force=False):
         self.do(roles.begin_removal, node_id, force)
         self.do(roles.finish_removal, node_id)
 
     def recover(self, survivor="a"):
-        restore.carry_on(self.transaction(), Node(survivor, survivor, f"{survivor}-key"), HOLD * SECOND)
+        restore.continue_history(self.transaction(), Node(survivor, survivor, f"{survivor}-key"), HOLD * SECOND)
         self.elect()
         self.come_back(survivor)
 

@@ -3,9 +3,9 @@
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import drains, nodes
 from statemachine.model.jobs import commands as job_commands, reconciler, records as jobs, views as job_views
-from statemachine.model.jobs.service_spec import Port, Service, Update
+from statemachine.model.jobs.service_spec import PortSpec, Service, UpdateSpec
 from statemachine.model.jobs.spec import JobSpec
-from statemachine.model.jobs.tasks import TaskState, Vitals, delayed
+from statemachine.model.jobs.tasks import HealthStatus, TaskState, delayed
 from statemachine.model.services import endpoints
 from tests.statemachine.model.world import World
 from transports.address import Address
@@ -15,7 +15,7 @@ TIMEOUT = 60
 
 def service(version="1", replicas=3, *, name="web", publish=None, update=None, **fields):
     published = ((publish, "http"),) if publish else ()
-    details = Service((Port("http"),), published, update=Update(timeout=TIMEOUT, **(update or {})))
+    details = Service((PortSpec("http"),), published, update=UpdateSpec(timeout=TIMEOUT, **(update or {})))
     return JobSpec(name, ("serve", version), replicas, service=details, **fields)
 
 
@@ -39,14 +39,14 @@ class ServiceWorld(World):
         self.ask_for(*specs)
         self.converge()
 
-    def drain(self, node_id, patience=600, until_restart=False):
-        self.do(drains.begin, node_id, patience * SECOND, until_restart)
+    def drain(self, node_id, timeout=600, until_restart=False):
+        self.do(drains.begin, node_id, timeout * SECOND, until_restart)
 
     def tell_health(self, task, healthy=True):
-        vitals = Vitals(
+        health_status = HealthStatus(
             healthy, (("http", Address(f"{task.node}.test", 20000 + task.attempt)),), None if healthy else "status 500"
         )
-        self.report(task, TaskState.RUNNING, pid=1, vitals=vitals)
+        self.report(task, TaskState.RUNNING, pid=1, health_status=health_status)
         self.settle()
 
     def end(self, task, state=TaskState.STOPPED, **observed):

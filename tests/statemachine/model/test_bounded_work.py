@@ -8,7 +8,7 @@ from statemachine.model.cluster import nodes
 from statemachine.model.containers import subnets
 from statemachine.model.disks import provisioning
 from statemachine.model.jobs import commands as job_commands, schedules, secrets
-from statemachine.model.jobs.service_spec import Port, Service
+from statemachine.model.jobs.service_spec import PortSpec, Service
 from statemachine.model.jobs.spec import Container, Schedule, puts_item_in_shell
 from statemachine.model.kv import expiry, sessions, store as kv
 from tests.statemachine.model.disk_world import batch
@@ -111,7 +111,7 @@ def test_a_long_command_is_searched_for_shell_code_in_one_pass(start):
     "fields",
     [
         {"constraints": (("node", "a"),) * 65},
-        {"service": Service((Port("http"),), tuple((number, "http") for number in range(1, 18)))},
+        {"service": Service((PortSpec("http"),), tuple((number, "http") for number in range(1, 18)))},
     ],
     ids=["constraints", "published ports"],
 )

@@ -17,7 +17,7 @@ from statemachine.model.containers.ip_ranges import Range, is_ip
 from statemachine.model.jobs.dependencies import find_cycle
 from statemachine.model.kv import store as kv
 from statemachine.model.texts import quoted
-from tests.statemachine.model.world import applicant
+from tests.statemachine.model.world import join_request
 from transports.address import Address
 
 UNSTABLE = re.compile(
@@ -48,7 +48,7 @@ def test_quoted_text_shows_what_a_terminal_would_hide_or_obey():
 
 def test_letters_are_ascii(world):
     with pytest.raises(Invalid, match="letters and digits"):
-        world.call(join.enrol, world.invite(), msgspec.structs.replace(applicant("b"), id="é"))
+        world.call(join.enrol, world.invite(), msgspec.structs.replace(join_request("b"), id="é"))
     with pytest.raises(Invalid, match="not a registry"):
         image_names.registry_host("\N{KELVIN SIGN}.test")
 

@@ -55,7 +55,7 @@ def test_a_recovery_says_why_a_kept_runner_is_down_and_removes_only_the_other_ma
     world.join("r", nodes.RUNNER)
     before = events.latest(world.view)
 
-    restore.carry_on(world.transaction(), nodes.Node("a", "a", "a-key"), 0)
+    restore.continue_history(world.transaction(), nodes.Node("a", "a", "a-key"), 0)
 
     assert [f"{each.subject} {each.message}" for each in events.page(world.view, before)] == [
         "b was removed",

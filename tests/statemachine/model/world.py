@@ -10,9 +10,9 @@ from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.model import events
 from statemachine.model.builtin import APPS
 from statemachine.model.cluster import heartbeats, join, nodes, restore, upgrades
-from statemachine.model.cluster.join import Applicant
+from statemachine.model.cluster.join import JoinRequest
 from statemachine.model.cluster.nodes import Node
-from statemachine.model.cluster.record import Authority
+from statemachine.model.cluster.record import StoredAuthority
 from statemachine.model.jobs import (
     commands as job_commands,
     dependencies,
@@ -35,8 +35,8 @@ NODE_TTL = 10
 CORE = Resources(millicores=1000)
 
 
-def applicant(node_id, name=None, **fields):
-    return Applicant(node_id, f"{node_id}-key", Address(f"{node_id}.test", 7444), name or node_id, **fields)
+def join_request(node_id, name=None, **fields):
+    return JoinRequest(node_id, f"{node_id}-key", Address(f"{node_id}.test", 7444), name or node_id, **fields)
 
 
 def spec(name="job", **fields):
@@ -52,7 +52,7 @@ class World(Bench):
         super().__init__(*APPS)
         self._codes, self._hooks = count(), {}
         """Each that has started, with its leadership."""
-        restore.found(self.transaction(), Node("a", "a", "a-key"), NODE_TTL * SECOND, Authority(b"", b""))
+        restore.found(self.transaction(), Node("a", "a", "a-key"), NODE_TTL * SECOND, StoredAuthority(b"", b""))
         if not upgraded:
             self.transaction().delete(upgrades.upgrades, upgrades.RELEASE)
         self.register("a")
@@ -73,11 +73,11 @@ class World(Bench):
 
     def register(self, node_id, cores=2, memory=2**30, **labels):
         capacity = Resources(cores * 1000, memory)
-        offer = heartbeats.Offer(applicant(node_id).address, "1.0", capacity, tuple(labels.items()))
-        self.call(heartbeats.register, node_id, "a", offer, None)
+        description = heartbeats.NodeDescription(join_request(node_id).address, "1.0", capacity, tuple(labels.items()))
+        self.call(heartbeats.register, node_id, "a", description, None)
 
     def join(self, node_id, role=nodes.MANAGER, **options):
-        self.call(join.enrol, self.invite(role=role), applicant(node_id))
+        self.call(join.enrol, self.invite(role=role), join_request(node_id))
         self.register(node_id, **options)
 
     def events(self, kind):
@@ -124,7 +124,7 @@ class World(Bench):
         return outcome
 
     def rerun(self, name="job", *, failed=False, missing=False):
-        self.call(job_commands.rerun, name, jobs.Redo(failed, missing) if failed or missing else None)
+        self.call(job_commands.rerun, name, jobs.PartialRerun(failed, missing) if failed or missing else None)
         self.settle()
 
     def stop(self, name="job"):

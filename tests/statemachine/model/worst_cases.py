@@ -54,7 +54,7 @@ from statemachine.model.jobs import (
     views as job_views,
 )
 from statemachine.model.jobs.spec import Schedule, ShippedFile
-from statemachine.model.jobs.tasks import Report, TaskState, Vitals
+from statemachine.model.jobs.tasks import HealthStatus, Report, TaskState
 from statemachine.model.kv import closing, expiry, locks, sessions, store as kv
 from statemachine.model.resources import Resources
 from statemachine.model.scheduling import gate, scheduler
@@ -62,7 +62,7 @@ from statemachine.model.services import endpoints
 from statemachine.replica.dispatcher.batcher import RENEWALS_AT_ONCE
 from tests.statemachine.model.disk_world import DIR, SHARED, DiskWorld, batch
 from tests.statemachine.model.service_world import service
-from tests.statemachine.model.world import World, applicant, spec
+from tests.statemachine.model.world import World, join_request, spec
 from transports.address import Address
 
 NODES = 1000
@@ -73,7 +73,7 @@ REPORTS_AT_ONCE = 128
 """The most that a runner sends together."""
 REPLICAS = 1000
 STAGE = specs.MAX_LISTED
-HEALTHY = Vitals(True, (("http", Address("a.test", 20000)),))
+HEALTHY = HealthStatus(True, (("http", Address("a.test", 20000)),))
 
 
 class Case(NamedTuple):
@@ -106,7 +106,7 @@ class Case(NamedTuple):
         try:
             yield world, self.procedure.pack(*self.prepare(world))
         finally:
-            state.pasts.remove(past)
+            state.undo_logs.remove(past)
             for (table, key), record in past.records.items():
                 state.write(table, key, record)
             state.clock, state.counter, state.quota = clock, counter, quota
@@ -147,7 +147,7 @@ def small():
 def with_runners():
     world = DiskWorld()
     for node_id in "abc":
-        world.call(nodes.declare, node_id, nodes.Vocabulary(()))
+        world.call(nodes.declare, node_id, nodes.CommandSet(()))
     for number in range(NODES):
         world.join(f"r{number}", role=nodes.RUNNER)
     return world
@@ -202,7 +202,9 @@ def large_service():
     world.ask_for(service(replicas=REPLICAS, publish=8080))
     tx = world.transaction()
     for task in world.running():
-        tx.put(tasks.tasks, task.id, task.with_report(Report(task.id, TaskState.RUNNING, 1, vitals=HEALTHY), tx.now))
+        tx.put(
+            tasks.tasks, task.id, task.with_report(Report(task.id, TaskState.RUNNING, 1, health_status=HEALTHY), tx.now)
+        )
     world.call(reconciler.reconcile, ("web",))
     return world
 
@@ -227,7 +229,7 @@ def many_disks():
             tx.put(disks.volumes, name, disks.Volume(name, name, "a", DIR, disks.VolumeState.READY))
             tx.put(disks.disks, name, disks.Disk(name, DIR, name))
         else:
-            tx.put(disks.disks, name, disks.Disk(name, disks.Shape("shared", path=f"/mnt/{number}"), None))
+            tx.put(disks.disks, name, disks.Disk(name, disks.DiskSpec("shared", path=f"/mnt/{number}"), None))
     return world
 
 
@@ -305,7 +307,7 @@ def many_locks(world):
 # Nodes and users.
 
 LABELS = tuple((f"{number:0{nodes.MAX_LABEL}}", "v" * nodes.MAX_LABEL) for number in range(nodes.MAX_LABELS))
-OFFER = heartbeats.Offer(applicant("r1").address, "1.0", Resources(2000, 2**30), LABELS)
+OFFER = heartbeats.NodeDescription(join_request("r1").address, "1.0", Resources(2000, 2**30), LABELS)
 
 given(events.note_election, "a", 1)
 given(config.listing)
@@ -315,14 +317,18 @@ given(nodes.resolve, "r999", state=many_nodes)
 given(nodes.cordon, "r1", True, state=many_nodes)
 given(nodes.label, "r1", LABELS, state=many_nodes)
 given(heartbeats.register, "r1", "a", OFFER, None, state=many_nodes)
-given(heartbeats.report_abilities, "a", tuple(nodes.Ability(str(number), "failing", "why") for number in range(8)))
+given(
+    heartbeats.report_driver_statuses,
+    "a",
+    tuple(nodes.DriverStatus(str(number), "failing", "why") for number in range(8)),
+)
 given(disk_space.report, "a", disk_space.DiskSpace(disk_space.FreeSpace(0, "it is full")))
 given(identity.claim, "r1", Instance("new", OFFER.address, tuple(map(str, range(128)))), state=many_nodes)
 given(heartbeats.stop, "b", state=many_nodes)
 given(roles.promote, "r1", state=many_nodes)
 given(roles.begin_demotion, "b", state=many_nodes)
 given(roles.begin_removal, "a", True, state=many_disks)
-given(gateways.seat, "r1", "a", gateways.Wish.ANY, state=many_nodes)
+given(gateways.assign, "r1", "a", gateways.GatewayPreference.ANY, state=many_nodes)
 given(join.invite, "code", nodes.RUNNER, SECOND, 1)
 given(drains.begin, "a", SECOND, False, True, state=many_disks)
 given(drains.progress, "a", state=full_node)
@@ -332,7 +338,7 @@ given(users.add, users.User("ada", users.Role.ADMIN, "key"))
 
 @case(nodes.declare)
 def every_command(world):
-    return "a", nodes.Vocabulary(tuple((name, command.form) for name, command in world.app.commands.items()))
+    return "a", nodes.CommandSet(tuple((name, command.form) for name, command in world.app.commands.items()))
 
 
 @case(upgrades.upgrade)
@@ -379,7 +385,7 @@ def one_name_for_all(world):
     tx = world.transaction()
     for number in range(NODES):
         nodes.save(tx, replace(world.node(f"r{number}"), name=f"host-{number + 1}" if number else "host"))
-    return world.invite(), applicant("new", "host")
+    return world.invite(), join_request("new", "host")
 
 
 @case(join.collect)
@@ -435,7 +441,7 @@ def one_user(world):
 
 # Disks.
 
-given(provisioning.create, "new", disks.Shape("shared", path="/mnt/new"), None, "a", state=many_disks)
+given(provisioning.create, "new", disks.DiskSpec("shared", path="/mnt/new"), None, "a", state=many_disks)
 given(provisioning.remove, "idle", state=pipeline)
 given(provisioning.remove, "idle", state=backlog)
 given(provisioning.remove_unmade, "idle")
@@ -470,7 +476,7 @@ def failed_mount(world):
 def lapsed_leases(world):
     world.register("a", cores=1000)
     for number in range(expiry.LEASES_AT_ONCE):
-        world.make(f"shared-{number}", disks.Shape("shared", path=f"/srv/{number}"))
+        world.make(f"shared-{number}", disks.DiskSpec("shared", path=f"/srv/{number}"))
         world.ask_for(batch(f"job-{number}", on=(f"shared-{number}",)))
     return after_a_day(world, leases.deadlines, expiry.LEASES_AT_ONCE)
 
@@ -521,7 +527,7 @@ given(retention.set_policy, 1, 1)
 given(secrets.put, "key", b"x" * secrets.MAX_VALUE)
 given(secrets.remove, "unused", state=pipeline)
 given(secrets.remove, "unused", state=backlog)
-given(registries.enable, "idle", cluster.Authority(b"", b""))
+given(registries.enable, "idle", cluster.StoredAuthority(b"", b""))
 given(registries.disk_of_registry)
 given(registries.log_in, "example.test", registries.Login("ada", "password"))
 given(tasks.unknown, tuple(map(str, range(10_000))))
@@ -619,13 +625,13 @@ def update_under_way(world):
 @case(schedules.fire, pipeline)
 def failed_last_time(world):
     world.end_running(TaskState.FAILED)
-    return "first", world.view.get(schedules.timetables, "first"), schedules.Due(86400, "tomorrow")
+    return "first", world.view.get(schedules.schedule_states, "first"), schedules.Due(86400, "tomorrow")
 
 
 @case(schedules.run_queued, pipeline)
 def queued_run(world):
-    _, timetable, _ = failed_last_time(world)
-    world.transaction().put(schedules.timetables, "first", replace(timetable, queued=True))
+    _, schedule_state, _ = failed_last_time(world)
+    world.transaction().put(schedules.schedule_states, "first", replace(schedule_state, queued=True))
     return ("first",)
 
 
@@ -710,7 +716,7 @@ def most_attempts(world):
     return (task.id,)
 
 
-@case(task_views.whereabouts)
+@case(task_views.task_location)
 def one_task(world):
     return world.task_of().id, None
 

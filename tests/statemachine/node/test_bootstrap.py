@@ -11,7 +11,7 @@ import statemachine as sm
 from statemachine.node import bootstrap
 from statemachine.node.directory import DataDirectory
 from statemachine.node.endpoint import Endpoint
-from statemachine.node.local import Site
+from statemachine.node.local import NodeContext
 from statemachine.node.server import open_server
 from statemachine.raft.storage import snapshot_file
 from statemachine.runtime.concurrency import running
@@ -26,7 +26,7 @@ async def serving(path):
         if directory.node() is None:
             await bootstrap.bootstrap(directory, endpoint, "first", 10)
         async with (
-            open_server(Site(directory, directory.node(), endpoint), ()) as server,
+            open_server(NodeContext(directory, directory.node(), endpoint), ()) as server,
             running(server.run()),
             sm.connect_async(path) as client,
         ):
@@ -99,7 +99,7 @@ async def test_a_spoilt_backup_is_refused_and_leaves_nothing_behind(tmp_path, ba
 
 
 async def test_a_backup_of_a_later_release_is_refused_with_advice_whatever_its_cover_holds(tmp_path):
-    writer, cover = snapshot_file.Writer(), msgspec.msgpack.encode({"type": "backup", "format": 2})
+    writer, cover = snapshot_file.SnapshotEncoder(), msgspec.msgpack.encode({"type": "backup", "format": 2})
     (tmp_path / "backup").write_bytes(writer.pack([cover]) + writer.end())
 
     with pytest.raises(sm.Invalid, match=r"format 2.*Upgrade"):

@@ -9,25 +9,25 @@ from msgspec.msgpack import encode
 from statemachine import Invalid
 from statemachine.kernel.batch import Call, Proposal
 from statemachine.kernel.errors import OK, code_of
-from statemachine.model.cluster.heartbeats import Offer
+from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.protocol import dispatch
 from statemachine.protocol.requests import cluster as requests
-from statemachine.protocol.requests.admission import Enrol, Subject
+from statemachine.protocol.requests.admission import JoinByCode, Subject
 from statemachine.raft import messages
 from tests.fuzzing import DEEPLY_NESTED, bad_msgpack
-from tests.statemachine.model.world import applicant
+from tests.statemachine.model.world import join_request
 
 REQUESTS = [
     requests.Submit(Proposal([Call("app.command@1", msgspec.Raw(encode(["key", 1])), 1)], "client")),
-    Enrol(b"secret", applicant("node"), Subject(b"public key", ("node.test",))),
-    requests.Register(Offer(applicant("node").address, "1.0", labels=(("zone", "east"),))),
+    JoinByCode(b"secret", join_request("node"), Subject(b"public key", ("node.test",))),
+    requests.Register(NodeDescription(join_request("node").address, "1.0", labels=(("zone", "east"),))),
     requests.ReadOutput("node", "task", "stdout", 0, wait=True),
     requests.GetStatus(),
 ]
 MESSAGES = [
     messages.Append(2, 1, 10, 1, [(b"\0command", 11, 2)], 10),
     messages.Appended(2, 1, True, 11),
-    messages.AskVote(3, 2, 11),
+    messages.RequestVote(3, 2, 11),
     messages.Chunk(2, 10, 0, b"data"),
 ]
 

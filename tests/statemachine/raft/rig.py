@@ -11,7 +11,7 @@ from statemachine.raft import messages
 from statemachine.raft.engine import Engine
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage import snapshots
-from statemachine.testing.simulator.disk import Disk, SimulatedStorage
+from statemachine.testing.simulator.disk import SimulatedDisk, SimulatedStorage
 from statemachine.testing.simulator.world import Loop, World
 
 MANUAL = {"election_timeout": 1000.0, "heartbeat": 0.05}
@@ -80,7 +80,7 @@ class Rig:
     def __init__(self, voters="abc", *, leader="a", automatic=False, **settings):
         self.world, self.automatic = World(), automatic
         self.settings = Settings(**(settings if automatic else MANUAL | settings))
-        self.disks, self.nodes, self.results = defaultdict(Disk), {}, {}
+        self.disks, self.nodes, self.results = defaultdict(SimulatedDisk), {}, {}
         self.up, self.held, self.groups = set(), set(), None
         self.queues, self.sent, self.on_send = defaultdict(deque), [], None
         for name in voters:
@@ -149,7 +149,7 @@ class Rig:
 
     def send(self, source, target, message):
         link, message = source + target, messages.decode(msgspec.msgpack.encode(message))
-        if link in self.up and (self.automatic or not isinstance(message, messages.AskPreVote)):
+        if link in self.up and (self.automatic or not isinstance(message, messages.RequestPreVote)):
             self.sent.append((link, message))
             if self.on_send:
                 message = self.on_send(link, message) or message
@@ -174,7 +174,7 @@ class Rig:
 
     def campaign(self, name):
         engine = self[name].engine
-        engine._core.told_to_stand, engine._core.election_due = True, 0
+        engine._core.told_to_campaign, engine._core.election_due = True, 0
         engine._wake()
 
     def elect(self, name):

@@ -3,7 +3,7 @@
 import pytest
 
 from statemachine.kernel.errors import OutcomeUnknown, StorageError
-from statemachine.raft.messages import Appended, AskVote, Vote
+from statemachine.raft.messages import Appended, RequestVote, Vote
 
 
 def test_a_follower_acknowledges_only_what_is_on_its_disk(new_rig):
@@ -23,7 +23,7 @@ def test_a_term_and_a_vote_are_on_disk_before_anyone_hears_of_them(new_rig):
     rig, heard = new_rig(leader=None), []
 
     def note(link, message):
-        if isinstance(message, AskVote | Vote):
+        if isinstance(message, RequestVote | Vote):
             head = rig.disks[link[0]].head
             heard.append((head.term == message.term, head.vote))
 

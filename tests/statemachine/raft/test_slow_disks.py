@@ -2,7 +2,7 @@
 
 import pytest
 
-from statemachine.raft.messages import Appended, AskVote, Vote
+from statemachine.raft.messages import Appended, RequestVote, Vote
 from tests.statemachine.raft.rig import values
 
 SLOW = 2.0
@@ -81,7 +81,7 @@ def test_managers_whose_disks_are_all_slow_elect_a_leader_and_tell_of_no_vote_be
         rig[name].storage.delay = SLOW
 
     def note(link, message):
-        if isinstance(message, AskVote | Vote):
+        if isinstance(message, RequestVote | Vote):
             heard.append(rig.disks[link[0]].head.term == message.term)
 
     rig.on_send = note

@@ -1,7 +1,7 @@
 """The voters change one at a time, and every node finds the same ones in its log."""
 
 from statemachine.kernel.errors import Conflict
-from statemachine.raft.messages import Appended, AskVote, Vote
+from statemachine.raft.messages import Appended, RequestVote, Vote
 
 
 def test_a_second_change_is_refused_until_the_first_has_committed(new_rig):
@@ -136,7 +136,7 @@ def test_a_dropped_voter_that_knows_the_change_has_committed_never_stands(new_ri
     rig.campaign("c")
     rig.run()
 
-    assert not any(link[0] == "c" and isinstance(message, AskVote) for link, message in rig.sent)
+    assert not any(link[0] == "c" and isinstance(message, RequestVote) for link, message in rig.sent)
 
 
 def test_a_learner_gets_the_log_and_its_death_stops_nothing(new_rig):
@@ -171,7 +171,7 @@ def test_a_learner_never_stands(new_rig):
     rig.campaign("d")
     rig.run()
 
-    assert not any(link[0] == "d" and isinstance(message, AskVote) for link, message in rig.sent)
+    assert not any(link[0] == "d" and isinstance(message, RequestVote) for link, message in rig.sent)
     assert rig.leaders() == "a"
 
 

@@ -34,7 +34,7 @@ def schedule(cluster, cron, overlap="replace"):
 
 
 def seconds_until_due(cluster):
-    return leaders_view(cluster).get(schedules.timetables, "job").due.at - cluster.leader().wall_clock()
+    return leaders_view(cluster).get(schedules.schedule_states, "job").due.at - cluster.leader().wall_clock()
 
 
 def set_clocks(cluster, ahead):

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from statemachine.runtime.hook_runner import run_hook
-from tests.system.harness import PATIENCE
+from tests.system.harness import TIMEOUT
 
 
 def exhausts_an_iterator():
@@ -64,6 +64,6 @@ def generator():
     ],
 )
 async def test_it_ends_in_an_ordinary_exception(hook, words):
-    await asyncio.wait([run := asyncio.create_task(run_hook(hook, None, threading.Event()))], timeout=PATIENCE)
+    await asyncio.wait([run := asyncio.create_task(run_hook(hook, None, threading.Event()))], timeout=TIMEOUT)
 
     assert isinstance(run.exception(), Exception) and words in str(run.exception())

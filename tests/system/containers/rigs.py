@@ -15,7 +15,7 @@ from raftctl.runner.drivers.programs import Programs
 from raftctl.runner.linux import cgroups
 from tests.system.faults.host import require_root_and, system
 from tests.system.faults.network import Network
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.processes import descendants
 from tests.system.services import rigs as services
 
@@ -98,7 +98,7 @@ def page(client, server, port):
 
 def output(*words):
     env = {"PATH": Programs().path}
-    return subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=PATIENCE, env=env).stdout
+    return subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=TIMEOUT, env=env).stdout
 
 
 def web(version="1", *, publish=None, **fields):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import statemachine as sm
 from raftctl.runner.disks.volumes import MOUNTS
 from tests.system.faults.host import require_root_and, system
-from tests.system.harness import PATIENCE, Cluster, eventually
+from tests.system.harness import TIMEOUT, Cluster, eventually
 
 
 @contextlib.contextmanager
@@ -98,7 +98,7 @@ class Disk:
     def run(self, script, **fields):
         """What it prints, once the disk is free again."""
         name = self.submit(script, **fields)
-        assert self._client.jobs.wait(name, PATIENCE).state == "succeeded", self._client.jobs.why(name)
+        assert self._client.jobs.wait(name, TIMEOUT).state == "succeeded", self._client.jobs.why(name)
         self.await_state("ready")
         return b"".join(self._client.jobs.output(self._client.jobs.tasks(name)[-1].id)).decode()
 

@@ -8,7 +8,7 @@ import pytest
 import statemachine as sm
 from tests.system.disks.rigs import Disk, Journal
 from tests.system.faults.host import require_root_and
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 
 NOBODY = 65534
 
@@ -89,7 +89,7 @@ def test_waiters_are_served_in_the_order_in_which_they_came(runner, client, new_
     assert disk.info.waiting == waiters
     assert f"of job {holder}, on {runner.name}" in " ".join(client.jobs.why(waiters[0]).reasons)
     gate.open()
-    client.jobs.wait(waiters[-1], PATIENCE)
+    client.jobs.wait(waiters[-1], TIMEOUT)
     assert [turn[0].job for turn in Journal(disk.folder).check()] == waiters
 
 
@@ -129,7 +129,7 @@ def test_a_shared_disk_goes_past_a_node_that_lacks_its_path(cluster, unprivilege
         client.nodes.cordon(able.name)
 
         job = disk.submit("true")
-        assert client.jobs.wait(job, PATIENCE).state == "failed"
+        assert client.jobs.wait(job, TIMEOUT).state == "failed"
         assert f"{lacking.name} cannot mount disk {disk.name}" in client.jobs.tasks(job)[0].reason
         disk.await_state("ready")
         assert str(export / "data") in disk.info.reason
@@ -145,7 +145,7 @@ def test_a_shared_disk_goes_past_a_node_that_lacks_its_path(cluster, unprivilege
         job = other.submit("true")
         eventually(lambda: other.info.reason)
         client.jobs.stop("ballast")
-        assert client.jobs.wait(job, PATIENCE).state == "succeeded"
+        assert client.jobs.wait(job, TIMEOUT).state == "succeeded"
         assert [task.node for task in client.jobs.tasks(job)] == [lacking.name, able.name]
 
 

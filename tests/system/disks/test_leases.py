@@ -10,7 +10,7 @@ import pytest
 
 from tests.system.disks.rigs import Disk, Journal
 from tests.system.faults.network import Network
-from tests.system.harness import PATIENCE, eventually, is_alive
+from tests.system.harness import TIMEOUT, eventually, is_alive
 
 pytestmark = pytest.mark.thorough
 
@@ -29,7 +29,7 @@ def check_takeover(journal, old):
 
 def test_jobs_that_contend_for_a_disk_never_overlap_through_leader_kills_and_restarts(cluster, tmp_path):
     cluster.form(3)
-    with cluster.add_runner().connect() as observer, cluster.nodes[0].connect(timeout=PATIENCE) as client:
+    with cluster.add_runner().connect() as observer, cluster.nodes[0].connect(timeout=TIMEOUT) as client:
         disks = [Disk(cluster, client, tmp_path / "export"), Disk(cluster, client, cluster.runners[0])]
         journals = [Journal(disk.folder) for disk in disks]
         for disk in disks * 2:
@@ -119,7 +119,7 @@ def test_jobs_wait_for_a_node_that_is_down_and_leave_no_lease_when_removed(brisk
     assert local.copies() == [runner.name]
     for job in jobs:
         client.jobs.stop(job)
-        client.jobs.wait(job, PATIENCE)
+        client.jobs.wait(job, TIMEOUT)
         client.jobs.remove(job)
 
     shared.await_state("ready")

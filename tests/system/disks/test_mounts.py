@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.system.disks.rigs import Journal, loop_devices_of, mounts_at
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 
 
 def is_let_go(disk):
@@ -25,7 +25,7 @@ def test_a_restarted_daemon_finds_its_mounts_and_undoes_them_when_the_task_ends(
 
     assert (mounts_at(disk.point), disk.info.token, len(loop_devices_of(disk.folder))) == (mounts, token, 1)
     gate.open()
-    assert client.jobs.wait(job, PATIENCE).state == "succeeded"
+    assert client.jobs.wait(job, TIMEOUT).state == "succeeded"
     disk.await_state("ready")
     assert is_let_go(disk)
     assert (disk.run("cat *"), len(gate.runs())) == ("whole\n", 1)
@@ -58,7 +58,7 @@ def test_a_failed_unmount_keeps_the_lease_and_shows_the_reason(manager, runner, 
         assert reason in manager.run("disk", "ls").stdout
         assert reason in " ".join(client.jobs.why(waiter).reasons)
 
-    assert client.jobs.wait(waiter, PATIENCE).state == "succeeded"
+    assert client.jobs.wait(waiter, TIMEOUT).state == "succeeded"
 
 
 def test_tasks_that_fail_to_start_leak_no_mount_device_cgroup_or_descriptor(runner, client, new_disk):
@@ -68,7 +68,7 @@ def test_tasks_that_fail_to_start_leak_no_mount_device_cgroup_or_descriptor(runn
 
     job = disk.submit(["no-such-program"], completions=8, resources={"memory": "64MiB"})
 
-    assert client.jobs.wait(job, PATIENCE).failed == 8
+    assert client.jobs.wait(job, TIMEOUT).failed == 8
     disk.await_state("ready")
     assert is_let_go(disk)
     ids = [task.id for task in client.jobs.tasks(job)]

@@ -12,7 +12,7 @@ import pytest
 
 import statemachine as sm
 from tests.system.disks.rigs import loop_devices_of
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 
 MIB = 2**20
 LISTING = "find . -printf '%p %y %m %n %s %l %T@\\n' | sort; cat file link; tail -c 4 sparse"
@@ -122,7 +122,7 @@ def test_ctrl_c_calls_a_move_off_and_it_can_be_repeated(manager, runner, client,
 
     command.send_signal(signal.SIGINT)
 
-    assert "stays where it was" in command.communicate(timeout=PATIENCE)[1]
+    assert "stays where it was" in command.communicate(timeout=TIMEOUT)[1]
     assert command.returncode != 0
     runner.resume()
     eventually(lambda: disk.copies() == [runner.name])
@@ -141,7 +141,7 @@ def test_a_move_goes_on_when_its_source_is_restarted(manager, runner, new_disk):
     assert disk.info.state == "moving"
     runner.start()
 
-    assert f"is on {target.name}" in command.communicate(timeout=PATIENCE)[1]
+    assert f"is on {target.name}" in command.communicate(timeout=TIMEOUT)[1]
     assert (disk.node, checksum(disk)) == (target, whole)
     eventually(lambda: disk.copies() == [target.name])
 
@@ -155,7 +155,7 @@ def test_a_move_whose_node_dies_leaves_the_source_whole_and_can_be_repeated(bris
     with halfway(manager, disk, target) as command:
         (dead := brisk.runners[victim]).kill()
 
-    assert f"{dead.name} is down" in command.communicate(timeout=PATIENCE)[1]
+    assert f"{dead.name} is down" in command.communicate(timeout=TIMEOUT)[1]
     assert (command.returncode, disk.node, checksum(disk)) == (1, source, whole)
     dead.start()
     client.disks.move(disk.name, target.name)

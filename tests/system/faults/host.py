@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.system.harness import PATIENCE
+from tests.system.harness import TIMEOUT
 
 _PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
@@ -20,5 +20,5 @@ def require_root_and(*programs):
 
 def system(*words):
     words = [str(word) for word in words]
-    done = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE, env={"PATH": _PATH})
+    done = subprocess.run(words, capture_output=True, text=True, timeout=TIMEOUT, env={"PATH": _PATH})
     assert done.returncode == 0, f"{' '.join(words)} exited {done.returncode}:\n{done.stderr}"

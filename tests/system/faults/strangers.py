@@ -14,7 +14,7 @@ from statemachine.node.directory import DataDirectory
 from statemachine.protocol.handshake import PROTOCOL
 from tests.system.faults.checks import assert_agreement, no_election
 from tests.system.faults.clients import Writers
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 from transports import listening, tls
 
 _COMPRESSED = 1 << 31
@@ -22,7 +22,7 @@ _COMPRESSED = 1 << 31
 
 def dial(node):
     host, _, port = node.address.rpartition(":")
-    connection = socket.create_connection((host, int(port)), timeout=PATIENCE)
+    connection = socket.create_connection((host, int(port)), timeout=TIMEOUT)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection
 

@@ -9,7 +9,7 @@ import pytest
 
 import statemachine as sm
 from statemachine.runtime.threads import LoopThread
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.library.rigs import Program, add_user
 from tests.system.runner.stories import submit
 
@@ -71,7 +71,7 @@ def snapshots(node):
 @pytest.mark.parametrize("remote", [False, True], ids=["socket", "port"])
 def test_extra_clients_are_refused_and_told_why_and_the_daemon_goes_on(cluster, crowd, tmp_path, remote):
     manager = cluster.add(prefix=LIMITED)
-    with manager.connect(timeout=PATIENCE) as early:
+    with manager.connect(timeout=TIMEOUT) as early:
         where = {"credentials": add_user(early, "reader", tmp_path)[1]} if remote else {"data_dir": manager.data_dir}
         invites, before = [early.nodes.invite(role=role) for role in ("runner", "manager")], snapshots(manager)
 
@@ -82,7 +82,7 @@ def test_extra_clients_are_refused_and_told_why_and_the_daemon_goes_on(cluster, 
         with early.lock("held", ttl=2) as held:  # Its renewals dial only now.
             time.sleep(3)
             assert not held.lost.is_set()
-        assert early.jobs.wait(submit(early.jobs, ["true"], completions=8), PATIENCE).state == "succeeded"
+        assert early.jobs.wait(submit(early.jobs, ["true"], completions=8), TIMEOUT).state == "succeeded"
         for _ in range(36):
             early.kv.put("large", bytes(2**20))
         eventually(lambda: snapshots(manager) - before)
@@ -141,5 +141,5 @@ def test_a_job_with_more_tasks_than_descriptors_waits_for_room(cluster, gate):
         eventually(lambda: "descriptors" in node.check("tasks").detail)
         gate.open()
 
-        assert client.jobs.wait(name, PATIENCE).completed == 120
+        assert client.jobs.wait(name, TIMEOUT).completed == 120
     assert sorted(slot for slot, _, _ in gate.runs()) == list(range(120))

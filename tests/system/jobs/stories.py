@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 
 SCRIPT = """\
 import hashlib, os, sys, time
@@ -34,7 +34,7 @@ def die_for_good(cluster, node):
 
 def collect_through_the_death_of_a_node(cluster, folder, count):
     """The collector is held up before the node dies, so that some results are certain to be lost with it."""
-    items, out, patience = [f"photos/café {n}.jpg" for n in range(count)], folder / "out", PATIENCE + count / 4
+    items, out, timeout = [f"photos/café {n}.jpg" for n in range(count)], folder / "out", TIMEOUT + count / 4
     (folder / "items.txt").write_text("\r\n".join(items), encoding="utf-8-sig")
     (folder / "digest.py").write_text(SCRIPT.format(limit=str(folder / "limit")))
 
@@ -59,7 +59,7 @@ def collect_through_the_death_of_a_node(cluster, folder, count):
         def slots_done_there():
             return {t.slot for t in client.jobs.tasks("digests") if (t.node, t.state) == (doomed.name, "succeeded")}
 
-        eventually((out / f"{count // 4 - 1}/digest.txt").exists, patience)
+        eventually((out / f"{count // 4 - 1}/digest.txt").exists, timeout)
         run.send_signal(signal.SIGSTOP)
         let_run(count // 2)
         eventually(lambda: max(slots_done_there(), default=0) >= count // 4)
@@ -67,13 +67,13 @@ def collect_through_the_death_of_a_node(cluster, folder, count):
         let_run(count)
         run.send_signal(signal.SIGCONT)
 
-        assert run.wait(patience) == 1
+        assert run.wait(timeout) == 1
         assert "raftctl job rerun --missing digests" in (folder / "stderr").read_text()
         assert client.jobs.inspect("digests").completed == count
         collected, lost_with_it = len(tree(out)), slots_done_there()
 
         survivor.run("job", "rerun", "--missing", "digests")
-        survivor.run("job", "fetch", "digests", out, timeout=patience)
+        survivor.run("job", "fetch", "digests", out, timeout=timeout)
 
         rerun = {task.slot for task in client.jobs.tasks("digests") if task.iteration == 2}
 

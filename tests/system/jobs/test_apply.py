@@ -3,7 +3,7 @@
 import pytest
 
 import statemachine as sm
-from tests.system.harness import PATIENCE, eventually, is_alive
+from tests.system.harness import TIMEOUT, eventually, is_alive
 
 
 def names(client):
@@ -63,7 +63,7 @@ def test_failure_is_passed_down_and_a_rerun_of_the_failed_slot_mends_it(node, cl
     (tmp_path / "mended").touch()
     node.run("job", "rerun", "--failed", name)
 
-    assert client.jobs.wait(f"{name}-2", PATIENCE).state == "succeeded"
+    assert client.jobs.wait(f"{name}-2", TIMEOUT).state == "succeeded"
     assert sorted(slot for slot, _, _ in gate.runs()) == [0, 1, 1, 2]
 
 
@@ -105,7 +105,7 @@ def test_a_global_job_runs_once_on_each_node(client, name, gate):
 
     client.jobs.apply(sm.Job(name=name, mode="global", command=gate.command()))
 
-    assert client.jobs.wait(name, PATIENCE).completed == 3
+    assert client.jobs.wait(name, TIMEOUT).completed == 3
     assert sorted(where for _, where, _ in gate.runs()) == ["n1", "n2", "n3"]
 
 
@@ -119,7 +119,7 @@ def test_retention_is_shown_and_set(node, client):
 def test_a_removed_job_is_created_again_by_apply(client, name):
     job = sm.Job(name=name, command="true")
     client.jobs.apply(job)
-    client.jobs.wait(name, PATIENCE)
+    client.jobs.wait(name, TIMEOUT)
     assert client.jobs.plan(job)[0].action == "none"
 
     client.jobs.remove(name)
@@ -151,7 +151,7 @@ async def test_the_async_client_does_all_of_it_awaited(node, job_file, name, tmp
 def test_stopping_a_job_between_its_runs_says_that_the_schedule_has_stopped(node, client, name):
     client.jobs.submit(sm.Job(name=name, command=["true"], schedule="@yearly"))
     client.jobs.rerun(name)
-    client.jobs.wait(name, PATIENCE)
+    client.jobs.wait(name, TIMEOUT)
     eventually(lambda: client.jobs.inspect(name).next_run_at)
 
     assert "Its schedule is stopped" in node.run("job", "stop", name).stderr
@@ -172,6 +172,6 @@ def test_the_slots_that_a_stop_ended_are_not_listed_as_failures(node, client, na
 @pytest.mark.thorough
 def test_a_partial_rerun_says_so_when_it_finds_no_slot_to_run(node, client, name):
     client.jobs.submit(sm.Job(name=name, command=["true"]))
-    client.jobs.wait(name, PATIENCE)
+    client.jobs.wait(name, TIMEOUT)
 
     assert "no slot to run again" in node.run("job", "rerun", "--missing", name).stderr

@@ -10,7 +10,7 @@ import pytest
 
 from raftctl.cli.root import main
 from raftctl.cli.support import following
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.jobs import stories
 
 pytestmark = pytest.mark.thorough
@@ -37,7 +37,7 @@ def test_a_three_stage_pipeline_runs_through_a_leader_kill(cluster, tmp_path):
         cluster.start(leader)
         slow.write_text("")
 
-        said = applying.communicate(timeout=PATIENCE)
+        said = applying.communicate(timeout=TIMEOUT)
         assert applying.returncode == 0, said
         assert [(task.attempt, task.state) for task in client.jobs.tasks()] == [(1, "succeeded")] * 14
     follower.run("job", "fetch", "report", tmp_path / "out")

@@ -6,7 +6,7 @@ import random
 import pytest
 
 import statemachine as sm
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.jobs.stories import tree
 
 
@@ -21,7 +21,7 @@ def test_a_slots_files_are_collected_as_it_ends(node, gate, tmp_path):
         finally:
             gate.open()
 
-        assert run.wait(PATIENCE) == 0
+        assert run.wait(TIMEOUT) == 0
     assert tree(out) == {"0/a.txt": "0\n", "1/a.txt": "1\n"}
 
 
@@ -50,11 +50,11 @@ def test_a_link_is_not_fetched_and_that_is_an_error(node, client, name, tmp_path
 def test_a_partial_rerun_keeps_the_files_of_the_other_slots(client, name, tmp_path):
     script = f"ls {tmp_path} > seen; [ $RAFTCTL_SLOT = 0 -o -e {tmp_path}/mended ]"
     client.jobs.submit(sm.Job(name=name, command=script, completions=2, outputs=["seen"]))
-    assert client.jobs.wait(name, PATIENCE).failed == 1
+    assert client.jobs.wait(name, TIMEOUT).failed == 1
     (tmp_path / "mended").touch()
 
     client.jobs.rerun(name, failed=True)
-    client.jobs.wait(name, PATIENCE)
+    client.jobs.wait(name, TIMEOUT)
     client.jobs.fetch(name, tmp_path / "out")
 
     assert ["mended" in (tmp_path / f"out/{slot}/seen").read_text() for slot in (0, 1)] == [False, True]

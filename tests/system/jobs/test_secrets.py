@@ -7,7 +7,7 @@ import secrets
 import pytest
 
 import statemachine as sm
-from tests.system.harness import PATIENCE
+from tests.system.harness import TIMEOUT
 
 DIGEST = 'printf %s "$KEY" | sha256sum'
 
@@ -70,7 +70,7 @@ def test_a_secret_that_a_job_uses_cannot_be_removed(node, client, name, value, g
     assert f"job {name} uses the secret" in node.run("secret", "rm", name, code=1).stderr
 
     gate.open()
-    client.jobs.wait(name, PATIENCE)
+    client.jobs.wait(name, TIMEOUT)
     client.secrets.remove(name)
     with pytest.raises(sm.NotFound, match="KEY"):
         client.jobs.rerun(name)
@@ -92,6 +92,6 @@ def test_a_secret_is_on_no_runners_disk_once_its_task_has_started(cluster, value
         assert files_holding(user, value) == files_holding(bystander, value) == []
 
         gate.open()
-        assert [client.jobs.wait(job, PATIENCE).state for job in ("user", "bystander")] == ["succeeded", "failed"]
+        assert [client.jobs.wait(job, TIMEOUT).state for job in ("user", "bystander")] == ["succeeded", "failed"]
     assert files_holding(user, value) == files_holding(bystander, value) == []
     assert files_holding(manager, value), "the search would not find it anywhere"

@@ -6,7 +6,7 @@ import queue
 import signal
 import threading
 
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.library.rigs import Program, add_user
 
 WORKERS = 8
@@ -86,7 +86,7 @@ class Trial:
         """Signal the next holder between its read and its write, and return it."""
         struck = queue.SimpleQueue()
         self._traps.put((number, struck))
-        return struck.get(timeout=PATIENCE)
+        return struck.get(timeout=TIMEOUT)
 
     def _serve(self, worker):
         with contextlib.suppress(BrokenPipeError), worker:

@@ -10,7 +10,7 @@ from pathlib import Path
 import statemachine as sm
 from statemachine.model.kv import locks
 from tests.statemachine.kernel import bank
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 
 ROOT = Path(__file__).parents[3]
 SECRET = "correct-horse-battery-staple-0123456789"
@@ -34,7 +34,7 @@ def leader_of(replicas):
 
 def status_of(data_dir):
     """What the node there says of itself, once it answers."""
-    with sm.connect(data_dir, timeout=PATIENCE) as client:
+    with sm.connect(data_dir, timeout=TIMEOUT) as client:
         return client.status()
 
 

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from tests.system.harness import PATIENCE, eventually, is_alive
+from tests.system.harness import TIMEOUT, eventually, is_alive
 from tests.system.library.rigs import is_free
 
 
@@ -21,12 +21,12 @@ def test_a_command_under_a_lock_gets_a_newer_fence_and_its_exit_code_is_passed_o
         assert earlier.token < int(done.stdout) < later.token
 
 
-@pytest.mark.parametrize(("options", "complaint"), [(["--timeout", "0"], "not free"), (["--ttl", "soon"], "--ttl")])
-def test_a_failure_of_lock_itself_exits_125_and_runs_nothing(node, client, key, options, complaint):
+@pytest.mark.parametrize(("options", "message"), [(["--timeout", "0"], "not free"), (["--ttl", "soon"], "--ttl")])
+def test_a_failure_of_lock_itself_exits_125_and_runs_nothing(node, client, key, options, message):
     with client.lock(key):
         done = node.run("lock", key, *options, "--", "echo", "ran", code=125)
 
-    assert complaint in done.stderr
+    assert message in done.stderr
     assert done.stdout == ""
 
 
@@ -44,7 +44,7 @@ def test_the_command_is_stopped_when_the_lock_is_lost(node, client, key):
         with client.lock(key):
             holder.send_signal(signal.SIGCONT)
 
-            assert holder.wait(PATIENCE) == 125
+            assert holder.wait(TIMEOUT) == 125
         assert not is_alive(grandchild)
         assert "was lost" in holder.stderr.read()
 
@@ -82,7 +82,7 @@ def test_a_process_whose_main_thread_has_exited_is_ended_too(node, key):
 
         holder.terminate()
 
-        holder.wait(PATIENCE)
+        holder.wait(TIMEOUT)
         assert not is_alive(left)
 
 
@@ -90,7 +90,7 @@ def test_the_exit_code_is_passed_on_although_raftctl_was_started_with_sigchld_ig
     with node.spawn(
         "lock", key, "--", "sh", "-c", "exit 7", preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     ) as holder:
-        assert holder.wait(PATIENCE) == 7
+        assert holder.wait(TIMEOUT) == 7
 
 
 def test_kv_watch_prints_what_is_there_then_each_change(node, client, key):

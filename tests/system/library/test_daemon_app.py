@@ -42,11 +42,11 @@ def test_a_manager_needs_the_app_to_join_and_a_runner_does_not(cluster, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("source", "complaint"),
+    ("source", "message"),
     [("bank", "is not MODULE:NAME"), ("nowhere:app", "cannot load"), ("json:loads", "is not a statemachine.App")],
 )
-def test_a_bad_app_is_named_and_founds_nothing(cluster, source, complaint):
+def test_a_bad_app_is_named_and_founds_nothing(cluster, source, message):
     node = cluster.node()
 
-    assert complaint in node.run("bootstrap", "--listen", node.listen, "--app", source, code=2).stderr
+    assert message in node.run("bootstrap", "--listen", node.listen, "--app", source, code=2).stderr
     assert not (node.data_dir / "raft").exists()

@@ -7,10 +7,10 @@ import shutil
 import pytest
 
 import statemachine as sm
-from statemachine.replica.api.shared_secret import Pact
+from statemachine.replica.api.shared_secret import StaticCluster
 from statemachine.runtime.concurrency import running
 from tests.statemachine.kernel import bank
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.library.relay import relaying
 from tests.system.library.rigs import SECRET, at_once, new_peers, status_of
 from transports.address import Address
@@ -30,7 +30,7 @@ async def waiting(data_dir, peers, listen, secret=SECRET):
 
 
 async def await_complaint(data_dir, words):
-    async with asyncio.timeout(PATIENCE), sm.connect_async(data_dir) as client:
+    async with asyncio.timeout(TIMEOUT), sm.connect_async(data_dir) as client:
         while words not in (await client.status()).checks[0].detail:
             await asyncio.sleep(0.05)
 
@@ -65,7 +65,7 @@ async def test_a_relay_that_ends_tls_can_neither_pass_the_proof_nor_learn_the_se
     traffic = b"".join(seen)
     assert b"something between the two ends TLS" in traffic
     assert SECRET.encode() not in traffic
-    assert Pact.of([Address.parse(hidden)], SECRET).key not in traffic
+    assert StaticCluster.of([Address.parse(hidden)], SECRET).key not in traffic
 
 
 def test_a_peer_that_lacks_the_founders_app_does_not_join(tmp_path):
@@ -73,7 +73,7 @@ def test_a_peer_that_lacks_the_founders_app_does_not_join(tmp_path):
 
     async def story():
         founding = sm.AsyncReplica.start(tmp_path / "a", bank.app, peers=peers, secret=SECRET, listen=first)
-        async with running(founding.__aenter__()), asyncio.timeout(PATIENCE):
+        async with running(founding.__aenter__()), asyncio.timeout(TIMEOUT):
             await (await sm.AsyncReplica.start(tmp_path / "b", peers=peers, secret=SECRET, listen=second)).close()
 
     with pytest.raises(sm.Conflict, match="the managers run the app 'bank'"):
@@ -123,7 +123,7 @@ def test_daemons_started_one_by_one_wait_for_each_other_and_can_be_stopped_meanw
             assert second.stop()["changed"]
         asyncio.run(await_complaint(first.data_dir, f"{peers[1]}: nothing listens there"))
         assert first.json("status", code=1)["node"]["state"] == "joining"
-        assert "has started, and is waiting for 127." in starting.communicate(timeout=PATIENCE)[1]
+        assert "has started, and is waiting for 127." in starting.communicate(timeout=TIMEOUT)[1]
         assert starting.returncode == 0
 
     second.start(*options(second))

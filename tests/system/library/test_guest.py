@@ -9,14 +9,14 @@ import pytest
 
 import statemachine as sm
 from tests.statemachine.kernel.bank import app
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.library.rigs import LOOPBACK, Program, at_once, contenders, is_free, new_peers
 
 
 def test_importing_using_and_closing_leave_no_output_handler_thread_or_descriptor(shared, node, tmp_path):
     host = Program(shared, "guest", "leaves_no_trace", node.data_dir, tmp_path / "a", stderr=subprocess.PIPE)
 
-    assert host.communicate(timeout=PATIENCE) == ("", "")
+    assert host.communicate(timeout=TIMEOUT) == ("", "")
     assert host.returncode == 0
 
 
@@ -36,7 +36,7 @@ def test_many_threads_share_one_client(client, key):
 def test_a_forked_child_uses_its_parents_client_and_mirror_and_leaves_its_lock_alone(shared, node, key):
     host = Program(shared, "guest", "forks", node.data_dir, key)
 
-    assert host.communicate(timeout=PATIENCE)[0] == "from the child\nfrom the parent\n"
+    assert host.communicate(timeout=TIMEOUT)[0] == "from the child\nfrom the parent\n"
     assert host.returncode == 0
 
 
@@ -55,7 +55,7 @@ def test_the_mirror_of_a_child_forked_in_an_outage_shows_what_it_had_and_then_ca
 def test_a_forked_child_neither_uses_nor_harms_its_parents_replica_nor_keeps_its_port(cluster):
     host = Program(cluster, "guest", "forks_a_replica", cluster.root, *new_peers(1))
 
-    refusal, last = host.communicate(timeout=PATIENCE)[0].splitlines()
+    refusal, last = host.communicate(timeout=TIMEOUT)[0].splitlines()
 
     assert "does not survive a fork" in refusal
     assert last == "the port is free"

@@ -4,7 +4,7 @@ import asyncio
 import threading
 
 import statemachine as sm
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 
 FORMS = ["async generator", "coroutine", "function", "generator"]
 
@@ -69,7 +69,7 @@ def test_a_hook_that_blocks_stalls_no_write(replicas):
 
     node = replicas.bootstrap(app=app)
     replicas.callback(released.set)
-    assert blocked.wait(PATIENCE)
+    assert blocked.wait(TIMEOUT)
 
     node.kv.put("rate", "10")
 

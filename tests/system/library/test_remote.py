@@ -11,7 +11,7 @@ import pytest
 
 import statemachine as sm
 from statemachine.model.cluster import join
-from tests.system.harness import PATIENCE, RAFTCTL
+from tests.system.harness import RAFTCTL, TIMEOUT
 from tests.system.library.rigs import add_user
 
 ROLES = ["reader", "writer", "operator", "admin"]
@@ -28,7 +28,7 @@ def test_a_user_is_added_listed_used_and_removed_from_the_command_line(node, cli
     path = tmp_path / "user.json"
 
     def remotely(*args, **env):
-        return subprocess.run([RAFTCTL, *args], env=node.env | env, capture_output=True, text=True, timeout=PATIENCE)
+        return subprocess.run([RAFTCTL, *args], env=node.env | env, capture_output=True, text=True, timeout=TIMEOUT)
 
     client.kv.put(key, "10")
     node.run("user", "add", key, "--role", "reader", "--output", path)
@@ -88,7 +88,7 @@ def test_revocation_bites_at_once_on_an_open_link_and_an_open_watch(client, key,
 
         assert not is_allowed(lambda: user.kv.get(key))
         assert not is_allowed(lambda: user.kv.put(key, "mine"))
-        assert not is_allowed(lambda: upcoming.result(PATIENCE))
+        assert not is_allowed(lambda: upcoming.result(TIMEOUT))
 
 
 @pytest.mark.thorough
@@ -102,7 +102,7 @@ def test_a_client_and_its_watch_move_on_when_their_only_known_gateway_is_frozen_
 
     for fault in (gateway.pause, gateway.kill):
         gateway.resume()
-        with sm.connect(credentials=path, timeout=PATIENCE) as user:
+        with sm.connect(credentials=path, timeout=TIMEOUT) as user:
             user.kv.put("gateway", "well")
             changes = user.kv.watch()
             assert next(changes).value == b"well"

@@ -24,7 +24,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 # It dies as soon as it has sent a SIGKILL.
 HOLDER_THAT_DIES = """
 import asyncio, os, signal
-from raftctl.runner.linux.locked_command import Tethered
+from raftctl.runner.linux.locked_command import LockedCommand
 kill = os.kill
 def kill_and_die(pid, number):
     kill(pid, number)
@@ -32,7 +32,7 @@ def kill_and_die(pid, number):
         os._exit(9)
 os.kill = kill_and_die
 async def main():
-    child = Tethered(["sh", "-c", "trap '' TERM; sleep 60 & echo $!; sleep 60 & echo $!"], os.environ)
+    child = LockedCommand(["sh", "-c", "trap '' TERM; sleep 60 & echo $!; sleep 60 & echo $!"], os.environ)
     await child.wait()
     await child.end(0)
 asyncio.run(main())

@@ -42,7 +42,7 @@ class Certifier:
         store = Store(builtin.combined_with(apps))
         with path.open("rb") as file:
             pages = snapshot_file.read_pages(lambda offset, size: os.pread(file.fileno(), size, offset))
-            cover = backup.read_cover(pages)
+            cover = backup.read_header(pages)
             store.adopt(asyncio.run(snapshots.load(pages, store.loader())), cover.index)
         stored = store.view.get(cluster.authority, "")
         return cls(Authority(stored.certificate, stored.key))

@@ -10,7 +10,7 @@ import statemachine as sm
 from tests.statemachine.kernel import bank
 from tests.system.disks.rigs import Disk, Journal
 from tests.system.faults.checks import assert_agreement, get, no_election, put
-from tests.system.harness import PATIENCE, eventually, is_alive
+from tests.system.harness import TIMEOUT, eventually, is_alive
 from tests.system.library.rigs import Replicas, new_peers
 from tests.system.nodes.stories import assert_runs_a_task, records, submit, undisturbed_tasks
 from tests.system.runner.stories import started
@@ -56,7 +56,7 @@ def test_a_copy_of_a_stopped_runner_is_refused_and_no_item_runs_twice(cluster, g
         assert first.address in refusal(second)
 
         gate.open()
-        assert client.jobs.wait(name, PATIENCE).completed == 20
+        assert client.jobs.wait(name, TIMEOUT).completed == 20
     assert sorted(slot for slot, _, _ in gate.runs()) == list(range(20))
     assert "left a gateway" not in first.log()
 
@@ -120,7 +120,7 @@ def test_a_copy_that_replaces_a_frozen_node_starts_none_of_its_tasks_and_the_nod
 
         start(second)
         for name in (running, assigned):
-            client.jobs.wait(name, PATIENCE)
+            client.jobs.wait(name, TIMEOUT)
             assert [task.state for task in client.jobs.tasks(name)] == ["lost"]
         assert len(gate.runs()) == 1
         first.resume()
@@ -182,8 +182,8 @@ def test_a_directory_that_is_moved_to_another_path_and_address_is_the_same_node(
     start(node)
 
     gate.open()
-    with cluster.nodes[0].connect(timeout=PATIENCE) as client:
-        assert client.jobs.wait(name, PATIENCE).state == "succeeded"
+    with cluster.nodes[0].connect(timeout=TIMEOUT) as client:
+        assert client.jobs.wait(name, TIMEOUT).state == "succeeded"
     assert (node.id, len(gate.runs()), get(node, "key")) == (before, 1, b"value")
     node.restart()
     eventually(node.is_healthy)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.nodes.certifying import certificate_of
 from tests.system.nodes.stories import assert_runs_a_task, invite, records
 
@@ -151,7 +151,7 @@ def test_on_a_terminal_the_code_is_asked_for_and_not_shown(pair, manager):
         eventually(lambda: not termios.tcgetattr(stdin)[3] & termios.ECHO)
         terminal.write(f"{made.code}\n".encode())
 
-        said = join.communicate(timeout=PATIENCE)[1]
+        said = join.communicate(timeout=TIMEOUT)[1]
 
     assert "Join code" in said
     assert made.code not in said

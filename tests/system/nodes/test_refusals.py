@@ -7,7 +7,7 @@ import pytest
 
 import statemachine as sm
 from statemachine.kernel.errors import Removed
-from statemachine.model.cluster.gateways import Wish
+from statemachine.model.cluster.gateways import GatewayPreference
 from statemachine.model.jobs.tasks import Report, TaskState
 from statemachine.node.directory import DataDirectory
 from statemachine.protocol import handshake
@@ -96,7 +96,7 @@ def test_a_runner_may_not_report_on_another_nodes_task(manager, runner, gate):
         lie = requests.ReportTasks((Report(task.id, TaskState.FAILED, exit_code=1),))
 
         with pytest.raises(sm.Denied, match="only on its own tasks"):
-            say(manager, credential_of(runner), Hello(runner=runner.id, wish=Wish.STAY), lie)
+            say(manager, credential_of(runner), Hello(runner=runner.id, preference=GatewayPreference.STAY), lie)
 
 
 def test_a_runners_socket_reads_and_does_not_write(manager, runner):

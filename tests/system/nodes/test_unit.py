@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.harness import PATIENCE, RAFTCTL, eventually
+from tests.system.harness import RAFTCTL, TIMEOUT, eventually
 from tests.system.nodes.stories import invite, undisturbed_tasks
 
 UNIT = Path(__file__).parents[3] / "docs/examples/raftctl.service"
@@ -30,6 +30,6 @@ def test_one_line_serves_the_first_boot_and_a_restart_which_leaves_tasks_running
     daemon = start()
     with undisturbed_tasks(manager, gate, node):
         daemon.terminate()
-        assert daemon.wait(PATIENCE) == 0
+        assert daemon.wait(TIMEOUT) == 0
 
         assert start().pid == node.identify().pid

@@ -3,7 +3,7 @@
 import secrets
 
 import statemachine as sm
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 
 
 def submit(jobs, command, **fields):
@@ -19,7 +19,7 @@ def started(jobs, name, count=1):
 
 def ended(jobs, name):
     """The job's only task, once it has ended."""
-    jobs.wait(name, PATIENCE)
+    jobs.wait(name, TIMEOUT)
     [task] = jobs.tasks(name)
     return task
 

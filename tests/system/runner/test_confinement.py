@@ -14,7 +14,7 @@ from raftctl.runner.linux import cgroups
 from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
 from statemachine.model.jobs.spec import Limits
 from tests.system.faults.host import require_root_and
-from tests.system.harness import PATIENCE, Cluster, eventually, is_alive
+from tests.system.harness import TIMEOUT, Cluster, eventually, is_alive
 from tests.system.runner.stories import ended, started, stdout, submit
 
 ALL = {"cpu": 0.5, "memory": "64MiB", "processes": 20}
@@ -90,7 +90,7 @@ def test_a_task_that_states_no_limit_gets_no_cgroup(limited):
 def test_tasks_that_end_or_fail_to_start_leak_no_cgroup(limited):
     names = [submit(limited, command, resources=ALL, retries=2) for command in ("sleep 600 &", ["no-such-program"])]
 
-    assert [limited.wait(name, PATIENCE).state for name in names] == ["succeeded", "failed"]
+    assert [limited.wait(name, TIMEOUT).state for name in names] == ["succeeded", "failed"]
     tasks = [task for name in names for task in limited.tasks(name)]
     assert [group for task in tasks for group in groups_of(task.id) if group.exists()] == []
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from raftctl.runner.task_directory import TaskDirectory
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.runner import doomed, trials
 from tests.system.runner.stories import ended, started, stdout, submit
 
@@ -40,7 +40,7 @@ def test_a_daemon_killed_at_any_step_runs_the_payload_once_and_reports_its_exit_
     if step != "running but unreported":
         gate.open()
     name = submit(jobs, gate.command(SCRIPT))
-    assert daemon.wait(PATIENCE) == -signal.SIGKILL
+    assert daemon.wait(TIMEOUT) == -signal.SIGKILL
 
     runner.start()
     gate.open()
@@ -54,7 +54,7 @@ def test_a_daemon_killed_between_spawn_and_claim_runs_the_payload_once(jobs, run
     [spawner] = psutil.Process(daemon.pid).children()
     gate.open()
     name = submit(jobs, gate.command(SCRIPT))
-    assert daemon.wait(PATIENCE) == -signal.SIGKILL
+    assert daemon.wait(TIMEOUT) == -signal.SIGKILL
 
     runner.start()
     directory = TaskDirectory(runner.data_dir / "tasks" / jobs.tasks(name)[0].id)
@@ -85,7 +85,7 @@ def test_a_daemon_killed_during_collection_finishes_it_and_reruns_nothing(jobs, 
     gate.open()
     task = assert_true_result(jobs, name := submit(jobs, gate.command(SCRIPT)), gate)
     jobs.remove(name)
-    assert daemon.wait(PATIENCE) == -signal.SIGKILL
+    assert daemon.wait(TIMEOUT) == -signal.SIGKILL
 
     runner.start()
 

@@ -8,7 +8,7 @@ import pytest
 
 from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
 from tests.system.faults.disks import LoopDisk, MediumDisk, SmallDisk
-from tests.system.harness import PATIENCE, eventually, is_alive
+from tests.system.harness import TIMEOUT, eventually, is_alive
 from tests.system.runner.stories import ended, started, stdout, submit
 
 pytestmark = pytest.mark.thorough
@@ -146,7 +146,7 @@ def test_when_something_else_fills_the_disk_no_task_is_blamed_and_none_starts_un
 
     cramped.disk.free()
 
-    assert jobs.wait(waiting, PATIENCE).state == "succeeded"
+    assert jobs.wait(waiting, TIMEOUT).state == "succeeded"
     assert is_alive(logger.pid) and set(stdout(jobs, logger).split()) == {"line"}
     cramped.assert_unharmed()
 
@@ -158,7 +158,7 @@ def test_a_task_that_fails_because_another_has_filled_the_disk_is_run_again(cram
     cramped.run("head -c 300M /dev/zero > big; sleep 600")
     gate.open()
 
-    assert cramped.jobs.wait(victim, PATIENCE).state == "succeeded"
+    assert cramped.jobs.wait(victim, TIMEOUT).state == "succeeded"
     assert [task.state for task in cramped.jobs.tasks(victim)] == ["lost", "succeeded"]
 
 

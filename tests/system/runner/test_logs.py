@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.system.harness import PATIENCE
+from tests.system.harness import TIMEOUT
 from tests.system.runner.stories import ended, started, submit
 
 
@@ -31,7 +31,7 @@ def test_following_a_task_prints_as_it_comes_and_ends_with_it(node, jobs, gate):
         first = logs.stdout.readline()
         gate.open()
 
-        assert (first, logs.stdout.read(), logs.wait(PATIENCE)) == ("early\n", "late\n", 0)
+        assert (first, logs.stdout.read(), logs.wait(TIMEOUT)) == ("early\n", "late\n", 0)
 
 
 def test_following_a_job_prints_each_slots_lines_whole_and_once(node, jobs, gate):
@@ -46,11 +46,11 @@ def test_following_a_job_prints_each_slots_lines_whole_and_once(node, jobs, gate
 
         assert first == {"early 0\n", "early 1\n"}
         assert sorted(logs.stdout.read().splitlines()) == ["early 2", "late 0", "late 1", "late 2"]
-        assert logs.wait(PATIENCE) == 0
+        assert logs.wait(TIMEOUT) == 0
 
 
 def test_inspect_tells_a_tasks_story_and_links_its_attempts(node, jobs):
-    jobs.wait(name := submit(jobs, 'sleep 600 & [ "$RAFTCTL_ATTEMPT" = 2 ]', retries=1), PATIENCE)
+    jobs.wait(name := submit(jobs, 'sleep 600 & [ "$RAFTCTL_ATTEMPT" = 2 ]', retries=1), TIMEOUT)
     first, second = jobs.tasks(name)
 
     assert [step["message"] for step in node.json("task", "inspect", first.id[:8])["story"]] == [

@@ -11,7 +11,7 @@ from raftctl.runner.linux import cgroups
 from statemachine.model.jobs.spec import Limits
 from tests.system.faults.disks import MediumDisk
 from tests.system.faults.host import require_root_and
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.runner.stories import ended, started, stdout, submit
 
 pytestmark = pytest.mark.thorough
@@ -68,7 +68,7 @@ def test_a_lock_and_another_jobs_results_survive_a_job_that_fills_every_disk(clu
             for node in cluster.nodes
         ]
 
-        assert [jobs.wait(name, PATIENCE).state for name in (*fillers, squares)] == [*["failed"] * 3, "succeeded"]
+        assert [jobs.wait(name, TIMEOUT).state for name in (*fillers, squares)] == [*["failed"] * 3, "succeeded"]
 
         failed = [task for name in fillers for task in jobs.tasks(name) if task.state == "failed"]
         assert ["out of disk space" in task.reason for task in failed] == [True] * 12
@@ -87,7 +87,7 @@ def test_the_kernel_kills_tasks_and_no_daemon_when_they_take_all_the_memory(clus
             client.kv.put(f"ballast/{number}", secrets.token_bytes(2**20))
 
         name = submit(client.jobs, hog(160, seconds=3), completions=18)
-        client.jobs.wait(name, PATIENCE)
+        client.jobs.wait(name, TIMEOUT)
 
         tasks = client.jobs.tasks(name)
     killed = [task for task in tasks if task.state != "succeeded"]

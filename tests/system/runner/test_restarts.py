@@ -10,7 +10,7 @@ import pytest
 
 from raftctl.runner.task_directory import TaskDirectory
 from tests.system.faults.host import require_root_and
-from tests.system.harness import PATIENCE, eventually, is_alive
+from tests.system.harness import TIMEOUT, eventually, is_alive
 from tests.system.runner.stories import ended, started, stdout, submit
 
 pytestmark = pytest.mark.thorough
@@ -22,7 +22,7 @@ def test_strangers_with_a_tasks_old_pids_and_socket_are_not_signalled_and_the_ta
     namespace = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
     command = [*namespace, sys.executable, "-m", "tests.system.runner.recycling", tmp_path, str(reboots)]
 
-    done = subprocess.run(command, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE, timeout=PATIENCE, check=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE, timeout=TIMEOUT, check=True)
 
     assert json.loads(done.stdout) == {"state": "lost", "untouched": [True, True], "dialled": False}
 
@@ -57,7 +57,7 @@ def test_unfinished_siblings_of_a_finished_task_carry_on(jobs, runner, gate, tmp
     eventually(lambda: jobs.tasks(name)[0].state == "succeeded")
     assert is_alive(second.pid)
     (tmp_path / "later").touch()
-    assert (jobs.wait(name, PATIENCE).completed, len(gate.runs())) == (2, 2)
+    assert (jobs.wait(name, TIMEOUT).completed, len(gate.runs())) == (2, 2)
 
 
 def test_with_no_manager_tasks_go_on_and_results_wait_even_across_a_restart(jobs, manager, runner, gate):
@@ -88,7 +88,7 @@ def replaced(cluster, tmp_path):
         tasks = started(client.jobs, name := submit(client.jobs, script, completions=2), 2)
         runner.kill()
         manager.run("node", "uncordon", manager.name)
-        assert client.jobs.wait(name, PATIENCE).completed == 2
+        assert client.jobs.wait(name, TIMEOUT).completed == 2
         yield client.jobs, name, runner, tasks
 
 
@@ -137,9 +137,9 @@ def test_a_damaged_ledger_is_named_and_deleting_it_reruns_nothing(jobs, runner, 
     ledger = runner.data_dir / "tasks.db"
     ledger.write_bytes(ledger.read_bytes()[:4096].ljust(ledger.stat().st_size, b"\xff"))
 
-    complaint = runner.run("start", code=1).stderr
-    assert f"cannot use {ledger}" in complaint
-    assert "delete tasks.db*" in complaint
+    last_error = runner.run("start", code=1).stderr
+    assert f"cannot use {ledger}" in last_error
+    assert "delete tasks.db*" in last_error
     for path in runner.data_dir.glob("tasks.db*"):
         path.unlink()
     runner.start()

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.system.faults.slow_disk import SlowDisk
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.runner.stories import started, submit
 
 
@@ -20,7 +20,7 @@ def test_a_runner_with_a_slow_disk_keeps_its_session_while_tasks_start_end_and_a
         began = time.monotonic()
 
         name = submit(client.jobs, ["true"], completions=8)
-        assert client.jobs.wait(name, PATIENCE).state == "succeeded"
+        assert client.jobs.wait(name, TIMEOUT).state == "succeeded"
         assert time.monotonic() - began > 2, "a task was started before its record had been synced"
         client.jobs.remove(name)
         cluster.add()  # The runner writes the new manager's address to node.json.

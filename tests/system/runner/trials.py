@@ -4,7 +4,7 @@ import random
 import subprocess
 import time
 
-from tests.system.harness import PATIENCE, eventually
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.runner.stories import submit
 
 _FRUITLESS_KILLS = 5
@@ -41,8 +41,8 @@ def random_kills(cluster, slots, seed):
         progress.append(count)
 
     eventually(nodes[0].status)
-    with nodes[0].connect(timeout=PATIENCE) as client:
-        job, tasks = client.jobs.wait(name, PATIENCE), client.jobs.tasks(name)
+    with nodes[0].connect(timeout=TIMEOUT) as client:
+        job, tasks = client.jobs.wait(name, TIMEOUT), client.jobs.tasks(name)
     assert sorted(map(int, runs.read_text().split())) == list(range(slots)), f"seed {seed}"
     assert (job.state, job.completed, len(tasks)) == ("succeeded", slots, slots), f"seed {seed}"
     return {"slots": slots, "kills": len(progress), "seconds": round(time.monotonic() - began)}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.system.harness import PATIENCE, eventually, is_alive
+from tests.system.harness import TIMEOUT, eventually, is_alive
 from tests.system.services.rigs import Traffic, apply, free_port, get, host_of, running, web
 
 pytestmark = pytest.mark.thorough
@@ -98,7 +98,7 @@ def test_a_drain_that_cannot_move_a_task_says_why_and_leaves_the_daemon_running(
     apply(node, web(), "--wait")
     before = running(node)
 
-    refusal = node.run("stop", "--drain", "--deadline", "0", code=1, timeout=PATIENCE).stderr
+    refusal = node.run("stop", "--drain", "--deadline", "0", code=1, timeout=TIMEOUT).stderr
 
     assert "web: waiting for a healthy replacement: no node can take a task: 1 node is cordoned" in refusal
     assert (running(node), eventually(node.status).node.state) == (before, "draining")

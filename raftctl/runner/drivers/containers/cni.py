@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from raftctl.runner.drivers.containers.paths import Grounds, drop_namespace
-from raftctl.runner.drivers.programs import Failed, Programs
+from raftctl.runner.drivers.containers.paths import ContainerPaths, drop_namespace
+from raftctl.runner.drivers.programs import ProgramFailed, Programs
 
 PLUGINS = "bridge", "host-local"
 _VERSION = "0.3.1"
@@ -28,8 +28,8 @@ class _Refusal(msgspec.Struct):
 
 
 class Cni:
-    def __init__(self, programs: Programs, grounds: Grounds) -> None:
-        self._programs, self._grounds = programs, grounds
+    def __init__(self, programs: Programs, paths: ContainerPaths) -> None:
+        self._programs, self._paths = programs, paths
         self.folder = programs.plugins(*PLUGINS)
 
     def config(self, subnet: ipaddress.IPv4Network, mtu: int) -> str:
@@ -38,21 +38,21 @@ class Cni:
             "type": "host-local",
             "ranges": [[{"subnet": str(subnet), "gateway": str(subnet[1])}]],
             "routes": [{"dst": "0.0.0.0/0", "gw": str(subnet[1])}],
-            "dataDir": str(self._grounds.kept),
+            "dataDir": str(self._paths.kept),
         }
-        bridge = {"type": "bridge", "bridge": self._grounds.bridge, "mtu": mtu, "hairpinMode": True, "ipam": allocator}
+        bridge = {"type": "bridge", "bridge": self._paths.bridge, "mtu": mtu, "hairpinMode": True, "ipam": allocator}
         return msgspec.json.encode({"cniVersion": _VERSION, "name": "addresses", **bridge}).decode()
 
     async def add(self, task: str, config: str) -> tuple[Path, str]:
         """Its namespace, and its address."""
-        (namespace := self._grounds.namespaces / task).touch()
+        (namespace := self._paths.namespaces / task).touch()
         await self._programs.run("unshare", f"--net={namespace}", "ip", "link", "set", "lo", "up")
         result = msgspec.json.decode(await self._call("ADD", task, config, str(namespace)), type=_Result)
         return namespace, result.ips[0].address.partition("/")[0]
 
     async def delete(self, task: str, config: str) -> None:
         """A namespace that a reboot has taken, or that this daemon can't see, takes its device along."""
-        namespace = self._grounds.namespaces / task
+        namespace = self._paths.namespaces / task
         await self._call("DEL", task, config, str(namespace) if namespace.is_mount() else "")
         drop_namespace(namespace)
 
@@ -67,8 +67,8 @@ class Cni:
         env = {f"CNI_{name}": value for name, value in given.items()}
         try:
             return await self._programs.run(f"{self.folder}/bridge", feed=config.encode(), env=env)
-        except Failed as error:
+        except ProgramFailed as error:
             with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
                 refusal = msgspec.json.decode(error.stdout, type=_Refusal)
-                raise Failed(": ".join(filter(None, ("CNI says", refusal.msg, refusal.details)))[:400]) from None
+                raise ProgramFailed(": ".join(filter(None, ("CNI says", refusal.msg, refusal.details)))[:400]) from None
             raise

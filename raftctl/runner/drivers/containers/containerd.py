@@ -8,27 +8,27 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
-from raftctl.runner.drivers.containers.paths import Grounds
-from raftctl.runner.drivers.programs import Failed, Programs
+from raftctl.runner.drivers.containers.paths import ContainerPaths
+from raftctl.runner.drivers.programs import ProgramFailed, Programs
 from raftctl.runner.errors import back_offs, cause_of
-from raftctl.runner.task_directory import Mount
+from raftctl.runner.task_directory import LaunchMount
 from statemachine.runtime.concurrency import race
 
-_PROBE_INTERVAL, _START_POLL, _START_PATIENCE, _STOP_PATIENCE = 5.0, 0.05, 20.0, 5.0
+_PROBE_INTERVAL, _START_POLL, _START_TIMEOUT, _STOP_TIMEOUT = 5.0, 0.05, 20.0, 5.0
 _UNUSED_PLUGINS = "io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"
 """The first serves Kubernetes, and the second would write to /opt."""
-_PULL_PATIENCE = 3600.0
+_PULL_TIMEOUT = 3600.0
 _PULL_FLAGS = "--local", "--skip-metadata"
 """With these, `ctr` 2 pulls as 1.6 does. Otherwise containerd pulls for it, without its proxy variables and with other
 words for errors, and also keeps the manifests of platforms that it has not unpacked."""
 
 
 class Containerd:
-    def __init__(self, programs: Programs, grounds: Grounds, given: str | None) -> None:
-        self._programs, self._grounds, self._is_own = programs, grounds, not given
-        self.socket = given or str(grounds.volatile / "containerd.sock")
+    def __init__(self, programs: Programs, paths: ContainerPaths, given: str | None) -> None:
+        self._programs, self._paths, self._is_own = programs, paths, not given
+        self.socket = given or str(paths.volatile / "containerd.sock")
         self.snapshotter = "overlayfs"
-        self._log = grounds.kept / "containerd.log"
+        self._log = paths.kept / "containerd.log"
 
     async def run(self, tell: Callable[[str | None], None]) -> None:
         """`tell` hears why it can't be used, or None when it can."""
@@ -37,9 +37,9 @@ class Containerd:
             began = loop.time()
             try:
                 await (self._run_own(tell) if self._is_own else self._watch(tell, 0))
-            except (Failed, OSError) as error:
+            except (ProgramFailed, OSError) as error:
                 tell(cause_of(error))
-            pauses = back_offs() if loop.time() - began > _PROBE_INTERVAL + _START_PATIENCE else pauses
+            pauses = back_offs() if loop.time() - began > _PROBE_INTERVAL + _START_TIMEOUT else pauses
             await asyncio.sleep(min(next(pauses), 2 * _PROBE_INTERVAL))
 
     async def ctr(
@@ -50,31 +50,31 @@ class Containerd:
         timeout: float = 60,
         quiet: bool = False,
     ) -> bytes:
-        place = "--address", self.socket, "--namespace", self._grounds.namespace, "--connect-timeout", "2s"
+        place = "--address", self.socket, "--namespace", self._paths.namespace, "--connect-timeout", "2s"
         env = {"CONTAINERD_SNAPSHOTTER": self.snapshotter, **(env or {})}
         return await self._programs.run("ctr", *place, *arguments, feed=feed, env=env, timeout=timeout, quiet=quiet)
 
     async def pull(self, name: str, options: list[str], feed: bytes | int, env: Mapping[str, str]) -> None:
         offered = (await self.ctr("images", "pull", "--help")).decode(errors="replace").split()
         known = [flag for flag in _PULL_FLAGS if flag in offered]
-        await self.ctr("images", "pull", *known, *options, name, feed=feed, env=env, timeout=_PULL_PATIENCE, quiet=True)
+        await self.ctr("images", "pull", *known, *options, name, feed=feed, env=env, timeout=_PULL_TIMEOUT, quiet=True)
 
-    async def prepare_snapshot(self, key: str, parent: str) -> list[Mount]:
+    async def prepare_snapshot(self, key: str, parent: str) -> list[LaunchMount]:
         """`ctr` marks it as a root, so containerd's collector leaves it, and the layers beneath it."""
         answer = await self.ctr("snapshots", "prepare", "--mounts", key, parent)
-        return msgspec.json.decode(answer, type=list[Mount])
+        return msgspec.json.decode(answer, type=list[LaunchMount])
 
     async def remove_snapshot(self, key: str) -> None:
         try:
             await self.ctr("snapshots", "rm", key)
-        except Failed as error:
+        except ProgramFailed as error:
             if not str(error).endswith("not found"):
                 raise
 
     async def _run_own(self, tell: Callable[[str | None], None]) -> None:
         """It ends with the daemon, however that ends. No container needs it in order to go on."""
-        self._grounds.make()
-        config = self._grounds.kept / "containerd.toml"
+        self._paths.make()
+        config = self._paths.kept / "containerd.toml"
         config.write_text(self._config())
         with self._log.open("wb") as log:
             process = await asyncio.create_subprocess_exec(
@@ -87,26 +87,26 @@ class Containerd:
             )
 
         async def await_end() -> None:
-            raise Failed(f"containerd ended with exit code {await process.wait()}. See {self._log}")
+            raise ProgramFailed(f"containerd ended with exit code {await process.wait()}. See {self._log}")
 
         try:
-            await race(await_end(), self._watch(tell, _START_PATIENCE))
+            await race(await_end(), self._watch(tell, _START_TIMEOUT))
         finally:
             await _end(process)
 
-    async def _watch(self, tell: Callable[[str | None], None], patience: float) -> None:
+    async def _watch(self, tell: Callable[[str | None], None], timeout: float) -> None:
         """Raises once it does not answer."""
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + patience
+        deadline = loop.time() + timeout
         while True:
             try:
                 _, writer = await asyncio.open_unix_connection(self.socket)  # `ctr` would keep trying, and say less.
                 writer.close()
                 plugins = (await self.ctr("plugins", "ls", timeout=30)).decode(errors="replace")
-            except (Failed, OSError) as error:
+            except (ProgramFailed, OSError) as error:
                 if loop.time() >= deadline:
                     cause = "nothing listens there" if isinstance(error, ConnectionRefusedError) else cause_of(error)
-                    raise Failed(f"containerd does not answer at {self.socket}: {cause}") from None
+                    raise ProgramFailed(f"containerd does not answer at {self.socket}: {cause}") from None
                 await asyncio.sleep(_START_POLL)
                 continue
             working = {row[1] for row in map(str.split, plugins.splitlines()) if row[-1:] == ["ok"]}
@@ -115,11 +115,11 @@ class Containerd:
             await asyncio.sleep(_PROBE_INTERVAL)
 
     def _config(self) -> str:
-        grounds = self._grounds
+        paths = self._paths
         settings = {
             "version": 2,
-            "root": str(grounds.kept / "containerd"),
-            "state": str(grounds.volatile / "containerd"),
+            "root": str(paths.kept / "containerd"),
+            "state": str(paths.volatile / "containerd"),
             "disabled_plugins": _UNUSED_PLUGINS,
         }
         return as_toml(settings) + "[grpc]\n" + as_toml({"address": self.socket})
@@ -134,7 +134,7 @@ async def _end(process: asyncio.subprocess.Process) -> None:
     try:
         with contextlib.suppress(ProcessLookupError, TimeoutError):
             process.terminate()
-            async with asyncio.timeout(_STOP_PATIENCE):
+            async with asyncio.timeout(_STOP_TIMEOUT):
                 await process.wait()
     finally:  # Before Python 3.11.3, a timeout in a task that is being cancelled raises `CancelledError`.
         with contextlib.suppress(ProcessLookupError):

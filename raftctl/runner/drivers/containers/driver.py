@@ -9,14 +9,14 @@ from loguru import logger
 from msgspec.structs import replace
 
 from raftctl.runner.drivers.containers import runtime_spec
-from raftctl.runner.drivers.containers.gc import Janitor, Receipt, snapshot_key
-from raftctl.runner.drivers.containers.images import Image, Images
+from raftctl.runner.drivers.containers.gc import CleanupRecord, ContainerGc, snapshot_key
+from raftctl.runner.drivers.containers.images import Image, ImageStore
 from raftctl.runner.drivers.containers.runtime import Runtime
 from raftctl.runner.drivers.process import Driver, Order, read_job
-from raftctl.runner.drivers.programs import Failed
-from raftctl.runner.linux.cgroups import Cgroups, Nest
+from raftctl.runner.drivers.programs import ProgramFailed
+from raftctl.runner.linux.cgroups import Cgroups, ContainerCgroup
 from raftctl.runner.supervisor import protocol
-from raftctl.runner.task_directory import Container, Launch, Mount, TaskDirectory
+from raftctl.runner.task_directory import Launch, LaunchContainer, LaunchMount, TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Invalid
 from statemachine.model.jobs import records as jobs, spec as specs
@@ -38,29 +38,33 @@ class _Logged(msgspec.Struct):
 class ContainerDriver(Driver):
     def __init__(self, caller: Caller, runtime: Runtime, cgroups: Cgroups) -> None:
         self._caller, self._runtime, self._cgroups = caller, runtime, cgroups
-        self._images = Images(runtime.containerd, runtime.hosts)
+        self._images = ImageStore(runtime.containerd, runtime.hosts)
         self._live: dict[str, TaskDirectory] = {}
         self._forwards: dict[str, dict[int, Address]] = {}
         self._turns = asyncio.Semaphore(_STARTS_AT_ONCE)
-        self.janitor = Janitor(runtime.grounds, runtime.containerd, runtime.cni, self._live)
+        self.container_gc = ContainerGc(runtime.paths, runtime.containerd, runtime.cni, self._live)
 
     async def run(self) -> None:
-        if self._runtime.ability.state == "lacking":
+        if self._runtime.driver_status.state == "lacking":
             await super().run()
-        await race(self._runtime.run(self._all_forwards), self.janitor.run(self._runtime.overlay.write_rules))
+        await race(self._runtime.run(self._all_forwards), self.container_gc.run(self._runtime.overlay.write_rules))
 
     def check(self) -> HealthCheck:
-        ability = self._runtime.ability
-        if ability.why:
-            return HealthCheck("containers", ability.state == "lacking", f"cannot be run, because {ability.why}")
+        driver_status = self._runtime.driver_status
+        if driver_status.why:
+            return HealthCheck(
+                "containers", driver_status.state == "lacking", f"cannot be run, because {driver_status.why}"
+            )
         if not self._runtime.is_in_use:
             return HealthCheck("containers", True, "can be run. The runtime starts when a job first names an image")
         running = sum(map(_is_running, self._live.values()))
-        where = f"in {self._runtime.overlay.subnet}" if ability.state == "ready" else "and the runtime is starting"
+        where = (
+            f"in {self._runtime.overlay.subnet}" if driver_status.state == "ready" else "and the runtime is starting"
+        )
         return HealthCheck("containers", True, f"{running} running, {where}")
 
     def adopt(self, directory: TaskDirectory) -> None:
-        if self.janitor.has_receipt(directory.path.name):
+        if self.container_gc.has_cleanup_record(directory.path.name):
             self._live[directory.path.name] = directory
             self._forwards[directory.path.name] = _forwards_of(directory)
 
@@ -72,14 +76,14 @@ class ContainerDriver(Driver):
         wanted = order.task, job.id, spec.container.image
         command = _command(order, launch, image := await self._images.get(*wanted))
         assert runtime.overlay.subnet is not None
-        nest = self._cgroups.plan_nest(task, spec.limits, protocol.PAYLOAD)
-        receipt = Receipt(runtime.cni.config(runtime.overlay.subnet, runtime.overlay.mtu), nest.groups)
+        nest = self._cgroups.plan_container_cgroup(task, spec.limits, protocol.PAYLOAD)
+        receipt = CleanupRecord(runtime.cni.config(runtime.overlay.subnet, runtime.overlay.mtu), nest.groups)
         async with self._turns:
             self._live[task] = order.directory
-            await self.janitor.open_account(task, receipt)
+            await self.container_gc.create_cleanup_record(task, receipt)
             try:
                 rootfs = await runtime.containerd.prepare_snapshot(snapshot_key(task), image.snapshot)
-            except Failed:  # Its tag may have moved on since, and its layers have been collected.
+            except ProgramFailed:  # Its tag may have moved on since, and its layers have been collected.
                 self._images.forget(*wanted)
                 await runtime.require()
                 command = _command(order, launch, image := await self._images.get(*wanted))
@@ -103,14 +107,14 @@ class ContainerDriver(Driver):
             self._forwards[task] = forwards
             try:
                 await self._runtime.overlay.write_rules()
-            except Failed as error:  # The overlay tries again, and says so if that fails too.
+            except ProgramFailed as error:  # The overlay tries again, and says so if that fails too.
                 logger.warning("cannot forward a container's ports", task=task, cause=str(error))
 
     def conclude(self, directory: TaskDirectory, ending: Report) -> Report:
         if self._live.pop(ending.task, None) is None:
             return ending
         self._forwards.pop(ending.task, None)
-        self.janitor.wake.fire()
+        self.container_gc.wake.fire()
         if (launch := directory.launch()) is None or launch.container is None:
             return ending
         ending = replace(ending, notes=(*launch.container.notes, *ending.notes), ip=launch.container.ip)
@@ -120,14 +124,14 @@ class ContainerDriver(Driver):
         return ending
 
     def _container(
-        self, order: Order, image: Image, rootfs: list[Mount], namespace: str, ip: str, nest: Nest
-    ) -> Container:
+        self, order: Order, image: Image, rootfs: list[LaunchMount], namespace: str, ip: str, nest: ContainerCgroup
+    ) -> LaunchContainer:
         spec, directory, hostname = order.spec, order.directory, order.task.id[:12]
         binds = runtime_spec.write_name_files(directory.path, hostname, ip) | {runtime_spec.WORK: directory.work}
         places = _places(spec)
         binds |= {places[lease.disk]: path for lease, path in order.disks}
         cwd = (None if spec.files or spec.outputs else image.defaults.working_dir) or runtime_spec.WORK
-        return Container(
+        return LaunchContainer(
             runc=self._runtime.programs.find("runc") or "runc",
             config=runtime_spec.build(hostname, cwd, binds, nest),
             rootfs=rootfs,

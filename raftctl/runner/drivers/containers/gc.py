@@ -7,8 +7,8 @@ from loguru import logger
 
 from raftctl.runner.drivers.containers.cni import Cni
 from raftctl.runner.drivers.containers.containerd import Containerd
-from raftctl.runner.drivers.containers.paths import Grounds
-from raftctl.runner.drivers.programs import Failed
+from raftctl.runner.drivers.containers.paths import ContainerPaths
+from raftctl.runner.drivers.programs import ProgramFailed
 from raftctl.runner.errors import back_offs, cause_of
 from raftctl.runner.linux import cgroups
 from statemachine.kernel.errors import StorageError
@@ -18,7 +18,7 @@ from statemachine.runtime.concurrency import Signal, off_loop
 _AT_ONCE = 4
 
 
-class Receipt(Document, frozen=True):
+class CleanupRecord(Document, frozen=True):
     network: str
     cgroups: list[str]
 
@@ -27,15 +27,15 @@ def snapshot_key(task: str) -> str:
     return f"task-{task}"
 
 
-class Janitor:
-    def __init__(self, grounds: Grounds, containerd: Containerd, cni: Cni, live: Container[str]) -> None:
-        self._folder, self._containerd, self._cni, self._live = grounds.kept / "receipts", containerd, cni, live
+class ContainerGc:
+    def __init__(self, paths: ContainerPaths, containerd: Containerd, cni: Cni, live: Container[str]) -> None:
+        self._folder, self._containerd, self._cni, self._live = paths.kept / "receipts", containerd, cni, live
         self.wake = Signal()
 
-    def has_receipt(self, task: str) -> bool:
+    def has_cleanup_record(self, task: str) -> bool:
         return (self._folder / task).exists()
 
-    async def open_account(self, task: str, receipt: Receipt) -> None:
+    async def create_cleanup_record(self, task: str, receipt: CleanupRecord) -> None:
         await self._settle(task)
         self._folder.mkdir(exist_ok=True)
         await off_loop(write_document, self._folder / task, receipt)
@@ -49,7 +49,7 @@ class Janitor:
                 await first()
                 await self._settle_all(due)
                 pauses = back_offs()
-            except (Failed, OSError, StorageError) as error:
+            except (ProgramFailed, OSError, StorageError) as error:
                 logger.warning("cannot clear a container away yet", cause=cause_of(error))
                 await asyncio.sleep(next(pauses))
 
@@ -70,7 +70,7 @@ class Janitor:
             raise failures[0]
 
     async def _settle(self, task: str) -> None:
-        if receipt := read_document(self._folder / task, Receipt):
+        if receipt := read_document(self._folder / task, CleanupRecord):
             cgroups.remove(receipt.cgroups)
             await self._cni.delete(task, receipt.network)
             await self._containerd.remove_snapshot(snapshot_key(task))

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from loguru import logger
 
 from raftctl.runner.drivers.containers.containerd import as_toml
-from raftctl.runner.drivers.containers.paths import Grounds
+from raftctl.runner.drivers.containers.paths import ContainerPaths
 from raftctl.runner.errors import cause_of
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Conflict
 from statemachine.model.containers import registries
 from statemachine.model.containers.image_names import CLUSTER_HOST, Reference
@@ -36,22 +36,27 @@ class Route(NamedTuple):
 
 
 class Hosts:
-    def __init__(self, caller: Caller, grounds: Grounds) -> None:
-        self._caller, self._grounds = caller, grounds
+    def __init__(self, caller: Caller, paths: ContainerPaths) -> None:
+        self._caller, self._paths = caller, paths
         self._address: str | None = None
-        self._trouble: str | None = None
+        self._error: str | None = None
 
     async def run(self) -> None:
         async for serving in self._caller.follow(tasks.serving, registries.JOB):
-            offered = (address for task in serving.values() if task.vitals for _, address in task.vitals.addresses)
+            offered = (
+                address
+                for task in serving.values()
+                if task.health_status
+                for _, address in task.health_status.addresses
+            )
             if self._address != (address := next(map(str, offered), None)):
                 logger.info(f"{CLUSTER_HOST} has moved" if address else f"{CLUSTER_HOST} is down", address=address)
                 self._address = address
 
     def check(self) -> HealthCheck:
         """A registry that is down is no fault of this node's."""
-        if self._trouble:
-            return HealthCheck("registry", False, self._trouble)
+        if self._error:
+            return HealthCheck("registry", False, self._error)
         return HealthCheck(
             "registry", True, f"{CLUSTER_HOST} is {f'at {self._address}' if self._address else 'not running'}"
         )
@@ -60,12 +65,12 @@ class Hosts:
     async def route(self, task: str, image: Reference) -> AsyncIterator[Route]:
         with contextlib.ExitStack() as stack:
             if image.host == CLUSTER_HOST:
-                found = await insist(partial(self._caller.request, OpenRegistry((image.repository,))))
+                found = await retry(partial(self._caller.request, OpenRegistry((image.repository,))))
                 yield Route(
                     self._map(stack, image.host, f"https://{found.address}", found.authority, found.token), b"", {}
                 )
                 return
-            login = await insist(partial(self._caller.request, FetchLogin(task))) or registries.Login()
+            login = await retry(partial(self._caller.request, FetchLogin(task))) or registries.Login()
             host = "registry-1.docker.io" if image.host == "docker.io" else image.host
             url = f"{'http' if login.plain_http else 'https'}://{host}"
             options = self._map(stack, image.host, url, login.authority.encode(), None)
@@ -82,15 +87,15 @@ class Hosts:
     def _map(self, stack: contextlib.ExitStack, host: str, url: str, authority: bytes, token: str | None) -> list[str]:
         """With `server`, containerd never falls back on looking the name up."""
         try:
-            top = stack.enter_context(tempfile.TemporaryDirectory(prefix="hosts-", dir=self._grounds.volatile))
+            top = stack.enter_context(tempfile.TemporaryDirectory(prefix="hosts-", dir=self._paths.volatile))
             (folder := Path(top, host)).mkdir()
             (folder / "ca.crt").write_bytes(authority)
             trust = as_toml({"ca": "ca.crt"}) if authority else ""
             header = "[header]\n" + as_toml({"Authorization": f"Bearer {token}"}) if token else ""
             (folder / "hosts.toml").write_text(f"server = {json.dumps(url)}\n{trust}{header}[host]\n")
         except OSError as error:
-            self._trouble = f"cannot map {host}: {cause_of(error)}"
+            self._error = f"cannot map {host}: {cause_of(error)}"
             logger.warning("cannot map a registry's name", host=host, cause=cause_of(error))
-            raise Conflict(self._trouble) from None
-        self._trouble = None
+            raise Conflict(self._error) from None
+        self._error = None
         return ["--hosts-dir", top]

@@ -12,7 +12,7 @@ import msgspec
 
 from raftctl.runner.drivers.containers.containerd import Containerd
 from raftctl.runner.drivers.containers.hosts import Hosts
-from raftctl.runner.drivers.programs import Failed
+from raftctl.runner.drivers.programs import ProgramFailed
 from statemachine.client.oci import types as oci
 from statemachine.kernel.errors import Conflict, Denied, Rejected
 from statemachine.model.containers.image_names import Reference
@@ -34,7 +34,7 @@ class Image(NamedTuple):
     note: str | None = None
 
 
-class Images:
+class ImageStore:
     def __init__(self, containerd: Containerd, hosts: Hosts) -> None:
         self._containerd, self._hosts = containerd, hosts
         self._answers: dict[Hashable, tuple[Image | str, float]] = {}
@@ -91,9 +91,9 @@ class Images:
         manifest = await self._document(digest, oci.Manifest)
         for inner in manifest.manifests:
             if inner.platform in (None, oci.Platform(_ARCHITECTURE, "linux")):
-                with contextlib.suppress(Failed):  # Of several variants, only the best was pulled.
+                with contextlib.suppress(ProgramFailed):  # Of several variants, only the best was pulled.
                     return await self._read(inner.digest)
-        config = await self._document(manifest.config.digest, oci.Config) if manifest.config else None
+        config = await self._document(manifest.config.digest, oci.ImageConfig) if manifest.config else None
         if config is None or config.architecture not in ("", _ARCHITECTURE) or not config.rootfs.diff_ids:
             return None
         chain, *upper = config.rootfs.diff_ids
@@ -114,4 +114,4 @@ def _key(task: Task, job_id: str, name: str) -> Hashable:
 
 def _is_outage(error: Rejected) -> bool:
     """As against a registry that has answered, and refuses."""
-    return not isinstance(error, Failed) or "failed to do request" in str(error) or ": 50" in str(error)
+    return not isinstance(error, ProgramFailed) or "failed to do request" in str(error) or ": 50" in str(error)

@@ -16,11 +16,11 @@ from typing import TypeVar
 import msgspec
 import psutil
 
-from raftctl.runner.drivers.containers.paths import Grounds
-from raftctl.runner.drivers.programs import Failed, Programs
+from raftctl.runner.drivers.containers.paths import ContainerPaths
+from raftctl.runner.drivers.programs import ProgramFailed, Programs
 from raftctl.runner.errors import back_offs, cause_of
 from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.connection import insist
+from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Rejected
 from statemachine.model.containers import subnets
 from statemachine.model.containers.subnets import Subnet
@@ -56,8 +56,8 @@ class _Device(msgspec.Struct):
 
 
 class Overlay:
-    def __init__(self, caller: Caller, programs: Programs, grounds: Grounds, host: str, local_host: str) -> None:
-        self._caller, self._programs, self._grounds = caller, programs, grounds
+    def __init__(self, caller: Caller, programs: Programs, paths: ContainerPaths, host: str, local_host: str) -> None:
+        self._caller, self._programs, self._paths = caller, programs, paths
         self._host, self._local_host = host, local_host
         self._plan = subnets.USUAL
         self._subnets: dict[str, Subnet] | None = None
@@ -126,20 +126,20 @@ class Overlay:
         return (self._plan, self._subnets) != seen
 
     async def _set_up(self) -> None:
-        grounds, assigned = self._grounds, self._subnets or {}
+        paths, assigned = self._paths, self._subnets or {}
         routes = await self._list(_Route, "ip", "-4", "-j", "route")
         self._require_clear(routes)
         host = await _resolve(self._host)
-        if (own := assigned.get(grounds.node_id)) is None or own.host != host:
-            own = await insist(partial(self._caller.request, AssignSubnet(host)))
+        if (own := assigned.get(paths.node_id)) is None or own.host != host:
+            own = await retry(partial(self._caller.request, AssignSubnet(host)))
         subnet, local = ipaddress.IPv4Network(own.cidr), await _resolve(self._local_host)
         self.mtu, self.forwards_ports = _mtu_at(local) - _VXLAN_OVERHEAD, not is_loopback(host) and ":" not in host
-        grounds.make()
+        paths.make()
         await self._set_up_bridge(subnet)
         here = {host, *_own_addresses()}
         peers = [each for each in assigned.values() if each.host not in here and not is_loopback(each.host)]
         reachable = [peer for peer in peers if (":" in peer.host) == (":" in host)]
-        if reachable or grounds.tunnel in psutil.net_if_stats():
+        if reachable or paths.tunnel in psutil.net_if_stats():
             await self._set_up_tunnel(subnet, host, local, reachable)
         self.subnet = subnet
         await self.write_rules()
@@ -148,16 +148,16 @@ class Overlay:
         """A route that is wider than the range, such as 10.0.0.0/8, would lose some of its hosts too."""
         whole = ipaddress.IPv4Network(self._plan.range)
         for route in routes:
-            if route.dst == "default" or route.dev.startswith(self._grounds.device_prefix):
+            if route.dst == "default" or route.dev.startswith(self._paths.device_prefix):
                 continue
             if (theirs := ipaddress.IPv4Network(route.dst, strict=False)).prefixlen > 1 and theirs.overlaps(whole):
-                raise Failed(
+                raise ProgramFailed(
                     f"the range {whole} overlaps this host's route to {theirs} on {route.dev or 'no device'}. "
                     "Pick another with `raftctl network --range`"
                 )
 
     async def _set_up_bridge(self, subnet: ipaddress.IPv4Network) -> None:
-        bridge, wanted = self._grounds.bridge, _Address(str(subnet[1]), subnet.prefixlen)
+        bridge, wanted = self._paths.bridge, _Address(str(subnet[1]), subnet.prefixlen)
         if bridge not in psutil.net_if_stats():  # With no address of its own, it would take one from a container.
             await self._ip([f"link add {bridge} address {_mac(bridge)} mtu {self.mtu} type bridge"])
         devices = await self._list(_Device, "ip", "-4", "-j", "addr", "show", "dev", bridge)
@@ -170,10 +170,10 @@ class Overlay:
             switch.write_text("1")
 
     async def _set_up_tunnel(self, subnet: ipaddress.IPv4Network, host: str, local: str, peers: list[Subnet]) -> None:
-        tunnel, known = self._grounds.tunnel, psutil.net_if_addrs().get(self._grounds.tunnel)
+        tunnel, known = self._paths.tunnel, psutil.net_if_addrs().get(self._paths.tunnel)
         steps = []
         if known is None or all(each.address != _mac(host) for each in known):  # This host's address has changed.
-            kind = f"vxlan id {int(self._grounds.cluster_tag, 16)} dstport {VXLAN_PORT} local {local} nolearning"
+            kind = f"vxlan id {int(self._paths.cluster_tag, 16)} dstport {VXLAN_PORT} local {local} nolearning"
             steps += [f"link del {tunnel}"] * bool(known)
             steps.append(f"link add {tunnel} address {_mac(host)} mtu {self.mtu} type {kind}")
         await self._ip([*steps, f"link set {tunnel} up"])
@@ -193,7 +193,7 @@ class Overlay:
         await self._ip(steps)
 
     def _rules(self, subnet: ipaddress.IPv4Network) -> str:
-        table = f"ip {self._grounds.table}"
+        table = f"ip {self._paths.table}"
         elements = ", ".join(f"{port} : {to.host} . {to.port}" for port, to in self._forwards().items())
         listed = f"elements = {{ {elements} }}" if elements else ""
         forward = "ip daddr != 127.0.0.0/8 fib daddr type local dnat ip addr . port to tcp dport map @ports"

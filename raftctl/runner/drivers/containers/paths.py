@@ -8,12 +8,12 @@ from pathlib import Path
 
 import psutil
 
-from raftctl.runner.drivers.programs import Failed, Programs
+from raftctl.runner.drivers.programs import ProgramFailed, Programs
 from raftctl.runner.linux import mounts
 from statemachine.node.directory import DataDirectory, NodeFile
 
 
-class Grounds:
+class ContainerPaths:
     """Several nodes, of several clusters, can share a machine."""
 
     def __init__(self, directory: DataDirectory, node: NodeFile) -> None:
@@ -40,15 +40,15 @@ def drop_namespace(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
-async def dismantle(grounds: Grounds) -> None:
+async def dismantle(paths: ContainerPaths) -> None:
     """For a node whose tasks have all ended, and whose daemon may never run again."""
-    if os.geteuid() or not grounds.volatile.exists():
+    if os.geteuid() or not paths.volatile.exists():
         return
-    for path in grounds.namespaces.glob("*"):
+    for path in paths.namespaces.glob("*"):
         drop_namespace(path)
-    shutil.rmtree(grounds.volatile, ignore_errors=True)
-    others = {name for name in psutil.net_if_stats() if name.startswith(grounds.device_prefix)}
-    devices = [grounds.bridge] if others - {grounds.bridge, grounds.tunnel} else [grounds.bridge, grounds.tunnel]
-    for command in (("nft", "delete", "table", "ip", grounds.table), *(("ip", "link", "del", n) for n in devices)):
-        with contextlib.suppress(Failed):
+    shutil.rmtree(paths.volatile, ignore_errors=True)
+    others = {name for name in psutil.net_if_stats() if name.startswith(paths.device_prefix)}
+    devices = [paths.bridge] if others - {paths.bridge, paths.tunnel} else [paths.bridge, paths.tunnel]
+    for command in (("nft", "delete", "table", "ip", paths.table), *(("ip", "link", "del", n) for n in devices)):
+        with contextlib.suppress(ProgramFailed):
             await Programs().run(*command)

@@ -8,17 +8,17 @@ from raftctl.runner.drivers.containers.cni import PLUGINS, Cni
 from raftctl.runner.drivers.containers.containerd import Containerd
 from raftctl.runner.drivers.containers.hosts import Hosts
 from raftctl.runner.drivers.containers.overlay import Overlay
-from raftctl.runner.drivers.containers.paths import Grounds
-from raftctl.runner.drivers.fingerprint import Abilities
+from raftctl.runner.drivers.containers.paths import ContainerPaths
+from raftctl.runner.drivers.fingerprint import DriverStatuses
 from raftctl.runner.drivers.programs import Programs
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Conflict
-from statemachine.model.cluster.nodes import Ability
+from statemachine.model.cluster.nodes import DriverStatus
 from statemachine.runtime.concurrency import race
 from transports.address import Address
 
 _TOOLS = "ctr", "runc", "ip", "bridge", "nft", "unshare", "nsenter", "setpriv"
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 """How long a task that was placed here waits for a runtime that has just failed, or is starting."""
 
 
@@ -27,49 +27,58 @@ class Runtime:
         self,
         caller: Caller,
         programs: Programs,
-        grounds: Grounds,
-        abilities: Abilities,
+        paths: ContainerPaths,
+        driver_statuses: DriverStatuses,
         socket: str | None,
         hosts: tuple[str, str],
     ) -> None:
-        self.grounds, self.programs, self._abilities, self._is_asked_for = grounds, programs, abilities, bool(socket)
-        self.containerd, self.cni = Containerd(programs, grounds, socket), Cni(programs, grounds)
-        self.overlay, self.hosts = Overlay(caller, programs, grounds, *hosts), Hosts(caller, grounds)
-        self._troubles: dict[str, str | None] = {}
+        self.paths, self.programs, self._driver_statuses, self._is_asked_for = (
+            paths,
+            programs,
+            driver_statuses,
+            bool(socket),
+        )
+        self.containerd, self.cni = Containerd(programs, paths, socket), Cni(programs, paths)
+        self.overlay, self.hosts = Overlay(caller, programs, paths, *hosts), Hosts(caller, paths)
+        self._errors: dict[str, str | None] = {}
         self.is_in_use = False
         lack = self._lack()
-        abilities.set(Ability("container", "lacking", lack) if lack else Ability("container", "starting"))
+        driver_statuses.set(
+            DriverStatus("container", "lacking", lack) if lack else DriverStatus("container", "starting")
+        )
 
     @property
-    def ability(self) -> Ability:
-        return self._abilities["container"]
+    def driver_status(self) -> DriverStatus:
+        return self._driver_statuses["container"]
 
     async def run(self, forwards: Callable[[], dict[int, Address]]) -> None:
         """A containerd that it was told of is watched from the start, so that a wrong socket shows at once."""
 
         async def run_containerd() -> None:
-            await self._abilities.changed.until(lambda: self._is_asked_for or self.is_in_use)
+            await self._driver_statuses.changed.until(lambda: self._is_asked_for or self.is_in_use)
             await self.containerd.run(partial(self._note, "containerd"))
 
         async def run_network() -> None:
             await self.overlay.await_use()
             self.is_in_use = True
-            self._abilities.changed.fire()
+            self._driver_statuses.changed.fire()
             await race(self.overlay.run(forwards, partial(self._note, "network")), self.hosts.run())
 
         await race(run_containerd(), run_network())
 
     async def require(self) -> None:
-        await self._abilities.changed.until(lambda: self.ability.state in ("ready", "lacking"), _PATIENCE)
-        if self.ability.state != "ready":
-            raise Conflict(f"its node cannot run a container, because {self.ability.why or 'it is still starting'}")
+        await self._driver_statuses.changed.until(lambda: self.driver_status.state in ("ready", "lacking"), _TIMEOUT)
+        if self.driver_status.state != "ready":
+            raise Conflict(
+                f"its node cannot run a container, because {self.driver_status.why or 'it is still starting'}"
+            )
 
-    def _note(self, part: str, trouble: str | None) -> None:
-        self._troubles[part] = trouble
-        if why := "; and ".join(filter(None, self._troubles.values())):
-            self._abilities.set(Ability("container", "failing", why))
+    def _note(self, part: str, error: str | None) -> None:
+        self._errors[part] = error
+        if why := "; and ".join(filter(None, self._errors.values())):
+            self._driver_statuses.set(DriverStatus("container", "failing", why))
         else:
-            self._abilities.set(Ability("container", "ready" if len(self._troubles) == 2 else "starting"))
+            self._driver_statuses.set(DriverStatus("container", "ready" if len(self._errors) == 2 else "starting"))
 
     def _lack(self) -> str | None:
         if os.geteuid():

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from raftctl.runner.linux.cgroups import Nest
+from raftctl.runner.linux.cgroups import ContainerCgroup
 from raftctl.runner.supervisor import oom
 from transports.address import is_loopback
 
@@ -25,7 +25,7 @@ _READ_ONLY = "bus", "fs", "irq", "sys", "sysrq-trigger"
 _RESOLVER_FILES = "/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"
 
 
-def build(hostname: str, cwd: str, binds: dict[str, Path], nest: Nest) -> dict[str, Any]:
+def build(hostname: str, cwd: str, binds: dict[str, Path], nest: ContainerCgroup) -> dict[str, Any]:
     """It names no network namespace: the supervisor has entered that already, for the sidecars too."""
     capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
     mounts: list[object] = [

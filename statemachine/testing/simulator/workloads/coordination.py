@@ -13,7 +13,7 @@ from statemachine.protocol.types import Change
 from statemachine.replica.member import Member
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants, Violated
-from statemachine.testing.simulator.node import Node
+from statemachine.testing.simulator.node import SimulatedNode
 
 _CONTENDERS = 3
 _LONGEST_TTL = 3
@@ -32,9 +32,9 @@ class Contention:
 
     async def _contend(self, client: AsyncCluster) -> None:
         while True:
-            ttl, patience = self._random.choice([1, _LONGEST_TTL]), self._random.choice([None, 0, 1])
+            ttl, timeout = self._random.choice([1, _LONGEST_TTL]), self._random.choice([None, 0, 1])
             try:
-                async with client.lock("lock", ttl=ttl, timeout=patience) as held:
+                async with client.lock("lock", ttl=ttl, timeout=timeout) as held:
                     self._granted(held)
                     await asyncio.sleep(self._random.choice([0.2, 5]) * self._random.random())
             except LockLost:
@@ -92,8 +92,8 @@ class Watching:
     def _state(changes: list[Change]) -> dict[str, Change]:
         return {key: change for key, change in {c.key: c for c in changes}.items() if change.value is not None}
 
-    def _observe(self, node: Node, member: Member) -> None:
-        def note(write: transaction.Change | None) -> None:
+    def _observe(self, node: SimulatedNode, member: Member) -> None:
+        def note(write: transaction.TableChange | None) -> None:
             if write is not None and node.member is member:  # One that lost power in a save still ends its step.
                 self._truth[write.revision] = Change(write.key, write.new.value if write.new else None, write.revision)
 

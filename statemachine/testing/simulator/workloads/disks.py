@@ -9,17 +9,17 @@ from typing import NamedTuple
 from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.disks import leases, migration, provisioning, records as disks
-from statemachine.model.disks.leases import Holding, Lease
-from statemachine.model.disks.records import Shape
+from statemachine.model.disks.leases import Lease, LeaseGrant
+from statemachine.model.disks.records import DiskSpec
 from statemachine.model.jobs import commands as job_commands
-from statemachine.model.jobs.service_spec import Service, Update
+from statemachine.model.jobs.service_spec import Service, UpdateSpec
 from statemachine.model.jobs.spec import JobSpec, Mount
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants, Violated
-from statemachine.testing.simulator.node import Node
+from statemachine.testing.simulator.node import SimulatedNode
 
 LOCAL, SHARED = "local", "shared"
-_SERVICE = JobSpec("store", ("serve",), service=Service(update=Update(order="stop-first")), disks=(Mount(SHARED),))
+_SERVICE = JobSpec("store", ("serve",), service=Service(update=UpdateSpec(order="stop-first")), disks=(Mount(SHARED),))
 _BATCH = (
     JobSpec("one", ("write",), 2, disks=(Mount(LOCAL),)),
     JobSpec("both", ("write",), disks=(Mount(LOCAL), Mount(SHARED))),
@@ -29,7 +29,7 @@ _LONGEST_PAUSE = 2.0
 
 
 class _Writer(NamedTuple):
-    node: Node
+    node: SimulatedNode
     power: object
     """Which start of its node it belongs to."""
     lease: Lease
@@ -69,7 +69,7 @@ class Writers:
         return not any(view.values(leases.leases)) and volumes == [disks.VolumeState.READY]
 
     async def _set_up(self) -> None:
-        for name, shape in (LOCAL, Shape("dir")), (SHARED, Shape("shared", path="/shared")):
+        for name, shape in (LOCAL, DiskSpec("dir")), (SHARED, DiskSpec("shared", path="/shared")):
             await self._caller.call(provisioning.create, name, shape, None, self._any_node())
         await self._caller.call(job_commands.apply, (_SERVICE,))
 
@@ -110,7 +110,7 @@ class Writers:
     def _any_node(self) -> str:
         return self._random.choice(list(self._cluster.nodes))
 
-    def _observe(self, node: Node, holding: Holding) -> None:
+    def _observe(self, node: SimulatedNode, holding: LeaseGrant) -> None:
         for lease in holding.leases if node.is_up else ():
             last, self._last[lease.disk] = self._last.get(lease.disk), _Writer(node, node.loop, lease)
             self._cluster.counts[f"{lease.disk} disk mounted"] += 1
@@ -125,7 +125,7 @@ class Writers:
             if lease.token <= last.lease.token:
                 self._invariants.fail(f"the token of disk {lease.disk} did not grow: {last.lease}, then {lease}")
 
-    def _may_have_lapsed_early(self, lease: Lease, holding: Holding) -> bool:
+    def _may_have_lapsed_early(self, lease: Lease, holding: LeaseGrant) -> bool:
         """A leader's monotonic clock that jumps is outside the promise. A local disk's lease depends on no clock."""
         since_jump = self._cluster.world.now - self._invariants.last_jump
         return lease.shape.kind == "shared" and since_jump < (holding.ttl or 0) / SECOND

@@ -10,17 +10,17 @@ from msgspec.structs import replace
 from statemachine.client.api.large_changes import await_settled
 from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
 from statemachine.kernel.records import encode
-from statemachine.kernel.transaction import Change
+from statemachine.kernel.transaction import TableChange
 from statemachine.model.cluster import nodes
 from statemachine.model.jobs import commands as job_commands, large_changes, records as jobs, tasks
-from statemachine.model.jobs.records import Redo
+from statemachine.model.jobs.records import PartialRerun
 from statemachine.model.jobs.spec import JobSpec, Schedule
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.model.resources import Resources
 from statemachine.replica.member import Member
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
-from statemachine.testing.simulator.node import Node
+from statemachine.testing.simulator.node import SimulatedNode
 
 _NAMES = "first", "second"
 _NEEDS = Resources(500), Resources(1500), Resources(100, 3 * 2**28)
@@ -65,8 +65,10 @@ class Operator:
                 return self._apply(name)
             case "stop":
                 return self._caller.call(job_commands.stop, name)
-        redo = self._random.choice([None, Redo(failed=True, missing=False), Redo(failed=False, missing=True)])
-        return self._caller.call(job_commands.rerun, name, redo)
+        partial_rerun = self._random.choice(
+            [None, PartialRerun(failed=True, missing=False), PartialRerun(failed=False, missing=True)]
+        )
+        return self._caller.call(job_commands.rerun, name, partial_rerun)
 
     def _apply(self, *names: str) -> Awaitable[object]:
         specs = tuple(map(self._spec, names))
@@ -98,10 +100,10 @@ class Placements:
         self._counted: set[tuple[str, TaskState]] = set()
         cluster.observers.append(self._observe)
 
-    def _observe(self, node: Node, member: Member) -> None:
+    def _observe(self, node: SimulatedNode, member: Member) -> None:
         audit = _Audit(member)
 
-        def note(change: Change | None) -> None:
+        def note(change: TableChange | None) -> None:
             if node.member is not member:  # One that lost power in a save still ends its step.
                 return
             if breach := audit.follow(change):
@@ -125,7 +127,7 @@ class _Audit:
         self._store = member.store
         self._load()
 
-    def follow(self, change: Change | None) -> str | None:
+    def follow(self, change: TableChange | None) -> str | None:
         """Returns the rule that this write breaks."""
         if change is None:
             self._load()

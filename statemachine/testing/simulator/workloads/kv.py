@@ -15,7 +15,7 @@ from statemachine.kernel.views import View
 from statemachine.model.kv import store as kv
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.linearizability import Operation
-from statemachine.testing.simulator.node import Node
+from statemachine.testing.simulator.node import SimulatedNode
 
 app = App("simulation")
 
@@ -26,18 +26,18 @@ class Tally(Record):
     times: int
 
 
-tallies = app.table("tallies", Tally, key=int)
+_job_counts = app.table("tallies", Tally, key=int)
 
 
 @app.command
 def mark(tx: Transaction, number: int) -> None:
-    tally = tx.get(tallies, number)
-    tx.put(tallies, number, Tally(tally.times + 1 if tally else 1))
+    tally = tx.get(_job_counts, number)
+    tx.put(_job_counts, number, Tally(tally.times + 1 if tally else 1))
 
 
 @app.query
 def marks(view: View) -> list[tuple[int, int]]:
-    return [(number, tally.times) for number, tally in view.items(tallies)]
+    return [(number, tally.times) for number, tally in view.items(_job_counts)]
 
 
 class Workload:
@@ -80,7 +80,7 @@ class Workload:
                 case _:
                     await self._mark(caller, number)
 
-    async def _read_at(self, node: Node) -> None:
+    async def _read_at(self, node: SimulatedNode) -> None:
         caller = self._cluster.caller(node, timeout=0.5)
         while await self._rest(2 * self._pause):
             await self._read(caller, self._random.choice(KEYS))

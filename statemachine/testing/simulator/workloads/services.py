@@ -6,17 +6,17 @@ from itertools import count
 from random import Random
 
 from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
-from statemachine.kernel.transaction import SECOND, Change
+from statemachine.kernel.transaction import SECOND, TableChange
 from statemachine.model.cluster import drains, nodes
 from statemachine.model.jobs import commands as job_commands, records as jobs, tasks
 from statemachine.model.jobs.records import Phase
-from statemachine.model.jobs.service_spec import Service, Update
+from statemachine.model.jobs.service_spec import Service, UpdateSpec
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.replica.member import Member
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
-from statemachine.testing.simulator.node import Node
+from statemachine.testing.simulator.node import SimulatedNode
 
 NAME, REPLICAS = "web", 2
 _LONGEST_PAUSE = 4.0
@@ -62,7 +62,7 @@ class Rollouts:
             await asyncio.sleep(_LONGEST_PAUSE * self._random.random())
 
     async def update(self) -> None:
-        service = Service(update=Update(parallelism=self._random.choice([1, 2]), timeout=3))
+        service = Service(update=UpdateSpec(parallelism=self._random.choice([1, 2]), timeout=3))
         spec = JobSpec(NAME, ("serve", str(next(self._versions))), REPLICAS, service=service)
         await self._caller.call(job_commands.apply, (spec,))
 
@@ -74,11 +74,11 @@ class Rollouts:
     async def _roll_back(self) -> None:
         await self._caller.call(job_commands.rollback, NAME)
 
-    def _observe(self, node: Node, member: Member) -> None:
+    def _observe(self, node: SimulatedNode, member: Member) -> None:
         """A node's death may leave a slot unserved. Being told to stop never does, so updates keep the count up."""
         serving = {task_id: task.slot for task_id, task in member.store.view.find(tasks.serving, NAME)}
 
-        def note(change: Change | None) -> None:
+        def note(change: TableChange | None) -> None:
             if change is None:
                 serving.clear()
                 serving.update((task_id, task.slot) for task_id, task in member.store.view.find(tasks.serving, NAME))

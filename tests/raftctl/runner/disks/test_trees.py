@@ -14,15 +14,15 @@ import zstandard
 from hypothesis import given, settings, strategies as st
 
 from raftctl.runner.disks import transfer, trees
-from raftctl.runner.disks.trees import Entry, Extent
+from raftctl.runner.disks.trees import Extent, TreeEntry
 from raftctl.runner.disks.volumes import Volumes, reserve
 from raftctl.runner.task_directory import remove_tree
 from statemachine.kernel.errors import Conflict
-from statemachine.model.disks.records import Shape, Source, Volume
+from statemachine.model.disks.records import DiskSpec, Source, Volume
 from statemachine.protocol.requests.cluster import VolumePage
 
 MIB = 2**20
-TOP = Entry(b"", "folder", 0o755, None, None, 0)
+TOP = TreeEntry(b"", "folder", 0o755, None, None, 0)
 
 names = st.sampled_from([b"...", b"-rf", b" ", b"a\nb", b"\xff\xfe", b"\\", "é".encode(), b"n" * 255]) | st.binary(
     min_size=1, max_size=6
@@ -112,7 +112,7 @@ def survey(top):
 
 def unpack(top, parts):
     top.mkdir()
-    with contextlib.closing(trees.Writer(top)) as writer:
+    with contextlib.closing(trees.TreeWriter(top)) as writer:
         for part in parts:
             writer.write(trees.decode(msgspec.msgpack.encode([part])))
         writer.finish()
@@ -131,7 +131,7 @@ def receive(root, data):
         pass
 
     caller = SimpleNamespace(options=lambda **_: SimpleNamespace(request=request))
-    volume = Volume("v", "disk", "here", Shape("dir"))
+    volume = Volume("v", "disk", "here", DiskSpec("dir"))
     with pytest.raises((Conflict, OSError)) as refusal:  # Anything else would stop the daemon.
         asyncio.run(transfer.receive(caller, Volumes(root / "disks"), volume, Source("there", "w"), tell))
 
@@ -226,7 +226,7 @@ paths = st.sampled_from([b"a", b"b", b"c", b"a/b", b"a/precious", b"../../outsid
 bytes_of_no_path = st.integers(0, 255).filter(lambda byte: byte not in b"/.")
 numbers = st.sampled_from([0, 0, 0, 1, 4096, 2**32 - 1, 2**62 - 1])
 odd_parts = st.builds(Extent, numbers, st.binary(max_size=3)) | st.builds(
-    Entry,
+    TreeEntry,
     path=paths,
     kind=st.sampled_from(["file", "folder", "symlink", "hardlink", "pipe"]),
     mode=st.sampled_from([0o700, 0o7777]),

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 from raftctl.runner.disks import shared, transfer
-from raftctl.runner.disks.manager import Steward
-from raftctl.runner.disks.mounts import Tenancy
+from raftctl.runner.disks.manager import VolumeManager
+from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.disks.volumes import Volumes
 from raftctl.runner.linux import mounts
 from statemachine.kernel.errors import Conflict
-from statemachine.model.disks.leases import Holding, Lease
-from statemachine.model.disks.records import Shape, Source, Volume, VolumeState
+from statemachine.model.disks.leases import Lease, LeaseGrant
+from statemachine.model.disks.records import DiskSpec, Source, Volume, VolumeState
 from statemachine.protocol.requests.cluster import ReadVolume
 from statemachine.runtime import files
 from statemachine.runtime.concurrency import running
@@ -22,7 +22,7 @@ from tests.system.faults.host import require_root_and
 from tests.system.processes import eventually
 from tests.transports.links import DEADLINE, soon
 
-DIR = Shape("dir")
+DIR = DiskSpec("dir")
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def volumes(tmp_path):
 
 def granting(lease):
     async def request(_):
-        return Holding((lease,), None)
+        return LeaseGrant((lease,), None)
 
     caller = SimpleNamespace(request=request, timeout=1, options=lambda **_: caller)
     return caller
@@ -42,18 +42,18 @@ def granting(lease):
 def test_a_volume_that_a_task_has_is_neither_unmounted_nor_read_for_a_move(volumes, monkeypatch):
     unmounted, first_page = [], ReadVolume("here", "v.dir", "incoming", 0)
     monkeypatch.setattr(volumes, "unmount", unmounted.append)
-    monkeypatch.setattr(transfer, "_VACANCY_PATIENCE", 0.05, raising=False)
+    monkeypatch.setattr(transfer, "_VACANCY_TIMEOUT", 0.05, raising=False)
 
     async def story():
-        tenancy = Tenancy(granting(Lease("v", DIR, "v.dir", "job", "task", "here", 1)), "here", volumes)
-        sender = transfer.Sender(volumes, tenancy)
-        await tenancy.take("task", None)
+        mount_manager = MountManager(granting(Lease("v", DIR, "v.dir", "job", "task", "here", 1)), "here", volumes)
+        sender = transfer.Sender(volumes, mount_manager)
+        await mount_manager.take("task", None)
 
         with pytest.raises(Conflict, match="a task is still using it"):
             await sender.read(first_page)
         assert not unmounted
 
-        asyncio.get_running_loop().call_soon(tenancy.vacate, "task")
+        asyncio.get_running_loop().call_soon(mount_manager.vacate, "task")
         assert (await sender.read(first_page)).digest and unmounted == ["v.dir"]
 
     asyncio.run(story())
@@ -62,19 +62,19 @@ def test_a_volume_that_a_task_has_is_neither_unmounted_nor_read_for_a_move(volum
 def test_a_shared_path_that_hangs_fails_its_tasks_and_takes_one_thread(volumes, tmp_path, monkeypatch):
     answers, asked = threading.Event(), []
     monkeypatch.setattr(os.path, "isdir", lambda path: asked.append(path) or answers.wait(DEADLINE) or True)
-    monkeypatch.setattr(shared, "_PATIENCE", 0.05)
-    lease = Lease("nfs", Shape("shared", path=str(tmp_path)), None, "job", "task", "here", 1)
+    monkeypatch.setattr(shared, "_TIMEOUT", 0.05)
+    lease = Lease("nfs", DiskSpec("shared", path=str(tmp_path)), None, "job", "task", "here", 1)
 
     async def story():
-        tenancy = Tenancy(granting(lease), "here", volumes)
+        mount_manager = MountManager(granting(lease), "here", volumes)
         for task in "abc":
             with pytest.raises(Conflict, match="has not answered"):
-                await tenancy.take(task, None)
+                await mount_manager.take(task, None)
         assert len(eventually(lambda: asked)) == 1
 
         answers.set()
-        monkeypatch.setattr(shared, "_PATIENCE", 30)
-        assert await tenancy.take("d", None) == [(lease, tmp_path)]
+        monkeypatch.setattr(shared, "_TIMEOUT", 30)
+        assert await mount_manager.take("d", None) == [(lease, tmp_path)]
 
     asyncio.run(story())
 
@@ -97,7 +97,7 @@ async def test_many_volumes_that_take_long_leave_threads_for_other_work(volumes,
         await asyncio.Future()
 
     (caller := granting(None)).follow = many
-    async with running(Steward(caller, "here", volumes, None).run("here")):
+    async with running(VolumeManager(caller, "here", volumes, None).run("here")):
         try:
             while not begun:
                 await asyncio.sleep(0)
@@ -144,12 +144,12 @@ def test_the_disk_of_a_task_that_a_restored_cluster_never_knew_is_unmounted_when
 
     async def story():
         caller = granting(Lease("v", DIR, "v.dir", "job", "task", "here", 1))
-        caller.follow, tenancy = no_leases, Tenancy(caller, "here", volumes)
-        async with running(tenancy.run("here")):
-            await tenancy.take("task", None)
+        caller.follow, mount_manager = no_leases, MountManager(caller, "here", volumes)
+        async with running(mount_manager.run("here")):
+            await mount_manager.take("task", None)
             assert not unmounted.is_set()
 
-            tenancy.vacate("task")
+            mount_manager.vacate("task")
             assert await asyncio.to_thread(unmounted.wait, 5)
 
     asyncio.run(story())

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from raftctl.runner.drivers.containers.cni import PLUGINS, Cni
-from raftctl.runner.drivers.programs import Failed, Programs
+from raftctl.runner.drivers.programs import ProgramFailed, Programs
 
 
 async def test_a_plugin_that_also_logs_is_quoted_with_its_details(tmp_path):
@@ -15,5 +15,5 @@ async def test_a_plugin_that_also_logs_is_quoted_with_its_details(tmp_path):
         (tmp_path / name).chmod(0o755)
     cni = Cni(Programs(str(tmp_path)), SimpleNamespace(namespaces=tmp_path))
 
-    with pytest.raises(Failed, match=r"^CNI says: no lock: it is held$"):
+    with pytest.raises(ProgramFailed, match=r"^CNI says: no lock: it is held$"):
         await cni.delete("task", "{}")

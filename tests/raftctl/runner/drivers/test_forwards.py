@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from raftctl.runner.drivers.containers.overlay import Overlay
-from raftctl.runner.drivers.programs import Failed
+from raftctl.runner.drivers.programs import ProgramFailed
 from statemachine.runtime.concurrency import running
 from tests.transports.links import soon
 from transports.address import Address
@@ -37,8 +37,8 @@ async def test_a_write_that_fails_is_made_again_without_waiting_for_the_next_rep
         assert b"20000" in await written.get()
 
         forwards.clear()
-        failures.append(Failed("no memory"))
-        with pytest.raises(Failed):
+        failures.append(ProgramFailed("no memory"))
+        with pytest.raises(ProgramFailed):
             await overlay.write_rules()
 
         assert b"20000" not in await soon(written.get())

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import uvloop
 
-from raftctl.runner.drivers.programs import Failed, Programs
+from raftctl.runner.drivers.programs import ProgramFailed, Programs
 
 
 def test_a_program_may_end_before_it_is_given_its_input():
@@ -16,5 +16,5 @@ def test_a_program_may_end_before_it_is_given_its_input():
 
 
 async def test_a_program_that_fails_is_quoted():
-    with pytest.raises(Failed, match=r"^its input$"):
+    with pytest.raises(ProgramFailed, match=r"^its input$"):
         await Programs().run("sh", "-c", "cat >&2; exit 1", feed=b"its input\n")

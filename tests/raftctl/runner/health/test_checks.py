@@ -10,13 +10,13 @@ import pytest
 from raftctl.runner.health import checks
 from raftctl.runner.linux import libc
 from raftctl.runner.task_directory import Launch
-from statemachine.model.jobs.service_spec import Health
+from statemachine.model.jobs.service_spec import HealthSpec
 from tests.system.processes import eventually, is_alive
 from transports.address import Address
 
 
 @pytest.mark.parametrize(
-    ("answer", "complaint"),
+    ("answer", "message"),
     [
         (b"HTTP/1.1 200 OK\r\n\r\n", None),
         (b"HTTP/1.0 302 Found\r\nLocation: /elsewhere\r\n\r\n", None),
@@ -28,7 +28,7 @@ from transports.address import Address
     ],
     ids=lambda value: str(value)[:20],
 )
-async def test_an_http_check_says_what_is_wrong(answer, complaint):
+async def test_an_http_check_says_what_is_wrong(answer, message):
     async def serve(reader, writer):
         with contextlib.closing(writer):
             assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"GET /up HTTP/1.1\r\n")
@@ -36,9 +36,9 @@ async def test_an_http_check_says_what_is_wrong(answer, complaint):
 
     with contextlib.closing(await asyncio.start_server(serve, "127.0.0.1", 0)) as server:
         address = Address(*server.sockets[0].getsockname())
-        found = await checks.check_port(address, Health("http", "/up", timeout=0.05 if answer is None else 60))
+        found = await checks.check_port(address, HealthSpec("http", "/up", timeout=0.05 if answer is None else 60))
 
-    assert (found and found.removesuffix(f" ({address})")) == complaint
+    assert (found and found.removesuffix(f" ({address})")) == message
 
 
 async def test_an_http_check_ends_in_whichever_turn_it_is_cancelled():
@@ -52,7 +52,7 @@ async def test_an_http_check_ends_in_whichever_turn_it_is_cancelled():
     with contextlib.closing(await asyncio.start_server(serve, "127.0.0.1", 0)) as server:
         address = Address(*server.sockets[0].getsockname())
         for turns in range(1000):
-            check = asyncio.create_task(checks.check_port(address, Health("http", "/up", timeout=60)))
+            check = asyncio.create_task(checks.check_port(address, HealthSpec("http", "/up", timeout=60)))
             for _ in range(turns):
                 await asyncio.sleep(0)
             if not check.cancel():
@@ -66,27 +66,27 @@ async def test_an_http_check_ends_in_whichever_turn_it_is_cancelled():
 async def test_a_tcp_check_needs_only_a_listener():
     with contextlib.closing(await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", 0)) as server:
         address = Address(*server.sockets[0].getsockname())
-        assert await checks.check_port(address, Health("db")) is None
+        assert await checks.check_port(address, HealthSpec("db")) is None
 
-    assert await checks.check_port(address, Health("db")) == f"port db: nothing listens there ({address})"
+    assert await checks.check_port(address, HealthSpec("db")) == f"port db: nothing listens there ({address})"
 
 
 @pytest.mark.parametrize(
-    ("command", "complaint"),
+    ("command", "message"),
     [
         (("true",), None),
         (("sh", "-c", "exit 4"), "its check ended with exit code 4"),
         (("no-such-check",), "cannot run no-such-check: No such file or directory"),
     ],
 )
-async def test_a_command_check_says_what_is_wrong(tmp_path, command, complaint):
-    health = Health(command=command, timeout=60)
+async def test_a_command_check_says_what_is_wrong(tmp_path, command, message):
+    health = HealthSpec(command=command, timeout=60)
 
-    assert await checks.check_command(Launch("t", [], {}), {"PATH": os.defpath}, tmp_path, health) == complaint
+    assert await checks.check_command(Launch("t", [], {}), {"PATH": os.defpath}, tmp_path, health) == message
 
 
 async def test_a_command_check_leaves_nothing_behind(tmp_path):
-    health = Health(command=("sh", "-c", "sleep 600 & echo $! > child"), timeout=60)
+    health = HealthSpec(command=("sh", "-c", "sleep 600 & echo $! > child"), timeout=60)
 
     await checks.check_command(Launch("t", [], {}), dict(os.environ), tmp_path, health)
 
@@ -94,7 +94,7 @@ async def test_a_command_check_leaves_nothing_behind(tmp_path):
 
 
 async def test_a_command_check_that_hangs_is_ended(tmp_path):
-    health = Health(command=("sleep", "600"), timeout=0.05)
+    health = HealthSpec(command=("sleep", "600"), timeout=0.05)
 
     assert "did not end within" in await checks.check_command(Launch("t", [], {}), dict(os.environ), tmp_path, health)
 
@@ -105,6 +105,6 @@ async def test_a_command_check_that_cannot_be_waited_for_only_fails(tmp_path, mo
 
     monkeypatch.setattr(libc, "pidfd_open", out_of_descriptors)
 
-    found = await checks.check_command(Launch("t", [], {}), dict(os.environ), tmp_path, Health(command=("true",)))
+    found = await checks.check_command(Launch("t", [], {}), dict(os.environ), tmp_path, HealthSpec(command=("true",)))
 
     assert found == "cannot wait for its check: Too many open files"

@@ -111,7 +111,7 @@ def test_under_v2_a_container_is_in_its_tasks_group_although_a_v1_hierarchy_is_m
     with (tree.proc / "mountinfo").open("a") as mounts:
         mounts.write(f"36 24 0:31 / {tmp_path}/net_cls rw - cgroup net_cls rw,net_cls\n")
 
-    nest = found.plan_nest("t1", LIMITS, "payload", tree.proc)
+    nest = found.plan_container_cgroup("t1", LIMITS, "payload", tree.proc)
 
     assert (nest.path, nest.groups) == ("/raftctl/raftctl-t1", found.plan("t1", LIMITS).groups)
 

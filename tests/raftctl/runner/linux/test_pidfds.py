@@ -17,7 +17,7 @@ from raftctl.runner.task_directory import Launch
 _OWN_IDS = "unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"
 _REUSE = """
 import os, subprocess, time
-from raftctl.runner import strays
+from raftctl.runner.linux import strays
 from raftctl.runner.supervisor import contract
 from raftctl.runner.task_directory import Launch
 

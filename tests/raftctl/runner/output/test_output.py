@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, strategies as st
 
-from raftctl.runner.output.server import Archive
+from raftctl.runner.output.server import OutputServer
 from raftctl.runner.output.streams import Stream
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.supervisor.capture import Capture
@@ -87,7 +87,7 @@ async def test_a_reader_is_told_how_much_was_cut_and_where(host, ledger, tmp_pat
     ending = await host.attempt(["head", "-c", "1000", "/dev/zero"], output_limit=80).run()
     ledger.end(ending, has_stdout=True, has_files=False)
 
-    piece = await Archive(tmp_path, ledger).read_output(ReadOutput("node", "t1", "stdout", 10, False))
+    piece = await OutputServer(tmp_path, ledger).read_output(ReadOutput("node", "t1", "stdout", 10, False))
 
     assert (piece.offset, piece.skipped, piece.ended) == (930, 920, False)
 
@@ -97,14 +97,14 @@ def test_output_that_was_collected_is_named_as_missing_with_the_reason(ledger, t
     ledger.collect(["t1"], "because of its age")
 
     with pytest.raises(NotFound, match="its node has deleted it, because of its age"):
-        asyncio.run(Archive(tmp_path, ledger).read_output(ReadOutput("node", "t1", "stdout", 0, False)))
+        asyncio.run(OutputServer(tmp_path, ledger).read_output(ReadOutput("node", "t1", "stdout", 0, False)))
 
 
 @pytest.mark.parametrize(("tail", "lines"), [(None, 2**18), (2, 2)])
 async def test_a_reader_that_does_not_follow_gets_only_what_was_there(ledger, tmp_path, monkeypatch, tail, lines):
     class Caller:
         task, node, node_state, is_live = "t1", "node", NodeState.READY, True
-        request = Archive(tmp_path, ledger).read_output
+        request = OutputServer(tmp_path, ledger).read_output
 
         async def read(self, *_):
             return self

@@ -9,8 +9,8 @@ import pytest
 import statemachine as sm
 from raftctl.runner.output import results
 from raftctl.runner.output.results import Results, matches
-from raftctl.runner.output.server import Archive
-from raftctl.runner.task_directory import Launch, User
+from raftctl.runner.output.server import OutputServer
+from raftctl.runner.task_directory import Launch, LaunchUser
 from statemachine.client.api.results import Fetcher
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.model.jobs.tasks import Report, TaskState
@@ -221,7 +221,7 @@ async def test_folders_that_are_nested_too_deeply_are_named_and_the_rest_arrives
 
 
 async def test_results_are_found_in_the_directory_that_was_made_for_another_user(host, ledger, tmp_path, out):
-    directory, user = host.directory, User(os.getuid(), os.getgid(), [])
+    directory, user = host.directory, LaunchUser(os.getuid(), os.getgid(), [])
     directory.path.mkdir()
     directory.clear_work(shared=True)
     try:
@@ -230,7 +230,7 @@ async def test_results_are_found_in_the_directory_that_was_made_for_another_user
         ledger.give({"t1": 0})
         ledger.end(Report("t1", TaskState.SUCCEEDED), has_stdout=False, has_files=True)
 
-        page = await Archive(tmp_path, ledger).read_files(ReadFiles("node", "t1", (0, 0)))
+        page = await OutputServer(tmp_path, ledger).read_files(ReadFiles("node", "t1", (0, 0)))
     finally:
         directory.remove()
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from raftctl.runner.supervisor import client
-from raftctl.runner.task_directory import Fence
+from raftctl.runner.task_directory import LaunchFence
 from tests.raftctl.host import IDLE, until
 from tests.system.processes import is_alive
 
@@ -23,7 +23,7 @@ def now():
 
 @pytest.mark.thorough
 async def test_a_task_is_told_to_stop_and_is_wholly_gone_when_its_lease_ends_whatever_its_grace(host):
-    fence = Fence(now() + 5, warning=2.5, last_moment=1.5)
+    fence = LaunchFence(now() + 5, warning=2.5, last_moment=1.5)
 
     ending = await host.attempt(DEAF, grace=600, fence=fence).run()
 
@@ -34,13 +34,13 @@ async def test_a_task_is_told_to_stop_and_is_wholly_gone_when_its_lease_ends_wha
 
 
 async def test_a_task_whose_lease_is_about_to_end_never_starts(host, gate, gated):
-    ending = await host.attempt(gated, fence=Fence(now() + 5, warning=10, last_moment=1)).run()
+    ending = await host.attempt(gated, fence=LaunchFence(now() + 5, warning=10, last_moment=1)).run()
 
     assert (ending.state, gate.runs()) == ("lost", [])
 
 
 async def test_a_renewal_puts_the_end_off_and_a_late_one_never_brings_it_forward(host, gate, gated):
-    fence = Fence(now() + 3, warning=0.1, last_moment=0.05)
+    fence = LaunchFence(now() + 3, warning=0.1, last_moment=0.05)
     payload = await host.abandon(gated, fence=fence)
 
     async with client.meeting(host.directory) as supervised:
@@ -55,7 +55,7 @@ async def test_a_renewal_puts_the_end_off_and_a_late_one_never_brings_it_forward
 
 @pytest.mark.thorough
 async def test_the_kernel_ends_the_payloads_group_if_the_supervisor_is_frozen(host):
-    fence = Fence(now() + 3, warning=0.1, last_moment=0.05)
+    fence = LaunchFence(now() + 3, warning=0.1, last_moment=0.05)
     payload = await host.abandon(["sh", "-c", "sleep 600 & echo $!; wait"], fence=fence)
     child = psutil.Process(int(await host.first_output()))
 

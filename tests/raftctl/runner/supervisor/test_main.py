@@ -15,13 +15,13 @@ from raftctl.runner.launcher import Launcher, Place
 from raftctl.runner.linux.cgroups import Cgroups
 from raftctl.runner.space_monitor import SpaceMonitor
 from raftctl.runner.supervisor import client
-from raftctl.runner.task_directory import Fence, TaskDirectory
+from raftctl.runner.task_directory import LaunchFence, TaskDirectory
 from statemachine.model.jobs.spec import JobSpec, ShippedFile
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.runtime.concurrency import running
 from tests.raftctl.host import until
 from tests.system.faults.slow_disk import SlowDisk
-from tests.system.processes import PATIENCE, Family, eventually, is_alive
+from tests.system.processes import TIMEOUT, Family, eventually, is_alive
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ async def test_a_payload_that_deletes_only_its_claim_runs_once_and_keeps_its_res
 
     if not is_met:
         monkeypatch.setattr(client, "meeting", not_yet)
-    monkeypatch.setattr(client, "PATIENCE", PATIENCE)
+    monkeypatch.setattr(client, "TIMEOUT", TIMEOUT)
 
     script = "until [ -e ../go ]; do sleep 0.02; done; " * is_met + "echo ran >> ../runs; rm ../claim; exit 7"
     async with running(host.attempt(["sh", "-c", script]).run()) as run:
@@ -262,10 +262,12 @@ async def test_a_supervisor_that_has_just_gone_can_still_be_told_things(host, ga
 async def test_a_supervisor_that_is_slow_to_sync_its_result_is_waited_for(host, tmp_path, monkeypatch):
     disk = SlowDisk(tmp_path)
     disk.set_delay(0.3)
-    monkeypatch.setattr(client, "PATIENCE", 0.1)
+    monkeypatch.setattr(client, "TIMEOUT", 0.1)
     monkeypatch.setattr(spawner, "inherited_environment", lambda: dict(os.environ) | disk.env)
     with contextlib.closing(spawner.Spawner()) as host.spawner:
-        await host.attempt(["true"], fence=Fence(0, 1, 1)).run()  # With its lease over, it ends before any handshake.
+        await host.attempt(
+            ["true"], fence=LaunchFence(0, 1, 1)
+        ).run()  # With its lease over, it ends before any handshake.
 
     assert host.directory.rest()
     assert (host.directory.path / "launch").exists(), "it was disowned, and its result reported before it was synced"

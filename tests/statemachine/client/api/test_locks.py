@@ -144,7 +144,7 @@ def test_nothing_is_granted_during_a_hold(form):
 
     @app.command
     def hold(tx: sm.Transaction) -> None:
-        settings.put(tx, settings.Cluster(hold_until=tx.clock + 60 * SECOND))
+        settings.put(tx, settings.ClusterRecord(hold_until=tx.clock + 60 * SECOND))
 
     cluster = form(1, apps=[app])
     cluster.complete(cluster.caller().call(hold))

@@ -4,7 +4,7 @@ import pytest
 
 import statemachine as sm
 from statemachine.client.jobspec import file as job_file
-from statemachine.model.jobs.service_spec import Health, Port, Service, Update
+from statemachine.model.jobs.service_spec import HealthSpec, PortSpec, Service, UpdateSpec
 
 HEAD = "name: web\nkind: service\ncommand: serve\n"
 
@@ -25,8 +25,8 @@ def test_a_service_is_read_whole(read):
         "update: {parallelism: 2, order: stop-first, timeout: 1m, on_failure: pause}\n"
     )
 
-    ports, update = (Port("admin"), Port("http", 8000)), Update(2, "stop-first", 60, "pause")
-    assert (spec.slots, spec.service) == (3, Service(ports, ((8080, "http"),), Health("http", "/healthz"), update))
+    ports, update = (PortSpec("admin"), PortSpec("http", 8000)), UpdateSpec(2, "stop-first", 60, "pause")
+    assert (spec.slots, spec.service) == (3, Service(ports, ((8080, "http"),), HealthSpec("http", "/healthz"), update))
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_a_service_is_read_whole(read):
     ],
 )
 def test_a_tcp_check_can_be_asked_for_in_each_of_these_ways(read, text):
-    assert read(HEAD + text).service.health == Health("db")
+    assert read(HEAD + text).service.health == HealthSpec("db")
 
 
 @pytest.mark.parametrize(

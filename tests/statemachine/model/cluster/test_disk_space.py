@@ -6,7 +6,7 @@ from statemachine.kernel.errors import Invalid
 from statemachine.model.cluster import disk_space, heartbeats, roles
 from statemachine.model.cluster.disk_space import DiskSpace, FreeSpace
 from statemachine.model.resources import Resources
-from tests.statemachine.model.world import applicant
+from tests.statemachine.model.world import join_request
 
 GIB = 2**30
 SHORT = FreeSpace(0, "3 MiB is free in /data")
@@ -58,8 +58,8 @@ def test_a_node_that_has_never_reported_gets_only_tasks_that_state_no_disk_space
 
 def test_a_full_directory_for_other_users_holds_back_only_their_tasks(world):
     world.call(disk_space.report, "a", DiskSpace(FreeSpace(GIB), SHORT))
-    offer = heartbeats.Offer(applicant("a").address, "1.0", Resources(2000), user="root")
-    world.call(heartbeats.register, "a", "a", offer, None)
+    description = heartbeats.NodeDescription(join_request("a").address, "1.0", Resources(2000), user="root")
+    world.call(heartbeats.register, "a", "a", description, None)
 
     for name, user in (("own", None), ("root", "root"), ("other", "nobody")):
         world.start(name, user=user)

@@ -35,7 +35,7 @@ def test_a_replacement_never_shares_its_slot_and_iteration_with_its_elder(world)
 def test_a_task_with_nowhere_to_go_runs_on_past_the_deadline_and_the_drain_says_why(world):
     world.deploy(service(needs=Resources(2000)))
 
-    world.drain("b", patience=10)
+    world.drain("b", timeout=10)
     assert not drains.progress(world.view, "b").is_stuck
     world.elapse(10)
 
@@ -73,7 +73,7 @@ def test_a_global_service_just_leaves_a_drained_node_and_comes_back(world):
 def test_a_batch_task_gets_until_the_deadline_and_then_counts_as_lost(world, on_lost, state):
     world.start(on_lost=on_lost)
     [task] = world.running()
-    world.drain(task.node, patience=10)
+    world.drain(task.node, timeout=10)
 
     world.elapse(9)
     assert world.stopping() == []

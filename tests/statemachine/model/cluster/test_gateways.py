@@ -9,31 +9,31 @@ import pytest
 
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import gateways, heartbeats, join, nodes, roles
-from statemachine.model.cluster.gateways import Wish
-from tests.statemachine.model.world import NODE_TTL, applicant
+from statemachine.model.cluster.gateways import GatewayPreference
+from tests.statemachine.model.world import NODE_TTL, join_request
 
 
 def open_up(world, gateways):
     for gateway in gateways:
         if not world.node(gateway):
             world.join(gateway)
-        world.call(nodes.declare, gateway, nodes.Vocabulary(()))
+        world.call(nodes.declare, gateway, nodes.CommandSet(()))
 
 
-def dial(world, runner, gateway="a", wish=Wish.ANY):
+def dial(world, runner, gateway="a", preference=GatewayPreference.ANY):
     if not world.node(runner):
-        world.call(join.enrol, world.invite(role=nodes.RUNNER), applicant(runner))
-    return world.call(gateways.seat, runner, gateway, wish)
+        world.call(join.enrol, world.invite(role=nodes.RUNNER), join_request(runner))
+    return world.call(gateways.assign, runner, gateway, preference)
 
 
 def arrange(world, **counts):
     open_up(world, counts)
     for number, gateway in enumerate(Counter(counts).elements()):
-        dial(world, f"r{number}", gateway, Wish.STAY)
+        dial(world, f"r{number}", gateway, GatewayPreference.STAY)
 
 
-def seats(world):
-    return {runner: seat.gateway for runner, seat in world.view.items(gateways.seats)}
+def assignments(world):
+    return {runner: seat.gateway for runner, seat in world.view.items(gateways.assignments)}
 
 
 def loads(world):
@@ -42,9 +42,9 @@ def loads(world):
 
 def one_round(world):
     """Returns how many runners moved."""
-    before = seats(world)
+    before = assignments(world)
     world.call(gateways.rebalance)
-    return len(seats(world).items() - before.items())
+    return len(assignments(world).items() - before.items())
 
 
 def even_out(world):
@@ -72,8 +72,8 @@ def test_a_runner_goes_to_the_first_gateway_clockwise_whichever_it_dialled(world
     for runner in (f"r{number}" for number in range(12)):
         for dialled in "abc":
             assert dial(world, runner, dialled) == min("abc", key=partial(gateways.distance, runner))
-            chosen.add(seats(world)[runner])
-            gateways.unseat(world.transaction(), runner)
+            chosen.add(assignments(world)[runner])
+            gateways.unassign(world.transaction(), runner)
 
     assert chosen == set("abc")
 
@@ -89,7 +89,7 @@ def test_a_runner_that_dials_its_own_gateway_stays_if_that_has_room(world):
     open_up(world, "ab")
 
     for gateway in "ab":
-        dial(world, "r0", gateway, Wish.STAY)
+        dial(world, "r0", gateway, GatewayPreference.STAY)
         assert dial(world, "r0", gateway) == gateway
 
 
@@ -118,11 +118,11 @@ def test_with_no_open_gateway_a_runner_stays_where_it_dialled(world):
     assert not gateways.is_uneven(world.view)
 
 
-@pytest.mark.parametrize("wish", [Wish.STAY, Wish.STUCK])
-def test_a_runner_that_asks_to_stay_does_even_at_a_full_gateway(world, wish):
+@pytest.mark.parametrize("preference", [GatewayPreference.STAY, GatewayPreference.STUCK])
+def test_a_runner_that_asks_to_stay_does_even_at_a_full_gateway(world, preference):
     arrange(world, a=2, b=0)
 
-    assert dial(world, "late", "a", wish) == "a"
+    assert dial(world, "late", "a", preference) == "a"
     assert loads(world) == {"a": 3}
 
 
@@ -130,7 +130,7 @@ def test_a_runner_that_asks_to_stay_does_even_at_a_full_gateway(world, wish):
 def test_a_runner_that_stays_counts_there_at_once(world, kept_by):
     open_up(world, "abc")
 
-    dial(world, "r0", kept_by, Wish.STAY)
+    dial(world, "r0", kept_by, GatewayPreference.STAY)
     dial(world, "r1", kept_by)
     dial(world, "r2", kept_by)
 
@@ -142,7 +142,7 @@ def test_the_seat_of_a_runner_that_never_registers_is_freed(world):
 
     world.wait(NODE_TTL, renewing="a")
 
-    assert seats(world) == loads(world) == {}
+    assert assignments(world) == loads(world) == {}
 
 
 def test_a_runner_that_is_promoted_or_removed_loses_its_seat_and_gets_no_other(world):
@@ -154,7 +154,7 @@ def test_a_runner_that_is_promoted_or_removed_loses_its_seat_and_gets_no_other(w
     dial(world, "r0")
     dial(world, "r1")
 
-    assert seats(world) == loads(world) == {}
+    assert assignments(world) == loads(world) == {}
 
 
 def test_a_stopping_gateway_hands_its_runners_off_and_moves_no_others(world):
@@ -163,7 +163,7 @@ def test_a_stopping_gateway_hands_its_runners_off_and_moves_no_others(world):
     world.call(heartbeats.stop, "a")
 
     assert loads(world) == {"b": 2, "c": 2}
-    assert (seats(world)["r2"], seats(world)["r3"]) == ("b", "c")
+    assert (assignments(world)["r2"], assignments(world)["r3"]) == ("b", "c")
 
 
 def test_a_large_hand_off_goes_on_in_further_commands(world, monkeypatch):
@@ -178,7 +178,7 @@ def test_a_large_hand_off_goes_on_in_further_commands(world, monkeypatch):
 
 def test_the_rebalancer_takes_over_the_runners_of_a_gateway_that_is_down(world):
     arrange(world, a=1, b=1, c=2)
-    for runner in seats(world):
+    for runner in assignments(world):
         world.register(runner)
 
     world.silence("c")
@@ -215,34 +215,34 @@ def test_the_rebalancer_passes_over_a_runner_whose_move_has_just_failed(world):
     arrange(world, a=2, b=0)
 
     for stuck, other in [("r0", "r1"), ("r1", "r0")]:
-        dial(world, other, "a", Wish.STAY)
-        dial(world, stuck, "a", Wish.STUCK)
+        dial(world, other, "a", GatewayPreference.STAY)
+        dial(world, stuck, "a", GatewayPreference.STUCK)
         one_round(world)
-        assert seats(world) == {stuck: "a", other: "b"}
+        assert assignments(world) == {stuck: "a", other: "b"}
 
 
 def test_a_runner_whose_moves_keep_failing_is_left_alone_ever_longer_until_one_works(world):
     arrange(world, a=1)
 
-    def pin_after(wish):
-        dial(world, "r0", "a", wish)
-        return max(0, world.view.get(gateways.seats, "r0").pinned_until - world.view.clock) / SECOND
+    def pin_after(preference):
+        dial(world, "r0", "a", preference)
+        return max(0, world.view.get(gateways.assignments, "r0").pinned_until - world.view.clock) / SECOND
 
-    assert [pin_after(Wish.STUCK) for _ in range(10)] == [2, 4, 8, 16, 32, 64, 128, 256, 300, 300]
-    assert [pin_after(Wish.STAY), pin_after(Wish.STUCK)] == [0, 2]
+    assert [pin_after(GatewayPreference.STUCK) for _ in range(10)] == [2, 4, 8, 16, 32, 64, 128, 256, 300, 300]
+    assert [pin_after(GatewayPreference.STAY), pin_after(GatewayPreference.STUCK)] == [0, 2]
 
 
 def test_a_pinned_runner_is_moved_once_its_pin_ends_and_a_second_failure_doubles_it(world):
     arrange(world, a=0, b=0)
-    dial(world, "r0", "a", Wish.STUCK)
-    dial(world, "r1", "a", Wish.STUCK)
+    dial(world, "r0", "a", GatewayPreference.STUCK)
+    dial(world, "r1", "a", GatewayPreference.STUCK)
 
     assert one_round(world) == 0
     assert even_out(world) == [1]
 
-    (moved,) = [runner for runner, gateway in seats(world).items() if gateway == "b"]
-    dial(world, moved, "a", Wish.STUCK)
-    assert world.view.get(gateways.seats, moved).pin == 4 * SECOND
+    (moved,) = [runner for runner, gateway in assignments(world).items() if gateway == "b"]
+    dial(world, moved, "a", GatewayPreference.STUCK)
+    assert world.view.get(gateways.assignments, moved).pin == 4 * SECOND
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -255,9 +255,9 @@ def test_after_any_comings_and_goings_the_counts_are_true_and_even_out(world, se
         match random.choice(["arrive"] * 4 + ["stay", "stuck", "leave", "close", "open", "open", "rebalance"]):
             case "arrive":
                 chosen, open_ = dial(world, runner, gateway), gateways.open_gateways(world.view)
-                assert not open_ or open_[chosen] <= ceil(len(seats(world)) / len(open_))
-            case "stay" | "stuck" as wish:
-                assert dial(world, runner, gateway, Wish(wish)) == gateway
+                assert not open_ or open_[chosen] <= ceil(len(assignments(world)) / len(open_))
+            case "stay" | "stuck" as preference:
+                assert dial(world, runner, gateway, GatewayPreference(preference)) == gateway
             case "leave" if world.node(runner):
                 world.call(heartbeats.stop, runner)
             case "close":
@@ -267,12 +267,12 @@ def test_after_any_comings_and_goings_the_counts_are_true_and_even_out(world, se
             case "rebalance":
                 world.pass_time(1)
                 one_round(world)
-        assert loads(world) == Counter(seats(world).values())
+        assert loads(world) == Counter(assignments(world).values())
 
     world.register("a")
     even_out(world)
     counts = gateways.open_gateways(world.view).values()
-    assert sum(counts) == len(seats(world))
+    assert sum(counts) == len(assignments(world))
     assert max(counts) - min(counts) <= 1
 
 
@@ -309,7 +309,7 @@ def test_only_a_crowd_spreads_its_dials_and_never_past_half_a_ttl(world):
 
 def test_no_more_of_a_crowd_are_sent_to_a_gateway_that_one_could_not_reach(world):
     crowded(world)
-    dial(world, "r0", "b", Wish.STUCK)
+    dial(world, "r0", "b", GatewayPreference.STUCK)
 
     assert one_round(world) == 0
     world.pass_time(1)

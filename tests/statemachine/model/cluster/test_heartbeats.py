@@ -2,12 +2,12 @@ import pytest
 
 from statemachine import NotFound
 from statemachine.model.cluster import gateways, heartbeats, nodes
-from statemachine.model.cluster.heartbeats import Offer
+from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.model.cluster.nodes import RUNNER, NodeState
 from tests.statemachine.model.world import CORE, NODE_TTL
 from transports.address import Address
 
-MOVED = Offer(Address("elsewhere.test", 7445), "2.0", CORE)
+MOVED = NodeDescription(Address("elsewhere.test", 7445), "2.0", CORE)
 
 
 def test_a_restart_is_the_same_record_with_the_new_address_and_version(world):
@@ -23,13 +23,13 @@ def test_a_node_that_was_not_reached_is_given_no_work_until_it_is(world):
     world.call(heartbeats.register, "a", "a", MOVED, "connection refused")
     world.wait(NODE_TTL - 1, renewing="a")
     world.start()
-    assert (world.node("a").state, world.node("a").trouble) == (NodeState.JOINING, "connection refused")
+    assert (world.node("a").state, world.node("a").error) == (NodeState.JOINING, "connection refused")
     assert world.running() == []
 
     world.call(heartbeats.register, "a", "a", MOVED, None)
     world.settle()
 
-    assert (world.node("a").trouble, len(world.running())) == (None, 1)
+    assert (world.node("a").error, len(world.running())) == (None, 1)
 
 
 def test_registering_again_with_no_news_adds_no_event(world):
@@ -75,4 +75,4 @@ def test_a_runner_whose_link_outlived_its_session_counts_at_its_gateway_again(wo
 
     world.register("r")
 
-    assert world.view.get(gateways.seats, "r").gateway == "a"
+    assert world.view.get(gateways.assignments, "r").gateway == "a"

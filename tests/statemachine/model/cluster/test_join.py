@@ -6,15 +6,15 @@ from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import nodes, roles
 from statemachine.model.cluster.join import MAX_CODE_TTL, collect, enrol, invite, refund
 from statemachine.model.cluster.nodes import NodeState
-from tests.statemachine.model.world import applicant
+from tests.statemachine.model.world import join_request
 
 
 def test_a_code_lets_in_as_many_nodes_as_it_has_uses(world):
     code = world.invite(uses=2)
 
-    assert [world.call(enrol, code, applicant(node_id)).state for node_id in "bc"] == [NodeState.JOINING] * 2
+    assert [world.call(enrol, code, join_request(node_id)).state for node_id in "bc"] == [NodeState.JOINING] * 2
     with pytest.raises(Denied, match="used already"):
-        world.call(enrol, code, applicant("d"))
+        world.call(enrol, code, join_request("d"))
 
 
 def test_an_expired_code_says_when_it_expired_until_it_is_forgotten_a_day_later(world):
@@ -24,34 +24,34 @@ def test_an_expired_code_says_when_it_expired_until_it_is_forgotten_a_day_later(
         world.pass_time(wait)
         world.call(collect, (code,))
         with pytest.raises(Denied, match=message):
-            world.call(enrol, code, applicant("b"))
+            world.call(enrol, code, join_request("b"))
 
 
 def test_a_joiner_whose_answer_was_lost_may_ask_again_with_its_used_code(world):
     code = world.invite()
 
-    assert world.call(enrol, code, applicant("b")) == world.call(enrol, code, applicant("b"))
+    assert world.call(enrol, code, join_request("b")) == world.call(enrol, code, join_request("b"))
 
 
 def test_asking_again_does_not_take_another_nodes_address(world):
     code = world.invite()
-    world.call(enrol, code, applicant("b"))
+    world.call(enrol, code, join_request("b"))
 
     with pytest.raises(Conflict, match="belongs to the node a"):
-        world.call(enrol, code, replace(applicant("b"), address=world.node("a").address))
+        world.call(enrol, code, replace(join_request("b"), address=world.node("a").address))
 
 
 def test_another_key_cannot_take_over_a_joiners_id(world):
     code = world.invite()
-    world.call(enrol, code, applicant("b"))
+    world.call(enrol, code, join_request("b"))
 
     with pytest.raises(Denied):
-        world.call(enrol, code, replace(applicant("b"), key="another"))
+        world.call(enrol, code, replace(join_request("b"), key="another"))
 
 
 def test_a_member_cannot_join_twice(world):
     with pytest.raises(Conflict, match="joined already, as a"):
-        world.call(enrol, world.invite(), applicant("a"))
+        world.call(enrol, world.invite(), join_request("a"))
 
 
 def test_a_removed_node_cannot_return(world):
@@ -60,19 +60,19 @@ def test_a_removed_node_cannot_return(world):
     for step in (roles.begin_removal, roles.finish_removal):
         world.call(step, "b")
         with pytest.raises(Denied, match="was removed"):
-            world.call(enrol, world.invite(), applicant("b"))
+            world.call(enrol, world.invite(), join_request("b"))
 
 
 def test_a_default_name_is_made_unique(world):
-    assert [world.call(enrol, world.invite(), applicant(node_id, "a")).name for node_id in "bc"] == ["a-2", "a-3"]
+    assert [world.call(enrol, world.invite(), join_request(node_id, "a")).name for node_id in "bc"] == ["a-2", "a-3"]
 
 
 @pytest.mark.parametrize(
     ("joiner", "error", "message"),
     [
-        (applicant("b", "a", name_is_fixed=True), Conflict, "the name a belongs to"),
-        (replace(applicant("b"), address=applicant("a").address), Conflict, "raftctl node rm a"),
-        (applicant("b", "two words"), Invalid, "cannot name a node"),
+        (join_request("b", "a", name_is_fixed=True), Conflict, "the name a belongs to"),
+        (replace(join_request("b"), address=join_request("a").address), Conflict, "raftctl node rm a"),
+        (join_request("b", "two words"), Invalid, "cannot name a node"),
     ],
 )
 def test_a_refused_join_does_not_use_up_the_code(world, joiner, error, message):
@@ -81,7 +81,7 @@ def test_a_refused_join_does_not_use_up_the_code(world, joiner, error, message):
     with pytest.raises(error, match=message):
         world.call(enrol, code, joiner)
 
-    assert world.call(enrol, code, applicant("b")).name == "b"
+    assert world.call(enrol, code, join_request("b")).name == "b"
 
 
 @pytest.mark.parametrize(
@@ -94,47 +94,47 @@ def test_a_code_needs_a_role_a_sane_ttl_and_a_use(world, role, ttl, uses):
 
 
 def test_the_code_decides_the_role(world):
-    assert world.call(enrol, world.invite(role=nodes.RUNNER), applicant("r")).role == nodes.RUNNER
+    assert world.call(enrol, world.invite(role=nodes.RUNNER), join_request("r")).role == nodes.RUNNER
     assert [manager.id for manager in nodes.managers(world.view)] == ["a"]
 
 
 def test_a_runners_code_does_not_let_in_a_replica(world):
     with pytest.raises(Denied, match="is for a runner"):
-        world.call(enrol, world.invite(role=nodes.RUNNER), applicant("b", embedded=True))
+        world.call(enrol, world.invite(role=nodes.RUNNER), join_request("b", embedded=True))
 
 
 def test_a_joiner_that_never_came_up_gives_its_use_back_once_and_only_as_it_leaves(world):
     code = world.invite()
-    world.call(enrol, code, applicant("b"))
+    world.call(enrol, code, join_request("b"))
     world.call(refund, "b")
     with pytest.raises(Denied, match="used already"):
-        world.call(enrol, code, applicant("c"))
+        world.call(enrol, code, join_request("c"))
 
     world.call(roles.begin_removal, "b")
     world.call(refund, "b")
     world.call(refund, "b")
 
-    assert world.call(enrol, code, applicant("c")).name == "c"
+    assert world.call(enrol, code, join_request("c")).name == "c"
     with pytest.raises(Denied, match="used already"):
-        world.call(enrol, code, applicant("d"))
+        world.call(enrol, code, join_request("d"))
 
 
 def test_a_node_that_has_registered_has_spent_its_code_for_good(world):
     code = world.invite()
-    world.call(enrol, code, applicant("b"))
+    world.call(enrol, code, join_request("b"))
     world.register("b")
 
     with pytest.raises(Conflict, match="joined already"):
-        world.call(enrol, code, applicant("b"))
+        world.call(enrol, code, join_request("b"))
     world.call(roles.begin_removal, "b")
     world.call(refund, "b")
     with pytest.raises(Denied, match="used already"):
-        world.call(enrol, code, applicant("c"))
+        world.call(enrol, code, join_request("c"))
 
 
 def test_a_runners_address_passes_to_another_machine_once_it_is_down(world):
     world.join("r", nodes.RUNNER)
-    heir = replace(applicant("heir"), address=world.node("r").address)
+    heir = replace(join_request("heir"), address=world.node("r").address)
     with pytest.raises(Conflict, match="belongs to the node r"):
         world.call(enrol, world.invite(), heir)
 
@@ -149,10 +149,10 @@ def test_neither_a_down_managers_address_nor_a_wiped_runners_gets_a_second_recor
     world.silence("old")
 
     with pytest.raises(Conflict, match="raftctl node rm old"):
-        world.call(enrol, world.invite(), replace(applicant("heir", name), address=world.node("old").address))
+        world.call(enrol, world.invite(), replace(join_request("heir", name), address=world.node("old").address))
 
 
 @pytest.mark.parametrize("node_id", ["", "a.1", "s-of-a-client", "x" * 65])
 def test_a_joiner_cannot_pick_an_id_that_could_be_a_voters_or_a_sessions(world, node_id):
     with pytest.raises(Invalid, match="node's ID"):
-        world.call(enrol, world.invite(), replace(applicant("b"), id=node_id))
+        world.call(enrol, world.invite(), replace(join_request("b"), id=node_id))

@@ -8,7 +8,7 @@ from statemachine.model.jobs import reconciler
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.kv import expiry, sessions
 from statemachine.model.resources import Resources
-from tests.statemachine.model.world import NODE_TTL, applicant
+from tests.statemachine.model.world import NODE_TTL, join_request
 
 
 def test_a_node_is_down_when_its_ttl_has_passed_and_no_sooner(world):
@@ -131,7 +131,7 @@ def test_the_last_manager_that_is_staying_cannot_leave(world):
 
 def test_a_node_is_found_by_its_name_or_a_unique_prefix_of_its_id(world):
     for node_id, name in {"f000a": "east", "f000b": "west"}.items():
-        world.call(join.enrol, world.invite(), applicant(node_id, name))
+        world.call(join.enrol, world.invite(), join_request(node_id, name))
 
     assert [nodes.resolve(world.view, reference).id for reference in ("west", "f000a")] == ["f000b", "f000a"]
     with pytest.raises(Invalid, match="more than one node"):
@@ -143,7 +143,7 @@ def test_a_node_is_found_by_its_name_or_a_unique_prefix_of_its_id(world):
 
 def test_a_removed_nodes_name_is_never_taken_for_the_start_of_anothers_id(world):
     for node_id, name in {"beef01": "innocent", "other": "beef"}.items():
-        world.call(join.enrol, world.invite(), applicant(node_id, name))
+        world.call(join.enrol, world.invite(), join_request(node_id, name))
     world.call(roles.begin_removal, "other")
     world.call(roles.finish_removal, "other")
 
@@ -242,7 +242,7 @@ def test_a_recovered_manager_stays_cordoned_and_keeps_its_labels(world):
     world.call(nodes.cordon, "a", True)
     world.call(nodes.label, "a", (("zone", "east"),))
 
-    restore.carry_on(world.transaction(), nodes.Node("a", "a", "a-key"), 0)
+    restore.continue_history(world.transaction(), nodes.Node("a", "a", "a-key"), 0)
     world.register("a")
 
     assert (world.node("a").shown_state, world.node("a").labels) == ("cordoned", {"zone": "east"})

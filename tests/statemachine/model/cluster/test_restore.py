@@ -8,11 +8,11 @@ from statemachine.model.cluster.nodes import Node
 from statemachine.model.jobs.records import JobState
 from statemachine.model.kv import sessions, store as kv
 from statemachine.model.resources import Resources
-from tests.statemachine.model.world import NODE_TTL, applicant
+from tests.statemachine.model.world import NODE_TTL, join_request
 
 
-def carry_on(world, survivor="a"):
-    return restore.carry_on(world.transaction(), Node(survivor, survivor, f"{survivor}-key"), 300 * SECOND)
+def continue_history(world, survivor="a"):
+    return restore.continue_history(world.transaction(), Node(survivor, survivor, f"{survivor}-key"), 300 * SECOND)
 
 
 @pytest.mark.parametrize("survivor", ["a", "restored"])
@@ -20,14 +20,14 @@ def test_the_survivor_is_the_only_node_and_can_take_work(world, survivor):
     world.join("b")
     world.start("old", slots=4)
 
-    carry_on(world, survivor)
+    continue_history(world, survivor)
     world.register(survivor)
     world.start("new")
 
     assert [(node.id, node.tasks) for node in world.view.values(nodes.nodes)] == [(survivor, 1)]
     assert cluster.get(world.view).ready_millicores == 2000
     with pytest.raises(Denied, match="was removed"):
-        world.call(join.enrol, world.invite(), applicant("b"))
+        world.call(join.enrol, world.invite(), join_request("b"))
 
 
 def test_unfinished_jobs_are_left_stopped_and_finished_ones_and_keys_are_kept(world):
@@ -36,7 +36,7 @@ def test_unfinished_jobs_are_left_stopped_and_finished_ones_and_keys_are_kept(wo
     world.end_running()
     world.start("busy", slots=1000, concurrency=1000, needs=Resources(10))
 
-    assert carry_on(world) == ["busy"]
+    assert continue_history(world) == ["busy"]
     world.register("a")
     world.settle()
 
@@ -49,7 +49,7 @@ def test_sessions_clients_and_join_codes_of_the_old_history_end(world):
     world.invite()
     world.call(dedup.open_client, "nonce")
 
-    carry_on(world)
+    continue_history(world)
 
     assert [list(world.view.items(table)) for table in (sessions.sessions, dedup.clients, join.codes)] == [[]] * 3
 
@@ -57,10 +57,10 @@ def test_sessions_clients_and_join_codes_of_the_old_history_end(world):
 def test_grants_are_held_back_and_the_node_ttl_is_kept(world):
     world.pass_time(5)
 
-    carry_on(world)
+    continue_history(world)
 
     found, now = cluster.get(world.view), world.transaction().now
-    assert found == cluster.Cluster(
+    assert found == cluster.ClusterRecord(
         NODE_TTL * SECOND, node_changes=found.node_changes, hold_until=305 * SECOND, restored_at=now
     )
 
@@ -69,11 +69,11 @@ def test_runners_are_kept_but_their_tasks_and_seats_are_not(world):
     world.join("r", nodes.RUNNER)
     world.start("old", constraints=(("node", "r"),))
 
-    carry_on(world, "restored")
+    continue_history(world, "restored")
 
     assert (world.node("r").state, world.node("r").tasks) == (nodes.NodeState.DOWN, 0)
-    assert list(world.view.items(gateways.seats)) == list(world.view.items(gateways.loads)) == []
-    assert world.call(gateways.seat, "r", "restored", gateways.Wish.ANY) == "restored"
+    assert list(world.view.items(gateways.assignments)) == list(world.view.items(gateways.loads)) == []
+    assert world.call(gateways.assign, "r", "restored", gateways.GatewayPreference.ANY) == "restored"
     world.register("r")
     assert world.node("r").state is nodes.NodeState.READY
 
@@ -82,7 +82,7 @@ def test_a_runner_that_was_being_removed_is_not_kept(world):
     world.join("r", nodes.RUNNER)
     world.call(roles.begin_removal, "r")
 
-    carry_on(world)
+    continue_history(world)
 
     assert world.node("r") is None
 
@@ -91,4 +91,4 @@ def test_the_survivor_cannot_take_a_runners_name(world):
     world.join("r", nodes.RUNNER)
 
     with pytest.raises(Conflict, match="--name"):
-        restore.carry_on(world.transaction(), Node("new", "r", "new-key"), 0)
+        restore.continue_history(world.transaction(), Node("new", "r", "new-key"), 0)

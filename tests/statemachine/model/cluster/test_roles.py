@@ -3,7 +3,7 @@ import pytest
 from statemachine import Conflict
 from statemachine.model.cluster import join, nodes, roles
 from statemachine.model.cluster.nodes import MANAGER, RUNNER
-from tests.statemachine.model.world import applicant
+from tests.statemachine.model.world import join_request
 
 
 def demote(world, node_id):
@@ -86,7 +86,7 @@ def test_the_last_manager_that_is_staying_keeps_its_vote(world, command):
 
 
 def test_an_embedded_replica_cannot_be_demoted(world):
-    world.call(join.enrol, world.invite(), applicant("b", embedded=True))
+    world.call(join.enrol, world.invite(), join_request("b", embedded=True))
 
     with pytest.raises(Conflict, match="inside another program"):
         world.call(roles.begin_demotion, "b")
@@ -94,9 +94,9 @@ def test_an_embedded_replica_cannot_be_demoted(world):
 
 def test_a_demoted_managers_commands_no_longer_hold_back_an_upgrade(world):
     world.join("b")
-    world.call(nodes.declare, "b", nodes.Vocabulary(()))
+    world.call(nodes.declare, "b", nodes.CommandSet(()))
 
     demote(world, "b")
-    world.call(nodes.declare, "b", nodes.Vocabulary(()))
+    world.call(nodes.declare, "b", nodes.CommandSet(()))
 
-    assert world.view.get(nodes.vocabularies, "b") is None
+    assert world.view.get(nodes.command_sets, "b") is None

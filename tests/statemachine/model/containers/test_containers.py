@@ -4,8 +4,8 @@ import pytest
 
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, Rejected
 from statemachine.model.cluster import heartbeats
-from statemachine.model.cluster.nodes import Ability
-from statemachine.model.cluster.record import Authority
+from statemachine.model.cluster.nodes import DriverStatus
+from statemachine.model.cluster.record import StoredAuthority
 from statemachine.model.containers import registries, subnets
 from statemachine.model.containers.registries import Login
 from statemachine.model.jobs.spec import Container
@@ -14,7 +14,7 @@ WEB = Container("images.test/web:1")
 
 
 def report(world, node, state, why=None):
-    world.call(heartbeats.report_abilities, node, (Ability("container", state, why),))
+    world.call(heartbeats.report_driver_statuses, node, (DriverStatus("container", state, why),))
     world.settle()
 
 
@@ -112,7 +112,9 @@ def test_enabling_the_registry_again_changes_nothing_and_keeps_its_authority(sit
     with pytest.raises(NotFound, match="registry enable"):
         registries.address(site.view)
 
-    changes = [site.call(registries.enable, "data", Authority(b"certificate", key)) for key in (b"first", b"second")]
+    changes = [
+        site.call(registries.enable, "data", StoredAuthority(b"certificate", key)) for key in (b"first", b"second")
+    ]
 
     assert (changes, site.view.get(registries.authority, "").key) == ([True, False], b"first")
     with pytest.raises(Conflict, match="is down"):
@@ -123,4 +125,4 @@ def test_the_registry_never_replaces_a_users_job(site):
     site.submit(registries.JOB)
 
     with pytest.raises(Conflict, match="a job of yours"):
-        site.call(registries.enable, "data", Authority(b"", b""))
+        site.call(registries.enable, "data", StoredAuthority(b"", b""))

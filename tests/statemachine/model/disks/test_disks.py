@@ -12,7 +12,7 @@ from statemachine.client.jobspec import file as job_file
 from statemachine.model.cluster import nodes
 from statemachine.model.disks import migration, provisioning, views as disk_views
 from statemachine.model.disks.provisioning import VolumeReport
-from statemachine.model.disks.records import Shape, VolumeState
+from statemachine.model.disks.records import DiskSpec, VolumeState
 from statemachine.model.jobs import commands as job_commands, plan
 from statemachine.model.jobs.service_spec import Service
 from statemachine.model.jobs.spec import Container, Mount, Schedule
@@ -27,7 +27,7 @@ def test_a_job_waits_until_its_disk_has_been_made_and_says_what_hinders_that(sit
     assert (site.disk("new").state, site.why("job")) == ("provisioning", "disk new has not been made yet")
 
     for _ in range(2):
-        site.tell(site.volume("new"), trouble="no space left")
+        site.tell(site.volume("new"), error="no space left")
     assert (site.disk("new").state, site.events("warning")) == ("failed", ["new no space left"])
     assert site.why("job").endswith(": no space left")
 
@@ -73,14 +73,14 @@ def test_with_no_node_named_a_disk_goes_to_the_nearest_that_can_have_it(site):
     ("name", "shape", "node", "cause"),
     [
         ("../up", DIR, "a", "name"),
-        ("x", Shape("block", 1), "a", "at least 8 MiB"),
-        ("x", Shape("dir", 2**30), "a", "no size"),
-        ("x", Shape("dir", path="/mnt"), "a", "no other kind takes one"),
-        ("x", Shape("shared"), None, "needs a path"),
-        ("x", Shape("shared", path="/mnt/../etc"), None, "absolute path"),
-        ("x", Shape("shared", path="/"), None, "absolute path"),
+        ("x", DiskSpec("block", 1), "a", "at least 8 MiB"),
+        ("x", DiskSpec("dir", 2**30), "a", "no size"),
+        ("x", DiskSpec("dir", path="/mnt"), "a", "no other kind takes one"),
+        ("x", DiskSpec("shared"), None, "needs a path"),
+        ("x", DiskSpec("shared", path="/mnt/../etc"), None, "absolute path"),
+        ("x", DiskSpec("shared", path="/"), None, "absolute path"),
         ("x", SHARED, "a", "on no one node"),
-        ("x", Shape("shared", path="/mnt/nfs/within"), None, "two leases would cover one file"),
+        ("x", DiskSpec("shared", path="/mnt/nfs/within"), None, "two leases would cover one file"),
         ("x", BLOCK, "a", "runs as root"),
         ("x", DIR, "c", "c is down"),
     ],
@@ -236,7 +236,7 @@ def creating(site, name, meanwhile):
     async def read(query, *args):
         if site.disk(name).state != "provisioning":
             return query(site.view, *args)
-        site.tell(site.volume(name), trouble="no space left")
+        site.tell(site.volume(name), error="no space left")
         seen = query(site.view, *args)
         meanwhile()
         return seen

@@ -97,14 +97,14 @@ class AnyOrder(RuleBasedStateMachine):
             self.world.end(tasks[pick % len(tasks)], state)
 
     @rule(name=DISKS, command=st.sampled_from([provisioning.report_mount, leases.report_unmount]))
-    def have_trouble_with_a_lease(self, name, command):
+    def have_error_with_a_lease(self, name, command):
         if lease := self.world.lease(name):
             self.attempt(self.world.call, command, lease.node, name, lease.token, "trouble")
 
     @rule(pick=PICK, is_done=st.booleans())
     def report_on_a_volume(self, pick, is_done):
         if volumes := self.world.volumes():
-            self.world.tell(volumes[pick % len(volumes)], is_done=is_done, trouble=None if is_done else "trouble")
+            self.world.tell(volumes[pick % len(volumes)], is_done=is_done, error=None if is_done else "trouble")
 
     @rule()
     def get_on(self):

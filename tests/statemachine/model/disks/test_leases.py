@@ -167,7 +167,7 @@ def test_another_node_may_not_act_on_a_lease(site):
 def test_a_task_that_the_cluster_has_given_up_may_not_claim_its_disks(site):
     site.ask_for(batch())
     task = site.task_of()
-    assert site.call(leases.claim, "a", task.id) == leases.Holding((site.lease(),), None)
+    assert site.call(leases.claim, "a", task.id) == leases.LeaseGrant((site.lease(),), None)
 
     site.go_down("a")
     with pytest.raises(Conflict, match="given the task up"):
@@ -183,7 +183,7 @@ def test_an_unmount_that_fails_keeps_the_lease_and_shows_the_reason_once(site):
     site.end(site.task_of(), TaskState.SUCCEEDED)
 
     for _ in range(3):
-        site.unmount(trouble="it is busy")
+        site.unmount(error="it is busy")
 
     assert (site.holder(), site.disk().reason) == ("first", "it is busy")
     assert site.why("second") == "disk data is still leased on a: it is busy"
@@ -297,7 +297,7 @@ def test_a_job_fails_once_every_node_has_lacked_the_path_and_a_mount_clears_the_
     lease = nfs.lease("nfs")
     nfs.do(provisioning.report_mount, lease.node, "nfs", lease.token, None)
 
-    assert lease.had_trouble and f"{lease.node} cannot" not in nfs.disk("nfs").reason
+    assert lease.had_error and f"{lease.node} cannot" not in nfs.disk("nfs").reason
 
 
 def test_a_service_updates_stop_first_and_its_new_task_waits_for_the_unmount(site):

@@ -61,7 +61,7 @@ def test_asking_for_a_move_again_joins_it_and_other_moves_are_refused(site):
 
 INTERRUPTIONS = {
     "it was cancelled": lambda site: site.do(migration.cancel, "data", "it was cancelled"),
-    "no space left": lambda site: site.tell(site.incoming(), trouble="no space left"),
+    "no space left": lambda site: site.tell(site.incoming(), error="no space left"),
     "a is down": lambda site: site.go_down("a"),
     "b is down": lambda site: site.go_down("b"),
     "b is stopped": lambda site: site.do(heartbeats.stop, "b"),
@@ -189,7 +189,7 @@ def test_a_drain_with_nowhere_to_go_is_stuck_until_the_job_is_changed(site):
 
 def test_a_move_that_fails_in_a_drain_is_tried_again_only_when_the_drain_is_repeated(site):
     site.empty("a")
-    site.tell(site.incoming(), trouble="no space left")
+    site.tell(site.incoming(), error="no space left")
     site.tidy()
     progress = site.drain_progress()
     assert progress.is_stuck and progress.holdups == ["disk data: it could not be moved: no space left"]
@@ -210,7 +210,7 @@ def test_a_recovery_that_loses_a_disks_new_node_spares_the_copy_on_its_old_one(s
 
 
 def test_a_recovery_never_makes_again_a_disk_that_may_have_been_used_since(site):
-    site.call(provisioning.create, "new", disks.Shape("dir"), "a", "a")
+    site.call(provisioning.create, "new", disks.DiskSpec("dir"), "a", "a")
 
     site.recover()
 

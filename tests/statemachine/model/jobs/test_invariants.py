@@ -24,7 +24,7 @@ from statemachine.model.jobs import (
     slots,
     views as job_views,
 )
-from statemachine.model.jobs.records import JobState, Redo
+from statemachine.model.jobs.records import JobState, PartialRerun
 from statemachine.model.jobs.spec import Schedule
 from statemachine.model.jobs.tasks import Report, TaskState, tasks
 from statemachine.model.resources import Resources
@@ -48,7 +48,7 @@ FIELDS = st.fixed_dictionaries(
         "schedule": st.sampled_from([Schedule("@daily", overlap=each) for each in ("skip", "queue", "replace")]),
     },
 ).map(lambda fields: fields | {"slots": 1} if "mode" in fields else fields)
-REDOS = st.sampled_from([None, Redo(True, False), Redo(False, True), Redo(True, True)])
+REDOS = st.sampled_from([None, PartialRerun(True, False), PartialRerun(False, True), PartialRerun(True, True)])
 PROGRESS = {TaskState.PENDING: 0, TaskState.ASSIGNED: 1, TaskState.RUNNING: 2}
 
 
@@ -90,14 +90,14 @@ class AnyOrder(RuleBasedStateMachine):
     def stop_or_remove(self, name, command):
         self.ask(command, name)
 
-    @rule(name=JOBS, redo=REDOS)
-    def rerun(self, name, redo):
-        self.ask(job_commands.rerun, name, redo)
+    @rule(name=JOBS, partial_rerun=REDOS)
+    def rerun(self, name, partial_rerun):
+        self.ask(job_commands.rerun, name, partial_rerun)
 
     @rule(name=JOBS)
     def come_due(self, name):
         self.world.call(schedules.run_queued, name)
-        if seen := self.world.view.get(schedules.timetables, name):
+        if seen := self.world.view.get(schedules.schedule_states, name):
             self.world.call(schedules.fire, name, seen, schedules.Due(1, "soon"))
 
     @rule()
@@ -206,10 +206,12 @@ class AnyOrder(RuleBasedStateMachine):
         view, names = self.world.view, {job.name for job in self.jobs()}
         assert {(task.job, task.iteration) for task in self.world.tasks()} <= dict(view.items(jobs.specs)).keys()
         assert (
-            {name for (name, _), _ in view.items(jobs.specs)} == names >= dict(view.items(schedules.timetables)).keys()
+            {name for (name, _), _ in view.items(jobs.specs)}
+            == names
+            >= dict(view.items(schedules.schedule_states)).keys()
         )
         unfinished = sum(not job.is_over for job in self.jobs())
-        assert jobs.tally(view) == jobs.Tally(unfinished, len(list(view.find(jobs.spare))))
+        assert jobs.job_counts(view) == jobs.JobCounts(unfinished, len(list(view.find(jobs.spare))))
 
     @invariant()
     def a_job_that_has_not_ended_has_tasks_or_work_or_says_why_not(self):

@@ -123,7 +123,7 @@ def test_no_job_of_a_scheduled_run_starts_on_the_success_of_the_last_run(world, 
         pass
     assert counts(world) == {"succeeded": 80}
 
-    world.call(schedules.fire, "job-79", world.view.get(schedules.timetables, "job-79"), schedules.Due(None, ""))
+    world.call(schedules.fire, "job-79", world.view.get(schedules.schedule_states, "job-79"), schedules.Due(None, ""))
     interrupt(world, large_changes.run_jobs, monkeypatch)
     assert dependencies.is_unsettled(world.view, "job-78")
     world.settle()
@@ -170,7 +170,7 @@ def test_two_services_swap_their_ports_in_a_large_apply():
 
     world.apply_jobs(service(name="x", publish=8002), *CHAIN, service(name="y", publish=8001))
 
-    ports = world.view.values(large_changes.publications.publications)
+    ports = world.view.values(large_changes.endpoints.publications)
     assert {(each.number, each.job) for each in ports} == {(8002, "x"), (8001, "y")}
 
 

@@ -8,7 +8,7 @@ from statemachine.model.jobs import commands as job_commands, reconciler, record
 from statemachine.model.jobs.reconciler import STEP
 from statemachine.model.jobs.records import JobState
 from statemachine.model.jobs.spec import MAX_SLOTS, ItemChunk
-from statemachine.model.jobs.tasks import TaskState, Vitals
+from statemachine.model.jobs.tasks import HealthStatus, TaskState
 from statemachine.model.resources import Resources
 from tests.statemachine.model.world import spec
 from transports.address import Address
@@ -221,9 +221,9 @@ def test_a_new_iteration_keeps_the_id_and_removes_the_old_ones_tasks_spec_and_bl
 
 def test_no_report_makes_a_task_too_large_to_be_ended(world):
     world.start()
-    vitals = Vitals(True, (("p" * 2**20, Address("a.test", 1)),))
+    health_status = HealthStatus(True, (("p" * 2**20, Address("a.test", 1)),))
 
-    world.report(world.running()[0], TaskState.RUNNING, vitals=vitals)
+    world.report(world.running()[0], TaskState.RUNNING, health_status=health_status)
 
     assert len(encode(world.running()[0])) < 1000
 

@@ -2,7 +2,7 @@ import pytest
 
 from statemachine import Conflict
 from statemachine.model.jobs import commands as job_commands, views as job_views
-from statemachine.model.jobs.records import JobState, Redo
+from statemachine.model.jobs.records import JobState, PartialRerun
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.resources import Resources
 
@@ -87,7 +87,7 @@ def test_a_partial_rerun_that_is_stopped_while_it_carries_results_over_loses_non
     world.start(slots=600, concurrency=600, needs=Resources(1))
     run_to_the_end(world, failing={7, 599})
 
-    assert world.call(job_commands.rerun, "job", Redo(failed=True, missing=False)).redo
+    assert world.call(job_commands.rerun, "job", PartialRerun(failed=True, missing=False)).partial_rerun
     world.stop()
     world.rerun(failed=True)
 

@@ -1,5 +1,5 @@
 from statemachine.model.jobs import schedules
-from statemachine.model.jobs.schedules import Due, timetables
+from statemachine.model.jobs.schedules import Due, schedule_states
 from statemachine.model.jobs.spec import Schedule
 from statemachine.model.jobs.tasks import TaskState
 from tests.statemachine.model.world import spec
@@ -11,7 +11,7 @@ def nightly(name="job", overlap="skip"):
 
 def come_due(world, name="job"):
     """Returns the timetable that the leader saw."""
-    seen = world.view.get(timetables, name)
+    seen = world.view.get(schedule_states, name)
     world.call(schedules.fire, name, seen, Due((seen.due.at if seen.due else 0) + 86400, "tomorrow"))
     world.settle()
     return seen
@@ -99,7 +99,7 @@ def test_stopping_a_job_stops_its_schedule_and_a_rerun_resumes_it(world):
     world.apply_jobs(nightly())
 
     world.stop()
-    assert world.view.get(timetables, "job") is None
+    assert world.view.get(schedule_states, "job") is None
 
     world.rerun()
-    assert world.view.get(timetables, "job").schedule == nightly().schedule
+    assert world.view.get(schedule_states, "job").schedule == nightly().schedule

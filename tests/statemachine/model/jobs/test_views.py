@@ -5,7 +5,7 @@ from statemachine.model.cluster import join, roles
 from statemachine.model.jobs import commands as job_commands, views as job_views
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.resources import Resources
-from tests.statemachine.model.world import CORE, applicant
+from tests.statemachine.model.world import CORE, join_request
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +102,7 @@ def test_following_an_iteration_that_was_replaced_is_an_error_not_an_endless_wai
 
 
 def test_a_task_shows_its_nodes_name_even_after_that_node_is_removed(world):
-    world.call(join.enrol, world.invite(), applicant("f00d", "east"))
+    world.call(join.enrol, world.invite(), join_request("f00d", "east"))
     world.register("f00d")
     world.start(constraints=(("node", "east"),))
     world.report(world.running()[0], TaskState.FAILED, pid=42, exit_code=3)

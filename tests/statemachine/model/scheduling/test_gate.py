@@ -8,7 +8,7 @@ from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.resources import Resources
 from statemachine.model.scheduling.eligibility import Refusal, refusal
 from statemachine.model.scheduling.gate import place
-from tests.statemachine.model.world import CORE, applicant
+from tests.statemachine.model.world import CORE, join_request
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_the_command_enforces_each_rule_whoever_planned_the_placement(world, nod
 
 
 def test_a_node_that_has_enrolled_but_not_registered_gets_nothing(world):
-    world.call(join.enrol, world.invite(), applicant("b"))
+    world.call(join.enrol, world.invite(), join_request("b"))
     world.submit()
 
     assert not world.place(world.tasks()[0], "b")

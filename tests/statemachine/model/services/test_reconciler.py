@@ -4,7 +4,7 @@ from statemachine.kernel.errors import Conflict, Invalid
 from statemachine.model.cluster import heartbeats, nodes
 from statemachine.model.jobs import commands as job_commands, plan, records as jobs, views as job_views
 from statemachine.model.jobs.spec import JobSpec
-from statemachine.model.jobs.tasks import TaskState, Vitals
+from statemachine.model.jobs.tasks import HealthStatus, TaskState
 from statemachine.model.resources import Resources
 from statemachine.model.services import endpoints
 from tests.statemachine.model.service_world import TIMEOUT, ServiceWorld, service
@@ -393,20 +393,20 @@ def test_the_timeout_runs_for_a_new_task_while_another_slots_old_one_is_stopping
 def test_a_task_that_has_a_port_is_replaced_when_that_is_published(world):
     world.deploy(service(replicas=1))
     [old] = world.serving()
-    [(_, address)] = old.vitals.addresses
+    [(_, address)] = old.health_status.addresses
 
     world.ask_for(service(name="other", replicas=0, publish=address.port))
     world.converge(watch=lambda: world.serving()[0])
 
     [new] = world.running()
-    assert new.vitals.addresses[0][1].port != address.port
+    assert new.health_status.addresses[0][1].port != address.port
 
 
 def test_a_container_that_is_reached_at_its_own_address_may_listen_on_a_published_port(world):
     world.ask_for(service(replicas=1, publish=80))
     [task], ip = world.starting(), "10.210.0.2"
 
-    world.report(task, TaskState.RUNNING, pid=1, ip=ip, vitals=Vitals(True, (("http", Address(ip, 80)),)))
+    world.report(task, TaskState.RUNNING, pid=1, ip=ip, health_status=HealthStatus(True, (("http", Address(ip, 80)),)))
     world.settle()
 
     assert ids(world.running()) == ids(world.serving()) == {task.id}

@@ -3,7 +3,7 @@ from hypothesis import given, strategies as st
 
 from statemachine.kernel.errors import StorageError
 from statemachine.raft.storage import snapshot_file
-from statemachine.raft.storage.snapshot_file import MAX_PAGE, Writer, read_pages
+from statemachine.raft.storage.snapshot_file import MAX_PAGE, SnapshotEncoder, read_pages
 from tests.fuzzing import damaged, flipped
 
 PAGES = [b"first", b"", bytes(5000), b"last"]
@@ -11,7 +11,7 @@ PAGES = [b"first", b"", bytes(5000), b"last"]
 
 def pieces(pages):
     """The file's start, a block for each page, and its end."""
-    writer = Writer()
+    writer = SnapshotEncoder()
     return [writer.pack([]), *(writer.pack([page]) for page in pages), writer.end()]
 
 
@@ -32,7 +32,7 @@ def refusal(data):
 
 
 def test_pages_come_back_as_written_however_they_were_batched():
-    writer = Writer()
+    writer = SnapshotEncoder()
 
     assert writer.pack(PAGES) + writer.end() == FILE
     assert list(reading(FILE)) == PAGES

@@ -7,7 +7,7 @@ from hypothesis import given, settings, strategies as st
 
 from statemachine.kernel.errors import DiskFull, StorageError
 from statemachine.raft.storage import sqlite
-from statemachine.raft.storage.interface import Head, Snapshot
+from statemachine.raft.storage.interface import HardState, Snapshot
 from statemachine.raft.storage.sqlite import DiskStorage
 from tests.fuzzing import flipped
 
@@ -45,9 +45,9 @@ class Specimen:
     def __init__(self, directory):
         self._directory = directory
         with contextlib.closing(DiskStorage(directory, create=True)) as storage:
-            storage.save(Head(1, "a", 0, 30), entries(1, 30, size=200))
-            storage.save(Head(2, "b", 20, 26), entries(25, 26, term=2, size=6000))
-            storage.save(Head(3, "c", 26, 28), entries(27, 28, term=3))
+            storage.save(HardState(1, "a", 0, 30), entries(1, 30, size=200))
+            storage.save(HardState(2, "b", 20, 26), entries(25, 26, term=2, size=6000))
+            storage.save(HardState(3, "c", 26, 28), entries(27, 28, term=3))
             self.crashed = contents(directory)
             self.saved = storage.load()
         self.stopped = contents(directory)
@@ -74,7 +74,7 @@ def specimen(tmp_path_factory):
 
 
 def test_a_new_log_is_empty_and_private(storage, directory):
-    assert storage.load() == (Head(), [])
+    assert storage.load() == (HardState(), [])
     assert directory.stat().st_mode & 0o777 == 0o700
 
 
@@ -82,8 +82,8 @@ def test_what_was_saved_is_there_after_a_stop_or_a_crash(specimen):
     expected = entries(1, 24, size=200) + entries(25, 26, term=2, size=6000) + entries(27, 28, term=3)
 
     assert "log.db-wal" in specimen.crashed
-    assert load(specimen.lay_out(specimen.stopped)) == (Head(3, "c", 26, 28), expected)
-    assert load(specimen.lay_out(specimen.crashed)) == (Head(3, "c", 26, 28), expected)
+    assert load(specimen.lay_out(specimen.stopped)) == (HardState(3, "c", 26, 28), expected)
+    assert load(specimen.lay_out(specimen.crashed)) == (HardState(3, "c", 26, 28), expected)
 
 
 def test_what_is_loaded_after_a_crash_no_longer_depends_on_a_write_ahead_log_that_may_be_unsynced(specimen):
@@ -98,24 +98,24 @@ def test_a_log_can_be_truncated_after_a_restart_with_nothing_put_in_its_place(sp
     directory = specimen.lay_out(specimen.crashed)
     with contextlib.closing(DiskStorage(directory)) as storage:
         storage.load()
-        storage.save(Head(4, None, 0, 2), [])
+        storage.save(HardState(4, None, 0, 2), [])
 
-    assert load(directory) == (Head(4, None, 0, 2), entries(1, 2, size=200))
+    assert load(directory) == (HardState(4, None, 0, 2), entries(1, 2, size=200))
 
 
 def test_only_entries_after_the_snapshot_are_loaded_even_one_past_the_logs_end(storage):
-    storage.save(Head(1, None, 0, 100), entries(1, 100))
+    storage.save(HardState(1, None, 0, 100), entries(1, 100))
 
-    storage.save(Head(1, None, 98, 100, Snapshot(98, 1)), [])
+    storage.save(HardState(1, None, 98, 100, Snapshot(98, 1)), [])
     assert storage.load()[1] == entries(99, 100)
-    storage.save(Head(2, None, 500, 501, Snapshot(500, 2)), entries(501, 501, term=2))
+    storage.save(HardState(2, None, 500, 501, Snapshot(500, 2)), entries(501, 501, term=2))
     assert storage.load()[1] == entries(501, 501, term=2)
 
 
 def test_disk_use_stays_bounded_while_snapshots_follow_the_log(storage, directory):
     for last in range(20, 1001, 20):
         covered = max(0, last // 100 * 100 - 20)
-        storage.save(Head(1, None, last, last, Snapshot(covered, 1)), entries(last - 19, last, size=4000))
+        storage.save(HardState(1, None, last, last, Snapshot(covered, 1)), entries(last - 19, last, size=4000))
     storage.close()
 
     assert sum(map(len, contents(directory).values())) < 200 * 4000
@@ -123,9 +123,9 @@ def test_disk_use_stays_bounded_while_snapshots_follow_the_log(storage, director
 
 @pytest.mark.parametrize(("saves", "first_kept"), [(1, 2), (20, 2), (40, 3), (300, 10)])
 def test_small_saves_share_the_trimming_of_a_large_entry(storage, directory, saves, first_kept):
-    storage.save(Head(1, None, 9, 9), entries(1, 9, size=2**18))
+    storage.save(HardState(1, None, 9, 9), entries(1, 9, size=2**18))
     for last in range(10, 10 + saves):
-        storage.save(Head(1, None, 9, last, Snapshot(9, 1)), entries(last, last))
+        storage.save(HardState(1, None, 9, last, Snapshot(9, 1)), entries(last, last))
     storage.close()
 
     with contextlib.closing(sqlite3.connect(directory / "log.db")) as db:
@@ -194,14 +194,14 @@ def test_acknowledged_saves_that_are_torn_off_are_refused_at_every_start(specime
 
 
 def test_a_save_that_was_torn_before_it_returned_is_dropped_whole(storage, directory, specimen):
-    storage.save(Head(1, None, 0, 1), entries(1, 1))
+    storage.save(HardState(1, None, 0, 1), entries(1, 1))
     seal = contents(directory)["log.seal"]
-    storage.save(Head(2, "b", 0, 5), entries(1, 5, term=2, size=3000))
+    storage.save(HardState(2, "b", 0, 5), entries(1, 5, term=2, size=3000))
     files = contents(directory)
 
     torn = specimen.lay_out(files | {"log.seal": seal, "log.db-wal": files["log.db-wal"][:-2000]})
 
-    assert load(torn) == (Head(1, None, 0, 1), entries(1, 1))
+    assert load(torn) == (HardState(1, None, 0, 1), entries(1, 1))
 
 
 @pytest.mark.parametrize("seal", [b"", bytes(12), b"\x7f" * 12])
@@ -272,32 +272,32 @@ def test_pruning_leaves_one_snapshot_and_a_missing_one_is_named(storage, directo
 
 
 def test_a_full_disk_is_not_called_damage_and_loses_nothing(storage, directory):
-    storage.save(Head(1, None, 0, 1), entries(1, 1))
+    storage.save(HardState(1, None, 0, 1), entries(1, 1))
     storage._db.execute("PRAGMA max_page_count = 4")
 
     with pytest.raises(DiskFull, match=str(directory)):
-        storage.save(Head(1, None, 0, 2), entries(2, 2, size=100_000))
+        storage.save(HardState(1, None, 0, 2), entries(2, 2, size=100_000))
 
     storage.close()
-    assert load(directory) == (Head(1, None, 0, 1), entries(1, 1))
+    assert load(directory) == (HardState(1, None, 0, 1), entries(1, 1))
 
 
 def test_a_save_that_met_a_full_disk_can_be_repeated(storage, directory):
     storage._db.execute("PRAGMA max_page_count = 5")
     with pytest.raises(DiskFull):
-        storage.save(Head(1, None, 1, 1), entries(1, 1, size=100_000), [(1, "abc")])
+        storage.save(HardState(1, None, 1, 1), entries(1, 1, size=100_000), [(1, "abc")])
     storage._db.execute("PRAGMA max_page_count = 1000")
 
-    storage.save(Head(1, None, 1, 1), entries(1, 1, size=100_000), [(1, "abc")])
+    storage.save(HardState(1, None, 1, 1), entries(1, 1, size=100_000), [(1, "abc")])
 
-    assert storage.load() == (Head(1, None, 1, 1), entries(1, 1, size=100_000))
+    assert storage.load() == (HardState(1, None, 1, 1), entries(1, 1, size=100_000))
     assert storage.load_digests() == {1: "abc"}
 
 
 def test_digests_are_dropped_with_their_entries_except_for_the_snapshots_own(storage):
-    storage.save(Head(1, None, 5, 5), entries(1, 5), [(index, f"d{index}") for index in range(1, 6)])
+    storage.save(HardState(1, None, 5, 5), entries(1, 5), [(index, f"d{index}") for index in range(1, 6)])
 
-    storage.save(Head(1, None, 5, 5, Snapshot(3, 1)), [])
+    storage.save(HardState(1, None, 5, 5, Snapshot(3, 1)), [])
 
     assert storage.load_digests() == {3: "d3", 4: "d4", 5: "d5"}
 

@@ -27,7 +27,7 @@ def test_a_field_at_the_end_of_a_raft_message_is_passed_over():
 
 
 def test_an_unknown_request_is_refused_with_advice_and_costs_no_link(cluster):
-    class Later(requests.Request[None]):
+    class Later(requests.Request[None], tag="Later"):
         pass
 
     channel = channel_from_the_leader(cluster)
@@ -38,7 +38,7 @@ def test_an_unknown_request_is_refused_with_advice_and_costs_no_link(cluster):
 
 
 def test_an_unknown_field_of_a_request_is_passed_over(cluster):
-    class Digest(requests.Request[str]):
+    class Digest(requests.Request[str], tag="Digest"):
         index: int
         later: bool
 
@@ -49,7 +49,7 @@ def test_an_unknown_field_of_a_request_is_passed_over(cluster):
 
 
 def test_an_answer_that_cannot_be_read_leaves_the_outcome_unknown(cluster):
-    class Digest(requests.Request[int]):
+    class Digest(requests.Request[int], tag="Digest"):
         index: int
 
     leader = cluster.leader()

@@ -11,12 +11,12 @@ from statemachine.model.kv import store as kv
 from statemachine.protocol import handshake
 from statemachine.protocol.join_code import secret_hash
 from statemachine.protocol.requests import cluster as requests
-from statemachine.protocol.requests.admission import Enrol, Subject
+from statemachine.protocol.requests.admission import JoinByCode, Subject
 from statemachine.protocol.rpc import refuse_unread
 from statemachine.raft.settings import Settings
 from statemachine.replica.consensus import proposer
 from statemachine.runtime.concurrency import running
-from statemachine.testing.simulator.network import Port
+from statemachine.testing.simulator.network import NetworkPort
 from statemachine.testing.simulator.workloads import kv as workload
 from tests.statemachine.simulated import followers, isolate
 from transports.address import Address
@@ -113,7 +113,7 @@ def test_a_watch_follows_its_row_across_a_snapshot_and_a_restart(form):
 
 
 async def ask_as_a_stranger(cluster, request):
-    link = await cluster.dial(Port("stranger", cluster.clients), cluster.leader().profile.address)
+    link = await cluster.dial(NetworkPort("stranger", cluster.clients), cluster.leader().profile.address)
     await handshake.greet(link, handshake.Hello())
     channel = Channel(link)
     async with running(channel.run(refuse_unread)):
@@ -122,10 +122,10 @@ async def ask_as_a_stranger(cluster, request):
 
 def test_release_0_1_cannot_join_an_upgraded_cluster_as_a_manager(cluster):
     cluster.complete(cluster.caller().call(join.invite, secret_hash(b"code"), "manager", 3600 * 10**6, 1))
-    applicant = join.Applicant("id", "key", Address("old", 1), "old")
+    join_request = join.JoinRequest("id", "key", Address("old", 1), "old")
 
     with pytest.raises(sm.Conflict, match=r"old runs raftctl 0\.1\.0"):
-        cluster.complete(ask_as_a_stranger(cluster, Enrol(b"code", applicant, Subject(b"", ("old",)))))
+        cluster.complete(ask_as_a_stranger(cluster, JoinByCode(b"code", join_request, Subject(b"", ("old",)))))
 
 
 @pytest.mark.parametrize(
@@ -134,9 +134,9 @@ def test_release_0_1_cannot_join_an_upgraded_cluster_as_a_manager(cluster):
         requests.Read(kv.get.name, kv.get.pack("k")),
         requests.Submit(Proposal([Call(kv.put.name, kv.put.pack("k", b"v"))])),
         requests.Backup(),
-        Enrol(
+        JoinByCode(
             b"a guess",
-            join.Applicant("id", "key", Address("stranger", 1), "stranger"),
+            join.JoinRequest("id", "key", Address("stranger", 1), "stranger"),
             Subject(b"", ("stranger",)),
         ),
     ],

@@ -11,7 +11,7 @@ from statemachine.model.jobs import secrets
 from statemachine.model.kv import store as kv
 from statemachine.protocol.requests import cluster as requests
 from statemachine.replica.api import authorization, pacing
-from statemachine.replica.api.handlers import Desk
+from statemachine.replica.api.handlers import Handlers
 from statemachine.replica.api.pacing import Pacer
 from tests.statemachine.simulated import followers, isolate
 from transports.link import Identity
@@ -27,8 +27,8 @@ def together(cluster, *calls):
 @pytest.fixture
 def batches(monkeypatch):
     """The size of each batch of reads that a gateway is sent."""
-    sizes, read_many = [], Desk._read_many
-    monkeypatch.setattr(Desk, "_read_many", lambda desk, reads: sizes.append(len(reads)) or read_many(desk, reads))
+    sizes, read_many = [], Handlers._read_many
+    monkeypatch.setattr(Handlers, "_read_many", lambda desk, reads: sizes.append(len(reads)) or read_many(desk, reads))
     return sizes
 
 
@@ -55,7 +55,7 @@ def test_reads_whose_answers_overflow_a_frame_are_all_answered(cluster, batches)
 
 
 def test_a_read_that_is_denied_takes_no_other_along(cluster, monkeypatch):
-    caller, answer = cluster.caller(cluster.leader()), Desk.answer_client
+    caller, answer = cluster.caller(cluster.leader()), Handlers.answer_client
     cluster.complete(caller.call(users.add, users.User("eve", users.Role.READER, "key")))
 
     def as_a_reader(desk, cursors, request):
@@ -63,7 +63,7 @@ def test_a_read_that_is_denied_takes_no_other_along(cluster, monkeypatch):
             authorization.check(desk._member.store.view, Identity("eve", users.USER, "key"), request)
         return answer(desk, cursors, request)
 
-    monkeypatch.setattr(Desk, "answer_client", as_a_reader)
+    monkeypatch.setattr(Handlers, "answer_client", as_a_reader)
 
     allowed, denied = together(cluster, caller.read(kv.get, "k"), caller.read(users.everyone))
 

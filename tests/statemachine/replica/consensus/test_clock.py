@@ -16,8 +16,8 @@ def silent(cluster):
 
 def register_a_follower(cluster):
     node = followers(cluster)[0]
-    offer = heartbeats.Offer(node.profile.address, "")
-    cluster.complete(cluster.caller().call(heartbeats.register, node.name, node.name, offer, None))
+    description = heartbeats.NodeDescription(node.profile.address, "")
+    cluster.complete(cluster.caller().call(heartbeats.register, node.name, node.name, description, None))
     return node
 
 

@@ -12,7 +12,7 @@ from statemachine.model.cluster import nodes
 from statemachine.raft.messages import Appended, Vote
 from statemachine.replica.consensus.peer_instances import PeerInstances
 from statemachine.testing.simulator.cluster import SimulatedCluster
-from statemachine.testing.simulator.node import Node
+from statemachine.testing.simulator.node import SimulatedNode
 from tests.statemachine.simulated import await_another_leader, await_calm, followers, runners
 from transports.address import Address
 
@@ -31,7 +31,7 @@ def clone(cluster):
     made = []
 
     def make(node):
-        made.append(other := Node(cluster, node.name))
+        made.append(other := SimulatedNode(cluster, node.name))
         address = Address(node.name, 1000 + len(made))
         other.profile = replace(node.profile, address=address, instance=lambda: other.instance)
         other.disk, other.role = copy.deepcopy(node.disk), node.role
@@ -136,7 +136,7 @@ def test_a_node_that_comes_back_after_its_copy_took_over_is_refused(cluster, clo
 def test_a_gateway_refuses_a_copy_of_a_running_runner_and_leaves_the_firsts_link_alone(cluster, clone):
     first = cluster.complete(cluster.join(cluster.leader(), role=nodes.RUNNER))
     await_calm(cluster)
-    link, copies = first.uplink.gateway.link, [clone(first) for _ in range(10)]
+    link, copies = first.gateway_link.gateway.link, [clone(first) for _ in range(10)]
 
     for each in copies:
         each.start()

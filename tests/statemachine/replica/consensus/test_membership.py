@@ -10,8 +10,8 @@ from statemachine.kernel.errors import Removed
 from statemachine.model.cluster import nodes
 from statemachine.protocol import handshake
 from statemachine.raft.compaction import Compactor
-from statemachine.testing.simulator.disk import Disk
-from statemachine.testing.simulator.network import Port
+from statemachine.testing.simulator.disk import SimulatedDisk
+from statemachine.testing.simulator.network import NetworkPort
 from tests.statemachine.simulated import followers, isolate
 from transports.link import Identity
 
@@ -34,7 +34,7 @@ def test_a_joiner_votes_only_once_it_has_caught_up(form, monkeypatch):
 
         cluster.world.run(5)
 
-        assert joiner.name in founder.loop.complete(founder.member.engine.roll_call())
+        assert joiner.name in founder.loop.complete(founder.member.engine.confirm_members())
         assert voters(cluster) == {founder.name}
 
     cluster.await_(lambda: joiner.name in voters(cluster))
@@ -168,7 +168,7 @@ def test_a_new_node_at_a_voters_address_is_never_taken_for_it(form):
     wiped, other = followers(cluster)
     wiped.crash()
     cluster.world.run(0.1)
-    wiped.disk, wiped.profile = Disk(), replace(wiped.profile, id="newcomer")
+    wiped.disk, wiped.profile = SimulatedDisk(), replace(wiped.profile, id="newcomer")
     wiped.start()
     wiped.port.identity = Identity("newcomer", "manager", "another key")
 
@@ -189,7 +189,9 @@ def test_a_new_node_at_a_voters_address_is_never_taken_for_it(form):
 )
 def test_only_this_incarnations_managers_speak_raft(cluster, identity, incarnation, refusal):
     async def greet():
-        link = await cluster.dial(Port("elsewhere", cluster.clients, identity), cluster.nodes["n1"].profile.address)
+        link = await cluster.dial(
+            NetworkPort("elsewhere", cluster.clients, identity), cluster.nodes["n1"].profile.address
+        )
         await handshake.greet(link, handshake.Hello(incarnation=incarnation))
 
     with pytest.raises(sm.Denied, match=refusal):

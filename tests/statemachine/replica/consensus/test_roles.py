@@ -18,7 +18,7 @@ from statemachine.protocol.handshake import Hello
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.rpc import refuse_unread
 from statemachine.runtime.concurrency import running
-from statemachine.testing.simulator.network import Port
+from statemachine.testing.simulator.network import NetworkPort
 from tests.statemachine.simulated import await_calm, followers, leaders_view, record, runners, spread, stop
 from transports.channel import Channel
 from transports.link import Identity
@@ -101,10 +101,10 @@ def test_a_manager_that_slept_through_a_demotion_and_a_promotion_drops_its_old_l
 
 
 def test_news_from_before_its_demotion_does_not_promote_a_runner():
-    def posting(tenure):
-        return requests.Posting(nodes.MANAGER, tenure, "ready", None, {}, "first")
+    def node_assignment(tenure):
+        return requests.NodeAssignment(nodes.MANAGER, tenure, "ready", None, {}, "first")
 
-    assert [posting(tenure).promotes(1) for tenure in (0, 1)] == [False, True]
+    assert [node_assignment(tenure).promotes(1) for tenure in (0, 1)] == [False, True]
 
 
 def test_a_demotion_that_would_leave_no_live_quorum_is_refused(attended):
@@ -119,7 +119,7 @@ def test_a_demotion_that_would_leave_no_live_quorum_is_refused(attended):
 
 
 @pytest.fixture
-def outpost(attended):
+def runner_role(attended):
     """One manager, `n1`, and the runners `n2` and `n3`. `n2` has stopped, so that the test can speak for it."""
     cluster = attended(1, 2)
     stop(cluster, cluster.nodes["n2"])
@@ -131,7 +131,7 @@ N2 = Identity("n2", nodes.RUNNER, "n2")
 
 @contextlib.asynccontextmanager
 async def speaking(cluster, identity, hello):
-    link = await cluster.dial(Port("elsewhere", cluster.clients, identity), cluster.leader().profile.address)
+    link = await cluster.dial(NetworkPort("elsewhere", cluster.clients, identity), cluster.leader().profile.address)
     await handshake.greet(link, hello)
     channel = Channel(link)
     async with running(channel.run(refuse_unread)):
@@ -150,14 +150,18 @@ def submit(command, *args):
     return requests.Submit(Proposal([Call(command.name, command.pack(*args))]))
 
 
-def test_a_runner_may_read_and_follow_its_own_tasks(outpost):
-    outpost.complete(outpost.client().kv.put("k", "v"))
+def test_a_runner_may_read_and_follow_its_own_tasks(runner_role):
+    runner_role.complete(runner_role.client().kv.put("k", "v"))
 
-    assert kv.get.unpack_result(ask(outpost, requests.Read(kv.get.name, kv.get.pack("k")), runner="n2")).value == b"v"
-    assert isinstance(ask(outpost, requests.Watch(tasks.tasks.name, tasks.live_by_node.name, "n2"), runner="n2"), int)
+    assert (
+        kv.get.unpack_result(ask(runner_role, requests.Read(kv.get.name, kv.get.pack("k")), runner="n2")).value == b"v"
+    )
+    assert isinstance(
+        ask(runner_role, requests.Watch(tasks.tasks.name, tasks.live_by_node.name, "n2"), runner="n2"), int
+    )
 
 
-def test_a_runner_may_do_nothing_more(outpost):
+def test_a_runner_may_do_nothing_more(runner_role):
     for request in [
         submit(kv.put, "k", b"v"),
         submit(roles.promote, "n3"),
@@ -171,57 +175,57 @@ def test_a_runner_may_do_nothing_more(outpost):
         requests.Certify("eve", b"key"),
     ]:
         with pytest.raises(sm.Denied, match="may only read"):
-            ask(outpost, request, runner="n2")
+            ask(runner_role, request, runner="n2")
 
 
-def test_a_runner_cannot_speak_raft(outpost):
+def test_a_runner_cannot_speak_raft(runner_role):
     with pytest.raises(sm.Denied, match="only another manager"):
-        ask(outpost, requests.Barrier(), incarnation="first")
+        ask(runner_role, requests.Barrier(), incarnation="first")
 
 
 @pytest.mark.parametrize(
     "identity", [N2, None, Identity("n3", "user", "n3"), Identity("n3", nodes.RUNNER, "another key")], ids=str
 )
-def test_only_a_runner_itself_may_speak_for_it(outpost, identity):
-    link = outpost.nodes["n3"].uplink.gateway.link
+def test_only_a_runner_itself_may_speak_for_it(runner_role, identity):
+    link = runner_role.nodes["n3"].gateway_link.gateway.link
 
     with pytest.raises(sm.Denied):
-        ask(outpost, requests.Goodbye(), identity, runner="n3")
+        ask(runner_role, requests.Deregister(), identity, runner="n3")
 
-    assert (record(outpost, outpost.nodes["n3"]).state, link.closed.done()) == ("ready", False)
+    assert (record(runner_role, runner_role.nodes["n3"]).state, link.closed.done()) == ("ready", False)
 
 
-def test_a_runner_cannot_report_on_another_nodes_task(outpost):
-    caller, view = outpost.caller(), leaders_view(outpost)
-    outpost.complete(caller.call(job_commands.submit, JobSpec("job", ("true",), constraints=(("node", "n3"),))))
-    outpost.await_(lambda: any(task.started_at for task in view.values(tasks.tasks)))
+def test_a_runner_cannot_report_on_another_nodes_task(runner_role):
+    caller, view = runner_role.caller(), leaders_view(runner_role)
+    runner_role.complete(caller.call(job_commands.submit, JobSpec("job", ("true",), constraints=(("node", "n3"),))))
+    runner_role.await_(lambda: any(task.started_at for task in view.values(tasks.tasks)))
     (task,) = view.values(tasks.tasks)
 
     with pytest.raises(sm.Denied, match="only on its own tasks"):
-        ask(outpost, requests.ReportTasks((tasks.Report(task.id, tasks.TaskState.FAILED),)), runner="n2")
+        ask(runner_role, requests.ReportTasks((tasks.Report(task.id, tasks.TaskState.FAILED),)), runner="n2")
 
     assert view.get(tasks.tasks, task.id) == task
 
 
-def test_a_removed_runner_is_refused_on_the_link_that_it_has_and_on_any_other(outpost):
+def test_a_removed_runner_is_refused_on_the_link_that_it_has_and_on_any_other(runner_role):
     async def be_removed_while_linked():
-        async with speaking(outpost, N2, Hello(runner="n2")) as ask_gateway:
-            await outpost.client().nodes.remove("n2")
+        async with speaking(runner_role, N2, Hello(runner="n2")) as ask_gateway:
+            await runner_role.client().nodes.remove("n2")
             await ask_gateway(requests.Barrier())
 
     with pytest.raises(Removed):
-        outpost.complete(be_removed_while_linked())
+        runner_role.complete(be_removed_while_linked())
     with pytest.raises(Removed):
-        ask(outpost, requests.Barrier(), runner="n2")
+        ask(runner_role, requests.Barrier(), runner="n2")
 
 
-def test_a_removed_runner_is_told_and_stops_whether_it_was_up_or_not(outpost):
-    for runner in runners(outpost):
-        outpost.complete(outpost.client().nodes.remove(runner.name))
+def test_a_removed_runner_is_told_and_stops_whether_it_was_up_or_not(runner_role):
+    for runner in runners(runner_role):
+        runner_role.complete(runner_role.client().nodes.remove(runner.name))
 
-    outpost.nodes["n2"].start()
+    runner_role.nodes["n2"].start()
 
-    assert outpost.world.run(5, lambda: all(isinstance(runner.halted, Removed) for runner in runners(outpost)))
+    assert runner_role.world.run(5, lambda: all(isinstance(runner.halted, Removed) for runner in runners(runner_role)))
 
 
 @pytest.mark.parametrize("promoted_again", [False, True])

@@ -20,7 +20,9 @@ def test_a_runner_that_was_sent_to_a_gateway_and_never_arrived_is_still_called_o
         runner.stop()
         cluster.await_(lambda: not runner.is_up)
         cluster.complete(
-            cluster.caller(leader).call(gateways.seat, runner.name, followers(cluster)[0].name, gateways.Wish.STAY)
+            cluster.caller(leader).call(
+                gateways.assign, runner.name, followers(cluster)[0].name, gateways.GatewayPreference.STAY
+            )
         )
 
         runner.profile = replace(runner.profile, managers={})
@@ -41,4 +43,4 @@ def test_the_runners_of_a_leader_that_stops_are_not_turned_away_by_its_hand_over
 
         history = [event.message for event in events.page(cluster.leader().member.store.view, 0)]
         assert [message for message in history if "could not reach" in message] == []
-        assert all(runner.uplink.gateway for runner in runners)
+        assert all(runner.gateway_link.gateway for runner in runners)

@@ -10,10 +10,10 @@ import pytest
 from statemachine.kernel.errors import Unavailable
 from statemachine.kernel.machine import decode_batch
 from statemachine.model.cluster import gateways, heartbeats
-from statemachine.model.cluster.gateways import Wish
-from statemachine.node.gateway_link import Uplink
+from statemachine.model.cluster.gateways import GatewayPreference
+from statemachine.node.gateway_link import GatewayLink
 from statemachine.raft.storage.interface import payload_of
-from statemachine.replica.dispatcher.sessions import Roster
+from statemachine.replica.dispatcher.sessions import Dispatcher
 from tests.statemachine.simulated import (
     await_calm,
     gateway_of,
@@ -34,26 +34,30 @@ SEEDS = pytest.mark.parametrize("seed", range(3))
 @pytest.fixture
 def greetings(monkeypatch):
     """By runner, each gateway that it has greeted, with its wish."""
-    heard, seat = defaultdict(list), Roster.seat
+    heard, seat = defaultdict(list), Dispatcher.seat
 
-    async def listen(roster, runner, wish, instance):
-        heard[runner].append((roster._profile.id, wish))
-        return await seat(roster, runner, wish, instance)
+    async def listen(dispatcher, runner, preference, instance):
+        heard[runner].append((dispatcher._profile.id, preference))
+        return await seat(dispatcher, runner, preference, instance)
 
-    monkeypatch.setattr(Roster, "seat", listen)
+    monkeypatch.setattr(Dispatcher, "seat", listen)
     return heard
 
 
 def send_round_in_circles(monkeypatch, cluster, runner):
     """Every gateway sends this runner on to the next, unless it asks to stay."""
-    managers, seat = cluster.managers(), Roster.seat
+    managers, seat = cluster.managers(), Dispatcher.seat
 
-    async def send_on(roster, node_id, wish, instance):
-        verdict = await seat(roster, node_id, wish, instance)
-        following = managers[managers.index(cluster.nodes[roster._profile.id]) - 1]
-        return (following.name, following.profile.address) if (node_id, wish) == (runner.name, Wish.ANY) else verdict
+    async def send_on(dispatcher, node_id, preference, instance):
+        verdict = await seat(dispatcher, node_id, preference, instance)
+        following = managers[managers.index(cluster.nodes[dispatcher._profile.id]) - 1]
+        return (
+            (following.name, following.profile.address)
+            if (node_id, preference) == (runner.name, GatewayPreference.ANY)
+            else verdict
+        )
 
-    monkeypatch.setattr(Roster, "seat", send_on)
+    monkeypatch.setattr(Dispatcher, "seat", send_on)
 
 
 def arrive_together(cluster):
@@ -94,7 +98,11 @@ def test_three_runners_get_a_gateway_each_even_when_one_has_used_up_its_redirect
 
     arrive_together(cluster)
 
-    assert [wish for _, wish in greetings[unlucky.name][:3]] == [Wish.ANY, Wish.ANY, Wish.STAY]
+    assert [preference for _, preference in greetings[unlucky.name][:3]] == [
+        GatewayPreference.ANY,
+        GatewayPreference.ANY,
+        GatewayPreference.STAY,
+    ]
     assert spread(cluster) == [1, 1, 1]
 
 
@@ -108,7 +116,7 @@ def test_a_runner_follows_two_redirects_and_then_asks_to_stay(attended, greeting
     arrive_together(cluster)
 
     gateways, wishes = zip(*greetings[runner.name], strict=True)
-    assert wishes == (Wish.ANY, Wish.ANY, Wish.STAY)
+    assert wishes == (GatewayPreference.ANY, GatewayPreference.ANY, GatewayPreference.STAY)
     assert (len(set(gateways)), gateways[-1]) == (3, gateway_of(runner).name)
 
 
@@ -158,10 +166,10 @@ def test_after_a_blip_a_runner_redials_its_gateway_and_asks_to_stay(attended, gr
     greetings.clear()
 
     for runner in runners(cluster):
-        runner.uplink.gateway.link.sever(1)
+        runner.gateway_link.gateway.link.sever(1)
     cluster.world.run(3)
 
-    assert greetings == {runner: [(gateway, Wish.STAY)] for runner, gateway in before.items()}
+    assert greetings == {runner: [(gateway, GatewayPreference.STAY)] for runner, gateway in before.items()}
     assert {runner.name: gateway_of(runner).name for runner in runners(cluster)} == before
 
 
@@ -176,7 +184,7 @@ def test_after_a_redirect_that_failed_a_runner_stays_and_counts_where_it_is(atte
     runner.start()
     await_calm(cluster)
 
-    assert greetings[runner.name] == [(other.name, Wish.ANY), (other.name, Wish.STUCK)]
+    assert greetings[runner.name] == [(other.name, GatewayPreference.ANY), (other.name, GatewayPreference.STUCK)]
     assert gateways.open_gateways(leaders_view(cluster)) == {nearest.name: 0, other.name: 1}
 
 
@@ -249,7 +257,7 @@ def test_a_lone_manager_with_a_new_address_calls_on_its_runners(attended):
     manager.start()
     await_calm(cluster)
 
-    assert [runner.uplink.gateway.address.port for runner in runners(cluster)] == [9000, 9000]
+    assert [runner.gateway_link.gateway.address.port for runner in runners(cluster)] == [9000, 9000]
     assert went_down(cluster, cluster.nodes.values()) == []
 
 
@@ -268,20 +276,20 @@ def test_a_node_is_not_ready_until_its_address_has_been_reached(attended, role, 
 
     assert not cluster.world.run(1.5 * TTL, lambda: record(cluster, node).state in ("ready", "down"))
     assert record(cluster, node).state == "joining"
-    assert cause in record(cluster, node).trouble
+    assert cause in record(cluster, node).error
 
     stop(cluster, node)
     node.profile = sound
     node.start()
     await_calm(cluster)
-    assert record(cluster, node).trouble is None
+    assert record(cluster, node).error is None
 
 
 def test_a_runner_does_not_read_from_a_manager_that_is_left_over_from_before_a_restore(attended):
     cluster = attended(1, runners=1)
     (runner,) = runners(cluster)
     dial = partial(cluster.dial, runner.port)
-    restored = Uplink(runner.name, "later", runner.profile.managers, {}, dial, Random(0))
+    restored = GatewayLink(runner.name, "later", runner.profile.managers, {}, dial, Random(0))
 
     with pytest.raises(Unavailable, match="left over"):
         runner.loop.complete(restored.open_reader())

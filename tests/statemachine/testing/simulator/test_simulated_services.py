@@ -25,7 +25,7 @@ def test_a_service_keeps_its_count_through_updates_drains_and_faults():
 
 
 def test_stopping_a_task_before_its_replacement_is_healthy_is_caught(monkeypatch):
-    monkeypatch.setattr(service_diff.Replica, "is_up", property(lambda replica: replica.current is not None))
+    monkeypatch.setattr(service_diff.ServiceSlot, "is_up", property(lambda replica: replica.current is not None))
 
     with pytest.raises(Violated, match="only healthy task"):
         for seed in SEEDS:

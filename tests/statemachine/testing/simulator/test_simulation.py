@@ -64,7 +64,10 @@ def test_the_fixed_seeds_pass_and_between_them_meet_every_fault():
 
 @pytest.mark.thorough
 def test_a_seed_replays_exactly_in_another_process():
-    script = "from statemachine.testing.simulator.simulation import simulate; print(*(simulate(n).fingerprint for n in (0, 1)))"
+    script = (
+        "from statemachine.testing.simulator.simulation import simulate\n"
+        "print(*(simulate(n).fingerprint for n in (0, 1)))"
+    )
     here = [simulate(seed).fingerprint for seed in range(2)]
 
     there = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "1"}, text=True)
