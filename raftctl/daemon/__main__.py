@@ -23,10 +23,10 @@ def main() -> int:
     try:
         event_loop.run(serve(orders, _tell, foreground=False))
     except errors.Error as error:
-        _tell(Failed(errors.code_of(type(error)), str(error)))
+        _tell(Failed(*errors.to_wire(error)))
     except Exception as error:
         logger.exception("crashed")
-        _tell(Failed(errors.code_of(errors.Error), f"the daemon crashed: {error!r}"))
+        _tell(Failed(errors.number_of(errors.Error), f"the daemon crashed: {error!r}"))
     else:
         return 0
     return 1

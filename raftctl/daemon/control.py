@@ -69,7 +69,7 @@ def _follow_start(process: subprocess.Popen[bytes], orders: DaemonConfig, timeou
                     )
                 case Failed(code, message):
                     process.wait()
-                    raise errors.from_code(code, message)
+                    raise errors.from_wire(code, message)
                 case _:
                     if not (code := process.wait()):
                         raise errors.Error("the daemon was told to stop before it was ready")

@@ -34,13 +34,14 @@ Outcome = tuple[int, bytes]
 """`errors.OK` and an encoded result, or an error's code and its text."""
 
 
-def failure(kind: type[errors.Error], message: str) -> Outcome:
-    return errors.code_of(kind), message.encode(errors="replace")
+def failure(error: errors.Error) -> Outcome:
+    number, text = errors.to_wire(error)
+    return number, text.encode(errors="replace")
 
 
 def unwrap(outcome: Outcome) -> bytes:
     """The encoded result, or the error raised."""
     code, payload = outcome
     if code != errors.OK:
-        raise errors.from_code(code, payload.decode(errors="replace"))
+        raise errors.from_wire(code, payload.decode(errors="replace"))
     return payload

@@ -16,8 +16,8 @@ CLIENT_TTL = 300
 MAX_KEPT_BYTES = 4 * 2**20
 """Once a client's kept results reach this, its further calls wait for it to acknowledge them."""
 
-_LAPSED = failure(ClientLapsed, "the cluster no longer remembers this request")
-_FULL = failure(Unavailable, "too many results are waiting for this client")
+_LAPSED = failure(ClientLapsed("the cluster no longer remembers this request"))
+_FULL = failure(Unavailable("too many results are waiting for this client"))
 _MAX_REASONS = 1024
 _NO_REASON = b"an earlier attempt at this request failed and changed nothing, and its reason is no longer known"
 

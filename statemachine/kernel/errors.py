@@ -1,5 +1,6 @@
-"""Every error that the library raises, and the codes by which they travel."""
+"""Every error that the library raises, and how one is sent to another process."""
 
+import re
 from collections.abc import Callable
 
 from statemachine.kernel.public import public
@@ -10,10 +11,23 @@ _MAX_MESSAGE = 4096
 
 @public
 class Error(Exception):
-    """The base of all of them. Messages repeat what a user typed, so a key or a join code in one is removed."""
+    """The base class of every error that the library raises.
 
-    def __init__(self, *args: object) -> None:
+    `code` is a stable string for programs to test, such as `join_code_expired`. Unless the error has a more specific
+    one, it is the class's name in snake case. The message is for people, and may change. It often repeats what a user
+    typed, so any private key, token or join code in it is removed.
+    """
+
+    code = "error"
+
+    def __init__(self, *args: object, code: str | None = None) -> None:
         super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
+        if code:
+            self.code = code
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__:
+            cls.code = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
 
 
 @public
@@ -70,8 +84,8 @@ class Timeout(Error, TimeoutError):
 class OutcomeUnknown(Error):
     """A write was sent, and no answer came. Repeating it under `request_id` takes effect at most once."""
 
-    def __init__(self, message: str, request_id: str | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, request_id: str | None = None, *, code: str | None = None) -> None:
+        super().__init__(message, code=code)
         self.request_id = request_id
 
 
@@ -84,8 +98,8 @@ class FellBehind(Error):
 class OutputMissing(Error):
     """Some of what a task wrote cannot be had: it was cut or collected, or its node is away."""
 
-    def __init__(self, message: str, *, with_node: bool = False) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, *, with_node: bool = False, code: str | None = None) -> None:
+        super().__init__(message, code=code)
         self.with_node = with_node
         """Whether all else on its node is missing too."""
 
@@ -125,7 +139,7 @@ class ClientLapsed(Error):
 
 OK = 0
 
-# Codes are stored with results, so they never change.
+# These numbers are stored with results, so they never change.
 _KINDS: dict[int, type[Error]] = {
     1: Error,
     2: Rejected,
@@ -144,15 +158,28 @@ _KINDS: dict[int, type[Error]] = {
     15: Demoted,
     16: Duplicate,
 }
-_CODES = {kind: code for code, kind in _KINDS.items()}
+_NUMBERS = {kind: number for number, kind in _KINDS.items()}
+_CODE_LINE = re.compile(r"(.*)\n\[(\w+)\]", re.DOTALL)
 
 
-def code_of(kind: type[Error]) -> int:
-    return next(_CODES[base] for base in kind.__mro__ if base in _CODES)
+def number_of(kind: type[Error]) -> int:
+    """The number that stands for an error's class, or for its nearest base class that has one."""
+    return next(_NUMBERS[base] for base in kind.__mro__ if base in _NUMBERS)
 
 
-def from_code(code: int, message: str) -> Error:
-    return _KINDS.get(code, Error)(message)
+def to_wire(error: Error) -> tuple[int, str]:
+    """An error as its class's number and its message. A more specific code follows on a last line, in brackets."""
+    number, message = number_of(type(error)), describe_error(error, str)
+    is_specific = error.code != _KINDS[number].code and isinstance(error.code, str) and error.code.isidentifier()
+    if is_specific or _CODE_LINE.fullmatch(message):
+        message += f"\n[{error.code if is_specific else _KINDS[number].code}]"
+    return number, message
+
+
+def from_wire(number: int, text: str) -> Error:
+    """The error that `to_wire` was given, as the nearest class that this release knows."""
+    found = _CODE_LINE.fullmatch(text)
+    return _KINDS.get(number, Error)(found[1] if found else text, code=found and found[2])
 
 
 def describe_error(error: BaseException, show: Callable[[object], str]) -> str:

@@ -62,7 +62,7 @@ def _run(app: CombinedApp, state: State, now: float, changes: list[TableChange],
             )
     except Rejected as error:
         roll_back(tx)
-        return failure(type(error), describe_error(error, str))
+        return failure(error)
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # Whatever escaped would stop every replica, and again at each restart.
@@ -71,7 +71,7 @@ def _run(app: CombinedApp, state: State, now: float, changes: list[TableChange],
             raise Halted(f"{command.name} raised {error!r}, which depends on this host. {advice}") from error
         roll_back(tx)
         _require_recurrence(error, command, call, Transaction(state, now))
-        return failure(CommandFailed, f"{command.name} raised {describe_error(error, repr)}")
+        return failure(CommandFailed(f"{command.name} raised {describe_error(error, repr)}"))
     finally:
         end(tx)
     changes += tx._changes

@@ -56,7 +56,7 @@ async def join(
         address = endpoint.address(filter(None, (peer, welcome.address)))
         await apply(directory, endpoint, address, name, peer, enrol, embedded=embedded)
     except Error as error:
-        raise type(error)(f"cannot join {peer}: {error}") from None
+        raise type(error)(f"cannot join {peer}: {error}", code=error.code) from None
 
 
 async def apply(

@@ -23,11 +23,11 @@ async def answer(handler: Handler, body: msgspec.Raw) -> Outcome:
         request = _decode_request(body)
     except MALFORMED as error:
         advice = f"It runs raftctl {VERSION}. If the sender's is later, upgrade the node."
-        return failure(errors.Invalid, f"the node does not understand the request: {error}.\n{advice}")
+        return failure(errors.Invalid(f"the node does not understand the request: {error}.\n{advice}"))
     try:
         return errors.OK, _encode(await handler(request))
     except errors.Error as error:
-        return failure(type(error), str(error))
+        return failure(error)
     except Exception as error:  # A fault of ours. The link closes, and so the asker assumes nothing.
         message = f"could not answer {type(request).__name__}"
         asyncio.get_running_loop().call_exception_handler({"message": message, "exception": error})

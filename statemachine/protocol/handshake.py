@@ -89,7 +89,7 @@ async def receive(link: Link, admit: Callable[[Hello], Awaitable[Welcome]]) -> H
                 link.send(msgspec.msgpack.encode((errors.OK, msgspec.msgpack.encode(await admit(hello)))))
                 return hello
             except errors.Error as refusal:
-                link.send(msgspec.msgpack.encode(failure(type(refusal), str(refusal))))
+                link.send(msgspec.msgpack.encode(failure(refusal)))
                 await link.wait_closed()  # Closing first could discard the refusal.
     except (OSError, *MALFORMED):
         pass

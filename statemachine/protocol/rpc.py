@@ -36,7 +36,7 @@ async def ask(channel: Channel, request: Request[T]) -> T:
 
 async def refuse_unread(_body: msgspec.Raw) -> Outcome:
     """What an end that only asks answers."""
-    return failure(errors.Denied, "this end of the link answers no requests")
+    return failure(errors.Denied("this end of the link answers no requests"))
 
 
 @cache

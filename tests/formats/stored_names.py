@@ -29,7 +29,8 @@ def classes():
 
 
 def is_ours(value):
-    return isinstance(value, type) and value.__module__.startswith(("raftctl", "statemachine", "transports"))
+    module = value.__module__ if isinstance(value, type) else ""
+    return module.startswith(("raftctl", "statemachine", "transports")) and not module.startswith(NEVER_STORED)
 
 
 def describe_struct(kind):

@@ -40,7 +40,7 @@ async def call_or_begin(
             return await result_of(outcome)
     except (Unavailable, NotFound) as error:
         raise OutcomeUnknown(f"the change was begun, and takes effect whole or not at all, but {error}") from None
-    raise errors.from_code(*outcome.error)
+    raise errors.from_wire(*outcome.error)
 
 
 def _is_repeating(caller: Caller, large: Callable[[], tuple[Command[..., int], str, object]]) -> bool:

@@ -14,7 +14,7 @@ from statemachine.kernel.batch import Call, Proposal, unwrap
 from statemachine.kernel.errors import ClientLapsed, Error, Invalid, OutcomeUnknown, Unavailable
 from statemachine.protocol.requests import store as store_requests
 
-_NO_ANSWER = errors.code_of(ClientLapsed), errors.code_of(Unavailable)
+_NO_ANSWER = errors.number_of(ClientLapsed), errors.number_of(Unavailable)
 
 
 async def repeat(connection: Connection, call: Call, fingerprint: str, request_id: str, timeout: float) -> bytes:

@@ -24,7 +24,7 @@ _BATCH_CALLS = 512
 _BATCH_BYTES = 2**20
 _TIMER_GRAIN = 0.005
 _BUSY_PAUSE = 0.05
-_LAPSED, _NO_ROOM = errors.code_of(ClientLapsed), errors.code_of(Unavailable)
+_LAPSED, _NO_ROOM = errors.number_of(ClientLapsed), errors.number_of(Unavailable)
 
 
 @dataclass(slots=True, eq=False)

@@ -151,7 +151,7 @@ def carry_over_restore(tx: Transaction) -> None:
     if (change := change_record.current(tx)) and change.begun:
         change_record.save(tx, replace(change, was_restored=True))
     elif change:
-        end(tx, change.id, (errors.code_of(errors.Conflict), "the cluster was restored before the change was made"))
+        end(tx, change.id, (errors.number_of(errors.Conflict), "the cluster was restored before the change was made"))
 
 
 @app.while_leader
@@ -161,7 +161,7 @@ async def carry_out_changes(leader: AsyncLeadership) -> None:
             try:
                 await _carry_out(leader, change)
             except Rejected as error:
-                await leader.call(end, change.id, (errors.code_of(type(error)), errors.describe_error(error, str)))
+                await leader.call(end, change.id, errors.to_wire(error))
 
 
 async def _carry_out(leader: AsyncLeadership, change: LargeChange) -> None:

@@ -45,8 +45,8 @@ _SHELL_OPTION_WITH_SCRIPT = re.compile(r"-(?=.*c)[A-Za-z]+|--command")
 class BadField(Invalid):
     """It knows which field of a job is at fault, so that a job file's reader can name the line."""
 
-    def __init__(self, field: str, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, field: str, message: str, *, code: str | None = None) -> None:
+        super().__init__(message, code=code)
         self.field = field
 
 

@@ -16,9 +16,9 @@ from statemachine.kernel.errors import (
     Invalid,
     TooLarge,
     Unavailable,
-    code_of,
     describe_error,
-    from_code,
+    from_wire,
+    to_wire,
 )
 from statemachine.kernel.machine import MAX_RESULT
 from statemachine.kernel.steps import Steps, in_slices
@@ -136,7 +136,7 @@ class Handlers:
             try:
                 outcome = OK, await self._read(read)
             except Error as error:
-                outcome = failure(type(error), str(error))
+                outcome = failure(error)
             if (room := room - len(outcome[1])) < 0:
                 break
             outcomes.append(outcome)
@@ -207,7 +207,7 @@ def _guarded(name: str, steps: Steps[bytes]) -> Steps[bytes]:
 def _query_error(name: str, error: BaseException) -> BaseException:
     """What a client is told of an exception from a query. A query never awaits, so even a CancelledError is its own."""
     if isinstance(error, Error):
-        return from_code(code_of(type(error)), describe_error(error, str))
+        return from_wire(*to_wire(error))
     return (
         error if isinstance(error, KeyboardInterrupt) else CommandFailed(f"{name} raised {describe_error(error, repr)}")
     )

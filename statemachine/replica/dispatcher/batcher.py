@@ -56,7 +56,7 @@ class Batcher:
             try:
                 answers = await self._router.ask_leader(requests.Submit(Proposal([call for call, _ in batch])))
             except Error as error:
-                answers = [failure(type(error), str(error))] * len(batch)
+                answers = [failure(error)] * len(batch)
             for (_, outcome), answer in zip(batch, answers, strict=True):
                 settle(outcome, answer)
 

@@ -213,7 +213,7 @@ def test_error_codes_are_stored_so_they_never_change():
     def name(code):
         with pytest.raises(errors.Error) as caught:
             unwrap((code, b""))
-        assert failure(caught.type, "") == (code, b"")
+        assert failure(caught.type("")) == (code, b"")
         return caught.type.__name__
 
     assert " ".join(map(name, range(1, 13))) == (

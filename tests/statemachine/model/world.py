@@ -120,7 +120,7 @@ class World(Bench):
         self.settle()
         outcome = large_changes.outcome(self.view, change_id)
         if outcome.error:
-            raise errors.from_code(*outcome.error)
+            raise errors.from_wire(*outcome.error)
         return outcome
 
     def rerun(self, name="job", *, failed=False, missing=False):

@@ -8,7 +8,7 @@ from msgspec.msgpack import encode
 
 from statemachine import Invalid
 from statemachine.kernel.batch import Call, Proposal
-from statemachine.kernel.errors import OK, code_of
+from statemachine.kernel.errors import OK, number_of
 from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.protocol import dispatch
 from statemachine.protocol.requests import cluster as requests
@@ -44,7 +44,7 @@ def test_any_body_reaches_the_handler_as_a_request_or_is_answered_as_invalid(bod
 
     code, _ = asyncio.run(dispatch.answer(handle, msgspec.Raw(body)))
 
-    assert (code, handled) in [(OK, [True]), (code_of(Invalid), [])]
+    assert (code, handled) in [(OK, [True]), (number_of(Invalid), [])]
 
 
 @settings(max_examples=200)

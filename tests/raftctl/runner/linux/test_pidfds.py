@@ -18,10 +18,10 @@ _OWN_IDS = "unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-ch
 _REUSE = """
 import os, subprocess, time
 from raftctl.runner.linux import strays
-from raftctl.runner.supervisor import contract
+from raftctl.runner.supervisor import protocol
 from raftctl.runner.task_directory import Launch
 
-launch = Launch("t", [], {contract.LINEAGE: "ours"})
+launch = Launch("t", [], {protocol.LINEAGE: "ours"})
 earlier = subprocess.Popen(["sleep", "60"])
 assert strays.kill(launch) == 0
 earlier.kill(), earlier.wait(), time.sleep(0.05)  # Start times are kept in hundredths of a second.
