@@ -15,10 +15,11 @@ import statemachine
 import transports
 from statemachine.kernel.records import Record
 from statemachine.model import builtin
+from statemachine.node.directory import Document
 
 LIST = Path(__file__).with_name("stored-names.txt")
 NEVER_STORED = "statemachine.testing", "raftctl.cli", "raftctl.daemon.config"
-"""The last is spoken only between a command and the daemon that it starts, which are of one release."""
+"""Apart from its documents, the last is spoken only between a command and the daemon that it starts."""
 
 
 def classes():
@@ -30,7 +31,9 @@ def classes():
 
 def is_ours(value):
     module = value.__module__ if isinstance(value, type) else ""
-    return module.startswith(("raftctl", "statemachine", "transports")) and not module.startswith(NEVER_STORED)
+    if not module.startswith(("raftctl", "statemachine", "transports")):
+        return False
+    return issubclass(value, Document) or not module.startswith(NEVER_STORED)
 
 
 def describe_struct(kind):
