@@ -74,6 +74,8 @@ class SimulatedStorage:
         return saved
 
     def save(self, head: HardState, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
+        if not self.powered:  # A slow save may end after its process has died. Its hooks must not hit the next one.
+            return
         self._require_room()
         if self.before_sync:
             self.before_sync()
