@@ -11,6 +11,7 @@ from statemachine.kernel.errors import Invalid
 from statemachine.kernel.hooks import Hook
 from statemachine.kernel.public import public
 from statemachine.kernel.records import Record
+from statemachine.kernel.roles import RoleName
 from statemachine.kernel.steps import Steps
 from statemachine.kernel.tables import K, R, Table
 from statemachine.kernel.transaction import Transaction
@@ -58,13 +59,16 @@ class App:
     @overload
     def command(self, function: Callable[Concatenate[Transaction, P], T], /) -> Command[P, T]: ...
     @overload
-    def command(self, /, *, name: str | None = None, version: int = 1, quota: bool = True) -> CommandDecorator: ...
+    def command(
+        self, /, *, name: str | None = None, role: RoleName | None = None, version: int = 1, quota: bool = True
+    ) -> CommandDecorator: ...
     def command(
         self,
         function: Callable[..., Any] | None = None,
         /,
         *,
         name: str | None = None,
+        role: RoleName | None = None,
         version: int = 1,
         quota: bool = True,
     ) -> Any:
@@ -74,7 +78,7 @@ class App:
         """
 
         def declare(function: Callable[..., Any]) -> Command[..., Any]:
-            command = Command(f"{self.name}.{name or function.__name__}@{version}", function, quota=quota)
+            command = Command(f"{self.name}.{name or function.__name__}@{version}", function, role, quota=quota)
             _add(self._commands, command.name, command)
             return command
 
@@ -83,25 +87,29 @@ class App:
     @overload
     def query(self, function: Callable[Concatenate[View, P], T], /) -> Query[P, T]: ...
     @overload
-    def query(self, /, *, name: str | None = None) -> QueryDecorator: ...
-    def query(self, function: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Any:
+    def query(self, /, *, name: str | None = None, role: RoleName | None = None) -> QueryDecorator: ...
+    def query(
+        self, function: Callable[..., Any] | None = None, /, *, name: str | None = None, role: RoleName | None = None
+    ) -> Any:
         """Declare a read that clients can ask a replica to run. Clients ask by `name`, which is the function's."""
-        declare = partial(self._declare_query, Query, name)
+        declare = partial(self._declare_query, Query, name, role)
         return declare if function is None else declare(function)
 
     @overload
     def long_query(self, function: Callable[Concatenate[View, P], Steps[T]], /) -> Query[P, T]: ...
     @overload
-    def long_query(self, /, *, name: str | None = None) -> LongQueryDecorator: ...
-    def long_query(self, function: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Any:
+    def long_query(self, /, *, name: str | None = None, role: RoleName | None = None) -> LongQueryDecorator: ...
+    def long_query(
+        self, function: Callable[..., Any] | None = None, /, *, name: str | None = None, role: RoleName | None = None
+    ) -> Any:
         """Declare a query as a `Generator[None, None, Result]`. The replica may do other work at each `yield`."""
-        declare = partial(self._declare_query, LongQuery, name)
+        declare = partial(self._declare_query, LongQuery, name, role)
         return declare if function is None else declare(function)
 
     def _declare_query(
-        self, kind: type[Query[..., Any]], name: str | None, function: Callable[..., Any]
+        self, kind: type[Query[..., Any]], name: str | None, role: RoleName | None, function: Callable[..., Any]
     ) -> Query[..., Any]:
-        query = kind(f"{self.name}.{name or function.__name__}", function)
+        query = kind(f"{self.name}.{name or function.__name__}", function, role)
         _add(self._queries, query.name, query)
         return query
 

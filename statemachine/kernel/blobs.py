@@ -49,7 +49,7 @@ recounts = app.table("recounts", Recount, key=int)
 holds = app.table("holds", Hold)
 
 
-@app.command(name="write")
+@app.command(name="write", role="operator")
 def write(tx: Transaction, data: bytes) -> str:
     """Store a chunk, and return its address."""
     if len(data) > MAX_CHUNK:
@@ -62,7 +62,7 @@ def write(tx: Transaction, data: bytes) -> str:
     return address
 
 
-@app.query(name="read")
+@app.query(name="read", role="runner")
 def read(view: View, address: str) -> bytes:
     if (chunk := view.get(chunks, address)) is None:
         raise _missing(address)

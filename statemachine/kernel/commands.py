@@ -12,6 +12,7 @@ from msgspec.structs import asdict, astuple
 
 from statemachine.kernel.errors import Error, Invalid, TooLarge
 from statemachine.kernel.records import check_classes, check_sets, encode, share_defaults
+from statemachine.kernel.roles import RoleName
 from statemachine.kernel.signatures import Signature, signature_of
 from statemachine.kernel.steps import Steps, finish
 from statemachine.kernel.transaction import Transaction, mark, roll_back
@@ -45,8 +46,9 @@ class StoredAs(NamedTuple):
 class Procedure(Generic[V, P, T]):
     _refused_flags = _NOT_PLAIN
 
-    def __init__(self, name: str, function: Callable[Concatenate[V, P], T]) -> None:
+    def __init__(self, name: str, function: Callable[Concatenate[V, P], T], role: RoleName | None = None) -> None:
         self.name = name
+        self.role = role
         self.function = function
         self.__doc__ = function.__doc__
         code = inspect.unwrap(function).__code__
@@ -142,8 +144,15 @@ class Procedure(Generic[V, P, T]):
 class Command(Procedure[Transaction, P, T]):
     """A named, versioned, deterministic function that every replica applies in log order."""
 
-    def __init__(self, name: str, function: Callable[Concatenate[Transaction, P], T], *, quota: bool) -> None:
-        super().__init__(name, function)
+    def __init__(
+        self,
+        name: str,
+        function: Callable[Concatenate[Transaction, P], T],
+        role: RoleName | None = None,
+        *,
+        quota: bool,
+    ) -> None:
+        super().__init__(name, function, role)
         self.quota = quota
         """Whether it is refused when it would grow the state past the quota."""
 
@@ -175,11 +184,13 @@ class LongQuery(Query[P, T]):
 
     _refused_flags = _NOT_PLAIN & ~inspect.CO_GENERATOR
 
-    def __init__(self, name: str, steps: Callable[Concatenate[View, P], Steps[T]]) -> None:
+    def __init__(
+        self, name: str, steps: Callable[Concatenate[View, P], Steps[T]], role: RoleName | None = None
+    ) -> None:
         def to_the_end(view: View, /, *args: P.args, **kwargs: P.kwargs) -> T:
             return finish(steps(view, *args, **kwargs))
 
-        super().__init__(name, update_wrapper(to_the_end, steps))
+        super().__init__(name, update_wrapper(to_the_end, steps), role)
         self._steps: Callable[..., Steps[T]] = steps
 
     def run_in_steps(self, view: View, arguments: msgspec.Struct) -> Steps[bytes]:

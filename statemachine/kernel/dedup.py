@@ -32,7 +32,7 @@ clients = app.table("clients", Client)
 by_deadline = clients.index("deadline", lambda client: client.deadline)
 
 
-@app.command(name="open_client", quota=False)
+@app.command(name="open_client", role="writer", quota=False)
 def open_client(tx: Transaction, nonce: str) -> str:
     """A new client's ID. The token keeps a late duplicate of this command from reviving one that has lapsed."""
     name = f"{nonce[:32]}-{tx.next_token()}"

@@ -52,7 +52,7 @@ def note_election(tx: Transaction, leader: str, term: int) -> None:
     record(tx, "election", leader, f"leads term {term}")
 
 
-@app.query(name="page")
+@app.query(name="page", role="reader")
 def page(view: View, after: int) -> list[EventRecord]:
     return [event for _, event in islice(view.find(in_order, start=(after + 1,)), PAGE)]
 

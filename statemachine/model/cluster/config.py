@@ -78,12 +78,12 @@ def definition_of(name: str) -> Definition:
     return SETTINGS[name]
 
 
-@app.query(name="listing")
+@app.query(name="listing", role="reader")
 def listing(view: View) -> list[Setting]:
     return [Setting(name, each.read(view), each.unit, each.description) for name, each in SETTINGS.items()]
 
 
-@app.command(name="change", quota=False)
+@app.command(name="change", role="admin", quota=False)
 def change(tx: Transaction, name: str, value: int | float) -> bool:
     """Returns whether the setting had another value."""
     upgrades.require(tx, "changing a setting")

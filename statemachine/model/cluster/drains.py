@@ -46,7 +46,7 @@ class DrainProgress(msgspec.Struct, frozen=True):
     """The disks that are not being moved. Their jobs wait."""
 
 
-@app.command(name="begin", quota=False)
+@app.command(name="begin", role="admin", quota=False)
 def begin(
     tx: Transaction,
     reference: str,
@@ -83,7 +83,7 @@ async def time_drains(leader: AsyncLeadership) -> None:
         await leader.call(cut_short, due[0])
 
 
-@app.long_query(name="progress")
+@app.long_query(name="progress", role="reader")
 def progress(view: View, reference: str) -> Steps[DrainProgress]:
     node = nodes.resolve(view, reference)
     by_job: dict[str, list[Task]] = {}

@@ -49,7 +49,7 @@ codes = app.table("codes", Code)
 by_removal = codes.index("removal", lambda code: code.deadline + _REMEMBERED)
 
 
-@app.command(name="invite", quota=False)
+@app.command(name="invite", role="admin", quota=False)
 def invite(tx: Transaction, secret_hash: str, role: str, ttl: int, uses: int) -> float:
     """Store a join code, and return about when it will expire."""
     if role not in (nodes.MANAGER, nodes.RUNNER):

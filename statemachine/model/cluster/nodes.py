@@ -167,7 +167,7 @@ def named(view: View, name: str) -> Node | None:
     return next((node for _, node in view.find(by_name, name)), None)
 
 
-@app.query(name="resolve")
+@app.query(name="resolve", role="reader")
 def resolve(view: View, reference: str) -> Node:
     """The node with this name, or with this unique prefix of an ID."""
     if node := named(view, reference):
@@ -232,7 +232,7 @@ def declare(tx: Transaction, node_id: str, vocabulary: CommandSet) -> None:
         tx.put(command_sets, node_id, vocabulary)
 
 
-@app.command(name="cordon", quota=False)
+@app.command(name="cordon", role="admin", quota=False)
 def cordon(tx: Transaction, reference: str, cordoned: bool) -> None:
     """A cordoned node keeps its tasks, and is given no more."""
     node = resolve(tx, reference)
@@ -241,7 +241,7 @@ def cordon(tx: Transaction, reference: str, cordoned: bool) -> None:
         events.record(tx, "node", node.name, "was cordoned" if cordoned else "was uncordoned")
 
 
-@app.command(name="label", quota=False)
+@app.command(name="label", role="admin", quota=False)
 def label(tx: Transaction, reference: str, changes: tuple[tuple[str, str | None], ...]) -> None:
     node = resolve(tx, reference)
     check_labels(changes)

@@ -21,7 +21,7 @@ departed_runners = nodes.nodes.index(
 )
 
 
-@app.command(name="promote", quota=False)
+@app.command(name="promote", role="admin", quota=False)
 def promote(tx: Transaction, reference: str) -> None:
     """The node hears of it from its gateway, and is a learner until it has caught up."""
     node = nodes.resolve(tx, reference)

@@ -56,7 +56,7 @@ def describe(user: User) -> UserInfo:
     return UserInfo(user.name, str(user.role), user.key)
 
 
-@app.command(name="add", quota=False)
+@app.command(name="add", role="admin", quota=False)
 def add(tx: Transaction, user: User) -> None:
     check_name("user", user.name)
     if tx.get(users, user.name):
@@ -64,12 +64,12 @@ def add(tx: Transaction, user: User) -> None:
     tx.put(users, user.name, user)
 
 
-@app.command(name="remove")
+@app.command(name="remove", role="admin")
 def remove(tx: Transaction, name: str) -> None:
     if tx.delete(users, name) is None:
         raise NotFound(f"there is no user called {quoted(name)}")
 
 
-@app.long_query(name="everyone")
+@app.long_query(name="everyone", role="admin")
 def everyone(view: View) -> Steps[list[UserInfo]]:
     return (yield from collect(map(describe, view.values(users))))

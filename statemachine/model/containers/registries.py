@@ -38,7 +38,7 @@ authority = app.table("authority", StoredAuthority)
 """It certifies the registry, and signs the passes that let members in. It is apart from the cluster's CA."""
 
 
-@app.command(name="enable")
+@app.command(name="enable", role="operator")
 def enable(tx: Transaction, disk: str, offered: StoredAuthority) -> bool:
     """Run the registry as a service on this disk. Returns whether anything has changed."""
     old = job_commands.stored_spec(tx, JOB)
@@ -55,7 +55,7 @@ def enable(tx: Transaction, disk: str, offered: StoredAuthority) -> bool:
     return is_stopped
 
 
-@app.query(name="disk_of_registry")
+@app.query(name="disk_of_registry", role="reader")
 def disk_of_registry(view: View) -> str | None:
     spec = job_commands.stored_spec(view, JOB)
     return spec.disks[0].name if spec and spec.is_registry else None
@@ -70,7 +70,7 @@ def address(view: View) -> Address:
     raise Conflict(f"{image_names.CLUSTER_HOST} is down.\nSee `raftctl job why {JOB}`.")
 
 
-@app.command(name="log_in")
+@app.command(name="log_in", role="operator")
 def log_in(tx: Transaction, host: str, login: Login) -> bool:
     """Returns whether that has changed it."""
     if (host := image_names.registry_host(host)) == image_names.CLUSTER_HOST:
@@ -86,7 +86,7 @@ def log_in(tx: Transaction, host: str, login: Login) -> bool:
     return is_new
 
 
-@app.command(name="log_out")
+@app.command(name="log_out", role="operator")
 def log_out(tx: Transaction, host: str) -> None:
     if tx.delete(logins, image_names.registry_host(host)) is None:
         raise NotFound(f"there is no login for {host}")

@@ -55,7 +55,7 @@ def network(view: View) -> Network:
     return view.get(networks, "") or USUAL
 
 
-@app.query(name="describe")
+@app.query(name="describe", role="reader")
 def describe(view: View) -> NetworkInfo:
     assigned = sorted((nodes.name_of(view, subnet.node), subnet.cidr) for subnet in view.values(subnets))
     return NetworkInfo(network(view).range, network(view).prefix, dict(assigned))
@@ -66,7 +66,7 @@ def mark_in_use(tx: Transaction) -> None:
         tx.put(networks, "", replace(network(tx), in_use=True))
 
 
-@app.command(name="configure", quota=False)
+@app.command(name="configure", role="admin", quota=False)
 def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
     """Every node is then assigned another subnet. Returns whether anything has changed."""
     old = network(tx)

@@ -39,7 +39,7 @@ def objection(view: View, node: Node, shape: DiskSpec) -> str | None:
     return None
 
 
-@app.command(name="begin", quota=False)
+@app.command(name="begin", role="operator", quota=False)
 def begin(tx: Transaction, name: str, node: str) -> str | None:
     """From now on, no lease is granted. Returns the volume that it is moving to, or None if it is there."""
     disk, target = disks.resolve(tx, name), nodes.resolve(tx, node)
@@ -65,7 +65,7 @@ def begin(tx: Transaction, name: str, node: str) -> str | None:
     return incoming.id
 
 
-@app.command(name="cancel", quota=False)
+@app.command(name="cancel", role="operator", quota=False)
 def cancel(tx: Transaction, name: str, why: str) -> bool:
     """Returns whether it was moving."""
     return abandon(tx, disks.resolve(tx, name), why[: disks.MAX_ERROR])

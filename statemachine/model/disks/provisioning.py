@@ -51,7 +51,7 @@ def check(name: str, shape: DiskSpec) -> None:
         raise Invalid(f"{quoted(shape.path, 200)} must be an absolute path below /, with no . or .. in it")
 
 
-@app.command(name="create")
+@app.command(name="create", role="operator")
 def create(tx: Transaction, name: str, shape: DiskSpec, node: str | None, nearest: str) -> bool:
     """On the node that is named, or else on the `nearest` if that will do. Returns whether it is new."""
     check(name, shape)
@@ -71,7 +71,7 @@ def create(tx: Transaction, name: str, shape: DiskSpec, node: str | None, neares
     return True
 
 
-@app.command(name="remove", quota=False)
+@app.command(name="remove", role="operator", quota=False)
 def remove(tx: Transaction, name: str) -> str | None:
     """Returns the volume that its node is to delete."""
     change_record.require_none(tx)
@@ -104,7 +104,7 @@ def _require_no_lease(view: View, name: str) -> None:
         raise Conflict(f"disk {name} is leased to {holder}.\nStop that job, and see `raftctl disk inspect {name}`.")
 
 
-@app.command(name="remove_unmade", quota=False)
+@app.command(name="remove_unmade", role="operator", quota=False)
 def remove_unmade(tx: Transaction, name: str) -> bool:
     """Remove a disk that could not be made, unless it has been made since. Returns whether it was removed."""
     disk = disks.resolve(tx, name)

@@ -46,7 +46,7 @@ class DiskInfo(msgspec.Struct, frozen=True):
     reason: str | None
 
 
-@app.query(name="inspect_disk")
+@app.query(name="inspect_disk", role="reader")
 def inspect_disk(view: View, name: str) -> DiskInfo:
     disk = disks.resolve(view, name)
     volume, lease = disks.volume_of(view, disk), view.get(leases.leases, name)
@@ -69,12 +69,12 @@ def inspect_disk(view: View, name: str) -> DiskInfo:
     )
 
 
-@app.query(name="disk_page")
+@app.query(name="disk_page", role="reader")
 def disk_page(view: View, after: str) -> list[DiskInfo]:
     return [inspect_disk(view, name) for name, _ in islice(view.items(disks.disks, after + "\0"), PAGE)]
 
 
-@app.query(name="is_being_deleted")
+@app.query(name="is_being_deleted", role="reader")
 def is_being_deleted(view: View, volume_id: str) -> bool:
     """Whether its node is at it now."""
     volume = view.get(disks.volumes, volume_id)

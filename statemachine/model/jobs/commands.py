@@ -35,7 +35,7 @@ app = App("raftctl.submissions")
 MAX_AT_ONCE = 1000
 
 
-@app.command(name="submit")
+@app.command(name="submit", role="operator")
 def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
     """Start a job, or a new iteration of one that is over."""
     change_record.require_none(tx)
@@ -46,7 +46,7 @@ def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
     return _start(tx, spec.name)
 
 
-@app.command(name="apply")
+@app.command(name="apply", role="operator")
 def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int], ...]:
     """Create or update all of these, or none. Returns those that differed, each with its new iteration."""
     change_record.require_none(tx)
@@ -61,7 +61,7 @@ def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int]
     return tuple((job.name, job.iteration) for job in begun)
 
 
-@app.command(name="rerun")
+@app.command(name="rerun", role="operator")
 def rerun(
     tx: Transaction, reference: str, partial_rerun: Annotated[PartialRerun | None, StoredAs("redo")]
 ) -> JobRecord:
@@ -85,7 +85,7 @@ def rerun(
     return _start(tx, job.name)
 
 
-@app.command(name="rollback", quota=False)
+@app.command(name="rollback", role="operator", quota=False)
 def rollback(tx: Transaction, reference: str) -> JobRecord:
     change_record.require_none(tx)
     job = jobs.resolve(tx, reference)
@@ -98,7 +98,7 @@ def rollback(tx: Transaction, reference: str) -> JobRecord:
     return reconciler.advance(tx, job)
 
 
-@app.command(name="stop", quota=False)
+@app.command(name="stop", role="operator", quota=False)
 def stop(tx: Transaction, reference: str) -> JobRecord:
     """End a job, and its schedule."""
     change_record.require_none(tx)
@@ -118,7 +118,7 @@ def halt(tx: Transaction, job: JobRecord) -> JobRecord:
     return reconciler.advance(tx, replace(job, state=JobState.STOPPED, passed_over_for=None))
 
 
-@app.command(name="remove", quota=False)
+@app.command(name="remove", role="operator", quota=False)
 def remove(tx: Transaction, reference: str) -> JobRecord:
     change_record.require_none(tx)
     job = _require_idle(tx, reference)
@@ -131,7 +131,7 @@ def remove(tx: Transaction, reference: str) -> JobRecord:
     return reconciler.advance(tx, replace(job, removing=True, state=state))
 
 
-@app.command(name="note_fetched", quota=False)
+@app.command(name="note_fetched", role="operator", quota=False)
 def note_fetched(tx: Transaction, name: str, iteration: int) -> None:
     """A job that was passed over may yet run in this iteration, so its files are still to come."""
     if (job := tx.get(jobs.jobs, name)) and job.iteration == iteration and job.is_over and not job.passed_over_for:

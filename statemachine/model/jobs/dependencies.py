@@ -146,7 +146,7 @@ def has_reviews(view: View) -> bool:
     return next(view.items(reviews), None) is not None
 
 
-@app.query(name="is_unsettled")
+@app.query(name="is_unsettled", role="reader")
 def is_unsettled(view: View, name: str | None) -> bool:
     """Whether a change has yet to reach all the jobs that it affects. With `name`, only if that is in a pipeline."""
     if not (change_record.current(view) or has_reviews(view)):

@@ -64,7 +64,7 @@ _outcomes = app.table("outcomes", Outcome, key=int)
 """Of the last changes that clients began, by ID."""
 
 
-@app.command(name="begin_jobs")
+@app.command(name="begin_jobs", role="operator")
 def begin_jobs(tx: Transaction, kind: Literal["apply", "submit"], specs: tuple[bytes, ...]) -> int:
     """Returns the change's ID."""
     upgrades.require(tx, "a change of this size")
@@ -75,7 +75,7 @@ def begin_jobs(tx: Transaction, kind: Literal["apply", "submit"], specs: tuple[b
     return change
 
 
-@app.command(name="begin_removal", quota=False)
+@app.command(name="begin_removal", role="operator", quota=False)
 def begin_removal(tx: Transaction, kind: Literal["remove_secret", "remove_disk"], name: str) -> int:
     """Returns the change's ID."""
     upgrades.require(tx, "a change of this size")
@@ -83,7 +83,7 @@ def begin_removal(tx: Transaction, kind: Literal["remove_secret", "remove_disk"]
     return change_record.start(tx, kind, name)
 
 
-@app.query(name="outcome")
+@app.query(name="outcome", role="operator")
 def outcome(view: View, change_id: int) -> Outcome | None:
     """None while the change is under way."""
     if (change := change_record.current(view)) and change.id == change_id:

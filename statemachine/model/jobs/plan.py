@@ -90,7 +90,7 @@ class _Room:
         return not refusal(node, spec, self._view.get(disk_space.by_node, node.id))
 
 
-@app.long_query(name="preview")
+@app.long_query(name="preview", role="operator")
 def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
     changed = yield from job_commands.differing(view, wanted)
     yield from job_commands.check(view, changed)

@@ -168,13 +168,13 @@ specs = app.table("specs", JobSpec, key=tuple[str, int])
 _job_counts = app.table("tally", JobCounts)
 
 
-@app.query(name="resolve")
+@app.query(name="resolve", role="reader")
 def resolve(view: View, reference: str) -> JobRecord:
     """The job with this name, or with this unique prefix of an ID."""
     return view.get(jobs, reference) or by_id_prefix(view, by_id, "job", reference)
 
 
-@app.query(name="spec_of")
+@app.query(name="spec_of", role="runner")
 def spec_of(view: View, job: str, iteration: int) -> JobSpec:
     if (spec := view.get(specs, (job, iteration))) is None:
         raise NotFound(f"iteration {iteration} of job {job} has been removed")

@@ -39,12 +39,12 @@ _USUAL = Retention(1000, 7 * 86400)
 _policy = app.table("policy", Retention)
 
 
-@app.query(name="policy")
+@app.query(name="policy", role="reader")
 def policy(view: View) -> Retention:
     return view.get(_policy, "") or _USUAL
 
 
-@app.command(name="set_policy", quota=False)
+@app.command(name="set_policy", role="operator", quota=False)
 def set_policy(tx: Transaction, count: int | None, age: int | None) -> Retention:
     old = policy(tx)
     new = Retention(old.count if count is None else count, old.age if age is None else age)

@@ -43,7 +43,7 @@ def check(name: str, value: bytes) -> None:
         raise Invalid("a secret is given to tasks in a variable, so it cannot hold a NUL character")
 
 
-@app.command(name="put")
+@app.command(name="put", role="operator")
 def put(tx: Transaction, name: str, value: bytes) -> bool:
     """Returns whether that has changed it."""
     check(name, value)
@@ -54,7 +54,7 @@ def put(tx: Transaction, name: str, value: bytes) -> bool:
     return True
 
 
-@app.command(name="remove")
+@app.command(name="remove", role="operator")
 def remove(tx: Transaction, name: str) -> None:
     change_record.require_none(tx)
     require(tx, name)
@@ -75,7 +75,7 @@ def check_unused(view: View, name: str) -> Steps[None]:
         raise Conflict(f"job {job.name} uses the secret {name}.\nChange or remove that job first.")
 
 
-@app.long_query(name="listing")
+@app.long_query(name="listing", role="operator")
 def listing(view: View) -> Steps[list[SecretInfo]]:
     return (yield from collect(SecretInfo(name, secret.version) for name, secret in view.items(secrets)))
 

@@ -28,7 +28,7 @@ class TaskLocation(msgspec.Struct, frozen=True):
     """None if the node has been removed."""
 
 
-@app.query(name="story")
+@app.query(name="story", role="reader")
 def story(view: View, reference: str) -> Story:
     task = tasks.resolve(view, reference)
     info, spec = job_views.describe(view, task), jobs.spec_of(view, task.job, task.iteration)
@@ -50,7 +50,7 @@ def story(view: View, reference: str) -> Story:
     return Story(info, command, [(time, words) for time, words in steps if time is not None and words])
 
 
-@app.query(name="whereabouts")
+@app.query(name="whereabouts", role="reader")
 def task_location(view: View, reference: str, sidecar: str | None) -> TaskLocation:
     task = tasks.resolve(view, reference)
     if sidecar and all(each.name != sidecar for each in jobs.spec_of(view, task.job, task.iteration).sidecars):

@@ -190,7 +190,7 @@ def delete(tx: Transaction, doomed: Iterable[Task]) -> None:
         tx.put(deletions, node_id, Deletions((tx.get(deletions, node_id) or Deletions(0)).count + 1))
 
 
-@app.query(name="unknown")
+@app.query(name="unknown", role="runner")
 def unknown(view: View, task_ids: tuple[str, ...]) -> tuple[list[str], float]:
     """Which of these tasks have no record, and when the cluster was last restored."""
     return [task_id for task_id in task_ids if view.get(tasks, task_id) is None], cluster.get(view).restored_at

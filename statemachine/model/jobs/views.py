@@ -83,7 +83,7 @@ def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: datet
     return JobInfo(job.id, job.name, "batch", job.state, job.iteration, *counts, reason, next_run_at)
 
 
-@app.query(name="inspect_job")
+@app.query(name="inspect_job", role="reader")
 def inspect_job(view: View, reference: str) -> JobInfo:
     return _inspect(view, jobs.resolve(view, reference), {})
 
@@ -96,7 +96,7 @@ def _inspect(view: View, job: JobRecord, known: dict[object, str | None]) -> Job
     return summarise(job, why_waiting or (services.first_error(view, job) if job.rollout else None), next_run_at)
 
 
-@app.query(name="why")
+@app.query(name="why", role="reader")
 def why(view: View, reference: str) -> Why:
     job = jobs.resolve(view, reference)
     warning = None if job.state.is_final else jobs_why.never_fits(view, jobs.current_spec(view, job))
@@ -104,19 +104,19 @@ def why(view: View, reference: str) -> Why:
     return Why(job.name, job.state, jobs_why.everything(view, job), warning, failed.id if failed else None)
 
 
-@app.query(name="outputs_of")
+@app.query(name="outputs_of", role="reader")
 def outputs_of(view: View, reference: str) -> tuple[str, ...]:
     return jobs.current_spec(view, jobs.resolve(view, reference)).outputs
 
 
-@app.long_query(name="job_page")
+@app.long_query(name="job_page", role="reader")
 def job_page(view: View, after: str) -> Steps[list[JobInfo]]:
     page = islice(view.items(jobs.jobs, after + "\0"), PAGE)
     known: dict[object, str | None] = {}
     return (yield from collect(_inspect(view, job, known) for _, job in page))
 
 
-@app.query(name="task_page")
+@app.query(name="task_page", role="reader")
 def task_page(view: View, job: str | None, after: TaskInfo | None) -> list[TaskInfo]:
     """Tasks in slot order: those of one job, or all."""
     prefix: tuple[object, ...] = ()
@@ -129,7 +129,7 @@ def task_page(view: View, job: str | None, after: TaskInfo | None) -> list[TaskI
     return [describe(view, task) for _, task in islice(rows, PAGE)]
 
 
-@app.query(name="ended_page")
+@app.query(name="ended_page", role="reader")
 def ended_page(view: View, job: str, iteration: int, start: int) -> list[TaskInfo]:
     """Each ended slot's last attempt, in the order of ending."""
     jobs.spec_of(view, job, iteration)
@@ -137,7 +137,7 @@ def ended_page(view: View, job: str, iteration: int, start: int) -> list[TaskInf
     return [describe(view, task) for _, task in islice(rows, PAGE)]
 
 
-@app.query(name="live_tasks")
+@app.query(name="live_tasks", role="reader")
 def live_tasks(view: View, job: str) -> list[TaskInfo]:
     """Some of those that are placed, and have neither ended nor been told to stop."""
     record = jobs.resolve(view, job)

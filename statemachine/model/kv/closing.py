@@ -16,7 +16,7 @@ def end_session(tx: Transaction, session: str) -> None:
     locks.leave(tx, session)
 
 
-@app.command(name="close", quota=False)
+@app.command(name="close", role="writer", quota=False)
 def close(tx: Transaction, session: str) -> None:
     check_clients_id(session)
     end_session(tx, session)

@@ -40,7 +40,7 @@ def check_name(lock: object) -> None:
         raise Invalid("a lock's name must be a string of 1 byte to 4 KiB")
 
 
-@app.command(name="acquire")
+@app.command(name="acquire", role="writer")
 def acquire(tx: Transaction, lock: str, session: str, ttl: int, wait: bool) -> int | None:
     """Begin a session that stands in line. Returns its token, if it has the lock at once."""
     check_name(lock)

@@ -48,7 +48,7 @@ def require(tx: Transaction, session: str) -> SessionRecord:
     return current
 
 
-@app.command(name="begin")
+@app.command(name="begin", role="writer")
 def begin(tx: Transaction, session: str, ttl: int) -> None:
     check_clients_id(session)
     if tx.get(sessions, session):
@@ -56,7 +56,7 @@ def begin(tx: Transaction, session: str, ttl: int) -> None:
     start(tx, session, ttl)
 
 
-@app.command(name="renew", quota=False)
+@app.command(name="renew", role="writer", quota=False)
 def renew(tx: Transaction, session: str) -> None:
     check_clients_id(session)
     prolong(tx, session, require(tx, session).ttl)

@@ -49,7 +49,7 @@ def check_limits(key: str, value: bytes = b"") -> None:
         raise TooLarge("the value is over the limit of 1 MiB")
 
 
-@app.command(name="put")
+@app.command(name="put", role="writer")
 def put(
     tx: Transaction,
     key: str,
@@ -69,7 +69,7 @@ def put(
     return revision
 
 
-@app.command(name="delete")
+@app.command(name="delete", role="writer")
 def delete(tx: Transaction, key: str, if_revision: int | None = None, if_held: locks.Grant | None = None) -> bool:
     _check_revision(tx, key, if_revision)
     locks.check_held(tx, if_held)
@@ -81,7 +81,7 @@ def delete(tx: Transaction, key: str, if_revision: int | None = None, if_held: l
     return True
 
 
-@app.command(name="transact")
+@app.command(name="transact", role="writer")
 def transact(
     tx: Transaction,
     writes: tuple[tuple[str, bytes | None], ...],
@@ -103,7 +103,7 @@ def transact(
     return tuple(revisions)
 
 
-@app.query(name="get")
+@app.query(name="get", role="reader")
 def get(view: View, key: str) -> Entry | None:
     stored = view.get(entries, key)
     return Entry(key, stored.value, stored.revision) if stored else None

@@ -85,7 +85,7 @@ def is_blocked_by(view: View, task: tasks.Task) -> bool:
     return any(each.host != task.ip and view.get(publications, str(each.port)) for _, each in offered)
 
 
-@app.long_query(name="addresses")
+@app.long_query(name="addresses", role="reader")
 def addresses(view: View, reference: str) -> Steps[list[ServiceAddress]]:
     job = jobs.resolve(view, reference)
     if job.rollout is None:
