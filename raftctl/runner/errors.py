@@ -1,7 +1,6 @@
-"""What went wrong with a side effect, in words, and how long to wait before it is tried again."""
+"""Describes and classifies the errors of the runner's side effects."""
 
 import os
-from collections.abc import Iterator
 
 from statemachine.runtime import files
 
@@ -18,10 +17,3 @@ def is_out_of_space(error: Exception) -> bool:
     if isinstance(error, OSError):
         return files.is_disk_full(error)
     return "no space left on device" in str(error).lower()
-
-
-def back_offs() -> Iterator[float]:
-    pause = 0.5
-    while True:
-        yield pause
-        pause = min(2 * pause, 30.0)

@@ -10,7 +10,7 @@ from loguru import logger
 from msgspec.structs import replace
 
 from raftctl.runner import exit_status
-from raftctl.runner.errors import back_offs, is_out_of_space
+from raftctl.runner.errors import is_out_of_space
 from raftctl.runner.health.monitor import HealthMonitor
 from raftctl.runner.linux import strays
 from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, NoRoom
@@ -19,6 +19,7 @@ from raftctl.runner.supervisor import client, tree
 from raftctl.runner.task_directory import Launch, TaskDirectory
 from statemachine.kernel.errors import Denied, Error, Rejected, Removed, StorageError
 from statemachine.model.jobs.tasks import HealthStatus, Report, Task, TaskState
+from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import Signal, off_loop, race, running
 from transports import unix
 
@@ -157,7 +158,7 @@ class TaskRunner:
 
         If the node is denied because the task is no longer live, the cluster is about to have it stopped.
         """
-        for pause in back_offs():
+        for pause in Backoff():
             try:
                 await self._prepare(task, self._directory)
                 return

@@ -15,6 +15,7 @@ from statemachine.node.directory import DataDirectory, NodeFile
 from statemachine.protocol.requests.admission import MAX_HOSTS, Recertify, Subject
 from statemachine.protocol.types import HealthCheck
 from statemachine.runtime import files
+from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import off_loop
 from statemachine.runtime.logs import logger
 from transports import certificates, interfaces, tls
@@ -25,7 +26,6 @@ from transports.link import Link
 RENEW_BEFORE = datetime.timedelta(days=30)
 _RECHECK = 60.0
 """A sleep does not notice that the clock was set, or the machine suspended."""
-_FIRST_RETRY, _LONGEST_RETRY = 0.1, 5.0
 _TIMEOUT = 5.0
 
 Issue = Callable[[Recertify], Awaitable[bytes]]
@@ -110,7 +110,7 @@ class NodeCertificates:
             self.flaw = None
 
     async def renew_periodically(self, issue: Issue) -> None:
-        pause, last_error = _FIRST_RETRY, ""
+        backoff, last_error = Backoff(0.2, 5.0), ""
         while True:
             try:
                 await self.renew(issue)
@@ -119,12 +119,13 @@ class NodeCertificates:
             except Error as error:
                 if last_error != (last_error := str(error)):
                     logger.warning("cannot get a new certificate yet", cause=self.flaw, obstacle=last_error)
-                await asyncio.sleep(pause := min(2 * pause, _LONGEST_RETRY))
+                await asyncio.sleep(next(backoff))
                 continue
             assert self.certificate is not None
             due = (self.certificate.expires - RENEW_BEFORE - _now()).total_seconds()
             await asyncio.sleep(due + 0.01 if 0 < due < _RECHECK else _RECHECK)
-            pause, last_error, self.flaw = _FIRST_RETRY, "", self._find_flaw()
+            backoff.reset()
+            last_error, self.flaw = "", self._find_flaw()
 
     async def petition(self, managers: list[Address], request: Recertify) -> bytes:
         """Have the first of these managers that answers issue it."""

@@ -15,6 +15,7 @@ from statemachine.model.cluster.nodes import id_of
 from statemachine.protocol import handshake
 from statemachine.protocol.requests.cluster import NodeAssignment
 from statemachine.protocol.routes import all_routes, routes
+from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import Signal
 from statemachine.runtime.logs import logger
 from transports import dialling
@@ -22,7 +23,7 @@ from transports.address import Address
 from transports.link import DialAddress, Link
 
 MAX_REDIRECTS = 2
-_FIRST_REDIAL, _MAX_REDIAL = 0.05, 1.0
+_FIRST_REDIAL, _MAX_REDIAL = 0.1, 1.0
 _BRIEF_LINK, _SUSPECT = 2 * _MAX_REDIAL, 5
 """So many links in a row that end so soon are no blip."""
 _HANDOVER_TIMEOUT = 0.2
@@ -69,7 +70,7 @@ class GatewayLink:
 
     async def run(self) -> None:
         """Raises `Removed` or `Duplicate` once this node knows that it is."""
-        loop, pause, brief_links = asyncio.get_running_loop(), _FIRST_REDIAL, 0
+        loop, backoff, brief_links = asyncio.get_running_loop(), Backoff(_FIRST_REDIAL, _MAX_REDIAL), 0
         while True:
             try:
                 self._last = await self._find_gateway()
@@ -78,10 +79,11 @@ class GatewayLink:
             except Error as error:
                 if self.error != (reason := str(error)):
                     logger.warning("cannot reach a gateway", cause=reason)
-                self.error, pause = reason, min(2 * pause, _MAX_REDIAL)
-                await asyncio.sleep(pause * self._random.uniform(0.5, 1))
+                self.error = reason
+                await asyncio.sleep(next(backoff) * self._random.uniform(0.5, 1))
                 continue
-            self._linked_at, self._failed, pause = loop.time(), [], _FIRST_REDIAL
+            self._linked_at, self._failed = loop.time(), []
+            backoff.reset()
             logger.info("connected to a gateway", address=str(self._last.address))
             self._changed.fire()
             with contextlib.closing(self._last.link) as link:
@@ -94,7 +96,7 @@ class GatewayLink:
             if self._spread and not self._sent_to:  # So many handshakes at once would all time out.
                 await asyncio.sleep(self._spread * self._random.random())
             if brief_links > 1:  # Each greeting costs the cluster an entry in its log.
-                await asyncio.sleep(min(_FIRST_REDIAL * 2 ** min(brief_links, _SUSPECT), _MAX_REDIAL))
+                await asyncio.sleep(backoff.delay_after(brief_links))
 
     async def open_link(self) -> Link:
         await self._changed.until(lambda: self.gateway, _HANDOVER_TIMEOUT)

@@ -13,6 +13,7 @@ from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.model.cluster.instances import Instance
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.cluster import NodeAssignment, Request, T
+from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import Signal, race
 from statemachine.runtime.logs import logger
 
@@ -102,7 +103,7 @@ class Heartbeat:
         self._failures = self._failures + 1 if answer.error else 0
         self._changed.fire()
         if answer.error:
-            await asyncio.sleep(min(_FIRST_PAUSE * 2 ** min(self._failures, 8), interval))
+            await asyncio.sleep(Backoff(2 * _FIRST_PAUSE, interval).delay_after(self._failures))
             return
         logger.info("registered, and began a session", address=str(self._offer.address), ttl=answer.ttl)
         while self.is_ready:

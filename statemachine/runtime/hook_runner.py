@@ -8,17 +8,15 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
 from statemachine.kernel.errors import Invalid
+from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.threads import DaemonThreads
 
 _NOT_STARTED = Coroutine, AsyncIterator, contextlib.ContextDecorator, contextlib.AsyncContextDecorator
 
 
-def back_offs() -> Iterator[float]:
-    """How long to wait before each restart of a hook that crashes."""
-    pause = 0.1
-    while True:
-        yield pause
-        pause = min(2 * pause, 10.0)
+def restart_delays() -> Backoff:
+    """Return how long to wait before each restart of a hook that crashes."""
+    return Backoff(0.1, 10.0)
 
 
 def check(hook: Any) -> None:

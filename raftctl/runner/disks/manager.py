@@ -9,7 +9,7 @@ from raftctl.runner.disks import shared, transfer
 from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.disks.volumes import Volumes
 from raftctl.runner.disks.workers import run_workers
-from raftctl.runner.errors import back_offs, cause_of
+from raftctl.runner.errors import cause_of
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Rejected
@@ -17,6 +17,7 @@ from statemachine.model.disks import records as disks
 from statemachine.model.disks.provisioning import VolumeReport
 from statemachine.model.disks.records import Volume, VolumeState
 from statemachine.protocol.requests.cluster import ReportVolume
+from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import off_loop
 
 _VERBS = {VolumeState.NEW: "set it up", VolumeState.FILLING: "copy it", VolumeState.DOOMED: "delete its old volume"}
@@ -36,7 +37,7 @@ class VolumeManager:
 
     async def _see_to(self, volume: Volume) -> None:
         told = volume.error
-        for pause in back_offs():
+        for pause in Backoff():
             try:
                 await self._act_on(volume)
                 break

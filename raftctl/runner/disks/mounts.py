@@ -12,7 +12,7 @@ from loguru import logger
 from raftctl.runner.disks import shared
 from raftctl.runner.disks.volumes import Volumes
 from raftctl.runner.disks.workers import run_workers
-from raftctl.runner.errors import back_offs, cause_of
+from raftctl.runner.errors import cause_of
 from raftctl.runner.task_directory import Launch, LaunchFence, LaunchUser
 from statemachine.client.api.sessions import suspend_aware_clock
 from statemachine.client.rpc.client import Caller
@@ -22,6 +22,7 @@ from statemachine.model.disks import leases
 from statemachine.model.disks.leases import Lease, LeaseState
 from statemachine.node.lease_renewer import LeaseRenewer
 from statemachine.protocol.requests.cluster import ReportMount, ReportUnmount
+from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import Signal, off_loop, race
 
 _LONGEST_WARNING, _LAST_MOMENT = 0.15, 0.025
@@ -145,7 +146,7 @@ class MountManager:
             return
         await self._changed.until(lambda: lease.task not in self._tenants)
         told = lease.error
-        for pause in back_offs():
+        for pause in Backoff():
             error = await self._try_unmount(lease.volume) if lease.volume else None
             if error is None or told != (told := error):
                 logger.info("releasing a lease", disk=lease.disk, token=lease.token, obstacle=error)

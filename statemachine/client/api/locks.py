@@ -91,7 +91,7 @@ async def elect(
 async def _campaign(caller: Caller, keeper: SessionRenewer, name: str, hook: ElectedHook, ttl: float) -> None:
     from statemachine.runtime.logs import logger
 
-    back_offs = hook_runner.back_offs()
+    restart_delays = hook_runner.restart_delays()
     while True:
         pause = _PAUSE
         with contextlib.suppress(LockLost, Unavailable, OutcomeUnknown):
@@ -99,7 +99,7 @@ async def _campaign(caller: Caller, keeper: SessionRenewer, name: str, hook: Ele
                 logger.info("elected", name=name, token=held.token)
                 if crash := await _serve(hook, held):
                     logger.opt(exception=crash).error("an elected hook crashed", hook=hook_runner.name_of(hook))
-                    pause = next(back_offs)
+                    pause = next(restart_delays)
         await asyncio.sleep(pause)
 
 

@@ -14,6 +14,7 @@ from statemachine.kernel.errors import Error, OutcomeUnknown, Unavailable
 from statemachine.protocol import handshake
 from statemachine.protocol.requests import store as store_requests
 from statemachine.protocol.rpc import Request, T, ask, refuse_unread
+from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import race, stop
 from transports.channel import Channel
 from transports.link import Link
@@ -22,7 +23,6 @@ Dial = Callable[[], Awaitable[Link]]
 Answer = Callable[[msgspec.Raw], Awaitable[object]]
 
 _CHECK_INTERVAL, _CHECK_TIMEOUT = 1.0, 1.5
-_FIRST_BUSY_PAUSE, _LONGEST_BUSY_PAUSE = 0.25, 4.0
 
 _jitter = random.SystemRandom().uniform
 _purpose = ContextVar("purpose", default=handshake.CLIENT)
@@ -78,7 +78,7 @@ class Connection:
         self._closed = False
         self._refusal: str | None = None
         """Why a node that was busy has refused the last link. It is not dialled again until `_redial_at`."""
-        self._redial_at = self._busy_pause = 0.0
+        self._redial_at, self._busy_backoff = 0.0, Backoff(0.25, 4.0)
 
     async def close(self) -> None:
         self._closed = True
@@ -116,12 +116,12 @@ class Connection:
         try:
             link = await self._open()
         except handshake.Busy as refusal:
-            self._busy_pause = min(max(_FIRST_BUSY_PAUSE, 2 * self._busy_pause), _LONGEST_BUSY_PAUSE)
-            self._refusal, self._redial_at = str(refusal), now() + self._busy_pause * _jitter(0.5, 1)
+            self._refusal, self._redial_at = str(refusal), now() + next(self._busy_backoff) * _jitter(0.5, 1)
             raise Unavailable(self._refusal) from None
         except OSError as error:
             raise Unavailable(str(error) or "the node does not answer") from None
-        self._refusal, self._busy_pause = None, 0.0
+        self._refusal = None
+        self._busy_backoff.reset()
         if self._closed:
             link.close()
         self._check_open()

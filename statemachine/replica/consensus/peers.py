@@ -22,6 +22,7 @@ from statemachine.raft.engine import Engine
 from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.peer_instances import PeerInstances
+from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import Signal, race, stop
 from statemachine.runtime.logs import logger
 from transports import dialling, tls
@@ -209,7 +210,7 @@ class Peers:
         return {node_id: address for node_id, address in book.items() if node_id != self._profile.id}
 
     async def _keep_dialling(self, node_id: str) -> None:
-        loop, pause, last_error = asyncio.get_running_loop(), _FIRST_REDIAL, ""
+        loop, backoff, last_error = asyncio.get_running_loop(), Backoff(2 * _FIRST_REDIAL, _MAX_REDIAL), ""
         while True:
             await self.changed.until(lambda: self.channel_to(node_id) is None or node_id in self._ungreeted)
             while (rest := self._yield_until - loop.time()) > 0:
@@ -223,7 +224,7 @@ class Peers:
                 if last_error != (last_error := tls.why_unreachable(error)):
                     logger.warning("cannot reach a manager", node=name, cause=last_error)
                 self.refusals[name] = last_error if isinstance(error, Denied | handshake.Busy) else ""
-                pause = min(2 * pause, _MAX_REDIAL)
+                pause = next(backoff)
                 if isinstance(error, handshake.Busy) and self._may_be_a_copy():
                     self._yield_to_another_copy()
                 elif self._yield_until <= loop.time():
@@ -232,6 +233,7 @@ class Peers:
                 self.refusals[name] = ""
                 self._note_greeted(node_id)
                 await self.serve(voter, link, instance)
+                backoff.reset()
                 pause, last_error = _FIRST_REDIAL, ""
             await asyncio.sleep(pause * self._host.random.uniform(0.5, 1))
 

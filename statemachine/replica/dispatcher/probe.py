@@ -14,6 +14,7 @@ from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.routes import routes
 from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.consensus.peers import Peers
+from statemachine.runtime.backoff import Backoff
 from transports import dialling, tls
 from transports.address import Address
 from transports.link import Link
@@ -71,22 +72,22 @@ class Prober:
 
     async def call_on_runners(self, is_linked: Callable[[nodes.Node], bool], leader: AsyncLeadership) -> None:
         """A runner knows only where its managers were. If they have all moved, this is how it finds them."""
-        calls: dict[str, tuple[float, float]] = {}
-        """For each runner with no gateway, when it is next due, and the pause before that."""
+        calls: dict[str, tuple[float, Backoff]] = {}
+        """For each runner with no gateway, when it is next due, and the delays after that."""
         loop, turns = asyncio.get_running_loop(), asyncio.Semaphore(_CALLS_AT_ONCE)
         async for _ in leader.changes(nodes.nodes):
             while runners := [node for _, node in leader.view.find(nodes.by_role, nodes.RUNNER)]:
                 absent = [node for node in runners if not is_linked(node)]
                 first = loop.time() + _FIRST_CALL / 2
                 calls = {
-                    node.id: calls.get(node.id, (first + n * _CALL_SPACING, _FIRST_CALL))
+                    node.id: calls.get(node.id, (first + n * _CALL_SPACING, Backoff(2 * _FIRST_CALL, _RAREST_CALL)))
                     for n, node in enumerate(absent)
                 }
                 due = [node for node in absent if calls[node.id][0] <= loop.time()]
                 await asyncio.gather(*map(partial(self._call_on, turns), due))
                 for node in due:
-                    pause = min(2 * calls[node.id][1], _RAREST_CALL)
-                    calls[node.id] = loop.time() + pause, pause
+                    _, backoff = calls[node.id]
+                    calls[node.id] = loop.time() + next(backoff), backoff
                 await asyncio.sleep(_FIRST_CALL)
 
     async def _call_on(self, turns: asyncio.Semaphore, runner: nodes.Node) -> None:

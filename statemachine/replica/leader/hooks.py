@@ -141,7 +141,7 @@ async def _lead(hooks: Iterable[Hook], engine: Engine, store: Store, leadership:
 async def _keep_running(hook: Hook, argument: object, leadership: LoopLeadership, lost: threading.Event) -> None:
     task, name = asyncio.current_task(), hook_runner.name_of(hook)
     assert task is not None
-    for pause in hook_runner.back_offs():
+    for pause in hook_runner.restart_delays():
         if not leadership.is_current:
             break
         try:

@@ -10,8 +10,9 @@ import msgspec
 
 from raftctl.runner.drivers.containers.paths import ContainerPaths
 from raftctl.runner.drivers.programs import ProgramFailed, Programs
-from raftctl.runner.errors import back_offs, cause_of
+from raftctl.runner.errors import cause_of
 from raftctl.runner.task_directory import LaunchMount
+from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import race
 
 _PROBE_INTERVAL, _START_POLL, _START_TIMEOUT, _STOP_TIMEOUT = 5.0, 0.05, 20.0, 5.0
@@ -32,15 +33,16 @@ class Containerd:
 
     async def run(self, tell: Callable[[str | None], None]) -> None:
         """`tell` hears why it can't be used, or None when it can."""
-        loop, pauses = asyncio.get_running_loop(), back_offs()
+        loop, pauses = asyncio.get_running_loop(), Backoff(longest=2 * _PROBE_INTERVAL)
         while True:
             began = loop.time()
             try:
                 await (self._run_own(tell) if self._is_own else self._watch(tell, 0))
             except (ProgramFailed, OSError) as error:
                 tell(cause_of(error))
-            pauses = back_offs() if loop.time() - began > _PROBE_INTERVAL + _START_TIMEOUT else pauses
-            await asyncio.sleep(min(next(pauses), 2 * _PROBE_INTERVAL))
+            if loop.time() - began > _PROBE_INTERVAL + _START_TIMEOUT:
+                pauses.reset()
+            await asyncio.sleep(next(pauses))
 
     async def ctr(
         self,

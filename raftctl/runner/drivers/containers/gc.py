@@ -9,10 +9,11 @@ from raftctl.runner.drivers.containers.cni import Cni
 from raftctl.runner.drivers.containers.containerd import Containerd
 from raftctl.runner.drivers.containers.paths import ContainerPaths
 from raftctl.runner.drivers.programs import ProgramFailed
-from raftctl.runner.errors import back_offs, cause_of
+from raftctl.runner.errors import cause_of
 from raftctl.runner.linux import cgroups
 from statemachine.kernel.errors import StorageError
 from statemachine.node.directory import Document, read_document, write_document
+from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import Signal, off_loop
 
 _AT_ONCE = 4
@@ -42,13 +43,13 @@ class ContainerGc:
 
     async def run(self, first: Callable[[], Awaitable[None]]) -> None:
         """`first` stops traffic from going to addresses that are about to be given out again."""
-        pauses = back_offs()
+        pauses = Backoff()
         while await self.wake.until(self._due):
             try:
                 due = self._due()
                 await first()
                 await self._settle_all(due)
-                pauses = back_offs()
+                pauses.reset()
             except (ProgramFailed, OSError, StorageError) as error:
                 logger.warning("cannot clear a container away yet", cause=cause_of(error))
                 await asyncio.sleep(next(pauses))

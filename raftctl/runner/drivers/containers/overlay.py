@@ -18,13 +18,14 @@ import psutil
 
 from raftctl.runner.drivers.containers.paths import ContainerPaths
 from raftctl.runner.drivers.programs import ProgramFailed, Programs
-from raftctl.runner.errors import back_offs, cause_of
+from raftctl.runner.errors import cause_of
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Rejected
 from statemachine.model.containers import subnets
 from statemachine.model.containers.subnets import Subnet
 from statemachine.protocol.requests.cluster import AssignSubnet
+from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import Signal, race
 from transports.address import Address, as_ip, is_loopback
 
@@ -105,7 +106,7 @@ class Overlay:
             self._changed.fire()
 
     async def _keep_up(self, tell: Callable[[str | None], None]) -> None:
-        pauses = back_offs()
+        pauses = Backoff()
         await self._changed.until(lambda: self._subnets is not None)
         while True:
             seen, self._written = (self._plan, self._subnets), None
@@ -116,7 +117,7 @@ class Overlay:
                 await self._changed.until(partial(self._differs_from, seen), next(pauses))
             else:
                 tell(None)
-                pauses = back_offs()
+                pauses.reset()
                 await self._changed.until(partial(self._needs_repair, seen), _REPAIR_INTERVAL)
 
     def _needs_repair(self, seen: object) -> bool:
