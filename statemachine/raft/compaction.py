@@ -1,4 +1,4 @@
-"""Keeps the log short, and brings a follower that is behind its leader's log up to date. One snapshot at a time."""
+"""Log compaction: takes snapshots to keep the log short, and fetches the leader's when a follower is too far behind."""
 
 import asyncio
 import contextlib
@@ -16,14 +16,16 @@ from statemachine.runtime.concurrency import Signal, off_loop
 from statemachine.runtime.logs import logger
 
 _TAIL = 16
-"""Entries kept from before a snapshot, so that a follower that is only just behind needs no snapshot."""
-_TIMEOUT = 3
-"""How many times its usual length the log may grow, while a follower is still fetching the last snapshot."""
+"""How many entries from before a snapshot are kept, so that a follower that is only just behind needs no snapshot."""
+_MAX_GROWTH = 3
+"""How many times its usual length the log may grow while a follower is still fetching the last snapshot."""
 _TRIES = 5
 _FULL_DISK_PAUSE = 5.0
 
 
 class Compactor:
+    """Writes, serves and installs snapshots, one at a time."""
+
     def __init__(
         self,
         raft: Raft,
@@ -57,6 +59,7 @@ class Compactor:
                 await asyncio.sleep(_FULL_DISK_PAUSE)
 
     def poll(self) -> None:
+        """Wake `run` if a snapshot must be taken or fetched. The engine calls this after each step."""
         if self._has_work():
             self._due.fire()
 
@@ -72,6 +75,7 @@ class Compactor:
             self._raft.outbox.append((peer, Chunk(self._log.term, index, offset, data)))
 
     async def compact(self) -> None:
+        """Write a snapshot of the current state, and drop the entries that no responsive follower still needs."""
         log = self._log
         snapshot = log.snapshot_at(self._machine.index)
         with contextlib.closing(self._machine.dump()) as pages:
@@ -82,7 +86,7 @@ class Compactor:
         logger.info("compacted the log", index=snapshot.index)
 
     async def _await_save(self) -> None:
-        """The former snapshot must stay until the log on disk names the new one."""
+        """Wait until the log on disk names the new snapshot. Only then may the former snapshot be deleted."""
         self._wake()
         await self._writer.saved.until(lambda: self._log.snapshot_is_synced)
 
@@ -97,19 +101,19 @@ class Compactor:
             return True
         if log.growth < limit:
             return False
-        return log.growth >= _TIMEOUT * limit or all(match >= log.snapshot.index for match in self._followers())
+        return log.growth >= _MAX_GROWTH * limit or all(match >= log.snapshot.index for match in self._followers())
 
     def _followers(self) -> list[int]:
         return list(self._raft.responsive().values()) if self._raft.core.is_leader else []
 
     def _source(self) -> str | None:
-        """The leader whose snapshot this node needs."""
+        """Return the leader's ID if this node needs the leader's snapshot, and otherwise None."""
         core = self._raft.core
         return core.leader if self._raft.needs_snapshot and not core.is_leader else None
 
     async def _install(self, source: str) -> None:
         index = await self._download(source)
-        self._raft.needs_snapshot = False  # The leader's next heartbeat says whether it still is.
+        self._raft.needs_snapshot = False  # The leader's next heartbeat sets this again if it still holds.
         if index is None or index <= self._log.commit:
             return
         await off_loop(self._storage.publish_draft, index)
@@ -129,7 +133,7 @@ class Compactor:
             logger.info("installed the leader's snapshot", index=index)
 
     async def _download(self, source: str) -> int | None:
-        """Fetch the leader's snapshot into the draft, and return its index. Asking for each chunk paces the leader."""
+        """Fetch the leader's snapshot into the draft, piece by piece. Returns its index, or None on failure."""
         index = offset = 0
         while chunk := await self._fetch(source, index, offset):
             index, offset = chunk.index, chunk.offset + len(chunk.data)

@@ -1,7 +1,18 @@
-"""The rules of Raft that PySyncObj lacks. Every message passes through here on its way in.
+"""The Raft core: the protocol's rules, with no I/O. Every message from a peer passes through `Raft.receive`.
 
-This does no I/O. It changes the log in memory and fills an outbox. `take_messages` lets out only what the disk backs:
-nothing while the term or the vote is not synced, and no acknowledgement of an entry that is not synced.
+PySyncObj keeps the node's role, grants votes, builds append messages and proposes commit indexes. It is unsafe when it
+is given raw messages, so this module checks each one first and passes on only what is valid. Term checks, log matching,
+pre-vote, the counting of votes, flow control, learners and read confirmation are all done here.
+
+The core changes only the log in memory, and puts messages in an outbox. The engine saves the log and sends the
+messages. Three rules keep a promise from being made before it is durable:
+
+No message leaves while the term or the vote is unsynced. A follower acknowledges entries only up to the last one that
+it has synced. A leader commits an entry only when a quorum of voters has synced it, and counts itself only after its
+own sync.
+
+Each broadcast from the leader has a round number, which followers repeat in their answers. When a quorum has answered a
+round, the node was still the leader when that round began. Linearizable reads wait for this.
 """
 
 from collections.abc import Callable
@@ -32,15 +43,22 @@ _BROKEN = (
     "data directory is put back from a copy. Stop the other managers, run `raftctl recover` on the one whose data you "
     "trust, and have the others join it again."
 )
+"""The advice that follows an error about a broken Raft invariant."""
 
 
 class Raft:
+    """One node's Raft state. The engine calls its methods, and collects the messages to send with `take_messages`."""
+
     def __init__(self, me: str, log: Log, settings: Settings, clock: Callable[[], float], random: Random) -> None:
         self.me = me
         self.log = log
         self.connected: set[str] = set()
+        """The peers to which this node has a link, whether they vote or not."""
         self.outbox: list[tuple[str, Message]] = []
         self.needs_snapshot = False
+        """Whether the leader no longer has the entries that this follower lacks, so that it must fetch the leader's
+        snapshot.
+        """
         self._settings, self._clock, self._random = settings, clock, random
         self._leader_heard = _NEVER
         self._pre_votes: set[str] = set()
@@ -48,7 +66,7 @@ class Raft:
         self._progress: dict[str, Progress] = {}
         self._voters: tuple[str, ...] = ()
         self._owed: tuple[str, Appended, int] | None = None
-        """An answer that was sent with a lower index, as the disk was behind: to whom, the answer and that index."""
+        """An acknowledgement to repeat after the next sync: the leader, the full answer, and the index sent so far."""
         self.core = Core(
             me,
             log,
@@ -75,16 +93,18 @@ class Raft:
     def disconnect(self, peer: str) -> None:
         self.connected.discard(peer)
         self._update_peers()
-        if peer == self.core.leader:  # Most likely it has died. If not, the others refuse the pre-vote.
+        if peer == self.core.leader:  # The leader has probably died. If it has not, the pre-vote will fail.
             self.core.leader = None
             self._hurry_election()
 
     def append(self, command: bytes) -> int:
+        """Append a command to the leader's log, and return its index."""
         self.core.append(command)
         self._follow_voters()
         return self.log.last_index
 
     def adopt_snapshot(self) -> None:
+        """Update the commit index and the voters after the leader's snapshot has replaced the log."""
         self.core.adopt_commit()
         self.needs_snapshot = False
         self._follow_voters()
@@ -127,7 +147,7 @@ class Raft:
         return taken
 
     def broadcast(self) -> None:
-        """Send every follower its next entries or, if it can take none, a heartbeat."""
+        """Begin a round: send each follower its next entries, or a heartbeat if it cannot take more."""
         core, log = self.core, self.log
         core.round += 1
         ready = {peer for peer in self.connected if self._can_take(peer)}
@@ -139,16 +159,16 @@ class Raft:
         core.send_entries(ready)
 
     def answered(self, peer: str) -> int:
-        """The latest round that a follower has answered."""
+        """Return the latest round that a follower has answered, or 0."""
         return self._progress[peer].answered if peer in self._progress else 0
 
     def confirmed_round(self) -> int:
-        """The latest round that a quorum has answered. No other node led before it was sent."""
+        """Return the latest round that a quorum has answered. This node was the leader when that round began."""
         rounds = [self.core.round if voter == self.me else self.answered(voter) for voter in self.log.voters]
         return int(sorted(rounds, reverse=True)[len(rounds) // 2])
 
     def responsive(self) -> dict[str, int]:
-        """For a leader, the followers that have answered lately, with how far each one's log is known to match."""
+        """Return the followers that have answered this leader recently, each with its match index."""
         lately = self._clock() - self._settings.election_timeout
         return {
             peer: self.core.match_index[peer]
@@ -157,7 +177,8 @@ class Raft:
         }
 
     def receive(self, peer: str, message: Message) -> None:
-        if message.term < self.log.term:  # Above all, an acknowledgement from an earlier term must not count.
+        """Handle one message from a peer. Raises `Halted` if the message proves that some disk has lost data."""
+        if message.term < self.log.term:  # An acknowledgement from an earlier term must never count.
             self._send(peer, NewerTerm(self.log.term))
             return
         if message.term > self.log.term:
@@ -182,13 +203,17 @@ class Raft:
     # Replication
 
     def _on_append(self, leader: str, message: Append) -> None:
-        """PySyncObj drops all that follows `previous_index`, conflict or not. So it is shown only what is new."""
+        """Check that the leader's entries fit this log, append the new ones, and queue the answer.
+
+        PySyncObj truncates everything after the previous index, even where there is no conflict, which can lose
+        acknowledged entries. So it is given only the entries that this log lacks.
+        """
         log = self.log
         self._require_agreement(leader, message)
         self._leader_heard = self._clock()
         self._pre_votes.clear()
         accepted = message.previous_index <= log.commit or log.term_at(message.previous_index) == message.previous_term
-        # After a rejection, the committed entries are what is sure to match.
+        # A rejection tells the leader to resume after the committed entries, which are sure to match.
         matched = message.previous_index + len(message.entries) if accepted else log.commit
         new = self._unknown_entries(message) if accepted else []
         previous = new[0][1] - 1 if new else log.last_index
@@ -199,10 +224,16 @@ class Raft:
         self._send(leader, Appended(log.term, message.round, accepted, matched))
 
     def _require_agreement(self, leader: str, message: Append) -> None:
-        """A leader has every committed entry. If one does not, a disk has lost data, and going on would spread that."""
+        """Raise `Halted` if an append contradicts a committed entry, or comes from a second leader of this term.
+
+        Raft rules out both, unless a disk has lost synced data. Carrying on would spread that loss.
+        """
         log = self.log
         if self.core.is_leader:
-            raise Halted(f"the manager {leader} claims to lead term {log.term}, which this node leads.\n{_BROKEN}")
+            raise Halted(
+                f"the manager {leader} claims to lead term {log.term}, which this node leads.\n{_BROKEN}",
+                code="two_leaders",
+            )
         if message.previous_index > log.commit:
             return
         terms = [(message.previous_index, message.previous_term), *(entry[1:] for entry in message.entries)]
@@ -210,13 +241,15 @@ class Raft:
             if index <= log.commit and log.term_at(index) not in (None, term):
                 raise Halted(
                     f"the leader {leader} has an entry of term {term} at index {index}, where this node has committed "
-                    f"one of term {log.term_at(index)}.\n{_BROKEN}"
+                    f"one of term {log.term_at(index)}.\n{_BROKEN}",
+                    code="committed_entry_conflict",
                 )
 
     def _limit_to_disk(self, leader: str, answer: Appended) -> Appended | None:
-        """A follower whose disk is behind answers at once, for what it has synced, and again when it has synced more.
+        """Lower an acknowledgement to the last synced index, and remember to send the rest after the next sync.
 
-        If too much is waiting for the disk, it says nothing, so that the leader stops sending entries.
+        Returns None if the answer is from an earlier term, or if too many entries are waiting for the disk. A leader
+        that gets no answers stops sending entries.
         """
         log = self.log
         if answer.term < log.term:
@@ -228,7 +261,11 @@ class Raft:
         return replace(answer, index=log.synced_index) if log.unsaved <= self._settings.unsaved_bytes else None
 
     def _commit(self, index: int) -> None:
-        """PySyncObj always counts a leader toward the quorum. Here it counts only as a voter, for synced entries."""
+        """Advance the commit index to the one that PySyncObj proposes, as far as that is safe.
+
+        PySyncObj always counts the leader toward the quorum. Here the leader counts only if it is a voter and has
+        synced the entry.
+        """
         log = self.log
         if self.core.is_leader:
             index = min(index, self._synced_on_quorum())
@@ -237,7 +274,7 @@ class Raft:
         log.commit = index
 
     def _synced_on_quorum(self) -> int:
-        """For a leader, the last index that a quorum's disks are known to hold."""
+        """Return the last index that this leader knows a quorum of voters to have synced."""
         log, matches = self.log, self.core.match_index
         indexes = sorted([log.synced_index if voter == self.me else matches[voter] for voter in log.voters])
         return int(indexes[(len(indexes) - 1) // 2])
@@ -258,6 +295,9 @@ class Raft:
             core.next_index[peer] = answer.index + 1
 
     def _can_take(self, peer: str) -> bool:
+        """Whether a follower can be sent entries: the log still has the next one that it needs, and its window has
+        room.
+        """
         in_log = self.core.next_index[peer] > self.log.first_index
         return bool(in_log and self._progress[peer].in_flight < self._settings.window_bytes)
 
@@ -271,7 +311,11 @@ class Raft:
     # Elections
 
     def _may_campaign(self) -> bool:
-        """Asked when the election timer has run out. A node stands only once a quorum has said that it would vote."""
+        """Decide whether to start an election. PySyncObj calls this when the election timer has run out.
+
+        A node campaigns only after a quorum has granted its pre-vote, or when the leader has told it to. Otherwise this
+        asks for pre-votes, so that a node that was cut off does not raise the term and depose a healthy leader.
+        """
         core = self.core
         core.leader = None
         if not core.told_to_campaign and not self._is_quorum(self._pre_votes):
@@ -289,33 +333,41 @@ class Raft:
         return False
 
     def _is_eligible(self) -> bool:
-        """Whether this node may stand for election.
+        """Whether this node may campaign.
 
-        A voter that is being dropped may stand until it knows that the change has committed. It may be the only node
+        A voter that is being removed may campaign until it knows that the change has committed. It may be the only node
         with that entry, and then it must refuse its vote to all others. See section 4.2.2 of the Raft dissertation.
         """
         return self.me in self.log.voters or self.me in self.log.former_voters
 
     def _on_vote(self, peer: str, vote: Vote) -> None:
-        """PySyncObj counts every vote that it is given, and the candidate's own. So it gets them only as a quorum."""
+        """Count a vote, and hand the votes to PySyncObj once they form a quorum.
+
+        PySyncObj would also count repeated votes, votes from learners, and the vote of a candidate that is not a voter.
+        """
         self._votes.add(peer)
         if self._is_quorum(self._votes | {self.me}):
             for voter in sorted(self._votes):
                 self.core.deliver(voter, vote)
 
     def _would_vote(self, ask: RequestPreVote) -> bool:
+        """Whether to grant a pre-vote: this node has no live leader, and the candidate's log is at least as new."""
         silence = self._clock() - self._leader_heard
         has_leader = self.core.is_leader or (self.core.leader is not None and silence < self._settings.election_timeout)
         _, last_index, last_term = self.log.entries[-1]
         return not has_leader and (ask.last_term, ask.last_index) >= (last_term, last_index)
 
     def _election_timeout(self) -> float:
-        """A candidate asks for votes only once its term is synced. So slow disks spread out further, or votes split."""
+        """Pick a random election timeout. The range is wider on a slow disk.
+
+        A candidate asks for votes only after it has synced its new term. With a narrow range, slow nodes would keep
+        splitting the vote.
+        """
         timeout = self._settings.election_timeout
         return timeout + (timeout + min(4 * self.log.save_seconds, 10 * timeout)) * self._random.random()
 
     def _hurry_election(self) -> None:
-        """With no leader to wait for, stand soon. Voters take turns, so that they don't split the vote."""
+        """Bring the election timer forward when there is no leader. Voters go in name order, to avoid a split vote."""
         if self.me in self.log.voters:
             turn = sorted(voter for voter in self.log.voters if voter == self.me or voter in self.connected)
             delay = (turn.index(self.me) + 0.2) * self._settings.heartbeat / 3
@@ -324,7 +376,7 @@ class Raft:
     # Membership
 
     def _resign_when_done(self) -> None:
-        """A leader that is no voter leads only until the change that drops it has committed, or it loses its quorum."""
+        """Make a leader that is not a voter step down, once its removal has committed or it has lost its quorum."""
         core, log = self.core, self.log
         lately = self._clock() - self._settings.quorum_timeout
         if log.commit >= log.voters_index:
@@ -345,7 +397,10 @@ class Raft:
             self._update_peers()
 
     def _update_peers(self) -> None:
-        """Whoever is connected and is no voter is a learner: it is sent the log, and counts toward nothing."""
+        """Tell PySyncObj who the voters and learners are, and track the progress of exactly those.
+
+        A connected peer that is not a voter is a learner. It is sent the log, and counts toward no quorum.
+        """
         core, voters = self.core, self._others()
         self._voters = self.log.voters
         core.set_peers(voters, self.connected - voters)

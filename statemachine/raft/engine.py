@@ -1,4 +1,13 @@
-"""Drives Raft on an asyncio loop. It steps on a message, a proposal or a due timer, and never polls."""
+"""Drives Raft on an asyncio loop, and is the rest of the library's interface to it.
+
+The engine does its work in steps. A step runs when a message or a proposal arrives, a timer is due, or a save ends.
+Each step does the same things in the same order: it handles the waiting messages, sends new entries to the followers,
+saves the log, lets the core commit and act on its timers, sends the messages that the disk now backs, applies committed
+entries, and answers the callers that were waiting for writes and reads.
+
+Whatever arrives during a step is handled by the next one, so concurrent writes share a save. A save that is slow
+continues on a thread while further steps run.
+"""
 
 import asyncio
 import math
@@ -24,12 +33,15 @@ from statemachine.runtime.concurrency import Signal, exact_clock, race, settle
 from statemachine.runtime.logs import logger
 
 COMMIT_NOTICE = 0.005
+"""The default number of seconds that followers may wait to hear of a commit, if no further entry is sent."""
 _DIGEST_DELAY = 0.005
 """How long a follower's digest of a user's command may wait, in order to share a save with the next entry."""
 _TIMER_SLACK = 1e-4
 
 
 class Engine:
+    """One Raft node. Call `restore`, then `run`, and pass it the links and messages of its peers."""
+
     def __init__(
         self,
         me: str,
@@ -40,14 +52,16 @@ class Engine:
         random: Random,
     ) -> None:
         self.me = me
+        """This node's ID as a voter."""
         self.settings = settings
         self.stepped = Signal()
+        """Fires at the end of each step."""
         self.role_changed = Signal()
         """Fires when the term, the leader, `leading` or the voters have changed."""
         self.leading = False
-        """This node leads, and has applied all that earlier terms committed."""
+        """Whether this node is the leader and has applied everything that earlier terms committed."""
         self.notice_delay: Callable[[], float] = lambda: COMMIT_NOTICE
-        """How long the followers may wait to hear that what was just applied has committed, if no entry follows."""
+        """Returns how long followers may wait to hear of the entries just applied, if no further entry is sent."""
         self._loop, self._now = asyncio.get_running_loop(), exact_clock()
         self._storage, self._machine, self._send = storage, machine, send
         self._log = Log(storage)
@@ -60,9 +74,11 @@ class Engine:
         self._timer_due = self._quorum_check_due = 0.0
         self._inbox: list[Callable[[], None]] = []
         self._results: dict[int, asyncio.Future[Any]] = {}
+        """The futures of the callers that wait for an entry, by its index."""
         self._unrecorded: deque[tuple[int, Any]] = deque()
         """The indexes and results of entries that are not answered until their digests are durable."""
         self._reads: deque[tuple[int, int, asyncio.Future[int]]] = deque()
+        """The reads that wait for a quorum: the round that confirms each, its read index, and its future."""
         self._handing_over = False
         self._role: tuple[object, ...] = ()
         self._led_term: int | None = None
@@ -96,7 +112,7 @@ class Engine:
 
     @property
     def log_end(self) -> tuple[int, int]:
-        """The term and index of the last entry. Of two logs, the one that is larger by these has more."""
+        """The term and index of the last entry. Of two logs, the one with the larger pair is more up to date."""
         return self._log.entries[-1][2], self._log.last_index
 
     @property
@@ -110,11 +126,11 @@ class Engine:
         return self._log.term_at(index)
 
     def disk_problem(self) -> str | None:
-        """Why this node's disk does not keep up with the log, if it does not."""
+        """Describe why this node's disk does not keep up with the log, or return None if it does."""
         return self._writer.problem()
 
     def responsive(self) -> dict[str, int]:
-        """The followers that have answered this leader lately, with how far each one's log matches."""
+        """Return the followers that have answered recently, each with its match index. Empty unless this node leads."""
         return self._raft.responsive() if self.leading else {}
 
     async def restore(self) -> None:
@@ -123,7 +139,7 @@ class Engine:
         await replay(self._log, self._machine, self._storage.load_digests(), self._log.commit)
 
     async def run(self) -> None:
-        """Returns only by raising, as when storage fails. Nothing is sent after that."""
+        """Run the node until this is cancelled, or raise the reason why it must stop, such as failed storage."""
         can_save = True
         try:
             await race(self._step_when_due(), self._compactor.run())
@@ -156,7 +172,7 @@ class Engine:
         self._post(stop)
 
     async def await_slow_disk(self) -> None:
-        """For a leader, wait until its own disk has stayed behind another voter's for `settings.slow_save`."""
+        """Wait until this leader's disk has stayed behind another voter's for `settings.slow_save` seconds."""
         while True:
             if self._log.is_synced:
                 await self._writer.delayed.wait()
@@ -172,28 +188,37 @@ class Engine:
         self._post(partial(self._raft.disconnect, peer))
 
     def receive(self, peer: str, message: Message) -> None:
-        """Take a message from a peer that is connected."""
+        """Queue a Raft message from a connected peer for the next step."""
         if isinstance(message, Transfer):
             self._post(partial(self._compactor.receive, peer, message))
         else:
             self._post(partial(self._raft.receive, peer, message))
 
     def append(self, payload: bytes) -> "asyncio.Future[Any]":
-        """Append an entry. The future has the machine's result, or `OutcomeUnknown` if this node stops leading."""
+        """Append an entry to this leader's log, and return a future for the result of applying it.
+
+        The future fails with `OutcomeUnknown` if this node stops leading first.
+        """
         return self._append(REGULAR + payload)
 
     async def change_voters(self, voters: tuple[str, ...]) -> None:
-        """Add or remove one voter other than this node."""
+        """Add or remove one voter other than this node, and wait until the change has committed."""
         await self.stepped.until(lambda: self.has_room or not self.leading)
         self._require_leading()
         if not self.voters_settled:
-            raise Conflict("another change of managers is under way. Try again when it is done.")
+            raise Conflict(
+                "another change of managers is under way. Try again when it is done.", code="membership_change_pending"
+            )
         if len(set(voters) ^ set(self.voters)) != 1 or self.me not in voters:
             raise Conflict("the voters change by one node at a time, and a leader hands over before it leaves")
         await self._append(VOTERS + msgspec.msgpack.encode(sorted(voters)))
 
     def read_index(self) -> "asyncio.Future[int]":
-        """An index that covers every write acknowledged so far, once a quorum confirms that this node still leads."""
+        """Return a future for an index that covers every write acknowledged so far.
+
+        The future is done when a quorum has confirmed that this node still leads. A read is linearizable once that
+        index is applied.
+        """
         self._require_leading()
         confirmed: asyncio.Future[int] = self._loop.create_future()
         self._reads.append((self._core.round + 1, self._log.commit, confirmed))
@@ -201,7 +226,7 @@ class Engine:
         return confirmed
 
     async def confirm_members(self) -> set[str]:
-        """The nodes that answer a message sent from now on, this one included. It proves that this node leads."""
+        """Confirm that this node still leads, and return the nodes that answer a new round, this one included."""
         after, raft = self._core.round, self._raft
         await self.read_index()
         await self.stepped.until(
@@ -211,7 +236,7 @@ class Engine:
         return {self.me} | {peer for peer in raft.connected if raft.answered(peer) > after}
 
     async def hand_over(self, successor: str) -> None:
-        """Pause appending, let `successor` catch up, and tell it to stand. Returns when this node no longer leads."""
+        """Transfer leadership: pause appending, let `successor` catch up, and have it campaign."""
         self._require_leading()
         if self._handing_over:
             raise Unavailable("leadership is already being handed over")
@@ -229,7 +254,7 @@ class Engine:
                 self._raft.outbox.append((successor, TimeoutNow(term)))
                 self._wake()
                 if not await self.stepped.until(deposed, timeout):
-                    raise OutcomeUnknown("the manager that was told to stand has not done so yet")
+                    raise OutcomeUnknown("the manager that was told to campaign has not done so yet")
             if not deposed():
                 raise Unavailable("the manager that was to lead does not answer, or is too far behind")
         finally:
@@ -270,7 +295,7 @@ class Engine:
             event()
         if self._core.is_leader and (self._raft.has_updates() or self._wants_round()):
             self._raft.broadcast()
-            self._flush(only=Append)  # Followers may write entries while this node does: that promises nothing.
+            self._flush(only=Append)  # Sending entries promises nothing, so followers can sync in parallel.
         self._writer.save()
         if self._has_use_for_tick():
             self._raft.tick()
@@ -292,14 +317,14 @@ class Engine:
         self.stepped.fire()
 
     def _has_use_for_tick(self) -> bool:
-        """A tick commits entries, acts on the timers and notices a lost quorum. Most steps have need of none."""
-        if self._core.is_leader:  # Each broadcast puts the heartbeat off, so the check can't wait for that alone.
+        """Whether a tick could commit an entry, act on a timer or notice a lost quorum. Most steps need no tick."""
+        if self._core.is_leader:  # Each broadcast delays the heartbeat, so the quorum check has its own timer.
             return self._raft.may_commit() or self._now() >= min(self._core.heartbeat_due, self._quorum_check_due)
         return bool(self._now() >= self._core.election_due)
 
     def _flush(self, only: type[Message] | None = None) -> None:
         messages = self._raft.take_messages(only)
-        for peer, message in sorted(messages, key=lambda each: each[0]):  # Set order must not reach the network.
+        for peer, message in sorted(messages, key=lambda each: each[0]):  # A fixed order keeps simulations exact.
             self._send(peer, message)
 
     def _apply(self) -> None:
@@ -321,7 +346,11 @@ class Engine:
                 return
 
     def _answer_recorded(self) -> None:
-        """A user's code may be edited. Its result is acknowledged only once a replay could be checked against it."""
+        """Answer the callers of users' commands whose digests are now durable.
+
+        A user's command may be edited later, so its result is acknowledged only once a replay could be checked against
+        it.
+        """
         if self._unrecorded:
             self._writer.save()
         while self._unrecorded and self._unrecorded[0][0] <= self._writer.recorded_index:
@@ -329,7 +358,7 @@ class Engine:
             settle(self._results.pop(index), result)
 
     def _wants_round(self) -> bool:
-        """Reads share a round: a new one starts when the one that the oldest read waits for has not been sent."""
+        """Whether the oldest waiting read needs a round that has not begun. Reads that wait together share a round."""
         return bool(self._reads and self._reads[0][0] > self._core.round)
 
     def _confirm_reads(self) -> None:
@@ -364,7 +393,9 @@ class Engine:
         self._reads.clear()
 
     def _set_timer(self) -> None:
-        """A timer that is early is left to fire: most deadlines move on before they are reached."""
+        """Make sure that a step runs by the next deadline. An earlier timer is left alone, as deadlines usually move
+        later.
+        """
         raft_due = self._core.heartbeat_due if self._core.is_leader else self._core.election_due
         due = min(raft_due, self._writer.due) + _TIMER_SLACK
         if self._timer is None or due < self._timer_due:

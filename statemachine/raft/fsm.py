@@ -1,4 +1,4 @@
-"""What the engine replicates."""
+"""The interface of the finite state machine (FSM) to which the engine applies committed entries."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
@@ -7,22 +7,26 @@ from statemachine.raft.storage.snapshots import Loader
 
 
 class Dump(Protocol):
+    """A point-in-time copy of the state, read as a series of pages."""
+
     def __iter__(self) -> Iterator[bytes]: ...
     def close(self) -> None: ...
 
 
 class Fsm(Protocol):
+    """What the engine needs from the state that it replicates."""
+
     @property
     def index(self) -> int:
-        """The last entry applied."""
+        """The index of the last entry applied."""
 
     @property
     def size(self) -> int:
-        """About how many bytes a dump takes."""
+        """The approximate size of a dump, in bytes."""
 
     @property
     def digest(self) -> str:
-        """A hash of the state."""
+        """A hash of the state after the last entry applied."""
 
     @property
     def ran_user_code(self) -> bool:
@@ -32,12 +36,12 @@ class Fsm(Protocol):
         """Name the code that these entries run, for an error message."""
 
     def apply(self, payload: bytes | None) -> Any:
-        """Apply the next entry, and return what its proposer is told. None stands for an entry of Raft's own."""
+        """Apply the next entry, and return the result for its proposer. The payload is None for Raft's own entries."""
 
     def dump(self) -> Dump:
-        """The state as it is now, in pages that can be taken while entries are applied."""
+        """Return a copy of the current state, whose pages can be read while further entries are applied."""
 
     def loader(self) -> Loader[Any]: ...
 
     def adopt(self, state: Any, index: int) -> None:
-        """Replace the state by one that a loader has built."""
+        """Replace the state with one that a loader has built from the snapshot at `index`."""

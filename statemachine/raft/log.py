@@ -1,4 +1,4 @@
-"""The log in memory, with the term, the vote and the voters. `LogWriter` takes its changes to the disk."""
+"""The Raft log in memory, with the term, the vote and the voters. `LogWriter` saves its changes to disk."""
 
 import msgspec
 
@@ -8,19 +8,23 @@ _ENTRY_OVERHEAD = 200
 
 
 def weight(entry: Entry) -> int:
-    """About what an entry costs in memory."""
+    """Estimate the bytes that an entry takes in memory."""
     return len(entry[0]) + _ENTRY_OVERHEAD
 
 
 class Log:
+    """A node's Raft log and hard state, and how much of them is durable."""
+
     entries: list[Entry]
+    """The entries in memory. The first one only marks where the log starts."""
     growth: int
-    """The weight of the entries after the snapshot."""
+    """The total weight of the entries after the snapshot."""
     unsaved = 0
-    """The weight of the entries that no save has stored yet."""
+    """The total weight of the entries that are not yet on disk."""
     save_seconds = 0.0
-    """How long the last save took."""
+    """How many seconds the last save took."""
     _changes: list[tuple[int, tuple[str, ...]]]
+    """Each membership change since the snapshot: its index, and the voters from then on."""
 
     def __init__(self, storage: Storage) -> None:
         self._saved, entries = storage.load()
@@ -30,14 +34,14 @@ class Log:
         for entry in entries:
             self.append(entry)
         self.synced_index = self.last_index
-        """The disk is known to agree with this log up to here."""
+        """The last index up to which the disk is known to agree with this log."""
         self._saving_index = self.last_index
-        """What `synced_index` becomes when the save that is under way has ended."""
+        """The value that `synced_index` will have when the current save ends."""
         self.unsaved = self._saving_weight = 0
 
     @property
     def first_index(self) -> int:
-        """The entry before those that can be sent. Only its term is of use."""
+        """The index just before the entries that can be sent to a follower. Only its term is known."""
         return self.entries[0][1]
 
     @property
@@ -46,17 +50,17 @@ class Log:
 
     @property
     def voters(self) -> tuple[str, ...]:
-        """A change counts from when it is in the log, and is undone if it is truncated."""
+        """The current voters. A change takes effect as soon as it is in the log, and is undone if it is truncated."""
         return self._changes[-1][1]
 
     @property
     def voters_index(self) -> int:
-        """Where the voters were last changed."""
+        """The index of the entry that last changed the voters."""
         return self._changes[-1][0]
 
     @property
     def former_voters(self) -> tuple[str, ...]:
-        """The voters before the last change, for as long as that change is not known to have committed."""
+        """The voters before the last change, or nothing once that change is known to have committed."""
         return self._changes[-2][1] if self.voters_index > self.commit else ()
 
     @property
@@ -65,7 +69,7 @@ class Log:
 
     @property
     def is_synced(self) -> bool:
-        """Whether the disk has everything but the commit index, which can be learnt again."""
+        """Whether the disk has the whole log and hard state, apart from the commit index, which can be learnt again."""
         has_entries = self.synced_index == self.last_index == self._saved.last_index
         return has_entries and self.term_is_synced and self.snapshot_is_synced
 
@@ -86,7 +90,7 @@ class Log:
         return [] if start < 0 else self.entries[start : None if count is None else start + count]
 
     def take(self, index: int, room: int) -> list[Entry]:
-        """The entries from `index` on that fit in `room` bytes, or the first if even that does not fit."""
+        """Return the entries from `index` on that fit in `room` bytes. The first is always returned."""
         entries: list[Entry] = []
         for position in range(index, self.last_index + 1):
             entry = self.at(position)
@@ -115,11 +119,15 @@ class Log:
         self._distrust_disk_after(index - 1)
 
     def snapshot_at(self, index: int) -> Snapshot:
-        """Describe a snapshot at `index`. Later changes of voters may yet be undone, so they stay out."""
+        """Describe a snapshot taken at `index`. It has the voters of that moment, as later changes may be undone."""
         return Snapshot(index, self.at(index)[2], [voters for at, voters in self._changes if at <= index][-1])
 
     def rebase(self, snapshot: Snapshot, keep_from: int) -> None:
-        """Adopt a newer snapshot. If the log agrees with it, the entries from `keep_from` on stay."""
+        """Make the log start from a newer snapshot.
+
+        If the log agrees with the snapshot, the entries from `keep_from` on are kept. Otherwise all entries are
+        dropped.
+        """
         if self.term_at(snapshot.index) == snapshot.term:
             del self.entries[: max(0, keep_from - self.first_index)]
             later = [change for change in self._changes if change[0] > snapshot.index]
@@ -132,7 +140,10 @@ class Log:
         self.commit = max(self.commit, snapshot.index)
 
     def begin_save(self, room: int) -> tuple[HardState, list[Entry]]:
-        """The next changes that the disk lacks, with about `room` bytes of entries. The log may change meanwhile."""
+        """Return the hard state to save, and about `room` bytes of the entries that the disk lacks.
+
+        The log may change while they are being saved.
+        """
         start = max(self.synced_index, self.snapshot.index)
         entries = self.take(start + 1, room)
         last = self._saving_index = start + len(entries)
@@ -140,7 +151,7 @@ class Log:
         return HardState(self.term, self.vote, min(self.commit, last), last, self.snapshot), entries
 
     def end_save(self, head: HardState, seconds: float) -> None:
-        """Note that what `begin_save` returned is durable."""
+        """Record that what `begin_save` returned is durable, and how many seconds that took."""
         self._saved, self.synced_index, self.save_seconds = head, self._saving_index, seconds
         self.unsaved -= self._saving_weight
 

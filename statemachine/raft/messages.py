@@ -1,6 +1,6 @@
-"""What managers say to each other for Raft. Every message carries its sender's term.
+"""The Raft messages that managers exchange. Every message carries its sender's term.
 
-A later release may add a message, or a field with a default at the end of one. This release passes over both.
+A later release may add a message, or a field with a default at the end of one. This release ignores both.
 """
 
 from typing import get_args
@@ -15,56 +15,69 @@ class _Message(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Append(_Message, frozen=True, tag="Append"):
+    """The leader's AppendEntries request. With no entries, it is a heartbeat."""
+
     round: int
-    """Counts the leader's broadcasts. An answer repeats it, and so proves that it was given after that broadcast."""
+    """The number of the leader's broadcast. The answer repeats it, which proves that it was given after that broadcast.
+    """
     previous_index: int
     previous_term: int
     entries: list[Entry]
     commit: int
     from_start: bool = False
-    """The leader has no earlier entries: a follower that rejects this needs its snapshot."""
+    """Whether the leader has no earlier entries, so that a follower that rejects this needs the leader's snapshot."""
 
 
 class Appended(_Message, frozen=True, tag="Appended"):
+    """A follower's answer to `Append`."""
+
     round: int
     accepted: bool
     index: int
-    """The follower's log matches the leader's up to here."""
+    """The last index at which the follower's log is known to match the leader's."""
 
 
 class RequestPreVote(_Message, frozen=True, tag="AskPreVote"):
+    """Asks whether the receiver would vote for the sender, before the sender raises its term."""
+
     last_term: int
     last_index: int
 
 
 class PreVote(_Message, frozen=True, tag="PreVote"):
-    pass
+    """Grants a pre-vote. A refusal is not sent."""
 
 
 class RequestVote(_Message, frozen=True, tag="AskVote"):
+    """A candidate's request for a vote."""
+
     last_term: int
     last_index: int
 
 
 class Vote(_Message, frozen=True, tag="Vote"):
-    pass
+    """Grants a vote. A refusal is not sent."""
 
 
 class TimeoutNow(_Message, frozen=True, tag="StandNow"):
-    """The leader hands over."""
+    """Tells a follower to campaign at once, because the leader is transferring leadership to it."""
 
 
 class NewerTerm(_Message, frozen=True, tag="NewerTerm"):
-    """The answer to anything from an earlier term."""
+    """The answer to any message from an earlier term. It tells the sender the current term."""
 
 
 class RequestChunk(_Message, frozen=True, tag="AskChunk"):
+    """Asks the leader for the piece at `offset` of its snapshot at `index`."""
+
     index: int
     offset: int
 
 
 class Chunk(_Message, frozen=True, tag="Chunk"):
-    """A piece of the sender's snapshot: the one asked for, or the first if that snapshot is gone. Empty at the end."""
+    """A piece of the sender's snapshot: the one requested, or the first piece of a newer snapshot. It is empty at the
+    end.
+    """
 
     index: int
     offset: int
@@ -72,13 +85,13 @@ class Chunk(_Message, frozen=True, tag="Chunk"):
 
 
 class Unreadable(_Message, frozen=True, tag="Unreadable"):
-    """The snapshot that was fetched does not verify. Its sender makes a new one."""
+    """Tells the leader that its snapshot failed verification, so that it makes a new one."""
 
     index: int
 
 
 Transfer = RequestChunk | Chunk | Unreadable
-"""A snapshot holds only what has committed, so these are good in any term."""
+"""The messages of a snapshot transfer. They are valid in any term, because a snapshot holds only committed entries."""
 
 Message = Append | Appended | RequestPreVote | PreVote | RequestVote | Vote | TimeoutNow | NewerTerm | Transfer
 
@@ -91,7 +104,7 @@ class _AnyMessage(msgspec.Struct, array_like=True):
 
 
 def decode(body: bytes | msgspec.Raw) -> Message | None:
-    """None for a message of a later release."""
+    """Decode a Raft message. Returns None for a kind of message that only a later release knows."""
     try:
         message: Message = _decode(body)
     except msgspec.ValidationError:

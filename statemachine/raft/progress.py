@@ -1,15 +1,18 @@
-"""What a leader knows of the messages in flight to one follower."""
+"""Flow control: a leader's record of the entries that are in flight to one follower."""
 
 from collections import deque
 
 
 class Progress:
+    """The rounds and bytes that one follower has been sent and has answered."""
+
     def __init__(self) -> None:
         self.answered = 0
         """The latest round that the follower has answered."""
         self.rewound = 0
-        """The last round sent before the latest rewind. Rejections up to it are old news."""
+        """The last round sent before the follower's next index was moved back. Rejections up to it are ignored."""
         self.in_flight = 0
+        """The bytes of entries that have been sent and not answered."""
         self._sent: deque[tuple[int, int]] = deque()
 
     def sent(self, round: int, size: int) -> None:

@@ -1,7 +1,7 @@
-"""The only module that knows PySyncObj's private names and message formats. It holds no rule of its own.
+"""The adapter around PySyncObj. It is the only module that knows PySyncObj's private names and message formats.
 
-PySyncObj's elections, log matching and commit rule run unchanged. Its journal, transport, clock and randomness are
-ours, and its snapshots, command forwarding, membership changes and `@replicated` dispatch are never reached.
+PySyncObj's code runs unchanged, but on our log, transport, clock and randomness. Its snapshots, command forwarding,
+membership changes and `@replicated` dispatch are never used. This module only translates: the rules are in `core.py`.
 """
 
 import hashlib
@@ -26,7 +26,10 @@ _FOLLOWER, _CANDIDATE, _LEADER = range(3)
 
 
 def load_pysyncobj() -> Any:
-    """A copy of PySyncObj's core module on the running loop's clock. Its other users keep their own clock."""
+    """Load a private copy of PySyncObj's main module that uses the running loop's clock.
+
+    Other users of PySyncObj in the process keep their own clock. Raises `Halted` if the source is not the expected one.
+    """
     spec = importlib.util.find_spec("pysyncobj.syncobj")
     assert spec and spec.origin and spec.loader
     if hashlib.sha256(Path(spec.origin).read_bytes()).hexdigest() != SOURCE_SHA256:
@@ -52,6 +55,8 @@ class _Member(str, Node):  # type: ignore[misc]
 
 
 class _Journal:
+    """Presents our `Log` through the interface that PySyncObj expects of its journal."""
+
     def __init__(self, log: Log, commit: Callable[[int], None]) -> None:
         self._log = log
         self.setRaftCommitIndex = commit
@@ -69,10 +74,12 @@ class _Journal:
         self._log.term, self._log.vote = term, vote
 
     def onOneSecondTimer(self) -> None:
-        """The commit index is saved with the entries."""
+        """Do nothing. PySyncObj saves its commit index here, and ours is saved with the entries."""
 
 
 class _Outlet(Transport):  # type: ignore[misc]
+    """A PySyncObj transport that passes each outgoing message to a callback."""
+
     def __init__(self, send: Callable[[str, dict[str, Any]], None]) -> None:
         super().__init__(None, None, None)
         self.send = send
@@ -80,24 +87,24 @@ class _Outlet(Transport):  # type: ignore[misc]
 
 class _NoPoller:
     def poll(self, timeout: float) -> None:
-        """It has no sockets, and this would be a system call in each tick."""
+        """Do nothing. PySyncObj has no sockets here, and polling would cost a system call in each tick."""
 
 
 class _Private:
-    """An attribute that stands for one of PySyncObj's."""
+    """A descriptor that gives a readable name to one of PySyncObj's private attributes."""
 
     def __init__(self, name: str) -> None:
         self._name = f"_SyncObj__{name}"
 
     def __get__(self, core: object, owner: type) -> Any:
-        return core.__dict__.get(self._name)  # Its constructor reads every attribute, before it has set them all.
+        return core.__dict__.get(self._name)  # PySyncObj's constructor reads attributes before it sets them.
 
     def __set__(self, core: object, value: Any) -> None:
         core.__dict__[self._name] = value
 
 
 class Core(SyncObj):  # type: ignore[misc]
-    """PySyncObj under our names. The five callbacks are where it asks for a decision, or sends a message."""
+    """A PySyncObj node with readable names. It calls the five callbacks to ask for a decision, or to send a message."""
 
     leader = _Private("raftLeader")
     next_index = _Private("raftNextIndex")
@@ -173,7 +180,7 @@ class Core(SyncObj):  # type: ignore[misc]
             raise RuntimeError("only a leader can append a command")
         last = self._log.last_index
         self._applyCommand(command, None)
-        while self._log.last_index == last:  # It gives up if the clock moved on, as after a pause.
+        while self._log.last_index == last:  # PySyncObj stops early if time has passed, as after a pause.
             SyncObj._checkCommandsToApply(self)
 
     def send_entries(self, recipients: set[str]) -> None:
@@ -182,6 +189,7 @@ class Core(SyncObj):  # type: ignore[misc]
         SyncObj._SyncObj__sendAppendEntries(self)
 
     def deliver(self, peer: str, message: Append | RequestVote | Vote | TimeoutNow) -> None:
+        """Translate one of our messages into the format of PySyncObj, and let it handle the message."""
         fields: dict[str, Any]
         match message:
             case Append():
@@ -206,7 +214,11 @@ class Core(SyncObj):  # type: ignore[misc]
         self._SyncObj__onMessageReceived(_Member(peer), fields)
 
     def _translate(self, peer: str, fields: dict[str, Any]) -> None:
-        """Its own acknowledgement of entries is dropped here: that claims more than a message proved."""
+        """Translate a message from PySyncObj into ours, and send it.
+
+        PySyncObj's acknowledgements are dropped, because they claim more than the leader's message proved. The core
+        sends its own.
+        """
         match fields["type"]:
             case "append_entries":
                 previous = fields["prevLogIdx"], fields["prevLogTerm"]
@@ -222,11 +234,11 @@ class Core(SyncObj):  # type: ignore[misc]
         return self._log.take(index, self._settings.message_bytes)
 
     def _checkCommandsToApply(self) -> None:
-        """`append` has taken each command already."""
+        """Do nothing in a tick. `append` has already put each command in the log."""
 
     def _SyncObj__applyLogEntries(self) -> bool:
-        """The engine applies entries itself, outside the tick."""
+        """Do nothing in a tick. The engine applies entries itself."""
         return False
 
     def _SyncObj__tryLogCompaction(self) -> None:
-        """The engine compacts the log itself."""
+        """Do nothing in a tick. The engine compacts the log itself."""

@@ -40,10 +40,14 @@ async def replay(log: Log, machine: Fsm, recorded: Mapping[int, str], through: i
 def _refusal(log: Log, machine: Fsm, verified: int) -> Diverged:
     payloads = list(filter(None, map(payload_of, log.since(verified + 1, machine.index - verified))))
     if not payloads:
-        return Diverged(f"this node's snapshot differs from the other managers' state.\nTo repair it, {_REJOIN}.")
+        return Diverged(
+            f"this node's snapshot differs from the other managers' state.\nTo repair it, {_REJOIN}.",
+            code="snapshot_diverged",
+        )
     return Diverged(
         f"{machine.describe(payloads)} now gives another result than the one that was acknowledged, by the log's entry "
         f"{machine.index}. Nothing was changed.\n"
         "Put the earlier code back, and make the edit in a new version of the command. If the code has not changed, "
-        f"{_REJOIN}. With no other manager, `raftctl recover --accept-new-results` keeps what the code gives now."
+        f"{_REJOIN}. With no other manager, `raftctl recover --accept-new-results` keeps what the code gives now.",
+        code="replay_mismatch",
     )

@@ -1,27 +1,29 @@
-"""The engine's timers and bounds. Tests shrink them, to reach rare paths often."""
+"""The engine's timers and size limits. Tests make them small, to reach rare paths often."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Settings:
+    """Times are in seconds."""
+
     heartbeat: float = 0.3
     election_timeout: float = 1.0
-    """A follower that hears no leader stands after one to two of these."""
+    """A follower campaigns after it has heard from no leader for between one and two times this long."""
     message_bytes: int = 2**20
-    """Entries in one message, unless a single entry is larger."""
+    """The most bytes of entries in one message, unless a single entry is larger."""
     window_bytes: int = 4 * 2**20
-    """Entries sent to one follower and not yet acknowledged. Also the most that one save writes."""
+    """The most bytes of unacknowledged entries sent to one follower, and the most that one save writes."""
     unsaved_bytes: int = 64 * 2**20
-    """Entries that wait for a slow disk. Past this, a leader appends no more, and a follower stops answering."""
+    """The most bytes of entries that may wait for a slow disk. Past it, a node takes no more entries."""
     slow_save: float = 0.5
     """A disk is reported as slow if a save takes this long. A leader that is this far behind a follower hands over."""
     max_uncommitted: int = 4
-    """Entries in flight. Proposals wait behind them, and so share the next entry."""
+    """The most entries that may be uncommitted at once. Further proposals wait, and then share one entry."""
     compaction_bytes: int = 32 * 2**20
     """The log is compacted when it has grown by this much, or by half the state's size if that is more."""
     chunk_bytes: int = 2**20
-    """One piece of a snapshot in transit."""
+    """The size of each piece in which a snapshot is sent."""
 
     @property
     def quorum_timeout(self) -> float:

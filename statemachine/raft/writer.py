@@ -24,6 +24,8 @@ _DIGESTS_PER_SAVE = 32
 
 
 class LogWriter:
+    """Saves one node's log and the digests of its state, and reports a slow or full disk."""
+
     def __init__(
         self, log: Log, storage: Storage, settings: Settings, clock: Callable[[], float], wake: Callable[[], None]
     ) -> None:
@@ -40,17 +42,17 @@ class LogWriter:
         """The save that is under way, and what to call if it succeeds."""
         self._began = 0.0
         self._retry_at: float | None = None
-        """When to try again, while the disk is full."""
+        """The time at which to repeat a save that failed because the disk was full."""
 
     @property
     def due(self) -> float:
-        """When `save` must be called, even if the log does not change."""
+        """The time by which `save` must be called again, even if the log does not change."""
         if self._pending:
             return math.inf
         return self._digests_due if self._retry_at is None else self._retry_at
 
     def problem(self) -> str | None:
-        """Why the disk does not keep up, if it does not."""
+        """Describe why the disk does not keep up with the log, or return None if it does."""
         if self._retry_at is not None:
             return f"the disk is full, so the log in {self._storage.location} cannot be written until there is room"
         duration = max(self._log.save_seconds, self._clock() - self._began if self._pending else 0)
@@ -59,13 +61,13 @@ class LogWriter:
         return None
 
     def record(self, index: int, digest: str, within: float = math.inf) -> None:
-        """Store a digest with some later save. With a deadline in seconds, the next save takes it, or one is begun."""
+        """Queue the state's digest after entry `index` for saving. A save begins in `within` seconds at the latest."""
         self._digests.append((index, digest))
         if within < math.inf:
             self._digests_due = min(self._digests_due, self._clock() + within)
 
     def save(self) -> None:
-        """Take note of a save that has ended, and begin another if the disk lacks something."""
+        """Finish the current save if it has ended, and begin another if the disk lacks something."""
         try:
             if self._pending and self._pending[0].done():
                 (future, finish), self._pending = self._pending, None

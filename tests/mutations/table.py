@@ -317,8 +317,8 @@ MUTATIONS = [
     Mutation(
         "test_a_leader_keeps_its_snapshot_while_a_slow_follower_fetches_it",
         COMPACTION,
-        "_TIMEOUT = 3",
-        "_TIMEOUT = 1",
+        "_MAX_GROWTH = 3",
+        "_MAX_GROWTH = 1",
     ),
     Mutation(
         "test_a_write_whose_leader_dies_before_answering_takes_effect_once",

@@ -1,4 +1,4 @@
-"""What the engine keeps on disk, and what it asks of the disk."""
+"""What the Raft engine keeps on disk, and the operations that it needs from a storage backend."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import msgspec
 from statemachine.kernel.errors import Halted
 
 Entry = tuple[bytes, int, int]
-"""A command, its index and its term, as PySyncObj has them. The command's first byte is its kind."""
+"""A log entry as PySyncObj has it: a command, its index and its term. The command's first byte is its kind."""
 
 Digest = tuple[int, str]
 """An entry's index, and the state's digest once that entry was applied. An empty digest erases the recorded one."""
@@ -18,16 +18,19 @@ REGULAR, NO_OP, VOTERS = b"\x00", b"\x01", b"\x02"
 
 
 def payload_of(entry: Entry) -> bytes | None:
-    """What the state machine is to apply. None for an entry of Raft's own."""
+    """Return the payload that the state machine must apply for an entry, or None for one of Raft's own entries."""
     if (kind := entry[0][:1]) == REGULAR:
         return entry[0][1:]
     if kind not in (NO_OP, VOTERS):
-        raise Halted(f"the log's entry {entry[1]} is of a kind that this release does not know. Upgrade raftctl.")
+        raise Halted(
+            f"the log's entry {entry[1]} is of a kind that this release does not know. Upgrade raftctl.",
+            code="format_too_new",
+        )
     return None
 
 
 class Snapshot(msgspec.Struct, frozen=True):
-    """The point in the log that a snapshot stands for. Index 0 means that there is none."""
+    """The position in the log at which a snapshot was taken, and the voters then. Index 0 means no snapshot."""
 
     index: int = 0
     term: int = 0
@@ -35,7 +38,7 @@ class Snapshot(msgspec.Struct, frozen=True):
 
 
 class HardState(msgspec.Struct, frozen=True):
-    """All that must be durable apart from the entries. It is saved with them, in one transaction."""
+    """Raft's durable state apart from the entries. It is saved in the same transaction as they are."""
 
     term: int = 0
     vote: str | None = None
@@ -45,19 +48,20 @@ class HardState(msgspec.Struct, frozen=True):
 
 
 class Storage(Protocol):
-    """Every method raises `StorageError`, naming the file, for damage or a failed write.
+    """A disk for the Raft log and its snapshots.
 
-    A write that fails for lack of space raises `DiskFull`. It has changed nothing, and may be tried again.
+    Every method raises `StorageError`, naming the file, for damage or a failed write. A write that fails for lack of
+    space raises `DiskFull`. It has changed nothing, and may be tried again.
     """
 
     location: str
-    """Where the data is, for messages."""
+    """Where the data is stored, for use in messages."""
 
     def load(self) -> tuple[HardState, list[Entry]]:
-        """The head, and the entries after its snapshot. All that it returns is durable."""
+        """Return the hard state and the entries after its snapshot. Everything returned is durable."""
 
     def load_digests(self) -> dict[int, str]:
-        """The digests that were saved, by index. Those from before the snapshot may be gone."""
+        """Return the saved digests by index. Those from before the snapshot may be missing."""
 
     def save(self, head: HardState, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
         """Durably and atomically store `head`, `entries` and `digests`, which replace any at their indexes."""
@@ -74,13 +78,13 @@ class Storage(Protocol):
         """Extend the snapshot that is being written. Offset 0 starts a new one."""
 
     def publish_draft(self, index: int) -> None:
-        """Durably keep the draft as the snapshot at `index`. It counts once a saved head names it."""
+        """Durably rename the draft to be the snapshot at `index`. It is used once a saved hard state names it."""
 
     def read_snapshot(self, index: int, offset: int, size: int) -> bytes:
-        """Up to `size` bytes: fewer only at the end."""
+        """Read `size` bytes of a snapshot from `offset`, or fewer at its end."""
 
     def prune_snapshots(self, keep: int) -> None:
-        """Delete all but one."""
+        """Delete the draft, and every snapshot except the one at index `keep`."""
 
     def damaged_snapshot(self, index: int, cause: str) -> Exception:
-        """The error to stop with, when this node's own snapshot does not verify."""
+        """Return the error with which to stop when this node's own snapshot fails verification."""

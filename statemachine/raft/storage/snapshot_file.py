@@ -1,7 +1,7 @@
-"""A snapshot's bytes: a magic string with a format version, then blocks, then an empty block.
+"""The file format of a snapshot: a magic string with a format version, then blocks, then an empty block.
 
-A block is its length, a CRC-32 that runs over the whole file so far, and one zstd frame. So a flipped bit, a missing
-or repeated block and a cut end are all noticed, each before the page that it touches is used.
+A block is its length, a CRC-32 of the whole file so far, and one zstd frame. So a flipped bit, a missing or repeated
+block and a truncated file are all detected, before the affected page is used.
 """
 
 import struct
@@ -21,7 +21,7 @@ _BLOCK = struct.Struct(">II")
 
 
 class SnapshotEncoder:
-    """Turns pages into the file's bytes, a few at a time."""
+    """Turns pages of state into a snapshot file's bytes, a few pages at a time."""
 
     def __init__(self) -> None:
         self._pending = _START.pack(SNAPSHOT_MAGIC, FORMAT)
@@ -40,7 +40,10 @@ class SnapshotEncoder:
 
 
 def read_pages(read: Callable[[int, int], bytes], name: str = "the snapshot") -> Iterator[bytes]:
-    """The pages of the file that `read(offset, size)` reads. Damage, unlike a newer format, raises `ValueError`."""
+    """Yield the verified pages of a snapshot file, which is read through `read(offset, size)`.
+
+    Raises `ValueError` if the file is damaged, and `StorageError` if it has a newer format.
+    """
     offset = 0
 
     def take(size: int) -> bytes:
@@ -58,7 +61,9 @@ def read_pages(read: Callable[[int, int], bytes], name: str = "the snapshot") ->
     if version != FORMAT:
         if version < FORMAT or _has_block_of_this_format(read):
             raise ValueError(f"it claims format {version}, which it does not have")
-        raise StorageError(f"{name} has format {version}, and this release reads {FORMAT}. Upgrade raftctl.")
+        raise StorageError(
+            f"{name} has format {version}, and this release reads {FORMAT}. Upgrade raftctl.", code="format_too_new"
+        )
     checksum = zlib.crc32(start)
     while True:
         size, expected = _BLOCK.unpack(take(_BLOCK.size))
@@ -79,7 +84,7 @@ def read_pages(read: Callable[[int, int], bytes], name: str = "the snapshot") ->
 
 
 def _has_block_of_this_format(read: Callable[[int, int], bytes]) -> bool:
-    """The first checksum covers the version that was written. So a flipped bit is not taken for a later release."""
+    """Whether the first block's checksum fits this release's format, so that another version number is only damage."""
     size, expected = _BLOCK.unpack(read(_START.size, _BLOCK.size).ljust(_BLOCK.size))
     body = read(_START.size + _BLOCK.size, min(size, 2 * MAX_PAGE))
     return bool(expected == zlib.crc32(body, zlib.crc32(_START.pack(SNAPSHOT_MAGIC, FORMAT))))

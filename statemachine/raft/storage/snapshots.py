@@ -1,4 +1,4 @@
-"""Writing a snapshot to storage and reading it back, a page at a time, with the disk work off the loop."""
+"""Writes snapshots to storage and reads them back, a page at a time, with the disk work on a thread."""
 
 import asyncio
 from collections.abc import Iterable, Iterator
@@ -17,16 +17,21 @@ S_co = TypeVar("S_co", covariant=True)
 
 _WRITE_BYTES, _READ_BYTES = 2**20, 2**17
 _PAUSE, _SHARE, _MOST_SHARES = 0.001, 16 * 2**10, 16
-"""A write takes several turns of the loop, and must not wait for a page in each. But the longer that the loop is busy
-with other work, the more shares of bytes follow, so that a snapshot keeps up with a full load."""
+"""How a snapshot shares the event loop: after each `_SHARE` bytes of pages, it pauses for `_PAUSE` seconds.
+
+If a pause takes longer because the loop is busy, up to `_MOST_SHARES` shares follow, so that the snapshot keeps up.
+"""
 
 
 class Loader(Protocol[S_co]):
+    """Builds a state from the pages of a snapshot."""
+
     def feed(self, data: bytes) -> None: ...
     def finish(self) -> S_co: ...
 
 
 async def write(storage: Storage, snapshot: Snapshot, pages: Iterable[bytes]) -> None:
+    """Write `pages` as a snapshot file, and make it durable."""
     writer = snapshot_file.SnapshotEncoder()
     offset = 0
 
@@ -51,7 +56,7 @@ async def write(storage: Storage, snapshot: Snapshot, pages: Iterable[bytes]) ->
 
 
 async def read(storage: Storage, index: int, loader: Loader[S]) -> tuple[Snapshot, S]:
-    """Verify and load the snapshot at `index`. Damage raises `ValueError`, and nothing has been adopted."""
+    """Verify and load the snapshot at `index`. Raises `ValueError` if it is damaged."""
     pages = snapshot_file.read_pages(partial(storage.read_snapshot, index), f"snapshot-{index}")
     try:
         snapshot = msgspec.msgpack.decode(next(pages, b""), type=Snapshot)
@@ -63,7 +68,7 @@ async def read(storage: Storage, index: int, loader: Loader[S]) -> tuple[Snapsho
 
 
 async def read_own(storage: Storage, index: int, loader: Loader[S]) -> S:
-    """Load the snapshot that this node's log starts from. Damage here stops the node."""
+    """Load the snapshot from which this node's log starts. Raises `StorageError` if it is damaged."""
     try:
         return (await read(storage, index, loader))[1]
     except ValueError as error:
@@ -85,7 +90,7 @@ async def load(pages: Iterator[bytes], loader: Loader[S]) -> S:
 
 
 async def seed(storage: Storage, voters: tuple[str, ...], pages: Iterable[bytes]) -> None:
-    """Start a new history from `pages`, after and in place of whatever the storage holds."""
+    """Start a new Raft history whose first snapshot is `pages`, replacing whatever the storage holds."""
     head, _ = storage.load()
     snapshot = Snapshot(head.last_index + 1, head.term + 1, voters)
     await write(storage, snapshot, pages)

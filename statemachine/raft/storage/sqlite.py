@@ -29,14 +29,14 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 _DIGESTS = "CREATE TABLE IF NOT EXISTS digests (id INTEGER PRIMARY KEY, zero INTEGER, body BLOB, checksum INTEGER)"
-"""The first save makes this table. A log without it is valid, and has no recorded digests."""
+"""Creates the table of digests, in the first save. A log without that table is valid, and has no recorded digests."""
 _SAVE_WAIT = 0.003
 """How long the event loop waits for a save. Waiting is faster than being called back, and most disks need no longer."""
 _RESERVE_BYTES, _RESERVE_SHARE = 64 * 2**20, 8
 """The space that is reserved for the log: this many bytes, or this part of a smaller file system."""
 _WAL_BYTES, _PAGE_BYTES = 16 * 2**20, 4096
 _TRIM_BYTES, _ROW_BYTES = 8 * 2**10, 512
-"""A save trims this much more than twice what it adds. Each row counts for this much more than its body."""
+"""A save deletes twice the bytes that it adds, plus `_TRIM_BYTES`. A row counts as its body plus `_ROW_BYTES`."""
 _FREED_AT_ONCE = 4 * 2**20
 _ROW_KEY = struct.Struct(">qq")
 _SEAL = struct.Struct(">qI")
@@ -53,13 +53,13 @@ Row = tuple[int, int, bytes, int]
 
 
 class DiskStorage:
-    """The caller holds the directory's lock.
+    """The Raft log and snapshots in one directory. The caller must hold the data directory's lock.
 
-    SQLite takes a damaged frame in its write-ahead log for the end of that log, and silently drops every later
-    transaction. So each save is followed by writing its number to a second file, the seal. That write is not synced:
-    it may lag behind the database, but it never leads, unless the database has lost what it once had.
+    SQLite treats a damaged frame in its write-ahead log as the end of that log, and silently drops every later
+    transaction. To detect this, each save's number is also written to a second file, `log.seal`. That write is not
+    synced, so the number may lag behind the database. It can be ahead only if the database has lost a transaction.
 
-    Space is allocated ahead for the database and for its write-ahead log, so both can grow on a disk that others fill.
+    Space is allocated ahead for the database and its write-ahead log, so that both can grow on a disk that others fill.
     """
 
     def __init__(self, directory: Path, *, create: bool = False) -> None:
@@ -69,7 +69,9 @@ class DiskStorage:
         self._saves = 0
         self._trimmed = 0
         self._overtrimmed = 0
-        """An entry is deleted whole. The next saves trim this many bytes less, to make up for a large one."""
+        """The bytes that were deleted beyond the last budget, because entries are deleted whole. Later saves delete
+        less.
+        """
         self._last_index = 0
         self._grown = 0
         """About how many bytes have been saved since the reserve was last topped up."""
@@ -170,7 +172,7 @@ class DiskStorage:
         with self._using(self._draft), open(self._draft, "ab" if offset else "wb", opener=files.private) as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())  # Piece by piece, or one large flush would hold up the log's.
+            os.fsync(file.fileno())  # One large sync at the end would hold up the log's syncs.
 
     def publish_draft(self, index: int) -> None:
         with self._using(self._snapshot(index)):
@@ -186,7 +188,7 @@ class DiskStorage:
         with self._using(self._directory):
             for path in self._directory.glob("snapshot*"):
                 if path != self._snapshot(keep):
-                    _remove_gently(path)
+                    _remove_in_steps(path)
 
     def damaged_snapshot(self, index: int, cause: str) -> Exception:
         return self._damaged(self._snapshot(index), cause)
@@ -195,7 +197,7 @@ class DiskStorage:
         return self._directory / f"snapshot-{index}"
 
     def _trim(self, through: int, room: int) -> None:
-        """Delete about `room` bytes of the entries that the snapshot covers. All at once would stall the loop."""
+        """Delete about `room` bytes of the entries that the snapshot covers. All at once would stall a save."""
         room -= self._overtrimmed
         if room > 0:
             rows = self._db.execute("SELECT id, length(body) FROM entries WHERE id <= ? ORDER BY id", (through,))
@@ -206,7 +208,9 @@ class DiskStorage:
         self._overtrimmed = max(0, -room)
 
     def _set_up_reserve(self) -> None:
-        """The write-ahead log is reused after each checkpoint, so checkpoints come before its share is half used."""
+        """Reserve space for both files, and make checkpoints frequent enough for the write-ahead log to fit in its
+        share.
+        """
         total = min(_RESERVE_BYTES, shutil.disk_usage(self._directory).total // _RESERVE_SHARE or _RESERVE_BYTES)
         self._wal_reserve = min(_WAL_BYTES, total // 2)
         self._database_reserve = total - self._wal_reserve
@@ -225,7 +229,10 @@ class DiskStorage:
     def _check_format(self) -> None:
         (found,) = self._db.execute("PRAGMA user_version").fetchone()
         if found > FORMAT:
-            raise StorageError(f"{self._path} has format {found}, and this release reads {FORMAT}. Upgrade raftctl.")
+            raise StorageError(
+                f"{self._path} has format {found}, and this release reads {FORMAT}. Upgrade raftctl.",
+                code="format_too_new",
+            )
         if found != FORMAT:
             raise self._damaged(self._path, "it is not a log")
 
@@ -256,20 +263,20 @@ class DiskStorage:
         if name == "SQLITE_FULL" or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             return DiskFull(f"cannot write to {self._directory}: the disk is full")
         if isinstance(error, OSError) or name.startswith(_ENVIRONMENT):
-            return StorageError(f"cannot use {path}: {error}. Mend that, then run `raftctl start`.")
+            return StorageError(f"cannot use {path}: {error}. Fix that, then run `raftctl start`.")
         return self._damaged(path, str(error))
 
     @staticmethod
     def _damaged(path: Path, cause: str) -> StorageError:
-        return StorageError(f"{path} is damaged: {cause}.\n{_REJOIN}")
+        return StorageError(f"{path} is damaged: {cause}.\n{_REJOIN}", code="storage_damaged")
 
 
-def _remove_gently(path: Path) -> None:
-    """Freeing a large file at once holds up the file system's journal, and with it the log's syncs."""
+def _remove_in_steps(path: Path) -> None:
+    """Delete a large file in steps. Freeing it at once would stall the file system, and so the log's syncs."""
     with path.open("r+b") as file:
         path.unlink()
         status = os.fstat(file.fileno())
-        if not status.st_nlink:  # Otherwise it is someone's backup.
+        if not status.st_nlink:  # A file with another hard link is someone's backup, and must stay whole.
             for size in reversed(range(_FREED_AT_ONCE, status.st_size, _FREED_AT_ONCE)):
                 file.truncate(size)
                 os.fsync(file.fileno())

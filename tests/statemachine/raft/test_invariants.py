@@ -2,9 +2,9 @@
 
 import pytest
 
-from statemachine.kernel.errors import Halted
 from statemachine.raft.messages import Append
 from statemachine.raft.storage.interface import REGULAR
+from tests.errors import raises_code
 
 
 @pytest.mark.parametrize("where", ["entry", "previous"])
@@ -18,7 +18,7 @@ def test_a_follower_stops_at_an_append_that_contradicts_a_committed_entry(new_ri
 
     rig.deliver("cb", Append(term, 1, *previous, [(REGULAR + b"y", previous[0] + 1, term)], index + 1))
 
-    with pytest.raises(Halted, match=rf"leader c .* index {index}\b"):
+    with raises_code("committed_entry_conflict", "leader c", f"index {index}"):
         rig.run()
     assert [message for link, message in rig.sent if link == "bc"] == []
     assert rig["b"].items == ["x"]
@@ -30,7 +30,7 @@ def test_a_leader_stops_if_another_claims_its_term(new_rig):
 
     rig.deliver("ba", Append(engine.term, 1, engine.commit, engine.term, [], 0))
 
-    with pytest.raises(Halted, match=f"b claims to lead term {engine.term}"):
+    with raises_code("two_leaders", "manager b", f"term {engine.term}"):
         rig.run()
 
 

@@ -2,8 +2,9 @@
 
 import pytest
 
-from statemachine.kernel.errors import Halted, Unavailable
+from statemachine.kernel.errors import Unavailable
 from statemachine.raft.messages import Append, Appended
+from tests.errors import raises_code
 from tests.statemachine.raft.rig import values
 
 
@@ -172,5 +173,5 @@ def test_an_entry_of_an_unknown_kind_stops_a_node_and_is_never_skipped(new_rig):
 
     rig["a"].loop.call(rig["a"].engine._append, b"\x03of a later release")
 
-    with pytest.raises(Halted, match="Upgrade"):
+    with raises_code("format_too_new"):
         rig.run()

@@ -4,11 +4,10 @@ import os
 import threading
 
 import msgspec
-import pytest
 
-from statemachine.kernel.errors import StorageError
 from statemachine.raft.messages import Append, Chunk, Unreadable
 from statemachine.raft.storage import snapshot_file
+from tests.errors import raises_code
 from tests.statemachine.raft.rig import values
 
 
@@ -76,7 +75,7 @@ def test_a_snapshot_of_a_later_release_stops_a_follower_which_does_not_ask_for_a
         rig.compact("a")
     rig.heal()
 
-    with pytest.raises(StorageError, match=r"format 2.*Upgrade"):
+    with raises_code("format_too_new", "format 2"):
         rig.run()
     assert not any(isinstance(message, Unreadable) for _, message in rig.sent)
 

@@ -2,10 +2,9 @@
 
 import shutil
 
-import pytest
-
 import statemachine as sm
 from statemachine.replica.consensus import consistency
+from tests.errors import raises_code
 from tests.system.harness import eventually
 from tests.system.library.rigs import at_once
 
@@ -52,7 +51,7 @@ def test_replicas_refuse_to_open_with_an_edited_command_until_it_is_put_back(rep
 
     for name in "abc":
         before = stored(replicas.root / name)
-        with pytest.raises(sm.Halted, match=r"till\.deposit@1"):
+        with raises_code("replay_mismatch", "till.deposit@1"):
             replicas.open(name, EDITED)
         assert stored(replicas.root / name) == before
 
@@ -64,7 +63,7 @@ async def test_a_result_is_acknowledged_only_once_a_replay_can_be_checked_agains
         await replica.call(DEPOSIT, 5)
         shutil.copytree(tmp_path / "node", tmp_path / "crashed", ignore=shutil.ignore_patterns("*.sock"))
 
-    with pytest.raises(sm.Halted, match=r"till\.deposit@1"):
+    with raises_code("replay_mismatch", "till.deposit@1"):
         await sm.AsyncReplica.open(tmp_path / "crashed", EDITED)
 
 
@@ -84,7 +83,7 @@ def test_a_replica_that_diverged_under_an_edit_reopens_once_that_is_undone(repli
     eventually(has_halted)
     third.close()
 
-    with pytest.raises(sm.Halted, match=r"till\.deposit@1"):
+    with raises_code("replay_mismatch", "till.deposit@1"):
         replicas.open("c", EDITED)
     assert replicas.open("c", APP).query(BALANCE) == 5
     assert eventually(lambda: first.check().consistent)

@@ -1,9 +1,9 @@
 import pytest
 from hypothesis import given, strategies as st
 
-from statemachine.kernel.errors import StorageError
 from statemachine.raft.storage import snapshot_file
 from statemachine.raft.storage.snapshot_file import MAX_PAGE, SnapshotEncoder, read_pages
+from tests.errors import raises_code
 from tests.fuzzing import damaged, flipped
 
 PAGES = [b"first", b"", bytes(5000), b"last"]
@@ -66,7 +66,7 @@ def test_a_newer_format_is_refused_by_its_number(monkeypatch):
         newer_release.setattr(snapshot_file, "FORMAT", 2)
         newer = b"".join(pieces(PAGES))
 
-    with pytest.raises(StorageError, match=r"has format 2, and this release reads 1\. Upgrade"):
+    with raises_code("format_too_new", "format 2"):
         next(reading(newer))
 
 

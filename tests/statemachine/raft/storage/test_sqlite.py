@@ -9,6 +9,7 @@ from statemachine.kernel.errors import DiskFull, StorageError
 from statemachine.raft.storage import sqlite
 from statemachine.raft.storage.interface import HardState, Snapshot
 from statemachine.raft.storage.sqlite import DiskStorage
+from tests.errors import raises_code
 from tests.fuzzing import flipped
 
 WAL_HEADER, WAL_FRAME = 32, 24 + 4096
@@ -135,7 +136,7 @@ def test_small_saves_share_the_trimming_of_a_large_entry(storage, directory, sav
 def test_a_missing_log_is_not_replaced_by_an_empty_one(specimen):
     directory = specimen.lay_out({})
 
-    with pytest.raises(StorageError, match=r"log\.db is damaged: it is missing"):
+    with raises_code("storage_damaged", "log.db", "missing"):
         DiskStorage(directory)
     assert contents(directory) == {}
 
@@ -154,7 +155,7 @@ def test_a_newer_format_is_refused_untouched(specimen):
         newer_release.execute(f"PRAGMA user_version = {sqlite.FORMAT + 1}")
     before = contents(directory)
 
-    with pytest.raises(StorageError, match=r"log\.db has format 2.*Upgrade"):
+    with raises_code("format_too_new", "log.db", "format 2"):
         DiskStorage(directory)
     assert contents(directory) == before
 
@@ -189,7 +190,7 @@ def test_acknowledged_saves_that_are_torn_off_are_refused_at_every_start(specime
     directory = specimen.lay_out(specimen.crashed | {"log.db-wal": specimen.crashed["log.db-wal"][:-1]})
 
     for _ in range(2):
-        with pytest.raises(StorageError, match="last 1 transactions are gone"):
+        with raises_code("storage_damaged", "log.db", "1 transactions"):
             load(directory)
 
 
@@ -267,7 +268,7 @@ def test_pruning_leaves_one_snapshot_and_a_missing_one_is_named(storage, directo
     storage.prune_snapshots(70)
 
     assert [path.name for path in directory.glob("snapshot*")] == ["snapshot-70"]
-    with pytest.raises(StorageError, match="snapshot-7 is damaged: it is missing"):
+    with raises_code("storage_damaged", "snapshot-7", "missing"):
         storage.read_snapshot(7, 0, 1)
 
 
