@@ -11,7 +11,6 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
-from cryptography.hazmat.primitives.asymmetric.utils import decode_dss_signature
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from transports.address import as_ip
@@ -47,11 +46,6 @@ def public_key_fingerprint(public: bytes) -> str:
 
 def sign(key: bytes, message: bytes) -> bytes:
     return _load_key(key).sign(message, ec.ECDSA(hashes.SHA256()))
-
-
-def sign_raw(key: bytes, message: bytes) -> bytes:
-    """The signature's two numbers side by side, as JSON Web Tokens have them."""
-    return b"".join(number.to_bytes(32) for number in decode_dss_signature(sign(key, message)))
 
 
 def is_signed(public: bytes, message: bytes, signature: bytes) -> bool:

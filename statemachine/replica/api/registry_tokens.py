@@ -1,9 +1,6 @@
-"""What a gateway signs for the cluster's registry: its certificate, and passes for those who may use it."""
+"""What a gateway signs for the cluster's registry: the registry's certificate, and tokens for its clients."""
 
-import base64
 import secrets
-
-import msgspec
 
 from statemachine.kernel.errors import Denied, Invalid, NotFound
 from statemachine.kernel.views import View
@@ -11,34 +8,34 @@ from statemachine.model.cluster import nodes
 from statemachine.model.containers import image_names, registries
 from statemachine.model.jobs.secrets import authorizing_spec
 from statemachine.protocol.requests.cluster import CertifyRegistry, OpenRegistry, RegistryToken
-from transports import certificates
 from transports.certificates import Authority
 
-_PASS_LIFETIME, _CLOCK_SKEW = 3600, 86400
+_TOKEN_LIFETIME, _CLOCK_SKEW = 3600, 86400
 
 
 def issue_token(view: View, request: OpenRegistry, now: float) -> RegistryToken:
-    """A JSON Web Token, with the claims that the registry's token authentication reads."""
+    """Return a JSON Web Token for the requested repositories, with the claims that the registry checks."""
+    import jwt  # Imported here, so that a daemon whose registry is not used does not load it.
+
     if not all(map(image_names.is_repository, request.repositories)):
         raise Invalid("that is not the name of a repository")
     address, signer = registries.address(view), _authority(view)
     actions = ["pull", "push"] if request.push else ["pull"]
     access = [{"type": "repository", "name": name, "actions": actions} for name in request.repositories]
-    header = {"typ": "JWT", "alg": "ES256", "x5c": ["".join(signer.certificate.decode().splitlines()[1:-1])]}
+    header = {"x5c": ["".join(signer.certificate.decode().splitlines()[1:-1])]}
     claims = {
         **dict.fromkeys(("iss", "aud", "sub"), image_names.CLUSTER_HOST),
         "iat": int(now),
         "nbf": int(now) - _CLOCK_SKEW,
-        "exp": int(now) + _PASS_LIFETIME,
+        "exp": int(now) + _TOKEN_LIFETIME,
         "jti": secrets.token_hex(8),
         "access": access or [{"type": "registry", "name": "catalog", "actions": ["*"]}],
     }
-    signed = b".".join(_base64(msgspec.json.encode(part)) for part in (header, claims))
-    token = signed + b"." + _base64(certificates.sign_raw(signer.key, signed))
-    return RegistryToken(address, signer.certificate, token.decode())
+    return RegistryToken(address, signer.certificate, jwt.encode(claims, signer.key, "ES256", header))
 
 
 def certify(view: View, node_id: str, request: CertifyRegistry) -> tuple[bytes, bytes]:
+    """Return a server certificate for the node that runs the registry's task, and the CA's certificate."""
     address, signer = nodes.require(view, node_id).address, _authority(view)
     if not authorizing_spec(view, node_id, request.task).is_registry or address is None:
         raise Denied("only the node of the registry's task is given its certificate")
@@ -55,7 +52,3 @@ def _authority(view: View) -> Authority:
     if (stored := view.get(registries.authority, "")) is None:
         raise NotFound("the registry is not enabled")
     return Authority(stored.certificate, stored.key)
-
-
-def _base64(data: bytes) -> bytes:
-    return base64.urlsafe_b64encode(data).rstrip(b"=")
