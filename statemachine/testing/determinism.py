@@ -45,7 +45,7 @@ def guarded(app: App, report: Callable[[NotDeterministic], None]) -> App:
 
 class _GuardedCommand(Command[..., Any]):
     def __init__(self, command: Command[..., Any], report: Callable[[NotDeterministic], None]) -> None:
-        super().__init__(command.name, command.function, quota=command.quota)
+        super().__init__(command.name, command.function, command.role, quota=command.quota)
         self._report = report
 
     def run(self, view: Transaction, arguments: Any) -> bytes:

@@ -1,0 +1,90 @@
+"""Lists who may do what from another machine. `python -m tests.statemachine.replica.api.permissions` writes the list.
+
+It tries every command, query, request and watch as each kind of peer. What no peer may do has no line.
+"""
+
+import typing
+from pathlib import Path
+
+import msgspec
+
+import statemachine as sm
+from statemachine.kernel.batch import Call, Proposal
+from statemachine.model import builtin
+from statemachine.model.cluster import nodes, users
+from statemachine.protocol.requests import cluster as requests
+from statemachine.replica.api import authorization
+from tests.statemachine.model.world import World
+from transports.link import Identity
+
+LIST = Path(__file__).with_name("permissions.txt")
+PEERS = {str(role): Identity(str(role), users.USER, "key") for role in users.Role} | {
+    "runner": Identity("r", nodes.RUNNER, "r-key"),
+    "manager": Identity("a", nodes.MANAGER, "a-key"),
+    "unknown-user": Identity("nobody", users.USER, "key"),
+    "unknown-runner": Identity("nobody", nodes.RUNNER, "key"),
+    "wrong-key": Identity("admin", users.USER, "another key"),
+}
+
+shop = sm.App("shop")
+orders = shop.table("orders", sm.Record)
+
+
+@shop.command
+def buy(tx: sm.Transaction) -> None: ...
+
+
+@shop.query
+def price(view: sm.View) -> None: ...
+
+
+def world_with_peers():
+    world = World()
+    world.join("r", role=nodes.RUNNER)
+    for role in users.Role:
+        world.call(users.add, users.User(str(role), role, "key"))
+    return world
+
+
+def allowed_peers(world, app, request):
+    def may(peer):
+        try:
+            authorization.check(world.view, peer, request)
+        except sm.Denied:
+            return False
+        return True
+
+    return [name for name, peer in PEERS.items() if may(peer)]
+
+
+def submit(*names):
+    return requests.Submit(Proposal([Call(name, b"") for name in names]))
+
+
+def every_request(app):
+    for name in [*app.commands, "raftctl.unknown@1", "shop.unknown@1"]:
+        yield f"command {name}", submit(name)
+    for name in [*app.queries, "raftctl.unknown", "shop.unknown"]:
+        yield f"query {name}", requests.Read(name, b"")
+        yield f"query {name}, in a batch", requests.Reads([requests.Read(name, b"")])
+    for name, table in app.tables.items():
+        for index in (None, *table._indexes):
+            for whose, value in (("the runner's ID", "r"), ("another value", "a")):
+                yield f"watch {name} by {index or 'key'}, {whose}", requests.Watch(name, index, value)
+    yield "request Submit, empty", submit()
+    yield "request Reads, empty", requests.Reads([])
+    yield "request OpenRegistry, to push", requests.OpenRegistry((), push=True)
+    for kind in typing.get_args(requests.AnyRequest):
+        if kind not in (requests.Submit, requests.Read, requests.Reads, requests.Watch):
+            required = {field.name: "" for field in msgspec.structs.fields(kind) if field.required}
+            yield f"request {kind.__struct_config__.tag}", kind(**required)
+
+
+def lines():
+    world, app = world_with_peers(), builtin.combined_with([shop])
+    found = ((what, allowed_peers(world, app, request)) for what, request in every_request(app))
+    return sorted(f"{what}: {' '.join(peers)}" for what, peers in found if peers)
+
+
+if __name__ == "__main__":
+    LIST.write_text("\n".join(lines()) + "\n")
