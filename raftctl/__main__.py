@@ -5,14 +5,16 @@ import importlib.util
 import sys
 from pathlib import Path
 
-# Other projects on PyPI install packages of the same names, over ours or ahead of them.
-_CLASHES = {"statemachine": ("python-statemachine", "connect_async"), "transports": ("transports", "Bytes between")}
+# Other projects on PyPI install packages with the same import names, which can overwrite or shadow ours.
+# For each package: the other project's name, and some text that only our `__init__.py` contains.
+_CLASHES = {"statemachine": ("python-statemachine", "connect_async"), "transports": ("transports", "raftctl's")}
 
 
-def _clash() -> str | None:
-    for package, (project, our_words) in _CLASHES.items():
+def _find_package_clash() -> str | None:
+    """Return an error message if another project has replaced one of our packages, without importing that package."""
+    for package, (project, marker) in _CLASHES.items():
         spec = importlib.util.find_spec(package)
-        if spec is None or spec.origin is None or our_words.encode() not in Path(spec.origin).read_bytes():
+        if spec is None or spec.origin is None or marker.encode() not in Path(spec.origin).read_bytes():
             return (
                 f"error: the package `{package}` at {spec and spec.origin} is not raftctl's. "
                 f"The project {project} uses the same import name.\n"
@@ -22,9 +24,9 @@ def _clash() -> str | None:
 
 
 def main() -> None:
-    if clash := _clash():
+    if clash := _find_package_clash():
         sys.exit(clash)
-    gc.disable()  # Importing makes many objects and no garbage, and a short command is mostly that.
+    gc.disable()  # A short command spends most of its time on imports, which create many objects but no garbage.
     from raftctl.cli.root import main as run
 
     gc.freeze()

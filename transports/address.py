@@ -1,4 +1,7 @@
-"""Where a node listens, and where others can dial it. Pure, so that replicated records can hold an address."""
+"""Network addresses: where a node listens, and where others can dial it.
+
+This module does no I/O, so that replicated records can hold an address.
+"""
 
 import ipaddress
 import re
@@ -8,18 +11,18 @@ from typing import Self
 import msgspec
 
 DEFAULT_PORT = 7444
-_HOSTS_REMEMBERED = 8192
-"""An address is checked each time that a record with one is written."""
+_HOST_CACHE_SIZE = 8192
+"""How many parsed hosts are cached. An address is validated each time that a record containing it is written."""
 
 _LABEL = r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?"
 # Resolvers read a name that ends in a number ("0", "0x0", "127.1") as an IPv4 address.
 _HOST_NAME = re.compile(rf"({_LABEL}\.)*(?!(0x[0-9a-f]*|[0-9]+)\.?$){_LABEL}\.?")
-# `ipaddress` takes any text at all for the zone in "fe80::1%eth0".
+# `ipaddress` accepts any text as the zone in "fe80::1%eth0", so the zone is checked here.
 _IP_WITH_ZONE = re.compile(r"[^%]+(%[A-Za-z0-9_.-]+)?")
 
 
 class Address(msgspec.Struct, frozen=True):
-    """A host and port that can be dialled: never a wildcard, never port 0."""
+    """A host and port that can be dialled. The host is never a wildcard, and the port is never 0."""
 
     host: str
     port: int
@@ -36,12 +39,12 @@ class Address(msgspec.Struct, frozen=True):
 
     @classmethod
     def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> Self:
-        """Read `HOST`, `HOST:PORT`, `IPV6` or `[IPV6]:PORT`."""
+        """Parse `HOST`, `HOST:PORT`, `IPV6` or `[IPV6]:PORT`. Raises `ValueError` for anything else."""
         return cls(*_split(text, default_port))
 
 
 class ListenAddress(msgspec.Struct, frozen=True):
-    """What to bind. An empty host means every interface, and port 0 any free port."""
+    """A host and port to listen on. An empty host means every interface, and port 0 means any free port."""
 
     host: str = ""
     port: int = DEFAULT_PORT
@@ -60,9 +63,9 @@ class ListenAddress(msgspec.Struct, frozen=True):
         return cls(*_split(text, DEFAULT_PORT))
 
 
-@lru_cache(maxsize=_HOSTS_REMEMBERED)
+@lru_cache(maxsize=_HOST_CACHE_SIZE)
 def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """The IP address that `host` spells, or None if it is a name."""
+    """Parse `host` as an IP address, or return None if it is not one. An IPv4-mapped address becomes IPv4."""
     try:
         ip = ipaddress.ip_address(host)
     except ValueError:
@@ -71,11 +74,13 @@ def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def is_wildcard(host: str) -> bool:
+    """Return whether `host` means "every interface": it is empty, `0.0.0.0` or `::`."""
     ip = as_ip(host) if len(host) <= 253 else None
     return not host or (ip is not None and not int(ip))
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether `host` is a loopback address, `localhost`, or a name under `localhost`."""
     ip = as_ip(host)
     return ip.is_loopback if ip else host.rstrip(".").rpartition(".")[2] == "localhost"
 
@@ -84,7 +89,7 @@ def is_host_name(text: str) -> bool:
     return len(text) <= 253 and _HOST_NAME.fullmatch(text) is not None
 
 
-@lru_cache(maxsize=_HOSTS_REMEMBERED)
+@lru_cache(maxsize=_HOST_CACHE_SIZE)
 def _check_host(host: str) -> None:
     if len(host) > 253 or not (_HOST_NAME if as_ip(host) is None else _IP_WITH_ZONE).fullmatch(host):
         raise ValueError(f"{host!r} is neither an IP address nor a host name")

@@ -1,4 +1,10 @@
-"""Requests, replies and one-way notices over a link, in both directions at once."""
+"""Requests, replies and one-way notifications over a link, in both directions at once.
+
+Each frame is a MessagePack array of a kind, a request number and a body. A reply or a cancellation carries the number
+of its request, so many requests can be open at once and be answered in any order. Each incoming request is handled in
+an asyncio task of its own. When the link closes, those tasks are cancelled and every outgoing request fails with
+`LinkClosed`.
+"""
 
 import asyncio
 import enum
@@ -10,10 +16,12 @@ import msgspec
 from transports.link import Link, LinkClosed
 
 MAX_OPEN_REQUESTS = 4096
-"""Requests that one end may have unanswered. More wait their turn at the sender."""
+"""How many unanswered requests one end may have. Further requests wait at the sender."""
 
 
 class Kind(enum.IntEnum):
+    """What a frame on a channel is. The numbers are part of the wire format."""
+
     NOTICE = 0
     REQUEST = 1
     REPLY = 2
@@ -21,85 +29,90 @@ class Kind(enum.IntEnum):
 
 
 MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
-"""What decoding raises for bytes that do not fit."""
+"""The exceptions that msgspec can raise when it decodes malformed bytes."""
 
 _encode = msgspec.msgpack.Encoder().encode
 decode_frame = msgspec.msgpack.Decoder(tuple[Kind, int, msgspec.Raw]).decode
 
 
 class Channel:
-    """Bodies go out as anything that msgspec encodes, and come in undecoded. Nothing is read until `run`."""
+    """A two-way RPC channel over one link.
+
+    An outgoing body is any object that msgspec can encode. An incoming body is handed over undecoded. Nothing is read
+    from the link, not even replies, until `run` is called.
+    """
 
     def __init__(self, link: Link, max_open: int = MAX_OPEN_REQUESTS) -> None:
         self.link = link
         self._max_open = max_open
         self._numbers = itertools.count()
-        self._room = asyncio.Semaphore(MAX_OPEN_REQUESTS)
-        self._asked: dict[int, asyncio.Future[msgspec.Raw]] = {}
-        self._answering: dict[int, asyncio.Task[None]] = {}
+        self._request_slots = asyncio.Semaphore(MAX_OPEN_REQUESTS)
+        self._awaited_replies: dict[int, asyncio.Future[msgspec.Raw]] = {}
+        self._handler_tasks: dict[int, asyncio.Task[None]] = {}
 
     def notify(self, body: object) -> None:
+        """Send a one-way message, which gets no reply."""
         self.link.send(_encode((Kind.NOTICE, 0, body)))
 
     async def request(self, body: object) -> msgspec.Raw:
-        """The other end's reply. Cancelling this cancels the work there."""
-        async with self._room:
+        """Send a request and return the undecoded reply. Cancelling this call cancels the handler at the other end."""
+        async with self._request_slots:
             await self.link.drain()
             if self.link.closed.done():
                 raise LinkClosed(self.link.closed.result())
             number = next(self._numbers)
             self.link.send(_encode((Kind.REQUEST, number, body)))
             reply: asyncio.Future[msgspec.Raw] = asyncio.get_running_loop().create_future()
-            self._asked[number] = reply
+            self._awaited_replies[number] = reply
             try:
                 return await reply
             finally:
-                if self._asked.pop(number, None):
+                if self._awaited_replies.pop(number, None):
                     self.link.send(_encode((Kind.CANCEL, number, None)))
 
     def abandon_requests(self, reason: str) -> None:
-        """Stop waiting for every reply that is due."""
-        for reply in self._asked.values():
+        """Fail every request that is waiting for a reply with `LinkClosed(reason)`. The link stays open."""
+        for reply in self._awaited_replies.values():
             if not reply.done():
                 reply.set_exception(LinkClosed(reason))
 
     async def run(
         self,
-        answer: Callable[[msgspec.Raw], Awaitable[object]],
-        notice: Callable[[msgspec.Raw], None] | None = None,
+        on_request: Callable[[msgspec.Raw], Awaitable[object]],
+        on_notification: Callable[[msgspec.Raw], None] | None = None,
     ) -> str:
-        """Serve the other end until the link closes, and return why it did."""
+        """Read frames and call the handlers until the link closes, and return the reason why it closed."""
 
         async def reply_to(number: int, body: msgspec.Raw) -> None:
-            result = await answer(body)
+            result = await on_request(body)
             await self.link.drain()
-            self._answering.pop(number, None)
+            self._handler_tasks.pop(number, None)
             self.link.send(_encode((Kind.REPLY, number, result)))
 
-        def read(frame: bytes) -> None:
+        def on_frame(frame: bytes) -> None:
             try:
                 kind, number, body = decode_frame(frame)
                 if kind is Kind.NOTICE:
-                    if notice is not None:
-                        notice(body)
+                    if on_notification is not None:
+                        on_notification(body)
                 elif kind is Kind.REPLY:
-                    if (reply := self._asked.pop(number, None)) and not reply.done():
+                    if (reply := self._awaited_replies.pop(number, None)) and not reply.done():
                         reply.set_result(body)
                 elif kind is Kind.CANCEL:
-                    if task := self._answering.pop(number, None):
+                    if task := self._handler_tasks.pop(number, None):
                         task.cancel()
-                elif number in self._answering or len(self._answering) >= self._max_open:
+                elif number in self._handler_tasks or len(self._handler_tasks) >= self._max_open:
                     self.link.close("too many open requests")
                 else:
                     task = asyncio.create_task(reply_to(number, body))
                     if not task.done():  # On a loop with eager tasks, it may have answered already.
-                        self._answering[number] = task
+                        self._handler_tasks[number] = task
                     tasks[task] = None
-                    task.add_done_callback(finished)
+                    task.add_done_callback(on_handler_done)
             except MALFORMED as error:
                 self.link.close(f"a malformed frame: {error}")
 
-        def finished(task: asyncio.Task[None]) -> None:
+        def on_handler_done(task: asyncio.Task[None]) -> None:
             if task.cancelled() or task.exception() is None:
                 del tasks[task]
             else:
@@ -107,7 +120,7 @@ class Channel:
 
         tasks: dict[asyncio.Task[None], None] = {}
         try:
-            self.link.attach(read)
+            self.link.attach(on_frame)
             return await self.link.wait_closed()
         finally:
             self.link.close()

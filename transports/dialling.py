@@ -1,4 +1,4 @@
-"""Dialling several addresses, of which any one will do."""
+"""Dials several alternative addresses with staggered starts ("happy eyeballs"), and keeps the first link."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,13 +7,19 @@ from transports.address import Address
 from transports.link import DialAddress, Link
 
 TIMEOUT = 2.0
+"""The number of seconds that callers allow for dialling one address."""
 HEAD_START = 0.2
+"""The number of seconds to wait for one address before the next is dialled as well."""
 
 
 async def first_to_answer(
     addresses: Sequence[Address], dial: DialAddress, head_start: float = HEAD_START
 ) -> tuple[Address, Link]:
-    """Each is tried in turn, and beside the earlier ones if they are slow. If all fail, the first's error is raised."""
+    """Return the first of `addresses` that accepts a connection, with its link.
+
+    The addresses are dialled in order. The next attempt starts when one fails or after `head_start` seconds, and slow
+    attempts keep running. If all attempts fail, the first address's error is raised.
+    """
     attempts: list[asyncio.Future[Link]] = []
     winner = None
     try:

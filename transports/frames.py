@@ -1,4 +1,4 @@
-"""Frames on a byte stream: a 32-bit big-endian length, whose top bit marks zstd, then the body."""
+"""Framing for a byte stream. A frame is a 32-bit big-endian length and a body. The top bit marks a zstd body."""
 
 import struct
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ _HEADER = struct.Struct(">I")
 
 
 class FrameError(Exception):
-    """The stream does not hold a frame within the limit."""
+    """A frame is over the size limit, or cannot be decompressed."""
 
 
 def check_size(size: int, limit: int = MAX_FRAME) -> None:
@@ -19,6 +19,7 @@ def check_size(size: int, limit: int = MAX_FRAME) -> None:
 
 
 def pack(body: bytes, *, compress: bool) -> bytes:
+    """Return `body` as a frame. With `compress`, a large body is compressed if that makes it smaller."""
     check_size(len(body))
     if compress and len(body) > _COMPRESS_ABOVE:
         import zstandard
@@ -30,7 +31,7 @@ def pack(body: bytes, *, compress: bool) -> bytes:
 
 
 def inflate(data: bytes, limit: int) -> bytes:
-    """Decompress one zstd frame, which must declare a size within `limit` before anything is allocated."""
+    """Decompress one zstd frame. Raises `FrameError`, before allocating, unless its declared size is within `limit`."""
     import zstandard
 
     try:
@@ -42,7 +43,7 @@ def inflate(data: bytes, limit: int) -> bytes:
 
 
 class Unpacker:
-    """Cuts a stream into frames. It refuses an oversized one by its header, without buffering it."""
+    """Splits a byte stream into frames. An oversized frame is refused by its header, before its body is buffered."""
 
     def __init__(self, limit: int = MAX_FRAME) -> None:
         self._limit = limit
@@ -50,16 +51,18 @@ class Unpacker:
 
     @property
     def mid_frame(self) -> bool:
+        """Whether part of a frame has arrived and the rest has not."""
         return bool(self._buffer)
 
     def feed(self, data: bytes) -> Iterator[bytes]:
+        """Add received bytes, and yield the body of each frame that is now complete."""
         buffer = self._buffer
         buffer += data
         while len(buffer) >= _HEADER.size:
             (header,) = _HEADER.unpack_from(buffer)
             size = header & ~_COMPRESSED
             check_size(size, self._limit)
-            # So a peer that is held to small frames can't make this end inflate thousands of them in one read.
+            # A peer that is limited to small frames may not compress them. One read could hold thousands to inflate.
             if header & _COMPRESSED and self._limit <= _COMPRESS_ABOVE:
                 raise FrameError(f"a compressed frame is over the limit of {self._limit}")
             end = _HEADER.size + size

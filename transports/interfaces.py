@@ -1,4 +1,4 @@
-"""Finding this machine's own addresses, without sending anything."""
+"""Finds this machine's own network addresses, without sending any packet."""
 
 import contextlib
 import socket
@@ -12,9 +12,9 @@ _VIRTUAL = ("docker", "br-", "cni", "veth", "virbr")
 
 
 def machine_hosts(family: int = socket.AF_UNSPEC) -> list[str]:
-    """The addresses at which other machines may reach this one, the likeliest first.
+    """Return the IP addresses at which other machines may reach this one, the most likely first.
 
-    That is the default route's interface, then physical before virtual ones, and IPv4 before IPv6.
+    The default route's interface comes first, physical interfaces come before virtual ones, and IPv4 before IPv6.
     """
     up, default = {name for name, stats in psutil.net_if_stats().items() if stats.isup}, _default_interfaces()
     candidates = [
@@ -28,13 +28,13 @@ def machine_hosts(family: int = socket.AF_UNSPEC) -> list[str]:
 
 
 def machine_name() -> str | None:
-    """The host name, if it is one that a certificate can hold."""
+    """Return this machine's host name, or None if it is not a valid DNS name for a certificate."""
     name = socket.gethostname().lower()
     return name if is_host_name(name) else None
 
 
 def host_facing(peer: Address, family: int = socket.AF_UNSPEC) -> str | None:
-    """This machine's address on its route to `peer`, if it has one."""
+    """Return the source address that this machine would use to reach `peer`, or None if there is no route."""
     with contextlib.suppress(OSError):
         for found, kind, _, _, target in socket.getaddrinfo(peer.host, peer.port, family, socket.SOCK_DGRAM):
             with contextlib.suppress(OSError), socket.socket(found, kind) as probe:
@@ -45,7 +45,7 @@ def host_facing(peer: Address, family: int = socket.AF_UNSPEC) -> str | None:
 
 
 def _default_interfaces() -> set[str]:
-    """Where the system does not say, there are none."""
+    """Return the names of the interfaces with a default route. The set is empty if `/proc/net` cannot be read."""
     names: set[str] = set()
     with contextlib.suppress(OSError):
         routes = map(str.split, Path("/proc/net/route").read_text().splitlines())

@@ -1,4 +1,4 @@
-"""A link carries frames both ways, in order, until either end closes it."""
+"""The `Link` interface: a connection that carries frames both ways, in order, until either end closes it."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -8,11 +8,11 @@ from typing import NamedTuple
 from transports.address import Address
 from transports.frames import MAX_FRAME
 
-_MAX_EARLY_FRAMES = 1024
+_MAX_BUFFERED_FRAMES = 1024
 
 
 class Identity(NamedTuple):
-    """Who a certificate of the cluster's CA says its holder is."""
+    """The name, role and key of a certificate's holder, as the certificate states them."""
 
     name: str
     role: str
@@ -21,71 +21,77 @@ class Identity(NamedTuple):
 
 
 class LinkClosed(ConnectionError):
-    """The link ended. What was sent on it may or may not have arrived."""
+    """The link has closed. Frames that were sent on it may or may not have arrived."""
 
 
 class Link(ABC):
-    """One end of a link. Read the opening frames with `receive`, then `attach` a reader for the rest."""
+    """One end of a link. Read the handshake's frames with `receive`, then `attach` a callback for the rest."""
 
     def __init__(self) -> None:
         self.peer: Identity | None = None
+        """The other end's identity, or None unless it showed a certificate that the cluster's CA issued."""
         self.key = ""
-        """The fingerprint of the key that the other end has proved it holds, whoever has certified it."""
+        """The fingerprint of the key that the other end has proved it holds, even if its certificate is unverified."""
         self.descriptor: int | None = None
-        """The number of its socket, if it has one."""
+        """The file descriptor of the link's socket, or None if it has no socket."""
         self.is_admitted = False
-        """Set by the end that listens. Until then, the link may be closed to make room for a newer one."""
+        """Whether the server has accepted the peer. Until then, the link may be closed to make room for another."""
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """Resolves to the reason, once the link has ended."""
-        self._early: list[bytes] = []
-        self._max_early_bytes = 8 * MAX_FRAME
+        """A future that resolves to the reason once the link has closed."""
+        self._buffered: list[bytes] = []
+        self._max_buffered_bytes = 8 * MAX_FRAME
         self._arrived = asyncio.Event()
         self._reader: Callable[[bytes], None] | None = None
 
     @abstractmethod
     def send(self, frame: bytes) -> None:
-        """Queue a frame. On a closed link, it is dropped."""
+        """Queue a frame for sending. If the link is closed, the frame is dropped."""
 
     @abstractmethod
     async def drain(self) -> None:
-        """Wait until the other end has taken enough of what was queued."""
+        """Wait until the send buffer has room for more frames, or the link has closed."""
 
     @abstractmethod
-    def _hang_up(self) -> None: ...
+    def _disconnect(self) -> None:
+        """Release the underlying connection. `close` calls this once."""
 
     async def receive(self) -> bytes:
-        while not self._early:
+        """Wait for the next frame and return it. Use this only before `attach`."""
+        while not self._buffered:
             if self.closed.done():
                 raise LinkClosed(self.closed.result())
             self._arrived.clear()
             await self._arrived.wait()
-        return self._early.pop(0)
+        return self._buffered.pop(0)
 
     def attach(self, reader: Callable[[bytes], None]) -> None:
+        """Call `reader` with each frame from now on, starting with any frames that are buffered."""
         self._reader = reader
-        while self._early:
-            reader(self._early.pop(0))
+        while self._buffered:
+            reader(self._buffered.pop(0))
 
     def close(self, reason: str = "closed at this end") -> None:
         if not self.closed.done():
             self.closed.set_result(reason)
             self._arrived.set()
-            self._hang_up()
+            self._disconnect()
 
     async def wait_closed(self) -> str:
+        """Wait until the link has closed, and return the reason."""
         return await asyncio.shield(self.closed)
 
     def deliver(self, frame: bytes) -> None:
-        """Hand over a frame that has arrived."""
+        """Pass a received frame to the attached reader, or buffer it, up to a limit, if there is no reader yet."""
         if self.closed.done():
             return
         if self._reader is not None:
             self._reader(frame)
-        elif len(self._early) < _MAX_EARLY_FRAMES and sum(map(len, self._early)) < self._max_early_bytes:
-            self._early.append(frame)
+        elif len(self._buffered) < _MAX_BUFFERED_FRAMES and sum(map(len, self._buffered)) < self._max_buffered_bytes:
+            self._buffered.append(frame)
             self._arrived.set()
         else:
-            self.close("too many frames before the greeting")
+            self.close("too many frames before the handshake ended")
 
 
 DialAddress = Callable[[Address], Awaitable[Link]]
+"""A function that opens a link to an address."""

@@ -1,4 +1,4 @@
-"""A link within one process."""
+"""A link whose two ends are in the same process and on the same event loop."""
 
 from typing import Self
 
@@ -7,7 +7,7 @@ from transports.link import Link
 
 
 class MemoryLink(Link):
-    """One end of a pair. Frames arrive on a later turn of the loop, as they would from a socket."""
+    """One end of an in-memory link. Frames arrive on a later iteration of the loop, as they would from a socket."""
 
     other: Self
 
@@ -23,7 +23,7 @@ class MemoryLink(Link):
             self.closed.get_loop().call_soon(self.other.deliver, frame)
 
     async def drain(self) -> None:
-        """Nothing waits in memory for longer than a turn of the loop."""
+        """Return at once, because a frame is never queued for longer than one iteration of the loop."""
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         self.closed.get_loop().call_soon(self.other.close, "closed by the other end")

@@ -1,4 +1,4 @@
-"""A link over a socket."""
+"""A link over a stream socket. TLS links and Unix links are both built on it."""
 
 import asyncio
 from typing import cast
@@ -7,11 +7,13 @@ from transports import frames
 from transports.link import Link
 
 FRAME_TIMEOUT = 30.0
-"""Seconds in which a frame that has begun must end."""
+"""Once a frame has begun to arrive, the rest must arrive within this many seconds or the link is closed."""
 _MAX_BACKLOG = 8 * frames.MAX_FRAME
 
 
 class StreamLink(Link, asyncio.Protocol):
+    """A link that is also the asyncio protocol of its socket. It closes if the peer stops reading or stalls."""
+
     def __init__(self, *, compress: bool) -> None:
         super().__init__()
         self.unpacker = frames.Unpacker()
@@ -33,13 +35,13 @@ class StreamLink(Link, asyncio.Protocol):
         while not self._writable.is_set() and not self.closed.done():
             await self._writable.wait()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         self._stop_timeout()
         self._writable.set()
         if self._transport is not None:
-            # A graceful close would wait on a peer that may never read. What the kernel has taken still goes out.
+            # A graceful close would wait for a peer that may never read. Data in the kernel's buffer is still sent.
             self._transport.abort()
-        # A closed link may wait long for the garbage collector. Its buffers need not.
+        # Free the buffers now, because the garbage collector may not reach a closed link for a long time.
         self._transport, self.unpacker = None, frames.Unpacker()
 
     def _stop_timeout(self) -> None:

@@ -1,4 +1,8 @@
-"""Links over mutual TLS 1.3. A peer is known by its certificate, never by its address."""
+"""Links over mutual TLS 1.3. A peer is identified by its certificate, never by its address or host name.
+
+A node that is joining has no certificate yet, so a peer without a verified one may connect. Its link has `peer` set to
+None, and may carry only a few small frames.
+"""
 
 import asyncio
 import contextlib
@@ -16,54 +20,64 @@ from transports.stream import StreamLink
 
 HANDSHAKE_TIMEOUT = 5.0
 MAX_STRANGER_FRAME = 64 * 2**10
+"""The size limit for a frame from a peer that has no verified certificate."""
 MAX_STRANGER_FRAMES = 32
-"""Joining takes a few. A stream of tiny ones would keep the loop from its other work."""
+"""How many frames a peer without a verified certificate may send.
+
+Joining needs only a few. An endless stream of tiny frames would starve the event loop.
+"""
 
 # A peer that has vanished is noticed in about five seconds, where the platform has these options.
-_LIVENESS = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 5000}
+_KEEPALIVE_OPTIONS = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 5000}
 
 
-# X509_V_ERR_CERT_NOT_YET_VALID and X509_V_ERR_CERT_HAS_EXPIRED. OpenSSL's own words differ between its versions.
-_OUT_OF_TIME = {9: "is not yet valid", 10: "has expired"}
+# X509_V_ERR_CERT_NOT_YET_VALID and X509_V_ERR_CERT_HAS_EXPIRED. OpenSSL's messages differ between its versions.
+_VALIDITY_ERRORS = {9: "is not yet valid", 10: "has expired"}
 
 Credential = tuple[bytes, bytes]
-"""A certificate and its key."""
+"""A certificate and its private key, both in PEM."""
 
 
-def client_context(authority: bytes | None, own: Credential | None = None) -> ssl.SSLContext:
-    """Trust only `authority`, and show `own` certificate and key. With no authority, the peer stays unknown."""
+def client_context(authority: bytes | None, credential: Credential | None = None) -> ssl.SSLContext:
+    """Return a TLS client context that trusts only the CA `authority`, and presents `credential` if one is given.
+
+    With no authority, the server's certificate is not verified, and the link's `peer` is None.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_REQUIRED if authority else ssl.CERT_NONE
-    return _configure(context, authority, own)
+    return _configure(context, authority, credential)
 
 
-def server_context(authority: bytes, own: Credential) -> ssl.SSLContext:
-    """A joiner has no certificate yet, so one is optional. One that is shown must verify."""
+def server_context(authority: bytes, credential: Credential) -> ssl.SSLContext:
+    """Return a TLS server context that presents `credential`, and verifies clients against the CA `authority`.
+
+    A client's certificate is optional, because a joining node has none yet.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.CERT_OPTIONAL
     context.num_tickets = 0
-    return _configure(context, authority, own)
+    return _configure(context, authority, credential)
 
 
 def unauthenticated_context(key: bytes) -> ssl.SSLContext:
-    """For a node that nobody has certified yet. It shows only that it holds `key`."""
+    """Return a TLS server context for a node that has no certificate yet. It proves only that the node holds `key`."""
     from transports import certificates
 
     certificate = certificates.placeholder(key)
     return server_context(certificate, (certificate, key))
 
 
-def present(context: ssl.SSLContext, own: Credential) -> None:
-    """Show this certificate on new links. Those that are open go on as they are."""
-    with _as_file(b"\n".join(own)) as path:
+def present(context: ssl.SSLContext, credential: Credential) -> None:
+    """Make `context` present this certificate on new links. Links that are already open are not affected."""
+    with _as_file(b"\n".join(credential)) as path:
         context.load_cert_chain(path)
 
 
 def why_unreachable(error: BaseException) -> str:
-    """A dial's failure, in words."""
+    """Return a short explanation, for users, of an error that was raised while dialling."""
     if isinstance(error, ssl.SSLCertVerificationError):
-        if state := _OUT_OF_TIME.get(error.verify_code):
+        if state := _VALIDITY_ERRORS.get(error.verify_code):
             today = time.strftime("%Y-%m-%d")
             return f"its certificate {state} by this machine's clock, which says {today}. Check both clocks"
         return f"it is not of this cluster, or has yet to finish joining it: {error.verify_message}"
@@ -77,31 +91,37 @@ def why_unreachable(error: BaseException) -> str:
 
 
 async def dial(address: Address, context: ssl.SSLContext, *, with_key: bool = True) -> Link:
-    """Without `with_key`, the peer's key is not looked at. That spares a short-lived client a slow import."""
+    """Open a TLS link to `address`.
+
+    If `with_key` is false, the link's `key` is left empty. That saves a short-lived client from the slow import of
+    `cryptography`.
+    """
     link = _TlsLink(with_key)
     try:
         async with asyncio.timeout(HANDSHAKE_TIMEOUT):
             await asyncio.get_running_loop().create_connection(lambda: link, address.host, address.port, ssl=context)
     except BaseException:
-        link.close()  # Or uvloop goes on to send the end of the handshake, on the socket that it has just closed.
+        link.close()  # Otherwise uvloop sends the end of the handshake on the socket that it has just closed.
         raise
     return link
 
 
-async def serve(listener: socket.socket, context: ssl.SSLContext, attend: Callable[[Link], Awaitable[None]]) -> None:
-    """Run `attend` for each link, and close the link when it returns."""
+async def serve(listener: socket.socket, context: ssl.SSLContext, handler: Callable[[Link], Awaitable[None]]) -> None:
+    """Accept TLS connections, run `handler` with each link, and close the link when the handler returns."""
 
     async def open_link(connection: socket.socket) -> Link:
-        link = _TlsLink()  # uvloop would not return it, but its own protocol around it.
+        link = _TlsLink()  # Created here, because uvloop returns its own wrapper instead of this protocol.
         await asyncio.get_running_loop().connect_accepted_socket(
             lambda: link, connection, ssl=context, ssl_handshake_timeout=HANDSHAKE_TIMEOUT
         )
         return link
 
-    await listening.serve(listener, open_link, attend)
+    await listening.serve(listener, open_link, handler)
 
 
 class _TlsLink(StreamLink):
+    """A stream link that reads the peer's identity from its certificate, and limits a peer that has none."""
+
     def __init__(self, with_key: bool = True) -> None:
         super().__init__(compress=True)
         self._with_key = with_key
@@ -117,18 +137,18 @@ class _TlsLink(StreamLink):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         session: ssl.SSLObject = transport.get_extra_info("ssl_object")
-        shown = _identify(session) if self._with_key else _identify_by_name(session)
-        self.key = shown.key if shown else ""
-        if shown and session.context.verify_mode != ssl.CERT_NONE:
-            self.peer = shown
+        identity = _identify(session) if self._with_key else _identify_by_name(session)
+        self.key = identity.key if identity else ""
+        if identity and session.context.verify_mode != ssl.CERT_NONE:
+            self.peer = identity
         else:
             self.unpacker = frames.Unpacker(MAX_STRANGER_FRAME)
-            self._max_early_bytes = 2 * MAX_STRANGER_FRAME
+            self._max_buffered_bytes = 2 * MAX_STRANGER_FRAME
         connection = transport.get_extra_info("socket")
         with contextlib.suppress(OSError):  # The peer may have gone already.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in _LIVENESS.items():
+            for option, value in _KEEPALIVE_OPTIONS.items():
                 if hasattr(socket, option):
                     connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
@@ -142,25 +162,28 @@ def _identify(session: ssl.SSLObject) -> Identity | None:
 
 
 def _identify_by_name(session: ssl.SSLObject) -> Identity | None:
-    """`ssl` describes only a certificate that it has verified."""
+    """Return the peer's name and role, without its key. `ssl` provides these only for a verified certificate."""
     described: dict[str, Any] = session.getpeercert() or {}
     subject = dict(pair for group in described.get("subject", ()) for pair in group)
     return Identity(subject.get("commonName", ""), subject.get("organizationalUnitName", ""), "") if subject else None
 
 
-def _configure(context: ssl.SSLContext, authority: bytes | None, own: Credential | None) -> ssl.SSLContext:
+def _configure(context: ssl.SSLContext, authority: bytes | None, credential: Credential | None) -> ssl.SSLContext:
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.verify_flags |= ssl.VERIFY_X509_STRICT
     if authority:
         context.load_verify_locations(cadata=authority.decode("ascii"))
-    if own:
-        present(context, own)
+    if credential:
+        present(context, credential)
     return context
 
 
 @contextlib.contextmanager
 def _as_file(content: bytes) -> Iterator[str]:
-    """`ssl` loads a key only from a path. Where the system allows, that path leads to memory."""
+    """Yield a path to a file with this content, because `ssl` loads keys only from paths.
+
+    Where the system supports it, the file is in memory, so that the key never reaches a disk.
+    """
     in_memory = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
     if not in_memory:
         import tempfile

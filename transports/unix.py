@@ -1,4 +1,4 @@
-"""Links over a Unix socket. Whoever can reach the socket's directory may use it."""
+"""Links over a Unix socket. There is no authentication: the permissions of the socket's directory control access."""
 
 import asyncio
 import contextlib
@@ -15,8 +15,8 @@ _MAX_PATH = 100
 
 
 @contextlib.contextmanager
-def _short(path: Path) -> Iterator[str]:
-    """A name for `path` that fits a socket address, however deep its directory is."""
+def _short_path(path: Path) -> Iterator[str]:
+    """Yield a name for `path` that is short enough for a socket address, however deep its directory is."""
     if len(os.fsencode(path)) <= _MAX_PATH or not os.path.isdir("/proc/self/fd"):
         yield str(path)
         return
@@ -28,9 +28,9 @@ def _short(path: Path) -> Iterator[str]:
 
 
 def bind(path: Path) -> socket.socket:
-    """Listen at `path`, in place of any socket left there. The caller must hold the directory's lock."""
+    """Listen at `path`, replacing any socket file that is there. The caller must hold the directory's lock."""
     path.unlink(missing_ok=True)
-    with contextlib.ExitStack() as on_error, _short(path) as name:
+    with contextlib.ExitStack() as on_error, _short_path(path) as name:
         listener = on_error.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(name)
         listener.listen(socket.SOMAXCONN)
@@ -39,7 +39,8 @@ def bind(path: Path) -> socket.socket:
 
 
 def connect(path: Path) -> socket.socket:
-    with contextlib.ExitStack() as on_error, _short(path) as name:
+    """Return a non-blocking socket that is connected to the Unix socket at `path`."""
+    with contextlib.ExitStack() as on_error, _short_path(path) as name:
         connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
         connection.setblocking(False)
         connection.connect(name)  # A Unix socket connects or fails at once.
@@ -48,14 +49,14 @@ def connect(path: Path) -> socket.socket:
 
 
 async def dial(path: Path) -> Link:
-    return await _link(connect(path))
+    return await _open_link(connect(path))
 
 
-async def serve(listener: socket.socket, attend: Callable[[Link], Awaitable[None]]) -> None:
-    """Run `attend` for each link, and close the link when it returns."""
-    await listening.serve(listener, _link, attend)
+async def serve(listener: socket.socket, handler: Callable[[Link], Awaitable[None]]) -> None:
+    """Accept connections, run `handler` with each link, and close the link when the handler returns."""
+    await listening.serve(listener, _open_link, handler)
 
 
-async def _link(connection: socket.socket) -> Link:
+async def _open_link(connection: socket.socket) -> Link:
     loop = asyncio.get_running_loop()
     return (await loop.create_unix_connection(lambda: StreamLink(compress=False), sock=connection))[1]

@@ -55,4 +55,4 @@ async def test_frames_that_nobody_reads_do_not_pile_up(count, size):
         near.send(frame)
     near.close()
 
-    assert "before the greeting" in await soon(far.wait_closed())
+    assert "too many frames" in await soon(far.wait_closed())

@@ -33,11 +33,11 @@ class Port:
         return tls.client_context(trusts and trusts.certificate, issuer and self._certified(issuer, "dialler"))
 
     @contextlib.asynccontextmanager
-    async def open(self, host="127.0.0.1", attend=echo):
+    async def open(self, host="127.0.0.1", handler=echo):
         async def note_and_attend(link):
             link.is_admitted = link.peer is not None
             self.attended.put_nowait(link)
-            await attend(link)
+            await handler(link)
 
         context = tls.server_context(OURS.certificate, self._certified(OURS, "listener"))
         with listening.bind(ListenAddress(host, 0)) as listener, self._opened:
@@ -115,12 +115,12 @@ async def test_a_stranger_may_not_send_a_large_frame(port):
 
 
 async def test_a_strangers_unread_frames_take_little_memory(port):
-    async with port.open(attend=lambda link: link.wait_closed()):
+    async with port.open(handler=lambda link: link.wait_closed()):
         link = await port.dial_as_stranger()
         for _ in range(16):
             link.send(bytes(tls.MAX_STRANGER_FRAME))
 
-        assert "before the greeting" in await soon((await port.far_end()).wait_closed())
+        assert "too many frames before" in await soon((await port.far_end()).wait_closed())
 
 
 async def test_a_stranger_may_send_only_a_few_frames(port):
@@ -143,7 +143,7 @@ async def test_a_connection_that_has_ended_frees_its_buffers_without_the_garbage
     gc.disable()
     request.addfinalizer(gc.enable)
     before = sessions()
-    async with port.open(attend=serve):
+    async with port.open(handler=serve):
         for opening in (b"", b"GET / HTTP/1.0\r\n\r\n") * 5:
             reader, writer = await port.connect(secure=False)
             writer.write(opening)

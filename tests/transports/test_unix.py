@@ -9,9 +9,9 @@ from transports.frames import MAX_FRAME
 
 
 @contextlib.asynccontextmanager
-async def dialled(path, attend):
+async def dialled(path, handler):
     with unix.bind(path) as listener:
-        async with running(unix.serve(listener, attend)):
+        async with running(unix.serve(listener, handler)):
             with contextlib.closing(await unix.dial(path)) as link:
                 yield link
 

@@ -155,7 +155,7 @@ class SimulatedLink(Link):
             self._flying.clear()
             self.sever(1.0)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         self._port.links.pop(self, None)
         if self._port.up:
             self._launch(None)
