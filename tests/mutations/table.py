@@ -186,7 +186,7 @@ MUTATIONS = [
     Mutation(
         "test_a_leader_with_no_quorum_queues_only_so_much",
         "replica/consensus/proposer.py",
-        "self._queued_bytes + size > MAX_QUEUED_BYTES",
+        "self._queue.queued_bytes + size > MAX_QUEUED_BYTES",
         "False",
     ),
     Mutation(

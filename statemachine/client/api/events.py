@@ -7,7 +7,6 @@ from functools import partial
 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
-from statemachine.kernel.errors import Unavailable
 from statemachine.model import events
 from statemachine.protocol.types import Event
 
@@ -29,8 +28,7 @@ async def _page(caller: Caller, after: int) -> list[events.EventRecord]:
 
 
 async def _await_more(caller: Caller, after: int) -> None:
-    with contextlib.suppress(Unavailable):
-        async with contextlib.aclosing(caller.watch(events.counts, "")) as updates:
-            async for rows in updates:
-                if any(count.recorded > after for count in rows.values()):
-                    return
+    async with contextlib.aclosing(caller.follow(events.counts, "")) as updates:
+        async for rows in updates:
+            if any(count.recorded > after for count in rows.values()):
+                return

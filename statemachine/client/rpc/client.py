@@ -11,7 +11,7 @@ from typing import Self
 
 import msgspec
 
-from statemachine.client.rpc.connection import Connection, pauses
+from statemachine.client.rpc.connection import Connection, pauses, retry
 from statemachine.client.rpc.reader import Reader
 from statemachine.client.rpc.retry import repeat
 from statemachine.client.rpc.writer import Writer
@@ -136,12 +136,19 @@ class Caller:
         connection = self._connection
         return _closing(connection, *await connection.request_on(opening, self.timeout))
 
-    async def watch(self, order: Table[str, R] | Index[str, R], value: str) -> AsyncGenerator[dict[str, R], None]:
-        """The rows with this key or index value: as they are now, and again after changes. It never goes back."""
+    async def watch(
+        self, order: Table[str, R] | Index[str, R], value: str, *, patient: bool = False
+    ) -> AsyncGenerator[dict[str, R], None]:
+        """Yield the rows with this key or index value: as they are now, and again after changes, never going back.
+
+        A watch that loses its gateway is opened again. It raises `Unavailable` if that takes longer than the timeout,
+        unless it is `patient`.
+        """
         table = order.table if isinstance(order, Index) else order
         opening = store_requests.Watch(table.name, order.name if isinstance(order, Index) else None, value)
+        open_cursor = partial(self.cursor, opening)
         while True:
-            with await self.cursor(opening) as (channel, cursor):
+            with await (retry(open_cursor) if patient else open_cursor()) as (channel, cursor):
                 rows: dict[str, R] = {}
                 while page := await _next_rows(channel, cursor):
                     rows.update(decode_row(table, row) for row in page.written)
@@ -151,13 +158,9 @@ class Caller:
                         yield rows
             await asyncio.sleep(_REOPEN_PAUSE)
 
-    async def follow(self, order: Table[str, R] | Index[str, R], value: str) -> AsyncGenerator[dict[str, R], None]:
-        """As `watch`, and it waits out an outage, however long."""
-        while True:
-            with contextlib.suppress(Unavailable):
-                async with contextlib.aclosing(self.watch(order, value)) as updates:
-                    async for rows in updates:
-                        yield rows
+    def follow(self, order: Table[str, R] | Index[str, R], value: str) -> AsyncGenerator[dict[str, R], None]:
+        """Watch the rows with this key or index value, and wait out any outage, however long."""
+        return self.watch(order, value, patient=True)
 
     @property
     def _connection(self) -> Connection:

@@ -6,7 +6,6 @@ numbers its calls, and sending a batch acknowledges the results of the batch bef
 
 import asyncio
 import math
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from statemachine.kernel.dedup import CLIENT_TTL, open_client
 from statemachine.kernel.errors import ClientLapsed, Error, OutcomeUnknown, Rejected, Unavailable
 from statemachine.protocol.requests import store as store_requests
 from statemachine.protocol.rpc import ask
+from statemachine.runtime.batch_queue import BatchQueue
 from statemachine.runtime.concurrency import settle
 
 MAX_LANES = 2
@@ -49,7 +49,7 @@ class _Lane:
 class Writer:
     def __init__(self, connection: Connection, nonce: Callable[[], str]) -> None:
         self._connection, self._nonce = connection, nonce
-        self._queue: deque[_Pending] = deque()
+        self._queue: BatchQueue[_Pending] = BatchQueue(_BATCH_BYTES, _BATCH_CALLS)
         self._idle = [_Lane() for _ in range(MAX_LANES)]
         self._starting = False
         self._cause = ""
@@ -63,7 +63,7 @@ class Writer:
         pending = _Pending(call, timeout, loop.time() + timeout, loop.create_future())
         if self._idle and not self._starting:
             self._start_lane()
-        self._queue.append(pending)
+        self._queue.put(pending, len(pending.call.arguments))
         self._unanswered[pending] = None
         if pending.deadline < self._next_look:
             self._look_at(pending.deadline)
@@ -74,8 +74,9 @@ class Writer:
 
     def close(self) -> None:
         self._look_at(math.inf)
-        while self._queue:
-            self._give_up(self._queue.popleft(), "the client was closed")
+        while batch := self._queue.take():
+            for pending in batch:
+                self._give_up(pending, "the client was closed")
 
     def _look_at(self, moment: float) -> None:
         """One timer serves all calls: one for each would cost more than the rest of a call does."""
@@ -110,23 +111,12 @@ class Writer:
             await asyncio.sleep(0)
         lane, self._starting = self._idle.pop(), False
         try:
-            while batch := self._take():
+            while batch := self._queue.take(lambda pending: not pending.outcome.done()):
                 if self._queue and self._idle and not self._starting:
                     self._start_lane()
                 await self._carry(lane, batch)
         finally:
             self._idle.append(lane)
-
-    def _take(self) -> list[_Pending]:
-        batch: list[_Pending] = []
-        room = _BATCH_BYTES
-        while self._queue and len(batch) < _BATCH_CALLS:
-            room -= len(self._queue[0].call.arguments)
-            if room < 0 and batch:
-                break
-            if not (pending := self._queue.popleft()).outcome.done():
-                batch.append(pending)
-        return batch
 
     async def _carry(self, lane: _Lane, batch: list[_Pending]) -> None:
         try:
@@ -197,7 +187,7 @@ class Writer:
             if outcome[0] == _LAPSED:
                 lane.client = None
             if outcome[0] in (_LAPSED, _NO_ROOM):
-                self._queue.append(pending)
+                self._queue.put(pending, len(pending.call.arguments))
             else:
                 settle(pending.outcome, outcome)
         if all(code == _NO_ROOM for code, _ in outcomes):  # The cluster is busy, and sending at once would not help.

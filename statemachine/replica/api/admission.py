@@ -60,7 +60,7 @@ class Admissions:
         if known := self._store.view.get(nodes.nodes, request.join_request.id):
             return await self._enrol(known.code, request.join_request, request.subject)
         code = secret_hash(secrets.token_bytes(SECRET_BYTES))
-        await self._router.call_once(join.invite, code, nodes.MANAGER, 3600 * SECOND, 1)
+        await self._router.call(join.invite, code, nodes.MANAGER, 3600 * SECOND, 1)
         return await self._enrol(code, request.join_request, request.subject)
 
     async def recertify(self, request: Recertify) -> bytes:
@@ -103,7 +103,7 @@ class Admissions:
             )
 
     async def _enrol(self, code: str, join_request: JoinRequest, subject: Subject) -> Admission:
-        node = await self._router.call_once(join.enrol, code, join_request)
+        node = await self._router.call(join.enrol, code, join_request)
         view, profile = self._store.view, self._profile
         certificate = self._host.certify(view, subject.public_key, node.id, node.role, subject.hosts)
         managers = nodes.manager_addresses(view) | {profile.id: profile.address}

@@ -11,7 +11,7 @@ from statemachine.model.cluster import nodes, roles
 from statemachine.model.cluster.nodes import Node
 from statemachine.raft.engine import Engine
 from statemachine.replica.consensus.fsm import Store
-from statemachine.replica.consensus.proposer import Proposer
+from statemachine.replica.consensus.proposer import Proposer, TermProposer
 from statemachine.runtime.logs import logger
 
 
@@ -55,7 +55,7 @@ class Membership:
             return
         if objection := self._objection(node, present):
             raise Conflict(objection)
-        await self._proposer.call(term, command, node_id, *args, **kwargs)
+        await TermProposer(self._proposer, term).call(command, node_id, *args, **kwargs)
 
     async def follow_managers(self, leader: AsyncLeadership) -> None:
         async for _ in leader.changes(nodes.nodes):

@@ -1,7 +1,7 @@
 """The leader's queue of proposals. Those that arrive together are stamped once, and share one entry and one fsync."""
 
 import asyncio
-from collections import deque
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from statemachine.model import costs
 from statemachine.raft.engine import Engine
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.version_gate import VersionGate
+from statemachine.runtime.batch_queue import BatchQueue
 from statemachine.runtime.concurrency import Signal, exact_clock, settle
 
 MAX_QUEUED_BYTES = 32 * 2**20
@@ -30,10 +31,23 @@ _CALL_OVERHEAD = 512
 _encode = msgspec.msgpack.Encoder().encode
 
 
+class CommandSender(ABC):
+    """Proposes single commands from inside a manager. A subclass says how a call gets to the leader's `Proposer`."""
+
+    async def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Propose a command once, and return its result or raise its error.
+
+        The call has no request ID, so after `OutcomeUnknown` it may be retried only if it is safe to repeat.
+        """
+        return command.unpack_result(unwrap(await self.send(Call(command.name, command.pack(*args, **kwargs)))))
+
+    @abstractmethod
+    async def send(self, call: Call) -> Outcome:
+        """Get an encoded call into the log, and return its outcome once it has been applied."""
+
+
 class _Queued(NamedTuple):
     proposal: msgspec.Raw
-    size: int
-    cost: int
     term: int
     outcomes: "asyncio.Future[list[Outcome]]"
 
@@ -43,8 +57,7 @@ class Proposer:
         self._engine, self._store, self._wall_clock = engine, store, wall_clock
         self._vocabulary = vocabulary
         self._loop, self._now = asyncio.get_running_loop(), exact_clock()
-        self._queue: deque[_Queued] = deque()
-        self._queued_bytes = 0
+        self._queue: BatchQueue[_Queued] = BatchQueue(_ENTRY_BYTES, costs.ENTRY)
         self._arrived = asyncio.Event()
         self._grown = Signal()
         self._expected = 0, 0.0
@@ -72,12 +85,12 @@ class Proposer:
         if (total := sum(each_cost)) <= costs.ENTRY:
             return await self._enqueue(proposal, total, term)
         outcomes: list[Outcome] = []
-        while (start := len(outcomes)) < len(each_cost):
-            end, total = start + 1, each_cost[start]
-            while end < len(each_cost) and total + each_cost[end] <= costs.ENTRY:
-                end, total = end + 1, total + each_cost[end]
+        parts: BatchQueue[Call] = BatchQueue(MAX_COMMAND, costs.ENTRY)
+        for call, cost in zip(proposal.calls, each_cost, strict=True):
+            parts.put(call, 0, cost)
+        while calls := parts.take():
             try:
-                outcomes += await self.submit(replace(proposal, calls=proposal.calls[start:end]), term)
+                outcomes += await self.submit(replace(proposal, calls=calls), term)
             except Error as error:
                 if not outcomes:
                     raise
@@ -96,18 +109,13 @@ class Proposer:
         if len(encoded) > MAX_COMMAND + 4096:
             raise TooLarge("the request is over the limit of 8 MiB")
         size = len(encoded) + _CALL_OVERHEAD * len(proposal.calls)
-        if self._queue and self._queued_bytes + size > MAX_QUEUED_BYTES:
+        if self._queue and self._queue.queued_bytes + size > MAX_QUEUED_BYTES:
             raise Unavailable("the leader is overloaded: its queue of writes is at the limit of 32 MiB")
-        self._queue.append(_Queued(msgspec.Raw(encoded), size, cost, term, self._loop.create_future()))
-        self._queued_bytes += size
+        queued = _Queued(msgspec.Raw(encoded), term, self._loop.create_future())
+        self._queue.put(queued, size, cost)
         self._arrived.set()
         self._grown.fire()
-        return self._queue[-1].outcomes
-
-    async def call(self, term: int, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Propose one command, once."""
-        (outcome,) = await self.submit(Proposal([Call(command.name, command.pack(*args, **kwargs))]), term)
-        return command.unpack_result(unwrap(outcome))
+        return queued.outcomes
 
     async def run(self) -> None:
         engine = self._engine
@@ -115,7 +123,7 @@ class Proposer:
             await self._arrived.wait()
             await self._await_companions()
             await engine.stepped.until(lambda: engine.has_room or not engine.leading)
-            if taken := self._take():
+            if taken := self._queue.take(self._is_still_wanted):
                 # A `Batch`, with its proposals encoded already.
                 payload = _encode((self._wall_clock(), self._elapsed(), [queued.proposal for queued in taken]))
                 entry = engine.append(payload)
@@ -141,18 +149,11 @@ class Proposer:
     def _leads(self, term: int) -> bool:
         return self._engine.leading and self._engine.term == term
 
-    def _take(self) -> list[_Queued]:
-        taken: list[_Queued] = []
-        room, time = _ENTRY_BYTES, costs.ENTRY
-        while self._queue and (not taken or (self._queue[0].size <= room and self._queue[0].cost <= time)):
-            queued = self._queue.popleft()
-            self._queued_bytes -= queued.size
-            if not self._leads(queued.term):
-                settle(queued.outcomes, Unavailable("the leader stepped down"))
-            elif not queued.outcomes.done():
-                taken.append(queued)
-                room, time = room - queued.size, time - queued.cost
-        return taken
+    def _is_still_wanted(self, queued: _Queued) -> bool:
+        """Return whether a queued proposal should go in the log. One from an earlier term is failed here."""
+        if not self._leads(queued.term):
+            settle(queued.outcomes, Unavailable("the leader stepped down"))
+        return not queued.outcomes.done()
 
     def _elapsed(self) -> int:
         (term, before), now = self._stamp, int(self._now() * SECOND)
@@ -162,6 +163,16 @@ class Proposer:
         elapsed = min(now - before, MAX_ELAPSED)
         self.clock += elapsed
         return elapsed
+
+
+class TermProposer(CommandSender):
+    """Proposes commands on the leader itself. Each takes effect in the given term or not at all."""
+
+    def __init__(self, proposer: Proposer, term: int) -> None:
+        self._proposer, self.term = proposer, term
+
+    async def send(self, call: Call) -> Outcome:
+        return (await self._proposer.submit(Proposal([call]), self.term))[0]
 
 
 def _distribute(taken: list[_Queued], entry: "asyncio.Future[list[list[Outcome]]]") -> None:

@@ -4,18 +4,18 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from statemachine.kernel.batch import Call, Proposal, unwrap
-from statemachine.kernel.commands import Command, P
+from statemachine.kernel.batch import Call, Outcome, Proposal
 from statemachine.kernel.errors import Error, Unavailable
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.cluster import Request, T
 from statemachine.raft.engine import Engine
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.peers import Peers
+from statemachine.replica.consensus.proposer import CommandSender
 from statemachine.runtime.concurrency import race, settle
 
 
-class Router:
+class Router(CommandSender):
     def __init__(self, engine: Engine, store: Store, peers: Peers, lead: Callable[[Any], Awaitable[Any]]) -> None:
         self._engine, self._store, self._peers, self._lead = engine, store, peers, lead
         self._readers: list[asyncio.Future[int]] = []
@@ -30,11 +30,8 @@ class Router:
             return await requests.ask(channel, request)
         raise Unavailable(self.why_no_leader())
 
-    async def call_once(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """One attempt at a command that is safe to repeat, and so needs no request ID."""
-        proposal = Proposal([Call(command.name, command.pack(*args, **kwargs))])
-        (outcome,) = await self.ask_leader(requests.Submit(proposal))
-        return command.unpack_result(unwrap(outcome))
+    async def send(self, call: Call) -> Outcome:
+        return (await self.ask_leader(requests.Submit(Proposal([call]))))[0]
 
     async def barrier(self) -> int:
         """Wait until this node has applied every write that was acknowledged before the call."""

@@ -52,7 +52,7 @@ class VersionGate:
             with contextlib.suppress(Error):
                 await router.barrier()
                 if self._store.view.get(nodes.command_sets, self._node_id) != self._own:
-                    await router.call_once(nodes.declare, self._node_id, self._own)
+                    await router.call(nodes.declare, self._node_id, self._own)
                 self.declared.set()
                 return
             await asyncio.sleep(_RETRY_PAUSE)

@@ -4,16 +4,16 @@ It is all safe to repeat, so it needs no request IDs. Renewals are in no hurry, 
 """
 
 import asyncio
-from collections import deque
 
-from statemachine.kernel.batch import Call, Outcome, Proposal, failure, unwrap
-from statemachine.kernel.commands import Command, P, T
+from statemachine.kernel.batch import Call, Outcome, Proposal, failure
 from statemachine.kernel.errors import Error, TooLarge, Unavailable
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import heartbeats, record as cluster
 from statemachine.protocol.requests import cluster as requests
 from statemachine.replica.consensus.fsm import Store
+from statemachine.replica.consensus.proposer import CommandSender
 from statemachine.replica.consensus.router import Router
+from statemachine.runtime.batch_queue import BatchQueue
 from statemachine.runtime.concurrency import Signal, settle
 
 RENEWALS_AT_ONCE = 500
@@ -25,24 +25,23 @@ _LONGEST_LINGER = 0.2
 _Waiting = tuple[Call, asyncio.Future[Outcome]]
 
 
-class Batcher:
+class Batcher(CommandSender):
     def __init__(self, store: Store, router: Router) -> None:
         self._store, self._router = store, router
-        self._calls: deque[_Waiting] = deque()
+        self._calls: BatchQueue[_Waiting] = BatchQueue(_BATCH_BYTES, _BATCH_CALLS)
         self._renewals: dict[str, None] = {}
         self._lapsed: asyncio.Future[tuple[str, ...]] = asyncio.get_running_loop().create_future()
         self._arrived, self._renewing = Signal(), Signal()
 
-    async def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        call = Call(command.name, command.pack(*args, **kwargs))
+    async def send(self, call: Call) -> Outcome:
         if len(call.arguments) > _BATCH_BYTES:
             raise TooLarge("a runner's request is over the limit of 1 MiB")
         if len(self._calls) >= _MAX_WAITING:
             raise Unavailable("the gateway is overloaded")
         outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self._calls.append((call, outcome))
+        self._calls.put((call, outcome), len(call.arguments))
         self._arrived.fire()
-        return command.unpack_result(unwrap(await outcome))
+        return await outcome
 
     async def renew(self, node_id: str) -> bool:
         """Returns whether the node's session was still there."""
@@ -52,7 +51,7 @@ class Batcher:
 
     async def propose_calls(self) -> None:
         while await self._arrived.until(lambda: self._calls):
-            batch = self._take()
+            batch = self._calls.take()
             try:
                 answers = await self._router.ask_leader(requests.Submit(Proposal([call for call, _ in batch])))
             except Error as error:
@@ -72,11 +71,3 @@ class Batcher:
                 settle(lapsed, found)
             except Error as error:
                 settle(lapsed, error)
-
-    def _take(self) -> list[_Waiting]:
-        batch: list[_Waiting] = []
-        size = 0
-        while self._calls and len(batch) < _BATCH_CALLS and size < _BATCH_BYTES:
-            batch.append(self._calls.popleft())
-            size += len(batch[-1][0].arguments)
-        return batch

@@ -17,7 +17,7 @@ from statemachine.kernel.views import FrozenView, View
 from statemachine.raft.engine import Engine
 from statemachine.replica.api.pacing import Pacer
 from statemachine.replica.consensus.fsm import Store
-from statemachine.replica.consensus.proposer import Proposer
+from statemachine.replica.consensus.proposer import Proposer, TermProposer
 from statemachine.replica.leader.shared_view import SharedView
 from statemachine.runtime import hook_runner
 from statemachine.runtime.concurrency import running
@@ -31,26 +31,23 @@ _FIRST_TICK = 0.1
 _DUE_AT_ONCE = 256
 
 
-class LoopLeadership:
+class LoopLeadership(TermProposer):
     """One term of this node's leadership, as an async hook sees it."""
 
     def __init__(self, engine: Engine, store: Store, proposer: Proposer) -> None:
-        self._engine, self._store, self._proposer = engine, store, proposer
-        self._term = engine.term
+        super().__init__(proposer, engine.term)
+        self._engine, self._store = engine, store
         self._loop = asyncio.get_running_loop()
         self._began = self._loop.time()
         self._pacer = Pacer()
 
     @property
     def is_current(self) -> bool:
-        return self._engine.leading and self._engine.term == self._term
+        return self._engine.leading and self._engine.term == self.term
 
     @property
     def view(self) -> View:
         return self._store.view
-
-    async def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._proposer.call(self._term, command, *args, **kwargs)
 
     async def pause(self) -> None:
         await self._pacer.pause()
@@ -97,7 +94,7 @@ class LoopLeadership:
         if wait > 0:
             await asyncio.sleep(wait + 0.001)
         else:
-            await self._proposer.submit(Proposal([]), self._term)
+            await self._proposer.submit(Proposal([]), self.term)
 
 
 class ThreadLeadership:

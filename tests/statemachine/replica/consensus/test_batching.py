@@ -13,6 +13,7 @@ from statemachine.protocol.requests import cluster as requests
 from statemachine.replica.api import authorization, pacing
 from statemachine.replica.api.handlers import Handlers
 from statemachine.replica.api.pacing import Pacer
+from statemachine.replica.consensus.proposer import TermProposer
 from tests.statemachine.simulated import followers, isolate
 from transports.link import Identity
 
@@ -99,7 +100,7 @@ def test_senders_that_were_answered_together_go_on_sharing_entries(cluster):
 
     async def write(lag):
         for _ in range(30):
-            await member.proposer.call(member.engine.term, kv.put, "k", b"v")
+            await TermProposer(member.proposer, member.engine.term).call(kv.put, "k", b"v")
             await asyncio.sleep(lag)
 
     writers = [leader.loop.create_task(write(lag)) for lag in (0, 0.0005)]
