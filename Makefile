@@ -4,7 +4,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-thorough test-all lint soak soak-processes mutations formats bench compiled clean
+.PHONY: demo test test-thorough test-all lint soak soak-processes mutations formats upgrade bench compiled clean
 
 demo: .venv/.product
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python docs/examples/demo.py
@@ -35,6 +35,10 @@ mutations: .venv/.tools
 
 formats: compiled
 	$(BIN)/python -m tests.formats
+
+# This installs the last release from its commit, and then HEAD over it. So it needs the repository's history.
+upgrade: .venv/.tools
+	$(BIN)/pytest tests/upgrade
 
 # ROWS="puts gets" picks rows, and QUICK=1 cuts down durations and sizes.
 bench: compiled .venv/.bench
