@@ -15,8 +15,8 @@ from functools import partial
 import msgspec
 from loguru import logger
 
+from raftctl.runner.linux.async_io import send
 from raftctl.runner.proxy import Routes, Troubles
-from raftctl.runner.sending import send
 from raftctl.runner.spawner import inherited_environment
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.tables import Index, R

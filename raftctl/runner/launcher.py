@@ -13,11 +13,11 @@ from typing import NamedTuple
 from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.drivers.process import Driver, Order, read_job
 from raftctl.runner.errors import cause_of, is_out_of_space
-from raftctl.runner.exit_status import SharedOomKills
 from raftctl.runner.linux.cgroups import Cgroups, remove as remove_groups
 from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, SpaceMonitor
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.supervisor.client import Supervised
+from raftctl.runner.task import SharedOomKills
 from raftctl.runner.task_directory import MAX_DEPTH, Launch, LaunchService, LaunchStorage, LaunchUser, TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import signal
+from collections import deque
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -9,16 +11,16 @@ from typing import Any
 from loguru import logger
 from msgspec.structs import replace
 
-from raftctl.runner import exit_status
 from raftctl.runner.errors import is_out_of_space
 from raftctl.runner.health.monitor import HealthMonitor
-from raftctl.runner.linux import strays
+from raftctl.runner.linux import processes, strays
 from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, NoRoom
 from raftctl.runner.spawner import Spawner
-from raftctl.runner.supervisor import client, tree
-from raftctl.runner.task_directory import Launch, TaskDirectory
+from raftctl.runner.supervisor import client, protocol
+from raftctl.runner.task_directory import Exit, FinalState, Launch, TaskDirectory
 from statemachine.kernel.errors import Denied, Error, Rejected, Removed, StorageError
 from statemachine.model.jobs.tasks import HealthStatus, Report, Task, TaskState
+from statemachine.model.jobs.why import format_size
 from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import Signal, off_loop, race, running
 from transports import unix
@@ -26,6 +28,11 @@ from transports import unix
 Escorting = Callable[[TaskDirectory, client.Supervised], contextlib.AbstractAsyncContextManager[None]]
 _SPAWN_TRIES = 3
 _RECONNECT_PAUSE, _FULL_PAUSE = 0.002, 0.25
+_LOSSES = {
+    protocol.FENCED: "its lease could not be renewed",
+    protocol.TERMINATED: "its supervisor got SIGTERM, as when the machine shuts down",
+}
+_NODE_OUT_OF_MEMORY = "out of memory: the kernel killed it, because its node had none left"
 
 
 class TaskRunner:
@@ -82,7 +89,7 @@ class TaskRunner:
             why_lost = "its directory on the node was deleted while it ran"
         if not self._directory.rest() and (launch := self._directory.launch()):
             await off_loop(strays.kill, launch)  # Before it is reported lost, and so before it can be replaced.
-        ending = exit_status.ending(self._directory, self._pid, why_lost)
+        ending = final_report(self._directory, self._pid, why_lost)
         return replace(ending, state=TaskState.FAILED, reason=self._sickness) if self._sickness else ending
 
     def _is_wiped(self) -> bool:
@@ -134,7 +141,7 @@ class TaskRunner:
         if task and task.state is TaskState.RUNNING:
             return Report(self._id, TaskState.LOST, reason="it was started, but its node has no record of that")
         if task and not self._stopping:
-            tree.require_pidfds()
+            processes.require_pidfds()
             await self._prepare_unless_stopped(task)
         if self._stopping:
             return Report(self._id, TaskState.STOPPED, reason="stopped before it started")
@@ -211,3 +218,73 @@ class TaskRunner:
             async with running(pass_on_stop()):
                 await supervised.wait()
             self.is_attended = False
+
+
+class SharedOomKills:
+    """Gives each kill on a shared counter to one task, so that a plain SIGKILL soon after is not taken for another."""
+
+    def __init__(self) -> None:
+        self._explained: deque[tuple[str | None, int]] = deque(maxlen=1024)
+
+    def explain(self, directory: TaskDirectory, ending: Report) -> Report:
+        if ending.exit_code == 128 + signal.SIGKILL and (exit_ := directory.exit()) and (launch := directory.launch()):
+            before, after = exit_.shared_oom_kills
+            for number in range(after, before, -1):
+                if (launch.shared_oom_counter, number) not in self._explained:
+                    self._explained.append((launch.shared_oom_counter, number))
+                    return replace(ending, reason=_NODE_OUT_OF_MEMORY)
+        return ending
+
+
+def final_report(directory: TaskDirectory, pid: int | None, why_lost: str | None = None) -> Report:
+    task, exit_, launch = directory.path.name, directory.exit(), directory.launch()
+    if exit_ is None or exit_.ending == protocol.DISOWNED:
+        cause = directory.crash() or "it was killed, or the machine restarted"
+        return Report(task, TaskState.LOST, pid, reason=why_lost or f"its supervisor left no result: {cause}")
+    if exit_.ending in _LOSSES:
+        return Report(task, TaskState.LOST, exit_.pid, reason=f"it was stopped, because {_LOSSES[exit_.ending]}")
+    if exit_.ending == protocol.STOPPED:
+        state = TaskState.STOPPED
+    else:
+        state = TaskState.FAILED if exit_.exit_code or exit_.ending or exit_.error else TaskState.SUCCEEDED
+    reason = exit_.error or _explain(exit_, launch)
+    notes = _notes(exit_, directory.rest(), launch)
+    return Report(task, state, exit_.pid, exit_.exit_code, reason, exit_.started_at, exit_.ended_at, notes)
+
+
+def _explain(exit_: Exit, launch: Launch | None) -> str | None:
+    if exit_.ending == protocol.FILLED_DISK:
+        return "out of disk space: it was filling its node's disk"
+    if exit_.ending == protocol.OVER_DISK_LIMIT and launch and launch.storage:
+        return f"out of disk space: it passed its limit of {format_size(launch.storage.limit)}"
+    if exit_.ending or not (code := exit_.exit_code):
+        return exit_.ending
+    if exit_.oom_kills and launch and launch.memory_limit:
+        return f"out of memory: killed at its limit of {launch.memory_limit / 2**20:.4g} MiB"
+    if exit_.oom_kills:
+        return _NODE_OUT_OF_MEMORY
+    if exit_.reported_no_space:
+        return f"out of disk space: it said that no space was left, and ended with exit code {code}"
+    if code - 128 in tuple(signal.Signals):
+        return f"exit code {code} ({signal.Signals(code - 128).name})"
+    return f"exit code {code}"
+
+
+def _notes(exit_: Exit, rest: FinalState | None, launch: Launch | None) -> tuple[str, ...]:
+    notes = []
+    if launch and launch.unenforced:
+        notes.append(f"its node could not enforce its limits of {', '.join(launch.unenforced)}")
+    if exit_.oom_kills and not exit_.exit_code:
+        notes.append(f"{exit_.oom_kills} of its processes ran out of memory, and were killed")
+    if exit_.files_deleted:
+        notes.append("its working files were deleted, and all but the end of any long output")
+    if rest is None:
+        return (
+            *notes,
+            "its supervisor was killed after the payload had ended, so the end of its output may be missing",
+        )
+    if rest.left_behind:
+        notes.append(f"it left {rest.left_behind} process{'es' * (rest.left_behind > 1)} behind, to be stopped")
+    for name, times in rest.restarts.items():
+        notes.append(f"sidecar {name} failed, and was restarted {'once' if times == 1 else f'{times} times'}")
+    return tuple(notes)

@@ -49,6 +49,12 @@ def test_a_daemon_does_not_load_the_token_library_at_its_start():
     assert "jwt" not in loaded
 
 
+def test_neither_the_daemon_nor_the_command_line_loads_h11_at_its_start():
+    loaded = python("import raftctl.cli.root, raftctl.daemon.main, sys; print(*sys.modules)").stdout.split()
+
+    assert "raftctl.runner.health.checks" in loaded and "h11" not in loaded
+
+
 def test_one_module_knows_pysyncobj():
     assert sources_where(lambda source: "pysyncobj" in imported_packages(source)) == [
         "statemachine/raft/pysyncobj_adapter.py"

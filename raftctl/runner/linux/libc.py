@@ -3,8 +3,10 @@
 It imports only the standard library, so that supervisors can use it.
 """
 
+import contextlib
 import ctypes
 import os
+from collections.abc import Iterator
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
@@ -21,6 +23,15 @@ def check(result: int) -> int:
     if result < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return result
+
+
+@contextlib.contextmanager
+def closing(descriptor: int) -> Iterator[int]:
+    """Close a file descriptor at the end of the block."""
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def pidfd_open(pid: int) -> int:

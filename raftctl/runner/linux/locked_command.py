@@ -1,4 +1,9 @@
-"""A command that runs in the foreground, and must not outlive this process's right to run it."""
+"""Runs the command of `raftctl lock`, and makes sure that none of its processes outlives the holder of the lock.
+
+The holder starts a guard process, which is this module run as a program, and the guard starts the command. If the
+holder is killed, the guard kills the command and all of its descendants, which the kernel alone would not do. So the
+guard stays for as long as any of them is alive.
+"""
 
 import asyncio
 import contextlib
@@ -9,26 +14,21 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-import psutil
-
-from raftctl.runner.linux import libc
-from raftctl.runner.linux.exits import await_readable
+from raftctl.runner.linux import libc, processes
+from raftctl.runner.linux.async_io import await_readable
 
 _POLL = 0.005
-_SEARCH = 1.0  # How long the guard looks for a process to kill. What is left then is another user's.
+_SEARCH_TIMEOUT = 1.0
+"""How long the guard goes on looking for a process that it can kill. Any that is left belongs to another user."""
 _KILL_ALL = signal.SIGRTMIN
 _AWAITED = _KILL_ALL, signal.SIGCHLD
-_FOR_THE_COMMAND = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
+_COMMAND_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
 
 
 class LockedCommand:
-    """It stays in this process's group, so that it keeps the terminal.
-
-    Its parent is a guard: this module, run as a program. If this process is killed, the guard kills the command and
-    all that it has started, which the kernel alone would not. So it stays for as long as any of those does.
-    """
+    """A running command and its guard. The command stays in this process's group, so that it keeps the terminal."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
         libc.adopt_orphans()  # So that what the command leaves behind can still be found.
@@ -46,10 +46,10 @@ class LockedCommand:
         self._command: int | None = pid_or_error
 
     async def wait(self) -> int:
-        """Its exit code, or 128 plus the signal that ended it."""
+        """Wait for the command to exit, and return its exit code, or 128 plus the signal that ended it."""
         await await_readable(self._reports.fileno())
         self._command = None
-        return _as_a_shell_would(int(self._reports.readline() or self._guard.wait()))
+        return processes.shell_exit_code(int(self._reports.readline() or self._guard.wait()))
 
     def send_signal(self, number: int) -> None:
         if self._command is not None:
@@ -57,7 +57,7 @@ class LockedCommand:
                 os.kill(self._command, number)
 
     async def end(self, grace: float) -> None:
-        """SIGTERM to all that is left of it, and SIGKILL to what is still there after `grace`."""
+        """Send SIGTERM to the command and its descendants, and SIGKILL to those that remain after `grace` seconds."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + grace
         _signal_descendants(signal.SIGTERM)
@@ -71,18 +71,18 @@ class LockedCommand:
 
 
 def _signal_descendants(number: int, sparing: int | None = None) -> bool:
-    """Returns whether any was alive to be signalled. One whose main thread has exited shows as a zombie."""
-    found = False
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if process.pid != sparing and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
-                process.send_signal(number)
+    """Signal the live descendants of this process, except `sparing`, and return whether there were any.
+
+    Zombies do not count: the holder adopts orphans but never reaps them, so it would wait for ever. This uses no
+    pidfds, so `raftctl lock` also works where they are not available.
+    """
+    found, ours = False, list(processes.walk([os.getpid()], processes.snapshot()))
+    for pid in ours[1:]:
+        with contextlib.suppress(OSError):
+            if pid != sparing and not processes.is_zombie(pid) and processes.parent_of(pid) in ours:
+                os.kill(pid, number)
                 found = True
     return found
-
-
-def _as_a_shell_would(code: int) -> int:
-    return code if code >= 0 else 128 - code
 
 
 def _signal_on_death_of(parent: int, number: int) -> None:
@@ -91,37 +91,30 @@ def _signal_on_death_of(parent: int, number: int) -> None:
         os.kill(os.getpid(), number)
 
 
-def _tell(report: int, number: int) -> None:
+def _write_report(report: int, number: int) -> None:
     with contextlib.suppress(BrokenPipeError):  # A killed parent's files are closed before its death is signalled.
         os.write(report, b"%d\n" % number)
 
 
-def _reap(command: int, report: int) -> bool:
-    """Returns whether any child is left."""
-    try:
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] == command:
-                _tell(report, os.waitstatus_to_exitcode(ended[1]))
-    except ChildProcessError:
-        return False
-    return True
-
-
-def _kill_all(command: int, report: int) -> None:
-    """A look at the processes misses one that is forked meanwhile, so only having no child shows that all are dead."""
+def _kill_all(on_exit: Callable[[int, int], None]) -> None:
+    """Kill descendants until this process has no child left. One walk alone can miss a process that is being forked."""
     last_found = time.monotonic()
-    while _reap(command, report):
+    while processes.reap(on_exit):
         began = time.monotonic()
         if _signal_descendants(signal.SIGKILL):
             last_found = time.monotonic()
-        elif began > last_found + _SEARCH:
+        elif began > last_found + _SEARCH_TIMEOUT:
             return
         time.sleep(_POLL)
 
 
 def _guard(parent: int, report: int, command: Sequence[str]) -> None:
-    """Write two lines to `report`: the command's process ID, or minus the error number, and then its exit code."""
-    for number in _FOR_THE_COMMAND:
+    """Run the command as its guard process, until it and its descendants have exited or the parent dies.
+
+    The guard writes two lines to the descriptor `report`: the command's process ID, or minus the error number, and
+    later its exit code.
+    """
+    for number in _COMMAND_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN:  # Unlike a handler, ignoring would be inherited.
             signal.signal(number, lambda *_: None)
     libc.adopt_orphans()
@@ -135,16 +128,20 @@ def _guard(parent: int, report: int, command: Sequence[str]) -> None:
         _signal_on_death_of(guard, signal.SIGKILL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
+    def on_exit(pid: int, exit_code: int) -> None:
+        if pid == child.pid:
+            _write_report(report, exit_code)
+
     try:
         child = subprocess.Popen(command, preexec_fn=prepare)
     except OSError as error:
-        _tell(report, -(error.errno or errno.EINVAL))
+        _write_report(report, -(error.errno or errno.EINVAL))
         return
-    _tell(report, child.pid)
+    _write_report(report, child.pid)
     while signal.sigwait(_AWAITED) != _KILL_ALL:
-        if not _reap(child.pid, report):
+        if not processes.reap(on_exit):
             return
-    _kill_all(child.pid, report)
+    _kill_all(on_exit)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""Ending what a task leaves when its supervisor is killed. Only what is provably the task's is signalled."""
+"""Kills the processes that a task leaves behind when its supervisor is killed.
+
+A process is signalled only if it provably belongs to the task: it is in the task's cgroup, or has the task's `LINEAGE`
+variable, or descends from such a process.
+"""
 
 import contextlib
 import os
@@ -7,10 +11,8 @@ import signal
 import time
 from pathlib import Path
 
-import psutil
-
-from raftctl.runner.linux import libc
-from raftctl.runner.supervisor import protocol, tree
+from raftctl.runner.linux import libc, processes
+from raftctl.runner.supervisor import protocol
 from raftctl.runner.task_directory import Launch
 
 _TIMEOUT = 5.0
@@ -19,48 +21,46 @@ _EXEC_TIMEOUT, _EXEC_POLL = 1.0, 0.001
 
 
 def kill(launch: Launch) -> int:
-    """Returns how many processes there were. It blocks until they are gone."""
+    """Kill the remaining processes of a task, block until they are gone, and return how many there were."""
     killed, deadline = 0, time.monotonic() + _TIMEOUT
     while launch.boot == protocol.boot_id() and time.monotonic() < deadline:
-        with contextlib.ExitStack() as handles:
-            if not (found := _find(launch, handles)):
+        with contextlib.ExitStack() as pidfds:
+            if not (found := _find(launch, pidfds)):
                 break
-            for handle in found:
+            for pidfd in found:
                 with contextlib.suppress(OSError):
-                    libc.pidfd_send_signal(handle, signal.SIGKILL)
-            for handle in found:
-                _has_exited(handle, max(0, deadline - time.monotonic()))
+                    libc.pidfd_send_signal(pidfd, signal.SIGKILL)
+            for pidfd in found:
+                _has_exited(pidfd, max(0, deadline - time.monotonic()))
             killed += len(found)
     return killed
 
 
-def _find(launch: Launch, handles: contextlib.ExitStack) -> list[int]:
-    """Each is looked at again once its handle is open, so the handle can't be to another with the same ID.
+def _find(launch: Launch, pidfds: contextlib.ExitStack) -> list[int]:
+    """Return pidfds of up to `_AT_ONCE` live processes of the task.
 
-    `psutil.process_iter` would not do: it passes over a process whose ID an earlier call saw in other hands.
+    Each process is checked again once its pidfd is open, so the pidfd can't refer to another that has reused the ID.
     """
-    parents = {pid: tree.parent_of(pid) for pid in psutil.pids()}
-    ours = {pid for pid in parents if _is_marked(pid, launch)}
-    while below := {pid for pid, parent in parents.items() if parent in ours} - ours:
-        ours |= below
+    children_of = processes.snapshot()
+    ours = set(processes.walk((pid for pid in processes.all_pids() if _is_marked(pid, launch)), children_of))
     found: list[int] = []
     for pid in ours:
         with contextlib.suppress(OSError):
-            handle = libc.pidfd_open(pid)
-            if (_is_marked(pid, launch) or tree.parent_of(pid) in ours) and not _has_exited(handle):
-                handles.callback(os.close, handle)
-                found.append(handle)
+            pidfd = libc.pidfd_open(pid)
+            if (_is_marked(pid, launch) or processes.parent_of(pid) in ours) and not _has_exited(pidfd):
+                pidfds.callback(os.close, pidfd)
+                found.append(pidfd)
             else:
-                os.close(handle)
+                os.close(pidfd)
         if len(found) == _AT_ONCE:
             break
     return found
 
 
-def _has_exited(handle: int, timeout: float = 0) -> bool:
-    """With all of its threads. /proc calls a process a zombie as soon as its first has."""
+def _has_exited(pidfd: int, timeout: float = 0) -> bool:
+    """Return whether all threads of a process have exited, waiting for at most `timeout` seconds."""
     exits = select.poll()
-    exits.register(handle, select.POLLIN)
+    exits.register(pidfd, select.POLLIN)
     return bool(exits.poll(timeout * 1000))
 
 
@@ -75,7 +75,7 @@ def _is_marked(pid: int, launch: Launch) -> bool:
 
 
 def _environment(pid: int) -> bytes:
-    """It reads as empty during an exec, which is waited out."""
+    """Return a process's environment. It reads as empty during an exec, so this waits for the exec to finish."""
     deadline = time.monotonic() + _EXEC_TIMEOUT
     while not (found := Path(f"/proc/{pid}/environ").read_bytes()):
         if _has_no_environment(pid) or time.monotonic() > deadline:
@@ -85,7 +85,10 @@ def _environment(pid: int) -> bytes:
 
 
 def _has_no_environment(pid: int) -> bool:
-    """A kernel thread or a zombie has no memory. An exec notes where the code ends once the environment is in place."""
-    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    memory, end_of_code, start, end = (int(fields[number - 3]) for number in (23, 27, 50, 51))  # As in proc(5).
+    """Return whether a process's environment is really empty, and not just unreadable during an exec.
+
+    A kernel thread or a zombie has no memory. An exec sets the end of the code only once the environment is in place.
+    """
+    fields = processes.stat_fields(pid)
+    memory, end_of_code, start, end = (int(fields[number]) for number in (23, 27, 50, 51))
     return not memory or (end_of_code > 0 and start == end)

@@ -7,8 +7,8 @@ import os
 import signal
 import warnings  # noqa: F401 - `os.execvpe` needs it, and would import it anew for each task
 
-from raftctl.runner.linux import libc
-from raftctl.runner.supervisor import oom, protocol, tree
+from raftctl.runner.linux import libc, processes
+from raftctl.runner.supervisor import oom, protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Child:
             if user := self._launch["user"]:
                 _become_user(user["uid"], user["gid"], user["groups"])
             libc.signal_on_parents_death(signal.SIGKILL)  # Only now: a change of user clears it.
-            if (tree.parent_of("self") if self._enclosure else os.getppid()) != parent:
+            if (processes.parent_of("self") if self._enclosure else os.getppid()) != parent:
                 return
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
-from raftctl.runner.sending import send
+from raftctl.runner.linux.async_io import send
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.task_directory import Launch, TaskDirectory, Versioned
 from transports import unix

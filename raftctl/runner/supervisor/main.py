@@ -9,8 +9,8 @@ import socket
 import time
 from collections.abc import Callable
 
-from raftctl.runner.linux import libc
-from raftctl.runner.supervisor import oom, ports, protocol, tree
+from raftctl.runner.linux import libc, processes
+from raftctl.runner.supervisor import oom, ports, protocol
 from raftctl.runner.supervisor.capture import Capture
 from raftctl.runner.supervisor.child import Child
 from raftctl.runner.supervisor.fence import Fence
@@ -26,7 +26,7 @@ _FIRST_RESTART, _LONGEST_RESTART = 0.5, 30.0
 _VERDICT_TIMEOUT, _VERDICT_POLL = 5.0, 0.05
 """How long a task that ends on a full disk waits to hear whether it is to blame."""
 _NO_SPACE, _LAST_WORDS = b"no space left on device", 1024
-_KILLED = 128 + signal.SIGKILL
+_KILLED = processes.shell_exit_code(-signal.SIGKILL)
 
 
 class SidecarProcess:
@@ -247,12 +247,12 @@ class Supervisor:
         if self._enclosure:  # runc passes a signal on to its container, and takes all of that along when it is killed.
             _signal_groups(leaders, number)
             if number == signal.SIGWINCH:  # It takes this one for a change in the size of its own terminal.
-                for first in (pid for leader in leaders for pid in tree.children(leader)):
+                for first in (pid for leader in leaders for pid in processes.children(leader)):
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(first, number)
             return 0
         _signal_groups(leaders, signal.SIGSTOP)
-        count = sum(tree.send(root, number, lambda pid: os.getpgid(pid) not in leaders) for root in roots)
+        count = sum(processes.signal_tree(root, number, lambda pid: os.getpgid(pid) not in leaders) for root in roots)
         _signal_groups(leaders, number)
         return count
 
@@ -260,7 +260,7 @@ class Supervisor:
         return [self._payload, *(sidecar.process for sidecar in self._sidecars)]
 
     def _own_children(self) -> list[int]:
-        return tree.children(os.getpid())
+        return processes.children(os.getpid())
 
     def _payloads_processes(self) -> list[int]:
         sessions = [sidecar.process.pid for sidecar in self._sidecars]
@@ -280,7 +280,8 @@ class Supervisor:
                 if descriptor in pipes:
                     pipes[descriptor].pump()
                 elif descriptor == self._exits:
-                    self._reap()
+                    os.read(self._exits, 4096)
+                    processes.reap(self._note_exit)
                 else:
                     self._door.attend(descriptor)
             self._space.step()
@@ -293,14 +294,10 @@ class Supervisor:
                 if not os.path.exists(protocol.LAUNCH):
                     self._disowned = is_news = True
 
-    def _reap(self) -> None:
-        os.read(self._exits, 4096)
-        with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                code = os.waitstatus_to_exitcode(ended[1])
-                for process in self._started():
-                    if process.pid == ended[0] and process.exit_code is None:
-                        process.exit_code = code if code >= 0 else 128 - code
+    def _note_exit(self, pid: int, exit_code: int) -> None:
+        for process in self._started():
+            if process.pid == pid and process.exit_code is None:
+                process.exit_code = exit_code
 
 
 def _signal_groups(leaders: list[int], number: int) -> None:

@@ -19,7 +19,7 @@ import stat
 import time
 from collections import Counter
 
-from raftctl.runner.supervisor import tree
+from raftctl.runner.linux import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -94,9 +94,7 @@ class Usage:
 def measure(storage: dict[str, Any], supervisor: int) -> Generator[None, None, Usage]:
     """Measure a task. `storage` is that of its launch. This yields often, so that a supervisor can go on serving."""
     usage, open_files = Usage(), dict[tuple[int, int], os.stat_result]()
-    pending = [supervisor]
-    while pending:
-        pending += tree.children(pid := pending.pop())
+    for pid in processes.walk([supervisor]):
         usage.written += _bytes_written(pid)
         open_files |= {(each.st_dev, each.st_ino): each for each in _files_open_for_writing(pid)}
         yield

@@ -8,11 +8,12 @@ import msgspec
 import pytest
 import zstandard
 
-from raftctl.runner import exit_status, orphans
+from raftctl.runner import orphans
 from raftctl.runner.disks import transfer, trees
 from raftctl.runner.disks.volumes import Volumes
 from raftctl.runner.drivers.containers.gc import ContainerGc
 from raftctl.runner.supervisor import protocol
+from raftctl.runner.task import final_report
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.kernel.errors import Conflict, StorageError
 from statemachine.model.disks.records import DiskSpec, Source, Volume
@@ -83,7 +84,7 @@ def test_the_first_version_of_a_tasks_directory_is_read_whole(tmp_path):
     assert json.loads(msgspec.json.encode(directory.launch())).items() >= json.loads(LAUNCH_1).items()
     assert (directory.claimant().pid, directory.claimant().ports) == (41, [20000])
     notes = ("its node could not enforce its limits of cpu",)
-    assert exit_status.ending(directory, None) == Report("t1", TaskState.FAILED, 42, 7, "exit code 7", 1.5, 2.5, notes)
+    assert final_report(directory, None) == Report("t1", TaskState.FAILED, 42, 7, "exit code 7", 1.5, 2.5, notes)
 
 
 def test_the_first_version_of_a_supervisor_is_told_things_in_its_own_words():

@@ -8,9 +8,9 @@ import msgspec
 import pytest
 from hypothesis import HealthCheck, example, given, settings, strategies as st
 
-from raftctl.runner import exit_status
 from raftctl.runner.state import StateStore
 from raftctl.runner.supervisor import protocol
+from raftctl.runner.task import final_report
 from raftctl.runner.task_directory import Exit, FinalState, Launch, TaskDirectory
 from statemachine.kernel.errors import StorageError
 from statemachine.model.jobs.tasks import Report, TaskState
@@ -65,7 +65,7 @@ def test_a_damaged_claim_gives_an_ending_that_can_be_stored(tmp_path, exit_, res
     (tmp_path / protocol.LAUNCH).write_bytes(launch)
     directory = TaskDirectory(tmp_path)
 
-    ending = exit_status.ending(directory, None)
+    ending = final_report(directory, None)
 
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(ending), type=Report).state.is_final
     assert exit_ != EXIT or ending.exit_code == 137

@@ -11,12 +11,13 @@ FAMILY = "sleep 60 & echo $$ $!; wait"
 
 # The first look at the processes finds none, as when one forks and exits during it.
 GUARD_THAT_OVERLOOKS = """
-import psutil, runpy, sys
-children = psutil.Process.children
-def overlook(*_, **__):
-    psutil.Process.children = children
+import runpy, sys
+from raftctl.runner.linux import processes
+all_pids = processes.all_pids
+def overlook():
+    processes.all_pids = all_pids
     return []
-psutil.Process.children = overlook
+processes.all_pids = overlook
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """

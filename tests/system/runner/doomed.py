@@ -9,18 +9,18 @@ import sys
 import psutil
 
 STEPS = {
-    "before the record": ("ledger:Ledger.give", ""),
+    "before the record": ("state:StateStore.give", ""),
     "between record and preparation": ("launcher:Launcher.prepare", ""),
     "between preparation and spawn": ("spawner:Spawner.spawn", ""),
-    "between spawn and claim": ("attempt:Attempt._attend", ""),
+    "between spawn and claim": ("task:TaskRunner._attend", ""),
     "running but unreported": ("runner:Runner._report", "running"),
-    "exited but unrecorded": ("ledger:Ledger.end", ""),
+    "exited but unrecorded": ("state:StateStore.end", ""),
     "exited but unreported": ("runner:Runner._report", "failed"),
-    "reported but unsettled": ("ledger:Ledger.settle", ""),
-    "reported but uncollected": ("ledger:Ledger.collect", ""),
+    "reported but unsettled": ("state:StateStore.settle", ""),
+    "reported but uncollected": ("state:StateStore.collect", ""),
     "collected but not deleted": ("task_directory:TaskDirectory.remove", ""),
     "half deleted": ("task_directory:remove_tree", "with its claim"),
-    "deleted but not forgotten": ("ledger:Ledger.forget", ""),
+    "deleted but not forgotten": ("state:StateStore.forget", ""),
 }
 """The function that it dies on entering, and a word that the call must mention besides the task."""
 
@@ -50,7 +50,7 @@ def doom(step):
             os.kill(os.getpid(), signal.SIGKILL)
 
     before(place, die)
-    before("ledger:Ledger.give", lambda _, given: tasks.extend(given))
+    before("state:StateStore.give", lambda _, given: tasks.extend(given))
     if step == "between spawn and claim":  # The request waits in the socket of a spawner that is frozen.
         before("spawner:Spawner.spawn", lambda spawner, *_: psutil.Process(spawner._process.pid).suspend())
 

@@ -20,6 +20,8 @@ from transports.address import Address
     [
         (b"HTTP/1.1 200 OK\r\n\r\n", None),
         (b"HTTP/1.0 302 Found\r\nLocation: /elsewhere\r\n\r\n", None),
+        (b"HTTP/1.1 200 OK\n", None),
+        (b"HTTP/1.1 204\r\nnot a header\r\n\r\n", None),
         (b"HTTP/1.1 503 Busy\r\n\r\n", "GET /up: status 503"),
         (b"220 mail ready\r\n", "GET /up: the answer is not HTTP"),
         (b"", "GET /up: the answer is not HTTP"),

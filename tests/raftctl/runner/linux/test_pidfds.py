@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from raftctl.runner.drivers.programs import Programs
-from raftctl.runner.linux import libc, strays
-from raftctl.runner.linux.exits import await_exit
-from raftctl.runner.supervisor import protocol, tree
+from raftctl.runner.linux import libc, processes, strays
+from raftctl.runner.linux.async_io import await_exit
+from raftctl.runner.supervisor import protocol
 from raftctl.runner.task_directory import Launch
 
 _OWN_IDS = "unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"
@@ -71,7 +71,7 @@ async def test_a_python_built_against_old_headers_as_condas_is_will_do(launch, s
         monkeypatch.delattr(module, name, raising=False)
     child, stray = (start("sh", "-c", "echo; exec sleep 60") for _ in range(2))
 
-    assert tree.send(child.pid, signal.SIGTERM) == 1
+    assert processes.signal_tree(child.pid, signal.SIGTERM) == 1
     await await_exit(child.pid)
     assert strays.kill(launch) == 1
     assert (child.poll(), stray.poll()) == (-signal.SIGTERM, -signal.SIGKILL)
