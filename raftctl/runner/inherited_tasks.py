@@ -40,7 +40,7 @@ async def give_up_unstarted(caller: Caller, node_id: str, root: Path) -> None:
 async def shared_leases(caller: Caller, node_id: str, root: Path) -> set[int]:
     """The tokens of the leases on shared disks whose tasks may still be writing. They must lapse, not be released."""
     held = await _rows(caller, leases.by_node, node_id)
-    return {lease.token for lease in held if lease.shape.kind == "shared" and not _is_accounted_for(root, lease.task)}
+    return {lease.token for lease in held if lease.spec.kind == "shared" and not _is_accounted_for(root, lease.task)}
 
 
 def _is_accounted_for(root: Path, task_id: str) -> bool:

@@ -25,8 +25,7 @@ from statemachine.kernel import blobs
 from statemachine.kernel.errors import Conflict, Rejected, TooLarge
 from statemachine.model.disks.leases import Lease
 from statemachine.model.jobs import records as jobs
-from statemachine.model.jobs.service_spec import Service
-from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs.spec import JobSpec, Service
 from statemachine.model.jobs.tasks import Report, Task
 from statemachine.model.names import in_variable
 from statemachine.protocol.requests.cluster import FetchSecrets
@@ -111,7 +110,7 @@ class Launcher:
             volumes=[lease.volume for lease, _ in disks if lease.volume],
         )
         launch = await self._drivers[spec.driver].prepare(Order(task, spec, directory, disks), outline)
-        dir_disks = [str(path) for lease, path in disks if lease.shape.kind == "dir"]
+        dir_disks = [str(path) for lease, path in disks if lease.spec.kind == "dir"]
         layers = launch.container.writable_layers() if launch.container else []
         launch.storage = LaunchStorage(directory.folders(), layers, dir_disks, spec.needs.disk_space, time.time())
         if launch.oom_counter is None:

@@ -16,7 +16,7 @@ import msgspec
 
 from raftctl.runner.supervisor import protocol
 from statemachine.kernel.errors import StorageError
-from statemachine.model.jobs.service_spec import HealthSpec
+from statemachine.model.jobs.spec import HealthSpec
 from statemachine.runtime import files
 
 T = TypeVar("T")

@@ -21,7 +21,7 @@ from statemachine.model.cluster import (
     users,
 )
 from statemachine.model.containers import registries, subnets
-from statemachine.model.disks import leases, migration, provisioning, records as disks, views as disk_views, waiters
+from statemachine.model.disks import leases, migration, provisioning, records as disks, views as disk_views
 from statemachine.model.jobs import (
     change_record,
     commands as job_commands,
@@ -34,12 +34,11 @@ from statemachine.model.jobs import (
     retention,
     schedules,
     secrets,
-    task_views,
     tasks,
     views as job_views,
 )
 from statemachine.model.kv import closing, expiry, locks, sessions, store as kv
-from statemachine.model.scheduling import gate, planner
+from statemachine.model.scheduling import planner, ready_gate
 from statemachine.model.services import endpoints
 
 PREFIX = "raftctl."
@@ -67,7 +66,7 @@ APPS = (
     jobs.app,
     tasks.app,
     losses.app,
-    waiters.app,
+    disks.waiters_app,
     disks.app,
     leases.app,
     migration.app,
@@ -85,10 +84,10 @@ APPS = (
     retention.app,
     endpoints.app,
     drains.app,
-    gate.app,
+    ready_gate.app,
     planner.app,
     job_views.app,
-    task_views.app,
+    job_views.stories_app,
     plan.app,
 )
 

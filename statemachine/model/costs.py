@@ -12,7 +12,7 @@ from statemachine.model import builtin
 from statemachine.model.cluster import disk_space, gateways, heartbeats, identity
 from statemachine.model.disks import leases
 from statemachine.model.jobs import commands as job_commands, reconciler
-from statemachine.model.jobs.slots import STEP
+from statemachine.model.jobs.tasks import STEP
 from statemachine.model.kv import closing, locks, sessions, store as kv
 
 ENTRY = 20_000

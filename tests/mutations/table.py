@@ -44,7 +44,10 @@ MUTATIONS = [
     ),
     Mutation("test_the_state_may_fill_its_quota_exactly", "kernel/machine.py", "if command.quota and", "if False and"),
     Mutation(
-        "test_a_job_begins_no_slot_while_the_state_is_full_and_says_so", "model/jobs/slots.py", " or is_full(view)", ""
+        "test_a_job_begins_no_slot_while_the_state_is_full_and_says_so",
+        "model/jobs/reconciler.py",
+        " or is_full(view)",
+        "",
     ),
     Mutation(
         "test_a_holder_that_is_cut_off_has_lost_before_the_next_is_granted",
@@ -404,7 +407,7 @@ MUTATIONS = [
     ),
     Mutation(
         "test_a_retry_is_not_placed_before_its_back_off_is_over",
-        "model/scheduling/gate.py",
+        "model/scheduling/ready_gate.py",
         " and not task.not_before",
         "",
     ),
@@ -416,13 +419,13 @@ MUTATIONS = [
     ),
     Mutation(
         "test_a_slot_waits_for_room_on_its_own_node",
-        "model/scheduling/gate.py",
+        "model/scheduling/ready_gate.py",
         " or task.only_on not in (None, node_id)",
         "",
     ),
     Mutation(
         "test_a_changed_job_starts_only_when_its_last_iteration_has_stopped",
-        "model/jobs/slots.py",
+        "model/jobs/reconciler.py",
         " or job.outgoing",
         "",
     ),
@@ -452,7 +455,7 @@ MUTATIONS = [
     ),
     Mutation(
         "test_the_gate_refuses_a_second_holder_and_one_that_jumps_the_line",
-        "model/scheduling/gate.py",
+        "model/scheduling/ready_gate.py",
         "disk_queue.obstacle(tx, job) or ",
         "",
     ),
@@ -469,7 +472,7 @@ MUTATIONS = [
     Mutation(
         "test_removing_a_node_does_not_free_the_shared_disk_that_it_may_still_be_writing",
         "model/disks/provisioning.py",
-        'if lease.shape.kind != "shared"',
+        'if lease.spec.kind != "shared"',
         "if True",
     ),
     Mutation(

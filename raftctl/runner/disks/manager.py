@@ -59,11 +59,11 @@ class VolumeManager:
                 await self._report(VolumeReport(volume.id, volume.state, copied=copied, total=total))
                 told_at = loop.time()
 
-        if volume.state is VolumeState.NEW and volume.shape.path:
-            await shared.require(volume.shape.path)
+        if volume.state is VolumeState.NEW and volume.spec.path:
+            await shared.require(volume.spec.path)
         elif volume.state is VolumeState.NEW:
             async with self._chores:
-                await off_loop(self._volumes.create, volume.id, volume.shape)
+                await off_loop(self._volumes.create, volume.id, volume.spec)
         elif volume.state is VolumeState.DOOMED:
             await self._mount_manager.unmount(volume.id)
             async with self._chores:

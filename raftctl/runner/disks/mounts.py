@@ -130,9 +130,9 @@ class MountManager:
         reason = None
         try:
             if lease.volume:
-                path = await off_loop(self._volumes.mount, lease.volume, lease.shape, user)
+                path = await off_loop(self._volumes.mount, lease.volume, lease.spec, user)
             else:
-                path = await shared.require(lease.shape.path or "")
+                path = await shared.require(lease.spec.path or "")
         except OSError as error:
             reason = f"{self._node_name} cannot mount disk {lease.disk}: {cause_of(error)}"
         if reason or lease.had_error:

@@ -110,7 +110,7 @@ async def receive(
     while not await off_loop(volumes.is_committed, volume.id):
         with contextlib.suppress(NotFound):  # The other daemon was restarted.
             number, page = 0, await ask(0)
-            draft = await off_loop(volumes.begin, volume.id, volume.shape.size or page.total)
+            draft = await off_loop(volumes.begin, volume.id, volume.spec.size or page.total)
             with _writing(draft) as writer:
                 while True:
                     await off_loop(_write, writer, page.data)
@@ -145,5 +145,5 @@ def _verify(draft: Path, volume: Volume, digest: str) -> None:
         libc.call("syncfs", descriptor)
     finally:
         os.close(descriptor)
-    if volume.shape.kind == "block":
-        reserve(draft / IMAGE, volume.shape.size)
+    if volume.spec.kind == "block":
+        reserve(draft / IMAGE, volume.spec.size)

@@ -13,7 +13,7 @@ from raftctl.runner.linux import processes
 from raftctl.runner.linux.async_io import await_exit, send
 from raftctl.runner.supervisor import oom, protocol
 from raftctl.runner.task_directory import Launch
-from statemachine.model.jobs.service_spec import HealthSpec
+from statemachine.model.jobs.spec import HealthSpec
 from transports import tls
 from transports.address import Address
 

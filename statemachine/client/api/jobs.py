@@ -38,7 +38,6 @@ from statemachine.model.jobs import (
     plan,
     records as jobs,
     retention,
-    task_views,
     tasks,
     views as job_views,
 )
@@ -265,7 +264,7 @@ class AsyncJobs:
 
     async def inspect_task(self, task: str) -> TaskStory:
         """A task is named by its ID, or a unique prefix of that."""
-        found = await self._caller.read(task_views.story, task)
+        found = await self._caller.read(job_views.story, task)
         steps = [Step(datetime.datetime.fromtimestamp(time, datetime.UTC), words) for time, words in found.steps]
         return TaskStory(**asdict(found.task), command=found.command, story=steps)
 

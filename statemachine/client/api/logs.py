@@ -7,8 +7,8 @@ from typing import Literal
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Invalid, NotFound, OutputMissing, Unavailable
 from statemachine.model.cluster.nodes import NodeState
-from statemachine.model.jobs import task_views
-from statemachine.model.jobs.task_views import TaskLocation
+from statemachine.model.jobs import views as job_views
+from statemachine.model.jobs.views import TaskLocation
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.cluster import Request, T
 
@@ -23,7 +23,7 @@ class TaskNode:
         self._caller, self._task, self._patient, self._sidecar = caller, task, patient, sidecar
 
     async def locate(self) -> TaskLocation:
-        self._place: TaskLocation = await self._caller.read(task_views.task_location, self._task, self._sidecar)
+        self._place: TaskLocation = await self._caller.read(job_views.task_location, self._task, self._sidecar)
         return self._place
 
     async def ask(self, request: Request[T]) -> T:

@@ -19,17 +19,20 @@ from statemachine.kernel.blobs import MAX_CHUNK
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.model.containers.image_names import Reference
 from statemachine.model.jobs import spec as specs
-from statemachine.model.jobs.service_spec import HealthSpec, PortSpec, Service, UpdateSpec
 from statemachine.model.jobs.spec import (
     BadField,
     Container,
+    HealthSpec,
     ItemChunk,
     JobSpec,
     Limits,
     Mount,
+    PortSpec,
     Schedule,
+    Service,
     ShippedFile,
     SidecarSpec,
+    UpdateSpec,
     blaming,
 )
 from statemachine.model.resources import Resources

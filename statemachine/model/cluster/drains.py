@@ -20,8 +20,7 @@ from statemachine.model.cluster import nodes
 from statemachine.model.cluster.nodes import Drain, Node
 from statemachine.model.disks import leases, migration, records as disks
 from statemachine.model.jobs import records as jobs, tasks, why
-from statemachine.model.jobs.slots import STEP
-from statemachine.model.jobs.tasks import Task
+from statemachine.model.jobs.tasks import STEP, Task
 from statemachine.model.services import diff as service_diff, reconciler as services
 
 app = App("raftctl.drains")
@@ -117,7 +116,7 @@ def _disks_left(view: View, node: Node) -> Steps[dict[str, tuple[str, bool]]]:
             left[disk.name] = "no other node suits it and its jobs" if has_none else "it is about to move", has_none
         yield
     for _, volume in view.find(disks.by_node, node.id) if node.drain and node.drain.with_disks else ():
-        if volume.state is disks.VolumeState.NEW and volume.shape.kind != "shared":
+        if volume.state is disks.VolumeState.NEW and volume.spec.kind != "shared":
             left[volume.disk] = volume.error or "it has not been made yet", bool(volume.error) or not is_up
     for name, lease in view.find(leases.by_node, node.id) if is_up else ():
         if lease.state is leases.LeaseState.RELEASING:

@@ -8,8 +8,7 @@ from statemachine.kernel.views import View
 from statemachine.model.cluster.record import StoredAuthority
 from statemachine.model.containers import image_names
 from statemachine.model.jobs import commands as job_commands, records as jobs, secrets, tasks
-from statemachine.model.jobs.service_spec import HealthSpec, PortSpec, Service, UpdateSpec
-from statemachine.model.jobs.spec import JobSpec, Mount
+from statemachine.model.jobs.spec import HealthSpec, JobSpec, Mount, PortSpec, Service, UpdateSpec
 from transports.address import Address
 
 app = App("raftctl.registries")

@@ -17,7 +17,7 @@ from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import nodes, record as cluster
-from statemachine.model.disks import records as disks, waiters
+from statemachine.model.disks import records as disks
 from statemachine.model.disks.records import DiskSpec, VolumeState
 from statemachine.model.jobs.tasks import Task
 from statemachine.model.kv import sessions
@@ -33,7 +33,7 @@ class LeaseState(enum.StrEnum):
 
 class Lease(Record):
     disk: str
-    shape: DiskSpec
+    spec: DiskSpec = msgspec.field(name="shape")
     volume: str | None
     job: str
     task: str
@@ -77,15 +77,15 @@ def of_task(view: View, task_id: str) -> list[Lease]:
 def grant(tx: Transaction, task: Task, node_id: str, names: tuple[str, ...]) -> None:
     """The caller has seen that it is this task's turn for all of them."""
     for disk in (disks.resolve(tx, name) for name in names):
-        lease = Lease(disk.name, disk.shape, disk.volume, task.job, task.id, node_id, tx.next_token())
+        lease = Lease(disk.name, disk.spec, disk.volume, task.job, task.id, node_id, tx.next_token())
         if node_id in dict(disk.lacking) or ((volume := disks.volume_of(tx, disk)) and volume.error):
             lease = replace(lease, had_error=True)
         tx.put(leases, disk.name, lease)
         holder = f"task {task.id[:8]} of job {task.job}, on {nodes.name_of(tx, node_id)}"
         events.record(tx, "disk", disk.name, f"is leased to {holder}, with token {lease.token}")
-        if disk.shape.kind == "shared":
+        if disk.spec.kind == "shared":
             tx.put(deadlines, task.id, Deadline(tx.clock + usual_ttl(tx)))
-    waiters.stand(tx, task.job, ())
+    disks.set_waiting(tx, task.job, ())
 
 
 def note_ending(tx: Transaction, task_id: str) -> None:
@@ -136,7 +136,7 @@ def report_unmount(
 
 def drop(tx: Transaction, lease: Lease, how: str) -> None:
     tx.delete(leases, lease.disk)
-    if all(other.shape.kind != "shared" for other in of_task(tx, lease.task)):
+    if all(other.spec.kind != "shared" for other in of_task(tx, lease.task)):
         tx.delete(deadlines, lease.task)
     events.record(tx, "disk", lease.disk, f"is free: the lease with token {lease.token} {how}")
     disks.advance(tx, disks.incoming_of(tx, disks.resolve(tx, lease.disk)), VolumeState.FILLING)

@@ -26,13 +26,13 @@ MAX_VOLUMES = 256
 _emptying = nodes.nodes.index("emptying", lambda node: (node.drain and node.drain.with_disks) or None)
 
 
-def objection(view: View, node: Node, shape: DiskSpec) -> str | None:
+def objection(view: View, node: Node, disk_spec: DiskSpec) -> str | None:
     """Why this node can't be given a volume."""
     if node.state is not NodeState.READY or node.leaving:
         return f"{node.name} is {'being removed' if node.leaving else node.state}"
     if node.embedded:
         return f"{node.name} is a replica inside another program, and runs no tasks"
-    if shape.kind == "block" and node.user != "root":
+    if disk_spec.kind == "block" and node.user != "root":
         return f"a block disk needs a daemon that runs as root, and that of {node.name} runs as {node.user}"
     if next(islice(view.find(disks.by_node, node.id), MAX_VOLUMES - 1, None), None):
         return f"{node.name} has reached its limit of {MAX_VOLUMES} disks"
@@ -53,11 +53,11 @@ def begin(tx: Transaction, name: str, node: str) -> str | None:
         return incoming.id
     if source.node == target.id:
         return None
-    if words := objection(tx, target, disk.shape):
+    if words := objection(tx, target, disk.spec):
         raise Conflict(f"cannot move disk {name}: {words}")
     state = VolumeState.AWAITED if tx.get(leases.leases, name) else VolumeState.FILLING
     incoming = Volume(
-        disks.new_volume_id(tx, name, disk.shape), name, target.id, disk.shape, state, Source(source.node, source.id)
+        disks.new_volume_id(tx, name, disk.spec), name, target.id, disk.spec, state, Source(source.node, source.id)
     )
     tx.put(disks.volumes, incoming.id, incoming)
     tx.put(disks.disks, name, replace(disk, incoming=incoming.id, move_failure=None))
@@ -128,13 +128,13 @@ def destination(view: View, disk: Disk) -> Node | None:
     wanted = [jobs.current_spec(view, job) for job in users if not job.is_over or job.is_scheduled]
     companions = filter(None, (view.get(disks.disks, name) for job in users for name in job.disks))
     volumes = [volume for each in companions if (volume := _next_volume(view, each))]
-    company, shapes = {volume.node for volume in volumes}, {volume.shape for volume in volumes}
+    company, shapes = {volume.node for volume in volumes}, {volume.spec for volume in volumes}
 
     def rank(node: Node) -> tuple[bool, bool, int, int]:
-        would_part_them = any(objection(view, node, shape) for shape in shapes)
+        would_part_them = any(objection(view, node, disk_spec) for disk_spec in shapes)
         return would_part_them, node.id not in company, len(disks.held_by(view, node.id)), node.tasks
 
-    able = (node for node in view.values(nodes.nodes) if not (node.cordoned or objection(view, node, disk.shape)))
+    able = (node for node in view.values(nodes.nodes) if not (node.cordoned or objection(view, node, disk.spec)))
     return min((node for node in able if all(is_eligible(node, spec) for spec in wanted)), key=rank, default=None)
 
 
@@ -165,7 +165,7 @@ def _next_due(view: View) -> Steps[tuple[str, str] | None]:
 
 
 def _require_movable(view: View, disk: Disk) -> Volume:
-    if disk.shape.kind == "shared":
+    if disk.spec.kind == "shared":
         raise Conflict(f"disk {disk.name} is shared, so it goes wherever its job is placed")
     volume = disks.volume_of(view, disk)
     if volume is None or volume.state is not VolumeState.READY:

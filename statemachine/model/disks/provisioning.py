@@ -39,35 +39,37 @@ class VolumeReport(Record):
     total: int = 0
 
 
-def check(name: str, shape: DiskSpec) -> None:
+def check(name: str, disk_spec: DiskSpec) -> None:
     check_name("disk", name)
-    if shape.kind == "block" and not MIN_BLOCK <= shape.size < 2**60:
+    if disk_spec.kind == "block" and not MIN_BLOCK <= disk_spec.size < 2**60:
         raise Invalid("a block disk needs a size, of at least 8 MiB")
-    if shape.kind != "block" and shape.size:
-        raise Invalid(f"a {shape.kind} disk has no size of its own. Only a block disk has")
-    if (shape.kind == "shared") != (shape.path is not None):
+    if disk_spec.kind != "block" and disk_spec.size:
+        raise Invalid(f"a {disk_spec.kind} disk has no size of its own. Only a block disk has")
+    if (disk_spec.kind == "shared") != (disk_spec.path is not None):
         raise Invalid("a shared disk needs a path, and no other kind takes one")
-    if shape.path is not None and not specs.is_absolute(shape.path):
-        raise Invalid(f"{quoted(shape.path, 200)} must be an absolute path below /, with no . or .. in it")
+    if disk_spec.path is not None and not specs.is_absolute(disk_spec.path):
+        raise Invalid(f"{quoted(disk_spec.path, 200)} must be an absolute path below /, with no . or .. in it")
 
 
 @app.command(name="create", role="operator")
-def create(tx: Transaction, name: str, shape: DiskSpec, node: str | None, nearest: str) -> bool:
+def create(
+    tx: Transaction, name: str, disk_spec: Annotated[DiskSpec, StoredAs("shape")], node: str | None, nearest: str
+) -> bool:
     """On the node that is named, or else on the `nearest` if that will do. Returns whether it is new."""
-    check(name, shape)
-    if node is not None and shape.kind == "shared":
+    check(name, disk_spec)
+    if node is not None and disk_spec.kind == "shared":
         raise Invalid("a shared disk is on no one node: it goes wherever its job is placed")
     if old := tx.get(disks.disks, name):
-        _require_same(tx, old, shape, node)
+        _require_same(tx, old, disk_spec, node)
         return False
-    _check_against_others(tx, shape)
-    owner = nodes.resolve(tx, node) if node is not None else _first_fit(tx, shape, nearest)
-    if objection := migration.objection(tx, owner, shape):
+    _check_against_others(tx, disk_spec)
+    owner = nodes.resolve(tx, node) if node is not None else _first_fit(tx, disk_spec, nearest)
+    if objection := migration.objection(tx, owner, disk_spec):
         raise Conflict(f"cannot make disk {name}: {objection}")
-    volume = Volume(disks.new_volume_id(tx, name, shape), name, owner.id, shape)
+    volume = Volume(disks.new_volume_id(tx, name, disk_spec), name, owner.id, disk_spec)
     tx.put(disks.volumes, volume.id, volume)
-    tx.put(disks.disks, name, Disk(name, shape, volume.id))
-    events.record(tx, "disk", name, f"was created, as {shape.path or f'a {shape.kind} disk on {owner.name}'}")
+    tx.put(disks.disks, name, Disk(name, disk_spec, volume.id))
+    events.record(tx, "disk", name, f"was created, as {disk_spec.path or f'a {disk_spec.kind} disk on {owner.name}'}")
     return True
 
 
@@ -133,7 +135,7 @@ def report(tx: Transaction, node_id: str, seen: VolumeReport) -> None:
         migration.finish(tx, volume)
     elif volume.state is VolumeState.DOOMED:
         tx.delete(disks.volumes, volume.id)
-    elif volume.shape.kind == "shared":
+    elif volume.spec.kind == "shared":
         tx.delete(disks.volumes, volume.id)
         tx.put(disks.disks, volume.disk, replace(disks.resolve(tx, volume.disk), volume=None))
     else:
@@ -176,7 +178,7 @@ def require_no_disks(view: View, node: nodes.Node) -> None:
 def strand(tx: Transaction, node_id: str) -> None:
     """For a node that has left. It may still be writing to a shared disk, so such a lease is left to lapse."""
     for _, lease in list(tx.find(leases.by_node, node_id)):
-        if lease.shape.kind != "shared":
+        if lease.spec.kind != "shared":
             leases.drop(tx, lease, "ended with its node")
     for _, volume in list(tx.find(disks.by_node, node_id)):
         if volume.state is not VolumeState.DOOMED:
@@ -186,25 +188,25 @@ def strand(tx: Transaction, node_id: str) -> None:
         tx.delete(disks.volumes, volume.id)
 
 
-def _require_same(view: View, old: Disk, shape: DiskSpec, node: str | None) -> None:
+def _require_same(view: View, old: Disk, disk_spec: DiskSpec, node: str | None) -> None:
     volume = disks.volume_of(view, old)
     if disks.is_lost(view, old):
         raise Conflict(f"disk {old.name} was lost with its node.\nRun `raftctl disk rm {old.name}` first.")
-    if old.shape != shape:
+    if old.spec != disk_spec:
         raise Conflict(f"there is a disk called {old.name} already, with another kind, size or path")
     if volume and node is not None and nodes.resolve(view, node).id != volume.node:
         raise Conflict(f"disk {old.name} is on {nodes.name_of(view, volume.node)}.\nSee `raftctl disk move`.")
 
 
-def _check_against_others(view: View, shape: DiskSpec) -> None:
+def _check_against_others(view: View, disk_spec: DiskSpec) -> None:
     if next(islice(view.values(disks.disks), MAX_DISKS - 1, None), None):
         raise Conflict(f"the cluster has reached its limit of {MAX_DISKS:,} disks")
-    for other in view.values(disks.disks) if shape.path else ():
-        if other.shape.path and specs.overlap(other.shape.path, shape.path or ""):
-            raise Conflict(f"disk {other.name} has the path {other.shape.path}, and two leases would cover one file")
+    for other in view.values(disks.disks) if disk_spec.path else ():
+        if other.spec.path and specs.overlap(other.spec.path, disk_spec.path or ""):
+            raise Conflict(f"disk {other.name} has the path {other.spec.path}, and two leases would cover one file")
 
 
-def _first_fit(view: View, shape: DiskSpec, nearest: str) -> nodes.Node:
+def _first_fit(view: View, disk_spec: DiskSpec, nearest: str) -> nodes.Node:
     """If none will do, it is the nearest, whose objection is then the answer."""
     everyone = sorted(view.values(nodes.nodes), key=lambda node: (node.cordoned, node.id != nearest, node.name))
-    return next((node for node in everyone if not migration.objection(view, node, shape)), everyone[0])
+    return next((node for node in everyone if not migration.objection(view, node, disk_spec)), everyone[0])

@@ -6,7 +6,7 @@ from itertools import takewhile
 from statemachine.kernel.steps import Steps
 from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes, record as cluster
-from statemachine.model.disks import leases, records as disks, waiters
+from statemachine.model.disks import leases, records as disks
 from statemachine.model.disks.leases import LeaseState
 from statemachine.model.disks.records import Disk, VolumeState
 from statemachine.model.jobs import records as jobs
@@ -36,7 +36,7 @@ def next_in_lines(view: View) -> Steps[list[str]]:
     """For each disk that has waiters, the only job that could be granted it."""
     found: list[str] = []
     start: tuple[str, ...] = ()
-    while first := next(view.find(waiters.in_line, start=start), None):
+    while first := next(view.find(disks.waiters_in_order, start=start), None):
         disk = first[1].disk
         for job in _ahead_of(view, disk, None):
             yield
@@ -48,7 +48,7 @@ def next_in_lines(view: View) -> Steps[list[str]]:
 
 
 def _ahead_of(view: View, disk: str, job: str | None) -> Iterator[JobRecord]:
-    line = (waiter.job for _, waiter in view.find(waiters.in_line, disk))
+    line = (waiter.job for _, waiter in view.find(disks.waiters_in_order, disk))
     return (jobs.resolve(view, name) for name in takewhile(lambda name: name != job, line))
 
 
@@ -93,7 +93,7 @@ def _occupation(view: View, disk: Disk) -> str | None:
             return f"disk {disk.name} is leased to task {lease.task[:8]} of job {lease.job}, on {node}"
         if lease.error:
             return f"disk {disk.name} is still leased on {node}: {lease.error}"
-        lapse = ", or its lease to lapse" * (disk.shape.kind == "shared")
+        lapse = ", or its lease to lapse" * (disk.spec.kind == "shared")
         return f"disk {disk.name} is waiting for {node} to release it{lapse}"
     if incoming := disks.incoming_of(view, disk):
         return f"disk {disk.name} is being moved to {nodes.name_of(view, incoming.node)}"
@@ -102,5 +102,5 @@ def _occupation(view: View, disk: Disk) -> str | None:
 
 def _homes(view: View, names: Iterable[str]) -> dict[str, str]:
     found = filter(None, (view.get(disks.disks, name) for name in names))
-    local = (disks.volume_of(view, disk) for disk in found if disk.shape.kind != "shared")
+    local = (disks.volume_of(view, disk) for disk in found if disk.spec.kind != "shared")
     return {volume.disk: volume.node for volume in local if volume}

@@ -15,6 +15,7 @@ from statemachine.model.names import new_id
 from statemachine.model.texts import quoted
 
 app = App("raftctl.disks")
+waiters_app = App("raftctl.waiters")
 
 Kind = Literal["dir", "block", "shared"]
 MAX_ERROR = 500
@@ -56,7 +57,7 @@ class Volume(Record):
     id: str
     disk: str
     node: str
-    shape: DiskSpec
+    spec: DiskSpec = msgspec.field(name="shape")
     state: VolumeState = VolumeState.NEW
     source: Source | None = None
     error: str | None = msgspec.field(name="trouble", default=None)
@@ -67,7 +68,7 @@ class Volume(Record):
 
 class Disk(Record):
     name: str
-    shape: DiskSpec
+    spec: DiskSpec = msgspec.field(name="shape")
     volume: str | None
     """A shared disk has none, once its path has been seen."""
     incoming: str | None = None
@@ -90,9 +91,9 @@ def resolve(view: View, name: str) -> Disk:
     return disk
 
 
-def new_volume_id(tx: Transaction, disk: str, shape: DiskSpec) -> str:
+def new_volume_id(tx: Transaction, disk: str, disk_spec: DiskSpec) -> str:
     """It names a directory, and so tells an operator, or a node with no cluster, what is in that."""
-    return f"{disk}-{new_id(tx)}.{shape.kind}"
+    return f"{disk}-{new_id(tx)}.{disk_spec.kind}"
 
 
 def volume_of(view: View, disk: Disk) -> Volume | None:
@@ -117,3 +118,26 @@ def held_by(view: View, node_id: str) -> list[Disk]:
 def advance(tx: Transaction, volume: Volume | None, state: VolumeState) -> None:
     if volume and state in TRANSITIONS.get(volume.state, ()):
         tx.put(volumes, volume.id, replace(volume, state=state, error=None))
+
+
+class Waiter(Record):
+    job: str
+    disk: str
+    ticket: int
+
+
+waiters = waiters_app.table("waiters", Waiter, key=tuple[str, str])
+waiters_in_order = waiters.index("line", lambda waiter: (waiter.disk, waiter.ticket))
+_waiters_by_job = waiters.index("job", lambda waiter: waiter.job)
+
+
+def set_waiting(tx: Transaction, job: str, names: tuple[str, ...]) -> None:
+    """Have a job wait for exactly these. It keeps its place only if they are the ones that it was waiting for."""
+    places = [waiter for _, waiter in tx.find(_waiters_by_job, job)]
+    if [waiter.disk for waiter in places] == sorted(names):
+        return
+    for waiter in places:
+        tx.delete(waiters, (job, waiter.disk))
+    ticket = tx.next_token()
+    for disk in names:
+        tx.put(waiters, (job, disk), Waiter(job, disk, ticket))

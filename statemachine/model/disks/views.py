@@ -8,7 +8,7 @@ from statemachine.kernel.app import App
 from statemachine.kernel.public import public
 from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes
-from statemachine.model.disks import leases, records as disks, waiters
+from statemachine.model.disks import leases, records as disks
 from statemachine.model.disks.records import Disk, VolumeState
 
 app = App("raftctl.disk_listings")
@@ -50,20 +50,20 @@ class DiskInfo(msgspec.Struct, frozen=True):
 def inspect_disk(view: View, name: str) -> DiskInfo:
     disk = disks.resolve(view, name)
     volume, lease = disks.volume_of(view, disk), view.get(leases.leases, name)
-    incoming, is_local = disks.incoming_of(view, disk), disk.shape.kind != "shared"
+    incoming, is_local = disks.incoming_of(view, disk), disk.spec.kind != "shared"
     place = volume if is_local else lease
     return DiskInfo(
         name=name,
-        kind=disk.shape.kind,
+        kind=disk.spec.kind,
         node=nodes.name_of(view, place.node) if place else None,
         state=_state(view, disk),
         holder=lease.task if lease else None,
         token=lease.token if lease else None,
         job=lease.job if lease else None,
-        size=disk.shape.size or None,
-        path=disk.shape.path,
+        size=disk.spec.size or None,
+        path=disk.spec.path,
         volume=disk.volume if is_local else None,
-        waiting=[waiter.job for _, waiter in islice(view.find(waiters.in_line, name), _WAITERS_LISTED)],
+        waiting=[waiter.job for _, waiter in islice(view.find(disks.waiters_in_order, name), _WAITERS_LISTED)],
         move=DiskMove(nodes.name_of(view, incoming.node), incoming.copied, incoming.total) if incoming else None,
         reason=_reason(view, disk),
     )

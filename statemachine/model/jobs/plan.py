@@ -17,10 +17,9 @@ from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import queue as disk_queue
 from statemachine.model.jobs import commands as job_commands, records as jobs, schedules, tasks, why
-from statemachine.model.jobs.service_spec import Service
-from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs.spec import JobSpec, Service
 from statemachine.model.scheduling.eligibility import demands, refusal
-from statemachine.model.scheduling.gate import with_task
+from statemachine.model.scheduling.ready_gate import with_task
 from statemachine.model.scheduling.scheduler import load
 from statemachine.model.services import reconciler as services
 

@@ -9,16 +9,16 @@ from statemachine.kernel.app import App
 from statemachine.kernel.errors import Denied
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel.views import View, is_full
 from statemachine.model import events
-from statemachine.model.cluster import nodes, upgrades
+from statemachine.model.cluster import nodes, record as cluster, upgrades
 from statemachine.model.disks import leases
-from statemachine.model.jobs import dependencies, iterations, losses, records as jobs, slots, tasks
+from statemachine.model.jobs import dependencies, iterations, losses, records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState
-from statemachine.model.jobs.slots import STEP
 from statemachine.model.jobs.spec import JobSpec
-from statemachine.model.jobs.tasks import Report, Task, TaskState
+from statemachine.model.jobs.tasks import STEP, Report, Task, TaskState
 from statemachine.model.names import new_id
+from statemachine.model.scheduling.eligibility import is_eligible, mismatch
 from statemachine.model.services import reconciler as services
 
 app = App("raftctl.reconciler")
@@ -27,6 +27,9 @@ TASKS_AT_ONCE = 256
 """About the most tasks that one command should make, stop or delete, for all of its jobs."""
 _JOBS_AT_ONCE = 8
 _SMALL_SERVICE = 32
+_BACKLOG = 4096
+"""What the unfinished jobs share out for their waiting tasks. Each may have one."""
+_SKIPPED_AT_ONCE = 1024
 
 
 @app.command(name="reconcile", quota=False)
@@ -119,7 +122,7 @@ def _reads_many_tasks(view: View, job: JobRecord) -> bool:
     if job.removing:
         return False
     spec = jobs.current_spec(view, job)
-    if spec.mode == "global" and (job.rollout or slots.is_survey_due(view, job)):
+    if spec.mode == "global" and (job.rollout or _is_survey_due(view, job)):
         return next(islice(view.items(nodes.nodes), _SMALL_SERVICE, None), None) is not None
     return job.rollout is not None and max(spec.slots, job.slots, job.live) > _SMALL_SERVICE
 
@@ -132,7 +135,7 @@ def has_work(view: View, job: JobRecord) -> bool:
         iterations.can_clear(job)
         or (job.has_overshot and not job.warned)
         or bool(_tasks_to_stop(view, job))
-        or slots.can_begin(view, job)
+        or _can_begin(view, job)
         or _is_done(view, job)
     )
 
@@ -147,7 +150,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
         events.record(tx, "warning", job.name, f"has overshot, and is given no more tasks: {counts}")
     for task in _tasks_to_stop(tx, job):
         if task.state is TaskState.PENDING:
-            job = slots.drop(tx, job, task).counting(stopped=task.iteration == job.iteration)
+            job = _drop(tx, job, task).counting(stopped=task.iteration == job.iteration)
         else:
             tx.put(tasks.tasks, task.id, replace(task, stop_asked_at=tx.now))
             job = job.counting(dismissed=1)
@@ -155,7 +158,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
     if job.oldest_iteration > job.iteration:
         jobs.delete(tx, job.name)
         return job
-    job = slots.begin_some(tx, job)
+    job = _begin_some(tx, job)
     if not _is_done(tx, job):
         return jobs.save(tx, job)
     job = jobs.save(tx, replace(job, state=JobState.SUCCEEDED if job.completed >= job.slots else JobState.FAILED))
@@ -167,7 +170,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
 def _is_done(view: View, job: JobRecord) -> bool:
     if job.ended < job.slots or job.state.is_final or job.is_waiting or job.partial_rerun:
         return False
-    return jobs.current_spec(view, job).mode != "global" or (job.slots > 0 and not slots.is_survey_due(view, job))
+    return jobs.current_spec(view, job).mode != "global" or (job.slots > 0 and not _is_survey_due(view, job))
 
 
 def _tasks_to_stop(view: View, job: JobRecord) -> list[Task]:
@@ -226,7 +229,7 @@ def _deserves_retry(job: JobRecord, task: Task, spec: JobSpec) -> bool:
 def _retry(tx: Transaction, job: JobRecord, task: Task, deaths: int) -> JobRecord:
     """A slot's first loss is no fault of its own, and so costs it no time."""
     is_lost = task.was_lost
-    pause = slots.back_off(task.attempt - is_lost)
+    pause = tasks.back_off(task.attempt - is_lost)
     retry = Task(
         new_id(tx), task.job, task.iteration, task.slot, task.attempt + 1, task.failures + (not is_lost), task.item
     )
@@ -235,3 +238,71 @@ def _retry(tx: Transaction, job: JobRecord, task: Task, deaths: int) -> JobRecor
     if deaths:
         tx.put(losses.deaths, retry.id, losses.Deaths(deaths))
     return job.counting(queued=1, delayed=pause > 0)
+
+
+def _can_begin(view: View, job: JobRecord) -> bool:
+    if job.state.is_final or job.is_waiting or job.outgoing or job.partial_rerun or is_full(view):
+        return False
+    spec = jobs.current_spec(view, job)
+    return _is_survey_due(view, job) if spec.mode == "global" else _shortfall(view, job, spec) > 0
+
+
+def _is_survey_due(view: View, job: JobRecord) -> bool:
+    return job.surveyed != cluster.get(view).node_changes
+
+
+def _begin_some(tx: Transaction, job: JobRecord) -> JobRecord:
+    if not _can_begin(tx, job):
+        return job
+    spec = jobs.current_spec(tx, job)
+    return _survey(tx, job, spec) if spec.mode == "global" else _begin_in_order(tx, job, spec)
+
+
+def _shortfall(view: View, job: JobRecord, spec: JobSpec) -> int:
+    """A slot that is waiting out a back-off leaves its turn to another."""
+    unbegun = min(job.slots - job.begun, job.slots - job.ended - job.live)
+    share = max(1, min(STEP, _BACKLOG // max(1, jobs.job_counts(view).unfinished)))
+    return min(unbegun, jobs.concurrency(view, spec) - job.live + job.delayed, share - job.queued)
+
+
+def _begin_in_order(tx: Transaction, job: JobRecord, spec: JobSpec) -> JobRecord:
+    wanted, made, slot = _shortfall(tx, job, spec), 0, job.begun
+    while made < wanted and slot < min(job.slots, job.begun + _SKIPPED_AT_ONCE):
+        if next(tx.find(tasks.by_slot, job.name, job.iteration, slot), None) is None:  # Or a rerun has kept its result.
+            task = Task(new_id(tx), job.name, job.iteration, slot, item=spec.item(tx, slot), created_at=tx.now)
+            tx.put(tasks.tasks, task.id, task)
+            made += 1
+        slot += 1
+    return replace(job.counting(queued=made), begun=slot)
+
+
+def _survey(tx: Transaction, job: JobRecord, spec: JobSpec) -> JobRecord:
+    """Give up the waiting slots of nodes that have gone or changed, and make one for each eligible node with none."""
+    for _, task in tx.find(tasks.unstopped, job.name, job.iteration):
+        if task.state is TaskState.PENDING and (how := _lost_its_node(tx, task, spec)):
+            reason = f"node {nodes.name_of(tx, task.only_on or '')} {how} before it started"
+            job = _drop(tx, job, task, reason).counting(failed=1)
+    made = 0
+    for node in tx.values(nodes.nodes):
+        if is_eligible(node, spec) and next(tx.find(tasks.pinned, job.name, job.iteration, node.id), None) is None:
+            if made == STEP:
+                return job
+            task = Task(new_id(tx), job.name, job.iteration, job.begun, only_on=node.id, created_at=tx.now)
+            tx.put(tasks.tasks, task.id, task)
+            job, made = job.counting(slots=1, begun=1, queued=1), made + 1
+    return replace(job, surveyed=cluster.get(tx).node_changes)
+
+
+def _lost_its_node(view: View, task: Task, spec: JobSpec) -> str | None:
+    node = view.get(nodes.nodes, task.only_on or "")
+    if node is None or node.is_gone:
+        return "went away"
+    return f"became {why}" if (why := mismatch(node, spec)) else None
+
+
+def _drop(tx: Transaction, job: JobRecord, task: Task, reason: str | None = None) -> JobRecord:
+    """End a task that was never placed. The caller counts its slot, unless it is of an earlier iteration."""
+    is_current = task.iteration == job.iteration
+    dropped = replace(task, state=TaskState.STOPPED, item=None, not_before=None, reason=reason, ended_at=tx.now)
+    tx.put(tasks.tasks, task.id, replace(dropped, ordinal=job.ended if is_current else None))
+    return job.counting(queued=-1, delayed=-bool(task.not_before)) if is_current else job.counting(outgoing=-1)

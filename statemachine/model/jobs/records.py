@@ -13,7 +13,7 @@ from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.cluster import record as cluster
-from statemachine.model.disks import waiters
+from statemachine.model.disks import records as disks
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.names import by_id_prefix
 
@@ -211,7 +211,7 @@ def save(tx: Transaction, job: JobRecord) -> JobRecord:
         _recount(tx, old, job)
     if job.disks or (old and old.disks):
         is_asking = job.queued > job.delayed and not job.state.is_final
-        waiters.stand(tx, job.name, job.disks if is_asking else ())
+        disks.set_waiting(tx, job.name, job.disks if is_asking else ())
     return job
 
 

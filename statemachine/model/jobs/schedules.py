@@ -5,6 +5,7 @@ A scheduled job heads a pipeline: itself, and the jobs behind it that have no sc
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import msgspec
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
@@ -28,7 +29,7 @@ _FATES = {"skip": "skipped", "queue": "queued"}
 class Due(Record):
     at: float | None
     """None means never."""
-    words: str
+    text: str = msgspec.field(name="words")
     """The time in RFC 3339, or else why there is none."""
 
 

@@ -9,16 +9,19 @@ from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import Transaction
+from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.jobs import losses
-from statemachine.model.jobs.service_spec import MAX_PORT_NAME, MAX_PORTS
+from statemachine.model.jobs.spec import MAX_PORT_NAME, MAX_PORTS
 from statemachine.model.names import by_id_prefix
 from transports.address import Address
 
 app = App("raftctl.tasks")
 
+STEP = 128
+"""The most tasks that one command makes or stops for a job."""
+FIRST_BACK_OFF, LONGEST_BACK_OFF = SECOND // 2, 60 * SECOND
 _MAX_TEXT, _MAX_NOTES = 500, 12
 
 
@@ -194,6 +197,10 @@ def delete(tx: Transaction, doomed: Iterable[Task]) -> None:
 def unknown(view: View, task_ids: tuple[str, ...]) -> tuple[list[str], float]:
     """Which of these tasks have no record, and when the cluster was last restored."""
     return [task_id for task_id in task_ids if view.get(tasks, task_id) is None], cluster.get(view).restored_at
+
+
+def back_off(setbacks: int) -> int:
+    return int(min(FIRST_BACK_OFF * 2 ** min(setbacks - 1, 20), LONGEST_BACK_OFF)) if setbacks else 0
 
 
 def _plausible(time: float | None) -> float | None:

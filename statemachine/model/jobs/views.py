@@ -6,6 +6,7 @@ from itertools import islice
 import msgspec
 
 from statemachine.kernel.app import App
+from statemachine.kernel.errors import NotFound
 from statemachine.kernel.public import public
 from statemachine.kernel.steps import Steps, collect
 from statemachine.kernel.views import View
@@ -14,8 +15,10 @@ from statemachine.model.jobs import records as jobs, schedules, tasks, why as jo
 from statemachine.model.jobs.records import JobRecord, JobState, Phase
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.model.services import reconciler as services
+from statemachine.model.texts import quoted
 
 app = App("raftctl.listings")
+stories_app = App("raftctl.stories")
 
 PAGE = 500
 
@@ -155,3 +158,54 @@ def describe(view: View, task: Task) -> TaskInfo:
 def _shown(job: JobRecord) -> tuple[object, ...]:
     """A service's tasks outlive their iterations."""
     return (job.name,) if job.rollout else (job.name, job.iteration)
+
+
+class Story(msgspec.Struct, frozen=True):
+    task: TaskInfo
+    command: list[str]
+    steps: list[tuple[float, str]]
+
+
+class TaskLocation(msgspec.Struct, frozen=True):
+    task: str
+    is_live: bool
+    node: str | None
+    node_name: str
+    node_state: str | None
+    """None if the node has been removed."""
+
+
+@stories_app.query(name="story", role="reader")
+def story(view: View, reference: str) -> Story:
+    task = tasks.resolve(view, reference)
+    info, spec = describe(view, task), jobs.spec_of(view, task.job, task.iteration)
+    attempts = {each.attempt: each for _, each in view.find(tasks.by_slot, task.job, task.iteration, task.slot)}
+    made = f"made for slot {task.slot} of job {task.job}"
+    if before := attempts.get(task.attempt - 1):
+        made += f", after task {before.id[:8]} ({_ending(before)})"
+    steps = [
+        (task.created_at, made),
+        (task.placed_at, f"placed on {info.node}"),
+        (task.started_at, f"started, as process {task.pid}" if task.pid else None),
+        (task.stop_asked_at, "told to stop"),
+        (task.ended_at, _ending(task)),
+        *((task.ended_at, note) for note in task.notes),
+    ]
+    if after := attempts.get(task.attempt + 1):
+        steps.append((after.created_at, f"replaced by task {after.id[:8]}"))
+    command = spec.arguments(spec.item(view, task.slot))
+    return Story(info, command, [(time, words) for time, words in steps if time is not None and words])
+
+
+@stories_app.query(name="whereabouts", role="reader")
+def task_location(view: View, reference: str, sidecar: str | None) -> TaskLocation:
+    task = tasks.resolve(view, reference)
+    if sidecar and all(each.name != sidecar for each in jobs.spec_of(view, task.job, task.iteration).sidecars):
+        raise NotFound(f"job {task.job} has no sidecar called {quoted(sidecar)}")
+    node = view.get(nodes.nodes, task.node or "")
+    state = node.state if node and not node.leaving else None
+    return TaskLocation(task.id, not task.state.is_final, task.node, nodes.name_of(view, task.node or ""), state)
+
+
+def _ending(task: Task) -> str:
+    return f"{task.state}: {task.reason}" if task.reason and task.reason != task.state else task.state.value

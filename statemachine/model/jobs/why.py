@@ -13,7 +13,7 @@ from statemachine.model.jobs import dependencies, records as jobs, schedules, ta
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.scheduling.eligibility import Refusal, demands, mismatch, refusal
-from statemachine.model.scheduling.gate import allowance
+from statemachine.model.scheduling.ready_gate import allowance
 from statemachine.model.services import diff as service_diff, reconciler as services
 
 _EXAMPLES = 5
@@ -196,7 +196,7 @@ def _timetable(view: View, job: JobRecord) -> str | None:
         return "its next run is queued behind this one"
     if schedule_state.due is None:
         return None
-    return f"its next run is due at {schedule_state.due.words}" if schedule_state.due.at else schedule_state.due.words
+    return f"its next run is due at {schedule_state.due.text}" if schedule_state.due.at else schedule_state.due.text
 
 
 def _some(number: int, noun: str) -> str:

@@ -40,7 +40,7 @@ def expire_leases(tx: Transaction, due: tuple[str, ...]) -> None:
     """By now, the supervisors of these tasks have killed them."""
     for task_id in due:
         if (deadline := tx.get(leases.deadlines, task_id)) and deadline.at <= tx.clock:
-            shared = [lease for lease in leases.of_task(tx, task_id) if lease.shape.kind == "shared"]
+            shared = [lease for lease in leases.of_task(tx, task_id) if lease.spec.kind == "shared"]
             if task := tx.get(tasks, task_id):
                 lost = Report(task_id, TaskState.LOST, task.pid, reason=f"its lease on disk {shared[0].disk} lapsed")
                 reconciler.report(tx, shared[0].node, (lost,))

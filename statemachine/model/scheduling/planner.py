@@ -6,10 +6,10 @@ from statemachine.kernel.app import App
 from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
 from statemachine.kernel.views import View, is_full
 from statemachine.model.cluster import disk_space, nodes, record as cluster
-from statemachine.model.disks import leases, queue as disk_queue, records as disks, waiters
+from statemachine.model.disks import leases, queue as disk_queue, records as disks
 from statemachine.model.jobs import reconciler, records as jobs
 from statemachine.model.kv import sessions
-from statemachine.model.scheduling.gate import place
+from statemachine.model.scheduling.ready_gate import place
 from statemachine.model.scheduling.scheduler import Scheduler
 from statemachine.model.services import endpoints
 
@@ -22,7 +22,7 @@ async def plan_work(leader: AsyncLeadership) -> None:
     ports: list[str] = []
     # The nodes' renewals are when it sees that the quota no longer holds jobs back.
     watched = jobs.jobs, nodes.nodes, disk_space.by_node, endpoints.publications, sessions.sessions
-    of_disks = disks.disks, disks.volumes, leases.leases, waiters.waiters
+    of_disks = disks.disks, disks.volumes, leases.leases, disks.waiters
     async for changes in leader.changed_keys(*watched, *of_disks):
         changed_jobs, changed_nodes, changed_spaces, changed_ports, _, *about_disks = changes
         changed_nodes += changed_spaces

@@ -20,7 +20,7 @@ from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import Task
 from statemachine.model.scheduling.eligibility import Refusal, demands, is_eligible, refusal
-from statemachine.model.scheduling.gate import allowance, with_task
+from statemachine.model.scheduling.ready_gate import allowance, with_task
 
 MAX_PLACEMENTS = 256
 _MAX_JOB_WORK = 128

@@ -10,10 +10,8 @@ from statemachine.model import events
 from statemachine.model.cluster import upgrades
 from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState, Phase, Rollout
-from statemachine.model.jobs.service_spec import Service, UpdateSpec
-from statemachine.model.jobs.slots import STEP, back_off
-from statemachine.model.jobs.spec import JobSpec
-from statemachine.model.jobs.tasks import Task, TaskState
+from statemachine.model.jobs.spec import JobSpec, Service, UpdateSpec
+from statemachine.model.jobs.tasks import STEP, Task, TaskState, back_off
 from statemachine.model.names import new_id
 from statemachine.model.services import diff as service_diff, endpoints
 from statemachine.model.services.diff import ServiceDiff, ServiceSlot

@@ -20,7 +20,6 @@ from statemachine.model.jobs import (
     records as jobs,
     retention,
     secrets,
-    task_views,
     tasks,
     views as job_views,
 )
@@ -43,7 +42,7 @@ _PROCEDURES: dict[Role, list[Procedure[Any, ..., Any]]] = {
         nodes.resolve,
         jobs.resolve,
         dependencies.is_unsettled,
-        *combine([job_views.app, task_views.app, disk_views.app]).queries.values(),
+        *combine([job_views.app, job_views.stories_app, disk_views.app]).queries.values(),
     ],
     Role.WRITER: [
         dedup.open_client,

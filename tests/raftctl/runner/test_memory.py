@@ -7,7 +7,7 @@ import psutil
 
 from raftctl.runner.health import checks
 from raftctl.runner.task_directory import Launch
-from statemachine.model.jobs.service_spec import HealthSpec
+from statemachine.model.jobs.spec import HealthSpec
 
 
 def score(process):

@@ -10,7 +10,7 @@ import pytest
 from raftctl.runner.health.monitor import HealthMonitor
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.task_directory import LaunchService
-from statemachine.model.jobs.service_spec import HealthSpec
+from statemachine.model.jobs.spec import HealthSpec
 from statemachine.runtime.concurrency import running
 from tests.raftctl.host import IDLE, until
 from tests.system.processes import Family, descendants, is_alive

@@ -29,12 +29,12 @@ def database(version="1", on=("data",), name="db", **fields):
 class DiskWorld(ServiceWorld):
     HOOKS = (*ServiceWorld.HOOKS, migration.see_to_moves)
 
-    def create(self, name="data", shape=DIR, node="a"):
+    def create(self, name="data", disk_spec=DIR, node="a"):
         """Its node has yet to make it."""
-        return self.do(provisioning.create, name, shape, None if shape.kind == "shared" else node, node)
+        return self.do(provisioning.create, name, disk_spec, None if disk_spec.kind == "shared" else node, node)
 
-    def make(self, name="data", shape=DIR, node="a"):
-        self.create(name, shape, node)
+    def make(self, name="data", disk_spec=DIR, node="a"):
+        self.create(name, disk_spec, node)
         self.tell(self.volume(name), is_done=True)
 
     def tell(self, volume, **seen):

@@ -3,8 +3,7 @@
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import drains, nodes
 from statemachine.model.jobs import commands as job_commands, reconciler, records as jobs, views as job_views
-from statemachine.model.jobs.service_spec import PortSpec, Service, UpdateSpec
-from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs.spec import JobSpec, PortSpec, Service, UpdateSpec
 from statemachine.model.jobs.tasks import HealthStatus, TaskState, delayed
 from statemachine.model.services import endpoints
 from tests.statemachine.model.world import World

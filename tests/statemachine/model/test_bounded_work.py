@@ -8,8 +8,7 @@ from statemachine.model.cluster import nodes
 from statemachine.model.containers import subnets
 from statemachine.model.disks import provisioning
 from statemachine.model.jobs import commands as job_commands, schedules, secrets
-from statemachine.model.jobs.service_spec import PortSpec, Service
-from statemachine.model.jobs.spec import Container, Schedule, puts_item_in_shell
+from statemachine.model.jobs.spec import Container, PortSpec, Schedule, Service, puts_item_in_shell
 from statemachine.model.kv import expiry, sessions, store as kv
 from tests.statemachine.model.disk_world import batch
 from tests.statemachine.model.world import World, spec

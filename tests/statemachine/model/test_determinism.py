@@ -13,7 +13,7 @@ from statemachine import Conflict, Invalid, model
 from statemachine.kernel.steps import finish
 from statemachine.model.cluster import join
 from statemachine.model.containers import image_names
-from statemachine.model.containers.ip_ranges import Range, is_ip
+from statemachine.model.containers.subnets import Range, is_ip
 from statemachine.model.jobs.dependencies import find_cycle
 from statemachine.model.kv import store as kv
 from statemachine.model.texts import quoted

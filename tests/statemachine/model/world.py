@@ -26,7 +26,7 @@ from statemachine.model.jobs.tasks import Report, TaskState, delayed, tasks
 from statemachine.model.kv import expiry, sessions
 from statemachine.model.resources import Resources
 from statemachine.model.scheduling import planner
-from statemachine.model.scheduling.gate import place
+from statemachine.model.scheduling.ready_gate import place
 from statemachine.model.scheduling.scheduler import Scheduler
 from tests.statemachine.kernel.bench import NOW, Bench
 from transports.address import Address

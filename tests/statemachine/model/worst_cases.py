@@ -49,7 +49,6 @@ from statemachine.model.jobs import (
     schedules,
     secrets,
     spec as specs,
-    task_views,
     tasks,
     views as job_views,
 )
@@ -57,7 +56,7 @@ from statemachine.model.jobs.spec import Schedule, ShippedFile
 from statemachine.model.jobs.tasks import HealthStatus, Report, TaskState
 from statemachine.model.kv import closing, expiry, locks, sessions, store as kv
 from statemachine.model.resources import Resources
-from statemachine.model.scheduling import gate, scheduler
+from statemachine.model.scheduling import ready_gate, scheduler
 from statemachine.model.services import endpoints
 from statemachine.replica.dispatcher.batcher import RENEWALS_AT_ONCE
 from tests.statemachine.model.disk_world import DIR, SHARED, DiskWorld, batch
@@ -608,7 +607,7 @@ def global_job_with_most_constraints(world):
     return (spec("picky", mode="global", constraints=(*LABELS[1:], ("node", "r999"))),)
 
 
-@case(gate.place, backlog)
+@case(ready_gate.place, backlog)
 def one_task_of_each_job(world):
     for number in range(scheduler.MAX_PLACEMENTS):
         nodes.save(world.transaction(), replace(world.node(f"r{number}"), used=Resources()))
@@ -708,7 +707,7 @@ def ended_slots(world):
     return "wide", 1, 0
 
 
-@case(task_views.story)
+@case(job_views.story)
 def most_attempts(world):
     task = world.task_of()
     for attempt in range(2, specs.MAX_RETRIES + 2):
@@ -716,7 +715,7 @@ def most_attempts(world):
     return (task.id,)
 
 
-@case(task_views.task_location)
+@case(job_views.task_location)
 def one_task(world):
     return world.task_of().id, None
 

@@ -12,8 +12,7 @@ from statemachine.model.disks import leases, migration, provisioning, records as
 from statemachine.model.disks.leases import Lease, LeaseGrant
 from statemachine.model.disks.records import DiskSpec
 from statemachine.model.jobs import commands as job_commands
-from statemachine.model.jobs.service_spec import Service, UpdateSpec
-from statemachine.model.jobs.spec import JobSpec, Mount
+from statemachine.model.jobs.spec import JobSpec, Mount, Service, UpdateSpec
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants, Violated
 from statemachine.testing.simulator.node import SimulatedNode
@@ -128,4 +127,4 @@ class Writers:
     def _may_have_lapsed_early(self, lease: Lease, holding: LeaseGrant) -> bool:
         """A leader's monotonic clock that jumps is outside the promise. A local disk's lease depends on no clock."""
         since_jump = self._cluster.world.now - self._invariants.last_jump
-        return lease.shape.kind == "shared" and since_jump < (holding.ttl or 0) / SECOND
+        return lease.spec.kind == "shared" and since_jump < (holding.ttl or 0) / SECOND

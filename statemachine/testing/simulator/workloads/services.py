@@ -10,8 +10,7 @@ from statemachine.kernel.transaction import SECOND, TableChange
 from statemachine.model.cluster import drains, nodes
 from statemachine.model.jobs import commands as job_commands, records as jobs, tasks
 from statemachine.model.jobs.records import Phase
-from statemachine.model.jobs.service_spec import Service, UpdateSpec
-from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs.spec import JobSpec, Service, UpdateSpec
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.replica.member import Member
 from statemachine.testing.simulator.cluster import SimulatedCluster

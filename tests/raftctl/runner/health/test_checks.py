@@ -10,7 +10,7 @@ import pytest
 from raftctl.runner.health import checks
 from raftctl.runner.linux import libc
 from raftctl.runner.task_directory import Launch
-from statemachine.model.jobs.service_spec import HealthSpec
+from statemachine.model.jobs.spec import HealthSpec
 from tests.system.processes import eventually, is_alive
 from transports.address import Address
 

@@ -35,7 +35,7 @@ def test_a_time_that_a_clock_change_skips_or_repeats_fires_once_that_day(zone, d
 
     times = {next_due(Schedule(cron, zone), moment) for moment in moments}
 
-    assert len([due for due in times if due.words.startswith(day)]) == 1
+    assert len([due for due in times if due.text.startswith(day)]) == 1
 
 
 @pytest.mark.parametrize(("zone", "day"), [(zone, day) for zone, day, _ in SKIPPED + REPEATED])

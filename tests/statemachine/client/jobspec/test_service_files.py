@@ -4,7 +4,7 @@ import pytest
 
 import statemachine as sm
 from statemachine.client.jobspec import file as job_file
-from statemachine.model.jobs.service_spec import HealthSpec, PortSpec, Service, UpdateSpec
+from statemachine.model.jobs.spec import HealthSpec, PortSpec, Service, UpdateSpec
 
 HEAD = "name: web\nkind: service\ncommand: serve\n"
 

@@ -14,8 +14,7 @@ from statemachine.model.disks import migration, provisioning, views as disk_view
 from statemachine.model.disks.provisioning import VolumeReport
 from statemachine.model.disks.records import DiskSpec, VolumeState
 from statemachine.model.jobs import commands as job_commands, plan
-from statemachine.model.jobs.service_spec import Service
-from statemachine.model.jobs.spec import Container, Mount, Schedule
+from statemachine.model.jobs.spec import Container, Mount, Schedule, Service
 from statemachine.model.jobs.tasks import TaskState
 from tests.statemachine.model.disk_world import BLOCK, DIR, SHARED, batch, database
 from tests.statemachine.model.world import spec
@@ -55,7 +54,7 @@ def test_a_late_report_that_a_volume_was_made_is_not_taken_for_its_deletion(site
 def test_creating_a_disk_again_changes_nothing_and_a_different_one_is_refused(site):
     assert site.create() is False
     with pytest.raises(Conflict, match="another kind"):
-        site.create(shape=SHARED)
+        site.create(disk_spec=SHARED)
     with pytest.raises(Conflict, match="is on a"):
         site.create(node="b")
 
@@ -63,14 +62,14 @@ def test_creating_a_disk_again_changes_nothing_and_a_different_one_is_refused(si
 def test_with_no_node_named_a_disk_goes_to_the_nearest_that_can_have_it(site):
     site.run_as_root("c")
     site.call(nodes.cordon, "a", True)
-    for name, shape, nearest in ("near", DIR, "c"), ("open", DIR, "a"), ("root", BLOCK, "b"):
-        site.call(provisioning.create, name, shape, None, nearest)
+    for name, disk_spec, nearest in ("near", DIR, "c"), ("open", DIR, "a"), ("root", BLOCK, "b"):
+        site.call(provisioning.create, name, disk_spec, None, nearest)
 
     assert [site.disk(name).node for name in ("near", "open", "root")] == ["c", "b", "c"]
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "node", "cause"),
+    ("name", "disk_spec", "node", "cause"),
     [
         ("../up", DIR, "a", "name"),
         ("x", DiskSpec("block", 1), "a", "at least 8 MiB"),
@@ -85,12 +84,12 @@ def test_with_no_node_named_a_disk_goes_to_the_nearest_that_can_have_it(site):
         ("x", DIR, "c", "c is down"),
     ],
 )
-def test_a_disk_that_cannot_be_is_refused_with_the_cause(site, name, shape, node, cause):
+def test_a_disk_that_cannot_be_is_refused_with_the_cause(site, name, disk_spec, node, cause):
     site.make("nfs", SHARED)
     site.go_down("c")
 
     with pytest.raises((Invalid, Conflict), match=cause):
-        site.call(provisioning.create, name, shape, node, "a")
+        site.call(provisioning.create, name, disk_spec, node, "a")
 
 
 def test_the_disks_of_a_node_and_of_the_cluster_are_bounded_and_listed_in_pages(site, monkeypatch):

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from statemachine.kernel.errors import CommandFailed, Rejected
 from statemachine.model.cluster import drains, heartbeats, nodes
-from statemachine.model.disks import leases, migration, provisioning, records as disks, waiters
+from statemachine.model.disks import leases, migration, provisioning, records as disks
 from statemachine.model.disks.leases import LeaseState
 from statemachine.model.disks.records import VolumeState
 from statemachine.model.jobs import commands as job_commands, records as jobs
@@ -69,8 +69,8 @@ class AnyOrder(RuleBasedStateMachine):
     @initialize(specs=st.lists(SPECS, min_size=2, max_size=3))
     def begin(self, specs):
         self.world = Watched()
-        for name, shape in SHAPES.items():
-            self.world.make(name, shape)
+        for name, disk_spec in SHAPES.items():
+            self.world.make(name, disk_spec)
         for spec in specs:
             self.world.ask_for(spec)
 
@@ -151,7 +151,7 @@ class AnyOrder(RuleBasedStateMachine):
     def a_local_lease_is_on_the_whole_copy_and_only_a_shared_one_has_a_term(self):
         world, with_terms = self.world, set()
         for lease in world.view.values(leases.leases):
-            if lease.shape.kind == "shared":
+            if lease.spec.kind == "shared":
                 with_terms.add(lease.task)
             else:
                 volume, incoming = world.volume(lease.disk), world.incoming(lease.disk)
@@ -162,7 +162,7 @@ class AnyOrder(RuleBasedStateMachine):
     @invariant()
     def every_waiter_has_a_job_and_everything_can_be_explained(self):
         world = self.world
-        assert {waiter.job for waiter in world.view.values(waiters.waiters)} <= world.states().keys()
+        assert {waiter.job for waiter in world.view.values(disks.waiters)} <= world.states().keys()
         for name in world.states():
             world.why(name)
         for name, _ in world.view.items(disks.disks):

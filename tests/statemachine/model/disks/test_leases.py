@@ -5,7 +5,7 @@ import pytest
 from statemachine import Conflict, Denied
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import heartbeats, nodes
-from statemachine.model.disks import leases, provisioning, waiters
+from statemachine.model.disks import leases, provisioning, records as disks
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.kv import sessions
 from statemachine.model.resources import Resources
@@ -112,7 +112,7 @@ def test_a_waiter_that_is_stopped_leaves_the_line(site, kind):
     site.finish()
 
     assert site.holder() == "last"
-    assert list(site.view.values(waiters.waiters)) == []
+    assert list(site.view.values(disks.waiters)) == []
 
 
 def test_the_next_waiter_is_woken_when_the_first_is_changed_so_that_it_cannot_run(site):

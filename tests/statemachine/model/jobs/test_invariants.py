@@ -21,14 +21,13 @@ from statemachine.model.jobs import (
     records as jobs,
     retention,
     schedules,
-    slots,
     views as job_views,
 )
 from statemachine.model.jobs.records import JobState, PartialRerun
 from statemachine.model.jobs.spec import Schedule
 from statemachine.model.jobs.tasks import Report, TaskState, tasks
 from statemachine.model.resources import Resources
-from statemachine.model.scheduling.gate import place
+from statemachine.model.scheduling.ready_gate import place
 from tests.statemachine.model.world import World, spec
 
 NODES = st.sampled_from("abc")
@@ -59,7 +58,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.world.join("b")
         self.world.join("c")
         self.patch = pytest.MonkeyPatch()
-        for module, bound in [(slots, "STEP"), (reconciler, "STEP"), (iterations, "_CLEARED_AT_ONCE")]:
+        for module, bound in [(reconciler, "STEP"), (iterations, "_CLEARED_AT_ONCE")]:
             self.patch.setattr(module, bound, 2)  # So that small jobs take several steps too.
 
     def teardown(self):

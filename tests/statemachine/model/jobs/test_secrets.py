@@ -4,7 +4,7 @@ from statemachine import Conflict, Denied, Invalid, TooLarge
 from statemachine.kernel.batch import Call, Proposal
 from statemachine.model.cluster import nodes, users
 from statemachine.model.cluster.users import Role
-from statemachine.model.jobs import plan, secrets, task_views, views as job_views
+from statemachine.model.jobs import plan, secrets, views as job_views
 from statemachine.model.jobs.spec import Schedule
 from statemachine.protocol.requests import cluster as requests
 from statemachine.replica.api import authorization
@@ -44,7 +44,7 @@ def test_a_value_is_in_no_other_record_and_no_listing(world):
         *(list(view.items(table)) for table in world.app.tables.values()),
         secrets.listing(view),
         job_views.why(view, "job"),
-        task_views.story(view, world.running()[0].id),
+        job_views.story(view, world.running()[0].id),
         plan.preview(view, (spec("new", secrets=USES),)),
     ]
 

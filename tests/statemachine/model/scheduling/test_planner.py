@@ -7,7 +7,7 @@ from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes
 from statemachine.model.resources import Resources
 from statemachine.model.scheduling import scheduler
-from statemachine.model.scheduling.gate import place
+from statemachine.model.scheduling.ready_gate import place
 from statemachine.model.scheduling.scheduler import MAX_PLACEMENTS, Scheduler
 from tests.statemachine.model.world import CORE, World, spec
 

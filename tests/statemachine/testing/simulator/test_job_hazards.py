@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import nodes
-from statemachine.model.jobs import reconciler, slots
-from statemachine.model.scheduling import gate, scheduler
+from statemachine.model.jobs import reconciler, tasks
+from statemachine.model.scheduling import ready_gate, scheduler
 from statemachine.testing import Violated
 from statemachine.testing.simulator.simulation import simulate
 
@@ -17,8 +17,8 @@ def retrying_twice(patch):
 
 
 def taking_any_node_for_ready(patch):
-    refusal = gate.refusal
-    for module in (gate, scheduler):
+    refusal = ready_gate.refusal
+    for module in (ready_gate, scheduler):
         patch.setattr(module, "refusal", lambda node, *rest: refusal(replace(node, state=nodes.NodeState.READY), *rest))
 
 
@@ -27,13 +27,13 @@ def forgetting_what_a_node_uses(patch):
 
 
 def not_waiting_for_the_last_iteration(patch):
-    can_begin = slots.can_begin
-    patch.setattr(slots, "can_begin", lambda view, job: can_begin(view, replace(job, outgoing=0)))
+    can_begin = reconciler._can_begin
+    patch.setattr(reconciler, "_can_begin", lambda view, job: can_begin(view, replace(job, outgoing=0)))
 
 
 def a_back_off_that_never_ends(patch):
-    patch.setattr(slots, "FIRST_BACK_OFF", 10**6 * SECOND)
-    patch.setattr(slots, "LONGEST_BACK_OFF", 10**6 * SECOND)
+    patch.setattr(tasks, "FIRST_BACK_OFF", 10**6 * SECOND)
+    patch.setattr(tasks, "LONGEST_BACK_OFF", 10**6 * SECOND)
 
 
 @pytest.mark.thorough

@@ -7,7 +7,7 @@ from statemachine.model.jobs import commands as job_commands, reconciler
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.resources import Resources
 from statemachine.model.scheduling.eligibility import Refusal, refusal
-from statemachine.model.scheduling.gate import place
+from statemachine.model.scheduling.ready_gate import place
 from tests.statemachine.model.world import CORE, join_request
 
 
