@@ -12,7 +12,7 @@ from statemachine.model import builtin
 from statemachine.model.cluster import disk_space, gateways, heartbeats, identity
 from statemachine.model.disks import leases
 from statemachine.model.jobs import commands as job_commands, reconciler
-from statemachine.model.jobs.tasks import STEP
+from statemachine.model.jobs.tasks import TASKS_PER_STEP
 from statemachine.model.kv import closing, locks, sessions, store as kv
 
 ENTRY = 20_000
@@ -32,7 +32,7 @@ def _submit(_: View, arguments: Any) -> int:
     spec = arguments.spec
     if spec.after or spec.schedule or spec.service or spec.mode == "global":
         return _UNLISTED
-    return 300 + 40 * min(max(0, spec.slots), STEP) + 10 * len(spec.files)
+    return 300 + 40 * min(max(0, spec.slots), TASKS_PER_STEP) + 10 * len(spec.files)
 
 
 _FIXED = {

@@ -29,5 +29,5 @@ class Resources(Record):
         return Resources(max(0, min(self.millicores, most.millicores)), max(0, min(self.memory, most.memory)))
 
 
-MOST = Resources(10**9, 2**60 - 1, 2**60 - 1)
+MAX_RESOURCES = Resources(10**9, 2**60 - 1, 2**60 - 1)
 """That a task may need, or a node offer. So the sum of all nodes' cores can be encoded."""

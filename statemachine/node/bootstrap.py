@@ -66,7 +66,7 @@ async def bootstrap(
     authority = cluster.StoredAuthority(*Authority.create(first))
     identity = _identity(key, name, authority)
     node = NodeFile(*identity, first, endpoint.address(), endpoint.listen, endpoint.advertise)
-    cluster_restore.found(Transaction(store.state, time.time()), _record(node), round(node_ttl * SECOND), authority)
+    cluster_restore.bootstrap(Transaction(store.state, time.time()), _record(node), round(node_ttl * SECOND), authority)
     await _set_up(directory, node, key, store)
 
 

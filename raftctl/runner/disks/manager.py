@@ -20,7 +20,7 @@ from statemachine.protocol.requests.cluster import ReportVolume
 from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import off_loop
 
-_VERBS = {VolumeState.NEW: "set it up", VolumeState.FILLING: "copy it", VolumeState.DOOMED: "delete its old volume"}
+_VERBS = {VolumeState.NEW: "set it up", VolumeState.FILLING: "copy it", VolumeState.DELETING: "delete its old volume"}
 _PROGRESS_INTERVAL = 0.5
 _AT_ONCE = 2
 """So many are filled, and so many more made or deleted. Each may hold one of the daemon's threads for minutes."""
@@ -64,7 +64,7 @@ class VolumeManager:
         elif volume.state is VolumeState.NEW:
             async with self._chores:
                 await off_loop(self._volumes.create, volume.id, volume.spec)
-        elif volume.state is VolumeState.DOOMED:
+        elif volume.state is VolumeState.DELETING:
             await self._mount_manager.unmount(volume.id)
             async with self._chores:
                 await off_loop(self._volumes.delete, volume.id)

@@ -55,7 +55,7 @@ async def lock(
                 if not time_limit.expired():
                     raise
                 why = "was not granted" if is_in_line else "could not be asked for, as no leader answered"
-                hold = f": {locks.HELD_BACK}" if is_in_line and await _is_held_back(caller) else ""
+                hold = f": {locks.ON_HOLD_MESSAGE}" if is_in_line and await _is_held_back(caller) else ""
                 raise Timeout(f"the lock {name!r} {why} within {timeout:g}s{hold}") from None
             if token is None or claim.is_lost():
                 continue  # The session lapsed while it waited, so it starts again at the back.
@@ -66,7 +66,7 @@ async def lock(
 
 async def _is_held_back(caller: Caller) -> bool:
     with contextlib.suppress(Error):
-        return await caller.options(timeout=_EXPLANATION_TIMEOUT).read_stale(locks.is_held_back)
+        return await caller.options(timeout=_EXPLANATION_TIMEOUT).read_stale(locks.is_on_hold)
     return False
 
 

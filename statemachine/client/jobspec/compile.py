@@ -33,7 +33,7 @@ from statemachine.model.jobs.spec import (
     ShippedFile,
     SidecarSpec,
     UpdateSpec,
-    blaming,
+    attribute_to_field,
 )
 from statemachine.model.resources import Resources
 
@@ -98,7 +98,7 @@ def pack(job: Job) -> Packed:
 @contextlib.contextmanager
 def _blaming(field: str) -> Iterator[None]:
     try:
-        with blaming(field):
+        with attribute_to_field(field):
             yield
     except TooLarge as error:
         raise FieldTooLarge(field, str(error)) from None
@@ -174,7 +174,7 @@ def _container(job: Job) -> Container | None:
         raise BadField("args", "`args` go to an image's entry point, so they take an `image`, and no `command`")
     if job.image is None:
         return None
-    with blaming("image"):
+    with attribute_to_field("image"):
         return Container(str(Reference.parse(job.image)), not _arguments(job.command), "signal" not in job.stop)
 
 
@@ -255,12 +255,12 @@ def _arguments(command: Sequence[str] | str) -> tuple[str, ...]:
 
 
 def _seconds(field: str, duration: Duration) -> float:
-    with blaming(field):
+    with attribute_to_field(field):
         return float(parse_duration(duration) if isinstance(duration, str) else duration)
 
 
 def _bytes(field: str, size: Size) -> int:
-    with blaming(field):
+    with attribute_to_field(field):
         return parse_size(size) if isinstance(size, str) else size
 
 

@@ -9,7 +9,7 @@ from statemachine.kernel.transaction import Transaction
 from statemachine.model import events
 from statemachine.model.cluster import nodes
 from statemachine.model.jobs.spec import JobSpec
-from statemachine.model.resources import MOST
+from statemachine.model.resources import MAX_RESOURCES
 
 app = App("raftctl.disk_space")
 
@@ -59,4 +59,6 @@ def report(tx: Transaction, node_id: str, space: DiskSpace) -> None:
 
 
 def _bounded(space: FreeSpace) -> FreeSpace:
-    return FreeSpace(max(0, min(space.available, MOST.disk_space)), space.shortage and space.shortage[:_MAX_TEXT])
+    return FreeSpace(
+        max(0, min(space.available, MAX_RESOURCES.disk_space)), space.shortage and space.shortage[:_MAX_TEXT]
+    )

@@ -20,7 +20,7 @@ from statemachine.model.cluster import nodes
 from statemachine.model.cluster.nodes import Drain, Node
 from statemachine.model.disks import leases, migration, records as disks
 from statemachine.model.jobs import records as jobs, tasks, why
-from statemachine.model.jobs.tasks import STEP, Task
+from statemachine.model.jobs.tasks import TASKS_PER_STEP, Task
 from statemachine.model.services import diff as service_diff, reconciler as services
 
 app = App("raftctl.drains")
@@ -64,22 +64,22 @@ def begin(
 
 
 @app.command(name="cut_short", quota=False)
-def cut_short(tx: Transaction, node_id: str) -> None:
+def evict_batch_tasks(tx: Transaction, node_id: str) -> None:
     """Stop some of the batch tasks that are left at the deadline. They count as lost, and not as failed."""
     node = tx.get(nodes.nodes, node_id)
     if node is None or node.drain is None or node.drain.deadline is None or node.drain.deadline > tx.clock:
         return
-    left = list(islice((task for task in _tasks_on(tx, node) if not (task.template or task.stop)), STEP))
+    left = list(islice((task for task in _tasks_on(tx, node) if not (task.template or task.stop)), TASKS_PER_STEP))
     for task in left:
         tx.put(tasks.tasks, task.id, replace(task, stop_asked_at=tx.now, evicted=True))
-    if len(left) < STEP:
+    if len(left) < TASKS_PER_STEP:
         nodes.save(tx, replace(node, drain=replace(node.drain, deadline=None)))
 
 
 @app.while_leader
 async def time_drains(leader: AsyncLeadership) -> None:
     async for due in leader.deadlines(_by_deadline):
-        await leader.call(cut_short, due[0])
+        await leader.call(evict_batch_tasks, due[0])
 
 
 @app.long_query(name="progress", role="reader")

@@ -25,11 +25,11 @@ from statemachine.model.kv import sessions
 
 app = App("raftctl.ring")
 
-ROUND = SECOND // 2
+REBALANCE_INTERVAL = SECOND // 2
 """The rebalancer rests this long after moving a hundredth of the runners, or one."""
 _HANDED_OFF_AT_ONCE = 256
 _CANDIDATES = 32
-CROWD = 32
+MANY_RUNNERS = 32
 """From so many runners at one gateway on, it takes a while for all of them to find another."""
 _REDIAL_SPACING, _REST_PER_RUNNER = SECOND // 100, SECOND // 100
 _FIRST_PIN, _LONGEST_PIN = 2 * SECOND, 300 * SECOND
@@ -95,7 +95,7 @@ def assign(
     if preference is GatewayPreference.STUCK:
         pin = min(max(_FIRST_PIN, 2 * old.pin), _LONGEST_PIN)
         new, why = GatewayAssignment(dialled, pin, tx.clock + pin), "it could not reach another"
-        if _seated(tx) >= CROWD:  # That gateway may have died, and not be known to yet. No more are sent there.
+        if _seated(tx) >= MANY_RUNNERS:  # That gateway may have died, and not be known to yet. No more are sent there.
             tx.put(_rests, "", Cooldown(tx.clock + min(_seated(tx) * _REST_PER_RUNNER, cluster.get(tx).node_ttl)))
     elif preference is GatewayPreference.STAY:
         new, why = GatewayAssignment(dialled), "it asked to stay"
@@ -116,21 +116,21 @@ def unassign(tx: Transaction, runner: str) -> GatewayAssignment | None:
 
 def redial_spread(view: View, gateway: str) -> float:
     """Over how many seconds a gateway's runners spread their dials if it is lost. It changes only as they double."""
-    crowds = load_of(view, gateway) // CROWD
-    span = (1 << crowds.bit_length()) * CROWD * _REDIAL_SPACING if crowds else 0
+    crowds = load_of(view, gateway) // MANY_RUNNERS
+    span = (1 << crowds.bit_length()) * MANY_RUNNERS * _REDIAL_SPACING if crowds else 0
     return min(span, cluster.get(view).node_ttl // 2) / SECOND
 
 
-def spare(tx: Transaction, runner: str) -> bool:
+def grant_grace_period(tx: Transaction, runner: str) -> bool:
     """Give a silent runner one more TTL, if it is one of a crowd whose gateway is silent too."""
     place, ttl = tx.get(assignments, runner), cluster.get(tx).node_ttl
-    if place is None or place.was_spared or _seated(tx) < CROWD:
+    if place is None or place.was_spared or _seated(tx) < MANY_RUNNERS:
         return False
     session = tx.get(sessions.sessions, place.gateway)
     if session and session.deadline - tx.clock >= ttl // 2:
         return False
     tx.put(assignments, runner, replace(place, was_spared=True))
-    sessions.prolong(tx, runner, ttl)
+    sessions.extend(tx, runner, ttl)
     return True
 
 
@@ -148,8 +148,8 @@ def hand_off(tx: Transaction) -> int:
             GatewayAssignment(successor, old.pin),
             f"{nodes.name_of(tx, old.gateway)} no longer takes runners",
         )
-        if not old.was_spared and _seated(tx) >= CROWD:
-            sessions.prolong(tx, runner, cluster.get(tx).node_ttl)
+        if not old.was_spared and _seated(tx) >= MANY_RUNNERS:
+            sessions.extend(tx, runner, cluster.get(tx).node_ttl)
     return len(runners)
 
 
@@ -168,7 +168,7 @@ def rebalance(tx: Transaction) -> None:
         return
     moved = sum(_move_one(tx) for _ in range(max(1, min(_seated(tx) // 100, _HANDED_OFF_AT_ONCE))))
     if is_uneven(tx):
-        tx.put(_rests, "", Cooldown(tx.clock + (ROUND if moved else _FIRST_PIN)))
+        tx.put(_rests, "", Cooldown(tx.clock + (REBALANCE_INTERVAL if moved else _FIRST_PIN)))
 
 
 @app.while_leader

@@ -12,7 +12,7 @@ from statemachine.model import events
 from statemachine.model.cluster import gateways, nodes, record as cluster, upgrades
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.model.kv import sessions
-from statemachine.model.resources import MOST, Resources
+from statemachine.model.resources import MAX_RESOURCES, Resources
 from transports.address import Address
 
 app = App("raftctl.attendance")
@@ -48,7 +48,7 @@ def register(
         before,
         address=description.address,
         version=description.version[:64],
-        capacity=description.capacity.within(MOST),
+        capacity=description.capacity.within(MAX_RESOURCES),
         own_labels=description.labels,
         embedded=description.embedded,
         user=description.user[:64],
@@ -59,7 +59,7 @@ def register(
         node = replace(node, cordoned=False, drain=None)
     nodes.save(tx, node)
     why = error or f"version {node.version}, reached at {node.address}"
-    if not nodes.move(tx, node, NodeState.JOINING if error else NodeState.READY, why) and node != before:
+    if not nodes.transition(tx, node, NodeState.JOINING if error else NodeState.READY, why) and node != before:
         events.record(tx, "node", node.name, f"registered: {why}")
     ttl = cluster.get(tx).node_ttl
     sessions.start(tx, node_id, ttl)
@@ -83,12 +83,12 @@ def renew(tx: Transaction, node_ids: tuple[str, ...]) -> tuple[str, ...]:
         if not (node and session and node.state in (NodeState.READY, NodeState.JOINING)):
             lapsed.append(node_id)
         elif session.ttl == ttl or not upgrades.is_done(tx):
-            sessions.prolong(tx, node_id, session.ttl)
+            sessions.extend(tx, node_id, session.ttl)
         elif (told := told + 1) <= _TOLD_AT_ONCE:
-            sessions.prolong(tx, node_id, max(session.ttl, ttl) + _TIME_TO_REGISTER)
+            sessions.extend(tx, node_id, max(session.ttl, ttl) + _TIME_TO_REGISTER)
             lapsed.append(node_id)
         else:
-            sessions.prolong(tx, node_id, max(session.ttl, ttl))
+            sessions.extend(tx, node_id, max(session.ttl, ttl))
     return tuple(lapsed)
 
 
@@ -113,7 +113,7 @@ def report_driver_statuses(
 def stop(tx: Transaction, node_id: str) -> None:
     """A node's daemon is stopping. It is given no more tasks, and keeps those it has for the longest TTL."""
     node = nodes.require(tx, node_id)
-    if not nodes.move(tx, node, NodeState.STOPPED, "its daemon was told to stop"):
+    if not nodes.transition(tx, node, NodeState.STOPPED, "its daemon was told to stop"):
         return
     sessions.start(tx, node_id, sessions.MAX_TTL)
     gateways.unassign(tx, node_id)
@@ -122,9 +122,9 @@ def stop(tx: Transaction, node_id: str) -> None:
         ready = [manager for manager in nodes.managers(tx) if manager.state is NodeState.READY]
         if 2 * len(ready) <= len(nodes.managers(tx)):  # With the quorum gone, these could not say that they stop too.
             for manager in ready:
-                sessions.prolong(tx, manager.id, sessions.MAX_TTL)
+                sessions.extend(tx, manager.id, sessions.MAX_TTL)
 
 
-def lapse(tx: Transaction, node: nodes.Node, why: str) -> None:
-    nodes.move(tx, node, NodeState.DOWN, why)
+def mark_down(tx: Transaction, node: nodes.Node, why: str) -> None:
+    nodes.transition(tx, node, NodeState.DOWN, why)
     gateways.unassign(tx, node.id)

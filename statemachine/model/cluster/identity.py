@@ -35,23 +35,23 @@ holders = app.table("holders", Holder)
 """By node."""
 
 
-def may_follow(holder: Holder, instance: Instance) -> bool:
+def may_take_over(holder: Holder, instance: Instance) -> bool:
     return holder.instance == instance.id or holder.instance in instance.earlier
 
 
-def rival(view: View, node_id: str, instance: Instance | None) -> Holder | None:
+def conflicting_holder(view: View, node_id: str, instance: Instance | None) -> Holder | None:
     """The holder, if it proves that `instance` runs on an outdated copy. The state may be behind the log."""
     holder = view.get(holders, node_id)
     if holder is None or instance is None or holder.generation < instance.generation:
         return None
-    return None if may_follow(holder, instance) else holder
+    return None if may_take_over(holder, instance) else holder
 
 
 @app.command(name="claim", quota=False)
 def claim(tx: Transaction, node_id: str, instance: Instance) -> Holder:
     """Make `instance` the holder if it may follow the present one. Returns the holder, which is another if not."""
     node, former = nodes.require(tx, node_id), tx.get(holders, node_id)
-    if former and (former.instance == instance.id or not may_follow(former, instance)):
+    if former and (former.instance == instance.id or not may_take_over(former, instance)):
         return former
     generation = max(former.generation if former else 0, min(instance.generation, 2**48)) + 1
     holder = Holder(instance.id[:MAX_ID], instance.address, generation)
@@ -59,7 +59,7 @@ def claim(tx: Transaction, node_id: str, instance: Instance) -> Holder:
     if former and not instance.in_place:
         # It is given no task until it has registered, by when it has given up those of the former holder.
         why = f"it has started at {instance.address}, after a reboot or on a copy of its data directory"
-        if not (node.state is nodes.NodeState.READY and nodes.move(tx, node, nodes.NodeState.JOINING, why)):
+        if not (node.state is nodes.NodeState.READY and nodes.transition(tx, node, nodes.NodeState.JOINING, why)):
             events.record(tx, "node", node.name, why.removeprefix("it "))
     return holder
 

@@ -29,7 +29,7 @@ _ADVICE = "\nRun `raftctl invite` on a manager for a new one."
 _ID = re.compile(r"[A-Za-z0-9]{1,64}")
 
 
-class Code(Record):
+class StoredJoinCode(Record):
     role: str
     uses: int
     deadline: int
@@ -45,7 +45,7 @@ class JoinRequest(Record):
     embedded: bool = False
 
 
-codes = app.table("codes", Code)
+codes = app.table("codes", StoredJoinCode)
 by_removal = codes.index("removal", lambda code: code.deadline + _REMEMBERED)
 
 
@@ -56,11 +56,11 @@ def invite(tx: Transaction, secret_hash: str, role: str, ttl: int, uses: int) ->
         raise Invalid(f"there is no role called {quoted(role)}")
     if uses < 1 or not SECOND <= ttl <= MAX_CODE_TTL:
         raise Invalid("a join code needs at least one use, and a TTL from 1 s to a year")
-    tx.put(codes, secret_hash, Code(role, uses, tx.clock + ttl))
+    tx.put(codes, secret_hash, StoredJoinCode(role, uses, tx.clock + ttl))
     return tx.now + ttl / SECOND
 
 
-def check(view: View, secret_hash: str, join_request: JoinRequest) -> Code:
+def check(view: View, secret_hash: str, join_request: JoinRequest) -> StoredJoinCode:
     """The code, if it lets `join_request` in. One that was let in before may repeat itself: its answer may be lost."""
     code = view.get(codes, secret_hash)
     if code is None:
@@ -86,7 +86,7 @@ def check(view: View, secret_hash: str, join_request: JoinRequest) -> Code:
     return code
 
 
-def occupants(view: View, join_request: JoinRequest) -> list[Node]:
+def nodes_at_address(view: View, join_request: JoinRequest) -> list[Node]:
     """The other nodes whose records have the applicant's address."""
     return [node for _, node in view.find(nodes.by_address, str(join_request.address)) if node.id != join_request.id]
 
@@ -96,7 +96,7 @@ def _check_clashes(view: View, join_request: JoinRequest) -> None:
     namesake = nodes.named(view, join_request.name)
     clashes = [
         (f"address {node.address}", node)
-        for node in occupants(view, join_request)
+        for node in nodes_at_address(view, join_request)
         if node.role == nodes.MANAGER or node.state is nodes.NodeState.READY or node.name == join_request.name
     ]
     if join_request.name_is_fixed and namesake and namesake.id != join_request.id:

@@ -142,7 +142,7 @@ nodes = app.table("nodes", Node)
 by_name = nodes.index("name", lambda node: node.name)
 by_role = nodes.index("role", lambda node: node.role)
 by_address = nodes.index("address", lambda node: node.address and str(node.address))
-stranding_tasks = nodes.index("stranding_tasks", lambda node: (node.is_gone and node.tasks > 0) or None)
+gone_with_tasks = nodes.index("stranding_tasks", lambda node: (node.is_gone and node.tasks > 0) or None)
 command_sets = app.table("vocabularies", CommandSet)
 removed = app.table("removed", Tombstone)
 _removed_by_name = removed.index("name", lambda tombstone: tombstone.name)
@@ -207,7 +207,7 @@ def save(tx: Transaction, node: Node) -> None:
         cluster.put(tx, replace(whole, ready_millicores=ready, node_changes=whole.node_changes + 1))
 
 
-def move(tx: Transaction, node: Node, state: NodeState, why: str) -> bool:
+def transition(tx: Transaction, node: Node, state: NodeState, why: str) -> bool:
     """Change a node's state if it may change so, and return whether it did."""
     allowed = state in TRANSITIONS[node.state]
     if allowed:

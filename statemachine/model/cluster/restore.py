@@ -14,7 +14,7 @@ from statemachine.model.kv import closing, sessions
 from statemachine.model.names import check_name
 
 
-def found(tx: Transaction, founder: Node, node_ttl: int, authority: cluster.StoredAuthority) -> None:
+def bootstrap(tx: Transaction, founder: Node, node_ttl: int, authority: cluster.StoredAuthority) -> None:
     check_name("node", founder.name)
     sessions.check_ttl(node_ttl)
     cluster.put(tx, cluster.ClusterRecord(node_ttl))
@@ -31,7 +31,7 @@ def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     """
     unfinished = [name for name, job in tx.find(jobs.active) if not (job.state.is_final or job.asleep or job.rollout)]
     for name in unfinished:
-        job_commands.halt(tx, jobs.resolve(tx, name))
+        job_commands.stop_iteration(tx, jobs.resolve(tx, name))
     large_changes.carry_over_restore(tx)
     cluster.put(tx, replace(cluster.get(tx), hold_until=tx.clock + hold, restored_at=tx.now))
     migration.forget_all(tx)
@@ -43,7 +43,7 @@ def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
         if node.role == nodes.MANAGER or node_id == survivor.id:
             nodes.save(tx, replace(node, leaving=True))
         else:
-            heartbeats.lapse(tx, node, "its session ended with a restore or a recovery")
+            heartbeats.mark_down(tx, node, "its session ended with a restore or a recovery")
         while nodes.require(tx, node_id).tasks:
             reconciler.mark_lost(tx, node_id)
         (roles.erase if node_id == survivor.id else roles.finish_removal)(tx, node_id)

@@ -73,7 +73,7 @@ def finish_removal(tx: Transaction, node_id: str) -> None:
     """Once the node's vote and its tasks have been given up. Its ID can never be used again."""
     node = tx.get(nodes.nodes, node_id)
     if node and node.leaving and not node.tasks:
-        provisioning.strand(tx, node_id)
+        provisioning.forget_node(tx, node_id)
         tx.delete(subnets.subnets, node_id)
         erase(tx, node_id)
         tx.put(nodes.removed, node_id, nodes.Tombstone(node.name))

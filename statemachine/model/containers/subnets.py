@@ -84,7 +84,7 @@ class NetworkInfo(msgspec.Struct, frozen=True):
     """By the node's name."""
 
 
-USUAL = Network("10.210.0.0/16", 24, in_use=False)
+DEFAULT_NETWORK = Network("10.210.0.0/16", 24, in_use=False)
 networks = app.table("network", Network)
 subnets = app.table("subnets", Subnet)
 """By node."""
@@ -92,7 +92,7 @@ everything = subnets.index("all", lambda _: ALL)
 
 
 def network(view: View) -> Network:
-    return view.get(networks, "") or USUAL
+    return view.get(networks, "") or DEFAULT_NETWORK
 
 
 @app.query(name="describe", role="reader")

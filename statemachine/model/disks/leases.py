@@ -65,7 +65,7 @@ deadlines = app.table("deadlines", Deadline)
 by_deadline = deadlines.index("deadline", lambda deadline: deadline.at)
 
 
-def usual_ttl(view: View) -> int:
+def lease_ttl(view: View) -> int:
     """Twice the node's, so that a task outlasts a daemon that is back within that."""
     return min(2 * cluster.get(view).node_ttl, sessions.MAX_TTL)
 
@@ -84,11 +84,11 @@ def grant(tx: Transaction, task: Task, node_id: str, names: tuple[str, ...]) -> 
         holder = f"task {task.id[:8]} of job {task.job}, on {nodes.name_of(tx, node_id)}"
         events.record(tx, "disk", disk.name, f"is leased to {holder}, with token {lease.token}")
         if disk.spec.kind == "shared":
-            tx.put(deadlines, task.id, Deadline(tx.clock + usual_ttl(tx)))
+            tx.put(deadlines, task.id, Deadline(tx.clock + lease_ttl(tx)))
     disks.set_waiting(tx, task.job, ())
 
 
-def note_ending(tx: Transaction, task_id: str) -> None:
+def begin_release(tx: Transaction, task_id: str) -> None:
     for lease in of_task(tx, task_id):
         tx.put(leases, lease.disk, replace(lease, state=LeaseState.RELEASING))
 
@@ -111,7 +111,7 @@ def renew(tx: Transaction, node_id: str, task_id: str, before_stop: bool) -> Lea
     _require_own(held[0], node_id)
     if (deadline := tx.get(deadlines, task_id)) is None:
         return LeaseGrant(tuple(held), None)
-    ttl = sessions.MAX_TTL if before_stop else usual_ttl(tx)
+    ttl = sessions.MAX_TTL if before_stop else lease_ttl(tx)
     tx.put(deadlines, task_id, Deadline(max(deadline.at, tx.clock + ttl)))
     return LeaseGrant(tuple(held), ttl)
 

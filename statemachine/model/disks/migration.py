@@ -26,7 +26,7 @@ MAX_VOLUMES = 256
 _emptying = nodes.nodes.index("emptying", lambda node: (node.drain and node.drain.with_disks) or None)
 
 
-def objection(view: View, node: Node, disk_spec: DiskSpec) -> str | None:
+def volume_refusal(view: View, node: Node, disk_spec: DiskSpec) -> str | None:
     """Why this node can't be given a volume."""
     if node.state is not NodeState.READY or node.leaving:
         return f"{node.name} is {'being removed' if node.leaving else node.state}"
@@ -53,7 +53,7 @@ def begin(tx: Transaction, name: str, node: str) -> str | None:
         return incoming.id
     if source.node == target.id:
         return None
-    if words := objection(tx, target, disk.spec):
+    if words := volume_refusal(tx, target, disk.spec):
         raise Conflict(f"cannot move disk {name}: {words}")
     state = VolumeState.AWAITED if tx.get(leases.leases, name) else VolumeState.FILLING
     incoming = Volume(
@@ -73,7 +73,7 @@ def cancel(tx: Transaction, name: str, why: str) -> bool:
 
 def abandon(tx: Transaction, disk: Disk, why: str) -> bool:
     if disk.incoming:
-        disks.advance(tx, disks.incoming_of(tx, disk), VolumeState.DOOMED)
+        disks.advance(tx, disks.incoming_of(tx, disk), VolumeState.DELETING)
         tx.put(disks.disks, disk.name, replace(disk, incoming=None, move_failure=why))
         events.record(tx, "disk", disk.name, f"stays where it was: {why}")
     return disk.incoming is not None
@@ -84,7 +84,7 @@ def finish(tx: Transaction, copy: Volume) -> None:
     if nodes.require(tx, copy.node).leaving:
         abandon(tx, disk, f"{nodes.name_of(tx, copy.node)} is being removed")
         return
-    disks.advance(tx, disks.volume_of(tx, disk), VolumeState.DOOMED)
+    disks.advance(tx, disks.volume_of(tx, disk), VolumeState.DELETING)
     disks.advance(tx, replace(copy, source=None, copied=0, total=0), VolumeState.READY)
     tx.put(disks.disks, disk.name, replace(disk, volume=copy.id, incoming=None))
     events.record(tx, "disk", disk.name, f"has moved to {nodes.name_of(tx, copy.node)}")
@@ -96,7 +96,7 @@ def forget_all(tx: Transaction) -> None:
     Nor is a volume made: it may have been made, filled and moved away since.
     """
     for volume in list(tx.values(disks.volumes)):
-        if volume.state in (VolumeState.NEW, VolumeState.DOOMED) and tx.get(disks.disks, volume.disk):
+        if volume.state in (VolumeState.NEW, VolumeState.DELETING) and tx.get(disks.disks, volume.disk):
             tx.delete(disks.volumes, volume.id)
     for name, disk in list(tx.find(disks.moving)):
         tx.delete(disks.volumes, disk.incoming or "")
@@ -110,7 +110,7 @@ def may_read(view: View, reader: str, incoming: str, source: Source) -> bool:
 
 
 @app.while_leader
-async def see_to_moves(leader: AsyncLeadership) -> None:
+async def supervise_moves(leader: AsyncLeadership) -> None:
     """Calls off those whose nodes have gone, and begins those that a drain asks for."""
     view, seen = leader.view, None
     async for *about_disks, _, _ in leader.changed_keys(disks.disks, disks.volumes, nodes.nodes, jobs.jobs):
@@ -131,10 +131,10 @@ def destination(view: View, disk: Disk) -> Node | None:
     company, shapes = {volume.node for volume in volumes}, {volume.spec for volume in volumes}
 
     def rank(node: Node) -> tuple[bool, bool, int, int]:
-        would_part_them = any(objection(view, node, disk_spec) for disk_spec in shapes)
+        would_part_them = any(volume_refusal(view, node, disk_spec) for disk_spec in shapes)
         return would_part_them, node.id not in company, len(disks.held_by(view, node.id)), node.tasks
 
-    able = (node for node in view.values(nodes.nodes) if not (node.cordoned or objection(view, node, disk.spec)))
+    able = (node for node in view.values(nodes.nodes) if not (node.cordoned or volume_refusal(view, node, disk.spec)))
     return min((node for node in able if all(is_eligible(node, spec) for spec in wanted)), key=rank, default=None)
 
 

@@ -64,7 +64,7 @@ def create(
         return False
     _check_against_others(tx, disk_spec)
     owner = nodes.resolve(tx, node) if node is not None else _first_fit(tx, disk_spec, nearest)
-    if objection := migration.objection(tx, owner, disk_spec):
+    if objection := migration.volume_refusal(tx, owner, disk_spec):
         raise Conflict(f"cannot make disk {name}: {objection}")
     volume = Volume(disks.new_volume_id(tx, name, disk_spec), name, owner.id, disk_spec)
     tx.put(disks.volumes, volume.id, volume)
@@ -94,7 +94,7 @@ def delete(tx: Transaction, name: str) -> str | None:
     disk = disks.resolve(tx, name)
     _require_no_lease(tx, name)
     for each in (disks.volume_of(tx, disk), disks.incoming_of(tx, disk)):
-        disks.advance(tx, each, VolumeState.DOOMED)
+        disks.advance(tx, each, VolumeState.DELETING)
     tx.delete(disks.disks, name)
     events.record(tx, "disk", name, "was removed")
     return disk.volume
@@ -133,7 +133,7 @@ def report(tx: Transaction, node_id: str, seen: VolumeReport) -> None:
             events.record(tx, "warning", volume.disk, error)
     elif volume.state is VolumeState.FILLING:
         migration.finish(tx, volume)
-    elif volume.state is VolumeState.DOOMED:
+    elif volume.state is VolumeState.DELETING:
         tx.delete(disks.volumes, volume.id)
     elif volume.spec.kind == "shared":
         tx.delete(disks.volumes, volume.id)
@@ -175,13 +175,13 @@ def require_no_disks(view: View, node: nodes.Node) -> None:
         )
 
 
-def strand(tx: Transaction, node_id: str) -> None:
+def forget_node(tx: Transaction, node_id: str) -> None:
     """For a node that has left. It may still be writing to a shared disk, so such a lease is left to lapse."""
     for _, lease in list(tx.find(leases.by_node, node_id)):
         if lease.spec.kind != "shared":
             leases.drop(tx, lease, "ended with its node")
     for _, volume in list(tx.find(disks.by_node, node_id)):
-        if volume.state is not VolumeState.DOOMED:
+        if volume.state is not VolumeState.DELETING:
             migration.abandon(tx, disks.resolve(tx, volume.disk), f"{nodes.name_of(tx, node_id)} was removed")
         if volume.state is VolumeState.READY:
             events.record(tx, "warning", volume.disk, "was lost with its node")
@@ -209,4 +209,4 @@ def _check_against_others(view: View, disk_spec: DiskSpec) -> None:
 def _first_fit(view: View, disk_spec: DiskSpec, nearest: str) -> nodes.Node:
     """If none will do, it is the nearest, whose objection is then the answer."""
     everyone = sorted(view.values(nodes.nodes), key=lambda node: (node.cordoned, node.id != nearest, node.name))
-    return next((node for node in everyone if not migration.objection(view, node, disk_spec)), everyone[0])
+    return next((node for node in everyone if not migration.volume_refusal(view, node, disk_spec)), everyone[0])

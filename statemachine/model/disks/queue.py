@@ -32,7 +32,7 @@ def home_of(view: View, names: Iterable[str]) -> str | None:
     return next(iter(_homes(view, names).values()), None)
 
 
-def next_in_lines(view: View) -> Steps[list[str]]:
+def first_in_queues(view: View) -> Steps[list[str]]:
     """For each disk that has waiters, the only job that could be granted it."""
     found: list[str] = []
     start: tuple[str, ...] = ()

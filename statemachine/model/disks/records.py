@@ -28,14 +28,14 @@ class VolumeState(enum.StrEnum):
     """A move will fill it, once the disk's lease has been released."""
     FILLING = "filling"
     READY = "ready"
-    DOOMED = "doomed"
+    DELETING = "doomed"
 
 
 TRANSITIONS = {
-    VolumeState.NEW: {VolumeState.READY, VolumeState.DOOMED},
-    VolumeState.AWAITED: {VolumeState.FILLING, VolumeState.DOOMED},
-    VolumeState.FILLING: {VolumeState.READY, VolumeState.DOOMED},
-    VolumeState.READY: {VolumeState.DOOMED},
+    VolumeState.NEW: {VolumeState.READY, VolumeState.DELETING},
+    VolumeState.AWAITED: {VolumeState.FILLING, VolumeState.DELETING},
+    VolumeState.FILLING: {VolumeState.READY, VolumeState.DELETING},
+    VolumeState.READY: {VolumeState.DELETING},
 }
 """A node deletes only what is DOOMED, and never makes again what is READY."""
 

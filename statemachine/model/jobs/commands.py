@@ -105,12 +105,12 @@ def stop(tx: Transaction, reference: str) -> JobRecord:
     job = jobs.resolve(tx, reference)
     if tx.delete(schedules.schedule_states, job.name):
         events.record(tx, "job", job.name, "has had its schedule stopped")
-    job = halt(tx, job)
+    job = stop_iteration(tx, job)
     dependencies.review(tx, [job.name])
     return job
 
 
-def halt(tx: Transaction, job: JobRecord) -> JobRecord:
+def stop_iteration(tx: Transaction, job: JobRecord) -> JobRecord:
     if job.state.is_final and not job.passed_over_for:
         return job
     events.record(tx, "job", job.name, "was stopped")
@@ -155,7 +155,7 @@ def check_count(number: int) -> None:
 
 def writes_for(view: View, spec: JobSpec) -> int:
     """About how many rows it takes to define a job."""
-    edges = set(spec.after).symmetric_difference(dependencies.before(view, spec.name))
+    edges = set(spec.after).symmetric_difference(dependencies.upstream(view, spec.name))
     ports = 2 * len(spec.service.published) if spec.service else 0
     return iterations.writes_to_begin(spec) + len(edges) + len(spec.after) // 4 + ports
 
@@ -191,9 +191,9 @@ def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
     endpoints.check(view, new)
     # A cycle has to pass through a new job that another comes after.
     awaited_names = {earlier for spec in new for earlier in spec.after}
-    starts = [name for name in after if name in awaited_names or any(dependencies.followers(view, name))]
+    starts = [name for name in after if name in awaited_names or any(dependencies.downstream(view, name))]
     graph = yield from dependencies.reach(
-        starts, lambda name: after[name] if name in after else dependencies.before(view, name)
+        starts, lambda name: after[name] if name in after else dependencies.upstream(view, name)
     )
     if looped := (yield from dependencies.find_cycle(graph)):
         raise Invalid(f"`after` makes a cycle: job {looped} would have to come after itself")

@@ -62,11 +62,11 @@ _in_order = reviews.index("ticket", lambda review: review.ticket)
 _versions = app.table("version", Version)
 
 
-def before(view: View, name: str) -> Iterator[str]:
+def upstream(view: View, name: str) -> Iterator[str]:
     return (edge.earlier for _, edge in view.find(_by_later, name))
 
 
-def followers(view: View, name: str, start: str = "") -> Iterator[str]:
+def downstream(view: View, name: str, start: str = "") -> Iterator[str]:
     """The jobs that come directly after it, in order of their names."""
     for (earlier, later), _ in view.items(edges, (name, start)):
         if earlier != name:
@@ -74,8 +74,8 @@ def followers(view: View, name: str, start: str = "") -> Iterator[str]:
         yield later
 
 
-def behind(view: View, name: str) -> Iterator[JobRecord]:
-    return (jobs.resolve(view, later) for later in followers(view, name))
+def downstream_jobs(view: View, name: str) -> Iterator[JobRecord]:
+    return (jobs.resolve(view, later) for later in downstream(view, name))
 
 
 def reach(starts: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> Steps[dict[str, list[str]]]:
@@ -115,7 +115,7 @@ def find_cycle(graph: dict[str, list[str]]) -> Steps[str | None]:
 
 
 def link(tx: Transaction, name: str, after: Iterable[str]) -> None:
-    old, new = set(before(tx, name)), set(after)
+    old, new = set(upstream(tx, name)), set(after)
     for earlier in sorted(old - new):
         tx.delete(edges, (earlier, name))
     for earlier in sorted(new - old):
@@ -132,14 +132,14 @@ def raise_version(tx: Transaction) -> None:
         tx.put(_versions, "", Version(version(tx) + 1))
 
 
-def awaited(view: View, name: str) -> list[JobRecord]:
+def unmet_upstream(view: View, name: str) -> list[JobRecord]:
     """Those that it comes after, and that have not succeeded. One that was removed while none waited is done with."""
-    found = (view.get(jobs.jobs, earlier) for earlier in before(view, name))
+    found = (view.get(jobs.jobs, earlier) for earlier in upstream(view, name))
     return [job for job in found if job and job.state is not JobState.SUCCEEDED]
 
 
 def waiter_of(view: View, name: str) -> JobRecord | None:
-    return next((job for job in behind(view, name) if job.is_waiting), None)
+    return next((job for job in downstream_jobs(view, name) if job.is_waiting), None)
 
 
 def has_reviews(view: View) -> bool:
@@ -151,17 +151,17 @@ def is_unsettled(view: View, name: str | None) -> bool:
     """Whether a change has yet to reach all the jobs that it affects. With `name`, only if that is in a pipeline."""
     if not (change_record.current(view) or has_reviews(view)):
         return False
-    return name is None or any(before(view, name)) or any(followers(view, name))
+    return name is None or any(upstream(view, name)) or any(downstream(view, name))
 
 
 def review(tx: Transaction, names: Iterable[str]) -> None:
     """Have these jobs, and those behind them, brought in line with the jobs that they come after."""
     if not upgrades.is_done(tx):
-        review_all(names, partial(followers, tx), lambda name: _review_one(tx, jobs.resolve(tx, name)))
+        review_all(names, partial(downstream, tx), lambda name: _review_one(tx, jobs.resolve(tx, name)))
         return
     was_idle = not has_reviews(tx)
     for name in names:
-        _queue(tx, name, with_followers=any(followers(tx, name)))
+        _queue(tx, name, with_followers=any(downstream(tx, name)))
     if was_idle:
         _work_off(tx, _FIRST_BUDGET)
 
@@ -195,11 +195,11 @@ def _work_off(tx: Transaction, budget: int) -> None:
     while budget > 0 and not change_record.current(tx) and (first := next(tx.find(_in_order), None)):
         name, start = first[0], first[1].followers_from
         if first[1].itself and (job := tx.get(jobs.jobs, name)):
-            budget -= 3 * sum(1 for _ in before(tx, name))
+            budget -= 3 * sum(1 for _ in upstream(tx, name))
             if _review_one(tx, job):
                 start, budget = "", budget - 5 * _WRITE
         if start is not None:
-            page = list(islice(followers(tx, name, start), _FIRST_BUDGET // _WRITE + 1))
+            page = list(islice(downstream(tx, name, start), _FIRST_BUDGET // _WRITE + 1))
             start = page.pop() if len(page) > _FIRST_BUDGET // _WRITE else None
             budget -= sum(1 + _WRITE * _queue(tx, later, with_followers=False) for later in page)
         if start is None:
@@ -215,7 +215,7 @@ def _review_one(tx: Transaction, job: JobRecord) -> bool:
         return False
     if job.passed_over_for and tx.get(jobs.jobs, job.passed_over_for) is None:
         return False  # Removing a failure does not make it a success.
-    unmet = awaited(tx, job.name)
+    unmet = unmet_upstream(tx, job.name)
     culprit = next((earlier.name for earlier in unmet if earlier.state.is_final), None)
     state = JobState.FAILED if culprit else JobState.PENDING
     jobs.save(tx, replace(job, blocked=bool(unmet), passed_over_for=culprit, state=state))

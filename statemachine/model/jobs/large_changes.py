@@ -102,7 +102,7 @@ def define_jobs(tx: Transaction, change_id: int, specs: tuple[JobSpec, ...]) -> 
     begun = job_commands.define(tx, specs, "it was applied" if change.kind == "apply" else "it was submitted")
     for job in begun if change.was_restored else ():
         if not (job.asleep or job.rollout):
-            job_commands.halt(tx, job)
+            job_commands.stop_iteration(tx, job)
     dependencies.review(tx, [job.name for job in begun])
     more = tuple((job.name, job.iteration) for job in begun)
     change_record.save(tx, replace(change, is_accepted=True, begun=change.begun + more))
@@ -171,7 +171,7 @@ async def _carry_out(leader: AsyncLeadership, change: LargeChange) -> None:
             for batch in batches(specs, lambda spec: job_commands.writes_for(leader.view, spec)):
                 await leader.call(define_jobs, change.id, batch)
         case "run_schedule":
-            names, is_busy = await read_in_slices(leader, schedules.survey, change.name)
+            names, is_busy = await read_in_slices(leader, schedules.read_pipeline, change.name)
             if not change.is_accepted:
                 await leader.call(decide_run, change.id, is_busy)
                 if change_record.current(leader.view) != replace(change, is_accepted=True):
@@ -215,7 +215,7 @@ def _check_storage(view: View, specs: Sequence[JobSpec]) -> Steps[None]:
     growth = 0
     for spec in specs:
         blobs.require(view, spec.chunks())
-        added = set(spec.after).difference(dependencies.before(view, spec.name))
+        added = set(spec.after).difference(dependencies.upstream(view, spec.name))
         growth += len(msgspec.msgpack.encode(spec)) + _JOB_BYTES * (view.get(jobs.jobs, spec.name) is None)
         growth += sum(_EDGE_BYTES + 2 * len(earlier + spec.name) for earlier in added)
         yield

@@ -30,7 +30,7 @@ deaths = app.table("deaths", Deaths)
 """By task: those under the earlier attempts at its slot, if there were any."""
 
 
-def note_silence(tx: Transaction, node: Node) -> None:
+def record_expiry(tx: Transaction, node: Node) -> None:
     """For a node whose session has lapsed, before it is marked as down."""
     if node.state is NodeState.STOPPED:
         tx.delete(died, node.id)

@@ -16,7 +16,7 @@ from statemachine.model.disks import leases
 from statemachine.model.jobs import dependencies, iterations, losses, records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.jobs.spec import JobSpec
-from statemachine.model.jobs.tasks import STEP, Report, Task, TaskState
+from statemachine.model.jobs.tasks import TASKS_PER_STEP, Report, Task, TaskState
 from statemachine.model.names import new_id
 from statemachine.model.scheduling.eligibility import is_eligible, mismatch
 from statemachine.model.services import reconciler as services
@@ -74,7 +74,7 @@ def mark_lost(tx: Transaction, node_id: str) -> None:
     node = tx.get(nodes.nodes, node_id)
     if node and node.is_gone:
         reason = f"node {node.name} {'was removed' if node.leaving else 'went down'}"
-        stranded = islice(tx.find(tasks.live_by_node, node_id), STEP)
+        stranded = islice(tx.find(tasks.live_by_node, node_id), TASKS_PER_STEP)
         report(tx, node_id, tuple(Report(task.id, TaskState.LOST, task.pid, reason=reason) for _, task in stranded))
 
 
@@ -107,7 +107,7 @@ def batches(view: View, names: Iterable[str]) -> Iterator[tuple[str, ...]]:
         if (job := view.get(jobs.jobs, name)) is None:
             continue
         is_heavy = _reads_many_tasks(view, job)
-        work = TASKS_AT_ONCE if is_heavy else STEP // 2 if job.has_garbage else min(job.slots, STEP)
+        work = TASKS_AT_ONCE if is_heavy else TASKS_PER_STEP // 2 if job.has_garbage else min(job.slots, TASKS_PER_STEP)
         if batch and (len(batch) == _JOBS_AT_ONCE or total + work > TASKS_AT_ONCE):
             yield tuple(batch)
             batch, total = [], 0
@@ -177,9 +177,9 @@ def _tasks_to_stop(view: View, job: JobRecord) -> list[Task]:
     if job.state is JobState.STOPPED or job.outgoing:
         last = job.iteration - (job.state is not JobState.STOPPED)
         unstopped = (task for _, task in view.find(tasks.unstopped, job.name))
-        return list(islice(takewhile(lambda task: task.iteration <= last, unstopped), STEP))
+        return list(islice(takewhile(lambda task: task.iteration <= last, unstopped), TASKS_PER_STEP))
     if job.state.is_final and job.queued:  # It has overshot.
-        return [task for _, task in islice(view.find(tasks.placeable, job.name, job.iteration), STEP)]
+        return [task for _, task in islice(view.find(tasks.placeable, job.name, job.iteration), TASKS_PER_STEP)]
     return []
 
 
@@ -190,7 +190,7 @@ def _end(tx: Transaction, task: Task) -> None:
     node = nodes.require(tx, task.node)
     nodes.save(tx, replace(node, used=node.used - spec.needs, tasks=max(0, node.tasks - 1)))
     if spec.disks:
-        leases.note_ending(tx, task.id)
+        leases.begin_release(tx, task.id)
     has_died = task.state is TaskState.LOST and not task.evicted and losses.has_died(tx, node)
     deaths = losses.earlier_deaths(tx, task.id) + has_died
     if job.rollout:
@@ -261,7 +261,7 @@ def _begin_some(tx: Transaction, job: JobRecord) -> JobRecord:
 def _shortfall(view: View, job: JobRecord, spec: JobSpec) -> int:
     """A slot that is waiting out a back-off leaves its turn to another."""
     unbegun = min(job.slots - job.begun, job.slots - job.ended - job.live)
-    share = max(1, min(STEP, _BACKLOG // max(1, jobs.job_counts(view).unfinished)))
+    share = max(1, min(TASKS_PER_STEP, _BACKLOG // max(1, jobs.job_counts(view).unfinished)))
     return min(unbegun, jobs.concurrency(view, spec) - job.live + job.delayed, share - job.queued)
 
 
@@ -285,7 +285,7 @@ def _survey(tx: Transaction, job: JobRecord, spec: JobSpec) -> JobRecord:
     made = 0
     for node in tx.values(nodes.nodes):
         if is_eligible(node, spec) and next(tx.find(tasks.pinned, job.name, job.iteration, node.id), None) is None:
-            if made == STEP:
+            if made == TASKS_PER_STEP:
                 return job
             task = Task(new_id(tx), job.name, job.iteration, job.begun, only_on=node.id, created_at=tx.now)
             tx.put(tasks.tasks, task.id, task)

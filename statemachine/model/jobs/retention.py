@@ -75,19 +75,19 @@ async def collect_jobs(leader: AsyncLeadership) -> None:
     async for _ in leader.changes(jobs._job_counts, _policy, sessions.sessions):
         while not dependencies.is_unsettled(view, None):
             version, was_upgraded = dependencies.version(view), upgrades.is_done(view)
-            if not (due := await read_in_slices(leader, surplus)):
+            if not (due := await read_in_slices(leader, find_collectable)):
                 break
             await (leader.call(collect, due, version) if was_upgraded else leader.call(collect_before_upgrade, due))
 
 
-def surplus(view: View) -> Steps[tuple[str, ...]]:
+def find_collectable(view: View) -> Steps[tuple[str, ...]]:
     """Some of the jobs that are to go, of those that ended first. A pipeline that will run again keeps its members."""
     old = takewhile(lambda row: _is_old(view, row[1]), view.find(jobs.by_age))
     recurrence, has_schedules = schedules.Recurrence(view), any(view.find(jobs.scheduled))
     due: dict[str, int] = {}
     for name, job in chain(old, islice(view.find(jobs.spare), _excess(view))):
         if not (has_schedules and (yield from recurrence.of(name))) and not _has_live_follower(view, name):
-            due[name] = min(job.slots, reconciler.TASKS_AT_ONCE) + sum(1 for _ in dependencies.before(view, name))
+            due[name] = min(job.slots, reconciler.TASKS_AT_ONCE) + sum(1 for _ in dependencies.upstream(view, name))
         if len(due) == _AT_ONCE or sum(due.values()) >= change_record.MAX_WRITES // 2:
             break
         yield
@@ -112,4 +112,4 @@ def _excess(view: View) -> int:
 
 def _has_live_follower(view: View, name: str) -> bool:
     """A pipeline that is under way keeps its members."""
-    return any(not job.is_over or job.is_scheduled for job in dependencies.behind(view, name))
+    return any(not job.is_over or job.is_scheduled for job in dependencies.downstream_jobs(view, name))

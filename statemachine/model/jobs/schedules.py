@@ -79,7 +79,7 @@ def run_queued(tx: Transaction, name: str) -> None:
 def _run_or_hand_over(tx: Transaction, head: str, *, is_queued: bool) -> None:
     """A pipeline that is too large for one command is left to `large_changes.py`."""
     try:
-        names, is_busy = change_record.bounded(tx, survey(tx, head))
+        names, is_busy = change_record.bounded(tx, read_pipeline(tx, head))
         change_record.check_writes(tx, (writes_for(tx, name) for name in names))
     except TooMuchWork:
         change_record.start(tx, "run_schedule", head)
@@ -100,7 +100,7 @@ def settle_overlap(tx: Transaction, head: str, is_busy: bool) -> bool:
     return overlap not in _FATES
 
 
-def survey(view: View, head: str) -> Steps[tuple[list[str], bool]]:
+def read_pipeline(view: View, head: str) -> Steps[tuple[list[str], bool]]:
     """The jobs of a pipeline, and whether its last run is still going on."""
     names, seen, is_busy = [head], {head}, False
     is_reviewing = dependencies.has_reviews(view)
@@ -108,9 +108,9 @@ def survey(view: View, head: str) -> Steps[tuple[list[str], bool]]:
         job = jobs.resolve(view, name)
         is_busy = is_busy or not (job.is_over or job.is_waiting)
         if is_reviewing and not is_busy and job.is_waiting and not job.asleep:  # It may be about to start.
-            is_busy = not dependencies.awaited(view, name)
-            yield from (None for _ in dependencies.before(view, name))
-        for later in dependencies.followers(view, name):
+            is_busy = not dependencies.unmet_upstream(view, name)
+            yield from (None for _ in dependencies.upstream(view, name))
+        for later in dependencies.downstream(view, name):
             if later not in seen:
                 seen.add(later)
                 if not jobs.resolve(view, later).is_scheduled:
@@ -154,7 +154,7 @@ class Recurrence:
                 return True
             elif candidate not in self._known and candidate not in path:
                 spec = self._new.get(candidate)
-                path[candidate] = iter(spec.after) if spec else dependencies.before(self._view, candidate)
+                path[candidate] = iter(spec.after) if spec else dependencies.upstream(self._view, candidate)
             candidate = next(next(reversed(path.values())), None) if path else None
             yield
         return False
@@ -194,7 +194,7 @@ def _recurring(view: View, new: Sequence[JobSpec]) -> Steps[dict[str, list[str]]
         yield
 
     def followers(name: str) -> Iterator[str]:
-        yield from (later for later in dependencies.followers(view, name) if later not in replaced)
+        yield from (later for later in dependencies.downstream(view, name) if later not in replaced)
         yield from added.get(name, ())
 
     def heads() -> Iterator[str]:

@@ -13,7 +13,7 @@ from statemachine.kernel.records import Record
 from statemachine.kernel.views import View
 from statemachine.model.containers.image_names import Reference
 from statemachine.model.names import check_name, in_variable, is_name
-from statemachine.model.resources import MOST, Resources
+from statemachine.model.resources import MAX_RESOURCES, Resources
 from statemachine.model.texts import quoted
 
 MAX_SLOTS = 1_000_000
@@ -194,7 +194,7 @@ class JobSpec(Record):
 
 
 @contextlib.contextmanager
-def blaming(field: str) -> Iterator[None]:
+def attribute_to_field(field: str) -> Iterator[None]:
     """Whatever is invalid in the block is this field's fault."""
     try:
         yield
@@ -215,21 +215,21 @@ def check_lengths(spec: JobSpec) -> None:
 
 
 def check(spec: JobSpec, *, has_items: bool) -> None:
-    with blaming("name"):
+    with attribute_to_field("name"):
         check_name("job", spec.name)
     if spec.slots > MAX_SLOTS:
         raise TooLarge(f"the job has more slots than the limit of {MAX_SLOTS:,}")
     for field, is_sound, rule in _rules(spec, has_items):
         if not is_sound:
             raise BadField(field, rule)
-    with blaming("files"):
+    with attribute_to_field("files"):
         _check_files(spec.files)
 
 
 def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
     """Each with its field, whether it holds, and its words."""
     if spec.container:
-        with blaming("image"):
+        with attribute_to_field("image"):
             Reference.parse(spec.container.image)
     yield from _command_rules(
         "command", ("entry", *spec.command) if spec.container and spec.container.keeps_entrypoint else spec.command
@@ -248,15 +248,19 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
     yield "concurrency", spec.concurrency is None or spec.concurrency >= 1, "concurrency must be at least 1"
     yield "retries", 0 <= spec.retries <= MAX_RETRIES, f"retries must be from 0 to {MAX_RETRIES}"
     yield "timeout", spec.timeout is None or 0 < spec.timeout < 1e9, "a timeout must be above zero and below 30 years"
-    yield "resources.cpu", 1 <= spec.needs.millicores <= MOST.millicores, "a task needs from 0.001 to a million cpu"
+    yield (
+        "resources.cpu",
+        1 <= spec.needs.millicores <= MAX_RESOURCES.millicores,
+        "a task needs from 0.001 to a million cpu",
+    )
     yield (
         "resources.memory",
-        0 <= spec.needs.memory <= MOST.memory,
+        0 <= spec.needs.memory <= MAX_RESOURCES.memory,
         "a task's memory cannot be negative, or past any machine's",
     )
     yield (
         "resources.disk_space",
-        0 <= spec.needs.disk_space <= MOST.disk_space,
+        0 <= spec.needs.disk_space <= MAX_RESOURCES.disk_space,
         "a task's disk space cannot be negative, or past any machine's",
     )
     yield "resources.processes", 0 <= spec.limits.processes <= 2**22, "a task may have up to 4,194,304 processes"
@@ -282,7 +286,7 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
     yield "stop.grace", 0 <= spec.grace <= MAX_GRACE, "a grace period is at most an hour"
     yield "sidecars", len(spec.sidecars) <= MAX_SIDECARS, f"a job may have {MAX_SIDECARS} sidecars"
     for number, sidecar in enumerate(spec.sidecars):
-        with blaming(f"sidecars.{number}.name"):
+        with attribute_to_field(f"sidecars.{number}.name"):
             check_name("sidecar", sidecar.name)
         is_first = all(sidecar.name != earlier.name for earlier in spec.sidecars[:number])
         yield f"sidecars.{number}.name", is_first, f"two sidecars are called {sidecar.name}"
@@ -343,7 +347,7 @@ def _disk_rules(spec: JobSpec) -> Iterator[tuple[str, object, str]]:
         yield "update.order", spec.service.update.order == "stop-first", rule
     for number, disk in enumerate(spec.disks):
         field, earlier = f"disks.{number}", spec.disks[:number]
-        with blaming(field):
+        with attribute_to_field(field):
             check_name("disk", disk.name)
         is_first = all(in_variable(disk.name) != in_variable(other.name) for other in earlier)
         yield field, is_first, f"two disks would be in RAFTCTL_DISK_{in_variable(disk.name)}"

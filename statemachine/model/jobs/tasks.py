@@ -19,7 +19,7 @@ from transports.address import Address
 
 app = App("raftctl.tasks")
 
-STEP = 128
+TASKS_PER_STEP = 128
 """The most tasks that one command makes or stops for a job."""
 FIRST_BACK_OFF, LONGEST_BACK_OFF = SECOND // 2, 60 * SECOND
 _MAX_TEXT, _MAX_NOTES = 500, 12

@@ -30,7 +30,9 @@ def obstacles(view: View, job: JobRecord, known: dict[object, str | None] | None
     if job.asleep:
         yield _timetable(view, job) or "it waits for its schedule"
     elif job.blocked:
-        states = [f"{each.name} is {each.state}" for each in dependencies.awaited(view, job.name)] or ["they just have"]
+        states = [f"{each.name} is {each.state}" for each in dependencies.unmet_upstream(view, job.name)] or [
+            "they just have"
+        ]
         yield f"it starts when the jobs that it comes after have succeeded: {', '.join(states)}"
     elif job.outgoing:
         yield f"it starts when {_some(job.outgoing, 'task')} of its last iteration {_have(job.outgoing)} stopped"

@@ -3,7 +3,7 @@
 from statemachine.kernel.app import App
 from statemachine.kernel.transaction import Transaction
 from statemachine.model.kv import locks, store as kv
-from statemachine.model.kv.sessions import check_clients_id, sessions
+from statemachine.model.kv.sessions import check_client_session_id, sessions
 
 app = App("raftctl.closings")
 
@@ -18,5 +18,5 @@ def end_session(tx: Transaction, session: str) -> None:
 
 @app.command(name="close", role="writer", quota=False)
 def close(tx: Transaction, session: str) -> None:
-    check_clients_id(session)
+    check_client_session_id(session)
     end_session(tx, session)

@@ -20,11 +20,15 @@ def expire_sessions(tx: Transaction, due: tuple[str, ...]) -> None:
     """It stops once a session's worth of keys has gone. The hook proposes the rest."""
     keys = 0
     for session in due:
-        if (current := tx.get(sessions, session)) and current.deadline <= tx.clock and not gateways.spare(tx, session):
+        if (
+            (current := tx.get(sessions, session))
+            and current.deadline <= tx.clock
+            and not gateways.grant_grace_period(tx, session)
+        ):
             closing.end_session(tx, session)
             if node := tx.get(nodes.nodes, session):
-                losses.note_silence(tx, node)
-                heartbeats.lapse(tx, node, f"it was silent for {current.ttl / SECOND:g}s")
+                losses.record_expiry(tx, node)
+                heartbeats.mark_down(tx, node, f"it was silent for {current.ttl / SECOND:g}s")
             if (keys := keys + current.keys) >= MAX_KEYS:
                 return
 

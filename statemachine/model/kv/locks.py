@@ -14,7 +14,7 @@ from statemachine.model.kv import sessions
 app = App("raftctl.locks")
 
 MAX_NAME = 4 * 2**10
-HELD_BACK = "it is held back after a restore or recovery"
+ON_HOLD_MESSAGE = "it is held back after a restore or recovery"
 _GRANTS_AT_ONCE = 256
 
 
@@ -50,12 +50,12 @@ def acquire(tx: Transaction, lock: str, session: str, ttl: int, wait: bool) -> i
     if granted and granted.session == session:
         return granted.token
     if not wait:
-        raise Conflict(HELD_BACK if cluster.is_on_hold(tx) else "another holds it")
+        raise Conflict(ON_HOLD_MESSAGE if cluster.is_on_hold(tx) else "another holds it")
     return None
 
 
 @app.query(name="is_held_back")
-def is_held_back(view: View) -> bool:
+def is_on_hold(view: View) -> bool:
     return cluster.is_on_hold(view)
 
 

@@ -37,7 +37,7 @@ def start(tx: Transaction, session: str, ttl: int) -> None:
     tx.put(sessions, session, SessionRecord(ttl, tx.clock + ttl))
 
 
-def check_clients_id(session: str) -> None:
+def check_client_session_id(session: str) -> None:
     if not session.startswith(CLIENT_PREFIX) or len(session) > 64:
         raise Invalid("that is not the ID of a client's session")
 
@@ -50,7 +50,7 @@ def require(tx: Transaction, session: str) -> SessionRecord:
 
 @app.command(name="begin", role="writer")
 def begin(tx: Transaction, session: str, ttl: int) -> None:
-    check_clients_id(session)
+    check_client_session_id(session)
     if tx.get(sessions, session):
         raise Conflict("the session exists already")
     start(tx, session, ttl)
@@ -58,17 +58,17 @@ def begin(tx: Transaction, session: str, ttl: int) -> None:
 
 @app.command(name="renew", role="writer", quota=False)
 def renew(tx: Transaction, session: str) -> None:
-    check_clients_id(session)
-    prolong(tx, session, require(tx, session).ttl)
+    check_client_session_id(session)
+    extend(tx, session, require(tx, session).ttl)
 
 
-def prolong(tx: Transaction, session: str, span: int) -> None:
+def extend(tx: Transaction, session: str, span: int) -> None:
     if current := tx.get(sessions, session):
         tx.put(sessions, session, replace(current, deadline=max(current.deadline, tx.clock + span)))
 
 
 def count_keys(tx: Transaction, session: str, more: int) -> None:
-    check_clients_id(session)
+    check_client_session_id(session)
     current = require(tx, session)
     if current.keys + more > MAX_KEYS:
         raise TooLarge(f"a session may hold {MAX_KEYS} keys")

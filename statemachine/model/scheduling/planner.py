@@ -32,7 +32,7 @@ async def plan_work(leader: AsyncLeadership) -> None:
         if changed_ports and ports != (ports := [port for port, _ in view.items(endpoints.publications)]):
             changed_jobs += (name for name, job in view.find(jobs.active) if job.rollout)
         if any(about_disks) or any((job := view.get(jobs.jobs, name)) and job.disks for name in changed_jobs):
-            changed_jobs += await read_in_slices(leader, disk_queue.next_in_lines)
+            changed_jobs += await read_in_slices(leader, disk_queue.first_in_queues)
             changed_jobs += _holding_up_moves(view)
         if not (changed_jobs or changed_nodes):
             continue
@@ -48,7 +48,7 @@ async def plan_work(leader: AsyncLeadership) -> None:
                 scheduler.note_node(view, node_id)
             for name in dict.fromkeys(task.job for task, _ in placements):
                 scheduler.note_job(view, name)
-        for node_id, _node in list(view.find(nodes.stranding_tasks)):
+        for node_id, _node in list(view.find(nodes.gone_with_tasks)):
             await leader.call(reconciler.mark_lost, node_id)
         due = []
         for name in names:

@@ -11,7 +11,7 @@ from statemachine.model.cluster import upgrades
 from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState, Phase, Rollout
 from statemachine.model.jobs.spec import JobSpec, Service, UpdateSpec
-from statemachine.model.jobs.tasks import STEP, Task, TaskState, back_off
+from statemachine.model.jobs.tasks import TASKS_PER_STEP, Task, TaskState, back_off
 from statemachine.model.names import new_id
 from statemachine.model.services import diff as service_diff, endpoints
 from statemachine.model.services.diff import ServiceDiff, ServiceSlot
@@ -117,10 +117,10 @@ def _feasible(view: View, todo: ServiceDiff) -> ServiceDiff:
 def _carry_out(tx: Transaction, job: JobRecord, todo: ServiceDiff) -> None:
     unplaced = [task for task in todo.to_stop if task.state is TaskState.PENDING]
     doomed = sorted(todo.to_delete + unplaced, key=lambda task: task.state.is_final)
-    tasks.delete(tx, doomed[: 8 * STEP])
-    for task in [task for task in todo.to_stop if task.state is not TaskState.PENDING][:STEP]:
+    tasks.delete(tx, doomed[: 8 * TASKS_PER_STEP])
+    for task in [task for task in todo.to_stop if task.state is not TaskState.PENDING][:TASKS_PER_STEP]:
         tx.put(tasks.tasks, task.id, replace(task, stop_asked_at=tx.now))
-    for replica in todo.to_start[:STEP] if len(doomed) <= 8 * STEP else ():
+    for replica in todo.to_start[:TASKS_PER_STEP] if len(doomed) <= 8 * TASKS_PER_STEP else ():
         task = _next_task(tx, job, replica)
         tx.put(tasks.tasks, task.id, task)
 

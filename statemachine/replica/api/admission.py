@@ -36,7 +36,7 @@ class Admissions:
     async def by_code(self, request: JoinByCode) -> Admission:
         code, join_request = secret_hash(request.secret), request.join_request
         await self._router.barrier()
-        for node in join.occupants(self._store.view, join_request):
+        for node in join.nodes_at_address(self._store.view, join_request):
             if node.code == code:  # An earlier try at this same join, whose directory has been deleted since.
                 await self._require_reachable(join_request)
                 await self._withdraw(node)
@@ -54,7 +54,7 @@ class Admissions:
         self._require_apps(request.apps)
         await self._router.barrier()
         upgrades.check_can_manage(self._store.view, request.join_request.name, request.version)
-        for node in join.occupants(self._store.view, request.join_request):
+        for node in join.nodes_at_address(self._store.view, request.join_request):
             await self._router.ask_leader(r.RemoveNode(node.id, force=True))
             raise _being_removed(node)
         if known := self._store.view.get(nodes.nodes, request.join_request.id):

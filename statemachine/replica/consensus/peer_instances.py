@@ -47,7 +47,7 @@ class PeerInstances:
         """
         name, instance_id = nodes.name_of(self._store.view, voter), instance.id if instance else None
         while True:
-            if holder := identity.rival(self._store.view, nodes.id_of(voter), instance):
+            if holder := identity.conflicting_holder(self._store.view, nodes.id_of(voter), instance):
                 raise identity.superseded(name, holder)
             if (channel := self._channel_to_another(voter, instance_id)) is None:
                 break
@@ -72,7 +72,7 @@ class PeerInstances:
 
     def close_superseded(self) -> None:
         for channel, (voter, instance) in self.linked.items():
-            if identity.rival(self._store.view, nodes.id_of(voter), instance):
+            if identity.conflicting_holder(self._store.view, nodes.id_of(voter), instance):
                 channel.link.close("another copy of that node has taken its place")
 
     def _channel_to_another(self, voter: str, instance_id: str | None) -> Channel | None:

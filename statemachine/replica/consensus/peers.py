@@ -178,7 +178,7 @@ class Peers:
             book = self._address_book()
             if dismissal := self._dismissal(self._profile.voter):
                 raise dismissal
-            if holder := identity.rival(self._store.view, self._profile.id, self._profile.instance()):
+            if holder := identity.conflicting_holder(self._store.view, self._profile.id, self._profile.instance()):
                 raise identity.superseded(self._profile.name, holder)
             self._instances.close_superseded()
             for node_id in self._ungreeted - book.keys():

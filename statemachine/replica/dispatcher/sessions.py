@@ -81,7 +81,7 @@ class Dispatcher:
             )  # One has most likely died. The ring would send its runners straight back to it.
         gateway = await self._batcher.call(gateways.assign, node_id, self._profile.id, preference)
         await self._router.barrier()  # A runner that moves must never be shown an older state than it has seen.
-        if holder := identity.rival(self._store.view, node_id, instance):
+        if holder := identity.conflicting_holder(self._store.view, node_id, instance):
             raise identity.superseded(nodes.name_of(self._store.view, node_id), holder)
         address = nodes.manager_addresses(self._store.view).get(gateway)
         return (gateway, address) if address and gateway != self._profile.id else None
@@ -163,7 +163,7 @@ class Dispatcher:
         if holder and instance and holder.instance == instance.id:
             return holder.generation
         node = nodes.require(self._store.view, node_id)
-        if holder and instance and not identity.may_follow(holder, instance):
+        if holder and instance and not identity.may_take_over(holder, instance):
             raise identity.superseded(node.name, holder)
         is_in_doubt = not instance.in_place if instance else holder is not None
         address = holder.address if holder else node.address
@@ -179,7 +179,7 @@ class Dispatcher:
     def _close_superseded(self, change: TableChange | None) -> None:
         """This runs as the claim is applied, so the former holder is shown no task that is placed after it."""
         for node_id in self._channels if change is None else self._channels.keys() & {change.key}:
-            if identity.rival(self._store.view, node_id, self._instances[node_id]):
+            if identity.conflicting_holder(self._store.view, node_id, self._instances[node_id]):
                 self._channels[node_id].link.close("another copy of the node has taken its place")
 
     async def _register(self, node_id: str, description: heartbeats.NodeDescription) -> r.Registration:

@@ -71,7 +71,7 @@ def _first(view: View) -> tuple[str, ScheduleState] | None:
 
 def _free_to_run(view: View) -> Steps[str | None]:
     for name, _ in view.find(schedules.queued):
-        _, is_busy = yield from schedules.survey(view, name)
+        _, is_busy = yield from schedules.read_pipeline(view, name)
         if not is_busy:
             return name
     return None

@@ -91,7 +91,7 @@ class SimulatedCluster:
         founder = self._new_node()
         store = Store(builtin.combined_with(self.apps))
         record = nodes.Node(founder.name, founder.name, founder.name, founder.profile.address)
-        restore.found(
+        restore.bootstrap(
             Transaction(store.state, founder.wall_clock()), record, node_ttl * SECOND, StoredAuthority(b"", b"")
         )
         self.complete(bootstrap.seed(SimulatedStorage(founder.disk), founder.name, store))

@@ -64,7 +64,7 @@ class SimulatedMounts:
                     continue
                 if volume.state is VolumeState.FILLING:
                     await asyncio.sleep(_COPY_SECONDS)
-                (self._volumes.discard if volume.state is VolumeState.DOOMED else self._volumes.add)(volume.id)
+                (self._volumes.discard if volume.state is VolumeState.DELETING else self._volumes.add)(volume.id)
                 await retry(partial(self._caller.request, ReportVolume(VolumeReport(volume.id, volume.state, True))))
 
     async def _follow_leases(self) -> None:

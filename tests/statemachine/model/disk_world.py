@@ -27,7 +27,7 @@ def database(version="1", on=("data",), name="db", **fields):
 
 
 class DiskWorld(ServiceWorld):
-    HOOKS = (*ServiceWorld.HOOKS, migration.see_to_moves)
+    HOOKS = (*ServiceWorld.HOOKS, migration.supervise_moves)
 
     def create(self, name="data", disk_spec=DIR, node="a"):
         """Its node has yet to make it."""

@@ -84,7 +84,7 @@ class ServiceWorld(World):
         self.call(reconciler.end_back_offs, tuple(task_id for task_id, _ in self.view.find(delayed)))
         self.call(reconciler.reconcile, tuple(name for name, _ in self.view.find(jobs.by_deadline)))
         for node_id, _ in list(self.view.items(nodes.nodes)):
-            self.call(drains.cut_short, node_id)
+            self.call(drains.evict_batch_tasks, node_id)
         self.settle()
 
     def addresses(self, name="web"):

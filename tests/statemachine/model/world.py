@@ -52,7 +52,7 @@ class World(Bench):
         super().__init__(*APPS)
         self._codes, self._hooks = count(), {}
         """Each that has started, with its leadership."""
-        restore.found(self.transaction(), Node("a", "a", "a-key"), NODE_TTL * SECOND, StoredAuthority(b"", b""))
+        restore.bootstrap(self.transaction(), Node("a", "a", "a-key"), NODE_TTL * SECOND, StoredAuthority(b"", b""))
         if not upgraded:
             self.transaction().delete(upgrades.upgrades, upgrades.RELEASE)
         self.register("a")

@@ -249,7 +249,7 @@ given(kv.put, "k" * kv.MAX_KEY, bytes(kv.MAX_VALUE))
 given(kv.transact, tuple((f"key-{number}", bytes(8000)) for number in range(kv.MAX_TRANSACTION)), (), None)
 given(sessions.begin, "s-1", SECOND)
 given(locks.acquire, "l" * locks.MAX_NAME, "s-1", SECOND, True)
-given(locks.is_held_back)
+given(locks.is_on_hold)
 
 
 @case(dedup.expire)
@@ -394,7 +394,7 @@ def expired_codes(world):
     return after_a_day(world, join.codes)
 
 
-@case(drains.cut_short, full_node)
+@case(drains.evict_batch_tasks, full_node)
 def overdue_drain(world):
     world.call(drains.begin, "a", 0, False)
     return ("a",)
@@ -642,7 +642,7 @@ def old_pipeline(world):
     world.end_running(TaskState.FAILED)
     world.remove("first")
     world.pass_time(86400 * 8)
-    return finish(retention.surplus(world.view)), dependencies.version(world.view)
+    return finish(retention.find_collectable(world.view)), dependencies.version(world.view)
 
 
 @case(dependencies.continue_reviews, pipeline)

@@ -60,7 +60,7 @@ class Overlay:
     def __init__(self, caller: Caller, programs: Programs, paths: ContainerPaths, host: str, local_host: str) -> None:
         self._caller, self._programs, self._paths = caller, programs, paths
         self._host, self._local_host = host, local_host
-        self._plan = subnets.USUAL
+        self._plan = subnets.DEFAULT_NETWORK
         self._subnets: dict[str, Subnet] | None = None
         self._forwards: Callable[[], dict[int, Address]] = dict
         self._changed, self._rules_turn = Signal(), asyncio.Lock()

@@ -207,7 +207,7 @@ def test_the_rebalancer_rests_between_rounds_however_often_it_is_proposed(world)
     arrange(world, a=6, b=0)
 
     assert [one_round(world), one_round(world)] == [1, 0]
-    world.pass_time(gateways.ROUND / SECOND)
+    world.pass_time(gateways.REBALANCE_INTERVAL / SECOND)
     assert one_round(world) == 1
 
 
@@ -278,8 +278,8 @@ def test_after_any_comings_and_goings_the_counts_are_true_and_even_out(world, se
 
 def crowded(world):
     """Every runner is at `b`, and has registered."""
-    arrange(world, a=0, b=gateways.CROWD + 8)
-    for number in range(gateways.CROWD + 8):
+    arrange(world, a=0, b=gateways.MANY_RUNNERS + 8)
+    for number in range(gateways.MANY_RUNNERS + 8):
         world.register(f"r{number}")
 
 

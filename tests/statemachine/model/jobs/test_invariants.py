@@ -58,7 +58,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.world.join("b")
         self.world.join("c")
         self.patch = pytest.MonkeyPatch()
-        for module, bound in [(reconciler, "STEP"), (iterations, "_CLEARED_AT_ONCE")]:
+        for module, bound in [(reconciler, "TASKS_PER_STEP"), (iterations, "_CLEARED_AT_ONCE")]:
             self.patch.setattr(module, bound, 2)  # So that small jobs take several steps too.
 
     def teardown(self):
@@ -159,7 +159,7 @@ class AnyOrder(RuleBasedStateMachine):
         while self.world.running():
             self.world.end_running()
         for job in self.jobs():
-            awaited = dependencies.awaited(self.world.view, job.name)
+            awaited = dependencies.unmet_upstream(self.world.view, job.name)
             assert job.is_over or (job.is_waiting and (job.asleep or any(each.is_waiting for each in awaited)))
             assert not job.has_garbage
 

@@ -15,7 +15,7 @@ def dies(world, task):
 
 def is_drained(world, task):
     world.call(drains.begin, task.node, 0, False)
-    world.call(drains.cut_short, task.node)
+    world.call(drains.evict_batch_tasks, task.node)
     world.report(task, TaskState.STOPPED)
 
 

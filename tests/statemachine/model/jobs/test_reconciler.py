@@ -5,10 +5,9 @@ from statemachine import Conflict, Denied, Invalid, NotFound
 from statemachine.kernel import blobs
 from statemachine.kernel.records import encode
 from statemachine.model.jobs import commands as job_commands, reconciler, records as jobs
-from statemachine.model.jobs.reconciler import STEP
 from statemachine.model.jobs.records import JobState
 from statemachine.model.jobs.spec import MAX_SLOTS, ItemChunk
-from statemachine.model.jobs.tasks import HealthStatus, TaskState
+from statemachine.model.jobs.tasks import TASKS_PER_STEP, HealthStatus, TaskState
 from statemachine.model.resources import Resources
 from tests.statemachine.model.world import spec
 from transports.address import Address
@@ -41,7 +40,7 @@ def test_a_job_of_no_slots_succeeds_at_once(world):
 def test_a_million_slots_make_only_the_tasks_that_have_room_and_a_short_queue(world):
     world.start(slots=MAX_SLOTS, concurrency=MAX_SLOTS)
 
-    assert (len(world.running()), len(world.tasks())) == (20, 20 + STEP)
+    assert (len(world.running()), len(world.tasks())) == (20, 20 + TASKS_PER_STEP)
 
 
 def test_reconciling_again_starts_no_second_task(world):
@@ -177,7 +176,7 @@ def test_a_large_job_is_stopped_in_bounded_steps(world):
     world.start(slots=300, concurrency=300, needs=TINY)
 
     world.call(job_commands.stop, "job")
-    assert sum(task.stop for task in world.tasks()) == STEP
+    assert sum(task.stop for task in world.tasks()) == TASKS_PER_STEP
 
     world.settle()
     assert sum(task.stop for task in world.tasks()) == 300
@@ -188,7 +187,7 @@ def test_a_busy_node_is_evicted_in_bounded_steps(world):
     world.silence("a")
 
     world.call(reconciler.mark_lost, "a")
-    assert world.node("a").tasks == 300 - STEP
+    assert world.node("a").tasks == 300 - TASKS_PER_STEP
 
     world.settle()
     assert (world.node("a").tasks, world.job().queued) == (0, 300)

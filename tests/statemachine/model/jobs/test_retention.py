@@ -16,7 +16,9 @@ def finish(world, name, **fields):
 
 
 def kept(world):
-    world.call(retention.collect, finish_steps(retention.surplus(world.view)), dependencies.version(world.view))
+    world.call(
+        retention.collect, finish_steps(retention.find_collectable(world.view)), dependencies.version(world.view)
+    )
     world.settle()
     return list(world.states())
 
@@ -37,7 +39,7 @@ def test_outputs_that_nobody_has_fetched_are_never_collected_by_count(world):
     finish(world, "x")
     finish(world, "y")
     assert kept(world) == ["results", "y"]
-    assert finish_steps(retention.surplus(world.view)) == ()
+    assert finish_steps(retention.find_collectable(world.view)) == ()
 
     world.call(job_commands.note_fetched, "results", 1)
     assert kept(world) == ["y"]
@@ -114,7 +116,7 @@ def test_a_job_that_has_begun_to_recur_since_the_leader_looked_stays(world):
     finish(world, "x")
     finish(world, "y", after=("x",))
     world.pass_time(8 * 86400)
-    due, version = finish_steps(retention.surplus(world.view)), dependencies.version(world.view)
+    due, version = finish_steps(retention.find_collectable(world.view)), dependencies.version(world.view)
     assert "y" in due
 
     world.apply_jobs(spec("x", schedule=Schedule("@daily")))

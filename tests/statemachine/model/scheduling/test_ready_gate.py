@@ -65,7 +65,7 @@ def test_a_plan_is_accepted_as_far_as_there_is_room_and_its_names_exist(world):
 
 def test_a_stopped_jobs_task_is_not_placed_even_before_its_turn_to_be_stopped(world, monkeypatch):
     world.submit(slots=2)
-    monkeypatch.setattr(reconciler, "STEP", 1)
+    monkeypatch.setattr(reconciler, "TASKS_PER_STEP", 1)
 
     assert world.call(job_commands.stop, "job").queued == 1
     assert [world.place(task, "a") for task in world.tasks()] == [False, False]

@@ -43,7 +43,7 @@ def releasing_when_the_node_is_declared_down(patch):
         for lease in leases.of_task(tx, task_id):
             leases.drop(tx, lease, "was released")
 
-    patch.setattr(leases, "note_ending", release)
+    patch.setattr(leases, "begin_release", release)
 
 
 def tokens_that_shrink(patch):
@@ -58,7 +58,7 @@ def tokens_that_shrink(patch):
 
 
 def a_term_that_never_ends(patch):
-    patch.setattr(leases, "usual_ttl", lambda _: 2**50)
+    patch.setattr(leases, "lease_ttl", lambda _: 2**50)
 
 
 def placing_a_task_away_from_its_disk(patch):
