@@ -1,4 +1,8 @@
-"""The cluster's certificate authority, and the keys that it certifies. Everything is PEM at the edges."""
+"""The cluster's certificate authority (CA), and helpers for keys, certificates and signatures.
+
+All keys are ECDSA P-256. Functions take and return keys and certificates as PEM, unless they say otherwise. A
+certificate's common name is its holder's name, and its organizational unit is the holder's role.
+"""
 
 import contextlib
 import datetime
@@ -22,21 +26,23 @@ _NEVER = datetime.datetime(9999, 12, 31, 23, 59, 59, tzinfo=datetime.UTC)  # RFC
 
 
 def new_key() -> bytes:
+    """Generate a private key."""
     return _dump_key(ec.generate_private_key(ec.SECP256R1()))
 
 
 def read_key(content: bytes) -> bytes:
-    """The key in a file's content. Raises `ValueError` if there is none."""
+    """Return the private key in a file's content, as normalised PEM. Raises `ValueError` if there is none."""
     return _dump_key(_load_key(content))
 
 
 def public_key(key: bytes) -> bytes:
+    """Return the public key of a private key."""
     public = _load_key(key).public_key()
     return public.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
 
 
 def key_fingerprint(key: bytes) -> str:
-    """The fingerprint of a private key's public half."""
+    """Return the SHA-256 fingerprint of a private key's public key, in hexadecimal."""
     return _fingerprint(_load_key(key).public_key())
 
 
@@ -49,6 +55,7 @@ def sign(key: bytes, message: bytes) -> bytes:
 
 
 def is_signed(public: bytes, message: bytes, signature: bytes) -> bool:
+    """Return whether `signature` is a valid signature of `message` under the public key `public`."""
     try:
         _load_public_key(public).verify(signature, message, ec.ECDSA(hashes.SHA256()))
     except (InvalidSignature, ValueError):
@@ -61,7 +68,7 @@ def certificate_fingerprint(certificate: bytes) -> bytes:
 
 
 def identify(der: bytes) -> Identity:
-    """Who a certificate says its holder is. Raises `ValueError` if it can't be read."""
+    """Return the identity in a DER certificate, without verifying it. Raises `ValueError` if it cannot be parsed."""
     try:
         return _identity(x509.load_der_x509_certificate(der))
     except (UnsupportedAlgorithm, x509.InvalidVersion) as error:
@@ -69,6 +76,8 @@ def identify(der: bytes) -> Identity:
 
 
 class Certificate(NamedTuple):
+    """A parsed certificate whose signature by the cluster's CA has been verified. It may have expired."""
+
     pem: bytes
     identity: Identity
     hosts: frozenset[str]
@@ -77,7 +86,7 @@ class Certificate(NamedTuple):
 
     @classmethod
     def read(cls, content: bytes, authority: bytes) -> Self:
-        """The certificate in a file's content. Raises `ValueError`, with the reason, unless `authority` issued it."""
+        """Parse the certificate in a file's content. Raises `ValueError` unless the CA `authority` issued it."""
         try:
             found = x509.load_pem_x509_certificate(content)
         except (ValueError, x509.InvalidVersion):
@@ -93,13 +102,15 @@ class Certificate(NamedTuple):
 
 
 def placeholder(key: bytes) -> bytes:
-    """A certificate that vouches for nobody. TLS needs one to show that a key is held."""
+    """Return a self-signed certificate for `key`. TLS needs a certificate even to prove only that a key is held."""
     signer, name = _load_key(key), x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "stranger")])
-    draft = _draft(name, name, signer.public_key(), _NEVER, is_authority=False)
-    return draft.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+    builder = _certificate_builder(name, name, signer.public_key(), _NEVER, is_authority=False)
+    return builder.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
 class Authority(NamedTuple):
+    """The cluster's certificate authority: its certificate and private key. `repr` shows neither."""
+
     certificate: bytes
     key: bytes
 
@@ -108,18 +119,23 @@ class Authority(NamedTuple):
 
     @classmethod
     def create(cls, cluster: str) -> Self:
+        """Generate a new CA, which never expires, for the cluster with this ID."""
         pem = new_key()
         key = _load_key(pem)
         name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"raftctl cluster {cluster}")])
-        certificate = _draft(name, name, key.public_key(), _NEVER, is_authority=True).sign(key, hashes.SHA256())
+        certificate = _certificate_builder(name, name, key.public_key(), _NEVER, is_authority=True).sign(
+            key, hashes.SHA256()
+        )
         return cls(certificate.public_bytes(serialization.Encoding.PEM), pem)
 
     def issue(
         self, public_key: bytes, name: str, role: str, hosts: Iterable[str] = (), *, lasting: bool = False
     ) -> bytes:
-        """A certificate for a node at `hosts`, good for both ends of a link.
+        """Issue a certificate for `public_key`, with this name and role.
 
-        One without hosts is a client's. It never expires, because nothing could renew it; it is revoked by its key.
+        With `hosts`, it is a node's certificate: valid for both servers and clients, and for a year unless `lasting` is
+        set. Without hosts, it is a client's certificate. That never expires, because nothing could renew it, and is
+        revoked by its key's fingerprint.
         """
         signer, key = _load_key(self.key), _load_public_key(public_key)
         subject = x509.Name(
@@ -129,17 +145,17 @@ class Authority(NamedTuple):
         names = [x509.IPAddress(ip) if (ip := as_ip(host)) else x509.DNSName(host) for host in hosts]
         expiry = datetime.datetime.now(datetime.UTC) + _LIFETIME if names and not lasting else _NEVER
         uses = [ExtendedKeyUsageOID.CLIENT_AUTH] + [ExtendedKeyUsageOID.SERVER_AUTH] * bool(names)
-        draft = (
-            _draft(subject, issuer, key, expiry, is_authority=False)
+        builder = (
+            _certificate_builder(subject, issuer, key, expiry, is_authority=False)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
         )
         if names:
-            draft = draft.add_extension(x509.SubjectAlternativeName(names), critical=False)
-        return draft.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+            builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
+        return builder.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
-def _draft(
+def _certificate_builder(
     subject: x509.Name,
     issuer: x509.Name,
     key: ec.EllipticCurvePublicKey,
@@ -147,7 +163,7 @@ def _draft(
     *,
     is_authority: bool,
 ) -> x509.CertificateBuilder:
-    """Python 3.13 verifies strictly: it wants key identifiers, key usage and critical constraints."""
+    """Start a certificate with the key identifier, key usage and critical constraints that Python 3.13 requires."""
     usage = x509.KeyUsage(
         digital_signature=True,
         key_cert_sign=is_authority,

@@ -80,7 +80,7 @@ def runners(cluster):
 def gateway_of(runner):
     """The manager to which it really has a link."""
     link = runner.gateway_link and runner.gateway_link.gateway
-    return link and runner.cluster.nodes[link.manager]
+    return link and runner.env.nodes[link.manager]
 
 
 def spread(cluster):

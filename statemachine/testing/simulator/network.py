@@ -20,7 +20,7 @@ _DIAL_TIMEOUT = 1.0
 
 Route = tuple[str, str]
 """From one host to another."""
-Attend = Callable[[Link], Coroutine[Any, Any, None]]
+Attend = Callable[[Link], Coroutine[Any, Any, object]]
 
 
 class NetworkPort:
