@@ -18,6 +18,11 @@ class Proposal(msgspec.Struct, array_like=True):
     client: str | None = None
     acknowledged: int = 0
     """The client wants no more results up to this sequence number."""
+    caller: str | None = None
+    """What the commands see as `tx.caller`. The gateway overwrites whatever a client has put here.
+
+    Entries written by release 0.1 lack this field. Its managers ignore the field, and drop it when they forward it.
+    """
 
 
 class Batch(msgspec.Struct, array_like=True):

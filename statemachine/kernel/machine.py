@@ -24,9 +24,9 @@ def apply(app: CombinedApp, state: State, batch: Batch) -> tuple[list[list[Outco
     """Apply a batch. Returns the outcomes of each proposal's calls, and the writes in order."""
     state.clock += max(0, min(batch.elapsed, MAX_ELAPSED))
     changes: list[TableChange] = []
-    run = partial(_run, app, state, batch.now, changes)
     outcomes = []
     for proposal in batch.proposals:
+        run = partial(_run, app, state, batch.now, proposal.caller, changes)
         if proposal.client is None:
             outcomes.append([run(call) for call in proposal.calls])
         else:
@@ -47,9 +47,11 @@ def _understand(app: CombinedApp, call: Call) -> tuple[Command[..., Any], msgspe
         raise Halted(f"the log holds another form of a command than this node's: {error}. {advice}") from None
 
 
-def _run(app: CombinedApp, state: State, now: float, changes: list[TableChange], call: Call) -> Outcome:
+def _run(
+    app: CombinedApp, state: State, now: float, caller: str | None, changes: list[TableChange], call: Call
+) -> Outcome:
     command, arguments = _understand(app, call)
-    tx = Transaction(state, now)
+    tx = Transaction(state, now, caller)
     size_before = state.size
     try:
         result = command.run(tx, arguments)
@@ -70,7 +72,7 @@ def _run(app: CombinedApp, state: State, now: float, changes: list[TableChange],
             advice = "Mend that and restart."
             raise Halted(f"{command.name} raised {error!r}, which depends on this host. {advice}") from error
         roll_back(tx)
-        _require_recurrence(error, command, call, Transaction(state, now))
+        _require_recurrence(error, command, call, Transaction(state, now, caller))
         return failure(CommandFailed(f"{command.name} raised {describe_error(error, repr)}"))
     finally:
         end(tx)

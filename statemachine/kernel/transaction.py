@@ -1,19 +1,15 @@
 """What a command works with: reads, writes that can be rolled back, and the entry's time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.public import public
+from statemachine.kernel.state import Order, State
 from statemachine.kernel.tables import Index, K, R, Table, entry_in, normalise
 from statemachine.kernel.views import View
-
-if TYPE_CHECKING:
-    from statemachine.kernel.state import Order, State
 
 SECOND = 1_000_000
 """One second on the cluster clock."""
@@ -35,10 +31,12 @@ class TableChange(msgspec.Struct, frozen=True, gc=False):
 class Transaction(View):
     """One command's access to the state. It sees its own writes."""
 
-    def __init__(self, state: State, now: float) -> None:
+    def __init__(self, state: State, now: float, caller: str | None = None) -> None:
         self._state = state
         self.now = now
         """The leader's wall time, in seconds since the epoch. It may step back: show it, and set no deadline by it."""
+        self.caller = caller
+        """Who called the command: `user:NAME` or `node:NAME`. It is None if the log entry does not say."""
         self._changes: list[TableChange] = []
         self._first_mark = 0, state.counter, state.quota
 

@@ -54,11 +54,22 @@ class Member:
         self.health = StatusReporter(
             profile, self.engine, self.store, self.router, self.consistency_checker, self.reach
         )
-        desk = Handlers(self)
+        handlers = Handlers(
+            profile,
+            host,
+            self.store,
+            self.peers,
+            self.router,
+            self.dispatcher,
+            self.reach,
+            self.leader_handlers,
+            self.consistency_checker,
+            self.health,
+        )
         admissions = Admissions(profile, host, self.store, self.router, self.reach.error, self._apps)
-        self.gateway = Gateway(self, desk, admissions)
+        self.gateway = Gateway(profile, self.store, self.peers, self.router, self.dispatcher, handlers, admissions)
         self.engine.notice_delay = CommitNotifier(self.store).delay
-        self.peers.wire(self.engine, desk.answer_manager)
+        self.peers.wire(self.engine, handlers.answer_manager)
 
     async def run(self) -> None:
         """Runs until it is cancelled, or raises why this node must stop."""

@@ -1,14 +1,22 @@
-"""Takes links, and decides what the peer on each is: the owner, a user, a runner, another manager or a stranger."""
+"""The gateway accepts a manager's connections, works out who each peer is, and authorizes its requests.
 
-from __future__ import annotations
+A local connection comes from the owner of the data directory, who may do anything. A remote peer is known by its
+certificate. Another manager's Raft connection goes to `Peers`, a runner's own requests go to the `Dispatcher`, and a
+client's go to `Handlers`. A peer with no certificate may only join or renew its certificate.
+
+This replica's state may be stale, so a remote peer's role is checked twice: when its request arrives, and against a
+state at least as new as the one that the request acts on. For a write, the leader makes the second check.
+"""
 
 import asyncio
 import contextlib
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from statemachine.kernel.errors import Denied, Unavailable
-from statemachine.model.cluster import nodes
+from statemachine.model.cluster import nodes, users
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests import cluster as r
 from statemachine.protocol.requests.admission import Challenge, JoinByCode, JoinBySecret, Prove, Recertify
@@ -18,25 +26,37 @@ from statemachine.replica.api.connection_limits import RUNNER, ConnectionLimits
 from statemachine.replica.api.cursors import Cursors
 from statemachine.replica.api.handlers import Handlers
 from statemachine.replica.api.shared_secret import SecretVerifier
+from statemachine.replica.config import MemberConfig
+from statemachine.replica.consensus.fsm import Store
+from statemachine.replica.consensus.peers import Peers
+from statemachine.replica.consensus.router import Router
+from statemachine.replica.dispatcher.sessions import Dispatcher
 from statemachine.runtime.concurrency import stop
 from transports.address import Address
 from transports.channel import Channel
 from transports.link import Identity, Link
 from transports.memory import MemoryLink
 
-if TYPE_CHECKING:
-    from statemachine.replica.member import Member
 
-
+@dataclass
 class Gateway:
-    def __init__(self, member: Member, desk: Handlers, admissions: Admissions) -> None:
-        self._member, self._desk, self._admissions = member, desk, admissions
+    """Serves the connections of one manager."""
+
+    config: MemberConfig
+    store: Store
+    peers: Peers
+    router: Router
+    dispatcher: Dispatcher
+    handlers: Handlers
+    admissions: Admissions
+
+    def __post_init__(self) -> None:
         self._in_memory: dict[asyncio.Task[None], None] = {}
         self._stopped = False
-        self._limits = ConnectionLimits(member.profile.name)
+        self._limits = ConnectionLimits(self.config.name)
 
     async def run(self) -> None:
-        """The links within this process end when this does."""
+        """Run until cancelled, and then close the connections that were made within this process."""
         try:
             await asyncio.Event().wait()
         finally:
@@ -44,6 +64,7 @@ class Gateway:
             await stop(*self._in_memory)
 
     async def dial_in_memory(self) -> Link:
+        """Open a connection to this gateway from within its own process, with the owner's rights."""
         if self._stopped:
             raise Unavailable("this manager has stopped")
         near, far = MemoryLink.pair()
@@ -57,7 +78,7 @@ class Gateway:
         """Serve a link that only the owner of the data directory can have made."""
 
         async def admit(hello: handshake.Hello) -> handshake.Welcome:
-            if hello.runner not in (None, self._member.profile.id):
+            if hello.runner not in (None, self.config.id):
                 raise Denied("only this node's own runner may use its socket")
             self._limits.admit(link, hello.purpose)
             return self._welcome(link)
@@ -66,17 +87,17 @@ class Gateway:
             await self._serve(link, hello)
 
     async def serve_remote(self, link: Link) -> None:
-        member = self._member
+        """Serve a TLS connection until it closes."""
 
         async def admit(hello: handshake.Hello) -> handshake.Welcome:
             if hello.incarnation is not None:
-                await member.peers.admit(link, hello)
+                await self.peers.admit(link, hello)
             elif hello.runner is not None:
                 if link.peer is None or (link.peer.name, link.peer.role) != (hello.runner, nodes.RUNNER):
                     raise Denied("only a runner's own certificate may speak for it")
                 self._limits.admit(link, RUNNER)
                 await self._require_known(link.peer)
-                return self._welcome(link, await member.dispatcher.seat(hello.runner, hello.preference, hello.instance))
+                return self._welcome(link, await self.dispatcher.seat(hello.runner, hello.preference, hello.instance))
             elif link.peer is not None and not hello.callback:
                 self._limits.admit(link, hello.purpose)
             return self._welcome(link)
@@ -84,35 +105,37 @@ class Gateway:
         if (hello := await handshake.receive(link, admit)) is None:
             return
         if link.peer is None:
-            verifier = SecretVerifier(member.profile.static_cluster, member.profile.key, lambda: (None, True))
-            await Channel(link, max_open=1).run(partial(dispatch.answer, partial(self._answer_stranger, verifier)))
+            verifier = SecretVerifier(self.config.static_cluster, self.config.key, lambda: (None, True))
+            await Channel(link, max_open=1).run(partial(dispatch.answer, partial(self._answer_anonymous, verifier)))
         elif hello.incarnation is not None:
-            await member.peers.serve(link.peer.name, link, hello.instance)
+            await self.peers.serve(link.peer.name, link, hello.instance)
         elif hello.callback:
             if link.peer.role == nodes.MANAGER:
-                await member.peers.call_back(link.peer.name, hello.callback)
+                await self.peers.call_back(link.peer.name, hello.callback)
         else:
             await self._serve(link, hello, link.peer)
 
     async def _serve(self, link: Link, hello: handshake.Hello, peer: Identity | None = None) -> None:
-        channel, dispatcher, runner = Channel(link), self._member.dispatcher, hello.runner
+        channel, dispatcher, runner = Channel(link), self.dispatcher, hello.runner
 
         async def answer(request: r.AnyRequest) -> object:
             if runner and isinstance(request, r.FromRunner):
                 return await dispatcher.answer(runner, request)
-            return await self._desk.answer_client(cursors, request)
+            if isinstance(request, r.Submit):
+                request = r.Submit(replace(request.proposal, caller=self._caller_name(peer)), peer)
+            return await self.handlers.answer_client(cursors, request)
 
         async def check_and_answer(peer: Identity, request: r.AnyRequest) -> object:
             await self._require_known(peer)
-            authorization.check(self._member.store.view, peer, request)
+            authorization.check(self.store.view, peer, request)
             if isinstance(request, r.Submit):
-                return await answer(r.Submit(request.proposal, peer))
+                return await answer(request)
             if isinstance(request, r.ForLeader | r.ForRunner):
-                await self._member.router.barrier()
-                authorization.check(self._member.store.view, peer, request)
+                await self.router.barrier()
+                authorization.check(self.store.view, peer, request)
                 return await answer(request)
             result = await answer(request)
-            authorization.check(self._member.store.view, peer, request)  # Against a state that is as new as the answer.
+            authorization.check(self.store.view, peer, request)  # Again, against a state as new as the answer.
             return result
 
         with (
@@ -121,27 +144,33 @@ class Gateway:
         ):
             await channel.run(partial(dispatch.answer, partial(check_and_answer, peer) if peer else answer))
 
-    async def _answer_stranger(self, verifier: SecretVerifier, request: r.AnyRequest) -> object:
+    def _caller_name(self, peer: Identity | None) -> str:
+        """Return `tx.caller` for a peer's commands. A local connection has no peer, and acts as this node."""
+        if peer and peer.role == users.USER:
+            return f"user:{peer.name}"
+        return f"node:{nodes.name_of(self.store.view, peer.name if peer else self.config.id)}"
+
+    async def _answer_anonymous(self, verifier: SecretVerifier, request: r.AnyRequest) -> object:
         match request:
             case JoinByCode():
-                return await self._admissions.by_code(request)
+                return await self.admissions.by_code(request)
             case Recertify():
-                return await self._admissions.recertify(request)
+                return await self.admissions.recertify(request)
             case Challenge() | Prove():
                 return verifier.answer(request)
             case JoinBySecret() if verifier.passed:
-                return await self._admissions.by_shared_secret(request)
+                return await self.admissions.by_shared_secret(request)
         raise Denied("without credentials, a peer may only join")
 
     async def _require_known(self, peer: Identity) -> None:
-        if authorization.role_of(self._member.store.view, peer) is None:  # It may have been added a moment ago.
-            await self._member.router.barrier()
-            authorization.require_role(self._member.store.view, peer)
+        if authorization.role_of(self.store.view, peer) is None:  # This replica may not have applied its addition yet.
+            await self.router.barrier()
+            authorization.require_role(self.store.view, peer)
 
     def _welcome(self, link: Link, redirect: tuple[str, Address] | None = None) -> handshake.Welcome:
-        profile = self._member.profile
-        managers = tuple(nodes.manager_addresses(self._member.store.view).values()) if link.peer else ()
-        welcome = handshake.Welcome(profile.authority, profile.incarnation, managers, profile.address, redirect)
+        config = self.config
+        managers = tuple(nodes.manager_addresses(self.store.view).values()) if link.peer else ()
+        welcome = handshake.Welcome(config.authority, config.incarnation, managers, config.address, redirect)
         if link.peer and link.peer.role == nodes.MANAGER:
-            welcome.instance, welcome.position = profile.instance(), self._member.peers.position()
+            welcome.instance, welcome.position = config.instance(), self.peers.position()
         return welcome

@@ -1,10 +1,8 @@
-"""Answers requests that the gateway has let through, each with the part of the member that knows."""
-
-from __future__ import annotations
+"""Handlers for the requests of clients and of other managers. The gateway has authorized each request already."""
 
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from statemachine.kernel.batch import Outcome, failure
 from statemachine.kernel.commands import LongQuery
@@ -30,55 +28,76 @@ from statemachine.protocol.requests import cluster as r
 from statemachine.replica.api import registry_tokens
 from statemachine.replica.api.backup import BackupStream
 from statemachine.replica.api.cursors import Cursors
+from statemachine.replica.api.leader_handlers import LeaderHandlers
 from statemachine.replica.api.pacing import Pacer
+from statemachine.replica.api.status import StatusReporter
+from statemachine.replica.config import Host, MemberConfig
+from statemachine.replica.consensus.consistency import ConsistencyChecker
+from statemachine.replica.consensus.fsm import Store
+from statemachine.replica.consensus.peers import Peers
+from statemachine.replica.consensus.router import Router
+from statemachine.replica.dispatcher.probe import Prober
+from statemachine.replica.dispatcher.sessions import Dispatcher
 from statemachine.replica.watch.history import History
 from statemachine.replica.watch.rows import RowWatch, Watches
 from statemachine.replica.watch.scans import KeyScan
 from transports.certificates import certificate_fingerprint
 from transports.channel import Channel
 
-if TYPE_CHECKING:
-    from statemachine.replica.member import Member
-
+_AFTER_BARRIER = r.ListNodes, r.Check, r.Certify, r.OpenRegistry, r.Watch, r.Scan, r.Backup
+"""The requests that are answered only once this replica has applied every write that has been acknowledged."""
 _MAX_ANSWER = 3 * MAX_RESULT
 _ARRIVAL_TIMEOUT = 0.01
 _LONG_QUERIES = 8
-"""How many run at once. Each makes writes a little slower, because it keeps the rows that they replace."""
+"""The number of long queries that may run at once. Each slows writes a little, as it keeps the rows they replace."""
 
 
+@dataclass
 class Handlers:
-    def __init__(self, member: Member) -> None:
-        self._member = member
-        self._watches, self._history = Watches(member.store), History(member.store)
+    """Answers each request, or routes it to the leader, to a runner, or to the part of this manager that can."""
+
+    config: MemberConfig
+    host: Host
+    store: Store
+    peers: Peers
+    router: Router
+    dispatcher: Dispatcher
+    prober: Prober
+    leader_handlers: LeaderHandlers
+    consistency_checker: ConsistencyChecker
+    status_reporter: StatusReporter
+
+    def __post_init__(self) -> None:
+        self._watches, self._history = Watches(self.store), History(self.store)
         self._pacer, self._long_queries = Pacer(), asyncio.Semaphore(_LONG_QUERIES)
 
     async def answer_manager(self, request: r.AnyRequest) -> object:
-        """What another manager passes on is answered here or refused, and never passed on again."""
+        """Answer a request that another manager has forwarded. It is never forwarded to a third manager."""
         if isinstance(request, r.ForLeader):
-            return await self._member.leader_handlers.answer(request)
+            return await self.leader_handlers.answer(request)
         if isinstance(request, r.GetDigest):
-            return await self._member.consistency_checker.digest_at(request.index)
+            return await self.consistency_checker.digest_at(request.index)
         if isinstance(request, r.Probe):
-            return await self._member.reach.error_from_here(request)
+            return await self.prober.error_from_here(request)
         if isinstance(request, r.FromNodesFiles):
-            return await self._ask_runner(request, self._member.dispatcher.channel(request.node))
-        raise Denied("a manager does not pass this request on")
+            return await self._ask_runner(request, self.dispatcher.channel(request.node))
+        raise Denied("this request cannot be forwarded from one manager to another")
 
     async def answer_client(self, cursors: Cursors, request: r.AnyRequest) -> object:
-        member = self._member
+        """Answer a client's request. `cursors` holds the watches, scans and backups that its connection has open."""
         if isinstance(request, r.ForLeader):
-            return await member.router.ask_leader(request)
+            return await self.router.ask_leader(request)
         if isinstance(request, r.ForRunner):
-            channel = member.dispatcher.channel(request.node) or member.peers.channel_to(
-                member.dispatcher.gateway_of(request.node)
+            channel = self.dispatcher.channel(request.node) or self.peers.channel_to(
+                self.dispatcher.gateway_of(request.node)
             )
             return await self._ask_runner(request, channel)
+        if isinstance(request, _AFTER_BARRIER) or (isinstance(request, r.Read) and not request.stale):
+            await self.router.barrier()
         if isinstance(request, r.ForCursor):
             return await self._use_cursor(cursors, request)
         match request:
             case r.Read():
-                if not request.stale:
-                    await member.router.barrier()
                 return await self._read(request)
             case r.Reads():
                 return await self._read_many(request.reads)
@@ -87,40 +106,33 @@ class Handlers:
             case r.NextChanges():
                 return await self._next_changes(request)
             case r.Barrier():
-                return await member.router.barrier()
+                return await self.router.barrier()
             case r.GetStatus():
-                return await member.health.status()
+                return await self.status_reporter.status()
             case r.ListNodes():
-                await member.router.barrier()
-                return member.health.describe_nodes()
+                return self.status_reporter.describe_nodes()
             case r.Check():
-                await member.router.barrier()
-                return await member.consistency_checker.check()
+                return await self.consistency_checker.check()
             case r.GetJoinAddress():
-                return member.profile.address, certificate_fingerprint(member.profile.authority)
+                return self.config.address, certificate_fingerprint(self.config.authority)
             case r.Certify():
-                await member.router.barrier()
                 return self._certify(request)
             case r.OpenRegistry():
-                await member.router.barrier()
-                return registry_tokens.issue_token(member.store.view, request, member.host.wall_clock())
-        raise Denied("this request is not for a client to make")
+                return registry_tokens.issue_token(self.store.view, request, self.host.wall_clock())
+        raise Denied("a client may not make this request")
 
     async def _use_cursor(self, cursors: Cursors, request: r.ForCursor) -> object:
-        member = self._member
-        if isinstance(request, r.Watch | r.Scan | r.Backup):
-            await member.router.barrier()
         match request:
             case r.Watch():
                 return cursors.add(self._watches.open(request))
             case r.NextRows():
                 return await cursors.get(request.cursor, RowWatch).next_rows()
             case r.Scan():
-                return cursors.add(KeyScan(member.store, request))
+                return cursors.add(KeyScan(self.store, request))
             case r.NextEntries():
                 return cursors.get(request.cursor, KeyScan).next_entries()
             case r.Backup():
-                return cursors.add(BackupStream(member.store))
+                return cursors.add(BackupStream(self.store))
             case r.NextBytes():
                 return await cursors.get(request.cursor, BackupStream).next_bytes()
             case r.CloseCursor():
@@ -128,8 +140,9 @@ class Handlers:
                 return None
 
     async def _read_many(self, reads: list[r.Read]) -> list[Outcome]:
+        """Run several queries after one barrier. Return as many outcomes, in order, as fit in one answer."""
         if not all(read.stale for read in reads):
-            await self._member.router.barrier()
+            await self.router.barrier()
         outcomes: list[Outcome] = []
         room = _MAX_ANSWER
         for read in reads:
@@ -143,21 +156,25 @@ class Handlers:
         return outcomes
 
     async def _await_grant(self, session: str) -> int | None:
-        """A grant that this replica has applied has committed. Only a missing contender may be old news."""
-        store = self._member.store
+        """Wait until a session is granted its lock, and return the fencing token, or None if the session has ended.
+
+        A grant that this replica has applied is committed, so it needs no barrier. Only a missing contender may be
+        stale.
+        """
+        store = self.store
         if store.view.get(locks.contenders, session) is None:
             with contextlib.suppress(TimeoutError):  # Its entry is most likely on its way here.
                 async with asyncio.timeout(_ARRIVAL_TIMEOUT):
                     await store.await_change((locks.contenders,), store.index)
         if store.view.get(locks.contenders, session) is None:
-            await self._member.router.barrier()
+            await self.router.barrier()
         with contextlib.closing(self._watches.open(r.Watch(locks.contenders.name, None, session))) as watch:
             while (contender := store.view.get(locks.contenders, session)) and contender.token is None:
                 await watch.next_rows()
         return contender.token if contender else None
 
     async def _read(self, request: r.Read) -> bytes:
-        store = self._member.store
+        store = self.store
         if (query := store.app.queries.get(request.query)) is None:
             raise Invalid(f"this node does not know the query {request.query[:200]}")
         await self._pacer.pause()
@@ -165,7 +182,7 @@ class Handlers:
             async with self._long_queries:
                 with contextlib.closing(freeze(store.view)) as view:
                     steps = query.run_in_steps(view, query.unpack(request.arguments))
-                    answer = await in_slices(_guarded(query.name, steps), self._pacer.pause)
+                    answer = await in_slices(_with_query_errors(query.name, steps), self._pacer.pause)
         else:
             try:
                 answer = query.run(store.view, query.unpack(request.arguments))
@@ -176,26 +193,25 @@ class Handlers:
         return answer
 
     async def _next_changes(self, request: r.NextChanges) -> r.Changes:
-        store = self._member.store
+        store = self.store
         if request.after > store.state.counter:  # Another gateway may have been further along.
-            await self._member.router.barrier()
+            await self.router.barrier()
             if request.after > store.state.counter:
                 raise Invalid(f"this cluster has not reached revision {request.after}")
         return await self._history.next_changes(request)
 
     def _certify(self, request: r.Certify) -> tuple[bytes, bytes]:
         check_name("user", request.name)
-        member = self._member
-        certificate = member.host.certify(member.store.view, request.public_key, request.name, users.USER, ())
-        return certificate, member.profile.authority
+        certificate = self.host.certify(self.store.view, request.public_key, request.name, users.USER, ())
+        return certificate, self.config.authority
 
     async def _ask_runner(self, request: r.ForRunner, channel: Channel | None) -> object:
         if channel is None:
-            raise Unavailable(f"node {nodes.name_of(self._member.store.view, request.node)} is not reachable")
+            raise Unavailable(f"node {nodes.name_of(self.store.view, request.node)} is not reachable")
         return await r.ask(channel, request)
 
 
-def _guarded(name: str, steps: Steps[bytes]) -> Steps[bytes]:
+def _with_query_errors(name: str, steps: Steps[bytes]) -> Steps[bytes]:
     try:
         return (yield from steps)
     except GeneratorExit:
@@ -205,7 +221,10 @@ def _guarded(name: str, steps: Steps[bytes]) -> Steps[bytes]:
 
 
 def _query_error(name: str, error: BaseException) -> BaseException:
-    """What a client is told of an exception from a query. A query never awaits, so even a CancelledError is its own."""
+    """Return the error to raise for an exception from a query.
+
+    A query never awaits, so even a `CancelledError` comes from the query's own code.
+    """
     if isinstance(error, Error):
         return from_wire(*to_wire(error))
     return (

@@ -1,7 +1,9 @@
-"""Answers the requests that only the leader can, whether they came to this gateway or another passed them on."""
+"""Handlers for the requests that only the leader can answer."""
+
+from msgspec.structs import replace
 
 from statemachine.kernel.errors import Unavailable
-from statemachine.model.cluster import nodes, roles
+from statemachine.model.cluster import nodes, roles, upgrades
 from statemachine.protocol.requests import cluster as r
 from statemachine.raft.engine import Engine
 from statemachine.replica.api import authorization
@@ -11,10 +13,13 @@ from statemachine.replica.consensus.proposer import Proposer
 
 
 class LeaderHandlers:
+    """Answers requests for the leader, whether this node's gateway or another manager has forwarded them."""
+
     def __init__(self, engine: Engine, store: Store, proposer: Proposer, membership: Membership) -> None:
         self._engine, self._store, self._proposer, self._membership = engine, store, proposer, membership
 
     async def answer(self, request: r.ForLeader) -> object:
+        """Return the answer to a request, or raise `Unavailable` if this node no longer leads."""
         engine, membership = self._engine, self._membership
         if not engine.leading:
             raise Unavailable("the leader is changing")
@@ -22,7 +27,10 @@ class LeaderHandlers:
             case r.Submit():
                 if request.user:
                     authorization.check(self._store.view, request.user, request)
-                return await self._proposer.submit_in_parts(request.proposal, engine.term)
+                proposal = request.proposal
+                if not upgrades.is_done(self._store.view):  # A manager of release 0.1 would not see the caller.
+                    proposal = replace(proposal, caller=None)
+                return await self._proposer.submit_in_parts(proposal, engine.term)
             case r.ReadIndex():
                 return await engine.read_index()
             case r.LiveVoters():

@@ -132,7 +132,7 @@ def test_a_watcher_that_stops_reading_costs_nothing_and_is_told(cluster, store, 
     for number in range(50):
         cluster.complete(store.put("k", str(number)))
 
-    assert len(cluster.leader().member.gateway._desk._history._changes) == 3
+    assert len(cluster.leader().member.gateway.handlers._history._changes) == 3
     with pytest.raises(sm.FellBehind):
         cluster.complete(anext(watch))
 

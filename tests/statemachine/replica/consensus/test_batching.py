@@ -29,7 +29,9 @@ def together(cluster, *calls):
 def batches(monkeypatch):
     """The size of each batch of reads that a gateway is sent."""
     sizes, read_many = [], Handlers._read_many
-    monkeypatch.setattr(Handlers, "_read_many", lambda desk, reads: sizes.append(len(reads)) or read_many(desk, reads))
+    monkeypatch.setattr(
+        Handlers, "_read_many", lambda handlers, reads: sizes.append(len(reads)) or read_many(handlers, reads)
+    )
     return sizes
 
 
@@ -59,10 +61,10 @@ def test_a_read_that_is_denied_takes_no_other_along(cluster, monkeypatch):
     caller, answer = cluster.caller(cluster.leader()), Handlers.answer_client
     cluster.complete(caller.call(users.add, users.User("eve", users.Role.READER, "key")))
 
-    def as_a_reader(desk, cursors, request):
+    def as_a_reader(handlers, cursors, request):
         if isinstance(request, requests.Reads):
-            authorization.check(desk._member.store.view, Identity("eve", users.USER, "key"), request)
-        return answer(desk, cursors, request)
+            authorization.check(handlers.store.view, Identity("eve", users.USER, "key"), request)
+        return answer(handlers, cursors, request)
 
     monkeypatch.setattr(Handlers, "answer_client", as_a_reader)
 
