@@ -96,7 +96,7 @@ class Agent:
                     if all(lease.token not in tokens for lease in held.values()):
                         return
 
-    async def answer(self, request: requests.FromNodesFiles) -> object:
+    async def answer(self, request: requests.ForNodeFiles) -> object:
         match request:
             case requests.ReadOutput():
                 return await self.runner.archive.read_output(request)

@@ -165,7 +165,7 @@ class Daemon:
             tell(Ready())
 
     async def _answer(self, request: requests.AnyRequest) -> object:
-        if isinstance(request, requests.FromNodesFiles):
+        if isinstance(request, requests.ForNodeFiles):
             return await self.agent.answer(request)
         match request:
             case requests.DrainNode():

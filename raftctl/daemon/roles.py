@@ -58,7 +58,9 @@ class RoleManager:
     async def status(self) -> Status:
         if self.post is None:
             raise Unavailable("this node is loading its state")
-        return await (self.post.member.health.status() if isinstance(self.post, Server) else self.post.status())
+        return await (
+            self.post.member.status_reporter.status() if isinstance(self.post, Server) else self.post.status()
+        )
 
     async def follow(self, node_assignment: NodeAssignment) -> None:
         await self._site.note(node_assignment)
@@ -83,7 +85,7 @@ class RoleManager:
 
     async def _manage(self) -> None:
         async with open_server(self._site, self._apps) as server:
-            server.member.health.local_checks += self.local_checks
+            server.member.status_reporter.local_checks += self.local_checks
             server.member.proposer.on_commit += self.on_commit
             await self._serve(server)
 

@@ -15,7 +15,7 @@ from statemachine.node.heartbeat import Heartbeat
 from statemachine.node.local import NodeContext, disk_check
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests import cluster as requests
-from statemachine.protocol.rpc import refuse_unread
+from statemachine.protocol.rpc import refuse_requests
 from statemachine.protocol.types import HealthCheck, LocalNode, Status
 from statemachine.replica.api.connection_limits import ConnectionLimits
 from statemachine.replica.api.status import LocalCheck, readiness, run_checks
@@ -99,7 +99,7 @@ class RunnerRole:
         _, address, link = await self.gateway_link.open_reader(purpose)
         stack.callback(link.close)
         channel = Channel(link)
-        await stack.enter_async_context(running(channel.run(refuse_unread)))
+        await stack.enter_async_context(running(channel.run(refuse_requests)))
         return address, channel
 
     async def _serve_local(self, link: Link) -> None:

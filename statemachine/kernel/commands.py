@@ -101,7 +101,7 @@ class Procedure(Generic[V, P, T]):
             raise Error(f"{self.name} ran, but its result does not fit its return annotation: {error}") from None
 
     @cached_property
-    def form(self) -> Signature:
+    def signature(self) -> Signature:
         try:
             return signature_of(self._arguments)
         except (TypeError, NameError) as error:

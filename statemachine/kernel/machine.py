@@ -36,7 +36,7 @@ def apply(app: CombinedApp, state: State, batch: Batch) -> tuple[list[list[Outco
     return outcomes, changes
 
 
-def _understand(app: CombinedApp, call: Call) -> tuple[Command[..., Any], msgspec.Struct]:
+def _decode_call(app: CombinedApp, call: Call) -> tuple[Command[..., Any], msgspec.Struct]:
     """The leader logs only calls that it understood. So this node has other code, and must not guess."""
     advice = "Start it with code that has it."
     if (command := app.commands.get(call.command)) is None:
@@ -50,7 +50,7 @@ def _understand(app: CombinedApp, call: Call) -> tuple[Command[..., Any], msgspe
 def _run(
     app: CombinedApp, state: State, now: float, caller: str | None, changes: list[TableChange], call: Call
 ) -> Outcome:
-    command, arguments = _understand(app, call)
+    command, arguments = _decode_call(app, call)
     tx = Transaction(state, now, caller)
     size_before = state.size
     try:
@@ -68,11 +68,11 @@ def _run(
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # Whatever escaped would stop every replica, and again at each restart.
-        if _depends_on_host(error):
+        if _is_host_error(error):
             advice = "Mend that and restart."
             raise Halted(f"{command.name} raised {error!r}, which depends on this host. {advice}") from error
         roll_back(tx)
-        _require_recurrence(error, command, call, Transaction(state, now, caller))
+        _require_repeatable(error, command, call, Transaction(state, now, caller))
         return failure(CommandFailed(f"{command.name} raised {describe_error(error, repr)}"))
     finally:
         end(tx)
@@ -80,7 +80,7 @@ def _run(
     return OK, result
 
 
-def _require_recurrence(error: BaseException, command: Command[..., Any], call: Call, tx: Transaction) -> None:
+def _require_repeatable(error: BaseException, command: Command[..., Any], call: Call, tx: Transaction) -> None:
     """A signal handler's exception lands in whichever command is running, on one replica. A command's own recurs."""
     try:
         command.run(tx, command.unpack(call.arguments))
@@ -98,7 +98,7 @@ def _require_recurrence(error: BaseException, command: Command[..., Any], call: 
     ) from error
 
 
-def _depends_on_host(error: BaseException) -> bool:
+def _is_host_error(error: BaseException) -> bool:
     """Another replica may not meet such an error, so this one stops instead of going on with a different state."""
     if isinstance(error, OSError):  # One like `PermissionError("not your account")` is the command's own.
         return error.errno is not None or type(error) is OSError

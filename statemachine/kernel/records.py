@@ -76,7 +76,7 @@ def share_defaults(value: object, *, decoded: bool = False) -> None:
     `decoded` is known to have the right types, so most of its fields need no look.
     """
     if isinstance(value, msgspec.Struct):
-        for name, default in (_doubtful_defaults if decoded else _defaults)(type(value)):
+        for name, default in (_copied_defaults if decoded else _defaults)(type(value)):
             if (part := getattr(value, name)) is default:
                 continue
             if default is not msgspec.NODEFAULT and part == default:
@@ -98,20 +98,20 @@ def _defaults(kind: type[msgspec.Struct]) -> list[tuple[str, object]]:
 
 
 @cache
-def _doubtful_defaults(kind: type[msgspec.Struct]) -> list[tuple[str, object]]:
+def _copied_defaults(kind: type[msgspec.Struct]) -> list[tuple[str, object]]:
     """The fields that may come from the decoder with a mere equal of their default, or that hold such fields."""
     types = {field.name: field.type for field in msgspec.structs.fields(kind)}
     return [
         (name, default)
         for name, default in _defaults(kind)
-        if not _decodes_as_itself(default, types[name]) or may_hold_doubt(types[name], within=(kind,))
+        if not _decodes_as_itself(default, types[name]) or may_copy_defaults(types[name], within=(kind,))
     ]
 
 
 def _decodes_as_itself(default: object, kind: Any) -> bool:
     if default is None or default is msgspec.NODEFAULT:
         return True
-    if not isinstance(inspect.type_info(kind), _WITHOUT_EQUALS):
+    if not isinstance(inspect.type_info(kind), _UNAMBIGUOUS_TYPES):
         return False
     try:
         return msgspec.msgpack.decode(encode(default), type=kind) is default
@@ -119,7 +119,7 @@ def _decodes_as_itself(default: object, kind: Any) -> bool:
         return False
 
 
-def may_hold_doubt(kind: Any, within: tuple[type, ...] = ()) -> bool:
+def may_copy_defaults(kind: Any, within: tuple[type, ...] = ()) -> bool:
     """Whether a decoded value of this type may need `share_defaults`."""
     pending = [inspect.type_info(kind)]
     while pending:
@@ -128,7 +128,7 @@ def may_hold_doubt(kind: Any, within: tuple[type, ...] = ()) -> bool:
                 types = {field.name: field.type for field in msgspec.structs.fields(cls)}
                 if cls in within or not all(_decodes_as_itself(value, types[name]) for name, value in _defaults(cls)):
                     return True
-                if any(may_hold_doubt(types[field.name], (*within, cls)) for field in fields):
+                if any(may_copy_defaults(types[field.name], (*within, cls)) for field in fields):
                     return True
             case inspect.UnionType(types=parts) | inspect.TupleType(item_types=parts):
                 pending += parts
@@ -139,7 +139,7 @@ def may_hold_doubt(kind: Any, within: tuple[type, ...] = ()) -> bool:
     return False
 
 
-_WITHOUT_EQUALS = inspect.BoolType, inspect.IntType, inspect.StrType, inspect.EnumType, inspect.VarTupleType
+_UNAMBIGUOUS_TYPES = inspect.BoolType, inspect.IntType, inspect.StrType, inspect.EnumType, inspect.VarTupleType
 """Unlike `int | float`, none of these decodes to two values that are equal and of different types."""
 SCALARS = (
     inspect.BoolType,

@@ -75,7 +75,7 @@ class Loader:
         self._header: _Header | None = None
         self._hash_sum = 0
         """Of the rows as they were stored."""
-        self._misread: str | None = None
+        self._mismatched_table: str | None = None
         """The first table whose rows this code would store otherwise."""
 
     def feed(self, data: bytes) -> None:
@@ -91,8 +91,8 @@ class Loader:
         self._state.hash_sum = self._hash_sum
         if self._header is None or self._state.digest != self._header.digest:
             raise ValueError("its rows do not match its digest")
-        if self._misread:
-            raise _misfit(self._misread, "a field's type or default has changed")
+        if self._mismatched_table:
+            raise _schema_mismatch(self._mismatched_table, "a field's type or default has changed")
         return self._state
 
     def _start(self, data: bytes) -> None:
@@ -108,16 +108,16 @@ class Loader:
         try:
             rows = [decode_row(table, row) for row in page.rows]
         except (msgspec.ValidationError, TypeError, ArithmeticError, LookupError, AttributeError) as error:
-            raise _misfit(page.table, error) from None
+            raise _schema_mismatch(page.table, error) from None
         try:
             for key, record in rows:
                 self._state.write(table, key, record)
         except Exception as error:  # An index's function may raise anything.
-            raise _misfit(page.table, repr(error)) from None
+            raise _schema_mismatch(page.table, repr(error)) from None
         self._hash_sum += sum(xxh3_128_intdigest(row, table._seed) for row in page.rows)
         if self._hash_sum != self._state.hash_sum:
-            self._misread = self._misread or page.table
+            self._mismatched_table = self._mismatched_table or page.table
 
 
-def _misfit(table: str, cause: object) -> Halted:
+def _schema_mismatch(table: str, cause: object) -> Halted:
     return Halted(f"the snapshot's {table} records do not fit this node's code: {cause}")

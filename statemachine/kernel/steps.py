@@ -18,7 +18,7 @@ class TooMuchWork(TooLarge):
     """The request is too large for one command. Nothing has changed."""
 
 
-class BusyTimer(Unavailable, Rejected):
+class RetryLater(Unavailable, Rejected):
     """The command must wait for work that is going on in other commands. Clients send it again by themselves."""
 
 

@@ -16,7 +16,7 @@ from statemachine.kernel.records import (
     check_depth,
     check_sets,
     encode,
-    may_hold_doubt,
+    may_copy_defaults,
     share_defaults,
 )
 
@@ -60,8 +60,8 @@ class Table(Generic[K, R]):
         return schemas.is_recursive(self._record) or schemas.is_recursive(self._key)
 
     @cached_property
-    def _may_hold_doubt(self) -> bool:
-        return may_hold_doubt(self._record) or may_hold_doubt(self._key)
+    def _may_copy_defaults(self) -> bool:
+        return may_copy_defaults(self._record) or may_copy_defaults(self._key)
 
 
 @public
@@ -97,7 +97,7 @@ def normalise(table: Table[K, R], key: K, record: R) -> tuple[K, R]:
     normal = table._decode_row(row)
     if normal != (key, record):
         normal = _converted(table, (key, record), normal)
-    if table._may_hold_doubt:
+    if table._may_copy_defaults:
         share_defaults(normal, decoded=True)
     return normal
 

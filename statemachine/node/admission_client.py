@@ -10,7 +10,7 @@ from statemachine.kernel.errors import OutcomeUnknown, Unavailable
 from statemachine.protocol import handshake
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.cluster import Request, T
-from statemachine.protocol.rpc import refuse_unread
+from statemachine.protocol.rpc import refuse_requests
 from statemachine.runtime.concurrency import running
 from transports import dialling, tls
 from transports.address import Address
@@ -30,7 +30,7 @@ async def ask(managers: list[Address], authority: bytes, request: Callable[[Link
             raise Unavailable(f"cannot reach {address}: {tls.why_unreachable(error)}") from None
         channel = Channel(link)
         try:
-            async with running(channel.run(refuse_unread)), asyncio.timeout(timeout):
+            async with running(channel.run(refuse_requests)), asyncio.timeout(timeout):
                 return await requests.ask(channel, request(link))
         except TimeoutError:
             raise OutcomeUnknown("it did not answer") from None

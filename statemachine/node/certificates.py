@@ -89,7 +89,7 @@ class NodeCertificates:
     async def dial(self, address: Address) -> Link:
         return await tls.dial(address, self._client_context)
 
-    async def knock(self, address: Address) -> Link:
+    async def dial_unverified(self, address: Address) -> Link:
         return await tls.dial(address, self._unverifying_context)
 
     def check(self) -> HealthCheck:

@@ -21,7 +21,7 @@ from statemachine.node.endpoint import Endpoint
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.admission import Admission, Challenge, JoinBySecret, PeerStatus, Prove, Subject
-from statemachine.protocol.rpc import refuse_unread
+from statemachine.protocol.rpc import refuse_requests
 from statemachine.protocol.types import HealthCheck, LocalNode, Status
 from statemachine.replica.api.shared_secret import SecretVerifier, StaticCluster, prove
 from statemachine.runtime.concurrency import race, running
@@ -46,7 +46,7 @@ class Discovery:
         name: str | None,
         apps: tuple[str, ...],
     ) -> None:
-        self._directory, self._endpoint, self._pact, self._name, self._apps = (
+        self._directory, self._endpoint, self._static_cluster, self._name, self._apps = (
             directory,
             endpoint,
             static_cluster,
@@ -82,7 +82,7 @@ class Discovery:
         raise Halted("this node was stopped while it waited for its peers")
 
     async def _find_place(self) -> Endpoint | None:
-        peers, previous = self._pact.peers, None
+        peers, previous = self._static_cluster.peers, None
         while True:
             answers = dict(zip(peers, await asyncio.gather(*map(self._ask, peers)), strict=True))
             standings = {peer: answer for peer, answer in answers.items() if not isinstance(answer, str)}
@@ -109,7 +109,7 @@ class Discovery:
 
     def _disagreements(self, standings: dict[Address, PeerStatus]) -> list[str]:
         """With another list, a peer could take another node to be the founder."""
-        mine = [str(peer) for peer in self._pact.peers]
+        mine = [str(peer) for peer in self._static_cluster.peers]
         return [f"{peer}: it has another list of peers" for peer, said in standings.items() if said.peers != mine]
 
     async def _ask(self, peer: Address) -> PeerStatus | str:
@@ -143,8 +143,8 @@ class Discovery:
         with contextlib.closing(await tls.dial(peer, tls.client_context(None))) as link:
             await handshake.greet(link, handshake.Hello())
             channel = Channel(link)
-            async with running(channel.run(refuse_unread)):
-                yield channel, await prove(channel, self._pact)
+            async with running(channel.run(refuse_requests)):
+                yield channel, await prove(channel, self._static_cluster)
 
     def _note(self, waiting_for: str) -> None:
         if waiting_for != self.waiting_for:
@@ -153,7 +153,7 @@ class Discovery:
 
     async def _attend_peer(self, binding: str, link: Link) -> None:
         verifier = SecretVerifier(
-            self._pact, binding, lambda: (None if self._joining else f"{self._run}.{self._attempts}", False)
+            self._static_cluster, binding, lambda: (None if self._joining else f"{self._run}.{self._attempts}", False)
         )
 
         async def answer(request: requests.AnyRequest) -> object:

@@ -31,9 +31,9 @@ class Server:
         static_cluster = read_document(site.directory.static_cluster, StaticCluster)
         profile = MemberConfig(*identity, node.managers, node.dialled, static_cluster, lambda: site.instance)
         self.member = Member(
-            profile, Host(storage, self._dial, self.node_certificates.knock, time.time, Random()), apps
+            profile, Host(storage, self._dial, self.node_certificates.dial_unverified, time.time, Random()), apps
         )
-        self.member.health.local_checks += self.node_certificates.check, partial(disk_check, site.directory)
+        self.member.status_reporter.local_checks += self.node_certificates.check, partial(disk_check, site.directory)
 
     async def load(self) -> None:
         await self.member.engine.restore()

@@ -34,7 +34,7 @@ async def ask(channel: Channel, request: Request[T]) -> T:
     return answer
 
 
-async def refuse_unread(_body: msgspec.Raw) -> Outcome:
+async def refuse_requests(_body: msgspec.Raw) -> Outcome:
     """What an end that only asks answers."""
     return failure(errors.Denied("this end of the link answers no requests"))
 

@@ -55,7 +55,7 @@ class Host:
 
     storage: Storage
     dial: DialAddress
-    knock: DialAddress
+    dial_unverified: DialAddress
     """As `dial`, but to whoever is there, certified or not."""
     wall_clock: Callable[[], float]
     random: Random

@@ -42,17 +42,17 @@ class Member:
         self.store = Store(builtin.combined_with(self._apps))
         self.peers = Peers(profile, host, self.store)
         self.engine = Engine(profile.voter, host.storage, self.store, self.peers.send, host.settings, host.random)
-        self.vocabulary = VersionGate(self.store, profile.id)
-        self.proposer = Proposer(self.engine, self.store, self.vocabulary, host.wall_clock)
+        self.version_gate = VersionGate(self.store, profile.id)
+        self.proposer = Proposer(self.engine, self.store, self.version_gate, host.wall_clock)
         self.membership = Membership(self.engine, self.store, self.proposer)
         self.consistency_checker = ConsistencyChecker(self.engine, self.store, self.peers)
         self.leader_handlers = LeaderHandlers(self.engine, self.store, self.proposer, self.membership)
         self.router = Router(self.engine, self.store, self.peers, self.leader_handlers.answer)
-        self.reach = Prober(profile, host, self.peers)
+        self.prober = Prober(profile, host, self.peers)
         self._batcher = Batcher(self.store, self.router)
-        self.dispatcher = Dispatcher(profile, self.store, self.router, self._batcher, self.reach, self.peers)
-        self.health = StatusReporter(
-            profile, self.engine, self.store, self.router, self.consistency_checker, self.reach
+        self.dispatcher = Dispatcher(profile, self.store, self.router, self._batcher, self.prober, self.peers)
+        self.status_reporter = StatusReporter(
+            profile, self.engine, self.store, self.router, self.consistency_checker, self.prober
         )
         handlers = Handlers(
             profile,
@@ -61,12 +61,12 @@ class Member:
             self.peers,
             self.router,
             self.dispatcher,
-            self.reach,
+            self.prober,
             self.leader_handlers,
             self.consistency_checker,
-            self.health,
+            self.status_reporter,
         )
-        admissions = Admissions(profile, host, self.store, self.router, self.reach.error, self._apps)
+        admissions = Admissions(profile, host, self.store, self.router, self.prober.error, self._apps)
         self.gateway = Gateway(profile, self.store, self.peers, self.router, self.dispatcher, handlers, admissions)
         self.engine.notice_delay = CommitNotifier(self.store).delay
         self.peers.wire(self.engine, handlers.answer_manager)
@@ -77,13 +77,13 @@ class Member:
             partial(log_events, self.profile.name, self.engine),
             self.membership.follow_managers,
             self.membership.leave_slow_disk,
-            partial(self.reach.call_on_runners, self.dispatcher.is_linked),
+            partial(self.prober.call_on_runners, self.dispatcher.is_linked),
             partial(run_schedules, self.store, self.host.wall_clock),
             *combine(builtin.APPS).hooks,
         ]
         # A user's hook that is slow to stop must not hold up the built-in ones in the next term.
         groups = own, combine(self._apps).hooks
-        async with running(self.vocabulary.declare(self.router)):
+        async with running(self.version_gate.declare(self.router)):
             await race(
                 self.gateway.run(),
                 self.engine.run(),
@@ -99,7 +99,7 @@ class Member:
     async def await_voting(self) -> None:
         """Wait until this node votes, and the cluster knows which commands it has."""
         engine = self.engine
-        await self.vocabulary.declared.wait()
+        await self.version_gate.declared.wait()
         await engine.stepped.until(lambda: engine.me in engine.voters and engine.voters_settled)
         with contextlib.suppress(Error):
             await self.router.barrier()

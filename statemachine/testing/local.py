@@ -80,7 +80,7 @@ class LocalCluster:
         if app is not None:
             self._app, node.apps = app, self._guarded(app)
         node.start()
-        self._cluster.world.run(5, lambda: node.halted or (node.member and node.member.vocabulary.declared.is_set()))
+        self._cluster.world.run(5, lambda: node.halted or (node.member and node.member.version_gate.declared.is_set()))
 
     def check(self) -> None:
         """Replay the log under other hash seeds. Leaving the `with` block does so too."""

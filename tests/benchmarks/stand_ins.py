@@ -16,7 +16,7 @@ from statemachine.node.endpoint import Endpoint
 from statemachine.node.heartbeat import Heartbeat
 from statemachine.node.local import NodeContext
 from statemachine.protocol.join_code import JoinCode
-from statemachine.protocol.rpc import refuse_unread
+from statemachine.protocol.rpc import refuse_requests
 from statemachine.runtime.concurrency import race
 from statemachine.testing.simulator.runner import SimulatedRunner
 from statemachine.version import VERSION
@@ -52,7 +52,7 @@ async def _attend(site):
         runner_role.gateway_link.follow(node_assignment)
 
     heartbeater = Heartbeat(caller, description, follow, lambda at: runner_role.gateway_link.give_up(at))
-    runner_role = RunnerRole(site, heartbeater, refuse_unread)
+    runner_role = RunnerRole(site, heartbeater, refuse_requests)
     await race(
         runner_role.run(),
         heartbeater.run(),

@@ -20,5 +20,5 @@ release.mkdir(parents=True)
 logs.write(release / LOGS, recorded)
 with tempfile.TemporaryDirectory(prefix="raftctl-") as scratch:
     end = asyncio.run(record_directories.replayed(record_directories.record(release, Path(scratch))))
-forms = {name: msgspec.to_builtins(command.form) for name, command in sorted(logs.APP.commands.items())}
+forms = {name: msgspec.to_builtins(command.signature) for name, command in sorted(logs.APP.commands.items())}
 (release / FACTS).write_text(json.dumps({"end_of_log": end, "forms": forms}, sort_keys=True) + "\n")

@@ -22,5 +22,5 @@ def test_every_command_is_in_a_recorded_log():
 
 def test_managers_of_a_release_and_of_this_code_take_each_others_commands(release):
     for name, form in msgspec.convert(facts(release)["forms"], dict[str, Signature]).items():
-        assert form.required == APP.commands[name].form.required, name
-        assert set(form.optional) <= set(APP.commands[name].form.optional), name
+        assert form.required == APP.commands[name].signature.required, name
+        assert set(form.optional) <= set(APP.commands[name].signature.optional), name

@@ -338,7 +338,7 @@ MUTATIONS = [
     Mutation(
         "test_what_a_signal_handler_raises_in_a_command_stops_the_replica_instead_of_diverging",
         "kernel/machine.py",
-        "_require_recurrence(error, command, call, Transaction(state, now, caller))",
+        "_require_repeatable(error, command, call, Transaction(state, now, caller))",
         "pass",
     ),
     Mutation(

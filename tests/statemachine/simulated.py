@@ -98,7 +98,7 @@ def await_calm(cluster):
             return False
         if node.role == nodes.MANAGER:
             return (
-                node.member and node.member.vocabulary.declared.is_set() and node.name in gateways.open_gateways(view)
+                node.member and node.member.version_gate.declared.is_set() and node.name in gateways.open_gateways(view)
             )
         return seat and gateway and seat.gateway == gateway.name
 

@@ -13,7 +13,7 @@ import msgspec
 from statemachine.kernel.errors import Error, OutcomeUnknown, Unavailable
 from statemachine.protocol import handshake
 from statemachine.protocol.requests import store as store_requests
-from statemachine.protocol.rpc import Request, T, ask, refuse_unread
+from statemachine.protocol.rpc import Request, T, ask, refuse_requests
 from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import race, stop
 from transports.channel import Channel
@@ -70,7 +70,7 @@ class Connection:
     With `roaming`, each may lead to another gateway. Then one that has no quorum, or is frozen, is left.
     """
 
-    def __init__(self, open_link: Dial, *, answer: Answer = refuse_unread, roaming: bool = False) -> None:
+    def __init__(self, open_link: Dial, *, answer: Answer = refuse_requests, roaming: bool = False) -> None:
         self._open, self._answer, self._roaming = open_link, answer, roaming
         self._channel: Channel | None = None
         self._dialling = asyncio.Lock()

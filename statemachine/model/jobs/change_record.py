@@ -1,7 +1,7 @@
 """The one large change to jobs that may be under way, and the limits past which a change counts as large.
 
 `large_changes.py` carries such a change out, in many commands. Until it is done, the commands that could make it
-invalid are refused as `BusyTimer`, and no job is started or failed because of the jobs that it comes after.
+invalid are refused as `RetryLater`, and no job is started or failed because of the jobs that it comes after.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from typing import Literal
 
 from statemachine.kernel.app import App
 from statemachine.kernel.records import Record
-from statemachine.kernel.steps import BusyTimer, Steps, T, TooMuchWork, finish, within
+from statemachine.kernel.steps import RetryLater, Steps, T, TooMuchWork, finish, within
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.cluster import upgrades
@@ -61,7 +61,7 @@ def start(tx: Transaction, kind: Kind, name: str = "") -> int:
 
 def require_none(view: View) -> None:
     if current(view):
-        raise BusyTimer("the cluster is in the middle of a large change to its jobs")
+        raise RetryLater("the cluster is in the middle of a large change to its jobs")
 
 
 def bounded(view: View, steps: Steps[T]) -> T:

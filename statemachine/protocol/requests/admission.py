@@ -80,4 +80,4 @@ class JoinBySecret(Request[Admission], tag="Enlist"):
     version: str = "0.1.0"
 
 
-ForStranger = JoinByCode | Challenge | Prove | JoinBySecret | Recertify
+FromAnonymous = JoinByCode | Challenge | Prove | JoinBySecret | Recertify

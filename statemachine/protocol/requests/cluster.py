@@ -14,7 +14,7 @@ from statemachine.model.disks.leases import LeaseGrant
 from statemachine.model.disks.provisioning import VolumeReport
 from statemachine.model.disks.records import Source
 from statemachine.model.jobs.tasks import Report
-from statemachine.protocol.requests.admission import ForStranger
+from statemachine.protocol.requests.admission import FromAnonymous
 from statemachine.protocol.requests.store import (
     AwaitGrant as AwaitGrant,
     Backup as Backup,
@@ -310,8 +310,8 @@ class StopNode(Request[int], tag="StopNode"):
 
 
 ForLeader = Submit | ReadIndex | LiveVoters | HandOver | RemoveNode | DemoteNode
-FromNodesFiles = ReadOutput | ReadFiles | ReadVolume
-ForRunner = FromNodesFiles | DrainNode | StopNode
+ForNodeFiles = ReadOutput | ReadFiles | ReadVolume
+ForRunner = ForNodeFiles | DrainNode | StopNode
 AboutDisks = ReportDiskSpace | ReportVolume | ClaimLeases | RenewLeases | ReportMount | ReportUnmount
 AboutDrivers = ReportDriverStatuses | AssignSubnet | FetchLogin | CertifyRegistry
 AboutNode = ClaimIdentity | Register | Renew | DrainSelf | Deregister | NextNodeAssignment
@@ -333,4 +333,4 @@ ForGateway = (
     | Probe
     | Identify
 )
-AnyRequest = ForStranger | ForLeader | ForRunner | FromRunner | ForCursor | ForGateway
+AnyRequest = FromAnonymous | ForLeader | ForRunner | FromRunner | ForCursor | ForGateway

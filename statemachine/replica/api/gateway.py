@@ -97,7 +97,9 @@ class Gateway:
                     raise Denied("only a runner's own certificate may speak for it")
                 self._limits.admit(link, RUNNER)
                 await self._require_known(link.peer)
-                return self._welcome(link, await self.dispatcher.seat(hello.runner, hello.preference, hello.instance))
+                return self._welcome(
+                    link, await self.dispatcher.assign_gateway(hello.runner, hello.preference, hello.instance)
+                )
             elif link.peer is not None and not hello.callback:
                 self._limits.admit(link, hello.purpose)
             return self._welcome(link)

@@ -47,7 +47,7 @@ from transports.channel import Channel
 _AFTER_BARRIER = r.ListNodes, r.Check, r.Certify, r.OpenRegistry, r.Watch, r.Scan, r.Backup
 """The requests that are answered only once this replica has applied every write that has been acknowledged."""
 _MAX_ANSWER = 3 * MAX_RESULT
-_ARRIVAL_TIMEOUT = 0.01
+_CONTENDER_TIMEOUT = 0.01
 _LONG_QUERIES = 8
 """The number of long queries that may run at once. Each slows writes a little, as it keeps the rows they replace."""
 
@@ -79,7 +79,7 @@ class Handlers:
             return await self.consistency_checker.digest_at(request.index)
         if isinstance(request, r.Probe):
             return await self.prober.error_from_here(request)
-        if isinstance(request, r.FromNodesFiles):
+        if isinstance(request, r.ForNodeFiles):
             return await self._ask_runner(request, self.dispatcher.channel(request.node))
         raise Denied("this request cannot be forwarded from one manager to another")
 
@@ -164,7 +164,7 @@ class Handlers:
         store = self.store
         if store.view.get(locks.contenders, session) is None:
             with contextlib.suppress(TimeoutError):  # Its entry is most likely on its way here.
-                async with asyncio.timeout(_ARRIVAL_TIMEOUT):
+                async with asyncio.timeout(_CONTENDER_TIMEOUT):
                     await store.await_change((locks.contenders,), store.index)
         if store.view.get(locks.contenders, session) is None:
             await self.router.barrier()

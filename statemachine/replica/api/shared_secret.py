@@ -66,12 +66,12 @@ class SecretVerifier:
     def __init__(
         self, static_cluster: StaticCluster | None, binding: str, standing: Callable[[], tuple[str | None, bool]]
     ) -> None:
-        self._pact, self._binding, self._standing = static_cluster, binding, standing
+        self._static_cluster, self._binding, self._standing = static_cluster, binding, standing
         self._nonces: bytes | None = None
         self.passed = False
 
     def answer(self, request: Challenge | Prove) -> bytes | PeerStatus:
-        static_cluster = self._pact
+        static_cluster = self._static_cluster
         if static_cluster is None:
             raise Denied("it was not started with peers and a secret, so it admits only nodes with a join code")
         if isinstance(request, Challenge):

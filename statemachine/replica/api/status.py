@@ -40,10 +40,10 @@ class StatusReporter:
         store: Store,
         router: Router,
         consistency_checker: ConsistencyChecker,
-        reach: Prober,
+        prober: Prober,
     ) -> None:
         self._profile, self._engine, self._store, self._router = profile, engine, store, router
-        self._consistency_checker, self._reach = consistency_checker, reach
+        self._consistency_checker, self._prober = consistency_checker, prober
         self.local_checks: list[LocalCheck] = []
         """What its host has to add."""
 
@@ -110,7 +110,7 @@ class StatusReporter:
         candidates = {node.id: (node.key, node.address) for node in managers if node.address}
         candidates[profile.id] = profile.key, profile.address
         try:
-            return HealthCheck("cluster", True, f"{await self._reach.first_answering(candidates)} answers")
+            return HealthCheck("cluster", True, f"{await self._prober.first_answering(candidates)} answers")
         except Error as error:
             return HealthCheck("cluster", False, f"cannot reach {next(iter(candidates.values()))[1]}: {error}")
 

@@ -20,7 +20,7 @@ class VersionGate:
     def __init__(self, store: Store, node_id: str) -> None:
         self._store, self._node_id = store, node_id
         self._own = nodes.CommandSet(
-            tuple((name, command.form) for name, command in sorted(store.app.commands.items()))
+            tuple((name, command.signature) for name, command in sorted(store.app.commands.items()))
         )
         self._shared: set[str] = set()
         """The commands that every manager was last found to have in the same form."""
@@ -40,9 +40,9 @@ class VersionGate:
         for node_id, form in forms.items():
             if form is None:
                 raise self._refusal(node_id, f"does not have the command {call.command}")
-            if not form.agrees_with(command.form, call.arguments):
+            if not form.agrees_with(command.signature, call.arguments):
                 raise self._refusal(node_id, f"has other parameters or fields for {call.command} than the leader")
-        if all(form == command.form for form in forms.values()):
+        if all(form == command.signature for form in forms.values()):
             self._shared.add(call.command)
         return arguments
 

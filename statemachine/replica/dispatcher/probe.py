@@ -19,9 +19,9 @@ from transports import dialling, tls
 from transports.address import Address
 from transports.link import Link
 
-_FIRST_CALL, _RAREST_CALL = 1.0, 30.0
-_CALLS_AT_ONCE = 32
-_CALL_SPACING = 0.05
+_FIRST_CALLBACK, _MAX_CALLBACK_DELAY = 1.0, 30.0
+_CALLBACKS_AT_ONCE = 32
+_CALLBACK_SPACING = 0.05
 """A crowd that has lost its gateway is on its way already, and each call takes a handshake."""
 
 
@@ -57,7 +57,7 @@ class Prober:
         for node_id, (key, address) in candidates.items():
             for route in routes(node_id, address, self._profile.dialled):
                 keys.setdefault(route, []).append(key)
-        address, link = await dialling.first_to_answer(list(keys), lambda route: self._knock(route, keys[route]))
+        address, link = await dialling.first_to_answer(list(keys), lambda route: self._dial_node(route, keys[route]))
         link.close()
         return address
 
@@ -65,7 +65,7 @@ class Prober:
         """Whether a process with this key, other than `instance`, answers at `address`."""
         with contextlib.suppress(Error, OSError):
             async with asyncio.timeout(dialling.TIMEOUT):
-                with contextlib.closing(await self._knock(address, [key])) as link:
+                with contextlib.closing(await self._dial_node(address, [key])) as link:
                     found = (await handshake.greet(link, handshake.Hello(purpose=handshake.OPERATOR))).instance
                     return (found and found.id) != (instance and instance.id)
         return False
@@ -74,33 +74,35 @@ class Prober:
         """A runner knows only where its managers were. If they have all moved, this is how it finds them."""
         calls: dict[str, tuple[float, Backoff]] = {}
         """For each runner with no gateway, when it is next due, and the delays after that."""
-        loop, turns = asyncio.get_running_loop(), asyncio.Semaphore(_CALLS_AT_ONCE)
+        loop, turns = asyncio.get_running_loop(), asyncio.Semaphore(_CALLBACKS_AT_ONCE)
         async for _ in leader.changes(nodes.nodes):
             while runners := [node for _, node in leader.view.find(nodes.by_role, nodes.RUNNER)]:
                 absent = [node for node in runners if not is_linked(node)]
-                first = loop.time() + _FIRST_CALL / 2
+                first = loop.time() + _FIRST_CALLBACK / 2
                 calls = {
-                    node.id: calls.get(node.id, (first + n * _CALL_SPACING, Backoff(2 * _FIRST_CALL, _RAREST_CALL)))
+                    node.id: calls.get(
+                        node.id, (first + n * _CALLBACK_SPACING, Backoff(2 * _FIRST_CALLBACK, _MAX_CALLBACK_DELAY))
+                    )
                     for n, node in enumerate(absent)
                 }
                 due = [node for node in absent if calls[node.id][0] <= loop.time()]
-                await asyncio.gather(*map(partial(self._call_on, turns), due))
+                await asyncio.gather(*map(partial(self._send_callback, turns), due))
                 for node in due:
                     _, backoff = calls[node.id]
                     calls[node.id] = loop.time() + next(backoff), backoff
-                await asyncio.sleep(_FIRST_CALL)
+                await asyncio.sleep(_FIRST_CALLBACK)
 
-    async def _call_on(self, turns: asyncio.Semaphore, runner: nodes.Node) -> None:
+    async def _send_callback(self, turns: asyncio.Semaphore, runner: nodes.Node) -> None:
         if runner.address:
             with contextlib.suppress(Error, OSError):
                 async with turns, asyncio.timeout(dialling.TIMEOUT):
-                    with contextlib.closing(await self._knock(runner.address, [runner.key])) as link:
+                    with contextlib.closing(await self._dial_node(runner.address, [runner.key])) as link:
                         await handshake.greet(link, handshake.Hello(callback=self._profile.address))
 
-    async def _knock(self, address: Address, keys: list[str]) -> Link:
+    async def _dial_node(self, address: Address, keys: list[str]) -> Link:
         try:
             async with asyncio.timeout(dialling.TIMEOUT):
-                link = await self._host.knock(address)
+                link = await self._host.dial_unverified(address)
         except OSError as error:
             raise Unavailable(tls.why_unreachable(error)) from None
         if link.key not in keys:

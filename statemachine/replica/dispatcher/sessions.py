@@ -24,15 +24,15 @@ from statemachine.runtime.logs import logger
 from transports.address import Address
 from transports.channel import Channel
 
-_SEATING_TRIES, _SEATING_PAUSE = 6, 0.1
+_ASSIGN_ATTEMPTS, _ASSIGN_RETRY_DELAY = 6, 0.1
 
 
 class Dispatcher:
     def __init__(
-        self, profile: MemberConfig, store: Store, router: Router, batcher: Batcher, reach: Prober, peers: Peers
+        self, profile: MemberConfig, store: Store, router: Router, batcher: Batcher, prober: Prober, peers: Peers
     ) -> None:
         self._peers = peers
-        self._profile, self._store, self._router, self._batcher, self._reach = profile, store, router, batcher, reach
+        self._profile, self._store, self._router, self._batcher, self._prober = profile, store, router, batcher, prober
         self._channels: dict[str, Channel] = {}
         self._instances: dict[str, Instance | None] = {}
         self._news: dict[str, Signal] = {}
@@ -55,7 +55,7 @@ class Dispatcher:
         is_elsewhere = self.gateway_of(runner.id) not in (runner.id, self._profile.id)
         return runner.id in self._channels or (is_elsewhere and runner.state is nodes.NodeState.READY)
 
-    async def seat(
+    async def assign_gateway(
         self, node_id: str, preference: gateways.GatewayPreference, instance: Instance | None
     ) -> tuple[str, Address] | None:
         """Count a runner that has dialled this gateway. Returns the one to which it is to go instead.
@@ -64,13 +64,13 @@ class Dispatcher:
 
         A leader that stops sends its runners on, and hands over as they arrive. That must not turn them away.
         """
-        for _ in range(_SEATING_TRIES - 1):
+        for _ in range(_ASSIGN_ATTEMPTS - 1):
             with contextlib.suppress(Unavailable, OutcomeUnknown):
-                return await self._seat(node_id, preference, instance)
-            await asyncio.sleep(_SEATING_PAUSE)
-        return await self._seat(node_id, preference, instance)
+                return await self._try_assign(node_id, preference, instance)
+            await asyncio.sleep(_ASSIGN_RETRY_DELAY)
+        return await self._try_assign(node_id, preference, instance)
 
-    async def _seat(
+    async def _try_assign(
         self, node_id: str, preference: gateways.GatewayPreference, instance: Instance | None
     ) -> tuple[str, Address] | None:
         await self._claim(node_id, instance)
@@ -151,7 +151,7 @@ class Dispatcher:
                 with contextlib.suppress(Unavailable):  # So that it sees which of its runners were handed off.
                     await self._router.barrier()
             case r.NextNodeAssignment():
-                return await self._next_posting(node_id, request.known)
+                return await self._next_assignment(node_id, request.known)
         return None
 
     async def _claim(self, node_id: str, instance: Instance | None) -> int | None:
@@ -167,7 +167,7 @@ class Dispatcher:
             raise identity.superseded(node.name, holder)
         is_in_doubt = not instance.in_place if instance else holder is not None
         address = holder.address if holder else node.address
-        if is_in_doubt and address and await self._reach.finds_another_copy(node.key, address, instance):
+        if is_in_doubt and address and await self._prober.finds_another_copy(node.key, address, instance):
             raise identity.already_running(node.name, address)
         if instance is None or not upgrades.is_done(self._store.view):
             return None
@@ -185,7 +185,7 @@ class Dispatcher:
     async def _register(self, node_id: str, description: heartbeats.NodeDescription) -> r.Registration:
         await self._router.barrier()
         key = nodes.require(self._store.view, node_id).key
-        error = await self._reach.error(r.Probe(node_id, key, description.address))
+        error = await self._prober.error(r.Probe(node_id, key, description.address))
         ttl = await self._batcher.call(heartbeats.register, node_id, self._profile.id, description, error)
         return r.Registration(ttl / SECOND, error)
 
@@ -197,9 +197,9 @@ class Dispatcher:
         if self._store.view.get(disk_space.by_node, node_id) != space:
             await self._batcher.call(disk_space.report, node_id, space)
 
-    async def _next_posting(self, node_id: str, known: r.NodeAssignment | None) -> r.NodeAssignment:
+    async def _next_assignment(self, node_id: str, known: r.NodeAssignment | None) -> r.NodeAssignment:
         def has_updates() -> bool:
-            node_assignment = self._posting(node_id)
+            node_assignment = self._assignment_of(node_id)
             return (
                 node_assignment is None
                 or node_assignment != known
@@ -209,11 +209,11 @@ class Dispatcher:
         await self._router.barrier()
         if news := self._news.get(node_id):
             await news.until(has_updates)
-        if (node_assignment := self._posting(node_id)) is None:
+        if (node_assignment := self._assignment_of(node_id)) is None:
             raise Unavailable("this node is being removed")
         return node_assignment
 
-    def _posting(self, node_id: str) -> r.NodeAssignment | None:
+    def _assignment_of(self, node_id: str) -> r.NodeAssignment | None:
         view = self._store.view
         node, seat = view.get(nodes.nodes, node_id), view.get(gateways.assignments, node_id)
         if node is None or node.leaving:

@@ -20,7 +20,7 @@ from statemachine.protocol import handshake
 from statemachine.protocol.join_code import secret_hash
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.admission import JoinByCode, Subject
-from statemachine.protocol.rpc import refuse_unread
+from statemachine.protocol.rpc import refuse_requests
 from statemachine.replica.consensus.fsm import Store
 from statemachine.runtime.concurrency import running
 from statemachine.testing.simulator.disk import SimulatedDisk, SimulatedStorage
@@ -66,7 +66,7 @@ class SimulatedCluster(Environment):
             self.complete(self.join(founder))
         self.await_(lambda: all(n.member and len(n.member.engine.voters) == managers for n in self.nodes.values()))
         self.await_(lambda: (leader := self.leader()) and leader.member and leader.member.engine.voters_settled)
-        self.await_(lambda: all(n.member and n.member.vocabulary.declared.is_set() for n in self.nodes.values()))
+        self.await_(lambda: all(n.member and n.member.version_gate.declared.is_set() for n in self.nodes.values()))
         return self
 
     def complete(self, work: Coroutine[Any, Any, T], timeout: float = 60) -> T:
@@ -121,7 +121,7 @@ class SimulatedCluster(Environment):
         with contextlib.closing(await self.dial(NetworkPort(node.name, self.clients), peer.profile.address)) as link:
             await handshake.greet(link, handshake.Hello())
             channel = Channel(link)
-            async with running(channel.run(refuse_unread)):
+            async with running(channel.run(refuse_requests)):
                 subject, apps = Subject(b"", (node.name,)), tuple(app.name for app in self.apps)
                 admission = await requests.ask(channel, JoinByCode(secret, join_request, subject, apps, VERSION))
         node.profile = replace(node.profile, incarnation=admission.incarnation, managers=admission.managers)

@@ -337,7 +337,7 @@ given(users.add, users.User("ada", users.Role.ADMIN, "key"))
 
 @case(nodes.declare)
 def every_command(world):
-    return "a", nodes.CommandSet(tuple((name, command.form) for name, command in world.app.commands.items()))
+    return "a", nodes.CommandSet(tuple((name, command.signature) for name, command in world.app.commands.items()))
 
 
 @case(upgrades.upgrade)

@@ -13,7 +13,7 @@ from statemachine.node.directory import DataDirectory
 from statemachine.protocol import handshake
 from statemachine.protocol.handshake import Hello
 from statemachine.protocol.requests import cluster as requests
-from statemachine.protocol.rpc import refuse_unread
+from statemachine.protocol.rpc import refuse_requests
 from statemachine.runtime.concurrency import running
 from tests.system.harness import eventually
 from tests.system.nodes.certifying import Certifier, credential_of
@@ -31,7 +31,7 @@ def say(manager, credential, hello, request=None):
         with contextlib.closing(link):
             welcome = await handshake.greet(link, hello)
             channel = Channel(link)
-            async with running(channel.run(refuse_unread)):
+            async with running(channel.run(refuse_requests)):
                 return await requests.ask(channel, request) if request else welcome
 
     return asyncio.run(talk())

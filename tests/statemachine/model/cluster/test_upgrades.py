@@ -17,7 +17,7 @@ def old():
 
 def declare(world, node_id, *, has_upgrade):
     commands = [each for each in world.app.commands.values() if has_upgrade or each is not upgrades.upgrade]
-    world.call(nodes.declare, node_id, nodes.CommandSet(tuple((each.name, each.form) for each in commands)))
+    world.call(nodes.declare, node_id, nodes.CommandSet(tuple((each.name, each.signature) for each in commands)))
 
 
 def test_a_new_cluster_starts_upgraded(world):

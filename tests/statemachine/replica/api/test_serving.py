@@ -12,7 +12,7 @@ from statemachine.protocol import handshake
 from statemachine.protocol.join_code import secret_hash
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.admission import JoinByCode, Subject
-from statemachine.protocol.rpc import refuse_unread
+from statemachine.protocol.rpc import refuse_requests
 from statemachine.raft.settings import Settings
 from statemachine.replica.consensus import proposer
 from statemachine.runtime.concurrency import running
@@ -116,7 +116,7 @@ async def ask_as_a_stranger(cluster, request):
     link = await cluster.dial(NetworkPort("stranger", cluster.clients), cluster.leader().profile.address)
     await handshake.greet(link, handshake.Hello())
     channel = Channel(link)
-    async with running(channel.run(refuse_unread)):
+    async with running(channel.run(refuse_requests)):
         return await requests.ask(channel, request)
 
 

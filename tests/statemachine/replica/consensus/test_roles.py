@@ -16,7 +16,7 @@ from statemachine.model.kv import store as kv
 from statemachine.protocol import handshake
 from statemachine.protocol.handshake import Hello
 from statemachine.protocol.requests import cluster as requests
-from statemachine.protocol.rpc import refuse_unread
+from statemachine.protocol.rpc import refuse_requests
 from statemachine.runtime.concurrency import running
 from statemachine.testing.simulator.network import NetworkPort
 from tests.statemachine.simulated import await_calm, followers, leaders_view, record, runners, spread, stop
@@ -134,7 +134,7 @@ async def speaking(cluster, identity, hello):
     link = await cluster.dial(NetworkPort("elsewhere", cluster.clients, identity), cluster.leader().profile.address)
     await handshake.greet(link, hello)
     channel = Channel(link)
-    async with running(channel.run(refuse_unread)):
+    async with running(channel.run(refuse_requests)):
         yield partial(requests.ask, channel)
 
 

@@ -34,19 +34,19 @@ SEEDS = pytest.mark.parametrize("seed", range(3))
 @pytest.fixture
 def greetings(monkeypatch):
     """By runner, each gateway that it has greeted, with its wish."""
-    heard, seat = defaultdict(list), Dispatcher.seat
+    heard, seat = defaultdict(list), Dispatcher.assign_gateway
 
     async def listen(dispatcher, runner, preference, instance):
         heard[runner].append((dispatcher._profile.id, preference))
         return await seat(dispatcher, runner, preference, instance)
 
-    monkeypatch.setattr(Dispatcher, "seat", listen)
+    monkeypatch.setattr(Dispatcher, "assign_gateway", listen)
     return heard
 
 
 def send_round_in_circles(monkeypatch, cluster, runner):
     """Every gateway sends this runner on to the next, unless it asks to stay."""
-    managers, seat = cluster.managers(), Dispatcher.seat
+    managers, seat = cluster.managers(), Dispatcher.assign_gateway
 
     async def send_on(dispatcher, node_id, preference, instance):
         verdict = await seat(dispatcher, node_id, preference, instance)
@@ -57,7 +57,7 @@ def send_round_in_circles(monkeypatch, cluster, runner):
             else verdict
         )
 
-    monkeypatch.setattr(Dispatcher, "seat", send_on)
+    monkeypatch.setattr(Dispatcher, "assign_gateway", send_on)
 
 
 def arrive_together(cluster):
