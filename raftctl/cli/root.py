@@ -19,7 +19,7 @@ _MODULES = {
     "status": "status",
     "invite": "node",
     "node": "node",
-    "leader": "leader",
+    "leader": "node",
     "config": "config",
     "run": "run",
     "apply": "apply",
@@ -28,14 +28,14 @@ _MODULES = {
     "task": "task",
     "disk": "disk",
     "registry": "registry",
-    "image": "image",
+    "image": "registry",
     "network": "network",
     "kv": "kv",
     "lock": "lock",
     "secret": "secret",
     "user": "user",
     "events": "events",
-    "check": "check",
+    "check": "status",
     "snapshot": "snapshot",
     "recover": "snapshot",
     "completion": "completion",
@@ -66,23 +66,27 @@ def root() -> None:
 
 
 def main() -> None:
+    printing.errors_as_json = False
     try:
         code = root.main(prog_name="raftctl", standalone_mode=False)
         sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
-        error.show()
+        if usage.wants_json(error):
+            usage.report(click.UsageError("missing command.", error.ctx))
+        else:
+            error.show()
         code = 2
     except click.UsageError as error:
-        printing.error(usage.describe(error))
+        usage.report(error)
         code = 2
     except (click.Abort, KeyboardInterrupt):
         code = 130
     except Error as error:
-        printing.error(str(error))
+        printing.error(str(error), error.code)
         code = next(code for kind, code in _EXIT_CODES if isinstance(error, kind))
     except OSError as error:
         if not isinstance(error, BrokenPipeError):
-            printing.error(error.strerror.lower() if error.strerror and not error.filename else str(error))
+            printing.error(error.strerror.lower() if error.strerror and not error.filename else str(error), "os_error")
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the exit would try to flush it again.
         code = 1
     sys.exit(code)

@@ -20,7 +20,13 @@ from statemachine.kernel.public import public
 from statemachine.runtime.threads import ClosableLoopRunner, LoopThread
 
 if TYPE_CHECKING:
-    from statemachine.client.blocking_parts import Config, Disks, Images, Jobs, Nodes, Registry, Secrets, Users
+    from statemachine.client.api.config import Config
+    from statemachine.client.api.disks import Disks
+    from statemachine.client.api.images import Images, Registry
+    from statemachine.client.api.jobs import Jobs
+    from statemachine.client.api.nodes import Nodes
+    from statemachine.client.api.secrets import Secrets
+    from statemachine.client.api.users import Users
 
 
 class Kv(Blocking[AsyncKv]):
@@ -57,49 +63,49 @@ class Cluster(Blocking[AsyncCluster]):
 
     @property
     def jobs(self) -> Jobs:
-        from statemachine.client.blocking_parts import Jobs
+        from statemachine.client.api.jobs import Jobs
 
         return Jobs(self._runner, self._inner.jobs)
 
     @property
     def disks(self) -> Disks:
-        from statemachine.client.blocking_parts import Disks
+        from statemachine.client.api.disks import Disks
 
         return Disks(self._runner, self._inner.disks)
 
     @property
     def nodes(self) -> Nodes:
-        from statemachine.client.blocking_parts import Nodes
+        from statemachine.client.api.nodes import Nodes
 
         return Nodes(self._runner, self._inner.nodes)
 
     @property
     def registry(self) -> Registry:
-        from statemachine.client.blocking_parts import Registry
+        from statemachine.client.api.images import Registry
 
         return Registry(self._runner, self._inner.registry)
 
     @property
     def images(self) -> Images:
-        from statemachine.client.blocking_parts import Images
+        from statemachine.client.api.images import Images
 
         return Images(self._runner, self._inner.images)
 
     @property
     def secrets(self) -> Secrets:
-        from statemachine.client.blocking_parts import Secrets
+        from statemachine.client.api.secrets import Secrets
 
         return Secrets(self._runner, self._inner.secrets)
 
     @property
     def users(self) -> Users:
-        from statemachine.client.blocking_parts import Users
+        from statemachine.client.api.users import Users
 
         return Users(self._runner, self._inner.users)
 
     @property
     def config(self) -> Config:
-        from statemachine.client.blocking_parts import Config
+        from statemachine.client.api.config import Config
 
         return Config(self._runner, self._inner.config)
 

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from statemachine.client.api import locks
 from statemachine.client.api.kv import AsyncKv
-from statemachine.client.api.session_renewer import SessionRenewer
-from statemachine.client.api.sessions import AsyncHeld, AsyncSession
+from statemachine.client.api.sessions import AsyncHeld, AsyncSession, SessionRenewer
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT, Caller
 from statemachine.client.rpc.connection import Connection, dial_and_greet
 from statemachine.client.rpc.retry import after_a_change
@@ -35,10 +34,9 @@ from transports.link import Link
 if TYPE_CHECKING:
     from statemachine.client.api.config import AsyncConfig
     from statemachine.client.api.disks import AsyncDisks
-    from statemachine.client.api.images import AsyncImages
+    from statemachine.client.api.images import AsyncImages, AsyncRegistry
     from statemachine.client.api.jobs import AsyncJobs
     from statemachine.client.api.nodes import AsyncNodes
-    from statemachine.client.api.registry import AsyncRegistry
     from statemachine.client.api.secrets import AsyncSecrets
     from statemachine.client.api.users import AsyncUsers
     from statemachine.model.containers.subnets import NetworkInfo
@@ -75,7 +73,7 @@ class AsyncCluster:
 
     @property
     def registry(self) -> AsyncRegistry:
-        from statemachine.client.api.registry import AsyncRegistry
+        from statemachine.client.api.images import AsyncRegistry
 
         return AsyncRegistry(self._caller)
 
@@ -266,4 +264,4 @@ async def _dial(directory: DataDirectory) -> Link:
         raise Denied(f"only the user who owns {directory.path} may use that node") from None
     except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
         directory.check_not_banned()
-        raise Unavailable(f"no node is running in {directory.path}") from None
+        raise Unavailable(f"no node is running in {directory.path}", code="node_not_running") from None

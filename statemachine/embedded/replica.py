@@ -8,7 +8,7 @@ from types import UnionType
 from typing import Any, Protocol, TypeVar
 
 from statemachine.client.api.nodes import Invite
-from statemachine.client.api.session_renewer import SessionRenewer
+from statemachine.client.api.sessions import SessionRenewer
 from statemachine.client.cluster import AsyncCluster
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT, Caller
 from statemachine.embedded.lifecycle import Lifecycle

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Self, TypeVar
 
-from statemachine.client.api.session_renewer import SessionRenewer
+from statemachine.client.api.sessions import SessionRenewer
 from statemachine.embedded.blocking import Replica
 from statemachine.embedded.replica import AsyncReplica
 from statemachine.kernel.app import App

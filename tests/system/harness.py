@@ -44,6 +44,17 @@ class Node:
     def json(self, *args, **options):
         return json.loads(self.run("--format", "json", *args, **options).stdout)
 
+    def fails(self, code, *args, naming=(), exit_code=1, **options):
+        """Run a command that must fail with this stable error code, and return the error's message.
+
+        The message must contain each of `naming`.
+        """
+        stderr = self.run("--format", "json", *args, code=exit_code, **options).stderr
+        error = json.loads(next(line for line in reversed(stderr.splitlines()) if line.startswith('{"error"')))
+        assert error["code"] == code, error
+        assert [name for name in naming if str(name) not in error["error"]] == [], error
+        return error["error"]
+
     def spawn(self, *args, **options):
         """Start a command, and return its `Popen`."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -1,6 +1,7 @@
 """`apply` and `plan`: jobs from files."""
 
 import asyncio
+import io
 
 import click
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ import statemachine as sm
 from raftctl.cli.support import printing, values
 from raftctl.cli.support.following import has_succeeded, report_failure, showing_progress
 from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
+from statemachine.client.jobspec import file as job_file
 
 _NODES_LISTED = 8
 _files = click.option(
@@ -32,16 +34,7 @@ def apply(invocation: Invocation, files: tuple[str, ...], wait: bool) -> int:
 
     It never removes a job, or reruns one that is unchanged. A change stops a batch job's tasks, and rolls a service's.
     """
-
-    async def apply_and_wait() -> int:
-        async with invocation.connect_async() as cluster:
-            changes = await cluster.jobs.apply(files)
-            invocation.show(_document(changes), lambda: _list(changes))
-            _warn(changes)
-            awaited = [change for change in changes if wait and not change.recurring]
-            return int(not all([await _succeeds(cluster, change) for change in awaited]))
-
-    return asyncio.run(apply_and_wait())
+    return asyncio.run(_apply(invocation, invocation.connect_async(), _sources(files), wait))
 
 
 @click.command(cls=Command)
@@ -49,10 +42,22 @@ def apply(invocation: Invocation, files: tuple[str, ...], wait: bool) -> int:
 @pass_invocation
 def plan(invocation: Invocation, files: tuple[str, ...]) -> None:
     """Show what `apply` would change, and where tasks would go."""
-    with invocation.connect() as cluster:
-        changes = cluster.jobs.plan(files)
+    changes = invocation.cluster.jobs.plan(_sources(files))
     invocation.show(_document(changes), lambda: print("\n".join(map(_describe, changes))))
     _warn(changes)
+
+
+def _sources(files: tuple[str, ...]) -> list[str | io.BytesIO]:
+    return [values.path_or_stdin(file, job_file.MAX_BYTES) for file in files]
+
+
+async def _apply(invocation: Invocation, cluster: sm.AsyncCluster, files: list[str | io.BytesIO], wait: bool) -> int:
+    async with cluster:
+        changes = await cluster.jobs.apply(files)
+        invocation.show(_document(changes), lambda: _list(changes))
+        _warn(changes)
+        awaited = [change for change in changes if wait and not change.recurring]
+        return int(not all([await _succeeds(cluster, change) for change in awaited]))
 
 
 async def _succeeds(cluster: sm.AsyncCluster, change: sm.JobChange) -> bool:

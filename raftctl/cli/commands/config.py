@@ -19,8 +19,7 @@ def config() -> None:
 @pass_invocation
 def list_settings(invocation: Invocation) -> None:
     """List the settings and their values."""
-    with invocation.connect() as cluster:
-        found = cluster.config.list()
+    found = invocation.cluster.config.list()
     rows = [(each.name, _in_words(each), each.description) for each in found]
     invocation.show(found, lambda: printing.table(("NAME", "VALUE", "DESCRIPTION"), rows))
 
@@ -32,8 +31,7 @@ def list_settings(invocation: Invocation) -> None:
 def set_setting(invocation: Invocation, name: str, value: str) -> None:
     """Change a setting: node-ttl takes a duration such as 30s, and quota a size such as 2GiB."""
     number = parse(name, value)
-    with invocation.connect() as cluster:
-        changed = cluster.config.set(name, number)
+    changed = invocation.cluster.config.set(name, number)
     message = f"Set {name} to {value}." if changed else f"The setting {name} has that value already."
     invocation.show({"name": name, "value": number, "changed": changed}, lambda: printing.say(message))
 

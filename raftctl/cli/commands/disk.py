@@ -28,9 +28,8 @@ def disk() -> None:
 @pass_invocation
 def create(invocation: Invocation, /, name: str, **options: Any) -> None:
     """Make a disk, and wait until it can be used."""
-    with invocation.connect() as cluster:
-        changed = cluster.disks.create(name, **options)
-        found = cluster.disks.inspect(name)
+    changed = invocation.cluster.disks.create(name, **options)
+    found = invocation.cluster.disks.inspect(name)
     place = f"at {found.path}" if found.path else f"on {found.node}"
     message = f"Created disk {name}, {place}." if changed else f"Disk {name} is there already, {place}."
     invocation.show({"changed": changed, "disk": found}, lambda: printing.say(message))
@@ -40,8 +39,7 @@ def create(invocation: Invocation, /, name: str, **options: Any) -> None:
 @pass_invocation
 def list_disks(invocation: Invocation) -> None:
     """List the disks."""
-    with invocation.connect() as cluster:
-        found = cluster.disks.list()
+    found = invocation.cluster.disks.list()
     rows = [(d.name, d.kind, d.node, d.state, d.job, d.holder and d.holder[:8], d.token, d.reason) for d in found]
     invocation.show(found, lambda: printing.table(_HEADERS, rows))
 
@@ -51,8 +49,7 @@ def list_disks(invocation: Invocation) -> None:
 @pass_invocation
 def inspect(invocation: Invocation, name: str) -> None:
     """Show one disk."""
-    with invocation.connect() as cluster:
-        found = cluster.disks.inspect(name)
+    found = invocation.cluster.disks.inspect(name)
     fields = {
         "name": found.name,
         "kind": found.kind,
@@ -82,12 +79,11 @@ def move(invocation: Invocation, name: str, node: str | None, cancel: bool) -> N
     """
     if cancel == (node is not None):
         raise click.UsageError("give either NODE or --cancel.")
-    with invocation.connect() as cluster:
-        if node is None:
-            cluster.disks.cancel_move(name)
-        else:
-            _move(cluster, name, node)
-        found = cluster.disks.inspect(name)
+    if node is None:
+        invocation.cluster.disks.cancel_move(name)
+    else:
+        _move(invocation.cluster, name, node)
+    found = invocation.cluster.disks.inspect(name)
     invocation.show(found, lambda: printing.say(f"Disk {name} is on {found.node}."))
 
 
@@ -96,8 +92,7 @@ def move(invocation: Invocation, name: str, node: str | None, cancel: bool) -> N
 @pass_invocation
 def remove(invocation: Invocation, name: str) -> None:
     """Delete a disk and all that is on it. A shared path is left as it is."""
-    with invocation.connect() as cluster:
-        cluster.disks.remove(name)
+    invocation.cluster.disks.remove(name)
     invocation.show({"name": name}, lambda: printing.say(f"Removed disk {name}."))
 
 

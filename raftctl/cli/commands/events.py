@@ -13,12 +13,11 @@ from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
 @pass_invocation
 def events(invocation: Invocation, follow: bool) -> None:
     """Show the cluster's recent history: elections, nodes, jobs, disks and warnings."""
-    with invocation.connect() as cluster:
-        if invocation.wants_json and not follow:
-            printing.json(list(cluster.events()))
-            return
-        for event in cluster.events(follow=follow):
-            print(msgspec.json.encode(event).decode() if invocation.wants_json else _line(event), flush=follow)
+    if invocation.wants_json and not follow:
+        printing.json(list(invocation.cluster.events()))
+        return
+    for event in invocation.cluster.events(follow=follow):
+        print(msgspec.json.encode(event).decode() if invocation.wants_json else _line(event), flush=follow)
 
 
 def _line(event: sm.Event) -> str:

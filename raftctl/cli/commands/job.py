@@ -11,7 +11,7 @@ import statemachine as sm
 from raftctl.cli.commands.task import log_options
 from raftctl.cli.support import names, printing, values
 from raftctl.cli.support.following import STOP_TIMEOUT, collect, conclude, showing_progress
-from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
+from raftctl.cli.support.invocation import Group, Invocation, pass_async_cluster, pass_invocation
 from raftctl.cli.support.outputs import Outputs
 from raftctl.cli.support.printing import counted
 from raftctl.cli.support.streaming import Copier
@@ -29,8 +29,7 @@ def job() -> None:
 @pass_invocation
 def list_jobs(invocation: Invocation) -> None:
     """List the jobs."""
-    with invocation.connect() as cluster:
-        found = cluster.jobs.list()
+    found = invocation.cluster.jobs.list()
     rows = ((j.name, j.id[:8], j.kind, j.state, j.slots, j.completed, j.failed, j.running, j.pending) for j in found)
     invocation.show(found, lambda: printing.table(_HEADERS, rows))
 
@@ -40,8 +39,7 @@ def list_jobs(invocation: Invocation) -> None:
 @pass_invocation
 def inspect(invocation: Invocation, name: str) -> None:
     """Show how far a job has come."""
-    with invocation.connect() as cluster:
-        found = cluster.jobs.inspect(name)
+    found = invocation.cluster.jobs.inspect(name)
     fields = [(name, value) for name, value in msgspec.structs.asdict(found).items() if value is not None]
     invocation.show(found, lambda: printing.table((), fields))
 
@@ -76,17 +74,12 @@ def logs(invocation: Invocation, name: str, stream: Stream, follow: bool, tail: 
 @job.command()
 @click.argument("name", type=names.JOB)
 @click.option("--timeout", type=values.DURATION, help="Give up after this long. The job goes on.")
-@pass_invocation
-def wait(invocation: Invocation, name: str, timeout: float | None) -> int:
+@pass_async_cluster
+async def wait(invocation: Invocation, cluster: sm.AsyncCluster, name: str, timeout: float | None) -> int:
     """Wait for a job to end, or a service to be healthy. Exits 0 only if all of it succeeded."""
-
-    async def await_job() -> int:
-        async with invocation.connect_async() as cluster:
-            async with showing_progress(cluster, name):
-                found = await cluster.jobs.wait(name, timeout)
-            return await conclude(invocation, cluster, found)
-
-    return asyncio.run(await_job())
+    async with showing_progress(cluster, name):
+        found = await cluster.jobs.wait(name, timeout)
+    return await conclude(invocation, cluster, found)
 
 
 @job.command()
@@ -94,11 +87,10 @@ def wait(invocation: Invocation, name: str, timeout: float | None) -> int:
 @pass_invocation
 def stop(invocation: Invocation, name: str) -> None:
     """Stop a job, and its schedule. Its tasks get their signal, and SIGKILL after their grace period."""
-    with invocation.connect() as cluster:
-        was_scheduled = cluster.jobs.inspect(name).next_run_at is not None
-        found = cluster.jobs.stop(name)
-        with contextlib.suppress(sm.Timeout, sm.Unavailable):  # The stop has committed either way.
-            found = cluster.jobs.wait(name, STOP_TIMEOUT)
+    was_scheduled = invocation.cluster.jobs.inspect(name).next_run_at is not None
+    found = invocation.cluster.jobs.stop(name)
+    with contextlib.suppress(sm.Timeout, sm.Unavailable):  # The stop has committed either way.
+        found = invocation.cluster.jobs.wait(name, STOP_TIMEOUT)
     message = f"Job {found.name} has {found.state}."
     if found.running:
         message += f" {found.running} of its tasks are in their grace period, or on nodes that are away."
@@ -112,8 +104,7 @@ def stop(invocation: Invocation, name: str) -> None:
 @pass_invocation
 def why(invocation: Invocation, name: str) -> None:
     """Say why a job's slots are waiting, or have failed."""
-    with invocation.connect() as cluster:
-        found = cluster.jobs.why(name)
+    found = invocation.cluster.jobs.why(name)
     heading = f"Job {found.name} {'has' if found.state.is_final else 'is'} {found.state}."
     lines = [f"- {reason}" for reason in found.reasons] or ["No slot is waiting."] * (not found.state.is_final)
     if found.last_output:
@@ -127,21 +118,17 @@ def why(invocation: Invocation, name: str) -> None:
 @job.command()
 @click.argument("name", type=names.JOB)
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False))
-@pass_invocation
-def fetch(invocation: Invocation, name: str, folder: str) -> int:
+@pass_async_cluster
+async def fetch(invocation: Invocation, cluster: sm.AsyncCluster, name: str, folder: str) -> int:
     """Copy a job's result files into DIR/<slot>/, as each slot ends."""
-
-    async def fetch_files() -> int:
-        async with invocation.connect_async() as cluster, showing_progress(cluster, name) as bar:
-            slots = (await cluster.jobs.inspect(name)).slots
-            fetched = await collect(cluster, name, folder, bar, patient=False)
-            if (unrun := slots - fetched.slots - len(fetched.missing)) > 0:
-                bar.say(f"warning: job {name} has no files from {unrun:,} of its {slots:,} slots, which did not run.")
-        message = f"Fetched {counted(fetched.files, 'file')} of {counted(fetched.slots, 'slot')} into {folder}."
-        invocation.show(fetched, lambda: printing.say(message))
-        return int(bool(fetched.missing))
-
-    return asyncio.run(fetch_files())
+    async with showing_progress(cluster, name) as bar:
+        slots = (await cluster.jobs.inspect(name)).slots
+        fetched = await collect(cluster, name, folder, bar, patient=False)
+        if (unrun := slots - fetched.slots - len(fetched.missing)) > 0:
+            bar.say(f"warning: job {name} has no files from {unrun:,} of its {slots:,} slots, which did not run.")
+    message = f"Fetched {counted(fetched.files, 'file')} of {counted(fetched.slots, 'slot')} into {folder}."
+    invocation.show(fetched, lambda: printing.say(message))
+    return int(bool(fetched.missing))
 
 
 @job.command()
@@ -151,8 +138,7 @@ def fetch(invocation: Invocation, name: str, folder: str) -> int:
 @pass_invocation
 def rerun(invocation: Invocation, name: str, failed: bool, missing: bool) -> None:
     """Start a job's next iteration. A partial rerun keeps the results of the other slots."""
-    with invocation.connect() as cluster:
-        found = cluster.jobs.rerun(name, failed=failed, missing=missing)
+    found = invocation.cluster.jobs.rerun(name, failed=failed, missing=missing)
     message = f"Job {found.name} has begun iteration {found.iteration}. Follow it with `raftctl job wait {found.name}`."
     if (failed or missing) and found.state.is_final and found.completed + found.failed == found.slots > 0:
         message = f"Job {found.name} has no slot to run again."
@@ -166,8 +152,7 @@ def rerun(invocation: Invocation, name: str, failed: bool, missing: bool) -> Non
 @pass_invocation
 def retention(invocation: Invocation, count: int | None, age: float | None) -> None:
     """Show or set how many ended jobs the cluster keeps, and for how long."""
-    with invocation.connect() as cluster:
-        found = cluster.jobs.retention(count=count, age=age)
+    found = invocation.cluster.jobs.retention(count=count, age=age)
     invocation.show(found, lambda: printing.table((), [("count", found.count), ("age", printing.duration(found.age))]))
 
 
@@ -184,8 +169,7 @@ def schema() -> None:
 @pass_invocation
 def addresses(invocation: Invocation, name: str) -> None:
     """List the addresses of a service's healthy tasks."""
-    with invocation.connect() as cluster:
-        found = cluster.jobs.addresses(name)
+    found = invocation.cluster.jobs.addresses(name)
     columns = 5 if any(each.container_address for each in found) else 4
     rows = [(each.task[:8], each.node, each.port, each.address, each.container_address)[:columns] for each in found]
     invocation.show(found, lambda: printing.table(("TASK", "NODE", "PORT", "ADDRESS", "IN OVERLAY")[:columns], rows))
@@ -196,8 +180,7 @@ def addresses(invocation: Invocation, name: str) -> None:
 @pass_invocation
 def rollback(invocation: Invocation, name: str) -> None:
     """Undo a service's update: the one that is under way, or else the last."""
-    with invocation.connect() as cluster:
-        found = cluster.jobs.rollback(name)
+    found = invocation.cluster.jobs.rollback(name)
     message = f"Service {found.name} is rolling back. Follow it with `raftctl job wait {found.name}`."
     invocation.show(found, lambda: printing.say(message))
 
@@ -207,6 +190,5 @@ def rollback(invocation: Invocation, name: str) -> None:
 @pass_invocation
 def remove(invocation: Invocation, name: str) -> None:
     """Remove a job that has ended. Its output can no longer be fetched."""
-    with invocation.connect() as cluster:
-        name = cluster.jobs.remove(name)
+    name = invocation.cluster.jobs.remove(name)
     invocation.show({"name": name}, lambda: printing.say(f"Removed job {name}."))

@@ -30,8 +30,7 @@ def kv() -> None:
 def put(invocation: Invocation, key: str, value: str, if_revision: int | None) -> None:
     """Set KEY to VALUE. A VALUE of - reads stdin."""
     data = sys.stdin.buffer.read(MAX_VALUE + 1) if value == "-" else os.fsencode(value)
-    with invocation.connect() as cluster:
-        revision = cluster.kv.put(key, data, if_revision=if_revision)
+    revision = invocation.cluster.kv.put(key, data, if_revision=if_revision)
     invocation.show({"key": key, "revision": revision}, lambda: None)
 
 
@@ -41,8 +40,7 @@ def put(invocation: Invocation, key: str, value: str, if_revision: int | None) -
 @pass_invocation
 def get(invocation: Invocation, key: str, stale: bool) -> None:
     """Print the value of KEY, as it was stored. In JSON it is base64."""
-    with invocation.connect() as cluster:
-        entry = cluster.kv.get(key, stale=stale)
+    entry = invocation.cluster.kv.get(key, stale=stale)
     if entry is None:
         raise _absent(key)
     invocation.show(entry, lambda: _print_value(entry.value))
@@ -53,8 +51,7 @@ def get(invocation: Invocation, key: str, stale: bool) -> None:
 @pass_invocation
 def list_keys(invocation: Invocation, prefix: str) -> None:
     """List the keys that start with PREFIX."""
-    with invocation.connect() as cluster:
-        entries = cluster.kv.list(prefix)
+    entries = invocation.cluster.kv.list(prefix)
     invocation.show(entries, lambda: sys.stdout.writelines(f"{printing.inert(entry.key)}\n" for entry in entries))
 
 
@@ -64,9 +61,8 @@ def list_keys(invocation: Invocation, prefix: str) -> None:
 @pass_invocation
 def remove(invocation: Invocation, key: str, if_revision: int | None) -> None:
     """Delete KEY."""
-    with invocation.connect() as cluster:
-        if not cluster.kv.delete(key, if_revision=if_revision):
-            raise _absent(key)
+    if not invocation.cluster.kv.delete(key, if_revision=if_revision):
+        raise _absent(key)
     invocation.show({"key": key}, lambda: None)
 
 
@@ -76,9 +72,8 @@ def remove(invocation: Invocation, key: str, if_revision: int | None) -> None:
 @pass_invocation
 def watch(invocation: Invocation, prefix: str, after_revision: int | None) -> None:
     """Print what is under PREFIX, then every change, one to a line, until interrupted."""
-    with invocation.connect() as cluster:
-        for change in cluster.kv.watch(prefix, after_revision=after_revision):
-            print(msgspec.json.encode(change).decode() if invocation.wants_json else _line(change), flush=True)
+    for change in invocation.cluster.kv.watch(prefix, after_revision=after_revision):
+        print(msgspec.json.encode(change).decode() if invocation.wants_json else _line(change), flush=True)
 
 
 def _print_value(value: bytes) -> None:

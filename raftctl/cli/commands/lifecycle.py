@@ -22,7 +22,7 @@ from statemachine.model.cluster.nodes import check_labels
 from statemachine.model.names import check_name
 from statemachine.protocol.handshake import OPERATOR
 from statemachine.protocol.join_code import JoinCode
-from transports.address import Address, ListenAddress
+from transports.address import Address
 
 _QUORUM_TIMEOUT = 5.0
 _CATCH_UP_TIMEOUT = 600.0
@@ -128,36 +128,17 @@ def stop(invocation: Invocation, kill_tasks: bool, drain: bool, deadline: float)
     invocation.show({"name": name, "changed": was_running}, lambda: printing.say(message))
 
 
-def _bring_up(
-    invocation: Invocation,
-    action: Any,
-    *,
-    foreground: bool,
-    labels: tuple[tuple[str, str], ...],
-    cpu: float | None,
-    memory: int | None,
-    metrics: ListenAddress | None,
-    keep_tasks: int | None,
-    keep_tasks_for: float | None,
-    release_dir: str | None,
-    containerd: str | None,
-    **options: Any,
-) -> None:
+def _bring_up(invocation: Invocation, action: Any, *, foreground: bool, **options: Any) -> None:
     invocation = invocation.local()
-    directory = invocation.directory
+    directory, labels = invocation.directory, options.pop("labels")
+    for name in ("release_dir", "containerd"):
+        options[name] = options[name] and os.path.abspath(options[name])
+    remembered = {name: options.pop(name) for name in Options.__struct_fields__ if name in options}
     orders = DaemonConfig(
         action=action,
         data_dir=str(directory.path),
         request_timeout=invocation.request_timeout,
-        options=Options(
-            dict(labels) or None,
-            cpu,
-            memory,
-            metrics,
-            keep_tasks,
-            keep_tasks_for,
-            *(path and os.path.abspath(path) for path in (release_dir, containerd)),
-        ),
+        options=Options(labels=dict(labels) or None, **remembered),
         **options,
     )
     if orders.name is not None:

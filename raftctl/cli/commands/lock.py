@@ -26,7 +26,7 @@ class _LockCommand(Command):
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
-            printing.error(usage.describe(error))
+            usage.report(error)
             ctx.exit(OWN_FAILURE)
 
 
@@ -59,9 +59,9 @@ def lock(invocation: Invocation, name: str, ttl: float, timeout: float | None, c
     try:
         return asyncio.run(hold_and_run())
     except sm.Error as error:
-        printing.error(str(error))
+        printing.error(str(error), error.code)
     except asyncio.CancelledError:
-        printing.error("told to stop before the lock was free")
+        printing.error("told to stop before the lock was free", "interrupted")
     return OWN_FAILURE
 
 
@@ -81,7 +81,7 @@ async def _run(command: tuple[str, ...], held: sm.AsyncHeld, grace: float) -> in
         child = LockedCommand(command, os.environ | {"RAFTCTL_FENCE": str(held.token)})
     except OSError as error:
         missing = isinstance(error, FileNotFoundError)
-        printing.error(f"cannot run {command[0]}: {'command not found' if missing else error.strerror}")
+        printing.error(f"cannot run {command[0]}: {'command not found' if missing else error.strerror}", "cannot_run")
         return 127 if missing else 126
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -12,8 +12,7 @@ from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
 @pass_invocation
 def network(invocation: Invocation, cidr: str | None, prefix: int | None) -> None:
     """Show or set the range from which containers get their addresses."""
-    with invocation.connect() as cluster:
-        found = cluster.network(range=cidr, prefix=prefix)
+    found = invocation.cluster.network(range=cidr, prefix=prefix)
     rows = [("range", f"{found.range}, in subnets of /{found.prefix}")]
     rows += [(f"node {name}", subnet) for name, subnet in found.subnets.items()]
     invocation.show(found, lambda: printing.table((), rows))

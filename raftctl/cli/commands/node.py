@@ -27,8 +27,7 @@ def invite(invocation: Invocation, role: Literal["manager", "runner"] | None, tt
     """Make a join code, and print the command that uses it."""
     if uses > 1 and role is None:
         raise sm.Invalid("a code with several uses needs an explicit --role: each manager can control the cluster")
-    with invocation.connect() as cluster:
-        made = cluster.nodes.invite(role=role or "manager", ttl=ttl, uses=uses)
+    made = invocation.cluster.nodes.invite(role=role or "manager", ttl=ttl, uses=uses)
     invocation.show(made, lambda: print(join_command(made)))
 
 
@@ -41,8 +40,7 @@ def node() -> None:
 @pass_invocation
 def list_nodes(invocation: Invocation) -> None:
     """List the nodes."""
-    with invocation.connect() as cluster:
-        found = cluster.nodes.list()
+    found = invocation.cluster.nodes.list()
     rows = [(n.name, n.id[:8], n.address, _role(n), n.state, n.gateway, n.tasks, n.version or None) for n in found]
     invocation.show(found, lambda: printing.table(_HEADERS, rows))
 
@@ -52,8 +50,7 @@ def list_nodes(invocation: Invocation) -> None:
 @pass_invocation
 def inspect(invocation: Invocation, node: str) -> None:
     """Show one node."""
-    with invocation.connect() as cluster:
-        found = cluster.nodes.inspect(node)
+    found = invocation.cluster.nodes.inspect(node)
     fields = {
         "name": found.name,
         "id": found.id,
@@ -76,8 +73,7 @@ def inspect(invocation: Invocation, node: str) -> None:
 @pass_invocation
 def cordon(invocation: Invocation, node: str) -> None:
     """Give a node no more tasks. Those that it has go on."""
-    with invocation.connect() as cluster:
-        found = cluster.nodes.cordon(node)
+    found = invocation.cluster.nodes.cordon(node)
     invocation.show(found, lambda: printing.say(f"{found.name} is given no more tasks."))
 
 
@@ -86,8 +82,7 @@ def cordon(invocation: Invocation, node: str) -> None:
 @pass_invocation
 def uncordon(invocation: Invocation, node: str) -> None:
     """Let a cordoned node be given tasks again."""
-    with invocation.connect() as cluster:
-        found = cluster.nodes.uncordon(node)
+    found = invocation.cluster.nodes.uncordon(node)
     invocation.show(found, lambda: printing.say(f"{found.name} is {found.state}."))
 
 
@@ -100,8 +95,7 @@ def label(invocation: Invocation, node: str, labels: tuple[tuple[str, str | None
 
     This outlasts restarts, and goes before what the node was started with. Tasks that are placed stay.
     """
-    with invocation.connect() as cluster:
-        found = cluster.nodes.label(node, dict(labels))
+    found = invocation.cluster.nodes.label(node, dict(labels))
     invocation.show(found, lambda: printing.say(f"{found.name} has {_labels(found) or 'no labels'}."))
 
 
@@ -110,8 +104,7 @@ def label(invocation: Invocation, node: str, labels: tuple[tuple[str, str | None
 @pass_invocation
 def promote(invocation: Invocation, node: str) -> None:
     """Make a runner a manager. Its tasks go on."""
-    with invocation.connect() as cluster:
-        found = cluster.nodes.promote(node)
+    found = invocation.cluster.nodes.promote(node)
     invocation.show(found, lambda: printing.say(f"{found.name} is a manager, and votes."))
 
 
@@ -120,8 +113,7 @@ def promote(invocation: Invocation, node: str) -> None:
 @pass_invocation
 def demote(invocation: Invocation, node: str) -> None:
     """Make a manager a runner. It deletes its replica, and its tasks go on."""
-    with invocation.connect() as cluster:
-        found = cluster.nodes.demote(node)
+    found = invocation.cluster.nodes.demote(node)
     invocation.show(found, lambda: printing.say(f"{found.name} is a runner."))
 
 
@@ -137,10 +129,9 @@ def drain(invocation: Invocation, node: str, deadline: float, move_disks: bool, 
     A service's task is stopped once its replacement is healthy, or at once if it has disks. A batch task that is left
     at the deadline is stopped, and counts as lost.
     """
-    with invocation.connect() as cluster:
-        found = cluster.nodes.drain(node, deadline=deadline, move_disks=move_disks)
-        if not detach:
-            found = follow_drain(cluster, node)
+    found = invocation.cluster.nodes.drain(node, deadline=deadline, move_disks=move_disks)
+    if not detach:
+        found = follow_drain(invocation.cluster, node)
     state = "being drained" if found.tasks or (detach and move_disks) else "drained"
     invocation.show(found, lambda: printing.say(f"{found.name} is {state}."))
 
@@ -171,8 +162,7 @@ def remove(invocation: Invocation, node: str, force: bool) -> None:
 
     If it is running, it is told, ends its tasks and stops. Its tasks count as lost.
     """
-    with invocation.connect() as cluster:
-        name = cluster.nodes.remove(node, force=force)
+    name = invocation.cluster.nodes.remove(node, force=force)
     invocation.show({"name": name}, lambda: printing.say(f"Removed {name}."))
 
 
@@ -183,3 +173,17 @@ def _role(found: sm.NodeInfo) -> str:
 
 def _labels(found: sm.NodeInfo) -> str:
     return ", ".join(f"{key}={value}" for key, value in found.labels.items())
+
+
+@click.group(cls=Group)
+def leader() -> None:
+    """Move leadership."""
+
+
+@leader.command()
+@click.argument("node", type=names.NODE, required=False)
+@pass_invocation
+def transfer(invocation: Invocation, node: str | None) -> None:
+    """Make NODE the leader, or else any other manager. Returns when it leads."""
+    name = invocation.cluster.transfer_leadership(node)
+    invocation.show({"leader": name}, lambda: printing.say(f"{name} is the leader."))

@@ -4,9 +4,14 @@ import sys
 
 import click
 
+import statemachine as sm
 from raftctl.cli.support import names, printing, values
-from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
+from raftctl.cli.support.invocation import Group, Invocation, pass_async_cluster, pass_invocation
+from raftctl.cli.support.progress import ProgressBar
 from statemachine.client.jobspec import text_files
+from statemachine.model.jobs.why import format_size
+
+_MAX_FILE = 2**20
 
 
 @click.group(cls=Group)
@@ -22,8 +27,7 @@ def registry() -> None:
 @pass_invocation
 def enable(invocation: Invocation, disk: str | None, node: str | None) -> None:
     """Run cluster.local, as the service cluster-registry. Its node needs the program docker-registry, or registry."""
-    with invocation.connect() as cluster:
-        changed = cluster.registry.enable(disk=disk, node=node)
+    changed = invocation.cluster.registry.enable(disk=disk, node=node)
     message = "cluster.local is ready. Fill it with `raftctl image push ARCHIVE cluster.local/NAME:TAG`."
     invocation.show({"changed": changed}, lambda: printing.say(message))
 
@@ -37,10 +41,9 @@ def enable(invocation: Invocation, disk: str | None, node: str | None) -> None:
 def login(invocation: Invocation, host: str, username: str, ca: str | None, plain_http: bool) -> None:
     """Tell the nodes how to pull from the registry at HOST. Nothing is tried until one does."""
     password, authority = _password() if username else "", _read(ca) if ca else ""
-    with invocation.connect() as cluster:
-        changed = cluster.registry.login(
-            host, username=username, password=password, ca=authority, plain_http=plain_http
-        )
+    changed = invocation.cluster.registry.login(
+        host, username=username, password=password, ca=authority, plain_http=plain_http
+    )
     invocation.show({"host": host, "changed": changed}, lambda: printing.say(f"Stored the login for {host}."))
 
 
@@ -49,8 +52,7 @@ def login(invocation: Invocation, host: str, username: str, ca: str | None, plai
 @pass_invocation
 def logout(invocation: Invocation, host: str) -> None:
     """Forget the login for HOST."""
-    with invocation.connect() as cluster:
-        cluster.registry.logout(host)
+    invocation.cluster.registry.logout(host)
     invocation.show({"host": host}, lambda: printing.say(f"Removed the login for {host}."))
 
 
@@ -61,5 +63,37 @@ def _password() -> str:
 
 
 def _read(path: str) -> str:
-    name, data = text_files.read_bytes(path, 2**20)
-    return "\n".join(text_files.lines(text_files.decode(data, name)))
+    _, text = text_files.read_text(values.path_or_stdin(path, _MAX_FILE), _MAX_FILE)
+    return "\n".join(text_files.lines(text))
+
+
+@click.group(cls=Group)
+def image() -> None:
+    """Push and list the images in the cluster's registry."""
+
+
+@image.command()
+@click.argument("archive", type=click.Path())
+@click.argument("name", metavar="REF")
+@pass_async_cluster
+async def push(invocation: Invocation, cluster: sm.AsyncCluster, archive: str, name: str) -> None:
+    """Load an OCI or Docker archive, or an OCI directory, as cluster.local/NAME:TAG."""
+    bar = ProgressBar()
+
+    def tell(sent: int, total: int) -> None:
+        bar.draw(name, sent, total, f"{format_size(sent)} of {format_size(total)}")
+
+    try:
+        pushed = await cluster.images.push(archive, name, on_progress=tell)
+    finally:
+        bar.clear()
+    invocation.show(pushed, lambda: printing.say(f"Pushed {pushed.name}, as {pushed.digest}."))
+
+
+@image.command("ls")
+@pass_invocation
+def list_images(invocation: Invocation) -> None:
+    """List the images."""
+    found = invocation.cluster.images.list()
+    rows = [(each.name, each.digest[:19], format_size(each.size)) for each in found]
+    invocation.show(found, lambda: printing.table(("NAME", "DIGEST", "SIZE"), rows))

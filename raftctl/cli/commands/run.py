@@ -18,7 +18,7 @@ from raftctl.cli.support.following import STOP_TIMEOUT, collect, conclude, showi
 from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
 from raftctl.cli.support.progress import ProgressBar
 from raftctl.cli.support.streaming import Copier
-from statemachine.client.jobspec.text_files import read_items
+from statemachine.client.jobspec import text_files
 from statemachine.model.names import as_name
 from statemachine.runtime.concurrency import race
 
@@ -93,7 +93,7 @@ def run(
             Path(folder).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise sm.Invalid(f"cannot write {folder}: {error.strerror}") from None
-    items = None if each is None else read_items(each)
+    items = None if each is None else text_files.read_items(values.path_or_stdin(each, text_files.MAX_BYTES))
     if items == []:
         printing.say(f"{'Standard input' if each == '-' else each} has no items, so the job has nothing to do.")
     if name is None:

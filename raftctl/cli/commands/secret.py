@@ -30,8 +30,7 @@ def put(invocation: Invocation, name: str, value: str) -> None:
         data = os.fsencode(click.prompt("Value", hide_input=True, err=True))
     elif not (data := sys.stdin.buffer.read(MAX_VALUE + 1)):  # As when the command before the pipe has failed.
         raise sm.Invalid("standard input is empty, so nothing was stored.\nFor an empty secret, give '' as the value.")
-    with invocation.connect() as cluster:
-        changed = cluster.secrets.put(name, data)
+    changed = invocation.cluster.secrets.put(name, data)
     if data.endswith(b"\n") and data.count(b"\n") == 1:
         printing.say("warning: the value ends in a line break, which is kept. `printf %s` writes none.")
     message = f"Stored the secret {name}." if changed else f"The secret {name} has that value already."
@@ -42,8 +41,7 @@ def put(invocation: Invocation, name: str, value: str) -> None:
 @pass_invocation
 def list_secrets(invocation: Invocation) -> None:
     """List the secrets' names."""
-    with invocation.connect() as cluster:
-        found = cluster.secrets.list()
+    found = invocation.cluster.secrets.list()
     invocation.show(found, lambda: printing.table(("NAME", "VERSION"), [(each.name, each.version) for each in found]))
 
 
@@ -52,6 +50,5 @@ def list_secrets(invocation: Invocation) -> None:
 @pass_invocation
 def remove(invocation: Invocation, name: str) -> None:
     """Remove a secret that no unfinished or scheduled job uses."""
-    with invocation.connect() as cluster:
-        cluster.secrets.remove(name)
+    invocation.cluster.secrets.remove(name)
     invocation.show({"name": name}, lambda: printing.say(f"Removed the secret {name}."))

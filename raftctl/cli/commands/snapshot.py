@@ -29,8 +29,7 @@ def snapshot() -> None:
 @pass_invocation
 def save(invocation: Invocation, file: Path) -> None:
     """Write a backup to FILE. It holds the cluster's keys: keep it secret."""
-    with invocation.connect() as cluster:
-        size = cluster.save_snapshot(file)
+    size = invocation.cluster.save_snapshot(file)
     invocation.show({"file": str(file), "size": size}, lambda: printing.say(f"Saved {size:,} bytes to {file}."))
 
 

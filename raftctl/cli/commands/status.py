@@ -10,7 +10,6 @@ from raftctl.cli.support import printing, values
 from raftctl.cli.support.invocation import Command, Invocation, how_to_start, pass_invocation, require_node
 from statemachine.client.rpc.connection import dialling_for
 from statemachine.model.cluster.nodes import NodeState
-from statemachine.node.directory import DataDirectory
 from statemachine.protocol.handshake import OPERATOR
 from statemachine.protocol.types import HealthCheck, LocalNode
 from statemachine.version import VERSION
@@ -32,12 +31,11 @@ def status(invocation: Invocation, wait: float) -> int:
 def await_health(invocation: Invocation, wait: float) -> sm.Status:
     """The status once it is healthy, or when `wait` has run out."""
     deadline = time.monotonic() + wait
-    timeout = min(invocation.request_timeout, _ANSWER_TIMEOUT)
     while True:
         is_last = time.monotonic() >= deadline
         try:
             with dialling_for(OPERATOR):
-                found = _ask_remote(invocation) if invocation.remote else _ask(invocation.directory, timeout, is_last)
+                found = _ask(invocation, is_last)
             if found.healthy or is_last:
                 return found
         except (sm.NotFound, sm.Unavailable):
@@ -46,24 +44,21 @@ def await_health(invocation: Invocation, wait: float) -> sm.Status:
         time.sleep(_POLL)
 
 
-def _ask_remote(invocation: Invocation) -> sm.Status:
-    with invocation.connect() as cluster:
-        return cluster.status()
-
-
-def _ask(directory: DataDirectory, timeout: float, thorough: bool) -> sm.Status:
+def _ask(invocation: Invocation, thorough: bool) -> sm.Status:
+    if invocation.remote:
+        with invocation.connect() as cluster:
+            return cluster.status()
+    directory, timeout = invocation.directory, min(invocation.request_timeout, _ANSWER_TIMEOUT)
     if directory.is_in_use():
         with contextlib.suppress(sm.Unavailable, sm.Halted), sm.connect(directory.path, timeout=timeout) as cluster:
             return cluster.status()
     node = require_node(directory)
     if directory.is_in_use():
         state, detail = NodeState.DOWN, "it is running, but does not answer. It may still be loading its state."
+    elif cause := directory.last_error():
+        state, detail = NodeState.STOPPED, f"it has stopped: {cause}"
     else:
-        cause = directory.last_error()
-        state, detail = (
-            NodeState.STOPPED,
-            f"it has stopped: {cause}" if cause else f"it is not running. {how_to_start(directory)}.",
-        )
+        state, detail = NodeState.STOPPED, f"it is not running. {how_to_start(directory)}."
     local = LocalNode(node.id, node.name, str(node.address) if node.address else None, None, node.role, state, VERSION)
     checks = [HealthCheck("daemon", False, detail.replace("\n", " "))]
     if thorough:
@@ -89,3 +84,21 @@ def _describe(found: sm.Status) -> None:
     print()
     others = (check for check in found.checks if check is not cluster)
     printing.table((), [(check.name, "ok" if check.ok else "failed", check.detail) for check in others])
+
+
+@click.command(cls=Command)
+@pass_invocation
+def check(invocation: Invocation) -> int:
+    """Compare the managers' state digests at one log index."""
+    found = invocation.cluster.check()
+    invocation.show(found, lambda: printing.table(("MANAGER", "DIGEST"), found.digests.items()))
+    silent = [name for name, digest in found.digests.items() if digest is None]
+    if len(set(found.digests.values()) - {None}) > 1:
+        printing.error(f"the managers' states differ at index {found.index}", "diverged")
+    elif silent:
+        printing.error(
+            f"no digest came from {', '.join(silent)}. The others agree at index {found.index}.", "digest_missing"
+        )
+    elif not invocation.wants_json:
+        printing.say(f"The managers agree at index {found.index}.")
+    return 0 if found.consistent else 1

@@ -41,8 +41,7 @@ def task() -> None:
 @pass_invocation
 def list_tasks(invocation: Invocation, job: str | None) -> None:
     """List the tasks of JOB, or of all jobs."""
-    with invocation.connect() as cluster:
-        found = cluster.jobs.tasks(job)
+    found = invocation.cluster.jobs.tasks(job)
     rows = ((t.id[:8], t.job, t.slot, t.attempt, t.node, t.state, t.exit_code, t.reason) for t in found)
     invocation.show(found, lambda: printing.table(_HEADERS, rows))
 
@@ -52,8 +51,7 @@ def list_tasks(invocation: Invocation, job: str | None) -> None:
 @pass_invocation
 def inspect(invocation: Invocation, task: str) -> None:
     """Tell a task's story. TASK is its ID, or the first few characters of that."""
-    with invocation.connect() as cluster:
-        found = cluster.jobs.inspect_task(task)
+    found = invocation.cluster.jobs.inspect_task(task)
     invocation.show(found, lambda: _tell(found))
 
 

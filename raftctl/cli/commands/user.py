@@ -26,8 +26,7 @@ def add(invocation: Invocation, name: str, role: Any, output: Path) -> None:
     A reader reads. A writer also writes keys, takes locks and calls an app's commands. An operator also runs jobs,
     which is running code as the daemon's user. An admin also manages nodes and users.
     """
-    with invocation.connect() as cluster:
-        added = cluster.users.add(name, role=role, output=output)
+    added = invocation.cluster.users.add(name, role=role, output=output)
     invocation.show(added, lambda: printing.say(f"Wrote the credentials of {name} to {output}. Keep them secret."))
 
 
@@ -35,8 +34,7 @@ def add(invocation: Invocation, name: str, role: Any, output: Path) -> None:
 @pass_invocation
 def list_users(invocation: Invocation) -> None:
     """List the users."""
-    with invocation.connect() as cluster:
-        found = cluster.users.list()
+    found = invocation.cluster.users.list()
     invocation.show(
         found, lambda: printing.table(("NAME", "ROLE", "KEY"), [(u.name, u.role, u.key[:16]) for u in found])
     )
@@ -47,6 +45,5 @@ def list_users(invocation: Invocation) -> None:
 @pass_invocation
 def remove(invocation: Invocation, name: str) -> None:
     """Remove a user. Its credentials stop working at once."""
-    with invocation.connect() as cluster:
-        cluster.users.remove(name)
+    invocation.cluster.users.remove(name)
     invocation.show({"name": name}, lambda: printing.say(f"Removed {name}."))

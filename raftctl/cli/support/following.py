@@ -10,7 +10,6 @@ import statemachine as sm
 from raftctl.cli.support import printing
 from raftctl.cli.support.invocation import Invocation
 from raftctl.cli.support.progress import ProgressBar
-from statemachine.client.api.results import Fetched
 from statemachine.model.jobs.why import is_failure
 from statemachine.runtime.concurrency import running
 
@@ -65,7 +64,10 @@ def has_succeeded(job: sm.JobInfo) -> bool:
 
 async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo, *, streamed: bool = False) -> None:
     if job.rollout:
-        printing.error(f"service {job.name}: {job.reason or 'it has stalled'}.\nSee `raftctl job why {job.name}`.")
+        printing.error(
+            f"service {job.name}: {job.reason or 'it has stalled'}.\nSee `raftctl job why {job.name}`.",
+            "service_unhealthy",
+        )
         return
     ended = [task async for task in cluster.jobs.results(job.name)] if job.failed else []
     failed = [task for task in ended if is_failure(task.state, job.state)]
@@ -75,22 +77,23 @@ async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo, *, streamed:
     if len(failed) > _FAILURES_LISTED:
         printing.say(f"and {len(failed) - _FAILURES_LISTED} more: see `raftctl task ls {job.name}`")
     advice = f"\nSee what they wrote with `raftctl job logs --stderr {job.name}`." if failed and not streamed else ""
-    printing.error(f"job {job.name}: {job.reason}.{advice}")
+    printing.error(f"job {job.name}: {job.reason}.{advice}", "job_failed")
 
 
-async def collect(cluster: sm.AsyncCluster, name: str, folder: str, bar: ProgressBar, *, patient: bool) -> Fetched:
+async def collect(cluster: sm.AsyncCluster, name: str, folder: str, bar: ProgressBar, *, patient: bool) -> sm.Fetched:
     """Fetch a job's result files, and say what is missing."""
     listed = itertools.count(1)
 
     def on_missing(slot: int, cause: str) -> None:
         if next(listed) <= _FAILURES_LISTED:
-            bar.say(f"error: the files of slot {slot} are missing: {cause}")
+            bar.error(f"the files of slot {slot} are missing: {cause}", sm.OutputMissing.code)
 
     fetched = await cluster.jobs.fetch(name, folder, patient=patient, on_missing=on_missing)
     if fetched.missing:
-        bar.say(
-            f"error: the files of {len(fetched.missing):,} of the slots are missing. If their node is gone for good, "
-            f"run `raftctl job rerun --missing {name}`, then `raftctl job fetch {name} {shlex.quote(folder)}`."
+        bar.error(
+            f"the files of {len(fetched.missing):,} of the slots are missing. If their node is gone for good, "
+            f"run `raftctl job rerun --missing {name}`, then `raftctl job fetch {name} {shlex.quote(folder)}`.",
+            sm.OutputMissing.code,
         )
     elif fetched.slots and not fetched.files:
         bar.say(f"warning: no file matched the outputs of job {name}.")

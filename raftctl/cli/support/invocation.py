@@ -1,11 +1,13 @@
 """The options that every command takes, before or after its name, and what they select."""
 
+import asyncio
+import functools
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 import click
 
@@ -13,6 +15,8 @@ import statemachine as sm
 from raftctl.cli.support import printing, usage
 from raftctl.cli.support.values import DURATION, PATH
 from statemachine.node.directory import DataDirectory, NodeFile
+
+P = ParamSpec("P")
 
 _OPTION = re.compile(r"-(?!$|\.?\d)")
 _OR_ANOTHER = "or pick another with --data-dir."
@@ -40,6 +44,11 @@ class Invocation:
             raise sm.Invalid("give --data-dir or --credentials, not both")
         return None if self.data_dir else self.credentials or os.environ.get("RAFTCTL_CREDENTIALS") or None
 
+    @functools.cached_property
+    def cluster(self) -> sm.Cluster:
+        """A blocking client, which is made on first use and closed when the command ends."""
+        return click.get_current_context().with_resource(self.connect())
+
     def connect(self) -> sm.Cluster:
         self._require_running()
         return sm.connect(self.data_dir, credentials=self.remote, timeout=self.request_timeout)
@@ -65,7 +74,10 @@ class Invocation:
         """A library may wait for a node to start. Someone at a terminal wants to know at once."""
         directory = self.directory
         if not self.remote and not directory.is_in_use():
-            raise sm.Unavailable(f"no node is running in {directory.path}.\n{how_to_start(directory)}, {_OR_ANOTHER}")
+            raise sm.Unavailable(
+                f"no node is running in {directory.path}.\n{how_to_start(directory)}, {_OR_ANOTHER}",
+                code="node_not_running",
+            )
 
 
 def how_to_start(directory: DataDirectory) -> str:
@@ -78,16 +90,31 @@ def how_to_start(directory: DataDirectory) -> str:
 def require_node(directory: DataDirectory, afterthought: str = "") -> NodeFile:
     if node := directory.node():
         return node
-    raise sm.NotFound(f"there is no node in {directory.path}.\n{how_to_start(directory)}, {_OR_ANOTHER}{afterthought}")
+    raise sm.NotFound(
+        f"there is no node in {directory.path}.\n{how_to_start(directory)}, {_OR_ANOTHER}{afterthought}", code="no_node"
+    )
 
 
 pass_invocation = click.make_pass_decorator(Invocation, ensure=True)
+
+
+def pass_async_cluster(
+    command: Callable[Concatenate[Invocation, sm.AsyncCluster, P], Awaitable[int | None]],
+) -> Callable[P, int | None]:
+    """Run an async command in an event loop, and pass it the invocation and an async client."""
+
+    async def run(invocation: Invocation, /, *args: P.args, **kwargs: P.kwargs) -> int | None:
+        async with invocation.connect_async() as cluster:
+            return await command(invocation, cluster, *args, **kwargs)
+
+    return pass_invocation(functools.wraps(command)(lambda *args, **kwargs: asyncio.run(run(*args, **kwargs))))
 
 
 def _remember(ctx: click.Context, option: click.Parameter, value: object) -> None:
     if value is not None and option.name:
         setattr(ctx.find_root().ensure_object(Invocation), option.name, value)
         ctx.obj = ctx.find_root().obj
+        printing.errors_as_json = ctx.obj.wants_json
 
 
 def _remember_timeout(ctx: click.Context, option: click.Parameter, value: float | None) -> None:
@@ -103,7 +130,12 @@ def _common_options() -> list[click.Parameter]:
     return [
         option("-d", "--data-dir", type=PATH, metavar="DIR", help="The local node's directory. Also RAFTCTL_DATA_DIR."),
         option("--credentials", type=PATH, metavar="FILE", help="Use a remote cluster. Also RAFTCTL_CREDENTIALS."),
-        option("--format", type=click.Choice(["text", "json"], case_sensitive=False), help="How to print the result."),
+        option(
+            "--format",
+            type=click.Choice(["text", "json"], case_sensitive=False),
+            is_eager=True,
+            help="How to print results and errors.",
+        ),
         option(
             "--request-timeout",
             type=DURATION,

@@ -11,8 +11,7 @@ from typing import BinaryIO, Self
 import statemachine as sm
 from raftctl.cli.support import printing
 from raftctl.cli.support.progress import ProgressBar
-from statemachine.client.api.logs import Stream
-from statemachine.client.api.node_queues import NodeQueues
+from statemachine.client.api.logs import NodeQueues, Stream
 
 
 async def write(file: BinaryIO, data: bytes) -> None:
@@ -90,7 +89,7 @@ class Outputs:
                 self._given_up[task.node] = error
         if missing:
             self.complete = False
-            self._bar.say(f"error: output of slot {task.slot} is missing: {missing}")
+            self._bar.error(f"output of slot {task.slot} is missing: {missing}", sm.OutputMissing.code)
         return pieces
 
     def _read(self, slot: int) -> Iterator[bytes]:

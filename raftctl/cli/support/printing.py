@@ -21,6 +21,9 @@ _STATE_STYLES = {
     **dict.fromkeys(("down", "failed", "lost"), "red"),
 }
 
+errors_as_json = False
+"""Whether this process was run with `--format json`."""
+
 
 def inert(text: str) -> str:
     """`text` with its control characters spelled out."""
@@ -28,11 +31,17 @@ def inert(text: str) -> str:
 
 
 def say(message: str) -> None:
-    print("\n".join(map(inert, message.split("\n"))), file=sys.stderr, flush=True)
+    """Print a message for people on stderr."""
+    print(_inert_lines(message), file=sys.stderr, flush=True)
 
 
-def error(message: str) -> None:
-    say(f"error: {redact(message)}")
+def error(message: str, code: str) -> None:
+    """Print an error on stderr, without any secret in it: as text, or with its stable `code` as one line of JSON."""
+    if errors_as_json:
+        document = {"error": _inert_lines(redact(message)), "code": code}
+        click.echo(msgspec.json.format(msgspec.json.encode(document), indent=0), err=True)
+    else:
+        say(f"error: {redact(message)}")
 
 
 def json(document: object) -> None:
@@ -72,6 +81,10 @@ def duration(seconds: float) -> str:
         if seconds and not seconds % length:
             return f"{seconds // length:.0f}{unit}"
     return f"{seconds:.12g}s"
+
+
+def _inert_lines(text: str) -> str:
+    return "\n".join(map(inert, text.split("\n")))
 
 
 def _cell(value: object) -> str:

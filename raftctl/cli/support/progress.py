@@ -50,6 +50,10 @@ class ProgressBar:
         finally:
             self._paused -= 1
 
+    def error(self, message: str, code: str) -> None:
+        self.clear()
+        printing.error(message, code)
+
     def say(self, message: str) -> None:
         self.clear()
         printing.say(message)

@@ -26,7 +26,7 @@ class Copier:
     ) -> None:
         def complain(cause: object) -> None:
             self.complete = False
-            printing.error(f"output of slot {task.slot} is missing: {cause}")
+            printing.error(f"output of slot {task.slot} is missing: {cause}", sm.OutputMissing.code)
 
         held = b""
         pieces = self._cluster.jobs.output(
@@ -58,7 +58,7 @@ class Copier:
                 for done in [each for each in following if each.done()]:
                     following.remove(done)
                     done.result()
-                for task in await jobs._live_tasks(name):
+                for task in await jobs.tasks(name, running=True):
                     if task.id not in seen and len(following) < _FOLLOWED_AT_ONCE:
                         seen.add(task.id)
                         following.add(asyncio.create_task(self.copy(task, follow=True, whole_lines=several)))

@@ -1,6 +1,11 @@
 """What a mistyped command line is told."""
 
+import itertools
+import sys
+
 import click
+
+from raftctl.cli.support import printing
 
 _SYNONYMS = {
     **dict.fromkeys(("list", "ps"), "ls"),
@@ -25,7 +30,7 @@ def no_such_command(ctx: click.Context, word: str) -> str:
     return f"there is no command {word!r}." + f" Did you mean {meant}?" * bool(meant)
 
 
-def describe(error: click.UsageError) -> str:
+def report(error: click.UsageError) -> None:
     """Click's message as one line in the manner of ours, and where to read more."""
     message = " ".join(line.strip() for line in error.format_message().splitlines())
     message = message[:1].lower() + message[1:] + "." * (not message.endswith((".", "?")))
@@ -34,7 +39,17 @@ def describe(error: click.UsageError) -> str:
             message = f"no such option {error.option_name!r}. Did you mean `--format json`?"
         elif error.ctx and error.ctx.command.name == "lock":
             message += " If it is COMMAND's, put -- before COMMAND."
-    return f"{message}\nRun `{error.ctx.command_path if error.ctx else 'raftctl'} --help`."
+    printing.errors_as_json = wants_json(error)
+    printing.error(f"{message}\nRun `{error.ctx.command_path if error.ctx else 'raftctl'} --help`.", "usage")
+
+
+def wants_json(error: click.UsageError) -> bool:
+    """Return whether a mistyped command line has `--format json`, also if parsing stopped before that option."""
+    if error.ctx and not isinstance(error.ctx.command, click.Group) and error.ctx.get_parameter_source("format"):
+        return printing.errors_as_json
+    words = (part for word in itertools.takewhile("--".__ne__, sys.argv) for part in word.split("=", 1))
+    formats = [value.lower() for option, value in itertools.pairwise(words) if option == "--format"]
+    return formats[-1:] == ["json"]
 
 
 def _paths_by_name(ctx: click.Context) -> dict[str, list[str]]:

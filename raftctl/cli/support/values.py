@@ -1,12 +1,15 @@
 """The types of options and arguments."""
 
 import contextlib
+import io
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from raftctl.daemon.apps import AppSource
+from statemachine import Invalid
 from statemachine.client.jobspec.quantities import parse_cores, parse_duration, parse_size
 from transports.address import Address, ListenAddress
 
@@ -30,6 +33,21 @@ def parse_label_change(text: str) -> tuple[str, str | None]:
 
 def parse_peers(text: str) -> list[Address]:
     return [Address.parse(part) for part in text.split(",") if part.strip()] or [Address.parse(text)]
+
+
+def path_or_stdin(path: str, limit: int) -> str | io.BytesIO:
+    """Return `path`, or for `-` the content of stdin as a file in memory, since the library never reads stdin.
+
+    One byte more than `limit` is read, so that the library can refuse input that is too large.
+    """
+    if path != "-":
+        return path
+    try:
+        content = io.BytesIO(sys.stdin.buffer.read(limit + 1))
+    except OSError as error:
+        raise Invalid(f"cannot read standard input: {error.strerror}") from None
+    content.name = "standard input"
+    return content
 
 
 def _type(label: str, parse: Callable[[str], object]) -> Any:

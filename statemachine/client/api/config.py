@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from statemachine.client.jobspec.quantities import parse_duration, parse_size
 from statemachine.client.rpc.client import Caller
+from statemachine.client.sync import Blocking, blocking
 from statemachine.kernel.errors import Invalid
 from statemachine.model.cluster import config
 from statemachine.model.cluster.config import Setting
@@ -32,3 +33,10 @@ class AsyncConfig:
     async def set(self, name: str, value: float | str) -> bool:
         """Change a setting to a number in its unit, or to text such as `30s` or `2GiB`. Returns whether it differed."""
         return await self._caller.call(config.change, name, parse(name, value))
+
+
+class Config(Blocking[AsyncConfig]):
+    """The blocking form of `AsyncConfig`."""
+
+    list = blocking(AsyncConfig.list)
+    set = blocking(AsyncConfig.set)

@@ -12,6 +12,7 @@ from statemachine.client.jobspec.quantities import parse_size
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.client.rpc.retry import after_a_change
+from statemachine.client.sync import Blocking, blocking
 from statemachine.kernel.errors import Conflict, Invalid, Unavailable
 from statemachine.model.cluster import nodes
 from statemachine.model.disks import migration, provisioning, views as disk_views
@@ -96,3 +97,14 @@ class AsyncDisks:
         with contextlib.suppress(Unavailable):
             while await self._caller.read(disk_views.is_being_deleted, volume or ""):
                 await asyncio.sleep(_POLL)
+
+
+class Disks(Blocking[AsyncDisks]):
+    """The blocking form of `AsyncDisks`."""
+
+    create = blocking(AsyncDisks.create)
+    list = blocking(AsyncDisks.list)
+    inspect = blocking(AsyncDisks.inspect)
+    move = blocking(AsyncDisks.move)
+    cancel_move = blocking(AsyncDisks.cancel_move)
+    remove = blocking(AsyncDisks.remove)

@@ -4,9 +4,11 @@ import asyncio
 import builtins
 import contextlib
 import datetime
+import io
 import os
 from collections.abc import AsyncGenerator, Callable, Iterable
 from pathlib import Path
+from typing import cast
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -16,9 +18,11 @@ from statemachine.client.api.logs import Stream, TaskNode
 from statemachine.client.api.results import Fetched, Fetcher
 from statemachine.client.jobspec.compile import Packed, pack
 from statemachine.client.jobspec.job import Job
+from statemachine.client.jobspec.text_files import Source
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.client.rpc.retry import keeping_doubt
+from statemachine.client.sync import Blocking, blocking, blocking_iterator
 from statemachine.kernel import blobs
 from statemachine.kernel.errors import (
     Conflict,
@@ -52,7 +56,7 @@ from statemachine.runtime.concurrency import off_loop
 _UPLOADS_AT_ONCE = 16
 _LAST_LINES, _LAST_BYTES, _LAST_OUTPUT_TIMEOUT = 5, 2000, 2.0
 
-Jobs = Job | str | os.PathLike[str] | Iterable[Job | str | os.PathLike[str]]
+JobSources = Job | Source | Iterable[Job | Source]
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -88,11 +92,11 @@ class AsyncJobs:
         )
         return job_views.summarise(record)
 
-    async def plan(self, jobs: Jobs) -> builtins.list[JobChange]:
+    async def plan(self, jobs: JobSources) -> builtins.list[JobChange]:
         """What `apply` would change, and where tasks would go. It takes a job file, a job, or a list of either."""
         return await self._caller.read(plan.preview, tuple(each.spec for each in await off_loop(_pack_all, jobs)))
 
-    async def apply(self, jobs: Jobs) -> builtins.list[JobChange]:
+    async def apply(self, jobs: JobSources) -> builtins.list[JobChange]:
         """Create or update all of these jobs, or none. It never removes a job, or reruns one that is unchanged.
 
         A change begins a new iteration, which first stops the tasks of the last.
@@ -237,8 +241,16 @@ class AsyncJobs:
             async for record in records:
                 yield job_views.summarise(record)
 
-    async def tasks(self, job: str | None = None) -> builtins.list[TaskInfo]:
-        """The tasks of a job's current iteration, or all tasks, by slot and attempt."""
+    async def tasks(self, job: str | None = None, *, running: bool = False) -> builtins.list[TaskInfo]:
+        """Return the tasks of a job's current iteration, or of all jobs, ordered by slot and attempt.
+
+        With `running`, return only up to 500 of the job's tasks that are on a node and have not ended. That is cheap
+        enough to poll, however many slots the job has.
+        """
+        if running:
+            if job is None:
+                raise Invalid("`running` lists the tasks of one job, so it needs `job`")
+            return await self._caller.read(job_views.live_tasks, job)
         found: builtins.list[TaskInfo] = []
         while True:
             found += (page := await self._caller.read(job_views.task_page, job, found[-1] if found else None))
@@ -257,10 +269,6 @@ class AsyncJobs:
                     for task in page:
                         seen += 1
                         yield task
-
-    async def _live_tasks(self, job: str) -> builtins.list[TaskInfo]:
-        """Up to 500 of the tasks that are placed, and have not ended."""
-        return await self._caller.read(job_views.live_tasks, job)
 
     async def inspect_task(self, task: str) -> TaskStory:
         """A task is named by its ID, or a unique prefix of that."""
@@ -328,16 +336,41 @@ class AsyncJobs:
                     return
 
 
-def _pack_all(given: Jobs) -> list[Packed]:
+class Jobs(Blocking[AsyncJobs]):
+    """The blocking form of `AsyncJobs`."""
+
+    submit = blocking(AsyncJobs.submit)
+    plan = blocking(AsyncJobs.plan)
+    apply = blocking(AsyncJobs.apply)
+    rerun = blocking(AsyncJobs.rerun)
+    why = blocking(AsyncJobs.why)
+    rollback = blocking(AsyncJobs.rollback)
+    addresses = blocking(AsyncJobs.addresses)
+    watch_addresses = blocking_iterator(AsyncJobs.watch_addresses)
+    retention = blocking(AsyncJobs.retention)
+    fetch = blocking(AsyncJobs.fetch)
+    inspect = blocking(AsyncJobs.inspect)
+    list = blocking(AsyncJobs.list)
+    stop = blocking(AsyncJobs.stop)
+    remove = blocking(AsyncJobs.remove)
+    wait = blocking(AsyncJobs.wait)
+    tasks = blocking(AsyncJobs.tasks)
+    inspect_task = blocking(AsyncJobs.inspect_task)
+    watch = blocking_iterator(AsyncJobs.watch)
+    results = blocking_iterator(AsyncJobs.results)
+    output = blocking_iterator(AsyncJobs.output)
+
+
+def _pack_all(given: JobSources) -> list[Packed]:
     if isinstance(given, Job):
         return [pack(given)]
-    if isinstance(given, str | os.PathLike):
+    if isinstance(given, str | os.PathLike | io.BufferedIOBase):
         from statemachine.client.jobspec import file as job_file
 
-        return job_file.read(given)
-    if not isinstance(given, Iterable):
-        raise Invalid(f"{given!r} is neither a Job nor the path of a job file")
-    return [packed for each in given for packed in _pack_all(each)]
+        return job_file.read(cast(Source, given))
+    if not isinstance(given, Iterable) or isinstance(given, io.IOBase):
+        raise Invalid(f"{given!r} is neither a Job, the path of a job file, nor such a file opened with mode 'rb'")
+    return [packed for each in cast(Iterable[JobSources], given) for packed in _pack_all(each)]
 
 
 def _as_applied(foreseen: JobChange, iteration: int | None) -> JobChange:

@@ -4,8 +4,15 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
-from statemachine.client.api.session_renewer import SessionRenewer
-from statemachine.client.api.sessions import AsyncHeld, AsyncLost, AsyncSession, Claim, Held, blocking_held
+from statemachine.client.api.sessions import (
+    AsyncHeld,
+    AsyncLost,
+    AsyncSession,
+    Claim,
+    Held,
+    SessionRenewer,
+    blocking_held,
+)
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Conflict, Error, Invalid, LockLost, OutcomeUnknown, Timeout, Unavailable
 from statemachine.model.kv import locks, sessions

@@ -1,19 +1,21 @@
 """Asking a task's node for what the task wrote."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections import Counter, defaultdict, deque
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Literal
 
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Invalid, NotFound, OutputMissing, Unavailable
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.model.jobs import views as job_views
-from statemachine.model.jobs.views import TaskLocation
+from statemachine.model.jobs.views import TaskInfo, TaskLocation
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.cluster import Request, T
 
 Stream = Literal["stdout", "stderr"]
 _PLACEMENT_POLL = 0.1
+_AT_ONCE_PER_NODE = 4
 
 
 class TaskNode:
@@ -77,3 +79,25 @@ class TaskNode:
         if state in (None, NodeState.DOWN) or (state == NodeState.STOPPED and not self._patient):
             what = f"is not reachable: it is {state}" if state else "has been removed"
             raise OutputMissing(f"its node, {self._place.node_name}, {what}", with_node=True)
+
+
+class NodeQueues:
+    def __init__(self, group: asyncio.TaskGroup, work: Callable[[TaskInfo], Awaitable[None]]) -> None:
+        self._group, self._work = group, work
+        self._queues: dict[str | None, deque[TaskInfo]] = defaultdict(deque)
+        self._workers: Counter[str | None] = Counter()
+
+    def add(self, task: TaskInfo) -> None:
+        self._queues[task.node].append(task)
+        if self._workers[task.node] < _AT_ONCE_PER_NODE:
+            self._workers[task.node] += 1
+            self._group.create_task(self._drain(task.node))
+
+    def abandon(self, node: str | None) -> deque[TaskInfo]:
+        """Take back those that are waiting for this node."""
+        return self._queues.pop(node, deque())
+
+    async def _drain(self, node: str | None) -> None:
+        while self._queues[node]:
+            await self._work(self._queues[node].popleft())
+        self._workers[node] -= 1

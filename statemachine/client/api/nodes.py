@@ -11,6 +11,7 @@ import msgspec
 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.retry import after_a_change
+from statemachine.client.sync import Blocking, blocking
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, OutcomeUnknown, Removed, Unavailable
 from statemachine.kernel.public import public
 from statemachine.kernel.transaction import SECOND
@@ -155,6 +156,22 @@ class AsyncNodes:
                     if not rows:
                         return
         raise _unfinished("removal", node.name)
+
+
+class Nodes(Blocking[AsyncNodes]):
+    """The blocking form of `AsyncNodes`."""
+
+    list = blocking(AsyncNodes.list)
+    inspect = blocking(AsyncNodes.inspect)
+    invite = blocking(AsyncNodes.invite)
+    cordon = blocking(AsyncNodes.cordon)
+    uncordon = blocking(AsyncNodes.uncordon)
+    label = blocking(AsyncNodes.label)
+    drain = blocking(AsyncNodes.drain)
+    wait_drained = blocking(AsyncNodes.wait_drained)
+    promote = blocking(AsyncNodes.promote)
+    demote = blocking(AsyncNodes.demote)
+    remove = blocking(AsyncNodes.remove)
 
 
 def _unfinished(change: str, node: str) -> OutcomeUnknown:

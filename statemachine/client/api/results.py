@@ -8,8 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from statemachine.client.api.logs import TaskNode
-from statemachine.client.api.node_queues import NodeQueues
+from statemachine.client.api.logs import NodeQueues, TaskNode
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Invalid, NotFound, OutputMissing
 from statemachine.kernel.public import public

@@ -2,6 +2,7 @@
 
 from statemachine.client.api import large_changes
 from statemachine.client.rpc.client import Caller
+from statemachine.client.sync import Blocking, blocking
 from statemachine.kernel.errors import Invalid
 from statemachine.model.jobs import secrets
 from statemachine.model.jobs.secrets import SecretInfo
@@ -28,3 +29,11 @@ class AsyncSecrets:
     async def remove(self, name: str) -> None:
         """It is refused while a job that is unfinished, or has a schedule, uses it."""
         await large_changes.remove(self._caller, secrets.remove, "remove_secret", name)
+
+
+class Secrets(Blocking[AsyncSecrets]):
+    """The blocking form of `AsyncSecrets`."""
+
+    put = blocking(AsyncSecrets.put)
+    list = blocking(AsyncSecrets.list)
+    remove = blocking(AsyncSecrets.remove)

@@ -8,6 +8,7 @@ import msgspec
 
 from statemachine.client.rpc import credentials
 from statemachine.client.rpc.client import Caller
+from statemachine.client.sync import Blocking, blocking
 from statemachine.kernel.errors import Conflict, Invalid, OutcomeUnknown
 from statemachine.model.cluster import users
 from statemachine.model.cluster.nodes import MANAGER
@@ -58,3 +59,11 @@ class AsyncUsers:
     async def remove(self, name: str) -> None:
         """From now on, its requests are refused. What it holds lapses at its TTL."""
         await self._caller.call(users.remove, name)
+
+
+class Users(Blocking[AsyncUsers]):
+    """The blocking form of `AsyncUsers`."""
+
+    add = blocking(AsyncUsers.add)
+    list = blocking(AsyncUsers.list)
+    remove = blocking(AsyncUsers.remove)

@@ -81,7 +81,7 @@ def pack(job: Job) -> Packed:
     if job.each is not None and job.completions is not None:
         raise BadField("each", "a job takes `each` or `completions`, not both")
     with _blaming("completions" if job.each is None else "each"):
-        items = read_items(os.fspath(job.each)) if isinstance(job.each, str | os.PathLike) else job.each
+        items = read_items(job.each) if isinstance(job.each, str | os.PathLike) else job.each
         spec = _outline(job, len(items) if items is not None else 1 if job.completions is None else job.completions)
         specs.check(spec, has_items=items is not None)
         spec = replace(spec, items=tuple(ItemChunk(first, keep(data)) for first, data in _pack_items(items or ())))

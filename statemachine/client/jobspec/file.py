@@ -25,13 +25,16 @@ _DECIMAL = re.compile(r"[-+]?([0-9]{1,15}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,
 _JOB = inspect.type_info(Job)
 
 
-def read(path: str | os.PathLike[str]) -> list[Packed]:
-    """A file's jobs, checked, with the files that they name read too. `-` is stdin."""
+def read(source: text_files.Source) -> list[Packed]:
+    """Read and check the jobs of a job file, with the files that they name.
+
+    Those files are relative to the job file, or to the current directory if `source` is an open file.
+    """
     try:
-        name, data = text_files.read_bytes(os.fspath(path), MAX_BYTES)
-        return _jobs(text_files.decode(data, name), Path(path).parent)
-    except YamlError as flaw:
-        raise Invalid(f"{name}, line {flaw.line}: {flaw}") from None
+        name, text = text_files.read_text(source, MAX_BYTES)
+        return _jobs(text, Path(source).parent if isinstance(source, str | os.PathLike) else Path())
+    except YamlError as error:
+        raise Invalid(f"{name}, line {error.line}: {error}") from None
     except TooLarge as error:
         raise Invalid(str(error)) from None
 

@@ -1,11 +1,16 @@
 """Reading text files as people really save them."""
 
+import contextlib
+import os
 import re
-import sys
 from itertools import islice
+from typing import BinaryIO
 
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.model.jobs.spec import MAX_SLOTS
+
+Source = str | os.PathLike[str] | BinaryIO
+"""A file's path, or a file that is open for reading bytes."""
 
 MAX_BYTES = 256 * 2**20
 
@@ -15,29 +20,26 @@ _ITEM = re.compile(r"(?<![^\r\n])\ufeff*+([^\S\r\n]*+\S[^\r\n]*)")
 _DOS_END_MARK = "\x1a"
 
 
-def read_items(path: str) -> list[str]:
-    """The lines of a file that are not blank, as they stand. `-` is stdin."""
-    name, data = read_bytes(path, MAX_BYTES)
-    items = [found[1] for found in islice(_ITEM.finditer(decode(data, name)), MAX_SLOTS + 1)]
+def read_items(source: Source) -> list[str]:
+    """Return the lines of a file that are not blank, with their spaces kept."""
+    name, text = read_text(source, MAX_BYTES)
+    items = [found[1] for found in islice(_ITEM.finditer(text), MAX_SLOTS + 1)]
     if len(items) > MAX_SLOTS:
         raise TooLarge(f"{name} has more items than the limit of {MAX_SLOTS:,} slots in a job")
     return items
 
 
-def read_bytes(path: str, limit: int) -> tuple[str, bytes]:
-    """What to call a file, and its content. `-` is stdin."""
-    name = "standard input" if path == "-" else path
+def read_text(source: Source, limit: int) -> tuple[str, str]:
+    """Return a file's name, for use in messages, and its text. Raises `TooLarge` if it has over `limit` bytes."""
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else str(getattr(source, "name", "the file"))
     try:
-        if path == "-":
-            data = sys.stdin.buffer.read(limit + 1)
-        else:
-            with open(path, "rb") as file:
-                data = file.read(limit + 1)
+        with open(source, "rb") if isinstance(source, str | os.PathLike) else contextlib.nullcontext(source) as file:
+            data = file.read(limit + 1)
     except (OSError, ValueError) as error:
         raise Invalid(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
     if len(data) > limit:
         raise TooLarge(f"{name} is over the limit of {limit // 2**20} MiB")
-    return name, data
+    return name, decode(data, name)
 
 
 def lines(text: str) -> list[str]:

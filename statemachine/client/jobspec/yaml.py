@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.parser import ParserError
 from ruamel.yaml.reader import ReaderError
 
 MAX_DEPTH = 32
@@ -15,13 +16,7 @@ _VALUE_WEIGHT = 16
 _OLD_LINE_BREAK = re.compile("[\x85\u2028\u2029]")
 """The parser would fold these as YAML 1.1 did, and so change a value."""
 _PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map"))}
-_PLAIN_WORDS = {
-    "mapping values are not allowed": "a stray colon. Check its indentation, and put text that holds `: ` in quotes",
-    "expected <block end>": "it does not fit here. Check its indentation and its quotes",
-    "expected '<document start>'": "this is not YAML",
-    "found unexpected end of stream": "a quote is never closed",
-}
-"""For the parser's commonest complaints, by how they begin."""
+_QUOTED = re.compile(r"""'(?:[^']|'')*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
 
 
 class YamlError(Exception):
@@ -75,7 +70,7 @@ def parse(text: str) -> list[YamlNode]:
         for event in YAML(typ="safe", pure=True).parse(text):
             builder.feed(event)
     except MarkedYAMLError as error:
-        raise _syntax_flaw(text, error) from None
+        raise _explain(text, error) from None
     except ReaderError as error:
         raise YamlError(text.count("\n", 0, error.position) + 1, "there is a control character") from None
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:  # The last, for a version it does not know.
@@ -142,18 +137,33 @@ class _Builder:
         parent.weight, parent.height = parent.weight + node.weight, max(parent.height, node.height + 1)
 
 
-def _syntax_flaw(text: str, error: MarkedYAMLError) -> YamlError:
-    mark = error.problem_mark or error.context_mark
+def _explain(text: str, error: MarkedYAMLError) -> YamlError:
+    """Turn a syntax error into advice, from its class, its marks and the text there, but never from its wording.
+
+    The problem mark is where reading stopped. The context mark, if there is one, is where the construct that was being
+    read begins. A `ParserError` is about the order of tokens, and any other error is about a single token.
+    """
+    mark, context = error.problem_mark or error.context_mark, error.context_mark
     line, lines = mark.line + 1 if mark else 1, text.split("\n")
     shown = lines[line - 1] if line <= len(lines) else ""
-    if "'\\t'" in str(error.problem) or "\t" in shown[: len(shown) - len(shown.lstrip())]:
+    found, opener = (text[each.index : each.index + 1] if each else "" for each in (mark, context))
+    if found == "\t" or "\t" in shown[: len(shown) - len(shown.lstrip())]:
         return YamlError(line, "there is a tab. YAML is laid out with spaces")
+    in_token = not isinstance(error, ParserError)
+    in_block = not in_token and context and context.index != mark.index and opener not in ("[", "{")
     cause = str(error.problem or error.context)[:200]
-    cause = next((words for start, words in _PLAIN_WORDS.items() if cause.startswith(start)), cause)
+    if in_block:
+        cause = "it does not fit here. Check its indentation and its quotes"
+    elif in_token and not context and found == ":":
+        cause = "a stray colon. Check its indentation, and put text that holds `: ` in quotes"
+    elif in_token and not found and opener in ("'", '"') and not _QUOTED.match(text, context.index):
+        cause = "a quote is never closed"
+    elif not in_token and not context and found != "%":
+        cause = "this is not YAML"
     if "\xa0" in shown + lines[min(line, len(lines)) - 2]:
         cause += ". There is a no-break space here or on the line before, which YAML does not take for a space"
-    elif "alias" in str(error.context) or "cannot start any token" in cause:
+    elif in_token and (opener == "*" or (not context and found not in (":", "-", "?"))):  # A reserved character.
         cause += ". If it is text, put it in quotes"
-    elif error.context_mark and error.context_mark.line + 1 != line and "block mapping" not in str(error.context):
-        cause += f", in what begins on line {error.context_mark.line + 1}"
+    elif context and context.line + 1 != line and (not in_block or opener == "-"):  # A mapping may be the whole file.
+        cause += f", in what begins on line {context.line + 1}"
     return YamlError(line, cause)

@@ -7,7 +7,7 @@ from functools import partial
 from random import Random
 from typing import Any, Self, TypeVar
 
-from statemachine.client.api.session_renewer import SessionRenewer
+from statemachine.client.api.sessions import SessionRenewer
 from statemachine.client.cluster import AsyncCluster
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection, dial_and_greet

@@ -1,5 +1,6 @@
 """Help, and what a mistyped command line is told."""
 
+import json
 import re
 
 import pytest
@@ -66,3 +67,36 @@ def test_help_is_whole_and_keeps_the_common_options_apart(typed, path):
     assert "--help" in common
     assert "--request-timeout" not in own
     assert "Commands:" not in common
+
+
+@pytest.mark.parametrize(
+    ("line", "exit_code", "code"),
+    [
+        ("--format json kv get key", 3, "node_not_running"),
+        ("kv get key --format=JSON", 3, "node_not_running"),
+        ("stauts --format json", 2, "usage"),
+        ("--bogus status --format json", 2, "usage"),
+        ("kv get --bogus --format=json", 2, "usage"),
+        ("kv put key --bogus --format json", 2, "usage"),
+        ("network --prefix 30 --format json", 2, "usage"),
+        ("--format json run --collect out true", 2, "usage"),
+        ("lock --format json name", 125, "usage"),
+        ("lock --format json name true", 125, "node_not_running"),
+        ("config set quota \udcff\x1bé --format json", 2, "invalid"),
+    ],
+    ids=ascii,
+)
+def test_an_error_in_json_is_one_line_with_the_same_message_and_a_code(typed, line, exit_code, code):
+    (printed,) = typed(line, exit_code).splitlines()
+    as_text = typed(re.sub("(?i)json", "text", line), exit_code)
+
+    assert json.loads(printed) == {"error": as_text.removeprefix("error: ").removesuffix("\n"), "code": code}
+
+
+def test_a_group_with_no_command_is_a_usage_error_in_json(typed):
+    assert json.loads(typed("--format json kv"))["code"] == "usage"
+
+
+@pytest.mark.parametrize("line", ["run --retries many prog --format json", "run --bogus -- prog --format json"])
+def test_the_format_option_of_a_jobs_own_command_does_not_change_errors(typed, line):
+    assert typed(line).startswith("error: ")

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from statemachine.client.api.session_renewer import SessionRenewer
+from statemachine.client.api.sessions import SessionRenewer
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection
 from statemachine.kernel.errors import Error

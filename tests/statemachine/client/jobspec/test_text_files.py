@@ -11,10 +11,8 @@ from tests.fuzzing import damaged
 ITEMS = ["plain.txt", " spaces kept ", "naïve 日本", "form\x0cfeed\u2028too"]
 
 
-def from_stdin(data):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
-        return read_items("-")
+def from_bytes(data):
+    return read_items(io.BytesIO(data))
 
 
 @pytest.mark.parametrize(
@@ -40,12 +38,12 @@ def test_a_list_reads_the_same_whichever_editor_saved_it(tmp_path, encoding, mar
     ids=["no final newline", "blank lines", "DOS end mark", "joined files", "a long blank line", "a long run of CRs"],
 )
 def test_only_the_items_are_read(data):
-    assert from_stdin(data) == ["a", "b"]
+    assert from_bytes(data) == ["a", "b"]
 
 
 @pytest.mark.parametrize("data", [b"", b"\n", b"\xef\xbb\xbf", b"\xff\xfe"])
 def test_an_empty_file_has_no_items(data):
-    assert from_stdin(data) == []
+    assert from_bytes(data) == []
 
 
 @pytest.mark.parametrize(
@@ -60,8 +58,8 @@ def test_an_empty_file_has_no_items(data):
     ],
 )
 def test_what_is_not_text_is_refused_with_its_line(data, message):
-    with pytest.raises(Invalid, match=f"standard input, {message}"):
-        from_stdin(data)
+    with pytest.raises(Invalid, match=f"the file, {message}"):
+        from_bytes(data)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("absent", "No such file"), ("", "Is a directory")])
@@ -73,23 +71,31 @@ def test_a_path_that_cannot_be_read_is_named(tmp_path, name, cause):
 def test_a_list_over_the_limit_is_refused_not_cut(monkeypatch):
     monkeypatch.setattr(text_files, "MAX_BYTES", 3)
 
-    assert from_stdin(b"a\nb") == ["a", "b"]
+    assert from_bytes(b"a\nb") == ["a", "b"]
     with pytest.raises(TooLarge):
-        from_stdin(b"a\nbc")
+        from_bytes(b"a\nbc")
 
 
 def test_a_list_may_have_as_many_items_as_a_job_has_slots(monkeypatch):
     monkeypatch.setattr(text_files, "MAX_SLOTS", 2)
 
-    assert from_stdin(b"a\n\nb\n") == ["a", "b"]
+    assert from_bytes(b"a\n\nb\n") == ["a", "b"]
     with pytest.raises(TooLarge, match="2 slots"):
-        from_stdin(b"a\nb\nc")
+        from_bytes(b"a\nb\nc")
 
 
 @given(damaged(*("\r\n".join(ITEMS).encode(code) for code in ("utf-8-sig", "utf-16", "utf-16-be"))) | st.binary())
 def test_any_bytes_are_refused_or_give_items_that_can_be_arguments(data):
     try:
-        items = from_stdin(data)
+        items = from_bytes(data)
     except Invalid:
         return
     assert all(item.strip() and not set(item.encode()) & set(b"\0\r\n") for item in items)
+
+
+def test_a_dash_is_a_file_name_and_stdin_is_never_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"from stdin")))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "-").write_text("from the file")
+
+    assert read_items("-") == ["from the file"]
