@@ -16,6 +16,18 @@ class AsyncLeadership(Protocol):
     """One term of this node's leadership."""
 
     @property
+    def term(self) -> int:
+        """The Raft term of this leadership. Every later leadership, on any node, has a larger one."""
+
+    @property
+    def node_name(self) -> str:
+        """The name of the node that leads."""
+
+    @property
+    def now(self) -> float:
+        """The leader's wall time, from the clock that gives commands their `tx.now`. It may step back."""
+
+    @property
     def view(self) -> View:
         """The state as this node has applied it. It may change at each `await`."""
 

@@ -3,11 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import Iterable
-from functools import partial
 
 from statemachine.kernel.app import App, combine
 from statemachine.kernel.errors import Error
-from statemachine.kernel.hooks import Hook
 from statemachine.model import builtin
 from statemachine.raft.engine import Engine
 from statemachine.replica.api.admission import Admissions
@@ -27,9 +25,7 @@ from statemachine.replica.consensus.version_gate import VersionGate
 from statemachine.replica.dispatcher.batcher import Batcher
 from statemachine.replica.dispatcher.probe import Prober
 from statemachine.replica.dispatcher.sessions import Dispatcher
-from statemachine.replica.leader.event_log import log_events
-from statemachine.replica.leader.hooks import run_hooks
-from statemachine.replica.leader.schedules import run_schedules
+from statemachine.replica.leader.hooks import BUILTIN_APPS, run_hooks
 from statemachine.runtime.concurrency import race, running
 
 
@@ -73,16 +69,9 @@ class Member:
 
     async def run(self) -> None:
         """Runs until it is cancelled, or raises why this node must stop."""
-        own: list[Hook] = [
-            partial(log_events, self.profile.name, self.engine),
-            self.membership.follow_managers,
-            self.membership.leave_slow_disk,
-            partial(self.prober.call_on_runners, self.dispatcher.is_linked),
-            partial(run_schedules, self.store, self.host.wall_clock),
-            *combine(builtin.APPS).hooks,
-        ]
+        own = self.membership.app, self.dispatcher.app, *BUILTIN_APPS
         # A user's hook that is slow to stop must not hold up the built-in ones in the next term.
-        groups = own, combine(self._apps).hooks
+        groups = combine(own).hooks, combine(self._apps).hooks
         async with running(self.version_gate.declare(self.router)):
             await race(
                 self.gateway.run(),

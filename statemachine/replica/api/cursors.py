@@ -5,8 +5,8 @@ from typing import Self, TypeVar
 
 from statemachine.kernel.errors import TooLarge, Unavailable
 from statemachine.replica.api.backup import BackupStream
+from statemachine.replica.watch.keys import KeyScan
 from statemachine.replica.watch.rows import RowWatch
-from statemachine.replica.watch.scans import KeyScan
 
 Cursor = RowWatch | KeyScan | BackupStream
 C = TypeVar("C", RowWatch, KeyScan, BackupStream)

@@ -38,9 +38,8 @@ from statemachine.replica.consensus.peers import Peers
 from statemachine.replica.consensus.router import Router
 from statemachine.replica.dispatcher.probe import Prober
 from statemachine.replica.dispatcher.sessions import Dispatcher
-from statemachine.replica.watch.history import History
+from statemachine.replica.watch.keys import KeyHistory, KeyScan
 from statemachine.replica.watch.rows import RowWatch, Watches
-from statemachine.replica.watch.scans import KeyScan
 from transports.certificates import certificate_fingerprint
 from transports.channel import Channel
 
@@ -68,7 +67,7 @@ class Handlers:
     status_reporter: StatusReporter
 
     def __post_init__(self) -> None:
-        self._watches, self._history = Watches(self.store), History(self.store)
+        self._watches, self._history = Watches(self.store), KeyHistory(self.store)
         self._pacer, self._long_queries = Pacer(), asyncio.Semaphore(_LONG_QUERIES)
 
     async def answer_manager(self, request: r.AnyRequest) -> object:
@@ -165,7 +164,7 @@ class Handlers:
         if store.view.get(locks.contenders, session) is None:
             with contextlib.suppress(TimeoutError):  # Its entry is most likely on its way here.
                 async with asyncio.timeout(_CONTENDER_TIMEOUT):
-                    await store.await_change((locks.contenders,), store.index)
+                    await store.feed.next_change(locks.contenders)
         if store.view.get(locks.contenders, session) is None:
             await self.router.barrier()
         with contextlib.closing(self._watches.open(r.Watch(locks.contenders.name, None, session))) as watch:

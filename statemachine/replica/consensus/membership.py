@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from typing import Concatenate
 
+from statemachine.kernel.app import App
 from statemachine.kernel.commands import Command, P
 from statemachine.kernel.errors import Conflict, OutcomeUnknown, Unavailable
 from statemachine.kernel.hooks import AsyncLeadership
@@ -18,6 +19,9 @@ from statemachine.runtime.logs import logger
 class Membership:
     def __init__(self, engine: Engine, store: Store, proposer: Proposer) -> None:
         self._engine, self._store, self._proposer = engine, store, proposer
+        self.app = App("raftctl.membership")
+        self.app.while_leader(self._follow_managers)
+        self.app.while_leader(self._leave_slow_disk)
 
     def live_voters(self) -> list[str]:
         answering = self._engine.responsive()
@@ -57,7 +61,7 @@ class Membership:
             raise Conflict(objection)
         await TermProposer(self._proposer, term).call(command, node_id, *args, **kwargs)
 
-    async def follow_managers(self, leader: AsyncLeadership) -> None:
+    async def _follow_managers(self, leader: AsyncLeadership) -> None:
         async for _ in leader.changes(nodes.nodes):
             while pending := list(filter(self._is_pending, nodes.managers(leader.view))):
                 recent_commit = self._engine.commit
@@ -68,7 +72,7 @@ class Membership:
                             self._take_out(leader, node) if node.gives_up_vote else self._give_vote(node, recent_commit)
                         )
 
-    async def leave_slow_disk(self, _: AsyncLeadership) -> None:
+    async def _leave_slow_disk(self, _: AsyncLeadership) -> None:
         """Hand over leadership when this node's disk is much slower than another voter's, or is full."""
         while True:
             await self._engine.await_slow_disk()

@@ -174,7 +174,7 @@ class Peers:
                     await self._instances.ask_progress(leader, channel)
 
     async def _follow_managers(self, diallers: "dict[str, asyncio.Task[None]]") -> None:
-        async for _ in self._store.changes(nodes.nodes, nodes.removed, identity.holders):
+        async for _ in self._store.feed.changes(nodes.nodes, nodes.removed, identity.holders):
             book = self._address_book()
             if dismissal := self._dismissal(self._profile.voter):
                 raise dismissal

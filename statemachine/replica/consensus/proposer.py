@@ -54,7 +54,7 @@ class _Queued(NamedTuple):
 
 class Proposer:
     def __init__(self, engine: Engine, store: Store, vocabulary: VersionGate, wall_clock: Callable[[], float]) -> None:
-        self._engine, self._store, self._wall_clock = engine, store, wall_clock
+        self._engine, self._store, self.wall_clock = engine, store, wall_clock
         self._vocabulary = vocabulary
         self._loop, self._now = asyncio.get_running_loop(), exact_clock()
         self._queue: BatchQueue[_Queued] = BatchQueue(_ENTRY_BYTES, costs.ENTRY)
@@ -125,7 +125,7 @@ class Proposer:
             await engine.stepped.until(lambda: engine.has_room or not engine.leading)
             if taken := self._queue.take(self._is_still_wanted):
                 # A `Batch`, with its proposals encoded already.
-                payload = _encode((self._wall_clock(), self._elapsed(), [queued.proposal for queued in taken]))
+                payload = _encode((self.wall_clock(), self._elapsed(), [queued.proposal for queued in taken]))
                 entry = engine.append(payload)
                 entry.add_done_callback(partial(_distribute, taken))
                 entry.add_done_callback(partial(self._note_commit, len(taken), self._now()))

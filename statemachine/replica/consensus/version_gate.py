@@ -25,7 +25,7 @@ class VersionGate:
         self._shared: set[str] = set()
         """The commands that every manager was last found to have in the same form."""
         self.declared = asyncio.Event()
-        store.listen(nodes.command_sets, self._forget)
+        store.feed.subscribe(self._forget, nodes.command_sets)
 
     def check(self, call: Call) -> object:
         """Refuse a call that some replica could not apply. Returns its arguments."""

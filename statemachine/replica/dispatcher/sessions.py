@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 
+from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, OutcomeUnknown, Unavailable
 from statemachine.kernel.transaction import SECOND, TableChange
 from statemachine.model.cluster import disk_space, drains, gateways, heartbeats, identity, nodes, upgrades
@@ -37,10 +39,11 @@ class Dispatcher:
         self._instances: dict[str, Instance | None] = {}
         self._news: dict[str, Signal] = {}
         self._departed = Signal()
-        store.listen(nodes.nodes, self._note)
-        store.listen(gateways.assignments, self._note)
-        store.listen(identity.holders, self._close_superseded)
+        store.feed.subscribe(self._note, nodes.nodes, gateways.assignments)
+        store.feed.subscribe(self._close_superseded, identity.holders)
         self._spread = 0.0
+        self.app = App("raftctl.dispatcher")
+        self.app.while_leader(partial(prober.call_on_runners, self.is_linked))
 
     def channel(self, node_id: str) -> Channel | None:
         return self._channels.get(node_id)

@@ -1,14 +1,17 @@
 """The leader's hook that puts its election in the cluster's history, and that history in its log."""
 
+from statemachine.kernel.app import App
 from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.model import events
-from statemachine.raft.engine import Engine
 from statemachine.runtime.logs import logger
 
+app = App("raftctl.event_log")
 
-async def log_events(name: str, engine: Engine, leader: AsyncLeadership) -> None:
+
+@app.while_leader
+async def log_events(leader: AsyncLeadership) -> None:
     logged = events.latest(leader.view)
-    await leader.call(events.note_election, name, engine.term)
+    await leader.call(events.note_election, leader.node_name, leader.term)
     async for _ in leader.changes(events.counts):
         while page := events.page(leader.view, logged):
             for each in page:

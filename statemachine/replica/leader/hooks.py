@@ -14,10 +14,13 @@ from statemachine.kernel.hooks import Hook
 from statemachine.kernel.tables import Index, K, Table, entry_in
 from statemachine.kernel.transaction import SECOND, TableChange
 from statemachine.kernel.views import FrozenView, View
+from statemachine.model import builtin
+from statemachine.model.cluster import nodes
 from statemachine.raft.engine import Engine
 from statemachine.replica.api.pacing import Pacer
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.proposer import Proposer, TermProposer
+from statemachine.replica.leader import event_log, schedules
 from statemachine.replica.leader.shared_view import SharedView
 from statemachine.runtime import hook_runner
 from statemachine.runtime.concurrency import running
@@ -30,6 +33,9 @@ _FIRST_TICK = 0.1
 """A term's first ticks come sooner, so that the cluster clock runs even if no term lasts a second."""
 _DUE_AT_ONCE = 256
 
+BUILTIN_APPS = event_log.app, schedules.app, *builtin.APPS
+"""The built-in apps whose hooks every leader runs. The first two need a logger or time zones, which the model lacks."""
+
 
 class LoopLeadership(TermProposer):
     """One term of this node's leadership, as an async hook sees it."""
@@ -37,6 +43,7 @@ class LoopLeadership(TermProposer):
     def __init__(self, engine: Engine, store: Store, proposer: Proposer) -> None:
         super().__init__(proposer, engine.term)
         self._engine, self._store = engine, store
+        self.node_name = nodes.name_of(store.view, engine.me)
         self._loop = asyncio.get_running_loop()
         self._began = self._loop.time()
         self._pacer = Pacer()
@@ -49,11 +56,15 @@ class LoopLeadership(TermProposer):
     def view(self) -> View:
         return self._store.view
 
+    @property
+    def now(self) -> float:
+        return self._proposer.wall_clock()
+
     async def pause(self) -> None:
         await self._pacer.pause()
 
     def changes(self, *tables: Table[Any, Any]) -> AsyncIterator[None]:
-        return self._store.changes(*tables)
+        return self._store.feed.changes(*tables)
 
     async def changed_keys(self, *tables: Table[Any, Any]) -> AsyncIterator[list[list[Any]]]:
         changed = {table: dict.fromkeys(key for key, _ in self.view.items(table)) for table in tables}
@@ -62,11 +73,8 @@ class LoopLeadership(TermProposer):
             if change:  # The whole state is never replaced under a leader.
                 changed[change.table][change.key] = None
 
-        with contextlib.ExitStack() as listening:
-            for table in tables:
-                self._store.listen(table, note)
-                listening.callback(self._store.unlisten, table, note)
-            async for _ in self._store.changes(*tables):
+        with self._store.feed.subscription(note, *tables):
+            async for _ in self.changes(*tables):
                 keys = [list(changed[table]) for table in tables]
                 changed.update({table: {} for table in tables})
                 yield keys
@@ -77,7 +85,7 @@ class LoopLeadership(TermProposer):
             assert entry is not None
             return int(entry[0])
 
-        async for _ in self._store.changes(index.table):
+        async for _ in self.changes(index.table):
             while first := next(self.view.find(index), None):
                 due = takewhile(lambda row: deadline(row) <= self.view.clock, self.view.find(index))
                 if keys := tuple(key for key, _ in islice(due, _DUE_AT_ONCE)):

@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable
+from typing import Any
 
 from statemachine.client.jobspec import cron
+from statemachine.kernel.app import App
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
 from statemachine.kernel.steps import Steps
+from statemachine.kernel.tables import Table
 from statemachine.kernel.views import View
 from statemachine.model.jobs import change_record, records as jobs, schedules
 from statemachine.model.jobs.schedules import Due, ScheduleState
-from statemachine.replica.consensus.fsm import Store
 
 _RECHECK = 5.0
 """A sleep does not notice that the clock was set."""
@@ -20,20 +21,25 @@ _CLEARLY_WRONG = 3600.0
 _AFTER_A_CHANGE = 0.25
 """Seconds for the commands that a large change has kept waiting. Without them, a busy schedule could not be stopped."""
 
+app = App("raftctl.cron")
 
-async def run_schedules(store: Store, wall_clock: Callable[[], float], leader: AsyncLeadership) -> None:
+
+@app.while_leader
+async def run_schedules(leader: AsyncLeadership) -> None:
     view, now = leader.view, math.inf
     while True:
-        before, now = now, wall_clock()
+        before, now = now, leader.now
         if now < before - _CLEARLY_WRONG:
             await _put_right(leader, now)
-        seen = store.index
+        changes = leader.changes(*_tables_to_watch(view))
+        await anext(changes)  # A change from here on ends the wait below.
         name = await read_in_slices(leader, _free_to_run)
         first = _first(view)
         due_at = first[1].due.at if first and first[1].due else None
         if change_record.current(view):
-            while change_record.current(view):
-                await store.await_change((change_record.changes,), store.index)
+            async for _ in leader.changes(change_record.changes):
+                if not change_record.current(view):
+                    break
             await asyncio.sleep(_AFTER_A_CHANGE)
         elif name:
             await leader.call(schedules.run_queued, name)
@@ -42,8 +48,9 @@ async def run_schedules(store: Store, wall_clock: Callable[[], float], leader: A
         elif first and due_at and due_at <= now:
             await leader.call(schedules.fire, *first, _next(first[1], now))
         else:
-            timeout = min(_RECHECK, due_at - now + 0.001) if due_at else None
-            await _await_news(store, seen, timeout)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(_RECHECK, due_at - now + 0.001) if due_at else None):
+                    await anext(changes)
 
 
 async def _put_right(leader: AsyncLeadership, now: float) -> None:
@@ -53,16 +60,9 @@ async def _put_right(leader: AsyncLeadership, now: float) -> None:
             await leader.call(schedules.set_due, name, schedule_state, _next(schedule_state, now))
 
 
-async def _await_news(store: Store, seen: int, timeout: float | None) -> None:
-    """The jobs matter only while a run is queued behind one."""
-    tables = (
-        (schedules.schedule_states, jobs.jobs)
-        if any(store.view.find(schedules.queued))
-        else (schedules.schedule_states,)
-    )
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(timeout):
-            await store.await_change(tables, seen)
+def _tables_to_watch(view: View) -> list[Table[str, Any]]:
+    """Return the tables whose changes can make a run due. Jobs matter only while a run is queued behind one."""
+    return [schedules.schedule_states, jobs.jobs] if any(view.find(schedules.queued)) else [schedules.schedule_states]
 
 
 def _first(view: View) -> tuple[str, ScheduleState] | None:

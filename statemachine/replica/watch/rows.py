@@ -103,5 +103,5 @@ class Watches:
             if table is None or (request.index is not None and not index_named(table, request.index)):
                 raise NotFound("there is no such table or index to watch")
             self._topics[name] = _Topic(table, index_named(table, request.index) if request.index else None)
-            self._store.listen(table, self._topics[name].publish)
+            self._store.feed.subscribe(self._topics[name].publish, table)
         return RowWatch(self._store, self._topics[name], request.value)

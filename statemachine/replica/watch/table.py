@@ -44,8 +44,7 @@ async def watch_table(store: Store, table: Table[K, R]) -> AsyncGenerator[RowCha
             backlog.append(RowChange(change.key, change.new))
         changed.fire()
 
-    store.listen(table, note)
-    try:
+    with store.feed.subscription(note, table):
         with contextlib.closing(FrozenView(store.state)) as view:
             for number, (key, record) in enumerate(view.items(table), 1):
                 yield RowChange(key, record)
@@ -54,5 +53,3 @@ async def watch_table(store: Store, table: Table[K, R]) -> AsyncGenerator[RowCha
         while await changed.until(lambda: backlog or gap) and backlog:
             yield backlog.popleft()
         raise FellBehind(f"the watch of {table.name} would have a gap: {gap[0]}.\nStart a new watch.")
-    finally:
-        store.unlisten(table, note)

@@ -47,7 +47,7 @@ class Invariants:
             if member.engine.leading:
                 self._check_leader(node, member)
 
-        for signal, check in ((member.store.applied, on_apply), (member.engine.stepped, on_step)):
+        for signal, check in ((member.store.feed.applied, on_apply), (member.engine.stepped, on_step)):
             node.loop.create_task(_on_each_firing(signal, check, lambda: node.member is member))
 
     def _check_state(self, node: SimulatedNode, member: Member) -> None:

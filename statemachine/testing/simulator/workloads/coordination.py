@@ -97,4 +97,4 @@ class Watching:
             if write is not None and node.member is member:  # One that lost power in a save still ends its step.
                 self._truth[write.revision] = Change(write.key, write.new.value if write.new else None, write.revision)
 
-        member.store.listen(kv.entries, note)
+        member.store.feed.subscribe(note, kv.entries)

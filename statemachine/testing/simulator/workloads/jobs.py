@@ -111,8 +111,7 @@ class Placements:
             if change and change.table is tasks.tasks and change.new:
                 self._count(change.new)
 
-        for table in (nodes.nodes, jobs.specs, tasks.tasks):
-            member.store.listen(table, note)
+        member.store.feed.subscribe(note, nodes.nodes, jobs.specs, tasks.tasks)
 
     def _count(self, task: Task) -> None:
         if task.node and (task.id, task.state) not in self._counted:

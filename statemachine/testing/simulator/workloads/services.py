@@ -88,4 +88,4 @@ class Rollouts:
                     self._invariants.fail(f"the only healthy task of slot {change.new.slot} was told to stop")
                 self._cluster.counts["healthy task replaced"] += member.engine.leading
 
-        member.store.listen(tasks.tasks, note)
+        member.store.feed.subscribe(note, tasks.tasks)

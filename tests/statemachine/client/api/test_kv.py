@@ -6,7 +6,7 @@ import pytest
 
 import statemachine as sm
 from statemachine.model.kv import store as kv
-from statemachine.replica.watch import history
+from statemachine.replica.watch import keys as watch_keys
 from tests.statemachine.simulated import followers
 
 
@@ -18,7 +18,7 @@ def store(cluster):
 @pytest.fixture
 def short_history(monkeypatch):
     """Room for three small changes."""
-    monkeypatch.setattr(history, "MAX_BYTES", 700)
+    monkeypatch.setattr(watch_keys, "MAX_BYTES", 700)
 
 
 def follow(cluster, changes):

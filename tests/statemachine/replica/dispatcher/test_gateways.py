@@ -63,8 +63,8 @@ def send_round_in_circles(monkeypatch, cluster, runner):
 def arrive_together(cluster):
     """Returns the most runners that any gateway was counted as serving."""
     counts = []
-    cluster.leader().member.store.listen(
-        gateways.loads, lambda change: change.new and counts.append(change.new.runners)
+    cluster.leader().member.store.feed.subscribe(
+        lambda change: change.new and counts.append(change.new.runners), gateways.loads
     )
     for runner in runners(cluster):
         runner.start()

@@ -67,6 +67,25 @@ def test_a_leader_cut_off_answers_no_read_and_its_hooks_stop_within_two_election
     assert cluster.complete(client.kv.get("k", stale=True)).value == b"v"
 
 
+def test_a_hook_is_told_its_node_its_term_and_the_wall_time(form, app):
+    seen = []
+
+    @app.while_leader
+    async def note(leader):
+        seen.append((leader.node_name, leader.term, leader.now))
+
+    cluster = form(apps=[app])
+    successor = followers(cluster)[0]
+    before = successor.member.host.wall_clock()
+
+    transfer(cluster, successor)
+    cluster.world.run(1)
+
+    (_, earlier_term, _), (name, term, now) = seen[-2:]
+    assert (name, term) == (successor.name, successor.member.engine.term) and term > earlier_term
+    assert before <= now <= successor.member.host.wall_clock()
+
+
 def test_hooks_stop_when_their_node_is_removed(form, app, events):
     cluster = form(apps=[app])
 

@@ -11,7 +11,7 @@ import pytest
 from statemachine.client.api import sessions
 from statemachine.raft.core import Raft
 from statemachine.raft.messages import Appended
-from statemachine.replica.watch.history import History
+from statemachine.replica.watch.keys import KeyHistory
 from statemachine.testing import Violated
 from statemachine.testing.simulator.disk import SimulatedStorage
 from statemachine.testing.simulator.faults import Faults
@@ -119,14 +119,14 @@ def a_holder_that_outlasts_its_ttl(patch):
 
 
 def forgetting_changes_in_silence(patch):
-    note = History._note
+    note = KeyHistory._note
 
     def keep_the_floor(history, write):
         note(history, write)
         history._floor = 0
 
-    patch.setattr(History, "_note", keep_the_floor)
-    patch.setattr("statemachine.replica.watch.history.MAX_BYTES", 250)  # One change, so that any lag meets the bound.
+    patch.setattr(KeyHistory, "_note", keep_the_floor)
+    patch.setattr("statemachine.replica.watch.keys.MAX_BYTES", 250)  # One change, so that any lag meets the bound.
 
 
 def a_dropped_voter_that_never_stands(patch):

@@ -5,8 +5,9 @@ from itertools import takewhile
 
 from statemachine.kernel import transaction
 from statemachine.kernel.errors import FellBehind
+from statemachine.kernel.views import FrozenView
 from statemachine.model.kv import store as kv
-from statemachine.protocol.requests.cluster import Changes, NextChanges
+from statemachine.protocol.requests.cluster import Changes, Entries, NextChanges, Scan
 from statemachine.protocol.types import Change
 from statemachine.replica.consensus.fsm import Store
 
@@ -20,14 +21,14 @@ def _size(change: Change) -> int:
     return len(change.key) + len(change.value or b"") + _OVERHEAD
 
 
-class History:
+class KeyHistory:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._changes: deque[Change] = deque()
         self._bytes = 0
         self._floor = 0
         """Every change after this revision is kept."""
-        store.listen(kv.entries, self._note)
+        store.feed.subscribe(self._note, kv.entries)
 
     async def next_changes(self, request: NextChanges) -> Changes:
         page = self._page(request.prefix, request.after)
@@ -38,7 +39,7 @@ class History:
                 page = self._page(request.prefix, page.through)
             return bool(page.changes) or page.through < self._floor
 
-        await self._store.applied.until(has_updates, min(request.timeout, _MAX_TIMEOUT))
+        await self._store.feed.applied.until(has_updates, min(request.timeout, _MAX_TIMEOUT))
         return page
 
     def _page(self, prefix: str, after: int) -> Changes:
@@ -65,7 +66,23 @@ class History:
             return
         key, value = write.key, write.new.value if write.new else None
         self._changes.append(Change(key, value, write.revision))
-        self._bytes += len(key) + len(value or b"") + _OVERHEAD
+        self._bytes += len(key) + len(value or b"") + _OVERHEAD  # This is `_size`, inlined for speed.
         while self._bytes > MAX_BYTES:
             oldest = self._changes.popleft()
             self._bytes, self._floor = self._bytes - _size(oldest), oldest.revision
+
+
+class KeyScan:
+    def __init__(self, store: Store, request: Scan) -> None:
+        self._view, self._revision = FrozenView(store.state), store.state.counter
+        self._prefix = request.prefix
+        self._start: str | None = request.start
+
+    def close(self) -> None:
+        self._view.close()
+
+    def next_entries(self) -> Entries:
+        entries: list[kv.Entry] = []
+        if self._start is not None:
+            entries, self._start = kv.page(self._view, self._prefix, self._start)
+        return Entries(entries, self._revision, more=self._start is not None)
