@@ -144,10 +144,7 @@ def _holdup(view: View, node: Node, job: jobs.JobRecord, left: list[Task]) -> st
         return "a batch job, which has until the deadline to end"
     if job.disks:
         return "it is about to stop"
-    moving = (
-        each
-        for each in service_diff.compute_diff(view, job).needed
-        if any(task.node == node.id for task in each.outdated)
-    )
-    error = next(why.obstacles(view, job), None) or next(filter(None, map(services.error_of, moving)), None)
-    return f"waiting for a healthy replacement: {error}" if error else "waiting for its turn to be replaced"
+    replicas = service_diff.compute_diff(view, job).needed
+    moving = (each for each in replicas if any(task.node == node.id for task in each.outdated))
+    reason = next(why.obstacles(view, job), None) or next(services.problems(moving), None)
+    return f"waiting for a healthy replacement: {reason.message}" if reason else "waiting for its turn to be replaced"

@@ -74,6 +74,10 @@ def of_task(view: View, task_id: str) -> list[Lease]:
     return [lease for _, lease in view.find(by_task, task_id)]
 
 
+def describe_holder(view: View, lease: Lease) -> str:
+    return f"task {lease.task[:8]} of job {lease.job}, on {nodes.name_of(view, lease.node)}"
+
+
 def grant(tx: Transaction, task: Task, node_id: str, names: tuple[str, ...]) -> None:
     """The caller has seen that it is this task's turn for all of them."""
     for disk in (disks.resolve(tx, name) for name in names):
@@ -81,8 +85,7 @@ def grant(tx: Transaction, task: Task, node_id: str, names: tuple[str, ...]) -> 
         if node_id in dict(disk.lacking) or ((volume := disks.volume_of(tx, disk)) and volume.error):
             lease = replace(lease, had_error=True)
         tx.put(leases, disk.name, lease)
-        holder = f"task {task.id[:8]} of job {task.job}, on {nodes.name_of(tx, node_id)}"
-        events.record(tx, "disk", disk.name, f"is leased to {holder}, with token {lease.token}")
+        events.record(tx, "disk", disk.name, f"is leased to {describe_holder(tx, lease)}, with token {lease.token}")
         if disk.spec.kind == "shared":
             tx.put(deadlines, task.id, Deadline(tx.clock + lease_ttl(tx)))
     disks.set_waiting(tx, task.job, ())

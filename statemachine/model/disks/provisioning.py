@@ -102,7 +102,7 @@ def delete(tx: Transaction, name: str) -> str | None:
 
 def _require_no_lease(view: View, name: str) -> None:
     if lease := view.get(leases.leases, name):
-        holder = f"task {lease.task[:8]} of job {lease.job}, on {nodes.name_of(view, lease.node)}"
+        holder = leases.describe_holder(view, lease)
         raise Conflict(f"disk {name} is leased to {holder}.\nStop that job, and see `raftctl disk inspect {name}`.")
 
 

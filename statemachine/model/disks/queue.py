@@ -11,20 +11,23 @@ from statemachine.model.disks.leases import LeaseState
 from statemachine.model.disks.records import Disk, VolumeState
 from statemachine.model.jobs import records as jobs
 from statemachine.model.jobs.records import JobRecord
+from statemachine.model.reasons import Reason
 from statemachine.model.scheduling.eligibility import is_eligible
 
 
-def obstacle(view: View, job: JobRecord) -> str | None:
+def obstacle(view: View, job: JobRecord) -> Reason | None:
     """Why a task of this job may not be granted all of its disks now."""
-    if words := _impediment(view, job):
-        return words
+    if reason := _impediment(view, job):
+        return reason
     for name in job.disks:
-        if words := _occupation(view, disks.resolve(view, name)):
-            return words
+        if reason := _occupation(view, disks.resolve(view, name)):
+            return reason
     for name in job.disks:
         if ahead := next(filter(lambda other: _could_run(view, other), _ahead_of(view, name, job.name)), None):
-            return f"job {ahead.name} is ahead of it in line for disk {name}"
-    return "no lease is granted yet, after a restore or a recovery" if cluster.is_on_hold(view) else None
+            return Reason("disk_queued", f"job {ahead.name} is ahead of it in line for disk {name}")
+    if cluster.is_on_hold(view):
+        return Reason("leases_on_hold", "no lease is granted yet, after a restore or a recovery")
+    return None
 
 
 def home_of(view: View, names: Iterable[str]) -> str | None:
@@ -66,37 +69,38 @@ def _is_for_good(view: View, lease: leases.Lease) -> bool:
     return bool(lease.error or (holder and holder.rollout and lease.state is LeaseState.HELD))
 
 
-def _impediment(view: View, job: JobRecord) -> str | None:
+def _impediment(view: View, job: JobRecord) -> Reason | None:
     """What would keep it waiting even if its disks were free."""
     for name in job.disks:
         if (disk := view.get(disks.disks, name)) is None:
-            return f"there is no disk called {name}"
+            return Reason("disk_missing", f"there is no disk called {name}")
         if disks.is_lost(view, disk):
-            return f"disk {name} was lost with its node"
+            return Reason("disk_lost", f"disk {name} was lost with its node")
         if (volume := disks.volume_of(view, disk)) is None:
             continue
         node = nodes.require(view, volume.node)
         if node.state is not nodes.NodeState.READY:
-            return f"disk {name} is on {node.name}, which is {node.state}"
+            return Reason("disk_node_not_ready", f"disk {name} is on {node.name}, which is {node.state}")
         if volume.state is not VolumeState.READY:
-            return f"disk {name} has not been made yet" + (f": {volume.error}" if volume.error else "")
+            cause = f": {volume.error}" if volume.error else ""
+            return Reason("disk_not_created", f"disk {name} has not been made yet{cause}")
     if len(set((homes := _homes(view, job.disks)).values())) > 1:
         places = ", ".join(f"{name} on {nodes.name_of(view, node_id)}" for name, node_id in homes.items())
-        return f"its disks are apart: {places}. Bring them together with `raftctl disk move`"
+        return Reason("disks_apart", f"its disks are apart: {places}. Bring them together with `raftctl disk move`")
     return None
 
 
-def _occupation(view: View, disk: Disk) -> str | None:
+def _occupation(view: View, disk: Disk) -> Reason | None:
     if lease := view.get(leases.leases, disk.name):
         node = nodes.name_of(view, lease.node)
         if lease.state is LeaseState.HELD:
-            return f"disk {disk.name} is leased to task {lease.task[:8]} of job {lease.job}, on {node}"
+            return Reason("disk_leased", f"disk {disk.name} is leased to {leases.describe_holder(view, lease)}")
         if lease.error:
-            return f"disk {disk.name} is still leased on {node}: {lease.error}"
+            return Reason("disk_unmount_failed", f"disk {disk.name} is still leased on {node}: {lease.error}")
         lapse = ", or its lease to lapse" * (disk.spec.kind == "shared")
-        return f"disk {disk.name} is waiting for {node} to release it{lapse}"
+        return Reason("disk_releasing", f"disk {disk.name} is waiting for {node} to release it{lapse}")
     if incoming := disks.incoming_of(view, disk):
-        return f"disk {disk.name} is being moved to {nodes.name_of(view, incoming.node)}"
+        return Reason("disk_moving", f"disk {disk.name} is being moved to {nodes.name_of(view, incoming.node)}")
     return None
 
 

@@ -99,7 +99,8 @@ def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
     room = _Room(view, (yield from _room_without(view, stopped)))
     budget, found = _FORECAST, []
     for spec in wanted:
-        job, warning = view.get(jobs.jobs, spec.name), why.never_fits(view, spec)
+        job, misfit = view.get(jobs.jobs, spec.name), why.never_fits(view, spec)
+        warning = misfit.message if misfit else None
         is_recurring = yield from recurrence.of(spec.name)
         change = JobChange(spec.name, "none", job.iteration if job else 0, [], 0, {}, is_recurring, warning)
         if spec.name in names:

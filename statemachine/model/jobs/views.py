@@ -14,6 +14,7 @@ from statemachine.model.cluster import nodes
 from statemachine.model.jobs import records as jobs, schedules, tasks, why as jobs_why
 from statemachine.model.jobs.records import JobRecord, JobState, Phase
 from statemachine.model.jobs.tasks import Task, TaskState
+from statemachine.model.reasons import Reason
 from statemachine.model.services import reconciler as services
 from statemachine.model.texts import quoted
 
@@ -74,12 +75,18 @@ class Why(msgspec.Struct, frozen=True):
     failed_task: str | None
     last_output: str | None = None
     """The end of what that task wrote."""
+    details: list[Reason] = []
+    """Each of `reasons`, in the same order, with a stable `code` beside its `message`."""
+
+    def __post_init__(self) -> None:
+        """A gateway of release 0.1 sends no `details`, so each of its reasons gets the code `unknown`."""
+        self.details.extend(Reason("unknown", message) for message in self.reasons[len(self.details) :])
 
 
 def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: datetime | None = None) -> JobInfo:
     pending = 0 if job.state.is_final else max(0, job.slots - job.ended - job.running)
     counts = job.slots, job.completed, job.failed, job.running, pending
-    reason = jobs_why.outcome(job) or why_waiting
+    reason = outcome.message if (outcome := jobs_why.outcome(job)) else why_waiting
     if rollout := job.rollout:
         state = rollout.healthy, rollout.phase, rollout.rolled_back is not None
         return JobInfo(job.id, job.name, "service", job.state, job.iteration, *counts, reason, None, *state)
@@ -91,20 +98,21 @@ def inspect_job(view: View, reference: str) -> JobInfo:
     return _inspect(view, jobs.resolve(view, reference), {})
 
 
-def _inspect(view: View, job: JobRecord, known: dict[object, str | None]) -> JobInfo:
+def _inspect(view: View, job: JobRecord, known: dict[object, Reason | None]) -> JobInfo:
     schedule_state = view.get(schedules.schedule_states, job.name)
     due = schedule_state.due if schedule_state else None
     next_run_at = datetime.fromtimestamp(due.at, UTC) if due and due.at else None
-    why_waiting = next(jobs_why.obstacles(view, job, known), None)
+    why_waiting = next((reason.message for reason in jobs_why.obstacles(view, job, known)), None)
     return summarise(job, why_waiting or (services.first_error(view, job) if job.rollout else None), next_run_at)
 
 
 @app.query(name="why", role="reader")
 def why(view: View, reference: str) -> Why:
     job = jobs.resolve(view, reference)
-    warning = None if job.state.is_final else jobs_why.never_fits(view, jobs.current_spec(view, job))
-    failed = jobs_why.last_failure(view, job)
-    return Why(job.name, job.state, jobs_why.everything(view, job), warning, failed.id if failed else None)
+    misfit = None if job.state.is_final else jobs_why.never_fits(view, jobs.current_spec(view, job))
+    failed, details = jobs_why.last_failure(view, job), list(jobs_why.all_reasons(view, job))
+    warning, messages = misfit.message if misfit else None, [reason.message for reason in details]
+    return Why(job.name, job.state, messages, warning, failed.id if failed else None, details=details)
 
 
 @app.query(name="outputs_of", role="reader")
@@ -115,7 +123,7 @@ def outputs_of(view: View, reference: str) -> tuple[str, ...]:
 @app.long_query(name="job_page", role="reader")
 def job_page(view: View, after: str) -> Steps[list[JobInfo]]:
     page = islice(view.items(jobs.jobs, after + "\0"), PAGE)
-    known: dict[object, str | None] = {}
+    known: dict[object, Reason | None] = {}
     return (yield from collect(_inspect(view, job, known) for _, job in page))
 
 

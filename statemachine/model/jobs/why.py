@@ -12,83 +12,70 @@ from statemachine.model.disks import queue as disk_queue
 from statemachine.model.jobs import dependencies, records as jobs, schedules, tasks
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.reasons import Reason
 from statemachine.model.scheduling.eligibility import Refusal, demands, mismatch, refusal
 from statemachine.model.scheduling.ready_gate import allowance
 from statemachine.model.services import diff as service_diff, reconciler as services
+from statemachine.model.texts import lower_ascii
 
 _EXAMPLES = 5
 
 
-def obstacles(view: View, job: JobRecord, known: dict[object, str | None] | None = None) -> Iterator[str]:
-    """What keeps a job from getting on, beyond the turn of its slots.
+def all_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
+    yield from filter(None, [outcome(job)])
+    yield from obstacles(view, job)
+    if job.rollout is None:
+        yield from _batch_reasons(view, job)
+    elif not job.state.is_final:
+        yield from _service_reasons(view, job, job.rollout)
 
-    A caller that asks about many jobs in one state passes the same `known` each time, so the nodes are read less often.
-    """
+
+def outcome(job: JobRecord) -> Reason | None:
+    if job.rollout and job.state.is_final:
+        return Reason("stopped", "it was stopped")
+    if job.rollout and job.rollout.rolled_back:
+        return Reason("rolled_back", f"its last update was rolled back, because {job.rollout.rolled_back}")
+    if earlier := job.passed_over_for:
+        return Reason("dependency_failed", f"it never started, because it comes after {earlier}, which did not succeed")
+    if job.state is JobState.FAILED:
+        return Reason("slots_failed", f"{job.failed} of {job.slots} slots failed")
+    if job.state is JobState.STOPPED:
+        return Reason("stopped", f"stopped after {job.completed} of {job.slots} slots")
+    return None
+
+
+def obstacles(view: View, job: JobRecord, cache: dict[object, Reason | None] | None = None) -> Iterator[Reason]:
     if job.state.is_final:
         return
     spec = jobs.current_spec(view, job)
     if job.asleep:
-        yield _timetable(view, job) or "it waits for its schedule"
+        yield _schedule_reason(view, job) or Reason("scheduled", "it waits for its schedule")
     elif job.blocked:
-        states = [f"{each.name} is {each.state}" for each in dependencies.unmet_upstream(view, job.name)] or [
-            "they just have"
-        ]
-        yield f"it starts when the jobs that it comes after have succeeded: {', '.join(states)}"
+        unmet = dependencies.unmet_upstream(view, job.name)
+        states = ", ".join(f"{each.name} is {each.state}" for each in unmet) or "they just have"
+        yield Reason("awaiting_dependencies", f"it starts when the jobs that it comes after have succeeded: {states}")
     elif job.outgoing:
-        yield f"it starts when {_some(job.outgoing, 'task')} of its last iteration {_have(job.outgoing)} stopped"
+        old_tasks = f"{_plural(job.outgoing, 'task')} of its last iteration {'has' if job.outgoing == 1 else 'have'}"
+        yield Reason("awaiting_previous_iteration", f"it starts when {old_tasks} stopped")
     elif is_full(view) and not job.queued and job.ended + job.live < job.slots:
-        yield "the cluster's state has reached its quota. Remove jobs or keys, or use `raftctl config set quota`"
-    if job.disks and allowance(view, job) and (words := disk_queue.obstacle(view, job)):
-        yield words
+        advice = "Remove jobs or keys, or use `raftctl config set quota`"
+        yield Reason("quota_reached", f"the cluster's state has reached its quota. {advice}")
+    if job.disks and allowance(view, job) and (reason := disk_queue.obstacle(view, job)):
+        yield reason
     elif job.is_waiting or allowance(view, job) or (spec.mode == "global" and not job.slots):
-        known = {} if known is None else known
-        question = demands(spec), job.is_waiting, job.disks, job.name if spec.mode == "global" else None
-        if question not in known:
-            known[question] = never_fits(view, spec) or (None if job.is_waiting else _lack_of_nodes(view, job, spec))
-        if words := known[question]:
-            yield words
+        cache = {} if cache is None else cache
+        key = demands(spec), job.is_waiting, job.disks, job.name if spec.mode == "global" else None
+        if key not in cache:
+            cache[key] = never_fits(view, spec) or (None if job.is_waiting else _no_node_available(view, job, spec))
+        yield from filter(None, [cache[key]])
 
 
-def _lack_of_nodes(view: View, job: JobRecord, spec: JobSpec) -> str | None:
-    candidates = _candidates(view, job, spec)
-    if not candidates or not all(_refusal(view, node, spec) for node in candidates):
-        return None
-    which = "no node can take a task"
-    if disk_queue.home_of(view, job.disks):
-        which = f"it must run with its disks, on {candidates[0].name}"
-    return f"{which}: {_tell(view, candidates, spec)}"
-
-
-def outcome(job: JobRecord) -> str | None:
-    if job.rollout:
-        undone = job.rollout.rolled_back and f"its last update was rolled back, because {job.rollout.rolled_back}"
-        return "it was stopped" if job.state.is_final else undone
-    if job.passed_over_for:
-        return f"it never started, because it comes after {job.passed_over_for}, which did not succeed"
-    if job.state is JobState.FAILED:
-        return f"{job.failed} of {job.slots} slots failed"
-    return f"stopped after {job.completed} of {job.slots} slots" if job.state is JobState.STOPPED else None
-
-
-def everything(view: View, job: JobRecord) -> list[str]:
-    spec, found = jobs.current_spec(view, job), [*filter(None, [outcome(job)]), *obstacles(view, job)]
-    if job.rollout:
-        return found + ([] if job.state.is_final else _of_service(view, job, job.rollout))
-    limit, unplaced = jobs.concurrency(view, spec), job.slots - job.ended - job.running - job.delayed
-    if not job.state.is_final and unplaced > 0 and job.running >= limit:
-        source = "" if spec.concurrency else ", which is the cores of the ready nodes"
-        source = ", because a disk has one writer" if spec.disks else source
-        found.append(f"{_some(unplaced, 'slot')} must wait for its concurrency of {limit}{source}")
-    if job.delayed:
-        waiting = (task for _, task in view.find(tasks.unstopped, job.name, job.iteration) if task.not_before)
-        found += (_back_off(view, task) for task in islice(waiting, _EXAMPLES))
-    if job.failed:
-        ended = (task for _, task in view.find(tasks.by_ordinal, job.name, job.iteration))
-        failures = islice((task for task in ended if is_failure(task.state, job.state)), min(job.failed, _EXAMPLES))
-        found += (f"slot {task.slot} {task.state}, at attempt {task.attempt}: {task.reason}" for task in failures)
-    if not job.asleep and (words := _timetable(view, job)):
-        found.append(words)
-    return found
+def never_fits(view: View, spec: JobSpec) -> Reason | None:
+    code, heading = "no_suitable_node", "no node could ever take a task"
+    if home := view.get(nodes.nodes, disk_queue.home_of(view, spec.disk_names) or ""):
+        code, heading = "disk_node_unsuitable", f"its disks are on {home.name}, which could never take a task"
+    candidates = [home] if home else view.values(nodes.nodes)
+    return _all_refuse(code, heading, spec, ((node, mismatch(node, spec)) for node in candidates))
 
 
 def is_failure(last_attempt: tasks.TaskState, job: JobState) -> bool:
@@ -96,17 +83,6 @@ def is_failure(last_attempt: tasks.TaskState, job: JobState) -> bool:
     if last_attempt is tasks.TaskState.STOPPED:
         return job is not JobState.STOPPED
     return last_attempt is not tasks.TaskState.SUCCEEDED
-
-
-def _of_service(view: View, job: JobRecord, rollout: jobs.Rollout) -> list[str]:
-    needed = service_diff.compute_diff(view, job).needed
-    found = list(islice(filter(None, map(services.error_of, needed)), _EXAMPLES))
-    if rollout.is_updating:
-        how = "has stalled" if rollout.phase is jobs.Phase.STALLED else "is under way"
-        found.insert(0, f"an update {how}: {sum(each.is_up for each in needed)} of {len(needed)} replicas are new")
-        if any(each.outdated and each.current and not each.current.node for each in needed):
-            found.append("if its tasks can't fit beside the old ones, use `update: {order: stop-first}`")
-    return found
 
 
 def last_failure(view: View, job: JobRecord) -> tasks.Task | None:
@@ -120,18 +96,69 @@ def last_failure(view: View, job: JobRecord) -> tasks.Task | None:
     return next((task for task in ended if task.state is tasks.TaskState.FAILED), None)
 
 
-def never_fits(view: View, spec: JobSpec) -> str | None:
-    if home := view.get(nodes.nodes, disk_queue.home_of(view, spec.disk_names) or ""):
-        objection = mismatch(home, spec) and _tell(view, [home], spec, ever=True)
-        return objection and f"its disks are on {home.name}, which could never take a task: {objection}"
-    if any(mismatch(node, spec) is None for node in view.values(nodes.nodes)):
-        return None
-    return f"no node could ever take a task: {_tell(view, view.values(nodes.nodes), spec, ever=True)}"
-
-
 def format_size(size: int) -> str:
     power = min(max(0, size.bit_length() - 1) // 10, 4)
     return f"{size / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def _batch_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
+    spec = jobs.current_spec(view, job)
+    limit, unplaced = jobs.concurrency(view, spec), job.slots - job.ended - job.running - job.delayed
+    if not job.state.is_final and unplaced > 0 and job.running >= limit:
+        source = "" if spec.concurrency else ", which is the cores of the ready nodes"
+        source = ", because a disk has one writer" if spec.disks else source
+        yield Reason(
+            "concurrency_limit", f"{_plural(unplaced, 'slot')} must wait for its concurrency of {limit}{source}"
+        )
+    if job.delayed:
+        waiting = (task for _, task in view.find(tasks.unstopped, job.name, job.iteration) if task.not_before)
+        yield from (_back_off_reason(view, task) for task in islice(waiting, _EXAMPLES))
+    ended = (task for _, task in view.find(tasks.by_ordinal, job.name, job.iteration))
+    for task in islice((task for task in ended if is_failure(task.state, job.state)), min(job.failed, _EXAMPLES)):
+        yield Reason("slot_failed", f"slot {task.slot} {task.state}, at attempt {task.attempt}: {task.reason}")
+    if not job.asleep and (reason := _schedule_reason(view, job)):
+        yield reason
+
+
+def _service_reasons(view: View, job: JobRecord, rollout: jobs.Rollout) -> Iterator[Reason]:
+    needed = service_diff.compute_diff(view, job).needed
+    progress = f"{sum(each.is_up for each in needed)} of {len(needed)} replicas are new"
+    if rollout.is_updating and rollout.phase is jobs.Phase.STALLED:
+        yield Reason("update_stalled", f"an update has stalled: {progress}")
+    elif rollout.is_updating:
+        yield Reason("updating", f"an update is under way: {progress}")
+    yield from islice(services.problems(needed), _EXAMPLES)
+    if rollout.is_updating and any(each.outdated and each.current and not each.current.node for each in needed):
+        advice = "if its tasks can't fit beside the old ones, use `update: {order: stop-first}`"
+        yield Reason("update_needs_room", advice)
+
+
+def _back_off_reason(view: View, task: tasks.Task) -> Reason:
+    last = next(view.find(tasks.by_slot, task.job, task.iteration, task.slot, task.attempt - 1), None)
+    seconds = max(0, (task.not_before or 0) - view.clock) / SECOND
+    cause = f", after: {last[1].reason}" if last else ""
+    return Reason("retry_back_off", f"slot {task.slot} is retried in {seconds:.0f}s{cause}")
+
+
+def _schedule_reason(view: View, job: JobRecord) -> Reason | None:
+    if (state := view.get(schedules.schedule_states, job.name)) is None:
+        message = f"its schedule was stopped. `raftctl job rerun {job.name}` resumes it"
+        return Reason("schedule_stopped", message) if job.is_scheduled else None
+    if state.queued:
+        return Reason("run_queued", "its next run is queued behind this one")
+    if state.due and state.due.at:
+        return Reason("scheduled", f"its next run is due at {state.due.text}")
+    return Reason("no_next_run", state.due.text) if state.due else None
+
+
+def _no_node_available(view: View, job: JobRecord, spec: JobSpec) -> Reason | None:
+    if not (candidates := _candidates(view, job, spec)):
+        return None
+    code, heading = "no_node_available", "no node can take a task"
+    if disk_queue.home_of(view, job.disks):
+        code, heading = "disk_node_unavailable", f"it must run with its disks, on {candidates[0].name}"
+    refusals = ((node, refusal(node, spec, view.get(disk_space.by_node, node.id))) for node in candidates)
+    return _all_refuse(code, heading, spec, refusals)
 
 
 def _candidates(view: View, job: JobRecord, spec: JobSpec) -> list[Node]:
@@ -143,26 +170,26 @@ def _candidates(view: View, job: JobRecord, spec: JobSpec) -> list[Node]:
     return list(view.values(nodes.nodes))
 
 
-def _refusal(view: View, node: Node, spec: JobSpec) -> Refusal | None:
-    return refusal(node, spec, view.get(disk_space.by_node, node.id))
-
-
-def _tell(view: View, candidates: Iterable[Node], spec: JobSpec, *, ever: bool = False) -> str:
-    """Such as "2 nodes lack 4 GiB; 1 is cordoned"."""
-    counts = Counter(
-        _objection(node, spec, mismatch(node, spec) if ever else _refusal(view, node, spec)) for node in candidates
-    )
+def _all_refuse(
+    code: str, heading: str, spec: JobSpec, answers: Iterable[tuple[Node, Refusal | None]]
+) -> Reason | None:
+    phrases, causes = Counter[tuple[str, str]](), Counter[str]()
+    for node, cause in answers:
+        if cause is None:
+            return None
+        phrases[_describe_refusal(node, spec, cause)] += 1
+        causes["embedded" if node.embedded else lower_ascii(cause.name)] += 1
     parts: list[str] = []
-    for (verb, rest), number in counts.most_common():
+    for (verb, rest), number in phrases.most_common():
         conjugated = {"be": ("is", "are"), "lack": ("lacks", "lack")}[verb][number > 1]
-        parts.append(f"{number if parts else _some(number, 'node')} {conjugated} {rest}")
-    return "; ".join(parts)
+        parts.append(f"{number if parts else _plural(number, 'node')} {conjugated} {rest}")
+    return Reason(code, f"{heading}: {'; '.join(parts)}", dict(causes))
 
 
-def _objection(node: Node, spec: JobSpec, why: Refusal | None) -> tuple[str, str]:
+def _describe_refusal(node: Node, spec: JobSpec, cause: Refusal) -> tuple[str, str]:
     if node.embedded:
         return "be", "embedded in another program"
-    match why:
+    match cause:
         case Refusal.NOT_READY:
             return "be", "being removed" if node.leaving else node.state.value
         case Refusal.NO_MATCH:
@@ -178,32 +205,12 @@ def _objection(node: Node, spec: JobSpec, why: Refusal | None) -> tuple[str, str
         case Refusal.NO_DISK_SPACE:
             return "lack", f"{format_size(spec.needs.disk_space)} of free disk space"
         case Refusal.TOO_SMALL | Refusal.NO_ROOM:
-            room = node.capacity if why is Refusal.TOO_SMALL else node.free
+            room = node.capacity if cause is Refusal.TOO_SMALL else node.free
             cores = f"{spec.needs.millicores / 1000:g} core{'s' * (spec.needs.millicores != 1000)}"
             wanted = format_size(spec.needs.memory) if spec.needs.memory > room.memory else cores
-            return "lack", wanted if why is Refusal.TOO_SMALL else f"{wanted} that other tasks have taken"
-    return "be", str(why)
+            return "lack", wanted if cause is Refusal.TOO_SMALL else f"{wanted} that other tasks have taken"
+    return "be", str(cause)
 
 
-def _back_off(view: View, task: tasks.Task) -> str:
-    last = next(view.find(tasks.by_slot, task.job, task.iteration, task.slot, task.attempt - 1), None)
-    seconds = max(0, (task.not_before or 0) - view.clock) / SECOND
-    return f"slot {task.slot} is retried in {seconds:.0f}s" + (f", after: {last[1].reason}" if last else "")
-
-
-def _timetable(view: View, job: JobRecord) -> str | None:
-    if (schedule_state := view.get(schedules.schedule_states, job.name)) is None:
-        return f"its schedule was stopped. `raftctl job rerun {job.name}` resumes it" if job.is_scheduled else None
-    if schedule_state.queued:
-        return "its next run is queued behind this one"
-    if schedule_state.due is None:
-        return None
-    return f"its next run is due at {schedule_state.due.text}" if schedule_state.due.at else schedule_state.due.text
-
-
-def _some(number: int, noun: str) -> str:
+def _plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _have(number: int) -> str:
-    return "has" if number == 1 else "have"

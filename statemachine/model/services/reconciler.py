@@ -1,5 +1,7 @@
 """The service reconciler: it keeps a healthy task in each slot, and rolls from one template to the next, or back."""
 
+from collections.abc import Iterable, Iterator
+
 from msgspec.structs import replace
 
 from statemachine.kernel import blobs
@@ -13,6 +15,7 @@ from statemachine.model.jobs.records import JobRecord, JobState, Phase, Rollout
 from statemachine.model.jobs.spec import JobSpec, Service, UpdateSpec
 from statemachine.model.jobs.tasks import TASKS_PER_STEP, Task, TaskState, back_off
 from statemachine.model.names import new_id
+from statemachine.model.reasons import Reason
 from statemachine.model.services import diff as service_diff, endpoints
 from statemachine.model.services.diff import ServiceDiff, ServiceSlot
 
@@ -208,23 +211,28 @@ def _give_up(tx: Transaction, job: JobRecord) -> JobRecord:
 
 
 def first_error(view: View, job: JobRecord) -> str | None:
-    return next(filter(None, map(error_of, service_diff.compute_diff(view, job).needed)), None)
+    return next((reason.message for reason in problems(service_diff.compute_diff(view, job).needed)), None)
 
 
-def error_of(replica: ServiceSlot) -> str | None:
-    """What is wrong with a slot's newest task."""
-    if (task := replica.current) is None or task.is_serving:
-        return None
-    if task.failures and replica.ended:
-        last, loop = replica.ended[-1], "is in a crash loop, and " * (task.failures >= CRASH_LOOP)
-        times = f"{task.failures} times in a row" if task.failures > 1 else "once"
-        return f"slot {task.slot} {loop}has ended {times}, last with: {last.reason or 'exit code 0'}"
-    if task.health_status and task.health_status.last_error:
-        return f"slot {task.slot} is not healthy: {task.health_status.last_error}"
-    if task.state is TaskState.PENDING and not task.not_before:
-        beside = " beside its old task" * bool(replica.outdated)
-        return f"slot {task.slot} is waiting for a node that can take it{beside}"
-    return f"slot {task.slot} is starting"
+def problems(replicas: Iterable[ServiceSlot]) -> Iterator[Reason]:
+    for replica in replicas:
+        if (task := replica.current) is None or task.is_serving:
+            continue
+        slot = f"slot {task.slot}"
+        if task.failures and replica.ended:
+            times = f"{task.failures} times in a row" if task.failures > 1 else "once"
+            ending = f"has ended {times}, last with: {replica.ended[-1].reason or 'exit code 0'}"
+            if task.failures >= CRASH_LOOP:
+                yield Reason("crash_loop", f"{slot} is in a crash loop, and {ending}")
+            else:
+                yield Reason("replica_restarting", f"{slot} {ending}")
+        elif task.health_status and task.health_status.last_error:
+            yield Reason("replica_unhealthy", f"{slot} is not healthy: {task.health_status.last_error}")
+        elif task.state is TaskState.PENDING and not task.not_before:
+            beside = " beside its old task" * bool(replica.outdated)
+            yield Reason("replica_unplaced", f"{slot} is waiting for a node that can take it{beside}")
+        else:
+            yield Reason("replica_starting", f"{slot} is starting")
 
 
 def _unused_specs(view: View, job: JobRecord, todo: ServiceDiff) -> list[int]:

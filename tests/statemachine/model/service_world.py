@@ -2,7 +2,7 @@
 
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import drains, nodes
-from statemachine.model.jobs import commands as job_commands, reconciler, records as jobs, views as job_views
+from statemachine.model.jobs import commands as job_commands, reconciler, records as jobs
 from statemachine.model.jobs.spec import JobSpec, PortSpec, Service, UpdateSpec
 from statemachine.model.jobs.tasks import HealthStatus, TaskState, delayed
 from statemachine.model.services import endpoints
@@ -91,4 +91,4 @@ class ServiceWorld(World):
         return endpoints.addresses(self.view, name)
 
     def why(self, name="web"):
-        return "\n".join(job_views.why(self.view, name).reasons)
+        return super().why(name)

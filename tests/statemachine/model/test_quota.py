@@ -79,7 +79,7 @@ def test_a_job_begins_no_slot_while_the_state_is_full_and_says_so(world):
         pass
 
     assert world.state.size < world.state.quota + 500
-    assert "quota" in world.info().reason
+    assert "quota" in world.info().reason and "quota_reached" in world.why()
     world.call(kv.delete, "ballast")
     world.call(heartbeats.renew, ("a",))
     world.settle()

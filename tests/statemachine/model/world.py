@@ -146,7 +146,16 @@ class World(Bench):
         return {name: job.state for name, job in self.view.items(jobs.jobs)}
 
     def why(self, name="job"):
-        return job_views.why(self.view, name).reasons
+        """The codes of the job's reasons, in order."""
+        return [reason.code for reason in job_views.why(self.view, name).details]
+
+    def reason(self, code, *names, job="job"):
+        """The job's first reason with this code, whose message must contain each of `names`."""
+        details = job_views.why(self.view, job).details
+        found = next((reason for reason in details if reason.code == code), None)
+        assert found is not None, details
+        assert [name for name in names if str(name) not in found.message] == [], found
+        return found
 
     def settle(self):
         """Let the hooks run until they have nothing left to propose."""

@@ -22,7 +22,8 @@ def test_a_node_that_is_out_of_disk_space_gets_no_task_until_it_has_room(world):
     world.start()
 
     assert not world.place(world.tasks()[0], "a")
-    assert "out of disk space" in world.why()[0]
+    assert world.why() == ["no_node_available"]
+    assert world.reason("no_node_available").nodes == {"disk_full": 1}
 
     report(world, "a", FreeSpace(GIB))
 
@@ -44,7 +45,8 @@ def test_tasks_that_state_their_disk_space_share_what_a_node_has(world):
     world.start(slots=3, concurrency=3, needs=Resources(100, disk_space=2 * GIB))
 
     assert len(world.running()) == 2
-    assert "2 GiB" in world.why()[0]
+    assert world.why() == ["no_node_available"]
+    assert world.reason("no_node_available", "2 GiB").nodes == {"no_disk_space": 1}
     world.end_running()
     assert len(world.running()) == 1
 

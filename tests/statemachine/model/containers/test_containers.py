@@ -19,14 +19,20 @@ def report(world, node, state, why=None):
 
 
 @pytest.mark.parametrize(
-    ("state", "reason"), [("lacking", "because of that"), ("failing", "because of that"), ("starting", "getting ready")]
+    ("state", "code", "cause"),
+    [
+        ("lacking", "no_suitable_node", "no_driver"),
+        ("failing", "no_node_available", "driver_failing"),
+        ("starting", "no_node_available", "driver_starting"),
+    ],
 )
-def test_a_container_waits_for_a_node_whose_driver_is_ready_and_a_process_does_not(world, state, reason):
+def test_a_container_waits_for_a_node_whose_driver_is_ready_and_a_process_does_not(world, state, code, cause):
     report(world, "a", state, "of that")
     world.start("boxed", container=WEB)
     world.start("plain")
     assert [task.job for task in world.running()] == ["plain"]
-    assert reason in " ".join(world.why("boxed"))
+    reason = world.reason(code, job="boxed")
+    assert (reason.nodes, "of that" in reason.message) == ({cause: 1}, state != "starting")
 
     report(world, "a", "ready")
 

@@ -23,12 +23,14 @@ from tests.statemachine.model.world import spec
 def test_a_job_waits_until_its_disk_has_been_made_and_says_what_hinders_that(site):
     site.create("new", node="b")
     site.ask_for(batch(on=["new"]))
-    assert (site.disk("new").state, site.why("job")) == ("provisioning", "disk new has not been made yet")
+    assert site.disk("new").state == "provisioning"
+    assert site.why("job") == ["disk_not_created"]
+    assert site.reason("disk_not_created", "disk new")
 
     for _ in range(2):
         site.tell(site.volume("new"), error="no space left")
     assert (site.disk("new").state, site.events("warning")) == ("failed", ["new no space left"])
-    assert site.why("job").endswith(": no space left")
+    assert site.reason("disk_not_created", "no space left")
 
     site.tell(site.volume("new"), is_done=True)
     assert (site.task_of("new").node, site.disk("new").reason) == ("b", None)
@@ -156,11 +158,11 @@ def test_a_node_with_a_disk_is_removed_only_by_force_and_its_job_never_starts_on
     site.remove_node("a", force=True)
 
     assert (site.disk().state, site.lease(), site.running()) == ("lost", None, [])
-    assert "disk data was lost with its node" in site.why("db")
+    assert site.reason("disk_lost", "disk data", job="db")
     with pytest.raises(Conflict, match="disk rm data"):
         site.create(node="b")
     site.do(provisioning.remove, "data")
-    assert "there is no disk called data" in site.why("db")
+    assert site.reason("disk_missing", "data", job="db")
     site.make(node="b")
     assert site.task_of().node == "b"
 
@@ -179,8 +181,8 @@ def test_a_job_says_when_its_disks_are_apart_or_their_node_does_not_suit_it(site
     site.make("logs", node="b")
     site.ask_for(batch("apart", ["data", "logs"]), batch("elsewhere", constraints=(("node", "c"),)))
 
-    assert "its disks are apart: data on a, logs on b" in site.why("apart")
-    assert "its disks are on a, which could never take a task" in site.why("elsewhere")
+    assert site.reason("disks_apart", "data on a", "logs on b", job="apart")
+    assert site.reason("disk_node_unsuitable", "on a", job="elsewhere").nodes == {"no_match": 1}
 
 
 def test_a_plan_puts_one_task_on_the_disks_node_and_warns_if_it_could_never_run_there(site):

@@ -49,7 +49,7 @@ def test_a_task_gets_all_of_its_disks_or_none(site):
     site.make("logs")
     queue(site, batch("one", ["logs"]), batch("both", ["data", "logs"]))
     assert site.lease("data") is None
-    assert "disk logs is leased to task" in site.why("both")
+    assert site.reason("disk_leased", "disk logs", job="both")
 
     site.finish("logs")
 
@@ -84,7 +84,8 @@ def test_a_job_that_needs_two_disks_is_not_starved_by_jobs_that_need_one(site):
     site.make("logs")
     queue(site, batch("one", ["logs"]), batch("both", ["data", "logs"]), batch("later"))
 
-    assert site.why("later") == "job both is ahead of it in line for disk data"
+    assert site.why("later") == ["disk_queued"]
+    assert site.reason("disk_queued", "job both", "disk data", job="later")
 
 
 @pytest.mark.parametrize("hindrance", ["constraint", "disks apart", "service", "failed unmount"])
@@ -132,7 +133,8 @@ def test_a_lease_is_released_only_once_its_task_has_ended_and_the_unmount_is_con
 
     site.end(site.task_of(), TaskState.SUCCEEDED)
     assert (site.holder(), site.disk().state) == ("first", "releasing")
-    assert site.why("second") == "disk data is waiting for a to release it"
+    assert site.why("second") == ["disk_releasing"]
+    assert site.reason("disk_releasing", "disk data", "for a ", job="second")
 
     site.unmount()
     assert site.holder() == "second"
@@ -186,7 +188,8 @@ def test_an_unmount_that_fails_keeps_the_lease_and_shows_the_reason_once(site):
         site.unmount(error="it is busy")
 
     assert (site.holder(), site.disk().reason) == ("first", "it is busy")
-    assert site.why("second") == "disk data is still leased on a: it is busy"
+    assert site.why("second") == ["disk_unmount_failed"]
+    assert site.reason("disk_unmount_failed", "disk data", "on a", "it is busy", job="second")
     assert site.events("warning") == ["data stays leased: it is busy"]
     site.unmount()
     assert site.holder() == "second"
@@ -199,7 +202,8 @@ def test_a_job_waits_for_its_disks_node_however_long_and_says_so(site):
     site.go_down("a")
     site.let_terms_run(10**6)
     assert (site.running(), site.lease().token) == ([], first.token)
-    assert site.why("job") == "disk data is on a, which is down"
+    assert site.why("job") == ["disk_node_not_ready"]
+    assert site.reason("disk_node_not_ready", "disk data", "on a", "down")
 
     site.come_back("a")
     assert site.running() == []
@@ -228,7 +232,7 @@ def test_a_shared_disk_is_taken_over_only_when_its_term_is_over(nfs):
     nfs.go_down(first.node)
     nfs.let_terms_run(TERM / 2 - 0.001)
     assert nfs.running() == []
-    assert f"waiting for {first.node} to release it, or its lease to lapse" in nfs.why("db")
+    assert nfs.reason("disk_releasing", f"for {first.node} ", "lapse", job="db")
 
     nfs.let_terms_run(0.001)
     assert nfs.lease("nfs").node != first.node and nfs.lease("nfs").token > first.token
@@ -332,7 +336,7 @@ def test_after_a_recovery_nothing_is_granted_until_the_hold_is_over(nfs, name):
     nfs.recover()
     nfs.tidy()
     nfs.let_terms_run(HOLD - 1)
-    assert nfs.running() == [] and "after a restore or a recovery" in nfs.why("db")
+    assert nfs.running() == [] and "leases_on_hold" in nfs.why("db")
 
     nfs.wait(1, renewing=["a"])
     nfs.settle()

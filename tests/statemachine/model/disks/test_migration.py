@@ -14,7 +14,8 @@ def test_a_disk_changes_owner_in_the_command_that_reports_its_copy_whole(site):
     site.ask_for(batch())
     site.tell(site.incoming(), copied=5, total=10)
     assert (site.disk().node, site.disk().move.copied) == ("a", 5)
-    assert site.why("job") == "disk data is being moved to b"
+    assert site.why("job") == ["disk_moving"]
+    assert site.reason("disk_moving", "disk data", "to b")
 
     site.tell(site.incoming(), is_done=True)
 
@@ -122,7 +123,7 @@ def test_a_plain_drain_stops_a_service_and_leaves_its_disk(site):
 
     progress = site.drain_progress()
     assert (progress.tasks, progress.disks, progress.staying, site.running()) == (0, 0, ["data"], [])
-    assert "it must run with its disks, on a: 1 node is cordoned" in site.why("db")
+    assert site.reason("disk_node_unavailable", "on a", job="db").nodes == {"cordoned": 1}
 
 
 def test_a_service_on_a_shared_disk_is_drained_stop_first(site):

@@ -43,7 +43,8 @@ def test_a_changed_job_starts_only_when_its_last_iteration_has_stopped(world):
 
     world.apply_jobs(spec(command=("new",)))
     assert [(task.iteration, task.stop) for task in world.running()] == [(1, True)] * 2
-    assert world.why() == ["it starts when 2 tasks of its last iteration have stopped"]
+    assert world.why() == ["awaiting_previous_iteration"]
+    assert world.reason("awaiting_previous_iteration", "2 tasks")
 
     world.end_running(TaskState.SUCCEEDED)
     assert ([task.iteration for task in world.tasks()], world.job().completed) == ([2], 0)

@@ -12,7 +12,8 @@ def test_each_stage_starts_when_all_before_it_have_succeeded(world):
 
     world.end("x")
     assert [task.job for task in world.running()] == ["y"]
-    assert world.why("z") == ["it starts when the jobs that it comes after have succeeded: y is running"]
+    assert world.why("z") == ["awaiting_dependencies"]
+    assert world.reason("awaiting_dependencies", "y is running", job="z")
 
     world.end("y")
     assert [task.job for task in world.running()] == ["z"]
@@ -31,7 +32,8 @@ def test_failure_is_passed_down_and_a_rerun_undoes_that(world):
 
     world.end_running(TaskState.FAILED)
     assert world.states() == {"x": "failed", "y": "failed", "z": "failed"}
-    assert world.why("z") == ["it never started, because it comes after y, which did not succeed"]
+    assert world.why("z") == ["dependency_failed"]
+    assert world.reason("dependency_failed", "after y", job="z")
 
     world.rerun("x")
     assert world.states() == {"x": "running", "y": "pending", "z": "pending"}

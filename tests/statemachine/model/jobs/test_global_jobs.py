@@ -73,7 +73,7 @@ def test_a_waiting_slot_is_given_up_when_its_node_is_removed(world):
     world.end_running()
 
     assert world.job().state is JobState.FAILED
-    assert "node b went away before it started" in world.why()[1]
+    assert world.reason("slot_failed", "node b went away before it started")
 
 
 def test_rerunning_the_failed_slots_goes_back_to_their_nodes_only(world):
@@ -97,4 +97,4 @@ def test_a_waiting_slot_fails_when_its_node_no_longer_suits_the_job(world):
     world.settle()
 
     assert world.job().state is JobState.FAILED
-    assert "node a became ruled out by constraints" in world.why()[1]
+    assert world.reason("slot_failed", "node a became ruled out by constraints")

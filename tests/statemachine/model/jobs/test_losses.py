@@ -53,7 +53,7 @@ def test_a_slot_fails_when_its_node_has_died_under_it_three_times():
     lose(world, dies)
 
     assert (world.job().state, world.job().failed, world.running()) == ("failed", 1, [])
-    assert "3 times" in world.why()[-1]
+    assert world.reason("slot_failed", "3 times")
     world.rerun()
     lose(world, dies)
     assert len(world.running()) == 1

@@ -33,7 +33,8 @@ def test_a_scheduled_job_runs_only_when_it_comes_due_and_once_for_each_time(worl
 
     come_due(world)
     assert running(world) == [("job", 2, False)]
-    assert world.why() == ["its next run is due at tomorrow"]
+    assert world.why() == ["scheduled"]
+    assert world.reason("scheduled", "tomorrow")
 
 
 def test_overlap_skip_drops_the_run(world):

@@ -70,7 +70,7 @@ def test_a_crash_loop_is_explained_warned_of_once_and_leaves_little_behind(world
         world.end(world.running()[0], "failed", exit_code=3, reason="exit code 3")
         world.wait_out_back_offs()
 
-    assert "is in a crash loop, and has ended 20 times in a row, last with: exit code 3" in world.why()
+    assert world.reason("crash_loop", "20 times", "exit code 3", job="web")
     assert job_views.why(world.view, "web").failed_task == world.tasks()[-2].id
     assert sum("keeps failing" in event for event in world.events("warning")) == 1
     assert len(world.tasks()) == 3
@@ -124,6 +124,7 @@ def test_an_update_that_never_turns_healthy_rolls_back_and_leaves_the_old_tasks_
     assert world.running() == before
     assert (world.info("web").rolled_back, world.info("web").rollout) == (True, "steady")
     assert "within 60s (slot 0 is not healthy: status 500)" in world.info("web").reason
+    assert world.why()[0] == "rolled_back"
 
 
 def test_an_update_that_fails_halfway_puts_back_only_what_it_had_replaced(world):
@@ -171,7 +172,7 @@ def test_an_update_that_is_to_pause_stays_where_it_is_until_it_is_rolled_back(wo
 
     world.elapse(TIMEOUT)
     assert (world.info("web").rollout, len(world.starting())) == ("stalled", 1)
-    assert "an update has stalled: 0 of 3 replicas are new" in world.why()
+    assert world.reason("update_stalled", "0 of 3", job="web")
 
     world.do(job_commands.rollback, "web")
     world.converge()
@@ -208,7 +209,8 @@ def test_an_update_that_cannot_fit_beside_the_old_tasks_says_so_and_touches_none
 
     assert "beside the old ones" in plan.preview(world.view, (new,))[0].warning
     world.ask_for(new)
-    assert "3 nodes lack 2 cores" in world.why() and "stop-first" in world.why()
+    assert world.reason("no_node_available", "2 cores", job="web").nodes == {"no_room": 3}
+    assert world.why() == ["no_node_available", "updating", "replica_unplaced", "update_needs_room"]
     world.elapse(TIMEOUT)
 
     assert (world.running(), world.info("web").rolled_back) == (before, True)
