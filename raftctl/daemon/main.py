@@ -44,7 +44,7 @@ async def serve(orders: DaemonConfig, tell: Tell, *, foreground: bool) -> None:
         """Not before the node exists, or is waiting to: a failed join leaves nothing behind."""
         logs.configure(None if foreground else directory.log)
 
-    def on_forming() -> None:
+    def on_discovery() -> None:
         start_log()
         tell(Serving())
 
@@ -59,10 +59,10 @@ async def serve(orders: DaemonConfig, tell: Tell, *, foreground: bool) -> None:
 
     with directory.locked(), contextlib.ExitStack() as resources:
         try:
-            with directory.noting_errors():
+            with directory.recording_errors():
                 loaded = apps.load(directory, orders.app)
                 options, scrapes = resources.enter_context(setup.options(directory, orders.options))
-                async with open_node(directory, setup.plan(orders, loaded, on_forming)) as site:
+                async with open_node(directory, setup.plan(orders, loaded, on_discovery)) as site:
                     start_log()
                     layout.require_known(directory)
                     ledger = resources.enter_context(contextlib.closing(StateStore(directory.path / "tasks.db")))
@@ -157,7 +157,7 @@ class Daemon:
         await self._stopping.wait()
 
     async def _announce(self, tell: Tell) -> None:
-        if error := await self._heartbeater.await_verdict():
+        if error := await self._heartbeater.await_registration():
             tell(Unreachable(error))
         else:
             await self.role_manager.await_voting()

@@ -56,7 +56,7 @@ class RunnerRole:
             await race(
                 self._stay_linked(),
                 node_certificates.renew_periodically(
-                    lambda request: node_certificates.petition(self.gateway_link.addresses(), request)
+                    lambda request: node_certificates.request_from_managers(self.gateway_link.addresses(), request)
                 ),
                 tls.serve(self._site.endpoint.socket, node_certificates.server_context, self._serve_remote),
                 unix.serve(local, self._serve_local),

@@ -14,14 +14,14 @@ from statemachine.kernel.app import App
 from statemachine.model.resources import Resources
 from statemachine.node.directory import DataDirectory, read_document, write_document
 from statemachine.node.endpoint import Endpoint
-from statemachine.node.startup import Bootstrap, Join, Plan
+from statemachine.node.startup import Bootstrap, Join, StartupPlan
 from statemachine.protocol.join_code import JoinCode
 from statemachine.replica.api.shared_secret import StaticCluster
 
 _FILE = "options.json"
 
 
-def plan(orders: DaemonConfig, apps: tuple[App, ...], on_forming: Callable[[], None]) -> Plan:
+def plan(orders: DaemonConfig, apps: tuple[App, ...], on_discovery: Callable[[], None]) -> StartupPlan:
     origin: Bootstrap | Join | StaticCluster | None = None
     if orders.peer:
         origin = Join(orders.peer, JoinCode(*orders.code) if orders.code else None, orders.request_timeout)
@@ -30,7 +30,7 @@ def plan(orders: DaemonConfig, apps: tuple[App, ...], on_forming: Callable[[], N
     elif orders.action == "bootstrap":
         origin = Bootstrap(orders.node_ttl, orders.quota)
     names = tuple(app.name for app in apps)
-    return Plan(origin, orders.listen, orders.advertise, orders.name, apps=names, on_forming=on_forming)
+    return StartupPlan(origin, orders.listen, orders.advertise, orders.name, apps=names, on_discovery=on_discovery)
 
 
 @contextlib.contextmanager

@@ -263,5 +263,5 @@ async def _dial(directory: DataDirectory) -> Link:
     except PermissionError:
         raise Denied(f"only the user who owns {directory.path} may use that node") from None
     except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
-        directory.check_not_banned()
+        directory.check_not_halted()
         raise Unavailable(f"no node is running in {directory.path}", code="node_not_running") from None

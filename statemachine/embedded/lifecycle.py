@@ -16,7 +16,7 @@ from statemachine.node.directory import DataDirectory
 from statemachine.node.heartbeat import SHUTDOWN_TIMEOUT, Heartbeat, IdentityClaim
 from statemachine.node.local import NodeContext
 from statemachine.node.server import open_server
-from statemachine.node.startup import Plan, open_node
+from statemachine.node.startup import StartupPlan, open_node
 from statemachine.protocol import dispatch
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.routes import all_routes
@@ -33,7 +33,7 @@ _LINK_POLL = 0.05
 
 
 class Lifecycle:
-    def __init__(self, directory: DataDirectory, plan: Plan, apps: tuple[App, ...], timeout: float) -> None:
+    def __init__(self, directory: DataDirectory, plan: StartupPlan, apps: tuple[App, ...], timeout: float) -> None:
         self._directory, self._plan, self._apps = directory, plan, apps
         self._loop, self._process = asyncio.get_running_loop(), os.getpid()
         self._opened, self._closing = asyncio.Event(), asyncio.Event()
@@ -70,7 +70,7 @@ class Lifecycle:
 
     async def _live(self) -> None:
         directory = self._directory
-        with directory.locked(), directory.noting_errors():
+        with directory.locked(), directory.recording_errors():
             if (node := directory.node()) and node.role != nodes.MANAGER:
                 raise Conflict(f"{directory.path} holds a runner, and a replica is a manager")
             async with open_node(directory, self._plan) as site, open_server(site, self._apps) as self._server:
@@ -121,7 +121,7 @@ class Lifecycle:
         member, origin = self._server.member, self._plan.origin
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None if is_new else _QUORUM_TIMEOUT):
-                await heartbeater.await_verdict()
+                await heartbeater.await_registration()
                 await member.await_voting()
         if is_new and isinstance(
             origin, StaticCluster

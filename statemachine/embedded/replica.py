@@ -20,7 +20,7 @@ from statemachine.kernel.views import FrozenView, View
 from statemachine.model import builtin
 from statemachine.node import join
 from statemachine.node.directory import DataDirectory
-from statemachine.node.startup import Bootstrap, Join, Plan
+from statemachine.node.startup import Bootstrap, Join, StartupPlan
 from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.requests import cluster as requests
 from statemachine.replica.api.shared_secret import StaticCluster
@@ -33,7 +33,7 @@ T = TypeVar("T")
 Path = str | os.PathLike[str]
 
 
-class Home(Protocol):
+class MemberOwner(Protocol):
     """Where a replica's member lives: in this process's `Lifecycle`, or in a simulation."""
 
     def member(self) -> Member: ...
@@ -65,7 +65,7 @@ class AsyncReplica(AsyncCluster):
     `listen` is `HOST:PORT` (every interface, port 7444), and `advertise` is where others can dial it.
     """
 
-    def __init__(self, home: Home, caller: Caller, keeper: SessionRenewer | None = None) -> None:
+    def __init__(self, home: MemberOwner, caller: Caller, keeper: SessionRenewer | None = None) -> None:
         super().__init__(caller, keeper)
         self._home = home
 
@@ -187,14 +187,14 @@ def _parse(parse: Callable[[str], T], what: str, text: str) -> T:
 
 def _plan(
     origin: Bootstrap | Join | StaticCluster | None, listen: str | None, advertise: str | None, name: str | None
-) -> Plan:
+) -> StartupPlan:
     _check_type("advertise", advertise, str | None)
     _check_type("name", name, str | None)
     address = None if listen is None else _parse(ListenAddress.parse, "listen", listen)
-    return Plan(origin, address, advertise, name, embedded=True)
+    return StartupPlan(origin, address, advertise, name, embedded=True)
 
 
-def _opening(data_dir: Path, plan: Plan, app: App | None, timeout: float) -> Opening:
+def _opening(data_dir: Path, plan: StartupPlan, app: App | None, timeout: float) -> Opening:
     _check_type("data_dir", data_dir, str | os.PathLike, "a path")
     apps = () if app is None else (app,)
     builtin.combined_with(apps)

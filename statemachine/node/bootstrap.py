@@ -37,7 +37,7 @@ from transports.certificates import Authority
 _CLOCK_SKEW = 60.0
 
 
-class Continuation(NamedTuple):
+class RestoreResult(NamedTuple):
     """What a restore or a recovery carried on from."""
 
     applied_index: int
@@ -72,7 +72,7 @@ async def bootstrap(
 
 async def restore(
     directory: DataDirectory, path: Path, name: str | None, hold: float, apps: tuple[App, ...] = ()
-) -> Continuation:
+) -> RestoreResult:
     """Prepare an empty directory from a backup. The node learns its address when it starts."""
     if directory.node():
         raise Conflict(f"{directory.path} holds a node already.\nRestore into an empty directory.")
@@ -103,7 +103,7 @@ async def recover(
     apps: tuple[App, ...] = (),
     *,
     accept_new_results: bool = False,
-) -> Continuation:
+) -> RestoreResult:
     """Make a stopped manager the only one. If its key is lost, it gets another: no other manager has pinned it now."""
     if node.role != nodes.MANAGER:
         raise Conflict(f"{node.name} is a runner, so it has no state to recover")
@@ -132,13 +132,13 @@ async def _replay(storage: Storage, store: Store, digests: dict[int, str]) -> No
     await replay(log, store, digests, log.last_index)
 
 
-def _carry_on(store: Store, survivor: nodes.Node, hold: float) -> Continuation:
+def _carry_on(store: Store, survivor: nodes.Node, hold: float) -> RestoreResult:
     others = {node.id: node.name for node in nodes.managers(store.view) if node.id != survivor.id}
     whole = (volume for volume in store.view.values(disks.volumes) if volume.state is disks.VolumeState.READY)
     stranded = {volume.id: others[volume.node] for volume in whole if volume.node in others}
     _pass_unseen_tokens(store.state)
     stopped = cluster_restore.continue_history(Transaction(store.state, time.time()), survivor, round(hold * SECOND))
-    return Continuation(store.index, stopped, sorted(others.values()), stranded)
+    return RestoreResult(store.index, stopped, sorted(others.values()), stranded)
 
 
 async def seed(storage: Storage, voter: str, store: Store) -> None:

@@ -80,10 +80,10 @@ class NodeCertificates:
         self._show(None)
         try:
             self._adopt(self._verify(directory.certificate.read_bytes()))
-            self.flaw = self._find_flaw()
+            self.renewal_reason = self._find_renewal_reason()
         except (OSError, ValueError) as error:
-            self.flaw = _cause(error)
-        if self.certificate and not self.flaw:
+            self.renewal_reason = _cause(error)
+        if self.certificate and not self.renewal_reason:
             logger.info("reusing the certificate", expires=f"{self.certificate.expires:%Y-%m-%d}")
 
     async def dial(self, address: Address) -> Link:
@@ -98,7 +98,7 @@ class NodeCertificates:
     async def renew(self, issue: Issue) -> None:
         """Make the certificate again, if it has a flaw."""
         await self._save()
-        if self.flaw:
+        if self.renewal_reason:
             try:
                 issued = self._verify(await issue(self._request))
                 self._unsaved[self._directory.certificate] = issued.pem
@@ -106,8 +106,8 @@ class NodeCertificates:
                 self._adopt(issued)
             except ValueError as error:
                 raise Unavailable(f"the new certificate will not do: {error}") from None
-            logger.info("made a new certificate", cause=self.flaw, expires=f"{issued.expires:%Y-%m-%d}")
-            self.flaw = None
+            logger.info("made a new certificate", cause=self.renewal_reason, expires=f"{issued.expires:%Y-%m-%d}")
+            self.renewal_reason = None
 
     async def renew_periodically(self, issue: Issue) -> None:
         backoff, last_error = Backoff(0.2, 5.0), ""
@@ -118,16 +118,16 @@ class NodeCertificates:
                 raise
             except Error as error:
                 if last_error != (last_error := str(error)):
-                    logger.warning("cannot get a new certificate yet", cause=self.flaw, obstacle=last_error)
+                    logger.warning("cannot get a new certificate yet", cause=self.renewal_reason, obstacle=last_error)
                 await asyncio.sleep(next(backoff))
                 continue
             assert self.certificate is not None
             due = (self.certificate.expires - RENEW_BEFORE - _now()).total_seconds()
             await asyncio.sleep(due + 0.01 if 0 < due < _RECHECK else _RECHECK)
             backoff.reset()
-            last_error, self.flaw = "", self._find_flaw()
+            last_error, self.renewal_reason = "", self._find_renewal_reason()
 
-    async def petition(self, managers: list[Address], request: Recertify) -> bytes:
+    async def request_from_managers(self, managers: list[Address], request: Recertify) -> bytes:
         """Have the first of these managers that answers issue it."""
 
         def signed(link: Link) -> Recertify:
@@ -170,7 +170,7 @@ class NodeCertificates:
         if own:
             tls.present(self.server_context, own)
 
-    def _find_flaw(self) -> str | None:
+    def _find_renewal_reason(self) -> str | None:
         assert self.certificate is not None
         if missing := [host for host in self._request.subject.hosts if host not in self.certificate.hosts]:
             return f"it does not name {', '.join(missing)}"

@@ -113,7 +113,7 @@ class DataDirectory:
         """Record why this node must never start again."""
         write_document(self._ban, _Ban(removed=True, reason=str(error)))
 
-    def check_not_banned(self) -> None:
+    def check_not_halted(self) -> None:
         if ban := read_document(self._ban, _Ban):
             raise (Removed if ban.removed else Diverged)(ban.reason)
 
@@ -124,7 +124,7 @@ class DataDirectory:
         return ""
 
     @contextlib.contextmanager
-    def noting_errors(self) -> Iterator[None]:
+    def recording_errors(self) -> Iterator[None]:
         """Leave the reason why a node stops where `raftctl status` finds it."""
         try:
             try:
@@ -169,7 +169,7 @@ class DataDirectory:
     def locked(self) -> Iterator[None]:
         """Hold the directory, making it if need be. One that ends up with nothing in it is left as it was found."""
         made = self._make()
-        with open(self._lock, "ab", opener=files.private) as lock, forks.withheld(lock.fileno()):
+        with open(self._lock, "ab", opener=files.private) as lock, forks.not_inherited(lock.fileno()):
             self._acquire(lock.fileno())
             try:
                 yield

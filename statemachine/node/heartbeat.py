@@ -65,7 +65,7 @@ class Heartbeat:
     async def run(self) -> None:
         await race(self._stay_registered(), self._follow_postings())
 
-    async def await_verdict(self) -> str | None:
+    async def await_registration(self) -> str | None:
         """Wait until this node is READY, or else return why it will not be."""
         await self._changed.until(lambda: self.is_ready or self._failures >= _DOUBTS)
         return self.error

@@ -26,7 +26,7 @@ from transports.link import Link
 
 _RETRY_PAUSE = 0.2
 
-Enrolling = Callable[[bytes, JoinRequest, Subject], Awaitable[Admission]]
+Enrol = Callable[[bytes, JoinRequest, Subject], Awaitable[Admission]]
 """It is also given the joiner's key."""
 
 
@@ -65,7 +65,7 @@ async def apply(
     address: Address,
     name: str | None,
     peer: Address,
-    enrol: Enrolling,
+    enrol: Enrol,
     *,
     embedded: bool = False,
 ) -> None:

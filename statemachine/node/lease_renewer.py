@@ -22,7 +22,7 @@ class LeaseRenewer:
     def __init__(self, caller: Caller, task: str, clock: Callable[[], float]) -> None:
         self._caller, self._task, self._clock = caller, task, clock
         self.extended = Signal()
-        self.good_until: float | None = None
+        self.valid_until: float | None = None
         self.ttl = 0.0
 
     async def claim(self) -> LeaseGrant:
@@ -35,7 +35,7 @@ class LeaseRenewer:
             while (await retry(lambda: self._ask(RenewLeases(self._task), max(1.0, self.ttl / _RENEWALS_PER_TTL)))).ttl:
                 await asyncio.sleep(self.ttl / _RENEWALS_PER_TTL)
 
-    async def prolong(self, timeout: float) -> None:
+    async def renew_before_stop(self, timeout: float) -> None:
         """For a daemon that is about to stop."""
         with contextlib.suppress(Rejected, Unavailable):
             await self._ask(RenewLeases(self._task, before_stop=True), timeout)
@@ -45,6 +45,6 @@ class LeaseRenewer:
         holding = await self._caller.options(timeout=timeout).request(request)
         if holding.ttl:
             self.ttl = holding.ttl / SECOND
-            self.good_until = max(self.good_until or sent_at, sent_at + self.ttl * (1 - MARGIN))
+            self.valid_until = max(self.valid_until or sent_at, sent_at + self.ttl * (1 - MARGIN))
             self.extended.fire()
         return holding

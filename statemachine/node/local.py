@@ -94,7 +94,7 @@ class NodeContext:
     @contextlib.contextmanager
     def local_socket(self) -> Iterator[socket.socket]:
         try:
-            with unix.bind(self.directory.socket) as local, forks.withheld(local.fileno()):
+            with unix.bind(self.directory.socket) as local, forks.not_inherited(local.fileno()):
                 yield local
         finally:
             self.directory.socket.unlink(missing_ok=True)

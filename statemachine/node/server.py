@@ -65,7 +65,7 @@ class Server:
         try:
             return await self._issue_here(request)
         except Unavailable:
-            return await self.node_certificates.petition(self._site.other_managers(), request)
+            return await self.node_certificates.request_from_managers(self._site.other_managers(), request)
 
 
 @contextlib.asynccontextmanager

@@ -39,7 +39,7 @@ class Join:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StartupPlan:
     """An option that is None was not given, and keeps the value that it had."""
 
     origin: Bootstrap | Join | StaticCluster | None = None
@@ -50,12 +50,12 @@ class Plan:
     embedded: bool = False
     apps: tuple[str, ...] = ()
     """The names of the user's apps that the node will run."""
-    on_forming: Callable[[], None] | None = None
+    on_discovery: Callable[[], None] | None = None
     """Told that the node is about to wait for its peers. With this, `raftctl stop` may end that wait."""
 
 
 @contextlib.asynccontextmanager
-async def open_node(directory: DataDirectory, plan: Plan) -> AsyncIterator[NodeContext]:
+async def open_node(directory: DataDirectory, plan: StartupPlan) -> AsyncIterator[NodeContext]:
     """The caller holds the directory's lock."""
     if plan.name is not None:
         check_name("node", plan.name)
@@ -64,14 +64,14 @@ async def open_node(directory: DataDirectory, plan: Plan) -> AsyncIterator[NodeC
     if node:
         await _require_only_copy(directory, node)
     endpoint = _bind(plan, node)
-    with endpoint.socket, forks.withheld(endpoint.socket.fileno()):
+    with endpoint.socket, forks.not_inherited(endpoint.socket.fileno()):
         if node is None:
             await _create(directory, plan, endpoint)
             node = directory.require_node()
             endpoint = endpoint._replace(advertise=node.advertise)
         if plan.name not in (None, node.name):
             raise Conflict(f"the node in {directory.path} is called {node.name}, and cannot be renamed")
-        directory.check_not_banned()
+        directory.check_not_halted()
         if isinstance(
             plan.origin, StaticCluster
         ):  # A member must be able to admit a wiped peer, even after a bare `start`.
@@ -114,7 +114,7 @@ def _record_refusal(directory: DataDirectory, node: NodeFile, error: Duplicate) 
         write_document(instance_file.path_in(directory), record)
 
 
-async def _create(directory: DataDirectory, plan: Plan, endpoint: Endpoint) -> None:
+async def _create(directory: DataDirectory, plan: StartupPlan, endpoint: Endpoint) -> None:
     match plan.origin:
         case Bootstrap(node_ttl, quota):
             await bootstrap.bootstrap(directory, endpoint, plan.name, node_ttl, quota)
@@ -122,14 +122,14 @@ async def _create(directory: DataDirectory, plan: Plan, endpoint: Endpoint) -> N
             assert code is not None
             await join.join(directory, endpoint, plan.name, peer, code, timeout, plan.apps, embedded=plan.embedded)
         case StaticCluster() as static_cluster:
-            if plan.on_forming:
-                plan.on_forming()
+            if plan.on_discovery:
+                plan.on_discovery()
             formation = Discovery(directory, endpoint, static_cluster, plan.name, plan.apps)
-            if founding := await formation.settle(stoppable=plan.on_forming is not None):
+            if founding := await formation.settle(stoppable=plan.on_discovery is not None):
                 await bootstrap.bootstrap(directory, founding, plan.name, Bootstrap.node_ttl)
 
 
-def _bind(plan: Plan, node: NodeFile | None) -> Endpoint:
+def _bind(plan: StartupPlan, node: NodeFile | None) -> Endpoint:
     """Port 0 picks a port the first time, and keeps it. An empty `advertise` forgets the one that was given."""
     advertise = (node.advertise if node and plan.advertise is None else plan.advertise) or None
     if plan.listen is None and node is None and isinstance(plan.origin, StaticCluster):

@@ -9,7 +9,7 @@ _withheld: set[int] = set()
 
 
 @contextlib.contextmanager
-def withheld(descriptor: int) -> Iterator[None]:
+def not_inherited(descriptor: int) -> Iterator[None]:
     """In a child that is forked during the block, `descriptor` leads nowhere."""
     _register()
     _withheld.add(descriptor)

@@ -13,7 +13,7 @@ from raftctl.daemon import apps
 from raftctl.daemon.apps import AppSource
 
 if TYPE_CHECKING:
-    from statemachine.node.bootstrap import Continuation
+    from statemachine.node.bootstrap import RestoreResult
 
 _hold = click.option("--hold", type=values.DURATION, default="5m", help="Grant no lock or lease for this long (5m).")
 _app = click.option("--app", type=values.APP, help="The App whose tables and commands are in the state.")
@@ -73,7 +73,7 @@ def recover(invocation: Invocation, hold: float, app: AppSource | None, accept_n
     if directory.is_in_use():
         raise sm.Conflict(f"{node.name} is running.\nRun `raftctl stop` first.")
     with directory.locked():
-        directory.check_not_banned()
+        directory.check_not_halted()
         loaded = apps.load(directory, app)
         continuation = asyncio.run(
             bootstrap.recover(directory, node, hold, loaded, accept_new_results=accept_new_results)
@@ -82,7 +82,7 @@ def recover(invocation: Invocation, hold: float, app: AppSource | None, accept_n
     _report(invocation, continuation, hold, "Recovered this node's state", warning)
 
 
-def _report(invocation: Invocation, continuation: "Continuation", hold: float, done: str, warning: str) -> None:
+def _report(invocation: Invocation, continuation: "RestoreResult", hold: float, done: str, warning: str) -> None:
     invocation.show(continuation._asdict(), lambda: printing.say(f"{done}, at index {continuation.applied_index}."))
     printing.say(f"warning: {warning}")
     if removed := ", ".join(continuation.removed_nodes):

@@ -82,16 +82,16 @@ class MountManager:
 
     def fence(self, task: str, grace: float) -> LaunchFence | None:
         keeper = self._tenants[task].keeper
-        if keeper.good_until is None:
+        if keeper.valid_until is None:
             return None
         last_moment = min(0.5, keeper.ttl * _LAST_MOMENT)
-        return LaunchFence(keeper.good_until, last_moment + min(grace, keeper.ttl * _LONGEST_WARNING), last_moment)
+        return LaunchFence(keeper.valid_until, last_moment + min(grace, keeper.ttl * _LONGEST_WARNING), last_moment)
 
     async def pass_on_renewals(self, task: str, extend: Callable[[float], None]) -> None:
         """For as long as it runs."""
         while tenant := self._tenants.get(task):
-            if tenant.keeper.good_until:
-                extend(tenant.keeper.good_until)
+            if tenant.keeper.valid_until:
+                extend(tenant.keeper.valid_until)
             await tenant.keeper.extended.wait()
 
     def vacate(self, task: str) -> None:
@@ -115,7 +115,9 @@ class MountManager:
             self._changed.fire()
 
     async def extend_leases(self, timeout: float) -> None:
-        await asyncio.gather(*(each.keeper.prolong(timeout) for each in self._tenants.values() if each.keeper.ttl))
+        await asyncio.gather(
+            *(each.keeper.renew_before_stop(timeout) for each in self._tenants.values() if each.keeper.ttl)
+        )
 
     async def await_releases(self, timeout: float) -> None:
         await self._changed.until(lambda: not self._leases, timeout)

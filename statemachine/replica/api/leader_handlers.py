@@ -40,8 +40,8 @@ class LeaderHandlers:
             case r.HandOver():
                 return await membership.hand_over(request.node)
             case r.RemoveNode():
-                await membership.begin_taking_vote(roles.begin_removal, request.node, request.force)
+                await membership.propose_vote_removal(roles.begin_removal, request.node, request.force)
                 return None
             case r.DemoteNode():
-                await membership.begin_taking_vote(roles.begin_demotion, request.node)
+                await membership.propose_vote_removal(roles.begin_demotion, request.node)
                 return None

@@ -48,7 +48,7 @@ class Membership:
             await engine.hand_over(successor)
         return nodes.id_of(successor)
 
-    async def begin_taking_vote(
+    async def propose_vote_removal(
         self, command: Command[Concatenate[str, P], None], node_id: str, /, *args: P.args, **kwargs: P.kwargs
     ) -> None:
         """Propose the command that begins a removal or a demotion, unless that would leave no live quorum."""

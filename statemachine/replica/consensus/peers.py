@@ -79,7 +79,7 @@ class Peers:
         for channel in self._channels.get(voter or "", ()):
             channel.abandon_requests(reason)
 
-    def vet(self, peer: Identity | None, incarnation: str | None) -> str:
+    def authenticate(self, peer: Identity | None, incarnation: str | None) -> str:
         """The ID of a peer that may speak Raft. One that the state does not know yet may: the state can be behind."""
         view = self._store.view
         if peer is None or peer.role != nodes.MANAGER or nodes.id_of(peer.name) == self._profile.id:
@@ -96,7 +96,7 @@ class Peers:
 
     async def admit(self, link: Link, hello: handshake.Hello) -> None:
         """Raise unless the manager that has dialled may speak Raft. The caller then calls `serve` without waiting."""
-        voter = self.vet(link.peer, hello.incarnation)
+        voter = self.authenticate(link.peer, hello.incarnation)
         link.is_admitted = True
         if self._yield_until > asyncio.get_running_loop().time():
             raise Denied("it is waiting to see whether another copy of it takes its place")
@@ -274,7 +274,7 @@ class Peers:
                 raise Denied(f"another node is at {address}. If it replaces this one, run `raftctl node rm`.")
             if link.peer.role == nodes.RUNNER:
                 raise Denied("it is a runner: it has just been demoted, or has yet to take up its promotion")
-            self.vet(link.peer, self._profile.incarnation)
+            self.authenticate(link.peer, self._profile.incarnation)
         except Error as error:
             link.close()
             raise Denied(str(error)) from None

@@ -51,11 +51,11 @@ class SimulatedMounts:
         self._changed.fire()
 
     def _fence(self, task: str, keeper: LeaseRenewer, kill: Callable[[], None]) -> None:
-        assert keeper.good_until is not None
-        if keeper.good_until <= self._kernel.time() + 1e-6:  # A timer may be a rounding error early.
+        assert keeper.valid_until is not None
+        if keeper.valid_until <= self._kernel.time() + 1e-6:  # A timer may be a rounding error early.
             kill()
         elif task in self._tenants:
-            self._kernel.call_at(keeper.good_until, self._fence, task, keeper, kill)
+            self._kernel.call_at(keeper.valid_until, self._fence, task, keeper, kill)
 
     async def _see_to_volumes(self) -> None:
         async for rows in self._caller.follow(disks.by_node, self._node_id):
