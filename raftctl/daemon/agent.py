@@ -7,17 +7,17 @@ from raftctl.daemon.config import Options
 from raftctl.runner import inherited_tasks, orphans
 from raftctl.runner.disks.manager import VolumeManager
 from raftctl.runner.disks.mounts import MountManager
-from raftctl.runner.disks.transfer import Sender
+from raftctl.runner.disks.transfer import VolumeSender
 from raftctl.runner.disks.volumes import Volumes
 from raftctl.runner.drivers.containers.driver import ContainerDriver
 from raftctl.runner.drivers.containers.paths import ContainerPaths
-from raftctl.runner.drivers.containers.runtime import Runtime
+from raftctl.runner.drivers.containers.runtime import ContainerRuntime
 from raftctl.runner.drivers.fingerprint import DriverStatuses
 from raftctl.runner.drivers.process import ProcessDriver
 from raftctl.runner.drivers.programs import Programs
 from raftctl.runner.drivers.registry import RegistryDriver
 from raftctl.runner.ingress import Ingress
-from raftctl.runner.launcher import Launcher, Place
+from raftctl.runner.launcher import Launcher, NodeIdentity
 from raftctl.runner.linux.cgroups import Cgroups
 from raftctl.runner.runner import Runner
 from raftctl.runner.space_monitor import SpaceMonitor
@@ -44,13 +44,13 @@ class Agent:
         directory.tasks.mkdir(mode=0o700, exist_ok=True)
         files.sync_directory(directory.path)
         self._caller, self._node_id, self._driver_statuses = caller, node.id, DriverStatuses()
-        place = Place(node.id, node.name, site.address.host, site.local_host())
+        place = NodeIdentity(node.id, node.name, site.address.host, site.local_host())
         cgroups, volumes, programs = Cgroups.discover(), Volumes(directory.disks), Programs(options.release_dir)
         self._mount_manager = MountManager(caller, node.name, volumes)
-        self._sender = Sender(volumes, self._mount_manager)
+        self._sender = VolumeSender(volumes, self._mount_manager)
         self._volume_manager = VolumeManager(caller, node.name, volumes, self._mount_manager)
         hosts = place.host, place.local_host
-        runtime = Runtime(
+        runtime = ContainerRuntime(
             caller, programs, ContainerPaths(directory, node), self._driver_statuses, options.containerd, hosts
         )
         self._containers = ContainerDriver(caller, runtime, cgroups)
@@ -81,16 +81,16 @@ class Agent:
     async def give_up_inherited_tasks(self) -> None:
         """Before `run`, for a directory that has been copied or rebooted."""
         arguments = self._caller, self._node_id, self.runner.root
-        self._mount_manager.left_to_lapse = await inherited_tasks.shared_leases(*arguments)
-        await inherited_tasks.give_up_unstarted(*arguments)
+        self._mount_manager.left_to_expire = await inherited_tasks.shared_leases(*arguments)
+        await inherited_tasks.report_unstarted_as_lost(*arguments)
 
     @property
     def has_inherited_leases(self) -> bool:
-        return bool(self._mount_manager.left_to_lapse)
+        return bool(self._mount_manager.left_to_expire)
 
     async def await_inherited_leases(self) -> None:
         """Wait until the leases that another copy may still be using have lapsed."""
-        if tokens := self._mount_manager.left_to_lapse:
+        if tokens := self._mount_manager.left_to_expire:
             async with contextlib.aclosing(self._caller.follow(leases.by_node, self._node_id)) as updates:
                 async for held in updates:
                     if all(lease.token not in tokens for lease in held.values()):
@@ -99,9 +99,9 @@ class Agent:
     async def answer(self, request: requests.ForNodeFiles) -> object:
         match request:
             case requests.ReadOutput():
-                return await self.runner.archive.read_output(request)
+                return await self.runner.output.read_output(request)
             case requests.ReadFiles():
-                return await self.runner.archive.read_files(request)
+                return await self.runner.output.read_files(request)
             case requests.ReadVolume():
                 await self.runner.has_adopted.wait()
                 return await self._sender.read(request)

@@ -112,12 +112,12 @@ class Daemon:
         try:
             await race(self.role_manager.run(), self._work(), self._stay_until_stopped(on_serving, tell))
         except (Removed, Duplicate):
-            await orphans.clear_out(self._site.directory)  # The cluster has given them up.
+            await orphans.tear_down_node(self._site.directory)  # The cluster has given them up.
             raise
         finally:
             await self._caller.close()
         if self._kill_tasks:
-            await orphans.clear_out(self._site.directory)
+            await orphans.tear_down_node(self._site.directory)
         logger.info("stopped")
 
     async def _work(self) -> None:

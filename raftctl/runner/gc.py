@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from loguru import logger
 
-from raftctl.runner.state import Kept, StateStore
+from raftctl.runner.state import RetainedTask, StateStore
 from raftctl.runner.supervisor import usage
 from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
 from statemachine.client.rpc.client import Caller
@@ -36,13 +36,13 @@ class TaskRetention(NamedTuple):
 
 
 class GarbageCollector:
-    def __init__(self, root: Path, ledger: StateStore, retention: TaskRetention) -> None:
-        self._root, self._ledger, self._retention = root, ledger, retention
+    def __init__(self, root: Path, store: StateStore, retention: TaskRetention) -> None:
+        self._root, self._store, self._retention = root, store, retention
 
     def reconcile(self) -> list[str]:
         """Give a row to each directory that has none, and return those that a crash left half collected."""
-        rows = {name: self._ledger.row(name) for name in os.listdir(self._root) if (self._root / name).is_dir()}
-        self._ledger.give({name: 0 for name, row in rows.items() if row is None})
+        rows = {name: self._store.row(name) for name in os.listdir(self._root) if (self._root / name).is_dir()}
+        self._store.add({name: 0 for name, row in rows.items() if row is None})
         return [name for name, row in rows.items() if row and row.collected]
 
     async def run(self, caller: Caller, node_id: str, unfinished: list[str]) -> None:
@@ -50,8 +50,8 @@ class GarbageCollector:
         await race(self._sweep_regularly(), self._follow_cluster(caller, node_id))
 
     async def sweep(self) -> None:
-        await self._ledger.run(self._ledger.flush)
-        now, surplus = time.time(), await self._ledger.run(self._ledger.count_kept) - self._retention.tasks
+        await self._store.run(self._store.flush)
+        now, surplus = time.time(), await self._store.run(self._store.count_retained) - self._retention.tasks
         async for page in self._pages():
             aged = [task.id for task in page if now - task.settled_at > self._retention.seconds]
             await self._collect(aged, "because of its age")
@@ -91,27 +91,27 @@ class GarbageCollector:
     async def _forget_with(self, caller: Caller) -> bool:
         """Returns whether some that the cluster has forgotten have yet to end here. It will not mention them again."""
         ending, after = list[str](), ""
-        if unsettled := tuple(await self._ledger.run(self._ledger.unsettled)):
+        if unsettled := tuple(await self._store.run(self._store.unsettled)):
             ending, _ = await retry(partial(_ask_which_are_unknown, caller, unsettled))
-        while page := await self._ledger.run(self._ledger.settled, after, _PAGE):
+        while page := await self._store.run(self._store.settled, after, _PAGE):
             after = max(page)
             unknown, restored_at = await retry(partial(_ask_which_are_unknown, caller, tuple(page)))
             # What a restored backup never knew was not thrown away by anyone. It is left to grow old.
             gone = [task for task in unknown if page[task] >= restored_at or await self._is_collected(task)]
             if removed := await self._collect(gone, "because its job was removed"):
-                await self._ledger.run(self._ledger.forget, removed)
+                await self._store.run(self._store.forget, removed)
         return bool(ending)
 
-    async def _pages(self) -> AsyncIterator[list[Kept]]:
+    async def _pages(self) -> AsyncIterator[list[RetainedTask]]:
         last = None
-        while page := await self._ledger.run(self._ledger.kept, last, _PAGE):
+        while page := await self._store.run(self._store.retained, last, _PAGE):
             yield page
             last = page[-1]
 
     async def _collect(self, task_ids: list[str], why: str) -> list[str]:
         """Returns those whose directories are gone."""
         if task_ids:
-            await self._ledger.run(self._ledger.collect, task_ids, why)
+            await self._store.run(self._store.collect, task_ids, why)
             logger.info("collecting tasks", count=len(task_ids), why=why)
         return await self._remove(task_ids)
 
@@ -126,7 +126,7 @@ class GarbageCollector:
         return removed
 
     async def _is_collected(self, task_id: str) -> bool:
-        return bool((row := await self._ledger.run(self._ledger.row, task_id)) and row.collected)
+        return bool((row := await self._store.run(self._store.row, task_id)) and row.collected)
 
 
 def _is_short(path: Path | str) -> bool:

@@ -16,7 +16,7 @@ import msgspec
 from loguru import logger
 
 from raftctl.runner.linux.async_io import send
-from raftctl.runner.proxy import Routes, Troubles
+from raftctl.runner.proxy import BindErrors, Routes
 from raftctl.runner.spawner import inherited_environment
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.tables import Index, R
@@ -37,7 +37,7 @@ class Ingress:
         self._published: list[Publication] = []
         self._serving: dict[str, list[Task]] = {}
         self._watchers: dict[str, asyncio.Task[None]] = {}
-        self._errors: Troubles = {}
+        self._errors: BindErrors = {}
         self._changed = Signal()
         self._has_bound = False
         """Each port that was published when the daemon started accepts, or is known not to."""
@@ -108,7 +108,7 @@ class Ingress:
 
     async def _hear_errors(self, reader: asyncio.StreamReader) -> None:
         async for line in reader:
-            before, self._errors = self._errors, msgspec.json.decode(line, type=Troubles)
+            before, self._errors = self._errors, msgspec.json.decode(line, type=BindErrors)
             for port, cause in self._errors.items() - before.items():
                 logger.warning("cannot publish a port", port=port, cause=cause)
             self._has_bound = True

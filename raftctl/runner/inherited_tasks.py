@@ -25,7 +25,7 @@ _REPORTS_AT_ONCE = 128
 _REASON = "its node's data directory was copied, or its machine restarted, after it was given the task"
 
 
-async def give_up_unstarted(caller: Caller, node_id: str, root: Path) -> None:
+async def report_unstarted_as_lost(caller: Caller, node_id: str, root: Path) -> None:
     """Report as lost the tasks that were not started here. The runner does that for the others, once it runs."""
     assigned = await _rows(caller, tasks.live_by_node, node_id)
     lost = [
@@ -45,7 +45,7 @@ async def shared_leases(caller: Caller, node_id: str, root: Path) -> set[int]:
 
 def _is_accounted_for(root: Path, task_id: str) -> bool:
     directory = TaskDirectory(root / task_id)
-    return directory.is_locked() or directory.rest() is not None
+    return directory.is_locked() or directory.final_state() is not None
 
 
 async def _rows(caller: Caller, index: Index[str, R], node_id: str) -> list[R]:

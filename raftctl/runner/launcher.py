@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raftctl.runner.disks.mounts import MountManager
-from raftctl.runner.drivers.process import Driver, Order, read_job
+from raftctl.runner.drivers.process import Driver, PrepareRequest, read_job
 from raftctl.runner.errors import cause_of, is_out_of_space
 from raftctl.runner.linux.cgroups import Cgroups, remove as remove_groups
 from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, SpaceMonitor
 from raftctl.runner.supervisor import protocol
-from raftctl.runner.supervisor.client import Supervised
+from raftctl.runner.supervisor.client import SupervisorConnection
 from raftctl.runner.task import SharedOomKills
 from raftctl.runner.task_directory import MAX_DEPTH, Launch, LaunchService, LaunchStorage, LaunchUser, TaskDirectory
 from statemachine.client.rpc.client import Caller
@@ -36,7 +36,7 @@ _PREPARE_TRIES, _PREPARE_PAUSE = 3, 0.5
 _SMALL_WRITE = 2**16
 
 
-class Place(NamedTuple):
+class NodeIdentity(NamedTuple):
     node_id: str
     node_name: str
     host: str
@@ -48,7 +48,7 @@ class Launcher:
     def __init__(
         self,
         caller: Caller,
-        place: Place,
+        place: NodeIdentity,
         cgroups: Cgroups,
         mount_manager: MountManager,
         space: SpaceMonitor,
@@ -70,7 +70,7 @@ class Launcher:
             driver.adopt(directory)
 
     async def prepare(self, task: Task, directory: TaskDirectory) -> None:
-        """Raises `NoRoom` if the disk stays too full, unless that loss would fail the slot. Then the task waits."""
+        """Raises `OutOfSpace` if the disk stays too full, unless that loss would fail the slot. Then the task waits."""
         spec = await read_job(self._caller, jobs.spec_of, task.job, task.iteration)
         user = self._drivers[spec.driver].user(spec)
         timeout = ADMISSION_TIMEOUT if spec.on_lost == "retry" else None
@@ -93,7 +93,7 @@ class Launcher:
         await self._ship(spec, directory.work)
         if user:
             await off_loop(_hand_over, directory.work.resolve(), user)
-        disks = await self._mount_manager.take(task.id, user) if spec.disks else []
+        disks = await self._mount_manager.attach(task.id, user) if spec.disks else []
         outline = Launch(
             task=task.id,
             command=spec.arguments(task.item),
@@ -109,7 +109,7 @@ class Launcher:
             serving=self._serving(spec.service) if spec.service else None,
             volumes=[lease.volume for lease, _ in disks if lease.volume],
         )
-        launch = await self._drivers[spec.driver].prepare(Order(task, spec, directory, disks), outline)
+        launch = await self._drivers[spec.driver].prepare(PrepareRequest(task, spec, directory, disks), outline)
         dir_disks = [str(path) for lease, path in disks if lease.spec.kind == "dir"]
         layers = launch.container.writable_layers() if launch.container else []
         launch.storage = LaunchStorage(directory.folders(), layers, dir_disks, spec.needs.disk_space, time.time())
@@ -119,26 +119,26 @@ class Launcher:
             directory.write_secrets(await retry(lambda: self._caller.request(FetchSecrets(task.id))))
         launch.fence = self._mount_manager.fence(task.id, spec.grace) if disks else None
         directory.write_launch(launch)  # First, so that whatever comes of the cgroups, they can be found and removed.
-        self._cgroups.create(task.id, spec.limits, is_nest=launch.container is not None)
+        self._cgroups.create(task.id, spec.limits, for_container=launch.container is not None)
 
     @contextlib.asynccontextmanager
-    async def escorting(self, directory: TaskDirectory, supervised: Supervised) -> AsyncIterator[None]:
+    async def while_connected(self, directory: TaskDirectory, connection: SupervisorConnection) -> AsyncIterator[None]:
         """For as long as the daemon is connected to a task's supervisor."""
-        async with running(self._mount_manager.pass_on_renewals(directory.path.name, supervised.put_off_fence)):
-            with self._space.watching(directory, supervised):
+        async with running(self._mount_manager.forward_renewals(directory.path.name, connection.extend_fence)):
+            with self._space.watching(directory, connection):
                 for driver in self._drivers.values():
                     await driver.expose(directory)
                 yield
 
-    async def conclude(self, directory: TaskDirectory, ending: Report) -> Report:
+    async def clean_up(self, directory: TaskDirectory, ending: Report) -> Report:
         """None of its processes is left. A supervisor that never started, or was killed, has given nothing back."""
-        directory.drop_secrets()
-        ending = await self._space.conclude(directory, self._oom_kills.explain(directory, ending))
+        directory.delete_secrets()
+        ending = await self._space.clean_up(directory, self._oom_kills.explain(directory, ending))
         if launch := directory.launch():
             remove_groups(launch.cgroups)
-        self._mount_manager.vacate(ending.task)
+        self._mount_manager.detach(ending.task)
         for driver in self._drivers.values():
-            ending = driver.conclude(directory, ending)
+            ending = driver.clean_up(directory, ending)
         return ending
 
     def _serving(self, service: Service) -> LaunchService:

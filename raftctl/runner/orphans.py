@@ -23,7 +23,7 @@ def tasks_check(running: int) -> HealthCheck:
 def count(root: Path) -> int:
     async def answers(directory: TaskDirectory) -> bool:
         with contextlib.suppress(OSError, client.UnknownSupervisor):
-            async with asyncio.timeout(client.TIMEOUT), client.meeting(directory):
+            async with asyncio.timeout(client.TIMEOUT), client.connect(directory):
                 return True
         return False
 
@@ -33,7 +33,7 @@ def count(root: Path) -> int:
     return asyncio.run(ask_all())
 
 
-async def clear_out(directory: DataDirectory) -> int:
+async def tear_down_node(directory: DataDirectory) -> int:
     """Stop every task, and take the node's mounts and network off the machine. Returns how many tasks there were.
 
     A copy of a directory names the original's processes and network devices. It stops only its own supervisors' tasks.
@@ -43,7 +43,7 @@ async def clear_out(directory: DataDirectory) -> int:
     stopped = await stop_all(directory.tasks, with_strays=is_original)
     await off_loop(Volumes(directory.disks).unmount_all)
     if is_original:
-        await paths.dismantle(paths.ContainerPaths(directory, directory.require_node()))
+        await paths.tear_down(paths.ContainerPaths(directory, directory.require_node()))
     return stopped
 
 
@@ -59,15 +59,15 @@ async def _stop(directory: TaskDirectory, with_strays: bool) -> bool:
     was_running = False
     if directory.is_locked():
         with contextlib.suppress(OSError, client.UnknownSupervisor):
-            async with client.meeting(directory) as supervised:
+            async with client.connect(directory) as connection:
                 was_running = True
-                supervised.stop()
-                await supervised.wait()
-    if with_strays and not directory.rest() and (launch := directory.launch()):
+                connection.stop()
+                await connection.wait()
+    if with_strays and not directory.final_state() and (launch := directory.launch()):
         was_running |= bool(await off_loop(strays.kill, launch))
         cgroups.remove(launch.cgroups)
     return was_running
 
 
 def _unfinished(root: Path) -> list[TaskDirectory]:
-    return [directory for directory in map(TaskDirectory, root.glob("*/")) if not directory.rest()]
+    return [directory for directory in map(TaskDirectory, root.glob("*/")) if not directory.final_state()]

@@ -18,7 +18,7 @@ from transports.address import Address, ListenAddress, as_ip
 from transports.listening import accept, bind
 
 Routes = dict[int, list[Address]]
-Troubles = dict[int, str]
+BindErrors = dict[int, str]
 
 MAX_CONNECTIONS = 10_000
 """Further ones wait in the kernel's queue."""
@@ -43,7 +43,7 @@ class Proxy:
 
     async def serve(self, daemon: socket.socket) -> None:
         reader, writer = await asyncio.open_connection(sock=daemon, limit=2**26)
-        told: Troubles | None = None
+        told: BindErrors | None = None
         with contextlib.suppress(ConnectionError):
             while not reader.at_eof():
                 with contextlib.suppress(TimeoutError):
@@ -58,7 +58,7 @@ class Proxy:
         if self._connections:
             await asyncio.wait(self._connections, timeout=_LAST_CALL)
 
-    def _listen(self) -> Troubles:
+    def _listen(self) -> BindErrors:
         for port in self._acceptors.keys() - self._routes.keys():
             self._acceptors.pop(port).cancel()
         listed = {address for backends in self._routes.values() for address in backends}

@@ -41,11 +41,11 @@ class _Ending(NamedTuple):
 
 class Runner:
     def __init__(
-        self, root: Path, ledger: StateStore, spawner: Spawner, launcher: Launcher, retention: TaskRetention
+        self, root: Path, store: StateStore, spawner: Spawner, launcher: Launcher, retention: TaskRetention
     ) -> None:
-        self.root, self._ledger, self._spawner, self._launcher = root, ledger, spawner, launcher
-        self.archive = OutputServer(root, ledger)
-        self._collector = GarbageCollector(root, ledger, retention)
+        self.root, self._store, self._spawner, self._launcher = root, store, spawner, launcher
+        self.output = OutputServer(root, store)
+        self._collector = GarbageCollector(root, store, retention)
         self._attempts: dict[str, TaskRunner] = {}
         """The tasks that have not ended here."""
         self._endings: dict[str, _Ending] = {}
@@ -64,8 +64,8 @@ class Runner:
         """How many assigned tasks wait until there are descriptors for them."""
 
     async def run(self, caller: Caller, node_id: str) -> None:
-        half_collected = await self._ledger.run(self._collector.reconcile)
-        unsettled = await self._ledger.run(lambda: self._recorded_endings(self._ledger.unsettled()))
+        half_collected = await self._store.run(self._collector.reconcile)
+        unsettled = await self._store.run(lambda: self._recorded_endings(self._store.unsettled()))
         for task_id in unsettled:
             TaskDirectory(self.root / task_id).require_known()
         try:
@@ -85,7 +85,7 @@ class Runner:
             raise errors.exceptions[0] from None
 
     def count_running(self) -> int:
-        return sum(attempt.is_attended for attempt in self._attempts.values())
+        return sum(attempt.is_connected for attempt in self._attempts.values())
 
     async def stop_tasks(self) -> None:
         """Stop every task, start no other, and wait until they have ended."""
@@ -130,7 +130,7 @@ class Runner:
                 settle_at = (settle_at or loop.time() + _SETTLE_DELAY) if settled else None
                 continue
             settle_at = None
-            given = await self._ledger.run(self._record, new, list(endings.values()), settled)
+            given = await self._store.run(self._record, new, list(endings.values()), settled)
             for task_id, ending in endings.items():
                 del self._endings[task_id]
                 self._ended.add(task_id)
@@ -152,17 +152,17 @@ class Runner:
 
     def _record(self, new: dict[str, float], endings: list[_Ending], settled: set[str]) -> dict[str, Report | None]:
         """This runs on the ledger's thread. Settling needs no sync, as it is done again after a crash."""
-        with self._ledger.together(durably=bool(new) or not all(each.is_synced for each in endings)):
+        with self._store.transaction(durably=bool(new) or not all(each.is_synced for each in endings)):
             if new:
-                self._ledger.give(new)
+                self._store.add(new)
             for ending in endings:
-                self._ledger.end(ending.report, has_stdout=ending.has_stdout, has_files=ending.has_files)
+                self._store.end(ending.report, has_stdout=ending.has_stdout, has_files=ending.has_files)
             if settled:
-                self._ledger.settle(settled, time.time())
+                self._store.settle(settled, time.time())
             return self._recorded_endings(new)
 
     def _recorded_endings(self, task_ids: Iterable[str]) -> dict[str, Report | None]:
-        return {task_id: row.ending if (row := self._ledger.row(task_id)) else None for task_id in task_ids}
+        return {task_id: row.ending if (row := self._store.row(task_id)) else None for task_id in task_ids}
 
     def _take_up(self, task_id: str, ending: Report | None) -> None:
         """A task that has ended here is never started again, whatever the cluster's copy says: that is told again."""
@@ -172,15 +172,15 @@ class Runner:
         else:
             directory = TaskDirectory(self.root / task_id)
             self._attempts[task_id] = TaskRunner(
-                directory, self._launcher.prepare, self._spawner, self._report, self._launcher.escorting
+                directory, self._launcher.prepare, self._spawner, self._report, self._launcher.while_connected
             )
             self._group.create_task(self._see_through(task_id, directory))
 
     async def _see_through(self, task_id: str, directory: TaskDirectory) -> None:
         ending = await self._attempts[task_id].run()
-        has_files = await self.archive.secure_files(task_id)
-        ending = await self._launcher.conclude(directory, ending)
-        rest = directory.rest()
+        has_files = await self.output.sync_results(task_id)
+        ending = await self._launcher.clean_up(directory, ending)
+        rest = directory.final_state()
         del self._attempts[task_id]
         self._endings[task_id] = _Ending(ending, bool(rest and rest.sizes["stdout"]), has_files, rest is not None)
         self._has_news.set()

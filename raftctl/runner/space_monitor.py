@@ -16,7 +16,7 @@ from loguru import logger
 from msgspec.structs import replace
 
 from raftctl.runner.supervisor import protocol, usage
-from raftctl.runner.supervisor.client import Supervised
+from raftctl.runner.supervisor.client import SupervisorConnection
 from raftctl.runner.supervisor.usage import BYTES, Level, Resource, Usage
 from raftctl.runner.task_directory import SHARED_ROOT, LaunchStorage, TaskDirectory
 from statemachine.client.rpc.client import Caller
@@ -35,13 +35,13 @@ _STOP_TIMEOUT = 15.0
 _REPORT_PAUSE, _REPORT_RETRY, _REPORT_INTERVAL = 0.5, 5.0, 30.0
 
 
-class NoRoom(Exception):
+class OutOfSpace(Exception):
     """A task cannot start on this node for lack of disk space, through no fault of its own."""
 
 
 class _Watched(NamedTuple):
     directory: TaskDirectory
-    supervised: Supervised
+    connection: SupervisorConnection
     storage: LaunchStorage
 
 
@@ -64,7 +64,7 @@ class SpaceMonitor:
         await race(self._poll(), self._report())
 
     async def admit(self, needed: int, *, is_other_user: bool, timeout: float | None) -> None:
-        """Wait until a task that needs this many bytes may start. Raises `NoRoom` after the timeout."""
+        """Wait until a task that needs this many bytes may start. Raises `OutOfSpace` after the timeout."""
         began = time.monotonic()
         while True:
             data = _free_space(self._root)
@@ -74,14 +74,14 @@ class SpaceMonitor:
                     return
                 shortage = f"it needs {format_size(needed)}, and there is room for {format_size(work.available)}"
             if timeout is not None and time.monotonic() - began >= timeout:
-                raise NoRoom(shortage)
+                raise OutOfSpace(shortage)
             await asyncio.sleep(_ADMISSION_POLL)
 
     @contextlib.contextmanager
-    def watching(self, directory: TaskDirectory, supervised: Supervised) -> Iterator[None]:
+    def watching(self, directory: TaskDirectory, connection: SupervisorConnection) -> Iterator[None]:
         """For as long as the daemon is connected to a task's supervisor."""
-        storage = supervised.launch.storage or LaunchStorage(directory.folders())
-        self._watched[directory.path.name] = _Watched(directory, supervised, storage)
+        storage = connection.launch.storage or LaunchStorage(directory.folders())
+        self._watched[directory.path.name] = _Watched(directory, connection, storage)
         # What its disks or an adopted task hold already must not pass for growth.
         self._is_sample_wanted |= bool(storage.disks) or storage.prepared_at < self._started_at
         self._changed.fire()
@@ -90,7 +90,7 @@ class SpaceMonitor:
         finally:
             del self._watched[directory.path.name]
 
-    async def conclude(self, directory: TaskDirectory, ending: Report) -> Report:
+    async def clean_up(self, directory: TaskDirectory, ending: Report) -> Report:
         """Delete the files of a task that took too much space. One that failed because another did is lost instead."""
         if not (self._last_stop or ending.state is TaskState.FAILED) or (exit_ := directory.exit()) is None:
             self._stopped.pop(ending.task, None)
@@ -140,7 +140,7 @@ class SpaceMonitor:
             size = format_size(self._usages[culprit].own_bytes)
             logger.warning("stopping a task that is filling the disk", task=culprit, size=size)
             self._stopped[culprit], self._last_stop = time.monotonic(), time.time()
-            self._watched[culprit].supervised.stop_for_filling_disk()
+            self._watched[culprit].connection.stop_for_filling_disk()
 
     def _note_free_space(self) -> None:
         data = _free_space(self._root, self._taken())
@@ -181,9 +181,9 @@ class SpaceMonitor:
 def _measure(watched: dict[str, _Watched], folders: set[str]) -> tuple[dict[str, Usage], dict[Resource, Level]]:
     usages = {}
     for task, (directory, _, storage) in watched.items():
-        if claimant := directory.claimant():
+        if supervisor := directory.supervisor():
             fields: dict[str, Any] = msgspec.structs.asdict(storage)
-            usages[task] = usage.measure_now(fields, claimant.pid)
+            usages[task] = usage.measure_now(fields, supervisor.pid)
     return usages, usage.levels(folders)
 
 

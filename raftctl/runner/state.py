@@ -48,13 +48,13 @@ _CHECKPOINT_PAGES = 32, 1000
 _FULL_PAUSE = 0.5
 
 
-class Row(NamedTuple):
+class TaskRow(NamedTuple):
     ending: Report | None
     collected: str | None
     """Why its directory was deleted, if it was."""
 
 
-class Kept(NamedTuple):
+class RetainedTask(NamedTuple):
     """A settled task whose directory is still there."""
 
     settled_at: float
@@ -107,15 +107,15 @@ class StateStore:
                 has_warned = True
                 await asyncio.sleep(_FULL_PAUSE)
 
-    async def look_up(self, task: str) -> Row | None:
+    async def look_up(self, task: str) -> TaskRow | None:
         """As `row`, for the event loop. One row is read in less time than it takes to wake a thread."""
         async with self._turn:
             return self.row(task)
 
-    def row(self, task: str) -> Row | None:
+    def row(self, task: str) -> TaskRow | None:
         with self._naming_the_file():
             for ending, collected in self._db.execute("SELECT ending, collected FROM tasks WHERE id = ?", (task,)):
-                return Row(msgspec.msgpack.decode(ending, type=Report) if ending else None, collected)
+                return TaskRow(msgspec.msgpack.decode(ending, type=Report) if ending else None, collected)
         return None
 
     def unsettled(self) -> list[str]:
@@ -126,16 +126,16 @@ class StateStore:
         query = "id, created_at FROM tasks WHERE settled_at IS NOT NULL AND id > ? ORDER BY id LIMIT ?"
         return dict(self._select(query, after, limit))
 
-    def count_kept(self) -> int:
+    def count_retained(self) -> int:
         return int(self._select(f"count(*) {_KEPT}")[0][0])
 
-    def kept(self, after: Kept | None, limit: int) -> list[Kept]:
+    def retained(self, after: RetainedTask | None, limit: int) -> list[RetainedTask]:
         """The oldest first."""
         query = f"settled_at, id, unread_stdout OR unread_files {_KEPT} AND (settled_at, id) > (?, ?)"
         rows = self._select(f"{query} ORDER BY settled_at, id LIMIT ?", *(after[:2] if after else (-1, "")), limit)
-        return [Kept(settled_at, task, bool(is_unread)) for settled_at, task, is_unread in rows]
+        return [RetainedTask(settled_at, task, bool(is_unread)) for settled_at, task, is_unread in rows]
 
-    def give(self, tasks: dict[str, float]) -> None:
+    def add(self, tasks: dict[str, float]) -> None:
         self._change("INSERT OR IGNORE INTO tasks (id, created_at) VALUES (?, ?)", tasks.items())
 
     def end(self, ending: Report, *, has_stdout: bool, has_files: bool) -> None:
@@ -162,7 +162,7 @@ class StateStore:
         self._change("DELETE FROM tasks WHERE id = ?", zip(tasks))
 
     @contextlib.contextmanager
-    def together(self, *, durably: bool = True) -> Iterator[None]:
+    def transaction(self, *, durably: bool = True) -> Iterator[None]:
         """Changes in the block share one transaction. Unless `durably`, it is synced only with the next that is."""
         with self._naming_the_file():
             if self._db.in_transaction:
@@ -187,7 +187,7 @@ class StateStore:
             return self._db.execute(f"SELECT {query}", parameters).fetchall()
 
     def _change(self, statement: str, rows: Iterable[tuple[object, ...]]) -> None:
-        with self.together():
+        with self.transaction():
             self._db.executemany(statement, rows)
 
     @contextlib.contextmanager

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from raftctl.runner.errors import is_out_of_space
 from raftctl.runner.health.monitor import HealthMonitor
 from raftctl.runner.linux import processes, strays
-from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, NoRoom
+from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, OutOfSpace
 from raftctl.runner.spawner import Spawner
 from raftctl.runner.supervisor import client, protocol
 from raftctl.runner.task_directory import Exit, FinalState, Launch, TaskDirectory
@@ -25,7 +25,7 @@ from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import Signal, off_loop, race, running
 from transports import unix
 
-Escorting = Callable[[TaskDirectory, client.Supervised], contextlib.AbstractAsyncContextManager[None]]
+WhileConnected = Callable[[TaskDirectory, client.SupervisorConnection], contextlib.AbstractAsyncContextManager[None]]
 _SPAWN_TRIES = 3
 _RECONNECT_PAUSE, _FULL_PAUSE = 0.002, 0.25
 _LOSSES = {
@@ -42,9 +42,9 @@ class TaskRunner:
         prepare: Callable[[Task, TaskDirectory], Coroutine[Any, Any, None]],
         spawner: Spawner,
         report: Callable[[Report], None],
-        escorting: Escorting = lambda *_: contextlib.nullcontext(),
+        while_connected: WhileConnected = lambda *_: contextlib.nullcontext(),
     ) -> None:
-        self._escorting = escorting
+        self._while_connected = while_connected
         self._id, self._directory = directory.path.name, directory
         self._prepare, self._spawner, self._report = prepare, spawner, report
         self._assigned: Task | None = None
@@ -55,7 +55,7 @@ class TaskRunner:
         self._spawns = 0
         self._sickness: str | None = None
         """Why this node has stopped it, for a service's task that stayed unhealthy."""
-        self.is_attended = False
+        self.is_connected = False
         """Its supervisor has proved itself, and is still there."""
 
     def assign(self, task: Task) -> None:
@@ -74,7 +74,7 @@ class TaskRunner:
         try:
             if unstarted := await self._see_through_full_disk():
                 return unstarted
-        except NoRoom as shortage:
+        except OutOfSpace as shortage:
             return Report(self._id, TaskState.LOST, reason=f"its node was out of disk space: {shortage}")
         except client.UnknownSupervisor as stranger:
             why_lost = f"its supervisor could not be adopted: {stranger}"
@@ -87,7 +87,7 @@ class TaskRunner:
                 return Report(self._id, TaskState.FAILED, reason=f"cannot prepare the task: {cause}")
         if self._is_wiped():
             why_lost = "its directory on the node was deleted while it ran"
-        if not self._directory.rest() and (launch := self._directory.launch()):
+        if not self._directory.final_state() and (launch := self._directory.launch()):
             await off_loop(strays.kill, launch)  # Before it is reported lost, and so before it can be replaced.
         ending = final_report(self._directory, self._pid, why_lost)
         return replace(ending, state=TaskState.FAILED, reason=self._sickness) if self._sickness else ending
@@ -107,7 +107,7 @@ class TaskRunner:
                 if not is_out_of_space(error) or self._directory.is_claimed():
                     raise
                 if asyncio.get_running_loop().time() > deadline:
-                    raise NoRoom(error.strerror) from None
+                    raise OutOfSpace(error.strerror) from None
             await asyncio.sleep(_FULL_PAUSE)
 
     async def _see_supervisor_through(self) -> Report | None:
@@ -115,7 +115,7 @@ class TaskRunner:
         directory, loop = self._directory, asyncio.get_running_loop()
         directory.path.mkdir(mode=0o700, exist_ok=True)
         seen_at = loop.time()
-        while not directory.rest():
+        while not directory.final_state():
             with directory.lock() as lock:
                 if lock is not None:
                     if directory.is_claimed() or self._is_wiped():
@@ -129,7 +129,7 @@ class TaskRunner:
                 await self._attend()
                 seen_at = loop.time()
             except OSError:  # One that is exiting closes its socket a moment before its lock.
-                if loop.time() - seen_at > client.TIMEOUT and directory.is_locked() and not directory.rest():
+                if loop.time() - seen_at > client.TIMEOUT and directory.is_locked() and not directory.final_state():
                     raise client.UnknownSupervisor("nothing answers at its socket") from None
                 await asyncio.sleep(_RECONNECT_PAUSE)
         return None
@@ -200,7 +200,7 @@ class TaskRunner:
 
         async def pass_on_stop() -> None:
             try:
-                if warden := self._warden(supervised.launch):
+                if warden := self._warden(connection.launch):
                     self._sickness = await race(warden.watch(), self._await_stop())
                     await warden.withdraw()
                 else:
@@ -209,15 +209,15 @@ class TaskRunner:
                 logger.exception("cannot look after a task, so it is stopped", task=self._id)
                 if not (self._stopping or self._sickness):
                     self._sickness = f"its node cannot check its health: {error!r}"
-            supervised.stop()
+            connection.stop()
 
-        async with client.meeting(self._directory) as supervised, self._escorting(self._directory, supervised):
-            self._pid, self.is_attended = supervised.pid, True
-            if supervised.pid:
-                self._report_running(supervised.launch)
+        async with client.connect(self._directory) as connection, self._while_connected(self._directory, connection):
+            self._pid, self.is_connected = connection.pid, True
+            if connection.pid:
+                self._report_running(connection.launch)
             async with running(pass_on_stop()):
-                await supervised.wait()
-            self.is_attended = False
+                await connection.wait()
+            self.is_connected = False
 
 
 class SharedOomKills:
@@ -248,7 +248,7 @@ def final_report(directory: TaskDirectory, pid: int | None, why_lost: str | None
     else:
         state = TaskState.FAILED if exit_.exit_code or exit_.ending or exit_.error else TaskState.SUCCEEDED
     reason = exit_.error or _explain(exit_, launch)
-    notes = _notes(exit_, directory.rest(), launch)
+    notes = _notes(exit_, directory.final_state(), launch)
     return Report(task, state, exit_.pid, exit_.exit_code, reason, exit_.started_at, exit_.ended_at, notes)
 
 

@@ -210,13 +210,13 @@ class TaskDirectory:
     def launch(self) -> Launch | None:
         return self._read_launch(Launch)
 
-    def claimant(self) -> SupervisorIdentity | None:
+    def supervisor(self) -> SupervisorIdentity | None:
         return self._claim_line("claimant", SupervisorIdentity)
 
     def exit(self) -> Exit | None:
         return self._claim_line("exit", Exit)
 
-    def rest(self) -> FinalState | None:
+    def final_state(self) -> FinalState | None:
         """Once this is there, the supervisor has nothing more to do."""
         return self._claim_line("rest", FinalState)
 
@@ -248,7 +248,7 @@ class TaskDirectory:
         with open(self.path / protocol.SECRETS, "wb", opener=files.private) as file:
             file.write(b"\0".join(os.fsencode(variable) + b"=" + value for variable, value in values.items()))
 
-    def drop_secrets(self) -> None:
+    def delete_secrets(self) -> None:
         with contextlib.suppress(OSError):
             (self.path / protocol.SECRETS).unlink()
 

@@ -33,7 +33,7 @@ def gated(gate):
 
 
 @pytest.fixture
-def ledger(tmp_path):
+def state_store(tmp_path):
     with contextlib.closing(StateStore(tmp_path / "tasks.db")) as made:
         yield made
 

@@ -4,7 +4,7 @@ import asyncio
 
 import psutil
 
-from raftctl.runner.output.streams import Stream
+from raftctl.runner.output.streams import OutputStream
 from raftctl.runner.spawner import inherited_environment
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.task import TaskRunner
@@ -57,7 +57,7 @@ class Host:
         return psutil.Process((await self._reports.get()).pid)
 
     def stream(self, name="stdout"):
-        return Stream(self.directory.path, name)
+        return OutputStream(self.directory.path, name)
 
     def stdout(self):
         return self.stream().read(0, 2**20)[1]

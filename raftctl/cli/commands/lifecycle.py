@@ -121,7 +121,7 @@ def stop(invocation: Invocation, kill_tasks: bool, drain: bool, deadline: float)
         control.stop(directory, invocation.request_timeout, kill_tasks=kill_tasks)
     elif kill_tasks:
         with directory.locked():
-            printing.say(f"Stopped {asyncio.run(orphans.clear_out(directory))} of its tasks.")
+            printing.say(f"Stopped {asyncio.run(orphans.tear_down_node(directory))} of its tasks.")
     message = f"Stopped {name}." if was_running else f"{name} is not running."
     if not invocation.wants_json and (left := orphans.count(directory.tasks)):
         message += f" It has {printing.counted(left, 'task')} still running, which `raftctl stop --kill-tasks` ends."

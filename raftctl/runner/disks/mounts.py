@@ -45,7 +45,7 @@ class MountManager:
         """The volumes that a task has left, and that may still be mounted."""
         self._leases: dict[str, Lease] = {}
         self._changed = Signal()
-        self.left_to_lapse: set[int] = set()
+        self.left_to_expire: set[int] = set()
         """The tokens of leases that another copy of this node may still be using."""
 
     async def run(self, node_id: str) -> None:
@@ -68,7 +68,7 @@ class MountManager:
             tenant = self._admit(launch.task)
             tenant.volumes, tenant.renewing = launch.volumes, self._caller.spawn(tenant.keeper.keep)
 
-    async def take(self, task: str, user: LaunchUser | None) -> list[tuple[Lease, Path]]:
+    async def attach(self, task: str, user: LaunchUser | None) -> list[tuple[Lease, Path]]:
         """Mount a task's disks, and say where each is."""
         tenant = self._admit(task)
         holding = await tenant.keeper.claim()
@@ -87,14 +87,14 @@ class MountManager:
         last_moment = min(0.5, keeper.ttl * _LAST_MOMENT)
         return LaunchFence(keeper.valid_until, last_moment + min(grace, keeper.ttl * _LONGEST_WARNING), last_moment)
 
-    async def pass_on_renewals(self, task: str, extend: Callable[[float], None]) -> None:
+    async def forward_renewals(self, task: str, extend: Callable[[float], None]) -> None:
         """For as long as it runs."""
         while tenant := self._tenants.get(task):
             if tenant.keeper.valid_until:
                 extend(tenant.keeper.valid_until)
             await tenant.keeper.extended.wait()
 
-    def vacate(self, task: str) -> None:
+    def detach(self, task: str) -> None:
         """None of its processes is left."""
         if tenant := self._tenants.pop(task, None):
             if tenant.renewing:
@@ -144,7 +144,7 @@ class MountManager:
         return path
 
     async def _release(self, lease: Lease) -> None:
-        if lease.token in self.left_to_lapse:
+        if lease.token in self.left_to_expire:
             return
         await self._changed.until(lambda: lease.task not in self._tenants)
         told = lease.error

@@ -60,7 +60,7 @@ class _Reading:
         return VolumePage(data, self._copied, max(self._copied, self._total), digest)
 
 
-class Sender:
+class VolumeSender:
     def __init__(self, volumes: Volumes, mount_manager: MountManager) -> None:
         self._volumes, self._mount_manager = volumes, mount_manager
         self._readings: dict[str, tuple[_Reading, asyncio.TimerHandle]] = {}

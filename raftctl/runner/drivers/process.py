@@ -31,7 +31,7 @@ async def read_job(caller: Caller, query: Query[P, T], /, *args: P.args, **kwarg
         return await retry(lambda: caller.read(query, *args, **kwargs))
 
 
-class Order(NamedTuple):
+class PrepareRequest(NamedTuple):
     task: Task
     spec: JobSpec
     directory: TaskDirectory
@@ -45,7 +45,7 @@ class Driver:
         """The other user of this machine that the task runs as, if any."""
         return None
 
-    async def prepare(self, order: Order, launch: Launch) -> Launch:
+    async def prepare(self, order: PrepareRequest, launch: Launch) -> Launch:
         """Complete a launch that has the job's own command and variables. It may be repeated after a crash."""
         raise NotImplementedError
 
@@ -55,7 +55,7 @@ class Driver:
     async def expose(self, directory: TaskDirectory) -> None:
         """Its supervisor is there, and has picked its ports."""
 
-    def conclude(self, directory: TaskDirectory, ending: Report) -> Report:
+    def clean_up(self, directory: TaskDirectory, ending: Report) -> Report:
         """None of its processes is left."""
         return ending
 
@@ -81,7 +81,7 @@ class ProcessDriver(Driver):
             raise Conflict(f"only a daemon that runs as root can run a task as {spec.user}")
         return LaunchUser(account.pw_uid, account.pw_gid, os.getgrouplist(account.pw_name, account.pw_gid))
 
-    async def prepare(self, order: Order, launch: Launch) -> Launch:
+    async def prepare(self, order: PrepareRequest, launch: Launch) -> Launch:
         login = {}
         if launch.user:
             account = pwd.getpwuid(launch.user.uid)

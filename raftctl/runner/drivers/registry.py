@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from raftctl.runner.drivers.fingerprint import DriverStatuses
-from raftctl.runner.drivers.process import Driver, Order
+from raftctl.runner.drivers.process import Driver, PrepareRequest
 from raftctl.runner.drivers.programs import Programs
 from raftctl.runner.task_directory import Launch
 from statemachine.client.rpc.client import Caller
@@ -33,7 +33,7 @@ class RegistryDriver(Driver):
             DriverStatus("registry", "ready") if self._program else DriverStatus("registry", "lacking", _MISSING)
         )
 
-    async def prepare(self, order: Order, launch: Launch) -> Launch:
+    async def prepare(self, order: PrepareRequest, launch: Launch) -> Launch:
         if self._program is None:
             raise NotFound(_MISSING)
         key = certificates.new_key()

@@ -46,7 +46,7 @@ async def _get(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, addre
     import h11  # It is imported here so that a daemon without HTTP checks never loads it.
 
     http = h11.Connection(h11.CLIENT)
-    headers = [("Host", str(address).encode()), ("User-Agent", "raftctl"), ("Connection", "close")]
+    headers = [(b"Host", str(address).encode()), (b"User-Agent", b"raftctl"), (b"Connection", b"close")]
     send(writer, http.send(h11.Request(method="GET", target=path, headers=headers)))
     http.receive_data((await reader.readline()).rstrip() + b"\r\n\r\n")
     try:
@@ -110,7 +110,7 @@ def _raise_oom_scores(root: int) -> None:
     A daemon has threads, so it cannot do this between fork and exec, and the command may have forked by now. Each
     score is raised before the children are listed, so a child that is not listed has inherited it.
     """
-    oom.kill_first(root)
+    oom.raise_score(root)
     for child in processes.children(root):
         _raise_oom_scores(child)
 

@@ -38,8 +38,8 @@ class HealthMonitor:
         assert launch.serving is not None
         self._directory, self._launch, self._serving, self._pid = directory, launch, launch.serving, pid
         self._known, self._report = known, report
-        claimant, container = directory.claimant(), launch.container
-        outer = inner = dict(zip(launch.serving.ports, claimant.ports if claimant else [], strict=False))
+        supervisor, container = directory.supervisor(), launch.container
+        outer = inner = dict(zip(launch.serving.ports, supervisor.ports if supervisor else [], strict=False))
         host, self._local_host = launch.serving.host, launch.serving.local_host
         if container:
             inner = {name: to or port for (name, port), to in zip(outer.items(), container.targets, strict=False)}

@@ -31,7 +31,7 @@ class Parent(NamedTuple):
     version: int
 
 
-class Confinement(NamedTuple):
+class ProcessCgroups(NamedTuple):
     groups: list[str]
     oom_counter: str | None
     unenforced: list[str]
@@ -80,14 +80,14 @@ class Cgroups:
             )
         return HealthCheck("limits", True, f"enforced, with cgroups v{self._parents['memory'].version}")
 
-    def plan(self, task: str, limits: Limits) -> Confinement:
+    def plan(self, task: str, limits: Limits) -> ProcessCgroups:
         wanted = _stated(limits)
         groups = {name: self._group(name, task) for name in wanted if name in self._parents}
         counter = None
         if memory := groups.get("memory"):
             counter = str(memory / _OOM_COUNTERS[self._parents["memory"].version])
         unenforced = [CONTROLLERS[name] for name in wanted if name not in groups]
-        return Confinement(list(dict.fromkeys(map(str, groups.values()))), counter, unenforced)
+        return ProcessCgroups(list(dict.fromkeys(map(str, groups.values()))), counter, unenforced)
 
     def shared_oom_counter(self, groups: list[str]) -> str:
         """The narrowest counter that sees the kills of a task that is in these groups, and has no memory limit.
@@ -114,9 +114,9 @@ class Cgroups:
         top = next(filter(group.is_relative_to, tops))
         return ContainerCgroup(f"/{group.relative_to(top)}", [str(group)], counter, unenforced, resources)
 
-    def create(self, task: str, limits: Limits, *, is_nest: bool = False) -> None:
+    def create(self, task: str, limits: Limits, *, for_container: bool = False) -> None:
         for name, stated in _stated(limits).items():
-            amount = min(stated + _RUNC_THREADS, _MAX_PIDS) if is_nest and name == "pids" else stated
+            amount = min(stated + _RUNC_THREADS, _MAX_PIDS) if for_container and name == "pids" else stated
             if parent := self._parents.get(name):
                 if parent.version == 2:
                     _enable(parent.path, name)

@@ -26,7 +26,7 @@ def matches(pattern: str, path: str) -> bool:
     return True
 
 
-class Results:
+class ResultFiles:
     """With an `owner`, only that user's files are read: it may have made hard links to files that it can't read."""
 
     def __init__(self, work: Path, patterns: Sequence[str], owner: int | None) -> None:

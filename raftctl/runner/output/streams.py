@@ -9,7 +9,7 @@ from raftctl.runner.supervisor import protocol
 _BLOCK = 2**16
 
 
-class Stream:
+class OutputStream:
     def __init__(self, directory: Path, name: str) -> None:
         self._directory, self._name = directory, name
 

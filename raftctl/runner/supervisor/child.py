@@ -26,9 +26,9 @@ class Child:
         command: list[str],
         stdout: Capture,
         stderr: Capture,
-        enclosure: RuncRuntime | None,
+        runc: RuncRuntime | None,
     ) -> None:
-        self._name, self._enclosure = name, enclosure
+        self._name, self._runc = name, runc
         self._launch, self._command, self._inlets = launch, command, (stdout.inlet, stderr.inlet)
         self._lifeline: tuple[int, ...] = ()
         self.pid = 0
@@ -41,7 +41,7 @@ class Child:
             os.close(end)
         complaints, complain = os.pipe()
         parent, self._lifeline = os.getpid(), os.pipe()
-        self.pid, self.exit_code = self._enclosure.fork() if self._enclosure else os.fork(), None
+        self.pid, self.exit_code = self._runc.fork() if self._runc else os.fork(), None
         if self.pid == 0:
             self._become(parent, complain)
         os.close(complain)
@@ -57,8 +57,8 @@ class Child:
             for cgroup in self._launch["cgroups"]:
                 with open(f"{cgroup}/cgroup.procs", "w") as file:
                     file.write(str(os.getpid()))
-            if not self._enclosure:  # runc does this for the container, and keeps its own score.
-                oom.kill_first()
+            if not self._runc:  # runc does this for the container, and keeps its own score.
+                oom.raise_score()
             step = "run"
             for descriptor, inlet in enumerate(self._inlets, 1):
                 os.dup2(inlet, descriptor)
@@ -66,13 +66,13 @@ class Child:
             if user := self._launch["user"]:
                 _become_user(user["uid"], user["gid"], user["groups"])
             libc.signal_on_parents_death(signal.SIGKILL)  # Only now: a change of user clears it.
-            if (processes.parent_of("self") if self._enclosure else os.getppid()) != parent:
+            if (processes.parent_of("self") if self._runc else os.getppid()) != parent:
                 return
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
-            if self._enclosure:
+            if self._runc:
                 step = "start a container for"
-                self._enclosure.become(self._name, self._command)
+                self._runc.become(self._name, self._command)
             is_ready = True
             os.execvpe(self._command[0], self._command, self._launch["env"])
         except (OSError, ValueError) as error:

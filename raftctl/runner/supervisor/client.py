@@ -30,7 +30,7 @@ class _Proof(msgspec.Struct):
     pid: int | None
 
 
-class Supervised:
+class SupervisorConnection:
     """Signals go through the supervisor, and never from here to a process ID."""
 
     def __init__(
@@ -45,7 +45,7 @@ class Supervised:
         """A supervisor of release 0.1 understands only the second line."""
         send(self._writer, protocol.FILLING_DISK + b"\n" + protocol.STOP + b"\n")
 
-    def put_off_fence(self, until: float) -> None:
+    def extend_fence(self, until: float) -> None:
         send(self._writer, protocol.UNTIL + b"%d\n" % (until * 1000))
 
     async def wait(self) -> None:
@@ -54,7 +54,7 @@ class Supervised:
 
 
 @contextlib.asynccontextmanager
-async def meeting(directory: TaskDirectory) -> AsyncIterator[Supervised]:
+async def connect(directory: TaskDirectory) -> AsyncIterator[SupervisorConnection]:
     """Raises `UnknownSupervisor`, or an `OSError` if nobody is there."""
     launch = directory.launch()
     if launch is None or (launch.task, launch.boot) != (directory.path.name, protocol.boot_id()):
@@ -69,7 +69,7 @@ async def meeting(directory: TaskDirectory) -> AsyncIterator[Supervised]:
         expected = protocol.proof(launch.secret, nonce, launch.task, launch.boot)
         if not hmac.compare_digest(answer.proof.encode(), expected.encode()):
             raise UnknownSupervisor("its proof is wrong")
-        yield Supervised(reader, writer, launch, answer.pid)
+        yield SupervisorConnection(reader, writer, launch, answer.pid)
 
 
 async def _hear(directory: TaskDirectory, reader: asyncio.StreamReader, kind: type[T]) -> T:
@@ -85,15 +85,15 @@ async def _hear(directory: TaskDirectory, reader: asyncio.StreamReader, kind: ty
         except TimeoutError:
             if _is_only_slow(directory):
                 continue
-            if directory.rest():
+            if directory.final_state():
                 raise ConnectionResetError("it has ended") from None
             raise UnknownSupervisor("it does not answer") from None
 
 
 def _is_only_slow(directory: TaskDirectory) -> bool:
     """It has not got as far as its claim, or the process that made the claim is still at work, perhaps syncing."""
-    if (claimant := directory.claimant()) is None:
-        return directory.is_locked() and not directory.rest()
+    if (supervisor := directory.supervisor()) is None:
+        return directory.is_locked() and not directory.final_state()
     with contextlib.suppress(OSError):
-        return os.path.samefile(f"/proc/{claimant.pid}/cwd", directory.path)
+        return os.path.samefile(f"/proc/{supervisor.pid}/cwd", directory.path)
     return False

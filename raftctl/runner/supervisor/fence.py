@@ -39,7 +39,7 @@ class Fence:
     def timeout(self) -> float:
         return _HURRY if self.is_near else max(0, min(_RECHECK, self._left() - self._warning))
 
-    def put_off(self, until: float) -> None:
+    def extend(self, until: float) -> None:
         if until > self._until > 0:
             self._until = until
             self._arm(until)

@@ -57,19 +57,19 @@ class Supervisor:
         self._ports = [ports.reserve() for _ in launch["ports"]]
         launch["env"].update(zip(launch["ports"], (str(port) for port, _ in self._ports), strict=True))
         self._fence = Fence(**launch["fence"]) if launch["fence"] else None
-        self._door = ControlSocket(listener, launch["task"], launch["secret"], self._fence)
+        self._socket = ControlSocket(listener, launch["task"], launch["secret"], self._fence)
         self._captures = [Capture(stream, launch["output_limit"]) for stream in protocol.STREAMS]
-        self._enclosure = RuncRuntime(launch) if launch["container"] else None
+        self._runc = RuncRuntime(launch) if launch["container"] else None
         stdout, stderr = self._captures
-        self._payload = Child(launch, protocol.PAYLOAD, launch["command"], stdout, stderr, self._enclosure)
+        self._payload = Child(launch, protocol.PAYLOAD, launch["command"], stdout, stderr, self._runc)
         self._sidecars = []
         for name, command in launch["sidecars"].items():
             self._captures.append(capture := Capture(protocol.sidecar_stream(name), launch["output_limit"]))
-            process = Child(launch, capture.stream, command, capture, capture, self._enclosure)
+            process = Child(launch, capture.stream, command, capture, capture, self._runc)
             self._sidecars.append(SidecarProcess(name, process))
         # A daemon of release 0.1 leaves these out.
         storage = launch.get("storage") or {"folders": [], "layers": [], "disks": [], "limit": 0}
-        self._space = SpaceWatch(storage, self._door)
+        self._space = SpaceWatch(storage, self._socket)
         self._recent_kills = oom.RecentKills(launch.get("shared_oom_counter"))
         self._disowned = self._terminated = False
         self._exits, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -88,7 +88,7 @@ class Supervisor:
         oom_kills, is_killed = oom.count_kills(self._launch["oom_counter"]), self._payload.exit_code == _KILLED
         kills_before, kills_after = self._recent_kills.span() if is_killed and not ending else (0, 0)
         exit_ = {
-            "pid": self._door.pid,
+            "pid": self._socket.pid,
             "exit_code": self._payload.exit_code,
             "started_at": started_at,
             "ended_at": time.time(),
@@ -182,15 +182,15 @@ class Supervisor:
     def _start(self) -> str | None:
         """Returns why the task could not be started, if it could not."""
         try:
-            if self._enclosure:
-                self._enclosure.set_up()
+            if self._runc:
+                self._runc.set_up()
             for sidecar in self._sidecars:
                 if error := sidecar.process.start():
                     return f"sidecar {sidecar.name}: {error}"
             error = self._payload.start()
         except OSError as failure:
-            return f"cannot start a {'container' if self._enclosure else 'process'}: {failure.strerror}"
-        self._door.pid = None if error else self._payload.pid
+            return f"cannot start a {'container' if self._runc else 'process'}: {failure.strerror}"
+        self._socket.pid = None if error else self._payload.pid
         return error
 
     def _await_payload(self) -> str | None:
@@ -198,7 +198,7 @@ class Supervisor:
         deadline = time.monotonic() + (self._launch["timeout"] or _NEVER)
 
         def is_over() -> bool:
-            is_unwanted = self._door.told_to_stop or self._disowned or self._terminated or self._is_fenced()
+            is_unwanted = self._socket.told_to_stop or self._disowned or self._terminated or self._is_fenced()
             return self._payload.exit_code is not None or is_unwanted or self._space.verdict is not None
 
         def has_updates() -> bool:
@@ -218,7 +218,7 @@ class Supervisor:
             return protocol.DISOWNED
         if self._space.verdict:
             return self._space.verdict
-        return protocol.STOPPED if self._door.told_to_stop else protocol.TIMED_OUT
+        return protocol.STOPPED if self._socket.told_to_stop else protocol.TIMED_OUT
 
     def _is_fenced(self) -> bool:
         return self._fence is not None and self._fence.is_near
@@ -244,7 +244,7 @@ class Supervisor:
         It is held still until the others have been found: if it died first, its orphans would move, and be missed.
         """
         leaders = [each.pid for each in self._started() if each.exit_code is None and each.pid in roots]
-        if self._enclosure:  # runc passes a signal on to its container, and takes all of that along when it is killed.
+        if self._runc:  # runc passes a signal on to its container, and takes all of that along when it is killed.
             _signal_groups(leaders, number)
             if number == signal.SIGWINCH:  # It takes this one for a change in the size of its own terminal.
                 for first in (pid for leader in leaders for pid in processes.children(leader)):
@@ -271,11 +271,11 @@ class Supervisor:
         pipes = {capture.pipe: capture for capture in self._captures}
         is_news, looked_at = True, time.monotonic()
         while not (is_news and condition()) and (left := deadline - time.monotonic()) > 0:
-            is_idle = self._door.is_attended and not any(capture.is_behind for capture in self._captures)
+            is_idle = self._socket.is_connected and not any(capture.is_behind for capture in self._captures)
             due = max(0, min(self._space.due, self._recent_kills.due) - time.monotonic())
             timeout = min(left, due, _NEVER if is_idle else _LOOK_AROUND)
             timeout = min(timeout, self._fence.timeout()) if self._fence else timeout
-            ready, _, _ = select.select([self._exits, *pipes, *self._door.descriptors()], [], [], timeout)
+            ready, _, _ = select.select([self._exits, *pipes, *self._socket.descriptors()], [], [], timeout)
             for descriptor in ready:
                 if descriptor in pipes:
                     pipes[descriptor].pump()
@@ -283,7 +283,7 @@ class Supervisor:
                     os.read(self._exits, 4096)
                     processes.reap(self._note_exit)
                 else:
-                    self._door.attend(descriptor)
+                    self._socket.attend(descriptor)
             self._space.step()
             self._recent_kills.step()
             is_news = not pipes.keys() >= set(ready) or self._is_fenced() or self._space.verdict is not None

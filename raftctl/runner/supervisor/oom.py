@@ -8,7 +8,7 @@ SCORE_ADJUSTMENT = 1000
 _SAMPLE_INTERVAL = 5.0
 
 
-def kill_first(pid: int | str = "self") -> None:
+def raise_score(pid: int | str = "self") -> None:
     """Raising the score needs no privilege, and children inherit it. A sandbox may refuse, which stops no task."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "w") as file:
         file.write(str(SCORE_ADJUSTMENT))

@@ -20,7 +20,7 @@ class ControlSocket:
         self.told_to_stop = self.told_of_filled_disk = False
 
     @property
-    def is_attended(self) -> bool:
+    def is_connected(self) -> bool:
         return bool(self._visitors)
 
     def descriptors(self) -> list[int]:
@@ -57,7 +57,7 @@ class ControlSocket:
             self.told_of_filled_disk = True
         elif line.startswith(protocol.UNTIL) and self._fence:
             with contextlib.suppress(ValueError, OverflowError):
-                self._fence.put_off(int(line.removeprefix(protocol.UNTIL)) / 1000)
+                self._fence.extend(int(line.removeprefix(protocol.UNTIL)) / 1000)
         elif line.startswith(protocol.PROVE):
             proof = protocol.proof(self._secret, line.removeprefix(protocol.PROVE), self._task, protocol.boot_id())
             _say(visitor, {"proof": proof, "pid": self.pid})

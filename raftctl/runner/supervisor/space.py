@@ -27,8 +27,8 @@ _FAST_WRITER = 2**30
 
 
 class SpaceWatch:
-    def __init__(self, storage: dict[str, Any], door: ControlSocket) -> None:
-        self._storage, self._door = storage, door
+    def __init__(self, storage: dict[str, Any], control_socket: ControlSocket) -> None:
+        self._storage, self._socket = storage, control_socket
         self._folders = [*storage["folders"], *storage["layers"]]
         self._history: usage.UsageHistory | None = usage.UsageHistory()
         self._history.add(usage.levels(self._folders), {})
@@ -40,18 +40,18 @@ class SpaceWatch:
     @property
     def verdict(self) -> str | None:
         """The ending that the task gets for its use of disk space, if any."""
-        return self._verdict or (protocol.FILLED_DISK if self._door.told_of_filled_disk else None)
+        return self._verdict or (protocol.FILLED_DISK if self._socket.told_of_filled_disk else None)
 
     @property
     def due(self) -> float:
         """The monotonic time at which `step` has something to do."""
         if self.verdict:
             return _NEVER
-        return 0 if self._check else min(self._limit_due, _NEVER if self._door.is_attended else self._levels_due)
+        return 0 if self._check else min(self._limit_due, _NEVER if self._socket.is_connected else self._levels_due)
 
     def step(self) -> None:
         """Do a short part of a check, if one is due."""
-        if self._door.is_attended:
+        if self._socket.is_connected:
             self._history = None  # What it has would be out of date by the time that this daemon has gone.
         if time.monotonic() >= self.due:
             self._check = self._check or self._run_check()
@@ -90,7 +90,7 @@ class SpaceWatch:
     def _run_check(self) -> Iterator[None]:
         began, found = time.monotonic(), usage.levels(self._folders)
         self._levels_due = began + usage.poll_interval(found)
-        history = self._history = None if self._door.is_attended else self._history or usage.UsageHistory()
+        history = self._history = None if self._socket.is_connected else self._history or usage.UsageHistory()
         if began >= self._limit_due or (history and history.is_due(found)):
             used = yield from usage.measure(self._storage, os.getpid())
             rest = usage.rest_after(began)

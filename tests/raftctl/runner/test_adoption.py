@@ -125,8 +125,8 @@ async def test_another_tasks_supervisor_is_not_adopted_or_stopped(host, tmp_path
     other.socket.symlink_to(host.directory.socket)
 
     with pytest.raises(client.UnknownSupervisor, match="its proof is wrong"):
-        async with client.meeting(other) as supervised:
-            supervised.stop()
+        async with client.connect(other) as connection:
+            connection.stop()
 
     assert is_alive(payload.pid)
 
@@ -143,8 +143,8 @@ async def test_the_first_version_of_the_handshake_stays_as_it_was_released(tmp_p
             writer.write(json.dumps({"proof": proof.hexdigest(), "pid": 42}).encode() + b"\n")
 
     server = await asyncio.start_unix_server(old_supervisor, sock=unix.bind(directory.socket))
-    async with server, client.meeting(directory) as supervised:
-        assert supervised.pid == 42
+    async with server, client.connect(directory) as connection:
+        assert connection.pid == 42
 
 
 async def test_a_payload_does_not_run_on_under_a_supervisor_of_an_unknown_version(host, monkeypatch):
@@ -194,8 +194,8 @@ async def test_a_supervisor_shrugs_off_garbage_at_its_socket(host):
         with contextlib.suppress(ConnectionError):
             assert await ask(host.directory, garbage) == GREETING
 
-    async with client.meeting(host.directory) as supervised:
-        assert supervised.pid == payload.pid
+    async with client.connect(host.directory) as connection:
+        assert connection.pid == payload.pid
     assert is_alive(payload.pid)
 
 
@@ -220,7 +220,7 @@ def test_no_speech_passes_for_a_handshake(tmp_path, speech):
     async def meet():
         async with listening(directory, speech, hang_up=True):
             with pytest.raises((client.UnknownSupervisor, ConnectionError)):
-                async with client.meeting(directory):
+                async with client.connect(directory):
                     pass
 
     asyncio.run(meet())

@@ -82,7 +82,7 @@ def test_the_first_version_of_a_tasks_directory_is_read_whole(tmp_path):
     directory.require_known()
 
     assert json.loads(msgspec.json.encode(directory.launch())).items() >= json.loads(LAUNCH_1).items()
-    assert (directory.claimant().pid, directory.claimant().ports) == (41, [20000])
+    assert (directory.supervisor().pid, directory.supervisor().ports) == (41, [20000])
     notes = ("its node could not enforce its limits of cpu",)
     assert final_report(directory, None) == Report("t1", TaskState.FAILED, 42, 7, "exit code 7", 1.5, 2.5, notes)
 
@@ -137,6 +137,6 @@ async def test_a_later_releases_receipt_is_not_acted_on(tmp_path):
     before = contents(tmp_path)
 
     with pytest.raises(StorageError, match=r"has format 2.*Upgrade"):
-        await ContainerGc(SimpleNamespace(kept=tmp_path), None, None, {}).create_cleanup_record("t1", None)
+        await ContainerGc(SimpleNamespace(persistent=tmp_path), None, None, {}).create_cleanup_record("t1", None)
 
     assert contents(tmp_path) == before

@@ -13,25 +13,25 @@ from statemachine.model.jobs.tasks import Report, TaskState
 class Shelf:
     """Ended tasks on a disk that is short of room while more than `room` of them are there."""
 
-    def __init__(self, root, ledger):
-        self.root, self.ledger, self.room = root, ledger, 10_000
+    def __init__(self, root, state_store):
+        self.root, self.state_store, self.room = root, state_store, 10_000
         root.mkdir()
 
     def add(self, task, age, *, unread=False, size=0):
         """With no age, it is still running."""
         (self.root / task / "work").mkdir(parents=True)
         (self.root / task / "work/file").write_bytes(b"x" * size)
-        with self.ledger.together():
-            self.ledger.give({task: 0})
+        with self.state_store.transaction():
+            self.state_store.add({task: 0})
             if age is not None:
-                self.ledger.end(Report(task, TaskState.SUCCEEDED), has_stdout=unread, has_files=False)
-                self.ledger.settle([task], time.time() - age)
+                self.state_store.end(Report(task, TaskState.SUCCEEDED), has_stdout=unread, has_files=False)
+                self.state_store.settle([task], time.time() - age)
 
     def tasks(self):
         return {path.name for path in self.root.iterdir()}
 
     def collector(self, **retention):
-        return GarbageCollector(self.root, self.ledger, TaskRetention(**retention))
+        return GarbageCollector(self.root, self.state_store, TaskRetention(**retention))
 
     async def sweep(self, **retention):
         await self.collector(**retention).sweep()
@@ -39,8 +39,8 @@ class Shelf:
 
 
 @pytest.fixture
-def shelf(tmp_path, ledger, monkeypatch):
-    made = Shelf(tmp_path / "tasks", ledger)
+def shelf(tmp_path, state_store, monkeypatch):
+    made = Shelf(tmp_path / "tasks", state_store)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: (100, 0, 0 if len(made.tasks()) > made.room else 50))
     return made
 
@@ -51,7 +51,7 @@ async def test_old_tasks_are_collected_read_or_not_and_live_ones_never(shelf):
     shelf.add("live", None)
 
     assert await shelf.sweep(seconds=1000) == {"young", "live"}
-    assert shelf.ledger.row("old").collected == "because of its age"
+    assert shelf.state_store.row("old").collected == "because of its age"
 
 
 async def test_the_oldest_are_collected_past_the_count_but_not_before_they_are_read(shelf):
@@ -61,7 +61,7 @@ async def test_the_oldest_are_collected_past_the_count_but_not_before_they_are_r
 
     assert await shelf.sweep(tasks=2) == {"unread", "aged10"}
 
-    shelf.ledger.note_read("unread")
+    shelf.state_store.note_read("unread")
     assert await shelf.sweep(tasks=1) == {"aged10"}
 
 
@@ -80,7 +80,7 @@ async def test_a_short_disk_takes_what_was_read_first_and_no_more_than_it_needs(
     shelf.room = 2
 
     assert await shelf.sweep() == {"unread", "newer"}
-    assert shelf.ledger.row("older").collected == "because its disk was nearly full"
+    assert shelf.state_store.row("older").collected == "because its disk was nearly full"
 
 
 async def test_a_short_disk_spares_unread_results_and_what_would_free_nothing(shelf):
@@ -121,11 +121,11 @@ async def test_collection_follows_no_link_that_a_task_has_left(shelf, tmp_path):
 
 def test_a_restart_finds_half_collected_tasks_and_directories_with_no_row(shelf):
     shelf.add("half", 10)
-    shelf.ledger.collect(["half"], "because")
+    shelf.state_store.collect(["half"], "because")
     (shelf.root / "unlisted").mkdir()
 
     assert shelf.collector().reconcile() == ["half"]
-    assert shelf.ledger.unsettled() == ["unlisted"]
+    assert shelf.state_store.unsettled() == ["unlisted"]
 
 
 @pytest.mark.thorough

@@ -7,7 +7,7 @@ import pytest
 
 from raftctl.runner import launcher, task
 from raftctl.runner.drivers.process import ProcessDriver
-from raftctl.runner.launcher import Launcher, Place
+from raftctl.runner.launcher import Launcher, NodeIdentity
 from raftctl.runner.linux.cgroups import Cgroups
 from raftctl.runner.space_monitor import SpaceMonitor
 from statemachine.kernel.errors import Demoted, Denied, Error, NotFound, Removed
@@ -41,7 +41,7 @@ def use_launcher(host, spec, *, is_behind=False):
 
     caller, cgroups = SimpleNamespace(read=read, read_stale=read_stale), Cgroups({})
     space, drivers = SpaceMonitor(caller, host.directory.path.parent), {"process": ProcessDriver(cgroups)}
-    host.prepare = Launcher(caller, Place("id", "node", "", ""), cgroups, None, space, drivers).prepare
+    host.prepare = Launcher(caller, NodeIdentity("id", "node", "", ""), cgroups, None, space, drivers).prepare
 
 
 @pytest.mark.parametrize("error", [Demoted("demoted"), Denied("denied"), Error("its gateway stopped"), FULL], ids=repr)

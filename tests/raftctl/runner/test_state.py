@@ -22,27 +22,27 @@ LAUNCH = msgspec.json.encode(Launch("t1", ["true"], {}, memory_limit=2**20, secr
 NESTED = b'{"x":' + b"[" * 1500
 
 
-def test_a_task_that_was_forgotten_is_not_written_back_by_a_write_under_way(ledger):
-    ledger.give({"t1": 0})
-    ledger.note_read("t1")
-    ledger.forget(["t1"])
+def test_a_task_that_was_forgotten_is_not_written_back_by_a_write_under_way(state_store):
+    state_store.add({"t1": 0})
+    state_store.note_read("t1")
+    state_store.forget(["t1"])
 
-    ledger.end(Report("t1", TaskState.SUCCEEDED), has_stdout=True, has_files=False)
-    ledger.settle(["t1"], 1)
-    ledger.flush()
+    state_store.end(Report("t1", TaskState.SUCCEEDED), has_stdout=True, has_files=False)
+    state_store.settle(["t1"], 1)
+    state_store.flush()
 
-    assert (ledger.row("t1"), ledger.unsettled(), ledger.count_kept()) == (None, [], 0)
+    assert (state_store.row("t1"), state_store.unsettled(), state_store.count_retained()) == (None, [], 0)
 
 
-def test_a_collected_task_keeps_its_ending_when_it_is_given_again(ledger):
-    ledger.give({"t1": 0})
-    ledger.end(ending := Report("t1", TaskState.FAILED, exit_code=7), has_stdout=False, has_files=False)
-    ledger.collect(["t1"], "because")
+def test_a_collected_task_keeps_its_ending_when_it_is_given_again(state_store):
+    state_store.add({"t1": 0})
+    state_store.end(ending := Report("t1", TaskState.FAILED, exit_code=7), has_stdout=False, has_files=False)
+    state_store.collect(["t1"], "because")
 
-    ledger.give({"t1": 0})
-    ledger.end(Report("t1", TaskState.LOST), has_stdout=False, has_files=False)
+    state_store.add({"t1": 0})
+    state_store.end(Report("t1", TaskState.LOST), has_stdout=False, has_files=False)
 
-    assert ledger.row("t1") == (ending, "because")
+    assert state_store.row("t1") == (ending, "because")
 
 
 def test_a_ledger_of_a_later_release_is_refused(tmp_path):
@@ -69,4 +69,4 @@ def test_a_damaged_claim_gives_an_ending_that_can_be_stored(tmp_path, exit_, res
 
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(ending), type=Report).state.is_final
     assert exit_ != EXIT or ending.exit_code == 137
-    assert directory.rest() is None or directory.rest().sizes.keys() >= set(protocol.STREAMS)
+    assert directory.final_state() is None or directory.final_state().sizes.keys() >= set(protocol.STREAMS)

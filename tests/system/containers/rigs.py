@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from raftctl.runner.drivers.containers.paths import drop_namespace
+from raftctl.runner.drivers.containers.paths import delete_namespace
 from raftctl.runner.drivers.programs import Programs
 from raftctl.runner.linux import cgroups
 from tests.system.faults.host import require_root_and, system
@@ -68,7 +68,7 @@ class Hosts(Network):
     def _sweep(self):
         for node in self._nodes:
             for path in (VOLATILE / node.id).glob("netns/*"):
-                drop_namespace(path)
+                delete_namespace(path)
             shutil.rmtree(VOLATILE / node.id, ignore_errors=True)
             for receipt in node.data_dir.glob("containers/receipts/[!.]*"):
                 cgroups.remove(json.loads(receipt.read_text())["cgroups"])

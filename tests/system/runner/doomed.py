@@ -9,7 +9,7 @@ import sys
 import psutil
 
 STEPS = {
-    "before the record": ("state:StateStore.give", ""),
+    "before the record": ("state:StateStore.add", ""),
     "between record and preparation": ("launcher:Launcher.prepare", ""),
     "between preparation and spawn": ("spawner:Spawner.spawn", ""),
     "between spawn and claim": ("task:TaskRunner._attend", ""),
@@ -50,7 +50,7 @@ def doom(step):
             os.kill(os.getpid(), signal.SIGKILL)
 
     before(place, die)
-    before("state:StateStore.give", lambda _, given: tasks.extend(given))
+    before("state:StateStore.add", lambda _, given: tasks.extend(given))
     if step == "between spawn and claim":  # The request waits in the socket of a spawner that is frozen.
         before("spawner:Spawner.spawn", lambda spawner, *_: psutil.Process(spawner._process.pid).suspend())
 

@@ -70,7 +70,7 @@ def test_a_daemon_killed_under_a_running_task_reports_its_exit_code(jobs, runner
     runner.kill()
     if ends_meanwhile:
         gate.open()
-        eventually(TaskDirectory(runner.data_dir / "tasks" / task.id).rest)
+        eventually(TaskDirectory(runner.data_dir / "tasks" / task.id).final_state)
     assert jobs.tasks(name)[0].state == "running"
 
     runner.start()

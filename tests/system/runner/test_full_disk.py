@@ -119,7 +119,7 @@ def test_a_task_that_fills_the_disk_while_no_daemon_runs_is_stopped_by_its_super
 
     gate.open()
 
-    eventually(cramped.directory(task).rest)
+    eventually(cramped.directory(task).final_state)
     assert cramped.disk.free_mib() > 150
     cramped.runner.start()
     assert OUT_OF_SPACE in ended(cramped.jobs, name).reason

@@ -32,7 +32,7 @@ def test_a_sidecar_is_stopped_on_restart_if_the_exit_was_recorded_and_nobody_tol
     deaf = ["setsid", "--wait", "sh", "-c", f"trap '' TERM; echo $$ > {note}; exec sleep 600"]
     name = submit(jobs, gate.command("exit 7"), sidecars=[{"name": "deaf", "command": deaf}], stop={"grace": 600})
     directory = TaskDirectory(runner.data_dir / "tasks" / started(jobs, name)[0].id)
-    sidecar, supervisor = int(eventually(note.read_text)), psutil.Process(directory.claimant().pid)
+    sidecar, supervisor = int(eventually(note.read_text)), psutil.Process(directory.supervisor().pid)
     gate.open()
     eventually(directory.exit)
     runner.kill()
@@ -134,11 +134,11 @@ def test_a_damaged_ledger_is_named_and_deleting_it_reruns_nothing(jobs, runner, 
     finished = ended(jobs, submit(jobs, "echo earlier"))
     started(jobs, name := submit(jobs, gate.command("exit 7")))
     runner.stop()
-    ledger = runner.data_dir / "tasks.db"
-    ledger.write_bytes(ledger.read_bytes()[:4096].ljust(ledger.stat().st_size, b"\xff"))
+    database = runner.data_dir / "tasks.db"
+    database.write_bytes(database.read_bytes()[:4096].ljust(database.stat().st_size, b"\xff"))
 
     last_error = runner.run("start", code=1).stderr
-    assert f"cannot use {ledger}" in last_error
+    assert f"cannot use {database}" in last_error
     assert "delete tasks.db*" in last_error
     for path in runner.data_dir.glob("tasks.db*"):
         path.unlink()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from raftctl.runner.drivers.containers.paths import ContainerPaths, drop_namespace
+from raftctl.runner.drivers.containers.paths import ContainerPaths, delete_namespace
 from raftctl.runner.drivers.programs import ProgramFailed, Programs
 
 PLUGINS = "bridge", "host-local"
@@ -38,7 +38,7 @@ class Cni:
             "type": "host-local",
             "ranges": [[{"subnet": str(subnet), "gateway": str(subnet[1])}]],
             "routes": [{"dst": "0.0.0.0/0", "gw": str(subnet[1])}],
-            "dataDir": str(self._paths.kept),
+            "dataDir": str(self._paths.persistent),
         }
         bridge = {"type": "bridge", "bridge": self._paths.bridge, "mtu": mtu, "hairpinMode": True, "ipam": allocator}
         return msgspec.json.encode({"cniVersion": _VERSION, "name": "addresses", **bridge}).decode()
@@ -54,7 +54,7 @@ class Cni:
         """A namespace that a reboot has taken, or that this daemon can't see, takes its device along."""
         namespace = self._paths.namespaces / task
         await self._call("DEL", task, config, str(namespace) if namespace.is_mount() else "")
-        drop_namespace(namespace)
+        delete_namespace(namespace)
 
     async def _call(self, command: str, task: str, config: str, namespace: str) -> bytes:
         given = {

@@ -29,7 +29,7 @@ class Containerd:
         self._programs, self._paths, self._is_own = programs, paths, not given
         self.socket = given or str(paths.volatile / "containerd.sock")
         self.snapshotter = "overlayfs"
-        self._log = paths.kept / "containerd.log"
+        self._log = paths.persistent / "containerd.log"
 
     async def run(self, tell: Callable[[str | None], None]) -> None:
         """`tell` hears why it can't be used, or None when it can."""
@@ -76,7 +76,7 @@ class Containerd:
     async def _run_own(self, tell: Callable[[str | None], None]) -> None:
         """It ends with the daemon, however that ends. No container needs it in order to go on."""
         self._paths.make()
-        config = self._paths.kept / "containerd.toml"
+        config = self._paths.persistent / "containerd.toml"
         config.write_text(self._config())
         with self._log.open("wb") as log:
             process = await asyncio.create_subprocess_exec(
@@ -120,7 +120,7 @@ class Containerd:
         paths = self._paths
         settings = {
             "version": 2,
-            "root": str(paths.kept / "containerd"),
+            "root": str(paths.persistent / "containerd"),
             "state": str(paths.volatile / "containerd"),
             "disabled_plugins": _UNUSED_PLUGINS,
         }

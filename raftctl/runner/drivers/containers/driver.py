@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from raftctl.runner.drivers.containers import runtime_spec
 from raftctl.runner.drivers.containers.gc import CleanupRecord, ContainerGc, snapshot_key
 from raftctl.runner.drivers.containers.images import Image, ImageStore
-from raftctl.runner.drivers.containers.runtime import Runtime
-from raftctl.runner.drivers.process import Driver, Order, read_job
+from raftctl.runner.drivers.containers.runtime import ContainerRuntime
+from raftctl.runner.drivers.process import Driver, PrepareRequest, read_job
 from raftctl.runner.drivers.programs import ProgramFailed
 from raftctl.runner.linux.cgroups import Cgroups, ContainerCgroup
 from raftctl.runner.supervisor import protocol
@@ -36,7 +36,7 @@ class _Logged(msgspec.Struct):
 
 
 class ContainerDriver(Driver):
-    def __init__(self, caller: Caller, runtime: Runtime, cgroups: Cgroups) -> None:
+    def __init__(self, caller: Caller, runtime: ContainerRuntime, cgroups: Cgroups) -> None:
         self._caller, self._runtime, self._cgroups = caller, runtime, cgroups
         self._images = ImageStore(runtime.containerd, runtime.hosts)
         self._live: dict[str, TaskDirectory] = {}
@@ -68,7 +68,7 @@ class ContainerDriver(Driver):
             self._live[directory.path.name] = directory
             self._forwards[directory.path.name] = _forwards_of(directory)
 
-    async def prepare(self, order: Order, launch: Launch) -> Launch:
+    async def prepare(self, order: PrepareRequest, launch: Launch) -> Launch:
         runtime, spec, task = self._runtime, order.spec, launch.task
         assert spec.container is not None
         await runtime.require()
@@ -76,11 +76,11 @@ class ContainerDriver(Driver):
         wanted = order.task, job.id, spec.container.image
         command = _command(order, launch, image := await self._images.get(*wanted))
         assert runtime.overlay.subnet is not None
-        nest = self._cgroups.plan_container_cgroup(task, spec.limits, protocol.PAYLOAD)
-        receipt = CleanupRecord(runtime.cni.config(runtime.overlay.subnet, runtime.overlay.mtu), nest.groups)
+        cgroup = self._cgroups.plan_container_cgroup(task, spec.limits, protocol.PAYLOAD)
+        record = CleanupRecord(runtime.cni.config(runtime.overlay.subnet, runtime.overlay.mtu), cgroup.groups)
         async with self._turns:
             self._live[task] = order.directory
-            await self.container_gc.create_cleanup_record(task, receipt)
+            await self.container_gc.create_cleanup_record(task, record)
             try:
                 rootfs = await runtime.containerd.prepare_snapshot(snapshot_key(task), image.snapshot)
             except ProgramFailed:  # Its tag may have moved on since, and its layers have been collected.
@@ -89,15 +89,15 @@ class ContainerDriver(Driver):
                 command = _command(order, launch, image := await self._images.get(*wanted))
                 await runtime.containerd.remove_snapshot(snapshot_key(task))
                 rootfs = await runtime.containerd.prepare_snapshot(snapshot_key(task), image.snapshot)
-            namespace, ip = await runtime.cni.add(task, receipt.network)
-        container = self._container(order, image, rootfs, str(namespace), ip, nest)
+            namespace, ip = await runtime.cni.add(task, record.network)
+        container = self._container(order, image, rootfs, str(namespace), ip, cgroup)
         return replace(
             launch,
             command=command,
             env=_environment(order, launch, image, ip),
             stop_signal=_stop_signal(image) if spec.container.keeps_signal else launch.stop_signal,
-            oom_counter=nest.oom_counter,
-            unenforced=nest.unenforced,
+            oom_counter=cgroup.oom_counter,
+            unenforced=cgroup.unenforced,
             container=container,
         )
 
@@ -110,7 +110,7 @@ class ContainerDriver(Driver):
             except ProgramFailed as error:  # The overlay tries again, and says so if that fails too.
                 logger.warning("cannot forward a container's ports", task=task, cause=str(error))
 
-    def conclude(self, directory: TaskDirectory, ending: Report) -> Report:
+    def clean_up(self, directory: TaskDirectory, ending: Report) -> Report:
         if self._live.pop(ending.task, None) is None:
             return ending
         self._forwards.pop(ending.task, None)
@@ -124,7 +124,13 @@ class ContainerDriver(Driver):
         return ending
 
     def _container(
-        self, order: Order, image: Image, rootfs: list[LaunchMount], namespace: str, ip: str, nest: ContainerCgroup
+        self,
+        order: PrepareRequest,
+        image: Image,
+        rootfs: list[LaunchMount],
+        namespace: str,
+        ip: str,
+        cgroup: ContainerCgroup,
     ) -> LaunchContainer:
         spec, directory, hostname = order.spec, order.directory, order.task.id[:12]
         binds = runtime_spec.write_name_files(directory.path, hostname, ip) | {runtime_spec.WORK: directory.work}
@@ -133,11 +139,11 @@ class ContainerDriver(Driver):
         cwd = (None if spec.files or spec.outputs else image.defaults.working_dir) or runtime_spec.WORK
         return LaunchContainer(
             runc=self._runtime.programs.find("runc") or "runc",
-            config=runtime_spec.build(hostname, cwd, binds, nest),
+            config=runtime_spec.build(hostname, cwd, binds, cgroup),
             rootfs=rootfs,
             namespace=namespace,
             ip=ip,
-            cgroup=nest.path,
+            cgroup=cgroup.path,
             user=spec.user or image.defaults.user or "0",
             handed_over=[str(path) for lease, path in order.disks if lease.volume],
             targets=[port.target for port in spec.service.ports] if spec.service else [],
@@ -153,7 +159,7 @@ def _places(spec: specs.JobSpec) -> dict[str, str]:
     return {disk.name: disk.path or f"/disks/{disk.name}" for disk in spec.disks}
 
 
-def _command(order: Order, launch: Launch, image: Image) -> list[str]:
+def _command(order: PrepareRequest, launch: Launch, image: Image) -> list[str]:
     if not (order.spec.container and order.spec.container.keeps_entrypoint):
         return launch.command
     entry = image.defaults.entrypoint or []
@@ -164,7 +170,7 @@ def _command(order: Order, launch: Launch, image: Image) -> list[str]:
     return command
 
 
-def _environment(order: Order, launch: Launch, image: Image, ip: str) -> dict[str, str]:
+def _environment(order: PrepareRequest, launch: Launch, image: Image, ip: str) -> dict[str, str]:
     baked = {name: value for name, _, value in (pair.partition("=") for pair in image.defaults.env or ()) if name}
     disks = {f"RAFTCTL_DISK_{in_variable(name)}": place for name, place in _places(order.spec).items()}
     return {"PATH": _USUAL_PATH} | baked | launch.env | disks | {"RAFTCTL_IP": ip, "RAFTCTL_WORK": runtime_spec.WORK}
@@ -177,10 +183,10 @@ def _stop_signal(image: Image) -> str:
 
 
 def _forwards_of(directory: TaskDirectory) -> dict[int, Address]:
-    launch, claimant = directory.launch(), directory.claimant()
-    if not (launch and claimant and (container := launch.container) and container.is_forwarded):
+    launch, supervisor = directory.launch(), directory.supervisor()
+    if not (launch and supervisor and (container := launch.container) and container.is_forwarded):
         return {}
-    pairs = zip(claimant.ports, container.targets, strict=False)
+    pairs = zip(supervisor.ports, container.targets, strict=False)
     return {port: Address(container.ip, target or port) for port, target in pairs}
 
 

@@ -30,16 +30,16 @@ def snapshot_key(task: str) -> str:
 
 class ContainerGc:
     def __init__(self, paths: ContainerPaths, containerd: Containerd, cni: Cni, live: Container[str]) -> None:
-        self._folder, self._containerd, self._cni, self._live = paths.kept / "receipts", containerd, cni, live
+        self._folder, self._containerd, self._cni, self._live = paths.persistent / "receipts", containerd, cni, live
         self.wake = Signal()
 
     def has_cleanup_record(self, task: str) -> bool:
         return (self._folder / task).exists()
 
-    async def create_cleanup_record(self, task: str, receipt: CleanupRecord) -> None:
+    async def create_cleanup_record(self, task: str, record: CleanupRecord) -> None:
         await self._settle(task)
         self._folder.mkdir(exist_ok=True)
-        await off_loop(write_document, self._folder / task, receipt)
+        await off_loop(write_document, self._folder / task, record)
 
     async def run(self, first: Callable[[], Awaitable[None]]) -> None:
         """`first` stops traffic from going to addresses that are about to be given out again."""
@@ -71,8 +71,8 @@ class ContainerGc:
             raise failures[0]
 
     async def _settle(self, task: str) -> None:
-        if receipt := read_document(self._folder / task, CleanupRecord):
-            cgroups.remove(receipt.cgroups)
-            await self._cni.delete(task, receipt.network)
+        if record := read_document(self._folder / task, CleanupRecord):
+            cgroups.remove(record.cgroups)
+            await self._cni.delete(task, record.network)
             await self._containerd.remove_snapshot(snapshot_key(task))
             (self._folder / task).unlink()

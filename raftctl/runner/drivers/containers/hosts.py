@@ -27,7 +27,7 @@ from statemachine.protocol.types import HealthCheck
 _PROXY_VARIABLES = "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"
 
 
-class Route(NamedTuple):
+class PullOptions(NamedTuple):
     """What `ctr images pull` is given."""
 
     options: list[str]
@@ -35,7 +35,7 @@ class Route(NamedTuple):
     env: dict[str, str]
 
 
-class Hosts:
+class RegistryHosts:
     def __init__(self, caller: Caller, paths: ContainerPaths) -> None:
         self._caller, self._paths = caller, paths
         self._address: str | None = None
@@ -62,11 +62,11 @@ class Hosts:
         )
 
     @contextlib.asynccontextmanager
-    async def route(self, task: str, image: Reference) -> AsyncIterator[Route]:
+    async def route(self, task: str, image: Reference) -> AsyncIterator[PullOptions]:
         with contextlib.ExitStack() as stack:
             if image.host == CLUSTER_HOST:
                 found = await retry(partial(self._caller.request, OpenRegistry((image.repository,))))
-                yield Route(
+                yield PullOptions(
                     self._map(stack, image.host, f"https://{found.address}", found.authority, found.token), b"", {}
                 )
                 return
@@ -76,13 +76,13 @@ class Hosts:
             options = self._map(stack, image.host, url, login.authority.encode(), None)
             proxies = {name: value for name, value in os.environ.items() if name.upper() in _PROXY_VARIABLES}
             if not login.username:
-                yield Route(options, b"", proxies)
+                yield PullOptions(options, b"", proxies)
                 return
             ends = pty.openpty()  # At its prompt, the password is not among its arguments for all to see.
             for end in ends:
                 stack.callback(os.close, end)
             os.write(ends[0], login.password.encode() + b"\n")
-            yield Route([*options, f"--user={login.username}"], ends[1], proxies)
+            yield PullOptions([*options, f"--user={login.username}"], ends[1], proxies)
 
     def _map(self, stack: contextlib.ExitStack, host: str, url: str, authority: bytes, token: str | None) -> list[str]:
         """With `server`, containerd never falls back on looking the name up."""

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from raftctl.runner.drivers.containers.containerd import Containerd
-from raftctl.runner.drivers.containers.hosts import Hosts
+from raftctl.runner.drivers.containers.hosts import RegistryHosts
 from raftctl.runner.drivers.programs import ProgramFailed
 from statemachine.client.oci import types as oci
 from statemachine.kernel.errors import Conflict, Denied, Rejected
@@ -35,7 +35,7 @@ class Image(NamedTuple):
 
 
 class ImageStore:
-    def __init__(self, containerd: Containerd, hosts: Hosts) -> None:
+    def __init__(self, containerd: Containerd, hosts: RegistryHosts) -> None:
         self._containerd, self._hosts = containerd, hosts
         self._answers: dict[Hashable, tuple[Image | str, float]] = {}
         """Each with how long it stands."""

@@ -17,7 +17,7 @@ class ContainerPaths:
     """Several nodes, of several clusters, can share a machine."""
 
     def __init__(self, directory: DataDirectory, node: NodeFile) -> None:
-        self.node_id, self.kept = node.id, directory.containers
+        self.node_id, self.persistent = node.id, directory.containers
         self.volatile = Path("/run/raftctl") / node.id
         """Short enough for a socket's address, and gone after a reboot."""
         self.namespaces = self.volatile / "netns"
@@ -29,23 +29,23 @@ class ContainerPaths:
 
     def make(self) -> None:
         self.volatile.parent.mkdir(mode=0o711, exist_ok=True)
-        for folder in (self.kept, self.volatile, self.namespaces):
+        for folder in (self.persistent, self.volatile, self.namespaces):
             folder.mkdir(mode=0o700, exist_ok=True)
 
 
-def drop_namespace(path: Path) -> None:
+def delete_namespace(path: Path) -> None:
     """Deleting the file also ends the copies of its mount in other mount namespaces."""
     with contextlib.suppress(OSError):
         mounts.unmount(str(path), lazily=True)
     path.unlink(missing_ok=True)
 
 
-async def dismantle(paths: ContainerPaths) -> None:
+async def tear_down(paths: ContainerPaths) -> None:
     """For a node whose tasks have all ended, and whose daemon may never run again."""
     if os.geteuid() or not paths.volatile.exists():
         return
     for path in paths.namespaces.glob("*"):
-        drop_namespace(path)
+        delete_namespace(path)
     shutil.rmtree(paths.volatile, ignore_errors=True)
     others = {name for name in psutil.net_if_stats() if name.startswith(paths.device_prefix)}
     devices = [paths.bridge] if others - {paths.bridge, paths.tunnel} else [paths.bridge, paths.tunnel]

@@ -6,7 +6,7 @@ from functools import partial
 
 from raftctl.runner.drivers.containers.cni import PLUGINS, Cni
 from raftctl.runner.drivers.containers.containerd import Containerd
-from raftctl.runner.drivers.containers.hosts import Hosts
+from raftctl.runner.drivers.containers.hosts import RegistryHosts
 from raftctl.runner.drivers.containers.overlay import Overlay
 from raftctl.runner.drivers.containers.paths import ContainerPaths
 from raftctl.runner.drivers.fingerprint import DriverStatuses
@@ -22,7 +22,7 @@ _TIMEOUT = 30.0
 """How long a task that was placed here waits for a runtime that has just failed, or is starting."""
 
 
-class Runtime:
+class ContainerRuntime:
     def __init__(
         self,
         caller: Caller,
@@ -39,7 +39,7 @@ class Runtime:
             bool(socket),
         )
         self.containerd, self.cni = Containerd(programs, paths, socket), Cni(programs, paths)
-        self.overlay, self.hosts = Overlay(caller, programs, paths, *hosts), Hosts(caller, paths)
+        self.overlay, self.hosts = Overlay(caller, programs, paths, *hosts), RegistryHosts(caller, paths)
         self._errors: dict[str, str | None] = {}
         self.is_in_use = False
         lack = self._lack()

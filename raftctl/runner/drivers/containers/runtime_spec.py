@@ -25,7 +25,7 @@ _READ_ONLY = "bus", "fs", "irq", "sys", "sysrq-trigger"
 _RESOLVER_FILES = "/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"
 
 
-def build(hostname: str, cwd: str, binds: dict[str, Path], nest: ContainerCgroup) -> dict[str, Any]:
+def build(hostname: str, cwd: str, binds: dict[str, Path], cgroup: ContainerCgroup) -> dict[str, Any]:
     """It names no network namespace: the supervisor has entered that already, for the sidecars too."""
     capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
     mounts: list[object] = [
@@ -34,7 +34,7 @@ def build(hostname: str, cwd: str, binds: dict[str, Path], nest: ContainerCgroup
     for at, source in binds.items():
         mounts.append({"destination": at, "type": "bind", "source": str(source), "options": ("rbind", "rprivate")})
     # With version 2, only a namespace makes /sys/fs/cgroup the container's own group, and not the host's top.
-    namespaces = ["pid", "ipc", "uts", "mount", *["cgroup"] * nest.is_version_2]
+    namespaces = ["pid", "ipc", "uts", "mount", *["cgroup"] * cgroup.is_version_2]
     return {
         "ociVersion": "1.0.2",
         "hostname": hostname,
@@ -46,7 +46,7 @@ def build(hostname: str, cwd: str, binds: dict[str, Path], nest: ContainerCgroup
         "mounts": mounts,
         "linux": {
             "namespaces": [{"type": kind} for kind in namespaces],
-            "resources": {"devices": [{"allow": False, "access": "rwm"}], **nest.resources},
+            "resources": {"devices": [{"allow": False, "access": "rwm"}], **cgroup.resources},
             "maskedPaths": [*(f"/proc/{name}" for name in _MASKED), "/sys/firmware", "/sys/devices/virtual/powercap"],
             "readonlyPaths": [f"/proc/{name}" for name in _READ_ONLY],
         },

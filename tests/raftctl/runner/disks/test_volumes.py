@@ -46,14 +46,14 @@ def test_a_volume_that_a_task_has_is_neither_unmounted_nor_read_for_a_move(volum
 
     async def story():
         mount_manager = MountManager(granting(Lease("v", DIR, "v.dir", "job", "task", "here", 1)), "here", volumes)
-        sender = transfer.Sender(volumes, mount_manager)
-        await mount_manager.take("task", None)
+        sender = transfer.VolumeSender(volumes, mount_manager)
+        await mount_manager.attach("task", None)
 
         with pytest.raises(Conflict, match="a task is still using it"):
             await sender.read(first_page)
         assert not unmounted
 
-        asyncio.get_running_loop().call_soon(mount_manager.vacate, "task")
+        asyncio.get_running_loop().call_soon(mount_manager.detach, "task")
         assert (await sender.read(first_page)).digest and unmounted == ["v.dir"]
 
     asyncio.run(story())
@@ -69,12 +69,12 @@ def test_a_shared_path_that_hangs_fails_its_tasks_and_takes_one_thread(volumes, 
         mount_manager = MountManager(granting(lease), "here", volumes)
         for task in "abc":
             with pytest.raises(Conflict, match="has not answered"):
-                await mount_manager.take(task, None)
+                await mount_manager.attach(task, None)
         assert len(eventually(lambda: asked)) == 1
 
         answers.set()
         monkeypatch.setattr(shared, "_TIMEOUT", 30)
-        assert await mount_manager.take("d", None) == [(lease, tmp_path)]
+        assert await mount_manager.attach("d", None) == [(lease, tmp_path)]
 
     asyncio.run(story())
 
@@ -146,10 +146,10 @@ def test_the_disk_of_a_task_that_a_restored_cluster_never_knew_is_unmounted_when
         caller = granting(Lease("v", DIR, "v.dir", "job", "task", "here", 1))
         caller.follow, mount_manager = no_leases, MountManager(caller, "here", volumes)
         async with running(mount_manager.run("here")):
-            await mount_manager.take("task", None)
+            await mount_manager.attach("task", None)
             assert not unmounted.is_set()
 
-            mount_manager.vacate("task")
+            mount_manager.detach("task")
             assert await asyncio.to_thread(unmounted.wait, 5)
 
     asyncio.run(story())

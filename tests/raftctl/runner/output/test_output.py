@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from raftctl.runner.output.server import OutputServer
-from raftctl.runner.output.streams import Stream
+from raftctl.runner.output.streams import OutputStream
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.supervisor.capture import Capture
 from statemachine.client.api.logs import TaskNode
@@ -31,7 +31,7 @@ def capturing(segment_size):
         stack.callback(os.close, capture.pipe)
         stack.callback(os.close, capture.inlet)
         stack.callback(capture.finish)
-        yield lambda data: os.write(capture.inlet, data) and capture.pump(), Stream(Path(folder), "stdout")
+        yield lambda data: os.write(capture.inlet, data) and capture.pump(), OutputStream(Path(folder), "stdout")
 
 
 def read_on(stream, offset=0):
@@ -82,43 +82,43 @@ def test_a_reader_that_keeps_up_misses_nothing_to_rotation():
     assert bytes(seen.values()).split() == [b"%d" % number for number in range(100)]
 
 
-async def test_a_reader_is_told_how_much_was_cut_and_where(host, ledger, tmp_path):
-    ledger.give({"t1": 0})
+async def test_a_reader_is_told_how_much_was_cut_and_where(host, state_store, tmp_path):
+    state_store.add({"t1": 0})
     ending = await host.attempt(["head", "-c", "1000", "/dev/zero"], output_limit=80).run()
-    ledger.end(ending, has_stdout=True, has_files=False)
+    state_store.end(ending, has_stdout=True, has_files=False)
 
-    piece = await OutputServer(tmp_path, ledger).read_output(ReadOutput("node", "t1", "stdout", 10, False))
+    piece = await OutputServer(tmp_path, state_store).read_output(ReadOutput("node", "t1", "stdout", 10, False))
 
     assert (piece.offset, piece.skipped, piece.ended) == (930, 920, False)
 
 
-def test_output_that_was_collected_is_named_as_missing_with_the_reason(ledger, tmp_path):
-    ledger.give({"t1": 0})
-    ledger.collect(["t1"], "because of its age")
+def test_output_that_was_collected_is_named_as_missing_with_the_reason(state_store, tmp_path):
+    state_store.add({"t1": 0})
+    state_store.collect(["t1"], "because of its age")
 
     with pytest.raises(NotFound, match="its node has deleted it, because of its age"):
-        asyncio.run(OutputServer(tmp_path, ledger).read_output(ReadOutput("node", "t1", "stdout", 0, False)))
+        asyncio.run(OutputServer(tmp_path, state_store).read_output(ReadOutput("node", "t1", "stdout", 0, False)))
 
 
 @pytest.mark.parametrize(("tail", "lines"), [(None, 2**18), (2, 2)])
-async def test_a_reader_that_does_not_follow_gets_only_what_was_there(ledger, tmp_path, monkeypatch, tail, lines):
+async def test_a_reader_that_does_not_follow_gets_only_what_was_there(state_store, tmp_path, monkeypatch, tail, lines):
     class Caller:
         task, node, node_state, is_live = "t1", "node", NodeState.READY, True
-        request = OutputServer(tmp_path, ledger).read_output
+        request = OutputServer(tmp_path, state_store).read_output
 
         async def read(self, *_):
             return self
 
-    def read_after_more_is_written(*arguments, read=Stream.read):
+    def read_after_more_is_written(*arguments, read=OutputStream.read):
         with (tmp_path / "t1/stdout.0").open("ab") as file:
             file.write(next(later, b""))
         return read(*arguments)
 
     later = iter([b"later\n"] * 10)
-    ledger.give({"t1": 0})
+    state_store.add({"t1": 0})
     (tmp_path / "t1").mkdir()
     (tmp_path / "t1/stdout.0").write_bytes(b"early\n" * 2**18)
-    monkeypatch.setattr(Stream, "read", read_after_more_is_written)
+    monkeypatch.setattr(OutputStream, "read", read_after_more_is_written)
 
     pieces = TaskNode(Caller(), "t1", patient=False).stream("stdout", follow=False, tail=tail, on_cut=None)
 

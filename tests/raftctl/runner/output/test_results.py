@@ -8,7 +8,7 @@ import pytest
 
 import statemachine as sm
 from raftctl.runner.output import results
-from raftctl.runner.output.results import Results, matches
+from raftctl.runner.output.results import ResultFiles, matches
 from raftctl.runner.output.server import OutputServer
 from raftctl.runner.task_directory import Launch, LaunchUser
 from statemachine.client.api.results import Fetcher
@@ -97,7 +97,7 @@ async def test_large_empty_many_and_oddly_named_files_arrive_whole(work, out):
         (work / name).write_bytes(data)
     (work / "large").chmod(0o4755)
 
-    fetched = await fetch(Results(work, ["*"], None).page, out)
+    fetched = await fetch(ResultFiles(work, ["*"], None).page, out)
 
     assert tree(out / "0") == contents
     assert (fetched.files, fetched.size, fetched.missing) == (len(contents), sum(map(len, contents.values())), {})
@@ -119,7 +119,7 @@ async def test_what_is_not_a_plain_file_is_named_and_the_rest_arrives(work, out,
     (work / "good").write_text("good")
     make(work / "bad")
 
-    fetched = await fetch(Results(work, ["**"], None).page, out)
+    fetched = await fetch(ResultFiles(work, ["**"], None).page, out)
 
     assert (tree(out), fetched.missing) == ({"0/good": b"good"}, {0: cause})
 
@@ -127,7 +127,7 @@ async def test_what_is_not_a_plain_file_is_named_and_the_rest_arrives(work, out,
 async def test_a_folder_that_becomes_a_link_after_it_was_listed_is_not_followed(work, out, tmp_path):
     (work / "sub").mkdir()
     (work / "sub/key").write_text("key")
-    listed = Results(work, ["sub"], None)
+    listed = ResultFiles(work, ["sub"], None)
     (work / "sub").rename(tmp_path / "private")
     (work / "sub").symlink_to(tmp_path / "private")
 
@@ -141,14 +141,14 @@ async def test_a_working_directory_that_was_replaced_by_a_link_is_not_followed(w
     work.rmdir()
     work.symlink_to("private")
 
-    assert (await fetch(Results(work, ["*"], None).page, out)).missing
+    assert (await fetch(ResultFiles(work, ["*"], None).page, out)).missing
     assert tree(out) == {}
 
 
 async def test_another_users_file_is_not_read(work, out):
     (work / "a").touch()
 
-    assert "another user" in (await fetch(Results(work, ["*"], os.getuid() + 1).page, out)).missing[0]
+    assert "another user" in (await fetch(ResultFiles(work, ["*"], os.getuid() + 1).page, out)).missing[0]
 
 
 async def test_files_past_the_limit_are_reported(work, out, monkeypatch):
@@ -156,7 +156,7 @@ async def test_files_past_the_limit_are_reported(work, out, monkeypatch):
     for name in "abc":
         (work / name).touch()
 
-    assert "limit of 2 result files" in (await fetch(Results(work, ["*"], None).page, out)).missing[0]
+    assert "limit of 2 result files" in (await fetch(ResultFiles(work, ["*"], None).page, out)).missing[0]
     assert sorted(tree(out)) == ["0/a", "0/b"]
 
 
@@ -214,23 +214,23 @@ async def test_folders_that_are_nested_too_deeply_are_named_and_the_rest_arrives
     (work / "good").write_text("good")
     nest(work)
 
-    fetched = await fetch(Results(work, ["*"], None).page, out)
+    fetched = await fetch(ResultFiles(work, ["*"], None).page, out)
 
     assert tree(out) == {"0/good": b"good"}
     assert "cannot be listed: it is more than 100 folders deep" in fetched.missing[0]
 
 
-async def test_results_are_found_in_the_directory_that_was_made_for_another_user(host, ledger, tmp_path, out):
+async def test_results_are_found_in_the_directory_that_was_made_for_another_user(host, state_store, tmp_path, out):
     directory, user = host.directory, LaunchUser(os.getuid(), os.getgid(), [])
     directory.path.mkdir()
     directory.clear_work(shared=True)
     try:
         directory.write_launch(Launch("t1", ["true"], {}, user=user, outputs=["*"]))
         (directory.work / "a").write_text("a")
-        ledger.give({"t1": 0})
-        ledger.end(Report("t1", TaskState.SUCCEEDED), has_stdout=False, has_files=True)
+        state_store.add({"t1": 0})
+        state_store.end(Report("t1", TaskState.SUCCEEDED), has_stdout=False, has_files=True)
 
-        page = await OutputServer(tmp_path, ledger).read_files(ReadFiles("node", "t1", (0, 0)))
+        page = await OutputServer(tmp_path, state_store).read_files(ReadFiles("node", "t1", (0, 0)))
     finally:
         directory.remove()
 

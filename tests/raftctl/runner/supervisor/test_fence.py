@@ -30,7 +30,7 @@ async def test_a_task_is_told_to_stop_and_is_wholly_gone_when_its_lease_ends_wha
     child, told = host.stdout().split()
     assert (ending.state, ending.reason) == ("lost", "it was stopped, because its lease could not be renewed")
     assert (told, is_alive(int(child))) == (b"told", False)
-    assert host.directory.rest()  # So the supervisor had finished before the kernel's timer.
+    assert host.directory.final_state()  # So the supervisor had finished before the kernel's timer.
 
 
 async def test_a_task_whose_lease_is_about_to_end_never_starts(host, gate, gated):
@@ -43,9 +43,9 @@ async def test_a_renewal_puts_the_end_off_and_a_late_one_never_brings_it_forward
     fence = LaunchFence(now() + 3, warning=0.1, last_moment=0.05)
     payload = await host.abandon(gated, fence=fence)
 
-    async with client.meeting(host.directory) as supervised:
-        supervised.put_off_fence(now() + 600)
-        supervised.put_off_fence(fence.until)
+    async with client.connect(host.directory) as connection:
+        connection.extend_fence(now() + 600)
+        connection.extend_fence(fence.until)
         await until(lambda: now() > fence.until + 0.05)
 
     assert is_alive(payload.pid)

@@ -11,7 +11,7 @@ import pytest
 
 from raftctl.runner import spawner
 from raftctl.runner.drivers.process import ProcessDriver
-from raftctl.runner.launcher import Launcher, Place
+from raftctl.runner.launcher import Launcher, NodeIdentity
 from raftctl.runner.linux.cgroups import Cgroups
 from raftctl.runner.space_monitor import SpaceMonitor
 from raftctl.runner.supervisor import client
@@ -125,7 +125,7 @@ async def test_what_a_payload_leaves_in_the_background_ends_with_it(host):
 async def test_output_past_the_limit_is_dropped_and_the_payload_goes_on(host, size, kept):
     ending = await host.attempt(["head", "-c", str(size), "/dev/zero"], output_limit=1000).run()
 
-    assert (ending.state, host.directory.rest().sizes["stdout"]) == ("succeeded", size)
+    assert (ending.state, host.directory.final_state().sizes["stdout"]) == ("succeeded", size)
     assert sum(segment.stat().st_size for segment in host.directory.path.glob("stdout.*")) == kept
 
 
@@ -190,7 +190,7 @@ async def test_a_payload_that_deletes_only_its_claim_runs_once_and_keeps_its_res
         raise ConnectionRefusedError
 
     if not is_met:
-        monkeypatch.setattr(client, "meeting", not_yet)
+        monkeypatch.setattr(client, "connect", not_yet)
     monkeypatch.setattr(client, "TIMEOUT", TIMEOUT)
 
     script = "until [ -e ../go ]; do sleep 0.02; done; " * is_met + "echo ran >> ../runs; rm ../claim; exit 7"
@@ -219,7 +219,12 @@ async def test_a_shipped_path_that_is_nested_too_deeply_fails_only_its_task(host
 
     caller, drivers = SimpleNamespace(read_stale=read_stale), {"process": ProcessDriver(Cgroups({}))}
     host.prepare = Launcher(
-        caller, Place("id", "node", "", ""), Cgroups({}), None, SpaceMonitor(caller, host.directory.path), drivers
+        caller,
+        NodeIdentity("id", "node", "", ""),
+        Cgroups({}),
+        None,
+        SpaceMonitor(caller, host.directory.path),
+        drivers,
     ).prepare
 
     ending = await host.attempt(["true"]).run()
@@ -248,13 +253,13 @@ async def test_the_result_of_a_payload_that_took_away_its_directorys_permissions
 async def test_a_supervisor_that_has_just_gone_can_still_be_told_things(host, gated):
     payload = await host.abandon(gated)
 
-    async with client.meeting(host.directory) as supervised:
+    async with client.connect(host.directory) as connection:
         payload.parent().suspend()
-        supervised.put_off_fence(1)  # It dies with this unread, and so resets the connection.
+        connection.extend_fence(1)  # It dies with this unread, and so resets the connection.
         await host.kill_supervisor(payload)
-        await supervised.wait()
-        supervised.stop()
-        supervised.put_off_fence(2)
+        await connection.wait()
+        connection.stop()
+        connection.extend_fence(2)
 
     assert (await host.successor().run()).state == "lost"
 
@@ -269,5 +274,5 @@ async def test_a_supervisor_that_is_slow_to_sync_its_result_is_waited_for(host, 
             ["true"], fence=LaunchFence(0, 1, 1)
         ).run()  # With its lease over, it ends before any handshake.
 
-    assert host.directory.rest()
+    assert host.directory.final_state()
     assert (host.directory.path / "launch").exists(), "it was disowned, and its result reported before it was synced"
