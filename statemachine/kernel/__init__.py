@@ -1,5 +1,8 @@
-"""The deterministic core: tables, transactions, commands, request IDs, snapshots' encoding and digests.
+"""The deterministic state machine: tables, transactions, commands, request deduplication, snapshots and digests.
 
-Users hold its apps, tables and views. What they need not see of those begins with an underscore, and is shared among
-the modules here. The rest of the library reaches it through functions.
+The kernel imports nothing else from the library, and uses no clock, randomness, I/O or logger. Read `app.py` first, for
+what an app declares, and then `machine.py`, which applies a log entry.
+
+Users hold the kernel's apps, tables and views. The attributes that users should not see begin with an underscore, and
+the modules in this folder share them. The rest of the library reaches them through functions.
 """

@@ -21,14 +21,20 @@ H = TypeVar("H", bound=Hook)
 
 
 class CommandDecorator(Protocol):
+    """The type of `app.command(...)` when it is called with options."""
+
     def __call__(self, function: Callable[Concatenate[Transaction, P], T], /) -> Command[P, T]: ...
 
 
 class QueryDecorator(Protocol):
+    """The type of `app.query(...)` when it is called with options."""
+
     def __call__(self, function: Callable[Concatenate[View, P], T], /) -> Query[P, T]: ...
 
 
 class LongQueryDecorator(Protocol):
+    """The type of `app.long_query(...)` when it is called with options."""
+
     def __call__(self, function: Callable[Concatenate[View, P], Steps[T]], /) -> Query[P, T]: ...
 
 
@@ -72,9 +78,10 @@ class App:
         version: int = 1,
         quota: bool = True,
     ) -> Any:
-        """Declare a command. Old logs must replay to the same state, so a changed behaviour is a new `version`.
+        """Declare a command. Old logs must replay to the same state, so a changed behaviour needs a new `version`.
 
-        With `quota=False`, it may grow the state past the quota.
+        `role` is the least role that a remote user needs to call the command, and is `writer` by default. With
+        `quota=False`, the command may grow the state past the quota.
         """
 
         def declare(function: Callable[..., Any]) -> Command[..., Any]:
@@ -91,7 +98,10 @@ class App:
     def query(
         self, function: Callable[..., Any] | None = None, /, *, name: str | None = None, role: RoleName | None = None
     ) -> Any:
-        """Declare a read that clients can ask a replica to run. Clients ask by `name`, which is the function's."""
+        """Declare a read that clients can ask a replica to run. `name` defaults to the function's name.
+
+        `role` is the least role that a remote user needs to run the query, and is `reader` by default.
+        """
         declare = partial(self._declare_query, Query, name, role)
         return declare if function is None else declare(function)
 
@@ -114,13 +124,13 @@ class App:
         return query
 
     def while_leader(self, hook: H) -> H:
-        """Run `hook` whenever this node leads, and only then."""
+        """Run `hook` each time that this node becomes the leader, and stop it when the node no longer leads."""
         self._hooks.append(hook)
         return hook
 
 
 class CombinedApp(NamedTuple):
-    """All that some apps have declared, by the names under which it is stored."""
+    """The declarations of several apps, each under the name by which it is stored or sent."""
 
     tables: dict[str, Table[Any, Any]]
     commands: dict[str, Command[..., Any]]
@@ -129,6 +139,7 @@ class CombinedApp(NamedTuple):
 
 
 def combine(apps: Iterable[App]) -> CombinedApp:
+    """Merge the declarations of several apps. Raises `Invalid` if a name is declared twice."""
     whole = CombinedApp({}, {}, {}, [])
     for app in apps:
         for table in app._tables.values():
@@ -142,7 +153,7 @@ def combine(apps: Iterable[App]) -> CombinedApp:
 
 
 def wrap_commands(app: App, wrap: Callable[[Command[..., Any]], Command[..., Any]]) -> App:
-    """A copy of `app`, with a stand-in for each command."""
+    """Return a copy of `app` in which each command is replaced by `wrap(command)`."""
     wrapped = copy.copy(app)
     wrapped._commands = {name: wrap(command) for name, command in app._commands.items()}
     return wrapped
@@ -150,5 +161,5 @@ def wrap_commands(app: App, wrap: Callable[[Command[..., Any]], Command[..., Any
 
 def _add(declared: dict[str, Any], name: str, thing: object) -> None:
     if name in declared:
-        raise Invalid(f"{name} is declared twice")
+        raise Invalid(f"{name} is declared twice", code="declared_twice")
     declared[name] = thing

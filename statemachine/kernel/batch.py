@@ -1,4 +1,4 @@
-"""What one log entry holds, and what comes of it."""
+"""The contents of a log entry, and the outcome of each command in it."""
 
 import msgspec
 
@@ -6,6 +6,8 @@ from statemachine.kernel import errors
 
 
 class Call(msgspec.Struct, array_like=True):
+    """One call of a command: its name, its encoded arguments, and its sequence number among its client's calls."""
+
     command: str
     arguments: msgspec.Raw
     sequence: int = 0
@@ -17,16 +19,16 @@ class Proposal(msgspec.Struct, array_like=True):
     calls: list[Call]
     client: str | None = None
     acknowledged: int = 0
-    """The client wants no more results up to this sequence number."""
+    """The client has received all results up to this sequence number, so they need not be kept."""
     caller: str | None = None
-    """What the commands see as `tx.caller`. The gateway overwrites whatever a client has put here.
+    """The value of `tx.caller` for these calls. The gateway overwrites whatever a client has put here.
 
     Entries written by release 0.1 lack this field. Its managers ignore the field, and drop it when they forward it.
     """
 
 
 class Batch(msgspec.Struct, array_like=True):
-    """The proposals that share an entry, stamped by the leader."""
+    """The payload of one log entry: several proposals, and the leader's timestamps."""
 
     now: float
     """The leader's wall time."""
@@ -36,16 +38,17 @@ class Batch(msgspec.Struct, array_like=True):
 
 
 Outcome = tuple[int, bytes]
-"""`errors.OK` and an encoded result, or an error's code and its text."""
+"""The outcome of a call: `errors.OK` and the encoded result, or the number of an error's class and its message."""
 
 
 def failure(error: errors.Error) -> Outcome:
+    """Return the outcome that reports `error`."""
     number, text = errors.to_wire(error)
     return number, text.encode(errors="replace")
 
 
 def unwrap(outcome: Outcome) -> bytes:
-    """The encoded result, or the error raised."""
+    """Return an outcome's encoded result, or raise its error."""
     code, payload = outcome
     if code != errors.OK:
         raise errors.from_wire(code, payload.decode(errors="replace"))

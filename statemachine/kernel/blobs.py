@@ -1,4 +1,8 @@
-"""Large inputs, as content-addressed chunks that are collected when nothing refers to them."""
+"""Stores large inputs as content-addressed chunks, and garbage-collects the chunks that nothing refers to.
+
+A chunk's address is its SHA-256. A chunk with no references is deleted after a grace period. A large change of
+reference counts can be deferred to later commands, and no chunk is collected until all of those have been applied.
+"""
 
 from collections.abc import Iterable
 from hashlib import sha256
@@ -15,7 +19,7 @@ app = App("raftctl.blobs")
 
 MAX_CHUNK = 512 * 2**10
 GRACE = 600 * SECOND
-"""How long a chunk waits for its first, or next, reference."""
+"""How long a chunk with no references is kept, on the cluster clock."""
 _COUNTED_AT_ONCE = 256
 
 
@@ -24,28 +28,28 @@ class BlobChunk(Record):
 
 
 class BlobUsage(Record):
-    """Apart from the chunk, so that counting a reference does not hash the data again."""
+    """A chunk's reference count. It is a separate row, so that changing the count does not hash the data again."""
 
     references: int = 0
     deadline: int | None = None
 
 
 class Recount(Record):
-    """References that have been made or dropped, and are yet to be counted."""
+    """A deferred change to the reference counts of some chunks."""
 
     addresses: tuple[str, ...]
     change: int
 
 
 class Hold(Record):
-    """Its owner is about to refer to chunks."""
+    """Pauses garbage collection, because the hold's owner is about to refer to chunks."""
 
 
 chunks = app.table("chunks", BlobChunk)
 usage = app.table("usage", BlobUsage)
 by_deadline = usage.index("deadline", lambda use: use.deadline)
 recounts = app.table("recounts", Recount, key=int)
-"""In order. No chunk is collected while this table or the next has a row."""
+"""The deferred changes, oldest first. No chunk is collected while this table or `holds` has a row."""
 holds = app.table("holds", Hold)
 
 
@@ -70,22 +74,25 @@ def read(view: View, address: str) -> bytes:
 
 
 def require(view: View, addresses: Iterable[str]) -> None:
+    """Raise `NotFound` unless all of these chunks are stored."""
     for address in addresses:
         if view.get(usage, address) is None:
             raise _missing(address)
 
 
 def retain(tx: Transaction, addresses: Iterable[str], *, may_defer: bool = False) -> None:
-    """With `may_defer`, many references are counted by later commands. The chunks are safe from now on."""
+    """Add a reference to each chunk, which protects it from now on. `may_defer` lets later commands do the counting."""
     require(tx, wanted := tuple(addresses))
     _change_counts(tx, wanted, +1, may_defer)
 
 
 def release(tx: Transaction, addresses: Iterable[str], *, may_defer: bool = False) -> None:
+    """Drop a reference to each chunk. `may_defer` lets later commands do the counting."""
     _change_counts(tx, tuple(addresses), -1, may_defer)
 
 
 def hold(tx: Transaction, owner: str) -> None:
+    """Pause the garbage collection of all chunks until `end_hold` is called for `owner`."""
     tx.put(holds, owner, Hold())
 
 
@@ -95,6 +102,7 @@ def end_hold(tx: Transaction, owner: str) -> None:
 
 @app.command(name="recount", quota=False)
 def recount(tx: Transaction) -> None:
+    """Apply the oldest deferred change of reference counts."""
     for key, first in islice(tx.items(recounts), 1):
         _count_each(tx, first.addresses, first.change)
         tx.delete(recounts, key)
@@ -109,6 +117,7 @@ async def count_references(leader: AsyncLeadership) -> None:
 
 @app.command(name="collect")
 def collect(tx: Transaction, due: tuple[str, ...]) -> None:
+    """Delete those of the `due` chunks that are still unreferenced and past their grace period."""
     for address in () if _is_on_hold(tx) else due:
         if (use := tx.get(usage, address)) and use.deadline is not None and use.deadline <= tx.clock:
             tx.delete(usage, address)
@@ -129,7 +138,10 @@ def _is_on_hold(view: View) -> bool:
 
 
 def _change_counts(tx: Transaction, addresses: tuple[str, ...], change: int, may_defer: bool) -> None:
-    """A release must not overtake the reference that it drops, or the count would reach zero too soon."""
+    """Change reference counts, now or in later commands.
+
+    A release is deferred behind any deferred change, or a count could reach zero before its reference was added.
+    """
     if may_defer and (len(addresses) > _COUNTED_AT_ONCE or (change < 0 and any(tx.items(recounts)))):
         for start in range(0, len(addresses), _COUNTED_AT_ONCE):
             tx.put(recounts, tx.next_token(), Recount(addresses[start : start + _COUNTED_AT_ONCE], change))

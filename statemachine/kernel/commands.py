@@ -1,4 +1,4 @@
-"""Commands and queries: functions whose arguments and results travel as bytes, checked against their annotations."""
+"""Commands and queries: functions whose arguments and results are encoded, and checked against their annotations."""
 
 import inspect
 import typing
@@ -23,7 +23,7 @@ T = TypeVar("T")
 V = TypeVar("V", bound=View)
 
 MAX_COMMAND = 8 * 2**20 - 16 * 2**10
-"""One frame, less room for the envelopes around a command."""
+"""The limit on a call's encoded arguments: one network frame, less room for the messages that wrap the call."""
 
 _NOT_PLAIN = (
     inspect.CO_VARARGS
@@ -44,6 +44,8 @@ class StoredAs(NamedTuple):
 
 
 class Procedure(Generic[V, P, T]):
+    """The base of `Command` and `Query`: a named function, with the encoding of its arguments and its result."""
+
     _refused_flags = _NOT_PLAIN
 
     def __init__(self, name: str, function: Callable[Concatenate[V, P], T], role: RoleName | None = None) -> None:
@@ -60,7 +62,7 @@ class Procedure(Generic[V, P, T]):
         return f"<{type(self).__name__.lower()} {self.name}>"
 
     def __call__(self, view: V, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run here and now, as part of another command or query."""
+        """Call the function directly, as part of another command or query."""
         return self.function(view, *args, **kwargs)
 
     def pack(self, *args: P.args, **kwargs: P.kwargs) -> msgspec.Raw:
@@ -69,7 +71,9 @@ class Procedure(Generic[V, P, T]):
             packed = encode(given := self._arguments(*args, **kwargs))
             decoded = self._decode_arguments(packed)
         except (TypeError, ValueError, OverflowError, NameError, RecursionError, msgspec.MsgspecError) as error:
-            raise Invalid(f"bad arguments for {self.name}: {self._name_argument(str(error))}") from None
+            raise Invalid(
+                f"bad arguments for {self.name}: {self._name_argument(str(error))}", code="bad_arguments"
+            ) from None
         if len(packed) > MAX_COMMAND:
             raise TooLarge(f"the arguments of {self.name} take {len(packed)} bytes; the limit is 8 MiB")
         if decoded != given:
@@ -77,11 +81,13 @@ class Procedure(Generic[V, P, T]):
         return msgspec.Raw(packed)
 
     def unpack(self, arguments: msgspec.Raw) -> Any:
-        """The arguments, as attributes."""
+        """Decode a call's arguments into a struct with one attribute for each parameter."""
         try:
             return self._decode_arguments(arguments)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise Invalid(f"bad arguments for {self.name}: {self._name_argument(str(error))}") from None
+            raise Invalid(
+                f"bad arguments for {self.name}: {self._name_argument(str(error))}", code="bad_arguments"
+            ) from None
 
     def run(self, view: V, arguments: msgspec.Struct) -> bytes:
         """Call the function with unpacked arguments, and return its encoded result."""
@@ -95,6 +101,7 @@ class Procedure(Generic[V, P, T]):
         share_defaults(result)
 
     def unpack_result(self, result: bytes) -> T:
+        """Decode a result as the function's return annotation says."""
         try:
             return self._decode_result(result)
         except (msgspec.DecodeError, TypeError) as error:
@@ -102,6 +109,7 @@ class Procedure(Generic[V, P, T]):
 
     @cached_property
     def signature(self) -> Signature:
+        """The description of the parameters that managers compare, to check that they all decode a call alike."""
         try:
             return signature_of(self._arguments)
         except (TypeError, NameError) as error:
@@ -118,7 +126,7 @@ class Procedure(Generic[V, P, T]):
 
     @cached_property
     def _arguments(self) -> type[msgspec.Struct]:
-        """By position, in the order of the parameters. Defaults are filled in before a call is packed."""
+        """The struct that holds the arguments, encoded by position. Defaults are filled in before a call is packed."""
         fields = [
             (p.name, self._hints.get(p.name, Any), msgspec.NODEFAULT if p.default is p.empty else p.default)
             for p in list(inspect.signature(self.function).parameters.values())[1:]
@@ -154,10 +162,10 @@ class Command(Procedure[Transaction, P, T]):
     ) -> None:
         super().__init__(name, function, role)
         self.quota = quota
-        """Whether it is refused when it would grow the state past the quota."""
+        """Whether the command is refused when it would grow the state past the quota."""
 
     def __call__(self, tx: Transaction, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run here and now, as part of another command. If this raises, only its own writes are rolled back."""
+        """Call the command directly, as part of another. If it raises, only its own writes are rolled back."""
         before = mark(tx)
         try:
             return self.function(tx, *args, **kwargs)
@@ -166,11 +174,11 @@ class Command(Procedure[Transaction, P, T]):
             raise
 
     def _make_canonical(self, result: T) -> None:
-        check_sets(result)  # It is kept in the state, for a retry.
+        check_sets(result)  # The result is stored in the state, to answer a retry.
         share_defaults(result)
 
     def fingerprint(self, arguments: msgspec.Raw) -> str:
-        """It is the same for two calls just if their arguments are equal."""
+        """Return a short hash of a call, which two calls share only if their commands and arguments are equal."""
         share_defaults(unpacked := self.unpack(arguments))
         return blake2b(encode((self.name, unpacked)), digest_size=8).hexdigest()
 
@@ -187,14 +195,14 @@ class LongQuery(Query[P, T]):
     def __init__(
         self, name: str, steps: Callable[Concatenate[View, P], Steps[T]], role: RoleName | None = None
     ) -> None:
-        def to_the_end(view: View, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        def run_to_end(view: View, /, *args: P.args, **kwargs: P.kwargs) -> T:
             return finish(steps(view, *args, **kwargs))
 
-        super().__init__(name, update_wrapper(to_the_end, steps), role)
+        super().__init__(name, update_wrapper(run_to_end, steps), role)
         self._steps: Callable[..., Steps[T]] = steps
 
     def run_in_steps(self, view: View, arguments: msgspec.Struct) -> Steps[bytes]:
-        """As `run`."""
+        """Run the query with unpacked arguments, yielding where it yields, and return its encoded result."""
         result = yield from self._steps(view, **asdict(arguments))
         for part in result if isinstance(result, list) else (result,):
             share_defaults(part)

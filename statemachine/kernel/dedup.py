@@ -1,4 +1,11 @@
-"""Request IDs: a result is kept until its client acknowledges it or lapses, so that a retry takes effect once."""
+"""Deduplicates retried commands, so that each takes effect at most once.
+
+A client gets an ID from `open_client`, and numbers its calls. The outcome of each call is stored until the client
+acknowledges it, and a retry is answered with that outcome. A client that has been idle for `CLIENT_TTL` expires. Its
+later calls are refused and not run, because they could be retries of calls that have been forgotten.
+
+Only the class of a failed call's error is stored. The message may differ between replicas, so it is kept in memory.
+"""
 
 from collections.abc import Callable
 
@@ -12,17 +19,19 @@ from statemachine.kernel.transaction import SECOND, Transaction
 app = App("raftctl.requests")
 
 CLIENT_TTL = 300
-"""Seconds without a request after which a client lapses."""
+"""The seconds without a request after which a client expires."""
 MAX_KEPT_BYTES = 4 * 2**20
-"""Once a client's kept results reach this, its further calls wait for it to acknowledge them."""
+"""Once a client's stored results reach this size, its new calls are refused until it acknowledges some."""
 
-_LAPSED = failure(ClientLapsed("the cluster no longer remembers this request"))
-_FULL = failure(Unavailable("too many results are waiting for this client"))
+_EXPIRED = failure(ClientLapsed("the cluster no longer remembers this request"))
+_FULL = failure(Unavailable("too many results are waiting for this client", code="too_many_results"))
 _MAX_REASONS = 1024
 _NO_REASON = b"an earlier attempt at this request failed and changed nothing, and its reason is no longer known"
 
 
 class Client(Record):
+    """A client's expiry time, its last acknowledged sequence number, and the outcomes of its later calls."""
+
     deadline: int
     acknowledged: int = 0
     results: tuple[tuple[int, Outcome], ...] = ()
@@ -34,7 +43,10 @@ by_deadline = clients.index("deadline", lambda client: client.deadline)
 
 @app.command(name="open_client", role="writer", quota=False)
 def open_client(tx: Transaction, nonce: str) -> str:
-    """A new client's ID. The token keeps a late duplicate of this command from reviving one that has lapsed."""
+    """Register a client, and return its ID.
+
+    The ID includes a new token, so that a late duplicate of this command cannot revive a client that has expired.
+    """
     name = f"{nonce[:32]}-{tx.next_token()}"
     tx.put(clients, name, Client(_deadline(tx)))
     return name
@@ -42,6 +54,7 @@ def open_client(tx: Transaction, nonce: str) -> str:
 
 @app.command(name="expire")
 def expire(tx: Transaction, due: tuple[str, ...]) -> None:
+    """Forget those of the `due` clients whose deadlines have passed."""
     for name in due:
         if (client := tx.get(clients, name)) and client.deadline <= tx.clock:
             tx.delete(clients, name)
@@ -54,17 +67,17 @@ async def expire_clients(leader: AsyncLeadership) -> None:
 
 
 def apply_once(tx: Transaction, name: str, proposal: Proposal, run: Callable[[Call], Outcome]) -> list[Outcome]:
-    """Run the calls that are new, and answer the others from memory."""
+    """Run the calls of a client's proposal that are new, and answer the others with their stored outcomes."""
     client = tx.get(clients, name)
     if client is None:
-        return [_LAPSED] * len(proposal.calls)
+        return [_EXPIRED] * len(proposal.calls)
     acknowledged = max(client.acknowledged, proposal.acknowledged)
     kept = {sequence: outcome for sequence, outcome in client.results if sequence > acknowledged}
     size = sum(len(payload) + 16 for _, payload in kept.values())
     outcomes, reasons = [], tx._state.reasons
     for call in proposal.calls:
         if call.sequence <= acknowledged:
-            outcome = _LAPSED
+            outcome = _EXPIRED
         elif call.sequence in kept:
             code, result = kept[call.sequence]
             outcome = code, result if code == OK else reasons.get((name, call.sequence), _NO_REASON)
@@ -72,7 +85,7 @@ def apply_once(tx: Transaction, name: str, proposal: Proposal, run: Callable[[Ca
             outcome = _FULL
         else:
             outcome = code, result = run(call)
-            if code != OK:  # Its words may differ between replicas, as a record's repr does in an upgrade.
+            if code != OK:  # The message may differ between replicas, as a record's repr does in an upgrade.
                 _keep_reason(reasons, (name, call.sequence), result)
                 result = b""
             kept[call.sequence] = code, result
@@ -82,12 +95,12 @@ def apply_once(tx: Transaction, name: str, proposal: Proposal, run: Callable[[Ca
     return outcomes
 
 
-def _keep_reason(reasons: dict[tuple[str, int], bytes], request: tuple[str, int], words: bytes) -> None:
-    reasons[request] = words
+def _keep_reason(reasons: dict[tuple[str, int], bytes], request: tuple[str, int], message: bytes) -> None:
+    reasons[request] = message
     if len(reasons) > _MAX_REASONS:
         del reasons[next(iter(reasons))]
 
 
 def _deadline(tx: Transaction) -> int:
-    """In whole seconds, so that a busy client's place in the index seldom moves."""
+    """Return a client's new expiry time, rounded up to a second so that a busy client seldom moves in the index."""
     return (tx.clock // SECOND + 1 + CLIENT_TTL) * SECOND

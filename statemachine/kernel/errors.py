@@ -32,7 +32,7 @@ class Error(Exception):
 
 @public
 class Rejected(Error):
-    """The cluster said no. Nothing changed, and no attempt can still take effect."""
+    """The cluster refused the request. Nothing changed, and no attempt can still take effect."""
 
 
 @public
@@ -42,7 +42,7 @@ class Conflict(Rejected):
 
 @public
 class LockLost(Conflict):
-    """A lock or session was not held any longer. Another may have had it meanwhile."""
+    """A lock or session is no longer held. Another client may have held the lock since."""
 
 
 @public
@@ -77,7 +77,7 @@ class Unavailable(Error):
 
 @public
 class Timeout(Error, TimeoutError):
-    """A wait ended before what it waited for."""
+    """A wait timed out before its condition was met."""
 
 
 @public
@@ -96,12 +96,12 @@ class FellBehind(Error):
 
 @public
 class OutputMissing(Error):
-    """Some of what a task wrote cannot be had: it was cut or collected, or its node is away."""
+    """Some of a task's output is not available: it was truncated or deleted, or its node is unreachable."""
 
     def __init__(self, message: str, *, with_node: bool = False, code: str | None = None) -> None:
         super().__init__(message, code=code)
         self.with_node = with_node
-        """Whether all else on its node is missing too."""
+        """Whether all other output on the task's node is unavailable too."""
 
 
 @public
@@ -130,7 +130,7 @@ class Demoted(Halted):
 
 
 class Diverged(Halted):
-    """This node's state is not the one that the other managers agree on."""
+    """This node's state differs from the state that the other managers agree on."""
 
 
 class ClientLapsed(Error):
@@ -177,13 +177,13 @@ def to_wire(error: Error) -> tuple[int, str]:
 
 
 def from_wire(number: int, text: str) -> Error:
-    """The error that `to_wire` was given, as the nearest class that this release knows."""
+    """Rebuild an error from the result of `to_wire`, as the nearest class that this release knows."""
     found = _CODE_LINE.fullmatch(text)
     return _KINDS.get(number, Error)(found[1] if found else text, code=found and found[2])
 
 
 def describe_error(error: BaseException, show: Callable[[object], str]) -> str:
-    """An app's error may be of any length, and may itself raise when it is shown."""
+    """Return `show(error)`, truncated. An app's error may be of any length, and may even raise when it is shown."""
     try:
         return show(error)[:_MAX_MESSAGE]
     except Exception:

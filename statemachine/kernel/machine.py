@@ -1,4 +1,10 @@
-"""The state machine: a batch goes in, and outcomes and changes come out."""
+"""Applies a log entry to the state, and returns the outcome of each call and the rows that changed.
+
+Every replica must reach the same state from the same entries. Each call runs in its own transaction, which is rolled
+back if the command raises. A failure that every replica will meet is reported to the caller. A failure that may be
+particular to this replica, such as running out of memory or lacking the command, halts the replica, because going on
+would make its state diverge.
+"""
 
 from functools import partial
 from typing import Any
@@ -14,7 +20,7 @@ from statemachine.kernel.state import State
 from statemachine.kernel.transaction import SECOND, TableChange, Transaction, end, roll_back
 
 MAX_ELAPSED = 2 * SECOND
-"""The most that one entry adds to the cluster clock, so that a frozen leader expires nothing when it wakes."""
+"""The most that one entry adds to the cluster clock, so that a paused leader expires nothing when it resumes."""
 MAX_RESULT = 2 * 2**20
 
 decode_batch = msgspec.msgpack.Decoder(Batch).decode
@@ -37,19 +43,28 @@ def apply(app: CombinedApp, state: State, batch: Batch) -> tuple[list[list[Outco
 
 
 def _decode_call(app: CombinedApp, call: Call) -> tuple[Command[..., Any], msgspec.Struct]:
-    """The leader logs only calls that it understood. So this node has other code, and must not guess."""
+    """Return a call's command and its arguments, or raise `Halted`.
+
+    The leader logs only calls that it can decode, so a failure here means that this node runs different code.
+    """
     advice = "Start it with code that has it."
     if (command := app.commands.get(call.command)) is None:
-        raise Halted(f"the log holds the command {call.command}, which this node lacks. {advice}")
+        raise Halted(
+            f"the log holds the command {call.command}, which this node lacks. {advice}", code="unknown_command"
+        )
     try:
         return command, command.unpack(call.arguments)
     except Invalid as error:
-        raise Halted(f"the log holds another form of a command than this node's: {error}. {advice}") from None
+        raise Halted(
+            f"the log holds a call that does not fit this node's version of the command: {error}. {advice}",
+            code="command_mismatch",
+        ) from None
 
 
 def _run(
     app: CombinedApp, state: State, now: float, caller: str | None, changes: list[TableChange], call: Call
 ) -> Outcome:
+    """Run one call in a transaction of its own, and add its writes to `changes` if it succeeds."""
     command, arguments = _decode_call(app, call)
     tx = Transaction(state, now, caller)
     size_before = state.size
@@ -60,16 +75,17 @@ def _run(
         if command.quota and state.size > state.quota and state.size > size_before:
             raise TooLarge(
                 f"the cluster's state has reached its quota of {state.quota} bytes.\n"
-                "Remove keys or jobs, or raise it with `raftctl config set quota`."
+                "Remove keys or jobs, or raise it with `raftctl config set quota`.",
+                code="quota_exceeded",
             )
     except Rejected as error:
         roll_back(tx)
         return failure(error)
     except KeyboardInterrupt:
         raise
-    except BaseException as error:  # Whatever escaped would stop every replica, and again at each restart.
+    except BaseException as error:  # An uncaught exception would stop every replica, and again at each restart.
         if _is_host_error(error):
-            advice = "Mend that and restart."
+            advice = "Fix the cause, then restart this node."
             raise Halted(f"{command.name} raised {error!r}, which depends on this host. {advice}") from error
         roll_back(tx)
         _require_repeatable(error, command, call, Transaction(state, now, caller))
@@ -81,7 +97,10 @@ def _run(
 
 
 def _require_repeatable(error: BaseException, command: Command[..., Any], call: Call, tx: Transaction) -> None:
-    """A signal handler's exception lands in whichever command is running, on one replica. A command's own recurs."""
+    """Run a failed command again, and halt the replica unless it raises the same class of error.
+
+    An exception from a signal handler is raised in whichever command is running, and on one replica only.
+    """
     try:
         command.run(tx, command.unpack(call.arguments))
     except BaseException as again:
@@ -99,7 +118,7 @@ def _require_repeatable(error: BaseException, command: Command[..., Any], call: 
 
 
 def _is_host_error(error: BaseException) -> bool:
-    """Another replica may not meet such an error, so this one stops instead of going on with a different state."""
+    """Return whether an error depends on this host, so that another replica may not meet it."""
     if isinstance(error, OSError):  # One like `PermissionError("not your account")` is the command's own.
         return error.errno is not None or type(error) is OSError
     return isinstance(error, MemoryError | RecursionError | ImportError)

@@ -14,15 +14,15 @@ from statemachine.kernel.public import public
 MAX_DEPTH = 64
 
 encode = msgspec.msgpack.Encoder(order="sorted").encode
-"""Equal values give equal bytes, whatever the order of their fields, keys or set members."""
+"""Encodes a value so that equal values give equal bytes, whatever the order of their fields, keys or set members."""
 
 
 @public
 @dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    """A value in a table. A field at its default is not stored, so adding one changes no stored bytes.
+    """A value in a table. A field at its default is not stored, so adding such a field changes no stored bytes.
 
-    What is frozen all the way down is in no cycle, so the garbage collector never has to walk a large state.
+    A deeply immutable record cannot be part of a reference cycle, so Python's garbage collector does not track records.
     """
 
 
@@ -31,7 +31,7 @@ _CONTAINERS = (msgspec.Struct, *_COLLECTIONS)
 
 
 def check_classes(given: object, decoded: object) -> None:
-    """A struct that is decoded as another class gets that one's defaults in place of its own."""
+    """Raise `Invalid` if decoding has changed the class of a struct, which would give it that class's defaults."""
     before, after = (
         Counter(type(part) for part in parts(each) if isinstance(part, msgspec.Struct)) for each in (given, decoded)
     )
@@ -40,14 +40,17 @@ def check_classes(given: object, decoded: object) -> None:
 
 
 def check_sets(value: object) -> None:
-    """A set is encoded in order, and sorting NaN or other sets gives one that differs between processes."""
+    """Raise `Invalid` if a set in `value` holds NaN or another set.
+
+    A set is encoded in sorted order, and those members sort differently in different processes.
+    """
     for members in (part for part in parts(value) if isinstance(part, set | frozenset)):
         if any(each != each or isinstance(each, frozenset) for each in parts(tuple(members))):
             raise Invalid("a set cannot hold NaN or another set, which have no order")
 
 
 def check_depth(value: object) -> None:
-    """The stack's own limit depends on the host, and would stop the replica."""
+    """Raise `TooLarge` if `value` is nested too deeply. Python's own limit depends on the host, and halts a replica."""
     level = [value]
     for _ in range(MAX_DEPTH):
         if not (level := [part for each in level for part in _children(each)]):
@@ -56,7 +59,7 @@ def check_depth(value: object) -> None:
 
 
 def parts(value: object) -> Iterator[object]:
-    """A value, and all that is in it."""
+    """Yield `value` and, recursively, everything in it."""
     yield value
     for part in _children(value):
         yield from parts(part)
@@ -69,11 +72,11 @@ def _children(value: object) -> Iterable[object]:
 
 
 def share_defaults(value: object, *, decoded: bool = False) -> None:
-    """Within `value`, make each field that equals its default be that very object.
+    """Replace each field within `value` that equals its default with the default object itself.
 
     msgspec omits a default by identity, and whether two equal constants are one object is up to the interpreter.
-    Whatever enters the state passes through here first, so that its bytes depend on its value alone. What has just been
-    `decoded` is known to have the right types, so most of its fields need no look.
+    Everything that enters the state passes through here first, so that its bytes depend on its value alone. A value
+    that has just been `decoded` is known to have the right types, so most of its fields need no check.
     """
     if isinstance(value, msgspec.Struct):
         for name, default in (_copied_defaults if decoded else _defaults)(type(value)):
@@ -91,7 +94,7 @@ def share_defaults(value: object, *, decoded: bool = False) -> None:
 
 @cache
 def _defaults(kind: type[msgspec.Struct]) -> list[tuple[str, object]]:
-    """Each field, with the default that is left out of its encoding, or `NODEFAULT`."""
+    """Return each field's name with the default that is omitted from its encoding, or with `NODEFAULT`."""
     defaults = kind.__struct_defaults__ if kind.__struct_config__.omit_defaults else ()
     padding = (msgspec.NODEFAULT,) * (len(kind.__struct_fields__) - len(defaults))
     return list(zip(kind.__struct_fields__, padding + defaults, strict=True))
@@ -99,7 +102,7 @@ def _defaults(kind: type[msgspec.Struct]) -> list[tuple[str, object]]:
 
 @cache
 def _copied_defaults(kind: type[msgspec.Struct]) -> list[tuple[str, object]]:
-    """The fields that may come from the decoder with a mere equal of their default, or that hold such fields."""
+    """Return the fields that may be decoded as an equal copy of their default, or that contain such fields."""
     types = {field.name: field.type for field in msgspec.structs.fields(kind)}
     return [
         (name, default)
@@ -120,7 +123,7 @@ def _decodes_as_itself(default: object, kind: Any) -> bool:
 
 
 def may_copy_defaults(kind: Any, within: tuple[type, ...] = ()) -> bool:
-    """Whether a decoded value of this type may need `share_defaults`."""
+    """Return whether a decoded value of this type may hold a copy of a default, and so needs `share_defaults`."""
     pending = [inspect.type_info(kind)]
     while pending:
         match info := pending.pop():
@@ -140,7 +143,7 @@ def may_copy_defaults(kind: Any, within: tuple[type, ...] = ()) -> bool:
 
 
 _UNAMBIGUOUS_TYPES = inspect.BoolType, inspect.IntType, inspect.StrType, inspect.EnumType, inspect.VarTupleType
-"""Unlike `int | float`, none of these decodes to two values that are equal and of different types."""
+"""Types that never decode to two equal values of different classes, as `int | float` does."""
 SCALARS = (
     inspect.BoolType,
     inspect.BytesType,

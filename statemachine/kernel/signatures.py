@@ -1,4 +1,4 @@
-"""A description of a command's arguments, by which a leader can tell that another manager's code will decode a call."""
+"""Describes a command's parameters, so that the leader can tell whether another manager's code will decode a call."""
 
 from collections.abc import Iterator
 from hashlib import blake2b
@@ -13,17 +13,23 @@ _DETAILS = (
     *("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern", "tz", "values"),
     *("item_type", "item_types", "key_type", "value_type", "tag_field", "tag", "array_like", "forbid_unknown_fields"),
 )
-"""Listed, because managers must agree on a form even if the msgspec of one has more to say about a type."""
+"""The attributes of a type that go into a signature. They are listed so that every version of msgspec gives the same.
+"""
 
 
 class Signature(Record):
+    """Hashes of a command's parameters. Each manager stores those of its own code in the state."""
+
     required: str
-    """A hash of all but the optional fields of records."""
+    """A hash of the parameters and their types, without the optional fields of records."""
     optional: tuple[tuple[str, str], ...] = ()
-    """Each of those by its name, with a hash of its place and type."""
+    """The name of each optional field, with a hash of its path and type."""
 
     def agrees_with(self, other: "Signature", arguments: msgspec.Raw) -> bool:
-        """Whether code with either form reads these arguments alike. A field that one lacks must be left out."""
+        """Return whether code with either signature decodes these arguments alike.
+
+        That requires the arguments to omit every optional field on which the two signatures differ.
+        """
         if self == other:
             return True
         disputed = {name for name, _ in set(self.optional) ^ set(other.optional)}
@@ -31,6 +37,7 @@ class Signature(Record):
 
 
 def signature_of(arguments: type[msgspec.Struct]) -> Signature:
+    """Return the signature of the struct that holds a command's arguments."""
     optional: set[tuple[str, str]] = set()
 
     def describe(part: Any, path: str, within: tuple[type, ...]) -> str:
@@ -39,7 +46,7 @@ def signature_of(arguments: type[msgspec.Struct]) -> Signature:
                 return f"({','.join(describe(item, f'{path}[{n}]', within) for n, item in enumerate(part))})"
             case inspect.Metadata():
                 return describe(part.type, path, within)
-            case inspect.UnionType():  # Python may hand back an equal union that it has cached, in another order.
+            case inspect.UnionType():  # Python may return an equal union that it has cached, in another order.
                 return "|".join(sorted(describe(each, f"{path}|{_tag(each)}", within) for each in part.types))
             case inspect.EnumType():
                 return f"Enum({','.join(sorted(ascii(member.value) for member in part.cls))})"
@@ -68,7 +75,7 @@ def signature_of(arguments: type[msgspec.Struct]) -> Signature:
 
 
 def _tag(part: inspect.Type) -> object:
-    """What tells apart the records of one union."""
+    """Return the tag that distinguishes a record from the others in a union."""
     return getattr(part, "tag", None)
 
 

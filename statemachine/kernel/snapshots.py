@@ -1,4 +1,4 @@
-"""The state as a series of small pages, so that writing or reading it can be spread over many turns of a loop."""
+"""Writes and reads the state as a series of small pages, so that the event loop can do other work in between."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ _PAGE_BYTES = 256 * 2**10
 
 
 class _AnyHeader(msgspec.Struct):
-    """All that a later format must keep."""
+    """The part of a snapshot's header that every later format must keep."""
 
     format: int
 
@@ -36,7 +36,7 @@ class _Page(msgspec.Struct, array_like=True):
 
 
 class Dump:
-    """The pages of a state as it was when this was made. Close it when done."""
+    """An iterable of the pages of the state as it was when the dump was created. Close it when done."""
 
     def __init__(self, state: State) -> None:
         self._header = _Header(FORMAT, state.clock, state.counter, state.quota, state.digest)
@@ -63,20 +63,23 @@ class Dump:
             if page.rows:
                 yield encode(page)
         if hash_sum != self._hash_sum:
-            raise Halted("the state in memory no longer matches its digest. Restart this node to reload it from disk.")
+            raise Halted(
+                "the state in memory no longer matches its digest. Restart this node to reload it from disk.",
+                code="digest_mismatch",
+            )
 
 
 class Loader:
-    """Builds a state from a dump's pages. Damage raises `ValueError`; a state that needs other code, `Halted`."""
+    """Builds a state from a dump's pages. It raises `ValueError` for damage, and `Halted` if other code is needed."""
 
     def __init__(self, app: CombinedApp) -> None:
         self._app = app
         self._state = State(app.tables.values())
         self._header: _Header | None = None
         self._hash_sum = 0
-        """Of the rows as they were stored."""
+        """The sum of the hashes of the rows as they were stored."""
         self._mismatched_table: str | None = None
-        """The first table whose rows this code would store otherwise."""
+        """The first table whose rows this node's code would encode differently."""
 
     def feed(self, data: bytes) -> None:
         try:
@@ -88,6 +91,7 @@ class Loader:
             raise ValueError(f"a page does not decode: {error}") from None
 
     def finish(self) -> State:
+        """Return the loaded state, after checking it against the digest in the header."""
         self._state.hash_sum = self._hash_sum
         if self._header is None or self._state.digest != self._header.digest:
             raise ValueError("its rows do not match its digest")
@@ -97,14 +101,20 @@ class Loader:
 
     def _start(self, data: bytes) -> None:
         if (found := msgspec.msgpack.decode(data, type=_AnyHeader).format) != FORMAT:
-            raise Halted(f"the snapshot's state has format {found}; this release reads {FORMAT}. Upgrade it.")
+            raise Halted(
+                f"the snapshot's state has format {found}; this release reads {FORMAT}. Upgrade it.",
+                code="unsupported_format",
+            )
         self._header = header = msgspec.msgpack.decode(data, type=_Header)
         self._state.clock, self._state.counter, self._state.quota = header.clock, header.counter, header.quota
 
     def _load(self, page: _Page) -> None:
         table = self._app.tables.get(page.table)
         if table is None:
-            raise Halted(f"the snapshot holds the table {page.table}, which this node lacks. Use code that has it.")
+            raise Halted(
+                f"the snapshot holds the table {page.table}, which this node lacks. Use code that has it.",
+                code="unknown_table",
+            )
         try:
             rows = [decode_row(table, row) for row in page.rows]
         except (msgspec.ValidationError, TypeError, ArithmeticError, LookupError, AttributeError) as error:
@@ -120,4 +130,4 @@ class Loader:
 
 
 def _schema_mismatch(table: str, cause: object) -> Halted:
-    return Halted(f"the snapshot's {table} records do not fit this node's code: {cause}")
+    return Halted(f"the snapshot's {table} records do not fit this node's code: {cause}", code="schema_mismatch")

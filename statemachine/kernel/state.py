@@ -1,4 +1,8 @@
-"""The replicated state: every table's rows, with a digest and a size that follow each write."""
+"""The replicated state: every table's rows and indexes, with a digest and a size that each write updates.
+
+The digest is made from the sum of the hashes of all rows. So a write updates it in constant time, and it does not
+depend on the order of the writes. A read of an earlier moment combines the present state with an `UndoLog`.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,17 +18,21 @@ DEFAULT_QUOTA = 512 * 2**20
 _UNORDERED = set, frozenset, list, dict
 
 Order = Table[Any, Any] | Index[Any, Any]
-"""A table orders its keys, and an index its entries."""
+"""A table or an index. The state keeps a sorted list for each: of the table's keys, or of the index's entries."""
 
 
 class UndoLog:
-    """What has been overwritten since a point in time. With the present, it gives the state as it was then."""
+    """The rows that have been overwritten since some moment.
+
+    With the present state, they give the state at that moment.
+    """
 
     def __init__(self) -> None:
         self.records: dict[tuple[Table[Any, Any], Any], Any] = {}
         self.removed: dict[Order, SortedList[Any]] = {}
 
     def keep(self, table: Table[Any, Any], key: Any, record: Any) -> None:
+        """Save a row's old record, which is None if it had none, unless an earlier one has been saved."""
         if (table, key) in self.records:
             return
         self.records[table, key] = record
@@ -36,21 +44,28 @@ class UndoLog:
 
 
 def _check_orderable(value: object) -> None:
-    """NaN, and most pairs of sets, compare as neither less nor more, without raising. A list could change."""
+    """Raise unless an index can sort this value.
+
+    NaN and most pairs of sets compare as neither less nor greater without raising, and a list could be changed later.
+    """
     for part in value if isinstance(value, tuple) else (value,):
         if type(part) in (str, int, bool):
             continue
-        encode(part)  # This raises for such as a generator, which would not be found again.
+        encode(part)  # This raises for a value such as a generator, which could not be found again.
         if any(each != each or isinstance(each, _UNORDERED) for each in parts(part)):
             raise ValueError("an index value is a scalar other than NaN, or a tuple of them")
 
 
 class _Declared(dict[Any, Any]):
+    """A dict by table or index that raises `Invalid` for one that the app has not declared."""
+
     def __missing__(self, order: Order) -> None:
         raise Invalid(f"{order!r} was not declared in this replica's app when the replica was opened")
 
 
 class State:
+    """One replica's copy of all tables, with the cluster clock, the revision counter and the quota."""
+
     def __init__(self, tables: Iterable[Table[Any, Any]]) -> None:
         self.records: dict[Table[Any, Any], dict[Any, Any]] = _Declared({table: {} for table in tables})
         indexes = [index for table in self.records for index in table._indexes.values()]
@@ -63,23 +78,23 @@ class State:
         """The last revision or token given out."""
         self.quota = DEFAULT_QUOTA
         self.size = 0
-        """The bytes of all rows, encoded."""
+        """The total size of the encoded rows, in bytes."""
         self.hash_sum = 0
         self.reasons: dict[tuple[str, int], bytes] = {}
-        """The words of the last failed requests, for their retries. They are in no digest and no snapshot."""
+        """The error messages of recent failed requests, to answer retries. They are in no digest and no snapshot."""
 
     @property
     def digest(self) -> str:
-        """Equal states have equal digests, however they came about."""
+        """A hash of the whole state. Equal states have equal digests, whatever writes led to them."""
         return xxh3_128_hexdigest(encode((self.hash_sum.to_bytes(32), self.clock, self.counter, self.quota)))
 
     def remember(self) -> UndoLog:
-        """Start keeping what is overwritten from now on."""
+        """Return a new undo log, which saves every row that is overwritten from now on."""
         self.undo_logs.append(UndoLog())
         return self.undo_logs[-1]
 
     def stored_key(self, table: Table[Any, Any], key: Any) -> Any:
-        """The key as its row has it, if there is one. Equal keys, such as 1.5 and 1.50, may be encoded differently."""
+        """Return the key as its existing row has it. Equal keys, such as 1.5 and 1.50, may be encoded differently."""
         return next(self.orders[table].irange(key)) if key in self.records[table] else key
 
     def write(self, table: Table[Any, Any], key: Any, new: Any) -> Any:
@@ -91,8 +106,8 @@ class State:
         new_row = b"" if new is None else encode((key, new))
         if old is None and table._key is not str:
             self.orders[table].bisect_left(key)  # Raises now, before an index has it, if the key can't be compared.
-        for past in self.undo_logs:
-            past.keep(table, key, old)
+        for undo_log in self.undo_logs:
+            undo_log.keep(table, key, old)
         if table._indexes:
             self._reindex(table, key, old, new)
         if old is None:

@@ -15,15 +15,15 @@ Steps = Generator[None, None, T]
 
 
 class TooMuchWork(TooLarge):
-    """The request is too large for one command. Nothing has changed."""
+    """The request needs more work than one command may do. Nothing has changed."""
 
 
 class RetryLater(Unavailable, Rejected):
-    """The command must wait for work that is going on in other commands. Clients send it again by themselves."""
+    """A command must wait for work that other commands are doing. Clients retry it automatically."""
 
 
 def collect(items: Iterable[T]) -> Steps[list[T]]:
-    """The items of a lazy iterable, one in each step."""
+    """Return the items of a lazy iterable as a list, taking one in each step."""
     found = []
     for item in items:
         found.append(item)
@@ -32,6 +32,7 @@ def collect(items: Iterable[T]) -> Steps[list[T]]:
 
 
 def finish(steps: Steps[T]) -> T:
+    """Run `steps` to the end without pausing, and return the result."""
     try:
         while True:
             next(steps)
@@ -41,7 +42,7 @@ def finish(steps: Steps[T]) -> T:
 
 
 def within(limit: int, steps: Steps[T], refusal: str) -> T:
-    """The result, or `TooMuchWork` with the message `refusal` if that takes more than `limit` steps."""
+    """Return the result of `steps`, or raise `TooMuchWork(refusal)` if that takes more than `limit` steps."""
     try:
         for _ in range(limit + 1):
             next(steps)
@@ -52,7 +53,7 @@ def within(limit: int, steps: Steps[T], refusal: str) -> T:
 
 
 async def in_slices(steps: Steps[T], pause: Callable[[], Awaitable[None]]) -> T:
-    """The state may change at each pause, so `steps` should read a `FrozenView`."""
+    """Run `steps`, awaiting `pause` after each. The state may change then, so `steps` must read a `FrozenView`."""
     while True:
         try:
             next(steps)

@@ -37,7 +37,7 @@ class Table(Generic[K, R]):
         self._key = key
         self._indexes: dict[str, Index[K, R]] = {}
         self._seed = xxh3_64_intdigest(name.encode())
-        """What each row's hash begins from."""
+        """The seed of each row's hash, so that equal rows in different tables have different hashes."""
 
     def __repr__(self) -> str:
         return f"<table {self.name}>"
@@ -45,7 +45,7 @@ class Table(Generic[K, R]):
     def index(self, name: str, value: Callable[[R], object]) -> "Index[K, R]":
         """Also order the records by `value`: a scalar or a tuple of them. None leaves a record out."""
         if name in self._indexes:
-            raise Invalid(f"table {self.name} already has an index called {name}")
+            raise Invalid(f"table {self.name} already has an index called {name}", code="declared_twice")
         self._indexes[name] = Index(self, name, value)
         return self._indexes[name]
 
@@ -66,7 +66,7 @@ class Table(Generic[K, R]):
 
 @public
 class Index(Generic[K, R]):
-    """A second order over some of a table's records. Made by `Table.index`."""
+    """A secondary index, which orders some of a table's records by a computed value. Made by `Table.index`."""
 
     def __init__(self, table: Table[K, R], name: str, value: Callable[[R], object]) -> None:
         self.table = table
@@ -86,7 +86,10 @@ def decode_row(table: Table[K, R], row: bytes | msgspec.Raw) -> tuple[K, R]:
 
 
 def normalise(table: Table[K, R], key: K, record: R) -> tuple[K, R]:
-    """The row as a snapshot would bring it back. Constructors check nothing, so this is where types are checked."""
+    """Check a row's types, and return the row as it would be after being saved to a snapshot and loaded.
+
+    A record's constructor checks nothing, so this is where a wrong type is found.
+    """
     if type(record) is not table._record:
         raise Invalid(f"table {table.name} holds {table._record.__name__} records")
     if table._is_recursive:
@@ -103,7 +106,7 @@ def normalise(table: Table[K, R], key: K, record: R) -> tuple[K, R]:
 
 
 def _converted(table: Table[K, R], given: tuple[K, R], decoded: tuple[K, R]) -> tuple[K, R]:
-    """A row that decoding has changed, as it makes a tuple of a list. Further decoding must change nothing."""
+    """Return the stable form of a row that decoding has changed, for example by making a tuple of a list."""
     if decoded[0] != given[0]:
         raise Invalid(
             f"that key would not find its row in table {table.name} again: "
@@ -118,7 +121,7 @@ def _converted(table: Table[K, R], given: tuple[K, R], decoded: tuple[K, R]) -> 
 
 
 def entry_in(index: Index[K, R], key: K, record: R | None) -> tuple[Any, ...] | None:
-    """Where a row stands in an index: its value's parts, then its key."""
+    """Return a row's entry in an index, which is the parts of its value and then its key, or None if it has none."""
     return None if record is None else entry_of(index._value_of(record), key)
 
 

@@ -1,4 +1,4 @@
-"""What a command works with: reads, writes that can be rolled back, and the entry's time."""
+"""A command's access to the state: reads, writes that can be rolled back, and the log entry's time and caller."""
 
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -17,14 +17,14 @@ _NOWHERE = object()
 
 
 class TableChange(msgspec.Struct, frozen=True, gc=False):
-    """One write, as the change feed reports it. None means absent."""
+    """One write, as the change feed reports it. `old` is None for a new row, and `new` is None for a deleted one."""
 
     table: Table[Any, Any]
     key: Any
     old: Any
     new: Any
     revision: int
-    """The last revision or token given out before it."""
+    """The last revision or token that was given out before this write."""
 
 
 @public
@@ -34,13 +34,14 @@ class Transaction(View):
     def __init__(self, state: State, now: float, caller: str | None = None) -> None:
         self._state = state
         self.now = now
-        """The leader's wall time, in seconds since the epoch. It may step back: show it, and set no deadline by it."""
+        """The leader's wall time, in seconds since the epoch. It may go backwards, so do not use it for deadlines."""
         self.caller = caller
         """Who called the command: `user:NAME` or `node:NAME`. It is None if the log entry does not say."""
         self._changes: list[TableChange] = []
         self._first_mark = 0, state.counter, state.quota
 
     def put(self, table: Table[K, R], key: K, record: R) -> None:
+        """Insert or replace a row. Raises `Invalid` if the key or the record does not have the table's type."""
         key, record = normalise(table, key, record)
         if type(key) is not str:
             key = self._state.stored_key(table, key)
@@ -60,12 +61,12 @@ class Transaction(View):
         return old
 
     def next_token(self) -> int:
-        """A number larger than any revision or token that the cluster has given out."""
+        """Return a number larger than any revision or token that the cluster has given out."""
         self._state.counter += 1
         return self._state.counter
 
     def _walk(self, order: Order, start: Any) -> Iterator[Any]:
-        """It passes over what the command puts in its way. So a loop ends, and meets no row twice."""
+        """Iterate, skipping positions that the command adds meanwhile, so that a loop ends and sees no row twice."""
         seen, added = len(self._changes), set[Any]()
         for place in super()._walk(order, start):
             if seen < len(self._changes):
@@ -76,7 +77,7 @@ class Transaction(View):
 
 
 def _new_place(order: Order, change: TableChange) -> Any:
-    """The key or index entry that a write has added to `order`, if any."""
+    """Return the key or index entry that a write has added to `order`, or `_NOWHERE`."""
     if not isinstance(order, Index):
         return change.key if change.table is order and change.old is None else _NOWHERE
     if change.table is not order.table:
@@ -86,17 +87,17 @@ def _new_place(order: Order, change: TableChange) -> Any:
 
 
 def set_quota(tx: Transaction, quota: int) -> None:
-    """The quota is in no table, and is rolled back all the same."""
+    """Set the state's quota. It is not in a table, but a rollback restores it too."""
     tx._state.quota = quota
 
 
 def mark(tx: Transaction) -> tuple[int, int, int]:
-    """How far it has come."""
+    """Return a savepoint, to which `roll_back` can return the transaction."""
     return len(tx._changes), tx._state.counter, tx._state.quota
 
 
 def roll_back(tx: Transaction, to: tuple[int, int, int] | None = None) -> None:
-    """Undo what was done since a mark, or else all."""
+    """Undo a transaction's writes since the savepoint `to`, or all of them."""
     kept, tx._state.counter, tx._state.quota = to or tx._first_mark
     while len(tx._changes) > kept:
         change = tx._changes.pop()
@@ -112,5 +113,5 @@ _ENDED: Any = _Ended()
 
 
 def end(tx: Transaction) -> None:
-    """If its command has kept it, a later write would reach this replica's state and no other's."""
+    """Make a transaction unusable. If its command kept it, a later write would change only this replica's state."""
     tx._state = _ENDED

@@ -1,20 +1,16 @@
-"""Reading the state: as it is, or as it was at one point in time."""
-
-from __future__ import annotations
+"""Read access to the state, either as it is now or as it was at one moment."""
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.public import public
+from statemachine.kernel.state import Order, State, UndoLog
 from statemachine.kernel.tables import Index, K, R, Table, entry_in
 
-if TYPE_CHECKING:
-    from statemachine.kernel.state import Order, State, UndoLog
-
 _FIRST_PAGE, _PAGE = 4, 64
-"""Most walks end after a row or two."""
+"""How many keys an iterator fetches at a time. The first page is small, because most loops end after a row or two."""
 
 
 @public
@@ -30,23 +26,25 @@ class View:
         return self._state.clock
 
     def get(self, table: Table[K, R], key: K) -> R | None:
+        """Return the record with this key, or None."""
         try:
             record: R | None = self._state.records[table].get(key)
         except TypeError:
-            raise Invalid(f"that cannot be a key of {table!r}") from None
+            raise Invalid(f"that value cannot be a key of {table!r}") from None
         return record
 
     def items(self, table: Table[K, R], start: K | None = None) -> Iterator[tuple[K, R]]:
-        """The rows in key order, from `start` on."""
+        """Iterate over a table's keys and records in key order, beginning at `start`."""
         for key in self._walk(table, start):
             if (record := self.get(table, key)) is not None:
                 yield key, record
 
     def values(self, table: Table[K, R]) -> Iterator[R]:
+        """Iterate over a table's records in key order."""
         return (record for _, record in self.items(table))
 
     def find(self, index: Index[K, R], *prefix: object, start: tuple[object, ...] = ()) -> Iterator[tuple[K, R]]:
-        """The rows whose index value begins with `prefix`, in index order, from where the rest reaches `start`."""
+        """Iterate over the rows whose index value begins with `prefix`, in index order, from `prefix + start`."""
         for entry in self._walk(index, prefix + start):
             if entry[: len(prefix)] != prefix:
                 return
@@ -64,11 +62,11 @@ class View:
         try:
             return list(islice(self._state.orders[order].irange(start, inclusive=(inclusive, True)), size))
         except TypeError:
-            raise Invalid(f"that has no place in the order of {order!r}") from None
+            raise Invalid(f"that value cannot be compared with the keys of {order!r}") from None
 
 
 def is_full(view: View) -> bool:
-    """Whether the present state has reached its quota."""
+    """Return whether the present state has reached its quota."""
     return view._state.size >= view._state.quota
 
 
@@ -77,25 +75,26 @@ def quota_of(view: View) -> int:
 
 
 def room_left(view: View) -> int:
-    """The bytes by which the present state may still grow. It is negative past the quota."""
+    """Return the number of bytes by which the present state may still grow. It is negative past the quota."""
     return view._state.quota - view._state.size
 
 
-def freeze(view: View) -> FrozenView:
+def freeze(view: View) -> "FrozenView":
+    """Return a view of the state as it is now, which later writes do not change. The caller must close it."""
     return FrozenView(view._state)
 
 
 class FrozenView(View):
-    """The state as it was when this was made. Until it is closed, it keeps each row that is overwritten."""
+    """The state as it was when the view was created. Until it is closed, it keeps each row that is overwritten."""
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._past: UndoLog = state.remember()
+        self._undo_log: UndoLog = state.remember()
         self._clock = state.clock
         self._closed = False
 
     def close(self) -> None:
-        self._state.undo_logs.remove(self._past)
+        self._state.undo_logs.remove(self._undo_log)
         self._closed = True
 
     @property
@@ -107,12 +106,12 @@ class FrozenView(View):
             raise Invalid("the view was used after its `with` block")
         # A write keeps the old record before it stores the new. So in this order, any thread may read.
         present = super().get(table, key)
-        record: R | None = self._past.records.get((table, key), present)
+        record: R | None = self._undo_log.records.get((table, key), present)
         return record
 
     def _page(self, order: Order, start: Any, size: int, *, inclusive: bool) -> list[Any]:
         page = super()._page(order, start, size, inclusive=inclusive)
-        if (removed := self._past.removed.get(order)) is None:
+        if (removed := self._undo_log.removed.get(order)) is None:
             return page
         # Of two equal keys, a set keeps the first, which must be the one that the row had then.
         return sorted({*islice(removed.irange(start, inclusive=(inclusive, True)), size), *page})[:size]

@@ -1,4 +1,4 @@
-"""The first frame each way on a link: the dialler says what it wants, and the listener welcomes or refuses it."""
+"""The first frame in each direction: the dialler sends a `Hello`, and the listener a `Welcome` or an error."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -17,52 +17,56 @@ PROTOCOL = 1
 TIMEOUT = 5.0
 
 CLIENT, RENEWALS, OPERATOR = "client", "renewals", "operator"
-"""What a client's link is for. A node that takes no more clients still has room for the other two."""
+"""The purposes of a client's link. A node that is full of `CLIENT` links still has room for the other two."""
 
 
 class Busy(errors.Unavailable):
-    """The listener cannot take the link now."""
+    """The listener cannot accept the link now."""
 
 
 class _AnyHello(msgspec.Struct):
-    """What the first frame of every protocol has."""
+    """The part of the first frame that every version of the protocol must keep."""
 
     protocol: int = PROTOCOL
 
 
 class Hello(_AnyHello):
+    """The dialler's first frame, which says what the link is for."""
+
     incarnation: str | None = None
-    """Given by a manager that wants to speak Raft."""
+    """The cluster's incarnation, sent by a manager that wants to exchange Raft messages."""
     runner: str | None = None
-    """Given by a node's runner, so that requests for that node can reach it."""
+    """The node's ID, sent by its runner so that requests for that node can be routed over this link."""
     preference: GatewayPreference = msgspec.field(name="wish", default=GatewayPreference.ANY)
     callback: Address | None = None
-    """Given by a manager that calls on a runner, which may not know where it is."""
+    """The address of a manager that is dialling a runner, which may not know where its managers are."""
     purpose: str = CLIENT
     instance: Instance | None = None
-    """Given with `incarnation` or `runner`."""
+    """Which start of the node is dialling. It is sent with `incarnation` or `runner`."""
     position: tuple[int, int] = (0, 0)
-    """Given with `incarnation`: the manager's term, and the index of its last entry."""
+    """The manager's term and the index of its last log entry. It is sent with `incarnation`."""
 
 
 class Welcome(msgspec.Struct):
+    """The listener's reply to a `Hello` that it accepts."""
+
     authority: bytes
-    """The certificate of the cluster's CA. A joiner checks it against its code."""
+    """The certificate of the cluster's CA. A joining node checks it against its join code."""
     incarnation: str = ""
-    """A later incarnation's sorts after an earlier one's."""
+    """The ID of the cluster's incarnation, which a restore changes. A later ID sorts after an earlier one."""
     managers: tuple[Address, ...] = ()
-    """Told only to a peer with a certificate."""
+    """The managers' addresses. They are sent only to a peer with a certificate."""
     address: Address | None = None
-    """What the listener advertises."""
+    """The address that the listener advertises."""
     redirect: tuple[str, Address] | None = None
-    """The gateway that is to serve this runner, if that is another."""
+    """The ID and address of another gateway, if the dialling runner should connect to that one instead."""
     instance: Instance | None = None
     position: tuple[int, int] = (0, 0)
-    """This and the last are as in `Hello`, and are told only to a manager."""
+    """The listener's term and last log index. This and `instance` are sent only to a manager."""
 
 
 async def greet(link: Link, hello: Hello) -> Welcome:
-    """Raises the listener's refusal, or an `OSError`, and then the link is closed."""
+    """Send `hello`, and return the reply. On the listener's refusal or an `OSError`, close the link and raise."""
     try:
         link.send(msgspec.msgpack.encode(hello))
         async with asyncio.timeout(TIMEOUT):
@@ -78,13 +82,16 @@ async def greet(link: Link, hello: Hello) -> Welcome:
 
 
 async def receive(link: Link, admit: Callable[[Hello], Awaitable[Welcome]]) -> Hello | None:
-    """The other side of `greet`. `admit` refuses by raising. Returns None unless the dialler was welcomed."""
+    """Answer a dialler's `greet` with the result of `admit`, which refuses by raising. Return the hello if accepted."""
     try:
         async with asyncio.timeout(TIMEOUT):
             frame = await link.receive()
             try:
                 if (protocol := msgspec.msgpack.decode(frame, type=_AnyHello).protocol) != PROTOCOL:
-                    raise errors.Denied(f"this node speaks protocol {PROTOCOL}, not {protocol}. Upgrade the older end.")
+                    raise errors.Denied(
+                        f"this node speaks protocol {PROTOCOL}, not {protocol}. Upgrade the older end.",
+                        code="protocol_mismatch",
+                    )
                 hello = msgspec.msgpack.decode(frame, type=Hello)
                 link.send(msgspec.msgpack.encode((errors.OK, msgspec.msgpack.encode(await admit(hello)))))
                 return hello
@@ -97,5 +104,5 @@ async def receive(link: Link, admit: Callable[[Hello], Awaitable[Welcome]]) -> H
 
 
 async def accept_anyone(_: Hello) -> Welcome:
-    """For a listener with nothing to tell."""
+    """Accept every dialler, with an empty welcome."""
     return Welcome(b"")

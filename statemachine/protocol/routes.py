@@ -1,15 +1,18 @@
-"""Where to dial a manager. What it advertises may not be what works from here."""
+"""Chooses the addresses at which to dial a manager. The one that it advertises may not be reachable from this node."""
 
 from collections.abc import Mapping
 
 from transports.address import Address, is_loopback
 
 ANY_MANAGER = ""
-"""In place of an ID, for an address at which an operator said that some manager is."""
+"""The key, in place of a manager's ID, for an address that an operator gave without saying which manager has it."""
 
 
 def routes(manager: str, advertised: Address | None, dialled: Mapping[str, Address]) -> list[Address]:
-    """First the address at which this node joined through it, whatever it is bound to. Its loopback is not ours."""
+    """Return the addresses to try for one manager, beginning with the one through which this node joined.
+
+    If the manager advertises a loopback address, its host is replaced by the host that this node joined through.
+    """
     known = dialled.get(manager)
     if known and advertised and is_loopback(advertised.host):
         advertised = Address(known.host, advertised.port)
@@ -17,6 +20,9 @@ def routes(manager: str, advertised: Address | None, dialled: Mapping[str, Addre
 
 
 def all_routes(managers: Mapping[str, Address], dialled: Mapping[str, Address]) -> list[Address]:
-    """In the order of `managers`. A name that led to one that has gone may lead to another now."""
+    """Return the addresses to try for all managers, in order, followed by every address that this node joined through.
+
+    A host name that led to a manager that has since been removed may now lead to another.
+    """
     each = (route for manager, address in managers.items() for route in routes(manager, address, dialled))
     return list(dict.fromkeys([*each, *dialled.values()]))

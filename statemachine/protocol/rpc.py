@@ -1,4 +1,4 @@
-"""A request, and how one is asked."""
+"""The base class of requests, and the client side of sending one."""
 
 import typing
 from collections.abc import Callable
@@ -22,7 +22,10 @@ class Request(msgspec.Struct, Generic[T_co], tag="Request", omit_defaults=True):
 
 
 async def ask(channel: Channel, request: Request[T]) -> T:
-    """Send a request once. If the link is lost, or the answer can't be read, the outcome is unknown."""
+    """Send a request once, and return its answer.
+
+    Raises `OutcomeUnknown` if the link is lost or the answer is unreadable.
+    """
     try:
         reply = await channel.request(request)
     except LinkClosed as error:
@@ -30,12 +33,14 @@ async def ask(channel: Channel, request: Request[T]) -> T:
     try:
         answer: T = _answer_decoder(type(request))(unwrap(_decode_outcome(reply)))
     except MALFORMED as error:
-        raise errors.OutcomeUnknown(f"this release cannot read the answer ({error}). Upgrade raftctl here") from None
+        raise errors.OutcomeUnknown(
+            f"this release cannot read the answer ({error}). Upgrade raftctl here", code="unreadable_answer"
+        ) from None
     return answer
 
 
 async def refuse_requests(_body: msgspec.Raw) -> Outcome:
-    """What an end that only asks answers."""
+    """Refuse a request. This is the handler for an end of a link that only sends requests."""
     return failure(errors.Denied("this end of the link answers no requests"))
 
 

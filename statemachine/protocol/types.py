@@ -1,4 +1,4 @@
-"""What a gateway says of the cluster. The fields here are the JSON that the command line prints."""
+"""The types in which a gateway describes the cluster. Their fields are also the JSON that the command line prints."""
 
 import datetime
 
@@ -7,7 +7,7 @@ import msgspec
 from statemachine.kernel.public import public
 
 SNAPSHOT_MAGIC = b"raftctl snapshot"
-"""How a snapshot or a backup begins."""
+"""The first bytes of a snapshot file or a backup file."""
 
 
 @public
@@ -21,6 +21,8 @@ class Change(msgspec.Struct, frozen=True):
 
 @public
 class NodeInfo(msgspec.Struct, frozen=True):
+    """One node of the cluster, with its state, its capacity and the resources that its tasks use."""
+
     id: str
     name: str
     address: str | None
@@ -38,7 +40,7 @@ class NodeInfo(msgspec.Struct, frozen=True):
     used_memory: int
     tasks: int
     reason: str | None
-    """Why it is not ready although its runner is up, or that it is out of disk space."""
+    """Why the node is not ready although its runner is up, or that the node is out of disk space."""
 
 
 @public
@@ -53,6 +55,8 @@ class Event(msgspec.Struct, frozen=True):
 
 
 class LocalNode(msgspec.Struct, frozen=True):
+    """The node that a `Status` describes."""
+
     id: str
     name: str
     address: str | None
@@ -63,6 +67,8 @@ class LocalNode(msgspec.Struct, frozen=True):
 
 
 class HealthCheck(msgspec.Struct, frozen=True):
+    """The result of one of the checks in a `Status`."""
+
     name: str
     ok: bool
     detail: str
@@ -83,7 +89,7 @@ class Status(msgspec.Struct, frozen=True):
 
 @public
 class Consistency(msgspec.Struct, frozen=True):
-    """The managers' digests at one index, by name. One that did not answer has None."""
+    """The managers' state digests at one log index, by manager name. A manager that did not answer has None."""
 
     consistent: bool
     index: int

@@ -1,4 +1,4 @@
-"""Who a member is, and what it is given by its host."""
+"""A manager's identity, and the storage, network and clock that its host provides."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,29 +18,34 @@ from transports.link import DialAddress
 
 @dataclass(frozen=True)
 class MemberConfig:
+    """A manager's identity and addresses, as its data directory records them."""
+
     id: str
     name: str
     key: str
-    """The fingerprint of its key."""
+    """The fingerprint of the manager's public key."""
     address: Address
     incarnation: str
     authority: bytes
     """The certificate of the cluster's CA."""
     tenure: int = 0
     managers: Mapping[str, Address] = field(default_factory=dict)
-    """Whom to dial until the state says."""
+    """The other managers' addresses by ID, which are used until the replicated state has them."""
     dialled: Mapping[str, Address] = field(default_factory=dict)
+    """The addresses through which this node joined, by manager ID."""
     static_cluster: StaticCluster | None = None
-    """With one, it admits peers that prove the cluster's secret."""
+    """If this is set, the manager admits peers that prove the cluster's secret."""
     instance: Callable[[], Instance | None] = lambda: None
-    """This start of the node, as it is now."""
+    """Returns the current description of this start of the node."""
 
     @property
     def voter(self) -> str:
+        """The manager's ID in Raft, which changes each time that the node is promoted again."""
         return nodes.voter_id(self.id, self.tenure)
 
 
 def certify(view: View, public_key: bytes, name: str, role: str, hosts: Iterable[str]) -> bytes:
+    """Issue a certificate that is signed by the cluster's CA, whose key is in the replicated state."""
     if (stored := view.get(cluster.authority, "")) is None:
         raise Unavailable("this manager has not been sent the cluster's state yet")
     try:
@@ -51,12 +56,12 @@ def certify(view: View, public_key: bytes, name: str, role: str, hosts: Iterable
 
 @dataclass(frozen=True)
 class Host:
-    """All that is not deterministic, apart from the loop and its clock. A simulator passes its own."""
+    """A manager's sources of nondeterminism, apart from the event loop and its clock. The simulator passes its own."""
 
     storage: Storage
     dial: DialAddress
     dial_unverified: DialAddress
-    """As `dial`, but to whoever is there, certified or not."""
+    """Dials like `dial`, but accepts a listener whose certificate the cluster's CA has not signed."""
     wall_clock: Callable[[], float]
     random: Random
     settings: Settings = field(default_factory=Settings)

@@ -1,4 +1,4 @@
-"""The requests that a peer with no certificate may make: to join, to form a cluster, and to be certified again."""
+"""The requests that a peer with no certificate may make: to join, to form a cluster, and to renew its certificate."""
 
 from typing import Annotated
 
@@ -12,6 +12,8 @@ MAX_HOSTS = 32
 
 
 class Admission(msgspec.Struct):
+    """The answer to a successful join: the node's name, role and certificate, and how to reach the managers."""
+
     name: str
     role: str
     incarnation: str
@@ -22,14 +24,14 @@ class Admission(msgspec.Struct):
 
 
 class Subject(msgspec.Struct):
-    """What a node wants certified."""
+    """The public key and the host names that a node wants a certificate for."""
 
     public_key: bytes
     hosts: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=MAX_HOSTS)]
 
 
 class Recertify(Request[bytes], tag="Recertify"):
-    """A new certificate, for a node that proves it holds its key. It needs no valid one for that."""
+    """Asks for a new certificate. The node proves that it holds its key, so its old certificate may have expired."""
 
     name: str
     role: str
@@ -37,42 +39,46 @@ class Recertify(Request[bytes], tag="Recertify"):
     signature: bytes = b""
 
     def statement(self, listener_key: str) -> bytes:
-        """What is signed. It is good with one manager only."""
+        """Return the bytes that the node signs. They include the listener's key, so no other manager accepts them."""
         return msgspec.msgpack.encode(("raftctl recertify 1", listener_key, self.name, self.role, self.subject))
 
 
 class JoinByCode(Request[Admission], tag="Enrol"):
+    """Asks to join the cluster with the secret of a join code."""
+
     secret: bytes
     join_request: JoinRequest = msgspec.field(name="applicant")
     subject: Subject
     apps: tuple[str, ...] = ()
-    """The names of the user's apps that it runs."""
+    """The names of the user's apps that the joining node runs."""
     version: str = "0.1.0"
-    """Its release. That one does not say."""
+    """The joining node's release. Release 0.1.0 does not send this field."""
 
 
 class Challenge(Request[bytes], tag="Challenge"):
-    """The first step between peers that share a secret: each gives a nonce."""
+    """Exchanges nonces, which is the first step in proving that two peers share the cluster's secret."""
 
     nonce: bytes
 
 
 class PeerStatus(msgspec.Struct):
-    """What a peer says of itself, once the asker has proved that it has the secret."""
+    """A peer's description of itself, sent only after the dialler has proved that it has the secret."""
 
     proof: bytes
     peers: list[str]
     empty_as: str | None
-    """While it has no cluster and is not joining one, an ID that changes with each start and each attempt to join."""
+    """Set only while the peer has no cluster and is not joining one. The ID changes with each start and each join."""
     is_member: bool
 
 
 class Prove(Request[PeerStatus], tag="Prove"):
+    """Sends the dialler's proof that it has the cluster's secret. The answer carries the listener's proof."""
+
     proof: bytes
 
 
 class JoinBySecret(Request[Admission], tag="Enlist"):
-    """As `JoinByCode`, on a link where the secret has been proved."""
+    """Asks to join the cluster as a manager, on a link where `Prove` has succeeded."""
 
     join_request: JoinRequest = msgspec.field(name="applicant")
     subject: Subject

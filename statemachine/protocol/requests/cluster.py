@@ -1,4 +1,4 @@
-"""The requests of operators, managers and runners, each with the type of its answer, and whom each is for."""
+"""The requests of operators, managers and runners. The unions at the end say which part of a node answers each."""
 
 from typing import Annotated, Literal
 
@@ -39,67 +39,73 @@ from transports.address import Address
 
 
 class GetStatus(Request[Status], tag="GetStatus"):
-    pass
+    """Returns the health of the node that answers."""
 
 
 class ListNodes(Request[list[NodeInfo]], tag="ListNodes"):
-    pass
+    """Returns all nodes of the cluster, in order of name."""
 
 
 class Check(Request[Consistency], tag="Check"):
-    pass
+    """Compares the state digests of all managers."""
 
 
 class GetJoinAddress(Request[tuple[Address, bytes]], tag="Introduce"):
-    """What a join code must carry: the gateway's address, and the fingerprint of the cluster's CA."""
+    """Returns what a new node needs besides a secret: the gateway's address, and the CA's fingerprint."""
 
 
 class Certify(Request[tuple[bytes, bytes]], tag="Certify"):
-    """A user's certificate, and the CA's. It grants nothing until a user's record pins its key."""
+    """Returns a certificate for a user, and the CA's. It grants nothing until a user's record pins its key."""
 
     name: str
     public_key: bytes
 
 
 class RegistryToken(msgspec.Struct):
+    """The address and CA certificate of the cluster's image registry, and a bearer token for it."""
+
     address: Address
     authority: bytes
     token: str
 
 
 class OpenRegistry(Request[RegistryToken], tag="OpenRegistry"):
-    """For these repositories or, with none, for the list of them."""
+    """Returns a registry token for these repositories or, if none is given, for listing the repositories."""
 
     repositories: Annotated[tuple[str, ...], msgspec.Meta(max_length=16)]
     push: bool = False
 
 
 class ReadIndex(Request[int], tag="ReadIndex"):
-    pass
+    """Asks the leader for the log index that a replica must apply before it serves a linearizable read."""
 
 
 class LiveVoters(Request[list[str]], tag="Census"):
-    """The voters that the leader hears from, itself included."""
+    """Returns the voters that the leader is in contact with, itself included."""
 
 
 class HandOver(Request[str], tag="HandOver"):
-    """To the node named or, with None, to any node but `former`. Returns the successor's ID."""
+    """Transfers leadership to `node` or, if that is None, to any node but `former`. Returns the new leader's ID."""
 
     node: str | None
     former: str | None
 
 
 class RemoveNode(Request[None], tag="RemoveNode"):
+    """Begins to remove a node from the cluster."""
+
     node: str
     force: bool = False
 
 
 class DemoteNode(Request[None], tag="DemoteNode"):
+    """Begins to turn a manager into a runner."""
+
     node: str
 
 
 class Probe(Request[str | None], tag="Reach"):
-    """Dial a node that says it is at `address`. Returns what went wrong, if anything."""
+    """Asks a manager to dial a node at `address`. Returns why the node cannot be reached, or None if it can."""
 
     node: str
     key: str
@@ -107,28 +113,33 @@ class Probe(Request[str | None], tag="Reach"):
 
 
 class Identify(Request[tuple[Instance | None, int]], tag="Identify"):
-    """Between managers. Returns the instance that answers, and how many committed entries it has synced."""
+    """Asks another manager for its instance, and for the number of committed entries that it has synced."""
 
 
 class ClaimIdentity(Request[int | None], tag="ClaimIdentity"):
-    """Returns the instance's generation, or None until every manager is upgraded. Raises `Duplicate`."""
+    """Claims the node's identity for this start of it. Raises `Duplicate` if another copy of the node holds it.
+
+    Returns the instance's generation, or None until every manager has been upgraded.
+    """
 
     instance: Instance
 
 
 class Registration(msgspec.Struct):
+    """The TTL of a node's session in seconds, and the reason if the cluster cannot reach the node's address."""
+
     ttl: float
     error: str | None = msgspec.field(name="trouble")
 
 
 class Register(Request[Registration], tag="Register"):
-    """This and the others in `FromRunner` speak for the node whose runner has the link."""
+    """Opens the session of the runner's node, and describes the node to the cluster."""
 
     description: NodeDescription = msgspec.field(name="offer")
 
 
 class Renew(Request[bool], tag="Renew"):
-    """False means that the session has lapsed."""
+    """Renews the session of the runner's node. Returns False if the node must register again."""
 
 
 class ReportTasks(Request[None], tag="ReportTasks"):
@@ -136,7 +147,7 @@ class ReportTasks(Request[None], tag="ReportTasks"):
 
 
 class FetchSecrets(Request[dict[str, bytes]], tag="FetchSecrets"):
-    """By variable."""
+    """Returns the secrets of one of the node's tasks, by the names of their environment variables."""
 
     task: str
 
@@ -179,13 +190,13 @@ class AssignSubnet(Request[Subnet], tag="AssignSubnet"):
 
 
 class FetchLogin(Request[Login | None], tag="FetchLogin"):
-    """For the registry that has this task's image."""
+    """Returns the login, if there is one, for the registry that has the image of one of the node's tasks."""
 
     task: str
 
 
 class CertifyRegistry(Request[tuple[bytes, bytes]], tag="CertifyRegistry"):
-    """A certificate for the registry that this task is, and that of the CA whose passes it is to accept."""
+    """Returns a certificate for the task that runs the cluster's registry, and that of the CA that signs its tokens."""
 
     task: str
     public_key: bytes
@@ -198,11 +209,11 @@ class DrainSelf(Request[None], tag="DrainMe"):
 
 
 class Deregister(Request[None], tag="Goodbye"):
-    pass
+    """Ends the session of the runner's node, because the node is stopping."""
 
 
 class NodeAssignment(msgspec.Struct):
-    """What a node must know of its place in the cluster."""
+    """A node's role, state and gateway, and the managers' addresses, as the cluster has recorded them."""
 
     role: str
     tenure: int
@@ -213,32 +224,42 @@ class NodeAssignment(msgspec.Struct):
     redial_spread: float = 0
 
     def promotes(self, tenure: int) -> bool:
-        """For a runner. One from before its last demotion does not: with no log, it must never vote as who it was."""
+        """Return whether this assignment makes a manager of a runner that is in the given tenure.
+
+        An assignment from before the runner's last demotion does not. The runner has deleted its log since then, so it
+        must never vote under its old voter ID.
+        """
         return self.role == MANAGER and self.tenure >= tenure
 
 
 class NextNodeAssignment(Request[NodeAssignment], tag="NextPosting"):
-    """Waits until it differs from the one that is `known`."""
+    """Returns the node's assignment, as soon as that differs from `known`."""
 
     known: NodeAssignment | None
 
 
 class GetDigest(Request[str | None], tag="Digest"):
+    """Asks another manager for the digest of its state at a log index. Returns None if it does not have that."""
+
     index: int
 
 
 class Output(msgspec.Struct):
+    """One page of a task's output, which begins at `offset`."""
+
     data: bytes
     offset: int
     skipped: int
-    """How much, just before `offset`, was asked for and is not kept."""
+    """The number of bytes just before `offset` that were requested but are no longer kept."""
     ended: bool
-    """The task is over, and nothing follows `data`."""
+    """Whether the task has ended and no output follows `data`."""
     written: int | None = None
-    """How far a task that is not over has got."""
+    """The number of bytes that the task has written so far, if it has not ended."""
 
 
 class ReadOutput(Request[Output], tag="ReadOutput"):
+    """Returns a page of a task's output from the node that ran the task."""
+
     node: str
     task: str
     stream: Literal["stdout", "stderr"]
@@ -252,6 +273,8 @@ class ReadOutput(Request[Output], tag="ReadOutput"):
 
 
 class FilePiece(msgspec.Struct):
+    """A part of one of a task's result files."""
+
     path: bytes
     offset: int
     data: bytes
@@ -260,14 +283,16 @@ class FilePiece(msgspec.Struct):
 
 
 class Files(msgspec.Struct):
+    """One page of a task's result files. `resume` is the `start` of the next page, or None after the last."""
+
     pieces: list[FilePiece]
     refused: list[str]
-    """What matches, and is not sent, with the reason."""
+    """The files that match the job's patterns but are not sent, each with the reason."""
     resume: tuple[int, int] | None
 
 
 class ReadFiles(Request[Files], tag="ReadFiles"):
-    """Some of an ended task's result files, from this file and this offset in it."""
+    """Returns a page of an ended task's result files. `start` is a file's number and an offset in that file."""
 
     node: str
     task: str
@@ -275,15 +300,20 @@ class ReadFiles(Request[Files], tag="ReadFiles"):
 
 
 class VolumePage(msgspec.Struct):
+    """One page of a volume that is being copied to another node."""
+
     data: bytes
     copied: int
     total: int
     digest: str | None
-    """Of all that was sent, with the last page."""
+    """The hash of all the pages, sent only with the last one."""
 
 
 class ReadVolume(Request[VolumePage], tag="ReadVolume"):
-    """For the node that is to fill `incoming`. Pages are read in order, and page 0 begins again."""
+    """Returns a page of a volume to the node that fills the volume `incoming` from it.
+
+    Pages must be read in order, and reading page 0 starts again.
+    """
 
     node: str
     volume: str
@@ -296,14 +326,14 @@ class ReadVolume(Request[VolumePage], tag="ReadVolume"):
 
 
 class DrainNode(Request[None], tag="DrainNode"):
-    """What `stop --drain` asks of its own daemon, since a runner's socket may only read."""
+    """Asks a daemon to drain its own node, for `stop --drain`. A runner's socket cannot propose the command itself."""
 
     node: str
     timeout: int = msgspec.field(name="patience")
 
 
 class StopNode(Request[int], tag="StopNode"):
-    """Returns the daemon's process ID."""
+    """Asks a daemon to stop, and returns its process ID."""
 
     node: str
     kill_tasks: bool

@@ -1,4 +1,4 @@
-"""The requests that read and write the state. They are apart, so that a short-lived client loads no others."""
+"""The requests that read and write the state. A short-lived client imports only these, and so starts faster."""
 
 from typing import Annotated
 
@@ -14,34 +14,41 @@ MAX_READS = 512
 
 
 class Submit(Request[list[Outcome]], tag="Submit"):
+    """Proposes commands, and returns the outcome of each. Each command may require a higher role than the request."""
+
     proposal: Proposal
     user: Identity | None = None
-    """Filled in by the gateway. Its replica may lag, so the leader checks the user's role again."""
+    """The remote peer, filled in by the gateway. The gateway's state may be stale, so the leader checks the role again.
+    """
 
 
 class Read(Request[bytes], tag="Read"):
+    """Runs a query, which declares the role that it requires. The read is linearizable unless `stale` is set."""
+
     query: str
     arguments: msgspec.Raw
     stale: bool = False
 
 
 class Reads(Request[list[Outcome]], tag="Reads"):
-    """They share one question to the leader. Those for which the answer has no room are left off its end."""
+    """Runs several queries after one read barrier. Outcomes that do not fit in the answer are left off its end."""
 
     reads: Annotated[list[Read], msgspec.Meta(max_length=MAX_READS)]
 
 
 class AwaitGrant(Request[int | None], tag="AwaitGrant"):
-    """The token of a session that stands in line for a lock, once it has one. None if the session has ended."""
+    """Waits until a session is granted its lock, and returns the fencing token, or None if the session has ended."""
 
     session: str
 
 
 class Barrier(Request[int], tag="Barrier"):
-    """Answered once the gateway has applied every write that was acknowledged before."""
+    """Waits until the gateway has applied every write that was acknowledged earlier, and returns that log index."""
 
 
 class Rows(msgspec.Struct):
+    """One page of a watch: the encoded rows that were written, and the encoded keys of those that were deleted."""
+
     written: list[bytes]
     deleted: list[bytes]
     """Keys whose rows are gone, or no longer match."""
@@ -57,7 +64,7 @@ class Watch(Request[int], tag="Watch"):
 
 
 class NextRows(Request[Rows], tag="NextRows"):
-    """The watched rows at first, and then those that have changed. Waits for a change."""
+    """Returns all of a watch's rows at first. After that, it waits for a change and returns the changed rows."""
 
     cursor: int
 
@@ -70,25 +77,31 @@ class Scan(Request[int], tag="Scan"):
 
 
 class Entries(msgspec.Struct):
+    """One page of a scan of the key-value store."""
+
     entries: list[Entry]
     revision: int
-    """The moment that the whole scan shows."""
+    """The revision of the state that the whole scan shows."""
     more: bool
 
 
 class NextEntries(Request[Entries], tag="NextEntries"):
+    """Returns the next page of a scan."""
+
     cursor: int
 
 
 class Changes(msgspec.Struct):
+    """One page of changes to the key-value store."""
+
     changes: list[Change]
     through: int
-    """There is no other change up to this revision."""
+    """The revision up to which `changes` is complete."""
     more: bool
 
 
 class NextChanges(Request[Changes], tag="NextChanges"):
-    """The changes under a prefix after a revision. It waits `timeout` seconds for one."""
+    """Returns the changes under a prefix after a revision, waiting up to `timeout` seconds for one."""
 
     prefix: str
     after: int
@@ -100,10 +113,12 @@ class Backup(Request[int], tag="Backup"):
 
 
 class NextBytes(Request[bytes], tag="NextBytes"):
-    """Empty at the end."""
+    """Returns the next bytes of a backup, or no bytes at its end."""
 
     cursor: int
 
 
 class CloseCursor(Request[None], tag="CloseCursor"):
+    """Closes a watch, a scan or a backup."""
+
     cursor: int

@@ -1,4 +1,4 @@
-"""What a peer with no valid certificate may ask for: to join, or to be certified again."""
+"""Handles the requests of peers with no valid certificate: joining the cluster, and renewing a certificate."""
 
 import secrets
 from collections.abc import Awaitable, Callable
@@ -21,28 +21,31 @@ from transports import certificates
 
 
 class Admissions:
+    """Checks a joining node, adds it to the cluster, and issues its certificate."""
+
     def __init__(
         self,
         profile: MemberConfig,
         host: Host,
         store: Store,
         router: Router,
-        error: Callable[[r.Probe], Awaitable[str | None]],
+        probe: Callable[[r.Probe], Awaitable[str | None]],
         apps: tuple[App, ...],
     ) -> None:
-        self._profile, self._host, self._store, self._router, self._error = profile, host, store, router, error
+        self._profile, self._host, self._store, self._router, self._probe = profile, host, store, router, probe
         self._apps = apps
 
     async def by_code(self, request: JoinByCode) -> Admission:
+        """Admit a node that has a join code, once the cluster has checked that it can reach the node's address."""
         code, join_request = secret_hash(request.secret), request.join_request
         await self._router.barrier()
         for node in join.nodes_at_address(self._store.view, join_request):
-            if node.code == code:  # An earlier try at this same join, whose directory has been deleted since.
+            if node.code == code:  # An earlier attempt at this same join, whose directory has been deleted since.
                 await self._require_reachable(join_request)
                 await self._withdraw(node)
             if node.code == code or node.leaving:
                 raise _being_removed(node)
-        role = join.check(self._store.view, code, join_request).role  # With no good code, a stranger gets no further.
+        role = join.check(self._store.view, code, join_request).role  # This raises unless the join code is valid.
         if role == nodes.MANAGER:
             upgrades.check_can_manage(self._store.view, join_request.name, request.version)
             self._require_apps(request.apps)
@@ -50,7 +53,7 @@ class Admissions:
         return await self._enrol(code, join_request, request.subject)
 
     async def by_shared_secret(self, request: JoinBySecret) -> Admission:
-        """For a peer that has proved the cluster's secret. It takes the place of any node that had its address."""
+        """Admit a manager that has proved the cluster's secret. It replaces any node that had its address."""
         self._require_apps(request.apps)
         await self._router.barrier()
         upgrades.check_can_manage(self._store.view, request.join_request.name, request.version)
@@ -64,7 +67,7 @@ class Admissions:
         return await self._enrol(code, request.join_request, request.subject)
 
     async def recertify(self, request: Recertify) -> bytes:
-        """Any node may have a runner's certificate, which grants the least."""
+        """Issue a new certificate to a known node. Any node may ask for a runner's, which grants the least."""
         subject, node_id = request.subject, nodes.id_of(request.name)
         if not certificates.is_signed(subject.public_key, request.statement(self._profile.key), request.signature):
             raise Denied("the request is not signed with the key that is to be certified")
@@ -83,23 +86,28 @@ class Admissions:
         return self._host.certify(view, subject.public_key, request.name, request.role, subject.hosts)
 
     async def _withdraw(self, node: nodes.Node) -> None:
-        """In one proposal, or a runner's record would be forgotten before its code's use had been given back."""
+        """Remove the node of an abandoned join, and give back its use of the join code.
+
+        Both go in one proposal, or a runner's record could be deleted before the use had been given back.
+        """
         calls = [Call(command.name, command.pack(node.id)) for command in (roles.begin_removal, join.refund)]
         await self._router.ask_leader(r.Submit(Proposal(calls)))
 
-    def _require_apps(self, joiners: tuple[str, ...]) -> None:
-        """A manager without one would halt at its first command, or keep all of its commands out of the log."""
-        if lacking := next((app for app in self._apps if app.name not in joiners), None):
+    def _require_apps(self, joiner_apps: tuple[str, ...]) -> None:
+        """Refuse a manager that lacks one of the user's apps, as it would halt or block all of that app's commands."""
+        if missing := next((app for app in self._apps if app.name not in joiner_apps), None):
             raise Conflict(
-                f"the managers run the app {lacking.name!r}, and this node does not.\n"
-                "Give it that app, with --app for a daemon, and try again."
+                f"the managers run the app {missing.name!r}, and this node does not.\n"
+                "Give it that app, with --app for a daemon, and try again.",
+                code="app_missing",
             )
 
     async def _require_reachable(self, join_request: JoinRequest) -> None:
-        if error := await self._error(r.Probe(join_request.id, join_request.key, join_request.address)):
+        if error := await self._probe(r.Probe(join_request.id, join_request.key, join_request.address)):
             raise Conflict(
                 f"this node would never be ready, because {error}.\n"
-                "Open that port, or give an address that works with --advertise. The join code is still good."
+                "Open that port, or give an address that works with --advertise. The join code is still good.",
+                code="node_unreachable",
             )
 
     async def _enrol(self, code: str, join_request: JoinRequest, subject: Subject) -> Admission:

@@ -1,4 +1,4 @@
-"""A backup: a snapshot file with one more page in front, which says what it is."""
+"""The backup file format: a snapshot file with one extra page in front, which holds a `BackupHeader`."""
 
 import time
 from collections.abc import Iterator
@@ -15,18 +15,20 @@ FORMAT = 1
 
 
 class _AnyBackupHeader(msgspec.Struct, tag="backup"):
-    """What the cover of every format has."""
+    """The part of a backup's header that every later format must keep."""
 
     format: int
 
 
 class BackupHeader(_AnyBackupHeader):
+    """The log index of a backup's state, and the wall time at which it was saved."""
+
     index: int
     saved_at: float
 
 
 class BackupStream:
-    """The bytes of a backup of the state as it is now, made as they are asked for."""
+    """Produces a backup of the state as it was when the stream was opened, one page at a time."""
 
     def __init__(self, store: Store) -> None:
         self._dump = store.dump()
@@ -37,6 +39,7 @@ class BackupStream:
         self._dump.close()
 
     async def next_bytes(self) -> bytes:
+        """Return the next bytes of the backup file, or no bytes at its end."""
         if (writer := self._writer) is None:
             return b""
         if page := list(islice(self._pages, 1)):
@@ -46,6 +49,7 @@ class BackupStream:
 
 
 def read_header(pages: Iterator[bytes]) -> BackupHeader:
+    """Take and decode a backup's first page. Raises `Invalid` for a later format, and `ValueError` for another file."""
     page = next(pages, b"")
     try:
         if (found := msgspec.msgpack.decode(page, type=_AnyBackupHeader).format) != FORMAT:

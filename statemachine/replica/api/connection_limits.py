@@ -32,11 +32,12 @@ _HOW_TO_RAISE = (
 
 
 def max_tasks() -> int:
-    """How many tasks a daemon runs at once."""
+    """Return the number of tasks that a daemon has file descriptors to run at once."""
     return descriptor_limit() // 8
 
 
 def how_to_raise_limit() -> str:
+    """Return advice for an operator on raising this process's limit of file descriptors."""
     return _HOW_TO_RAISE.format(pid=os.getpid(), more=max(65536, 2 * descriptor_limit()))
 
 

@@ -5,17 +5,19 @@ import asyncio
 from statemachine.runtime.concurrency import exact_clock
 
 SLICE = 0.003
-"""Seconds of one turn of the loop that the users of one pacer get between them."""
+"""The seconds of each turn of the event loop that all users of one pacer share."""
 
 
 class Pacer:
+    """Limits how long a group of long computations holds the event loop. Each calls `pause` between its steps."""
+
     def __init__(self) -> None:
         self._loop, self._now = asyncio.get_running_loop(), exact_clock()
         self._slice_ends: float | None = None
         self._waiting = asyncio.Lock()
 
     async def pause(self) -> None:
-        """Return at once while this turn's slice lasts. After that, callers go on in order, in later turns."""
+        """Return at once while this turn's time slice lasts. After that, callers resume in order, in later turns."""
         if self._slice_ends is not None and self._now() > self._slice_ends:
             async with self._waiting:
                 while self._slice_ends is not None and self._now() > self._slice_ends:

@@ -1,7 +1,8 @@
-"""Proving to a peer that one has the cluster's secret, without sending it.
+"""Proves to a peer that this node has the cluster's secret, without sending the secret.
 
-Each proof covers both nonces and the listener's key as its maker sees it. Someone in the middle must show
-another key, and so can pass on neither proof. The dialler proves first: a stranger is told nothing.
+Each proof is an HMAC of both nonces and of the listener's TLS key as the prover sees it. A man in the middle must
+present a different key, and so can relay neither proof. The dialler proves first, so that a listener reveals nothing to
+a peer that lacks the secret.
 """
 
 import hashlib
@@ -31,11 +32,12 @@ class StaticCluster(Document, frozen=True):
     key: bytes
 
     def __repr__(self) -> str:
-        return f"Pact(peers={self.peers!r})"
+        return f"StaticCluster(peers={self.peers!r})"
 
     @classmethod
     def of(cls, peers: list[Address], secret: str) -> Self:
-        secret = secret.strip()  # One that was read from a file may end in a line break.
+        """Check the peers and the secret that an operator gave, and derive the shared key from the secret."""
+        secret = secret.strip()  # A secret that was read from a file may end in a line break.
         if len(secret) < MIN_SECRET or len(set(secret)) < _MIN_VARIETY:
             raise Invalid(
                 f"the cluster's secret must be random, with at least {MIN_SECRET} characters.\n"
@@ -51,22 +53,25 @@ class StaticCluster(Document, frozen=True):
 
 
 async def prove(channel: Channel, static_cluster: StaticCluster) -> PeerStatus:
-    """The dialler's side."""
+    """Prove the secret as the dialler, check the listener's proof, and return the listener's status."""
     mine = secrets.token_bytes(_NONCE_BYTES)
     nonces, binding = mine + await requests.ask(channel, Challenge(mine)), channel.link.key
-    standing = await requests.ask(channel, Prove(static_cluster.proof(b"dialler", binding, nonces)))
-    if not hmac.compare_digest(standing.proof, static_cluster.proof(b"listener", binding, nonces)):
+    status = await requests.ask(channel, Prove(static_cluster.proof(b"dialler", binding, nonces)))
+    if not hmac.compare_digest(status.proof, static_cluster.proof(b"listener", binding, nonces)):
         raise Denied("it does not have the same secret")
-    return standing
+    return status
 
 
 class SecretVerifier:
-    """The listener's side, for one link. `standing` tells whether this node is empty, and whether it is a member."""
+    """The listener's side of the proof, for one link.
+
+    `node_status` returns the `empty_as` and `is_member` fields of this node's `PeerStatus`.
+    """
 
     def __init__(
-        self, static_cluster: StaticCluster | None, binding: str, standing: Callable[[], tuple[str | None, bool]]
+        self, static_cluster: StaticCluster | None, binding: str, node_status: Callable[[], tuple[str | None, bool]]
     ) -> None:
-        self._static_cluster, self._binding, self._standing = static_cluster, binding, standing
+        self._static_cluster, self._binding, self._node_status = static_cluster, binding, node_status
         self._nonces: bytes | None = None
         self.passed = False
 
@@ -82,7 +87,7 @@ class SecretVerifier:
         if nonces is None or not hmac.compare_digest(
             request.proof, static_cluster.proof(b"dialler", self._binding, nonces)
         ):
-            raise Denied("it does not have the same secret, or something between the two ends TLS")
+            raise Denied("it does not have the same secret, or a proxy between the two nodes terminates TLS")
         self.passed = True
         proof = static_cluster.proof(b"listener", self._binding, nonces)
-        return PeerStatus(proof, [str(peer) for peer in static_cluster.peers], *self._standing())
+        return PeerStatus(proof, [str(peer) for peer in static_cluster.peers], *self._node_status())

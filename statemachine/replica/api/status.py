@@ -1,4 +1,4 @@
-"""What a member says of itself and of the other nodes."""
+"""Reports a manager's health for `raftctl status`, and lists the cluster's nodes."""
 
 import asyncio
 import math
@@ -23,16 +23,20 @@ LocalCheck = Callable[[], HealthCheck | Awaitable[HealthCheck]]
 
 
 async def run_checks(checks: Iterable[LocalCheck]) -> list[HealthCheck]:
+    """Run health checks in order, awaiting those that are asynchronous."""
     return [found if isinstance(found := check(), HealthCheck) else await found for check in checks]
 
 
 def readiness(state: str, error: str | None) -> HealthCheck:
+    """Return the `ready` check for a node in this state. `error` is why the cluster cannot reach the node, if so."""
     if error and state == NodeState.JOINING:
         return HealthCheck("ready", False, f"{error}. Open that port, or restart it with another --advertise")
     return HealthCheck("ready", state in (NodeState.READY, "cordoned", "draining"), f"this node is {state}")
 
 
 class StatusReporter:
+    """Answers the `GetStatus` and `ListNodes` requests."""
+
     def __init__(
         self,
         profile: MemberConfig,
@@ -45,10 +49,10 @@ class StatusReporter:
         self._profile, self._engine, self._store, self._router = profile, engine, store, router
         self._consistency_checker, self._prober = consistency_checker, prober
         self.local_checks: list[LocalCheck] = []
-        """What its host has to add."""
+        """Further health checks, which the daemon or the embedding program adds."""
 
     async def status(self) -> Status:
-        """Answers within a second or two, with or without a quorum."""
+        """Return this manager's health. It takes at most a second or two, with or without a quorum."""
         engine, profile = self._engine, self._profile
         (live, quorum), answering = await asyncio.gather(self._quorum(), self._dial_cluster())
         local = await run_checks(self.local_checks)
@@ -81,7 +85,7 @@ class StatusReporter:
         return [self._describe(node) for _, node in self._store.view.find(nodes.by_name)]
 
     def _describe(self, node: nodes.Node) -> NodeInfo:
-        seat = self._store.view.get(gateways.assignments, node.id)
+        assignment = self._store.view.get(gateways.assignments, node.id)
         space = self._store.view.get(disk_space.by_node, node.id)
         shortage = f"out of disk space: {space.shortage}" if space and space.shortage else None
         return NodeInfo(
@@ -92,7 +96,7 @@ class StatusReporter:
             state=node.shown_state,
             leader=node.voter == self._engine.leader,
             voting=node.voter in self._engine.voters,
-            gateway=nodes.name_of(self._store.view, seat.gateway) if seat else None,
+            gateway=nodes.name_of(self._store.view, assignment.gateway) if assignment else None,
             version=node.version,
             labels=node.labels,
             cpu=node.capacity.millicores / 1000,
@@ -104,7 +108,7 @@ class StatusReporter:
         )
 
     async def _dial_cluster(self) -> HealthCheck:
-        """The leader's address, or else another manager's, or else this one's."""
+        """Check that a manager's address answers: the leader's, or else another manager's, or else this one's."""
         profile = self._profile
         managers = sorted(nodes.managers(self._store.view), key=lambda node: node.voter != self._engine.leader)
         candidates = {node.id: (node.key, node.address) for node in managers if node.address}
@@ -115,6 +119,7 @@ class StatusReporter:
             return HealthCheck("cluster", False, f"cannot reach {next(iter(candidates.values()))[1]}: {error}")
 
     async def _quorum(self) -> tuple[int, HealthCheck]:
+        """Return the number of voters that the leader is in contact with, and the `quorum` check."""
         try:
             async with asyncio.timeout(self._engine.settings.election_timeout):
                 await self._router.barrier()

@@ -1,6 +1,7 @@
-"""Carries the news of all of a gateway's runners to the leader, in one proposal at a time.
+"""Forwards the commands of all of a gateway's runners to the leader, batched into one proposal at a time.
 
-It is all safe to repeat, so it needs no request IDs. Renewals are in no hurry, and wait for one another.
+The commands are all idempotent, so they need no request IDs. Session renewals are not urgent, so they wait briefly and
+share one command.
 """
 
 import asyncio
@@ -26,11 +27,13 @@ _Waiting = tuple[Call, asyncio.Future[Outcome]]
 
 
 class Batcher(CommandSender):
+    """Queues the calls and the session renewals of a gateway's runners, and proposes them in batches."""
+
     def __init__(self, store: Store, router: Router) -> None:
         self._store, self._router = store, router
         self._calls: BatchQueue[_Waiting] = BatchQueue(_BATCH_BYTES, _BATCH_CALLS)
         self._renewals: dict[str, None] = {}
-        self._lapsed: asyncio.Future[tuple[str, ...]] = asyncio.get_running_loop().create_future()
+        self._expired: asyncio.Future[tuple[str, ...]] = asyncio.get_running_loop().create_future()
         self._arrived, self._renewing = Signal(), Signal()
 
     async def send(self, call: Call) -> Outcome:
@@ -44,12 +47,13 @@ class Batcher(CommandSender):
         return await outcome
 
     async def renew(self, node_id: str) -> bool:
-        """Returns whether the node's session was still there."""
+        """Renew a node's session, and return False if the node must register again."""
         self._renewals[node_id] = None
         self._renewing.fire()
-        return node_id not in await asyncio.shield(self._lapsed)
+        return node_id not in await asyncio.shield(self._expired)
 
     async def propose_calls(self) -> None:
+        """Send the queued calls to the leader, one batch at a time, until cancelled."""
         while await self._arrived.until(lambda: self._calls):
             batch = self._calls.take()
             try:
@@ -60,14 +64,15 @@ class Batcher(CommandSender):
                 settle(outcome, answer)
 
     async def gather_renewals(self) -> None:
+        """Combine the renewals that arrive close together into single commands, until cancelled."""
         while await self._renewing.until(lambda: self._renewals):
             await asyncio.sleep(min(_LONGEST_LINGER, cluster.get(self._store.view).node_ttl / SECOND / 20))
-            node_ids, lapsed = tuple(self._renewals), self._lapsed
-            self._renewals, self._lapsed = {}, asyncio.get_running_loop().create_future()
+            node_ids, expired = tuple(self._renewals), self._expired
+            self._renewals, self._expired = {}, asyncio.get_running_loop().create_future()
             try:
                 found: tuple[str, ...] = ()
                 for start in range(0, len(node_ids), RENEWALS_AT_ONCE):
                     found += await self.call(heartbeats.renew, node_ids[start : start + RENEWALS_AT_ONCE])
-                settle(lapsed, found)
+                settle(expired, found)
             except Error as error:
-                settle(lapsed, error)
+                settle(expired, error)

@@ -1,4 +1,4 @@
-"""Dialling nodes at their own ports: to see that they can be reached, and to tell lost runners where a manager is."""
+"""Dials nodes at their own ports, to check that they are reachable and to tell lost runners where a manager is."""
 
 import asyncio
 import contextlib
@@ -22,29 +22,32 @@ from transports.link import Link
 _FIRST_CALLBACK, _MAX_CALLBACK_DELAY = 1.0, 30.0
 _CALLBACKS_AT_ONCE = 32
 _CALLBACK_SPACING = 0.05
-"""A crowd that has lost its gateway is on its way already, and each call takes a handshake."""
+"""Seconds between callbacks. Each costs a handshake, and runners that lost a gateway are usually redialling anyway."""
 
 
 class Prober:
+    """Dials other nodes for a manager, and recognises each by its public key."""
+
     def __init__(self, profile: MemberConfig, host: Host, peers: Peers) -> None:
         self._profile, self._host, self._peers = profile, host, peers
 
     async def error(self, node: requests.Probe) -> str | None:
-        """Why the cluster can't reach this node. This manager itself is dialled by another, if it has any."""
+        """Return why the cluster cannot reach a node, or None. To test this manager itself, another one dials it."""
         others = self._peers.channels() if node.node == self._profile.id else []
         if not others:
             return await self.error_from_here(node)
         for channel in others:
             try:
                 async with asyncio.timeout(dialling.TIMEOUT + 0.5):
-                    verdict = await requests.ask(channel, node)
+                    reason = await requests.ask(channel, node)
             except (Error, TimeoutError):
                 continue
-            if verdict is None or channel is others[-1]:
-                return verdict
+            if reason is None or channel is others[-1]:
+                return reason
         return await self.error_from_here(node)
 
     async def error_from_here(self, node: requests.Probe) -> str | None:
+        """Return why this manager cannot reach a node, or None if it can."""
         try:
             await self.first_answering({node.node: (node.key, node.address)})
         except Unavailable as error:
@@ -52,7 +55,7 @@ class Prober:
         return None
 
     async def first_answering(self, candidates: dict[str, tuple[str, Address]]) -> Address:
-        """Where the first of these nodes, each with its key and address, has answered."""
+        """Dial some nodes, given as keys and addresses by ID, and return the first address at which one answers."""
         keys: dict[Address, list[str]] = {}
         for node_id, (key, address) in candidates.items():
             for route in routes(node_id, address, self._profile.dialled):
@@ -62,7 +65,7 @@ class Prober:
         return address
 
     async def finds_another_copy(self, key: str, address: Address, instance: Instance | None) -> bool:
-        """Whether a process with this key, other than `instance`, answers at `address`."""
+        """Return whether a process with this key, other than `instance`, answers at `address`."""
         with contextlib.suppress(Error, OSError):
             async with asyncio.timeout(dialling.TIMEOUT):
                 with contextlib.closing(await self._dial_node(address, [key])) as link:
@@ -71,9 +74,12 @@ class Prober:
         return False
 
     async def call_on_runners(self, is_linked: Callable[[nodes.Node], bool], leader: AsyncLeadership) -> None:
-        """A runner knows only where its managers were. If they have all moved, this is how it finds them."""
+        """While this node leads, dial each runner that has no gateway, and tell it this manager's address.
+
+        A runner knows only its managers' old addresses. If they have all moved, this is how it finds them.
+        """
         calls: dict[str, tuple[float, Backoff]] = {}
-        """For each runner with no gateway, when it is next due, and the delays after that."""
+        """For each runner with no gateway, the time of its next callback and the delays after that."""
         loop, turns = asyncio.get_running_loop(), asyncio.Semaphore(_CALLBACKS_AT_ONCE)
         async for _ in leader.changes(nodes.nodes):
             while runners := [node for _, node in leader.view.find(nodes.by_role, nodes.RUNNER)]:

@@ -3,9 +3,10 @@ import pytest
 from statemachine.kernel import dedup
 from statemachine.kernel.batch import Call, Proposal, unwrap
 from statemachine.kernel.dedup import CLIENT_TTL
-from statemachine.kernel.errors import ClientLapsed, CommandFailed, Rejected, Unavailable
+from statemachine.kernel.errors import ClientLapsed, CommandFailed, Rejected
 from statemachine.kernel.machine import MAX_RESULT
 from statemachine.kernel.snapshots import Dump
+from tests.errors import raises_code
 from tests.statemachine.kernel.bank import balances, deposit, merge, statement
 
 
@@ -116,7 +117,7 @@ def test_a_client_that_hoards_results_waits_until_it_acknowledges_them(bench, cl
     for sequence in (1, 2):
         client.send(sequence, statement, MAX_RESULT - 5)
 
-    with pytest.raises(Unavailable, match="too many results"):
+    with raises_code("too_many_results"):
         client.send(3, deposit, "ada")
 
     assert len(client.send(2, statement, 0)) == MAX_RESULT - 5

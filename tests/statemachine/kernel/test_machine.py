@@ -10,6 +10,7 @@ from statemachine.kernel.batch import Call, Proposal, failure, unwrap
 from statemachine.kernel.commands import MAX_COMMAND
 from statemachine.kernel.machine import MAX_RESULT
 from statemachine.kernel.transaction import SECOND
+from tests.errors import raises_code
 from tests.statemachine.kernel import bank
 from tests.statemachine.kernel.bank import Account, accounts, balances, close, deposit, in_credit, merge, statement
 from tests.statemachine.kernel.bench import Bench
@@ -97,7 +98,7 @@ def test_defaults_are_logged_so_that_changing_one_changes_no_old_entry():
 
 
 def test_logged_arguments_that_do_not_fit_this_code_halt_the_replica_instead_of_diverging(bench):
-    with pytest.raises(errors.Halted, match=r"bank\.deposit@1.*amount"):
+    with raises_code("command_mismatch", "bank.deposit@1", "amount"):
         bench.apply(Proposal([Call(deposit.name, msgspec.Raw(msgspec.msgpack.encode(["ada", "5"])))]))
 
 
@@ -195,7 +196,7 @@ def test_a_transaction_that_is_kept_cannot_write_behind_the_logs_back(is_refused
 
 
 def test_an_unknown_command_halts_the_replica(bench):
-    with pytest.raises(errors.Halted, match=r"bank\.deposit@2, which this node lacks"):
+    with raises_code("unknown_command", "bank.deposit@2"):
         bench.apply(Proposal([Call("bank.deposit@2", deposit.pack("ada"))]))
 
 

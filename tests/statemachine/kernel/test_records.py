@@ -4,10 +4,11 @@ import msgspec
 import pytest
 from msgspec.msgpack import decode
 
-from statemachine import App, Invalid, Record, Transaction
+from statemachine import App, Record, Transaction
 from statemachine.kernel.batch import Call, Proposal
 from statemachine.kernel.records import encode
 from statemachine.kernel.tables import normalise
+from tests.errors import raises_code
 from tests.statemachine.kernel.bench import Bench, record_with
 
 
@@ -35,12 +36,12 @@ class Plan(Record):
     "kind", [list[int], dict[str, int], set[str], bytearray, Any, Unfrozen, tuple[list[int], ...], list[int] | None]
 )
 def test_a_field_that_could_change_in_place_is_refused_by_name(kind):
-    with pytest.raises(Invalid, match=r"Thing\.part could be changed in place"):
+    with raises_code("mutable_field", "Thing.part"):
         App("app").table("things", record_with(("part", kind)))
 
 
 def test_a_mutable_key_is_refused():
-    with pytest.raises(Invalid, match="could be changed in place"):
+    with raises_code("mutable_field"):
         App("app").table("things", Limit, key=list[str])
 
 

@@ -8,6 +8,7 @@ from statemachine import App, Record, View
 from statemachine.kernel import blobs, dedup, snapshots
 from statemachine.kernel.errors import Halted
 from statemachine.kernel.snapshots import Dump
+from tests.errors import raises_code
 from tests.fuzzing import DEEPLY_NESTED, bad_msgpack
 from tests.statemachine.kernel import bank
 from tests.statemachine.kernel.bank import Account, accounts, balances, close, deposit, in_credit
@@ -59,7 +60,7 @@ def test_a_state_that_no_longer_matches_its_digest_is_not_dumped():
     bench = with_accounts(3)
     bench.state.records[accounts]["0001"] = Account(1_000_000)
 
-    with pytest.raises(Halted, match="no longer matches its digest"):
+    with raises_code("digest_mismatch"):
         list(Dump(bench.state))
 
 
@@ -70,12 +71,12 @@ def test_a_missing_page_is_noticed(missing):
 
 
 def test_a_newer_format_asks_for_an_upgrade_whatever_its_header_holds():
-    with pytest.raises(Halted, match="Upgrade"):
+    with raises_code("unsupported_format"):
         SMALL.load([encode({"format": snapshots.FORMAT + 1})])
 
 
 def test_a_table_that_this_code_lacks_halts_the_replica():
-    with pytest.raises(Halted, match=r"bank\.accounts, which this node lacks"):
+    with raises_code("unknown_table", "bank.accounts"):
         Bench(dedup.app).load(PAGES)
 
 
@@ -102,7 +103,7 @@ def test_code_with_another_default_does_not_call_a_sound_dump_damaged():
     class Changed(Record):
         balance: int = 1
 
-    with pytest.raises(Halted, match=r"bank\.accounts records do not fit this node's code"):
+    with raises_code("schema_mismatch", "bank.accounts"):
         load_with_accounts_as(Changed)
 
 
@@ -111,7 +112,7 @@ def test_a_record_that_raises_as_it_is_decoded_does_not_have_a_sound_dump_called
         def __post_init__(self):
             raise KeyError(self.balance)
 
-    with pytest.raises(Halted, match="do not fit this node's code"):
+    with raises_code("schema_mismatch"):
         load_with_accounts_as(Fussy)
 
 
@@ -119,7 +120,7 @@ def test_an_index_that_raises_does_not_have_a_sound_dump_called_damaged():
     app = App("bank")
     app.table("accounts", Account).index("broken", lambda _: int("no number"))
 
-    with pytest.raises(Halted, match="do not fit this node's code"):
+    with raises_code("schema_mismatch"):
         Bench(app, dedup.app).load(PAGES)
 
 

@@ -13,6 +13,7 @@ from statemachine.kernel import views
 from statemachine.kernel.app import combine
 from statemachine.kernel.state import State
 from statemachine.kernel.tables import MAX_ROW
+from tests.errors import raises_code
 from tests.statemachine.kernel.bank import Account
 from tests.statemachine.kernel.bench import NOW, Bench
 
@@ -212,18 +213,18 @@ def test_the_digest_covers_table_key_record_clock_counter_and_quota():
 
 
 def test_a_name_is_declared_once():
-    with pytest.raises(Invalid, match=r"library\.books is declared twice"):
+    with raises_code("declared_twice", "library.books"):
         app.table("books", Book)
-    with pytest.raises(Invalid, match="already has an index called author"):
+    with raises_code("declared_twice", "author"):
         books.index("author", lambda book: book.author)
-    with pytest.raises(Invalid, match="declared twice"):
+    with raises_code("declared_twice"):
         combine([app, app])
 
 
 def test_a_bad_key_is_rejected_without_pythons_words_which_would_enter_the_state():
     tx, _ = library(a=Book("eco"))
 
-    with pytest.raises(Invalid, match=r"^that cannot be a key of <table library\.books>$"):
+    with raises_code("invalid", "library.books"):
         tx.get(books, [])
-    with pytest.raises(Invalid, match=r"^that has no place in the order of <table library\.books>$"):
+    with raises_code("invalid", "library.books"):
         next(tx.items(books, 1))

@@ -13,6 +13,7 @@ from hypothesis import example, given, settings, strategies as st
 
 from statemachine import App, CommandFailed, Invalid, Record, Rejected, TooLarge, Transaction, View
 from statemachine.kernel.snapshots import Dump
+from tests.errors import raises_code
 from tests.statemachine.kernel.bench import Bench, record_with
 
 
@@ -94,9 +95,9 @@ def test_rows_are_found_again_and_come_back_from_a_dump_of_any_moment(kind, comm
 
 @pytest.mark.parametrize("kind", [Plain, Unordered, frozenset[str], tuple[int, frozenset[str]], tuple[str, int | None]])
 def test_what_has_no_order_is_neither_a_key_nor_a_member_of_a_set(kind):
-    with pytest.raises(Invalid, match="has no order"):
+    with raises_code("unordered_type"):
         App("app").table("things", Unordered, key=kind)
-    with pytest.raises(Invalid, match=r"Thing\.some.* has no order"):
+    with raises_code("unordered_type", "Thing.some"):
         App("app").table("things", record_with(("some", frozenset[kind])))
 
 
@@ -107,7 +108,7 @@ def test_what_has_no_order_is_neither_a_key_nor_a_member_of_a_set(kind):
 def test_a_default_that_would_be_stored_is_refused_since_adding_one_would_change_old_rows(default, options):
     inner = msgspec.defstruct("Inner", [("count", int, default)], bases=(Record,), **options)
 
-    with pytest.raises(Invalid, match=r"Thing\.inner\.count has a default that would be stored"):
+    with raises_code("stored_default", "Thing.inner.count"):
         App("app").table("things", record_with(("inner", inner)))
 
 
@@ -115,7 +116,7 @@ def test_a_generic_record_is_refused_by_name():
     class Box(Record, Generic[AnyStr]):
         content: AnyStr
 
-    with pytest.raises(Invalid, match=r"Thing\.box is generic"):
+    with raises_code("generic_record", "Thing.box"):
         App("app").table("things", record_with(("box", Box[str])))
 
 

@@ -47,7 +47,7 @@ async def test_a_refusal_reaches_the_dialler_with_its_kind_and_text(hello, error
 async def test_a_later_protocol_is_told_to_upgrade_whatever_else_its_hello_holds():
     refusal, _ = await meet({"protocol": PROTOCOL + 1, "wish": ["of", "another", "shape"]})
 
-    assert type(refusal) is Denied and "Upgrade" in str(refusal)
+    assert type(refusal) is Denied and refusal.code == "protocol_mismatch"
 
 
 async def test_a_field_that_a_later_release_adds_to_its_hello_is_passed_over():

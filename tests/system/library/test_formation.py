@@ -60,10 +60,10 @@ async def test_a_relay_that_ends_tls_can_neither_pass_the_proof_nor_learn_the_se
         waiting(tmp_path / "a", peers, peers[0]),
         waiting(tmp_path / "b", peers, hidden),
     ):
-        await await_complaint(tmp_path / "a", "something between the two ends TLS")
+        await await_complaint(tmp_path / "a", "terminates TLS")
 
     traffic = b"".join(seen)
-    assert b"something between the two ends TLS" in traffic
+    assert b"terminates TLS" in traffic
     assert SECRET.encode() not in traffic
     assert StaticCluster.of([Address.parse(hidden)], SECRET).key not in traffic
 

@@ -1,11 +1,10 @@
 """What a manager does when a later release adds a message, a request or a field."""
 
 import msgspec
-import pytest
 
-import statemachine as sm
 from statemachine.protocol.requests import cluster as requests
 from statemachine.raft import messages
+from tests.errors import raises_code
 from tests.statemachine.simulated import followers
 
 
@@ -32,7 +31,7 @@ def test_an_unknown_request_is_refused_with_advice_and_costs_no_link(cluster):
 
     channel = channel_from_the_leader(cluster)
 
-    with pytest.raises(sm.Invalid, match="upgrade the node"):
+    with raises_code("unknown_request"):
         cluster.leader().loop.complete(requests.ask(channel, Later()))
     assert not channel.link.closed.done()
 
@@ -54,5 +53,5 @@ def test_an_answer_that_cannot_be_read_leaves_the_outcome_unknown(cluster):
 
     leader = cluster.leader()
 
-    with pytest.raises(sm.OutcomeUnknown, match="Upgrade"):
+    with raises_code("unreadable_answer"):
         leader.loop.complete(requests.ask(channel_from_the_leader(cluster), Digest(leader.member.store.index)))
