@@ -1,4 +1,4 @@
-"""A few pages over plain HTTP. Sockets are served on threads, so that a slow reader never holds up the loop."""
+"""A small read-only HTTP server. Connections are served on threads, so a slow client never blocks the event loop."""
 
 import asyncio
 import concurrent.futures
@@ -10,23 +10,26 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
-MAX_VISITORS = 16
-"""One more hangs up on the oldest."""
+MAX_CONNECTIONS = 16
+"""The limit on open connections. A connection over the limit closes the oldest one."""
 _TIMEOUT = 5.0
 
 
 class Page(NamedTuple):
+    """An HTTP response."""
+
     status: HTTPStatus
     content_type: str
     body: bytes
 
 
 Pages = Mapping[str, Callable[[], Coroutine[Any, Any, Page]]]
+"""For each URL path, the coroutine function that renders its page."""
 
 
 @contextlib.contextmanager
 def serving(listener: socket.socket, pages: Pages, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-    """Each page is made on `loop`."""
+    """Serve `pages` on `listener` for the duration of the `with` block. Each page is rendered on `loop`."""
     server = _Server(listener, pages, loop)
     loop.add_reader(listener, server.handle_request)
     try:
@@ -41,33 +44,33 @@ class _Server(ThreadingHTTPServer):
         self.socket.close()
         self.socket, self.pages, self.loop = listener, pages, loop
         listener.setblocking(False)
-        self._visitors: dict[socket.socket, None] = {}
-        self._making: dict[str, concurrent.futures.Future[Page]] = {}
-        self._guard = threading.Lock()
+        self._connections: dict[socket.socket, None] = {}
+        self._rendering: dict[str, concurrent.futures.Future[Page]] = {}
+        self._lock = threading.Lock()
 
     def page(self, path: str) -> Page:
-        """Visitors share a page that is being made, so a crowd of them gives the loop no more work than one."""
-        with self._guard:
-            if (made := self._making.get(path)) is None or made.done():
-                made = self._making[path] = asyncio.run_coroutine_threadsafe(self.pages[path](), self.loop)
-        return made.result(_TIMEOUT)
+        """Render the page at `path`. Concurrent requests share one rendering, to spare the event loop."""
+        with self._lock:
+            if (future := self._rendering.get(path)) is None or future.done():
+                future = self._rendering[path] = asyncio.run_coroutine_threadsafe(self.pages[path](), self.loop)
+        return future.result(_TIMEOUT)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        with self._guard:
-            if len(self._visitors) >= MAX_VISITORS:
-                del self._visitors[oldest := next(iter(self._visitors))]
+        with self._lock:
+            if len(self._connections) >= MAX_CONNECTIONS:
+                del self._connections[oldest := next(iter(self._connections))]
                 with contextlib.suppress(OSError):
                     oldest.shutdown(socket.SHUT_RDWR)
-            self._visitors[request] = None
+            self._connections[request] = None
         return True
 
     def shutdown_request(self, request: Any) -> None:
-        with self._guard:
-            self._visitors.pop(request, None)
+        with self._lock:
+            self._connections.pop(request, None)
         super().shutdown_request(request)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A visitor that hangs up, or is too slow, is no news."""
+        """Ignore a failed request, such as one whose client disconnected or timed out."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -75,18 +78,18 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = _TIMEOUT
 
     def do_GET(self) -> None:
-        self.wfile.write(self._begin().body)
+        self.wfile.write(self._send_headers().body)
 
     def do_HEAD(self) -> None:
-        self._begin()
+        self._send_headers()
 
     def version_string(self) -> str:
         return "raftctl"
 
     def log_message(self, *_: object) -> None:
-        """Scrapes would drown the log."""
+        """Log nothing, because a line for each scrape would flood the daemon's log."""
 
-    def _begin(self) -> Page:
+    def _send_headers(self) -> Page:
         page = Page(HTTPStatus.NOT_FOUND, "text/plain", f"Try {' or '.join(self.server.pages)}.\n".encode())
         if (path := self.path.partition("?")[0]) in self.server.pages:
             page = self.server.page(path)

@@ -1,11 +1,14 @@
-"""What `--metrics` serves. No label grows with the number of nodes, jobs or tasks."""
+"""The Prometheus metrics and the health endpoint that `--metrics` serves.
+
+No metric has a label whose values grow with the number of nodes, jobs or tasks.
+"""
 
 import asyncio
 import contextlib
 import shutil
 import socket
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from http import HTTPStatus
 
 import msgspec
@@ -14,8 +17,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from raftctl.api import http_server
-from raftctl.daemon.roles import RoleManager
-from raftctl.daemon.runner_role import RunnerRole
+from raftctl.daemon.roles import RoleManager, RunnerRole
 from raftctl.runner.runner import Runner
 from statemachine.kernel.errors import Error
 from statemachine.model.cluster import gateways, nodes
@@ -29,25 +31,24 @@ _NODE_STATES = *(state.value for state in nodes.NodeState), "cordoned", "drainin
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-@contextlib.asynccontextmanager
-async def serving(listener: socket.socket, role_manager: RoleManager, runner: Runner) -> AsyncIterator[None]:
+@contextlib.contextmanager
+def serving(listener: socket.socket, roles: RoleManager, runner: Runner) -> Iterator[None]:
+    """Serve `/metrics` and `/health` on `listener` for the duration of the `with` block."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_Gauges(role_manager, runner))
-    about = "From appending an entry until it is applied, while this node leads."
-    role_manager.on_commit.append(
-        Histogram("raftctl_commit_seconds", about, buckets=_BUCKETS, registry=registry).observe
-    )
+    registry.register(_Gauges(roles, runner))
+    help_text = "From appending an entry until it is applied, while this node leads."
+    roles.on_commit.append(Histogram("raftctl_commit_seconds", help_text, buckets=_BUCKETS, registry=registry).observe)
     address = ListenAddress(*listener.getsockname()[:2])
-    role_manager.local_checks.append(lambda: HealthCheck("metrics", True, f"served at http://{address}/metrics"))
+    roles.local_checks.append(lambda: HealthCheck("metrics", True, f"served at http://{address}/metrics"))
 
     async def metrics() -> http_server.Page:
         return http_server.Page(HTTPStatus.OK, _TEXT, generate_latest(registry))
 
     async def health() -> http_server.Page:
-        """Anyone may ask, so it names no node or address."""
+        """Return the names of the failing checks. The endpoint is unauthenticated, so it names no node or address."""
         try:
-            failing = [check.name for check in (await role_manager.status()).checks if not check.ok]
+            failing = [check.name for check in (await roles.status()).checks if not check.ok]
         except Error:
             failing = ["daemon"]
         body = msgspec.json.encode({"healthy": not failing, "failing": failing}) + b"\n"
@@ -58,27 +59,28 @@ async def serving(listener: socket.socket, role_manager: RoleManager, runner: Ru
 
 
 class _Gauges(Collector):
-    def __init__(self, role_manager: RoleManager, runner: Runner) -> None:
-        self._role_manager, self._runner = role_manager, runner
+    """Reads every gauge from the node's current state at each scrape."""
+
+    def __init__(self, roles: RoleManager, runner: Runner) -> None:
+        self._roles, self._runner = roles, runner
 
     def collect(self) -> Iterator[Metric]:
-        post = self._role_manager.post
-        yield _gauge("is_manager", "Whether this node holds a replica.", self._role_manager.member is not None)
+        role = self._roles.current
+        yield _gauge("is_manager", "Whether this node holds a replica.", self._roles.member is not None)
         yield _gauge("local_tasks_running", "Tasks whose supervisors answer here.", self._runner.count_running())
         yield _gauge("disk_free_bytes", "Room for the data directory.", shutil.disk_usage(self._runner.root).free)
-        if post and (certificate := post.node_certificates.certificate):
+        if role and (certificate := role.node_certificates.certificate):
             expiry = certificate.expires.timestamp()
             yield _gauge("certificate_expiry_timestamp_seconds", "When this node's certificate expires.", expiry)
-        if isinstance(post, RunnerRole):
-            yield _gauge(
-                "has_gateway", "Whether this runner is linked to a gateway.", post.gateway_link.gateway is not None
-            )
-        elif post:
-            yield from _of_raft(post.member)
-            yield from _of_cluster(post.member)
+        if isinstance(role, RunnerRole):
+            is_linked = role.gateway_link.gateway is not None
+            yield _gauge("has_gateway", "Whether this runner is linked to a gateway.", is_linked)
+        elif role:
+            yield from _raft_metrics(role.member)
+            yield from _cluster_metrics(role.member)
 
 
-def _of_raft(member: Member) -> Iterator[Metric]:
+def _raft_metrics(member: Member) -> Iterator[Metric]:
     engine, state = member.engine, member.store.state
     yield _gauge("raft_term", "The latest term that this node knows.", engine.term)
     yield _gauge("raft_is_leader", "Whether this node leads.", engine.leading)
@@ -91,10 +93,10 @@ def _of_raft(member: Member) -> Iterator[Metric]:
     yield _gauge("state_quota_bytes", "How large it may grow.", state.quota)
 
 
-def _of_cluster(member: Member) -> Iterator[Metric]:
+def _cluster_metrics(member: Member) -> Iterator[Metric]:
     view = member.store.view
-    everyone = list(view.values(nodes.nodes))
-    counts = Counter((node.role, node.shown_state) for node in everyone)
+    all_nodes = list(view.values(nodes.nodes))
+    counts = Counter((node.role, node.shown_state) for node in all_nodes)
     by_state = GaugeMetricFamily("raftctl_nodes", "The cluster's nodes.", labels=["role", "state"])
     for role in (nodes.MANAGER, nodes.RUNNER):
         for state in _NODE_STATES:
@@ -107,8 +109,8 @@ def _of_cluster(member: Member) -> Iterator[Metric]:
     yield tasks
     yield _gauge("jobs_active", "Jobs that have not ended.", sum(not job.is_over for job in active))
     yield _gauge("gateway_runners", "Runners that this manager serves.", gateways.load_of(view, member.profile.id))
-    yield _gauge("busiest_node_tasks", "The most tasks on one node.", max((n.tasks for n in everyone), default=0))
+    yield _gauge("busiest_node_tasks", "The most tasks on one node.", max((n.tasks for n in all_nodes), default=0))
 
 
-def _gauge(name: str, about: str, value: float) -> Metric:
-    return GaugeMetricFamily(f"raftctl_{name}", about, value=value)
+def _gauge(name: str, help_text: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"raftctl_{name}", help_text, value=value)

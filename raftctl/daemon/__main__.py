@@ -1,4 +1,7 @@
-"""A daemon in the background. It reads its orders on stdin, and writes its progress on stdout."""
+"""The entry point of a background daemon, which `control.launch` starts.
+
+The process reads a `DaemonConfig` as JSON from stdin, and writes its `Progress` to stdout as lines of JSON.
+"""
 
 import contextlib
 import os
@@ -13,20 +16,20 @@ from raftctl.daemon.main import serve
 from statemachine.kernel import errors
 
 
-def _tell(progress: Progress) -> None:
-    with contextlib.suppress(OSError):  # Whoever started the daemon may have gone.
+def _report(progress: Progress) -> None:
+    with contextlib.suppress(OSError):  # The command that started the daemon may have exited.
         os.write(sys.stdout.fileno(), msgspec.json.encode(progress) + b"\n")
 
 
 def main() -> int:
-    orders = msgspec.json.decode(sys.stdin.buffer.read(), type=DaemonConfig)
+    config = msgspec.json.decode(sys.stdin.buffer.read(), type=DaemonConfig)
     try:
-        event_loop.run(serve(orders, _tell, foreground=False))
+        event_loop.run(serve(config, _report, foreground=False))
     except errors.Error as error:
-        _tell(Failed(*errors.to_wire(error)))
+        _report(Failed(*errors.to_wire(error)))
     except Exception as error:
         logger.exception("crashed")
-        _tell(Failed(errors.number_of(errors.Error), f"the daemon crashed: {error!r}"))
+        _report(Failed(errors.number_of(errors.Error), f"the daemon crashed: {error!r}"))
     else:
         return 0
     return 1

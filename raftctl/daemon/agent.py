@@ -1,8 +1,7 @@
-"""Wires together all that a node runs tasks with: its runner, drivers, disks and published ports."""
+"""The agent: assembles everything that a node needs to run tasks, whether it is a manager or a runner."""
 
 import contextlib
 
-from raftctl.daemon import setup
 from raftctl.daemon.config import Options
 from raftctl.runner import inherited_tasks, orphans
 from raftctl.runner.disks.manager import VolumeManager
@@ -16,6 +15,7 @@ from raftctl.runner.drivers.fingerprint import DriverStatuses
 from raftctl.runner.drivers.process import ProcessDriver
 from raftctl.runner.drivers.programs import Programs
 from raftctl.runner.drivers.registry import RegistryDriver
+from raftctl.runner.gc import TaskRetention
 from raftctl.runner.ingress import Ingress
 from raftctl.runner.launcher import Launcher, NodeIdentity
 from raftctl.runner.linux.cgroups import Cgroups
@@ -33,70 +33,76 @@ from statemachine.replica.api import connection_limits
 from statemachine.runtime import files
 from statemachine.runtime.concurrency import race
 
-_PORTS_TIMEOUT, _CLEARING_TIMEOUT = 3.0, 10.0
+_PORTS_TIMEOUT, _CONTAINER_CLEANUP_TIMEOUT = 3.0, 10.0
 
 
 class Agent:
+    """Owns this node's task runner, drivers, disks and published ports. It reaches the cluster through `caller`."""
+
     def __init__(
-        self, site: NodeContext, options: Options, caller: Caller, ledger: StateStore, spawner: Spawner
+        self, context: NodeContext, options: Options, caller: Caller, store: StateStore, spawner: Spawner
     ) -> None:
-        directory, node, listen_host = site.directory, site.node, site.endpoint.listen.host
+        directory, node, listen_host = context.directory, context.node, context.endpoint.listen.host
         directory.tasks.mkdir(mode=0o700, exist_ok=True)
         files.sync_directory(directory.path)
-        self._caller, self._node_id, self._driver_statuses = caller, node.id, DriverStatuses()
-        place = NodeIdentity(node.id, node.name, site.address.host, site.local_host())
+        self._caller, self._node_id, self._statuses = caller, node.id, DriverStatuses()
+        place = NodeIdentity(node.id, node.name, context.address.host, context.local_host())
         cgroups, volumes, programs = Cgroups.discover(), Volumes(directory.disks), Programs(options.release_dir)
-        self._mount_manager = MountManager(caller, node.name, volumes)
-        self._sender = VolumeSender(volumes, self._mount_manager)
-        self._volume_manager = VolumeManager(caller, node.name, volumes, self._mount_manager)
-        hosts = place.host, place.local_host
-        runtime = ContainerRuntime(
-            caller, programs, ContainerPaths(directory, node), self._driver_statuses, options.containerd, hosts
-        )
+        self._mounts = MountManager(caller, node.name, volumes)
+        self._sender = VolumeSender(volumes, self._mounts)
+        self._volume_manager = VolumeManager(caller, node.name, volumes, self._mounts)
+        paths, hosts = ContainerPaths(directory, node), (place.host, place.local_host)
+        runtime = ContainerRuntime(caller, programs, paths, self._statuses, options.containerd, hosts)
         self._containers = ContainerDriver(caller, runtime, cgroups)
         drivers = {
             "process": ProcessDriver(cgroups),
             "container": self._containers,
-            "registry": RegistryDriver(caller, programs, self._driver_statuses, listen_host),
+            "registry": RegistryDriver(caller, programs, self._statuses, listen_host),
         }
-        launcher = Launcher(caller, place, cgroups, self._mount_manager, SpaceMonitor(caller, directory.tasks), drivers)
-        self.runner = Runner(directory.tasks, ledger, spawner, launcher, setup.retention(options))
+        launcher = Launcher(caller, place, cgroups, self._mounts, SpaceMonitor(caller, directory.tasks), drivers)
+        self.runner = Runner(directory.tasks, store, spawner, launcher, _retention(options))
         self._ingress = Ingress(caller, listen_host)
         self.checks = [
-            self._tasks_check,
+            self._check_tasks,
             cgroups.check,
             self._ingress.check,
             self._containers.check,
             runtime.hosts.check,
         ]
+        """The health checks that the agent adds to the node's status."""
 
     async def run(self) -> None:
         await race(
             self.runner.run(self._caller, self._node_id),
-            self._tend_volumes(),
+            self._manage_volumes(),
             self._ingress.run(),
-            self._driver_statuses.report_changes(self._caller),
+            self._statuses.report_changes(self._caller),
         )
 
     async def give_up_inherited_tasks(self) -> None:
-        """Before `run`, for a directory that has been copied or rebooted."""
+        """Give up the tasks and shared leases that another copy of this data directory may be using.
+
+        Call this before `run` if the directory has been copied or the machine has rebooted.
+        """
         arguments = self._caller, self._node_id, self.runner.root
-        self._mount_manager.left_to_expire = await inherited_tasks.shared_leases(*arguments)
+        self._mounts.left_to_expire = await inherited_tasks.shared_leases(*arguments)
         await inherited_tasks.report_unstarted_as_lost(*arguments)
 
     @property
     def has_inherited_leases(self) -> bool:
-        return bool(self._mount_manager.left_to_expire)
+        """Whether this node started with shared leases that another copy of its data directory may be using."""
+        return bool(self._mounts.left_to_expire)
 
     async def await_inherited_leases(self) -> None:
-        """Wait until the leases that another copy may still be using have lapsed."""
-        if tokens := self._mount_manager.left_to_expire:
+        """Wait until every lease that another copy of this data directory may be using has expired."""
+        if tokens := self._mounts.left_to_expire:
             async with contextlib.aclosing(self._caller.follow(leases.by_node, self._node_id)) as updates:
                 async for held in updates:
                     if all(lease.token not in tokens for lease in held.values()):
                         return
 
     async def answer(self, request: requests.ForNodeFiles) -> object:
+        """Answer a request to read a task's output, a task's result files, or a volume on this node."""
         match request:
             case requests.ReadOutput():
                 return await self.runner.output.read_output(request)
@@ -107,24 +113,33 @@ class Agent:
                 return await self._sender.read(request)
 
     async def await_ports(self) -> None:
+        """Wait, for a few seconds at most, until the published ports accept connections."""
         await self._ingress.await_ports(_PORTS_TIMEOUT)
 
     async def leave_tasks_running(self) -> None:
-        await self._mount_manager.extend_leases(SHUTDOWN_TIMEOUT)
+        """Prepare for a shutdown that tasks survive, by extending their disk leases."""
+        await self._mounts.extend_leases(SHUTDOWN_TIMEOUT)
 
     async def end_tasks(self) -> None:
+        """Stop every task. Then wait, with timeouts, for their reports, lease releases and container cleanup."""
         await self.runner.stop_tasks()
         await self.runner.await_reports(SHUTDOWN_TIMEOUT)
-        await self._mount_manager.await_releases(SHUTDOWN_TIMEOUT)
-        await self._containers.container_gc.await_done(_CLEARING_TIMEOUT)
+        await self._mounts.await_releases(SHUTDOWN_TIMEOUT)
+        await self._containers.container_gc.await_done(_CONTAINER_CLEANUP_TIMEOUT)
 
-    def _tasks_check(self) -> HealthCheck:
+    def _check_tasks(self) -> HealthCheck:
         check = orphans.tasks_check(self.runner.count_running())
         if not self.runner.waiting:
             return check
-        cause = f"{self.runner.waiting} wait for file descriptors. {connection_limits.how_to_raise_limit()}"
-        return HealthCheck(check.name, check.ok, f"{check.detail}, and {cause}")
+        reason = f"{self.runner.waiting} wait for file descriptors. {connection_limits.how_to_raise_limit()}"
+        return HealthCheck(check.name, check.ok, f"{check.detail}, and {reason}")
 
-    async def _tend_volumes(self) -> None:
+    async def _manage_volumes(self) -> None:
         await self.runner.has_adopted.wait()
         await self._volume_manager.run(self._node_id)
+
+
+def _retention(options: Options) -> TaskRetention:
+    given = options.keep_tasks, options.keep_tasks_for
+    count, age = (default if value is None else value for value, default in zip(given, TaskRetention(), strict=True))
+    return TaskRetention(int(count), age)

@@ -1,4 +1,4 @@
-"""`--app MODULE:NAME`: a user's `App` in the daemon."""
+"""Loads the user's `App` that `--app MODULE:NAME` names, and remembers the option between starts."""
 
 import contextlib
 import importlib
@@ -12,10 +12,12 @@ from statemachine.node.directory import DataDirectory, Document, read_document, 
 
 
 class AppSource(Document, frozen=True):
+    """Where to import a user's `App` from. It is stored in `app.json`."""
+
     module: str
     name: str
     directory: str
-    """Where the option was typed. The module is looked for there first, also after a restart."""
+    """The working directory in which `--app` was given. It is searched first for the module, also after a restart."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -26,7 +28,7 @@ class AppSource(Document, frozen=True):
 
 
 def remember(directory: DataDirectory, given: AppSource | None) -> None:
-    """An app that is given at each start is written only once, so that the node can start on a full disk."""
+    """Save the app's source for later starts. An unchanged one is not written, so a node can start on a full disk."""
     path = directory.path / "app.json"
     with contextlib.suppress(StorageError):  # A damaged file is replaced.
         if given == read_document(path, AppSource):
@@ -36,7 +38,7 @@ def remember(directory: DataDirectory, given: AppSource | None) -> None:
 
 
 def load(directory: DataDirectory, given: AppSource | None) -> tuple[App, ...]:
-    """The app that is given, or else the one that this node had."""
+    """Import the given app, or else the one that this node remembers. The result is empty if there is neither."""
     source = given or read_document(directory.path / "app.json", AppSource)
     if source is None:
         return ()

@@ -1,16 +1,20 @@
-"""What the command line tells a daemon that it starts, and what the daemon tells it back."""
+"""The configuration that the command line passes to a daemon, and the progress that the daemon reports back."""
 
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 
 from raftctl.daemon.apps import AppSource
-from statemachine.node.directory import Document
+from statemachine.node.directory import DataDirectory, Document, read_document, write_document
 from transports.address import Address, ListenAddress
 
 
 class Options(Document, frozen=True):
-    """The daemon's own options, which are remembered between starts. For a resource, None is what the machine has."""
+    """The daemon's options that are remembered between starts, in `options.json`. None means the default.
+
+    The default for `cpu` and `memory` is all that the machine has. An empty string for `release_dir` or `containerd`
+    clears the remembered path.
+    """
 
     labels: dict[str, str] | None = None
     cpu: float | None = None
@@ -20,11 +24,23 @@ class Options(Document, frozen=True):
     keep_tasks_for: float | None = None
     release_dir: str | None = None
     containerd: str | None = None
-    """For this and the last, an empty path forgets the one that was given."""
+
+    @classmethod
+    def load(cls, directory: DataDirectory) -> Self:
+        """Return the options that this node remembers, or the defaults if it has none."""
+        return read_document(directory.path / "options.json", cls) or cls()
+
+    def remember(self, directory: DataDirectory) -> None:
+        """Save these options for later starts. Unchanged options are not written, so a full disk is no obstacle."""
+        if self != self.load(directory):
+            write_document(directory.path / "options.json", self)
 
 
 class DaemonConfig(msgspec.Struct, kw_only=True):
-    """An option that is None was not given. This holds secrets, so it goes by pipe, and never by argument."""
+    """Everything that `raftctl bootstrap`, `join` or `start` passes to the daemon. None means "not given".
+
+    It can contain secrets, so it is sent through a pipe and never on the command line.
+    """
 
     action: Literal["bootstrap", "join", "start"]
     data_dir: str
@@ -43,21 +59,23 @@ class DaemonConfig(msgspec.Struct, kw_only=True):
 
 
 class Serving(msgspec.Struct, tag=True):
-    """The node's socket answers."""
+    """Progress report: the daemon answers on its local socket."""
 
 
 class Ready(msgspec.Struct, tag=True):
-    """The node is READY, its published ports accept, and a manager votes."""
+    """Progress report: the node is READY, its published ports accept connections and, if it is a manager, it votes."""
 
 
 class Unreachable(msgspec.Struct, tag=True):
-    """The node runs, and is not READY, because its address does not work."""
+    """Progress report: the node is running but is not READY, because the cluster cannot reach its address."""
 
-    error: str
+    reason: str
 
 
 class Failed(msgspec.Struct, tag=True):
-    code: int
+    """Progress report: the daemon is exiting because of an error, which is given as `errors.to_wire` encodes it."""
+
+    error_number: int
     message: str
 
 

@@ -1,4 +1,7 @@
-"""Starting a daemon in the background, and stopping one. This side imports none of the daemon's own code."""
+"""Starts a daemon in the background, and stops or drains a running one.
+
+This module runs in the command line's process, and imports none of the daemon's own code.
+"""
 
 import asyncio
 import contextlib
@@ -8,7 +11,6 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 
 import msgspec
 
@@ -25,12 +27,15 @@ from statemachine.protocol.requests.cluster import T
 
 _STOP_TIMEOUT = 30.0
 _LONGEST_GRACE = 2 * specs.MAX_GRACE
-_POLL = 0.02
+_POLL_INTERVAL = 0.02
 _SECRET_VARIABLES = ("RAFTCTL_JOIN_CODE", "RAFTCTL_CLUSTER_SECRET")
 
 
-def launch(orders: DaemonConfig, timeout: float) -> bool:
-    """Start a daemon. Returns whether it became ready within `timeout` of its first serving."""
+def launch(config: DaemonConfig, timeout: float) -> bool:
+    """Start a daemon in the background, and return whether it became ready.
+
+    `timeout` counts from when the daemon first answers on its socket. If the daemon fails, its error is raised here.
+    """
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "raftctl.daemon"],
         stdin=subprocess.PIPE,
@@ -42,17 +47,17 @@ def launch(orders: DaemonConfig, timeout: float) -> bool:
         start_new_session=True,
     )
     try:
-        return _follow_start(process, orders, timeout)
+        return _await_ready(process, config, timeout)
     except KeyboardInterrupt:
-        process.send_signal(signal.SIGINT)  # It is in a session of its own, so the terminal did not tell it.
+        process.send_signal(signal.SIGINT)  # The daemon has its own session, so it did not get the Ctrl-C.
         process.wait()
         raise
 
 
-def _follow_start(process: subprocess.Popen[bytes], orders: DaemonConfig, timeout: float) -> bool:
+def _await_ready(process: subprocess.Popen[bytes], config: DaemonConfig, timeout: float) -> bool:
     assert process.stdin and process.stdout
     with process.stdin:
-        process.stdin.write(msgspec.json.encode(orders))
+        process.stdin.write(msgspec.json.encode(config))
     deadline = None
     with process.stdout:
         while select.select([process.stdout], [], [], deadline and max(0, deadline - time.monotonic()))[0]:
@@ -62,14 +67,15 @@ def _follow_start(process: subprocess.Popen[bytes], orders: DaemonConfig, timeou
                     deadline = deadline or time.monotonic() + timeout
                 case Ready():
                     return True
-                case Unreachable(error):
+                case Unreachable(reason):
                     raise errors.Conflict(
-                        f"the node is running, but is not ready: {error}.\n"
-                        "Open that port. Or run `raftctl stop`, and `raftctl start` with another --advertise."
+                        f"the node is running, but is not ready: {reason}.\n"
+                        "Open that port. Or run `raftctl stop`, and `raftctl start` with another --advertise.",
+                        code="node_unreachable",
                     )
-                case Failed(code, message):
+                case Failed(error_number, message):
                     process.wait()
-                    raise errors.from_wire(code, message)
+                    raise errors.from_wire(error_number, message)
                 case _:
                     if not (code := process.wait()):
                         raise errors.Error("the daemon was told to stop before it was ready")
@@ -78,20 +84,22 @@ def _follow_start(process: subprocess.Popen[bytes], orders: DaemonConfig, timeou
 
 
 def stop(directory: DataDirectory, timeout: float, *, kill_tasks: bool) -> None:
-    """Tell the daemon to stop, and return once it has exited."""
+    """Ask the local daemon to stop, and return once its process has exited."""
     node = directory.node()
-    pid = asyncio.run(_ask(directory, timeout, requests.StopNode(node.id if node else "", kill_tasks)))
-    for _ in _polling(_STOP_TIMEOUT + _LONGEST_GRACE * kill_tasks):
-        if not directory.is_in_use() and not _is_running(pid):
-            return
-    raise errors.OutcomeUnknown(f"the daemon, process {pid}, was told to stop and has not exited yet")
+    pid = asyncio.run(_request(directory, timeout, requests.StopNode(node.id if node else "", kill_tasks)))
+    deadline = time.monotonic() + _STOP_TIMEOUT + _LONGEST_GRACE * kill_tasks
+    while directory.is_in_use() or _is_running(pid):
+        if time.monotonic() >= deadline:
+            raise errors.OutcomeUnknown(f"the daemon, process {pid}, was told to stop and has not exited yet")
+        time.sleep(_POLL_INTERVAL)
 
 
 def begin_drain(directory: DataDirectory, timeout: float, deadline: float) -> None:
-    asyncio.run(_ask(directory, timeout, requests.DrainNode(directory.require_node().id, round(deadline * SECOND))))
+    """Ask the local daemon to drain its node within `deadline` seconds, and return without waiting for the drain."""
+    asyncio.run(_request(directory, timeout, requests.DrainNode(directory.require_node().id, round(deadline * SECOND))))
 
 
-async def _ask(directory: DataDirectory, timeout: float, request: requests.Request[T]) -> T:
+async def _request(directory: DataDirectory, timeout: float, request: requests.Request[T]) -> T:
     caller = local_caller(directory, timeout)
     try:
         with dialling_for(OPERATOR):
@@ -101,16 +109,10 @@ async def _ask(directory: DataDirectory, timeout: float, request: requests.Reque
 
 
 def _is_running(pid: int) -> bool:
+    """Return whether `pid` is a live raftctl process. The command line is checked because PIDs are reused."""
     import psutil
 
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         return process.status() != psutil.STATUS_ZOMBIE and any("raftctl" in word for word in process.cmdline())
     return False
-
-
-def _polling(seconds: float) -> Iterator[None]:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        yield
-        time.sleep(_POLL)

@@ -1,4 +1,4 @@
-"""The daemon's event loop, its threads, and how its process collects garbage."""
+"""Sets up the daemon's event loop, thread pool and garbage collector."""
 
 import asyncio
 import gc
@@ -9,12 +9,16 @@ from typing import Any
 import uvloop
 
 _YOUNG_OBJECTS = 20_000
-"""A batch of requests keeps thousands of objects alive for a moment. Collecting them each 700 finds no garbage."""
+"""The garbage collector's first threshold.
+
+A batch of requests briefly keeps thousands of objects alive, so Python's default of 700 wastes time on them.
+"""
 _THREADS = 16
-"""Python's default is five on one core, and work on volumes alone may hold that many."""
+"""The thread pool's size. Python's default is five on one core, and work on volumes alone can occupy that many."""
 
 
 def run(daemon: Coroutine[Any, Any, None]) -> None:
+    """Run the coroutine to completion on uvloop."""
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS, *gc.get_threshold()[1:])
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:

@@ -1,4 +1,4 @@
-"""Where the daemon's log goes, and how a line reads."""
+"""Configures the daemon's log: its destination, line format, rotation and compression."""
 
 import asyncio
 import contextlib
@@ -20,8 +20,8 @@ _ROTATE_AT = 8 * 2**20
 
 
 def configure(file: Path | None) -> None:
-    """Log to `file`, or else to stderr. Tracebacks show no variables, which could hold secrets."""
-    with contextlib.suppress(OSError):  # Closing a file fails if a full disk has not taken its last lines.
+    """Send the log to `file`, or to stderr if it is None. Tracebacks omit variables, which could hold secrets."""
+    with contextlib.suppress(OSError):  # Closing the previous log fails if its last lines do not fit on the disk.
         logger.remove()
     enable_logging()
     logger.configure(patcher=remove_secrets)
@@ -33,11 +33,11 @@ def configure(file: Path | None) -> None:
         logger.add(
             template, rotation=_ROTATE_AT, retention=4, compression=_compress, opener=_open_with_reserve, **options
         )
-    asyncio.get_running_loop().set_exception_handler(_log_stray_error)
+    asyncio.get_running_loop().set_exception_handler(_log_unhandled_error)
 
 
 def _format(record: "Record") -> str:
-    """The fields go on the message's first line, before any traceback."""
+    """Return loguru's template for a record. Its fields are appended to the first line, before any traceback."""
     fields = "".join(f" {name}={value!r}" for name, value in record["extra"].items() if value is not None)
     first_line, *traceback = record["message"].partition("\n")
     record["extra"]["text"] = "".join([first_line, fields, *traceback])
@@ -45,7 +45,10 @@ def _format(record: "Record") -> str:
 
 
 def _open_with_reserve(path: str, flags: int) -> int:
-    """Reserve space, so that the log can say what happens on a full disk: at most a hundredth of the file system."""
+    """Open the log file and preallocate space for it, so that logging still works when the disk is full.
+
+    At most one hundredth of the file system is reserved.
+    """
     descriptor = os.open(path, flags, 0o666)
     size = os.fstat(descriptor).st_size
     reserve(descriptor, size, min(_ROTATE_AT - size, shutil.disk_usage(path).total // 100))
@@ -53,7 +56,7 @@ def _open_with_reserve(path: str, flags: int) -> int:
 
 
 def _compress(path: str) -> None:
-    """On a full disk, the old log is kept as it is."""
+    """Compress a rotated log file with zstd. If that fails, as on a full disk, the file stays uncompressed."""
     compressed = Path(f"{path}.zst")
     try:
         compressed.write_bytes(zstandard.compress(Path(path).read_bytes(), 1))
@@ -62,5 +65,5 @@ def _compress(path: str) -> None:
         compressed.unlink(missing_ok=True)
 
 
-def _log_stray_error(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+def _log_unhandled_error(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     logger.opt(exception=context.get("exception")).error("{}", context["message"])

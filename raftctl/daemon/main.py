@@ -1,20 +1,30 @@
-"""Wires a node's role to its runner, runs both, and stops them in order."""
+"""The daemon's main function: opens the node, runs its role, heartbeat and agent, and shuts them down in order.
+
+At start, the daemon locks the data directory, then bootstraps, joins or reopens the node. The heartbeat registers it
+with the cluster. If the directory may be a copy of another node's, the agent touches no task until the cluster has
+accepted this process as the node.
+
+At shutdown, tasks keep running unless the stop request says to kill them. The node tells the cluster that it is
+stopping, and only then does a leader hand over, so that the role is still there to carry those last messages.
+"""
 
 import asyncio
 import contextlib
 import os
 import resource
 import signal
-from collections.abc import Awaitable, Callable
+import socket
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
+import psutil
 from loguru import logger
+from msgspec.structs import asdict, replace
 
-from raftctl.daemon import apps, logs, setup
+from raftctl.daemon import apps, logs
 from raftctl.daemon.agent import Agent
 from raftctl.daemon.config import DaemonConfig, Options, Progress, Ready, Serving, Unreachable
-from raftctl.daemon.roles import RoleManager
-from raftctl.daemon.runner_role import RunnerRole
+from raftctl.daemon.roles import RoleManager, RunnerRole
 from raftctl.runner import layout, orphans
 from raftctl.runner.launcher import own_user
 from raftctl.runner.spawner import Spawner
@@ -24,59 +34,57 @@ from statemachine.client.rpc.connection import Connection
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Denied, Duplicate, Error, Removed
 from statemachine.model.cluster.heartbeats import NodeDescription
+from statemachine.model.resources import Resources
 from statemachine.node.directory import DataDirectory
+from statemachine.node.endpoint import Endpoint
 from statemachine.node.heartbeat import Heartbeat, IdentityClaim
 from statemachine.node.local import NodeContext
-from statemachine.node.startup import open_node
+from statemachine.node.startup import Bootstrap, Join, StartupPlan, open_node
 from statemachine.protocol import dispatch
+from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.requests import cluster as requests
+from statemachine.replica.api.shared_secret import StaticCluster
 from statemachine.runtime.concurrency import Signal, off_loop, race, running
 from statemachine.version import VERSION
 
-Tell = Callable[[Progress], None]
+ReportProgress = Callable[[Progress], None]
 
 
-async def serve(orders: DaemonConfig, tell: Tell, *, foreground: bool) -> None:
-    """Run a node until it is told to stop. Raises why it could not start, or go on."""
-    directory = DataDirectory(orders.data_dir)
+async def serve(config: DaemonConfig, report: ReportProgress, *, foreground: bool) -> None:
+    """Run a node until it is asked to stop, and pass its progress to `report`. Raises if it cannot start or go on."""
+    directory = DataDirectory(config.data_dir)
 
     def start_log() -> None:
-        """Not before the node exists, or is waiting to: a failed join leaves nothing behind."""
+        """Open the log. This waits until the node exists or is forming, so that a failed join leaves no files."""
         logs.configure(None if foreground else directory.log)
 
     def on_discovery() -> None:
         start_log()
-        tell(Serving())
+        report(Serving())
 
     def remember() -> None:
         directory.set_last_error("")
-        apps.remember(directory, orders.app)
-        setup.remember_options(directory, options)
+        apps.remember(directory, config.app)
+        options.remember(directory)
 
     async def on_serving() -> None:
         await off_loop(remember)
-        tell(Serving())
+        report(Serving())
 
     with directory.locked(), contextlib.ExitStack() as resources:
         try:
             with directory.recording_errors():
-                loaded = apps.load(directory, orders.app)
-                options, scrapes = resources.enter_context(setup.options(directory, orders.options))
-                async with open_node(directory, setup.plan(orders, loaded, on_discovery)) as site:
+                user_apps = apps.load(directory, config.app)
+                options, metrics_socket = resources.enter_context(_effective_options(directory, config.options))
+                async with open_node(directory, _startup_plan(config, user_apps, on_discovery)) as context:
                     start_log()
                     layout.require_known(directory)
-                    ledger = resources.enter_context(contextlib.closing(StateStore(directory.path / "tasks.db")))
+                    store = resources.enter_context(contextlib.closing(StateStore(directory.path / "tasks.db")))
                     spawner = resources.enter_context(contextlib.closing(Spawner()))
-                    _allow_many_descriptors()
-                    daemon = Daemon(site, loaded, options, ledger, spawner)
-                    async with contextlib.AsyncExitStack() as extras:
-                        if scrapes:
-                            from raftctl.api import metrics
-
-                            await extras.enter_async_context(
-                                metrics.serving(scrapes, daemon.role_manager, daemon.agent.runner)
-                            )
-                        await daemon.run(on_serving, tell)
+                    _raise_descriptor_limit()
+                    daemon = Daemon(context, user_apps, options, store, spawner)
+                    with _serving_metrics(metrics_socket, daemon):
+                        await daemon.run(on_serving, report)
         except Error as error:
             if not foreground and directory.log.exists():
                 start_log()
@@ -85,86 +93,91 @@ async def serve(orders: DaemonConfig, tell: Tell, *, foreground: bool) -> None:
 
 
 class Daemon:
+    """A running node: its role, its heartbeat and its agent, which share one connection to the cluster."""
+
     def __init__(
-        self, site: NodeContext, apps: tuple[App, ...], options: Options, ledger: StateStore, spawner: Spawner
+        self, context: NodeContext, apps: tuple[App, ...], options: Options, store: StateStore, spawner: Spawner
     ) -> None:
-        self._site = site
-        self.role_manager = RoleManager(site, apps, lambda: RunnerRole(site, self._heartbeater, self._answer))
+        self._context = context
+        self.role_manager = RoleManager(context, apps, lambda: RunnerRole(context, self._heartbeat, self._answer))
         self._caller = Caller(
             partial(Connection, self.role_manager.open_link, answer=partial(dispatch.answer, self._answer))
         )
         labels = tuple(sorted((options.labels or {}).items()))
-        description = NodeDescription(site.address, VERSION, setup.capacity(options), labels, user=own_user())
-        claimant = IdentityClaim(lambda: site.instance, self._accept)
-        self._heartbeater: Heartbeat = Heartbeat(
-            self._caller, description, self.role_manager.follow, self.role_manager.give_up_gateway, claimant
+        description = NodeDescription(context.address, VERSION, _capacity(options), labels, user=own_user())
+        claim = IdentityClaim(lambda: context.instance, self._accept)
+        self._heartbeat: Heartbeat = Heartbeat(
+            self._caller, description, self.role_manager.follow, self.role_manager.give_up_gateway, claim
         )
-        self.agent = Agent(site, options, self._caller, ledger, spawner)
+        self.agent = Agent(context, options, self._caller, store, spawner)
         self.role_manager.local_checks += self.agent.checks
         self._stopping, self._accepted = asyncio.Event(), Signal()
         self._kill_tasks = False
 
-    async def run(self, on_serving: Callable[[], Awaitable[None]], tell: Tell) -> None:
+    async def run(self, on_serving: Callable[[], Awaitable[None]], report: ReportProgress) -> None:
+        """Run until a signal or a stop request arrives. `on_serving` is awaited once the role has started."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
-        node = self._site.node
+        node = self._context.node
         logger.info("starting", node=node.name, id=node.id, role=node.role, address=str(node.address), version=VERSION)
         try:
-            await race(self.role_manager.run(), self._work(), self._stay_until_stopped(on_serving, tell))
+            await race(self.role_manager.run(), self._run_agent(), self._run_until_stopped(on_serving, report))
         except (Removed, Duplicate):
-            await orphans.tear_down_node(self._site.directory)  # The cluster has given them up.
+            await orphans.tear_down_node(self._context.directory)  # The cluster has given up this node's tasks.
             raise
         finally:
             await self._caller.close()
         if self._kill_tasks:
-            await orphans.tear_down_node(self._site.directory)
+            await orphans.tear_down_node(self._context.directory)
         logger.info("stopped")
 
-    async def _work(self) -> None:
-        """A directory that may be a second copy touches no task until the cluster has accepted it."""
-        await self._accepted.until(lambda: self._site.instance.in_place)
+    async def _run_agent(self) -> None:
+        """Run the agent. If the data directory may be a copy, first wait until the cluster accepts this process."""
+        await self._accepted.until(lambda: self._context.instance.in_place)
         await self.agent.run()
 
     async def _accept(self, generation: int | None) -> None:
-        if self._site.has_moved and not self._site.instance.in_place:
+        """Handle the cluster's acceptance of this process as the holder of the node's identity."""
+        if self._context.has_moved and not self._context.instance.in_place:
             await self.agent.give_up_inherited_tasks()
-        self._site.accept_instance(generation)
+        self._context.accept_instance(generation)
         self._accepted.fire()
         recording = self._caller.spawn(self._record_acceptance)
-        if self._site.has_moved and not self.agent.has_inherited_leases:
-            await recording  # Or after a crash, the next start would give up the tasks that this one is given.
+        if self._context.has_moved and not self.agent.has_inherited_leases:
+            await recording  # Otherwise, after a crash, the next start would give up this start's new tasks.
 
     async def _record_acceptance(self) -> None:
-        """Not while inherited leases are left to lapse: after a crash, the next start must leave them too."""
+        """Record on disk that the cluster has accepted this directory, once all inherited leases have expired.
+
+        Recording it earlier would let the next start, after a crash, use leases that another copy may still hold.
+        """
         with contextlib.suppress(Error):
             await self.agent.await_inherited_leases()
-            await self._site.record_acceptance()
+            await self._context.record_acceptance()
 
-    async def _stay_until_stopped(self, on_serving: Callable[[], Awaitable[None]], tell: Tell) -> None:
+    async def _run_until_stopped(self, on_serving: Callable[[], Awaitable[None]], report: ReportProgress) -> None:
         await self.role_manager.await_serving()
         await on_serving()
-        async with running(self._announce(tell)):
-            await race(self._heartbeater.run(), self._await_stop())
+        async with running(self._report_readiness(report)):
+            await race(self._heartbeat.run(), self._stopping.wait())
         logger.info("stopping")
         if not self._kill_tasks:
             await self.agent.leave_tasks_running()
-        await self._heartbeater.announce_stop()
+        await self._heartbeat.announce_stop()
         if self._kill_tasks:
             await self.agent.end_tasks()
         await self.role_manager.prepare_shutdown()
 
-    async def _await_stop(self) -> None:
-        await self._stopping.wait()
-
-    async def _announce(self, tell: Tell) -> None:
-        if error := await self._heartbeater.await_registration():
-            tell(Unreachable(error))
+    async def _report_readiness(self, report: ReportProgress) -> None:
+        if reason := await self._heartbeat.await_registration():
+            report(Unreachable(reason))
         else:
             await self.role_manager.await_voting()
             await self.agent.await_ports()
-            tell(Ready())
+            report(Ready())
 
     async def _answer(self, request: requests.AnyRequest) -> object:
+        """Answer a request that is addressed to this node: to read its files, to drain, or to stop."""
         if isinstance(request, requests.ForNodeFiles):
             return await self.agent.answer(request)
         match request:
@@ -178,8 +191,54 @@ class Daemon:
         raise Denied("this request is not for a runner")
 
 
-def _allow_many_descriptors() -> None:
-    """Each running task takes one. The spawner has started already, so tasks keep the usual limit."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+def _serving_metrics(listener: socket.socket | None, daemon: Daemon) -> contextlib.AbstractContextManager[None]:
+    if listener is None:
+        return contextlib.nullcontext()
+    from raftctl.api import metrics  # Imported late, so that a daemon without `--metrics` never loads Prometheus.
+
+    return metrics.serving(listener, daemon.role_manager, daemon.agent.runner)
+
+
+def _raise_descriptor_limit() -> None:
+    """Raise the limit on open files to its maximum, because each running task needs a descriptor.
+
+    The spawner has already started, so tasks keep the original limit.
+    """
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def _startup_plan(config: DaemonConfig, apps: tuple[App, ...], on_discovery: Callable[[], None]) -> StartupPlan:
+    """Translate the command line's configuration into the library's plan for bootstrapping, joining or restarting."""
+    origin: Bootstrap | Join | StaticCluster | None = None
+    if config.peer:
+        origin = Join(config.peer, JoinCode(*config.code) if config.code else None, config.request_timeout)
+    elif config.peers:
+        origin = StaticCluster.of(config.peers, config.secret)
+    elif config.action == "bootstrap":
+        origin = Bootstrap(config.node_ttl, config.quota)
+    names = tuple(app.name for app in apps)
+    return StartupPlan(origin, config.listen, config.advertise, config.name, apps=names, on_discovery=on_discovery)
+
+
+@contextlib.contextmanager
+def _effective_options(directory: DataDirectory, given: Options) -> Iterator[tuple[Options, socket.socket | None]]:
+    """Yield the given options merged over the remembered ones, and the bound socket for `--metrics`, if any.
+
+    The socket is bound before the node joins, so that a port that is in use does not waste a join code.
+    """
+    remembered = Options.load(directory)
+    merged = replace(remembered, **{name: value for name, value in asdict(given).items() if value is not None})
+    if merged.metrics is None:
+        yield merged, None
+        return
+    port = merged.metrics.port or (remembered.metrics.port if remembered.metrics else 0)
+    endpoint = Endpoint.bind(replace(merged.metrics, port=port), None, option="--metrics")
+    with endpoint.socket:
+        yield replace(merged, metrics=endpoint.listen), endpoint.socket
+
+
+def _capacity(options: Options) -> Resources:
+    cpu = len(os.sched_getaffinity(0)) if options.cpu is None else options.cpu
+    return Resources(round(cpu * 1000), psutil.virtual_memory().total if options.memory is None else options.memory)

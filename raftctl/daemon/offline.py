@@ -1,4 +1,4 @@
-"""What can be found out about a node whose daemon does not answer."""
+"""The health checks that `raftctl status` runs itself when the node's daemon does not answer."""
 
 import asyncio
 import contextlib
@@ -17,6 +17,7 @@ from transports.certificates import Certificate
 
 
 def checks(directory: DataDirectory, node: NodeFile) -> list[HealthCheck]:
+    """Check that the cluster is reachable, and check the node's certificate, free space and running tasks."""
     certificate = None
     with contextlib.suppress(OSError, ValueError):
         certificate = Certificate.read(directory.certificate.read_bytes(), node.authority.encode())

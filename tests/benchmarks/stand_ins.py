@@ -5,7 +5,7 @@ import resource
 from functools import partial
 from random import Random
 
-from raftctl.daemon.runner_role import RunnerRole
+from raftctl.daemon.roles import RunnerRole
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection
 from statemachine.model.cluster.heartbeats import NodeDescription
