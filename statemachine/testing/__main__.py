@@ -1,4 +1,7 @@
-"""The soak: `python -m statemachine.testing --seeds 10000` runs seeds on every core, and counts what they injected."""
+"""Runs many simulator seeds on all cores, and counts the faults that they injected.
+
+For example: `python -m statemachine.testing --seeds 10000`.
+"""
 
 import multiprocessing
 import sys
@@ -11,7 +14,8 @@ import click
 from statemachine.testing.simulator.simulation import simulate
 
 
-def _attempt(seed: int) -> tuple[int, Counter[str] | str]:
+def _run_seed(seed: int) -> tuple[int, Counter[str] | str]:
+    """Simulate one seed, and return it with its event counts or, if it failed, with the traceback."""
     try:
         return seed, simulate(seed).counts
     except Exception:
@@ -26,7 +30,7 @@ def main(seeds: int, first: int, processes: int | None) -> None:
     started, failed = time.monotonic(), 0
     totals: Counter[str] = Counter()
     with multiprocessing.Pool(processes, maxtasksperchild=50) as pool:
-        for done, (seed, result) in enumerate(pool.imap_unordered(_attempt, range(first, first + seeds), 5), 1):
+        for done, (seed, result) in enumerate(pool.imap_unordered(_run_seed, range(first, first + seeds), 5), 1):
             if isinstance(result, str):
                 failed += 1
                 click.echo(f"seed {seed} failed:\n{result}", err=True)

@@ -1,4 +1,8 @@
-"""Catches a command whose result depends on anything but the state and its arguments."""
+"""Detects commands whose result depends on anything other than the replicated state and their arguments.
+
+There are two checks. `guarded` watches a command as it runs, for calls that read a clock, randomness or a file.
+`check_set_order` replays the log in other processes and compares digests, which finds what no single call reveals.
+"""
 
 import datetime
 import gc
@@ -35,11 +39,11 @@ _MAIN = "from statemachine.testing.determinism import _replay_stdin; _replay_std
 
 @public_in_testing
 class NotDeterministic(AssertionError):
-    """A command would give different replicas different states."""
+    """A command is not deterministic, so replicas that apply it could end up with different states."""
 
 
 def guarded(app: App, report: Callable[[NotDeterministic], None]) -> App:
-    """A copy of `app` whose commands are watched for calls that read a clock, randomness or a file."""
+    """Return a copy of `app` whose commands call `report` if they read a clock, randomness or a file."""
     return wrap_commands(app, lambda command: _GuardedCommand(command, report))
 
 
@@ -49,15 +53,15 @@ class _GuardedCommand(Command[..., Any]):
         self._report = report
 
     def run(self, view: Transaction, arguments: Any) -> bytes:
-        def notice(frame: FrameType, event: str, function: Any) -> None:
-            if event == "c_call" and (source := _source(frame, function)):
+        def on_profile_event(frame: FrameType, event: str, function: Any) -> None:
+            if event == "c_call" and (source := _forbidden_source(frame, function)):
                 sys.setprofile(before)
                 where = f"{function.__name__}() at {frame.f_code.co_filename}:{frame.f_lineno}"
                 self._report(NotDeterministic(f"the command {self.name} reads {source}: {where}"))
 
         before, was_collecting = sys.getprofile(), gc.isenabled()
         gc.disable()  # A collection would run other code's callbacks and finalizers here, and they may read a clock.
-        sys.setprofile(notice)
+        sys.setprofile(on_profile_event)
         try:
             return super().run(view, arguments)
         finally:
@@ -66,7 +70,8 @@ class _GuardedCommand(Command[..., Any]):
                 gc.enable()
 
 
-def _source(frame: FrameType, function: Any) -> str | None:
+def _forbidden_source(frame: FrameType, function: Any) -> str | None:
+    """Describe what this call of a C function reads, if a command may not read it. Otherwise return None."""
     owner, name = getattr(function, "__self__", None), function.__name__
     is_date = isinstance(owner, type) and issubclass(owner, datetime.date)
     if (owner is time and name.startswith(_CLOCKS)) or (is_date and name in ("now", "utcnow", "today")):
@@ -78,6 +83,8 @@ def _source(frame: FrameType, function: Any) -> str | None:
 
 
 class _Recording(msgspec.Struct):
+    """What a subprocess needs to replay a log: where to import the app from, a snapshot, and the later entries."""
+
     module: str
     name: str
     path: list[str]
@@ -86,18 +93,21 @@ class _Recording(msgspec.Struct):
 
 
 def check_set_order(app: App, disk: SimulatedDisk) -> None:
-    """Replay a node's log in processes with other hash seeds, where sets of strings have other orders."""
+    """Replay a node's log under other hash seeds, and raise `NotDeterministic` if any digest differs.
+
+    Each replay runs in a subprocess, in which sets of strings iterate in a different order.
+    """
     entries = [entry for _, entry in sorted(disk.entries.items())]
     payloads = [payload for entry in entries if (payload := payload_of(entry))]
     own = set(combine([app]).commands)
     commands = [sorted(_commands_in(payload) & own) for payload in payloads]
     if not any(commands):
         return
-    if (place := _find(app)) is None:
+    if (location := _import_location(app)) is None:
         cause = f"another process cannot import the app {app.name}, so set order was not checked"
         warnings.warn(f"{cause}. Declare it at the top of a module other than __main__.", stacklevel=2)
         return
-    recording = _Recording(*place, sys.path, disk.snapshots[disk.head.snapshot.index], payloads)
+    recording = _Recording(*location, sys.path, disk.snapshots[disk.head.snapshot.index], payloads)
     expected = _replay(app, recording)
     for seed in HASH_SEEDS:
         replayed = subprocess.run(
@@ -110,7 +120,7 @@ def check_set_order(app: App, disk: SimulatedDisk) -> None:
         for used, here, there in zip(commands, expected, msgspec.json.decode(replayed.stdout), strict=True):
             if here != there:
                 raise NotDeterministic(
-                    f"the command {' or '.join(used)} gave another state in another process. "
+                    f"the command {' or '.join(used)} produced a different state in another process. "
                     "It may depend on the order of a set (sort it first), on hash() or id(), or on a global."
                 )
 
@@ -119,8 +129,8 @@ def _commands_in(payload: bytes) -> set[str]:
     return {call.command for proposal in machine.decode_batch(payload).proposals for call in proposal.calls}
 
 
-def _find(app: App) -> tuple[str, str] | None:
-    """The module and the name by which another process can import `app`."""
+def _import_location(app: App) -> tuple[str, str] | None:
+    """Return the module and the variable name by which another process can import `app`, or None if it cannot."""
     for command in combine([app]).commands.values():
         module = inspect.getmodule(command.function)
         if module and module.__name__ != "__main__" and "<locals>" not in command.function.__qualname__:
@@ -131,6 +141,7 @@ def _find(app: App) -> tuple[str, str] | None:
 
 
 def _replay(app: App, recording: _Recording) -> list[str]:
+    """Apply the recorded entries to the recorded snapshot, and return the state's digest after each entry."""
     store = Store(builtin.combined_with([app]))
     loader = Loader(store.app)
     _, *pages = snapshot_file.read_pages(lambda offset, size: recording.snapshot[offset : offset + size])

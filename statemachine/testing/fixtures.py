@@ -1,4 +1,7 @@
-"""For pytest. In conftest.py: `pytest_plugins = ["statemachine.testing.fixtures"]`."""
+"""The `local_cluster` fixture for pytest.
+
+To use it, put `pytest_plugins = ["statemachine.testing.fixtures"]` in conftest.py.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,7 +19,7 @@ class MakeCluster(Protocol):
 
 @pytest.fixture
 def local_cluster() -> Iterator[MakeCluster]:
-    """Call it with an app, for a three-node `LocalCluster`. That is checked and closed when the test ends."""
+    """Provide a function that makes a `LocalCluster` for an app. Each is checked and closed when the test ends."""
     with contextlib.ExitStack() as made:
 
         def make(app: App | None = None, *, size: int = 3, seed: int = 0) -> LocalCluster:

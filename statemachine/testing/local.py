@@ -1,7 +1,10 @@
-"""A cluster in one process, for testing an app. Time passes only while a call waits, or when it is advanced."""
+"""`LocalCluster`: a cluster in one process, for testing an app.
+
+Its time is simulated, and passes only while a call is waiting or when `advance` is called.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from typing import Self, TypeVar
 
 from statemachine.client.api.sessions import SessionRenewer
@@ -18,13 +21,16 @@ from statemachine.testing.simulator.node import SimulatedNode
 
 T = TypeVar("T")
 
-_LONGEST_CALL = 3600.0
-_SETTLING = 30.0
+_CALL_TIMEOUT = 3600.0
+_ELECTION_TIMEOUT = 30.0
 
 
 @public_in_testing
 class LocalCluster:
-    """Real replicas on simulated disks, links and clocks. A command that is not deterministic fails the test."""
+    """A cluster of real replicas on simulated disks, links and clocks, for testing an app.
+
+    A command that is not deterministic fails the test with `NotDeterministic`.
+    """
 
     def __init__(self, app: App | None = None, *, size: int = 3, seed: int = 0) -> None:
         self._app = app
@@ -34,7 +40,7 @@ class LocalCluster:
         self._cluster.form(size)
         self._nodes = {self._replica(node): node for node in self._cluster.nodes.values()}
         self.replicas = list(self._nodes)
-        """Each stays usable across crashes and restarts of its node."""
+        """One `Replica` for each node. A replica stays usable across crashes and restarts of its node."""
 
     def __enter__(self) -> Self:
         return self
@@ -48,33 +54,36 @@ class LocalCluster:
 
     @property
     def leader(self) -> Replica:
-        """The leader, once the largest group of replicas that can reach each other has one."""
-        self._cluster.await_(self._reachable_leader, _SETTLING)
+        """The leader. Reading this advances time until there is a leader that can reach a majority."""
+        self._cluster.await_(self._reachable_leader, _ELECTION_TIMEOUT)
         return next(replica for replica, node in self._nodes.items() if node is self._reachable_leader())
 
     @property
     def followers(self) -> list[Replica]:
+        """Every replica except the leader."""
         leader = self.leader
         return [replica for replica in self.replicas if replica is not leader]
 
     def advance(self, seconds: float) -> None:
+        """Let `seconds` of simulated time pass."""
         self._cluster.world.run(seconds)
 
     def partition(self, *replicas: Replica) -> None:
-        """Cut these replicas off from the others. Calls still reach each of them."""
+        """Cut the network between the given replicas and the others. The test's calls still reach every replica."""
         side = [self._nodes[replica].name for replica in replicas]
         self._cluster.network.cut(side, [name for name in self._cluster.nodes if name not in side])
 
     def heal(self) -> None:
+        """End all partitions."""
         self._cluster.network.heal()
 
     def crash(self, replica: Replica) -> None:
-        """Cut its power: it loses its memory, and whatever it had not synced."""
+        """Cut a replica's power, so that it loses its memory and everything that it had not synced to disk."""
         self._nodes[replica].crash()
         self.advance(0.01)
 
     def restart(self, replica: Replica, app: App | None = None) -> None:
-        """Start it again, after a crash if need be. With `app`, this is an upgrade."""
+        """Restart a replica, crashing it first if it is running. Pass `app` to upgrade it to another version."""
         node = self._nodes[replica]
         self.crash(replica)
         if app is not None:
@@ -83,7 +92,7 @@ class LocalCluster:
         self._cluster.world.run(5, lambda: node.halted or (node.member and node.member.version_gate.declared.is_set()))
 
     def check(self) -> None:
-        """Replay the log under other hash seeds. Leaving the `with` block does so too."""
+        """Check determinism by replaying the log under other hash seeds. Leaving the `with` block calls this too."""
         self.advance(0.01)
         if self._app is not None:
             disks = (node.disk for node in self._nodes.values())
@@ -96,32 +105,34 @@ class LocalCluster:
 
     def _replica(self, node: SimulatedNode) -> Replica:
         caller = self._cluster.caller(node)
-        return Replica(
-            _Runner(self._cluster),
-            AsyncReplica(_Home(node), caller, SessionRenewer(caller, self._cluster.clients.time)),
-        )
+        renewer = SessionRenewer(caller, self._cluster.clients.time)
+        return Replica(_Runner(self._cluster), AsyncReplica(_Home(node), caller, renewer))
 
     def _reachable_leader(self) -> SimulatedNode | None:
         leader, blocked = self._cluster.leader(), self._cluster.network.blocked
-        nodes: Iterable[SimulatedNode] = self._nodes.values()
+        nodes = self._nodes.values()
         reached = sum(node.is_up and (leader.name, node.name) not in blocked for node in nodes) if leader else 0
         return leader if 2 * reached > len(self._nodes) else None
 
 
 class _Runner:
+    """Runs a blocking `Replica`'s calls on the simulated cluster's client loop, instead of on a thread."""
+
     is_running = True
 
     def __init__(self, cluster: SimulatedCluster) -> None:
         self._cluster = cluster
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        return self._cluster.clients.run_work(work, _LONGEST_CALL)
+        return self._cluster.clients.run_work(work, _CALL_TIMEOUT)
 
     def close(self) -> None:
-        """The loop is the cluster's."""
+        """Do nothing, because the cluster owns the loop."""
 
 
 class _Home:
+    """Gives an `AsyncReplica` the member that is currently running on a simulated node."""
+
     def __init__(self, node: SimulatedNode) -> None:
         self._node = node
 

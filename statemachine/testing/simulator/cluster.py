@@ -12,6 +12,7 @@ from statemachine.client.cluster import AsyncCluster
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection, dial_and_greet
 from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.kernel.views import View
 from statemachine.model import builtin
 from statemachine.model.cluster import join, nodes, restore
 from statemachine.model.cluster.record import StoredAuthority
@@ -82,6 +83,11 @@ class SimulatedCluster(Environment):
         """Return the node that leads in the highest term, or None if no node leads."""
         leading = [(node.member.engine.term, name) for name, node in self.nodes.items() if node.member and node.leads]
         return self.nodes[max(leading)[1]] if leading else None
+
+    def leader_view(self) -> View | None:
+        """Return the current leader's view of the replicated state, or None if no node leads."""
+        leader = self.leader()
+        return leader.member.store.view if leader and leader.member else None
 
     def disk_of(self, voter: str) -> SimulatedDisk:
         """Return the disk that holds this voter's log, even if the voter has since been demoted."""

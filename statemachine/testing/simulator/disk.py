@@ -1,4 +1,4 @@
-"""A simulated disk. What has not been synced is lost with the power."""
+"""Simulated Raft storage. A write that has not been synced is lost when the node crashes."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from statemachine.runtime.concurrency import settle
 
 
 class SimulatedDisk:
-    """What survives a crash."""
+    """The Raft data that survives a simulated node's crash: its hard state, log entries, digests and snapshots."""
 
     def __init__(self) -> None:
         self.head = HardState()
@@ -21,6 +21,7 @@ class SimulatedDisk:
         return self.entries[index][2] if index in self.entries else None
 
     def holds(self, index: int, term: int | None) -> bool:
+        """Return whether the disk has the entry at `index` with this term, or a snapshot that covers it."""
         return index <= self.head.snapshot.index or (term is not None and self.term_at(index) == term)
 
     def write(self, head: HardState, entries: list[Entry], digests: Sequence[Digest]) -> None:
@@ -33,7 +34,7 @@ class SimulatedDisk:
 
 
 class SimulatedStorage:
-    """One process's use of a disk."""
+    """The Raft storage interface over a `SimulatedDisk`, for one process. Faults can make it slow or full."""
 
     location = "the simulated disk"
 
@@ -41,10 +42,10 @@ class SimulatedStorage:
         self.disk = disk
         self.powered = True
         self.delay = 0.0
-        """How long a save of the log takes."""
+        """How many seconds a save of the log takes."""
         self.is_full = False
         self.before_sync: Callable[[], None] | None = None
-        """Called in each save, when it is written and not yet durable."""
+        """A callback that runs during each save, before the data is durable. `after_sync` runs just after."""
         self.after_sync: Callable[[], None] | None = None
         self._draft = b""
 
@@ -74,9 +75,9 @@ class SimulatedStorage:
         return saved
 
     def save(self, head: HardState, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
-        if not self.powered:  # A slow save may end after its process has died. Its hooks must not hit the next one.
+        if not self.powered:  # A slow save can end after a crash, and its callbacks must not crash the next process.
             return
-        self._require_room()
+        self._require_space()
         if self.before_sync:
             self.before_sync()
         if self.powered:
@@ -85,7 +86,7 @@ class SimulatedStorage:
             self.after_sync()
 
     def write_draft(self, offset: int, data: bytes) -> None:
-        self._require_room()
+        self._require_space()
         self._draft = self._draft[:offset] + data
 
     def publish_draft(self, index: int) -> None:
@@ -104,6 +105,6 @@ class SimulatedStorage:
     def damaged_snapshot(self, index: int, cause: str) -> Exception:
         return StorageError(f"snapshot {index} is damaged: {cause}")
 
-    def _require_room(self) -> None:
+    def _require_space(self) -> None:
         if self.is_full:
             raise DiskFull(f"{self.location} is full")

@@ -1,4 +1,4 @@
-"""The faults of a simulation. One is counted only when it has really been injected."""
+"""Injects random faults into a simulated cluster. A fault is counted only if it actually took effect."""
 
 import asyncio
 import contextlib
@@ -20,11 +20,13 @@ _DROP_A_VOTER_FIRST = 0.2
 
 
 class Faults:
+    """Picks faults at random and injects them: partitions, delays, crashes, disk faults and membership changes."""
+
     def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
         self._cluster, self._network, self._invariants = cluster, cluster.network, invariants
         self._random = Random(cluster.random.random())
         self._size = len(cluster.managers())
-        self._errands: list[asyncio.Task[None]] = []
+        self._operations: list[asyncio.Task[None]] = []
         kinds: dict[Callable[[], None], int] = {
             self._partition: 2,
             self._isolate_leader: 2,
@@ -45,10 +47,11 @@ class Faults:
             self._change_role: 2,
             self._bring_back_a_deposed_leader: 1,
         }
-        # Each run leaves some kinds out, so that the others meet more often.
+        # Each run leaves some kinds out, so that the remaining kinds coincide more often.
         self._kinds = {kind: weight for kind, weight in kinds.items() if self._random.random() < 0.7} or kinds
 
     def inject_for(self, seconds: float) -> None:
+        """Run the simulation for `seconds`, injecting faults, and at random times undoing some of them."""
         world, random = self._cluster.world, self._random
         if random.random() < _DROP_A_VOTER_FIRST:
             self._kill_a_leader_as_it_drops_a_voter()
@@ -63,6 +66,7 @@ class Faults:
                     node.start()
 
     def end(self) -> None:
+        """Undo every fault, restart the nodes that are down, and wait for operations that are still running."""
         self._network.heal()
         for node in self._cluster.nodes.values():
             node.storage.before_sync = node.storage.after_sync = None
@@ -73,22 +77,22 @@ class Faults:
         for node in self._cluster.nodes.values():
             if not node.is_up and not node.halted:
                 node.start()
-        self._cluster.await_(lambda: all(errand.done() for errand in self._errands))
+        self._cluster.await_(lambda: all(operation.done() for operation in self._operations))
 
     def _count(self, kind: str) -> None:
         self._cluster.counts[kind] += 1
 
-    def _names(self) -> list[str]:
+    def _shuffled_names(self) -> list[str]:
         names = [name for name, node in self._cluster.nodes.items() if not node.halted]
         return self._random.sample(names, len(names))
 
     def _victim(self) -> SimulatedNode:
-        """The leader, as often as not."""
+        """Pick the node for a fault: the leader half of the time, and otherwise any node."""
         leader = self._cluster.leader()
-        return leader if leader and self._random.random() < 0.5 else self._cluster.nodes[self._names()[0]]
+        return leader if leader and self._random.random() < 0.5 else self._cluster.nodes[self._shuffled_names()[0]]
 
     def _split(self) -> tuple[list[str], list[str]]:
-        names = self._names()
+        names = self._shuffled_names()
         cut = self._random.randrange(1, max(2, len(names)))
         return names[:cut], names[cut + self._random.choice([0, 0, 1]) :]  # A node that is left out bridges the two.
 
@@ -100,18 +104,21 @@ class Faults:
 
     def _isolate_leader(self) -> None:
         if leader := self._cluster.leader():
-            self._network.cut([leader.name], self._names())
+            self._network.cut([leader.name], self._shuffled_names())
             self._count("leader isolated")
 
     def _one_way_partition(self) -> None:
-        sides = [[self._victim().name], self._random.choice([self._names(), self._names()[:2], ["client"]])]
+        sides = [
+            [self._victim().name],
+            self._random.choice([self._shuffled_names(), self._shuffled_names()[:2], ["client"]]),
+        ]
         self._random.shuffle(sides)
         self._network.cut(sides[0], sides[1], one_way=True)
         self._count("one-way partition")
 
     def _delay(self) -> None:
         slow, delay = self._victim().name, self._random.choice([0.02, 0.2, 1.5])
-        for name in self._names():
+        for name in self._shuffled_names():
             self._network.delays[self._random.choice([(slow, name), (name, slow)])] = delay
         self._count("delay")
 
@@ -166,7 +173,10 @@ class Faults:
             self._count("crash of all nodes")
 
     def _slow_disk(self) -> None:
-        """A delay of a few milliseconds holds nothing up, and makes other events fall between a write and its sync."""
+        """Make the disk of one node, or of every manager, slow for a few seconds.
+
+        Even a delay of a few milliseconds is useful, because other events then fall between a write and its sync.
+        """
         delay = self._random.choice([0.002, 0.02, 0.9, 2])
         for node in self._random.choice([[self._victim()], self._cluster.managers()]):
             node.storage.delay = delay
@@ -179,8 +189,10 @@ class Faults:
             self._cluster.world.loop.call_later(self._random.uniform(0.1, 4), setattr, node.storage, "is_full", False)
             self._count("full disk")
 
-    def _errand(self, kind: str, work: Callable[[AsyncCluster], Awaitable[object]], gateway: SimulatedNode) -> None:
-        """Do an operator's work in the background. Under faults, it may well be refused or time out."""
+    def _start_operation(
+        self, kind: str, work: Callable[[AsyncCluster], Awaitable[object]], gateway: SimulatedNode
+    ) -> None:
+        """Start an operator's action in the background, and count it if it succeeds. Under faults, it may fail."""
 
         async def run() -> None:
             with contextlib.suppress(Error, OSError):
@@ -188,56 +200,66 @@ class Faults:
                     await work(client)
                     self._count(kind)
 
-        self._errands.append(self._cluster.clients.create_task(run()))
+        self._operations.append(self._cluster.clients.create_task(run()))
 
     def _transfer(self) -> None:
-        self._errand("leadership transfer", lambda client: client.transfer_leadership(), self._victim())
+        self._start_operation("leadership transfer", lambda client: client.transfer_leadership(), self._victim())
 
     def _change_members(self) -> None:
         gateway, size = self._victim(), sum(not node.halted for node in self._cluster.managers())
         if size < self._size or (size == self._size and self._random.random() < 0.5):
-            self._errand("manager joined", lambda _: self._cluster.join(gateway, timeout=3), gateway)
+            self._start_operation("manager joined", lambda _: self._cluster.join(gateway, timeout=3), gateway)
         else:
-            leaver = self._victim().name
-            self._errand("node removed", lambda client: client.nodes.remove(leaver), gateway)
+            removed = self._victim().name
+            self._start_operation("node removed", lambda client: client.nodes.remove(removed), gateway)
 
     def _change_role(self) -> None:
-        node, gateway = self._victim(), self._random.choice(self._cluster.managers())
+        self._flip_role(self._victim(), self._random.choice(self._cluster.managers()))
+
+    def _flip_role(self, node: SimulatedNode, gateway: SimulatedNode) -> None:
+        """Start to promote `node` if it is a runner, or to demote it if it is a manager."""
         if node.role == nodes.RUNNER:
-            self._errand("runner promoted", lambda client: client.nodes.promote(node.name), gateway)
+            self._start_operation("runner promoted", lambda client: client.nodes.promote(node.name), gateway)
         else:
-            self._errand("manager demoted", lambda client: client.nodes.demote(node.name), gateway)
+            self._start_operation("manager demoted", lambda client: client.nodes.demote(node.name), gateway)
 
     def _bring_back_a_deposed_leader(self) -> None:
-        """A follower's answers are held up while its leader is deposed and elected again. Chance seldom does that."""
+        """Delay one follower's replies while its leader is deposed and then elected again.
+
+        The replies then arrive from an earlier term, which random faults seldom achieve.
+        """
         cluster, network = self._cluster, self._network
         if (leader := cluster.leader()) is None:
             return
-        others = [name for name in self._names() if name != leader.name and cluster.nodes[name].role == nodes.MANAGER]
+        others = [
+            name for name in self._shuffled_names() if name != leader.name and cluster.nodes[name].role == nodes.MANAGER
+        ]
         if len(others) < 2:
             return
-        held = frozenset({(others[0], leader.name)})
+        blocked = frozenset({(others[0], leader.name)})
         network.heal()
-        network.blocked |= held
+        network.blocked |= blocked
         network.cut([leader.name, others[0]] if len(others) > 2 else [leader.name], others[1:])
         if cluster.world.run(3, lambda: cluster.leader() not in (None, leader)) and (successor := cluster.leader()):
-            network.heal(keep=held | {(successor.name, others[0])})
-            self._errand("leadership transfer", lambda client: client.transfer_leadership(leader.name), successor)
+            network.heal(keep=blocked | {(successor.name, others[0])})
+            self._start_operation(
+                "leadership transfer", lambda client: client.transfer_leadership(leader.name), successor
+            )
             if cluster.world.run(1, lambda: cluster.leader() is leader):
                 self._count("deposed leader elected again")
         network.heal()
 
     def _kill_a_leader_as_it_drops_a_voter(self) -> None:
-        """Of four voters, only the one that is dropped hears of it, and the leader dies. The others must elect one.
+        """Crash a leader of four voters just after it removes one, when only the removed voter has that entry.
 
-        This comes before all other faults, so that nothing else can be why they do not.
+        The survivors must elect a leader. This runs before all other faults, so that nothing else can prevent that.
         """
         cluster = self._cluster
         if (leader := self._await_four_voters()) is None or leader.member is None:
             return
         engine = leader.member.engine
         dropped, *others = (nodes.id_of(voter) for voter in engine.voters if voter != engine.me)
-        self._errand("manager demoted", lambda client: client.nodes.demote(dropped), leader)
+        self._start_operation("manager demoted", lambda client: client.nodes.demote(dropped), leader)
         if cluster.world.run(2, lambda: len(engine.voters) < 4) and leader.leads:
             self._network.cut([leader.name], others)
             cluster.world.run(0.01)
@@ -247,11 +269,11 @@ class Faults:
             self._network.heal()
 
     def _await_four_voters(self) -> SimulatedNode | None:
-        """Promote or demote a node if need be. Returns the leader, if four voters are then up and in step."""
+        """Promote or demote a node to get four voters. Return the leader once all four are caught up, or else None."""
         cluster = self._cluster
 
         def count_voters() -> int:
-            """Zero while anything is unsettled."""
+            """Return the number of voters, or zero while a voter lags or the membership is changing."""
             if (leader := cluster.leader()) is None or leader.member is None:
                 return 0
             engine, managers = leader.member.engine, nodes.managers(leader.member.store.view)
@@ -260,12 +282,8 @@ class Faults:
             return len(present) if is_settled and engine.voters_settled else 0
 
         if cluster.world.run(_ELECTION_SECONDS, count_voters) and (leader := cluster.leader()):
-            candidates = [cluster.nodes[name] for name in self._names() if name != leader.name]
-            role, kind = (nodes.RUNNER, "runner promoted") if count_voters() < 4 else (nodes.MANAGER, "manager demoted")
-            if count_voters() in (3, 5) and (name := next((each.name for each in candidates if each.role == role), "")):
-                self._errand(
-                    kind,
-                    lambda client: (client.nodes.promote if role == nodes.RUNNER else client.nodes.demote)(name),
-                    leader,
-                )
+            candidates = [cluster.nodes[name] for name in self._shuffled_names() if name != leader.name]
+            role = nodes.RUNNER if count_voters() < 4 else nodes.MANAGER
+            if count_voters() in (3, 5) and (node := next((each for each in candidates if each.role == role), None)):
+                self._flip_role(node, leader)
         return cluster.leader() if cluster.world.run(3, lambda: count_voters() == 4) else None

@@ -1,4 +1,4 @@
-"""What must hold at every moment of a simulation. Each is checked as it could first break."""
+"""Raft's safety properties, checked after every step of every replica in a simulation."""
 
 from collections.abc import Callable
 
@@ -12,20 +12,32 @@ from statemachine.testing.simulator.node import SimulatedNode
 
 @public_in_testing
 class Violated(AssertionError):
-    """The cluster has broken a promise."""
+    """The simulated cluster has broken one of its guarantees."""
 
 
 class Invariants:
+    """Watches every replica of a simulated cluster, and fails the run as soon as a safety property is broken.
+
+    - A term has at most one leader.
+    - A replica's applied index only grows, and all replicas have the same digest at the same index.
+    - An entry is on a majority's disks before it is committed, and on a follower's before it is acknowledged.
+    - The cluster clock never runs ahead of real time.
+    """
+
     def __init__(self, cluster: SimulatedCluster) -> None:
         self._cluster = cluster
         self.digests: dict[int, str] = {}
+        """The state's digest at each applied index."""
         self.leaders: dict[int, str] = {}
+        """The name of each term's leader."""
         self.clock_allowance = 0.0
-        """How far jumps of monotonic clocks may have pushed the cluster clock."""
+        """How many seconds the cluster clock may be ahead of real time, because of injected clock jumps."""
         self.last_jump = float("-inf")
+        """The simulated time at which a node's monotonic clock last jumped."""
         cluster.observers.append(self._observe)
 
     def fail(self, message: str) -> None:
+        """Record a violation, which the current `World.run` then raises."""
         self._cluster.world.errors.append(Violated(f"at {self._cluster.world.now:.3f}s: {message}"))
 
     def _observe(self, node: SimulatedNode, member: Member) -> None:

@@ -1,7 +1,8 @@
 """Decides whether a recorded history of key-value operations is linearizable.
 
-Keys are independent, so each is checked alone. The search is that of Wing and Gong, with Lowe's memory of the
-configurations already tried.
+Keys are independent, so each is checked on its own. The algorithm is Wing and Gong's depth-first search for a valid
+order, with Lowe's cache of the configurations that were already tried. An operation is "placed" once the search has
+given it a position in that order. It is "known" if its client learned the outcome, and "unknown" otherwise.
 """
 
 import math
@@ -12,11 +13,11 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Operation:
-    """One call by one client. Leave out those that are known to have changed and returned nothing.
+    """One call by one client. Calls that are known to have changed nothing and returned nothing are not recorded.
 
-    `write` stores `value`; None deletes. `read` returned `value`. `swap` stores `value` if the key holds `expected`,
-    and `succeeded` tells whether it did. An `end` of None means that the outcome is unknown: the operation takes effect
-    at any time after `start`, or never.
+    A `write` stores `value`, or deletes the key if that is None. A `read` returned `value`. A `swap` stores `value` if
+    the key holds `expected`, and `succeeded` says whether it did. An `end` of None means that the outcome is unknown:
+    the operation takes effect at any time after `start`, or never.
     """
 
     key: Hashable
@@ -30,13 +31,15 @@ class Operation:
 
 @dataclass(frozen=True)
 class Violation:
+    """Evidence that the history of one key is not linearizable."""
+
     key: Hashable
     operation: Operation
-    """No order of the operations accounts for this one and all that ended before it."""
+    """The operation that no valid order can explain, together with all those that ended before it."""
 
 
 def find_violation(history: Iterable[Operation]) -> Violation | None:
-    """None if the history is linearizable. Every key starts absent."""
+    """Return a violation, or None if the history is linearizable. Every key is absent at the start."""
     by_key: dict[Hashable, list[Operation]] = {}
     for operation in history:
         by_key.setdefault(operation.key, []).append(operation)
@@ -47,10 +50,16 @@ def find_violation(history: Iterable[Operation]) -> Violation | None:
 
 
 _Configuration = tuple[int, frozenset[int], int, Hashable]
-"""The first known operation that is not placed, the later ones that are, a mask of the unknown ones, and the value."""
+"""A state of the search.
+
+It holds the position of the first known operation that is not placed, the positions of the later ones that are, a bit
+mask of the unknown operations that are placed, and the key's value.
+"""
 
 
 class _Search:
+    """The search for a valid order of the operations on one key."""
+
     def __init__(self, operations: list[Operation]) -> None:
         self._known = sorted((op for op in operations if op.end is not None), key=lambda op: op.start)
         self._unknown = [op for op in operations if op.end is None and op.kind != "read"]
@@ -59,7 +68,7 @@ class _Search:
             self._storing.setdefault(operation.value, []).append(bit)
 
     def run(self) -> Operation | None:
-        """The operation that the best attempt could not get past, or None if all were placed."""
+        """Return None if a valid order exists, or else the operation at which the furthest attempt got stuck."""
         stack: list[_Configuration] = [(0, frozenset(), 0, None)]
         tried: dict[tuple[int, frozenset[int], Hashable], list[int]] = {}
         furthest: Operation | None = None
@@ -81,7 +90,7 @@ class _Search:
         return furthest
 
     def _window(self, first: int, placed: frozenset[int]) -> tuple[list[int], Operation]:
-        """The known operations that may come next, and the one among them that ends first."""
+        """Return the positions of the known operations that may be placed next, and the one of them that ends first."""
         due, window = self._known[first], []
         for position in range(first, len(self._known)):
             operation = self._known[position]
@@ -93,7 +102,7 @@ class _Search:
         return window, due
 
     def _moves(self, configuration: _Configuration, window: list[int], horizon: float) -> Iterator[_Configuration]:
-        """The most promising move comes last, so that it is tried first."""
+        """Yield the configurations that can follow this one. The most promising is last, so that it is tried first."""
         first, placed, used, value = configuration
         possible = [position for position in window if _allows(self._known[position], value)]
         for position in possible:
@@ -110,7 +119,7 @@ class _Search:
             yield first, placed | {position}, used, self._known[position].value
 
     def _enablers(self, blocked: list[Operation]) -> Iterable[int]:
-        """The unknown operations that could, alone or followed by unknown swaps, let one of `blocked` be placed."""
+        """Return the unknown operations that could let one of `blocked` be placed, alone or before unknown swaps."""
         if any(operation.kind == "swap" and not operation.succeeded for operation in blocked):
             return range(len(self._unknown))  # Any other value will do.
         wanted = [operation.value if operation.kind == "read" else operation.expected for operation in blocked]
@@ -132,7 +141,7 @@ def _writes(operation: Operation) -> bool:
 
 
 def _allows(operation: Operation, value: Hashable) -> bool:
-    """Whether a known operation could have had its result while the key held `value`."""
+    """Return whether a known operation could have had its result while the key held `value`."""
     if operation.kind == "swap":
         return (value == operation.expected) == operation.succeeded
     return operation.kind == "write" or value == operation.value

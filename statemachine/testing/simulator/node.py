@@ -22,6 +22,7 @@ from statemachine.model.cluster import nodes
 from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.model.cluster.instances import Instance
 from statemachine.model.disks.leases import LeaseGrant
+from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.resources import Resources
 from statemachine.node.gateway_link import GatewayLink
 from statemachine.node.heartbeat import SHUTDOWN_TIMEOUT, Heartbeat, IdentityClaim
@@ -32,9 +33,8 @@ from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.member import Member
 from statemachine.runtime.concurrency import Signal, race
 from statemachine.testing.simulator.disk import SimulatedDisk, SimulatedStorage
-from statemachine.testing.simulator.mounts import SimulatedMounts
 from statemachine.testing.simulator.network import Attend, NetworkPort, SimulatedNetwork
-from statemachine.testing.simulator.runner import SimulatedRunner, StateStore
+from statemachine.testing.simulator.runner import SimulatedMounts, SimulatedRunner
 from statemachine.testing.simulator.world import Loop, World
 from transports.address import DEFAULT_PORT, Address
 from transports.link import Identity, Link
@@ -102,7 +102,7 @@ class SimulatedNode:
     def __init__(self, env: Environment, name: str) -> None:
         self.env, self.name = env, name
         self.disk = SimulatedDisk()
-        self.ledger: StateStore = {}
+        self.task_states: dict[str, TaskState] = {}
         self.volumes: set[str] = set()
         self.profile = MemberConfig(
             name, name, name, Address(name, DEFAULT_PORT), "first", b"", instance=lambda: self.instance
@@ -214,7 +214,9 @@ class SimulatedNode:
         claim = IdentityClaim(lambda: self.instance, self._accept)
         heartbeat = Heartbeat(caller, description, self._follow, self._give_up_gateway, claim)
         mounts = SimulatedMounts(caller, self.name, self.volumes, self.env.world.loop, self._on_mount)
-        runner = SimulatedRunner(caller, self.name, self.ledger, self._random, mounts if self.env.with_disks else None)
+        runner = SimulatedRunner(
+            caller, self.name, self.task_states, self._random, mounts if self.env.with_disks else None
+        )
         await race(heartbeat.run(), runner.run(), self._stop_requested.until(lambda: self.is_stopping))
         await heartbeat.announce_stop()
         if self.member:

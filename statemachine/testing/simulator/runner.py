@@ -1,111 +1,194 @@
-"""A stand-in for a node's runner. It speaks the real protocol, and its payloads are timers."""
+"""Simulated replacements for a node's task runner and its disk handling.
+
+They speak the real protocol to the cluster, but a task's payload is only a timer and a volume is only a name.
+"""
+
+from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from random import Random
 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Rejected, Removed
+from statemachine.model.disks import leases, records as disks
+from statemachine.model.disks.leases import Lease, LeaseGrant, LeaseState
+from statemachine.model.disks.provisioning import VolumeReport
+from statemachine.model.disks.records import VolumeState
 from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.tasks import HealthStatus, Report, Task, TaskState
-from statemachine.protocol.requests.cluster import ReportTasks
+from statemachine.node.lease_renewer import LeaseRenewer
+from statemachine.protocol.requests.cluster import ReportTasks, ReportUnmount, ReportVolume
 from statemachine.runtime.concurrency import Signal, race
-from statemachine.testing.simulator.mounts import SimulatedMounts
+from statemachine.testing.simulator.world import Loop
 
+_COPY_SECONDS = 0.5
 _LONGEST_RUNS = 0.3, 2.0, 6.0
 _FAILURE_RATE = 0.25
 
-StateStore = dict[str, TaskState]
-"""The tasks that a node has taken up. It outlasts the power."""
-
 
 class SimulatedRunner:
-    """For one start of a node."""
+    """Runs the tasks that are assigned to a simulated node, for one start of that node.
+
+    `states` holds each task's local state and survives crashes. A task that was running at a crash is reported lost.
+    """
 
     def __init__(
-        self, caller: Caller, node_id: str, ledger: StateStore, random: Random, mount_manager: SimulatedMounts | None
+        self, caller: Caller, node_id: str, states: dict[str, TaskState], random: Random, mounts: SimulatedMounts | None
     ) -> None:
-        self._mount_manager = mount_manager
-        self._caller, self._node_id, self._ledger, self._random = caller, node_id, ledger, random
+        self._mounts = mounts
+        self._caller, self._node_id, self._states, self._random = caller, node_id, states, random
         self._assigned: dict[str, Task] = {}
         self._healthy: set[str] = set()
         self._changed = Signal()
-        ledger.update({task_id: TaskState.LOST for task_id, state in ledger.items() if not state.is_final})
+        states.update({task_id: TaskState.LOST for task_id, state in states.items() if not state.is_final})
 
     async def run(self) -> None:
-        await race(
-            self._follow_assignments(),
-            self._send_reports(),
-            *([self._mount_manager.run()] if self._mount_manager else []),
-        )
+        await race(self._follow_assignments(), self._send_reports(), *([self._mounts.run()] if self._mounts else []))
 
     async def _follow_assignments(self) -> None:
         async for assigned in self._caller.follow(tasks.live_by_node, self._node_id):
             for task in assigned.values():
-                self._obey(task)
+                self._apply_assignment(task)
             self._assigned = dict(assigned)
-            for task_id in self._ledger:
-                if task_id not in assigned:  # It was given up while this node was away.
+            for task_id in self._states:
+                if task_id not in assigned:  # The cluster gave up on the task while this node was unreachable.
                     self._end(task_id, TaskState.STOPPED)
             self._changed.fire()
 
-    def _obey(self, task: Task) -> None:
-        if task.id not in self._ledger:
-            self._ledger[task.id] = TaskState.ASSIGNED
-            if self._mount_manager:
-                self._caller.spawn(partial(self._prepare, task, self._mount_manager))
+    def _apply_assignment(self, task: Task) -> None:
+        if task.id not in self._states:
+            self._states[task.id] = TaskState.ASSIGNED
+            if self._mounts:
+                self._caller.spawn(partial(self._prepare, task, self._mounts))
             else:
                 self._start(task)
         if task.stop:
             self._end(task.id, TaskState.STOPPED)
 
-    async def _prepare(self, task: Task, mount_manager: SimulatedMounts) -> None:
+    async def _prepare(self, task: Task, mounts: SimulatedMounts) -> None:
         try:
             spec = await retry(partial(self._caller.read, jobs.spec_of, task.job, task.iteration))
-            if spec.disks and not self._ledger[task.id].is_final:
-                await mount_manager.take(task.id, partial(self._end, task.id, TaskState.LOST))
-        except (Rejected, Removed):  # A node that was removed stops as soon as its own link hears of that.
+            if spec.disks and not self._states[task.id].is_final:
+                await mounts.mount(task.id, partial(self._end, task.id, TaskState.LOST))
+        except (Rejected, Removed):  # A removed node halts as soon as its own link gets the same error.
             self._end(task.id, TaskState.LOST)
-        if not self._ledger[task.id].is_final:
+        if not self._states[task.id].is_final:
             self._start(task)
             self._changed.fire()
 
     def _start(self, task: Task) -> None:
-        self._ledger[task.id] = TaskState.RUNNING
+        self._states[task.id] = TaskState.RUNNING
         seconds = self._random.choice(_LONGEST_RUNS) * self._random.random()
-        ending = TaskState.FAILED if self._random.random() < _FAILURE_RATE else TaskState.SUCCEEDED
+        final_state = TaskState.FAILED if self._random.random() < _FAILURE_RATE else TaskState.SUCCEEDED
         if not task.template:
-            asyncio.get_running_loop().call_later(seconds, self._end, task.id, ending)
-        elif ending is TaskState.SUCCEEDED:
+            asyncio.get_running_loop().call_later(seconds, self._end, task.id, final_state)
+        elif final_state is TaskState.SUCCEEDED:
             asyncio.get_running_loop().call_later(seconds / 4, self._turn_healthy, task.id)
         else:
-            asyncio.get_running_loop().call_later(2 * seconds, self._end, task.id, ending)
+            asyncio.get_running_loop().call_later(2 * seconds, self._end, task.id, final_state)
 
     def _turn_healthy(self, task_id: str) -> None:
         self._healthy.add(task_id)
         self._changed.fire()
 
-    def _end(self, task_id: str, ending: TaskState) -> None:
-        if not self._ledger[task_id].is_final:
-            self._ledger[task_id] = ending
-            if self._mount_manager:
-                self._mount_manager.vacate(task_id)
+    def _end(self, task_id: str, final_state: TaskState) -> None:
+        if not self._states[task_id].is_final:
+            self._states[task_id] = final_state
+            if self._mounts:
+                self._mounts.unmount(task_id)
             self._changed.fire()
 
     async def _send_reports(self) -> None:
         sent: dict[str, Report] = {}
 
-        def news() -> tuple[Report, ...]:
-            begun = (task_id for task_id in self._assigned if self._ledger[task_id] is not TaskState.ASSIGNED)
-            return tuple(report for report in map(self._report_on, begun) if sent.get(report.task) != report)
+        def unsent_reports() -> tuple[Report, ...]:
+            started = (task_id for task_id in self._assigned if self._states[task_id] is not TaskState.ASSIGNED)
+            return tuple(report for report in map(self._report_on, started) if sent.get(report.task) != report)
 
-        while await self._changed.until(news):
-            batch = news()
+        while await self._changed.until(unsent_reports):
+            batch = unsent_reports()
             sent |= {report.task: report for report in batch}
             await retry(partial(self._caller.request, ReportTasks(batch)))
 
     def _report_on(self, task_id: str) -> Report:
-        return Report(
-            task_id, self._ledger[task_id], health_status=HealthStatus(True) if task_id in self._healthy else None
-        )
+        health = HealthStatus(True) if task_id in self._healthy else None
+        return Report(task_id, self._states[task_id], health_status=health)
+
+
+class SimulatedMounts:
+    """Manages a simulated node's volumes and leases, for one start of that node, with the real `LeaseRenewer`.
+
+    `kernel` is a loop that keeps running while the node's own is paused, like the kernel timer that kills a real task
+    whose lease has expired.
+    """
+
+    def __init__(
+        self, caller: Caller, node_id: str, volumes: set[str], kernel: Loop, on_mount: Callable[[LeaseGrant], None]
+    ) -> None:
+        self._caller, self._node_id, self._volumes, self._kernel = caller, node_id, volumes, kernel
+        self._on_mount = on_mount
+        self._renewals: dict[str, asyncio.Task[None] | None] = {}
+        """For each task that has or is claiming leases, the asyncio task that renews them, if they can expire."""
+        self._leases: dict[str, Lease] = {}
+        self._changed = Signal()
+
+    async def run(self) -> None:
+        await race(self._manage_volumes(), self._follow_leases(), self._release())
+
+    async def mount(self, task: str, kill: Callable[[], None]) -> None:
+        """Claim a task's leases, and raise `Rejected` if it may not start.
+
+        `kill` is called when the leases expire, which may be at once.
+        """
+        self._renewals[task] = None
+        renewer = LeaseRenewer(self._caller, task, self._kernel.time)
+        grant = await renewer.claim()
+        if task in self._renewals and grant.ttl:
+            self._renewals[task] = self._caller.spawn(renewer.keep)
+            self._fence(task, renewer, kill)
+        if task in self._renewals:
+            self._on_mount(grant)
+
+    def unmount(self, task: str) -> None:
+        """Stop renewing a task's leases, and allow them to be released."""
+        if renewing := self._renewals.pop(task, None):
+            renewing.cancel()
+        self._changed.fire()
+
+    def _fence(self, task: str, renewer: LeaseRenewer, kill: Callable[[], None]) -> None:
+        """Call `kill` if the task's leases have expired, or else check again when they are due to."""
+        assert renewer.valid_until is not None
+        if renewer.valid_until <= self._kernel.time() + 1e-6:  # A timer may be a rounding error early.
+            kill()
+        elif task in self._renewals:
+            self._kernel.call_at(renewer.valid_until, self._fence, task, renewer, kill)
+
+    async def _manage_volumes(self) -> None:
+        async for rows in self._caller.follow(disks.by_node, self._node_id):
+            for volume in list(rows.values()):
+                if volume.state in (VolumeState.READY, VolumeState.AWAITED):
+                    continue
+                if volume.state is VolumeState.FILLING:
+                    await asyncio.sleep(_COPY_SECONDS)
+                (self._volumes.discard if volume.state is VolumeState.DELETING else self._volumes.add)(volume.id)
+                await retry(partial(self._caller.request, ReportVolume(VolumeReport(volume.id, volume.state, True))))
+
+    async def _follow_leases(self) -> None:
+        async for rows in self._caller.follow(leases.by_node, self._node_id):
+            self._leases = dict(rows)
+            self._changed.fire()
+
+    async def _release(self) -> None:
+        released: set[int] = set()
+
+        def due() -> list[Lease]:
+            ended = (lease for lease in self._leases.values() if lease.state is LeaseState.RELEASING)
+            return [lease for lease in ended if lease.task not in self._renewals and lease.token not in released]
+
+        while await self._changed.until(due):
+            for lease in due():
+                released.add(lease.token)
+                await retry(partial(self._caller.request, ReportUnmount(lease.disk, lease.token, None)))

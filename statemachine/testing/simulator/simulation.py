@@ -1,14 +1,18 @@
-"""One seeded run: form a cluster, load it, break it, mend it, and check all that it promised."""
+"""One seeded simulation: form a cluster, run workloads under faults, end the faults, and check the guarantees.
+
+Safety properties are checked throughout the run. Liveness is checked at the end, when the cluster has a limited time to
+recover. Last, the key-value history is checked for linearizability.
+"""
 
 import asyncio
 import hashlib
 from collections import Counter
+from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
 from statemachine.kernel.errors import Removed
 from statemachine.model.cluster import gateways, nodes
-from statemachine.model.jobs import records as jobs
 from statemachine.model.kv import store as kv
 from statemachine.raft.settings import Settings
 from statemachine.testing.simulator.cluster import SimulatedCluster
@@ -25,21 +29,23 @@ FAULT_SECONDS = 10.0
 _RECOVERY_SECONDS = 30.0
 _RUNNERS = 3
 _NODE_TTLS = 4, 10, 10
-"""With the short one, nodes go down within the time of the faults, and their tasks are lost."""
+"""The node TTLs to choose from. With the short one, nodes are declared down during the faults and lose their tasks."""
 _NODE_TTLS_WITH_DISKS = 2, 4
-"""A term is twice as long, and is to run out within that time too."""
+"""The node TTLs for runs with disks. A lease lasts two node TTLs, and must be able to expire during the faults."""
 
 
 class Run(NamedTuple):
+    """The result of a simulation that passed: how often each event happened, and a fingerprint."""
+
     counts: Counter[str]
     fingerprint: str
-    """Of every timer, operation and state. Two runs of one seed have the same."""
+    """A hash of every timer, operation and state in the run. Two runs of one seed have the same fingerprint."""
 
 
 def simulate(seed: int) -> Run:
-    """Even seeds have three managers, and odd ones five. Of every three, the first has disks and the last a service.
+    """Run the simulation for `seed`. Raises `Violated` if the cluster breaks a guarantee.
 
-    Raises `Violated` if a promise is broken.
+    Even seeds have three managers, and odd seeds five. If `seed % 3` is 0 the run has disks, and if it is 2 a service.
     """
     try:
         with SimulatedCluster(
@@ -52,7 +58,7 @@ def simulate(seed: int) -> Run:
 
 
 def _settings(random: Random) -> Settings:
-    """Small bounds, so that a short run splits messages, fills windows, compacts, and sends snapshots in pieces."""
+    """Pick small limits, so that even a short run splits messages, fills windows, compacts and chunks snapshots."""
     return Settings(
         message_bytes=random.choice([1, 1000, 2**20]),
         window_bytes=random.choice([1, 2000, 2**22]),
@@ -64,62 +70,65 @@ def _settings(random: Random) -> Settings:
 
 def _run(cluster: SimulatedCluster, managers: int, *, with_service: bool) -> Run:
     invariants = Invariants(cluster)
-    watching = Watching(cluster)
+    watches = Watching(cluster)
     Placements(cluster, invariants)
-    rollouts = Rollouts(cluster, invariants) if with_service else None
-    writers = Writers(cluster, invariants) if cluster.with_disks else None
-    cluster.form(managers, node_ttl=cluster.random.choice(_NODE_TTLS_WITH_DISKS if writers else _NODE_TTLS))
+    service_load = Rollouts(cluster, invariants) if with_service else None
+    disk_load = Writers(cluster, invariants) if cluster.with_disks else None
+    cluster.form(managers, node_ttl=cluster.random.choice(_NODE_TTLS_WITH_DISKS if disk_load else _NODE_TTLS))
     for _ in range(_RUNNERS):
         cluster.complete(cluster.join(cluster.managers()[0], role=nodes.RUNNER))
-    extras = [each for each in (rollouts, writers) if each]
-    for extra in extras:
-        extra.start()
-    load, faults = workload.Workload(cluster, pause=0.3), Faults(cluster, invariants)
-    load.start()
-    operator = Operator(cluster)
-    operator.start()
-    endless = [cluster.clients.create_task(work) for work in (watching.run(), Contention(cluster, invariants).run())]
+    optional_loads = [each for each in (service_load, disk_load) if each]
+    for load in optional_loads:
+        load.start()
+    kv_load, faults = workload.Workload(cluster, pause=0.3), Faults(cluster, invariants)
+    kv_load.start()
+    job_load = Operator(cluster)
+    job_load.start()
+    endless = [cluster.clients.create_task(work) for work in (watches.run(), Contention(cluster, invariants).run())]
     faults.inject_for(FAULT_SECONDS)
     faults.end()
-    cluster.complete(load.stop())
-    cluster.complete(operator.stop())
-    for extra in extras:
-        cluster.complete(extra.stop())
+    cluster.complete(kv_load.stop())
+    cluster.complete(job_load.stop())
+    for load in optional_loads:
+        cluster.complete(load.stop())
     _check_progress(cluster)
-    _check_gateways(cluster)
-    _check_marks(cluster, load)
-    _check_coordination(cluster, watching, endless)
-    _check_jobs(cluster)
-    if rollouts and not cluster.world.run(4 * _RECOVERY_SECONDS, rollouts.has_its_count):
-        raise Violated("the service did not end with exactly its count, after the faults had stopped")
-    if writers and not cluster.world.run(_RECOVERY_SECONDS, writers.are_at_rest):
-        raise Violated("a lease or a volume was left behind, after the faults had stopped")
-    if violation := find_violation(load.history):
+    _require_recovery(cluster, 2, lambda: _is_balanced(cluster), "some node is not ready, or gateways are unbalanced")
+    _check_exactly_once(cluster, kv_load)
+    _check_coordination(cluster, watches, endless)
+    _require_recovery(cluster, 4, job_load.have_all_ended, "some job did not end")
+    if service_load:
+        _require_recovery(cluster, 4, service_load.has_its_count, "the service did not end with exactly its count")
+    if disk_load:
+        _require_recovery(cluster, 1, disk_load.is_cleaned_up, "a lease or a volume was left behind")
+    if violation := find_violation(kv_load.history):
         raise Violated(f"the history is not linearizable: {violation}")
     cluster.counts.update(
         {
-            "operation answered": sum(operation.end is not None for operation in load.history),
-            "outcome unknown": sum(operation.end is None for operation in load.history),
+            "operation answered": sum(operation.end is not None for operation in kv_load.history),
+            "outcome unknown": sum(operation.end is None for operation in kv_load.history),
             "election": len(invariants.leaders) - 1,
             "entry committed": len(invariants.digests),
         }
     )
-    return Run(
-        cluster.counts,
-        hashlib.sha256(repr((load.history, invariants.digests, cluster.world.trace)).encode()).hexdigest(),
-    )
+    trace = repr((kv_load.history, invariants.digests, cluster.world.trace))
+    return Run(cluster.counts, hashlib.sha256(trace.encode()).hexdigest())
+
+
+def _require_recovery(cluster: SimulatedCluster, periods: int, condition: Callable[[], object], failure: str) -> None:
+    """Raise `Violated` unless `condition` comes to hold within `periods` times `_RECOVERY_SECONDS`."""
+    if not cluster.world.run(periods * _RECOVERY_SECONDS, condition):
+        raise Violated(f"after the faults had stopped, {failure}")
 
 
 def _check_progress(cluster: SimulatedCluster) -> None:
-    """Once the faults stop, a write commits, every manager votes and applies it, and only removed nodes have halted."""
-    if not cluster.world.run(_RECOVERY_SECONDS, lambda: _has_settled(cluster)):
-        raise Violated("the cluster did not settle after the faults had stopped")
+    """Check that a write commits, that every manager votes and applies it, and that only removed nodes have halted."""
+    _require_recovery(cluster, 1, lambda: _has_settled(cluster), "the cluster did not settle")
     leader = cluster.leader()
     assert leader and leader.member
     cluster.complete(cluster.caller(leader).call(kv.put, "end", b""))
     members = [cluster.nodes[nodes.id_of(voter)].member for voter in leader.member.engine.voters]
-    if not cluster.world.run(_RECOVERY_SECONDS, lambda: all(m and kv.get(m.store.view, "end") for m in members)):
-        raise Violated("a write did not reach every manager after the faults had stopped")
+    failure = "a write did not reach every manager"
+    _require_recovery(cluster, 1, lambda: all(m and kv.get(m.store.view, "end") for m in members), failure)
     for node in cluster.nodes.values():
         record = leader.member.store.view.get(nodes.nodes, node.name)
         was_removed = isinstance(node.halted, Removed) and (record is None or record.leaving)
@@ -128,6 +137,7 @@ def _check_progress(cluster: SimulatedCluster) -> None:
 
 
 def _has_settled(cluster: SimulatedCluster) -> bool:
+    """Return whether there is a leader, and every manager that was started votes and responds to it."""
     leader = cluster.leader()
     if leader is None or leader.member is None:
         return False
@@ -137,51 +147,36 @@ def _has_settled(cluster: SimulatedCluster) -> bool:
     return started == set(leader.member.engine.voters) == following and not any(node.gives_up_vote for node in managers)
 
 
-def _check_gateways(cluster: SimulatedCluster) -> None:
-    if not cluster.world.run(2 * _RECOVERY_SECONDS, lambda: _is_evenly_served(cluster)):
-        raise Violated("some node is not ready, or the runners are not spread evenly, after the faults had stopped")
-
-
-def _is_evenly_served(cluster: SimulatedCluster) -> bool:
-    if (leader := cluster.leader()) is None or leader.member is None:
+def _is_balanced(cluster: SimulatedCluster) -> bool:
+    """Return whether every node is READY in its recorded role, and the runners are spread evenly over gateways."""
+    if (view := cluster.leader_view()) is None:
         return False
-    view = leader.member.store.view
     for node_id, record in view.items(nodes.nodes):
         if node := cluster.nodes.get(node_id):
-            seat, link = view.get(gateways.assignments, node_id), node.gateway_link and node.gateway_link.gateway
-            is_served = seat.gateway == link.manager if seat and link else record.role == nodes.MANAGER and not seat
+            given, link = view.get(gateways.assignments, node_id), node.gateway_link and node.gateway_link.gateway
+            is_served = given.gateway == link.manager if given and link else record.role == nodes.MANAGER and not given
             if record.state is not nodes.NodeState.READY or record.role != node.role or not is_served:
                 return False
     return not gateways.is_uneven(view)
 
 
-def _check_coordination(cluster: SimulatedCluster, watching: Watching, clients: "list[asyncio.Task[None]]") -> None:
+def _check_coordination(cluster: SimulatedCluster, watches: Watching, clients: "list[asyncio.Task[None]]") -> None:
     grants = cluster.counts["lock granted"]
     recovered = cluster.world.run(
-        _RECOVERY_SECONDS, lambda: cluster.counts["lock granted"] > grants and watching.has_caught_up()
+        _RECOVERY_SECONDS, lambda: cluster.counts["lock granted"] > grants and watches.has_caught_up()
     )
     for client in clients:
         if client.done():
             client.result()
         client.cancel()
-    watching.check()
+    watches.check()
     if not recovered:
         raise Violated("the lock was not granted again, or the watch did not catch up, after the faults had stopped")
 
 
-def _check_jobs(cluster: SimulatedCluster) -> None:
-    def all_have_ended() -> bool:
-        leader = cluster.leader()
-        return bool(
-            leader and leader.member and all(job.rollout for _, job in leader.member.store.view.find(jobs.active))
-        )
-
-    if not cluster.world.run(4 * _RECOVERY_SECONDS, all_have_ended):
-        raise Violated("some job did not end after the faults had stopped")
-
-
-def _check_marks(cluster: SimulatedCluster, load: workload.Workload) -> None:
+def _check_exactly_once(cluster: SimulatedCluster, kv_load: workload.Workload) -> None:
+    """Check that each write took effect a number of times that agrees with what its client was told."""
     applied = dict(cluster.complete(cluster.caller(cluster.leader()).read(workload.marks)))
-    for number, allowed in load.allowed_marks.items():
+    for number, allowed in kv_load.allowed_marks.items():
         if (times := applied.get(number, 0)) not in allowed:
             raise Violated(f"write {number} took effect {times} times; its client was told {sorted(allowed)}")

@@ -1,4 +1,9 @@
-"""Virtual time, and an asyncio loop for each simulated process. Only a blocking hook makes it wait in real time."""
+"""Virtual time, and an asyncio event loop for each simulated process.
+
+One `World` runs the callbacks of all loops on a single thread, in a deterministic order. When no callback is ready,
+time jumps to the next timer. Work for the default executor runs on that thread too, after a simulated delay. The only
+exception is a user's blocking hook, which runs on a real thread that the world briefly waits for.
+"""
 
 import asyncio
 import contextvars
@@ -14,12 +19,14 @@ from statemachine.runtime.threads import Portal
 T = TypeVar("T")
 
 _CALLBACK_COST = 2e-6
-"""Time moves with each callback, so that a loop that never sleeps still reaches its deadline."""
+"""The simulated seconds that each callback takes, so that a loop that never sleeps still reaches its deadlines."""
 _THREAD_DELAY = 0.002
 _BUSY_THREAD_TIMEOUT, _IDLE_THREAD_TIMEOUT = 0.02, 0.00001
 
 
 class _Callback:
+    """A scheduled call. It stands in for asyncio's `Handle` and `TimerHandle`."""
+
     __slots__ = ("args", "context", "due", "function", "loop")
 
     def __init__(
@@ -32,37 +39,36 @@ class _Callback:
     def cancel(self) -> None:
         self.function, self.args = None, ()
 
-    def when(self) -> float:
-        return self.due
-
 
 class World:
+    """The clock and the scheduler that all the loops of one simulation share."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self.errors: list[BaseException] = []
-        """What was raised with nobody to catch it. `run` raises the first."""
+        """Exceptions that nothing caught, and violated invariants. `run` raises the first of them."""
         self._ready: deque[_Callback] = deque()
         self._timers: list[tuple[float, int, _Callback]] = []
         self._order = itertools.count()
         self.trace = 0
-        """A hash of when each timer was due. Two runs that differ at all soon differ in this."""
+        """A running hash of the times at which timers fired. Two runs that differ at all soon differ in it."""
         self.threads = 0
-        self.thread_spoke, self.thread_timeout = threading.Event(), 0.0
-        self.driver: int | None = None
-        """The thread that is in `run`."""
+        self.thread_activity, self.thread_timeout = threading.Event(), 0.0
+        self.driver_thread: int | None = None
+        """The ID of the thread that is inside `run`, or None."""
         self.loop = Loop(self)
-        """For what is outside every process, such as the network."""
+        """The loop for events that belong to no process, such as the network's."""
 
     def run(self, seconds: float, until: Callable[[], object] | None = None) -> bool:
-        """Run for `seconds`, or until the condition holds with nothing ready to run. Returns whether it holds."""
+        """Run for `seconds`, or until `until` holds while no callback is ready. Return whether `until` holds."""
         end, ready = self.now + seconds, self._ready
-        self.driver = threading.get_ident()
+        self.driver_thread = threading.get_ident()
         try:
             while self.now < end and not self.errors:
                 if ready:
                     self.now += _CALLBACK_COST
                     ready.popleft().loop.dispatch()
-                elif self.threads and self._give_threads_time():
+                elif self.threads and self._wait_for_threads():
                     continue
                 elif until is not None and until():
                     return True
@@ -75,33 +81,36 @@ class World:
                 else:
                     self.now = end
         finally:
-            self.driver = None
+            self.driver_thread = None
             asyncio._set_running_loop(None)
         if self.errors:
             raise self.errors.pop(0)
         return bool(until and until())
 
-    def _give_threads_time(self) -> bool:
-        """A blocking hook runs on a real thread. Wait a real moment for it, longer if it has just been given work."""
+    def _wait_for_threads(self) -> bool:
+        """Wait briefly, in real time, for the threads of blocking hooks. Return whether a callback is now ready.
+
+        The wait is longer if a thread has just been active.
+        """
         timeout, self.thread_timeout = self.thread_timeout, _IDLE_THREAD_TIMEOUT
-        self.thread_spoke.wait(timeout)
-        self.thread_spoke.clear()
+        self.thread_activity.wait(timeout)
+        self.thread_activity.clear()
         return bool(self._ready)
 
     def schedule(self, callback: _Callback) -> None:
         heapq.heappush(self._timers, (callback.due - callback.loop.offset, next(self._order), callback))
 
     def reschedule(self) -> None:
-        """A loop's clock has jumped."""
+        """Sort the timers again after a loop's clock has jumped."""
         self._timers = sorted((call.due - call.loop.offset, order, call) for _, order, call in self._timers)
 
 
-# The stubs call every method of a loop abstract. Those for sockets and subprocesses have no meaning here.
+# The type stubs declare every loop method abstract, even the unneeded ones for sockets and subprocesses.
 _AbstractLoop: Any = asyncio.AbstractEventLoop
 
 
 class Loop(_AbstractLoop):  # type: ignore[misc]
-    """One process. It has its own monotonic clock, and can be paused or killed."""
+    """The event loop of one simulated process. It has its own monotonic clock, and can be paused or killed."""
 
     def __init__(self, world: World, offset: float = 1000.0) -> None:
         self.world, self.offset = world, offset
@@ -116,6 +125,7 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
         self.world._ready.append(callback)
 
     def dispatch(self) -> None:
+        """Run this loop's next callback, unless the loop is paused."""
         if self.paused or not self._queue:
             return
         callback = self._queue.popleft()
@@ -127,7 +137,7 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
                 self.call_exception_handler({"exception": error})
 
     def call(self, function: Callable[..., T], *args: object) -> T:
-        """Call a function as if this process had."""
+        """Call a function now, with this loop set as the running loop."""
         before = asyncio._get_running_loop()
         asyncio._set_running_loop(self)
         try:
@@ -136,30 +146,34 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
             asyncio._set_running_loop(before)
 
     def complete(self, work: Coroutine[Any, Any, T], timeout: float = 60) -> T:
-        """Run the world until `work` is done."""
+        """Run `work` on this loop, advance the world until it is done, and return its result."""
         task: asyncio.Task[T] = self.create_task(work)
         if not self.world.run(timeout, task.done):
             raise TimeoutError(f"not done after {timeout} simulated seconds")
         return task.result()
 
     def run_work(self, work: Callable[[], Awaitable[T]], timeout: float) -> T:
-        """As `complete`, for the thread that drives the world. A hook's thread waits while that one does."""
+        """Run `work` on this loop and block until it is done, from any thread.
+
+        If another thread is already running the world, as when a blocking hook calls this, just wait for the result.
+        """
 
         async def call() -> T:
             return await work()
 
-        return self.complete(call(), timeout) if self.world.driver is None else Portal(self).run(work)
+        return self.complete(call(), timeout) if self.world.driver_thread is None else Portal(self).run(work)
 
     def resume(self) -> None:
         self.paused = False
         self.world._ready.extend(self._queue)
 
     def jump(self, seconds: float) -> None:
+        """Move this loop's monotonic clock forward by `seconds`."""
         self.offset += seconds
         self.world.reschedule()
 
     def kill(self) -> None:
-        """Unwind every task now, so that no clean-up runs later, at a time that the garbage collector picks."""
+        # The type stubs declare every loop method abstract, even those for sockets and subprocesses, which are unused.
         self._dead, self.paused = True, False
         before = asyncio._get_running_loop()
         while self._tasks:
@@ -168,11 +182,11 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
             while self._queue:
                 self.dispatch()
             if self._tasks and self.world.threads:  # A blocking hook is in its teardown.
-                self.world.thread_spoke.wait(_BUSY_THREAD_TIMEOUT)
-                self.world.thread_spoke.clear()
+                self.world.thread_activity.wait(_BUSY_THREAD_TIMEOUT)
+                self.world.thread_activity.clear()
         asyncio._set_running_loop(before)
 
-    # What asyncio asks of a loop
+    # The methods below implement asyncio's event loop interface.
 
     def time(self) -> float:
         return self.world.now + self.offset
@@ -185,7 +199,7 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
     def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:
         handle = self.call_soon(callback, *args, context=context)
         self.world.thread_timeout = _BUSY_THREAD_TIMEOUT
-        self.world.thread_spoke.set()
+        self.world.thread_activity.set()
         return handle
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:

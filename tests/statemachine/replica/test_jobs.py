@@ -56,7 +56,7 @@ def test_former_leaders_start_no_second_task(attended):
 
     assert job(cluster).is_over
     assert [task.slot for task in leaders_view(cluster).values(tasks.tasks)] == [0]
-    assert sum(len(node.ledger) for node in cluster.nodes.values()) == 1
+    assert sum(len(node.task_states) for node in cluster.nodes.values()) == 1
 
 
 @pytest.mark.parametrize("early", [0.1, 0, -0.002, -0.004, -0.1])

@@ -1,4 +1,4 @@
-"""Clients that contend for a lock and watch keys in a simulation, and what must hold for them."""
+"""Workloads that contend for a lock and watch keys, with checks of mutual exclusion and of the order of changes."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,10 @@ _LONGEST_TTL = 3
 
 
 class Contention:
-    """By its own clock, a holder has lost before another is granted the lock, and tokens only grow."""
+    """Runs clients that contend for one lock, and checks mutual exclusion.
+
+    Each holder must know that it has lost the lock before the next is granted it, and fencing tokens must grow.
+    """
 
     def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
         self._cluster, self._invariants = cluster, invariants
@@ -47,7 +50,7 @@ class Contention:
         last, self._last = self._last, held
         self._cluster.counts["lock granted"] += 1
         jumped = self._cluster.world.now - self._invariants.last_jump < _LONGEST_TTL
-        if last and not jumped:  # A leader's monotonic clock that jumps is outside the promise.
+        if last and not jumped:  # The guarantee does not cover a jump of the leader's monotonic clock.
             if not last.lost.is_set():
                 self._invariants.fail(f"{held} was granted while {last} was still held")
             if held.token <= last.token:
@@ -55,11 +58,14 @@ class Contention:
 
 
 class Watching:
-    """A watch delivers what was there at one moment, then every change in order, or says that it fell behind."""
+    """Runs a client that watches all keys, and checks what it receives.
+
+    A watch must deliver the state at one moment and then every change in order, or else raise `FellBehind`.
+    """
 
     def __init__(self, cluster: SimulatedCluster) -> None:
         self._cluster = cluster
-        self._truth: dict[int, Change] = {}
+        self._changes: dict[int, Change] = {}
         self._watches: list[list[Change]] = []
         cluster.observers.append(self._observe)
 
@@ -73,28 +79,35 @@ class Watching:
             self._cluster.counts["watch fell behind"] += 1
 
     def has_caught_up(self) -> bool:
-        return self._state(self._watches[-1]) == self._state(
-            [self._truth[revision] for revision in sorted(self._truth)]
-        )
+        """Return whether the changes that the current watch has delivered add up to the latest state."""
+        return self._state(self._watches[-1]) == self._state(self._in_order())
 
     def check(self) -> None:
-        truth = [self._truth[revision] for revision in sorted(self._truth)]
+        """Raise `Violated` if any watch skipped a change or delivered changes out of order."""
+        changes = self._in_order()
         for seen in filter(None, self._watches):
-            if not any(self._explains(truth, start, seen) for start in range(len(truth) + 1)):
+            if not any(self._matches(changes, start, seen) for start in range(len(changes) + 1)):
                 raise Violated(f"a watch has a gap, or is out of order: {seen}")
             self._cluster.counts["change watched"] += len(seen)
 
-    def _explains(self, truth: list[Change], start: int, seen: list[Change]) -> bool:
-        there = sorted(self._state(truth[:start]).values(), key=lambda change: change.revision)
-        return seen[: len(there)] == there and seen[len(there) :] == truth[start : start + len(seen) - len(there)]
+    def _in_order(self) -> list[Change]:
+        return [self._changes[revision] for revision in sorted(self._changes)]
+
+    def _matches(self, changes: list[Change], start: int, seen: list[Change]) -> bool:
+        """Return whether `seen` is the state after the first `start` changes, followed by the next changes in order."""
+        initial = sorted(self._state(changes[:start]).values(), key=lambda change: change.revision)
+        return (
+            seen[: len(initial)] == initial
+            and seen[len(initial) :] == changes[start : start + len(seen) - len(initial)]
+        )
 
     @staticmethod
     def _state(changes: list[Change]) -> dict[str, Change]:
         return {key: change for key, change in {c.key: c for c in changes}.items() if change.value is not None}
 
     def _observe(self, node: SimulatedNode, member: Member) -> None:
-        def note(write: transaction.TableChange | None) -> None:
-            if write is not None and node.member is member:  # One that lost power in a save still ends its step.
-                self._truth[write.revision] = Change(write.key, write.new.value if write.new else None, write.revision)
+        def on_change(write: transaction.TableChange | None) -> None:
+            if write is not None and node.member is member:  # A member that crashed in a save still finishes its step.
+                self._changes[write.revision] = Change(write.key, write.new and write.new.value, write.revision)
 
-        member.store.feed.subscribe(note, kv.entries)
+        member.store.feed.subscribe(on_change, kv.entries)

@@ -1,12 +1,8 @@
-"""Jobs that contend for a local and a shared disk in a simulation, and what must hold for their tasks."""
+"""A workload of jobs that contend for a local and a shared disk, with checks that a disk has one writer at a time."""
 
-import asyncio
-import contextlib
 from collections.abc import Awaitable
-from random import Random
 from typing import NamedTuple
 
-from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.disks import leases, migration, provisioning, records as disks
 from statemachine.model.disks.leases import Lease, LeaseGrant
@@ -16,6 +12,7 @@ from statemachine.model.jobs.spec import JobSpec, Mount, Service, UpdateSpec
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants, Violated
 from statemachine.testing.simulator.node import SimulatedNode
+from statemachine.testing.simulator.workloads.operator import OperatorWorkload
 
 LOCAL, SHARED = "local", "shared"
 _SERVICE = JobSpec("store", ("serve",), service=Service(update=UpdateSpec(order="stop-first")), disks=(Mount(SHARED),))
@@ -24,56 +21,57 @@ _BATCH = (
     JobSpec("both", ("write",), disks=(Mount(LOCAL), Mount(SHARED))),
     JobSpec("other", ("write",), disks=(Mount(SHARED),)),
 )
-_LONGEST_PAUSE = 2.0
 
 
 class _Writer(NamedTuple):
+    """A task that has mounted a disk, on a node, under a lease."""
+
     node: SimulatedNode
-    power: object
-    """Which start of its node it belongs to."""
+    loop: object
+    """The node's loop when the task started. A node that has restarted has a different loop."""
     lease: Lease
 
     @property
     def is_running(self) -> bool:
-        return self.node.is_up and self.node.loop is self.power and not self.node.ledger[self.lease.task].is_final
+        return self.node.is_up and self.node.loop is self.loop and not self.node.task_states[self.lease.task].is_final
 
 
-class Writers:
-    """It judges by what really runs on the nodes, and not by the cluster's books."""
+class Writers(OperatorWorkload):
+    """Runs jobs that contend for disks, and checks that no two tasks use a disk at once and that tokens grow.
+
+    The checks look at what actually runs on the nodes, not at the cluster's records.
+    """
 
     def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
-        self._cluster, self._invariants, self._caller = cluster, invariants, cluster.caller(timeout=3)
-        self._random = Random(cluster.random.random())
+        super().__init__(cluster, longest_pause=2.0)
+        self._invariants = invariants
         self._last: dict[str, _Writer] = {}
-        self._stopping = False
         cluster.mount_observers.append(self._observe)
 
     def start(self) -> None:
         self._cluster.complete(self._set_up())
-        self._lose_the_holder()
-        self._task = self._cluster.clients.create_task(self._run())
+        self._isolate_lease_holder()
+        self._start_acting(lambda: self._caller.call(job_commands.apply, _BATCH))
 
     async def stop(self) -> None:
-        """The service too, so that every job can have its turn."""
-        self._stopping = True
-        await self._task
+        """Stop acting, and stop the service so that every waiting job gets the shared disk in turn."""
+        await super().stop()
         await self._caller.options(timeout=30).call(job_commands.stop, _SERVICE.name)
 
-    def are_at_rest(self) -> bool:
-        """No lease is left, and the nodes have one copy of the local disk between them."""
-        if (leader := self._cluster.leader()) is None or leader.member is None:
+    def is_cleaned_up(self) -> bool:
+        """Return whether no lease is left, and the local disk has exactly one volume, which is ready."""
+        if (view := self._cluster.leader_view()) is None:
             return False
-        view = leader.member.store.view
         volumes = [volume.state for volume in view.values(disks.volumes)]
         return not any(view.values(leases.leases)) and volumes == [disks.VolumeState.READY]
 
     async def _set_up(self) -> None:
-        for name, shape in (LOCAL, DiskSpec("dir")), (SHARED, DiskSpec("shared", path="/shared")):
-            await self._caller.call(provisioning.create, name, shape, None, self._any_node())
+        for name, spec in (LOCAL, DiskSpec("dir")), (SHARED, DiskSpec("shared", path="/shared")):
+            await self._caller.call(provisioning.create, name, spec, None, self._any_node())
         await self._caller.call(job_commands.apply, (_SERVICE,))
 
-    def _lose_the_holder(self) -> None:
-        """For longer than its term, which the other faults seldom do."""
+    def _isolate_lease_holder(self) -> None:
+        """Pause or cut off the shared disk's holder until its lease expires, which random faults seldom do."""
         cluster = self._cluster
         cluster.await_(lambda: SHARED in self._last)
         holder = self._last[SHARED]
@@ -88,16 +86,6 @@ class Writers:
         cluster.network.heal()
         holder.node.loop.resume()
 
-    async def _run(self) -> None:
-        work: Awaitable[object] = self._caller.call(job_commands.apply, _BATCH)
-        while True:
-            with contextlib.suppress(Conflict, NotFound, OutcomeUnknown, Unavailable):
-                await work
-            await asyncio.sleep(_LONGEST_PAUSE * self._random.random())
-            if self._stopping:
-                return
-            work = self._act()
-
     def _act(self) -> Awaitable[object]:
         match self._random.choice(["stop", "move", "rerun"]):
             case "stop":
@@ -109,22 +97,25 @@ class Writers:
     def _any_node(self) -> str:
         return self._random.choice(list(self._cluster.nodes))
 
-    def _observe(self, node: SimulatedNode, holding: LeaseGrant) -> None:
-        for lease in holding.leases if node.is_up else ():
+    def _observe(self, node: SimulatedNode, grant: LeaseGrant) -> None:
+        for lease in grant.leases if node.is_up else ():
             last, self._last[lease.disk] = self._last.get(lease.disk), _Writer(node, node.loop, lease)
             self._cluster.counts[f"{lease.disk} disk mounted"] += 1
             if lease.volume and lease.volume not in node.volumes:
                 self._invariants.fail(f"a task started on {node.name}, which does not have disk {lease.disk}")
             if last and lease.volume != last.lease.volume:
                 self._cluster.counts["disk moved"] += 1
-            if last is None or self._may_have_lapsed_early(lease, holding):
+            if last is None or self._may_have_expired_early(lease, grant):
                 continue
             if last.is_running:
                 self._invariants.fail(f"two tasks run on disk {lease.disk}: {last.lease} and {lease}")
             if lease.token <= last.lease.token:
                 self._invariants.fail(f"the token of disk {lease.disk} did not grow: {last.lease}, then {lease}")
 
-    def _may_have_lapsed_early(self, lease: Lease, holding: LeaseGrant) -> bool:
-        """A leader's monotonic clock that jumps is outside the promise. A local disk's lease depends on no clock."""
+    def _may_have_expired_early(self, lease: Lease, grant: LeaseGrant) -> bool:
+        """Return whether a recent jump of a monotonic clock could have ended the disk's previous lease early.
+
+        The guarantee does not cover such jumps. Only shared disks are affected, as a local disk's lease has no timeout.
+        """
         since_jump = self._cluster.world.now - self._invariants.last_jump
-        return lease.spec.kind == "shared" and since_jump < (holding.ttl or 0) / SECOND
+        return lease.spec.kind == "shared" and since_jump < (grant.ttl or 0) / SECOND

@@ -1,14 +1,12 @@
-"""An operator who runs jobs in a simulation, and what must hold for their tasks."""
+"""A workload that applies, stops and reruns batch jobs, and a checker for how their tasks are placed."""
 
-import asyncio
 import contextlib
 from collections.abc import Awaitable
-from random import Random
 
 from msgspec.structs import replace
 
 from statemachine.client.api.large_changes import await_settled
-from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
+from statemachine.kernel.errors import NotFound
 from statemachine.kernel.records import encode
 from statemachine.kernel.transaction import TableChange
 from statemachine.model.cluster import nodes
@@ -21,27 +19,25 @@ from statemachine.replica.member import Member
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
 from statemachine.testing.simulator.node import SimulatedNode
+from statemachine.testing.simulator.workloads.operator import OperatorWorkload
 
 _NAMES = "first", "second"
 _NEEDS = Resources(500), Resources(1500), Resources(100, 3 * 2**28)
-_LONGEST_PAUSE = 4.0
+_RERUNS = None, PartialRerun(failed=True, missing=False), PartialRerun(failed=False, missing=True)
 
 
-class Operator:
-    """The second job may come after the first, which may have a schedule."""
+class Operator(OperatorWorkload):
+    """Applies, stops and reruns two random jobs. The first may have a schedule, and the second may depend on it."""
 
     def __init__(self, cluster: SimulatedCluster) -> None:
-        self._cluster, self._caller = cluster, cluster.caller(timeout=3)
-        self._random = Random(cluster.random.random())
-        self._stopping = False
+        super().__init__(cluster, longest_pause=4.0)
 
     def start(self) -> None:
-        self._task = self._cluster.clients.create_task(self._run())
+        self._start_acting(lambda: self._apply(*_NAMES))
 
     async def stop(self) -> None:
-        """Take the schedule away too, so that every job can end."""
-        self._stopping = True
-        await self._task
+        """Stop acting, and remove the first job's schedule so that every job can end."""
+        await super().stop()
         caller = self._caller.options(timeout=30)
         await await_settled(caller, None)
         with contextlib.suppress(NotFound):
@@ -49,26 +45,19 @@ class Operator:
             if job.is_scheduled:
                 await caller.call(job_commands.apply, (JobSpec(job.name, ("last",)),))
 
-    async def _run(self) -> None:
-        work = self._apply(*_NAMES)
-        while True:
-            with contextlib.suppress(Conflict, NotFound, OutcomeUnknown, Unavailable):
-                await work
-            await asyncio.sleep(_LONGEST_PAUSE * self._random.random())
-            if self._stopping:
-                return
-            work = self._act_on(self._random.choice(_NAMES))
+    def have_all_ended(self) -> bool:
+        """Return whether every job has ended, apart from services."""
+        view = self._cluster.leader_view()
+        return view is not None and all(job.rollout for _, job in view.find(jobs.active))
 
-    def _act_on(self, name: str) -> Awaitable[object]:
+    def _act(self) -> Awaitable[object]:
+        name = self._random.choice(_NAMES)
         match self._random.choice(["apply", "stop", "rerun", "rerun"]):
             case "apply":
                 return self._apply(name)
             case "stop":
                 return self._caller.call(job_commands.stop, name)
-        partial_rerun = self._random.choice(
-            [None, PartialRerun(failed=True, missing=False), PartialRerun(failed=False, missing=True)]
-        )
-        return self._caller.call(job_commands.rerun, name, partial_rerun)
+        return self._caller.call(job_commands.rerun, name, self._random.choice(_RERUNS))
 
     def _apply(self, *names: str) -> Awaitable[object]:
         specs = tuple(map(self._spec, names))
@@ -93,7 +82,10 @@ class Operator:
 
 
 class Placements:
-    """Follows each replica's writes in order, so that a placement is judged by the state in which it was made."""
+    """Checks that each task is placed on a READY node with room for it, and that a slot has one live task at most.
+
+    It follows each replica's writes in order, so that a placement is judged by the state in which it was made.
+    """
 
     def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
         self._cluster, self._invariants = cluster, invariants
@@ -101,17 +93,17 @@ class Placements:
         cluster.observers.append(self._observe)
 
     def _observe(self, node: SimulatedNode, member: Member) -> None:
-        audit = _Audit(member)
+        checker = _ReplicaChecker(member)
 
-        def note(change: TableChange | None) -> None:
-            if node.member is not member:  # One that lost power in a save still ends its step.
+        def on_change(change: TableChange | None) -> None:
+            if node.member is not member:  # A member that crashed during a save still finishes its current step.
                 return
-            if breach := audit.follow(change):
-                self._invariants.fail(breach)
+            if violation := checker.follow(change):
+                self._invariants.fail(violation)
             if change and change.table is tasks.tasks and change.new:
                 self._count(change.new)
 
-        member.store.feed.subscribe(note, nodes.nodes, jobs.specs, tasks.tasks)
+        member.store.feed.subscribe(on_change, nodes.nodes, jobs.specs, tasks.tasks)
 
     def _count(self, task: Task) -> None:
         if task.node and (task.id, task.state) not in self._counted:
@@ -119,15 +111,15 @@ class Placements:
             self._cluster.counts[f"task {task.state}"] += 1
 
 
-class _Audit:
-    """It keeps its own books, and so trusts none of the counts in the records."""
+class _ReplicaChecker:
+    """Checks the placements on one replica. It tracks placed tasks itself, and trusts no count in the records."""
 
     def __init__(self, member: Member) -> None:
         self._store = member.store
         self._load()
 
     def follow(self, change: TableChange | None) -> str | None:
-        """Returns the rule that this write breaks."""
+        """Track one write, and return a description of the rule that it breaks, if any. None reloads the state."""
         if change is None:
             self._load()
         elif change.table is nodes.nodes:

@@ -1,4 +1,4 @@
-"""Clients that keep a simulated cluster busy, and what they were told."""
+"""A workload of key-value reads and writes. It records what each client was told, for checking after the run."""
 
 import asyncio
 import itertools
@@ -22,26 +22,30 @@ app = App("simulation")
 KEYS = ("x", "y")
 
 
-class Tally(Record):
+class MarkCount(Record):
     times: int
 
 
-_job_counts = app.table("tallies", Tally, key=int)
+_mark_counts = app.table("tallies", MarkCount, key=int)
 
 
 @app.command
 def mark(tx: Transaction, number: int) -> None:
-    tally = tx.get(_job_counts, number)
-    tx.put(_job_counts, number, Tally(tally.times + 1 if tally else 1))
+    """Count one application of the write with this number. A count above one means that a retry was applied twice."""
+    count = tx.get(_mark_counts, number)
+    tx.put(_mark_counts, number, MarkCount(count.times + 1 if count else 1))
 
 
 @app.query
 def marks(view: View) -> list[tuple[int, int]]:
-    return [(number, tally.times) for number, tally in view.items(_job_counts)]
+    return [(number, count.times) for number, count in view.items(_mark_counts)]
 
 
 class Workload:
-    """Writers move between gateways. Readers each stay with one, so that a deposed leader is still asked."""
+    """Runs clients that read and write keys, and records the history of their operations.
+
+    Writers move between gateways. Each reader stays with one manager, so that a deposed leader is still asked.
+    """
 
     def __init__(self, cluster: SimulatedCluster, pause: float) -> None:
         self._cluster, self._pause = cluster, pause
@@ -51,7 +55,7 @@ class Workload:
         self._stopping = False
         self.history: list[Operation] = []
         self.allowed_marks: dict[int, set[int]] = {}
-        """How often each mark may have been applied, given what its client was told."""
+        """For each `mark` call, how many times it may have been applied, given what its client was told."""
 
     def start(self) -> None:
         cluster = self._cluster
@@ -65,7 +69,7 @@ class Workload:
         await asyncio.gather(*self._tasks)
 
     async def _write(self, caller: Caller) -> None:
-        while await self._rest(self._pause):
+        while await self._pause_unless_stopping(self._pause):
             key, number = self._random.choice(KEYS), next(self._numbers)
             value = str(number).encode()
             match self._random.choices(["put", "swap", "delete", "mark"], [4, 2, 1, 4])[0]:
@@ -82,10 +86,10 @@ class Workload:
 
     async def _read_at(self, node: SimulatedNode) -> None:
         caller = self._cluster.caller(node, timeout=0.5)
-        while await self._rest(2 * self._pause):
+        while await self._pause_unless_stopping(2 * self._pause):
             await self._read(caller, self._random.choice(KEYS))
 
-    async def _rest(self, mean: float) -> bool:
+    async def _pause_unless_stopping(self, mean: float) -> bool:
         await asyncio.sleep(self._random.choice([0, 2 * mean]) * 2 * self._random.random())
         return not self._stopping
 

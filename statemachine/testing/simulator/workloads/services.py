@@ -1,11 +1,9 @@
-"""An operator who updates a service and drains nodes in a simulation, and what must hold for its replicas."""
+"""A workload that updates a service and drains nodes, with checks that the service stays available."""
 
-import asyncio
 import contextlib
 from itertools import count
-from random import Random
 
-from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
+from statemachine.kernel.errors import NotFound
 from statemachine.kernel.transaction import SECOND, TableChange
 from statemachine.model.cluster import drains, nodes
 from statemachine.model.jobs import commands as job_commands, records as jobs, tasks
@@ -16,49 +14,44 @@ from statemachine.replica.member import Member
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
 from statemachine.testing.simulator.node import SimulatedNode
+from statemachine.testing.simulator.workloads.operator import OperatorWorkload
 
 NAME, REPLICAS = "web", 2
-_LONGEST_PAUSE = 4.0
 
 
-class Rollouts:
-    """Every update is start-first, and some of its tasks never turn healthy."""
+class Rollouts(OperatorWorkload):
+    """Updates one service start-first, rolls it back, and drains nodes. Some of its tasks never become healthy."""
 
     def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
-        self._cluster, self._invariants, self._caller = cluster, invariants, cluster.caller(timeout=3)
-        self._random, self._versions = Random(cluster.random.random()), count(1)
+        super().__init__(cluster, longest_pause=4.0)
+        self._invariants, self._versions = invariants, count(1)
         self._drained: dict[str, None] = {}
-        self._stopping = False
         cluster.observers.append(self._observe)
 
     def start(self) -> None:
         self._cluster.complete(self.update())
         self._cluster.await_(self.has_its_count, 120)
-        self._task = self._cluster.clients.create_task(self._run())
+        self._start_acting(self._act)
 
     async def stop(self) -> None:
-        self._stopping = True
-        await self._task
+        """Stop acting, and uncordon the nodes that were drained."""
+        await super().stop()
         for name in self._drained:
             with contextlib.suppress(NotFound):
                 await self._caller.options(timeout=30).call(nodes.cordon, name, False)
 
     def has_its_count(self) -> bool:
-        """By the cluster's books, and by what really runs on the nodes."""
-        leader = self._cluster.leader()
-        view = leader.member.store.view if leader and leader.member else None
+        """Return whether the service is steady at its replica count, both in the cluster's records and on the nodes."""
+        view = self._cluster.leader_view()
         if view is None or (job := view.get(jobs.jobs, NAME)) is None or job.rollout is None:
             return False
         listed = sorted(task_id for task_id, _ in view.find(tasks.serving, NAME))
         up = (node for node in self._cluster.nodes.values() if node.is_up)
-        running = sorted(task_id for node in up for task_id, state in node.ledger.items() if state is TaskState.RUNNING)
+        running = sorted(task for node in up for task, state in node.task_states.items() if state is TaskState.RUNNING)
         return job.rollout.phase is Phase.STEADY and len(listed) == REPLICAS and running == listed
 
-    async def _run(self) -> None:
-        while not self._stopping:
-            with contextlib.suppress(Conflict, NotFound, OutcomeUnknown, Unavailable):
-                await self._random.choice([self.update, self.update, self._drain, self._roll_back])()
-            await asyncio.sleep(_LONGEST_PAUSE * self._random.random())
+    async def _act(self) -> None:
+        await self._random.choice([self.update, self.update, self._drain, self._roll_back])()
 
     async def update(self) -> None:
         service = Service(update=UpdateSpec(parallelism=self._random.choice([1, 2]), timeout=3))
@@ -74,10 +67,13 @@ class Rollouts:
         await self._caller.call(job_commands.rollback, NAME)
 
     def _observe(self, node: SimulatedNode, member: Member) -> None:
-        """A node's death may leave a slot unserved. Being told to stop never does, so updates keep the count up."""
+        """Check on this replica that the only healthy task of a slot is never told to stop.
+
+        A node's failure may leave a slot unserved, but an update or a drain must not.
+        """
         serving = {task_id: task.slot for task_id, task in member.store.view.find(tasks.serving, NAME)}
 
-        def note(change: TableChange | None) -> None:
+        def on_change(change: TableChange | None) -> None:
             if change is None:
                 serving.clear()
                 serving.update((task_id, task.slot) for task_id, task in member.store.view.find(tasks.serving, NAME))
@@ -88,4 +84,4 @@ class Rollouts:
                     self._invariants.fail(f"the only healthy task of slot {change.new.slot} was told to stop")
                 self._cluster.counts["healthy task replaced"] += member.engine.leading
 
-        member.store.feed.subscribe(note, tasks.tasks)
+        member.store.feed.subscribe(on_change, tasks.tasks)

@@ -37,7 +37,7 @@ def test_a_service_has_its_count_only_once_a_node_that_was_cut_off_has_returned_
         rollouts = Rollouts(cluster, Invariants(cluster))
         cluster.form(3).complete(rollouts.update())
         cluster.await_(rollouts.has_its_count, 120)
-        away = next(node for node in cluster.nodes.values() if "running" in node.ledger.values())
+        away = next(node for node in cluster.nodes.values() if "running" in node.task_states.values())
 
         isolate(cluster, away)
         cluster.world.run(40)
