@@ -101,7 +101,7 @@ class Certificate(NamedTuple):
         return cls(pem, _identity(found), hosts, found.not_valid_before_utc, found.not_valid_after_utc)
 
 
-def placeholder(key: bytes) -> bytes:
+def self_signed(key: bytes) -> bytes:
     """Return a self-signed certificate for `key`. TLS needs a certificate even to prove only that a key is held."""
     signer, name = _load_key(key), x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "stranger")])
     builder = _certificate_builder(name, name, signer.public_key(), _NEVER, is_authority=False)

@@ -33,7 +33,7 @@ def machine_name() -> str | None:
     return name if is_host_name(name) else None
 
 
-def host_facing(peer: Address, family: int = socket.AF_UNSPEC) -> str | None:
+def source_host_for(peer: Address, family: int = socket.AF_UNSPEC) -> str | None:
     """Return the source address that this machine would use to reach `peer`, or None if there is no route."""
     with contextlib.suppress(OSError):
         for found, kind, _, _, target in socket.getaddrinfo(peer.host, peer.port, family, socket.SOCK_DGRAM):

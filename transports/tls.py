@@ -19,9 +19,9 @@ from transports.link import Identity, Link
 from transports.stream import StreamLink
 
 HANDSHAKE_TIMEOUT = 5.0
-MAX_STRANGER_FRAME = 64 * 2**10
+MAX_ANONYMOUS_FRAME = 64 * 2**10
 """The size limit for a frame from a peer that has no verified certificate."""
-MAX_STRANGER_FRAMES = 32
+MAX_ANONYMOUS_FRAMES = 32
 """How many frames a peer without a verified certificate may send.
 
 Joining needs only a few. An endless stream of tiny frames would starve the event loop.
@@ -64,11 +64,11 @@ def unauthenticated_context(key: bytes) -> ssl.SSLContext:
     """Return a TLS server context for a node that has no certificate yet. It proves only that the node holds `key`."""
     from transports import certificates
 
-    certificate = certificates.placeholder(key)
+    certificate = certificates.self_signed(key)
     return server_context(certificate, (certificate, key))
 
 
-def present(context: ssl.SSLContext, credential: Credential) -> None:
+def load_credential(context: ssl.SSLContext, credential: Credential) -> None:
     """Make `context` present this certificate on new links. Links that are already open are not affected."""
     with _as_file(b"\n".join(credential)) as path:
         context.load_cert_chain(path)
@@ -125,7 +125,7 @@ class _TlsLink(StreamLink):
     def __init__(self, with_key: bool = True) -> None:
         super().__init__(compress=True)
         self._with_key = with_key
-        self._frames_left = MAX_STRANGER_FRAMES
+        self._frames_left = MAX_ANONYMOUS_FRAMES
 
     def deliver(self, frame: bytes) -> None:
         if self.peer is None:
@@ -142,8 +142,8 @@ class _TlsLink(StreamLink):
         if identity and session.context.verify_mode != ssl.CERT_NONE:
             self.peer = identity
         else:
-            self.unpacker = frames.Unpacker(MAX_STRANGER_FRAME)
-            self._max_buffered_bytes = 2 * MAX_STRANGER_FRAME
+            self.unpacker = frames.Unpacker(MAX_ANONYMOUS_FRAME)
+            self._max_buffered_bytes = 2 * MAX_ANONYMOUS_FRAME
         connection = transport.get_extra_info("socket")
         with contextlib.suppress(OSError):  # The peer may have gone already.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -174,7 +174,7 @@ def _configure(context: ssl.SSLContext, authority: bytes | None, credential: Cre
     if authority:
         context.load_verify_locations(cadata=authority.decode("ascii"))
     if credential:
-        present(context, credential)
+        load_credential(context, credential)
     return context
 
 

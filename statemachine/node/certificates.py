@@ -76,7 +76,7 @@ class NodeCertificates:
         self._unsaved: dict[Path, bytes] = {}
         """The files that have yet to be written. On a full disk, the node goes on with what it has in memory."""
         self._check_authority_file()
-        self.server_context = tls.server_context(self._authority, (certificates.placeholder(self._key), self._key))
+        self.server_context = tls.server_context(self._authority, (certificates.self_signed(self._key), self._key))
         self._show(None)
         try:
             self._adopt(self._verify(directory.certificate.read_bytes()))
@@ -168,7 +168,7 @@ class NodeCertificates:
         self._client_context = tls.client_context(self._authority, own)
         self._unverifying_context = tls.client_context(None, own)
         if own:
-            tls.present(self.server_context, own)
+            tls.load_credential(self.server_context, own)
 
     def _find_renewal_reason(self) -> str | None:
         assert self.certificate is not None

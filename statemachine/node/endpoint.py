@@ -43,7 +43,7 @@ class Endpoint(NamedTuple):
         peers = list(peers)
         # Loopback will do only in a cluster that is all on this machine. A tunnel's near end says nothing of that.
         remote = [peer for peer in peers if not is_loopback(peer.host)]
-        facing = (interfaces.host_facing(peer, family) for peer in remote or peers)
+        facing = (interfaces.source_host_for(peer, family) for peer in remote or peers)
         usable = (host for host in facing if host and not (remote and is_loopback(host)))
         if (host := next(usable, None) or next(iter(own), None)) is None:
             raise Invalid("this machine has no address that others could dial.\nGive one with --advertise.")

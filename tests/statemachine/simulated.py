@@ -31,7 +31,7 @@ def attended():
     with contextlib.ExitStack() as stack:
 
         def make(managers=3, runners=0, seed=0):
-            cluster = stack.enter_context(SimulatedCluster(seed, attending=True))
+            cluster = stack.enter_context(SimulatedCluster(seed, with_agents=True))
             Invariants(cluster)
             cluster.form(managers)
             for _ in range(runners):

@@ -103,22 +103,22 @@ async def test_a_stranger_may_speak_but_neither_end_is_identified(port):
     async with port.open():
         link = await port.dial_as_stranger()
 
-        assert await echoed(link, bytes(tls.MAX_STRANGER_FRAME)) == bytes(tls.MAX_STRANGER_FRAME)
+        assert await echoed(link, bytes(tls.MAX_ANONYMOUS_FRAME)) == bytes(tls.MAX_ANONYMOUS_FRAME)
         assert (link.peer, (await port.far_end()).peer) == (None, None)
 
 
 async def test_a_stranger_may_not_send_a_large_frame(port):
     async with port.open():
-        (await port.dial_as_stranger()).send(bytes(tls.MAX_STRANGER_FRAME + 1))
+        (await port.dial_as_stranger()).send(bytes(tls.MAX_ANONYMOUS_FRAME + 1))
 
-        assert f"limit of {tls.MAX_STRANGER_FRAME}" in await soon((await port.far_end()).wait_closed())
+        assert f"limit of {tls.MAX_ANONYMOUS_FRAME}" in await soon((await port.far_end()).wait_closed())
 
 
 async def test_a_strangers_unread_frames_take_little_memory(port):
     async with port.open(handler=lambda link: link.wait_closed()):
         link = await port.dial_as_stranger()
         for _ in range(16):
-            link.send(bytes(tls.MAX_STRANGER_FRAME))
+            link.send(bytes(tls.MAX_ANONYMOUS_FRAME))
 
         assert "too many frames before" in await soon((await port.far_end()).wait_closed())
 
@@ -126,7 +126,7 @@ async def test_a_strangers_unread_frames_take_little_memory(port):
 async def test_a_stranger_may_send_only_a_few_frames(port):
     async with port.open():
         link = await port.dial_as_stranger()
-        for _ in range(tls.MAX_STRANGER_FRAMES + 1):
+        for _ in range(tls.MAX_ANONYMOUS_FRAMES + 1):
             link.send(b"")
 
         assert "no certificate" in await soon((await port.far_end()).wait_closed())

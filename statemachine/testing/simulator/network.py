@@ -21,7 +21,7 @@ _DIAL_TIMEOUT = 1.0
 
 Route = tuple[str, str]
 """One direction between two hosts: the source's name and the destination's."""
-Attend = Callable[[Link], Coroutine[Any, Any, object]]
+LinkHandler = Callable[[Link], Coroutine[Any, Any, object]]
 
 
 class NetworkPort:
@@ -75,7 +75,7 @@ class SimulatedNetwork:
         self._stalled[link] = None
 
     async def dial(
-        self, source: NetworkPort, host: str, listener: Callable[[], tuple[NetworkPort, Attend] | None]
+        self, source: NetworkPort, host: str, listener: Callable[[], tuple[NetworkPort, LinkHandler] | None]
     ) -> Link:
         """Open a link from `source` to `host`. `listener` returns the port and handler there, or None to refuse."""
         there, back = (source.host, host), (host, source.host)

@@ -33,7 +33,7 @@ from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.member import Member
 from statemachine.runtime.concurrency import Signal, race
 from statemachine.testing.simulator.disk import SimulatedDisk, SimulatedStorage
-from statemachine.testing.simulator.network import Attend, NetworkPort, SimulatedNetwork
+from statemachine.testing.simulator.network import LinkHandler, NetworkPort, SimulatedNetwork
 from statemachine.testing.simulator.runner import SimulatedMounts, SimulatedRunner
 from statemachine.testing.simulator.world import Loop, World
 from transports.address import DEFAULT_PORT, Address
@@ -46,7 +46,7 @@ _CAPACITY = Resources(2000, 2**30)
 class Environment:
     """What the nodes of one simulation share: time, randomness, the network, settings and observers.
 
-    With `attending`, nodes register, send heartbeats and run tasks, as daemons do. Without it, they only replicate.
+    With `with_agents`, nodes register, send heartbeats and run tasks, as daemons do. Without it, they only replicate.
     With `with_disks`, they also manage volumes and leases, which costs each node two more watches.
     """
 
@@ -56,10 +56,10 @@ class Environment:
         *,
         apps: Iterable[App] = (),
         settings: Settings | None = None,
-        attending: bool = False,
+        with_agents: bool = False,
         with_disks: bool = False,
     ) -> None:
-        self.attending, self.with_disks = attending, with_disks
+        self.with_agents, self.with_disks = with_agents, with_disks
         self.retired_disks: dict[str, SimulatedDisk] = {}
         """The disk that each demoted manager had, by its voter ID."""
         self.random = Random(seed)
@@ -79,14 +79,14 @@ class Environment:
     async def dial(self, source: NetworkPort, address: Address) -> Link:
         """Open a link from `source` to the node at `address`, as another node would."""
 
-        def listener() -> tuple[NetworkPort, Attend] | None:
+        def listener() -> tuple[NetworkPort, LinkHandler] | None:
             node = self.nodes.get(address.host)
             has_moved = node is not None and node.profile.address.port != address.port
             return None if has_moved else self._listener(address.host, local=False)
 
         return await self.network.dial(source, address.host, listener)
 
-    def _listener(self, name: str, *, local: bool) -> tuple[NetworkPort, Attend] | None:
+    def _listener(self, name: str, *, local: bool) -> tuple[NetworkPort, LinkHandler] | None:
         """Return the port and the link handler of the named node, or None if it would refuse the connection."""
         node = self.nodes.get(name)
         if node is None:  # The node is still joining.
@@ -131,7 +131,7 @@ class SimulatedNode:
         If nodes send heartbeats, every second start counts as a reboot, which a node cannot tell from being copied.
         """
         self._starts += 1
-        last, has_rebooted = self.instance, self.env.attending and self._starts % 2 == 0
+        last, has_rebooted = self.instance, self.env.with_agents and self._starts % 2 == 0
         in_place = last.in_place and not has_rebooted
         instance_id = f"{self.profile.address}/{self._starts}"
         self.instance = Instance(instance_id, self.profile.address, (*last.earlier, last.id), last.generation, in_place)
@@ -171,7 +171,7 @@ class SimulatedNode:
             self.gateway_link.learn(nodes.id_of(link.peer.name), hello.callback)
 
     async def _run(self) -> None:
-        await (race(self._run_roles(), self._run_agent()) if self.env.attending else self._run_roles())
+        await (race(self._run_roles(), self._run_agent()) if self.env.with_agents else self._run_roles())
 
     async def _run_roles(self) -> None:
         while self.storage.powered:

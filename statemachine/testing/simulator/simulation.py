@@ -20,10 +20,10 @@ from statemachine.testing.simulator.faults import Faults
 from statemachine.testing.simulator.invariants import Invariants, Violated
 from statemachine.testing.simulator.linearizability import find_violation
 from statemachine.testing.simulator.workloads import kv as workload
-from statemachine.testing.simulator.workloads.coordination import Contention, Watching
-from statemachine.testing.simulator.workloads.disks import Writers
-from statemachine.testing.simulator.workloads.jobs import Operator, Placements
-from statemachine.testing.simulator.workloads.services import Rollouts
+from statemachine.testing.simulator.workloads.coordination import LockWorkload, WatchWorkload
+from statemachine.testing.simulator.workloads.disks import DiskWorkload
+from statemachine.testing.simulator.workloads.jobs import JobWorkload, PlacementChecker
+from statemachine.testing.simulator.workloads.services import ServiceWorkload
 
 FAULT_SECONDS = 10.0
 _RECOVERY_SECONDS = 30.0
@@ -49,7 +49,7 @@ def simulate(seed: int) -> Run:
     """
     try:
         with SimulatedCluster(
-            seed, apps=[workload.app], settings=_settings(Random(seed)), attending=True, with_disks=seed % 3 == 0
+            seed, apps=[workload.app], settings=_settings(Random(seed)), with_agents=True, with_disks=seed % 3 == 0
         ) as cluster:
             return _run(cluster, 5 if seed % 2 else 3, with_service=seed % 3 == 2)
     except Exception as error:
@@ -70,21 +70,21 @@ def _settings(random: Random) -> Settings:
 
 def _run(cluster: SimulatedCluster, managers: int, *, with_service: bool) -> Run:
     invariants = Invariants(cluster)
-    watches = Watching(cluster)
-    Placements(cluster, invariants)
-    service_load = Rollouts(cluster, invariants) if with_service else None
-    disk_load = Writers(cluster, invariants) if cluster.with_disks else None
+    watches = WatchWorkload(cluster)
+    PlacementChecker(cluster, invariants)
+    service_load = ServiceWorkload(cluster, invariants) if with_service else None
+    disk_load = DiskWorkload(cluster, invariants) if cluster.with_disks else None
     cluster.form(managers, node_ttl=cluster.random.choice(_NODE_TTLS_WITH_DISKS if disk_load else _NODE_TTLS))
     for _ in range(_RUNNERS):
         cluster.complete(cluster.join(cluster.managers()[0], role=nodes.RUNNER))
     optional_loads = [each for each in (service_load, disk_load) if each]
     for load in optional_loads:
         load.start()
-    kv_load, faults = workload.Workload(cluster, pause=0.3), Faults(cluster, invariants)
+    kv_load, faults = workload.KvWorkload(cluster, pause=0.3), Faults(cluster, invariants)
     kv_load.start()
-    job_load = Operator(cluster)
+    job_load = JobWorkload(cluster)
     job_load.start()
-    endless = [cluster.clients.create_task(work) for work in (watches.run(), Contention(cluster, invariants).run())]
+    endless = [cluster.clients.create_task(work) for work in (watches.run(), LockWorkload(cluster, invariants).run())]
     faults.inject_for(FAULT_SECONDS)
     faults.end()
     cluster.complete(kv_load.stop())
@@ -97,7 +97,7 @@ def _run(cluster: SimulatedCluster, managers: int, *, with_service: bool) -> Run
     _check_coordination(cluster, watches, endless)
     _require_recovery(cluster, 4, job_load.have_all_ended, "some job did not end")
     if service_load:
-        _require_recovery(cluster, 4, service_load.has_its_count, "the service did not end with exactly its count")
+        _require_recovery(cluster, 4, service_load.has_full_count, "the service did not end with exactly its count")
     if disk_load:
         _require_recovery(cluster, 1, disk_load.is_cleaned_up, "a lease or a volume was left behind")
     if violation := find_violation(kv_load.history):
@@ -160,7 +160,7 @@ def _is_balanced(cluster: SimulatedCluster) -> bool:
     return not gateways.is_uneven(view)
 
 
-def _check_coordination(cluster: SimulatedCluster, watches: Watching, clients: "list[asyncio.Task[None]]") -> None:
+def _check_coordination(cluster: SimulatedCluster, watches: WatchWorkload, clients: "list[asyncio.Task[None]]") -> None:
     grants = cluster.counts["lock granted"]
     recovered = cluster.world.run(
         _RECOVERY_SECONDS, lambda: cluster.counts["lock granted"] > grants and watches.has_caught_up()
@@ -174,7 +174,7 @@ def _check_coordination(cluster: SimulatedCluster, watches: Watching, clients: "
         raise Violated("the lock was not granted again, or the watch did not catch up, after the faults had stopped")
 
 
-def _check_exactly_once(cluster: SimulatedCluster, kv_load: workload.Workload) -> None:
+def _check_exactly_once(cluster: SimulatedCluster, kv_load: workload.KvWorkload) -> None:
     """Check that each write took effect a number of times that agrees with what its client was told."""
     applied = dict(cluster.complete(cluster.caller(cluster.leader()).read(workload.marks)))
     for number, allowed in kv_load.allowed_marks.items():

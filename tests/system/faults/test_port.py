@@ -6,7 +6,7 @@ import pytest
 
 from tests.system.faults.strangers import dial, dial_tls, flood, hello, is_welcomed, undisturbed
 from transports.frames import MAX_FRAME
-from transports.tls import MAX_STRANGER_FRAME
+from transports.tls import MAX_ANONYMOUS_FRAME
 
 pytestmark = pytest.mark.thorough
 
@@ -22,7 +22,7 @@ def test_garbage_is_hung_up_on(trio, connect):
 
 @pytest.mark.parametrize(
     ("certified", "limit", "compress"),
-    [(False, MAX_STRANGER_FRAME, False), (True, MAX_FRAME, False), (True, MAX_FRAME, True)],
+    [(False, MAX_ANONYMOUS_FRAME, False), (True, MAX_FRAME, False), (True, MAX_FRAME, True)],
     ids=["from a stranger", "from a manager", "once inflated"],
 )
 def test_a_frame_is_taken_only_within_its_limit(trio, certified, limit, compress):

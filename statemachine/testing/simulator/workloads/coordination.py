@@ -19,7 +19,7 @@ _CONTENDERS = 3
 _LONGEST_TTL = 3
 
 
-class Contention:
+class LockWorkload:
     """Runs clients that contend for one lock, and checks mutual exclusion.
 
     Each holder must know that it has lost the lock before the next is granted it, and fencing tokens must grow.
@@ -57,7 +57,7 @@ class Contention:
                 self._invariants.fail(f"{held} was granted after {last}")
 
 
-class Watching:
+class WatchWorkload:
     """Runs a client that watches all keys, and checks what it receives.
 
     A watch must deliver the state at one moment and then every change in order, or else raise `FellBehind`.

@@ -36,7 +36,7 @@ class _Writer(NamedTuple):
         return self.node.is_up and self.node.loop is self.loop and not self.node.task_states[self.lease.task].is_final
 
 
-class Writers(OperatorWorkload):
+class DiskWorkload(OperatorWorkload):
     """Runs jobs that contend for disks, and checks that no two tasks use a disk at once and that tokens grow.
 
     The checks look at what actually runs on the nodes, not at the cluster's records.

@@ -26,7 +26,7 @@ _NEEDS = Resources(500), Resources(1500), Resources(100, 3 * 2**28)
 _RERUNS = None, PartialRerun(failed=True, missing=False), PartialRerun(failed=False, missing=True)
 
 
-class Operator(OperatorWorkload):
+class JobWorkload(OperatorWorkload):
     """Applies, stops and reruns two random jobs. The first may have a schedule, and the second may depend on it."""
 
     def __init__(self, cluster: SimulatedCluster) -> None:
@@ -81,7 +81,7 @@ class Operator(OperatorWorkload):
         return replace(spec, schedule=Schedule("*/5 * * * * *", overlap=random.choice(["skip", "queue", "replace"])))
 
 
-class Placements:
+class PlacementChecker:
     """Checks that each task is placed on a READY node with room for it, and that a slot has one live task at most.
 
     It follows each replica's writes in order, so that a placement is judged by the state in which it was made.

@@ -41,7 +41,7 @@ def marks(view: View) -> list[tuple[int, int]]:
     return [(number, count.times) for number, count in view.items(_mark_counts)]
 
 
-class Workload:
+class KvWorkload:
     """Runs clients that read and write keys, and records the history of their operations.
 
     Writers move between gateways. Each reader stays with one manager, so that a deposed leader is still asked.

@@ -19,7 +19,7 @@ from statemachine.testing.simulator.workloads.operator import OperatorWorkload
 NAME, REPLICAS = "web", 2
 
 
-class Rollouts(OperatorWorkload):
+class ServiceWorkload(OperatorWorkload):
     """Updates one service start-first, rolls it back, and drains nodes. Some of its tasks never become healthy."""
 
     def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
@@ -30,7 +30,7 @@ class Rollouts(OperatorWorkload):
 
     def start(self) -> None:
         self._cluster.complete(self.update())
-        self._cluster.await_(self.has_its_count, 120)
+        self._cluster.await_(self.has_full_count, 120)
         self._start_acting(self._act)
 
     async def stop(self) -> None:
@@ -40,7 +40,7 @@ class Rollouts(OperatorWorkload):
             with contextlib.suppress(NotFound):
                 await self._caller.options(timeout=30).call(nodes.cordon, name, False)
 
-    def has_its_count(self) -> bool:
+    def has_full_count(self) -> bool:
         """Return whether the service is steady at its replica count, both in the cluster's records and on the nodes."""
         view = self._cluster.leader_view()
         if view is None or (job := view.get(jobs.jobs, NAME)) is None or job.rollout is None:

@@ -20,7 +20,7 @@ from transports.address import Address
 @pytest.fixture
 def cluster(request):
     """With no `Invariants`, which take each voter to have one disk."""
-    with SimulatedCluster(getattr(request, "param", 0), attending=True) as made:
+    with SimulatedCluster(getattr(request, "param", 0), with_agents=True) as made:
         await_calm(made.form(3))
         yield made
 

@@ -9,7 +9,7 @@ from tests.statemachine.simulated import followers
 
 
 def test_a_runner_that_was_sent_to_a_gateway_and_never_arrived_is_still_called_on():
-    with SimulatedCluster(attending=True) as cluster:
+    with SimulatedCluster(with_agents=True) as cluster:
         leader = cluster.form(3).leader()
         runner = cluster.complete(cluster.join(leader, role=nodes.RUNNER))
 
@@ -33,7 +33,7 @@ def test_a_runner_that_was_sent_to_a_gateway_and_never_arrived_is_still_called_o
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_runners_of_a_leader_that_stops_are_not_turned_away_by_its_hand_over(seed):
-    with SimulatedCluster(seed, attending=True) as cluster:
+    with SimulatedCluster(seed, with_agents=True) as cluster:
         leader = cluster.form(3).leader()
         runners = [cluster.complete(cluster.join(leader, role=nodes.RUNNER)) for _ in range(6)]
         cluster.world.run(3)

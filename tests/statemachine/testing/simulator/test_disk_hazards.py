@@ -11,15 +11,15 @@ from statemachine.testing import Violated
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
 from statemachine.testing.simulator.simulation import simulate
-from statemachine.testing.simulator.workloads.disks import Writers
+from statemachine.testing.simulator.workloads.disks import DiskWorkload
 
 SEEDS = range(0, 120, 3)
 
 
 def lose_a_holder(seed):
     """What a seed with disks begins with."""
-    with SimulatedCluster(seed, attending=True, with_disks=True) as cluster:
-        writers = Writers(cluster, Invariants(cluster))
+    with SimulatedCluster(seed, with_agents=True, with_disks=True) as cluster:
+        writers = DiskWorkload(cluster, Invariants(cluster))
         cluster.form(3, node_ttl=2)
         writers.start()
         return cluster.counts

@@ -10,7 +10,7 @@ from statemachine.testing import Violated
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
 from statemachine.testing.simulator.simulation import simulate
-from statemachine.testing.simulator.workloads.services import Rollouts
+from statemachine.testing.simulator.workloads.services import ServiceWorkload
 from tests.statemachine.simulated import isolate
 
 pytestmark = pytest.mark.thorough
@@ -33,17 +33,17 @@ def test_stopping_a_task_before_its_replacement_is_healthy_is_caught(monkeypatch
 
 
 def test_a_service_has_its_count_only_once_a_node_that_was_cut_off_has_returned_and_stopped_its_task():
-    with SimulatedCluster(attending=True) as cluster:
-        rollouts = Rollouts(cluster, Invariants(cluster))
+    with SimulatedCluster(with_agents=True) as cluster:
+        rollouts = ServiceWorkload(cluster, Invariants(cluster))
         cluster.form(3).complete(rollouts.update())
-        cluster.await_(rollouts.has_its_count, 120)
+        cluster.await_(rollouts.has_full_count, 120)
         away = next(node for node in cluster.nodes.values() if "running" in node.task_states.values())
 
         isolate(cluster, away)
         cluster.world.run(40)
         elsewhere = [task.node for _, task in cluster.leader().member.store.view.find(tasks.serving, "web")]
         assert len(elsewhere) == 2 and away.name not in elsewhere
-        assert not rollouts.has_its_count()
+        assert not rollouts.has_full_count()
 
         cluster.network.heal()
-        cluster.await_(rollouts.has_its_count)
+        cluster.await_(rollouts.has_full_count)
