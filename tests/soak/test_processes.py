@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.system.faults import strangers, trials
+from tests.system.faults import bad_connections, trials
 from tests.system.faults.checks import assert_agreement
 from tests.system.faults.trials import MIB
 
@@ -29,7 +29,7 @@ def test_a_manager_joins_200_mib_of_state_with_no_election(cluster, value_size):
 
 
 def test_a_flood_of_idle_connections_takes_few_descriptors(cluster):
-    report("A flood", strangers.flood(cluster.form(3), connections=1000))
+    report("A flood", bad_connections.flood(cluster.form(3), connections=1000))
 
 
 def test_disk_use_stays_bounded_while_the_same_keys_are_overwritten(cluster):

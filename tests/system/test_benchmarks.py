@@ -5,7 +5,7 @@ import pkgutil
 
 import pytest
 
-from tests.benchmarks import load, rows, stand_ins, table
+from tests.benchmarks import load, rows, simulated_runners, table
 from tests.benchmarks.__main__ import ROWS
 from tests.benchmarks.rows import placement, tasks
 from tests.benchmarks.sides import ours
@@ -21,7 +21,7 @@ def test_the_benchmarks_can_load_a_cluster_and_judge_a_figure(tmp_path):
         assert load.apart(load.write, us.doors, 4, 0.1) > 0
         assert load.apart(tasks.time_jobs, us.doors[0], 1, 2)
         invite = client.nodes.invite(role="runner")
-        with load.started(stand_ins.serve, tmp_path, invite.peer, invite.code, ["r0"]):
+        with load.started(simulated_runners.serve, tmp_path, invite.peer, invite.code, ["r0"]):
             assert load.apart(placement.time_placing, 2) > 0
             eventually(lambda: ("r0", "ready") in [(node.name, node.state) for node in client.nodes.list()])
 

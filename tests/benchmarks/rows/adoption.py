@@ -7,7 +7,7 @@ import psutil
 
 from tests.benchmarks.table import Figure, at_most
 from tests.system.harness import TIMEOUT, Cluster
-from tests.system.runner.stories import started, submit
+from tests.system.runner.helpers import started, submit
 
 
 def measure(run):

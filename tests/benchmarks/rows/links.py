@@ -11,7 +11,7 @@ import uvloop
 
 import statemachine as sm
 from statemachine.runtime.concurrency import running
-from tests.benchmarks import load, stand_ins
+from tests.benchmarks import load, simulated_runners
 from tests.benchmarks.sides import ours
 from tests.benchmarks.table import Figure, at_most
 from tests.system.harness import TIMEOUT
@@ -28,7 +28,7 @@ def measure(run):
         names = [f"r{number}" for number in range(runners)]
         for start in range(0, runners, _RUNNERS_OF_A_PROCESS):
             fleet = names[start : start + _RUNNERS_OF_A_PROCESS]
-            fleets.enter_context(load.started(stand_ins.serve, run.root, invite.peer, invite.code, fleet))
+            fleets.enter_context(load.started(simulated_runners.serve, run.root, invite.peer, invite.code, fleet))
         yield from uvloop.run(_observe(us, runners, calm, aftermath))
 
 
@@ -68,7 +68,12 @@ async def _observe(us, runners, calm, aftermath):
 
 def _endless_job(at_once):
     return sm.Job(
-        name="work", command=["true"], completions=10**6, concurrency=at_once, retries=100, constraints=stand_ins.LABELS
+        name="work",
+        command=["true"],
+        completions=10**6,
+        concurrency=at_once,
+        retries=100,
+        constraints=simulated_runners.LABELS,
     )
 
 

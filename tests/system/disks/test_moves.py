@@ -95,7 +95,8 @@ def test_a_database_on_a_block_disk_is_drained_to_another_node_with_every_commit
     disk, receipts = new_disk(runner, "block", "64MiB"), tmp_path / "receipts"
     receipts.touch()
     job = disk.submit(
-        [sys.executable, str(Path(__file__).with_name("bookkeeper.py")), disk.variable, str(receipts)], kind="service"
+        [sys.executable, str(Path(__file__).with_name("sqlite_writer.py")), disk.variable, str(receipts)],
+        kind="service",
     )
     eventually(lambda: receipts.read_text().count(f"{runner.name}-") >= 200)
     request.addfinalizer(lambda: client.nodes.uncordon(runner.name))

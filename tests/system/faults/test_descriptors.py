@@ -11,7 +11,7 @@ import statemachine as sm
 from statemachine.runtime.threads import LoopThread
 from tests.system.harness import TIMEOUT, eventually
 from tests.system.library.rigs import Program, add_user
-from tests.system.runner.stories import submit
+from tests.system.runner.helpers import submit
 
 pytestmark = pytest.mark.thorough
 
@@ -119,7 +119,7 @@ def test_a_remote_client_that_is_refused_tries_the_other_managers(cluster, crowd
 
 def test_a_replica_leaves_room_in_its_program_and_serves_again_after_the_program_has_used_it_all(cluster, crowd):
     data_dir = cluster.root / "replica"
-    program = Program(cluster, "crowded", data_dir)
+    program = Program(cluster, "few_descriptors", data_dir)
     assert program.hear() == "open"
 
     assert program.ask("200") == "done"

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from tests.system.faults.strangers import dial, dial_tls, flood, hello, is_welcomed, undisturbed
+from tests.system.faults.bad_connections import dial, dial_tls, flood, hello, is_welcomed, undisturbed
 from transports.frames import MAX_FRAME
 from transports.tls import MAX_ANONYMOUS_FRAME
 

@@ -11,7 +11,7 @@ import pytest
 from raftctl.cli.root import main
 from raftctl.cli.support import following
 from tests.system.harness import TIMEOUT, eventually
-from tests.system.jobs import stories
+from tests.system.jobs import scenarios
 
 pytestmark = pytest.mark.thorough
 EXAMPLE = Path(__file__).parents[3] / "docs/examples/pipeline"
@@ -43,11 +43,11 @@ def test_a_three_stage_pipeline_runs_through_a_leader_kill(cluster, tmp_path):
     follower.run("job", "fetch", "report", tmp_path / "out")
 
     top = sorted(Counter(word for words in texts for word in words).items(), key=lambda pair: (-pair[1], pair[0]))[:20]
-    assert stories.tree(tmp_path / "out") == {"0/top.txt": "".join(f"{times} {word}\n" for word, times in top)}
+    assert scenarios.tree(tmp_path / "out") == {"0/top.txt": "".join(f"{times} {word}\n" for word, times in top)}
 
 
 def test_every_result_is_collected_though_a_node_dies_for_good(cluster, tmp_path):
-    figures = stories.collect_through_the_death_of_a_node(cluster, tmp_path, 80)
+    figures = scenarios.collect_through_the_death_of_a_node(cluster, tmp_path, 80)
 
     assert 0 < figures["slots rerun"] <= 40
 
@@ -66,4 +66,4 @@ def test_a_fetch_that_is_whole_succeeds_though_its_node_dies_after_the_last_file
     with pytest.raises(SystemExit) as ended:
         main()
 
-    assert (ended.value.code, stories.tree(tmp_path / "out")) == (0, {"0/made": ""})
+    assert (ended.value.code, scenarios.tree(tmp_path / "out")) == (0, {"0/made": ""})

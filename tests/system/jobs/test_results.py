@@ -7,7 +7,7 @@ import pytest
 
 import statemachine as sm
 from tests.system.harness import TIMEOUT, eventually
-from tests.system.jobs.stories import tree
+from tests.system.jobs.scenarios import tree
 
 
 def test_a_slots_files_are_collected_as_it_ends(node, gate, tmp_path):

@@ -8,25 +8,25 @@ from tests.system.library.rigs import Program, new_peers, status_of
 
 def test_each_acknowledged_deposit_counts_once_when_the_leader_of_three_identical_processes_is_killed(cluster):
     peers = new_peers()
-    tellers = {cluster.root / name: Program(cluster, "teller", cluster.root / name, *peers) for name in "abc"}
-    balances = [int(teller.hear()) for teller in tellers.values() for _ in range(20)]
+    depositors = {cluster.root / name: Program(cluster, "depositor", cluster.root / name, *peers) for name in "abc"}
+    balances = [int(depositor.hear()) for depositor in depositors.values() for _ in range(20)]
 
     def leads(data_dir):
         status = status_of(data_dir)
         return status.leader == status.node.name
 
-    leader = tellers.pop(eventually(lambda: next(filter(leads, tellers), None)))
+    leader = depositors.pop(eventually(lambda: next(filter(leads, depositors), None)))
     leader.kill()
     balances += [int(line) for line in leader.stdout if line.endswith("\n")]
     well_past_the_kill = max(balances) + 100
-    for teller in tellers.values():
-        while (balance := int(teller.hear())) < well_past_the_kill:
+    for depositor in depositors.values():
+        while (balance := int(depositor.hear())) < well_past_the_kill:
             balances.append(balance)
         balances.append(balance)
-    for teller in tellers.values():
-        teller.tell()
-        balances += map(int, itertools.takewhile(lambda line: line != "done\n", teller.stdout))
-    (total,) = {int(teller.ask()) for teller in tellers.values()}
+    for depositor in depositors.values():
+        depositor.tell()
+        balances += map(int, itertools.takewhile(lambda line: line != "done\n", depositor.stdout))
+    (total,) = {int(depositor.ask()) for depositor in depositors.values()}
 
     assert len(set(balances)) == len(balances)
     assert max(balances) <= total

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from statemachine.node.certificates import RENEW_BEFORE
-from tests.system.faults.strangers import dial_tls
+from tests.system.faults.bad_connections import dial_tls
 from tests.system.harness import eventually
 from tests.system.nodes.certifying import DAY, Certifier, certificate_of
 from tests.system.nodes.stories import assert_runs_a_task, records, undisturbed_tasks

@@ -13,7 +13,7 @@ from tests.system.faults.checks import assert_agreement, get, no_election, put
 from tests.system.harness import TIMEOUT, eventually, is_alive
 from tests.system.library.rigs import Replicas, new_peers
 from tests.system.nodes.stories import assert_runs_a_task, records, submit, undisturbed_tasks
-from tests.system.runner.stories import started
+from tests.system.runner.helpers import started
 
 pytestmark = pytest.mark.thorough
 

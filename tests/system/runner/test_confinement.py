@@ -15,7 +15,7 @@ from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
 from statemachine.model.jobs.spec import Limits
 from tests.system.faults.host import require_root_and
 from tests.system.harness import TIMEOUT, Cluster, eventually, is_alive
-from tests.system.runner.stories import ended, started, stdout, submit
+from tests.system.runner.helpers import ended, started, stdout, submit
 
 ALL = {"cpu": 0.5, "memory": "64MiB", "processes": 20}
 

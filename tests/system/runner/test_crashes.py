@@ -10,7 +10,7 @@ import pytest
 from raftctl.runner.task_directory import TaskDirectory
 from tests.system.harness import TIMEOUT, eventually
 from tests.system.runner import doomed, trials
-from tests.system.runner.stories import ended, started, stdout, submit
+from tests.system.runner.helpers import ended, started, stdout, submit
 
 pytestmark = pytest.mark.thorough
 

@@ -9,7 +9,7 @@ import pytest
 from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
 from tests.system.faults.disks import LoopDisk, MediumDisk, SmallDisk
 from tests.system.harness import TIMEOUT, eventually, is_alive
-from tests.system.runner.stories import ended, started, stdout, submit
+from tests.system.runner.helpers import ended, started, stdout, submit
 
 pytestmark = pytest.mark.thorough
 

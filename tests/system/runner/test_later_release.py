@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 from tests.system.harness import is_alive
-from tests.system.runner.stories import ended, started, submit
+from tests.system.runner.helpers import ended, started, submit
 
 pytestmark = pytest.mark.thorough
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.system.harness import TIMEOUT
-from tests.system.runner.stories import ended, started, submit
+from tests.system.runner.helpers import ended, started, submit
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from statemachine.model.jobs.spec import Limits
 from tests.system.faults.disks import MediumDisk
 from tests.system.faults.host import require_root_and
 from tests.system.harness import TIMEOUT, eventually
-from tests.system.runner.stories import ended, started, stdout, submit
+from tests.system.runner.helpers import ended, started, stdout, submit
 
 pytestmark = pytest.mark.thorough
 

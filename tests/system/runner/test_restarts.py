@@ -11,7 +11,7 @@ import pytest
 from raftctl.runner.task_directory import TaskDirectory
 from tests.system.faults.host import require_root_and
 from tests.system.harness import TIMEOUT, eventually, is_alive
-from tests.system.runner.stories import ended, started, stdout, submit
+from tests.system.runner.helpers import ended, started, stdout, submit
 
 pytestmark = pytest.mark.thorough
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.thorough
 def test_strangers_with_a_tasks_old_pids_and_socket_are_not_signalled_and_the_task_is_lost(tmp_path, reboots):
     require_root_and("unshare", "mount")
     namespace = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
-    command = [*namespace, sys.executable, "-m", "tests.system.runner.recycling", tmp_path, str(reboots)]
+    command = [*namespace, sys.executable, "-m", "tests.system.runner.pid_reuse", tmp_path, str(reboots)]
 
     done = subprocess.run(command, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE, timeout=TIMEOUT, check=True)
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.system.faults.slow_disk import SlowDisk
 from tests.system.harness import TIMEOUT, eventually
-from tests.system.runner.stories import started, submit
+from tests.system.runner.helpers import started, submit
 
 
 @pytest.mark.thorough

@@ -5,7 +5,7 @@ import subprocess
 import time
 
 from tests.system.harness import TIMEOUT, eventually
-from tests.system.runner.stories import submit
+from tests.system.runner.helpers import submit
 
 _FRUITLESS_KILLS = 5
 

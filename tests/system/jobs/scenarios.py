@@ -1,4 +1,4 @@
-"""Stories that the soak tells at a larger size."""
+"""Job scenarios that the test suite runs at a small size and the soak at a large one."""
 
 import contextlib
 import hashlib

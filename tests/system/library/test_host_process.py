@@ -1,4 +1,4 @@
-"""The library is a good guest in its host."""
+"""The library does not disturb the process that uses it."""
 
 import asyncio
 import signal
@@ -14,7 +14,7 @@ from tests.system.library.rigs import LOOPBACK, Program, at_once, contenders, is
 
 
 def test_importing_using_and_closing_leave_no_output_handler_thread_or_descriptor(shared, node, tmp_path):
-    host = Program(shared, "guest", "leaves_no_trace", node.data_dir, tmp_path / "a", stderr=subprocess.PIPE)
+    host = Program(shared, "hosts", "leaves_no_trace", node.data_dir, tmp_path / "a", stderr=subprocess.PIPE)
 
     assert host.communicate(timeout=TIMEOUT) == ("", "")
     assert host.returncode == 0
@@ -34,7 +34,7 @@ def test_many_threads_share_one_client(client, key):
 
 
 def test_a_forked_child_uses_its_parents_client_and_mirror_and_leaves_its_lock_alone(shared, node, key):
-    host = Program(shared, "guest", "forks", node.data_dir, key)
+    host = Program(shared, "hosts", "forks", node.data_dir, key)
 
     assert host.communicate(timeout=TIMEOUT)[0] == "from the child\nfrom the parent\n"
     assert host.returncode == 0
@@ -43,7 +43,7 @@ def test_a_forked_child_uses_its_parents_client_and_mirror_and_leaves_its_lock_a
 def test_the_mirror_of_a_child_forked_in_an_outage_shows_what_it_had_and_then_catches_up(replicas, cluster):
     node = replicas.bootstrap()
     node.kv.put("rate", "old")
-    with Program(cluster, "guest", "forks_in_an_outage", replicas.root / "a", "rate") as host:
+    with Program(cluster, "hosts", "forks_in_an_outage", replicas.root / "a", "rate") as host:
         assert host.hear() == "loaded"
         node.close()
 
@@ -53,7 +53,7 @@ def test_the_mirror_of_a_child_forked_in_an_outage_shows_what_it_had_and_then_ca
 
 
 def test_a_forked_child_neither_uses_nor_harms_its_parents_replica_nor_keeps_its_port(cluster):
-    host = Program(cluster, "guest", "forks_a_replica", cluster.root, *new_peers(1))
+    host = Program(cluster, "hosts", "forks_a_replica", cluster.root, *new_peers(1))
 
     refusal, last = host.communicate(timeout=TIMEOUT)[0].splitlines()
 
@@ -66,7 +66,7 @@ def test_ctrl_c_leaks_no_lock_or_waiter(replicas, cluster, locks_held_here):
     node = replicas.bootstrap()
     for name in locks_held_here:
         replicas.enter_context(node.lock(name))
-    with Program(cluster, "guest", "is_interrupted", replicas.root / "a", "wanted") as host:
+    with Program(cluster, "hosts", "is_interrupted", replicas.root / "a", "wanted") as host:
         eventually(lambda: contenders(node) == len(locks_held_here) + 1)
 
         host.send_signal(signal.SIGINT)

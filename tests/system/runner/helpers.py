@@ -1,4 +1,4 @@
-"""Steps that the runner's stories share."""
+"""Helpers that the system tests of the runner share."""
 
 import secrets
 

@@ -15,7 +15,7 @@ import psutil
 
 from tests.system.faults.host import system
 from tests.system.harness import Cluster
-from tests.system.runner.stories import ended, started, submit
+from tests.system.runner.helpers import ended, started, submit
 from transports import unix
 
 
