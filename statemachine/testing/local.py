@@ -138,14 +138,14 @@ class _Home:
 
     def member(self) -> Member:
         if self._node.member is None:
-            raise self._node.halted or Unavailable(f"{self._node.name} is down")
+            raise self._node.halted or Unavailable(f"{self._node.name} is down", code="node_not_running")
         return self._node.member
 
     async def await_end(self) -> None:
         member = self.member()
         while self._node.member is member:
             await asyncio.sleep(0.1)
-        raise self._node.halted or Unavailable(f"{self._node.name} has crashed")
+        raise self._node.halted or Unavailable(f"{self._node.name} has crashed", code="node_not_running")
 
     async def end(self) -> None:
         self._node.crash()

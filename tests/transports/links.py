@@ -1,4 +1,4 @@
-"""What the tests of links share."""
+"""Helpers that the tests of links share."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ async def soon(awaitable):
 
 @contextlib.asynccontextmanager
 async def running(coroutine):
-    """Run `coroutine` beside the block. If it crashes, so does the test."""
+    """Run `coroutine` in the background for the duration of the block. If it raises, the test fails."""
     task = asyncio.create_task(coroutine)
     try:
         yield task

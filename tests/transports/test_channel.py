@@ -15,7 +15,7 @@ from transports.memory import MemoryLink
 
 
 class Handlers:
-    """Repeats what it is asked. It holds the question "wait" until released, and fails on "crash"."""
+    """Echoes each request. It holds the request "wait" until it is released, and raises on "crash"."""
 
     def __init__(self):
         self.waiting, self.released, self.cancelled = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -34,7 +34,7 @@ class Handlers:
         return body
 
     async def hold(self, asker):
-        """A request that has reached this desk, and is not answered."""
+        """Send a request that reaches these handlers and stays unanswered."""
         request = asyncio.create_task(asker.request("wait"))
         await soon(self.waiting.wait())
         return request

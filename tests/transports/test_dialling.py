@@ -1,4 +1,4 @@
-"""On virtual time. A host's name says how it treats a dial, and its port after how many milliseconds."""
+"""Dialling, on virtual time. A host's name says how it responds, and its port after how many milliseconds."""
 
 import asyncio
 
@@ -18,7 +18,7 @@ class Dialler:
         self.task = self.world.loop.create_task(first_to_answer(self.addresses, self._dial))
 
     def winner(self):
-        """Also lets the losers end."""
+        """Return the address that answered first, after the losing attempts have had time to end."""
         assert self.world.run(60, self.task.done)
         address, link = self.task.result()
         assert link is self.links[str(address)]

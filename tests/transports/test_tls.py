@@ -19,7 +19,7 @@ OURS, FOREIGN = Authority.create("cluster"), Authority.create("cluster")
 
 
 class Port:
-    """A TLS port on loopback, and those who dial it."""
+    """A TLS server on loopback, with helpers for dialling it."""
 
     def __init__(self):
         self._opened = contextlib.ExitStack()
@@ -54,7 +54,7 @@ class Port:
         return await self.dial(trusts=None, issuer=None)
 
     async def connect(self, *, secure):
-        """A stream of bytes, with no frames."""
+        """Open a raw TLS stream, without framing."""
         context = self._client(OURS, OURS) if secure else None
         reader, writer = await asyncio.open_connection(self.address.host, self.address.port, ssl=context)
         self._opened.callback(writer.transport.abort)
@@ -92,7 +92,9 @@ async def test_a_listener_certified_by_a_foreign_authority_is_not_trusted(port):
 
 async def test_a_dialler_certified_by_a_foreign_authority_is_never_attended(port):
     async with port.open():
-        link = await port.dial(issuer=FOREIGN)  # In TLS 1.3, the dialler finishes before it is judged.
+        link = await port.dial(
+            issuer=FOREIGN
+        )  # In TLS 1.3, the client's handshake ends before its certificate is checked.
 
         with pytest.raises(LinkClosed):
             await echoed(link, b"hello")
@@ -227,7 +229,7 @@ def test_a_dial_that_is_given_up_as_its_handshake_ends_leaves_uvloop_nothing_to_
         dial = asyncio.create_task(tls.dial(address, tls.client_context(None)))
 
         class Bystander(asyncio.Protocol):
-            """It connects in the same turn of the loop, so it runs just after the dial has sent its hello."""
+            """Connects in the same loop iteration as a dial, so it runs just after the dial has sent its hello."""
 
             def connection_made(self, transport):
                 transport.abort()

@@ -1,4 +1,4 @@
-"""Apps that the test kit is tried on. They are a module's globals, so that another process can import them."""
+"""Apps for testing `LocalCluster`. They are module globals, so that another process can import them."""
 
 import datetime
 import random

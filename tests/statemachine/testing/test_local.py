@@ -1,4 +1,4 @@
-"""The cluster that users test their apps on."""
+"""`LocalCluster`, on which users test their apps."""
 
 import gc
 import time
@@ -8,6 +8,7 @@ import pytest
 import statemachine as sm
 from statemachine.testing import LocalCluster, NotDeterministic
 from statemachine.testing.determinism import guarded
+from tests.errors import raises_code
 from tests.statemachine.kernel.bench import Bench
 from tests.statemachine.testing import apps
 from tests.statemachine.testing.apps import Note, notes
@@ -29,7 +30,7 @@ def test_it_can_be_partitioned_crashed_and_advanced(local_cluster):
 
     cluster.heal()
     cluster.crash(first)
-    with pytest.raises(sm.Unavailable, match="down"), first.read(stale=True):
+    with raises_code("node_not_running"), first.read(stale=True):
         pass
     cluster.restart(first)
     assert first.kv.get("k").value == b"2"

@@ -1,4 +1,4 @@
-"""Connections to the TLS port of a test's own daemon that do not keep to the protocol."""
+"""Connections that break the protocol, made to the TLS port of a daemon that the test started."""
 
 import contextlib
 import resource
@@ -35,14 +35,14 @@ def dial_tls(node, *, certificate_of=None):
 
 
 def hello(padding=0, *, compress=False):
-    """A frame with a valid greeting in it. So if it gets no welcome, its size or its pace is the reason."""
+    """Return a frame with a valid `Hello`, so that a refusal can only be due to the frame's size or timing."""
     body = msgspec.msgpack.encode({"protocol": PROTOCOL, "padding": bytes(padding)})
     body = zstandard.compress(body) if compress else body
     return struct.pack(">I", len(body) | (_COMPRESSED if compress else 0)) + body
 
 
 def is_welcomed(connection, data, *, seconds_per_byte=None):
-    """Send `data`, and wait until the daemon either welcomes the sender or hangs up."""
+    """Send `data`, and return whether the daemon replies with a `Welcome` before it closes the connection."""
     try:
         if seconds_per_byte is None:
             connection.sendall(data)
@@ -63,7 +63,7 @@ def is_welcomed(connection, data, *, seconds_per_byte=None):
 
 @contextlib.contextmanager
 def undisturbed(cluster):
-    """Gives the leader, and requires that it stays the leader, and that no write fails, until the block ends."""
+    """Yield the leader, and assert that it stays the leader and that no write fails until the block ends."""
     with no_election(cluster) as leader, Writers([leader]) as writers:
         writers.await_writes()
         yield leader
@@ -72,7 +72,7 @@ def undisturbed(cluster):
 
 
 def flood(cluster, connections):
-    """Of the idle connections, one in ten gets as far as the greeting, and the rest say nothing at all."""
+    """Open many idle connections, and check that the leader copes. One in ten sends a `Hello`, the rest nothing."""
     with undisturbed(cluster) as leader, _many_descriptors(), contextlib.ExitStack() as held:
         daemon = psutil.Process(leader.pid)
         descriptors, memory = daemon.num_fds(), daemon.memory_info().rss

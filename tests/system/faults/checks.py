@@ -1,10 +1,10 @@
-"""What must hold once a fault is over."""
+"""Assertions about the state of a cluster during and after a fault."""
 
 import contextlib
 
 
 def assert_agreement(*managers):
-    """These are all of the managers, and `raftctl check` finds one state among them."""
+    """Assert that the given nodes are all of the managers, and that `raftctl check` finds their states equal."""
     managers[0].await_links()
     report = managers[0].json("check")
     assert report["consistent"], report
@@ -20,7 +20,7 @@ def assert_nothing_lost(node, acknowledged):
 
 @contextlib.contextmanager
 def no_election(cluster):
-    """Gives the leader, and requires that it leads every manager in the same term when the block ends."""
+    """Yield the leader, and assert that it still leads every manager in the same term when the block ends."""
     leader = cluster.leader()
     term = leader.status().term
     yield leader

@@ -13,7 +13,7 @@ from tests.system.harness import eventually
 
 
 class _Clients:
-    """A thread and a client for each of `nodes`, taking `_step` again and again until the block ends."""
+    """Runs a thread with a client for each of `nodes`. Each calls `_step` repeatedly until the block ends."""
 
     def __init__(self, nodes, timeout):
         self._nodes, self._timeout = list(nodes), timeout
@@ -51,7 +51,7 @@ class _Clients:
 
 
 class Writers(_Clients):
-    """Each write has a key of its own, so that no later one can hide its loss."""
+    """Clients that write continuously. Each write has its own key, so that a later write cannot hide its loss."""
 
     _serials = itertools.count()
 
@@ -74,7 +74,7 @@ class Writers(_Clients):
 
 
 class Contenders(_Clients):
-    """Put, get, compare-and-swap and delete on a few keys. No value is written twice, so it stands for its revision."""
+    """Clients that put, get, compare-and-swap and delete a few keys. Values are unique, so each names a revision."""
 
     KEYS = tuple("abcdefgh")
 
@@ -106,7 +106,7 @@ class Contenders(_Clients):
                 self._change(number, key, "swap", value, lambda: kv.put(key, value, if_revision=revision), expected)
 
     def _change(self, number, key, kind, value, call, expected=None):
-        """`sm.Unavailable` promises that nothing changed, so it passes through and leaves no record."""
+        """Make a write and record it. `sm.Unavailable` guarantees that nothing changed, so it is raised unrecorded."""
         start, succeeded = time.monotonic(), True
         try:
             call()

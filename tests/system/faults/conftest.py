@@ -1,4 +1,4 @@
-"""Rigs for faults. Each is taken down after the cluster's processes have ended."""
+"""Fixtures for injecting faults. Each is torn down after the cluster's processes have ended."""
 
 import contextlib
 
@@ -23,6 +23,6 @@ def network(cluster):
 
 @pytest.fixture(scope="module")
 def trio(tmp_path_factory):
-    """Three managers for all of a module's tests, each of which leaves three healthy ones behind."""
+    """Three managers that a module's tests share. Each test must leave three healthy managers behind."""
     with Cluster(tmp_path_factory.mktemp("trio")) as made:
         yield made.form(3)

@@ -1,4 +1,4 @@
-"""File systems of a test's own: one that can lose power, and one that can fill up."""
+"""File systems that a test mounts for itself: one that can lose power, and one that can fill up."""
 
 import contextlib
 import errno
@@ -25,7 +25,7 @@ class _Mount:
 
 
 class LoopDisk(_Mount):
-    """ext4 in a file. The kernel frees the loop device when it is unmounted."""
+    """An ext4 file system in a file. The kernel frees the loop device when it is unmounted."""
 
     def __init__(self, path):
         require_root_and("mount", "mkfs.ext4")
@@ -39,7 +39,7 @@ class LoopDisk(_Mount):
         system("mount", "-o", "loop", self._image, self.path)
 
     def cut_power(self):
-        """Drop all that was not synced. Each use fails from now until `restore_power`."""
+        """Discard everything that was not synced. Every use of the disk then fails until `restore_power`."""
         descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             # The call stops whichever file system the descriptor is on. So this is no assert, which -O would remove.
@@ -50,7 +50,7 @@ class LoopDisk(_Mount):
             os.close(descriptor)
 
     def restore_power(self):
-        """Another test's mount namespace may hold a copy of the dead mount. Removing the mount point ends that too."""
+        """Mount the disk again. The mount point is recreated, to end copies of the old mount in other namespaces."""
         self.unmount()
         self.path.rmdir()
         self.path.mkdir()
@@ -83,14 +83,14 @@ class SmallDisk(_Mount):
 
 
 class MediumDisk(SmallDisk):
-    """Large enough that a task can take some of it and leave plenty."""
+    """A disk that is large enough for a task to use some of it and leave plenty free."""
 
     _MIB = 200
 
 
 @contextlib.contextmanager
 def mounting(cluster):
-    """Gives a function that mounts a disk of some kind. The cluster's processes end before the disks go."""
+    """Yield a function that mounts a disk of a given class. The cluster's processes end before the unmounts."""
     disks = []
     with contextlib.ExitStack() as mounted:
 

@@ -1,4 +1,4 @@
-"""What the rigs ask of the machine: root, and some system programs."""
+"""Checks for what fault injection needs from the machine: root, and some system programs."""
 
 import os
 import shutil

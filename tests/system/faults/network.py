@@ -16,7 +16,7 @@ table inet partition {
 
 
 class Host:
-    """`prefix` goes before a command that is to run on it."""
+    """A network namespace. Put `prefix` before a command to run it there."""
 
     def __init__(self, prefix):
         self.prefix, self.ip = prefix, None
@@ -49,7 +49,7 @@ class Network:
             self._cluster.close()
 
     def add_host(self, version=4):
-        """A host with an address of this IP version or, with None, with no address."""
+        """Add a host with an address of this IP version, or with no address if the version is None."""
         switch = self._switch = self._switch or self._make_switch()
         number = next(self._numbers)
         host, port = Host(self._namespace(number)), f"port{number}"

@@ -26,7 +26,7 @@ class Crowd:
         self._thread, self._clients = LoopThread(), []
 
     def connect(self, count, **where):
-        """Each dials once. Returns the errors of those that were not welcomed."""
+        """Dial once for each client, and return the errors of those that were refused."""
 
         async def connect_one(turns):
             async with turns:

@@ -30,7 +30,7 @@ def deleted(path, *_):
 
 
 def unreadable(path, *_):
-    """Permissions do not stop root."""
+    """Make a file unreadable, even to root, whom permissions do not stop."""
     path.unlink()
     path.symlink_to(path.name)
 

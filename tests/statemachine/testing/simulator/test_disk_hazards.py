@@ -1,4 +1,4 @@
-"""The simulator's checks on disks pass, and each catches what is broken on purpose."""
+"""The simulator's checks on disks pass on correct code, and each catches a bug that is introduced on purpose."""
 
 from collections import Counter
 
@@ -17,11 +17,11 @@ SEEDS = range(0, 120, 3)
 
 
 def lose_a_holder(seed):
-    """What a seed with disks begins with."""
+    """Run only the start of the disk workload, which isolates a lease's holder, and return the event counts."""
     with SimulatedCluster(seed, with_agents=True, with_disks=True) as cluster:
-        writers = DiskWorkload(cluster, Invariants(cluster))
+        workload = DiskWorkload(cluster, Invariants(cluster))
         cluster.form(3, node_ttl=2)
-        writers.start()
+        workload.start()
         return cluster.counts
 
 
@@ -34,7 +34,7 @@ def test_a_holder_that_is_lost_has_stopped_before_its_disk_is_taken_over():
     pytest.fail(f"the seeds did not lose a holder in both ways: {counts}")
 
 
-def a_supervisor_that_outlasts_its_term(patch):
+def a_supervisor_that_outlasts_its_lease(patch):
     patch.setattr(lease_renewer, "MARGIN", -1)
 
 
@@ -57,7 +57,7 @@ def tokens_that_shrink(patch):
     patch.setattr(leases, "grant", grant_with_less)
 
 
-def a_term_that_never_ends(patch):
+def a_lease_that_never_expires(patch):
     patch.setattr(leases, "lease_ttl", lambda _: 2**50)
 
 
@@ -69,10 +69,10 @@ def placing_a_task_away_from_its_disk(patch):
 @pytest.mark.parametrize(
     ("hazard", "finding", "run"),
     [
-        (a_supervisor_that_outlasts_its_term, "two tasks run on disk", lose_a_holder),
+        (a_supervisor_that_outlasts_its_lease, "two tasks run on disk", lose_a_holder),
         (releasing_when_the_node_is_declared_down, "two tasks run on disk", lose_a_holder),
         (tokens_that_shrink, "did not grow", lose_a_holder),
-        (a_term_that_never_ends, "was not taken over", lose_a_holder),
+        (a_lease_that_never_expires, "was not taken over", lose_a_holder),
         (placing_a_task_away_from_its_disk, "does not have disk local", simulate),
     ],
 )

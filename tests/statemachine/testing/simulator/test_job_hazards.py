@@ -1,4 +1,4 @@
-"""Each of the simulator's checks on jobs catches what is broken on purpose."""
+"""Each of the simulator's checks on jobs catches a bug that is introduced on purpose."""
 
 import pytest
 from msgspec.structs import replace
@@ -48,7 +48,7 @@ def a_back_off_that_never_ends(patch):
     ],
 )
 def test_a_hazard_to_jobs_is_caught(monkeypatch, hazard, finding, first):
-    """The search begins at a seed that has caught it."""
+    """The search starts at `first`, a seed that has caught this bug before."""
     hazard(monkeypatch)
 
     with pytest.raises(Violated, match=finding):

@@ -73,7 +73,7 @@ def test_a_good_history_passes(name):
 
 
 def explains(order):
-    """Whether the operations could have taken effect in this order. An unknown one that never did can go last."""
+    """Return whether the operations could have taken effect in this order. Unknown ones that never did go last."""
     value, now = None, 0
     for operation in order:
         now = max(now, operation.start)
@@ -108,7 +108,7 @@ def test_the_verdict_is_that_of_trying_every_order(seed):
 
 
 def long_history(count=20_000, clients=8, keys=4):
-    """What clients of a correct store would record, in the order in which it took effect."""
+    """Return a history that clients of a correct store could record, in the order in which it took effect."""
     chance, free_at, calls = random.Random(1), [0.0] * clients, []
     for number in range(count):
         start = min(free_at)

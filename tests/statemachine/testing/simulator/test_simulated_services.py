@@ -1,4 +1,4 @@
-"""The simulator's checks of services pass, and catch what is broken on purpose."""
+"""The simulator's checks on services pass on correct code, and catch a bug that is introduced on purpose."""
 
 from collections import Counter
 
