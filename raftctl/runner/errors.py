@@ -1,19 +1,29 @@
 """Describes and classifies the errors of the runner's side effects."""
 
 import os
+from pathlib import Path
 
+from statemachine.kernel.errors import StorageError
 from statemachine.runtime import files
 
 
 def cause_of(error: Exception) -> str:
+    """Return an error's message for users: without an error number, and with the file's name if there is one."""
     if not isinstance(error, OSError) or not error.strerror:
         return str(error)
     path = error.filename if isinstance(error.filename, str | bytes | os.PathLike) else ""
     return error.strerror + f" ({os.fsencode(path).decode(errors='backslashreplace')})" * bool(path)
 
 
+def require_format(path: Path, found: int, newest: int) -> None:
+    """Raise `StorageError` if a file has a later format than the newest that this release reads."""
+    if found > newest:
+        message = f"{path} has format {found}, and this release reads {newest}. Upgrade raftctl."
+        raise StorageError(message, code="format_too_new")
+
+
 def is_out_of_space(error: Exception) -> bool:
-    """The error of another program, such as containerd, has only its words."""
+    """Return whether an error means a full disk. For another program, such as containerd, only its message can tell."""
     if isinstance(error, OSError):
         return files.is_disk_full(error)
     return "no space left on device" in str(error).lower()

@@ -1,6 +1,7 @@
-"""Deletes the directories of old tasks: by age, by count, when the disk is short, and once the cluster forgets them.
+"""Deletes the directories of ended tasks: by age, by count, when disk space is low, or once the cluster forgets them.
 
-The ledger says so first, then the directory goes, and last of all the row. A crash in between reruns nothing.
+The state store first marks a task as collected, then its directory is deleted, and its row is deleted last. So a crash
+between these steps never makes the task run again.
 """
 
 import asyncio
@@ -24,23 +25,27 @@ from statemachine.runtime.concurrency import off_loop, race
 
 INTERVAL = 5.0
 _PAGE = 500
-_SHORT_OF_SPACE = 2**30
-"""Or a tenth of a disk that is small."""
-_SMALL_GRACE, _SMALL = 3600, 2**20
-"""Even on a disk that is short, a task that would free next to nothing is kept for this long."""
+_LOW_SPACE = 2**30
+"""A disk is low on space with less than this free, or less than a tenth of its size if that is smaller."""
+_SMALL_TASK_GRACE, _SMALL_TASK_BYTES = 3600, 2**20
+"""A task that is smaller than these bytes is retained for these seconds even when disk space is low."""
 
 
 class TaskRetention(NamedTuple):
+    """How many ended tasks a node retains, and for how long."""
+
     tasks: int = 10_000
     seconds: float = 7 * 86400
 
 
 class GarbageCollector:
+    """Applies the retention limits to this node's ended tasks."""
+
     def __init__(self, root: Path, store: StateStore, retention: TaskRetention) -> None:
         self._root, self._store, self._retention = root, store, retention
 
     def reconcile(self) -> list[str]:
-        """Give a row to each directory that has none, and return those that a crash left half collected."""
+        """Add a row for each task directory that has none, and return the tasks that a crash left half collected."""
         rows = {name: self._store.row(name) for name in os.listdir(self._root) if (self._root / name).is_dir()}
         self._store.add({name: 0 for name, row in rows.items() if row is None})
         return [name for name, row in rows.items() if row and row.collected]
@@ -50,6 +55,7 @@ class GarbageCollector:
         await race(self._sweep_regularly(), self._follow_cluster(caller, node_id))
 
     async def sweep(self) -> None:
+        """Collect the tasks that are too old or too many, and then more if disk space is low."""
         await self._store.run(self._store.flush)
         now, surplus = time.time(), await self._store.run(self._store.count_retained) - self._retention.tasks
         async for page in self._pages():
@@ -60,7 +66,7 @@ class GarbageCollector:
             surplus -= len(aged) + len(counted)
             if surplus <= 0 and len(aged) < len(page):
                 break
-        if _is_short(self._root) or _is_short(SHARED_ROOT):
+        if _is_low_on_space(self._root) or _is_low_on_space(SHARED_ROOT):
             await self._make_room(now)
 
     async def _sweep_regularly(self) -> None:
@@ -71,36 +77,42 @@ class GarbageCollector:
             await asyncio.sleep(max(INTERVAL, 20 * (loop.time() - began)))
 
     async def _make_room(self, now: float) -> None:
-        """Results that nobody has read are never deleted for room. The node takes no more tasks instead."""
+        """Collect the oldest tasks until there is enough free space.
+
+        Results that nobody has read are never deleted to make room. The node stops accepting tasks instead.
+        """
         async for page in self._pages():
             for task in page:
-                if not (is_short_here := _is_short(self._root)) and not _is_short(SHARED_ROOT):
+                if not (is_root_low := _is_low_on_space(self._root)) and not _is_low_on_space(SHARED_ROOT):
                     return
                 age, directory = now - task.settled_at, TaskDirectory(self._root / task.id)
-                if task.is_unread or not (is_short_here or directory.work.is_symlink()):
+                if task.is_unread or not (is_root_low or directory.work.is_symlink()):
                     continue
-                if age >= _SMALL_GRACE or await off_loop(directory.size) >= _SMALL:
+                if age >= _SMALL_TASK_GRACE or await off_loop(directory.size) >= _SMALL_TASK_BYTES:
                     await self._collect([task.id], "because its disk was nearly full")
 
     async def _follow_cluster(self, caller: Caller, node_id: str) -> None:
         async for _ in caller.follow(tasks.deletions, node_id):
-            while await self._forget_with(caller):
+            while await self._forget_unknown(caller):
                 await asyncio.sleep(INTERVAL)
             await asyncio.sleep(1)
 
-    async def _forget_with(self, caller: Caller) -> bool:
-        """Returns whether some that the cluster has forgotten have yet to end here. It will not mention them again."""
-        ending, after = list[str](), ""
+    async def _forget_unknown(self, caller: Caller) -> bool:
+        """Delete the settled tasks that the cluster no longer knows, and return whether any unsettled one is unknown.
+
+        If so, the caller must try again later, because the cluster will not announce that deletion a second time.
+        """
+        running, after = list[str](), ""
         if unsettled := tuple(await self._store.run(self._store.unsettled)):
-            ending, _ = await retry(partial(_ask_which_are_unknown, caller, unsettled))
+            running, _ = await retry(partial(_read_unknown, caller, unsettled))
         while page := await self._store.run(self._store.settled, after, _PAGE):
             after = max(page)
-            unknown, restored_at = await retry(partial(_ask_which_are_unknown, caller, tuple(page)))
-            # What a restored backup never knew was not thrown away by anyone. It is left to grow old.
+            unknown, restored_at = await retry(partial(_read_unknown, caller, tuple(page)))
+            # Nobody deleted a task that is only missing from a restored backup, so the retention limits apply to it.
             gone = [task for task in unknown if page[task] >= restored_at or await self._is_collected(task)]
             if removed := await self._collect(gone, "because its job was removed"):
                 await self._store.run(self._store.forget, removed)
-        return bool(ending)
+        return bool(running)
 
     async def _pages(self) -> AsyncIterator[list[RetainedTask]]:
         last = None
@@ -109,7 +121,7 @@ class GarbageCollector:
             last = page[-1]
 
     async def _collect(self, task_ids: list[str], why: str) -> list[str]:
-        """Returns those whose directories are gone."""
+        """Mark tasks as collected, delete their directories, and return the tasks whose directories are gone."""
         if task_ids:
             await self._store.run(self._store.collect, task_ids, why)
             logger.info("collecting tasks", count=len(task_ids), why=why)
@@ -129,14 +141,14 @@ class GarbageCollector:
         return bool((row := await self._store.run(self._store.row, task_id)) and row.collected)
 
 
-def _is_short(path: Path | str) -> bool:
+def _is_low_on_space(path: Path | str) -> bool:
     try:
         total, _, free = shutil.disk_usage(path)
     except OSError:  # A container may have no /var/tmp.
         return False
     lacks_inodes = any(level.kind == usage.INODES and level.is_low for level in usage.levels([str(path)]).values())
-    return lacks_inodes or free < min(_SHORT_OF_SPACE, total / 10)
+    return lacks_inodes or free < min(_LOW_SPACE, total / 10)
 
 
-async def _ask_which_are_unknown(caller: Caller, task_ids: tuple[str, ...]) -> tuple[list[str], float]:
+async def _read_unknown(caller: Caller, task_ids: tuple[str, ...]) -> tuple[list[str], float]:
     return await caller.read(tasks.unknown, task_ids)

@@ -1,6 +1,7 @@
-"""Keeps this node's proxy told of the published ports, and of the healthy tasks behind each.
+"""Runs this node's proxy, and sends it the published ports and the healthy tasks behind each.
 
-The proxy is a process of its own, so that its traffic never holds up the daemon's loop. It runs only when it is needed.
+The proxy is a separate process, so that its traffic never delays the daemon's event loop. It is started only once a
+port is published.
 """
 
 import asyncio
@@ -32,6 +33,8 @@ _RESTART_PAUSE = 0.2
 
 
 class Ingress:
+    """Follows the cluster's published ports and service endpoints, and keeps the proxy's routes up to date."""
+
     def __init__(self, caller: Caller, host: str) -> None:
         self._caller, self._host = caller, host
         self._published: list[Publication] = []
@@ -40,28 +43,30 @@ class Ingress:
         self._errors: BindErrors = {}
         self._changed = Signal()
         self._has_bound = False
-        """Each port that was published when the daemon started accepts, or is known not to."""
+        """Whether every port that was published when the daemon started has been bound, or has failed to bind."""
 
     async def run(self) -> None:
         try:
-            await race(self._follow(endpoints.everything, endpoints.ALL, self._publish), self._keep_proxy())
+            await race(self._follow(endpoints.everything, endpoints.ALL, self._publish), self._run_proxy())
         finally:
             await stop(*self._watchers.values())
 
     async def await_ports(self, timeout: float) -> None:
+        """Wait until the proxy has tried to bind the published ports, or until the timeout."""
         await self._changed.until(lambda: self._has_bound, timeout)
 
     def check(self) -> HealthCheck:
+        """Report the ports that could not be bound, for `raftctl status`."""
         jobs = {each.number: each.job for each in self._published}
-        faults = [
+        errors = [
             f"cannot publish {port} for {jobs[port]}: {why}" for port, why in self._errors.items() if port in jobs
         ]
-        return HealthCheck("ports", not faults, "; ".join(faults) or f"{len(jobs)} published")
+        return HealthCheck("ports", not errors, "; ".join(errors) or f"{len(jobs)} published")
 
-    async def _follow(self, index: Index[str, R], value: str, note: Callable[[list[R]], None]) -> None:
-        """While the cluster is away, traffic goes where it last did."""
+    async def _follow(self, index: Index[str, R], value: str, update: Callable[[list[R]], None]) -> None:
+        """Pass each update of an index to `update`. While the cluster is unreachable, the last routes stay in use."""
         async for rows in self._caller.follow(index, value):
-            note(list(rows.values()))
+            update(list(rows.values()))
             self._changed.fire()
 
     def _publish(self, published: list[Publication]) -> None:
@@ -84,7 +89,7 @@ class Ingress:
         )
         return [address for addresses in offered for name, address in addresses if name == publication.port]
 
-    async def _keep_proxy(self) -> None:
+    async def _run_proxy(self) -> None:
         while await self._changed.until(lambda: self._published):
             ours, theirs = socket.socketpair()
             with ours, theirs:
@@ -92,7 +97,7 @@ class Ingress:
                 theirs.close()
                 reader, writer = await asyncio.open_connection(sock=ours, limit=2**20)
                 with contextlib.closing(writer), contextlib.suppress(ConnectionError):
-                    await race(self._send_routes(writer), self._hear_errors(reader))
+                    await race(self._send_routes(writer), self._receive_errors(reader))
             logger.warning("the proxy has ended, and is started again", exit_code=await off_loop(process.wait))
             self._errors = {each.number: "the proxy is starting again" for each in self._published}
             await asyncio.sleep(_RESTART_PAUSE)
@@ -106,7 +111,7 @@ class Ingress:
     def _differs_from(self, routes: Routes) -> bool:
         return self._routes() != routes
 
-    async def _hear_errors(self, reader: asyncio.StreamReader) -> None:
+    async def _receive_errors(self, reader: asyncio.StreamReader) -> None:
         async for line in reader:
             before, self._errors = self._errors, msgspec.json.decode(line, type=BindErrors)
             for port, cause in self._errors.items() - before.items():
@@ -116,14 +121,14 @@ class Ingress:
 
 
 def start_proxy(host: str, link: socket.socket) -> subprocess.Popen[bytes]:
-    """It faces the network, so it gets only what a task would of the daemon's variables, and Python's own."""
-    pythons = {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}
+    """Start the proxy process. As it faces the network, it gets only the variables that tasks do, and Python's own."""
+    python_variables = {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "raftctl.runner.proxy", host],
         stdin=link.fileno(),
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         cwd="/",
-        env=inherited_environment() | pythons,
+        env=inherited_environment() | python_variables,
         start_new_session=True,
     )

@@ -1,4 +1,4 @@
-"""Gets a task what it needs, and takes that back: its files, variables, disks and limits, and what its driver adds."""
+"""Prepares a task before it starts, and cleans up after it: its files, variables, disks, cgroups and driver."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.drivers.process import Driver, PrepareRequest, read_job
 from raftctl.runner.errors import cause_of, is_out_of_space
-from raftctl.runner.linux.cgroups import Cgroups, remove as remove_groups
+from raftctl.runner.linux.cgroups import Cgroups, remove as remove_cgroups
 from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, SpaceMonitor
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.supervisor.client import SupervisorConnection
@@ -32,45 +32,57 @@ from statemachine.protocol.requests.cluster import FetchSecrets
 from statemachine.runtime.concurrency import off_loop, race, running
 
 _PREPARE_TRIES, _PREPARE_PAUSE = 3, 0.5
-"""Another task may fill the disk for a moment. One that runs out of space at every try is too large."""
+"""Preparation is retried because another task may fill the disk briefly. A task that never fits is too large."""
 _SMALL_WRITE = 2**16
 
 
 class NodeIdentity(NamedTuple):
+    """This node's ID, name and addresses."""
+
     node_id: str
     node_name: str
     host: str
     local_host: str
-    """Its address as this machine can dial it."""
+    """The address at which this machine itself can reach the node."""
 
 
 class Launcher:
+    """Writes the `Launch` that a supervisor starts a task from, and frees the task's resources when it has ended."""
+
     def __init__(
         self,
         caller: Caller,
-        place: NodeIdentity,
+        node: NodeIdentity,
         cgroups: Cgroups,
         mount_manager: MountManager,
         space: SpaceMonitor,
         drivers: Mapping[str, Driver],
     ) -> None:
-        self._caller, self._place, self._drivers = caller, place, drivers
+        self._caller, self._node, self._drivers = caller, node, drivers
         self._cgroups, self._mount_manager, self._space = cgroups, mount_manager, space
         self._oom_kills = SharedOomKills()
 
     async def run(self) -> None:
-        """Only after every task that may be running has been adopted."""
+        """Run the background work of the disks, the space monitor and the drivers.
+
+        Call `adopt` for every task first.
+        """
         drivers = (driver.run() for driver in self._drivers.values())
-        await race(self._mount_manager.run(self._place.node_id), self._space.run(), *drivers)
+        await race(self._mount_manager.run(self._node.node_id), self._space.run(), *drivers)
 
     def adopt(self, directory: TaskDirectory) -> None:
+        """Take over the disks and driver resources of a task that an earlier daemon may have prepared."""
         if launch := directory.launch():
             self._mount_manager.adopt(launch)
         for driver in self._drivers.values():
             driver.adopt(directory)
 
     async def prepare(self, task: Task, directory: TaskDirectory) -> None:
-        """Raises `OutOfSpace` if the disk stays too full, unless that loss would fail the slot. Then the task waits."""
+        """Wait for disk space, set up everything that a task needs, and write its launch file.
+
+        Raises `OutOfSpace` if the disk stays too full and the job retries lost tasks. Otherwise the task goes on
+        waiting, because losing it would fail its slot.
+        """
         spec = await read_job(self._caller, jobs.spec_of, task.job, task.iteration)
         user = self._drivers[spec.driver].user(spec)
         timeout = ADMISSION_TIMEOUT if spec.on_lost == "retry" else None
@@ -90,11 +102,11 @@ class Launcher:
         if os.path.lexists(directory.work):
             await off_loop(directory.remove_work)
         directory.clear_work(shared=user is not None)
-        await self._ship(spec, directory.work)
+        await self._write_job_files(spec, directory.work)
         if user:
-            await off_loop(_hand_over, directory.work.resolve(), user)
+            await off_loop(_chown_tree, directory.work.resolve(), user)
         disks = await self._mount_manager.attach(task.id, user) if spec.disks else []
-        outline = Launch(
+        base = Launch(
             task=task.id,
             command=spec.arguments(task.item),
             env=self._environment(task, spec) | _disk_variables(disks),
@@ -109,7 +121,7 @@ class Launcher:
             serving=self._serving(spec.service) if spec.service else None,
             volumes=[lease.volume for lease, _ in disks if lease.volume],
         )
-        launch = await self._drivers[spec.driver].prepare(PrepareRequest(task, spec, directory, disks), outline)
+        launch = await self._drivers[spec.driver].prepare(PrepareRequest(task, spec, directory, disks), base)
         dir_disks = [str(path) for lease, path in disks if lease.spec.kind == "dir"]
         layers = launch.container.writable_layers() if launch.container else []
         launch.storage = LaunchStorage(directory.folders(), layers, dir_disks, spec.needs.disk_space, time.time())
@@ -118,35 +130,38 @@ class Launcher:
         if spec.secrets:
             directory.write_secrets(await retry(lambda: self._caller.request(FetchSecrets(task.id))))
         launch.fence = self._mount_manager.fence(task.id, spec.grace) if disks else None
-        directory.write_launch(launch)  # First, so that whatever comes of the cgroups, they can be found and removed.
+        directory.write_launch(launch)  # Write it first, so that the cgroups can be found after a crash.
         self._cgroups.create(task.id, spec.limits, for_container=launch.container is not None)
 
     @contextlib.asynccontextmanager
     async def while_connected(self, directory: TaskDirectory, connection: SupervisorConnection) -> AsyncIterator[None]:
-        """For as long as the daemon is connected to a task's supervisor."""
+        """Forward a task's lease renewals, watch its disk use and expose its ports, for the length of the block."""
         async with running(self._mount_manager.forward_renewals(directory.path.name, connection.extend_fence)):
             with self._space.watching(directory, connection):
                 for driver in self._drivers.values():
                     await driver.expose(directory)
                 yield
 
-    async def clean_up(self, directory: TaskDirectory, ending: Report) -> Report:
-        """None of its processes is left. A supervisor that never started, or was killed, has given nothing back."""
+    async def clean_up(self, directory: TaskDirectory, report: Report) -> Report:
+        """Free the resources of a task whose processes have all ended, and return its report with any added details.
+
+        This repeats the supervisor's own clean-up, because the supervisor may never have started, or have been killed.
+        """
         directory.delete_secrets()
-        ending = await self._space.clean_up(directory, self._oom_kills.explain(directory, ending))
+        report = await self._space.clean_up(directory, self._oom_kills.explain(directory, report))
         if launch := directory.launch():
-            remove_groups(launch.cgroups)
-        self._mount_manager.detach(ending.task)
+            remove_cgroups(launch.cgroups)
+        self._mount_manager.detach(report.task)
         for driver in self._drivers.values():
-            ending = driver.clean_up(directory, ending)
-        return ending
+            report = driver.clean_up(directory, report)
+        return report
 
     def _serving(self, service: Service) -> LaunchService:
         names = [port.name for port in service.ports]
         timeout = max(service.update.timeout, service.health.restart_after)
-        return LaunchService(names, self._place.host, self._place.local_host, service.health, timeout)
+        return LaunchService(names, self._node.host, self._node.local_host, service.health, timeout)
 
-    async def _ship(self, spec: JobSpec, work: Path) -> None:
+    async def _write_job_files(self, spec: JobSpec, work: Path) -> None:
         for shipped in spec.files:
             path = work / shipped.path
             if shipped.path.count("/") > MAX_DEPTH:
@@ -167,7 +182,7 @@ class Launcher:
             "RAFTCTL_SLOT": str(task.slot),
             "RAFTCTL_ATTEMPT": str(task.attempt),
             "RAFTCTL_TASK": task.id,
-            "RAFTCTL_NODE": self._place.node_name,
+            "RAFTCTL_NODE": self._node.node_name,
             protocol.LINEAGE: secrets.token_hex(16),
         }
         if task.item is not None:
@@ -176,7 +191,7 @@ class Launcher:
 
 
 def own_user() -> str:
-    """The name of the daemon's user."""
+    """Return the name of the user that the daemon runs as, or the user's ID if it has no name."""
     try:
         return pwd.getpwuid(os.geteuid()).pw_name if os.geteuid() else "root"
     except KeyError:
@@ -184,6 +199,7 @@ def own_user() -> str:
 
 
 def _disk_variables(disks: list[tuple[Lease, Path]]) -> dict[str, str]:
+    """Return the environment variables that give a task the path and the fencing token of each of its disks."""
     return {
         f"RAFTCTL_{what}_{in_variable(lease.disk)}": str(value)
         for lease, path in disks
@@ -191,8 +207,8 @@ def _disk_variables(disks: list[tuple[Lease, Path]]) -> dict[str, str]:
     }
 
 
-def _hand_over(work: Path, user: LaunchUser) -> None:
-    """The top goes last: until then, the user can't get in to swap anything."""
+def _chown_tree(work: Path, user: LaunchUser) -> None:
+    """Give a working directory to a user. The top is changed last, so the user can't swap anything meanwhile."""
     for folder, _, names in os.walk(work, topdown=False):
         for path in (*(Path(folder, name) for name in names), Path(folder)):
             os.chown(path, user.uid, user.gid, follow_symlinks=False)

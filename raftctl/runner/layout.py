@@ -1,11 +1,13 @@
-"""The version of how a node lays out `tasks/`, `disks/` and `containers/`.
+"""Checks the format version of the folders `tasks/`, `disks/` and `containers/` in a node's data directory.
 
-It covers what has no version of its own there: the names of folders, what a volume's holds, and ended tasks' files.
-So a release that raises `contract.VERSION` raises this too, before it starts a task.
+The version covers whatever has no version of its own there: the names of folders, the contents of a volume's folder,
+and the files of ended tasks. So a release that raises the supervisor's `protocol.VERSION` must raise `FORMAT` too,
+before it starts a task.
 """
 
 import msgspec
 
+from raftctl.runner.errors import require_format
 from statemachine.kernel.errors import StorageError
 from statemachine.node.directory import DataDirectory
 from statemachine.runtime import files
@@ -19,13 +21,15 @@ class _Layout(msgspec.Struct):
 
 
 def require_known(directory: DataDirectory) -> None:
-    """Before anything in those folders is looked at. A directory that has no version yet is given this one."""
+    """Raise `StorageError` if the layout is from a later release. Call this before anything reads those folders.
+
+    A data directory that has no version yet is given the current one.
+    """
     path = directory.path / _FILE
     if not path.exists():
         files.replace(path, msgspec.json.encode(_Layout(FORMAT)) + b"\n")
     try:
         found = msgspec.json.decode(path.read_bytes(), type=_Layout).format
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise StorageError(f"{path} is damaged: {error}") from None
-    if found > FORMAT:
-        raise StorageError(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade raftctl.")
+        raise StorageError(f"{path} is damaged: {error}", code="storage_damaged") from None
+    require_format(path, found, FORMAT)

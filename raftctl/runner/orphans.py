@@ -1,4 +1,4 @@
-"""The tasks of a node whose daemon is not running, and perhaps never will again."""
+"""Counts and stops the tasks of a node whose daemon is not running, and may never run again."""
 
 import asyncio
 import contextlib
@@ -17,10 +17,13 @@ from statemachine.runtime.concurrency import off_loop
 
 
 def tasks_check(running: int) -> HealthCheck:
+    """Return the line of `raftctl status` that says how many tasks are running."""
     return HealthCheck("tasks", True, f"{running} running")
 
 
 def count(root: Path) -> int:
+    """Return the number of tasks under `root` whose supervisors answer."""
+
     async def answers(directory: TaskDirectory) -> bool:
         with contextlib.suppress(OSError, client.UnknownSupervisor):
             async with asyncio.timeout(client.TIMEOUT), client.connect(directory):
@@ -34,9 +37,10 @@ def count(root: Path) -> int:
 
 
 async def tear_down_node(directory: DataDirectory) -> int:
-    """Stop every task, and take the node's mounts and network off the machine. Returns how many tasks there were.
+    """Stop every task, remove the node's mounts and network devices, and return how many tasks were running.
 
-    A copy of a directory names the original's processes and network devices. It stops only its own supervisors' tasks.
+    A copy of a data directory refers to the original's processes and network devices. So for a copy, this stops only
+    the tasks of the supervisors that run in the copy, and leaves the network alone.
     """
     layout.require_known(directory)
     is_original = not instance_file.may_be_a_copy(directory)

@@ -1,4 +1,13 @@
-"""Runs the tasks that name this node, and reports what becomes of them."""
+"""Runs the tasks that are assigned to this node, and reports their states to the cluster.
+
+The runner watches the node's live tasks and gives each new one a `TaskRunner`. A task passes through these steps: it is
+added to the local `StateStore`, it runs, its final report is recorded, that report is sent, and it is settled once the
+cluster no longer lists it as live. From then on the garbage collector may delete it.
+
+A task is recorded before it starts, and its final report is recorded before it is sent. So after a crash at any point,
+the next daemon finds every unsettled task, and adopts it or sends its report again. A task that has ended here is never
+started again, even if a stale replica or a restored backup still lists it as live.
+"""
 
 import asyncio
 import contextlib
@@ -26,164 +35,179 @@ from statemachine.protocol.requests.cluster import ReportTasks
 from statemachine.replica.api.connection_limits import max_tasks
 from statemachine.runtime.concurrency import Signal
 
-_REPORTS_AT_ONCE = 128
+REPORT_BATCH_SIZE = 128
 _SETTLE_DELAY = 0.05
-"""How long settling waits to share the transaction of the next task, which often follows."""
+"""How long the write that settles a task is delayed, so that it can share a transaction with the next task."""
 
 
-class _Ending(NamedTuple):
+class _EndedTask(NamedTuple):
+    """A task that has ended on this node, with what the state store must record about it."""
+
     report: Report
     has_stdout: bool
     has_files: bool
     is_synced: bool
-    """Its supervisor has synced how it ended, so the ledger need not."""
+    """Whether the supervisor has synced the task's result to disk, so that the state store need not."""
 
 
 class Runner:
+    """Keeps the tasks on this node in line with the tasks that the cluster has assigned to it."""
+
     def __init__(
         self, root: Path, store: StateStore, spawner: Spawner, launcher: Launcher, retention: TaskRetention
     ) -> None:
         self.root, self._store, self._spawner, self._launcher = root, store, spawner, launcher
         self.output = OutputServer(root, store)
         self._collector = GarbageCollector(root, store, retention)
-        self._attempts: dict[str, TaskRunner] = {}
+        self._running: dict[str, TaskRunner] = {}
         """The tasks that have not ended here."""
-        self._endings: dict[str, _Ending] = {}
-        """Those that have, and that the ledger has yet to record."""
-        self._ended: set[str] = set()
-        """Those that it has recorded, while the cluster may still count them as live."""
+        self._unrecorded: dict[str, _EndedTask] = {}
+        """The tasks that have ended, and whose final reports are not in the state store yet."""
+        self._recorded: set[str] = set()
+        """The tasks whose final reports are recorded, and that the cluster may still count as live."""
         self._assigned: dict[str, Task] | None = None
-        """None until the cluster has said."""
+        """The live tasks that the cluster has assigned to this node, or None before its first answer."""
         self._reports: dict[str, Report] = {}
         self._changed = Signal()
-        self._has_news = asyncio.Event()
-        """There may be something to write to the ledger."""
+        self._needs_write = asyncio.Event()
+        """Set when there may be something to write to the state store."""
         self._accepting = True
         self.has_adopted = asyncio.Event()
+        """Set once the tasks of the previous daemon have been adopted, so that their disks are known to be in use."""
         self.waiting = 0
-        """How many assigned tasks wait until there are descriptors for them."""
+        """The number of assigned tasks that cannot start because the daemon is short of file descriptors."""
 
     async def run(self, caller: Caller, node_id: str) -> None:
+        """Adopt the tasks of the previous daemon, then follow the cluster's assignments until cancelled."""
         half_collected = await self._store.run(self._collector.reconcile)
-        unsettled = await self._store.run(lambda: self._recorded_endings(self._store.unsettled()))
+        unsettled = await self._store.run(lambda: self._final_reports(self._store.unsettled()))
         for task_id in unsettled:
             TaskDirectory(self.root / task_id).require_known()
         try:
             async with asyncio.TaskGroup() as self._group:
-                for task_id, ending in unsettled.items():
-                    self._take_up(task_id, ending)
-                for task_id in self._attempts:
+                for task_id, report in unsettled.items():
+                    self._start_or_report(task_id, report)
+                for task_id in self._running:
                     self._launcher.adopt(TaskDirectory(self.root / task_id))
                 self._group.create_task(self._launcher.run())
                 self.has_adopted.set()
-                self._group.create_task(self._keep_ledger())
+                self._group.create_task(self._write_state())
                 self._group.create_task(self._send_reports(caller))
                 self._group.create_task(self._collector.run(caller, node_id, half_collected))
                 async for assigned in caller.follow(tasks.live_by_node, node_id):
-                    self._follow(assigned)
+                    self._reconcile(assigned)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
     def count_running(self) -> int:
-        return sum(attempt.is_connected for attempt in self._attempts.values())
+        """Return the number of tasks whose supervisors this daemon is connected to."""
+        return sum(task_runner.is_connected for task_runner in self._running.values())
 
     async def stop_tasks(self) -> None:
         """Stop every task, start no other, and wait until they have ended."""
         self._accepting = False
-        for attempt in self._attempts.values():
-            attempt.stop()
-        await self._changed.until(lambda: not self._attempts and not self._endings)
+        for task_runner in self._running.values():
+            task_runner.stop()
+        await self._changed.until(lambda: not self._running and not self._unrecorded)
 
     async def await_reports(self, timeout: float) -> None:
+        """Wait until the cluster has received every report, or until the timeout."""
         await self._changed.until(lambda: not self._reports, timeout)
 
-    def _follow(self, assigned: dict[str, Task]) -> None:
+    def _reconcile(self, assigned: dict[str, Task]) -> None:
         """Bring this node in line with the live tasks that the cluster has assigned to it."""
         self._assigned = assigned
-        self._has_news.set()
-        for task_id in self._attempts:
-            self._steer(task_id)
+        self._needs_write.set()
+        for task_id in self._running:
+            self._update_task(task_id)
 
-    def _steer(self, task_id: str) -> None:
-        """Tell an attempt what the cluster wants of it."""
-        attempt, wanted = self._attempts[task_id], (self._assigned or {}).get(task_id)
+    def _update_task(self, task_id: str) -> None:
+        """Pass the cluster's current record of a task to its `TaskRunner`, and stop the task if it is not wanted."""
+        task_runner, wanted = self._running[task_id], (self._assigned or {}).get(task_id)
         if wanted is None or wanted.stop or not self._accepting:
-            attempt.stop()
+            task_runner.stop()
         if wanted:
-            attempt.assign(wanted)
+            task_runner.assign(wanted)
 
-    async def _keep_ledger(self) -> None:
-        """A task is recorded before it starts, and its ending before that is reported. All that waits shares a sync."""
+    async def _write_state(self) -> None:
+        """Record new, ended and settled tasks in batches that share one sync, and only then start or report them."""
         loop = asyncio.get_running_loop()
         settle_at: float | None = None
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(settle_at):
-                    await self._has_news.wait()
-            is_settling_due = not self._has_news.is_set()
-            self._has_news.clear()
-            assigned, endings = self._assigned, dict(self._endings)
-            known = self._attempts.keys() | endings.keys() | self._ended
+                    await self._needs_write.wait()
+            is_settling_due = not self._needs_write.is_set()
+            self._needs_write.clear()
+            assigned, unrecorded = self._assigned, dict(self._unrecorded)
+            known = self._running.keys() | unrecorded.keys() | self._recorded
             new = self._admit([task for task in (assigned or {}).values() if task.id not in known])
-            settled = set() if assigned is None else (self._ended | endings.keys()) - assigned.keys()
-            if not (new or endings or (settled and is_settling_due)):
+            settled = set() if assigned is None else (self._recorded | unrecorded.keys()) - assigned.keys()
+            if not (new or unrecorded or (settled and is_settling_due)):
                 settle_at = (settle_at or loop.time() + _SETTLE_DELAY) if settled else None
                 continue
             settle_at = None
-            given = await self._store.run(self._record, new, list(endings.values()), settled)
-            for task_id, ending in endings.items():
-                del self._endings[task_id]
-                self._ended.add(task_id)
-                self._report(ending.report)
-            self._ended -= settled
-            for task_id, recorded in given.items():
-                self._take_up(task_id, recorded)
-                if task_id in self._attempts:
-                    self._steer(task_id)
-                else:  # The cluster may have given it up during the write.
-                    self._has_news.set()
+            added = await self._store.run(self._record, new, list(unrecorded.values()), settled)
+            for task_id, ended in unrecorded.items():
+                del self._unrecorded[task_id]
+                self._recorded.add(task_id)
+                self._report(ended.report)
+            self._recorded -= settled
+            for task_id, recorded in added.items():
+                self._start_or_report(task_id, recorded)
+                if task_id in self._running:
+                    self._update_task(task_id)
+                else:  # The cluster may have stopped listing it during the write.
+                    self._needs_write.set()
 
     def _admit(self, new: list[Task]) -> dict[str, float]:
-        """The tasks that there is room for, with when each was made. One that is to be stopped takes no room."""
+        """Return the creation time of each new task that there is room for. A task that is to be stopped needs none."""
         wanted = [task for task in new if not task.stop]
-        room = max(0, max_tasks() - len(self._attempts))
+        room = max(0, max_tasks() - len(self._running))
         self.waiting = len(wanted[room:])
         return {task.id: task.created_at for task in (*wanted[:room], *(task for task in new if task.stop))}
 
-    def _record(self, new: dict[str, float], endings: list[_Ending], settled: set[str]) -> dict[str, Report | None]:
-        """This runs on the ledger's thread. Settling needs no sync, as it is done again after a crash."""
-        with self._store.transaction(durably=bool(new) or not all(each.is_synced for each in endings)):
+    def _record(
+        self, new: dict[str, float], unrecorded: list[_EndedTask], settled: set[str]
+    ) -> dict[str, Report | None]:
+        """Write one batch to the state store, on its thread, and return any final report that each new task has.
+
+        Settling needs no sync, because it is repeated after a crash.
+        """
+        with self._store.transaction(durably=bool(new) or not all(each.is_synced for each in unrecorded)):
             if new:
                 self._store.add(new)
-            for ending in endings:
-                self._store.end(ending.report, has_stdout=ending.has_stdout, has_files=ending.has_files)
+            for ended in unrecorded:
+                self._store.end(ended.report, has_stdout=ended.has_stdout, has_files=ended.has_files)
             if settled:
                 self._store.settle(settled, time.time())
-            return self._recorded_endings(new)
+            return self._final_reports(new)
 
-    def _recorded_endings(self, task_ids: Iterable[str]) -> dict[str, Report | None]:
-        return {task_id: row.ending if (row := self._store.row(task_id)) else None for task_id in task_ids}
+    def _final_reports(self, task_ids: Iterable[str]) -> dict[str, Report | None]:
+        return {task_id: row.final_report if (row := self._store.row(task_id)) else None for task_id in task_ids}
 
-    def _take_up(self, task_id: str, ending: Report | None) -> None:
-        """A task that has ended here is never started again, whatever the cluster's copy says: that is told again."""
-        if ending:
-            self._ended.add(task_id)
-            self._report(ending)
+    def _start_or_report(self, task_id: str, report: Report | None) -> None:
+        """Start or adopt a task. If it has already ended here, send its final report again instead."""
+        if report:
+            self._recorded.add(task_id)
+            self._report(report)
         else:
             directory = TaskDirectory(self.root / task_id)
-            self._attempts[task_id] = TaskRunner(
+            self._running[task_id] = TaskRunner(
                 directory, self._launcher.prepare, self._spawner, self._report, self._launcher.while_connected
             )
-            self._group.create_task(self._see_through(task_id, directory))
+            self._group.create_task(self._run_task(task_id, directory))
 
-    async def _see_through(self, task_id: str, directory: TaskDirectory) -> None:
-        ending = await self._attempts[task_id].run()
+    async def _run_task(self, task_id: str, directory: TaskDirectory) -> None:
+        report = await self._running[task_id].run()
         has_files = await self.output.sync_results(task_id)
-        ending = await self._launcher.clean_up(directory, ending)
-        rest = directory.final_state()
-        del self._attempts[task_id]
-        self._endings[task_id] = _Ending(ending, bool(rest and rest.sizes["stdout"]), has_files, rest is not None)
-        self._has_news.set()
+        report = await self._launcher.clean_up(directory, report)
+        state = directory.final_state()
+        del self._running[task_id]
+        self._unrecorded[task_id] = _EndedTask(
+            report, bool(state and state.sizes["stdout"]), has_files, state is not None
+        )
+        self._needs_write.set()
 
     def _report(self, report: Report) -> None:
         logger.info(
@@ -199,7 +223,7 @@ class Runner:
     async def _send_reports(self, caller: Caller) -> None:
         while True:
             await self._changed.until(lambda: self._reports)
-            batch = tuple(islice(self._reports.values(), _REPORTS_AT_ONCE))
+            batch = tuple(islice(self._reports.values(), REPORT_BATCH_SIZE))
             await retry(partial(caller.request, ReportTasks(batch)))
             for report in batch:
                 if self._reports[report.task] is report:

@@ -1,6 +1,6 @@
-"""Keeps room on this node's disks: it stops a task that fills one, holds back new tasks, and tells the cluster.
+"""Keeps this node's disks from filling up: it stops a task that fills one, delays new tasks, and reports free space.
 
-`supervisor/usage.py` has the levels, and the rule by which a task is blamed.
+`supervisor/usage.py` defines the levels of free space, and the rule by which a task is blamed.
 """
 
 import asyncio
@@ -9,11 +9,10 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 from loguru import logger
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from raftctl.runner.supervisor import protocol, usage
 from raftctl.runner.supervisor.client import SupervisorConnection
@@ -46,15 +45,17 @@ class _Watched(NamedTuple):
 
 
 class SpaceMonitor:
+    """Polls the file systems that tasks write to, and compares the disk use of all connected tasks."""
+
     def __init__(self, caller: Caller, root: Path) -> None:
         self._caller, self._root = caller, str(root)
         self._watched: dict[str, _Watched] = {}
         self._history = usage.UsageHistory()
         self._usages: dict[str, Usage] = {}
-        self._stopped: dict[str, float] = {}
-        """The tasks that were stopped for filling a disk and have not been concluded, each with when it was."""
+        self._stopped_at: dict[str, float] = {}
+        """When each task that was stopped for filling a disk was stopped. It is listed until it is cleaned up."""
         self._last_stop = 0.0
-        """By the wall clock, as a task's start is."""
+        """When a task was last stopped for filling a disk, by the wall clock so that it compares with tasks' times."""
         self._started_at = time.time()
         self._is_sample_wanted = False
         self._space: DiskSpace | None = None
@@ -79,10 +80,10 @@ class SpaceMonitor:
 
     @contextlib.contextmanager
     def watching(self, directory: TaskDirectory, connection: SupervisorConnection) -> Iterator[None]:
-        """For as long as the daemon is connected to a task's supervisor."""
+        """Include a task in the measurements during the block, which lasts while its supervisor is connected."""
         storage = connection.launch.storage or LaunchStorage(directory.folders())
         self._watched[directory.path.name] = _Watched(directory, connection, storage)
-        # What its disks or an adopted task hold already must not pass for growth.
+        # The data that its disks, or an adopted task, already hold must not be taken for growth.
         self._is_sample_wanted |= bool(storage.disks) or storage.prepared_at < self._started_at
         self._changed.fire()
         try:
@@ -90,30 +91,33 @@ class SpaceMonitor:
         finally:
             del self._watched[directory.path.name]
 
-    async def clean_up(self, directory: TaskDirectory, ending: Report) -> Report:
-        """Delete the files of a task that took too much space. One that failed because another did is lost instead."""
-        if not (self._last_stop or ending.state is TaskState.FAILED) or (exit_ := directory.exit()) is None:
-            self._stopped.pop(ending.task, None)
-            return ending
+    async def clean_up(self, directory: TaskDirectory, report: Report) -> Report:
+        """Delete the files of an ended task if it took too much space, and return its corrected report.
+
+        A task that failed because another task filled the disk is reported as lost instead.
+        """
+        if not (self._last_stop or report.state is TaskState.FAILED) or (exit_ := directory.exit()) is None:
+            self._stopped_at.pop(report.task, None)
+            return report
         is_culprit = exit_.ending in (protocol.FILLED_DISK, protocol.OVER_DISK_LIMIT)
-        if ending.task in self._stopped and exit_.ending == protocol.STOPPED:  # Its supervisor is of release 0.1.
-            is_culprit, ending = True, replace(ending, state=TaskState.FAILED, reason=protocol.FILLED_DISK)
+        if report.task in self._stopped_at and exit_.ending == protocol.STOPPED:  # Its supervisor is of release 0.1.
+            is_culprit, report = True, replace(report, state=TaskState.FAILED, reason=protocol.FILLED_DISK)
         if is_culprit:
             try:
                 await off_loop(directory.remove_work)
             except OSError as error:
-                logger.warning("cannot delete a task's files", task=ending.task, cause=str(error))
+                logger.warning("cannot delete a task's files", task=report.task, cause=str(error))
         elif exit_.reported_no_space and not exit_.ending and exit_.started_at <= self._last_stop <= exit_.ended_at + 2:
             reason = "its node ran out of disk space, which another task had used up"
-            ending = replace(ending, state=TaskState.LOST, reason=reason)
-        self._stopped.pop(ending.task, None)
-        return ending
+            report = replace(report, state=TaskState.LOST, reason=reason)
+        self._stopped_at.pop(report.task, None)
+        return report
 
     async def _poll(self) -> None:
         while True:
             found = usage.levels(self._folders())
             self._note_free_space()
-            is_stopping = any(time.monotonic() - at < _STOP_TIMEOUT for at in self._stopped.values())
+            is_stopping = any(time.monotonic() - at < _STOP_TIMEOUT for at in self._stopped_at.values())
             if not is_stopping and (self._is_sample_wanted or self._history.is_due(found)):
                 await self._sample()
             if self._watched:
@@ -123,32 +127,31 @@ class SpaceMonitor:
                 await self._changed.until(lambda: self._watched, _ADMISSION_POLL if is_short else _IDLE_POLL)
 
     def _folders(self) -> set[str]:
-        """One folder on each file system that tasks write to. Those of layers are all on the same."""
+        """Return a folder on each file system that tasks write to. All containers' layers are on the same one."""
         layer = next((layer for each in self._watched.values() for layer in each.storage.layers), self._root)
         return {self._root, SHARED_ROOT, layer}
 
     async def _sample(self) -> None:
+        """Measure the tasks, and stop the one that is filling a disk, if any is."""
         self._is_sample_wanted = False
-        watched = {task: each for task, each in self._watched.items() if task not in self._stopped}
+        watched = {task: each for task, each in self._watched.items() if task not in self._stopped_at}
         began, folders = time.monotonic(), self._folders()
         self._usages, found = await off_loop(_measure, watched, folders) if watched else ({}, usage.levels(folders))
         for task, used in self._usages.items():
             if watched[task].storage.prepared_at < self._started_at:
                 self._history.adopt(task, used)
-        culprit = self._history.add(found, self._usages, usage.rest_after(began))
+        culprit = self._history.add(found, self._usages, usage.pause_after(began))
         if culprit and culprit in self._watched:
             size = format_size(self._usages[culprit].own_bytes)
             logger.warning("stopping a task that is filling the disk", task=culprit, size=size)
-            self._stopped[culprit], self._last_stop = time.monotonic(), time.time()
+            self._stopped_at[culprit], self._last_stop = time.monotonic(), time.time()
             self._watched[culprit].connection.stop_for_filling_disk()
 
     def _note_free_space(self) -> None:
-        data = _free_space(self._root, self._taken())
-        is_apart = usage.levels([SHARED_ROOT]).keys() - usage.levels([self._root]).keys()
-        before, self._space = (
-            self._space,
-            DiskSpace(data, _free_space(SHARED_ROOT, self._taken()) if is_apart else None),
-        )
+        data = _free_space(self._root, self._limited_usages())
+        is_separate = usage.levels([SHARED_ROOT]).keys() - usage.levels([self._root]).keys()
+        other_users = _free_space(SHARED_ROOT, self._limited_usages()) if is_separate else None
+        before, self._space = self._space, DiskSpace(data, other_users)
         if bool(before and before.shortage) != bool(self._space.shortage):
             if self._space.shortage:
                 logger.warning("out of disk space, so no task is started", cause=self._space.shortage)
@@ -156,39 +159,44 @@ class SpaceMonitor:
                 logger.info("there is disk space for tasks again")
         self._changed.fire()
 
-    def _taken(self) -> list[tuple[Usage, int]]:
-        """The last measurement of each running task that has a limit, with that limit."""
+    def _limited_usages(self) -> list[tuple[Usage, int]]:
+        """Return the last measurement of each running task that has a limit, with that limit."""
         running = ((used, self._watched.get(task)) for task, used in self._usages.items())
         return [(used, each.storage.limit) for used, each in running if each and each.storage.limit]
 
     async def _report(self) -> None:
-        """Large changes are sent at once. Small ones wait for the regular report, which also repairs a restore."""
-        told: DiskSpace | None = None
+        """Report free space to the cluster: at once after a large change, and otherwise at regular intervals.
+
+        The regular report also corrects the figures of a cluster that was restored from a backup.
+        """
+        reported: DiskSpace | None = None
         while True:
-            await self._changed.until(lambda: _differs(told, self._space), _REPORT_INTERVAL)  # noqa: B023
+            await self._changed.until(lambda: _differs(reported, self._space), _REPORT_INTERVAL)  # noqa: B023
             self._is_sample_wanted |= any(each.storage.limit for each in self._watched.values())
-            if (told := self._space) is None:
+            if (reported := self._space) is None:
                 continue
             try:
-                await self._caller.request(ReportDiskSpace(told))
+                await self._caller.request(ReportDiskSpace(reported))
             except Removed:
                 raise
             except Error:  # There is no quorum, or a manager still runs release 0.1.
-                told = None
-            await asyncio.sleep(_REPORT_PAUSE if told else _REPORT_RETRY)
+                reported = None
+            await asyncio.sleep(_REPORT_PAUSE if reported else _REPORT_RETRY)
 
 
 def _measure(watched: dict[str, _Watched], folders: set[str]) -> tuple[dict[str, Usage], dict[Resource, Level]]:
     usages = {}
     for task, (directory, _, storage) in watched.items():
         if supervisor := directory.supervisor():
-            fields: dict[str, Any] = msgspec.structs.asdict(storage)
-            usages[task] = usage.measure_now(fields, supervisor.pid)
+            usages[task] = usage.measure_now(asdict(storage), supervisor.pid)
     return usages, usage.levels(folders)
 
 
 def _free_space(folder: str, taken: list[tuple[Usage, int]] | None = None) -> FreeSpace:
-    """The cluster subtracts the whole limit of each running task, so what those have `taken` is added back."""
+    """Return the space that is available for tasks in a folder, or a description of the shortage.
+
+    The cluster subtracts the whole limit of each running task, so the space that those have `taken` is added back.
+    """
     available = 0
     for resource, level in usage.levels([folder]).items():
         if level.is_low:
@@ -199,10 +207,11 @@ def _free_space(folder: str, taken: list[tuple[Usage, int]] | None = None) -> Fr
     return FreeSpace(available)
 
 
-def _differs(told: DiskSpace | None, now: DiskSpace | None) -> bool:
-    if told is None or now is None:
+def _differs(reported: DiskSpace | None, now: DiskSpace | None) -> bool:
+    """Return whether the free space has changed enough to be reported at once."""
+    if reported is None or now is None:
         return now is not None
-    pairs = (told.data, now.data), (told.other_users or FreeSpace(), now.other_users or FreeSpace())
+    pairs = (reported.data, now.data), (reported.other_users or FreeSpace(), now.other_users or FreeSpace())
     return any(
         bool(old.shortage) != bool(new.shortage) or abs(old.available - new.available) > old.available // 8
         for old, new in pairs

@@ -1,4 +1,4 @@
-"""The daemon's end of the small process that forks supervisors."""
+"""Starts the fork server (`supervisor/forking.py`), and asks it for a supervisor for each task."""
 
 import asyncio
 import os
@@ -16,16 +16,18 @@ _PROGRAM = (
 
 
 def inherited_environment() -> dict[str, str]:
-    """What a task gets of the daemon's variables. The rest may hold secrets."""
+    """Return the daemon's environment variables that tasks inherit. The others may hold secrets."""
     return {name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("LC_")}
 
 
 class Spawner:
+    """The daemon's connection to the fork server. The server is started again if it dies."""
+
     def __init__(self) -> None:
         self._start()
 
     def close(self) -> None:
-        """The process ends when it has forked what it was sent. Supervisors go on."""
+        """Close the connection. The server exits once it has handled the pending requests, and supervisors run on."""
         self._socket.close()
         try:
             self._process.wait(timeout=2)
@@ -34,6 +36,7 @@ class Spawner:
             self._process.wait()
 
     async def spawn(self, directory: Path, lock: int, listener: socket.socket) -> None:
+        """Request a supervisor for a task's directory, passing it the directory's lock and its listening socket."""
         while True:
             if self._process.poll() is not None:
                 self.close()
@@ -48,18 +51,10 @@ class Spawner:
     def _start(self) -> None:
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.setblocking(False)
+        python = [sys.executable, "-I", "-S", *["-B"] * sys.dont_write_bytecode]
         with theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-I",
-                    "-S",
-                    *["-B"] * sys.dont_write_bytecode,
-                    "-c",
-                    _PROGRAM,
-                    _PACKAGES,
-                    str(theirs.fileno()),
-                ],
+                [*python, "-c", _PROGRAM, _PACKAGES, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

@@ -1,9 +1,9 @@
-"""The runner's local state: every task that it has been given, from before it starts until the cluster forgets it.
+"""The runner's local database, with a row for each task from before it starts until the cluster forgets it.
 
-Only `give` adds a row. So whatever else is under way when a task is collected, it is never written back.
+Only `add` inserts a row. So a write that is under way when a task is deleted never brings the task back.
 
 The methods block, so the daemon calls them through `StateStore.run`. Space is reserved past the ends of both of
-SQLite's files, so that endings can be recorded, and tasks collected, on a disk that is full.
+SQLite's files, so that final reports can be recorded, and tasks collected, on a disk that is full.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from loguru import logger
 
+from raftctl.runner.errors import require_format
 from statemachine.kernel.errors import DiskFull, StorageError
 from statemachine.model.jobs.tasks import Report
 from statemachine.runtime.concurrency import off_loop
@@ -41,21 +42,23 @@ CREATE INDEX kept ON tasks (settled_at, id) WHERE settled_at IS NOT NULL AND col
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-_KEPT = "FROM tasks WHERE settled_at IS NOT NULL AND collected IS NULL"
+_RETAINED = "FROM tasks WHERE settled_at IS NOT NULL AND collected IS NULL"
 _PAGE = 4096
 _CHECKPOINT_PAGES = 32, 1000
-"""The least and the most pages that the write-ahead log grows to. It takes a hundredth of a small file system."""
-_FULL_PAUSE = 0.5
+"""The bounds on the write-ahead log's size in pages. Within them, it takes a hundredth of the file system."""
+_DISK_FULL_PAUSE = 0.5
 
 
 class TaskRow(NamedTuple):
-    ending: Report | None
+    """What the state store has recorded about one task."""
+
+    final_report: Report | None
     collected: str | None
-    """Why its directory was deleted, if it was."""
+    """The reason why the task's directory was deleted, or None if it was not."""
 
 
 class RetainedTask(NamedTuple):
-    """A settled task whose directory is still there."""
+    """A settled task whose directory has not been deleted yet."""
 
     settled_at: float
     id: str
@@ -63,24 +66,27 @@ class RetainedTask(NamedTuple):
 
 
 class StateStore:
-    """A task is settled once it has ended here, and the cluster no longer counts it as live."""
+    """The SQLite database of this node's tasks.
+
+    A task is *settled* once it has ended here and the cluster no longer counts it as live. It is *retained* from then
+    until it is *collected*, which is when its directory is deleted.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._read: dict[str, set[str]] = {"stdout": set(), "files": set()}
-        self._turn = asyncio.Lock()
-        with self._naming_the_file():
+        self._lock = asyncio.Lock()
+        with self._translating_errors():
             self._db = sqlite3.connect(path, check_same_thread=False)
             self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
             (found,) = self._db.execute("PRAGMA user_version").fetchone()
-            if found > FORMAT:
-                raise StorageError(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade raftctl.")
+            require_format(path, found, FORMAT)
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = FULL")
             if not found:
                 self._db.executescript(_SCHEMA)
-            if (verdict := self._db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-                raise sqlite3.DatabaseError(" ".join(verdict.split()))
+            if (result := self._db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(" ".join(result.split()))
             counts = os.statvfs(path)
             pages = sorted((*_CHECKPOINT_PAGES, counts.f_blocks * counts.f_frsize // 100 // _PAGE))[1]
             self._db.execute(f"PRAGMA wal_autocheckpoint = {pages}")
@@ -89,31 +95,31 @@ class StateStore:
         self._reserve()
 
     def close(self) -> None:
-        """Closing any descriptor of the database would release SQLite's lock, so they are closed last."""
+        """Close the database. The extra descriptors are closed last, as closing one would release SQLite's lock."""
         self._db.close()
         while self._files:
             os.close(self._files.pop())
 
     async def run(self, work: Callable[..., T], *args: object) -> T:
-        """Do work that uses this ledger on a thread, one piece at a time. If the disk is too full, it is repeated."""
+        """Call a function that uses this store on a thread, one call at a time. Retry it while the disk is full."""
         has_warned = False
         while True:
             try:
-                async with self._turn:
+                async with self._lock:
                     return await off_loop(work, *args)
             except DiskFull:
                 if not has_warned:
                     logger.warning("waiting for disk space to record tasks", file=str(self._path))
                 has_warned = True
-                await asyncio.sleep(_FULL_PAUSE)
+                await asyncio.sleep(_DISK_FULL_PAUSE)
 
     async def look_up(self, task: str) -> TaskRow | None:
-        """As `row`, for the event loop. One row is read in less time than it takes to wake a thread."""
-        async with self._turn:
+        """Return a task's row, on the event loop. Reading one row takes less time than waking a thread."""
+        async with self._lock:
             return self.row(task)
 
     def row(self, task: str) -> TaskRow | None:
-        with self._naming_the_file():
+        with self._translating_errors():
             for ending, collected in self._db.execute("SELECT ending, collected FROM tasks WHERE id = ?", (task,)):
                 return TaskRow(msgspec.msgpack.decode(ending, type=Report) if ending else None, collected)
         return None
@@ -122,49 +128,57 @@ class StateStore:
         return [task for (task,) in self._select("id FROM tasks WHERE settled_at IS NULL")]
 
     def settled(self, after: str, limit: int) -> dict[str, float]:
-        """By ID, with when the cluster made each."""
+        """Return a page of settled tasks in order of ID, each with the time when the cluster created it."""
         query = "id, created_at FROM tasks WHERE settled_at IS NOT NULL AND id > ? ORDER BY id LIMIT ?"
         return dict(self._select(query, after, limit))
 
     def count_retained(self) -> int:
-        return int(self._select(f"count(*) {_KEPT}")[0][0])
+        return int(self._select(f"count(*) {_RETAINED}")[0][0])
 
     def retained(self, after: RetainedTask | None, limit: int) -> list[RetainedTask]:
-        """The oldest first."""
-        query = f"settled_at, id, unread_stdout OR unread_files {_KEPT} AND (settled_at, id) > (?, ?)"
+        """Return a page of retained tasks, the oldest first."""
+        query = f"settled_at, id, unread_stdout OR unread_files {_RETAINED} AND (settled_at, id) > (?, ?)"
         rows = self._select(f"{query} ORDER BY settled_at, id LIMIT ?", *(after[:2] if after else (-1, "")), limit)
         return [RetainedTask(settled_at, task, bool(is_unread)) for settled_at, task, is_unread in rows]
 
     def add(self, tasks: dict[str, float]) -> None:
+        """Add tasks, given as IDs with creation times. A task that has a row already is left as it is."""
         self._change("INSERT OR IGNORE INTO tasks (id, created_at) VALUES (?, ?)", tasks.items())
 
-    def end(self, ending: Report, *, has_stdout: bool, has_files: bool) -> None:
+    def end(self, report: Report, *, has_stdout: bool, has_files: bool) -> None:
+        """Record a task's final report, and which results it has that are yet to be read. The first report is kept."""
         statement = "UPDATE tasks SET ending = ?, unread_stdout = ?, unread_files = ? WHERE id = ? AND ending IS NULL"
-        self._change(statement, [(msgspec.msgpack.encode(ending), has_stdout, has_files, ending.task)])
+        self._change(statement, [(msgspec.msgpack.encode(report), has_stdout, has_files, report.task)])
 
     def settle(self, tasks: Iterable[str], now: float) -> None:
         self._change("UPDATE tasks SET settled_at = ? WHERE id = ? AND settled_at IS NULL", ((now, t) for t in tasks))
 
     def note_read(self, task: str, what: str = "stdout") -> None:
-        """It is stored by the next `flush`. If it is lost, the task is only kept for longer."""
+        """Note that a client has read a task's "stdout" or "files" to the end.
+
+        The next `flush` stores the note. If a crash loses it, the task is only retained for longer.
+        """
         self._read[what].add(task)
 
     def flush(self) -> None:
+        """Store what `note_read` has noted."""
         for what, tasks in self._read.items():
-            if noted := tasks.copy():  # The event loop may add more meanwhile.
-                self._change(f"UPDATE tasks SET unread_{what} = 0 WHERE id = ?", zip(noted))
-                tasks -= noted
+            if read := tasks.copy():  # The event loop may add more meanwhile.
+                self._change(f"UPDATE tasks SET unread_{what} = 0 WHERE id = ?", zip(read))
+                tasks -= read
 
     def collect(self, tasks: Iterable[str], why: str) -> None:
+        """Record why the directories of these tasks are about to be deleted."""
         self._change("UPDATE tasks SET collected = ? WHERE id = ? AND collected IS NULL", ((why, t) for t in tasks))
 
     def forget(self, tasks: Iterable[str]) -> None:
+        """Delete the rows of these tasks."""
         self._change("DELETE FROM tasks WHERE id = ?", zip(tasks))
 
     @contextlib.contextmanager
     def transaction(self, *, durably: bool = True) -> Iterator[None]:
-        """Changes in the block share one transaction. Unless `durably`, it is synced only with the next that is."""
-        with self._naming_the_file():
+        """Make the block's changes in one transaction. Without `durably`, only the next durable one syncs them."""
+        with self._translating_errors():
             if self._db.in_transaction:
                 yield
                 return
@@ -175,7 +189,10 @@ class StateStore:
             self._reserve()
 
     def _reserve(self) -> None:
-        """A checkpoint truncates the database, which gives its reserve back. So this is looked at after each commit."""
+        """Reserve disk space past the ends of the database and of its write-ahead log.
+
+        This runs after each commit, because a checkpoint truncates the database and so frees its reserve.
+        """
         for descriptor in self._files:
             found = os.fstat(descriptor)
             size = found.st_size + self._spare // 4 if descriptor == self._files[0] else self._spare * 3 // 2
@@ -183,7 +200,7 @@ class StateStore:
                 reserve(descriptor, 0, size)
 
     def _select(self, query: str, *parameters: object) -> list[Any]:
-        with self._naming_the_file():
+        with self._translating_errors():
             return self._db.execute(f"SELECT {query}", parameters).fetchall()
 
     def _change(self, statement: str, rows: Iterable[tuple[object, ...]]) -> None:
@@ -191,13 +208,13 @@ class StateStore:
             self._db.executemany(statement, rows)
 
     @contextlib.contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.Error, msgspec.DecodeError, UnicodeDecodeError) as error:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
                 raise DiskFull(f"cannot write {self._path}: the disk is full") from None
             raise StorageError(
-                f"cannot use {self._path}: {error}.\nMend that, then run `raftctl start`. If the file is damaged, "
+                f"cannot use {self._path}: {error}.\nFix the cause, then run `raftctl start`. If the file is damaged, "
                 f"delete {self._path.name}*: it is made again from the tasks' directories, and no task is run again."
             ) from None

@@ -1,4 +1,12 @@
-"""One task on this node, from wherever a restart left it until its ending is known."""
+"""Runs one task on this node, from whatever state a restart left it in, and builds its final report.
+
+The task's directory decides what happens. If its lock is held, a supervisor is running, and `TaskRunner` connects to
+that. If the lock is free and there is no claim file, nothing has been started, so it prepares the task and spawns a
+supervisor. If the lock is free and there is a claim, the supervisor is gone, and the claim holds the result, or else
+the task is lost. Starting a task and adopting it are therefore the same loop, and a payload runs at most once.
+
+The reasons and notes in a report are stored in the cluster and shown to users, after the name of the task.
+"""
 
 import asyncio
 import contextlib
@@ -26,9 +34,10 @@ from statemachine.runtime.concurrency import Signal, off_loop, race, running
 from transports import unix
 
 WhileConnected = Callable[[TaskDirectory, client.SupervisorConnection], contextlib.AbstractAsyncContextManager[None]]
+"""Makes the context that is entered for as long as the daemon is connected to a task's supervisor."""
 _SPAWN_TRIES = 3
-_RECONNECT_PAUSE, _FULL_PAUSE = 0.002, 0.25
-_LOSSES = {
+_RECONNECT_PAUSE, _DISK_FULL_PAUSE = 0.002, 0.25
+_LOST_REASONS = {
     protocol.FENCED: "its lease could not be renewed",
     protocol.TERMINATED: "its supervisor got SIGTERM, as when the machine shuts down",
 }
@@ -36,6 +45,8 @@ _NODE_OUT_OF_MEMORY = "out of memory: the kernel killed it, because its node had
 
 
 class TaskRunner:
+    """Starts or adopts one task, monitors its health, stops it on request, and returns its final report."""
+
     def __init__(
         self,
         directory: TaskDirectory,
@@ -50,93 +61,95 @@ class TaskRunner:
         self._assigned: Task | None = None
         self._stopping = False
         self._preparing: asyncio.Timeout | None = None
-        self._told = Signal()
+        self._changed = Signal()
         self._pid: int | None = None
         self._spawns = 0
-        self._sickness: str | None = None
-        """Why this node has stopped it, for a service's task that stayed unhealthy."""
+        self._health_failure: str | None = None
+        """The reason why this node stopped a service's task that stayed unhealthy, if it did."""
         self.is_connected = False
-        """Its supervisor has proved itself, and is still there."""
+        """Whether the daemon has an authenticated connection to the task's supervisor."""
 
     def assign(self, task: Task) -> None:
-        """The cluster wants this task run here. Without that, one that was never claimed is not started."""
+        """Pass on the cluster's record of the task. A task that has no claim is not started until this is called."""
         self._assigned = task
-        self._told.fire()
+        self._changed.fire()
 
     def stop(self) -> None:
+        """Ask the task to stop, and cancel its preparation if that is under way. `run` returns once it has ended."""
         if self._preparing and not self._stopping:
             self._preparing.reschedule(0)
         self._stopping = True
-        self._told.fire()
+        self._changed.fire()
 
     async def run(self) -> Report:
+        """Run the task until it has ended, and return its final report."""
         why_lost = None
         try:
-            if unstarted := await self._see_through_full_disk():
+            if unstarted := await self._supervise_with_space_retries():
                 return unstarted
         except OutOfSpace as shortage:
             return Report(self._id, TaskState.LOST, reason=f"its node was out of disk space: {shortage}")
-        except client.UnknownSupervisor as stranger:
-            why_lost = f"its supervisor could not be adopted: {stranger}"
+        except client.UnknownSupervisor as unknown:
+            why_lost = f"its supervisor could not be adopted: {unknown}"
             self._directory.disown()
         except (OSError, Rejected) as error:
             if self._directory.is_claimed():
                 raise
-            if not self._is_wiped():
+            if not self._is_claim_deleted():
                 cause = getattr(error, "strerror", None) or error
                 return Report(self._id, TaskState.FAILED, reason=f"cannot prepare the task: {cause}")
-        if self._is_wiped():
+        if self._is_claim_deleted():
             why_lost = "its directory on the node was deleted while it ran"
         if not self._directory.final_state() and (launch := self._directory.launch()):
-            await off_loop(strays.kill, launch)  # Before it is reported lost, and so before it can be replaced.
-        ending = final_report(self._directory, self._pid, why_lost)
-        return replace(ending, state=TaskState.FAILED, reason=self._sickness) if self._sickness else ending
+            await off_loop(strays.kill, launch)  # They must be dead before the task can be replaced.
+        report = final_report(self._directory, self._pid, why_lost)
+        return replace(report, state=TaskState.FAILED, reason=self._health_failure) if self._health_failure else report
 
-    def _is_wiped(self) -> bool:
-        """Its claim was deleted, perhaps by its own payload, so that it only looks as if it had never started."""
+    def _is_claim_deleted(self) -> bool:
+        """Return whether the task may have started although it has no claim, which its own payload may have deleted."""
         may_have_started = self._pid is not None or (self._spawns > 0 and not self._directory.is_prepared())
         return may_have_started and not self._directory.is_claimed()
 
-    async def _see_through_full_disk(self) -> Report | None:
-        """The task's directory and socket need some space too."""
+    async def _supervise_with_space_retries(self) -> Report | None:
+        """Call `_supervise`, retrying for a while if the disk has no room for the task's directory or socket."""
         deadline = asyncio.get_running_loop().time() + ADMISSION_TIMEOUT
         while True:
             try:
-                return await self._see_supervisor_through()
+                return await self._supervise()
             except OSError as error:
                 if not is_out_of_space(error) or self._directory.is_claimed():
                     raise
                 if asyncio.get_running_loop().time() > deadline:
                     raise OutOfSpace(error.strerror) from None
-            await asyncio.sleep(_FULL_PAUSE)
+            await asyncio.sleep(_DISK_FULL_PAUSE)
 
-    async def _see_supervisor_through(self) -> Report | None:
-        """Returns once there is no supervisor any more, or with how the task has ended without one."""
+    async def _supervise(self) -> Report | None:
+        """Spawn or adopt the task's supervisor, and wait until it is gone. Return a report only if none was started."""
         directory, loop = self._directory, asyncio.get_running_loop()
         directory.path.mkdir(mode=0o700, exist_ok=True)
         seen_at = loop.time()
         while not directory.final_state():
             with directory.lock() as lock:
                 if lock is not None:
-                    if directory.is_claimed() or self._is_wiped():
+                    if directory.is_claimed() or self._is_claim_deleted():
                         return None
                     if self._spawns == _SPAWN_TRIES:
                         raise OSError(directory.crash() or "its supervisor did not start")
-                    if ending := await self._spawn(lock):
-                        return ending
+                    if report := await self._spawn(lock):
+                        return report
                     self._spawns, seen_at = self._spawns + 1, loop.time()
             try:
-                await self._attend()
+                await self._stay_connected()
                 seen_at = loop.time()
-            except OSError:  # One that is exiting closes its socket a moment before its lock.
+            except OSError:  # A supervisor that is exiting closes its socket a moment before its lock.
                 if loop.time() - seen_at > client.TIMEOUT and directory.is_locked() and not directory.final_state():
                     raise client.UnknownSupervisor("nothing answers at its socket") from None
                 await asyncio.sleep(_RECONNECT_PAUSE)
         return None
 
     async def _spawn(self, lock: int) -> Report | None:
-        """Start a supervisor, or else return how the task has ended without one."""
-        await self._told.until(lambda: self._assigned or self._stopping)
+        """Prepare the task and request a supervisor. If the task must not start, return its final report instead."""
+        await self._changed.until(lambda: self._assigned or self._stopping)
         task = self._assigned
         if task and task.state is TaskState.RUNNING:
             return Report(self._id, TaskState.LOST, reason="it was started, but its node has no record of that")
@@ -150,7 +163,10 @@ class TaskRunner:
         return None
 
     async def _prepare_unless_stopped(self, task: Task) -> None:
-        """A pull may take long. The timeout is only a scope for `stop` to cancel."""
+        """Prepare the task, which can take long if an image is pulled.
+
+        The timeout is only a scope for `stop` to cancel.
+        """
         try:
             async with asyncio.timeout(None) as self._preparing:
                 await self._prepare_with_retries(task)
@@ -161,9 +177,9 @@ class TaskRunner:
             self._preparing = None
 
     async def _prepare_with_retries(self, task: Task) -> None:
-        """An error that is about this node's place in the cluster, or about its gateway, says nothing of the task.
+        """Prepare the task, retrying after errors that concern this node's membership or gateway and not the task.
 
-        If the node is denied because the task is no longer live, the cluster is about to have it stopped.
+        `Denied` is retried too. If it means that the task is no longer live, the task is about to be stopped anyway.
         """
         for pause in Backoff():
             try:
@@ -177,7 +193,7 @@ class TaskRunner:
                 logger.warning("cannot prepare a task yet", task=self._id, cause=str(error))
             await asyncio.sleep(pause)
 
-    def _warden(self, launch: Launch) -> HealthMonitor | None:
+    def _health_monitor(self, launch: Launch) -> HealthMonitor | None:
         if launch.serving is None or self._pid is None:
             return None
         return HealthMonitor(
@@ -193,66 +209,69 @@ class TaskRunner:
         self._report(Report(self._id, TaskState.RUNNING, self._pid, health_status=health_status, ip=ip))
 
     async def _await_stop(self) -> None:
-        await self._told.until(lambda: self._stopping)
+        await self._changed.until(lambda: self._stopping)
 
-    async def _attend(self) -> None:
-        """Stay connected to the supervisor until it exits."""
+    async def _stay_connected(self) -> None:
+        """Stay connected to the supervisor until it exits, checking the task's health and forwarding a stop."""
 
-        async def pass_on_stop() -> None:
+        async def forward_stop() -> None:
             try:
-                if warden := self._warden(connection.launch):
-                    self._sickness = await race(warden.watch(), self._await_stop())
-                    await warden.withdraw()
+                if monitor := self._health_monitor(connection.launch):
+                    self._health_failure = await race(monitor.watch(), self._await_stop())
+                    await monitor.drain()
                 else:
                     await self._await_stop()
-            except Exception as error:  # Nothing else would check it, or ever stop it.
-                logger.exception("cannot look after a task, so it is stopped", task=self._id)
-                if not (self._stopping or self._sickness):
-                    self._sickness = f"its node cannot check its health: {error!r}"
+            except Exception as error:  # Nothing else would check or stop the task.
+                logger.exception("cannot monitor a task, so it is stopped", task=self._id)
+                if not (self._stopping or self._health_failure):
+                    self._health_failure = f"its node cannot check its health: {error!r}"
             connection.stop()
 
         async with client.connect(self._directory) as connection, self._while_connected(self._directory, connection):
             self._pid, self.is_connected = connection.pid, True
             if connection.pid:
                 self._report_running(connection.launch)
-            async with running(pass_on_stop()):
+            async with running(forward_stop()):
                 await connection.wait()
             self.is_connected = False
 
 
 class SharedOomKills:
-    """Gives each kill on a shared counter to one task, so that a plain SIGKILL soon after is not taken for another."""
+    """Attributes each kill on a shared OOM counter to one task, so that a later plain SIGKILL is not taken for one."""
 
     def __init__(self) -> None:
         self._explained: deque[tuple[str | None, int]] = deque(maxlen=1024)
 
-    def explain(self, directory: TaskDirectory, ending: Report) -> Report:
-        if ending.exit_code == 128 + signal.SIGKILL and (exit_ := directory.exit()) and (launch := directory.launch()):
+    def explain(self, directory: TaskDirectory, report: Report) -> Report:
+        """Give the report the reason "out of memory" if its SIGKILL coincides with an unattributed OOM kill."""
+        if report.exit_code == 128 + signal.SIGKILL and (exit_ := directory.exit()) and (launch := directory.launch()):
             before, after = exit_.shared_oom_kills
             for number in range(after, before, -1):
                 if (launch.shared_oom_counter, number) not in self._explained:
                     self._explained.append((launch.shared_oom_counter, number))
-                    return replace(ending, reason=_NODE_OUT_OF_MEMORY)
-        return ending
+                    return replace(report, reason=_NODE_OUT_OF_MEMORY)
+        return report
 
 
 def final_report(directory: TaskDirectory, pid: int | None, why_lost: str | None = None) -> Report:
+    """Build a task's final report from what its supervisor recorded in the task's directory."""
     task, exit_, launch = directory.path.name, directory.exit(), directory.launch()
     if exit_ is None or exit_.ending == protocol.DISOWNED:
         cause = directory.crash() or "it was killed, or the machine restarted"
         return Report(task, TaskState.LOST, pid, reason=why_lost or f"its supervisor left no result: {cause}")
-    if exit_.ending in _LOSSES:
-        return Report(task, TaskState.LOST, exit_.pid, reason=f"it was stopped, because {_LOSSES[exit_.ending]}")
+    if exit_.ending in _LOST_REASONS:
+        return Report(task, TaskState.LOST, exit_.pid, reason=f"it was stopped, because {_LOST_REASONS[exit_.ending]}")
     if exit_.ending == protocol.STOPPED:
         state = TaskState.STOPPED
     else:
         state = TaskState.FAILED if exit_.exit_code or exit_.ending or exit_.error else TaskState.SUCCEEDED
-    reason = exit_.error or _explain(exit_, launch)
+    reason = exit_.error or _reason(exit_, launch)
     notes = _notes(exit_, directory.final_state(), launch)
     return Report(task, state, exit_.pid, exit_.exit_code, reason, exit_.started_at, exit_.ended_at, notes)
 
 
-def _explain(exit_: Exit, launch: Launch | None) -> str | None:
+def _reason(exit_: Exit, launch: Launch | None) -> str | None:
+    """Return the reason why a payload failed or was ended, or None if it succeeded."""
     if exit_.ending == protocol.FILLED_DISK:
         return "out of disk space: it was filling its node's disk"
     if exit_.ending == protocol.OVER_DISK_LIMIT and launch and launch.storage:
@@ -270,7 +289,8 @@ def _explain(exit_: Exit, launch: Launch | None) -> str | None:
     return f"exit code {code}"
 
 
-def _notes(exit_: Exit, rest: FinalState | None, launch: Launch | None) -> tuple[str, ...]:
+def _notes(exit_: Exit, state: FinalState | None, launch: Launch | None) -> tuple[str, ...]:
+    """Return the remarks that users should see about an ended task, whatever its state."""
     notes = []
     if launch and launch.unenforced:
         notes.append(f"its node could not enforce its limits of {', '.join(launch.unenforced)}")
@@ -278,13 +298,11 @@ def _notes(exit_: Exit, rest: FinalState | None, launch: Launch | None) -> tuple
         notes.append(f"{exit_.oom_kills} of its processes ran out of memory, and were killed")
     if exit_.files_deleted:
         notes.append("its working files were deleted, and all but the end of any long output")
-    if rest is None:
-        return (
-            *notes,
-            "its supervisor was killed after the payload had ended, so the end of its output may be missing",
-        )
-    if rest.left_behind:
-        notes.append(f"it left {rest.left_behind} process{'es' * (rest.left_behind > 1)} behind, to be stopped")
-    for name, times in rest.restarts.items():
+    if state is None:
+        notes.append("its supervisor was killed after the payload had ended, so the end of its output may be missing")
+        return tuple(notes)
+    if state.left_behind:
+        notes.append(f"it left {state.left_behind} process{'es' * (state.left_behind > 1)} behind, to be stopped")
+    for name, times in state.restarts.items():
         notes.append(f"sidecar {name} failed, and was restarted {'once' if times == 1 else f'{times} times'}")
     return tuple(notes)

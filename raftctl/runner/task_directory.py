@@ -1,4 +1,9 @@
-"""One task's directory, as the daemon sees it. `supervisor/contract.py` describes what is in it."""
+"""The daemon's view of a task's directory, and the types of the files in it.
+
+The daemon writes the `launch` file, and the supervisor writes the `claim` file; `supervisor/protocol.py` describes
+both. They are stored formats that outlive an upgrade, so the names of their fields must not change. A task can damage
+its own directory, so a file that can't be decoded is treated as missing, and never stops the daemon.
+"""
 
 import contextlib
 import errno
@@ -14,36 +19,39 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from raftctl.runner.errors import require_format
+from raftctl.runner.linux import libc
 from raftctl.runner.supervisor import protocol
-from statemachine.kernel.errors import StorageError
 from statemachine.model.jobs.spec import HealthSpec
 from statemachine.runtime import files
 
 T = TypeVar("T")
 
 SHARED_ROOT = "/var/tmp"
-"""Another user could not get through the data directory, so such a task works in a directory here."""
+"""Where a task that runs as another user has its working directory. That user can't enter the data directory."""
 MAX_DEPTH = 100
-"""Of the folders in a working directory that are looked into."""
+"""The greatest depth of folders in a working directory that the daemon descends to."""
 _SHARED_PREFIX = "raftctl-task-"
-_DAMAGE = msgspec.DecodeError, UnicodeDecodeError, RecursionError
-_Small = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_DECODE_ERRORS = msgspec.DecodeError, UnicodeDecodeError, RecursionError
+_Int31 = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class Versioned(msgspec.Struct):
-    """All that every version of a launch, a claim or a greeting has in common."""
+    """The one field that every version of a launch, a claim and a supervisor's first message has."""
 
     version: int
 
 
 class LaunchUser(msgspec.Struct):
+    """The user and groups that a task runs as, if those are not the daemon's."""
+
     uid: int
     gid: int
     groups: list[int]
 
 
 class LaunchService(msgspec.Struct):
-    """For a service's task: how its node checks it, and where others find it."""
+    """The settings of a service's task: how its node checks its health, and where others reach it."""
 
     ports: list[str]
     host: str
@@ -53,17 +61,17 @@ class LaunchService(msgspec.Struct):
 
 
 class LaunchFence(msgspec.Struct):
-    """For a task with a shared disk: when it must be gone, by the clock that counts suspend."""
+    """The deadline by which a task with a shared disk must be dead, on the clock that also counts suspended time."""
 
     until: float
     warning: float
-    """How long before that it gets its stop signal."""
+    """How many seconds before the deadline the task gets its stop signal."""
     last_moment: float
-    """And SIGKILL."""
+    """How many seconds before the deadline the task gets SIGKILL."""
 
 
 class LaunchMount(msgspec.Struct, rename="pascal"):
-    """As containerd gives it."""
+    """A mount of a container's root file system, in containerd's format."""
 
     type: str
     source: str
@@ -71,6 +79,8 @@ class LaunchMount(msgspec.Struct, rename="pascal"):
 
 
 class LaunchContainer(msgspec.Struct):
+    """What a supervisor needs in order to run a task with runc."""
+
     runc: str
     config: dict[str, Any]
     rootfs: list[LaunchMount]
@@ -79,14 +89,14 @@ class LaunchContainer(msgspec.Struct):
     cgroup: str
     user: str
     handed_over: list[str]
-    """The disks whose top is to be that user's."""
+    """The paths of the disks whose top folder is given to the container's user."""
     targets: list[int | None]
-    """For each port, where it listens. With none, that is the number that it has on the host."""
+    """For each port, the number that the container listens on. None means the same number as on the host."""
     is_forwarded: bool
     notes: list[str]
 
     def writable_layers(self) -> list[str]:
-        """An overlay's upper folder, or else the container's own copy of its image."""
+        """Return the folders that the container writes to: an overlay's upper folder, or its own copy of its image."""
         copies = [mount.source for mount in self.rootfs if mount.type == "bind"]
         options = (option.partition("=") for mount in self.rootfs for option in mount.options or ())
         return copies + [folder for name, _, folder in options if name == "upperdir"]
@@ -96,16 +106,18 @@ class LaunchStorage(msgspec.Struct):
     """Where a task takes disk space, and how much it may take."""
 
     folders: list[str]
-    """Its directory, and its working directory if that is elsewhere."""
+    """The task's directory, and its working directory if that is elsewhere."""
     layers: list[str] = []
     """A container's writable layer. Only what has changed since `prepared_at` is the task's."""
     disks: list[str] = []
-    """Its dir disks. They do not count towards its limit, and are never deleted."""
+    """The task's disks of kind "dir". They do not count towards its limit, and are never deleted."""
     limit: int = 0
     prepared_at: float = 0
 
 
 class Launch(msgspec.Struct):
+    """The contents of the `launch` file: everything that a supervisor needs in order to run a task."""
+
     task: str
     command: list[str]
     env: dict[str, str]
@@ -117,14 +129,14 @@ class Launch(msgspec.Struct):
     cgroups: list[str] = []
     oom_counter: str | None = None
     shared_oom_counter: str | None = None
-    """For a task with no `oom_counter` of its own: one that counts the kills of other processes too."""
+    """For a task without an `oom_counter` of its own, a counter that includes the kills of other processes."""
     memory_limit: int = 0
     storage: LaunchStorage | None = None
     unenforced: list[str] = []
-    """The limits that the job states, and this node can't hold it to."""
+    """The limits that the job states and that this node can't enforce."""
     outputs: list[str] = []
     ports: list[str] = []
-    """The variables in which it is told of ports."""
+    """The names of the environment variables that give the task its port numbers."""
     serving: LaunchService | None = None
     volumes: list[str] = []
     fence: LaunchFence | None = None
@@ -136,13 +148,17 @@ class Launch(msgspec.Struct):
 
 
 class SupervisorIdentity(msgspec.Struct):
+    """The first line of a claim: the supervisor's process ID, and the ports that it has reserved for the task."""
+
     pid: int
     ports: list[int]
 
 
 class Exit(msgspec.Struct):
-    pid: _Small | None
-    exit_code: _Small | None
+    """The second line of a claim: how the payload ended."""
+
+    pid: _Int31 | None
+    exit_code: _Int31 | None
     started_at: float
     ended_at: float
     ending: str | None
@@ -152,11 +168,13 @@ class Exit(msgspec.Struct):
     shared_oom_kills: tuple[int, int] = (0, 0)
     """For a payload that died of SIGKILL: the shared counter's values shortly before and after that."""
     reported_no_space: bool = False
-    """The payload failed, and its stderr ends with the system's words for ENOSPC."""
+    """Whether the payload failed with the system's message for ENOSPC near the end of its stderr."""
     files_deleted: bool = False
 
 
 class FinalState(msgspec.Struct):
+    """The last line of a claim: the size of each stream, the processes left behind, and the sidecars' restarts."""
+
     sizes: dict[str, int]
     left_behind: int
     restarts: dict[str, int]
@@ -167,6 +185,8 @@ class FinalState(msgspec.Struct):
 
 
 class TaskDirectory:
+    """The directory that holds one task's launch, claim, socket, output and working directory."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.socket = path / protocol.SOCKET
@@ -175,17 +195,12 @@ class TaskDirectory:
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[int | None]:
-        """The lock's descriptor, or None if a supervisor holds it. One that is sent a copy goes on holding it."""
-        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held = True
-            except BlockingIOError:
-                held = False
-            yield descriptor if held else None
-        finally:
-            os.close(descriptor)
+        """Try to lock the directory, and yield the lock's descriptor, or None if a supervisor holds the lock.
+
+        A supervisor that is sent a copy of the descriptor goes on holding the lock after the block.
+        """
+        with libc.closing(os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)) as descriptor:
+            yield descriptor if try_lock(descriptor) else None
 
     def is_locked(self) -> bool:
         with contextlib.suppress(FileNotFoundError), self.lock() as lock:
@@ -196,48 +211,46 @@ class TaskDirectory:
         return self._launch.exists() or self._disowned.exists()
 
     def is_claimed(self) -> bool:
+        """Return whether a supervisor has claimed the task. If so, it must never be started again."""
         return (self.path / protocol.CLAIM).exists()
 
     def require_known(self) -> None:
-        """Otherwise a later release's task would pass for a damaged one, and be killed."""
-        for found in (self._read_launch(Versioned), self._claim_line("claimant", Versioned)):
-            if found and found.version > protocol.VERSION:
-                raise StorageError(
-                    f"{self.path} has format {found.version}, and this release reads {protocol.VERSION}. "
-                    "Upgrade raftctl."
-                )
+        """Raise `StorageError` for a task of a later release, which would otherwise look damaged and be killed."""
+        for found in (self._read_launch(Versioned), self._claim_line("supervisor", Versioned)):
+            if found:
+                require_format(self.path, found.version, protocol.VERSION)
 
     def launch(self) -> Launch | None:
         return self._read_launch(Launch)
 
     def supervisor(self) -> SupervisorIdentity | None:
-        return self._claim_line("claimant", SupervisorIdentity)
+        return self._claim_line("supervisor", SupervisorIdentity)
 
     def exit(self) -> Exit | None:
         return self._claim_line("exit", Exit)
 
     def final_state(self) -> FinalState | None:
-        """Once this is there, the supervisor has nothing more to do."""
-        return self._claim_line("rest", FinalState)
+        """Return the last line of the claim, or None. Once that is written, the supervisor has nothing more to do."""
+        return self._claim_line("final_state", FinalState)
 
     def crash(self) -> str | None:
-        """What a supervisor that failed had to say."""
+        """Return the error message of a supervisor that crashed, if there is one."""
         with contextlib.suppress(OSError):
             return (self.path / protocol.CRASH).read_text(errors="replace")[:300] or None
         return None
 
     def clear_work(self, *, shared: bool = False) -> None:
-        """Make an empty working directory. Only for a task that is not claimed."""
+        """Make an empty working directory, under `SHARED_ROOT` if `shared`. The task must not have been claimed."""
         if os.path.lexists(self.work):
             self.remove_work()
-        if shared:  # Its parent is the daemon's, so that the task can't put a link in its place.
+        if shared:  # The daemon owns the parent, so that the task can't put a link in its place.
             parent = Path(tempfile.mkdtemp(prefix=_SHARED_PREFIX, dir=SHARED_ROOT))
             self.work.symlink_to(parent / protocol.WORK)
             parent.chmod(0o711)
         self.shared_work().mkdir(mode=0o700)
 
     def shared_work(self) -> Path:
-        """Where another user's task works."""
+        """Return the real path of the working directory, which is under `SHARED_ROOT` for another user's task."""
         return self.work.readlink() if self.work.is_symlink() else self.work
 
     def write_launch(self, launch: Launch) -> None:
@@ -253,15 +266,16 @@ class TaskDirectory:
             (self.path / protocol.SECRETS).unlink()
 
     def disown(self) -> None:
-        """If a supervisor of ours is there after all, it sees this, and kills its task."""
+        """Rename the launch file. A supervisor that is still running notices this, and kills its task."""
         with contextlib.suppress(OSError):
             self._launch.rename(self._disowned)
 
     def folders(self) -> list[str]:
-        """This directory, and the working directory if that is elsewhere."""
+        """Return the path of this directory, and of the working directory if that is elsewhere."""
         return [str(self.path), *[str(self.shared_work())] * self.work.is_symlink()]
 
     def size(self) -> int:
+        """Return the bytes of disk space that the task's files take."""
         roots = map(Path, self.folders())
         total = 0
         for folder, _, names in (entry for root in roots for entry in walk(root)):
@@ -285,13 +299,13 @@ class TaskDirectory:
 
     def _read_launch(self, kind: type[T]) -> T | None:
         for path in (self._launch, self._disowned):
-            with contextlib.suppress(OSError, *_DAMAGE):
+            with contextlib.suppress(OSError, *_DECODE_ERRORS):
                 return msgspec.json.decode(path.read_bytes(), type=kind)
         return None
 
     def _claim_line(self, line: str, kind: type[T]) -> T | None:
         offset, size = protocol.CLAIM_LINES[line]
-        with contextlib.suppress(FileNotFoundError, *_DAMAGE):
+        with contextlib.suppress(FileNotFoundError, *_DECODE_ERRORS):
             return msgspec.json.decode(self._read_claim()[offset : offset + size], type=kind)
         return None
 
@@ -305,8 +319,19 @@ class TaskDirectory:
             return claim.read_bytes()
 
 
+def try_lock(descriptor: int) -> bool:
+    """Take an exclusive `flock` without waiting, and return whether that succeeded."""
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
 def walk(top: Path, on_error: Callable[[OSError], None] = lambda _: None) -> Iterator[tuple[str, list[str], list[str]]]:
-    """As `os.walk`, which recurses: a task can nest more folders than that survives."""
+    """Walk a tree like `os.walk`, but only to `MAX_DEPTH`.
+
+    A task can nest folders deeply enough to overflow the stack.
+    """
     for folder, folders, names in os.walk(top, onerror=on_error):
         if folder.count("/") - str(top).count("/") > MAX_DEPTH:
             on_error(OSError(errno.ELOOP, f"it is more than {MAX_DEPTH} folders deep", folder))
@@ -316,7 +341,7 @@ def walk(top: Path, on_error: Callable[[OSError], None] = lambda _: None) -> Ite
 
 
 def remove_tree(path: Path) -> None:
-    """Also through folders that a task has made read-only. Root needs no help with those."""
+    """Delete a tree if it exists, even if a task has made its folders read-only or nested them very deeply."""
     with contextlib.suppress(RecursionError):
         shutil.rmtree(path, ignore_errors=True)
     if os.path.lexists(path):

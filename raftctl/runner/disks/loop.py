@@ -1,6 +1,7 @@
-"""Loop devices. One keeps its image open, and so locked, for exactly as long as the kernel can write to that.
+"""Attaches the images of block disks to loop devices.
 
-So a free lock proves that the image is mounted nowhere: not lazily, and not in another mount namespace.
+A loop device keeps its image open, and so locked, for exactly as long as the kernel can write to it. A free lock
+therefore proves that the image is mounted nowhere: not lazily, and not in another mount namespace.
 """
 
 import contextlib
@@ -11,6 +12,9 @@ import struct
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from raftctl.runner.linux import libc
+from raftctl.runner.task_directory import try_lock
 
 _CONFIGURE, _GET_FREE = 0x4C0A, 0x4C82
 _AUTOCLEAR = 4
@@ -24,23 +28,24 @@ _TRIES = 64
 
 @contextlib.contextmanager
 def exclusively(image: Path) -> Iterator[int]:
-    """The image, open and locked. A device lets go of it a moment after its last unmount."""
-    descriptor, deadline = os.open(image, os.O_RDWR), time.monotonic() + _DETACH_TIMEOUT
-    try:
-        while not _lock(descriptor):
+    """Open and lock an image, and yield its descriptor.
+
+    This waits a while for the lock, because a loop device releases its image only a moment after its last unmount.
+    """
+    deadline = time.monotonic() + _DETACH_TIMEOUT
+    with libc.closing(os.open(image, os.O_RDWR)) as descriptor:
+        while not try_lock(descriptor):
             if time.monotonic() > deadline:
                 raise OSError(errno.EBUSY, "its image is still mounted somewhere")
             time.sleep(_POLL)
         yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 @contextlib.contextmanager
 def attached(image: Path) -> Iterator[str]:
-    """A device that lasts for the block, or for as long as it is mounted."""
+    """Attach an image to a free loop device, and yield the device's path. It lasts for the block, or while mounted."""
     with exclusively(image) as backing, open("/dev/loop-control", "rb") as control:
-        for _ in range(_TRIES):  # Another process may take the same one first.
+        for _ in range(_TRIES):  # Another process may take the same device first.
             with open(f"/dev/loop{fcntl.ioctl(control, _GET_FREE)}", "r+b", buffering=0) as device:
                 if _bind(device.fileno(), backing):
                     yield device.name
@@ -48,15 +53,11 @@ def attached(image: Path) -> Iterator[str]:
     raise OSError(errno.EBUSY, "no loop device is free")
 
 
-def _lock(descriptor: int) -> bool:
-    with contextlib.suppress(BlockingIOError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
-
-
 def _bind(device: int, backing: int) -> bool:
-    """In one call, which takes Linux 5.8, so that no crash leaves a device that will not clear itself."""
+    """Attach a file to a loop device, and return False if another process has taken the device.
+
+    One call, which needs Linux 5.8, also sets the autoclear flag. So no crash leaves a device that is never freed.
+    """
     try:
         fcntl.ioctl(device, _CONFIGURE, struct.pack("II", backing, 0) + _STATUS.pack(_AUTOCLEAR) + bytes(64))
     except OSError as error:

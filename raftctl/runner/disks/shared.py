@@ -1,4 +1,7 @@
-"""Looking at a shared disk's path. If its server is away that may never return, so nothing waits for the thread."""
+"""Checks the path of a shared disk, with a timeout.
+
+If the disk's file server is down, the check may never return. So it runs on a thread that nothing waits for.
+"""
 
 import asyncio
 import concurrent.futures
@@ -9,18 +12,19 @@ from pathlib import Path
 from statemachine.runtime.threads import DaemonThreads
 
 _TIMEOUT = 20.0
-_looks: dict[str, concurrent.futures.Future[str | None]] = {}
-"""A path that hangs takes one thread, however often it is asked for, and none from the pool that other work needs."""
+_lookups: dict[str, concurrent.futures.Future[str | None]] = {}
+"""The pending check of each path. A path that hangs takes only one thread, and none from the daemon's shared pool."""
 
 
 async def require(path: str) -> Path:
-    for done in [each for each, look in _looks.items() if look.done()]:
-        del _looks[done]
-    if path not in _looks:
-        _looks[path] = DaemonThreads().submit(_resolve, path)
+    """Return a shared disk's path, or raise `OSError` if it is not a directory, has a symbolic link in it, or hangs."""
+    for done in [each for each, lookup in _lookups.items() if lookup.done()]:
+        del _lookups[done]
+    if path not in _lookups:
+        _lookups[path] = DaemonThreads().submit(_resolve, path)
     try:
         async with asyncio.timeout(_TIMEOUT):
-            real = await asyncio.wrap_future(_looks[path])
+            real = await asyncio.wrap_future(_lookups[path])
     except TimeoutError:
         raise OSError(errno.EIO, f"{path} has not answered for {_TIMEOUT:g}s") from None
     if real is None:

@@ -1,4 +1,9 @@
-"""A move's copy. The new node asks the old for one page at a time, through their gateways."""
+"""Copies a volume from one node to another when a disk is moved.
+
+The receiving node asks the sending node for one page at a time, through their gateways. It writes the pages to a draft,
+reads the draft back to compare its digest with the sender's, and only then commits it. If either node restarts, the
+copy begins again.
+"""
 
 import asyncio
 import contextlib
@@ -24,22 +29,27 @@ from statemachine.runtime.concurrency import off_loop
 from transports import frames
 
 FORMAT = 1
-"""The first byte of each page. It covers the parts in `trees`, their digest, and what a volume's folder holds."""
+"""The format version, sent as the first byte of each page.
+
+It covers the parts in `trees`, their digest, and the contents of a volume's folder.
+"""
 _PAGE_BYTES = 2**20
-"""Pages share links with Raft and with renewals, so none may take long."""
+"""Pages share connections with Raft messages and lease renewals, so a page must not take long to send."""
 _PAGE_TIMEOUT = 120.0
-_IDLE = 2 * _PAGE_TIMEOUT
+_IDLE_TIMEOUT = 2 * _PAGE_TIMEOUT
 _VACANCY_TIMEOUT = _PAGE_TIMEOUT / 2
 
 
-class _Reading:
+class _VolumeReader:
+    """Reads a volume as a sequence of numbered, compressed pages. The last page carries the digest."""
+
     def __init__(self, top: Path) -> None:
         self._parts, self._digest = trees.read(top), trees.TreeDigest()
         self._copied, self._total = 0, trees.measure(top)
         self._number, self._last = -1, VolumePage(b"", 0, 0, None)
 
     def page(self, number: int) -> VolumePage:
-        """The last one can be had again, in case its answer was lost."""
+        """Return the next page, or the previous one again in case its reply was lost."""
         if number == self._number + 1:
             self._number, self._last = number, self._next_page()
         if number != self._number:
@@ -61,63 +71,73 @@ class _Reading:
 
 
 class VolumeSender:
+    """Answers other nodes' requests for the pages of this node's volumes."""
+
     def __init__(self, volumes: Volumes, mount_manager: MountManager) -> None:
         self._volumes, self._mount_manager = volumes, mount_manager
-        self._readings: dict[str, tuple[_Reading, asyncio.TimerHandle]] = {}
-        self._turn = asyncio.Lock()
+        self._readers: dict[str, tuple[_VolumeReader, asyncio.TimerHandle]] = {}
+        self._lock = asyncio.Lock()
 
     async def read(self, request: ReadVolume) -> VolumePage:
-        """A task may have the volume: if the request has outlived its move, or a restore has forgotten the task."""
+        """Return one page of a volume. For the first page, wait until no task uses the volume, and unmount it.
+
+        A task may be using the volume if the request has outlived its move, or if a restore has forgotten the task.
+        """
         try:
             if request.page == 0:
                 await self._mount_manager.unmount(request.volume, _VACANCY_TIMEOUT)
-            async with self._turn:
+            async with self._lock:
                 return await self._page(request)
         except OSError as error:
-            self._take(request.incoming)
-            raise Conflict(f"its node cannot read it: {cause_of(error)}") from None
+            self._pop_reader(request.incoming)
+            raise Conflict(f"its node cannot read it: {cause_of(error)}", code="volume_unreadable") from None
 
     async def _page(self, request: ReadVolume) -> VolumePage:
-        reading = self._take(request.incoming)
+        reader = self._pop_reader(request.incoming)
         if request.page == 0:
-            reading = await off_loop(lambda: _Reading(self._volumes.require(request.volume)))
-        if reading is None:
+            reader = await off_loop(lambda: _VolumeReader(self._volumes.require(request.volume)))
+        if reader is None:
             raise NotFound("the copy must begin again")
-        expiry = asyncio.get_running_loop().call_later(_IDLE, self._take, request.incoming)
-        self._readings[request.incoming] = reading, expiry
-        return await off_loop(reading.page, request.page)
+        expiry = asyncio.get_running_loop().call_later(_IDLE_TIMEOUT, self._pop_reader, request.incoming)
+        self._readers[request.incoming] = reader, expiry
+        return await off_loop(reader.page, request.page)
 
-    def _take(self, incoming: str) -> _Reading | None:
-        if incoming not in self._readings:
+    def _pop_reader(self, incoming: str) -> _VolumeReader | None:
+        if incoming not in self._readers:
             return None
-        reading, expiry = self._readings.pop(incoming)
+        reader, expiry = self._readers.pop(incoming)
         expiry.cancel()
-        return reading
+        return reader
 
 
 async def receive(
-    caller: Caller, volumes: Volumes, volume: Volume, source: Source, tell: Callable[[int, int], Awaitable[None]]
+    caller: Caller,
+    volumes: Volumes,
+    volume: Volume,
+    source: Source,
+    report_progress: Callable[[int, int], Awaitable[None]],
 ) -> None:
-    """Fill a volume. Once it is there it has been verified, and may have become the disk's only copy."""
-    patient = caller.options(timeout=_PAGE_TIMEOUT)
+    """Fill a volume from its source. If the volume exists, it is left alone: it may be the disk's only copy by now."""
+    slow_caller = caller.options(timeout=_PAGE_TIMEOUT)
 
-    async def ask(page: int) -> VolumePage:
-        answer = await retry(partial(patient.request, ReadVolume(source.node, source.volume, volume.id, page)))
+    async def fetch(page: int) -> VolumePage:
+        answer = await retry(partial(slow_caller.request, ReadVolume(source.node, source.volume, volume.id, page)))
         if (found := int.from_bytes(answer.data[:1])) != FORMAT:
-            raise Conflict(f"it is sent in format {found}, and this node reads {FORMAT}. Upgrade raftctl on this node")
+            message = f"it is sent in format {found}, and this node reads {FORMAT}. Upgrade raftctl on this node"
+            raise Conflict(message, code="format_too_new")
         return answer
 
     while not await off_loop(volumes.is_committed, volume.id):
         with contextlib.suppress(NotFound):  # The other daemon was restarted.
-            number, page = 0, await ask(0)
+            number, page = 0, await fetch(0)
             draft = await off_loop(volumes.begin, volume.id, volume.spec.size or page.total)
             with _writing(draft) as writer:
                 while True:
                     await off_loop(_write, writer, page.data)
-                    await tell(page.copied, page.total)
+                    await report_progress(page.copied, page.total)
                     if page.digest is not None:
                         break
-                    page = await ask(number := number + 1)
+                    page = await fetch(number := number + 1)
                 await off_loop(writer.finish)
             await off_loop(_verify, draft, volume, page.digest)
             await off_loop(volumes.commit, volume.id)
@@ -140,10 +160,7 @@ def _verify(draft: Path, volume: Volume, digest: str) -> None:
     """Read the copy back, and make it durable."""
     if trees.digest_of(draft) != digest:
         raise Conflict("the copy, read back, differs from what was sent")
-    descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with libc.closing(os.open(draft, os.O_RDONLY | os.O_DIRECTORY)) as descriptor:
         libc.call("syncfs", descriptor)
-    finally:
-        os.close(descriptor)
     if volume.spec.kind == "block":
         reserve(draft / IMAGE, volume.spec.size)

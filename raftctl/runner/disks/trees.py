@@ -1,6 +1,7 @@
-"""A directory tree as a series of parts, and back. Modes, owners, times, links, holes and attributes are kept.
+"""Serialises a directory tree as a sequence of parts, and rebuilds the tree from them.
 
-The digest covers what a reader of the tree would see, so it does not depend on where a file system keeps holes.
+Modes, owners, times, links, holes and extended attributes are preserved. The digest covers what a reader of the tree
+would see, so it does not depend on where a file system keeps holes.
 """
 
 import errno
@@ -21,16 +22,18 @@ _Id = Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None
 _KINDS: dict[int, Kind] = {stat.S_IFDIR: "folder", stat.S_IFREG: "file", stat.S_IFLNK: "symlink", stat.S_IFIFO: "pipe"}
 _BLOCK, _READ = 4096, 2**19
 _ZEROS = bytes(_BLOCK)
-_OF_THE_HOST = "security.selinux"
+_HOST_ATTRIBUTE = "security.selinux"
 
 
 class TreeEntry(msgspec.Struct, array_like=True, tag=0):
+    """The metadata of one file, folder, link or pipe in a tree."""
+
     path: bytes
-    """Empty for the top."""
+    """The path from the top of the tree. It is empty for the top itself."""
     kind: Kind
     mode: Annotated[int, msgspec.Meta(ge=0, le=0o7777)]
     uid: _Id
-    """This and the next are None for the daemon's own, which may be another on the next node."""
+    """`uid` and `gid` are None for the daemon's own user and group, which may differ on the receiving node."""
     gid: _Id
     modified: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
     size: _Offset = 0
@@ -39,7 +42,7 @@ class TreeEntry(msgspec.Struct, array_like=True, tag=0):
 
 
 class Extent(msgspec.Struct, array_like=True, tag=1):
-    """Of the last entry."""
+    """A range of data in the file that the most recent `TreeEntry` describes."""
 
     offset: _Offset
     data: bytes
@@ -50,6 +53,8 @@ decode = msgspec.msgpack.Decoder(list[Part]).decode
 
 
 class TreeDigest:
+    """A hash over the parts of a tree. Blocks of zeros are skipped, so they hash the same as holes."""
+
     def __init__(self) -> None:
         self._hash = blake2b()
 
@@ -73,7 +78,7 @@ def digest_of(top: Path) -> str:
 
 
 def measure(top: Path) -> int:
-    """The bytes of data that `read` will give."""
+    """Return the number of bytes of file data that `read` will yield."""
     total = 0
     for entry in _entries(top):
         if entry.kind == "file" and entry.size:
@@ -83,6 +88,7 @@ def measure(top: Path) -> int:
 
 
 def read(top: Path) -> Generator[Part, None, None]:
+    """Yield the parts of a tree: an entry for everything in it, with each file's extents after its entry."""
     for entry in _entries(top):
         yield entry
         if entry.kind == "file" and entry.size:
@@ -93,7 +99,7 @@ def read(top: Path) -> Generator[Part, None, None]:
 
 
 def _entries(top: Path) -> Iterator[TreeEntry]:
-    """Each folder before what is in it, by name. A socket means nothing without its listener, and is left out."""
+    """Yield a tree's entries by name, each folder before its contents. Sockets are useless in a copy, and left out."""
     pending, first_names = [b""], dict[tuple[int, int], bytes]()
     while pending:
         found = os.lstat(whole := _join(top, path := pending.pop()))
@@ -118,7 +124,7 @@ def _entries(top: Path) -> Iterator[TreeEntry]:
 
 def _attributes(path: bytes) -> dict[bytes, bytes]:
     try:
-        return {os.fsencode(name): os.getxattr(path, name) for name in os.listxattr(path) if name != _OF_THE_HOST}
+        return {os.fsencode(name): os.getxattr(path, name) for name in os.listxattr(path) if name != _HOST_ATTRIBUTE}
     except OSError as error:
         if error.errno != errno.ENOTSUP:
             raise
@@ -126,7 +132,7 @@ def _attributes(path: bytes) -> dict[bytes, bytes]:
 
 
 def _ranges(file: int, size: int) -> Iterator[tuple[int, int]]:
-    """Where a file has data, in whole blocks."""
+    """Yield the start and end of each range in which a file has data, rounded to whole blocks."""
     os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)  # Reserved room counts as data once it has been read ahead.
     end = 0
     while end < size:
@@ -141,7 +147,7 @@ def _ranges(file: int, size: int) -> Iterator[tuple[int, int]]:
 
 
 class TreeWriter:
-    """Fills an empty directory. It writes only in folders that it has made itself, so no link can lead it out."""
+    """Rebuilds a tree in an empty directory. It writes only in folders that it has made, so no link can lead it out."""
 
     def __init__(self, top: Path) -> None:
         self._top = top
@@ -162,10 +168,10 @@ class TreeWriter:
                     view, offset = view[written:], offset + written
 
     def finish(self) -> None:
-        """A folder gets its mode last, since that may forbid writing to it."""
+        """Close the last file, and set the folders' metadata. That comes last, as a mode may forbid writing."""
         self._end_file()
         for entry in reversed(self._folders.values()):
-            _describe(_join(self._top, entry.path), entry)
+            _set_metadata(_join(self._top, entry.path), entry)
 
     def close(self) -> None:
         if self._file:
@@ -187,7 +193,7 @@ class TreeWriter:
             os.link(self._inside(entry.target), path, follow_symlinks=False)
         else:
             os.symlink(entry.target, path) if entry.kind == "symlink" else os.mkfifo(path, 0o600)
-            _describe(path, entry)
+            _set_metadata(path, entry)
 
     def _inside(self, path: bytes) -> bytes:
         if not stays_inside(os.fsdecode(path)) or os.path.dirname(path) not in self._folders:
@@ -198,11 +204,11 @@ class TreeWriter:
         if self._file:
             entry = self._file[0]
             self.close()
-            _describe(_join(self._top, entry.path), entry)
+            _set_metadata(_join(self._top, entry.path), entry)
 
 
-def _describe(path: bytes, entry: TreeEntry) -> None:
-    """The owner goes first, because a change of it clears set-user-ID bits and capabilities."""
+def _set_metadata(path: bytes, entry: TreeEntry) -> None:
+    """Apply an entry's metadata. The owner is set first, because that clears set-user-ID bits and capabilities."""
     uid, gid = os.geteuid() if entry.uid is None else entry.uid, os.getegid() if entry.gid is None else entry.gid
     os.chown(path, uid, gid, follow_symlinks=False)
     if entry.kind != "symlink":

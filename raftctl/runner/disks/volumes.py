@@ -1,6 +1,7 @@
-"""Volumes on this machine. It all blocks, may be repeated, and raises `OSError` with the cause.
+"""Creates, mounts and deletes volumes on this machine's file system.
 
-A volume is made under another name, so one that is there is whole.
+Every operation blocks, is safe to repeat, and raises `OSError` with the cause of a failure. A volume is built as a
+draft under another name and then renamed, so a volume that exists is complete.
 """
 
 import contextlib
@@ -19,43 +20,47 @@ from statemachine.model.jobs.why import format_size
 from statemachine.runtime import files
 
 MOUNTS = Path("/run/raftctl/disks")
-"""Outside the data directory, which other users can't pass through."""
+"""Where volumes are mounted. It is outside the data directory, which other users can't enter."""
 IMAGE = "image"
 
 
 class Volumes:
+    """The folder that holds this node's volumes."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
     def path(self, volume: str) -> Path:
-        """A directory: what a dir disk holds, or else the image of a block disk."""
+        """Return a volume's folder, which holds the files of a dir disk, or the image file of a block disk."""
         return self._root / volume
 
-    def create(self, volume: str, shape: DiskSpec) -> None:
+    def create(self, volume: str, spec: DiskSpec) -> None:
+        """Create an empty volume, unless it exists. The image of a block disk is allocated and formatted."""
         if not self.is_committed(volume):
-            draft = self.begin(volume, shape.size)
-            if shape.kind == "block":
-                reserve(draft / IMAGE, shape.size)
+            draft = self.begin(volume, spec.size)
+            if spec.kind == "block":
+                reserve(draft / IMAGE, spec.size)
                 _format(draft / IMAGE)
             self.commit(volume)
 
     def begin(self, volume: str, size: int) -> Path:
-        """An empty draft, with room for `size`."""
+        """Create and return an empty draft of a volume, after checking that there is room for `size` bytes."""
         self._root.mkdir(mode=0o700, exist_ok=True)
         files.sync_directory(self._root.parent)
         self.discard_draft(volume)
         total, _, free = shutil.disk_usage(self._root)
-        if size > (room := max(0, free - usage.Level(usage.BYTES, free, total).low)):  # Or it could start no task.
+        if size > (room := max(0, free - usage.Level(usage.BYTES, free, total).low)):  # Leave room to start tasks.
             raise OSError(errno.ENOSPC, f"it takes {format_size(size)}, and there is room for {format_size(room)}")
         (draft := self._draft(volume)).mkdir(mode=0o755)
         return draft
 
     def commit(self, volume: str) -> None:
+        """Durably turn a volume's draft into the volume."""
         self._draft(volume).rename(self.path(volume))
         files.sync_directory(self._root)
 
     def is_committed(self, volume: str) -> bool:
-        """If so, it is durable, even if a commit was cut short after its rename."""
+        """Return whether a volume exists. If so, make it durable, in case a commit was interrupted after its rename."""
         if is_there := self.path(volume).exists():
             files.sync_directory(self._root)
         return is_there
@@ -71,10 +76,10 @@ class Volumes:
             raise OSError(errno.EBUSY, "something is mounted in it, and would be emptied too", inner)
         remove_tree(self.path(volume))
 
-    def mount(self, volume: str, shape: DiskSpec, user: LaunchUser | None) -> Path:
-        """Where a task finds it. Its top is handed to the task's `user`, if that is another than the daemon's."""
+    def mount(self, volume: str, spec: DiskSpec, user: LaunchUser | None) -> Path:
+        """Mount a volume if necessary, and return the path for its task. Its top folder is given to `user`, if any."""
         path, point = self.require(volume), MOUNTS / volume
-        if shape.kind == "dir" and user is None:
+        if spec.kind == "dir" and user is None:
             return path
         if os.geteuid():
             raise PermissionError(errno.EPERM, "only a daemon that runs as root can mount it")
@@ -84,17 +89,21 @@ class Volumes:
                 folder.chmod(0o711)
             point.mkdir(mode=0, exist_ok=True)
             try:
-                _mount_image(path / IMAGE, point) if shape.kind == "block" else _bind(path, point)
+                if spec.kind == "block":
+                    _mount_image(path / IMAGE, point)
+                else:
+                    mounts.mount(str(path), str(point), flags=mounts.BIND)
             except OSError:
                 point.rmdir()
                 raise
         if user:
             os.chown(point, user.uid, user.gid)
-        if user or shape.kind == "block":  # No private directory is above it now.
+        if user or spec.kind == "block":  # No private parent directory protects the mount point.
             point.chmod(point.stat().st_mode & 0o7770)
         return point
 
     def unmount(self, volume: str) -> None:
+        """Unmount a volume. For a block disk, also wait until no loop device has its image, and sync the image."""
         point = MOUNTS / volume
         if not os.geteuid() and point.exists():
             if _is_mounted(point):
@@ -105,13 +114,16 @@ class Volumes:
                 os.fsync(descriptor)
 
     def unmount_all(self) -> None:
-        """For a node whose tasks have all ended, and whose daemon may never run again."""
+        """Unmount every volume that can be. This is for a node whose tasks have ended, and that may never run again."""
         for path in self._root.glob("[!.]*"):
             with contextlib.suppress(OSError):
                 self.unmount(path.name)
 
     def require(self, volume: str) -> Path:
-        """One that has gone is never made again: its job would start on an empty disk."""
+        """Return a volume's folder, or raise if it is missing.
+
+        It is never recreated: its job would get an empty disk.
+        """
         if not (path := self.path(volume)).is_dir():
             raise FileNotFoundError(errno.ENOENT, f"its volume, {path}, is missing")
         return path
@@ -121,7 +133,7 @@ class Volumes:
 
 
 def reserve(image: Path, size: int) -> None:
-    """A write to a block disk must never find the file system beneath it full."""
+    """Allocate all of an image's space, so that a write to a block disk never finds the host's file system full."""
     with open(image, "ab", opener=files.private) as file:
         os.posix_fallocate(file.fileno(), 0, size)
         os.fsync(file.fileno())
@@ -148,12 +160,8 @@ def _mount_image(image: Path, point: Path) -> None:
         (point / "lost+found").rmdir()
 
 
-def _bind(path: Path, point: Path) -> None:
-    mounts.mount(str(path), str(point), flags=mounts.BIND)
-
-
 def _is_mounted(point: Path) -> bool:
-    """`os.path.ismount` misses a bind mount within one file system."""
+    """Return whether a path is a mount point. `os.path.ismount` misses a bind mount within one file system."""
     return point.resolve() in _mount_points()
 
 

@@ -1,4 +1,4 @@
-"""Runs one piece of work for each record that asks for it, for as long as it does."""
+"""Runs a background worker for each record of a watch that needs one. Volumes and leases are both handled so."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
@@ -12,8 +12,12 @@ R = TypeVar("R")
 async def run_workers(
     updates: AsyncIterator[dict[str, R]], purpose: Callable[[R], Hashable | None], work: Callable[[R], Awaitable[None]]
 ) -> None:
-    """A record whose `purpose` changes has its errand stopped, and the next begins when that has ended."""
-    errands: dict[str, tuple[Hashable, asyncio.Task[None]]] = {}
+    """Run `work` once for each record whose `purpose` is not None, until cancelled or until a worker raises.
+
+    If a record's purpose changes or the record is deleted, its worker is cancelled. The worker for the new purpose
+    starts only when the old one has ended.
+    """
+    workers: dict[str, tuple[Hashable, asyncio.Task[None]]] = {}
     unfinished: dict[asyncio.Task[None], None] = {}
     failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -22,21 +26,21 @@ async def run_workers(
             await asyncio.gather(before, return_exceptions=True)
         await work(record)
 
-    def note_end(task: "asyncio.Task[None]") -> None:
+    def on_done(task: "asyncio.Task[None]") -> None:
         del unfinished[task]
         if not task.cancelled() and (error := task.exception()) and not failure.done():
             failure.set_exception(error)
 
     async def follow() -> None:
         async for rows in updates:
-            wanted = {key: aim for key, record in rows.items() if (aim := purpose(record)) is not None}
-            ended = {key: errands.pop(key)[1] for key, (aim, _) in list(errands.items()) if wanted.get(key) != aim}
+            wanted = {key: goal for key, record in rows.items() if (goal := purpose(record)) is not None}
+            ended = {key: workers.pop(key)[1] for key, (goal, _) in list(workers.items()) if wanted.get(key) != goal}
             for task in ended.values():
                 task.cancel()
-            for key in wanted.keys() - errands.keys():
-                errands[key] = wanted[key], (task := asyncio.create_task(run(rows[key], ended.get(key))))
+            for key in wanted.keys() - workers.keys():
+                workers[key] = wanted[key], (task := asyncio.create_task(run(rows[key], ended.get(key))))
                 unfinished[task] = None
-                task.add_done_callback(note_end)
+                task.add_done_callback(on_done)
 
     async def await_failure() -> None:
         await failure

@@ -1,4 +1,4 @@
-"""Keeps the cluster told of which optional drivers this node can use."""
+"""Reports to the cluster which of the optional drivers this node can use."""
 
 from functools import partial
 
@@ -12,6 +12,8 @@ from statemachine.runtime.concurrency import Signal
 
 
 class DriverStatuses:
+    """The current status of each optional driver on this node."""
+
     def __init__(self) -> None:
         self._known: dict[str, DriverStatus] = {}
         self.changed = Signal()
@@ -19,24 +21,19 @@ class DriverStatuses:
     def __getitem__(self, driver: str) -> DriverStatus:
         return self._known[driver]
 
-    def set(self, driver_status: DriverStatus) -> None:
-        if self._known.get(driver_status.driver) != driver_status:
-            self._known[driver_status.driver] = driver_status
-            level = "WARNING" if driver_status.state == "failing" else "INFO"
-            logger.log(
-                level,
-                "a driver changed state",
-                driver=driver_status.driver,
-                state=driver_status.state,
-                cause=driver_status.why,
-            )
+    def set(self, status: DriverStatus) -> None:
+        if self._known.get(status.driver) != status:
+            self._known[status.driver] = status
+            level = "WARNING" if status.state == "failing" else "INFO"
+            logger.log(level, "a driver changed state", driver=status.driver, state=status.state, cause=status.why)
             self.changed.fire()
 
     async def report_changes(self, caller: Caller) -> None:
-        told: tuple[DriverStatus, ...] = ()
+        """Send the statuses to the cluster whenever one of them changes, until cancelled."""
+        reported: tuple[DriverStatus, ...] = ()
 
         def has_updates() -> bool:
-            return tuple(self._known.values()) != told
+            return tuple(self._known.values()) != reported
 
         while await self.changed.until(has_updates):
-            await retry(partial(caller.request, ReportDriverStatuses(told := tuple(self._known.values()))))
+            await retry(partial(caller.request, ReportDriverStatuses(reported := tuple(self._known.values()))))

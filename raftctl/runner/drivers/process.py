@@ -1,4 +1,4 @@
-"""What differs between kinds of task: how one is set up, reached and cleared away. The rest is the supervisor's."""
+"""The interface that every task driver implements, and the driver for plain processes."""
 
 import asyncio
 import os
@@ -21,9 +21,10 @@ from statemachine.model.jobs.tasks import Report, Task
 
 
 async def read_job(caller: Caller, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Read something of an assigned task's job that never changes, such as its spec.
+    """Run a query for something that never changes about an assigned task's job, such as its spec.
 
-    A stale read nearly always has it. But this node may have been promoted since, and its own replica be catching up.
+    A stale read nearly always finds it. If not, this node may have been promoted and its replica still be catching up,
+    so a linearizable read follows.
     """
     try:
         return await retry(lambda: caller.read_stale(query, *args, **kwargs))
@@ -32,6 +33,8 @@ async def read_job(caller: Caller, query: Query[P, T], /, *args: P.args, **kwarg
 
 
 class PrepareRequest(NamedTuple):
+    """The task that a driver is asked to prepare, with its job's spec, its directory and its mounted disks."""
+
     task: Task
     spec: JobSpec
     directory: TaskDirectory
@@ -39,32 +42,38 @@ class PrepareRequest(NamedTuple):
 
 
 class Driver:
-    """Each is told of every task, and minds only its own."""
+    """The base class of task drivers.
+
+    `adopt`, `expose` and `clean_up` are called on every driver for every task, and a driver ignores the tasks that are
+    not its own.
+    """
 
     def user(self, spec: JobSpec) -> LaunchUser | None:
-        """The other user of this machine that the task runs as, if any."""
+        """Return the user of this machine that a job's tasks run as, or None for the daemon's own user."""
         return None
 
-    async def prepare(self, order: PrepareRequest, launch: Launch) -> Launch:
-        """Complete a launch that has the job's own command and variables. It may be repeated after a crash."""
+    async def prepare(self, request: PrepareRequest, launch: Launch) -> Launch:
+        """Complete a launch that so far has the job's own command and variables. This may be repeated after a crash."""
         raise NotImplementedError
 
     def adopt(self, directory: TaskDirectory) -> None:
-        """A task that an earlier daemon may have prepared."""
+        """Take over a task that an earlier daemon may have prepared."""
 
     async def expose(self, directory: TaskDirectory) -> None:
-        """Its supervisor is there, and has picked its ports."""
+        """Make a task's ports reachable. This is called once its supervisor is running and has reserved them."""
 
-    def clean_up(self, directory: TaskDirectory, ending: Report) -> Report:
-        """None of its processes is left."""
-        return ending
+    def clean_up(self, directory: TaskDirectory, report: Report) -> Report:
+        """Free the resources of a task whose processes have all ended, and return its report with any added details."""
+        return report
 
     async def run(self) -> None:
-        """Begins once every task that may be running has been adopted."""
+        """Do the driver's background work until cancelled. This starts after every running task has been adopted."""
         await asyncio.Event().wait()
 
 
 class ProcessDriver(Driver):
+    """Runs a task as an ordinary process on the host, optionally as another user and within cgroups."""
+
     def __init__(self, cgroups: Cgroups) -> None:
         self._cgroups, self._inherited = cgroups, inherited_environment()
 
@@ -81,11 +90,11 @@ class ProcessDriver(Driver):
             raise Conflict(f"only a daemon that runs as root can run a task as {spec.user}")
         return LaunchUser(account.pw_uid, account.pw_gid, os.getgrouplist(account.pw_name, account.pw_gid))
 
-    async def prepare(self, order: PrepareRequest, launch: Launch) -> Launch:
+    async def prepare(self, request: PrepareRequest, launch: Launch) -> Launch:
         login = {}
         if launch.user:
             account = pwd.getpwuid(launch.user.uid)
             login = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
-        groups, oom_counter, unenforced = self._cgroups.plan(launch.task, order.spec.limits)
+        groups, oom_counter, unenforced = self._cgroups.plan(launch.task, request.spec.limits)
         env = self._inherited | login | launch.env
         return replace(launch, env=env, cgroups=groups, oom_counter=oom_counter, unenforced=unenforced)

@@ -1,4 +1,4 @@
-"""Finding and running the other programs that some drivers need."""
+"""Finds and runs the external programs that some drivers need."""
 
 import asyncio
 import contextlib
@@ -16,12 +16,14 @@ _PLUGINS = "/opt/cni/bin", "/usr/libexec/cni", "/usr/lib/cni"
 
 
 class ProgramFailed(Conflict):
-    """A program could not be run, or ended badly. The message is its own last words."""
+    """An external program could not be run, or failed. The message is the program's own error output, if it had any."""
 
     stdout = b""
 
 
 class Programs:
+    """Looks for programs in the release directory, if one is given, and then on `PATH` and in the system's folders."""
+
     def __init__(self, release_dir: str | None = None) -> None:
         own = [os.path.join(release_dir, inner) for inner in ("", "bin", "cni")] if release_dir else []
         self.path = os.pathsep.join([*own, *os.get_exec_path(), *_SYSTEM])
@@ -31,7 +33,10 @@ class Programs:
         return shutil.which(name, path=self.path)
 
     def plugins(self, *names: str) -> str | None:
-        """The first folder that has all of these CNI plugins. They are not on the PATH: `bridge` is another there."""
+        """Return the first folder that has all of these CNI plugins.
+
+        `PATH` is not searched: its `bridge` is iproute2's.
+        """
         return next((each for each in self._plugin_folders if all(shutil.which(n, path=each) for n in names)), None)
 
     async def run(
@@ -42,7 +47,10 @@ class Programs:
         timeout: float = 60,
         quiet: bool = False,
     ) -> bytes:
-        """Its stdout, unless `quiet`. `feed` is its input, or a descriptor for that."""
+        """Run a program and return its stdout, or nothing if `quiet`. Raises `ProgramFailed`.
+
+        `feed` is the program's input, as bytes or as a file descriptor.
+        """
         name = os.path.basename(command[0])
         try:
             with _as_descriptor(feed) as stdin:
@@ -58,7 +66,7 @@ class Programs:
             raise ProgramFailed(f"cannot run {name}: {error.strerror}") from None
         try:
             async with asyncio.timeout(timeout):
-                output, complaints = await process.communicate()
+                output, errors = await process.communicate()
         except TimeoutError:
             raise ProgramFailed(f"{name} did not end within {timeout:g}s") from None
         finally:
@@ -67,10 +75,10 @@ class Programs:
                     os.killpg(process.pid, signal.SIGKILL)
                 await process.wait()
         if process.returncode:
-            lines = complaints.strip().splitlines() if name == "ctr" else [complaints or output or b""]
-            words = " ".join(b"".join(lines[-1:]).decode(errors="replace").split())
+            lines = errors.strip().splitlines() if name == "ctr" else [errors or output or b""]
+            message = " ".join(b"".join(lines[-1:]).decode(errors="replace").split())
             failure = ProgramFailed(
-                words.removeprefix(f"{name}: ")[:400] or f"{name} ended with exit code {process.returncode}"
+                message.removeprefix(f"{name}: ")[:400] or f"{name} ended with exit code {process.returncode}"
             )
             failure.stdout = output or b""
             raise failure
@@ -79,7 +87,10 @@ class Programs:
 
 @contextlib.contextmanager
 def _as_descriptor(feed: bytes | int) -> Iterator[int]:
-    """A file in memory, as uvloop raises RuntimeError on a write to the pipe of a program that has ended."""
+    """Yield a descriptor from which `feed` can be read.
+
+    It is a file in memory and not a pipe, because uvloop raises `RuntimeError` on a write to a program that has ended.
+    """
     if isinstance(feed, int):
         yield feed
         return

@@ -1,4 +1,4 @@
-"""The driver of the cluster's registry: the distribution project's own program, as a process with a configuration."""
+"""The driver for the cluster's image registry, which runs the CNCF Distribution registry as a process."""
 
 from functools import partial
 
@@ -22,34 +22,36 @@ from transports import certificates
 
 _MISSING = "neither docker-registry nor registry is installed"
 _SCRIPT = f'REGISTRY_HTTP_ADDR="$1:${registries.PORT.variable}" exec "$0" serve config.json'
-"""The port is known only to the supervisor."""
+"""A shell sets the registry's address, because its port is not known until the supervisor has reserved it."""
 
 
 class RegistryDriver(Driver):
-    def __init__(self, caller: Caller, programs: Programs, driver_statuses: DriverStatuses, listen_host: str) -> None:
+    """Writes the registry's configuration and TLS certificate into the task's working directory."""
+
+    def __init__(self, caller: Caller, programs: Programs, statuses: DriverStatuses, listen_host: str) -> None:
         self._caller, self._host = caller, f"[{listen_host}]" if ":" in listen_host else listen_host
         self._program = programs.find("registry") or programs.find("docker-registry")
-        driver_statuses.set(
+        statuses.set(
             DriverStatus("registry", "ready") if self._program else DriverStatus("registry", "lacking", _MISSING)
         )
 
-    async def prepare(self, order: PrepareRequest, launch: Launch) -> Launch:
+    async def prepare(self, request: PrepareRequest, launch: Launch) -> Launch:
         if self._program is None:
             raise NotFound(_MISSING)
         key = certificates.new_key()
-        request = CertifyRegistry(launch.task, certificates.public_key(key))
-        certificate, authority = await retry(partial(self._caller.request, request))
-        # No server hands out passes, so the realm leads nowhere: a client without one is turned away.
-        passes = {"realm": "raftctl", "service": CLUSTER_HOST, "issuer": CLUSTER_HOST, "rootcertbundle": "ca.crt"}
+        certify = CertifyRegistry(launch.task, certificates.public_key(key))
+        certificate, authority = await retry(partial(self._caller.request, certify))
+        # There is no token server, so the realm is not a URL, and a client without a token is refused.
+        token_auth = {"realm": "raftctl", "service": CLUSTER_HOST, "issuer": CLUSTER_HOST, "rootcertbundle": "ca.crt"}
         config = {
             "version": "0.1",
             "log": {"level": "warn", "accesslog": {"disabled": True}},
-            "storage": {"filesystem": {"rootdirectory": str(order.disks[0][1])}},
+            "storage": {"filesystem": {"rootdirectory": str(request.disks[0][1])}},
             "http": {"tls": {"certificate": "tls.crt", "key": "tls.key", "minimumtls": "tls1.2"}},
-            "auth": {"token": passes},
+            "auth": {"token": token_auth},
         }
         contents = {"tls.key": key, "tls.crt": certificate, "ca.crt": authority}
         for name, content in (contents | {"config.json": msgspec.json.encode(config)}).items():
-            await off_loop(files.replace, order.directory.work / name, content)
+            await off_loop(files.replace, request.directory.work / name, content)
         env = launch.env | {"OTEL_TRACES_EXPORTER": "none"}  # Version 3 would send traces to a collector.
         return replace(launch, command=["/bin/sh", "-c", _SCRIPT, self._program, self._host], env=env)

@@ -1,8 +1,9 @@
-"""Limits on a task's CPU, memory and processes, through whichever cgroups the daemon may use.
+"""Limits a task's CPU, memory and number of processes, through whichever cgroups the daemon may use.
 
-With version 1, a task's group is a child of the daemon's own. Version 2 lets a group hold either processes or limited
-children, and systemd must be able to put the next daemon in the unit's group. So there it is in a group called
-`raftctl`: one that was made for the daemon beside its own, or else, for root, one at the top.
+With cgroups version 1, a task's group is a child of the daemon's own. Version 2 lets a group hold either processes or
+children with limits, and systemd must be able to put the next daemon in the unit's group. So with version 2, a task's
+group is inside a group called `raftctl`: either one that was delegated beside the daemon's own, or, for root, one at
+the top of the hierarchy.
 """
 
 import contextlib
@@ -16,37 +17,44 @@ from statemachine.model.jobs.spec import Limits
 from statemachine.protocol.types import HealthCheck
 
 CONTROLLERS = {"cpu": "cpu", "memory": "memory", "pids": "processes"}
-"""With what users call each."""
+"""The cgroup controllers that are used, each with the name of its limit in a job."""
 _PARENT = "raftctl"
 _OOM_COUNTERS = {1: "memory.oom_control", 2: "memory.events"}
 _SYSTEM_OOM_COUNTER = "/proc/vmstat"
 _PERIOD, _LEAST_QUOTA = 100_000, 1000
 _MAX_PIDS = 2**22
 _RUNC_THREADS = 16
-"""Room for runc to start a container, before it gives the container's own group the task's limit."""
+"""Extra processes that runc needs to start a container, before it sets the limit on the container's own group."""
 
 
 class Parent(NamedTuple):
+    """The cgroup under which tasks' groups are created for one controller, and its cgroups version."""
+
     path: Path
     version: int
 
 
 class ProcessCgroups(NamedTuple):
+    """The cgroups of a process task, the file that counts its OOM kills, and the limits that can't be enforced."""
+
     groups: list[str]
     oom_counter: str | None
     unenforced: list[str]
 
 
 class ContainerCgroup(NamedTuple):
-    """For a container: runc makes a group for each part, within the one that has the task's limits."""
+    """The cgroup that holds a container task's limits.
+
+    Inside it, runc makes a group for the payload and each sidecar.
+    """
 
     path: str
-    """As runc takes it."""
+    """The group's path in the form that runc takes: absolute with version 2, and relative with version 1."""
     groups: list[str]
     oom_counter: str | None
     unenforced: list[str]
     resources: dict[str, object]
-    """The limits again, for each part's own group. That is where a JVM, for one, looks to size itself."""
+    """The same limits for each container's own group, which is where a JVM, for example, looks to size itself."""
 
     @property
     def is_version_2(self) -> bool:
@@ -54,12 +62,14 @@ class ContainerCgroup(NamedTuple):
 
 
 class Cgroups:
+    """Plans and creates tasks' cgroups."""
+
     def __init__(self, parents: dict[str, Parent], own_oom_counter: str = _SYSTEM_OOM_COUNTER) -> None:
         self._parents, self._own_oom_counter = parents, own_oom_counter
 
     @classmethod
     def discover(cls, proc: Path = Path("/proc/self")) -> Self:
-        """It changes nothing."""
+        """Find out which cgroups this process may create groups in, without changing anything."""
         parents: dict[str, Parent] = {}
         counter = _SYSTEM_OOM_COUNTER
         with contextlib.suppress(OSError):
@@ -73,14 +83,13 @@ class Cgroups:
         return cls({name: parent for name, parent in parents.items() if name in CONTROLLERS}, counter)
 
     def check(self) -> HealthCheck:
-        """A node that can't enforce limits is not unhealthy: it runs such tasks without them."""
-        if missing := [word for name, word in CONTROLLERS.items() if name not in self._parents]:
-            return HealthCheck(
-                "limits", True, f"not enforced for {', '.join(missing)}: this daemon may not use cgroups"
-            )
+        """Report which limits are enforced. A node that can't enforce them is healthy, and runs tasks without them."""
+        if missing := ", ".join(word for name, word in CONTROLLERS.items() if name not in self._parents):
+            return HealthCheck("limits", True, f"not enforced for {missing}: this daemon may not use cgroups")
         return HealthCheck("limits", True, f"enforced, with cgroups v{self._parents['memory'].version}")
 
     def plan(self, task: str, limits: Limits) -> ProcessCgroups:
+        """Return the cgroups that a process task with these limits will have, without creating them."""
         wanted = _stated(limits)
         groups = {name: self._group(name, task) for name in wanted if name in self._parents}
         counter = None
@@ -90,7 +99,7 @@ class Cgroups:
         return ProcessCgroups(list(dict.fromkeys(map(str, groups.values()))), counter, unenforced)
 
     def shared_oom_counter(self, groups: list[str]) -> str:
-        """The narrowest counter that sees the kills of a task that is in these groups, and has no memory limit.
+        """Return the narrowest counter that includes the OOM kills of a task in these groups that has no memory limit.
 
         With version 2, any limit takes a task out of the daemon's group.
         """
@@ -100,7 +109,10 @@ class Cgroups:
     def plan_container_cgroup(
         self, task: str, limits: Limits, payload: str, proc: Path = Path("/proc/self")
     ) -> ContainerCgroup:
-        """With version 1, runc takes a relative path from its own group in each hierarchy, as `plan` does."""
+        """Return the cgroup that a container task with these limits will have, without creating it.
+
+        With version 1, runc resolves a relative path from its own group in each hierarchy, as `plan` does.
+        """
         unenforced, counter = self.plan(task, limits).unenforced, None
         if memory := self._parents.get("memory"):  # runc makes this group whether or not there is a limit.
             counter = str(self._group("memory", task) / payload / _OOM_COUNTERS[memory.version])
@@ -115,6 +127,7 @@ class Cgroups:
         return ContainerCgroup(f"/{group.relative_to(top)}", [str(group)], counter, unenforced, resources)
 
     def create(self, task: str, limits: Limits, *, for_container: bool = False) -> None:
+        """Create a task's cgroups, and write its limits to them."""
         for name, stated in _stated(limits).items():
             amount = min(stated + _RUNC_THREADS, _MAX_PIDS) if for_container and name == "pids" else stated
             if parent := self._parents.get(name):
@@ -130,6 +143,7 @@ class Cgroups:
 
 
 def remove(groups: Iterable[str]) -> None:
+    """Remove these cgroups and the groups inside them. A group that still has processes is left."""
     for group in groups:
         for inner, _, _ in os.walk(group, topdown=False):
             with contextlib.suppress(OSError):
@@ -137,6 +151,7 @@ def remove(groups: Iterable[str]) -> None:
 
 
 def _stated(limits: Limits) -> dict[str, int]:
+    """Return the limits that a job states, by controller."""
     amounts = {"cpu": limits.millicores, "memory": limits.memory, "pids": limits.processes}
     return {name: amount for name, amount in amounts.items() if amount}
 
@@ -146,11 +161,12 @@ def _quota(millicores: int) -> int:
 
 
 def _resource(controller: str, amount: int) -> object:
-    """As the OCI runtime specification has it."""
+    """Return a limit in the format of the OCI runtime specification."""
     return {"quota": _quota(amount), "period": _PERIOD} if controller == "cpu" else {"limit": amount}
 
 
 def _settings(controller: str, amount: int, version: int) -> list[tuple[str, object]]:
+    """Return the cgroup files that set a limit, each with the value to write."""
     quota = _quota(amount)
     match controller, version:
         case "cpu", 1:
@@ -172,18 +188,21 @@ def _enable(parent: Path, controller: str) -> None:
 
 
 def _version_2_parent(top: Path, own: Path) -> Path | None:
-    """A process is moved only by one who may write to `cgroup.procs` in a group that contains both its ends."""
+    """Return the version 2 group under which this process may create tasks' groups, if there is one.
+
+    Moving a process takes write access to `cgroup.procs` in a common ancestor of its old and its new group.
+    """
     beside = own.parent / _PARENT
     needed = beside, beside / "cgroup.subtree_control", own.parent / "cgroup.procs"
     if top in own.parent.parents and all(os.access(path, os.W_OK) for path in needed):
         return beside
-    # Only the real top, which has no type, may hold processes beside limited children. A container's is not that.
+    # Only the host's root group, which has no type, may hold both processes and children with limits.
     may_have_children = not (top / "cgroup.type").exists() or not (top / "cgroup.procs").read_text()
     return top / _PARENT if may_have_children and os.access(top, os.W_OK) else None
 
 
 def _hierarchies(proc: Path) -> Iterator[tuple[list[str] | None, Path, Path]]:
-    """Each mounted one: its controllers (None for version 2), its top, and this process's group in it."""
+    """Yield each mounted hierarchy's controllers (None for version 2), its top, and this process's group in it."""
     memberships = [line.split(":", 2)[1:] for line in (proc / "cgroup").read_text().splitlines()]
     for root, top, kind, options in mounts.table(proc / "mountinfo"):
         for names, own in memberships:

@@ -1,6 +1,6 @@
-"""The system calls that `os` lacks, always or in a Python that was built against old headers, as conda's is.
+"""Makes the system calls that `os` lacks, either always or in a Python built against old headers, such as conda's.
 
-It imports only the standard library, so that supervisors can use it.
+This module imports only the standard library, so that supervisors can use it.
 """
 
 import contextlib
@@ -16,10 +16,12 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def call(name: str, *arguments: object) -> None:
+    """Call a function of the C library, and raise `OSError` if it fails."""
     check(getattr(_libc, name)(*arguments))
 
 
 def check(result: int) -> int:
+    """Return a C function's result, or raise `OSError` from `errno` if the result is negative."""
     if result < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return result
@@ -38,8 +40,8 @@ def pidfd_open(pid: int) -> int:
     return _syscall(_PIDFD_OPEN, pid, 0)
 
 
-def pidfd_send_signal(handle: int, number: int) -> None:
-    _syscall(_PIDFD_SEND_SIGNAL, handle, number, 0, 0)
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _syscall(_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
 
 
 def memfd_create(name: bytes) -> int:
@@ -47,17 +49,21 @@ def memfd_create(name: bytes) -> int:
 
 
 def is_tmpfs(path: str) -> bool:
-    """The type is the first field of `struct statfs`."""
+    """Return whether a path is on a tmpfs. The file system's type is the first field of `struct statfs`."""
     fields = (ctypes.c_long * 32)()
     return bool(_libc.statfs(os.fsencode(path), fields) == 0 and fields[0] == _TMPFS_MAGIC)
 
 
 def adopt_orphans() -> None:
+    """Make this process a subreaper, so that it becomes the parent of its orphaned descendants."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def signal_on_parents_death(number: int) -> None:
-    """A change of user clears this, and a parent that has died already sends nothing."""
+    """Have the kernel send this process a signal when its parent dies.
+
+    A change of user clears the setting, and no signal is sent if the parent has died already.
+    """
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
@@ -66,5 +72,5 @@ def _syscall(*arguments: int) -> int:
 
 
 def _prctl(option: int, value: int) -> None:
-    """It is variadic, and reads four longs after the option."""
+    """Call `prctl`, which is variadic and reads four longs after the option."""
     call("prctl", option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

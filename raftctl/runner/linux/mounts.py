@@ -1,4 +1,7 @@
-"""Mounting, and the table of what is mounted. It imports only the standard library, so that supervisors can use it."""
+"""Mounts and unmounts file systems, and reads the mount table.
+
+This module imports only the standard library, so that supervisors can use it.
+"""
 
 import ctypes
 import os
@@ -20,7 +23,7 @@ def unmount(target: str, *, lazily: bool = False) -> None:
 
 
 def table(mountinfo: str | os.PathLike[str] = "/proc/self/mountinfo") -> list[tuple[str, str, str, list[str]]]:
-    """For each mount: what of its file system it shows, where, that system's kind, and its options."""
+    """Return, for each mount, its root within its file system, its mount point, its type and its options."""
     with open(mountinfo, "rb") as file:
         rows = [line.rstrip(b"\n").split(b" ") for line in file]
     return [(_text(row[3]), _text(row[4]), _text(row[-3]), _text(row[-1]).split(",")) for row in rows]

@@ -1,4 +1,4 @@
-"""A task's result files. No link is followed, so nothing is read outside its working directory."""
+"""Lists and reads a task's result files. No link is followed, so nothing outside its working directory is read."""
 
 import contextlib
 import os
@@ -16,7 +16,10 @@ _PIECE_OVERHEAD = 4096
 
 
 def matches(pattern: str, path: str) -> bool:
-    """`*` stays within a name, and `**` is any number of folders. A folder that matches brings all that is in it."""
+    """Return whether a path, or one of its parent folders, matches a glob pattern.
+
+    `*` matches within one name, and `**` matches any number of folders.
+    """
     names, reached = path.split("/"), {0}
     for part in pattern.split("/"):
         if part == "**":
@@ -27,7 +30,11 @@ def matches(pattern: str, path: str) -> bool:
 
 
 class ResultFiles:
-    """With an `owner`, only that user's files are read: it may have made hard links to files that it can't read."""
+    """The files in a task's working directory that match its job's output patterns.
+
+    With an `owner`, only that user's files are read, because the task may have made hard links to files that it is not
+    allowed to read.
+    """
 
     def __init__(self, work: Path, patterns: Sequence[str], owner: int | None) -> None:
         self._work, self._owner = work, owner
@@ -47,6 +54,7 @@ class ResultFiles:
                 break
 
     def page(self, number: int, offset: int) -> Files:
+        """Return the page of file contents that begins at this offset in the file with this index."""
         page, room = Files([], self._refused[:10] if (number, offset) == (0, 0) else [], None), _PAGE_BYTES
         while number < len(self._paths) and room > 0:
             try:
@@ -80,7 +88,7 @@ class ResultFiles:
         self._refused.append(f"{os.path.relpath(error.filename, self._work)!a} cannot be listed: {error.strerror}")
 
     def sync(self) -> None:
-        """A task is reported as ended only once its results would survive a power loss."""
+        """Sync the result files and their folders. A task is reported as ended only after this."""
         folders = {parent for path in self._paths for parent in (self._work / path).parents[: path.count("/") + 1]}
         for path in (*(self._work / path for path in self._paths), *folders):
             with contextlib.suppress(OSError), contextlib.ExitStack() as opened:

@@ -1,4 +1,4 @@
-"""Answers readers of what this node's tasks have written."""
+"""Answers clients' requests for the output and the result files of this node's tasks."""
 
 import asyncio
 from functools import lru_cache
@@ -18,11 +18,14 @@ _FOLLOW_POLLS, _FOLLOW_PAUSE = 20, 0.025
 
 
 class OutputServer:
+    """Reads tasks' output for clients, and notes what has been read so that the garbage collector may delete it."""
+
     def __init__(self, root: Path, store: StateStore) -> None:
         self._root, self._store = root, store
         self._results = lru_cache(maxsize=8)(self._list_results)
 
     async def read_output(self, request: ReadOutput) -> Output:
+        """Return the next chunk of a task's stream. With `wait`, poll briefly for output if there is none yet."""
         name = protocol.sidecar_stream(request.sidecar) if request.sidecar else request.stream
         row, offset = await self._row(request.task, request.is_live), max(0, request.offset)
         directory = TaskDirectory(self._root / request.task)
@@ -33,13 +36,13 @@ class OutputServer:
         for polls_left in reversed(range(_FOLLOW_POLLS if request.wait else 1)):
             row = await self._row(request.task, request.is_live)
             start, data = stream.read(offset, _CHUNK) if row else (offset, b"")
-            if data or (row and row.ending) or not polls_left:
+            if data or (row and row.final_report) or not polls_left:
                 break
             await asyncio.sleep(_FOLLOW_PAUSE)
-        if row is None or row.ending is None:
+        if row is None or row.final_report is None:
             return Output(data, start, start - offset, ended=False, written=written)
-        rest = directory.final_state()
-        size = rest.sizes.get(name, 0) if rest else None
+        state = directory.final_state()
+        size = state.sizes.get(name, 0) if state else None
         start = start if data else max(offset, size or 0)
         ended = not data or start + len(data) == size
         if ended and name == "stdout" and request.tail is None:
@@ -54,7 +57,8 @@ class OutputServer:
         return bool(launch and launch.outputs)
 
     async def read_files(self, request: ReadFiles) -> Files:
-        if (row := await self._row(request.task, is_live=False)) is None or row.ending is None:
+        """Return a page of an ended task's result files."""
+        if (row := await self._row(request.task, is_live=False)) is None or row.final_report is None:
             raise NotFound("it has not ended on its node")
         page = await off_loop(lambda: self._results(request.task).page(*request.start))
         if page.resume is None:
@@ -65,15 +69,18 @@ class OutputServer:
         directory = TaskDirectory(self._root / task)
         if (launch := directory.launch()) is None:
             raise NotFound("its node has no files of it")
-        if launch.user:  # This link is the daemon's, out of that user's reach.
+        if launch.user:  # The daemon made this link, and the task's user can't change it.
             return ResultFiles(directory.shared_work(), launch.outputs, launch.user.uid)
         return ResultFiles(directory.work, launch.outputs, None)
 
     async def _row(self, task: str, is_live: bool) -> TaskRow | None:
-        """A live task may not have reached this node yet."""
+        """Return a task's row, or None for a live task that has not reached this node yet.
+
+        Otherwise raise `NotFound`.
+        """
         row = await self._store.look_up(task)
         if row is None and not is_live:
             raise NotFound("its node has no record of it")
         if row and row.collected:
-            raise NotFound(f"its node has deleted it, {row.collected}")
+            raise NotFound(f"its node has deleted it, {row.collected}", code="task_output_deleted")
         return row

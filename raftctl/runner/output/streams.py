@@ -1,4 +1,4 @@
-"""Reading one of a task's streams from its segments, while the supervisor may still be rotating them."""
+"""Reads one output stream of a task from its segment files, which the supervisor may be rotating meanwhile."""
 
 import contextlib
 import os
@@ -10,22 +10,27 @@ _BLOCK = 2**16
 
 
 class OutputStream:
+    """One stream of a task, addressed by byte offsets. Segments that were deleted leave a gap."""
+
     def __init__(self, directory: Path, name: str) -> None:
         self._directory, self._name = directory, name
 
     def read(self, offset: int, size: int) -> tuple[int, bytes]:
-        """The first bytes that are kept from `offset` on, and where they begin."""
+        """Return the offset of the first stored byte at or after `offset`, and up to `size` bytes from there."""
         for start, end in self._extents():
             if offset < end and (data := self._read(start, max(offset, start), size)):
                 return max(offset, start), data
         return offset, b""
 
     def end(self) -> int:
-        """Of what is kept so far."""
+        """Return the offset just past the last stored byte."""
         return max((end for _, end in self._extents()), default=0)
 
     def start_of_last(self, lines: int, until: int | None = None) -> int:
-        """Where the last `lines` begin. If fewer are kept since a gap, it is before that, so that the gap is seen."""
+        """Return the offset at which the last `lines` lines begin.
+
+        If there are fewer lines since a gap, the offset is before the gap, so that the reader notices the gap.
+        """
         until = self.end() if until is None else until
         if not lines:
             return until
@@ -42,7 +47,11 @@ class OutputStream:
         return 0
 
     def _extents(self) -> list[tuple[int, int]]:
-        """All are listed before any is measured, so one that has a successor is seen whole, and not as a gap."""
+        """Return the start and end offset of each segment, in order.
+
+        All segments are listed before any is measured. So a segment that has a successor is seen at its final size, and
+        no false gap appears.
+        """
         found = []
         with contextlib.suppress(FileNotFoundError), os.scandir(self._directory) as entries:
             for entry in list(entries):

@@ -1,5 +1,6 @@
-"""The spawner, and the supervisors that it forks. They import little, and only the standard library, to stay small.
+"""Supervisors: one small process for each task, which runs the task and outlives the daemon. Read `main.py` first.
 
-For each task, the daemon sends a directory with two descriptors: that directory's lock, already held, and its socket,
-already listening. So from before the fork until the supervisor's exit, whoever finds the lock held can connect.
+The fork server (`forking.py`) and the supervisors that it forks run with `python -I -S`. To stay small they import only
+the standard library, this folder, and the modules of `linux/` that say so. This file must therefore hold nothing but
+its docstring. The exception is `client.py`, which is the daemon's end of a supervisor's socket.
 """

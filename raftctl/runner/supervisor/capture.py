@@ -1,6 +1,7 @@
-"""Copies a pipe into a bounded series of files. The writer is never held up: what can't be kept leaves a gap.
+"""Copies a task's output from a pipe into a bounded series of files.
 
-What a full disk does not take waits in memory, up to a bound, and is written when there is room again.
+The task is never made to wait: output that can't be kept leaves a gap. While the disk is full, output is held in
+memory, up to a limit, and is written once there is room again.
 """
 
 import contextlib
@@ -10,18 +11,20 @@ from raftctl.runner.supervisor import protocol
 
 _READ_SIZE = 2**16
 _DRAIN_READS = 32
-"""Enough for the largest pipe. A process that could not be killed might keep one full for ever."""
+"""Enough reads to empty the largest pipe. A process that could not be killed might keep a pipe full for ever."""
 _TAIL, _BACKLOG = 2**16, 2**20
 
 
 class Capture:
+    """One output stream of a task: the pipe that it is written to, and the segment files that store it."""
+
     def __init__(self, stream: str, limit: int) -> None:
         self.stream = stream
         self.size = 0
-        """Of all that was written to the pipe, kept or not."""
+        """The number of bytes that were written to the pipe, whether or not they were kept."""
         self.tail = bytearray()
-        """The end of the stream: what has yet to be written, or else the last 64 KiB."""
-        self.pipe, self.inlet = os.pipe()
+        """The end of the stream: all that has yet to be written to a file, and at least the last 64 KiB."""
+        self.pipe, self.write_end = os.pipe()
         os.set_blocking(self.pipe, False)
         self._segment_size = max(1, limit // protocol.SEGMENTS)
         self._segments: list[int] = []
@@ -34,7 +37,7 @@ class Capture:
         return self._position < self.size
 
     def pump(self) -> bool:
-        """Returns whether there was anything to read."""
+        """Copy one chunk from the pipe to the files, and return whether there was anything to read."""
         try:
             data = os.read(self.pipe, _READ_SIZE)
         except BlockingIOError:
@@ -45,6 +48,7 @@ class Capture:
         return bool(data)
 
     def flush(self) -> None:
+        """Write as much pending output as the disk takes, and drop the oldest part of a backlog that is too long."""
         with contextlib.suppress(OSError):
             while self.is_behind:
                 self._position += self._write(self.tail[self._position - self.size :])
@@ -54,12 +58,13 @@ class Capture:
         del self.tail[: -max(_TAIL, self.size - self._position)]
 
     def drain(self) -> None:
+        """Copy what is left in the pipe."""
         for _ in range(_DRAIN_READS):
             if not self.pump():
                 break
 
     def keep_only_tail(self) -> None:
-        """Free the space that a long stream takes."""
+        """Delete the files of a long stream to free disk space. The next flush writes its tail again."""
         if self.size > _BACKLOG:
             self._close()
             while self._segments:
@@ -68,6 +73,7 @@ class Capture:
             self._position = self.size - min(_TAIL, len(self.tail))
 
     def finish(self) -> None:
+        """Write the pending output, and sync the stream's files."""
         self.flush()
         self._close()
         for offset in self._segments:

@@ -1,4 +1,4 @@
-"""A payload or a sidecar: started in a session of its own, within the task's limits and as its user."""
+"""Starts a payload or a sidecar in a session of its own, in the task's cgroups and as the task's user."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Child:
+    """A process that the supervisor starts: the payload or a sidecar."""
+
     def __init__(
         self,
         launch: dict[str, Any],
@@ -29,50 +31,54 @@ class Child:
         runc: RuncRuntime | None,
     ) -> None:
         self._name, self._runc = name, runc
-        self._launch, self._command, self._inlets = launch, command, (stdout.inlet, stderr.inlet)
-        self._lifeline: tuple[int, ...] = ()
+        self._launch, self._command, self._outputs = launch, command, (stdout.write_end, stderr.write_end)
+        self._kill_pipe: tuple[int, ...] = ()
         self.pid = 0
         self.exit_code: int | None = None
-        """Set once it has been reaped."""
+        """The process's exit code, or None until it has been reaped."""
 
     def start(self) -> str | None:
-        """Returns why the command could not be run, if it could not. What an earlier start left in its group dies."""
-        for end in self._lifeline:
+        """Start the command, and return the reason if it could not be run.
+
+        On a restart, this first kills whatever the earlier process left in its process group.
+        """
+        for end in self._kill_pipe:
             os.close(end)
-        complaints, complain = os.pipe()
-        parent, self._lifeline = os.getpid(), os.pipe()
+        errors_in, errors_out = os.pipe()
+        parent, self._kill_pipe = os.getpid(), os.pipe()
         self.pid, self.exit_code = self._runc.fork() if self._runc else os.fork(), None
         if self.pid == 0:
-            self._become(parent, complain)
-        os.close(complain)
-        with open(complaints, "rb") as pipe:
+            self._exec(parent, errors_out)
+        os.close(errors_out)
+        with open(errors_in, "rb") as pipe:
             return pipe.read().decode(errors="replace") or None
 
-    def _become(self, parent: int, complain: int) -> None:
+    def _exec(self, parent: int, errors_out: int) -> None:
+        """Set up the forked child and execute the command. On failure, write the reason to `errors_out` and exit."""
         step, exit_code, is_ready = "apply the limits of", 126, False
         try:
             signal.set_wakeup_fd(-1)
             os.setsid()
-            self._tie_group()
+            self._kill_group_with_supervisor()
             for cgroup in self._launch["cgroups"]:
                 with open(f"{cgroup}/cgroup.procs", "w") as file:
                     file.write(str(os.getpid()))
             if not self._runc:  # runc does this for the container, and keeps its own score.
                 oom.raise_score()
             step = "run"
-            for descriptor, inlet in enumerate(self._inlets, 1):
-                os.dup2(inlet, descriptor)
+            for descriptor, write_end in enumerate(self._outputs, 1):
+                os.dup2(write_end, descriptor)
             os.chdir(protocol.WORK)
             if user := self._launch["user"]:
-                _become_user(user["uid"], user["gid"], user["groups"])
-            libc.signal_on_parents_death(signal.SIGKILL)  # Only now: a change of user clears it.
+                _switch_user(user["uid"], user["gid"], user["groups"])
+            libc.signal_on_parents_death(signal.SIGKILL)  # A change of user clears this, so it comes after that.
             if (processes.parent_of("self") if self._runc else os.getppid()) != parent:
                 return
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
             if self._runc:
                 step = "start a container for"
-                self._runc.become(self._name, self._command)
+                self._runc.exec_container(self._name, self._command)
             is_ready = True
             os.execvpe(self._command[0], self._command, self._launch["env"])
         except (OSError, ValueError) as error:
@@ -82,30 +88,34 @@ class Child:
                     exit_code, cause = 127, "command not found"
                 elif isinstance(error, FileNotFoundError):
                     cause = "its interpreter was not found. Check its #! line, also for a Windows line ending"
-            os.write(complain, f"cannot {step} {self._command[0][:100]}: {cause}".encode(errors="replace"))
+            os.write(errors_out, f"cannot {step} {self._command[0][:100]}: {cause}".encode(errors="replace"))
         finally:
             os._exit(exit_code)
 
     def _is_missing(self, error: OSError) -> bool:
-        """The error alone misleads: it may be about a script's interpreter, or a private folder on the `PATH`."""
+        """Return whether the command's file does not exist.
+
+        The error of `exec` alone is misleading: it may be about a script's interpreter, or a private folder on `PATH`.
+        """
         name = self._command[0]
         if "/" in name:
             return isinstance(error, FileNotFoundError) and not os.path.exists(name)
         return not any(os.path.isfile(os.path.join(folder, name)) for folder in os.get_exec_path(self._launch["env"]))
 
-    def _tie_group(self) -> None:
-        """Have the kernel kill this process's group, however the supervisor ends.
+    def _kill_group_with_supervisor(self) -> None:
+        """Have the kernel kill this process's group when the supervisor exits, however it exits.
 
-        Only the supervisor keeps the pipe. Whichever end its exit closes first, the other end's owner is signalled.
+        Only the supervisor keeps the pipe open. Whichever end its exit closes first, the owner of the other end, which
+        is this group, is sent SIGKILL.
         """
-        for end in self._lifeline:
+        for end in self._kill_pipe:
             fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _become_user(uid: int, gid: int, groups: list[int]) -> None:
-    for descriptor in (1, 2):  # Or it could not open /dev/stdout.
+def _switch_user(uid: int, gid: int, groups: list[int]) -> None:
+    for descriptor in (1, 2):  # Otherwise the task could not open /dev/stdout.
         os.fchown(descriptor, uid, gid)
     os.setgroups(groups)
     os.setgid(gid)

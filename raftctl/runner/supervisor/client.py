@@ -1,4 +1,7 @@
-"""Meeting a supervisor. Nothing is asked of it until it has proved that it is ours, for this task and this boot."""
+"""The daemon's end of a supervisor's socket.
+
+The daemon sends no command until the supervisor has proved that it was started for this task during this boot.
+"""
 
 import asyncio
 import contextlib
@@ -22,7 +25,7 @@ _MAX_LINE = 1024
 
 
 class UnknownSupervisor(Exception):
-    """What is at a task's socket is not its supervisor."""
+    """The process at a task's socket is not the task's supervisor, or is not one that this release can talk to."""
 
 
 class _Proof(msgspec.Struct):
@@ -31,7 +34,10 @@ class _Proof(msgspec.Struct):
 
 
 class SupervisorConnection:
-    """Signals go through the supervisor, and never from here to a process ID."""
+    """An authenticated connection to a supervisor.
+
+    The daemon has the supervisor send signals, and sends none itself.
+    """
 
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, launch: Launch, pid: int | None
@@ -42,43 +48,46 @@ class SupervisorConnection:
         send(self._writer, protocol.STOP + b"\n")
 
     def stop_for_filling_disk(self) -> None:
-        """A supervisor of release 0.1 understands only the second line."""
+        """Have the task killed for filling the disk. A supervisor of release 0.1 understands only the `STOP` line."""
         send(self._writer, protocol.FILLING_DISK + b"\n" + protocol.STOP + b"\n")
 
     def extend_fence(self, until: float) -> None:
+        """Tell the supervisor the new deadline of the task's lease."""
         send(self._writer, protocol.UNTIL + b"%d\n" % (until * 1000))
 
     async def wait(self) -> None:
+        """Wait until the supervisor closes the connection, which it does by exiting."""
         with contextlib.suppress(ConnectionError):
             await self._reader.read(1)
 
 
 @contextlib.asynccontextmanager
 async def connect(directory: TaskDirectory) -> AsyncIterator[SupervisorConnection]:
-    """Raises `UnknownSupervisor`, or an `OSError` if nobody is there."""
+    """Connect to a task's supervisor and authenticate it. Raises `UnknownSupervisor`, or `OSError` if none listens."""
     launch = directory.launch()
     if launch is None or (launch.task, launch.boot) != (directory.path.name, protocol.boot_id()):
         raise UnknownSupervisor("it was not started during this boot")
     reader, writer = await asyncio.open_unix_connection(sock=unix.connect(directory.socket), limit=_MAX_LINE)
     with contextlib.closing(writer):
-        if (version := (await _hear(directory, reader, Versioned)).version) not in protocol.KNOWN_VERSIONS:
+        if (version := (await _receive(directory, reader, Versioned)).version) not in protocol.KNOWN_VERSIONS:
             raise UnknownSupervisor(f"it speaks version {version}, which this release does not know")
         nonce = secrets.token_hex(16).encode()
         send(writer, protocol.PROVE + nonce + b"\n")
-        answer = await _hear(directory, reader, _Proof)
+        answer = await _receive(directory, reader, _Proof)
         expected = protocol.proof(launch.secret, nonce, launch.task, launch.boot)
         if not hmac.compare_digest(answer.proof.encode(), expected.encode()):
             raise UnknownSupervisor("its proof is wrong")
         yield SupervisorConnection(reader, writer, launch, answer.pid)
 
 
-async def _hear(directory: TaskDirectory, reader: asyncio.StreamReader, kind: type[T]) -> T:
+async def _receive(directory: TaskDirectory, reader: asyncio.StreamReader, kind: type[T]) -> T:
+    """Read and decode one message, waiting past the timeout only for a supervisor that is known to be alive."""
     while True:
         try:
             async with asyncio.timeout(TIMEOUT):
                 line = await reader.readline()
             if not line:
-                raise ConnectionResetError("it hung up")
+                raise ConnectionResetError("it closed the connection")
             return msgspec.json.decode(line, type=kind)
         except (ValueError, msgspec.DecodeError, RecursionError):
             raise UnknownSupervisor("it does not speak as one") from None
@@ -91,7 +100,7 @@ async def _hear(directory: TaskDirectory, reader: asyncio.StreamReader, kind: ty
 
 
 def _is_only_slow(directory: TaskDirectory) -> bool:
-    """It has not got as far as its claim, or the process that made the claim is still at work, perhaps syncing."""
+    """Return whether a silent supervisor is alive: it has yet to claim the task, or is busy, perhaps with a sync."""
     if (supervisor := directory.supervisor()) is None:
         return directory.is_locked() and not directory.final_state()
     with contextlib.suppress(OSError):

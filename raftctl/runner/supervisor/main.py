@@ -1,4 +1,23 @@
-"""One supervisor's life: claim, start the sidecars and the payload, wait, stop what is left, and write it all down."""
+"""The supervisor: the parent process of one task, which runs it and records its result, with or without a daemon.
+
+A supervisor runs in the task's directory and holds that directory's lock until it exits. It reads the `launch` file,
+creates the `claim` file, and starts the sidecars and the payload, which is the job's own command. Then one thread waits
+in `select`: it copies output to files, reaps children, answers daemons on its socket, and checks the timeout, the disk
+limit and the lease fence. When the payload has exited or must be stopped, the supervisor stops every remaining process,
+writes the result into the claim, and exits. `protocol.py` describes the files and the socket.
+
+It maintains these invariants:
+
+- A payload starts at most once. The claim is created exclusively, and synced, before anything is started.
+- The result survives a daemon's restart and a full disk. Its space in the claim is allocated at the start.
+- No process of the task escapes. The supervisor is a subreaper, so it adopts every orphan, and it writes the claim's
+  last line only after it has stopped them all. If the supervisor is killed, the kernel kills the payload's process
+  group, and the daemon kills the others (`linux/strays.py`).
+- A signal never reaches an unrelated process that has reused a process ID.
+- A task with a shared disk is dead before its lease expires, even if the daemon is gone (`fence.py`).
+
+A supervisor imports only the standard library, and as little of that as it can, because a node runs one per task.
+"""
 
 import contextlib
 import json
@@ -16,27 +35,27 @@ from raftctl.runner.supervisor.child import Child
 from raftctl.runner.supervisor.fence import Fence
 from raftctl.runner.supervisor.runc import RuncRuntime
 from raftctl.runner.supervisor.socket import ControlSocket
-from raftctl.runner.supervisor.space import SpaceWatch
+from raftctl.runner.supervisor.space import SpaceWatcher
 
 _NEVER = float("inf")
-_LOOK_AROUND = 0.5
-"""With no daemon there, how often it checks that it has not been disowned."""
+_DISOWN_CHECK_INTERVAL = 0.5
+"""How often a supervisor that has no daemon connected checks that its launch file is still there."""
 _KILL_PAUSE, _KILL_TIMEOUT = 0.05, 5.0
 _FIRST_RESTART, _LONGEST_RESTART = 0.5, 30.0
 _VERDICT_TIMEOUT, _VERDICT_POLL = 5.0, 0.05
-"""How long a task that ends on a full disk waits to hear whether it is to blame."""
-_NO_SPACE, _LAST_WORDS = b"no space left on device", 1024
+"""How long a task that ends on a full disk waits for the decision on whether it filled the disk."""
+_NO_SPACE, _STDERR_TAIL_BYTES = b"no space left on device", 1024
 _KILLED = processes.shell_exit_code(-signal.SIGKILL)
 
 
 class SidecarProcess:
-    """One that fails while the payload runs is started again, with back-off."""
+    """A sidecar and its restart schedule. A sidecar that fails while the payload runs is restarted with back-off."""
 
     def __init__(self, name: str, process: Child) -> None:
         self.name, self.process = name, process
         self.restarts, self.due = 0, _NEVER
 
-    def tend(self) -> None:
+    def restart_if_due(self) -> None:
         if self.process.exit_code and self.due == _NEVER:
             self.due = time.monotonic() + min(_FIRST_RESTART * 2 ** min(self.restarts, 10), _LONGEST_RESTART)
         if time.monotonic() >= self.due:
@@ -46,10 +65,12 @@ class SidecarProcess:
 
 
 class Supervisor:
+    """Runs the task whose directory is the current directory."""
+
     def __init__(self, listener: socket.socket) -> None:
         with open(protocol.LAUNCH, "rb") as file:
             launch = self._launch = json.load(file)
-        if launch["version"] != protocol.VERSION:  # A spawner that is started again runs what is installed by then.
+        if launch["version"] != protocol.VERSION:  # A restarted fork server runs whatever is installed by then.
             raise ValueError("another release of raftctl was installed under its node's daemon. Restart the daemon")
         with contextlib.suppress(FileNotFoundError), open(protocol.SECRETS, "rb") as file:
             launch["env"].update(os.fsdecode(pair).split("=", 1) for pair in file.read().split(b"\0"))
@@ -69,21 +90,22 @@ class Supervisor:
             self._sidecars.append(SidecarProcess(name, process))
         # A daemon of release 0.1 leaves these out.
         storage = launch.get("storage") or {"folders": [], "layers": [], "disks": [], "limit": 0}
-        self._space = SpaceWatch(storage, self._socket)
+        self._space = SpaceWatcher(storage, self._socket)
         self._recent_kills = oom.RecentKills(launch.get("shared_oom_counter"))
         self._disowned = self._terminated = False
-        self._exits, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+        self._signal_pipe, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._note_termination)
         libc.adopt_orphans()
 
     def run(self) -> None:
+        """Claim the task, run it until all of its processes have ended, and record the result."""
         self._claim()
         started_at, error = time.time(), None if self._is_fenced() else self._start()
         ending = None if error else self._await_payload()
         if ending:
-            self._end(self._payloads_processes)
+            self._stop_processes(self._payload_processes)
         self._wait(lambda: self._payload.exit_code is not None or not self._payload.pid)
         oom_kills, is_killed = oom.count_kills(self._launch["oom_counter"]), self._payload.exit_code == _KILLED
         kills_before, kills_after = self._recent_kills.span() if is_killed and not ending else (0, 0)
@@ -98,21 +120,21 @@ class Supervisor:
             "shared_oom_kills": (kills_before, kills_after),
         }
         left_behind = 0
-        if self._own_children():  # They may take their time, and the exit code must not wait for them.
+        if self._own_children():  # They may be slow to stop, so the exit code is recorded first.
             self._write("exit", exit_)
             if not self._fence:
                 os.fsync(self._claim_file)
-            left_behind = self._end(self._payloads_processes)
-            self._end(self._own_children)
+            left_behind = self._stop_processes(self._payload_processes)
+            self._stop_processes(self._own_children)
         if self._fence:
-            self._fence.lift()
+            self._fence.cancel()
         for capture in self._captures:
             capture.drain()
         if not (error or ending):
             self._await_verdict(exit_)
         if self._space.verdict and ending not in (protocol.FENCED, protocol.TERMINATED, protocol.DISOWNED):
             exit_["ending"] = self._space.verdict
-        if self._payload.exit_code and _NO_SPACE in self._captures[1].tail[-_LAST_WORDS:].lower():
+        if self._payload.exit_code and _NO_SPACE in self._captures[1].tail[-_STDERR_TAIL_BYTES:].lower():
             exit_["reported_no_space"] = True
         is_out_of_memory = is_killed and (oom_kills or kills_after > kills_before)
         if self._space.verdict or (is_out_of_memory and self._space.works_in_memory()):
@@ -120,7 +142,7 @@ class Supervisor:
             exit_["files_deleted"] = True
         for capture in self._captures:
             capture.finish()
-        rest = {
+        final_state = {
             "sizes": {capture.stream: capture.size for capture in self._captures},
             "left_behind": 0 if ending else left_behind,
             "restarts": {sidecar.name: sidecar.restarts for sidecar in self._sidecars if sidecar.restarts},
@@ -130,25 +152,28 @@ class Supervisor:
         if not os.path.lexists(protocol.CLAIM) and os.path.exists(protocol.LAUNCH):
             self._claim()  # The payload has deleted it, and would look as if it had never been started.
         self._write("exit", exit_)
-        self._write("rest", rest)
+        self._write("final_state", final_state)
         os.fsync(self._claim_file)
         for cgroup in self._launch["cgroups"]:
             with contextlib.suppress(OSError):
                 os.rmdir(cgroup)
 
     def _await_verdict(self, exit_: object) -> None:
-        """A task can fill the disk and exit between two polls. So it stays until it is blamed, or there is room."""
+        """If the disk is nearly full, wait a while until this task is blamed for that or there is room again.
+
+        Without this wait, a task could fill the disk and exit between two of the daemon's polls.
+        """
         self._space.check_limit()
 
-        def is_open() -> bool:
+        def is_undecided() -> bool:
             is_decided = self._space.verdict or self._terminated or self._disowned
             return not is_decided and self._space.may_be_to_blame(has_failed=bool(self._payload.exit_code))
 
-        if is_open():
+        if is_undecided():
             self._write("exit", exit_)
             os.fsync(self._claim_file)
             deadline = time.monotonic() + _VERDICT_TIMEOUT
-            while is_open() and time.monotonic() < deadline:
+            while is_undecided() and time.monotonic() < deadline:
                 self._wait(lambda: self._space.verdict, time.monotonic() + _VERDICT_POLL)
 
     def _free_space(self) -> None:
@@ -157,11 +182,14 @@ class Supervisor:
             capture.keep_only_tail()
 
     def _note_termination(self, *_: object) -> None:
-        """A machine that shuts down sends SIGTERM to every process, and then waits for them."""
+        """Handle SIGTERM. A machine that shuts down sends it to every process, and then waits for them to exit."""
         self._terminated = True
 
     def _claim(self) -> None:
-        """Room for the result is set aside now, in case the payload fills the disk."""
+        """Create and sync the claim file.
+
+        The space for the result is allocated now, in case the payload fills the disk.
+        """
         self._claim_file = os.open(protocol.CLAIM, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         blank = b"".join(b"\n".rjust(size) for _, size in protocol.CLAIM_LINES.values())
         try:
@@ -171,16 +199,17 @@ class Supervisor:
             os.unlink(protocol.CLAIM)  # Nothing has been started.
             raise
         numbers = [port for port, _ in self._ports]
-        self._write("claimant", {"version": protocol.VERSION, "pid": os.getpid(), "ports": numbers})
+        self._write("supervisor", {"version": protocol.VERSION, "pid": os.getpid(), "ports": numbers})
         _sync_directory(".")
         _sync_directory("..")
 
     def _write(self, line: str, fields: object) -> None:
+        """Overwrite one line of the claim file in place."""
         offset, size = protocol.CLAIM_LINES[line]
         os.pwrite(self._claim_file, json.dumps(fields, ensure_ascii=False).encode()[: size - 1].ljust(size - 1), offset)
 
     def _start(self) -> str | None:
-        """Returns why the task could not be started, if it could not."""
+        """Start the sidecars and the payload. Return the reason if one of them could not be started."""
         try:
             if self._runc:
                 self._runc.set_up()
@@ -194,11 +223,11 @@ class Supervisor:
         return error
 
     def _await_payload(self) -> str | None:
-        """Returns why it must be ended, unless it has exited."""
+        """Wait until the payload exits or must be stopped. Return the reason to stop it, or None if it has exited."""
         deadline = time.monotonic() + (self._launch["timeout"] or _NEVER)
 
         def is_over() -> bool:
-            is_unwanted = self._socket.told_to_stop or self._disowned or self._terminated or self._is_fenced()
+            is_unwanted = self._socket.stop_requested or self._disowned or self._terminated or self._is_fenced()
             return self._payload.exit_code is not None or is_unwanted or self._space.verdict is not None
 
         def has_updates() -> bool:
@@ -206,9 +235,9 @@ class Supervisor:
 
         while not is_over() and time.monotonic() < deadline:
             for sidecar in self._sidecars:
-                sidecar.tend()
+                sidecar.restart_if_due()
             self._wait(has_updates, min([deadline, *(sidecar.due for sidecar in self._sidecars)]))
-        if self._terminated:  # If the payload has exited, that may be of the same SIGTERM, with its work undone.
+        if self._terminated:  # A payload that has exited may have got the same SIGTERM, with its work unfinished.
             return protocol.TERMINATED
         if self._payload.exit_code is not None:
             return None
@@ -218,35 +247,42 @@ class Supervisor:
             return protocol.DISOWNED
         if self._space.verdict:
             return self._space.verdict
-        return protocol.STOPPED if self._socket.told_to_stop else protocol.TIMED_OUT
+        return protocol.STOPPED if self._socket.stop_requested else protocol.TIMED_OUT
 
     def _is_fenced(self) -> bool:
         return self._fence is not None and self._fence.is_near
 
-    def _is_due(self) -> bool:
-        """Whether the task gets no more grace."""
+    def _must_kill_now(self) -> bool:
+        """Return whether the grace period must be cut short, because of the lease fence or the task's disk use."""
         return (self._fence is not None and self._fence.is_due) or self._space.verdict is not None
 
-    def _end(self, roots: Callable[[], list[int]]) -> int:
-        """The job's signal, the grace period and SIGKILL, to these children and all below. Returns how many."""
+    def _stop_processes(self, roots: Callable[[], list[int]]) -> int:
+        """Stop the children that `roots` lists and their descendants, and return how many were signalled at first.
+
+        They get the job's stop signal, and SIGKILL after the grace period.
+        """
         count = self._signal(roots(), signal.Signals[f"SIG{self._launch['stop_signal']}"])
         self._signal(roots(), signal.SIGCONT)
-        self._wait(lambda: self._disowned or self._is_due() or not roots(), time.monotonic() + self._launch["grace"])
+        self._wait(
+            lambda: self._disowned or self._must_kill_now() or not roots(), time.monotonic() + self._launch["grace"]
+        )
         give_up = time.monotonic() + _KILL_TIMEOUT
         while roots() and time.monotonic() < give_up:
-            self._signal(self._own_children() if self._is_due() else roots(), signal.SIGKILL)
+            self._signal(self._own_children() if self._must_kill_now() else roots(), signal.SIGKILL)
             self._wait(lambda: not roots(), time.monotonic() + _KILL_PAUSE)
         return count
 
     def _signal(self, roots: list[int], number: int) -> int:
-        """A group is signalled at once while its leader, not yet reaped, keeps its ID from being used again.
+        """Signal these children and their descendants, and return how many were signalled one by one.
 
-        It is held still until the others have been found: if it died first, its orphans would move, and be missed.
+        A process group is signalled as a whole while its leader is not yet reaped, which keeps its ID from being
+        reused. The group is paused until the processes outside it have been found: if it died first, its orphans would
+        be reparented during the walk, and be missed.
         """
-        leaders = [each.pid for each in self._started() if each.exit_code is None and each.pid in roots]
-        if self._runc:  # runc passes a signal on to its container, and takes all of that along when it is killed.
+        leaders = [each.pid for each in self._managed() if each.exit_code is None and each.pid in roots]
+        if self._runc:  # runc forwards signals to its container, which dies as a whole when runc is killed.
             _signal_groups(leaders, number)
-            if number == signal.SIGWINCH:  # It takes this one for a change in the size of its own terminal.
+            if number == signal.SIGWINCH:  # runc does not forward this signal: it resizes its own terminal instead.
                 for first in (pid for leader in leaders for pid in processes.children(leader)):
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(first, number)
@@ -256,46 +292,47 @@ class Supervisor:
         _signal_groups(leaders, number)
         return count
 
-    def _started(self) -> list[Child]:
+    def _managed(self) -> list[Child]:
         return [self._payload, *(sidecar.process for sidecar in self._sidecars)]
 
     def _own_children(self) -> list[int]:
         return processes.children(os.getpid())
 
-    def _payloads_processes(self) -> list[int]:
+    def _payload_processes(self) -> list[int]:
+        """Return this process's children that are not in a sidecar's session."""
         sessions = [sidecar.process.pid for sidecar in self._sidecars]
         return [pid for pid in self._own_children() if os.getsid(pid) not in sessions]
 
     def _wait(self, condition: Callable[[], object], deadline: float = _NEVER) -> None:
-        """Serve the pipes and the socket until the condition holds. It is not looked at just because output came."""
+        """Run the event loop until the condition holds or the deadline passes. Output alone causes no new check."""
         pipes = {capture.pipe: capture for capture in self._captures}
-        is_news, looked_at = True, time.monotonic()
-        while not (is_news and condition()) and (left := deadline - time.monotonic()) > 0:
+        should_check, checked_at = True, time.monotonic()
+        while not (should_check and condition()) and (left := deadline - time.monotonic()) > 0:
             is_idle = self._socket.is_connected and not any(capture.is_behind for capture in self._captures)
             due = max(0, min(self._space.due, self._recent_kills.due) - time.monotonic())
-            timeout = min(left, due, _NEVER if is_idle else _LOOK_AROUND)
+            timeout = min(left, due, _NEVER if is_idle else _DISOWN_CHECK_INTERVAL)
             timeout = min(timeout, self._fence.timeout()) if self._fence else timeout
-            ready, _, _ = select.select([self._exits, *pipes, *self._socket.descriptors()], [], [], timeout)
+            ready, _, _ = select.select([self._signal_pipe, *pipes, *self._socket.descriptors()], [], [], timeout)
             for descriptor in ready:
                 if descriptor in pipes:
                     pipes[descriptor].pump()
-                elif descriptor == self._exits:
-                    os.read(self._exits, 4096)
+                elif descriptor == self._signal_pipe:
+                    os.read(self._signal_pipe, 4096)
                     processes.reap(self._note_exit)
                 else:
-                    self._socket.attend(descriptor)
+                    self._socket.handle(descriptor)
             self._space.step()
             self._recent_kills.step()
-            is_news = not pipes.keys() >= set(ready) or self._is_fenced() or self._space.verdict is not None
-            if time.monotonic() - looked_at >= _LOOK_AROUND:
-                looked_at = time.monotonic()
+            should_check = not pipes.keys() >= set(ready) or self._is_fenced() or self._space.verdict is not None
+            if time.monotonic() - checked_at >= _DISOWN_CHECK_INTERVAL:
+                checked_at = time.monotonic()
                 for capture in self._captures:
                     capture.flush()
                 if not os.path.exists(protocol.LAUNCH):
-                    self._disowned = is_news = True
+                    self._disowned = should_check = True
 
     def _note_exit(self, pid: int, exit_code: int) -> None:
-        for process in self._started():
+        for process in self._managed():
             if process.pid == pid and process.exit_code is None:
                 process.exit_code = exit_code
 
@@ -307,6 +344,5 @@ def _signal_groups(leaders: list[int], number: int) -> None:
 
 
 def _sync_directory(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    os.fsync(descriptor)
-    os.close(descriptor)
+    with libc.closing(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as descriptor:
+        os.fsync(descriptor)

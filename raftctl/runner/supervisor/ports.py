@@ -1,6 +1,6 @@
-"""Picks a task's ports. A name in the kernel's abstract namespace reserves each, among all nodes of this machine.
+"""Picks free ports for a task, from below the range that the kernel uses for outgoing connections.
 
-They are below the range that the kernel hands out to outgoing connections.
+A port is reserved by binding a Unix socket to a name in the abstract namespace, which all nodes on a machine share.
 """
 
 import contextlib
@@ -11,16 +11,16 @@ FIRST, LAST = 20_000, 31_999
 
 
 def reserve() -> tuple[int, socket.socket]:
-    """A port that nothing uses, and what keeps it for as long as that is open."""
+    """Return a free port, and a socket that keeps the port reserved for as long as it is open."""
     span, start = LAST - FIRST + 1, int.from_bytes(os.urandom(4))
     for step in range(span):
         port = FIRST + (start + step) % span
         with contextlib.suppress(OSError), contextlib.ExitStack() as on_error:
-            hold = on_error.enter_context(socket.socket(socket.AF_UNIX))
-            hold.bind(f"\0raftctl-port-{port}")
+            reservation = on_error.enter_context(socket.socket(socket.AF_UNIX))
+            reservation.bind(f"\0raftctl-port-{port}")
             _try_binding(port)
             on_error.pop_all()
-            return port, hold
+            return port, reservation
     raise OSError(f"no port from {FIRST} to {LAST} is free")
 
 

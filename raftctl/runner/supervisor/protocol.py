@@ -1,43 +1,47 @@
-"""What a daemon and a supervisor agree on. A supervisor outlives an upgrade, so a change here is a new `VERSION`.
+"""The files and socket messages through which a daemon and a supervisor communicate.
 
-The daemon writes `launch`. The supervisor creates `claim`, atomically and durably, before it starts anything. That has
-three lines of JSON, with their room set aside: who claimed it, how the payload ended, and how all the rest did.
+A supervisor outlives an upgrade of its daemon, so an incompatible change here needs a new `VERSION`. Each side ignores
+lines and fields that it does not know, so adding one is compatible.
 
-On the socket, the supervisor says its version. The daemon sends `PROVE` and a nonce, and is answered with a proof that
-only a reader of `launch` could make. After that it may send `STOP`, `FILLING_DISK`, or `UNTIL` and a later end
-for its fence, in milliseconds. Each side ignores lines and fields that it does not know, so adding one is no change.
+The daemon writes the file `launch`. The supervisor creates the file `claim`, atomically and durably, before it starts
+anything. The claim has three lines of JSON, whose space is allocated in advance: which supervisor claimed the task, how
+the payload ended, and the final state of the task's other processes and of its output.
+
+On the socket, the supervisor first sends its version. The daemon sends `PROVE` and a nonce, and receives a proof that
+only a reader of `launch` could compute. After that it may send `STOP`, `FILLING_DISK`, or `UNTIL` and a later deadline
+for the task's fence, in milliseconds.
 """
 
 from functools import cache
 from hashlib import blake2b
 
 VERSION = 1
-"""It is in `launch`, in the first line of `claim`, and in a supervisor's greeting, as `version`."""
+"""The value of the field `version` in `launch`, in the first line of `claim`, and in a supervisor's first message."""
 KNOWN_VERSIONS = (1,)
 """Every version that a release has had stays here, because its supervisors may still be running."""
 
 LAUNCH, CLAIM, CRASH, SOCKET, WORK = "launch", "claim", "crash", "socket", "work"
 SECRETS = "secrets"
-"""More variables, separated by NULs. The supervisor deletes this as it reads it."""
+"""The file of secret environment variables, separated by NULs. The supervisor deletes it as soon as it has read it."""
 ROOTFS, BUNDLE, STARTED, RUNTIME_LOG = "rootfs", "bundle", "started", "runc.log"
-"""For a container. The first two are mounted only where its own processes see them. runc writes the others."""
+"""A container's files. The first two are mounted only in the task's mount namespaces, and runc writes the others."""
 PAYLOAD = "payload"
-"""What runc calls the container that is not a sidecar."""
+"""The ID under which runc knows the task's main container, as opposed to its sidecars."""
 STREAMS = ("stdout", "stderr")
-CLAIM_LINES = {"claimant": (0, 512), "exit": (512, 1536), "rest": (2048, 2048)}
-"""The offset and size of each."""
+CLAIM_LINES = {"supervisor": (0, 512), "exit": (512, 1536), "final_state": (2048, 2048)}
+"""The offset and the size of each line of the claim file."""
 
 PROVE, STOP, UNTIL, FILLING_DISK = b"prove ", b"stop", b"until ", b"filling disk"
 STOPPED, TIMED_OUT, FENCED, DISOWNED, TERMINATED = "stopped", "timed out", "fenced", "disowned", "terminated"
 """Why a supervisor ended its payload."""
 FILLED_DISK, OVER_DISK_LIMIT = "out of disk space", "out of disk space: over its limit"
-"""With these endings it is killed at once, and its working files are deleted. It may have exited already."""
+"""The endings for which a task is killed at once, if it has not exited yet, and its working files are deleted."""
 
 LINEAGE = "RAFTCTL_LINEAGE"
-"""A variable with a random value. It marks what a task has started, should its supervisor be killed."""
+"""An environment variable with a random value, by which a task's processes are found if its supervisor is killed."""
 
 SEGMENTS = 8
-"""A stream is kept in this many files, each named by its offset. The first stays, and the others are the newest."""
+"""The most files that a stream is stored in, each named by its offset. The first and the newest are kept."""
 
 
 @cache
@@ -47,6 +51,7 @@ def boot_id() -> str:
 
 
 def proof(secret: str, nonce: bytes, task: str, boot: str) -> str:
+    """Compute the answer to a `PROVE` message, which shows that a supervisor belongs to this task and this boot."""
     return blake2b(b" ".join((nonce, task.encode(), boot.encode())), key=secret.encode(), digest_size=32).hexdigest()
 
 

@@ -24,12 +24,17 @@ _MAX_LINKS = 40
 
 
 class RuncRuntime:
+    """Sets up the namespaces and the root file system of a container task, and executes runc for each part of it."""
+
     def __init__(self, launch: dict[str, Any]) -> None:
-        self._launch, self._container, self._top = launch, launch["container"], os.getcwd()
-        self._rootfs = os.path.join(self._top, protocol.ROOTFS)
+        self._launch, self._container, self._task_path = launch, launch["container"], os.getcwd()
+        self._rootfs = os.path.join(self._task_path, protocol.ROOTFS)
 
     def set_up(self) -> None:
-        """In the supervisor, once it has reserved its ports on the host."""
+        """Enter the task's network namespace, mount its root file system, and give its files to its user.
+
+        This runs in the supervisor itself, so the supervisor must have reserved the task's ports on the host already.
+        """
         with open(self._container["namespace"], "rb") as namespace:
             libc.call("setns", namespace.fileno(), _NEW_NETWORK)
         with contextlib.suppress(OSError), open("/proc/sys/net/ipv4/ip_unprivileged_port_start", "w") as file:
@@ -40,13 +45,14 @@ class RuncRuntime:
             os.makedirs(folder, exist_ok=True)
         for each in self._container["rootfs"]:
             self._mount_root(each["Type"], each["Source"], each["Options"] or [])
-        self._user, self._home = self._look_up(*self._container["user"].partition(":")[::2])
+        self._user, self._home = self._look_up_user(*self._container["user"].partition(":")[::2])
         if self._user["uid"]:
             shipped = (os.path.join(at, name) for at, _, names in os.walk(protocol.WORK) for name in ("", *names))
             for path in (*shipped, *self._container["handed_over"]):
                 os.chown(path, self._user["uid"], self._user["gid"], follow_symlinks=False)
 
     def fork(self) -> int:
+        """Fork a child that is the first process of a new PID namespace, and return as `os.fork` does."""
         with open("/proc/self/ns/pid", "rb") as own:
             libc.call("unshare", _NEW_PIDS)
             pid = None
@@ -56,9 +62,9 @@ class RuncRuntime:
                 if pid != 0:
                     libc.call("setns", own.fileno(), _NEW_PIDS)
 
-    def become(self, name: str, command: list[str]) -> None:
-        """In the child of `fork`."""
-        bundle, container = os.path.join(self._top, protocol.BUNDLE), self._container
+    def exec_container(self, name: str, command: list[str]) -> None:
+        """Write a container's bundle and replace this process with runc. Call this in the child of `fork`."""
+        bundle, container = os.path.join(self._task_path, protocol.BUNDLE), self._container
         libc.call("unshare", _NEW_MOUNTS)
         mounts.mount("proc", "/proc", "proc", mounts.NOSUID | mounts.NODEV | mounts.NOEXEC)
         mounts.mount("tmpfs", bundle, "tmpfs", options="mode=700")
@@ -74,12 +80,12 @@ class RuncRuntime:
             json.dump(config, file)
         runc, run = [container["runc"], "--root", bundle], ["run", "--no-new-keyring", "--bundle", bundle]
         if name == protocol.PAYLOAD:  # It keeps its cgroup, so that kills for lack of memory can be counted.
-            runc += "--log-format", "json", "--log", os.path.join(self._top, protocol.RUNTIME_LOG)
-            run += "--keep", "--pid-file", os.path.join(self._top, protocol.STARTED)
+            runc += "--log-format", "json", "--log", os.path.join(self._task_path, protocol.RUNTIME_LOG)
+            run += "--keep", "--pid-file", os.path.join(self._task_path, protocol.STARTED)
         os.execve(runc[0], [*runc, *run, name], {protocol.LINEAGE: env[protocol.LINEAGE]})
 
     def _mount_root(self, kind: str, source: str, options: list[str]) -> None:
-        """The kernel takes one page of options, so an overlay's layers are named from the folder that holds them."""
+        """Mount the root file system. An overlay's layers get relative paths, as the options must fit in one page."""
         if kind == "bind":
             mounts.mount(source, self._rootfs, flags=mounts.BIND | mounts.RECURSIVE)
             return
@@ -88,10 +94,10 @@ class RuncRuntime:
         try:
             mounts.mount(source, self._rootfs, kind, options=",".join(options).replace(f"{layers}/", ""))
         finally:
-            os.chdir(self._top)
+            os.chdir(self._task_path)
 
-    def _look_up(self, user: str, group: str) -> tuple[dict[str, Any], str]:
-        """By the image's own files. A number needs no entry."""
+    def _look_up_user(self, user: str, group: str) -> tuple[dict[str, Any], str]:
+        """Return the IDs and the home directory of a user, from the image's own files. A numeric ID needs no entry."""
         account = next((row for row in self._rows("passwd", 7) if user == row[2 if _is_id(user) else 0]), None)
         groups = list(self._rows("group", 4))
         named = next((row[2] for row in groups if row[0] == group), None)
@@ -102,6 +108,7 @@ class RuncRuntime:
         return {"uid": uid, "gid": gid, "additionalGids": [gid, *others]}, account[5] if account else "/"
 
     def _rows(self, name: str, width: int) -> Iterator[list[str]]:
+        """Yield the well-formed rows of the image's /etc/passwd or /etc/group."""
         if (path := _resolve_within(self._rootfs, f"etc/{name}")) and os.path.isfile(path):
             with open(path, errors="replace") as file:
                 rows = (line.split(":") for line in file.read(2**22).splitlines())
@@ -109,12 +116,12 @@ class RuncRuntime:
 
 
 def _is_id(text: str) -> bool:
-    """To the kernel, the greatest 32-bit number means no change."""
+    """Return whether text is a valid user or group ID. The greatest 32-bit number is not: it means "no change"."""
     return text.isdecimal() and len(text) <= 10 and int(text) < 2**32 - 1
 
 
 def _resolve_within(root: str, path: str) -> str | None:
-    """Links are followed as the container would follow them, so none leads to the host. None if they loop."""
+    """Resolve a path as a container with this root would, so that no link leads to the host. Return None for a loop."""
     ahead, links = path.split("/"), 0
     behind: list[str] = []
     while ahead:

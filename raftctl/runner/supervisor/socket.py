@@ -1,4 +1,4 @@
-"""A supervisor's socket, where daemons come and go."""
+"""The supervisor's end of its Unix socket, on which daemons connect and send commands."""
 
 import contextlib
 import json
@@ -8,60 +8,62 @@ from raftctl.runner.supervisor import protocol
 from raftctl.runner.supervisor.fence import Fence
 
 _MAX_LINE = 256
-_MAX_VISITORS = 8
+_MAX_CLIENTS = 8
 
 
 class ControlSocket:
+    """Accepts connections without blocking, answers authentication challenges, and notes the commands received."""
+
     def __init__(self, listener: socket.socket, task: str, secret: str, fence: Fence | None) -> None:
         self._listener, self._task, self._secret, self._fence = listener, task, secret, fence
-        self._visitors: dict[int, tuple[socket.socket, bytearray]] = {}
+        self._clients: dict[int, tuple[socket.socket, bytearray]] = {}
         self.pid: int | None = None
-        """The payload's, which a daemon is told."""
-        self.told_to_stop = self.told_of_filled_disk = False
+        """The payload's process ID, which is sent to each daemon that connects."""
+        self.stop_requested = self.is_blamed_for_disk = False
 
     @property
     def is_connected(self) -> bool:
-        return bool(self._visitors)
+        return bool(self._clients)
 
     def descriptors(self) -> list[int]:
-        return [*self._visitors, self._listener.fileno()]
+        return [*self._clients, self._listener.fileno()]
 
-    def attend(self, descriptor: int) -> None:
-        """One of `descriptors` is readable."""
-        if descriptor in self._visitors:
-            self._hear(descriptor)
+    def handle(self, descriptor: int) -> None:
+        """Accept a connection or read commands, when this one of `descriptors` is readable."""
+        if descriptor in self._clients:
+            self._receive(descriptor)
             return
         with contextlib.suppress(OSError):
-            visitor, _ = self._listener.accept()
-            visitor.setblocking(False)
-            if len(self._visitors) < _MAX_VISITORS:
-                _say(visitor, {"version": protocol.VERSION})
-                self._visitors[visitor.fileno()] = visitor, bytearray()
+            client, _ = self._listener.accept()
+            client.setblocking(False)
+            if len(self._clients) < _MAX_CLIENTS:
+                _send(client, {"version": protocol.VERSION})
+                self._clients[client.fileno()] = client, bytearray()
 
-    def _hear(self, descriptor: int) -> None:
-        visitor, heard = self._visitors[descriptor]
+    def _receive(self, descriptor: int) -> None:
+        client, buffer = self._clients[descriptor]
         with contextlib.suppress(OSError):
-            heard += (data := visitor.recv(_MAX_LINE))
-            *lines, heard[:] = heard.split(b"\n")
+            buffer += (data := client.recv(_MAX_LINE))
+            *lines, buffer[:] = buffer.split(b"\n")
             for line in lines:
-                self._obey(visitor, bytes(line))
-            if data and len(heard) < _MAX_LINE:
+                self._handle_line(client, bytes(line))
+            if data and len(buffer) < _MAX_LINE:
                 return
-        del self._visitors[descriptor]
-        visitor.close()
+        del self._clients[descriptor]
+        client.close()
 
-    def _obey(self, visitor: socket.socket, line: bytes) -> None:
+    def _handle_line(self, client: socket.socket, line: bytes) -> None:
         if line == protocol.STOP:
-            self.told_to_stop = True
+            self.stop_requested = True
         elif line == protocol.FILLING_DISK:
-            self.told_of_filled_disk = True
+            self.is_blamed_for_disk = True
         elif line.startswith(protocol.UNTIL) and self._fence:
             with contextlib.suppress(ValueError, OverflowError):
                 self._fence.extend(int(line.removeprefix(protocol.UNTIL)) / 1000)
         elif line.startswith(protocol.PROVE):
             proof = protocol.proof(self._secret, line.removeprefix(protocol.PROVE), self._task, protocol.boot_id())
-            _say(visitor, {"proof": proof, "pid": self.pid})
+            _send(client, {"proof": proof, "pid": self.pid})
 
 
-def _say(visitor: socket.socket, message: object) -> None:
-    visitor.sendall(json.dumps(message).encode() + b"\n")
+def _send(client: socket.socket, message: object) -> None:
+    client.sendall(json.dumps(message).encode() + b"\n")

@@ -1,7 +1,7 @@
-"""A supervisor's watch over its task's disk space, and the deletion of its files.
+"""Lets a supervisor watch its task's use of disk space, and delete the task's files.
 
-It enforces the task's own limit at all times. It watches the file systems only while no daemon is connected, because
-a daemon can compare all of the node's tasks.
+The supervisor always enforces the task's own limit. It watches for a file system filling up only while no daemon is
+connected, because a daemon does that better: it can compare all of the node's tasks.
 """
 
 from __future__ import annotations
@@ -22,11 +22,13 @@ if TYPE_CHECKING:
 
 _NEVER = float("inf")
 _LIMIT_POLL = 0.25, 5.0
-"""The least and the most time between two checks of a limit. It is less the closer that the task is to its limit."""
+"""The least and the most time between two checks of a limit. The closer a task is to its limit, the shorter."""
 _FAST_WRITER = 2**30
 
 
-class SpaceWatch:
+class SpaceWatcher:
+    """Measures a task's disk use in short steps, and decides whether the task must be killed for it."""
+
     def __init__(self, storage: dict[str, Any], control_socket: ControlSocket) -> None:
         self._storage, self._socket = storage, control_socket
         self._folders = [*storage["folders"], *storage["layers"]]
@@ -39,8 +41,8 @@ class SpaceWatch:
 
     @property
     def verdict(self) -> str | None:
-        """The ending that the task gets for its use of disk space, if any."""
-        return self._verdict or (protocol.FILLED_DISK if self._socket.told_of_filled_disk else None)
+        """The reason to end the task for its disk use (`FILLED_DISK` or `OVER_DISK_LIMIT`), or None."""
+        return self._verdict or (protocol.FILLED_DISK if self._socket.is_blamed_for_disk else None)
 
     @property
     def due(self) -> float:
@@ -52,19 +54,19 @@ class SpaceWatch:
     def step(self) -> None:
         """Do a short part of a check, if one is due."""
         if self._socket.is_connected:
-            self._history = None  # What it has would be out of date by the time that this daemon has gone.
+            self._history = None  # The samples would be out of date by the time that this daemon disconnects.
         if time.monotonic() >= self.due:
             self._check = self._check or self._run_check()
             if next(self._check, True):
                 self._check = None
 
     def check_limit(self) -> None:
-        """The task has ended. One that passed its limit fails, however fast it was."""
+        """Check the limit once more after the task has ended, so that even a very short task fails if it passed it."""
         if self._storage["limit"] and not self.verdict:
             self._apply_limit(usage.measure_now(self._storage, os.getpid()))
 
     def may_be_to_blame(self, *, has_failed: bool) -> bool:
-        """Whether a task that has ended by itself may have done so for lack of space."""
+        """Return whether the disk is so full that a task that has just ended may have run out of space."""
         found = usage.levels(self._folders).values()
         return any(level.is_critical if has_failed else level.is_full for level in found)
 
@@ -74,17 +76,18 @@ class SpaceWatch:
 
         for folder in (protocol.WORK, *self._storage["layers"]):
             with contextlib.suppress(OSError, RecursionError):
-                for entry in list(os.scandir(folder)) if self._is_the_tasks(folder) else ():
+                for entry in list(os.scandir(folder)) if self._belongs_to_task(folder) else ():
                     if entry.is_dir(follow_symlinks=False):
                         shutil.rmtree(entry, ignore_errors=True)
                     else:
                         os.unlink(entry)
 
     def works_in_memory(self) -> bool:
+        """Return whether the working directory is on a tmpfs, where its files take memory."""
         return libc.is_tmpfs(protocol.WORK)
 
-    def _is_the_tasks(self, folder: str) -> bool:
-        """The task may have put a link in the place of its working directory."""
+    def _belongs_to_task(self, folder: str) -> bool:
+        """Return whether a folder is safe to empty. The task may have replaced its working directory with a link."""
         return not os.path.islink(folder) or os.readlink(folder) in self._storage["folders"]
 
     def _run_check(self) -> Iterator[None]:
@@ -93,13 +96,13 @@ class SpaceWatch:
         history = self._history = None if self._socket.is_connected else self._history or usage.UsageHistory()
         if began >= self._limit_due or (history and history.is_due(found)):
             used = yield from usage.measure(self._storage, os.getpid())
-            rest = usage.rest_after(began)
-            if history and history.add(usage.levels(self._folders), {protocol.PAYLOAD: used}, rest):
+            pause_needed = usage.pause_after(began)
+            if history and history.add(usage.levels(self._folders), {protocol.PAYLOAD: used}, pause_needed):
                 self._verdict = protocol.FILLED_DISK
             if self._storage["limit"]:
                 self._apply_limit(used)
                 pause = sorted((*_LIMIT_POLL, (self._storage["limit"] - used.own_bytes) / _FAST_WRITER))[1]
-                self._limit_due = time.monotonic() + max(pause, rest)
+                self._limit_due = time.monotonic() + max(pause, pause_needed)
 
     def _apply_limit(self, used: usage.Usage) -> None:
         if used.own_bytes > self._storage["limit"]:

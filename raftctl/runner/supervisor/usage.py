@@ -33,16 +33,16 @@ Resource = tuple[int, str]
 _LOW = {BYTES: 512 * 2**20, INODES: 10_000}
 """Or a tenth of a small file system. `statemachine.node.free_space` has the same levels for the status check."""
 _FASTEST_WRITER = {BYTES: 4 * 2**30, INODES: 200_000}
-"""For each second."""
+"""The most of each resource that a task is assumed to use up in one second."""
 _SHORTEST_POLL, _LONGEST_POLL = 0.02, 2.0
 _SHORTAGE_POLL = 0.1
-_REST_FACTOR = 20
+_PAUSE_FACTOR = 20
 """A measurement is followed by a pause that is this many times as long, which bounds the share of CPU that it takes."""
 _FILES_PER_STEP = 256
 
 
 class Level:
-    """How much of one resource is free."""
+    """How much of one resource is free, and whether that counts as low, critical or full."""
 
     def __init__(self, kind: str, free: int, total: int) -> None:
         self.kind, self.free, self.low = kind, free, min(_LOW[kind], total // 10)
@@ -50,7 +50,7 @@ class Level:
 
 
 def levels(folders: Iterable[str]) -> dict[Resource, Level]:
-    """The levels of the file systems that these folders are on. A folder that is missing is left out."""
+    """Return the levels of the file systems that these folders are on. A folder that is missing is left out."""
     found = {}
     for folder in folders:
         with contextlib.suppress(OSError):
@@ -61,7 +61,7 @@ def levels(folders: Iterable[str]) -> dict[Resource, Level]:
 
 
 def poll_interval(found: dict[Resource, Level]) -> float:
-    """How long the fastest writer would take to reach a critical level, within bounds."""
+    """Return how long to wait before the next poll: about the time that the fastest writer needs to become critical."""
     times = (
         _SHORTAGE_POLL if each.is_low else (each.free - each.low // 2) / _FASTEST_WRITER[each.kind]
         for each in found.values()
@@ -71,28 +71,32 @@ def poll_interval(found: dict[Resource, Level]) -> float:
 
 
 class Usage:
-    """What one task takes of each resource."""
+    """How much of each resource one task uses."""
 
     def __init__(self) -> None:
         self.own: Counter[Resource] = Counter()
-        """What is freed with the task: its directory, its container's layer, and deleted files that it has open."""
+        """The space that is freed with the task: its directory, its container's layer, and its open deleted files."""
         self.shared: Counter[Resource] = Counter()
-        """What others may have written too: its dir disks, and other files that it has open for writing."""
+        """The space that others may have written too: the task's dir disks, and other files that it has open to write.
+        """
         self.written = 0
-        """The bytes that its processes have written to anything."""
+        """The number of bytes that the task's processes have written to anything."""
 
     @property
     def own_bytes(self) -> int:
         return sum(amount for (_, kind), amount in self.own.items() if kind == BYTES)
 
     def growth(self, before: Usage, resource: Resource) -> int:
-        """Shared files count only as far as the task can have written them."""
+        """Return how much the task has grown since `before`. Shared files count only up to the bytes that it wrote."""
         shared = min(self.shared[resource] - before.shared[resource], self.written - before.written)
         return max(0, self.own[resource] - before.own[resource] + max(0, shared))
 
 
 def measure(storage: dict[str, Any], supervisor: int) -> Generator[None, None, Usage]:
-    """Measure a task. `storage` is that of its launch. This yields often, so that a supervisor can go on serving."""
+    """Measure a task's usage, given the `storage` of its launch and its supervisor's process ID.
+
+    The generator yields often, so that a supervisor can go on serving its pipes, and finally returns the usage.
+    """
     usage, open_files = Usage(), dict[tuple[int, int], os.stat_result]()
     for pid in processes.walk([supervisor]):
         usage.written += _bytes_written(pid)
@@ -115,6 +119,7 @@ def measure(storage: dict[str, Any], supervisor: int) -> Generator[None, None, U
 
 
 def measure_now(storage: dict[str, Any], supervisor: int) -> Usage:
+    """Run `measure` to its end, and return the usage."""
     steps = measure(storage, supervisor)
     try:
         while True:
@@ -124,31 +129,31 @@ def measure_now(storage: dict[str, Any], supervisor: int) -> Usage:
         return usage
 
 
-def rest_after(began: float) -> float:
-    """How long to wait after a measurement that began at this monotonic time."""
-    return _REST_FACTOR * (time.monotonic() - began)
+def pause_after(began: float) -> float:
+    """Return how long to wait after a measurement that began at this monotonic time and has just finished."""
+    return _PAUSE_FACTOR * (time.monotonic() - began)
 
 
 class UsageHistory:
-    """Earlier samples of each resource, from which the task that is filling it can be told."""
+    """Earlier samples of each resource, which show which task is filling it."""
 
     def __init__(self) -> None:
         self._samples: dict[Resource, list[tuple[int, dict[str, Usage]]]] = {}
-        """The last from when there was ample room, and the last since then. Each has what was free."""
+        """For each resource, the last sample with ample room and the last one since, as (free, usage by task)."""
         self._was_critical = False
-        self._rest_until = 0.0
+        self._paused_until = 0.0
 
     def is_due(self, found: dict[Resource, Level]) -> bool:
-        """Whether the tasks should be measured now. A level that has just become critical does not wait."""
+        """Return whether to measure the tasks now. A level that has just become critical cuts the pause short."""
         is_critical = any(level.is_critical for level in found.values())
-        if time.monotonic() < self._rest_until:
+        if time.monotonic() < self._paused_until:
             return is_critical and not self._was_critical
         return is_critical or any(self._has_moved(*each) for each in found.items())
 
-    def add(self, found: dict[Resource, Level], usages: dict[str, Usage], rest: float = 0) -> str | None:
+    def add(self, found: dict[Resource, Level], usages: dict[str, Usage], pause: float = 0) -> str | None:
         """Record a measurement, and return the task that is to blame for a critical level, if any."""
         self._was_critical = any(level.is_critical for level in found.values())
-        self._rest_until = time.monotonic() + max(rest, _SHORTAGE_POLL)
+        self._paused_until = time.monotonic() + max(pause, _SHORTAGE_POLL)
         culprit = None
         for resource, level in found.items():
             samples = self._samples.setdefault(resource, [])
@@ -159,7 +164,7 @@ class UsageHistory:
         return culprit
 
     def adopt(self, task: str, used: Usage) -> None:
-        """A task that is older than the samples has not grown by all that it has. Its first measurement stands in."""
+        """Add an adopted task's first measurement to the earlier samples, so that its size is not taken for growth."""
         for samples in self._samples.values():
             for _, before in samples:
                 before.setdefault(task, used)
@@ -188,14 +193,14 @@ def _is_ample(level: Level) -> bool:
 
 
 def _count(found: os.stat_result, counter: Counter[Resource]) -> None:
-    """Each name of a file with hard links gets its share, so they add up to the file once."""
+    """Add a file's bytes and inode to a counter. Each hard link counts for its share of the bytes."""
     names = 1 if stat.S_ISDIR(found.st_mode) else max(1, found.st_nlink)
     counter[found.st_dev, BYTES] += found.st_blocks * 512 // names
     counter[found.st_dev, INODES] += names == 1
 
 
 def _walk(top: str) -> Iterator[os.stat_result]:
-    """Everything in a folder. It follows no link, stays on one file system, and leaves out what it cannot read."""
+    """Yield the status of everything readable in a folder, without following links or leaving its file system."""
     try:
         device, pending = os.stat(top).st_dev, [top]
     except OSError:
@@ -211,7 +216,10 @@ def _walk(top: str) -> Iterator[os.stat_result]:
 
 
 def _files_open_for_writing(pid: int) -> Iterator[os.stat_result]:
-    """The permissions of a link in /proc/PID/fd say how the file was opened. A deleted file counts however it was."""
+    """Yield the status of the files that a process has open for writing, and of its open deleted files.
+
+    The permissions of a link in /proc/PID/fd show how the file was opened.
+    """
     with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
         for link in links:
             with contextlib.suppress(OSError):
@@ -221,7 +229,7 @@ def _files_open_for_writing(pid: int) -> Iterator[os.stat_result]:
 
 
 def _bytes_written(pid: int) -> int:
-    """The kernel adds in the children that the process has reaped."""
+    """Return the number of bytes written by a process and by the children that it has reaped."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/io") as file:
         return sum(int(line.split()[1]) for line in file if line.startswith("wchar:"))
     return 0

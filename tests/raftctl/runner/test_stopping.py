@@ -98,7 +98,7 @@ async def test_a_services_task_whose_health_cannot_be_checked_is_stopped(host):
 
 
 async def test_a_services_task_is_stopped_although_its_withdrawal_fails(host, monkeypatch):
-    monkeypatch.setattr(HealthMonitor, "withdraw", Mock(side_effect=RuntimeError("can't start new thread")))
+    monkeypatch.setattr(HealthMonitor, "drain", Mock(side_effect=RuntimeError("can't start new thread")))
     attempt = host.attempt(["sleep", "600"], serving=LaunchService([], "127.0.0.1", "127.0.0.1", HealthSpec(), 600))
     async with running(attempt.run()) as run:
         await host.payload()

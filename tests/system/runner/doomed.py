@@ -12,7 +12,7 @@ STEPS = {
     "before the record": ("state:StateStore.add", ""),
     "between record and preparation": ("launcher:Launcher.prepare", ""),
     "between preparation and spawn": ("spawner:Spawner.spawn", ""),
-    "between spawn and claim": ("task:TaskRunner._attend", ""),
+    "between spawn and claim": ("task:TaskRunner._stay_connected", ""),
     "running but unreported": ("runner:Runner._report", "running"),
     "exited but unrecorded": ("state:StateStore.end", ""),
     "exited but unreported": ("runner:Runner._report", "failed"),

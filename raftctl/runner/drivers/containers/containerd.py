@@ -1,4 +1,4 @@
-"""containerd, through its own client `ctr`: one that this daemon runs, or one that it was told of."""
+"""Runs containerd, or uses an existing one, and talks to it through its command-line client `ctr`."""
 
 import asyncio
 import contextlib
@@ -20,26 +20,31 @@ _UNUSED_PLUGINS = "io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"
 """The first serves Kubernetes, and the second would write to /opt."""
 _PULL_TIMEOUT = 3600.0
 _PULL_FLAGS = "--local", "--skip-metadata"
-"""With these, `ctr` 2 pulls as 1.6 does. Otherwise containerd pulls for it, without its proxy variables and with other
-words for errors, and also keeps the manifests of platforms that it has not unpacked."""
+"""With these flags, `ctr` 2 pulls as 1.6 does.
+
+Without them, containerd does the pull, without `ctr`'s proxy variables and with different error messages, and also
+keeps the manifests of platforms that it has not unpacked.
+"""
 
 
 class Containerd:
-    def __init__(self, programs: Programs, paths: ContainerPaths, given: str | None) -> None:
-        self._programs, self._paths, self._is_own = programs, paths, not given
-        self.socket = given or str(paths.volatile / "containerd.sock")
+    """The containerd at `external_socket`, or else one that this daemon starts and restarts itself."""
+
+    def __init__(self, programs: Programs, paths: ContainerPaths, external_socket: str | None) -> None:
+        self._programs, self._paths, self._is_own = programs, paths, not external_socket
+        self.socket = external_socket or str(paths.volatile / "containerd.sock")
         self.snapshotter = "overlayfs"
         self._log = paths.persistent / "containerd.log"
 
-    async def run(self, tell: Callable[[str | None], None]) -> None:
-        """`tell` hears why it can't be used, or None when it can."""
+    async def run(self, on_status: Callable[[str | None], None]) -> None:
+        """Keep containerd running and probe it. `on_status` is called with the reason why it is unusable, or None."""
         loop, pauses = asyncio.get_running_loop(), Backoff(longest=2 * _PROBE_INTERVAL)
         while True:
             began = loop.time()
             try:
-                await (self._run_own(tell) if self._is_own else self._watch(tell, 0))
+                await (self._run_own(on_status) if self._is_own else self._watch(on_status, 0))
             except (ProgramFailed, OSError) as error:
-                tell(cause_of(error))
+                on_status(cause_of(error))
             if loop.time() - began > _PROBE_INTERVAL + _START_TIMEOUT:
                 pauses.reset()
             await asyncio.sleep(next(pauses))
@@ -52,9 +57,10 @@ class Containerd:
         timeout: float = 60,
         quiet: bool = False,
     ) -> bytes:
-        place = "--address", self.socket, "--namespace", self._paths.namespace, "--connect-timeout", "2s"
+        """Run `ctr` in this node's containerd namespace, and return its output."""
+        target = "--address", self.socket, "--namespace", self._paths.namespace, "--connect-timeout", "2s"
         env = {"CONTAINERD_SNAPSHOTTER": self.snapshotter, **(env or {})}
-        return await self._programs.run("ctr", *place, *arguments, feed=feed, env=env, timeout=timeout, quiet=quiet)
+        return await self._programs.run("ctr", *target, *arguments, feed=feed, env=env, timeout=timeout, quiet=quiet)
 
     async def pull(self, name: str, options: list[str], feed: bytes | int, env: Mapping[str, str]) -> None:
         offered = (await self.ctr("images", "pull", "--help")).decode(errors="replace").split()
@@ -62,7 +68,10 @@ class Containerd:
         await self.ctr("images", "pull", *known, *options, name, feed=feed, env=env, timeout=_PULL_TIMEOUT, quiet=True)
 
     async def prepare_snapshot(self, key: str, parent: str) -> list[LaunchMount]:
-        """`ctr` marks it as a root, so containerd's collector leaves it, and the layers beneath it."""
+        """Create a writable snapshot on top of `parent`, and return its mounts.
+
+        `ctr` marks it as a root, so containerd's garbage collector keeps it and the layers beneath it.
+        """
         answer = await self.ctr("snapshots", "prepare", "--mounts", key, parent)
         return msgspec.json.decode(answer, type=list[LaunchMount])
 
@@ -73,8 +82,8 @@ class Containerd:
             if not str(error).endswith("not found"):
                 raise
 
-    async def _run_own(self, tell: Callable[[str | None], None]) -> None:
-        """It ends with the daemon, however that ends. No container needs it in order to go on."""
+    async def _run_own(self, on_status: Callable[[str | None], None]) -> None:
+        """Run a containerd that dies with the daemon, however that exits. Running containers do not depend on it."""
         self._paths.make()
         config = self._paths.persistent / "containerd.toml"
         config.write_text(self._config())
@@ -92,12 +101,15 @@ class Containerd:
             raise ProgramFailed(f"containerd ended with exit code {await process.wait()}. See {self._log}")
 
         try:
-            await race(await_end(), self._watch(tell, _START_TIMEOUT))
+            await race(await_end(), self._watch(on_status, _START_TIMEOUT))
         finally:
-            await _end(process)
+            await _terminate(process)
 
-    async def _watch(self, tell: Callable[[str | None], None], timeout: float) -> None:
-        """Raises once it does not answer."""
+    async def _watch(self, on_status: Callable[[str | None], None], timeout: float) -> None:
+        """Probe containerd regularly, and raise once it does not answer.
+
+        It gets `timeout` seconds for its first answer.
+        """
         loop = asyncio.get_running_loop()
         deadline = loop.time() + timeout
         while True:
@@ -113,7 +125,7 @@ class Containerd:
                 continue
             working = {row[1] for row in map(str.split, plugins.splitlines()) if row[-1:] == ["ok"]}
             self.snapshotter, deadline = "overlayfs" if "overlayfs" in working else "native", 0
-            tell(None)
+            on_status(None)
             await asyncio.sleep(_PROBE_INTERVAL)
 
     def _config(self) -> str:
@@ -128,11 +140,11 @@ class Containerd:
 
 
 def as_toml(settings: dict[str, object]) -> str:
-    """TOML spells strings, numbers and lists as JSON does."""
+    """Format settings as TOML, which writes strings, numbers and lists as JSON does."""
     return "".join(f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in settings.items())
 
 
-async def _end(process: asyncio.subprocess.Process) -> None:
+async def _terminate(process: asyncio.subprocess.Process) -> None:
     try:
         with contextlib.suppress(ProcessLookupError, TimeoutError):
             process.terminate()

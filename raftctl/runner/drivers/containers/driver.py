@@ -1,4 +1,4 @@
-"""The container driver: from a task with an image to a launch that its supervisor can give to runc, and back."""
+"""Turns a task that has an image into a launch that its supervisor can run with runc, and cleans up afterwards."""
 
 import asyncio
 import contextlib
@@ -26,22 +26,24 @@ from statemachine.protocol.types import HealthCheck
 from statemachine.runtime.concurrency import race
 from transports.address import Address
 
-_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _STARTS_AT_ONCE = 8
 
 
-class _Logged(msgspec.Struct):
+class _RuncLogLine(msgspec.Struct):
     level: str
     msg: str
 
 
 class ContainerDriver(Driver):
+    """Pulls a task's image, and gives the task a root file system, a network namespace and forwarded ports."""
+
     def __init__(self, caller: Caller, runtime: ContainerRuntime, cgroups: Cgroups) -> None:
         self._caller, self._runtime, self._cgroups = caller, runtime, cgroups
         self._images = ImageStore(runtime.containerd, runtime.hosts)
         self._live: dict[str, TaskDirectory] = {}
         self._forwards: dict[str, dict[int, Address]] = {}
-        self._turns = asyncio.Semaphore(_STARTS_AT_ONCE)
+        self._start_slots = asyncio.Semaphore(_STARTS_AT_ONCE)
         self.container_gc = ContainerGc(runtime.paths, runtime.containerd, runtime.cni, self._live)
 
     async def run(self) -> None:
@@ -50,17 +52,14 @@ class ContainerDriver(Driver):
         await race(self._runtime.run(self._all_forwards), self.container_gc.run(self._runtime.overlay.write_rules))
 
     def check(self) -> HealthCheck:
-        driver_status = self._runtime.driver_status
-        if driver_status.why:
-            return HealthCheck(
-                "containers", driver_status.state == "lacking", f"cannot be run, because {driver_status.why}"
-            )
+        """Report whether this node can run containers, for `raftctl status`."""
+        status = self._runtime.driver_status
+        if status.why:
+            return HealthCheck("containers", status.state == "lacking", f"cannot be run, because {status.why}")
         if not self._runtime.is_in_use:
             return HealthCheck("containers", True, "can be run. The runtime starts when a job first names an image")
         running = sum(map(_is_running, self._live.values()))
-        where = (
-            f"in {self._runtime.overlay.subnet}" if driver_status.state == "ready" else "and the runtime is starting"
-        )
+        where = f"in {self._runtime.overlay.subnet}" if status.state == "ready" else "and the runtime is starting"
         return HealthCheck("containers", True, f"{running} running, {where}")
 
     def adopt(self, directory: TaskDirectory) -> None:
@@ -68,33 +67,33 @@ class ContainerDriver(Driver):
             self._live[directory.path.name] = directory
             self._forwards[directory.path.name] = _forwards_of(directory)
 
-    async def prepare(self, order: PrepareRequest, launch: Launch) -> Launch:
-        runtime, spec, task = self._runtime, order.spec, launch.task
+    async def prepare(self, request: PrepareRequest, launch: Launch) -> Launch:
+        runtime, spec, task = self._runtime, request.spec, launch.task
         assert spec.container is not None
         await runtime.require()
-        job = await read_job(self._caller, jobs.resolve, order.task.job)
-        wanted = order.task, job.id, spec.container.image
-        command = _command(order, launch, image := await self._images.get(*wanted))
+        job = await read_job(self._caller, jobs.resolve, request.task.job)
+        wanted = request.task, job.id, spec.container.image
+        command = _command(request, launch, image := await self._images.get(*wanted))
         assert runtime.overlay.subnet is not None
         cgroup = self._cgroups.plan_container_cgroup(task, spec.limits, protocol.PAYLOAD)
         record = CleanupRecord(runtime.cni.config(runtime.overlay.subnet, runtime.overlay.mtu), cgroup.groups)
-        async with self._turns:
-            self._live[task] = order.directory
+        async with self._start_slots:
+            self._live[task] = request.directory
             await self.container_gc.create_cleanup_record(task, record)
             try:
                 rootfs = await runtime.containerd.prepare_snapshot(snapshot_key(task), image.snapshot)
-            except ProgramFailed:  # Its tag may have moved on since, and its layers have been collected.
+            except ProgramFailed:  # The tag may name a newer image by now, and the old layers be deleted.
                 self._images.forget(*wanted)
                 await runtime.require()
-                command = _command(order, launch, image := await self._images.get(*wanted))
+                command = _command(request, launch, image := await self._images.get(*wanted))
                 await runtime.containerd.remove_snapshot(snapshot_key(task))
                 rootfs = await runtime.containerd.prepare_snapshot(snapshot_key(task), image.snapshot)
             namespace, ip = await runtime.cni.add(task, record.network)
-        container = self._container(order, image, rootfs, str(namespace), ip, cgroup)
+        container = self._container(request, image, rootfs, str(namespace), ip, cgroup)
         return replace(
             launch,
             command=command,
-            env=_environment(order, launch, image, ip),
+            env=_environment(request, launch, image, ip),
             stop_signal=_stop_signal(image) if spec.container.keeps_signal else launch.stop_signal,
             oom_counter=cgroup.oom_counter,
             unenforced=cgroup.unenforced,
@@ -107,35 +106,35 @@ class ContainerDriver(Driver):
             self._forwards[task] = forwards
             try:
                 await self._runtime.overlay.write_rules()
-            except ProgramFailed as error:  # The overlay tries again, and says so if that fails too.
+            except ProgramFailed as error:  # The overlay retries, and reports it if that fails too.
                 logger.warning("cannot forward a container's ports", task=task, cause=str(error))
 
-    def clean_up(self, directory: TaskDirectory, ending: Report) -> Report:
-        if self._live.pop(ending.task, None) is None:
-            return ending
-        self._forwards.pop(ending.task, None)
+    def clean_up(self, directory: TaskDirectory, report: Report) -> Report:
+        if self._live.pop(report.task, None) is None:
+            return report
+        self._forwards.pop(report.task, None)
         self.container_gc.wake.fire()
         if (launch := directory.launch()) is None or launch.container is None:
-            return ending
-        ending = replace(ending, notes=(*launch.container.notes, *ending.notes), ip=launch.container.ip)
-        if ending.state is TaskState.FAILED and (cause := _why_not_started(directory)):
+            return report
+        report = replace(report, notes=(*launch.container.notes, *report.notes), ip=launch.container.ip)
+        if report.state is TaskState.FAILED and (cause := _why_not_started(directory)):
             is_missing = "not found" in cause or "no such file" in cause
-            return replace(ending, pid=None, exit_code=127 if is_missing else 126, reason=cause)
-        return ending
+            return replace(report, pid=None, exit_code=127 if is_missing else 126, reason=cause)
+        return report
 
     def _container(
         self,
-        order: PrepareRequest,
+        request: PrepareRequest,
         image: Image,
         rootfs: list[LaunchMount],
         namespace: str,
         ip: str,
         cgroup: ContainerCgroup,
     ) -> LaunchContainer:
-        spec, directory, hostname = order.spec, order.directory, order.task.id[:12]
+        spec, directory, hostname = request.spec, request.directory, request.task.id[:12]
         binds = runtime_spec.write_name_files(directory.path, hostname, ip) | {runtime_spec.WORK: directory.work}
-        places = _places(spec)
-        binds |= {places[lease.disk]: path for lease, path in order.disks}
+        mount_paths = _mount_paths(spec)
+        binds |= {mount_paths[lease.disk]: path for lease, path in request.disks}
         cwd = (None if spec.files or spec.outputs else image.defaults.working_dir) or runtime_spec.WORK
         return LaunchContainer(
             runc=self._runtime.programs.find("runc") or "runc",
@@ -145,7 +144,7 @@ class ContainerDriver(Driver):
             ip=ip,
             cgroup=cgroup.path,
             user=spec.user or image.defaults.user or "0",
-            handed_over=[str(path) for lease, path in order.disks if lease.volume],
+            handed_over=[str(path) for lease, path in request.disks if lease.volume],
             targets=[port.target for port in spec.service.ports] if spec.service else [],
             is_forwarded=self._runtime.overlay.forwards_ports,
             notes=[image.note] if image.note else [],
@@ -155,25 +154,32 @@ class ContainerDriver(Driver):
         return {port: to for forwards in self._forwards.values() for port, to in forwards.items()}
 
 
-def _places(spec: specs.JobSpec) -> dict[str, str]:
+def _mount_paths(spec: specs.JobSpec) -> dict[str, str]:
     return {disk.name: disk.path or f"/disks/{disk.name}" for disk in spec.disks}
 
 
-def _command(order: PrepareRequest, launch: Launch, image: Image) -> list[str]:
-    if not (order.spec.container and order.spec.container.keeps_entrypoint):
+def _command(request: PrepareRequest, launch: Launch, image: Image) -> list[str]:
+    """Return a container's command line, combining the job's command with the image's entry point if it keeps that."""
+    if not (request.spec.container and request.spec.container.keeps_entrypoint):
         return launch.command
     entry = image.defaults.entrypoint or []
-    if order.task.item is not None and specs.puts_item_in_shell((*entry, *order.spec.command)):
+    if request.task.item is not None and specs.puts_item_in_shell((*entry, *request.spec.command)):
         raise Invalid(specs.ITEM_IN_SHELL)
     if not (command := entry + (launch.command or image.defaults.cmd or [])):
         raise Invalid("its image has no entry point, so the job needs a command")
     return command
 
 
-def _environment(order: PrepareRequest, launch: Launch, image: Image, ip: str) -> dict[str, str]:
-    baked = {name: value for name, _, value in (pair.partition("=") for pair in image.defaults.env or ()) if name}
-    disks = {f"RAFTCTL_DISK_{in_variable(name)}": place for name, place in _places(order.spec).items()}
-    return {"PATH": _USUAL_PATH} | baked | launch.env | disks | {"RAFTCTL_IP": ip, "RAFTCTL_WORK": runtime_spec.WORK}
+def _environment(request: PrepareRequest, launch: Launch, image: Image, ip: str) -> dict[str, str]:
+    from_image = {name: value for name, _, value in (pair.partition("=") for pair in image.defaults.env or ()) if name}
+    disks = {f"RAFTCTL_DISK_{in_variable(name)}": path for name, path in _mount_paths(request.spec).items()}
+    return (
+        {"PATH": _DEFAULT_PATH}
+        | from_image
+        | launch.env
+        | disks
+        | {"RAFTCTL_IP": ip, "RAFTCTL_WORK": runtime_spec.WORK}
+    )
 
 
 def _stop_signal(image: Image) -> str:
@@ -183,6 +189,7 @@ def _stop_signal(image: Image) -> str:
 
 
 def _forwards_of(directory: TaskDirectory) -> dict[int, Address]:
+    """Return the container address that each of a task's host ports is forwarded to."""
     launch, supervisor = directory.launch(), directory.supervisor()
     if not (launch and supervisor and (container := launch.container) and container.is_forwarded):
         return {}
@@ -195,9 +202,10 @@ def _is_running(directory: TaskDirectory) -> bool:
 
 
 def _why_not_started(directory: TaskDirectory) -> str | None:
+    """Return runc's error message if it failed before the container's process started."""
     if (directory.path / protocol.STARTED).exists():
         return None
     with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
-        logged = msgspec.json.Decoder(_Logged).decode_lines((directory.path / protocol.RUNTIME_LOG).read_bytes())
+        logged = msgspec.json.Decoder(_RuncLogLine).decode_lines((directory.path / protocol.RUNTIME_LOG).read_bytes())
         return next((each.msg.removeprefix("runc run failed: ") for each in logged if each.level == "error"), None)
     return None

@@ -1,4 +1,7 @@
-"""Gives back what containers took. A receipt is stored before anything is taken, so that no crash leaks any of it."""
+"""Frees the cgroups, network addresses and snapshots of containers that have ended.
+
+A cleanup record is written before any of these is allocated, and deleted after all are freed. So no crash leaks one.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Container
@@ -20,6 +23,8 @@ _AT_ONCE = 4
 
 
 class CleanupRecord(Document, frozen=True):
+    """What is needed to free a container's resources: its CNI configuration and its cgroups."""
+
     network: str
     cgroups: list[str]
 
@@ -29,6 +34,8 @@ def snapshot_key(task: str) -> str:
 
 
 class ContainerGc:
+    """Cleans up after every task that has a cleanup record and is not in `live`."""
+
     def __init__(self, paths: ContainerPaths, containerd: Containerd, cni: Cni, live: Container[str]) -> None:
         self._folder, self._containerd, self._cni, self._live = paths.persistent / "receipts", containerd, cni, live
         self.wake = Signal()
@@ -37,40 +44,42 @@ class ContainerGc:
         return (self._folder / task).exists()
 
     async def create_cleanup_record(self, task: str, record: CleanupRecord) -> None:
-        await self._settle(task)
+        """Durably write a task's cleanup record, after freeing whatever an earlier try to prepare it allocated."""
+        await self._clean_up(task)
         self._folder.mkdir(exist_ok=True)
         await off_loop(write_document, self._folder / task, record)
 
-    async def run(self, first: Callable[[], Awaitable[None]]) -> None:
-        """`first` stops traffic from going to addresses that are about to be given out again."""
+    async def run(self, update_forwards: Callable[[], Awaitable[None]]) -> None:
+        """Clean up after tasks as they end. `update_forwards` runs first, so no traffic goes to a freed address."""
         pauses = Backoff()
         while await self.wake.until(self._due):
             try:
                 due = self._due()
-                await first()
-                await self._settle_all(due)
+                await update_forwards()
+                await self._clean_up_all(due)
                 pauses.reset()
             except (ProgramFailed, OSError, StorageError) as error:
-                logger.warning("cannot clear a container away yet", cause=cause_of(error))
+                logger.warning("cannot clean up after a container yet", cause=cause_of(error))
                 await asyncio.sleep(next(pauses))
 
     async def await_done(self, timeout: float) -> None:
+        """Wait until there is nothing left to clean up, or until the timeout."""
         await self.wake.until(lambda: not self._due(), timeout)
 
     def _due(self) -> list[str]:
         return [path.name for path in self._folder.glob("[!.]*") if path.name not in self._live]
 
-    async def _settle_all(self, due: list[str]) -> None:
-        """One that fails holds up no other."""
+    async def _clean_up_all(self, due: list[str]) -> None:
+        """Clean up after all of these tasks, even if some fail, and then raise the first error."""
         failures: list[BaseException] = []
         for start in range(0, len(due), _AT_ONCE):
-            outcomes = await asyncio.gather(*map(self._settle, due[start:][:_AT_ONCE]), return_exceptions=True)
+            outcomes = await asyncio.gather(*map(self._clean_up, due[start:][:_AT_ONCE]), return_exceptions=True)
             failures += filter(None, outcomes)
         self.wake.fire()
         if failures:
             raise failures[0]
 
-    async def _settle(self, task: str) -> None:
+    async def _clean_up(self, task: str) -> None:
         if record := read_document(self._folder / task, CleanupRecord):
             cgroups.remove(record.cgroups)
             await self._cni.delete(task, record.network)

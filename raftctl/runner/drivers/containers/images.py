@@ -1,4 +1,7 @@
-"""The images on this node. A job's tag is looked up once for each iteration, so a rerun gets what was pushed since."""
+"""Pulls and inspects the images on this node.
+
+A job's tag is resolved once for each iteration of the job, so a rerun gets whatever has been pushed since.
+"""
 
 import asyncio
 import contextlib
@@ -22,12 +25,14 @@ T = TypeVar("T")
 _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686": "386"}.get(
     platform.machine(), platform.machine()
 )
-_REMEMBERED = 256
+_CACHE_SIZE = 256
 _RETRY_AFTER = 2.0
-"""Tasks that come within this long of a pull that failed share its answer."""
+"""For this long after a pull has failed, other tasks that need the image get the same result without a new pull."""
 
 
 class Image(NamedTuple):
+    """An image that has been pulled: its snapshot, its default settings, and any note for the task's report."""
+
     snapshot: str
     """containerd's name for its top layer."""
     defaults: oci.Defaults
@@ -35,40 +40,44 @@ class Image(NamedTuple):
 
 
 class ImageStore:
+    """Pulls images one at a time for each name, and caches the results."""
+
     def __init__(self, containerd: Containerd, hosts: RegistryHosts) -> None:
         self._containerd, self._hosts = containerd, hosts
-        self._answers: dict[Hashable, tuple[Image | str, float]] = {}
-        """Each with how long it stands."""
-        self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._cache: dict[Hashable, tuple[Image | str, float]] = {}
+        """Each image, or the error of its pull, with the time at which the entry expires."""
+        self._pull_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def get(self, task: Task, job_id: str, name: str) -> Image:
+        """Return the image for a task, pulling it unless that was done for the same iteration of the job."""
         now, key = asyncio.get_running_loop().time, _key(task, job_id, name)
-        async with self._turns.setdefault(name, asyncio.Lock()):
-            if key not in self._answers or self._answers[key][1] < now():
+        async with self._pull_locks.setdefault(name, asyncio.Lock()):
+            if key not in self._cache or self._cache[key][1] < now():
                 try:
                     image = await self._fetch(task.id, Reference.parse(name))
-                    self._answers[key] = image, now() + (_RETRY_AFTER if image.note else float("inf"))
-                except Denied:  # That is about this task or this node, so other tasks must not share it.
+                    self._cache[key] = image, now() + (_RETRY_AFTER if image.note else float("inf"))
+                except Denied:  # A denial concerns this task or this node, so it is not cached.
                     raise
                 except Rejected as error:
-                    self._answers[key] = f"cannot pull {name}: {error}", now() + _RETRY_AFTER
-            answer, _ = self._answers[key]
-        if len(self._answers) > _REMEMBERED:
-            del self._answers[next(iter(self._answers))]
+                    self._cache[key] = f"cannot pull {name}: {error}", now() + _RETRY_AFTER
+            answer, _ = self._cache[key]
+        if len(self._cache) > _CACHE_SIZE:
+            del self._cache[next(iter(self._cache))]
         if isinstance(answer, str):
             raise Conflict(answer)
         return answer
 
     def forget(self, task: Task, job_id: str, name: str) -> None:
-        self._answers.pop(_key(task, job_id, name), None)
+        """Drop a cached result, so that the next `get` pulls the image again."""
+        self._cache.pop(_key(task, job_id, name), None)
 
     async def _fetch(self, task: str, name: Reference) -> Image:
-        """While its registry can't be reached, the copy that this node has will do."""
+        """Pull an image. If its registry can't be reached, fall back on this node's earlier copy."""
         if name.digest and (image := await self._local(name)):
             return image
         try:
-            async with self._hosts.route(task, name) as route:
-                await self._containerd.pull(str(name), *route)
+            async with self._hosts.pull_options(task, name) as options:
+                await self._containerd.pull(str(name), *options)
         except Denied:
             raise
         except Rejected as error:
@@ -113,5 +122,5 @@ def _key(task: Task, job_id: str, name: str) -> Hashable:
 
 
 def _is_outage(error: Rejected) -> bool:
-    """As against a registry that has answered, and refuses."""
+    """Return whether a pull failed because the registry is unavailable, and not because it refused."""
     return not isinstance(error, ProgramFailed) or "failed to do request" in str(error) or ": 50" in str(error)

@@ -1,6 +1,7 @@
 """This node's part of the containers' network: a bridge, a VXLAN tunnel to the other nodes, and nftables rules.
 
-Each peer's subnet is routed to a made-up neighbour on the tunnel, whose frames are sent to that peer's host.
+Each other node's subnet is routed to a static neighbour entry on the tunnel, whose frames are sent to that node's host.
+The set-up is idempotent, and is repeated whenever the subnets change and at regular intervals.
 """
 
 import asyncio
@@ -32,9 +33,9 @@ from transports.address import Address, as_ip, is_loopback
 T = TypeVar("T")
 VXLAN_PORT = 4789
 _VXLAN_OVERHEAD = 70
-"""Over IPv6. Every node allows for that, so that all have the same MTU."""
+"""The bytes that VXLAN adds to a packet over IPv6. Every node allows for this many, so that all have the same MTU."""
 _REPAIR_INTERVAL = 30.0
-"""Reloading a firewall, or the network, may undo what was set up."""
+"""How often the set-up is repeated, because reloading a firewall or the network may undo it."""
 
 
 class _Route(msgspec.Struct):
@@ -57,35 +58,41 @@ class _Device(msgspec.Struct):
 
 
 class Overlay:
+    """Keeps this host's bridge, tunnel, routes and NAT rules in line with the subnets that the cluster has assigned."""
+
     def __init__(self, caller: Caller, programs: Programs, paths: ContainerPaths, host: str, local_host: str) -> None:
         self._caller, self._programs, self._paths = caller, programs, paths
         self._host, self._local_host = host, local_host
         self._plan = subnets.DEFAULT_NETWORK
         self._subnets: dict[str, Subnet] | None = None
         self._forwards: Callable[[], dict[int, Address]] = dict
-        self._changed, self._rules_turn = Signal(), asyncio.Lock()
+        self._changed, self._rules_lock = Signal(), asyncio.Lock()
         self._written: str | None = None
         """The rules that the kernel has, or None if that is in doubt."""
         self.subnet: ipaddress.IPv4Network | None = None
         self.mtu = 1500 - _VXLAN_OVERHEAD
         self.forwards_ports = False
-        """Whether a port of this node's address can lead to a container. One on loopback or IPv6 can't."""
+        """Whether ports on this node's address can be forwarded to containers. On loopback or IPv6 they can't."""
 
     async def await_use(self) -> None:
+        """Wait until the cluster first needs the container network."""
         async with contextlib.aclosing(self._caller.follow(subnets.networks, "")) as updates:
             async for rows in updates:
                 if "" in rows and rows[""].in_use:
                     self._plan = rows[""]
                     return
 
-    async def run(self, forwards: Callable[[], dict[int, Address]], tell: Callable[[str | None], None]) -> None:
-        """`tell` hears why it can't be used, or None when it can."""
+    async def run(self, forwards: Callable[[], dict[int, Address]], on_status: Callable[[str | None], None]) -> None:
+        """Maintain the network until cancelled. `on_status` is called with the reason why it is unusable, or None."""
         self._forwards = forwards
-        await race(self._follow_plan(), self._follow_subnets(), self._keep_up(tell))
+        await race(self._follow_plan(), self._follow_subnets(), self._maintain(on_status))
 
     async def write_rules(self) -> None:
-        """All in one transaction, if they have changed. Connections that are open keep their translation."""
-        async with self._rules_turn:
+        """Replace the nftables rules in one transaction, if they have changed.
+
+        Open connections keep their translation.
+        """
+        async with self._rules_lock:
             if self.subnet and (rules := self._rules(self.subnet)) != self._written:
                 written = None
                 try:
@@ -105,7 +112,7 @@ class Overlay:
             self._subnets = dict(rows)
             self._changed.fire()
 
-    async def _keep_up(self, tell: Callable[[str | None], None]) -> None:
+    async def _maintain(self, on_status: Callable[[str | None], None]) -> None:
         pauses = Backoff()
         await self._changed.until(lambda: self._subnets is not None)
         while True:
@@ -113,10 +120,10 @@ class Overlay:
             try:
                 await self._set_up()
             except (Rejected, OSError, msgspec.DecodeError) as error:
-                tell(cause_of(error))
+                on_status(cause_of(error))
                 await self._changed.until(partial(self._differs_from, seen), next(pauses))
             else:
-                tell(None)
+                on_status(None)
                 pauses.reset()
                 await self._changed.until(partial(self._needs_repair, seen), _REPAIR_INTERVAL)
 
@@ -129,7 +136,7 @@ class Overlay:
     async def _set_up(self) -> None:
         paths, assigned = self._paths, self._subnets or {}
         routes = await self._list(_Route, "ip", "-4", "-j", "route")
-        self._require_clear(routes)
+        self._require_no_overlap(routes)
         host = await _resolve(self._host)
         if (own := assigned.get(paths.node_id)) is None or own.host != host:
             own = await retry(partial(self._caller.request, AssignSubnet(host)))
@@ -145,8 +152,8 @@ class Overlay:
         self.subnet = subnet
         await self.write_rules()
 
-    def _require_clear(self, routes: list[_Route]) -> None:
-        """A route that is wider than the range, such as 10.0.0.0/8, would lose some of its hosts too."""
+    def _require_no_overlap(self, routes: list[_Route]) -> None:
+        """Raise if the containers' range overlaps one of the host's routes, even a wider one such as 10.0.0.0/8."""
         whole = ipaddress.IPv4Network(self._plan.range)
         for route in routes:
             if route.dst == "default" or route.dev.startswith(self._paths.device_prefix):
@@ -159,7 +166,7 @@ class Overlay:
 
     async def _set_up_bridge(self, subnet: ipaddress.IPv4Network) -> None:
         bridge, wanted = self._paths.bridge, _Address(str(subnet[1]), subnet.prefixlen)
-        if bridge not in psutil.net_if_stats():  # With no address of its own, it would take one from a container.
+        if bridge not in psutil.net_if_stats():  # Without a fixed MAC address, it would take a container's.
             await self._ip([f"link add {bridge} address {_mac(bridge)} mtu {self.mtu} type bridge"])
         devices = await self._list(_Device, "ip", "-4", "-j", "addr", "show", "dev", bridge)
         stale = [each for device in devices for each in device.addr_info if each.local and each != wanted]
@@ -230,7 +237,7 @@ async def _resolve(host: str) -> str:
 
 
 def _own_addresses() -> dict[str, str]:
-    """Each with its device."""
+    """Return each of this host's addresses, with the name of its device."""
     return {each.address: name for name, addresses in psutil.net_if_addrs().items() for each in addresses}
 
 
@@ -240,4 +247,5 @@ def _mtu_at(address: str) -> int:
 
 
 def _mac(seed: str) -> str:
+    """Derive a locally administered MAC address from a string, so that every node computes the same one."""
     return "02:" + blake2b(seed.encode(), digest_size=5).digest().hex(":")

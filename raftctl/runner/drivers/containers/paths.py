@@ -1,4 +1,4 @@
-"""Where on this machine one node's containers keep things, and what its network devices are called."""
+"""Names the folders and the network devices that one node's containers use on this machine."""
 
 import contextlib
 import os
@@ -14,18 +14,18 @@ from statemachine.node.directory import DataDirectory, NodeFile
 
 
 class ContainerPaths:
-    """Several nodes, of several clusters, can share a machine."""
+    """One node's names. They include its ID or its cluster's, as nodes of several clusters can share a machine."""
 
     def __init__(self, directory: DataDirectory, node: NodeFile) -> None:
         self.node_id, self.persistent = node.id, directory.containers
         self.volatile = Path("/run/raftctl") / node.id
-        """Short enough for a socket's address, and gone after a reboot."""
+        """The folder for files that must not survive a reboot. Its path is short enough for a socket's address."""
         self.namespaces = self.volatile / "netns"
         self.cluster_tag = blake2b(node.authority.encode(), digest_size=3).hexdigest()
         self.device_prefix = f"rc{self.cluster_tag}"
         self.bridge, self.tunnel = f"{self.device_prefix}{node.id[:7]}", f"{self.device_prefix}vx"
         self.table = self.namespace = f"raftctl-{node.id}"
-        """In nftables, and in containerd."""
+        """The name of this node's nftables table, and of its containerd namespace."""
 
     def make(self) -> None:
         self.volatile.parent.mkdir(mode=0o711, exist_ok=True)
@@ -34,14 +34,14 @@ class ContainerPaths:
 
 
 def delete_namespace(path: Path) -> None:
-    """Deleting the file also ends the copies of its mount in other mount namespaces."""
+    """Unmount and delete a network namespace's file, which also removes its mount from other mount namespaces."""
     with contextlib.suppress(OSError):
         mounts.unmount(str(path), lazily=True)
     path.unlink(missing_ok=True)
 
 
 async def tear_down(paths: ContainerPaths) -> None:
-    """For a node whose tasks have all ended, and whose daemon may never run again."""
+    """Remove the namespaces, devices and firewall rules of a node whose tasks have ended and that may not run again."""
     if os.geteuid() or not paths.volatile.exists():
         return
     for path in paths.namespaces.glob("*"):

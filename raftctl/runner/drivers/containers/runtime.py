@@ -1,4 +1,7 @@
-"""Whether this node can run containers. Nothing is started, or changed on the machine, until one is wanted."""
+"""Starts containerd and the container network, and tracks whether this node can run containers.
+
+Nothing is started, or changed on the machine, until a job in the cluster first needs a container.
+"""
 
 import os
 from collections.abc import Callable
@@ -19,72 +22,71 @@ from transports.address import Address
 
 _TOOLS = "ctr", "runc", "ip", "bridge", "nft", "unshare", "nsenter", "setpriv"
 _TIMEOUT = 30.0
-"""How long a task that was placed here waits for a runtime that has just failed, or is starting."""
+"""How long a task that was placed here waits for a runtime that is starting or has just failed."""
 
 
 class ContainerRuntime:
+    """The services that containers need on this node, and the driver status that results from their health."""
+
     def __init__(
         self,
         caller: Caller,
         programs: Programs,
         paths: ContainerPaths,
-        driver_statuses: DriverStatuses,
+        statuses: DriverStatuses,
         socket: str | None,
         hosts: tuple[str, str],
     ) -> None:
-        self.paths, self.programs, self._driver_statuses, self._is_asked_for = (
-            paths,
-            programs,
-            driver_statuses,
-            bool(socket),
-        )
+        self.paths, self.programs = paths, programs
+        self._statuses, self._is_external = statuses, bool(socket)
         self.containerd, self.cni = Containerd(programs, paths, socket), Cni(programs, paths)
         self.overlay, self.hosts = Overlay(caller, programs, paths, *hosts), RegistryHosts(caller, paths)
         self._errors: dict[str, str | None] = {}
         self.is_in_use = False
-        lack = self._lack()
-        driver_statuses.set(
-            DriverStatus("container", "lacking", lack) if lack else DriverStatus("container", "starting")
-        )
+        why = self._missing_requirement()
+        statuses.set(DriverStatus("container", "lacking", why) if why else DriverStatus("container", "starting"))
 
     @property
     def driver_status(self) -> DriverStatus:
-        return self._driver_statuses["container"]
+        return self._statuses["container"]
 
     async def run(self, forwards: Callable[[], dict[int, Address]]) -> None:
-        """A containerd that it was told of is watched from the start, so that a wrong socket shows at once."""
+        """Run containerd and the network once they are needed.
+
+        An external containerd is probed from the start, so that a wrong socket path shows at once.
+        """
 
         async def run_containerd() -> None:
-            await self._driver_statuses.changed.until(lambda: self._is_asked_for or self.is_in_use)
-            await self.containerd.run(partial(self._note, "containerd"))
+            await self._statuses.changed.until(lambda: self._is_external or self.is_in_use)
+            await self.containerd.run(partial(self._set_error, "containerd"))
 
         async def run_network() -> None:
             await self.overlay.await_use()
             self.is_in_use = True
-            self._driver_statuses.changed.fire()
-            await race(self.overlay.run(forwards, partial(self._note, "network")), self.hosts.run())
+            self._statuses.changed.fire()
+            await race(self.overlay.run(forwards, partial(self._set_error, "network")), self.hosts.run())
 
         await race(run_containerd(), run_network())
 
     async def require(self) -> None:
-        await self._driver_statuses.changed.until(lambda: self.driver_status.state in ("ready", "lacking"), _TIMEOUT)
+        """Wait for the runtime to become ready, and raise `Conflict` if it does not."""
+        await self._statuses.changed.until(lambda: self.driver_status.state in ("ready", "lacking"), _TIMEOUT)
         if self.driver_status.state != "ready":
-            raise Conflict(
-                f"its node cannot run a container, because {self.driver_status.why or 'it is still starting'}"
-            )
+            why = self.driver_status.why or "it is still starting"
+            raise Conflict(f"its node cannot run a container, because {why}")
 
-    def _note(self, part: str, error: str | None) -> None:
+    def _set_error(self, part: str, error: str | None) -> None:
         self._errors[part] = error
         if why := "; and ".join(filter(None, self._errors.values())):
-            self._driver_statuses.set(DriverStatus("container", "failing", why))
+            self._statuses.set(DriverStatus("container", "failing", why))
         else:
-            self._driver_statuses.set(DriverStatus("container", "ready" if len(self._errors) == 2 else "starting"))
+            self._statuses.set(DriverStatus("container", "ready" if len(self._errors) == 2 else "starting"))
 
-    def _lack(self) -> str | None:
+    def _missing_requirement(self) -> str | None:
+        """Return why this machine can never run containers as it is set up, or None if it has all that they need."""
         if os.geteuid():
             return "the daemon does not run as root"
-        missing = [
-            name for name in (*["containerd"] * (not self._is_asked_for), *_TOOLS) if not self.programs.find(name)
-        ]
+        needed = _TOOLS if self._is_external else ("containerd", *_TOOLS)
+        missing = [name for name in needed if not self.programs.find(name)]
         missing += [f"the CNI plugins {' and '.join(PLUGINS)}"] * (self.cni.folder is None)
         return f"it lacks {', '.join(missing)}" if missing else None

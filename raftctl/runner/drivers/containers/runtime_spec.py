@@ -1,4 +1,4 @@
-"""What runc is told of a container, apart from what only its supervisor knows: its command, variables and user."""
+"""Builds a container's OCI runtime specification. The supervisor adds the command, the variables and the user."""
 
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ _RESOLVER_FILES = "/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"
 
 
 def build(hostname: str, cwd: str, binds: dict[str, Path], cgroup: ContainerCgroup) -> dict[str, Any]:
-    """It names no network namespace: the supervisor has entered that already, for the sidecars too."""
+    """Return the specification. It names no network namespace, because the supervisor has already entered that."""
     capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
     mounts: list[object] = [
         {"destination": at, "type": kind, "source": kind, "options": how} for at, kind, how in _FILE_SYSTEMS
@@ -54,7 +54,7 @@ def build(hostname: str, cwd: str, binds: dict[str, Path], cgroup: ContainerCgro
 
 
 def write_name_files(folder: Path, hostname: str, ip: str) -> dict[str, Path]:
-    """By where each is mounted."""
+    """Write a container's hosts, hostname and resolv.conf files, and return them by their paths in the container."""
     contents = {
         "hosts": f"127.0.0.1 localhost\n::1 localhost\n{ip} {hostname}\n",
         "hostname": f"{hostname}\n",
@@ -67,7 +67,7 @@ def write_name_files(folder: Path, hostname: str, ip: str) -> dict[str, Path]:
 
 
 def _resolver() -> str:
-    """The host's, without the servers on its loopback, which a container can't reach."""
+    """Return the host's resolv.conf without its name servers on loopback, which a container can't reach."""
     for path in filter(Path.is_file, map(Path, _RESOLVER_FILES)):
         rows = [line.split() for line in path.read_text(errors="replace").splitlines()]
         kept = [row for row in rows if len(row) > 1 and not (row[0] == "nameserver" and is_loopback(row[1]))]

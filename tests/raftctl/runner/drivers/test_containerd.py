@@ -21,7 +21,8 @@ async def test_ctr_itself_pulls_and_only_for_this_platform(tmp_path, offered, ex
     script = f'#!/bin/sh\ncase "$*" in *--help) echo " {offered} ";; *) echo "$*" >{tmp_path}/called;; esac\n'
     (tmp_path / "ctr").write_text(script)
     (tmp_path / "ctr").chmod(0o755)
-    containerd = Containerd(Programs(str(tmp_path)), SimpleNamespace(persistent=tmp_path, namespace="n"), f"{tmp_path}/sock")
+    paths = SimpleNamespace(persistent=tmp_path, namespace="n")
+    containerd = Containerd(Programs(str(tmp_path)), paths, f"{tmp_path}/sock")
 
     await containerd.pull("cluster.local/web:1", [], b"", {})
 

@@ -29,9 +29,9 @@ def capturing(segment_size):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.ExitStack() as stack:
         capture = Capture("stdout", segment_size * protocol.SEGMENTS)
         stack.callback(os.close, capture.pipe)
-        stack.callback(os.close, capture.inlet)
+        stack.callback(os.close, capture.write_end)
         stack.callback(capture.finish)
-        yield lambda data: os.write(capture.inlet, data) and capture.pump(), OutputStream(Path(folder), "stdout")
+        yield lambda data: os.write(capture.write_end, data) and capture.pump(), OutputStream(Path(folder), "stdout")
 
 
 def read_on(stream, offset=0):
