@@ -4,8 +4,8 @@ At start, the daemon locks the data directory, then bootstraps, joins or reopens
 with the cluster. If the directory may be a copy of another node's, the agent touches no task until the cluster has
 accepted this process as the node.
 
-At shutdown, tasks keep running unless the stop request says to kill them. The node tells the cluster that it is
-stopping, and only then does a leader hand over, so that the role is still there to carry those last messages.
+At shutdown, the node first tells the cluster that it is stopping. Its tasks keep running, unless the stop request says
+to kill them. Last, a manager that leads hands over its leadership.
 """
 
 import asyncio
@@ -55,7 +55,7 @@ async def serve(config: DaemonConfig, report: ReportProgress, *, foreground: boo
     directory = DataDirectory(config.data_dir)
 
     def start_log() -> None:
-        """Open the log. This waits until the node exists or is forming, so that a failed join leaves no files."""
+        """Open the log. Call this only once the node exists or awaits peers, so a failed join leaves no files."""
         logs.configure(None if foreground else directory.log)
 
     def on_discovery() -> None:
@@ -99,18 +99,16 @@ class Daemon:
         self, context: NodeContext, apps: tuple[App, ...], options: Options, store: StateStore, spawner: Spawner
     ) -> None:
         self._context = context
-        self.role_manager = RoleManager(context, apps, lambda: RunnerRole(context, self._heartbeat, self._answer))
-        self._caller = Caller(
-            partial(Connection, self.role_manager.open_link, answer=partial(dispatch.answer, self._answer))
-        )
+        self.roles = RoleManager(context, apps, lambda: RunnerRole(context, self._heartbeat, self._answer))
+        self._caller = Caller(partial(Connection, self.roles.open_link, answer=partial(dispatch.answer, self._answer)))
         labels = tuple(sorted((options.labels or {}).items()))
         description = NodeDescription(context.address, VERSION, _capacity(options), labels, user=own_user())
         claim = IdentityClaim(lambda: context.instance, self._accept)
         self._heartbeat: Heartbeat = Heartbeat(
-            self._caller, description, self.role_manager.follow, self.role_manager.give_up_gateway, claim
+            self._caller, description, self.roles.follow, self.roles.give_up_gateway, claim
         )
         self.agent = Agent(context, options, self._caller, store, spawner)
-        self.role_manager.local_checks += self.agent.checks
+        self.roles.local_checks += self.agent.checks
         self._stopping, self._accepted = asyncio.Event(), Signal()
         self._kill_tasks = False
 
@@ -121,7 +119,7 @@ class Daemon:
         node = self._context.node
         logger.info("starting", node=node.name, id=node.id, role=node.role, address=str(node.address), version=VERSION)
         try:
-            await race(self.role_manager.run(), self._run_agent(), self._run_until_stopped(on_serving, report))
+            await race(self.roles.run(), self._run_agent(), self._run_until_stopped(on_serving, report))
         except (Removed, Duplicate):
             await orphans.tear_down_node(self._context.directory)  # The cluster has given up this node's tasks.
             raise
@@ -156,7 +154,7 @@ class Daemon:
             await self._context.record_acceptance()
 
     async def _run_until_stopped(self, on_serving: Callable[[], Awaitable[None]], report: ReportProgress) -> None:
-        await self.role_manager.await_serving()
+        await self.roles.await_serving()
         await on_serving()
         async with running(self._report_readiness(report)):
             await race(self._heartbeat.run(), self._stopping.wait())
@@ -166,13 +164,13 @@ class Daemon:
         await self._heartbeat.announce_stop()
         if self._kill_tasks:
             await self.agent.end_tasks()
-        await self.role_manager.prepare_shutdown()
+        await self.roles.prepare_shutdown()
 
     async def _report_readiness(self, report: ReportProgress) -> None:
         if reason := await self._heartbeat.await_registration():
             report(Unreachable(reason))
         else:
-            await self.role_manager.await_voting()
+            await self.roles.await_voting()
             await self.agent.await_ports()
             report(Ready())
 
@@ -196,7 +194,7 @@ def _serving_metrics(listener: socket.socket | None, daemon: Daemon) -> contextl
         return contextlib.nullcontext()
     from raftctl.api import metrics  # Imported late, so that a daemon without `--metrics` never loads Prometheus.
 
-    return metrics.serving(listener, daemon.role_manager, daemon.agent.runner)
+    return metrics.serving(listener, daemon.roles, daemon.agent.runner)
 
 
 def _raise_descriptor_limit() -> None:

@@ -57,9 +57,8 @@ class SimulatedCluster(Environment):
         founder = self._new_node()
         store = Store(builtin.combined_with(self.apps))
         record = nodes.Node(founder.name, founder.name, founder.name, founder.profile.address)
-        restore.bootstrap(
-            Transaction(store.state, founder.wall_clock()), record, node_ttl * SECOND, StoredAuthority(b"", b"")
-        )
+        tx = Transaction(store.state, founder.wall_clock())
+        restore.bootstrap(tx, record, node_ttl * SECOND, StoredAuthority(b"", b""))
         self.complete(bootstrap.seed(SimulatedStorage(founder.disk), founder.name, store))
         self.nodes[founder.name] = founder
         founder.start()

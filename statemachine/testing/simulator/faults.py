@@ -189,9 +189,7 @@ class Faults:
             self._cluster.world.loop.call_later(self._random.uniform(0.1, 4), setattr, node.storage, "is_full", False)
             self._count("full disk")
 
-    def _start_operation(
-        self, kind: str, work: Callable[[AsyncCluster], Awaitable[object]], gateway: SimulatedNode
-    ) -> None:
+    def _submit(self, kind: str, work: Callable[[AsyncCluster], Awaitable[object]], gateway: SimulatedNode) -> None:
         """Start an operator's action in the background, and count it if it succeeds. Under faults, it may fail."""
 
         async def run() -> None:
@@ -203,15 +201,15 @@ class Faults:
         self._operations.append(self._cluster.clients.create_task(run()))
 
     def _transfer(self) -> None:
-        self._start_operation("leadership transfer", lambda client: client.transfer_leadership(), self._victim())
+        self._submit("leadership transfer", lambda client: client.transfer_leadership(), self._victim())
 
     def _change_members(self) -> None:
         gateway, size = self._victim(), sum(not node.halted for node in self._cluster.managers())
         if size < self._size or (size == self._size and self._random.random() < 0.5):
-            self._start_operation("manager joined", lambda _: self._cluster.join(gateway, timeout=3), gateway)
+            self._submit("manager joined", lambda _: self._cluster.join(gateway, timeout=3), gateway)
         else:
             removed = self._victim().name
-            self._start_operation("node removed", lambda client: client.nodes.remove(removed), gateway)
+            self._submit("node removed", lambda client: client.nodes.remove(removed), gateway)
 
     def _change_role(self) -> None:
         self._flip_role(self._victim(), self._random.choice(self._cluster.managers()))
@@ -219,9 +217,9 @@ class Faults:
     def _flip_role(self, node: SimulatedNode, gateway: SimulatedNode) -> None:
         """Start to promote `node` if it is a runner, or to demote it if it is a manager."""
         if node.role == nodes.RUNNER:
-            self._start_operation("runner promoted", lambda client: client.nodes.promote(node.name), gateway)
+            self._submit("runner promoted", lambda client: client.nodes.promote(node.name), gateway)
         else:
-            self._start_operation("manager demoted", lambda client: client.nodes.demote(node.name), gateway)
+            self._submit("manager demoted", lambda client: client.nodes.demote(node.name), gateway)
 
     def _bring_back_a_deposed_leader(self) -> None:
         """Delay one follower's replies while its leader is deposed and then elected again.
@@ -242,9 +240,7 @@ class Faults:
         network.cut([leader.name, others[0]] if len(others) > 2 else [leader.name], others[1:])
         if cluster.world.run(3, lambda: cluster.leader() not in (None, leader)) and (successor := cluster.leader()):
             network.heal(keep=blocked | {(successor.name, others[0])})
-            self._start_operation(
-                "leadership transfer", lambda client: client.transfer_leadership(leader.name), successor
-            )
+            self._submit("leadership transfer", lambda client: client.transfer_leadership(leader.name), successor)
             if cluster.world.run(1, lambda: cluster.leader() is leader):
                 self._count("deposed leader elected again")
         network.heal()
@@ -259,7 +255,7 @@ class Faults:
             return
         engine = leader.member.engine
         dropped, *others = (nodes.id_of(voter) for voter in engine.voters if voter != engine.me)
-        self._start_operation("manager demoted", lambda client: client.nodes.demote(dropped), leader)
+        self._submit("manager demoted", lambda client: client.nodes.demote(dropped), leader)
         if cluster.world.run(2, lambda: len(engine.voters) < 4) and leader.leads:
             self._network.cut([leader.name], others)
             cluster.world.run(0.01)

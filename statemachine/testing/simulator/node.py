@@ -46,8 +46,8 @@ _CAPACITY = Resources(2000, 2**30)
 class Environment:
     """What the nodes of one simulation share: time, randomness, the network, settings and observers.
 
-    With `with_agents`, nodes register, send heartbeats and run tasks, as daemons do. Without it, they only replicate.
-    With `with_disks`, they also manage volumes and leases, which costs each node two more watches.
+    If `with_agents` is set, nodes register, send heartbeats and run tasks, as daemons do. Otherwise they only
+    replicate. If `with_disks` is set, they also manage volumes and leases, which costs each two more watches.
     """
 
     def __init__(

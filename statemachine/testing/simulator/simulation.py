@@ -87,10 +87,8 @@ def _run(cluster: SimulatedCluster, managers: int, *, with_service: bool) -> Run
     endless = [cluster.clients.create_task(work) for work in (watches.run(), LockWorkload(cluster, invariants).run())]
     faults.inject_for(FAULT_SECONDS)
     faults.end()
-    cluster.complete(kv_load.stop())
-    cluster.complete(job_load.stop())
-    for load in optional_loads:
-        cluster.complete(load.stop())
+    for stop in (kv_load.stop, job_load.stop, *(load.stop for load in optional_loads)):
+        cluster.complete(stop())
     _check_progress(cluster)
     _require_recovery(cluster, 2, lambda: _is_balanced(cluster), "some node is not ready, or gateways are unbalanced")
     _check_exactly_once(cluster, kv_load)

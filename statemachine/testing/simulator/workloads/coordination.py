@@ -96,10 +96,7 @@ class WatchWorkload:
     def _matches(self, changes: list[Change], start: int, seen: list[Change]) -> bool:
         """Return whether `seen` is the state after the first `start` changes, followed by the next changes in order."""
         initial = sorted(self._state(changes[:start]).values(), key=lambda change: change.revision)
-        return (
-            seen[: len(initial)] == initial
-            and seen[len(initial) :] == changes[start : start + len(seen) - len(initial)]
-        )
+        return len(seen) >= len(initial) and seen == (initial + changes[start:])[: len(seen)]
 
     @staticmethod
     def _state(changes: list[Change]) -> dict[str, Change]:
