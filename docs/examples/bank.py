@@ -1,4 +1,4 @@
-"""A replicated state machine of your own. Run it three times, with the same arguments but for the directory:
+"""A replicated state machine of your own. Start three copies, each with its own directory and the same peers:
 
 export BANK_SECRET=$(python3 -c 'import secrets; print(secrets.token_hex())')
 python bank.py data/a 127.0.0.1:7451,127.0.0.1:7452,127.0.0.1:7453

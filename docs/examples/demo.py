@@ -23,7 +23,7 @@ FILES = 400
 JOB = "checksums"
 
 interruptions: list[int] = []
-"""Ctrl-C and the like take effect between commands, so that no node is half started at the clean-up."""
+"""The signals received so far. They take effect between commands, so that the clean-up finds no half-started node."""
 
 
 def main() -> None:
@@ -71,7 +71,7 @@ def main() -> None:
 
 
 def form_cluster() -> None:
-    """A node that is back within the node TTL loses nothing. On a busy machine, the default of 10 s is too tight."""
+    """Start the three nodes. The node TTL is long, so that the killed leader keeps its tasks even on a busy machine."""
     first, *others = HOSTS
     show(first, "bootstrap", *node_options(first), "--node-ttl", "2m", stdout=subprocess.DEVNULL)
     for name in others:
@@ -80,7 +80,7 @@ def form_cluster() -> None:
 
 
 def node_options(name: str) -> list[str]:
-    """Port 0 picks a free port. Each node offers two cores, so that the job is paced alike on any machine."""
+    """Return a node's options: a free port, and two cores, so that the job's concurrency is the same on any machine."""
     return ["--name", name, "--listen", f"{HOSTS[name]}:0", "--cpu", "2"]
 
 
@@ -106,7 +106,7 @@ def leave_if_interrupted() -> None:
 
 
 def command(node: str, *arguments: str) -> list[str]:
-    """Each node's data directory has its name. On separate machines, there would be no need for `-d`."""
+    """Return a `raftctl` command for one node. On separate machines, the nodes would not need `-d`."""
     return ["raftctl", "-d", node, *arguments]
 
 
@@ -120,7 +120,7 @@ def query(node: str, *arguments: str) -> Any:
 
 
 def finish(arguments: list[str], **options: Any) -> bytes:
-    """Run a command to its end. Its own session keeps the terminal's Ctrl-C from it."""
+    """Run a command and return its output. It runs in its own session, so the terminal's Ctrl-C does not reach it."""
     done: subprocess.CompletedProcess[bytes] = subprocess.run(arguments, start_new_session=True, **options)
     leave_if_interrupted()
     if done.returncode:
@@ -143,7 +143,7 @@ def step(title: str) -> None:
 
 @contextlib.contextmanager
 def scratch_directory() -> Iterator[None]:
-    """Work in a temporary directory. However the block ends, the nodes in it are stopped, and it is removed."""
+    """Work in a temporary directory. When the block ends, stop the nodes in it and remove it."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: interruptions.append(number))
     with tempfile.TemporaryDirectory(prefix="raftctl-demo-") as directory, contextlib.chdir(directory):

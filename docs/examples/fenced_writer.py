@@ -1,4 +1,4 @@
-"""A lock alone can't stop a holder that froze and woke up late. A resource that checks tokens can:
+"""A counter that checks fencing tokens, so that a lock holder that froze and resumed too late cannot change it:
 
 python fenced_writer.py counter.db
 """
@@ -11,11 +11,11 @@ import statemachine as sm
 
 
 class Stale(Exception):
-    """A later holder has used the resource."""
+    """The token is out of date, because a later lock holder has already used the counter."""
 
 
 class Counter:
-    """Every use, reads too, must show a token at least as large as any before."""
+    """A counter in SQLite. Every read and write must pass a token that is at least as large as any earlier token."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database

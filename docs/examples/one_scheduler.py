@@ -1,4 +1,4 @@
-"""One scheduler among the workers of a FastAPI service, on any number of machines:
+"""Elects one worker of a FastAPI service to run a scheduler, across any number of machines:
 
 gunicorn one_scheduler:api --workers 4 --worker-class uvicorn_worker.UvicornWorker
 """
@@ -12,11 +12,11 @@ from fastapi import FastAPI
 
 import statemachine as sm
 
-cluster = sm.connect_async()  # It dials on first use, so it may be made before gunicorn forks.
+cluster = sm.connect_async()  # The client connects on first use, so it can be created before gunicorn forks.
 
 
 async def run_scheduler(held: sm.AsyncHeld) -> None:
-    """Runs in one worker at a time. It is cancelled when that worker is no longer the one."""
+    """Run the scheduler in the elected worker. This coroutine is cancelled when the worker loses the lock."""
     while True:
         await cluster.kv.put("scheduler/pid", str(os.getpid()), if_held=held)
         await asyncio.sleep(1)

@@ -1,10 +1,10 @@
-"""Configuration that follows the cluster. Run it, and in another terminal `raftctl kv put config/rate 20`."""
+"""Watches configuration in the cluster. Run this, then run `raftctl kv put config/rate 20` in another terminal."""
 
 import statemachine as sm
 
 
 def rate(config: sm.Mirror) -> int:
-    """Reading a mirror costs no request, so a request handler may do it every time."""
+    """Return the current rate. A mirror is read locally, so a request handler can call this for every request."""
     return int(config.get("config/rate", b"10"))
 
 

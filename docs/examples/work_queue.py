@@ -28,7 +28,7 @@ def push(tx: sm.Transaction, text: str) -> None:
 
 @app.command
 def take(tx: sm.Transaction, seconds: int) -> tuple[int, Work] | None:
-    """The oldest work that is waiting, with its number."""
+    """Take the oldest waiting work for `seconds`, and return it with its number, or None if nothing is waiting."""
     for number, item in tx.find(waiting):
         taken = Work(item.text, receipt=tx.next_token(), deadline=tx.clock + seconds * SECOND)
         tx.put(work, number, taken)

@@ -1,7 +1,7 @@
 # Counts the words of some texts, in three stages: raftctl apply -f pipeline.yaml --wait
 #
-# The stages hand files on through WORK, so set it to a folder that every node can see, with the texts in WORK/texts.
-# Afterwards, `raftctl job fetch report out` brings out/0/top.txt.
+# The stages share files through the folder WORK, which every node must be able to access. Put the texts in WORK/texts.
+# Afterwards, `raftctl job fetch report out` downloads the result to out/0/top.txt.
 - name: split
   command: [python3, words.py, split]
   files: [words.py]

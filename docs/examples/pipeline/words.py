@@ -1,4 +1,4 @@
-"""The stages of pipeline.yaml. Each may be run again, since it only replaces its own files."""
+"""The stages of pipeline.yaml. Each stage is safe to rerun, because it only overwrites its own files."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Answers each request with its version and its node. It needs nothing of raftctl but two variables."""
+"""A web server that replies with its version and its node's name. It uses only two variables from raftctl."""
 
 import os
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,7 +13,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, *_):
-        """Health checks would fill the log."""
+        """Log nothing, because health checks would fill the log."""
 
 
 ThreadingHTTPServer(("", int(os.environ["RAFTCTL_PORT_HTTP"])), Handler).serve_forever()
