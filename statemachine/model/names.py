@@ -56,5 +56,7 @@ def by_id_prefix(view: View, ids: Index[str, R] | Table[str, R], noun: str, pref
         too_short = f" The start of an ID needs {_MIN_PREFIX} characters." * (len(prefix) < _MIN_PREFIX)
         raise NotFound(f"there is no {noun} called {quoted(prefix)}.\nRun `raftctl {noun} ls` to see them.{too_short}")
     if len(found) > 1:
-        raise Invalid(f"more than one {noun} has an ID that begins with {quoted(prefix, 200)}. Give more of it.")
+        raise Invalid(
+            f"more than one {noun} ID begins with {quoted(prefix, 200)}. Give more of it.", code="ambiguous_id"
+        )
     return found[0][1]

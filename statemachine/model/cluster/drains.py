@@ -21,7 +21,8 @@ from statemachine.model.cluster.nodes import Drain, Node
 from statemachine.model.disks import leases, migration, records as disks
 from statemachine.model.jobs import records as jobs, tasks, why
 from statemachine.model.jobs.tasks import TASKS_PER_STEP, Task
-from statemachine.model.services import diff as service_diff, reconciler as services
+from statemachine.model.services import reconciler as services
+from statemachine.model.services.diff import compute_diff
 
 app = App("raftctl.drains")
 
@@ -137,14 +138,13 @@ def _has_stalled(view: View, name: str, left: list[Task]) -> bool:
 
 def _holdup(view: View, node: Node, job: jobs.JobRecord, left: list[Task]) -> str:
     if all(task.stop for task in left):
-        return (
-            "it is stopping" if node.state is nodes.NodeState.READY else f"it can't stop while its node is {node.state}"
-        )
+        is_up = node.state is nodes.NodeState.READY
+        return "it is stopping" if is_up else f"it can't stop while its node is {node.state}"
     if job.rollout is None:
         return "a batch job, which has until the deadline to end"
     if job.disks:
         return "it is about to stop"
-    replicas = service_diff.compute_diff(view, job).needed
+    replicas = compute_diff(view, job).needed
     moving = (each for each in replicas if any(task.node == node.id for task in each.outdated))
     reason = next(why.obstacles(view, job), None) or next(services.problems(moving), None)
     return f"waiting for a healthy replacement: {reason.message}" if reason else "waiting for its turn to be replaced"

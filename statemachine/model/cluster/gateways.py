@@ -141,13 +141,8 @@ def hand_off(tx: Transaction) -> int:
     runners = list(islice((runner for gateway in closed for runner in _movable(tx, gateway)), _HANDED_OFF_AT_ONCE))
     for runner in runners:
         old = unassign(tx, runner) or GatewayAssignment("")
-        successor = min(_with_room(tx), key=partial(distance, runner))
-        _put(
-            tx,
-            runner,
-            GatewayAssignment(successor, old.pin),
-            f"{nodes.name_of(tx, old.gateway)} no longer takes runners",
-        )
+        successor = GatewayAssignment(min(_with_room(tx), key=partial(distance, runner)), old.pin)
+        _put(tx, runner, successor, f"{nodes.name_of(tx, old.gateway)} no longer takes runners")
         if not old.was_spared and _seated(tx) >= MANY_RUNNERS:
             sessions.extend(tx, runner, cluster.get(tx).node_ttl)
     return len(runners)
@@ -193,12 +188,8 @@ def _move_one(tx: Transaction) -> bool:
         candidates = islice(_movable(tx, source), _CANDIDATES)
         if runner := min(candidates, key=partial(distance, gateway=target), default=None):
             old = unassign(tx, runner) or GatewayAssignment("")
-            _put(
-                tx,
-                runner,
-                GatewayAssignment(target, old.pin),
-                f"{nodes.name_of(tx, source)} served more than its share",
-            )
+            why = f"{nodes.name_of(tx, source)} served more than its share"
+            _put(tx, runner, GatewayAssignment(target, old.pin), why)
             return True
     return False
 

@@ -39,7 +39,7 @@ def register(
     node_id: str,
     gateway: str,
     description: Annotated[NodeDescription, StoredAs("offer")],
-    error: Annotated[str | None, StoredAs("trouble")],
+    error: nodes.ReportedError,
 ) -> int:
     """A node's runner is up. It is READY unless there was `error` in reaching it. Returns its session's TTL."""
     nodes.check_labels(description.labels)
@@ -63,9 +63,8 @@ def register(
         events.record(tx, "node", node.name, f"registered: {why}")
     ttl = cluster.get(tx).node_ttl
     sessions.start(tx, node_id, ttl)
-    if (
-        node.role == nodes.RUNNER and tx.get(gateways.assignments, node_id) is None
-    ):  # Its link has outlived its last session.
+    # A runner's link may have outlived its last session, and with it the assignment.
+    if node.role == nodes.RUNNER and tx.get(gateways.assignments, node_id) is None:
         gateways.assign(tx, node_id, gateway, gateways.GatewayPreference.STAY)
     return ttl
 
@@ -94,17 +93,13 @@ def renew(tx: Transaction, node_ids: tuple[str, ...]) -> tuple[str, ...]:
 
 @app.command(name="report_abilities", quota=False)
 def report_driver_statuses(
-    tx: Transaction,
-    node_id: str,
-    driver_statuses: Annotated[tuple[nodes.DriverStatus, ...], StoredAs("abilities")],
+    tx: Transaction, node_id: str, statuses: Annotated[tuple[nodes.DriverStatus, ...], StoredAs("abilities")]
 ) -> None:
     node = nodes.require(tx, node_id)
-    bounded = tuple(
-        replace(each, driver=each.driver[:32], why=each.why and each.why[:300]) for each in driver_statuses[:8]
-    )
-    for driver_status in bounded:
-        if driver_status.state == "failing" and driver_status != node.driver_status(driver_status.driver):
-            events.record(tx, "warning", node.name, f"cannot run a {driver_status.driver}: {driver_status.why}")
+    bounded = tuple(replace(each, driver=each.driver[:32], why=each.why and each.why[:300]) for each in statuses[:8])
+    for status in bounded:
+        if status.state == "failing" and status != node.driver_status(status.driver):
+            events.record(tx, "warning", node.name, f"cannot run a {status.driver}: {status.why}")
     if bounded != node.driver_statuses:
         nodes.save(tx, replace(node, driver_statuses=bounded))
 

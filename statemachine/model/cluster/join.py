@@ -26,6 +26,7 @@ MAX_CODE_TTL = 366 * 86400 * SECOND
 _REMEMBERED = 86400 * SECOND
 """How long a code outlives its expiry, so that a late joiner is told what went wrong."""
 _ADVICE = "\nRun `raftctl invite` on a manager for a new one."
+_REJOIN = "\nDelete its data directory, and join again."
 _ID = re.compile(r"[A-Za-z0-9]{1,64}")
 
 
@@ -60,51 +61,52 @@ def invite(tx: Transaction, secret_hash: str, role: str, ttl: int, uses: int) ->
     return tx.now + ttl / SECOND
 
 
-def check(view: View, secret_hash: str, join_request: JoinRequest) -> StoredJoinCode:
+def check(view: View, secret_hash: str, request: JoinRequest) -> StoredJoinCode:
     """The code, if it lets `join_request` in. One that was let in before may repeat itself: its answer may be lost."""
     code = view.get(codes, secret_hash)
     if code is None:
-        raise Denied("this cluster does not know the join code." + _ADVICE)
-    known = view.get(nodes.nodes, join_request.id)
-    if view.get(nodes.removed, join_request.id) or (known and (known.key != join_request.key or known.leaving)):
-        raise Denied("this node was removed from the cluster.\nDelete its data directory, and join again.")
+        raise Denied("this cluster does not know the join code." + _ADVICE, code="join_code_unknown")
+    known = view.get(nodes.nodes, request.id)
+    if view.get(nodes.removed, request.id) or (known and (known.key != request.key or known.leaving)):
+        raise Denied("this node was removed from the cluster." + _REJOIN, code="node_removed")
     if known and known.code == secret_hash:
-        _check_clashes(view, join_request)
+        _check_clashes(view, request)
         return code
     if known:
-        raise Conflict(f"this node has joined already, as {known.name}.\nDelete its data directory, and join again.")
+        raise Conflict(f"this node has joined already, as {known.name}." + _REJOIN, code="already_joined")
     if not code.uses:
-        raise Denied("the join code has been used already." + _ADVICE)
+        raise Denied("the join code has been used already." + _ADVICE, code="join_code_used")
     if code.deadline <= view.clock:
-        raise Denied(f"the join code expired {_ago(view.clock - code.deadline)}." + _ADVICE)
-    if join_request.embedded and code.role != nodes.MANAGER:
-        raise Denied("the join code is for a runner, and a replica is a manager." + _ADVICE)
-    if not _ID.fullmatch(join_request.id):  # Or it could pass for a voter's, or a session's.
+        raise Denied(f"the join code expired {_ago(view.clock - code.deadline)}." + _ADVICE, code="join_code_expired")
+    if request.embedded and code.role != nodes.MANAGER:
+        raise Denied("the join code is for a runner, and a replica is a manager." + _ADVICE, code="wrong_role")
+    if not _ID.fullmatch(request.id):  # Or it could pass for a voter's, or a session's.
         raise Invalid("a node's ID is up to 64 letters and digits")
-    check_name("node", join_request.name)
-    _check_clashes(view, join_request)
+    check_name("node", request.name)
+    _check_clashes(view, request)
     return code
 
 
-def nodes_at_address(view: View, join_request: JoinRequest) -> list[Node]:
+def nodes_at_address(view: View, request: JoinRequest) -> list[Node]:
     """The other nodes whose records have the applicant's address."""
-    return [node for _, node in view.find(nodes.by_address, str(join_request.address)) if node.id != join_request.id]
+    return [node for _, node in view.find(nodes.by_address, str(request.address)) if node.id != request.id]
 
 
-def _check_clashes(view: View, join_request: JoinRequest) -> None:
+def _check_clashes(view: View, request: JoinRequest) -> None:
     """A runner's address may pass to another machine. Under the same name too, it is that machine, wiped."""
-    namesake = nodes.named(view, join_request.name)
+    namesake = nodes.named(view, request.name)
     clashes = [
         (f"address {node.address}", node)
-        for node in nodes_at_address(view, join_request)
-        if node.role == nodes.MANAGER or node.state is nodes.NodeState.READY or node.name == join_request.name
+        for node in nodes_at_address(view, request)
+        if node.role == nodes.MANAGER or node.state is nodes.NodeState.READY or node.name == request.name
     ]
-    if join_request.name_is_fixed and namesake and namesake.id != join_request.id:
+    if request.name_is_fixed and namesake and namesake.id != request.id:
         clashes.append((f"name {namesake.name}", namesake))
     for clash, node in clashes:
         raise Conflict(
             f"the {clash} belongs to the node {node.name}.\n"
-            f"If this node replaces it, first run `raftctl node rm {node.name}` on a manager."
+            f"If this node replaces it, first run `raftctl node rm {node.name}` on a manager.",
+            code="node_clash",
         )
 
 
@@ -118,18 +120,16 @@ def refund(tx: Transaction, node_id: str) -> None:
 
 
 @app.command(name="enrol", quota=False)
-def enrol(tx: Transaction, secret_hash: str, join_request: Annotated[JoinRequest, StoredAs("applicant")]) -> Node:
-    code = check(tx, secret_hash, join_request)
-    node = tx.get(nodes.nodes, join_request.id)
+def enrol(tx: Transaction, secret_hash: str, request: Annotated[JoinRequest, StoredAs("applicant")]) -> Node:
+    code = check(tx, secret_hash, request)
+    node = tx.get(nodes.nodes, request.id)
     if node is None:
         tx.put(codes, secret_hash, replace(code, uses=code.uses - 1))
-        candidates = (f"{join_request.name}-{n}" if n > 1 else join_request.name for n in count(1))
+        candidates = (f"{request.name}-{n}" if n > 1 else request.name for n in count(1))
         name = next(name for name in candidates if nodes.named(tx, name) is None)
-        node = Node(
-            join_request.id, name, join_request.key, role=code.role, code=secret_hash, embedded=join_request.embedded
-        )
-        events.record(tx, "node", name, f"joined as a {code.role}, at {join_request.address}")
-    node = replace(node, address=join_request.address)
+        node = Node(request.id, name, request.key, role=code.role, code=secret_hash, embedded=request.embedded)
+        events.record(tx, "node", name, f"joined as a {code.role}, at {request.address}")
+    node = replace(node, address=request.address)
     nodes.save(tx, node)
     return node
 

@@ -2,12 +2,13 @@
 
 import enum
 from collections.abc import Iterable
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
+from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Invalid, NotFound, TooLarge
 from statemachine.kernel.records import Record
 from statemachine.kernel.signatures import Signature
@@ -27,6 +28,7 @@ MAX_LABELS = 64
 MAX_LABEL = 256
 
 Labels = tuple[tuple[str, str], ...]
+ReportedError = Annotated[str | None, StoredAs("trouble")]
 
 
 class NodeState(enum.StrEnum):
@@ -173,7 +175,7 @@ def resolve(view: View, reference: str) -> Node:
     if node := named(view, reference):
         return node
     if next(view.find(_removed_by_name, reference), None):
-        raise NotFound(f"the node {reference} has been removed")
+        raise NotFound(f"the node {reference} has been removed", code="node_removed")
     return by_id_prefix(view, nodes, "node", reference)
 
 
@@ -193,7 +195,7 @@ def name_of(view: View, node_or_voter: str) -> str:
 
 def require(view: View, node_id: str) -> Node:
     if (node := view.get(nodes, node_id)) is None:
-        raise NotFound(f"node {name_of(view, node_id)} is not in the cluster")
+        raise NotFound(f"node {name_of(view, node_id)} is not in the cluster", code="node_not_in_cluster")
     return node
 
 
@@ -259,14 +261,5 @@ def _ready_millicores(node: Node | None) -> int:
 
 
 def _standing(node: Node) -> tuple[object, ...]:
-    return (
-        node.state,
-        node.leaving,
-        node.cordoned,
-        node.drain,
-        node.capacity,
-        node.own_labels,
-        node.relabelled,
-        node.user,
-        node.driver_statuses,
-    )
+    availability = node.state, node.leaving, node.cordoned, node.drain
+    return *availability, node.capacity, node.own_labels, node.relabelled, node.user, node.driver_statuses

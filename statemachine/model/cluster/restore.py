@@ -49,9 +49,9 @@ def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
         (roles.erase if node_id == survivor.id else roles.finish_removal)(tx, node_id)
     for session, _ in tx.items(sessions.sessions):
         closing.end_session(tx, session)
-    for client, _client in tx.items(dedup.clients):
+    for client, _ in tx.items(dedup.clients):
         tx.delete(dedup.clients, client)
-    for code, _code in tx.items(join.codes):
+    for code, _ in tx.items(join.codes):
         tx.delete(join.codes, code)
     if namesake := nodes.named(tx, survivor.name):
         raise Conflict(f"the runner {namesake.name} has that name.\nPick another with --name.")

@@ -26,11 +26,11 @@ def promote(tx: Transaction, reference: str) -> None:
     """The node hears of it from its gateway, and is a learner until it has caught up."""
     node = nodes.resolve(tx, reference)
     if node.gives_up_vote:
-        raise Conflict(f"{node.name} is being {'removed' if node.leaving else 'demoted'}")
+        raise Conflict(f"{node.name} is being {'removed' if node.leaving else 'demoted'}", code="node_leaving")
     if node.role == MANAGER:
         return
     if node.state is not NodeState.READY:
-        raise Conflict(f"{node.name} is {node.state}, and only a node that is up can be promoted")
+        raise Conflict(f"{node.name} is {node.state}, and only a ready node can be promoted", code="node_not_ready")
     upgrades.check_can_manage(tx, node.name, node.version)
     nodes.save(tx, replace(node, role=MANAGER))
     gateways.unassign(tx, node.id)
@@ -41,7 +41,7 @@ def promote(tx: Transaction, reference: str) -> None:
 def begin_demotion(tx: Transaction, node_id: str) -> None:
     node = nodes.require(tx, node_id)
     if node.embedded:
-        raise Conflict(f"{node.name} is a replica inside another program, so it cannot be a runner")
+        raise Conflict(f"{node.name} runs inside another program, so it cannot be a runner", code="node_embedded")
     if node.role == MANAGER:
         _require_another_manager(tx, node)
         nodes.save(tx, replace(node, demoting=True))
@@ -99,4 +99,4 @@ async def remove_runners(leader: AsyncLeadership) -> None:
 
 def _require_another_manager(tx: Transaction, node: Node) -> None:
     if all(manager.id == node.id or manager.gives_up_vote for manager in nodes.managers(tx)):
-        raise Conflict(f"{node.name} is the only manager that is not being removed or demoted")
+        raise Conflict(f"{node.name} is the only manager that is not being removed or demoted", code="last_manager")

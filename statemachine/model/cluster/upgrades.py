@@ -45,7 +45,8 @@ def require(view: View, feature: str) -> None:
     if outdated := outdated_managers(view):
         raise Conflict(
             f"{feature} needs raftctl {RELEASE} on every manager, and these have not started with it: "
-            f"{', '.join(outdated)}.\nUpgrade or remove them first."
+            f"{', '.join(outdated)}.\nUpgrade or remove them first.",
+            code="managers_outdated",
         )
     raise Conflict(f"{feature} needs the cluster's upgrade to raftctl {RELEASE}, which is under way.\nTry again.")
 

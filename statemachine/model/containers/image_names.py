@@ -40,14 +40,9 @@ class Reference(NamedTuple):
         has_host = slash and ("." in first or ":" in first or first == "localhost")
         host, name = (registry_host(first), rest) if has_host else ("docker.io", name)
         repository, colon, tag = name.partition(":")
-        if (
-            not is_repository(repository)
-            or (colon and not _TAG.fullmatch(tag))
-            or (at and not DIGEST.fullmatch(digest))
-        ):
-            raise Invalid(
-                f"{quoted(text, 200)} is not an image's name, such as cluster.local/web:1.4. A name is in lower case"
-            )
+        is_valid = is_repository(repository) and (not colon or _TAG.fullmatch(tag))
+        if not is_valid or (at and not DIGEST.fullmatch(digest)):
+            raise Invalid(f"{quoted(text, 200)} is not an image's name in lower case, such as cluster.local/web:1.4")
         if host == "docker.io" and "/" not in repository:
             repository = f"library/{repository}"
         return cls(host, repository, tag or (None if digest else "latest"), digest or None)

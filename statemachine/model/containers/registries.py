@@ -6,7 +6,7 @@ from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.cluster.record import StoredAuthority
-from statemachine.model.containers import image_names
+from statemachine.model.containers.image_names import CLUSTER_HOST, Reference, registry_host
 from statemachine.model.jobs import commands as job_commands, records as jobs, secrets, tasks
 from statemachine.model.jobs.spec import HealthSpec, JobSpec, Mount, PortSpec, Service, UpdateSpec
 from transports.address import Address
@@ -42,7 +42,7 @@ def enable(tx: Transaction, disk: str, offered: StoredAuthority) -> bool:
     """Run the registry as a service on this disk. Returns whether anything has changed."""
     old = job_commands.stored_spec(tx, JOB)
     if old and not old.is_registry:
-        raise Conflict(f"a job of yours is called {JOB}.\nRemove it first.")
+        raise Conflict(f"a job of yours is called {JOB}.\nRemove it first.", code="registry_name_taken")
     if tx.get(authority, "") is None:
         tx.put(authority, "", offered)
     service = Service((PORT,), health=HealthSpec(PORT.name, interval=2.0), update=UpdateSpec(order="stop-first"))
@@ -62,17 +62,17 @@ def disk_of_registry(view: View) -> str | None:
 
 def address(view: View) -> Address:
     if disk_of_registry(view) is None:
-        raise NotFound(f"{image_names.CLUSTER_HOST} is not enabled.\nRun `raftctl registry enable`.")
+        raise NotFound(f"{CLUSTER_HOST} is not enabled.\nRun `raftctl registry enable`.", code="registry_disabled")
     for _, task in view.find(tasks.serving, JOB):
-        for _, found in task.health_status.addresses if task.health_status else ():
+        for _, found in task.addresses:
             return found
-    raise Conflict(f"{image_names.CLUSTER_HOST} is down.\nSee `raftctl job why {JOB}`.")
+    raise Conflict(f"{CLUSTER_HOST} is down.\nSee `raftctl job why {JOB}`.", code="registry_down")
 
 
 @app.command(name="log_in", role="operator")
 def log_in(tx: Transaction, host: str, login: Login) -> bool:
     """Returns whether that has changed it."""
-    if (host := image_names.registry_host(host)) == image_names.CLUSTER_HOST:
+    if (host := registry_host(host)) == CLUSTER_HOST:
         raise Invalid(f"{host} takes no login: it lets in the cluster's members")
     if bool(login.username) != bool(login.password) or ":" in login.username:
         raise Invalid("a login takes a user's name with no colon, and a password")
@@ -87,10 +87,10 @@ def log_in(tx: Transaction, host: str, login: Login) -> bool:
 
 @app.command(name="log_out", role="operator")
 def log_out(tx: Transaction, host: str) -> None:
-    if tx.delete(logins, image_names.registry_host(host)) is None:
+    if tx.delete(logins, registry_host(host)) is None:
         raise NotFound(f"there is no login for {host}")
 
 
 def login_for(view: View, node_id: str, task_id: str) -> Login | None:
     container = secrets.authorizing_spec(view, node_id, task_id).container
-    return view.get(logins, image_names.Reference.parse(container.image).host) if container else None
+    return view.get(logins, Reference.parse(container.image).host) if container else None

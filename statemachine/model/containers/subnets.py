@@ -119,7 +119,7 @@ def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
         return False
     for _, job in tx.find(jobs.active):
         if (job.running or job.outgoing) and _has_had_containers(tx, job):
-            raise Conflict(f"job {job.name} has containers in the present range.\nStop it first.")
+            raise Conflict(f"job {job.name} has containers in this range.\nStop it first.", code="network_in_use")
     for node_id, _subnet in list(tx.items(subnets)):
         tx.delete(subnets, node_id)
     tx.put(networks, "", new)

@@ -4,13 +4,11 @@ A lease on a shared disk also has a deadline, which the task's supervisor does n
 """
 
 import enum
-from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
-from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Conflict, Denied
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
@@ -101,7 +99,7 @@ def claim(tx: Transaction, node_id: str, task_id: str) -> LeaseGrant:
     """What a node asks before it mounts anything. Its own copy of its leases may be out of date."""
     holding = renew(tx, node_id, task_id, False)
     if any(lease.state is not LeaseState.HELD for lease in holding.leases):
-        raise Conflict("the cluster has given the task up")
+        raise Conflict("the cluster has given the task up", code="lease_releasing")
     return holding
 
 
@@ -110,7 +108,7 @@ def renew(tx: Transaction, node_id: str, task_id: str, before_stop: bool) -> Lea
     """A daemon that is stopping gets the longest TTL. No deadline is brought forward: a supervisor may rely on it."""
     held = of_task(tx, task_id)
     if not held:
-        raise Conflict("the task holds no lease any longer")
+        raise Conflict("the task holds no lease any longer", code="lease_not_held")
     _require_own(held[0], node_id)
     if (deadline := tx.get(deadlines, task_id)) is None:
         return LeaseGrant(tuple(held), None)
@@ -120,16 +118,12 @@ def renew(tx: Transaction, node_id: str, task_id: str, before_stop: bool) -> Lea
 
 
 @app.command(name="report_unmount", quota=False)
-def report_unmount(
-    tx: Transaction, node_id: str, disk: str, token: int, error: Annotated[str | None, StoredAs("trouble")]
-) -> None:
+def report_unmount(tx: Transaction, node_id: str, disk: str, token: int, error: nodes.ReportedError) -> None:
     """With no `error`, the lease is released. A report that is repeated or late is ignored."""
-    lease = tx.get(leases, disk)
-    if lease is None or lease.token != token:
+    if (lease := reported_lease(tx, node_id, disk, token)) is None:
         return
-    _require_own(lease, node_id)
     if lease.state is not LeaseState.RELEASING:
-        raise Conflict("a lease is released only once its task has ended")
+        raise Conflict("a lease is released only once its task has ended", code="lease_in_use")
     if error is None:
         drop(tx, lease, "was released")
     elif (error := error[: disks.MAX_ERROR]) != lease.error:
@@ -143,6 +137,14 @@ def drop(tx: Transaction, lease: Lease, how: str) -> None:
         tx.delete(deadlines, lease.task)
     events.record(tx, "disk", lease.disk, f"is free: the lease with token {lease.token} {how}")
     disks.advance(tx, disks.incoming_of(tx, disks.resolve(tx, lease.disk)), VolumeState.FILLING)
+
+
+def reported_lease(view: View, node_id: str, disk: str, token: int) -> Lease | None:
+    lease = view.get(leases, disk)
+    if lease is None or lease.token != token:
+        return None
+    _require_own(lease, node_id)
+    return lease
 
 
 def _require_own(lease: Lease, node_id: str) -> None:

@@ -48,7 +48,8 @@ def begin(tx: Transaction, name: str, node: str) -> str | None:
         if incoming.node != target.id:
             raise Conflict(
                 f"disk {name} is being moved to {nodes.name_of(tx, incoming.node)}.\n"
-                f"Call that off with `raftctl disk move --cancel {name}`."
+                f"Call that off with `raftctl disk move --cancel {name}`.",
+                code="disk_moving",
             )
         return incoming.id
     if source.node == target.id:
@@ -56,9 +57,8 @@ def begin(tx: Transaction, name: str, node: str) -> str | None:
     if words := volume_refusal(tx, target, disk.spec):
         raise Conflict(f"cannot move disk {name}: {words}")
     state = VolumeState.AWAITED if tx.get(leases.leases, name) else VolumeState.FILLING
-    incoming = Volume(
-        disks.new_volume_id(tx, name, disk.spec), name, target.id, disk.spec, state, Source(source.node, source.id)
-    )
+    volume_id = disks.new_volume_id(tx, name, disk.spec)
+    incoming = Volume(volume_id, name, target.id, disk.spec, state, Source(source.node, source.id))
     tx.put(disks.volumes, incoming.id, incoming)
     tx.put(disks.disks, name, replace(disk, incoming=incoming.id, move_failure=None))
     events.record(tx, "disk", name, f"is being moved from {nodes.name_of(tx, source.node)} to {target.name}")
@@ -166,7 +166,7 @@ def _next_due(view: View) -> Steps[tuple[str, str] | None]:
 
 def _require_movable(view: View, disk: Disk) -> Volume:
     if disk.spec.kind == "shared":
-        raise Conflict(f"disk {disk.name} is shared, so it goes wherever its job is placed")
+        raise Conflict(f"disk {disk.name} is shared, so it goes wherever its job is placed", code="disk_shared")
     volume = disks.volume_of(view, disk)
     if volume is None or volume.state is not VolumeState.READY:
         raise Conflict(f"disk {disk.name} {'has not been made yet' if volume else 'was lost with its node'}")

@@ -39,37 +39,37 @@ class VolumeReport(Record):
     total: int = 0
 
 
-def check(name: str, disk_spec: DiskSpec) -> None:
+def check(name: str, spec: DiskSpec) -> None:
     check_name("disk", name)
-    if disk_spec.kind == "block" and not MIN_BLOCK <= disk_spec.size < 2**60:
+    if spec.kind == "block" and not MIN_BLOCK <= spec.size < 2**60:
         raise Invalid("a block disk needs a size, of at least 8 MiB")
-    if disk_spec.kind != "block" and disk_spec.size:
-        raise Invalid(f"a {disk_spec.kind} disk has no size of its own. Only a block disk has")
-    if (disk_spec.kind == "shared") != (disk_spec.path is not None):
+    if spec.kind != "block" and spec.size:
+        raise Invalid(f"a {spec.kind} disk has no size of its own. Only a block disk has")
+    if (spec.kind == "shared") != (spec.path is not None):
         raise Invalid("a shared disk needs a path, and no other kind takes one")
-    if disk_spec.path is not None and not specs.is_absolute(disk_spec.path):
-        raise Invalid(f"{quoted(disk_spec.path, 200)} must be an absolute path below /, with no . or .. in it")
+    if spec.path is not None and not specs.is_absolute(spec.path):
+        raise Invalid(f"{quoted(spec.path, 200)} must be an absolute path below /, with no . or .. in it")
 
 
 @app.command(name="create", role="operator")
 def create(
-    tx: Transaction, name: str, disk_spec: Annotated[DiskSpec, StoredAs("shape")], node: str | None, nearest: str
+    tx: Transaction, name: str, spec: Annotated[DiskSpec, StoredAs("shape")], node: str | None, nearest: str
 ) -> bool:
     """On the node that is named, or else on the `nearest` if that will do. Returns whether it is new."""
-    check(name, disk_spec)
-    if node is not None and disk_spec.kind == "shared":
+    check(name, spec)
+    if node is not None and spec.kind == "shared":
         raise Invalid("a shared disk is on no one node: it goes wherever its job is placed")
     if old := tx.get(disks.disks, name):
-        _require_same(tx, old, disk_spec, node)
+        _require_same(tx, old, spec, node)
         return False
-    _check_against_others(tx, disk_spec)
-    owner = nodes.resolve(tx, node) if node is not None else _first_fit(tx, disk_spec, nearest)
-    if objection := migration.volume_refusal(tx, owner, disk_spec):
+    _check_against_others(tx, spec)
+    owner = nodes.resolve(tx, node) if node is not None else _first_fit(tx, spec, nearest)
+    if objection := migration.volume_refusal(tx, owner, spec):
         raise Conflict(f"cannot make disk {name}: {objection}")
-    volume = Volume(disks.new_volume_id(tx, name, disk_spec), name, owner.id, disk_spec)
+    volume = Volume(disks.new_volume_id(tx, name, spec), name, owner.id, spec)
     tx.put(disks.volumes, volume.id, volume)
-    tx.put(disks.disks, name, Disk(name, disk_spec, volume.id))
-    events.record(tx, "disk", name, f"was created, as {disk_spec.path or f'a {disk_spec.kind} disk on {owner.name}'}")
+    tx.put(disks.disks, name, Disk(name, spec, volume.id))
+    events.record(tx, "disk", name, f"was created, as {spec.path or f'a {spec.kind} disk on {owner.name}'}")
     return True
 
 
@@ -87,7 +87,7 @@ def check_unused(view: View, name: str) -> Steps[None]:
     volume = disks.volume_of(view, disk)
     is_usable = disk.volume is None or (volume and volume.state is VolumeState.READY)
     if is_usable and (job := (yield from schedules.find_yet_to_run(view, lambda job: name in job.disks))):
-        raise Conflict(f"job {job.name} uses disk {name}.\nChange or remove that job first.")
+        raise Conflict(f"job {job.name} uses disk {name}.\nChange or remove that job first.", code="disk_in_use")
 
 
 def delete(tx: Transaction, name: str) -> str | None:
@@ -103,7 +103,7 @@ def delete(tx: Transaction, name: str) -> str | None:
 def _require_no_lease(view: View, name: str) -> None:
     if lease := view.get(leases.leases, name):
         holder = leases.describe_holder(view, lease)
-        raise Conflict(f"disk {name} is leased to {holder}.\nStop that job, and see `raftctl disk inspect {name}`.")
+        raise Conflict(f"disk {name} is leased to {holder}.\nStop that job first.", code="disk_leased")
 
 
 @app.command(name="remove_unmade", role="operator", quota=False)
@@ -143,15 +143,10 @@ def report(tx: Transaction, node_id: str, seen: VolumeReport) -> None:
 
 
 @app.command(name="report_mount", quota=False)
-def report_mount(
-    tx: Transaction, node_id: str, name: str, token: int, error: Annotated[str | None, StoredAs("trouble")]
-) -> None:
+def report_mount(tx: Transaction, node_id: str, name: str, token: int, error: nodes.ReportedError) -> None:
     """A task that a shared disk's path has let down is not to blame, as long as another node is left to try."""
-    lease = tx.get(leases.leases, name)
-    if lease is None or lease.token != token:
+    if (lease := leases.reported_lease(tx, node_id, name, token)) is None:
         return
-    if lease.node != node_id:
-        raise Denied("a node may report only on its own leases")
     disk, error = disks.resolve(tx, name), error and error[: disks.MAX_ERROR]
     if volume := disks.volume_of(tx, disk):
         tx.put(disks.volumes, volume.id, replace(volume, error=error))
@@ -161,8 +156,8 @@ def report_mount(
     tx.put(disks.disks, name, replace(disk, lacking=tuple(lacking.items())))
     task, is_news = tx.get(tasks.tasks, lease.task), node_id not in dict(disk.lacking) and len(others) < _MAX_LACKING
     if error and is_news and task and not task.state.is_final:
-        spec = jobs.spec_of(tx, task.job, task.iteration)
-        if any(node.id not in lacking and is_eligible(node, spec) for node in tx.values(nodes.nodes)):
+        job_spec = jobs.spec_of(tx, task.job, task.iteration)
+        if any(node.id not in lacking and is_eligible(node, job_spec) for node in tx.values(nodes.nodes)):
             tx.put(tasks.tasks, task.id, replace(task, evicted=True))
 
 
@@ -171,7 +166,8 @@ def require_no_disks(view: View, node: nodes.Node) -> None:
         first = "First" if node.state is nodes.NodeState.READY else f"It is {node.state}. Bring it back and"
         raise Conflict(
             f"{node.name} has the only copy of {', '.join(f'disk {disk.name}' for disk in held[:8])}.\n"
-            f"{first} run `raftctl node drain --move-disks {node.name}`, or give its disks up with --force."
+            f"{first} run `raftctl node drain --move-disks {node.name}`, or give its disks up with --force.",
+            code="node_has_disks",
         )
 
 
@@ -188,25 +184,27 @@ def forget_node(tx: Transaction, node_id: str) -> None:
         tx.delete(disks.volumes, volume.id)
 
 
-def _require_same(view: View, old: Disk, disk_spec: DiskSpec, node: str | None) -> None:
+def _require_same(view: View, old: Disk, spec: DiskSpec, node: str | None) -> None:
     volume = disks.volume_of(view, old)
     if disks.is_lost(view, old):
-        raise Conflict(f"disk {old.name} was lost with its node.\nRun `raftctl disk rm {old.name}` first.")
-    if old.spec != disk_spec:
-        raise Conflict(f"there is a disk called {old.name} already, with another kind, size or path")
+        raise Conflict(
+            f"disk {old.name} was lost with its node.\nRun `raftctl disk rm {old.name}` first.", code="disk_lost"
+        )
+    if old.spec != spec:
+        raise Conflict(f"disk {old.name} exists already, with another kind, size or path", code="disk_exists")
     if volume and node is not None and nodes.resolve(view, node).id != volume.node:
         raise Conflict(f"disk {old.name} is on {nodes.name_of(view, volume.node)}.\nSee `raftctl disk move`.")
 
 
-def _check_against_others(view: View, disk_spec: DiskSpec) -> None:
+def _check_against_others(view: View, spec: DiskSpec) -> None:
     if next(islice(view.values(disks.disks), MAX_DISKS - 1, None), None):
-        raise Conflict(f"the cluster has reached its limit of {MAX_DISKS:,} disks")
-    for other in view.values(disks.disks) if disk_spec.path else ():
-        if other.spec.path and specs.overlap(other.spec.path, disk_spec.path or ""):
+        raise Conflict(f"the cluster has reached its limit of {MAX_DISKS:,} disks", code="too_many_disks")
+    for other in view.values(disks.disks) if spec.path else ():
+        if other.spec.path and specs.overlap(other.spec.path, spec.path or ""):
             raise Conflict(f"disk {other.name} has the path {other.spec.path}, and two leases would cover one file")
 
 
-def _first_fit(view: View, disk_spec: DiskSpec, nearest: str) -> nodes.Node:
+def _first_fit(view: View, spec: DiskSpec, nearest: str) -> nodes.Node:
     """If none will do, it is the nearest, whose objection is then the answer."""
     everyone = sorted(view.values(nodes.nodes), key=lambda node: (node.cordoned, node.id != nearest, node.name))
-    return next((node for node in everyone if not migration.volume_refusal(view, node, disk_spec)), everyone[0])
+    return next((node for node in everyone if not migration.volume_refusal(view, node, spec)), everyone[0])

@@ -9,7 +9,7 @@ from statemachine.kernel.public import public
 from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes
 from statemachine.model.disks import leases, records as disks
-from statemachine.model.disks.records import Disk, VolumeState
+from statemachine.model.disks.records import Disk, Volume, VolumeState
 
 app = App("raftctl.disk_listings")
 
@@ -56,7 +56,7 @@ def inspect_disk(view: View, name: str) -> DiskInfo:
         name=name,
         kind=disk.spec.kind,
         node=nodes.name_of(view, place.node) if place else None,
-        state=_state(view, disk),
+        state=_state(view, disk, volume, lease),
         holder=lease.task if lease else None,
         token=lease.token if lease else None,
         job=lease.job if lease else None,
@@ -65,7 +65,7 @@ def inspect_disk(view: View, name: str) -> DiskInfo:
         volume=disk.volume if is_local else None,
         waiting=[waiter.job for _, waiter in islice(view.find(disks.waiters_in_order, name), _WAITERS_LISTED)],
         move=DiskMove(nodes.name_of(view, incoming.node), incoming.copied, incoming.total) if incoming else None,
-        reason=_reason(view, disk),
+        reason=_reason(view, disk, volume, lease),
     )
 
 
@@ -81,8 +81,7 @@ def is_being_deleted(view: View, volume_id: str) -> bool:
     return bool(volume and not volume.error and nodes.require(view, volume.node).state is nodes.NodeState.READY)
 
 
-def _state(view: View, disk: Disk) -> str:
-    volume, lease = disks.volume_of(view, disk), view.get(leases.leases, disk.name)
+def _state(view: View, disk: Disk, volume: Volume | None, lease: leases.Lease | None) -> str:
     if disks.is_lost(view, disk):
         return "lost"
     if volume and volume.state is VolumeState.NEW:
@@ -92,8 +91,7 @@ def _state(view: View, disk: Disk) -> str:
     return "ready" if lease is None else "leased" if lease.state is leases.LeaseState.HELD else "releasing"
 
 
-def _reason(view: View, disk: Disk) -> str | None:
-    volume, lease = disks.volume_of(view, disk), view.get(leases.leases, disk.name)
+def _reason(view: View, disk: Disk, volume: Volume | None, lease: leases.Lease | None) -> str | None:
     if disks.is_lost(view, disk):
         return "its node was removed"
     for node_id, error in ((each.node, each.error) for each in (lease, volume) if each):

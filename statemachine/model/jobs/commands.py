@@ -62,16 +62,14 @@ def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int]
 
 
 @app.command(name="rerun", role="operator")
-def rerun(
-    tx: Transaction, reference: str, partial_rerun: Annotated[PartialRerun | None, StoredAs("redo")]
-) -> JobRecord:
+def rerun(tx: Transaction, reference: str, partial: Annotated[PartialRerun | None, StoredAs("redo")]) -> JobRecord:
     """Start a job's next iteration now. If its schedule was stopped, that goes on too.
 
     A service has its tasks replaced, as in an update.
     """
     change_record.require_none(tx)
     if (job := jobs.resolve(tx, reference)).rollout and not job.removing:
-        if partial_rerun:
+        if partial:
             raise Conflict(f"job {job.name} is a service, which restarts what fails by itself")
         finish(check(tx, [jobs.current_spec(tx, job)]))
         return reconciler.advance(tx, services.define(tx, jobs.current_spec(tx, job), "it was rerun", restart=True))
@@ -79,7 +77,7 @@ def rerun(
     spec = jobs.current_spec(tx, job)
     _check_inputs(tx, spec)
     iterations.check_backlog(tx, job.is_over)
-    iterations.begin(tx, spec, "it was rerun in part" if partial_rerun else "it was rerun", partial_rerun=partial_rerun)
+    iterations.begin(tx, spec, "it was rerun in part" if partial else "it was rerun", partial_rerun=partial)
     if tx.get(schedules.schedule_states, job.name) is None:
         schedules.set_for(tx, spec)
     return _start(tx, job.name)
@@ -91,7 +89,7 @@ def rollback(tx: Transaction, reference: str) -> JobRecord:
     job = jobs.resolve(tx, reference)
     if job.rollout is None or job.state.is_final:
         raise Conflict(
-            f"job {job.name} is {'stopped' if job.rollout else 'a batch job'}: only a service that runs is rolled back"
+            f"job {job.name} cannot be rolled back, because it is {'stopped' if job.rollout else 'a batch job'}"
         )
     job = services.roll_back(tx, job, "an operator asked", is_failure=False)
     finish(check(tx, [jobs.current_spec(tx, job)]))
@@ -122,8 +120,10 @@ def stop_iteration(tx: Transaction, job: JobRecord) -> JobRecord:
 def remove(tx: Transaction, reference: str) -> JobRecord:
     change_record.require_none(tx)
     job = _require_idle(tx, reference)
-    if waiter := dependencies.waiter_of(tx, job.name):
-        raise Conflict(f"job {waiter.name} is waiting for {job.name}.\nStop or remove that one first.")
+    if waiter := next((each for each in dependencies.downstream_jobs(tx, job.name) if each.is_waiting), None):
+        raise Conflict(
+            f"job {waiter.name} is waiting for {job.name}.\nStop or remove that one first.", code="job_awaited"
+        )
     tx.delete(schedules.schedule_states, job.name)
     dependencies.link(tx, job.name, ())
     events.record(tx, "job", job.name, "was removed")
@@ -145,7 +145,9 @@ def stored_spec(view: View, name: str) -> JobSpec | None:
 
 def require_ended(view: View, name: str) -> None:
     if (earlier := view.get(jobs.jobs, name)) and not earlier.is_over:
-        raise Conflict(f"job {name} has not ended.\nPick another name, or run `raftctl job stop {name}`.")
+        raise Conflict(
+            f"job {name} has not ended.\nPick another name, or run `raftctl job stop {name}`.", code="job_not_ended"
+        )
 
 
 def check_count(number: int) -> None:
@@ -196,7 +198,7 @@ def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
         starts, lambda name: after[name] if name in after else dependencies.upstream(view, name)
     )
     if looped := (yield from dependencies.find_cycle(graph)):
-        raise Invalid(f"`after` makes a cycle: job {looped} would have to come after itself")
+        raise Invalid(f"`after` makes a cycle: job {looped} would have to come after itself", code="dependency_cycle")
     iterations.check_backlog(view, sum(not (job := view.get(jobs.jobs, name)) or job.is_over for name in after))
 
 
@@ -206,7 +208,8 @@ def _check_kind(view: View, spec: JobSpec) -> None:
             raise Conflict(f"job {job.name} is being removed. Try again in a moment.")
         if not (job.rollout and spec.service):
             raise Conflict(
-                f"job {job.name} cannot change its kind.\nStop it, and run `raftctl job rm {job.name}` first."
+                f"job {job.name} cannot change its kind.\nStop it, and run `raftctl job rm {job.name}` first.",
+                code="job_kind_changed",
             )
 
 
@@ -225,7 +228,7 @@ def _require_idle(view: View, reference: str) -> JobRecord:
     if job.removing:
         raise NotFound(f"job {job.name} is being removed")
     if not job.is_over and not (job.is_waiting and not job.outgoing and not job.partial_rerun):
-        raise Conflict(f"job {job.name} has not ended.\nRun `raftctl job stop {job.name}` first.")
+        raise Conflict(f"job {job.name} has not ended.\nRun `raftctl job stop {job.name}` first.", code="job_not_ended")
     return job
 
 

@@ -138,10 +138,6 @@ def unmet_upstream(view: View, name: str) -> list[JobRecord]:
     return [job for job in found if job and job.state is not JobState.SUCCEEDED]
 
 
-def waiter_of(view: View, name: str) -> JobRecord | None:
-    return next((job for job in downstream_jobs(view, name) if job.is_waiting), None)
-
-
 def has_reviews(view: View) -> bool:
     return next(view.items(reviews), None) is not None
 

@@ -4,12 +4,11 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from statemachine.kernel import blobs
 from statemachine.kernel.errors import TooLarge
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import events
-from statemachine.model.cluster import nodes, upgrades
+from statemachine.model.cluster import nodes
 from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, PartialRerun
 from statemachine.model.jobs.spec import JobSpec
@@ -22,9 +21,7 @@ _CLEARED_AT_ONCE = 256
 
 def check_backlog(view: View, more: int) -> None:
     if more and jobs.job_counts(view).unfinished + more > MAX_UNFINISHED:
-        raise TooLarge(
-            f"the cluster has reached its limit of {MAX_UNFINISHED:,} unfinished jobs. Wait for some to end."
-        )
+        raise TooLarge(f"the cluster is at its limit of {MAX_UNFINISHED:,} unfinished jobs. Wait for some to end.")
 
 
 def begin(
@@ -47,8 +44,7 @@ def begin(
         unfetched=bool(spec.outputs),
         disks=spec.disk_names,
     )
-    blobs.retain(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
-    tx.put(jobs.specs, (job.name, job.iteration), spec)
+    jobs.store_spec(tx, job, spec)
     events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}")
     return jobs.save(tx, job)
 
@@ -66,11 +62,11 @@ def clear_some(tx: Transaction, job: JobRecord) -> JobRecord:
     """Remove some of the oldest iteration. What a partial rerun keeps is counted in the current one instead."""
     if not can_clear(job):
         return job
-    partial_rerun = job.partial_rerun if job.oldest_iteration == job.iteration - 1 else None
+    rerun = job.partial_rerun if job.oldest_iteration == job.iteration - 1 else None
     old = [task for _, task in islice(tx.find(tasks.by_slot, job.name, job.oldest_iteration), _CLEARED_AT_ONCE)]
     doomed = []
     for task in old:
-        if partial_rerun and _is_kept(tx, task, partial_rerun):
+        if rerun and _is_kept(tx, task, rerun):
             job = _carry_over(tx, job, task)
         else:
             doomed.append(task)
@@ -78,18 +74,14 @@ def clear_some(tx: Transaction, job: JobRecord) -> JobRecord:
     job = job.counting(dismissed=len(old))
     if len(old) == _CLEARED_AT_ONCE:
         return job
-    if spec := tx.delete(jobs.specs, (job.name, job.oldest_iteration)):
-        blobs.release(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
-    return replace(
-        job, oldest_iteration=job.oldest_iteration + 1, partial_rerun=None if partial_rerun else job.partial_rerun
-    )
+    jobs.delete_spec(tx, job.name, job.oldest_iteration)
+    return replace(job.counting(oldest_iteration=1), partial_rerun=None if rerun else job.partial_rerun)
 
 
 def _is_kept(view: View, task: Task, partial_rerun: PartialRerun) -> bool:
     """Only a slot's last attempt has an ordinal."""
-    if task.ordinal is None or not (
-        task.state is TaskState.SUCCEEDED or (task.state is TaskState.FAILED and not partial_rerun.failed)
-    ):
+    is_wanted = task.state is TaskState.SUCCEEDED or (task.state is TaskState.FAILED and not partial_rerun.failed)
+    if task.ordinal is None or not is_wanted:
         return False
     node = view.get(nodes.nodes, task.node or "")
     return not partial_rerun.missing or (node is not None and not node.is_gone)

@@ -8,7 +8,7 @@ each command. If it fails, the next one goes on from the change's record.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -18,26 +18,18 @@ from statemachine.kernel.app import App
 from statemachine.kernel.errors import Invalid, NotFound, Rejected, TooLarge
 from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
 from statemachine.kernel.records import Record
-from statemachine.kernel.steps import Steps
+from statemachine.kernel.steps import Steps, T
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View, room_left
 from statemachine.model.cluster import upgrades
 from statemachine.model.disks import provisioning, records as disks
-from statemachine.model.jobs import (
-    change_record,
-    commands as job_commands,
-    dependencies,
-    records as jobs,
-    schedules,
-    secrets,
-)
+from statemachine.model.jobs import change_record, commands, dependencies, records as jobs, schedules, secrets
 from statemachine.model.jobs.change_record import LargeChange
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.services import endpoints
 
 app = App("raftctl.large_changes")
 
-T = TypeVar("T")
 
 _OUTCOMES_KEPT = 64
 _JOB_BYTES, _EDGE_BYTES = 300, 24
@@ -68,7 +60,7 @@ _outcomes = app.table("outcomes", Outcome, key=int)
 def begin_jobs(tx: Transaction, kind: Literal["apply", "submit"], specs: tuple[bytes, ...]) -> int:
     """Returns the change's ID."""
     upgrades.require(tx, "a change of this size")
-    job_commands.check_count(len(specs))
+    commands.check_count(len(specs))
     change = change_record.start(tx, kind)
     tx.put(_submitted, "", Submitted(specs))
     blobs.hold(tx, app.name)
@@ -99,10 +91,10 @@ def define_jobs(tx: Transaction, change_id: int, specs: tuple[JobSpec, ...]) -> 
     change = _require(tx, change_id)
     for spec in specs:  # The checks have shown that a job which has one of its ports gives that up in this change.
         endpoints.free_ports_for(tx, spec)
-    begun = job_commands.define(tx, specs, "it was applied" if change.kind == "apply" else "it was submitted")
+    begun = commands.define(tx, specs, "it was applied" if change.kind == "apply" else "it was submitted")
     for job in begun if change.was_restored else ():
         if not (job.asleep or job.rollout):
-            job_commands.stop_iteration(tx, job)
+            commands.stop_iteration(tx, job)
     dependencies.review(tx, [job.name for job in begun])
     more = tuple((job.name, job.iteration) for job in begun)
     change_record.save(tx, replace(change, is_accepted=True, begun=change.begun + more))
@@ -168,7 +160,7 @@ async def _carry_out(leader: AsyncLeadership, change: LargeChange) -> None:
     match change.kind:
         case "apply" | "submit":
             specs = await read_in_slices(leader, _specs_to_define, change)
-            for batch in batches(specs, lambda spec: job_commands.writes_for(leader.view, spec)):
+            for batch in batches(specs, lambda spec: commands.writes_for(leader.view, spec)):
                 await leader.call(define_jobs, change.id, batch)
         case "run_schedule":
             names, is_busy = await read_in_slices(leader, schedules.read_pipeline, change.name)
@@ -196,15 +188,15 @@ def _specs_to_define(view: View, change: LargeChange) -> Steps[list[JobSpec]]:
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise Invalid(f"a job is malformed: {error}") from None
         yield
-    changed = yield from job_commands.differing(view, wanted)
+    changed = yield from commands.differing(view, wanted)
     if change.kind == "submit":
         changed = wanted
     if change.is_accepted:
         begun = dict(change.begun)
         return [spec for spec in changed if spec.name not in begun]
     for spec in changed if change.kind == "submit" else ():
-        job_commands.require_ended(view, spec.name)
-    yield from job_commands.check(view, changed)
+        commands.require_ended(view, spec.name)
+    yield from commands.check(view, changed)
     yield from schedules.check_limit(view, changed)
     yield from _check_storage(view, changed)
     return changed

@@ -16,7 +16,7 @@ from statemachine.kernel.views import View
 from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import queue as disk_queue
-from statemachine.model.jobs import commands as job_commands, records as jobs, schedules, tasks, why
+from statemachine.model.jobs import commands, records as jobs, schedules, tasks, why
 from statemachine.model.jobs.spec import JobSpec, Service
 from statemachine.model.scheduling.eligibility import demands, refusal
 from statemachine.model.scheduling.ready_gate import with_task
@@ -91,8 +91,8 @@ class _Room:
 
 @app.long_query(name="preview", role="operator")
 def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
-    changed = yield from job_commands.differing(view, wanted)
-    yield from job_commands.check(view, changed)
+    changed = yield from commands.differing(view, wanted)
+    yield from commands.check(view, changed)
     names, recurrence = {spec.name for spec in changed}, schedules.Recurrence(view, wanted)
     # A service's tasks keep their room while the new ones start, unless it updates stop-first.
     stopped = {spec.name for spec in changed if not _keeps_its_tasks(view, spec)}
@@ -112,7 +112,7 @@ def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
 
 
 def _foresee(view: View, spec: JobSpec, unchanged: JobChange, room: _Room, budget: int) -> Steps[JobChange]:
-    job, old = view.get(jobs.jobs, spec.name), job_commands.stored_spec(view, spec.name)
+    job, old = view.get(jobs.jobs, spec.name), commands.stored_spec(view, spec.name)
     stops, warning = job.running if job else 0, unchanged.warning
     if _only_scales(view, spec):
         more = spec.slots - stops if spec.mode == "replicated" else 0

@@ -158,7 +158,9 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
     if job.oldest_iteration > job.iteration:
         jobs.delete(tx, job.name)
         return job
-    job = _begin_some(tx, job)
+    if _can_begin(tx, job):
+        spec = jobs.current_spec(tx, job)
+        job = _survey(tx, job, spec) if spec.mode == "global" else _begin_in_order(tx, job, spec)
     if not _is_done(tx, job):
         return jobs.save(tx, job)
     job = jobs.save(tx, replace(job, state=JobState.SUCCEEDED if job.completed >= job.slots else JobState.FAILED))
@@ -193,15 +195,12 @@ def _end(tx: Transaction, task: Task) -> None:
         leases.begin_release(tx, task.id)
     has_died = task.state is TaskState.LOST and not task.evicted and losses.has_died(tx, node)
     deaths = losses.earlier_deaths(tx, task.id) + has_died
+    may_retry = deaths < losses.MAX_DEATHS and not (task.only_on and node.is_gone)
     if job.rollout:
         job = job.counting(running=-1)
     elif task.iteration < job.iteration:
         job = job.counting(outgoing=-1)
-    elif (
-        _deserves_retry(job := job.counting(running=-1), task, spec)
-        and not (task.only_on and node.is_gone)
-        and deaths < losses.MAX_DEATHS
-    ):
+    elif _deserves_retry(job := job.counting(running=-1), task, spec) and may_retry:
         job = _retry(tx, job, task, deaths)
     else:
         if deaths == losses.MAX_DEATHS:
@@ -230,9 +229,8 @@ def _retry(tx: Transaction, job: JobRecord, task: Task, deaths: int) -> JobRecor
     """A slot's first loss is no fault of its own, and so costs it no time."""
     is_lost = task.was_lost
     pause = tasks.back_off(task.attempt - is_lost)
-    retry = Task(
-        new_id(tx), task.job, task.iteration, task.slot, task.attempt + 1, task.failures + (not is_lost), task.item
-    )
+    failures = task.failures + (not is_lost)
+    retry = Task(new_id(tx), task.job, task.iteration, task.slot, task.attempt + 1, failures, task.item)
     retry = replace(retry, only_on=task.only_on, not_before=tx.clock + pause if pause else None, created_at=tx.now)
     tx.put(tasks.tasks, retry.id, retry)
     if deaths:
@@ -249,13 +247,6 @@ def _can_begin(view: View, job: JobRecord) -> bool:
 
 def _is_survey_due(view: View, job: JobRecord) -> bool:
     return job.surveyed != cluster.get(view).node_changes
-
-
-def _begin_some(tx: Transaction, job: JobRecord) -> JobRecord:
-    if not _can_begin(tx, job):
-        return job
-    spec = jobs.current_spec(tx, job)
-    return _survey(tx, job, spec) if spec.mode == "global" else _begin_in_order(tx, job, spec)
 
 
 def _shortfall(view: View, job: JobRecord, spec: JobSpec) -> int:

@@ -7,12 +7,13 @@ from itertools import takewhile
 import msgspec
 from msgspec.structs import replace
 
+from statemachine.kernel import blobs
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import NotFound
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
-from statemachine.model.cluster import record as cluster
+from statemachine.model.cluster import record as cluster, upgrades
 from statemachine.model.disks import records as disks
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.names import by_id_prefix
@@ -177,8 +178,18 @@ def resolve(view: View, reference: str) -> JobRecord:
 @app.query(name="spec_of", role="runner")
 def spec_of(view: View, job: str, iteration: int) -> JobSpec:
     if (spec := view.get(specs, (job, iteration))) is None:
-        raise NotFound(f"iteration {iteration} of job {job} has been removed")
+        raise NotFound(f"iteration {iteration} of job {job} has been removed", code="iteration_removed")
     return spec
+
+
+def store_spec(tx: Transaction, job: JobRecord, spec: JobSpec) -> None:
+    blobs.retain(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
+    tx.put(specs, (job.name, job.iteration), spec)
+
+
+def delete_spec(tx: Transaction, job: str, iteration: int) -> None:
+    if spec := tx.delete(specs, (job, iteration)):
+        blobs.release(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
 
 
 def specs_of(view: View, job: str) -> dict[int, JobSpec]:

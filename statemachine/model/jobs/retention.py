@@ -12,14 +12,7 @@ from statemachine.kernel.steps import Steps, finish
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.kernel.views import View
 from statemachine.model.cluster import upgrades
-from statemachine.model.jobs import (
-    change_record,
-    commands as job_commands,
-    dependencies,
-    reconciler,
-    records as jobs,
-    schedules,
-)
+from statemachine.model.jobs import change_record, commands, dependencies, reconciler, records as jobs, schedules
 from statemachine.model.jobs.records import JobRecord
 from statemachine.model.kv import sessions
 
@@ -99,7 +92,7 @@ def _remove(tx: Transaction, due: Iterable[str]) -> None:
         if (job := tx.get(jobs.jobs, name)) is None or not job.is_expendable or _has_live_follower(tx, name):
             continue
         if _is_old(tx, job) or (_excess(tx) and not job.unfetched):
-            job_commands.remove(tx, name)
+            commands.remove(tx, name)
 
 
 def _is_old(view: View, job: JobRecord) -> bool:

@@ -44,8 +44,8 @@ class ScheduleState(Record):
 
 schedule_states = app.table("timetables", ScheduleState)
 """By job."""
-by_due = schedule_states.index("due", lambda schedule_state: schedule_state.due.at if schedule_state.due else 0.0)
-queued = schedule_states.index("queued", lambda schedule_state: schedule_state.queued or None)
+by_due = schedule_states.index("due", lambda state: state.due.at if state.due else 0.0)
+queued = schedule_states.index("queued", lambda state: state.queued or None)
 
 
 def set_for(tx: Transaction, spec: JobSpec) -> None:
@@ -72,7 +72,7 @@ def fire(tx: Transaction, name: str, seen: ScheduleState, following: Due) -> Non
 
 @app.command(name="run_queued", quota=False)
 def run_queued(tx: Transaction, name: str) -> None:
-    if (schedule_state := tx.get(schedule_states, name)) and schedule_state.queued and not change_record.current(tx):
+    if (state := tx.get(schedule_states, name)) and state.queued and not change_record.current(tx):
         _run_or_hand_over(tx, name, is_queued=True)
 
 
@@ -90,11 +90,11 @@ def _run_or_hand_over(tx: Transaction, head: str, *, is_queued: bool) -> None:
 
 def settle_overlap(tx: Transaction, head: str, is_busy: bool) -> bool:
     """Returns whether a run that is due begins now. Otherwise it is skipped or queued."""
-    schedule_state = tx.get(schedule_states, head)
-    assert schedule_state is not None
-    overlap = schedule_state.schedule.overlap if is_busy else None
-    if schedule_state.queued != (overlap == "queue"):
-        tx.put(schedule_states, head, replace(schedule_state, queued=overlap == "queue"))
+    state = tx.get(schedule_states, head)
+    assert state is not None
+    overlap = state.schedule.overlap if is_busy else None
+    if state.queued != (overlap == "queue"):
+        tx.put(schedule_states, head, replace(state, queued=overlap == "queue"))
     if overlap in _FATES:
         events.record(tx, "job", head, f"came due while it was running, so the run was {_FATES[overlap]}")
     return overlap not in _FATES

@@ -72,7 +72,9 @@ def check_unused(view: View, name: str) -> Steps[None]:
         return name in dict(jobs.current_spec(view, job).secrets).values()
 
     if job := (yield from schedules.find_yet_to_run(view, uses_it)):
-        raise Conflict(f"job {job.name} uses the secret {name}.\nChange or remove that job first.")
+        raise Conflict(
+            f"job {job.name} uses the secret {name}.\nChange or remove that job first.", code="secret_in_use"
+        )
 
 
 @app.long_query(name="listing", role="operator")

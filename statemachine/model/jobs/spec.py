@@ -231,45 +231,29 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
     if spec.container:
         with attribute_to_field("image"):
             Reference.parse(spec.container.image)
-    yield from _command_rules(
-        "command", ("entry", *spec.command) if spec.container and spec.container.keeps_entrypoint else spec.command
-    )
+    has_entrypoint = spec.container and spec.container.keeps_entrypoint
+    yield from _command_rules("command", ("entry", *spec.command) if has_entrypoint else spec.command)
     if spec.service:
         yield from _service_rules(spec.service, spec.slots)
         is_plain = not (has_items or spec.outputs or spec.after or spec.schedule or spec.timeout or spec.concurrency)
         yield "kind", is_plain, "a service has a field that is only for batch jobs"
-    yield (
-        "command",
-        not (has_items and puts_item_in_shell(spec.command)),
-        ITEM_IN_SHELL,
-    )
+    yield "command", not (has_items and puts_item_in_shell(spec.command)), ITEM_IN_SHELL
     yield "completions", spec.slots >= 0, "completions cannot be negative"
     yield "each", all(0 <= chunk.first_slot < MAX_SLOTS for chunk in spec.items), "the items are not those of slots"
     yield "concurrency", spec.concurrency is None or spec.concurrency >= 1, "concurrency must be at least 1"
     yield "retries", 0 <= spec.retries <= MAX_RETRIES, f"retries must be from 0 to {MAX_RETRIES}"
     yield "timeout", spec.timeout is None or 0 < spec.timeout < 1e9, "a timeout must be above zero and below 30 years"
-    yield (
-        "resources.cpu",
-        1 <= spec.needs.millicores <= MAX_RESOURCES.millicores,
-        "a task needs from 0.001 to a million cpu",
-    )
-    yield (
-        "resources.memory",
-        0 <= spec.needs.memory <= MAX_RESOURCES.memory,
-        "a task's memory cannot be negative, or past any machine's",
-    )
-    yield (
-        "resources.disk_space",
-        0 <= spec.needs.disk_space <= MAX_RESOURCES.disk_space,
-        "a task's disk space cannot be negative, or past any machine's",
-    )
+    needs, most = spec.needs, MAX_RESOURCES
+    yield "resources.cpu", 1 <= needs.millicores <= most.millicores, "a task needs from 0.001 to a million cpu"
+    yield "resources.memory", 0 <= needs.memory <= most.memory, "a task's memory cannot be negative, or 1 EiB or more"
+    yield "resources.disk_space", 0 <= needs.disk_space <= most.disk_space, "disk space must be from 0 to under 1 EiB"
     yield "resources.processes", 0 <= spec.limits.processes <= 2**22, "a task may have up to 4,194,304 processes"
     for name, value in spec.env:
         yield f"env.{name}", is_variable(name), f"{quoted(name)} cannot name an environment variable"
         yield f"env.{name}", "\0" not in value, "a variable cannot hold a NUL character"
     yield "mode", spec.mode != "global" or (spec.slots == 1 and not has_items), "a global job's slots are its nodes"
     for field in ("after", "constraints", "outputs", "secrets"):
-        yield field, len(getattr(spec, field)) <= MAX_LISTED, f"a job may list {MAX_LISTED} of these"
+        yield field, len(getattr(spec, field)) <= MAX_LISTED, f"a job may list {MAX_LISTED} entries in `{field}`"
     for number, pattern in enumerate(spec.outputs):
         rule = f"the output {quoted(pattern)} must be a pattern that stays inside the task's directory"
         yield f"outputs.{number}", stays_inside(pattern) and len(pattern) <= 1024, rule
@@ -303,24 +287,18 @@ def _service_rules(service: Service, replicas: int) -> Iterator[tuple[str, objec
         yield (
             field,
             _PORT_NAME.fullmatch(port.name),
-            "a port's name is a letter, then up to 31 of those, digits, - and _",
+            "a port's name is a letter, then up to 31 letters, digits, - and _",
         )
-        yield (
-            field,
-            all(port.variable != other.variable for other in service.ports[:number]),
-            f"two ports would be in {port.variable}",
-        )
+        is_first = all(port.variable != other.variable for other in service.ports[:number])
+        yield field, is_first, f"two ports would be in {port.variable}"
         yield f"{field}.target", port.target is None or 0 < port.target < 65536, "a port is from 1 to 65535"
     for number, (published, name) in enumerate(service.published):
         field = f"ports.{name}.publish"
         yield field, 0 < published < 65536 and name in names, "a port is from 1 to 65535"
         yield field, published not in dict(service.published[:number]), f"port {published} is published twice"
     known = f"Its ports are {', '.join(names)}" if names else "It has no `ports`"
-    yield (
-        "health.port",
-        health.port in (None, *names),
-        f"the health check is on an unknown port, {quoted(health.port or '')}. {known}",
-    )
+    rule = f"the health check is on an unknown port, {quoted(health.port or '')}. {known}"
+    yield "health.port", health.port in (None, *names), rule
     yield (
         "health.http",
         health.path is None or _HTTP_PATH.fullmatch(health.path),
@@ -330,8 +308,8 @@ def _service_rules(service: Service, replicas: int) -> Iterator[tuple[str, objec
     yield "health", not (health.command and health.port), "a health check is one of `http`, `tcp` and `command`"
     yield "health.command", not any("\0" in word for word in health.command), "a command cannot hold a NUL character"
     for name in ("interval", "timeout", "restart_after"):
-        yield f"health.{name}", 0.05 <= getattr(health, name) <= 86400, "this is from 50ms to a day"
-    yield "health.failures", 1 <= health.failures <= 1000, "this is from 1 to 1,000"
+        yield f"health.{name}", 0.05 <= getattr(health, name) <= 86400, f"`{name}` must be from 50ms to a day"
+    yield "health.failures", 1 <= health.failures <= 1000, "`failures` must be from 1 to 1,000"
     yield "update.parallelism", update.parallelism >= 1, "parallelism must be at least 1"
     yield "update.timeout", 1 <= update.timeout <= 86400, "an update's timeout is from a second to a day"
 

@@ -126,12 +126,12 @@ class Task(Record):
     @property
     def is_serving(self) -> bool:
         """One that is told to stop is not, from that same command on, and so before it is signalled."""
-        return (
-            self.state is TaskState.RUNNING
-            and not self.stop
-            and self.health_status is not None
-            and self.health_status.healthy
-        )
+        is_healthy = self.health_status is not None and self.health_status.healthy
+        return is_healthy and self.state is TaskState.RUNNING and not self.stop
+
+    @property
+    def addresses(self) -> tuple[tuple[str, Address], ...]:
+        return self.health_status.addresses if self.health_status else ()
 
     @property
     def was_lost(self) -> bool:
@@ -207,10 +207,8 @@ def _plausible(time: float | None) -> float | None:
     return time if time is not None and 0 < time < 1e11 else None
 
 
-def _bounded(health_status: HealthStatus | None) -> HealthStatus | None:
-    if health_status is None:
+def _bounded(health: HealthStatus | None) -> HealthStatus | None:
+    if health is None:
         return None
-    addresses = tuple((name[:MAX_PORT_NAME], address) for name, address in health_status.addresses[:MAX_PORTS])
-    return HealthStatus(
-        health_status.healthy, addresses, health_status.last_error and health_status.last_error[:_MAX_TEXT]
-    )
+    addresses = tuple((name[:MAX_PORT_NAME], address) for name, address in health.addresses[:MAX_PORTS])
+    return HealthStatus(health.healthy, addresses, health.last_error and health.last_error[:_MAX_TEXT])

@@ -99,8 +99,8 @@ def inspect_job(view: View, reference: str) -> JobInfo:
 
 
 def _inspect(view: View, job: JobRecord, known: dict[object, Reason | None]) -> JobInfo:
-    schedule_state = view.get(schedules.schedule_states, job.name)
-    due = schedule_state.due if schedule_state else None
+    schedule = view.get(schedules.schedule_states, job.name)
+    due = schedule.due if schedule else None
     next_run_at = datetime.fromtimestamp(due.at, UTC) if due and due.at else None
     why_waiting = next((reason.message for reason in jobs_why.obstacles(view, job, known)), None)
     return summarise(job, why_waiting or (services.first_error(view, job) if job.rollout else None), next_run_at)

@@ -15,7 +15,8 @@ from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.reasons import Reason
 from statemachine.model.scheduling.eligibility import Refusal, demands, mismatch, refusal
 from statemachine.model.scheduling.ready_gate import allowance
-from statemachine.model.services import diff as service_diff, reconciler as services
+from statemachine.model.services import reconciler as services
+from statemachine.model.services.diff import compute_diff
 from statemachine.model.texts import lower_ascii
 
 _EXAMPLES = 5
@@ -88,9 +89,7 @@ def is_failure(last_attempt: tasks.TaskState, job: JobState) -> bool:
 def last_failure(view: View, job: JobRecord) -> tasks.Task | None:
     """The task whose output is likeliest to say what is wrong."""
     if job.rollout:
-        failing = (
-            each for each in service_diff.compute_diff(view, job).needed if each.current and each.current.failures
-        )
+        failing = (each for each in compute_diff(view, job).needed if each.current and each.current.failures)
         return next((each.ended[-1] for each in failing if each.ended and not each.is_up), None)
     ended = (task for _, task in view.find(tasks.by_ordinal, job.name, job.iteration)) if job.failed else ()
     return next((task for task in ended if task.state is tasks.TaskState.FAILED), None)
@@ -121,7 +120,7 @@ def _batch_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
 
 
 def _service_reasons(view: View, job: JobRecord, rollout: jobs.Rollout) -> Iterator[Reason]:
-    needed = service_diff.compute_diff(view, job).needed
+    needed = compute_diff(view, job).needed
     progress = f"{sum(each.is_up for each in needed)} of {len(needed)} replicas are new"
     if rollout.is_updating and rollout.phase is jobs.Phase.STALLED:
         yield Reason("update_stalled", f"an update has stalled: {progress}")

@@ -44,7 +44,7 @@ def check_client_session_id(session: str) -> None:
 
 def require(tx: Transaction, session: str) -> SessionRecord:
     if (current := tx.get(sessions, session)) is None:
-        raise NotFound("the session has lapsed")
+        raise NotFound("the session has lapsed", code="session_expired")
     return current
 
 

@@ -137,4 +137,5 @@ def _check_revision(view: View, key: str, expected: int | None) -> None:
     stored = view.get(entries, key)
     if (stored.revision if stored else 0) != expected:
         found = f"is at revision {stored.revision}" if stored else "is absent"
-        raise Conflict(f"{quoted(key, 200)} {found}, not {f'at revision {expected}' if expected else 'absent'}")
+        wanted = f"at revision {expected}" if expected else "absent"
+        raise Conflict(f"{quoted(key, 200)} {found}, not {wanted}", code="revision_mismatch")

@@ -90,10 +90,10 @@ class Scheduler:
         passed: list[tuple[_Line, Ticket]] = []
         job_work, served = 0, set[str]()
         while len(placements) < MAX_PLACEMENTS and job_work < _MAX_JOB_WORK:
-            line = min((each for each in self._lines.values() if each.tickets and each.room), key=_head, default=None)
-            if line is None:
+            if not (open_lines := [each for each in self._lines.values() if each.tickets and each.room]):
                 break
-            running, _, submitted_at, name = ticket = _head(line)
+            line = min(open_lines, key=lambda each: each.tickets[0])
+            running, _, submitted_at, name = ticket = line.tickets[0]
             if name not in queues:
                 queues[name] = self._matches(view, line, name)
             match = next(queues[name], None)
@@ -128,9 +128,8 @@ class Scheduler:
                 node_id = _apart(line, siblings)
             else:
                 must_yield = self._waiting[name][1][0] > 0
-                node_id = next(
-                    (each for *_, each in line.room if not (must_yield and self._is_reserved(view, each))), None
-                )
+                allowed = (each for *_, each in line.room if not (must_yield and self._is_reserved(view, each)))
+                node_id = next(allowed, None)
             if not left or not (node_id or task.only_on):
                 return
             if node_id:
@@ -214,7 +213,3 @@ def _apart(line: _Line, siblings: Counter[str | None]) -> str:
     best = min((node_id for *_, node_id in line.room.islice(stop=len(siblings) + 1)), key=siblings.__getitem__)
     siblings[best] += 1
     return best
-
-
-def _head(line: _Line) -> Ticket:
-    return line.tickets[0]

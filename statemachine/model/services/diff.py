@@ -87,10 +87,9 @@ def compute_diff(view: View, job: JobRecord) -> ServiceDiff:
         elif replica.current or not replica.may_start:
             pass
         elif not replica.outdated:
-            must_wait = update.order == "stop-first" or any(
-                each.iteration == job.iteration for each in replica.stopping
-            )
-            todo.to_start += [] if replica.stopping and must_wait else [replica]
+            is_taken = any(each.iteration == job.iteration for each in replica.stopping)
+            if not (replica.stopping and (update.order == "stop-first" or is_taken)):
+                todo.to_start.append(replica)
         elif any(_must_leave(view, task) for task in replica.outdated):
             if spec.disks:
                 todo.to_stop += replica.outdated

@@ -1,6 +1,6 @@
 """Published ports: which service each leads to, and where that service's healthy tasks are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -55,7 +55,7 @@ def check(view: View, new: Sequence[JobSpec]) -> None:
     owners = {each.number: each.job for each in view.values(publications) if each.job not in replaced}
     for number, name in wanted:
         if owners.setdefault(number, name) != name:
-            raise Conflict(f"job {name} cannot publish port {number}: job {owners[number]} does")
+            raise Conflict(f"job {name} cannot publish port {number}: job {owners[number]} does", code="port_taken")
     if len(owners) > MAX_PUBLISHED:
         raise Conflict(f"the cluster has reached its limit of {MAX_PUBLISHED} published ports")
 
@@ -81,8 +81,7 @@ def publish(tx: Transaction, spec: JobSpec) -> None:
 
 def is_blocked_by(view: View, task: tasks.Task) -> bool:
     """Whether it has a port that its node needs to bind. One at a container's own address is not the node's."""
-    offered = task.health_status.addresses if task.health_status else ()
-    return any(each.host != task.ip and view.get(publications, str(each.port)) for _, each in offered)
+    return any(each.host != task.ip and view.get(publications, str(each.port)) for _, each in task.addresses)
 
 
 @app.long_query(name="addresses", role="reader")
@@ -90,21 +89,13 @@ def addresses(view: View, reference: str) -> Steps[list[ServiceAddress]]:
     job = jobs.resolve(view, reference)
     if job.rollout is None:
         raise Conflict(f"job {job.name} is a batch job, and only a service has addresses")
-    found = (
-        ServiceAddress(
-            task.id,
-            nodes.name_of(view, task.node or ""),
-            port,
-            str(address),
-            _in_container(view, task, port, address.port),
-        )
-        for task in sorted((task for _, task in view.find(tasks.serving, job.name)), key=lambda task: task.slot)
-        for port, address in (task.health_status.addresses if task.health_status else ())
-    )
-    return (yield from collect(found))
+    serving = sorted((task for _, task in view.find(tasks.serving, job.name)), key=lambda task: task.slot)
+    return (yield from collect(each for task in serving for each in _addresses_of(view, task)))
 
 
-def _in_container(view: View, task: tasks.Task, name: str, number: int) -> str | None:
+def _addresses_of(view: View, task: tasks.Task) -> Iterator[ServiceAddress]:
     service = jobs.spec_of(view, task.job, task.iteration).service
-    target = next((port.target for port in (service.ports if service else ()) if port.name == name), None)
-    return task.ip and f"{task.ip}:{target or number}"
+    targets = {port.name: port.target for port in service.ports} if service else {}
+    for port, address in task.addresses:
+        direct = task.ip and f"{task.ip}:{targets.get(port) or address.port}"
+        yield ServiceAddress(task.id, nodes.name_of(view, task.node or ""), port, str(address), direct)

@@ -4,20 +4,18 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from statemachine.kernel import blobs
 from statemachine.kernel.errors import Conflict
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.kernel.views import View, is_full
 from statemachine.model import events
-from statemachine.model.cluster import upgrades
 from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState, Phase, Rollout
 from statemachine.model.jobs.spec import JobSpec, Service, UpdateSpec
 from statemachine.model.jobs.tasks import TASKS_PER_STEP, Task, TaskState, back_off
 from statemachine.model.names import new_id
 from statemachine.model.reasons import Reason
-from statemachine.model.services import diff as service_diff, endpoints
-from statemachine.model.services.diff import ServiceDiff, ServiceSlot
+from statemachine.model.services import endpoints
+from statemachine.model.services.diff import ServiceDiff, ServiceSlot, compute_diff
 
 CRASH_LOOP = 3
 """This many failures in a row."""
@@ -41,7 +39,7 @@ def roll_back(tx: Transaction, job: JobRecord, why: str, *, is_failure: bool) ->
     """To what was last steady or, if that is what it runs, to what was before. Tasks that still run that, stay."""
     assert job.rollout is not None
     if (target := job.rollout.good if job.rollout.is_updating else job.rollout.former) is None:
-        raise Conflict(f"service {job.name} has no earlier version that was healthy")
+        raise Conflict(f"service {job.name} has no earlier version that was healthy", code="no_healthy_version")
     rollout = replace(job.rollout, template=target[1], rolled_back=why if is_failure else None)
     spec = jobs.spec_of(tx, job.name, target[0])
     return _begin(tx, replace(job, iteration=job.iteration + 1), spec, rollout, f"it is rolled back, because {why}")
@@ -52,36 +50,35 @@ def same_template(one: JobSpec, other: JobSpec) -> bool:
 
 
 def has_work(view: View, job: JobRecord) -> bool:
-    todo = _feasible(view, service_diff.compute_diff(view, job))
+    todo = _feasible(view, compute_diff(view, job))
     return bool(todo or _is_overdue(view, job) or _unused_specs(view, job, todo)) or _reckon(view, job, todo) != job
 
 
 def advance(tx: Transaction, job: JobRecord) -> JobRecord:
     """Take one bounded step with a service, and store it."""
-    before, todo = job, service_diff.compute_diff(tx, job)
+    was_steady, todo = _is_steady(job), compute_diff(tx, job)
     job = _reckon(tx, job, todo)
     if _is_overdue(tx, job):
         job = _give_up(tx, job)
-        todo = service_diff.compute_diff(tx, job)
+        todo = compute_diff(tx, job)
     elders = (task for replica in todo.to_start for task in replica.outdated + replica.stopping)
     if any(task.iteration == job.iteration for task in elders):
         job = _renumber(tx, job)
-        todo = service_diff.compute_diff(tx, job)
+        todo = compute_diff(tx, job)
     if _feasible(tx, todo):
         _carry_out(tx, job, todo)
         job = job.counting(dismissed=1)
-        todo = service_diff.compute_diff(tx, job)
+        todo = compute_diff(tx, job)
     job = _reckon(tx, job, todo)
     for iteration in _unused_specs(tx, job, todo):
-        blobs.release(tx, jobs.spec_of(tx, job.name, iteration).chunks(), may_defer=upgrades.is_done(tx))
-        tx.delete(jobs.specs, (job.name, iteration))
-    if _phase(job) is Phase.STEADY and _phase(before) is not Phase.STEADY and not job.state.is_final:
+        jobs.delete_spec(tx, job.name, iteration)
+    if _is_steady(job) and not was_steady and not job.state.is_final:
         events.record(tx, "job", job.name, f"is steady: {job.slots} of {job.slots} replicas are healthy")
     return jobs.save(tx, job)
 
 
 def _begin(tx: Transaction, job: JobRecord, spec: JobSpec, rollout: Rollout, why: str) -> JobRecord:
-    _store_spec(tx, job, spec)
+    jobs.store_spec(tx, job, spec)
     endpoints.publish(tx, spec)
     events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}")
     rollout = replace(rollout, phase=Phase.CONVERGING, best=0, deadline=_deadline(tx, spec))
@@ -91,13 +88,8 @@ def _begin(tx: Transaction, job: JobRecord, spec: JobSpec, rollout: Rollout, why
 def _renumber(tx: Transaction, job: JobRecord) -> JobRecord:
     """A slot has one live task in an iteration. So a replacement that starts beside its elder takes the next."""
     spec, job = jobs.current_spec(tx, job), job.counting(iteration=1)
-    _store_spec(tx, job, spec)
+    jobs.store_spec(tx, job, spec)
     return job
-
-
-def _store_spec(tx: Transaction, job: JobRecord, spec: JobSpec) -> None:
-    blobs.retain(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
-    tx.put(jobs.specs, (job.name, job.iteration), spec)
 
 
 def _template(tx: Transaction, job: JobRecord, spec: JobSpec, restart: bool) -> str:
@@ -150,7 +142,6 @@ def _failures(last: Task) -> int:
 
 def _reckon(view: View, job: JobRecord, todo: ServiceDiff) -> JobRecord:
     """The record, with its counts and its phase as the tasks now have them."""
-    assert job.rollout is not None
     live = [task for each in todo.replicas for task in (each.current, *each.outdated, *each.stopping) if task]
     live += (task for task in todo.to_delete if not task.state.is_final)
     waiting = [task for task in live if task.state is TaskState.PENDING]
@@ -170,18 +161,14 @@ def _progress(view: View, job: JobRecord, rollout: Rollout, todo: ServiceDiff) -
     spec, done = jobs.current_spec(view, job), sum(replica.is_up for replica in todo.needed)
     if job.state.is_final:
         return replace(rollout, deadline=None)
-    is_clear = not any(
-        each.current or each.outdated or each.is_clearing for each in todo.replicas if not each.is_wanted
-    )
+    unwanted = (each for each in todo.replicas if not each.is_wanted)
+    is_clear = not any(each.current or each.outdated or each.is_clearing for each in unwanted)
     if is_clear and all(replica.is_done for replica in todo.needed) and (todo.needed or not spec.slots):
         steady = replace(rollout, phase=Phase.STEADY, deadline=None, best=0)
         if not todo.needed:  # With no task, nothing is known of its template.
             return steady
-        return replace(
-            steady,
-            good=(job.iteration, rollout.template),
-            former=rollout.good if rollout.is_updating else rollout.former,
-        )
+        former = rollout.good if rollout.is_updating else rollout.former
+        return replace(steady, good=(job.iteration, rollout.template), former=former)
     if done > rollout.best or rollout.phase is Phase.STEADY:
         rollout = replace(rollout, phase=Phase.CONVERGING, best=max(done, rollout.best), deadline=None)
     if rollout.phase is Phase.STALLED or _only_awaits_old_tasks(todo):
@@ -211,7 +198,7 @@ def _give_up(tx: Transaction, job: JobRecord) -> JobRecord:
 
 
 def first_error(view: View, job: JobRecord) -> str | None:
-    return next((reason.message for reason in problems(service_diff.compute_diff(view, job).needed)), None)
+    return next((reason.message for reason in problems(compute_diff(view, job).needed)), None)
 
 
 def problems(replicas: Iterable[ServiceSlot]) -> Iterator[Reason]:
@@ -247,8 +234,8 @@ def _is_overdue(view: View, job: JobRecord) -> bool:
     return job.rollout is not None and job.rollout.deadline is not None and job.rollout.deadline <= view.clock
 
 
-def _phase(job: JobRecord) -> Phase | None:
-    return job.rollout.phase if job.rollout else None
+def _is_steady(job: JobRecord) -> bool:
+    return job.rollout is not None and job.rollout.phase is Phase.STEADY
 
 
 def _update(spec: JobSpec) -> UpdateSpec:

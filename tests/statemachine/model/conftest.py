@@ -10,8 +10,8 @@ def world():
 
 
 @pytest.fixture
-def site():
+def disk_world():
     """Three nodes, and a disk called `data` on `a`."""
-    site = DiskWorld()
-    site.make()
-    return site
+    disk_world = DiskWorld()
+    disk_world.make()
+    return disk_world

@@ -45,15 +45,15 @@ def test_no_worst_case_touches_too_many_rows(monkeypatch):
     assert too_many == {}
 
 
-def test_removing_a_secret_or_a_disk_looks_at_no_job_that_has_ended(site, reads):
-    site.call(secrets.put, "key", b"value")
+def test_removing_a_secret_or_a_disk_looks_at_no_job_that_has_ended(disk_world, reads):
+    disk_world.call(secrets.put, "key", b"value")
     for number in range(HISTORY):
-        site.ask_for(batch(f"job-{number}", secrets=(("KEY", "key"),)))
-        site.finish()
+        disk_world.ask_for(batch(f"job-{number}", secrets=(("KEY", "key"),)))
+        disk_world.finish()
 
     for command, name in (secrets.remove, "key"), (provisioning.remove, "data"):
         reads.clear()
-        site.call(command, name)
+        disk_world.call(command, name)
         assert len(reads) < HISTORY
 
 

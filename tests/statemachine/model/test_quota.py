@@ -1,6 +1,6 @@
 import pytest
 
-from statemachine import Conflict, TooLarge
+from statemachine import TooLarge
 from statemachine.kernel import blobs
 from statemachine.model.cluster import heartbeats, nodes, roles
 from statemachine.model.cluster.nodes import NodeState
@@ -9,6 +9,7 @@ from statemachine.model.jobs.records import JobState
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.kv import store as kv
+from tests.errors import raises_code
 
 
 def test_the_state_may_fill_its_quota_exactly(world):
@@ -88,7 +89,7 @@ def test_a_job_begins_no_slot_while_the_state_is_full_and_says_so(world):
 
 def test_an_ended_task_keeps_no_item_and_a_removed_job_leaves_nothing(world):
     world.start(slots=300, items=world.upload(["x" * 1000] * 300), concurrency=20)
-    with pytest.raises(Conflict, match="has not ended"):
+    with raises_code("job_not_ended"):
         world.call(job_commands.remove, "job")
     while world.end_running():
         pass

@@ -5,6 +5,7 @@ from statemachine.kernel.transaction import SECOND, roll_back
 from statemachine.model.cluster import config, heartbeats, nodes
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.model.kv import sessions, store as kv
+from tests.errors import raises_code
 from tests.statemachine.model.world import NODE_TTL, World
 
 MIB = 2**20
@@ -36,7 +37,7 @@ def test_a_bad_name_or_value_changes_nothing(world, name, value):
 
 
 def test_settings_stay_until_every_manager_is_upgraded():
-    with pytest.raises(Conflict, match="every manager"):
+    with raises_code("managers_outdated"):
         World(upgraded=False).call(config.change, "node-ttl", 30)
 
 

@@ -1,9 +1,7 @@
-import pytest
-
-from statemachine import NotFound
 from statemachine.model.cluster import gateways, heartbeats, nodes
 from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.model.cluster.nodes import RUNNER, NodeState
+from tests.errors import raises_code
 from tests.statemachine.model.world import CORE, NODE_TTL
 from transports.address import Address
 
@@ -41,7 +39,7 @@ def test_registering_again_with_no_news_adds_no_event(world):
 
 
 def test_a_node_that_has_not_joined_cannot_register(world):
-    with pytest.raises(NotFound, match="not in the cluster"):
+    with raises_code("node_not_in_cluster"):
         world.register("stranger")
 
 

@@ -1,11 +1,12 @@
 import pytest
 from msgspec.structs import replace
 
-from statemachine import Conflict, Denied, Invalid
+from statemachine import Denied, Invalid
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import nodes, roles
 from statemachine.model.cluster.join import MAX_CODE_TTL, collect, enrol, invite, refund
 from statemachine.model.cluster.nodes import NodeState
+from tests.errors import raises_code
 from tests.statemachine.model.world import join_request
 
 
@@ -13,17 +14,22 @@ def test_a_code_lets_in_as_many_nodes_as_it_has_uses(world):
     code = world.invite(uses=2)
 
     assert [world.call(enrol, code, join_request(node_id)).state for node_id in "bc"] == [NodeState.JOINING] * 2
-    with pytest.raises(Denied, match="used already"):
+    with raises_code("join_code_used"):
         world.call(enrol, code, join_request("d"))
 
 
 def test_an_expired_code_says_when_it_expired_until_it_is_forgotten_a_day_later(world):
     code = world.invite(ttl=60)
 
-    for wait, message in [(60, "expired 1 second ago"), (720, "expired 12 minutes ago"), (86400, "does not know")]:
+    stages = [
+        (60, "join_code_expired", "1 second"),
+        (720, "join_code_expired", "12 minutes"),
+        (86400, "join_code_unknown", "raftctl invite"),
+    ]
+    for wait, error, detail in stages:
         world.pass_time(wait)
         world.call(collect, (code,))
-        with pytest.raises(Denied, match=message):
+        with raises_code(error, detail):
             world.call(enrol, code, join_request("b"))
 
 
@@ -37,7 +43,7 @@ def test_asking_again_does_not_take_another_nodes_address(world):
     code = world.invite()
     world.call(enrol, code, join_request("b"))
 
-    with pytest.raises(Conflict, match="belongs to the node a"):
+    with raises_code("node_clash", "node a"):
         world.call(enrol, code, replace(join_request("b"), address=world.node("a").address))
 
 
@@ -50,7 +56,7 @@ def test_another_key_cannot_take_over_a_joiners_id(world):
 
 
 def test_a_member_cannot_join_twice(world):
-    with pytest.raises(Conflict, match="joined already, as a"):
+    with raises_code("already_joined", "as a"):
         world.call(enrol, world.invite(), join_request("a"))
 
 
@@ -59,7 +65,7 @@ def test_a_removed_node_cannot_return(world):
 
     for step in (roles.begin_removal, roles.finish_removal):
         world.call(step, "b")
-        with pytest.raises(Denied, match="was removed"):
+        with raises_code("node_removed"):
             world.call(enrol, world.invite(), join_request("b"))
 
 
@@ -70,15 +76,15 @@ def test_a_default_name_is_made_unique(world):
 @pytest.mark.parametrize(
     ("joiner", "error", "message"),
     [
-        (join_request("b", "a", name_is_fixed=True), Conflict, "the name a belongs to"),
-        (replace(join_request("b"), address=join_request("a").address), Conflict, "raftctl node rm a"),
-        (join_request("b", "two words"), Invalid, "cannot name a node"),
+        (join_request("b", "a", name_is_fixed=True), "node_clash", "name a"),
+        (replace(join_request("b"), address=join_request("a").address), "node_clash", "raftctl node rm a"),
+        (join_request("b", "two words"), "invalid", "two words"),
     ],
 )
 def test_a_refused_join_does_not_use_up_the_code(world, joiner, error, message):
     code = world.invite()
 
-    with pytest.raises(error, match=message):
+    with raises_code(error, message):
         world.call(enrol, code, joiner)
 
     assert world.call(enrol, code, join_request("b")).name == "b"
@@ -99,7 +105,7 @@ def test_the_code_decides_the_role(world):
 
 
 def test_a_runners_code_does_not_let_in_a_replica(world):
-    with pytest.raises(Denied, match="is for a runner"):
+    with raises_code("wrong_role"):
         world.call(enrol, world.invite(role=nodes.RUNNER), join_request("b", embedded=True))
 
 
@@ -107,7 +113,7 @@ def test_a_joiner_that_never_came_up_gives_its_use_back_once_and_only_as_it_leav
     code = world.invite()
     world.call(enrol, code, join_request("b"))
     world.call(refund, "b")
-    with pytest.raises(Denied, match="used already"):
+    with raises_code("join_code_used"):
         world.call(enrol, code, join_request("c"))
 
     world.call(roles.begin_removal, "b")
@@ -115,7 +121,7 @@ def test_a_joiner_that_never_came_up_gives_its_use_back_once_and_only_as_it_leav
     world.call(refund, "b")
 
     assert world.call(enrol, code, join_request("c")).name == "c"
-    with pytest.raises(Denied, match="used already"):
+    with raises_code("join_code_used"):
         world.call(enrol, code, join_request("d"))
 
 
@@ -124,18 +130,18 @@ def test_a_node_that_has_registered_has_spent_its_code_for_good(world):
     world.call(enrol, code, join_request("b"))
     world.register("b")
 
-    with pytest.raises(Conflict, match="joined already"):
+    with raises_code("already_joined"):
         world.call(enrol, code, join_request("b"))
     world.call(roles.begin_removal, "b")
     world.call(refund, "b")
-    with pytest.raises(Denied, match="used already"):
+    with raises_code("join_code_used"):
         world.call(enrol, code, join_request("c"))
 
 
 def test_a_runners_address_passes_to_another_machine_once_it_is_down(world):
     world.join("r", nodes.RUNNER)
     heir = replace(join_request("heir"), address=world.node("r").address)
-    with pytest.raises(Conflict, match="belongs to the node r"):
+    with raises_code("node_clash", "node r"):
         world.call(enrol, world.invite(), heir)
 
     world.silence("r")
@@ -148,7 +154,7 @@ def test_neither_a_down_managers_address_nor_a_wiped_runners_gets_a_second_recor
     world.join("old", role)
     world.silence("old")
 
-    with pytest.raises(Conflict, match="raftctl node rm old"):
+    with raises_code("node_clash", "raftctl node rm old"):
         world.call(enrol, world.invite(), replace(join_request("heir", name), address=world.node("old").address))
 
 

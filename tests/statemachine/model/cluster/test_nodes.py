@@ -1,6 +1,6 @@
 import pytest
 
-from statemachine import Conflict, Invalid, NotFound, TooLarge
+from statemachine import Invalid, NotFound, TooLarge
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import heartbeats, join, nodes, record as cluster, restore, roles
 from statemachine.model.cluster.nodes import NodeState
@@ -8,6 +8,7 @@ from statemachine.model.jobs import reconciler
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.kv import expiry, sessions
 from statemachine.model.resources import Resources
+from tests.errors import raises_code
 from tests.statemachine.model.world import NODE_TTL, join_request
 
 
@@ -112,12 +113,12 @@ def test_a_node_is_forgotten_only_once_it_is_leaving_and_its_tasks_have_moved(wo
     world.call(roles.finish_removal, "a")
 
     assert [task.node for task in world.running()] == ["b"]
-    with pytest.raises(NotFound, match="node a is not in the cluster"):
+    with raises_code("node_not_in_cluster", "node a"):
         world.register("a")
 
 
 def test_the_only_manager_cannot_leave(world):
-    with pytest.raises(Conflict, match="only manager"):
+    with raises_code("last_manager"):
         world.call(roles.begin_removal, "a")
 
 
@@ -125,7 +126,7 @@ def test_the_last_manager_that_is_staying_cannot_leave(world):
     world.join("b")
     world.call(roles.begin_removal, "a")
 
-    with pytest.raises(Conflict, match="b is the only manager that is not being removed"):
+    with raises_code("last_manager", "b is"):
         world.call(roles.begin_removal, "b")
 
 
@@ -134,7 +135,7 @@ def test_a_node_is_found_by_its_name_or_a_unique_prefix_of_its_id(world):
         world.call(join.enrol, world.invite(), join_request(node_id, name))
 
     assert [nodes.resolve(world.view, reference).id for reference in ("west", "f000a")] == ["f000b", "f000a"]
-    with pytest.raises(Invalid, match="more than one node"):
+    with raises_code("ambiguous_id"):
         nodes.resolve(world.view, "f000")
     for unknown in ("", "e", "f", "f001"):
         with pytest.raises(NotFound):
@@ -147,7 +148,7 @@ def test_a_removed_nodes_name_is_never_taken_for_the_start_of_anothers_id(world)
     world.call(roles.begin_removal, "other")
     world.call(roles.finish_removal, "other")
 
-    with pytest.raises(NotFound, match="has been removed"):
+    with raises_code("node_removed"):
         nodes.resolve(world.view, "beef")
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from statemachine import Conflict, Denied
+from statemachine import Conflict
 from statemachine.kernel import dedup
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import gateways, join, nodes, record as cluster, restore, roles
@@ -8,6 +8,7 @@ from statemachine.model.cluster.nodes import Node
 from statemachine.model.jobs.records import JobState
 from statemachine.model.kv import sessions, store as kv
 from statemachine.model.resources import Resources
+from tests.errors import raises_code
 from tests.statemachine.model.world import NODE_TTL, join_request
 
 
@@ -26,7 +27,7 @@ def test_the_survivor_is_the_only_node_and_can_take_work(world, survivor):
 
     assert [(node.id, node.tasks) for node in world.view.values(nodes.nodes)] == [(survivor, 1)]
     assert cluster.get(world.view).ready_millicores == 2000
-    with pytest.raises(Denied, match="was removed"):
+    with raises_code("node_removed"):
         world.call(join.enrol, world.invite(), join_request("b"))
 
 

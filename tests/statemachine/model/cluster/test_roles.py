@@ -1,8 +1,8 @@
 import pytest
 
-from statemachine import Conflict
 from statemachine.model.cluster import join, nodes, roles
 from statemachine.model.cluster.nodes import MANAGER, RUNNER
+from tests.errors import raises_code
 from tests.statemachine.model.world import join_request
 
 
@@ -60,18 +60,16 @@ def test_only_a_node_that_is_up_can_be_promoted(world):
     world.join("r", RUNNER)
     world.silence("r")
 
-    with pytest.raises(Conflict, match="r is down"):
+    with raises_code("node_not_ready", "r is down"):
         world.call(roles.promote, "r")
 
 
-@pytest.mark.parametrize(
-    ("begun", "message"), [(roles.begin_removal, "being removed"), (roles.begin_demotion, "being demoted")]
-)
+@pytest.mark.parametrize(("begun", "message"), [(roles.begin_removal, "removed"), (roles.begin_demotion, "demoted")])
 def test_a_node_that_is_giving_up_its_vote_cannot_be_promoted(world, begun, message):
     world.join("b")
     world.call(begun, "b")
 
-    with pytest.raises(Conflict, match=message):
+    with raises_code("node_leaving", message):
         world.call(roles.promote, "b")
 
 
@@ -81,14 +79,14 @@ def test_the_last_manager_that_is_staying_keeps_its_vote(world, command):
     world.join("b")
     world.call(roles.begin_demotion, "b")
 
-    with pytest.raises(Conflict, match="a is the only manager"):
+    with raises_code("last_manager", "a is"):
         world.call(command, "a")
 
 
 def test_an_embedded_replica_cannot_be_demoted(world):
     world.call(join.enrol, world.invite(), join_request("b", embedded=True))
 
-    with pytest.raises(Conflict, match="inside another program"):
+    with raises_code("node_embedded"):
         world.call(roles.begin_demotion, "b")
 
 

@@ -2,13 +2,14 @@
 
 import pytest
 
-from statemachine.kernel.errors import Conflict, Invalid, NotFound, Rejected
+from statemachine.kernel.errors import Conflict, Invalid, Rejected
 from statemachine.model.cluster import heartbeats
 from statemachine.model.cluster.nodes import DriverStatus
 from statemachine.model.cluster.record import StoredAuthority
 from statemachine.model.containers import registries, subnets
 from statemachine.model.containers.registries import Login
 from statemachine.model.jobs.spec import Container
+from tests.errors import raises_code
 
 WEB = Container("images.test/web:1")
 
@@ -75,7 +76,7 @@ def test_the_range_changes_only_while_no_container_runs_and_then_all_lease_anew(
     report(world, "a", "ready")
     world.start(container=WEB)
     assert not world.call(subnets.configure, "10.210.0.0/16", 24)
-    with pytest.raises(Conflict, match="has containers"):
+    with raises_code("network_in_use"):
         world.call(subnets.configure, "10.9.0.0/16", None)
 
     world.end("job")
@@ -114,21 +115,22 @@ def test_a_login_that_cannot_work_is_refused(world, host, login):
         world.call(registries.log_in, host, login)
 
 
-def test_enabling_the_registry_again_changes_nothing_and_keeps_its_authority(site):
-    with pytest.raises(NotFound, match="registry enable"):
-        registries.address(site.view)
+def test_enabling_the_registry_again_changes_nothing_and_keeps_its_authority(disk_world):
+    with raises_code("registry_disabled", "registry enable"):
+        registries.address(disk_world.view)
 
     changes = [
-        site.call(registries.enable, "data", StoredAuthority(b"certificate", key)) for key in (b"first", b"second")
+        disk_world.call(registries.enable, "data", StoredAuthority(b"certificate", key))
+        for key in (b"first", b"second")
     ]
 
-    assert (changes, site.view.get(registries.authority, "").key) == ([True, False], b"first")
-    with pytest.raises(Conflict, match="is down"):
-        registries.address(site.view)
+    assert (changes, disk_world.view.get(registries.authority, "").key) == ([True, False], b"first")
+    with raises_code("registry_down"):
+        registries.address(disk_world.view)
 
 
-def test_the_registry_never_replaces_a_users_job(site):
-    site.submit(registries.JOB)
+def test_the_registry_never_replaces_a_users_job(disk_world):
+    disk_world.submit(registries.JOB)
 
-    with pytest.raises(Conflict, match="a job of yours"):
-        site.call(registries.enable, "data", StoredAuthority(b"", b""))
+    with raises_code("registry_name_taken"):
+        disk_world.call(registries.enable, "data", StoredAuthority(b"", b""))

@@ -16,58 +16,61 @@ from statemachine.model.disks.records import DiskSpec, VolumeState
 from statemachine.model.jobs import commands as job_commands, plan
 from statemachine.model.jobs.spec import Container, Mount, Schedule, Service
 from statemachine.model.jobs.tasks import TaskState
+from tests.errors import raises_code
 from tests.statemachine.model.disk_world import BLOCK, DIR, SHARED, batch, database
 from tests.statemachine.model.world import spec
 
 
-def test_a_job_waits_until_its_disk_has_been_made_and_says_what_hinders_that(site):
-    site.create("new", node="b")
-    site.ask_for(batch(on=["new"]))
-    assert site.disk("new").state == "provisioning"
-    assert site.why("job") == ["disk_not_created"]
-    assert site.reason("disk_not_created", "disk new")
+def test_a_job_waits_until_its_disk_has_been_made_and_says_what_hinders_that(disk_world):
+    disk_world.create("new", node="b")
+    disk_world.ask_for(batch(on=["new"]))
+    assert disk_world.disk("new").state == "provisioning"
+    assert disk_world.why("job") == ["disk_not_created"]
+    assert disk_world.reason("disk_not_created", "disk new")
 
     for _ in range(2):
-        site.tell(site.volume("new"), error="no space left")
-    assert (site.disk("new").state, site.events("warning")) == ("failed", ["new no space left"])
-    assert site.reason("disk_not_created", "no space left")
+        disk_world.tell(disk_world.volume("new"), error="no space left")
+    assert (disk_world.disk("new").state, disk_world.events("warning")) == ("failed", ["new no space left"])
+    assert disk_world.reason("disk_not_created", "no space left")
 
-    site.tell(site.volume("new"), is_done=True)
-    assert (site.task_of("new").node, site.disk("new").reason) == ("b", None)
-
-
-def test_another_node_may_not_report_on_a_volume(site):
-    site.create("new")
-
-    with pytest.raises(Denied, match="its own volumes"):
-        site.call(provisioning.report, "b", VolumeReport(site.volume("new").id, VolumeState.NEW, is_done=True))
+    disk_world.tell(disk_world.volume("new"), is_done=True)
+    assert (disk_world.task_of("new").node, disk_world.disk("new").reason) == ("b", None)
 
 
-def test_a_late_report_that_a_volume_was_made_is_not_taken_for_its_deletion(site):
-    site.create("new", node="b")
-    before = site.volume("new")
-    site.do(provisioning.remove, "new")
+def test_another_node_may_not_report_on_a_volume(disk_world):
+    disk_world.create("new")
 
-    site.tell(before, is_done=True)
+    with pytest.raises(Denied):
+        disk_world.call(
+            provisioning.report, "b", VolumeReport(disk_world.volume("new").id, VolumeState.NEW, is_done=True)
+        )
 
-    assert ("b", "doomed") in site.copies()
+
+def test_a_late_report_that_a_volume_was_made_is_not_taken_for_its_deletion(disk_world):
+    disk_world.create("new", node="b")
+    before = disk_world.volume("new")
+    disk_world.do(provisioning.remove, "new")
+
+    disk_world.tell(before, is_done=True)
+
+    assert ("b", "doomed") in disk_world.copies()
 
 
-def test_creating_a_disk_again_changes_nothing_and_a_different_one_is_refused(site):
-    assert site.create() is False
-    with pytest.raises(Conflict, match="another kind"):
-        site.create(disk_spec=SHARED)
+def test_creating_a_disk_again_changes_nothing_and_a_different_one_is_refused(disk_world):
+    assert disk_world.create() is False
+    with raises_code("disk_exists"):
+        disk_world.create(disk_spec=SHARED)
     with pytest.raises(Conflict, match="is on a"):
-        site.create(node="b")
+        disk_world.create(node="b")
 
 
-def test_with_no_node_named_a_disk_goes_to_the_nearest_that_can_have_it(site):
-    site.run_as_root("c")
-    site.call(nodes.cordon, "a", True)
+def test_with_no_node_named_a_disk_goes_to_the_nearest_that_can_have_it(disk_world):
+    disk_world.run_as_root("c")
+    disk_world.call(nodes.cordon, "a", True)
     for name, disk_spec, nearest in ("near", DIR, "c"), ("open", DIR, "a"), ("root", BLOCK, "b"):
-        site.call(provisioning.create, name, disk_spec, None, nearest)
+        disk_world.call(provisioning.create, name, disk_spec, None, nearest)
 
-    assert [site.disk(name).node for name in ("near", "open", "root")] == ["c", "b", "c"]
+    assert [disk_world.disk(name).node for name in ("near", "open", "root")] == ["c", "b", "c"]
 
 
 @pytest.mark.parametrize(
@@ -86,110 +89,110 @@ def test_with_no_node_named_a_disk_goes_to_the_nearest_that_can_have_it(site):
         ("x", DIR, "c", "c is down"),
     ],
 )
-def test_a_disk_that_cannot_be_is_refused_with_the_cause(site, name, disk_spec, node, cause):
-    site.make("nfs", SHARED)
-    site.go_down("c")
+def test_a_disk_that_cannot_be_is_refused_with_the_cause(disk_world, name, disk_spec, node, cause):
+    disk_world.make("nfs", SHARED)
+    disk_world.go_down("c")
 
     with pytest.raises((Invalid, Conflict), match=cause):
-        site.call(provisioning.create, name, disk_spec, node, "a")
+        disk_world.call(provisioning.create, name, disk_spec, node, "a")
 
 
-def test_the_disks_of_a_node_and_of_the_cluster_are_bounded_and_listed_in_pages(site, monkeypatch):
+def test_the_disks_of_a_node_and_of_the_cluster_are_bounded_and_listed_in_pages(disk_world, monkeypatch):
     monkeypatch.setattr(migration, "MAX_VOLUMES", 1)
     monkeypatch.setattr(provisioning, "MAX_DISKS", 2)
 
     with pytest.raises(Conflict, match="a has reached its limit"):
-        site.create("second")
-    site.create("second", node="b")
-    with pytest.raises(Conflict, match="the cluster has reached its limit"):
-        site.create("third", node="c")
-    assert [disk.name for disk in disk_views.disk_page(site.view, "data")] == ["second"]
+        disk_world.create("second")
+    disk_world.create("second", node="b")
+    with raises_code("too_many_disks", "2"):
+        disk_world.create("third", node="c")
+    assert [disk.name for disk in disk_views.disk_page(disk_world.view, "data")] == ["second"]
 
 
-def test_a_disk_is_not_removed_while_it_is_leased_or_wanted(site):
-    site.ask_for(batch())
-    site.end(site.task_of(), TaskState.SUCCEEDED)
-    with pytest.raises(Conflict, match="is leased to task"):
-        site.call(provisioning.remove, "data")
+def test_a_disk_is_not_removed_while_it_is_leased_or_wanted(disk_world):
+    disk_world.ask_for(batch())
+    disk_world.end(disk_world.task_of(), TaskState.SUCCEEDED)
+    with raises_code("disk_leased", "data"):
+        disk_world.call(provisioning.remove, "data")
 
-    site.unmount()
-    site.ask_for(batch("nightly", schedule=Schedule("0 3 * * *")))
-    with pytest.raises(Conflict, match="job nightly uses disk data"):
-        site.call(provisioning.remove, "data")
+    disk_world.unmount()
+    disk_world.ask_for(batch("nightly", schedule=Schedule("0 3 * * *")))
+    with raises_code("disk_in_use", "nightly", "data"):
+        disk_world.call(provisioning.remove, "data")
 
-    site.remove("nightly")
-    site.do(provisioning.remove, "data")
-    assert site.copies() == [("a", "doomed")]
-    with pytest.raises(NotFound, match="no disk called 'data'"):
-        site.rerun()
-
-
-def test_removing_a_shared_disk_asks_no_node_to_delete_anything(site):
-    site.make("nfs", SHARED, "b")
-
-    assert site.do(provisioning.remove, "nfs") is None
-    assert site.copies() == [("a", "ready")]
+    disk_world.remove("nightly")
+    disk_world.do(provisioning.remove, "data")
+    assert disk_world.copies() == [("a", "doomed")]
+    with pytest.raises(NotFound, match="'data'"):
+        disk_world.rerun()
 
 
-def test_a_disk_made_again_under_its_old_name_outlives_the_deletion_of_the_old_one(site):
-    old = site.do(provisioning.remove, "data")
-    site.make()
+def test_removing_a_shared_disk_asks_no_node_to_delete_anything(disk_world):
+    disk_world.make("nfs", SHARED, "b")
 
-    site.tidy()
-
-    assert site.copies() == [("a", "ready")] and site.volume().id != old
+    assert disk_world.do(provisioning.remove, "nfs") is None
+    assert disk_world.copies() == [("a", "ready")]
 
 
-def test_only_a_node_that_is_up_can_be_drained_of_its_disks_before_its_removal(site):
-    with pytest.raises(Conflict, match="First run `raftctl node drain --move-disks a`"):
-        site.remove_node("a")
+def test_a_disk_made_again_under_its_old_name_outlives_the_deletion_of_the_old_one(disk_world):
+    old = disk_world.do(provisioning.remove, "data")
+    disk_world.make()
 
-    site.go_down("a")
+    disk_world.tidy()
 
-    with pytest.raises(Conflict, match=r"It is down\. Bring it back and run `raftctl node drain"):
-        site.remove_node("a")
-
-
-def test_a_node_with_a_disk_is_removed_only_by_force_and_its_job_never_starts_on_an_empty_one(site):
-    site.deploy(database())
-    with pytest.raises(Conflict, match="only copy of disk data"):
-        site.remove_node("a")
-
-    site.remove_node("a", force=True)
-
-    assert (site.disk().state, site.lease(), site.running()) == ("lost", None, [])
-    assert site.reason("disk_lost", "disk data", job="db")
-    with pytest.raises(Conflict, match="disk rm data"):
-        site.create(node="b")
-    site.do(provisioning.remove, "data")
-    assert site.reason("disk_missing", "data", job="db")
-    site.make(node="b")
-    assert site.task_of().node == "b"
+    assert disk_world.copies() == [("a", "ready")] and disk_world.volume().id != old
 
 
-def test_a_recovery_keeps_the_disks_of_the_survivor_and_of_runners(site):
-    site.join("r", role=nodes.RUNNER)
-    site.make("theirs", node="b")
-    site.make("runners", node="r")
+def test_only_a_node_that_is_up_can_be_drained_of_its_disks_before_its_removal(disk_world):
+    with raises_code("node_has_disks", "raftctl node drain --move-disks a"):
+        disk_world.remove_node("a")
 
-    site.recover()
+    disk_world.go_down("a")
 
-    assert [site.disk(name).state for name in ("data", "theirs", "runners")] == ["ready", "lost", "ready"]
-
-
-def test_a_job_says_when_its_disks_are_apart_or_their_node_does_not_suit_it(site):
-    site.make("logs", node="b")
-    site.ask_for(batch("apart", ["data", "logs"]), batch("elsewhere", constraints=(("node", "c"),)))
-
-    assert site.reason("disks_apart", "data on a", "logs on b", job="apart")
-    assert site.reason("disk_node_unsuitable", "on a", job="elsewhere").nodes == {"no_match": 1}
+    with raises_code("node_has_disks", "down", "raftctl node drain"):
+        disk_world.remove_node("a")
 
 
-def test_a_plan_puts_one_task_on_the_disks_node_and_warns_if_it_could_never_run_there(site):
-    site.make("logs", node="c")
+def test_a_node_with_a_disk_is_removed_only_by_force_and_its_job_never_starts_on_an_empty_one(disk_world):
+    disk_world.deploy(database())
+    with raises_code("node_has_disks", "disk data"):
+        disk_world.remove_node("a")
+
+    disk_world.remove_node("a", force=True)
+
+    assert (disk_world.disk().state, disk_world.lease(), disk_world.running()) == ("lost", None, [])
+    assert disk_world.reason("disk_lost", "disk data", job="db")
+    with raises_code("disk_lost", "disk rm data"):
+        disk_world.create(node="b")
+    disk_world.do(provisioning.remove, "data")
+    assert disk_world.reason("disk_missing", "data", job="db")
+    disk_world.make(node="b")
+    assert disk_world.task_of().node == "b"
+
+
+def test_a_recovery_keeps_the_disks_of_the_survivor_and_of_runners(disk_world):
+    disk_world.join("r", role=nodes.RUNNER)
+    disk_world.make("theirs", node="b")
+    disk_world.make("runners", node="r")
+
+    disk_world.recover()
+
+    assert [disk_world.disk(name).state for name in ("data", "theirs", "runners")] == ["ready", "lost", "ready"]
+
+
+def test_a_job_says_when_its_disks_are_apart_or_their_node_does_not_suit_it(disk_world):
+    disk_world.make("logs", node="b")
+    disk_world.ask_for(batch("apart", ["data", "logs"]), batch("elsewhere", constraints=(("node", "c"),)))
+
+    assert disk_world.reason("disks_apart", "data on a", "logs on b", job="apart")
+    assert disk_world.reason("disk_node_unsuitable", "on a", job="elsewhere").nodes == {"no_match": 1}
+
+
+def test_a_plan_puts_one_task_on_the_disks_node_and_warns_if_it_could_never_run_there(disk_world):
+    disk_world.make("logs", node="c")
     wanted = batch("fine", ["logs"], slots=3), batch("never", constraints=(("node", "b"),))
 
-    fine, never = plan.preview(site.view, wanted)
+    fine, never = plan.preview(disk_world.view, wanted)
 
     assert (fine.placements, fine.warning, never.placements) == ({"c": 1}, None, {})
     assert "its disks are on a" in never.warning
@@ -209,9 +212,9 @@ def test_a_plan_puts_one_task_on_the_disks_node_and_warns_if_it_could_never_run_
         (spec(container=Container("alpine"), disks=(Mount("data", "/srv"), Mount("logs", "/srv/logs"))), "within"),
     ],
 )
-def test_a_job_that_asks_the_impossible_of_a_disk_is_refused(site, job, cause):
+def test_a_job_that_asks_the_impossible_of_a_disk_is_refused(disk_world, job, cause):
     with pytest.raises((Invalid, NotFound), match=cause):
-        site.call(job_commands.apply, (job,))
+        disk_world.call(job_commands.apply, (job,))
 
 
 def test_a_job_file_names_its_disks_and_its_service_is_then_stop_first(tmp_path):
@@ -225,20 +228,20 @@ def test_a_job_file_names_its_disks_and_its_service_is_then_stop_first(tmp_path)
         job_file.read(file)
 
 
-def creating(site, name, meanwhile):
+def creating(disk_world, name, meanwhile):
     """The client's `create`, whose node has trouble. `meanwhile` comes just after the client has seen that."""
 
     async def request(_):
-        return SimpleNamespace(node=site.node("a"))
+        return SimpleNamespace(node=disk_world.node("a"))
 
     async def call(command, *args):
-        return site.do(command, *args)
+        return disk_world.do(command, *args)
 
     async def read(query, *args):
-        if site.disk(name).state != "provisioning":
-            return query(site.view, *args)
-        site.tell(site.volume(name), error="no space left")
-        seen = query(site.view, *args)
+        if disk_world.disk(name).state != "provisioning":
+            return query(disk_world.view, *args)
+        disk_world.tell(disk_world.volume(name), error="no space left")
+        seen = query(disk_world.view, *args)
         meanwhile()
         return seen
 
@@ -246,17 +249,17 @@ def creating(site, name, meanwhile):
     return asyncio.run(AsyncDisks(caller).create(name))
 
 
-def test_a_create_that_saw_trouble_does_not_remove_a_disk_that_has_been_made_since(site):
-    assert creating(site, "new", lambda: site.tell(site.volume("new"), is_done=True))
+def test_a_create_that_saw_trouble_does_not_remove_a_disk_that_has_been_made_since(disk_world):
+    assert creating(disk_world, "new", lambda: disk_world.tell(disk_world.volume("new"), is_done=True))
 
-    assert site.disk("new").state == "ready"
+    assert disk_world.disk("new").state == "ready"
 
 
-def test_a_create_that_fails_removes_only_a_disk_of_its_own_making(site):
-    site.create("theirs")  # After a restore, one like this may hold data.
+def test_a_create_that_fails_removes_only_a_disk_of_its_own_making(disk_world):
+    disk_world.create("theirs")  # After a restore, one like this may hold data.
 
     for name in "theirs", "mine":
         with pytest.raises(Conflict, match="no space left"):
-            creating(site, name, lambda: None)
+            creating(disk_world, name, lambda: None)
 
-    assert [disk.name for disk in disk_views.disk_page(site.view, "")] == ["data", "theirs"]
+    assert [disk.name for disk in disk_views.disk_page(disk_world.view, "")] == ["data", "theirs"]

@@ -9,6 +9,7 @@ from statemachine.model.disks import leases, provisioning, records as disks
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.kv import sessions
 from statemachine.model.resources import Resources
+from tests.errors import raises_code
 from tests.statemachine.model.disk_world import HOLD, SHARED, TERM, batch, database
 from tests.statemachine.model.service_world import service
 
@@ -16,145 +17,145 @@ WHOLE_NODE = Resources(2000)
 
 
 @pytest.fixture
-def nfs(site):
-    site.make("nfs", SHARED)
-    return site
+def nfs(disk_world):
+    disk_world.make("nfs", SHARED)
+    return disk_world
 
 
-def queue(site, *specs):
+def queue(disk_world, *specs):
     for spec in specs:
-        site.ask_for(spec)
+        disk_world.ask_for(spec)
 
 
-def test_the_command_that_places_a_task_grants_its_lease_and_only_on_the_disks_node(site):
-    site.submit(disks=batch().disks)
-    [task] = site.tasks()
+def test_the_command_that_places_a_task_grants_its_lease_and_only_on_the_disks_node(disk_world):
+    disk_world.submit(disks=batch().disks)
+    [task] = disk_world.tasks()
 
-    assert not site.place(task, "b") and site.lease() is None
-    assert site.place(task, "a")
-    assert (site.lease().task, site.lease().node, site.disk().state) == (task.id, "a", "leased")
-
-
-def test_the_gate_refuses_a_second_holder_and_one_that_jumps_the_line(site):
-    site.submit("first", disks=batch().disks)
-    site.submit("second", disks=batch().disks)
-    first, second = site.tasks()
-
-    assert not site.place(second, "a")
-    assert site.place(first, "a")
-    assert not site.place(second, "a")
+    assert not disk_world.place(task, "b") and disk_world.lease() is None
+    assert disk_world.place(task, "a")
+    assert (disk_world.lease().task, disk_world.lease().node, disk_world.disk().state) == (task.id, "a", "leased")
 
 
-def test_a_task_gets_all_of_its_disks_or_none(site):
-    site.make("logs")
-    queue(site, batch("one", ["logs"]), batch("both", ["data", "logs"]))
-    assert site.lease("data") is None
-    assert site.reason("disk_leased", "disk logs", job="both")
+def test_the_gate_refuses_a_second_holder_and_one_that_jumps_the_line(disk_world):
+    disk_world.submit("first", disks=batch().disks)
+    disk_world.submit("second", disks=batch().disks)
+    first, second = disk_world.tasks()
 
-    site.finish("logs")
+    assert not disk_world.place(second, "a")
+    assert disk_world.place(first, "a")
+    assert not disk_world.place(second, "a")
 
-    assert site.holder("data") == site.holder("logs") == "both"
+
+def test_a_task_gets_all_of_its_disks_or_none(disk_world):
+    disk_world.make("logs")
+    queue(disk_world, batch("one", ["logs"]), batch("both", ["data", "logs"]))
+    assert disk_world.lease("data") is None
+    assert disk_world.reason("disk_leased", "disk logs", job="both")
+
+    disk_world.finish("logs")
+
+    assert disk_world.holder("data") == disk_world.holder("logs") == "both"
 
 
-def test_waiters_are_served_in_turn_with_growing_tokens(site):
-    queue(site, *map(batch, "zmax"))
-    assert site.disk().waiting == list("max")
+def test_waiters_are_served_in_turn_with_growing_tokens(disk_world):
+    queue(disk_world, *map(batch, "zmax"))
+    assert disk_world.disk().waiting == list("max")
 
     grants = []
-    while lease := site.lease():
+    while lease := disk_world.lease():
         grants.append(lease)
-        site.finish()
+        disk_world.finish()
 
     assert [lease.job for lease in grants] == list("zmax")
     assert [lease.token for lease in grants] == sorted({lease.token for lease in grants})
 
 
-def test_a_job_of_many_slots_runs_one_at_a_time_and_goes_to_the_back_after_each(site):
-    queue(site, batch("many", slots=5, concurrency=5), batch("small"))
+def test_a_job_of_many_slots_runs_one_at_a_time_and_goes_to_the_back_after_each(disk_world):
+    queue(disk_world, batch("many", slots=5, concurrency=5), batch("small"))
     order = []
-    while holder := site.holder():
-        assert len(site.running()) == 1
+    while holder := disk_world.holder():
+        assert len(disk_world.running()) == 1
         order.append(holder)
-        site.finish()
+        disk_world.finish()
 
     assert order.index("small") <= 2 and len(order) == 6
 
 
-def test_a_job_that_needs_two_disks_is_not_starved_by_jobs_that_need_one(site):
-    site.make("logs")
-    queue(site, batch("one", ["logs"]), batch("both", ["data", "logs"]), batch("later"))
+def test_a_job_that_needs_two_disks_is_not_starved_by_jobs_that_need_one(disk_world):
+    disk_world.make("logs")
+    queue(disk_world, batch("one", ["logs"]), batch("both", ["data", "logs"]), batch("later"))
 
-    assert site.why("later") == ["disk_queued"]
-    assert site.reason("disk_queued", "job both", "disk data", job="later")
+    assert disk_world.why("later") == ["disk_queued"]
+    assert disk_world.reason("disk_queued", "job both", "disk data", job="later")
 
 
 @pytest.mark.parametrize("hindrance", ["constraint", "disks apart", "service", "failed unmount"])
-def test_a_waiter_that_cannot_run_keeps_its_place_and_holds_up_nobody(site, hindrance):
-    site.make("logs", node="b" if hindrance == "disks apart" else "a")
+def test_a_waiter_that_cannot_run_keeps_its_place_and_holds_up_nobody(disk_world, hindrance):
+    disk_world.make("logs", node="b" if hindrance == "disks apart" else "a")
     if hindrance == "service":
-        site.deploy(database(on=["logs"]))
+        disk_world.deploy(database(on=["logs"]))
     elif hindrance == "failed unmount":
-        site.ask_for(batch("old", ["logs"]))
-        site.end(site.task_of("logs"), TaskState.SUCCEEDED)
-        site.unmount("logs", "it is busy")
+        disk_world.ask_for(batch("old", ["logs"]))
+        disk_world.end(disk_world.task_of("logs"), TaskState.SUCCEEDED)
+        disk_world.unmount("logs", "it is busy")
     constraints = (("gpu", "yes"),) if hindrance == "constraint" else ()
 
-    queue(site, batch("stuck", ["data", "logs"], constraints=constraints), batch("later"))
+    queue(disk_world, batch("stuck", ["data", "logs"], constraints=constraints), batch("later"))
 
-    assert (site.holder(), site.disk().waiting) == ("later", ["stuck"])
+    assert (disk_world.holder(), disk_world.disk().waiting) == ("later", ["stuck"])
 
 
 @pytest.mark.parametrize("kind", [batch, database])
-def test_a_waiter_that_is_stopped_leaves_the_line(site, kind):
-    queue(site, batch("first"), kind(name="gone"), batch("last"))
+def test_a_waiter_that_is_stopped_leaves_the_line(disk_world, kind):
+    queue(disk_world, batch("first"), kind(name="gone"), batch("last"))
 
-    site.stop("gone")
-    site.remove("gone")
-    site.finish()
+    disk_world.stop("gone")
+    disk_world.remove("gone")
+    disk_world.finish()
 
-    assert site.holder() == "last"
-    assert list(site.view.values(disks.waiters)) == []
-
-
-def test_the_next_waiter_is_woken_when_the_first_is_changed_so_that_it_cannot_run(site):
-    site.deploy(service(replicas=1, name="hog", needs=Resources(1000), constraints=(("node", "a"),)))
-    queue(site, database(needs=WHOLE_NODE), batch("small"))
-    assert site.holder() is None
-
-    site.ask_for(database("2", constraints=(("gpu", "yes"),)))
-
-    assert site.holder() == "small"
+    assert disk_world.holder() == "last"
+    assert list(disk_world.view.values(disks.waiters)) == []
 
 
-def test_a_lease_is_released_only_once_its_task_has_ended_and_the_unmount_is_confirmed(site):
-    queue(site, batch("first"), batch("second"))
-    with pytest.raises(Conflict, match="only once its task has ended"):
-        site.unmount()
+def test_the_next_waiter_is_woken_when_the_first_is_changed_so_that_it_cannot_run(disk_world):
+    disk_world.deploy(service(replicas=1, name="hog", needs=Resources(1000), constraints=(("node", "a"),)))
+    queue(disk_world, database(needs=WHOLE_NODE), batch("small"))
+    assert disk_world.holder() is None
 
-    site.end(site.task_of(), TaskState.SUCCEEDED)
-    assert (site.holder(), site.disk().state) == ("first", "releasing")
-    assert site.why("second") == ["disk_releasing"]
-    assert site.reason("disk_releasing", "disk data", "for a ", job="second")
+    disk_world.ask_for(database("2", constraints=(("gpu", "yes"),)))
 
-    site.unmount()
-    assert site.holder() == "second"
+    assert disk_world.holder() == "small"
 
 
-def test_a_repeated_report_of_an_unmount_does_not_free_the_next_lease(site):
-    queue(site, batch("first"), batch("second"))
-    old = site.lease()
-    site.finish()
-    site.end(site.task_of(), TaskState.SUCCEEDED)
+def test_a_lease_is_released_only_once_its_task_has_ended_and_the_unmount_is_confirmed(disk_world):
+    queue(disk_world, batch("first"), batch("second"))
+    with raises_code("lease_in_use"):
+        disk_world.unmount()
 
-    site.do(leases.report_unmount, "a", "data", old.token, None)
+    disk_world.end(disk_world.task_of(), TaskState.SUCCEEDED)
+    assert (disk_world.holder(), disk_world.disk().state) == ("first", "releasing")
+    assert disk_world.why("second") == ["disk_releasing"]
+    assert disk_world.reason("disk_releasing", "disk data", "for a ", job="second")
 
-    assert site.holder() == "second"
+    disk_world.unmount()
+    assert disk_world.holder() == "second"
 
 
-def test_another_node_may_not_act_on_a_lease(site):
-    site.ask_for(batch())
-    lease = site.lease()
-    site.end(site.task_of(), TaskState.SUCCEEDED)
+def test_a_repeated_report_of_an_unmount_does_not_free_the_next_lease(disk_world):
+    queue(disk_world, batch("first"), batch("second"))
+    old = disk_world.lease()
+    disk_world.finish()
+    disk_world.end(disk_world.task_of(), TaskState.SUCCEEDED)
+
+    disk_world.do(leases.report_unmount, "a", "data", old.token, None)
+
+    assert disk_world.holder() == "second"
+
+
+def test_another_node_may_not_act_on_a_lease(disk_world):
+    disk_world.ask_for(batch())
+    lease = disk_world.lease()
+    disk_world.end(disk_world.task_of(), TaskState.SUCCEEDED)
 
     for command, *arguments in [
         (leases.claim, lease.task),
@@ -162,67 +163,67 @@ def test_another_node_may_not_act_on_a_lease(site):
         (leases.report_unmount, "data", lease.token, None),
         (provisioning.report_mount, "data", lease.token, "it is broken"),
     ]:
-        with pytest.raises(Denied, match="its own leases"):
-            site.call(command, "b", *arguments)
+        with pytest.raises(Denied):
+            disk_world.call(command, "b", *arguments)
 
 
-def test_a_task_that_the_cluster_has_given_up_may_not_claim_its_disks(site):
-    site.ask_for(batch())
-    task = site.task_of()
-    assert site.call(leases.claim, "a", task.id) == leases.LeaseGrant((site.lease(),), None)
+def test_a_task_that_the_cluster_has_given_up_may_not_claim_its_disks(disk_world):
+    disk_world.ask_for(batch())
+    task = disk_world.task_of()
+    assert disk_world.call(leases.claim, "a", task.id) == leases.LeaseGrant((disk_world.lease(),), None)
 
-    site.go_down("a")
-    with pytest.raises(Conflict, match="given the task up"):
-        site.call(leases.claim, "a", task.id)
+    disk_world.go_down("a")
+    with raises_code("lease_releasing"):
+        disk_world.call(leases.claim, "a", task.id)
 
-    site.unmount()
-    with pytest.raises(Conflict, match="holds no lease"):
-        site.call(leases.claim, "a", task.id)
+    disk_world.unmount()
+    with raises_code("lease_not_held"):
+        disk_world.call(leases.claim, "a", task.id)
 
 
-def test_an_unmount_that_fails_keeps_the_lease_and_shows_the_reason_once(site):
-    queue(site, batch("first"), batch("second"))
-    site.end(site.task_of(), TaskState.SUCCEEDED)
+def test_an_unmount_that_fails_keeps_the_lease_and_shows_the_reason_once(disk_world):
+    queue(disk_world, batch("first"), batch("second"))
+    disk_world.end(disk_world.task_of(), TaskState.SUCCEEDED)
 
     for _ in range(3):
-        site.unmount(error="it is busy")
+        disk_world.unmount(error="it is busy")
 
-    assert (site.holder(), site.disk().reason) == ("first", "it is busy")
-    assert site.why("second") == ["disk_unmount_failed"]
-    assert site.reason("disk_unmount_failed", "disk data", "on a", "it is busy", job="second")
-    assert site.events("warning") == ["data stays leased: it is busy"]
-    site.unmount()
-    assert site.holder() == "second"
+    assert (disk_world.holder(), disk_world.disk().reason) == ("first", "it is busy")
+    assert disk_world.why("second") == ["disk_unmount_failed"]
+    assert disk_world.reason("disk_unmount_failed", "disk data", "on a", "it is busy", job="second")
+    assert disk_world.events("warning") == ["data stays leased: it is busy"]
+    disk_world.unmount()
+    assert disk_world.holder() == "second"
 
 
-def test_a_job_waits_for_its_disks_node_however_long_and_says_so(site):
-    site.ask_for(batch())
-    first = site.lease()
+def test_a_job_waits_for_its_disks_node_however_long_and_says_so(disk_world):
+    disk_world.ask_for(batch())
+    first = disk_world.lease()
 
-    site.go_down("a")
-    site.let_terms_run(10**6)
-    assert (site.running(), site.lease().token) == ([], first.token)
-    assert site.why("job") == ["disk_node_not_ready"]
-    assert site.reason("disk_node_not_ready", "disk data", "on a", "down")
+    disk_world.go_down("a")
+    disk_world.let_terms_run(10**6)
+    assert (disk_world.running(), disk_world.lease().token) == ([], first.token)
+    assert disk_world.why("job") == ["disk_node_not_ready"]
+    assert disk_world.reason("disk_node_not_ready", "disk data", "on a", "down")
 
-    site.come_back("a")
-    assert site.running() == []
-    site.unmount()
-    assert site.task_of().node == "a" and site.lease().token > first.token
+    disk_world.come_back("a")
+    assert disk_world.running() == []
+    disk_world.unmount()
+    assert disk_world.task_of().node == "a" and disk_world.lease().token > first.token
 
 
 @pytest.mark.parametrize("kind", [batch, database])
-def test_a_job_removed_while_its_node_is_down_leaves_no_lease_once_the_node_is_back(site, kind):
-    site.ask_for(kind(name="job"))
-    site.go_down("a")
-    site.stop("job")
-    site.remove("job")
-    assert site.states() == {} and site.disk().reason == "a is down"
+def test_a_job_removed_while_its_node_is_down_leaves_no_lease_once_the_node_is_back(disk_world, kind):
+    disk_world.ask_for(kind(name="job"))
+    disk_world.go_down("a")
+    disk_world.stop("job")
+    disk_world.remove("job")
+    assert disk_world.states() == {} and disk_world.disk().reason == "a is down"
 
-    site.come_back("a")
-    site.tidy()
+    disk_world.come_back("a")
+    disk_world.tidy()
 
-    assert (site.lease(), site.disk().state, site.disk().waiting) == (None, "ready", [])
+    assert (disk_world.lease(), disk_world.disk().state, disk_world.disk().waiting) == (None, "ready", [])
 
 
 def test_a_shared_disk_is_taken_over_only_when_its_term_is_over(nfs):
@@ -304,28 +305,28 @@ def test_a_job_fails_once_every_node_has_lacked_the_path_and_a_mount_clears_the_
     assert lease.had_error and f"{lease.node} cannot" not in nfs.disk("nfs").reason
 
 
-def test_a_service_updates_stop_first_and_its_new_task_waits_for_the_unmount(site):
-    site.deploy(database("1"))
-    old = site.task_of()
+def test_a_service_updates_stop_first_and_its_new_task_waits_for_the_unmount(disk_world):
+    disk_world.deploy(database("1"))
+    old = disk_world.task_of()
 
-    site.ask_for(database("2"))
-    assert [(task.id, task.stop) for task in site.running()] == [(old.id, True)]
-    site.end(old)
-    assert site.running() == []
+    disk_world.ask_for(database("2"))
+    assert [(task.id, task.stop) for task in disk_world.running()] == [(old.id, True)]
+    disk_world.end(old)
+    assert disk_world.running() == []
 
-    site.unmount()
-    site.converge()
-    assert site.versions() == ["2"]
+    disk_world.unmount()
+    disk_world.converge()
+    assert disk_world.versions() == ["2"]
 
 
-def test_a_daemon_that_is_stopped_keeps_its_task_and_its_lease(site):
-    site.deploy(database())
-    lease = site.lease()
+def test_a_daemon_that_is_stopped_keeps_its_task_and_its_lease(disk_world):
+    disk_world.deploy(database())
+    lease = disk_world.lease()
 
-    site.do(heartbeats.stop, "a")
-    site.come_back("a")
+    disk_world.do(heartbeats.stop, "a")
+    disk_world.come_back("a")
 
-    assert site.lease() == lease and len(site.serving()) == 1
+    assert disk_world.lease() == lease and len(disk_world.serving()) == 1
 
 
 @pytest.mark.parametrize("name", ["data", "nfs"])

@@ -1,7 +1,7 @@
 import pytest
 
-from statemachine import Conflict, Invalid
 from statemachine.model.jobs.tasks import TaskState
+from tests.errors import raises_code
 from tests.statemachine.model.world import spec
 
 CHAIN = spec("x"), spec("y", after=("x",)), spec("z", after=("y",))
@@ -23,7 +23,7 @@ def test_each_stage_starts_when_all_before_it_have_succeeded(world):
 def test_a_cycle_is_refused_also_through_jobs_that_are_there_already(world, earlier):
     world.apply_jobs(*CHAIN)
 
-    with pytest.raises(Invalid, match="cycle: job x"):
+    with raises_code("dependency_cycle", "job x"):
         world.apply_jobs(spec("x", after=(earlier,)))
 
 
@@ -53,7 +53,7 @@ def test_a_job_that_another_waits_for_cannot_be_removed(world):
     world.apply_jobs(spec("x"), spec("y"), spec("z", after=("x", "y")))
     world.end("x")
 
-    with pytest.raises(Conflict, match="job z is waiting for x"):
+    with raises_code("job_awaited", "job z", "for x"):
         world.remove("x")
 
 

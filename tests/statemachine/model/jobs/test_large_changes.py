@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from statemachine import Conflict, Invalid, NotFound, TooLarge, Unavailable
+from statemachine import Invalid, NotFound, TooLarge, Unavailable
 from statemachine.kernel import blobs
 from statemachine.model.jobs import (
     change_record,
@@ -17,6 +17,7 @@ from statemachine.model.jobs import (
 )
 from statemachine.model.jobs.spec import Schedule, ShippedFile
 from statemachine.model.jobs.tasks import TaskState
+from tests.errors import raises_code
 from tests.statemachine.model.disk_world import DiskWorld
 from tests.statemachine.model.jobs.test_schedules import come_due
 from tests.statemachine.model.service_world import service
@@ -183,7 +184,7 @@ def test_a_secret_is_removed_in_steps_only_if_no_job_uses_it(world, monkeypatch)
         world.call(secrets.remove, "unused")
 
     world.await_change(world.call(large_changes.begin_removal, "remove_secret", "unused"))
-    with pytest.raises(Conflict, match="last"):
+    with raises_code("secret_in_use", "last"):
         world.await_change(world.call(large_changes.begin_removal, "remove_secret", "used"))
 
     assert [each.name for each in secrets.listing(world.view)] == ["used"]
@@ -210,5 +211,5 @@ def test_before_the_upgrade_a_large_apply_is_one_command():
     old = World(upgraded=False)
 
     assert len(old.call(job_commands.apply, CHAIN)) == len(CHAIN)
-    with pytest.raises(Conflict, match="every manager"):
+    with raises_code("managers_outdated"):
         old.begin_apply(*CHAIN)

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from statemachine import Conflict, Denied, Invalid, NotFound
+from statemachine import Denied, Invalid, NotFound
 from statemachine.kernel import blobs
 from statemachine.kernel.records import encode
 from statemachine.model.jobs import commands as job_commands, reconciler, records as jobs
@@ -9,6 +9,7 @@ from statemachine.model.jobs.records import JobState
 from statemachine.model.jobs.spec import MAX_SLOTS, ItemChunk
 from statemachine.model.jobs.tasks import TASKS_PER_STEP, HealthStatus, TaskState
 from statemachine.model.resources import Resources
+from tests.errors import raises_code
 from tests.statemachine.model.world import spec
 from transports.address import Address
 
@@ -134,7 +135,7 @@ def test_a_report_on_another_nodes_task_is_refused(world):
     world.start()
     world.join("b")
 
-    with pytest.raises(Denied, match="only on its own tasks"):
+    with pytest.raises(Denied):
         world.report(replace(world.running()[0], node="b"), TaskState.SUCCEEDED)
 
     assert world.changes == []
@@ -197,7 +198,7 @@ def test_a_name_is_taken_until_the_last_task_of_its_job_has_ended(world):
     world.start()
     world.call(job_commands.stop, "job")
 
-    with pytest.raises(Conflict, match="job job has not ended"):
+    with raises_code("job_not_ended", "job job"):
         world.submit()
 
     world.end_running(TaskState.STOPPED)

@@ -1,10 +1,8 @@
-import pytest
-
-from statemachine import Conflict
 from statemachine.model.jobs import commands as job_commands, views as job_views
 from statemachine.model.jobs.records import JobState, PartialRerun
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.resources import Resources
+from tests.errors import raises_code
 
 
 def run_to_the_end(world, failing=()):
@@ -31,7 +29,7 @@ def test_a_rerun_runs_every_slot_again_in_a_new_iteration(world):
 def test_a_job_that_is_running_cannot_be_rerun(world):
     world.start()
 
-    with pytest.raises(Conflict, match="raftctl job stop job"):
+    with raises_code("job_not_ended", "raftctl job stop job"):
         world.rerun()
 
 

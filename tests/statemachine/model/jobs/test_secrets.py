@@ -1,6 +1,6 @@
 import pytest
 
-from statemachine import Conflict, Denied, Invalid, TooLarge
+from statemachine import Denied, Invalid, TooLarge
 from statemachine.kernel.batch import Call, Proposal
 from statemachine.model.cluster import nodes, users
 from statemachine.model.cluster.users import Role
@@ -8,6 +8,7 @@ from statemachine.model.jobs import plan, secrets, views as job_views
 from statemachine.model.jobs.spec import Schedule
 from statemachine.protocol.requests import cluster as requests
 from statemachine.replica.api import authorization
+from tests.errors import raises_code
 from tests.statemachine.model.jobs.test_schedules import come_due
 from tests.statemachine.model.world import spec
 from transports.link import Identity
@@ -66,7 +67,7 @@ def test_a_value_that_no_variable_could_hold_is_refused(world, value, error):
 
 def test_a_secret_cannot_be_removed_until_its_job_has_ended(world):
     world.start(secrets=USES)
-    with pytest.raises(Conflict, match="job job uses the secret key"):
+    with raises_code("secret_in_use", "job job", "key"):
         world.call(secrets.remove, "key")
 
     world.end_running()
@@ -80,7 +81,7 @@ def test_a_secret_cannot_be_removed_between_the_runs_of_a_scheduled_pipeline(wor
     world.end("x")
     world.end("y")
 
-    with pytest.raises(Conflict, match="job y uses the secret key"):
+    with raises_code("secret_in_use", "job y", "key"):
         world.call(secrets.remove, "key")
 
 

@@ -5,6 +5,7 @@ from statemachine.model.cluster import join, roles
 from statemachine.model.jobs import commands as job_commands, views as job_views
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.resources import Resources
+from tests.errors import raises_code
 from tests.statemachine.model.world import CORE, join_request
 
 
@@ -97,7 +98,7 @@ def test_following_an_iteration_that_was_replaced_is_an_error_not_an_endless_wai
     world.start(slots=0)
     world.start()
 
-    with pytest.raises(NotFound, match="iteration 1 of job job has been removed"):
+    with raises_code("iteration_removed", "iteration 1", "job job"):
         job_views.ended_page(world.view, "job", 1, 0)
 
 

@@ -2,6 +2,7 @@ import pytest
 
 from statemachine import Conflict, Entry, Invalid, TooLarge
 from statemachine.model.kv import store as kv
+from tests.errors import raises_code
 
 
 def pages(view, prefix):
@@ -31,7 +32,7 @@ def test_of_two_writers_that_read_one_revision_only_the_first_wins(world):
     read = world.call(kv.put, "key", b"0")
     won = world.call(kv.put, "key", b"1", if_revision=read)
 
-    with pytest.raises(Conflict, match=f"is at revision {won}, not at revision {read}"):
+    with raises_code("revision_mismatch", f"revision {won},", f"revision {read}"):
         world.call(kv.put, "key", b"2", if_revision=read)
     with pytest.raises(Conflict):
         world.call(kv.delete, "key", if_revision=read)
@@ -41,7 +42,7 @@ def test_of_two_writers_that_read_one_revision_only_the_first_wins(world):
 def test_revision_zero_means_absent(world):
     world.call(kv.put, "key", b"first", if_revision=0)
 
-    with pytest.raises(Conflict, match="not absent"):
+    with raises_code("revision_mismatch", "not absent"):
         world.call(kv.put, "key", b"second", if_revision=0)
 
 

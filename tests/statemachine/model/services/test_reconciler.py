@@ -1,12 +1,13 @@
 import pytest
 
-from statemachine.kernel.errors import Conflict, Invalid
+from statemachine.kernel.errors import Invalid
 from statemachine.model.cluster import heartbeats, nodes
 from statemachine.model.jobs import commands as job_commands, plan, records as jobs, views as job_views
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import HealthStatus, TaskState
 from statemachine.model.resources import Resources
 from statemachine.model.services import endpoints
+from tests.errors import raises_code
 from tests.statemachine.model.service_world import TIMEOUT, ServiceWorld, service
 from transports.address import Address
 
@@ -181,7 +182,7 @@ def test_an_update_that_is_to_pause_stays_where_it_is_until_it_is_rolled_back(wo
 
 def test_a_rollback_of_a_finished_update_brings_back_the_version_before(world):
     world.deploy(service("1"))
-    with pytest.raises(Conflict, match="no earlier version"):
+    with raises_code("no_healthy_version"):
         world.call(job_commands.rollback, "web")
     for version in "23":
         world.deploy(service(version))
@@ -274,7 +275,7 @@ def test_old_specs_and_tasks_do_not_pile_up_and_none_outlives_the_service(world)
 def test_two_jobs_cannot_publish_one_port_but_can_swap_theirs(world):
     world.ask_for(service(publish=80), service(name="api", publish=81))
 
-    with pytest.raises(Conflict, match="job api cannot publish port 80: job web does"):
+    with raises_code("port_taken", "job api", "80", "job web"):
         world.ask_for(service(name="api", publish=80))
     world.ask_for(service(publish=81), service(name="api", publish=80))
 
@@ -287,7 +288,7 @@ def test_two_jobs_cannot_publish_one_port_but_can_swap_theirs(world):
 def test_a_job_keeps_its_kind_and_none_comes_after_a_service(world):
     world.deploy(service())
 
-    with pytest.raises(Conflict, match="cannot change its kind"):
+    with raises_code("job_kind_changed"):
         world.ask_for(JobSpec("web", ("true",)))
     with pytest.raises(Invalid, match="a service never ends"):
         world.ask_for(JobSpec("later", ("true",), after=("web",)))
