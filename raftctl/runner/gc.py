@@ -104,10 +104,10 @@ class GarbageCollector:
         """
         running, after = list[str](), ""
         if unsettled := tuple(await self._store.run(self._store.unsettled)):
-            running, _ = await retry(partial(_read_unknown, caller, unsettled))
+            running, _ = await retry(partial(caller.read, tasks.unknown, unsettled))
         while page := await self._store.run(self._store.settled, after, _PAGE):
             after = max(page)
-            unknown, restored_at = await retry(partial(_read_unknown, caller, tuple(page)))
+            unknown, restored_at = await retry(partial(caller.read, tasks.unknown, tuple(page)))
             # Nobody deleted a task that is only missing from a restored backup, so the retention limits apply to it.
             gone = [task for task in unknown if page[task] >= restored_at or await self._is_collected(task)]
             if removed := await self._collect(gone, "because its job was removed"):
@@ -148,7 +148,3 @@ def _is_low_on_space(path: Path | str) -> bool:
         return False
     lacks_inodes = any(level.kind == usage.INODES and level.is_low for level in usage.levels([str(path)]).values())
     return lacks_inodes or free < min(_LOW_SPACE, total / 10)
-
-
-async def _read_unknown(caller: Caller, task_ids: tuple[str, ...]) -> tuple[list[str], float]:
-    return await caller.read(tasks.unknown, task_ids)

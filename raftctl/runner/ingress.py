@@ -84,10 +84,8 @@ class Ingress:
         return {each.number: self._backends(each) for each in self._published}
 
     def _backends(self, publication: Publication) -> list[Address]:
-        offered = (
-            task.health_status.addresses for task in self._serving.get(publication.job, ()) if task.health_status
-        )
-        return [address for addresses in offered for name, address in addresses if name == publication.port]
+        statuses = (task.health_status for task in self._serving.get(publication.job, ()) if task.health_status)
+        return [address for status in statuses for name, address in status.addresses if name == publication.port]
 
     async def _run_proxy(self) -> None:
         while await self._changed.until(lambda: self._published):

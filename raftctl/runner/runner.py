@@ -167,18 +167,16 @@ class Runner:
         self.waiting = len(wanted[room:])
         return {task.id: task.created_at for task in (*wanted[:room], *(task for task in new if task.stop))}
 
-    def _record(
-        self, new: dict[str, float], unrecorded: list[_EndedTask], settled: set[str]
-    ) -> dict[str, Report | None]:
+    def _record(self, new: dict[str, float], ended: list[_EndedTask], settled: set[str]) -> dict[str, Report | None]:
         """Write one batch to the state store, on its thread, and return any final report that each new task has.
 
         Settling needs no sync, because it is repeated after a crash.
         """
-        with self._store.transaction(durably=bool(new) or not all(each.is_synced for each in unrecorded)):
+        with self._store.transaction(durably=bool(new) or not all(each.is_synced for each in ended)):
             if new:
                 self._store.add(new)
-            for ended in unrecorded:
-                self._store.end(ended.report, has_stdout=ended.has_stdout, has_files=ended.has_files)
+            for each in ended:
+                self._store.end(each.report, has_stdout=each.has_stdout, has_files=each.has_files)
             if settled:
                 self._store.settle(settled, time.time())
             return self._final_reports(new)
@@ -203,10 +201,9 @@ class Runner:
         has_files = await self.output.sync_results(task_id)
         report = await self._launcher.clean_up(directory, report)
         state = directory.final_state()
+        has_stdout = bool(state and state.sizes["stdout"])
         del self._running[task_id]
-        self._unrecorded[task_id] = _EndedTask(
-            report, bool(state and state.sizes["stdout"]), has_files, state is not None
-        )
+        self._unrecorded[task_id] = _EndedTask(report, has_stdout, has_files, state is not None)
         self._needs_write.set()
 
     def _report(self, report: Report) -> None:

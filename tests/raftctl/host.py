@@ -22,7 +22,7 @@ async def until(condition):
 
 
 class Host:
-    """One task's directory, and as many attempts at it as there are daemons that come and go."""
+    """One task's directory, with a new `TaskRunner` for each daemon that the test starts."""
 
     def __init__(self, path, spawner):
         self.directory, self.spawner = TaskDirectory(path), spawner
@@ -40,7 +40,7 @@ class Host:
         return attempt
 
     def successor(self):
-        """The next daemon's attempt at a task that the cluster believes to be running."""
+        """Return the `TaskRunner` of the next daemon, for a task that the cluster believes to be running."""
         return self.attempt(["false"], TaskState.RUNNING)
 
     async def abandon(self, command, **details):
@@ -53,7 +53,7 @@ class Host:
         await until(lambda: not is_alive(supervisor.pid) and not self.directory.is_locked())
 
     async def payload(self):
-        """The payload's process, once the latest attempt has reported that it runs."""
+        """Wait until the latest `TaskRunner` has reported the task as running, and return the payload's process."""
         return psutil.Process((await self._reports.get()).pid)
 
     def stream(self, name="stdout"):
@@ -66,6 +66,6 @@ class Host:
         return await until(self.stdout)
 
     def written(self, name):
-        """The words in a file of the working directory."""
+        """Return the words in a file of the working directory."""
         path = self.directory.work / name
         return path.read_text().split() if path.exists() else []

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from typing import TypeVar
 
-from statemachine.runtime.concurrency import race, stop
-
 R = TypeVar("R")
 
 
@@ -18,34 +16,21 @@ async def run_workers(
     starts only when the old one has ended.
     """
     workers: dict[str, tuple[Hashable, asyncio.Task[None]]] = {}
-    unfinished: dict[asyncio.Task[None], None] = {}
-    failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(record: R, before: "asyncio.Task[None] | None") -> None:
         if before:
             await asyncio.gather(before, return_exceptions=True)
         await work(record)
 
-    def on_done(task: "asyncio.Task[None]") -> None:
-        del unfinished[task]
-        if not task.cancelled() and (error := task.exception()) and not failure.done():
-            failure.set_exception(error)
-
-    async def follow() -> None:
-        async for rows in updates:
-            wanted = {key: goal for key, record in rows.items() if (goal := purpose(record)) is not None}
-            ended = {key: workers.pop(key)[1] for key, (goal, _) in list(workers.items()) if wanted.get(key) != goal}
-            for task in ended.values():
-                task.cancel()
-            for key in wanted.keys() - workers.keys():
-                workers[key] = wanted[key], (task := asyncio.create_task(run(rows[key], ended.get(key))))
-                unfinished[task] = None
-                task.add_done_callback(on_done)
-
-    async def await_failure() -> None:
-        await failure
-
     try:
-        await race(follow(), await_failure())
-    finally:
-        await stop(*unfinished)
+        async with asyncio.TaskGroup() as group:
+            async for rows in updates:
+                wanted = {key: goal for key, record in rows.items() if (goal := purpose(record)) is not None}
+                outdated = [key for key, (goal, _) in workers.items() if wanted.get(key) != goal]
+                cancelled = {key: workers.pop(key)[1] for key in outdated}
+                for task in cancelled.values():
+                    task.cancel()
+                for key in wanted.keys() - workers.keys():
+                    workers[key] = wanted[key], group.create_task(run(rows[key], cancelled.get(key)))
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

@@ -54,12 +54,8 @@ class HealthMonitor:
         """Check the task until it has been unhealthy for too long, and return the reason to restart it."""
         health, now = self._serving.health, self._loop.time
         tolerance = health.interval * (health.failures - 1)
-        failures, pause, report_from, give_up_at = (
-            0,
-            _FIRST_PAUSE,
-            now() + tolerance,
-            now() + self._serving.start_timeout,
-        )
+        failures, pause = 0, _FIRST_PAUSE
+        report_from, give_up_at = now() + tolerance, now() + self._serving.start_timeout
         if not (health.port or health.command):
             await asyncio.sleep(MIN_UPTIME)
         while True:
@@ -103,9 +99,8 @@ class HealthMonitor:
         """
         self._status = replace(self._status, healthy=healthy, last_error=last_error)
         last_healthy, reported_at = self._last_report
-        if healthy != last_healthy or (
-            self._cluster_status() != self._status and self._loop.time() - reported_at >= _REPEAT_INTERVAL
-        ):
+        may_repeat = self._loop.time() - reported_at >= _REPEAT_INTERVAL
+        if healthy != last_healthy or (may_repeat and self._cluster_status() != self._status):
             self._last_report = healthy, self._loop.time()
             self._report(self._status)
 

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from raftctl.runner.linux import libc
 from raftctl.runner.task_directory import walk
 from statemachine.protocol.requests.cluster import FilePiece, Files
 
 MAX_FILES = 100_000
 _PAGE_BYTES = 2**20
 _PIECE_OVERHEAD = 4096
+_READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 def matches(pattern: str, path: str) -> bool:
@@ -76,7 +78,7 @@ class ResultFiles:
                 mode = os.stat(name, dir_fd=at, follow_symlinks=False).st_mode
                 if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
                     raise OSError(0, "is a link" if stat.S_ISLNK(mode) else "is not a regular file")
-                opened.callback(os.close, at := os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=at))
+                opened.callback(os.close, at := os.open(name, _READ_FLAGS, dir_fd=at))
             found = os.fstat(at)
             if self._owner not in (None, found.st_uid):
                 raise OSError(0, "belongs to another user than the task's")
@@ -91,6 +93,5 @@ class ResultFiles:
         """Sync the result files and their folders. A task is reported as ended only after this."""
         folders = {parent for path in self._paths for parent in (self._work / path).parents[: path.count("/") + 1]}
         for path in (*(self._work / path for path in self._paths), *folders):
-            with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
-                opened.callback(os.close, file := os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
+            with contextlib.suppress(OSError), libc.closing(os.open(path, _READ_FLAGS)) as file:
                 os.fsync(file)

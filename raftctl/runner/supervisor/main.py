@@ -137,7 +137,7 @@ class Supervisor:
         if self._payload.exit_code and _NO_SPACE in self._captures[1].tail[-_STDERR_TAIL_BYTES:].lower():
             exit_["reported_no_space"] = True
         is_out_of_memory = is_killed and (oom_kills or kills_after > kills_before)
-        if self._space.verdict or (is_out_of_memory and self._space.works_in_memory()):
+        if self._space.verdict or (is_out_of_memory and libc.is_tmpfs(protocol.WORK)):  # Files there take memory.
             self._free_space()
             exit_["files_deleted"] = True
         for capture in self._captures:
@@ -263,9 +263,8 @@ class Supervisor:
         """
         count = self._signal(roots(), signal.Signals[f"SIG{self._launch['stop_signal']}"])
         self._signal(roots(), signal.SIGCONT)
-        self._wait(
-            lambda: self._disowned or self._must_kill_now() or not roots(), time.monotonic() + self._launch["grace"]
-        )
+        grace_ends = time.monotonic() + self._launch["grace"]
+        self._wait(lambda: self._disowned or self._must_kill_now() or not roots(), grace_ends)
         give_up = time.monotonic() + _KILL_TIMEOUT
         while roots() and time.monotonic() < give_up:
             self._signal(self._own_children() if self._must_kill_now() else roots(), signal.SIGKILL)

@@ -10,7 +10,6 @@ import contextlib
 import os
 import time
 
-from raftctl.runner.linux import libc
 from raftctl.runner.supervisor import protocol, usage
 
 TYPE_CHECKING = False
@@ -81,10 +80,6 @@ class SpaceWatcher:
                         shutil.rmtree(entry, ignore_errors=True)
                     else:
                         os.unlink(entry)
-
-    def works_in_memory(self) -> bool:
-        """Return whether the working directory is on a tmpfs, where its files take memory."""
-        return libc.is_tmpfs(protocol.WORK)
 
     def _belongs_to_task(self, folder: str) -> bool:
         """Return whether a folder is safe to empty. The task may have replaced its working directory with a link."""

@@ -1,4 +1,4 @@
-"""A daemon that finds a task already started: whom it believes, and whom it may signal."""
+"""A daemon that finds a task already started adopts only an authenticated supervisor, and signals nothing else."""
 
 import asyncio
 import contextlib
@@ -23,8 +23,11 @@ GREETING = b'{"version": 1}\n'
 
 
 @pytest.fixture(autouse=True)
-def _patient(monkeypatch):
-    """The strangers here speak from the test's own loop, so a stall of that would pass for their silence."""
+def _long_timeout(monkeypatch):
+    """Lengthen the timeout.
+
+    The fake supervisors run on the test's own loop, so a stall would look like their silence.
+    """
     monkeypatch.setattr(client, "TIMEOUT", TIMEOUT)
 
 
@@ -35,7 +38,7 @@ def impatient(monkeypatch):
 
 @contextlib.asynccontextmanager
 async def listening(directory, speech, *, hang_up=False):
-    """A stranger at the task's socket. Gives all that it has heard, which is complete after the block."""
+    """Run a fake supervisor at the task's socket. Yield what it receives, which is complete after the block."""
     heard, visits = bytearray(), []
 
     async def attend(reader, writer):
@@ -52,7 +55,7 @@ async def listening(directory, speech, *, hang_up=False):
 
 
 async def ask(directory, request):
-    """A real supervisor's greeting, and its answer."""
+    """Return a real supervisor's first message, and its answer to a challenge."""
     reader, writer = await asyncio.open_unix_connection(sock=unix.connect(directory.socket))
     with contextlib.closing(writer):
         writer.write(request)

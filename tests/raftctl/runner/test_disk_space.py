@@ -1,4 +1,4 @@
-"""Measuring a task's disk space, and the rule by which one is blamed for a full disk."""
+"""Measuring a task's disk space, and the rule that decides which task is blamed for a full disk."""
 
 import os
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ DISK = 1, BYTES
 
 
 def blame(*samples):
-    """Each sample is the MiB free of 200, and each task's MiB. Returns who is blamed at the last."""
+    """Return the task that is blamed at the last sample. A sample is the MiB free out of 200, and each task's MiB."""
     history = UsageHistory()
     for free, sizes in samples:
         usages = {task: Usage() for task in sizes}

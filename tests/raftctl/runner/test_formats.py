@@ -1,4 +1,4 @@
-"""What this release stores and says is frozen here, for later ones to read. What a later one made is refused."""
+"""The runner's stored and sent formats are pinned here for later releases to read, and later formats are refused."""
 
 import asyncio
 import json
@@ -15,10 +15,11 @@ from raftctl.runner.drivers.containers.gc import ContainerGc
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.task import final_report
 from raftctl.runner.task_directory import TaskDirectory
-from statemachine.kernel.errors import Conflict, StorageError
+from statemachine.kernel.errors import StorageError
 from statemachine.model.disks.records import DiskSpec, Source, Volume
 from statemachine.model.jobs.tasks import Report, TaskState
 from statemachine.protocol.requests.cluster import VolumePage
+from tests.errors import raises_code
 from tests.system.processes import is_alive
 
 LAUNCH_1 = """{
@@ -95,7 +96,7 @@ async def test_a_later_releases_task_is_not_killed_from_the_command_line(host, t
     payload = await host.abandon(["sleep", "600"])
     (launch := host.directory.path / "launch").write_text(json.dumps(json.loads(launch.read_text()) | {"version": 2}))
 
-    with pytest.raises(StorageError, match=r"has format 2.*Upgrade"):
+    with raises_code("format_too_new", "format 2", "Upgrade"):
         await orphans.stop_all(tmp_path)
 
     assert is_alive(payload.pid)
@@ -106,7 +107,7 @@ async def test_a_claim_keeps_its_version_when_a_power_loss_has_taken_the_launch(
     (host.directory.path / "launch").write_bytes(b"")
     (claim := host.directory.path / "claim").write_bytes(claim.read_bytes().replace(b'"version": 1', b'"version": 2'))
 
-    with pytest.raises(StorageError, match=r"has format 2.*Upgrade"):
+    with raises_code("format_too_new", "format 2", "Upgrade"):
         host.directory.require_known()
 
 
@@ -125,13 +126,13 @@ def test_the_first_format_of_a_moves_pages_is_read(tmp_path):
 
 
 def test_a_move_from_a_later_release_is_refused(tmp_path):
-    with pytest.raises(Conflict, match=r"format 2.*Upgrade"):
+    with raises_code("format_too_new", "format 2", "Upgrade"):
         receive(Volumes(tmp_path / "disks"), 2)
 
     assert list(tmp_path.iterdir()) == []
 
 
-async def test_a_later_releases_receipt_is_not_acted_on(tmp_path):
+async def test_a_later_releases_cleanup_record_is_not_acted_on(tmp_path):
     (tmp_path / "receipts").mkdir()
     (tmp_path / "receipts/t1").write_text('{"format": 2}')
     before = contents(tmp_path)

@@ -1,4 +1,4 @@
-"""Which tasks' directories go, and when."""
+"""Which tasks' directories the garbage collector deletes, and when."""
 
 import shutil
 import time
@@ -10,15 +10,15 @@ from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
 from statemachine.model.jobs.tasks import Report, TaskState
 
 
-class Shelf:
-    """Ended tasks on a disk that is short of room while more than `room` of them are there."""
+class EndedTasks:
+    """Ended tasks on a disk that is low on space while more than `room` of them exist."""
 
     def __init__(self, root, state_store):
         self.root, self.state_store, self.room = root, state_store, 10_000
         root.mkdir()
 
     def add(self, task, age, *, unread=False, size=0):
-        """With no age, it is still running."""
+        """Add a task that ended `age` seconds ago, or one that is still running if there is no age."""
         (self.root / task / "work").mkdir(parents=True)
         (self.root / task / "work/file").write_bytes(b"x" * size)
         with self.state_store.transaction():
@@ -39,99 +39,99 @@ class Shelf:
 
 
 @pytest.fixture
-def shelf(tmp_path, state_store, monkeypatch):
-    made = Shelf(tmp_path / "tasks", state_store)
+def ended(tmp_path, state_store, monkeypatch):
+    made = EndedTasks(tmp_path / "tasks", state_store)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: (100, 0, 0 if len(made.tasks()) > made.room else 50))
     return made
 
 
-async def test_old_tasks_are_collected_read_or_not_and_live_ones_never(shelf):
-    shelf.add("old", 2000, unread=True)
-    shelf.add("young", 10)
-    shelf.add("live", None)
+async def test_old_tasks_are_collected_read_or_not_and_live_ones_never(ended):
+    ended.add("old", 2000, unread=True)
+    ended.add("young", 10)
+    ended.add("live", None)
 
-    assert await shelf.sweep(seconds=1000) == {"young", "live"}
-    assert shelf.state_store.row("old").collected == "because of its age"
+    assert await ended.sweep(seconds=1000) == {"young", "live"}
+    assert ended.state_store.row("old").collected == "because of its age"
 
 
-async def test_the_oldest_are_collected_past_the_count_but_not_before_they_are_read(shelf):
-    shelf.add("unread", 40, unread=True)
+async def test_the_oldest_are_collected_past_the_count_but_not_before_they_are_read(ended):
+    ended.add("unread", 40, unread=True)
     for age in (30, 20, 10):
-        shelf.add(f"aged{age}", age)
+        ended.add(f"aged{age}", age)
 
-    assert await shelf.sweep(tasks=2) == {"unread", "aged10"}
+    assert await ended.sweep(tasks=2) == {"unread", "aged10"}
 
-    shelf.state_store.note_read("unread")
-    assert await shelf.sweep(tasks=1) == {"aged10"}
+    ended.state_store.note_read("unread")
+    assert await ended.sweep(tasks=1) == {"aged10"}
 
 
-async def test_the_count_holds_across_pages(shelf, monkeypatch):
+async def test_the_count_holds_across_pages(ended, monkeypatch):
     monkeypatch.setattr("raftctl.runner.gc._PAGE", 3)
     for age in range(11):
-        shelf.add(f"aged{age}", 100 * age)
+        ended.add(f"aged{age}", 100 * age)
 
-    assert await shelf.sweep(tasks=2, seconds=650) == {"aged0", "aged1"}
-
-
-async def test_a_short_disk_takes_what_was_read_first_and_no_more_than_it_needs(shelf):
-    shelf.add("unread", 9000, unread=True)
-    shelf.add("older", 8000)
-    shelf.add("newer", 7000)
-    shelf.room = 2
-
-    assert await shelf.sweep() == {"unread", "newer"}
-    assert shelf.state_store.row("older").collected == "because its disk was nearly full"
+    assert await ended.sweep(tasks=2, seconds=650) == {"aged0", "aged1"}
 
 
-async def test_a_short_disk_spares_unread_results_and_what_would_free_nothing(shelf):
-    shelf.add("fresh", 10, unread=True, size=2**20)
-    shelf.add("small", 1000)
-    shelf.add("large", 10, size=2**20)
-    shelf.add("neglected", 1000, unread=True, size=2**20)
-    shelf.room = 0
+async def test_a_short_disk_takes_what_was_read_first_and_no_more_than_it_needs(ended):
+    ended.add("unread", 9000, unread=True)
+    ended.add("older", 8000)
+    ended.add("newer", 7000)
+    ended.room = 2
 
-    assert await shelf.sweep() == {"fresh", "neglected", "small"}
+    assert await ended.sweep() == {"unread", "newer"}
+    assert ended.state_store.row("older").collected == "because its disk was nearly full"
 
 
-async def test_a_short_disk_under_other_users_tasks_takes_only_those(shelf, monkeypatch):
-    shelf.add("own", 9000)
-    shelf.add("others", 8000)
-    (others := TaskDirectory(shelf.root / "others")).clear_work(shared=True)
+async def test_a_short_disk_spares_unread_results_and_what_would_free_nothing(ended):
+    ended.add("fresh", 10, unread=True, size=2**20)
+    ended.add("small", 1000)
+    ended.add("large", 10, size=2**20)
+    ended.add("neglected", 1000, unread=True, size=2**20)
+    ended.room = 0
+
+    assert await ended.sweep() == {"fresh", "neglected", "small"}
+
+
+async def test_a_short_disk_under_other_users_tasks_takes_only_those(ended, monkeypatch):
+    ended.add("own", 9000)
+    ended.add("others", 8000)
+    (others := TaskDirectory(ended.root / "others")).clear_work(shared=True)
     work = others.shared_work()
     monkeypatch.setattr(shutil, "disk_usage", lambda path: (100, 0, 0 if path == SHARED_ROOT else 50))
 
     try:
-        assert (await shelf.sweep(), work.exists()) == ({"own"}, False)
+        assert (await ended.sweep(), work.exists()) == ({"own"}, False)
     finally:
         others.remove()
 
 
-async def test_collection_follows_no_link_that_a_task_has_left(shelf, tmp_path):
+async def test_collection_follows_no_link_that_a_task_has_left(ended, tmp_path):
     (precious := tmp_path / "precious").mkdir()
     (precious / "file").touch()
-    shelf.add("inner", 10)
-    (shelf.root / "inner/work/link").symlink_to(precious)
-    shelf.add("swapped", 10)
-    shutil.rmtree(shelf.root / "swapped/work")
-    (shelf.root / "swapped/work").symlink_to(precious)
+    ended.add("inner", 10)
+    (ended.root / "inner/work/link").symlink_to(precious)
+    ended.add("swapped", 10)
+    shutil.rmtree(ended.root / "swapped/work")
+    (ended.root / "swapped/work").symlink_to(precious)
 
-    assert await shelf.sweep(tasks=0) == set()
+    assert await ended.sweep(tasks=0) == set()
     assert (precious / "file").exists()
 
 
-def test_a_restart_finds_half_collected_tasks_and_directories_with_no_row(shelf):
-    shelf.add("half", 10)
-    shelf.state_store.collect(["half"], "because")
-    (shelf.root / "unlisted").mkdir()
+def test_a_restart_finds_half_collected_tasks_and_directories_with_no_row(ended):
+    ended.add("half", 10)
+    ended.state_store.collect(["half"], "because")
+    (ended.root / "unlisted").mkdir()
 
-    assert shelf.collector().reconcile() == ["half"]
-    assert shelf.state_store.unsettled() == ["unlisted"]
+    assert ended.collector().reconcile() == ["half"]
+    assert ended.state_store.unsettled() == ["unlisted"]
 
 
 @pytest.mark.thorough
-async def test_a_task_that_nested_its_folders_deeply_is_measured_and_collected(shelf, nest):
-    shelf.add("task", 600, size=2**20)
-    nest(shelf.root / "task/work")
-    shelf.room = 0
+async def test_a_task_that_nested_its_folders_deeply_is_measured_and_collected(ended, nest):
+    ended.add("task", 600, size=2**20)
+    nest(ended.root / "task/work")
+    ended.room = 0
 
-    assert await shelf.sweep() == set()
+    assert await ended.sweep() == set()

@@ -1,4 +1,4 @@
-"""What goes wrong with a node while it prepares a task is not that task's failure."""
+"""A problem of the node during a task's preparation does not count as a failure of the task."""
 
 import errno
 from types import SimpleNamespace

@@ -24,7 +24,7 @@ class Rig:
         stack.enter_context(hold)
 
     async def backend(self, name):
-        """Says its name, and then, once the client has finished, how much it was sent."""
+        """Start a server that sends its name and, once the client has finished, the number of bytes received."""
 
         async def serve(reader, writer):
             with contextlib.closing(writer):

@@ -1,19 +1,18 @@
-"""The ledger and the claim: what they refuse to write, and what damage does to them."""
+"""The state store and the claim file: which writes they refuse, and how damage to them is handled."""
 
 import contextlib
 import json
 import sqlite3
 
 import msgspec
-import pytest
 from hypothesis import HealthCheck, example, given, settings, strategies as st
 
 from raftctl.runner.state import StateStore
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.task import final_report
 from raftctl.runner.task_directory import Exit, FinalState, Launch, TaskDirectory
-from statemachine.kernel.errors import StorageError
 from statemachine.model.jobs.tasks import Report, TaskState
+from tests.errors import raises_code
 from tests.fuzzing import damaged
 
 EXIT = msgspec.json.encode(Exit(42, 137, 1.5, 2.5, None, None, 1))
@@ -34,7 +33,7 @@ def test_a_task_that_was_forgotten_is_not_written_back_by_a_write_under_way(stat
     assert (state_store.row("t1"), state_store.unsettled(), state_store.count_retained()) == (None, [], 0)
 
 
-def test_a_collected_task_keeps_its_ending_when_it_is_given_again(state_store):
+def test_a_collected_task_keeps_its_final_report_when_it_is_added_again(state_store):
     state_store.add({"t1": 0})
     state_store.end(ending := Report("t1", TaskState.FAILED, exit_code=7), has_stdout=False, has_files=False)
     state_store.collect(["t1"], "because")
@@ -45,11 +44,11 @@ def test_a_collected_task_keeps_its_ending_when_it_is_given_again(state_store):
     assert state_store.row("t1") == (ending, "because")
 
 
-def test_a_ledger_of_a_later_release_is_refused(tmp_path):
+def test_a_state_store_of_a_later_release_is_refused(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "tasks.db")) as db:
         db.execute("PRAGMA user_version = 99")
 
-    with pytest.raises(StorageError, match=r"has format 99.*Upgrade"):
+    with raises_code("format_too_new", "format 99", "Upgrade"):
         StateStore(tmp_path / "tasks.db")
 
 

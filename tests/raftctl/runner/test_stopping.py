@@ -18,7 +18,7 @@ from tests.transports.links import soon
 
 
 def noting(name, signal="TERM", then="exit"):
-    """Shell code that says when it is ready, and when it has had the signal."""
+    """Return shell code that records when it is ready, and when it has received the signal."""
     return f'trap "echo {name} >> signalled; {then}" {signal}; echo $$ >> ready; {IDLE}'
 
 

@@ -1,4 +1,4 @@
-"""Nodes that are given an image change their network, so every one here has a namespace of its own."""
+"""A node that runs containers changes its host's network, so each node here has a network namespace of its own."""
 
 import contextlib
 

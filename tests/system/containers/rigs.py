@@ -27,7 +27,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def build_image(folder):
-    """An OCI layout. Its entry point is `echo entry`, and its arguments `default`."""
+    """Build an OCI layout whose entry point is `echo entry`, and whose default argument is `default`."""
     require_root_and("containerd", "ctr", "runc", "docker-registry", "busybox", "umoci", "skopeo")
     if Programs().plugins("bridge", "host-local") is None:
         pytest.skip("needs the CNI plugins")
@@ -49,7 +49,7 @@ def build_image(folder):
 
 
 class Hosts(Network):
-    """Closing it also removes what nodes that were killed leave on the machine."""
+    """Nodes in separate network namespaces. Closing this also removes what killed nodes leave on the machine."""
 
     def __init__(self, cluster):
         super().__init__(cluster)
@@ -57,7 +57,7 @@ class Hosts(Network):
         self._made.callback(self._sweep)
 
     def add(self, *options, role="manager", through=(), host=None, **details):
-        """A node on a new host. `through` is a command that runs each of the node's own."""
+        """Return a node on a new host. `through` is a command prefix for each of the node's commands."""
         host = host or self.add_host()
         add = self._cluster.add if role == "manager" else self._cluster.add_runner
         self._nodes.append(
@@ -81,7 +81,7 @@ def fill_registry(node, layout):
 
 @contextlib.contextmanager
 def inside(node):
-    """This thread, and those that it starts, are on the node's host."""
+    """Move this thread, and the threads that it starts, into the node's network namespace."""
     with open("/proc/thread-self/ns/net") as own, open(node.prefix[1].removeprefix("--net=")) as other:
         assert _libc.setns(other.fileno(), 0) == 0
         try:
@@ -91,7 +91,7 @@ def inside(node):
 
 
 def page(client, server, port):
-    """What `client`'s host gets from a port of `server`'s, once that answers."""
+    """Fetch a page from a port of `server`'s host, as seen from `client`'s host, waiting until the port answers."""
     with inside(client):
         return eventually(lambda: services.answer(services.host_of(server), port))
 
@@ -125,7 +125,7 @@ def containerd_of(node):
 
 
 def holdings(node):
-    """All that containers hold on this node, as the kernel, CNI and containerd tell it."""
+    """Return the resources that containers hold on this node, according to the kernel, CNI and containerd."""
     volatile, host = VOLATILE / node.id, node.prefix[:2]
     ctr = "ctr", "--address", volatile / "containerd.sock", "--namespace", f"raftctl-{node.id}"
     snapshotters = ("overlayfs", "native") if volatile.exists() else ()

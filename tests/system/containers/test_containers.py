@@ -50,7 +50,7 @@ def three(tmp_path_factory, layout):
 
 @pytest.fixture
 def nodes(three):
-    """Whatever a test has run, nothing is left of it once its jobs are stopped."""
+    """Yield the nodes, and check after the test that nothing is left of its containers once its jobs are stopped."""
     yield (everyone := [*three.nodes, *three.runners])
     with everyone[0].connect() as client:
         for name in {job.name for job in client.jobs.list() if not job.state.is_final} - {registries.JOB}:
@@ -65,7 +65,7 @@ def manager(nodes):
 
 
 def await_ready(nodes):
-    """Each has been ready for a container, so that replicas spread."""
+    """Wait until every node is ready to run containers, so that replicas are spread over them."""
     apply(nodes[0], {"name": f"all-{secrets.token_hex(3)}", "image": IMAGE, "mode": "global"}, "--wait")
     for node in nodes:
         eventually(lambda node=node: "running, in" in node.check("containers").detail)
@@ -249,7 +249,7 @@ def test_while_the_registry_is_down_only_a_node_with_a_copy_runs_an_image(three,
 
 @pytest.fixture
 def other_registry(three, manager, tmp_path):
-    """One with a password and a CA of its own, which is in `ca.crt`."""
+    """Run an external registry that has a password and its own CA, whose certificate is in `ca.crt`."""
     authority = certificates.Authority(*certificates.Authority.create("other"))
     key, host = certificates.new_key(), host_of(manager)
     certificate = authority.issue(certificates.public_key(key), "other", "registry", (host,))

@@ -37,7 +37,7 @@ def brisk(tmp_path_factory):
 
 @pytest.fixture
 def site(request):
-    """Whichever cluster the test has asked for, or else the calm one."""
+    """Return the cluster that the test has asked for, or else `calm`."""
     return request.getfixturevalue(
         next((name for name in ("brisk", "cluster") if name in request.fixturenames), "calm")
     )

@@ -1,4 +1,4 @@
-"""Disks of a test's own, payloads that write to them, and what the kernel has mounted."""
+"""Helpers for disk tests: disks, payloads that write to them, and the kernel's list of mounts."""
 
 import contextlib
 import os
@@ -15,7 +15,10 @@ from tests.system.harness import TIMEOUT, Cluster, eventually
 
 @contextlib.contextmanager
 def cluster_with_disks(root):
-    """What its nodes leave mounted is unmounted once their processes have ended. That frees the loop devices too."""
+    """Run a cluster, and unmount what its nodes leave mounted once they have ended.
+
+    That also frees the loop devices.
+    """
     try:
         with Cluster(root) as made:
             yield made
@@ -34,7 +37,7 @@ def mounts_at(point):
 def loop_devices_of(folder):
     found = []
     for record in Path("/sys/block").glob("loop*/loop/backing_file"):
-        with contextlib.suppress(OSError):  # It may be another's, and be going.
+        with contextlib.suppress(OSError):  # It may belong to another test, and be disappearing.
             if record.read_text().startswith(f"{folder}/"):
                 found.append(record.parts[3])
     return found
@@ -48,7 +51,7 @@ class Write(NamedTuple):
 
 
 class Disk:
-    """`place` is a node, or the path of a shared disk."""
+    """A disk that belongs to one test. `place` is a node, or the path of a shared disk."""
 
     def __init__(self, cluster, client, place, kind="dir", size="16MiB"):
         self.name, self._cluster, self._client, self.jobs = f"d{secrets.token_hex(4)}", cluster, client, []
@@ -81,14 +84,14 @@ class Disk:
         return MOUNTS / self.info.volume
 
     def copies(self):
-        """The nodes that have a volume of it, whole or not."""
+        """Return the nodes that have a volume of this disk, complete or not."""
         return sorted(path.parents[1].name for path in self._cluster.root.glob(f"*/disks/*{self.name}-*"))
 
     def await_state(self, state):
         eventually(lambda: self.info.state == state)
 
     def submit(self, command, **fields):
-        """A script starts in the disk. Returns the job's name."""
+        """Submit a job that runs a script in the disk's directory, and return the job's name."""
         if isinstance(command, str):
             command = f'cd "${self.variable}" || exit; {command}'
         self.jobs.append(name := f"job-{secrets.token_hex(4)}")
@@ -96,7 +99,7 @@ class Disk:
         return name
 
     def run(self, script, **fields):
-        """What it prints, once the disk is free again."""
+        """Run a script on the disk, wait until the disk is free again, and return what the script printed."""
         name = self.submit(script, **fields)
         assert self._client.jobs.wait(name, TIMEOUT).state == "succeeded", self._client.jobs.why(name)
         self.await_state("ready")
@@ -115,24 +118,24 @@ class Disk:
 
 
 class Journal:
-    """Writers append to one file, so the order of its lines is the order of their writes."""
+    """A file that all writers append to, so that the order of its lines is the order of their writes."""
 
     def __init__(self, folder):
         self._path = folder / "journal"
 
     def turns(self):
-        """The writes, in runs that have one token."""
+        """Return the writes, grouped into consecutive runs that have the same fencing token."""
         lines = self._path.read_text().split("\n")[:-1] if self._path.exists() else []
         writes = (Write(int(token), node, job, float(time)) for token, node, job, time in map(str.split, lines))
         return [list(run) for _, run in groupby(writes, lambda write: write.token)]
 
     def await_turn(self, number, writes=1):
-        """The latest write of that turn, counted from 1."""
+        """Wait for the run of writes with this number, counted from 1, and return its latest write."""
         eventually(lambda: len(turns := self.turns()) > number or (len(turns) == number and len(turns[-1]) >= writes))
         return self.turns()[number - 1][-1]
 
     def check(self):
-        """Had two overlapped, a token would come back after a larger one. Returns the turns."""
+        """Assert that no two writers overlapped, in which case a token would follow a larger one. Return the runs."""
         turns = self.turns()
         tokens = [turn[0].token for turn in turns]
         assert tokens == sorted(tokens)

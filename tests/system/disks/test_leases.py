@@ -1,4 +1,4 @@
-"""One writer at a time, whatever becomes of leaders, daemons and supervisors."""
+"""A disk has one writer at a time, whatever happens to leaders, daemons and supervisors."""
 
 import contextlib
 import os
@@ -90,7 +90,7 @@ def test_a_shared_disks_holder_has_stopped_writing_before_the_next_starts(brisk,
     assert (disk.info.token, len(journal.check())) == (token, 2)
     group = running_task(client, job).pid
     client.jobs.stop(job)
-    os.killpg(group, signal.SIGKILL)  # Or its writer would go on through its grace, under the later tests.
+    os.killpg(group, signal.SIGKILL)  # Otherwise its writer would run on into later tests.
 
 
 def test_a_shared_disks_holder_outlasts_a_stop_that_is_longer_than_its_usual_lease(brisk, client, new_disk, tmp_path):

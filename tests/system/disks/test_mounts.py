@@ -1,4 +1,4 @@
-"""Block disks: mounts that outlive a daemon, that fail, and that can't be undone."""
+"""Block disks: mounts that outlive a daemon, mounts that fail, and unmounts that fail."""
 
 import os
 import time

@@ -24,7 +24,7 @@ for query in ("PRAGMA integrity_check", "SELECT value FROM rows ORDER BY id"):
 
 
 def fill(disk):
-    """With several pages of data, and the files at which `halfway` holds a move. Returns the checksum."""
+    """Write several pages of data to a disk, and the files at which `halfway` pauses a move. Return the checksum."""
     (disk.folder / "data").write_bytes(os.urandom(MIB) * 16)
     for name in ("halt", "last"):
         (disk.folder / name).write_text(name)
@@ -37,7 +37,7 @@ def checksum(disk):
 
 @contextlib.contextmanager
 def barred(path):
-    """Whoever opens the file waits until the block ends. It gives a function that says whether anyone is waiting."""
+    """Block any process that opens the file until the block ends. Yield a function that says whether one is waiting."""
     with path.open("rb") as file:
         fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # This one is ignored, and SIGIO would end the process.
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
@@ -46,10 +46,10 @@ def barred(path):
 
 @contextlib.contextmanager
 def halfway(manager, disk, target):
-    """Gives the command of a move whose copy has begun, and can't end before the block does.
+    """Yield the process of a move whose copy has begun, and can't finish before the block ends.
 
-    The source opens the files by name, first to measure them all and then to send them. So `halt` is barred once the
-    measuring has passed it.
+    The source opens the files in order of name, first to measure them all and then to send them. So `halt` is blocked
+    only after the measuring has passed it.
     """
 
     def reach(condition):

@@ -7,18 +7,18 @@ from tests.system.harness import TIMEOUT, eventually
 
 
 def submit(jobs, command, **fields):
-    """Returns the new job's name."""
+    """Submit a job, and return its name."""
     return jobs.submit(sm.Job(name=f"job-{secrets.token_hex(4)}", command=command, **fields)).name
 
 
 def started(jobs, name, count=1):
-    """The job's tasks, once this many are running."""
+    """Wait until this many of a job's tasks are running, and return its tasks."""
     eventually(lambda: sum(task.state == "running" for task in jobs.tasks(name)) == count)
     return jobs.tasks(name)
 
 
 def ended(jobs, name):
-    """The job's only task, once it has ended."""
+    """Wait until a job's only task has ended, and return it."""
     jobs.wait(name, TIMEOUT)
     [task] = jobs.tasks(name)
     return task

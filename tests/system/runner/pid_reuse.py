@@ -1,4 +1,7 @@
-"""Run as process 1 of a PID namespace: strangers get a task's old process IDs, and its socket. Prints what follows."""
+"""Gives a task's old process IDs and its socket to unrelated processes, and prints what the daemon then does.
+
+This script runs as process 1 of a PID namespace.
+"""
 
 import contextlib
 import json
@@ -19,8 +22,8 @@ from tests.system.runner.helpers import ended, started, submit
 from transports import unix
 
 
-def stranger_at(pid, directory):
-    """It blocks every signal that it can, so that any that it is sent stays to be seen."""
+def unrelated_process_at(pid, directory):
+    """Start a process with this ID. It blocks every signal that it can, so any that it is sent remains pending."""
 
     def block():
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -54,7 +57,7 @@ def main(root, reboots):
     if reboots:  # This /proc is the namespace's own, and goes with it.
         (root / "boot_id").write_text(f"{uuid.uuid4()}\n")
         system("mount", "--bind", root / "boot_id", "/proc/sys/kernel/random/boot_id")
-    strangers = [stranger_at(pid, directory) for pid in old_pids]
+    strangers = [unrelated_process_at(pid, directory) for pid in old_pids]
 
     with unix.bind(directory / "socket") as listener:
         node.start()

@@ -1,4 +1,4 @@
-"""Real cgroups, and real users."""
+"""Tasks' limits and users, with real cgroups and real accounts."""
 
 import os
 import pwd
@@ -26,7 +26,7 @@ def groups_of(task):
 
 @pytest.fixture(scope="module")
 def node():
-    """Anyone may walk down to its data directory, so that only the node's own modes keep them out."""
+    """Yield a node whose data directory has world-searchable parents, so that only its own modes keep others out."""
     require_root_and()
     root = Path(tempfile.mkdtemp(prefix="raftctl-test-", dir=SHARED_ROOT))
     root.chmod(0o755)

@@ -18,7 +18,7 @@ DRIP = "while :; do head -c 4M /dev/zero >> {}; sleep 0.02; done"
 """Shell code that fills a file, and goes on trying when the disk is full."""
 
 
-class Cramped:
+class SmallDiskCluster:
     """A runner on a small disk, a manager that runs no tasks, and a bystander task that has 30 MiB of files."""
 
     def __init__(self, cluster, disk, **details):
@@ -30,7 +30,7 @@ class Cramped:
         self.bystander = self.start("head -c 30M /dev/zero > kept; echo ready; exec sleep 600")
 
     def start(self, script, **fields):
-        """The task, once it has printed something."""
+        """Start a task, and return it once it has printed something."""
         [task] = started(self.jobs, submit(self.jobs, script, **fields))
         eventually(lambda: stdout(self.jobs, task))
         return task
@@ -48,13 +48,13 @@ class Cramped:
 
 
 @pytest.fixture
-def cramped(cluster, mount):
-    made = Cramped(cluster, mount(MediumDisk))
+def small_disk(cluster, mount):
+    made = SmallDiskCluster(cluster, mount(MediumDisk))
     with made.client:
         yield made
 
 
-def test_each_way_of_filling_the_disk_fails_only_that_task_and_frees_its_space(cramped):
+def test_each_way_of_filling_the_disk_fails_only_that_task_and_frees_its_space(small_disk):
     scripts = {
         "at once": "head -c 300M /dev/zero > big",
         "ignoring the error": "head -c 300M /dev/zero > big 2> /dev/null; true",
@@ -65,78 +65,78 @@ def test_each_way_of_filling_the_disk_fails_only_that_task_and_frees_its_space(c
         "cleaning up after itself": [sys.executable, "-c", "import os; os.posix_fallocate(os.open('f', 65), 0, 2**30)"],
     }
     for way, script in scripts.items():
-        task = cramped.run(script, stop={"grace": "10m"})
+        task = small_disk.run(script, stop={"grace": "10m"})
 
         assert (task.state, OUT_OF_SPACE in task.reason) == ("failed", True), way
-        assert cramped.disk.free_mib() > 150, way
-    cramped.assert_unharmed()
+        assert small_disk.disk.free_mib() > 150, way
+    small_disk.assert_unharmed()
 
 
-def test_a_task_that_filled_the_disk_keeps_its_exit_code_and_the_end_of_its_output(cramped, gate):
+def test_a_task_that_filled_the_disk_keeps_its_exit_code_and_the_end_of_its_output(small_disk, gate):
     command = gate.command("head -c 300M /dev/zero > big; printf 'last words'; exit 7")
-    [running] = started(cramped.jobs, name := submit(cramped.jobs, command))
+    [running] = started(small_disk.jobs, name := submit(small_disk.jobs, command))
     supervisor = psutil.Process(running.pid).parent()
-    cramped.runner.pause()  # Both poll the disk. The task is to end by itself, before either does.
+    small_disk.runner.pause()  # Both poll the disk. The task is to end by itself, before either does.
     supervisor.suspend()
 
     gate.open()
     eventually(lambda: not is_alive(running.pid))
     supervisor.resume()
-    eventually(cramped.directory(running).exit)
-    cramped.runner.resume()
+    eventually(small_disk.directory(running).exit)
+    small_disk.runner.resume()
 
-    task = ended(cramped.jobs, name)
-    assert (task.exit_code, OUT_OF_SPACE in task.reason, stdout(cramped.jobs, task)) == (7, True, "last words")
-    assert not cramped.directory(task).work.exists()
+    task = ended(small_disk.jobs, name)
+    assert (task.exit_code, OUT_OF_SPACE in task.reason, stdout(small_disk.jobs, task)) == (7, True, "last words")
+    assert not small_disk.directory(task).work.exists()
 
 
-def test_the_task_that_grows_is_stopped_and_not_a_larger_one_that_does_not(cramped):
-    large = cramped.start("head -c 90M /dev/zero > large; sleep 1; echo ready; exec sleep 600")
+def test_the_task_that_grows_is_stopped_and_not_a_larger_one_that_does_not(small_disk):
+    large = small_disk.start("head -c 90M /dev/zero > large; sleep 1; echo ready; exec sleep 600")
 
-    assert OUT_OF_SPACE in cramped.run(DRIP.format("big")).reason
+    assert OUT_OF_SPACE in small_disk.run(DRIP.format("big")).reason
 
     assert is_alive(large.pid)
-    cramped.assert_unharmed()
+    small_disk.assert_unharmed()
 
 
-def test_a_task_that_fills_a_dir_disk_or_another_folder_is_stopped_and_those_files_stay(cramped):
-    cramped.manager.run("disk", "create", "data", "--node", cramped.runner.name)
-    outside = cramped.disk.path / "outside"
+def test_a_task_that_fills_a_dir_disk_or_another_folder_is_stopped_and_those_files_stay(small_disk):
+    small_disk.manager.run("disk", "create", "data", "--node", small_disk.runner.name)
+    outside = small_disk.disk.path / "outside"
 
-    assert OUT_OF_SPACE in cramped.run(DRIP.format("$RAFTCTL_DISK_DATA/big"), disks=["data"]).reason
+    assert OUT_OF_SPACE in small_disk.run(DRIP.format("$RAFTCTL_DISK_DATA/big"), disks=["data"]).reason
 
-    [kept] = cramped.runner.data_dir.glob("disks/*/big")
+    [kept] = small_disk.runner.data_dir.glob("disks/*/big")
     assert kept.stat().st_size > 100 * 2**20
     kept.unlink()
-    assert OUT_OF_SPACE in cramped.run(f"exec 3> {outside}; {DRIP.format('/dev/fd/3')}").reason
+    assert OUT_OF_SPACE in small_disk.run(f"exec 3> {outside}; {DRIP.format('/dev/fd/3')}").reason
     outside.unlink()
-    cramped.assert_unharmed()
+    small_disk.assert_unharmed()
 
 
-def test_a_task_that_fills_the_disk_while_no_daemon_runs_is_stopped_by_its_supervisor(cramped, gate):
-    [task] = started(cramped.jobs, name := submit(cramped.jobs, gate.command(DRIP.format("big"))))
-    cramped.runner.kill()
+def test_a_task_that_fills_the_disk_while_no_daemon_runs_is_stopped_by_its_supervisor(small_disk, gate):
+    [task] = started(small_disk.jobs, name := submit(small_disk.jobs, gate.command(DRIP.format("big"))))
+    small_disk.runner.kill()
 
     gate.open()
 
-    eventually(cramped.directory(task).final_state)
-    assert cramped.disk.free_mib() > 150
-    cramped.runner.start()
-    assert OUT_OF_SPACE in ended(cramped.jobs, name).reason
-    cramped.assert_unharmed()
+    eventually(small_disk.directory(task).final_state)
+    assert small_disk.disk.free_mib() > 150
+    small_disk.runner.start()
+    assert OUT_OF_SPACE in ended(small_disk.jobs, name).reason
+    small_disk.assert_unharmed()
 
 
-def test_when_something_else_fills_the_disk_no_task_is_blamed_and_none_starts_until_there_is_room(cramped, gate):
-    jobs, runner = cramped.jobs, cramped.runner
-    logger = cramped.start("while :; do echo line; sleep 0.05; done")
+def test_when_something_else_fills_the_disk_no_task_is_blamed_and_none_starts_until_there_is_room(small_disk, gate):
+    jobs, runner = small_disk.jobs, small_disk.runner
+    logger = small_disk.start("while :; do echo line; sleep 0.05; done")
     started(jobs, ending := submit(jobs, gate.command("exit 7")))
 
-    cramped.disk.fill()
+    small_disk.disk.fill()
 
-    eventually(lambda: any(OUT_OF_SPACE in event.message for event in cramped.client.events()))
+    eventually(lambda: any(OUT_OF_SPACE in event.message for event in small_disk.client.events()))
     waiting = submit(jobs, ["true"])
-    assert OUT_OF_SPACE in cramped.manager.run("job", "why", waiting).stdout
-    assert OUT_OF_SPACE in cramped.client.nodes.inspect(runner.name).reason
+    assert OUT_OF_SPACE in small_disk.manager.run("job", "why", waiting).stdout
+    assert OUT_OF_SPACE in small_disk.client.nodes.inspect(runner.name).reason
     check = runner.check("disk")
     assert not check.ok and f"{runner.data_dir}/tasks" in check.detail and "raftctl job rm" in check.detail
     gate.open()
@@ -144,37 +144,37 @@ def test_when_something_else_fills_the_disk_no_task_is_blamed_and_none_starts_un
     runner.restart()
     assert [task.node for task in jobs.tasks(waiting)] == [None]
 
-    cramped.disk.free()
+    small_disk.disk.free()
 
     assert jobs.wait(waiting, TIMEOUT).state == "succeeded"
     assert is_alive(logger.pid) and set(stdout(jobs, logger).split()) == {"line"}
-    cramped.assert_unharmed()
+    small_disk.assert_unharmed()
 
 
-def test_a_task_that_fails_because_another_has_filled_the_disk_is_run_again(cramped, gate):
+def test_a_task_that_fails_because_another_has_filled_the_disk_is_run_again(small_disk, gate):
     complain = "[ $RAFTCTL_ATTEMPT != 1 ] || { echo 'write error: No space left on device' >&2; exit 1; }"
-    started(cramped.jobs, victim := submit(cramped.jobs, gate.command(complain)))
+    started(small_disk.jobs, victim := submit(small_disk.jobs, gate.command(complain)))
 
-    cramped.run("head -c 300M /dev/zero > big; sleep 600")
+    small_disk.run("head -c 300M /dev/zero > big; sleep 600")
     gate.open()
 
-    assert cramped.jobs.wait(victim, TIMEOUT).state == "succeeded"
-    assert [task.state for task in cramped.jobs.tasks(victim)] == ["lost", "succeeded"]
+    assert small_disk.jobs.wait(victim, TIMEOUT).state == "succeeded"
+    assert [task.state for task in small_disk.jobs.tasks(victim)] == ["lost", "succeeded"]
 
 
-def test_a_task_is_placed_only_where_its_disk_space_is_free_and_is_held_to_it(cramped):
-    too_large = submit(cramped.jobs, ["true"], resources={"disk_space": "180MiB"})
+def test_a_task_is_placed_only_where_its_disk_space_is_free_and_is_held_to_it(small_disk):
+    too_large = submit(small_disk.jobs, ["true"], resources={"disk_space": "180MiB"})
     limit = {"disk_space": "10MiB"}
 
-    assert cramped.run("head -c 9M /dev/zero > fits", resources=limit).state == "succeeded"
+    assert small_disk.run("head -c 9M /dev/zero > fits", resources=limit).state == "succeeded"
     for script in ("head -c 11M /dev/zero > big", "exec 3> big; rm big; head -c 11M /dev/zero >&3; sleep 600"):
-        task = cramped.run(script, resources=limit)
+        task = small_disk.run(script, resources=limit)
         assert (task.state, OUT_OF_SPACE in task.reason, "10 MiB" in task.reason) == ("failed", True, True)
-    flagged = cramped.manager.run(
+    flagged = small_disk.manager.run(
         "run", "--disk-space", "1MiB", "--", "sh", "-c", "head -c 2M /dev/zero > f", code=None
     )
     assert flagged.returncode and OUT_OF_SPACE in flagged.stderr
-    assert "180 MiB" in cramped.manager.run("job", "why", too_large).stdout
+    assert "180 MiB" in small_disk.manager.run("job", "why", too_large).stdout
 
 
 def test_another_users_task_that_fills_its_own_file_system_is_stopped(cluster, mount):
@@ -188,32 +188,32 @@ def test_another_users_task_that_fills_its_own_file_system_is_stopped(cluster, m
 
 
 def test_a_task_that_uses_up_the_bytes_or_the_inodes_of_ext4_is_stopped(cluster, mount):
-    cramped = Cramped(cluster, mount(LoopDisk))
-    with cramped.client:
+    small_disk = SmallDiskCluster(cluster, mount(LoopDisk))
+    with small_disk.client:
         for script in ("head -c 300M /dev/zero > big", "seq 1000000 | xargs touch; sleep 600"):
-            assert OUT_OF_SPACE in cramped.run(script).reason
-        cramped.assert_unharmed()
+            assert OUT_OF_SPACE in small_disk.run(script).reason
+        small_disk.assert_unharmed()
 
 
-def test_a_node_that_cannot_start_on_a_full_disk_names_its_largest_directory_and_the_remedy(cramped):
-    cramped.runner.stop()
-    cramped.disk.fill()
+def test_a_node_that_cannot_start_on_a_full_disk_names_its_largest_directory_and_the_remedy(small_disk):
+    small_disk.runner.stop()
+    small_disk.disk.fill()
 
-    refusal = cramped.runner.run("start", "--label", "to-be=remembered", code=1).stderr
+    refusal = small_disk.runner.run("start", "--label", "to-be=remembered", code=1).stderr
 
-    assert f"{cramped.runner.data_dir}/tasks" in refusal and "raftctl job rm" in refusal
+    assert f"{small_disk.runner.data_dir}/tasks" in refusal and "raftctl job rm" in refusal
 
 
 def test_a_node_on_a_full_disk_is_demoted_and_learns_of_new_managers(cluster, mount):
     disk, first = mount(SmallDisk), cluster.add()
-    cramped = cluster.add(data_dir=disk.path / "node")
+    small_disk = cluster.add(data_dir=disk.path / "node")
     cluster.add()
     disk.fill()
 
-    first.run("node", "demote", cramped.name)
+    first.run("node", "demote", small_disk.name)
 
-    eventually(lambda: (status := cramped.status()) and status.node.role == "runner")
+    eventually(lambda: (status := small_disk.status()) and status.node.role == "runner")
     disk.fill()
     newcomer = cluster.add()
-    eventually(lambda: newcomer.id in (cramped.data_dir / "node.json").read_text())
-    assert cramped.is_running
+    eventually(lambda: newcomer.id in (small_disk.data_dir / "node.json").read_text())
+    assert small_disk.is_running

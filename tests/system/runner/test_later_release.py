@@ -1,4 +1,4 @@
-"""A daemon that finds what a later release has left, as after a downgrade."""
+"""A daemon refuses the files that a later release has left, as after a downgrade."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""What a node finds when it comes back, and what goes on while it or its managers are away."""
+"""What a node does when it restarts, and what keeps running while it or its managers are down."""
 
 import json
 import subprocess
@@ -130,7 +130,7 @@ def test_a_node_keeps_only_as_many_ended_tasks_as_it_was_told_to(cluster):
     assert node.run("job", "logs", "many", code=1).stderr.count("because it keeps only so many") == 2
 
 
-def test_a_damaged_ledger_is_named_and_deleting_it_reruns_nothing(jobs, runner, gate):
+def test_a_damaged_state_store_is_named_and_deleting_it_reruns_nothing(jobs, runner, gate):
     finished = ended(jobs, submit(jobs, "echo earlier"))
     started(jobs, name := submit(jobs, gate.command("exit 7")))
     runner.stop()

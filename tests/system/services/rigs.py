@@ -15,7 +15,7 @@ SERVER = Path(__file__).with_name("server.py")
 
 
 def free_port():
-    """On every address, for now. Each test's nodes bind it on loopback addresses of their own."""
+    """Return a port that is free on every address. Each test's nodes bind it on loopback addresses of their own."""
     with socket.create_server(("", 0)) as probe:
         return probe.getsockname()[1]
 

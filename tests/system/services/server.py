@@ -1,4 +1,4 @@
-"""It dies at SIGTERM, in the middle of a request if need be. A file called `sick` makes it unhealthy."""
+"""A web server that dies at SIGTERM, even during a request. A file called `sick` makes it unhealthy."""
 
 import os
 import time

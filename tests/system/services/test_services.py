@@ -18,7 +18,7 @@ DOCS = Path(__file__).parents[3] / "docs"
 
 @pytest.fixture
 def client(node):
-    """Afterwards, every service is removed."""
+    """Yield a client of the shared cluster, and remove every service after the test."""
     with node.connect() as made:
         yield made
         for job in [job for job in made.jobs.list() if job.kind == "service"]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-from pathlib import Path
 
 import msgspec
 
@@ -48,12 +47,12 @@ class Cni:
         bridge = {"type": "bridge", "bridge": self._paths.bridge, "mtu": mtu, "hairpinMode": True, "ipam": allocator}
         return msgspec.json.encode({"cniVersion": _VERSION, "name": "addresses", **bridge}).decode()
 
-    async def add(self, task: str, config: str) -> tuple[Path, str]:
-        """Create a task's network namespace, connect it to the bridge, and return its path and its IP address."""
+    async def add(self, task: str, config: str) -> str:
+        """Create a task's network namespace, connect it to the bridge, and return its IP address."""
         (namespace := self._paths.namespaces / task).touch()
         await self._programs.run("unshare", f"--net={namespace}", "ip", "link", "set", "lo", "up")
         result = msgspec.json.decode(await self._call("ADD", task, config, str(namespace)), type=_Result)
-        return namespace, result.ips[0].address.partition("/")[0]
+        return result.ips[0].address.partition("/")[0]
 
     async def delete(self, task: str, config: str) -> None:
         """Free a task's address and delete its namespace. A namespace that is already gone took its device with it."""

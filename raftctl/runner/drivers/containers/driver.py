@@ -88,8 +88,8 @@ class ContainerDriver(Driver):
                 command = _command(request, launch, image := await self._images.get(*wanted))
                 await runtime.containerd.remove_snapshot(snapshot_key(task))
                 rootfs = await runtime.containerd.prepare_snapshot(snapshot_key(task), image.snapshot)
-            namespace, ip = await runtime.cni.add(task, record.network)
-        container = self._container(request, image, rootfs, str(namespace), ip, cgroup)
+            ip = await runtime.cni.add(task, record.network)
+        container = self._container(request, image, rootfs, ip, cgroup)
         return replace(
             launch,
             command=command,
@@ -123,13 +123,7 @@ class ContainerDriver(Driver):
         return report
 
     def _container(
-        self,
-        request: PrepareRequest,
-        image: Image,
-        rootfs: list[LaunchMount],
-        namespace: str,
-        ip: str,
-        cgroup: ContainerCgroup,
+        self, request: PrepareRequest, image: Image, rootfs: list[LaunchMount], ip: str, cgroup: ContainerCgroup
     ) -> LaunchContainer:
         spec, directory, hostname = request.spec, request.directory, request.task.id[:12]
         binds = runtime_spec.write_name_files(directory.path, hostname, ip) | {runtime_spec.WORK: directory.work}
@@ -140,7 +134,7 @@ class ContainerDriver(Driver):
             runc=self._runtime.programs.find("runc") or "runc",
             config=runtime_spec.build(hostname, cwd, binds, cgroup),
             rootfs=rootfs,
-            namespace=namespace,
+            namespace=str(self._runtime.paths.namespaces / request.task.id),
             ip=ip,
             cgroup=cgroup.path,
             user=spec.user or image.defaults.user or "0",
@@ -173,13 +167,8 @@ def _command(request: PrepareRequest, launch: Launch, image: Image) -> list[str]
 def _environment(request: PrepareRequest, launch: Launch, image: Image, ip: str) -> dict[str, str]:
     from_image = {name: value for name, _, value in (pair.partition("=") for pair in image.defaults.env or ()) if name}
     disks = {f"RAFTCTL_DISK_{in_variable(name)}": path for name, path in _mount_paths(request.spec).items()}
-    return (
-        {"PATH": _DEFAULT_PATH}
-        | from_image
-        | launch.env
-        | disks
-        | {"RAFTCTL_IP": ip, "RAFTCTL_WORK": runtime_spec.WORK}
-    )
+    own = {"RAFTCTL_IP": ip, "RAFTCTL_WORK": runtime_spec.WORK}
+    return {"PATH": _DEFAULT_PATH} | from_image | launch.env | disks | own
 
 
 def _stop_signal(image: Image) -> str:

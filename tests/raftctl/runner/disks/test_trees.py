@@ -1,4 +1,4 @@
-"""Trees that are read into parts and written back, and parts that no honest node would send."""
+"""Serialising and rebuilding directory trees, including malformed parts that a correct node would never send."""
 
 import asyncio
 import contextlib
@@ -93,8 +93,8 @@ def make(path, member):
     return None
 
 
-def survey(top):
-    """All that a move keeps, found without the code under test."""
+def describe_tree(top):
+    """Return everything that a move must preserve of a tree, without using the code under test."""
     found, first_names = {}, {}
     paths = [os.path.join(folder, name) for folder, *lists in os.walk(top) for names in lists for name in names]
     for path in sorted([str(top), *paths]):
@@ -122,7 +122,7 @@ def receive(root, data):
     """Fill a volume from a node that sends this one page. Beside the volumes is a folder that must stay as it is."""
     (outside := root / "outside").mkdir()
     (outside / "precious").write_text("untouched")
-    before, descriptors = survey(outside), len(os.listdir("/proc/self/fd"))
+    before, descriptors = describe_tree(outside), len(os.listdir("/proc/self/fd"))
 
     async def request(_):
         return VolumePage(bytes([transfer.FORMAT]) + zstandard.compress(data), 0, 0, "no tree's digest")
@@ -135,7 +135,7 @@ def receive(root, data):
     with pytest.raises((Conflict, OSError)) as refusal:  # Anything else would stop the daemon.
         asyncio.run(transfer.receive(caller, Volumes(root / "disks"), volume, Source("there", "w"), tell))
 
-    assert (survey(outside), sorted(os.listdir(root))) == (before, ["disks", "outside"])
+    assert (describe_tree(outside), sorted(os.listdir(root))) == (before, ["disks", "outside"])
     assert os.listdir(root / "disks") == [".v"]
     assert len(os.listdir("/proc/self/fd")) <= descriptors
     return str(refusal.value)
@@ -151,7 +151,7 @@ def test_a_tree_comes_back_with_its_names_modes_owners_times_links_holes_and_att
 
         assert trees.measure(root / "old") == sum(len(part.data) for part in parts if isinstance(part, Extent))
         assert trees.digest_of(root / "new") == trees.digest_of(root / "old")
-        assert survey(root / "new") == survey(root / "old")
+        assert describe_tree(root / "new") == describe_tree(root / "old")
 
 
 def test_the_digest_sees_one_byte_a_mode_or_a_name_and_not_where_the_holes_are(tmp_path):

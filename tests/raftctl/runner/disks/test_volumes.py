@@ -1,4 +1,4 @@
-"""What a node does to its volumes when requests come late, paths hang, and steps are cut short."""
+"""How a node handles its volumes when requests arrive late, paths hang, or steps are interrupted."""
 
 import asyncio
 import os
@@ -18,6 +18,7 @@ from statemachine.model.disks.records import DiskSpec, Source, Volume, VolumeSta
 from statemachine.protocol.requests.cluster import ReadVolume
 from statemachine.runtime import files
 from statemachine.runtime.concurrency import running
+from tests.errors import raises_code
 from tests.system.faults.host import require_root_and
 from tests.system.processes import eventually
 from tests.transports.links import DEADLINE, soon
@@ -49,7 +50,7 @@ def test_a_volume_that_a_task_has_is_neither_unmounted_nor_read_for_a_move(volum
         sender = transfer.VolumeSender(volumes, mount_manager)
         await mount_manager.attach("task", None)
 
-        with pytest.raises(Conflict, match="a task is still using it"):
+        with raises_code("volume_unreadable", "still using"):
             await sender.read(first_page)
         assert not unmounted
 

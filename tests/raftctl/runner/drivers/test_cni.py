@@ -1,4 +1,4 @@
-"""What a CNI plugin may do that the installed ones do not."""
+"""How errors of a CNI plugin are reported, using a fake plugin."""
 
 from types import SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""Versions of `ctr` other than the one that is installed."""
+"""The flags that are passed to each version of `ctr`, using a fake one."""
 
 from types import SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""The rules that lead a node's ports to its containers, when nft fails."""
+"""The rules that forward a node's ports to its containers are written again after nft fails."""
 
 import asyncio
 import ipaddress

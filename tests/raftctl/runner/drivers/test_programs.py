@@ -1,4 +1,4 @@
-"""The other programs that drivers run."""
+"""Running the external programs that drivers need."""
 
 import asyncio
 

@@ -44,7 +44,7 @@ async def test_an_http_check_says_what_is_wrong(answer, message):
 
 
 async def test_an_http_check_ends_in_whichever_turn_it_is_cancelled():
-    """One that went on would keep its task from ever being stopped."""
+    """A check that ignored its cancellation would keep its task from ever being stopped."""
 
     async def serve(reader, writer):
         with contextlib.closing(writer):

@@ -38,7 +38,7 @@ def tree(tmp_path):
 
 @pytest.fixture
 def enabled(monkeypatch):
-    """Each write to a `cgroup.subtree_control`, with its group. The kernel adds them up, and a plain file does not."""
+    """Record each write to a `cgroup.subtree_control`. The kernel accumulates them, but a plain file does not."""
     writes, write = [], Path.write_text
 
     def noting(path, text):

@@ -15,9 +15,9 @@ from raftctl.runner.output.streams import OutputStream
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.supervisor.capture import Capture
 from statemachine.client.api.logs import TaskNode
-from statemachine.kernel.errors import NotFound
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.protocol.requests.cluster import ReadOutput
+from tests.errors import raises_code
 
 WRITES = st.lists(st.text("ab\n", min_size=1, max_size=40).map(str.encode), max_size=12)
 SEGMENT_SIZES = st.integers(1, 12)
@@ -25,7 +25,7 @@ SEGMENT_SIZES = st.integers(1, 12)
 
 @contextlib.contextmanager
 def capturing(segment_size):
-    """Gives a function that writes as a payload would, and the stream that a reader sees."""
+    """Yield a function that writes output as a payload would, and the stream that a reader sees."""
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.ExitStack() as stack:
         capture = Capture("stdout", segment_size * protocol.SEGMENTS)
         stack.callback(os.close, capture.pipe)
@@ -35,7 +35,7 @@ def capturing(segment_size):
 
 
 def read_on(stream, offset=0):
-    """Each byte that is kept from there on, by its position."""
+    """Return each stored byte from an offset on, by its position in the stream."""
     found = {}
     while (piece := stream.read(offset, 7))[1]:
         found |= enumerate(piece[1], piece[0])
@@ -96,7 +96,7 @@ def test_output_that_was_collected_is_named_as_missing_with_the_reason(state_sto
     state_store.add({"t1": 0})
     state_store.collect(["t1"], "because of its age")
 
-    with pytest.raises(NotFound, match="its node has deleted it, because of its age"):
+    with raises_code("task_output_deleted", "because of its age"):
         asyncio.run(OutputServer(tmp_path, state_store).read_output(ReadOutput("node", "t1", "stdout", 0, False)))
 
 

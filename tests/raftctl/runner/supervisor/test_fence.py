@@ -1,6 +1,6 @@
-"""The end of a lease, as a real supervisor keeps to it with no daemon's help.
+"""A real supervisor enforces the end of its task's lease, with no help from a daemon.
 
-A lease here must cover the spawner's start and the sync of the claim, which can take seconds on a busy machine.
+A lease here must cover the fork server's start and the sync of the claim, which can take seconds on a busy machine.
 """
 
 import time

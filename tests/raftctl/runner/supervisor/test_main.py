@@ -1,4 +1,4 @@
-"""An attempt and the spawner in this process, with real supervisors and payloads."""
+"""Real supervisors and payloads, driven by a `TaskRunner` and a `Spawner` in the test's process."""
 
 import asyncio
 import contextlib

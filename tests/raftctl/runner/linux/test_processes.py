@@ -1,4 +1,4 @@
-"""Finding and signalling a task's processes, on every Python and whatever has become of their IDs."""
+"""Finding and signalling a task's processes, on every Python build and even when process IDs are reused."""
 
 import errno
 import os
@@ -76,6 +76,16 @@ async def test_a_python_built_against_old_headers_as_condas_is_will_do(launch, s
     assert strays.kill(launch) == 1
     assert (child.poll(), stray.poll()) == (-signal.SIGTERM, -signal.SIGKILL)
     assert await Programs().run("cat", feed=b"its input") == b"its input"
+
+
+def test_a_process_outside_the_tree_is_not_signalled_and_neither_are_its_children(start):
+    shell = start("sh", "-c", "(sleep 60 & echo; wait) & wait")
+    tree = list(processes.walk([shell.pid]))
+    assert len(tree) == 3 and tree == list(processes.walk([shell.pid], processes.snapshot()))
+
+    assert processes.signal_tree(tree[1], signal.SIGCONT) == 0
+    assert processes.signal_tree(tree[1], signal.SIGCONT, parent=shell.pid) == 2
+    assert processes.signal_tree(tree[2], signal.SIGKILL, parent=tree[1]) == 1
 
 
 async def test_no_task_is_started_where_its_processes_could_not_be_ended(host, monkeypatch):
