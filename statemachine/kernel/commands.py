@@ -12,7 +12,7 @@ from msgspec.structs import asdict, astuple
 
 from statemachine.kernel.errors import Error, Invalid, TooLarge
 from statemachine.kernel.records import check_classes, check_sets, encode, share_defaults
-from statemachine.kernel.roles import RoleName
+from statemachine.kernel.roles import RoleName, resolve_role
 from statemachine.kernel.signatures import Signature, signature_of
 from statemachine.kernel.steps import Steps, finish
 from statemachine.kernel.transaction import Transaction, mark, roll_back
@@ -47,10 +47,12 @@ class Procedure(Generic[V, P, T]):
     """The base of `Command` and `Query`: a named function, with the encoding of its arguments and its result."""
 
     _refused_flags = _NOT_PLAIN
+    _least_role: RoleName = "reader"
 
     def __init__(self, name: str, function: Callable[Concatenate[V, P], T], role: RoleName | None = None) -> None:
         self.name = name
-        self.role = role
+        self.role = resolve_role(name, role, self._least_role)
+        """The role that a remote peer needs. None means that only a manager's owner may use this."""
         self.function = function
         self.__doc__ = function.__doc__
         code = inspect.unwrap(function).__code__
@@ -151,6 +153,10 @@ class Procedure(Generic[V, P, T]):
 
 class Command(Procedure[Transaction, P, T]):
     """A named, versioned, deterministic function that every replica applies in log order."""
+
+    _least_role = "writer"
+    cost: int | Callable[[View, Any], int] | None = None
+    """The estimate that `costs.estimate` has given the command, if any."""
 
     def __init__(
         self,

@@ -19,9 +19,11 @@ from statemachine.kernel.records import (
     may_copy_defaults,
     share_defaults,
 )
+from statemachine.kernel.roles import RoleName, WatchRule
 
 K = TypeVar("K")
 R = TypeVar("R", bound=Record)
+OrderT = TypeVar("OrderT", bound="Table[Any, Any] | Index[Any, Any]")
 
 MAX_ROW = 8 * 2**20
 _encode_in_any_order = msgspec.msgpack.Encoder().encode
@@ -30,6 +32,8 @@ _encode_in_any_order = msgspec.msgpack.Encoder().encode
 @public
 class Table(Generic[K, R]):
     """Records of one type, ordered by key. Made by `App.table`."""
+
+    _watch_rule: WatchRule | None = None
 
     def __init__(self, name: str, record: type[R], key: type[K]) -> None:
         self.name = name
@@ -68,6 +72,8 @@ class Table(Generic[K, R]):
 class Index(Generic[K, R]):
     """A secondary index, which orders some of a table's records by a computed value. Made by `Table.index`."""
 
+    _watch_rule: WatchRule | None = None
+
     def __init__(self, table: Table[K, R], name: str, value: Callable[[R], object]) -> None:
         self.table = table
         self.name = name
@@ -79,6 +85,21 @@ class Index(Generic[K, R]):
 
 def index_named(table: Table[K, R], name: str) -> Index[K, R] | None:
     return table._indexes.get(name)
+
+
+def watchable(order: OrderT, role: RoleName, *, own_rows: bool = False) -> OrderT:
+    """Let remote peers with `role` watch a table by key, or an index by value. Returns `order`.
+
+    A table's rule does not cover its indexes, because an index can list keys that are secret, such as sessions' IDs.
+    """
+    order._watch_rule = WatchRule(role, own_rows)
+    return order
+
+
+def watch_rule(table: Table[K, R], index: str | None) -> WatchRule | None:
+    """Return who may watch a table, or its index with this name. None means that only a manager's owner may."""
+    order = table if index is None else index_named(table, index)
+    return order._watch_rule if order else None
 
 
 def decode_row(table: Table[K, R], row: bytes | msgspec.Raw) -> tuple[K, R]:

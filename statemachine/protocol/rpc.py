@@ -3,12 +3,13 @@
 import typing
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
 from statemachine.kernel import errors
 from statemachine.kernel.batch import Outcome, failure, unwrap
+from statemachine.kernel.roles import RoleName
 from transports.channel import MALFORMED, Channel
 from transports.link import LinkClosed
 
@@ -19,6 +20,20 @@ _decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
 
 class Request(msgspec.Struct, Generic[T_co], tag="Request", omit_defaults=True):
     """The base of all requests. Each names its own tag, which is sent on the wire and must never change."""
+
+    required_role: ClassVar[RoleName | None] = None
+    """The role that a remote peer needs. None means that only a manager's owner may make the request."""
+
+    def decode_answer(self, answer: bytes) -> T_co:
+        """Decode the answer to this request, as the type that the request's class gives to its base."""
+        decoded: T_co = _answer_decoder(type(self))(answer)
+        return decoded
+
+
+class RunnerRequest(Request[T_co], tag="Request"):
+    """The base of the requests that a runner makes for its own node, on the link that it opened as that node."""
+
+    required_role = "runner"
 
 
 async def ask(channel: Channel, request: Request[T]) -> T:
@@ -31,12 +46,11 @@ async def ask(channel: Channel, request: Request[T]) -> T:
     except LinkClosed as error:
         raise errors.OutcomeUnknown(f"the link was lost ({error})") from None
     try:
-        answer: T = _answer_decoder(type(request))(unwrap(_decode_outcome(reply)))
+        return request.decode_answer(unwrap(_decode_outcome(reply)))
     except MALFORMED as error:
         raise errors.OutcomeUnknown(
             f"this release cannot read the answer ({error}). Upgrade raftctl here", code="unreadable_answer"
         ) from None
-    return answer
 
 
 async def refuse_requests(_body: msgspec.Raw) -> Outcome:

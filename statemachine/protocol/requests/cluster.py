@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from statemachine.kernel.roles import RoleName
 from statemachine.model.cluster.disk_space import DiskSpace
 from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.model.cluster.instances import Instance
@@ -33,7 +34,7 @@ from statemachine.protocol.requests.store import (
     Submit as Submit,
     Watch as Watch,
 )
-from statemachine.protocol.rpc import Request as Request, T as T, ask as ask
+from statemachine.protocol.rpc import Request as Request, RunnerRequest, T as T, ask as ask
 from statemachine.protocol.types import Consistency, NodeInfo, Status
 from transports.address import Address
 
@@ -41,22 +42,31 @@ from transports.address import Address
 class GetStatus(Request[Status], tag="GetStatus"):
     """Returns the health of the node that answers."""
 
+    required_role = "reader"
+
 
 class ListNodes(Request[list[NodeInfo]], tag="ListNodes"):
     """Returns all nodes of the cluster, in order of name."""
+
+    required_role = "reader"
 
 
 class Check(Request[Consistency], tag="Check"):
     """Compares the state digests of all managers."""
 
+    required_role = "reader"
+
 
 class GetJoinAddress(Request[tuple[Address, bytes]], tag="Introduce"):
     """Returns what a new node needs besides a secret: the gateway's address, and the CA's fingerprint."""
+
+    required_role = "admin"
 
 
 class Certify(Request[tuple[bytes, bytes]], tag="Certify"):
     """Returns a certificate for a user, and the CA's. It grants nothing until a user's record pins its key."""
 
+    required_role = "admin"
     name: str
     public_key: bytes
 
@@ -75,6 +85,10 @@ class OpenRegistry(Request[RegistryToken], tag="OpenRegistry"):
     repositories: Annotated[tuple[str, ...], msgspec.Meta(max_length=16)]
     push: bool = False
 
+    @property
+    def required_role(self) -> RoleName:  # type: ignore[override]
+        return "operator" if self.push else "reader"
+
 
 class ReadIndex(Request[int], tag="ReadIndex"):
     """Asks the leader for the log index that a replica must apply before it serves a linearizable read."""
@@ -87,6 +101,7 @@ class LiveVoters(Request[list[str]], tag="Census"):
 class HandOver(Request[str], tag="HandOver"):
     """Transfers leadership to `node` or, if that is None, to any node but `former`. Returns the new leader's ID."""
 
+    required_role = "admin"
     node: str | None
     former: str | None
 
@@ -94,6 +109,7 @@ class HandOver(Request[str], tag="HandOver"):
 class RemoveNode(Request[None], tag="RemoveNode"):
     """Begins to remove a node from the cluster."""
 
+    required_role = "admin"
     node: str
     force: bool = False
 
@@ -101,6 +117,7 @@ class RemoveNode(Request[None], tag="RemoveNode"):
 class DemoteNode(Request[None], tag="DemoteNode"):
     """Begins to turn a manager into a runner."""
 
+    required_role = "admin"
     node: str
 
 
@@ -116,7 +133,7 @@ class Identify(Request[tuple[Instance | None, int]], tag="Identify"):
     """Asks another manager for its instance, and for the number of committed entries that it has synced."""
 
 
-class ClaimIdentity(Request[int | None], tag="ClaimIdentity"):
+class ClaimIdentity(RunnerRequest[int | None], tag="ClaimIdentity"):
     """Claims the node's identity for this start of it. Raises `Duplicate` if another copy of the node holds it.
 
     Returns the instance's generation, or None until every manager has been upgraded.
@@ -132,13 +149,13 @@ class Registration(msgspec.Struct):
     error: str | None = msgspec.field(name="trouble")
 
 
-class Register(Request[Registration], tag="Register"):
+class Register(RunnerRequest[Registration], tag="Register"):
     """Opens the session of the runner's node, and describes the node to the cluster."""
 
     description: NodeDescription = msgspec.field(name="offer")
 
 
-class Renew(Request[bool], tag="Renew"):
+class Renew(RunnerRequest[bool], tag="Renew"):
     """Renews the session of the runner's node. Returns False if the node must register again."""
 
 
@@ -146,7 +163,7 @@ class ReportTasks(Request[None], tag="ReportTasks"):
     reports: tuple[Report, ...]
 
 
-class FetchSecrets(Request[dict[str, bytes]], tag="FetchSecrets"):
+class FetchSecrets(RunnerRequest[dict[str, bytes]], tag="FetchSecrets"):
     """Returns the secrets of one of the node's tasks, by the names of their environment variables."""
 
     task: str
@@ -189,13 +206,13 @@ class AssignSubnet(Request[Subnet], tag="AssignSubnet"):
     host: str
 
 
-class FetchLogin(Request[Login | None], tag="FetchLogin"):
+class FetchLogin(RunnerRequest[Login | None], tag="FetchLogin"):
     """Returns the login, if there is one, for the registry that has the image of one of the node's tasks."""
 
     task: str
 
 
-class CertifyRegistry(Request[tuple[bytes, bytes]], tag="CertifyRegistry"):
+class CertifyRegistry(RunnerRequest[tuple[bytes, bytes]], tag="CertifyRegistry"):
     """Returns a certificate for the task that runs the cluster's registry, and that of the CA that signs its tokens."""
 
     task: str
@@ -208,7 +225,7 @@ class DrainSelf(Request[None], tag="DrainMe"):
     timeout: int = msgspec.field(name="patience")
 
 
-class Deregister(Request[None], tag="Goodbye"):
+class Deregister(RunnerRequest[None], tag="Goodbye"):
     """Ends the session of the runner's node, because the node is stopping."""
 
 
@@ -232,7 +249,7 @@ class NodeAssignment(msgspec.Struct):
         return self.role == MANAGER and self.tenure >= tenure
 
 
-class NextNodeAssignment(Request[NodeAssignment], tag="NextPosting"):
+class NextNodeAssignment(RunnerRequest[NodeAssignment], tag="NextPosting"):
     """Returns the node's assignment, as soon as that differs from `known`."""
 
     known: NodeAssignment | None
@@ -260,6 +277,7 @@ class Output(msgspec.Struct):
 class ReadOutput(Request[Output], tag="ReadOutput"):
     """Returns a page of a task's output from the node that ran the task."""
 
+    required_role = "reader"
     node: str
     task: str
     stream: Literal["stdout", "stderr"]
@@ -294,6 +312,7 @@ class Files(msgspec.Struct):
 class ReadFiles(Request[Files], tag="ReadFiles"):
     """Returns a page of an ended task's result files. `start` is a file's number and an offset in that file."""
 
+    required_role = "reader"
     node: str
     task: str
     start: tuple[Annotated[int, msgspec.Meta(ge=0)], Annotated[int, msgspec.Meta(ge=0)]]

@@ -16,6 +16,7 @@ MAX_READS = 512
 class Submit(Request[list[Outcome]], tag="Submit"):
     """Proposes commands, and returns the outcome of each. Each command may require a higher role than the request."""
 
+    required_role = "writer"
     proposal: Proposal
     user: Identity | None = None
     """The remote peer, filled in by the gateway. The gateway's state may be stale, so the leader checks the role again.
@@ -39,11 +40,14 @@ class Reads(Request[list[Outcome]], tag="Reads"):
 class AwaitGrant(Request[int | None], tag="AwaitGrant"):
     """Waits until a session is granted its lock, and returns the fencing token, or None if the session has ended."""
 
+    required_role = "writer"
     session: str
 
 
 class Barrier(Request[int], tag="Barrier"):
     """Waits until the gateway has applied every write that was acknowledged earlier, and returns that log index."""
+
+    required_role = "reader"
 
 
 class Rows(msgspec.Struct):
@@ -66,12 +70,14 @@ class Watch(Request[int], tag="Watch"):
 class NextRows(Request[Rows], tag="NextRows"):
     """Returns all of a watch's rows at first. After that, it waits for a change and returns the changed rows."""
 
+    required_role = "reader"
     cursor: int
 
 
 class Scan(Request[int], tag="Scan"):
     """Open a cursor over the keys under a prefix, as they are now."""
 
+    required_role = "reader"
     prefix: str
     start: str
 
@@ -88,6 +94,7 @@ class Entries(msgspec.Struct):
 class NextEntries(Request[Entries], tag="NextEntries"):
     """Returns the next page of a scan."""
 
+    required_role = "reader"
     cursor: int
 
 
@@ -103,6 +110,7 @@ class Changes(msgspec.Struct):
 class NextChanges(Request[Changes], tag="NextChanges"):
     """Returns the changes under a prefix after a revision, waiting up to `timeout` seconds for one."""
 
+    required_role = "reader"
     prefix: str
     after: int
     timeout: float = msgspec.field(name="patience")
@@ -121,4 +129,5 @@ class NextBytes(Request[bytes], tag="NextBytes"):
 class CloseCursor(Request[None], tag="CloseCursor"):
     """Closes a watch, a scan or a backup."""
 
+    required_role = "reader"
     cursor: int
