@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from hashlib import sha256
 from itertools import islice
 
+from statemachine.kernel import costs
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import NotFound, TooLarge
 from statemachine.kernel.hooks import AsyncLeadership
@@ -53,6 +54,7 @@ recounts = app.table("recounts", Recount, key=int)
 holds = app.table("holds", Hold)
 
 
+@costs.estimate(50)
 @app.command(name="write", role="operator")
 def write(tx: Transaction, data: bytes) -> str:
     """Store a chunk, and return its address."""

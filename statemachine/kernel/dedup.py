@@ -9,6 +9,7 @@ Only the class of a failed call's error is stored. The message may differ betwee
 
 from collections.abc import Callable
 
+from statemachine.kernel import costs
 from statemachine.kernel.app import App
 from statemachine.kernel.batch import Call, Outcome, Proposal, failure
 from statemachine.kernel.errors import OK, ClientLapsed, Unavailable
@@ -41,6 +42,7 @@ clients = app.table("clients", Client)
 by_deadline = clients.index("deadline", lambda client: client.deadline)
 
 
+@costs.estimate(20)
 @app.command(name="open_client", role="writer", quota=False)
 def open_client(tx: Transaction, nonce: str) -> str:
     """Register a client, and return its ID.

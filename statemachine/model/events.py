@@ -5,6 +5,7 @@ from typing import Literal
 
 from statemachine.kernel.app import App
 from statemachine.kernel.records import Record
+from statemachine.kernel.tables import watchable
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 
@@ -33,7 +34,7 @@ class Count(Record):
 events = app.table("events", EventRecord, key=tuple[str, int])
 """By kind, and by a place that the next of that kind takes over once the bound is reached."""
 in_order = events.index("number", lambda event: event.number)
-counts = app.table("counts", Count)
+counts = watchable(app.table("counts", Count), "reader")
 """By kind. The count of all kinds has the empty key."""
 
 

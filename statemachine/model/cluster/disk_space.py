@@ -3,6 +3,7 @@
 This is a table of its own, and no field of `Node`, because clients of release 0.1 read nodes and refuse unknown fields.
 """
 
+from statemachine.kernel import costs
 from statemachine.kernel.app import App
 from statemachine.kernel.records import Record
 from statemachine.kernel.transaction import Transaction
@@ -45,7 +46,8 @@ by_node = app.table("by_node", DiskSpace)
 """A node of release 0.1 has no row."""
 
 
-@app.command(name="report", quota=False)
+@costs.estimate(100)
+@app.command(name="report", role="runner", quota=False)
 def report(tx: Transaction, node_id: str, space: DiskSpace) -> None:
     node, before = nodes.require(tx, node_id), tx.get(by_node, node_id)
     space = DiskSpace(_bounded(space.data), space.other_users and _bounded(space.other_users))

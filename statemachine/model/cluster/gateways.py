@@ -12,6 +12,7 @@ from typing import Annotated
 
 from msgspec.structs import replace
 
+from statemachine.kernel import costs
 from statemachine.kernel.app import App
 from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.hooks import AsyncLeadership
@@ -81,6 +82,7 @@ def distance(runner: str, gateway: str) -> int:
     return (points[bisect_left(points, start) % _POINTS] - start) % _CIRCLE
 
 
+@costs.estimate(200)
 @app.command(name="seat", quota=False)
 def assign(
     tx: Transaction, runner: str, dialled: str, preference: Annotated[GatewayPreference, StoredAs("wish")]

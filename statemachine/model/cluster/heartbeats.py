@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec.structs import replace
 
+from statemachine.kernel import costs
 from statemachine.kernel.app import App
 from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.records import Record
@@ -33,6 +34,7 @@ class NodeDescription(Record):
     user: str = ""
 
 
+@costs.estimate(200)
 @app.command(name="register", quota=False)
 def register(
     tx: Transaction,
@@ -69,6 +71,7 @@ def register(
     return ttl
 
 
+@costs.estimate(lambda _, call: 12 * len(call.node_ids))
 @app.command(name="renew", quota=False)
 def renew(tx: Transaction, node_ids: tuple[str, ...]) -> tuple[str, ...]:
     """Returns the nodes that must register again.
@@ -91,7 +94,8 @@ def renew(tx: Transaction, node_ids: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(lapsed)
 
 
-@app.command(name="report_abilities", quota=False)
+@costs.estimate(100)
+@app.command(name="report_abilities", role="runner", quota=False)
 def report_driver_statuses(
     tx: Transaction, node_id: str, statuses: Annotated[tuple[nodes.DriverStatus, ...], StoredAs("abilities")]
 ) -> None:

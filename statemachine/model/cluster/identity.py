@@ -9,6 +9,7 @@ A copy that was taken while the holder ran lists the holder too. The gateway the
 longer answers. Managers also check each other's links, in `replica/consensus/peer_instances.py`.
 """
 
+from statemachine.kernel import costs
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Duplicate
 from statemachine.kernel.records import Record
@@ -47,6 +48,7 @@ def conflicting_holder(view: View, node_id: str, instance: Instance | None) -> H
     return None if may_take_over(holder, instance) else holder
 
 
+@costs.estimate(100)
 @app.command(name="claim", quota=False)
 def claim(tx: Transaction, node_id: str, instance: Instance) -> Holder:
     """Make `instance` the holder if it may follow the present one. Returns the holder, which is another if not."""

@@ -12,6 +12,7 @@ from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Invalid, NotFound, TooLarge
 from statemachine.kernel.records import Record
 from statemachine.kernel.signatures import Signature
+from statemachine.kernel.tables import watchable
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import events
@@ -140,7 +141,7 @@ class Tombstone(Record):
     name: str
 
 
-nodes = app.table("nodes", Node)
+nodes = watchable(app.table("nodes", Node), "admin")
 by_name = nodes.index("name", lambda node: node.name)
 by_role = nodes.index("role", lambda node: node.role)
 by_address = nodes.index("address", lambda node: node.address and str(node.address))

@@ -11,6 +11,7 @@ from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid
 from statemachine.kernel.public import public
 from statemachine.kernel.records import Record
+from statemachine.kernel.tables import watchable
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import events
@@ -85,10 +86,10 @@ class NetworkInfo(msgspec.Struct, frozen=True):
 
 
 DEFAULT_NETWORK = Network("10.210.0.0/16", 24, in_use=False)
-networks = app.table("network", Network)
-subnets = app.table("subnets", Subnet)
+networks = watchable(app.table("network", Network), "runner")
+subnets = watchable(app.table("subnets", Subnet), "runner")
 """By node."""
-everything = subnets.index("all", lambda _: ALL)
+everything = watchable(subnets.index("all", lambda _: ALL), "runner")
 
 
 def network(view: View) -> Network:
@@ -127,7 +128,7 @@ def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
     return True
 
 
-@app.command(name="assign", quota=False)
+@app.command(name="assign", role="runner", quota=False)
 def assign(tx: Transaction, node_id: str, host: str) -> Subnet:
     """The subnet that the node has, or else the first that is free."""
     node = nodes.require(tx, node_id)

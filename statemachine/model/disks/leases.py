@@ -8,9 +8,11 @@ import enum
 import msgspec
 from msgspec.structs import replace
 
+from statemachine.kernel import costs
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Denied
 from statemachine.kernel.records import Record
+from statemachine.kernel.tables import watchable
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model import events
@@ -56,7 +58,7 @@ class LeaseGrant(Record):
 
 leases = app.table("leases", Lease)
 """By disk."""
-by_node = leases.index("node", lambda lease: lease.node)
+by_node = watchable(leases.index("node", lambda lease: lease.node), "runner", own_rows=True)
 by_task = leases.index("task", lambda lease: lease.task)
 deadlines = app.table("deadlines", Deadline)
 """By task. They are apart from the leases, so that a renewal wakes nobody."""
@@ -94,7 +96,8 @@ def begin_release(tx: Transaction, task_id: str) -> None:
         tx.put(leases, lease.disk, replace(lease, state=LeaseState.RELEASING))
 
 
-@app.command(name="claim", quota=False)
+@costs.estimate(50)
+@app.command(name="claim", role="runner", quota=False)
 def claim(tx: Transaction, node_id: str, task_id: str) -> LeaseGrant:
     """What a node asks before it mounts anything. Its own copy of its leases may be out of date."""
     holding = renew(tx, node_id, task_id, False)
@@ -103,7 +106,8 @@ def claim(tx: Transaction, node_id: str, task_id: str) -> LeaseGrant:
     return holding
 
 
-@app.command(name="renew", quota=False)
+@costs.estimate(50)
+@app.command(name="renew", role="runner", quota=False)
 def renew(tx: Transaction, node_id: str, task_id: str, before_stop: bool) -> LeaseGrant:
     """A daemon that is stopping gets the longest TTL. No deadline is brought forward: a supervisor may rely on it."""
     held = of_task(tx, task_id)
@@ -117,7 +121,8 @@ def renew(tx: Transaction, node_id: str, task_id: str, before_stop: bool) -> Lea
     return LeaseGrant(tuple(held), ttl)
 
 
-@app.command(name="report_unmount", quota=False)
+@costs.estimate(200)
+@app.command(name="report_unmount", role="runner", quota=False)
 def report_unmount(tx: Transaction, node_id: str, disk: str, token: int, error: nodes.ReportedError) -> None:
     """With no `error`, the lease is released. A report that is repeated or late is ignored."""
     if (lease := reported_lease(tx, node_id, disk, token)) is None:

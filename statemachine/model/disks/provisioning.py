@@ -116,7 +116,7 @@ def remove_unmade(tx: Transaction, name: str) -> bool:
     return is_unmade
 
 
-@app.command(name="report", quota=False)
+@app.command(name="report", role="runner", quota=False)
 def report(tx: Transaction, node_id: str, seen: VolumeReport) -> None:
     """A report that is repeated or late is ignored."""
     volume = tx.get(disks.volumes, seen.volume)
@@ -142,7 +142,7 @@ def report(tx: Transaction, node_id: str, seen: VolumeReport) -> None:
         disks.advance(tx, volume, VolumeState.READY)
 
 
-@app.command(name="report_mount", quota=False)
+@app.command(name="report_mount", role="runner", quota=False)
 def report_mount(tx: Transaction, node_id: str, name: str, token: int, error: nodes.ReportedError) -> None:
     """A task that a shared disk's path has let down is not to blame, as long as another node is left to try."""
     if (lease := leases.reported_lease(tx, node_id, name, token)) is None:

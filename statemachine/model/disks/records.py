@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import NotFound
 from statemachine.kernel.records import Record
+from statemachine.kernel.tables import watchable
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.names import new_id
@@ -82,7 +83,7 @@ class Disk(Record):
 disks = app.table("disks", Disk)
 moving = disks.index("moving", lambda disk: bool(disk.incoming) or None)
 volumes = app.table("volumes", Volume)
-by_node = volumes.index("node", lambda volume: volume.node)
+by_node = watchable(volumes.index("node", lambda volume: volume.node), "runner", own_rows=True)
 
 
 def resolve(view: View, name: str) -> Disk:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from msgspec.structs import replace
 
+from statemachine.kernel import costs
 from statemachine.kernel.app import App
 from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
@@ -28,6 +29,7 @@ from statemachine.model.jobs import (
 )
 from statemachine.model.jobs.records import JobRecord, JobState, PartialRerun
 from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs.tasks import TASKS_PER_STEP
 from statemachine.model.services import endpoints, reconciler as services
 
 app = App("raftctl.submissions")
@@ -35,6 +37,13 @@ app = App("raftctl.submissions")
 MAX_AT_ONCE = 1000
 
 
+def _cost_to_submit(spec: JobSpec) -> int:
+    if spec.after or spec.schedule or spec.service or spec.mode == "global":
+        return costs.HEAVY
+    return 300 + 40 * min(max(0, spec.slots), TASKS_PER_STEP) + 10 * len(spec.files)
+
+
+@costs.estimate(lambda _, call: _cost_to_submit(call.spec))
 @app.command(name="submit", role="operator")
 def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
     """Start a job, or a new iteration of one that is over."""
@@ -131,6 +140,7 @@ def remove(tx: Transaction, reference: str) -> JobRecord:
     return reconciler.advance(tx, replace(job, removing=True, state=state))
 
 
+@costs.estimate(50)
 @app.command(name="note_fetched", role="operator", quota=False)
 def note_fetched(tx: Transaction, name: str, iteration: int) -> None:
     """A job that was passed over may yet run in this iteration, so its files are still to come."""

@@ -5,6 +5,7 @@ from itertools import islice, takewhile
 
 from msgspec.structs import replace
 
+from statemachine.kernel import costs
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Denied
 from statemachine.kernel.hooks import AsyncLeadership
@@ -39,7 +40,8 @@ def reconcile(tx: Transaction, names: tuple[str, ...]) -> None:
             advance(tx, job)
 
 
-@app.command(name="report", quota=False)
+@costs.estimate(lambda _, call: 200 + 100 * len(call.reports))
+@app.command(name="report", role="runner", quota=False)
 def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
     """Record what a node has seen of its own tasks. A report that is repeated or late is ignored."""
     touched: dict[str, None] = {}

@@ -11,6 +11,7 @@ from statemachine.kernel import blobs
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import NotFound
 from statemachine.kernel.records import Record
+from statemachine.kernel.tables import watchable
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.cluster import record as cluster, upgrades
@@ -157,7 +158,7 @@ class JobCounts(Record):
     """Those that could be collected by count."""
 
 
-jobs = app.table("jobs", JobRecord)
+jobs = watchable(app.table("jobs", JobRecord), "reader")
 by_id = jobs.index("id", lambda job: job.id)
 active = jobs.index("active", lambda job: None if job.is_over and not job.has_garbage else True)
 by_age = jobs.index("age", lambda job: job.over_since if job.is_expendable else None)

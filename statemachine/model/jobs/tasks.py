@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.records import Record
+from statemachine.kernel.tables import watchable
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes, record as cluster
@@ -173,9 +174,11 @@ pinned = tasks.index("pinned", lambda task: task.only_on and (task.job, task.ite
 unstopped = tasks.index(
     "unstopped", lambda task: None if task.stop or task.state.is_final else (task.job, task.iteration)
 )
-serving = tasks.index("serving", lambda task: task.job if task.is_serving else None)
-live_by_node = tasks.index("node", lambda task: None if task.state.is_final else task.node)
-deletions = app.table("deletions", Deletions)
+serving = watchable(tasks.index("serving", lambda task: task.job if task.is_serving else None), "reader")
+live_by_node = watchable(
+    tasks.index("node", lambda task: None if task.state.is_final else task.node), "runner", own_rows=True
+)
+deletions = watchable(app.table("deletions", Deletions), "runner", own_rows=True)
 
 
 def resolve(view: View, reference: str) -> Task:

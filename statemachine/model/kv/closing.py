@@ -1,5 +1,6 @@
 """What ends with a session: its keys, and its place in line for a lock."""
 
+from statemachine.kernel import costs
 from statemachine.kernel.app import App
 from statemachine.kernel.transaction import Transaction
 from statemachine.model.kv import locks, store as kv
@@ -16,6 +17,7 @@ def end_session(tx: Transaction, session: str) -> None:
     locks.leave(tx, session)
 
 
+@costs.estimate(lambda view, call: 50 + 15 * (session.keys if (session := view.get(sessions, call.session)) else 0))
 @app.command(name="close", role="writer", quota=False)
 def close(tx: Transaction, session: str) -> None:
     check_client_session_id(session)

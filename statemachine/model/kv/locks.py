@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from statemachine.kernel import costs
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid, LockLost
 from statemachine.kernel.hooks import AsyncLeadership
@@ -40,6 +41,7 @@ def check_name(lock: object) -> None:
         raise Invalid("a lock's name must be a string of 1 byte to 4 KiB")
 
 
+@costs.estimate(50)
 @app.command(name="acquire", role="writer")
 def acquire(tx: Transaction, lock: str, session: str, ttl: int, wait: bool) -> int | None:
     """Begin a session that stands in line. Returns its token, if it has the lock at once."""

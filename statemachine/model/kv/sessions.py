@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from statemachine.kernel import costs
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
 from statemachine.kernel.records import Record
@@ -48,6 +49,7 @@ def require(tx: Transaction, session: str) -> SessionRecord:
     return current
 
 
+@costs.estimate(20)
 @app.command(name="begin", role="writer")
 def begin(tx: Transaction, session: str, ttl: int) -> None:
     check_client_session_id(session)
@@ -56,6 +58,7 @@ def begin(tx: Transaction, session: str, ttl: int) -> None:
     start(tx, session, ttl)
 
 
+@costs.estimate(20)
 @app.command(name="renew", role="writer", quota=False)
 def renew(tx: Transaction, session: str) -> None:
     check_client_session_id(session)

@@ -1,5 +1,6 @@
 """Keys and values."""
 
+from statemachine.kernel import costs
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid, TooLarge
 from statemachine.kernel.public import public
@@ -49,6 +50,7 @@ def check_limits(key: str, value: bytes = b"") -> None:
         raise TooLarge("the value is over the limit of 1 MiB")
 
 
+@costs.estimate(costs.LIGHT)
 @app.command(name="put", role="writer")
 def put(
     tx: Transaction,
@@ -69,6 +71,7 @@ def put(
     return revision
 
 
+@costs.estimate(costs.LIGHT)
 @app.command(name="delete", role="writer")
 def delete(tx: Transaction, key: str, if_revision: int | None = None, if_held: locks.Grant | None = None) -> bool:
     _check_revision(tx, key, if_revision)
@@ -81,6 +84,7 @@ def delete(tx: Transaction, key: str, if_revision: int | None = None, if_held: l
     return True
 
 
+@costs.estimate(lambda _, call: 10 + 15 * len(call.writes) + len(call.if_revisions))
 @app.command(name="transact", role="writer")
 def transact(
     tx: Transaction,

@@ -9,6 +9,7 @@ from statemachine.kernel.errors import Conflict
 from statemachine.kernel.public import public
 from statemachine.kernel.records import Record
 from statemachine.kernel.steps import Steps, collect
+from statemachine.kernel.tables import watchable
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes
@@ -39,10 +40,10 @@ class ServiceAddress(msgspec.Struct, frozen=True):
     """Where nodes that run containers, and containers, can reach it directly."""
 
 
-publications = app.table("publications", Publication)
+publications = watchable(app.table("publications", Publication), "runner")
 """By number."""
-by_job = publications.index("job", lambda publication: publication.job)
-everything = publications.index("all", lambda _: ALL)
+by_job = watchable(publications.index("job", lambda publication: publication.job), "runner")
+everything = watchable(publications.index("all", lambda _: ALL), "runner")
 """What each node watches."""
 
 
