@@ -1,4 +1,9 @@
-"""Replicated state and jobs for Python programs: `import statemachine as sm`, then `sm.connect()`."""
+"""Replicated state and jobs for Python programs: `import statemachine as sm`, then `sm.connect()`.
+
+This module lists the public names. The packages form layers, each of which imports only those after it: `testing`,
+`embedded`, `node`, `replica`, `client` and `raft`, `protocol`, `runtime`, `model`, `kernel`. To see how the library is
+used, read `client/cluster.py` first; to see how state is defined, `kernel/app.py`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -33,7 +38,7 @@ from statemachine.kernel.views import View
 from statemachine.model.kv.store import Entry
 from statemachine.protocol.types import Change, Consistency, Event, NodeInfo, Status
 
-# A program that reads a key has no use for jobs, the engine, TLS or the logger, which take a while to import.
+# These load on first use: jobs, the engine, TLS and the logger are slow to import, and many programs need none of them.
 if TYPE_CHECKING:
     from statemachine.client.api.images import ImageInfo
     from statemachine.client.api.jobs import TaskStory

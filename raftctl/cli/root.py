@@ -1,4 +1,4 @@
-"""`raftctl`: finds the subcommand, loading only its module, and turns errors into exit codes."""
+"""The root command. It imports only the module of the subcommand that is run, and turns errors into exit codes."""
 
 import importlib
 import os
@@ -11,48 +11,42 @@ from raftctl.cli.support.invocation import Group
 from statemachine import Error, Invalid, OutcomeUnknown, Unavailable
 from statemachine.version import VERSION
 
-_MODULES = {
-    "bootstrap": "lifecycle",
-    "join": "lifecycle",
-    "start": "lifecycle",
-    "stop": "lifecycle",
-    "status": "status",
-    "invite": "node",
-    "node": "node",
-    "leader": "node",
-    "config": "config",
-    "run": "run",
-    "apply": "apply",
-    "plan": "apply",
-    "job": "job",
-    "task": "task",
-    "disk": "disk",
-    "registry": "registry",
-    "image": "registry",
-    "network": "network",
-    "kv": "kv",
-    "lock": "lock",
-    "secret": "secret",
-    "user": "user",
-    "events": "events",
-    "check": "status",
-    "snapshot": "snapshot",
-    "recover": "snapshot",
-    "completion": "completion",
+_COMMANDS = {
+    "lifecycle": ["bootstrap", "join", "start", "stop"],
+    "status": ["status", "check"],
+    "node": ["invite", "node", "leader"],
+    "config": ["config"],
+    "run": ["run"],
+    "apply": ["apply", "plan"],
+    "job": ["job"],
+    "task": ["task"],
+    "disk": ["disk"],
+    "registry": ["registry", "image"],
+    "network": ["network"],
+    "kv": ["kv"],
+    "lock": ["lock"],
+    "secret": ["secret"],
+    "user": ["user"],
+    "events": ["events"],
+    "snapshot": ["snapshot", "recover"],
+    "completion": ["completion"],
 }
+"""The commands that each module of `commands/` defines, in the order in which `--help` lists them."""
+_MODULES = {command: module for module, commands in _COMMANDS.items() for command in commands}
 _EXIT_CODES = ((Invalid, 2), (Unavailable, 3), (OutcomeUnknown, 4), (Error, 1))
 
 
 class _Root(Group):
+    """The group of all commands, which imports a command's module when the command is needed."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        command: click.Command = getattr(
-            importlib.import_module(f"raftctl.cli.commands.{_MODULES[cmd_name]}"), cmd_name
-        )
+        module = importlib.import_module(f"raftctl.cli.commands.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
         return command
 
 
@@ -66,6 +60,7 @@ def root() -> None:
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, print any error, and exit with the code for its kind."""
     printing.errors_as_json = False
     try:
         code = root.main(prog_name="raftctl", standalone_mode=False)
@@ -87,6 +82,8 @@ def main() -> None:
     except OSError as error:
         if not isinstance(error, BrokenPipeError):
             printing.error(error.strerror.lower() if error.strerror and not error.filename else str(error), "os_error")
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the exit would try to flush it again.
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # Otherwise Python would flush stdout again at exit.
         code = 1
     sys.exit(code)

@@ -1,4 +1,4 @@
-"""The blocking client of a cluster. Each method is the async client's, run to its end."""
+"""The blocking client. Each method runs the async client's method on a background event loop, and waits for it."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Self
 
+from statemachine.client.api.base import Api, LazyApi
 from statemachine.client.api.kv import AsyncKv
-from statemachine.client.api.locks import ElectedHook, check_kept
+from statemachine.client.api.locks import ElectedHook, check_not_lost
 from statemachine.client.api.mirror import Mirror
-from statemachine.client.api.sessions import Held, Session, blocking_held, blocking_session
+from statemachine.client.api.sessions import Held, Lost, Session, blocking_held
 from statemachine.client.cluster import DEFAULT_TTL, AsyncCluster, connect_async
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT
 from statemachine.client.sync import Blocking, blocking, blocking_iterator, entered
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 
 class Kv(Blocking[AsyncKv]):
+    """The blocking form of `AsyncKv`."""
+
     put = blocking(AsyncKv.put)
     get = blocking(AsyncKv.get)
     delete = blocking(AsyncKv.delete)
@@ -38,7 +41,7 @@ class Kv(Blocking[AsyncKv]):
     watch = blocking_iterator(AsyncKv.watch)
 
     def mirror(self, prefix: str = "") -> Mirror:
-        """A live, read-only mapping of the keys under `prefix` to their values, once it is loaded."""
+        """Load the keys under `prefix`, and return a read-only mapping of them that stays up to date."""
         mirror = self._runner.run(lambda: self._inner.mirror(prefix))
         mirror._runner = self._runner
         return mirror
@@ -46,9 +49,18 @@ class Kv(Blocking[AsyncKv]):
 
 @public
 class Cluster(Blocking[AsyncCluster]):
-    """A client of a cluster. Threads may share it, and it goes on working in a forked child."""
+    """A blocking client of a cluster. Threads may share it, and it keeps working in a forked child."""
 
     _runner: ClosableLoopRunner
+
+    jobs: LazyApi[Jobs] = LazyApi("jobs", "Jobs")
+    disks: LazyApi[Disks] = LazyApi("disks", "Disks")
+    nodes: LazyApi[Nodes] = LazyApi("nodes", "Nodes")
+    registry: LazyApi[Registry] = LazyApi("images", "Registry")
+    images: LazyApi[Images] = LazyApi("images", "Images")
+    secrets: LazyApi[Secrets] = LazyApi("secrets", "Secrets")
+    users: LazyApi[Users] = LazyApi("users", "Users")
+    config: LazyApi[Config] = LazyApi("config", "Config")
 
     status = blocking(AsyncCluster.status)
     check = blocking(AsyncCluster.check)
@@ -61,54 +73,6 @@ class Cluster(Blocking[AsyncCluster]):
         super().__init__(runner, inner)
         self.kv = Kv(runner, inner.kv)
 
-    @property
-    def jobs(self) -> Jobs:
-        from statemachine.client.api.jobs import Jobs
-
-        return Jobs(self._runner, self._inner.jobs)
-
-    @property
-    def disks(self) -> Disks:
-        from statemachine.client.api.disks import Disks
-
-        return Disks(self._runner, self._inner.disks)
-
-    @property
-    def nodes(self) -> Nodes:
-        from statemachine.client.api.nodes import Nodes
-
-        return Nodes(self._runner, self._inner.nodes)
-
-    @property
-    def registry(self) -> Registry:
-        from statemachine.client.api.images import Registry
-
-        return Registry(self._runner, self._inner.registry)
-
-    @property
-    def images(self) -> Images:
-        from statemachine.client.api.images import Images
-
-        return Images(self._runner, self._inner.images)
-
-    @property
-    def secrets(self) -> Secrets:
-        from statemachine.client.api.secrets import Secrets
-
-        return Secrets(self._runner, self._inner.secrets)
-
-    @property
-    def users(self) -> Users:
-        from statemachine.client.api.users import Users
-
-        return Users(self._runner, self._inner.users)
-
-    @property
-    def config(self) -> Config:
-        from statemachine.client.api.config import Config
-
-        return Config(self._runner, self._inner.config)
-
     def __enter__(self) -> Self:
         return self
 
@@ -116,7 +80,7 @@ class Cluster(Blocking[AsyncCluster]):
         self.close()
 
     def close(self) -> None:
-        """Release whatever is still held, and hang up."""
+        """Release the locks and sessions that are still held, and close the connection."""
         try:
             if self._runner.is_running:
                 self._runner.run(self._inner.close)
@@ -124,7 +88,7 @@ class Cluster(Blocking[AsyncCluster]):
             self._runner.close()
 
     def options(self, *, timeout: float | None = None, request_id: str | None = None) -> Self:
-        """This client, with another request timeout, or to repeat the one write that `request_id` came from."""
+        """Return a view of this client with another request timeout, or one that retries the write `request_id`."""
         return type(self)(self._runner, self._inner.options(timeout=timeout, request_id=request_id))
 
     def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -132,28 +96,32 @@ class Cluster(Blocking[AsyncCluster]):
         return self._runner.run(lambda: self._inner.call(command, *args, **kwargs))
 
     def query(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run a query of the cluster's app. It is linearizable."""
+        """Run a query of the cluster's app as a linearizable read, and return its result."""
         return self._runner.run(lambda: self._inner.query(query, *args, **kwargs))
 
     @contextlib.contextmanager
     def session(self, *, ttl: float = DEFAULT_TTL) -> Iterator[Session]:
-        """A session that renews itself until the block ends. If this process dies, it lapses after `ttl` seconds."""
+        """Open a session that is renewed until the block ends. If this process dies, it expires in `ttl` seconds."""
         with entered(self._runner, self._inner.session(ttl=ttl)) as session:
-            yield blocking_session(session)
+            yield Session(session._state, Lost(session._state))
 
     @contextlib.contextmanager
     def lock(self, name: str, *, ttl: float = DEFAULT_TTL, timeout: float | None = None) -> Iterator[Held]:
-        """Wait in line for a lock, and hold it for the block. It is not re-entrant.
+        """Wait in the queue for a lock, and hold it during the block. Locks are not re-entrant.
 
-        Raises `Timeout` after `timeout` seconds; 0 tries once. Leaving a lock that was lost raises `LockLost`.
+        Raises `Timeout` after `timeout` seconds, and 0 tries once. If the lock was lost, leaving the block raises
+        `LockLost`.
         """
         with entered(self._runner, self._inner.lock(name, ttl=ttl, timeout=timeout)) as held:
             yield blocking_held(held)
-            check_kept(held._claim, name)  # Here too, because the client may have been closed.
+            check_not_lost(held._state, name)  # The async check is skipped if the client was closed meanwhile.
 
     def elect(self, name: str, hook: ElectedHook, *, ttl: float = DEFAULT_TTL) -> AbstractContextManager[None]:
-        """For the block, campaign for the lock `name`, again after each loss, and run `hook` while holding it."""
+        """Campaign for the lock `name` during the block, again after each loss, and run `hook` while holding it."""
         return entered(self._runner, self._inner.elect(name, hook, ttl=ttl))
+
+    def _bind(self, api_class: type[Blocking[Api]]) -> Blocking[Api]:
+        return api_class(self._runner, getattr(self._inner, api_class.__name__.lower()))
 
 
 def connect(
@@ -162,8 +130,8 @@ def connect(
     credentials: str | os.PathLike[str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Cluster:
-    """A client of the node in `data_dir`, or of the cluster that a `credentials` file is for. It dials on first use.
+    """Return a blocking client of the node in `data_dir`, or of the cluster that a `credentials` file is for.
 
-    A request waits through an election, for at most `timeout` seconds.
+    The client connects on first use. A request waits through an election, for at most `timeout` seconds.
     """
     return Cluster(LoopThread(), connect_async(data_dir, credentials=credentials, timeout=timeout))

@@ -1,4 +1,4 @@
-"""The async client of a cluster. What only some programs use is imported on first use, which takes a while."""
+"""The async client of a cluster. Parts that only some programs use are slow to import, so they load on first use."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from statemachine.client.api import locks
+from statemachine.client.api.base import Api, LazyApi
 from statemachine.client.api.kv import AsyncKv
 from statemachine.client.api.sessions import AsyncHeld, AsyncSession, SessionRenewer
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT, Caller
 from statemachine.client.rpc.connection import Connection, dial_and_greet
-from statemachine.client.rpc.retry import after_a_change
+from statemachine.client.rpc.retry import after_write
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.errors import Conflict, Denied, Invalid, OutcomeUnknown, Unavailable
 from statemachine.kernel.public import public
@@ -47,59 +48,20 @@ _ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+")
 
 @public
 class AsyncCluster:
-    """A client of a cluster. Await it, or enter it with `async with`."""
+    """An async client of a cluster. Await it, or enter it with `async with`."""
 
-    def __init__(self, caller: Caller, keeper: SessionRenewer | None = None) -> None:
-        self._keeper = keeper or SessionRenewer(caller)
+    jobs: LazyApi[AsyncJobs] = LazyApi("jobs", "AsyncJobs")
+    disks: LazyApi[AsyncDisks] = LazyApi("disks", "AsyncDisks")
+    nodes: LazyApi[AsyncNodes] = LazyApi("nodes", "AsyncNodes")
+    registry: LazyApi[AsyncRegistry] = LazyApi("images", "AsyncRegistry")
+    images: LazyApi[AsyncImages] = LazyApi("images", "AsyncImages")
+    secrets: LazyApi[AsyncSecrets] = LazyApi("secrets", "AsyncSecrets")
+    users: LazyApi[AsyncUsers] = LazyApi("users", "AsyncUsers")
+    config: LazyApi[AsyncConfig] = LazyApi("config", "AsyncConfig")
+
+    def __init__(self, caller: Caller, renewer: SessionRenewer | None = None) -> None:
+        self._keeper = renewer or SessionRenewer(caller)
         self._caller, self.kv = caller, AsyncKv(caller)
-
-    @property
-    def jobs(self) -> AsyncJobs:
-        from statemachine.client.api.jobs import AsyncJobs
-
-        return AsyncJobs(self._caller)
-
-    @property
-    def disks(self) -> AsyncDisks:
-        from statemachine.client.api.disks import AsyncDisks
-
-        return AsyncDisks(self._caller)
-
-    @property
-    def nodes(self) -> AsyncNodes:
-        from statemachine.client.api.nodes import AsyncNodes
-
-        return AsyncNodes(self._caller)
-
-    @property
-    def registry(self) -> AsyncRegistry:
-        from statemachine.client.api.images import AsyncRegistry
-
-        return AsyncRegistry(self._caller)
-
-    @property
-    def images(self) -> AsyncImages:
-        from statemachine.client.api.images import AsyncImages
-
-        return AsyncImages(self._caller)
-
-    @property
-    def secrets(self) -> AsyncSecrets:
-        from statemachine.client.api.secrets import AsyncSecrets
-
-        return AsyncSecrets(self._caller)
-
-    @property
-    def users(self) -> AsyncUsers:
-        from statemachine.client.api.users import AsyncUsers
-
-        return AsyncUsers(self._caller)
-
-    @property
-    def config(self) -> AsyncConfig:
-        from statemachine.client.api.config import AsyncConfig
-
-        return AsyncConfig(self._caller)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -111,14 +73,14 @@ class AsyncCluster:
         await self.close()
 
     async def close(self) -> None:
-        """Release whatever is still held, and hang up."""
+        """Release the locks and sessions that are still held, and close the connection."""
         try:
             await self._keeper.close()
         finally:
             await self._caller.close()
 
     def options(self, *, timeout: float | None = None, request_id: str | None = None) -> Self:
-        """This client, with another request timeout, or to repeat the one write that `request_id` came from."""
+        """Return a view of this client with another request timeout, or one that retries the write `request_id`."""
         other = copy.copy(self)
         other._caller = self._caller.options(timeout, request_id)
         other.kv = AsyncKv(other._caller)
@@ -129,30 +91,31 @@ class AsyncCluster:
         return await self._caller.call(command, *args, **kwargs)
 
     async def query(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run a query of the cluster's app. It is linearizable."""
+        """Run a query of the cluster's app as a linearizable read, and return its result."""
         return await self._caller.read(query, *args, **kwargs)
 
     def session(self, *, ttl: float = DEFAULT_TTL) -> AbstractAsyncContextManager[AsyncSession]:
-        """A session that renews itself until the block ends. If this process dies, it lapses after `ttl` seconds."""
-        return locks.session(self._caller.anew(), self._keeper, ttl)
+        """Open a session that is renewed until the block ends. If this process dies, it expires in `ttl` seconds."""
+        return locks.session(self._caller.without_request_id(), self._keeper, ttl)
 
     def lock(
         self, name: str, *, ttl: float = DEFAULT_TTL, timeout: float | None = None
     ) -> AbstractAsyncContextManager[AsyncHeld]:
-        """Wait in line for a lock, and hold it for the block. It is not re-entrant.
+        """Wait in the queue for a lock, and hold it during the block. Locks are not re-entrant.
 
-        Raises `Timeout` after `timeout` seconds; 0 tries once. Leaving a lock that was lost raises `LockLost`.
+        Raises `Timeout` after `timeout` seconds, and 0 tries once. If the lock was lost, leaving the block raises
+        `LockLost`.
         """
-        return locks.lock(self._caller.anew(), self._keeper, name, ttl, timeout)
+        return locks.lock(self._caller.without_request_id(), self._keeper, name, ttl, timeout)
 
     def elect(
         self, name: str, hook: locks.ElectedHook, *, ttl: float = DEFAULT_TTL
     ) -> AbstractAsyncContextManager[None]:
-        """For the block, campaign for the lock `name`, again after each loss, and run `hook` while holding it."""
-        return locks.elect(self._caller.anew(), self._keeper, name, hook, ttl)
+        """Campaign for the lock `name` during the block, again after each loss, and run `hook` while holding it."""
+        return locks.elect(self._caller.without_request_id(), self._keeper, name, hook, ttl)
 
     async def status(self) -> Status:
-        """The health of the node that this client talks to. It needs no quorum."""
+        """Return the health of the node that this client is connected to. This needs no quorum."""
         from statemachine.protocol.requests import cluster as requests
 
         return await self._caller.request(requests.GetStatus())
@@ -164,19 +127,22 @@ class AsyncCluster:
         return await self._caller.request(requests.Check())
 
     def events(self, *, follow: bool = False) -> AsyncGenerator[Event, None]:
-        """The cluster's recent history, oldest first. With `follow`, it goes on as things happen."""
+        """Yield the cluster's recent events, oldest first. With `follow`, also yield new ones as they happen."""
         from statemachine.client.api import events
 
         return events.read(self._caller, follow)
 
     async def network(self, *, range: str | None = None, prefix: int | None = None) -> NetworkInfo:
-        """The containers' range, and the nodes' subnets of it. What is given is set, unless a container is running."""
+        """Return the IP range for containers, and each node's subnet of it.
+
+        If `range` or `prefix` is given, set it first. That is refused while a container is running.
+        """
         from statemachine.model.containers import subnets
 
         if range is None and prefix is None:
             return await self._caller.read(subnets.describe)
         await self._caller.call(subnets.configure, range, prefix)
-        with after_a_change():
+        with after_write():
             return await self._caller.read(subnets.describe)
 
     async def transfer_leadership(self, node: str | None = None) -> str:
@@ -191,7 +157,7 @@ class AsyncCluster:
         raise OutcomeUnknown("the leader stepped down, but the chosen node has not been elected")
 
     async def save_snapshot(self, path: str | os.PathLike[str]) -> int:
-        """Write a backup of the state as it is now, and return its size. It holds the CA's key: keep it secret."""
+        """Write a backup of the current state, and return its size. It holds the CA's key, so keep it secret."""
         if not isinstance(path, str | os.PathLike):
             raise Invalid("a backup's file is given as a path")
         try:
@@ -211,6 +177,9 @@ class AsyncCluster:
         except OSError as error:
             raise Invalid(f"cannot write {path}: {error.strerror}") from None
 
+    def _bind(self, api_class: type[Api]) -> Api:
+        return api_class(self._caller)
+
     async def _leader(self) -> NodeInfo | None:
         return next((node for node in await self.nodes.list() if node.leader), None)
 
@@ -221,9 +190,9 @@ def connect_async(
     credentials: str | os.PathLike[str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> AsyncCluster:
-    """A client of the node in `data_dir`, or of the cluster that a `credentials` file is for. It dials on first use.
+    """Return an async client of the node in `data_dir`, or of the cluster that a `credentials` file is for.
 
-    A request waits through an election, for at most `timeout` seconds.
+    The client connects on first use. A request waits through an election, for at most `timeout` seconds.
     """
     if not all(isinstance(path, str | os.PathLike | None) for path in (data_dir, credentials)):
         raise Invalid("a data directory and credentials are given as paths")
@@ -238,16 +207,19 @@ def connect_async(
     if is_address or os.path.isfile(directory.path):
         raise Invalid(
             f"{data_dir or directory.path} is not a data directory.\n"
-            "For a remote cluster, pass credentials= with the file that `raftctl user add` writes."
+            "For a remote cluster, pass credentials= with the file that `raftctl user add` writes.",
+            code="not_a_data_directory",
         )
     return AsyncCluster(local_caller(directory, timeout))
 
 
 def local_caller(directory: DataDirectory, timeout: float) -> Caller:
+    """Return a caller that connects to the Unix socket of the node in `directory`."""
     return Caller(lambda: Connection(partial(dial_and_greet, partial(_dial, directory))), timeout)
 
 
 def _check_replaceable(path: Path) -> None:
+    """Raise `Conflict` unless `path` is absent, empty or a backup, so that a typo cannot overwrite another file."""
     if not path.exists():
         return
     if path.is_file():

@@ -1,4 +1,4 @@
-"""Turns the async client's methods into blocking ones with the same types."""
+"""Typed adapters that turn the async client's methods, generators and context managers into blocking ones."""
 
 import asyncio
 import contextlib
@@ -19,13 +19,15 @@ T = TypeVar("T")
 
 
 class Blocking(Generic[A_co]):
-    """A blocking face for an async object."""
+    """The base class of a blocking wrapper. It holds an async object, and the event loop that runs its methods."""
 
     def __init__(self, runner: LoopRunner, inner: A_co) -> None:
         self._runner, self._inner = runner, inner
 
 
 def blocking(method: Callable[Concatenate[A, P], Awaitable[T]]) -> Callable[Concatenate[Blocking[A], P], T]:
+    """Turn an async method into a method of a `Blocking` wrapper, which waits for the result."""
+
     def call(self: Blocking[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._runner.run(lambda: method(self._inner, *args, **kwargs))
 
@@ -36,6 +38,8 @@ def blocking(method: Callable[Concatenate[A, P], Awaitable[T]]) -> Callable[Conc
 def blocking_iterator(
     method: Callable[Concatenate[A, P], AsyncGenerator[T, None]],
 ) -> Callable[Concatenate[Blocking[A], P], Generator[T, None, None]]:
+    """Turn an async generator method into a generator method of a `Blocking` wrapper."""
+
     def call(self: Blocking[A], /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
         return iterate(self._runner, method(self._inner, *args, **kwargs))
 
@@ -44,7 +48,10 @@ def blocking_iterator(
 
 
 def iterate(runner: LoopRunner, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
-    """Once `items` is dropped, it is closed by the loop that ran it."""
+    """Yield the items of an async generator, running each step on the runner's event loop.
+
+    That loop also closes the async generator once it is garbage collected.
+    """
     while True:
         try:
             item = runner.run(items.__anext__)
@@ -55,21 +62,21 @@ def iterate(runner: LoopRunner, items: AsyncGenerator[T, None]) -> Generator[T, 
 
 @contextlib.contextmanager
 def entered(runner: LoopRunner, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
-    """Be inside an async context manager. However the block is left, Ctrl-C at any moment included, it is exited."""
-    host, process = _Host(manager), os.getpid()
+    """Enter an async context manager from blocking code. It is always exited, even after Ctrl-C at any moment."""
+    holder, process = _ContextHolder(manager), os.getpid()
     try:
-        yield runner.run(host.enter)
-        if os.getpid() == process and not host.is_over:  # What a forked child inherits is still its parent's.
-            runner.run(host.leave)
+        yield runner.run(holder.enter)
+        if os.getpid() == process and not holder.is_over:  # A forked child must not release what its parent holds.
+            runner.run(holder.leave)
     except BaseException:
         if os.getpid() == process:
             with contextlib.suppress(Error):
-                runner.run(host.abort)
+                runner.run(holder.abort)
         raise
 
 
-class _Host(Generic[T]):
-    """One task that stays inside the context manager."""
+class _ContextHolder(Generic[T]):
+    """Holds an async context manager open in a single task, so that the same task enters and exits it."""
 
     def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
         self._manager = manager
@@ -78,12 +85,12 @@ class _Host(Generic[T]):
 
     @property
     def is_over(self) -> bool:
-        """Closing the client has exited the context manager already."""
+        """Whether the context manager has been exited already, because the client was closed."""
         return self._task is not None and self._task.cancelled()
 
     async def enter(self) -> T:
         value: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._task = asyncio.create_task(self._stay(value))
+        self._task = asyncio.create_task(self._hold_open(value))
         either: list[asyncio.Future[Any]] = [value, self._task]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not value.done():
@@ -99,7 +106,7 @@ class _Host(Generic[T]):
         if self._task:
             await stop(self._task)
 
-    async def _stay(self, value: "asyncio.Future[T]") -> None:
+    async def _hold_open(self, value: "asyncio.Future[T]") -> None:
         async with self._manager as inside:
             value.set_result(inside)
             await self._leaving.wait()

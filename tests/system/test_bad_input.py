@@ -105,7 +105,7 @@ def test_ctrl_c_during_a_join_leaves_no_daemon_behind(cluster, invite, bound_por
 
 
 def test_a_join_without_a_code_says_where_to_get_one(cluster, invite):
-    assert "raftctl invite" in cluster.node().run("join", invite.peer, code=2).stderr
+    cluster.node().fails("invalid", "join", invite.peer, exit_code=2, naming=["raftctl invite"])
 
 
 def test_a_port_in_use_is_named(cluster, bound_port):
@@ -200,7 +200,7 @@ def test_a_second_node_in_the_first_ones_directory_is_told_to_pick_another(node,
 
 
 def test_a_restore_over_a_running_node_is_told_to_use_an_empty_directory(node):
-    assert "Restore into an empty directory" in node.run("snapshot", "restore", "absent", code=1).stderr
+    node.fails("node_running", "snapshot", "restore", "absent", naming=[node.data_dir, "empty directory"])
 
 
 def test_a_prefix_of_an_id_that_is_too_short_is_told_how_long_to_be(node):
@@ -218,10 +218,9 @@ def test_a_full_stdout_is_named_in_words(node):
 def test_a_directory_with_no_node_says_how_to_make_one(cluster):
     node = cluster.node()
 
-    assert "raftctl bootstrap" in node.run("kv", "get", "key", code=3).stderr
-    assert "raftctl bootstrap" in node.run("start", code=1).stderr
+    node.fails("node_not_running", "kv", "get", "key", exit_code=3, naming=["raftctl bootstrap"])
     for command in ("status", "stop", "start", "recover"):
-        assert "pick another with --data-dir" in node.run(command, code=1).stderr
+        node.fails("no_node", command, naming=["raftctl bootstrap", "--data-dir"])
     assert not node.data_dir.exists()
 
 

@@ -63,7 +63,7 @@ def test_leadership_moves_to_another_manager_or_to_one_named_by_its_id(shared, n
     assert node.json("leader", "transfer")["leader"] == shared.leader().name != first.name
     assert first.json("leader", "transfer", first.id[:8])["leader"] == shared.leader().name == first.name
     assert first.json("leader", "transfer", first.name)["leader"] == first.name
-    assert "nowhere" in node.run("leader", "transfer", "nowhere", code=1).stderr
+    node.fails("not_found", "leader", "transfer", "nowhere", naming=["nowhere"])
 
 
 def test_a_value_comes_back_byte_for_byte_through_any_node(shared):
@@ -82,12 +82,12 @@ def test_a_removed_key_is_not_found(node):
     node.run("kv", "put", "doomed", "")
     node.run("kv", "rm", "doomed")
 
-    assert "no key 'doomed'" in node.run("kv", "get", "doomed", code=1).stderr
-    assert "no key 'doomed'" in node.run("kv", "rm", "doomed", code=1).stderr
+    node.fails("not_found", "kv", "get", "doomed", naming=["doomed"])
+    node.fails("not_found", "kv", "rm", "doomed", naming=["doomed"])
 
 
 def test_a_value_over_the_limit_is_refused(node):
-    assert "1 MiB" in node.run("kv", "put", "large", "-", input="x" * (2**20 + 1), code=1).stderr
+    node.fails("too_large", "kv", "put", "large", "-", input="x" * (2**20 + 1), naming=["1 MiB"])
 
 
 @pytest.mark.parametrize("line", ["{options} node ls", "node {options} ls", "node ls {options}"])
@@ -120,7 +120,7 @@ def test_a_detached_job_can_be_followed_from_another_node(shared, gate):
     counts = {"completed": 0, "failed": 0, "running": 1, "pending": 0}
     assert job.items() >= {"name": name, "kind": "batch", "state": "running", "reason": None, **counts}.items()
     assert job in second.json("job", "ls")
-    assert "did not end within" in second.run("job", "wait", name, "--timeout", "0.1s", code=1).stderr
+    second.fails("timeout", "job", "wait", name, "--timeout", "0.1s", naming=[f"job {name}", "0.1s"])
 
     gate.open()
 
@@ -138,12 +138,12 @@ def test_job_stop_ends_its_tasks_and_starts_no_more(node, gate):
 
     assert (stopped["state"], stopped["running"], stopped["pending"]) == ("stopped", 0, 0)
     assert [is_alive(pid) for _, _, pid in gate.runs()] == [False, False]
-    assert "stopped after 0 of 9" in node.run("job", "wait", "halted", code=1).stderr
+    node.fails("job_failed", "job", "wait", "halted", naming=["stopped", "0 of 9"])
 
 
 @pytest.mark.parametrize("command", ["job inspect", "job logs", "job wait", "job stop", "task ls"])
 def test_a_job_that_does_not_exist_is_not_found(node, command):
-    assert "imaginary" in node.run(*command.split(), "imaginary", code=1).stderr
+    node.fails("not_found", *command.split(), "imaginary", naming=["imaginary"])
 
 
 def test_a_removed_jobs_name_runs_the_new_command_and_not_the_old(node):
@@ -212,6 +212,14 @@ def test_a_value_may_be_a_negative_number_or_follow_two_dashes(node, words):
 def test_a_pipe_that_brings_nothing_does_not_wipe_a_secret(node):
     node.run("secret", "put", "precious", "value")
 
-    assert "is empty" in node.run("secret", "put", "precious", "-", input="", code=2).stderr
+    node.fails("empty_input", "secret", "put", "precious", "-", input="", exit_code=2)
     assert not node.json("secret", "put", "precious", "value")["changed"]
     assert node.json("secret", "put", "precious", "")["changed"]
+
+
+def test_a_job_file_on_stdin_is_named_in_errors_and_its_files_are_in_the_current_directory(node, tmp_path):
+    (tmp_path / "items").write_text("a\nb\n")
+    job = "name: piped\ncommand: [echo]\n"
+
+    assert node.json("plan", "-f", "-", input=job + "each: items", cwd=tmp_path)["changed"]
+    node.fails("invalid", "apply", "-f", "-", input=job + "retrys: 1", exit_code=2, naming=["standard input, line 3"])

@@ -34,7 +34,7 @@ def test_an_admin_raises_the_quota_of_a_full_cluster_and_others_may_only_read_it
         assert admin.config.set("quota", "4MiB")
         admin.kv.put("second", value)
 
-    assert "soon" in node.run("config", "set", "node-ttl", "soon", code=2).stderr
+    node.fails("invalid", "config", "set", "node-ttl", "soon", exit_code=2, naming=["soon"])
     node.restart()
     with sm.connect(credentials=tmp_path / "reader") as reader:
         assert {each.name: each.value for each in reader.config.list()}["quota"] == 4 * 2**20

@@ -56,7 +56,7 @@ def test_a_node_of_another_cluster_does_not_join(cluster, node):
 @pytest.mark.thorough
 def test_a_code_comes_from_the_environment_or_stdin_and_may_admit_several(cluster):
     first, second, third = cluster.add(), cluster.node(), cluster.node()
-    assert "--role" in first.run("invite", "--uses", 2, code=2).stderr
+    first.fails("invalid", "invite", "--uses", 2, exit_code=2, naming=["--role"])
     invite = first.json("invite", "--uses", 2, "--role", "manager")
 
     second.run(
@@ -110,7 +110,7 @@ def test_status_works_when_the_daemon_is_down(cluster):
 
     assert (status["healthy"], status["leader"], status["node"]["name"]) == (False, None, "n1")
     assert "raftctl start" in failed_checks(status)["daemon"]
-    assert "raftctl start" in node.run("kv", "ls", code=3).stderr
+    node.fails("node_not_running", "kv", "ls", exit_code=3, naming=["raftctl start"])
 
 
 @pytest.mark.thorough

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import statemachine as sm
+from tests.errors import raises_code
 from tests.system.harness import TIMEOUT
 
 COUNT_WHAT_IS_LEFT = """
@@ -124,7 +125,7 @@ def test_a_client_can_be_made_during_an_outage(cluster):
 def test_a_closed_client_says_so(client):
     client.close()
 
-    with pytest.raises(sm.Error, match="closed"):
+    with raises_code("client_closed"):
         client.kv.get("key")
 
 
@@ -143,7 +144,7 @@ def test_an_address_or_a_file_in_place_of_a_data_directory_is_pointed_to_credent
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ada.json").touch()
 
-    with pytest.raises(sm.Invalid, match="credentials="):
+    with raises_code("not_a_data_directory", "credentials="):
         sm.connect(target)
 
 

@@ -1,4 +1,4 @@
-"""`apply` and `plan`: jobs from files."""
+"""`apply` and `plan`: creating and updating jobs from job files."""
 
 import asyncio
 import io
@@ -30,9 +30,10 @@ _files = click.option(
 @click.option("--wait", is_flag=True, help="Wait until each job has succeeded or is healthy, unless it has a schedule.")
 @pass_invocation
 def apply(invocation: Invocation, files: tuple[str, ...], wait: bool) -> int:
-    """Create or update the jobs of a file: all of them, or none.
+    """Create or update all the jobs of a file, or none of them.
 
-    It never removes a job, or reruns one that is unchanged. A change stops a batch job's tasks, and rolls a service's.
+    No job is removed, and no unchanged job is rerun. A change stops a batch job's tasks, and replaces a service's tasks
+    in a rolling update.
     """
     return asyncio.run(_apply(invocation, invocation.connect_async(), _sources(files), wait))
 
@@ -41,7 +42,7 @@ def apply(invocation: Invocation, files: tuple[str, ...], wait: bool) -> int:
 @_files
 @pass_invocation
 def plan(invocation: Invocation, files: tuple[str, ...]) -> None:
-    """Show what `apply` would change, and where tasks would go."""
+    """Show what `apply` would change, and where tasks would be placed."""
     changes = invocation.cluster.jobs.plan(_sources(files))
     invocation.show(_document(changes), lambda: print("\n".join(map(_describe, changes))))
     _warn(changes)
@@ -61,10 +62,11 @@ async def _apply(invocation: Invocation, cluster: sm.AsyncCluster, files: list[s
 
 
 async def _succeeds(cluster: sm.AsyncCluster, change: sm.JobChange) -> bool:
+    """Wait for an applied job to end or become healthy, report on it, and return whether it succeeded."""
     name = change.name
     async with showing_progress(cluster, name):
         job = await cluster.jobs.wait(name)
-    if job.rolled_back and job.iteration == change.iteration:  # A rollback begins an iteration, so it led to this file.
+    if job.rolled_back and job.iteration == change.iteration:  # The rollback was earlier, and restored this very spec.
         job = replace(job, rolled_back=False)
     if has_succeeded(job):
         printing.say(f"Service {name} is healthy." if job.rollout else f"Job {name} has succeeded.")
@@ -101,4 +103,4 @@ def _describe(change: sm.JobChange) -> str:
         places = [f"{count} on {node}" for node, count in change.placements.items()]
         others = [f"others on {len(places) - _NODES_LISTED} more nodes"] * (len(places) > _NODES_LISTED)
         lines.append(f"  Its first tasks would go: {', '.join(places[:_NODES_LISTED] + others) or 'nowhere yet'}")
-    return "\n".join(map(printing.inert, lines))
+    return "\n".join(map(printing.escaped, lines))

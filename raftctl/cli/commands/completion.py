@@ -1,4 +1,4 @@
-"""`completion`: the script with which a shell completes commands, options and names."""
+"""`completion`: the script that lets a shell complete commands, options and names."""
 
 import click
 from click.shell_completion import get_completion_class

@@ -3,7 +3,6 @@
 import click
 
 import statemachine as sm
-from raftctl.cli.support import printing
 from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
 from statemachine.client.api.config import parse
 from statemachine.model.cluster.config import SETTINGS
@@ -20,8 +19,8 @@ def config() -> None:
 def list_settings(invocation: Invocation) -> None:
     """List the settings and their values."""
     found = invocation.cluster.config.list()
-    rows = [(each.name, _in_words(each), each.description) for each in found]
-    invocation.show(found, lambda: printing.table(("NAME", "VALUE", "DESCRIPTION"), rows))
+    rows = [(each.name, _format_value(each), each.description) for each in found]
+    invocation.show_table(found, ("NAME", "VALUE", "DESCRIPTION"), rows)
 
 
 @config.command("set")
@@ -33,8 +32,8 @@ def set_setting(invocation: Invocation, name: str, value: str) -> None:
     number = parse(name, value)
     changed = invocation.cluster.config.set(name, number)
     message = f"Set {name} to {value}." if changed else f"The setting {name} has that value already."
-    invocation.show({"name": name, "value": number, "changed": changed}, lambda: printing.say(message))
+    invocation.show_message({"name": name, "value": number, "changed": changed}, message)
 
 
-def _in_words(setting: sm.Setting) -> str:
+def _format_value(setting: sm.Setting) -> str:
     return format_size(int(setting.value)) if setting.unit == "bytes" else f"{setting.value:g}s"

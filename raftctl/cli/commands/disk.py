@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import statemachine as sm
-from raftctl.cli.support import names, printing, values
+from raftctl.cli.support import names, values
 from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
 from raftctl.cli.support.progress import ProgressBar
 from statemachine.model.jobs.why import format_size
@@ -22,17 +22,17 @@ def disk() -> None:
 @disk.command()
 @click.argument("name")
 @click.option("--kind", type=_KINDS, default="dir", help="A directory (the default), an ext4 image, or a shared path.")
-@click.option("--node", type=names.NODE, help="Where a dir or block disk is (this node, if it can).")
-@click.option("--size", type=values.SIZE, help="Of a block disk.")
-@click.option("--path", type=values.PATH, help="Of a shared disk: a directory that several nodes see.")
+@click.option("--node", type=names.NODE, help="The node for a dir or block disk (this one, if possible).")
+@click.option("--size", type=values.SIZE, help="The size of a block disk.")
+@click.option("--path", type=values.PATH, help="A shared disk's directory, which several nodes can access.")
 @pass_invocation
 def create(invocation: Invocation, /, name: str, **options: Any) -> None:
-    """Make a disk, and wait until it can be used."""
+    """Create a disk, and wait until it can be used."""
     changed = invocation.cluster.disks.create(name, **options)
     found = invocation.cluster.disks.inspect(name)
     place = f"at {found.path}" if found.path else f"on {found.node}"
     message = f"Created disk {name}, {place}." if changed else f"Disk {name} is there already, {place}."
-    invocation.show({"changed": changed, "disk": found}, lambda: printing.say(message))
+    invocation.show_message({"changed": changed, "disk": found}, message)
 
 
 @disk.command("ls")
@@ -41,7 +41,7 @@ def list_disks(invocation: Invocation) -> None:
     """List the disks."""
     found = invocation.cluster.disks.list()
     rows = [(d.name, d.kind, d.node, d.state, d.job, d.holder and d.holder[:8], d.token, d.reason) for d in found]
-    invocation.show(found, lambda: printing.table(_HEADERS, rows))
+    invocation.show_table(found, _HEADERS, rows)
 
 
 @disk.command()
@@ -64,18 +64,18 @@ def inspect(invocation: Invocation, name: str) -> None:
         "waiting": ", ".join(found.waiting) or None,
         "moving to": found.move and f"{found.move.node} ({_amounts(found)})",
     }
-    invocation.show(found, lambda: printing.table((), fields.items()))
+    invocation.show_table(found, (), fields.items())
 
 
 @disk.command()
 @click.argument("name", type=names.DISK)
 @click.argument("node", type=names.NODE, required=False)
-@click.option("--cancel", is_flag=True, help="Call off the move that is under way.")
+@click.option("--cancel", is_flag=True, help="Cancel the move that is in progress.")
 @pass_invocation
 def move(invocation: Invocation, name: str, node: str | None, cancel: bool) -> None:
     """Copy a local disk to NODE, verify the copy, and make NODE its owner.
 
-    A service that holds it is stopped meanwhile, and a batch task is waited for. Ctrl-C leaves the disk where it was.
+    A service that holds the disk is stopped during the move, and a batch task is waited for. Ctrl-C cancels the move.
     """
     if cancel == (node is not None):
         raise click.UsageError("give either NODE or --cancel.")
@@ -84,22 +84,22 @@ def move(invocation: Invocation, name: str, node: str | None, cancel: bool) -> N
     else:
         _move(invocation.cluster, name, node)
     found = invocation.cluster.disks.inspect(name)
-    invocation.show(found, lambda: printing.say(f"Disk {name} is on {found.node}."))
+    invocation.show_message(found, f"Disk {name} is on {found.node}.")
 
 
 @disk.command("rm")
 @click.argument("name", type=names.DISK)
 @pass_invocation
 def remove(invocation: Invocation, name: str) -> None:
-    """Delete a disk and all that is on it. A shared path is left as it is."""
+    """Remove a disk, and delete its data. The files of a shared disk are kept."""
     invocation.cluster.disks.remove(name)
-    invocation.show({"name": name}, lambda: printing.say(f"Removed disk {name}."))
+    invocation.show_message({"name": name}, f"Removed disk {name}.")
 
 
 def _move(cluster: sm.Cluster, name: str, node: str) -> None:
     bar, said = ProgressBar(), None
 
-    def tell(found: sm.DiskInfo) -> None:
+    def on_progress(found: sm.DiskInfo) -> None:
         nonlocal said
         if found.holder is None and found.move:
             bar.draw(name, found.move.copied, found.move.total, _amounts(found))
@@ -107,7 +107,7 @@ def _move(cluster: sm.Cluster, name: str, node: str) -> None:
             bar.say(f"{said}.")
 
     try:
-        cluster.disks.move(name, node, on_progress=tell)
+        cluster.disks.move(name, node, on_progress=on_progress)
     except KeyboardInterrupt:
         if cluster.disks.cancel_move(name):
             bar.say(f"The move is called off, and disk {name} stays where it was.")

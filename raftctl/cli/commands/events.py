@@ -1,4 +1,4 @@
-"""`events`: what changed, and why."""
+"""`events`: the cluster's log of recent events."""
 
 import click
 import msgspec
@@ -9,7 +9,7 @@ from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
 
 
 @click.command(cls=Command)
-@click.option("-f", "--follow", is_flag=True, help="Go on until interrupted. In JSON, each event is one line.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing new events. In JSON, each event is one line.")
 @pass_invocation
 def events(invocation: Invocation, follow: bool) -> None:
     """Show the cluster's recent history: elections, nodes, jobs, disks and warnings."""
@@ -21,4 +21,4 @@ def events(invocation: Invocation, follow: bool) -> None:
 
 
 def _line(event: sm.Event) -> str:
-    return printing.inert(f"{event.time:%Y-%m-%dT%H:%M:%SZ}  {event.kind:9}  {event.subject} {event.message}")
+    return printing.escaped(f"{event.time:%Y-%m-%dT%H:%M:%SZ}  {event.kind:9}  {event.subject} {event.message}")

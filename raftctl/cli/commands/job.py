@@ -1,4 +1,4 @@
-"""`job`: following and stopping jobs."""
+"""`job`: listing, following and managing jobs."""
 
 import asyncio
 import contextlib
@@ -10,10 +10,9 @@ import msgspec
 import statemachine as sm
 from raftctl.cli.commands.task import log_options
 from raftctl.cli.support import names, printing, values
-from raftctl.cli.support.following import STOP_TIMEOUT, collect, conclude, showing_progress
+from raftctl.cli.support.following import STOP_TIMEOUT, collect, report_result, showing_progress
 from raftctl.cli.support.invocation import Group, Invocation, pass_async_cluster, pass_invocation
 from raftctl.cli.support.outputs import Outputs
-from raftctl.cli.support.printing import counted
 from raftctl.cli.support.streaming import Copier
 from statemachine.client.api.logs import Stream
 
@@ -31,17 +30,17 @@ def list_jobs(invocation: Invocation) -> None:
     """List the jobs."""
     found = invocation.cluster.jobs.list()
     rows = ((j.name, j.id[:8], j.kind, j.state, j.slots, j.completed, j.failed, j.running, j.pending) for j in found)
-    invocation.show(found, lambda: printing.table(_HEADERS, rows))
+    invocation.show_table(found, _HEADERS, rows)
 
 
 @job.command()
 @click.argument("name", type=names.JOB)
 @pass_invocation
 def inspect(invocation: Invocation, name: str) -> None:
-    """Show how far a job has come."""
+    """Show a job's state, and the counts of its slots."""
     found = invocation.cluster.jobs.inspect(name)
     fields = [(name, value) for name, value in msgspec.structs.asdict(found).items() if value is not None]
-    invocation.show(found, lambda: printing.table((), fields))
+    invocation.show_table(found, (), fields)
 
 
 @job.command()
@@ -73,20 +72,20 @@ def logs(invocation: Invocation, name: str, stream: Stream, follow: bool, tail: 
 
 @job.command()
 @click.argument("name", type=names.JOB)
-@click.option("--timeout", type=values.DURATION, help="Give up after this long. The job goes on.")
+@click.option("--timeout", type=values.DURATION, help="Stop waiting after this long. The job keeps running.")
 @pass_async_cluster
 async def wait(invocation: Invocation, cluster: sm.AsyncCluster, name: str, timeout: float | None) -> int:
-    """Wait for a job to end, or a service to be healthy. Exits 0 only if all of it succeeded."""
+    """Wait for a job to end, or a service to be healthy. Exits 0 only if it succeeded."""
     async with showing_progress(cluster, name):
         found = await cluster.jobs.wait(name, timeout)
-    return await conclude(invocation, cluster, found)
+    return await report_result(invocation, cluster, found)
 
 
 @job.command()
 @click.argument("name", type=names.JOB)
 @pass_invocation
 def stop(invocation: Invocation, name: str) -> None:
-    """Stop a job, and its schedule. Its tasks get their signal, and SIGKILL after their grace period."""
+    """Stop a job and its schedule. Its tasks get their stop signal, and SIGKILL after their grace period."""
     was_scheduled = invocation.cluster.jobs.inspect(name).next_run_at is not None
     found = invocation.cluster.jobs.stop(name)
     with contextlib.suppress(sm.Timeout, sm.Unavailable):  # The stop has committed either way.
@@ -96,14 +95,14 @@ def stop(invocation: Invocation, name: str) -> None:
         message += f" {found.running} of its tasks are in their grace period, or on nodes that are away."
     if was_scheduled:
         message += f" Its schedule is stopped, until `raftctl job rerun {found.name}`."
-    invocation.show(found, lambda: printing.say(message))
+    invocation.show_message(found, message)
 
 
 @job.command()
 @click.argument("name", type=names.JOB)
 @pass_invocation
 def why(invocation: Invocation, name: str) -> None:
-    """Say why a job's slots are waiting, or have failed."""
+    """Explain why a job's slots are waiting, or have failed."""
     found = invocation.cluster.jobs.why(name)
     heading = f"Job {found.name} {'has' if found.state.is_final else 'is'} {found.state}."
     lines = [f"- {reason}" for reason in found.reasons] or ["No slot is waiting."] * (not found.state.is_final)
@@ -112,7 +111,7 @@ def why(invocation: Invocation, name: str) -> None:
             f"Task {(found.failed_task or '')[:8]} last wrote:",
             *(f"  {line}" for line in found.last_output.splitlines()),
         ]
-    invocation.show(found, lambda: print("\n".join(map(printing.inert, [heading, *lines]))))
+    invocation.show(found, lambda: print("\n".join(map(printing.escaped, [heading, *lines]))))
 
 
 @job.command()
@@ -126,15 +125,17 @@ async def fetch(invocation: Invocation, cluster: sm.AsyncCluster, name: str, fol
         fetched = await collect(cluster, name, folder, bar, patient=False)
         if (unrun := slots - fetched.slots - len(fetched.missing)) > 0:
             bar.say(f"warning: job {name} has no files from {unrun:,} of its {slots:,} slots, which did not run.")
-    message = f"Fetched {counted(fetched.files, 'file')} of {counted(fetched.slots, 'slot')} into {folder}."
-    invocation.show(fetched, lambda: printing.say(message))
+    message = (
+        f"Fetched {printing.counted(fetched.files, 'file')} of {printing.counted(fetched.slots, 'slot')} into {folder}."
+    )
+    invocation.show_message(fetched, message)
     return int(bool(fetched.missing))
 
 
 @job.command()
 @click.argument("name", type=names.JOB)
-@click.option("--failed", is_flag=True, help="Only the slots that did not succeed.")
-@click.option("--missing", is_flag=True, help="Only the slots whose output is on a node that is down or removed.")
+@click.option("--failed", is_flag=True, help="Rerun only the slots that did not succeed.")
+@click.option("--missing", is_flag=True, help="Rerun only the slots whose output is on a down or removed node.")
 @pass_invocation
 def rerun(invocation: Invocation, name: str, failed: bool, missing: bool) -> None:
     """Start a job's next iteration. A partial rerun keeps the results of the other slots."""
@@ -143,17 +144,17 @@ def rerun(invocation: Invocation, name: str, failed: bool, missing: bool) -> Non
     if (failed or missing) and found.state.is_final and found.completed + found.failed == found.slots > 0:
         message = f"Job {found.name} has no slot to run again."
         message += " A node counts as missing only once `raftctl node ls` shows it down." * missing
-    invocation.show(found, lambda: printing.say(message))
+    invocation.show_message(found, message)
 
 
 @job.command()
 @click.option("--count", type=values.whole(1, 10**6), help="Keep this many jobs that have ended.")
-@click.option("--age", type=values.DURATION, help="Keep each for this long.")
+@click.option("--age", type=values.DURATION, help="Keep each ended job for this long.")
 @pass_invocation
 def retention(invocation: Invocation, count: int | None, age: float | None) -> None:
     """Show or set how many ended jobs the cluster keeps, and for how long."""
     found = invocation.cluster.jobs.retention(count=count, age=age)
-    invocation.show(found, lambda: printing.table((), [("count", found.count), ("age", printing.duration(found.age))]))
+    invocation.show_table(found, (), [("count", found.count), ("age", printing.duration(found.age))])
 
 
 @job.command()
@@ -172,17 +173,17 @@ def addresses(invocation: Invocation, name: str) -> None:
     found = invocation.cluster.jobs.addresses(name)
     columns = 5 if any(each.container_address for each in found) else 4
     rows = [(each.task[:8], each.node, each.port, each.address, each.container_address)[:columns] for each in found]
-    invocation.show(found, lambda: printing.table(("TASK", "NODE", "PORT", "ADDRESS", "IN OVERLAY")[:columns], rows))
+    invocation.show_table(found, ("TASK", "NODE", "PORT", "ADDRESS", "IN OVERLAY")[:columns], rows)
 
 
 @job.command()
 @click.argument("name", type=names.JOB)
 @pass_invocation
 def rollback(invocation: Invocation, name: str) -> None:
-    """Undo a service's update: the one that is under way, or else the last."""
+    """Undo a service's update in progress, or else its last one."""
     found = invocation.cluster.jobs.rollback(name)
     message = f"Service {found.name} is rolling back. Follow it with `raftctl job wait {found.name}`."
-    invocation.show(found, lambda: printing.say(message))
+    invocation.show_message(found, message)
 
 
 @job.command("rm")
@@ -191,4 +192,4 @@ def rollback(invocation: Invocation, name: str) -> None:
 def remove(invocation: Invocation, name: str) -> None:
     """Remove a job that has ended. Its output can no longer be fetched."""
     name = invocation.cluster.jobs.remove(name)
-    invocation.show({"name": name}, lambda: printing.say(f"Removed job {name}."))
+    invocation.show_message({"name": name}, f"Removed job {name}.")

@@ -12,9 +12,7 @@ from raftctl.cli.support.invocation import Group, Invocation, StoringCommand, pa
 from statemachine.model.kv.store import MAX_VALUE
 
 _REVISION = values.whole(0, 2**63)
-_if_revision = click.option(
-    "--if-revision", type=_REVISION, help="Only if the key is at this revision. 0 means absent."
-)
+_if_revision = click.option("--if-revision", type=_REVISION, help="Require this revision (0: absent).")
 
 
 @click.group(cls=Group)
@@ -52,7 +50,7 @@ def get(invocation: Invocation, key: str, stale: bool) -> None:
 def list_keys(invocation: Invocation, prefix: str) -> None:
     """List the keys that start with PREFIX."""
     entries = invocation.cluster.kv.list(prefix)
-    invocation.show(entries, lambda: sys.stdout.writelines(f"{printing.inert(entry.key)}\n" for entry in entries))
+    invocation.show(entries, lambda: sys.stdout.writelines(f"{printing.escaped(entry.key)}\n" for entry in entries))
 
 
 @kv.command("rm")
@@ -80,14 +78,14 @@ def _print_value(value: bytes) -> None:
     sys.stdout.buffer.write(value)
     if value and not value.endswith(b"\n") and sys.stdout.isatty() and sys.stderr.isatty():
         sys.stdout.flush()
-        printing.say("")  # For the prompt. It goes to stderr, since stdout has only the stored bytes.
+        printing.say("")  # End the line before the shell's prompt, on stderr, as stdout has only the stored bytes.
 
 
 def _line(change: sm.Change) -> str:
     if change.value is None:
-        return f"{change.revision} rm {printing.inert(change.key)}"
+        return f"{change.revision} rm {printing.escaped(change.key)}"
     value = change.value.decode(errors="backslashreplace")
-    return f"{change.revision} put {printing.inert(change.key)} {printing.inert(value)}"
+    return f"{change.revision} put {printing.escaped(change.key)} {printing.escaped(value)}"
 
 
 def _absent(key: str) -> sm.NotFound:

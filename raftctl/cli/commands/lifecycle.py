@@ -1,9 +1,8 @@
-"""`bootstrap`, `join`, `start` and `stop`: this machine's daemon."""
+"""`bootstrap`, `join`, `start` and `stop`: starting and stopping this machine's daemon."""
 
 import asyncio
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import click
@@ -12,7 +11,7 @@ import statemachine as sm
 from raftctl.cli.commands.node import follow_drain, join_command
 from raftctl.cli.commands.status import await_health
 from raftctl.cli.support import printing, values
-from raftctl.cli.support.invocation import Command, Invocation, pass_invocation, require_node
+from raftctl.cli.support.invocation import Command, Invocation, option_set, pass_invocation, require_node
 from raftctl.daemon import control
 from raftctl.daemon.config import DaemonConfig, Options, Progress, Ready
 from statemachine.client.api.nodes import DRAIN_DEADLINE
@@ -29,27 +28,21 @@ _CATCH_UP_TIMEOUT = 600.0
 _IF_DATA_IS_LOST = " If this was a manager whose data is lost, first run `raftctl node rm` for it on another manager."
 
 
-def _node_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option("--listen", type=values.LISTEN_ADDRESS, help="What to bind (all interfaces, port 7444)."),
-        click.option("--advertise", metavar="HOST[:PORT]", help="Where other nodes can dial this one."),
-        click.option("--name", metavar="NAME", help="This node's name (the host name, made unique)."),
-        click.option("--label", "labels", type=values.PAIR, multiple=True, help="A label for constraints to match."),
-        click.option("--cpu", type=values.CORES, help="The cores to offer to tasks (what the machine has)."),
-        click.option("--memory", type=values.SIZE, help="The memory to offer to tasks (what the machine has)."),
-        click.option("--keep-tasks", type=values.whole(0, 2**31), help="Ended tasks to keep (10000)."),
-        click.option("--keep-tasks-for", type=values.DURATION, help="How long to keep an ended task's files (7d)."),
-        click.option("--metrics", type=values.LISTEN_ADDRESS, help="Serve /metrics and /health there, over HTTP."),
-        click.option(
-            "--release-dir", type=values.PATH, metavar="DIR", help="Look here first for containerd and its tools."
-        ),
-        click.option("--containerd", type=values.PATH, metavar="SOCKET", help="Use this containerd, and start none."),
-        click.option("--app", type=values.APP, help="A statemachine.App to run beside the built-in features."),
-        click.option("--foreground", is_flag=True, help="Run in this process, and log to stderr."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+_node_options = option_set(
+    click.option("--listen", type=values.LISTEN_ADDRESS, help="The address to bind (all interfaces, port 7444)."),
+    click.option("--advertise", metavar="HOST[:PORT]", help="The address at which other nodes reach this one."),
+    click.option("--name", metavar="NAME", help="This node's name (the host name, made unique)."),
+    click.option("--label", "labels", type=values.PAIR, multiple=True, help="A label for constraints to match."),
+    click.option("--cpu", type=values.CORES, help="The cores to offer to tasks (all of the machine's)."),
+    click.option("--memory", type=values.SIZE, help="The memory to offer to tasks (all of the machine's)."),
+    click.option("--keep-tasks", type=values.whole(0, 2**31), help="How many ended tasks' files to keep (10000)."),
+    click.option("--keep-tasks-for", type=values.DURATION, help="How long to keep an ended task's files (7d)."),
+    click.option("--metrics", type=values.LISTEN_ADDRESS, help="Serve /metrics and /health over HTTP on this address."),
+    click.option("--release-dir", type=values.PATH, metavar="DIR", help="Look here first for containerd's programs."),
+    click.option("--containerd", type=values.PATH, metavar="SOCKET", help="Use this containerd, and start none."),
+    click.option("--app", type=values.APP, help="A statemachine.App to run beside the built-in features."),
+    click.option("--foreground", is_flag=True, help="Run in this process, and log to stderr."),
+)
 
 
 @click.command(cls=Command)
@@ -70,7 +63,7 @@ def bootstrap(invocation: Invocation, /, **options: Any) -> None:
 @_node_options
 @pass_invocation
 def join(invocation: Invocation, /, peer: Address, code: str | None, **options: Any) -> None:
-    """Join the cluster that the manager at PEER is in."""
+    """Join a cluster, through the manager at the address PEER."""
     code = code or os.environ.get("RAFTCTL_JOIN_CODE")
     if invocation.directory.node() is None:
         _bring_up(invocation, "join", peer=peer, code=JoinCode.parse(code or _ask_for_code()), **options)
@@ -100,7 +93,7 @@ def start(invocation: Invocation, /, peers: list[Address] | None, **options: Any
 
 
 @click.command(cls=Command)
-@click.option("--kill-tasks", is_flag=True, help="End this node's tasks too.")
+@click.option("--kill-tasks", is_flag=True, help="Stop this node's tasks too.")
 @click.option("--drain", is_flag=True, help="Move its tasks away first. It takes tasks again when it is next started.")
 @click.option(
     "--deadline", type=values.DURATION, default=DRAIN_DEADLINE, help="How long a drain waits for batch tasks (10m)."
@@ -125,34 +118,35 @@ def stop(invocation: Invocation, kill_tasks: bool, drain: bool, deadline: float)
     message = f"Stopped {name}." if was_running else f"{name} is not running."
     if not invocation.wants_json and (left := orphans.count(directory.tasks)):
         message += f" It has {printing.counted(left, 'task')} still running, which `raftctl stop --kill-tasks` ends."
-    invocation.show({"name": name, "changed": was_running}, lambda: printing.say(message))
+    invocation.show_message({"name": name, "changed": was_running}, message)
 
 
 def _bring_up(invocation: Invocation, action: Any, *, foreground: bool, **options: Any) -> None:
+    """Start the daemon unless it is running, wait until it is ready, and print its status."""
     invocation = invocation.local()
     directory, labels = invocation.directory, options.pop("labels")
     for name in ("release_dir", "containerd"):
         options[name] = options[name] and os.path.abspath(options[name])
     remembered = {name: options.pop(name) for name in Options.__struct_fields__ if name in options}
-    orders = DaemonConfig(
+    config = DaemonConfig(
         action=action,
         data_dir=str(directory.path),
         request_timeout=invocation.request_timeout,
         options=Options(labels=dict(labels) or None, **remembered),
         **options,
     )
-    if orders.name is not None:
-        check_name("node", orders.name)
+    if config.name is not None:
+        check_name("node", config.name)
     check_labels(labels)
     is_new = directory.node() is None and action != "start"
     if foreground:
-        _run_here(orders, is_new)
+        _run_here(config, is_new)
         return
     was_running = directory.is_in_use()
     if was_running:
         ready = await_health(invocation, _QUORUM_TIMEOUT).healthy
     else:
-        ready = control.launch(orders, _CATCH_UP_TIMEOUT if is_new else _QUORUM_TIMEOUT)
+        ready = control.launch(config, _CATCH_UP_TIMEOUT if is_new else _QUORUM_TIMEOUT)
     with dialling_for(OPERATOR), invocation.connect() as cluster:
         status = cluster.status()
         invite = cluster.nodes.invite() if is_new and action == "bootstrap" else None
@@ -187,15 +181,16 @@ def _waiting(status: sm.Status) -> str:
     return cause.removeprefix("this node is ") if cause.startswith("this node is waiting") else f"waiting: {cause}"
 
 
-def _run_here(orders: DaemonConfig, is_new: bool) -> None:
+def _run_here(config: DaemonConfig, is_new: bool) -> None:
+    """Run the daemon in this process, for `--foreground`."""
     from raftctl.daemon import event_loop
     from raftctl.daemon.main import serve
 
-    def tell(progress: Progress) -> None:
-        if isinstance(progress, Ready) and is_new and orders.action == "bootstrap":
+    def on_progress(progress: Progress) -> None:
+        if isinstance(progress, Ready) and is_new and config.action == "bootstrap":
             printing.say("The cluster is ready. `raftctl invite` prints a command for others to join with.")
 
-    event_loop.run(serve(orders, tell, foreground=True))
+    event_loop.run(serve(config, on_progress, foreground=True))
 
 
 def _ask_for_code() -> str:

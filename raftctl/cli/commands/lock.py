@@ -20,7 +20,7 @@ _SILENT_WAIT = 1.0
 
 
 class _LockCommand(Command):
-    """Any other exit code could be taken for the command's."""
+    """A command whose usage errors exit with 125, since any other code could be mistaken for the child's."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
@@ -32,7 +32,7 @@ class _LockCommand(Command):
 
 @click.command(cls=_LockCommand)
 @click.argument("name")
-@click.option("--ttl", type=values.DURATION, default="10s", help="How long the lock outlives this process (10s).")
+@click.option("--ttl", type=values.DURATION, default="10s", help="How long the lock lasts if this process dies (10s).")
 @click.option("--timeout", type=values.DURATION, help="How long to wait for the lock (for ever). 0 tries once.")
 @click.argument("command", nargs=-1, required=True)
 @pass_invocation
@@ -48,12 +48,12 @@ def lock(invocation: Invocation, name: str, ttl: float, timeout: float | None, c
     async def hold_and_run() -> int:
         task = asyncio.current_task()
         assert task is not None
-        for number in (signal.SIGTERM, signal.SIGHUP):  # While it waits, these give up its place in line.
+        for number in (signal.SIGTERM, signal.SIGHUP):  # While waiting, these signals leave the lock's queue.
             if signal.getsignal(number) is not signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        async with invocation.connect_async() as cluster, contextlib.AsyncExitStack() as holding:
+        async with invocation.connect_async() as cluster, contextlib.AsyncExitStack() as stack:
             async with running(_explain_wait(cluster, name)):
-                held = await holding.enter_async_context(cluster.lock(name, ttl=ttl, timeout=timeout))
+                held = await stack.enter_async_context(cluster.lock(name, ttl=ttl, timeout=timeout))
             return await _run(command, held, grace=ttl * MARGIN / 2)
 
     try:
@@ -66,7 +66,7 @@ def lock(invocation: Invocation, name: str, ttl: float, timeout: float | None, c
 
 
 async def _explain_wait(cluster: sm.AsyncCluster, name: str) -> None:
-    """Only on a terminal: cron mails whatever a command prints."""
+    """Say that the lock is being waited for, but only on a terminal, because cron mails any output."""
     if not sys.stderr.isatty():
         return
     await asyncio.sleep(_SILENT_WAIT)
@@ -77,6 +77,7 @@ async def _explain_wait(cluster: sm.AsyncCluster, name: str) -> None:
 
 
 async def _run(command: tuple[str, ...], held: sm.AsyncHeld, grace: float) -> int:
+    """Run the command until it exits or the lock is lost, forwarding signals to it, and return the exit code."""
     try:
         child = LockedCommand(command, os.environ | {"RAFTCTL_FENCE": str(held.token)})
     except OSError as error:

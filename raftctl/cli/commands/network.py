@@ -1,8 +1,8 @@
-"""`network`: the containers' addresses."""
+"""`network`: the IP range for containers."""
 
 import click
 
-from raftctl.cli.support import printing, values
+from raftctl.cli.support import values
 from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
 
 
@@ -15,4 +15,4 @@ def network(invocation: Invocation, cidr: str | None, prefix: int | None) -> Non
     found = invocation.cluster.network(range=cidr, prefix=prefix)
     rows = [("range", f"{found.range}, in subnets of /{found.prefix}")]
     rows += [(f"node {name}", subnet) for name, subnet in found.subnets.items()]
-    invocation.show(found, lambda: printing.table((), rows))
+    invocation.show_table(found, (), rows)

@@ -1,4 +1,4 @@
-"""`node` and `invite`: who is in the cluster."""
+"""`node`, `invite` and `leader`: the cluster's members, their roles, and which of them leads."""
 
 import shlex
 from typing import Literal
@@ -15,16 +15,17 @@ _HEADERS = ("NAME", "ID", "ADDRESS", "ROLE", "STATE", "GATEWAY", "TASKS", "VERSI
 
 
 def join_command(made: sm.Invite) -> str:
+    """Return the shell command that joins the cluster with this invite."""
     return shlex.join(["raftctl", "join", made.peer, "--code", made.code])
 
 
 @click.command(cls=Command)
-@click.option("--role", type=_ROLES, help="What a joiner becomes (manager).")
+@click.option("--role", type=_ROLES, help="The role of the nodes that join (manager).")
 @click.option("--ttl", type=values.DURATION, default="1h", help="How long the code lasts (1h).")
 @click.option("--uses", type=values.whole(1, 10**6), default=1, help="How many nodes it admits. Over 1 needs --role.")
 @pass_invocation
 def invite(invocation: Invocation, role: Literal["manager", "runner"] | None, ttl: float, uses: int) -> None:
-    """Make a join code, and print the command that uses it."""
+    """Create a join code, and print the command that uses it."""
     if uses > 1 and role is None:
         raise sm.Invalid("a code with several uses needs an explicit --role: each manager can control the cluster")
     made = invocation.cluster.nodes.invite(role=role or "manager", ttl=ttl, uses=uses)
@@ -42,7 +43,7 @@ def list_nodes(invocation: Invocation) -> None:
     """List the nodes."""
     found = invocation.cluster.nodes.list()
     rows = [(n.name, n.id[:8], n.address, _role(n), n.state, n.gateway, n.tasks, n.version or None) for n in found]
-    invocation.show(found, lambda: printing.table(_HEADERS, rows))
+    invocation.show_table(found, _HEADERS, rows)
 
 
 @node.command()
@@ -65,25 +66,25 @@ def inspect(invocation: Invocation, node: str) -> None:
         "memory": f"{found.used_memory / 2**20:,.0f} of {found.memory / 2**20:,.0f} MiB taken",
         "tasks": found.tasks,
     }
-    invocation.show(found, lambda: printing.table((), fields.items()))
+    invocation.show_table(found, (), fields.items())
 
 
 @node.command()
 @click.argument("node", type=names.NODE)
 @pass_invocation
 def cordon(invocation: Invocation, node: str) -> None:
-    """Give a node no more tasks. Those that it has go on."""
+    """Stop placing tasks on a node. The tasks that it has keep running."""
     found = invocation.cluster.nodes.cordon(node)
-    invocation.show(found, lambda: printing.say(f"{found.name} is given no more tasks."))
+    invocation.show_message(found, f"{found.name} is given no more tasks.")
 
 
 @node.command()
 @click.argument("node", type=names.NODE)
 @pass_invocation
 def uncordon(invocation: Invocation, node: str) -> None:
-    """Let a cordoned node be given tasks again."""
+    """Allow tasks to be placed on a cordoned node again."""
     found = invocation.cluster.nodes.uncordon(node)
-    invocation.show(found, lambda: printing.say(f"{found.name} is {found.state}."))
+    invocation.show_message(found, f"{found.name} is {found.state}.")
 
 
 @node.command()
@@ -91,37 +92,37 @@ def uncordon(invocation: Invocation, node: str) -> None:
 @click.argument("labels", type=values.LABEL_CHANGE, nargs=-1, required=True, metavar="KEY=VALUE|KEY-...")
 @pass_invocation
 def label(invocation: Invocation, node: str, labels: tuple[tuple[str, str | None], ...]) -> None:
-    """Set a node's labels. KEY- takes one away.
+    """Set a node's labels. KEY- removes one.
 
-    This outlasts restarts, and goes before what the node was started with. Tasks that are placed stay.
+    These labels survive restarts, and override those that the node was started with. Tasks that are placed stay.
     """
     found = invocation.cluster.nodes.label(node, dict(labels))
-    invocation.show(found, lambda: printing.say(f"{found.name} has {_labels(found) or 'no labels'}."))
+    invocation.show_message(found, f"{found.name} has {_labels(found) or 'no labels'}.")
 
 
 @node.command()
 @click.argument("node", type=names.NODE)
 @pass_invocation
 def promote(invocation: Invocation, node: str) -> None:
-    """Make a runner a manager. Its tasks go on."""
+    """Make a runner a manager. Its tasks keep running."""
     found = invocation.cluster.nodes.promote(node)
-    invocation.show(found, lambda: printing.say(f"{found.name} is a manager, and votes."))
+    invocation.show_message(found, f"{found.name} is a manager, and votes.")
 
 
 @node.command()
 @click.argument("node", type=names.NODE)
 @pass_invocation
 def demote(invocation: Invocation, node: str) -> None:
-    """Make a manager a runner. It deletes its replica, and its tasks go on."""
+    """Make a manager a runner. It deletes its replica, and its tasks keep running."""
     found = invocation.cluster.nodes.demote(node)
-    invocation.show(found, lambda: printing.say(f"{found.name} is a runner."))
+    invocation.show_message(found, f"{found.name} is a runner.")
 
 
 @node.command()
 @click.argument("node", type=names.NODE)
 @click.option("--deadline", type=values.DURATION, default=DRAIN_DEADLINE, help="How long batch tasks get to end (10m).")
 @click.option("--move-disks", is_flag=True, help="Move its local disks too. Without this, their jobs wait for it.")
-@click.option("--detach", is_flag=True, help="Begin, and don't wait.")
+@click.option("--detach", is_flag=True, help="Start the drain, and do not wait for it.")
 @pass_invocation
 def drain(invocation: Invocation, node: str, deadline: float, move_disks: bool, detach: bool) -> None:
     """Move a node's tasks away, and give it no more until it is uncordoned.
@@ -133,11 +134,13 @@ def drain(invocation: Invocation, node: str, deadline: float, move_disks: bool, 
     if not detach:
         found = follow_drain(invocation.cluster, node)
     state = "being drained" if found.tasks or (detach and move_disks) else "drained"
-    invocation.show(found, lambda: printing.say(f"{found.name} is {state}."))
+    invocation.show_message(found, f"{found.name} is {state}.")
 
 
 def follow_drain(cluster: sm.Cluster, node: str) -> sm.NodeInfo:
-    def tell(progress: sm.DrainProgress) -> None:
+    """Print a drain's progress until the node is empty, and return the node."""
+
+    def on_progress(progress: sm.DrainProgress) -> None:
         if progress.tasks or progress.disks:
             printing.say("\n  ".join([f"Tasks left on {progress.node}: {progress.tasks}", *progress.holdups]))
         elif progress.staying:
@@ -147,7 +150,7 @@ def follow_drain(cluster: sm.Cluster, node: str) -> sm.NodeInfo:
             )
 
     try:
-        return cluster.nodes.wait_drained(node, on_progress=tell)
+        return cluster.nodes.wait_drained(node, on_progress=on_progress)
     except (KeyboardInterrupt, sm.Conflict):
         printing.say(f"The drain goes on until `raftctl node uncordon {node}`.")
         raise
@@ -158,12 +161,12 @@ def follow_drain(cluster: sm.Cluster, node: str) -> sm.NodeInfo:
 @click.option("--force", is_flag=True, help="Give up the disks whose only copy it has.")
 @pass_invocation
 def remove(invocation: Invocation, node: str, force: bool) -> None:
-    """Remove a node for good, alive or dead.
+    """Remove a node permanently, even if it is down.
 
-    If it is running, it is told, ends its tasks and stops. Its tasks count as lost.
+    A running node stops its tasks and exits. Its tasks count as lost.
     """
     name = invocation.cluster.nodes.remove(node, force=force)
-    invocation.show({"name": name}, lambda: printing.say(f"Removed {name}."))
+    invocation.show_message({"name": name}, f"Removed {name}.")
 
 
 def _role(found: sm.NodeInfo) -> str:
@@ -184,6 +187,6 @@ def leader() -> None:
 @click.argument("node", type=names.NODE, required=False)
 @pass_invocation
 def transfer(invocation: Invocation, node: str | None) -> None:
-    """Make NODE the leader, or else any other manager. Returns when it leads."""
+    """Make NODE the leader, or else any other manager, and wait until it leads."""
     name = invocation.cluster.transfer_leadership(node)
-    invocation.show({"leader": name}, lambda: printing.say(f"{name} is the leader."))
+    invocation.show_message({"leader": name}, f"{name} is the leader.")

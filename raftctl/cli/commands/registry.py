@@ -1,11 +1,11 @@
-"""`registry`: where containers' images come from."""
+"""`registry` and `image`: the registries that container images are pulled from, and the images in the cluster's own."""
 
 import sys
 
 import click
 
 import statemachine as sm
-from raftctl.cli.support import names, printing, values
+from raftctl.cli.support import names, values
 from raftctl.cli.support.invocation import Group, Invocation, pass_async_cluster, pass_invocation
 from raftctl.cli.support.progress import ProgressBar
 from statemachine.client.jobspec import text_files
@@ -20,40 +20,41 @@ def registry() -> None:
 
 
 @registry.command()
-@click.option(
-    "--disk", type=names.DISK, metavar="NAME", help="Keep the images on this disk (a dir disk that is made for them)."
-)
-@click.option("--node", type=names.NODE, help="Where to make that disk (this node).")
+@click.option("--disk", type=names.DISK, metavar="NAME", help="Store the images on this disk (a new dir disk).")
+@click.option("--node", type=names.NODE, help="The node on which to create the new disk (this node).")
 @pass_invocation
 def enable(invocation: Invocation, disk: str | None, node: str | None) -> None:
-    """Run cluster.local, as the service cluster-registry. Its node needs the program docker-registry, or registry."""
+    """Run the registry cluster.local, as the service cluster-registry.
+
+    Its node needs the program docker-registry, or registry.
+    """
     changed = invocation.cluster.registry.enable(disk=disk, node=node)
     message = "cluster.local is ready. Fill it with `raftctl image push ARCHIVE cluster.local/NAME:TAG`."
-    invocation.show({"changed": changed}, lambda: printing.say(message))
+    invocation.show_message({"changed": changed}, message)
 
 
 @registry.command()
 @click.argument("host")
-@click.option("--username", default="", metavar="NAME", help="Its password is read from stdin, or at a prompt.")
-@click.option("--ca", type=values.PATH, metavar="FILE", help="Trust this CA for it, in PEM.")
-@click.option("--plain-http", is_flag=True, help="It has no TLS.")
+@click.option("--username", default="", metavar="NAME", help="The user. The password comes from stdin or a prompt.")
+@click.option("--ca", type=values.PATH, metavar="FILE", help="Trust this CA certificate, in PEM, for the registry.")
+@click.option("--plain-http", is_flag=True, help="Connect to the registry without TLS.")
 @pass_invocation
 def login(invocation: Invocation, host: str, username: str, ca: str | None, plain_http: bool) -> None:
-    """Tell the nodes how to pull from the registry at HOST. Nothing is tried until one does."""
+    """Store how nodes pull from the registry at HOST. The login is not checked until a node pulls."""
     password, authority = _password() if username else "", _read(ca) if ca else ""
     changed = invocation.cluster.registry.login(
         host, username=username, password=password, ca=authority, plain_http=plain_http
     )
-    invocation.show({"host": host, "changed": changed}, lambda: printing.say(f"Stored the login for {host}."))
+    invocation.show_message({"host": host, "changed": changed}, f"Stored the login for {host}.")
 
 
 @registry.command()
 @click.argument("host")
 @pass_invocation
 def logout(invocation: Invocation, host: str) -> None:
-    """Forget the login for HOST."""
+    """Remove the stored login for HOST."""
     invocation.cluster.registry.logout(host)
-    invocation.show({"host": host}, lambda: printing.say(f"Removed the login for {host}."))
+    invocation.show_message({"host": host}, f"Removed the login for {host}.")
 
 
 def _password() -> str:
@@ -77,17 +78,17 @@ def image() -> None:
 @click.argument("name", metavar="REF")
 @pass_async_cluster
 async def push(invocation: Invocation, cluster: sm.AsyncCluster, archive: str, name: str) -> None:
-    """Load an OCI or Docker archive, or an OCI directory, as cluster.local/NAME:TAG."""
+    """Push an OCI or Docker archive, or an OCI directory, as cluster.local/NAME:TAG."""
     bar = ProgressBar()
 
-    def tell(sent: int, total: int) -> None:
+    def on_progress(sent: int, total: int) -> None:
         bar.draw(name, sent, total, f"{format_size(sent)} of {format_size(total)}")
 
     try:
-        pushed = await cluster.images.push(archive, name, on_progress=tell)
+        pushed = await cluster.images.push(archive, name, on_progress=on_progress)
     finally:
         bar.clear()
-    invocation.show(pushed, lambda: printing.say(f"Pushed {pushed.name}, as {pushed.digest}."))
+    invocation.show_message(pushed, f"Pushed {pushed.name}, as {pushed.digest}.")
 
 
 @image.command("ls")
@@ -96,4 +97,4 @@ def list_images(invocation: Invocation) -> None:
     """List the images."""
     found = invocation.cluster.images.list()
     rows = [(each.name, each.digest[:19], format_size(each.size)) for each in found]
-    invocation.show(found, lambda: printing.table(("NAME", "DIGEST", "SIZE"), rows))
+    invocation.show_table(found, ("NAME", "DIGEST", "SIZE"), rows)

@@ -1,4 +1,4 @@
-"""`run`: submit a batch job, print its output, and exit as it did."""
+"""`run`: submit a batch job, print its output, and exit with its result."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli.support import names, outputs, printing, values
-from raftctl.cli.support.following import STOP_TIMEOUT, collect, conclude, showing_progress
+from raftctl.cli.support.following import STOP_TIMEOUT, collect, report_result, showing_progress
 from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
 from raftctl.cli.support.progress import ProgressBar
 from raftctl.cli.support.streaming import Copier
@@ -29,16 +29,16 @@ _START_POLL = 0.02
 @click.option("--name", metavar="NAME", help="The job's name (made from the command's).")
 @click.option("--detach", is_flag=True, help="Print the job's name, and don't wait.")
 @click.option("--completions", type=values.whole(1), help="How many slots to run (1).")
-@click.option("--concurrency", type=values.whole(1), help="How many at once (the cluster's cores).")
+@click.option("--concurrency", type=values.whole(1), help="How many slots to run at once (the cluster's cores).")
 @click.option(
     "--each",
     type=values.PATH,
     metavar="FILE",
-    help="A slot for each line; - reads stdin. The line replaces {} in COMMAND.",
+    help="Run a slot for each line, which replaces {} in COMMAND. - reads stdin.",
 )
 @click.option("--file", "files", type=values.PATH, multiple=True, help="Ship a file or folder to each task.")
 @click.option("--env", type=values.PAIR, multiple=True, help="Set a variable for each task.")
-@click.option("--retries", type=values.whole(0), default=0, help="Retries of a failed slot (0).")
+@click.option("--retries", type=values.whole(0), default=0, help="How often to retry a failed slot (0).")
 @click.option("--timeout", type=values.DURATION, help="How long each attempt may take.")
 @click.option("--cpu", type=values.CORES, help="The cores that each task needs, and is limited to.")
 @click.option("--memory", type=values.SIZE, help="The memory that each task needs, and is limited to.")
@@ -55,9 +55,13 @@ _START_POLL = 0.02
     multiple=True,
     help="Lease a disk. Its path is in RAFTCTL_DISK_<NAME>.",
 )
-@click.option("--output", "outputs", metavar="GLOB", multiple=True, help="Result files that each task leaves.")
+@click.option("--output", "outputs", metavar="GLOB", multiple=True, help="A pattern for each task's result files.")
 @click.option(
-    "--collect", "folder", metavar="DIR", type=click.Path(file_okay=False), help="Fetch those into DIR/<slot>/."
+    "--collect",
+    "folder",
+    metavar="DIR",
+    type=click.Path(file_okay=False),
+    help="Fetch the result files into DIR/<slot>/.",
 )
 @click.argument("command", nargs=-1)
 @pass_invocation
@@ -75,7 +79,7 @@ def run(
 ) -> int:
     """Run COMMAND as a batch job, and print its output.
 
-    Exits 0 only if every slot succeeded. The job belongs to the cluster: Ctrl-C stops it, and a hang-up does not.
+    Exits 0 only if every slot succeeded. Ctrl-C stops the job, but it keeps running if the terminal is closed.
 
     \b
     raftctl run --each files.txt -- sha256sum {}
@@ -113,12 +117,12 @@ def run(
                     if warning := (await cluster.jobs.why(name)).warning:
                         printing.say(f"warning: {warning}.")
                 return 0
-            signalled = _catch_signals()  # First, or a Ctrl-C could leave behind a job that has just been committed.
+            signalled = _catch_signals()  # Before submitting, or Ctrl-C could leave a committed job running.
             submitted = await _submit(cluster, job)
             # Until an attempt that may be retried has ended, nobody knows whether its output is the slot's.
             streaming = submitted.slots == 1 and not job.retries
             code = await _follow(invocation, cluster, submitted, signalled, folder, streaming=streaming)
-            if code == 1 and (hint := _usual_mistake(command, items, options["files"])) and not options["image"]:
+            if code == 1 and (hint := _common_mistake(command, items, options["files"])) and not options["image"]:
                 with contextlib.suppress(sm.Error):
                     if (ended := await cluster.jobs.inspect(name)).failed == ended.slots:
                         printing.say(f"hint: {hint}")
@@ -127,8 +131,8 @@ def run(
     return asyncio.run(submit_and_follow())
 
 
-def _usual_mistake(command: tuple[str, ...], items: list[str] | None, files: tuple[str, ...]) -> str | None:
-    """What may have made every slot fail, as far as the command line shows."""
+def _common_mistake(command: tuple[str, ...], items: list[str] | None, files: tuple[str, ...]) -> str | None:
+    """Return a hint about a common mistake on the command line that would make every slot fail, if any."""
     if len(command) == 1 and " " in command[0] and not os.path.exists(command[0]):
         return (
             f"the command is taken as one program's name. For a line of shell, run `sh -c {shlex.quote(command[0])}`."
@@ -152,7 +156,7 @@ async def _submit(cluster: sm.AsyncCluster, job: sm.Job) -> sm.JobInfo:
 
 
 def _catch_signals() -> "asyncio.Future[int]":
-    """The first signal that asks this process to end. If it is repeated, it has its usual effect."""
+    """Return a future of the first signal that asks this process to end. A repeated one has its usual effect."""
     signalled: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
     def on_signal(number: int) -> None:
@@ -175,13 +179,14 @@ async def _follow(
     *,
     streaming: bool,
 ) -> int:
+    """Follow a job until it ends or a signal comes, and return the exit code. Only SIGINT stops the job."""
     pick_up = f"The job goes on. Pick it up with `raftctl job wait {job.name}` and `raftctl job logs {job.name}`."
 
     async def await_signal() -> int:
         return 128 + await asyncio.shield(signalled)
 
     try:
-        code = await race(_print_and_conclude(invocation, cluster, job, folder, streaming), await_signal())
+        code = await race(_print_and_report(invocation, cluster, job, folder, streaming), await_signal())
     except sm.Unavailable as error:
         raise sm.OutcomeUnknown(f"lost touch with the cluster: {error}.\n{pick_up}") from None
     except BrokenPipeError:
@@ -200,7 +205,7 @@ async def _follow(
     return code
 
 
-async def _print_and_conclude(
+async def _print_and_report(
     invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo, folder: str | None, streaming: bool
 ) -> int:
     async def print_output() -> bool:
@@ -215,10 +220,11 @@ async def _print_and_conclude(
         complete = all(await asyncio.gather(print_output(), fetch_files()))
         ended = await cluster.jobs.wait(job.name)
     streamed = streaming and not invocation.wants_json
-    return await conclude(invocation, cluster, ended, streamed=streamed) or (0 if complete else 1)
+    return await report_result(invocation, cluster, ended, streamed=streamed) or (0 if complete else 1)
 
 
 async def _print(cluster: sm.AsyncCluster, name: str, bar: ProgressBar) -> bool:
+    """Print each slot's stdout in slot order as the slots end, and return whether none of it was missing."""
     async with outputs.Outputs(cluster, "stdout", patient=True, bar=bar) as printer:
         async for task in cluster.jobs.results(name):
             printer.add(task)
@@ -226,7 +232,7 @@ async def _print(cluster: sm.AsyncCluster, name: str, bar: ProgressBar) -> bool:
 
 
 async def _stream(cluster: sm.AsyncCluster, name: str) -> bool:
-    """Print a single slot's output as it comes. Returns whether the last attempt's was all there."""
+    """Print a single slot's output as it is written, and return whether the last attempt's was complete."""
     attempt, complete = 1, True
     while task := await _placed_attempt(cluster, name, attempt):
         if attempt > 1:
@@ -238,7 +244,7 @@ async def _stream(cluster: sm.AsyncCluster, name: str) -> bool:
 
 
 async def _placed_attempt(cluster: sm.AsyncCluster, name: str, attempt: int) -> sm.TaskInfo | None:
-    """This attempt once it has a node, or None if the job ends without it."""
+    """Wait until this attempt has a node and return it, or return None if the job ends without it."""
     while True:
         job = await cluster.jobs.inspect(name)
         tasks = await cluster.jobs.tasks(name)

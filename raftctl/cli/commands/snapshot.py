@@ -1,4 +1,4 @@
-"""`snapshot` and `recover`: backups, and carrying on when the quorum is lost for good."""
+"""`snapshot` and `recover`: backups, and continuing after the quorum is lost permanently."""
 
 import asyncio
 from pathlib import Path
@@ -30,7 +30,7 @@ def snapshot() -> None:
 def save(invocation: Invocation, file: Path) -> None:
     """Write a backup to FILE. It holds the cluster's keys: keep it secret."""
     size = invocation.cluster.save_snapshot(file)
-    invocation.show({"file": str(file), "size": size}, lambda: printing.say(f"Saved {size:,} bytes to {file}."))
+    invocation.show_message({"file": str(file), "size": size}, f"Saved {size:,} bytes to {file}.")
 
 
 @snapshot.command()
@@ -45,11 +45,13 @@ def restore(invocation: Invocation, file: Path, name: str | None, hold: float, a
 
     directory = invocation.local().directory
     if directory.is_in_use():
-        raise sm.Conflict(f"a node is running in {directory.path}.\nRestore into an empty directory.")
+        raise sm.Conflict(
+            f"a node is running in {directory.path}.\nRestore into an empty directory.", code="node_running"
+        )
     with directory.locked():
-        continuation = asyncio.run(bootstrap.restore(directory, file, name, hold, apps.load(directory, app)))
+        result = asyncio.run(bootstrap.restore(directory, file, name, hold, apps.load(directory, app)))
         apps.remember(directory, app)
-    _report(invocation, continuation, hold, "Restored the state", "Writes made after the backup are not in it.")
+    _report(invocation, result, hold, "Restored the state", "Writes made after the backup are not in it.")
 
 
 @click.command(cls=Command)
@@ -71,26 +73,24 @@ def recover(invocation: Invocation, hold: float, app: AppSource | None, accept_n
     directory = invocation.local().directory
     node = require_node(directory)
     if directory.is_in_use():
-        raise sm.Conflict(f"{node.name} is running.\nRun `raftctl stop` first.")
+        raise sm.Conflict(f"{node.name} is running.\nRun `raftctl stop` first.", code="node_running")
     with directory.locked():
         directory.check_not_halted()
         loaded = apps.load(directory, app)
-        continuation = asyncio.run(
-            bootstrap.recover(directory, node, hold, loaded, accept_new_results=accept_new_results)
-        )
+        result = asyncio.run(bootstrap.recover(directory, node, hold, loaded, accept_new_results=accept_new_results))
     warning = "Writes that the other managers had acknowledged, and that had not reached this one, may be lost."
-    _report(invocation, continuation, hold, "Recovered this node's state", warning)
+    _report(invocation, result, hold, "Recovered this node's state", warning)
 
 
-def _report(invocation: Invocation, continuation: "RestoreResult", hold: float, done: str, warning: str) -> None:
-    invocation.show(continuation._asdict(), lambda: printing.say(f"{done}, at index {continuation.applied_index}."))
+def _report(invocation: Invocation, result: "RestoreResult", hold: float, done: str, warning: str) -> None:
+    invocation.show_message(result._asdict(), f"{done}, at index {result.applied_index}.")
     printing.say(f"warning: {warning}")
-    if removed := ", ".join(continuation.removed_nodes):
+    if removed := ", ".join(result.removed_nodes):
         advice = "Run `raftctl stop --kill-tasks` on each, and delete their data before they join again."
         printing.say(f"No longer in the cluster: {removed}. {advice}")
-    if stranded := ", ".join(f"disks/{volume} on {node}" for volume, node in continuation.stranded_volumes.items()):
+    if stranded := ", ".join(f"disks/{volume} on {node}" for volume, node in result.stranded_volumes.items()):
         printing.say(f"warning: Their data has the only copy of some disks, so save these first: {stranded}.")
-    if stopped := ", ".join(continuation.stopped_jobs):
+    if stopped := ", ".join(result.stopped_jobs):
         printing.say(f"Stopped, because some of their slots may have run since: {stopped}.")
     if hold:
         printing.say(f"No lock or lease is granted for {printing.duration(hold)}, so that earlier holders run out.")

@@ -1,4 +1,4 @@
-"""`status`: this node's health."""
+"""`status` and `check`: this node's health, and whether the managers hold the same state."""
 
 import contextlib
 import time
@@ -29,7 +29,7 @@ def status(invocation: Invocation, wait: float) -> int:
 
 
 def await_health(invocation: Invocation, wait: float) -> sm.Status:
-    """The status once it is healthy, or when `wait` has run out."""
+    """Return the node's status as soon as it is healthy, or as it is after `wait` seconds."""
     deadline = time.monotonic() + wait
     while True:
         is_last = time.monotonic() >= deadline
@@ -45,6 +45,10 @@ def await_health(invocation: Invocation, wait: float) -> sm.Status:
 
 
 def _ask(invocation: Invocation, thorough: bool) -> sm.Status:
+    """Return the node's status. If the local daemon does not answer, build one from its data directory.
+
+    With `thorough`, that includes the slower checks of the directory's files.
+    """
     if invocation.remote:
         with invocation.connect() as cluster:
             return cluster.status()
@@ -91,7 +95,7 @@ def _describe(found: sm.Status) -> None:
 def check(invocation: Invocation) -> int:
     """Compare the managers' state digests at one log index."""
     found = invocation.cluster.check()
-    invocation.show(found, lambda: printing.table(("MANAGER", "DIGEST"), found.digests.items()))
+    invocation.show_table(found, ("MANAGER", "DIGEST"), found.digests.items())
     silent = [name for name, digest in found.digests.items() if digest is None]
     if len(set(found.digests.values()) - {None}) > 1:
         printing.error(f"the managers' states differ at index {found.index}", "diverged")

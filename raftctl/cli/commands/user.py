@@ -1,11 +1,11 @@
-"""`user`: who may use the cluster from elsewhere."""
+"""`user`: the users who may connect to the cluster remotely."""
 
 from pathlib import Path
 from typing import Any
 
 import click
 
-from raftctl.cli.support import names, printing
+from raftctl.cli.support import names
 from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
 from statemachine.model.cluster.users import Role
 
@@ -27,7 +27,7 @@ def add(invocation: Invocation, name: str, role: Any, output: Path) -> None:
     which is running code as the daemon's user. An admin also manages nodes and users.
     """
     added = invocation.cluster.users.add(name, role=role, output=output)
-    invocation.show(added, lambda: printing.say(f"Wrote the credentials of {name} to {output}. Keep them secret."))
+    invocation.show_message(added, f"Wrote the credentials of {name} to {output}. Keep them secret.")
 
 
 @user.command("ls")
@@ -35,9 +35,7 @@ def add(invocation: Invocation, name: str, role: Any, output: Path) -> None:
 def list_users(invocation: Invocation) -> None:
     """List the users."""
     found = invocation.cluster.users.list()
-    invocation.show(
-        found, lambda: printing.table(("NAME", "ROLE", "KEY"), [(u.name, u.role, u.key[:16]) for u in found])
-    )
+    invocation.show_table(found, ("NAME", "ROLE", "KEY"), [(u.name, u.role, u.key[:16]) for u in found])
 
 
 @user.command("rm")
@@ -46,4 +44,4 @@ def list_users(invocation: Invocation) -> None:
 def remove(invocation: Invocation, name: str) -> None:
     """Remove a user. Its credentials stop working at once."""
     invocation.cluster.users.remove(name)
-    invocation.show({"name": name}, lambda: printing.say(f"Removed {name}."))
+    invocation.show_message({"name": name}, f"Removed {name}.")

@@ -1,4 +1,4 @@
-"""What `run` and `job wait` show while a job runs, and when it has ended."""
+"""What `run`, `apply` and `job wait` print while a job runs, and when it has ended."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from statemachine.model.jobs.why import is_failure
 from statemachine.runtime.concurrency import running
 
 STOP_TIMEOUT = 15.0
-"""A task's grace period, and a little more."""
+"""How many seconds to wait for a stopped job's tasks: the default grace period, and a little more."""
 _FAILURES_LISTED = 20
 _WAIT_CHECK = 2.0
 _REDRAW = 0.1
@@ -22,6 +22,7 @@ _REDRAW = 0.1
 
 @contextlib.asynccontextmanager
 async def showing_progress(cluster: sm.AsyncCluster, name: str, *, with_bar: bool = True) -> AsyncIterator[ProgressBar]:
+    """Draw a job's progress bar during the block, and print the reason whenever the job is waiting."""
     bar = ProgressBar()
     bar.enabled &= with_bar
 
@@ -48,7 +49,9 @@ async def showing_progress(cluster: sm.AsyncCluster, name: str, *, with_bar: boo
         bar.clear()
 
 
-async def conclude(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo, *, streamed: bool = False) -> int:
+async def report_result(
+    invocation: Invocation, cluster: sm.AsyncCluster, job: sm.JobInfo, *, streamed: bool = False
+) -> int:
     """Report on a job that has ended, and return the exit code."""
     invocation.show(job, lambda: None)
     if has_succeeded(job):
@@ -58,11 +61,12 @@ async def conclude(invocation: Invocation, cluster: sm.AsyncCluster, job: sm.Job
 
 
 def has_succeeded(job: sm.JobInfo) -> bool:
-    """For a service, whether it runs what it was last told to, and is healthy."""
+    """Return whether a batch job has succeeded, or a service is healthy and runs its latest spec."""
     return job.state == "succeeded" or (job.rollout == "steady" and not job.rolled_back and not job.state.is_final)
 
 
 async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo, *, streamed: bool = False) -> None:
+    """Print a job's failed slots and its error. `streamed` means that its stderr was shown already."""
     if job.rollout:
         printing.error(
             f"service {job.name}: {job.reason or 'it has stalled'}.\nSee `raftctl job why {job.name}`.",
@@ -81,7 +85,7 @@ async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo, *, streamed:
 
 
 async def collect(cluster: sm.AsyncCluster, name: str, folder: str, bar: ProgressBar, *, patient: bool) -> sm.Fetched:
-    """Fetch a job's result files, and say what is missing."""
+    """Fetch a job's result files into `folder`, and print an error for those that are missing."""
     listed = itertools.count(1)
 
     def on_missing(slot: int, cause: str) -> None:

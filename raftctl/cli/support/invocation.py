@@ -1,11 +1,11 @@
-"""The options that every command takes, before or after its name, and what they select."""
+"""The options that every command takes, before or after its name, and the command classes that add them."""
 
 import asyncio
 import functools
 import os
 import re
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, ParamSpec
 
@@ -13,7 +13,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli.support import printing, usage
-from raftctl.cli.support.values import DURATION, PATH
+from raftctl.cli.support.values import PATH, TIMEOUT
 from statemachine.node.directory import DataDirectory, NodeFile
 
 P = ParamSpec("P")
@@ -24,6 +24,8 @@ _OR_ANOTHER = "or pick another with --data-dir."
 
 @dataclass
 class Invocation:
+    """The common options of one command line: which cluster to use, and how to print results."""
+
     data_dir: str | None = None
     credentials: str | None = None
     format: str = "text"
@@ -39,7 +41,7 @@ class Invocation:
 
     @property
     def remote(self) -> str | None:
-        """The credentials to use, unless a local node was named."""
+        """The path of the credentials to connect with, or None to use the local node."""
         if self.data_dir and self.credentials:
             raise sm.Invalid("give --data-dir or --credentials, not both")
         return None if self.data_dir else self.credentials or os.environ.get("RAFTCTL_CREDENTIALS") or None
@@ -58,20 +60,28 @@ class Invocation:
         return sm.connect_async(self.data_dir, credentials=self.remote, timeout=self.request_timeout)
 
     def local(self) -> "Invocation":
-        """For a command that acts on this machine's node."""
+        """Return this invocation fixed to the local node, for a command that acts on this machine."""
         if self.credentials:
             raise sm.Invalid("this command acts on this machine's node, so it takes --data-dir and not --credentials")
         return replace(self, data_dir=str(self.directory.path))
 
     def show(self, document: object, as_text: Callable[[], object]) -> None:
-        """Print a result in the format that was asked for."""
+        """Print a result: `document` as JSON, or else whatever `as_text` prints."""
         if self.wants_json:
             printing.json(document)
         else:
             as_text()
 
+    def show_message(self, document: object, message: str) -> None:
+        """Print a result: `document` as JSON, or else `message` on stderr."""
+        self.show(document, lambda: printing.say(message))
+
+    def show_table(self, document: object, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        """Print a result: `document` as JSON, or else a table."""
+        self.show(document, lambda: printing.table(headers, rows))
+
     def _require_running(self) -> None:
-        """A library may wait for a node to start. Someone at a terminal wants to know at once."""
+        """Raise at once if no local node is running, where the library would wait for it to start."""
         directory = self.directory
         if not self.remote and not directory.is_in_use():
             raise sm.Unavailable(
@@ -81,17 +91,19 @@ class Invocation:
 
 
 def how_to_start(directory: DataDirectory) -> str:
+    """Return advice on how to start a node in this directory, as a sentence without its full stop."""
     if (node := directory.node()) is None:
         return "Run `raftctl bootstrap` or `raftctl join`"
     has_run_without_a_daemon = node.address and not directory.tasks.exists()
     return "Start the program that embeds it" if has_run_without_a_daemon else "Run `raftctl start`"
 
 
-def require_node(directory: DataDirectory, afterthought: str = "") -> NodeFile:
+def require_node(directory: DataDirectory, advice: str = "") -> NodeFile:
+    """Return the identity of the node in `directory`, or raise `NotFound` with advice on how to create one."""
     if node := directory.node():
         return node
     raise sm.NotFound(
-        f"there is no node in {directory.path}.\n{how_to_start(directory)}, {_OR_ANOTHER}{afterthought}", code="no_node"
+        f"there is no node in {directory.path}.\n{how_to_start(directory)}, {_OR_ANOTHER}{advice}", code="no_node"
     )
 
 
@@ -110,22 +122,22 @@ def pass_async_cluster(
     return pass_invocation(functools.wraps(command)(lambda *args, **kwargs: asyncio.run(run(*args, **kwargs))))
 
 
+def option_set(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Combine `click.option` decorators that several commands share into one decorator."""
+    return lambda command: functools.reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
 def _remember(ctx: click.Context, option: click.Parameter, value: object) -> None:
+    """Store a common option in the root context's `Invocation`, wherever on the command line it was given."""
     if value is not None and option.name:
         setattr(ctx.find_root().ensure_object(Invocation), option.name, value)
         ctx.obj = ctx.find_root().obj
         printing.errors_as_json = ctx.obj.wants_json
 
 
-def _remember_timeout(ctx: click.Context, option: click.Parameter, value: float | None) -> None:
-    if value == 0:
-        raise click.BadParameter("it must be above zero")
-    _remember(ctx, option, value)
-
-
 def _common_options() -> list[click.Parameter]:
     def option(*names: str, **details: Any) -> click.Option:
-        return click.Option(names, expose_value=False, **{"callback": _remember, **details})
+        return click.Option(names, expose_value=False, callback=_remember, **details)
 
     return [
         option("-d", "--data-dir", type=PATH, metavar="DIR", help="The local node's directory. Also RAFTCTL_DATA_DIR."),
@@ -136,23 +148,20 @@ def _common_options() -> list[click.Parameter]:
             is_eager=True,
             help="How to print results and errors.",
         ),
-        option(
-            "--request-timeout",
-            type=DURATION,
-            callback=_remember_timeout,
-            help="How long a request waits through an election (10s).",
-        ),
+        option("--request-timeout", type=TIMEOUT, help="How long a request waits through an election (10s)."),
     ]
 
 
 class Command(click.Command):
+    """A command that takes the common options, and lists them in a separate section of its help."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._common = _common_options()
         self.params += self._common
 
     def get_short_help_str(self, limit: int = 0) -> str:
-        """The whole of its first sentence. The list of commands wraps it."""
+        """Return the help's whole first sentence, which the list of commands wraps instead of cutting."""
         return super().get_short_help_str(sys.maxsize)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -168,7 +177,10 @@ class Command(click.Command):
 
 
 class StoringCommand(Command):
-    """Its value may be a negative number. A mistyped option is refused, and not repeated, since it may be a secret."""
+    """A command that stores a value, which may be a negative number.
+
+    An unknown option is refused without being printed, since it may be a secret.
+    """
 
     ignore_unknown_options = True
 
@@ -185,6 +197,8 @@ class StoringCommand(Command):
 
 
 class Group(Command, click.Group):
+    """A group of commands that takes the common options, and suggests a command when one is mistyped."""
+
     command_class = Command
 
     def resolve_command(

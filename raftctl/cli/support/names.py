@@ -1,4 +1,4 @@
-"""Arguments that name something in the cluster, which a shell's completion asks it for."""
+"""Argument types for the names of things in the cluster, which shell completion looks up there."""
 
 import contextlib
 import re
@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
 _TIMEOUT = 1.0
-_MOST_KEYS = 200
+_MAX_KEYS = 200
 _NEEDS_NO_QUOTES = re.compile(r"[\w./@%+-]+", re.ASCII)
-"""A shell puts a completion on the command line as it is, where anything else could become code."""
+"""The names that are offered. A shell inserts a completion unquoted, so any other could run as code."""
 
 
 class _Name(click.types.StringParamType):
+    """A string argument that is completed with the names that `find` gets from the cluster."""
+
     def __init__(self, noun: str, find: Callable[[sm.Cluster, str], Iterable[str]]) -> None:
         self.name, self._find = noun, find
 
@@ -40,4 +42,4 @@ TASK = _Name("task", lambda cluster, _: (task.id for task in cluster.jobs.tasks(
 DISK = _Name("disk", lambda cluster, _: (disk.name for disk in cluster.disks.list()))
 SECRET = _Name("secret", lambda cluster, _: (secret.name for secret in cluster.secrets.list()))
 USER = _Name("user", lambda cluster, _: (user.name for user in cluster.users.list()))
-KEY = _Name("key", lambda cluster, prefix: (entry.key for entry in cluster.kv.list(prefix, limit=_MOST_KEYS)))
+KEY = _Name("key", lambda cluster, prefix: (entry.key for entry in cluster.kv.list(prefix, limit=_MAX_KEYS)))

@@ -15,7 +15,7 @@ from statemachine.client.api.logs import NodeQueues, Stream
 
 
 async def write(file: BinaryIO, data: bytes) -> None:
-    """On a thread, so that a slow reader does not stop requests from being answered."""
+    """Write all of `data` to `file` on a thread, so that a slow reader does not block the event loop."""
 
     def write_all() -> None:
         view = memoryview(data)
@@ -26,7 +26,10 @@ async def write(file: BinaryIO, data: bytes) -> None:
 
 
 class Outputs:
-    """Each task's output is fetched when it is added. What can't be printed yet waits in a temporary file."""
+    """Fetches the output of each task that is added, and prints it in slot order.
+
+    Output that cannot be printed yet waits in a temporary file. Afterwards, `complete` says whether none was missing.
+    """
 
     def __init__(
         self,
@@ -41,10 +44,10 @@ class Outputs:
         self._cluster, self._stream, self._patient, self._as_json = cluster, stream, patient, as_json
         self._bar, self._tail = bar or ProgressBar(), tail
         self.complete = True
-        self._given_up: dict[str | None, sm.OutputMissing] = {}
-        """Nodes that would cost a timeout for each task. One who is patient asks anew, since a node may come back."""
+        self._unreachable: dict[str | None, sm.OutputMissing] = {}
+        """The unreachable nodes, which are not asked again, as each task would cost a timeout. Unused if patient."""
         self._fetched: dict[int, list[tuple[int, int]]] = {}
-        """For each slot that waits to be printed, the offset and size of its pieces in the spool."""
+        """For each slot that has not been printed, the offset and size of its pieces in the temporary file."""
         self._next_slot = 0
         self._printing = asyncio.Lock()
         self._group = asyncio.TaskGroup()
@@ -74,7 +77,7 @@ class Outputs:
 
     async def _spool_output(self, task: sm.TaskInfo) -> list[tuple[int, int]]:
         pieces: list[tuple[int, int]] = []
-        missing: sm.Error | None = self._given_up.get(task.node)
+        missing: sm.Error | None = self._unreachable.get(task.node)
         try:
             if missing is None:
                 async for data in self._cluster.jobs.output(
@@ -86,7 +89,7 @@ class Outputs:
         except (sm.OutputMissing, sm.NotFound) as error:
             missing = error
             if isinstance(error, sm.OutputMissing) and error.with_node and not self._patient:
-                self._given_up[task.node] = error
+                self._unreachable[task.node] = error
         if missing:
             self.complete = False
             self._bar.error(f"output of slot {task.slot} is missing: {missing}", sm.OutputMissing.code)

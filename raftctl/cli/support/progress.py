@@ -8,14 +8,14 @@ from raftctl.cli.support import printing
 
 
 class ProgressBar:
-    """One line on stderr, if that is a terminal. Whatever else is printed takes it away first."""
+    """A progress line on stderr, if that is a terminal. Print through `say` or `error`, which erase it first."""
 
     def __init__(self) -> None:
         self._shown = False
         self._paused = 0
         self.enabled = sys.stderr.isatty()
         self.mid_line = False
-        """Output has left a line unfinished, which the bar would overwrite."""
+        """Whether other output has left a line unfinished, which drawing the bar would overwrite."""
 
     def draw(self, name: str, done: int, total: int, counts: str) -> None:
         if self._paused or self.mid_line or not self.enabled:
@@ -43,6 +43,7 @@ class ProgressBar:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        """Erase the bar, and do not draw it during the block."""
         self.clear()
         self._paused += 1
         try:

@@ -1,4 +1,4 @@
-"""Prints tasks' output as it comes: one task's, or all of a job's."""
+"""Prints the output of one task, or of all of a job's tasks, as it is written."""
 
 import asyncio
 from typing import BinaryIO
@@ -10,12 +10,14 @@ from statemachine.client.api.logs import Stream
 from statemachine.runtime.concurrency import race
 
 _FOLLOWED_AT_ONCE = 64
-"""Any further task's output is printed when a place is free, or it has ended."""
+"""How many tasks are followed at once. Any other is printed when one of those, or it itself, has ended."""
 _POLL = 0.2
 _LONGEST_LINE = 2**16
 
 
 class Copier:
+    """Copies one stream of tasks' output to a file. Afterwards, `complete` says whether none of it was missing."""
+
     def __init__(self, cluster: sm.AsyncCluster, stream: Stream, file: BinaryIO, tail: int | None = None) -> None:
         self._cluster, self._stream, self._file, self._tail = cluster, stream, file, tail
         self._writing = asyncio.Lock()
@@ -24,13 +26,15 @@ class Copier:
     async def copy(
         self, task: sm.TaskInfo, *, follow: bool, sidecar: str | None = None, whole_lines: bool = False
     ) -> None:
-        def complain(cause: object) -> None:
+        """Copy one task's output. With `whole_lines`, write only complete lines, so that tasks do not mix in a line."""
+
+        def report_missing(cause: object) -> None:
             self.complete = False
             printing.error(f"output of slot {task.slot} is missing: {cause}", sm.OutputMissing.code)
 
         held = b""
         pieces = self._cluster.jobs.output(
-            task.id, self._stream, sidecar=sidecar, follow=follow, tail=self._tail, on_cut=complain
+            task.id, self._stream, sidecar=sidecar, follow=follow, tail=self._tail, on_cut=report_missing
         )
         try:
             async for data in pieces:
@@ -39,11 +43,11 @@ class Copier:
                 await self._write(held[:end])
                 held = held[end:]
         except sm.OutputMissing as missing:
-            complain(missing)
+            report_missing(missing)
         await self._write(held)
 
     async def follow_job(self, name: str) -> None:
-        """What has ended, in slot order. Then each task's lines as they come, until the job has ended."""
+        """Copy the ended tasks' output in slot order, then the others' as it is written, until the job ends."""
         jobs, seen, following = self._cluster.jobs, set[str](), set[asyncio.Task[None]]()
         several = (await jobs.inspect(name)).slots > 1
 

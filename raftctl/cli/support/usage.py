@@ -1,4 +1,4 @@
-"""What a mistyped command line is told."""
+"""Error messages for mistyped command lines, with suggestions."""
 
 import itertools
 import sys
@@ -17,21 +17,22 @@ _SYNONYMS = {
     "submit": "run",
     "backup": "save",
 }
-"""Other tools' words for ours. They are only suggested, so that each command has one name."""
-_MOST_SUGGESTED = 3
+"""Other tools' names for raftctl's commands. They are only suggested, so that each command has one name."""
+_MAX_SUGGESTIONS = 3
 
 
 def no_such_command(ctx: click.Context, word: str) -> str:
+    """Return the message for an unknown command, with the commands that were probably meant."""
     import difflib
 
     known = _paths_by_name(ctx)
     nearest = [name for name in (_SYNONYMS.get(word), word) if name in known] or difflib.get_close_matches(word, known)
-    meant = " or ".join(f"`{path}`" for path in known[nearest[0]][:_MOST_SUGGESTED]) if nearest else ""
+    meant = " or ".join(f"`{path}`" for path in known[nearest[0]][:_MAX_SUGGESTIONS]) if nearest else ""
     return f"there is no command {word!r}." + f" Did you mean {meant}?" * bool(meant)
 
 
 def report(error: click.UsageError) -> None:
-    """Click's message as one line in the manner of ours, and where to read more."""
+    """Print click's error as one sentence in raftctl's style, followed by the command that shows the help."""
     message = " ".join(line.strip() for line in error.format_message().splitlines())
     message = message[:1].lower() + message[1:] + "." * (not message.endswith((".", "?")))
     if isinstance(error, click.NoSuchOption):
@@ -53,7 +54,10 @@ def wants_json(error: click.UsageError) -> bool:
 
 
 def _paths_by_name(ctx: click.Context) -> dict[str, list[str]]:
-    """This group's commands. Where it has none of a name, those one level up from it, or down from the root."""
+    """Return the full commands to suggest for each name.
+
+    A group's own commands come first. A subgroup adds some top-level commands, and the root adds every subcommand.
+    """
     own = {name: [f"{ctx.command_path} {name}"] for name in _commands(ctx, ctx.command)}
     if ctx.parent:
         return {name: [f"raftctl {name}"] for name in ("run", "apply", "plan", "invite", "join")} | own

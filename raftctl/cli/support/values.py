@@ -1,4 +1,4 @@
-"""The types of options and arguments."""
+"""The types of options and arguments, such as durations, sizes and addresses."""
 
 import contextlib
 import io
@@ -26,9 +26,16 @@ def parse_pair(text: str) -> tuple[str, str]:
 
 
 def parse_label_change(text: str) -> tuple[str, str | None]:
+    """Parse `KEY=VALUE`, or `KEY-`, which removes a label and gives None as its value."""
     if text.endswith("-") and "=" not in text:
         return parse_pair(f"{text[:-1]}=")[0], None
     return parse_pair(text)
+
+
+def parse_timeout(text: str) -> float:
+    if not (seconds := parse_duration(text)):
+        raise ValueError("it must be above zero")
+    return seconds
 
 
 def parse_peers(text: str) -> list[Address]:
@@ -51,6 +58,8 @@ def path_or_stdin(path: str, limit: int) -> str | io.BytesIO:
 
 
 def _type(label: str, parse: Callable[[str], object]) -> Any:
+    """Return a click type that is shown as `label`, and that reports a `ValueError` from `parse` as a usage error."""
+
     def convert(value: object) -> object:
         try:
             return parse(value) if isinstance(value, str) else value
@@ -62,6 +71,8 @@ def _type(label: str, parse: Callable[[str], object]) -> Any:
 
 
 def whole(least: int, most: int | None = None) -> Any:
+    """Return a click type for a whole number from `least` to `most`."""
+
     def parse(text: str) -> int:
         with contextlib.suppress(ValueError):
             if least <= (number := int(text)) and (most is None or number <= most):
@@ -73,8 +84,9 @@ def whole(least: int, most: int | None = None) -> Any:
 
 
 PATH = click.Path(readable=False)
-"""A shell completes it. Whoever opens it says what is wrong with it."""
+"""A path that a shell completes, and that click does not check. The code that opens it reports any problem."""
 DURATION = _type("duration", parse_duration)
+TIMEOUT = _type("duration", parse_timeout)
 SIZE = _type("size", parse_size)
 CORES = _type("cores", parse_cores)
 PAIR = _type("key=value", parse_pair)

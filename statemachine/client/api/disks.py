@@ -1,17 +1,16 @@
 """`cluster.disks`: named storage that one task at a time may write to."""
 
 import asyncio
-import builtins
 import contextlib
 import os
 from collections.abc import Callable
 from pathlib import PurePosixPath
 
 from statemachine.client.api import large_changes
+from statemachine.client.api.base import Api, read_pages
 from statemachine.client.jobspec.quantities import parse_size
-from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
-from statemachine.client.rpc.retry import after_a_change
+from statemachine.client.rpc.retry import after_write
 from statemachine.client.sync import Blocking, blocking
 from statemachine.kernel.errors import Conflict, Invalid, Unavailable
 from statemachine.model.cluster import nodes
@@ -23,9 +22,8 @@ from statemachine.protocol.requests import cluster as requests
 _POLL = 0.03
 
 
-class AsyncDisks:
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+class AsyncDisks(Api):
+    """Creates, lists, moves and removes disks."""
 
     async def create(
         self,
@@ -36,21 +34,23 @@ class AsyncDisks:
         size: int | str | None = None,
         path: str | os.PathLike[str] | None = None,
     ) -> bool:
-        """Make a disk, and return once it can be used. Returns False if the same one was there already.
+        """Create a disk, and wait until it can be used. Returns False if an identical disk existed already.
 
-        With no `node`, a local disk goes to the node that this client talks to, if that can have it.
+        Without `node`, a local disk goes to the node that this client is connected to, if that node can hold it.
         """
         try:
             size = parse_size(size) if isinstance(size, str) else size
             if size and size >= 2**60:
                 raise ValueError("that size is too large for any disk")
-            shape = DiskSpec(kind, size or 0, None if path is None else str(PurePosixPath(path)))
+            spec = DiskSpec(kind, size or 0, None if path is None else str(PurePosixPath(path)))
         except (ValueError, TypeError) as error:
             raise Invalid(str(error)) from None
         nearest = (await self._caller.request(requests.GetStatus())).node.id
-        own = self._caller.anew()  # Repeating this is safe with no request ID, and `nearest` may differ by then.
-        is_new = await own.call(provisioning.create, name, shape, node, nearest)
-        with after_a_change():
+        own = (
+            self._caller.without_request_id()
+        )  # A retry is safe without the request ID, and `nearest` may differ by then.
+        is_new = await own.call(provisioning.create, name, spec, node, nearest)
+        with after_write():
             while (found := await self.inspect(name)).state == "provisioning" and not found.reason:
                 await asyncio.sleep(_POLL)
         if found.state in ("provisioning", "failed", "lost"):
@@ -60,14 +60,14 @@ class AsyncDisks:
                 raise Conflict(f"cannot make disk {name}: {found.reason}")
         return is_new
 
-    async def list(self) -> builtins.list[DiskInfo]:
-        found: builtins.list[DiskInfo] = []
-        while True:
-            found += (page := await self._caller.read(disk_views.disk_page, found[-1].name if found else ""))
-            if len(page) < disk_views.PAGE:
-                return found
+    async def list(self) -> list[DiskInfo]:
+        """Return every disk, ordered by name."""
+        return await read_pages(
+            lambda last: self._caller.read(disk_views.disk_page, last.name if last else ""), disk_views.PAGE
+        )
 
     async def inspect(self, name: str) -> DiskInfo:
+        """Return one disk's location, state and holder."""
         return await self._caller.read(disk_views.inspect_disk, name)
 
     async def move(
@@ -75,8 +75,8 @@ class AsyncDisks:
     ) -> DiskInfo:
         """Copy a local disk to another node, verify the copy, and make that node its owner.
 
-        A service that holds it is stopped meanwhile, and a batch task is waited for. The move belongs to the cluster:
-        it goes on if this call is interrupted. If it fails, the disk stays where it was, and `Conflict` says why.
+        A service that holds the disk is stopped during the move, and a batch task that holds it is waited for. The move
+        continues if this call is interrupted. If the move fails, the disk stays where it was, and `Conflict` says why.
         """
         target = await self._caller.read(nodes.resolve, node)
         await self._caller.call(migration.begin, name, target.name)
@@ -88,11 +88,11 @@ class AsyncDisks:
         return found
 
     async def cancel_move(self, name: str) -> bool:
-        """Leave a disk where it is. Returns whether it was moving."""
+        """Cancel a disk's move, so that it stays where it is. Returns whether it was moving."""
         return await self._caller.call(migration.cancel, name, "an operator asked")
 
     async def remove(self, name: str) -> None:
-        """Delete a disk and, unless it is shared, all that is on it. A node that is away does so when it is back."""
+        """Remove a disk, and delete its data unless it is shared. A node that is down deletes it when it returns."""
         volume = await large_changes.remove(self._caller, provisioning.remove, "remove_disk", name)
         with contextlib.suppress(Unavailable):
             while await self._caller.read(disk_views.is_being_deleted, volume or ""):

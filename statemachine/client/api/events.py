@@ -1,9 +1,8 @@
-"""`cluster.events`: what changed, and why."""
+"""`cluster.events`: the cluster's log of recent events, such as elections and failed jobs."""
 
 import contextlib
 import datetime
-from collections.abc import AsyncGenerator
-from functools import partial
+from collections.abc import AsyncGenerator, Awaitable
 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
@@ -12,22 +11,24 @@ from statemachine.protocol.types import Event
 
 
 async def read(caller: Caller, follow: bool) -> AsyncGenerator[Event, None]:
-    page, after = await _page(caller, 0), 0
+    """Yield the stored events, oldest first. With `follow`, keep yielding new ones, through any outage."""
+
+    def read_page() -> Awaitable[list[events.EventRecord]]:
+        return caller.read(events.page, after)
+
+    after = 0
+    page = await read_page()
     while page or follow:
         for each in page:
             time = datetime.datetime.fromtimestamp(each.at, datetime.UTC)
             yield Event(after := each.number, time, each.kind, each.subject, each.message)
         if follow:
             await _await_more(caller, after)
-        ask = partial(_page, caller, after)
-        page = await (retry(ask) if follow else ask())
-
-
-async def _page(caller: Caller, after: int) -> list[events.EventRecord]:
-    return await caller.read(events.page, after)
+        page = await (retry(read_page) if follow else read_page())
 
 
 async def _await_more(caller: Caller, after: int) -> None:
+    """Wait until an event with a number above `after` has been recorded."""
     async with contextlib.aclosing(caller.follow(events.counts, "")) as updates:
         async for rows in updates:
             if any(count.recorded > after for count in rows.values()):

@@ -1,4 +1,4 @@
-"""`cluster.jobs`: running batch jobs, and reading what they wrote."""
+"""`cluster.jobs`: submitting and following batch jobs and services, and reading their output."""
 
 import asyncio
 import builtins
@@ -13,15 +13,15 @@ from typing import cast
 import msgspec
 from msgspec.structs import asdict, replace
 
+from statemachine.client.api.base import Api, read_pages
 from statemachine.client.api.large_changes import await_effects, await_settled, call_or_begin
 from statemachine.client.api.logs import Stream, TaskNode
 from statemachine.client.api.results import Fetched, Fetcher
 from statemachine.client.jobspec.compile import Packed, pack
 from statemachine.client.jobspec.job import Job
 from statemachine.client.jobspec.text_files import Source
-from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
-from statemachine.client.rpc.retry import keeping_doubt
+from statemachine.client.rpc.retry import unknown_if_retrying
 from statemachine.client.sync import Blocking, blocking, blocking_iterator
 from statemachine.kernel import blobs
 from statemachine.kernel.errors import (
@@ -60,28 +60,27 @@ JobSources = Job | Source | Iterable[Job | Source]
 
 
 class Step(msgspec.Struct, frozen=True):
+    """One event in a task's history."""
+
     time: datetime.datetime
     message: str
 
 
 @public
 class TaskStory(TaskInfo, frozen=True):
-    """A task, with what it ran and what happened to it. A start and an end are by its node's clock."""
+    """A task, with its command and its history. The times of its start and end come from its node's clock."""
 
     command: list[str]
     story: list[Step]
 
 
-class AsyncJobs:
-    """A job is named by its name, or by a unique prefix of its ID."""
-
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+class AsyncJobs(Api):
+    """Submits, follows and manages jobs. A `job` argument is a job's name, or a unique prefix of its ID."""
 
     async def submit(self, job: Job) -> JobInfo:
-        """Start a job. If one of that name has ended, this is its next iteration, and the last one is removed."""
+        """Start a job. If a job of that name has ended, this starts its next iteration, and removes the last."""
         packed = await off_loop(pack, job)
-        with keeping_doubt(self._caller.request_id):
+        with unknown_if_retrying(self._caller.request_id):
             await self._upload(packed)
         caller, spec = self._caller, packed.spec
         record = await call_or_begin(
@@ -93,17 +92,18 @@ class AsyncJobs:
         return job_views.summarise(record)
 
     async def plan(self, jobs: JobSources) -> builtins.list[JobChange]:
-        """What `apply` would change, and where tasks would go. It takes a job file, a job, or a list of either."""
+        """Return what `apply` would change for each of these jobs, and where their tasks would be placed."""
         return await self._caller.read(plan.preview, tuple(each.spec for each in await off_loop(_pack_all, jobs)))
 
     async def apply(self, jobs: JobSources) -> builtins.list[JobChange]:
-        """Create or update all of these jobs, or none. It never removes a job, or reruns one that is unchanged.
+        """Create or update all of these jobs, or none. No job is removed, and no unchanged job is rerun.
 
-        A change begins a new iteration, which first stops the tasks of the last.
+        `jobs` is a `Job`, a job file's path, a job file opened in binary mode, or a list of those. A changed job begins
+        a new iteration, which first stops the tasks of the previous one.
         """
         packed = await off_loop(_pack_all, jobs)
         wanted = tuple(each.spec for each in packed)
-        with keeping_doubt(self._caller.request_id):
+        with unknown_if_retrying(self._caller.request_id):
             changes = await self._caller.read(plan.preview, wanted)
             for each, change in zip(packed, changes, strict=True):
                 if change.action != "none":
@@ -136,20 +136,20 @@ class AsyncJobs:
         return job_views.summarise(record)
 
     async def why(self, job: str) -> Why:
-        """Why its slots are waiting, or have failed."""
+        """Explain why a job's slots are waiting or have failed, with the last output of a task that failed."""
         found = await self._caller.read(job_views.why, job)
         return replace(found, last_output=await self._last_output(found.failed_task)) if found.failed_task else found
 
     async def rollback(self, job: str) -> JobInfo:
-        """Undo a service's update: the one that is under way, or else the last. It rolls as an update does."""
+        """Undo a service's update in progress, or else its last one. Tasks are replaced as in any update."""
         return job_views.summarise(await self._caller.call(job_commands.rollback, job))
 
     async def addresses(self, job: str) -> builtins.list[ServiceAddress]:
-        """Each port of each healthy task of a service."""
+        """Return the address of each port of each healthy task of a service."""
         return await self._caller.read(endpoints.addresses, job)
 
     async def watch_addresses(self, job: str) -> AsyncGenerator[builtins.list[ServiceAddress], None]:
-        """The addresses now, and again whenever they change. It waits out outages."""
+        """Yield a service's addresses now, and again whenever they change. It continues through outages."""
         name = (await self._caller.read(jobs.resolve, job)).name
         yield (last := await self.addresses(name))
         async with contextlib.aclosing(self._caller.follow(tasks.serving, name)) as updates:
@@ -158,7 +158,7 @@ class AsyncJobs:
                     yield last
 
     async def retention(self, *, count: int | None = None, age: float | None = None) -> Retention:
-        """How many ended jobs the cluster keeps, and for how many seconds. What is given is set."""
+        """Return how many ended jobs the cluster keeps, and for how many seconds, after setting what is given."""
         if count is None and age is None:
             return await self._caller.read(retention.policy)
         return await self._caller.call(retention.set_policy, count, None if age is None else round(age))
@@ -173,7 +173,8 @@ class AsyncJobs:
     ) -> Fetched:
         """Copy each slot's result files into `folder/<slot>/` as the slot ends, until the job has ended.
 
-        `on_missing` is told of each slot whose files can't be had. Without that, `OutputMissing` is raised at the end.
+        `on_missing` is called for each slot whose files cannot be fetched. Without it, `OutputMissing` is raised at the
+        end. With `patient`, an unreachable node is waited for until the cluster marks it down.
         """
         record = await self._caller.read(jobs.resolve, job)
         if not await self._caller.read(job_views.outputs_of, record.name):
@@ -182,8 +183,8 @@ class AsyncJobs:
         async with contextlib.aclosing(self.results(record.name)) as ended:
             fetched = await fetcher.fetch(ended)
         if not fetched.missing:
-            with contextlib.suppress(Denied, Unavailable, OutcomeUnknown):  # Then it is only kept for longer.
-                await self._caller.anew().call(job_commands.note_fetched, record.name, record.iteration)
+            with contextlib.suppress(Denied, Unavailable, OutcomeUnknown):  # The job is only kept for longer.
+                await self._caller.without_request_id().call(job_commands.note_fetched, record.name, record.iteration)
         elif on_missing is None:
             slot, cause = min(fetched.missing.items())
             raise OutputMissing(
@@ -192,17 +193,17 @@ class AsyncJobs:
         return fetched
 
     async def inspect(self, job: str) -> JobInfo:
+        """Return a job's state and the counts of its slots."""
         return await self._caller.read(job_views.inspect_job, job)
 
     async def list(self) -> builtins.list[JobInfo]:
-        found: builtins.list[JobInfo] = []
-        while True:
-            found += (page := await self._caller.read(job_views.job_page, found[-1].name if found else ""))
-            if len(page) < job_views.PAGE:
-                return found
+        """Return every job, ordered by name."""
+        return await read_pages(
+            lambda last: self._caller.read(job_views.job_page, last.name if last else ""), job_views.PAGE
+        )
 
     async def stop(self, job: str) -> JobInfo:
-        """Start no more slots, stop those that run, and stop its schedule. `wait` returns once they have ended."""
+        """Stop a job's tasks and its schedule, and start no more slots. Use `wait` to wait for the tasks to end."""
         record = await self._caller.call(job_commands.stop, job)
         await await_effects(self._caller, record.name)
         return job_views.summarise(record)
@@ -218,9 +219,9 @@ class AsyncJobs:
         return removed.name
 
     async def wait(self, job: str, timeout: float | None = None) -> JobInfo:
-        """Wait until the job has ended, well or not, and none of its tasks is left.
+        """Wait until a job has ended, successfully or not, and none of its tasks is left.
 
-        For a service, until it is steady, or has stalled.
+        For a service, wait until it is steady or has stalled. Raises `Timeout` after `timeout` seconds.
         """
         unmet = f"job {job} did not end"
         try:
@@ -236,7 +237,7 @@ class AsyncJobs:
         return job_views.summarise(last)
 
     async def watch(self, job: str) -> AsyncGenerator[JobInfo, None]:
-        """The job now, and again as its counts change, until it has ended."""
+        """Yield a job's state now, and again whenever its counts change, until it has ended."""
         async with contextlib.aclosing(self._records(job)) as records:
             async for record in records:
                 yield job_views.summarise(record)
@@ -244,21 +245,17 @@ class AsyncJobs:
     async def tasks(self, job: str | None = None, *, running: bool = False) -> builtins.list[TaskInfo]:
         """Return the tasks of a job's current iteration, or of all jobs, ordered by slot and attempt.
 
-        With `running`, return only up to 500 of the job's tasks that are on a node and have not ended. That is cheap
-        enough to poll, however many slots the job has.
+        With `running`, return only up to 500 of the job's tasks that are on a node, and have not ended or been told to
+        stop. That is cheap enough to poll, however many slots the job has.
         """
         if running:
             if job is None:
                 raise Invalid("`running` lists the tasks of one job, so it needs `job`")
             return await self._caller.read(job_views.live_tasks, job)
-        found: builtins.list[TaskInfo] = []
-        while True:
-            found += (page := await self._caller.read(job_views.task_page, job, found[-1] if found else None))
-            if len(page) < job_views.PAGE:
-                return found
+        return await read_pages(lambda last: self._caller.read(job_views.task_page, job, last), job_views.PAGE)
 
     async def results(self, job: str) -> AsyncGenerator[TaskInfo, None]:
-        """Each slot's last attempt, as the slot ends, until the job has ended."""
+        """Yield each slot's last attempt as the slot ends, until the job has ended."""
         seen = 0
         async with contextlib.aclosing(self._records(job)) as records:
             async for record in records:
@@ -271,9 +268,9 @@ class AsyncJobs:
                         yield task
 
     async def inspect_task(self, task: str) -> TaskStory:
-        """A task is named by its ID, or a unique prefix of that."""
+        """Return a task with its history. `task` is its ID, or a unique prefix of the ID."""
         found = await self._caller.read(job_views.story, task)
-        steps = [Step(datetime.datetime.fromtimestamp(time, datetime.UTC), words) for time, words in found.steps]
+        steps = [Step(datetime.datetime.fromtimestamp(time, datetime.UTC), message) for time, message in found.steps]
         return TaskStory(**asdict(found.task), command=found.command, story=steps)
 
     def output(
@@ -287,16 +284,17 @@ class AsyncJobs:
         patient: bool = False,
         on_cut: Callable[[str], object] | None = None,
     ) -> AsyncGenerator[bytes, None]:
-        """What a task or its sidecar has written, or the last `tail` lines. With `follow`, until the task ends.
+        """Yield the output of a task or its sidecar, or its last `tail` lines. With `follow`, until the task ends.
 
-        Raises `OutputMissing` if its node is away; if `patient`, only once the cluster has given that node up. Where
-        some was cut, `on_cut` is told. Without that, `OutputMissing` is raised after the last byte.
+        Raises `OutputMissing` if the task's node is unreachable; with `patient`, only once the cluster has marked the
+        node down. If part of the output was dropped, `on_cut` is called. Without `on_cut`, `OutputMissing` is raised
+        after the last byte.
         """
         node = TaskNode(self._caller, task, patient=patient or follow, sidecar=sidecar)
         return node.stream(stream, follow=follow, tail=tail, on_cut=on_cut)
 
     async def _last_output(self, task: str) -> str | None:
-        """Its stderr, or else its stdout."""
+        """Return the end of a task's stderr, or else of its stdout, or None if neither can be read quickly."""
         with contextlib.suppress(OutputMissing, NotFound, TimeoutError):
             async with asyncio.timeout(_LAST_OUTPUT_TIMEOUT):
                 for stream in ("stderr", "stdout"):
@@ -308,7 +306,8 @@ class AsyncJobs:
         return None
 
     async def _upload(self, packed: Packed) -> None:
-        caller, chunks = self._caller.anew(), list(packed.chunks.values())
+        """Store the chunks that hold a job's items and files, before the job that refers to them is submitted."""
+        caller, chunks = self._caller.without_request_id(), list(packed.chunks.values())
         try:
             for start in range(0, len(chunks), _UPLOADS_AT_ONCE):
                 await asyncio.gather(*(caller.call(blobs.write, each) for each in chunks[start:][:_UPLOADS_AT_ONCE]))
@@ -316,7 +315,11 @@ class AsyncJobs:
             raise Unavailable("the job's items and files could not be uploaded, so it was not submitted") from None
 
     async def _records(self, job: str) -> AsyncGenerator[JobRecord, None]:
-        """A job that has ended counts as that only once no change to the jobs before it is still on its way to it."""
+        """Yield a job's record now and at each change, until the job has ended.
+
+        A record that says the job has ended is trusted only once pending changes to the jobs that it comes after have
+        reached it, because they may start it again.
+        """
         first = await self._caller.read(jobs.resolve, job)
         if first.is_over:
             await await_settled(self._caller, first.name)
@@ -373,8 +376,11 @@ def _pack_all(given: JobSources) -> list[Packed]:
     return [packed for each in cast(Iterable[JobSources], given) for packed in _pack_all(each)]
 
 
-def _as_applied(foreseen: JobChange, iteration: int | None) -> JobChange:
-    """Another client, or the first attempt at this, may have come between the preview and the command."""
+def _as_applied(previewed: JobChange, iteration: int | None) -> JobChange:
+    """Correct a previewed change with the iteration that `apply` really began, or None if it began none.
+
+    The two differ if another client, or an earlier attempt at the same request, came between preview and command.
+    """
     if iteration is None:
-        return replace(foreseen, action="none", differences=[], stops=0, placements={})
-    return replace(foreseen, action="create" if iteration == 1 else "update", iteration=iteration)
+        return replace(previewed, action="none", differences=[], stops=0, placements={})
+    return replace(previewed, action="create" if iteration == 1 else "update", iteration=iteration)

@@ -7,9 +7,9 @@ from collections.abc import AsyncGenerator, Mapping
 from functools import partial
 from typing import Any
 
+from statemachine.client.api.base import Api
 from statemachine.client.api.mirror import Mirror
 from statemachine.client.api.sessions import BaseHeld, BaseSession, grant_of, session_id
-from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import FellBehind, Invalid, OutcomeUnknown, Unavailable
 from statemachine.model.kv import store as kv
@@ -22,9 +22,8 @@ _POLL_TIMEOUT = 2.0
 _SCAN_TRIES = 3
 
 
-class AsyncKv:
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+class AsyncKv(Api):
+    """Reads, writes and watches the cluster's keys."""
 
     async def put(
         self,
@@ -37,13 +36,14 @@ class AsyncKv:
     ) -> int:
         """Set a key, and return the new revision.
 
-        `if_revision` (0 means absent) and `if_held` make it conditional. With `session`, the key ends when that does.
+        `if_revision` (0 means absent) and `if_held` make the write conditional. With `session`, the key is deleted when
+        that session ends.
         """
         data = _as_bytes(key, value)
         return await self._caller.call(kv.put, key, data, if_revision, grant_of(if_held), session_id(session))
 
     async def get(self, key: str, *, stale: bool = False) -> Entry | None:
-        """The entry, or None. With `stale`, it may be out of date, but needs no quorum."""
+        """Return a key's entry, or None. With `stale`, the read needs no quorum, but may be out of date."""
         return await (self._caller.read_stale(kv.get, key) if stale else self._caller.read(kv.get, key))
 
     async def delete(self, key: str, *, if_revision: int | None = None, if_held: BaseHeld[Any] | None = None) -> bool:
@@ -57,7 +57,7 @@ class AsyncKv:
         if_revisions: Mapping[str, int] | None = None,
         if_held: BaseHeld[Any] | None = None,
     ) -> dict[str, int]:
-        """Make all of `writes`, where None deletes, or none of them. Returns the revision of each key that was set."""
+        """Apply all of `writes` or none, and return the revision of each key that was set. None deletes a key."""
         if not isinstance(writes, Mapping) or not isinstance(if_revisions, Mapping | None):
             raise Invalid("a transaction takes its writes and its conditions as mappings")
         pairs = tuple((key, None if value is None else _as_bytes(key, value)) for key, value in writes.items())
@@ -66,16 +66,16 @@ class AsyncKv:
     async def list(
         self, prefix: str = "", *, after: str | None = None, limit: int | None = None
     ) -> builtins.list[Entry]:
-        """The entries under `prefix` at one moment, in key order. To page, pass `limit`, and `after` a key."""
+        """Return the entries under `prefix` at one revision, in key order. To page, pass `limit` and `after`."""
         _check_prefix("" if after is None else after)
         if not (limit is None or (isinstance(limit, int) and limit > 0)):
             raise Invalid("`limit` takes a number above zero")
         return (await self._scan(prefix, "" if after is None else after + "\0", limit))[0]
 
     async def watch(self, prefix: str = "", *, after_revision: int | None = None) -> AsyncGenerator[Change, None]:
-        """What is under `prefix` now, then every change, in order of revision. It waits out elections and outages.
+        """Yield the entries under `prefix`, then every change, in revision order, through elections and outages.
 
-        With `after_revision`, only the changes since. Raises `FellBehind` if some of them are no longer kept.
+        With `after_revision`, yield only the later changes. Raises `FellBehind` if some of them are no longer kept.
         """
         if after_revision is None:
             entries, after_revision = await retry(partial(self._scan, prefix))
@@ -87,13 +87,13 @@ class AsyncKv:
                 yield change
 
     async def mirror(self, prefix: str = "") -> Mirror:
-        """A live, read-only mapping of the keys under `prefix` to their values, once it is loaded."""
-        mirror = Mirror(partial(self._reflect, prefix), self._caller)
+        """Load the keys under `prefix`, and return a read-only mapping of them that stays up to date."""
+        mirror = Mirror(partial(self._keep_updated, prefix), self._caller)
         await mirror._start()
         return mirror
 
-    async def _reflect(self, prefix: str, mirror: Mirror) -> None:
-        """The first load may fail. After that, a mirror keeps what it has until the cluster is back."""
+    async def _keep_updated(self, prefix: str, mirror: Mirror) -> None:
+        """Load a mirror, and keep it up to date. Only the first load can fail: later outages are waited out."""
         entries, revision = await self._scan(prefix)
         while True:
             mirror._replace({entry.key: entry.value for entry in entries}, revision)
@@ -101,7 +101,7 @@ class AsyncKv:
             with contextlib.suppress(FellBehind):
                 async for page in self._pages(prefix, revision):
                     pending.update((change.key, change.value) for change in page.changes)
-                    if not page.more:  # Only now is it sure to hold no half of a transaction.
+                    if not page.more:  # An earlier page may end in the middle of a transaction.
                         mirror._update(pending, page.through)
                         pending = {}
             entries, revision = await retry(partial(self._scan, prefix))
@@ -117,6 +117,7 @@ class AsyncKv:
             yield page
 
     async def _scan(self, prefix: str, start: str = "", limit: int | None = None) -> tuple[builtins.list[Entry], int]:
+        """Return the entries under `prefix` from the key `start` on, and the revision at which they were read."""
         _check_prefix(prefix)
         for _ in range(_SCAN_TRIES):
             entries: builtins.list[Entry] = []
@@ -128,7 +129,7 @@ class AsyncKv:
                     entries += page.entries
                     if not page.more or (limit and len(entries) >= limit):
                         return entries[:limit], page.revision
-        raise Unavailable("the node was lost, again and again, while it listed keys")
+        raise Unavailable("the connection to the node was lost repeatedly while listing keys")
 
 
 def _check_prefix(prefix: str) -> None:
@@ -142,6 +143,6 @@ def _as_bytes(key: str, value: bytes | str) -> bytes:
         data = value.encode() if isinstance(value, str) else value
     except UnicodeEncodeError as error:
         raise Invalid(f"the value is not valid text: {error.reason}") from None
-    if isinstance(key, str) and isinstance(data, bytes):  # Other types are named when the call is packed.
+    if isinstance(key, str) and isinstance(data, bytes):  # Other types are refused when the call is packed.
         kv.check_limits(key, data)
     return data

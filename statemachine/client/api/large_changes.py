@@ -1,4 +1,4 @@
-"""Changes to jobs that the cluster makes in several commands: sending one, and waiting until it has taken effect."""
+"""The client's side of changes to jobs that take several commands: starting one, and waiting for it to take effect."""
 
 import asyncio
 import contextlib
@@ -21,8 +21,11 @@ async def call_or_begin(
     result_of: Callable[[large_changes.Outcome], Awaitable[T]],
     large: Callable[[], tuple[Command[..., int], str, object]],
 ) -> T:
-    """Send the ordinary command. If that is too large, begin the same change with the command and the arguments that
-    `large` gives, and wait for its end."""
+    """Send the `ordinary` command and return its result, or, if it is too large, make the change in steps.
+
+    `large` gives the command and arguments that begin the stepwise change. Once that has finished, `result_of` turns
+    its outcome into what the ordinary command would have returned.
+    """
     if _is_repeating(caller, large):
         change_id = await caller.call(*large())
     else:
@@ -30,7 +33,7 @@ async def call_or_begin(
             return await ordinary()
         except TooLarge as refusal:
             try:
-                change_id = await caller.anew().call(*large())
+                change_id = await caller.without_request_id().call(*large())
             except (Conflict, Denied):  # A manager runs release 0.1, so the refusal was for one of its limits.
                 raise refusal from None
     try:
@@ -44,7 +47,7 @@ async def call_or_begin(
 
 
 def _is_repeating(caller: Caller, large: Callable[[], tuple[Command[..., int], str, object]]) -> bool:
-    """Whether the caller's request ID is that of the large change."""
+    """Return whether the caller is retrying the command that `large` gives, to judge by its request ID."""
     if not isinstance(caller.request_id, str):
         return False
     command, *arguments = large()
@@ -52,13 +55,16 @@ def _is_repeating(caller: Caller, large: Callable[[], tuple[Command[..., int], s
 
 
 async def await_settled(caller: Caller, job: str | None) -> None:
-    """Wait until changes have reached the jobs that they affect, through outages."""
+    """Wait, through any outage, until pending changes have reached this job, or all jobs if `job` is None."""
     while await retry(lambda: _is_unsettled(caller, job)):
         await asyncio.sleep(_POLL)
 
 
 async def await_effects(caller: Caller, job: str | None) -> None:
-    """The same after a write, which must not fail now: if the cluster is lost, its next leader finishes the work."""
+    """Wait until a committed write has reached the jobs that it affects, or the cluster is unavailable.
+
+    An outage raises nothing here, because the write has succeeded and the next leader finishes the work.
+    """
     with contextlib.suppress(Unavailable):
         while await _is_unsettled(caller, job):
             await asyncio.sleep(_POLL)
@@ -72,7 +78,7 @@ async def _is_unsettled(caller: Caller, job: str | None) -> bool:
 
 
 async def remove(caller: Caller, ordinary: Command[[str], Any], kind: str, name: str) -> str | None:
-    """Remove a secret or a disk, which takes a search of the jobs. Returns the disk's volume."""
+    """Remove a secret or a disk, which needs a search for jobs that use it. Returns a disk's volume."""
 
     async def volume_of(outcome: large_changes.Outcome) -> str | None:
         return outcome.volume

@@ -1,4 +1,8 @@
-"""Sessions, locks and elections."""
+"""Sessions, locks and elections, as the context managers behind `cluster.session`, `lock` and `elect`.
+
+Each attempt at a lock has a session of its own, and closing that session releases the lock or leaves its queue.
+`sessions.py` renews the session, and decides when the holder must consider it lost.
+"""
 
 import asyncio
 import contextlib
@@ -8,9 +12,9 @@ from statemachine.client.api.sessions import (
     AsyncHeld,
     AsyncLost,
     AsyncSession,
-    Claim,
     Held,
     SessionRenewer,
+    SessionState,
     blocking_held,
 )
 from statemachine.client.rpc.client import Caller
@@ -29,80 +33,89 @@ _EXPLANATION_TIMEOUT = 1.0
 
 
 @contextlib.asynccontextmanager
-async def session(caller: Caller, keeper: SessionRenewer, ttl: float) -> AsyncIterator[AsyncSession]:
-    async with keeper.keeping(ttl, lambda session, span: caller.call(sessions.begin, session, span)) as (claim, _):
-        await _await_fresh(claim)
-        yield AsyncSession(claim, AsyncLost(claim))
+async def session(caller: Caller, renewer: SessionRenewer, ttl: float) -> AsyncIterator[AsyncSession]:
+    """Open a session for the block."""
+    async with renewer.open_session(ttl, lambda session, span: caller.call(sessions.begin, session, span)) as (
+        state,
+        _,
+    ):
+        await _await_valid(state)
+        yield AsyncSession(state, AsyncLost(state))
 
 
 @contextlib.asynccontextmanager
 async def lock(
-    caller: Caller, keeper: SessionRenewer, name: str, ttl: float, timeout: float | None
+    caller: Caller, renewer: SessionRenewer, name: str, ttl: float, timeout: float | None
 ) -> AsyncIterator[AsyncHeld]:
+    """Queue for the lock `name`, hold it for the block, and raise `LockLost` at the end if it was lost meanwhile."""
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
         raise Invalid("a lock's timeout is a number of seconds, 0 to try once, or None to wait for ever")
     deadline = asyncio.get_running_loop().time() + timeout if timeout else None
 
-    async def stand_in_line(session: str, ttl: int) -> int | None:
+    async def enqueue(session: str, ttl: int) -> int | None:
         try:
             return await caller.call(locks.acquire, name, session, ttl, timeout != 0)
         except Conflict as refusal:
-            raise Timeout(f"the lock {name!r} is not free: {refusal}") from None
+            raise Timeout(f"the lock {name!r} is not free: {refusal}", code="lock_not_free") from None
 
     while True:
-        async with contextlib.AsyncExitStack() as place:
-            time_limit, is_in_line = asyncio.timeout_at(deadline), False
+        async with contextlib.AsyncExitStack() as stack:
+            time_limit, is_queued = asyncio.timeout_at(deadline), False
             try:
                 async with time_limit:
-                    claim, token = await place.enter_async_context(keeper.keeping(ttl, stand_in_line))
-                    is_in_line = True
-                    token = token or await caller.request_patiently(AwaitGrant(claim.session))
-                    await _await_fresh(claim)
+                    state, token = await stack.enter_async_context(renewer.open_session(ttl, enqueue))
+                    is_queued = True
+                    token = token or await caller.request_without_timeout(AwaitGrant(state.session))
+                    await _await_valid(state)
             except TimeoutError:
                 if not time_limit.expired():
                     raise
-                why = "was not granted" if is_in_line else "could not be asked for, as no leader answered"
-                hold = f": {locks.ON_HOLD_MESSAGE}" if is_in_line and await _is_held_back(caller) else ""
-                raise Timeout(f"the lock {name!r} {why} within {timeout:g}s{hold}") from None
-            if token is None or claim.is_lost():
-                continue  # The session lapsed while it waited, so it starts again at the back.
-            yield AsyncHeld(claim, AsyncLost(claim), name, token)
-            check_kept(claim, name)
+                why = "was not granted" if is_queued else "could not be asked for, as no leader answered"
+                code = "lock_not_granted" if is_queued else "no_leader"
+                hold = f": {locks.ON_HOLD_MESSAGE}" if is_queued and await _is_on_hold(caller) else ""
+                raise Timeout(f"the lock {name!r} {why} within {timeout:g}s{hold}", code=code) from None
+            if token is None or state.is_lost():
+                continue  # The session expired in the queue, so join the queue again.
+            yield AsyncHeld(state, AsyncLost(state), name, token)
+            check_not_lost(state, name)
             return
 
 
-async def _is_held_back(caller: Caller) -> bool:
+async def _is_on_hold(caller: Caller) -> bool:
+    """Return whether the cluster is granting no locks for now, as after a restore."""
     with contextlib.suppress(Error):
         return await caller.options(timeout=_EXPLANATION_TIMEOUT).read_stale(locks.is_on_hold)
     return False
 
 
-def check_kept(claim: Claim, name: str) -> None:
-    if claim.is_lost():
+def check_not_lost(state: SessionState, name: str) -> None:
+    """Raise `LockLost` if the session that held the lock `name` has been lost."""
+    if state.is_lost():
         raise LockLost(f"the lock {name!r} was lost before it was released, so another may have held it")
 
 
 @contextlib.asynccontextmanager
 async def elect(
-    caller: Caller, keeper: SessionRenewer, name: str, hook: ElectedHook, ttl: float
+    caller: Caller, renewer: SessionRenewer, name: str, hook: ElectedHook, ttl: float
 ) -> AsyncIterator[None]:
+    """Campaign for the lock `name` in the background during the block, and run `hook` whenever it is held."""
     hook_runner.check(hook)
-    keeper.check_ttl(ttl)
+    renewer.check_ttl(ttl)
     locks.check_name(name)
-    async with keeper.outliving(_campaign(caller, keeper, name, hook, ttl)) as campaign:
+    async with renewer.run_dependent(_campaign(caller, renewer, name, hook, ttl)) as campaign:
         yield
-        if campaign.done() and not campaign.cancelled():  # What no retry mends, such as a revoked user.
+        if campaign.done() and not campaign.cancelled():  # An error that retries cannot fix, such as a revoked user.
             campaign.result()
 
 
-async def _campaign(caller: Caller, keeper: SessionRenewer, name: str, hook: ElectedHook, ttl: float) -> None:
+async def _campaign(caller: Caller, renewer: SessionRenewer, name: str, hook: ElectedHook, ttl: float) -> None:
     from statemachine.runtime.logs import logger
 
     restart_delays = hook_runner.restart_delays()
     while True:
         pause = _PAUSE
         with contextlib.suppress(LockLost, Unavailable, OutcomeUnknown):
-            async with lock(caller, keeper, name, ttl, None) as held:
+            async with lock(caller, renewer, name, ttl, None) as held:
                 logger.info("elected", name=name, token=held.token)
                 if crash := await _serve(hook, held):
                     logger.opt(exception=crash).error("an elected hook crashed", hook=hook_runner.name_of(hook))
@@ -111,12 +124,15 @@ async def _campaign(caller: Caller, keeper: SessionRenewer, name: str, hook: Ele
 
 
 async def _serve(hook: ElectedHook, held: AsyncHeld) -> BaseException | None:
-    """Run the hook until the lock is lost, or it crashes. The lock is kept, and renewed, through its teardown."""
-    given_up = held._claim.given_up
+    """Run the hook until the lock is lost or the hook raises, and return its exception, if any.
+
+    The lock stays held and renewed during the hook's teardown.
+    """
+    given_up = held._state.given_up
 
     async def run_and_stay() -> None:
         await hook_runner.run_hook(hook, held if hook_runner.is_async(hook) else blocking_held(held), given_up)
-        await held.lost.wait()  # Not for ever: the hook may have caught its cancellation, and returned.
+        await held.lost.wait()  # Do not rely on cancellation, which the hook may have swallowed.
 
     async with owning(run_and_stay()) as serving, running(held.lost.wait()) as losing:
         try:
@@ -126,7 +142,10 @@ async def _serve(hook: ElectedHook, held: AsyncHeld) -> BaseException | None:
     return None if serving.cancelled() else serving.exception()
 
 
-async def _await_fresh(claim: Claim) -> None:
-    """After an outage, what the cluster still keeps may have run out by this clock. The next renewal mends that."""
-    while not claim.rely_on() and not claim.is_lost():
+async def _await_valid(state: SessionState) -> None:
+    """Wait until a session is valid by the local clock, or is lost.
+
+    After an outage, a session that the cluster still keeps may have expired locally, until its next renewal.
+    """
+    while not state.mark_in_use() and not state.is_lost():
         await asyncio.sleep(_PAUSE)

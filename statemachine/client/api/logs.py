@@ -1,4 +1,4 @@
-"""Asking a task's node for what the task wrote."""
+"""Reading a task's output from its node through the gateway, and queueing such work for many tasks by node."""
 
 import asyncio
 from collections import Counter, defaultdict, deque
@@ -19,17 +19,21 @@ _AT_ONCE_PER_NODE = 4
 
 
 class TaskNode:
-    """If `patient`, a node that is not reachable is waited for until the cluster gives it up."""
+    """Sends requests about one task to the node that ran it.
+
+    With `patient`, an unreachable node is waited for until the cluster marks it down.
+    """
 
     def __init__(self, caller: Caller, task: str, *, patient: bool, sidecar: str | None = None) -> None:
         self._caller, self._task, self._patient, self._sidecar = caller, task, patient, sidecar
 
     async def locate(self) -> TaskLocation:
-        self._place: TaskLocation = await self._caller.read(job_views.task_location, self._task, self._sidecar)
-        return self._place
+        """Look up and remember the task's node, and that node's state."""
+        self._location: TaskLocation = await self._caller.read(job_views.task_location, self._task, self._sidecar)
+        return self._location
 
     async def ask(self, request: Request[T]) -> T:
-        """After `locate`."""
+        """Send a request for the task's node, which `locate` must have found. Raises `OutputMissing` if it is gone."""
         while True:
             self._require_present()
             try:
@@ -37,51 +41,54 @@ class TaskNode:
             except NotFound as error:
                 raise OutputMissing(str(error)) from None
             except Unavailable:
-                await self.locate()  # If it is the cluster that is away, this says so.
+                await self.locate()  # This raises if the whole cluster is unavailable, and not just the node.
                 self._require_present()
                 if not self._patient:
                     raise OutputMissing(
-                        f"its node, {self._place.node_name}, is not reachable", with_node=True
+                        f"its node, {self._location.node_name}, is not reachable", with_node=True
                     ) from None
 
     async def stream(
         self, stream: Stream, *, follow: bool, tail: int | None, on_cut: Callable[[str], object] | None
     ) -> AsyncGenerator[bytes, None]:
+        """Yield the task's output in pieces. `AsyncJobs.output` describes the options."""
         if stream not in ("stdout", "stderr") or not (tail is None or (isinstance(tail, int) and 0 <= tail < 2**63)):
             raise Invalid("a stream is stdout or stderr, and `tail` a number of lines")
-        place, offset, cuts = await self.locate(), 0, list[str]()
-        enough = None  # What was there at first. Without that bound, a reader might never catch up with the task.
-        while follow and place.is_live and place.node is None:
+        location, offset, cuts = await self.locate(), 0, list[str]()
+        limit = None  # The output's size at the first read. Without this bound, a reader might never catch up.
+        while follow and location.is_live and location.node is None:
             await asyncio.sleep(_PLACEMENT_POLL)
-            place = await self.locate()
-        while place.node is not None:
-            where = place.node, place.task, stream, offset
-            piece = await self.ask(requests.ReadOutput(*where, follow, self._place.is_live, tail, self._sidecar))
+            location = await self.locate()
+        while location.node is not None:
+            where = location.node, location.task, stream, offset
+            piece = await self.ask(requests.ReadOutput(*where, follow, self._location.is_live, tail, self._sidecar))
             offset, tail = piece.offset + len(piece.data), None
             if piece.skipped:
                 (on_cut or cuts.append)(
                     f"its {self._sidecar or stream} was cut: {piece.skipped:,} bytes after the first "
                     f"{piece.offset - piece.skipped:,} were not kept. The limit is 64 MiB, unless the disk is full"
                 )
-            if enough is None and not follow:
-                enough = piece.written
-            if data := piece.data if enough is None else piece.data[: max(0, enough - piece.offset)]:
+            if limit is None and not follow:
+                limit = piece.written
+            if data := piece.data if limit is None else piece.data[: max(0, limit - piece.offset)]:
                 yield data
-            if piece.ended or not (piece.data or follow) or (enough is not None and offset >= enough):
+            if piece.ended or not (piece.data or follow) or (limit is not None and offset >= limit):
                 break
-            if not piece.data:  # If it has ended without its node having heard of it, the next answer says so.
+            if not piece.data:  # The task may have ended without its node knowing, which the next request says.
                 await self.locate()
         if cuts:
             raise OutputMissing(cuts[0])
 
     def _require_present(self) -> None:
-        state = self._place.node_state
+        state = self._location.node_state
         if state in (None, NodeState.DOWN) or (state == NodeState.STOPPED and not self._patient):
             what = f"is not reachable: it is {state}" if state else "has been removed"
-            raise OutputMissing(f"its node, {self._place.node_name}, {what}", with_node=True)
+            raise OutputMissing(f"its node, {self._location.node_name}, {what}", with_node=True)
 
 
 class NodeQueues:
+    """Runs `work` for many tasks with a queue for each node, so that an unreachable node delays no other."""
+
     def __init__(self, group: asyncio.TaskGroup, work: Callable[[TaskInfo], Awaitable[None]]) -> None:
         self._group, self._work = group, work
         self._queues: dict[str | None, deque[TaskInfo]] = defaultdict(deque)
@@ -94,7 +101,7 @@ class NodeQueues:
             self._group.create_task(self._drain(task.node))
 
     def abandon(self, node: str | None) -> deque[TaskInfo]:
-        """Take back those that are waiting for this node."""
+        """Remove and return the tasks that are still queued for this node."""
         return self._queues.pop(node, deque())
 
     async def _drain(self, node: str | None) -> None:

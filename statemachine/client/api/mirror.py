@@ -1,4 +1,4 @@
-"""A live copy of the keys under a prefix."""
+"""`Mirror`: a local copy of the keys under a prefix, which a background task keeps up to date."""
 
 import asyncio
 import os
@@ -16,12 +16,15 @@ from statemachine.runtime.threads import LoopRunner
 
 @public
 class Mirror(Mapping[str, bytes]):
-    """Any thread may read it, and no read waits for the cluster. During an outage it keeps what it last saw."""
+    """A read-only mapping of the keys under a prefix to their values, which follows the cluster's changes.
 
-    def __init__(self, reflect: Callable[["Mirror"], Awaitable[None]], caller: Caller) -> None:
+    Any thread may read it, and no read waits for the cluster. During an outage it keeps its last contents.
+    """
+
+    def __init__(self, keep_updated: Callable[["Mirror"], Awaitable[None]], caller: Caller) -> None:
         self.revision = 0
-        """The moment that it shows."""
-        self._reflect, self._caller = reflect, caller
+        """The revision that the contents reflect."""
+        self._keep_updated, self._caller = keep_updated, caller
         self._values: dict[str, bytes] = {}
         self._runner: LoopRunner | None = None
         self._closed = False
@@ -47,19 +50,19 @@ class Mirror(Mapping[str, bytes]):
         return self.copy().values()
 
     def copy(self) -> dict[str, bytes]:
-        """The keys and values at one moment."""
+        """Return a dictionary of the keys and values at a single revision."""
         self._check_alive()
         with self._guard:
             return dict(self._values)
 
     def close(self) -> None:
-        """Stop following changes, and keep what it last saw. Once its client has closed, only that may be read."""
+        """Stop following changes, and keep the current contents readable, even after the client has closed."""
         self._closed = True
         if self._process == os.getpid() and not self._task.done():
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
     async def _start(self) -> None:
-        self._follow(partial(self._reflect, self))
+        self._follow(partial(self._keep_updated, self))
         try:
             await self._await_load(None)
         except asyncio.CancelledError:
@@ -67,15 +70,15 @@ class Mirror(Mapping[str, bytes]):
             raise
 
     async def _resume_after_fork(self) -> None:
-        """If the cluster is away, it shows what the parent last saw until the cluster is back."""
-        if self._process != os.getpid():  # Or another thread came first.
-            self._follow(partial(retry, partial(self._reflect, self)))
+        """Restart the updates in a forked child. During an outage, the parent's last contents are kept."""
+        if self._process != os.getpid():  # Otherwise another thread has restarted it.
+            self._follow(partial(retry, partial(self._keep_updated, self)))
         await self._await_load(self._caller.timeout)
 
-    def _follow(self, reflect: Callable[[], Awaitable[None]]) -> None:
+    def _follow(self, keep_updated: Callable[[], Awaitable[None]]) -> None:
         self._guard = threading.Lock()
         self._loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._task = self._caller.spawn(reflect)
+        self._task = self._caller.spawn(keep_updated)
         self._process = os.getpid()
 
     async def _await_load(self, timeout: float | None) -> None:
@@ -99,14 +102,17 @@ class Mirror(Mapping[str, bytes]):
             self.revision = revision
 
     def _check_alive(self) -> None:
-        """It must never go stale in silence for a reason that will not pass."""
+        """Raise if the updates have stopped for good, so that a mirror never goes stale silently."""
         if self._closed:
             return
         if self._process != os.getpid():
             if self._runner is None:
-                raise Error("this mirror was made before a fork. Make another in this process.")
+                raise Error("this mirror was made before a fork. Make another in this process.", code="mirror_forked")
             self._runner.run(self._resume_after_fork)
         if self._task.cancelled():
-            raise Error("this mirror no longer follows changes, as its client or its event loop has closed")
+            raise Error(
+                "this mirror no longer follows changes, as its client or its event loop has closed",
+                code="client_closed",
+            )
         if self._task.done():
             self._task.result()

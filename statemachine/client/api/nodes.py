@@ -1,4 +1,4 @@
-"""`cluster.nodes`: who is in the cluster."""
+"""`cluster.nodes`: listing the cluster's nodes, and changing their membership, roles and labels."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,8 @@ from typing import Literal
 
 import msgspec
 
-from statemachine.client.rpc.client import Caller
-from statemachine.client.rpc.retry import after_a_change
+from statemachine.client.api.base import Api
+from statemachine.client.rpc.retry import after_write
 from statemachine.client.sync import Blocking, blocking
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, OutcomeUnknown, Removed, Unavailable
 from statemachine.kernel.public import public
@@ -27,6 +27,8 @@ DRAIN_DEADLINE = 600.0
 
 @public
 class Invite(msgspec.Struct, frozen=True):
+    """A join code, with the address of the manager to join through. Its `repr` leaves out the code."""
+
     code: str
     peer: str
     role: str
@@ -36,16 +38,15 @@ class Invite(msgspec.Struct, frozen=True):
         return f"Invite(peer={self.peer!r}, role={self.role!r})"
 
 
-class AsyncNodes:
-    """A node is named by its name, or by a unique prefix of its ID."""
-
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+class AsyncNodes(Api):
+    """Lists and manages nodes. A `node` argument is a node's name, or a unique prefix of its ID."""
 
     async def list(self) -> list[NodeInfo]:
+        """Return every node of the cluster."""
         return await self._caller.request(requests.ListNodes())
 
     async def inspect(self, node: str) -> NodeInfo:
+        """Return one node's role, state and resources."""
         record = await self._caller.read(nodes.resolve, node)
         for found in await self.list():
             if found.id == record.id:
@@ -55,37 +56,38 @@ class AsyncNodes:
     async def invite(
         self, *, role: Literal["manager", "runner"] = "manager", ttl: float = 3600, uses: int = 1
     ) -> Invite:
-        """Make a join code. Whoever has one for a manager can control the cluster."""
+        """Create a join code. Anyone who has a code for the manager role can control the cluster."""
         if not isinstance(ttl, int | float) or not abs(ttl) < 1e9:
             raise Invalid("a join code's TTL is a number of seconds, up to a year")
         address, fingerprint = await self._caller.request(requests.GetJoinAddress())
         code = join_code.JoinCode(fingerprint, secrets.token_bytes(join_code.SECRET_BYTES))
         hashed = join_code.secret_hash(code.secret)
-        # A repeat has another secret, and so is a new request. Nobody was told the first one's.
-        expiry = await self._caller.anew().call(join.invite, hashed, role, round(ttl * SECOND), uses)
+        # A retry has another secret, so it is a new request. The first secret was never returned to anyone.
+        expiry = await self._caller.without_request_id().call(join.invite, hashed, role, round(ttl * SECOND), uses)
         return Invite(code.text(), str(address), role, datetime.datetime.fromtimestamp(int(expiry), datetime.UTC))
 
     async def cordon(self, node: str) -> NodeInfo:
-        """Give a node no more tasks. Those that it has go on."""
+        """Stop placing tasks on a node. The tasks that it has keep running."""
         await self._caller.call(nodes.cordon, node, True)
         return await self._inspect_changed(node)
 
     async def uncordon(self, node: str) -> NodeInfo:
+        """Allow tasks to be placed on a node again, and end any drain of it."""
         await self._caller.call(nodes.cordon, node, False)
         return await self._inspect_changed(node)
 
     async def label(self, node: str, labels: Mapping[str, str | None]) -> NodeInfo:
-        """Set labels or, with None, take them away. This outlasts restarts, and goes before the node's own."""
+        """Set a node's labels, where None removes one. They survive restarts, and override its start options."""
         if not isinstance(labels, Mapping):
             raise Invalid("labels are given as a mapping")
         await self._caller.call(nodes.label, node, tuple(labels.items()))
         return await self._inspect_changed(node)
 
     async def drain(self, node: str, *, deadline: float = DRAIN_DEADLINE, move_disks: bool = False) -> NodeInfo:
-        """Cordon a node, and begin to move its tasks away, until it is uncordoned.
+        """Cordon a node and start moving its tasks away, until it is uncordoned.
 
         A service's task is stopped once its replacement is healthy, or at once if it has disks. Batch tasks get
-        `deadline` seconds to end. Without `move_disks`, the jobs of its local disks wait.
+        `deadline` seconds to end. Without `move_disks`, jobs that use the node's local disks wait for it.
         """
         if not isinstance(deadline, int | float) or not abs(deadline) < 1e9:
             raise Invalid("a drain's deadline is a number of seconds")
@@ -95,7 +97,7 @@ class AsyncNodes:
     async def wait_drained(
         self, node: str, *, on_progress: Callable[[DrainProgress], object] = lambda _: None
     ) -> NodeInfo:
-        """Wait until a node that is being drained has no task. Raises `Conflict` if, past the deadline, it is stuck."""
+        """Wait until a draining node has no task left. Raises `Conflict` if it is stuck past the deadline."""
         last = None
         while True:
             if last != (last := await self._caller.read(drains.progress, node)):
@@ -103,26 +105,29 @@ class AsyncNodes:
             if not (last.tasks or last.disks):
                 return await self.inspect(node)
             if not last.is_draining:
-                raise Conflict(f"the drain of {last.node} was called off")
+                raise Conflict(f"the drain of {last.node} was called off", code="drain_cancelled")
             if last.is_stuck:
-                raise Conflict(f"{last.node} still has tasks or disks that can't be moved: {'; '.join(last.holdups)}")
+                raise Conflict(
+                    f"{last.node} still has tasks or disks that can't be moved: {'; '.join(last.holdups)}",
+                    code="drain_stuck",
+                )
             await asyncio.sleep(4 * _POLL)
 
     async def promote(self, node: str) -> NodeInfo:
-        """Make a runner a manager, and wait until it votes. Its tasks go on."""
+        """Make a runner a manager, and wait until it is a voter. Its tasks keep running."""
         await self._caller.call(roles.promote, node)
         return await self._await_change("promotion", node, lambda found: found.voting)
 
     async def demote(self, node: str) -> NodeInfo:
-        """Make a manager a runner, alive or not. It deletes its replica, and its tasks go on."""
+        """Make a manager a runner, even if it is down. It deletes its replica, and its tasks keep running."""
         record = await self._caller.read(nodes.resolve, node)
         await self._caller.request_change(requests.DemoteNode(record.id))
         return await self._await_change("demotion", node, lambda found: found.role == nodes.RUNNER)
 
     async def remove(self, node: str, *, force: bool = False) -> str:
-        """Take a node out of the cluster for good, alive or dead, and return its name. Its tasks count as lost.
+        """Remove a node permanently, even if it is down, and return its name. Its tasks count as lost.
 
-        One that has local disks is refused, unless `force` gives those up.
+        Removing a node that has local disks is refused, unless `force` gives those disks up.
         """
         record = await self._caller.read(nodes.resolve, node)
         gateway = (await self._caller.request(requests.GetStatus())).node.id
@@ -135,7 +140,7 @@ class AsyncNodes:
         return record.name
 
     async def _inspect_changed(self, node: str) -> NodeInfo:
-        with after_a_change():
+        with after_write():
             return await self.inspect(node)
 
     async def _await_change(self, change: str, node: str, is_done: Callable[[NodeInfo], bool]) -> NodeInfo:

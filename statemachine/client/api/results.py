@@ -1,4 +1,4 @@
-"""Bringing a job's result files from its nodes into a folder, as each slot ends."""
+"""Fetching a job's result files from its nodes into a folder, as each slot ends."""
 
 import asyncio
 import os
@@ -23,26 +23,31 @@ _IN_PART = "its node sent only part of a file"
 
 @public
 class Fetched(msgspec.Struct):
+    """The totals of a fetch: how many slots, files and bytes were copied, and which slots are missing."""
+
     slots: int = 0
     files: int = 0
     size: int = 0
     missing: dict[int, str] = {}
-    """The slots whose files did not all come, each with the reason."""
+    """The reason for each slot whose files could not all be fetched."""
 
 
 class Fetcher:
+    """Copies the result files of a job's tasks into `folder/<slot>/`, from several nodes at once."""
+
     def __init__(self, caller: Caller, folder: Path, patient: bool, on_missing: Callable[[int, str], object]) -> None:
         self._caller, self._folder, self._patient, self._on_missing = caller, folder, patient, on_missing
         self._fetched = Fetched()
 
     async def fetch(self, ended: AsyncIterator[TaskInfo]) -> Fetched:
+        """Fetch the files of each task that `ended` yields, and return the totals."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             async with asyncio.TaskGroup() as group:
                 self._queues = NodeQueues(group, self._take_slot)
                 async for task in ended:
                     if task.state == "lost":
-                        self._miss(task, OutputMissing(f"its task was lost: {task.reason}"))
+                        self._record_missing(task, OutputMissing(f"its task was lost: {task.reason}"))
                     elif task.pid is not None:
                         self._queues.add(task)
             files.sync_directory(self._folder)
@@ -58,22 +63,22 @@ class Fetcher:
             await self._fetch_slot(task)
             self._fetched.slots += 1
         except (OutputMissing, NotFound) as missing:
-            self._miss(task, missing)
+            self._record_missing(task, missing)
             if isinstance(missing, OutputMissing) and missing.with_node:
                 for waiting in self._queues.abandon(task.node):
-                    self._miss(waiting, missing)
+                    self._record_missing(waiting, missing)
 
-    def _miss(self, task: TaskInfo, cause: Exception) -> None:
+    def _record_missing(self, task: TaskInfo, cause: Exception) -> None:
         self._fetched.missing[task.slot] = str(cause)
         self._on_missing(task.slot, str(cause))
 
     async def _fetch_slot(self, task: TaskInfo) -> None:
         node, refused = TaskNode(self._caller, task.id, patient=self._patient), list[str]()
-        place, folder = await node.locate(), _SlotFolder(self._folder / str(task.slot))
+        location, folder = await node.locate(), _SlotFolder(self._folder / str(task.slot))
         start: tuple[int, int] | None = 0, 0
         try:
             while start is not None:
-                page = await node.ask(ReadFiles(place.node or "", task.id, start))
+                page = await node.ask(ReadFiles(location.node or "", task.id, start))
                 await off_loop(folder.write, page.pieces)
                 self._fetched.files += sum(piece.is_last for piece in page.pieces)
                 self._fetched.size += sum(len(piece.data) for piece in page.pieces)
@@ -81,7 +86,7 @@ class Fetcher:
                     raise OutputMissing("its node's answers get no further")
                 refused, start = refused or page.refused, page.resume
         finally:
-            folder.discard_draft()
+            folder.discard_partial()
         if refused:
             raise OutputMissing(refused[0])
         if folder.awaited:
@@ -89,12 +94,15 @@ class Fetcher:
 
 
 class _SlotFolder:
-    """A file gets its name only when it is whole and on disk. Nothing is written outside, whatever a node says."""
+    """Writes one slot's files. A file gets its name only once it is complete and synced.
+
+    Paths from a node are not trusted, so nothing is ever written outside the slot's folder.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._draft = path, path / f".raftctl-{secrets.token_hex(8)}"
+        self._path, self._partial = path, path / f".raftctl-{secrets.token_hex(8)}"
         self.awaited: tuple[bytes, int] | None = None
-        """The path and offset of the piece that would continue the draft."""
+        """The path and offset of the next piece of the partly written file, if there is one."""
 
     def write(self, pieces: list[FilePiece]) -> None:
         self._path.mkdir(exist_ok=True)
@@ -102,12 +110,12 @@ class _SlotFolder:
         for piece in pieces:
             target = self._target(os.fsdecode(piece.path))
             if not piece.offset:
-                self.discard_draft()
+                self.discard_partial()
             elif (piece.path, piece.offset) != self.awaited:
                 raise OutputMissing(_IN_PART)
             self.awaited = None if piece.is_last else (piece.path, piece.offset + len(piece.data))
             descriptor = os.open(
-                self._draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o777 if piece.executable else 0o666
+                self._partial, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o777 if piece.executable else 0o666
             )
             with open(descriptor, "ab") as file:
                 file.write(piece.data)
@@ -116,14 +124,14 @@ class _SlotFolder:
                     os.fsync(descriptor)
             if piece.is_last:
                 target.parent.mkdir(parents=True, exist_ok=True)
-                self._draft.replace(target)
+                self._partial.replace(target)
                 touched.add(target.parent)
         for folder in touched:
             files.sync_directory(folder)
 
-    def discard_draft(self) -> None:
-        if os.path.lexists(self._draft):
-            self._draft.unlink()
+    def discard_partial(self) -> None:
+        if os.path.lexists(self._partial):
+            self._partial.unlink()
 
     def _target(self, name: str) -> Path:
         target = self._path / name

@@ -1,19 +1,18 @@
 """`cluster.secrets`: values that tasks are given, and that no client can read back."""
 
 from statemachine.client.api import large_changes
-from statemachine.client.rpc.client import Caller
+from statemachine.client.api.base import Api
 from statemachine.client.sync import Blocking, blocking
 from statemachine.kernel.errors import Invalid
 from statemachine.model.jobs import secrets
 from statemachine.model.jobs.secrets import SecretInfo
 
 
-class AsyncSecrets:
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+class AsyncSecrets(Api):
+    """Stores, lists and removes secrets."""
 
     async def put(self, name: str, value: bytes | str) -> bool:
-        """Returns whether that has changed it. Tasks that start from now on get the new value."""
+        """Store a secret, and return whether its value changed. Tasks that start from now on get the new value."""
         if not isinstance(name, str) or not isinstance(value, bytes | str):
             raise Invalid("a secret's name is text, and its value bytes or text")
         try:
@@ -24,10 +23,11 @@ class AsyncSecrets:
         return await self._caller.call(secrets.put, name, data)
 
     async def list(self) -> list[SecretInfo]:
+        """Return each secret's name and version, without its value."""
         return await self._caller.read(secrets.listing)
 
     async def remove(self, name: str) -> None:
-        """It is refused while a job that is unfinished, or has a schedule, uses it."""
+        """Remove a secret. This is refused while an unfinished or scheduled job uses it."""
         await large_changes.remove(self._caller, secrets.remove, "remove_secret", name)
 
 

@@ -1,4 +1,12 @@
-"""What the holder of a session or lock knows by its own clock."""
+"""The client's side of sessions: renewing them, and deciding by the local clock when one must be considered lost.
+
+The cluster expires a session one TTL after its last renewal committed. The holder counts from the moment that it sent
+that renewal, which is earlier, and subtracts a margin. So the holder always sees `lost` before the cluster can grant
+its lock to anyone else, even if it cannot reach the cluster.
+
+`SessionState` holds that deadline. `SessionRenewer` extends it from a thread of its own, which the user's code cannot
+block. `Session` and `Held` are what the user is given.
+"""
 
 import asyncio
 import contextlib
@@ -25,89 +33,105 @@ L = TypeVar("L")
 T = TypeVar("T")
 
 MARGIN = 0.1
-"""The share of a TTL that a holder gives up, for clocks that run at different rates and for time to stop."""
+"""The fraction of a TTL that a holder does not use, to allow for clock drift and to leave it time to stop."""
 _RECHECK = 0.1
-"""A sleep does not count the time that a machine is suspended, so waiters look at the clock this often."""
+"""How often waiters read the clock, because a sleep does not count the time that a machine is suspended."""
 _RENEWALS_PER_TTL = 4
-_PICKUP_DELAY = 0.05
-_HURRIED = 1.0
-"""How long an error, a timeout or a cancellation waits for its session to be closed."""
+_START_DELAY = 0.05
+_CLOSE_TIMEOUT = 1.0
+"""How many seconds to wait for a session to close, when its block is left by an error or a cancellation."""
 
 
 def suspend_aware_clock() -> float:
+    """Return a monotonic time in seconds that includes the time that the machine was suspended."""
     return time.clock_gettime(time.CLOCK_BOOTTIME) if hasattr(time, "CLOCK_BOOTTIME") else time.monotonic()
 
 
-class Claim:
-    """One session. Any thread may ask about it."""
+class SessionState:
+    """One session's ID, and the local deadline until which it is known to be valid. Any thread may read it."""
 
     def __init__(self, session: str, ttl: float, clock: Callable[[], float]) -> None:
         self.session, self.ttl, self.clock = session, ttl, clock
         self.given_up = threading.Event()
-        """The holder is to stop. If it has not run out, the session is renewed until the holder has."""
+        """Set when the holder must stop. A session that is still valid is renewed until the holder has stopped."""
         self._ended = False
-        self._good_until = float("-inf")
-        self._relied_on = False
+        self._valid_until = float("-inf")
+        self._in_use = False
 
     @property
     def time_left(self) -> float:
-        return self._good_until - self.clock()
+        return self._valid_until - self.clock()
 
     def extend(self, sent_at: float) -> None:
-        """A renewal has committed. The cluster counts from later than it was first sent, and so gives up later."""
+        """Extend the deadline for a committed renewal. It counts from the sending, so it precedes the cluster's."""
         if not self.is_lost():
-            self._good_until = sent_at + self.ttl * (1 - MARGIN)
+            self._valid_until = sent_at + self.ttl * (1 - MARGIN)
 
-    def rely_on(self) -> bool:
-        """If it is good now, then from now on, running out even once is final. Until then, it is only waiting."""
-        self._relied_on = self._relied_on or self.time_left > 0
-        return self._relied_on
+    def mark_in_use(self) -> bool:
+        """Mark the session as in use if it is valid now, and return whether it is in use.
+
+        Once it is in use, passing the deadline even once loses it for good. Before that, a renewal can still revive it.
+        """
+        self._in_use = self._in_use or self.time_left > 0
+        return self._in_use
 
     def end(self) -> None:
         self._ended = True
         self.given_up.set()
 
     def is_lost(self) -> bool:
-        if self._relied_on and self.time_left <= 0:
+        """Return whether the session has ended, or has passed its deadline while in use."""
+        if self._in_use and self.time_left <= 0:
             self.end()
         return self._ended
 
 
 class _Lost:
-    def __init__(self, claim: Claim) -> None:
-        self._claim = claim
+    """The `lost` attribute of a session or lock, which works like an event that is set when the holder must stop."""
+
+    def __init__(self, state: SessionState) -> None:
+        self._state = state
 
     def is_set(self) -> bool:
-        """Reads the clock, so it is true before the cluster can grant the same thing to another."""
-        return self._claim.is_lost() or self._claim.given_up.is_set()
+        """Return whether the session is lost. This reads the clock, so it is true before anyone else gets the lock."""
+        return self._state.is_lost() or self._state.given_up.is_set()
 
     def _pause(self) -> float:
-        return max(0.0, min(_RECHECK, self._claim.time_left))
+        return max(0.0, min(_RECHECK, self._state.time_left))
 
 
 class Lost(_Lost):
+    """Tells blocking code that its session or lock is lost."""
+
     def wait(self, timeout: float | None = None) -> bool:
+        """Wait until the session is lost or `timeout` seconds have passed, and return whether it is lost."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while not self.is_set() and (left := deadline - time.monotonic()) > 0:
-            self._claim.given_up.wait(min(left, self._pause()))
+            self._state.given_up.wait(min(left, self._pause()))
         return self.is_set()
 
 
 class AsyncLost(_Lost):
+    """Tells async code that its session or lock is lost."""
+
     async def wait(self) -> None:
         while not self.is_set():
             await asyncio.sleep(self._pause())
 
 
 class BaseSession(Generic[L]):
-    def __init__(self, claim: Claim, lost: L) -> None:
+    """What the blocking and async sessions share."""
+
+    def __init__(self, state: SessionState, lost: L) -> None:
         self.lost = lost
-        self._claim = claim
+        self._state = state
 
 
 class BaseHeld(BaseSession[L]):
-    def __init__(self, claim: Claim, lost: L, name: str, token: int) -> None:
-        super().__init__(claim, lost)
+    """What the blocking and async held locks share: a session, with a lock's name and fencing token."""
+
+    def __init__(self, state: SessionState, lost: L, name: str, token: int) -> None:
+        super().__init__(state, lost)
         self.name, self.token = name, token
 
     def __repr__(self) -> str:
@@ -116,89 +140,94 @@ class BaseHeld(BaseSession[L]):
 
 @public
 class Session(BaseSession[hooks.Lost]):
-    """A claim to be alive, which renews itself. Keys that are put with it end when it does."""
+    """A session that renews itself. Keys that are put with it are deleted when it ends."""
 
 
 @public
 class AsyncSession(BaseSession[AsyncLost]):
-    """As `Session`."""
+    """A session of the async client, which renews itself. Keys that are put with it are deleted when it ends."""
 
 
 @public
 class Held(BaseHeld[hooks.Lost]):
-    """A lock that was granted: its `name`, its fencing `token`, and `lost`. It is also a session."""
+    """A granted lock, with its `name`, its fencing `token` and its `lost` event. It can also be used as a session."""
 
 
 @public
 class AsyncHeld(BaseHeld[AsyncLost]):
-    """As `Held`."""
-
-
-def blocking_session(session: AsyncSession) -> Session:
-    return Session(session._claim, Lost(session._claim))
+    """A lock granted to the async client, with its `name`, fencing `token` and `lost` event. It is also a session."""
 
 
 def blocking_held(held: AsyncHeld) -> Held:
-    return Held(held._claim, Lost(held._claim), held.name, held.token)
+    """Return the blocking form of a held lock."""
+    return Held(held._state, Lost(held._state), held.name, held.token)
 
 
 def session_id(session: object) -> str | None:
+    """Return the ID of a user's `session` argument, or None. Raises `Invalid` if it is not a session."""
     if session is not None and not isinstance(session, BaseSession):
         raise Invalid("`session` takes what `session()` or `lock()` gave")
-    return None if session is None else session._claim.session
+    return None if session is None else session._state.session
 
 
 def grant_of(held: object) -> Grant | None:
+    """Return the grant behind a user's `if_held` argument, or None. Raises `Invalid` if it is not a held lock."""
     if held is not None and not isinstance(held, BaseHeld):
         raise Invalid("`if_held` takes what `lock()` gave")
-    return None if held is None else Grant(held._claim.session, held.token)
+    return None if held is None else Grant(held._state.session, held.token)
 
 
 class SessionRenewer:
-    """With a `clock` of its own, as in a simulation, it starts no thread."""
+    """Opens, renews and closes a client's sessions.
+
+    Renewals run on a separate thread, which the user's code cannot block. If a `clock` is given, as in the simulator,
+    they run on the current event loop instead.
+    """
 
     def __init__(self, caller: Caller, clock: Callable[[], float] | None = None) -> None:
         self._caller, self._clock = caller, clock or suspend_aware_clock
         self._thread = None if clock else LoopThread()
-        self._open: dict[Claim, int] = {}
-        """With the process that began each."""
-        self._dependants: dict[asyncio.Task[Any], None] = {}
-        self._young: dict[Claim, float] = {}
-        """Those that nothing renews yet, each with when it was asked for."""
-        self._next_pickup: int | None = None
-        """The process in which one is due."""
+        self._open: dict[SessionState, int] = {}
+        """The open sessions, each with the ID of the process that opened it."""
+        self._dependents: dict[asyncio.Task[Any], None] = {}
+        self._unrenewed: dict[SessionState, float] = {}
+        """The new sessions that have no renewal task yet, each with the time when it was requested."""
+        self._start_scheduled_in: int | None = None
+        """The ID of the process in which a call of `_start_renewals` is scheduled, if any."""
         self._closing = False
 
     @contextlib.asynccontextmanager
-    async def keeping(self, ttl: float, begin: Callable[[str, int], Awaitable[T]]) -> AsyncIterator[tuple[Claim, T]]:
-        """A session that `begin` starts, given its ID and TTL. It is closed however the block is left."""
+    async def open_session(
+        self, ttl: float, begin: Callable[[str, int], Awaitable[T]]
+    ) -> AsyncIterator[tuple[SessionState, T]]:
+        """Open a session by calling `begin` with its ID and TTL, and renew it until the block ends in any way."""
         self.check_ttl(ttl)
         if self._closing:
-            raise Error("the client is closed")
-        claim = Claim(sessions.CLIENT_PREFIX + self._caller.nonce() + self._caller.nonce(), ttl, self._clock)
-        self._open[claim] = os.getpid()
-        sent_at, timeout = self._clock(), _HURRIED
+            raise Error("the client is closed", code="client_closed")
+        state = SessionState(sessions.CLIENT_PREFIX + self._caller.nonce() + self._caller.nonce(), ttl, self._clock)
+        self._open[state] = os.getpid()
+        sent_at, timeout = self._clock(), _CLOSE_TIMEOUT
         try:
             try:
-                result = await begin(claim.session, round(ttl * SECOND))
+                result = await begin(state.session, round(ttl * SECOND))
             except (Rejected, Unavailable):
-                self._open.pop(claim, None)
+                self._open.pop(state, None)
                 raise
-            claim.extend(sent_at)
-            with self._renewing(claim, sent_at):
-                yield claim, result
+            state.extend(sent_at)
+            with self._renewing(state, sent_at):
+                yield state, result
             timeout = ttl
         finally:
-            claim.end()
-            if claim in self._open:  # As a task, so that it goes on if this one can't wait, or is cancelled again.
-                await asyncio.wait([self._caller.spawn(partial(self._close, claim))], timeout=timeout)
+            state.end()
+            if state in self._open:  # A separate task keeps closing it after a timeout or a second cancellation.
+                await asyncio.wait([self._caller.spawn(partial(self._close, state))], timeout=timeout)
 
     @contextlib.asynccontextmanager
-    async def outliving(self, work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task[T]"]:
-        """Run `work` beside the block. If the client is closed first, it is stopped before any session is."""
+    async def run_dependent(self, work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task[T]"]:
+        """Run `work` as a task during the block. Closing the client stops it before closing any session."""
         async with running(work) as task:
-            self._dependants[task] = None
-            task.add_done_callback(self._dependants.pop)
+            self._dependents[task] = None
+            task.add_done_callback(self._dependents.pop)
             yield task
 
     @staticmethod
@@ -208,59 +237,66 @@ class SessionRenewer:
         sessions.check_ttl(round(ttl * SECOND))
 
     async def close(self) -> None:
+        """Stop the tasks that depend on sessions, close this process's sessions, and stop the renewal thread."""
         self._closing = True
         loop = asyncio.get_running_loop()
-        await stop(*(task for task in list(self._dependants) if task.get_loop() is loop))
-        own = [claim for claim, process in list(self._open.items()) if process == os.getpid()]
+        await stop(*(task for task in list(self._dependents) if task.get_loop() is loop))
+        own = [state for state, process in list(self._open.items()) if process == os.getpid()]
         try:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(2 * _HURRIED):
+                async with asyncio.timeout(2 * _CLOSE_TIMEOUT):
                     await asyncio.gather(*map(self._close, own))
         finally:
             if self._thread is not None:
                 if self._thread.is_running:
-                    await asyncio.wrap_future(self._thread.start(self._caller.hang_up))
+                    await asyncio.wrap_future(self._thread.start(self._caller.close_connection))
                 await off_loop(self._thread.close)
 
     @contextlib.contextmanager
-    def _renewing(self, claim: Claim, sent_at: float) -> Iterator[None]:
-        """Most locks are gone before their first renewal. One wake-up of the thread serves all that begin together."""
-        self._young[claim] = sent_at
-        if self._next_pickup != os.getpid():
-            self._next_pickup = os.getpid()
-            self._thread.start(self._pick_up) if self._thread else self._caller.spawn(self._pick_up)
+    def _renewing(self, state: SessionState, sent_at: float) -> Iterator[None]:
+        """Schedule a session's renewals for the duration of the block.
+
+        Most locks are released before their first renewal, so the thread is woken once for all that start together.
+        """
+        self._unrenewed[state] = sent_at
+        if self._start_scheduled_in != os.getpid():
+            self._start_scheduled_in = os.getpid()
+            self._thread.start(self._start_renewals) if self._thread else self._caller.spawn(self._start_renewals)
         try:
             yield
         finally:
-            self._young.pop(claim, None)
+            self._unrenewed.pop(state, None)
 
-    async def _pick_up(self) -> None:
+    async def _start_renewals(self) -> None:
         try:
-            await asyncio.sleep(_PICKUP_DELAY)
+            await asyncio.sleep(_START_DELAY)
         finally:
-            self._next_pickup = None
-        for claim in list(self._young):
-            if (sent_at := self._young.pop(claim, None)) is not None and self._open.get(claim) == os.getpid():
+            self._start_scheduled_in = None
+        for state in list(self._unrenewed):
+            if (sent_at := self._unrenewed.pop(state, None)) is not None and self._open.get(state) == os.getpid():
                 with dialling_for(RENEWALS):
-                    self._caller.spawn(partial(self._renew, claim, sent_at))
+                    self._caller.spawn(partial(self._renew, state, sent_at))
 
-    async def _renew(self, claim: Claim, sent_at: float) -> None:
+    async def _renew(self, state: SessionState, sent_at: float) -> None:
         while True:
-            await asyncio.sleep(max(0.01, sent_at + claim.ttl / _RENEWALS_PER_TTL - self._clock()))
-            if claim.is_lost():
+            await asyncio.sleep(max(0.01, sent_at + state.ttl / _RENEWALS_PER_TTL - self._clock()))
+            if state.is_lost():
                 return
             sent_at = self._clock()
             try:
-                await self._caller.call(sessions.renew, claim.session)
-                claim.extend(sent_at)
+                await self._caller.call(sessions.renew, state.session)
+                state.extend(sent_at)
             except (Unavailable, OutcomeUnknown):
                 pass
             except Error:
-                claim.end()
+                state.end()
 
-    async def _close(self, claim: Claim) -> None:
-        """This follows the beginning down the same link. If the cluster is away, the TTL does the rest."""
-        claim.end()
+    async def _close(self, state: SessionState) -> None:
+        """Ask the cluster to close a session. If the cluster is unreachable, the session expires at its TTL.
+
+        The request uses the connection that opened the session, so it is sent after the opening request.
+        """
+        state.end()
         with contextlib.suppress(Error):
-            await self._caller.call(closing.close, claim.session)
-        self._open.pop(claim, None)
+            await self._caller.call(closing.close, state.session)
+        self._open.pop(state, None)

@@ -1,4 +1,4 @@
-"""`cluster.users`: who may use the cluster from elsewhere."""
+"""`cluster.users`: the users who may connect to the cluster remotely."""
 
 import os
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import Literal
 
 import msgspec
 
+from statemachine.client.api.base import Api
 from statemachine.client.rpc import credentials
-from statemachine.client.rpc.client import Caller
 from statemachine.client.sync import Blocking, blocking
 from statemachine.kernel.errors import Conflict, Invalid, OutcomeUnknown
 from statemachine.model.cluster import users
@@ -18,14 +18,13 @@ from statemachine.protocol.requests import cluster as requests
 from statemachine.runtime import files
 
 
-class AsyncUsers:
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+class AsyncUsers(Api):
+    """Adds, lists and removes remote users."""
 
     async def add(
         self, name: str, *, role: Literal["reader", "writer", "operator", "admin"], output: str | os.PathLike[str]
     ) -> UserInfo:
-        """Add a user, and write its credentials to a new file. The key is made here, and is never sent."""
+        """Add a user, and write its credentials to a new file. The private key is made locally, and never sent."""
         from transports import certificates
 
         check_name("user", name)
@@ -54,10 +53,11 @@ class AsyncUsers:
         return users.describe(user)
 
     async def list(self) -> list[UserInfo]:
+        """Return every user, with its role."""
         return await self._caller.read(users.everyone)
 
     async def remove(self, name: str) -> None:
-        """From now on, its requests are refused. What it holds lapses at its TTL."""
+        """Remove a user. Its requests are refused from now on, and its locks and sessions expire at their TTL."""
         await self._caller.call(users.remove, name)
 
 

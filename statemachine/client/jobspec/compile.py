@@ -1,4 +1,4 @@
-"""How a job becomes the spec that the cluster stores, and the chunks that hold its items and files."""
+"""Compiles a `Job` into the spec that the cluster stores, and the chunks that hold its items and files."""
 
 import contextlib
 import math
@@ -19,22 +19,7 @@ from statemachine.kernel.blobs import MAX_CHUNK
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.model.containers.image_names import Reference
 from statemachine.model.jobs import spec as specs
-from statemachine.model.jobs.spec import (
-    BadField,
-    Container,
-    HealthSpec,
-    ItemChunk,
-    JobSpec,
-    Limits,
-    Mount,
-    PortSpec,
-    Schedule,
-    Service,
-    ShippedFile,
-    SidecarSpec,
-    UpdateSpec,
-    attribute_to_field,
-)
+from statemachine.model.jobs.spec import BadField, JobSpec, attribute_to_field
 from statemachine.model.resources import Resources
 
 _ITEMS_PER_CHUNK = 1024
@@ -55,13 +40,15 @@ _FOR_SERVICES = "replicas", "ports", "health", "update"
 
 
 class Packed(NamedTuple):
+    """A job that is ready to send: its spec, and the chunks of data that the spec refers to."""
+
     spec: JobSpec
     chunks: dict[str, bytes]
-    """By address."""
+    """The chunks' content, by its SHA-256 digest."""
 
 
 class FieldTooLarge(TooLarge):
-    """Like `BadField`, it lets a job file's reader name the line."""
+    """A `TooLarge` error that names the job's field, so that the reader of a job file can report the line."""
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
@@ -69,7 +56,7 @@ class FieldTooLarge(TooLarge):
 
 
 def pack(job: Job) -> Packed:
-    """It checks all of the job, and reads its files."""
+    """Check a whole job, read the files that it names, and return its spec and chunks."""
     job = _typed(job)
     _check_fields_of_kind(job)
     chunks: dict[str, bytes] = {}
@@ -80,12 +67,14 @@ def pack(job: Job) -> Packed:
 
     if job.each is not None and job.completions is not None:
         raise BadField("each", "a job takes `each` or `completions`, not both")
-    with _blaming("completions" if job.each is None else "each"):
+    with _errors_in_field("completions" if job.each is None else "each"):
         items = read_items(job.each) if isinstance(job.each, str | os.PathLike) else job.each
-        spec = _outline(job, len(items) if items is not None else 1 if job.completions is None else job.completions)
+        spec = _base_spec(job, len(items) if items is not None else 1 if job.completions is None else job.completions)
         specs.check(spec, has_items=items is not None)
-        spec = replace(spec, items=tuple(ItemChunk(first, keep(data)) for first, data in _pack_items(items or ())))
-    with _blaming("files"):
+        spec = replace(
+            spec, items=tuple(specs.ItemChunk(first, keep(data)) for first, data in _pack_items(items or ()))
+        )
+    with _errors_in_field("files"):
         files = [
             replace(file, chunks=tuple(keep(data[at : at + MAX_CHUNK]) for at in range(0, len(data), MAX_CHUNK)))
             for file, data in _read_files(job.files)
@@ -96,7 +85,8 @@ def pack(job: Job) -> Packed:
 
 
 @contextlib.contextmanager
-def _blaming(field: str) -> Iterator[None]:
+def _errors_in_field(field: str) -> Iterator[None]:
+    """Attribute any error about invalid or oversized input in the block to this field of the job."""
     try:
         with attribute_to_field(field):
             yield
@@ -105,7 +95,7 @@ def _blaming(field: str) -> Iterator[None]:
 
 
 def _typed(job: Job) -> Job:
-    """A constructor checks nothing, so this does."""
+    """Return a copy of `job` whose fields have been checked against their types, which its constructor does not do."""
 
     def plain(value: object) -> object:
         if isinstance(value, os.PathLike):
@@ -127,7 +117,7 @@ def _typed(job: Job) -> Job:
 
 
 def _dropped_keys(given: Any, typed: object) -> Iterator[object]:
-    """Decoding passes over the keys that it does not know."""
+    """Yield the keys of `given`, at any depth, that decoding ignored because it does not know them."""
     if isinstance(typed, dict):
         yield from given.keys() - typed.keys()
         for key, part in typed.items():
@@ -137,7 +127,8 @@ def _dropped_keys(given: Any, typed: object) -> Iterator[object]:
             yield from _dropped_keys(*pair)
 
 
-def _outline(job: Job, slots: int) -> JobSpec:
+def _base_spec(job: Job, slots: int) -> JobSpec:
+    """Build a job's spec, without its items and files."""
     cpu = job.resources.get("cpu", 0.1)
     millicores = math.ceil(round(cpu * 1000, 6)) if 0 < cpu < 1e9 else 0
     memory = _bytes("resources.memory", job.resources.get("memory", 0))
@@ -153,33 +144,33 @@ def _outline(job: Job, slots: int) -> JobSpec:
         env=tuple(sorted(job.env.items())),
         needs=Resources(millicores, memory, disk_space),
         constraints=tuple(sorted(job.constraints.items())),
-        limits=Limits(millicores if "cpu" in job.resources else 0, memory, job.resources.get("processes", 0)),
+        limits=specs.Limits(millicores if "cpu" in job.resources else 0, memory, job.resources.get("processes", 0)),
         user=job.user,
         stop_signal=job.stop.get("signal", "TERM").upper().removeprefix("SIG"),
         grace=_seconds("stop.grace", job.stop.get("grace", 10)),
-        sidecars=tuple(SidecarSpec(sidecar["name"], _arguments(sidecar["command"])) for sidecar in job.sidecars),
+        sidecars=tuple(specs.SidecarSpec(sidecar["name"], _arguments(sidecar["command"])) for sidecar in job.sidecars),
         mode=job.mode,
         outputs=tuple(pattern.removeprefix("./").removesuffix("/") for pattern in job.outputs),
         secrets=tuple(sorted(job.secrets.items())),
         after=tuple(dict.fromkeys(job.after)),
         schedule=_schedule(job),
         service=_service(job) if job.kind == "service" else None,
-        disks=tuple(Mount(disk) if isinstance(disk, str) else _mount(disk) for disk in job.disks),
+        disks=tuple(specs.Mount(disk) if isinstance(disk, str) else _mount(disk) for disk in job.disks),
         container=_container(job),
     )
 
 
-def _container(job: Job) -> Container | None:
+def _container(job: Job) -> specs.Container | None:
     if job.args and (job.command or job.image is None):
         raise BadField("args", "`args` go to an image's entry point, so they take an `image`, and no `command`")
     if job.image is None:
         return None
     with attribute_to_field("image"):
-        return Container(str(Reference.parse(job.image)), not _arguments(job.command), "signal" not in job.stop)
+        return specs.Container(str(Reference.parse(job.image)), not _arguments(job.command), "signal" not in job.stop)
 
 
-def _mount(disk: Disk) -> Mount:
-    return Mount(disk["name"], disk["mount"].removesuffix("/") if "mount" in disk else None)
+def _mount(disk: Disk) -> specs.Mount:
+    return specs.Mount(disk["name"], disk["mount"].removesuffix("/") if "mount" in disk else None)
 
 
 def _check_fields_of_kind(job: Job) -> None:
@@ -192,24 +183,27 @@ def _check_fields_of_kind(job: Job) -> None:
         raise BadField("replicas", "a global service's replicas are its nodes")
 
 
-def _service(job: Job) -> Service:
+def _service(job: Job) -> specs.Service:
     ports = sorted((name, port or {}) for name, port in job.ports.items())
     published = tuple((port["publish"], name) for name, port in ports if "publish" in port)
-    usual = UpdateSpec()
-    update = UpdateSpec(
-        job.update.get("parallelism", usual.parallelism),
-        job.update.get("order", "stop-first" if job.disks else usual.order),
-        _seconds("update.timeout", job.update.get("timeout", usual.timeout)),
-        job.update.get("on_failure", usual.on_failure),
+    default = specs.UpdateSpec()
+    update = specs.UpdateSpec(
+        job.update.get("parallelism", default.parallelism),
+        job.update.get("order", "stop-first" if job.disks else default.order),
+        _seconds("update.timeout", job.update.get("timeout", default.timeout)),
+        job.update.get("on_failure", default.on_failure),
     )
-    return Service(
-        tuple(PortSpec(name, port.get("target")) for name, port in ports), published, _health(job, published), update
+    return specs.Service(
+        tuple(specs.PortSpec(name, port.get("target")) for name, port in ports),
+        published,
+        _health(job, published),
+        update,
     )
 
 
-def _health(job: Job, published: tuple[tuple[int, str], ...]) -> HealthSpec:
-    """With no check given, a published port must accept connections."""
-    given, usual = job.health, HealthSpec()
+def _health(job: Job, published: tuple[tuple[int, str], ...]) -> specs.HealthSpec:
+    """Build a service's health check. If none is given, its first published port must accept connections."""
+    given, default = job.health, specs.HealthSpec()
     tcp = given.get("tcp", False)
     if sum(map(bool, ("http" in given, tcp, "command" in given))) > 1:
         raise BadField("health", "a health check is one of `http`, `tcp` and `command`")
@@ -224,18 +218,18 @@ def _health(job: Job, published: tuple[tuple[int, str], ...]) -> HealthSpec:
         port = published[0][1]
     if "command" in given and not _arguments(given["command"]):
         raise BadField("health.command", "the health check's command is empty")
-    return HealthSpec(
+    return specs.HealthSpec(
         port,
         given.get("http"),
         _arguments(given.get("command", ())),
-        _seconds("health.interval", given.get("interval", usual.interval)),
-        _seconds("health.timeout", given.get("timeout", usual.timeout)),
-        given.get("failures", usual.failures),
-        _seconds("health.restart_after", given.get("restart_after", usual.restart_after)),
+        _seconds("health.interval", given.get("interval", default.interval)),
+        _seconds("health.timeout", given.get("timeout", default.timeout)),
+        given.get("failures", default.failures),
+        _seconds("health.restart_after", given.get("restart_after", default.restart_after)),
     )
 
 
-def _schedule(job: Job) -> Schedule | None:
+def _schedule(job: Job) -> specs.Schedule | None:
     if job.schedule is None:
         if job.timezone is not None or job.overlap != "skip":
             field = "overlap" if job.timezone is None else "timezone"
@@ -243,7 +237,7 @@ def _schedule(job: Job) -> Schedule | None:
         return None
     from statemachine.client.jobspec import cron
 
-    schedule = Schedule(" ".join(job.schedule.split()), cron.zone(job.timezone or "UTC").key, job.overlap)
+    schedule = specs.Schedule(" ".join(job.schedule.split()), cron.zone(job.timezone or "UTC").key, job.overlap)
     cron.next_due(schedule, time.time())
     return schedule
 
@@ -265,7 +259,7 @@ def _bytes(field: str, size: Size) -> int:
 
 
 def _pack_items(items: Iterable[str]) -> Iterator[tuple[int, bytes]]:
-    """Each chunk's first slot and its bytes."""
+    """Split items into chunks, and yield each chunk's first slot and its bytes."""
     chunk: list[bytes] = []
     first = size = 0
     for slot, item in enumerate(items):
@@ -283,8 +277,8 @@ def _pack_items(items: Iterable[str]) -> Iterator[tuple[int, bytes]]:
         yield first, b"\0".join(chunk)
 
 
-def _read_files(roots: Iterable[str | os.PathLike[str]]) -> list[tuple[ShippedFile, bytes]]:
-    found: list[tuple[ShippedFile, bytes]] = []
+def _read_files(roots: Iterable[str | os.PathLike[str]]) -> list[tuple[specs.ShippedFile, bytes]]:
+    found: list[tuple[specs.ShippedFile, bytes]] = []
     room = specs.MAX_FILE_BYTES
     try:
         for root in roots:
@@ -294,14 +288,14 @@ def _read_files(roots: Iterable[str | os.PathLike[str]]) -> list[tuple[ShippedFi
                 room -= len(data)
                 if room < 0 or len(found) == specs.MAX_FILES:
                     raise TooLarge(f"the shipped files are over the limit of 64 MiB or {specs.MAX_FILES:,} files")
-                found.append((ShippedFile(name, executable=bool(path.stat().st_mode & 0o100)), data))
+                found.append((specs.ShippedFile(name, executable=bool(path.stat().st_mode & 0o100)), data))
     except OSError as error:
         raise Invalid(f"cannot ship {error.filename}: {error.strerror}") from None
     return found
 
 
 def _walk(path: Path, name: str) -> Iterator[tuple[Path, str]]:
-    """Links are followed. The system ends a loop of them with an error."""
+    """Yield each file under `path`, with the name that it is shipped as. Links are followed, and a loop raises."""
     path.stat()
     if name != name.encode(errors="replace").decode():
         raise Invalid(f"cannot ship {os.fsencode(path).decode(errors='backslashreplace')}: its name is not UTF-8")

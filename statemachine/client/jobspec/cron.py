@@ -1,4 +1,4 @@
-"""When a schedule is next due. A time that a change of the clocks skips, or repeats, comes once that day."""
+"""When a cron schedule is next due. A time that daylight saving skips or repeats is due exactly once that day."""
 
 import datetime
 import zoneinfo
@@ -22,12 +22,12 @@ _SHORTHANDS = {
 
 
 def next_due(schedule: Schedule, after: float) -> Due:
-    """Raises `BadField` if it is not a schedule, or never comes."""
+    """Return a schedule's first due time after `after`. Raises `BadField` if it is invalid or never due."""
     cron, start = schedule.cron, datetime.datetime.fromtimestamp(after - 60, zone(schedule.timezone))
     try:
         if len(cron) > _MAX_LENGTH:
             raise CronSimError("it is too long")
-        # Within an hour that is repeated, it may offer a time of the first pass, which is over.
+        # In an hour that daylight saving repeats, CronSim may offer a time of the first pass, which is over.
         due = next(each for each in _times(_SHORTHANDS.get(cron.lower(), cron), start) if each.timestamp() > after)
     except (CronSimError, ValueError, StopIteration) as error:
         raise BadField(
@@ -39,9 +39,9 @@ def next_due(schedule: Schedule, after: float) -> Due:
 
 
 def _times(cron: str, start: datetime.datetime) -> Iterator[datetime.datetime]:
-    """The times of a schedule, from the minute after `start` on.
+    """Yield the times of a schedule, from the minute after `start` on.
 
-    CronSim handles a change of the clocks only for five fields. So it picks the minutes, and this adds seconds.
+    CronSim handles daylight saving only for five fields, so it picks the minutes and this function adds the seconds.
     """
     seconds = sorted(CronSim(cron, start).seconds)
     for minute in CronSim(" ".join(cron.split()[-5:]), start):
@@ -49,7 +49,7 @@ def _times(cron: str, start: datetime.datetime) -> Iterator[datetime.datetime]:
 
 
 def zone(name: str) -> zoneinfo.ZoneInfo:
-    """Letter case makes no difference."""
+    """Return the time zone with this name, ignoring letter case. Raises `BadField` if there is none."""
     try:
         return zoneinfo.ZoneInfo(name)
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):

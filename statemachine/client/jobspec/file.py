@@ -1,4 +1,4 @@
-"""Reading job files. The types of `Job` say what each field takes, here and in the schema for editors."""
+"""Reads job files. The type annotations of `Job` decide what each field accepts, here and in the JSON Schema."""
 
 import difflib
 import json
@@ -40,7 +40,7 @@ def read(source: text_files.Source) -> list[Packed]:
 
 
 def schema() -> dict[str, Any]:
-    """The JSON Schema of one document."""
+    """Return the JSON Schema of one YAML document of a job file, for editors."""
     (job,), definitions = msgspec.json.schema_components([Job], ref_template="#/$defs/{name}")
     for definition in definitions.values():
         definition["additionalProperties"] = False
@@ -53,7 +53,7 @@ def schema() -> dict[str, Any]:
 
 
 def _widen(part: dict[str, Any]) -> dict[str, Any]:
-    """A `Text` may look like any scalar. msgspec lets no annotation replace a `type`."""
+    """Let a `Text` field of the schema accept any scalar. An annotation cannot, as msgspec keeps its own `type`."""
     return part | {"type": ["string", "number", "boolean", "null"]} if part.pop("as_typed", False) else part
 
 
@@ -62,9 +62,9 @@ def _jobs(text: str, folder: Path) -> list[Packed]:
     nodes = [each for top in documents if not top.is_null for each in (top.children if top.kind == "list" else [top])]
     if not nodes:
         raise YamlError(1, "there is no job in it")
-    found: dict[str, tuple[Packed, _Reader]] = {}
+    found: dict[str, tuple[Packed, _JobReader]] = {}
     for node in nodes:
-        reader = _Reader(node)
+        reader = _JobReader(node)
         packed = reader.pack(folder)
         if earlier := found.get(packed.spec.name):
             cause = f"there is a job called {packed.spec.name} on line {earlier[1].line_of('name')} too"
@@ -78,8 +78,8 @@ def _jobs(text: str, folder: Path) -> list[Packed]:
     return [packed for packed, _ in found.values()]
 
 
-class _Reader:
-    """Reads one job, and remembers the line of each field."""
+class _JobReader:
+    """Converts one job's YAML node into a packed job, and remembers each field's line for error messages."""
 
     def __init__(self, node: YamlNode) -> None:
         self._node, self._lines = node, {"": node.line}
@@ -96,6 +96,7 @@ class _Reader:
             raise YamlError(self.line_of(field), str(error)) from None
 
     def line_of(self, field: str) -> int:
+        """Return the line of a dotted field name, or of its nearest parent that the file has."""
         while field not in self._lines:
             field = field.rpartition(".")[0]
         return self._lines[field]

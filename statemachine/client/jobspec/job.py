@@ -1,4 +1,4 @@
-"""A job as a user describes it, in Python or in a job file. The reader of files and their schema follow these types."""
+"""A job as a user describes it, in Python or in a job file. The file reader and the JSON Schema follow these types."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ else:
     FilePath = str
 
 Text = Annotated[str, Meta(extra_json_schema={"as_typed": True})]
-"""In a file, it is what was typed, even if that looks like a number."""
+"""A string that a job file keeps exactly as it was typed, even if it looks like a number."""
 Command = Annotated[Sequence[Text] | str, Meta(description="A list of arguments. A string runs under /bin/sh -c.")]
 Duration = float | str
 Size = int | str
@@ -24,13 +24,13 @@ Size = int | str
 class Resources(TypedDict, total=False):
     cpu: Annotated[float, Meta(description="Cores. By default a task takes 0.1 of its node's room, with no limit.")]
     memory: Annotated[Size, Meta(description="Such as 256MiB or 2G.")]
-    disk_space: Annotated[Size, Meta(description="For its working files and its output, such as 10GiB.")]
+    disk_space: Annotated[Size, Meta(description="Space for a task's working files and output, such as 10GiB.")]
     processes: Annotated[int, Meta(description="The most processes and threads.")]
 
 
 class Stop(TypedDict, total=False):
     signal: Annotated[str, Meta(description="Such as TERM, the default, or INT.")]
-    grace: Annotated[Duration, Meta(description="How long until SIGKILL follows: 10s by default.")]
+    grace: Annotated[Duration, Meta(description="The time from that signal to SIGKILL: 10s by default.")]
 
 
 class Sidecar(TypedDict):
@@ -40,13 +40,11 @@ class Sidecar(TypedDict):
 
 class Disk(TypedDict):
     name: str
-    mount: NotRequired[Annotated[str, Meta(description="Where it is in a container: /disks/<name> by default.")]]
+    mount: NotRequired[Annotated[str, Meta(description="The path in a container: /disks/<name> by default.")]]
 
 
 class Port(TypedDict, total=False):
-    target: Annotated[
-        int, Meta(description="Where it listens in a container. A process is told in RAFTCTL_PORT_<NAME>.")
-    ]
+    target: Annotated[int, Meta(description="The port inside a container. A process reads RAFTCTL_PORT_<NAME>.")]
     publish: Annotated[int, Meta(description="The port on which every node accepts connections for it.")]
 
 
@@ -55,16 +53,16 @@ class Health(TypedDict, total=False):
     tcp: Annotated[bool | str, Meta(description="The name of a port that must accept connections, or true for `port`.")]
     command: Command
     port: Annotated[str, Meta(description="The name of the port to check. It may be left out if there is only one.")]
-    interval: Annotated[Duration, Meta(description="Between checks: 1s by default.")]
-    timeout: Annotated[Duration, Meta(description="For one check: 2s by default.")]
-    failures: Annotated[int, Meta(description="After so many in a row, a task is given no traffic: 3 by default.")]
-    restart_after: Annotated[Duration, Meta(description="How long it may then stay unhealthy: 30s by default.")]
+    interval: Annotated[Duration, Meta(description="The time between checks: 1s by default.")]
+    timeout: Annotated[Duration, Meta(description="The time limit of one check: 2s by default.")]
+    failures: Annotated[int, Meta(description="Failures in a row that stop a task's traffic: 3 by default.")]
+    restart_after: Annotated[Duration, Meta(description="How long a task may stay unhealthy: 30s by default.")]
 
 
 class Update(TypedDict, total=False):
     parallelism: Annotated[int, Meta(description="How many tasks are replaced at once: 1 by default.")]
     order: Literal["start-first", "stop-first"]
-    timeout: Annotated[Duration, Meta(description="How long it waits for one more healthy task: 2m by default.")]
+    timeout: Annotated[Duration, Meta(description="How long to wait for the next healthy task: 2m by default.")]
     on_failure: Literal["rollback", "pause"]
 
 
@@ -85,26 +83,26 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         Sequence[Text] | FilePath | None,
         Meta(description="Items, or a file with one on each line. An item replaces {} and is in RAFTCTL_ITEM."),
     ] = None
-    concurrency: Annotated[int | None, Meta(description="The most slots at once: the READY nodes' cores.")] = None
+    concurrency: Annotated[int | None, Meta(description="The most slots at once: by default, the nodes' cores.")] = None
     retries: Annotated[int, Meta(description="Further attempts at a slot that has failed.")] = 0
     on_lost: Annotated[Literal["retry", "fail"], Meta(description="What becomes of a slot whose node is lost.")] = (
         "retry"
     )
-    timeout: Annotated[Duration | None, Meta(description="For each attempt, such as 90s or 10m.")] = None
+    timeout: Annotated[Duration | None, Meta(description="The time limit of each attempt, such as 10m.")] = None
     env: Annotated[Mapping[str, Text], Meta(description="Variables. Every reader of the job can see them.")] = {}
     files: Annotated[Sequence[FilePath], Meta(description="Files and folders to ship to each task.")] = ()
     secrets: Annotated[Mapping[str, str], Meta(description="Variables, each with the name of its secret.")] = {}
     outputs: Annotated[Sequence[str], Meta(description="Patterns of the result files, such as *.jpg.")] = ()
-    user: Annotated[str | None, Meta(description="Whom to run as. It takes a node whose daemon is root.")] = None
+    user: Annotated[str | None, Meta(description="The user to run as. The node's daemon must be root.")] = None
     stop: Stop = {}
     resources: Annotated[Resources, Meta(description="What a task takes of its node, and is limited to.")] = {}
     constraints: Annotated[Mapping[str, Text], Meta(description="Labels that a node must have; node is its name.")] = {}
     disks: Annotated[Sequence[Text | Disk], Meta(description="A task finds each in RAFTCTL_DISK_<NAME>.")] = ()
     after: Annotated[Sequence[str], Meta(description="It starts when these jobs have succeeded.")] = ()
     schedule: Annotated[str | None, Meta(description="Minute, hour, day, month and weekday, as in cron.")] = None
-    timezone: Annotated[str | None, Meta(description="Of the schedule, such as Europe/Berlin: UTC by default.")] = None
+    timezone: Annotated[str | None, Meta(description="The schedule's zone, such as Europe/Berlin, or UTC.")] = None
     overlap: Annotated[
-        Literal["skip", "queue", "replace"], Meta(description="What becomes of a run that is due during the last.")
+        Literal["skip", "queue", "replace"], Meta(description="What to do if a run is due before the last ends.")
     ] = "skip"
     sidecars: Annotated[Sequence[Sidecar], Meta(description="Started before the command, and stopped after it.")] = ()
     replicas: Annotated[int | None, Meta(description="How many tasks a service keeps running: 1 by default.")] = None

@@ -1,4 +1,4 @@
-"""Durations, sizes and numbers of cores, as people type them."""
+"""Parsers for durations, sizes and numbers of cores as people type them. Each raises `ValueError` for bad text."""
 
 import re
 
@@ -8,7 +8,7 @@ _MAX_SECONDS = 10 * 366 * 86400
 
 
 def parse_duration(text: str) -> float:
-    """`90s`, `5m`, `1h30m` or plain seconds."""
+    """Return the seconds in a duration such as `90s`, `5m` or `1h30m`. A plain number is seconds."""
     compact = text.strip().lower()
     part = rf"({_NUMBER}) ?(ms|[smhd]) ?"
     if re.fullmatch(_NUMBER, compact):
@@ -23,7 +23,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """`512MiB` and `512Mi` count in 1024s, `2G` and `2GB` in 1000s. A plain number is bytes."""
+    """Return the bytes in a size. `512MiB` and `512Mi` count in 1024s, `2G` and `2GB` in 1000s, and `9` is bytes."""
     match = re.fullmatch(rf"({_NUMBER}) ?(?:([kmgt])(i?))?b?", text.strip().lower())
     if match is None:
         raise ValueError(f"{text!r} is not a size such as 512MiB or 2G")

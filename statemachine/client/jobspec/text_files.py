@@ -1,4 +1,4 @@
-"""Reading text files as people really save them."""
+"""Reads text files as editors save them: in UTF-8 or UTF-16, with byte-order marks and any kind of line break."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ MAX_BYTES = 256 * 2**20
 
 _LINE_BREAK = re.compile(r"\r{0,2}\n|\r")  # Converting CRLF twice gives CR CR LF.
 _ITEM = re.compile(r"(?<![^\r\n])\ufeff*+([^\S\r\n]*+\S[^\r\n]*)")
-"""A line that is not blank, without any byte-order marks before it."""
+"""Matches a line that is not blank, and captures it without any leading byte-order marks."""
 _DOS_END_MARK = "\x1a"
 
 
@@ -43,12 +43,12 @@ def read_text(source: Source, limit: int) -> tuple[str, str]:
 
 
 def lines(text: str) -> list[str]:
-    """Files that were joined end to end have a byte-order mark at the start of each."""
+    """Split text into lines, and drop the byte-order marks that concatenated files leave at the start of a line."""
     return [line.lstrip("\ufeff") for line in _LINE_BREAK.split(text)]
 
 
 def decode(data: bytes, name: str) -> str:
-    """The text of a file: UTF-16 if a byte-order mark says so, and otherwise UTF-8."""
+    """Decode a file as UTF-16 if it has that byte-order mark, and otherwise as UTF-8. Errors name the file and line."""
     import webencodings
 
     try:

@@ -1,4 +1,4 @@
-"""YAML, and so JSON, as a tree that keeps each value's text and line. Nothing in it is interpreted or run."""
+"""Parses YAML, and therefore JSON, into a tree that keeps each value's text and line. No tag is interpreted or run."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,15 +11,17 @@ from ruamel.yaml.reader import ReaderError
 
 MAX_DEPTH = 32
 MAX_EXPANSION = 4 * 2**20
-"""What aliases may add to a file, in characters. A value counts for some more."""
+"""How many characters aliases may add to a file. Each value also counts as `_VALUE_WEIGHT` characters."""
 _VALUE_WEIGHT = 16
 _OLD_LINE_BREAK = re.compile("[\x85\u2028\u2029]")
-"""The parser would fold these as YAML 1.1 did, and so change a value."""
+"""Characters that are refused, because the parser would fold them as YAML 1.1 did and change a value."""
 _PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map"))}
 _QUOTED = re.compile(r"""'(?:[^']|'')*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
 
 
 class YamlError(Exception):
+    """A problem in a job file, with the line that it is on."""
+
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(cause)
         self.line = line
@@ -27,13 +29,15 @@ class YamlError(Exception):
 
 @dataclass
 class YamlNode:
+    """A scalar, list or mapping of a YAML document, with the line on which it starts."""
+
     kind: Literal["text", "list", "mapping"]
     line: int
     text: str = ""
     is_plain: bool = False
-    """It is text with no quotes."""
+    """Whether the node is a scalar without quotes."""
     children: list["YamlNode"] = field(default_factory=list)
-    """Of a mapping, its keys and values in turn."""
+    """A list's items, or a mapping's keys and values in alternation."""
     weight: int = _VALUE_WEIGHT
     height: int = 0
 
@@ -42,7 +46,7 @@ class YamlNode:
         return self.is_plain and self.text in ("", "~", "null", "Null", "NULL")
 
     def pairs(self) -> list[tuple["YamlNode", "YamlNode"]]:
-        """Of a mapping: its own keys, each once, then those that `<<` merges in and that it does not have."""
+        """Return a mapping's keys and values, with those that `<<` merges in. A duplicate key is an error."""
         own: dict[str, tuple[YamlNode, YamlNode]] = {}
         merged: dict[str, tuple[YamlNode, YamlNode]] = {}
         for key, value in zip(self.children[::2], self.children[1::2], strict=True):
@@ -61,7 +65,7 @@ class YamlNode:
 
 
 def parse(text: str) -> list[YamlNode]:
-    """Each document. Raises `YamlError`."""
+    """Return the root node of each document in `text`. Raises `YamlError` if it is not valid, or is past a limit."""
     if found := _OLD_LINE_BREAK.search(text):
         cause = f'there is an invisible line break. If it is meant, write "\\u{ord(found[0]):04x}" in double quotes'
         raise YamlError(text.count("\n", 0, found.start()) + 1, cause)
@@ -73,12 +77,14 @@ def parse(text: str) -> list[YamlNode]:
         raise _explain(text, error) from None
     except ReaderError as error:
         raise YamlError(text.count("\n", 0, error.position) + 1, "there is a control character") from None
-    except (YAMLError, ValueError, OverflowError, AssertionError) as error:  # The last, for a version it does not know.
+    except (YAMLError, ValueError, OverflowError, AssertionError) as error:  # It asserts on the YAML version.
         raise YamlError(builder.line, f"this is not YAML: {str(error)[:100]}") from None
     return builder.documents
 
 
 class _Builder:
+    """Builds trees from the parser's events, and enforces the limits on nesting and on alias expansion."""
+
     def __init__(self) -> None:
         self.documents: list[YamlNode] = []
         self.line = 1
@@ -93,7 +99,7 @@ class _Builder:
                 self.line, f"the tag {str(event.tag)[:80]} has no meaning here. If it is text, put it in quotes"
             )
         if isinstance(event, events.ScalarEvent):
-            text, is_plain = self._whole(event.value), not event.style and event.tag is None
+            text, is_plain = self._join_surrogates(event.value), not event.style and event.tag is None
             self._add(YamlNode("text", self.line, text, is_plain, weight=_VALUE_WEIGHT + len(text)), event.anchor)
         elif isinstance(event, events.AliasEvent):
             self._add(self._expand(event.anchor), None)
@@ -104,8 +110,8 @@ class _Builder:
         elif isinstance(event, events.CollectionEndEvent):
             self._add(*self._open.pop())
 
-    def _whole(self, text: str) -> str:
-        """JSON spells some characters as two halves."""
+    def _join_surrogates(self, text: str) -> str:
+        """Join the surrogate pairs in `text`, with which JSON escapes characters outside the basic plane."""
         try:
             return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:

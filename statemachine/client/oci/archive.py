@@ -1,4 +1,4 @@
-"""Reading an image from an OCI layout or a Docker archive. Nothing is unpacked, so no member's name is a path here."""
+"""Reads an image from an OCI layout or a Docker archive. Nothing is unpacked, so no member's name becomes a path."""
 
 import contextlib
 import gzip
@@ -28,11 +28,15 @@ _REFERENCE = "org.opencontainers.image.ref.name"
 
 
 class Part(NamedTuple):
+    """One blob or manifest of an image: its descriptor, and an open file with its content."""
+
     descriptor: Descriptor
     content: IO[bytes]
 
 
 class _Saved(msgspec.Struct, rename="pascal"):
+    """One image's entry in the `manifest.json` of a Docker archive."""
+
     config: str
     layers: list[str] | None = None
     repo_tags: list[str] | None = None
@@ -40,7 +44,10 @@ class _Saved(msgspec.Struct, rename="pascal"):
 
 @contextlib.contextmanager
 def reading(path: Path, wanted: Reference) -> Iterator[list[Part]]:
-    """Each part comes before the manifest that names it, and the top one last."""
+    """Open an archive, and give the parts of the wanted image in upload order, with the top manifest last.
+
+    Each part comes before the manifest that refers to it.
+    """
     with contextlib.ExitStack() as stack:
         try:
             parts = _Archive(_opener(path, stack), stack).parts(wanted)
@@ -71,12 +78,18 @@ def _is_file_in(folder: Path, name: str) -> bool:
 
 
 class _Archive:
+    """Collects one image's parts from an archive, and verifies their digests."""
+
     def __init__(self, opener: _Opener, stack: contextlib.ExitStack) -> None:
         self._opener, self._stack = opener, stack
         self._parts: dict[str, Part] = {}
 
     def parts(self, wanted: Reference) -> list[Part]:
-        """What Docker saves may have both forms, and then its index may name platforms that it has left out."""
+        """Return the parts of the wanted image.
+
+        `docker save` may write both formats. Docker's is preferred, as its OCI index may list platforms that it left
+        out.
+        """
         if self._opener("manifest.json"):
             saved = self._document("manifest.json", list[_Saved])
             self._convert(_choose([(each.repo_tags or [], each) for each in saved], wanted))
@@ -144,7 +157,7 @@ def _part(media_type: str, content: IO[bytes]) -> Part:
 
 
 def _choose(images: list[tuple[list[str], T]], wanted: Reference) -> T:
-    """The only one, or else the one with the name, or at least the tag, that it is to be pushed as."""
+    """Return the only image, or else the one whose name, or at least whose tag, matches the name to push it as."""
     if len(images) == 1:
         return images[0][1]
     for ending in (f"/{wanted.repository}:{wanted.tag}", f":{wanted.tag}", f"/{wanted.tag}"):

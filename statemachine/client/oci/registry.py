@@ -1,4 +1,4 @@
-"""The few calls of the OCI distribution API that filling and listing the cluster's registry take. They block."""
+"""A blocking client for the calls of the OCI distribution API that pushing and listing images need."""
 
 import contextlib
 import http.client
@@ -28,11 +28,13 @@ class _Tags(msgspec.Struct):
 
 
 class RegistryClient:
-    def __init__(self, admission: RegistryToken) -> None:
-        self._pass = admission
+    """Calls the cluster's registry over HTTPS, with a token that a gateway has signed."""
+
+    def __init__(self, token: RegistryToken) -> None:
+        self._token = token
 
     def upload(self, repository: str, part: Part, on_sent: Callable[[int], object]) -> None:
-        """A blob, or a manifest that gets no tag."""
+        """Upload a blob or an untagged manifest, unless the registry has it already."""
         descriptor = part.descriptor
         with contextlib.suppress(NotFound):
             kind = "manifests" if descriptor.media_type in oci.MANIFESTS else "blobs"
@@ -47,6 +49,7 @@ class RegistryClient:
         self._call("PUT", target, _pieces(part.content, on_sent), descriptor.size, "application/octet-stream")
 
     def put_manifest(self, repository: str, name: str, part: Part) -> None:
+        """Upload a manifest under `name`, which is a tag or a digest."""
         body, descriptor = _pieces(part.content, lambda _: None), part.descriptor
         self._call("PUT", f"/v2/{repository}/manifests/{name}", body, descriptor.size, descriptor.media_type)
 
@@ -61,11 +64,12 @@ class RegistryClient:
         return found
 
     def tags(self, repository: str) -> list[str]:
-        with contextlib.suppress(NotFound):  # A push to it was cut off.
+        with contextlib.suppress(NotFound):  # The repository's only push was interrupted.
             return sorted(self._get(f"/v2/{repository}/tags/list", _Tags).tags or [])
         return []
 
     def manifest(self, repository: str, name: str) -> tuple[str, oci.Manifest]:
+        """Return the digest and the content of the manifest with this tag or digest."""
         answer, body = self._call("GET", f"/v2/{repository}/manifests/{name}")
         return answer.getheader("Docker-Content-Digest", ""), msgspec.json.decode(body, type=oci.Manifest)
 
@@ -75,23 +79,23 @@ class RegistryClient:
     def _call(
         self, method: str, target: str, body: Iterator[bytes] | None = None, size: int = 0, kind: str = "text/plain"
     ) -> tuple[http.client.HTTPResponse, bytes]:
-        address, context = self._pass.address, tls.client_context(self._pass.authority)
-        headers = {"Authorization": f"Bearer {self._pass.token}", "Accept": ", ".join(oci.MANIFESTS)}
-        link = http.client.HTTPSConnection(address.host, address.port, timeout=_CONNECT_TIMEOUT, context=context)
+        address, context = self._token.address, tls.client_context(self._token.authority)
+        headers = {"Authorization": f"Bearer {self._token.token}", "Accept": ", ".join(oci.MANIFESTS)}
+        connection = http.client.HTTPSConnection(address.host, address.port, timeout=_CONNECT_TIMEOUT, context=context)
         failure: type[Exception] = Unavailable
         try:
-            with contextlib.closing(link):
-                link.connect()
-                link.sock.settimeout(_TIMEOUT)
+            with contextlib.closing(connection):
+                connection.connect()
+                connection.sock.settimeout(_TIMEOUT)
                 failure = OutcomeUnknown if method == "PUT" and "/manifests/" in target else Unavailable
-                link.request(method, target, body, headers | {"Content-Type": kind, "Content-Length": str(size)})
-                answer = link.getresponse()
+                connection.request(method, target, body, headers | {"Content-Type": kind, "Content-Length": str(size)})
+                answer = connection.getresponse()
                 content = answer.read(oci.MAX_DOCUMENT)
         except (OSError, http.client.HTTPException) as error:
             raise failure(f"cannot reach the registry at {address}: {tls.why_unreachable(error)}") from None
         if answer.status >= 300:
-            words = " ".join(content[:400].decode(errors="replace").split())
-            raise (NotFound if answer.status == 404 else Conflict)(f"the registry answers {answer.status}: {words}")
+            detail = " ".join(content[:400].decode(errors="replace").split())
+            raise (NotFound if answer.status == 404 else Conflict)(f"the registry answers {answer.status}: {detail}")
         return answer, content
 
 

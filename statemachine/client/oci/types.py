@@ -1,4 +1,4 @@
-"""The documents that make up an image, as far as they are read here."""
+"""The JSON documents of an OCI image, with only the fields that raftctl reads."""
 
 from typing import Annotated
 
@@ -16,17 +16,21 @@ MANIFESTS = (
 CONFIG = "application/vnd.oci.image.config.v1+json"
 GZIP_LAYER = "application/vnd.oci.image.layer.v1.tar+gzip"
 COMPRESSED_LAYERS = {b"\x1f\x8b": GZIP_LAYER, b"\x28\xb5\x2f\xfd": "application/vnd.oci.image.layer.v1.tar+zstd"}
-"""By how each begins."""
+"""The media type of a compressed layer, by the magic bytes at its start."""
 MAX_DOCUMENT = 4 * 2**20
 _Digest = Annotated[str, msgspec.Meta(pattern=rf"^{DIGEST.pattern}\Z")]
 
 
 class Platform(msgspec.Struct):
+    """The CPU architecture and operating system that an image is built for."""
+
     architecture: str = ""
     os: str = ""
 
 
 class Descriptor(msgspec.Struct, rename="camel", omit_defaults=True):
+    """A reference to a blob or a manifest, by its digest."""
+
     media_type: str
     digest: _Digest
     size: int
@@ -35,7 +39,7 @@ class Descriptor(msgspec.Struct, rename="camel", omit_defaults=True):
 
 
 class Manifest(msgspec.Struct, rename="camel", omit_defaults=True):
-    """Of one image or, with `manifests`, of one for each platform."""
+    """An image's manifest or, if it has `manifests`, an index with one manifest for each platform."""
 
     schema_version: int
     media_type: str = ""
@@ -45,6 +49,8 @@ class Manifest(msgspec.Struct, rename="camel", omit_defaults=True):
 
 
 class Defaults(msgspec.Struct, rename="pascal"):
+    """The user, command and environment that an image gives its containers by default."""
+
     user: str | None = None
     env: list[str] | None = None
     entrypoint: list[str] | None = None
@@ -54,10 +60,14 @@ class Defaults(msgspec.Struct, rename="pascal"):
 
 
 class Layers(msgspec.Struct):
+    """The digests of an image's uncompressed layers, in order."""
+
     diff_ids: list[_Digest]
 
 
 class ImageConfig(msgspec.Struct):
+    """An image's configuration document."""
+
     rootfs: Layers
     architecture: str = ""
     config: Defaults | None = None

@@ -1,4 +1,4 @@
-"""Commands, queries and watches, typed, over one connection. Every part of the client is written on this."""
+"""`Caller`, which sends typed commands, queries and watches to the cluster. Every part of the client's API uses it."""
 
 import asyncio
 import contextlib
@@ -27,15 +27,18 @@ DEFAULT_TIMEOUT = 10.0
 _REOPEN_PAUSE = 0.05
 
 
-class _Line:
-    """The connection, the reader and the writer of one loop."""
+class _LoopClient:
+    """The connection, reader and writer that belong to one event loop."""
 
     def __init__(self, connection: Connection, nonce: Callable[[], str]) -> None:
         self.connection, self.reader, self.writer = connection, Reader(connection), Writer(connection, nonce)
 
 
 class Caller:
-    """Each loop that uses it gets a connection of its own. So to the cluster, a forked child is a new client."""
+    """Sends commands, queries and other requests to a gateway, and retries them until a timeout.
+
+    Each event loop that uses a caller gets its own connection, so the cluster sees a forked child as a new client.
+    """
 
     def __init__(
         self,
@@ -44,42 +47,43 @@ class Caller:
         nonce: Callable[[], str] = lambda: secrets.token_hex(8),
     ) -> None:
         self.timeout = _checked(timeout)
-        """How long one request waits, through elections and lost links."""
+        """How many seconds one request waits, through elections and lost connections."""
         self.nonce = nonce
         self._connect = connect
         self.request_id: str | None = None
-        """That of the write which it repeats."""
-        self._lines: dict[asyncio.AbstractEventLoop, _Line] = {}
+        """The request ID of the earlier write that this caller retries, if any."""
+        self._loop_clients: dict[asyncio.AbstractEventLoop, _LoopClient] = {}
         self._closed = threading.Event()
 
     def options(self, timeout: float | None = None, request_id: str | None = None) -> Self:
-        """A caller on the same connections. What is not given stays as it is."""
+        """Return a caller that shares this one's connections, with another timeout or request ID."""
         other = copy.copy(self)
         other.timeout = self.timeout if timeout is None else _checked(timeout)
         other.request_id = self.request_id if request_id is None else request_id
         return other
 
-    def anew(self) -> Self:
-        """A caller on the same connections, whose commands are new requests."""
+    def without_request_id(self) -> Self:
+        """Return a caller that shares this one's connections, and sends new writes instead of retrying one."""
         other = copy.copy(self)
         other.request_id = None
         return other
 
     async def close(self) -> None:
         self._closed.set()
-        await self.hang_up()
+        await self.close_connection()
 
-    async def hang_up(self) -> None:
-        """Close the running loop's connection."""
-        if line := self._lines.pop(asyncio.get_running_loop(), None):
-            await line.connection.close()
-            line.writer.close()
+    async def close_connection(self) -> None:
+        """Close the connection of the running event loop."""
+        if client := self._loop_clients.pop(asyncio.get_running_loop(), None):
+            await client.connection.close()
+            client.writer.close()
 
     def spawn(self, work: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":
-        """Run `work` in the background, until this is closed at the latest."""
+        """Run `work` in a background task, which is cancelled when this loop's connection is closed."""
         return self._connection.spawn(work)
 
     async def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run a command at most once, and return its result. `OutcomeUnknown` carries the ID to retry it with."""
         if not isinstance(command, Command):
             raise Invalid(f"{command!r} is not a command. Declare it with @app.command.")
         call = Call(command.name, command.pack(*args, **kwargs))
@@ -88,32 +92,35 @@ class Caller:
             result = await repeat(self._connection, call, fingerprint, self.request_id, self.timeout)
             return command.unpack_result(result)
         try:
-            return command.unpack_result(await self._line.writer.write(call, self.timeout))
-        except OutcomeUnknown as doubt:
-            raise OutcomeUnknown(str(doubt), f"{doubt.request_id}/{command.fingerprint(call.arguments)}") from None
+            return command.unpack_result(await self._loop_client.writer.write(call, self.timeout))
+        except OutcomeUnknown as unknown:
+            raise OutcomeUnknown(str(unknown), f"{unknown.request_id}/{command.fingerprint(call.arguments)}") from None
 
     async def read(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """A linearizable read."""
+        """Run a query as a linearizable read, and return its result."""
         if not isinstance(query, Query):
             raise Invalid(f"{query!r} is not a query. Declare it with @app.query.")
         request = store_requests.Read(query.name, query.pack(*args, **kwargs))
-        return query.unpack_result(await self._line.reader.read(request, self.timeout))
+        return query.unpack_result(await self._loop_client.reader.read(request, self.timeout))
 
     async def read_stale(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """A read of what the gateway has applied, which asks nobody else."""
+        """Run a query on the gateway's own replica. This needs no quorum, but the result may be out of date."""
         request = store_requests.Read(query.name, query.pack(*args, **kwargs), stale=True)
-        return query.unpack_result(await self._line.reader.read(request, self.timeout))
+        return query.unpack_result(await self._loop_client.reader.read(request, self.timeout))
 
     async def request(self, request: Request[T]) -> T:
-        """Send a request that is safe to repeat."""
+        """Send a request that is safe to repeat, and return its answer. Raises `Unavailable` at the timeout."""
         return await self._connection.request(request, self.timeout)
 
-    async def request_patiently(self, request: Request[T]) -> T:
+    async def request_without_timeout(self, request: Request[T]) -> T:
         """Send a request that is safe to repeat, and wait for its answer through any outage."""
         return await self._connection.request(request, None)
 
     async def request_change(self, request: Request[T]) -> T:
-        """Send a request that is safe to repeat, but changes something: if no answer comes, it may have."""
+        """Send a request that changes something, and is safe to repeat.
+
+        At the timeout, it raises `OutcomeUnknown` if the request may have been received, and otherwise `Unavailable`.
+        """
         cause, in_doubt = "the leader does not answer", False
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.timeout):
@@ -132,7 +139,10 @@ class Caller:
         raise (OutcomeUnknown if in_doubt else Unavailable)(f"gave up after {self.timeout:g}s: {cause}")
 
     async def cursor(self, opening: Request[int]) -> contextlib.AbstractContextManager[tuple[Channel, int]]:
-        """Open a cursor. It is left without awaiting, so a generator that holds one can be closed in any order."""
+        """Open a cursor on the gateway, and return a context manager that gives its channel and ID, and closes it.
+
+        Leaving the block awaits nothing, so async generators that hold cursors can be closed in any order.
+        """
         connection = self._connection
         return _closing(connection, *await connection.request_on(opening, self.timeout))
 
@@ -164,18 +174,18 @@ class Caller:
 
     @property
     def _connection(self) -> Connection:
-        return self._line.connection
+        return self._loop_client.connection
 
     @property
-    def _line(self) -> _Line:
+    def _loop_client(self) -> _LoopClient:
         loop = asyncio.get_running_loop()
-        if (line := self._lines.get(loop)) is None:
+        if (client := self._loop_clients.get(loop)) is None:
             if self._closed.is_set():
-                raise Error("the client is closed")
-            for finished in [other for other in list(self._lines) if other.is_closed()]:
-                self._lines.pop(finished, None)
-            line = self._lines[loop] = _Line(self._connect(), self.nonce)
-        return line
+                raise Error("the client is closed", code="client_closed")
+            for finished in [other for other in list(self._loop_clients) if other.is_closed()]:
+                self._loop_clients.pop(finished, None)
+            client = self._loop_clients[loop] = _LoopClient(self._connect(), self.nonce)
+        return client
 
 
 def _checked(timeout: float) -> float:

@@ -1,4 +1,4 @@
-"""A client's link to its gateway: dialled on first use, and again whenever it is lost."""
+"""A client's connection to its gateway, which is dialled on first use, and again whenever it is lost."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ _purpose = ContextVar("purpose", default=handshake.CLIENT)
 
 @contextlib.contextmanager
 def dialling_for(purpose: str) -> Iterator[None]:
-    """Give this purpose to the links that are dialled in the block, or by tasks that begin in it."""
+    """Set the purpose that connections declare in their handshake, for the block and for tasks started in it."""
     token = _purpose.set(purpose)
     try:
         yield
@@ -39,18 +39,19 @@ def dialling_for(purpose: str) -> Iterator[None]:
 
 
 def client_hello(runner: str | None = None) -> handshake.Hello:
+    """Return the handshake's first message, with the purpose that `dialling_for` has set."""
     return handshake.Hello(runner=runner, purpose=_purpose.get())
 
 
 def pauses() -> Iterator[float]:
-    """How long to wait before each retry."""
+    """Yield the seconds to wait before each retry of a request."""
     yield from (0.005, 0.01, 0.02, 0.05, 0.1)
     while True:
         yield 0.2
 
 
 async def retry(request: Callable[[], Awaitable[T]]) -> T:
-    """Repeat a request, which must be safe to repeat, for as long as the cluster is unreachable."""
+    """Call `request`, which must be safe to repeat, again and again for as long as the cluster is unreachable."""
     while True:
         try:
             return await request()
@@ -59,15 +60,17 @@ async def retry(request: Callable[[], Awaitable[T]]) -> T:
 
 
 async def dial_and_greet(dial: Dial, runner: str | None = None) -> Link:
+    """Dial a gateway, complete the handshake, and return the link."""
     link = await dial()
     await handshake.greet(link, client_hello(runner))
     return link
 
 
 class Connection:
-    """`open_link` gives a link that has been welcomed.
+    """Keeps one channel to a gateway open, and owns the background tasks that use it.
 
-    With `roaming`, each may lead to another gateway. Then one that has no quorum, or is frozen, is left.
+    `open_link` returns a link whose handshake is done. With `roaming`, each new link may lead to another gateway, so
+    the link to a gateway that is frozen or has no quorum is closed.
     """
 
     def __init__(self, open_link: Dial, *, answer: Answer = refuse_requests, roaming: bool = False) -> None:
@@ -77,18 +80,18 @@ class Connection:
         self._tasks: dict[asyncio.Task[Any], None] = {}
         self._closed = False
         self._refusal: str | None = None
-        """Why a node that was busy has refused the last link. It is not dialled again until `_redial_at`."""
+        """Why a busy node refused the last connection. It is not dialled again until `_redial_at`."""
         self._redial_at, self._busy_backoff = 0.0, Backoff(0.25, 4.0)
 
     async def close(self) -> None:
         self._closed = True
         if self._channel is not None:
             self._channel.link.close()
-            self._channel.abandon_requests("the client was closed")  # What would do that may not have started yet.
+            self._channel.abandon_requests("the client was closed")  # `_serve` may not have started, to do this.
         await stop(*self._tasks)
 
     def spawn(self, work: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":
-        """Run `work` in the background, until this connection is closed at the latest."""
+        """Run `work` in a background task, which is cancelled when this connection is closed."""
         self._check_open()
 
         async def run() -> T:
@@ -100,6 +103,7 @@ class Connection:
         return task
 
     async def channel(self) -> Channel:
+        """Return the open channel, dialling first if there is none."""
         if self._channel is not None and not self._channel.link.closed.done():
             return self._channel
         async with self._dialling:
@@ -136,7 +140,7 @@ class Connection:
         return (await self.request_on(request, timeout))[1]
 
     async def request_on(self, request: Request[T], timeout: float | None) -> tuple[Channel, T]:
-        """As `request`, and also tell on which channel the answer came."""
+        """Send a request that is safe to repeat until it is answered, and return the channel and the answer."""
         cause = "the node does not answer"
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
@@ -151,11 +155,11 @@ class Connection:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise Error("the client is closed")
+            raise Error("the client is closed", code="client_closed")
 
 
 async def await_error(channel: Channel) -> str:
-    """Close the link once the manager at its other end has no quorum, or is frozen, and return why."""
+    """Probe the manager on `channel` until it is frozen or has no quorum, then close the link and return why."""
     try:
         while True:
             await asyncio.sleep(_CHECK_INTERVAL)

@@ -1,4 +1,4 @@
-"""The file that lets a remote client in."""
+"""The credentials file that `raftctl user add` writes, with which a remote client connects."""
 
 import json
 from pathlib import Path
@@ -10,14 +10,16 @@ from statemachine.kernel.errors import Invalid
 FORMAT = 1
 _MAX_BYTES = 2**20
 _LONGEST_SHOWN_PATH = 255
-"""A longer one is more likely to be the credentials themselves, in some encoding."""
+"""Errors do not repeat a longer path, because it is probably the credentials' content."""
 
 
 class Credentials(msgspec.Struct, frozen=True):
+    """A user's certificate and private key, and the cluster's CA and addresses. Its `repr` leaves out the key."""
+
     format: int
     user: str
     managers: list[str]
-    """Where to dial first. The cluster tells a client of its other managers."""
+    """The addresses to dial first. The client learns of other managers in the handshake."""
     authority: str
     certificate: str
     key: str
@@ -27,9 +29,10 @@ class Credentials(msgspec.Struct, frozen=True):
 
 
 def read(path: Path) -> Credentials:
+    """Read a credentials file. Raises `Invalid`, without repeating any secret, if that fails."""
     try:
         with path.open("rb") as file:
-            document = json.loads(file.read(_MAX_BYTES))  # It takes UTF-8, -16 and -32, with or without a mark.
+            document = json.loads(file.read(_MAX_BYTES))  # It detects UTF-8, UTF-16 and UTF-32.
         if isinstance(document, dict) and isinstance(found := document.get("format"), int) and found != FORMAT:
             raise Invalid(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade raftctl.")
         return msgspec.convert(document, Credentials)

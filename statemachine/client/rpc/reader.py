@@ -1,4 +1,4 @@
-"""Sends queries. Those that are asked in one turn of the loop share a request, and so one question to the leader."""
+"""Batches queries. Those made in one turn of the event loop share a request, and so one round trip to the leader."""
 
 import asyncio
 from functools import partial
@@ -10,35 +10,38 @@ from statemachine.protocol.requests.store import MAX_READS, Read, Reads
 from statemachine.runtime.concurrency import settle
 
 _BATCH_BYTES = 2**20
-_Asked = tuple[Read, asyncio.Future[Outcome]]
+_WaitingQuery = tuple[Read, asyncio.Future[Outcome]]
 
 
 class Reader:
+    """Sends a connection's queries in batches, and gives each caller its own result."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._gathering: dict[tuple[float, bool], list[_Asked]] = {}
-        """By timeout, and by whether they are stale."""
+        self._unsent: dict[tuple[float, bool], list[_WaitingQuery]] = {}
+        """The batches that have not been sent yet, by their timeout and by whether they are stale reads."""
 
     async def read(self, read: Read, timeout: float) -> bytes:
+        """Send a query, in a batch unless it is large, and return its packed result."""
         if len(read.arguments) > _BATCH_BYTES // MAX_READS:
             return await self._connection.request(read, timeout)
-        batch = self._gathering.get(kind := (timeout, read.stale))
+        batch = self._unsent.get(kind := (timeout, read.stale))
         if batch is None or len(batch) == MAX_READS:
             batch = []
-            self._connection.spawn(partial(self._carry, kind, batch)).add_done_callback(partial(_abandon, batch))
-            self._gathering[kind] = batch
+            self._connection.spawn(partial(self._send_batch, kind, batch)).add_done_callback(partial(_abandon, batch))
+            self._unsent[kind] = batch
         outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         batch.append((read, outcome))
         return unwrap(await outcome)
 
-    async def _carry(self, kind: tuple[float, bool], batch: list[_Asked]) -> None:
+    async def _send_batch(self, kind: tuple[float, bool], batch: list[_WaitingQuery]) -> None:
         if not batch:  # The loop has eager tasks, and the first query is yet to be added.
             await asyncio.sleep(0)
-        if self._gathering.get(kind) is batch:
-            del self._gathering[kind]
+        if self._unsent.get(kind) is batch:
+            del self._unsent[kind]
         await self._ask(batch, kind[0])
 
-    async def _ask(self, batch: list[_Asked], timeout: float) -> None:
+    async def _ask(self, batch: list[_WaitingQuery], timeout: float) -> None:
         try:
             while batch := [asked for asked in batch if not asked[1].done()]:
                 outcomes = await self._connection.request(Reads([read for read, _ in batch]), timeout)
@@ -51,8 +54,12 @@ class Reader:
                 settle(waiter, error)
 
 
-def _abandon(batch: list[_Asked], carrier: "asyncio.Task[None]") -> None:
-    if carrier.cancelled() or carrier.exception():
-        failure = None if carrier.cancelled() else carrier.exception()
+def _abandon(batch: list[_WaitingQuery], sender: "asyncio.Task[None]") -> None:
+    """Fail a batch's queries if the task that was sending it was cancelled or raised."""
+    if sender.cancelled() or sender.exception():
+        failure = None if sender.cancelled() else sender.exception()
         for _, waiter in batch:
-            settle(waiter, failure if isinstance(failure, Exception) else Error("the client was closed"))
+            settle(
+                waiter,
+                failure if isinstance(failure, Exception) else Error("the client was closed", code="client_closed"),
+            )

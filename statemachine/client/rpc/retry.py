@@ -1,7 +1,8 @@
-"""Repeating a write whose outcome is unknown, and telling a caller no more than is known.
+"""Retrying a write whose outcome is unknown, and raising errors that claim no more than is known about a write.
 
-The request ID that a caller is given is the writer's, and then a fingerprint of the call. The cluster answers a known
-ID from memory, so without that, another write under it would be acknowledged and never made.
+A user's request ID is the writer's ID for the call, followed by a fingerprint of the call. The cluster answers a known
+ID with its stored result. Without the fingerprint, a different write under that ID would be acknowledged and never
+applied.
 """
 
 import contextlib
@@ -18,17 +19,18 @@ _NO_ANSWER = errors.number_of(ClientLapsed), errors.number_of(Unavailable)
 
 
 async def repeat(connection: Connection, call: Call, fingerprint: str, request_id: str, timeout: float) -> bytes:
-    """Send a call under the ID of one whose outcome was unknown. If that one took effect, this gets its result."""
+    """Send a call under the request ID of an earlier attempt. If that attempt took effect, return its result."""
     parts = re.fullmatch(r"(.{1,64})/([0-9]{1,15})/(\w+)", request_id) if isinstance(request_id, str) else None
     if parts is None:
         raise Invalid("`request_id` takes the `request_id` of an OutcomeUnknown")
     if parts[3] != fingerprint:
         raise Invalid(
-            "this `request_id` is that of another write, whose outcome is still unknown.\n"
-            "Repeat that one, with the same arguments in the same order."
+            "this `request_id` belongs to another write, whose outcome is still unknown.\n"
+            "Repeat that one, with the same arguments in the same order.",
+            code="request_id_mismatch",
         )
     call.sequence = int(parts[2])
-    with keeping_doubt(request_id):
+    with unknown_if_retrying(request_id):
         (outcome,) = await connection.request(store_requests.Submit(Proposal([call], parts[1])), timeout)
         if outcome[0] in _NO_ANSWER:
             unwrap(outcome)
@@ -36,8 +38,11 @@ async def repeat(connection: Connection, call: Call, fingerprint: str, request_i
 
 
 @contextlib.contextmanager
-def keeping_doubt(request_id: str | None) -> Iterator[None]:
-    """If a write is being repeated, a failure on the way says nothing of its first attempt."""
+def unknown_if_retrying(request_id: str | None) -> Iterator[None]:
+    """While a write is being retried, turn any error in the block into `OutcomeUnknown`.
+
+    Such an error says nothing about the first attempt. If `request_id` is None, errors pass unchanged.
+    """
     try:
         yield
     except Error as error:
@@ -47,9 +52,11 @@ def keeping_doubt(request_id: str | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def after_a_change() -> Iterator[None]:
-    """For the reads that follow a write. There, `Unavailable` would claim that nothing had changed."""
+def after_write() -> Iterator[None]:
+    """Turn `Unavailable` into `OutcomeUnknown` for reads after a write, as it would claim that nothing changed."""
     try:
         yield
     except Unavailable as error:
-        raise OutcomeUnknown(f"the change was made, but what came of it could not be read: {error}") from None
+        raise OutcomeUnknown(
+            f"the change was made, but its result could not be read: {error}", code="result_unread"
+        ) from None

@@ -1,4 +1,4 @@
-"""Reaching a cluster over TLS, through whichever of its managers can serve."""
+"""Connecting to a cluster over TLS, through any of its managers that can serve."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from transports.link import DialAddress, Link
 
 
 async def dial_manager(dial: DialAddress, address: Address, manager: str | None = None) -> Link:
-    """A link to the manager with this ID, or to any."""
+    """Dial `address`, and return the link if its certificate is a manager's, with the ID `manager` if given."""
     try:
         async with asyncio.timeout(dialling.TIMEOUT):
             link = await dial(address)
@@ -33,12 +33,17 @@ async def dial_manager(dial: DialAddress, address: Address, manager: str | None 
 
 
 def check_incarnation(welcome: handshake.Welcome, latest: str) -> None:
+    """Raise `Unavailable` if a manager's handshake shows that it predates the latest restore or recovery."""
     if welcome.incarnation < latest:
         raise Unavailable("a manager is left over from before the cluster was restored or recovered")
 
 
 class Gateways:
-    """Each dial begins with the next manager, and goes on to the others if that one takes no more connections."""
+    """Chooses the manager that a remote client connects to.
+
+    Each dial starts with the next manager in turn, and tries the others if that one is unreachable or full. With
+    `learn`, the managers that a handshake lists are tried too.
+    """
 
     def __init__(self, dial: DialAddress, known: Callable[[], Iterable[Address]], *, learn: bool) -> None:
         self._dial, self._known, self._learn = partial(dial_manager, dial), known, learn
@@ -48,6 +53,7 @@ class Gateways:
 
     @classmethod
     def from_file(cls, path: Path) -> Self:
+        """Return the gateways that a credentials file lists, to be dialled with its certificate."""
         found = credentials.read(path)
         try:
             addresses = [Address.parse(text) for text in found.managers]
@@ -59,6 +65,7 @@ class Gateways:
         return cls(partial(tls.dial, context=context, with_key=False), lambda: addresses, learn=True)
 
     def connection(self) -> Connection:
+        """Return a new connection that moves between these managers as they fail."""
         return Connection(self._open_link, roaming=True)
 
     async def _open_link(self) -> Link:

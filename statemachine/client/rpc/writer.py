@@ -1,7 +1,11 @@
 """Sends commands so that each takes effect at most once, however often it has to be sent.
 
-Calls wait in one queue, and a few lanes each carry one batch of them at a time. To the cluster, a lane is a client: it
-numbers its calls, and sending a batch acknowledges the results of the batch before.
+Calls wait in one queue, and a few lanes each send one batch at a time. The cluster sees each lane as a client with its
+own ID. A lane numbers its calls, the cluster deduplicates them by client and number, and each batch acknowledges the
+results of the one before, so that the cluster can forget them.
+
+A call has a `request_id` exactly while an attempt at it may have taken effect. A call that times out with one raises
+`OutcomeUnknown`, and a call without one raises `Unavailable`, which promises that nothing changed.
 """
 
 import asyncio
@@ -29,24 +33,30 @@ _LAPSED, _NO_ROOM = errors.number_of(ClientLapsed), errors.number_of(Unavailable
 
 @dataclass(slots=True, eq=False)
 class _Pending:
+    """A call that is waiting for its result."""
+
     call: Call
     timeout: float
     deadline: float
     outcome: "asyncio.Future[Outcome]"
     request_id: str | None = None
-    """Set while an attempt may have taken effect, or may still."""
+    """The call's ID, which is set while an attempt may have taken effect or may still do so."""
     may_be_repeated: bool = False
-    """Its caller has been given the request ID."""
+    """Whether the user has been given the request ID, and may therefore retry the call."""
 
 
 @dataclass
 class _Lane:
+    """A client ID under which one batch at a time is sent, with the last sequence number that it used."""
+
     client: str | None = None
     sequence: int = 0
     last_used: float = 0
 
 
 class Writer:
+    """Batches a connection's commands, and resends them until they are answered or time out."""
+
     def __init__(self, connection: Connection, nonce: Callable[[], str]) -> None:
         self._connection, self._nonce = connection, nonce
         self._queue: BatchQueue[_Pending] = BatchQueue(_BATCH_BYTES, _BATCH_CALLS)
@@ -56,42 +66,44 @@ class Writer:
         self._loop = asyncio.get_running_loop()
         self._unanswered: dict[_Pending, None] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._next_look = math.inf
+        self._timer_at = math.inf
 
     async def write(self, call: Call, timeout: float) -> bytes:
+        """Queue a call, and return its packed result, or raise its error."""
         loop = self._loop
         pending = _Pending(call, timeout, loop.time() + timeout, loop.create_future())
         if self._idle and not self._starting:
             self._start_lane()
         self._queue.put(pending, len(pending.call.arguments))
         self._unanswered[pending] = None
-        if pending.deadline < self._next_look:
-            self._look_at(pending.deadline)
+        if pending.deadline < self._timer_at:
+            self._set_timer(pending.deadline)
         try:
             return unwrap(await pending.outcome)
         finally:
             del self._unanswered[pending]
 
     def close(self) -> None:
-        self._look_at(math.inf)
+        """Fail every call that is still queued."""
+        self._set_timer(math.inf)
         while batch := self._queue.take():
             for pending in batch:
                 self._give_up(pending, "the client was closed")
 
-    def _look_at(self, moment: float) -> None:
-        """One timer serves all calls: one for each would cost more than the rest of a call does."""
+    def _set_timer(self, moment: float) -> None:
+        """Set the timer that fails overdue calls. They share one, as a timer each would cost more than the call."""
         if self._timer:
             self._timer.cancel()
-        self._next_look = moment
+        self._timer_at = moment
         self._timer = self._loop.call_at(moment, self._end_overdue) if moment < math.inf else None
 
     def _end_overdue(self) -> None:
-        now = max(self._loop.time(), self._next_look)
+        now = max(self._loop.time(), self._timer_at)
         for pending in self._unanswered:
             if pending.deadline <= now:
                 self._give_up(pending, f"gave up after {pending.timeout:g}s")
         soonest = min((each.deadline for each in self._unanswered if each.deadline > now), default=math.inf)
-        self._look_at(max(soonest, now + _TIMER_GRAIN))
+        self._set_timer(max(soonest, now + _TIMER_GRAIN))
 
     def _give_up(self, pending: _Pending, why: str) -> None:
         cause = f"{why}: {self._cause or 'the cluster does not answer'}"
@@ -114,11 +126,11 @@ class Writer:
             while batch := self._queue.take(lambda pending: not pending.outcome.done()):
                 if self._queue and self._idle and not self._starting:
                     self._start_lane()
-                await self._carry(lane, batch)
+                await self._send_batch(lane, batch)
         finally:
             self._idle.append(lane)
 
-    async def _carry(self, lane: _Lane, batch: list[_Pending]) -> None:
+    async def _send_batch(self, lane: _Lane, batch: list[_Pending]) -> None:
         try:
             async with asyncio.timeout_at(max(pending.deadline for pending in batch) + 0.01):
                 await self._send(lane, batch)
@@ -145,7 +157,7 @@ class Writer:
         client = lane.client
         try:
             await self._deliver(lane, client, acknowledged, batch)
-        except Rejected:  # One call can get a whole batch refused. The others deserve their own answer.
+        except Rejected:  # One call can get a whole batch refused. Send each alone, for its own answer.
             for pending in batch:
                 try:
                     await self._deliver(lane, client, acknowledged, [pending])
@@ -160,7 +172,7 @@ class Writer:
             await self._await_leader(pause)
 
     async def _attempt(self, lane: _Lane, client: str, acknowledged: int, waiting: list[_Pending]) -> bool:
-        """Send once. Returns whether an answer came."""
+        """Send a batch once, and return whether it was answered."""
         fresh = [pending for pending in waiting if pending.request_id is None]
         try:
             channel = await self._connection.channel()
@@ -196,6 +208,7 @@ class Writer:
         return True
 
     async def _open_client(self) -> str:
+        """Register a new client ID with the cluster, and return it."""
         request = store_requests.Submit(Proposal([Call(open_client.name, open_client.pack(self._nonce()))]))
         for pause in pauses():
             try:
@@ -207,7 +220,7 @@ class Writer:
         return open_client.unpack_result(unwrap(outcome))
 
     async def _await_leader(self, pause: float) -> None:
-        """Wait with a read, so that a deadline that passes meanwhile leaves no write in doubt."""
+        """Wait for a leader by sending reads, so that a timeout during the wait leaves no write in doubt."""
         await asyncio.sleep(pause)
         for next_pause in pauses():
             try:

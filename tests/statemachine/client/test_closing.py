@@ -8,9 +8,9 @@ import pytest
 from statemachine.client.api.sessions import SessionRenewer
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection
-from statemachine.kernel.errors import Error
 from statemachine.protocol.requests.cluster import Barrier
 from statemachine.runtime.concurrency import running, stop
+from tests.errors import raises_code
 from tests.transports.links import soon
 from transports.memory import MemoryLink
 
@@ -29,17 +29,17 @@ async def test_a_request_ends_in_whichever_turn_its_connection_is_closed(turns, 
 
         await connection.close()
 
-        with pytest.raises(Error, match="closed"):
+        with raises_code("client_closed"):
             await soon(request)
 
 
 async def test_the_thread_that_renews_ends_although_the_wait_to_close_a_session_is_cut_short():
     """A cancellation does that. Before Python 3.11.3, so does the wait's own timeout, in a task that had one."""
     before, caller = set(threading.enumerate()), Caller(lambda: Connection(silent_link))
-    keeper = SessionRenewer(caller)
-    async with keeper.keeping(1, lambda *_: asyncio.sleep(0)):
+    renewer = SessionRenewer(caller)
+    async with renewer.open_session(1, lambda *_: asyncio.sleep(0)):
         (thread,) = set(threading.enumerate()) - before
-        closing = asyncio.create_task(keeper.close())
+        closing = asyncio.create_task(renewer.close())
         await asyncio.wait([closing], timeout=0.1)
 
         await stop(closing)

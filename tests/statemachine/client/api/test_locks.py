@@ -324,7 +324,7 @@ def test_a_locks_timeout_holds_in_an_outage_and_names_it(cluster):
     late = Holder(cluster, timeout=0.5)
 
     assert cluster.world.run(2, late.task.done)
-    assert isinstance(late.task.exception(), sm.Timeout) and "no leader answered" in str(late.task.exception())
+    assert isinstance(late.task.exception(), sm.Timeout) and late.task.exception().code == "no_leader"
 
 
 def test_a_writer_can_neither_list_sessions_nor_renew_a_nodes(cluster):

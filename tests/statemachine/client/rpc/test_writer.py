@@ -11,6 +11,7 @@ from statemachine.model.cluster import join
 from statemachine.protocol.join_code import JoinCode, secret_hash
 from statemachine.replica.api import handlers
 from statemachine.testing.simulator.workloads import kv as workload
+from tests.errors import raises_code
 from tests.statemachine.simulated import await_another_leader, followers, isolate
 
 
@@ -116,7 +117,7 @@ def test_a_request_id_serves_no_other_write_than_its_own(cluster):
     revision = cluster.complete(again.kv.put("first", "1"))
 
     for write, *args in ((again.kv.put, "second", "1"), (again.kv.put, "first", "2"), (again.call, workload.mark, 1)):
-        with pytest.raises(sm.Invalid, match="that of another write"):
+        with raises_code("request_id_mismatch"):
             cluster.complete(write(*args))
 
     assert cluster.complete(again.kv.get("first")).revision == revision
@@ -168,7 +169,7 @@ def test_a_change_whose_result_cannot_be_read_is_not_said_to_have_changed_nothin
 
     monkeypatch.setattr(AsyncNodes, "inspect", unavailable)
 
-    with pytest.raises(sm.OutcomeUnknown, match="the change was made"):
+    with raises_code("result_unread"):
         cluster.complete(cluster.client().nodes.cordon(cluster.leader().name))
 
 
@@ -255,5 +256,5 @@ def test_closing_a_client_ends_the_calls_that_wait(cluster, caller):
     cluster.complete(caller.close())
 
     assert isinstance(sent.exception(), sm.OutcomeUnknown)
-    with pytest.raises(sm.Error, match="closed"):
+    with raises_code("client_closed"):
         cluster.complete(caller.call(workload.mark, 2))

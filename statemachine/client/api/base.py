@@ -1,0 +1,40 @@
+"""What the parts of the client's API share: their base class, loading on first use, and paging."""
+
+import importlib
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar
+
+from statemachine.client.rpc.client import Caller
+
+T = TypeVar("T")
+
+
+class Api:
+    """The base class of each async part of the API, such as `cluster.kv`."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+
+
+class LazyApi(Generic[T]):
+    """An attribute of a client, such as `cluster.jobs`, whose module in this folder is imported on first use.
+
+    A program that only reads keys thus never loads jobs, disks or TLS. The client's `_bind` makes the instance.
+    """
+
+    def __init__(self, module: str, class_name: str) -> None:
+        self._module, self._class_name = f"{__package__}.{module}", class_name
+
+    def __get__(self, client: Any, _owner: type) -> T:
+        api_class = getattr(importlib.import_module(self._module), self._class_name)
+        api: T = api_class if client is None else client._bind(api_class)
+        return api
+
+
+async def read_pages(read_after: Callable[[T | None], Awaitable[list[T]]], page_size: int) -> list[T]:
+    """Return every row of a listing. `read_after` reads the page after a row, or the first page if given None."""
+    rows: list[T] = []
+    while True:
+        rows += (page := await read_after(rows[-1] if rows else None))
+        if len(page) < page_size:
+            return rows
