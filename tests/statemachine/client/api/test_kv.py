@@ -7,6 +7,7 @@ import pytest
 import statemachine as sm
 from statemachine.model.kv import store as kv
 from statemachine.replica.watch import keys as watch_keys
+from tests.errors import raises_code
 from tests.statemachine.simulated import followers
 
 
@@ -173,7 +174,7 @@ def test_a_mirror_whose_client_has_closed_does_not_go_stale_in_silence(cluster):
     cluster.complete(client.close())
 
     assert closed["key"] == b"old"
-    with pytest.raises(sm.Error, match="no longer follows"):
+    with raises_code("client_closed", "mirror"):
         forgotten["key"]
 
 

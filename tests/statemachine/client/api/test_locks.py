@@ -314,7 +314,7 @@ def test_closing_a_client_leaves_none_of_its_waiters_in_line(cluster):
     cluster.world.run(1)
 
     assert len(contenders(cluster)) == 1
-    assert "closed" in str(waiter.task.exception())
+    assert waiter.task.exception().code == "client_closed"
 
 
 def test_a_locks_timeout_holds_in_an_outage_and_names_it(cluster):

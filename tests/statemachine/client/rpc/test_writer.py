@@ -31,7 +31,7 @@ def test_a_write_whose_leader_dies_before_answering_takes_effect_once(cluster, c
     leader, gateway = cluster.leader(), followers(cluster)[0]
     cluster.network.cut([leader.name], [gateway.name], one_way=True)
     write = cluster.clients.create_task(caller.call(workload.mark, 1))
-    cluster.await_(lambda: leader.member.store.view.get(workload._job_counts, 1))
+    cluster.await_(lambda: leader.member.store.view.get(workload._mark_counts, 1))
 
     leader.crash()
     cluster.await_(write.done)
