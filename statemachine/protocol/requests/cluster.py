@@ -159,7 +159,7 @@ class Renew(RunnerRequest[bool], tag="Renew"):
     """Renews the session of the runner's node. Returns False if the node must register again."""
 
 
-class ReportTasks(Request[None], tag="ReportTasks"):
+class ReportTasks(RunnerRequest[None], tag="ReportTasks"):
     reports: tuple[Report, ...]
 
 
@@ -169,40 +169,40 @@ class FetchSecrets(RunnerRequest[dict[str, bytes]], tag="FetchSecrets"):
     task: str
 
 
-class ReportVolume(Request[None], tag="ReportVolume"):
+class ReportVolume(RunnerRequest[None], tag="ReportVolume"):
     report: VolumeReport
 
 
-class ClaimLeases(Request[LeaseGrant], tag="ClaimLeases"):
+class ClaimLeases(RunnerRequest[LeaseGrant], tag="ClaimLeases"):
     task: str
 
 
-class RenewLeases(Request[LeaseGrant], tag="RenewLeases"):
+class RenewLeases(RunnerRequest[LeaseGrant], tag="RenewLeases"):
     task: str
     before_stop: bool = False
 
 
-class ReportMount(Request[None], tag="ReportMount"):
+class ReportMount(RunnerRequest[None], tag="ReportMount"):
     disk: str
     token: int
     error: str | None = msgspec.field(name="trouble")
 
 
-class ReportUnmount(Request[None], tag="ReportUnmount"):
+class ReportUnmount(RunnerRequest[None], tag="ReportUnmount"):
     disk: str
     token: int
     error: str | None = msgspec.field(name="trouble")
 
 
-class ReportDriverStatuses(Request[None], tag="ReportAbilities"):
+class ReportDriverStatuses(RunnerRequest[None], tag="ReportAbilities"):
     driver_statuses: tuple[DriverStatus, ...] = msgspec.field(name="abilities")
 
 
-class ReportDiskSpace(Request[None], tag="ReportDiskSpace"):
+class ReportDiskSpace(RunnerRequest[None], tag="ReportDiskSpace"):
     space: DiskSpace
 
 
-class AssignSubnet(Request[Subnet], tag="AssignSubnet"):
+class AssignSubnet(RunnerRequest[Subnet], tag="AssignSubnet"):
     host: str
 
 
@@ -219,7 +219,7 @@ class CertifyRegistry(RunnerRequest[tuple[bytes, bytes]], tag="CertifyRegistry")
     public_key: bytes
 
 
-class DrainSelf(Request[None], tag="DrainMe"):
+class DrainSelf(RunnerRequest[None], tag="DrainMe"):
     """Until this node is next started."""
 
     timeout: int = msgspec.field(name="patience")
@@ -334,6 +334,7 @@ class ReadVolume(Request[VolumePage], tag="ReadVolume"):
     Pages must be read in order, and reading page 0 starts again.
     """
 
+    required_role = "runner"
     node: str
     volume: str
     incoming: str

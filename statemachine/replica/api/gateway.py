@@ -129,15 +129,17 @@ class Gateway:
 
         async def check_and_answer(peer: Identity, request: r.AnyRequest) -> object:
             await self._require_known(peer)
-            authorization.check(self.store.view, peer, request)
+            authorization.check(self.store.app, self.store.view, peer, request)
             if isinstance(request, r.Submit):
                 return await answer(request)
             if isinstance(request, r.ForLeader | r.ForRunner):
                 await self.router.barrier()
-                authorization.check(self.store.view, peer, request)
+                authorization.check(self.store.app, self.store.view, peer, request)
                 return await answer(request)
             result = await answer(request)
-            authorization.check(self.store.view, peer, request)  # Again, against a state as new as the answer.
+            authorization.check(
+                self.store.app, self.store.view, peer, request
+            )  # Against the state that gave the answer.
             return result
 
         with (

@@ -26,7 +26,7 @@ class LeaderHandlers:
         match request:
             case r.Submit():
                 if request.user:
-                    authorization.check(self._store.view, request.user, request)
+                    authorization.check(self._store.app, self._store.view, request.user, request)
                 proposal = request.proposal
                 if not upgrades.is_done(self._store.view):  # A manager of release 0.1 would not see the caller.
                     proposal = replace(proposal, caller=None)

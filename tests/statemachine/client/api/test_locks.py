@@ -9,6 +9,7 @@ import pytest
 import statemachine as sm
 from statemachine.kernel.batch import Call, Proposal
 from statemachine.kernel.transaction import SECOND
+from statemachine.model import builtin
 from statemachine.model.cluster import heartbeats, record as settings, users
 from statemachine.model.kv import locks, sessions
 from statemachine.protocol.requests import cluster as requests
@@ -330,13 +331,18 @@ def test_a_locks_timeout_holds_in_an_outage_and_names_it(cluster):
 def test_a_writer_can_neither_list_sessions_nor_renew_a_nodes(cluster):
     cluster.complete(cluster.caller().call(users.add, users.User("eve", users.Role.WRITER, "key")))
     view, eve = cluster.leader().member.store.view, Identity("eve", users.USER, "key")
-    authorization.check(view, eve, requests.AwaitGrant("s-own"))
+    authorization.check(builtin.combined_with([]), view, eve, requests.AwaitGrant("s-own"))
 
     with pytest.raises(sm.Denied):
-        authorization.check(view, eve, requests.Watch(locks.contenders.name, locks.in_line.name, "it"))
+        authorization.check(
+            builtin.combined_with([]), view, eve, requests.Watch(locks.contenders.name, locks.in_line.name, "it")
+        )
     with pytest.raises(sm.Denied):
         authorization.check(
-            view, eve, requests.Submit(Proposal([Call(heartbeats.renew.name, heartbeats.renew.pack(("n1",)))]))
+            builtin.combined_with([]),
+            view,
+            eve,
+            requests.Submit(Proposal([Call(heartbeats.renew.name, heartbeats.renew.pack(("n1",)))])),
         )
     with pytest.raises(sm.Invalid):
         cluster.complete(cluster.caller().call(sessions.renew, "n1"))

@@ -95,7 +95,7 @@ def test_operators_manage_secrets_and_nobody_may_watch_them(world):
     def allowed(request):
         def may(peer):
             try:
-                authorization.check(world.view, peer, request)
+                authorization.check(world.app, world.view, peer, request)
             except Denied:
                 return False
             return True

@@ -49,7 +49,7 @@ def world_with_peers():
 def allowed_peers(world, app, request):
     def may(peer):
         try:
-            authorization.check(world.view, peer, request)
+            authorization.check(app, world.view, peer, request)
         except sm.Denied:
             return False
         return True

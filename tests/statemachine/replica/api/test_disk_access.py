@@ -23,7 +23,7 @@ def site():
 
 def may(site, runner, request):
     try:
-        authorization.check(site.view, Identity(runner, nodes.RUNNER, f"{runner}-key"), request)
+        authorization.check(site.app, site.view, Identity(runner, nodes.RUNNER, f"{runner}-key"), request)
     except Denied:
         return False
     return True

@@ -63,7 +63,7 @@ def test_a_read_that_is_denied_takes_no_other_along(cluster, monkeypatch):
 
     def as_a_reader(handlers, cursors, request):
         if isinstance(request, requests.Reads):
-            authorization.check(handlers.store.view, Identity("eve", users.USER, "key"), request)
+            authorization.check(handlers.store.app, handlers.store.view, Identity("eve", users.USER, "key"), request)
         return answer(handlers, cursors, request)
 
     monkeypatch.setattr(Handlers, "answer_client", as_a_reader)
