@@ -57,7 +57,7 @@ if TYPE_CHECKING:
     from statemachine.model.jobs.secrets import SecretInfo
     from statemachine.model.jobs.views import JobInfo, TaskInfo, Why
     from statemachine.model.services.endpoints import ServiceAddress
-    from statemachine.replica.watch.table import RowChange
+    from statemachine.replica.watch.rows import RowChange
     from statemachine.runtime.logs import enable_logging
 else:
     _LAZY = {
@@ -73,7 +73,7 @@ else:
         "NetworkInfo": "model.containers.subnets",
         "Replica": "embedded.blocking",
         "Retention": "model.jobs.retention",
-        "RowChange": "replica.watch.table",
+        "RowChange": "replica.watch.rows",
         "SecretInfo": "model.jobs.secrets",
         "UserInfo": "model.cluster.users",
         "ServiceAddress": "model.services.endpoints",

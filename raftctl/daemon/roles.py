@@ -19,6 +19,7 @@ from statemachine.kernel.app import App
 from statemachine.kernel.errors import Demoted, Error, Unavailable
 from statemachine.model.cluster import nodes
 from statemachine.node.certificates import NodeCertificates
+from statemachine.node.endpoint import local_socket
 from statemachine.node.gateway_link import GatewayLink
 from statemachine.node.heartbeat import SHUTDOWN_TIMEOUT, Heartbeat
 from statemachine.node.local import NodeContext, disk_check
@@ -97,7 +98,7 @@ class RoleManager:
 
     async def follow(self, assignment: NodeAssignment) -> None:
         """Act on the cluster's assignment: remember the managers and, on a runner, change gateway or be promoted."""
-        await self._context.note(assignment)
+        await self._context.record_assignment(assignment)
         if isinstance(self.current, RunnerRole):
             self.current.gateway_link.follow(assignment)
             if assignment.promotes(self._context.node.tenure):
@@ -169,7 +170,7 @@ class RunnerRole:
 
     async def run(self) -> None:
         certificates, addresses = self.node_certificates, self.gateway_link.addresses
-        with self._context.local_socket() as local:
+        with local_socket(self._context.directory) as local:
             await race(
                 self._run_gateway_link(),
                 certificates.renew_periodically(lambda body: certificates.request_from_managers(addresses(), body)),

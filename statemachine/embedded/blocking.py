@@ -1,4 +1,4 @@
-"""`Replica`: an `AsyncReplica` on a thread of its own."""
+"""`Replica`, the blocking API of an embedded replica. It runs an `AsyncReplica` on a thread of its own."""
 
 import contextlib
 import functools
@@ -13,13 +13,15 @@ from statemachine.kernel.public import public
 from statemachine.kernel.tables import K, R, Table
 from statemachine.kernel.views import View
 from statemachine.replica.leader.shared_view import SharedView
-from statemachine.replica.watch.table import RowChange
+from statemachine.replica.watch.rows import RowChange
 from statemachine.runtime.threads import LoopThread
 
 P = ParamSpec("P")
 
 
 def _opener(opener: Callable[P, Opening]) -> "staticmethod[P, Replica]":
+    """Turn one of `AsyncReplica`'s openers into a blocking static method that returns a `Replica`."""
+
     def open_(*args: P.args, **kwargs: P.kwargs) -> "Replica":
         opening, thread = opener(*args, **kwargs), LoopThread()
         try:
@@ -48,19 +50,22 @@ class Replica(Cluster):
 
     @property
     def is_leader(self) -> bool:
-        """It may be out of date the moment it is read. Work that needs a leader belongs in a hook."""
+        """Whether this replica leads. The answer can be out of date at once, so do a leader's work in a hook."""
         return self._inner.is_leader
 
     def invite(self, *, ttl: float = 3600, uses: int = 1) -> Invite:
-        """The `peer` and `code` with which another replica joins."""
+        """Create an invitation, with the `peer` and `code` that another replica needs to join."""
         return self.nodes.invite(ttl=ttl, uses=uses)
 
     @contextlib.contextmanager
     def read(self, *, stale: bool = False) -> Iterator[View]:
-        """The state at one moment, with every write that was acknowledged before. With `stale`, it asks nobody."""
+        """Give a point-in-time view of the state that includes every write acknowledged before the call.
+
+        With `stale`, the view is of whatever this replica has applied, and no other node is asked.
+        """
         with entered(self._runner, self._inner.read(stale=stale)) as view:
             yield SharedView(view, self._runner)
 
     def watch(self, table: Table[K, R]) -> Generator[RowChange[K, R], None, None]:
-        """A table's rows as they are now, then every change in order. Raises `FellBehind` in place of a gap."""
+        """Yield a table's rows as they are now, and then every change in order. Raise `FellBehind` instead of a gap."""
         return iterate(self._runner, self._inner.watch(table))

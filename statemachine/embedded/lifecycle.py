@@ -1,4 +1,4 @@
-"""An embedded replica's life: one task that holds the directory, serves, and leaves in order."""
+"""Runs an embedded replica's node in one task, which locks the directory, serves, and shuts down in order."""
 
 import asyncio
 import contextlib
@@ -33,6 +33,8 @@ _LINK_POLL = 0.05
 
 
 class Lifecycle:
+    """Starts and stops the node behind an `AsyncReplica`. `caller` is the client that talks to that node."""
+
     def __init__(self, directory: DataDirectory, plan: StartupPlan, apps: tuple[App, ...], timeout: float) -> None:
         self._directory, self._plan, self._apps = directory, plan, apps
         self._loop, self._process = asyncio.get_running_loop(), os.getpid()
@@ -40,7 +42,8 @@ class Lifecycle:
         self.caller = Caller(self._connect, timeout)
 
     async def begin(self) -> None:
-        self._task = asyncio.create_task(self._live())
+        """Start the node, and return once the replica is ready for use."""
+        self._task = asyncio.create_task(self._run())
         try:
             await race(self._opened.wait(), self._await_end())
             self.member()
@@ -49,18 +52,22 @@ class Lifecycle:
             raise
 
     def member(self) -> Member:
-        """The member, or why it is no more."""
+        """Return the running member, or raise the reason why it has stopped."""
         if os.getpid() != self._process:
             raise Error("a replica does not survive a fork. Open it after the fork, or use `connect` in the child.")
         if self._task.done():
-            raise (not self._task.cancelled() and self._task.exception()) or Error("the replica is closed")
+            raise (not self._task.cancelled() and self._task.exception()) or Error(
+                "the replica is closed", code="replica_closed"
+            )
         return self._server.member
 
     async def await_end(self) -> None:
+        """Wait until the node has stopped, and then raise the reason."""
         await self._await_end()
         self.member()
 
     async def end(self) -> None:
+        """Stop the node gracefully, and wait until it has stopped. In a forked child, do nothing."""
         if os.getpid() == self._process:
             self._closing.set()
             await self._await_end()
@@ -68,47 +75,42 @@ class Lifecycle:
     async def _await_end(self) -> None:
         await asyncio.wait([self._task])
 
-    async def _live(self) -> None:
+    async def _run(self) -> None:
         directory = self._directory
         with directory.locked(), directory.recording_errors():
             if (node := directory.node()) and node.role != nodes.MANAGER:
                 raise Conflict(f"{directory.path} holds a runner, and a replica is a manager")
-            async with open_node(directory, self._plan) as site, open_server(site, self._apps) as self._server:
+            async with open_node(directory, self._plan) as context, open_server(context, self._apps) as self._server:
                 directory.set_last_error("")
                 own = Caller(partial(self._own_connection, self._server.member.profile.id))
                 try:
-                    await race(self._server.run(), self._take_part(site, own, is_new=node is None))
+                    await race(self._server.run(), self._run_heartbeat(context, own, is_new=node is None))
                 except Halted as error:
                     logger.error("this replica has stopped", cause=str(error))
                     raise
                 finally:
                     await own.close()
 
-    async def _take_part(self, site: NodeContext, own: Caller, *, is_new: bool) -> None:
-        """It offers no room, so it is READY and is never given a task."""
+    async def _run_heartbeat(self, context: NodeContext, own: Caller, *, is_new: bool) -> None:
+        """Keep the node registered until it is closed. It offers no capacity, so it is never given a task."""
 
         async def on_accepted(generation: int | None) -> None:
-            site.accept_instance(generation)
-            await site.record_acceptance()
+            context.accept_instance(generation)
+            await context.record_acceptance()
 
-        description, claimant = (
-            NodeDescription(site.address, VERSION, embedded=True),
-            IdentityClaim(lambda: site.instance, on_accepted),
-        )
-        heartbeater = Heartbeat(own, description, site.note, claimant=claimant)
-        async with running(self._open_when_ready(heartbeater, is_new)):
-            await race(heartbeater.run(), self._await_closing())
-        await race(self._say_goodbye(heartbeater), self._await_isolation())
+        description = NodeDescription(context.address, VERSION, embedded=True)
+        claim = IdentityClaim(lambda: context.instance, on_accepted)
+        heartbeat = Heartbeat(own, description, context.record_assignment, claim=claim)
+        async with running(self._open_when_ready(heartbeat, is_new)):
+            await race(heartbeat.run(), self._closing.wait())
+        await race(self._leave_gracefully(heartbeat), self._await_quorum_loss())
 
-    async def _await_closing(self) -> None:
-        await self._closing.wait()
-
-    async def _say_goodbye(self, heartbeater: Heartbeat) -> None:
-        await heartbeater.announce_stop()
+    async def _leave_gracefully(self, heartbeat: Heartbeat) -> None:
+        await heartbeat.announce_stop()
         await self._server.member.prepare_shutdown(SHUTDOWN_TIMEOUT)
 
-    async def _await_isolation(self) -> None:
-        """With links to too few voters for a quorum, as when they all close, there is nobody to wait for."""
+    async def _await_quorum_loss(self) -> None:
+        """Return once too few voters are linked for a quorum. A graceful stop then has nobody to wait for."""
         member = self._server.member
         while True:
             voters = member.engine.voters
@@ -117,15 +119,13 @@ class Lifecycle:
                 return
             await asyncio.sleep(_LINK_POLL)
 
-    async def _open_when_ready(self, heartbeater: Heartbeat, is_new: bool) -> None:
+    async def _open_when_ready(self, heartbeat: Heartbeat, is_new: bool) -> None:
         member, origin = self._server.member, self._plan.origin
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None if is_new else _QUORUM_TIMEOUT):
-                await heartbeater.await_registration()
+                await heartbeat.await_registration()
                 await member.await_voting()
-        if is_new and isinstance(
-            origin, StaticCluster
-        ):  # Until its peers vote, a new cluster could not lose a manager.
+        if is_new and isinstance(origin, StaticCluster):  # A new cluster survives no failure until its peers vote.
             engine = member.engine
             await engine.stepped.until(
                 lambda: len(engine.voters) >= len(origin.peers) and engine.voters_settled, _PEERS_TIMEOUT
@@ -133,7 +133,11 @@ class Lifecycle:
         self._opened.set()
 
     def _connect(self) -> Connection:
-        """On any other loop, it is for renewals. Those go through other managers, in case this loop is blocked."""
+        """Return a connection for the running loop.
+
+        Any loop but the replica's own is the one that renews sessions. Its connection goes through the other managers,
+        so that renewals go on while the replica's loop is blocked.
+        """
         self.member()
         if asyncio.get_running_loop() is self._loop:
             return self._own_connection(None)

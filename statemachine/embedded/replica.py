@@ -1,7 +1,6 @@
-"""`AsyncReplica`: a member of a cluster on the caller's loop, and a client of it."""
+"""`AsyncReplica`, a cluster member that runs on the caller's event loop, and is also a client of its cluster."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterable, Sequence
 from types import UnionType
@@ -25,7 +24,7 @@ from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.requests import cluster as requests
 from statemachine.replica.api.shared_secret import StaticCluster
 from statemachine.replica.member import Member
-from statemachine.replica.watch.table import RowChange, watch_table
+from statemachine.replica.watch.rows import RowChange, watch_table
 from statemachine.runtime.concurrency import race
 from transports.address import Address, ListenAddress
 
@@ -34,7 +33,7 @@ Path = str | os.PathLike[str]
 
 
 class MemberOwner(Protocol):
-    """Where a replica's member lives: in this process's `Lifecycle`, or in a simulation."""
+    """Whatever runs a replica's member: a `Lifecycle` in real use, or a simulated node in tests."""
 
     def member(self) -> Member: ...
     async def await_end(self) -> None: ...
@@ -60,14 +59,16 @@ class Opening:
 
 @public
 class AsyncReplica(AsyncCluster):
-    """A manager in this process. Each opener just opens a directory that holds a node already, and remembers options.
+    """A manager in this process, and a client of its cluster.
 
-    `listen` is `HOST:PORT` (every interface, port 7444), and `advertise` is where others can dial it.
+    Create one with `bootstrap`, `join`, `open` or `start`. If the directory holds a node already, each of these reopens
+    it, with the options that it was last given. `listen` is `HOST:PORT`, by default port 7444 on every interface, and
+    `advertise` is the address at which other nodes can dial this one.
     """
 
-    def __init__(self, home: MemberOwner, caller: Caller, keeper: SessionRenewer | None = None) -> None:
-        super().__init__(caller, keeper)
-        self._home = home
+    def __init__(self, owner: MemberOwner, caller: Caller, renewer: SessionRenewer | None = None) -> None:
+        super().__init__(caller, renewer)
+        self._owner = owner
 
     @staticmethod
     def bootstrap(
@@ -80,9 +81,9 @@ class AsyncReplica(AsyncCluster):
         quota: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Opening:
-        """Start a new cluster, whose state may grow to `quota` bytes (512 MiB)."""
+        """Start a new cluster, whose state may grow to `quota` bytes (512 MiB by default)."""
         _check_type("quota", quota, int | None, "a number of bytes")
-        return _opening(data_dir, _plan(Bootstrap(quota=quota), listen, advertise, name), app, timeout)
+        return _opening(data_dir, app, Bootstrap(quota=quota), listen, advertise, name, timeout)
 
     @staticmethod
     def join(
@@ -96,9 +97,9 @@ class AsyncReplica(AsyncCluster):
         name: str | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Opening:
-        """Join a cluster, with the `peer` and `code` of an invite. It opens once this replica has caught up."""
+        """Join a cluster, with the `peer` and `code` of an invitation. The replica opens once it has caught up."""
         origin = Join(_parse(Address.parse, "peer", peer), _parse(JoinCode.parse, "code", code), timeout)
-        return _opening(data_dir, _plan(origin, listen, advertise, name), app, timeout)
+        return _opening(data_dir, app, origin, listen, advertise, name, timeout)
 
     @staticmethod
     def open(
@@ -109,8 +110,8 @@ class AsyncReplica(AsyncCluster):
         advertise: str | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Opening:
-        """Open a replica again. It waits up to five seconds for a quorum, and opens without one too."""
-        return _opening(data_dir, _plan(None, listen, advertise, None), app, timeout)
+        """Reopen an existing replica. This waits up to five seconds for a quorum, and then opens without one."""
+        return _opening(data_dir, app, None, listen, advertise, None, timeout)
 
     @staticmethod
     def start(
@@ -131,44 +132,48 @@ class AsyncReplica(AsyncCluster):
         if isinstance(peers, str) or not isinstance(peers, Iterable) or not isinstance(secret, str):
             raise Invalid("`peers` takes a list of addresses, and `secret` a string")
         origin = StaticCluster.of([_parse(Address.parse, "peers", peer) for peer in peers], secret)
-        return _opening(data_dir, _plan(origin, listen, advertise, name), app, timeout)
+        return _opening(data_dir, app, origin, listen, advertise, name, timeout)
 
     @property
     def name(self) -> str:
-        return self._home.member().profile.name
+        """The node name of this replica."""
+        return self._owner.member().profile.name
 
     @property
     def is_leader(self) -> bool:
-        """It may be out of date the moment it is read. Work that needs a leader belongs in a hook."""
+        """Whether this replica leads. The answer can be out of date at once, so do a leader's work in a hook."""
         with contextlib.suppress(Error):
-            return self._home.member().engine.leading
+            return self._owner.member().engine.leading
         return False
 
     async def close(self) -> None:
-        """Release what is held, hand over leadership, and stop. The replica stays a member."""
+        """Release locks and sessions, hand over leadership, and stop. The replica remains a member of its cluster."""
         try:
             await self._keeper.close()
         finally:
-            await self._home.end()  # First, so that a hook's teardown can still use this replica.
+            await self._owner.end()  # First, so that a hook's teardown can still use this replica.
             await self._caller.close()
 
     async def invite(self, *, ttl: float = 3600, uses: int = 1) -> Invite:
-        """The `peer` and `code` with which another replica joins."""
+        """Create an invitation, with the `peer` and `code` that another replica needs to join."""
         return await self.nodes.invite(ttl=ttl, uses=uses)
 
     @contextlib.asynccontextmanager
     async def read(self, *, stale: bool = False) -> AsyncIterator[View]:
-        """The state at one moment, with every write that was acknowledged before. With `stale`, it asks nobody."""
+        """Give a point-in-time view of the state that includes every write acknowledged before the call.
+
+        With `stale`, the view is of whatever this replica has applied, and no other node is asked.
+        """
         if not stale:
             await self._caller.request(requests.Barrier())
-        with contextlib.closing(FrozenView(self._home.member().store.state)) as view:
+        with contextlib.closing(FrozenView(self._owner.member().store.state)) as view:
             yield view
 
     async def watch(self, table: Table[K, R]) -> AsyncGenerator[RowChange[K, R], None]:
-        """A table's rows as they are now, then every change in order. Raises `FellBehind` in place of a gap."""
+        """Yield a table's rows as they are now, and then every change in order. Raise `FellBehind` instead of a gap."""
         await self._caller.request(requests.Barrier())
-        async with contextlib.aclosing(watch_table(self._home.member().store, table)) as changes:
-            while change := await race(anext(changes), self._home.await_end()):
+        async with contextlib.aclosing(watch_table(self._owner.member().store, table)) as changes:
+            while change := await race(anext(changes), self._owner.await_end()):
                 yield change
 
 
@@ -185,29 +190,32 @@ def _parse(parse: Callable[[str], T], what: str, text: str) -> T:
         raise Invalid(f"bad `{what}`: {error}") from None
 
 
-def _plan(
-    origin: Bootstrap | Join | StaticCluster | None, listen: str | None, advertise: str | None, name: str | None
-) -> StartupPlan:
+def _opening(
+    data_dir: Path,
+    app: App | None,
+    origin: Bootstrap | Join | StaticCluster | None,
+    listen: str | None,
+    advertise: str | None,
+    name: str | None,
+    timeout: float,
+) -> Opening:
+    """Check an opener's arguments at once, and return the replica that is opened when it is awaited."""
     _check_type("advertise", advertise, str | None)
     _check_type("name", name, str | None)
     address = None if listen is None else _parse(ListenAddress.parse, "listen", listen)
-    return StartupPlan(origin, address, advertise, name, embedded=True)
-
-
-def _opening(data_dir: Path, plan: StartupPlan, app: App | None, timeout: float) -> Opening:
     _check_type("data_dir", data_dir, str | os.PathLike, "a path")
     apps = () if app is None else (app,)
     builtin.combined_with(apps)
-    plan = dataclasses.replace(plan, apps=tuple(each.name for each in apps))
+    plan = StartupPlan(origin, address, advertise, name, embedded=True, apps=tuple(each.name for each in apps))
 
     async def open_() -> AsyncReplica:
-        directory, origin = DataDirectory(data_dir), plan.origin
+        directory = DataDirectory(data_dir)
         if origin is None and directory.node() is None:
             raise NotFound(f"there is no replica in {directory.path}.\nMake one with `bootstrap`, `join` or `start`.")
         if isinstance(origin, Join) and directory.node():
             await join.require_same_cluster(directory, origin.peer, origin.code)
-        life = Lifecycle(directory, plan, apps, timeout)
-        await life.begin()
-        return AsyncReplica(life, life.caller)
+        lifecycle = Lifecycle(directory, plan, apps, timeout)
+        await lifecycle.begin()
+        return AsyncReplica(lifecycle, lifecycle.caller)
 
     return Opening(open_)

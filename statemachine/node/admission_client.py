@@ -1,4 +1,4 @@
-"""Asking a manager for something without showing a certificate. The manager's own is checked first."""
+"""Sends a request to a manager without a client certificate, as a node must to join or to replace its certificate."""
 
 import asyncio
 import contextlib
@@ -19,6 +19,10 @@ from transports.link import Link
 
 
 async def ask(managers: list[Address], authority: bytes, request: Callable[[Link], Request[T]], timeout: float) -> T:
+    """Send one request to the first of `managers` that answers, after verifying it against the CA `authority`.
+
+    `request` builds the request from the open link, so that a signature can cover the manager's key.
+    """
     if not managers:
         raise Unavailable("no manager's address is known")
     dial = partial(dial_manager, partial(tls.dial, context=tls.client_context(authority)))

@@ -1,4 +1,8 @@
-"""Starting a history with one manager: a new cluster, a restored backup, or a recovered survivor."""
+"""Creates a cluster that has one manager: a new one, one restored from a backup, or one recovered from a survivor.
+
+Each of these builds the state in memory, and saves it as the first snapshot of a new log. Each also starts a new
+incarnation of the cluster, so that managers from before a restore or recovery cannot take part in Raft again.
+"""
 
 import contextlib
 import os
@@ -38,26 +42,29 @@ _CLOCK_SKEW = 60.0
 
 
 class RestoreResult(NamedTuple):
-    """What a restore or a recovery carried on from."""
+    """What a restore or a recovery did: the log index that it continued from, and what it stopped or removed."""
 
     applied_index: int
     stopped_jobs: list[str]
     removed_nodes: list[str]
     stranded_volumes: dict[str, str]
-    """What the removed nodes have of disks, each with its node's name."""
+    """The volumes that were on the removed managers, each with the name of its node."""
 
 
 def default_name() -> str:
+    """Return the name that a node gets unless one is given: the machine's short host name."""
     return as_name(socket.gethostname().partition(".")[0], "node")
 
 
 def node_id(key: bytes) -> str:
+    """Return the ID of the node that has this private key."""
     return certificates.key_fingerprint(key)[:16]
 
 
 async def bootstrap(
     directory: DataDirectory, endpoint: Endpoint, name: str | None, node_ttl: float, quota: int | None = None
 ) -> None:
+    """Set up an empty directory as the only manager of a new cluster, with a new CA."""
     store, key = _empty_store(), certificates.new_key()
     if quota is not None:
         config.check_quota(quota)
@@ -73,27 +80,29 @@ async def bootstrap(
 async def restore(
     directory: DataDirectory, path: Path, name: str | None, hold: float, apps: tuple[App, ...] = ()
 ) -> RestoreResult:
-    """Prepare an empty directory from a backup. The node learns its address when it starts."""
+    """Set up an empty directory as the only manager of the cluster in a backup. It gets its address when it starts."""
     if directory.node():
-        raise Conflict(f"{directory.path} holds a node already.\nRestore into an empty directory.")
+        raise Conflict(
+            f"{directory.path} holds a node already.\nRestore into an empty directory.", code="directory_not_empty"
+        )
     store, key = _empty_store(apps), certificates.new_key()
     check_name("node", name or default_name())
     try:
         with path.open("rb") as file:
             pages = snapshot_file.read_pages(lambda offset, size: os.pread(file.fileno(), size, offset), str(path))
-            cover = backup.read_header(pages)
-            store.adopt(await snapshots.load(pages, store.loader()), cover.index)
+            header = backup.read_header(pages)
+            store.adopt(await snapshots.load(pages, store.loader()), header.index)
     except OSError as error:
         raise Invalid(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise Invalid(f"cannot restore {path}: {error}. Nothing was changed.") from None
-    _require_clock_past(cover.saved_at - _CLOCK_SKEW)
+    _require_clock_past(header.saved_at - _CLOCK_SKEW)
     authority = store.view.get(cluster.authority, "")
     assert authority is not None
     node = NodeFile(*_identity(key, name, authority), _new_incarnation(), None, ListenAddress())
-    continuation = _carry_on(store, _record(node), hold)
+    result = _continue_history(store, _record(node), hold)
     await _set_up(directory, node, key, store)
-    return continuation
+    return result
 
 
 async def recover(
@@ -104,7 +113,10 @@ async def recover(
     *,
     accept_new_results: bool = False,
 ) -> RestoreResult:
-    """Make a stopped manager the only one. If its key is lost, it gets another: no other manager has pinned it now."""
+    """Make a stopped manager the only manager of its cluster.
+
+    If its key is lost it gets a new one, since no other manager is left to expect the old one.
+    """
     if node.role != nodes.MANAGER:
         raise Conflict(f"{node.name} is a runner, so it has no state to recover")
     try:
@@ -115,16 +127,19 @@ async def recover(
     with contextlib.closing(DiskStorage(directory.raft)) as storage:
         store = _empty_store(apps)
         await _replay(storage, store, {} if accept_new_results else storage.load_digests())
-        continuation = _carry_on(store, _record(node), hold)
-        # First cut the node off from the old history. If this stops here, it has no quorum, and can be run again.
+        result = _continue_history(store, _record(node), hold)
+        # Leave the old cluster first. After a crash here, the node has no quorum, and `recover` can be run again.
         write_document(directory.node_file, node)
         files.replace(directory.key, key)
         await seed(storage, _record(node).voter, store)
-    return continuation
+    return result
 
 
 async def _replay(storage: Storage, store: Store, digests: dict[int, str]) -> None:
-    """Apply the whole log, committed or not: an acknowledged write may be past the commit index that this node knew."""
+    """Apply the whole log, committed or not.
+
+    An acknowledged write may lie past the commit index that this node knew.
+    """
     log = Log(storage)
     if not log.snapshot.index:
         raise Conflict("this node never received the cluster's state, so there is nothing to recover from")
@@ -132,16 +147,17 @@ async def _replay(storage: Storage, store: Store, digests: dict[int, str]) -> No
     await replay(log, store, digests, log.last_index)
 
 
-def _carry_on(store: Store, survivor: nodes.Node, hold: float) -> RestoreResult:
+def _continue_history(store: Store, survivor: nodes.Node, hold: float) -> RestoreResult:
     others = {node.id: node.name for node in nodes.managers(store.view) if node.id != survivor.id}
-    whole = (volume for volume in store.view.values(disks.volumes) if volume.state is disks.VolumeState.READY)
-    stranded = {volume.id: others[volume.node] for volume in whole if volume.node in others}
-    _pass_unseen_tokens(store.state)
+    ready = (volume for volume in store.view.values(disks.volumes) if volume.state is disks.VolumeState.READY)
+    stranded = {volume.id: others[volume.node] for volume in ready if volume.node in others}
+    _skip_unseen_tokens(store.state)
     stopped = cluster_restore.continue_history(Transaction(store.state, time.time()), survivor, round(hold * SECOND))
     return RestoreResult(store.index, stopped, sorted(others.values()), stranded)
 
 
 async def seed(storage: Storage, voter: str, store: Store) -> None:
+    """Save the store's state as the snapshot from which a new log starts, with `voter` as the only voter."""
     with contextlib.closing(store.dump()) as pages:
         await snapshots.seed(storage, (voter,), pages)
 
@@ -161,8 +177,11 @@ async def _set_up(directory: DataDirectory, node: NodeFile, key: bytes, store: S
     directory.finish_setup(node)
 
 
-def _pass_unseen_tokens(state: State) -> None:
-    """No cluster gives out a token each microsecond, so the wall clock is ahead of all that this state never saw."""
+def _skip_unseen_tokens(state: State) -> None:
+    """Move the counter past all revisions and fencing tokens that may have been issued after this state.
+
+    No cluster issues one every microsecond, so the wall clock in microseconds is ahead of them all.
+    """
     _require_clock_past(state.counter / SECOND)
     state.counter = int(time.time() * SECOND)
 
@@ -171,7 +190,8 @@ def _require_clock_past(moment: float) -> None:
     if time.time() <= moment:
         raise Conflict(
             f"this machine's clock is at least {moment - time.time():.0f}s behind the cluster's, so new revisions and "
-            "tokens might repeat old ones.\nSet the clock, and try again. Nothing was changed."
+            "tokens might repeat old ones.\nSet the clock, and try again. Nothing was changed.",
+            code="clock_behind",
         )
 
 
@@ -188,5 +208,5 @@ def _empty_store(apps: tuple[App, ...] = ()) -> Store:
 
 
 def _new_incarnation() -> str:
-    """A later one sorts after an earlier one."""
+    """Return a new ID for an incarnation of the cluster. Later IDs sort after earlier ones."""
     return f"{time.time_ns() // 1000:016x}{secrets.token_hex(4)}"

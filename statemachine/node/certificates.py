@@ -1,4 +1,7 @@
-"""A node's key and certificate: checked at start, made again if need be, and renewed while it runs."""
+"""A node's key and certificate.
+
+The certificate is checked at start, replaced if it is unusable, and renewed in time.
+"""
 
 import asyncio
 import datetime
@@ -25,14 +28,15 @@ from transports.link import Link
 
 RENEW_BEFORE = datetime.timedelta(days=30)
 _RECHECK = 60.0
-"""A sleep does not notice that the clock was set, or the machine suspended."""
+"""Seconds between checks of the certificate. One long sleep would miss a change of the clock, or a suspend."""
 _TIMEOUT = 5.0
 
 Issue = Callable[[Recertify], Awaitable[bytes]]
+"""A function that gets a certificate issued, and returns it as PEM."""
 
 
 def subject(key: bytes, address: Address | None) -> Subject:
-    """The advertised host, the host name and the machine's addresses."""
+    """Return what a node's certificate must name: its key, its advertised host, its host name and its addresses."""
     advertised = address.host.partition("%")[0] if address else None
     hosts = [advertised, interfaces.machine_name(), *interfaces.machine_hosts()]
     unique = tuple(dict.fromkeys(filter(None, hosts)))[:MAX_HOSTS]
@@ -40,7 +44,7 @@ def subject(key: bytes, address: Address | None) -> Subject:
 
 
 def read_key(directory: DataDirectory, node: NodeFile) -> bytes:
-    """The key is who the node is, so it can't be made again."""
+    """Read the node's private key, or raise `StorageError`. The key is the node's identity, and cannot be replaced."""
     try:
         key = certificates.read_key(directory.key.read_bytes())
         if certificates.key_fingerprint(key) != node.key:
@@ -55,6 +59,7 @@ def read_key(directory: DataDirectory, node: NodeFile) -> bytes:
 
 
 def expiry_check(certificate: Certificate | None) -> HealthCheck:
+    """Return the status check that reports when a node's certificate expires."""
     if certificate is None:
         return HealthCheck("certificate", False, "this node has none that it can use, until a manager issues one")
     days = (certificate.expires - _now()).days
@@ -63,7 +68,7 @@ def expiry_check(certificate: Certificate | None) -> HealthCheck:
 
 
 class NodeCertificates:
-    """For one role of a node."""
+    """A node's certificate for its current role, and the TLS contexts that present it."""
 
     def __init__(self, directory: DataDirectory, node: NodeFile) -> None:
         self._directory, self._authority = directory, node.authority.encode()
@@ -77,7 +82,7 @@ class NodeCertificates:
         """The files that have yet to be written. On a full disk, the node goes on with what it has in memory."""
         self._check_authority_file()
         self.server_context = tls.server_context(self._authority, (certificates.self_signed(self._key), self._key))
-        self._show(None)
+        self._use_credential(None)
         try:
             self._adopt(self._verify(directory.certificate.read_bytes()))
             self.renewal_reason = self._find_renewal_reason()
@@ -90,13 +95,14 @@ class NodeCertificates:
         return await tls.dial(address, self._client_context)
 
     async def dial_unverified(self, address: Address) -> Link:
+        """Dial an address, and accept any certificate there. The caller checks the link's key."""
         return await tls.dial(address, self._unverifying_context)
 
     def check(self) -> HealthCheck:
         return expiry_check(self.certificate)
 
     async def renew(self, issue: Issue) -> None:
-        """Make the certificate again, if it has a flaw."""
+        """Get a new certificate from `issue`, if there is a reason to replace the current one."""
         await self._save()
         if self.renewal_reason:
             try:
@@ -105,11 +111,12 @@ class NodeCertificates:
                 await self._save()
                 self._adopt(issued)
             except ValueError as error:
-                raise Unavailable(f"the new certificate will not do: {error}") from None
+                raise Unavailable(f"the new certificate cannot be used: {error}") from None
             logger.info("made a new certificate", cause=self.renewal_reason, expires=f"{issued.expires:%Y-%m-%d}")
             self.renewal_reason = None
 
     async def renew_periodically(self, issue: Issue) -> None:
+        """Renew the certificate whenever it needs it, retrying with back-off, until cancelled."""
         backoff, last_error = Backoff(0.2, 5.0), ""
         while True:
             try:
@@ -118,7 +125,7 @@ class NodeCertificates:
                 raise
             except Error as error:
                 if last_error != (last_error := str(error)):
-                    logger.warning("cannot get a new certificate yet", cause=self.renewal_reason, obstacle=last_error)
+                    logger.warning("cannot get a new certificate yet", cause=self.renewal_reason, error=last_error)
                 await asyncio.sleep(next(backoff))
                 continue
             assert self.certificate is not None
@@ -128,7 +135,7 @@ class NodeCertificates:
             last_error, self.renewal_reason = "", self._find_renewal_reason()
 
     async def request_from_managers(self, managers: list[Address], request: Recertify) -> bytes:
-        """Have the first of these managers that answers issue it."""
+        """Get a certificate from the first of `managers` that answers, by signing with the node's key."""
 
         def signed(link: Link) -> Recertify:
             return replace(request, signature=certificates.sign(self._key, request.statement(link.key)))
@@ -157,14 +164,14 @@ class NodeCertificates:
 
     def _adopt(self, found: Certificate) -> None:
         try:
-            self._show((found.pem, self._key))
+            self._use_credential((found.pem, self._key))
         except ssl.SSLError as error:
             raise ValueError(f"TLS refuses it: {error.reason}") from None
         self.certificate = found
         self.usable.set()
 
-    def _show(self, own: tls.Credential | None) -> None:
-        """Another thread may be dialling, so the contexts for that are replaced and not changed."""
+    def _use_credential(self, own: tls.Credential | None) -> None:
+        """Present `own` on new links. Client contexts are replaced, not changed, as a thread may be dialling."""
         self._client_context = tls.client_context(self._authority, own)
         self._unverifying_context = tls.client_context(None, own)
         if own:
@@ -179,7 +186,7 @@ class NodeCertificates:
         return "its expiry is near" if _now() >= self.certificate.expires - RENEW_BEFORE else None
 
     def _check_authority_file(self) -> None:
-        """The node trusts the copy in its own file. This one is for operators' tools."""
+        """Arrange for `ca.crt` to be rewritten if it is wrong. Only other tools read that copy of the CA."""
         path = self._directory.authority_certificate
         try:
             if path.read_bytes() != self._authority:

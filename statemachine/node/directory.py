@@ -1,4 +1,4 @@
-"""A node's data directory: where each thing is, who may use it, and the file that says which node it is."""
+"""A node's data directory: the paths in it, its lock, and `node.json`, which says which node it holds."""
 
 import contextlib
 import fcntl
@@ -20,16 +20,18 @@ _ERROR_BYTES = 2048
 
 
 class Document(msgspec.Struct, frozen=True, kw_only=True):
-    """A JSON file in the directory."""
+    """The base class of the JSON files in a data directory. Each records the version of its format."""
 
     format: int = FORMAT
 
 
 class NodeFile(Document, frozen=True):
+    """The content of `node.json`: a node's identity and role, and where it last knew the managers to be."""
+
     id: str
     name: str
     key: str
-    """The fingerprint that the cluster has pinned."""
+    """The fingerprint of the node's key, as the cluster has recorded it."""
     authority: str
     """The certificate of the cluster's CA."""
     incarnation: str
@@ -39,12 +41,14 @@ class NodeFile(Document, frozen=True):
     role: str = "manager"
     tenure: int = 0
     managers: dict[str, Address] = {}
-    """What each advertised, when this node last heard."""
+    """The address that each manager advertised when this node last heard, by node ID."""
     dialled: dict[str, Address] = {}
-    """Where an operator told this node to find one."""
+    """The addresses at which an operator told this node to find managers, by node ID."""
 
 
-class _Ban(Document, frozen=True):
+class _Halt(Document, frozen=True):
+    """The content of `halted.json`: why this node must not start again."""
+
     removed: bool
     reason: str
 
@@ -53,6 +57,7 @@ D = TypeVar("D", bound=Document)
 
 
 def default_path() -> Path:
+    """Return the data directory that is used when none is given."""
     if chosen := os.environ.get("RAFTCTL_DATA_DIR"):
         return Path(chosen)
     if os.geteuid() == 0:
@@ -61,24 +66,30 @@ def default_path() -> Path:
 
 
 def read_document(path: Path, kind: type[D]) -> D | None:
+    """Read a JSON file, or return None if it is missing. Raise `StorageError` if it is damaged or too new."""
     try:
         content = path.read_bytes()
         if (found := msgspec.json.decode(content, type=Document).format) != FORMAT:
-            raise StorageError(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade raftctl.")
+            raise StorageError(
+                f"{path} has format {found}, and this release reads {FORMAT}. Upgrade raftctl.", code="format_too_new"
+            )
         return msgspec.json.decode(content, type=kind)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise StorageError(f"cannot read {path}: {error.strerror}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise StorageError(f"{path} is damaged: {error}") from None
+        raise StorageError(f"{path} is damaged: {error}", code="storage_damaged") from None
 
 
 def write_document(path: Path, document: Document) -> None:
+    """Atomically and durably replace a JSON file."""
     files.replace(path, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
 
 
 class DataDirectory:
+    """The paths of a node's files, and the operations on the directory as a whole."""
+
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = Path(default_path() if path is None else path).expanduser().absolute()
         self.socket = self.path / "raftctl.sock"
@@ -87,17 +98,19 @@ class DataDirectory:
         self.disks = self.path / "disks"
         self.containers = self.path / "containers"
         self.node_file = self.path / "node.json"
+        self.instances = self.path / "instances.json"
         self.key = self.path / "node.key"
         self.certificate = self.path / "node.crt"
         self.authority_certificate = self.path / "ca.crt"
         self.static_cluster = self.path / "peers.json"
-        self._ban = self.path / "halted.json"
+        self._halt_file = self.path / "halted.json"
         self.log = self.path / "daemon.log"
         self._last_error = self.path / "last-error"
         self._lock = self.path / "lock"
         self._unfinished = self.path / "unfinished"
 
     def node(self) -> NodeFile | None:
+        """Return the content of `node.json`, or None if the directory holds no node."""
         return read_document(self.node_file, NodeFile)
 
     def require_node(self) -> NodeFile:
@@ -109,23 +122,24 @@ class DataDirectory:
             )
         return node
 
-    def ban(self, error: Removed) -> None:
+    def record_halt(self, error: Removed) -> None:
         """Record why this node must never start again."""
-        write_document(self._ban, _Ban(removed=True, reason=str(error)))
+        write_document(self._halt_file, _Halt(removed=True, reason=str(error)))
 
     def check_not_halted(self) -> None:
-        if ban := read_document(self._ban, _Ban):
-            raise (Removed if ban.removed else Diverged)(ban.reason)
+        """Raise the recorded error if this node must never start again."""
+        if halt := read_document(self._halt_file, _Halt):
+            raise (Removed if halt.removed else Diverged)(halt.reason)
 
     def last_error(self) -> str:
-        """Why the node last stopped, if it was not told to."""
+        """Return the error with which the node last stopped, or an empty string."""
         with contextlib.suppress(OSError):
             return self._last_error.read_text(errors="replace").strip()
         return ""
 
     @contextlib.contextmanager
     def recording_errors(self) -> Iterator[None]:
-        """Leave the reason why a node stops where `raftctl status` finds it."""
+        """Save any error that ends the block for `raftctl status`. An `OSError` becomes a `StorageError`."""
         try:
             try:
                 yield
@@ -141,19 +155,20 @@ class DataDirectory:
             raise
 
     def _out_of_space(self) -> DiskFull:
-        """The file that could not be written is not named: it is seldom the one that has filled the disk."""
-        from statemachine.node import free_space  # It loads the model, which a client has no use for.
+        """Return the error for a full disk. It does not name the file that failed, which is seldom the cause."""
+        from statemachine.node import free_space  # Imported late: it loads the model, which would slow a client.
 
         return DiskFull(f"{self.path} is out of disk space.\n{free_space.advice(self.path)}")
 
     def set_last_error(self, text: str) -> None:
-        """The file is padded and written in place, so that there is room to say that the disk is full."""
+        """Save why the node stopped. The file has a fixed size and is written in place, to work on a full disk."""
         with contextlib.suppress(OSError):
             descriptor = os.open(self._last_error, os.O_WRONLY | os.O_CREAT, 0o600)
             with open(descriptor, "wb", buffering=0) as file:
                 file.write(text.encode(errors="replace")[:_ERROR_BYTES].ljust(_ERROR_BYTES))
 
     def is_in_use(self) -> bool:
+        """Return whether some process holds the directory's lock."""
         try:
             with self._lock.open("rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -167,7 +182,7 @@ class DataDirectory:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the directory, making it if need be. One that ends up with nothing in it is left as it was found."""
+        """Create the directory if necessary, and hold its lock. If it is still empty afterwards, leave no trace."""
         made = self._make()
         with open(self._lock, "ab", opener=files.private) as lock, forks.not_inherited(lock.fileno()):
             self._acquire(lock.fileno())
@@ -180,18 +195,23 @@ class DataDirectory:
                         self.path.rmdir()
 
     def begin_setup(self) -> None:
-        """Clear what a set-up that was cut short left behind, apart from the key, which may have been enrolled."""
+        """Mark the directory as being set up, and delete what an interrupted set-up left behind.
+
+        The key is kept, because the cluster may have enrolled it already.
+        """
         if self.raft.exists() and not self._unfinished.exists():
             raise StorageError(f"{self.path} holds a log, but {self.node_file.name} is missing. Nothing was changed.")
         files.replace(self._unfinished, b"")
         self._remove_raft()
 
     def finish_setup(self, node: NodeFile) -> None:
+        """Write `node.json`, which makes the directory a node."""
         write_document(self.node_file, node)
         self._unfinished.unlink()
         files.sync_directory(self.path)
 
     def abandon_setup(self) -> None:
+        """Delete everything that a failed set-up has written, including the key."""
         self._remove_raft()
         for path in (self.key, self.certificate, self.authority_certificate, self._unfinished):
             path.unlink(missing_ok=True)
@@ -215,9 +235,9 @@ class DataDirectory:
             with contextlib.suppress(BlockingIOError):
                 return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             time.sleep(0.01)
-        raise Conflict(f"another process is using {self.path}")
+        raise Conflict(f"another process is using {self.path}", code="directory_in_use")
 
     def _remove_raft(self) -> None:
-        import shutil  # It loads three compressors, which a client has no use for.
+        import shutil  # Imported late: it loads three compressors, which would slow a client's start.
 
         shutil.rmtree(self.raft, ignore_errors=True)

@@ -10,9 +10,9 @@ from statemachine.model.jobs.why import format_size
 from statemachine.protocol.types import HealthCheck
 
 _LOW_BYTES, _LOW_INODES = 512 * 2**20, 10_000
-"""Or a tenth of a small file system. Below these, the runner starts no task."""
+"""The free space below which a runner starts no task. On a small file system, a tenth of it is the limit."""
 _MEASURE_TIMEOUT = 0.2
-"""For each directory. One that takes longer is said to hold at least what was found by then."""
+"""Seconds for measuring one directory. If that takes longer, the size so far is given as a lower bound."""
 _REMEDIES = {
     "tasks": "`raftctl job rm JOB` deletes the files of a job's tasks",
     "disks": "`raftctl disk rm DISK` deletes a disk, and `raftctl disk move DISK NODE` moves one away",
@@ -25,12 +25,13 @@ _REMEDIES = {
 
 
 def is_low(path: Path) -> bool:
+    """Return whether the file system that holds `path` is short of free bytes or inodes."""
     counts = os.statvfs(path)
     return _lacks_inodes(counts) or counts.f_bavail * counts.f_frsize < _low_bytes(counts)
 
 
 def disk_check(path: Path) -> HealthCheck:
-    """For a data directory. When space is low, this blocks for up to a second."""
+    """Return the status check of a data directory's free space. If space is low, this blocks for up to a second."""
     counts = os.statvfs(path)
     free = f"{counts.f_bavail * counts.f_frsize / 2**20:,.0f} MiB free"
     if not is_low(path):
@@ -61,7 +62,7 @@ def _lacks_inodes(counts: os.statvfs_result) -> bool:
 
 
 def _size(top: Path) -> tuple[int, bool]:
-    """The bytes that a directory takes, and whether there was time to count them all."""
+    """Return the bytes that a directory takes, and whether there was time to count them all."""
     size, pending, deadline = 0, [str(top)], time.monotonic() + _MEASURE_TIMEOUT
     while pending:
         with contextlib.suppress(OSError), os.scandir(pending.pop()) as entries:

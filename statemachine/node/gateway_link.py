@@ -1,4 +1,10 @@
-"""A runner's one link to a gateway: found, kept, and moved when the cluster says so."""
+"""A runner's link to its gateway, the manager through which it talks to the cluster.
+
+The runner dials the managers that it knows, and the first to answer may redirect it to the gateway that the cluster has
+assigned. It follows at most two redirects, and then asks to stay. If it cannot reach the gateway that it was sent to,
+it returns to the manager that sent it. When the link ends, or the cluster assigns another gateway, it dials again.
+Managers that have failed it are tried last.
+"""
 
 import asyncio
 import contextlib
@@ -24,18 +30,22 @@ from transports.link import DialAddress, Link
 
 MAX_REDIRECTS = 2
 _FIRST_REDIAL, _MAX_REDIAL = 0.1, 1.0
-_BRIEF_LINK, _SUSPECT = 2 * _MAX_REDIAL, 5
-"""So many links in a row that end so soon are no blip."""
+_BRIEF_LINK, _BRIEF_LINKS_BEFORE_WARNING = 2 * _MAX_REDIAL, 5
+"""A link that ends within this many seconds is brief. That many brief links in a row are logged as a fault."""
 _HANDOVER_TIMEOUT = 0.2
 
 
 class Dialled(NamedTuple):
+    """An open link to a manager, with the manager's node ID and the address at which it answered."""
+
     manager: str
     address: Address
     link: Link
 
 
 class GatewayLink:
+    """Finds a runner's gateway, and keeps one link open to it."""
+
     def __init__(
         self,
         node_id: str,
@@ -50,26 +60,30 @@ class GatewayLink:
         self._node_id, self._incarnation, self._dial, self._random = node_id, incarnation, dial, random
         self._managers, self._dialled = dict(managers), dialled
         self._last: Dialled | None = None
-        self._linked_at = self._spread = 0.0
-        self._sent_to: str | None = None
+        self._linked_at = self._redial_spread = 0.0
+        self._redirect: str | None = None
         self._failed: list[str] = []
-        """The managers that have answered and then let this runner down, the latest last."""
+        """The managers that have answered and then failed this runner, the most recent last."""
         self._changed = Signal()
         self.error = "it has not dialled a manager yet"
 
     @property
     def gateway(self) -> Dialled | None:
+        """The current gateway, or None while there is no open link."""
         return self._last if self._last and not self._last.link.closed.done() else None
 
     def addresses(self) -> list[Address]:
-        """Where a manager may be. The last gateway comes first, unless it has failed."""
+        """Return the managers' addresses in the order to try them: the last gateway first, and failed managers last."""
         ranks = {manager: rank for rank, manager in enumerate(self._failed, 1)}
         shuffled = self._random.sample(sorted(self._managers), len(self._managers))
         order = sorted(shuffled, key=lambda each: (ranks.get(each, 0), not self._was_served_by(each)))
         return all_routes({manager: self._managers[manager] for manager in order}, self._dialled)
 
     async def run(self) -> None:
-        """Raises `Removed` or `Duplicate` once this node knows that it is."""
+        """Keep a link to a gateway until cancelled.
+
+        Raise `Removed` or `Duplicate` if a manager refuses this node for good.
+        """
         loop, backoff, brief_links = asyncio.get_running_loop(), Backoff(_FIRST_REDIAL, _MAX_REDIAL), 0
         while True:
             try:
@@ -90,72 +104,75 @@ class GatewayLink:
                 reason = await link.wait_closed()
             logger.info("left a gateway", address=str(self._last.address), reason=reason)
             self.error = f"the link to its gateway has ended: {reason}"
-            brief_links = 0 if self._sent_to or loop.time() - self._linked_at > _BRIEF_LINK else brief_links + 1
-            if brief_links == _SUSPECT:
+            brief_links = 0 if self._redirect or loop.time() - self._linked_at > _BRIEF_LINK else brief_links + 1
+            if brief_links == _BRIEF_LINKS_BEFORE_WARNING:
                 logger.warning("the link to a gateway keeps ending")
-            if self._spread and not self._sent_to:  # So many handshakes at once would all time out.
-                await asyncio.sleep(self._spread * self._random.random())
-            if brief_links > 1:  # Each greeting costs the cluster an entry in its log.
+            if self._redial_spread and not self._redirect:  # Many handshakes at once would time out.
+                await asyncio.sleep(self._redial_spread * self._random.random())
+            if brief_links > 1:  # Each handshake costs the cluster an entry in its log.
                 await asyncio.sleep(backoff.delay_after(brief_links))
 
     async def open_link(self) -> Link:
+        """Return the link to the gateway, waiting briefly if it is being replaced, or raise `Unavailable`."""
         await self._changed.until(lambda: self.gateway, _HANDOVER_TIMEOUT)
         if self.gateway is None:
             raise Unavailable(f"this runner has no gateway: {self.error}")
         return self.gateway.link
 
     async def open_reader(self, purpose: str = handshake.CLIENT) -> Dialled:
-        """A link of its own, so that its cursors end with it, and it can't speak for this node."""
+        """Open a separate link for a local client. Its cursors end with it, and it cannot act as this node."""
         found = await self._dial_first(self.addresses(), None)
         await self._await_welcome(found, handshake.Hello(purpose=purpose))
         return found
 
     def learn(self, manager: str, address: Address) -> None:
+        """Record the address of a manager."""
         self._managers[manager] = address
 
     def follow(self, node_assignment: NodeAssignment) -> None:
+        """Take the managers' addresses from the cluster's assignment, and move to the gateway that it names."""
         self._managers, self._incarnation = dict(node_assignment.managers), node_assignment.incarnation
-        self._spread = node_assignment.redial_spread
+        self._redial_spread = node_assignment.redial_spread
         if self.gateway and node_assignment.gateway not in (None, self.gateway.manager):
-            self._sent_to = node_assignment.gateway
+            self._redirect = node_assignment.gateway
             self.gateway.link.close("this runner was sent to another")
 
     def give_up(self, silent_since: float) -> None:
-        """Leave the gateway, if it is the one that has not answered since then."""
+        """Close the gateway's link, unless it is newer than the unanswered request that was sent at `silent_since`."""
         if self.gateway and self._linked_at <= silent_since:
             self._note_failure(self.gateway.manager)
             self.gateway.link.close("it does not answer, or has no quorum")
 
     async def _find_gateway(self) -> Dialled:
-        sent_to, self._sent_to = self._sent_to, None
-        if sent_to is None:
+        redirect, self._redirect = self._redirect, None
+        if redirect is None:
             first = await self._dial_first(self.addresses(), None)
-            sent_to = await self._greet(
+            redirect = await self._greet(
                 first, GatewayPreference.STAY if self._was_served_by(first.manager) else GatewayPreference.ANY
             )
-            if sent_to is None:
+            if redirect is None:
                 return first
             origin, redirects = first.manager, MAX_REDIRECTS
         else:
-            origin, redirects = self._last.manager if self._last else sent_to, 1
+            origin, redirects = self._last.manager if self._last else redirect, 1
         for redirects_left in reversed(range(redirects)):
-            if sent_to in self._failed:
+            if redirect in self._failed:
                 break
             try:
-                found = await self._dial_one(sent_to)
+                found = await self._dial_one(redirect)
                 further = await self._greet(found, GatewayPreference.ANY if redirects_left else GatewayPreference.STAY)
             except Unavailable as error:
                 logger.info("cannot follow a redirect", cause=str(error))
                 break
             if further is None:
                 return found
-            origin, sent_to = found.manager, further
+            origin, redirect = found.manager, further
         found = await self._dial_one(origin)
         await self._greet(found, GatewayPreference.STUCK)
         return found
 
     async def _greet(self, dialled: Dialled, preference: GatewayPreference) -> str | None:
-        """Returns the gateway to go to instead, and then the link is closed."""
+        """Do the handshake as a runner. If the manager redirects, close the link and return the other gateway's ID."""
         hello = handshake.Hello(runner=self._node_id, preference=preference, instance=self._instance())
         welcome = await self._await_welcome(dialled, hello)
         self._managers.setdefault(dialled.manager, dialled.address)
@@ -184,7 +201,7 @@ class GatewayLink:
         if not addresses:
             raise Unavailable("no manager's address is known")
         dial = partial(dial_manager, self._dial, manager=manager)
-        address, link = await dialling.first_to_answer(addresses, dial, dialling.HEAD_START + self._spread / 4)
+        address, link = await dialling.first_to_answer(addresses, dial, dialling.HEAD_START + self._redial_spread / 4)
         assert link.peer is not None
         return Dialled(id_of(link.peer.name), address, link)
 

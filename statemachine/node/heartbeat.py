@@ -1,4 +1,4 @@
-"""Keeps this node READY: it registers, renews its session, and registers again if that has lapsed."""
+"""Keeps a node READY: it registers, renews its session, and registers again if the session has expired."""
 
 import asyncio
 import contextlib
@@ -18,27 +18,30 @@ from statemachine.runtime.concurrency import Signal, race
 from statemachine.runtime.logs import logger
 
 SHUTDOWN_TIMEOUT = 2.0
-"""How long a stopping node tries to tell the cluster."""
+"""Seconds for which a stopping node tries to tell the cluster that it is stopping."""
 _RENEWALS_PER_TTL = 4
 _LONGEST_INTERVAL = 10.0
-_TIMEOUT = 0.5, 2.5
-"""The least and the most time that a gateway gets to answer a renewal."""
+_RENEWAL_TIMEOUT_RANGE = 0.5, 2.5
+"""The least and the most seconds that a gateway is given to answer a renewal."""
 _REGISTRATION_TIMEOUT = 8.0
 _FIRST_PAUSE = 0.125
-_DOUBTS = 3
-"""After this many failures to reach its address, a node stops hoping that the next try will do."""
+_MAX_PROBE_FAILURES = 3
+"""After the cluster has failed this often to dial the node, `await_registration` reports the error."""
 
 
 class IdentityClaim(NamedTuple):
-    """How a node claims its identity, before it first registers."""
+    """What a node needs to claim its identity, before it first registers, so that no copy of it runs as well."""
 
     instance: Callable[[], Instance]
     on_accepted: Callable[[int | None], Awaitable[None]]
-    """Told the instance's generation. While some manager is of release 0.1, it is first told None."""
+    """Called with the accepted instance's generation. It gets None first if a manager runs 0.1."""
 
 
 class Heartbeat:
-    """`on_silence` is told since when the gateway has not answered."""
+    """Registers a node, renews its session, and follows the role and gateway that the cluster assigns to it.
+
+    `on_silence` is called when a request gets no answer, with the time at which that request was sent.
+    """
 
     def __init__(
         self,
@@ -46,56 +49,53 @@ class Heartbeat:
         description: NodeDescription,
         on_node_assignment: Callable[[NodeAssignment], Awaitable[None]],
         on_silence: Callable[[float], None] = lambda _: None,
-        claimant: IdentityClaim | None = None,
+        claim: IdentityClaim | None = None,
     ) -> None:
-        self._claimant, self._is_accepted = claimant, False
-        self._caller, self._offer, self._on_node_assignment, self._on_silence = (
-            caller,
-            description,
-            on_node_assignment,
-            on_silence,
-        )
+        self._caller, self._description = caller, description
+        self._on_node_assignment, self._on_silence = on_node_assignment, on_silence
+        self._claim, self._is_accepted = claim, False
         self._changed = Signal()
         self._failures = 0
         self.is_ready = False
         self.error: str | None = None
-        """Why the cluster could not reach this node's address."""
+        """Why the cluster could not reach this node's address at its last registration."""
         self.node_assignment: NodeAssignment | None = None
 
     async def run(self) -> None:
-        await race(self._stay_registered(), self._follow_postings())
+        await race(self._stay_registered(), self._follow_assignments())
 
     async def await_registration(self) -> str | None:
-        """Wait until this node is READY, or else return why it will not be."""
-        await self._changed.until(lambda: self.is_ready or self._failures >= _DOUBTS)
+        """Wait until this node is READY and return None, or return why its registration keeps failing."""
+        await self._changed.until(lambda: self.is_ready or self._failures >= _MAX_PROBE_FAILURES)
         return self.error
 
     async def announce_stop(self) -> None:
-        """Without a quorum, the node stops all the same."""
+        """Tell the cluster that this node is stopping. Errors are ignored, so that it can stop without a quorum."""
         with contextlib.suppress(Error):
             await self._caller.options(timeout=SHUTDOWN_TIMEOUT).request(requests.Deregister())
 
     async def _stay_registered(self) -> None:
         while True:
-            with contextlib.suppress(NotFound):  # It has been removed, and is about to hear of that.
+            with contextlib.suppress(NotFound):  # This node was removed, and its link is about to be told so.
                 await self._hold_session()
             await asyncio.sleep(_FIRST_PAUSE)
 
     async def _claim_identity(self, timeout: float) -> None:
-        if (claimant := self._claimant) is None:
+        if (claim := self._claim) is None:
             return
         generation = None
         with contextlib.suppress(Invalid):  # A gateway of release 0.1 does not know the request.
-            generation = await self._retry(requests.ClaimIdentity(claimant.instance()), timeout)
+            generation = await self._retry(requests.ClaimIdentity(claim.instance()), timeout)
         if generation is not None or not self._is_accepted:
-            await claimant.on_accepted(generation)
+            await claim.on_accepted(generation)
         self._is_accepted = True
         if generation is not None:
-            self._claimant = None
+            self._claim = None
 
     async def _hold_session(self) -> None:
+        """Register, and then renew the session until the cluster no longer has it."""
         await self._claim_identity(_REGISTRATION_TIMEOUT)
-        answer = await self._retry(requests.Register(self._offer), _REGISTRATION_TIMEOUT)
+        answer = await self._retry(requests.Register(self._description), _REGISTRATION_TIMEOUT)
         interval = min(answer.ttl / _RENEWALS_PER_TTL, _LONGEST_INTERVAL)
         if answer.error and answer.error != self.error:
             logger.warning("registered, but not ready", cause=answer.error)
@@ -105,13 +105,13 @@ class Heartbeat:
         if answer.error:
             await asyncio.sleep(Backoff(2 * _FIRST_PAUSE, interval).delay_after(self._failures))
             return
-        logger.info("registered, and began a session", address=str(self._offer.address), ttl=answer.ttl)
+        logger.info("registered, and began a session", address=str(self._description.address), ttl=answer.ttl)
         while self.is_ready:
             await asyncio.sleep(interval)
-            timeout = sorted((*_TIMEOUT, interval))[1]
+            timeout = sorted((*_RENEWAL_TIMEOUT_RANGE, interval))[1]
             self.is_ready = await self._retry(requests.Renew(), timeout)
             await self._claim_identity(timeout)
-        logger.warning("this node must register again: its session has lapsed, or the cluster's node-ttl has changed")
+        logger.warning("this node must register again: its session has expired, or the cluster's node-ttl has changed")
 
     async def _retry(self, request: Request[T], timeout: float) -> T:
         while True:
@@ -121,7 +121,7 @@ class Heartbeat:
             except Unavailable:
                 self._on_silence(asked_at)
 
-    async def _follow_postings(self) -> None:
+    async def _follow_assignments(self) -> None:
         patient = self._caller.options(timeout=3600)
         while True:
             before = self.node_assignment

@@ -1,6 +1,7 @@
-"""`instances.json`: the starts that a data directory has seen, and where it was when the cluster last accepted one.
+"""`instances.json`, which lists a node's recent starts, and lets it notice that its data directory was copied.
 
-`model/cluster/identity.py` explains how the cluster uses them.
+Each start of a node is an instance with a random ID. `model/cluster/identity.py` explains how the cluster uses these to
+let only one process hold a node's identity.
 """
 
 import contextlib
@@ -12,35 +13,39 @@ from msgspec.structs import replace
 from statemachine.node.directory import DataDirectory, Document, read_document
 
 _KEPT_AT_EACH_END = 64
-"""Of starts that the cluster has not accepted. The holder is the first of them, or one of the latest."""
+"""How many of the oldest and of the newest unaccepted starts are kept.
+
+The instance that holds the identity is either the first in the list or one of the latest.
+"""
 
 
 class InstanceFile(Document, frozen=True):
+    """The content of `instances.json`."""
+
     instances: tuple[str, ...] = ()
-    """The oldest first, from the last that the cluster is known to have accepted."""
+    """The IDs of the node's starts, oldest first, beginning with the last that is known to have been accepted."""
     generation: int = 0
     place: str | None = None
-    """What `place_of` gave when a start was last accepted. None for a directory of release 0.1."""
+    """What `place_of` returned when a start was last accepted. It is None in a directory of release 0.1."""
     refusal: tuple[str, str] | None = None
-    """In which incarnation of the cluster this directory was found to be a second copy, and the error."""
+    """If this directory was refused as a second copy: the cluster's incarnation at the time, and the error."""
 
     def with_new_instance(self) -> "InstanceFile":
+        """Return a copy of this record that lists one more start, and no refusal."""
         first, rest = self.instances[:_KEPT_AT_EACH_END], self.instances[_KEPT_AT_EACH_END:]
         return replace(self, instances=(*first, *rest[-_KEPT_AT_EACH_END:], secrets.token_hex(8)), refusal=None)
 
 
-def path_in(directory: DataDirectory) -> Path:
-    return directory.path / "instances.json"
-
-
 def read(directory: DataDirectory) -> InstanceFile:
-    return read_document(path_in(directory), InstanceFile) or InstanceFile()
+    """Read a directory's `instances.json`. A missing file counts as an empty one."""
+    return read_document(directory.instances, InstanceFile) or InstanceFile()
 
 
 def place_of(directory: DataDirectory) -> str:
-    """Names these very files during this boot. A rename keeps it. A copy, even over the same path, and a reboot do not.
+    """Return a string that identifies this copy of the directory during this boot, or "" if that fails.
 
-    An inode's number can be used again, but its change time cannot be set. The key is a file that is never rewritten.
+    Renaming the directory keeps the string. Copying it, even over the same path, or rebooting changes it. It includes
+    the key file's change time, which cannot be set, because inode numbers are reused. That file is never rewritten.
     """
     with contextlib.suppress(OSError):
         key, boot = directory.key.stat(), Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -49,9 +54,10 @@ def place_of(directory: DataDirectory) -> str:
 
 
 def is_in_place(directory: DataDirectory) -> bool:
+    """Return whether the directory was neither copied nor its machine rebooted since its last accepted start."""
     return bool(place := place_of(directory)) and place == read(directory).place
 
 
 def may_be_a_copy(directory: DataDirectory) -> bool:
-    """Whether processes that this directory names may belong to another copy of it on this machine."""
-    return path_in(directory).exists() and not is_in_place(directory)
+    """Return whether the processes that this directory names may belong to another copy of it on this machine."""
+    return directory.instances.exists() and not is_in_place(directory)

@@ -1,4 +1,9 @@
-"""The joiner's side of a join. The secret goes only to a manager of the cluster that the code names."""
+"""Joins a cluster with a join code, from the side of the node that joins.
+
+The code holds a fingerprint of the cluster's CA, and a secret. The node fetches the CA from the peer, checks it against
+the fingerprint, and sends the secret only to a manager that this CA has certified. The node's key is saved before it is
+enrolled, so a join that is interrupted can be repeated without creating a second node.
+"""
 
 import asyncio
 import contextlib
@@ -27,7 +32,7 @@ from transports.link import Link
 _RETRY_PAUSE = 0.2
 
 Enrol = Callable[[bytes, JoinRequest, Subject], Awaitable[Admission]]
-"""It is also given the joiner's key."""
+"""A function that enrols a node in the cluster, given its private key, its request and its certificate's subject."""
 
 
 async def join(
@@ -41,25 +46,28 @@ async def join(
     *,
     embedded: bool,
 ) -> None:
-    """Enrol, and prepare the directory. If this is cut off, the same call works again, for the same node."""
+    """Enrol this node through `peer`, and set up its directory.
+
+    An interrupted call can be repeated for the same node.
+    """
 
     async def enrol(key: bytes, join_request: JoinRequest, subject: Subject) -> Admission:
         request = JoinByCode(code.secret, join_request, subject, apps, VERSION)
-        async with running(tls.serve(endpoint.socket, tls.unauthenticated_context(key), _show_key)):
+        async with running(tls.serve(endpoint.socket, tls.unauthenticated_context(key), _answer_probe)):
             return await _retry(
                 partial(admission_client.ask, [peer], welcome.authority, lambda _: request, timeout), timeout
             )
 
     try:
-        welcome = await _meet(peer, code)
+        welcome = await _fetch_welcome(peer, code)
         await _require_verifiable(peer, welcome.authority)
         address = endpoint.address(filter(None, (peer, welcome.address)))
-        await apply(directory, endpoint, address, name, peer, enrol, embedded=embedded)
+        await enrol_and_set_up(directory, endpoint, address, name, peer, enrol, embedded=embedded)
     except Error as error:
         raise type(error)(f"cannot join {peer}: {error}", code=error.code) from None
 
 
-async def apply(
+async def enrol_and_set_up(
     directory: DataDirectory,
     endpoint: Endpoint,
     address: Address,
@@ -69,7 +77,10 @@ async def apply(
     *,
     embedded: bool = False,
 ) -> None:
-    """The key is on disk before it is enrolled, and stays there while the outcome is unknown."""
+    """Create the node's key, enrol it with `enrol`, and write the node's files.
+
+    The key is on disk before it is enrolled, and stays there if the outcome is unknown.
+    """
     key = resumed = _earlier_key(directory)
     directory.begin_setup()
     try:
@@ -94,14 +105,14 @@ async def apply(
 
 
 async def require_same_cluster(directory: DataDirectory, peer: Address, code: JoinCode | None) -> None:
-    """For a directory that holds a node: it must be of the cluster that the code names, or else that the peer is in."""
+    """Raise `Conflict` unless the directory's node is in the cluster that `code` names, or `peer` is in."""
     node = directory.require_node()
     own = node.authority.encode()
     with contextlib.suppress(Unavailable):  # A node must be able to start while its peer is down.
         if code:
             same = certificates.certificate_fingerprint(own).startswith(code.fingerprint)
         else:
-            same = (await _meet(peer, None)).authority == own
+            same = (await _fetch_welcome(peer, None)).authority == own
         if not same:
             raise Conflict(f"{directory.path} holds a node of another cluster.\nPick another data directory.")
     if node.role == nodes.MANAGER and await _incarnation_of(peer, own) > node.incarnation:
@@ -112,7 +123,7 @@ async def require_same_cluster(directory: DataDirectory, peer: Address, code: Jo
 
 
 async def _incarnation_of(peer: Address, authority: bytes) -> str:
-    """Empty, unless a manager that `authority` has certified says it."""
+    """Return the cluster's incarnation, or "" unless `peer` is a reachable manager certified by `authority`."""
     with contextlib.suppress(OSError, Error):
         dial = partial(tls.dial, context=tls.client_context(authority))
         with contextlib.closing(await dial_manager(dial, peer)) as link:
@@ -126,13 +137,13 @@ def _earlier_key(directory: DataDirectory) -> bytes | None:
     return None
 
 
-async def _show_key(link: Link) -> None:
-    """The handshake is all that the manager comes for."""
+async def _answer_probe(link: Link) -> None:
+    """Complete the handshake of a manager that dials this node to check that its address and key are right."""
     await handshake.receive(link, handshake.accept_anyone)
 
 
-async def _meet(peer: Address, code: JoinCode | None) -> handshake.Welcome:
-    """What the peer says of itself, with its CA checked against `code`. Nothing is trusted, and no secret is sent."""
+async def _fetch_welcome(peer: Address, code: JoinCode | None) -> handshake.Welcome:
+    """Return a peer's handshake, after checking its CA against `code`. The peer is sent no secret."""
     try:
         with contextlib.closing(await tls.dial(peer, tls.client_context(None))) as link:
             welcome = await handshake.greet(link, handshake.Hello())
@@ -143,12 +154,18 @@ async def _meet(peer: Address, code: JoinCode | None) -> handshake.Welcome:
     except ValueError:
         raise _unreachable("what answers there is not a manager") from None
     if code and not fingerprint.startswith(code.fingerprint):
-        raise Denied("the join code is for another cluster.\nRun `raftctl invite` on a manager of this one.")
+        raise Denied(
+            "the join code is for another cluster.\nRun `raftctl invite` on a manager of this one.",
+            code="join_code_wrong_cluster",
+        )
     return welcome
 
 
 async def _require_verifiable(peer: Address, authority: bytes) -> None:
-    """No retry mends a wrong clock, or a peer that only passes on the right CA."""
+    """Raise unless the peer's certificate verifies against the CA, as a manager's.
+
+    This fails early on a wrong clock, or on a peer that only relays the right CA, since no retry would fix either.
+    """
     try:
         with contextlib.closing(await tls.dial(peer, tls.client_context(authority))) as link:
             if link.peer is None or link.peer.role != nodes.MANAGER:
@@ -160,19 +177,21 @@ async def _require_verifiable(peer: Address, authority: bytes) -> None:
 
 
 async def _retry(enrol: Callable[[], Awaitable[Admission]], timeout: float) -> Admission:
-    """Enrolling can be repeated, so this waits through an election."""
+    """Repeat `enrol` until `timeout`, for example through an election. Enrolling is safe to repeat."""
     deadline = asyncio.get_running_loop().time() + timeout
-    doubt: OutcomeUnknown | None = None
+    unknown_outcome: OutcomeUnknown | None = None
     while True:
         try:
             return await enrol()
         except (Unavailable, OutcomeUnknown) as error:
             if isinstance(error, OutcomeUnknown):
-                doubt = OutcomeUnknown(f"{error}.\nRun the same command again: it will finish this join.")
+                unknown_outcome = OutcomeUnknown(f"{error}.\nRun the same command again: it will finish this join.")
             if asyncio.get_running_loop().time() >= deadline:
-                raise doubt or error from None
+                raise unknown_outcome or error from None
         except Rejected as refusal:
-            raise OutcomeUnknown(f"an earlier try may have joined, and now {refusal}") if doubt else refusal from None
+            raise (
+                OutcomeUnknown(f"an earlier try may have joined, and now {refusal}") if unknown_outcome else refusal
+            ) from None
         await asyncio.sleep(_RETRY_PAUSE)
 
 

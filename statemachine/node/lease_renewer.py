@@ -1,4 +1,8 @@
-"""The holder's side of a lease's term: renewing it, and knowing by this machine's clock how long it is good for."""
+"""Renews a task's disk leases, and tracks by this machine's clock how long they are certain to be valid.
+
+The time is counted from when a renewal was sent, less a safety margin. The cluster counts the whole TTL from a later
+moment, so the holder always gives a lease up before the cluster grants it to another task.
+"""
 
 import asyncio
 import contextlib
@@ -17,7 +21,7 @@ _RENEWALS_PER_TTL = 8
 
 
 class LeaseRenewer:
-    """For one task."""
+    """Claims and renews the disk leases of one task."""
 
     def __init__(self, caller: Caller, task: str, clock: Callable[[], float]) -> None:
         self._caller, self._task, self._clock = caller, task, clock
@@ -26,25 +30,27 @@ class LeaseRenewer:
         self.ttl = 0.0
 
     async def claim(self) -> LeaseGrant:
-        """Raises `Rejected` unless the task may start."""
-        return await retry(lambda: self._ask(ClaimLeases(self._task), self._caller.timeout))
+        """Claim the task's leases, retrying through any outage. Raise `Rejected` if the task may not start."""
+        return await retry(lambda: self._request(ClaimLeases(self._task), self._caller.timeout))
 
     async def keep(self) -> None:
-        """Returns once there is no term to renew."""
+        """Renew the leases regularly. Return when the task no longer has a lease that can expire."""
         with contextlib.suppress(Rejected, Removed):
-            while (await retry(lambda: self._ask(RenewLeases(self._task), max(1.0, self.ttl / _RENEWALS_PER_TTL)))).ttl:
+            while (
+                await retry(lambda: self._request(RenewLeases(self._task), max(1.0, self.ttl / _RENEWALS_PER_TTL)))
+            ).ttl:
                 await asyncio.sleep(self.ttl / _RENEWALS_PER_TTL)
 
     async def renew_before_stop(self, timeout: float) -> None:
-        """For a daemon that is about to stop."""
+        """Try once to extend the leases, so that the task can keep running while its daemon restarts."""
         with contextlib.suppress(Rejected, Unavailable):
-            await self._ask(RenewLeases(self._task, before_stop=True), timeout)
+            await self._request(RenewLeases(self._task, before_stop=True), timeout)
 
-    async def _ask(self, request: ClaimLeases | RenewLeases, timeout: float) -> LeaseGrant:
+    async def _request(self, request: ClaimLeases | RenewLeases, timeout: float) -> LeaseGrant:
         sent_at = self._clock()
-        holding = await self._caller.options(timeout=timeout).request(request)
-        if holding.ttl:
-            self.ttl = holding.ttl / SECOND
+        grant = await self._caller.options(timeout=timeout).request(request)
+        if grant.ttl:
+            self.ttl = grant.ttl / SECOND
             self.valid_until = max(self.valid_until or sent_at, sent_at + self.ttl * (1 - MARGIN))
             self.extended.fire()
-        return holding
+        return grant

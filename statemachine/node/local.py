@@ -1,10 +1,9 @@
-"""A node on its machine, whatever its role: its directory, its port, and what it remembers of the cluster."""
+"""A running node's local state in either role: its directory, its address, and what it remembers of the cluster."""
 
 import asyncio
 import contextlib
 import shutil
-import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -22,11 +21,11 @@ from statemachine.protocol.requests.cluster import NodeAssignment
 from statemachine.protocol.routes import all_routes
 from statemachine.protocol.types import HealthCheck
 from statemachine.raft.storage.sqlite import DiskStorage
-from statemachine.runtime import files, forks
+from statemachine.runtime import files
 from statemachine.runtime.concurrency import off_loop
 from statemachine.runtime.logs import logger
 from statemachine.runtime.reserve import reserve
-from transports import interfaces, unix
+from transports import interfaces
 from transports.address import Address, is_loopback, is_wildcard
 
 _SPARE, _SPARE_BYTES = "spare-space", 64 * 2**10
@@ -35,7 +34,10 @@ _FULL_PAUSE = 1.0
 
 
 class NodeContext:
-    """It blocks while it is made, when nothing is being served yet. Later changes are written on a thread."""
+    """A running node's directory, endpoint and instance. It keeps `node.json` and `instances.json` up to date.
+
+    The constructor blocks on disk writes, since nothing is being served yet. Later writes are done on a thread.
+    """
 
     def __init__(self, directory: DataDirectory, node: NodeFile, endpoint: Endpoint, *, is_new: bool = False) -> None:
         self.directory, self.node, self.endpoint = directory, node, endpoint
@@ -48,56 +50,54 @@ class NodeContext:
         in_place = instance_file.is_in_place(directory)
         self.instance = Instance(record.instances[-1], self.address, record.instances[:-1], record.generation, in_place)
         self.has_moved = record.place is not None and not in_place
-        """Its directory was copied, or its machine restarted. For one of release 0.1, that is not known."""
+        """Whether the directory was copied or the machine rebooted. It is False for a directory of release 0.1."""
         if node.role == nodes.RUNNER:
             self._drop_replica()
 
     def accept_instance(self, generation: int | None) -> None:
+        """Note in memory that the cluster has accepted this start of the node."""
         self.instance = self.instance.accepted(generation)
 
     async def record_acceptance(self) -> None:
-        """If this write is lost, the next start takes more care than it needed to."""
+        """Save that this start was accepted. If that fails, the next start only makes some needless checks."""
         instance = self.instance
         record = InstanceFile((*instance.earlier, instance.id), instance.generation, self._place)
         async with self._updating:
             with contextlib.suppress(OSError):
-                await off_loop(self._write, instance_file.path_in(self.directory), record)
+                await off_loop(self._write, self.directory.instances, record)
 
     def other_managers(self) -> list[Address]:
+        """Return every address at which another manager may be found."""
         others = {manager: address for manager, address in self.node.managers.items() if manager != self.node.id}
         return all_routes(others, self.node.dialled)
 
     def local_host(self) -> str:
-        """Its address as this machine can dial it. The advertised one may be a router's."""
+        """Return a host at which this machine can dial the node. The advertised host may be a router's."""
         if not is_wildcard(self.endpoint.listen.host):
             return self.endpoint.listen.host
-        own = interfaces.machine_hosts()
-        return (
-            self.address.host if self.address.host in own or is_loopback(self.address.host) else [*own, "localhost"][0]
-        )
+        host, own = self.address.host, interfaces.machine_hosts()
+        return host if host in own or is_loopback(host) else [*own, "localhost"][0]
 
-    async def note(self, node_assignment: NodeAssignment) -> None:
-        """A runner goes on with a cluster that was restored, whose count of its demotions may be an older one."""
+    async def record_assignment(self, node_assignment: NodeAssignment) -> None:
+        """Save the managers' addresses that the cluster has sent and, after a restore, its new incarnation.
+
+        A runner stays in a restored cluster. It then takes over that cluster's count of its demotions, which may be
+        lower.
+        """
         if node_assignment.incarnation > self.node.incarnation:
             await self._update_when_possible(incarnation=node_assignment.incarnation, tenure=node_assignment.tenure)
-        with contextlib.suppress(OSError):  # On a full disk, the addresses that it knew will have to do.
+        with contextlib.suppress(OSError):  # On a full disk, keep the addresses that were saved earlier.
             await self._update(managers=node_assignment.managers)
 
     async def promote(self, tenure: int) -> None:
+        """Create an empty Raft log, and then record that this node is a manager."""
         await self._retry_while_full(lambda: off_loop(self._create_replica))
         await self._update_when_possible(role=nodes.MANAGER, tenure=tenure)
 
     async def demote(self) -> None:
+        """Record that this node is a runner, and then delete its Raft log."""
         await self._update_when_possible(role=nodes.RUNNER, tenure=self.node.tenure + 1)
         await off_loop(self._drop_replica)
-
-    @contextlib.contextmanager
-    def local_socket(self) -> Iterator[socket.socket]:
-        try:
-            with unix.bind(self.directory.socket) as local, forks.not_inherited(local.fileno()):
-                yield local
-        finally:
-            self.directory.socket.unlink(missing_ok=True)
 
     async def _update(self, **changes: Any) -> None:
         async with self._updating:
@@ -113,19 +113,18 @@ class NodeContext:
                 await write()
                 return
             except (OSError, StorageError) as error:
-                if not (
-                    free_space.is_low(self.directory.path) or (isinstance(error, OSError) and files.is_disk_full(error))
-                ):
+                is_full = isinstance(error, OSError) and files.is_disk_full(error)
+                if not (is_full or free_space.is_low(self.directory.path)):
                     raise
                 if not tries:
                     logger.warning("waiting for disk space", cause=str(error))
             await asyncio.sleep(_FULL_PAUSE)
 
     def _record_start(self, is_new: bool) -> InstanceFile:
-        """An instance is on the disk before anyone hears of it, so the next start always lists it."""
+        """Add this start to `instances.json` before any other node hears of it, so that the next start lists it."""
         before = InstanceFile(place=self._place) if is_new else instance_file.read(self.directory)
         record = before.with_new_instance()
-        self._write(instance_file.path_in(self.directory), record)
+        self._write(self.directory.instances, record)
         return record
 
     def _save(self, node: NodeFile) -> None:
@@ -134,6 +133,7 @@ class NodeContext:
             self.node = node
 
     def _write(self, path: Path, document: Document) -> None:
+        """Write a JSON file. On a full disk, delete the spare file to make room, and try again."""
         spare = self.directory.path / _SPARE
         try:
             write_document(path, document)
@@ -157,7 +157,7 @@ class NodeContext:
 
 
 async def disk_check(directory: DataDirectory) -> HealthCheck:
-    """When space is low, the check walks the node's directories."""
+    """Return the status check of a directory's free space. If space is low it is slow, and runs on a thread."""
     if free_space.is_low(directory.path):
         return await off_loop(free_space.disk_check, directory.path)
     return free_space.disk_check(directory.path)

@@ -1,4 +1,4 @@
-"""A member on a real machine: its log on disk, its TLS port and its Unix socket."""
+"""Runs a cluster member on a real machine, with its log on disk, its TLS port and its Unix socket."""
 
 import contextlib
 import time
@@ -10,6 +10,7 @@ from statemachine.kernel.app import App
 from statemachine.kernel.errors import Unavailable
 from statemachine.node.certificates import NodeCertificates
 from statemachine.node.directory import read_document
+from statemachine.node.endpoint import local_socket
 from statemachine.node.local import NodeContext, disk_check
 from statemachine.protocol.requests.admission import Recertify
 from statemachine.raft.storage.interface import Storage
@@ -24,18 +25,20 @@ from transports.link import Link
 
 
 class Server:
-    def __init__(self, site: NodeContext, storage: Storage, apps: tuple[App, ...]) -> None:
-        node, self._site = site.node, site
-        self.node_certificates = NodeCertificates(site.directory, node)
-        identity = node.id, node.name, node.key, site.address, node.incarnation, node.authority.encode(), node.tenure
-        static_cluster = read_document(site.directory.static_cluster, StaticCluster)
-        profile = MemberConfig(*identity, node.managers, node.dialled, static_cluster, lambda: site.instance)
-        self.member = Member(
-            profile, Host(storage, self._dial, self.node_certificates.dial_unverified, time.time, Random()), apps
-        )
-        self.member.status_reporter.local_checks += self.node_certificates.check, partial(disk_check, site.directory)
+    """A manager's `Member`, connected to real storage, sockets and certificates."""
+
+    def __init__(self, context: NodeContext, storage: Storage, apps: tuple[App, ...]) -> None:
+        node, self._context = context.node, context
+        self.node_certificates = NodeCertificates(context.directory, node)
+        identity = node.id, node.name, node.key, context.address, node.incarnation, node.authority.encode(), node.tenure
+        static_cluster = read_document(context.directory.static_cluster, StaticCluster)
+        config = MemberConfig(*identity, node.managers, node.dialled, static_cluster, lambda: context.instance)
+        host = Host(storage, self._dial, self.node_certificates.dial_unverified, time.time, Random())
+        self.member = Member(config, host, apps)
+        self.member.status_reporter.local_checks += self.node_certificates.check, partial(disk_check, context.directory)
 
     async def load(self) -> None:
+        """Restore the state from the log and, if that holds the CA's key, renew the certificate if necessary."""
         await self.member.engine.restore()
         with contextlib.suppress(Unavailable):
             await self.node_certificates.renew(self._issue_here)
@@ -43,21 +46,21 @@ class Server:
     async def run(self) -> None:
         """Serve until cancelled, or raise why this node must stop."""
         gateway = self.member.gateway
-        with self._site.local_socket() as local:
+        with local_socket(self._context.directory) as local:
             await race(
                 self.member.run(),
                 self.node_certificates.renew_periodically(self._issue),
-                tls.serve(self._site.endpoint.socket, self.node_certificates.server_context, gateway.serve_remote),
+                tls.serve(self._context.endpoint.socket, self.node_certificates.server_context, gateway.serve_remote),
                 unix.serve(local, gateway.serve_local),
             )
 
     async def _dial(self, address: Address) -> Link:
-        """A node that has just been promoted would be refused, until it has a manager's certificate."""
+        """Dial another manager, once this node has a manager's certificate. A newly promoted node has none at first."""
         await self.node_certificates.usable.wait()
         return await self.node_certificates.dial(address)
 
     async def _issue_here(self, request: Recertify) -> bytes:
-        """With the state, a manager has the CA's key, and so needs no quorum."""
+        """Issue this node's certificate locally. The CA's key is in the replicated state, so this needs no quorum."""
         subject = request.subject
         return certify(self.member.store.view, subject.public_key, request.name, request.role, subject.hosts)
 
@@ -65,16 +68,16 @@ class Server:
         try:
             return await self._issue_here(request)
         except Unavailable:
-            return await self.node_certificates.request_from_managers(self._site.other_managers(), request)
+            return await self.node_certificates.request_from_managers(self._context.other_managers(), request)
 
 
 @contextlib.asynccontextmanager
-async def open_server(site: NodeContext, apps: tuple[App, ...]) -> AsyncIterator[Server]:
-    """Verify and load a manager's log."""
+async def open_server(context: NodeContext, apps: tuple[App, ...]) -> AsyncIterator[Server]:
+    """Open, verify and load a manager's log, and yield its `Server`. The log is closed when the block ends."""
     opened = contextlib.ExitStack()
     try:  # Opening and closing the log both sync it.
-        storage = await off_loop(lambda: opened.enter_context(contextlib.closing(DiskStorage(site.directory.raft))))
-        server = Server(site, storage, apps)
+        storage = await off_loop(lambda: opened.enter_context(contextlib.closing(DiskStorage(context.directory.raft))))
+        server = Server(context, storage, apps)
         await server.load()
         yield server
     finally:

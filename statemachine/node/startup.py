@@ -1,4 +1,8 @@
-"""From a path and a plan to a node that can take up its role: for the daemon and for an embedded replica alike."""
+"""The first steps of starting a node, for both the daemon and an embedded replica.
+
+`open_node` refuses a second copy of a running node, binds the port, and sets up an empty directory by bootstrapping,
+joining or discovery. The caller then serves as a manager or as a runner.
+"""
 
 import asyncio
 import contextlib
@@ -26,24 +30,28 @@ from transports.address import Address, ListenAddress, as_ip
 
 @dataclass(frozen=True)
 class Bootstrap:
+    """Says to set up an empty directory as the first manager of a new cluster."""
+
     node_ttl: float = 10.0
     quota: int | None = None
 
 
 @dataclass(frozen=True)
 class Join:
+    """Says to set up an empty directory by joining the cluster that `peer` is in."""
+
     peer: Address
     code: JoinCode | None
-    """A directory that holds a node needs none."""
+    """The join code. It may be None if the directory holds a node already."""
     timeout: float
 
 
 @dataclass(frozen=True)
 class StartupPlan:
-    """An option that is None was not given, and keeps the value that it had."""
+    """The options with which a node starts. An option that is None was not given, and keeps its saved value."""
 
     origin: Bootstrap | Join | StaticCluster | None = None
-    """How an empty directory gets its node."""
+    """How to set up the directory if it holds no node yet."""
     listen: ListenAddress | None = None
     advertise: str | None = None
     name: str | None = None
@@ -51,12 +59,15 @@ class StartupPlan:
     apps: tuple[str, ...] = ()
     """The names of the user's apps that the node will run."""
     on_discovery: Callable[[], None] | None = None
-    """Told that the node is about to wait for its peers. With this, `raftctl stop` may end that wait."""
+    """Called when the node begins to wait for its static peers. If it is given, `raftctl stop` ends the wait."""
 
 
 @contextlib.asynccontextmanager
 async def open_node(directory: DataDirectory, plan: StartupPlan) -> AsyncIterator[NodeContext]:
-    """The caller holds the directory's lock."""
+    """Set up the directory if necessary, bind the port, and yield the node. The caller holds the directory's lock.
+
+    If the block raises `Removed` or `Duplicate`, that is recorded in the directory, so that later starts fail at once.
+    """
     if plan.name is not None:
         check_name("node", plan.name)
     node = directory.node() if plan.origin else directory.require_node()
@@ -72,9 +83,7 @@ async def open_node(directory: DataDirectory, plan: StartupPlan) -> AsyncIterato
         if plan.name not in (None, node.name):
             raise Conflict(f"the node in {directory.path} is called {node.name}, and cannot be renamed")
         directory.check_not_halted()
-        if isinstance(
-            plan.origin, StaticCluster
-        ):  # A member must be able to admit a wiped peer, even after a bare `start`.
+        if isinstance(plan.origin, StaticCluster):  # Kept so that it can admit a wiped peer after a plain `start`.
             write_document(directory.static_cluster, plan.origin)
         if isinstance(plan.origin, Join) and plan.origin.peer not in node.dialled.values():
             node = replace(node, dialled=node.dialled | {ANY_MANAGER: plan.origin.peer})
@@ -82,7 +91,7 @@ async def open_node(directory: DataDirectory, plan: StartupPlan) -> AsyncIterato
         try:
             yield NodeContext(directory, node, endpoint, is_new=is_new)
         except Removed as error:
-            directory.ban(error)
+            directory.record_halt(error)
             raise
         except Duplicate as error:
             await off_loop(_record_refusal, directory, node, error)
@@ -108,10 +117,10 @@ async def _key_at(address: Address) -> str | None:
 
 
 def _record_refusal(directory: DataDirectory, node: NodeFile, error: Duplicate) -> None:
-    """Otherwise a copy that is started again and again would take over while the original restarts."""
+    """Save that this copy was refused. Otherwise it could take over later, while the original restarts."""
     record = replace(instance_file.read(directory), refusal=(node.incarnation, str(error)))
     with contextlib.suppress(OSError):
-        write_document(instance_file.path_in(directory), record)
+        write_document(directory.instances, record)
 
 
 async def _create(directory: DataDirectory, plan: StartupPlan, endpoint: Endpoint) -> None:
@@ -124,13 +133,16 @@ async def _create(directory: DataDirectory, plan: StartupPlan, endpoint: Endpoin
         case StaticCluster() as static_cluster:
             if plan.on_discovery:
                 plan.on_discovery()
-            formation = Discovery(directory, endpoint, static_cluster, plan.name, plan.apps)
-            if founding := await formation.settle(stoppable=plan.on_discovery is not None):
-                await bootstrap.bootstrap(directory, founding, plan.name, Bootstrap.node_ttl)
+            discovery = Discovery(directory, endpoint, static_cluster, plan.name, plan.apps)
+            if first_endpoint := await discovery.join_or_bootstrap(stoppable=plan.on_discovery is not None):
+                await bootstrap.bootstrap(directory, first_endpoint, plan.name, Bootstrap.node_ttl)
 
 
 def _bind(plan: StartupPlan, node: NodeFile | None) -> Endpoint:
-    """Port 0 picks a port the first time, and keeps it. An empty `advertise` forgets the one that was given."""
+    """Bind the node's port.
+
+    Port 0 picks one at the first start and keeps it. An empty `advertise` clears that option.
+    """
     advertise = (node.advertise if node and plan.advertise is None else plan.advertise) or None
     if plan.listen is None and node is None and isinstance(plan.origin, StaticCluster):
         return _bind_as_one_of(plan.origin.peers, advertise)
@@ -141,7 +153,7 @@ def _bind(plan: StartupPlan, node: NodeFile | None) -> Endpoint:
 
 
 def _bind_as_one_of(peers: tuple[Address, ...], advertise: str | None) -> Endpoint:
-    """Peers on machines of their own share a port. Those on one machine each take the first address that is free."""
+    """Bind the port that static peers share or, if they are on one machine, the first free peer address."""
     ports = {peer.port for peer in peers}
     if len(ports) == 1 and not any((ip := as_ip(peer.host)) and ip.is_loopback for peer in peers):
         return Endpoint.bind(ListenAddress("", *ports), advertise)

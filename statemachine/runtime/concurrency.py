@@ -1,4 +1,8 @@
-"""Small asyncio building blocks that the engine, the replica and the client share."""
+"""Small asyncio building blocks: waiting for a condition, and running background tasks that have an owner.
+
+A task that is started with `race`, `running` or `owning` has ended by the time its owner returns. Tasks are stopped in
+a fixed order, so that a simulation with the same seed always runs the same way.
+"""
 
 import asyncio
 import contextlib
@@ -12,18 +16,19 @@ T = TypeVar("T")
 
 
 class Signal:
-    """Wakes whoever waits, each time it fires."""
+    """A notification that can be fired many times. Each firing wakes the tasks that are waiting at that moment."""
 
     def __init__(self) -> None:
         self._waiters: dict[asyncio.Future[None], Callable[[], object] | None] = {}
 
     def fire(self) -> None:
+        """Wake every waiter whose condition holds, or that has none. The conditions are evaluated during this call."""
         for waiter, condition in self._waiters.items():
             if not waiter.done() and (condition is None or condition()):
                 waiter.set_result(None)
 
     async def wait(self, condition: Callable[[], object] | None = None) -> None:
-        """Wait for the next firing, or the next at which `condition` holds."""
+        """Wait for the next firing or, with `condition`, for the next firing at which it is true."""
         waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiters[waiter] = condition
         try:
@@ -32,7 +37,10 @@ class Signal:
             del self._waiters[waiter]
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """Wait until `condition` holds after a firing, or `timeout` has passed. Returns whether it holds."""
+        """Wait until `condition` is true or `timeout` has passed, and return whether it is true.
+
+        The condition is checked at once, and then only when the signal fires.
+        """
         if condition():
             return True
         with contextlib.suppress(TimeoutError):
@@ -43,33 +51,40 @@ class Signal:
 
 
 def exact_clock() -> Callable[[], float]:
-    """The running loop's clock, as it is at each call. uvloop reads its own only once a turn."""
+    """Return a function that reads the running loop's clock precisely. uvloop's `time` changes only once a turn."""
     loop = asyncio.get_running_loop()
     return time.monotonic if type(loop).__module__.startswith("uvloop") else loop.time
 
 
 def settle(future: "asyncio.Future[T]", result: T | Exception) -> None:
-    """Give a future its result or its error, unless its waiter has given up."""
+    """Complete a future with a result or an exception. Do nothing if it is already done or cancelled."""
     if future.done():
         return
     if isinstance(result, Exception):
         future.set_exception(result)
-        future.exception()  # A waiter that is cancelled in this same turn never looks, and that is no fault.
+        future.exception()  # Mark it as retrieved, since its waiter may be cancelled in this same turn.
     else:
         future.set_result(result)
 
 
 async def off_loop(function: Callable[..., T], *args: object) -> T:
-    """Run blocking work on a thread. Cancellation waits for it, so that no work outlives its owner."""
+    """Run a blocking function on a thread, and return its result.
+
+    If the caller is cancelled, the cancellation is raised only after the function has returned, so no work outlives it.
+    """
     work = asyncio.get_running_loop().run_in_executor(None, function, *args)
     try:
         return await asyncio.shield(work)
     except asyncio.CancelledError:
-        ended = asyncio.gather(work, return_exceptions=True)
-        while not ended.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.shield(ended)
+        await wait_despite_cancellation(asyncio.gather(work, return_exceptions=True))
         raise
+
+
+async def wait_despite_cancellation(future: "asyncio.Future[Any]") -> None:
+    """Wait until `future` is done, and ignore any cancellation of the calling task meanwhile."""
+    while not future.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait([future])
 
 
 async def stop(*tasks: "asyncio.Task[Any]") -> None:
@@ -80,7 +95,10 @@ async def stop(*tasks: "asyncio.Task[Any]") -> None:
 
 
 async def race(*work: Coroutine[Any, Any, T]) -> T:
-    """The result or error of whichever ends first. The others have been stopped by then, last first."""
+    """Run coroutines together, and return the result or raise the error of the first that ends.
+
+    The others are cancelled and awaited before this returns, in reverse order.
+    """
     async with contextlib.AsyncExitStack() as stack:
         tasks = [await stack.enter_async_context(owning(coroutine)) for coroutine in work]
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -89,15 +107,15 @@ async def race(*work: Coroutine[Any, Any, T]) -> T:
 
 @contextlib.asynccontextmanager
 async def running(work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task[T]"]:
-    """Run `work` beside the block, and stop it when the block ends. A fault of ours in it is logged."""
+    """Run `work` as a background task until the block ends. An unexpected exception in the task is logged."""
     async with owning(work) as task:
-        task.add_done_callback(_report_fault)
+        task.add_done_callback(_report_bug)
         yield task
 
 
 @contextlib.asynccontextmanager
 async def owning(work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task[T]"]:
-    """As `running`, for a caller that looks at how the work ended."""
+    """Run `work` as a background task until the block ends. The caller must check the task for an exception."""
     task = asyncio.create_task(work)
     try:
         yield task
@@ -105,6 +123,6 @@ async def owning(work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task[T]
         await stop(task)
 
 
-def _report_fault(task: "asyncio.Task[Any]") -> None:
+def _report_bug(task: "asyncio.Task[Any]") -> None:
     if not task.cancelled() and (error := task.exception()) and not isinstance(error, Error | OSError):
         task.get_loop().call_exception_handler({"message": "work in the background failed", "exception": error})

@@ -1,4 +1,4 @@
-"""Writing files so that a power loss leaves the old content or the new."""
+"""Durable file writes: after a power loss, a file has either its old content or its new content."""
 
 import contextlib
 import errno
@@ -9,10 +9,12 @@ from typing import BinaryIO
 
 
 def is_disk_full(error: OSError) -> bool:
+    """Return whether an error means that the file system is full or the user's quota is used up."""
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def sync_directory(path: Path) -> None:
+    """Flush a directory to disk, so that files that were created, renamed or deleted in it stay that way."""
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
@@ -21,26 +23,27 @@ def sync_directory(path: Path) -> None:
 
 
 def private(path: str, flags: int) -> int:
-    """An `opener` for files that only their owner may read."""
+    """Open a file so that, if it is created, only its owner may read it. Pass this as `open`'s `opener`."""
     return os.open(path, flags, 0o600)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A private file that durably takes the place of `path` if the block succeeds."""
-    draft = path.with_name(f".{path.name}.new")
-    draft.unlink(missing_ok=True)
+    """Yield a new private file, which atomically and durably replaces `path` if the block succeeds."""
+    temporary = path.with_name(f".{path.name}.new")
+    temporary.unlink(missing_ok=True)
     try:
-        with open(draft, "xb", opener=private) as file:
+        with open(temporary, "xb", opener=private) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     sync_directory(path.parent)
 
 
 def replace(path: Path, content: bytes) -> None:
+    """Atomically and durably replace the file at `path` with a private file that holds `content`."""
     with replacing(path) as file:
         file.write(content)

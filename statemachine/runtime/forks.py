@@ -1,32 +1,32 @@
-"""Keeps a node's lock and ports from a forked child, which would otherwise hold them after the node has gone."""
+"""Keeps forked children from inheriting a node's lock and ports, which they would hold after the node has stopped."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from functools import cache
 
-_withheld: set[int] = set()
+_descriptors: set[int] = set()
 
 
 @contextlib.contextmanager
 def not_inherited(descriptor: int) -> Iterator[None]:
-    """In a child that is forked during the block, `descriptor` leads nowhere."""
+    """Make `descriptor` refer to /dev/null in any child process that is forked during the block."""
     _register()
-    _withheld.add(descriptor)
+    _descriptors.add(descriptor)
     try:
         yield
     finally:
-        _withheld.discard(descriptor)
+        _descriptors.discard(descriptor)
 
 
 @cache
 def _register() -> None:
-    os.register_at_fork(after_in_child=_let_go)
+    os.register_at_fork(after_in_child=_redirect_to_null)
 
 
-def _let_go() -> None:
-    """The numbers stay taken, because the objects that own them will close them some day."""
-    nowhere = os.open(os.devnull, os.O_RDONLY)
-    while _withheld:
-        os.dup2(nowhere, _withheld.pop(), inheritable=False)
-    os.close(nowhere)
+def _redirect_to_null() -> None:
+    """Point the descriptors at /dev/null. They are not closed, because their owners may close them later."""
+    null = os.open(os.devnull, os.O_RDONLY)
+    while _descriptors:
+        os.dup2(null, _descriptors.pop(), inheritable=False)
+    os.close(null)

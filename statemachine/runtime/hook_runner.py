@@ -1,4 +1,8 @@
-"""Runs one hook, in whichever of its four forms it was written: coroutine, async generator, generator or function."""
+"""Runs one hook, whether it is a coroutine function, an async generator, a generator or a plain function.
+
+Async hooks run on the event loop, and the others on a thread of their own. A generator's code before its `yield` is its
+set-up, and the code after it is its teardown. Leader hooks and the hooks of `cluster.elect` both run this way.
+"""
 
 import asyncio
 import contextlib
@@ -9,9 +13,10 @@ from typing import Any
 
 from statemachine.kernel.errors import Invalid
 from statemachine.runtime.backoff import Backoff
+from statemachine.runtime.concurrency import wait_despite_cancellation
 from statemachine.runtime.threads import DaemonThreads
 
-_NOT_STARTED = Coroutine, AsyncIterator, contextlib.ContextDecorator, contextlib.AsyncContextDecorator
+_NEVER_RUN_TYPES = Coroutine, AsyncIterator, contextlib.ContextDecorator, contextlib.AsyncContextDecorator
 
 
 def restart_delays() -> Backoff:
@@ -20,6 +25,7 @@ def restart_delays() -> Backoff:
 
 
 def check(hook: Any) -> None:
+    """Raise `Invalid` unless `hook` can be called with one argument or with none."""
     try:
         signature = inspect.signature(hook)
         signature.bind(*[None][: len(signature.parameters)])
@@ -28,23 +34,26 @@ def check(hook: Any) -> None:
 
 
 def is_async(hook: Callable[..., Any]) -> bool:
+    """Return whether a hook runs on the event loop rather than on a thread."""
     return inspect.iscoroutinefunction(hook) or inspect.isasyncgenfunction(hook)
 
 
 def name_of(hook: Callable[..., Any]) -> str:
+    """Return the name by which a hook appears in logs."""
     return str(getattr(hook, "__name__", hook))
 
 
-async def run_hook(hook: Callable[..., Any], argument: object, over: threading.Event) -> None:
-    """Run until cancelled, which is what tears the hook down. A hook may leave out its one parameter.
+async def run_hook(hook: Callable[..., Any], argument: object, ending: threading.Event) -> None:
+    """Run a hook until it returns or the calling task is cancelled. Cancellation tears the hook down.
 
-    `over` is set some time before that. It tells a cancellation from outside from one within the hook.
+    The hook is given `argument` if it has a parameter. The caller sets `ending` before it cancels, which tells that
+    cancellation apart from one that the hook has caused itself.
     """
     try:
-        await _run(hook, (argument,) if inspect.signature(hook).parameters else (), over)
+        await _run(hook, (argument,) if inspect.signature(hook).parameters else (), ending)
     except (Exception, KeyboardInterrupt, GeneratorExit):
         raise
-    except BaseException as error:  # SystemExit would end the loop, and CancelledError pass for a demotion.
+    except BaseException as error:  # SystemExit would end the loop, and CancelledError would look like a demotion.
         if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
             raise
         raise RuntimeError(f"the hook raised {error!r}") from error
@@ -54,13 +63,13 @@ def _is_being_cancelled() -> bool:
     return bool((task := asyncio.current_task()) and task.cancelling())
 
 
-async def _run(hook: Callable[..., Any], arguments: tuple[object, ...], over: threading.Event) -> None:
+async def _run(hook: Callable[..., Any], arguments: tuple[object, ...], ending: threading.Event) -> None:
     if not is_async(hook):
         await _run_on_a_thread(lambda: hook(*arguments))
     elif isinstance(started := hook(*arguments), AsyncIterator):
         await anext(started, None)
         try:
-            if not (over.is_set() and _is_being_cancelled()):  # Or else it has swallowed its cancellation.
+            if not (ending.is_set() and _is_being_cancelled()):  # The hook may have swallowed its cancellation.
                 await asyncio.Event().wait()
         finally:
             await anext(started, None)
@@ -71,16 +80,16 @@ async def _run(hook: Callable[..., Any], arguments: tuple[object, ...], over: th
 async def _run_on_a_thread(start: Callable[[], Any]) -> None:
     demoted = threading.Event()
 
-    def live() -> None:
+    def run() -> None:
         try:
             started = start()
-        except StopIteration as error:  # A future can't carry it, and would never be done.
+        except StopIteration as error:  # A future can't hold StopIteration, and would never complete.
             raise RuntimeError("the hook raised StopIteration") from error
         if isinstance(started, Iterator):
             next(started, None)
             demoted.wait()
             next(started, None)
-        elif isinstance(started, _NOT_STARTED):
+        elif isinstance(started, _NEVER_RUN_TYPES):
             if inspect.iscoroutine(started):
                 started.close()
             raise TypeError(
@@ -89,13 +98,11 @@ async def _run_on_a_thread(start: Callable[[], Any]) -> None:
             )
 
     threads = DaemonThreads()
-    life = asyncio.get_running_loop().run_in_executor(threads, live)
+    finished = asyncio.get_running_loop().run_in_executor(threads, run)
     try:
-        await asyncio.wait([life])
+        await asyncio.wait([finished])
     finally:
         demoted.set()
-        while not life.done():  # A thread can't be cancelled, and what the hook holds must outlast it.
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([life])
+        await wait_despite_cancellation(finished)  # A thread can't be cancelled, and must not outlive its owner.
         threads.shutdown()
-        life.result()
+        finished.result()

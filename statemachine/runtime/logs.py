@@ -14,7 +14,10 @@ __all__ = ["enable_logging", "logger", "remove_secrets"]
 
 
 def remove_secrets(record: "Record") -> None:
-    """By default, loguru prints the variables in a traceback. So it is given the traceback as plain text instead."""
+    """Redact keys, tokens and join codes from a log record.
+
+    The record's traceback is turned into plain text, because loguru would otherwise print the variables in it.
+    """
     if exception := record["exception"]:
         record["message"] += "\n" + "".join(traceback.format_exception(*exception)).rstrip()
         record["exception"] = None

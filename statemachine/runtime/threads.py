@@ -1,4 +1,4 @@
-"""Crossing between threads and loops: a loop on a thread of its own, and blocking calls into a loop."""
+"""Bridges between threads and event loops: daemon threads for blocking work, and blocking calls into a loop."""
 
 import asyncio
 import concurrent.futures
@@ -6,6 +6,7 @@ import os
 import queue
 import threading
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from statemachine.kernel.errors import Error
@@ -14,33 +15,46 @@ T = TypeVar("T")
 
 
 class LoopRunner(Protocol):
+    """Something that lets blocking code run a coroutine on an event loop in another thread."""
+
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Wait for `work`, which is done on a loop."""
+        """Run `work` on the loop, block until it has finished, and return its result."""
 
 
 class ClosableLoopRunner(LoopRunner, Protocol):
+    """A `LoopRunner` that owns its loop, and can stop it."""
+
     @property
     def is_running(self) -> bool: ...
     def close(self) -> None: ...
 
 
+def _with_future(function: Callable[[], T]) -> tuple[concurrent.futures.Future[T], Callable[[], None]]:
+    """Return a future that cannot be cancelled, and a callable that runs `function` and gives the future its result."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    return future, work
+
+
 class DaemonThreads(concurrent.futures.ThreadPoolExecutor):
-    """A new thread for each piece of work. Unlike a pool's, they neither stop with the main thread nor hold it up."""
+    """An executor that starts a new daemon thread for each call.
+
+    Unlike a thread pool, it keeps working while the interpreter shuts down, and does not delay the process's exit.
+    """
 
     def __init__(self) -> None:
         super().__init__(max_workers=1)
         self._started: list[threading.Thread] = []
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
-        future.set_running_or_notify_cancel()
-
-        def work() -> None:
-            try:
-                future.set_result(fn(*args, **kwargs))
-            except BaseException as error:
-                future.set_exception(error)
-
+        future, work = _with_future(partial(fn, *args, **kwargs))
         self._started = [*filter(threading.Thread.is_alive, self._started)]
         self._started.append(threading.Thread(target=work, name="statemachine", daemon=True))
         self._started[-1].start()
@@ -52,52 +66,49 @@ class DaemonThreads(concurrent.futures.ThreadPoolExecutor):
 
 
 class Worker:
-    """One daemon thread that does the work that it is given, in order. Unlike a pool, it outlasts the main thread."""
+    """One daemon thread that runs calls in the order given. Unlike a pool, it works during interpreter shutdown."""
 
     def __init__(self, name: str) -> None:
-        self._queue: queue.SimpleQueue[tuple[concurrent.futures.Future[Any], Callable[..., Any], Any] | None]
-        self._queue = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
     def submit(self, function: Callable[..., T], *args: object) -> concurrent.futures.Future[T]:
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
-        future.set_running_or_notify_cancel()
-        self._queue.put((future, function, args))
+        future, work = _with_future(partial(function, *args))
+        self._queue.put(work)
         return future
 
     def close(self) -> None:
-        """Wait until all the work has been done."""
+        """Wait until every submitted call has finished, and stop the thread."""
         self._queue.put(None)
         self._thread.join()
 
     def _serve(self) -> None:
-        for future, function, args in iter(self._queue.get, None):
-            try:
-                future.set_result(function(*args))
-            except BaseException as error:
-                future.set_exception(error)
+        for work in iter(self._queue.get, None):
+            work()
 
 
 class Portal:
-    """Lets other threads run work on a loop."""
+    """Lets other threads run coroutines on an existing event loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._guard = threading.Lock()
+        self._lock = threading.Lock()
         self._closed = False
 
     def start(self, work: Callable[[], Awaitable[T]]) -> concurrent.futures.Future[T]:
+        """Schedule `work` on the loop, and return a future for its result."""
+
         async def call() -> T:
             return await work()
 
-        with self._guard:
+        with self._lock:
             if self._closed or self._loop.is_closed():
                 raise Error("the client is closed")
             return asyncio.run_coroutine_threadsafe(call(), self._loop)
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        """If the wait is interrupted, as by Ctrl-C, the work is cancelled."""
+        """Run `work` on the loop and block for its result. If the wait is interrupted, as by Ctrl-C, cancel it."""
         if asyncio._get_running_loop() is self._loop:
             raise Error("an async hook cannot make a blocking call: it would wait for its own loop")
         future = self.start(work)
@@ -109,19 +120,19 @@ class Portal:
             future.cancel()
 
     def close(self, last: Callable[[], object]) -> None:
-        """Take no more work, and have the loop call `last` after all that it has been given."""
-        with self._guard:
+        """Refuse further work, and have the loop call `last` after it has started the work that it was given."""
+        with self._lock:
             if not self._closed:
                 self._closed = True
                 self._loop.call_soon_threadsafe(last)
 
 
 class LoopThread:
-    """A loop on its own thread, started on first use. A forked child starts another, and leaves its parent's alone."""
+    """An event loop on its own thread, started on first use. A forked child starts a loop of its own."""
 
     def __init__(self) -> None:
         self._closed = False
-        self._by_process: dict[int, _Running] = {}
+        self._by_process: dict[int, _ProcessLoop] = {}
 
     @property
     def is_running(self) -> bool:
@@ -141,20 +152,22 @@ class LoopThread:
     def _portal(self) -> Portal:
         if self._closed:
             raise Error("the client is closed")
-        running = self._by_process.get(os.getpid()) or self._by_process.setdefault(os.getpid(), _Running())
+        running = self._by_process.get(os.getpid()) or self._by_process.setdefault(os.getpid(), _ProcessLoop())
         return running.portal()
 
 
-class _Running:
+class _ProcessLoop:
+    """The thread and the event loop that a `LoopThread` has in one process."""
+
     def __init__(self) -> None:
         self._opened: concurrent.futures.Future[Portal] = concurrent.futures.Future()
         self._stopping = asyncio.Event()
-        self._guard = threading.Lock()
+        self._lock = threading.Lock()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), name="statemachine", daemon=True)
 
     def portal(self) -> Portal:
         if not self._opened.done():
-            with self._guard:
+            with self._lock:
                 if self._thread.ident is None:
                     self._thread.start()
         return self._opened.result()

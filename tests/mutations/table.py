@@ -39,7 +39,7 @@ MUTATIONS = [
     Mutation(
         "test_a_manager_in_the_minority_stops_and_the_others_go_on",
         "replica/consensus/consistency.py",
-        "elif quorums:",
+        "elif majority_digest:",
         "elif False:",
     ),
     Mutation("test_the_state_may_fill_its_quota_exactly", "kernel/machine.py", "if command.quota and", "if False and"),
@@ -58,7 +58,7 @@ MUTATIONS = [
     Mutation(
         "test_a_new_command_is_refused_until_every_manager_has_it",
         "replica/consensus/version_gate.py",
-        "call.command in self._shared",
+        "call.command in self._supported_by_all",
         "True",
     ),
     Mutation(
@@ -354,7 +354,7 @@ MUTATIONS = [
         "",
     ),
     Mutation(
-        "test_news_from_before_its_demotion_does_not_promote_a_runner",
+        "test_an_assignment_from_before_its_demotion_does_not_promote_a_runner",
         "protocol/requests/cluster.py",
         " and self.tenure >= tenure",
         "",
@@ -577,7 +577,7 @@ MUTATIONS = [
     Mutation(
         "test_a_copy_that_lacks_what_the_voter_acknowledged_is_refused_even_if_the_original_is_dead",
         "replica/consensus/peer_instances.py",
-        " or position[1] < promises.committed",
+        " or position[1] < durable.committed",
         "",
     ),
     Mutation(

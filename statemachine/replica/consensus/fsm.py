@@ -1,4 +1,4 @@
-"""This node's copy of the state, as the engine applies it, and the feed of its changes."""
+"""This node's copy of the replicated state: the finite state machine (FSM) to which the engine applies the log."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -21,6 +21,12 @@ def _commands_in(batch: Batch) -> Iterable[str]:
 
 
 class Store:
+    """Applies committed entries to the state, and publishes their writes on its change feed.
+
+    It implements the engine's `Fsm` interface. It also keeps the digests of recent entries, for comparison with other
+    managers'.
+    """
+
     def __init__(self, app: CombinedApp) -> None:
         self.app = app
         self.feed = ChangeFeed(app.tables.values())
@@ -35,15 +41,22 @@ class Store:
 
     @property
     def digest(self) -> str:
-        """The digest after the last entry."""
+        """The state's digest after the last entry that was applied."""
         return self._digests[-1]
 
     def describe(self, payloads: Iterable[bytes]) -> str:
-        """Name the commands in these entries. If some are a user's, the built-in ones are left out."""
+        """Name the commands in some log entries, for an error message.
+
+        Built-in ones are left out if any is a user's.
+        """
         names = {name for payload in payloads for name in _commands_in(machine.decode_batch(payload))}
         return f"the command {' or '.join(sorted(names & self._user_commands or names))}"
 
     def apply(self, payload: bytes | None) -> list[list[Outcome]]:
+        """Apply the next entry, and return the outcomes of each proposal's calls.
+
+        Raft's own entries have no payload.
+        """
         outcomes: list[list[Outcome]] = []
         changes: list[TableChange] = []
         self.ran_user_code = False
@@ -63,15 +76,17 @@ class Store:
         return Loader(self.app)
 
     def adopt(self, state: State, index: int) -> None:
+        """Replace the whole state with one that was loaded from a snapshot taken at `index`."""
         self.state, self.index, self.view = state, index, View(state)
         self._digests.clear()
         self._digests.append(state.digest)
         self.feed.publish_snapshot(index)
 
     async def reach(self, index: int, timeout: float | None = None) -> bool:
+        """Wait until the entry at `index` has been applied. Return False if `timeout` passes first."""
         return await self.feed.applied.until(lambda: self.index >= index, timeout)
 
     def digest_at(self, index: int) -> str | None:
-        """The digest after a recent entry."""
+        """Return the digest after the entry at `index`, or None unless that entry was applied recently."""
         age = self.index - index
         return self._digests[-1 - age] if 0 <= age < len(self._digests) else None

@@ -1,4 +1,9 @@
-"""Keeps Raft's voters in step with the managers in the state: learners get a vote, and leavers lose theirs."""
+"""Keeps Raft's set of voters in step with the manager records in the replicated state.
+
+Commands only record what is wanted: that a node is a manager, or that it is being removed or demoted. A leader hook
+then changes the voters, one at a time. A new manager is a learner until it has caught up. A departing manager loses its
+vote before its record changes, and only if the remaining voters have a quorum that answers.
+"""
 
 import asyncio
 import contextlib
@@ -17,31 +22,36 @@ from statemachine.runtime.logs import logger
 
 
 class Membership:
+    """The leader's changes to the voters, and transfers of leadership. `app` declares its two leader hooks."""
+
     def __init__(self, engine: Engine, store: Store, proposer: Proposer) -> None:
         self._engine, self._store, self._proposer = engine, store, proposer
         self.app = App("raftctl.membership")
         self.app.while_leader(self._follow_managers)
-        self.app.while_leader(self._leave_slow_disk)
+        self.app.while_leader(self._hand_over_on_slow_disk)
 
     def live_voters(self) -> list[str]:
+        """Return the voters that the leader has heard from recently, itself included."""
         answering = self._engine.responsive()
         return [voter for voter in self._engine.voters if voter == self._engine.me or voter in answering]
 
     async def hand_over(self, reference: str | None) -> str:
-        """Pass leadership to the node named, or else to the voter that is furthest along. Returns its ID."""
+        """Transfer leadership to the named node, or else to the most up-to-date voter, and return that node's ID."""
         engine = self._engine
         present = await engine.confirm_members()
         managers = nodes.managers(self._store.view)
-        fit = [node.voter for node in managers if node.voter in engine.voters and not node.gives_up_vote]
+        eligible = [node.voter for node in managers if node.voter in engine.voters and not node.gives_up_vote]
         if reference is None:
-            matches = {peer: match for peer, match in engine.responsive().items() if peer in fit and peer in present}
+            matches = {
+                peer: match for peer, match in engine.responsive().items() if peer in eligible and peer in present
+            }
             if not matches:
                 raise Conflict("there is no other voting manager that answers")
             successor = max(matches, key=matches.__getitem__)
         else:
             node = nodes.resolve(self._store.view, reference)
-            if node.voter not in fit or node.voter not in present:
-                why = "it does not answer" if node.voter in fit else "it is not a voting manager"
+            if node.voter not in eligible or node.voter not in present:
+                why = "it does not answer" if node.voter in eligible else "it is not a voting manager"
                 raise Conflict(f"{node.name} cannot lead: {why}")
             successor = node.voter
         if successor != engine.me:
@@ -51,52 +61,57 @@ class Membership:
     async def propose_vote_removal(
         self, command: Command[Concatenate[str, P], None], node_id: str, /, *args: P.args, **kwargs: P.kwargs
     ) -> None:
-        """Propose the command that begins a removal or a demotion, unless that would leave no live quorum."""
+        """Propose a command that begins to remove or demote a node, unless no live quorum would be left."""
         term = self._engine.term
         present = await self._engine.confirm_members()
         node = self._store.view.get(nodes.nodes, node_id)
         if node is None or node.leaving:
             return
-        if objection := self._objection(node, present):
-            raise Conflict(objection)
+        if refusal := self._check_quorum_without(node, present):
+            raise refusal
         await TermProposer(self._proposer, term).call(command, node_id, *args, **kwargs)
 
     async def _follow_managers(self, leader: AsyncLeadership) -> None:
+        """Promote learners and remove departing voters, for as long as this node leads."""
         async for _ in leader.changes(nodes.nodes):
             while pending := list(filter(self._is_pending, nodes.managers(leader.view))):
                 recent_commit = self._engine.commit
                 await asyncio.sleep(self._engine.settings.heartbeat / 3)
                 for node in pending:
-                    with contextlib.suppress(Unavailable, Conflict, OutcomeUnknown):  # Each is tried again.
-                        await (
-                            self._take_out(leader, node) if node.gives_up_vote else self._give_vote(node, recent_commit)
-                        )
+                    with contextlib.suppress(Unavailable, Conflict, OutcomeUnknown):  # The loop retries.
+                        if node.gives_up_vote:
+                            await self._remove_voter(leader, node)
+                        else:
+                            await self._promote_learner(node, recent_commit)
 
-    async def _leave_slow_disk(self, _: AsyncLeadership) -> None:
+    async def _hand_over_on_slow_disk(self, _: AsyncLeadership) -> None:
         """Hand over leadership when this node's disk is much slower than another voter's, or is full."""
         while True:
             await self._engine.await_slow_disk()
             logger.warning("handing over leadership", cause=self._engine.disk_problem())
-            with contextlib.suppress(Unavailable, Conflict, OutcomeUnknown):  # It is tried again.
+            with contextlib.suppress(Unavailable, Conflict, OutcomeUnknown):  # The loop retries.
                 await self.hand_over(None)
 
     def _is_pending(self, manager: Node) -> bool:
         return manager.gives_up_vote or manager.voter not in self._engine.voters
 
-    async def _give_vote(self, node: Node, recent_commit: int) -> None:
-        """A learner gets its vote when it has what had committed a moment ago, and is alive right now."""
+    async def _promote_learner(self, node: Node, recent_commit: int) -> None:
+        """Make a learner a voter if it has the log up to `recent_commit`, and answers a fresh heartbeat."""
         engine = self._engine
         if engine.responsive().get(node.voter, 0) >= recent_commit and node.voter in await engine.confirm_members():
             await engine.change_voters((*engine.voters, node.voter))
             logger.info("a learner now votes", node=node.name)
 
-    async def _take_out(self, leader: AsyncLeadership, node: Node) -> None:
-        """The vote goes before the record: a node that had been told to stop could not help to drop its own vote."""
+    async def _remove_voter(self, leader: AsyncLeadership, node: Node) -> None:
+        """Take the next step in removing or demoting a manager: hand over, drop its vote, or update its record.
+
+        The vote goes before the record, because a node that had been told to stop could not help to commit that change.
+        """
         engine = self._engine
         if node.voter not in engine.voters:
             if engine.voters_settled:
                 await leader.call(roles.finish_removal if node.leaving else roles.finish_demotion, node.id)
-        elif self._objection(node, await engine.confirm_members()):
+        elif self._check_quorum_without(node, await engine.confirm_members()):
             return
         elif node.voter == engine.me:
             await self.hand_over(None)
@@ -104,18 +119,21 @@ class Membership:
             await engine.change_voters(tuple(voter for voter in engine.voters if voter != node.voter))
             logger.info("a manager no longer votes", node=node.name)
 
-    def _objection(self, node: Node, present: set[str]) -> str | None:
-        """Why taking away this node's vote would leave no live quorum."""
+    def _check_quorum_without(self, node: Node, present: set[str]) -> Conflict | None:
+        """Return an error if removing this node's vote would leave no quorum among the `present` voters."""
         if node.voter not in self._engine.voters:
             return None
         remaining = set(self._engine.voters) - {node.voter}
         live = len(remaining & present)
         if not remaining:
-            return f"{node.name} is the only voting manager, so it cannot be removed or demoted"
+            return Conflict(
+                f"{node.name} is the only voting manager, so it cannot be removed or demoted", code="last_voter"
+            )
         if 2 * live > len(remaining):
             return None
-        return (
+        return Conflict(
             f"taking the vote from {node.name} would leave {len(remaining)} managers, "
             f"whose quorum is {len(remaining) // 2 + 1}, but only {live} of them answer.\n"
-            "Start or remove those that don't, first."
+            "First start or remove the managers that do not answer.",
+            code="quorum_would_be_lost",
         )

@@ -1,8 +1,12 @@
-"""Links to the other managers. They are known by their IDs as voters, and either side may dial.
+"""Keeps a link to every other manager, for Raft messages and forwarded requests.
 
-A manager that is not known to be in place may be one of several copies that have started together. Each other manager
-admits only one of them. So until the cluster has accepted it, it takes no part in Raft before it has greeted every
-manager that it can reach. If one of them has admitted another copy, it gives up all of its links for a random time.
+Links are identified by the peer's voter ID, and either side may dial. A peer must have a manager's certificate, the key
+that the cluster has recorded for it, and the same incarnation of the cluster, which changes at a restore.
+
+A manager whose data directory may have been copied could be one of several copies that have started together. Each
+other manager admits only one of them. So until the cluster has accepted it, such a manager takes no part in Raft before
+it has tried a handshake with every other manager. If any has admitted another copy, it closes all of its links and
+waits for a random time.
 """
 
 import asyncio
@@ -32,70 +36,90 @@ from transports.link import Identity, Link
 
 _FIRST_REDIAL, _MAX_REDIAL = 0.05, 1.0
 _LINKS_PER_PEER = 2
-"""Both sides may dial at once."""
+"""Two links to one peer are kept, because both sides may dial at once."""
 _LONGEST_YIELD = 2.0
 _PROGRESS_INTERVAL = 1.0
 
-REMOVED = "this node was removed from the cluster.\nTo use this machine again, delete its data directory and join anew."
+REMOVED = "this node was removed from the cluster.\nTo reuse this machine, delete its data directory and join again."
 DEMOTED = "this node was demoted to a runner.\nRun `raftctl start` for it."
 
 
 class Peers:
-    def __init__(self, profile: MemberConfig, host: Host, store: Store) -> None:
+    """This manager's links to the other managers.
+
+    It dials them, authenticates them, and carries the engine's messages.
+    """
+
+    def __init__(self, config: MemberConfig, host: Host, store: Store) -> None:
         self.changed = Signal()
         self.refusals: dict[str, str] = {}
-        """Why a manager that answers will not have a link with this one, by its name."""
-        self._profile, self._host, self._store = profile, host, store
+        """The reason that each reachable manager gave for refusing a link, by the manager's name."""
+        self._config, self._host, self._store = config, host, store
         self._channels: dict[str, list[Channel]] = {}
-        self._told: Removed | Demoted | Duplicate | None = None
+        self._stop_reason: Removed | Demoted | Duplicate | None = None
         self._instances = PeerInstances(store)
         self._ungreeted: set[str] = set()
-        """The managers that a copy must try to greet before it takes part in Raft."""
+        """The managers with which a possible copy must still try a handshake before it takes part in Raft."""
         self._yield_until = 0.0
 
     def wire(self, engine: Engine, handler: dispatch.Handler) -> None:
-        """Say who takes the peers' Raft messages, and who their requests. Both need this object first."""
+        """Set the engine that receives Raft messages, and the handler of peers' requests.
+
+        Both are made after this object.
+        """
         self._engine, self._handler = engine, handler
 
     def channel(self, voter: str | None) -> Channel | None:
+        """Return the newest open channel to a voter, if there is one."""
         channels = self._channels.get(voter or "")
         return channels[-1] if channels else None
 
     def channel_to(self, node_id: str) -> Channel | None:
-        """As `channel`, by the node's own ID."""
+        """Return the newest open channel to a manager, given its node ID rather than its voter ID."""
         return self.channel(next((voter for voter in self._channels if nodes.id_of(voter) == node_id), None))
 
     def channels(self) -> list[Channel]:
         return [channels[-1] for channels in self._channels.values()]
 
     def send(self, voter: str, message: messages.Message) -> None:
+        """Send a Raft message to a voter. Without a link the message is dropped, and Raft sends it again later."""
         if (channel := self.channel(voter)) and not self._ungreeted:
             channel.notify(message)
 
     def position(self) -> tuple[int, int]:
+        """Return this node's term and last log index, which its handshakes report."""
         return self._engine.term, self._engine.log_end[1]
 
     def abandon_requests(self, voter: str | None, reason: str) -> None:
+        """Fail every request that is waiting for an answer from this voter."""
         for channel in self._channels.get(voter or "", ()):
             channel.abandon_requests(reason)
 
     def authenticate(self, peer: Identity | None, incarnation: str | None) -> str:
-        """The ID of a peer that may speak Raft. One that the state does not know yet may: the state can be behind."""
+        """Return the voter ID of a peer that may speak Raft, or raise.
+
+        A peer that this node's state does not list yet is accepted, because the state may be behind.
+        """
         view = self._store.view
-        if peer is None or peer.role != nodes.MANAGER or nodes.id_of(peer.name) == self._profile.id:
-            raise Denied("only another manager may speak Raft")
-        if incarnation != self._profile.incarnation:
+        if peer is None or peer.role != nodes.MANAGER or nodes.id_of(peer.name) == self._config.id:
+            raise Denied("only another manager may speak Raft", code="not_a_manager")
+        if incarnation != self._config.incarnation:
             raise Denied(
-                "it is in another incarnation of the cluster. After a restore or recovery, old managers must join anew"
+                "it is in another incarnation of the cluster. "
+                "After a restore or recovery, old managers must join again",
+                code="wrong_incarnation",
             )
-        if dismissal := self._dismissal(peer.name):
-            raise dismissal
+        if removal := self._removal_error(peer.name):
+            raise removal
         if (node := view.get(nodes.nodes, nodes.id_of(peer.name))) and node.key != peer.key:
-            raise Denied(f"the key is not that of node {node.name}")
+            raise Denied(f"the key is not that of node {node.name}", code="wrong_node_key")
         return peer.name
 
     async def admit(self, link: Link, hello: handshake.Hello) -> None:
-        """Raise unless the manager that has dialled may speak Raft. The caller then calls `serve` without waiting."""
+        """Raise unless a manager that has dialled this one may speak Raft.
+
+        Call `serve` next, with no `await` between.
+        """
         voter = self.authenticate(link.peer, hello.incarnation)
         link.is_admitted = True
         if self._yield_until > asyncio.get_running_loop().time():
@@ -103,7 +127,7 @@ class Peers:
         await self._instances.admit(voter, hello.instance, hello.position)
 
     async def serve(self, voter: str, link: Link, instance: Instance | None) -> None:
-        """Carry a vetted peer's traffic until the link closes."""
+        """Carry an admitted peer's Raft messages and requests until the link closes."""
         channel = Channel(link)
         channels = self._channels.setdefault(voter, [])
         channels.append(channel)
@@ -133,39 +157,46 @@ class Peers:
             self.changed.fire()
 
     async def call_back(self, manager: str, address: Address) -> None:
-        """A leader calls only on runners. So this node was demoted, and may know of no manager that could say so."""
+        """Dial a leader that has contacted this node as if it were a runner, to learn whether it was demoted.
+
+        A leader contacts only runners in that way, and this node may know of no other manager that could tell it.
+        """
         try:
             async with asyncio.timeout(dialling.TIMEOUT):
                 with contextlib.closing(await self._dial_at(nodes.id_of(manager), address)) as link:
                     await handshake.greet(link, self._hello())
-        except (Removed, Demoted, Duplicate) as dismissal:
-            self._told = dismissal
+        except (Removed, Demoted, Duplicate) as removal:
+            self._stop_reason = removal
             self.changed.fire()
         except (OSError, Error) as error:
             logger.info("cannot call a manager back", address=str(address), cause=tls.why_unreachable(error))
 
     async def run(self) -> None:
-        """Keep a link to every manager. Raises `Removed`, `Demoted` or `Duplicate` once this node knows that it is."""
-        diallers: dict[str, asyncio.Task[None]] = {}  # A TaskGroup would stop them in an order that no seed fixes.
+        """Keep a link to every manager.
+
+        Raise `Removed`, `Demoted` or `Duplicate` when that turns out to apply to this node.
+        """
+        diallers: dict[str, asyncio.Task[None]] = {}  # A TaskGroup would stop them in a nondeterministic order.
         try:
-            await race(self._follow_managers(diallers), self._await_failure(diallers), self._follow_leaders_disk())
+            await race(self._follow_managers(diallers), self._await_failure(diallers), self._track_leader_progress())
         finally:
             await stop(*diallers.values())
 
     async def _answer(self, request: requests.AnyRequest) -> object:
         if isinstance(request, requests.Identify):
-            return self._profile.instance(), self._engine.synced_commit
+            return self._config.instance(), self._engine.synced_commit
         return await self._handler(request)
 
     def _hello(self) -> handshake.Hello:
-        profile = self._profile
-        return handshake.Hello(incarnation=profile.incarnation, instance=profile.instance(), position=self.position())
+        config = self._config
+        return handshake.Hello(incarnation=config.incarnation, instance=config.instance(), position=self.position())
 
     def _may_be_a_copy(self) -> bool:
-        instance = self._profile.instance()
+        instance = self._config.instance()
         return instance is not None and not instance.in_place
 
-    async def _follow_leaders_disk(self) -> None:
+    async def _track_leader_progress(self) -> None:
+        """While entries are being applied, regularly record how much of the log the leader has synced."""
         while True:
             await self._store.reach(self._store.index + 1)
             await asyncio.sleep(_PROGRESS_INTERVAL)
@@ -174,40 +205,41 @@ class Peers:
                     await self._instances.ask_progress(leader, channel)
 
     async def _follow_managers(self, diallers: "dict[str, asyncio.Task[None]]") -> None:
+        """Keep one dialling task for each manager in the state, and close the links of former managers."""
         async for _ in self._store.feed.changes(nodes.nodes, nodes.removed, identity.holders):
-            book = self._address_book()
-            if dismissal := self._dismissal(self._profile.voter):
-                raise dismissal
-            if holder := identity.conflicting_holder(self._store.view, self._profile.id, self._profile.instance()):
-                raise identity.superseded(self._profile.name, holder)
+            addresses = self._peer_addresses()
+            if removal := self._removal_error(self._config.voter):
+                raise removal
+            if holder := identity.conflicting_holder(self._store.view, self._config.id, self._config.instance()):
+                raise identity.superseded(self._config.name, holder)
             self._instances.close_superseded()
-            for node_id in self._ungreeted - book.keys():
+            for node_id in self._ungreeted - addresses.keys():
                 self._note_greeted(node_id)
-            for node_id in sorted(book.keys() - diallers.keys()):
+            for node_id in sorted(addresses.keys() - diallers.keys()):
                 if self._may_be_a_copy() and self.channel_to(node_id) is None:
                     self._ungreeted.add(node_id)
                 diallers[node_id] = asyncio.create_task(self._keep_dialling(node_id))
                 diallers[node_id].add_done_callback(lambda _: self.changed.fire())
-            for voter in list(filter(self._dismissal, self._channels)):
+            for voter in list(filter(self._removal_error, self._channels)):
                 for channel in self._channels[voter]:
                     channel.link.close("the node is no longer a manager")
-            await stop(*(diallers.pop(node_id) for node_id in sorted(diallers.keys() - book.keys())))
+            await stop(*(diallers.pop(node_id) for node_id in sorted(diallers.keys() - addresses.keys())))
 
     async def _await_failure(self, diallers: "dict[str, asyncio.Task[None]]") -> None:
-        await self.changed.until(lambda: self._told or any(dialler.done() for dialler in diallers.values()))
-        if self._told:
-            raise self._told
+        await self.changed.until(lambda: self._stop_reason or any(dialler.done() for dialler in diallers.values()))
+        if self._stop_reason:
+            raise self._stop_reason
         next(dialler for dialler in diallers.values() if dialler.done()).result()
 
-    def _dismissal(self, voter: str) -> Removed | Demoted | None:
+    def _removal_error(self, voter: str) -> Removed | Demoted | None:
         if self._store.view.get(nodes.removed, nodes.id_of(voter)):
             return Removed(REMOVED)
         return Demoted(DEMOTED) if nodes.is_outdated(self._store.view, voter) else None
 
-    def _address_book(self) -> dict[str, Address]:
+    def _peer_addresses(self) -> dict[str, Address]:
         known = nodes.manager_addresses(self._store.view)
-        book = known if self._profile.id in known else {**known, **self._profile.managers}
-        return {node_id: address for node_id, address in book.items() if node_id != self._profile.id}
+        addresses = known if self._config.id in known else {**known, **self._config.managers}
+        return {node_id: address for node_id, address in addresses.items() if node_id != self._config.id}
 
     async def _keep_dialling(self, node_id: str) -> None:
         loop, backoff, last_error = asyncio.get_running_loop(), Backoff(2 * _FIRST_REDIAL, _MAX_REDIAL), ""
@@ -241,18 +273,18 @@ class Peers:
         if node_id in self._ungreeted:
             self._ungreeted.remove(node_id)
             for voter in () if self._ungreeted else self._channels:
-                self._engine.connected(voter)  # What it has sent so far was dropped, so it starts afresh.
+                self._engine.connected(voter)  # The engine's messages were dropped until now, so it must start again.
 
     def _yield_to_another_copy(self) -> None:
         self._yield_until = asyncio.get_running_loop().time() + self._host.random.uniform(0, _LONGEST_YIELD)
-        self._ungreeted = set(self._address_book())
+        self._ungreeted = set(self._peer_addresses())
         for channel in self._instances.linked:
             channel.link.close("another copy of this node is starting")
 
     async def _dial(self, node_id: str) -> tuple[str, Link, Instance | None]:
-        if (address := self._address_book().get(node_id)) is None:
+        if (address := self._peer_addresses().get(node_id)) is None:
             raise Denied("it is no longer a manager")
-        candidates = routes(node_id, address, self._profile.dialled)
+        candidates = routes(node_id, address, self._config.dialled)
         _, link = await dialling.first_to_answer(candidates, partial(self._dial_at, node_id))
         welcome = await handshake.greet(link, self._hello())
         assert link.peer is not None
@@ -260,7 +292,7 @@ class Peers:
             refused.callback(link.close)
             try:
                 await self._instances.admit(link.peer.name, welcome.instance, welcome.position)
-            except (Duplicate, Unavailable) as error:  # It hears of that when it dials this node.
+            except (Duplicate, Unavailable) as error:  # The peer is told this when it dials this node.
                 raise Denied(str(error).partition("\n")[0]) from None
             if self._yield_until > asyncio.get_running_loop().time():
                 raise Unavailable("another copy of this node is starting")
@@ -273,8 +305,8 @@ class Peers:
             if link.peer is None or nodes.id_of(link.peer.name) != node_id:
                 raise Denied(f"another node is at {address}. If it replaces this one, run `raftctl node rm`.")
             if link.peer.role == nodes.RUNNER:
-                raise Denied("it is a runner: it has just been demoted, or has yet to take up its promotion")
-            self.authenticate(link.peer, self._profile.incarnation)
+                raise Denied("it is a runner: it has just been demoted, or has not completed its promotion yet")
+            self.authenticate(link.peer, self._config.incarnation)
         except Error as error:
             link.close()
             raise Denied(str(error)) from None

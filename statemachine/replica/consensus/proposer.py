@@ -1,4 +1,9 @@
-"""The leader's queue of proposals. Those that arrive together are stamped once, and share one entry and one fsync."""
+"""The leader's queue of proposals, which turns them into log entries.
+
+Proposals that arrive together share one entry, and so one fsync. Each entry is stamped with the leader's wall time and
+with the monotonic time since the previous entry, which advances the cluster clock. An entry is limited in bytes and in
+the estimated time to apply it. A proposal is tied to a term, and is refused if that term ends before it is logged.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -23,10 +28,11 @@ from statemachine.runtime.concurrency import Signal, exact_clock, settle
 
 MAX_QUEUED_BYTES = 32 * 2**20
 _LONGEST_LINGER = 0.003
+"""The most seconds for which the leader waits for more proposals to fill an entry."""
 _ENTRY_BYTES = 2**20
 """An entry stops taking more proposals at this size."""
 _CALL_OVERHEAD = 512
-"""Added to each call's size, so that the same bounds also limit their number."""
+"""Bytes that are added to each call's size, so that the limits on bytes also limit the number of calls."""
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -53,34 +59,41 @@ class _Queued(NamedTuple):
 
 
 class Proposer:
+    """Queues proposals on the leader, and appends them to the log in batches."""
+
     def __init__(self, engine: Engine, store: Store, vocabulary: VersionGate, wall_clock: Callable[[], float]) -> None:
         self._engine, self._store, self.wall_clock = engine, store, wall_clock
         self._vocabulary = vocabulary
         self._loop, self._now = asyncio.get_running_loop(), exact_clock()
         self._queue: BatchQueue[_Queued] = BatchQueue(_ENTRY_BYTES, costs.ENTRY)
-        self._arrived = asyncio.Event()
-        self._grown = Signal()
-        self._expected = 0, 0.0
-        """How many proposals the last entry answered, and until when their senders' next are waited for."""
-        self._stamp = 0, 0
-        """The term and the monotonic microsecond of the last entry."""
+        self._arrived = Signal()
+        self._expected_proposals = 0, 0.0
+        """How many proposals the last entry held, and until when to wait for as many again."""
+        self._last_stamp = 0, 0
+        """The term of the last entry, and the monotonic time in microseconds at which it was stamped."""
         self.on_commit: list[Callable[[float], None]] = []
-        """Told how many seconds each entry took, from being appended until it was applied."""
+        """Callbacks that are given the seconds that each entry took, from being appended until it was applied."""
         self.clock = 0
-        """The cluster clock once that entry is applied."""
+        """What the cluster clock will be once the last stamped entry has been applied."""
 
     @property
     def idle_time(self) -> float | None:
-        """Seconds since this term's last entry, which the next will add to the cluster clock."""
-        term, stamped = self._stamp
+        """Seconds since the last entry was stamped, or None if there has been no entry in this term."""
+        term, stamped = self._last_stamp
         return self._now() - stamped / SECOND if term == self._engine.term else None
 
     def submit(self, proposal: Proposal, term: int) -> "asyncio.Future[list[Outcome]]":
-        """Queue a proposal, for `term` only. `Unavailable` means that it never reached the log."""
+        """Queue a proposal for `term` only, and return a future of its outcomes.
+
+        `Unavailable` means it was not logged.
+        """
         return self._enqueue(proposal, sum(self._check(proposal, term)), term)
 
     async def submit_in_parts(self, proposal: Proposal, term: int) -> list[Outcome]:
-        """As `submit`, but calls that are too much work for one entry go in several, with others' writes in between."""
+        """Submit a proposal and return its outcomes, splitting it if it is too much work for one entry.
+
+        Other clients' writes may be applied between the parts.
+        """
         each_cost = self._check(proposal, term)
         if (total := sum(each_cost)) <= costs.ENTRY:
             return await self._enqueue(proposal, total, term)
@@ -98,7 +111,7 @@ class Proposer:
         return outcomes
 
     def _check(self, proposal: Proposal, term: int) -> list[int]:
-        """Returns what each call costs."""
+        """Refuse a proposal that this node may not log, and otherwise return the estimated cost of each call."""
         if not self._leads(term):
             raise Unavailable("this node is not the leader")
         view, check = self._store.view, self._vocabulary.check
@@ -110,39 +123,41 @@ class Proposer:
             raise TooLarge("the request is over the limit of 8 MiB")
         size = len(encoded) + _CALL_OVERHEAD * len(proposal.calls)
         if self._queue and self._queue.queued_bytes + size > MAX_QUEUED_BYTES:
-            raise Unavailable("the leader is overloaded: its queue of writes is at the limit of 32 MiB")
+            raise Unavailable(
+                "the leader is overloaded: its queue of writes is at the limit of 32 MiB", code="write_queue_full"
+            )
         queued = _Queued(msgspec.Raw(encoded), term, self._loop.create_future())
         self._queue.put(queued, size, cost)
-        self._arrived.set()
-        self._grown.fire()
+        self._arrived.fire()
         return queued.outcomes
 
     async def run(self) -> None:
+        """Append queued proposals to the log, as fast as the engine has room for them."""
         engine = self._engine
-        while True:
-            await self._arrived.wait()
-            await self._await_companions()
+        while await self._arrived.until(lambda: self._queue):
+            await self._wait_to_fill_batch()
             await engine.stepped.until(lambda: engine.has_room or not engine.leading)
             if taken := self._queue.take(self._is_still_wanted):
                 # A `Batch`, with its proposals encoded already.
-                payload = _encode((self.wall_clock(), self._elapsed(), [queued.proposal for queued in taken]))
+                payload = _encode((self.wall_clock(), self._stamp_entry(), [queued.proposal for queued in taken]))
                 entry = engine.append(payload)
                 entry.add_done_callback(partial(_distribute, taken))
                 entry.add_done_callback(partial(self._note_commit, len(taken), self._now()))
-            if not self._queue:
-                self._arrived.clear()
 
-    async def _await_companions(self) -> None:
-        """Senders that were answered together tend to come back together. A lone one never waits."""
-        count, until = self._expected
+    async def _wait_to_fill_batch(self) -> None:
+        """If the last entry held several proposals, wait up to 3 ms for as many again.
+
+        Clients that were answered together tend to write again together. A lone writer never waits.
+        """
+        count, until = self._expected_proposals
         if len(self._queue) < count and (timeout := until - self._now()) > 0:
-            await self._grown.until(lambda: len(self._queue) >= count, timeout)
-        self._expected = 0, 0.0
+            await self._arrived.until(lambda: len(self._queue) >= count, timeout)
+        self._expected_proposals = 0, 0.0
 
     def _note_commit(self, proposals: int, appended_at: float, entry: "asyncio.Future[object]") -> None:
         if not entry.exception():
             took = self._now() - appended_at
-            self._expected = proposals, self._now() + min(2 * took, _LONGEST_LINGER)
+            self._expected_proposals = proposals, self._now() + min(2 * took, _LONGEST_LINGER)
             for observe in self.on_commit:
                 observe(took)
 
@@ -155,9 +170,10 @@ class Proposer:
             settle(queued.outcomes, Unavailable("the leader stepped down"))
         return not queued.outcomes.done()
 
-    def _elapsed(self) -> int:
-        (term, before), now = self._stamp, int(self._now() * SECOND)
-        self._stamp = self._engine.term, now
+    def _stamp_entry(self) -> int:
+        """Record that an entry is being stamped now, and return the microseconds that it adds to the cluster clock."""
+        (term, before), now = self._last_stamp, int(self._now() * SECOND)
+        self._last_stamp = self._engine.term, now
         if term != self._engine.term:
             self.clock, before = self._store.view.clock, now
         elapsed = min(now - before, MAX_ELAPSED)

@@ -1,4 +1,4 @@
-"""Gets a request to the leader, wherever it is, and makes reads linearizable."""
+"""Forwards requests to the leader, and makes reads linearizable by waiting for the leader's commit index."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -16,13 +16,18 @@ from statemachine.runtime.concurrency import race, settle
 
 
 class Router(CommandSender):
+    """Sends a request to the current leader, whether that is this node or another."""
+
     def __init__(self, engine: Engine, store: Store, peers: Peers, lead: Callable[[Any], Awaitable[Any]]) -> None:
         self._engine, self._store, self._peers, self._lead = engine, store, peers, lead
         self._readers: list[asyncio.Future[int]] = []
         self._has_readers = asyncio.Event()
 
     async def ask_leader(self, request: Request[T]) -> T:
-        """One attempt. With no leader it fails at once, so that the client knows that nothing has changed."""
+        """Send a request to the leader once, and return its answer.
+
+        With no leader, this raises `Unavailable` at once, so that the client knows that nothing has changed.
+        """
         if self._engine.leading:
             answer: T = await self._lead(request)
             return answer
@@ -34,7 +39,7 @@ class Router(CommandSender):
         return (await self.ask_leader(requests.Submit(Proposal([call]))))[0]
 
     async def barrier(self) -> int:
-        """Wait until this node has applied every write that was acknowledged before the call."""
+        """Wait until this node has applied every write that was acknowledged before the call, and return that index."""
         if self._engine.leader in (None, self._engine.me) and not self._engine.leading:
             await self.await_leader()
         if self._engine.leading:
@@ -48,12 +53,14 @@ class Router(CommandSender):
         return index
 
     async def await_leader(self) -> None:
+        """Wait until a leader is known, but for no longer than half an election timeout."""
         engine = self._engine
         await engine.role_changed.until(
             lambda: engine.leading or engine.leader not in (None, engine.me), engine.settings.election_timeout / 2
         )
 
     def why_no_leader(self) -> str:
+        """Explain, for an error message, why this node knows of no leader."""
         voters = self._engine.voters
         reached = sum(voter == self._engine.me or self._peers.channel(voter) is not None for voter in voters)
         if not voters:
@@ -65,10 +72,10 @@ class Router(CommandSender):
         return f"there is no quorum: {reached} of {len(voters)} managers are reachable, and it takes {quorum}{refusals}"
 
     async def run(self) -> None:
-        await race(self._share_read_indexes(), self._abandon_former_leaders())
+        await race(self._batch_read_indexes(), self._abandon_former_leaders())
 
-    async def _share_read_indexes(self) -> None:
-        """Readers that arrive while the leader is being asked share the next question."""
+    async def _batch_read_indexes(self) -> None:
+        """Ask the leader for its read index. Readers that arrive during one request share the next."""
         while True:
             await self._has_readers.wait()
             self._has_readers.clear()
@@ -83,7 +90,7 @@ class Router(CommandSender):
                 settle(reader, answer)
 
     async def _abandon_former_leaders(self) -> None:
-        """A leader that froze, or was cut off, never answers. Its askers retry with the next one."""
+        """When the leader changes, fail the requests to the former one, which may never answer them."""
         leader = self._engine.leader
         while True:
             await self._engine.role_changed.wait()

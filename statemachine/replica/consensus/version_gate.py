@@ -1,4 +1,8 @@
-"""Keeps a command out of the log until every manager has it, so that an app can be upgraded one replica at a time."""
+"""Keeps a command out of the log until every manager has it, so that an app can be upgraded one replica at a time.
+
+Each manager declares the names and signatures of its commands in the replicated state. The leader checks every call
+against those declarations before it logs the call.
+"""
 
 import asyncio
 import contextlib
@@ -17,37 +21,39 @@ _RETRY_PAUSE = 0.1
 
 
 class VersionGate:
+    """Declares this manager's commands to the cluster and, on the leader, checks calls against all declarations."""
+
     def __init__(self, store: Store, node_id: str) -> None:
         self._store, self._node_id = store, node_id
         self._own = nodes.CommandSet(
             tuple((name, command.signature) for name, command in sorted(store.app.commands.items()))
         )
-        self._shared: set[str] = set()
-        """The commands that every manager was last found to have in the same form."""
+        self._supported_by_all: set[str] = set()
+        """A cache of the commands that every manager has declared with the same signature as this one."""
         self.declared = asyncio.Event()
-        store.feed.subscribe(self._forget, nodes.command_sets)
+        store.feed.subscribe(self._clear_cache, nodes.command_sets)
 
     def check(self, call: Call) -> object:
-        """Refuse a call that some replica could not apply. Returns its arguments."""
+        """Raise if some manager could not apply this call, and otherwise return its decoded arguments."""
         command = self._store.app.commands.get(call.command)
         if command is None:
             raise self._refusal(self._node_id, f"does not have the command {call.command[:200]}")
         arguments = command.unpack(call.arguments)
-        if call.command in self._shared:
+        if call.command in self._supported_by_all:
             return arguments
         declared = self._store.view.items(nodes.command_sets)
-        forms = {node_id: dict(vocabulary.commands).get(call.command) for node_id, vocabulary in declared}
-        for node_id, form in forms.items():
-            if form is None:
+        signatures = {node_id: dict(command_set.commands).get(call.command) for node_id, command_set in declared}
+        for node_id, signature in signatures.items():
+            if signature is None:
                 raise self._refusal(node_id, f"does not have the command {call.command}")
-            if not form.agrees_with(command.signature, call.arguments):
+            if not signature.agrees_with(command.signature, call.arguments):
                 raise self._refusal(node_id, f"has other parameters or fields for {call.command} than the leader")
-        if all(form == command.signature for form in forms.values()):
-            self._shared.add(call.command)
+        if all(signature == command.signature for signature in signatures.values()):
+            self._supported_by_all.add(call.command)
         return arguments
 
     async def declare(self, router: "Router") -> None:
-        """Tell the cluster what this node's code has, unless it knows."""
+        """Record this node's commands in the replicated state if they are not there, retrying until it works."""
         while not self.declared.is_set():
             with contextlib.suppress(Error):
                 await router.barrier()
@@ -59,7 +65,7 @@ class VersionGate:
 
     def _refusal(self, node_id: str, why: str) -> Conflict:
         name = nodes.name_of(self._store.view, node_id)
-        return Conflict(f"the manager {name} {why}.\nUpgrade every manager first.")
+        return Conflict(f"the manager {name} {why}.\nUpgrade every manager first.", code="upgrade_required")
 
-    def _forget(self, _: TableChange | None) -> None:
-        self._shared.clear()
+    def _clear_cache(self, _: TableChange | None) -> None:
+        self._supported_by_all.clear()

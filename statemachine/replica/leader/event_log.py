@@ -1,4 +1,4 @@
-"""The leader's hook that puts its election in the cluster's history, and that history in its log."""
+"""The leader hook that records each election as a cluster event, and copies new events to the leader's own log."""
 
 from statemachine.kernel.app import App
 from statemachine.kernel.hooks import AsyncLeadership

@@ -1,4 +1,9 @@
-"""Runs hooks while this node leads. Starting one is what arranges its teardown."""
+"""Runs apps' `while_leader` hooks while this node leads, and tears them down when it stops leading.
+
+Hooks start in the order of their declaration, once the leader has applied everything that earlier terms committed. They
+stop in reverse order, and each teardown finishes before the next begins. A hook that crashes is restarted with
+back-off. A hook's proposals carry its term, so a hook that is slow to stop cannot write in a later term.
+"""
 
 import asyncio
 import contextlib
@@ -28,9 +33,9 @@ from statemachine.runtime.logs import logger
 from statemachine.runtime.threads import Portal
 
 _TICK = 0.95
-"""While a deadline is pending, the longest time between two entries."""
+"""The most seconds between two log entries while a deadline is pending. Only entries advance the cluster clock."""
 _FIRST_TICK = 0.1
-"""A term's first ticks come sooner, so that the cluster clock runs even if no term lasts a second."""
+"""The first such interval of a term. It is short, so that the clock runs even if no term lasts a second."""
 _DUE_AT_ONCE = 256
 
 BUILTIN_APPS = event_log.app, schedules.app, *builtin.APPS
@@ -38,7 +43,7 @@ BUILTIN_APPS = event_log.app, schedules.app, *builtin.APPS
 
 
 class LoopLeadership(TermProposer):
-    """One term of this node's leadership, as an async hook sees it."""
+    """The `AsyncLeadership` that async hooks are given for one term."""
 
     def __init__(self, engine: Engine, store: Store, proposer: Proposer) -> None:
         super().__init__(proposer, engine.term)
@@ -50,6 +55,7 @@ class LoopLeadership(TermProposer):
 
     @property
     def is_current(self) -> bool:
+        """Whether this node still leads in this term."""
         return self._engine.leading and self._engine.term == self.term
 
     @property
@@ -69,11 +75,11 @@ class LoopLeadership(TermProposer):
     async def changed_keys(self, *tables: Table[Any, Any]) -> AsyncIterator[list[list[Any]]]:
         changed = {table: dict.fromkeys(key for key, _ in self.view.items(table)) for table in tables}
 
-        def note(change: TableChange | None) -> None:
+        def record(change: TableChange | None) -> None:
             if change:  # The whole state is never replaced under a leader.
                 changed[change.table][change.key] = None
 
-        with self._store.feed.subscription(note, *tables):
+        with self._store.feed.subscription(record, *tables):
             async for _ in self.changes(*tables):
                 keys = [list(changed[table]) for table in tables]
                 changed.update({table: {} for table in tables})
@@ -95,7 +101,7 @@ class LoopLeadership(TermProposer):
                     await self._run_clock_toward(deadline(first))
 
     async def _run_clock_toward(self, deadline: int) -> None:
-        """The cluster clock moves only with entries. Append an empty one if it is time, or else wait a while."""
+        """Advance the cluster clock with an empty entry if one is due, or else sleep until one is."""
         idle = self._proposer.idle_time
         tick = min(_TICK, max(_FIRST_TICK, self._loop.time() - self._began - (idle or 0)))
         wait = 0 if idle is None else min(tick, (deadline - self._proposer.clock) / SECOND) - idle
@@ -106,7 +112,7 @@ class LoopLeadership(TermProposer):
 
 
 class ThreadLeadership:
-    """The same term, for a hook on a thread."""
+    """The `Leadership` that blocking hooks are given for one term. It forwards their calls to the loop."""
 
     def __init__(self, leadership: LoopLeadership, store: Store) -> None:
         self._leadership, self._store = leadership, store
@@ -128,22 +134,24 @@ class ThreadLeadership:
 
 
 async def run_hooks(hooks: Iterable[Hook], engine: Engine, store: Store, proposer: Proposer) -> None:
+    """Run `hooks` in every term in which this node leads, until cancelled."""
     while True:
         await engine.role_changed.until(lambda: engine.leading)
-        await _lead(hooks, engine, store, LoopLeadership(engine, store, proposer))
+        await _run_for_one_term(hooks, engine, store, LoopLeadership(engine, store, proposer))
 
 
-async def _lead(hooks: Iterable[Hook], engine: Engine, store: Store, leadership: LoopLeadership) -> None:
+async def _run_for_one_term(hooks: Iterable[Hook], engine: Engine, store: Store, leadership: LoopLeadership) -> None:
     for_threads = ThreadLeadership(leadership, store)
     async with contextlib.AsyncExitStack() as started:
         for hook in hooks:
             argument = leadership if hook_runner.is_async(hook) else for_threads
-            await started.enter_async_context(running(_keep_running(hook, argument, leadership, for_threads.lost)))
+            await started.enter_async_context(running(_supervise(hook, argument, leadership, for_threads.lost)))
         started.callback(for_threads.lost.set)
         await engine.role_changed.until(lambda: not leadership.is_current)
 
 
-async def _keep_running(hook: Hook, argument: object, leadership: LoopLeadership, lost: threading.Event) -> None:
+async def _supervise(hook: Hook, argument: object, leadership: LoopLeadership, lost: threading.Event) -> None:
+    """Run one hook, and restart it after a crash for as long as the term lasts."""
     task, name = asyncio.current_task(), hook_runner.name_of(hook)
     assert task is not None
     for pause in hook_runner.restart_delays():

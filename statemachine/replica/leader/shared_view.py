@@ -1,4 +1,4 @@
-"""A point-in-time view for another thread than the loop's."""
+"""A point-in-time view of the state that threads other than the event loop's can read."""
 
 from typing import Any
 
@@ -9,7 +9,11 @@ from statemachine.runtime.threads import LoopRunner
 
 
 class SharedView(View):
-    """Single rows can be read from any thread. The orders change in place, so pages of them are fetched on the loop."""
+    """A thread-safe wrapper around a frozen view.
+
+    Single rows are read directly. The sorted orders of tables and indexes change in place, so their pages are fetched
+    on the event loop.
+    """
 
     def __init__(self, frozen: View, runner: LoopRunner) -> None:
         self._frozen, self._runner = frozen, runner

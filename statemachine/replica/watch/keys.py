@@ -1,4 +1,9 @@
-"""The recent changes of keys, for watches. Each replica keeps its own, so a watcher that lags costs it nothing."""
+"""Serves watches and scans of the key-value store.
+
+A client first scans the keys as they are at one revision, and then repeatedly asks for the changes after the last
+revision that it has seen. Each replica keeps one bounded history of recent changes for all of its watchers, so a slow
+watcher costs it nothing. A watcher that asks for changes that have been dropped gets `FellBehind`, and never a gap.
+"""
 
 from collections import deque
 from itertools import takewhile
@@ -22,15 +27,18 @@ def _size(change: Change) -> int:
 
 
 class KeyHistory:
+    """The most recent changes to keys, up to `MAX_BYTES` of them."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._changes: deque[Change] = deque()
         self._bytes = 0
         self._floor = 0
-        """Every change after this revision is kept."""
-        store.feed.subscribe(self._note, kv.entries)
+        """The revision after which every change is still in the history."""
+        store.feed.subscribe(self._record, kv.entries)
 
     async def next_changes(self, request: NextChanges) -> Changes:
+        """Return the next page of changes under a prefix. If there are none, wait up to the request's timeout."""
         page = self._page(request.prefix, request.after)
 
         def has_updates() -> bool:
@@ -59,7 +67,7 @@ class KeyHistory:
                 size += _size(change)
         return Changes(found, max(after, self._store.state.counter), more=False)
 
-    def _note(self, write: transaction.TableChange | None) -> None:
+    def _record(self, write: transaction.TableChange | None) -> None:
         if write is None:
             self._changes.clear()
             self._bytes, self._floor = 0, self._store.state.counter
@@ -73,6 +81,8 @@ class KeyHistory:
 
 
 class KeyScan:
+    """A cursor over the keys under a prefix as they were when it was opened, read a page at a time."""
+
     def __init__(self, store: Store, request: Scan) -> None:
         self._view, self._revision = FrozenView(store.state), store.state.counter
         self._prefix = request.prefix

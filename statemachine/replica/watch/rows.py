@@ -1,27 +1,45 @@
-"""Watches of the rows with one key or index value. Changes to a row coalesce, so a slow watcher costs little."""
+"""Watches of a table's rows.
 
-from typing import Any
+A `RowWatch` serves a client that follows the rows with one key or index value. It remembers only which rows have
+changed, and sends their current records, so a slow client skips versions and costs little.
 
-from statemachine.kernel.errors import NotFound, Unavailable
+`watch_table` serves code in the replica's own process. It yields every change to a table, from a bounded backlog.
+"""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from statemachine.kernel.errors import FellBehind, Invalid, NotFound, Unavailable
+from statemachine.kernel.public import public
 from statemachine.kernel.records import encode
-from statemachine.kernel.tables import Index, Table, entry_in, index_named
+from statemachine.kernel.tables import Index, K, R, Table, entry_in, index_named
 from statemachine.kernel.transaction import TableChange
+from statemachine.kernel.views import FrozenView
 from statemachine.protocol.requests.cluster import Rows, Watch
 from statemachine.replica.consensus.fsm import Store
 from statemachine.runtime.concurrency import Signal
 
 _PAGE_BYTES = 2**20
+MAX_BACKLOG = 100_000
+_ROWS_PER_TURN = 256
 
 
 class _Topic:
-    """The watchers of one table by key, or of one index by value."""
+    """The watches of one table by key, or of one index by value.
+
+    It passes each write to the watches that it concerns.
+    """
 
     def __init__(self, table: Table[Any, Any], index: Index[Any, Any] | None) -> None:
         self.table, self.index = table, index
         self.watchers: dict[object, list[RowWatch]] = {}
 
     def value(self, key: object, record: object) -> object:
-        """What a row is watched by, or None."""
+        """Return the key or index value by which a row is watched, or None if it is absent or not in the index."""
         if self.index is None:
             return None if record is None else key
         entry = entry_in(self.index, key, record)
@@ -39,6 +57,8 @@ class _Topic:
 
 
 class RowWatch:
+    """One client's cursor over the rows that have one key or index value."""
+
     def __init__(self, store: Store, topic: _Topic, value: str) -> None:
         self._store, self._topic, self._value = store, topic, value
         keys = [value] if topic.index is None else [key for key, _ in store.view.find(topic.index, value)]
@@ -56,6 +76,7 @@ class RowWatch:
         self.invalidate()
 
     def mark(self, key: object) -> None:
+        """Note that a row has changed. A row that came and went before the client saw it is forgotten."""
         if key in self._sent or self._current(key) is not None:
             self._dirty[key] = None
             self._changed.fire()
@@ -63,10 +84,12 @@ class RowWatch:
             self._dirty.pop(key, None)
 
     def invalidate(self) -> None:
+        """End the watch, so that its client opens a new one."""
         self._valid = False
         self._changed.fire()
 
     async def next_rows(self) -> Rows:
+        """Wait for changes, and return a page of the rows written and deleted. At first, all rows count as written."""
         await self._changed.until(lambda: self._dirty or self._opening or not self._valid)
         if not self._valid:
             raise Unavailable("the watch must be opened again")
@@ -92,6 +115,8 @@ class RowWatch:
 
 
 class Watches:
+    """Opens row watches on a replica. Watches of the same table or index share one subscription to the feed."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._topics: dict[tuple[str, str | None], _Topic] = {}
@@ -105,3 +130,40 @@ class Watches:
             self._topics[name] = _Topic(table, index_named(table, request.index) if request.index else None)
             self._store.feed.subscribe(self._topics[name].publish, table)
         return RowWatch(self._store, self._topics[name], request.value)
+
+
+@public
+@dataclass(frozen=True)
+class RowChange(Generic[K, R]):
+    """One change to a table: the row at `key` was put or, if `record` is None, deleted."""
+
+    key: K
+    record: R | None
+
+
+async def watch_table(store: Store, table: Table[K, R]) -> AsyncGenerator[RowChange[K, R], None]:
+    """Yield a table's rows as they are now, and then every change in order. Raise `FellBehind` instead of a gap."""
+    if table not in store.state.records:
+        raise Invalid(f"{table!r} is not a table of this replica's app")
+    backlog: deque[RowChange[K, R]] = deque()
+    gap: list[str] = []
+    changed = Signal()
+
+    def on_change(change: TableChange | None) -> None:
+        if change is None:
+            gap.append("this replica was so far behind that it was sent a snapshot")
+        elif len(backlog) >= MAX_BACKLOG and not gap:
+            gap.append(f"{MAX_BACKLOG:,} changes were waiting to be read")
+        elif not gap:
+            backlog.append(RowChange(change.key, change.new))
+        changed.fire()
+
+    with store.feed.subscription(on_change, table):
+        with contextlib.closing(FrozenView(store.state)) as view:
+            for number, (key, record) in enumerate(view.items(table), 1):
+                yield RowChange(key, record)
+                if number % _ROWS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+        while await changed.until(lambda: backlog or gap) and backlog:
+            yield backlog.popleft()
+        raise FellBehind(f"the watch of {table.name} would have a gap: {gap[0]}.\nStart a new watch.")

@@ -15,6 +15,7 @@ from statemachine.node.local import NodeContext
 from statemachine.node.server import open_server
 from statemachine.raft.storage import snapshot_file
 from statemachine.runtime.concurrency import running
+from tests.errors import raises_code
 from transports.address import ListenAddress
 
 
@@ -80,7 +81,7 @@ async def test_a_backup_is_private(backup):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("damage", "cause"),
     [
         (lambda data: data[:-1], "cut short"),
         (lambda data: data[:-20] + bytes([data[-20] ^ 1]) + data[-19:], "checksum"),
@@ -89,8 +90,8 @@ async def test_a_backup_is_private(backup):
         (lambda data: b"", "cut short"),
     ],
 )
-async def test_a_spoilt_backup_is_refused_and_leaves_nothing_behind(tmp_path, backup, spoil, cause):
-    backup.write_bytes(spoil(backup.read_bytes()))
+async def test_a_damaged_backup_is_refused_and_leaves_nothing_behind(tmp_path, backup, damage, cause):
+    backup.write_bytes(damage(backup.read_bytes()))
 
     with pytest.raises(sm.Invalid, match=cause):
         await restore(tmp_path / "new", backup)
@@ -109,7 +110,7 @@ async def test_a_backup_of_a_later_release_is_refused_with_advice_whatever_its_c
 
 
 async def test_a_restore_never_overwrites_a_node(tmp_path, backup):
-    with pytest.raises(sm.Conflict, match="holds a node already"):
+    with raises_code("directory_not_empty"):
         await restore(tmp_path / "original", backup)
 
 
@@ -117,7 +118,7 @@ async def test_a_restore_refuses_a_clock_that_is_behind_the_backups(tmp_path, ba
     a_day_ago = time.time() - 86400
     monkeypatch.setattr(time, "time", lambda: a_day_ago)
 
-    with pytest.raises(sm.Conflict, match="clock"):
+    with raises_code("clock_behind"):
         await restore(tmp_path / "new", backup)
 
 

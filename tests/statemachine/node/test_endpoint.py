@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from statemachine import Conflict, Invalid
+from statemachine import Invalid
 from statemachine.node.endpoint import Endpoint
+from tests.errors import raises_code
 from transports import interfaces
 from transports.address import Address, ListenAddress
 
@@ -28,7 +29,7 @@ def hosts(monkeypatch):
         ]
 
     monkeypatch.setattr(interfaces, "machine_hosts", machine_hosts)
-    monkeypatch.setattr(interfaces, "host_facing", lambda peer, family: ROUTES.get(peer))
+    monkeypatch.setattr(interfaces, "source_host_for", lambda peer, family: ROUTES.get(peer))
     return own
 
 
@@ -91,5 +92,5 @@ def test_the_port_that_was_really_bound_is_advertised_and_cannot_be_bound_again(
 
     with bound.socket:
         assert bound.address() == Address(*bound.socket.getsockname())
-        with pytest.raises(Conflict, match="--listen"):
+        with raises_code("cannot_listen", "--listen"):
             Endpoint.bind(bound.listen, None)

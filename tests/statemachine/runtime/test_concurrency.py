@@ -1,4 +1,4 @@
-"""Work never outlives its owner, and never fails unseen."""
+"""A background task never outlives its owner, and its failure is always reported."""
 
 import asyncio
 import threading

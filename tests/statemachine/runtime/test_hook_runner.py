@@ -1,4 +1,4 @@
-"""However a hook goes wrong, that is a crash: it neither hangs, nor passes for running, nor ends its loop."""
+"""Every way in which a hook can fail ends in an ordinary exception, and never hangs or stops the event loop."""
 
 import asyncio
 import contextlib

@@ -9,6 +9,7 @@ import uvloop
 
 import statemachine as sm
 from statemachine.runtime.concurrency import exact_clock
+from tests.errors import raises_code
 from tests.statemachine.kernel.bank import Account, accounts, app, balances, close, deposit, in_credit
 from tests.system.harness import eventually
 from tests.system.library.rigs import LOOPBACK, Program, at_once, new_peers
@@ -136,7 +137,7 @@ def test_advice_about_a_replicas_directory_starts_no_daemon_in_it(replicas, clus
 def test_a_replica_outlives_the_main_thread_and_keeps_other_processes_out_of_its_directory(replicas, cluster):
     with Program(cluster, "orphan", replicas.root / "a") as program:
         assert program.ask(5) == "5"
-        with pytest.raises(sm.Conflict, match="another process is using"):
+        with raises_code("directory_in_use"):
             replicas.open()
         assert program.ask(2) == "7"
 

@@ -63,7 +63,7 @@ def test_a_joiner_whose_clock_is_years_behind_is_told_of_the_clock(cluster):
         pytest.param("runner", ENROLLED, False, id="after enrolling"),
         pytest.param("runner", ENROLLED, True, id="a runner, and its directory deleted"),
         pytest.param("manager", ENROLLED, True, id="a manager, and its directory deleted"),
-        pytest.param("manager", "statemachine.node.heartbeat.Presence._hold_session", False, id="before registering"),
+        pytest.param("manager", "statemachine.node.heartbeat.Heartbeat._hold_session", False, id="before registering"),
     ],
 )
 def test_a_join_that_was_cut_off_works_when_repeated_and_leaves_one_record(pair, manager, role, place, wiped):

@@ -19,7 +19,7 @@ from transports.address import Address
 
 @pytest.fixture
 def cluster(request):
-    """With no `Invariants`, which take each voter to have one disk."""
+    """A cluster that runs without `Invariants`, since those assume that each voter has one disk."""
     with SimulatedCluster(getattr(request, "param", 0), with_agents=True) as made:
         await_calm(made.form(3))
         yield made
@@ -50,7 +50,7 @@ def speakers(monkeypatch):
 
     def listen(self, voter, message):
         if isinstance(message, Vote | Appended):
-            heard[voter, message.term].add(self._promises[voter].instance)
+            heard[voter, message.term].add(self._durable[voter].instance)
         note(self, voter, message)
 
     monkeypatch.setattr(PeerInstances, "note", listen)

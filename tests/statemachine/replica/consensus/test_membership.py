@@ -1,4 +1,4 @@
-"""Managers come and go one at a time, and no order of an operator's costs the quorum."""
+"""Managers are added and removed one at a time, and no operator's request can cost the cluster its quorum."""
 
 import asyncio
 from dataclasses import replace
@@ -12,6 +12,7 @@ from statemachine.protocol import handshake
 from statemachine.raft.compaction import Compactor
 from statemachine.testing.simulator.disk import SimulatedDisk
 from statemachine.testing.simulator.network import NetworkPort
+from tests.errors import raises_code
 from tests.statemachine.simulated import followers, isolate
 from transports.link import Identity
 
@@ -96,7 +97,7 @@ def test_a_cluster_can_shrink_to_one_manager_and_no_further(cluster):
     cluster.await_(lambda: first.halted)
     remove(cluster, second)
 
-    with pytest.raises(sm.Conflict, match="only"):
+    with raises_code("last_voter"):
         cluster.complete(cluster.client(last).nodes.remove(last.name))
     assert voters(cluster) == {last.name}
 
@@ -105,7 +106,7 @@ def test_a_removal_that_would_leave_no_live_quorum_is_refused_with_the_arithmeti
     dead, alive = followers(cluster)
     dead.crash()
 
-    with pytest.raises(sm.Conflict, match="leave 2 managers, whose quorum is 2, but only 1 of them answer"):
+    with raises_code("quorum_would_be_lost", "2 managers", "quorum is 2", "only 1"):
         remove(cluster, alive)
 
     cluster.world.run(5)
@@ -116,7 +117,7 @@ def test_a_manager_that_froze_a_moment_ago_does_not_count_as_live(cluster):
     frozen, alive = followers(cluster)
     frozen.loop.paused = True
 
-    with pytest.raises(sm.Conflict, match="only 1 of them answer"):
+    with raises_code("quorum_would_be_lost", "only 1"):
         cluster.complete(cluster.client(alive).nodes.remove(alive.name))
 
 
@@ -181,10 +182,10 @@ def test_a_new_node_at_a_voters_address_is_never_taken_for_it(form):
 @pytest.mark.parametrize(
     ("identity", "incarnation", "refusal"),
     [
-        (None, "first", "only another manager"),
-        (Identity("n9", "runner", "key"), "first", "only another manager"),
-        (Identity("n2", "manager", "another key"), "first", "not that of node n2"),
-        (Identity("n2", "manager", "n2"), "second", "another incarnation"),
+        (None, "first", ["not_a_manager"]),
+        (Identity("n9", "runner", "key"), "first", ["not_a_manager"]),
+        (Identity("n2", "manager", "another key"), "first", ["wrong_node_key", "n2"]),
+        (Identity("n2", "manager", "n2"), "second", ["wrong_incarnation"]),
     ],
 )
 def test_only_this_incarnations_managers_speak_raft(cluster, identity, incarnation, refusal):
@@ -194,7 +195,7 @@ def test_only_this_incarnations_managers_speak_raft(cluster, identity, incarnati
         )
         await handshake.greet(link, handshake.Hello(incarnation=incarnation))
 
-    with pytest.raises(sm.Denied, match=refusal):
+    with raises_code(*refusal):
         cluster.complete(greet())
 
 

@@ -19,6 +19,7 @@ from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.rpc import refuse_requests
 from statemachine.runtime.concurrency import running
 from statemachine.testing.simulator.network import NetworkPort
+from tests.errors import raises_code
 from tests.statemachine.simulated import await_calm, followers, leaders_view, record, runners, spread, stop
 from transports.channel import Channel
 from transports.link import Identity
@@ -100,7 +101,7 @@ def test_a_manager_that_slept_through_a_demotion_and_a_promotion_drops_its_old_l
     assert node.name not in voters(cluster)
 
 
-def test_news_from_before_its_demotion_does_not_promote_a_runner():
+def test_an_assignment_from_before_its_demotion_does_not_promote_a_runner():
     def node_assignment(tenure):
         return requests.NodeAssignment(nodes.MANAGER, tenure, "ready", None, {}, "first")
 
@@ -112,7 +113,7 @@ def test_a_demotion_that_would_leave_no_live_quorum_is_refused(attended):
     dead, alive = followers(cluster)
     dead.crash()
 
-    with pytest.raises(sm.Conflict, match="only 1 of them answer"):
+    with raises_code("quorum_would_be_lost", "only 1"):
         demote(cluster, alive)
 
     assert not record(cluster, alive).gives_up_vote
@@ -179,7 +180,7 @@ def test_a_runner_may_do_nothing_more(runner_role):
 
 
 def test_a_runner_cannot_speak_raft(runner_role):
-    with pytest.raises(sm.Denied, match="only another manager"):
+    with raises_code("not_a_manager"):
         ask(runner_role, requests.Barrier(), incarnation="first")
 
 

@@ -119,13 +119,13 @@ def a_holder_that_outlasts_its_ttl(patch):
 
 
 def forgetting_changes_in_silence(patch):
-    note = KeyHistory._note
+    note = KeyHistory._record
 
     def keep_the_floor(history, write):
         note(history, write)
         history._floor = 0
 
-    patch.setattr(KeyHistory, "_note", keep_the_floor)
+    patch.setattr(KeyHistory, "_record", keep_the_floor)
     patch.setattr("statemachine.replica.watch.keys.MAX_BYTES", 250)  # One change, so that any lag meets the bound.
 
 
@@ -158,7 +158,7 @@ def inject_only(patch, fault):
         (answering_before_the_sync, "on disk|disk lacks it", Faults._slow_disk, 0),
         (truncation_without_conflict, "on disk|disk lacks it", Faults._disorder, 5),
         (stale_term_acknowledgement, "on disk|disk lacks it", Faults._bring_back_a_deposed_leader, 1),
-        pytest.param(read_without_a_quorum, "not linearizable", Faults._isolate_leader, 14, marks=pytest.mark.thorough),
+        pytest.param(read_without_a_quorum, "not linearizable", Faults._isolate_leader, 23, marks=pytest.mark.thorough),
         pytest.param(
             a_holder_that_outlasts_its_ttl, "was still held", Faults._partition, 24, marks=pytest.mark.thorough
         ),
