@@ -26,7 +26,6 @@ from statemachine.node.local import NodeContext, disk_check
 from statemachine.node.server import Server, open_server
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests import cluster as requests
-from statemachine.protocol.requests.cluster import NodeAssignment
 from statemachine.protocol.rpc import refuse_requests
 from statemachine.protocol.types import HealthCheck, LocalNode, Status
 from statemachine.replica.api.connection_limits import ConnectionLimits
@@ -45,104 +44,6 @@ _CLOSE_DELAY = 0.1
 
 The delay lets the client receive the error. Closing its link then makes it reconnect.
 """
-
-
-class RoleManager:
-    """Runs the node's current role, and changes role when the node is promoted or demoted."""
-
-    def __init__(
-        self, context: NodeContext, apps: tuple[App, ...], make_runner_role: Callable[[], "RunnerRole"]
-    ) -> None:
-        self._context, self._apps, self._make_runner_role = context, apps, make_runner_role
-        self._promotion: NodeAssignment | None = None
-        self._changed = Signal()
-        self.current: Server | RunnerRole | None = None
-        """The running role, or None while a role is starting."""
-        self.local_checks: list[Callable[[], HealthCheck]] = []
-        """Health checks to add to the node's status in either role."""
-        self.on_commit: list[Callable[[float], None]] = []
-        """Callbacks that are given the latency of each commit, in seconds, while this node leads."""
-
-    @property
-    def member(self) -> Member | None:
-        """This node's replica, or None unless it is running as a manager."""
-        return self.current.member if isinstance(self.current, Server) else None
-
-    async def run(self) -> None:
-        while True:
-            try:
-                await (self._run_as_manager() if self._context.node.role == nodes.MANAGER else self._run_as_runner())
-            except Demoted:
-                self.current = None
-                await self._context.demote()
-            finally:
-                self.current = self._promotion = None
-            logger.info("this node changed role", role=self._context.node.role)
-
-    async def await_serving(self) -> None:
-        await self._changed.until(lambda: self.current)
-
-    async def open_link(self) -> Link:
-        """Open a link to the cluster for this node's agent. A manager links to its own gateway, in memory."""
-        await self.await_serving()
-        if isinstance(self.current, RunnerRole):
-            return await self.current.gateway_link.open_link()
-        assert self.member is not None
-        return await dial_and_greet(self.member.gateway.dial_in_memory, self._context.node.id)
-
-    async def status(self) -> Status:
-        if self.current is None:
-            raise Unavailable("this node is loading its state")
-        source = self.current.member.status_reporter if isinstance(self.current, Server) else self.current
-        return await source.status()
-
-    async def follow(self, assignment: NodeAssignment) -> None:
-        """Act on the cluster's assignment: remember the managers and, on a runner, change gateway or be promoted."""
-        await self._context.record_assignment(assignment)
-        if isinstance(self.current, RunnerRole):
-            self.current.gateway_link.follow(assignment)
-            if assignment.promotes(self._context.node.tenure):
-                self._promotion = assignment
-                self._changed.fire()
-
-    def give_up_gateway(self, silent_since: float) -> None:
-        """On a runner, leave a gateway that has not answered heartbeats since `silent_since`."""
-        if isinstance(self.current, RunnerRole):
-            self.current.gateway_link.give_up(silent_since)
-
-    async def await_voting(self) -> None:
-        """Wait until this manager is a voter. Return at once on a runner, and as soon as a manager is demoted."""
-        if member := self.member:
-            await race(member.await_voting(), self._changed.wait(lambda: self.member is not member))
-
-    async def prepare_shutdown(self) -> None:
-        if self.member:
-            await self.member.prepare_shutdown(SHUTDOWN_TIMEOUT)
-
-    async def _run_as_manager(self) -> None:
-        async with open_server(self._context, self._apps) as server:
-            server.member.status_reporter.local_checks += self.local_checks
-            server.member.proposer.on_commit += self.on_commit
-            await self._serve(server)
-
-    async def _run_as_runner(self) -> None:
-        runner_role = self._make_runner_role()
-        runner_role.local_checks += self.local_checks
-        await race(self._serve(runner_role), self._await_promotion())
-
-    async def _await_promotion(self) -> None:
-        """Wait for a promotion, and prepare the data directory for it.
-
-        The node keeps working as a runner for as long as its disk is slow, or too full for a Raft log.
-        """
-        await self._changed.until(lambda: self._promotion)
-        assert self._promotion is not None
-        await self._context.promote(self._promotion.tenure)
-
-    async def _serve(self, role: "Server | RunnerRole") -> None:
-        self.current = role
-        self._changed.fire()
-        await role.run()
 
 
 class RunnerRole:
@@ -257,3 +158,99 @@ class RunnerRole:
             with contextlib.suppress(TimeoutError):  # Closing first could discard the welcome.
                 async with asyncio.timeout(handshake.TIMEOUT):
                     await link.wait_closed()
+
+
+class RoleManager:
+    """Runs the node's current role, and changes role when the node is promoted or demoted."""
+
+    def __init__(self, context: NodeContext, apps: tuple[App, ...], make_runner_role: Callable[[], RunnerRole]) -> None:
+        self._context, self._apps, self._make_runner_role = context, apps, make_runner_role
+        self._promotion: requests.NodeAssignment | None = None
+        self._changed = Signal()
+        self.current: Server | RunnerRole | None = None
+        """The running role, or None while a role is starting."""
+        self.local_checks: list[LocalCheck] = []
+        """Health checks to add to the node's status in either role."""
+        self.on_commit: list[Callable[[float], None]] = []
+        """Callbacks that are given the latency of each commit, in seconds, while this node leads."""
+
+    @property
+    def member(self) -> Member | None:
+        """This node's replica, or None unless it is running as a manager."""
+        return self.current.member if isinstance(self.current, Server) else None
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await (self._run_as_manager() if self._context.node.role == nodes.MANAGER else self._run_as_runner())
+            except Demoted:
+                self.current = None
+                await self._context.demote()
+            finally:
+                self.current = self._promotion = None
+            logger.info("this node changed role", role=self._context.node.role)
+
+    async def await_serving(self) -> None:
+        await self._changed.until(lambda: self.current)
+
+    async def open_link(self) -> Link:
+        """Open a link to the cluster for this node's agent. A manager links to its own gateway, in memory."""
+        await self.await_serving()
+        if isinstance(self.current, RunnerRole):
+            return await self.current.gateway_link.open_link()
+        assert self.member is not None
+        return await dial_and_greet(self.member.gateway.dial_in_memory, self._context.node.id)
+
+    async def status(self) -> Status:
+        if self.current is None:
+            raise Unavailable("this node is loading its state")
+        source = self.current.member.status_reporter if isinstance(self.current, Server) else self.current
+        return await source.status()
+
+    async def follow(self, assignment: requests.NodeAssignment) -> None:
+        """Act on the cluster's assignment: remember the managers and, on a runner, change gateway or be promoted."""
+        await self._context.record_assignment(assignment)
+        if isinstance(self.current, RunnerRole):
+            self.current.gateway_link.follow(assignment)
+            if assignment.promotes(self._context.node.tenure):
+                self._promotion = assignment
+                self._changed.fire()
+
+    def give_up_gateway(self, silent_since: float) -> None:
+        """On a runner, leave a gateway that has not answered heartbeats since `silent_since`."""
+        if isinstance(self.current, RunnerRole):
+            self.current.gateway_link.give_up(silent_since)
+
+    async def await_voting(self) -> None:
+        """Wait until this manager is a voter. Return at once on a runner, and as soon as a manager is demoted."""
+        if member := self.member:
+            await race(member.await_voting(), self._changed.wait(lambda: self.member is not member))
+
+    async def prepare_shutdown(self) -> None:
+        if self.member:
+            await self.member.prepare_shutdown(SHUTDOWN_TIMEOUT)
+
+    async def _run_as_manager(self) -> None:
+        async with open_server(self._context, self._apps) as server:
+            server.member.status_reporter.local_checks += self.local_checks
+            server.member.proposer.on_commit += self.on_commit
+            await self._serve(server)
+
+    async def _run_as_runner(self) -> None:
+        runner_role = self._make_runner_role()
+        runner_role.local_checks += self.local_checks
+        await race(self._serve(runner_role), self._await_promotion())
+
+    async def _await_promotion(self) -> None:
+        """Wait for a promotion, and prepare the data directory for it.
+
+        The node keeps working as a runner for as long as its disk is slow, or too full for a Raft log.
+        """
+        await self._changed.until(lambda: self._promotion)
+        assert self._promotion is not None
+        await self._context.promote(self._promotion.tenure)
+
+    async def _serve(self, role: Server | RunnerRole) -> None:
+        self.current = role
+        self._changed.fire()
+        await role.run()

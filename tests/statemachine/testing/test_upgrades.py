@@ -6,6 +6,7 @@ from typing import Literal
 import pytest
 
 import statemachine as sm
+from tests.errors import raises_code
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set order was not checked")
 
@@ -51,7 +52,7 @@ def test_a_new_command_is_refused_until_every_manager_has_it(local_cluster, old,
 
     for done, replica in enumerate(cluster.replicas):
         assert replica.call(old.deposit, "ada", 1) == done + 1
-        with pytest.raises(sm.Conflict, match=r"does not have the command bank\.deposit@2"):
+        with raises_code("upgrade_required", "bank.deposit@2"):
             replica.call(new.deposit_in, "ada", 100, "CHF")
         assert replica.check().consistent
         cluster.restart(replica, new.app)
@@ -71,7 +72,7 @@ def test_a_manager_that_is_down_with_old_code_still_holds_a_new_command_back(loc
     name = left_behind.name
     cluster.crash(left_behind)
 
-    with pytest.raises(sm.Conflict, match=f"manager {name} does not have"):
+    with raises_code("upgrade_required", f"manager {name} "):
         cluster.leader.call(new.deposit_in, "ada", 1, "CHF")
 
     cluster.leader.nodes.remove(name)
@@ -114,7 +115,7 @@ def test_arguments_that_an_old_manager_could_not_decode_are_refused(local_cluste
 
     for item in allowed:
         first.call(save, item)
-    with pytest.raises(sm.Conflict, match=r"other parameters or fields for shop\.save@1"):
+    with raises_code("upgrade_required", "shop.save@1", "parameters"):
         first.call(save, refused)
 
     assert first.check().consistent

@@ -1,4 +1,4 @@
-"""Joins that meet with trouble."""
+"""Joins that fail or are interrupted."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from tests.system.harness import TIMEOUT, eventually
 from tests.system.nodes.certifying import certificate_of
 from tests.system.nodes.stories import assert_runs_a_task, invite, records
 
-MISHAPS = str(Path(__file__).with_name("mishaps"))
+FAULT_INJECTION = str(Path(__file__).with_name("fault_injection"))
 ENROLLED = "statemachine.node.directory.DataDirectory.finish_setup"
 
 
@@ -28,7 +28,7 @@ def unused_address(node):
 
 def manager_ahead_by(cluster, seconds):
     manager = cluster.node()
-    manager.env |= {"PYTHONPATH": MISHAPS, "TEST_CLOCK_AHEAD": str(seconds)}
+    manager.env |= {"PYTHONPATH": FAULT_INJECTION, "TEST_CLOCK_AHEAD": str(seconds)}
     manager.bootstrap()
     cluster.nodes.append(manager)
     return manager
@@ -70,7 +70,7 @@ def test_a_join_that_was_cut_off_works_when_repeated_and_leaves_one_record(pair,
     others, joiner, made = list(records(manager)), pair.node(), invite(manager, role)
     joiner.listen = unused_address(joiner)
     words = join_words(joiner, made, "--code", made.code)
-    doomed = joiner.env | {"PYTHONPATH": MISHAPS, "TEST_KILLED_AT": place}
+    doomed = joiner.env | {"PYTHONPATH": FAULT_INJECTION, "TEST_KILLED_AT": place}
     assert "exited with code -9" in joiner.run(*words, env=doomed, code=1).stderr
     if wiped:
         shutil.rmtree(joiner.data_dir)

@@ -9,12 +9,12 @@ import pytest
 
 from raftctl.runner.task_directory import TaskDirectory
 from tests.system.harness import TIMEOUT, eventually
-from tests.system.runner import doomed, trials
+from tests.system.runner import crashing_daemon, trials
 from tests.system.runner.helpers import ended, started, stdout, submit
 
 pytestmark = pytest.mark.thorough
 
-STEPS = list(doomed.STEPS)
+STEPS = list(crashing_daemon.STEPS)
 COLLECTION = STEPS[STEPS.index("reported but uncollected") :]
 UNCLAIMED = "between spawn and claim"
 SCRIPT = "echo out; exit 7"
@@ -22,7 +22,7 @@ SCRIPT = "echo out; exit 7"
 
 def start_doomed(node, step):
     node.kill()
-    command = [sys.executable, "-P", doomed.__file__, step, *node.command("start", "--foreground")]
+    command = [sys.executable, "-P", crashing_daemon.__file__, step, *node.command("start", "--foreground")]
     daemon = subprocess.Popen(command, env=node.env, stdin=subprocess.DEVNULL)
     eventually(node.status)
     return daemon

@@ -1,4 +1,4 @@
-"""The simulator's fixed seeds pass, replay exactly, and catch what is broken on purpose."""
+"""The simulator's fixed seeds pass, replay exactly, and catch bugs that are introduced on purpose."""
 
 import asyncio
 import os
@@ -52,7 +52,7 @@ FAULTS = {
 
 @pytest.mark.thorough
 def test_the_fixed_seeds_pass_and_between_them_meet_every_fault():
-    """Six seeds have each size of cluster with and without a service. More run only while a fault is still unmet."""
+    """Six seeds cover each cluster size with and without a service. More run until every fault has occurred."""
     unmet = set(FAULTS)
 
     for seed in range(24):
@@ -77,7 +77,7 @@ def test_a_seed_replays_exactly_in_another_process():
 
 
 def no_fsync(patch):
-    """Saves reach the disk a little later, as they do from the page cache."""
+    """Make saves reach the disk a little late, as they would from the page cache."""
     save = SimulatedStorage.save
 
     def save_later(storage, head, *changes):
@@ -168,7 +168,10 @@ def inject_only(patch, fault):
     ],
 )
 def test_a_hazard_that_is_put_back_is_caught(monkeypatch, hazard, finding, fault, first):
-    """The search begins at a seed that has caught it. Where one fault does, it is the only one, so that many will."""
+    """The search starts at `first`, a seed that has caught this bug before.
+
+    If one kind of fault exposes the bug, only that kind is injected, so that many seeds catch it.
+    """
     hazard(monkeypatch)
     if fault:
         inject_only(monkeypatch, fault)

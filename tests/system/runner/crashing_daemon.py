@@ -1,4 +1,4 @@
-"""`python doomed.py STEP raftctl ...` runs a real daemon that kills itself at that step of its next new task's life."""
+"""`python crashing_daemon.py STEP raftctl ...` runs a real daemon that kills itself at that step of its next task."""
 
 import os
 import pkgutil
