@@ -8,9 +8,8 @@ from raftctl.runner.disks.manager import VolumeManager
 from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.disks.transfer import VolumeSender
 from raftctl.runner.disks.volumes import Volumes
-from raftctl.runner.drivers.containers.driver import ContainerDriver
+from raftctl.runner.drivers.containers.driver import ContainerDriver, ContainerRuntime
 from raftctl.runner.drivers.containers.paths import ContainerPaths
-from raftctl.runner.drivers.containers.runtime import ContainerRuntime
 from raftctl.runner.drivers.fingerprint import DriverStatuses
 from raftctl.runner.drivers.process import ProcessDriver
 from raftctl.runner.drivers.programs import Programs
