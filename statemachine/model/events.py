@@ -1,4 +1,8 @@
-"""The cluster's history: what changed, and why. Each kind has its own bound, so a busy one pushes out no other."""
+"""The event log: a bounded history of what changed in the cluster, and why.
+
+Each kind of event has its own bound, so a frequent kind never pushes out the events of another. Messages are part of
+the replicated state, so the wording that a released command uses must not change.
+"""
 
 from itertools import islice
 from typing import Literal
@@ -19,46 +23,54 @@ Kind = Literal["election", "node", "gateway", "job", "placement", "disk", "warni
 
 
 class EventRecord(Record):
+    """One stored event. `number` orders it among the events of all kinds, and `at` is a Unix time."""
+
     number: int
     at: float
     kind: Kind
     subject: str
-    """The name of the node, job or disk."""
+    """The name of the node, job or disk that the event is about."""
     message: str
 
 
-class Count(Record):
+class EventCount(Record):
+    """The number of events that have ever been recorded, including those that were since overwritten."""
+
     recorded: int
 
 
 events = app.table("events", EventRecord, key=tuple[str, int])
-"""By kind, and by a place that the next of that kind takes over once the bound is reached."""
+"""One ring buffer for each kind of event, keyed by the kind and the position in its buffer."""
 in_order = events.index("number", lambda event: event.number)
-counts = watchable(app.table("counts", Count), "reader")
-"""By kind. The count of all kinds has the empty key."""
+counts = watchable(app.table("counts", EventCount), "reader")
+"""The number of events recorded, keyed by kind. The empty key holds the total of all kinds."""
 
 
 def record(tx: Transaction, kind: Kind, subject: str, message: str) -> None:
-    event = EventRecord(_count(tx, ""), tx.now, kind, subject, message[:_MAX_MESSAGE])
-    tx.put(events, (kind, _count(tx, kind) % KEPT_OF_A_KIND), event)
+    """Add an event to the log. `message` continues a sentence that begins with `subject`."""
+    event = EventRecord(_increment(tx, ""), tx.now, kind, subject, message[:_MAX_MESSAGE])
+    tx.put(events, (kind, _increment(tx, kind) % KEPT_OF_A_KIND), event)
 
 
 def latest(view: View) -> int:
+    """Return the number of the newest event, or 0 if there is none."""
     count = view.get(counts, "")
     return count.recorded if count else 0
 
 
 @app.command(name="note_election", quota=False)
 def note_election(tx: Transaction, leader: str, term: int) -> None:
+    """Record the event that `leader` has won the election for `term`."""
     record(tx, "election", leader, f"leads term {term}")
 
 
 @app.query(name="page", role="reader")
 def page(view: View, after: int) -> list[EventRecord]:
+    """Return the next page of events whose numbers are greater than `after`."""
     return [event for _, event in islice(view.find(in_order, start=(after + 1,)), PAGE)]
 
 
-def _count(tx: Transaction, kind: str) -> int:
-    count = Count((tx.get(counts, kind) or Count(0)).recorded + 1)
+def _increment(tx: Transaction, kind: str) -> int:
+    count = EventCount((tx.get(counts, kind) or EventCount(0)).recorded + 1)
     tx.put(counts, kind, count)
     return count.recorded

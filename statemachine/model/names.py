@@ -1,4 +1,4 @@
-"""How nodes, jobs and tasks are named and found."""
+"""The rules for names, the generation of IDs, and the look-up of a record by a prefix of its ID."""
 
 import re
 from hashlib import blake2b
@@ -12,7 +12,7 @@ from statemachine.kernel.views import View
 from statemachine.model.texts import quoted, upper_ascii
 
 _MIN_PREFIX = 4
-"""A shorter one is too likely to be a mistaken name, such as `a`."""
+"""The shortest ID prefix that is looked up. A shorter one is more likely to be a mistyped name, such as `a`."""
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
 
@@ -21,6 +21,7 @@ def is_name(text: str) -> bool:
 
 
 def check_name(noun: str, name: str) -> None:
+    """Raise `Invalid` unless `name` is a valid name. `noun` says what it would name, such as "job"."""
     if not is_name(name):
         raise Invalid(
             f"{quoted(name)} cannot name a {noun}. Use up to 63 letters, digits, '.', '_' and '-', "
@@ -29,22 +30,25 @@ def check_name(noun: str, name: str) -> None:
 
 
 def as_name(text: str, fallback: str) -> str:
-    """A valid name that resembles `text`, with room for a suffix."""
+    """Turn `text` into a valid name that leaves room for a suffix, or return `fallback` if nothing remains of it."""
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip("_.-")[:48] or fallback
 
 
 def in_variable(name: str) -> str:
-    """How a port or a disk is spelled in the name of an environment variable."""
+    """Return the name of a port or a disk as it is spelled inside the name of an environment variable."""
     return re.sub(r"[.-]", "_", upper_ascii(name))
 
 
 def new_id(tx: Transaction) -> str:
-    """An ID whose first few characters are likely to be unique."""
+    """Return a new ID that is the same on every replica.
+
+    It is a hash, so even a short prefix is likely to be unique.
+    """
     return blake2b(encode((tx.next_token(), tx.now)), digest_size=8).hexdigest()
 
 
 def by_id_prefix(view: View, ids: Index[str, R] | Table[str, R], noun: str, prefix: str) -> R:
-    """The one record whose key, or value in an index, begins with `prefix`."""
+    """Return the only record whose ID begins with `prefix`. `ids` is a table keyed by ID, or an index of IDs."""
 
     def matches(row: tuple[str, R]) -> bool:
         entry = entry_in(ids, *row) if isinstance(ids, Index) else row

@@ -1,13 +1,15 @@
-"""CPU, memory and disk space, counted in integers so that every replica's sums agree."""
+"""Amounts of CPU, memory and disk space. They are integers, so that every replica computes the same sums."""
 
 from statemachine.kernel.records import Record
 
 
 class Resources(Record):
+    """What a task needs, or what a node has or uses. Memory and disk space are in bytes. Subtraction stops at zero."""
+
     millicores: int = 0
     memory: int = 0
     disk_space: int = 0
-    """No part of a node's capacity, since other programs use its disk too. See `disk_space.py`."""
+    """Always zero in a node's capacity, as other programs share its disk. See `cluster/disk_space.py`."""
 
     def __add__(self, other: "Resources") -> "Resources":
         return Resources(
@@ -22,12 +24,13 @@ class Resources(Record):
         )
 
     def fits_in(self, room: "Resources") -> bool:
-        """Whether the CPU and the memory fit."""
+        """Return whether this much CPU and memory fits in `room`. Disk space is checked separately."""
         return self.millicores <= room.millicores and self.memory <= room.memory
 
     def within(self, most: "Resources") -> "Resources":
+        """Return the CPU and memory, each clamped to the range from zero to its amount in `most`."""
         return Resources(max(0, min(self.millicores, most.millicores)), max(0, min(self.memory, most.memory)))
 
 
 MAX_RESOURCES = Resources(10**9, 2**60 - 1, 2**60 - 1)
-"""That a task may need, or a node offer. So the sum of all nodes' cores can be encoded."""
+"""The most that a task may need or a node may offer. The limit keeps the sum over all nodes encodable."""

@@ -25,7 +25,7 @@ Unit = Literal["seconds", "bytes"]
 
 @public
 class Setting(msgspec.Struct, frozen=True):
-    """One of the cluster's settings, with its present value."""
+    """One of the cluster's settings, with its current value."""
 
     name: str
     value: int | float
@@ -34,11 +34,13 @@ class Setting(msgspec.Struct, frozen=True):
 
 
 class Definition(NamedTuple):
+    """How one setting is described, read and written."""
+
     unit: Unit
     description: str
     read: Callable[[View], float]
     write: Callable[[Transaction, float], None]
-    """It refuses a value that the setting can't have."""
+    """Stores a new value, or raises an error if the setting cannot have that value."""
 
 
 def check_quota(quota: float) -> None:
@@ -47,13 +49,13 @@ def check_quota(quota: float) -> None:
 
 
 def _set_node_ttl(tx: Transaction, seconds: float) -> None:
-    """Each node keeps its session's TTL until it has registered again, which `attendance.renew` asks it to."""
+    """Set the node TTL. A node keeps its old TTL until it registers again, which `heartbeats.renew` asks it to do."""
     sessions.check_ttl(seconds * SECOND)
     cluster.put(tx, replace(cluster.get(tx), node_ttl=round(seconds * SECOND)))
 
 
 def _set_quota(tx: Transaction, quota: float) -> None:
-    """It may always be raised, even to less than a state that has passed it."""
+    """Set the quota. It cannot be lowered below the state's size, but can always be raised, even if not that far."""
     check_quota(quota)
     size = quota_of(tx) - room_left(tx)
     if quota < min(size, quota_of(tx)):
@@ -85,7 +87,7 @@ def listing(view: View) -> list[Setting]:
 
 @app.command(name="change", role="admin", quota=False)
 def change(tx: Transaction, name: str, value: int | float) -> bool:
-    """Returns whether the setting had another value."""
+    """Change a setting, and return whether its value differs from before."""
     upgrades.require(tx, "changing a setting")
     definition = definition_of(name)
     old = definition.read(tx)

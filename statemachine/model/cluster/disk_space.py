@@ -1,6 +1,7 @@
 """How much disk space each node has for tasks, as the node last reported it.
 
-This is a table of its own, and no field of `Node`, because clients of release 0.1 read nodes and refuse unknown fields.
+This is a separate table, and not a field of `Node`, because clients of release 0.1 read nodes and refuse unknown
+fields.
 """
 
 from statemachine.kernel import costs
@@ -18,22 +19,27 @@ _MAX_TEXT = 250
 
 
 class FreeSpace(Record):
-    """The state of one file system that tasks work in."""
+    """The free space on one file system that tasks work in."""
 
     available: int = 0
-    """The bytes that tasks with a `disk_space` may have between them, including what they have written already."""
+    """The bytes that tasks with a `disk_space` may use in total, including what they have already written."""
     shortage: str | None = None
-    """Set while the file system is too full for any new task. It says where, and how much is free."""
+    """Set while the file system is too full for any new task. The text says where, and how much is free."""
 
 
 class DiskSpace(Record):
+    """A node's report of the free space on the file systems that its tasks work in."""
+
     data: FreeSpace
     """The file system of the node's data directory."""
     other_users: FreeSpace | None = None
-    """The one where tasks of other users work, if that is a different file system."""
+    """The file system where tasks of other users work, if it is not that of the data directory."""
 
     def for_job(self, node: nodes.Node, spec: JobSpec) -> FreeSpace:
-        """Every task needs some space in the data directory, wherever it works."""
+        """Return the free space that limits a task of this job on `node`.
+
+        A shortage in the data directory applies to every task, because each needs some space there wherever it works.
+        """
         is_other_user = spec.driver == "process" and spec.user not in (None, node.user)
         return self.other_users if self.other_users and is_other_user and not self.data.shortage else self.data
 
@@ -43,12 +49,13 @@ class DiskSpace(Record):
 
 
 by_node = app.table("by_node", DiskSpace)
-"""A node of release 0.1 has no row."""
+"""The latest reports, keyed by node ID. A node of release 0.1 makes no report, and has no row."""
 
 
 @costs.estimate(100)
 @app.command(name="report", role="runner", quota=False)
 def report(tx: Transaction, node_id: str, space: DiskSpace) -> None:
+    """Store a node's report of its disk space, and record an event when a shortage begins or ends."""
     node, before = nodes.require(tx, node_id), tx.get(by_node, node_id)
     space = DiskSpace(_bounded(space.data), space.other_users and _bounded(space.other_users))
     was_short = bool(before and before.shortage)

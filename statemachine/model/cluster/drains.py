@@ -1,4 +1,8 @@
-"""Draining a node. Each service moves its own tasks. Batch tasks get until a deadline to end."""
+"""Draining a node: moving its tasks, and optionally its disks, to other nodes.
+
+A drain cordons the node. The service reconciler then replaces each service's tasks elsewhere. Batch tasks may run until
+the drain's deadline, when they are stopped and count as lost.
+"""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -33,17 +37,20 @@ _by_deadline = nodes.nodes.index("drain", lambda node: node.drain.deadline if no
 
 @public
 class DrainProgress(msgspec.Struct, frozen=True):
+    """How far the drain of a node has come."""
+
     node: str
     is_draining: bool
     tasks: int
-    """That are still on the node."""
+    """The number of tasks left on the node."""
     disks: int
-    """That it has yet to release or, if it was asked to, to move."""
+    """The number of disks that the node has yet to release or, if the drain moves disks, to move."""
     is_stuck: bool
-    """What is left can't be moved. For a task, that counts only once the deadline has passed."""
+    """Whether nothing that is left can be moved. A task counts as stuck only after the deadline."""
     holdups: list[str]
+    """A sentence for each job or disk that is left, saying what it waits for."""
     staying: list[str]
-    """The disks that are not being moved. Their jobs wait."""
+    """The names of the node's disks that are not being moved. The jobs that use them must wait."""
 
 
 @app.command(name="begin", role="admin", quota=False)
@@ -54,11 +61,12 @@ def begin(
     until_restart: bool,
     with_disks: bool = False,
 ) -> None:
+    """Cordon a node and begin to drain it. Its batch tasks are stopped after `timeout`, in cluster clock units."""
     if not 0 <= timeout <= _LONGEST:
         raise Invalid("a drain's deadline is at most 30 days away")
     node = nodes.resolve(tx, reference)
-    is_brief = until_restart and (not node.cordoned or (node.drain is not None and node.drain.until_restart))
-    nodes.save(tx, replace(node, cordoned=True, drain=Drain(tx.clock + timeout, is_brief, with_disks)))
+    ends_at_restart = until_restart and (not node.cordoned or (node.drain is not None and node.drain.until_restart))
+    nodes.save(tx, replace(node, cordoned=True, drain=Drain(tx.clock + timeout, ends_at_restart, with_disks)))
     for disk in disks.held_by(tx, node.id) if with_disks else ():
         tx.put(disks.disks, disk.name, replace(disk, move_failure=None))
     events.record(tx, "node", node.name, "is being drained")
@@ -66,7 +74,7 @@ def begin(
 
 @app.command(name="cut_short", quota=False)
 def evict_batch_tasks(tx: Transaction, node_id: str) -> None:
-    """Stop some of the batch tasks that are left at the deadline. They count as lost, and not as failed."""
+    """Stop a bounded number of the batch tasks that are left at a drain's deadline. They count as lost."""
     node = tx.get(nodes.nodes, node_id)
     if node is None or node.drain is None or node.drain.deadline is None or node.drain.deadline > tx.clock:
         return
@@ -79,31 +87,33 @@ def evict_batch_tasks(tx: Transaction, node_id: str) -> None:
 
 @app.while_leader
 async def time_drains(leader: AsyncLeadership) -> None:
+    """Propose `evict_batch_tasks` when a drain reaches its deadline."""
     async for due in leader.deadlines(_by_deadline):
         await leader.call(evict_batch_tasks, due[0])
 
 
 @app.long_query(name="progress", role="reader")
 def progress(view: View, reference: str) -> Steps[DrainProgress]:
+    """Return what is left on a node that is being drained, and what each item waits for."""
     node = nodes.resolve(view, reference)
     by_job: dict[str, list[Task]] = {}
     for task in _tasks_on(view, node):
         by_job.setdefault(task.job, []).append(task)
     holdups = yield from collect(
-        f"{name}: {_holdup(view, node, jobs.resolve(view, name), left)}" for name, left in sorted(by_job.items())
+        f"{name}: {_describe_wait(view, node, jobs.resolve(view, name), left)}" for name, left in sorted(by_job.items())
     )
     is_late = node.drain is not None and node.drain.deadline is None
     stalled = yield from collect(_has_stalled(view, name, left) for name, left in by_job.items() if is_late)
     is_stuck = bool(stalled) and all(stalled)
     left = yield from _disks_left(view, node)
-    holdups += (f"disk {name}: {words}" for name, (words, _) in left.items())
-    is_stuck = is_stuck or (not by_job and bool(left) and all(is_for_good for _, is_for_good in left.values()))
+    holdups += (f"disk {name}: {text}" for name, (text, _) in left.items())
+    is_stuck = is_stuck or (not by_job and bool(left) and all(needs_operator for _, needs_operator in left.values()))
     staying = [] if node.drain and node.drain.with_disks else [disk.name for disk in disks.held_by(view, node.id)]
     return DrainProgress(node.name, node.drain is not None, node.tasks, len(left), is_stuck, holdups, staying)
 
 
 def _disks_left(view: View, node: Node) -> Steps[dict[str, tuple[str, bool]]]:
-    """Each with what it waits for, and whether that takes an operator."""
+    """Return, for each disk that the drain waits for, what it waits for and whether that needs an operator."""
     left, is_up = {}, node.state is nodes.NodeState.READY
     for disk in disks.held_by(view, node.id) if node.drain and node.drain.with_disks else ():
         if incoming := disks.incoming_of(view, disk):
@@ -136,7 +146,7 @@ def _has_stalled(view: View, name: str, left: list[Task]) -> bool:
     return job.rollout.phase is jobs.Phase.STALLED or next(why.obstacles(view, job), None) is not None
 
 
-def _holdup(view: View, node: Node, job: jobs.JobRecord, left: list[Task]) -> str:
+def _describe_wait(view: View, node: Node, job: jobs.JobRecord, left: list[Task]) -> str:
     if all(task.stop for task in left):
         is_up = node.state is nodes.NodeState.READY
         return "it is stopping" if is_up else f"it can't stop while its node is {node.state}"

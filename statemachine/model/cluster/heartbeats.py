@@ -1,4 +1,4 @@
-"""A node's comings and goings, as its gateway proposes them: it registers, renews its session, and stops."""
+"""The commands that a gateway proposes for its nodes as they register, renew their sessions, and stop."""
 
 from typing import Annotated
 
@@ -18,13 +18,16 @@ from transports.address import Address
 
 app = App("raftctl.attendance")
 
-_TOLD_AT_ONCE = 2
-"""Each registration makes a gateway dial the node, so a thousand at once would overload it."""
+_REREGISTERED_AT_ONCE = 2
+"""The most nodes that one renewal asks to register again after a change of the TTL.
+
+Each registration makes a gateway dial the node, so a thousand at once would overload it.
+"""
 _TIME_TO_REGISTER = 10 * SECOND
 
 
 class NodeDescription(Record):
-    """What a node says of itself at each start."""
+    """What a node reports about itself each time that it registers."""
 
     address: Address
     version: str
@@ -43,7 +46,10 @@ def register(
     description: Annotated[NodeDescription, StoredAs("offer")],
     error: nodes.ReportedError,
 ) -> int:
-    """A node's runner is up. It is READY unless there was `error` in reaching it. Returns its session's TTL."""
+    """Record that a node's daemon is up, start its session, and return the session's TTL.
+
+    The node becomes READY, unless `error` says that the gateway could not reach its address.
+    """
     nodes.check_labels(description.labels)
     before = nodes.require(tx, node_id)
     node = replace(
@@ -74,24 +80,25 @@ def register(
 @costs.estimate(lambda _, call: 12 * len(call.node_ids))
 @app.command(name="renew", quota=False)
 def renew(tx: Transaction, node_ids: tuple[str, ...]) -> tuple[str, ...]:
-    """Returns the nodes that must register again.
+    """Renew the sessions of these nodes, and return the IDs of those that must register again.
 
-    A node renews at an interval that follows from the TTL that it was told when it registered. So after a change of the
-    TTL, it gets the longer of the two until it has registered again. Only a few are asked to at a time.
+    A node renews at an interval that follows from the TTL that it was given when it registered. So after a change of
+    the TTL, a node gets the longer of the two until it has registered again. Only a few nodes are asked to do that at a
+    time.
     """
-    lapsed, ttl, told = [], cluster.get(tx).node_ttl, 0
+    must_register, ttl, asked = [], cluster.get(tx).node_ttl, 0
     for node_id in node_ids:
         node, session = tx.get(nodes.nodes, node_id), tx.get(sessions.sessions, node_id)
         if not (node and session and node.state in (NodeState.READY, NodeState.JOINING)):
-            lapsed.append(node_id)
+            must_register.append(node_id)
         elif session.ttl == ttl or not upgrades.is_done(tx):
             sessions.extend(tx, node_id, session.ttl)
-        elif (told := told + 1) <= _TOLD_AT_ONCE:
+        elif (asked := asked + 1) <= _REREGISTERED_AT_ONCE:
             sessions.extend(tx, node_id, max(session.ttl, ttl) + _TIME_TO_REGISTER)
-            lapsed.append(node_id)
+            must_register.append(node_id)
         else:
             sessions.extend(tx, node_id, max(session.ttl, ttl))
-    return tuple(lapsed)
+    return tuple(must_register)
 
 
 @costs.estimate(100)
@@ -99,6 +106,7 @@ def renew(tx: Transaction, node_ids: tuple[str, ...]) -> tuple[str, ...]:
 def report_driver_statuses(
     tx: Transaction, node_id: str, statuses: Annotated[tuple[nodes.DriverStatus, ...], StoredAs("abilities")]
 ) -> None:
+    """Store the statuses of a node's optional drivers, and record a warning for each new failure."""
     node = nodes.require(tx, node_id)
     bounded = tuple(replace(each, driver=each.driver[:32], why=each.why and each.why[:300]) for each in statuses[:8])
     for status in bounded:
@@ -110,7 +118,10 @@ def report_driver_statuses(
 
 @app.command(name="stop", quota=False)
 def stop(tx: Transaction, node_id: str) -> None:
-    """A node's daemon is stopping. It is given no more tasks, and keeps those it has for the longest TTL."""
+    """Record that a node's daemon is stopping.
+
+    The node gets no new tasks, and keeps those it has for the longest TTL.
+    """
     node = nodes.require(tx, node_id)
     if not nodes.transition(tx, node, NodeState.STOPPED, "its daemon was told to stop"):
         return
@@ -119,11 +130,12 @@ def stop(tx: Transaction, node_id: str) -> None:
     if node.role == nodes.MANAGER:
         gateways.hand_off(tx)
         ready = [manager for manager in nodes.managers(tx) if manager.state is NodeState.READY]
-        if 2 * len(ready) <= len(nodes.managers(tx)):  # With the quorum gone, these could not say that they stop too.
+        if 2 * len(ready) <= len(nodes.managers(tx)):  # Without a quorum, the others cannot announce their stops.
             for manager in ready:
                 sessions.extend(tx, manager.id, sessions.MAX_TTL)
 
 
 def mark_down(tx: Transaction, node: nodes.Node, why: str) -> None:
+    """Mark a node whose session has ended as DOWN, and free its gateway assignment."""
     nodes.transition(tx, node, NodeState.DOWN, why)
     gateways.unassign(tx, node.id)

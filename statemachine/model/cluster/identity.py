@@ -1,11 +1,11 @@
-"""One process per node: which start of a node's data directory holds its identity.
+"""Ensures that only one process acts as each node, even if the node's data directory was copied.
 
-Each start is an instance with a random ID, which the directory records before anyone else hears of it. The cluster
-records the instance that holds the identity. A newcomer may take over only if its directory lists the holder among its
-earlier instances. When two copies of a directory both start, the first to claim replaces the holder that they both
-list, and so the other is refused.
+Each start of a node is an instance with a random ID, which the data directory records before any other node hears of
+it. The cluster records the instance that holds the node's identity. A new instance may take over only if its directory
+lists the holder among its earlier instances. When two copies of a directory both start, the first to claim replaces the
+holder that they both list, and so the other is refused.
 
-A copy that was taken while the holder ran lists the holder too. The gateway therefore first checks that the holder no
+A copy that was taken while the holder ran also lists the holder. The gateway therefore first checks that the holder no
 longer answers. Managers also check each other's links, in `replica/consensus/peer_instances.py`.
 """
 
@@ -26,22 +26,31 @@ MAX_ID = 64
 
 
 class Holder(Record):
+    """The instance that holds a node's identity."""
+
     instance: str
     address: Address
     generation: int
-    """It grows with each holder, so that a manager can tell when its own state is older than a peer's greeting."""
+    """A number that grows with each new holder.
+
+    A manager compares it with the one in a peer's handshake, to tell whether its own state is out of date.
+    """
 
 
 holders = app.table("holders", Holder)
-"""By node."""
+"""The current holders, keyed by node ID."""
 
 
 def may_take_over(holder: Holder, instance: Instance) -> bool:
+    """Return whether `instance` is the holder, or was started from a data directory that lists the holder."""
     return holder.instance == instance.id or holder.instance in instance.earlier
 
 
 def conflicting_holder(view: View, node_id: str, instance: Instance | None) -> Holder | None:
-    """The holder, if it proves that `instance` runs on an outdated copy. The state may be behind the log."""
+    """Return the node's holder if it proves that `instance` runs on an outdated copy, or else None.
+
+    The state may be behind the log, so a holder of an earlier generation than the instance's proves nothing.
+    """
     holder = view.get(holders, node_id)
     if holder is None or instance is None or holder.generation < instance.generation:
         return None
@@ -51,7 +60,7 @@ def conflicting_holder(view: View, node_id: str, instance: Instance | None) -> H
 @costs.estimate(100)
 @app.command(name="claim", quota=False)
 def claim(tx: Transaction, node_id: str, instance: Instance) -> Holder:
-    """Make `instance` the holder if it may follow the present one. Returns the holder, which is another if not."""
+    """Make `instance` the holder of a node's identity if it may take over. Return the holder, whichever it now is."""
     node, former = nodes.require(tx, node_id), tx.get(holders, node_id)
     if former and (former.instance == instance.id or not may_take_over(former, instance)):
         return former
@@ -59,7 +68,7 @@ def claim(tx: Transaction, node_id: str, instance: Instance) -> Holder:
     holder = Holder(instance.id[:MAX_ID], instance.address, generation)
     tx.put(holders, node_id, holder)
     if former and not instance.in_place:
-        # It is given no task until it has registered, by when it has given up those of the former holder.
+        # The node gets no task until it registers again, by when it has given up the former holder's tasks.
         why = f"it has started at {instance.address}, after a reboot or on a copy of its data directory"
         if not (node.state is nodes.NodeState.READY and nodes.transition(tx, node, nodes.NodeState.JOINING, why)):
             events.record(tx, "node", node.name, why.removeprefix("it "))
@@ -67,14 +76,17 @@ def claim(tx: Transaction, node_id: str, instance: Instance) -> Holder:
 
 
 def already_running(name: str, address: Address | None) -> Duplicate:
+    """Build the error for a copy of a node that is refused because the original still answers at `address`."""
     return refusal(name, f"is already running at {address}, on another copy of this data directory")
 
 
 def superseded(name: str, holder: Holder) -> Duplicate:
+    """Build the error for a copy of a node that is refused because another copy has taken over."""
     return refusal(name, f"has since been started at {holder.address}, on another copy of this data directory")
 
 
 def refusal(name: str, cause: str) -> Duplicate:
+    """Build the error that refuses a copy of a node's data directory, with advice on what to do instead."""
     return Duplicate(
         f"node {name} {cause}. This copy cannot be used.\n"
         "To add this machine as a new node, delete this data directory and run `raftctl join`. "

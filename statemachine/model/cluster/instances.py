@@ -1,4 +1,8 @@
-"""What a node says of its own process, in its greetings. `identity.py` has the rules that use it."""
+"""What a node says about its own process in a handshake.
+
+The rules that use this are in `identity.py`. It is separate so that a client can import the handshake without importing
+the model's tables.
+"""
 
 from msgspec.structs import replace
 
@@ -7,19 +11,25 @@ from transports.address import Address
 
 
 class Instance(Record):
-    """One start of a node."""
+    """One start of a node, with a random ID."""
 
     id: str
     address: Address
     earlier: tuple[str, ...] = ()
-    """The instances that its directory has started, from the last one that the cluster is known to have accepted."""
+    """The IDs of the data directory's earlier instances, from the last one known to have been accepted."""
     generation: int = 0
-    """What the cluster gave that instance, or this one."""
+    """The generation that the cluster gave the data directory's last accepted instance."""
     in_place: bool = False
-    """Its directory has not been copied or rebooted since it was last accepted. So every earlier instance has ended."""
+    """Whether the data directory was neither copied nor rebooted since it was last accepted.
+
+    If so, all of its earlier instances have ended.
+    """
 
     def accepted(self, generation: int | None) -> "Instance":
-        """This instance, once the cluster has accepted it. With no generation, it cannot tell instances apart yet."""
+        """Return this instance as it is once the cluster has accepted it.
+
+        `generation` is None if the cluster does not track instances yet, in which case the earlier ones stay listed.
+        """
         if generation is None:
             return replace(self, in_place=True)
         return replace(self, earlier=(), generation=generation, in_place=True)

@@ -1,4 +1,4 @@
-"""Join codes, and turning one into a node record. Only a code's hash is ever proposed or stored."""
+"""Join codes, and the command that admits a new node with one. Only a code's hash is ever proposed or stored."""
 
 import re
 from itertools import count
@@ -24,25 +24,29 @@ app = App("raftctl.enrolment")
 
 MAX_CODE_TTL = 366 * 86400 * SECOND
 _REMEMBERED = 86400 * SECOND
-"""How long a code outlives its expiry, so that a late joiner is told what went wrong."""
+"""How long an expired code is kept, so that a node which joins late is told that it has expired."""
 _ADVICE = "\nRun `raftctl invite` on a manager for a new one."
 _REJOIN = "\nDelete its data directory, and join again."
 _ID = re.compile(r"[A-Za-z0-9]{1,64}")
 
 
 class StoredJoinCode(Record):
+    """A join code's role, its remaining uses, and the time on the cluster clock at which it expires."""
+
     role: str
     uses: int
     deadline: int
 
 
 class JoinRequest(Record):
+    """What a new node says about itself when it asks to join. `key` is the fingerprint of its public key."""
+
     id: str
     key: str
     address: Address
     name: str
     name_is_fixed: bool = False
-    """The name was asked for, so a clash is refused instead of numbered."""
+    """Whether the user chose the name. If so, a clash is refused instead of resolved with a suffix."""
     embedded: bool = False
 
 
@@ -52,7 +56,7 @@ by_removal = codes.index("removal", lambda code: code.deadline + _REMEMBERED)
 
 @app.command(name="invite", role="admin", quota=False)
 def invite(tx: Transaction, secret_hash: str, role: str, ttl: int, uses: int) -> float:
-    """Store a join code, and return about when it will expire."""
+    """Store a join code's hash, and return the approximate Unix time at which it expires."""
     if role not in (nodes.MANAGER, nodes.RUNNER):
         raise Invalid(f"there is no role called {quoted(role)}")
     if uses < 1 or not SECOND <= ttl <= MAX_CODE_TTL:
@@ -62,7 +66,10 @@ def invite(tx: Transaction, secret_hash: str, role: str, ttl: int, uses: int) ->
 
 
 def check(view: View, secret_hash: str, request: JoinRequest) -> StoredJoinCode:
-    """The code, if it lets `join_request` in. One that was let in before may repeat itself: its answer may be lost."""
+    """Return the stored join code if it admits this node, or else raise an error that says why it does not.
+
+    A node that the code has already admitted may repeat its request, because the answer may have been lost.
+    """
     code = view.get(codes, secret_hash)
     if code is None:
         raise Denied("this cluster does not know the join code." + _ADVICE, code="join_code_unknown")
@@ -80,7 +87,7 @@ def check(view: View, secret_hash: str, request: JoinRequest) -> StoredJoinCode:
         raise Denied(f"the join code expired {_ago(view.clock - code.deadline)}." + _ADVICE, code="join_code_expired")
     if request.embedded and code.role != nodes.MANAGER:
         raise Denied("the join code is for a runner, and a replica is a manager." + _ADVICE, code="wrong_role")
-    if not _ID.fullmatch(request.id):  # Or it could pass for a voter's, or a session's.
+    if not _ID.fullmatch(request.id):  # Otherwise it could look like a voter ID or a client's session ID.
         raise Invalid("a node's ID is up to 64 letters and digits")
     check_name("node", request.name)
     _check_clashes(view, request)
@@ -88,20 +95,24 @@ def check(view: View, secret_hash: str, request: JoinRequest) -> StoredJoinCode:
 
 
 def nodes_at_address(view: View, request: JoinRequest) -> list[Node]:
-    """The other nodes whose records have the applicant's address."""
+    """Return the other nodes whose records have the address of the joining node."""
     return [node for _, node in view.find(nodes.by_address, str(request.address)) if node.id != request.id]
 
 
 def _check_clashes(view: View, request: JoinRequest) -> None:
-    """A runner's address may pass to another machine. Under the same name too, it is that machine, wiped."""
-    namesake = nodes.named(view, request.name)
+    """Raise `Conflict` if the joining node's address or chosen name belongs to another node.
+
+    The address of a runner that is not READY may pass to a new machine. If the name is the same too, the new node is
+    probably that runner with a wiped data directory, whose old record must be removed first.
+    """
+    same_name = nodes.named(view, request.name)
     clashes = [
         (f"address {node.address}", node)
         for node in nodes_at_address(view, request)
         if node.role == nodes.MANAGER or node.state is nodes.NodeState.READY or node.name == request.name
     ]
-    if request.name_is_fixed and namesake and namesake.id != request.id:
-        clashes.append((f"name {namesake.name}", namesake))
+    if request.name_is_fixed and same_name and same_name.id != request.id:
+        clashes.append((f"name {same_name.name}", same_name))
     for clash, node in clashes:
         raise Conflict(
             f"the {clash} belongs to the node {node.name}.\n"
@@ -112,7 +123,7 @@ def _check_clashes(view: View, request: JoinRequest) -> None:
 
 @app.command(name="refund", quota=False)
 def refund(tx: Transaction, node_id: str) -> None:
-    """Give back the use of a code by a node that never came up, and is being removed."""
+    """Give back the use of a join code, for a node that is being removed without ever having registered."""
     node = tx.get(nodes.nodes, node_id)
     if node and node.leaving and (code := tx.get(codes, node.code)):
         tx.put(codes, node.code, replace(code, uses=code.uses + 1))
@@ -121,6 +132,7 @@ def refund(tx: Transaction, node_id: str) -> None:
 
 @app.command(name="enrol", quota=False)
 def enrol(tx: Transaction, secret_hash: str, request: Annotated[JoinRequest, StoredAs("applicant")]) -> Node:
+    """Admit a node with a join code, using up one of the code's uses, and return the node's record."""
     code = check(tx, secret_hash, request)
     node = tx.get(nodes.nodes, request.id)
     if node is None:
@@ -136,6 +148,7 @@ def enrol(tx: Transaction, secret_hash: str, request: Annotated[JoinRequest, Sto
 
 @app.command(name="collect")
 def collect(tx: Transaction, due: tuple[str, ...]) -> None:
+    """Delete those of these join codes that expired more than a day ago."""
     for secret_hash in due:
         if (code := tx.get(codes, secret_hash)) and code.deadline + _REMEMBERED <= tx.clock:
             tx.delete(codes, secret_hash)
@@ -143,6 +156,7 @@ def collect(tx: Transaction, due: tuple[str, ...]) -> None:
 
 @app.while_leader
 async def collect_codes(leader: AsyncLeadership) -> None:
+    """Propose `collect` when expired join codes are due for deletion."""
     async for due in leader.deadlines(by_removal):
         await leader.call(collect, due)
 

@@ -1,4 +1,4 @@
-"""Nodes: one record each, from joining until removal."""
+"""The stored record of each node, from when it joins until it is removed, and the commands that cordon and label it."""
 
 import enum
 from collections.abc import Iterable
@@ -30,9 +30,15 @@ MAX_LABEL = 256
 
 Labels = tuple[tuple[str, str], ...]
 ReportedError = Annotated[str | None, StoredAs("trouble")]
+"""A command's parameter for the error that a node reports, under the name that logs store it by."""
 
 
 class NodeState(enum.StrEnum):
+    """The state of a node. Only a READY node is given tasks.
+
+    A node is STOPPED if its daemon announced that it was stopping, and DOWN if its session expired.
+    """
+
     JOINING = "joining"
     READY = "ready"
     STOPPED = "stopped"
@@ -45,18 +51,25 @@ TRANSITIONS = {
     NodeState.STOPPED: {NodeState.JOINING, NodeState.READY, NodeState.DOWN},
     NodeState.DOWN: {NodeState.JOINING, NodeState.READY},
 }
-"""A node whose runner is up is JOINING for as long as the cluster has not reached its address."""
+"""The states that a node may move to from each state.
+
+A node whose daemon is up stays JOINING for as long as the cluster cannot reach its address.
+"""
 
 
 class Drain(Record):
+    """The options of a drain that is in progress on a node."""
+
     deadline: int | None
-    """When its batch tasks are stopped. None once they have been."""
+    """The time, on the cluster clock, at which the node's batch tasks are stopped. It is None once they were."""
     until_restart: bool = False
+    """Whether the drain and its cordon end when the node next starts."""
     with_disks: bool = False
+    """Whether the node's local disks are moved to other nodes too."""
 
 
 class DriverStatus(Record):
-    """How a node stands with one of the drivers that not every node has."""
+    """Whether a node can use an optional task driver, such as the container driver, and if not, why."""
 
     driver: str
     state: Literal["lacking", "starting", "failing", "ready"]
@@ -64,42 +77,44 @@ class DriverStatus(Record):
 
 
 class Node(Record):
+    """The stored record of a node. `used` and `tasks` count the live tasks that are placed on it."""
+
     id: str
     name: str
     key: str
-    """The fingerprint of its public key."""
+    """The fingerprint of the node's public key."""
     address: Address | None = None
     role: str = MANAGER
     state: NodeState = NodeState.JOINING
     leaving: bool = False
-    """An operator has removed it, and the other managers have yet to stop counting its vote."""
+    """Whether the node is being removed. Its record stays until its vote and its tasks have been given up."""
     code: str = ""
-    """The hash of the join code that let it in, until it has first registered."""
+    """The hash of the join code that admitted the node. It is cleared when the node first registers."""
     demoting: bool = False
-    """An operator has demoted it, and it may still vote."""
+    """Whether the manager is being demoted, and may still have its vote."""
     tenure: int = 0
-    """How often it has been demoted."""
+    """The number of times that the node has been demoted, which is part of its voter ID."""
     cordoned: bool = False
     drain: Drain | None = None
-    """With this it is cordoned too, and its tasks are moved away."""
+    """Set while the node's tasks are being moved away. A draining node is also cordoned."""
     embedded: bool = False
-    """It is a replica inside another program, and so can only be a manager."""
+    """Whether the node is a replica inside another program, which can only be a manager."""
     user: str = ""
-    """Whom its daemon runs as."""
+    """The name of the user that the node's daemon runs as."""
     error: str | None = msgspec.field(name="trouble", default=None)
-    """Why its address could not be reached."""
+    """The reason why the cluster could not reach the node's address."""
     version: str = ""
     own_labels: Labels = ()
-    """What it was started with."""
+    """The labels that the node was started with."""
     relabelled: tuple[tuple[str, str | None], ...] = ()
-    """What operators have set or, with None, taken away. This goes before its own."""
+    """The labels that operators have set, or removed with None. They override `own_labels`."""
     capacity: Resources = Resources()
     used: Resources = Resources()
     tasks: int = 0
     driver_statuses: tuple[DriverStatus, ...] = msgspec.field(name="abilities", default=())
 
     def driver_status(self, driver: str) -> DriverStatus:
-        """Until it has said, it is taken to be starting."""
+        """Return the status of one of the node's drivers, which is "starting" until the node has reported it."""
         return next((each for each in self.driver_statuses if each.driver == driver), DriverStatus(driver, "starting"))
 
     @property
@@ -113,12 +128,14 @@ class Node(Record):
 
     @property
     def shown_state(self) -> str:
+        """The state that users see, which is "cordoned" or "draining" where that applies to a READY node."""
         if self.cordoned and self.state is NodeState.READY:
             return "draining" if self.drain and self.tasks else "cordoned"
         return self.state.value
 
     @property
     def gives_up_vote(self) -> bool:
+        """Whether the node is being removed or demoted."""
         return self.leaving or self.demoting
 
     @property
@@ -127,17 +144,19 @@ class Node(Record):
 
     @property
     def is_gone(self) -> bool:
-        """Whether its tasks count as lost."""
+        """Whether the node is down or being removed, so that its tasks count as lost."""
         return self.state is NodeState.DOWN or self.leaving
 
 
 class CommandSet(Record):
-    """The commands that a manager's code has, by name."""
+    """The name and the signature of each command that a manager's code has."""
 
     commands: tuple[tuple[str, Signature], ...]
 
 
 class Tombstone(Record):
+    """The record of a removed node, which keeps its ID from being used again."""
+
     name: str
 
 
@@ -152,16 +171,20 @@ _removed_by_name = removed.index("name", lambda tombstone: tombstone.name)
 
 
 def voter_id(node_id: str, tenure: int) -> str:
-    """What Raft knows a manager by. A demoted one drops its log and votes, so it must come back as someone else."""
+    """Return the ID by which Raft knows a manager.
+
+    A demoted manager discards its log and its votes, so if it is promoted again it must return as a new voter.
+    """
     return f"{node_id}.{tenure}" if tenure else node_id
 
 
 def id_of(voter: str) -> str:
+    """Return the node ID that a voter ID belongs to."""
     return voter.partition(".")[0]
 
 
 def is_outdated(view: View, voter: str) -> bool:
-    """Whether the manager that went by `voter` has been demoted since."""
+    """Return whether the manager that had this voter ID has since been demoted."""
     node = view.get(nodes, id_of(voter))
     return node is not None and voter in (voter_id(node.id, tenure) for tenure in range(node.tenure))
 
@@ -172,7 +195,7 @@ def named(view: View, name: str) -> Node | None:
 
 @app.query(name="resolve", role="reader")
 def resolve(view: View, reference: str) -> Node:
-    """The node with this name, or with this unique prefix of an ID."""
+    """Return the node with this name, or with this unique prefix of its ID. Raise `NotFound` if there is none."""
     if node := named(view, reference):
         return node
     if next(view.find(_removed_by_name, reference), None):
@@ -189,29 +212,31 @@ def manager_addresses(view: View) -> dict[str, Address]:
 
 
 def name_of(view: View, node_or_voter: str) -> str:
+    """Return the name for a node ID or a voter ID, even of a removed node. Return the node ID if it is unknown."""
     node_id = id_of(node_or_voter)
     node = view.get(nodes, node_id) or view.get(removed, node_id)
     return node.name if node else node_id
 
 
 def require(view: View, node_id: str) -> Node:
+    """Return the node with this ID, or raise `NotFound`."""
     if (node := view.get(nodes, node_id)) is None:
         raise NotFound(f"node {name_of(view, node_id)} is not in the cluster", code="node_not_in_cluster")
     return node
 
 
 def save(tx: Transaction, node: Node) -> None:
-    """Store a node, and keep what the cluster counts of its nodes in step."""
+    """Store a node, and update the cluster's count of ready cores and its `node_changes` counter."""
     old = tx.get(nodes, node.id)
     tx.put(nodes, node.id, node)
-    if old is None or _standing(old) != _standing(node):
-        whole = cluster.get(tx)
-        ready = whole.ready_millicores + _ready_millicores(node) - _ready_millicores(old)
-        cluster.put(tx, replace(whole, ready_millicores=ready, node_changes=whole.node_changes + 1))
+    if old is None or _placement_inputs(old) != _placement_inputs(node):
+        totals = cluster.get(tx)
+        ready = totals.ready_millicores + _ready_millicores(node) - _ready_millicores(old)
+        cluster.put(tx, replace(totals, ready_millicores=ready, node_changes=totals.node_changes + 1))
 
 
 def transition(tx: Transaction, node: Node, state: NodeState, why: str) -> bool:
-    """Change a node's state if it may change so, and return whether it did."""
+    """Move a node to `state` and record an event, if `TRANSITIONS` allows that. Return whether it moved."""
     allowed = state in TRANSITIONS[node.state]
     if allowed:
         save(tx, replace(node, state=state))
@@ -231,13 +256,14 @@ def check_labels(labels: Iterable[tuple[str, str | None]]) -> None:
 
 @app.command(name="declare", quota=False)
 def declare(tx: Transaction, node_id: str, vocabulary: CommandSet) -> None:
+    """Store the commands that a manager's code has. The leader logs only the commands that all managers have."""
     if require(tx, node_id).role == MANAGER:
         tx.put(command_sets, node_id, vocabulary)
 
 
 @app.command(name="cordon", role="admin", quota=False)
 def cordon(tx: Transaction, reference: str, cordoned: bool) -> None:
-    """A cordoned node keeps its tasks, and is given no more."""
+    """Cordon or uncordon a node. A cordoned node keeps its tasks, but gets no new ones. Uncordoning ends a drain."""
     node = resolve(tx, reference)
     if node.cordoned != cordoned:
         save(tx, replace(node, cordoned=cordoned, drain=None))
@@ -246,6 +272,7 @@ def cordon(tx: Transaction, reference: str, cordoned: bool) -> None:
 
 @app.command(name="label", role="admin", quota=False)
 def label(tx: Transaction, reference: str, changes: tuple[tuple[str, str | None], ...]) -> None:
+    """Set labels on a node, and remove those whose value is None."""
     node = resolve(tx, reference)
     check_labels(changes)
     merged, own = dict(node.relabelled) | dict(changes), dict(node.own_labels)
@@ -261,6 +288,7 @@ def _ready_millicores(node: Node | None) -> int:
     return node.capacity.millicores if node and is_open else 0
 
 
-def _standing(node: Node) -> tuple[object, ...]:
+def _placement_inputs(node: Node) -> tuple[object, ...]:
+    """Return the fields, other than free room, whose change may alter which tasks a node can take."""
     availability = node.state, node.leaving, node.cordoned, node.drain
     return *availability, node.capacity, node.own_labels, node.relabelled, node.user, node.driver_statuses

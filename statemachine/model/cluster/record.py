@@ -1,4 +1,4 @@
-"""What holds for the cluster as a whole."""
+"""The single record of cluster-wide values, and the cluster's certificate authority."""
 
 from statemachine.kernel.app import App
 from statemachine.kernel.records import Record
@@ -11,15 +11,18 @@ DEFAULT_NODE_TTL = 10 * SECOND
 
 
 class ClusterRecord(Record):
+    """The settings and the totals that apply to the cluster as a whole."""
+
     node_ttl: int = DEFAULT_NODE_TTL
-    """How long a silent node stays READY."""
+    """How long a silent node stays READY, in cluster clock units."""
     ready_millicores: int = 0
+    """The total CPU of the nodes that are READY, and neither cordoned nor being removed."""
     node_changes: int = 0
-    """How often something has changed about which tasks a node could take, apart from its room."""
+    """A counter that grows whenever the tasks that a node could take change, apart from its free room."""
     hold_until: int = 0
-    """After a restore or recovery, no lock or lease is granted until the cluster clock reaches this."""
+    """After a restore or a recovery, no lock or lease is granted until the cluster clock reaches this."""
     restored_at: float = 0
-    """When the last restore or recovery was."""
+    """The Unix time of the last restore or recovery, or 0 if there was none."""
 
 
 _table = app.table("cluster", ClusterRecord)
@@ -31,6 +34,7 @@ def get(view: View) -> ClusterRecord:
 
 
 def is_on_hold(view: View) -> bool:
+    """Return whether grants of locks and leases are still delayed after a restore or a recovery."""
     return view.clock < get(view).hold_until
 
 
@@ -39,7 +43,7 @@ def put(tx: Transaction, cluster: ClusterRecord) -> None:
 
 
 class StoredAuthority(Record):
-    """The cluster's CA. It is in the state, so exactly the managers hold it, under the log's checksums."""
+    """A certificate authority's certificate and private key. Its `repr` hides both."""
 
     certificate: bytes
     key: bytes
@@ -49,3 +53,4 @@ class StoredAuthority(Record):
 
 
 authority = app.table("authority", StoredAuthority)
+"""The cluster's CA. It is in the replicated state, so exactly the managers hold it, under the log's checksums."""

@@ -1,4 +1,7 @@
-"""The first state of a new history. These run on one stopped node, whose snapshot the others then copy."""
+"""The first state of a new cluster, or of a cluster that is restored from a backup or recovered from one manager.
+
+These functions are not commands. They run on one stopped node, whose snapshot the other nodes then copy.
+"""
 
 from msgspec.structs import replace
 
@@ -15,6 +18,7 @@ from statemachine.model.names import check_name
 
 
 def bootstrap(tx: Transaction, founder: Node, node_ttl: int, authority: cluster.StoredAuthority) -> None:
+    """Write the first state of a new cluster, whose only node is `founder`."""
     check_name("node", founder.name)
     sessions.check_ttl(node_ttl)
     cluster.put(tx, cluster.ClusterRecord(node_ttl))
@@ -25,9 +29,11 @@ def bootstrap(tx: Transaction, founder: Node, node_ttl: int, authority: cluster.
 
 
 def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
-    """Make `survivor` the only manager, and end all that depended on the old history. Returns the jobs it stopped.
+    """Make `survivor` the only manager of a restored state, and return the names of the jobs that this stopped.
 
-    The old history may have gone further than this state knows: it may have run a slot, or used up a join code.
+    The lost history may have gone further than this state shows: it may have run a slot, granted a lock or used up a
+    join code. So unfinished batch jobs are stopped, all sessions and join codes end, and no lock or lease is granted
+    for the time `hold`.
     """
     unfinished = [name for name, job in tx.find(jobs.active) if not (job.state.is_final or job.asleep or job.rollout)]
     for name in unfinished:
@@ -53,8 +59,8 @@ def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
         tx.delete(dedup.clients, client)
     for code, _ in tx.items(join.codes):
         tx.delete(join.codes, code)
-    if namesake := nodes.named(tx, survivor.name):
-        raise Conflict(f"the runner {namesake.name} has that name.\nPick another with --name.")
+    if same_name := nodes.named(tx, survivor.name):
+        raise Conflict(f"the runner {same_name.name} has that name.\nPick another with --name.")
     tx.delete(nodes.removed, survivor.id)
     events.record(tx, "node", survivor.name, "carries the cluster on, after a restore or a recovery")
     nodes.save(tx, survivor)

@@ -1,4 +1,8 @@
-"""Promoting, demoting and removing nodes. A manager's vote goes first, which the leader sees to between two steps."""
+"""Promoting, demoting and removing nodes.
+
+Demotion and removal each take two commands. Between them, the leader takes a manager's vote out of the Raft membership,
+so that no node votes without a manager's record.
+"""
 
 from msgspec.structs import replace
 
@@ -23,7 +27,10 @@ departed_runners = nodes.nodes.index(
 
 @app.command(name="promote", role="admin", quota=False)
 def promote(tx: Transaction, reference: str) -> None:
-    """The node hears of it from its gateway, and is a learner until it has caught up."""
+    """Make a READY runner a manager.
+
+    The node learns of it from its gateway, and is a learner until it has caught up.
+    """
     node = nodes.resolve(tx, reference)
     if node.gives_up_vote:
         raise Conflict(f"{node.name} is being {'removed' if node.leaving else 'demoted'}", code="node_leaving")
@@ -39,6 +46,7 @@ def promote(tx: Transaction, reference: str) -> None:
 
 @app.command(name="begin_demotion", quota=False)
 def begin_demotion(tx: Transaction, node_id: str) -> None:
+    """Mark a manager as being demoted, so that the leader takes away its vote."""
     node = nodes.require(tx, node_id)
     if node.embedded:
         raise Conflict(f"{node.name} runs inside another program, so it cannot be a runner", code="node_embedded")
@@ -49,7 +57,7 @@ def begin_demotion(tx: Transaction, node_id: str) -> None:
 
 @app.command(name="finish_demotion", quota=False)
 def finish_demotion(tx: Transaction, node_id: str) -> None:
-    """Once the manager no longer votes."""
+    """Make a manager that is being demoted a runner. The leader proposes this once it no longer votes."""
     node = tx.get(nodes.nodes, node_id)
     if node and node.demoting:
         nodes.save(tx, replace(node, role=RUNNER, demoting=False, tenure=node.tenure + 1))
@@ -59,7 +67,7 @@ def finish_demotion(tx: Transaction, node_id: str) -> None:
 
 @app.command(name="begin_removal", quota=False)
 def begin_removal(tx: Transaction, node_id: str, force: bool = False) -> None:
-    """Only with `force` are the node's disks given up."""
+    """Mark a node as being removed. If it has the only copy of a disk, that is refused unless `force` is set."""
     node = nodes.require(tx, node_id)
     if not force:
         provisioning.require_no_disks(tx, node)
@@ -70,7 +78,7 @@ def begin_removal(tx: Transaction, node_id: str, force: bool = False) -> None:
 
 @app.command(name="finish_removal", quota=False)
 def finish_removal(tx: Transaction, node_id: str) -> None:
-    """Once the node's vote and its tasks have been given up. Its ID can never be used again."""
+    """Delete a node whose vote and tasks have been given up. Its ID can never be used again."""
     node = tx.get(nodes.nodes, node_id)
     if node and node.leaving and not node.tasks:
         provisioning.forget_node(tx, node_id)
@@ -81,6 +89,7 @@ def finish_removal(tx: Transaction, node_id: str) -> None:
 
 
 def erase(tx: Transaction, node_id: str) -> None:
+    """Delete a node's record and the rows that are keyed by its ID, without leaving a tombstone."""
     tx.delete(nodes.nodes, node_id)
     tx.delete(nodes.command_sets, node_id)
     tx.delete(sessions.sessions, node_id)
@@ -92,6 +101,7 @@ def erase(tx: Transaction, node_id: str) -> None:
 
 @app.while_leader
 async def remove_runners(leader: AsyncLeadership) -> None:
+    """Propose `finish_removal` for each runner that is being removed, once it has no tasks left."""
     async for _ in leader.changes(nodes.nodes):
         for node_id, _node in list(leader.view.find(departed_runners)):
             await leader.call(finish_removal, node_id)

@@ -23,14 +23,14 @@ RELEASE = "0.2"
 
 
 class Upgrade(Record):
-    """The cluster follows the rules of the release that is this record's key."""
+    """Marks that the cluster follows the rules of the release whose number is the row's key."""
 
 
 upgrades = app.table("upgrades", Upgrade)
 
 
 def is_done(view: View) -> bool:
-    """Whether the cluster follows this release's rules. Once true, it stays true."""
+    """Return whether the cluster follows this release's rules. Once that is true, it stays true."""
     return view.get(upgrades, RELEASE) is not None
 
 
@@ -39,7 +39,7 @@ def mark_done(tx: Transaction) -> None:
 
 
 def require(view: View, feature: str) -> None:
-    """Refuse `feature` until the upgrade is done."""
+    """Raise `Conflict` if the upgrade is not done yet. `feature` names what needs it, for the message."""
     if is_done(view):
         return
     if outdated := outdated_managers(view):
@@ -52,7 +52,7 @@ def require(view: View, feature: str) -> None:
 
 
 def outdated_managers(view: View) -> list[str]:
-    """The names of the managers that lack `upgrade`. One that has not declared its commands yet may lack it too."""
+    """Return the names of the managers that lack the `upgrade` command, or have not declared their commands."""
     return [
         node.name
         for node in nodes.managers(view)
@@ -79,6 +79,7 @@ def upgrade(tx: Transaction) -> None:
 
 @app.while_leader
 async def upgrade_when_ready(leader: AsyncLeadership) -> None:
+    """Propose `upgrade` once every manager has declared that command."""
     async for _ in leader.changes(nodes.nodes, nodes.command_sets):
         while not is_done(leader.view) and not outdated_managers(leader.view):
             await leader.call(upgrade)

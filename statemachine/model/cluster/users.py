@@ -1,4 +1,4 @@
-"""Users: remote clients, each pinned to one key and given one role."""
+"""Users: the remote clients that may use the cluster, each with one public key and one role."""
 
 import enum
 
@@ -17,7 +17,7 @@ from statemachine.model.texts import quoted
 app = App("raftctl.users")
 
 USER = "user"
-"""What a user's certificate is marked as. The role is not in it, so that it can be taken away."""
+"""The kind that a user's certificate is marked with. The role is not in the certificate, so that it can be revoked."""
 
 
 class Role(enum.StrEnum):
@@ -36,6 +36,8 @@ _RANKS = {role: rank for rank, role in enumerate(Role)}
 
 
 class User(Record):
+    """The stored record of a user."""
+
     name: str
     role: Role
     key: str
@@ -44,6 +46,8 @@ class User(Record):
 
 @public
 class UserInfo(msgspec.Struct, frozen=True):
+    """A user's name and role, and the fingerprint of the user's public key."""
+
     name: str
     role: str
     key: str
@@ -58,6 +62,7 @@ def describe(user: User) -> UserInfo:
 
 @app.command(name="add", role="admin", quota=False)
 def add(tx: Transaction, user: User) -> None:
+    """Add a user, unless the name is taken."""
     check_name("user", user.name)
     if tx.get(users, user.name):
         raise Conflict(f"there is a user called {user.name} already.\nTo replace its key, first run `raftctl user rm`.")
@@ -66,10 +71,12 @@ def add(tx: Transaction, user: User) -> None:
 
 @app.command(name="remove", role="admin")
 def remove(tx: Transaction, name: str) -> None:
+    """Delete a user, whose credentials then stop working."""
     if tx.delete(users, name) is None:
         raise NotFound(f"there is no user called {quoted(name)}")
 
 
 @app.long_query(name="everyone", role="admin")
 def everyone(view: View) -> Steps[list[UserInfo]]:
+    """Return all users, in order of name."""
     return (yield from collect(map(describe, view.values(users))))

@@ -1,4 +1,4 @@
-"""The names of images, read as Docker reads them."""
+"""Parsing the names of container images, by the same rules as Docker."""
 
 import re
 from typing import NamedTuple, Self
@@ -14,6 +14,7 @@ _TAG = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
 
 def registry_host(text: str) -> str:
+    """Return a registry's HOST or HOST:PORT in its canonical form, or raise `Invalid`."""
     if not _HOST.fullmatch(host := lower_ascii(text)):
         raise Invalid(f"{quoted(text)} is not a registry's HOST or HOST:PORT")
     return "docker.io" if host == "index.docker.io" else host
@@ -24,6 +25,8 @@ def is_repository(text: str) -> bool:
 
 
 class Reference(NamedTuple):
+    """The parts of an image's full name. It has a tag, a digest, or both."""
+
     host: str
     repository: str
     tag: str | None
@@ -34,7 +37,7 @@ class Reference(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """With no host it is on docker.io, and with no tag it is `latest`."""
+        """Parse an image's name. The host defaults to docker.io, and the tag to `latest` if there is no digest."""
         name, at, digest = text.partition("@")
         first, slash, rest = name.partition("/")
         has_host = slash and ("." in first or ":" in first or first == "localhost")

@@ -1,4 +1,4 @@
-"""The cluster's own registry, and the logins for others. No query returns a key or a password."""
+"""The cluster's own image registry, and the logins for other registries. No query returns a key or a password."""
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Invalid, NotFound
@@ -17,14 +17,16 @@ JOB = "cluster-registry"
 PORT = PortSpec("https")
 _MAX_LOGIN = 64 * 2**10
 _MAX_PASSWORD = 4000
-"""It is typed into a terminal, whose lines end at 4,095 bytes."""
+"""The longest password in bytes. A password may be typed into a terminal, whose lines end at 4,095 bytes."""
 
 
 class Login(Record):
+    """The credentials and the connection options for one registry. Its `repr` hides the password."""
+
     username: str = ""
     password: str = ""
     authority: str = ""
-    """A CA to trust, in PEM."""
+    """A CA certificate to trust for this registry, in PEM format."""
     plain_http: bool = False
 
     def __repr__(self) -> str:
@@ -32,14 +34,17 @@ class Login(Record):
 
 
 logins = app.table("logins", Login)
-"""By host."""
+"""The logins, keyed by the registry's host."""
 authority = app.table("authority", StoredAuthority)
-"""It certifies the registry, and signs the passes that let members in. It is apart from the cluster's CA."""
+"""The CA that signs the certificate and the access tokens of the cluster's registry. It is not the cluster's CA."""
 
 
 @app.command(name="enable", role="operator")
 def enable(tx: Transaction, disk: str, offered: StoredAuthority) -> bool:
-    """Run the registry as a service on this disk. Returns whether anything has changed."""
+    """Run the cluster's registry as a service on this disk, and return whether that changed anything.
+
+    `offered` becomes the registry's CA, unless it already has one.
+    """
     old = job_commands.stored_spec(tx, JOB)
     if old and not old.is_registry:
         raise Conflict(f"a job of yours is called {JOB}.\nRemove it first.", code="registry_name_taken")
@@ -56,11 +61,13 @@ def enable(tx: Transaction, disk: str, offered: StoredAuthority) -> bool:
 
 @app.query(name="disk_of_registry", role="reader")
 def disk_of_registry(view: View) -> str | None:
+    """Return the name of the disk that the cluster's registry uses, or None if the registry is not enabled."""
     spec = job_commands.stored_spec(view, JOB)
     return spec.disks[0].name if spec and spec.is_registry else None
 
 
 def address(view: View) -> Address:
+    """Return the address of the cluster's registry. Raise an error if it is not enabled or has no healthy task."""
     if disk_of_registry(view) is None:
         raise NotFound(f"{CLUSTER_HOST} is not enabled.\nRun `raftctl registry enable`.", code="registry_disabled")
     for _, task in view.find(tasks.serving, JOB):
@@ -71,7 +78,7 @@ def address(view: View) -> Address:
 
 @app.command(name="log_in", role="operator")
 def log_in(tx: Transaction, host: str, login: Login) -> bool:
-    """Returns whether that has changed it."""
+    """Store the login for a registry, and return whether it differs from the one before."""
     if (host := registry_host(host)) == CLUSTER_HOST:
         raise Invalid(f"{host} takes no login: it lets in the cluster's members")
     if bool(login.username) != bool(login.password) or ":" in login.username:
@@ -92,5 +99,6 @@ def log_out(tx: Transaction, host: str) -> None:
 
 
 def login_for(view: View, node_id: str, task_id: str) -> Login | None:
+    """Return the login for the registry of a live task's image, if there is one, for that task's own node."""
     container = secrets.authorizing_spec(view, node_id, task_id).container
     return view.get(logins, Reference.parse(container.image).host) if container else None

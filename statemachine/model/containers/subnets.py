@@ -1,4 +1,8 @@
-"""The containers' network: the cluster's range, and each node's subnet of that."""
+"""The container network: the cluster's range of IP addresses, and the subnet of it that each node is assigned.
+
+Addresses are parsed here instead of with `ipaddress`, because what that accepts and prints varies between versions of
+Python, and all replicas must agree.
+"""
 
 import re
 from collections.abc import Iterator
@@ -30,15 +34,15 @@ _HEXTET = re.compile(r"[0-9a-f]{1,4}")
 
 
 def is_ip(text: str) -> bool:
-    """IPv4, or IPv6 in lower case and with no zone."""
+    """Return whether `text` is an IPv4 address, or an IPv6 address in lower case and without a zone."""
     head, gap, tail = text.partition("::")
     groups = [group for part in (head, tail) if part for group in part.split(":")]
     is_ipv6 = (len(groups) < 8 if gap else len(groups) == 8) and all(map(_HEXTET.fullmatch, groups))
     return is_ipv6 or _IPV4.fullmatch(text) is not None
 
 
-class Range(NamedTuple):
-    """Of IPv4 addresses."""
+class IpRange(NamedTuple):
+    """A range of IPv4 addresses, given by its first address and the length of its prefix."""
 
     start: int
     prefix: int
@@ -48,14 +52,16 @@ class Range(NamedTuple):
 
     @classmethod
     def parse(cls, cidr: str) -> Self | None:
+        """Parse CIDR notation. Return None if it is malformed, or if the address is not the first of its range."""
         if (found := _RANGE.fullmatch(cidr)) is None:
             return None
         *octets, prefix = map(int, found.groups())
         start = int.from_bytes(octets)
         return None if start % _size(prefix) else cls(start, prefix)
 
-    def split(self, prefix: int) -> Iterator["Range"]:
-        return (Range(start, prefix) for start in range(self.start, self.start + _size(self.prefix), _size(prefix)))
+    def split(self, prefix: int) -> Iterator["IpRange"]:
+        """Yield the subnets of this range that have the given prefix length, in order."""
+        return (IpRange(start, prefix) for start in range(self.start, self.start + _size(self.prefix), _size(prefix)))
 
 
 def _size(prefix: int) -> int:
@@ -63,32 +69,38 @@ def _size(prefix: int) -> int:
 
 
 class Network(Record):
+    """The settings of the container network. `range` is in CIDR notation."""
+
     range: str
     prefix: int
-    """The length of each node's subnet."""
+    """The prefix length of each node's subnet."""
     in_use: bool
-    """A job has named an image. Until then, no node changes anything on its machine."""
+    """Whether any job has ever named an image. Until one does, no node changes its machine's network."""
 
 
 class Subnet(Record):
+    """The part of the container network that is assigned to one node."""
+
     node: str
     cidr: str
     host: str
-    """The IP address to which other nodes send its traffic."""
+    """The node's IP address, to which other nodes send the traffic for this subnet."""
 
 
 @public
 class NetworkInfo(msgspec.Struct, frozen=True):
+    """The container network's range, the prefix length of its subnets, and the subnets that are assigned."""
+
     range: str
     prefix: int
     subnets: dict[str, str]
-    """By the node's name."""
+    """Each node's subnet in CIDR notation, keyed by the node's name."""
 
 
 DEFAULT_NETWORK = Network("10.210.0.0/16", 24, in_use=False)
 networks = watchable(app.table("network", Network), "runner")
 subnets = watchable(app.table("subnets", Subnet), "runner")
-"""By node."""
+"""The assigned subnets, keyed by node ID."""
 everything = watchable(subnets.index("all", lambda _: ALL), "runner")
 
 
@@ -109,7 +121,10 @@ def mark_in_use(tx: Transaction) -> None:
 
 @app.command(name="configure", role="admin", quota=False)
 def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
-    """Every node is then assigned another subnet. Returns whether anything has changed."""
+    """Change the network's range or its subnet size, and return whether anything changed.
+
+    A change takes back every node's subnet, so it is refused while containers run.
+    """
     old = network(tx)
     whole = _parse(old.range if cidr is None else cidr)
     new = replace(old, range=str(whole), prefix=old.prefix if prefix is None else prefix)
@@ -130,7 +145,7 @@ def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
 
 @app.command(name="assign", role="runner", quota=False)
 def assign(tx: Transaction, node_id: str, host: str) -> Subnet:
-    """The subnet that the node has, or else the first that is free."""
+    """Return the node's subnet, assigning it the first free one if it has none, and record its host address."""
     node = nodes.require(tx, node_id)
     if not is_ip(host):
         raise Invalid("a subnet's traffic goes to an IP address")
@@ -156,8 +171,8 @@ def _first_free(view: View) -> str:
     )
 
 
-def _parse(cidr: str) -> Range:
-    if (whole := Range.parse(cidr.strip(" "))) is None:
+def _parse(cidr: str) -> IpRange:
+    if (whole := IpRange.parse(cidr.strip(" "))) is None:
         raise Invalid(f"{quoted(cidr)} is not the start of an IPv4 range, such as 10.210.0.0/16")
     if not 8 <= whole.prefix <= 29 or whole.start >> 24 in (0, 127, *range(224, 256)):
         raise Invalid(f"{whole} cannot be the containers' range: it must be unicast, from /8 to /29")

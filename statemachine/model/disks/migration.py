@@ -1,4 +1,10 @@
-"""Moving a local disk: its new node copies it while nobody holds it, and one command then changes its owner."""
+"""Moving a local disk to another node.
+
+`begin` creates an empty volume on the target node, after which no new lease is granted. Once the current lease has been
+released, the target node copies the data. When it reports that the copy is complete, one command makes the new volume
+the disk's own and marks the old one for deletion. Until then the old volume is untouched, so a move can be cancelled at
+any point.
+"""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -22,17 +28,17 @@ from statemachine.model.scheduling.eligibility import is_eligible
 app = App("raftctl.moves")
 
 MAX_VOLUMES = 256
-"""On one node."""
-_emptying = nodes.nodes.index("emptying", lambda node: (node.drain and node.drain.with_disks) or None)
+"""The most volumes on one node."""
+_draining_with_disks = nodes.nodes.index("emptying", lambda node: (node.drain and node.drain.with_disks) or None)
 
 
-def volume_refusal(view: View, node: Node, disk_spec: DiskSpec) -> str | None:
-    """Why this node can't be given a volume."""
+def volume_refusal(view: View, node: Node, spec: DiskSpec) -> str | None:
+    """Return why this node cannot be given a new volume with this spec, or None if it can."""
     if node.state is not NodeState.READY or node.leaving:
         return f"{node.name} is {'being removed' if node.leaving else node.state}"
     if node.embedded:
         return f"{node.name} is a replica inside another program, and runs no tasks"
-    if disk_spec.kind == "block" and node.user != "root":
+    if spec.kind == "block" and node.user != "root":
         return f"a block disk needs a daemon that runs as root, and that of {node.name} runs as {node.user}"
     if next(islice(view.find(disks.by_node, node.id), MAX_VOLUMES - 1, None), None):
         return f"{node.name} has reached its limit of {MAX_VOLUMES} disks"
@@ -41,7 +47,7 @@ def volume_refusal(view: View, node: Node, disk_spec: DiskSpec) -> str | None:
 
 @app.command(name="begin", role="operator", quota=False)
 def begin(tx: Transaction, name: str, node: str) -> str | None:
-    """From now on, no lease is granted. Returns the volume that it is moving to, or None if it is there."""
+    """Begin to move a disk to a node. Return the ID of the target volume, or None if the disk is there already."""
     disk, target = disks.resolve(tx, name), nodes.resolve(tx, node)
     source = _require_movable(tx, disk)
     if incoming := disks.incoming_of(tx, disk):
@@ -54,8 +60,8 @@ def begin(tx: Transaction, name: str, node: str) -> str | None:
         return incoming.id
     if source.node == target.id:
         return None
-    if words := volume_refusal(tx, target, disk.spec):
-        raise Conflict(f"cannot move disk {name}: {words}")
+    if cause := volume_refusal(tx, target, disk.spec):
+        raise Conflict(f"cannot move disk {name}: {cause}")
     state = VolumeState.AWAITED if tx.get(leases.leases, name) else VolumeState.FILLING
     volume_id = disks.new_volume_id(tx, name, disk.spec)
     incoming = Volume(volume_id, name, target.id, disk.spec, state, Source(source.node, source.id))
@@ -67,11 +73,12 @@ def begin(tx: Transaction, name: str, node: str) -> str | None:
 
 @app.command(name="cancel", role="operator", quota=False)
 def cancel(tx: Transaction, name: str, why: str) -> bool:
-    """Returns whether it was moving."""
+    """Cancel a disk's move, and return whether it was being moved."""
     return abandon(tx, disks.resolve(tx, name), why[: disks.MAX_ERROR])
 
 
 def abandon(tx: Transaction, disk: Disk, why: str) -> bool:
+    """Cancel a disk's move and mark the partial copy for deletion. Return whether the disk was being moved."""
     if disk.incoming:
         disks.advance(tx, disks.incoming_of(tx, disk), VolumeState.DELETING)
         tx.put(disks.disks, disk.name, replace(disk, incoming=None, move_failure=why))
@@ -80,6 +87,10 @@ def abandon(tx: Transaction, disk: Disk, why: str) -> bool:
 
 
 def finish(tx: Transaction, copy: Volume) -> None:
+    """Make a completed copy the disk's volume, and mark the old volume for deletion.
+
+    If the copy's node is being removed, the move is cancelled instead.
+    """
     disk = disks.resolve(tx, copy.disk)
     if nodes.require(tx, copy.node).leaving:
         abandon(tx, disk, f"{nodes.name_of(tx, copy.node)} is being removed")
@@ -91,9 +102,10 @@ def finish(tx: Transaction, copy: Volume) -> None:
 
 
 def forget_all(tx: Transaction) -> None:
-    """For a new history. The old one may have ended a move either way, or its new node be gone: no copy is deleted.
+    """Forget all unfinished work on volumes after a restore, without asking any node to create or delete one.
 
-    Nor is a volume made: it may have been made, filled and moved away since.
+    The lost history may have ended a move either way, or the target node may be gone, so no copy is safe to delete. Nor
+    is a volume safe to create: it may have been created, filled and moved away since.
     """
     for volume in list(tx.values(disks.volumes)):
         if volume.state in (VolumeState.NEW, VolumeState.DELETING) and tx.get(disks.disks, volume.disk):
@@ -105,42 +117,48 @@ def forget_all(tx: Transaction) -> None:
 
 
 def may_read(view: View, reader: str, incoming: str, source: Source) -> bool:
+    """Return whether the node `reader` may read `source`, because it is copying that into its volume `incoming`."""
     volume = view.get(disks.volumes, incoming)
     return volume is not None and (volume.node, volume.state, volume.source) == (reader, VolumeState.FILLING, source)
 
 
 @app.while_leader
 async def supervise_moves(leader: AsyncLeadership) -> None:
-    """Calls off those whose nodes have gone, and begins those that a drain asks for."""
+    """Cancel the moves whose source or target node is unavailable, and begin those that a drain asks for."""
     view, seen = leader.view, None
-    async for *about_disks, _, _ in leader.changed_keys(disks.disks, disks.volumes, nodes.nodes, jobs.jobs):
-        if seen == (seen := _outlook(view)) and not any(about_disks):
+    async for *changed_disks, _, _ in leader.changed_keys(disks.disks, disks.volumes, nodes.nodes, jobs.jobs):
+        if seen == (seen := _move_conditions(view)) and not any(changed_disks):
             continue
-        while doomed := next(_doomed(view), None):
-            await leader.call(cancel, *doomed)
-        while due := await read_in_slices(leader, _next_due):
+        while failed := next(_moves_to_cancel(view), None):
+            await leader.call(cancel, *failed)
+        while due := await read_in_slices(leader, _next_drain_move):
             await leader.call(begin, *due)
 
 
 def destination(view: View, disk: Disk) -> Node | None:
-    """For a drain: where the disk's jobs could run, and if possible where their other disks are going."""
+    """Choose the node that a drain moves a disk to, or return None if no node is suitable.
+
+    The disk's jobs must be able to run there. A node that has, or is receiving, their other disks is preferred.
+    """
     users = [job for _, job in view.find(jobs.using_disks) if disk.name in job.disks]
     wanted = [jobs.current_spec(view, job) for job in users if not job.is_over or job.is_scheduled]
-    companions = filter(None, (view.get(disks.disks, name) for job in users for name in job.disks))
-    volumes = [volume for each in companions if (volume := _next_volume(view, each))]
-    company, shapes = {volume.node for volume in volumes}, {volume.spec for volume in volumes}
+    related = filter(None, (view.get(disks.disks, name) for job in users for name in job.disks))
+    volumes = [volume for each in related if (volume := _next_volume(view, each))]
+    preferred, specs = {volume.node for volume in volumes}, {volume.spec for volume in volumes}
 
     def rank(node: Node) -> tuple[bool, bool, int, int]:
-        would_part_them = any(volume_refusal(view, node, disk_spec) for disk_spec in shapes)
-        return would_part_them, node.id not in company, len(disks.held_by(view, node.id)), node.tasks
+        would_separate = any(volume_refusal(view, node, spec) for spec in specs)
+        return would_separate, node.id not in preferred, len(disks.held_by(view, node.id)), node.tasks
 
-    able = (node for node in view.values(nodes.nodes) if not (node.cordoned or volume_refusal(view, node, disk.spec)))
-    return min((node for node in able if all(is_eligible(node, spec) for spec in wanted)), key=rank, default=None)
+    suitable = (
+        node for node in view.values(nodes.nodes) if not (node.cordoned or volume_refusal(view, node, disk.spec))
+    )
+    return min((node for node in suitable if all(is_eligible(node, spec) for spec in wanted)), key=rank, default=None)
 
 
-def _outlook(view: View) -> object:
-    """What, apart from the disks, decides whether a move can go on and where a drain would send one."""
-    users = view.find(jobs.using_disks) if next(view.find(_emptying), None) else ()
+def _move_conditions(view: View) -> object:
+    """Return a value that changes when the nodes or jobs change in a way that could affect a move."""
+    users = view.find(jobs.using_disks) if next(view.find(_draining_with_disks), None) else ()
     return cluster.get(view).node_changes, [(name, job.iteration, job.is_over) for name, job in users]
 
 
@@ -148,15 +166,17 @@ def _next_volume(view: View, disk: Disk) -> Volume | None:
     return disks.incoming_of(view, disk) or disks.volume_of(view, disk)
 
 
-def _doomed(view: View) -> Iterator[tuple[str, str]]:
+def _moves_to_cancel(view: View) -> Iterator[tuple[str, str]]:
+    """Yield the name of each disk whose move cannot continue, with the reason."""
     for name, disk in view.find(disks.moving):
         for volume in filter(None, (disks.volume_of(view, disk), disks.incoming_of(view, disk))):
             if (node := nodes.require(view, volume.node)).is_gone or node.state is NodeState.STOPPED:
                 yield name, f"{node.name} is {'being removed' if node.leaving else node.state}"
 
 
-def _next_due(view: View) -> Steps[tuple[str, str] | None]:
-    for _, node in view.find(_emptying):
+def _next_drain_move(view: View) -> Steps[tuple[str, str] | None]:
+    """Return the names of a disk that a drain should move now and of its destination, if there is one."""
+    for _, node in view.find(_draining_with_disks):
         for disk in disks.held_by(view, node.id) if node.state is NodeState.READY and not node.leaving else ():
             if not (disk.incoming or disk.move_failure) and (target := destination(view, disk)):
                 return disk.name, target.name

@@ -1,4 +1,4 @@
-"""Making and removing disks, and what their nodes report of that."""
+"""Creating and removing disks, and handling what nodes report about their volumes and mounts."""
 
 from itertools import islice
 from typing import Annotated
@@ -30,9 +30,11 @@ _MAX_LACKING = 64
 
 
 class VolumeReport(Record):
+    """A node's report on its progress in creating, filling or deleting a volume."""
+
     volume: str
     state: VolumeState
-    """What its node was acting on."""
+    """The volume's state when the node acted. The report is ignored if the state has changed since."""
     is_done: bool = False
     error: str | None = msgspec.field(name="trouble", default=None)
     copied: int = 0
@@ -40,6 +42,7 @@ class VolumeReport(Record):
 
 
 def check(name: str, spec: DiskSpec) -> None:
+    """Raise `Invalid` unless this name and spec are valid for a disk."""
     check_name("disk", name)
     if spec.kind == "block" and not MIN_BLOCK <= spec.size < 2**60:
         raise Invalid("a block disk needs a size, of at least 8 MiB")
@@ -55,7 +58,10 @@ def check(name: str, spec: DiskSpec) -> None:
 def create(
     tx: Transaction, name: str, spec: Annotated[DiskSpec, StoredAs("shape")], node: str | None, nearest: str
 ) -> bool:
-    """On the node that is named, or else on the `nearest` if that will do. Returns whether it is new."""
+    """Create a disk, and return True. Return False if the same disk exists already.
+
+    Its volume goes on the node called `node`. If that is None, the node with the ID `nearest` is preferred.
+    """
     check(name, spec)
     if node is not None and spec.kind == "shared":
         raise Invalid("a shared disk is on no one node: it goes wherever its job is placed")
@@ -64,8 +70,8 @@ def create(
         return False
     _check_against_others(tx, spec)
     owner = nodes.resolve(tx, node) if node is not None else _first_fit(tx, spec, nearest)
-    if objection := migration.volume_refusal(tx, owner, spec):
-        raise Conflict(f"cannot make disk {name}: {objection}")
+    if cause := migration.volume_refusal(tx, owner, spec):
+        raise Conflict(f"cannot make disk {name}: {cause}")
     volume = Volume(disks.new_volume_id(tx, name, spec), name, owner.id, spec)
     tx.put(disks.volumes, volume.id, volume)
     tx.put(disks.disks, name, Disk(name, spec, volume.id))
@@ -75,13 +81,14 @@ def create(
 
 @app.command(name="remove", role="operator", quota=False)
 def remove(tx: Transaction, name: str) -> str | None:
-    """Returns the volume that its node is to delete."""
+    """Remove a disk that no job uses, and return the ID of the volume that its node must now delete, if it has one."""
     change_record.require_none(tx)
     change_record.bounded(tx, check_unused(tx, name))
     return delete(tx, name)
 
 
 def check_unused(view: View, name: str) -> Steps[None]:
+    """Raise `Conflict` if the disk is leased, or if it is usable and an unfinished or recurring job needs it."""
     disk = disks.resolve(view, name)
     _require_no_lease(view, name)
     volume = disks.volume_of(view, disk)
@@ -91,6 +98,7 @@ def check_unused(view: View, name: str) -> Steps[None]:
 
 
 def delete(tx: Transaction, name: str) -> str | None:
+    """Delete a disk's record, mark its volumes for deletion, and return the ID of the volume that held its data."""
     disk = disks.resolve(tx, name)
     _require_no_lease(tx, name)
     for each in (disks.volume_of(tx, disk), disks.incoming_of(tx, disk)):
@@ -108,7 +116,7 @@ def _require_no_lease(view: View, name: str) -> None:
 
 @app.command(name="remove_unmade", role="operator", quota=False)
 def remove_unmade(tx: Transaction, name: str) -> bool:
-    """Remove a disk that could not be made, unless it has been made since. Returns whether it was removed."""
+    """Remove a disk whose creation failed, unless it has been created since. Return whether it was removed."""
     disk = disks.resolve(tx, name)
     volume = disks.volume_of(tx, disk)
     if is_unmade := disks.is_lost(tx, disk) or (volume is not None and volume.state is VolumeState.NEW):
@@ -118,7 +126,7 @@ def remove_unmade(tx: Transaction, name: str) -> bool:
 
 @app.command(name="report", role="runner", quota=False)
 def report(tx: Transaction, node_id: str, seen: VolumeReport) -> None:
-    """A report that is repeated or late is ignored."""
+    """Apply a node's report on one of its volumes. A repeated or late report is ignored."""
     volume = tx.get(disks.volumes, seen.volume)
     if volume and volume.node != node_id:
         raise Denied("a node may report only on its own volumes")
@@ -144,7 +152,11 @@ def report(tx: Transaction, node_id: str, seen: VolumeReport) -> None:
 
 @app.command(name="report_mount", role="runner", quota=False)
 def report_mount(tx: Transaction, node_id: str, name: str, token: int, error: nodes.ReportedError) -> None:
-    """A task that a shared disk's path has let down is not to blame, as long as another node is left to try."""
+    """Record whether a node could mount a leased disk.
+
+    If a node cannot mount a shared disk and another node is left to try, the task is marked as evicted, so that its
+    failure does not use up a retry.
+    """
     if (lease := leases.reported_lease(tx, node_id, name, token)) is None:
         return
     disk, error = disks.resolve(tx, name), error and error[: disks.MAX_ERROR]
@@ -154,14 +166,18 @@ def report_mount(tx: Transaction, node_id: str, name: str, token: int, error: no
     others = [pair for pair in disk.lacking if pair[0] != node_id and tx.get(nodes.nodes, pair[0])]
     lacking = dict(others[:_MAX_LACKING]) | ({node_id: error} if error else {})
     tx.put(disks.disks, name, replace(disk, lacking=tuple(lacking.items())))
-    task, is_news = tx.get(tasks.tasks, lease.task), node_id not in dict(disk.lacking) and len(others) < _MAX_LACKING
-    if error and is_news and task and not task.state.is_final:
+    task, is_first_failure = (
+        tx.get(tasks.tasks, lease.task),
+        node_id not in dict(disk.lacking) and len(others) < _MAX_LACKING,
+    )
+    if error and is_first_failure and task and not task.state.is_final:
         job_spec = jobs.spec_of(tx, task.job, task.iteration)
         if any(node.id not in lacking and is_eligible(node, job_spec) for node in tx.values(nodes.nodes)):
             tx.put(tasks.tasks, task.id, replace(task, evicted=True))
 
 
 def require_no_disks(view: View, node: nodes.Node) -> None:
+    """Raise `Conflict` if the node has the only copy of a disk."""
     if held := disks.held_by(view, node.id):
         first = "First" if node.state is nodes.NodeState.READY else f"It is {node.state}. Bring it back and"
         raise Conflict(
@@ -172,7 +188,10 @@ def require_no_disks(view: View, node: nodes.Node) -> None:
 
 
 def forget_node(tx: Transaction, node_id: str) -> None:
-    """For a node that has left. It may still be writing to a shared disk, so such a lease is left to lapse."""
+    """Delete the volumes and the local leases of a node that has been removed.
+
+    The node may still be writing to a shared disk, so a lease on one is left to expire.
+    """
     for _, lease in list(tx.find(leases.by_node, node_id)):
         if lease.spec.kind != "shared":
             leases.drop(tx, lease, "ended with its node")
@@ -205,6 +224,6 @@ def _check_against_others(view: View, spec: DiskSpec) -> None:
 
 
 def _first_fit(view: View, spec: DiskSpec, nearest: str) -> nodes.Node:
-    """If none will do, it is the nearest, whose objection is then the answer."""
-    everyone = sorted(view.values(nodes.nodes), key=lambda node: (node.cordoned, node.id != nearest, node.name))
-    return next((node for node in everyone if not migration.volume_refusal(view, node, spec)), everyone[0])
+    """Choose a node for a new volume. If none is suitable, return the preferred one, whose refusal is reported."""
+    by_preference = sorted(view.values(nodes.nodes), key=lambda node: (node.cordoned, node.id != nearest, node.name))
+    return next((node for node in by_preference if not migration.volume_refusal(view, node, spec)), by_preference[0])

@@ -1,4 +1,8 @@
-"""Whose turn it is for a disk, and what a job that needs disks is waiting for."""
+"""The rules for which job gets a disk next, and for explaining why a job with disks must wait.
+
+Jobs get a disk in the order in which they began to wait. A job that cannot run for some other reason keeps its place,
+but does not block the jobs behind it. The queue's rows are in `records.py`.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
@@ -16,11 +20,11 @@ from statemachine.model.scheduling.eligibility import is_eligible
 
 
 def obstacle(view: View, job: JobRecord) -> Reason | None:
-    """Why a task of this job may not be granted all of its disks now."""
-    if reason := _impediment(view, job):
+    """Return why a task of this job cannot be granted all of its disks now, or None if it can."""
+    if reason := _lasting_obstacle(view, job):
         return reason
     for name in job.disks:
-        if reason := _occupation(view, disks.resolve(view, name)):
+        if reason := _why_busy(view, disks.resolve(view, name)):
             return reason
     for name in job.disks:
         if ahead := next(filter(lambda other: _could_run(view, other), _ahead_of(view, name, job.name)), None):
@@ -31,12 +35,12 @@ def obstacle(view: View, job: JobRecord) -> Reason | None:
 
 
 def home_of(view: View, names: Iterable[str]) -> str | None:
-    """The node on which a task with these disks must run, if there is one."""
+    """Return the ID of the node on which a task with these disks must run, or None if none of them is local."""
     return next(iter(_homes(view, names).values()), None)
 
 
 def first_in_queues(view: View) -> Steps[list[str]]:
-    """For each disk that has waiters, the only job that could be granted it."""
+    """Return, for each disk that jobs wait for, the name of the first of those jobs that could run."""
     found: list[str] = []
     start: tuple[str, ...] = ()
     while first := next(view.find(disks.waiters_in_order, start=start), None):
@@ -51,26 +55,31 @@ def first_in_queues(view: View) -> Steps[list[str]]:
 
 
 def _ahead_of(view: View, disk: str, job: str | None) -> Iterator[JobRecord]:
+    """Yield the jobs that are ahead of `job` in a disk's queue, or the whole queue if `job` is None."""
     line = (waiter.job for _, waiter in view.find(disks.waiters_in_order, disk))
     return (jobs.resolve(view, name) for name in takewhile(lambda name: name != job, line))
 
 
 def _could_run(view: View, job: JobRecord) -> bool:
-    """One that waits for an operator, or for a service to end, keeps its place and holds up nobody behind it."""
+    """Return whether a waiting job could run when its turn comes, and so blocks the jobs behind it.
+
+    A job that needs an operator's action, or the end of a service, could not.
+    """
     held = filter(None, (view.get(leases.leases, name) for name in job.disks))
-    if _impediment(view, job) or any(_is_for_good(view, lease) for lease in held):
+    if _lasting_obstacle(view, job) or any(_is_held_indefinitely(view, lease) for lease in held):
         return False
     home, spec = view.get(nodes.nodes, home_of(view, job.disks) or ""), jobs.current_spec(view, job)
     return any(is_eligible(node, spec) for node in ([home] if home else view.values(nodes.nodes)))
 
 
-def _is_for_good(view: View, lease: leases.Lease) -> bool:
+def _is_held_indefinitely(view: View, lease: leases.Lease) -> bool:
+    """Return whether a lease has no end in sight, because its unmount failed or a service holds it."""
     holder = view.get(jobs.jobs, lease.job)
     return bool(lease.error or (holder and holder.rollout and lease.state is LeaseState.HELD))
 
 
-def _impediment(view: View, job: JobRecord) -> Reason | None:
-    """What would keep it waiting even if its disks were free."""
+def _lasting_obstacle(view: View, job: JobRecord) -> Reason | None:
+    """Return what would keep the job waiting even if its disks were free."""
     for name in job.disks:
         if (disk := view.get(disks.disks, name)) is None:
             return Reason("disk_missing", f"there is no disk called {name}")
@@ -90,21 +99,23 @@ def _impediment(view: View, job: JobRecord) -> Reason | None:
     return None
 
 
-def _occupation(view: View, disk: Disk) -> Reason | None:
+def _why_busy(view: View, disk: Disk) -> Reason | None:
+    """Return why a disk is not free, which is a lease or a move, or None if it is free."""
     if lease := view.get(leases.leases, disk.name):
         node = nodes.name_of(view, lease.node)
         if lease.state is LeaseState.HELD:
             return Reason("disk_leased", f"disk {disk.name} is leased to {leases.describe_holder(view, lease)}")
         if lease.error:
             return Reason("disk_unmount_failed", f"disk {disk.name} is still leased on {node}: {lease.error}")
-        lapse = ", or its lease to lapse" * (disk.spec.kind == "shared")
-        return Reason("disk_releasing", f"disk {disk.name} is waiting for {node} to release it{lapse}")
+        or_expiry = ", or its lease to lapse" * (disk.spec.kind == "shared")
+        return Reason("disk_releasing", f"disk {disk.name} is waiting for {node} to release it{or_expiry}")
     if incoming := disks.incoming_of(view, disk):
         return Reason("disk_moving", f"disk {disk.name} is being moved to {nodes.name_of(view, incoming.node)}")
     return None
 
 
 def _homes(view: View, names: Iterable[str]) -> dict[str, str]:
+    """Return the ID of the node that holds each of these disks that is local, keyed by the disk's name."""
     found = filter(None, (view.get(disks.disks, name) for name in names))
     local = (disks.volume_of(view, disk) for disk in found if disk.spec.kind != "shared")
     return {volume.disk: volume.node for volume in local if volume}

@@ -1,4 +1,7 @@
-"""Disks, and the volumes that hold them. A volume names one node, which is shown no other's."""
+"""The stored records of disks, of the volumes that hold their data, and of the jobs that wait for them.
+
+Each volume belongs to one node, and a node is shown only its own volumes.
+"""
 
 import enum
 from typing import Literal
@@ -23,13 +26,17 @@ MAX_ERROR = 500
 
 
 class VolumeState(enum.StrEnum):
+    """The state of a volume, which also tells its node what to do with it."""
+
     NEW = "new"
-    """Its node is to make it or, for a shared disk, to see that the path is there."""
+    """The node must create the volume or, for a shared disk, check that the path exists."""
     AWAITED = "awaited"
-    """A move will fill it, once the disk's lease has been released."""
+    """The volume is the target of a move that starts once the disk's lease has been released."""
     FILLING = "filling"
+    """The node must copy the disk's data into the volume from its `source`."""
     READY = "ready"
     DELETING = "doomed"
+    """The node must delete the volume."""
 
 
 TRANSITIONS = {
@@ -38,23 +45,32 @@ TRANSITIONS = {
     VolumeState.FILLING: {VolumeState.READY, VolumeState.DELETING},
     VolumeState.READY: {VolumeState.DELETING},
 }
-"""A node deletes only what is DOOMED, and never makes again what is READY."""
+"""The states that a volume may move to from each state.
+
+A node deletes only a volume that is DELETING, and never creates one again once it is READY.
+"""
 
 
 class DiskSpec(Record):
+    """The kind of a disk, and the options for that kind."""
+
     kind: Kind
     size: int = 0
-    """Of a block disk."""
+    """The size in bytes of a block disk."""
     path: str | None = None
-    """Of a shared one."""
+    """The path of a shared disk, which is the same on every node."""
 
 
 class Source(Record):
+    """The node and the volume from which a move copies a disk."""
+
     node: str
     volume: str
 
 
 class Volume(Record):
+    """One node's copy of a disk."""
+
     id: str
     disk: str
     node: str
@@ -62,22 +78,25 @@ class Volume(Record):
     state: VolumeState = VolumeState.NEW
     source: Source | None = None
     error: str | None = msgspec.field(name="trouble", default=None)
-    """This and the next two are what its node has reported."""
+    """The error that the volume's node last reported for it."""
     copied: int = 0
+    """The bytes that a move has copied so far, out of `total`, as the node last reported."""
     total: int = 0
 
 
 class Disk(Record):
+    """The stored record of a disk."""
+
     name: str
     spec: DiskSpec = msgspec.field(name="shape")
     volume: str | None
-    """A shared disk has none, once its path has been seen."""
+    """The ID of the volume that holds the data. A shared disk has none, once its path has been checked."""
     incoming: str | None = None
-    """The volume to which it is moving."""
+    """The ID of the volume that the disk is being moved to."""
     move_failure: str | None = None
-    """Why its last move was called off."""
+    """The reason why the disk's last move was cancelled."""
     lacking: tuple[tuple[str, str], ...] = ()
-    """The nodes that could not use a shared disk when they last tried, each with why."""
+    """The ID of each node that failed to mount this shared disk at its last attempt, with the error."""
 
 
 disks = app.table("disks", Disk)
@@ -87,14 +106,18 @@ by_node = watchable(volumes.index("node", lambda volume: volume.node), "runner",
 
 
 def resolve(view: View, name: str) -> Disk:
+    """Return the disk with this name, or raise `NotFound`."""
     if (disk := view.get(disks, name)) is None:
         raise NotFound(f"there is no disk called {quoted(name)}.\nRun `raftctl disk ls`, or `raftctl disk create`.")
     return disk
 
 
-def new_volume_id(tx: Transaction, disk: str, disk_spec: DiskSpec) -> str:
-    """It names a directory, and so tells an operator, or a node with no cluster, what is in that."""
-    return f"{disk}-{new_id(tx)}.{disk_spec.kind}"
+def new_volume_id(tx: Transaction, disk: str, spec: DiskSpec) -> str:
+    """Return the ID for a new volume, which is also the name of its directory.
+
+    The ID includes the disk's name and kind, so that an operator, or a node without a cluster, can tell what it holds.
+    """
+    return f"{disk}-{new_id(tx)}.{spec.kind}"
 
 
 def volume_of(view: View, disk: Disk) -> Volume | None:
@@ -106,22 +129,28 @@ def incoming_of(view: View, disk: Disk) -> Volume | None:
 
 
 def is_lost(view: View, disk: Disk) -> bool:
-    """Its node was removed."""
+    """Return whether the disk's data was lost, because the node that held its volume was removed."""
     return disk.volume is not None and volume_of(view, disk) is None
 
 
 def held_by(view: View, node_id: str) -> list[Disk]:
-    """The disks whose only whole copy is on this node."""
-    whole = (volume for _, volume in view.find(by_node, node_id) if volume.state is VolumeState.READY)
-    return [resolve(view, volume.disk) for volume in whole]
+    """Return the disks whose only complete copy is on this node."""
+    complete = (volume for _, volume in view.find(by_node, node_id) if volume.state is VolumeState.READY)
+    return [resolve(view, volume.disk) for volume in complete]
 
 
 def advance(tx: Transaction, volume: Volume | None, state: VolumeState) -> None:
+    """Move a volume to `state` and clear its error. Do nothing if there is no volume, or if it may not move there."""
     if volume and state in TRANSITIONS.get(volume.state, ()):
         tx.put(volumes, volume.id, replace(volume, state=state, error=None))
 
 
 class Waiter(Record):
+    """A job's place in the queue for one disk.
+
+    A job has the same ticket in the queues of all of its disks, so two jobs can never wait for each other.
+    """
+
     job: str
     disk: str
     ticket: int
@@ -133,11 +162,11 @@ _waiters_by_job = waiters.index("job", lambda waiter: waiter.job)
 
 
 def set_waiting(tx: Transaction, job: str, names: tuple[str, ...]) -> None:
-    """Have a job wait for exactly these. It keeps its place only if they are the ones that it was waiting for."""
-    places = [waiter for _, waiter in tx.find(_waiters_by_job, job)]
-    if [waiter.disk for waiter in places] == sorted(names):
+    """Put a job in the queues of exactly these disks. It keeps its place only if the set of disks is unchanged."""
+    current = [waiter for _, waiter in tx.find(_waiters_by_job, job)]
+    if [waiter.disk for waiter in current] == sorted(names):
         return
-    for waiter in places:
+    for waiter in current:
         tx.delete(waiters, (job, waiter.disk))
     ticket = tx.next_token()
     for disk in names:

@@ -1,4 +1,4 @@
-"""Disks as users see them. The fields here are the JSON that the command line prints."""
+"""The queries that show disks to users. The fields of their results are the JSON that the command line prints."""
 
 from itertools import islice
 
@@ -18,20 +18,24 @@ _WAITERS_LISTED = 20
 
 
 class DiskMove(msgspec.Struct, frozen=True):
+    """The progress of a disk's move to the node called `node`."""
+
     node: str
     copied: int
     total: int
-    """In bytes. It is 0 until the copy has begun."""
+    """The number of bytes to copy. It is 0 until the copy has begun."""
 
 
 @public
 class DiskInfo(msgspec.Struct, frozen=True):
+    """A summary of one disk and its lease."""
+
     name: str
     kind: str
     node: str | None
-    """For a shared disk, that of its holder."""
+    """The name of the node that has the disk. For a shared disk, it is the node of the task that holds it."""
     state: str
-    """provisioning, failed, ready, leased, releasing, moving or lost."""
+    """One of provisioning, failed, ready, leased, releasing, moving and lost."""
     holder: str | None
     """The ID of the task that has the lease."""
     token: int | None
@@ -39,9 +43,9 @@ class DiskInfo(msgspec.Struct, frozen=True):
     size: int | None
     path: str | None
     volume: str | None
-    """What it is called under `disks` in its node's data directory."""
+    """The name of a local disk's directory, under `disks` in its node's data directory."""
     waiting: list[str]
-    """The first jobs in line."""
+    """The names of the first jobs in the disk's queue."""
     move: DiskMove | None
     reason: str | None
 
@@ -71,12 +75,13 @@ def inspect_disk(view: View, name: str) -> DiskInfo:
 
 @app.query(name="disk_page", role="reader")
 def disk_page(view: View, after: str) -> list[DiskInfo]:
+    """Return a page of disk summaries in order of name, beginning after the name `after`."""
     return [inspect_disk(view, name) for name, _ in islice(view.items(disks.disks, after + "\0"), PAGE)]
 
 
 @app.query(name="is_being_deleted", role="reader")
 def is_being_deleted(view: View, volume_id: str) -> bool:
-    """Whether its node is at it now."""
+    """Return whether a removed disk's volume still exists on a node that is up and has reported no error."""
     volume = view.get(disks.volumes, volume_id)
     return bool(volume and not volume.error and nodes.require(view, volume.node).state is nodes.NodeState.READY)
 

@@ -1,7 +1,7 @@
-"""The one large change to jobs that may be under way, and the limits past which a change counts as large.
+"""The record of the one large change to jobs that may be in progress, and the limits past which a change is large.
 
-`large_changes.py` carries such a change out, in many commands. Until it is done, the commands that could make it
-invalid are refused as `RetryLater`, and no job is started or failed because of the jobs that it comes after.
+`large_changes.py` carries out such a change in many commands. Until it has finished, the commands that could invalidate
+it are refused with an error that clients retry, and no job is started or failed because of its dependencies.
 """
 
 from collections.abc import Iterable
@@ -18,31 +18,33 @@ from statemachine.model.cluster import upgrades
 app = App("raftctl.job_changes")
 
 MAX_STEPS = 4000
-"""The most steps of a check that one command makes. A step reads a row or two."""
+"""The most steps of a check that one command may take. A step reads a row or two."""
 MAX_WRITES = 400
-"""About the most rows that one command writes for the jobs that it begins."""
+"""Roughly the most rows that one command may write for the jobs that it begins."""
 _TOO_LARGE = "this is too much work for one command.\nUse a client of raftctl 0.2 or later, which sends it in steps."
 
 Kind = Literal["apply", "submit", "run_schedule", "remove_secret", "remove_disk"]
 
 
 class LargeChange(Record):
+    """A large change in progress, with enough detail for a new leader to continue it."""
+
     id: int
     kind: Kind
     name: str = ""
-    """The scheduled job, the secret or the disk."""
+    """The name of the scheduled job to run, or of the secret or the disk to remove."""
     is_accepted: bool = False
-    """It has passed its checks, and will be carried out whole."""
+    """Whether the change has passed its checks, after which it is always carried out in full."""
     begun: tuple[tuple[str, int], ...] = ()
     """The jobs that an `apply` or a `submit` has begun so far, each with its new iteration."""
     last_run: str = ""
-    """The last job, in order of names, that a scheduled run has dealt with."""
+    """The name of the last job that a scheduled run has begun. Jobs are begun in order of their names."""
     was_restored: bool = False
-    """The cluster was restored in the middle of it, so its remaining batch jobs may have run already."""
+    """Whether the cluster was restored during the change, so its other batch jobs may have run already."""
 
 
 changes = app.table("changes", LargeChange)
-"""It has at most one row."""
+"""The large change in progress, under the empty key. The table is empty if there is none."""
 
 
 def current(view: View) -> LargeChange | None:
@@ -54,22 +56,30 @@ def save(tx: Transaction, change: LargeChange) -> None:
 
 
 def start(tx: Transaction, kind: Kind, name: str = "") -> int:
+    """Record a new large change and return its ID. Raise an error if another one is in progress."""
     require_none(tx)
     save(tx, change := LargeChange(tx.next_token(), kind, name))
     return change.id
 
 
 def require_none(view: View) -> None:
+    """Raise an error that clients retry, if a large change is in progress."""
     if current(view):
         raise RetryLater("the cluster is in the middle of a large change to its jobs")
 
 
 def bounded(view: View, steps: Steps[T]) -> T:
-    """Run a check inside a command. Release 0.1 set no limit, so there is none before the upgrade."""
+    """Run a check inside a command and return its result, or raise `TooMuchWork` if it takes too many steps.
+
+    Release 0.1 had no such limit, so none applies before the cluster's upgrade.
+    """
     return within(MAX_STEPS, steps, _TOO_LARGE) if upgrades.is_done(view) else finish(steps)
 
 
 def check_writes(view: View, each_job: Iterable[int]) -> None:
-    """Refuse to begin these jobs in one command if that would write too many rows. One job can't be split."""
+    """Raise `TooMuchWork` if beginning jobs with these numbers of writes is too much for one command.
+
+    A single job is always allowed, because it cannot be split.
+    """
     if upgrades.is_done(view) and any(total > MAX_WRITES for total in islice(accumulate(each_job), 1, None)):
         raise TooMuchWork(_TOO_LARGE)

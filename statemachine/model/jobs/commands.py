@@ -1,4 +1,4 @@
-"""What users do to jobs: submit, apply, rerun, stop and remove them."""
+"""The commands that users send for jobs: submit, apply, rerun, roll back, stop and remove."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def _cost_to_submit(spec: JobSpec) -> int:
 @costs.estimate(lambda _, call: _cost_to_submit(call.spec))
 @app.command(name="submit", role="operator")
 def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
-    """Start a job, or a new iteration of one that is over."""
+    """Start a new job, or a new iteration of a job that has ended, and return its record."""
     change_record.require_none(tx)
     require_ended(tx, spec.name)
     change_record.bounded(tx, check(tx, [spec]))
@@ -57,7 +57,7 @@ def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
 
 @app.command(name="apply", role="operator")
 def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int], ...]:
-    """Create or update all of these, or none. Returns those that differed, each with its new iteration."""
+    """Create or update all of these jobs, or none. Return the name and the new iteration of each job that changed."""
     change_record.require_none(tx)
     changed = change_record.bounded(tx, differing(tx, wanted))
     change_record.check_writes(tx, (writes_for(tx, spec) for spec in changed))
@@ -72,9 +72,9 @@ def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int]
 
 @app.command(name="rerun", role="operator")
 def rerun(tx: Transaction, reference: str, partial: Annotated[PartialRerun | None, StoredAs("redo")]) -> JobRecord:
-    """Start a job's next iteration now. If its schedule was stopped, that goes on too.
+    """Start a job's next iteration now, and resume its schedule if that was stopped.
 
-    A service has its tasks replaced, as in an update.
+    For a service, this replaces its tasks as a rolling update does.
     """
     change_record.require_none(tx)
     if (job := jobs.resolve(tx, reference)).rollout and not job.removing:
@@ -94,6 +94,7 @@ def rerun(tx: Transaction, reference: str, partial: Annotated[PartialRerun | Non
 
 @app.command(name="rollback", role="operator", quota=False)
 def rollback(tx: Transaction, reference: str) -> JobRecord:
+    """Roll a running service back to its last healthy version, or to the one before if it is running that."""
     change_record.require_none(tx)
     job = jobs.resolve(tx, reference)
     if job.rollout is None or job.state.is_final:
@@ -107,7 +108,7 @@ def rollback(tx: Transaction, reference: str) -> JobRecord:
 
 @app.command(name="stop", role="operator", quota=False)
 def stop(tx: Transaction, reference: str) -> JobRecord:
-    """End a job, and its schedule."""
+    """Stop a job and its schedule."""
     change_record.require_none(tx)
     job = jobs.resolve(tx, reference)
     if tx.delete(schedules.schedule_states, job.name):
@@ -118,6 +119,7 @@ def stop(tx: Transaction, reference: str) -> JobRecord:
 
 
 def stop_iteration(tx: Transaction, job: JobRecord) -> JobRecord:
+    """Mark a job's current iteration as stopped, and begin to stop its tasks. Its schedule is left alone."""
     if job.state.is_final and not job.passed_over_for:
         return job
     events.record(tx, "job", job.name, "was stopped")
@@ -127,6 +129,7 @@ def stop_iteration(tx: Transaction, job: JobRecord) -> JobRecord:
 
 @app.command(name="remove", role="operator", quota=False)
 def remove(tx: Transaction, reference: str) -> JobRecord:
+    """Begin to remove a job that is not running. The reconciler deletes its tasks, and then its record."""
     change_record.require_none(tx)
     job = _require_idle(tx, reference)
     if waiter := next((each for each in dependencies.downstream_jobs(tx, job.name) if each.is_waiting), None):
@@ -143,17 +146,22 @@ def remove(tx: Transaction, reference: str) -> JobRecord:
 @costs.estimate(50)
 @app.command(name="note_fetched", role="operator", quota=False)
 def note_fetched(tx: Transaction, name: str, iteration: int) -> None:
-    """A job that was passed over may yet run in this iteration, so its files are still to come."""
+    """Record that all of an iteration's result files were fetched, so that retention may remove the job sooner.
+
+    A job that failed because of a dependency is left unmarked: it may still run in this iteration, and produce files.
+    """
     if (job := tx.get(jobs.jobs, name)) and job.iteration == iteration and job.is_over and not job.passed_over_for:
         jobs.save(tx, replace(job, unfetched=False))
 
 
 def stored_spec(view: View, name: str) -> JobSpec | None:
+    """Return the current spec of the named job, or None if the job does not exist or is being removed."""
     job = view.get(jobs.jobs, name)
     return jobs.current_spec(view, job) if job and not job.removing else None
 
 
 def require_ended(view: View, name: str) -> None:
+    """Raise `Conflict` if a job with this name exists and has not ended."""
     if (earlier := view.get(jobs.jobs, name)) and not earlier.is_over:
         raise Conflict(
             f"job {name} has not ended.\nPick another name, or run `raftctl job stop {name}`.", code="job_not_ended"
@@ -161,18 +169,20 @@ def require_ended(view: View, name: str) -> None:
 
 
 def check_count(number: int) -> None:
+    """Raise `TooLarge` if this many jobs cannot be applied together."""
     if number > MAX_AT_ONCE:
         raise TooLarge(f"at most {MAX_AT_ONCE:,} jobs can be applied together")
 
 
 def writes_for(view: View, spec: JobSpec) -> int:
-    """About how many rows it takes to define a job."""
+    """Estimate how many rows are written to define a job with this spec."""
     edges = set(spec.after).symmetric_difference(dependencies.upstream(view, spec.name))
     ports = 2 * len(spec.service.published) if spec.service else 0
     return iterations.writes_to_begin(spec) + len(edges) + len(spec.after) // 4 + ports
 
 
 def differing(view: View, wanted: Sequence[JobSpec]) -> Steps[list[JobSpec]]:
+    """Return those of the wanted specs that differ from the stored ones. Raise an error if two have the same name."""
     check_count(len(wanted))
     for name, times in Counter(spec.name for spec in wanted).items():
         if times > 1:
@@ -186,7 +196,7 @@ def differing(view: View, wanted: Sequence[JobSpec]) -> Steps[list[JobSpec]]:
 
 
 def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
-    """Whether these could be begun together."""
+    """Raise an error unless all of these specs could be started together in the current state."""
     given, after = {spec.name: spec for spec in new}, {spec.name: spec.after for spec in new}
     for spec in new:
         if upgrades.is_done(view):
@@ -227,7 +237,7 @@ def _check_inputs(view: View, spec: JobSpec) -> None:
     for name in spec.disk_names:
         disks.resolve(view, name)
     for variable, secret in spec.secrets:
-        if view.get(secrets.secrets, secret) is None:  # It is not named: a value may have been put in its place.
+        if view.get(secrets.secrets, secret) is None:  # The error omits the name, which may be a value by mistake.
             raise NotFound(
                 f"job {spec.name} needs a secret for {variable} that does not exist.\nSee `raftctl secret ls`."
             )
@@ -243,7 +253,7 @@ def _require_idle(view: View, reference: str) -> JobRecord:
 
 
 def define(tx: Transaction, new: Sequence[JobSpec], why: str) -> list[JobRecord]:
-    """Begin jobs that have been checked. The caller then has their dependencies reviewed."""
+    """Begin a new iteration for each spec that has passed `check`. The caller must then call `dependencies.review`."""
     if any(spec.schedule or spec.after for spec in new):
         dependencies.raise_version(tx)
     return [_define_one(tx, spec, why) for spec in new]

@@ -1,12 +1,14 @@
-"""`after`: a job starts when the jobs that it comes after have succeeded, and fails if one of them does not.
+"""Dependencies between jobs: a job starts when all the jobs in its `after` have succeeded, and fails if one does not.
 
-One that failed only for that reason has never run, so it waits again when the other is run again.
+A job that failed only because of a dependency has never run, so it waits again when that dependency is rerun.
 
-A job is *reviewed* when it, or a job that it comes after, has changed. Reviews wait in a queue that holds a job once,
-so a change that runs through a pipeline costs time in proportion to its edges. The command that makes a change
-does the first few reviews, which is all that a small pipeline needs, and a hook proposes the rest. In between, no job
-starts wrongly, because a review reads the present state of every job that it comes after. A job may still show a
-failure that is about to be undone, so clients ask `is_unsettled` before they take that for its result.
+To review a job is to update its state from the states of its dependencies. A job is reviewed when it, or one of its
+dependencies, has changed. Reviews wait in a queue that holds each job once, so a change that runs through a pipeline
+takes time in proportion to its edges. The command that makes a change does the first few reviews, which is all that a
+small pipeline needs, and a leader hook proposes the rest.
+
+No job starts wrongly while reviews are queued, because a review reads the current state of every dependency. A job may
+still show a failure that is about to be undone, so clients ask `is_unsettled` before they report that as its result.
 """
 
 from collections import deque
@@ -31,43 +33,47 @@ from statemachine.model.migrations.dependencies import review_all
 app = App("raftctl.dependencies")
 
 _FIRST_BUDGET, _BUDGET = 1000, 5000
-"""The work of the command that makes a change, and of each further one. The unit is reading one edge."""
+"""The work allowed in the command that makes a change, and in each later one. Reading one edge costs 1."""
 _WRITE = 10
-"""The work of writing a row, in that unit."""
+"""The cost of writing one row, where reading one edge costs 1."""
 
 
 class Edge(Record):
+    """One dependency: the job `later` comes after the job `earlier`."""
+
     earlier: str
     later: str
 
 
-class Review(Record):
-    """What is left to do for one job."""
+class PendingReview(Record):
+    """A job's entry in the review queue. `ticket` orders the queue."""
 
     ticket: int
     itself: bool
+    """Whether the job itself has yet to be reviewed."""
     followers_from: str | None
-    """The name from which on the jobs that come after it are yet to be queued. None if none is."""
+    """The name from which the job's downstream jobs have yet to be queued, or None if none has to be."""
 
 
-class Version(Record):
+class GraphVersion(Record):
     number: int
 
 
 edges = app.table("edges", Edge, key=tuple[str, str])
 _by_later = edges.index("later", lambda edge: edge.later)
-reviews = app.table("reviews", Review)
-"""By job."""
+reviews = app.table("reviews", PendingReview)
+"""The review queue, keyed by the job's name."""
 _in_order = reviews.index("ticket", lambda review: review.ticket)
-_versions = app.table("version", Version)
+_versions = app.table("version", GraphVersion)
 
 
 def upstream(view: View, name: str) -> Iterator[str]:
+    """Yield the names of the jobs that the named job comes directly after."""
     return (edge.earlier for _, edge in view.find(_by_later, name))
 
 
 def downstream(view: View, name: str, start: str = "") -> Iterator[str]:
-    """The jobs that come directly after it, in order of their names."""
+    """Yield the names of the jobs that come directly after the named job, in order, beginning at `start`."""
     for (earlier, later), _ in view.items(edges, (name, start)):
         if earlier != name:
             return
@@ -75,11 +81,12 @@ def downstream(view: View, name: str, start: str = "") -> Iterator[str]:
 
 
 def downstream_jobs(view: View, name: str) -> Iterator[JobRecord]:
+    """Yield the records of the jobs that come directly after the named job."""
     return (jobs.resolve(view, later) for later in downstream(view, name))
 
 
 def reach(starts: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> Steps[dict[str, list[str]]]:
-    """These and all that they lead to, each with its neighbours."""
+    """Return the graph of all names that are reachable from `starts`, as a map from each name to its neighbours."""
     graph: dict[str, list[str]] = {}
     for start in starts:
         graph[start] = []
@@ -98,7 +105,10 @@ def reach(starts: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> 
 
 
 def find_cycle(graph: dict[str, list[str]]) -> Steps[str | None]:
-    """The name of a job that would have to come after itself. Which one `graphlib` would find is not promised."""
+    """Return the name of a job that is on a cycle in `graph`, or None if there is no cycle.
+
+    This does not use `graphlib`, which does not promise to find the same cycle on every version of Python.
+    """
     cleared: set[str] = set()
     for start in graph:
         path = {start: iter(graph[start])}
@@ -115,6 +125,7 @@ def find_cycle(graph: dict[str, list[str]]) -> Steps[str | None]:
 
 
 def link(tx: Transaction, name: str, after: Iterable[str]) -> None:
+    """Replace the stored dependencies of the named job with `after`."""
     old, new = set(upstream(tx, name)), set(after)
     for earlier in sorted(old - new):
         tx.delete(edges, (earlier, name))
@@ -123,17 +134,17 @@ def link(tx: Transaction, name: str, after: Iterable[str]) -> None:
 
 
 def version(view: View) -> int:
-    """It rises whenever a job is given a schedule or `after`, which may make other jobs recur."""
-    return (view.get(_versions, "") or Version(0)).number
+    """Return a number that grows whenever a job is given a schedule or an `after`, which may make other jobs recur."""
+    return (view.get(_versions, "") or GraphVersion(0)).number
 
 
 def raise_version(tx: Transaction) -> None:
     if upgrades.is_done(tx):
-        tx.put(_versions, "", Version(version(tx) + 1))
+        tx.put(_versions, "", GraphVersion(version(tx) + 1))
 
 
 def unmet_upstream(view: View, name: str) -> list[JobRecord]:
-    """Those that it comes after, and that have not succeeded. One that was removed while none waited is done with."""
+    """Return the named job's dependencies that have not succeeded. A removed dependency counts as met."""
     found = (view.get(jobs.jobs, earlier) for earlier in upstream(view, name))
     return [job for job in found if job and job.state is not JobState.SUCCEEDED]
 
@@ -144,14 +155,17 @@ def has_reviews(view: View) -> bool:
 
 @app.query(name="is_unsettled", role="reader")
 def is_unsettled(view: View, name: str | None) -> bool:
-    """Whether a change has yet to reach all the jobs that it affects. With `name`, only if that is in a pipeline."""
+    """Return whether a large change or a review is pending, so that the states of jobs may be about to change.
+
+    If `name` is given, return True only if that job also has a dependency or a dependent.
+    """
     if not (change_record.current(view) or has_reviews(view)):
         return False
     return name is None or any(upstream(view, name)) or any(downstream(view, name))
 
 
 def review(tx: Transaction, names: Iterable[str]) -> None:
-    """Have these jobs, and those behind them, brought in line with the jobs that they come after."""
+    """Queue reviews of these jobs and of the jobs directly after them, and do the first few at once."""
     if not upgrades.is_done(tx):
         review_all(names, partial(downstream, tx), lambda name: _review_one(tx, jobs.resolve(tx, name)))
         return
@@ -159,35 +173,40 @@ def review(tx: Transaction, names: Iterable[str]) -> None:
     for name in names:
         _queue(tx, name, with_followers=any(downstream(tx, name)))
     if was_idle:
-        _work_off(tx, _FIRST_BUDGET)
+        _process_reviews(tx, _FIRST_BUDGET)
 
 
 @app.command(name="continue_reviews", quota=False)
 def continue_reviews(tx: Transaction) -> None:
-    _work_off(tx, _BUDGET)
+    """Do the next batch of queued reviews."""
+    _process_reviews(tx, _BUDGET)
 
 
 @app.while_leader
 async def finish_reviews(leader: AsyncLeadership) -> None:
+    """Propose `continue_reviews` until the review queue is empty."""
     async for _ in leader.changes(reviews, change_record.changes):
         while has_reviews(leader.view) and not change_record.current(leader.view):
             await leader.call(continue_reviews)
 
 
 def _queue(tx: Transaction, name: str, *, with_followers: bool) -> bool:
-    """Returns whether that took a write."""
+    """Add a job to the review queue if it needs a review, and return whether that wrote a row."""
     old = tx.get(reviews, name)
     if old and old.itself and not with_followers:
         return False
     if not (with_followers or jobs.resolve(tx, name).blocked):
         return False
     start = "" if with_followers else old.followers_from if old else None
-    tx.put(reviews, name, Review(old.ticket if old else tx.next_token(), True, start))
+    tx.put(reviews, name, PendingReview(old.ticket if old else tx.next_token(), True, start))
     return True
 
 
-def _work_off(tx: Transaction, budget: int) -> None:
-    """During a large change, a job may come after one that shows the success of its last run. So reviews wait."""
+def _process_reviews(tx: Transaction, budget: int) -> None:
+    """Do queued reviews until `budget` is spent.
+
+    None is done during a large change, when a dependency may still show the success of its previous run.
+    """
     while budget > 0 and not change_record.current(tx) and (first := next(tx.find(_in_order), None)):
         name, start = first[0], first[1].followers_from
         if first[1].itself and (job := tx.get(jobs.jobs, name)):
@@ -201,21 +220,21 @@ def _work_off(tx: Transaction, budget: int) -> None:
         if start is None:
             tx.delete(reviews, name)
         else:
-            tx.put(reviews, name, Review(first[1].ticket, False, start))
+            tx.put(reviews, name, PendingReview(first[1].ticket, False, start))
         budget -= 2 * _WRITE
 
 
 def _review_one(tx: Transaction, job: JobRecord) -> bool:
-    """Returns whether the job's state has changed."""
+    """Update one blocked job from the states of its dependencies, and return whether its state changed."""
     if not job.blocked or job.asleep or job.state is JobState.STOPPED:
         return False
     if job.passed_over_for and tx.get(jobs.jobs, job.passed_over_for) is None:
         return False  # Removing a failure does not make it a success.
     unmet = unmet_upstream(tx, job.name)
-    culprit = next((earlier.name for earlier in unmet if earlier.state.is_final), None)
-    state = JobState.FAILED if culprit else JobState.PENDING
-    jobs.save(tx, replace(job, blocked=bool(unmet), passed_over_for=culprit, state=state))
+    failed = next((earlier.name for earlier in unmet if earlier.state.is_final), None)
+    state = JobState.FAILED if failed else JobState.PENDING
+    jobs.save(tx, replace(job, blocked=bool(unmet), passed_over_for=failed, state=state))
     if state is not job.state:
-        why = f"has failed: it comes after {culprit}" if culprit else f"waits again for {job.passed_over_for}"
+        why = f"has failed: it comes after {failed}" if failed else f"waits again for {job.passed_over_for}"
         events.record(tx, "job", job.name, why)
     return state is not job.state

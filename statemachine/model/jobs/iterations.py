@@ -1,4 +1,4 @@
-"""Beginning a job's next iteration, and clearing away those before it."""
+"""Beginning a batch job's next iteration, and deleting the tasks and specs of its earlier iterations."""
 
 from itertools import islice
 
@@ -20,6 +20,7 @@ _CLEARED_AT_ONCE = 256
 
 
 def check_backlog(view: View, more: int) -> None:
+    """Raise `TooLarge` if `more` further jobs would exceed the cluster's limit on unfinished jobs."""
     if more and jobs.job_counts(view).unfinished + more > MAX_UNFINISHED:
         raise TooLarge(f"the cluster is at its limit of {MAX_UNFINISHED:,} unfinished jobs. Wait for some to end.")
 
@@ -27,7 +28,7 @@ def check_backlog(view: View, more: int) -> None:
 def begin(
     tx: Transaction, spec: JobSpec, why: str, *, asleep: bool = False, partial_rerun: PartialRerun | None = None
 ) -> JobRecord:
-    """The caller then has its dependencies reviewed."""
+    """Store the record and the spec of a job's next iteration. The caller must then call `dependencies.review`."""
     earlier = tx.get(jobs.jobs, spec.name)
     job = JobRecord(
         id=earlier.id if earlier else new_id(tx),
@@ -50,27 +51,31 @@ def begin(
 
 
 def writes_to_begin(spec: JobSpec) -> int:
-    """About how many rows `begin` and the review after it write. A large spec counts as several."""
+    """Estimate how many rows `begin` and the review after it write. A large spec counts as several rows."""
     return 12 + sum(1 for _ in spec.chunks()) + (len(spec.files) + len(spec.env) + len(spec.command)) // 4
 
 
 def can_clear(job: JobRecord) -> bool:
+    """Return whether the job has an iteration to delete, and no task of an earlier iteration is still live."""
     return job.has_garbage and not job.outgoing
 
 
 def clear_some(tx: Transaction, job: JobRecord) -> JobRecord:
-    """Remove some of the oldest iteration. What a partial rerun keeps is counted in the current one instead."""
+    """Delete a bounded part of the job's oldest iteration, and return the job's updated record, not yet stored.
+
+    A task whose result a partial rerun keeps is moved to the current iteration instead.
+    """
     if not can_clear(job):
         return job
     rerun = job.partial_rerun if job.oldest_iteration == job.iteration - 1 else None
     old = [task for _, task in islice(tx.find(tasks.by_slot, job.name, job.oldest_iteration), _CLEARED_AT_ONCE)]
-    doomed = []
+    to_delete = []
     for task in old:
         if rerun and _is_kept(tx, task, rerun):
             job = _carry_over(tx, job, task)
         else:
-            doomed.append(task)
-    tasks.delete(tx, doomed)
+            to_delete.append(task)
+    tasks.delete(tx, to_delete)
     job = job.counting(dismissed=len(old))
     if len(old) == _CLEARED_AT_ONCE:
         return job
@@ -79,7 +84,7 @@ def clear_some(tx: Transaction, job: JobRecord) -> JobRecord:
 
 
 def _is_kept(view: View, task: Task, partial_rerun: PartialRerun) -> bool:
-    """Only a slot's last attempt has an ordinal."""
+    """Return whether a partial rerun keeps this task's result. Only a slot's last attempt, with an ordinal, is kept."""
     is_wanted = task.state is TaskState.SUCCEEDED or (task.state is TaskState.FAILED and not partial_rerun.failed)
     if task.ordinal is None or not is_wanted:
         return False

@@ -1,10 +1,17 @@
-"""Changes to jobs that are too large for one command, such as applying a thousand jobs, or a scheduled run of them.
+"""Changes to jobs that are too large for one command, such as applying a thousand jobs or a scheduled run of them.
 
-A client first sends the ordinary command. If that is refused as too large, it begins a change here, and then asks for
-its `outcome`. One change is under way at a time (`job_changes.py`), which keeps the jobs' definitions still. The leader
-runs the ordinary command's checks, a slice at a time, and either ends the change with their error or accepts it.
-Nothing can refuse a change after that, so it takes effect whole or not at all. The leader then proposes a few jobs in
-each command. If it fails, the next one goes on from the change's record.
+A client first sends the ordinary command. If that is refused as too large, the client begins a change here, and then
+polls its `outcome`. A leader hook runs the ordinary command's checks a slice at a time, and either ends the change with
+their error or accepts it. The hook then proposes a few jobs in each command, and finally proposes `end`.
+
+These stay true throughout:
+
+- Only one change is in progress at a time (`change_record.py`). Other commands that define or remove jobs are refused
+  meanwhile, so the result of the checks stays valid.
+- A change takes effect in full or not at all. No job is touched until all checks have passed, and nothing can refuse
+  the change after that, not even the quota.
+- Progress is in the replicated record, so a new leader continues where the last one stopped.
+- No job starts on the strength of a half-applied pipeline, because dependency reviews wait until the change ends.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -33,43 +40,47 @@ app = App("raftctl.large_changes")
 
 _OUTCOMES_KEPT = 64
 _JOB_BYTES, _EDGE_BYTES = 300, 24
-"""About what a job's record and an edge take in the state, apart from the names in them."""
+"""The approximate sizes in the state of a job's record and of a dependency edge, without their names."""
 _decode_spec = msgspec.msgpack.Decoder(JobSpec).decode
 
 
-class Submitted(Record):
+class SubmittedSpecs(Record):
+    """The jobs of a large `apply` or `submit`."""
+
     specs: tuple[bytes, ...]
-    """Encoded, so that storing them takes no look inside."""
+    """The specs, still encoded, so that the command which stores them need not decode them."""
 
 
 class Outcome(Record):
+    """How a large change ended. `begun` has the name and the new iteration of each job that it began."""
+
     begun: tuple[tuple[str, int], ...] = ()
     volume: str | None = None
-    """Of a disk that was removed."""
+    """The ID of the volume of the disk that the change removed, if it removed one."""
     error: tuple[int, str] | None = None
-    """The code and the message of the error that refused the change."""
+    """The error that refused the change, in the form that `errors.to_wire` returns."""
 
 
-_submitted = app.table("submitted", Submitted)
-"""The jobs of the change that is under way."""
+_submitted = app.table("submitted", SubmittedSpecs)
+"""The jobs of the change in progress, under the empty key."""
 _outcomes = app.table("outcomes", Outcome, key=int)
-"""Of the last changes that clients began, by ID."""
+"""The outcomes of the latest changes that clients began, keyed by the change's ID."""
 
 
 @app.command(name="begin_jobs", role="operator")
 def begin_jobs(tx: Transaction, kind: Literal["apply", "submit"], specs: tuple[bytes, ...]) -> int:
-    """Returns the change's ID."""
+    """Begin a large `apply` or `submit` of these encoded specs, and return the change's ID."""
     upgrades.require(tx, "a change of this size")
     commands.check_count(len(specs))
     change = change_record.start(tx, kind)
-    tx.put(_submitted, "", Submitted(specs))
+    tx.put(_submitted, "", SubmittedSpecs(specs))
     blobs.hold(tx, app.name)
     return change
 
 
 @app.command(name="begin_removal", role="operator", quota=False)
 def begin_removal(tx: Transaction, kind: Literal["remove_secret", "remove_disk"], name: str) -> int:
-    """Returns the change's ID."""
+    """Begin to remove a secret or a disk whose users take too long to search for. Return the change's ID."""
     upgrades.require(tx, "a change of this size")
     (secrets.require if kind == "remove_secret" else disks.resolve)(tx, name)
     return change_record.start(tx, kind, name)
@@ -77,7 +88,7 @@ def begin_removal(tx: Transaction, kind: Literal["remove_secret", "remove_disk"]
 
 @app.query(name="outcome", role="operator")
 def outcome(view: View, change_id: int) -> Outcome | None:
-    """None while the change is under way."""
+    """Return how a large change ended, or None while it is in progress."""
     if (change := change_record.current(view)) and change.id == change_id:
         return None
     if (found := view.get(_outcomes, change_id)) is None:
@@ -89,7 +100,7 @@ def outcome(view: View, change_id: int) -> Outcome | None:
 def define_jobs(tx: Transaction, change_id: int, specs: tuple[JobSpec, ...]) -> None:
     """Begin some of the jobs of an `apply` or a `submit` that has passed its checks."""
     change = _require(tx, change_id)
-    for spec in specs:  # The checks have shown that a job which has one of its ports gives that up in this change.
+    for spec in specs:  # The checks showed that any job which holds one of these ports gives it up in this change.
         endpoints.free_ports_for(tx, spec)
     begun = commands.define(tx, specs, "it was applied" if change.kind == "apply" else "it was submitted")
     for job in begun if change.was_restored else ():
@@ -112,7 +123,7 @@ def decide_run(tx: Transaction, change_id: int, is_busy: bool) -> None:
 
 @app.command(name="run_jobs", quota=False)
 def run_jobs(tx: Transaction, change_id: int, names: tuple[str, ...]) -> None:
-    """Begin some of the jobs of a scheduled run, in order of their names."""
+    """Begin some of the jobs of a scheduled run. The leader passes them in order of their names."""
     change = _require(tx, change_id)
     schedules.run(tx, change.name, names)
     change_record.save(tx, replace(change, last_run=names[-1]))
@@ -120,7 +131,10 @@ def run_jobs(tx: Transaction, change_id: int, names: tuple[str, ...]) -> None:
 
 @app.command(name="end", quota=False)
 def end(tx: Transaction, change_id: int, error: tuple[int, str] | None) -> None:
-    """With no error, this also removes the secret or the disk, which the leader has found that no job uses."""
+    """End the large change, and store its outcome.
+
+    If a removal ends with no error, the leader has found that no job uses the secret or the disk, and this deletes it.
+    """
     change = _require(tx, change_id)
     volume = None
     if error is None and change.kind == "remove_secret":
@@ -137,7 +151,11 @@ def end(tx: Transaction, change_id: int, error: tuple[int, str] | None) -> None:
 
 
 def carry_over_restore(tx: Transaction) -> None:
-    """The old history may have run the rest of the jobs. So only a half-made `apply` goes on, and it stops its jobs."""
+    """Settle the large change and the dependency reviews that were in progress in a restored state.
+
+    The lost history may have run the remaining jobs already. So a change continues only if it has begun some jobs, and
+    the batch jobs that it still defines are stopped at once. Any other change ends with an error.
+    """
     for name, _ in tx.items(dependencies.reviews):
         tx.delete(dependencies.reviews, name)
     if (change := change_record.current(tx)) and change.begun:
@@ -148,6 +166,7 @@ def carry_over_restore(tx: Transaction) -> None:
 
 @app.while_leader
 async def carry_out_changes(leader: AsyncLeadership) -> None:
+    """Check and carry out each large change, or end it with the error that its checks raise."""
     async for _ in leader.changes(change_record.changes):
         if change := change_record.current(leader.view):
             try:
@@ -179,7 +198,7 @@ async def _carry_out(leader: AsyncLeadership, change: LargeChange) -> None:
 
 
 def _specs_to_define(view: View, change: LargeChange) -> Steps[list[JobSpec]]:
-    """The specs that are yet to be begun. They are checked, unless the change has been accepted."""
+    """Return the change's specs that have not been begun yet. Check them, unless the change was accepted."""
     wanted, submitted = [], view.get(_submitted, "")
     assert submitted is not None
     for encoded in submitted.specs:
@@ -203,7 +222,10 @@ def _specs_to_define(view: View, change: LargeChange) -> Steps[list[JobSpec]]:
 
 
 def _check_storage(view: View, specs: Sequence[JobSpec]) -> Steps[None]:
-    """An ordinary command finds these faults as it writes, and is rolled back. A large change can't be."""
+    """Raise an error if a spec's blobs are missing, or if storing the specs would exceed the quota.
+
+    An ordinary command finds these faults as it writes, and is rolled back. A large change cannot be rolled back.
+    """
     growth = 0
     for spec in specs:
         blobs.require(view, spec.chunks())
@@ -211,7 +233,7 @@ def _check_storage(view: View, specs: Sequence[JobSpec]) -> Steps[None]:
         growth += len(msgspec.msgpack.encode(spec)) + _JOB_BYTES * (view.get(jobs.jobs, spec.name) is None)
         growth += sum(_EDGE_BYTES + 2 * len(earlier + spec.name) for earlier in added)
         yield
-    submitted = view.get(_submitted, "") or Submitted(())
+    submitted = view.get(_submitted, "") or SubmittedSpecs(())
     if growth > room_left(view) + sum(map(len, submitted.specs)):
         raise TooLarge(
             "these jobs would take the cluster's state past its quota.\n"
@@ -220,7 +242,7 @@ def _check_storage(view: View, specs: Sequence[JobSpec]) -> Steps[None]:
 
 
 def batches(items: Iterable[T], writes: Callable[[T], int]) -> Iterator[tuple[T, ...]]:
-    """The items, in groups that one command can take."""
+    """Split the items into groups that each write few enough rows for one command."""
     batch: list[T] = []
     total = 0
     for item in items:

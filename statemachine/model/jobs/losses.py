@@ -1,7 +1,7 @@
-"""How often a slot's node has died under it. A task may be what kills its node, so its slot is not retried for ever.
+"""Counts of how often a node died while it ran a slot. A task may be what kills its node, so such retries are limited.
 
-A node has died if it fell silent while it was up. Being drained, removed while up, or stopped in order is no death.
-The counts are a table of their own, because runners of release 0.1 read tasks and refuse unknown fields.
+A node counts as having died if its session expired while it was up. Being drained, removed or stopped cleanly does not
+count. The counts have their own table, because runners of release 0.1 read tasks and refuse unknown fields.
 """
 
 from statemachine.kernel.app import App
@@ -17,21 +17,23 @@ MAX_DEATHS = 3
 
 
 class Died(Record):
-    """The last time that this node went down, it had not said that it was stopping."""
+    """Marks a node that had not announced that it was stopping when it last went down."""
 
 
 class Deaths(Record):
+    """The number of a slot's earlier attempts whose node died."""
+
     count: int
 
 
 died = app.table("died", Died)
-"""By node."""
+"""The marks of the nodes that died, keyed by node ID."""
 deaths = app.table("deaths", Deaths)
-"""By task: those under the earlier attempts at its slot, if there were any."""
+"""The death counts, keyed by the ID of the slot's current task. A task has no row if its count is zero."""
 
 
 def record_expiry(tx: Transaction, node: Node) -> None:
-    """For a node whose session has lapsed, before it is marked as down."""
+    """Record whether a node whose session has expired counts as having died. Call this before it is marked down."""
     if node.state is NodeState.STOPPED:
         tx.delete(died, node.id)
     elif node.state is not NodeState.DOWN and upgrades.is_done(tx):
@@ -39,8 +41,10 @@ def record_expiry(tx: Transaction, node: Node) -> None:
 
 
 def has_died(view: View, node: Node) -> bool:
+    """Return whether the node is down, and went down without announcing that it was stopping."""
     return node.state is NodeState.DOWN and view.get(died, node.id) is not None
 
 
 def earlier_deaths(view: View, task_id: str) -> int:
+    """Return how many nodes died under the earlier attempts at this task's slot."""
     return (view.get(deaths, task_id) or Deaths(0)).count

@@ -1,4 +1,4 @@
-"""What applying some jobs would change, and where their first tasks would go."""
+"""The query behind `raftctl plan`: what applying some jobs would change, and where their first tasks would go."""
 
 import heapq
 import shlex
@@ -25,13 +25,15 @@ from statemachine.model.services import reconciler as services
 
 app = App("raftctl.previews")
 
-_FORECAST = 10_000
-"""The most tasks whose places are worked out, for all of the jobs together."""
+_MAX_FORECAST = 10_000
+"""The most tasks whose placement is forecast, over all the jobs of one plan."""
 _LONGEST_VALUE = 2000
 _NO_ROOM_BESIDE = "no node has room for a new task beside the old ones. Make room, or use `update: {order: stop-first}`"
 
 
 class Difference(msgspec.Struct, frozen=True):
+    """One field of a job file, with its old and new values as text. A value is None if the field is not set."""
+
     field: str
     old: str | None
     new: str | None
@@ -39,34 +41,39 @@ class Difference(msgspec.Struct, frozen=True):
 
 @public
 class JobChange(msgspec.Struct, frozen=True):
+    """What applying one job would do."""
+
     name: str
     action: Literal["create", "update", "none"]
     iteration: int
-    """What it is afterwards."""
+    """The job's iteration after the change."""
     differences: list[Difference]
     stops: int
-    """The running tasks that are stopped, or replaced."""
+    """The number of running tasks that would be stopped or replaced."""
     placements: dict[str, int]
-    """How many of its first tasks each node would take, as things are now."""
+    """The number of the job's first tasks that each node would take in the current state, by node name."""
     recurring: bool
-    """It has a schedule, or comes after a job that has."""
+    """Whether the job has a schedule, or comes after a job that has one."""
     warning: str | None
 
 
-class _Room:
-    """The nodes, with the tasks that have been forecast so far."""
+class _Forecast:
+    """A copy of the nodes, on which the tasks that have been forecast so far take up room."""
 
     def __init__(self, view: View, room: dict[str, Node]) -> None:
         self._view, self._nodes = view, room
         self._heaps: dict[object, list[tuple[float, str]]] = {}
-        """For each set of demands, the nodes that had room when they were last looked at, by their load then."""
+        """For each set of demands, a heap of the nodes that had room when last examined, by their load then."""
 
     def forecast(self, spec: JobSpec, budget: int) -> Steps[dict[str, int]]:
-        """How many of the job's first tasks each node would take. A job that has to wait takes no room from others."""
+        """Return how many of the job's first tasks each node would take, for at most `budget` tasks.
+
+        A job that waits for a schedule or for other jobs takes no room from the jobs that are forecast after it.
+        """
         is_global, home = spec.mode == "global", disk_queue.home_of(self._view, spec.disk_names)
         if (key := (demands(spec), home)) not in self._heaps:
-            able = (node for node in self._nodes.values() if home in (None, node.id) and self._fits(node, spec))
-            self._heaps[key] = sorted((load(node), node.id) for node in able)
+            suitable = (node for node in self._nodes.values() if home in (None, node.id) and self._fits(node, spec))
+            self._heaps[key] = sorted((load(node), node.id) for node in suitable)
             yield
         is_waiting = bool(spec.after or spec.schedule)
         room = dict(self._nodes) if is_waiting else self._nodes
@@ -91,27 +98,28 @@ class _Room:
 
 @app.long_query(name="preview", role="operator")
 def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
+    """Return what applying these specs would do to each job, or raise the error that `apply` would raise."""
     changed = yield from commands.differing(view, wanted)
     yield from commands.check(view, changed)
     names, recurrence = {spec.name for spec in changed}, schedules.Recurrence(view, wanted)
     # A service's tasks keep their room while the new ones start, unless it updates stop-first.
     stopped = {spec.name for spec in changed if not _keeps_its_tasks(view, spec)}
-    room = _Room(view, (yield from _room_without(view, stopped)))
-    budget, found = _FORECAST, []
+    room = _Forecast(view, (yield from _room_without(view, stopped)))
+    budget, found = _MAX_FORECAST, []
     for spec in wanted:
         job, misfit = view.get(jobs.jobs, spec.name), why.never_fits(view, spec)
         warning = misfit.message if misfit else None
         is_recurring = yield from recurrence.of(spec.name)
         change = JobChange(spec.name, "none", job.iteration if job else 0, [], 0, {}, is_recurring, warning)
         if spec.name in names:
-            change = yield from _foresee(view, spec, change, room, budget)
+            change = yield from _describe_change(view, spec, change, room, budget)
             budget -= sum(change.placements.values())
         found.append(change)
         yield
     return found
 
 
-def _foresee(view: View, spec: JobSpec, unchanged: JobChange, room: _Room, budget: int) -> Steps[JobChange]:
+def _describe_change(view: View, spec: JobSpec, unchanged: JobChange, room: _Forecast, budget: int) -> Steps[JobChange]:
     job, old = view.get(jobs.jobs, spec.name), commands.stored_spec(view, spec.name)
     stops, warning = job.running if job else 0, unchanged.warning
     if _only_scales(view, spec):
@@ -134,6 +142,7 @@ def _foresee(view: View, spec: JobSpec, unchanged: JobChange, room: _Room, budge
 
 
 def _only_scales(view: View, spec: JobSpec) -> bool:
+    """Return whether this spec changes a running service without replacing its tasks."""
     job = view.get(jobs.jobs, spec.name)
     if job is None or job.rollout is None or job.state.is_final:
         return False
@@ -141,11 +150,12 @@ def _only_scales(view: View, spec: JobSpec) -> bool:
 
 
 def _keeps_its_tasks(view: View, spec: JobSpec) -> bool:
+    """Return whether the job's old tasks keep their room while the tasks of this spec start."""
     return spec.service is not None and (spec.service.update.order == "start-first" or _only_scales(view, spec))
 
 
 def _room_without(view: View, names: set[str]) -> Steps[dict[str, Node]]:
-    """The nodes, once the tasks of these jobs have stopped."""
+    """Return the nodes as they would be once the tasks of the named jobs have stopped."""
     room = dict(view.items(nodes.nodes))
     for _, task in view.find(tasks.live_by_node):
         if task.job in names and (node := room.get(task.node or "")):
@@ -164,7 +174,7 @@ def _differences(old: JobSpec | None, new: JobSpec) -> list[Difference]:
 
 
 def _fields(spec: JobSpec) -> dict[str, object]:
-    """By their names in a job file. A secret is only named."""
+    """Return a spec's values, keyed by their names in a job file. A secret appears only by its name."""
     schedule, memory, space = spec.schedule, spec.needs.memory, spec.needs.disk_space
     return {
         "args" if spec.container and spec.container.keeps_entrypoint else "command": shlex.join(spec.command) or None,

@@ -1,4 +1,19 @@
-"""The job reconciler: the commands that move a job on, and count each slot's ending exactly once."""
+"""The job reconciler, which creates a batch job's tasks, retries those that fail, and decides when the job has ended.
+
+The reconciler is a set of replicated commands. `advance` takes one bounded step with a job: it stops tasks that should
+not run, deletes part of an old iteration, gives some slots their first tasks, and ends the job once all slots have
+ended. The leader's planner calls `has_work` on each job that changes, and proposes `reconcile` until there is none.
+Nodes send `report` when their tasks start or end. New tasks wait for the READY gate to place them. Services are passed
+on to `services/reconciler.py`.
+
+The reconciler keeps these true:
+
+- A slot has at most one live task. A retry is created in the transaction that ends the attempt before it.
+- A slot's ending is counted exactly once. A task's state only moves forward, so a repeated or late report is ignored.
+- Two iterations of a batch job never run together. The new one starts when the old one's tasks have ended.
+- Each step is computed from the state alone, so a repeated step, or one from a former leader, does no harm.
+- Only a few tasks of a job wait at a time, so a job of a million slots does not need a million records to start.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice, takewhile
@@ -25,16 +40,17 @@ from statemachine.model.services import reconciler as services
 app = App("raftctl.reconciler")
 
 TASKS_AT_ONCE = 256
-"""About the most tasks that one command should make, stop or delete, for all of its jobs."""
+"""Roughly the most tasks that one command should create, stop or delete, over all of its jobs."""
 _JOBS_AT_ONCE = 8
 _SMALL_SERVICE = 32
-_BACKLOG = 4096
-"""What the unfinished jobs share out for their waiting tasks. Each may have one."""
+_MAX_QUEUED = 4096
+"""The number of waiting tasks that the unfinished jobs share between them. Each job may always have one."""
 _SKIPPED_AT_ONCE = 1024
 
 
 @app.command(name="reconcile", quota=False)
 def reconcile(tx: Transaction, names: tuple[str, ...]) -> None:
+    """Take one step with each of these jobs that still exists."""
     for name in names:
         if job := tx.get(jobs.jobs, name):
             advance(tx, job)
@@ -43,7 +59,10 @@ def reconcile(tx: Transaction, names: tuple[str, ...]) -> None:
 @costs.estimate(lambda _, call: 200 + 100 * len(call.reports))
 @app.command(name="report", role="runner", quota=False)
 def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
-    """Record what a node has seen of its own tasks. A report that is repeated or late is ignored."""
+    """Record what a node has observed about its own tasks, and advance their jobs.
+
+    A repeated or late report is ignored.
+    """
     touched: dict[str, None] = {}
     for seen in reports:
         task = tx.get(tasks.tasks, seen.task)
@@ -53,7 +72,7 @@ def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
             continue
         observed = task.with_report(seen, tx.now)
         if seen.state.is_final:
-            _end(tx, observed)
+            _end_task(tx, observed)
             touched[task.job] = None
         else:
             tx.put(tasks.tasks, task.id, observed)
@@ -62,7 +81,7 @@ def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
     if not upgrades.is_done(tx):
         reconcile(tx, tuple(touched))
         return
-    # The planner sees to the other jobs, once for all of the reports that have changed them by then.
+    # Only a few cheap jobs are advanced here. The planner advances the others, once for many reports.
     now = next(batches(tx, (name for name in touched if not _reads_many_tasks(tx, jobs.resolve(tx, name)))), ())
     for name in touched:
         if name not in now and (job := jobs.resolve(tx, name)).rollout:
@@ -72,16 +91,17 @@ def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
 
 @app.command(name="mark_lost", quota=False)
 def mark_lost(tx: Transaction, node_id: str) -> None:
-    """Give up on some tasks of a node that is down or leaving."""
+    """Mark a bounded number of tasks as lost, if their node is down or is being removed."""
     node = tx.get(nodes.nodes, node_id)
     if node and node.is_gone:
         reason = f"node {node.name} {'was removed' if node.leaving else 'went down'}"
-        stranded = islice(tx.find(tasks.live_by_node, node_id), TASKS_PER_STEP)
-        report(tx, node_id, tuple(Report(task.id, TaskState.LOST, task.pid, reason=reason) for _, task in stranded))
+        left = islice(tx.find(tasks.live_by_node, node_id), TASKS_PER_STEP)
+        report(tx, node_id, tuple(Report(task.id, TaskState.LOST, task.pid, reason=reason) for _, task in left))
 
 
 @app.command(name="end_back_offs", quota=False)
 def end_back_offs(tx: Transaction, due: tuple[str, ...]) -> None:
+    """Make these retries placeable, if their back-offs have ended."""
     for task_id in due:
         if (task := tx.get(tasks.tasks, task_id)) and task.not_before and task.not_before <= tx.clock:
             tx.put(tasks.tasks, task_id, replace(task, not_before=None))
@@ -91,18 +111,20 @@ def end_back_offs(tx: Transaction, due: tuple[str, ...]) -> None:
 
 @app.while_leader
 async def time_back_offs(leader: AsyncLeadership) -> None:
+    """Propose `end_back_offs` when a retry's back-off ends."""
     async for due in leader.deadlines(tasks.delayed):
         await leader.call(end_back_offs, due)
 
 
 @app.while_leader
 async def time_rollouts(leader: AsyncLeadership) -> None:
+    """Propose `reconcile` when a service's rollout reaches its deadline."""
     async for due in leader.deadlines(jobs.by_deadline):
         await leader.call(reconcile, next(batches(leader.view, due)))
 
 
 def batches(view: View, names: Iterable[str]) -> Iterator[tuple[str, ...]]:
-    """These jobs, in groups that one `reconcile` can take."""
+    """Split these jobs into groups that are each small enough for one `reconcile` command."""
     batch: list[str] = []
     total = 0
     for name in names:
@@ -120,17 +142,20 @@ def batches(view: View, names: Iterable[str]) -> Iterator[tuple[str, ...]]:
 
 
 def _reads_many_tasks(view: View, job: JobRecord) -> bool:
-    """Each step of a service reads all of its tasks, and a global job's survey reads every node."""
+    """Return whether a step with this job is expensive.
+
+    Each step with a service reads all of its tasks, and a global job reads every node after the nodes have changed.
+    """
     if job.removing:
         return False
     spec = jobs.current_spec(view, job)
-    if spec.mode == "global" and (job.rollout or _is_survey_due(view, job)):
+    if spec.mode == "global" and (job.rollout or _have_nodes_changed(view, job)):
         return next(islice(view.items(nodes.nodes), _SMALL_SERVICE, None), None) is not None
     return job.rollout is not None and max(spec.slots, job.slots, job.live) > _SMALL_SERVICE
 
 
 def has_work(view: View, job: JobRecord) -> bool:
-    """Whether `reconcile` would change anything."""
+    """Return whether `reconcile` would change anything for this job."""
     if job.rollout and not job.removing:
         return services.has_work(view, job)
     return (
@@ -143,7 +168,7 @@ def has_work(view: View, job: JobRecord) -> bool:
 
 
 def advance(tx: Transaction, job: JobRecord) -> JobRecord:
-    """Take one bounded step with a job, and store it."""
+    """Take one bounded step with a job, store the job, and return its new record."""
     if job.rollout and not job.removing:
         return services.advance(tx, job)
     if job.has_overshot and not job.warned:
@@ -152,7 +177,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
         events.record(tx, "warning", job.name, f"has overshot, and is given no more tasks: {counts}")
     for task in _tasks_to_stop(tx, job):
         if task.state is TaskState.PENDING:
-            job = _drop(tx, job, task).counting(stopped=task.iteration == job.iteration)
+            job = _stop_unplaced(tx, job, task).counting(stopped=task.iteration == job.iteration)
         else:
             tx.put(tasks.tasks, task.id, replace(task, stop_asked_at=tx.now))
             job = job.counting(dismissed=1)
@@ -162,7 +187,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
         return job
     if _can_begin(tx, job):
         spec = jobs.current_spec(tx, job)
-        job = _survey(tx, job, spec) if spec.mode == "global" else _begin_in_order(tx, job, spec)
+        job = _match_slots_to_nodes(tx, job, spec) if spec.mode == "global" else _begin_in_order(tx, job, spec)
     if not _is_done(tx, job):
         return jobs.save(tx, job)
     job = jobs.save(tx, replace(job, state=JobState.SUCCEEDED if job.completed >= job.slots else JobState.FAILED))
@@ -174,7 +199,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
 def _is_done(view: View, job: JobRecord) -> bool:
     if job.ended < job.slots or job.state.is_final or job.is_waiting or job.partial_rerun:
         return False
-    return jobs.current_spec(view, job).mode != "global" or (job.slots > 0 and not _is_survey_due(view, job))
+    return jobs.current_spec(view, job).mode != "global" or (job.slots > 0 and not _have_nodes_changed(view, job))
 
 
 def _tasks_to_stop(view: View, job: JobRecord) -> list[Task]:
@@ -182,13 +207,13 @@ def _tasks_to_stop(view: View, job: JobRecord) -> list[Task]:
         last = job.iteration - (job.state is not JobState.STOPPED)
         unstopped = (task for _, task in view.find(tasks.unstopped, job.name))
         return list(islice(takewhile(lambda task: task.iteration <= last, unstopped), TASKS_PER_STEP))
-    if job.state.is_final and job.queued:  # It has overshot.
+    if job.state.is_final and job.queued:  # Only a job that has overshot ends with tasks queued.
         return [task for _, task in islice(view.find(tasks.placeable, job.name, job.iteration), TASKS_PER_STEP)]
     return []
 
 
-def _end(tx: Transaction, task: Task) -> None:
-    """Store a placed task's final state, free its room, and either retry its slot or count it."""
+def _end_task(tx: Transaction, task: Task) -> None:
+    """Store a placed task's final state, free its resources, and either retry its slot or count the slot as ended."""
     assert task.node is not None
     job, spec = jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
     node = nodes.require(tx, task.node)
@@ -202,7 +227,7 @@ def _end(tx: Transaction, task: Task) -> None:
         job = job.counting(running=-1)
     elif task.iteration < job.iteration:
         job = job.counting(outgoing=-1)
-    elif _deserves_retry(job := job.counting(running=-1), task, spec) and may_retry:
+    elif _should_retry(job := job.counting(running=-1), task, spec) and may_retry:
         job = _retry(tx, job, task, deaths)
     else:
         if deaths == losses.MAX_DEATHS:
@@ -219,7 +244,7 @@ def _end(tx: Transaction, task: Task) -> None:
     jobs.save(tx, job)
 
 
-def _deserves_retry(job: JobRecord, task: Task, spec: JobSpec) -> bool:
+def _should_retry(job: JobRecord, task: Task, spec: JobSpec) -> bool:
     if job.state.is_final or job.ended + job.live >= job.slots:
         return False
     if task.was_lost:
@@ -228,73 +253,80 @@ def _deserves_retry(job: JobRecord, task: Task, spec: JobSpec) -> bool:
 
 
 def _retry(tx: Transaction, job: JobRecord, task: Task, deaths: int) -> JobRecord:
-    """A slot's first loss is no fault of its own, and so costs it no time."""
+    """Create the next attempt at a slot. It waits out a back-off, unless the slot's first attempt was merely lost."""
     is_lost = task.was_lost
-    pause = tasks.back_off(task.attempt - is_lost)
+    delay = tasks.back_off(task.attempt - is_lost)
     failures = task.failures + (not is_lost)
     retry = Task(new_id(tx), task.job, task.iteration, task.slot, task.attempt + 1, failures, task.item)
-    retry = replace(retry, only_on=task.only_on, not_before=tx.clock + pause if pause else None, created_at=tx.now)
+    retry = replace(retry, only_on=task.only_on, not_before=tx.clock + delay if delay else None, created_at=tx.now)
     tx.put(tasks.tasks, retry.id, retry)
     if deaths:
         tx.put(losses.deaths, retry.id, losses.Deaths(deaths))
-    return job.counting(queued=1, delayed=pause > 0)
+    return job.counting(queued=1, delayed=delay > 0)
 
 
 def _can_begin(view: View, job: JobRecord) -> bool:
+    """Return whether the job may give more slots their first tasks now."""
     if job.state.is_final or job.is_waiting or job.outgoing or job.partial_rerun or is_full(view):
         return False
     spec = jobs.current_spec(view, job)
-    return _is_survey_due(view, job) if spec.mode == "global" else _shortfall(view, job, spec) > 0
+    return _have_nodes_changed(view, job) if spec.mode == "global" else _tasks_wanted(view, job, spec) > 0
 
 
-def _is_survey_due(view: View, job: JobRecord) -> bool:
+def _have_nodes_changed(view: View, job: JobRecord) -> bool:
+    """Return whether the nodes have changed since a global job last matched its slots to them."""
     return job.surveyed != cluster.get(view).node_changes
 
 
-def _shortfall(view: View, job: JobRecord, spec: JobSpec) -> int:
-    """A slot that is waiting out a back-off leaves its turn to another."""
+def _tasks_wanted(view: View, job: JobRecord, spec: JobSpec) -> int:
+    """Return how many more slots to begin now. A slot in a back-off does not count against the concurrency."""
     unbegun = min(job.slots - job.begun, job.slots - job.ended - job.live)
-    share = max(1, min(TASKS_PER_STEP, _BACKLOG // max(1, jobs.job_counts(view).unfinished)))
+    share = max(1, min(TASKS_PER_STEP, _MAX_QUEUED // max(1, jobs.job_counts(view).unfinished)))
     return min(unbegun, jobs.concurrency(view, spec) - job.live + job.delayed, share - job.queued)
 
 
 def _begin_in_order(tx: Transaction, job: JobRecord, spec: JobSpec) -> JobRecord:
-    wanted, made, slot = _shortfall(tx, job, spec), 0, job.begun
-    while made < wanted and slot < min(job.slots, job.begun + _SKIPPED_AT_ONCE):
-        if next(tx.find(tasks.by_slot, job.name, job.iteration, slot), None) is None:  # Or a rerun has kept its result.
+    """Create the first tasks of the next slots, skipping those whose results a partial rerun has kept."""
+    wanted, created, slot = _tasks_wanted(tx, job, spec), 0, job.begun
+    while created < wanted and slot < min(job.slots, job.begun + _SKIPPED_AT_ONCE):
+        if next(tx.find(tasks.by_slot, job.name, job.iteration, slot), None) is None:  # A rerun may have kept one.
             task = Task(new_id(tx), job.name, job.iteration, slot, item=spec.item(tx, slot), created_at=tx.now)
             tx.put(tasks.tasks, task.id, task)
-            made += 1
+            created += 1
         slot += 1
-    return replace(job.counting(queued=made), begun=slot)
+    return replace(job.counting(queued=created), begun=slot)
 
 
-def _survey(tx: Transaction, job: JobRecord, spec: JobSpec) -> JobRecord:
-    """Give up the waiting slots of nodes that have gone or changed, and make one for each eligible node with none."""
+def _match_slots_to_nodes(tx: Transaction, job: JobRecord, spec: JobSpec) -> JobRecord:
+    """Give a global job one slot on each eligible node that has none.
+
+    First, fail each waiting slot whose node has gone or no longer suits the job.
+    """
     for _, task in tx.find(tasks.unstopped, job.name, job.iteration):
-        if task.state is TaskState.PENDING and (how := _lost_its_node(tx, task, spec)):
+        if task.state is TaskState.PENDING and (how := _why_node_is_unusable(tx, task, spec)):
             reason = f"node {nodes.name_of(tx, task.only_on or '')} {how} before it started"
-            job = _drop(tx, job, task, reason).counting(failed=1)
-    made = 0
+            job = _stop_unplaced(tx, job, task, reason).counting(failed=1)
+    created = 0
     for node in tx.values(nodes.nodes):
         if is_eligible(node, spec) and next(tx.find(tasks.pinned, job.name, job.iteration, node.id), None) is None:
-            if made == TASKS_PER_STEP:
+            if created == TASKS_PER_STEP:
                 return job
             task = Task(new_id(tx), job.name, job.iteration, job.begun, only_on=node.id, created_at=tx.now)
             tx.put(tasks.tasks, task.id, task)
-            job, made = job.counting(slots=1, begun=1, queued=1), made + 1
+            job, created = job.counting(slots=1, begun=1, queued=1), created + 1
     return replace(job, surveyed=cluster.get(tx).node_changes)
 
 
-def _lost_its_node(view: View, task: Task, spec: JobSpec) -> str | None:
+def _why_node_is_unusable(view: View, task: Task, spec: JobSpec) -> str | None:
+    """Return why a pinned task's node can no longer run it. The text is stored, so it must not change."""
     node = view.get(nodes.nodes, task.only_on or "")
     if node is None or node.is_gone:
         return "went away"
     return f"became {why}" if (why := mismatch(node, spec)) else None
 
 
-def _drop(tx: Transaction, job: JobRecord, task: Task, reason: str | None = None) -> JobRecord:
-    """End a task that was never placed. The caller counts its slot, unless it is of an earlier iteration."""
+def _stop_unplaced(tx: Transaction, job: JobRecord, task: Task, reason: str | None = None) -> JobRecord:
+    """End a task that was never placed. If it is of the current iteration, the caller counts its slot as ended."""
     is_current = task.iteration == job.iteration
     dropped = replace(task, state=TaskState.STOPPED, item=None, not_before=None, reason=reason, ended_at=tx.now)
     tx.put(tasks.tasks, task.id, replace(dropped, ordinal=job.ended if is_current else None))

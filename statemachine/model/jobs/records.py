@@ -1,4 +1,4 @@
-"""Jobs: how far each has come, and the spec of each iteration."""
+"""The stored record of each job, which tracks its progress, and the stored spec of each of its iterations."""
 
 import enum
 from functools import cached_property
@@ -23,6 +23,8 @@ app = App("raftctl.jobs")
 
 
 class JobState(enum.StrEnum):
+    """The state of a job's current iteration. A job is RUNNING from when its first task is placed."""
+
     PENDING = "pending"
     RUNNING = "running"
     SUCCEEDED = "succeeded"
@@ -35,36 +37,41 @@ class JobState(enum.StrEnum):
 
 
 class PartialRerun(Record):
-    """Which slots a partial rerun runs again. It keeps the results of the others."""
+    """Selects the slots that a partial rerun runs again. The results of the other slots are kept."""
 
     failed: bool
+    """Whether to rerun the slots that failed."""
     missing: bool
+    """Whether to rerun the slots whose results are on a node that is down or removed."""
 
 
 class Phase(enum.StrEnum):
+    """How far a service is from having a healthy, up-to-date task in each slot."""
+
     CONVERGING = "converging"
     STEADY = "steady"
     STALLED = "stalled"
-    """It has not come closer for its update's timeout."""
+    """The service has made no progress for the length of its update timeout."""
 
 
 class Rollout(Record):
-    """How far a service is from having a healthy task of its present template in each slot."""
+    """A service's progress towards having a healthy task of its current template in each slot."""
 
     template: str
-    """Stands for all of the spec that a running task can't change in, and for the reruns."""
+    """An ID for the parts of the spec that a running task cannot change. A rerun also makes a new one."""
     phase: Phase = Phase.CONVERGING
     deadline: int | None = None
+    """The time, on the cluster clock, at which the rollout times out unless it makes progress."""
     best: int = 0
-    """The most slots that have been done since it was last steady."""
+    """The most slots that have had a healthy, up-to-date task since the service was last steady."""
     healthy: int = 0
-    """The tasks that are given traffic, of any template."""
+    """The number of tasks, of any template, that receive traffic."""
     good: tuple[int, str] | None = None
-    """The iteration and template with which it was last steady."""
+    """The iteration and the template with which the service was last steady."""
     former: tuple[int, str] | None = None
-    """The same, for the template before."""
+    """The iteration and the template with which the service was steady before `good`."""
     rolled_back: str | None = None
-    """Why its last update was undone, if it was."""
+    """The reason why the last update was rolled back automatically, if it was."""
 
     @property
     def is_updating(self) -> bool:
@@ -72,7 +79,7 @@ class Rollout(Record):
 
 
 class JobRecord(Record):
-    """The counts are slots of the current iteration."""
+    """A job's progress. Unless a field says otherwise, its counts are of the slots of the current iteration."""
 
     id: str
     name: str
@@ -81,42 +88,46 @@ class JobRecord(Record):
     submitted_at: float
     state: JobState = JobState.PENDING
     begun: int = 0
-    """The next slot to be given a task. They begin in order."""
+    """The next slot to be given its first task. Slots begin in order."""
     queued: int = 0
     delayed: int = 0
-    """Those of the queued that are waiting out a back-off."""
+    """The number of queued slots that are waiting out a back-off."""
     running: int = 0
     completed: int = 0
     failed: int = 0
     stopped: int = 0
     outgoing: int = 0
-    """Live tasks of earlier iterations. This one begins when they have ended."""
+    """The number of live tasks of earlier iterations. The current iteration starts when they have ended."""
     oldest_iteration: int = 1
-    """The first iteration that has not been removed yet."""
+    """The earliest iteration whose tasks and spec have not been deleted yet."""
     dismissed: int = 0
-    """Tasks stopped or cleared away. So each step of that changes this record, and the planner takes the next."""
+    """A counter that grows when a step stops or deletes tasks.
+
+    Its value means nothing. It makes each such step change this record, which wakes the planner to take the next step.
+    """
     removing: bool = False
-    """Its current iteration is to go too, and then this record."""
+    """Whether the job is being removed. Its tasks and specs are deleted first, and then this record."""
     partial_rerun: PartialRerun | None = msgspec.field(name="redo", default=None)
-    """Set until the results that are kept have been carried over."""
+    """Set during a partial rerun, until the kept results have been moved to the current iteration."""
     is_scheduled: bool = False
     asleep: bool = False
-    """It waits for its schedule."""
+    """Whether the job is waiting for its schedule to come due."""
     blocked: bool = False
-    """It has not started, because of the jobs that it comes after."""
+    """Whether the job has not started because the jobs that it comes after have not all succeeded."""
     passed_over_for: str | None = None
-    """The one of those that did not succeed."""
+    """The name of the dependency whose failure made this job fail without starting."""
     surveyed: int | None = None
-    """For a global job, the cluster's count of node changes when it last had a slot for every node."""
+    """For a global job, the cluster's `node_changes` when the job last had a slot on every eligible node."""
     unfetched: bool = False
-    """It has result files, and nobody has fetched them all."""
+    """Whether the job has result files that nobody has fetched in full."""
     warned: bool = False
+    """Whether the warning that the job has more tasks than slots has been recorded."""
     rollout: Rollout | None = None
-    """For a service. Its `queued` and `running` count tasks, of any iteration."""
+    """Set only for a service. A service's `queued` and `running` count tasks of any iteration."""
     disks: tuple[str, ...] = ()
-    """Those of its current spec."""
+    """The names of the disks in the job's current spec."""
     over_since: int | None = None
-    """By the cluster clock."""
+    """The time, on the cluster clock, at which `is_over` became true."""
 
     @property
     def live(self) -> int:
@@ -128,34 +139,40 @@ class JobRecord(Record):
 
     @property
     def has_overshot(self) -> bool:
+        """Whether a batch job has more ended and live slots than it has slots, which should never happen."""
         return self.rollout is None and self.ended + self.live > self.slots
 
     @property
     def has_garbage(self) -> bool:
+        """Whether the job has an iteration whose tasks and spec are still to be deleted."""
         return self.removing or (self.rollout is None and self.oldest_iteration < self.iteration)
 
     @property
     def is_waiting(self) -> bool:
-        """Whether it is yet to be let start."""
+        """Whether the job is waiting for its schedule or its dependencies before it may start."""
         return (self.asleep or self.blocked) and not self.state.is_final
 
     @property
     def is_over(self) -> bool:
+        """Whether the job has reached a final state, and all of its tasks have ended."""
         return self.state.is_final and not (self.live or self.outgoing or self.partial_rerun)
 
     @property
     def is_expendable(self) -> bool:
+        """Whether retention may remove the job."""
         return self.is_over and not (self.removing or self.is_scheduled)
 
     def counting(self, **more: int) -> "JobRecord":
-        """With these added to its counts, which stop at zero."""
+        """Return a copy with each given amount added to the counter of that name. No counter goes below zero."""
         return replace(self, **{count: max(0, getattr(self, count) + change) for count, change in more.items()})
 
 
 class JobCounts(Record):
+    """Totals over all jobs, which `save` and `delete` keep up to date."""
+
     unfinished: int = 0
     spare: int = 0
-    """Those that could be collected by count."""
+    """The number of jobs that retention may remove to stay within its count: ended, with no unfetched files."""
 
 
 jobs = watchable(app.table("jobs", JobRecord), "reader")
@@ -172,29 +189,32 @@ _job_counts = app.table("tally", JobCounts)
 
 @app.query(name="resolve", role="reader")
 def resolve(view: View, reference: str) -> JobRecord:
-    """The job with this name, or with this unique prefix of an ID."""
+    """Return the job with this name, or with this unique prefix of its ID. Raise `NotFound` if there is none."""
     return view.get(jobs, reference) or by_id_prefix(view, by_id, "job", reference)
 
 
 @app.query(name="spec_of", role="runner")
 def spec_of(view: View, job: str, iteration: int) -> JobSpec:
+    """Return the spec of one iteration of a job. Raise `NotFound` if that iteration has been deleted."""
     if (spec := view.get(specs, (job, iteration))) is None:
         raise NotFound(f"iteration {iteration} of job {job} has been removed", code="iteration_removed")
     return spec
 
 
 def store_spec(tx: Transaction, job: JobRecord, spec: JobSpec) -> None:
+    """Store `spec` for the job's current iteration, and retain the blobs that hold its items and files."""
     blobs.retain(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
     tx.put(specs, (job.name, job.iteration), spec)
 
 
 def delete_spec(tx: Transaction, job: str, iteration: int) -> None:
+    """Delete the spec of one iteration of a job, and release its blobs."""
     if spec := tx.delete(specs, (job, iteration)):
         blobs.release(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
 
 
 def specs_of(view: View, job: str) -> dict[int, JobSpec]:
-    """By iteration."""
+    """Return all of a job's stored specs, keyed by iteration."""
     rows = takewhile(lambda row: row[0][0] == job, view.items(specs, (job, 0)))
     return {iteration: spec for (_, iteration), spec in rows}
 
@@ -204,6 +224,7 @@ def current_spec(view: View, job: JobRecord) -> JobSpec:
 
 
 def concurrency(view: View, spec: JobSpec) -> int:
+    """Return the most tasks that a job with this spec may run at once."""
     if spec.disks:
         return 1
     if spec.concurrency is not None:
@@ -216,14 +237,15 @@ def job_counts(view: View) -> JobCounts:
 
 
 def save(tx: Transaction, job: JobRecord) -> JobRecord:
+    """Store a job and return it as stored. This also updates the job totals, and the job's place in the disk queues."""
     if job.is_over != (job.over_since is not None):
         job = replace(job, over_since=tx.clock if job.is_over else None)
     if (old := tx.get(jobs, job.name)) != job:
         tx.put(jobs, job.name, job)
         _recount(tx, old, job)
     if job.disks or (old and old.disks):
-        is_asking = job.queued > job.delayed and not job.state.is_final
-        disks.set_waiting(tx, job.name, job.disks if is_asking else ())
+        is_queued = job.queued > job.delayed and not job.state.is_final
+        disks.set_waiting(tx, job.name, job.disks if is_queued else ())
     return job
 
 
@@ -237,7 +259,7 @@ def _is_spare(job: JobRecord | None) -> bool:
 
 def _recount(tx: Transaction, old: JobRecord | None, new: JobRecord | None) -> None:
     unfinished = bool(new and not new.is_over) - bool(old and not old.is_over)
-    spared = _is_spare(new) - _is_spare(old)
-    if unfinished or spared:
+    more_spare = _is_spare(new) - _is_spare(old)
+    if unfinished or more_spare:
         before = job_counts(tx)
-        tx.put(_job_counts, "", JobCounts(max(0, before.unfinished + unfinished), max(0, before.spare + spared)))
+        tx.put(_job_counts, "", JobCounts(max(0, before.unfinished + unfinished), max(0, before.spare + more_spare)))

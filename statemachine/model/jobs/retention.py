@@ -1,4 +1,8 @@
-"""Removes jobs that have ended: by age, and by count unless their result files have not been fetched."""
+"""Retention: the automatic removal of jobs that have ended.
+
+A job is removed when it passes the age limit. The oldest jobs past the count limit are removed too, unless they have
+result files that nobody has fetched. A job is kept for as long as its pipeline is running or will run again.
+"""
 
 from collections.abc import Iterable
 from itertools import chain, islice, takewhile
@@ -23,22 +27,25 @@ _AT_ONCE = 16
 
 @public
 class Retention(Record):
+    """How many ended jobs the cluster keeps, and for how long."""
+
     count: int
     age: int
-    """In seconds."""
+    """The number of seconds for which a job is kept after it has ended."""
 
 
-_USUAL = Retention(1000, 7 * 86400)
+_DEFAULT = Retention(1000, 7 * 86400)
 _policy = app.table("policy", Retention)
 
 
 @app.query(name="policy", role="reader")
 def policy(view: View) -> Retention:
-    return view.get(_policy, "") or _USUAL
+    return view.get(_policy, "") or _DEFAULT
 
 
 @app.command(name="set_policy", role="operator", quota=False)
 def set_policy(tx: Transaction, count: int | None, age: int | None) -> Retention:
+    """Change the retention limits that are not None, and return the new policy."""
     old = policy(tx)
     new = Retention(old.count if count is None else count, old.age if age is None else age)
     if not (1 <= new.count <= 10**6 and 1 <= new.age <= 10**9):
@@ -49,21 +56,31 @@ def set_policy(tx: Transaction, count: int | None, age: int | None) -> Retention
 
 @app.command(quota=False, name="collect")
 def collect_before_upgrade(tx: Transaction, due: tuple[str, ...]) -> None:
-    """It searches each job's pipeline for a schedule, however large that is."""
+    """Remove those of these jobs that are due, as release 0.1 does.
+
+    It searches each job's pipeline for a schedule inside the command, however large the pipeline is.
+    """
     if not upgrades.is_done(tx):
         _remove(tx, (name for name in due if not finish(schedules.Recurrence(tx).of(name))))
 
 
 @app.command(name="collect", quota=False, version=2)
 def collect(tx: Transaction, due: tuple[str, ...], version: int) -> None:
-    """The leader has found that none of these recurs, which holds while the dependencies have that `version`."""
+    """Remove those of these jobs that are still due.
+
+    The leader has already found that none of them recurs. That holds only while the dependencies have the same
+    `version`, so the command does nothing otherwise.
+    """
     if version == dependencies.version(tx) and not dependencies.is_unsettled(tx, None):
         _remove(tx, due)
 
 
 @app.while_leader
 async def collect_jobs(leader: AsyncLeadership) -> None:
-    """Age is looked at as sessions are renewed, which keeps the cluster clock running."""
+    """Propose the removal of the jobs that are due.
+
+    The hook also wakes at each session renewal, which advances the cluster clock, and so notices jobs that have aged.
+    """
     view = leader.view
     async for _ in leader.changes(jobs._job_counts, _policy, sessions.sessions):
         while not dependencies.is_unsettled(view, None):
@@ -74,7 +91,7 @@ async def collect_jobs(leader: AsyncLeadership) -> None:
 
 
 def find_collectable(view: View) -> Steps[tuple[str, ...]]:
-    """Some of the jobs that are to go, of those that ended first. A pipeline that will run again keeps its members."""
+    """Return a batch of the jobs that are due for removal, oldest first, leaving out those that recur."""
     old = takewhile(lambda row: _is_old(view, row[1]), view.find(jobs.by_age))
     recurrence, has_schedules = schedules.Recurrence(view), any(view.find(jobs.scheduled))
     due: dict[str, int] = {}
@@ -104,5 +121,5 @@ def _excess(view: View) -> int:
 
 
 def _has_live_follower(view: View, name: str) -> bool:
-    """A pipeline that is under way keeps its members."""
+    """Return whether a job directly after the named one is unfinished or has a schedule."""
     return any(not job.is_over or job.is_scheduled for job in dependencies.downstream_jobs(view, name))

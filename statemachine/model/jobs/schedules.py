@@ -1,6 +1,11 @@
-"""Schedules. The leader works out when each is due, which takes time-zone data. These commands count each time once.
+"""Cron schedules, and the commands that start a scheduled run.
 
-A scheduled job heads a pipeline: itself, and the jobs behind it that have no schedule. They run again together.
+The leader computes when each schedule is next due (`replica/leader/schedules.py`), because that needs time zone data
+which may differ between nodes. Each command names the schedule state that the leader saw, and does nothing if that has
+changed, so each due time starts at most one run.
+
+A scheduled job is the head of a pipeline, which also holds the jobs downstream of it that have no schedule of their
+own. A scheduled run starts a new iteration of the whole pipeline.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,33 +27,38 @@ from statemachine.model.jobs.spec import JobSpec, Schedule
 app = App("raftctl.schedules")
 
 MAX_RECURRING = 10_000
-"""Nothing collects them."""
-_FATES = {"skip": "skipped", "queue": "queued"}
+"""The most jobs that may have a schedule or come after one that has. Retention never removes such jobs."""
+_OVERLAP_RESULTS = {"skip": "skipped", "queue": "queued"}
 
 
 class Due(Record):
+    """The next time at which a schedule comes due, as the leader has computed it."""
+
     at: float | None
-    """None means never."""
+    """A Unix time, or None if the schedule never comes due."""
     text: str = msgspec.field(name="words")
-    """The time in RFC 3339, or else why there is none."""
+    """The time in RFC 3339 format, or the reason why there is none."""
 
 
 class ScheduleState(Record):
+    """The state of one job's active schedule. `due` is None until the leader has computed it."""
+
     schedule: Schedule
     since: float
-    """When it was set, or last came due."""
+    """The Unix time at which the schedule was set or last came due."""
     due: Due | None = None
     queued: bool = False
-    """A run is waiting for the last to end."""
+    """Whether a run is waiting for the previous run to end."""
 
 
 schedule_states = app.table("timetables", ScheduleState)
-"""By job."""
+"""The active schedules, keyed by the job's name. A stopped schedule has no row."""
 by_due = schedule_states.index("due", lambda state: state.due.at if state.due else 0.0)
 queued = schedule_states.index("queued", lambda state: state.queued or None)
 
 
 def set_for(tx: Transaction, spec: JobSpec) -> None:
+    """Start the spec's schedule from now, or delete the job's schedule if the spec has none."""
     if spec.schedule:
         tx.put(schedule_states, spec.name, ScheduleState(spec.schedule, tx.now))
     else:
@@ -57,13 +67,17 @@ def set_for(tx: Transaction, spec: JobSpec) -> None:
 
 @app.command(name="set_due", quota=False)
 def set_due(tx: Transaction, name: str, seen: ScheduleState, due: Due) -> None:
+    """Store when a schedule is next due, unless its state is no longer `seen`."""
     if tx.get(schedule_states, name) == seen:
         tx.put(schedule_states, name, replace(seen, due=due))
 
 
 @app.command(name="fire", quota=False)
 def fire(tx: Transaction, name: str, seen: ScheduleState, following: Due) -> None:
-    """The time in `seen` has come. However many others have passed since, this is the one run for them all."""
+    """Start the run that is due in `seen`, and store `following` as the next due time.
+
+    If several due times have passed, this one run covers them all.
+    """
     if tx.get(schedule_states, name) != seen or change_record.current(tx):
         return
     tx.put(schedule_states, name, ScheduleState(seen.schedule, tx.now, following))
@@ -72,12 +86,13 @@ def fire(tx: Transaction, name: str, seen: ScheduleState, following: Due) -> Non
 
 @app.command(name="run_queued", quota=False)
 def run_queued(tx: Transaction, name: str) -> None:
+    """Start a queued run, if the previous run of its pipeline has ended."""
     if (state := tx.get(schedule_states, name)) and state.queued and not change_record.current(tx):
         _run_or_hand_over(tx, name, is_queued=True)
 
 
 def _run_or_hand_over(tx: Transaction, head: str, *, is_queued: bool) -> None:
-    """A pipeline that is too large for one command is left to `large_changes.py`."""
+    """Start a pipeline's run now, or begin a large change if the pipeline is too large for one command."""
     try:
         names, is_busy = change_record.bounded(tx, read_pipeline(tx, head))
         change_record.check_writes(tx, (writes_for(tx, name) for name in names))
@@ -89,19 +104,19 @@ def _run_or_hand_over(tx: Transaction, head: str, *, is_queued: bool) -> None:
 
 
 def settle_overlap(tx: Transaction, head: str, is_busy: bool) -> bool:
-    """Returns whether a run that is due begins now. Otherwise it is skipped or queued."""
+    """Apply the overlap policy to a due run. Return True if it starts now, or False if it is skipped or queued."""
     state = tx.get(schedule_states, head)
     assert state is not None
     overlap = state.schedule.overlap if is_busy else None
     if state.queued != (overlap == "queue"):
         tx.put(schedule_states, head, replace(state, queued=overlap == "queue"))
-    if overlap in _FATES:
-        events.record(tx, "job", head, f"came due while it was running, so the run was {_FATES[overlap]}")
-    return overlap not in _FATES
+    if overlap in _OVERLAP_RESULTS:
+        events.record(tx, "job", head, f"came due while it was running, so the run was {_OVERLAP_RESULTS[overlap]}")
+    return overlap not in _OVERLAP_RESULTS
 
 
 def read_pipeline(view: View, head: str) -> Steps[tuple[list[str], bool]]:
-    """The jobs of a pipeline, and whether its last run is still going on."""
+    """Return the names of the jobs in the pipeline of `head`, and whether its previous run is still going."""
     names, seen, is_busy = [head], {head}, False
     is_reviewing = dependencies.has_reviews(view)
     for name in names:
@@ -121,11 +136,15 @@ def read_pipeline(view: View, head: str) -> Steps[tuple[list[str], bool]]:
 
 
 def writes_for(view: View, name: str) -> int:
-    """About how many rows it takes to run one job of a pipeline again."""
+    """Estimate how many rows are written to run one job of a pipeline again."""
     return iterations.writes_to_begin(jobs.current_spec(view, jobs.resolve(view, name)))
 
 
 def run(tx: Transaction, head: str, names: Sequence[str]) -> None:
+    """Start the scheduled run of these jobs in the pipeline of `head`.
+
+    A job that has not run yet keeps its iteration.
+    """
     for job in [jobs.resolve(tx, name) for name in names]:
         if job.state is JobState.STOPPED or not (job.is_waiting or job.passed_over_for):
             iterations.begin(tx, jobs.current_spec(tx, job), f"the schedule of {head} came due")
@@ -136,14 +155,17 @@ def run(tx: Transaction, head: str, names: Sequence[str]) -> None:
 
 
 class Recurrence:
-    """Which jobs have a schedule, or come after one that has, once `new` has been applied. It remembers its answers."""
+    """Finds out which jobs recur, assuming that the specs in `new` have been applied, and caches the answers.
+
+    A job recurs if it has a schedule, or comes after a job that recurs.
+    """
 
     def __init__(self, view: View, new: Iterable[JobSpec] = ()) -> None:
         self._view, self._new = view, {spec.name: spec for spec in new}
         self._known: dict[str, bool] = {}
 
     def of(self, name: str) -> Steps[bool]:
-        """It searches depth first, so in a scheduled pipeline it reads few of the edges."""
+        """Return whether the named job recurs. The search is depth first, so it reads few edges if the job does."""
         path: dict[str, Iterator[str]] = {}
         candidate: str | None = name
         while candidate or path:
@@ -167,7 +189,10 @@ class Recurrence:
 
 
 def find_yet_to_run(view: View, is_wanted: Callable[[JobRecord], bool]) -> Steps[JobRecord | None]:
-    """Search the jobs that may start a task without being asked again. Unlike ended jobs, they have limits."""
+    """Return a job that satisfies `is_wanted` and is unfinished or recurring, or None if there is none.
+
+    These are the jobs that may start a task without a user's request. Unlike ended jobs, their number is limited.
+    """
     for _, job in view.find(jobs.active):
         if not job.is_over and is_wanted(job):
             return job
@@ -180,12 +205,13 @@ def find_yet_to_run(view: View, is_wanted: Callable[[JobRecord], bool]) -> Steps
 
 
 def check_limit(view: View, new: Sequence[JobSpec]) -> Steps[None]:
-    """Whether these could be begun. It gives the same answer before and after they are."""
+    """Raise `TooLarge` if too many jobs would recur with these specs. It works before or after they are stored."""
     if any(spec.schedule or spec.after for spec in new) and len((yield from _recurring(view, new))) > MAX_RECURRING:
         raise TooLarge(f"at most {MAX_RECURRING:,} jobs can have a schedule, or come after one that has. Remove some.")
 
 
 def _recurring(view: View, new: Sequence[JobSpec]) -> Steps[dict[str, list[str]]]:
+    """Return the graph of the jobs that recur, assuming that the specs in `new` have been applied."""
     replaced = {spec.name for spec in new}
     added: dict[str, list[str]] = {}
     for spec in new:

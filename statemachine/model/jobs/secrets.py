@@ -1,4 +1,4 @@
-"""Secrets. No query returns a value: a gateway gives one only to the node of a live task that uses it."""
+"""Secrets for tasks. No query returns a value: a gateway gives one only to the node of a live task that uses it."""
 
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, TooLarge
@@ -18,6 +18,8 @@ MAX_VALUE = 64 * 2**10
 
 
 class Secret(Record):
+    """A stored secret. Its `repr` hides the value, to keep it out of logs and errors."""
+
     value: bytes
     version: int
 
@@ -27,15 +29,18 @@ class Secret(Record):
 
 @public
 class SecretInfo(Record):
+    """A secret's name and version, without its value."""
+
     name: str
     version: int
-    """How many values it has had."""
+    """The number of values that the secret has had."""
 
 
 secrets = app.table("secrets", Secret)
 
 
 def check(name: str, value: bytes) -> None:
+    """Raise an error unless this name and value are valid for a secret."""
     check_name("secret", name)
     if len(value) > MAX_VALUE:
         raise TooLarge("the secret is over the limit of 64 KiB")
@@ -45,7 +50,7 @@ def check(name: str, value: bytes) -> None:
 
 @app.command(name="put", role="operator")
 def put(tx: Transaction, name: str, value: bytes) -> bool:
-    """Returns whether that has changed it."""
+    """Create or update a secret, and return whether that changed anything."""
     check(name, value)
     old = tx.get(secrets, name)
     if old and old.value == value:
@@ -56,6 +61,7 @@ def put(tx: Transaction, name: str, value: bytes) -> bool:
 
 @app.command(name="remove", role="operator")
 def remove(tx: Transaction, name: str) -> None:
+    """Delete a secret, unless a job that is unfinished or recurring uses it."""
     change_record.require_none(tx)
     require(tx, name)
     change_record.bounded(tx, check_unused(tx, name))
@@ -68,6 +74,8 @@ def require(view: View, name: str) -> None:
 
 
 def check_unused(view: View, name: str) -> Steps[None]:
+    """Raise `Conflict` if a job that is unfinished or recurring uses the named secret."""
+
     def uses_it(job: jobs.JobRecord) -> bool:
         return name in dict(jobs.current_spec(view, job).secrets).values()
 
@@ -83,7 +91,7 @@ def listing(view: View) -> Steps[list[SecretInfo]]:
 
 
 def authorizing_spec(view: View, node_id: str, task_id: str) -> JobSpec:
-    """That of a live task, for its own node."""
+    """Return the spec of a task, or raise `Denied` unless the task is live and is placed on this node."""
     task = view.get(tasks.tasks, task_id)
     if task is None or task.node != node_id or task.state.is_final:
         raise Denied("secrets go only to the node of a live task")
@@ -91,6 +99,7 @@ def authorizing_spec(view: View, node_id: str, task_id: str) -> JobSpec:
 
 
 def for_task(view: View, node_id: str, task_id: str) -> dict[str, bytes]:
+    """Return the values of a live task's secrets, keyed by environment variable, for that task's own node."""
     values = {}
     for variable, name in authorizing_spec(view, node_id, task_id).secrets:
         if (secret := view.get(secrets, name)) is None:

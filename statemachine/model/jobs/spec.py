@@ -1,4 +1,8 @@
-"""What a job asks for, as it is stored: checked, with its large inputs in blobs."""
+"""The stored form of a job's specification, and the rules that a valid one follows.
+
+A spec's large inputs, which are its items and shipped files, are stored as blobs that the spec refers to. A client
+checks a spec with `check` before it sends it, and the command that stores it checks it again. Durations are in seconds.
+"""
 
 import contextlib
 import re
@@ -24,10 +28,10 @@ MAX_ITEM = 64 * 2**10
 MAX_SIDECARS = 8
 MAX_DISKS = 16
 MAX_LISTED = 64
-"""Of `after`, `constraints`, `outputs` and `secrets`, each."""
+"""The most entries in each of `after`, `constraints`, `outputs` and `secrets`."""
 MAX_VARIABLES = 2000
 MAX_ARGUMENTS = 50_000
-"""Of a job's command and its sidecars' together."""
+"""The most arguments in a job's command and its sidecars' commands together."""
 MAX_CHUNKS = 20_000
 MAX_GRACE = 3600
 MAX_REPLICAS = 1000
@@ -46,7 +50,7 @@ _SHELL_OPTION_WITH_SCRIPT = re.compile(r"-(?=.*c)[A-Za-z]+|--command")
 
 
 class BadField(Invalid):
-    """It knows which field of a job is at fault, so that a job file's reader can name the line."""
+    """An error in one field of a job. It carries the field's path, so that a job file's reader can name the line."""
 
     def __init__(self, field: str, message: str, *, code: str | None = None) -> None:
         super().__init__(message, code=code)
@@ -54,7 +58,7 @@ class BadField(Invalid):
 
 
 class Limits(Record):
-    """What a task may not exceed. Zero is no limit."""
+    """The resources that a task may not exceed. Zero means no limit."""
 
     millicores: int = 0
     memory: int = 0
@@ -62,56 +66,75 @@ class Limits(Record):
 
 
 class SidecarSpec(Record):
+    """A helper process that runs beside each task of a job."""
+
     name: str
     command: tuple[str, ...]
 
 
 class Mount(Record):
+    """A disk that a job's tasks use."""
+
     name: str
-    """Of a disk."""
+    """The name of the disk."""
     path: str | None = None
-    """In a container."""
+    """The path at which the disk is mounted inside a container."""
 
 
 class Container(Record):
+    """The image that a job's tasks run in."""
+
     image: str
     keeps_entrypoint: bool = False
-    """The job's command holds only arguments for the image's entry point. With none, the image's own are used."""
+    """Whether the job's command holds only arguments for the image's entry point.
+
+    If the command is empty, the image's own arguments are used.
+    """
     keeps_signal: bool = False
-    """The image says which signal stops it."""
+    """Whether the task is stopped with the image's stop signal, instead of the job's."""
 
 
 class Schedule(Record):
+    """When a job runs. `overlap` says what happens if a run comes due while the last one is still going."""
+
     cron: str
     timezone: str = "UTC"
     overlap: Literal["skip", "queue", "replace"] = "skip"
 
 
 class ShippedFile(Record):
+    """A file that is written into each task's working directory. `chunks` are the addresses of its blobs."""
+
     path: str
-    """Relative to the task's working directory."""
+    """The file's path, relative to the task's working directory."""
     chunks: tuple[str, ...] = ()
     executable: bool = False
 
 
 class ItemChunk(Record):
-    """A blob of items separated by NULs, for the slots from `first_slot` on."""
+    """A blob of NUL-separated items, which belong to consecutive slots beginning at `first_slot`."""
 
     first_slot: int
     address: str
 
 
 class PortSpec(Record):
+    """A named port of a service. `target` is the port that the task listens on inside its container."""
+
     name: str
     target: int | None = None
 
     @property
     def variable(self) -> str:
+        """The name of the environment variable that gives a task this port's number."""
         return f"RAFTCTL_PORT_{in_variable(self.name)}"
 
 
 class HealthSpec(Record):
-    """A GET of `path` on `port`, a connection to `port`, or a command. With none, a task has only to keep running."""
+    """A service's health check: an HTTP GET of `path` on `port`, a TCP connection to `port`, or a command.
+
+    If none of these is set, a task only has to keep running.
+    """
 
     port: str | None = None
     path: str | None = None
@@ -123,6 +146,8 @@ class HealthSpec(Record):
 
 
 class UpdateSpec(Record):
+    """How a service's tasks are replaced in a rolling update."""
+
     parallelism: int = 1
     order: Literal["start-first", "stop-first"] = "start-first"
     timeout: float = 120.0
@@ -130,20 +155,24 @@ class UpdateSpec(Record):
 
 
 class Service(Record):
+    """The parts of a spec that only a service has."""
+
     ports: tuple[PortSpec, ...] = ()
     published: tuple[tuple[int, str], ...] = ()
-    """Each port that every node accepts on, with the name of the one that it leads to."""
+    """Each port number that every node accepts connections on, with the name of the port that it leads to."""
     health: HealthSpec = HealthSpec()
     update: UpdateSpec = UpdateSpec()
 
 
 class JobSpec(Record):
+    """Everything that a user specifies for one iteration of a job."""
+
     name: str
     command: tuple[str, ...]
     slots: int = 1
     items: tuple[ItemChunk, ...] = ()
     concurrency: int | None = None
-    """None means the cores of the READY nodes."""
+    """The most tasks that run at once. None means one for each core of the READY nodes."""
     retries: int = 0
     on_lost: Literal["retry", "fail"] = "retry"
     timeout: float | None = None
@@ -159,11 +188,11 @@ class JobSpec(Record):
     mode: Literal["replicated", "global"] = "replicated"
     outputs: tuple[str, ...] = ()
     secrets: tuple[tuple[str, str], ...] = ()
-    """Each variable, with the name of its secret."""
+    """Pairs of an environment variable and the name of the secret that supplies its value."""
     after: tuple[str, ...] = ()
     schedule: Schedule | None = None
     service: Service | None = None
-    """With this, it is a service, and its slots are its replicas."""
+    """Set only for a service, whose slots are its replicas."""
     disks: tuple[Mount, ...] = ()
     container: Container | None = None
     is_registry: bool = False
@@ -177,10 +206,12 @@ class JobSpec(Record):
         return tuple(disk.name for disk in self.disks)
 
     def chunks(self) -> Iterator[str]:
+        """Yield the address of every blob that this spec refers to."""
         yield from (chunk.address for chunk in self.items)
         yield from (address for file in self.files for address in file.chunks)
 
     def item(self, view: View, slot: int) -> str | None:
+        """Read a slot's item from its blob, or return None if the job has no items."""
         if not self.items:
             return None
         chunk = self.items[bisect_right(self.items, slot, key=lambda chunk: chunk.first_slot) - 1]
@@ -189,13 +220,13 @@ class JobSpec(Record):
         return items[position].decode(errors="replace") if 0 <= position < len(items) else ""
 
     def arguments(self, item: str | None) -> list[str]:
-        """The command for one slot. An item stays within the argument that holds the placeholder."""
+        """Return the command with `item` in place of each `{}`. An item is never split into several arguments."""
         return [argument if item is None else argument.replace(PLACEHOLDER, item) for argument in self.command]
 
 
 @contextlib.contextmanager
 def attribute_to_field(field: str) -> Iterator[None]:
-    """Whatever is invalid in the block is this field's fault."""
+    """Turn an `Invalid` or a `ValueError` that is raised in the block into a `BadField` for `field`."""
     try:
         yield
     except BadField:
@@ -205,7 +236,10 @@ def attribute_to_field(field: str) -> Iterator[None]:
 
 
 def check_lengths(spec: JobSpec) -> None:
-    """Limits that release 0.1 did not have. They keep `check`, and storing the spec, short."""
+    """Raise `TooLarge` if the spec exceeds a limit that release 0.1 did not have.
+
+    The limits bound the time that it takes to check and to store a spec.
+    """
     if len(spec.env) > MAX_VARIABLES:
         raise TooLarge(f"a job's `env` may have {MAX_VARIABLES:,} variables")
     if len(spec.command) + sum(len(sidecar.command) for sidecar in spec.sidecars) > MAX_ARGUMENTS:
@@ -215,19 +249,20 @@ def check_lengths(spec: JobSpec) -> None:
 
 
 def check(spec: JobSpec, *, has_items: bool) -> None:
+    """Raise `BadField` or `TooLarge` unless the spec is valid by itself, whatever the cluster's state."""
     with attribute_to_field("name"):
         check_name("job", spec.name)
     if spec.slots > MAX_SLOTS:
         raise TooLarge(f"the job has more slots than the limit of {MAX_SLOTS:,}")
-    for field, is_sound, rule in _rules(spec, has_items):
-        if not is_sound:
+    for field, holds, rule in _rules(spec, has_items):
+        if not holds:
             raise BadField(field, rule)
     with attribute_to_field("files"):
         _check_files(spec.files)
 
 
 def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
-    """Each with its field, whether it holds, and its words."""
+    """Yield each rule for a job as the path of its field, whether the rule holds, and the error message if not."""
     if spec.container:
         with attribute_to_field("image"):
             Reference.parse(spec.container.image)
@@ -278,7 +313,7 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
 
 
 def _service_rules(service: Service, replicas: int) -> Iterator[tuple[str, object, str]]:
-    """Each with its field, whether it holds, and its words."""
+    """Yield the rules for a service's own fields, in the form that `_rules` uses."""
     names, health, update = [port.name for port in service.ports], service.health, service.update
     yield "replicas", 0 <= replicas <= MAX_REPLICAS, f"a service has from 0 to {MAX_REPLICAS:,} replicas"
     yield "ports", max(len(names), len(service.published)) <= MAX_PORTS, f"a service may have {MAX_PORTS} ports"
@@ -341,14 +376,17 @@ def _command_rules(field: str, command: tuple[str, ...]) -> Iterator[tuple[str, 
 
 
 def stays_inside(path: str) -> bool:
+    """Return whether `path` is relative, and has no NUL and no empty, `.` or `..` component."""
     return "\0" not in path and {"", ".", ".."}.isdisjoint(path.split("/"))
 
 
 def is_absolute(path: str) -> bool:
+    """Return whether `path` is a normalised absolute path other than `/`, of at most 1,024 characters."""
     return path.startswith("/") and stays_inside(path[1:]) and len(path) <= 1024
 
 
 def overlap(one: str, other: str) -> bool:
+    """Return whether two paths are equal, or one is inside the other."""
     return f"{one}/".startswith(f"{other}/") or f"{other}/".startswith(f"{one}/")
 
 
@@ -362,18 +400,19 @@ def _check_files(files: tuple[ShippedFile, ...]) -> None:
     for file in files:
         if not stays_inside(file.path):
             raise Invalid(f"the shipped path {quoted(file.path, 200)} must stay inside the task's directory")
-    # In this order, a file comes just before another of its name, or before what a folder of its name holds.
+    # Once sorted, a path comes directly before its duplicate, or before a path that uses it as a folder.
     for first, second in pairwise(sorted(f"{file.path}/" for file in files)):
         if second.startswith(first):
             raise Invalid(f"two shipped files would both be called {quoted(first[:-1], 200)}")
 
 
 def puts_item_in_shell(command: tuple[str, ...]) -> bool:
+    """Return whether the `{}` placeholder is in an argument that a shell would run as code."""
     return any(PLACEHOLDER in script for script in _shell_scripts(command))
 
 
 def _shell_scripts(command: tuple[str, ...]) -> Iterator[str]:
-    """The arguments that a shell would run as code, also behind a wrapper such as `env` or `timeout`."""
+    """Yield the arguments that a shell would run as code, even behind a wrapper such as `env` or `timeout`."""
     words, is_shell, runs_string = iter(command), False, False
     for word in words:
         if is_shell and word.startswith(("-", "+")):

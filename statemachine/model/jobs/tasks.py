@@ -1,4 +1,4 @@
-"""Tasks: one attempt at a slot on one node. A task runs at most once, and its state only moves forward."""
+"""Tasks and their states. A task is one attempt at a slot on one node: it runs at most once, and only moves forward."""
 
 import enum
 from collections.abc import Iterable
@@ -21,12 +21,14 @@ from transports.address import Address
 app = App("raftctl.tasks")
 
 TASKS_PER_STEP = 128
-"""The most tasks that one command makes or stops for a job."""
+"""The most tasks that one command creates or stops for a job. The planner proposes steps until it is done."""
 FIRST_BACK_OFF, LONGEST_BACK_OFF = SECOND // 2, 60 * SECOND
 _MAX_TEXT, _MAX_NOTES = 500, 12
 
 
 class TaskState(enum.StrEnum):
+    """The state of a task. A task is LOST if its node or its lease went away before it was seen to end."""
+
     PENDING = "pending"
     ASSIGNED = "assigned"
     RUNNING = "running"
@@ -40,28 +42,28 @@ class TaskState(enum.StrEnum):
         return self not in TRANSITIONS
 
 
-_ENDINGS = {TaskState.SUCCEEDED, TaskState.FAILED, TaskState.STOPPED, TaskState.LOST}
+_FINAL_STATES = {TaskState.SUCCEEDED, TaskState.FAILED, TaskState.STOPPED, TaskState.LOST}
 
 TRANSITIONS = {
     TaskState.PENDING: {TaskState.ASSIGNED, TaskState.STOPPED},
-    TaskState.ASSIGNED: {TaskState.RUNNING, *_ENDINGS},
-    TaskState.RUNNING: {TaskState.RUNNING, *_ENDINGS},
+    TaskState.ASSIGNED: {TaskState.RUNNING, *_FINAL_STATES},
+    TaskState.RUNNING: {TaskState.RUNNING, *_FINAL_STATES},
 }
-"""A running task is reported again when its health changes."""
+"""The states that a task may move to from each state. RUNNING repeats when a node reports a change of health."""
 
 
 class HealthStatus(Record):
-    """Of a service's running task."""
+    """The health and the addresses of a service's running task, as its node reports them."""
 
     healthy: bool
     addresses: tuple[tuple[str, Address], ...] = ()
-    """By the names of its ports."""
+    """The address at which each of the task's ports is reached, with the port's name."""
     last_error: str | None = msgspec.field(name="complaint", default=None)
-    """What its last failed check said."""
+    """The error from the task's last failed health check."""
 
 
 class Report(Record):
-    """What a task's own node has observed."""
+    """What a node has observed about one of its own tasks."""
 
     task: str
     state: TaskState
@@ -69,7 +71,7 @@ class Report(Record):
     exit_code: int | None = None
     reason: str | None = None
     started_at: float | None = None
-    """This and the next are by the node's clock."""
+    """A Unix time from the node's clock, as `ended_at` is."""
     ended_at: float | None = None
     notes: tuple[str, ...] = ()
     health_status: HealthStatus | None = msgspec.field(name="vitals", default=None)
@@ -77,41 +79,46 @@ class Report(Record):
 
 
 class Deletions(Record):
-    """How often some of a node's tasks were deleted. It watches this, to know when to ask which."""
+    """The number of times that tasks of one node were deleted.
+
+    The node watches this counter, and then calls the `unknown` query to learn which of its tasks have gone.
+    """
 
     count: int
 
 
 class Task(Record):
+    """The stored record of a task. Its node reports its observed state, and the cluster sets `stop_asked_at`."""
+
     id: str
     job: str
     iteration: int
     slot: int
     attempt: int = 1
     failures: int = 0
-    """Earlier attempts that failed. One that was lost uses up no retry."""
+    """The number of earlier attempts at the slot that failed. A lost attempt does not use up a retry."""
     item: str | None = None
-    """Dropped when the task ends, since it may be large."""
+    """The slot's item from `each`. It is dropped when the task ends, because it may be large."""
     node: str | None = None
     state: TaskState = TaskState.PENDING
     pid: int | None = None
     exit_code: int | None = None
     reason: str | None = None
     ordinal: int | None = None
-    """For a slot's last attempt, once it has ended: how many slots had ended before."""
+    """The number of slots that ended before this one. It is set only on a slot's last attempt, when that ends."""
     only_on: str | None = None
-    """For a global job, the node whose slot this is."""
+    """For a task of a global job, the ID of the node that it is pinned to."""
     not_before: int | None = None
-    """A retry is not placed until the cluster clock reaches this."""
+    """For a retry, the time on the cluster clock before which it is not placed."""
     ran_in: int | None = None
-    """If a partial rerun has kept its result for a later iteration, the one in which it ran."""
+    """The iteration in which the task ran, if a partial rerun has moved its result to a later iteration."""
     template: str | None = None
-    """For a service's task, that of its rollout."""
+    """For a service's task, the ID of the template that it runs."""
     health_status: HealthStatus | None = msgspec.field(name="vitals", default=None)
     ip: str | None = None
-    """Of a container."""
+    """The IP address of the task's container, if it has one."""
     evicted: bool = False
-    """It is to end only because its node is being drained, or lacks the path of its shared disk."""
+    """Whether the task is ending only because its node is being drained, or cannot mount its shared disk."""
     created_at: float = 0
     placed_at: float | None = None
     started_at: float | None = None
@@ -121,37 +128,39 @@ class Task(Record):
 
     @property
     def stop(self) -> bool:
-        """Whether its node is to stop it."""
+        """Whether the task's node has been asked to stop it."""
         return self.stop_asked_at is not None
 
     @property
     def is_serving(self) -> bool:
-        """One that is told to stop is not, from that same command on, and so before it is signalled."""
+        """Whether the task receives traffic. That ends as soon as it is told to stop, before it is signalled."""
         is_healthy = self.health_status is not None and self.health_status.healthy
         return is_healthy and self.state is TaskState.RUNNING and not self.stop
 
     @property
     def addresses(self) -> tuple[tuple[str, Address], ...]:
+        """The name and the address of each port that the task's node has reported."""
         return self.health_status.addresses if self.health_status else ()
 
     @property
     def was_lost(self) -> bool:
-        """Whether it has ended through no fault of its own."""
+        """Whether the task ended through no fault of its own, because it was lost or evicted."""
         return self.state is TaskState.LOST or (self.evicted and (self.state is TaskState.STOPPED or self.pid is None))
 
-    def with_report(self, seen: Report, now: float) -> "Task":
-        started_at = _plausible(seen.started_at) or self.started_at
+    def with_report(self, report: Report, now: float) -> "Task":
+        """Return the task updated with its node's report, whose texts are truncated and whose times are checked."""
+        started_at = _plausible(report.started_at) or self.started_at
         return replace(
             self,
-            state=seen.state,
-            pid=seen.pid,
-            ip=seen.ip[:15] if seen.ip else self.ip,
-            health_status=_bounded(seen.health_status or self.health_status),
-            exit_code=seen.exit_code,
-            reason=seen.reason and seen.reason[:_MAX_TEXT],
-            started_at=started_at or (now if seen.state is TaskState.RUNNING else None),
-            ended_at=(_plausible(seen.ended_at) or now) if seen.state.is_final else None,
-            notes=tuple(note[:_MAX_TEXT] for note in seen.notes[:_MAX_NOTES]),
+            state=report.state,
+            pid=report.pid,
+            ip=report.ip[:15] if report.ip else self.ip,
+            health_status=_bounded(report.health_status or self.health_status),
+            exit_code=report.exit_code,
+            reason=report.reason and report.reason[:_MAX_TEXT],
+            started_at=started_at or (now if report.state is TaskState.RUNNING else None),
+            ended_at=(_plausible(report.ended_at) or now) if report.state.is_final else None,
+            notes=tuple(note[:_MAX_TEXT] for note in report.notes[:_MAX_NOTES]),
         )
 
     def may_become(self, state: TaskState) -> bool:
@@ -182,28 +191,31 @@ deletions = watchable(app.table("deletions", Deletions), "runner", own_rows=True
 
 
 def resolve(view: View, reference: str) -> Task:
+    """Return the task with this ID or unique prefix of an ID. Raise `NotFound` if there is none."""
     return view.get(tasks, reference) or by_id_prefix(view, tasks, "task", reference)
 
 
-def delete(tx: Transaction, doomed: Iterable[Task]) -> None:
-    told: dict[str, None] = {}
-    for task in doomed:
+def delete(tx: Transaction, to_delete: Iterable[Task]) -> None:
+    """Delete the records of these tasks, and notify their nodes through the `deletions` table."""
+    node_ids: dict[str, None] = {}
+    for task in to_delete:
         tx.delete(tasks, task.id)
         tx.delete(losses.deaths, task.id)
         if task.node and tx.get(nodes.nodes, task.node):
-            told[task.node] = None
-    for node_id in told:
+            node_ids[task.node] = None
+    for node_id in node_ids:
         tx.put(deletions, node_id, Deletions((tx.get(deletions, node_id) or Deletions(0)).count + 1))
 
 
 @app.query(name="unknown", role="runner")
 def unknown(view: View, task_ids: tuple[str, ...]) -> tuple[list[str], float]:
-    """Which of these tasks have no record, and when the cluster was last restored."""
+    """Return those of these task IDs that have no record, and the Unix time of the cluster's last restore."""
     return [task_id for task_id in task_ids if view.get(tasks, task_id) is None], cluster.get(view).restored_at
 
 
-def back_off(setbacks: int) -> int:
-    return int(min(FIRST_BACK_OFF * 2 ** min(setbacks - 1, 20), LONGEST_BACK_OFF)) if setbacks else 0
+def back_off(failures: int) -> int:
+    """Return the delay, in cluster clock units, before the next attempt at a slot that has failed so many times."""
+    return int(min(FIRST_BACK_OFF * 2 ** min(failures - 1, 20), LONGEST_BACK_OFF)) if failures else 0
 
 
 def _plausible(time: float | None) -> float | None:

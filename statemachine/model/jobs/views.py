@@ -1,4 +1,7 @@
-"""Jobs and tasks as users see them. The fields here are the JSON that the command line prints."""
+"""The queries that show jobs and tasks to users.
+
+The fields of their results are the JSON that the command line prints.
+"""
 
 from datetime import UTC, datetime
 from itertools import islice
@@ -26,7 +29,7 @@ PAGE = 500
 
 @public
 class JobInfo(msgspec.Struct, frozen=True):
-    """A job's current iteration. The counts are slots."""
+    """A summary of a job's current iteration. The counts are numbers of slots."""
 
     id: str
     name: str
@@ -40,15 +43,19 @@ class JobInfo(msgspec.Struct, frozen=True):
     pending: int
     reason: str | None
     next_run_at: datetime | None = None
-    """For a job with a schedule."""
+    """When the job next runs, if it has a schedule."""
     healthy: int | None = None
-    """This and the next two are for a service."""
+    """The number of a service's tasks that receive traffic. It is None for a batch job."""
     rollout: Phase | None = None
+    """The phase of a service's rollout. It is None for a batch job."""
     rolled_back: bool | None = None
+    """Whether a service's last update failed and was rolled back. It is None for a batch job."""
 
 
 @public
 class TaskInfo(msgspec.Struct, frozen=True):
+    """A summary of one task, which is one attempt at a slot of a job. `node` is the name of its node."""
+
     id: str
     job: str
     iteration: int
@@ -60,21 +67,24 @@ class TaskInfo(msgspec.Struct, frozen=True):
     pid: int | None
     reason: str | None
     healthy: bool | None
-    """For a service's running task."""
+    """Whether a service's running task receives traffic. It is None for any other task."""
     ip: str | None
-    """Of a container."""
+    """The IP address of the task's container, if it has one."""
 
 
 @public
 class Why(msgspec.Struct, frozen=True):
+    """An explanation of why a job's slots are waiting or have failed."""
+
     name: str
     state: JobState
     reasons: list[str]
     warning: str | None
-    """Set if no node could ever take one of its tasks."""
+    """Says why no node could ever take one of the job's tasks, if that is so."""
     failed_task: str | None
+    """The ID of the failed task whose output is most likely to show what is wrong."""
     last_output: str | None = None
-    """The end of what that task wrote."""
+    """The end of the output of `failed_task`."""
     details: list[Reason] = []
     """Each of `reasons`, in the same order, with a stable `code` beside its `message`."""
 
@@ -84,6 +94,7 @@ class Why(msgspec.Struct, frozen=True):
 
 
 def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: datetime | None = None) -> JobInfo:
+    """Build a job's `JobInfo` from its record. `why_waiting` is its reason, unless it has failed or stopped."""
     pending = 0 if job.state.is_final else max(0, job.slots - job.ended - job.running)
     counts = job.slots, job.completed, job.failed, job.running, pending
     reason = outcome.message if (outcome := jobs_why.outcome(job)) else why_waiting
@@ -95,19 +106,21 @@ def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: datet
 
 @app.query(name="inspect_job", role="reader")
 def inspect_job(view: View, reference: str) -> JobInfo:
+    """Return the summary of the job with this name or ID prefix, including why it is waiting."""
     return _inspect(view, jobs.resolve(view, reference), {})
 
 
-def _inspect(view: View, job: JobRecord, known: dict[object, Reason | None]) -> JobInfo:
+def _inspect(view: View, job: JobRecord, cache: dict[object, Reason | None]) -> JobInfo:
     schedule = view.get(schedules.schedule_states, job.name)
     due = schedule.due if schedule else None
     next_run_at = datetime.fromtimestamp(due.at, UTC) if due and due.at else None
-    why_waiting = next((reason.message for reason in jobs_why.obstacles(view, job, known)), None)
+    why_waiting = next((reason.message for reason in jobs_why.obstacles(view, job, cache)), None)
     return summarise(job, why_waiting or (services.first_error(view, job) if job.rollout else None), next_run_at)
 
 
 @app.query(name="why", role="reader")
 def why(view: View, reference: str) -> Why:
+    """Explain why the job with this name or ID prefix is waiting or has failed."""
     job = jobs.resolve(view, reference)
     misfit = None if job.state.is_final else jobs_why.never_fits(view, jobs.current_spec(view, job))
     failed, details = jobs_why.last_failure(view, job), list(jobs_why.all_reasons(view, job))
@@ -117,23 +130,25 @@ def why(view: View, reference: str) -> Why:
 
 @app.query(name="outputs_of", role="reader")
 def outputs_of(view: View, reference: str) -> tuple[str, ...]:
+    """Return the patterns of a job's result files."""
     return jobs.current_spec(view, jobs.resolve(view, reference)).outputs
 
 
 @app.long_query(name="job_page", role="reader")
 def job_page(view: View, after: str) -> Steps[list[JobInfo]]:
+    """Return a page of job summaries in order of name, beginning after the name `after`."""
     page = islice(view.items(jobs.jobs, after + "\0"), PAGE)
-    known: dict[object, Reason | None] = {}
-    return (yield from collect(_inspect(view, job, known) for _, job in page))
+    cache: dict[object, Reason | None] = {}
+    return (yield from collect(_inspect(view, job, cache) for _, job in page))
 
 
 @app.query(name="task_page", role="reader")
 def task_page(view: View, job: str | None, after: TaskInfo | None) -> list[TaskInfo]:
-    """Tasks in slot order: those of one job, or all."""
+    """Return the page of tasks that follows the task `after`, in slot order. With `job`, list only that job's tasks."""
     prefix: tuple[object, ...] = ()
     if job is not None:
         record = jobs.resolve(view, job)
-        prefix = _shown(record)
+        prefix = _task_prefix(record)
     last = view.get(tasks.tasks, after.id) if after else None
     start = (after.job, (last or after).iteration, after.slot, after.attempt + 1) if after else ()
     rows = view.find(tasks.by_slot, *prefix, start=start[len(prefix) :])
@@ -142,7 +157,7 @@ def task_page(view: View, job: str | None, after: TaskInfo | None) -> list[TaskI
 
 @app.query(name="ended_page", role="reader")
 def ended_page(view: View, job: str, iteration: int, start: int) -> list[TaskInfo]:
-    """Each ended slot's last attempt, in the order of ending."""
+    """Return a page of the last attempts of a job's ended slots, in the order of ending, from position `start`."""
     jobs.spec_of(view, job, iteration)
     rows = view.find(tasks.by_ordinal, job, iteration, start=(start,))
     return [describe(view, task) for _, task in islice(rows, PAGE)]
@@ -150,63 +165,70 @@ def ended_page(view: View, job: str, iteration: int, start: int) -> list[TaskInf
 
 @app.query(name="live_tasks", role="reader")
 def live_tasks(view: View, job: str) -> list[TaskInfo]:
-    """Some of those that are placed, and have neither ended nor been told to stop."""
+    """Return up to a page of the job's tasks that are placed, and have neither ended nor been told to stop."""
     record = jobs.resolve(view, job)
-    rows = view.find(tasks.unstopped, *_shown(record))
+    rows = view.find(tasks.unstopped, *_task_prefix(record))
     return [describe(view, task) for task in islice((task for _, task in rows if task.node), PAGE)]
 
 
 def describe(view: View, task: Task) -> TaskInfo:
+    """Build a task's `TaskInfo` from its record."""
     node = task.node and nodes.name_of(view, task.node)
     healthy = task.is_serving if task.template and task.state is TaskState.RUNNING else None
     place = task.job, task.ran_in or task.iteration, task.slot, task.attempt
     return TaskInfo(task.id, *place, node, task.state, task.exit_code, task.pid, task.reason, healthy, task.ip)
 
 
-def _shown(job: JobRecord) -> tuple[object, ...]:
-    """A service's tasks outlive their iterations."""
+def _task_prefix(job: JobRecord) -> tuple[object, ...]:
+    """Return the index prefix that selects a job's tasks. A service's tasks may belong to any of its iterations."""
     return (job.name,) if job.rollout else (job.name, job.iteration)
 
 
-class Story(msgspec.Struct, frozen=True):
+class TaskHistory(msgspec.Struct, frozen=True):
+    """A task with its command, and the steps of its life, each as a Unix time and a description."""
+
     task: TaskInfo
     command: list[str]
     steps: list[tuple[float, str]]
 
 
 class TaskLocation(msgspec.Struct, frozen=True):
+    """The node that holds a task's output, and whether the task may still write more."""
+
     task: str
     is_live: bool
     node: str | None
     node_name: str
     node_state: str | None
-    """None if the node has been removed."""
+    """The node's state, or None if the task has no node or its node has been removed."""
 
 
 @stories_app.query(name="story", role="reader")
-def story(view: View, reference: str) -> Story:
+def story(view: View, reference: str) -> TaskHistory:
+    """Return the history of the task with this ID or ID prefix."""
     task = tasks.resolve(view, reference)
     info, spec = describe(view, task), jobs.spec_of(view, task.job, task.iteration)
     attempts = {each.attempt: each for _, each in view.find(tasks.by_slot, task.job, task.iteration, task.slot)}
     made = f"made for slot {task.slot} of job {task.job}"
     if before := attempts.get(task.attempt - 1):
-        made += f", after task {before.id[:8]} ({_ending(before)})"
+        made += f", after task {before.id[:8]} ({_describe_ending(before)})"
     steps = [
         (task.created_at, made),
         (task.placed_at, f"placed on {info.node}"),
         (task.started_at, f"started, as process {task.pid}" if task.pid else None),
         (task.stop_asked_at, "told to stop"),
-        (task.ended_at, _ending(task)),
+        (task.ended_at, _describe_ending(task)),
         *((task.ended_at, note) for note in task.notes),
     ]
     if after := attempts.get(task.attempt + 1):
         steps.append((after.created_at, f"replaced by task {after.id[:8]}"))
     command = spec.arguments(spec.item(view, task.slot))
-    return Story(info, command, [(time, words) for time, words in steps if time is not None and words])
+    return TaskHistory(info, command, [(time, text) for time, text in steps if time is not None and text])
 
 
 @stories_app.query(name="whereabouts", role="reader")
 def task_location(view: View, reference: str, sidecar: str | None) -> TaskLocation:
+    """Return where a task's output is. Raise `NotFound` if `sidecar` is given and the job has no such sidecar."""
     task = tasks.resolve(view, reference)
     if sidecar and all(each.name != sidecar for each in jobs.spec_of(view, task.job, task.iteration).sidecars):
         raise NotFound(f"job {task.job} has no sidecar called {quoted(sidecar)}")
@@ -215,5 +237,5 @@ def task_location(view: View, reference: str, sidecar: str | None) -> TaskLocati
     return TaskLocation(task.id, not task.state.is_final, task.node, nodes.name_of(view, task.node or ""), state)
 
 
-def _ending(task: Task) -> str:
+def _describe_ending(task: Task) -> str:
     return f"{task.state}: {task.reason}" if task.reason and task.reason != task.state else task.state.value

@@ -1,4 +1,4 @@
-"""Why a job's slots are waiting, or why it has ended, in plain words."""
+"""Explains why a job is waiting or has ended, for `raftctl job why`. `model/reasons.py` lists the reasons' codes."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -23,6 +23,7 @@ _EXAMPLES = 5
 
 
 def all_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
+    """Yield every reason for a job's state: how it ended, what blocks it, and examples from its slots."""
     yield from filter(None, [outcome(job)])
     yield from obstacles(view, job)
     if job.rollout is None:
@@ -32,6 +33,7 @@ def all_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
 
 
 def outcome(job: JobRecord) -> Reason | None:
+    """Return why a job failed or stopped, or why a service was rolled back. Return None in any other case."""
     if job.rollout and job.state.is_final:
         return Reason("stopped", "it was stopped")
     if job.rollout and job.rollout.rolled_back:
@@ -46,6 +48,11 @@ def outcome(job: JobRecord) -> Reason | None:
 
 
 def obstacles(view: View, job: JobRecord, cache: dict[object, Reason | None] | None = None) -> Iterator[Reason]:
+    """Yield what keeps a job from starting tasks, other than its own concurrency and back-offs.
+
+    A caller that asks about many jobs in one state should pass the same `cache` each time, to read the nodes less
+    often.
+    """
     if job.state.is_final:
         return
     spec = jobs.current_spec(view, job)
@@ -72,6 +79,7 @@ def obstacles(view: View, job: JobRecord, cache: dict[object, Reason | None] | N
 
 
 def never_fits(view: View, spec: JobSpec) -> Reason | None:
+    """Return why no node, as the nodes are configured, could ever take a task of this spec, or None if one could."""
     code, heading = "no_suitable_node", "no node could ever take a task"
     if home := view.get(nodes.nodes, disk_queue.home_of(view, spec.disk_names) or ""):
         code, heading = "disk_node_unsuitable", f"its disks are on {home.name}, which could never take a task"
@@ -80,14 +88,17 @@ def never_fits(view: View, spec: JobSpec) -> Reason | None:
 
 
 def is_failure(last_attempt: tasks.TaskState, job: JobState) -> bool:
-    """Whether a slot that ended so is worth naming. One that was stopped with its job is not."""
+    """Return whether a slot whose last attempt ended in this state is reported as a failure.
+
+    A slot that was stopped together with its job is not.
+    """
     if last_attempt is tasks.TaskState.STOPPED:
         return job is not JobState.STOPPED
     return last_attempt is not tasks.TaskState.SUCCEEDED
 
 
 def last_failure(view: View, job: JobRecord) -> tasks.Task | None:
-    """The task whose output is likeliest to say what is wrong."""
+    """Return the failed task whose output is most likely to show what is wrong with the job, if there is one."""
     if job.rollout:
         failing = (each for each in compute_diff(view, job).needed if each.current and each.current.failures)
         return next((each.ended[-1] for each in failing if each.ended and not each.is_up), None)
@@ -96,6 +107,7 @@ def last_failure(view: View, job: JobRecord) -> tasks.Task | None:
 
 
 def format_size(size: int) -> str:
+    """Format a number of bytes in binary units, such as "4 GiB"."""
     power = min(max(0, size.bit_length() - 1) // 10, 4)
     return f"{size / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
@@ -161,6 +173,7 @@ def _no_node_available(view: View, job: JobRecord, spec: JobSpec) -> Reason | No
 
 
 def _candidates(view: View, job: JobRecord, spec: JobSpec) -> list[Node]:
+    """Return the nodes that the job's waiting tasks could be placed on, whether or not those would accept them."""
     if home := disk_queue.home_of(view, job.disks):
         return [nodes.require(view, home)]
     if spec.mode == "global" and job.slots:
@@ -172,6 +185,10 @@ def _candidates(view: View, job: JobRecord, spec: JobSpec) -> list[Node]:
 def _all_refuse(
     code: str, heading: str, spec: JobSpec, answers: Iterable[tuple[Node, Refusal | None]]
 ) -> Reason | None:
+    """Return a reason that counts the nodes by why they refuse, or None if one of them does not refuse.
+
+    The message ends with a summary such as "2 nodes lack 4 GiB; 1 is cordoned".
+    """
     phrases, causes = Counter[tuple[str, str]](), Counter[str]()
     for node, cause in answers:
         if cause is None:
@@ -186,6 +203,7 @@ def _all_refuse(
 
 
 def _describe_refusal(node: Node, spec: JobSpec, cause: Refusal) -> tuple[str, str]:
+    """Describe a node's refusal as a verb, which is "be" or "lack", and the rest of the phrase."""
     if node.embedded:
         return "be", "embedded in another program"
     match cause:

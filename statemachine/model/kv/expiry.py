@@ -1,4 +1,4 @@
-"""What ends when a session lapses, and when a lease does."""
+"""The expiry of sessions and of disk leases. Leader hooks watch the deadlines, and commands check them again."""
 
 from statemachine.kernel.app import App
 from statemachine.kernel.hooks import AsyncLeadership
@@ -17,7 +17,11 @@ SESSIONS_AT_ONCE, LEASES_AT_ONCE = 64, 16
 
 @app.command(name="expire_sessions", quota=False)
 def expire_sessions(tx: Transaction, due: tuple[str, ...]) -> None:
-    """It stops once a session's worth of keys has gone. The hook proposes the rest."""
+    """End those of these sessions whose deadlines have passed, and mark their nodes as down.
+
+    To bound its work, the command stops once it has deleted `MAX_KEYS` keys. The hook proposes the other sessions
+    again.
+    """
     keys = 0
     for session in due:
         if (
@@ -35,13 +39,17 @@ def expire_sessions(tx: Transaction, due: tuple[str, ...]) -> None:
 
 @app.while_leader
 async def time_sessions(leader: AsyncLeadership) -> None:
+    """Propose `expire_sessions` when sessions reach their deadlines."""
     async for due in leader.deadlines(by_deadline):
         await leader.call(expire_sessions, due[:SESSIONS_AT_ONCE])
 
 
 @app.command(name="expire_leases", quota=False)
 def expire_leases(tx: Transaction, due: tuple[str, ...]) -> None:
-    """By now, the supervisors of these tasks have killed them."""
+    """Delete these tasks' leases on shared disks if their deadlines have passed, and mark the tasks as lost.
+
+    Each task's supervisor kills it before its deadline, so the disks are safe to lease again.
+    """
     for task_id in due:
         if (deadline := tx.get(leases.deadlines, task_id)) and deadline.at <= tx.clock:
             shared = [lease for lease in leases.of_task(tx, task_id) if lease.spec.kind == "shared"]
@@ -54,5 +62,6 @@ def expire_leases(tx: Transaction, due: tuple[str, ...]) -> None:
 
 @app.while_leader
 async def time_leases(leader: AsyncLeadership) -> None:
+    """Propose `expire_leases` when leases reach their deadlines."""
     async for due in leader.deadlines(leases.by_deadline):
         await leader.call(expire_leases, due[:LEASES_AT_ONCE])

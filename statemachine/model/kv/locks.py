@@ -1,4 +1,7 @@
-"""Fair locks. Each contender is a session, which waits in line, and holds the lock until the session ends."""
+"""Fair locks with fencing tokens.
+
+Each contender is a session, which waits in a queue and holds the lock until it ends.
+"""
 
 from msgspec.structs import replace
 
@@ -20,19 +23,23 @@ _GRANTS_AT_ONCE = 256
 
 
 class Contender(Record):
+    """A session's place in the queue for a lock. `ticket` orders the queue."""
+
     lock: str
     ticket: int
     token: int | None = None
-    """Set once it holds the lock."""
+    """The fencing token, which is set once the session holds the lock."""
 
 
 class Grant(Record):
+    """Identifies one grant of a lock, so that a write can be made conditional on its still being held."""
+
     session: str
     token: int
 
 
 contenders = app.table("contenders", Contender)
-"""By session."""
+"""The sessions that hold or wait for a lock, keyed by session ID."""
 in_line = contenders.index("line", lambda contender: (contender.lock, contender.ticket))
 
 
@@ -44,7 +51,10 @@ def check_name(lock: object) -> None:
 @costs.estimate(50)
 @app.command(name="acquire", role="writer")
 def acquire(tx: Transaction, lock: str, session: str, ttl: int, wait: bool) -> int | None:
-    """Begin a session that stands in line. Returns its token, if it has the lock at once."""
+    """Begin a session and queue it for a lock. Return its fencing token if it gets the lock at once, or else None.
+
+    If the lock is not free and `wait` is false, raise `Conflict` instead.
+    """
     check_name(lock)
     sessions.begin(tx, session, ttl)
     tx.put(contenders, session, Contender(lock, tx.next_token()))
@@ -58,15 +68,18 @@ def acquire(tx: Transaction, lock: str, session: str, ttl: int, wait: bool) -> i
 
 @app.query(name="is_held_back")
 def is_on_hold(view: View) -> bool:
+    """Return whether all grants of locks are delayed, as they are for a time after a restore or a recovery."""
     return cluster.is_on_hold(view)
 
 
 def leave(tx: Transaction, session: str) -> None:
+    """Remove a session from its lock's queue, and grant the lock to the next session if it is now free."""
     if contender := tx.delete(contenders, session):
         _grant_next(tx, contender.lock)
 
 
 def check_held(view: View, grant: Grant | None) -> None:
+    """Raise `LockLost` if `grant` is given and no longer holds its lock."""
     if grant is not None:
         contender = view.get(contenders, grant.session)
         if contender is None or contender.token != grant.token:
@@ -75,7 +88,7 @@ def check_held(view: View, grant: Grant | None) -> None:
 
 @app.command(name="end_hold", quota=False)
 def end_hold(tx: Transaction) -> None:
-    """Grant some of the locks that waited for a hold. When none is left, the hold is over."""
+    """Grant a batch of the locks that were delayed by a restore, and clear the hold once none is left."""
     if cluster.is_on_hold(tx):
         return
     start: tuple[str, ...] = ()
@@ -90,6 +103,7 @@ def end_hold(tx: Transaction) -> None:
 
 @app.while_leader
 async def end_holds(leader: AsyncLeadership) -> None:
+    """Propose `end_hold` when the hold after a restore or a recovery has run out."""
     async for _ in leader.deadlines(cluster.by_hold):
         await leader.call(end_hold)
 

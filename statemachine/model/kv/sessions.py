@@ -1,4 +1,4 @@
-"""Sessions: a claim to be alive, which lapses on the cluster clock unless it is renewed."""
+"""Sessions. A session shows that a client or a node is alive, and expires on the cluster clock unless it is renewed."""
 
 from msgspec.structs import replace
 
@@ -17,14 +17,19 @@ CLIENT_PREFIX = "s-"
 
 
 class SessionRecord(Record):
+    """A live session. `ttl` and `deadline` are in the units of the cluster clock."""
+
     ttl: int
     deadline: int
     keys: int = 0
-    """How many keys end with it."""
+    """The number of keys that are deleted when the session ends."""
 
 
 sessions = app.table("sessions", SessionRecord)
-"""A node's session has the node's ID. A client makes up its own, which no node's can equal."""
+"""The live sessions, keyed by ID.
+
+A node's session has the node's ID. A client chooses its own, with a prefix that no node's ID can have.
+"""
 by_deadline = sessions.index("deadline", lambda session: session.deadline)
 
 
@@ -34,11 +39,13 @@ def check_ttl(ttl: float) -> None:
 
 
 def start(tx: Transaction, session: str, ttl: int) -> None:
+    """Create or replace a session, with a deadline of `ttl` from now."""
     check_ttl(ttl)
     tx.put(sessions, session, SessionRecord(ttl, tx.clock + ttl))
 
 
 def check_client_session_id(session: str) -> None:
+    """Raise `Invalid` unless this is a client's session ID, so that no client can touch a node's session."""
     if not session.startswith(CLIENT_PREFIX) or len(session) > 64:
         raise Invalid("that is not the ID of a client's session")
 
@@ -52,6 +59,7 @@ def require(tx: Transaction, session: str) -> SessionRecord:
 @costs.estimate(20)
 @app.command(name="begin", role="writer")
 def begin(tx: Transaction, session: str, ttl: int) -> None:
+    """Create a client's session."""
     check_client_session_id(session)
     if tx.get(sessions, session):
         raise Conflict("the session exists already")
@@ -61,16 +69,19 @@ def begin(tx: Transaction, session: str, ttl: int) -> None:
 @costs.estimate(20)
 @app.command(name="renew", role="writer", quota=False)
 def renew(tx: Transaction, session: str) -> None:
+    """Extend a client's session by its TTL from now. Raise `NotFound` if it has ended."""
     check_client_session_id(session)
     extend(tx, session, require(tx, session).ttl)
 
 
 def extend(tx: Transaction, session: str, span: int) -> None:
+    """Move a session's deadline to `span` from now, unless it is already later or the session has ended."""
     if current := tx.get(sessions, session):
         tx.put(sessions, session, replace(current, deadline=max(current.deadline, tx.clock + span)))
 
 
 def count_keys(tx: Transaction, session: str, more: int) -> None:
+    """Add `more` to the number of keys that are tied to a client's session, within the limit."""
     check_client_session_id(session)
     current = require(tx, session)
     if current.keys + more > MAX_KEYS:

@@ -1,4 +1,4 @@
-"""Keys and values."""
+"""The key-value store. Each write gets a new revision, and can be conditional on a revision or on holding a lock."""
 
 from statemachine.kernel import costs
 from statemachine.kernel.app import App
@@ -21,24 +21,27 @@ _PAGE_BYTES = 2**20
 
 @public
 class Entry(Record):
-    """A key with its value. `revision` is that of the write which last set it."""
+    """A key with its value, and the revision of the write that last set it."""
 
     key: str
     value: bytes
     revision: int
 
 
-class Stored(Record):
+class StoredValue(Record):
+    """The stored value of a key. If `session` is set, the key is deleted when that session ends."""
+
     value: bytes
     revision: int
     session: str | None = None
 
 
-entries = app.table("entries", Stored)
+entries = app.table("entries", StoredValue)
 by_session = entries.index("session", lambda stored: stored.session)
 
 
 def check_limits(key: str, value: bytes = b"") -> None:
+    """Raise `Invalid` or `TooLarge` unless this key and value can be stored."""
     if not key:
         raise Invalid("a key cannot be empty")
     is_ascii = key.isascii()
@@ -60,6 +63,7 @@ def put(
     if_held: locks.Grant | None = None,
     session: str | None = None,
 ) -> int:
+    """Set a key, and return its new revision. An `if_revision` of 0 requires the key to be absent."""
     check_limits(key, value)
     if if_revision is not None or if_held is not None:
         _check_revision(tx, key, if_revision)
@@ -67,13 +71,14 @@ def put(
     if ((old := tx.get(entries, key)) and old.session) or session:
         _bind(tx, old, session)
     revision = tx.next_token()
-    tx.put(entries, key, Stored(value, revision, session))
+    tx.put(entries, key, StoredValue(value, revision, session))
     return revision
 
 
 @costs.estimate(costs.LIGHT)
 @app.command(name="delete", role="writer")
 def delete(tx: Transaction, key: str, if_revision: int | None = None, if_held: locks.Grant | None = None) -> bool:
+    """Delete a key, and return whether it existed."""
     _check_revision(tx, key, if_revision)
     locks.check_held(tx, if_held)
     if (stored := tx.get(entries, key)) is None:
@@ -92,7 +97,10 @@ def transact(
     if_revisions: tuple[tuple[str, int], ...],
     if_held: locks.Grant | None,
 ) -> tuple[tuple[str, int], ...]:
-    """All of the writes or none. None deletes. Returns the new revision of each key that was set."""
+    """Apply all of the writes, or none if a condition fails. Return the new revision of each key that was set.
+
+    A write whose value is None deletes its key.
+    """
     if len(writes) + len(if_revisions) > MAX_TRANSACTION:
         raise TooLarge(f"a transaction may have {MAX_TRANSACTION} writes and conditions")
     locks.check_held(tx, if_held)
@@ -114,7 +122,7 @@ def get(view: View, key: str) -> Entry | None:
 
 
 def page(view: View, prefix: str, start: str) -> tuple[list[Entry], str | None]:
-    """Some entries under `prefix`, from `start` on, and the key at which the next page starts."""
+    """Return a page of the entries under `prefix` from the key `start` on, and the next page's first key, if any."""
     found: list[Entry] = []
     size = 0
     for key, stored in view.items(entries, max(prefix, start)):
@@ -127,8 +135,8 @@ def page(view: View, prefix: str, start: str) -> tuple[list[Entry], str | None]:
     return found, None
 
 
-def _bind(tx: Transaction, old: Stored | None, session: str | None) -> None:
-    """Keep the sessions' counts of keys right, for a key that passes from `old` to `session`."""
+def _bind(tx: Transaction, old: StoredValue | None, session: str | None) -> None:
+    """Update the sessions' key counts, for a key that leaves the session of `old` and joins `session`."""
     if old and old.session:
         sessions.count_keys(tx, old.session, -1)
     if session:

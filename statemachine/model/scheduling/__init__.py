@@ -1,0 +1,10 @@
+"""Placing tasks on nodes. The leader chooses the nodes, and a replicated command checks each choice.
+
+- `ready_gate.py` is that command: a task goes only to a READY node that has room for it. Read it first.
+- `eligibility.py` has the gate's rule for one node, which the scheduler and `job why` share.
+- `scheduler.py` chooses among the nodes that the gate would allow.
+- `planner.py` is the leader hook that runs the scheduler and the job reconciler when something changes.
+
+These modules may import the kernel and the rest of the model. `eligibility.py` imports only nodes and job specs, so
+that the modules which the gate depends on can use it too.
+"""

@@ -1,4 +1,7 @@
-"""Which nodes may take a job's tasks. The gate, the scheduler and `job why` all ask here."""
+"""The rule that decides whether one node may take a task of a job.
+
+The READY gate (`ready_gate.py`), the scheduler and `job why` all call `refusal`, so they cannot disagree.
+"""
 
 import enum
 
@@ -8,6 +11,12 @@ from statemachine.model.jobs.spec import JobSpec
 
 
 class Refusal(enum.StrEnum):
+    """The reasons why a node may not take a task.
+
+    Neither the names nor the values may change. `job why` reports the names, in lower case, as stable codes. The values
+    that `mismatch` returns are stored in the reasons of a global job's tasks, and so are part of the state's digest.
+    """
+
     NOT_READY = "not ready"
     CORDONED = "cordoned"
     NO_ADDRESS = "without an address"
@@ -23,12 +32,12 @@ class Refusal(enum.StrEnum):
 
 
 def demands(spec: JobSpec) -> object:
-    """All that decides whether a node may take a task of this job. Jobs with equal demands suit the same nodes."""
+    """Return the parts of a spec that decide which nodes may take its tasks, as a hashable key."""
     return spec.needs, spec.constraints, spec.user, spec.driver
 
 
 def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
-    """Why `node`, as it is set up, could never take a task of this job."""
+    """Return why `node`, as it is configured, could never take a task of this job, or None if it could."""
     if spec.constraints:
         labels = (dict(node.own_labels) | dict(node.relabelled)).items()  # Quicker than `node.labels`, which sorts.
         if not all(wanted in labels or wanted == ("node", node.name) for wanted in spec.constraints):
@@ -43,15 +52,18 @@ def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
 
 
 def refusal(node: Node, spec: JobSpec, space: DiskSpace | None) -> Refusal | None:
-    """Why `node` may not take a task of this job, or None if it may. `space` is its last report, if it has made one."""
-    if (objection := _refusal_apart_from_disk_space(node, spec)) not in (None, Refusal.NO_ROOM):
-        return objection
+    """Return why `node` may not take a task of this job now, or None if it may.
+
+    `space` is the node's last report of its free disk space, or None if it has made none.
+    """
+    if (cause := _refusal_apart_from_disk_space(node, spec)) not in (None, Refusal.NO_ROOM):
+        return cause
     free = space.for_job(node, spec) if space else FreeSpace()
     if free.shortage:
         return Refusal.DISK_FULL
     if spec.needs.disk_space and node.used.disk_space + spec.needs.disk_space > free.available:
-        return objection or Refusal.NO_DISK_SPACE
-    return objection
+        return cause or Refusal.NO_DISK_SPACE
+    return cause
 
 
 def _refusal_apart_from_disk_space(node: Node, spec: JobSpec) -> Refusal | None:
@@ -61,13 +73,13 @@ def _refusal_apart_from_disk_space(node: Node, spec: JobSpec) -> Refusal | None:
         return Refusal.CORDONED
     if node.address is None:
         return Refusal.NO_ADDRESS
-    if objection := mismatch(node, spec):
-        return objection
+    if cause := mismatch(node, spec):
+        return cause
     if spec.driver != "process" and (state := node.driver_status(spec.driver).state) != "ready":
         return Refusal.DRIVER_FAILING if state == "failing" else Refusal.DRIVER_STARTING
     return None if spec.needs.fits_in(node.free) else Refusal.NO_ROOM
 
 
 def is_eligible(node: Node, spec: JobSpec) -> bool:
-    """Whether it lacks nothing, or only room or a moment."""
+    """Return whether `node` could take a task of this job once it has room and its driver has started."""
     return _refusal_apart_from_disk_space(node, spec) in (None, Refusal.NO_ROOM, Refusal.DRIVER_STARTING)

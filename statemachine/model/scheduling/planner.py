@@ -1,4 +1,8 @@
-"""The leader's hook that notices due work, and proposes it. It looks only at what has changed."""
+"""The leader hook that drives scheduling and reconciliation.
+
+It wakes when a job, a node or a disk changes, and looks only at what changed. It proposes placements to the READY gate,
+marks the tasks of nodes that are gone as lost, and proposes `reconcile` for the jobs that have work to do.
+"""
 
 from collections.abc import Iterator
 
@@ -18,22 +22,23 @@ app = App("raftctl.planner")
 
 @app.while_leader
 async def plan_work(leader: AsyncLeadership) -> None:
-    scheduler, outlook = Scheduler(), None
+    """Propose placements and reconciler steps whenever the state that they depend on changes."""
+    scheduler, conditions = Scheduler(), None
     ports: list[str] = []
-    # The nodes' renewals are when it sees that the quota no longer holds jobs back.
+    # Sessions are watched so that the hook wakes at each renewal, and notices when the state is under its quota again.
     watched = jobs.jobs, nodes.nodes, disk_space.by_node, endpoints.publications, sessions.sessions
-    of_disks = disks.disks, disks.volumes, leases.leases, disks.waiters
-    async for changes in leader.changed_keys(*watched, *of_disks):
-        changed_jobs, changed_nodes, changed_spaces, changed_ports, _, *about_disks = changes
+    disk_tables = disks.disks, disks.volumes, leases.leases, disks.waiters
+    async for changes in leader.changed_keys(*watched, *disk_tables):
+        changed_jobs, changed_nodes, changed_spaces, changed_ports, _, *changed_disks = changes
         changed_nodes += changed_spaces
         view = leader.view
-        if outlook != (outlook := (cluster.get(view).node_changes, is_full(view), cluster.is_on_hold(view))):
+        if conditions != (conditions := (cluster.get(view).node_changes, is_full(view), cluster.is_on_hold(view))):
             changed_jobs += (name for name, _ in view.find(jobs.active))
         if changed_ports and ports != (ports := [port for port, _ in view.items(endpoints.publications)]):
             changed_jobs += (name for name, job in view.find(jobs.active) if job.rollout)
-        if any(about_disks) or any((job := view.get(jobs.jobs, name)) and job.disks for name in changed_jobs):
+        if any(changed_disks) or any((job := view.get(jobs.jobs, name)) and job.disks for name in changed_jobs):
             changed_jobs += await read_in_slices(leader, disk_queue.first_in_queues)
-            changed_jobs += _holding_up_moves(view)
+            changed_jobs += _jobs_blocking_moves(view)
         if not (changed_jobs or changed_nodes):
             continue
         for node_id in changed_nodes:
@@ -59,5 +64,6 @@ async def plan_work(leader: AsyncLeadership) -> None:
             await leader.call(reconciler.reconcile, batch)
 
 
-def _holding_up_moves(view: View) -> Iterator[str]:
+def _jobs_blocking_moves(view: View) -> Iterator[str]:
+    """Yield the jobs that hold a lease on a disk which is waiting to be moved."""
     return (lease.job for name, _ in view.find(disks.moving) if (lease := view.get(leases.leases, name)))

@@ -1,4 +1,19 @@
-"""The placement gate: the rules that no placement may break, whoever planned it."""
+"""The READY gate: the `place` command, which is the only way that a task is assigned to a node.
+
+The leader's scheduler plans from a state that may be out of date by the time its plan commits, and a former leader's
+plan may arrive late. So a plan is only a proposal. Every replica checks each of its placements against the current
+state, and skips those that no longer hold. The planner then tries those tasks again.
+
+Whoever planned it, a placement is applied only if all of these are true:
+
+- The node is READY, is not cordoned or being removed, has a concrete address, matches the job's constraints and has
+  room (`eligibility.refusal`).
+- The task is pending, so no task is placed twice. It belongs to the job's current iteration, is not waiting out a
+  back-off, and is not pinned to another node.
+- The job has not ended, and runs fewer tasks than its concurrency allows.
+- If the job has disks, they are free, the job is first in their queues, and the node has the local ones. The leases are
+  granted in the same transaction.
+"""
 
 from msgspec.structs import replace
 
@@ -19,19 +34,20 @@ app = App("raftctl.placement")
 
 
 def allowance(view: View, job: JobRecord) -> int:
-    """How many of a job's tasks may be placed now."""
+    """Return how many of a job's queued tasks may be placed now, given its concurrency and their back-offs."""
     if job.state.is_final or job.queued <= job.delayed:
         return 0
     return max(0, min(job.queued - job.delayed, jobs.concurrency(view, jobs.current_spec(view, job)) - job.running))
 
 
 def with_task(node: Node, spec: JobSpec) -> Node:
+    """Return `node` with one more task of this spec counted against its capacity."""
     return replace(node, used=node.used + spec.needs, tasks=node.tasks + 1)
 
 
 @app.command(name="place", quota=False)
 def place(tx: Transaction, placements: tuple[tuple[str, str], ...]) -> int:
-    """Assign each task to its node, where the rules still allow it. Returns how many were."""
+    """Apply each (task ID, node ID) placement that the rules still allow, and return how many were applied."""
     gate = _Gate(tx)
     placed: dict[str, list[str]] = {}
     for task_id, node_id in placements:
@@ -45,7 +61,10 @@ def place(tx: Transaction, placements: tuple[tuple[str, str], ...]) -> int:
 
 
 class _Gate:
-    """It counts each placement at once, and writes each job and node only at the end."""
+    """Checks and applies the placements of one `place` command.
+
+    Each placement counts against its job and its node at once, but those records are written only once, by `save`.
+    """
 
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
@@ -53,6 +72,7 @@ class _Gate:
         self.nodes: dict[str, Node] = {}
 
     def place(self, task_id: str, node_id: str) -> Task | None:
+        """Assign the task to the node and return it, or return None if a rule forbids that."""
         tx = self._tx
         task, node = tx.get(tasks.tasks, task_id), self.nodes.get(node_id) or tx.get(nodes.nodes, node_id)
         if task is None or node is None or not task.may_become(TaskState.ASSIGNED):

@@ -1,4 +1,7 @@
-"""What is to be done about each slot of a service. It only reads: `services.py` carries it out."""
+"""Compares a service's tasks with its spec, and says which tasks to start, stop and delete.
+
+This module only reads the state. `reconciler.py` applies the result.
+"""
 
 from dataclasses import dataclass, field
 from itertools import count, islice
@@ -18,41 +21,56 @@ _ENDED_KEPT = 2
 
 @dataclass
 class ServiceSlot:
-    """One slot, with its tasks of every iteration."""
+    """One slot of a service, with its tasks from every iteration, grouped by what should happen to them."""
 
     slot: int
     only_on: str | None = None
     is_wanted: bool = False
+    """Whether the current spec calls for this slot."""
     may_start: bool = True
-    """A global service keeps what it has on a node that is stopped or cordoned, and starts nothing there."""
+    """False for a global service's slot on a stopped or cordoned node, which keeps its task but gets no new one."""
     current: Task | None = None
+    """The live task that runs the current template, if there is one."""
     outdated: list[Task] = field(default_factory=list)
-    """They run another template, must leave their node, or have a port that has been published since."""
+    """The live tasks that must be replaced.
+
+    Each runs an old template, must leave its node, or listens on a port that has since been published.
+    """
     stopping: list[Task] = field(default_factory=list)
+    """The live tasks that have been told to stop."""
     is_clearing: bool = False
-    """One of those will soon have gone. One on a stopped node may take minutes, which other slots do not wait for."""
+    """Whether a stopping task will end soon.
+
+    A task on a stopped node does not count, because it may take minutes and other slots should not wait for it.
+    """
     ended: list[Task] = field(default_factory=list)
-    """The oldest first."""
+    """The slot's tasks that have ended, oldest first."""
 
     @property
     def is_up(self) -> bool:
+        """Whether the slot's current task receives traffic."""
         return self.current is not None and self.current.is_serving
 
     @property
     def is_served(self) -> bool:
+        """Whether any task of the slot, current or outdated, receives traffic."""
         return self.is_up or any(task.is_serving for task in self.outdated)
 
     @property
     def is_done(self) -> bool:
+        """Whether the slot's current task receives traffic, and its old tasks are out of the way."""
         return not (self.outdated or self.is_clearing) and self.is_up
 
     @property
     def is_changing_over(self) -> bool:
+        """Whether a replacement in this slot has begun and has not finished."""
         return self.is_clearing or bool(self.current and self.outdated)
 
 
 @dataclass
 class ServiceDiff:
+    """A service's slots, and the actions that would bring them closer to its spec. It is false if there are none."""
+
     replicas: list[ServiceSlot]
     to_start: list[ServiceSlot] = field(default_factory=list)
     to_stop: list[Task] = field(default_factory=list)
@@ -63,59 +81,65 @@ class ServiceDiff:
 
     @property
     def needed(self) -> list[ServiceSlot]:
+        """The slots that should have a healthy task now."""
         return [replica for replica in self.replicas if replica.is_wanted and replica.may_start]
 
 
 def compute_diff(view: View, job: JobRecord) -> ServiceDiff:
+    """Return what to start, stop and delete next for a service, within the parallelism of its update policy."""
     assert job.rollout is not None
     spec = jobs.current_spec(view, job)
     assert spec.service is not None
-    found, stale = _muster(view, job, spec)
-    todo, update = ServiceDiff(found, to_delete=stale), spec.service.update
+    found, stale = _group_by_slot(view, job, spec)
+    diff, update = ServiceDiff(found, to_delete=stale), spec.service.update
     is_paused = job.rollout.phase is Phase.STALLED and update.on_failure == "pause"
     # An update waits for every new task, also one that has failed after the old had gone. A drain waits for its own.
-    updates = sum(each.is_changing_over or not (each.is_up or each.outdated) for each in todo.needed)
-    moves = sum(each.is_changing_over for each in todo.needed)
-    stand_ins = _stand_ins(view, todo) if update.order == "start-first" else set()
+    updates = sum(each.is_changing_over or not (each.is_up or each.outdated) for each in diff.needed)
+    moves = sum(each.is_changing_over for each in diff.needed)
+    kept = _tasks_kept_for_traffic(view, diff) if update.order == "start-first" else set()
     for replica in found:
         if not replica.is_wanted:
-            todo.to_stop += (task for task in (replica.current, *replica.outdated) if task and task.id not in stand_ins)
+            diff.to_stop += (task for task in (replica.current, *replica.outdated) if task and task.id not in kept)
         elif replica.is_up:
-            todo.to_stop += replica.outdated
+            diff.to_stop += replica.outdated
         elif replica.is_served and (useless := [task for task in replica.outdated if not task.is_serving]):
-            todo.to_stop += useless  # Of an update that was overtaken. The next one may need their room.
+            diff.to_stop += useless  # They are from a superseded update, and the next may need their room.
         elif replica.current or not replica.may_start:
             pass
         elif not replica.outdated:
             is_taken = any(each.iteration == job.iteration for each in replica.stopping)
             if not (replica.stopping and (update.order == "stop-first" or is_taken)):
-                todo.to_start.append(replica)
+                diff.to_start.append(replica)
         elif any(_must_leave(view, task) for task in replica.outdated):
             if spec.disks:
-                todo.to_stop += replica.outdated
+                diff.to_stop += replica.outdated
             elif moves < update.parallelism:
                 moves += 1
-                todo.to_start.append(replica)
+                diff.to_start.append(replica)
         elif not is_paused and (updates < update.parallelism or not replica.is_served):
             updates += 1
             if update.order == "start-first":
-                todo.to_start.append(replica)
+                diff.to_start.append(replica)
             else:
-                todo.to_stop += replica.outdated
+                diff.to_stop += replica.outdated
         is_history = replica.is_wanted or job.state.is_final
-        todo.to_delete += replica.ended[:-_ENDED_KEPT] if is_history else replica.ended
-    return todo
+        diff.to_delete += replica.ended[:-_ENDED_KEPT] if is_history else replica.ended
+    return diff
 
 
-def _stand_ins(view: View, todo: ServiceDiff) -> set[str]:
-    """An update of `mode` or `constraints` wants other slots. For each that is not served yet, an old task stays."""
-    old = (task for replica in todo.replicas if not replica.is_wanted for task in replica.outdated)
-    able = (task.id for task in old if task.is_serving and not _must_leave(view, task))
-    return set(islice(able, sum(not replica.is_served for replica in todo.needed)))
+def _tasks_kept_for_traffic(view: View, diff: ServiceDiff) -> set[str]:
+    """Return the IDs of old tasks that keep running although their slots are no longer wanted.
+
+    An update of `mode` or `constraints` changes the set of slots. One old task stays for each new slot that is not
+    served yet.
+    """
+    old = (task for replica in diff.replicas if not replica.is_wanted for task in replica.outdated)
+    usable = (task.id for task in old if task.is_serving and not _must_leave(view, task))
+    return set(islice(usable, sum(not replica.is_served for replica in diff.needed)))
 
 
-def _muster(view: View, job: JobRecord, spec: JobSpec) -> tuple[list[ServiceSlot], list[Task]]:
-    """The slots that have tasks or should, and the tasks that were never placed and will not be."""
+def _group_by_slot(view: View, job: JobRecord, spec: JobSpec) -> tuple[list[ServiceSlot], list[Task]]:
+    """Return the slots that have or need tasks, and the pending tasks that will never be placed."""
     assert job.rollout is not None
     found: dict[int | str, ServiceSlot] = {}
     if job.state.is_final:
@@ -149,7 +173,10 @@ def _muster(view: View, job: JobRecord, spec: JobSpec) -> tuple[list[ServiceSlot
 
 
 def _take_current(replica: ServiceSlot, task: Task) -> None:
-    """A drain that is called off leaves two. The older stays, unless only the newer is healthy."""
+    """Make `task` the slot's current task, or mark it as outdated if the slot has a better one.
+
+    A cancelled drain can leave two up-to-date tasks in a slot. The older one stays, unless only the newer is healthy.
+    """
     if replica.current is None:
         replica.current = task
     elif task.is_serving and not replica.current.is_serving:
@@ -160,7 +187,7 @@ def _take_current(replica: ServiceSlot, task: Task) -> None:
 
 
 def _must_leave(view: View, task: Task) -> bool:
-    """Its node is being drained, or one of its disks is being moved."""
+    """Return whether a task must move, because its node is being drained or one of its disks is being moved."""
     node = view.get(nodes.nodes, task.node or "")
     has_disks = jobs.spec_of(view, task.job, task.iteration).disks
     held = (disks.resolve(view, lease.disk) for lease in leases.of_task(view, task.id)) if has_disks else ()

@@ -1,4 +1,4 @@
-"""Published ports: which service each leads to, and where that service's healthy tasks are."""
+"""Published ports: which service each port leads to, and the addresses of that service's healthy tasks."""
 
 from collections.abc import Iterator, Sequence
 
@@ -23,6 +23,8 @@ ALL = "all"
 
 
 class Publication(Record):
+    """A port `number` that every node accepts connections on, and forwards to the named `port` of a service."""
+
     number: int
     job: str
     port: str
@@ -30,25 +32,25 @@ class Publication(Record):
 
 @public
 class ServiceAddress(msgspec.Struct, frozen=True):
-    """One port of one healthy task."""
+    """The address of one port of one healthy task of a service."""
 
     task: str
     node: str
     port: str
     address: str
     container_address: str | None = None
-    """Where nodes that run containers, and containers, can reach it directly."""
+    """For a container, its own address, which containers and the nodes that run them can reach."""
 
 
 publications = watchable(app.table("publications", Publication), "runner")
-"""By number."""
+"""The published ports, keyed by the port number as a string."""
 by_job = watchable(publications.index("job", lambda publication: publication.job), "runner")
 everything = watchable(publications.index("all", lambda _: ALL), "runner")
-"""What each node watches."""
+"""An index that holds every published port under one value, so that a node can watch them all."""
 
 
 def check(view: View, new: Sequence[JobSpec]) -> None:
-    """Whether these could take the place of their namesakes."""
+    """Raise `Conflict` if, with these specs applied, a port would be published twice or too many would be published."""
     wanted = [(number, spec.name) for spec in new if spec.service for number, _ in spec.service.published]
     if not wanted:
         return
@@ -62,18 +64,22 @@ def check(view: View, new: Sequence[JobSpec]) -> None:
 
 
 def withdraw(tx: Transaction, name: str) -> None:
+    """Unpublish all the ports of the named service."""
     for key, _ in list(tx.find(by_job, name)):
         tx.delete(publications, key)
 
 
 def free_ports_for(tx: Transaction, spec: JobSpec) -> None:
-    """Take the ports that this spec publishes from whichever jobs have them."""
+    """Unpublish the ports that this spec publishes, whichever services have them now."""
     for number, _ in spec.service.published if spec.service else ():
         tx.delete(publications, str(number))
 
 
 def publish(tx: Transaction, spec: JobSpec) -> None:
-    """A rollback goes without a port that another job has taken since."""
+    """Replace a service's published ports with those of `spec`.
+
+    A port that another service has taken is left out, which can happen only in a rollback.
+    """
     withdraw(tx, spec.name)
     for number, port in spec.service.published if spec.service else ():
         if tx.get(publications, str(number)) is None:
@@ -81,12 +87,16 @@ def publish(tx: Transaction, spec: JobSpec) -> None:
 
 
 def is_blocked_by(view: View, task: tasks.Task) -> bool:
-    """Whether it has a port that its node needs to bind. One at a container's own address is not the node's."""
+    """Return whether a task listens on a published port, which its node needs to bind.
+
+    A port on a container's own IP address does not count.
+    """
     return any(each.host != task.ip and view.get(publications, str(each.port)) for _, each in task.addresses)
 
 
 @app.long_query(name="addresses", role="reader")
 def addresses(view: View, reference: str) -> Steps[list[ServiceAddress]]:
+    """Return the address of each port of each healthy task of a service, in slot order."""
     job = jobs.resolve(view, reference)
     if job.rollout is None:
         raise Conflict(f"job {job.name} is a batch job, and only a service has addresses")

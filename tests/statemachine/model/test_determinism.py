@@ -13,7 +13,7 @@ from statemachine import Conflict, Invalid, model
 from statemachine.kernel.steps import finish
 from statemachine.model.cluster import join
 from statemachine.model.containers import image_names
-from statemachine.model.containers.subnets import Range, is_ip
+from statemachine.model.containers.subnets import IpRange, is_ip
 from statemachine.model.jobs.dependencies import find_cycle
 from statemachine.model.kv import store as kv
 from statemachine.model.texts import quoted
@@ -79,7 +79,7 @@ def test_a_range_is_read_and_split_as_the_nodes_will(ip, prefix, zeroes):
     with suppress(ValueError):
         expected = list(map(str, ipaddress.ip_network(cidr).subnets(new_prefix=min(32, prefix + 2))))
 
-    whole = Range.parse(cidr)
+    whole = IpRange.parse(cidr)
 
     assert (whole and list(map(str, whole.split(min(32, prefix + 2))))) == expected
 
