@@ -30,7 +30,7 @@ class DiskWorld(ServiceWorld):
     HOOKS = (*ServiceWorld.HOOKS, migration.supervise_moves)
 
     def create(self, name="data", disk_spec=DIR, node="a"):
-        """Its node has yet to make it."""
+        """Create a disk whose node has not made its volume yet."""
         return self.do(provisioning.create, name, disk_spec, None if disk_spec.kind == "shared" else node, node)
 
     def make(self, name="data", disk_spec=DIR, node="a"):
@@ -51,13 +51,13 @@ class DiskWorld(ServiceWorld):
         self.unmount(name)
 
     def finish(self, name="data", state=TaskState.SUCCEEDED):
-        """The disk's holder ends, and its node releases all that it held."""
+        """End the task that holds the disk, and have its node release all of the task's leases."""
         self.end(task := self.task_of(name), state, pid=1)
         for lease in leases.of_task(self.view, task.id):
             self.unmount(lease.disk)
 
     def tidy(self):
-        """The nodes that are up do all that their volumes and leases ask of them."""
+        """Have each node that is up do all the work that its volumes and leases call for."""
         while True:
             if volume := next(filter(self._asks_for_work, self.volumes()), None):
                 self.tell(volume, is_done=True)
@@ -80,7 +80,7 @@ class DiskWorld(ServiceWorld):
         self.do(expiry.expire_leases, tuple(task for task, _ in self.view.items(leases.deadlines)))
 
     def go_down(self, node_id):
-        """Less time passes than a term has."""
+        """Let a node's session expire, in less time than a lease's TTL."""
         others = [session for session, _ in self.view.items(sessions.sessions) if session != node_id]
         self.wait(NODE_TTL, renewing=others)
         self.elapse(0)

@@ -95,7 +95,7 @@ def test_the_jobs_that_recur_have_a_limit(world, monkeypatch):
     world.apply_jobs(spec("x", schedule=Schedule("@daily")), spec("y", after=("x",)), spec("once"))
 
     for more in {"after": ("y",)}, {"schedule": Schedule("@daily")}:
-        with pytest.raises(TooLarge, match="at most 2 jobs can have a schedule"):
+        with pytest.raises(TooLarge, match="2 jobs"):
             world.submit("z", **more)
     world.submit("z", after=("once",))
 

@@ -44,7 +44,7 @@ def spec(name="job", **fields):
 
 
 class World(Bench):
-    """Begins with one READY node, `a`. A node's ID is also its name."""
+    """A cluster's state with one READY node, `a`, to begin with. A node's ID is also its name."""
 
     HOOKS = (planner.plan_work, dependencies.finish_reviews, large_changes.carry_out_changes, blobs.count_references)
 
@@ -89,12 +89,12 @@ class World(Bench):
         self.call(expiry.expire_sessions, tuple(session for session, _ in self.view.items(sessions.sessions)))
 
     def silence(self, node_id):
-        """Let one node's session lapse."""
+        """Let one node's session expire."""
         others = [session for session, _ in self.view.items(sessions.sessions) if session != node_id]
         self.wait(sessions.MAX_TTL / SECOND, renewing=others)
 
     def upload(self, *chunks):
-        """Lists of items, as a spec refers to them."""
+        """Store these lists of items as blobs, and return the chunks by which a spec refers to them."""
         addresses = [self.call(blobs.write, "\0".join(chunk).encode()) for chunk in chunks]
         return tuple(ItemChunk(sum(map(len, chunks[:n])), address) for n, address in enumerate(addresses))
 
@@ -146,11 +146,11 @@ class World(Bench):
         return {name: job.state for name, job in self.view.items(jobs.jobs)}
 
     def why(self, name="job"):
-        """The codes of the job's reasons, in order."""
+        """Return the codes of the job's reasons, in order."""
         return [reason.code for reason in job_views.why(self.view, name).details]
 
     def reason(self, code, *names, job="job"):
-        """The job's first reason with this code, whose message must contain each of `names`."""
+        """Return the job's first reason with this code, and require its message to contain each of `names`."""
         details = job_views.why(self.view, job).details
         found = next((reason for reason in details if reason.code == code), None)
         assert found is not None, details
@@ -169,10 +169,11 @@ class World(Bench):
         raise AssertionError("the hooks never come to rest")
 
     def elect(self):
-        """The hooks start afresh, as under a new leader."""
+        """Restart the leader hooks, as the election of a new leader does."""
         for hook in self._hooks:
             hook.close()
         self._hooks = {}
+        """The leader hooks that have been started, each with its fake leadership."""
 
     def report(self, task, state, **observed):
         self.call(reconciler.report, task.node, (Report(task.id, state, **observed),))
@@ -192,7 +193,7 @@ class World(Bench):
         self.settle()
 
     def plan(self, scheduler=None):
-        """What a scheduler that has been told of every node and job would propose."""
+        """Return the placements that a scheduler which knows every node and job would propose."""
         scheduler = scheduler or Scheduler()
         for node_id, _ in self.view.items(nodes.nodes):
             scheduler.note_node(self.view, node_id)
@@ -231,7 +232,7 @@ class _Leadership:
     def __init__(self, world):
         self._world, self.view = world, world.view
         self.unseen = []
-        """The writes that its hook has yet to be told of."""
+        """The writes that the hook has not been notified of yet."""
 
     async def call(self, command, /, *args):
         return self._world.call(command, *args)

@@ -65,11 +65,11 @@ from tests.statemachine.model.world import World, join_request, spec
 from transports.address import Address
 
 NODES = 1000
-"""The most that the manual advises."""
+"""The largest cluster that the manual advises."""
 DUE_AT_ONCE = 256
 """The most keys that `leader.deadlines` yields together."""
 REPORTS_AT_ONCE = 128
-"""The most that a runner sends together."""
+"""The most reports that a runner sends together."""
 REPLICAS = 1000
 STAGE = specs.MAX_LISTED
 HEALTHY = HealthStatus(True, (("http", Address("a.test", 20000)),))
@@ -356,7 +356,7 @@ def all_nodes(world):
 
 @case(expiry.expire_sessions, many_nodes)
 def silent_nodes(world):
-    world.transaction().delete(gateways.loads, "a")  # With a crowd behind a silent gateway, they would only be spared.
+    world.transaction().delete(gateways.loads, "a")  # Or the runners of this silent gateway would get a grace period.
     return (after_a_day(world, sessions.sessions, NODES)[0][-expiry.SESSIONS_AT_ONCE :],)
 
 

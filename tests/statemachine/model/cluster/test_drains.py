@@ -24,7 +24,7 @@ def test_a_drain_stops_a_services_task_only_once_its_replacement_is_healthy(worl
     assert all(task in world.serving() for task in others)
 
 
-def test_a_replacement_never_shares_its_slot_and_iteration_with_its_elder(world):
+def test_a_replacement_never_shares_its_slot_and_iteration_with_the_old_task(world):
     world.deploy(service())
 
     world.drain("b")

@@ -1,4 +1,7 @@
-"""Gateways are `a`, `b`, `c` and `d`, and runners `r0`, `r1` and so on."""
+"""How runners are assigned to gateways.
+
+The gateways are `a`, `b`, `c` and `d`, and the runners `r0`, `r1` and so on.
+"""
 
 from collections import Counter
 from functools import partial
@@ -33,7 +36,7 @@ def arrange(world, **counts):
 
 
 def assignments(world):
-    return {runner: seat.gateway for runner, seat in world.view.items(gateways.assignments)}
+    return {runner: each.gateway for runner, each in world.view.items(gateways.assignments)}
 
 
 def loads(world):
@@ -137,7 +140,7 @@ def test_a_runner_that_stays_counts_there_at_once(world, kept_by):
     assert loads(world) == {"a": 1, "b": 1, "c": 1}
 
 
-def test_the_seat_of_a_runner_that_never_registers_is_freed(world):
+def test_the_assignment_of_a_runner_that_never_registers_is_freed(world):
     arrange(world, a=1)
 
     world.wait(NODE_TTL, renewing="a")
@@ -145,7 +148,7 @@ def test_the_seat_of_a_runner_that_never_registers_is_freed(world):
     assert assignments(world) == loads(world) == {}
 
 
-def test_a_runner_that_is_promoted_or_removed_loses_its_seat_and_gets_no_other(world):
+def test_a_runner_that_is_promoted_or_removed_loses_its_assignment_and_gets_no_other(world):
     arrange(world, a=2)
     world.register("r0")
 
@@ -203,7 +206,7 @@ def test_a_round_moves_a_hundredth_of_many_runners(world):
     assert one_round(world) == 3
 
 
-def test_the_rebalancer_rests_between_rounds_however_often_it_is_proposed(world):
+def test_the_rebalancer_pauses_between_rounds_however_often_it_is_proposed(world):
     arrange(world, a=6, b=0)
 
     assert [one_round(world), one_round(world)] == [1, 0]
@@ -276,15 +279,15 @@ def test_after_any_comings_and_goings_the_counts_are_true_and_even_out(world, se
     assert max(counts) - min(counts) <= 1
 
 
-def crowded(world):
+def with_many_runners(world):
     """Every runner is at `b`, and has registered."""
     arrange(world, a=0, b=gateways.MANY_RUNNERS + 8)
     for number in range(gateways.MANY_RUNNERS + 8):
         world.register(f"r{number}")
 
 
-def test_a_crowd_whose_gateway_falls_silent_gets_one_more_ttl_and_no_other(world):
-    crowded(world)
+def test_many_runners_whose_gateway_falls_silent_get_one_more_ttl_and_no_other(world):
+    with_many_runners(world)
 
     world.wait(NODE_TTL, renewing=["a"])
     assert (world.node("b").state, world.node("r0").state) == ("down", "ready")
@@ -294,21 +297,21 @@ def test_a_crowd_whose_gateway_falls_silent_gets_one_more_ttl_and_no_other(world
 
 
 def test_a_silent_runner_of_a_live_gateway_gets_no_more_time(world):
-    crowded(world)
+    with_many_runners(world)
 
     world.wait(NODE_TTL, renewing=["a", "b"])
 
     assert world.node("r0").state == "down"
 
 
-def test_only_a_crowd_spreads_its_dials_and_never_past_half_a_ttl(world):
-    crowded(world)
+def test_only_many_runners_spread_their_dials_and_never_past_half_a_ttl(world):
+    with_many_runners(world)
 
     assert gateways.redial_spread(world.view, "a") == 0 < gateways.redial_spread(world.view, "b") <= NODE_TTL / 2
 
 
-def test_no_more_of_a_crowd_are_sent_to_a_gateway_that_one_could_not_reach(world):
-    crowded(world)
+def test_no_more_of_many_runners_are_sent_to_a_gateway_that_one_could_not_reach(world):
+    with_many_runners(world)
     dial(world, "r0", "b", GatewayPreference.STUCK)
 
     assert one_round(world) == 0

@@ -30,7 +30,7 @@ def test_a_node_that_was_not_reached_is_given_no_work_until_it_is(world):
     assert (world.node("a").error, len(world.running())) == (None, 1)
 
 
-def test_registering_again_with_no_news_adds_no_event(world):
+def test_registering_again_with_no_change_adds_no_event(world):
     before = world.events("node")
 
     world.register("a")
@@ -56,7 +56,7 @@ def test_one_renewal_serves_many_nodes_and_names_those_that_must_register_again(
     assert world.node("a").state is world.node("up").state is NodeState.READY
 
 
-def test_a_runner_gives_up_its_seat_when_it_stops_or_falls_silent(world):
+def test_a_runner_gives_up_its_assignment_when_it_stops_or_falls_silent(world):
     world.join("stopping", RUNNER)
     world.join("silent", RUNNER)
     assert gateways.load_of(world.view, "a") == 2

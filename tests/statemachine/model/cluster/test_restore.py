@@ -66,7 +66,7 @@ def test_grants_are_held_back_and_the_node_ttl_is_kept(world):
     )
 
 
-def test_runners_are_kept_but_their_tasks_and_seats_are_not(world):
+def test_runners_are_kept_but_their_tasks_and_gateway_assignments_are_not(world):
     world.join("r", nodes.RUNNER)
     world.start("old", constraints=(("node", "r"),))
 

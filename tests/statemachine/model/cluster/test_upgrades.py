@@ -1,4 +1,4 @@
-"""A cluster that release 0.1 founded follows the new rules once every manager has them."""
+"""A cluster that release 0.1 created follows the new rules once every manager has them."""
 
 import pytest
 from msgspec.structs import replace

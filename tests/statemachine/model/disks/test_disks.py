@@ -229,7 +229,10 @@ def test_a_job_file_names_its_disks_and_its_service_is_then_stop_first(tmp_path)
 
 
 def creating(disk_world, name, meanwhile):
-    """The client's `create`, whose node has trouble. `meanwhile` comes just after the client has seen that."""
+    """Run the client's `create` while the disk's node reports an error.
+
+    Call `meanwhile` once the client has seen it.
+    """
 
     async def request(_):
         return SimpleNamespace(node=disk_world.node("a"))
@@ -245,11 +248,11 @@ def creating(disk_world, name, meanwhile):
         meanwhile()
         return seen
 
-    caller = SimpleNamespace(request=request, call=call, read=read, anew=lambda: caller)
+    caller = SimpleNamespace(request=request, call=call, read=read, without_request_id=lambda: caller)
     return asyncio.run(AsyncDisks(caller).create(name))
 
 
-def test_a_create_that_saw_trouble_does_not_remove_a_disk_that_has_been_made_since(disk_world):
+def test_a_create_that_saw_an_error_does_not_remove_a_disk_that_has_been_made_since(disk_world):
     assert creating(disk_world, "new", lambda: disk_world.tell(disk_world.volume("new"), is_done=True))
 
     assert disk_world.disk("new").state == "ready"

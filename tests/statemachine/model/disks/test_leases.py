@@ -106,7 +106,7 @@ def test_a_waiter_that_cannot_run_keeps_its_place_and_holds_up_nobody(disk_world
 
 
 @pytest.mark.parametrize("kind", [batch, database])
-def test_a_waiter_that_is_stopped_leaves_the_line(disk_world, kind):
+def test_a_waiter_that_is_stopped_leaves_the_queue(disk_world, kind):
     queue(disk_world, batch("first"), kind(name="gone"), batch("last"))
 
     disk_world.stop("gone")
@@ -226,7 +226,7 @@ def test_a_job_removed_while_its_node_is_down_leaves_no_lease_once_the_node_is_b
     assert (disk_world.lease(), disk_world.disk().state, disk_world.disk().waiting) == (None, "ready", [])
 
 
-def test_a_shared_disk_is_taken_over_only_when_its_term_is_over(nfs):
+def test_a_shared_disk_is_taken_over_only_when_its_lease_has_expired(nfs):
     nfs.deploy(database(on=["nfs"]))
     first = nfs.lease("nfs")
 
@@ -257,7 +257,7 @@ def test_a_renewal_extends_a_term_and_none_shortens_it(nfs):
     assert nfs.tasks()[0].reason == "its lease on disk nfs lapsed"
 
 
-def test_a_lapse_frees_a_tasks_shared_disk_and_not_its_local_one(nfs):
+def test_an_expiry_frees_a_tasks_shared_disk_and_not_its_local_one(nfs):
     nfs.ask_for(batch(on=["data", "nfs"]))
 
     nfs.let_terms_run(TERM)

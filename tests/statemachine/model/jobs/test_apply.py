@@ -74,7 +74,7 @@ def test_a_preview_shows_the_differences_and_what_would_be_stopped(world):
     assert changed.differences == [Difference("retries", "0", "2"), Difference("env.A", "1", None)]
 
 
-def test_a_preview_foretells_where_tasks_go(world):
+def test_a_preview_forecasts_where_tasks_go(world):
     world.join("b", cores=4)
     wanted = (spec(slots=3, needs=CORE),)
 

@@ -26,7 +26,7 @@ from tests.statemachine.model.worst_cases import Rows, stages
 
 NIGHTLY = spec("first", schedule=Schedule("@daily"))
 CHAIN = tuple(spec(f"job-{number:02}", after=(f"job-{number + 1:02}",) * (number < 79)) for number in range(80))
-"""Each comes after the next, so both the order of the file and that of the names are the wrong way round."""
+"""A pipeline in which each job comes after the next, against both the order of the file and that of the names."""
 
 
 class Interrupted(Exception):

@@ -10,7 +10,7 @@ def nightly(name="job", overlap="skip"):
 
 
 def come_due(world, name="job"):
-    """Returns the timetable that the leader saw."""
+    """Fire the schedule as the leader would, and return the state that the leader saw."""
     seen = world.view.get(schedule_states, name)
     world.call(schedules.fire, name, seen, Due((seen.due.at if seen.due else 0) + 86400, "tomorrow"))
     world.settle()

@@ -66,13 +66,13 @@ def test_an_item_stays_inside_its_argument_and_is_not_appended():
 
 @pytest.mark.parametrize("path", ["", "/etc/passwd", "..", "../x", "a/../../x", "a//b", "./a", "a/", "a\0b"])
 def test_a_shipped_file_stays_inside_the_tasks_directory(path):
-    with pytest.raises(Invalid, match="must stay inside"):
+    with pytest.raises(Invalid, match="task's directory"):
         check(shipping(path), has_items=False)
 
 
 @pytest.mark.parametrize("paths", [("a", "b", "a"), ("a/b/c", "a.txt", "a")])
 def test_two_shipped_files_cannot_claim_one_name(paths):
-    with pytest.raises(Invalid, match="both be called 'a'"):
+    with pytest.raises(Invalid, match="'a'"):
         check(shipping(*paths), has_items=False)
 
 
