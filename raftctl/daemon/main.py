@@ -33,6 +33,7 @@ from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Denied, Duplicate, Error, Removed
+from statemachine.model.cluster import drains
 from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.model.resources import Resources
 from statemachine.node.directory import DataDirectory
@@ -43,6 +44,7 @@ from statemachine.node.startup import Bootstrap, Join, StartupPlan, open_node
 from statemachine.protocol import dispatch
 from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.replica.api.shared_secret import StaticCluster
 from statemachine.runtime.concurrency import Signal, off_loop, race, running
 from statemachine.version import VERSION
@@ -180,7 +182,7 @@ class Daemon:
             return await self.agent.answer(request)
         match request:
             case requests.DrainNode():
-                await self._caller.request(requests.DrainSelf(request.timeout))
+                await self._caller.request(runner_command(drains.begin, request.timeout, until_restart=True))
                 return None
             case requests.StopNode():
                 self._kill_tasks |= request.kill_tasks

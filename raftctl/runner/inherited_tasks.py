@@ -16,9 +16,9 @@ from statemachine.client.rpc.connection import retry
 from statemachine.kernel.records import Record
 from statemachine.kernel.tables import Index
 from statemachine.model.disks import leases
-from statemachine.model.jobs import tasks
+from statemachine.model.jobs import reconciler, tasks
 from statemachine.model.jobs.tasks import Report, TaskState
-from statemachine.protocol.requests.cluster import ReportTasks
+from statemachine.protocol.requests.runner_commands import runner_command
 
 R = TypeVar("R", bound=Record)
 
@@ -34,7 +34,8 @@ async def report_unstarted_as_lost(caller: Caller, node_id: str, root: Path) -> 
         if not (_is_accounted_for(root, task.id) or TaskDirectory(root / task.id).is_claimed())
     ]
     for start in range(0, len(lost), REPORT_BATCH_SIZE):
-        await retry(partial(caller.request, ReportTasks(tuple(lost[start : start + REPORT_BATCH_SIZE]))))
+        request = runner_command(reconciler.report, tuple(lost[start : start + REPORT_BATCH_SIZE]))
+        await retry(partial(caller.request, request))
 
 
 async def shared_leases(caller: Caller, node_id: str, root: Path) -> set[int]:

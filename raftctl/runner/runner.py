@@ -29,9 +29,9 @@ from raftctl.runner.task import TaskRunner
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
-from statemachine.model.jobs import tasks
+from statemachine.model.jobs import reconciler, tasks
 from statemachine.model.jobs.tasks import Report, Task
-from statemachine.protocol.requests.cluster import ReportTasks
+from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.replica.api.connection_limits import max_tasks
 from statemachine.runtime.concurrency import Signal
 
@@ -221,7 +221,7 @@ class Runner:
         while True:
             await self._changed.until(lambda: self._reports)
             batch = tuple(islice(self._reports.values(), REPORT_BATCH_SIZE))
-            await retry(partial(caller.request, ReportTasks(batch)))
+            await retry(partial(caller.request, runner_command(reconciler.report, batch)))
             for report in batch:
                 if self._reports[report.task] is report:
                     del self._reports[report.task]

@@ -20,10 +20,11 @@ from raftctl.runner.supervisor.usage import BYTES, Level, Resource, Usage
 from raftctl.runner.task_directory import SHARED_ROOT, LaunchStorage, TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Error, Removed
+from statemachine.model.cluster import disk_space
 from statemachine.model.cluster.disk_space import DiskSpace, FreeSpace
 from statemachine.model.jobs.tasks import Report, TaskState
 from statemachine.model.jobs.why import format_size
-from statemachine.protocol.requests.cluster import ReportDiskSpace
+from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.runtime.concurrency import Signal, off_loop, race
 
 ADMISSION_TIMEOUT = 5.0
@@ -176,7 +177,7 @@ class SpaceMonitor:
             if (reported := self._space) is None:
                 continue
             try:
-                await self._caller.request(ReportDiskSpace(reported))
+                await self._caller.request(runner_command(disk_space.report, reported))
             except Removed:
                 raise
             except Error:  # There is no quorum, or a manager still runs release 0.1.

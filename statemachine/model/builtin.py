@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from statemachine.kernel import blobs, dedup
 from statemachine.kernel.app import App, CombinedApp, combine
 from statemachine.kernel.errors import Invalid
+from statemachine.kernel.roles import BUILT_IN_PREFIX
 from statemachine.model import events
 from statemachine.model.cluster import (
     config,
@@ -40,8 +41,6 @@ from statemachine.model.jobs import (
 from statemachine.model.kv import closing, expiry, locks, sessions, store as kv
 from statemachine.model.scheduling import planner, ready_gate
 from statemachine.model.services import endpoints
-
-PREFIX = "raftctl."
 
 APPS = (
     dedup.app,
@@ -103,6 +102,6 @@ def combined_with(apps: Iterable[App]) -> CombinedApp:
     for app in apps:
         if not isinstance(app, App):
             raise Invalid(f"{app!r} is not an App")
-        if f"{app.name}.".startswith(PREFIX):
+        if f"{app.name}.".startswith(BUILT_IN_PREFIX):
             raise Invalid(f"an app cannot be called {app.name}: that name is kept for the built-in ones")
     return combine([*APPS, *apps])

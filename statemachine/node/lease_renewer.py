@@ -13,8 +13,10 @@ from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Rejected, Removed, Unavailable
 from statemachine.kernel.transaction import SECOND
+from statemachine.model.disks import leases
 from statemachine.model.disks.leases import LeaseGrant
-from statemachine.protocol.requests.cluster import ClaimLeases, RenewLeases
+from statemachine.protocol.requests.runner_commands import runner_command
+from statemachine.protocol.rpc import Request
 from statemachine.runtime.concurrency import Signal
 
 _RENEWALS_PER_TTL = 8
@@ -31,22 +33,21 @@ class LeaseRenewer:
 
     async def claim(self) -> LeaseGrant:
         """Claim the task's leases, retrying through any outage. Raise `Rejected` if the task may not start."""
-        return await retry(lambda: self._request(ClaimLeases(self._task), self._caller.timeout))
+        return await retry(lambda: self._request(runner_command(leases.claim, self._task), self._caller.timeout))
 
     async def keep(self) -> None:
         """Renew the leases regularly. Return when the task no longer has a lease that can expire."""
+        request = runner_command(leases.renew, self._task, before_stop=False)
         with contextlib.suppress(Rejected, Removed):
-            while (
-                await retry(lambda: self._request(RenewLeases(self._task), max(1.0, self.ttl / _RENEWALS_PER_TTL)))
-            ).ttl:
+            while (await retry(lambda: self._request(request, max(1.0, self.ttl / _RENEWALS_PER_TTL)))).ttl:
                 await asyncio.sleep(self.ttl / _RENEWALS_PER_TTL)
 
     async def renew_before_stop(self, timeout: float) -> None:
         """Try once to extend the leases, so that the task can keep running while its daemon restarts."""
         with contextlib.suppress(Rejected, Unavailable):
-            await self._request(RenewLeases(self._task, before_stop=True), timeout)
+            await self._request(runner_command(leases.renew, self._task, before_stop=True), timeout)
 
-    async def _request(self, request: ClaimLeases | RenewLeases, timeout: float) -> LeaseGrant:
+    async def _request(self, request: Request[LeaseGrant], timeout: float) -> LeaseGrant:
         sent_at = self._clock()
         grant = await self._caller.options(timeout=timeout).request(request)
         if grant.ttl:

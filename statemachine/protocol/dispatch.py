@@ -2,18 +2,20 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Union
 
 import msgspec
 
 from statemachine.kernel import errors
 from statemachine.kernel.batch import Outcome, failure
 from statemachine.protocol.requests.cluster import AnyRequest
+from statemachine.protocol.requests.runner_commands import LEGACY_REQUESTS, RunnerCommand
 from statemachine.version import VERSION
 from transports.channel import MALFORMED
 
 Handler = Callable[[AnyRequest], Awaitable[object]]
 
-_decode_request = msgspec.msgpack.Decoder(AnyRequest).decode
+_decode_request = msgspec.msgpack.Decoder(Union[AnyRequest, RunnerCommand, *LEGACY_REQUESTS]).decode
 _encode = msgspec.msgpack.Encoder().encode
 
 

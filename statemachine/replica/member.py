@@ -1,4 +1,7 @@
-"""One manager's part in the cluster, wired together. It knows no feature: those are apps."""
+"""Wires together the parts of one manager: the Raft engine, the state, the gateway and the leader's hooks.
+
+Features such as jobs and locks are apps, and this module knows none of them.
+"""
 
 import asyncio
 import contextlib
@@ -30,7 +33,7 @@ from statemachine.runtime.concurrency import race, running
 
 
 class Member:
-    """Make one, `await member.engine.restore()`, then `run` it and hand its links to its gateway."""
+    """One manager. Create it, `await member.engine.restore()`, then `run` it and pass connections to its gateway."""
 
     def __init__(self, profile: MemberConfig, host: Host, apps: Iterable[App] = ()) -> None:
         self.profile, self.host = profile, host
@@ -39,7 +42,7 @@ class Member:
         self.peers = Peers(profile, host, self.store)
         self.engine = Engine(profile.voter, host.storage, self.store, self.peers.send, host.settings, host.random)
         self.version_gate = VersionGate(self.store, profile.id)
-        self.proposer = Proposer(self.engine, self.store, self.version_gate, host.wall_clock)
+        self.proposer = Proposer(self.engine, self.store, self.version_gate.check, host.wall_clock)
         self.membership = Membership(self.engine, self.store, self.proposer)
         self.consistency_checker = ConsistencyChecker(self.engine, self.store, self.peers)
         self.leader_handlers = LeaderHandlers(self.engine, self.store, self.proposer, self.membership)
@@ -68,7 +71,7 @@ class Member:
         self.peers.wire(self.engine, handlers.answer_manager)
 
     async def run(self) -> None:
-        """Runs until it is cancelled, or raises why this node must stop."""
+        """Run the manager until it is cancelled, or until it raises the error for which this node must stop."""
         own = self.membership.app, self.dispatcher.app, *BUILTIN_APPS
         # A user's hook that is slow to stop must not hold up the built-in ones in the next term.
         groups = combine(own).hooks, combine(self._apps).hooks
@@ -86,7 +89,7 @@ class Member:
             )
 
     async def await_voting(self) -> None:
-        """Wait until this node votes, and the cluster knows which commands it has."""
+        """Wait until this node is a voter, and the cluster has recorded which commands its code has."""
         engine = self.engine
         await self.version_gate.declared.wait()
         await engine.stepped.until(lambda: engine.me in engine.voters and engine.voters_settled)
@@ -94,7 +97,7 @@ class Member:
             await self.router.barrier()
 
     async def prepare_shutdown(self, timeout: float) -> None:
-        """Before a manager stops, it lets its runners move on, and tries to spare the others an election."""
+        """Wait for this gateway's runners to move to others, and transfer leadership to avoid an election."""
         await self.dispatcher.await_hand_off(timeout)
         if self.engine.leading:
             with contextlib.suppress(Error, TimeoutError):

@@ -16,6 +16,7 @@ import transports
 from statemachine.kernel.records import Record
 from statemachine.model import builtin
 from statemachine.node.directory import Document
+from statemachine.protocol.requests.runner_commands import LEGACY_REQUESTS
 
 LIST = Path(__file__).with_name("stored-names.txt")
 NEVER_STORED = "statemachine.testing", "raftctl.cli", "raftctl.daemon.config"
@@ -23,6 +24,7 @@ NEVER_STORED = "statemachine.testing", "raftctl.cli", "raftctl.daemon.config"
 
 
 def classes():
+    yield from LEGACY_REQUESTS
     for package in (raftctl, statemachine, transports):
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             if not found.name.startswith(NEVER_STORED) and not found.name.endswith("__main__"):

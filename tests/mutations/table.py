@@ -589,7 +589,7 @@ MUTATIONS = [
     Mutation(
         "test_a_gateway_refuses_a_copy_of_a_running_runner_and_leaves_the_firsts_link_alone",
         "replica/dispatcher/sessions.py",
-        "if is_in_doubt and ",
+        "if may_be_copy and ",
         "if False and ",
     ),
 ]

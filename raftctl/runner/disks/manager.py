@@ -13,10 +13,10 @@ from raftctl.runner.errors import cause_of
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Rejected
-from statemachine.model.disks import records as disks
+from statemachine.model.disks import provisioning, records as disks
 from statemachine.model.disks.provisioning import VolumeReport
 from statemachine.model.disks.records import Volume, VolumeState
-from statemachine.protocol.requests.cluster import ReportVolume
+from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import off_loop
 
@@ -77,4 +77,4 @@ class VolumeManager:
                 await transfer.receive(self._caller, self._volumes, volume, volume.source, report_progress)
 
     async def _report(self, report: VolumeReport) -> None:
-        await retry(partial(self._caller.request, ReportVolume(report)))
+        await retry(partial(self._caller.request, runner_command(provisioning.report, report)))

@@ -26,10 +26,10 @@ from statemachine.client.api.sessions import suspend_aware_clock
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Conflict
-from statemachine.model.disks import leases
+from statemachine.model.disks import leases, provisioning
 from statemachine.model.disks.leases import Lease, LeaseState
 from statemachine.node.lease_renewer import LeaseRenewer
-from statemachine.protocol.requests.cluster import ReportMount, ReportUnmount
+from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import Signal, off_loop, race
 
@@ -155,7 +155,8 @@ class MountManager:
         except OSError as error:
             reason = f"{self._node_name} cannot mount disk {lease.disk}: {cause_of(error)}"
         if reason or lease.had_error:
-            await retry(partial(self._caller.request, ReportMount(lease.disk, lease.token, reason)))
+            request = runner_command(provisioning.report_mount, lease.disk, lease.token, reason)
+            await retry(partial(self._caller.request, request))
         if reason:
             raise Conflict(reason)
         return path
@@ -170,7 +171,8 @@ class MountManager:
             error = await self._try_unmount(lease.volume) if lease.volume else None
             if error is None or reported != (reported := error):
                 logger.info("releasing a lease", disk=lease.disk, token=lease.token, cause=error)
-                await retry(partial(self._caller.request, ReportUnmount(lease.disk, lease.token, error)))
+                request = runner_command(leases.report_unmount, lease.disk, lease.token, error)
+                await retry(partial(self._caller.request, request))
             if error is None:
                 return
             await asyncio.sleep(pause)

@@ -6,8 +6,9 @@ from loguru import logger
 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
+from statemachine.model.cluster import heartbeats
 from statemachine.model.cluster.nodes import DriverStatus
-from statemachine.protocol.requests.cluster import ReportDriverStatuses
+from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.runtime.concurrency import Signal
 
 
@@ -36,4 +37,5 @@ class DriverStatuses:
             return tuple(self._known.values()) != reported
 
         while await self.changed.until(has_updates):
-            await retry(partial(caller.request, ReportDriverStatuses(reported := tuple(self._known.values()))))
+            request = runner_command(heartbeats.report_driver_statuses, (reported := tuple(self._known.values())))
+            await retry(partial(caller.request, request))

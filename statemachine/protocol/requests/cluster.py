@@ -5,16 +5,11 @@ from typing import Annotated, Literal
 import msgspec
 
 from statemachine.kernel.roles import RoleName
-from statemachine.model.cluster.disk_space import DiskSpace
 from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.model.cluster.instances import Instance
-from statemachine.model.cluster.nodes import MANAGER, DriverStatus
+from statemachine.model.cluster.nodes import MANAGER
 from statemachine.model.containers.registries import Login
-from statemachine.model.containers.subnets import Subnet
-from statemachine.model.disks.leases import LeaseGrant
-from statemachine.model.disks.provisioning import VolumeReport
 from statemachine.model.disks.records import Source
-from statemachine.model.jobs.tasks import Report
 from statemachine.protocol.requests.admission import FromAnonymous
 from statemachine.protocol.requests.store import (
     AwaitGrant as AwaitGrant,
@@ -159,51 +154,10 @@ class Renew(RunnerRequest[bool], tag="Renew"):
     """Renews the session of the runner's node. Returns False if the node must register again."""
 
 
-class ReportTasks(RunnerRequest[None], tag="ReportTasks"):
-    reports: tuple[Report, ...]
-
-
 class FetchSecrets(RunnerRequest[dict[str, bytes]], tag="FetchSecrets"):
     """Returns the secrets of one of the node's tasks, by the names of their environment variables."""
 
     task: str
-
-
-class ReportVolume(RunnerRequest[None], tag="ReportVolume"):
-    report: VolumeReport
-
-
-class ClaimLeases(RunnerRequest[LeaseGrant], tag="ClaimLeases"):
-    task: str
-
-
-class RenewLeases(RunnerRequest[LeaseGrant], tag="RenewLeases"):
-    task: str
-    before_stop: bool = False
-
-
-class ReportMount(RunnerRequest[None], tag="ReportMount"):
-    disk: str
-    token: int
-    error: str | None = msgspec.field(name="trouble")
-
-
-class ReportUnmount(RunnerRequest[None], tag="ReportUnmount"):
-    disk: str
-    token: int
-    error: str | None = msgspec.field(name="trouble")
-
-
-class ReportDriverStatuses(RunnerRequest[None], tag="ReportAbilities"):
-    driver_statuses: tuple[DriverStatus, ...] = msgspec.field(name="abilities")
-
-
-class ReportDiskSpace(RunnerRequest[None], tag="ReportDiskSpace"):
-    space: DiskSpace
-
-
-class AssignSubnet(RunnerRequest[Subnet], tag="AssignSubnet"):
-    host: str
 
 
 class FetchLogin(RunnerRequest[Login | None], tag="FetchLogin"):
@@ -217,12 +171,6 @@ class CertifyRegistry(RunnerRequest[tuple[bytes, bytes]], tag="CertifyRegistry")
 
     task: str
     public_key: bytes
-
-
-class DrainSelf(RunnerRequest[None], tag="DrainMe"):
-    """Until this node is next started."""
-
-    timeout: int = msgspec.field(name="patience")
 
 
 class Deregister(RunnerRequest[None], tag="Goodbye"):
@@ -362,10 +310,9 @@ class StopNode(Request[int], tag="StopNode"):
 ForLeader = Submit | ReadIndex | LiveVoters | HandOver | RemoveNode | DemoteNode
 ForNodeFiles = ReadOutput | ReadFiles | ReadVolume
 ForRunner = ForNodeFiles | DrainNode | StopNode
-AboutDisks = ReportDiskSpace | ReportVolume | ClaimLeases | RenewLeases | ReportMount | ReportUnmount
-AboutDrivers = ReportDriverStatuses | AssignSubnet | FetchLogin | CertifyRegistry
-AboutNode = ClaimIdentity | Register | Renew | DrainSelf | Deregister | NextNodeAssignment
-FromRunner = AboutNode | ReportTasks | FetchSecrets | AboutDisks | AboutDrivers
+FromRunner = (
+    ClaimIdentity | Register | Renew | Deregister | NextNodeAssignment | FetchSecrets | FetchLogin | CertifyRegistry
+)
 ForCursor = Watch | NextRows | Scan | NextEntries | Backup | NextBytes | CloseCursor
 ForGateway = (
     Read
@@ -384,3 +331,4 @@ ForGateway = (
     | Identify
 )
 AnyRequest = FromAnonymous | ForLeader | ForRunner | FromRunner | ForCursor | ForGateway
+"""Every request except a runner's calls of commands, which are defined in `runner_commands.py`."""

@@ -1,4 +1,4 @@
-"""The watches, scans and backups that one client has open. They end with its link."""
+"""The watches, scans and backups that one client has open. They are closed when its connection ends."""
 
 import itertools
 from typing import Self, TypeVar
@@ -15,11 +15,14 @@ MAX_CURSORS = 1024
 
 
 class Cursors:
+    """The open cursors of one connection, by number. Leaving its `with` block closes them all."""
+
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._open: dict[int, Cursor] = {}
 
     def add(self, cursor: Cursor) -> int:
+        """Keep a cursor, and return the number by which the client refers to it."""
         if len(self._open) >= MAX_CURSORS:
             cursor.close()
             raise TooLarge(f"one client may have {MAX_CURSORS} watches open")
@@ -28,6 +31,10 @@ class Cursors:
         return number
 
     def get(self, number: int, kind: type[C]) -> C:
+        """Return an open cursor of this kind.
+
+        Raises `Unavailable` if there is none, so that the client opens a new one.
+        """
         cursor = self._open.get(number)
         if not isinstance(cursor, kind):
             raise Unavailable("the cursor is closed")

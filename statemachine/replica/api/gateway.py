@@ -20,6 +20,7 @@ from statemachine.model.cluster import nodes, users
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests import cluster as r
 from statemachine.protocol.requests.admission import Challenge, JoinByCode, JoinBySecret, Prove, Recertify
+from statemachine.protocol.rpc import RunnerRequest
 from statemachine.replica.api import authorization
 from statemachine.replica.api.admission import Admissions
 from statemachine.replica.api.connection_limits import RUNNER, ConnectionLimits
@@ -121,7 +122,7 @@ class Gateway:
         channel, dispatcher, runner = Channel(link), self.dispatcher, hello.runner
 
         async def answer(request: r.AnyRequest) -> object:
-            if runner and isinstance(request, r.FromRunner):
+            if runner and isinstance(request, RunnerRequest):
                 return await dispatcher.answer(runner, request)
             if isinstance(request, r.Submit):
                 request = r.Submit(replace(request.proposal, caller=self._caller_name(peer)), peer)

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from statemachine.kernel import machine
 from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.batch import Batch, Outcome
+from statemachine.kernel.roles import BUILT_IN_PREFIX
 from statemachine.kernel.snapshots import Dump, Loader
 from statemachine.kernel.state import State
 from statemachine.kernel.transaction import TableChange
 from statemachine.kernel.views import View
-from statemachine.model import builtin
 from statemachine.replica.watch.feed import ChangeFeed
 
 _DIGESTS_KEPT = 8192
@@ -30,7 +30,7 @@ class Store:
     def __init__(self, app: CombinedApp) -> None:
         self.app = app
         self.feed = ChangeFeed(app.tables.values())
-        self._user_commands = {name for name in app.commands if not name.startswith(builtin.PREFIX)}
+        self._user_commands = {name for name in app.commands if not name.startswith(BUILT_IN_PREFIX)}
         self.ran_user_code = False
         self._digests: deque[str] = deque(maxlen=_DIGESTS_KEPT)
         self.adopt(State(app.tables.values()), 0)

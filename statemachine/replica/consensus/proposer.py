@@ -9,20 +9,20 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from statemachine.kernel import costs
 from statemachine.kernel.batch import Call, Outcome, Proposal, unwrap
 from statemachine.kernel.commands import MAX_COMMAND, Command, P, T
 from statemachine.kernel.errors import Error, OutcomeUnknown, TooLarge, Unavailable
 from statemachine.kernel.machine import MAX_ELAPSED
 from statemachine.kernel.transaction import SECOND
-from statemachine.model import costs
+from statemachine.model.cluster import nodes, upgrades
 from statemachine.raft.engine import Engine
 from statemachine.replica.consensus.fsm import Store
-from statemachine.replica.consensus.version_gate import VersionGate
 from statemachine.runtime.batch_queue import BatchQueue
 from statemachine.runtime.concurrency import Signal, exact_clock, settle
 
@@ -33,6 +33,9 @@ _ENTRY_BYTES = 2**20
 """An entry stops taking more proposals at this size."""
 _CALL_OVERHEAD = 512
 """Bytes that are added to each call's size, so that the limits on bytes also limit the number of calls."""
+
+CallCheck = Callable[[Call], tuple[Command[..., Any], object]]
+"""Returns a call's command and its arguments, or raises if some manager could not apply the call."""
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -61,9 +64,9 @@ class _Queued(NamedTuple):
 class Proposer:
     """Queues proposals on the leader, and appends them to the log in batches."""
 
-    def __init__(self, engine: Engine, store: Store, vocabulary: VersionGate, wall_clock: Callable[[], float]) -> None:
+    def __init__(self, engine: Engine, store: Store, check_call: CallCheck, wall_clock: Callable[[], float]) -> None:
         self._engine, self._store, self.wall_clock = engine, store, wall_clock
-        self._vocabulary = vocabulary
+        self._check_call = check_call
         self._loop, self._now = asyncio.get_running_loop(), exact_clock()
         self._queue: BatchQueue[_Queued] = BatchQueue(_ENTRY_BYTES, costs.ENTRY)
         self._arrived = Signal()
@@ -81,6 +84,11 @@ class Proposer:
         """Seconds since the last entry was stamped, or None if there has been no entry in this term."""
         term, stamped = self._last_stamp
         return self._now() - stamped / SECOND if term == self._engine.term else None
+
+    def own_caller(self) -> str | None:
+        """Return `tx.caller` for the commands of this node's hooks. There is none until every manager is upgraded."""
+        view = self._store.view
+        return f"node:{nodes.name_of(view, self._engine.me)}" if upgrades.is_done(view) else None
 
     def submit(self, proposal: Proposal, term: int) -> "asyncio.Future[list[Outcome]]":
         """Queue a proposal for `term` only, and return a future of its outcomes.
@@ -114,8 +122,8 @@ class Proposer:
         """Refuse a proposal that this node may not log, and otherwise return the estimated cost of each call."""
         if not self._leads(term):
             raise Unavailable("this node is not the leader")
-        view, check = self._store.view, self._vocabulary.check
-        return [costs.of_call(view, call.command, check(call)) for call in proposal.calls]
+        view, check = self._store.view, self._check_call
+        return [costs.of_call(view, *check(call)) for call in proposal.calls]
 
     def _enqueue(self, proposal: Proposal, cost: int, term: int) -> "asyncio.Future[list[Outcome]]":
         encoded = _encode(proposal)
@@ -188,7 +196,7 @@ class TermProposer(CommandSender):
         self._proposer, self.term = proposer, term
 
     async def send(self, call: Call) -> Outcome:
-        return (await self._proposer.submit(Proposal([call]), self.term))[0]
+        return (await self._proposer.submit(Proposal([call], caller=self._proposer.own_caller()), self.term))[0]
 
 
 def _distribute(taken: list[_Queued], entry: "asyncio.Future[list[list[Outcome]]]") -> None:

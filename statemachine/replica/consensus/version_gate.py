@@ -6,16 +6,15 @@ against those declarations before it logs the call.
 
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING
+from typing import Any
 
 from statemachine.kernel.batch import Call
+from statemachine.kernel.commands import Command
 from statemachine.kernel.errors import Conflict, Error
 from statemachine.kernel.transaction import TableChange
 from statemachine.model.cluster import nodes
 from statemachine.replica.consensus.fsm import Store
-
-if TYPE_CHECKING:
-    from statemachine.replica.consensus.router import Router
+from statemachine.replica.consensus.router import Router
 
 _RETRY_PAUSE = 0.1
 
@@ -33,14 +32,14 @@ class VersionGate:
         self.declared = asyncio.Event()
         store.feed.subscribe(self._clear_cache, nodes.command_sets)
 
-    def check(self, call: Call) -> object:
+    def check(self, call: Call) -> tuple[Command[..., Any], object]:
         """Raise if some manager could not apply this call, and otherwise return its decoded arguments."""
         command = self._store.app.commands.get(call.command)
         if command is None:
             raise self._refusal(self._node_id, f"does not have the command {call.command[:200]}")
         arguments = command.unpack(call.arguments)
         if call.command in self._supported_by_all:
-            return arguments
+            return command, arguments
         declared = self._store.view.items(nodes.command_sets)
         signatures = {node_id: dict(command_set.commands).get(call.command) for node_id, command_set in declared}
         for node_id, signature in signatures.items():
@@ -50,9 +49,9 @@ class VersionGate:
                 raise self._refusal(node_id, f"has other parameters or fields for {call.command} than the leader")
         if all(signature == command.signature for signature in signatures.values()):
             self._supported_by_all.add(call.command)
-        return arguments
+        return command, arguments
 
-    async def declare(self, router: "Router") -> None:
+    async def declare(self, router: Router) -> None:
         """Record this node's commands in the replicated state if they are not there, retrying until it works."""
         while not self.declared.is_set():
             with contextlib.suppress(Error):

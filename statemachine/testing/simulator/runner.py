@@ -13,14 +13,14 @@ from random import Random
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Rejected, Removed
-from statemachine.model.disks import leases, records as disks
+from statemachine.model.disks import leases, provisioning, records as disks
 from statemachine.model.disks.leases import Lease, LeaseGrant, LeaseState
 from statemachine.model.disks.provisioning import VolumeReport
 from statemachine.model.disks.records import VolumeState
-from statemachine.model.jobs import records as jobs, tasks
+from statemachine.model.jobs import reconciler, records as jobs, tasks
 from statemachine.model.jobs.tasks import HealthStatus, Report, Task, TaskState
 from statemachine.node.lease_renewer import LeaseRenewer
-from statemachine.protocol.requests.cluster import ReportTasks, ReportUnmount, ReportVolume
+from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.runtime.concurrency import Signal, race
 from statemachine.testing.simulator.world import Loop
 
@@ -111,7 +111,7 @@ class SimulatedRunner:
         while await self._changed.until(unsent_reports):
             batch = unsent_reports()
             sent |= {report.task: report for report in batch}
-            await retry(partial(self._caller.request, ReportTasks(batch)))
+            await retry(partial(self._caller.request, runner_command(reconciler.report, batch)))
 
     def _report_on(self, task_id: str) -> Report:
         health = HealthStatus(True) if task_id in self._healthy else None
@@ -174,7 +174,8 @@ class SimulatedMounts:
                 if volume.state is VolumeState.FILLING:
                     await asyncio.sleep(_COPY_SECONDS)
                 (self._volumes.discard if volume.state is VolumeState.DELETING else self._volumes.add)(volume.id)
-                await retry(partial(self._caller.request, ReportVolume(VolumeReport(volume.id, volume.state, True))))
+                request = runner_command(provisioning.report, VolumeReport(volume.id, volume.state, True))
+                await retry(partial(self._caller.request, request))
 
     async def _follow_leases(self) -> None:
         async for rows in self._caller.follow(leases.by_node, self._node_id):
@@ -191,4 +192,5 @@ class SimulatedMounts:
         while await self._changed.until(due):
             for lease in due():
                 released.add(lease.token)
-                await retry(partial(self._caller.request, ReportUnmount(lease.disk, lease.token, None)))
+                request = runner_command(leases.report_unmount, lease.disk, lease.token, None)
+                await retry(partial(self._caller.request, request))

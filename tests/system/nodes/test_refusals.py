@@ -8,11 +8,13 @@ import pytest
 import statemachine as sm
 from statemachine.kernel.errors import Removed
 from statemachine.model.cluster.gateways import GatewayPreference
+from statemachine.model.jobs import reconciler
 from statemachine.model.jobs.tasks import Report, TaskState
 from statemachine.node.directory import DataDirectory
 from statemachine.protocol import handshake
 from statemachine.protocol.handshake import Hello
 from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.protocol.rpc import refuse_requests
 from statemachine.runtime.concurrency import running
 from tests.system.harness import eventually
@@ -93,7 +95,7 @@ def test_a_runner_may_not_report_on_another_nodes_task(manager, runner, gate):
 
     with undisturbed_tasks(manager, gate, manager), manager.connect() as client:
         (task,) = (task for task in client.jobs.tasks() if task.state in ("assigned", "running"))
-        lie = requests.ReportTasks((Report(task.id, TaskState.FAILED, exit_code=1),))
+        lie = runner_command(reconciler.report, (Report(task.id, TaskState.FAILED, exit_code=1),))
 
         with pytest.raises(sm.Denied, match="only on its own tasks"):
             say(manager, credential_of(runner), Hello(runner=runner.id, preference=GatewayPreference.STAY), lie)

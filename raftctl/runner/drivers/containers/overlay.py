@@ -25,7 +25,7 @@ from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Rejected
 from statemachine.model.containers import subnets
 from statemachine.model.containers.subnets import Subnet
-from statemachine.protocol.requests.cluster import AssignSubnet
+from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import Signal, race
 from transports.address import Address, as_ip, is_loopback
@@ -139,7 +139,7 @@ class Overlay:
         self._require_no_overlap(routes)
         host = await _resolve(self._host)
         if (own := assigned.get(paths.node_id)) is None or own.host != host:
-            own = await retry(partial(self._caller.request, AssignSubnet(host)))
+            own = await retry(partial(self._caller.request, runner_command(subnets.assign, host)))
         subnet, local = ipaddress.IPv4Network(own.cidr), await _resolve(self._local_host)
         self.mtu, self.forwards_ports = _mtu_at(local) - _VXLAN_OVERHEAD, not is_loopback(host) and ":" not in host
         paths.make()

@@ -13,6 +13,7 @@ from statemachine.kernel.batch import Call, Proposal
 from statemachine.model import builtin
 from statemachine.model.cluster import nodes, users
 from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests.runner_commands import LEGACY_REQUESTS, RunnerCommand
 from statemachine.replica.api import authorization
 from tests.statemachine.model.world import World
 from transports.link import Identity
@@ -74,7 +75,7 @@ def every_request(app):
     yield "request Submit, empty", submit()
     yield "request Reads, empty", requests.Reads([])
     yield "request OpenRegistry, to push", requests.OpenRegistry((), push=True)
-    for kind in typing.get_args(requests.AnyRequest):
+    for kind in (*typing.get_args(requests.AnyRequest), RunnerCommand, *LEGACY_REQUESTS):
         if kind not in (requests.Submit, requests.Read, requests.Reads, requests.Watch):
             required = {field.name: "" for field in msgspec.structs.fields(kind) if field.required}
             yield f"request {kind.__struct_config__.tag}", kind(**required)

@@ -74,3 +74,17 @@ def test_an_entry_of_release_0_1_has_no_caller():
     machine.apply(bench.app, bench.state, machine.decode_batch(entry))
 
     assert list(bench.view.values(visits)) == [Visit(None)]
+
+
+def test_a_hook_calls_as_the_node_that_leads(form):
+    visitor = sm.App("visitor")
+
+    @visitor.while_leader
+    async def visit_once(leader):
+        await leader.call(visit)
+
+    cluster = form(1, apps=[app, visitor])
+    leader = cluster.leader()
+    cluster.await_(lambda: any(leader.member.store.view.items(visits)))
+
+    assert set(leader.member.store.view.values(visits)) == {Visit(f"node:{leader.name}")}

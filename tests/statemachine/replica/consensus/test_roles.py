@@ -16,6 +16,7 @@ from statemachine.model.kv import store as kv
 from statemachine.protocol import handshake
 from statemachine.protocol.handshake import Hello
 from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.protocol.rpc import refuse_requests
 from statemachine.runtime.concurrency import running
 from statemachine.testing.simulator.network import NetworkPort
@@ -203,7 +204,11 @@ def test_a_runner_cannot_report_on_another_nodes_task(runner_role):
     (task,) = view.values(tasks.tasks)
 
     with pytest.raises(sm.Denied, match="only on its own tasks"):
-        ask(runner_role, requests.ReportTasks((tasks.Report(task.id, tasks.TaskState.FAILED),)), runner="n2")
+        ask(
+            runner_role,
+            runner_command(reconciler.report, (tasks.Report(task.id, tasks.TaskState.FAILED),)),
+            runner="n2",
+        )
 
     assert view.get(tasks.tasks, task.id) == task
 
