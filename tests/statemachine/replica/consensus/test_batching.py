@@ -1,4 +1,4 @@
-"""What shares a request, an entry or a round, and that each caller still gets its own answer."""
+"""Concurrent reads and writes share requests and log entries, and each caller still gets its own answer."""
 
 import asyncio
 

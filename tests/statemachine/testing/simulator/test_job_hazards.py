@@ -44,7 +44,7 @@ def a_back_off_that_never_ends(patch):
         (taking_any_node_for_ready, "is not ready at a concrete address", 2),
         (forgetting_what_a_node_uses, "is over its capacity", 2),
         (not_waiting_for_the_last_iteration, "two iterations", 2),
-        (a_back_off_that_never_ends, "some job did not end", 2),
+        (a_back_off_that_never_ends, "some job did not end", 3),
     ],
 )
 def test_a_hazard_to_jobs_is_caught(monkeypatch, hazard, finding, first):
