@@ -108,7 +108,7 @@ def _cluster_metrics(member: Member) -> Iterator[Metric]:
     tasks.add_metric(["running"], sum(job.running for job in active))
     yield tasks
     yield _gauge("jobs_active", "Jobs that have not ended.", sum(not job.is_over for job in active))
-    yield _gauge("gateway_runners", "Runners that this manager serves.", gateways.load_of(view, member.profile.id))
+    yield _gauge("gateway_runners", "Runners that this manager serves.", gateways.load_of(view, member.config.id))
     yield _gauge("busiest_node_tasks", "The most tasks on one node.", max((n.tasks for n in all_nodes), default=0))
 
 

@@ -82,7 +82,7 @@ class Lifecycle:
                 raise Conflict(f"{directory.path} holds a runner, and a replica is a manager")
             async with open_node(directory, self._plan) as context, open_server(context, self._apps) as self._server:
                 directory.set_last_error("")
-                own = Caller(partial(self._own_connection, self._server.member.profile.id))
+                own = Caller(partial(self._own_connection, self._server.member.config.id))
                 try:
                     await race(self._server.run(), self._run_heartbeat(context, own, is_new=node is None))
                 except Halted as error:
@@ -146,8 +146,8 @@ class Lifecycle:
     def _other_managers(self) -> list[Address]:
         member = self._server.member
         records = (member.store.view.get(nodes.nodes, nodes.id_of(voter)) for voter in member.engine.voters)
-        others = {node.id: node.address for node in records if node and node.address and node.id != member.profile.id}
-        return all_routes(others, member.profile.dialled) if others else [member.profile.address]
+        others = {node.id: node.address for node in records if node and node.address and node.id != member.config.id}
+        return all_routes(others, member.config.dialled) if others else [member.config.address]
 
     def _own_connection(self, runner: str | None) -> Connection:
         return Connection(

@@ -137,7 +137,7 @@ class AsyncReplica(AsyncCluster):
     @property
     def name(self) -> str:
         """The node name of this replica."""
-        return self._owner.member().profile.name
+        return self._owner.member().config.name
 
     @property
     def is_leader(self) -> bool:

@@ -35,26 +35,26 @@ from statemachine.runtime.concurrency import race, running
 class Member:
     """One manager. Create it, `await member.engine.restore()`, then `run` it and pass connections to its gateway."""
 
-    def __init__(self, profile: MemberConfig, host: Host, apps: Iterable[App] = ()) -> None:
-        self.profile, self.host = profile, host
+    def __init__(self, config: MemberConfig, host: Host, apps: Iterable[App] = ()) -> None:
+        self.config, self.host = config, host
         self._apps = tuple(apps)
         self.store = Store(builtin.combined_with(self._apps))
-        self.peers = Peers(profile, host, self.store)
-        self.engine = Engine(profile.voter, host.storage, self.store, self.peers.send, host.settings, host.random)
-        self.version_gate = VersionGate(self.store, profile.id)
+        self.peers = Peers(config, host, self.store)
+        self.engine = Engine(config.voter, host.storage, self.store, self.peers.send, host.settings, host.random)
+        self.version_gate = VersionGate(self.store, config.id)
         self.proposer = Proposer(self.engine, self.store, self.version_gate.check, host.wall_clock)
         self.membership = Membership(self.engine, self.store, self.proposer)
         self.consistency_checker = ConsistencyChecker(self.engine, self.store, self.peers)
         self.leader_handlers = LeaderHandlers(self.engine, self.store, self.proposer, self.membership)
         self.router = Router(self.engine, self.store, self.peers, self.leader_handlers.answer)
-        self.prober = Prober(profile, host, self.peers)
+        self.prober = Prober(config, host, self.peers)
         self._batcher = Batcher(self.store, self.router)
-        self.dispatcher = Dispatcher(profile, self.store, self.router, self._batcher, self.prober, self.peers)
+        self.dispatcher = Dispatcher(config, self.store, self.router, self._batcher, self.prober, self.peers)
         self.status_reporter = StatusReporter(
-            profile, self.engine, self.store, self.router, self.consistency_checker, self.prober
+            config, self.engine, self.store, self.router, self.consistency_checker, self.prober
         )
         handlers = Handlers(
-            profile,
+            config,
             host,
             self.store,
             self.peers,
@@ -65,8 +65,8 @@ class Member:
             self.consistency_checker,
             self.status_reporter,
         )
-        admissions = Admissions(profile, host, self.store, self.router, self.prober.error, self._apps)
-        self.gateway = Gateway(profile, self.store, self.peers, self.router, self.dispatcher, handlers, admissions)
+        admissions = Admissions(config, host, self.store, self.router, self.prober.error, self._apps)
+        self.gateway = Gateway(config, self.store, self.peers, self.router, self.dispatcher, handlers, admissions)
         self.engine.notice_delay = CommitNotifier(self.store).delay
         self.peers.wire(self.engine, handlers.answer_manager)
 

@@ -25,14 +25,14 @@ class Admissions:
 
     def __init__(
         self,
-        profile: MemberConfig,
+        config: MemberConfig,
         host: Host,
         store: Store,
         router: Router,
         probe: Callable[[r.Probe], Awaitable[str | None]],
         apps: tuple[App, ...],
     ) -> None:
-        self._profile, self._host, self._store, self._router, self._probe = profile, host, store, router, probe
+        self._config, self._host, self._store, self._router, self._probe = config, host, store, router, probe
         self._apps = apps
 
     async def by_code(self, request: JoinByCode) -> Admission:
@@ -69,7 +69,7 @@ class Admissions:
     async def recertify(self, request: Recertify) -> bytes:
         """Issue a new certificate to a known node. Any node may ask for a runner's, which grants the least."""
         subject, node_id = request.subject, nodes.id_of(request.name)
-        if not certificates.is_signed(subject.public_key, request.statement(self._profile.key), request.signature):
+        if not certificates.is_signed(subject.public_key, request.statement(self._config.key), request.signature):
             raise Denied("the request is not signed with the key that is to be certified")
         await self._router.barrier()
         view = self._store.view
@@ -112,11 +112,11 @@ class Admissions:
 
     async def _enrol(self, code: str, join_request: JoinRequest, subject: Subject) -> Admission:
         node = await self._router.call(join.enrol, code, join_request)
-        view, profile = self._store.view, self._profile
+        view, config = self._store.view, self._config
         certificate = self._host.certify(view, subject.public_key, node.id, node.role, subject.hosts)
-        managers = nodes.manager_addresses(view) | {profile.id: profile.address}
-        trust = profile.incarnation, profile.authority, certificate
-        return Admission(node.name, node.role, *trust, managers, profile.id)
+        managers = nodes.manager_addresses(view) | {config.id: config.address}
+        trust = config.incarnation, config.authority, certificate
+        return Admission(node.name, node.role, *trust, managers, config.id)
 
 
 def _being_removed(node: nodes.Node) -> Unavailable:

@@ -39,25 +39,25 @@ class StatusReporter:
 
     def __init__(
         self,
-        profile: MemberConfig,
+        config: MemberConfig,
         engine: Engine,
         store: Store,
         router: Router,
         consistency_checker: ConsistencyChecker,
         prober: Prober,
     ) -> None:
-        self._profile, self._engine, self._store, self._router = profile, engine, store, router
+        self._config, self._engine, self._store, self._router = config, engine, store, router
         self._consistency_checker, self._prober = consistency_checker, prober
         self.local_checks: list[LocalCheck] = []
         """Further health checks, which the daemon or the embedding program adds."""
 
     async def status(self) -> Status:
         """Return this manager's health. It takes at most a second or two, with or without a quorum."""
-        engine, profile = self._engine, self._profile
+        engine, config = self._engine, self._config
         (live, quorum), answering = await asyncio.gather(self._quorum(), self._dial_cluster())
         local = await run_checks(self.local_checks)
         view = self._store.view
-        node = view.get(nodes.nodes, profile.id)
+        node = view.get(nodes.nodes, config.id)
         state = node.shown_state if node else NodeState.JOINING
         votes = engine.me in engine.voters
         checks = [
@@ -72,7 +72,7 @@ class StatusReporter:
         if (held := cluster.get(view).hold_until - view.clock) > 0:
             checks.append(HealthCheck("hold", True, f"no lock or lease is granted for {math.ceil(held / SECOND)}s"))
         return Status(
-            node=LocalNode(profile.id, profile.name, str(profile.address), os.getpid(), nodes.MANAGER, state, VERSION),
+            node=LocalNode(config.id, config.name, str(config.address), os.getpid(), nodes.MANAGER, state, VERSION),
             leader=engine.leader and nodes.name_of(view, engine.leader),
             term=engine.term,
             applied_index=self._store.index,
@@ -109,10 +109,10 @@ class StatusReporter:
 
     async def _dial_cluster(self) -> HealthCheck:
         """Check that a manager's address answers: the leader's, or else another manager's, or else this one's."""
-        profile = self._profile
+        config = self._config
         managers = sorted(nodes.managers(self._store.view), key=lambda node: node.voter != self._engine.leader)
         candidates = {node.id: (node.key, node.address) for node in managers if node.address}
-        candidates[profile.id] = profile.key, profile.address
+        candidates[config.id] = config.key, config.address
         try:
             return HealthCheck("cluster", True, f"{await self._prober.first_answering(candidates)} answers")
         except Error as error:

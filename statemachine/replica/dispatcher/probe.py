@@ -28,12 +28,12 @@ _CALLBACK_SPACING = 0.05
 class Prober:
     """Dials other nodes for a manager, and recognises each by its public key."""
 
-    def __init__(self, profile: MemberConfig, host: Host, peers: Peers) -> None:
-        self._profile, self._host, self._peers = profile, host, peers
+    def __init__(self, config: MemberConfig, host: Host, peers: Peers) -> None:
+        self._config, self._host, self._peers = config, host, peers
 
     async def error(self, node: requests.Probe) -> str | None:
         """Return why the cluster cannot reach a node, or None. To test this manager itself, another one dials it."""
-        others = self._peers.channels() if node.node == self._profile.id else []
+        others = self._peers.channels() if node.node == self._config.id else []
         if not others:
             return await self.error_from_here(node)
         for channel in others:
@@ -51,14 +51,14 @@ class Prober:
         try:
             await self.first_answering({node.node: (node.key, node.address)})
         except Unavailable as error:
-            return f"{self._profile.name} cannot reach it at {node.address}: {error}"
+            return f"{self._config.name} cannot reach it at {node.address}: {error}"
         return None
 
     async def first_answering(self, candidates: dict[str, tuple[str, Address]]) -> Address:
         """Dial some nodes, given as keys and addresses by ID, and return the first address at which one answers."""
         keys: dict[Address, list[str]] = {}
         for node_id, (key, address) in candidates.items():
-            for route in routes(node_id, address, self._profile.dialled):
+            for route in routes(node_id, address, self._config.dialled):
                 keys.setdefault(route, []).append(key)
         address, link = await dialling.first_to_answer(list(keys), lambda route: self._dial_node(route, keys[route]))
         link.close()
@@ -103,7 +103,7 @@ class Prober:
             with contextlib.suppress(Error, OSError):
                 async with turns, asyncio.timeout(dialling.TIMEOUT):
                     with contextlib.closing(await self._dial_node(runner.address, [runner.key])) as link:
-                        await handshake.greet(link, handshake.Hello(callback=self._profile.address))
+                        await handshake.greet(link, handshake.Hello(callback=self._config.address))
 
     async def _dial_node(self, address: Address, keys: list[str]) -> Link:
         try:

@@ -40,10 +40,10 @@ class Dispatcher:
     """Keeps the links of this gateway's runners, and answers their requests."""
 
     def __init__(
-        self, profile: MemberConfig, store: Store, router: Router, batcher: Batcher, prober: Prober, peers: Peers
+        self, config: MemberConfig, store: Store, router: Router, batcher: Batcher, prober: Prober, peers: Peers
     ) -> None:
         self._peers = peers
-        self._profile, self._store, self._router, self._batcher, self._prober = profile, store, router, batcher, prober
+        self._config, self._store, self._router, self._batcher, self._prober = config, store, router, batcher, prober
         self._channels: dict[str, Channel] = {}
         self._instances: dict[str, Instance | None] = {}
         self._assignment_changed: dict[str, Signal] = {}
@@ -68,7 +68,7 @@ class Dispatcher:
 
         Unless it is READY, it may never have reached one.
         """
-        is_elsewhere = self.gateway_of(runner.id) not in (runner.id, self._profile.id)
+        is_elsewhere = self.gateway_of(runner.id) not in (runner.id, self._config.id)
         return runner.id in self._channels or (is_elsewhere and runner.state is nodes.NodeState.READY)
 
     async def assign_gateway(
@@ -89,16 +89,16 @@ class Dispatcher:
         self, node_id: str, preference: gateways.GatewayPreference, instance: Instance | None
     ) -> tuple[str, Address] | None:
         await self._claim(node_id, instance)
-        others = (each for each in gateways.open_gateways(self._store.view) if each != self._profile.id)
+        others = (each for each in gateways.open_gateways(self._store.view) if each != self._config.id)
         if preference is gateways.GatewayPreference.ANY and not all(map(self._peers.channel_to, others)):
             # Another gateway has probably failed, and the hash ring would send its runners straight back to it.
             preference = gateways.GatewayPreference.STAY
-        gateway = await self._batcher.call(gateways.assign, node_id, self._profile.id, preference)
+        gateway = await self._batcher.call(gateways.assign, node_id, self._config.id, preference)
         await self._router.barrier()  # A runner that moves must never be shown an older state than it has seen.
         if holder := identity.conflicting_holder(self._store.view, node_id, instance):
             raise identity.superseded(nodes.name_of(self._store.view, node_id), holder)
         address = nodes.manager_addresses(self._store.view).get(gateway)
-        return (gateway, address) if address and gateway != self._profile.id else None
+        return (gateway, address) if address and gateway != self._config.id else None
 
     @contextlib.contextmanager
     def serving(self, node_id: str, channel: Channel, instance: Instance | None) -> Iterator[None]:
@@ -110,7 +110,7 @@ class Dispatcher:
             instance,
             Signal(),
         )
-        if node_id != self._profile.id:
+        if node_id != self._config.id:
             logger.info("a runner connected", node=nodes.name_of(self._store.view, node_id))
         try:
             yield
@@ -123,7 +123,7 @@ class Dispatcher:
         """Wait until the runners that have been assigned to other gateways have disconnected from this one."""
 
         def all_have_gone() -> bool:
-            return all(self.gateway_of(node_id) in (node_id, self._profile.id) for node_id in self._channels)
+            return all(self.gateway_of(node_id) in (node_id, self._config.id) for node_id in self._channels)
 
         await self._departed.until(all_have_gone, timeout)
 
@@ -193,7 +193,7 @@ class Dispatcher:
         await self._router.barrier()
         key = nodes.require(self._store.view, node_id).key
         error = await self._prober.error(r.Probe(node_id, key, description.address))
-        ttl = await self._batcher.call(heartbeats.register, node_id, self._profile.id, description, error)
+        ttl = await self._batcher.call(heartbeats.register, node_id, self._config.id, description, error)
         return r.Registration(ttl / SECOND, error)
 
     async def _call(self, node_id: str, request: RunnerCommand | LegacyRunnerCommand) -> object:
@@ -213,7 +213,7 @@ class Dispatcher:
             return (
                 node_assignment is None
                 or node_assignment != known
-                or node_assignment.gateway not in (None, self._profile.id)
+                or node_assignment.gateway not in (None, self._config.id)
             )
 
         await self._router.barrier()
@@ -230,12 +230,12 @@ class Dispatcher:
             return None
         managers, gateway = nodes.manager_addresses(view), assignment.gateway if assignment else None
         return r.NodeAssignment(
-            node.role, node.tenure, node.shown_state, gateway, managers, self._profile.incarnation, self._spread
+            node.role, node.tenure, node.shown_state, gateway, managers, self._config.incarnation, self._spread
         )
 
     def _wake_runners(self, change: TableChange | None) -> None:
         """Wake the `NextNodeAssignment` requests whose answers may have changed."""
-        is_for_all = self._spread != (spread := gateways.redial_spread(self._store.view, self._profile.id))
+        is_for_all = self._spread != (spread := gateways.redial_spread(self._store.view, self._config.id))
         self._spread = spread
         if (
             is_for_all

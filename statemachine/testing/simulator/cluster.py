@@ -56,7 +56,7 @@ class SimulatedCluster(Environment):
         """Bootstrap one manager and join the others as an operator would. Return once all of them are voters."""
         founder = self._new_node()
         store = Store(builtin.combined_with(self.apps))
-        record = nodes.Node(founder.name, founder.name, founder.name, founder.profile.address)
+        record = nodes.Node(founder.name, founder.name, founder.name, founder.config.address)
         tx = Transaction(store.state, founder.wall_clock())
         restore.bootstrap(tx, record, node_ttl * SECOND, StoredAuthority(b"", b""))
         self.complete(bootstrap.seed(SimulatedStorage(founder.disk), founder.name, store))
@@ -122,14 +122,14 @@ class SimulatedCluster(Environment):
             await caller.call(join.invite, secret_hash(secret), role, 3600 * SECOND, 1)
         finally:
             await caller.close()
-        join_request = join.JoinRequest(node.name, node.name, node.profile.address, node.name)
-        with contextlib.closing(await self.dial(NetworkPort(node.name, self.clients), peer.profile.address)) as link:
+        join_request = join.JoinRequest(node.name, node.name, node.config.address, node.name)
+        with contextlib.closing(await self.dial(NetworkPort(node.name, self.clients), peer.config.address)) as link:
             await handshake.greet(link, handshake.Hello())
             channel = Channel(link)
             async with running(channel.run(refuse_requests)):
                 subject, apps = Subject(b"", (node.name,)), tuple(app.name for app in self.apps)
                 admission = await requests.ask(channel, JoinByCode(secret, join_request, subject, apps, VERSION))
-        node.profile = replace(node.profile, incarnation=admission.incarnation, managers=admission.managers)
+        node.config = replace(node.config, incarnation=admission.incarnation, managers=admission.managers)
         node.role, self.nodes[node.name] = admission.role, node
         node.start()
         return node

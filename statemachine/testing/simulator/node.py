@@ -81,7 +81,7 @@ class Environment:
 
         def listener() -> tuple[NetworkPort, LinkHandler] | None:
             node = self.nodes.get(address.host)
-            has_moved = node is not None and node.profile.address.port != address.port
+            has_moved = node is not None and node.config.address.port != address.port
             return None if has_moved else self._listener(address.host, local=False)
 
         return await self.network.dial(source, address.host, listener)
@@ -104,10 +104,10 @@ class SimulatedNode:
         self.disk = SimulatedDisk()
         self.task_states: dict[str, TaskState] = {}
         self.volumes: set[str] = set()
-        self.profile = MemberConfig(
+        self.config = MemberConfig(
             name, name, name, Address(name, DEFAULT_PORT), "first", b"", instance=lambda: self.instance
         )
-        self.instance = Instance(name, self.profile.address, in_place=True)
+        self.instance = Instance(name, self.config.address, in_place=True)
         self._starts = 0
         self.role = nodes.MANAGER
         self.apps = env.apps
@@ -133,8 +133,8 @@ class SimulatedNode:
         self._starts += 1
         last, has_rebooted = self.instance, self.env.with_agents and self._starts % 2 == 0
         in_place = last.in_place and not has_rebooted
-        instance_id = f"{self.profile.address}/{self._starts}"
-        self.instance = Instance(instance_id, self.profile.address, (*last.earlier, last.id), last.generation, in_place)
+        instance_id = f"{self.config.address}/{self._starts}"
+        self.instance = Instance(instance_id, self.config.address, (*last.earlier, last.id), last.generation, in_place)
         self.loop = Loop(self.env.world, offset=self.env.random.uniform(1, 1e5))
         self.port = NetworkPort(self.name, self.loop)
         self.storage = SimulatedStorage(self.disk)
@@ -176,13 +176,13 @@ class SimulatedNode:
     async def _run_roles(self) -> None:
         while self.storage.powered:
             self.port.identity = Identity(
-                self.profile.voter if self.role == nodes.MANAGER else self.name, self.role, self.name
+                self.config.voter if self.role == nodes.MANAGER else self.name, self.role, self.name
             )
             try:
                 await (self._run_as_manager() if self.role == nodes.MANAGER else self._run_as_runner())
             except Demoted:
                 if self.storage.powered:
-                    self.role, self.profile = nodes.RUNNER, replace(self.profile, tenure=self.profile.tenure + 1)
+                    self.role, self.config = nodes.RUNNER, replace(self.config, tenure=self.config.tenure + 1)
                     self.env.retired_disks[self.port.identity.name], self.disk = self.disk, SimulatedDisk()
                     self.storage = SimulatedStorage(self.disk)
             self.member = self.gateway_link = None
@@ -192,7 +192,7 @@ class SimulatedNode:
     async def _run_as_manager(self) -> None:
         env, dial = self.env, partial(self.env.dial, self.port)
         host = Host(self.storage, dial, dial, self.wall_clock, self._random, env.settings, lambda *_: b"")
-        member = Member(self.profile, host, self.apps)
+        member = Member(self.config, host, self.apps)
         await member.engine.restore()
         if self.storage.powered:
             self.member = member
@@ -202,15 +202,15 @@ class SimulatedNode:
             await member.run()
 
     async def _run_as_runner(self) -> None:
-        profile, dial = self.profile, partial(self.env.dial, self.port)
+        config, dial = self.config, partial(self.env.dial, self.port)
         self.gateway_link = GatewayLink(
-            self.name, profile.incarnation, profile.managers, {}, dial, self._random, profile.instance
+            self.name, config.incarnation, config.managers, {}, dial, self._random, config.instance
         )
         await race(self.gateway_link.run(), self._promoted.wait())
 
     async def _run_agent(self) -> None:
         caller = Caller(partial(Connection, self._open_link))
-        description = NodeDescription(self.profile.address, "simulated", _CAPACITY)
+        description = NodeDescription(self.config.address, "simulated", _CAPACITY)
         claim = IdentityClaim(lambda: self.instance, self._accept)
         heartbeat = Heartbeat(caller, description, self._follow, self._give_up_gateway, claim)
         mounts = SimulatedMounts(caller, self.name, self.volumes, self.env.world.loop, self._on_mount)
@@ -238,11 +238,11 @@ class SimulatedNode:
         raise Unavailable(f"{self.name} is loading")
 
     async def _follow(self, assignment: NodeAssignment) -> None:
-        self.profile = replace(self.profile, managers=assignment.managers)
+        self.config = replace(self.config, managers=assignment.managers)
         if self.gateway_link:
             self.gateway_link.follow(assignment)
-            if self.role == nodes.RUNNER and assignment.promotes(self.profile.tenure):
-                self.role, self.profile = nodes.MANAGER, replace(self.profile, tenure=assignment.tenure)
+            if self.role == nodes.RUNNER and assignment.promotes(self.config.tenure):
+                self.role, self.config = nodes.MANAGER, replace(self.config, tenure=assignment.tenure)
                 self._promoted.fire()
 
     def _give_up_gateway(self, silent_since: float) -> None:

@@ -113,7 +113,7 @@ def test_a_watch_follows_its_row_across_a_snapshot_and_a_restart(form):
 
 
 async def ask_as_a_stranger(cluster, request):
-    link = await cluster.dial(NetworkPort("stranger", cluster.clients), cluster.leader().profile.address)
+    link = await cluster.dial(NetworkPort("stranger", cluster.clients), cluster.leader().config.address)
     await handshake.greet(link, handshake.Hello())
     channel = Channel(link)
     async with running(channel.run(refuse_requests)):

@@ -16,7 +16,7 @@ def silent(cluster):
 
 def register_a_follower(cluster):
     node = followers(cluster)[0]
-    description = heartbeats.NodeDescription(node.profile.address, "")
+    description = heartbeats.NodeDescription(node.config.address, "")
     cluster.complete(cluster.caller().call(heartbeats.register, node.name, node.name, description, None))
     return node
 

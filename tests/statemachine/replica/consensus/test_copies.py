@@ -33,7 +33,7 @@ def clone(cluster):
     def make(node):
         made.append(other := SimulatedNode(cluster, node.name))
         address = Address(node.name, 1000 + len(made))
-        other.profile = replace(node.profile, address=address, instance=lambda: other.instance)
+        other.config = replace(node.config, address=address, instance=lambda: other.instance)
         other.disk, other.role = copy.deepcopy(node.disk), node.role
         other.instance = msgspec.structs.replace(node.instance, in_place=False)
         return other
@@ -75,7 +75,7 @@ def test_a_copy_of_a_running_voter_is_refused_before_it_acknowledges_anything(cl
     cluster.await_(lambda: is_refused(second))
     write(cluster)
 
-    assert str(first.profile.address) in str(second.halted)
+    assert str(first.config.address) in str(second.halted)
     assert speakers[first.name, term] == {first.instance.id}
     assert not any(link.closed.done() for link in links)
 
@@ -130,7 +130,7 @@ def test_a_node_that_comes_back_after_its_copy_took_over_is_refused(cluster, clo
     cluster.await_(lambda: is_refused(first))
     cluster.world.run(5)
     assert second.is_up
-    assert str(second.profile.address) in str(first.halted)
+    assert str(second.config.address) in str(first.halted)
 
 
 def test_a_gateway_refuses_a_copy_of_a_running_runner_and_leaves_the_firsts_link_alone(cluster, clone):

@@ -169,7 +169,7 @@ def test_a_new_node_at_a_voters_address_is_never_taken_for_it(form):
     wiped, other = followers(cluster)
     wiped.crash()
     cluster.world.run(0.1)
-    wiped.disk, wiped.profile = SimulatedDisk(), replace(wiped.profile, id="newcomer")
+    wiped.disk, wiped.config = SimulatedDisk(), replace(wiped.config, id="newcomer")
     wiped.start()
     wiped.port.identity = Identity("newcomer", "manager", "another key")
 
@@ -191,7 +191,7 @@ def test_a_new_node_at_a_voters_address_is_never_taken_for_it(form):
 def test_only_this_incarnations_managers_speak_raft(cluster, identity, incarnation, refusal):
     async def greet():
         link = await cluster.dial(
-            NetworkPort("elsewhere", cluster.clients, identity), cluster.nodes["n1"].profile.address
+            NetworkPort("elsewhere", cluster.clients, identity), cluster.nodes["n1"].config.address
         )
         await handshake.greet(link, handshake.Hello(incarnation=incarnation))
 
@@ -216,7 +216,7 @@ def test_a_manager_that_a_recovery_left_behind_is_told_why_it_has_no_quorum(form
     cluster = form(2)
     recovered, left_behind = cluster.nodes.values()
     recovered.crash()
-    recovered.profile = replace(recovered.profile, incarnation="second")
+    recovered.config = replace(recovered.config, incarnation="second")
     recovered.start()
     cluster.world.run(3)
 

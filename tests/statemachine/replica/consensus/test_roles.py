@@ -133,7 +133,7 @@ N2 = Identity("n2", nodes.RUNNER, "n2")
 
 @contextlib.asynccontextmanager
 async def speaking(cluster, identity, hello):
-    link = await cluster.dial(NetworkPort("elsewhere", cluster.clients, identity), cluster.leader().profile.address)
+    link = await cluster.dial(NetworkPort("elsewhere", cluster.clients, identity), cluster.leader().config.address)
     await handshake.greet(link, hello)
     channel = Channel(link)
     async with running(channel.run(refuse_requests)):

@@ -25,7 +25,7 @@ def test_a_runner_that_was_sent_to_a_gateway_and_never_arrived_is_still_called_o
             )
         )
 
-        runner.profile = replace(runner.profile, managers={})
+        runner.config = replace(runner.config, managers={})
         runner.start()
 
         assert cluster.world.run(30, lambda: state() == "ready")

@@ -37,7 +37,7 @@ def greetings(monkeypatch):
     heard, seat = defaultdict(list), Dispatcher.assign_gateway
 
     async def listen(dispatcher, runner, preference, instance):
-        heard[runner].append((dispatcher._profile.id, preference))
+        heard[runner].append((dispatcher._config.id, preference))
         return await seat(dispatcher, runner, preference, instance)
 
     monkeypatch.setattr(Dispatcher, "assign_gateway", listen)
@@ -50,9 +50,9 @@ def send_round_in_circles(monkeypatch, cluster, runner):
 
     async def send_on(dispatcher, node_id, preference, instance):
         verdict = await seat(dispatcher, node_id, preference, instance)
-        following = managers[managers.index(cluster.nodes[dispatcher._profile.id]) - 1]
+        following = managers[managers.index(cluster.nodes[dispatcher._config.id]) - 1]
         return (
-            (following.name, following.profile.address)
+            (following.name, following.config.address)
             if (node_id, preference) == (runner.name, GatewayPreference.ANY)
             else verdict
         )
@@ -253,7 +253,7 @@ def test_a_lone_manager_with_a_new_address_calls_on_its_runners(attended):
     manager.crash()
     cluster.world.run(1)
 
-    manager.profile = replace(manager.profile, address=Address(manager.name, 9000))
+    manager.config = replace(manager.config, address=Address(manager.name, 9000))
     manager.start()
     await_calm(cluster)
 
@@ -270,7 +270,7 @@ def test_a_node_is_not_ready_until_its_address_has_been_reached(attended, role, 
     node = cluster.nodes["n3" if role == "manager" else "n4"]
     cluster.network.cut(["firewalled"], list(cluster.nodes))
     stop(cluster, node)
-    sound, node.profile = node.profile, replace(node.profile, address=Address(host, 7444))
+    sound, node.config = node.config, replace(node.config, address=Address(host, 7444))
 
     node.start()
 
@@ -279,7 +279,7 @@ def test_a_node_is_not_ready_until_its_address_has_been_reached(attended, role, 
     assert cause in record(cluster, node).error
 
     stop(cluster, node)
-    node.profile = sound
+    node.config = sound
     node.start()
     await_calm(cluster)
     assert record(cluster, node).error is None
@@ -289,7 +289,7 @@ def test_a_runner_does_not_read_from_a_manager_that_is_left_over_from_before_a_r
     cluster = attended(1, runners=1)
     (runner,) = runners(cluster)
     dial = partial(cluster.dial, runner.port)
-    restored = GatewayLink(runner.name, "later", runner.profile.managers, {}, dial, Random(0))
+    restored = GatewayLink(runner.name, "later", runner.config.managers, {}, dial, Random(0))
 
     with pytest.raises(Unavailable, match="left over"):
         runner.loop.complete(restored.open_reader())
