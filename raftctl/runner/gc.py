@@ -51,6 +51,7 @@ class GarbageCollector:
         return [name for name, row in rows.items() if row and row.collected]
 
     async def run(self, caller: Caller, node_id: str, unfinished: list[str]) -> None:
+        """Delete the half-collected tasks in `unfinished`, and then collect tasks until cancelled."""
         await self._remove(unfinished)
         await race(self._sweep_regularly(), self._follow_cluster(caller, node_id))
 

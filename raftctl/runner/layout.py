@@ -17,6 +17,8 @@ _FILE = "layout.json"
 
 
 class _Layout(msgspec.Struct):
+    """The contents of `layout.json`."""
+
     format: int
 
 

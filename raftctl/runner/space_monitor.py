@@ -40,6 +40,8 @@ class OutOfSpace(Exception):
 
 
 class _Watched(NamedTuple):
+    """A running task whose disk use is being measured."""
+
     directory: TaskDirectory
     connection: SupervisorConnection
     storage: LaunchStorage

@@ -151,6 +151,7 @@ class StateStore:
         self._change(statement, [(msgspec.msgpack.encode(report), has_stdout, has_files, report.task)])
 
     def settle(self, tasks: Iterable[str], now: float) -> None:
+        """Mark ended tasks as settled, which starts their retention period."""
         self._change("UPDATE tasks SET settled_at = ? WHERE id = ? AND settled_at IS NULL", ((now, t) for t in tasks))
 
     def note_read(self, task: str, what: str = "stdout") -> None:

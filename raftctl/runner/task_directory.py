@@ -203,11 +203,13 @@ class TaskDirectory:
             yield descriptor if try_lock(descriptor) else None
 
     def is_locked(self) -> bool:
+        """Return whether a supervisor holds the directory's lock, or is about to be forked with it."""
         with contextlib.suppress(FileNotFoundError), self.lock() as lock:
             return lock is None
         return False
 
     def is_prepared(self) -> bool:
+        """Return whether the task's launch file has been written."""
         return self._launch.exists() or self._disowned.exists()
 
     def is_claimed(self) -> bool:
@@ -221,12 +223,15 @@ class TaskDirectory:
                 require_format(self.path, found.version, protocol.VERSION)
 
     def launch(self) -> Launch | None:
+        """Return the contents of the launch file, or None if it is missing or damaged."""
         return self._read_launch(Launch)
 
     def supervisor(self) -> SupervisorIdentity | None:
+        """Return the first line of the claim, or None if no supervisor has written it."""
         return self._claim_line("supervisor", SupervisorIdentity)
 
     def exit(self) -> Exit | None:
+        """Return how the payload ended, or None if the supervisor has not recorded that."""
         return self._claim_line("exit", Exit)
 
     def final_state(self) -> FinalState | None:

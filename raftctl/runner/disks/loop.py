@@ -21,7 +21,10 @@ _AUTOCLEAR = 4
 _STATUS = struct.Struct("52xI176x")
 """`struct loop_info64`, with only its flags."""
 _DETACH_TIMEOUT = 5.0
-"""A busy kernel, or udev's probing, can keep a device for seconds. Past this, a drain counts the disk as stuck."""
+"""How long to wait for a loop device to release its image. After that, a drain counts the disk as stuck.
+
+A busy kernel, or udev's probing, can keep a device for seconds.
+"""
 _POLL = 0.01
 _TRIES = 64
 

@@ -69,6 +69,7 @@ class Volumes:
         remove_tree(self._draft(volume))
 
     def delete(self, volume: str) -> None:
+        """Unmount and delete a volume and its draft. Refuse if something else is mounted inside it."""
         self.unmount(volume)
         self.discard_draft(volume)
         top = Path(os.path.realpath(self.path(volume)))

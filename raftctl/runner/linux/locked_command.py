@@ -32,7 +32,7 @@ class LockedCommand:
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
         libc.adopt_orphans()  # So that what the command leaves behind can still be found.
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, the kernel throws exit codes away.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # While SIGCHLD is ignored, the kernel discards exit codes.
         reading, writing = os.pipe()
         self._reports = io.FileIO(reading)
         guard = [sys.executable, "-P", __file__, str(os.getpid()), str(writing), *command]

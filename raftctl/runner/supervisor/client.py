@@ -29,6 +29,8 @@ class UnknownSupervisor(Exception):
 
 
 class _Proof(msgspec.Struct):
+    """A supervisor's answer to `PROVE`, with its payload's process ID if that has started."""
+
     proof: str
     pid: int | None
 

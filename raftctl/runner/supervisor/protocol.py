@@ -18,7 +18,7 @@ from hashlib import blake2b
 VERSION = 1
 """The value of the field `version` in `launch`, in the first line of `claim`, and in a supervisor's first message."""
 KNOWN_VERSIONS = (1,)
-"""Every version that a release has had stays here, because its supervisors may still be running."""
+"""The versions that a daemon accepts. Every released one stays, because its supervisors may still be running."""
 
 LAUNCH, CLAIM, CRASH, SOCKET, WORK = "launch", "claim", "crash", "socket", "work"
 SECRETS = "secrets"
@@ -33,7 +33,7 @@ CLAIM_LINES = {"supervisor": (0, 512), "exit": (512, 1536), "final_state": (2048
 
 PROVE, STOP, UNTIL, FILLING_DISK = b"prove ", b"stop", b"until ", b"filling disk"
 STOPPED, TIMED_OUT, FENCED, DISOWNED, TERMINATED = "stopped", "timed out", "fenced", "disowned", "terminated"
-"""Why a supervisor ended its payload."""
+"""The reasons for which a supervisor ends its payload, stored as `ending` in the claim."""
 FILLED_DISK, OVER_DISK_LIMIT = "out of disk space", "out of disk space: over its limit"
 """The endings for which a task is killed at once, if it has not exited yet, and its working files are deleted."""
 

@@ -31,7 +31,10 @@ Resource = tuple[int, str]
 """A file system's device number, and `BYTES` or `INODES`."""
 
 _LOW = {BYTES: 512 * 2**20, INODES: 10_000}
-"""Or a tenth of a small file system. `statemachine.node.free_space` has the same levels for the status check."""
+"""The free amount below which each resource is low, or a tenth of the file system's total if that is less.
+
+`statemachine.node.free_space` uses the same levels for the status check.
+"""
 _FASTEST_WRITER = {BYTES: 4 * 2**30, INODES: 200_000}
 """The most of each resource that a task is assumed to use up in one second."""
 _SHORTEST_POLL, _LONGEST_POLL = 0.02, 2.0

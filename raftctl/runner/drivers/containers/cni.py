@@ -17,14 +17,20 @@ Later versions require the result of an ADD to be kept for its DEL, which these 
 
 
 class _Ip(msgspec.Struct):
+    """One address in a CNI plugin's result."""
+
     address: str
 
 
 class _Result(msgspec.Struct):
+    """The JSON that a CNI plugin prints after a successful ADD."""
+
     ips: list[_Ip]
 
 
 class _PluginError(msgspec.Struct):
+    """The JSON that a CNI plugin prints when it fails."""
+
     msg: str
     details: str = ""
 

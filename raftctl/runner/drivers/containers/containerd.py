@@ -17,7 +17,7 @@ from statemachine.runtime.concurrency import race
 
 _PROBE_INTERVAL, _START_POLL, _START_TIMEOUT, _STOP_TIMEOUT = 5.0, 0.05, 20.0, 5.0
 _UNUSED_PLUGINS = "io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"
-"""The first serves Kubernetes, and the second would write to /opt."""
+"""The containerd plugins that are disabled. The first serves Kubernetes, and the second would write to /opt."""
 _PULL_TIMEOUT = 3600.0
 _PULL_FLAGS = "--local", "--skip-metadata"
 """With these flags, `ctr` 2 pulls as 1.6 does.
@@ -114,7 +114,7 @@ class Containerd:
         deadline = loop.time() + timeout
         while True:
             try:
-                _, writer = await asyncio.open_unix_connection(self.socket)  # `ctr` would keep trying, and say less.
+                _, writer = await asyncio.open_unix_connection(self.socket)  # This fails faster than `ctr` does.
                 writer.close()
                 plugins = (await self.ctr("plugins", "ls", timeout=30)).decode(errors="replace")
             except (ProgramFailed, OSError) as error:

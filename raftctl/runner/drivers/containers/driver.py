@@ -113,6 +113,8 @@ class ContainerRuntime:
 
 
 class _RuncLogLine(msgspec.Struct):
+    """One line of runc's JSON log."""
+
     level: str
     msg: str
 

@@ -39,21 +39,29 @@ _REPAIR_INTERVAL = 30.0
 
 
 class _Route(msgspec.Struct):
+    """One row of the output of `ip -j route`."""
+
     dst: str
     dev: str = ""
 
 
 class _Neighbour(msgspec.Struct):
+    """One row of the output of `ip -j neigh` or `bridge -j fdb`."""
+
     dst: str = ""
     mac: str = ""
 
 
 class _Address(msgspec.Struct):
+    """One address of a device in the output of `ip -j addr`."""
+
     local: str = ""
     prefixlen: int = 0
 
 
 class _Device(msgspec.Struct):
+    """One row of the output of `ip -j addr`."""
+
     addr_info: list[_Address] = []
 
 
@@ -68,7 +76,7 @@ class Overlay:
         self._forwards: Callable[[], dict[int, Address]] = dict
         self._changed, self._rules_lock = Signal(), asyncio.Lock()
         self._written: str | None = None
-        """The rules that the kernel has, or None if that is in doubt."""
+        """The nftables rules that were last written, or None if the kernel may have others."""
         self.subnet: ipaddress.IPv4Network | None = None
         self.mtu = 1500 - _VXLAN_OVERHEAD
         self.forwards_ports = False

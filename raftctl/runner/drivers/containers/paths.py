@@ -28,6 +28,7 @@ class ContainerPaths:
         """The name of this node's nftables table, and of its containerd namespace."""
 
     def make(self) -> None:
+        """Create this node's folders, if they do not exist."""
         self.volatile.parent.mkdir(mode=0o711, exist_ok=True)
         for folder in (self.persistent, self.volatile, self.namespaces):
             folder.mkdir(mode=0o700, exist_ok=True)
