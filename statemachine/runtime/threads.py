@@ -104,7 +104,7 @@ class Portal:
 
         with self._lock:
             if self._closed or self._loop.is_closed():
-                raise Error("the client is closed")
+                raise Error("the client is closed", code="client_closed")
             return asyncio.run_coroutine_threadsafe(call(), self._loop)
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
@@ -151,7 +151,7 @@ class LoopThread:
 
     def _portal(self) -> Portal:
         if self._closed:
-            raise Error("the client is closed")
+            raise Error("the client is closed", code="client_closed")
         running = self._by_process.get(os.getpid()) or self._by_process.setdefault(os.getpid(), _ProcessLoop())
         return running.portal()
 

@@ -1,5 +1,6 @@
 """Bad input gets a message that names the cause and the right exit code, and leaves nothing half made."""
 
+import json
 import signal
 import socket
 import subprocess
@@ -13,14 +14,13 @@ from tests.system.harness import TIMEOUT, eventually
 
 @pytest.fixture
 def refused_join(shared, cluster):
-    """Tries a join that must fail and leave no trace, and returns its message."""
+    """Tries a join that must fail with this error code, and leave no trace."""
 
-    def attempt(peer, join_code, *options, code):
+    def attempt(code, peer, join_code, *options, **expected):
         joiner = cluster.node("joiner")
-        done = joiner.run("join", peer, "--code", join_code, "--listen", joiner.listen, *options, code=code)
+        joiner.fails(code, "join", peer, "--code", join_code, "--listen", joiner.listen, *options, **expected)
         assert not joiner.data_dir.exists()
         assert joiner.listen.removesuffix("0") not in shared.nodes[0].run("node", "ls").stdout
-        return done.stderr
 
     return attempt
 
@@ -45,17 +45,17 @@ def address_of(bound):
 def test_a_code_with_the_wrong_secret_is_refused(refused_join, invite):
     wrong = JoinCode.parse(invite.code)._replace(secret=bytes(16)).text()
 
-    assert "does not know the join code" in refused_join(invite.peer, wrong, code=1)
+    refused_join("join_code_unknown", invite.peer, wrong)
 
 
 def test_a_code_for_another_cluster_is_refused(refused_join, invite):
     foreign = JoinCode.parse(invite.code)._replace(fingerprint=bytes(20)).text()
 
-    assert "for another cluster" in refused_join(invite.peer, foreign, code=1)
+    refused_join("join_code_wrong_cluster", invite.peer, foreign)
 
 
 def test_a_cut_code_is_called_incomplete(refused_join, invite):
-    assert "incomplete" in refused_join(invite.peer, invite.code[:-5], code=2)
+    refused_join("join_code_incomplete", invite.peer, invite.code[:-5], exit_code=2)
 
 
 @pytest.mark.thorough
@@ -64,7 +64,7 @@ def test_a_used_code_is_refused(refused_join, cluster):
     invite = first.json("invite")
     second.run("join", invite["peer"], "--code", invite["code"], "--listen", second.listen)
 
-    assert "used already" in refused_join(invite["peer"], invite["code"], code=1)
+    refused_join("join_code_used", invite["peer"], invite["code"])
     assert len(first.json("node", "ls")) == 2
 
 
@@ -73,20 +73,20 @@ def test_an_expired_code_is_refused(node, cluster):
 
     def refusal():  # The name is taken, so an attempt that comes too early is refused as well.
         join = "join", invite["peer"], "--code", invite["code"], "--name", node.name, "--listen", joiner.listen
-        return joiner.run(*join, code=1).stderr
+        return joiner.run("--format", "json", *join, code=1).stderr
 
-    eventually(lambda: "the join code expired" in refusal())
+    eventually(lambda: json.loads(refusal())["code"] == "join_code_expired")
     assert not joiner.data_dir.exists()
 
 
 def test_a_name_that_is_taken_is_refused(refused_join, invite):
-    assert "belongs to the node n1" in refused_join(invite.peer, invite.code, "--name", "n1", code=1)
+    refused_join("node_clash", invite.peer, invite.code, "--name", "n1", naming=["name", "n1"])
 
 
 def test_an_unreachable_peer_is_named(refused_join, invite, bound_port):
     peer = address_of(bound_port)
 
-    assert f"cannot join {peer}: nothing listens there" in refused_join(peer, invite.code, code=3)
+    refused_join("unavailable", peer, invite.code, exit_code=3, naming=[peer, "nothing listens"])
 
 
 def test_ctrl_c_during_a_join_leaves_no_daemon_behind(cluster, invite, bound_port):
@@ -112,9 +112,10 @@ def test_a_port_in_use_is_named(cluster, bound_port):
     bound_port.listen()
     node = cluster.node()
 
-    done = node.run("bootstrap", "--listen", address_of(bound_port), code=1)
+    address = address_of(bound_port)
 
-    assert f"cannot listen on {address_of(bound_port)}: Address already in use" in done.stderr
+    node.fails("cannot_listen", "bootstrap", "--listen", address, naming=[address, "Address already in use"])
+
     assert not node.data_dir.exists()
 
 

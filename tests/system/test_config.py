@@ -3,6 +3,7 @@
 import pytest
 
 import statemachine as sm
+from tests.errors import raises_code
 from tests.system.harness import eventually
 
 
@@ -26,7 +27,7 @@ def test_an_admin_raises_the_quota_of_a_full_cluster_and_others_may_only_read_it
         node.run("user", "add", role, "--role", role, "--output", tmp_path / role)
     with sm.connect(credentials=tmp_path / "admin") as admin, sm.connect(credentials=tmp_path / "operator") as operator:
         admin.kv.put("first", value)
-        with pytest.raises(sm.TooLarge, match="config set quota"):
+        with raises_code("quota_exceeded", "config set quota"):
             admin.kv.put("second", value)
         with pytest.raises(sm.Denied):
             operator.config.set("quota", "4MiB")

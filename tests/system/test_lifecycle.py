@@ -179,7 +179,7 @@ def test_a_foreground_daemon_logs_to_stderr_and_stops_on_sigterm(cluster):
     daemon = node.spawn("bootstrap", "--foreground", "--listen", node.listen)
 
     assert node.json("status", "--wait", "1m")["node"]["pid"] == daemon.pid
-    assert "another process is using" in node.run("start", "--foreground", code=1).stderr
+    node.fails("directory_in_use", "start", "--foreground", naming=[node.data_dir])
     daemon.terminate()
 
     assert "INFO stopped" in daemon.communicate(timeout=TIMEOUT)[1]

@@ -125,7 +125,7 @@ def test_a_client_can_be_made_during_an_outage(cluster):
 def test_a_closed_client_says_so(client):
     client.close()
 
-    with pytest.raises(sm.Error, match="closed"):
+    with raises_code("client_closed"):
         client.kv.get("key")
 
 

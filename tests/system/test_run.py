@@ -100,7 +100,7 @@ def test_json_replaces_the_output_with_the_job(node):
 
 def test_a_name_can_be_used_again_only_once_its_job_has_ended(node, gate):
     node.run("run", "--detach", "--name", "nightly", "--", *gate.command())
-    assert "has not ended" in node.run("run", "--name", "nightly", "--", "true", code=1).stderr
+    node.fails("job_not_ended", "run", "--name", "nightly", "--", "true", naming=["nightly"])
     gate.open()
     node.run("job", "wait", "nightly")
 

@@ -19,7 +19,6 @@ from statemachine.node.directory import DataDirectory, NodeFile
 P = ParamSpec("P")
 
 _OPTION = re.compile(r"-(?!$|\.?\d)")
-_OR_ANOTHER = "or pick another with --data-dir."
 
 
 @dataclass
@@ -85,7 +84,7 @@ class Invocation:
         directory = self.directory
         if not self.remote and not directory.is_in_use():
             raise sm.Unavailable(
-                f"no node is running in {directory.path}.\n{how_to_start(directory)}, {_OR_ANOTHER}",
+                f"no node is running in {directory.path}.\n{_advice(directory)}",
                 code="node_not_running",
             )
 
@@ -98,13 +97,15 @@ def how_to_start(directory: DataDirectory) -> str:
     return "Start the program that embeds it" if has_run_without_a_daemon else "Run `raftctl start`"
 
 
+def _advice(directory: DataDirectory) -> str:
+    return f"{how_to_start(directory)}, or pick another with --data-dir."
+
+
 def require_node(directory: DataDirectory, advice: str = "") -> NodeFile:
     """Return the identity of the node in `directory`, or raise `NotFound` with advice on how to create one."""
     if node := directory.node():
         return node
-    raise sm.NotFound(
-        f"there is no node in {directory.path}.\n{how_to_start(directory)}, {_OR_ANOTHER}{advice}", code="no_node"
-    )
+    raise sm.NotFound(f"there is no node in {directory.path}.\n{_advice(directory)}{advice}", code="no_node")
 
 
 pass_invocation = click.make_pass_decorator(Invocation, ensure=True)
