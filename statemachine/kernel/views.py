@@ -103,7 +103,7 @@ class FrozenView(View):
 
     def get(self, table: Table[K, R], key: K) -> R | None:
         if self._closed:
-            raise Invalid("the view was used after its `with` block")
+            raise Invalid("the view was used after its `with` block", code="view_closed")
         # A write keeps the old record before it stores the new. So in this order, any thread may read.
         present = super().get(table, key)
         record: R | None = self._undo_log.records.get((table, key), present)

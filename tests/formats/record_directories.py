@@ -18,7 +18,7 @@ from statemachine.replica.consensus.fsm import Store
 from tests.formats.app import piggy
 from tests.formats.releases import BACKUP, CREDENTIALS, DIRECTORIES, HERE
 from tests.system.harness import Cluster
-from tests.system.nodes.certifying import DAY, Certifier
+from tests.system.nodes.issuer import DAY, Certifier
 
 VALUES = {"plain": b"text", "bytes/\N{SNOWMAN}": bytes(range(256)), "empty": b""}
 SECRET = "open sesame"

@@ -46,7 +46,7 @@ def require_role(view: View, peer: Identity) -> Role:
     node = view.get(nodes.nodes, peer.name)
     if view.get(nodes.removed, nodes.id_of(peer.name)) or (node and node.leaving):
         raise Removed(REMOVED)
-    raise Denied(f"the cluster has no {peer.role} with this certificate")
+    raise Denied(f"the cluster has no {peer.role} with this certificate", code="unknown_certificate")
 
 
 def check(app: CombinedApp, view: View, peer: Identity, request: r.AnyRequest) -> None:

@@ -95,7 +95,7 @@ class Gateway:
                 await self.peers.admit(link, hello)
             elif hello.runner is not None:
                 if link.peer is None or (link.peer.name, link.peer.role) != (hello.runner, nodes.RUNNER):
-                    raise Denied("only a runner's own certificate may speak for it")
+                    raise Denied("only a runner's own certificate may speak for it", code="wrong_certificate")
                 self._limits.admit(link, RUNNER)
                 await self._require_known(link.peer)
                 return self._welcome(
@@ -165,7 +165,7 @@ class Gateway:
                 return verifier.answer(request)
             case JoinBySecret() if verifier.passed:
                 return await self.admissions.by_shared_secret(request)
-        raise Denied("without credentials, a peer may only join")
+        raise Denied("without credentials, a peer may only join", code="credentials_required")
 
     async def _require_known(self, peer: Identity) -> None:
         if authorization.role_of(self.store.view, peer) is None:  # This replica may not have applied its addition yet.

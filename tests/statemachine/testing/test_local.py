@@ -58,7 +58,7 @@ def test_a_view_and_a_watch_of_a_table_work_on_it(local_cluster):
         node.call(apps.write, "b", "2")
         assert next(changes) == sm.RowChange("b", Note("2"))
         assert list(view.items(notes)) == [("a", Note("1"))]
-    with pytest.raises(sm.Invalid, match="after its `with` block"):
+    with raises_code("view_closed"):
         view.get(notes, "a")
 
 

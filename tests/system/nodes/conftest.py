@@ -6,7 +6,7 @@ import pytest
 
 from tests.system.faults.network import Network
 from tests.system.harness import Cluster, eventually
-from tests.system.nodes.certifying import Certifier
+from tests.system.nodes.issuer import Certifier
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ import pytest
 from statemachine.node.certificates import RENEW_BEFORE
 from tests.system.faults.bad_connections import dial_tls
 from tests.system.harness import eventually
-from tests.system.nodes.certifying import DAY, Certifier, certificate_of
-from tests.system.nodes.stories import assert_runs_a_task, records, undisturbed_tasks
+from tests.system.nodes.helpers import assert_runs_a_task, records, undisturbed_tasks
+from tests.system.nodes.issuer import DAY, Certifier, certificate_of
 from transports import certificates
 
 FILES = "node.crt", "node.key", "ca.crt"

@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import statemachine as sm
+from tests.errors import raises_code
 from tests.statemachine.kernel import bank
 from tests.system.disks.rigs import Disk, Journal
 from tests.system.faults.checks import assert_agreement, get, no_election, put
 from tests.system.harness import TIMEOUT, eventually, is_alive
 from tests.system.library.rigs import Replicas, new_peers
-from tests.system.nodes.stories import assert_runs_a_task, records, submit, undisturbed_tasks
+from tests.system.nodes.helpers import assert_runs_a_task, records, submit, undisturbed_tasks
 from tests.system.runner.helpers import started
 
 pytestmark = pytest.mark.thorough
@@ -196,7 +197,7 @@ def test_a_copy_of_an_embedded_replica_does_not_open(tmp_path):
         copy_directory(tmp_path / "c", tmp_path / "copy")
         replicas.open("c").close()
 
-        with pytest.raises(sm.Halted, match="another copy"):
+        with raises_code("duplicate"):
             sm.Replica.open(tmp_path / "copy", bank.app, listen=new_peers(1)[0])
 
         replicas.open("c").kv.put("key", b"value")

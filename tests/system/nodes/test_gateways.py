@@ -6,7 +6,7 @@ import pytest
 
 from tests.system.faults.checks import assert_agreement
 from tests.system.harness import Cluster, eventually
-from tests.system.nodes.stories import assert_runs_a_task, loads, records, undisturbed_tasks
+from tests.system.nodes.helpers import assert_runs_a_task, loads, records, undisturbed_tasks
 
 pytestmark = pytest.mark.thorough
 

@@ -9,8 +9,8 @@ import pytest
 from tests.system.faults.checks import assert_agreement, get, put
 from tests.system.harness import eventually
 from tests.system.nodes import forwarder
-from tests.system.nodes.certifying import certificate_of
-from tests.system.nodes.stories import assert_runs_a_task, records
+from tests.system.nodes.helpers import assert_runs_a_task, records
+from tests.system.nodes.issuer import certificate_of
 
 ROLES = "manager", "manager", "runner", "runner"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.system.harness import TIMEOUT, eventually
-from tests.system.nodes.certifying import certificate_of
-from tests.system.nodes.stories import assert_runs_a_task, invite, records
+from tests.system.nodes.helpers import assert_runs_a_task, invite, records
+from tests.system.nodes.issuer import certificate_of
 
 FAULT_INJECTION = str(Path(__file__).with_name("fault_injection"))
 ENROLLED = "statemachine.node.directory.DataDirectory.finish_setup"

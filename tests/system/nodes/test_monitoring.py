@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.system.harness import eventually
-from tests.system.nodes.stories import undisturbed_tasks
+from tests.system.nodes.helpers import undisturbed_tasks
 
 MANUAL = Path(__file__).parents[3] / "docs/machines.md"
 

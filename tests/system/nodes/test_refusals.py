@@ -17,16 +17,17 @@ from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.protocol.rpc import refuse_requests
 from statemachine.runtime.concurrency import running
+from tests.errors import raises_code
 from tests.system.harness import eventually
-from tests.system.nodes.certifying import Certifier, credential_of
-from tests.system.nodes.stories import undisturbed_tasks
+from tests.system.nodes.helpers import undisturbed_tasks
+from tests.system.nodes.issuer import Certifier, credential_of
 from transports import certificates, tls
 from transports.address import Address
 from transports.channel import Channel
 
 
 def say(manager, credential, hello, request=None):
-    """Greet the manager with this certificate and key, and ask it one thing."""
+    """Connect to the manager with this certificate and key, send `hello`, and then `request` if there is one."""
 
     async def talk():
         link = await tls.dial(Address.parse(manager.address), tls.client_context(None, credential))
@@ -53,18 +54,18 @@ def test_a_strangers_certificate_is_hung_up_on_even_with_a_members_name_and_key(
 
 
 def test_a_peer_with_no_certificate_may_only_join(manager, runner):
-    with pytest.raises(sm.Denied, match="may only join"):
+    with raises_code("credentials_required"):
         say(manager, None, Hello(), requests.ListNodes())
-    with pytest.raises(sm.Denied, match="only another manager"):
+    with raises_code("not_a_manager"):
         say(manager, None, raft_hello(manager))
-    with pytest.raises(sm.Denied, match="only a runner's own certificate"):
+    with raises_code("wrong_certificate"):
         say(manager, None, Hello(runner=runner.id))
 
 
 def test_the_clusters_own_signature_is_not_enough_without_the_pinned_key(manager, runner, certifier):
     key = certificates.new_key()
 
-    with pytest.raises(sm.Denied, match="no runner with this certificate"):
+    with raises_code("unknown_certificate", "runner"):
         say(manager, (certifier.like(runner, key=key), key), Hello(runner=runner.id))
 
 
@@ -84,9 +85,9 @@ def test_a_removed_nodes_certificate_is_refused(pair, manager, role):
 
 
 def test_a_runner_may_not_speak_raft_or_for_another_node(manager, runner):
-    with pytest.raises(sm.Denied, match="only another manager may speak Raft"):
+    with raises_code("not_a_manager"):
         say(manager, credential_of(runner), raft_hello(manager))
-    with pytest.raises(sm.Denied, match="only a runner's own certificate"):
+    with raises_code("wrong_certificate"):
         say(manager, credential_of(runner), Hello(runner=manager.id))
 
 

@@ -5,8 +5,8 @@ import pytest
 import statemachine as sm
 from tests.system.faults.checks import assert_agreement, get, put
 from tests.system.harness import eventually
-from tests.system.nodes.certifying import certificate_of
-from tests.system.nodes.stories import assert_runs_a_task, records, submit, undisturbed_tasks
+from tests.system.nodes.helpers import assert_runs_a_task, records, submit, undisturbed_tasks
+from tests.system.nodes.issuer import certificate_of
 
 
 def await_role(node, role):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.system.harness import RAFTCTL, TIMEOUT, eventually
-from tests.system.nodes.stories import invite, undisturbed_tasks
+from tests.system.nodes.helpers import invite, undisturbed_tasks
 
 UNIT = Path(__file__).parents[3] / "docs/examples/raftctl.service"
 

@@ -1,4 +1,4 @@
-"""Steps and questions that several stories share."""
+"""Helpers that the system tests of nodes share."""
 
 import contextlib
 import secrets
