@@ -1,4 +1,4 @@
-"""The apps that every replica runs."""
+"""The list of built-in apps, which every replica runs in addition to the user's own."""
 
 from collections.abc import Iterable
 
@@ -89,15 +89,17 @@ APPS = (
     job_views.stories_app,
     plan.app,
 )
+"""The built-in apps. Their leader hooks start in this order, and stop in the reverse order."""
 
 
 AWAITED = locks.contenders, tasks.tasks, jobs.jobs
-"""When a row of one of these is rewritten, someone is likely to be waiting for that, at any gateway."""
+"""The tables whose changes a client is likely to be waiting for, so followers are told of those commits at once."""
 UNWATCHED = sessions.sessions, leases.deadlines
-"""Renewals are of interest only to the leader."""
+"""The tables of session and lease renewals. Only the leader needs those promptly, so followers can hear late."""
 
 
 def combined_with(apps: Iterable[App]) -> CombinedApp:
+    """Combine the built-in apps with a user's apps, refusing any whose name has the reserved prefix."""
     apps = tuple(apps)
     for app in apps:
         if not isinstance(app, App):

@@ -426,8 +426,8 @@ MUTATIONS = [
     Mutation(
         "test_a_changed_job_starts_only_when_its_last_iteration_has_stopped",
         "model/jobs/reconciler.py",
-        " or job.outgoing",
-        "",
+        "job.is_waiting or job.outgoing",
+        "job.is_waiting",
     ),
     Mutation(
         "test_a_scheduled_job_runs_only_when_it_comes_due_and_once_for_each_time",

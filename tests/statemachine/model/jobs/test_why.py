@@ -101,15 +101,17 @@ def test_why_follows_a_schedule_through_its_states(world):
 
 
 def test_why_follows_a_replica_from_its_start_to_its_restart():
+    """A rollout that times out stores these messages in the state, so their wording is held too."""
     world = ServiceWorld()
     world.apply_jobs(service("1", 1))
     assert world.why() == ["replica_starting"]
+    assert world.reason("replica_starting", job="web").message == "slot 0 is starting"
 
     world.report(world.running()[0], TaskState.RUNNING, health_status=HealthStatus(False, (), "status 500"))
-    assert world.reason("replica_unhealthy", "slot 0", "status 500", job="web")
+    assert world.reason("replica_unhealthy", job="web").message == "slot 0 is not healthy: status 500"
 
     world.report(world.running()[0], TaskState.FAILED, reason="exit code 3")
-    assert world.reason("replica_restarting", "slot 0", "exit code 3", job="web")
+    assert world.reason("replica_restarting", job="web").message == "slot 0 has ended once, last with: exit code 3"
 
 
 class ReleasedWhy(msgspec.Struct):

@@ -71,7 +71,8 @@ def test_a_crash_loop_is_explained_warned_of_once_and_leaves_little_behind(world
         world.end(world.running()[0], "failed", exit_code=3, reason="exit code 3")
         world.wait_out_back_offs()
 
-    assert world.reason("crash_loop", "20 times", "exit code 3", job="web")
+    message = world.reason("crash_loop", job="web").message  # A rollout that times out stores this text.
+    assert message == "slot 0 is in a crash loop, and has ended 20 times in a row, last with: exit code 3"
     assert job_views.why(world.view, "web").failed_task == world.tasks()[-2].id
     assert sum("keeps failing" in event for event in world.events("warning")) == 1
     assert len(world.tasks()) == 3
