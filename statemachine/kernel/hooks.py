@@ -1,4 +1,4 @@
-"""What a hook may do while its node leads. The replica provides it."""
+"""The interfaces through which a hook acts while its node is the leader. `replica/leader/hooks.py` implements them."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, closing
@@ -13,7 +13,7 @@ from statemachine.kernel.views import View, freeze
 
 @public
 class AsyncLeadership(Protocol):
-    """One term of this node's leadership."""
+    """One term of this node's leadership, as an async hook sees it."""
 
     @property
     def term(self) -> int:
@@ -38,7 +38,7 @@ class AsyncLeadership(Protocol):
         """Yields at once, and again whenever one of `tables` has changed since the last yield."""
 
     def changed_keys(self, *tables: Table[Any, Any]) -> AsyncIterator[list[list[Any]]]:
-        """As `changes`, with each table's keys: all at first, then those put or deleted since the last yield."""
+        """Yield the keys of each table: all of them at first, then those put or deleted since the last yield."""
 
     def deadlines(self, index: Index[K, Any]) -> AsyncIterator[tuple[K, ...]]:
         """Yields the keys whose value in `index` the cluster clock has reached, and keeps that clock running."""
@@ -50,13 +50,13 @@ class AsyncLeadership(Protocol):
 async def read_in_slices(
     leader: AsyncLeadership, read: Callable[Concatenate[View, P], Steps[T]], /, *args: P.args, **kwargs: P.kwargs
 ) -> T:
-    """Run a long read on the state as it is now, with pauses."""
+    """Run a long read on the state as it is now, and let the node do other work between its steps."""
     with closing(freeze(leader.view)) as view:
         return await in_slices(read(view, *args, **kwargs), leader.pause)
 
 
 class Lost(Protocol):
-    """Whether something that was held has been lost, in the manner of a `threading.Event`."""
+    """A read-only `threading.Event` that is set once leadership, a lock or a session has been lost."""
 
     def is_set(self) -> bool: ...
     def wait(self, timeout: float | None = None) -> bool: ...
@@ -74,10 +74,11 @@ class Leadership(Protocol):
         """Propose a command. It takes effect in this term or not at all."""
 
     def read(self) -> AbstractContextManager[View]:
-        """The state as this node has applied it, at one point in time."""
+        """Return a context manager for a view of this node's state at one point in time."""
 
 
 Hook = (
     Callable[[AsyncLeadership], Awaitable[None] | AsyncIterator[None]] | Callable[[Leadership], Iterator[None] | None]
 )
-"""On demotion, a coroutine is cancelled, and a generator, async or not, is resumed."""
+"""The kinds of function that can be a hook. When leadership ends, a coroutine is cancelled and a generator is resumed.
+"""

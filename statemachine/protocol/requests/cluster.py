@@ -1,4 +1,4 @@
-"""The requests of operators, managers and runners. The unions at the end say which part of a node answers each."""
+"""The requests of operators, managers and runners. The unions at the end group them for routing."""
 
 from typing import Annotated, Literal
 
@@ -314,21 +314,10 @@ FromRunner = (
     ClaimIdentity | Register | Renew | Deregister | NextNodeAssignment | FetchSecrets | FetchLogin | CertifyRegistry
 )
 ForCursor = Watch | NextRows | Scan | NextEntries | Backup | NextBytes | CloseCursor
-ForGateway = (
-    Read
-    | Reads
-    | AwaitGrant
-    | Barrier
-    | GetStatus
-    | ListNodes
-    | Check
-    | GetJoinAddress
-    | Certify
-    | OpenRegistry
-    | NextChanges
-    | GetDigest
-    | Probe
-    | Identify
+AboutState = Read | Reads | AwaitGrant | Barrier | NextChanges
+AboutCluster = GetStatus | ListNodes | Check | GetJoinAddress | Certify | OpenRegistry
+BetweenManagers = GetDigest | Probe | Identify
+AnyRequest = (
+    FromAnonymous | ForLeader | ForRunner | FromRunner | ForCursor | AboutState | AboutCluster | BetweenManagers
 )
-AnyRequest = FromAnonymous | ForLeader | ForRunner | FromRunner | ForCursor | ForGateway
 """Every request except a runner's calls of commands, which are defined in `runner_commands.py`."""

@@ -98,9 +98,8 @@ class Gateway:
                     raise Denied("only a runner's own certificate may speak for it", code="wrong_certificate")
                 self._limits.admit(link, RUNNER)
                 await self._require_known(link.peer)
-                return self._welcome(
-                    link, await self.dispatcher.assign_gateway(hello.runner, hello.preference, hello.instance)
-                )
+                redirect = await self.dispatcher.assign_gateway(hello.runner, hello.preference, hello.instance)
+                return self._welcome(link, redirect)
             elif link.peer is not None and not hello.callback:
                 self._limits.admit(link, hello.purpose)
             return self._welcome(link)

@@ -87,14 +87,11 @@ class Handlers:
         if isinstance(request, r.ForLeader):
             return await self.router.ask_leader(request)
         if isinstance(request, r.ForRunner):
-            channel = self.dispatcher.channel(request.node) or self.peers.channel_to(
-                self.dispatcher.gateway_of(request.node)
-            )
+            gateway = self.dispatcher.gateway_of(request.node)
+            channel = self.dispatcher.channel(request.node) or self.peers.channel_to(gateway)
             return await self._ask_runner(request, channel)
         if isinstance(request, _AFTER_BARRIER) or (isinstance(request, r.Read) and not request.stale):
             await self.router.barrier()
-        if isinstance(request, r.ForCursor):
-            return await self._use_cursor(cursors, request)
         match request:
             case r.Read():
                 return await self._read(request)
@@ -118,10 +115,6 @@ class Handlers:
                 return self._certify(request)
             case r.OpenRegistry():
                 return registry_tokens.issue_token(self.store.view, request, self.host.wall_clock())
-        raise Denied("a client may not make this request")
-
-    async def _use_cursor(self, cursors: Cursors, request: r.ForCursor) -> object:
-        match request:
             case r.Watch():
                 return cursors.add(self._watches.open(request))
             case r.NextRows():
@@ -137,6 +130,7 @@ class Handlers:
             case r.CloseCursor():
                 cursors.close(request.cursor)
                 return None
+        raise Denied("a client may not make this request")
 
     async def _read_many(self, reads: list[r.Read]) -> list[Outcome]:
         """Run several queries after one barrier. Return as many outcomes, in order, as fit in one answer."""

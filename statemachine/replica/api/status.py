@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
 
 from statemachine.kernel.errors import Error
 from statemachine.kernel.transaction import SECOND
@@ -34,29 +35,25 @@ def readiness(state: str, error: str | None) -> HealthCheck:
     return HealthCheck("ready", state in (NodeState.READY, "cordoned", "draining"), f"this node is {state}")
 
 
+@dataclass
 class StatusReporter:
     """Answers the `GetStatus` and `ListNodes` requests."""
 
-    def __init__(
-        self,
-        config: MemberConfig,
-        engine: Engine,
-        store: Store,
-        router: Router,
-        consistency_checker: ConsistencyChecker,
-        prober: Prober,
-    ) -> None:
-        self._config, self._engine, self._store, self._router = config, engine, store, router
-        self._consistency_checker, self._prober = consistency_checker, prober
-        self.local_checks: list[LocalCheck] = []
-        """Further health checks, which the daemon or the embedding program adds."""
+    config: MemberConfig
+    engine: Engine
+    store: Store
+    router: Router
+    consistency_checker: ConsistencyChecker
+    prober: Prober
+    local_checks: list[LocalCheck] = field(default_factory=list)
+    """Further health checks, which the daemon or the embedding program adds."""
 
     async def status(self) -> Status:
         """Return this manager's health. It takes at most a second or two, with or without a quorum."""
-        engine, config = self._engine, self._config
+        engine, config = self.engine, self.config
         (live, quorum), answering = await asyncio.gather(self._quorum(), self._dial_cluster())
         local = await run_checks(self.local_checks)
-        view = self._store.view
+        view = self.store.view
         node = view.get(nodes.nodes, config.id)
         state = node.shown_state if node else NodeState.JOINING
         votes = engine.me in engine.voters
@@ -75,18 +72,18 @@ class StatusReporter:
             node=LocalNode(config.id, config.name, str(config.address), os.getpid(), nodes.MANAGER, state, VERSION),
             leader=engine.leader and nodes.name_of(view, engine.leader),
             term=engine.term,
-            applied_index=self._store.index,
+            applied_index=self.store.index,
             failure_tolerance=max(0, live - len(engine.voters) // 2 - 1),
             healthy=all(check.ok for check in checks),
             checks=checks,
         )
 
     def describe_nodes(self) -> list[NodeInfo]:
-        return [self._describe(node) for _, node in self._store.view.find(nodes.by_name)]
+        return [self._describe(node) for _, node in self.store.view.find(nodes.by_name)]
 
     def _describe(self, node: nodes.Node) -> NodeInfo:
-        assignment = self._store.view.get(gateways.assignments, node.id)
-        space = self._store.view.get(disk_space.by_node, node.id)
+        assignment = self.store.view.get(gateways.assignments, node.id)
+        space = self.store.view.get(disk_space.by_node, node.id)
         shortage = f"out of disk space: {space.shortage}" if space and space.shortage else None
         return NodeInfo(
             id=node.id,
@@ -94,9 +91,9 @@ class StatusReporter:
             address=str(node.address) if node.address else None,
             role=node.role,
             state=node.shown_state,
-            leader=node.voter == self._engine.leader,
-            voting=node.voter in self._engine.voters,
-            gateway=nodes.name_of(self._store.view, assignment.gateway) if assignment else None,
+            leader=node.voter == self.engine.leader,
+            voting=node.voter in self.engine.voters,
+            gateway=nodes.name_of(self.store.view, assignment.gateway) if assignment else None,
             version=node.version,
             labels=node.labels,
             cpu=node.capacity.millicores / 1000,
@@ -109,35 +106,35 @@ class StatusReporter:
 
     async def _dial_cluster(self) -> HealthCheck:
         """Check that a manager's address answers: the leader's, or else another manager's, or else this one's."""
-        config = self._config
-        managers = sorted(nodes.managers(self._store.view), key=lambda node: node.voter != self._engine.leader)
+        config = self.config
+        managers = sorted(nodes.managers(self.store.view), key=lambda node: node.voter != self.engine.leader)
         candidates = {node.id: (node.key, node.address) for node in managers if node.address}
         candidates[config.id] = config.key, config.address
         try:
-            return HealthCheck("cluster", True, f"{await self._prober.first_answering(candidates)} answers")
+            return HealthCheck("cluster", True, f"{await self.prober.first_answering(candidates)} answers")
         except Error as error:
             return HealthCheck("cluster", False, f"cannot reach {next(iter(candidates.values()))[1]}: {error}")
 
     async def _quorum(self) -> tuple[int, HealthCheck]:
         """Return the number of voters that the leader is in contact with, and the `quorum` check."""
         try:
-            async with asyncio.timeout(self._engine.settings.election_timeout):
-                await self._router.barrier()
-                live = len(await self._router.ask_leader(requests.LiveVoters()))
+            async with asyncio.timeout(self.engine.settings.election_timeout):
+                await self.router.barrier()
+                live = len(await self.router.ask_leader(requests.LiveVoters()))
         except (Error, TimeoutError) as error:
             return 0, HealthCheck(
                 "quorum", False, str(error) or "no quorum confirms the leader, or this node is behind"
             )
-        return live, HealthCheck("quorum", True, f"{live} of {len(self._engine.voters)} managers answer")
+        return live, HealthCheck("quorum", True, f"{live} of {len(self.engine.voters)} managers answer")
 
     def _log_check(self) -> HealthCheck:
-        end = "it ends at term {}, index {}".format(*self._engine.log_end)
-        problem = self._engine.disk_problem()
+        end = "it ends at term {}, index {}".format(*self.engine.log_end)
+        problem = self.engine.disk_problem()
         return HealthCheck("log", problem is None, f"{end}; {problem}" if problem else end)
 
     def _state_check(self) -> HealthCheck:
-        state = self._store.state
-        if disagreeing := self._consistency_checker.disagreeing:
+        state = self.store.state
+        if disagreeing := self.consistency_checker.disagreeing:
             return HealthCheck("state", False, f"the digest differs from that of {', '.join(disagreeing)}")
         return HealthCheck(
             "state", state.size <= state.quota, f"{state.size / 2**20:.1f} MiB of a {state.quota / 2**20:g} MiB quota"

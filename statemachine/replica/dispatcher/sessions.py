@@ -209,19 +209,15 @@ class Dispatcher:
 
     async def _next_assignment(self, node_id: str, known: r.NodeAssignment | None) -> r.NodeAssignment:
         def has_updates() -> bool:
-            node_assignment = self._assignment_of(node_id)
-            return (
-                node_assignment is None
-                or node_assignment != known
-                or node_assignment.gateway not in (None, self._config.id)
-            )
+            current = self._assignment_of(node_id)
+            return current is None or current != known or current.gateway not in (None, self._config.id)
 
         await self._router.barrier()
         if changed := self._assignment_changed.get(node_id):
             await changed.until(has_updates)
-        if (node_assignment := self._assignment_of(node_id)) is None:
+        if (current := self._assignment_of(node_id)) is None:
             raise Unavailable("this node is being removed")
-        return node_assignment
+        return current
 
     def _assignment_of(self, node_id: str) -> r.NodeAssignment | None:
         view = self._store.view
