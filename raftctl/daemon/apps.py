@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Self
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App
 from statemachine.kernel.errors import Invalid, StorageError
 from statemachine.node.directory import DataDirectory, Document, read_document, write_document
 

@@ -17,8 +17,7 @@ import msgspec
 from raftctl.daemon.config import DaemonConfig, Failed, Progress, Ready, Serving, Unreachable
 from statemachine.client.cluster import local_caller
 from statemachine.client.rpc.connection import dialling_for
-from statemachine.kernel import errors
-from statemachine.kernel.transaction import SECOND
+from statemachine.kernel import SECOND, errors
 from statemachine.model.jobs import spec as specs
 from statemachine.node.directory import DataDirectory
 from statemachine.protocol.handshake import OPERATOR

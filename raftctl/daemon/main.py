@@ -31,7 +31,7 @@ from raftctl.runner.spawner import Spawner
 from raftctl.runner.state import StateStore
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection
-from statemachine.kernel.app import App
+from statemachine.kernel import App
 from statemachine.kernel.errors import Denied, Duplicate, Error, Removed
 from statemachine.model.cluster import drains
 from statemachine.model.cluster.heartbeats import NodeDescription

@@ -15,7 +15,7 @@ from random import Random
 from loguru import logger
 
 from statemachine.client.rpc.connection import await_error, dial_and_greet
-from statemachine.kernel.app import App
+from statemachine.kernel import App
 from statemachine.kernel.errors import Demoted, Error, Unavailable
 from statemachine.model.cluster import nodes
 from statemachine.node.certificates import NodeCertificates

@@ -20,7 +20,8 @@ from raftctl.runner.linux.async_io import send
 from raftctl.runner.proxy import BindErrors, Routes
 from raftctl.runner.spawner import inherited_environment
 from statemachine.client.rpc.client import Caller
-from statemachine.kernel.tables import Index, R
+from statemachine.kernel import Index
+from statemachine.kernel.tables import R
 from statemachine.model.jobs import tasks
 from statemachine.model.jobs.tasks import Task
 from statemachine.model.services import endpoints

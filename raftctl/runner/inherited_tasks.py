@@ -13,8 +13,7 @@ from raftctl.runner.runner import REPORT_BATCH_SIZE
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
-from statemachine.kernel.records import Record
-from statemachine.kernel.tables import Index
+from statemachine.kernel import Index, Record
 from statemachine.model.disks import leases
 from statemachine.model.jobs import reconciler, tasks
 from statemachine.model.jobs.tasks import Report, TaskState

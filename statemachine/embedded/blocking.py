@@ -9,9 +9,9 @@ from statemachine.client.api.nodes import Invite
 from statemachine.client.blocking import Cluster
 from statemachine.client.sync import entered, iterate
 from statemachine.embedded.replica import AsyncReplica, Opening
+from statemachine.kernel import Table, View
 from statemachine.kernel.public import public
-from statemachine.kernel.tables import K, R, Table
-from statemachine.kernel.views import View
+from statemachine.kernel.tables import K, R
 from statemachine.replica.leader.shared_view import SharedView
 from statemachine.replica.watch.rows import RowChange
 from statemachine.runtime.threads import LoopThread

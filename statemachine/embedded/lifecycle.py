@@ -8,7 +8,7 @@ from functools import partial
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection, dial_and_greet
 from statemachine.client.rpc.tls import Gateways
-from statemachine.kernel.app import App
+from statemachine.kernel import App
 from statemachine.kernel.errors import Conflict, Denied, Error, Halted
 from statemachine.model.cluster import nodes
 from statemachine.model.cluster.heartbeats import NodeDescription

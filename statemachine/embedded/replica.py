@@ -11,11 +11,11 @@ from statemachine.client.api.sessions import SessionRenewer
 from statemachine.client.cluster import AsyncCluster
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT, Caller
 from statemachine.embedded.lifecycle import Lifecycle
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Table, View
 from statemachine.kernel.errors import Error, Invalid, NotFound
 from statemachine.kernel.public import public
-from statemachine.kernel.tables import K, R, Table
-from statemachine.kernel.views import FrozenView, View
+from statemachine.kernel.tables import K, R
+from statemachine.kernel.views import FrozenView
 from statemachine.model import builtin
 from statemachine.node import join
 from statemachine.node.directory import DataDirectory

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from statemachine.kernel import blobs, dedup
-from statemachine.kernel.app import App, CombinedApp, combine
+from statemachine.kernel import App, blobs, dedup
+from statemachine.kernel.app import CombinedApp, combine
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.roles import BUILT_IN_PREFIX
 from statemachine.model import events

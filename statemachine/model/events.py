@@ -7,11 +7,8 @@ the replicated state, so the wording that a released command uses must not chang
 from itertools import islice
 from typing import Literal
 
-from statemachine.kernel.app import App
-from statemachine.kernel.records import Record
+from statemachine.kernel import App, Record, Transaction, View
 from statemachine.kernel.tables import watchable
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 
 app = App("raftctl.events")
 

@@ -4,11 +4,10 @@ import re
 from hashlib import blake2b
 from itertools import islice, takewhile
 
+from statemachine.kernel import Index, Table, Transaction, View
 from statemachine.kernel.errors import Invalid, NotFound
 from statemachine.kernel.records import encode
-from statemachine.kernel.tables import Index, R, Table, entry_in
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel.tables import R, entry_in
 from statemachine.model.texts import quoted, upper_ascii
 
 _MIN_PREFIX = 4

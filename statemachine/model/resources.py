@@ -1,6 +1,6 @@
 """Amounts of CPU, memory and disk space. They are integers, so that every replica computes the same sums."""
 
-from statemachine.kernel.records import Record
+from statemachine.kernel import Record
 
 
 class Resources(Record):

@@ -14,10 +14,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
+from statemachine.kernel import SECOND, App, Transaction
 from statemachine.kernel.errors import Conflict, Invalid, StorageError
 from statemachine.kernel.state import State
-from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.model import builtin
 from statemachine.model.cluster import config, nodes, record as cluster, restore as cluster_restore
 from statemachine.model.disks import records as disks

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from statemachine.client.api.sessions import MARGIN
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
+from statemachine.kernel import SECOND
 from statemachine.kernel.errors import Rejected, Removed, Unavailable
-from statemachine.kernel.transaction import SECOND
 from statemachine.model.disks import leases
 from statemachine.model.disks.leases import LeaseGrant
 from statemachine.protocol.requests.runner_commands import runner_command

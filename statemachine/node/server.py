@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 from random import Random
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App
 from statemachine.kernel.errors import Unavailable
 from statemachine.node.certificates import NodeCertificates
 from statemachine.node.directory import read_document

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from random import Random
 
+from statemachine.kernel import View
 from statemachine.kernel.errors import Invalid, Unavailable
-from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.cluster.instances import Instance
 from statemachine.raft.settings import Settings

@@ -7,7 +7,8 @@ import asyncio
 import contextlib
 from collections.abc import Iterable
 
-from statemachine.kernel.app import App, combine
+from statemachine.kernel import App
+from statemachine.kernel.app import combine
 from statemachine.kernel.errors import Error
 from statemachine.model import builtin
 from statemachine.raft.engine import Engine

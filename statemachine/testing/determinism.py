@@ -20,12 +20,11 @@ from typing import Any
 
 import msgspec
 
-from statemachine.kernel import machine
-from statemachine.kernel.app import App, combine, wrap_commands
+from statemachine.kernel import App, Transaction, machine
+from statemachine.kernel.app import combine, wrap_commands
 from statemachine.kernel.commands import Command
 from statemachine.kernel.public import public_in_testing
 from statemachine.kernel.snapshots import Loader
-from statemachine.kernel.transaction import Transaction
 from statemachine.model import builtin
 from statemachine.raft.storage import snapshot_file
 from statemachine.raft.storage.interface import payload_of

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import pytest
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App
 from statemachine.testing.local import LocalCluster
 
 

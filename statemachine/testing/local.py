@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 from statemachine.client.api.sessions import SessionRenewer
 from statemachine.embedded.blocking import Replica
 from statemachine.embedded.replica import AsyncReplica
-from statemachine.kernel.app import App
+from statemachine.kernel import App
 from statemachine.kernel.errors import Invalid, Unavailable
 from statemachine.kernel.public import public_in_testing
 from statemachine.replica.member import Member

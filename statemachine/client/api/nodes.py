@@ -12,9 +12,9 @@ import msgspec
 from statemachine.client.api.base import Api
 from statemachine.client.rpc.retry import after_write
 from statemachine.client.sync import Blocking, blocking
+from statemachine.kernel import SECOND
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, OutcomeUnknown, Removed, Unavailable
 from statemachine.kernel.public import public
-from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import drains, join, nodes, roles
 from statemachine.model.cluster.drains import DrainProgress
 from statemachine.protocol import join_code

@@ -19,10 +19,9 @@ from typing import Any, Generic, TypeVar
 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import dialling_for
-from statemachine.kernel import hooks
+from statemachine.kernel import SECOND, hooks
 from statemachine.kernel.errors import Error, Invalid, OutcomeUnknown, Rejected, Unavailable
 from statemachine.kernel.public import public
-from statemachine.kernel.transaction import SECOND
 from statemachine.model.kv import closing, sessions
 from statemachine.model.kv.locks import Grant
 from statemachine.protocol.handshake import RENEWALS

@@ -15,10 +15,11 @@ from statemachine.client.rpc.connection import Connection, pauses, retry
 from statemachine.client.rpc.reader import Reader
 from statemachine.client.rpc.retry import repeat
 from statemachine.client.rpc.writer import Writer
+from statemachine.kernel import Index, Table
 from statemachine.kernel.batch import Call
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.errors import Error, Invalid, OutcomeUnknown, Unavailable
-from statemachine.kernel.tables import Index, R, Table, decode_row
+from statemachine.kernel.tables import R, decode_row
 from statemachine.protocol.requests import store as store_requests
 from statemachine.protocol.rpc import Request, ask
 from transports.channel import Channel

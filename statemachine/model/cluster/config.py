@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
+from statemachine.kernel import SECOND, App, Transaction, View
 from statemachine.kernel.errors import Conflict, Invalid
 from statemachine.kernel.public import public
-from statemachine.kernel.transaction import SECOND, Transaction, set_quota
-from statemachine.kernel.views import View, quota_of, room_left
+from statemachine.kernel.transaction import set_quota
+from statemachine.kernel.views import quota_of, room_left
 from statemachine.model import events
 from statemachine.model.cluster import record as cluster, upgrades
 from statemachine.model.kv import sessions

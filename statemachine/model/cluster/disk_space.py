@@ -4,10 +4,7 @@ This is a separate table, and not a field of `Node`, because clients of release 
 fields.
 """
 
-from statemachine.kernel import costs
-from statemachine.kernel.app import App
-from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import Transaction
+from statemachine.kernel import App, Record, Transaction, costs
 from statemachine.model import events
 from statemachine.model.cluster import nodes
 from statemachine.model.jobs.spec import JobSpec

@@ -11,14 +11,11 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
+from statemachine.kernel import SECOND, App, AsyncLeadership, Steps, Transaction, View
 from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Invalid
-from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.kernel.public import public
-from statemachine.kernel.steps import Steps, collect
-from statemachine.kernel.transaction import SECOND, Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel.steps import collect
 from statemachine.model import events
 from statemachine.model.cluster import nodes
 from statemachine.model.cluster.nodes import Drain, Node

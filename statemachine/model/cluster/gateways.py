@@ -24,13 +24,8 @@ from typing import Annotated
 
 from msgspec.structs import replace
 
-from statemachine.kernel import costs
-from statemachine.kernel.app import App
+from statemachine.kernel import SECOND, App, AsyncLeadership, Record, Transaction, View, costs
 from statemachine.kernel.commands import StoredAs
-from statemachine.kernel.hooks import AsyncLeadership
-from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import SECOND, Transaction
-from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.cluster.gateway_preference import GatewayPreference as GatewayPreference

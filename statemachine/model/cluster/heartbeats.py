@@ -4,11 +4,8 @@ from typing import Annotated
 
 from msgspec.structs import replace
 
-from statemachine.kernel import costs
-from statemachine.kernel.app import App
+from statemachine.kernel import SECOND, App, Record, Transaction, costs
 from statemachine.kernel.commands import StoredAs
-from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.model import events
 from statemachine.model.cluster import gateways, nodes, record as cluster, upgrades
 from statemachine.model.cluster.nodes import NodeState

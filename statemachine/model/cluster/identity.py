@@ -9,12 +9,8 @@ A copy that was taken while the holder ran also lists the holder. The gateway th
 longer answers. Managers also check each other's links, in `replica/consensus/peer_instances.py`.
 """
 
-from statemachine.kernel import costs
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Transaction, View, costs
 from statemachine.kernel.errors import Duplicate
-from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import nodes
 from statemachine.model.cluster.instances import Instance

@@ -6,7 +6,7 @@ the model's tables.
 
 from msgspec.structs import replace
 
-from statemachine.kernel.records import Record
+from statemachine.kernel import Record
 from transports.address import Address
 
 

@@ -6,13 +6,9 @@ from typing import Annotated
 
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
+from statemachine.kernel import SECOND, App, AsyncLeadership, Record, Transaction, View
 from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Conflict, Denied, Invalid
-from statemachine.kernel.hooks import AsyncLeadership
-from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import SECOND, Transaction
-from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import nodes
 from statemachine.model.cluster.nodes import Node

@@ -7,14 +7,11 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Transaction, View
 from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Invalid, NotFound, TooLarge
-from statemachine.kernel.records import Record
 from statemachine.kernel.signatures import Signature
 from statemachine.kernel.tables import watchable
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import record as cluster
 from statemachine.model.names import by_id_prefix

@@ -1,9 +1,6 @@
 """The single record of cluster-wide values, and the cluster's certificate authority."""
 
-from statemachine.kernel.app import App
-from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import SECOND, Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel import SECOND, App, Record, Transaction, View
 
 app = App("raftctl.cluster")
 

@@ -5,9 +5,8 @@ These functions are not commands. They run on one stopped node, whose snapshot t
 
 from msgspec.structs import replace
 
-from statemachine.kernel import dedup
+from statemachine.kernel import Transaction, dedup
 from statemachine.kernel.errors import Conflict
-from statemachine.kernel.transaction import Transaction
 from statemachine.model import events
 from statemachine.model.cluster import heartbeats, identity, join, nodes, record as cluster, roles, upgrades
 from statemachine.model.cluster.nodes import Node

@@ -6,10 +6,8 @@ so that no node votes without a manager's record.
 
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, AsyncLeadership, Transaction
 from statemachine.kernel.errors import Conflict
-from statemachine.kernel.hooks import AsyncLeadership
-from statemachine.kernel.transaction import Transaction
 from statemachine.model import events
 from statemachine.model.cluster import disk_space, gateways, identity, nodes, upgrades
 from statemachine.model.cluster.nodes import MANAGER, RUNNER, Node, NodeState

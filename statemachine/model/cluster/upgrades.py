@@ -8,12 +8,8 @@ Work that converts stored records belongs in `upgrade`, a bounded amount in each
 `is_done` is true.
 """
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, AsyncLeadership, Record, Transaction, View
 from statemachine.kernel.errors import Conflict
-from statemachine.kernel.hooks import AsyncLeadership
-from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import nodes
 

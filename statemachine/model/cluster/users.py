@@ -4,13 +4,10 @@ import enum
 
 import msgspec
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Steps, Transaction, View
 from statemachine.kernel.errors import Conflict, NotFound
 from statemachine.kernel.public import public
-from statemachine.kernel.records import Record
-from statemachine.kernel.steps import Steps, collect
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel.steps import collect
 from statemachine.model.names import check_name
 from statemachine.model.texts import quoted
 

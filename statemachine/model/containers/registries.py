@@ -1,10 +1,7 @@
 """The cluster's own image registry, and the logins for other registries. No query returns a key or a password."""
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Transaction, View
 from statemachine.kernel.errors import Conflict, Invalid, NotFound
-from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model.cluster.record import StoredAuthority
 from statemachine.model.containers.image_names import CLUSTER_HOST, Reference, registry_host
 from statemachine.model.jobs import commands as job_commands, records as jobs, secrets, tasks

@@ -11,13 +11,10 @@ from typing import NamedTuple, Self
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Transaction, View
 from statemachine.kernel.errors import Conflict, Invalid
 from statemachine.kernel.public import public
-from statemachine.kernel.records import Record
 from statemachine.kernel.tables import watchable
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import nodes
 from statemachine.model.jobs import records as jobs

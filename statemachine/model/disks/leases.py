@@ -21,13 +21,9 @@ import enum
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel import costs
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Transaction, View, costs
 from statemachine.kernel.errors import Conflict, Denied
-from statemachine.kernel.records import Record
 from statemachine.kernel.tables import watchable
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.disks import records as disks

@@ -11,12 +11,9 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, AsyncLeadership, Steps, Transaction, View
 from statemachine.kernel.errors import Conflict
-from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
-from statemachine.kernel.steps import Steps
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel.hooks import read_in_slices
 from statemachine.model import events
 from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.cluster.nodes import Node, NodeState

@@ -6,13 +6,9 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Steps, Transaction, View
 from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Conflict, Denied, Invalid
-from statemachine.kernel.records import Record
-from statemachine.kernel.steps import Steps
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import nodes
 from statemachine.model.disks import leases, migration, records as disks

@@ -7,8 +7,7 @@ but does not block the jobs behind it. The queue's rows are in `records.py`.
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
-from statemachine.kernel.steps import Steps
-from statemachine.kernel.views import View
+from statemachine.kernel import Steps, View
 from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.disks import leases, records as disks
 from statemachine.model.disks.leases import LeaseState

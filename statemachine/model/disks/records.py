@@ -9,12 +9,9 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Transaction, View
 from statemachine.kernel.errors import NotFound
-from statemachine.kernel.records import Record
 from statemachine.kernel.tables import watchable
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model.names import new_id
 from statemachine.model.texts import quoted
 

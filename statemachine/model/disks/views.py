@@ -4,9 +4,8 @@ from itertools import islice
 
 import msgspec
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, View
 from statemachine.kernel.public import public
-from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes
 from statemachine.model.disks import leases, records as disks
 from statemachine.model.disks.records import Disk, Volume, VolumeState

@@ -8,11 +8,8 @@ from collections.abc import Iterable
 from itertools import accumulate, islice
 from typing import Literal
 
-from statemachine.kernel.app import App
-from statemachine.kernel.records import Record
-from statemachine.kernel.steps import RetryLater, Steps, T, TooMuchWork, finish, within
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel import App, Record, Steps, Transaction, View
+from statemachine.kernel.steps import RetryLater, T, TooMuchWork, finish, within
 from statemachine.model.cluster import upgrades
 
 app = App("raftctl.job_changes")

@@ -6,13 +6,10 @@ from typing import Annotated
 
 from msgspec.structs import replace
 
-from statemachine.kernel import costs
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Steps, Transaction, View, costs
 from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
-from statemachine.kernel.steps import Steps, finish
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel.steps import finish
 from statemachine.model import events
 from statemachine.model.cluster import upgrades
 from statemachine.model.containers import subnets

@@ -18,12 +18,7 @@ from itertools import dropwhile, islice
 
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
-from statemachine.kernel.hooks import AsyncLeadership
-from statemachine.kernel.records import Record
-from statemachine.kernel.steps import Steps
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel import App, AsyncLeadership, Record, Steps, Transaction, View
 from statemachine.model import events
 from statemachine.model.cluster import upgrades
 from statemachine.model.jobs import change_record, records as jobs

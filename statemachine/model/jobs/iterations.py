@@ -4,9 +4,8 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from statemachine.kernel import Transaction, View
 from statemachine.kernel.errors import TooLarge
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model import events
 from statemachine.model.cluster import nodes
 from statemachine.model.jobs import records as jobs, tasks

@@ -20,14 +20,11 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel import blobs, errors
-from statemachine.kernel.app import App
+from statemachine.kernel import App, AsyncLeadership, Record, Steps, Transaction, View, blobs, errors
 from statemachine.kernel.errors import Invalid, NotFound, Rejected, TooLarge
-from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
-from statemachine.kernel.records import Record
-from statemachine.kernel.steps import Steps, T
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View, room_left
+from statemachine.kernel.hooks import read_in_slices
+from statemachine.kernel.steps import T
+from statemachine.kernel.views import room_left
 from statemachine.model.cluster import upgrades
 from statemachine.model.disks import provisioning, records as disks
 from statemachine.model.jobs import change_record, commands, dependencies, records as jobs, schedules, secrets

@@ -4,10 +4,7 @@ A node counts as having died if its session expired while it was up. Being drain
 count. The counts have their own table, because runners of release 0.1 read tasks and refuse unknown fields.
 """
 
-from statemachine.kernel.app import App
-from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel import App, Record, Transaction, View
 from statemachine.model.cluster import upgrades
 from statemachine.model.cluster.nodes import Node, NodeState
 

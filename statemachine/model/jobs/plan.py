@@ -9,10 +9,8 @@ from typing import Literal
 import msgspec
 from msgspec.structs import asdict, replace
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Steps, View
 from statemachine.kernel.public import public
-from statemachine.kernel.steps import Steps
-from statemachine.kernel.views import View
 from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import queue as disk_queue

@@ -20,12 +20,9 @@ from itertools import islice, takewhile
 
 from msgspec.structs import replace
 
-from statemachine.kernel import costs
-from statemachine.kernel.app import App
+from statemachine.kernel import App, AsyncLeadership, Transaction, View, costs
 from statemachine.kernel.errors import Denied
-from statemachine.kernel.hooks import AsyncLeadership
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View, is_full
+from statemachine.kernel.views import is_full
 from statemachine.model import events
 from statemachine.model.cluster import nodes, record as cluster, upgrades
 from statemachine.model.disks import leases

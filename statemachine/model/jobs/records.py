@@ -7,13 +7,9 @@ from itertools import takewhile
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel import blobs
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Transaction, View, blobs
 from statemachine.kernel.errors import NotFound
-from statemachine.kernel.records import Record
 from statemachine.kernel.tables import watchable
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model.cluster import record as cluster, upgrades
 from statemachine.model.disks import records as disks
 from statemachine.model.jobs.spec import JobSpec

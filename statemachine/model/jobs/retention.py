@@ -7,14 +7,11 @@ result files that nobody has fetched. A job is kept for as long as its pipeline 
 from collections.abc import Iterable
 from itertools import chain, islice, takewhile
 
-from statemachine.kernel.app import App
+from statemachine.kernel import SECOND, App, AsyncLeadership, Record, Steps, Transaction, View
 from statemachine.kernel.errors import Invalid
-from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
+from statemachine.kernel.hooks import read_in_slices
 from statemachine.kernel.public import public
-from statemachine.kernel.records import Record
-from statemachine.kernel.steps import Steps, finish
-from statemachine.kernel.transaction import SECOND, Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel.steps import finish
 from statemachine.model.cluster import upgrades
 from statemachine.model.jobs import change_record, commands, dependencies, reconciler, records as jobs, schedules
 from statemachine.model.jobs.records import JobRecord

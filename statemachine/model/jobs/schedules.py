@@ -13,12 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Steps, Transaction, View
 from statemachine.kernel.errors import TooLarge
-from statemachine.kernel.records import Record
-from statemachine.kernel.steps import Steps, TooMuchWork
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel.steps import TooMuchWork
 from statemachine.model import events
 from statemachine.model.jobs import change_record, dependencies, iterations, records as jobs
 from statemachine.model.jobs.records import JobRecord, JobState

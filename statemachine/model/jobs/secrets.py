@@ -1,12 +1,9 @@
 """Secrets for tasks. No query returns a value: a gateway gives one only to the node of a live task that uses it."""
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Steps, Transaction, View
 from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, TooLarge
 from statemachine.kernel.public import public
-from statemachine.kernel.records import Record
-from statemachine.kernel.steps import Steps, collect
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel.steps import collect
 from statemachine.model.jobs import change_record, records as jobs, schedules, tasks
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.names import check_name

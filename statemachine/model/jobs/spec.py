@@ -11,10 +11,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal
 
-from statemachine.kernel import blobs
+from statemachine.kernel import Record, View, blobs
 from statemachine.kernel.errors import Invalid, TooLarge
-from statemachine.kernel.records import Record
-from statemachine.kernel.views import View
 from statemachine.model.containers.image_names import Reference
 from statemachine.model.names import check_name, in_variable, is_name
 from statemachine.model.resources import MAX_RESOURCES, Resources

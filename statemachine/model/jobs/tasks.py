@@ -7,11 +7,8 @@ from functools import cached_property
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
-from statemachine.kernel.records import Record
+from statemachine.kernel import SECOND, App, Record, Transaction, View
 from statemachine.kernel.tables import watchable
-from statemachine.kernel.transaction import SECOND, Transaction
-from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.jobs import losses
 from statemachine.model.jobs.spec import MAX_PORT_NAME, MAX_PORTS

@@ -8,11 +8,10 @@ from itertools import islice
 
 import msgspec
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Steps, View
 from statemachine.kernel.errors import NotFound
 from statemachine.kernel.public import public
-from statemachine.kernel.steps import Steps, collect
-from statemachine.kernel.views import View
+from statemachine.kernel.steps import collect
 from statemachine.model.cluster import nodes
 from statemachine.model.jobs import records as jobs, schedules, tasks, why as jobs_why
 from statemachine.model.jobs.records import JobRecord, JobState, Phase

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from statemachine.kernel.transaction import SECOND
-from statemachine.kernel.views import View, is_full
+from statemachine.kernel import SECOND, View
+from statemachine.kernel.views import is_full
 from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import queue as disk_queue

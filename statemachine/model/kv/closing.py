@@ -3,9 +3,7 @@
 This is separate from `expiry.py` because clients import it when they start, and that module imports most of the model.
 """
 
-from statemachine.kernel import costs
-from statemachine.kernel.app import App
-from statemachine.kernel.transaction import Transaction
+from statemachine.kernel import App, Transaction, costs
 from statemachine.model.kv import locks, store as kv
 from statemachine.model.kv.sessions import check_client_session_id, sessions
 

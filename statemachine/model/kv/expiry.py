@@ -1,8 +1,6 @@
 """The expiry of sessions and of disk leases. Leader hooks watch the deadlines, and commands check them again."""
 
-from statemachine.kernel.app import App
-from statemachine.kernel.hooks import AsyncLeadership
-from statemachine.kernel.transaction import SECOND, Transaction
+from statemachine.kernel import SECOND, App, AsyncLeadership, Transaction
 from statemachine.model.cluster import gateways, heartbeats, nodes
 from statemachine.model.disks import leases
 from statemachine.model.jobs import losses, reconciler

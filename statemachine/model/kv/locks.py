@@ -5,13 +5,8 @@ Each contender is a session, which waits in a queue and holds the lock until it 
 
 from msgspec.structs import replace
 
-from statemachine.kernel import costs
-from statemachine.kernel.app import App
+from statemachine.kernel import App, AsyncLeadership, Record, Transaction, View, costs
 from statemachine.kernel.errors import Conflict, Invalid, LockLost
-from statemachine.kernel.hooks import AsyncLeadership
-from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model.cluster import record as cluster
 from statemachine.model.kv import sessions
 

@@ -2,11 +2,8 @@
 
 from msgspec.structs import replace
 
-from statemachine.kernel import costs
-from statemachine.kernel.app import App
+from statemachine.kernel import SECOND, App, Record, Transaction, costs
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
-from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import SECOND, Transaction
 
 app = App("raftctl.sessions")
 

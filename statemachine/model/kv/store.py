@@ -1,12 +1,8 @@
 """The key-value store. Each write gets a new revision, and can be conditional on a revision or on holding a lock."""
 
-from statemachine.kernel import costs
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Transaction, View, costs
 from statemachine.kernel.errors import Conflict, Invalid, TooLarge
 from statemachine.kernel.public import public
-from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model.kv import locks, sessions
 from statemachine.model.texts import quoted
 

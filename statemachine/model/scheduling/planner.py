@@ -6,9 +6,9 @@ marks the tasks of nodes that are gone as lost, and proposes `reconcile` for the
 
 from collections.abc import Iterator
 
-from statemachine.kernel.app import App
-from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
-from statemachine.kernel.views import View, is_full
+from statemachine.kernel import App, AsyncLeadership, View
+from statemachine.kernel.hooks import read_in_slices
+from statemachine.kernel.views import is_full
 from statemachine.model.cluster import disk_space, nodes, record as cluster
 from statemachine.model.disks import leases, queue as disk_queue, records as disks
 from statemachine.model.jobs import reconciler, records as jobs

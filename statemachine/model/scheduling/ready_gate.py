@@ -17,9 +17,7 @@ Whoever planned it, a placement is applied only if all of these are true:
 
 from msgspec.structs import replace
 
-from statemachine.kernel.app import App
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel import App, Transaction, View
 from statemachine.model import events
 from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.nodes import Node

@@ -14,7 +14,7 @@ from itertools import count
 from msgspec.structs import replace
 from sortedcontainers import SortedList
 
-from statemachine.kernel.views import View
+from statemachine.kernel import View
 from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.disk_space import DiskSpace
 from statemachine.model.cluster.nodes import Node

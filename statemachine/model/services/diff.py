@@ -6,7 +6,7 @@ This module only reads the state. `reconciler.py` applies the result.
 from dataclasses import dataclass, field
 from itertools import count, islice
 
-from statemachine.kernel.views import View
+from statemachine.kernel import View
 from statemachine.model.cluster import nodes
 from statemachine.model.disks import leases, records as disks
 from statemachine.model.jobs import records as jobs, tasks

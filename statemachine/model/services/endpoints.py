@@ -4,14 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Steps, Transaction, View
 from statemachine.kernel.errors import Conflict
 from statemachine.kernel.public import public
-from statemachine.kernel.records import Record
-from statemachine.kernel.steps import Steps, collect
+from statemachine.kernel.steps import collect
 from statemachine.kernel.tables import watchable
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes
 from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.spec import JobSpec

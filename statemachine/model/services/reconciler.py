@@ -22,9 +22,9 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from statemachine.kernel import SECOND, Transaction, View
 from statemachine.kernel.errors import Conflict
-from statemachine.kernel.transaction import SECOND, Transaction
-from statemachine.kernel.views import View, is_full
+from statemachine.kernel.views import is_full
 from statemachine.model import events
 from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState, Phase, Rollout

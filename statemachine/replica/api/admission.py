@@ -3,10 +3,9 @@
 import secrets
 from collections.abc import Awaitable, Callable
 
-from statemachine.kernel.app import App
+from statemachine.kernel import SECOND, App
 from statemachine.kernel.batch import Call, Proposal
 from statemachine.kernel.errors import Conflict, Demoted, Denied, Removed, Unavailable
-from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import join, nodes, roles, upgrades
 from statemachine.model.cluster.join import JoinRequest
 from statemachine.protocol.join_code import SECRET_BYTES, secret_hash

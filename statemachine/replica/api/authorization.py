@@ -7,12 +7,12 @@ declares none is only for the owner of a manager's data directory, whose local c
 from collections.abc import Mapping
 from typing import Any
 
+from statemachine.kernel import View
 from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.commands import Procedure
 from statemachine.kernel.errors import Denied, Removed
 from statemachine.kernel.roles import RoleName, resolve_role
 from statemachine.kernel.tables import watch_rule
-from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes, users
 from statemachine.model.cluster.users import Role
 from statemachine.model.disks import migration

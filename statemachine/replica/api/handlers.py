@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from dataclasses import dataclass
 
+from statemachine.kernel import Steps
 from statemachine.kernel.batch import Outcome, failure
 from statemachine.kernel.commands import LongQuery
 from statemachine.kernel.errors import (
@@ -19,7 +20,7 @@ from statemachine.kernel.errors import (
     to_wire,
 )
 from statemachine.kernel.machine import MAX_RESULT
-from statemachine.kernel.steps import Steps, in_slices
+from statemachine.kernel.steps import in_slices
 from statemachine.kernel.views import freeze
 from statemachine.model.cluster import nodes, users
 from statemachine.model.kv import locks

@@ -2,8 +2,8 @@
 
 import secrets
 
+from statemachine.kernel import View
 from statemachine.kernel.errors import Denied, Invalid, NotFound
-from statemachine.kernel.views import View
 from statemachine.model.cluster import nodes
 from statemachine.model.containers import image_names, registries
 from statemachine.model.jobs.secrets import authorizing_spec

@@ -6,8 +6,8 @@ import os
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 
+from statemachine.kernel import SECOND
 from statemachine.kernel.errors import Error
-from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import disk_space, gateways, nodes, record as cluster
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.protocol.requests import cluster as requests

@@ -3,14 +3,13 @@
 from collections import deque
 from collections.abc import Iterable
 
-from statemachine.kernel import machine
+from statemachine.kernel import View, machine
 from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.batch import Batch, Outcome
 from statemachine.kernel.roles import BUILT_IN_PREFIX
 from statemachine.kernel.snapshots import Dump, Loader
 from statemachine.kernel.state import State
 from statemachine.kernel.transaction import TableChange
-from statemachine.kernel.views import View
 from statemachine.replica.watch.feed import ChangeFeed
 
 _DIGESTS_KEPT = 8192

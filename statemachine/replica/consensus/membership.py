@@ -9,10 +9,9 @@ import asyncio
 import contextlib
 from typing import Concatenate
 
-from statemachine.kernel.app import App
+from statemachine.kernel import App, AsyncLeadership
 from statemachine.kernel.commands import Command, P
 from statemachine.kernel.errors import Conflict, OutcomeUnknown, Unavailable
-from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.model.cluster import nodes, roles
 from statemachine.model.cluster.nodes import Node
 from statemachine.raft.engine import Engine

@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel import costs
+from statemachine.kernel import SECOND, costs
 from statemachine.kernel.batch import Call, Outcome, Proposal, unwrap
 from statemachine.kernel.commands import MAX_COMMAND, Command, P, T
 from statemachine.kernel.errors import Error, OutcomeUnknown, TooLarge, Unavailable
 from statemachine.kernel.machine import MAX_ELAPSED
-from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import nodes, upgrades
 from statemachine.raft.engine import Engine
 from statemachine.replica.consensus.fsm import Store

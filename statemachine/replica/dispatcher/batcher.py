@@ -6,9 +6,9 @@ share one command.
 
 import asyncio
 
+from statemachine.kernel import SECOND
 from statemachine.kernel.batch import Call, Outcome, Proposal, failure
 from statemachine.kernel.errors import Error, TooLarge, Unavailable
-from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import heartbeats, record as cluster
 from statemachine.protocol.requests import cluster as requests
 from statemachine.replica.consensus.fsm import Store

@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 
+from statemachine.kernel import AsyncLeadership
 from statemachine.kernel.errors import Error, Unavailable
-from statemachine.kernel.hooks import AsyncLeadership
 from statemachine.model.cluster import nodes
 from statemachine.model.cluster.instances import Instance
 from statemachine.protocol import handshake

@@ -11,9 +11,9 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
-from statemachine.kernel.app import App
+from statemachine.kernel import SECOND, App
 from statemachine.kernel.errors import OutcomeUnknown, Unavailable
-from statemachine.kernel.transaction import SECOND, TableChange
+from statemachine.kernel.transaction import TableChange
 from statemachine.model.cluster import gateways, heartbeats, identity, nodes, upgrades
 from statemachine.model.cluster.instances import Instance
 from statemachine.model.containers import registries

@@ -1,7 +1,6 @@
 """The leader hook that records each election as a cluster event, and copies new events to the leader's own log."""
 
-from statemachine.kernel.app import App
-from statemachine.kernel.hooks import AsyncLeadership
+from statemachine.kernel import App, AsyncLeadership
 from statemachine.model import events
 from statemachine.runtime.logs import logger
 

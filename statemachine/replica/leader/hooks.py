@@ -13,12 +13,13 @@ from itertools import islice, takewhile
 from typing import Any
 
 from statemachine.client.sync import entered
+from statemachine.kernel import SECOND, Index, Table, View
 from statemachine.kernel.batch import Proposal
 from statemachine.kernel.commands import Command, P, T
 from statemachine.kernel.hooks import Hook
-from statemachine.kernel.tables import Index, K, Table, entry_in
-from statemachine.kernel.transaction import SECOND, TableChange
-from statemachine.kernel.views import FrozenView, View
+from statemachine.kernel.tables import K, entry_in
+from statemachine.kernel.transaction import TableChange
+from statemachine.kernel.views import FrozenView
 from statemachine.model import builtin
 from statemachine.model.cluster import nodes
 from statemachine.raft.engine import Engine

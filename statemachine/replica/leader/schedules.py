@@ -6,12 +6,9 @@ import math
 from typing import Any
 
 from statemachine.client.jobspec import cron
-from statemachine.kernel.app import App
+from statemachine.kernel import App, AsyncLeadership, Steps, Table, View
 from statemachine.kernel.errors import Invalid
-from statemachine.kernel.hooks import AsyncLeadership, read_in_slices
-from statemachine.kernel.steps import Steps
-from statemachine.kernel.tables import Table
-from statemachine.kernel.views import View
+from statemachine.kernel.hooks import read_in_slices
 from statemachine.model.jobs import change_record, records as jobs, schedules
 from statemachine.model.jobs.schedules import Due, ScheduleState
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from statemachine.kernel import Table, View
 from statemachine.kernel.state import Order
-from statemachine.kernel.tables import K, R, Table
-from statemachine.kernel.views import View
+from statemachine.kernel.tables import K, R
 from statemachine.runtime.threads import LoopRunner
 
 

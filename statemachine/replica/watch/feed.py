@@ -12,7 +12,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
-from statemachine.kernel.tables import Table
+from statemachine.kernel import Table
 from statemachine.kernel.transaction import TableChange
 from statemachine.runtime.concurrency import Signal, settle
 

@@ -13,10 +13,11 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any, Generic
 
+from statemachine.kernel import Index, Table
 from statemachine.kernel.errors import FellBehind, Invalid, NotFound, Unavailable
 from statemachine.kernel.public import public
 from statemachine.kernel.records import encode
-from statemachine.kernel.tables import Index, K, R, Table, entry_in, index_named
+from statemachine.kernel.tables import K, R, entry_in, index_named
 from statemachine.kernel.transaction import TableChange
 from statemachine.kernel.views import FrozenView
 from statemachine.protocol.requests.cluster import Rows, Watch

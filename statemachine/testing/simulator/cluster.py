@@ -11,8 +11,7 @@ from statemachine.client.api.sessions import SessionRenewer
 from statemachine.client.cluster import AsyncCluster
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection, dial_and_greet
-from statemachine.kernel.transaction import SECOND, Transaction
-from statemachine.kernel.views import View
+from statemachine.kernel import SECOND, Transaction, View
 from statemachine.model import builtin
 from statemachine.model.cluster import join, nodes, restore
 from statemachine.model.cluster.record import StoredAuthority

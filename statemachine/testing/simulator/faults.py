@@ -7,9 +7,9 @@ from functools import partial
 from random import Random
 
 from statemachine.client.cluster import AsyncCluster
+from statemachine.kernel import SECOND
 from statemachine.kernel.errors import Error
 from statemachine.kernel.machine import MAX_ELAPSED
-from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import nodes
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants

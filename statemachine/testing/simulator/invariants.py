@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from statemachine.kernel import SECOND
 from statemachine.kernel.public import public_in_testing
-from statemachine.kernel.transaction import SECOND
 from statemachine.replica.member import Member
 from statemachine.runtime.concurrency import Signal
 from statemachine.testing.simulator.cluster import SimulatedCluster

@@ -16,7 +16,7 @@ from typing import Any
 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection, dial_and_greet
-from statemachine.kernel.app import App
+from statemachine.kernel import App
 from statemachine.kernel.errors import Demoted, Halted, Unavailable
 from statemachine.model.cluster import nodes
 from statemachine.model.cluster.heartbeats import NodeDescription

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from typing import NamedTuple
 
-from statemachine.kernel.transaction import SECOND
+from statemachine.kernel import SECOND
 from statemachine.model.disks import leases, migration, provisioning, records as disks
 from statemachine.model.disks.leases import Lease, LeaseGrant
 from statemachine.model.disks.records import DiskSpec

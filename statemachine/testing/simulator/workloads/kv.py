@@ -7,11 +7,8 @@ from dataclasses import replace
 from random import Random
 
 from statemachine.client.rpc.client import Caller
-from statemachine.kernel.app import App
+from statemachine.kernel import App, Record, Transaction, View
 from statemachine.kernel.errors import Conflict, OutcomeUnknown, Unavailable
-from statemachine.kernel.records import Record
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
 from statemachine.model.kv import store as kv
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.linearizability import Operation

@@ -3,8 +3,9 @@
 import contextlib
 from itertools import count
 
+from statemachine.kernel import SECOND
 from statemachine.kernel.errors import NotFound
-from statemachine.kernel.transaction import SECOND, TableChange
+from statemachine.kernel.transaction import TableChange
 from statemachine.model.cluster import drains, nodes
 from statemachine.model.jobs import commands as job_commands, records as jobs, tasks
 from statemachine.model.jobs.records import Phase
