@@ -45,7 +45,7 @@ from statemachine.protocol import dispatch
 from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.runner_commands import runner_command
-from statemachine.replica.api.shared_secret import StaticCluster
+from statemachine.replica.shared_secret import StaticCluster
 from statemachine.runtime.concurrency import Signal, off_loop, race, running
 from statemachine.version import VERSION
 

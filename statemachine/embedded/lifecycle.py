@@ -20,8 +20,8 @@ from statemachine.node.startup import StartupPlan, open_node
 from statemachine.protocol import dispatch
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.routes import all_routes
-from statemachine.replica.api.shared_secret import StaticCluster
 from statemachine.replica.member import Member
+from statemachine.replica.shared_secret import StaticCluster
 from statemachine.runtime.concurrency import race, running, stop
 from statemachine.runtime.logs import logger
 from statemachine.version import VERSION

@@ -22,8 +22,8 @@ from statemachine.node.directory import DataDirectory
 from statemachine.node.startup import Bootstrap, Join, StartupPlan
 from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.requests import cluster as requests
-from statemachine.replica.api.shared_secret import StaticCluster
 from statemachine.replica.member import Member
+from statemachine.replica.shared_secret import StaticCluster
 from statemachine.replica.watch.rows import RowChange, watch_table
 from statemachine.runtime.concurrency import race
 from transports.address import Address, ListenAddress

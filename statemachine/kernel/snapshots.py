@@ -103,7 +103,7 @@ class Loader:
         if (found := msgspec.msgpack.decode(data, type=_AnyHeader).format) != FORMAT:
             raise Halted(
                 f"the snapshot's state has format {found}; this release reads {FORMAT}. Upgrade it.",
-                code="unsupported_format",
+                code="format_too_new",
             )
         self._header = header = msgspec.msgpack.decode(data, type=_Header)
         self._state.clock, self._state.counter, self._state.quota = header.clock, header.counter, header.quota

@@ -1,15 +1,19 @@
 """A command's access to the state: reads, writes that can be rolled back, and the log entry's time and caller."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.public import public
-from statemachine.kernel.state import Order, State
 from statemachine.kernel.tables import Index, K, R, Table, entry_in, normalise
 from statemachine.kernel.views import View
+
+if TYPE_CHECKING:  # A client holds no state, and should not pay for importing its libraries.
+    from statemachine.kernel.state import Order, State
 
 SECOND = 1_000_000
 """One second on the cluster clock."""

@@ -1,13 +1,17 @@
 """Read access to the state, either as it is now or as it was at one moment."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.public import public
-from statemachine.kernel.state import Order, State, UndoLog
 from statemachine.kernel.tables import Index, K, R, Table, entry_in
+
+if TYPE_CHECKING:  # A client holds no state, and should not pay for importing its libraries.
+    from statemachine.kernel.state import Order, State, UndoLog
 
 _FIRST_PAGE, _PAGE = 4, 64
 """How many keys an iterator fetches at a time. The first page is small, because most loops end after a row or two."""
@@ -79,7 +83,7 @@ def room_left(view: View) -> int:
     return view._state.quota - view._state.size
 
 
-def freeze(view: View) -> "FrozenView":
+def freeze(view: View) -> FrozenView:
     """Return a view of the state as it is now, which later writes do not change. The caller must close it."""
     return FrozenView(view._state)
 

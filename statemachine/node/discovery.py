@@ -24,7 +24,7 @@ from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.admission import Admission, Challenge, JoinBySecret, PeerStatus, Prove, Subject
 from statemachine.protocol.rpc import refuse_requests
 from statemachine.protocol.types import HealthCheck, LocalNode, Status
-from statemachine.replica.api.shared_secret import SecretVerifier, StaticCluster, prove
+from statemachine.replica.shared_secret import SecretVerifier, StaticCluster, prove
 from statemachine.runtime.concurrency import race, running
 from statemachine.runtime.logs import logger
 from statemachine.version import VERSION

@@ -15,9 +15,9 @@ from statemachine.node.local import NodeContext, disk_check
 from statemachine.protocol.requests.admission import Recertify
 from statemachine.raft.storage.interface import Storage
 from statemachine.raft.storage.sqlite import DiskStorage
-from statemachine.replica.api.shared_secret import StaticCluster
 from statemachine.replica.config import Host, MemberConfig, certify
 from statemachine.replica.member import Member
+from statemachine.replica.shared_secret import StaticCluster
 from statemachine.runtime.concurrency import off_loop, race
 from transports import tls, unix
 from transports.address import Address

@@ -21,7 +21,7 @@ from statemachine.node.endpoint import Endpoint
 from statemachine.node.local import NodeContext
 from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.routes import ANY_MANAGER
-from statemachine.replica.api.shared_secret import StaticCluster
+from statemachine.replica.shared_secret import StaticCluster
 from statemachine.runtime import forks
 from statemachine.runtime.concurrency import off_loop
 from transports import dialling, tls

@@ -10,7 +10,7 @@ from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.cluster.instances import Instance
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage.interface import Storage
-from statemachine.replica.api.shared_secret import StaticCluster
+from statemachine.replica.shared_secret import StaticCluster
 from transports.address import Address
 from transports.certificates import Authority
 from transports.link import DialAddress

@@ -39,7 +39,9 @@ def test_importing_the_library_prints_nothing():
 def test_importing_the_library_loads_nothing_heavy():
     loaded = python("import statemachine, sys; print(*sys.modules)").stdout.split()
 
-    assert {"click", "cryptography", "jwt", "loguru", "pysyncobj", "raftctl", "rich"} & set(loaded) == set()
+    assert {"click", "cryptography", "jwt", "loguru", "pysyncobj", "raftctl", "rich", "sortedcontainers"} & set(
+        loaded
+    ) == set()
 
 
 def test_a_daemon_does_not_load_the_token_library_at_its_start():

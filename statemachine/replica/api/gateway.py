@@ -26,12 +26,12 @@ from statemachine.replica.api.admission import Admissions
 from statemachine.replica.api.connection_limits import RUNNER, ConnectionLimits
 from statemachine.replica.api.cursors import Cursors
 from statemachine.replica.api.handlers import Handlers
-from statemachine.replica.api.shared_secret import SecretVerifier
 from statemachine.replica.config import MemberConfig
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.peers import Peers
 from statemachine.replica.consensus.router import Router
 from statemachine.replica.dispatcher.sessions import Dispatcher
+from statemachine.replica.shared_secret import SecretVerifier
 from statemachine.runtime.concurrency import stop
 from transports.address import Address
 from transports.channel import Channel

@@ -71,7 +71,7 @@ def test_a_missing_page_is_noticed(missing):
 
 
 def test_a_newer_format_asks_for_an_upgrade_whatever_its_header_holds():
-    with raises_code("unsupported_format"):
+    with raises_code("format_too_new"):
         SMALL.load([encode({"format": snapshots.FORMAT + 1})])
 
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import statemachine as sm
-from statemachine.replica.api.shared_secret import StaticCluster
+from statemachine.replica.shared_secret import StaticCluster
 from statemachine.runtime.concurrency import running
 from tests.statemachine.kernel import bank
 from tests.system.harness import TIMEOUT, eventually

@@ -121,7 +121,7 @@ def test_a_demotion_that_would_leave_no_live_quorum_is_refused(attended):
 
 
 @pytest.fixture
-def runner_role(attended):
+def mixed_cluster(attended):
     """One manager, `n1`, and the runners `n2` and `n3`. `n2` has stopped, so that the test can speak for it."""
     cluster = attended(1, 2)
     stop(cluster, cluster.nodes["n2"])
@@ -152,18 +152,19 @@ def submit(command, *args):
     return requests.Submit(Proposal([Call(command.name, command.pack(*args))]))
 
 
-def test_a_runner_may_read_and_follow_its_own_tasks(runner_role):
-    runner_role.complete(runner_role.client().kv.put("k", "v"))
+def test_a_runner_may_read_and_follow_its_own_tasks(mixed_cluster):
+    mixed_cluster.complete(mixed_cluster.client().kv.put("k", "v"))
 
     assert (
-        kv.get.unpack_result(ask(runner_role, requests.Read(kv.get.name, kv.get.pack("k")), runner="n2")).value == b"v"
+        kv.get.unpack_result(ask(mixed_cluster, requests.Read(kv.get.name, kv.get.pack("k")), runner="n2")).value
+        == b"v"
     )
     assert isinstance(
-        ask(runner_role, requests.Watch(tasks.tasks.name, tasks.live_by_node.name, "n2"), runner="n2"), int
+        ask(mixed_cluster, requests.Watch(tasks.tasks.name, tasks.live_by_node.name, "n2"), runner="n2"), int
     )
 
 
-def test_a_runner_may_do_nothing_more(runner_role):
+def test_a_runner_may_do_nothing_more(mixed_cluster):
     for request in [
         submit(kv.put, "k", b"v"),
         submit(roles.promote, "n3"),
@@ -177,35 +178,35 @@ def test_a_runner_may_do_nothing_more(runner_role):
         requests.Certify("eve", b"key"),
     ]:
         with pytest.raises(sm.Denied, match="may only read"):
-            ask(runner_role, request, runner="n2")
+            ask(mixed_cluster, request, runner="n2")
 
 
-def test_a_runner_cannot_speak_raft(runner_role):
+def test_a_runner_cannot_speak_raft(mixed_cluster):
     with raises_code("not_a_manager"):
-        ask(runner_role, requests.Barrier(), incarnation="first")
+        ask(mixed_cluster, requests.Barrier(), incarnation="first")
 
 
 @pytest.mark.parametrize(
     "identity", [N2, None, Identity("n3", "user", "n3"), Identity("n3", nodes.RUNNER, "another key")], ids=str
 )
-def test_only_a_runner_itself_may_speak_for_it(runner_role, identity):
-    link = runner_role.nodes["n3"].gateway_link.gateway.link
+def test_only_a_runner_itself_may_speak_for_it(mixed_cluster, identity):
+    link = mixed_cluster.nodes["n3"].gateway_link.gateway.link
 
     with pytest.raises(sm.Denied):
-        ask(runner_role, requests.Deregister(), identity, runner="n3")
+        ask(mixed_cluster, requests.Deregister(), identity, runner="n3")
 
-    assert (record(runner_role, runner_role.nodes["n3"]).state, link.closed.done()) == ("ready", False)
+    assert (record(mixed_cluster, mixed_cluster.nodes["n3"]).state, link.closed.done()) == ("ready", False)
 
 
-def test_a_runner_cannot_report_on_another_nodes_task(runner_role):
-    caller, view = runner_role.caller(), leaders_view(runner_role)
-    runner_role.complete(caller.call(job_commands.submit, JobSpec("job", ("true",), constraints=(("node", "n3"),))))
-    runner_role.await_(lambda: any(task.started_at for task in view.values(tasks.tasks)))
+def test_a_runner_cannot_report_on_another_nodes_task(mixed_cluster):
+    caller, view = mixed_cluster.caller(), leaders_view(mixed_cluster)
+    mixed_cluster.complete(caller.call(job_commands.submit, JobSpec("job", ("true",), constraints=(("node", "n3"),))))
+    mixed_cluster.await_(lambda: any(task.started_at for task in view.values(tasks.tasks)))
     (task,) = view.values(tasks.tasks)
 
     with pytest.raises(sm.Denied, match="only on its own tasks"):
         ask(
-            runner_role,
+            mixed_cluster,
             runner_command(reconciler.report, (tasks.Report(task.id, tasks.TaskState.FAILED),)),
             runner="n2",
         )
@@ -213,25 +214,27 @@ def test_a_runner_cannot_report_on_another_nodes_task(runner_role):
     assert view.get(tasks.tasks, task.id) == task
 
 
-def test_a_removed_runner_is_refused_on_the_link_that_it_has_and_on_any_other(runner_role):
+def test_a_removed_runner_is_refused_on_the_link_that_it_has_and_on_any_other(mixed_cluster):
     async def be_removed_while_linked():
-        async with speaking(runner_role, N2, Hello(runner="n2")) as ask_gateway:
-            await runner_role.client().nodes.remove("n2")
+        async with speaking(mixed_cluster, N2, Hello(runner="n2")) as ask_gateway:
+            await mixed_cluster.client().nodes.remove("n2")
             await ask_gateway(requests.Barrier())
 
     with pytest.raises(Removed):
-        runner_role.complete(be_removed_while_linked())
+        mixed_cluster.complete(be_removed_while_linked())
     with pytest.raises(Removed):
-        ask(runner_role, requests.Barrier(), runner="n2")
+        ask(mixed_cluster, requests.Barrier(), runner="n2")
 
 
-def test_a_removed_runner_is_told_and_stops_whether_it_was_up_or_not(runner_role):
-    for runner in runners(runner_role):
-        runner_role.complete(runner_role.client().nodes.remove(runner.name))
+def test_a_removed_runner_is_told_and_stops_whether_it_was_up_or_not(mixed_cluster):
+    for runner in runners(mixed_cluster):
+        mixed_cluster.complete(mixed_cluster.client().nodes.remove(runner.name))
 
-    runner_role.nodes["n2"].start()
+    mixed_cluster.nodes["n2"].start()
 
-    assert runner_role.world.run(5, lambda: all(isinstance(runner.halted, Removed) for runner in runners(runner_role)))
+    assert mixed_cluster.world.run(
+        5, lambda: all(isinstance(runner.halted, Removed) for runner in runners(mixed_cluster))
+    )
 
 
 @pytest.mark.parametrize("promoted_again", [False, True])
