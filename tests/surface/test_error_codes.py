@@ -13,7 +13,7 @@ def raised():
         for path in (ROOT / package).rglob("*.py"):
             for call in ast.walk(ast.parse(path.read_text())):
                 for keyword in call.keywords if isinstance(call, ast.Call) else ():
-                    if keyword.arg == "code" and isinstance(getattr(keyword.value, "value", None), str):
+                    if keyword.arg == "code" and isinstance(keyword.value, ast.Constant) and keyword.value.value:
                         yield keyword.value.value
 
 
