@@ -1,64 +1,78 @@
 """Replicated state and jobs for Python programs: `import statemachine as sm`, then `sm.connect()`.
 
-This module lists the public names. The packages form layers, each of which imports only those after it: `testing`,
-`embedded`, `node`, `replica`, `client` and `raft`, `protocol`, `runtime`, `model`, `kernel`. To see how the library is
-used, read `client/cluster.py` first; to see how state is defined, `kernel/app.py`.
+This module lists the public names. Each is imported as `X as X`, which tells type checkers and editors that it is
+exported.
+
+The packages form layers, each of which imports only those after it: `testing`, `embedded`, `node`, `replica`, `client`
+and `raft`, `protocol`, `runtime`, `model`, `kernel`. To see how the library is used, read `client/cluster.py` first; to
+see how state is defined, `kernel/app.py`.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
-from statemachine.client.api.mirror import Mirror
-from statemachine.client.api.sessions import AsyncHeld, AsyncSession, Held, Session
-from statemachine.client.blocking import Cluster, connect
-from statemachine.client.cluster import AsyncCluster, connect_async
-from statemachine.kernel.app import App
-from statemachine.kernel.errors import (
-    CommandFailed,
-    Conflict,
-    Denied,
-    Error,
-    FellBehind,
-    Halted,
-    Invalid,
-    LockLost,
-    NotFound,
-    OutcomeUnknown,
-    OutputMissing,
-    Rejected,
-    Timeout,
-    TooLarge,
-    Unavailable,
+from statemachine.client.api.mirror import Mirror as Mirror
+from statemachine.client.api.sessions import (
+    AsyncHeld as AsyncHeld,
+    AsyncSession as AsyncSession,
+    Held as Held,
+    Session as Session,
 )
-from statemachine.kernel.hooks import AsyncLeadership, Leadership
-from statemachine.kernel.records import Record
-from statemachine.kernel.tables import Index, Table
-from statemachine.kernel.transaction import Transaction
-from statemachine.kernel.views import View
-from statemachine.model.kv.store import Entry
-from statemachine.protocol.types import Change, Consistency, Event, NodeInfo, Status
+from statemachine.client.blocking import Cluster as Cluster, connect as connect
+from statemachine.client.cluster import AsyncCluster as AsyncCluster, connect_async as connect_async
+from statemachine.kernel.app import App as App
+from statemachine.kernel.errors import (
+    CommandFailed as CommandFailed,
+    Conflict as Conflict,
+    Denied as Denied,
+    Error as Error,
+    FellBehind as FellBehind,
+    Halted as Halted,
+    Invalid as Invalid,
+    LockLost as LockLost,
+    NotFound as NotFound,
+    OutcomeUnknown as OutcomeUnknown,
+    OutputMissing as OutputMissing,
+    Rejected as Rejected,
+    Timeout as Timeout,
+    TooLarge as TooLarge,
+    Unavailable as Unavailable,
+)
+from statemachine.kernel.hooks import AsyncLeadership as AsyncLeadership, Leadership as Leadership
+from statemachine.kernel.records import Record as Record
+from statemachine.kernel.tables import Index as Index, Table as Table
+from statemachine.kernel.transaction import Transaction as Transaction
+from statemachine.kernel.views import View as View
+from statemachine.model.kv.store import Entry as Entry
+from statemachine.protocol.types import (
+    Change as Change,
+    Consistency as Consistency,
+    Event as Event,
+    NodeInfo as NodeInfo,
+    Status as Status,
+)
 
 # These load on first use: jobs, the engine, TLS and the logger are slow to import, and many programs need none of them.
 if TYPE_CHECKING:
-    from statemachine.client.api.images import ImageInfo
-    from statemachine.client.api.jobs import TaskStory
-    from statemachine.client.api.nodes import Invite
-    from statemachine.client.api.results import Fetched
-    from statemachine.client.jobspec.job import Job
-    from statemachine.embedded.blocking import Replica
-    from statemachine.embedded.replica import AsyncReplica
-    from statemachine.model.cluster.config import Setting
-    from statemachine.model.cluster.drains import DrainProgress
-    from statemachine.model.cluster.users import UserInfo
-    from statemachine.model.containers.subnets import NetworkInfo
-    from statemachine.model.disks.views import DiskInfo
-    from statemachine.model.jobs.plan import JobChange
-    from statemachine.model.jobs.retention import Retention
-    from statemachine.model.jobs.secrets import SecretInfo
-    from statemachine.model.jobs.views import JobInfo, TaskInfo, Why
-    from statemachine.model.services.endpoints import ServiceAddress
-    from statemachine.replica.watch.rows import RowChange
-    from statemachine.runtime.logs import enable_logging
+    from statemachine.client.api.images import ImageInfo as ImageInfo
+    from statemachine.client.api.jobs import TaskStory as TaskStory
+    from statemachine.client.api.nodes import Invite as Invite
+    from statemachine.client.api.results import Fetched as Fetched
+    from statemachine.client.jobspec.job import Job as Job
+    from statemachine.embedded.blocking import Replica as Replica
+    from statemachine.embedded.replica import AsyncReplica as AsyncReplica
+    from statemachine.model.cluster.config import Setting as Setting
+    from statemachine.model.cluster.drains import DrainProgress as DrainProgress
+    from statemachine.model.cluster.users import UserInfo as UserInfo
+    from statemachine.model.containers.subnets import NetworkInfo as NetworkInfo
+    from statemachine.model.disks.views import DiskInfo as DiskInfo
+    from statemachine.model.jobs.plan import JobChange as JobChange
+    from statemachine.model.jobs.retention import Retention as Retention
+    from statemachine.model.jobs.secrets import SecretInfo as SecretInfo
+    from statemachine.model.jobs.views import JobInfo as JobInfo, TaskInfo as TaskInfo, Why as Why
+    from statemachine.model.services.endpoints import ServiceAddress as ServiceAddress
+    from statemachine.replica.watch.rows import RowChange as RowChange
+    from statemachine.runtime.logs import enable_logging as enable_logging
 else:
     _LAZY = {
         "AsyncReplica": "embedded.replica",
@@ -84,6 +98,9 @@ else:
         "enable_logging": "runtime.logs",
     }
 
+    _LOADED = [name for name, value in globals().items() if getattr(value, "__module__", "").startswith(__name__)]
+    __all__ = sorted([*_LOADED, *_LAZY])
+
     def __getattr__(name):
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -91,66 +108,3 @@ else:
 
     def __dir__():
         return [*globals(), *_LAZY]
-
-
-__all__ = [
-    "App",
-    "AsyncCluster",
-    "AsyncHeld",
-    "AsyncLeadership",
-    "AsyncReplica",
-    "AsyncSession",
-    "Change",
-    "Cluster",
-    "CommandFailed",
-    "Conflict",
-    "Consistency",
-    "Denied",
-    "DiskInfo",
-    "DrainProgress",
-    "Entry",
-    "Error",
-    "Event",
-    "FellBehind",
-    "Fetched",
-    "Halted",
-    "Held",
-    "ImageInfo",
-    "Index",
-    "Invalid",
-    "Invite",
-    "Job",
-    "JobChange",
-    "JobInfo",
-    "Leadership",
-    "LockLost",
-    "Mirror",
-    "NetworkInfo",
-    "NodeInfo",
-    "NotFound",
-    "OutcomeUnknown",
-    "OutputMissing",
-    "Record",
-    "Rejected",
-    "Replica",
-    "Retention",
-    "RowChange",
-    "SecretInfo",
-    "ServiceAddress",
-    "Session",
-    "Setting",
-    "Status",
-    "Table",
-    "TaskInfo",
-    "TaskStory",
-    "Timeout",
-    "TooLarge",
-    "Transaction",
-    "Unavailable",
-    "UserInfo",
-    "View",
-    "Why",
-    "connect",
-    "connect_async",
-    "enable_logging",
-]
