@@ -82,8 +82,7 @@ def main() -> None:
     except OSError as error:
         if not isinstance(error, BrokenPipeError):
             printing.error(error.strerror.lower() if error.strerror and not error.filename else str(error), "os_error")
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # Otherwise Python would flush stdout again at exit.
+        # Otherwise Python would flush stdout again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = 1
     sys.exit(code)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 import statemachine as sm
 from raftctl.cli.support import printing, values
 from raftctl.cli.support.following import has_succeeded, report_failure, showing_progress
-from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
+from raftctl.cli.support.invocation import Command, Invocation
 from statemachine.client.jobspec import file as job_file
 
 _NODES_LISTED = 8
@@ -28,7 +28,6 @@ _files = click.option(
 @click.command(cls=Command)
 @_files
 @click.option("--wait", is_flag=True, help="Wait until each job has succeeded or is healthy, unless it has a schedule.")
-@pass_invocation
 def apply(invocation: Invocation, files: tuple[str, ...], wait: bool) -> int:
     """Create or update all the jobs of a file, or none of them.
 
@@ -40,7 +39,6 @@ def apply(invocation: Invocation, files: tuple[str, ...], wait: bool) -> int:
 
 @click.command(cls=Command)
 @_files
-@pass_invocation
 def plan(invocation: Invocation, files: tuple[str, ...]) -> None:
     """Show what `apply` would change, and where tasks would be placed."""
     changes = invocation.cluster.jobs.plan(_sources(files))

@@ -3,13 +3,12 @@
 import click
 from click.shell_completion import get_completion_class
 
-from raftctl.cli.support.invocation import Command
+from raftctl.cli.support.invocation import Command, Invocation
 
 
 @click.command(cls=Command)
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"], case_sensitive=False))
-@click.pass_context
-def completion(ctx: click.Context, shell: str) -> None:
+def completion(_: Invocation, shell: str) -> None:
     """Print the script that makes a shell complete commands, options and names.
 
     \b
@@ -19,4 +18,4 @@ def completion(ctx: click.Context, shell: str) -> None:
     """
     dialect = get_completion_class(shell)
     assert dialect is not None
-    print(dialect(ctx.find_root().command, {}, "raftctl", "_RAFTCTL_COMPLETE").source())
+    print(dialect(click.get_current_context().find_root().command, {}, "raftctl", "_RAFTCTL_COMPLETE").source())

@@ -3,7 +3,7 @@
 import click
 
 import statemachine as sm
-from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
+from raftctl.cli.support.invocation import Group, Invocation
 from statemachine.client.api.config import parse
 from statemachine.model.cluster.config import SETTINGS
 from statemachine.model.jobs.why import format_size
@@ -15,7 +15,6 @@ def config() -> None:
 
 
 @config.command("ls")
-@pass_invocation
 def list_settings(invocation: Invocation) -> None:
     """List the settings and their values."""
     found = invocation.cluster.config.list()
@@ -26,7 +25,6 @@ def list_settings(invocation: Invocation) -> None:
 @config.command("set")
 @click.argument("name", type=click.Choice(list(SETTINGS)), metavar="NAME")
 @click.argument("value")
-@pass_invocation
 def set_setting(invocation: Invocation, name: str, value: str) -> None:
     """Change a setting: node-ttl takes a duration such as 30s, and quota a size such as 2GiB."""
     number = parse(name, value)

@@ -6,7 +6,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli.support import names, values
-from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
+from raftctl.cli.support.invocation import Group, Invocation
 from raftctl.cli.support.progress import ProgressBar
 from statemachine.model.jobs.why import format_size
 
@@ -25,7 +25,6 @@ def disk() -> None:
 @click.option("--node", type=names.NODE, help="The node for a dir or block disk (this one, if possible).")
 @click.option("--size", type=values.SIZE, help="The size of a block disk.")
 @click.option("--path", type=values.PATH, help="A shared disk's directory, which several nodes can access.")
-@pass_invocation
 def create(invocation: Invocation, /, name: str, **options: Any) -> None:
     """Create a disk, and wait until it can be used."""
     changed = invocation.cluster.disks.create(name, **options)
@@ -36,7 +35,6 @@ def create(invocation: Invocation, /, name: str, **options: Any) -> None:
 
 
 @disk.command("ls")
-@pass_invocation
 def list_disks(invocation: Invocation) -> None:
     """List the disks."""
     found = invocation.cluster.disks.list()
@@ -46,7 +44,6 @@ def list_disks(invocation: Invocation) -> None:
 
 @disk.command()
 @click.argument("name", type=names.DISK)
-@pass_invocation
 def inspect(invocation: Invocation, name: str) -> None:
     """Show one disk."""
     found = invocation.cluster.disks.inspect(name)
@@ -71,7 +68,6 @@ def inspect(invocation: Invocation, name: str) -> None:
 @click.argument("name", type=names.DISK)
 @click.argument("node", type=names.NODE, required=False)
 @click.option("--cancel", is_flag=True, help="Cancel the move that is in progress.")
-@pass_invocation
 def move(invocation: Invocation, name: str, node: str | None, cancel: bool) -> None:
     """Copy a local disk to NODE, verify the copy, and make NODE its owner.
 
@@ -89,7 +85,6 @@ def move(invocation: Invocation, name: str, node: str | None, cancel: bool) -> N
 
 @disk.command("rm")
 @click.argument("name", type=names.DISK)
-@pass_invocation
 def remove(invocation: Invocation, name: str) -> None:
     """Remove a disk, and delete its data. The files of a shared disk are kept."""
     invocation.cluster.disks.remove(name)

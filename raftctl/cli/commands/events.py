@@ -5,12 +5,11 @@ import msgspec
 
 import statemachine as sm
 from raftctl.cli.support import printing
-from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
+from raftctl.cli.support.invocation import Command, Invocation
 
 
 @click.command(cls=Command)
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new events. In JSON, each event is one line.")
-@pass_invocation
 def events(invocation: Invocation, follow: bool) -> None:
     """Show the cluster's recent history: elections, nodes, jobs, disks and warnings."""
     if invocation.wants_json and not follow:

@@ -11,7 +11,7 @@ import statemachine as sm
 from raftctl.cli.commands.task import log_options
 from raftctl.cli.support import names, printing, values
 from raftctl.cli.support.following import STOP_TIMEOUT, collect, report_result, showing_progress
-from raftctl.cli.support.invocation import Group, Invocation, pass_async_cluster, pass_invocation
+from raftctl.cli.support.invocation import Group, Invocation, pass_async_cluster
 from raftctl.cli.support.outputs import Outputs
 from raftctl.cli.support.streaming import Copier
 from statemachine.client.api.logs import Stream
@@ -25,7 +25,6 @@ def job() -> None:
 
 
 @job.command("ls")
-@pass_invocation
 def list_jobs(invocation: Invocation) -> None:
     """List the jobs."""
     found = invocation.cluster.jobs.list()
@@ -35,7 +34,6 @@ def list_jobs(invocation: Invocation) -> None:
 
 @job.command()
 @click.argument("name", type=names.JOB)
-@pass_invocation
 def inspect(invocation: Invocation, name: str) -> None:
     """Show a job's state, and the counts of its slots."""
     found = invocation.cluster.jobs.inspect(name)
@@ -46,7 +44,6 @@ def inspect(invocation: Invocation, name: str) -> None:
 @job.command()
 @click.argument("name", type=names.JOB)
 @log_options
-@pass_invocation
 def logs(invocation: Invocation, name: str, stream: Stream, follow: bool, tail: int | None) -> int:
     """Print the stdout of each slot's last attempt, in slot order.
 
@@ -83,7 +80,6 @@ async def wait(invocation: Invocation, cluster: sm.AsyncCluster, name: str, time
 
 @job.command()
 @click.argument("name", type=names.JOB)
-@pass_invocation
 def stop(invocation: Invocation, name: str) -> None:
     """Stop a job and its schedule. Its tasks get their stop signal, and SIGKILL after their grace period."""
     was_scheduled = invocation.cluster.jobs.inspect(name).next_run_at is not None
@@ -100,7 +96,6 @@ def stop(invocation: Invocation, name: str) -> None:
 
 @job.command()
 @click.argument("name", type=names.JOB)
-@pass_invocation
 def why(invocation: Invocation, name: str) -> None:
     """Explain why a job's slots are waiting, or have failed."""
     found = invocation.cluster.jobs.why(name)
@@ -136,7 +131,6 @@ async def fetch(invocation: Invocation, cluster: sm.AsyncCluster, name: str, fol
 @click.argument("name", type=names.JOB)
 @click.option("--failed", is_flag=True, help="Rerun only the slots that did not succeed.")
 @click.option("--missing", is_flag=True, help="Rerun only the slots whose output is on a down or removed node.")
-@pass_invocation
 def rerun(invocation: Invocation, name: str, failed: bool, missing: bool) -> None:
     """Start a job's next iteration. A partial rerun keeps the results of the other slots."""
     found = invocation.cluster.jobs.rerun(name, failed=failed, missing=missing)
@@ -150,7 +144,6 @@ def rerun(invocation: Invocation, name: str, failed: bool, missing: bool) -> Non
 @job.command()
 @click.option("--count", type=values.whole(1, 10**6), help="Keep this many jobs that have ended.")
 @click.option("--age", type=values.DURATION, help="Keep each ended job for this long.")
-@pass_invocation
 def retention(invocation: Invocation, count: int | None, age: float | None) -> None:
     """Show or set how many ended jobs the cluster keeps, and for how long."""
     found = invocation.cluster.jobs.retention(count=count, age=age)
@@ -158,7 +151,7 @@ def retention(invocation: Invocation, count: int | None, age: float | None) -> N
 
 
 @job.command()
-def schema() -> None:
+def schema(_: Invocation) -> None:
     """Print the JSON Schema of job files, for editors."""
     from statemachine.client.jobspec import file as job_file
 
@@ -167,7 +160,6 @@ def schema() -> None:
 
 @job.command()
 @click.argument("name", type=names.JOB)
-@pass_invocation
 def addresses(invocation: Invocation, name: str) -> None:
     """List the addresses of a service's healthy tasks."""
     found = invocation.cluster.jobs.addresses(name)
@@ -178,7 +170,6 @@ def addresses(invocation: Invocation, name: str) -> None:
 
 @job.command()
 @click.argument("name", type=names.JOB)
-@pass_invocation
 def rollback(invocation: Invocation, name: str) -> None:
     """Undo a service's update in progress, or else its last one."""
     found = invocation.cluster.jobs.rollback(name)
@@ -188,7 +179,6 @@ def rollback(invocation: Invocation, name: str) -> None:
 
 @job.command("rm")
 @click.argument("name", type=names.JOB)
-@pass_invocation
 def remove(invocation: Invocation, name: str) -> None:
     """Remove a job that has ended. Its output can no longer be fetched."""
     name = invocation.cluster.jobs.remove(name)

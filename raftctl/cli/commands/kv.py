@@ -8,7 +8,7 @@ import msgspec
 
 import statemachine as sm
 from raftctl.cli.support import names, printing, values
-from raftctl.cli.support.invocation import Group, Invocation, StoringCommand, pass_invocation
+from raftctl.cli.support.invocation import Group, Invocation, StoringCommand
 from statemachine.model.kv.store import MAX_VALUE
 
 _REVISION = values.whole(0, 2**63)
@@ -24,7 +24,6 @@ def kv() -> None:
 @click.argument("key", type=names.KEY)
 @click.argument("value")
 @_if_revision
-@pass_invocation
 def put(invocation: Invocation, key: str, value: str, if_revision: int | None) -> None:
     """Set KEY to VALUE. A VALUE of - reads stdin."""
     data = sys.stdin.buffer.read(MAX_VALUE + 1) if value == "-" else os.fsencode(value)
@@ -35,7 +34,6 @@ def put(invocation: Invocation, key: str, value: str, if_revision: int | None) -
 @kv.command()
 @click.argument("key", type=names.KEY)
 @click.option("--stale", is_flag=True, help="Read this node's copy. It needs no quorum, and may be out of date.")
-@pass_invocation
 def get(invocation: Invocation, key: str, stale: bool) -> None:
     """Print the value of KEY, as it was stored. In JSON it is base64."""
     entry = invocation.cluster.kv.get(key, stale=stale)
@@ -46,7 +44,6 @@ def get(invocation: Invocation, key: str, stale: bool) -> None:
 
 @kv.command("ls")
 @click.argument("prefix", type=names.KEY, default="")
-@pass_invocation
 def list_keys(invocation: Invocation, prefix: str) -> None:
     """List the keys that start with PREFIX."""
     entries = invocation.cluster.kv.list(prefix)
@@ -56,7 +53,6 @@ def list_keys(invocation: Invocation, prefix: str) -> None:
 @kv.command("rm")
 @click.argument("key", type=names.KEY)
 @_if_revision
-@pass_invocation
 def remove(invocation: Invocation, key: str, if_revision: int | None) -> None:
     """Delete KEY."""
     if not invocation.cluster.kv.delete(key, if_revision=if_revision):
@@ -67,7 +63,6 @@ def remove(invocation: Invocation, key: str, if_revision: int | None) -> None:
 @kv.command()
 @click.argument("prefix", type=names.KEY, default="")
 @click.option("--after-revision", type=_REVISION, help="Print only the changes since N.")
-@pass_invocation
 def watch(invocation: Invocation, prefix: str, after_revision: int | None) -> None:
     """Print what is under PREFIX, then every change, one to a line, until interrupted."""
     for change in invocation.cluster.kv.watch(prefix, after_revision=after_revision):

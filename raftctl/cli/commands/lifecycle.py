@@ -11,7 +11,7 @@ import statemachine as sm
 from raftctl.cli.commands.node import follow_drain, join_command
 from raftctl.cli.commands.status import await_health
 from raftctl.cli.support import printing, values
-from raftctl.cli.support.invocation import Command, Invocation, option_set, pass_invocation, require_node
+from raftctl.cli.support.invocation import Command, Invocation, option_set, require_node
 from raftctl.daemon import control
 from raftctl.daemon.config import DaemonConfig, Options, Progress, Ready
 from statemachine.client.api.nodes import DRAIN_DEADLINE
@@ -49,7 +49,6 @@ _node_options = option_set(
 @click.option("--node-ttl", type=values.DURATION, default="10s", help="How long a silent node stays READY (10s).")
 @click.option("--quota", type=values.SIZE, default="512MiB", help="How large the replicated state may grow (512MiB).")
 @_node_options
-@pass_invocation
 def bootstrap(invocation: Invocation, /, **options: Any) -> None:
     """Start a new cluster on this machine."""
     _bring_up(invocation, "bootstrap", **options)
@@ -61,7 +60,6 @@ def bootstrap(invocation: Invocation, /, **options: Any) -> None:
     "--code", metavar="CODE", help="The join code. Or give it by RAFTCTL_JOIN_CODE, on stdin or at the prompt."
 )
 @_node_options
-@pass_invocation
 def join(invocation: Invocation, /, peer: Address, code: str | None, **options: Any) -> None:
     """Join a cluster, through the manager at the address PEER."""
     code = code or os.environ.get("RAFTCTL_JOIN_CODE")
@@ -77,7 +75,6 @@ def join(invocation: Invocation, /, peer: Address, code: str | None, **options: 
 @click.command(cls=Command)
 @click.option("--peers", type=values.PEERS, help="Every manager's address. It needs RAFTCTL_CLUSTER_SECRET.")
 @_node_options
-@pass_invocation
 def start(invocation: Invocation, /, peers: list[Address] | None, **options: Any) -> None:
     """Start this node again, with the options that it had.
 
@@ -98,7 +95,6 @@ def start(invocation: Invocation, /, peers: list[Address] | None, **options: Any
 @click.option(
     "--deadline", type=values.DURATION, default=DRAIN_DEADLINE, help="How long a drain waits for batch tasks (10m)."
 )
-@pass_invocation
 def stop(invocation: Invocation, kill_tasks: bool, drain: bool, deadline: float) -> None:
     """Stop this node's daemon. Its tasks keep running."""
     from raftctl.runner import orphans

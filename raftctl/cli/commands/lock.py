@@ -10,7 +10,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli.support import printing, usage, values
-from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
+from raftctl.cli.support.invocation import Command, Invocation
 from raftctl.runner.linux.locked_command import LockedCommand
 from statemachine.client.api.sessions import MARGIN
 from statemachine.runtime.concurrency import race, running
@@ -35,7 +35,6 @@ class _LockCommand(Command):
 @click.option("--ttl", type=values.DURATION, default="10s", help="How long the lock lasts if this process dies (10s).")
 @click.option("--timeout", type=values.DURATION, help="How long to wait for the lock (for ever). 0 tries once.")
 @click.argument("command", nargs=-1, required=True)
-@pass_invocation
 def lock(invocation: Invocation, name: str, ttl: float, timeout: float | None, command: tuple[str, ...]) -> int:
     """Run COMMAND under the lock NAME, with its fencing token in RAFTCTL_FENCE.
 

@@ -7,7 +7,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli.support import names, printing, values
-from raftctl.cli.support.invocation import Command, Group, Invocation, pass_invocation
+from raftctl.cli.support.invocation import Command, Group, Invocation
 from statemachine.client.api.nodes import DRAIN_DEADLINE
 
 _ROLES = click.Choice(["manager", "runner"], case_sensitive=False)
@@ -23,7 +23,6 @@ def join_command(made: sm.Invite) -> str:
 @click.option("--role", type=_ROLES, help="The role of the nodes that join (manager).")
 @click.option("--ttl", type=values.DURATION, default="1h", help="How long the code lasts (1h).")
 @click.option("--uses", type=values.whole(1, 10**6), default=1, help="How many nodes it admits. Over 1 needs --role.")
-@pass_invocation
 def invite(invocation: Invocation, role: Literal["manager", "runner"] | None, ttl: float, uses: int) -> None:
     """Create a join code, and print the command that uses it."""
     if uses > 1 and role is None:
@@ -38,7 +37,6 @@ def node() -> None:
 
 
 @node.command("ls")
-@pass_invocation
 def list_nodes(invocation: Invocation) -> None:
     """List the nodes."""
     found = invocation.cluster.nodes.list()
@@ -48,7 +46,6 @@ def list_nodes(invocation: Invocation) -> None:
 
 @node.command()
 @click.argument("node", type=names.NODE)
-@pass_invocation
 def inspect(invocation: Invocation, node: str) -> None:
     """Show one node."""
     found = invocation.cluster.nodes.inspect(node)
@@ -71,7 +68,6 @@ def inspect(invocation: Invocation, node: str) -> None:
 
 @node.command()
 @click.argument("node", type=names.NODE)
-@pass_invocation
 def cordon(invocation: Invocation, node: str) -> None:
     """Stop placing tasks on a node. The tasks that it has keep running."""
     found = invocation.cluster.nodes.cordon(node)
@@ -80,7 +76,6 @@ def cordon(invocation: Invocation, node: str) -> None:
 
 @node.command()
 @click.argument("node", type=names.NODE)
-@pass_invocation
 def uncordon(invocation: Invocation, node: str) -> None:
     """Allow tasks to be placed on a cordoned node again."""
     found = invocation.cluster.nodes.uncordon(node)
@@ -90,7 +85,6 @@ def uncordon(invocation: Invocation, node: str) -> None:
 @node.command()
 @click.argument("node", type=names.NODE)
 @click.argument("labels", type=values.LABEL_CHANGE, nargs=-1, required=True, metavar="KEY=VALUE|KEY-...")
-@pass_invocation
 def label(invocation: Invocation, node: str, labels: tuple[tuple[str, str | None], ...]) -> None:
     """Set a node's labels. KEY- removes one.
 
@@ -102,7 +96,6 @@ def label(invocation: Invocation, node: str, labels: tuple[tuple[str, str | None
 
 @node.command()
 @click.argument("node", type=names.NODE)
-@pass_invocation
 def promote(invocation: Invocation, node: str) -> None:
     """Make a runner a manager. Its tasks keep running."""
     found = invocation.cluster.nodes.promote(node)
@@ -111,7 +104,6 @@ def promote(invocation: Invocation, node: str) -> None:
 
 @node.command()
 @click.argument("node", type=names.NODE)
-@pass_invocation
 def demote(invocation: Invocation, node: str) -> None:
     """Make a manager a runner. It deletes its replica, and its tasks keep running."""
     found = invocation.cluster.nodes.demote(node)
@@ -123,7 +115,6 @@ def demote(invocation: Invocation, node: str) -> None:
 @click.option("--deadline", type=values.DURATION, default=DRAIN_DEADLINE, help="How long batch tasks get to end (10m).")
 @click.option("--move-disks", is_flag=True, help="Move its local disks too. Without this, their jobs wait for it.")
 @click.option("--detach", is_flag=True, help="Start the drain, and do not wait for it.")
-@pass_invocation
 def drain(invocation: Invocation, node: str, deadline: float, move_disks: bool, detach: bool) -> None:
     """Move a node's tasks away, and give it no more until it is uncordoned.
 
@@ -159,7 +150,6 @@ def follow_drain(cluster: sm.Cluster, node: str) -> sm.NodeInfo:
 @node.command("rm")
 @click.argument("node", type=names.NODE)
 @click.option("--force", is_flag=True, help="Give up the disks whose only copy it has.")
-@pass_invocation
 def remove(invocation: Invocation, node: str, force: bool) -> None:
     """Remove a node permanently, even if it is down.
 
@@ -185,7 +175,6 @@ def leader() -> None:
 
 @leader.command()
 @click.argument("node", type=names.NODE, required=False)
-@pass_invocation
 def transfer(invocation: Invocation, node: str | None) -> None:
     """Make NODE the leader, or else any other manager, and wait until it leads."""
     name = invocation.cluster.transfer_leadership(node)

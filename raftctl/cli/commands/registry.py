@@ -6,7 +6,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli.support import names, values
-from raftctl.cli.support.invocation import Group, Invocation, pass_async_cluster, pass_invocation
+from raftctl.cli.support.invocation import Group, Invocation, pass_async_cluster
 from raftctl.cli.support.progress import ProgressBar
 from statemachine.client.jobspec import text_files
 from statemachine.model.jobs.why import format_size
@@ -22,7 +22,6 @@ def registry() -> None:
 @registry.command()
 @click.option("--disk", type=names.DISK, metavar="NAME", help="Store the images on this disk (a new dir disk).")
 @click.option("--node", type=names.NODE, help="The node on which to create the new disk (this node).")
-@pass_invocation
 def enable(invocation: Invocation, disk: str | None, node: str | None) -> None:
     """Run the registry cluster.local, as the service cluster-registry.
 
@@ -38,7 +37,6 @@ def enable(invocation: Invocation, disk: str | None, node: str | None) -> None:
 @click.option("--username", default="", metavar="NAME", help="The user. The password comes from stdin or a prompt.")
 @click.option("--ca", type=values.PATH, metavar="FILE", help="Trust this CA certificate, in PEM, for the registry.")
 @click.option("--plain-http", is_flag=True, help="Connect to the registry without TLS.")
-@pass_invocation
 def login(invocation: Invocation, host: str, username: str, ca: str | None, plain_http: bool) -> None:
     """Store how nodes pull from the registry at HOST. The login is not checked until a node pulls."""
     password, authority = _password() if username else "", _read(ca) if ca else ""
@@ -50,7 +48,6 @@ def login(invocation: Invocation, host: str, username: str, ca: str | None, plai
 
 @registry.command()
 @click.argument("host")
-@pass_invocation
 def logout(invocation: Invocation, host: str) -> None:
     """Remove the stored login for HOST."""
     invocation.cluster.registry.logout(host)
@@ -92,7 +89,6 @@ async def push(invocation: Invocation, cluster: sm.AsyncCluster, archive: str, n
 
 
 @image.command("ls")
-@pass_invocation
 def list_images(invocation: Invocation) -> None:
     """List the images."""
     found = invocation.cluster.images.list()

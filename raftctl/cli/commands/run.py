@@ -15,7 +15,7 @@ import click
 import statemachine as sm
 from raftctl.cli.support import names, outputs, printing, values
 from raftctl.cli.support.following import STOP_TIMEOUT, collect, report_result, showing_progress
-from raftctl.cli.support.invocation import Command, Invocation, pass_invocation
+from raftctl.cli.support.invocation import Command, Invocation
 from raftctl.cli.support.progress import ProgressBar
 from raftctl.cli.support.streaming import Copier
 from statemachine.client.jobspec import text_files
@@ -64,7 +64,6 @@ _START_POLL = 0.02
     help="Fetch the result files into DIR/<slot>/.",
 )
 @click.argument("command", nargs=-1)
-@pass_invocation
 def run(
     invocation: Invocation,
     /,

@@ -7,7 +7,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli.support import names, printing
-from raftctl.cli.support.invocation import Group, Invocation, StoringCommand, pass_invocation
+from raftctl.cli.support.invocation import Group, Invocation, StoringCommand
 from statemachine.model.jobs.secrets import MAX_VALUE
 
 
@@ -19,7 +19,6 @@ def secret() -> None:
 @secret.command(cls=StoringCommand, context_settings={"allow_extra_args": True})
 @click.argument("name", type=names.SECRET)
 @click.argument("value", default="-")
-@pass_invocation
 def put(invocation: Invocation, name: str, value: str) -> None:
     """Set the secret NAME. A VALUE of - reads stdin, which keeps it out of the shell's history."""
     if click.get_current_context().args:  # Click's own error would print the extra arguments.
@@ -41,7 +40,6 @@ def put(invocation: Invocation, name: str, value: str) -> None:
 
 
 @secret.command("ls")
-@pass_invocation
 def list_secrets(invocation: Invocation) -> None:
     """List the secrets' names."""
     found = invocation.cluster.secrets.list()
@@ -50,7 +48,6 @@ def list_secrets(invocation: Invocation) -> None:
 
 @secret.command("rm")
 @click.argument("name", type=names.SECRET)
-@pass_invocation
 def remove(invocation: Invocation, name: str) -> None:
     """Remove a secret that no unfinished or scheduled job uses."""
     invocation.cluster.secrets.remove(name)

@@ -8,7 +8,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli.support import printing, values
-from raftctl.cli.support.invocation import Command, Group, Invocation, how_to_start, pass_invocation, require_node
+from raftctl.cli.support.invocation import Command, Group, Invocation, how_to_start, require_node
 from raftctl.daemon import apps
 from raftctl.daemon.apps import AppSource
 
@@ -26,7 +26,6 @@ def snapshot() -> None:
 
 @snapshot.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-@pass_invocation
 def save(invocation: Invocation, file: Path) -> None:
     """Write a backup to FILE. It holds the cluster's keys: keep it secret."""
     size = invocation.cluster.save_snapshot(file)
@@ -38,7 +37,6 @@ def save(invocation: Invocation, file: Path) -> None:
 @click.option("--name", metavar="NAME", help="The new node's name (the host name).")
 @_hold
 @_app
-@pass_invocation
 def restore(invocation: Invocation, file: Path, name: str | None, hold: float, app: AppSource | None) -> None:
     """Prepare an empty data directory from a backup, as the only manager of a new cluster."""
     from statemachine.node import bootstrap
@@ -62,7 +60,6 @@ def restore(invocation: Invocation, file: Path, name: str | None, hold: float, a
     is_flag=True,
     help="Go on even if a command in the log now gives another result than the one that was acknowledged.",
 )
-@pass_invocation
 def recover(invocation: Invocation, hold: float, app: AppSource | None, accept_new_results: bool) -> None:
     """Make this stopped manager the only one, after the quorum is lost for good.
 

@@ -7,7 +7,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli.support import printing, values
-from raftctl.cli.support.invocation import Command, Invocation, how_to_start, pass_invocation, require_node
+from raftctl.cli.support.invocation import Command, Invocation, how_to_start, require_node
 from statemachine.client.rpc.connection import dialling_for
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.protocol.handshake import OPERATOR
@@ -20,7 +20,6 @@ _POLL = 0.1
 
 @click.command(cls=Command)
 @click.option("--wait", type=values.DURATION, default="0", help="Wait this long for the node to be healthy.")
-@pass_invocation
 def status(invocation: Invocation, wait: float) -> int:
     """Show this node's health. Exits 0 only if it is healthy."""
     found = await_health(invocation, wait)
@@ -91,7 +90,6 @@ def _describe(found: sm.Status) -> None:
 
 
 @click.command(cls=Command)
-@pass_invocation
 def check(invocation: Invocation) -> int:
     """Compare the managers' state digests at one log index."""
     found = invocation.cluster.check()

@@ -9,7 +9,7 @@ import click
 
 import statemachine as sm
 from raftctl.cli.support import names, printing, values
-from raftctl.cli.support.invocation import Group, Invocation, option_set, pass_async_cluster, pass_invocation
+from raftctl.cli.support.invocation import Group, Invocation, option_set, pass_async_cluster
 from raftctl.cli.support.streaming import Copier
 from statemachine.client.api.logs import Stream
 
@@ -34,7 +34,6 @@ def task() -> None:
 
 @task.command("ls")
 @click.argument("job", type=names.JOB, required=False)
-@pass_invocation
 def list_tasks(invocation: Invocation, job: str | None) -> None:
     """List the tasks of JOB, or of all jobs."""
     found = invocation.cluster.jobs.tasks(job)
@@ -44,7 +43,6 @@ def list_tasks(invocation: Invocation, job: str | None) -> None:
 
 @task.command()
 @click.argument("task", type=names.TASK)
-@pass_invocation
 def inspect(invocation: Invocation, task: str) -> None:
     """Show a task and its history. TASK is its ID, or a unique prefix of the ID."""
     found = invocation.cluster.jobs.inspect_task(task)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from raftctl.cli.support import names
-from raftctl.cli.support.invocation import Group, Invocation, pass_invocation
+from raftctl.cli.support.invocation import Group, Invocation
 from statemachine.model.cluster.users import Role
 
 
@@ -19,7 +19,6 @@ def user() -> None:
 @click.argument("name")
 @click.option("--role", type=click.Choice([str(role) for role in Role], case_sensitive=False), required=True)
 @click.option("--output", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The file to write.")
-@pass_invocation
 def add(invocation: Invocation, name: str, role: Any, output: Path) -> None:
     """Add a user, and write its credentials, for --credentials.
 
@@ -31,7 +30,6 @@ def add(invocation: Invocation, name: str, role: Any, output: Path) -> None:
 
 
 @user.command("ls")
-@pass_invocation
 def list_users(invocation: Invocation) -> None:
     """List the users."""
     found = invocation.cluster.users.list()
@@ -40,7 +38,6 @@ def list_users(invocation: Invocation) -> None:
 
 @user.command("rm")
 @click.argument("name", type=names.USER)
-@pass_invocation
 def remove(invocation: Invocation, name: str) -> None:
     """Remove a user. Its credentials stop working at once."""
     invocation.cluster.users.remove(name)

@@ -108,19 +108,16 @@ def require_node(directory: DataDirectory, advice: str = "") -> NodeFile:
     raise sm.NotFound(f"there is no node in {directory.path}.\n{_advice(directory)}{advice}", code="no_node")
 
 
-pass_invocation = click.make_pass_decorator(Invocation, ensure=True)
-
-
 def pass_async_cluster(
     command: Callable[Concatenate[Invocation, sm.AsyncCluster, P], Awaitable[int | None]],
-) -> Callable[P, int | None]:
+) -> Callable[Concatenate[Invocation, P], int | None]:
     """Run an async command in an event loop, and pass it the invocation and an async client."""
 
     async def run(invocation: Invocation, /, *args: P.args, **kwargs: P.kwargs) -> int | None:
         async with invocation.connect_async() as cluster:
             return await command(invocation, cluster, *args, **kwargs)
 
-    return pass_invocation(functools.wraps(command)(lambda *args, **kwargs: asyncio.run(run(*args, **kwargs))))
+    return functools.wraps(command)(lambda *args, **kwargs: asyncio.run(run(*args, **kwargs)))
 
 
 def option_set(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -154,12 +151,17 @@ def _common_options() -> list[click.Parameter]:
 
 
 class Command(click.Command):
-    """A command that takes the common options, and lists them in a separate section of its help."""
+    """A command that takes the common options, and lists them in a separate section of its help.
+
+    The command's function receives the values of those options as its first argument, an `Invocation`.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._common = _common_options()
         self.params += self._common
+        if self.callback and not isinstance(self, click.Group):
+            self.callback = click.make_pass_decorator(Invocation, ensure=True)(self.callback)
 
     def get_short_help_str(self, limit: int = 0) -> str:
         """Return the help's whole first sentence, which the list of commands wraps instead of cutting."""
