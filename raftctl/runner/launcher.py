@@ -32,7 +32,10 @@ from statemachine.protocol.requests.cluster import FetchSecrets
 from statemachine.runtime.concurrency import off_loop, race, running
 
 _PREPARE_TRIES, _PREPARE_PAUSE = 3, 0.5
-"""Preparation is retried because another task may fill the disk briefly. A task that never fits is too large."""
+"""How many times a task is prepared on a full disk before it fails, and the seconds between the attempts.
+
+Preparation is retried because another task may have filled the disk only briefly.
+"""
 _SMALL_WRITE = 2**16
 
 

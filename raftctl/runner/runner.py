@@ -161,7 +161,7 @@ class Runner:
                     self._needs_write.set()
 
     def _admit(self, new: list[Task]) -> dict[str, float]:
-        """Return the creation time of each new task that there is room for. A task that is to be stopped needs none."""
+        """Return the creation time of each new task that there is room for. A task being stopped needs no room."""
         wanted = [task for task in new if not task.stop]
         room = max(0, max_tasks() - len(self._running))
         self.waiting = len(wanted[room:])

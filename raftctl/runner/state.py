@@ -162,7 +162,7 @@ class StateStore:
         self._read[what].add(task)
 
     def flush(self) -> None:
-        """Store what `note_read` has noted."""
+        """Write to the database which tasks' results clients have read since the last flush."""
         for what, tasks in self._read.items():
             if read := tasks.copy():  # The event loop may add more meanwhile.
                 self._change(f"UPDATE tasks SET unread_{what} = 0 WHERE id = ?", zip(read))

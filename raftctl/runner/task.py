@@ -101,7 +101,7 @@ class TaskRunner:
         if self._is_claim_deleted():
             why_lost = "its directory on the node was deleted while it ran"
         if not self._directory.final_state() and (launch := self._directory.launch()):
-            await off_loop(strays.kill, launch)  # They must be dead before the task can be replaced.
+            await off_loop(strays.kill, launch)  # Its processes must be dead before the task is replaced.
         report = final_report(self._directory, self._pid, why_lost)
         return replace(report, state=TaskState.FAILED, reason=self._health_failure) if self._health_failure else report
 

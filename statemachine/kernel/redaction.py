@@ -10,7 +10,7 @@ _SECRETS = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-"""The first 32 characters of a join code are the CA's fingerprint, which is no secret."""
+"""Matches the secrets to redact. A join code's first 32 characters are the CA's fingerprint, which is no secret."""
 _REPLACEMENTS = {"key": "[private key]", "code": "[join code]", "token": "[token]"}
 
 

@@ -26,7 +26,7 @@ _RENEWAL_TIMEOUT_RANGE = 0.5, 2.5
 _REGISTRATION_TIMEOUT = 8.0
 _FIRST_PAUSE = 0.125
 _MAX_PROBE_FAILURES = 3
-"""After the cluster has failed this often to dial the node, `await_registration` reports the error."""
+"""How many times the cluster may fail to dial the node before `await_registration` reports the error."""
 
 
 class IdentityClaim(NamedTuple):
@@ -122,10 +122,10 @@ class Heartbeat:
                 self._on_silence(asked_at)
 
     async def _follow_assignments(self) -> None:
-        patient = self._caller.options(timeout=3600)
+        caller = self._caller.options(timeout=3600)
         while True:
             before = self.node_assignment
-            self.node_assignment = await retry(partial(patient.request, requests.NextNodeAssignment(before)))
+            self.node_assignment = await retry(partial(caller.request, requests.NextNodeAssignment(before)))
             if before is None or (before.state, before.role) != (self.node_assignment.state, self.node_assignment.role):
                 logger.info("this node changed state", state=self.node_assignment.state, role=self.node_assignment.role)
             await self._on_node_assignment(self.node_assignment)

@@ -26,7 +26,7 @@ class InstanceFile(Document, frozen=True):
     """The IDs of the node's starts, oldest first, beginning with the last that is known to have been accepted."""
     generation: int = 0
     place: str | None = None
-    """What `place_of` returned when a start was last accepted. It is None in a directory of release 0.1."""
+    """The directory's boot and inode at its last accepted start (see `place_of`). Release 0.1 did not record this."""
     refusal: tuple[str, str] | None = None
     """If this directory was refused as a second copy: the cluster's incarnation at the time, and the error."""
 

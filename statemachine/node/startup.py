@@ -30,7 +30,7 @@ from transports.address import Address, ListenAddress, as_ip
 
 @dataclass(frozen=True)
 class Bootstrap:
-    """Says to set up an empty directory as the first manager of a new cluster."""
+    """The option to set up an empty directory as the first manager of a new cluster."""
 
     node_ttl: float = 10.0
     quota: int | None = None
@@ -153,7 +153,7 @@ def _bind(plan: StartupPlan, node: NodeFile | None) -> Endpoint:
 
 
 def _bind_as_one_of(peers: tuple[Address, ...], advertise: str | None) -> Endpoint:
-    """Bind the port that static peers share or, if they are on one machine, the first free peer address."""
+    """Bind the port that all of `--peers` use or, if those are on one machine, their first free address."""
     ports = {peer.port for peer in peers}
     if len(ports) == 1 and not any((ip := as_ip(peer.host)) and ip.is_loopback for peer in peers):
         return Endpoint.bind(ListenAddress("", *ports), advertise)

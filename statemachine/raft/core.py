@@ -66,7 +66,7 @@ class Raft:
         self._progress: dict[str, Progress] = {}
         self._voters: tuple[str, ...] = ()
         self._owed: tuple[str, Appended, int] | None = None
-        """An acknowledgement to repeat after the next sync: the leader, the full answer, and the index sent so far."""
+        """An acknowledgement to send again after the next sync: the leader, the message, and the index acknowledged."""
         self.core = Core(
             me,
             log,

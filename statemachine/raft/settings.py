@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Settings:
-    """Times are in seconds."""
+    """The Raft engine's timeouts, in seconds, and its size limits."""
 
     heartbeat: float = 0.3
     election_timeout: float = 1.0

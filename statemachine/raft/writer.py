@@ -1,4 +1,4 @@
-"""Takes the log's changes to the disk, one save at a time, while the engine goes on.
+"""Writes the log's changes to the disk, one save at a time, while the engine keeps running.
 
 On a fast disk, a save ends within the engine's step. On a slow one, it ends later, and whatever has changed meanwhile
 shares the next save. On a full disk, it is tried again until there is room. In each case, `Log.synced_index` and

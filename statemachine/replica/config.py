@@ -34,7 +34,7 @@ class MemberConfig:
     dialled: Mapping[str, Address] = field(default_factory=dict)
     """The addresses through which this node joined, by manager ID."""
     static_cluster: StaticCluster | None = None
-    """If this is set, the manager admits peers that prove the cluster's secret."""
+    """The `--peers` and their shared secret, if given. The manager admits peers that prove they know the secret."""
     instance: Callable[[], Instance | None] = lambda: None
     """Returns the current description of this start of the node."""
 

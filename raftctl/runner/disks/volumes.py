@@ -147,7 +147,7 @@ def _format(image: Path) -> None:
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     if done.returncode:
         raise OSError(errno.EIO, f"mkfs.ext4 failed: {' '.join(done.stderr.split())}")
-    reserve(image, image.stat().st_size)  # It may have punched holes.
+    reserve(image, image.stat().st_size)  # mkfs may have punched holes.
     files.sync_directory(image.parent)
 
 

@@ -43,7 +43,7 @@ async def _get(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, addre
     Only the status line is parsed, so a minimal server that sends malformed headers, or none, still passes. A redirect
     is not followed, because it could lead anywhere.
     """
-    import h11  # It is imported here so that a daemon without HTTP checks never loads it.
+    import h11  # Imported here so that a daemon without HTTP checks never loads it.
 
     http = h11.Connection(h11.CLIENT)
     headers = [(b"Host", str(address).encode()), (b"User-Agent", b"raftctl"), (b"Connection", b"close")]
@@ -99,7 +99,7 @@ async def check_command(launch: Launch, env: dict[str, str], work: Path, health:
         if not launch.container:
             _kill_descendants(process.pid)
             with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)  # It has not been reaped, so the ID is still its own.
+                os.killpg(process.pid, signal.SIGKILL)  # The process is unreaped, so its ID is not reused.
         await asyncio.to_thread(_end_container_check if launch.container else subprocess.Popen.wait, process)
     return f"its check ended with exit code {process.returncode}" if process.returncode else None
 

@@ -120,7 +120,7 @@ class Supervisor:
             "shared_oom_kills": (kills_before, kills_after),
         }
         left_behind = 0
-        if self._own_children():  # They may be slow to stop, so the exit code is recorded first.
+        if self._own_children():  # Children may be slow to stop, so the exit code is recorded first.
             self._write("exit", exit_)
             if not self._fence:
                 os.fsync(self._claim_file)

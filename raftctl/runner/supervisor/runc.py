@@ -79,7 +79,7 @@ class RuncRuntime:
         with open(os.path.join(bundle, "config.json"), "w") as file:
             json.dump(config, file)
         runc, run = [container["runc"], "--root", bundle], ["run", "--no-new-keyring", "--bundle", bundle]
-        if name == protocol.PAYLOAD:  # It keeps its cgroup, so that kills for lack of memory can be counted.
+        if name == protocol.PAYLOAD:  # The payload keeps its cgroup, so that OOM kills can be counted.
             runc += "--log-format", "json", "--log", os.path.join(self._task_path, protocol.RUNTIME_LOG)
             run += "--keep", "--pid-file", os.path.join(self._task_path, protocol.STARTED)
         os.execve(runc[0], [*runc, *run, name], {protocol.LINEAGE: env[protocol.LINEAGE]})

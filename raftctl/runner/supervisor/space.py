@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _NEVER = float("inf")
 _LIMIT_POLL = 0.25, 5.0
-"""The least and the most time between two checks of a limit. The closer a task is to its limit, the shorter."""
+"""The least and the most time between two checks of a task's disk limit. Checks are more frequent near the limit."""
 _FAST_WRITER = 2**30
 
 
@@ -51,7 +51,7 @@ class SpaceWatcher:
         return 0 if self._check else min(self._limit_due, _NEVER if self._socket.is_connected else self._levels_due)
 
     def step(self) -> None:
-        """Do a short part of a check, if one is due."""
+        """Do a short part of measuring the task's disk use, if a measurement is due."""
         if self._socket.is_connected:
             self._history = None  # The samples would be out of date by the time that this daemon disconnects.
         if time.monotonic() >= self.due:
@@ -71,7 +71,7 @@ class SpaceWatcher:
 
     def delete_files(self) -> None:
         """Empty the working directory and the container's layer. The daemon deletes what this cannot."""
-        import shutil  # It is large, and most supervisors never need it.
+        import shutil  # This module is large, and most supervisors never need it.
 
         for folder in (protocol.WORK, *self._storage["layers"]):
             with contextlib.suppress(OSError, RecursionError):

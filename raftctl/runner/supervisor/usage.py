@@ -64,7 +64,7 @@ def levels(folders: Iterable[str]) -> dict[Resource, Level]:
 
 
 def poll_interval(found: dict[Resource, Level]) -> float:
-    """Return how long to wait before the next poll: about the time that the fastest writer needs to become critical."""
+    """Return the time until the next check of free space: about how long a fast writer needs to nearly fill a disk."""
     times = (
         _SHORTAGE_POLL if each.is_low else (each.free - each.low // 2) / _FASTEST_WRITER[each.kind]
         for each in found.values()
@@ -80,8 +80,7 @@ class Usage:
         self.own: Counter[Resource] = Counter()
         """The space that is freed with the task: its directory, its container's layer, and its open deleted files."""
         self.shared: Counter[Resource] = Counter()
-        """The space that others may have written too: the task's dir disks, and other files that it has open to write.
-        """
+        """The space in the task's dir disks and in other files that it is writing, which other tasks may share."""
         self.written = 0
         """The number of bytes that the task's processes have written to anything."""
 
@@ -147,14 +146,14 @@ class UsageHistory:
         self._paused_until = 0.0
 
     def is_due(self, found: dict[Resource, Level]) -> bool:
-        """Return whether to measure the tasks now. A level that has just become critical cuts the pause short."""
+        """Return whether to measure the tasks now. They are measured early if free space has just become critical."""
         is_critical = any(level.is_critical for level in found.values())
         if time.monotonic() < self._paused_until:
             return is_critical and not self._was_critical
         return is_critical or any(self._has_moved(*each) for each in found.items())
 
     def add(self, found: dict[Resource, Level], usages: dict[str, Usage], pause: float = 0) -> str | None:
-        """Record a measurement, and return the task that is to blame for a critical level, if any."""
+        """Record a measurement, and return the task that has made free space critically low, if any."""
         self._was_critical = any(level.is_critical for level in found.values())
         self._paused_until = time.monotonic() + max(pause, _SHORTAGE_POLL)
         culprit = None

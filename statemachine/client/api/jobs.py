@@ -211,7 +211,7 @@ class AsyncJobs(Api):
     async def remove(self, job: str) -> str:
         """Remove a job that has ended, with its tasks' records, and return its name."""
         removed = await self._caller.call(job_commands.remove, job)
-        with contextlib.suppress(Unavailable):  # It has committed, and the next leader finishes it.
+        with contextlib.suppress(Unavailable):  # The removal has committed, and the next leader finishes it.
             async with contextlib.aclosing(self._caller.watch(jobs.jobs, removed.name)) as updates:
                 async for rows in updates:
                     if not any(record.removing for record in rows.values()):

@@ -47,7 +47,7 @@ async def call_or_begin(
 
 
 def _is_repeating(caller: Caller, large: Callable[[], tuple[Command[..., int], str, object]]) -> bool:
-    """Return whether the caller is retrying the command that `large` gives, to judge by its request ID."""
+    """Return whether the caller's request ID shows that it is retrying a large change, not the ordinary command."""
     if not isinstance(caller.request_id, str):
         return False
     command, *arguments = large()

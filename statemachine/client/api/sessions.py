@@ -62,7 +62,7 @@ class SessionState:
         return self._valid_until - self.clock()
 
     def extend(self, sent_at: float) -> None:
-        """Extend the deadline for a committed renewal. It counts from the sending, so it precedes the cluster's."""
+        """Extend the deadline after a renewal. Counting from when that was sent keeps it before the cluster's."""
         if not self.is_lost():
             self._valid_until = sent_at + self.ttl * (1 - MARGIN)
 

@@ -77,7 +77,7 @@ def parse(text: str) -> list[YamlNode]:
         raise _explain(text, error) from None
     except ReaderError as error:
         raise YamlError(text.count("\n", 0, error.position) + 1, "there is a control character") from None
-    except (YAMLError, ValueError, OverflowError, AssertionError) as error:  # It asserts on the YAML version.
+    except (YAMLError, ValueError, OverflowError, AssertionError) as error:  # ruamel asserts the YAML version.
         raise YamlError(builder.line, f"this is not YAML: {str(error)[:100]}") from None
     return builder.documents
 

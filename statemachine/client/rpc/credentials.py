@@ -10,7 +10,7 @@ from statemachine.kernel.errors import Invalid
 FORMAT = 1
 _MAX_BYTES = 2**20
 _LONGEST_SHOWN_PATH = 255
-"""Errors do not repeat a longer path, because it is probably the credentials' content."""
+"""The longest path that an error shows. A longer one is probably the credentials' content, passed by mistake."""
 
 
 class Credentials(msgspec.Struct, frozen=True):
@@ -32,7 +32,7 @@ def read(path: Path) -> Credentials:
     """Read a credentials file. Raises `Invalid`, without repeating any secret, if that fails."""
     try:
         with path.open("rb") as file:
-            document = json.loads(file.read(_MAX_BYTES))  # It detects UTF-8, UTF-16 and UTF-32.
+            document = json.loads(file.read(_MAX_BYTES))  # `json` detects UTF-8, UTF-16 and UTF-32.
         if isinstance(document, dict) and isinstance(found := document.get("format"), int) and found != FORMAT:
             raise Invalid(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade raftctl.")
         return msgspec.convert(document, Credentials)

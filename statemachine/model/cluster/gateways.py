@@ -38,7 +38,7 @@ REBALANCE_INTERVAL = SECOND // 2
 _HANDED_OFF_AT_ONCE = 256
 _CANDIDATES = 32
 MANY_RUNNERS = 32
-"""The number of runners from which reconnecting them all takes long enough to need spreading out."""
+"""The number of runners at which a gateway begins to spread their reconnections over time."""
 _REDIAL_SPACING, _COOLDOWN_PER_RUNNER = SECOND // 100, SECOND // 100
 _FIRST_PIN, _LONGEST_PIN = 2 * SECOND, 300 * SECOND
 _POINTS, _CIRCLE = 64, 2**64
@@ -108,7 +108,7 @@ def assign(
     node = nodes.require(tx, runner)
     if node.role != nodes.RUNNER or node.leaving:  # The node is about to learn of its new role or its removal.
         return dialled
-    if tx.get(sessions.sessions, runner) is None:  # Its expiry frees the assignment if the runner never registers.
+    if tx.get(sessions.sessions, runner) is None:  # A session's expiry frees an assignment that is never used.
         sessions.start(tx, runner, cluster.get(tx).node_ttl)
     old = unassign(tx, runner) or GatewayAssignment("")
     if preference is GatewayPreference.STUCK:

@@ -15,9 +15,9 @@ class ClusterRecord(Record):
     ready_millicores: int = 0
     """The total CPU of the nodes that are READY, and neither cordoned nor being removed."""
     node_changes: int = 0
-    """A counter that grows whenever the tasks that a node could take change, apart from its free room."""
+    """A count of the changes to nodes that affect which tasks they may take. Changes of free capacity do not count."""
     hold_until: int = 0
-    """After a restore or a recovery, no lock or lease is granted until the cluster clock reaches this."""
+    """The time, on the cluster clock, before which no lock or lease is granted after a restore or a recovery."""
     restored_at: float = 0
     """The Unix time of the last restore or recovery, or 0 if there was none."""
 

@@ -18,7 +18,7 @@ USER = "user"
 
 
 class Role(enum.StrEnum):
-    """Each may do all that those before it may."""
+    """A remote user's role. Each role has all the permissions of the roles that are listed before it."""
 
     READER = "reader"
     WRITER = "writer"

@@ -47,7 +47,7 @@ class PendingReview(Record):
     itself: bool
     """Whether the job itself has yet to be reviewed."""
     followers_from: str | None
-    """The name from which the job's downstream jobs have yet to be queued, or None if none has to be."""
+    """The name at which to resume queueing the job's downstream jobs for review, or None if none is left to queue."""
 
 
 class GraphVersion(Record):

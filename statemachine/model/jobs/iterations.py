@@ -83,7 +83,7 @@ def clear_some(tx: Transaction, job: JobRecord) -> JobRecord:
 
 
 def _is_kept(view: View, task: Task, partial_rerun: PartialRerun) -> bool:
-    """Return whether a partial rerun keeps this task's result. Only a slot's last attempt, with an ordinal, is kept."""
+    """Return whether a partial rerun keeps this task's result. Only the attempt that ended its slot can be kept."""
     is_wanted = task.state is TaskState.SUCCEEDED or (task.state is TaskState.FAILED and not partial_rerun.failed)
     if task.ordinal is None or not is_wanted:
         return False

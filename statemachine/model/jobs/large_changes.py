@@ -195,7 +195,7 @@ async def _carry_out(leader: AsyncLeadership, change: LargeChange) -> None:
 
 
 def _specs_to_define(view: View, change: LargeChange) -> Steps[list[JobSpec]]:
-    """Return the change's specs that have not been begun yet. Check them, unless the change was accepted."""
+    """Return the change's specs whose iterations have not begun. Validate them, unless the change was accepted."""
     wanted, submitted = [], view.get(_submitted, "")
     assert submitted is not None
     for encoded in submitted.specs:

@@ -119,7 +119,7 @@ class JobRecord(Record):
     warned: bool = False
     """Whether the warning that the job has more tasks than slots has been recorded."""
     rollout: Rollout | None = None
-    """Set only for a service. A service's `queued` and `running` count tasks of any iteration."""
+    """A service's rollout, or None for a batch job. A service's `queued` and `running` count tasks of any iteration."""
     disks: tuple[str, ...] = ()
     """The names of the disks in the job's current spec."""
     over_since: int | None = None

@@ -32,7 +32,7 @@ class Due(Record):
     """The next time at which a schedule comes due, as the leader has computed it."""
 
     at: float | None
-    """A Unix time, or None if the schedule never comes due."""
+    """The Unix time at which the schedule is next due, or None if it never comes due."""
     text: str = msgspec.field(name="words")
     """The time in RFC 3339 format, or the reason why there is none."""
 
@@ -119,7 +119,7 @@ def read_pipeline(view: View, head: str) -> Steps[tuple[list[str], bool]]:
     for name in names:
         job = jobs.resolve(view, name)
         is_busy = is_busy or not (job.is_over or job.is_waiting)
-        if is_reviewing and not is_busy and job.is_waiting and not job.asleep:  # It may be about to start.
+        if is_reviewing and not is_busy and job.is_waiting and not job.asleep:  # The job may be about to start.
             is_busy = not dependencies.unmet_upstream(view, name)
             yield from (None for _ in dependencies.upstream(view, name))
         for later in dependencies.downstream(view, name):

@@ -414,7 +414,7 @@ def _shell_scripts(command: tuple[str, ...]) -> Iterator[str]:
     words, is_shell, runs_string = iter(command), False, False
     for word in words:
         if is_shell and word.startswith(("-", "+")):
-            yield word  # It may only look like an option: `--command=...`, or a script after `--`.
+            yield word  # The word may only look like an option: `--command=...`, or a script after `--`.
             runs_string = runs_string or bool(_SHELL_OPTION_WITH_SCRIPT.fullmatch(word))
             if _SHELL_OPTION_WITH_VALUE.fullmatch(word):
                 next(words, None)

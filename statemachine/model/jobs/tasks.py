@@ -68,7 +68,7 @@ class Report(Record):
     exit_code: int | None = None
     reason: str | None = None
     started_at: float | None = None
-    """A Unix time from the node's clock, as `ended_at` is."""
+    """When the task started. This and `ended_at` are Unix times from the node's clock."""
     ended_at: float | None = None
     notes: tuple[str, ...] = ()
     health_status: HealthStatus | None = msgspec.field(name="vitals", default=None)

@@ -129,7 +129,7 @@ class Scheduler:
 
     def _matches(self, view: View, queue: _JobQueue, name: str) -> Iterator[tuple[Task, str]]:
         """Yield a job's placeable tasks with a node for each, lazily, so that each choice sees the earlier ones."""
-        if (job := view.get(jobs.jobs, name)) is None:  # It was removed while the planner paused.
+        if (job := view.get(jobs.jobs, name)) is None:  # The job was removed while the planner paused.
             return
         left = allowance(view, job)
         siblings = _siblings(view, job) if job.rollout else None

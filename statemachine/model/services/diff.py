@@ -103,7 +103,7 @@ def compute_diff(view: View, job: JobRecord) -> ServiceDiff:
         elif replica.is_up:
             diff.to_stop += replica.outdated
         elif replica.is_served and (useless := [task for task in replica.outdated if not task.is_serving]):
-            diff.to_stop += useless  # They are from a superseded update, and the next may need their room.
+            diff.to_stop += useless  # A superseded update left these tasks, and the next may need their room.
         elif replica.current or not replica.may_start:
             pass
         elif not replica.outdated:

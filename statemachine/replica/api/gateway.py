@@ -137,9 +137,8 @@ class Gateway:
                 authorization.check(self.store.app, self.store.view, peer, request)
                 return await answer(request)
             result = await answer(request)
-            authorization.check(
-                self.store.app, self.store.view, peer, request
-            )  # Against the state that gave the answer.
+            # The role is checked again, against the state that gave the answer.
+            authorization.check(self.store.app, self.store.view, peer, request)
             return result
 
         with (

@@ -157,7 +157,7 @@ class Handlers:
         """
         store = self.store
         if store.view.get(locks.contenders, session) is None:
-            with contextlib.suppress(TimeoutError):  # Its entry is most likely on its way here.
+            with contextlib.suppress(TimeoutError):  # The entry that adds the contender is probably on its way.
                 async with asyncio.timeout(_CONTENDER_TIMEOUT):
                     await store.feed.next_change(locks.contenders)
         if store.view.get(locks.contenders, session) is None:

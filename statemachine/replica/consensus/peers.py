@@ -59,7 +59,7 @@ class Peers:
         self._stop_reason: Removed | Demoted | Duplicate | None = None
         self._instances = PeerInstances(store)
         self._ungreeted: set[str] = set()
-        """The managers with which a possible copy must still try a handshake before it takes part in Raft."""
+        """The managers that this node must try to reach before it takes part in Raft, in case it is a second copy."""
         self._yield_until = 0.0
 
     def wire(self, engine: Engine, handler: dispatch.Handler) -> None:

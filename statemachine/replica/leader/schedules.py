@@ -15,7 +15,7 @@ from statemachine.model.jobs.schedules import Due, ScheduleState
 _RECHECK = 5.0
 """The longest sleep before a due time, in seconds. A sleep does not notice that the wall clock was set."""
 _CLOCK_JUMP = 3600.0
-"""A wall time that is off by more than this many seconds is taken to have been wrong."""
+"""If the wall clock goes back by more than this many seconds, the due times of schedules are computed again."""
 _PAUSE_AFTER_LARGE_CHANGE = 0.25
 """Seconds that are left for the commands that waited for a large change to jobs to finish.
 

@@ -106,7 +106,7 @@ class _Search:
         first, placed, used, value = configuration
         possible = [position for position in window if _allows(self._known[position], value)]
         for position in possible:
-            if not _writes(self._known[position]):  # It changes nothing, so placing it now loses no option.
+            if not _writes(self._known[position]):  # Placing an operation that writes nothing loses no option.
                 yield first, placed | {position}, used, value
                 return
         # An unknown operation is only ever needed just before one that it enables.

@@ -61,7 +61,7 @@ class Cni:
         return result.ips[0].address.partition("/")[0]
 
     async def delete(self, task: str, config: str) -> None:
-        """Free a task's address and delete its namespace. A namespace that is already gone took its device with it."""
+        """Free a task's address and delete its namespace. If the namespace is gone, so is its network device."""
         namespace = self._paths.namespaces / task
         await self._call("DEL", task, config, str(namespace) if namespace.is_mount() else "")
         delete_namespace(namespace)

@@ -14,7 +14,10 @@ from statemachine.node.directory import DataDirectory, NodeFile
 
 
 class ContainerPaths:
-    """One node's names. They include its ID or its cluster's, as nodes of several clusters can share a machine."""
+    """The paths and the names of the network resources that one node uses for its containers.
+
+    The names include the node's ID or its cluster's, because nodes of several clusters can share a machine.
+    """
 
     def __init__(self, directory: DataDirectory, node: NodeFile) -> None:
         self.node_id, self.persistent = node.id, directory.containers
