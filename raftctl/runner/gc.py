@@ -28,7 +28,7 @@ _PAGE = 500
 _LOW_SPACE = 2**30
 """A disk is low on space with less than this free, or less than a tenth of its size if that is smaller."""
 _SMALL_TASK_GRACE, _SMALL_TASK_BYTES = 3600, 2**20
-"""A task that is smaller than these bytes is retained for these seconds even when disk space is low."""
+"""How many seconds a small task is retained even when disk space is low, and the size below which it is small."""
 
 
 class TaskRetention(NamedTuple):

@@ -20,7 +20,7 @@ from statemachine.runtime.concurrency import Signal
 from statemachine.runtime.logs import logger
 
 _DIGESTS_PER_SAVE = 32
-"""Digests that have no deadline wait until there are this many, because they add a page to the save."""
+"""How many digests that are not urgent are collected before they are saved. Saving them writes one more page."""
 
 
 class LogWriter:

@@ -231,7 +231,7 @@ async def _print(cluster: sm.AsyncCluster, name: str, bar: ProgressBar) -> bool:
 
 
 async def _stream(cluster: sm.AsyncCluster, name: str) -> bool:
-    """Print a single slot's output as it is written, and return whether the last attempt's was complete."""
+    """Print a one-slot job's output as it is written. Return whether the last attempt's output was complete."""
     attempt, complete = 1, True
     while task := await _placed_attempt(cluster, name, attempt):
         if attempt > 1:

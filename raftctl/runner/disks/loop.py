@@ -19,7 +19,7 @@ from raftctl.runner.task_directory import try_lock
 _CONFIGURE, _GET_FREE = 0x4C0A, 0x4C82
 _AUTOCLEAR = 4
 _STATUS = struct.Struct("52xI176x")
-"""`struct loop_info64`, with only its flags."""
+"""The layout of the kernel's `struct loop_info64`, of which only the flags are set."""
 _DETACH_TIMEOUT = 5.0
 """How long to wait for a loop device to release its image. After that, a drain counts the disk as stuck.
 

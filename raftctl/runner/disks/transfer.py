@@ -34,7 +34,7 @@ FORMAT = 1
 It covers the parts in `trees`, their digest, and the contents of a volume's folder.
 """
 _PAGE_BYTES = 2**20
-"""Pages share connections with Raft messages and lease renewals, so a page must not take long to send."""
+"""The size of one page of a volume. It is small, so that it does not delay Raft messages and lease renewals."""
 _PAGE_TIMEOUT = 120.0
 _IDLE_TIMEOUT = 2 * _PAGE_TIMEOUT
 _VACANCY_TIMEOUT = _PAGE_TIMEOUT / 2

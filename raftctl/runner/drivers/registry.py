@@ -22,7 +22,7 @@ from transports import certificates
 
 _MISSING = "neither docker-registry nor registry is installed"
 _SCRIPT = f'REGISTRY_HTTP_ADDR="$1:${registries.PORT.variable}" exec "$0" serve config.json'
-"""A shell sets the registry's address, because its port is not known until the supervisor has reserved it."""
+"""The shell script that starts the registry on its port, which is not known until the supervisor has reserved it."""
 
 
 class RegistryDriver(Driver):

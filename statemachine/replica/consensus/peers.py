@@ -36,7 +36,7 @@ from transports.link import Identity, Link
 
 _FIRST_REDIAL, _MAX_REDIAL = 0.05, 1.0
 _LINKS_PER_PEER = 2
-"""Two links to one peer are kept, because both sides may dial at once."""
+"""The most links that are kept to one peer. There can be two, because both sides may dial at once."""
 _LONGEST_YIELD = 2.0
 _PROGRESS_INTERVAL = 1.0
 

@@ -50,10 +50,10 @@ def find_violation(history: Iterable[Operation]) -> Violation | None:
 
 
 _Configuration = tuple[int, frozenset[int], int, Hashable]
-"""A state of the search.
+"""A state of the search for a valid order: which operations have been ordered so far, and the key's value after them.
 
-It holds the position of the first known operation that is not placed, the positions of the later ones that are, a bit
-mask of the unknown operations that are placed, and the key's value.
+Of the operations with a known outcome, it holds the position of the first that is not yet ordered, and the positions of
+the later ones that are. Then come a bit mask of the ordered operations whose outcome is unknown, and the value.
 """
 
 
