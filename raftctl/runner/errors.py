@@ -1,9 +1,7 @@
 """Describes and classifies the errors of the runner's side effects."""
 
 import os
-from pathlib import Path
 
-from statemachine.kernel.errors import StorageError
 from statemachine.runtime import files
 
 
@@ -13,13 +11,6 @@ def cause_of(error: Exception) -> str:
         return str(error)
     path = error.filename if isinstance(error.filename, str | bytes | os.PathLike) else ""
     return error.strerror + f" ({os.fsencode(path).decode(errors='backslashreplace')})" * bool(path)
-
-
-def require_format(path: Path, found: int, newest: int) -> None:
-    """Raise `StorageError` if a file has a later format than the newest that this release reads."""
-    if found > newest:
-        message = f"{path} has format {found}, and this release reads {newest}. Upgrade raftctl."
-        raise StorageError(message, code="format_too_new")
 
 
 def is_out_of_space(error: Exception) -> bool:

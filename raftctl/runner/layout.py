@@ -7,8 +7,7 @@ before it starts a task.
 
 import msgspec
 
-from raftctl.runner.errors import require_format
-from statemachine.kernel.errors import StorageError
+from statemachine.kernel.errors import StorageError, require_format
 from statemachine.node.directory import DataDirectory
 from statemachine.runtime import files
 

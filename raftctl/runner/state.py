@@ -17,8 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from loguru import logger
 
-from raftctl.runner.errors import require_format
-from statemachine.kernel.errors import DiskFull, StorageError
+from statemachine.kernel.errors import DiskFull, StorageError, require_format
 from statemachine.model.jobs.tasks import Report
 from statemachine.runtime.concurrency import off_loop
 from statemachine.runtime.reserve import reserve

@@ -19,9 +19,9 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from raftctl.runner.errors import require_format
 from raftctl.runner.linux import libc
 from raftctl.runner.supervisor import protocol
+from statemachine.kernel.errors import require_format
 from statemachine.model.jobs.spec import HealthSpec
 from statemachine.runtime import files
 

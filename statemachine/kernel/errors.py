@@ -162,6 +162,13 @@ _NUMBERS = {kind: number for number, kind in _KINDS.items()}
 _CODE_LINE = re.compile(r"(.*)\n\[(\w+)\]", re.DOTALL)
 
 
+def require_format(file: object, found: int, newest: int) -> None:
+    """Raise `StorageError` if a file has a later format than the newest that this release reads."""
+    if found > newest:
+        message = f"{file} has format {found}, and this release reads {newest}. Upgrade raftctl."
+        raise StorageError(message, code="format_too_new")
+
+
 def number_of(kind: type[Error]) -> int:
     """The number that stands for an error's class, or for its nearest base class that has one."""
     return next(_NUMBERS[base] for base in kind.__mro__ if base in _NUMBERS)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import zstandard
 
-from statemachine.kernel.errors import StorageError
+from statemachine.kernel.errors import require_format
 from statemachine.protocol.types import SNAPSHOT_MAGIC
 from transports import frames
 
@@ -58,12 +58,9 @@ def read_pages(read: Callable[[int, int], bytes], name: str = "the snapshot") ->
     magic, version = _START.unpack(start)
     if magic != SNAPSHOT_MAGIC:
         raise ValueError("it is not a raftctl snapshot")
-    if version != FORMAT:
-        if version < FORMAT or _has_block_of_this_format(read):
-            raise ValueError(f"it claims format {version}, which it does not have")
-        raise StorageError(
-            f"{name} has format {version}, and this release reads {FORMAT}. Upgrade raftctl.", code="format_too_new"
-        )
+    if version < FORMAT or (version > FORMAT and _has_block_of_this_format(read)):
+        raise ValueError(f"it claims format {version}, which it does not have")
+    require_format(name, version, FORMAT)
     checksum = zlib.crc32(start)
     while True:
         size, expected = _BLOCK.unpack(take(_BLOCK.size))

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import errno
 import os
 import shutil
 import sqlite3
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from statemachine.kernel.errors import DiskFull, StorageError
+from statemachine.kernel.errors import DiskFull, StorageError, require_format
 from statemachine.raft.storage.interface import Digest, Entry, HardState
 from statemachine.runtime import files
 from statemachine.runtime.reserve import reserve
@@ -228,11 +227,7 @@ class DiskStorage:
 
     def _check_format(self) -> None:
         (found,) = self._db.execute("PRAGMA user_version").fetchone()
-        if found > FORMAT:
-            raise StorageError(
-                f"{self._path} has format {found}, and this release reads {FORMAT}. Upgrade raftctl.",
-                code="format_too_new",
-            )
+        require_format(self._path, found, FORMAT)
         if found != FORMAT:
             raise self._damaged(self._path, "it is not a log")
 
@@ -260,7 +255,7 @@ class DiskStorage:
         if isinstance(error, FileNotFoundError):
             return self._damaged(path, "it is missing")
         name = getattr(error, "sqlite_errorname", "")
-        if name == "SQLITE_FULL" or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        if name == "SQLITE_FULL" or (isinstance(error, OSError) and files.is_disk_full(error)):
             return DiskFull(f"cannot write to {self._directory}: the disk is full")
         if isinstance(error, OSError) or name.startswith(_ENVIRONMENT):
             return StorageError(f"cannot use {path}: {error}. Fix that, then run `raftctl start`.")
