@@ -26,7 +26,7 @@ from statemachine.node.local import NodeContext, disk_check
 from statemachine.node.server import Server, open_server
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests import cluster as requests
-from statemachine.protocol.rpc import refuse_requests
+from statemachine.protocol.rpc import client_channel
 from statemachine.protocol.types import HealthCheck, LocalNode, Status
 from statemachine.replica.api.connection_limits import ConnectionLimits
 from statemachine.replica.api.status import LocalCheck, readiness, run_checks
@@ -114,9 +114,7 @@ class RunnerRole:
         """Open a read-only channel to a manager. The channel is closed when `stack` exits."""
         _, address, link = await self.gateway_link.open_reader(purpose)
         stack.callback(link.close)
-        channel = Channel(link)
-        await stack.enter_async_context(running(channel.run(refuse_requests)))
-        return address, channel
+        return address, await stack.enter_async_context(client_channel(link))
 
     async def _serve_local(self, link: Link) -> None:
         """Serve one client of the local socket. Requests that are not about this node are forwarded to a manager."""

@@ -10,11 +10,9 @@ from statemachine.kernel.errors import OutcomeUnknown, Unavailable
 from statemachine.protocol import handshake
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.cluster import Request, T
-from statemachine.protocol.rpc import refuse_requests
-from statemachine.runtime.concurrency import running
+from statemachine.protocol.rpc import client_channel
 from transports import dialling, tls
 from transports.address import Address
-from transports.channel import Channel
 from transports.link import Link
 
 
@@ -32,9 +30,8 @@ async def ask(managers: list[Address], authority: bytes, request: Callable[[Link
             await handshake.greet(link, handshake.Hello())
         except OSError as error:
             raise Unavailable(f"cannot reach {address}: {tls.why_unreachable(error)}") from None
-        channel = Channel(link)
         try:
-            async with running(channel.run(refuse_requests)), asyncio.timeout(timeout):
+            async with client_channel(link) as channel, asyncio.timeout(timeout):
                 return await requests.ask(channel, request(link))
         except TimeoutError:
             raise OutcomeUnknown("it did not answer") from None

@@ -22,7 +22,7 @@ from statemachine.node.endpoint import Endpoint, local_socket
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.admission import Admission, Challenge, JoinBySecret, PeerStatus, Prove, Subject
-from statemachine.protocol.rpc import refuse_requests
+from statemachine.protocol.rpc import client_channel
 from statemachine.protocol.types import HealthCheck, LocalNode, Status
 from statemachine.replica.shared_secret import SecretVerifier, StaticCluster, prove
 from statemachine.runtime.concurrency import race, running
@@ -140,8 +140,7 @@ class Discovery:
         """Open a channel to a peer, on which both sides have proved that they know the secret."""
         with contextlib.closing(await tls.dial(peer, tls.client_context(None))) as link:
             await handshake.greet(link, handshake.Hello())
-            channel = Channel(link)
-            async with running(channel.run(refuse_requests)):
+            async with client_channel(link) as channel:
                 yield channel, await prove(channel, self._static_cluster)
 
     def _set_waiting_for(self, waiting_for: str) -> None:

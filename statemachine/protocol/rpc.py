@@ -1,7 +1,8 @@
 """The base class of requests, and the client side of sending one."""
 
+import contextlib
 import typing
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import cache
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -10,8 +11,9 @@ import msgspec
 from statemachine.kernel import errors
 from statemachine.kernel.batch import Outcome, failure, unwrap
 from statemachine.kernel.roles import RoleName
+from statemachine.runtime.concurrency import running
 from transports.channel import MALFORMED, Channel
-from transports.link import LinkClosed
+from transports.link import Link, LinkClosed
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -56,6 +58,14 @@ async def ask(channel: Channel, request: Request[T]) -> T:
 async def refuse_requests(_body: msgspec.Raw) -> Outcome:
     """Refuse a request. This is the handler for an end of a link that only sends requests."""
     return failure(errors.Denied("this end of the link answers no requests"))
+
+
+@contextlib.asynccontextmanager
+async def client_channel(link: Link) -> AsyncIterator[Channel]:
+    """Run a channel on a greeted link during the block, to send requests. The peer's own requests are refused."""
+    channel = Channel(link)
+    async with running(channel.run(refuse_requests)):
+        yield channel
 
 
 @cache

@@ -20,14 +20,12 @@ from statemachine.protocol import handshake
 from statemachine.protocol.join_code import secret_hash
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.requests.admission import JoinByCode, Subject
-from statemachine.protocol.rpc import refuse_requests
+from statemachine.protocol.rpc import client_channel
 from statemachine.replica.consensus.fsm import Store
-from statemachine.runtime.concurrency import running
 from statemachine.testing.simulator.disk import SimulatedDisk, SimulatedStorage
 from statemachine.testing.simulator.network import NetworkPort
 from statemachine.testing.simulator.node import Environment, SimulatedNode
 from statemachine.version import VERSION
-from transports.channel import Channel
 from transports.link import Link
 
 T = TypeVar("T")
@@ -124,8 +122,7 @@ class SimulatedCluster(Environment):
         join_request = join.JoinRequest(node.name, node.name, node.config.address, node.name)
         with contextlib.closing(await self.dial(NetworkPort(node.name, self.clients), peer.config.address)) as link:
             await handshake.greet(link, handshake.Hello())
-            channel = Channel(link)
-            async with running(channel.run(refuse_requests)):
+            async with client_channel(link) as channel:
                 subject, apps = Subject(b"", (node.name,)), tuple(app.name for app in self.apps)
                 admission = await requests.ask(channel, JoinByCode(secret, join_request, subject, apps, VERSION))
         node.config = replace(node.config, incarnation=admission.incarnation, managers=admission.managers)
