@@ -1,7 +1,5 @@
 """The agent: assembles everything that a node needs to run tasks, whether it is a manager or a runner."""
 
-import contextlib
-
 from raftctl.daemon.config import Options
 from raftctl.runner import inherited_tasks, orphans
 from raftctl.runner.disks.manager import VolumeManager
@@ -30,7 +28,7 @@ from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.types import HealthCheck
 from statemachine.replica.api import connection_limits
 from statemachine.runtime import files
-from statemachine.runtime.concurrency import race
+from statemachine.runtime.concurrency import first_where, race
 
 _PORTS_TIMEOUT, _CONTAINER_CLEANUP_TIMEOUT = 3.0, 10.0
 
@@ -95,10 +93,8 @@ class Agent:
     async def await_inherited_leases(self) -> None:
         """Wait until every lease that another copy of this data directory may be using has expired."""
         if tokens := self._mounts.left_to_expire:
-            async with contextlib.aclosing(self._caller.follow(leases.by_node, self._node_id)) as updates:
-                async for held in updates:
-                    if all(lease.token not in tokens for lease in held.values()):
-                        return
+            updates = self._caller.follow(leases.by_node, self._node_id)
+            await first_where(updates, lambda held: all(lease.token not in tokens for lease in held.values()))
 
     async def answer(self, request: requests.ForNodeFiles) -> object:
         """Answer a request to read a task's output, a task's result files, or a volume on this node."""

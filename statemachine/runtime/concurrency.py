@@ -7,7 +7,7 @@ a fixed order, so that a simulation with the same seed always runs the same way.
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
 from statemachine.kernel.errors import Error
@@ -65,6 +65,14 @@ def settle(future: "asyncio.Future[T]", result: T | Exception) -> None:
         future.exception()  # Mark it as retrieved, since its waiter may be cancelled in this same turn.
     else:
         future.set_result(result)
+
+
+async def first_where(items: AsyncGenerator[T, None], condition: Callable[[T], object]) -> T:
+    """Return the first item of an endless generator, such as a watch, that meets `condition`. Close the generator."""
+    async with contextlib.aclosing(items):
+        while True:
+            if condition(item := await anext(items)):
+                return item
 
 
 async def off_loop(function: Callable[..., T], *args: object) -> T:

@@ -1,6 +1,5 @@
 """`cluster.events`: the cluster's log of recent events, such as elections and failed jobs."""
 
-import contextlib
 import datetime
 from collections.abc import AsyncGenerator, Awaitable
 
@@ -8,6 +7,7 @@ from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.model import events
 from statemachine.protocol.types import Event
+from statemachine.runtime.concurrency import first_where
 
 
 async def read(caller: Caller, follow: bool) -> AsyncGenerator[Event, None]:
@@ -29,7 +29,5 @@ async def read(caller: Caller, follow: bool) -> AsyncGenerator[Event, None]:
 
 async def _await_more(caller: Caller, after: int) -> None:
     """Wait until an event with a number above `after` has been recorded."""
-    async with contextlib.aclosing(caller.follow(events.counts, "")) as updates:
-        async for rows in updates:
-            if any(count.recorded > after for count in rows.values()):
-                return
+    updates = caller.follow(events.counts, "")
+    await first_where(updates, lambda rows: any(count.recorded > after for count in rows.values()))

@@ -51,7 +51,7 @@ from statemachine.model.jobs.retention import Retention
 from statemachine.model.jobs.views import JobInfo, TaskInfo, Why
 from statemachine.model.services import endpoints
 from statemachine.model.services.endpoints import ServiceAddress
-from statemachine.runtime.concurrency import off_loop
+from statemachine.runtime.concurrency import first_where, off_loop
 
 _UPLOADS_AT_ONCE = 16
 _LAST_LINES, _LAST_BYTES, _LAST_OUTPUT_TIMEOUT = 5, 2000, 2.0
@@ -212,10 +212,8 @@ class AsyncJobs(Api):
         """Remove a job that has ended, with its tasks' records, and return its name."""
         removed = await self._caller.call(job_commands.remove, job)
         with contextlib.suppress(Unavailable):  # The removal has committed, and the next leader finishes it.
-            async with contextlib.aclosing(self._caller.watch(jobs.jobs, removed.name)) as updates:
-                async for rows in updates:
-                    if not any(record.removing for record in rows.values()):
-                        break
+            updates = self._caller.watch(jobs.jobs, removed.name)
+            await first_where(updates, lambda rows: not any(record.removing for record in rows.values()))
         return removed.name
 
     async def wait(self, job: str, timeout: float | None = None) -> JobInfo:

@@ -20,6 +20,7 @@ from statemachine.model.cluster.drains import DrainProgress
 from statemachine.protocol import join_code
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.types import NodeInfo
+from statemachine.runtime.concurrency import first_where
 
 _POLL = 0.05
 DRAIN_DEADLINE = 600.0
@@ -153,13 +154,9 @@ class AsyncNodes(Api):
 
     async def _await_removal(self, node: nodes.Node) -> None:
         with contextlib.suppress(TimeoutError, Unavailable):
-            async with (
-                asyncio.timeout(self._caller.timeout),
-                contextlib.aclosing(self._caller.watch(nodes.nodes, node.id)) as updates,
-            ):
-                async for rows in updates:
-                    if not rows:
-                        return
+            async with asyncio.timeout(self._caller.timeout):
+                await first_where(self._caller.watch(nodes.nodes, node.id), lambda rows: not rows)
+                return
         raise _unfinished("removal", node.name)
 
 

@@ -5,7 +5,6 @@ The set-up is idempotent, and is repeated whenever the subnets change and at reg
 """
 
 import asyncio
-import contextlib
 import ipaddress
 import socket
 from collections.abc import Callable
@@ -27,7 +26,7 @@ from statemachine.model.containers import subnets
 from statemachine.model.containers.subnets import Subnet
 from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.runtime.backoff import Backoff
-from statemachine.runtime.concurrency import Signal, race
+from statemachine.runtime.concurrency import Signal, first_where, race
 from transports.address import Address, as_ip, is_loopback
 
 T = TypeVar("T")
@@ -84,11 +83,8 @@ class Overlay:
 
     async def await_use(self) -> None:
         """Wait until the cluster first needs the container network."""
-        async with contextlib.aclosing(self._caller.follow(subnets.networks, "")) as updates:
-            async for rows in updates:
-                if "" in rows and rows[""].in_use:
-                    self._plan = rows[""]
-                    return
+        rows = await first_where(self._caller.follow(subnets.networks, ""), lambda rows: "" in rows and rows[""].in_use)
+        self._plan = rows[""]
 
     async def run(self, forwards: Callable[[], dict[int, Address]], on_status: Callable[[str | None], None]) -> None:
         """Maintain the network until cancelled. `on_status` is called with the reason why it is unusable, or None."""
