@@ -21,7 +21,7 @@ from statemachine.node import join
 from statemachine.node.directory import DataDirectory
 from statemachine.node.startup import Bootstrap, Join, StartupPlan
 from statemachine.protocol.join_code import JoinCode
-from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests import store as store_requests
 from statemachine.replica.member import Member
 from statemachine.replica.shared_secret import StaticCluster
 from statemachine.replica.watch.rows import RowChange, watch_table
@@ -165,13 +165,13 @@ class AsyncReplica(AsyncCluster):
         With `stale`, the view is of whatever this replica has applied, and no other node is asked.
         """
         if not stale:
-            await self._caller.request(requests.Barrier())
+            await self._caller.request(store_requests.Barrier())
         with contextlib.closing(FrozenView(self._owner.member().store.state)) as view:
             yield view
 
     async def watch(self, table: Table[K, R]) -> AsyncGenerator[RowChange[K, R], None]:
         """Yield a table's rows as they are now, and then every change in order. Raise `FellBehind` instead of a gap."""
-        await self._caller.request(requests.Barrier())
+        await self._caller.request(store_requests.Barrier())
         async with contextlib.aclosing(watch_table(self._owner.member().store, table)) as changes:
             while change := await race(anext(changes), self._owner.await_end()):
                 yield change

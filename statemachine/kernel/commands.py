@@ -73,9 +73,7 @@ class Procedure(Generic[V, P, T]):
             packed = encode(given := self._arguments(*args, **kwargs))
             decoded = self._decode_arguments(packed)
         except (TypeError, ValueError, OverflowError, NameError, RecursionError, msgspec.MsgspecError) as error:
-            raise Invalid(
-                f"bad arguments for {self.name}: {self._name_argument(str(error))}", code="bad_arguments"
-            ) from None
+            raise self._bad_arguments(error) from None
         if len(packed) > MAX_COMMAND:
             raise TooLarge(f"the arguments of {self.name} take {len(packed)} bytes; the limit is 8 MiB")
         if decoded != given:
@@ -87,9 +85,7 @@ class Procedure(Generic[V, P, T]):
         try:
             return self._decode_arguments(arguments)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise Invalid(
-                f"bad arguments for {self.name}: {self._name_argument(str(error))}", code="bad_arguments"
-            ) from None
+            raise self._bad_arguments(error) from None
 
     def run(self, view: V, arguments: msgspec.Struct) -> bytes:
         """Call the function with unpacked arguments, and return its encoded result."""
@@ -145,10 +141,12 @@ class Procedure(Generic[V, P, T]):
     def _decode_arguments(self) -> Callable[[bytes | msgspec.Raw], msgspec.Struct]:
         return msgspec.msgpack.Decoder(self._arguments).decode
 
-    def _name_argument(self, message: str) -> str:
+    def _bad_arguments(self, error: Exception) -> Invalid:
+        """Return the error for arguments that do not fit, with each one's position replaced by its name."""
+        message = str(error)
         for position, name in enumerate(self._arguments.__struct_fields__):
             message = message.replace(f"`$[{position}]", f"`{name}")
-        return message
+        return Invalid(f"bad arguments for {self.name}: {message}", code="bad_arguments")
 
 
 class Command(Procedure[Transaction, P, T]):

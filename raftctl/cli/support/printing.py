@@ -54,7 +54,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     lines = [list(headers)] * bool(headers) + [[_cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)][:-1]
     indent = sum(widths) + len(_GAP) * len(widths)
-    room = _columns() - indent
+    room = os.get_terminal_size(sys.stdout.fileno()).columns - indent if sys.stdout.isatty() else 0
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
     def styled(cell: str, is_header: bool) -> str:
@@ -95,8 +95,3 @@ def _cell(value: object) -> str:
     if isinstance(value, datetime):
         return f"{value:%Y-%m-%dT%H:%M:%SZ}"
     return "-" if value is None else escaped(str(value))
-
-
-def _columns() -> int:
-    """Return the terminal's width, or 0 if stdout is not a terminal."""
-    return os.get_terminal_size(sys.stdout.fileno()).columns if sys.stdout.isatty() else 0

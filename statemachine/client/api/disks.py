@@ -46,9 +46,8 @@ class AsyncDisks(Api):
         except (ValueError, TypeError) as error:
             raise Invalid(str(error)) from None
         nearest = (await self._caller.request(requests.GetStatus())).node.id
-        own = (
-            self._caller.without_request_id()
-        )  # A retry is safe without the request ID, and `nearest` may differ by then.
+        # A retry is safe without the request ID, and `nearest` may differ by then.
+        own = self._caller.without_request_id()
         is_new = await own.call(provisioning.create, name, spec, node, nearest)
         with after_write():
             while (found := await self.inspect(name)).state == "provisioning" and not found.reason:

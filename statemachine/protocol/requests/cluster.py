@@ -10,25 +10,8 @@ from statemachine.model.cluster.instances import Instance
 from statemachine.model.cluster.nodes import MANAGER
 from statemachine.model.containers.registries import Login
 from statemachine.model.disks.records import Source
+from statemachine.protocol.requests import store
 from statemachine.protocol.requests.admission import FromAnonymous
-from statemachine.protocol.requests.store import (
-    AwaitGrant as AwaitGrant,
-    Backup as Backup,
-    Barrier as Barrier,
-    Changes as Changes,
-    CloseCursor as CloseCursor,
-    Entries as Entries,
-    NextBytes as NextBytes,
-    NextChanges as NextChanges,
-    NextEntries as NextEntries,
-    NextRows as NextRows,
-    Read as Read,
-    Reads as Reads,
-    Rows as Rows,
-    Scan as Scan,
-    Submit as Submit,
-    Watch as Watch,
-)
 from statemachine.protocol.rpc import Request as Request, RunnerRequest, T as T, ask as ask
 from statemachine.protocol.types import Consistency, NodeInfo, Status
 from transports.address import Address
@@ -307,14 +290,16 @@ class StopNode(Request[int], tag="StopNode"):
     kill_tasks: bool
 
 
-ForLeader = Submit | ReadIndex | LiveVoters | HandOver | RemoveNode | DemoteNode
+ForLeader = store.Submit | ReadIndex | LiveVoters | HandOver | RemoveNode | DemoteNode
 ForNodeFiles = ReadOutput | ReadFiles | ReadVolume
 ForRunner = ForNodeFiles | DrainNode | StopNode
 FromRunner = (
     ClaimIdentity | Register | Renew | Deregister | NextNodeAssignment | FetchSecrets | FetchLogin | CertifyRegistry
 )
-ForCursor = Watch | NextRows | Scan | NextEntries | Backup | NextBytes | CloseCursor
-AboutState = Read | Reads | AwaitGrant | Barrier | NextChanges
+ForCursor = (
+    store.Watch | store.NextRows | store.Scan | store.NextEntries | store.Backup | store.NextBytes | store.CloseCursor
+)
+AboutState = store.Read | store.Reads | store.AwaitGrant | store.Barrier | store.NextChanges
 AboutCluster = GetStatus | ListNodes | Check | GetJoinAddress | Certify | OpenRegistry
 BetweenManagers = GetDigest | Probe | Identify
 AnyRequest = (

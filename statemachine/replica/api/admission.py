@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from statemachine.kernel import SECOND, App
 from statemachine.kernel.batch import Call, Proposal
@@ -9,7 +10,7 @@ from statemachine.kernel.errors import Conflict, Demoted, Denied, Removed, Unava
 from statemachine.model.cluster import join, nodes, roles, upgrades
 from statemachine.model.cluster.join import JoinRequest
 from statemachine.protocol.join_code import SECRET_BYTES, secret_hash
-from statemachine.protocol.requests import cluster as r
+from statemachine.protocol.requests import cluster as r, store as store_requests
 from statemachine.protocol.requests.admission import Admission, JoinByCode, JoinBySecret, Recertify, Subject
 from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.consensus.fsm import Store
@@ -19,34 +20,30 @@ from statemachine.runtime.logs import logger
 from transports import certificates
 
 
+@dataclass
 class Admissions:
     """Checks a joining node, adds it to the cluster, and issues its certificate."""
 
-    def __init__(
-        self,
-        config: MemberConfig,
-        host: Host,
-        store: Store,
-        router: Router,
-        probe: Callable[[r.Probe], Awaitable[str | None]],
-        apps: tuple[App, ...],
-    ) -> None:
-        self._config, self._host, self._store, self._router, self._probe = config, host, store, router, probe
-        self._apps = apps
+    config: MemberConfig
+    host: Host
+    store: Store
+    router: Router
+    probe: Callable[[r.Probe], Awaitable[str | None]]
+    apps: tuple[App, ...]
 
     async def by_code(self, request: JoinByCode) -> Admission:
         """Admit a node that has a join code, once the cluster has checked that it can reach the node's address."""
         code, join_request = secret_hash(request.secret), request.join_request
-        await self._router.barrier()
-        for node in join.nodes_at_address(self._store.view, join_request):
+        await self.router.barrier()
+        for node in join.nodes_at_address(self.store.view, join_request):
             if node.code == code:  # An earlier attempt at this same join, whose directory has been deleted since.
                 await self._require_reachable(join_request)
                 await self._withdraw(node)
             if node.code == code or node.leaving:
                 raise _being_removed(node)
-        role = join.check(self._store.view, code, join_request).role  # This raises unless the join code is valid.
+        role = join.check(self.store.view, code, join_request).role  # This raises unless the join code is valid.
         if role == nodes.MANAGER:
-            upgrades.check_can_manage(self._store.view, join_request.name, request.version)
+            upgrades.check_can_manage(self.store.view, join_request.name, request.version)
             self._require_apps(request.apps)
         await self._require_reachable(join_request)
         return await self._enrol(code, join_request, request.subject)
@@ -54,24 +51,24 @@ class Admissions:
     async def by_shared_secret(self, request: JoinBySecret) -> Admission:
         """Admit a manager that has proved the cluster's secret. It replaces any node that had its address."""
         self._require_apps(request.apps)
-        await self._router.barrier()
-        upgrades.check_can_manage(self._store.view, request.join_request.name, request.version)
-        for node in join.nodes_at_address(self._store.view, request.join_request):
-            await self._router.ask_leader(r.RemoveNode(node.id, force=True))
+        await self.router.barrier()
+        upgrades.check_can_manage(self.store.view, request.join_request.name, request.version)
+        for node in join.nodes_at_address(self.store.view, request.join_request):
+            await self.router.ask_leader(r.RemoveNode(node.id, force=True))
             raise _being_removed(node)
-        if known := self._store.view.get(nodes.nodes, request.join_request.id):
+        if known := self.store.view.get(nodes.nodes, request.join_request.id):
             return await self._enrol(known.code, request.join_request, request.subject)
         code = secret_hash(secrets.token_bytes(SECRET_BYTES))
-        await self._router.call(join.invite, code, nodes.MANAGER, 3600 * SECOND, 1)
+        await self.router.call(join.invite, code, nodes.MANAGER, 3600 * SECOND, 1)
         return await self._enrol(code, request.join_request, request.subject)
 
     async def recertify(self, request: Recertify) -> bytes:
         """Issue a new certificate to a known node. Any node may ask for a runner's, which grants the least."""
         subject, node_id = request.subject, nodes.id_of(request.name)
-        if not certificates.is_signed(subject.public_key, request.statement(self._config.key), request.signature):
+        if not certificates.is_signed(subject.public_key, request.statement(self.config.key), request.signature):
             raise Denied("the request is not signed with the key that is to be certified")
-        await self._router.barrier()
-        view = self._store.view
+        await self.router.barrier()
+        view = self.store.view
         node = view.get(nodes.nodes, node_id)
         if view.get(nodes.removed, node_id) or (node and node.leaving):
             raise Removed(REMOVED)
@@ -82,7 +79,7 @@ class Admissions:
         if (request.name, request.role) not in ((node.id, nodes.RUNNER), (node.voter, node.role)):
             raise Denied(f"{node.name} is not a {request.role[:80]}")
         logger.info("issued a certificate", node=node.name)
-        return self._host.certify(view, subject.public_key, request.name, request.role, subject.hosts)
+        return self.host.certify(view, subject.public_key, request.name, request.role, subject.hosts)
 
     async def _withdraw(self, node: nodes.Node) -> None:
         """Remove the node of an abandoned join, and give back its use of the join code.
@@ -90,11 +87,11 @@ class Admissions:
         Both go in one proposal, or a runner's record could be deleted before the use had been given back.
         """
         calls = [Call(command.name, command.pack(node.id)) for command in (roles.begin_removal, join.refund)]
-        await self._router.ask_leader(r.Submit(Proposal(calls)))
+        await self.router.ask_leader(store_requests.Submit(Proposal(calls)))
 
     def _require_apps(self, joiner_apps: tuple[str, ...]) -> None:
         """Refuse a manager that lacks one of the user's apps, as it would halt or block all of that app's commands."""
-        if missing := next((app for app in self._apps if app.name not in joiner_apps), None):
+        if missing := next((app for app in self.apps if app.name not in joiner_apps), None):
             raise Conflict(
                 f"the managers run the app {missing.name!r}, and this node does not.\n"
                 "Give it that app, with --app for a daemon, and try again.",
@@ -102,7 +99,7 @@ class Admissions:
             )
 
     async def _require_reachable(self, join_request: JoinRequest) -> None:
-        if error := await self._probe(r.Probe(join_request.id, join_request.key, join_request.address)):
+        if error := await self.probe(r.Probe(join_request.id, join_request.key, join_request.address)):
             raise Conflict(
                 f"this node would never be ready, because {error}.\n"
                 "Open that port, or give an address that works with --advertise. The join code is still good.",
@@ -110,9 +107,9 @@ class Admissions:
             )
 
     async def _enrol(self, code: str, join_request: JoinRequest, subject: Subject) -> Admission:
-        node = await self._router.call(join.enrol, code, join_request)
-        view, config = self._store.view, self._config
-        certificate = self._host.certify(view, subject.public_key, node.id, node.role, subject.hosts)
+        node = await self.router.call(join.enrol, code, join_request)
+        view, config = self.store.view, self.config
+        certificate = self.host.certify(view, subject.public_key, node.id, node.role, subject.hosts)
         managers = nodes.manager_addresses(view) | {config.id: config.address}
         trust = config.incarnation, config.authority, certificate
         return Admission(node.name, node.role, *trust, managers, config.id)

@@ -16,7 +16,7 @@ from statemachine.kernel.tables import watch_rule
 from statemachine.model.cluster import nodes, users
 from statemachine.model.cluster.users import Role
 from statemachine.model.disks import migration
-from statemachine.protocol.requests import cluster as r
+from statemachine.protocol.requests import cluster as r, store as store_requests
 from statemachine.replica.consensus.peers import REMOVED
 from transports.link import Identity
 
@@ -67,16 +67,16 @@ def check(app: CombinedApp, view: View, peer: Identity, request: r.AnyRequest) -
 def _required_roles(app: CombinedApp, view: View, peer: Identity, request: r.AnyRequest) -> list[RoleName | None]:
     """Return the roles that this peer needs for a request. None stands for something that no remote peer may do."""
     match request:
-        case r.Submit(proposal):
+        case store_requests.Submit(proposal):
             return [
                 request.required_role,
                 *_roles_of(app.commands, [call.command for call in proposal.calls], "writer"),
             ]
-        case r.Read(query):
+        case store_requests.Read(query):
             return _roles_of(app.queries, [query], "reader")
-        case r.Reads(reads):
+        case store_requests.Reads(reads):
             return _roles_of(app.queries, [read.query for read in reads], "reader")
-        case r.Watch(table, index, value):
+        case store_requests.Watch(table, index, value):
             rule = watch_rule(app.tables[table], index) if table in app.tables else None
             return [rule.role if rule and (value == peer.name or not rule.own_rows) else None]
         case r.ReadVolume() if not migration.may_read(view, peer.name, request.incoming, request.source):

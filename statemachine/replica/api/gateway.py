@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from statemachine.kernel.errors import Denied, Unavailable
 from statemachine.model.cluster import nodes, users
 from statemachine.protocol import dispatch, handshake
-from statemachine.protocol.requests import cluster as r
+from statemachine.protocol.requests import cluster as r, store as store_requests
 from statemachine.protocol.requests.admission import Challenge, JoinByCode, JoinBySecret, Prove, Recertify
 from statemachine.protocol.rpc import RunnerRequest
 from statemachine.replica.api import authorization
@@ -123,14 +123,14 @@ class Gateway:
         async def answer(request: r.AnyRequest) -> object:
             if runner and isinstance(request, RunnerRequest):
                 return await dispatcher.answer(runner, request)
-            if isinstance(request, r.Submit):
-                request = r.Submit(replace(request.proposal, caller=self._caller_name(peer)), peer)
+            if isinstance(request, store_requests.Submit):
+                request = store_requests.Submit(replace(request.proposal, caller=self._caller_name(peer)), peer)
             return await self.handlers.answer_client(cursors, request)
 
         async def check_and_answer(peer: Identity, request: r.AnyRequest) -> object:
             await self._require_known(peer)
             authorization.check(self.store.app, self.store.view, peer, request)
-            if isinstance(request, r.Submit):
+            if isinstance(request, store_requests.Submit):
                 return await answer(request)
             if isinstance(request, r.ForLeader | r.ForRunner):
                 await self.router.barrier()

@@ -25,7 +25,7 @@ from statemachine.kernel.views import freeze
 from statemachine.model.cluster import nodes, users
 from statemachine.model.kv import locks
 from statemachine.model.names import check_name
-from statemachine.protocol.requests import cluster as r
+from statemachine.protocol.requests import cluster as r, store as store_requests
 from statemachine.replica.api import registry_tokens
 from statemachine.replica.api.backup import BackupStream
 from statemachine.replica.api.cursors import Cursors
@@ -44,7 +44,8 @@ from statemachine.replica.watch.rows import RowWatch, Watches
 from transports.certificates import certificate_fingerprint
 from transports.channel import Channel
 
-_AFTER_BARRIER = r.ListNodes, r.Check, r.Certify, r.OpenRegistry, r.Watch, r.Scan, r.Backup
+_OPENS_CURSOR = store_requests.Watch, store_requests.Scan, store_requests.Backup
+_AFTER_BARRIER = r.ListNodes, r.Check, r.Certify, r.OpenRegistry, *_OPENS_CURSOR
 """The requests that are answered only once this replica has applied every write that has been acknowledged."""
 _MAX_ANSWER = 3 * MAX_RESULT
 _CONTENDER_TIMEOUT = 0.01
@@ -91,18 +92,18 @@ class Handlers:
             gateway = self.dispatcher.gateway_of(request.node)
             channel = self.dispatcher.channel(request.node) or self.peers.channel_to(gateway)
             return await self._ask_runner(request, channel)
-        if isinstance(request, _AFTER_BARRIER) or (isinstance(request, r.Read) and not request.stale):
+        if isinstance(request, _AFTER_BARRIER) or (isinstance(request, store_requests.Read) and not request.stale):
             await self.router.barrier()
         match request:
-            case r.Read():
+            case store_requests.Read():
                 return await self._read(request)
-            case r.Reads():
+            case store_requests.Reads():
                 return await self._read_many(request.reads)
-            case r.AwaitGrant():
+            case store_requests.AwaitGrant():
                 return await self._await_grant(request.session)
-            case r.NextChanges():
+            case store_requests.NextChanges():
                 return await self._next_changes(request)
-            case r.Barrier():
+            case store_requests.Barrier():
                 return await self.router.barrier()
             case r.GetStatus():
                 return await self.status_reporter.status()
@@ -116,24 +117,24 @@ class Handlers:
                 return self._certify(request)
             case r.OpenRegistry():
                 return registry_tokens.issue_token(self.store.view, request, self.host.wall_clock())
-            case r.Watch():
+            case store_requests.Watch():
                 return cursors.add(self._watches.open(request))
-            case r.NextRows():
+            case store_requests.NextRows():
                 return await cursors.get(request.cursor, RowWatch).next_rows()
-            case r.Scan():
+            case store_requests.Scan():
                 return cursors.add(KeyScan(self.store, request))
-            case r.NextEntries():
+            case store_requests.NextEntries():
                 return cursors.get(request.cursor, KeyScan).next_entries()
-            case r.Backup():
+            case store_requests.Backup():
                 return cursors.add(BackupStream(self.store))
-            case r.NextBytes():
+            case store_requests.NextBytes():
                 return await cursors.get(request.cursor, BackupStream).next_bytes()
-            case r.CloseCursor():
+            case store_requests.CloseCursor():
                 cursors.close(request.cursor)
                 return None
         raise Denied("a client may not make this request")
 
-    async def _read_many(self, reads: list[r.Read]) -> list[Outcome]:
+    async def _read_many(self, reads: list[store_requests.Read]) -> list[Outcome]:
         """Run several queries after one barrier. Return as many outcomes, in order, as fit in one answer."""
         if not all(read.stale for read in reads):
             await self.router.barrier()
@@ -162,12 +163,13 @@ class Handlers:
                     await store.feed.next_change(locks.contenders)
         if store.view.get(locks.contenders, session) is None:
             await self.router.barrier()
-        with contextlib.closing(self._watches.open(r.Watch(locks.contenders.name, None, session))) as watch:
+        own_row = store_requests.Watch(locks.contenders.name, None, session)
+        with contextlib.closing(self._watches.open(own_row)) as watch:
             while (contender := store.view.get(locks.contenders, session)) and contender.token is None:
                 await watch.next_rows()
         return contender.token if contender else None
 
-    async def _read(self, request: r.Read) -> bytes:
+    async def _read(self, request: store_requests.Read) -> bytes:
         store = self.store
         if (query := store.app.queries.get(request.query)) is None:
             raise Invalid(f"this node does not know the query {request.query[:200]}")
@@ -186,7 +188,7 @@ class Handlers:
             raise TooLarge(f"the result of {query.name} is over the limit of 6 MiB")
         return answer
 
-    async def _next_changes(self, request: r.NextChanges) -> r.Changes:
+    async def _next_changes(self, request: store_requests.NextChanges) -> store_requests.Changes:
         store = self.store
         if request.after > store.state.counter:  # Another gateway may have been further along.
             await self.router.barrier()

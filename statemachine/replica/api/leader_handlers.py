@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel.errors import Unavailable
 from statemachine.model.cluster import nodes, roles, upgrades
-from statemachine.protocol.requests import cluster as r
+from statemachine.protocol.requests import cluster as r, store as store_requests
 from statemachine.raft.engine import Engine
 from statemachine.replica.api import authorization
 from statemachine.replica.consensus.fsm import Store
@@ -24,7 +24,7 @@ class LeaderHandlers:
         if not engine.leading:
             raise Unavailable("the leader is changing")
         match request:
-            case r.Submit():
+            case store_requests.Submit():
                 if request.user:
                     authorization.check(self._store.app, self._store.view, request.user, request)
                 proposal = request.proposal

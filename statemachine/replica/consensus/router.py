@@ -6,7 +6,7 @@ from typing import Any
 
 from statemachine.kernel.batch import Call, Outcome, Proposal
 from statemachine.kernel.errors import Error, Unavailable
-from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests import cluster as requests, store as store_requests
 from statemachine.protocol.requests.cluster import Request, T
 from statemachine.raft.engine import Engine
 from statemachine.replica.consensus.fsm import Store
@@ -36,7 +36,7 @@ class Router(CommandSender):
         raise Unavailable(self.why_no_leader())
 
     async def send(self, call: Call) -> Outcome:
-        return (await self.ask_leader(requests.Submit(Proposal([call]))))[0]
+        return (await self.ask_leader(store_requests.Submit(Proposal([call]))))[0]
 
     async def barrier(self) -> int:
         """Wait until this node has applied every write that was acknowledged before the call, and return that index."""

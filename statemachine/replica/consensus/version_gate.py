@@ -11,7 +11,6 @@ from typing import Any
 from statemachine.kernel.batch import Call
 from statemachine.kernel.commands import Command
 from statemachine.kernel.errors import Conflict, Error
-from statemachine.kernel.transaction import TableChange
 from statemachine.model.cluster import nodes
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.router import Router
@@ -30,7 +29,7 @@ class VersionGate:
         self._supported_by_all: set[str] = set()
         """A cache of the commands that every manager has declared with the same signature as this one."""
         self.declared = asyncio.Event()
-        store.feed.subscribe(self._clear_cache, nodes.command_sets)
+        store.feed.subscribe(lambda _: self._supported_by_all.clear(), nodes.command_sets)
 
     def check(self, call: Call) -> tuple[Command[..., Any], object]:
         """Raise if some manager could not apply this call, and otherwise return its decoded arguments."""
@@ -65,6 +64,3 @@ class VersionGate:
     def _refusal(self, node_id: str, why: str) -> Conflict:
         name = nodes.name_of(self._store.view, node_id)
         return Conflict(f"the manager {name} {why}.\nUpgrade every manager first.", code="upgrade_required")
-
-    def _clear_cache(self, _: TableChange | None) -> None:
-        self._supported_by_all.clear()

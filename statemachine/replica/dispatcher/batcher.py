@@ -10,7 +10,7 @@ from statemachine.kernel import SECOND
 from statemachine.kernel.batch import Call, Outcome, Proposal, failure
 from statemachine.kernel.errors import Error, TooLarge, Unavailable
 from statemachine.model.cluster import heartbeats, record as cluster
-from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests import store as store_requests
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.proposer import CommandSender
 from statemachine.replica.consensus.router import Router
@@ -57,7 +57,7 @@ class Batcher(CommandSender):
         while await self._arrived.until(lambda: self._calls):
             batch = self._calls.take()
             try:
-                answers = await self._router.ask_leader(requests.Submit(Proposal([call for call, _ in batch])))
+                answers = await self._router.ask_leader(store_requests.Submit(Proposal([call for call, _ in batch])))
             except Error as error:
                 answers = [failure(error)] * len(batch)
             for (_, outcome), answer in zip(batch, answers, strict=True):

@@ -12,7 +12,7 @@ from statemachine.kernel import transaction
 from statemachine.kernel.errors import FellBehind
 from statemachine.kernel.views import FrozenView
 from statemachine.model.kv import store as kv
-from statemachine.protocol.requests.cluster import Changes, Entries, NextChanges, Scan
+from statemachine.protocol.requests.store import Changes, Entries, NextChanges, Scan
 from statemachine.protocol.types import Change
 from statemachine.replica.consensus.fsm import Store
 

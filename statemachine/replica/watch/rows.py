@@ -20,7 +20,7 @@ from statemachine.kernel.records import encode
 from statemachine.kernel.tables import K, R, entry_in, index_named
 from statemachine.kernel.transaction import TableChange
 from statemachine.kernel.views import FrozenView
-from statemachine.protocol.requests.cluster import Rows, Watch
+from statemachine.protocol.requests.store import Rows, Watch
 from statemachine.replica.consensus.fsm import Store
 from statemachine.runtime.concurrency import Signal
 

@@ -8,7 +8,7 @@ import pytest
 from statemachine.client.api.sessions import SessionRenewer
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection
-from statemachine.protocol.requests.cluster import Barrier
+from statemachine.protocol.requests.store import Barrier
 from statemachine.runtime.concurrency import running, stop
 from tests.errors import raises_code
 from tests.transports.links import soon

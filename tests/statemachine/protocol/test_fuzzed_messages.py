@@ -11,14 +11,14 @@ from statemachine.kernel.batch import Call, Proposal
 from statemachine.kernel.errors import OK, number_of
 from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.protocol import dispatch
-from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests import cluster as requests, store as store_requests
 from statemachine.protocol.requests.admission import JoinByCode, Subject
 from statemachine.raft import messages
 from tests.fuzzing import DEEPLY_NESTED, bad_msgpack
 from tests.statemachine.model.world import join_request
 
 REQUESTS = [
-    requests.Submit(Proposal([Call("app.command@1", msgspec.Raw(encode(["key", 1])), 1)], "client")),
+    store_requests.Submit(Proposal([Call("app.command@1", msgspec.Raw(encode(["key", 1])), 1)], "client")),
     JoinByCode(b"secret", join_request("node"), Subject(b"public key", ("node.test",))),
     requests.Register(NodeDescription(join_request("node").address, "1.0", labels=(("zone", "east"),))),
     requests.ReadOutput("node", "task", "stdout", 0, wait=True),

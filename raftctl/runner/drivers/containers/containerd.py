@@ -5,6 +5,7 @@ import contextlib
 import json
 import subprocess
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import msgspec
 
@@ -49,18 +50,11 @@ class Containerd:
                 pauses.reset()
             await asyncio.sleep(next(pauses))
 
-    async def ctr(
-        self,
-        *arguments: str,
-        feed: bytes | int = b"",
-        env: Mapping[str, str] | None = None,
-        timeout: float = 60,
-        quiet: bool = False,
-    ) -> bytes:
-        """Run `ctr` in this node's containerd namespace, and return its output."""
+    async def ctr(self, *arguments: str, env: Mapping[str, str] | None = None, **options: Any) -> bytes:
+        """Run `ctr` in this node's containerd namespace, and return its output. `options` are for `Programs.run`."""
         target = "--address", self.socket, "--namespace", self._paths.namespace, "--connect-timeout", "2s"
         env = {"CONTAINERD_SNAPSHOTTER": self.snapshotter, **(env or {})}
-        return await self._programs.run("ctr", *target, *arguments, feed=feed, env=env, timeout=timeout, quiet=quiet)
+        return await self._programs.run("ctr", *target, *arguments, env=env, **options)
 
     async def pull(self, name: str, options: list[str], feed: bytes | int, env: Mapping[str, str]) -> None:
         offered = (await self.ctr("images", "pull", "--help")).decode(errors="replace").split()

@@ -12,7 +12,7 @@ from statemachine.kernel.transaction import SECOND
 from statemachine.model import builtin
 from statemachine.model.cluster import heartbeats, record as settings, users
 from statemachine.model.kv import locks, sessions
-from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests import store as store_requests
 from statemachine.replica.api import authorization
 from tests.statemachine.simulated import followers, isolate, transfer
 from transports.link import Identity
@@ -331,18 +331,18 @@ def test_a_locks_timeout_holds_in_an_outage_and_names_it(cluster):
 def test_a_writer_can_neither_list_sessions_nor_renew_a_nodes(cluster):
     cluster.complete(cluster.caller().call(users.add, users.User("eve", users.Role.WRITER, "key")))
     view, eve = cluster.leader().member.store.view, Identity("eve", users.USER, "key")
-    authorization.check(builtin.combined_with([]), view, eve, requests.AwaitGrant("s-own"))
+    authorization.check(builtin.combined_with([]), view, eve, store_requests.AwaitGrant("s-own"))
 
     with pytest.raises(sm.Denied):
         authorization.check(
-            builtin.combined_with([]), view, eve, requests.Watch(locks.contenders.name, locks.in_line.name, "it")
+            builtin.combined_with([]), view, eve, store_requests.Watch(locks.contenders.name, locks.in_line.name, "it")
         )
     with pytest.raises(sm.Denied):
         authorization.check(
             builtin.combined_with([]),
             view,
             eve,
-            requests.Submit(Proposal([Call(heartbeats.renew.name, heartbeats.renew.pack(("n1",)))])),
+            store_requests.Submit(Proposal([Call(heartbeats.renew.name, heartbeats.renew.pack(("n1",)))])),
         )
     with pytest.raises(sm.Invalid):
         cluster.complete(cluster.caller().call(sessions.renew, "n1"))

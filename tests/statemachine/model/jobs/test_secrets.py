@@ -6,7 +6,7 @@ from statemachine.model.cluster import nodes, users
 from statemachine.model.cluster.users import Role
 from statemachine.model.jobs import plan, secrets, views as job_views
 from statemachine.model.jobs.spec import Schedule
-from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests import cluster as requests, store as store_requests
 from statemachine.replica.api import authorization
 from tests.errors import raises_code
 from tests.statemachine.model.jobs.test_schedules import come_due
@@ -103,7 +103,7 @@ def test_operators_manage_secrets_and_nobody_may_watch_them(world):
         return {peer.name for peer in peers if may(peer)}
 
     for command in (secrets.put, secrets.remove):
-        assert allowed(requests.Submit(Proposal([Call(command.name, b"")]))) == {"operator", "admin"}
-    assert allowed(requests.Read(secrets.listing.name, b"")) == {"operator", "admin"}
-    assert allowed(requests.Watch(secrets.secrets.name, None, "key")) == set()
+        assert allowed(store_requests.Submit(Proposal([Call(command.name, b"")]))) == {"operator", "admin"}
+    assert allowed(store_requests.Read(secrets.listing.name, b"")) == {"operator", "admin"}
+    assert allowed(store_requests.Watch(secrets.secrets.name, None, "key")) == set()
     assert allowed(requests.FetchSecrets("task")) == {"runner"}

@@ -12,7 +12,7 @@ import statemachine as sm
 from statemachine.kernel.batch import Call, Proposal
 from statemachine.model import builtin
 from statemachine.model.cluster import nodes, users
-from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests import cluster as requests, store as store_requests
 from statemachine.protocol.requests.runner_commands import LEGACY_REQUESTS, RunnerCommand
 from statemachine.replica.api import authorization
 from tests.statemachine.model.world import World
@@ -59,24 +59,24 @@ def allowed_peers(world, app, request):
 
 
 def submit(*names):
-    return requests.Submit(Proposal([Call(name, b"") for name in names]))
+    return store_requests.Submit(Proposal([Call(name, b"") for name in names]))
 
 
 def every_request(app):
     for name in [*app.commands, "raftctl.unknown@1", "shop.unknown@1"]:
         yield f"command {name}", submit(name)
     for name in [*app.queries, "raftctl.unknown", "shop.unknown"]:
-        yield f"query {name}", requests.Read(name, b"")
-        yield f"query {name}, in a batch", requests.Reads([requests.Read(name, b"")])
+        yield f"query {name}", store_requests.Read(name, b"")
+        yield f"query {name}, in a batch", store_requests.Reads([store_requests.Read(name, b"")])
     for name, table in app.tables.items():
         for index in (None, *table._indexes):
             for whose, value in (("the runner's ID", "r"), ("another value", "a")):
-                yield f"watch {name} by {index or 'key'}, {whose}", requests.Watch(name, index, value)
+                yield f"watch {name} by {index or 'key'}, {whose}", store_requests.Watch(name, index, value)
     yield "request Submit, empty", submit()
-    yield "request Reads, empty", requests.Reads([])
+    yield "request Reads, empty", store_requests.Reads([])
     yield "request OpenRegistry, to push", requests.OpenRegistry((), push=True)
     for kind in (*typing.get_args(requests.AnyRequest), RunnerCommand, *LEGACY_REQUESTS):
-        if kind not in (requests.Submit, requests.Read, requests.Reads, requests.Watch):
+        if kind not in (store_requests.Submit, store_requests.Read, store_requests.Reads, store_requests.Watch):
             required = {field.name: "" for field in msgspec.structs.fields(kind) if field.required}
             yield f"request {kind.__struct_config__.tag}", kind(**required)
 

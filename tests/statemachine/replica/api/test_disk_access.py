@@ -5,7 +5,8 @@ import pytest
 from statemachine import Denied
 from statemachine.model.cluster import nodes
 from statemachine.model.disks import leases, migration, provisioning, records as disks
-from statemachine.protocol.requests.cluster import ReadVolume, Watch
+from statemachine.protocol.requests.cluster import ReadVolume
+from statemachine.protocol.requests.store import Watch
 from statemachine.replica.api import authorization
 from tests.statemachine.model.disk_world import DiskWorld, batch
 from tests.statemachine.replica.consensus.test_roles import submit

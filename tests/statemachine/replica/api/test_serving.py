@@ -10,7 +10,7 @@ from statemachine.model.cluster import join
 from statemachine.model.kv import store as kv
 from statemachine.protocol import handshake
 from statemachine.protocol.join_code import secret_hash
-from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests import cluster as requests, store as store_requests
 from statemachine.protocol.requests.admission import JoinByCode, Subject
 from statemachine.protocol.rpc import refuse_requests
 from statemachine.raft.settings import Settings
@@ -131,9 +131,9 @@ def test_release_0_1_cannot_join_an_upgraded_cluster_as_a_manager(cluster):
 @pytest.mark.parametrize(
     "request_",
     [
-        requests.Read(kv.get.name, kv.get.pack("k")),
-        requests.Submit(Proposal([Call(kv.put.name, kv.put.pack("k", b"v"))])),
-        requests.Backup(),
+        store_requests.Read(kv.get.name, kv.get.pack("k")),
+        store_requests.Submit(Proposal([Call(kv.put.name, kv.put.pack("k", b"v"))])),
+        store_requests.Backup(),
         JoinByCode(
             b"a guess",
             join.JoinRequest("id", "key", Address("stranger", 1), "stranger"),

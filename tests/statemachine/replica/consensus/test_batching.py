@@ -9,7 +9,7 @@ from statemachine.kernel import machine
 from statemachine.model.cluster import nodes, users
 from statemachine.model.jobs import secrets
 from statemachine.model.kv import store as kv
-from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests import store as store_requests
 from statemachine.replica.api import authorization, pacing
 from statemachine.replica.api.handlers import Handlers
 from statemachine.replica.api.pacing import Pacer
@@ -62,7 +62,7 @@ def test_a_read_that_is_denied_takes_no_other_along(cluster, monkeypatch):
     cluster.complete(caller.call(users.add, users.User("eve", users.Role.READER, "key")))
 
     def as_a_reader(handlers, cursors, request):
-        if isinstance(request, requests.Reads):
+        if isinstance(request, store_requests.Reads):
             authorization.check(handlers.store.app, handlers.store.view, Identity("eve", users.USER, "key"), request)
         return answer(handlers, cursors, request)
 

@@ -15,7 +15,7 @@ from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.kv import store as kv
 from statemachine.protocol import handshake
 from statemachine.protocol.handshake import Hello
-from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests import cluster as requests, store as store_requests
 from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.protocol.rpc import refuse_requests
 from statemachine.runtime.concurrency import running
@@ -149,18 +149,18 @@ def ask(cluster, request, identity=N2, **hello):
 
 
 def submit(command, *args):
-    return requests.Submit(Proposal([Call(command.name, command.pack(*args))]))
+    return store_requests.Submit(Proposal([Call(command.name, command.pack(*args))]))
 
 
 def test_a_runner_may_read_and_follow_its_own_tasks(mixed_cluster):
     mixed_cluster.complete(mixed_cluster.client().kv.put("k", "v"))
 
     assert (
-        kv.get.unpack_result(ask(mixed_cluster, requests.Read(kv.get.name, kv.get.pack("k")), runner="n2")).value
+        kv.get.unpack_result(ask(mixed_cluster, store_requests.Read(kv.get.name, kv.get.pack("k")), runner="n2")).value
         == b"v"
     )
     assert isinstance(
-        ask(mixed_cluster, requests.Watch(tasks.tasks.name, tasks.live_by_node.name, "n2"), runner="n2"), int
+        ask(mixed_cluster, store_requests.Watch(tasks.tasks.name, tasks.live_by_node.name, "n2"), runner="n2"), int
     )
 
 
@@ -170,9 +170,9 @@ def test_a_runner_may_do_nothing_more(mixed_cluster):
         submit(roles.promote, "n3"),
         submit(heartbeats.stop, "n3"),
         submit(reconciler.report, "n3", ()),
-        requests.Watch(tasks.tasks.name, tasks.live_by_node.name, "n3"),
-        requests.Watch(authority.name, None, ""),
-        requests.Backup(),
+        store_requests.Watch(tasks.tasks.name, tasks.live_by_node.name, "n3"),
+        store_requests.Watch(authority.name, None, ""),
+        store_requests.Backup(),
         requests.RemoveNode("n3"),
         requests.DemoteNode("n1"),
         requests.Certify("eve", b"key"),
@@ -183,7 +183,7 @@ def test_a_runner_may_do_nothing_more(mixed_cluster):
 
 def test_a_runner_cannot_speak_raft(mixed_cluster):
     with raises_code("not_a_manager"):
-        ask(mixed_cluster, requests.Barrier(), incarnation="first")
+        ask(mixed_cluster, store_requests.Barrier(), incarnation="first")
 
 
 @pytest.mark.parametrize(
@@ -218,12 +218,12 @@ def test_a_removed_runner_is_refused_on_the_link_that_it_has_and_on_any_other(mi
     async def be_removed_while_linked():
         async with speaking(mixed_cluster, N2, Hello(runner="n2")) as ask_gateway:
             await mixed_cluster.client().nodes.remove("n2")
-            await ask_gateway(requests.Barrier())
+            await ask_gateway(store_requests.Barrier())
 
     with pytest.raises(Removed):
         mixed_cluster.complete(be_removed_while_linked())
     with pytest.raises(Removed):
-        ask(mixed_cluster, requests.Barrier(), runner="n2")
+        ask(mixed_cluster, store_requests.Barrier(), runner="n2")
 
 
 def test_a_removed_runner_is_told_and_stops_whether_it_was_up_or_not(mixed_cluster):
@@ -247,7 +247,7 @@ def test_a_demoted_managers_old_certificate_is_good_for_nothing(attended, promot
         promote(cluster, node)
 
     with pytest.raises(Demoted):
-        ask(cluster, requests.Barrier(), old, incarnation="first")
+        ask(cluster, store_requests.Barrier(), old, incarnation="first")
     with pytest.raises(sm.Denied, match="no manager with this certificate"):
         ask(cluster, submit(kv.put, "k", b"v"), old)
 
