@@ -16,7 +16,7 @@ MAX_PENDING = 256
 It is large because all the runners of a failed gateway reconnect at once.
 """
 GRACE = 1.0
-"""For this many seconds, a connection that has begun its handshake is not closed to make room for another."""
+"""The seconds for which a connection that has begun its handshake is safe from being closed to make room."""
 _POLL_INTERVAL = 0.005
 
 

@@ -7,7 +7,7 @@ from transports import frames
 from transports.link import Link
 
 FRAME_TIMEOUT = 30.0
-"""Once a frame has begun to arrive, the rest must arrive within this many seconds or the link is closed."""
+"""The seconds within which a frame must arrive in full once it has begun. After that, the link is closed."""
 _MAX_BACKLOG = 8 * frames.MAX_FRAME
 
 

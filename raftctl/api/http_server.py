@@ -24,7 +24,7 @@ class Page(NamedTuple):
 
 
 Pages = Mapping[str, Callable[[], Coroutine[Any, Any, Page]]]
-"""For each URL path, the coroutine function that renders its page."""
+"""A map from each URL path that is served to the coroutine function that renders its page."""
 
 
 @contextlib.contextmanager

@@ -14,7 +14,10 @@ _YOUNG_OBJECTS = 20_000
 A batch of requests briefly keeps thousands of objects alive, so Python's default of 700 wastes time on them.
 """
 _THREADS = 16
-"""The thread pool's size. Python's default is five on one core, and work on volumes alone can occupy that many."""
+"""The size of the daemon's thread pool.
+
+Python's default is five on one core, and work on volumes alone can occupy that many.
+"""
 
 
 def run(daemon: Coroutine[Any, Any, None]) -> None:

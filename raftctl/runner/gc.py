@@ -26,9 +26,12 @@ from statemachine.runtime.concurrency import off_loop, race
 INTERVAL = 5.0
 _PAGE = 500
 _LOW_SPACE = 2**30
-"""A disk is low on space with less than this free, or less than a tenth of its size if that is smaller."""
+"""The free bytes below which a disk is low on space. A tenth of the disk's size applies if that is smaller."""
 _SMALL_TASK_GRACE, _SMALL_TASK_BYTES = 3600, 2**20
-"""How many seconds a small task is retained even when disk space is low, and the size below which it is small."""
+"""The limits within which an ended task is retained even when disk space is low.
+
+The task must be younger than `_SMALL_TASK_GRACE` seconds, and smaller than `_SMALL_TASK_BYTES`.
+"""
 
 
 class TaskRetention(NamedTuple):
@@ -99,9 +102,10 @@ class GarbageCollector:
             await asyncio.sleep(1)
 
     async def _forget_unknown(self, caller: Caller) -> bool:
-        """Delete the settled tasks that the cluster no longer knows, and return whether any unsettled one is unknown.
+        """Delete the ended tasks that the cluster no longer knows, and return whether any of them had to be left.
 
-        If so, the caller must try again later, because the cluster will not announce that deletion a second time.
+        A task is left if it is not yet settled, which means recorded here as no longer live in the cluster. The caller
+        must then try again later, because the cluster will not announce that deletion a second time.
         """
         running, after = list[str](), ""
         if unsettled := tuple(await self._store.run(self._store.unsettled)):

@@ -32,7 +32,7 @@ from statemachine.protocol.requests.cluster import FetchSecrets
 from statemachine.runtime.concurrency import off_loop, race, running
 
 _PREPARE_TRIES, _PREPARE_PAUSE = 3, 0.5
-"""How many times a task is prepared on a full disk before it fails, and the seconds between the attempts.
+"""The retry policy for preparing a task on a full disk: `_PREPARE_TRIES` attempts, `_PREPARE_PAUSE` seconds apart.
 
 Preparation is retried because another task may have filled the disk only briefly.
 """

@@ -22,9 +22,9 @@ class _Layout(msgspec.Struct):
 
 
 def require_known(directory: DataDirectory) -> None:
-    """Raise `StorageError` if the layout is from a later release. Call this before anything reads those folders.
+    """Raise `StorageError` if a later release laid out the data directory's `tasks/`, `disks/` and `containers/`.
 
-    A data directory that has no version yet is given the current one.
+    Call this before anything reads those folders. A data directory that has no version yet is given the current one.
     """
     path = directory.path / _FILE
     if not path.exists():

@@ -29,7 +29,7 @@ MAX_CONNECTIONS = 10_000
 _CHUNK = 2**16
 _CONNECT_TIMEOUT = 1.0
 _BACKEND_TIMEOUT, _BACKEND_POLL = 3.0, 0.1
-"""How long a connection waits for a task that accepts it."""
+"""The wait for a task that accepts a connection: `_BACKEND_TIMEOUT` seconds in all, `_BACKEND_POLL` between tries."""
 _FAILURE_COOLDOWN = 5.0
 _REBIND_PAUSE = 1.0
 _DRAIN_TIMEOUT = 30.0

@@ -37,7 +37,10 @@ from statemachine.runtime.concurrency import Signal
 
 REPORT_BATCH_SIZE = 128
 _SETTLE_DELAY = 0.05
-"""How long the write that settles a task is delayed, so that it can share a transaction with the next task."""
+"""The seconds to wait before recording that the cluster no longer lists an ended task as live.
+
+The delay lets that write share a transaction with the next task's.
+"""
 
 
 class _EndedTask(NamedTuple):
@@ -70,10 +73,10 @@ class Runner:
         self._reports: dict[str, Report] = {}
         self._changed = Signal()
         self._needs_write = asyncio.Event()
-        """Set when there may be something to write to the state store."""
+        """An event that is set when there may be something to write to the state store."""
         self._accepting = True
         self.has_adopted = asyncio.Event()
-        """Set once the tasks of the previous daemon have been adopted, so that their disks are known to be in use."""
+        """An event that is set once the previous daemon's tasks are adopted, so their disks are known to be in use."""
         self.waiting = 0
         """The number of assigned tasks that cannot start because the daemon is short of file descriptors."""
 
@@ -130,7 +133,10 @@ class Runner:
             task_runner.assign(wanted)
 
     async def _write_state(self) -> None:
-        """Record new, ended and settled tasks in batches that share one sync, and only then start or report them."""
+        """Write the changes of tasks to the state store, and only then start the new tasks and report the ended ones.
+
+        The changes are written in batches that share one sync.
+        """
         loop = asyncio.get_running_loop()
         settle_at: float | None = None
         while True:
@@ -168,9 +174,10 @@ class Runner:
         return {task.id: task.created_at for task in (*wanted[:room], *(task for task in new if task.stop))}
 
     def _record(self, new: dict[str, float], ended: list[_EndedTask], settled: set[str]) -> dict[str, Report | None]:
-        """Write one batch to the state store, on its thread, and return any final report that each new task has.
+        """Write a batch of task changes to the state store, and return any final report that each new task has.
 
-        Settling needs no sync, because it is repeated after a crash.
+        This runs on the store's thread. Marking a task as settled (no longer live in the cluster) needs no sync,
+        because that is repeated after a crash.
         """
         with self._store.transaction(durably=bool(new) or not all(each.is_synced for each in ended)):
             if new:

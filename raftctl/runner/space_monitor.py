@@ -31,7 +31,7 @@ ADMISSION_TIMEOUT = 5.0
 """How long a task waits for room on this node, before it is given back to the cluster."""
 _IDLE_POLL, _ADMISSION_POLL = 2.0, 0.25
 _STOP_TIMEOUT = 15.0
-"""How long a task that was stopped gets to free its space, before another may be blamed."""
+"""The seconds that a task which was stopped for filling a disk gets to free its space, before another is stopped."""
 _REPORT_PAUSE, _REPORT_RETRY, _REPORT_INTERVAL = 0.5, 5.0, 30.0
 
 

@@ -57,7 +57,7 @@ class TaskRow(NamedTuple):
 
 
 class RetainedTask(NamedTuple):
-    """A settled task whose directory has not been deleted yet."""
+    """A task that has ended, and is no longer live in the cluster, but whose directory has not been deleted yet."""
 
     settled_at: float
     id: str
@@ -127,7 +127,7 @@ class StateStore:
         return [task for (task,) in self._select("id FROM tasks WHERE settled_at IS NULL")]
 
     def settled(self, after: str, limit: int) -> dict[str, float]:
-        """Return a page of settled tasks in order of ID, each with the time when the cluster created it."""
+        """Return a page of the ended tasks that are no longer live in the cluster, by ID, with their creation times."""
         query = "id, created_at FROM tasks WHERE settled_at IS NOT NULL AND id > ? ORDER BY id LIMIT ?"
         return dict(self._select(query, after, limit))
 
@@ -135,7 +135,7 @@ class StateStore:
         return int(self._select(f"count(*) {_RETAINED}")[0][0])
 
     def retained(self, after: RetainedTask | None, limit: int) -> list[RetainedTask]:
-        """Return a page of retained tasks, the oldest first."""
+        """Return a page of the tasks that are no longer live but still have their directories, the oldest first."""
         query = f"settled_at, id, unread_stdout OR unread_files {_RETAINED} AND (settled_at, id) > (?, ?)"
         rows = self._select(f"{query} ORDER BY settled_at, id LIMIT ?", *(after[:2] if after else (-1, "")), limit)
         return [RetainedTask(settled_at, task, bool(is_unread)) for settled_at, task, is_unread in rows]
@@ -150,7 +150,7 @@ class StateStore:
         self._change(statement, [(msgspec.msgpack.encode(report), has_stdout, has_files, report.task)])
 
     def settle(self, tasks: Iterable[str], now: float) -> None:
-        """Mark ended tasks as settled, which starts their retention period."""
+        """Record that the cluster no longer counts these ended tasks as live, which starts their retention period."""
         self._change("UPDATE tasks SET settled_at = ? WHERE id = ? AND settled_at IS NULL", ((now, t) for t in tasks))
 
     def note_read(self, task: str, what: str = "stdout") -> None:

@@ -34,7 +34,7 @@ from statemachine.runtime.concurrency import Signal, off_loop, race, running
 from transports import unix
 
 WhileConnected = Callable[[TaskDirectory, client.SupervisorConnection], contextlib.AbstractAsyncContextManager[None]]
-"""Makes the context that is entered for as long as the daemon is connected to a task's supervisor."""
+"""A function that returns the context manager to hold while the daemon is connected to a task's supervisor."""
 _SPAWN_TRIES = 3
 _RECONNECT_PAUSE, _DISK_FULL_PAUSE = 0.002, 0.25
 _LOST_REASONS = {
@@ -70,7 +70,10 @@ class TaskRunner:
         """Whether the daemon has an authenticated connection to the task's supervisor."""
 
     def assign(self, task: Task) -> None:
-        """Pass on the cluster's record of the task. A task that has no claim is not started until this is called."""
+        """Give this runner the cluster's current record of its task.
+
+        A task that no supervisor has started yet is not started until this is called.
+        """
         self._assigned = task
         self._changed.fire()
 
@@ -106,7 +109,7 @@ class TaskRunner:
         return replace(report, state=TaskState.FAILED, reason=self._health_failure) if self._health_failure else report
 
     def _is_claim_deleted(self) -> bool:
-        """Return whether the task may have started although it has no claim, which its own payload may have deleted."""
+        """Return whether the task may have started although its claim file is missing. The task can delete that."""
         may_have_started = self._pid is not None or (self._spawns > 0 and not self._directory.is_prepared())
         return may_have_started and not self._directory.is_claimed()
 

@@ -37,7 +37,7 @@ _Int31 = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class Versioned(msgspec.Struct):
-    """The one field that every version of a launch, a claim and a supervisor's first message has."""
+    """The `version` field, which every format of the launch file, claim file and supervisor's greeting must have."""
 
     version: int
 
@@ -108,7 +108,7 @@ class LaunchStorage(msgspec.Struct):
     folders: list[str]
     """The task's directory, and its working directory if that is elsewhere."""
     layers: list[str] = []
-    """A container's writable layer. Only what has changed since `prepared_at` is the task's."""
+    """The folders of a container's writable layer. Only changes since `prepared_at` count as the task's use."""
     disks: list[str] = []
     """The task's disks of kind "dir". They do not count towards its limit, and are never deleted."""
     limit: int = 0
@@ -129,7 +129,7 @@ class Launch(msgspec.Struct):
     cgroups: list[str] = []
     oom_counter: str | None = None
     shared_oom_counter: str | None = None
-    """For a task without an `oom_counter` of its own, a counter that includes the kills of other processes."""
+    """The file that counts OOM kills for a task with no `oom_counter`. It counts other processes' kills too."""
     memory_limit: int = 0
     storage: LaunchStorage | None = None
     unenforced: list[str] = []
@@ -148,14 +148,14 @@ class Launch(msgspec.Struct):
 
 
 class SupervisorIdentity(msgspec.Struct):
-    """The first line of a claim: the supervisor's process ID, and the ports that it has reserved for the task."""
+    """The first line of a task's claim file: the supervisor's process ID, and the ports that it has reserved."""
 
     pid: int
     ports: list[int]
 
 
 class Exit(msgspec.Struct):
-    """The second line of a claim: how the payload ended."""
+    """The second line of a task's claim file, which records how the task's main command ended."""
 
     pid: _Int31 | None
     exit_code: _Int31 | None
@@ -166,14 +166,14 @@ class Exit(msgspec.Struct):
     error: str | None
     oom_kills: int
     shared_oom_kills: tuple[int, int] = (0, 0)
-    """For a payload that died of SIGKILL: the shared counter's values shortly before and after that."""
+    """The shared OOM kill counter's values shortly before and after the command died, if it died of SIGKILL."""
     reported_no_space: bool = False
     """Whether the payload failed with the system's message for ENOSPC near the end of its stderr."""
     files_deleted: bool = False
 
 
 class FinalState(msgspec.Struct):
-    """The last line of a claim: the size of each stream, the processes left behind, and the sidecars' restarts."""
+    """The last line of a task's claim file: each stream's size, the processes left behind, and sidecars' restarts."""
 
     sizes: dict[str, int]
     left_behind: int
@@ -227,7 +227,7 @@ class TaskDirectory:
         return self._read_launch(Launch)
 
     def supervisor(self) -> SupervisorIdentity | None:
-        """Return the first line of the claim, or None if no supervisor has written it."""
+        """Return the supervisor's identity from the claim file, or None if no supervisor has written it."""
         return self._claim_line("supervisor", SupervisorIdentity)
 
     def exit(self) -> Exit | None:
@@ -235,7 +235,10 @@ class TaskDirectory:
         return self._claim_line("exit", Exit)
 
     def final_state(self) -> FinalState | None:
-        """Return the last line of the claim, or None. Once that is written, the supervisor has nothing more to do."""
+        """Return the final state of the task's output and processes from the claim file, or None if it is not there.
+
+        Once that state is written, the supervisor has nothing more to do.
+        """
         return self._claim_line("final_state", FinalState)
 
     def crash(self) -> str | None:

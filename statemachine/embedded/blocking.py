@@ -20,7 +20,7 @@ P = ParamSpec("P")
 
 
 def _opener(opener: Callable[P, Opening]) -> "staticmethod[P, Replica]":
-    """Turn one of `AsyncReplica`'s openers into a blocking static method that returns a `Replica`."""
+    """Turn a method that opens an `AsyncReplica`, such as `join`, into a blocking one that returns a `Replica`."""
 
     def open_(*args: P.args, **kwargs: P.kwargs) -> "Replica":
         opening, thread = opener(*args, **kwargs), LoopThread()

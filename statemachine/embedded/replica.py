@@ -41,7 +41,7 @@ class MemberOwner(Protocol):
 
 
 class Opening:
-    """A replica that is opened when this is awaited, or entered with `async with`."""
+    """The result of `AsyncReplica.open` and the like. Await it, or enter it with `async with`, to open the replica."""
 
     def __init__(self, open_: Callable[[], Awaitable["AsyncReplica"]]) -> None:
         self._open = open_
@@ -199,7 +199,7 @@ def _opening(
     name: str | None,
     timeout: float,
 ) -> Opening:
-    """Check an opener's arguments at once, and return the replica that is opened when it is awaited."""
+    """Check the arguments of `bootstrap`, `join`, `open` or `start` at once, and return an `Opening` to await."""
     _check_type("advertise", advertise, str | None)
     _check_type("name", name, str | None)
     address = None if listen is None else _parse(ListenAddress.parse, "listen", listen)

@@ -19,7 +19,7 @@ class Proposal(msgspec.Struct, array_like=True):
     calls: list[Call]
     client: str | None = None
     acknowledged: int = 0
-    """The client has received all results up to this sequence number, so they need not be kept."""
+    """The sequence number up to which the client has received all results, so that they need not be kept."""
     caller: str | None = None
     """The value of `tx.caller` for these calls. The gateway overwrites whatever a client has put here.
 

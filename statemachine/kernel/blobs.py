@@ -43,14 +43,17 @@ class Recount(Record):
 
 
 class Hold(Record):
-    """Pauses garbage collection, because the hold's owner is about to refer to chunks."""
+    """A record that pauses the garbage collection of chunks, because its owner is about to refer to some."""
 
 
 chunks = app.table("chunks", BlobChunk)
 usage = app.table("usage", BlobUsage)
 by_deadline = usage.index("deadline", lambda use: use.deadline)
 recounts = app.table("recounts", Recount, key=int)
-"""The deferred changes, oldest first. No chunk is collected while this table or `holds` has a row."""
+"""The table of deferred changes to chunks' reference counts, oldest first.
+
+No chunk is collected while this table or `holds` has a row.
+"""
 holds = app.table("holds", Hold)
 
 

@@ -35,7 +35,7 @@ _NOT_PLAIN = (
 
 
 class StoredAs(NamedTuple):
-    """Use `Annotated[int, StoredAs("old_name")]` to rename a command's parameter.
+    """An annotation that gives a renamed parameter of a command its old name: `Annotated[int, StoredAs("old_name")]`.
 
     Managers compare the names of a command's parameters, so the released name has to stay in the comparison.
     """
@@ -154,7 +154,7 @@ class Command(Procedure[Transaction, P, T]):
 
     _least_role = "writer"
     cost: int | Callable[[View, Any], int] | None = None
-    """The estimate that `costs.estimate` has given the command, if any."""
+    """The estimate of how long the command takes to apply, if `costs.estimate` has given it one."""
 
     def __init__(
         self,

@@ -13,11 +13,11 @@ from statemachine.kernel.views import View
 C = TypeVar("C", bound=Command[..., Any])
 
 ENTRY = 20_000
-"""The most work that one entry may hold."""
+"""The most work that one log entry may hold, in estimated microseconds to apply it."""
 HEAVY = ENTRY // 2
-"""The cost of a built-in command that has no estimate."""
+"""The cost, in microseconds, that is assumed for a built-in command that has no estimate."""
 LIGHT = 10
-"""The cost of writing one row, which is also assumed for every command of a user's app."""
+"""The cost of writing one row, in microseconds. It is also assumed for every command of a user's app."""
 
 
 def estimate(cost: int | Callable[[View, Any], int]) -> Callable[[C], C]:

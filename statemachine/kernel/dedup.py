@@ -22,7 +22,7 @@ app = App("raftctl.requests")
 CLIENT_TTL = 300
 """The seconds without a request after which a client expires."""
 MAX_KEPT_BYTES = 4 * 2**20
-"""Once a client's stored results reach this size, its new calls are refused until it acknowledges some."""
+"""The limit on the size of one client's stored results. At the limit, it must acknowledge some before new calls."""
 
 _EXPIRED = failure(ClientLapsed("the cluster no longer remembers this request"))
 _FULL = failure(Unavailable("too many results are waiting for this client", code="too_many_results"))

@@ -35,13 +35,13 @@ class AsyncLeadership(Protocol):
         """Propose a command. It takes effect in this term or not at all."""
 
     def changes(self, *tables: Table[Any, Any]) -> AsyncIterator[None]:
-        """Yields at once, and again whenever one of `tables` has changed since the last yield."""
+        """Yield at once, and again whenever one of `tables` has changed since the last yield."""
 
     def changed_keys(self, *tables: Table[Any, Any]) -> AsyncIterator[list[list[Any]]]:
         """Yield the keys of each table: all of them at first, then those put or deleted since the last yield."""
 
     def deadlines(self, index: Index[K, Any]) -> AsyncIterator[tuple[K, ...]]:
-        """Yields the keys whose value in `index` the cluster clock has reached, and keeps that clock running."""
+        """Yield the keys whose deadline in `index` the cluster clock has reached, and keep that clock running."""
 
     async def pause(self) -> None:
         """Let the node do other work, if hooks have had their share of this turn of the event loop."""
@@ -68,7 +68,7 @@ class Leadership(Protocol):
 
     @property
     def lost(self) -> Lost:
-        """Set once this node no longer leads. A hook that is a plain function must return then."""
+        """An event that is set once this node no longer leads. A hook that is a plain function must return then."""
 
     def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Propose a command. It takes effect in this term or not at all."""

@@ -143,7 +143,7 @@ def may_copy_defaults(kind: Any, within: tuple[type, ...] = ()) -> bool:
 
 
 _UNAMBIGUOUS_TYPES = inspect.BoolType, inspect.IntType, inspect.StrType, inspect.EnumType, inspect.VarTupleType
-"""Types that never decode to two equal values of different classes, as `int | float` does."""
+"""The types whose equal values always decode to the same class. `int | float` is not one, as 1 equals 1.0."""
 SCALARS = (
     inspect.BoolType,
     inspect.BytesType,

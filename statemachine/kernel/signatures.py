@@ -13,7 +13,9 @@ _DETAILS = (
     *("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern", "tz", "values"),
     *("item_type", "item_types", "key_type", "value_type", "tag_field", "tag", "array_like", "forbid_unknown_fields"),
 )
-"""The attributes of a type that go into a signature. They are listed so that every version of msgspec gives the same.
+"""The attributes of a msgspec type that go into a command's signature.
+
+They are listed explicitly, so that every version of msgspec gives the same signature.
 """
 
 

@@ -18,7 +18,7 @@ DEFAULT_QUOTA = 512 * 2**20
 _UNORDERED = set, frozenset, list, dict
 
 Order = Table[Any, Any] | Index[Any, Any]
-"""A table or an index. The state keeps a sorted list for each: of the table's keys, or of the index's entries."""
+"""A table or an index. The state keeps a sorted list of each table's keys, and of each index's entries."""
 
 
 class UndoLog:

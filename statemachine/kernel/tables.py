@@ -47,7 +47,10 @@ class Table(Generic[K, R]):
         return f"<table {self.name}>"
 
     def index(self, name: str, value: Callable[[R], object]) -> "Index[K, R]":
-        """Also order the records by `value`: a scalar or a tuple of them. None leaves a record out."""
+        """Declare a secondary index, which orders the table's records by the result of the function `value`.
+
+        That result is a scalar or a tuple of scalars. None leaves a record out of the index.
+        """
         if name in self._indexes:
             raise Invalid(f"table {self.name} already has an index called {name}", code="declared_twice")
         self._indexes[name] = Index(self, name, value)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # A client holds no state, and should not pay for importing i
     from statemachine.kernel.state import Order, State
 
 SECOND = 1_000_000
-"""One second on the cluster clock."""
+"""One second in the units of the cluster clock, which are microseconds."""
 _NOWHERE = object()
 
 

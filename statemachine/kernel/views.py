@@ -14,7 +14,10 @@ if TYPE_CHECKING:  # A client holds no state, and should not pay for importing i
     from statemachine.kernel.state import Order, State, UndoLog
 
 _FIRST_PAGE, _PAGE = 4, 64
-"""How many keys an iterator fetches at a time. The first page is small, because most loops end after a row or two."""
+"""How many keys an iterator fetches at a time: `_FIRST_PAGE` at first, and `_PAGE` after that.
+
+The first page is small, because most loops end after a row or two.
+"""
 
 
 @public

@@ -28,7 +28,7 @@ from transports.link import Link
 
 RENEW_BEFORE = datetime.timedelta(days=30)
 _RECHECK = 60.0
-"""Seconds between checks of the certificate. One long sleep would miss a change of the clock, or a suspend."""
+"""Seconds between checks of the certificate's expiry. One long sleep would miss a clock change or a suspend."""
 _TIMEOUT = 5.0
 
 Issue = Callable[[Recertify], Awaitable[bytes]]

@@ -10,9 +10,12 @@ from statemachine.model.jobs.why import format_size
 from statemachine.protocol.types import HealthCheck
 
 _LOW_BYTES, _LOW_INODES = 512 * 2**20, 10_000
-"""The free space below which a runner starts no task. On a small file system, a tenth of it is the limit."""
+"""The free bytes (`_LOW_BYTES`) and free inodes (`_LOW_INODES`) below which a runner starts no task.
+
+A tenth of the file system's total applies instead if that is smaller.
+"""
 _MEASURE_TIMEOUT = 0.2
-"""Seconds for measuring one directory. If that takes longer, the size so far is given as a lower bound."""
+"""The most seconds to spend measuring one directory's size. After that, the size so far is given as a lower bound."""
 _REMEDIES = {
     "tasks": "`raftctl job rm JOB` deletes the files of a job's tasks",
     "disks": "`raftctl disk rm DISK` deletes a disk, and `raftctl disk move DISK NODE` moves one away",

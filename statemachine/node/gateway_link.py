@@ -31,7 +31,10 @@ from transports.link import DialAddress, Link
 MAX_REDIRECTS = 2
 _FIRST_REDIAL, _MAX_REDIAL = 0.1, 1.0
 _BRIEF_LINK, _BRIEF_LINKS_BEFORE_WARNING = 2 * _MAX_REDIAL, 5
-"""A link that ends within this many seconds is brief. That many brief links in a row are logged as a fault."""
+"""The thresholds for warning that the link to a gateway keeps ending.
+
+A warning is logged once `_BRIEF_LINKS_BEFORE_WARNING` links in a row have each ended within `_BRIEF_LINK` seconds.
+"""
 _HANDOVER_TIMEOUT = 0.2
 
 

@@ -34,7 +34,10 @@ class IdentityClaim(NamedTuple):
 
     instance: Callable[[], Instance]
     on_accepted: Callable[[int | None], Awaitable[None]]
-    """Called with the accepted instance's generation. It gets None first if a manager runs 0.1."""
+    """A callback that is given the generation number once the cluster has accepted this start of the node.
+
+    It is called with None first if a manager runs release 0.1.
+    """
 
 
 class Heartbeat:

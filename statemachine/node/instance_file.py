@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from statemachine.node.directory import DataDirectory, Document, read_document
 
 _KEPT_AT_EACH_END = 64
-"""How many of the oldest and of the newest unaccepted starts are kept.
+"""How many of the oldest, and of the newest, unaccepted starts `instances.json` keeps.
 
-The instance that holds the identity is either the first in the list or one of the latest.
+The start that holds the node's identity is either the first in the list or one of the latest.
 """
 
 
@@ -28,7 +28,7 @@ class InstanceFile(Document, frozen=True):
     place: str | None = None
     """The directory's boot and inode at its last accepted start (see `place_of`). Release 0.1 did not record this."""
     refusal: tuple[str, str] | None = None
-    """If this directory was refused as a second copy: the cluster's incarnation at the time, and the error."""
+    """The cluster's incarnation and the error, if the cluster has refused this directory as a second copy."""
 
     def with_new_instance(self) -> "InstanceFile":
         """Return a copy of this record that lists one more start, and no refusal."""

@@ -29,7 +29,10 @@ from transports import interfaces
 from transports.address import Address, is_loopback, is_wildcard
 
 _SPARE, _SPARE_BYTES = "spare-space", 64 * 2**10
-"""A file that is deleted to make room for `node.json` or `instances.json` on a full disk."""
+"""The name (`_SPARE`) and size (`_SPARE_BYTES`) of a file that only reserves disk space.
+
+On a full disk, it is deleted to make room for `node.json` or `instances.json`.
+"""
 _FULL_PAUSE = 1.0
 
 

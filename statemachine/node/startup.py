@@ -38,7 +38,7 @@ class Bootstrap:
 
 @dataclass(frozen=True)
 class Join:
-    """Says to set up an empty directory by joining the cluster that `peer` is in."""
+    """The option to set up an empty directory by joining the cluster that `peer` is in."""
 
     peer: Address
     code: JoinCode | None
@@ -59,7 +59,7 @@ class StartupPlan:
     apps: tuple[str, ...] = ()
     """The names of the user's apps that the node will run."""
     on_discovery: Callable[[], None] | None = None
-    """Called when the node begins to wait for its static peers. If it is given, `raftctl stop` ends the wait."""
+    """A callback for when the node begins to wait for its static peers. With one, `raftctl stop` ends the wait."""
 
 
 @contextlib.asynccontextmanager

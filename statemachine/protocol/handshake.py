@@ -17,7 +17,11 @@ PROTOCOL = 1
 TIMEOUT = 5.0
 
 CLIENT, RENEWALS, OPERATOR = "client", "renewals", "operator"
-"""The purposes of a client's link. A node that is full of `CLIENT` links still has room for the other two."""
+"""The purposes that a client can declare for its link, each of which has its own limit on connections.
+
+`CLIENT` is for ordinary requests, `RENEWALS` for renewing sessions, and `OPERATOR` for commands such as `status` and
+`stop`. So a node that is full of `CLIENT` links still has room for the other two.
+"""
 
 
 class Busy(errors.Unavailable):
@@ -42,9 +46,9 @@ class Hello(_AnyHello):
     """The address of a manager that is dialling a runner, which may not know where its managers are."""
     purpose: str = CLIENT
     instance: Instance | None = None
-    """Which start of the node is dialling. It is sent with `incarnation` or `runner`."""
+    """The start of the node that is dialling. It is sent only by a manager or a runner, not by a client."""
     position: tuple[int, int] = (0, 0)
-    """The manager's term and the index of its last log entry. It is sent with `incarnation`."""
+    """The dialling manager's term and the index of its last log entry. It is sent only on a link for Raft."""
 
 
 class Welcome(msgspec.Struct):
@@ -62,7 +66,7 @@ class Welcome(msgspec.Struct):
     """The ID and address of another gateway, if the dialling runner should connect to that one instead."""
     instance: Instance | None = None
     position: tuple[int, int] = (0, 0)
-    """The listener's term and last log index. This and `instance` are sent only to a manager."""
+    """The listener's term and the index of its last log entry. Like `instance`, it is sent only to a manager."""
 
 
 async def greet(link: Link, hello: Hello) -> Welcome:

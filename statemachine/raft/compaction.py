@@ -18,7 +18,7 @@ from statemachine.runtime.logs import logger
 _TAIL = 16
 """How many entries from before a snapshot are kept, so that a follower that is only just behind needs no snapshot."""
 _MAX_GROWTH = 3
-"""How many times its usual length the log may grow while a follower is still fetching the last snapshot."""
+"""The factor by which the log may exceed its usual length while a follower is still fetching the last snapshot."""
 _TRIES = 5
 _FULL_DISK_PAUSE = 5.0
 

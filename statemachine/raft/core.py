@@ -116,7 +116,7 @@ class Raft:
         )
 
     def may_commit(self) -> bool:
-        """Whether a quorum's disks hold an entry that has not committed."""
+        """Whether a quorum has synced an entry that is not committed yet, so that the commit index may advance."""
         return self.log.commit < self.log.last_index and self.log.commit < self._synced_on_quorum()
 
     def tick(self) -> None:
@@ -159,11 +159,11 @@ class Raft:
         core.send_entries(ready)
 
     def answered(self, peer: str) -> int:
-        """Return the latest round that a follower has answered, or 0."""
+        """Return the number of this leader's latest broadcast that a follower has answered, or 0."""
         return self._progress[peer].answered if peer in self._progress else 0
 
     def confirmed_round(self) -> int:
-        """Return the latest round that a quorum has answered. This node was the leader when that round began."""
+        """Return the number of the latest broadcast that a quorum has answered. This node led when it was sent."""
         rounds = [self.core.round if voter == self.me else self.answered(voter) for voter in self.log.voters]
         return int(sorted(rounds, reverse=True)[len(rounds) // 2])
 
@@ -295,8 +295,9 @@ class Raft:
             core.next_index[peer] = answer.index + 1
 
     def _can_take(self, peer: str) -> bool:
-        """Whether a follower can be sent entries: the log still has the next one that it needs, and its window has
-        room.
+        """Whether a follower can be sent entries now.
+
+        The log must still have the next entry that the follower needs, and not too many bytes may be in flight to it.
         """
         in_log = self.core.next_index[peer] > self.log.first_index
         return bool(in_log and self._progress[peer].in_flight < self._settings.window_bytes)

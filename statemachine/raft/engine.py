@@ -55,13 +55,13 @@ class Engine:
         """This node's ID as a voter."""
         self.settings = settings
         self.stepped = Signal()
-        """Fires at the end of each step."""
+        """A signal that fires each time that the engine has handled its pending messages, proposals and timers."""
         self.role_changed = Signal()
-        """Fires when the term, the leader, `leading` or the voters have changed."""
+        """A signal that fires when the term, the leader, `leading` or the voters have changed."""
         self.leading = False
         """Whether this node is the leader and has applied everything that earlier terms committed."""
         self.notice_delay: Callable[[], float] = lambda: COMMIT_NOTICE
-        """Returns how long followers may wait to hear of the entries just applied, if no further entry is sent."""
+        """A function that returns how long followers may wait to hear of the last commit, if no new entry is sent."""
         self._loop, self._now = asyncio.get_running_loop(), exact_clock()
         self._storage, self._machine, self._send = storage, machine, send
         self._log = Log(storage)
@@ -78,7 +78,7 @@ class Engine:
         self._unrecorded: deque[tuple[int, Any]] = deque()
         """The indexes and results of entries that are not answered until their digests are durable."""
         self._reads: deque[tuple[int, int, asyncio.Future[int]]] = deque()
-        """The reads that wait for a quorum: the round that confirms each, its read index, and its future."""
+        """The reads that wait for a quorum, each as the heartbeat round that confirms it, its index and its future."""
         self._handing_over = False
         self._role: tuple[object, ...] = ()
         self._led_term: int | None = None
@@ -358,7 +358,7 @@ class Engine:
             settle(self._results.pop(index), result)
 
     def _wants_round(self) -> bool:
-        """Whether the oldest waiting read needs a round that has not begun. Reads that wait together share a round."""
+        """Whether the oldest waiting read needs a new round of heartbeats. Reads that wait together share one."""
         return bool(self._reads and self._reads[0][0] > self._core.round)
 
     def _confirm_reads(self) -> None:

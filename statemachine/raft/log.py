@@ -18,9 +18,9 @@ class Log:
     entries: list[Entry]
     """The entries in memory. The first one only marks where the log starts."""
     growth: int
-    """The total weight of the entries after the snapshot."""
+    """The estimated bytes of memory that the entries after the snapshot take."""
     unsaved = 0
-    """The total weight of the entries that are not yet on disk."""
+    """The estimated bytes of memory that the entries which are not yet on disk take."""
     save_seconds = 0.0
     """How many seconds the last save took."""
     _changes: list[tuple[int, tuple[str, ...]]]

@@ -4,13 +4,16 @@ from collections import deque
 
 
 class Progress:
-    """The rounds and bytes that one follower has been sent and has answered."""
+    """A leader's record of the broadcasts and bytes that it has sent to one follower, and of which were answered."""
 
     def __init__(self) -> None:
         self.answered = 0
-        """The latest round that the follower has answered."""
+        """The number of the leader's latest broadcast that the follower has answered."""
         self.rewound = 0
-        """The last round sent before the follower's next index was moved back. Rejections up to it are ignored."""
+        """The number of the last broadcast before the follower's next index was moved back.
+
+        The follower's rejections of that broadcast and of earlier ones are ignored.
+        """
         self.in_flight = 0
         """The bytes of entries that have been sent and not answered."""
         self._sent: deque[tuple[int, int]] = deque()

@@ -234,11 +234,11 @@ class Core(SyncObj):  # type: ignore[misc]
         return self._log.take(index, self._settings.message_bytes)
 
     def _checkCommandsToApply(self) -> None:
-        """Do nothing in a tick. `append` has already put each command in the log."""
+        """Disable PySyncObj's queue of commands. `append` has already put each command in the log."""
 
     def _SyncObj__applyLogEntries(self) -> bool:
-        """Do nothing in a tick. The engine applies entries itself."""
+        """Disable PySyncObj's applying of entries. The engine applies them itself."""
         return False
 
     def _SyncObj__tryLogCompaction(self) -> None:
-        """Do nothing in a tick. The engine compacts the log itself."""
+        """Disable PySyncObj's log compaction. The engine compacts the log itself."""

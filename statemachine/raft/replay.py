@@ -15,7 +15,7 @@ from statemachine.raft.storage.interface import payload_of
 from statemachine.runtime.concurrency import exact_clock
 
 APPLY_SLICE = 0.01
-"""Seconds of applying, after which the loop gets a turn."""
+"""The most seconds spent applying log entries before the event loop is allowed to do other work."""
 
 _REJOIN = "run `raftctl node rm` for this node on another manager, delete this data directory, and join again"
 

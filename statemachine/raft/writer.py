@@ -31,9 +31,9 @@ class LogWriter:
     ) -> None:
         self._log, self._storage, self._settings, self._clock, self._wake = log, storage, settings, clock, wake
         self.saved = Signal()
-        """Fires when a save has ended."""
+        """A signal that fires when a save of the log has ended."""
         self.delayed = Signal()
-        """Fires when a save has not ended within the step that began it."""
+        """A signal that fires when a save of the log is slow, and so continues in the background."""
         self.recorded_index = 0
         """The last entry whose digest has been saved since this node started."""
         self._digests: list[Digest] = []

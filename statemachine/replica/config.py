@@ -36,7 +36,7 @@ class MemberConfig:
     static_cluster: StaticCluster | None = None
     """The `--peers` and their shared secret, if given. The manager admits peers that prove they know the secret."""
     instance: Callable[[], Instance | None] = lambda: None
-    """Returns the current description of this start of the node."""
+    """A function that returns the current description of this start of the node."""
 
     @property
     def voter(self) -> str:
@@ -61,7 +61,7 @@ class Host:
     storage: Storage
     dial: DialAddress
     dial_unverified: DialAddress
-    """Dials like `dial`, but accepts a listener whose certificate the cluster's CA has not signed."""
+    """A function that opens a link to an address, even if the cluster's CA has not signed its certificate."""
     wall_clock: Callable[[], float]
     random: Random
     settings: Settings = field(default_factory=Settings)

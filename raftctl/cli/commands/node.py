@@ -170,7 +170,7 @@ def _labels(found: sm.NodeInfo) -> str:
 
 @click.group(cls=Group)
 def leader() -> None:
-    """Move leadership."""
+    """Move the cluster's leadership to another manager."""
 
 
 @leader.command()

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 _TIMEOUT = 1.0
 _MAX_KEYS = 200
 _NEEDS_NO_QUOTES = re.compile(r"[\w./@%+-]+", re.ASCII)
-"""The names that are offered. A shell inserts a completion unquoted, so any other could run as code."""
+"""Matches a name that needs no quoting in a shell.
+
+Only such names are offered as completions. A shell inserts a completion unquoted, so any other could run as code.
+"""
 
 
 class _Name(click.types.StringParamType):

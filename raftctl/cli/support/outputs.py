@@ -45,7 +45,10 @@ class Outputs:
         self._bar, self._tail = bar or ProgressBar(), tail
         self.complete = True
         self._unreachable: dict[str | None, sm.OutputMissing] = {}
-        """The unreachable nodes, which are not asked again, as each task would cost a timeout. Unused if patient."""
+        """The error for each node that was unreachable.
+
+        These nodes are not asked again, as each task would cost a timeout. With `patient`, none is recorded.
+        """
         self._fetched: dict[int, list[tuple[int, int]]] = {}
         """For each slot that has not been printed, the offset and size of its pieces in the temporary file."""
         self._next_slot = 0

@@ -10,7 +10,10 @@ from statemachine.client.api.logs import Stream
 from statemachine.runtime.concurrency import race
 
 _FOLLOWED_AT_ONCE = 64
-"""How many tasks are followed at once. Any other is printed when one of those, or it itself, has ended."""
+"""The most tasks whose output is followed at once.
+
+A further task's output is printed when a followed task has ended, or when the further task itself has.
+"""
 _POLL = 0.2
 _LONGEST_LINE = 2**16
 

@@ -84,7 +84,7 @@ def whole(least: int, most: int | None = None) -> Any:
 
 
 PATH = click.Path(readable=False)
-"""A path that a shell completes, and that click does not check. The code that opens it reports any problem."""
+"""The click type for a path, which a shell completes. Click does not check it: the code that opens it does."""
 DURATION = _type("duration", parse_duration)
 TIMEOUT = _type("duration", parse_timeout)
 SIZE = _type("size", parse_size)

@@ -34,7 +34,11 @@ from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import Signal, off_loop, race
 
 _LONGEST_WARNING, _LAST_MOMENT = 0.15, 0.025
-"""How long before a lease expires its task gets the stop signal and SIGKILL, at most, as fractions of the TTL."""
+"""Two limits, as fractions of a lease's TTL, on how early a task is stopped before its lease expires.
+
+`_LAST_MOMENT` is the longest time from SIGKILL to the expiry. `_LONGEST_WARNING` is the longest time from the stop
+signal to SIGKILL.
+"""
 
 
 @dataclass
@@ -58,7 +62,7 @@ class MountManager:
         self._leases: dict[str, Lease] = {}
         self._changed = Signal()
         self.left_to_expire: set[int] = set()
-        """The tokens of leases that another copy of this node may still be using."""
+        """The tokens of the leases that must expire, not be released, as a copy of this node may be using them."""
 
     async def run(self, node_id: str) -> None:
         """Follow this node's leases, and release those that the cluster asks for. Call `adopt` for every task first."""

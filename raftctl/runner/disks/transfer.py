@@ -29,9 +29,9 @@ from statemachine.runtime.concurrency import off_loop
 from transports import frames
 
 FORMAT = 1
-"""The format version, sent as the first byte of each page.
+"""The version of the format in which a volume is sent, which is the first byte of each page.
 
-It covers the parts in `trees`, their digest, and the contents of a volume's folder.
+The version covers the parts that `trees.py` serialises, their digest, and the contents of a volume's folder.
 """
 _PAGE_BYTES = 2**20
 """The size of one page of a volume. It is small, so that it does not delay Raft messages and lease renewals."""
@@ -157,7 +157,7 @@ def _write(writer: trees.TreeWriter, data: bytes) -> None:
 
 
 def _verify(draft: Path, volume: Volume, digest: str) -> None:
-    """Read the copy back, and make it durable."""
+    """Read a received volume back, check it against the sender's digest, and make it durable."""
     if trees.digest_of(draft) != digest:
         raise Conflict("the copy, read back, differs from what was sent")
     with libc.closing(os.open(draft, os.O_RDONLY | os.O_DIRECTORY)) as descriptor:

@@ -33,7 +33,10 @@ class TreeEntry(msgspec.Struct, array_like=True, tag=0):
     kind: Kind
     mode: Annotated[int, msgspec.Meta(ge=0, le=0o7777)]
     uid: _Id
-    """The owner's user ID. It and `gid` are None for the daemon's own, which may differ on the receiving node."""
+    """The owner's user ID, or None for the daemon's own user, whose ID may differ on the receiving node.
+
+    `gid` holds the group's ID in the same way.
+    """
     gid: _Id
     modified: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
     size: _Offset = 0

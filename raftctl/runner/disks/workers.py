@@ -1,4 +1,4 @@
-"""Runs a background worker for each record of a watch that needs one. Volumes and leases are both handled so."""
+"""Runs a background worker for each watched record that has work pending, such as a volume or a lease."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable

@@ -14,7 +14,7 @@ from statemachine.runtime.concurrency import off_loop
 from transports.address import Address
 
 MIN_UPTIME = 1.0
-"""A task that has no health check is healthy once it has run for this long."""
+"""The seconds that a task with no health check must run before it counts as healthy."""
 PROPAGATION_DELAY = 1.0
 """The time that proxies and clients get to notice that a task is no longer one of its service's endpoints."""
 _FIRST_PAUSE, _POLL = 0.05, 0.1
@@ -25,7 +25,10 @@ _OPEN = {"01", "03", "08"}  # ESTABLISHED, SYN_RECV and CLOSE_WAIT
 
 
 class HealthMonitor:
-    """Runs one task's health checks, and reports the results. `cluster_status` returns the cluster's copy of them."""
+    """Runs one task's health checks, and reports the results to the cluster.
+
+    `cluster_status` returns the task's health as the cluster has recorded it.
+    """
 
     def __init__(
         self,

@@ -24,7 +24,10 @@ _SYSTEM_OOM_COUNTER = "/proc/vmstat"
 _PERIOD, _LEAST_QUOTA = 100_000, 1000
 _MAX_PIDS = 2**22
 _RUNC_THREADS = 16
-"""Extra processes that runc needs to start a container, before it sets the limit on the container's own group."""
+"""The number of extra processes that a container task's cgroup allows, so that runc can start the container.
+
+runc needs them before it sets the limit on the container's own group.
+"""
 
 
 class Parent(NamedTuple):
@@ -54,7 +57,10 @@ class ContainerCgroup(NamedTuple):
     oom_counter: str | None
     unenforced: list[str]
     resources: dict[str, object]
-    """The same limits for each container's own group, which is where a JVM, for example, looks to size itself."""
+    """The task's limits, in the OCI format, to set on each container's own cgroup as well.
+
+    That group is where a JVM, for example, looks to size itself.
+    """
 
     @property
     def is_version_2(self) -> bool:

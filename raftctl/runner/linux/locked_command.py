@@ -21,7 +21,10 @@ from raftctl.runner.linux.async_io import await_readable
 
 _POLL = 0.005
 _SEARCH_TIMEOUT = 1.0
-"""How long the guard goes on looking for a process that it can kill. Any that is left belongs to another user."""
+"""The seconds for which the guard process keeps looking for a descendant that it can kill.
+
+Any descendant that is left after that belongs to another user.
+"""
 _KILL_ALL = signal.SIGRTMIN
 _AWAITED = _KILL_ALL, signal.SIGCHLD
 _COMMAND_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM

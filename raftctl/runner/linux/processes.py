@@ -18,7 +18,7 @@ from raftctl.runner.linux import libc
 
 _KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _MAX_SIGNAL_DEPTH = 200
-"""How many levels of a process tree one call signals.
+"""The most levels of a process tree that one call of `signal_tree` signals.
 
 Deeper processes are reached by later calls, because a subreaper adopts them as their ancestors are killed.
 """

@@ -74,9 +74,9 @@ class OutputServer:
         return ResultFiles(directory.work, launch.outputs, None)
 
     async def _row(self, task: str, is_live: bool) -> TaskRow | None:
-        """Return a task's row, or None for a live task that has not reached this node yet.
+        """Return a task's row in the state store, or None for a live task that has not reached this node yet.
 
-        Otherwise raise `NotFound`.
+        Raises `NotFound` for any other task that has no row, and for a task whose directory has been deleted.
         """
         row = await self._store.look_up(task)
         if row is None and not is_live:

@@ -11,7 +11,10 @@ from raftctl.runner.supervisor import protocol
 
 _READ_SIZE = 2**16
 _DRAIN_READS = 32
-"""Enough reads to empty the largest pipe. A process that could not be killed might keep a pipe full for ever."""
+"""The most reads that `Capture.drain` makes, which is enough to empty the largest pipe.
+
+There is a limit because a process that could not be killed might keep a pipe full for ever.
+"""
 _TAIL, _BACKLOG = 2**16, 2**20
 
 

@@ -31,7 +31,7 @@ class Fence:
 
     @property
     def is_near(self) -> bool:
-        """Whether the task must be stopped.
+        """Whether the lease's deadline is so near that the task must be stopped.
 
         Once true it stays true: a late renewal only gives the task longer to exit.
         """

@@ -43,7 +43,10 @@ _DISOWN_CHECK_INTERVAL = 0.5
 _KILL_PAUSE, _KILL_TIMEOUT = 0.05, 5.0
 _FIRST_RESTART, _LONGEST_RESTART = 0.5, 30.0
 _VERDICT_TIMEOUT, _VERDICT_POLL = 5.0, 0.05
-"""How long a task that ends on a full disk waits for the decision on whether it filled the disk."""
+"""The wait of a task that ends on a full disk for the decision on whether it filled the disk.
+
+The wait lasts at most `_VERDICT_TIMEOUT` seconds, with a check every `_VERDICT_POLL` seconds.
+"""
 _NO_SPACE, _STDERR_TAIL_BYTES = b"no space left on device", 1024
 _KILLED = processes.shell_exit_code(-signal.SIGKILL)
 
@@ -253,7 +256,7 @@ class Supervisor:
         return self._fence is not None and self._fence.is_near
 
     def _must_kill_now(self) -> bool:
-        """Return whether the grace period must be cut short, because of the lease fence or the task's disk use."""
+        """Return whether the grace period must be cut short, because of a lease's deadline or the task's disk use."""
         return (self._fence is not None and self._fence.is_due) or self._space.verdict is not None
 
     def _stop_processes(self, roots: Callable[[], list[int]]) -> int:

@@ -4,7 +4,10 @@ import contextlib
 import time
 
 SCORE_ADJUSTMENT = 1000
-"""The highest adjustment. With any less, a daemon that holds most of the memory would be killed before a small task."""
+"""The `oom_score_adj` that tasks are given, which is the highest that the kernel allows.
+
+With any less, a daemon that holds most of the memory would be killed before a small task.
+"""
 _SAMPLE_INTERVAL = 5.0
 
 
@@ -34,7 +37,10 @@ class RecentKills:
         self.due = time.monotonic() + _SAMPLE_INTERVAL
 
     def step(self) -> None:
-        """Take a sample if one is due. Two are kept, as a large process takes a while to die after it is counted."""
+        """Sample the OOM counter if a sample is due.
+
+        Two samples are kept, as a large process takes a while to die after its kill is counted.
+        """
         if time.monotonic() >= self.due:
             self._older, self._newer = self._newer, count_kills(self._counter)
             self.due = time.monotonic() + _SAMPLE_INTERVAL

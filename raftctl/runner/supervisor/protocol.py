@@ -18,13 +18,20 @@ from hashlib import blake2b
 VERSION = 1
 """The value of the field `version` in `launch`, in the first line of `claim`, and in a supervisor's first message."""
 KNOWN_VERSIONS = (1,)
-"""The versions that a daemon accepts. Every released one stays, because its supervisors may still be running."""
+"""The versions of the supervisor protocol that a daemon accepts.
+
+Every released version stays in the list, because its supervisors may still be running.
+"""
 
 LAUNCH, CLAIM, CRASH, SOCKET, WORK = "launch", "claim", "crash", "socket", "work"
 SECRETS = "secrets"
 """The file of secret environment variables, separated by NULs. The supervisor deletes it as soon as it has read it."""
 ROOTFS, BUNDLE, STARTED, RUNTIME_LOG = "rootfs", "bundle", "started", "runc.log"
-"""A container's files. The first two are mounted only in the task's mount namespaces, and runc writes the others."""
+"""The names of a container's files in its task's directory.
+
+`ROOTFS` is the root file system and `BUNDLE` is runc's bundle. Both are mounted only in the task's mount namespaces.
+runc writes `STARTED`, which is its PID file, and `RUNTIME_LOG`, which is its log.
+"""
 PAYLOAD = "payload"
 """The ID under which runc knows the task's main container, as opposed to its sidecars."""
 STREAMS = ("stdout", "stderr")
@@ -33,15 +40,23 @@ CLAIM_LINES = {"supervisor": (0, 512), "exit": (512, 1536), "final_state": (2048
 
 PROVE, STOP, UNTIL, FILLING_DISK = b"prove ", b"stop", b"until ", b"filling disk"
 STOPPED, TIMED_OUT, FENCED, DISOWNED, TERMINATED = "stopped", "timed out", "fenced", "disowned", "terminated"
-"""The reasons for which a supervisor ends its payload, stored as `ending` in the claim."""
+"""The reasons for which a supervisor ends its task's command, stored as `ending` in the claim file.
+
+`STOPPED`: the daemon asked. `TIMED_OUT`: the task's timeout passed. `FENCED`: a disk's lease was about to expire.
+`DISOWNED`: the launch file was gone. `TERMINATED`: the supervisor got SIGTERM.
+"""
 FILLED_DISK, OVER_DISK_LIMIT = "out of disk space", "out of disk space: over its limit"
-"""The endings for which a task is killed at once, if it has not exited yet, and its working files are deleted."""
+"""The reasons for which a supervisor ends a task for its disk use, stored as `ending` in the claim file.
+
+`FILLED_DISK`: the task was filling the node's disk. `OVER_DISK_LIMIT`: it passed its own limit. In both cases the task
+is killed at once, if it has not exited yet, and its working files are deleted.
+"""
 
 LINEAGE = "RAFTCTL_LINEAGE"
 """An environment variable with a random value, by which a task's processes are found if its supervisor is killed."""
 
 SEGMENTS = 8
-"""The most files that a stream is stored in, each named by its offset. The first and the newest are kept."""
+"""The most files that one output stream is stored in, each named by its offset. The first and the newest are kept."""
 
 
 @cache

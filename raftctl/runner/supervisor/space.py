@@ -65,7 +65,7 @@ class SpaceWatcher:
             self._apply_limit(usage.measure_now(self._storage, os.getpid()))
 
     def may_be_to_blame(self, *, has_failed: bool) -> bool:
-        """Return whether the disk is so full that a task that has just ended may have run out of space."""
+        """Return whether the disk is so full that this task, which has just ended, may have run out of space."""
         found = usage.levels(self._folders).values()
         return any(level.is_critical if has_failed else level.is_full for level in found)
 

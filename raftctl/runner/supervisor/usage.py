@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 BYTES, INODES = "bytes", "inodes"
 Resource = tuple[int, str]
-"""A file system's device number, and `BYTES` or `INODES`."""
+"""One resource of one file system: the device number, and either `BYTES` or `INODES`."""
 
 _LOW = {BYTES: 512 * 2**20, INODES: 10_000}
 """The free amount below which each resource is low, or a tenth of the file system's total if that is less.
@@ -40,7 +40,7 @@ _FASTEST_WRITER = {BYTES: 4 * 2**30, INODES: 200_000}
 _SHORTEST_POLL, _LONGEST_POLL = 0.02, 2.0
 _SHORTAGE_POLL = 0.1
 _PAUSE_FACTOR = 20
-"""A measurement is followed by a pause that is this many times as long, which bounds the share of CPU that it takes."""
+"""The ratio of the pause after a measurement to the measurement's duration. It bounds the CPU that measuring takes."""
 _FILES_PER_STEP = 256
 
 

@@ -282,7 +282,7 @@ class AsyncJobs(Api):
         patient: bool = False,
         on_cut: Callable[[str], object] | None = None,
     ) -> AsyncGenerator[bytes, None]:
-        """Yield the output of a task or its sidecar, or its last `tail` lines. With `follow`, until the task ends.
+        """Yield the output of a task or its sidecar, or its last `tail` lines. With `follow`, go on until it ends.
 
         Raises `OutputMissing` if the task's node is unreachable; with `patient`, only once the cluster has marked the
         node down. If part of the output was dropped, `on_cut` is called. Without `on_cut`, `OutputMissing` is raised

@@ -78,7 +78,10 @@ async def _is_unsettled(caller: Caller, job: str | None) -> bool:
 
 
 async def remove(caller: Caller, ordinary: Command[[str], Any], kind: str, name: str) -> str | None:
-    """Remove a secret or a disk, which needs a search for jobs that use it. Returns a disk's volume."""
+    """Remove a secret or a disk, in steps if the search for jobs that use it is too long for one command.
+
+    Returns the ID of a removed disk's volume, if there is one.
+    """
 
     async def volume_of(outcome: large_changes.Outcome) -> str | None:
         return outcome.volume

@@ -34,7 +34,7 @@ _EXPLANATION_TIMEOUT = 1.0
 
 @contextlib.asynccontextmanager
 async def session(caller: Caller, renewer: SessionRenewer, ttl: float) -> AsyncIterator[AsyncSession]:
-    """Open a session for the block."""
+    """Open a session, renew it while the `with` block runs, and close it afterwards."""
     async with renewer.open_session(ttl, lambda session, span: caller.call(sessions.begin, session, span)) as (
         state,
         _,

@@ -34,7 +34,10 @@ T = TypeVar("T")
 MARGIN = 0.1
 """The fraction of a TTL that a holder does not use, to allow for clock drift and to leave it time to stop."""
 _RECHECK = 0.1
-"""How often waiters read the clock, because a sleep does not count the time that a machine is suspended."""
+"""Seconds between checks of the clock while waiting for a session to be lost.
+
+One long sleep would not count the time that a machine is suspended.
+"""
 _RENEWALS_PER_TTL = 4
 _START_DELAY = 0.05
 _CLOSE_TIMEOUT = 1.0
@@ -52,7 +55,10 @@ class SessionState:
     def __init__(self, session: str, ttl: float, clock: Callable[[], float]) -> None:
         self.session, self.ttl, self.clock = session, ttl, clock
         self.given_up = threading.Event()
-        """Set when the holder must stop. A session that is still valid is renewed until the holder has stopped."""
+        """An event that is set when the session's holder must stop.
+
+        A session that is still valid is renewed until the holder has stopped.
+        """
         self._ended = False
         self._valid_until = float("-inf")
         self._in_use = False
@@ -62,7 +68,10 @@ class SessionState:
         return self._valid_until - self.clock()
 
     def extend(self, sent_at: float) -> None:
-        """Extend the deadline after a renewal. Counting from when that was sent keeps it before the cluster's."""
+        """Extend the local deadline after a renewal.
+
+        The TTL is counted from when the renewal was sent, so the local deadline comes before the cluster's.
+        """
         if not self.is_lost():
             self._valid_until = sent_at + self.ttl * (1 - MARGIN)
 
@@ -119,7 +128,7 @@ class AsyncLost(_Lost):
 
 
 class BaseSession(Generic[L]):
-    """What the blocking and async sessions share."""
+    """The base class of the blocking and the async session, which holds the session's state and its `lost` event."""
 
     def __init__(self, state: SessionState, lost: L) -> None:
         self.lost = lost
@@ -127,7 +136,7 @@ class BaseSession(Generic[L]):
 
 
 class BaseHeld(BaseSession[L]):
-    """What the blocking and async held locks share: a session, with a lock's name and fencing token."""
+    """The base class of the blocking and the async held lock: a session, with a lock's name and fencing token."""
 
     def __init__(self, state: SessionState, lost: L, name: str, token: int) -> None:
         super().__init__(state, lost)

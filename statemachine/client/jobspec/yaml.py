@@ -14,7 +14,10 @@ MAX_EXPANSION = 4 * 2**20
 """How many characters aliases may add to a file. Each value also counts as `_VALUE_WEIGHT` characters."""
 _VALUE_WEIGHT = 16
 _OLD_LINE_BREAK = re.compile("[\x85\u2028\u2029]")
-"""Characters that are refused, because the parser would fold them as YAML 1.1 did and change a value."""
+"""Matches the characters that only YAML 1.1 treats as line breaks.
+
+They are refused, because the parser would fold them and so change a value.
+"""
 _PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map"))}
 _QUOTED = re.compile(r"""'(?:[^']|'')*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
 

@@ -30,7 +30,10 @@ _purpose = ContextVar("purpose", default=handshake.CLIENT)
 
 @contextlib.contextmanager
 def dialling_for(purpose: str) -> Iterator[None]:
-    """Set the purpose that connections declare in their handshake, for the block and for tasks started in it."""
+    """Set the purpose, such as `OPERATOR`, that new connections declare in their handshake.
+
+    The purpose applies during the block, and in tasks that are started in it.
+    """
     token = _purpose.set(purpose)
     try:
         yield

@@ -40,7 +40,7 @@ class _Pending:
     deadline: float
     outcome: "asyncio.Future[Outcome]"
     request_id: str | None = None
-    """The call's ID, which is set while an attempt may have taken effect or may still do so."""
+    """The call's request ID. It is set only while an attempt may have taken effect or may still do so."""
     may_be_repeated: bool = False
     """Whether the user has been given the request ID, and may therefore retry the call."""
 
@@ -91,7 +91,7 @@ class Writer:
                 self._give_up(pending, "the client was closed")
 
     def _set_timer(self, moment: float) -> None:
-        """Set the timer that fails overdue calls. They share one, as a timer each would cost more than the call."""
+        """Set the timer that fails overdue calls. All calls share it, as a timer would cost more than a call does."""
         if self._timer:
             self._timer.cancel()
         self._timer_at = moment

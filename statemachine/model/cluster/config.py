@@ -40,7 +40,7 @@ class Definition(NamedTuple):
     description: str
     read: Callable[[View], float]
     write: Callable[[Transaction, float], None]
-    """Stores a new value, or raises an error if the setting cannot have that value."""
+    """The function that stores a new value, or raises an error if the setting cannot have that value."""
 
 
 def check_quota(quota: float) -> None:
@@ -55,7 +55,10 @@ def _set_node_ttl(tx: Transaction, seconds: float) -> None:
 
 
 def _set_quota(tx: Transaction, quota: float) -> None:
-    """Set the quota. It cannot be lowered below the state's size, but can always be raised, even if not that far."""
+    """Set the quota on the state's size.
+
+    The quota cannot be lowered below the state's current size. It can always be raised, even to less than that size.
+    """
     check_quota(quota)
     size = quota_of(tx) - room_left(tx)
     if quota < min(size, quota_of(tx)):

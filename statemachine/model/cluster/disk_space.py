@@ -21,16 +21,16 @@ class FreeSpace(Record):
     available: int = 0
     """The bytes that tasks with a `disk_space` may use in total, including what they have already written."""
     shortage: str | None = None
-    """Set while the file system is too full for any new task. The text says where, and how much is free."""
+    """A message that says where space is short and how much is free, or None if there is room for a new task."""
 
 
 class DiskSpace(Record):
     """A node's report of the free space on the file systems that its tasks work in."""
 
     data: FreeSpace
-    """The file system of the node's data directory."""
+    """The free space on the file system of the node's data directory."""
     other_users: FreeSpace | None = None
-    """The file system where tasks of other users work, if it is not that of the data directory."""
+    """The free space where tasks of other users work, if that is not the data directory's file system."""
 
     def for_job(self, node: nodes.Node, spec: JobSpec) -> FreeSpace:
         """Return the free space that limits a task of this job on `node`.
@@ -46,7 +46,10 @@ class DiskSpace(Record):
 
 
 by_node = app.table("by_node", DiskSpace)
-"""The latest reports, keyed by node ID. A node of release 0.1 makes no report, and has no row."""
+"""The table of each node's latest report of its disk space, keyed by node ID.
+
+A node of release 0.1 makes no report, and has no row.
+"""
 
 
 @costs.estimate(100)

@@ -38,7 +38,7 @@ REBALANCE_INTERVAL = SECOND // 2
 _HANDED_OFF_AT_ONCE = 256
 _CANDIDATES = 32
 MANY_RUNNERS = 32
-"""The number of runners at which a gateway begins to spread their reconnections over time."""
+"""The number of runners from which reconnections are spread over time, and a dead gateway's runners get extra time."""
 _REDIAL_SPACING, _COOLDOWN_PER_RUNNER = SECOND // 100, SECOND // 100
 _FIRST_PIN, _LONGEST_PIN = 2 * SECOND, 300 * SECOND
 _POINTS, _CIRCLE = 64, 2**64
@@ -49,7 +49,7 @@ class GatewayAssignment(Record):
 
     gateway: str
     pin: int = 0
-    """How long the runner was last pinned after a failed move. It doubles until a move succeeds."""
+    """How long the runner was last kept at its gateway after a failed move. It doubles until a move succeeds."""
     pinned_until: int = 0
     was_spared: bool = False
     """Whether the runner has already had the extra TTL from `grant_grace_period`."""
@@ -68,10 +68,10 @@ class Cooldown(Record):
 
 
 assignments = app.table("seats", GatewayAssignment)
-"""The assignments, keyed by the runner's node ID."""
+"""The table of each runner's assigned gateway, keyed by the runner's node ID."""
 by_gateway = assignments.index("gateway", lambda each: (each.gateway, each.pinned_until))
 loads = app.table("loads", GatewayLoad)
-"""The loads, keyed by the gateway's node ID. A gateway with no runners has no row."""
+"""The table of how many runners each gateway has, keyed by its node ID. A gateway with no runners has no row."""
 _cooldowns = app.table("rests", Cooldown)
 _by_deadline = _cooldowns.index("deadline", lambda cooldown: cooldown.deadline)
 
@@ -239,7 +239,7 @@ def _with_room(view: View) -> list[str]:
 
 
 def _movable(view: View, gateway: str) -> Iterator[str]:
-    """Yield the runners of a gateway that are not pinned."""
+    """Yield the runners of a gateway that the rebalancer may move now: those whose `pinned_until` has passed."""
     for runner, assignment in view.find(by_gateway, gateway):
         if assignment.pinned_until > view.clock:
             return

@@ -22,7 +22,7 @@ MAX_ID = 64
 
 
 class Holder(Record):
-    """The instance that holds a node's identity."""
+    """The record of which instance, or start of a node, currently acts as that node."""
 
     instance: str
     address: Address
@@ -34,7 +34,7 @@ class Holder(Record):
 
 
 holders = app.table("holders", Holder)
-"""The current holders, keyed by node ID."""
+"""The table of which instance, or start of a node, currently acts as each node. It is keyed by node ID."""
 
 
 def may_take_over(holder: Holder, instance: Instance) -> bool:

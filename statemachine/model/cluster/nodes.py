@@ -27,7 +27,7 @@ MAX_LABEL = 256
 
 Labels = tuple[tuple[str, str], ...]
 ReportedError = Annotated[str | None, StoredAs("trouble")]
-"""A command's parameter for the error that a node reports, under the name that logs store it by."""
+"""The type of a command's parameter that carries a node's error message. Logs know it as `trouble`."""
 
 
 class NodeState(enum.StrEnum):
@@ -58,7 +58,7 @@ class Drain(Record):
     """The options of a drain that is in progress on a node."""
 
     deadline: int | None
-    """The time, on the cluster clock, at which the node's batch tasks are stopped. It is None once they were."""
+    """The time, on the cluster clock, at which the node's batch tasks are stopped, or None once they have been."""
     until_restart: bool = False
     """Whether the drain and its cordon end when the node next starts."""
     with_disks: bool = False
@@ -93,7 +93,7 @@ class Node(Record):
     """The number of times that the node has been demoted, which is part of its voter ID."""
     cordoned: bool = False
     drain: Drain | None = None
-    """Set while the node's tasks are being moved away. A draining node is also cordoned."""
+    """The drain that is moving the node's tasks away, if there is one. A draining node is also cordoned."""
     embedded: bool = False
     """Whether the node is a replica inside another program, which can only be a manager."""
     user: str = ""

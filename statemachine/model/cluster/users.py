@@ -14,7 +14,10 @@ from statemachine.model.texts import quoted
 app = App("raftctl.users")
 
 USER = "user"
-"""The kind that a user's certificate is marked with. The role is not in the certificate, so that it can be revoked."""
+"""The marker in a certificate which says that its holder is a user, and not a node.
+
+The user's role is not in the certificate, so that the role can be revoked.
+"""
 
 
 class Role(enum.StrEnum):

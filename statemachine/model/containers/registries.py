@@ -31,7 +31,7 @@ class Login(Record):
 
 
 logins = app.table("logins", Login)
-"""The logins, keyed by the registry's host."""
+"""The table of logins for image registries, keyed by the registry's host."""
 authority = app.table("authority", StoredAuthority)
 """The CA that signs the certificate and the access tokens of the cluster's registry. It is not the cluster's CA."""
 

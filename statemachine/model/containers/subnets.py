@@ -97,7 +97,7 @@ class NetworkInfo(msgspec.Struct, frozen=True):
 DEFAULT_NETWORK = Network("10.210.0.0/16", 24, in_use=False)
 networks = watchable(app.table("network", Network), "runner")
 subnets = watchable(app.table("subnets", Subnet), "runner")
-"""The assigned subnets, keyed by node ID."""
+"""The table of each node's subnet of the container network, keyed by node ID."""
 everything = watchable(subnets.index("all", lambda _: ALL), "runner")
 
 

@@ -35,7 +35,7 @@ app = App("raftctl.leases")
 
 
 class LeaseState(enum.StrEnum):
-    """The state of a lease. It is HELD from the placement of its task until the cluster counts that as ended."""
+    """The state of a disk's lease, which is HELD from its task's placement until that task counts as ended."""
 
     HELD = "held"
     RELEASING = "releasing"

@@ -28,7 +28,7 @@ class VolumeState(enum.StrEnum):
     NEW = "new"
     """The node must create the volume or, for a shared disk, check that the path exists."""
     AWAITED = "awaited"
-    """The volume is the target of a move that starts once the disk's lease has been released."""
+    """The volume is the target of a move, whose copying starts once the disk's lease has been released."""
     FILLING = "filling"
     """The node must copy the disk's data into the volume from its `source`."""
     READY = "ready"

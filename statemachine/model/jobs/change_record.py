@@ -15,9 +15,9 @@ from statemachine.model.cluster import upgrades
 app = App("raftctl.job_changes")
 
 MAX_STEPS = 4000
-"""The most steps of a check that one command may take. A step reads a row or two."""
+"""The most steps that one command may spend on checking a change to jobs. A step reads a row or two."""
 MAX_WRITES = 400
-"""Roughly the most rows that one command may write for the jobs that it begins."""
+"""Roughly the most rows that one command may write to begin new iterations of jobs."""
 _TOO_LARGE = "this is too much work for one command.\nUse a client of raftctl 0.2 or later, which sends it in steps."
 
 Kind = Literal["apply", "submit", "run_schedule", "remove_secret", "remove_disk"]

@@ -28,9 +28,12 @@ from statemachine.model.migrations.dependencies import review_all
 app = App("raftctl.dependencies")
 
 _FIRST_BUDGET, _BUDGET = 1000, 5000
-"""The work allowed in the command that makes a change, and in each later one. Reading one edge costs 1."""
+"""The limits on one command's work in updating jobs from their dependencies. Reading one dependency costs 1.
+
+`_FIRST_BUDGET` applies to the command that changes a job, and `_BUDGET` to each later command that goes on with it.
+"""
 _WRITE = 10
-"""The cost of writing one row, where reading one edge costs 1."""
+"""The cost of writing one row, as counted against `_BUDGET`. Reading one dependency costs 1."""
 
 
 class Edge(Record):
@@ -41,11 +44,11 @@ class Edge(Record):
 
 
 class PendingReview(Record):
-    """A job's entry in the review queue. `ticket` orders the queue."""
+    """An entry in the queue of jobs whose states must be updated from their dependencies. `ticket` orders the queue."""
 
     ticket: int
     itself: bool
-    """Whether the job itself has yet to be reviewed."""
+    """Whether the job's own state has yet to be updated, as opposed to only those of the jobs after it."""
     followers_from: str | None
     """The name at which to resume queueing the job's downstream jobs for review, or None if none is left to queue."""
 
@@ -57,7 +60,7 @@ class GraphVersion(Record):
 edges = app.table("edges", Edge, key=tuple[str, str])
 _by_later = edges.index("later", lambda edge: edge.later)
 reviews = app.table("reviews", PendingReview)
-"""The review queue, keyed by the job's name."""
+"""The queue of jobs whose states must be updated from their dependencies, keyed by the job's name."""
 _in_order = reviews.index("ticket", lambda review: review.ticket)
 _versions = app.table("version", GraphVersion)
 
@@ -160,7 +163,10 @@ def is_unsettled(view: View, name: str | None) -> bool:
 
 
 def review(tx: Transaction, names: Iterable[str]) -> None:
-    """Queue reviews of these jobs and of the jobs directly after them, and do the first few at once."""
+    """Queue these jobs, and those directly after them, to have their states updated from their dependencies.
+
+    The first few updates, which are called reviews, are done at once.
+    """
     if not upgrades.is_done(tx):
         review_all(names, partial(downstream, tx), lambda name: _review_one(tx, jobs.resolve(tx, name)))
         return
@@ -173,20 +179,20 @@ def review(tx: Transaction, names: Iterable[str]) -> None:
 
 @app.command(name="continue_reviews", quota=False)
 def continue_reviews(tx: Transaction) -> None:
-    """Do the next batch of queued reviews."""
+    """Update the states of the next batch of queued jobs from the states of their dependencies."""
     _process_reviews(tx, _BUDGET)
 
 
 @app.while_leader
 async def finish_reviews(leader: AsyncLeadership) -> None:
-    """Propose `continue_reviews` until the review queue is empty."""
+    """Propose `continue_reviews` until no job is waiting to have its state updated from its dependencies."""
     async for _ in leader.changes(reviews, change_record.changes):
         while has_reviews(leader.view) and not change_record.current(leader.view):
             await leader.call(continue_reviews)
 
 
 def _queue(tx: Transaction, name: str, *, with_followers: bool) -> bool:
-    """Add a job to the review queue if it needs a review, and return whether that wrote a row."""
+    """Queue a job to have its state updated from its dependencies, if needed. Return whether a row was written."""
     old = tx.get(reviews, name)
     if old and old.itself and not with_followers:
         return False
@@ -198,9 +204,9 @@ def _queue(tx: Transaction, name: str, *, with_followers: bool) -> bool:
 
 
 def _process_reviews(tx: Transaction, budget: int) -> None:
-    """Do queued reviews until `budget` is spent.
+    """Update queued jobs from the states of their dependencies, until `budget` is spent.
 
-    None is done during a large change, when a dependency may still show the success of its previous run.
+    None is updated during a large change, when a dependency may still show the success of its previous run.
     """
     while budget > 0 and not change_record.current(tx) and (first := next(tx.find(_in_order), None)):
         name, start = first[0], first[1].followers_from

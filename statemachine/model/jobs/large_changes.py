@@ -37,7 +37,7 @@ app = App("raftctl.large_changes")
 
 _OUTCOMES_KEPT = 64
 _JOB_BYTES, _EDGE_BYTES = 300, 24
-"""The approximate sizes in the state of a job's record and of a dependency edge, without their names."""
+"""Approximate sizes in the state, without names: `_JOB_BYTES` of a job's record, `_EDGE_BYTES` of a dependency."""
 _decode_spec = msgspec.msgpack.Decoder(JobSpec).decode
 
 
@@ -59,7 +59,7 @@ class Outcome(Record):
 
 
 _submitted = app.table("submitted", SubmittedSpecs)
-"""The jobs of the change in progress, under the empty key."""
+"""The table that holds the job specs of the large change in progress, under the empty key."""
 _outcomes = app.table("outcomes", Outcome, key=int)
 """The outcomes of the latest changes that clients began, keyed by the change's ID."""
 

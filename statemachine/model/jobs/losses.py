@@ -14,7 +14,7 @@ MAX_DEATHS = 3
 
 
 class Died(Record):
-    """Marks a node that had not announced that it was stopping when it last went down."""
+    """A marker for a node that had not announced that it was stopping when it last went down."""
 
 
 class Deaths(Record):
@@ -24,9 +24,12 @@ class Deaths(Record):
 
 
 died = app.table("died", Died)
-"""The marks of the nodes that died, keyed by node ID."""
+"""The table of the nodes that last went down without announcing that they were stopping, keyed by node ID."""
 deaths = app.table("deaths", Deaths)
-"""The death counts, keyed by the ID of the slot's current task. A task has no row if its count is zero."""
+"""The table of how many of each slot's earlier attempts lost their node to a crash.
+
+It is keyed by the ID of the slot's current task. A task has no row if its count is zero.
+"""
 
 
 def record_expiry(tx: Transaction, node: Node) -> None:

@@ -54,7 +54,10 @@ class Rollout(Record):
     """A service's progress towards having a healthy task of its current template in each slot."""
 
     template: str
-    """An ID for the parts of the spec that a running task cannot change. A rerun also makes a new one."""
+    """The ID of the service's current template, which is the part of its spec that a running task cannot change.
+
+    A rerun also makes a new ID.
+    """
     phase: Phase = Phase.CONVERGING
     deadline: int | None = None
     """The time, on the cluster clock, at which the rollout times out unless it makes progress."""
@@ -97,14 +100,17 @@ class JobRecord(Record):
     oldest_iteration: int = 1
     """The earliest iteration whose tasks and spec have not been deleted yet."""
     dismissed: int = 0
-    """A counter that grows when a step stops or deletes tasks.
+    """A counter that grows when the reconciler stops or deletes some of the job's tasks.
 
     Its value means nothing. It makes each such step change this record, which wakes the planner to take the next step.
     """
     removing: bool = False
     """Whether the job is being removed. Its tasks and specs are deleted first, and then this record."""
     partial_rerun: PartialRerun | None = msgspec.field(name="redo", default=None)
-    """Set during a partial rerun, until the kept results have been moved to the current iteration."""
+    """Which slots a partial rerun runs again, or None if no such rerun is under way.
+
+    It is cleared once the kept results have been moved to the current iteration.
+    """
     is_scheduled: bool = False
     asleep: bool = False
     """Whether the job is waiting for its schedule to come due."""
@@ -113,7 +119,7 @@ class JobRecord(Record):
     passed_over_for: str | None = None
     """The name of the dependency whose failure made this job fail without starting."""
     surveyed: int | None = None
-    """For a global job, the cluster's `node_changes` when the job last had a slot on every eligible node."""
+    """The cluster's `node_changes` counter when this job, if global, last had a slot on every eligible node."""
     unfetched: bool = False
     """Whether the job has result files that nobody has fetched in full."""
     warned: bool = False

@@ -34,7 +34,7 @@ class Due(Record):
     at: float | None
     """The Unix time at which the schedule is next due, or None if it never comes due."""
     text: str = msgspec.field(name="words")
-    """The time in RFC 3339 format, or the reason why there is none."""
+    """The next due time in RFC 3339 format, or the reason why the schedule never comes due."""
 
 
 class ScheduleState(Record):
@@ -89,7 +89,7 @@ def run_queued(tx: Transaction, name: str) -> None:
 
 
 def _run_or_hand_over(tx: Transaction, head: str, *, is_queued: bool) -> None:
-    """Start a pipeline's run now, or begin a large change if the pipeline is too large for one command."""
+    """Start a pipeline's run now or, if it is too large for one command, begin a change that takes several."""
     try:
         names, is_busy = change_record.bounded(tx, read_pipeline(tx, head))
         change_record.check_writes(tx, (writes_for(tx, name) for name in names))

@@ -190,7 +190,7 @@ class JobSpec(Record):
     after: tuple[str, ...] = ()
     schedule: Schedule | None = None
     service: Service | None = None
-    """Set only for a service, whose slots are its replicas."""
+    """The settings that only a service has, or None for a batch job. A service's slots are its replicas."""
     disks: tuple[Mount, ...] = ()
     container: Container | None = None
     is_registry: bool = False

@@ -68,7 +68,7 @@ class Report(Record):
     exit_code: int | None = None
     reason: str | None = None
     started_at: float | None = None
-    """When the task started. This and `ended_at` are Unix times from the node's clock."""
+    """When the task started, as a Unix time from its node's clock. `ended_at` is from the same clock."""
     ended_at: float | None = None
     notes: tuple[str, ...] = ()
     health_status: HealthStatus | None = msgspec.field(name="vitals", default=None)
@@ -110,7 +110,7 @@ class Task(Record):
     ran_in: int | None = None
     """The iteration in which the task ran, if a partial rerun has moved its result to a later iteration."""
     template: str | None = None
-    """For a service's task, the ID of the template that it runs."""
+    """The ID of the template that a service's task runs: the part of the spec that a running task cannot change."""
     health_status: HealthStatus | None = msgspec.field(name="vitals", default=None)
     ip: str | None = None
     """The IP address of the task's container, if it has one."""

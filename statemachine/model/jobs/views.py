@@ -79,16 +79,16 @@ class Why(msgspec.Struct, frozen=True):
     state: JobState
     reasons: list[str]
     warning: str | None
-    """Says why no node could ever take one of the job's tasks, if that is so."""
+    """The reason why no node could ever take one of the job's tasks, or None if some node could."""
     failed_task: str | None
     """The ID of the failed task whose output is most likely to show what is wrong."""
     last_output: str | None = None
     """The end of the output of `failed_task`."""
     details: list[Reason] = []
-    """Each of `reasons`, in the same order, with a stable `code` beside its `message`."""
+    """The same reasons as in `reasons` and in the same order, each with a stable `code` beside its `message`."""
 
     def __post_init__(self) -> None:
-        """A gateway of release 0.1 sends no `details`, so each of its reasons gets the code `unknown`."""
+        """Fill in missing `details` with the code `unknown`, because a gateway of release 0.1 sends none."""
         self.details.extend(Reason("unknown", message) for message in self.reasons[len(self.details) :])
 
 

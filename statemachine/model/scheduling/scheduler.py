@@ -165,10 +165,10 @@ class Scheduler:
         return next((node_id for *_, node_id in queue.candidates if node_id not in lacking), None)
 
     def _is_reserved(self, view: View, node_id: str) -> bool:
-        """Return whether this node is reserved for a starved queue, reserving it if one needs it.
+        """Return whether this node is kept free for a job that has no running task and no node with room for one.
 
-        Without reservations, small tasks would refill each gap before a large task fits. So a job that already has
-        running tasks stays off a reserved node.
+        The node is reserved now if such a job needs it. Without reservations, small tasks would refill each gap before
+        a large task fits. So a job that already has running tasks stays off a reserved node.
         """
         for queue in self._queues.values():
             if not queue.is_starved or (queue.reserved and not self._could_be_emptied(view, queue, queue.reserved)):
@@ -219,7 +219,7 @@ class Scheduler:
 
 
 def _work_for_job(view: View, name: str) -> int:
-    """Estimate the gate's fixed cost for a job in a plan. A job with no disks costs 1."""
+    """Estimate the fixed work that the `place` command does for each job in a plan. A job with no disks costs 1."""
     return 1 + 4 * len(jobs.resolve(view, name).disks)
 
 

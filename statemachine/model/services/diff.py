@@ -28,7 +28,10 @@ class ServiceSlot:
     is_wanted: bool = False
     """Whether the current spec calls for this slot."""
     may_start: bool = True
-    """False for a global service's slot on a stopped or cordoned node, which keeps its task but gets no new one."""
+    """Whether the slot may be given a new task.
+
+    It is False for a global service's slot on a stopped or cordoned node, which keeps its task but gets no new one.
+    """
     current: Task | None = None
     """The live task that runs the current template, if there is one."""
     outdated: list[Task] = field(default_factory=list)
@@ -58,7 +61,7 @@ class ServiceSlot:
 
     @property
     def is_done(self) -> bool:
-        """Whether the slot's current task receives traffic, and its old tasks are out of the way."""
+        """Whether the slot's current task receives traffic, and its old tasks no longer hold up the update."""
         return not (self.outdated or self.is_clearing) and self.is_up
 
     @property

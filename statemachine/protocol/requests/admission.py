@@ -67,7 +67,10 @@ class PeerStatus(msgspec.Struct):
     proof: bytes
     peers: list[str]
     empty_as: str | None
-    """Set only while the peer has no cluster and is not joining one. The ID changes with each start and each join."""
+    """An ID for the peer's current spell without a cluster, or None if it has a cluster or is joining one.
+
+    The ID changes with each start and each attempt to join.
+    """
     is_member: bool
 
 

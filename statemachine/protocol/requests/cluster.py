@@ -42,7 +42,10 @@ class GetJoinAddress(Request[tuple[Address, bytes]], tag="Introduce"):
 
 
 class Certify(Request[tuple[bytes, bytes]], tag="Certify"):
-    """Returns a certificate for a user, and the CA's. It grants nothing until a user's record pins its key."""
+    """Returns a certificate for a user, and the CA's certificate.
+
+    The user's certificate grants nothing until a user's record holds the fingerprint of its key.
+    """
 
     required_role = "admin"
     name: str
@@ -172,7 +175,7 @@ class NodeAssignment(msgspec.Struct):
     redial_spread: float = 0
 
     def promotes(self, tenure: int) -> bool:
-        """Return whether this assignment makes a manager of a runner that is in the given tenure.
+        """Return whether this assignment makes a manager of a runner that has been demoted `tenure` times.
 
         An assignment from before the runner's last demotion does not. The runner has deleted its log since then, so it
         must never vote under its old voter ID.
@@ -214,10 +217,10 @@ class ReadOutput(Request[Output], tag="ReadOutput"):
     stream: Literal["stdout", "stderr"]
     offset: int
     wait: bool
-    """Wait a little for more, if the task is still running."""
+    """Whether to wait briefly for more output, if the task is still running."""
     is_live: bool = False
     tail: Annotated[int, msgspec.Meta(ge=0)] | None = None
-    """Begin this many lines before the end, whatever the offset."""
+    """The number of lines before the end of the output at which to begin. If set, `offset` is ignored."""
     sidecar: str | None = None
 
 

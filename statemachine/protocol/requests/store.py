@@ -19,7 +19,9 @@ class Submit(Request[list[Outcome]], tag="Submit"):
     required_role = "writer"
     proposal: Proposal
     user: Identity | None = None
-    """The remote peer, filled in by the gateway. The gateway's state may be stale, so the leader checks the role again.
+    """The identity of the remote peer that sent the request, which the gateway fills in.
+
+    The gateway's state may be stale, so the leader checks the peer's role again.
     """
 
 
@@ -55,12 +57,12 @@ class Rows(msgspec.Struct):
 
     written: list[bytes]
     deleted: list[bytes]
-    """Keys whose rows are gone, or no longer match."""
+    """The encoded keys of the rows that were deleted, or that no longer match the watch."""
     more: bool
 
 
 class Watch(Request[int], tag="Watch"):
-    """Open a cursor over the row with this key or, with `index`, the rows with this value in it."""
+    """Opens a cursor that watches the row with this key or, with `index`, the rows with this value in that index."""
 
     table: str
     index: str | None
@@ -75,7 +77,7 @@ class NextRows(Request[Rows], tag="NextRows"):
 
 
 class Scan(Request[int], tag="Scan"):
-    """Open a cursor over the keys under a prefix, as they are now."""
+    """Opens a cursor over the keys under a prefix, as they are now."""
 
     required_role = "reader"
     prefix: str
@@ -117,7 +119,7 @@ class NextChanges(Request[Changes], tag="NextChanges"):
 
 
 class Backup(Request[int], tag="Backup"):
-    """Open a cursor over a backup file's bytes."""
+    """Opens a cursor over the bytes of a new backup of the state."""
 
 
 class NextBytes(Request[bytes], tag="NextBytes"):

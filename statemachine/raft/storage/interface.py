@@ -69,13 +69,13 @@ class Storage(Protocol):
     def begin_save(
         self, head: HardState, entries: list[Entry], digests: Sequence[Digest]
     ) -> asyncio.Future[None] | None:
-        """Save without holding up the event loop for more than a moment.
+        """Start to store what `save` would, without holding up the event loop for more than a moment.
 
         Returns None if the save is complete already, and otherwise a future for its end. Only one save runs at a time.
         """
 
     def write_draft(self, offset: int, data: bytes) -> None:
-        """Extend the snapshot that is being written. Offset 0 starts a new one."""
+        """Write bytes at an offset in the draft, which is the unfinished snapshot file. Offset 0 starts a new one."""
 
     def publish_draft(self, index: int) -> None:
         """Durably rename the draft to be the snapshot at `index`. It is used once a saved hard state names it."""

@@ -17,9 +17,10 @@ S_co = TypeVar("S_co", covariant=True)
 
 _WRITE_BYTES, _READ_BYTES = 2**20, 2**17
 _PAUSE, _SHARE, _MOST_SHARES = 0.001, 16 * 2**10, 16
-"""How a snapshot shares the event loop: after each `_SHARE` bytes of pages, it pauses for `_PAUSE` seconds.
+"""The pacing with which writing a snapshot shares the event loop with other work.
 
-If a pause takes longer because the loop is busy, up to `_MOST_SHARES` shares follow, so that the snapshot keeps up.
+After each `_SHARE` bytes of pages, the writer pauses for `_PAUSE` seconds. If a pause takes longer because the loop is
+busy, up to `_MOST_SHARES` times as many bytes follow, so that the snapshot keeps up.
 """
 
 

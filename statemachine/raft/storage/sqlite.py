@@ -28,14 +28,26 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 _DIGESTS = "CREATE TABLE IF NOT EXISTS digests (id INTEGER PRIMARY KEY, zero INTEGER, body BLOB, checksum INTEGER)"
-"""Creates the table of digests, in the first save. A log without that table is valid, and has no recorded digests."""
+"""The SQL that creates the table of state digests, which runs in the first save.
+
+A log without that table is valid, and has no recorded digests.
+"""
 _SAVE_WAIT = 0.003
-"""How long the event loop waits for a save. Waiting is faster than being called back, and most disks need no longer."""
+"""The seconds for which the event loop blocks on a save, before it lets the save finish in the background.
+
+Blocking is faster than being called back, and most disks need no longer.
+"""
 _RESERVE_BYTES, _RESERVE_SHARE = 64 * 2**20, 8
-"""The space that is reserved for the log: this many bytes, or this part of a smaller file system."""
+"""The two limits on the disk space that is reserved for the log.
+
+The reserve is `_RESERVE_BYTES`, or the file system's size divided by `_RESERVE_SHARE` if that is less.
+"""
 _WAL_BYTES, _PAGE_BYTES = 16 * 2**20, 4096
 _TRIM_BYTES, _ROW_BYTES = 8 * 2**10, 512
-"""A save deletes twice the bytes that it adds, plus `_TRIM_BYTES`. A row counts as its body plus `_ROW_BYTES`."""
+"""The sizes that decide how many old entries, which a snapshot covers, each save deletes.
+
+A save deletes twice the bytes that it adds, plus `_TRIM_BYTES`. An entry counts as its body plus `_ROW_BYTES`.
+"""
 _FREED_AT_ONCE = 4 * 2**20
 _ROW_KEY = struct.Struct(">qq")
 _SEAL = struct.Struct(">qI")
@@ -73,7 +85,7 @@ class DiskStorage:
         """
         self._last_index = 0
         self._grown = 0
-        """About how many bytes have been saved since the reserve was last topped up."""
+        """About how many bytes have been saved since disk space was last reserved for the log."""
         if not create and not self._path.exists():
             raise self._damaged(self._path, "it is missing")
         with self._using(self._path), contextlib.ExitStack() as opened:

@@ -42,7 +42,7 @@ def how_to_raise_limit() -> str:
 
 
 class ConnectionLimits:
-    """Counts a node's connections. Each one takes `cost` descriptors."""
+    """Counts a node's connections, and refuses those over its limits. Each takes `cost` file descriptors."""
 
     def __init__(self, node_name: str, cost: int = 1) -> None:
         self._node_name, self._cost = node_name, cost

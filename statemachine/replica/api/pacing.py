@@ -5,7 +5,7 @@ import asyncio
 from statemachine.runtime.concurrency import exact_clock
 
 SLICE = 0.003
-"""The seconds of each turn of the event loop that all users of one pacer share."""
+"""The seconds, in each turn of the event loop, that all the computations of one `Pacer` may take together."""
 
 
 class Pacer:

@@ -29,12 +29,12 @@ MAX_QUEUED_BYTES = 32 * 2**20
 _LONGEST_LINGER = 0.003
 """The most seconds for which the leader waits for more proposals to fill an entry."""
 _ENTRY_BYTES = 2**20
-"""An entry stops taking more proposals at this size."""
+"""The size in bytes at which a log entry stops taking more proposals."""
 _CALL_OVERHEAD = 512
 """Bytes that are added to each call's size, so that the limits on bytes also limit the number of calls."""
 
 CallCheck = Callable[[Call], tuple[Command[..., Any], object]]
-"""Returns a call's command and its arguments, or raises if some manager could not apply the call."""
+"""A function that returns a call's command and arguments, or raises if some manager could not apply the call."""
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -70,7 +70,7 @@ class Proposer:
         self._queue: BatchQueue[_Queued] = BatchQueue(_ENTRY_BYTES, costs.ENTRY)
         self._arrived = Signal()
         self._expected_proposals = 0, 0.0
-        """How many proposals the last entry held, and until when to wait for as many again."""
+        """The number of proposals in the last entry, and the time until which to wait for as many for the next."""
         self._last_stamp = 0, 0
         """The term of the last entry, and the monotonic time in microseconds at which it was stamped."""
         self.on_commit: list[Callable[[float], None]] = []
@@ -152,7 +152,7 @@ class Proposer:
                 entry.add_done_callback(partial(self._note_commit, len(taken), self._now()))
 
     async def _wait_to_fill_batch(self) -> None:
-        """If the last entry held several proposals, wait up to 3 ms for as many again.
+        """If the last entry held several proposals, wait up to 3 ms for as many to fill the next entry.
 
         Clients that were answered together tend to write again together. A lone writer never waits.
         """

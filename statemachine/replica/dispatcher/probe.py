@@ -22,7 +22,10 @@ from transports.link import Link
 _FIRST_CALLBACK, _MAX_CALLBACK_DELAY = 1.0, 30.0
 _CALLBACKS_AT_ONCE = 32
 _CALLBACK_SPACING = 0.05
-"""Seconds between callbacks. Each costs a handshake, and runners that lost a gateway are usually redialling anyway."""
+"""Seconds between the leader's dials to runners that have no gateway.
+
+Each dial costs a handshake, and runners that lost a gateway are usually redialling anyway.
+"""
 
 
 class Prober:
@@ -79,7 +82,7 @@ class Prober:
         A runner knows only its managers' old addresses. If they have all moved, this is how it finds them.
         """
         calls: dict[str, tuple[float, Backoff]] = {}
-        """For each runner with no gateway, the time of its next callback and the delays after that."""
+        """For each runner with no gateway, the time at which to dial it next and the delays after that."""
         loop, turns = asyncio.get_running_loop(), asyncio.Semaphore(_CALLBACKS_AT_ONCE)
         async for _ in leader.changes(nodes.nodes):
             while runners := [node for _, node in leader.view.find(nodes.by_role, nodes.RUNNER)]:

@@ -36,11 +36,17 @@ from statemachine.runtime.threads import Portal
 _TICK = 0.95
 """The most seconds between two log entries while a deadline is pending. Only entries advance the cluster clock."""
 _FIRST_TICK = 0.1
-"""The first such interval of a term. It is short, so that the clock runs even if no term lasts a second."""
+"""The most seconds between two log entries at the start of a term, while a deadline is pending.
+
+Only entries advance the cluster clock. This is short, so that the clock runs even if no term lasts a second.
+"""
 _DUE_AT_ONCE = 256
 
 BUILTIN_APPS = event_log.app, schedules.app, *builtin.APPS
-"""The built-in apps whose hooks every leader runs. The first two need a logger or time zones, which the model lacks."""
+"""The built-in apps whose hooks every leader runs.
+
+The event log and the schedules are added here because they need a logger or time zones, which the model lacks.
+"""
 
 
 class LoopLeadership(TermProposer):

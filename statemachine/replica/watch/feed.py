@@ -29,7 +29,7 @@ class ChangeFeed:
         """For each table, the index of the last entry that changed it."""
         self._index = 0
         self.applied = Signal()
-        """Fires once for each entry or snapshot, after all of its listeners have been called."""
+        """A signal that fires once for each entry or snapshot, after all of its listeners have been called."""
 
     def publish(self, index: int, changes: list[TableChange]) -> None:
         """Announce the writes of the entry at `index`."""

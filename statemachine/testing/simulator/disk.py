@@ -45,7 +45,7 @@ class SimulatedStorage:
         """How many seconds a save of the log takes."""
         self.is_full = False
         self.before_sync: Callable[[], None] | None = None
-        """A callback that runs during each save, before the data is durable. `after_sync` runs just after."""
+        """A callback that runs during each save, just before the data becomes durable."""
         self.after_sync: Callable[[], None] | None = None
         self._draft = b""
 

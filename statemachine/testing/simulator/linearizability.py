@@ -90,7 +90,7 @@ class _Search:
         return furthest
 
     def _window(self, first: int, placed: frozenset[int]) -> tuple[list[int], Operation]:
-        """Return the positions of the known operations that may be placed next, and the one of them that ends first."""
+        """Return the positions of the operations with known outcomes that may come next, and the first to end."""
         due, window = self._known[first], []
         for position in range(first, len(self._known)):
             operation = self._known[position]
@@ -119,7 +119,10 @@ class _Search:
             yield first, placed | {position}, used, self._known[position].value
 
     def _enablers(self, blocked: list[Operation]) -> Iterable[int]:
-        """Return the unknown operations that could let one of `blocked` be placed, alone or before unknown swaps."""
+        """Return the operations with unknown outcomes that could let one of `blocked` come next in the order.
+
+        Each could do so alone, or when followed by swaps whose outcomes are unknown too.
+        """
         if any(operation.kind == "swap" and not operation.succeeded for operation in blocked):
             return range(len(self._unknown))  # Any other value will do.
         wanted = [operation.value if operation.kind == "read" else operation.expected for operation in blocked]
@@ -141,7 +144,7 @@ def _writes(operation: Operation) -> bool:
 
 
 def _allows(operation: Operation, value: Hashable) -> bool:
-    """Return whether a known operation could have had its result while the key held `value`."""
+    """Return whether an operation whose outcome is known could have had that result while the key held `value`."""
     if operation.kind == "swap":
         return (value == operation.expected) == operation.succeeded
     return operation.kind == "write" or value == operation.value

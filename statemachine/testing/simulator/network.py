@@ -16,7 +16,7 @@ from transports import channel, frames
 from transports.link import Identity, Link
 
 STALL_LIMIT = 5.0
-"""A link breaks after it has been stalled for this many seconds."""
+"""The seconds for which a simulated link may be stalled before it breaks."""
 _DIAL_TIMEOUT = 1.0
 
 Route = tuple[str, str]

@@ -29,7 +29,10 @@ FAULT_SECONDS = 10.0
 _RECOVERY_SECONDS = 30.0
 _RUNNERS = 3
 _NODE_TTLS = 4, 10, 10
-"""The node TTLs to choose from. With the short one, nodes are declared down during the faults and lose their tasks."""
+"""The node TTLs, in seconds, from which a simulation picks one.
+
+With the short one, nodes are declared down during the faults and lose their tasks.
+"""
 _NODE_TTLS_WITH_DISKS = 2, 4
 """The node TTLs for runs with disks. A lease lasts two node TTLs, and must be able to expire during the faults."""
 

@@ -10,7 +10,7 @@ from raftctl.runner.drivers.programs import ProgramFailed, Programs
 
 PLUGINS = "bridge", "host-local"
 _VERSION = "0.3.1"
-"""The CNI version.
+"""The version of the CNI specification that the plugins are called with.
 
 Later versions require the result of an ADD to be kept for its DEL, which these plugins don't need.
 """

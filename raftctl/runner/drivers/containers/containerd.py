@@ -18,10 +18,10 @@ from statemachine.runtime.concurrency import race
 
 _PROBE_INTERVAL, _START_POLL, _START_TIMEOUT, _STOP_TIMEOUT = 5.0, 0.05, 20.0, 5.0
 _UNUSED_PLUGINS = "io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"
-"""The containerd plugins that are disabled. The first serves Kubernetes, and the second would write to /opt."""
+"""The containerd plugins that are disabled: `cri` serves only Kubernetes, and `opt` would write to /opt."""
 _PULL_TIMEOUT = 3600.0
 _PULL_FLAGS = "--local", "--skip-metadata"
-"""With these flags, `ctr` 2 pulls as 1.6 does.
+"""The flags that make `ctr` 2 pull an image as `ctr` 1.6 does.
 
 Without them, containerd does the pull, without `ctr`'s proxy variables and with different error messages, and also
 keeps the manifests of platforms that it has not unpacked.

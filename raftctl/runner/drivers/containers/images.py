@@ -42,7 +42,7 @@ _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686":
 )
 _CACHE_SIZE = 256
 _RETRY_AFTER = 2.0
-"""For this long after a pull has failed, other tasks that need the image get the same result without a new pull."""
+"""The seconds for which a failed pull's result is cached, and given to other tasks that need the same image."""
 _PROXY_VARIABLES = "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"
 
 
@@ -128,7 +128,7 @@ class Image(NamedTuple):
     """An image that has been pulled: its snapshot, its default settings, and any note for the task's report."""
 
     snapshot: str
-    """containerd's name for its top layer."""
+    """The name of the containerd snapshot that holds the image's top layer."""
     defaults: oci.Defaults
     note: str | None = None
 

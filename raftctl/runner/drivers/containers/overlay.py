@@ -34,7 +34,7 @@ VXLAN_PORT = 4789
 _VXLAN_OVERHEAD = 70
 """The bytes that VXLAN adds to a packet over IPv6. Every node allows for this many, so that all have the same MTU."""
 _REPAIR_INTERVAL = 30.0
-"""How often the set-up is repeated, because reloading a firewall or the network may undo it."""
+"""Seconds between repeats of the network's set-up, which a reload of the firewall or the network may undo."""
 
 
 class _Route(msgspec.Struct):

@@ -26,7 +26,10 @@ _RESOLVER_FILES = "/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"
 
 
 def build(hostname: str, cwd: str, binds: dict[str, Path], cgroup: ContainerCgroup) -> dict[str, Any]:
-    """Return the specification. It names no network namespace, because the supervisor has already entered that."""
+    """Return a container's OCI runtime specification.
+
+    The specification names no network namespace, because the supervisor has already entered that.
+    """
     capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
     mounts: list[object] = [
         {"destination": at, "type": kind, "source": kind, "options": how} for at, kind, how in _FILE_SYSTEMS

@@ -54,7 +54,7 @@ class DiskWorkload(OperatorWorkload):
         self._start_acting(lambda: self._caller.call(job_commands.apply, _BATCH))
 
     async def stop(self) -> None:
-        """Stop acting, and stop the service so that every waiting job gets the shared disk in turn."""
+        """Stop the random actions, and stop the service so that every waiting job gets the shared disk in turn."""
         await super().stop()
         await self._caller.options(timeout=30).call(job_commands.stop, _SERVICE.name)
 

@@ -36,7 +36,7 @@ class JobWorkload(OperatorWorkload):
         self._start_acting(lambda: self._apply(*_NAMES))
 
     async def stop(self) -> None:
-        """Stop acting, and remove the first job's schedule so that every job can end."""
+        """Stop the random actions, and remove the schedule of the scheduled job so that every job can end."""
         await super().stop()
         caller = self._caller.options(timeout=30)
         await await_settled(caller, None)
