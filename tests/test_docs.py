@@ -8,6 +8,8 @@ from tests.mutations.table import MUTATIONS
 from tests.system.manual import PAGES, ROOT
 
 TESTS = {name for path in ROOT.glob("tests/**/test_*.py") for name in re.findall(r"def (test_\w+)", path.read_text())}
+FOLDERS = "raftctl", "statemachine", "transports", "tests", "docs"
+SOURCES = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")]
 
 
 def title(page):
@@ -45,3 +47,14 @@ def test_the_readme_lists_every_page():
     assert [
         page.name for page in PAGES[1:] if f"| [{title(page)}](docs/{page.name}) |" not in PAGES[0].read_text()
     ] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_source_path_that_a_page_names_exists(page):
+    """A path that starts with a top folder must exist as written. Any other `.py` path must end a real file's path."""
+    paths = re.findall(r"`([a-z0-9_./-]+)`", page.read_text())
+    complete = [path for path in paths if path.startswith(tuple(f"{folder}/" for folder in FOLDERS))]
+    shortened = [path for path in paths if path.endswith(".py") and path not in complete]
+
+    assert [path for path in complete if not (ROOT / path).exists()] == []
+    assert [path for path in shortened if not any(source.match(path) for source in SOURCES)] == []
