@@ -9,7 +9,7 @@ from tests.statemachine.simulated import followers
 
 
 def corrupt(node, value=b"wrong"):
-    node.member.store.state.write(kv.entries, "planted", kv.Stored(value, 1))
+    node.member.store.state.write(kv.entries, "planted", kv.StoredValue(value, 1))
 
 
 def test_check_gives_every_managers_digest_at_one_index(cluster):
