@@ -12,7 +12,7 @@ from statemachine.kernel.snapshots import Dump
 from tests.formats import logs
 from tests.formats.logs import APP, Log, Step
 
-_TESTS = [f"tests/statemachine/{part}" for part in ("kernel", "model", "client", "replica")]
+_TESTS = [f"tests/statemachine/{part}" for part in ("kernel", "model", "client", "replica", "node")]
 _COUNTS_READS = "test_a_mistaken_name_is_not_compared"  # Recording reads the whole state.
 _MOST_STEPS, _MOST_STATE, _MOST_ENTRY = 400, 2**17, 2**16
 

@@ -151,7 +151,7 @@ def test_a_learner_gets_the_log_and_its_death_stops_nothing(new_rig):
 
 
 def test_a_learner_counts_toward_no_quorum(new_rig):
-    rig = new_rig()
+    rig = new_rig(election_timeout=5)
     rig.start("d", "e")
     rig.run()
     rig.partition("ade")
@@ -161,6 +161,7 @@ def test_a_learner_counts_toward_no_quorum(new_rig):
 
     assert rig.disks["d"].head.last_index == rig.disks["a"].head.last_index
     assert rig.acknowledged == []
+    assert rig.run(2 * rig.settings.quorum_timeout, lambda: "a" not in rig.leaders())
 
 
 def test_a_learner_never_stands(new_rig):
