@@ -86,7 +86,7 @@ class Launcher:
         Raises `OutOfSpace` if the disk stays too full and the job retries lost tasks. Otherwise the task goes on
         waiting, because losing it would fail its slot.
         """
-        spec = await read_job(self._caller, jobs.spec_of, task.job, task.iteration)
+        spec = await read_job(self._caller, jobs.spec_for_runner, task.job, task.iteration)
         user = self._drivers[spec.driver].user(spec)
         timeout = ADMISSION_TIMEOUT if spec.on_lost == "retry" else None
         for _ in range(_PREPARE_TRIES):

@@ -40,6 +40,7 @@ _START_POLL = 0.02
 @click.option("--env", type=values.PAIR, multiple=True, help="Set a variable for each task.")
 @click.option("--retries", type=values.whole(0), default=0, help="How often to retry a failed slot (0).")
 @click.option("--timeout", type=values.DURATION, help="How long each attempt may take.")
+@click.option("--lost-after", type=values.DURATION, help="How long a task's node may be silent before it is lost (5m).")
 @click.option("--cpu", type=values.CORES, help="The cores that each task needs, and is limited to.")
 @click.option("--memory", type=values.SIZE, help="The memory that each task needs, and is limited to.")
 @click.option("--disk-space", type=values.SIZE, help="The disk space that each task needs, and is limited to.")

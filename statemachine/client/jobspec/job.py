@@ -88,6 +88,9 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     on_lost: Annotated[Literal["retry", "fail"], Meta(description="What becomes of a slot whose node is lost.")] = (
         "retry"
     )
+    lost_after: Annotated[
+        Duration | None, Meta(description="How long a task's node may be silent before it is lost: 5m by default.")
+    ] = None
     timeout: Annotated[Duration | None, Meta(description="The time limit of each attempt, such as 10m.")] = None
     env: Annotated[Mapping[str, Text], Meta(description="Variables. Every reader of the job can see them.")] = {}
     files: Annotated[Sequence[FilePath], Meta(description="Files and folders to ship to each task.")] = ()

@@ -23,6 +23,14 @@ class Deaths(Record):
     count: int
 
 
+class TasksAway(Record):
+    """The number of a job's live tasks that are on silent nodes."""
+
+    count: int
+
+
+away = app.table("away", TasksAway)
+"""The table of `TasksAway` by job name, for the jobs whose concurrency is the number of cores of the ready nodes."""
 died = app.table("died", Died)
 """The table of the nodes that last went down without announcing that they were stopping, keyed by node ID."""
 deaths = app.table("deaths", Deaths)
@@ -43,6 +51,12 @@ def record_expiry(tx: Transaction, node: Node) -> None:
 def has_died(view: View, node: Node) -> bool:
     """Return whether the node is down, and went down without announcing that it was stopping."""
     return node.state is NodeState.DOWN and view.get(died, node.id) is not None
+
+
+def tasks_away(view: View, job: str) -> int:
+    """Return how many of a job's tasks use no core of a ready node, and so do not count against its concurrency."""
+    row = view.get(away, job)
+    return row.count if row else 0
 
 
 def earlier_deaths(view: View, task_id: str) -> int:

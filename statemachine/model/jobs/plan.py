@@ -184,6 +184,7 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         "concurrency": spec.concurrency,
         "retries": spec.retries,
         "on_lost": spec.on_lost,
+        "lost_after": f"{spec.lost_after:g}s",
         "timeout": spec.timeout and f"{spec.timeout:g}s",
         **{f"env.{name}": value for name, value in spec.env},
         **{f"secrets.{variable}": name for variable, name in spec.secrets},

@@ -12,7 +12,8 @@ from statemachine.kernel.errors import NotFound
 from statemachine.kernel.tables import watchable
 from statemachine.model.cluster import record as cluster, upgrades
 from statemachine.model.disks import records as disks
-from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs import losses
+from statemachine.model.jobs.spec import DEFAULT_LOST_AFTER, JobSpec
 from statemachine.model.names import by_id_prefix
 
 app = App("raftctl.jobs")
@@ -195,12 +196,20 @@ def resolve(view: View, reference: str) -> JobRecord:
     return view.get(jobs, reference) or by_id_prefix(view, by_id, "job", reference)
 
 
-@app.query(name="spec_of", role="runner")
 def spec_of(view: View, job: str, iteration: int) -> JobSpec:
     """Return the spec of one iteration of a job. Raise `NotFound` if that iteration has been deleted."""
     if (spec := view.get(specs, (job, iteration))) is None:
         raise NotFound(f"iteration {iteration} of job {job} has been removed", code="iteration_removed")
     return spec
+
+
+@app.query(name="spec_of", role="runner")
+def spec_for_runner(view: View, job: str, iteration: int) -> JobSpec:
+    """Return an iteration's spec with the fields that only managers use at their defaults.
+
+    A runner of release 0.1 would refuse a spec in which one of them is set.
+    """
+    return replace(spec_of(view, job, iteration), lost_after=DEFAULT_LOST_AFTER)
 
 
 def store_spec(tx: Transaction, job: JobRecord, spec: JobSpec) -> None:
@@ -231,7 +240,9 @@ def concurrency(view: View, spec: JobSpec) -> int:
         return 1
     if spec.concurrency is not None:
         return spec.concurrency
-    return 2**31 if spec.mode == "global" or spec.service else max(1, cluster.get(view).ready_millicores // 1000)
+    if spec.mode == "global" or spec.service:
+        return 2**31
+    return max(1, cluster.get(view).ready_millicores // 1000) + losses.tasks_away(view, spec.name)
 
 
 def job_counts(view: View) -> JobCounts:

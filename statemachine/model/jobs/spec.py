@@ -32,6 +32,8 @@ MAX_ARGUMENTS = 50_000
 """The most arguments in a job's command and its sidecars' commands together."""
 MAX_CHUNKS = 20_000
 MAX_GRACE = 3600
+DEFAULT_LOST_AFTER = 300.0
+MAX_LOST_AFTER = 30 * 86400
 MAX_REPLICAS = 1000
 MAX_PORTS = 16
 MAX_PORT_NAME = 32
@@ -194,6 +196,8 @@ class JobSpec(Record):
     disks: tuple[Mount, ...] = ()
     container: Container | None = None
     is_registry: bool = False
+    lost_after: float = DEFAULT_LOST_AFTER
+    """How long a batch task's node may be silent before the task is given up. Runners are not sent this field."""
 
     @property
     def driver(self) -> str:
@@ -269,6 +273,7 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
     if spec.service:
         yield from _service_rules(spec.service, spec.slots)
         is_plain = not (has_items or spec.outputs or spec.after or spec.schedule or spec.timeout or spec.concurrency)
+        is_plain = is_plain and spec.lost_after == DEFAULT_LOST_AFTER
         yield "kind", is_plain, "a service has a field that is only for batch jobs"
     yield "command", not (has_items and puts_item_in_shell(spec.command)), ITEM_IN_SHELL
     yield "completions", spec.slots >= 0, "completions cannot be negative"
@@ -276,6 +281,7 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
     yield "concurrency", spec.concurrency is None or spec.concurrency >= 1, "concurrency must be at least 1"
     yield "retries", 0 <= spec.retries <= MAX_RETRIES, f"retries must be from 0 to {MAX_RETRIES}"
     yield "timeout", spec.timeout is None or 0 < spec.timeout < 1e9, "a timeout must be above zero and below 30 years"
+    yield "lost_after", 0 <= spec.lost_after <= MAX_LOST_AFTER, "`lost_after` must be from 0 to 30 days"
     needs, most = spec.needs, MAX_RESOURCES
     yield "resources.cpu", 1 <= needs.millicores <= most.millicores, "a task needs from 0.001 to a million cpu"
     yield "resources.memory", 0 <= needs.memory <= most.memory, "a task's memory cannot be negative, or 1 EiB or more"

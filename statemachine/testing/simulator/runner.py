@@ -70,7 +70,7 @@ class SimulatedRunner:
 
     async def _prepare(self, task: Task, mounts: SimulatedMounts) -> None:
         try:
-            spec = await retry(partial(self._caller.read, jobs.spec_of, task.job, task.iteration))
+            spec = await retry(partial(self._caller.read, jobs.spec_for_runner, task.job, task.iteration))
             if spec.disks and not self._states[task.id].is_final:
                 await mounts.mount(task.id, partial(self._end, task.id, TaskState.LOST))
         except (Rejected, Removed):  # A removed node halts as soon as its own link gets the same error.

@@ -542,7 +542,7 @@ def most_files(world):
     return (many_files(world),)
 
 
-@case(jobs.spec_of)
+@case(jobs.spec_for_runner)
 def spec_with_most_files(world):
     world.apply_jobs(many_files(world))
     return "files", 1
