@@ -80,6 +80,15 @@ def _document(changes: list[sm.JobChange]) -> dict[str, object]:
 def _list(changes: list[sm.JobChange]) -> None:
     words = {"create": "created", "update": "updated", "none": "unchanged"}
     printing.table((), [(change.name, words[change.action], f"iteration {change.iteration}") for change in changes])
+    for change in changes:
+        if schedule := _describe_schedule(change):
+            print(f"{change.name}: {schedule}")
+
+
+def _describe_schedule(change: sm.JobChange) -> str | None:
+    if change.schedule_stopped:
+        return f"Its schedule is stopped, until `raftctl job rerun {change.name}`"
+    return f"Next runs: {', '.join(each.isoformat() for each in change.next_runs)}" if change.next_runs else None
 
 
 def _warn(changes: list[sm.JobChange]) -> None:
@@ -95,6 +104,8 @@ def _describe(change: sm.JobChange) -> str:
             lines.append(f"  + {each.field}: {each.new}" if each.old is None else f"  - {each.field}: {each.old}")
         else:
             lines.append(f"  ~ {each.field}: {each.old} -> {each.new}")
+    if schedule := _describe_schedule(change):
+        lines.append(f"  {schedule}")
     if change.stops:
         lines.append(f"  Running tasks that would be stopped or replaced: {change.stops}")
     if change.action != "none":

@@ -13,10 +13,10 @@ from raftctl.cli.support import names, printing, values
 from raftctl.cli.support.following import STOP_TIMEOUT, collect, report_result, showing_progress
 from raftctl.cli.support.invocation import Group, Invocation, pass_async_cluster
 from raftctl.cli.support.outputs import Outputs
-from raftctl.cli.support.streaming import Copier
+from raftctl.cli.support.streaming import Copier, tasks_with_output
 from statemachine.client.api.logs import Stream
 
-_HEADERS = ("NAME", "ID", "KIND", "STATE", "SLOTS", "COMPLETED", "FAILED", "RUNNING", "PENDING")
+_HEADERS = ("NAME", "ID", "KIND", "STATE", "SLOTS", "COMPLETED", "FAILED", "RUNNING", "PENDING", "RESTARTS")
 
 
 @click.group(cls=Group)
@@ -28,8 +28,12 @@ def job() -> None:
 def list_jobs(invocation: Invocation) -> None:
     """List the jobs."""
     found = invocation.cluster.jobs.list()
-    rows = ((j.name, j.id[:8], j.kind, j.state, j.slots, j.completed, j.failed, j.running, j.pending) for j in found)
-    invocation.show_table(found, _HEADERS, rows)
+    invocation.show_table(found, _HEADERS, map(_row, found))
+
+
+def _row(job: sm.JobInfo) -> tuple[object, ...]:
+    counts = job.slots, job.completed, job.failed, job.running, job.pending, job.restarts
+    return job.name, job.id[:8], job.kind, "crash-loop" if job.crash_loop else job.state, *counts
 
 
 @job.command()
@@ -45,7 +49,7 @@ def inspect(invocation: Invocation, name: str) -> None:
 @click.argument("name", type=names.JOB)
 @log_options
 def logs(invocation: Invocation, name: str, stream: Stream, follow: bool, tail: int | None) -> int:
-    """Print the stdout of each slot's last attempt, in slot order.
+    """Print the stdout of each slot's last attempt, in slot order. A service shows its running tasks.
 
     With --follow, the lines of the tasks that are running are printed as they come.
     """
@@ -58,9 +62,9 @@ def logs(invocation: Invocation, name: str, stream: Stream, follow: bool, tail: 
                 copier = Copier(cluster, stream, sys.stdout.buffer, tail)
                 await copier.follow_job(name)
                 return copier.complete
-            last_attempts = {task.slot: task for task in await cluster.jobs.tasks(name) if task.node}
+            shown = tasks_with_output(await cluster.jobs.tasks(name))
             async with Outputs(cluster, stream, tail=tail, as_json=invocation.wants_json) as outputs:
-                for task in last_attempts.values():
+                for task in shown:
                     outputs.add(task)
             return outputs.complete
 
@@ -100,6 +104,8 @@ def why(invocation: Invocation, name: str) -> None:
     """Explain why a job's slots are waiting, or have failed."""
     found = invocation.cluster.jobs.why(name)
     heading = f"Job {found.name} {'has' if found.state.is_final else 'is'} {found.state}."
+    if found.running == 0 and not found.state.is_final:
+        heading = f"Service {found.name} has no task running."
     lines = [f"- {reason}" for reason in found.reasons] or ["No slot is waiting."] * (not found.state.is_final)
     if found.last_output:
         lines += [

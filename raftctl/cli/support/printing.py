@@ -18,7 +18,7 @@ _STATE_STYLES = {
     **dict.fromkeys(("ready", "succeeded", "ok"), "green"),
     **dict.fromkeys(("joining", "pending", "assigned", "cordoned", "draining", "stopped"), "yellow"),
     **dict.fromkeys(("provisioning", "releasing", "moving"), "yellow"),
-    **dict.fromkeys(("down", "failed", "lost"), "red"),
+    **dict.fromkeys(("down", "failed", "lost", "crash-loop"), "red"),
 }
 
 errors_as_json = False

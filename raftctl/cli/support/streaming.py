@@ -1,6 +1,7 @@
 """Prints the output of one task, or of all of a job's tasks, as it is written."""
 
 import asyncio
+from collections.abc import Iterable
 from typing import BinaryIO
 
 import statemachine as sm
@@ -16,6 +17,23 @@ A further task's output is printed when a followed task has ended, or when the f
 """
 _POLL = 0.2
 _LONGEST_LINE = 2**16
+
+
+def tasks_with_output(tasks: Iterable[sm.TaskInfo]) -> list[sm.TaskInfo]:
+    """Choose the tasks whose output stands for a job, in slot order. `tasks` lists each slot's oldest attempt first.
+
+    A slot shows its running tasks, or else its last attempt that reached a node. The two differ only in a service,
+    where a task of a failed update is newer than the task that still serves, and an update runs two tasks in a slot.
+    """
+    by_slot: dict[int, list[sm.TaskInfo]] = {}
+    for task in tasks:
+        if task.node:
+            by_slot.setdefault(task.slot, []).append(task)
+    return [
+        task
+        for _, attempts in sorted(by_slot.items())
+        for task in [each for each in attempts if each.state == "running"] or attempts[-1:]
+    ]
 
 
 class Copier:
@@ -52,7 +70,8 @@ class Copier:
     async def follow_job(self, name: str) -> None:
         """Copy the ended tasks' output in slot order, then the others' as it is written, until the job ends."""
         jobs, seen, following = self._cluster.jobs, set[str](), set[asyncio.Task[None]]()
-        several = (await jobs.inspect(name)).slots > 1
+        job = await jobs.inspect(name)
+        several = job.slots > 1
 
         async def take_ended() -> None:
             async for task in jobs.results(name):
@@ -71,8 +90,10 @@ class Copier:
                         following.add(asyncio.create_task(self.copy(task, follow=True, whole_lines=several)))
                 await asyncio.sleep(_POLL)
 
-        for task in {task.slot: task for task in await jobs.tasks(name)}.values():
-            if task.state.is_final:
+        attempts = await jobs.tasks(name)
+        retried = {task.slot for task in attempts if task.state == "pending" and job.kind == "batch"}
+        for task in tasks_with_output(attempts):
+            if task.state.is_final and task.slot not in retried:
                 seen.add(task.id)
                 await self.copy(task, follow=False)
         await race(take_ended(), take_live())

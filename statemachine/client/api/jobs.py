@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import io
 import os
+import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 from pathlib import Path
 from typing import cast
@@ -48,12 +49,14 @@ from statemachine.model.jobs import (
 from statemachine.model.jobs.plan import JobChange
 from statemachine.model.jobs.records import JobRecord, PartialRerun, Phase
 from statemachine.model.jobs.retention import Retention
+from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.views import JobInfo, TaskInfo, Why
 from statemachine.model.services import endpoints
 from statemachine.model.services.endpoints import ServiceAddress
 from statemachine.runtime.concurrency import first_where, off_loop
 
 _UPLOADS_AT_ONCE = 16
+_NEXT_RUNS = 3
 _LAST_LINES, _LAST_BYTES, _LAST_OUTPUT_TIMEOUT = 5, 2000, 2.0
 
 JobSources = Job | Source | Iterable[Job | Source]
@@ -93,7 +96,8 @@ class AsyncJobs(Api):
 
     async def plan(self, jobs: JobSources) -> builtins.list[JobChange]:
         """Return what `apply` would change for each of these jobs, and where their tasks would be placed."""
-        return await self._caller.read(plan.preview, tuple(each.spec for each in await off_loop(_pack_all, jobs)))
+        wanted = tuple(each.spec for each in await off_loop(_pack_all, jobs))
+        return await off_loop(_with_next_runs, await self._caller.read(plan.preview, wanted), wanted)
 
     async def apply(self, jobs: JobSources) -> builtins.list[JobChange]:
         """Create or update all of these jobs, or none. No job is removed, and no unchanged job is rerun.
@@ -122,7 +126,8 @@ class AsyncJobs(Api):
         )
         if begun:
             await await_effects(self._caller, next(iter(begun)) if len(begun) == 1 else None)
-        return [_as_applied(change, begun.get(change.name)) for change in changes]
+        applied = [_as_applied(change, begun.get(change.name)) for change in changes]
+        return await off_loop(_with_next_runs, applied, wanted)
 
     async def rerun(self, job: str, *, failed: bool = False, missing: bool = False) -> JobInfo:
         """Start the next iteration of a job that has ended, or that is waiting for its schedule.
@@ -372,6 +377,20 @@ def _pack_all(given: JobSources) -> list[Packed]:
     if not isinstance(given, Iterable) or isinstance(given, io.IOBase):
         raise Invalid(f"{given!r} is neither a Job, the path of a job file, nor such a file opened with mode 'rb'")
     return [packed for each in cast(Iterable[JobSources], given) for packed in _pack_all(each)]
+
+
+def _with_next_runs(changes: list[JobChange], specs: Iterable[JobSpec]) -> list[JobChange]:
+    """Add the next due times to the change of each job that has an active schedule, by this machine's clock."""
+    now = time.time()
+
+    def next_runs(spec: JobSpec, change: JobChange) -> list[datetime.datetime]:
+        if spec.schedule is None or change.schedule_stopped:
+            return []
+        from statemachine.client.jobspec import cron
+
+        return cron.next_times(spec.schedule, now, _NEXT_RUNS)
+
+    return [replace(change, next_runs=next_runs(spec, change)) for spec, change in zip(specs, changes, strict=True)]
 
 
 def _as_applied(previewed: JobChange, iteration: int | None) -> JobChange:

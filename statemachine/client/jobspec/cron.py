@@ -38,6 +38,15 @@ def next_due(schedule: Schedule, after: float) -> Due:
     return Due(due.timestamp(), due.isoformat())
 
 
+def next_times(schedule: Schedule, after: float, count: int) -> list[datetime.datetime]:
+    """Return a schedule's first `count` due times after `after`, each with the UTC offset of its time zone then."""
+    found: list[datetime.datetime] = []
+    for _ in range(count):
+        found.append(datetime.datetime.fromisoformat(next_due(schedule, after).text))
+        after = found[-1].timestamp()
+    return found
+
+
 def _times(cron: str, start: datetime.datetime) -> Iterator[datetime.datetime]:
     """Yield the times of a schedule, from the minute after `start` on.
 

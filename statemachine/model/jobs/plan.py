@@ -3,6 +3,7 @@
 import heapq
 import shlex
 from collections import Counter
+from datetime import datetime
 from hashlib import sha256
 from typing import Literal
 
@@ -53,6 +54,10 @@ class JobChange(msgspec.Struct, frozen=True):
     recurring: bool
     """Whether the job has a schedule, or comes after a job that has one."""
     warning: str | None
+    schedule_stopped: bool = False
+    """Whether the job's schedule was stopped, and stays so because the job is unchanged."""
+    next_runs: list[datetime] = []
+    """The next three times of the job's own schedule, in its time zone. The client computes them."""
 
 
 class _Forecast:
@@ -112,6 +117,8 @@ def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
         if spec.name in names:
             change = yield from _describe_change(view, spec, change, room, budget)
             budget -= sum(change.placements.values())
+        elif spec.schedule:
+            change = replace(change, schedule_stopped=view.get(schedules.schedule_states, spec.name) is None)
         found.append(change)
         yield
     return found

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from itertools import islice
 
 import msgspec
+from msgspec.structs import replace
 
 from statemachine.kernel import App, Steps, View
 from statemachine.kernel.errors import NotFound
@@ -18,6 +19,7 @@ from statemachine.model.jobs.records import JobRecord, JobState, Phase
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.model.reasons import Reason
 from statemachine.model.services import reconciler as services
+from statemachine.model.services.diff import compute_diff
 from statemachine.model.texts import quoted
 
 app = App("raftctl.listings")
@@ -49,6 +51,10 @@ class JobInfo(msgspec.Struct, frozen=True):
     """The phase of a service's rollout. It is None for a batch job."""
     rolled_back: bool | None = None
     """Whether a service's last update failed and was rolled back. It is None for a batch job."""
+    crash_loop: bool | None = None
+    """Whether a slot of a service is in a crash loop. `failed` counts those slots. It is None for a batch job."""
+    restarts: int | None = None
+    """The number of consecutive failures before a service's current tasks, added up. It is None for a batch job."""
 
 
 @public
@@ -86,6 +92,8 @@ class Why(msgspec.Struct, frozen=True):
     """The end of the output of `failed_task`."""
     details: list[Reason] = []
     """The same reasons as in `reasons` and in the same order, each with a stable `code` beside its `message`."""
+    running: int | None = None
+    """The number of a service's tasks that have started and have not ended. It is None for a batch job."""
 
     def __post_init__(self) -> None:
         """Fill in missing `details` with the code `unknown`, because a gateway of release 0.1 sends none."""
@@ -99,8 +107,14 @@ def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: datet
     reason = outcome.message if (outcome := jobs_why.outcome(job)) else why_waiting
     if rollout := job.rollout:
         state = rollout.healthy, rollout.phase, rollout.rolled_back is not None
-        return JobInfo(job.id, job.name, "service", job.state, job.iteration, *counts, reason, None, *state)
+        shown = _service_state(job, job.running)
+        return JobInfo(job.id, job.name, "service", shown, job.iteration, *counts, reason, None, *state)
     return JobInfo(job.id, job.name, "batch", job.state, job.iteration, *counts, reason, next_run_at)
+
+
+def _service_state(job: JobRecord, running: int) -> JobState:
+    """Return the state to show for a service. One that wants tasks and has none running is pending again."""
+    return JobState.PENDING if job.state is JobState.RUNNING and job.slots and not running else job.state
 
 
 @app.query(name="inspect_job", role="reader")
@@ -114,7 +128,14 @@ def _inspect(view: View, job: JobRecord, cache: dict[object, Reason | None]) -> 
     due = schedule.due if schedule else None
     next_run_at = datetime.fromtimestamp(due.at, UTC) if due and due.at else None
     why_waiting = next((reason.message for reason in jobs_why.obstacles(view, job, cache)), None)
-    return summarise(job, why_waiting or (services.first_error(view, job) if job.rollout else None), next_run_at)
+    if job.rollout is None:
+        return summarise(job, why_waiting, next_run_at)
+    needed = compute_diff(view, job).needed
+    problems = list(services.problems(needed))
+    loops = [reason for reason in problems if reason.code == "crash_loop"]
+    info = summarise(job, why_waiting or next((reason.message for reason in loops or problems), None))
+    restarts = sum(each.current.failures for each in needed if each.current)
+    return replace(info, failed=len(loops), crash_loop=bool(loops), restarts=restarts)
 
 
 @app.query(name="why", role="reader")
@@ -124,7 +145,11 @@ def why(view: View, reference: str) -> Why:
     misfit = None if job.state.is_final else jobs_why.never_fits(view, jobs.current_spec(view, job))
     failed, details = jobs_why.last_failure(view, job), list(jobs_why.all_reasons(view, job))
     warning, messages = misfit.message if misfit else None, [reason.message for reason in details]
-    return Why(job.name, job.state, messages, warning, failed.id if failed else None, details=details)
+    found = Why(job.name, job.state, messages, warning, failed.id if failed else None, details=details)
+    if job.rollout is None:
+        return found
+    running = sum(task.state is TaskState.RUNNING for _, task in view.find(tasks.by_slot, job.name))
+    return replace(found, state=_service_state(job, running), running=running)
 
 
 @app.query(name="outputs_of", role="reader")

@@ -138,7 +138,7 @@ def _service_reasons(view: View, job: JobRecord, rollout: jobs.Rollout) -> Itera
         yield Reason("update_stalled", f"an update has stalled: {progress}")
     elif rollout.is_updating:
         yield Reason("updating", f"an update is under way: {progress}")
-    yield from islice(services.problems(needed), _EXAMPLES)
+    yield from sorted(services.problems(needed), key=lambda reason: reason.code != "crash_loop")[:_EXAMPLES]
     if rollout.is_updating and any(each.outdated and each.current and not each.current.node for each in needed):
         advice = "if its tasks can't fit beside the old ones, use `update: {order: stop-first}`"
         yield Reason("update_needs_room", advice)
