@@ -198,6 +198,8 @@ class JobSpec(Record):
     is_registry: bool = False
     lost_after: float = DEFAULT_LOST_AFTER
     """How long a batch task's node may be silent before the task is given up. Runners are not sent this field."""
+    stop_scope: Literal["main", "all"] | None = None
+    """Which of a task's processes get the stop signal first. With None, its node decides by the command."""
 
     @property
     def driver(self) -> str:

@@ -29,11 +29,12 @@ class Refusal(enum.StrEnum):
     NO_ROOM = "full"
     DISK_FULL = "out of disk space"
     NO_DISK_SPACE = "short of disk space"
+    OUTDATED = "running raftctl 0.1, which lacks an option that the job sets"
 
 
 def demands(spec: JobSpec) -> object:
     """Return the parts of a spec that decide which nodes may take its tasks, as a hashable key."""
-    return spec.needs, spec.constraints, spec.user, spec.driver
+    return spec.needs, spec.constraints, spec.user, spec.driver, _needs_upgraded_node(spec)
 
 
 def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
@@ -75,9 +76,16 @@ def _refusal_apart_from_disk_space(node: Node, spec: JobSpec) -> Refusal | None:
         return Refusal.NO_ADDRESS
     if cause := mismatch(node, spec):
         return cause
+    if _needs_upgraded_node(spec) and node.version.startswith("0.1."):
+        return Refusal.OUTDATED
     if spec.driver != "process" and (state := node.driver_status(spec.driver).state) != "ready":
         return Refusal.DRIVER_FAILING if state == "failing" else Refusal.DRIVER_STARTING
     return None if spec.needs.fits_in(node.free) else Refusal.NO_ROOM
+
+
+def _needs_upgraded_node(spec: JobSpec) -> bool:
+    """Return whether the job sets a field that its node must obey, and that release 0.1 cannot read."""
+    return spec.stop_scope is not None
 
 
 def is_eligible(node: Node, spec: JobSpec) -> bool:

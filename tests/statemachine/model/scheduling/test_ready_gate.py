@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from statemachine.model.cluster import join, nodes
+from statemachine.model.cluster import heartbeats, join, nodes
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.model.jobs import commands as job_commands, reconciler
 from statemachine.model.jobs.spec import JobSpec
@@ -69,3 +69,21 @@ def test_a_stopped_jobs_task_is_not_placed_even_before_its_turn_to_be_stopped(wo
 
     assert world.call(job_commands.stop, "job").queued == 1
     assert [world.place(task, "a") for task in world.tasks()] == [False, False]
+
+
+def test_a_job_with_a_stop_scope_waits_for_a_node_that_can_read_it(world):
+    def start_daemon(version):
+        description = heartbeats.NodeDescription(world.node("a").address, version, world.node("a").capacity)
+        world.call(heartbeats.register, "a", "a", description, None)
+        world.settle()
+
+    start_daemon("0.1.0")
+    world.start("scoped", stop_scope="main")
+    world.start("plain")
+
+    assert [task.job for task in world.running()] == ["plain"]
+    assert world.reason("no_node_available", job="scoped").nodes == {"outdated": 1}
+
+    start_daemon("0.2.0")
+
+    assert [task.job for task in world.running()] == ["plain", "scoped"]
