@@ -94,7 +94,8 @@ class RunnerRole:
         ]
         local = LocalNode(node.id, node.name, str(node.address), os.getpid(), nodes.RUNNER, state, VERSION)
         raft = (cluster.leader, cluster.term, cluster.applied_index) if cluster else (None, None, None)
-        return Status(local, *raft, cluster.failure_tolerance if cluster else 0, all(c.ok for c in checks), checks)
+        tolerance, down_nodes = (cluster.failure_tolerance, cluster.down_nodes) if cluster else (0, [])
+        return Status(local, *raft, tolerance, all(c.ok for c in checks), checks, down_nodes)
 
     async def _run_gateway_link(self) -> None:
         await self.node_certificates.usable.wait()

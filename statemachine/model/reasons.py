@@ -17,6 +17,7 @@ What the job waits for:
 - `no_next_run`: its schedule never comes due, or the leader cannot evaluate it.
 - `awaiting_dependencies`: the jobs that it comes after have not all succeeded yet.
 - `awaiting_previous_iteration`: tasks of its previous iteration are still stopping.
+- `awaiting_node`: a node that has some of its tasks is silent, and its `lost_after` has not passed yet.
 - `quota_reached`: the replicated state is full, so no task is created.
 - `concurrency_limit`: it runs as many tasks as its concurrency allows.
 - `retry_back_off`: a slot waits out the delay before its next attempt.

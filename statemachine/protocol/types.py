@@ -85,6 +85,8 @@ class Status(msgspec.Struct, frozen=True):
     failure_tolerance: int
     healthy: bool
     checks: list[HealthCheck]
+    down_nodes: list[str] = []
+    """The names of the cluster's nodes that are down. They do not make this node unhealthy."""
 
 
 @public

@@ -75,7 +75,7 @@ def test_acknowledged_writes_survive_killing_every_manager(cluster):
 def test_a_silent_node_is_down_and_its_work_goes_elsewhere(cluster, gate):
     cluster.form(3, node_ttl="3s")
     with cluster.leader().connect() as client:
-        client.jobs.submit(sm.Job(name="moved", command=gate.command("echo $RAFTCTL_NODE")))
+        client.jobs.submit(sm.Job(name="moved", command=gate.command("echo $RAFTCTL_NODE"), lost_after="4s"))
     [(_, name, first_pid)] = gate.await_runs(1)
     [silent] = [node for node in cluster.nodes if node.name == name]
 

@@ -86,14 +86,18 @@ async def wait(invocation: Invocation, cluster: sm.AsyncCluster, name: str, time
 @click.argument("name", type=names.JOB)
 def stop(invocation: Invocation, name: str) -> None:
     """Stop a job and its schedule. Its tasks get their stop signal, and SIGKILL after their grace period."""
-    was_scheduled = invocation.cluster.jobs.inspect(name).next_run_at is not None
+    before = invocation.cluster.jobs.inspect(name)
+    used = {task.node for task in invocation.cluster.jobs.tasks(name, running=True)}.union(before.awaited_nodes)
     found = invocation.cluster.jobs.stop(name)
     with contextlib.suppress(sm.Timeout, sm.Unavailable):  # The stop has committed either way.
         found = invocation.cluster.jobs.wait(name, STOP_TIMEOUT)
     message = f"Job {found.name} has {found.state}."
     if found.running:
         message += f" {found.running} of its tasks are in their grace period, or on nodes that are away."
-    if was_scheduled:
+    with contextlib.suppress(sm.Unavailable):
+        if down := [node for node in invocation.cluster.status().down_nodes if node in used]:
+            message += f" Its tasks may still run on nodes that are down, until those return: {', '.join(down)}."
+    if before.next_run_at is not None:
         message += f" Its schedule is stopped, until `raftctl job rerun {found.name}`."
     invocation.show_message(found, message)
 

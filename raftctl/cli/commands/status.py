@@ -16,12 +16,13 @@ from statemachine.version import VERSION
 
 _ANSWER_TIMEOUT = 3.0
 _POLL = 0.1
+_DOWN_NODES_NAMED = 10
 
 
 @click.command(cls=Command)
 @click.option("--wait", type=values.DURATION, default="0", help="Wait this long for the node to be healthy.")
 def status(invocation: Invocation, wait: float) -> int:
-    """Show this node's health. Exits 0 only if it is healthy."""
+    """Show this node's health, and any nodes that are down. Exits 0 only if this node is healthy."""
     found = await_health(invocation, wait)
     invocation.show(found, lambda: _describe(found))
     return 0 if found.healthy else 1
@@ -83,6 +84,9 @@ def _describe(found: sm.Status) -> None:
         ("tolerance", found.leader and f"{found.failure_tolerance} more of the managers may fail"),
         ("healthy", found.healthy),
     ]
+    if down := found.down_nodes:
+        more = f", and {len(down) - _DOWN_NODES_NAMED:,} more" * (len(down) > _DOWN_NODES_NAMED)
+        fields.append(("nodes down", f"{', '.join(down[:_DOWN_NODES_NAMED])}{more}. See `raftctl node ls`"))
     printing.table((), fields)
     print()
     others = (check for check in found.checks if check is not cluster)

@@ -39,8 +39,11 @@ async def showing_progress(cluster: sm.AsyncCluster, name: str, *, with_bar: boo
         while True:
             await asyncio.sleep(_WAIT_CHECK)
             job = await cluster.jobs.inspect(name)
-            if job.reason != said and job.reason and (job.rollout or not job.running) and not job.state.is_final:
+            is_held_up = job.rollout or job.awaited_nodes or not job.running
+            if job.reason != said and job.reason and is_held_up and not job.state.is_final:
                 bar.say(f"Job {job.name} is waiting: {(said := job.reason)}.")
+                if job.awaited_nodes:
+                    bar.say(f"`raftctl job why {job.name}` shows when they are given up.")
 
     try:
         async with running(draw()), running(explain_waiting()):

@@ -5,7 +5,7 @@ import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, Self
 
 import statemachine as sm
@@ -23,6 +23,18 @@ async def write(file: BinaryIO, data: bytes) -> None:
             view = view[os.write(file.fileno(), view) :]
 
     await asyncio.to_thread(write_all)
+
+
+def wait_announcer(say: Callable[[str], object]) -> Callable[[str, str], None]:
+    """Return an `on_wait` callback for `jobs.output`, which says once of each node that its output is waited for."""
+    announced = set[str]()
+
+    def announce(node: str, state: str) -> None:
+        if node not in announced:
+            announced.add(node)
+            say(f"Waiting for output from node {node}, which is {state}.")
+
+    return announce
 
 
 class Outputs:
@@ -43,6 +55,7 @@ class Outputs:
     ) -> None:
         self._cluster, self._stream, self._patient, self._as_json = cluster, stream, patient, as_json
         self._bar, self._tail = bar or ProgressBar(), tail
+        self._on_wait = wait_announcer(self._bar.say)
         self.complete = True
         self._unreachable: dict[str | None, sm.OutputMissing] = {}
         """The error for each node that was unreachable.
@@ -84,7 +97,7 @@ class Outputs:
         try:
             if missing is None:
                 async for data in self._cluster.jobs.output(
-                    task.id, self._stream, patient=self._patient, tail=self._tail
+                    task.id, self._stream, patient=self._patient, tail=self._tail, on_wait=self._on_wait
                 ):
                     pieces.append((self._spool.tell(), len(data)))
                     self._spool.write(data)

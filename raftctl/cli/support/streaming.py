@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import statemachine as sm
 from raftctl.cli.support import printing
-from raftctl.cli.support.outputs import write
+from raftctl.cli.support.outputs import wait_announcer, write
 from statemachine.client.api.logs import Stream
 from statemachine.runtime.concurrency import race
 
@@ -17,6 +17,8 @@ A further task's output is printed when a followed task has ended, or when the f
 """
 _POLL = 0.2
 _LONGEST_LINE = 2**16
+_announce_wait = wait_announcer(printing.say)
+"""One announcer serves every `Copier`, so that following both of a task's streams names its node only once."""
 
 
 def tasks_with_output(tasks: Iterable[sm.TaskInfo]) -> list[sm.TaskInfo]:
@@ -45,7 +47,13 @@ class Copier:
         self.complete = True
 
     async def copy(
-        self, task: sm.TaskInfo, *, follow: bool, sidecar: str | None = None, whole_lines: bool = False
+        self,
+        task: sm.TaskInfo,
+        *,
+        follow: bool,
+        patient: bool = False,
+        sidecar: str | None = None,
+        whole_lines: bool = False,
     ) -> None:
         """Copy one task's output. With `whole_lines`, write only complete lines, so that tasks do not mix in a line."""
 
@@ -55,7 +63,14 @@ class Copier:
 
         held = b""
         pieces = self._cluster.jobs.output(
-            task.id, self._stream, sidecar=sidecar, follow=follow, tail=self._tail, on_cut=report_missing
+            task.id,
+            self._stream,
+            sidecar=sidecar,
+            follow=follow,
+            tail=self._tail,
+            patient=patient,
+            on_cut=report_missing,
+            on_wait=_announce_wait,
         )
         try:
             async for data in pieces:
@@ -95,7 +110,7 @@ class Copier:
         for task in tasks_with_output(attempts):
             if task.state.is_final and task.slot not in retried:
                 seen.add(task.id)
-                await self.copy(task, follow=False)
+                await self.copy(task, follow=False, patient=True)
         await race(take_ended(), take_live())
         await asyncio.gather(*following)
 

@@ -179,7 +179,7 @@ class AsyncJobs(Api):
         """Copy each slot's result files into `folder/<slot>/` as the slot ends, until the job has ended.
 
         `on_missing` is called for each slot whose files cannot be fetched. Without it, `OutputMissing` is raised at the
-        end. With `patient`, an unreachable node is waited for until the cluster marks it down.
+        end. With `patient`, an unreachable node is waited for until the job's `lost_after` has passed.
         """
         record = await self._caller.read(jobs.resolve, job)
         if not await self._caller.read(job_views.outputs_of, record.name):
@@ -286,14 +286,15 @@ class AsyncJobs(Api):
         tail: int | None = None,
         patient: bool = False,
         on_cut: Callable[[str], object] | None = None,
+        on_wait: Callable[[str, str], object] | None = None,
     ) -> AsyncGenerator[bytes, None]:
         """Yield the output of a task or its sidecar, or its last `tail` lines. With `follow`, go on until it ends.
 
-        Raises `OutputMissing` if the task's node is unreachable; with `patient`, only once the cluster has marked the
-        node down. If part of the output was dropped, `on_cut` is called. Without `on_cut`, `OutputMissing` is raised
-        after the last byte.
+        Raises `OutputMissing` if the task's node is unreachable; with `patient` or `follow`, only once the job's
+        `lost_after` has passed. `on_wait` is given the name and state of a node that is waited for. If part of the
+        output was dropped, `on_cut` is called. Without `on_cut`, `OutputMissing` is raised after the last byte.
         """
-        node = TaskNode(self._caller, task, patient=patient or follow, sidecar=sidecar)
+        node = TaskNode(self._caller, task, patient=patient or follow, sidecar=sidecar, on_wait=on_wait)
         return node.stream(stream, follow=follow, tail=tail, on_cut=on_cut)
 
     async def _last_output(self, task: str) -> str | None:

@@ -16,16 +16,28 @@ from statemachine.protocol.requests.cluster import Request, T
 Stream = Literal["stdout", "stderr"]
 _PLACEMENT_POLL = 0.1
 _AT_ONCE_PER_NODE = 4
+_SILENT = NodeState.DOWN, NodeState.STOPPED
 
 
 class TaskNode:
     """Sends requests about one task to the node that ran it.
 
-    With `patient`, an unreachable node is waited for until the cluster marks it down.
+    With `patient`, an unreachable node is waited for until the task's job gives it up. That takes the job's
+    `lost_after`, or for a service until the node is down. `on_wait` is given the node's name and state when such a wait
+    begins.
     """
 
-    def __init__(self, caller: Caller, task: str, *, patient: bool, sidecar: str | None = None) -> None:
+    def __init__(
+        self,
+        caller: Caller,
+        task: str,
+        *,
+        patient: bool,
+        sidecar: str | None = None,
+        on_wait: Callable[[str, str], object] | None = None,
+    ) -> None:
         self._caller, self._task, self._patient, self._sidecar = caller, task, patient, sidecar
+        self._on_wait = on_wait
 
     async def locate(self) -> TaskLocation:
         """Look up and remember the task's node, and that node's state."""
@@ -34,8 +46,12 @@ class TaskNode:
 
     async def ask(self, request: Request[T]) -> T:
         """Send a request for the task's node, which `locate` must have found. Raises `OutputMissing` if it is gone."""
+        on_wait = self._on_wait
         while True:
             self._require_present()
+            if on_wait and (state := self._location.node_state) in _SILENT:
+                on_wait(self._location.node_name, str(state))
+                on_wait = None
             try:
                 return await self._caller.request(request)
             except NotFound as error:
@@ -81,9 +97,13 @@ class TaskNode:
 
     def _require_present(self) -> None:
         state = self._location.node_state
-        if state in (None, NodeState.DOWN) or (state == NodeState.STOPPED and not self._patient):
+        if state is None or (state in _SILENT and not (self._patient and self._is_awaited())):
             what = f"is not reachable: it is {state}" if state else "has been removed"
             raise OutputMissing(f"its node, {self._location.node_name}, {what}", with_node=True)
+
+    def _is_awaited(self) -> bool:
+        is_awaited = self._location.is_awaited
+        return self._location.node_state != NodeState.DOWN if is_awaited is None else is_awaited
 
 
 class NodeQueues:

@@ -20,7 +20,7 @@ from statemachine.model import events
 from statemachine.model.cluster import nodes
 from statemachine.model.cluster.nodes import Drain, Node
 from statemachine.model.disks import leases, migration, records as disks
-from statemachine.model.jobs import records as jobs, tasks, why
+from statemachine.model.jobs import losses, records as jobs, tasks, why
 from statemachine.model.jobs.tasks import TASKS_PER_STEP, Task
 from statemachine.model.services import reconciler as services
 from statemachine.model.services.diff import compute_diff
@@ -78,6 +78,7 @@ def evict_batch_tasks(tx: Transaction, node_id: str) -> None:
     left = list(islice((task for task in _tasks_on(tx, node) if not (task.template or task.stop)), TASKS_PER_STEP))
     for task in left:
         tx.put(tasks.tasks, task.id, replace(task, stop_asked_at=tx.now, evicted=True))
+    losses.request_review(tx, node_id)
     if len(left) < TASKS_PER_STEP:
         nodes.save(tx, replace(node, drain=replace(node.drain, deadline=None)))
 

@@ -9,6 +9,7 @@ from statemachine.kernel.commands import StoredAs
 from statemachine.model import events
 from statemachine.model.cluster import gateways, nodes, record as cluster, upgrades
 from statemachine.model.cluster.nodes import NodeState
+from statemachine.model.jobs import losses
 from statemachine.model.kv import sessions
 from statemachine.model.resources import MAX_RESOURCES, Resources
 from transports.address import Address
@@ -68,6 +69,7 @@ def register(
         events.record(tx, "node", node.name, f"registered: {why}")
     ttl = cluster.get(tx).node_ttl
     sessions.start(tx, node_id, ttl)
+    losses.record_return(tx, node_id)
     # A runner's link may have outlived its last session, and with it the assignment.
     if node.role == nodes.RUNNER and tx.get(gateways.assignments, node_id) is None:
         gateways.assign(tx, node_id, gateway, gateways.GatewayPreference.STAY)
@@ -117,12 +119,14 @@ def report_driver_statuses(
 def stop(tx: Transaction, node_id: str) -> None:
     """Record that a node's daemon is stopping.
 
-    The node gets no new tasks, and keeps those it has for the longest TTL.
+    The node gets no new tasks. It keeps its services' tasks for the longest TTL, and each batch task for its job's
+    `lost_after`.
     """
     node = nodes.require(tx, node_id)
     if not nodes.transition(tx, node, NodeState.STOPPED, "its daemon was told to stop"):
         return
     sessions.start(tx, node_id, sessions.MAX_TTL)
+    losses.record_stop(tx, node_id)
     gateways.unassign(tx, node_id)
     if node.role == nodes.MANAGER:
         gateways.hand_off(tx)

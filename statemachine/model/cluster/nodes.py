@@ -141,7 +141,7 @@ class Node(Record):
 
     @property
     def is_gone(self) -> bool:
-        """Whether the node is down or being removed, so that its tasks count as lost."""
+        """Whether the node is down or being removed. `jobs/outages.py` decides when its tasks count as lost."""
         return self.state is NodeState.DOWN or self.leaving
 
 
@@ -161,6 +161,7 @@ nodes = watchable(app.table("nodes", Node), "admin")
 by_name = nodes.index("name", lambda node: node.name)
 by_role = nodes.index("role", lambda node: node.role)
 by_address = nodes.index("address", lambda node: node.address and str(node.address))
+down = nodes.index("down", lambda node: node.state is NodeState.DOWN or None)
 gone_with_tasks = nodes.index("stranding_tasks", lambda node: (node.is_gone and node.tasks > 0) or None)
 command_sets = app.table("vocabularies", CommandSet)
 removed = app.table("removed", Tombstone)

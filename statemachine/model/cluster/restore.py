@@ -11,7 +11,7 @@ from statemachine.model import events
 from statemachine.model.cluster import heartbeats, identity, join, nodes, record as cluster, roles, upgrades
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import migration
-from statemachine.model.jobs import commands as job_commands, large_changes, reconciler, records as jobs
+from statemachine.model.jobs import commands as job_commands, large_changes, losses, reconciler, records as jobs
 from statemachine.model.kv import closing, sessions
 from statemachine.model.names import check_name
 
@@ -45,6 +45,7 @@ def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     for node_id, node in tx.items(nodes.nodes):
         tx.delete(sessions.sessions, node_id)
         tx.delete(identity.holders, node_id)
+        losses.forget(tx, node_id)
         if node.role == nodes.MANAGER or node_id == survivor.id:
             nodes.save(tx, replace(node, leaving=True))
         else:

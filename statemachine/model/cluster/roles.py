@@ -94,7 +94,7 @@ def erase(tx: Transaction, node_id: str) -> None:
     tx.delete(tasks.deletions, node_id)
     tx.delete(identity.holders, node_id)
     tx.delete(disk_space.by_node, node_id)
-    tx.delete(losses.died, node_id)
+    losses.forget(tx, node_id)
 
 
 @app.while_leader

@@ -26,7 +26,7 @@ from statemachine.kernel.views import is_full
 from statemachine.model import events
 from statemachine.model.cluster import nodes, record as cluster, upgrades
 from statemachine.model.disks import leases
-from statemachine.model.jobs import dependencies, iterations, losses, records as jobs, tasks
+from statemachine.model.jobs import dependencies, iterations, losses, outages, records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import TASKS_PER_STEP, Report, Task, TaskState
@@ -88,12 +88,11 @@ def report(tx: Transaction, node_id: str, reports: tuple[Report, ...]) -> None:
 
 @app.command(name="mark_lost", quota=False)
 def mark_lost(tx: Transaction, node_id: str) -> None:
-    """Mark a bounded number of tasks as lost, if their node is down or is being removed."""
-    node = tx.get(nodes.nodes, node_id)
-    if node and node.is_gone:
-        reason = f"node {node.name} {'was removed' if node.leaving else 'went down'}"
-        left = islice(tx.find(tasks.live_by_node, node_id), TASKS_PER_STEP)
-        report(tx, node_id, tuple(Report(task.id, TaskState.LOST, task.pid, reason=reason) for _, task in left))
+    """Mark a bounded number of a node's tasks as lost, if it is being removed or has been silent for too long."""
+    if node := tx.get(nodes.nodes, node_id):
+        reason, due = outages.describe_loss(node), islice(outages.overdue(tx, node), TASKS_PER_STEP)
+        report(tx, node_id, tuple(Report(task.id, TaskState.LOST, task.pid, reason=reason) for task in due))
+        outages.update(tx, node)
 
 
 @app.command(name="end_back_offs", quota=False)
@@ -217,9 +216,10 @@ def _end_task(tx: Transaction, task: Task) -> None:
     nodes.save(tx, replace(node, used=node.used - spec.needs, tasks=max(0, node.tasks - 1)))
     if spec.disks:
         leases.begin_release(tx, task.id)
-    has_died = task.state is TaskState.LOST and not task.evicted and losses.has_died(tx, node)
+    losses.request_review(tx, node.id)
+    has_died = task.state is TaskState.LOST and not task.evicted and losses.died_under(tx, node.id, task.placed_at or 0)
     deaths = losses.earlier_deaths(tx, task.id) + has_died
-    may_retry = deaths < losses.MAX_DEATHS and not (task.only_on and node.is_gone)
+    may_retry = deaths < losses.MAX_DEATHS and not (task.only_on and outages.has_given_up(tx, node, job))
     if job.rollout:
         job = job.counting(running=-1)
     elif task.iteration < job.iteration:
@@ -300,7 +300,7 @@ def _match_slots_to_nodes(tx: Transaction, job: JobRecord, spec: JobSpec) -> Job
     First, fail each waiting slot whose node has gone or no longer suits the job.
     """
     for _, task in tx.find(tasks.unstopped, job.name, job.iteration):
-        if task.state is TaskState.PENDING and (how := _why_node_is_unusable(tx, task, spec)):
+        if task.state is TaskState.PENDING and (how := _why_node_is_unusable(tx, job, task, spec)):
             reason = f"node {nodes.name_of(tx, task.only_on or '')} {how} before it started"
             job = _stop_unplaced(tx, job, task, reason).counting(failed=1)
     created = 0
@@ -314,10 +314,10 @@ def _match_slots_to_nodes(tx: Transaction, job: JobRecord, spec: JobSpec) -> Job
     return replace(job, surveyed=cluster.get(tx).node_changes)
 
 
-def _why_node_is_unusable(view: View, task: Task, spec: JobSpec) -> str | None:
+def _why_node_is_unusable(view: View, job: JobRecord, task: Task, spec: JobSpec) -> str | None:
     """Return why a pinned task's node can no longer run it. The text is stored, so it must not change."""
     node = view.get(nodes.nodes, task.only_on or "")
-    if node is None or node.is_gone:
+    if node is None or outages.has_given_up(view, node, job):
         return "went away"
     return f"became {why}" if (why := mismatch(node, spec)) else None
 
@@ -325,6 +325,8 @@ def _why_node_is_unusable(view: View, task: Task, spec: JobSpec) -> str | None:
 def _stop_unplaced(tx: Transaction, job: JobRecord, task: Task, reason: str | None = None) -> JobRecord:
     """End a task that was never placed. If it is of the current iteration, the caller counts its slot as ended."""
     is_current = task.iteration == job.iteration
+    if task.only_on:
+        losses.request_review(tx, task.only_on)
     dropped = replace(task, state=TaskState.STOPPED, item=None, not_before=None, reason=reason, ended_at=tx.now)
     tx.put(tasks.tasks, task.id, replace(dropped, ordinal=job.ended if is_current else None))
     return job.counting(queued=-1, delayed=-bool(task.not_before)) if is_current else job.counting(outgoing=-1)

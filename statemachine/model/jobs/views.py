@@ -14,7 +14,7 @@ from statemachine.kernel.errors import NotFound
 from statemachine.kernel.public import public
 from statemachine.kernel.steps import collect
 from statemachine.model.cluster import nodes
-from statemachine.model.jobs import records as jobs, schedules, tasks, why as jobs_why
+from statemachine.model.jobs import outages, records as jobs, schedules, tasks, why as jobs_why
 from statemachine.model.jobs.records import JobRecord, JobState, Phase
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.model.reasons import Reason
@@ -55,6 +55,8 @@ class JobInfo(msgspec.Struct, frozen=True):
     """Whether a slot of a service is in a crash loop. `failed` counts those slots. It is None for a batch job."""
     restarts: int | None = None
     """The number of consecutive failures before a service's current tasks, added up. It is None for a batch job."""
+    awaited_nodes: tuple[str, ...] = ()
+    """The names of up to five silent nodes that a batch job waits for, until its `lost_after` has passed."""
 
 
 @public
@@ -129,7 +131,9 @@ def _inspect(view: View, job: JobRecord, cache: dict[object, Reason | None]) -> 
     next_run_at = datetime.fromtimestamp(due.at, UTC) if due and due.at else None
     why_waiting = next((reason.message for reason in jobs_why.obstacles(view, job, cache)), None)
     if job.rollout is None:
-        return summarise(job, why_waiting, next_run_at)
+        if awaited := outages.awaited_nodes(view, job):
+            why_waiting = f"it has tasks on nodes that are down or stopped: {', '.join(awaited)}"
+        return replace(summarise(job, why_waiting, next_run_at), awaited_nodes=tuple(awaited))
     needed = compute_diff(view, job).needed
     problems = list(services.problems(needed))
     loops = [reason for reason in problems if reason.code == "crash_loop"]
@@ -225,6 +229,8 @@ class TaskLocation(msgspec.Struct, frozen=True):
     node_name: str
     node_state: str | None
     """The node's state, or None if the task has no node or its node has been removed."""
+    is_awaited: bool | None = None
+    """Whether the node is still expected to return if it does not answer. A gateway of release 0.1 sends None."""
 
 
 @stories_app.query(name="story", role="reader")
@@ -258,7 +264,8 @@ def task_location(view: View, reference: str, sidecar: str | None) -> TaskLocati
         raise NotFound(f"job {task.job} has no sidecar called {quoted(sidecar)}")
     node = view.get(nodes.nodes, task.node or "")
     state = node.state if node and not node.leaving else None
-    return TaskLocation(task.id, not task.state.is_final, task.node, nodes.name_of(view, task.node or ""), state)
+    name, is_awaited = nodes.name_of(view, task.node or ""), outages.is_output_awaited(view, task)
+    return TaskLocation(task.id, not task.state.is_final, task.node, name, state, is_awaited)
 
 
 def _describe_ending(task: Task) -> str:

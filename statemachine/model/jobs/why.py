@@ -9,7 +9,7 @@ from statemachine.kernel.views import is_full
 from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import queue as disk_queue
-from statemachine.model.jobs import dependencies, records as jobs, schedules, tasks
+from statemachine.model.jobs import dependencies, outages, records as jobs, schedules, tasks
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.reasons import Reason
@@ -25,6 +25,7 @@ _EXAMPLES = 5
 def all_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
     """Yield every reason for a job's state: how it ended, what blocks it, and examples from its slots."""
     yield from filter(None, [outcome(job)])
+    yield from outages.reasons(view, job)
     yield from obstacles(view, job)
     if job.rollout is None:
         yield from _batch_reasons(view, job)

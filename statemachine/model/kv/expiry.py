@@ -1,4 +1,7 @@
-"""The expiry of sessions and of disk leases. Leader hooks watch the deadlines, and commands check them again."""
+"""The expiry of sessions, of disk leases, and of the waits for silent nodes.
+
+Leader hooks watch the deadlines, and commands check them again.
+"""
 
 from statemachine.kernel import SECOND, App, AsyncLeadership, Transaction
 from statemachine.model.cluster import gateways, heartbeats, nodes
@@ -29,7 +32,7 @@ def expire_sessions(tx: Transaction, due: tuple[str, ...]) -> None:
         ):
             closing.end_session(tx, session)
             if node := tx.get(nodes.nodes, session):
-                losses.record_expiry(tx, node)
+                losses.record_expiry(tx, node, current.deadline - current.ttl)
                 heartbeats.mark_down(tx, node, f"it was silent for {current.ttl / SECOND:g}s")
             if (keys := keys + current.keys) >= MAX_KEYS:
                 return
@@ -40,6 +43,13 @@ async def time_sessions(leader: AsyncLeadership) -> None:
     """Propose `expire_sessions` when sessions reach their deadlines."""
     async for due in leader.deadlines(by_deadline):
         await leader.call(expire_sessions, due[:SESSIONS_AT_ONCE])
+
+
+@app.while_leader
+async def time_outages(leader: AsyncLeadership) -> None:
+    """Propose `mark_lost` when a silent node's tasks are due to be reviewed."""
+    async for due in leader.deadlines(losses.by_review):
+        await leader.call(reconciler.mark_lost, due[0])
 
 
 @app.command(name="expire_leases", quota=False)

@@ -11,7 +11,7 @@ from statemachine.kernel.hooks import read_in_slices
 from statemachine.kernel.views import is_full
 from statemachine.model.cluster import disk_space, nodes, record as cluster
 from statemachine.model.disks import leases, queue as disk_queue, records as disks
-from statemachine.model.jobs import reconciler, records as jobs
+from statemachine.model.jobs import outages, reconciler, records as jobs
 from statemachine.model.kv import sessions
 from statemachine.model.scheduling.ready_gate import place
 from statemachine.model.scheduling.scheduler import Scheduler
@@ -53,7 +53,7 @@ async def plan_work(leader: AsyncLeadership) -> None:
                 scheduler.note_node(view, node_id)
             for name in dict.fromkeys(task.job for task, _ in placements):
                 scheduler.note_job(view, name)
-        for node_id, _node in list(view.find(nodes.gone_with_tasks)):
+        for node_id in outages.nodes_to_review(view, names):
             await leader.call(reconciler.mark_lost, node_id)
         due = []
         for name in names:

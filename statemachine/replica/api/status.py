@@ -76,6 +76,7 @@ class StatusReporter:
             failure_tolerance=max(0, live - len(engine.voters) // 2 - 1),
             healthy=all(check.ok for check in checks),
             checks=checks,
+            down_nodes=sorted(each.name for _, each in view.find(nodes.down)),
         )
 
     def describe_nodes(self) -> list[NodeInfo]:

@@ -23,6 +23,7 @@ from statemachine.testing.simulator.workloads import kv as workload
 from statemachine.testing.simulator.workloads.coordination import LockWorkload, WatchWorkload
 from statemachine.testing.simulator.workloads.disks import DiskWorkload
 from statemachine.testing.simulator.workloads.jobs import JobWorkload, PlacementChecker
+from statemachine.testing.simulator.workloads.outages import OutageChecker, OutageWorkload
 from statemachine.testing.simulator.workloads.services import ServiceWorkload
 
 FAULT_SECONDS = 10.0
@@ -31,7 +32,7 @@ _RUNNERS = 3
 _NODE_TTLS = 4, 10, 10
 """The node TTLs, in seconds, from which a simulation picks one.
 
-With the short one, nodes are declared down during the faults and lose their tasks.
+With the short one, nodes are declared down during the faults, and lose the tasks whose `lost_after` is short.
 """
 _NODE_TTLS_WITH_DISKS = 2, 4
 """The node TTLs for runs with disks. A lease lasts two node TTLs, and must be able to expire during the faults."""
@@ -48,13 +49,14 @@ class Run(NamedTuple):
 def simulate(seed: int) -> Run:
     """Run the simulation for `seed`. Raises `Violated` if the cluster breaks a guarantee.
 
-    Even seeds have three managers, and odd seeds five. If `seed % 3` is 0 the run has disks, and if it is 2 a service.
+    Even seeds have three managers, and odd seeds five. If `seed % 3` is 0 the run has disks, if it is 1 a long outage
+    of a runner, and if it is 2 a service.
     """
     try:
         with SimulatedCluster(
             seed, apps=[workload.app], settings=_settings(Random(seed)), with_agents=True, with_disks=seed % 3 == 0
         ) as cluster:
-            return _run(cluster, 5 if seed % 2 else 3, with_service=seed % 3 == 2)
+            return _run(cluster, 5 if seed % 2 else 3, with_outage=seed % 3 == 1, with_service=seed % 3 == 2)
     except Exception as error:
         error.add_note(f"Replay it with: python -m statemachine.testing --first {seed} --seeds 1")
         raise
@@ -71,15 +73,18 @@ def _settings(random: Random) -> Settings:
     )
 
 
-def _run(cluster: SimulatedCluster, managers: int, *, with_service: bool) -> Run:
+def _run(cluster: SimulatedCluster, managers: int, *, with_outage: bool, with_service: bool) -> Run:
     invariants = Invariants(cluster)
     watches = WatchWorkload(cluster)
     PlacementChecker(cluster, invariants)
+    OutageChecker(cluster, invariants)
     service_load = ServiceWorkload(cluster, invariants) if with_service else None
     disk_load = DiskWorkload(cluster, invariants) if cluster.with_disks else None
     cluster.form(managers, node_ttl=cluster.random.choice(_NODE_TTLS_WITH_DISKS if disk_load else _NODE_TTLS))
     for _ in range(_RUNNERS):
         cluster.complete(cluster.join(cluster.managers()[0], role=nodes.RUNNER))
+    if with_outage:
+        OutageWorkload(cluster).run()
     optional_loads = [each for each in (service_load, disk_load) if each]
     for load in optional_loads:
         load.start()

@@ -17,6 +17,7 @@ from statemachine.model.jobs import (
     commands as job_commands,
     dependencies,
     large_changes,
+    losses,
     reconciler,
     records as jobs,
     views as job_views,
@@ -88,10 +89,10 @@ class World(Bench):
         self.call(heartbeats.renew, tuple(renewing))
         self.call(expiry.expire_sessions, tuple(session for session, _ in self.view.items(sessions.sessions)))
 
-    def silence(self, node_id):
-        """Let one node's session expire."""
+    def silence(self, node_id, seconds=sessions.MAX_TTL / SECOND):
+        """Let time pass in which all nodes but one renew their sessions. By default, its tasks are then overdue."""
         others = [session for session, _ in self.view.items(sessions.sessions) if session != node_id]
-        self.wait(sessions.MAX_TTL / SECOND, renewing=others)
+        self.wait(seconds, renewing=others)
 
     def upload(self, *chunks):
         """Store these lists of items as blobs, and return the chunks by which a spec refers to them."""
@@ -162,6 +163,8 @@ class World(Bench):
         if not self._hooks:
             self._hooks = {hook(leadership := _Leadership(self)): leadership for hook in self.HOOKS}
         for _ in range(100):
+            while (due := next(self.view.find(losses.by_review), None)) and due[1].review_at <= self.view.clock:
+                self.call(reconciler.mark_lost, due[0])
             for hook in self._hooks:
                 assert hook.send(None) is _AT_REST, "the hook waited for something other than its leadership"
             if not any(leadership.unseen for leadership in self._hooks.values()):

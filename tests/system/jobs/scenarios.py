@@ -46,6 +46,7 @@ def collect_through_the_death_of_a_node(cluster, folder, count):
     cluster.form(3, "--cpu", "2", node_ttl="3s")
     doomed, survivor = cluster.leader(), cluster.followers()[0]
     options = "--name", "digests", "--each", "items.txt", "--file", "digest.py", "--output", "*.txt", "--collect", out
+    options += "--lost-after", "4s"
     began = time.monotonic()
 
     with (

@@ -85,7 +85,7 @@ def replaced(cluster, tmp_path):
     runner = cluster.add_runner("--cpu", "2")
     script = f'[ "$RAFTCTL_ATTEMPT" != 1 ] || until [ -e {tmp_path}/end$RAFTCTL_SLOT ]; do sleep 0.05; done'
     with manager.connect() as client:
-        tasks = started(client.jobs, name := submit(client.jobs, script, completions=2), 2)
+        tasks = started(client.jobs, name := submit(client.jobs, script, completions=2, lost_after=0), 2)
         runner.kill()
         manager.run("node", "uncordon", manager.name)
         assert client.jobs.wait(name, TIMEOUT).completed == 2

@@ -23,6 +23,7 @@ from statemachine.testing.simulator.workloads.operator import OperatorWorkload
 
 _NAMES = "first", "second"
 _NEEDS = Resources(500), Resources(1500), Resources(100, 3 * 2**28)
+_LOST_AFTER = 0.0, 6.0, 300.0
 _RERUNS = None, PartialRerun(failed=True, missing=False), PartialRerun(failed=False, missing=True)
 
 
@@ -68,6 +69,7 @@ class JobWorkload(OperatorWorkload):
     def _spec(self, name: str) -> JobSpec:
         random = self._random
         spec = JobSpec(name, ("work",), retries=random.choice([0, 1, 2]), needs=random.choice(_NEEDS))
+        spec = replace(spec, lost_after=random.choice(_LOST_AFTER))
         if random.random() < 0.2:
             spec = replace(spec, mode="global")
         else:

@@ -94,7 +94,7 @@ def test_what_is_replaced_however_often_its_node_dies(job, upgraded):
 def test_nothing_is_kept_of_a_dead_node_that_has_been_removed():
     world = with_runners()
     world.silence("r0")
-    assert losses.has_died(world.view, world.node("r0"))
+    assert losses.died_under(world.view, "r0", 0)
 
     world.call(roles.begin_removal, "r0")
     world.call(roles.finish_removal, "r0")

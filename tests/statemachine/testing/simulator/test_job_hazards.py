@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import nodes
-from statemachine.model.jobs import reconciler, tasks
+from statemachine.model.jobs import outages, reconciler, tasks
 from statemachine.model.scheduling import ready_gate, scheduler
 from statemachine.testing import Violated
 from statemachine.testing.simulator.simulation import simulate
@@ -36,6 +36,21 @@ def a_back_off_that_never_ends(patch):
     patch.setattr(tasks, "LONGEST_BACK_OFF", 10**6 * SECOND)
 
 
+def giving_up_a_node_as_soon_as_it_is_down(patch):
+    patch.setattr(outages, "has_given_up", lambda view, node, job: node.is_gone)
+
+
+def waiting_for_a_node_for_ever(patch):
+    patch.setattr(outages, "_deadline", lambda view, *_: view.clock + 10**6 * SECOND)
+
+
+def counting_a_lost_attempt_as_well_as_its_retry(patch):
+    retry = reconciler._retry
+    patch.setattr(
+        reconciler, "_retry", lambda tx, job, task, *rest: retry(tx, job, task, *rest).counting(failed=task.was_lost)
+    )
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("hazard", "finding", "first"),
@@ -45,6 +60,9 @@ def a_back_off_that_never_ends(patch):
         (forgetting_what_a_node_uses, "is over its capacity", 2),
         (not_waiting_for_the_last_iteration, "two iterations", 2),
         (a_back_off_that_never_ends, "some job did not end", 3),
+        (giving_up_a_node_as_soon_as_it_is_down, "was given up after", 1),
+        (waiting_for_a_node_for_ever, "no task was given up", 1),
+        (counting_a_lost_attempt_as_well_as_its_retry, "does not count exactly once", 1),
     ],
 )
 def test_a_hazard_to_jobs_is_caught(monkeypatch, hazard, finding, first):

@@ -37,6 +37,8 @@ FAULTS = {
     "node removed",
     "one-way partition",
     "orderly stop",
+    "outage longer than lost_after",
+    "outage shorter than lost_after",
     "outcome unknown",
     "partition",
     "pause",
