@@ -550,7 +550,7 @@ MUTATIONS = [
     Mutation(
         "test_a_loss_that_an_operator_caused_does_not_count",
         "model/jobs/reconciler.py",
-        " and losses.has_died(tx, node)",
+        " and losses.died_under(tx, node.id, task.placed_at or 0)",
         "",
     ),
     Mutation(
