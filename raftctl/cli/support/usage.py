@@ -6,12 +6,15 @@ import sys
 import click
 
 from raftctl.cli.support import printing
+from statemachine.client.suggestions import intended
 
 _SYNONYMS = {
     **dict.fromkeys(("list", "ps"), "ls"),
     **dict.fromkeys(("remove", "delete", "del"), "rm"),
     **dict.fromkeys(("show", "describe", "status"), "inspect"),
-    **dict.fromkeys(("cancel", "kill"), "stop"),
+    **dict.fromkeys(("cancel", "kill"), "job stop"),
+    **dict.fromkeys(("up", "deploy"), "apply"),
+    **dict.fromkeys(("restart", "retry"), "job rerun"),
     "set": "put",
     "init": "bootstrap",
     "submit": "run",
@@ -23,16 +26,21 @@ _MAX_SUGGESTIONS = 3
 
 def no_such_command(ctx: click.Context, word: str) -> str:
     """Return the message for an unknown command, with the commands that were probably meant."""
-    import difflib
-
     known = _paths_by_name(ctx)
-    nearest = [name for name in (_SYNONYMS.get(word), word) if name in known] or difflib.get_close_matches(word, known)
-    meant = " or ".join(f"`{path}`" for path in known[nearest[0]][:_MAX_SUGGESTIONS]) if nearest else ""
+    if word in _SYNONYMS:
+        paths = [path for each in known.values() for path in each if path.endswith((f" {_SYNONYMS[word]}", f" {word}"))]
+    else:
+        paths = known.get(intended(word, known) or "", [])
+    meant = " or ".join(f"`{path}`" for path in paths[:_MAX_SUGGESTIONS])
     return f"there is no command {word!r}." + f" Did you mean {meant}?" * bool(meant)
 
 
 def report(error: click.UsageError) -> None:
     """Print click's error as one sentence in raftctl's style, followed by the command that shows the help."""
+    if isinstance(error, click.NoSuchOption) and error.ctx:
+        options = [name for each in error.ctx.command.get_params(error.ctx) for name in each.opts if name[:2] == "--"]
+        meant = intended(error.option_name, options)  # click's own suggestions include names that only look alike.
+        error = click.NoSuchOption(error.option_name, possibilities=[meant] if meant else None, ctx=error.ctx)
     message = " ".join(line.strip() for line in error.format_message().splitlines())
     message = message[:1].lower() + message[1:] + "." * (not message.endswith((".", "?")))
     if isinstance(error, click.NoSuchOption):
@@ -65,7 +73,7 @@ def _paths_by_name(ctx: click.Context) -> dict[str, list[str]]:
     for noun, command in _commands(ctx, ctx.command).items():
         for name in _commands(ctx, command):
             others.setdefault(name, []).append(f"raftctl {noun} {name}")
-    return others | own
+    return others | {name: paths + others.get(name, []) for name, paths in own.items()}
 
 
 def _commands(ctx: click.Context, group: click.Command | None) -> dict[str, click.Command | None]:

@@ -1,6 +1,5 @@
 """Reads job files. The type annotations of `Job` decide what each field accepts, here and in the JSON Schema."""
 
-import difflib
 import json
 import os
 import re
@@ -10,10 +9,11 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from statemachine.client.jobspec import text_files, yaml
+from statemachine.client.jobspec import compose, text_files, yaml
 from statemachine.client.jobspec.compile import FieldTooLarge, Packed, pack
 from statemachine.client.jobspec.job import Job
 from statemachine.client.jobspec.yaml import YamlError, YamlNode
+from statemachine.client.suggestions import intended
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.kernel.steps import finish
 from statemachine.model.jobs import dependencies
@@ -23,6 +23,27 @@ MAX_BYTES = 4 * 2**20
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,17}(\.0*)?")
 _DECIMAL = re.compile(r"[-+]?([0-9]{1,15}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 _JOB = inspect.type_info(Job)
+_SYNONYMS = {
+    **dict.fromkeys(("cmd", "run", "script"), "command"),
+    **dict.fromkeys(("environment", "variables", "vars"), "env"),
+    **dict.fromkeys(("retry", "max_retries", "backoff_limit"), "retries"),
+    **dict.fromkeys(("needs", "depends", "depends_on", "dependencies", "requires"), "after"),
+    **dict.fromkeys(("node", "node_selector"), "constraints"),
+    **dict.fromkeys(("artifacts", "results"), "outputs"),
+    "arguments": "args",
+    "cron": "schedule",
+    "tz": "timezone",
+    "parallelism": "concurrency",
+    "concurrency_policy": "overlap",
+    "items": "each",
+    "type": "kind",
+    "published": "publish",
+    "failure_action": "on_failure",
+    "pids": "processes",
+}
+"""Other tools' names for fields. They are only suggested."""
+_UNAMBIGUOUS_PARENTS = "resources", "stop"
+"""The fields whose inner names, such as `memory`, can mean nothing else at the top of a job. `interval` could."""
 
 
 def read(source: text_files.Source) -> list[Packed]:
@@ -43,11 +64,15 @@ def schema() -> dict[str, Any]:
     """Return the JSON Schema of one YAML document of a job file, for editors."""
     (job,), definitions = msgspec.json.schema_components([Job], ref_template="#/$defs/{name}")
     for definition in definitions.values():
-        definition["additionalProperties"] = False
+        definition |= {"patternProperties": {"^x-": {}}, "additionalProperties": False}
+    fields = definitions["Job"]["properties"]
+    fields["env"] = {"description": fields["env"].pop("description"), "anyOf": [fields["env"], compose.VARIABLE_LIST]}
+    fields |= compose.schema_properties()
+    entry = {"anyOf": [job, {"type": "object", "minProperties": 1, "propertyNames": {"pattern": "^x-"}}]}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "raftctl job file",
-        "anyOf": [job, {"type": "array", "items": job}],
+        "anyOf": [entry, {"type": "array", "items": entry}],
         "$defs": json.loads(json.dumps(definitions), object_hook=_widen),
     }
 
@@ -60,6 +85,7 @@ def _widen(part: dict[str, Any]) -> dict[str, Any]:
 def _jobs(text: str, folder: Path) -> list[Packed]:
     documents = yaml.parse("\n".join(text_files.lines(text)))
     nodes = [each for top in documents if not top.is_null for each in (top.children if top.kind == "list" else [top])]
+    nodes = [compose.rewrite(node) for node in nodes if not compose.holds_no_job(node)]
     if not nodes:
         raise YamlError(1, "there is no job in it")
     found: dict[str, tuple[Packed, _JobReader]] = {}
@@ -131,10 +157,11 @@ class _JobReader:
         known, found = {each.name: each for each in fields}, dict[str, Any]()
         for key, value in node.pairs():
             name = key.text.lower()
+            if compose.is_extension(name):
+                continue
             if name not in known:
-                (nearest,) = difflib.get_close_matches(name[:80], known, n=1, cutoff=0)
-                where = f" in `{parent}`" if parent else ""
-                raise YamlError(key.line, f"unknown field {key.text[:80]!r}{where}. The nearest is `{nearest}`")
+                where, advice = f" in `{parent}`" if parent else "", _advice(name, fields, parent)
+                raise YamlError(key.line, f"unknown field {key.text[:80]!r}{where}. {advice}")
             if name in found:
                 raise YamlError(key.line, f"duplicate key {key.text!r}")
             if not value.is_null:
@@ -142,6 +169,26 @@ class _JobReader:
         for name in (each.name for each in fields if each.required and each.name not in found):
             raise YamlError(node.line, f"{f'`{parent}`' if parent else 'a job'} needs `{name}`")
         return found
+
+
+def _advice(name: str, fields: tuple[inspect.Field, ...], parent: str) -> str:
+    """Name the field that an unknown one stands for, which may be one level deeper, or else say where to look."""
+    own = {each.name: each.name for each in fields}
+    synonyms = {word: meant for word, meant in _SYNONYMS.items() if meant in own}
+    nested = {
+        spelling: f"{outer.name}: {{{inner.name}: ...}}"
+        for outer in fields
+        for option in _options(outer.type)
+        if isinstance(option, inspect.TypedDictType)
+        for inner in option.fields
+        for spelling in [f"{outer.name}_{inner.name}", *[inner.name] * (outer.name in _UNAMBIGUOUS_PARENTS)]
+    }
+    for names in (own, synonyms, nested):
+        if found := intended(name[:80].replace(".", "_"), names):
+            return f"The nearest is `{names[found]}`"
+    if parent:
+        return f"Its fields are {', '.join(sorted(own))}"
+    return "`raftctl job schema` lists the fields, and a key that starts with `x-` is ignored"
 
 
 def _options(kind: inspect.Type) -> list[inspect.Type]:

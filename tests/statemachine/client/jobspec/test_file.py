@@ -15,7 +15,7 @@ from hypothesis import given, settings, strategies as st
 from ruamel.yaml import YAML
 
 import statemachine as sm
-from statemachine.client.jobspec import file as job_file
+from statemachine.client.jobspec import compose, file as job_file
 from statemachine.client.jobspec.compile import pack
 from statemachine.model.jobs.spec import JobSpec
 from tests.fuzzing import damaged
@@ -113,7 +113,7 @@ def test_a_file_means_what_the_same_job_means_in_python(read):
         (HEAD + "---\n\nname: b\ncomand: x", 6, "The nearest is `command`"),
         (HEAD + "retries: many", 3, "`retries` takes a whole number, not 'many'"),
         (HEAD + "retries: 1.5", 3, "takes a whole number"),
-        (HEAD + "env: [A=1]", 3, "`env` takes a mapping, not a list"),
+        (HEAD + "constraints: [a=1]", 3, "`constraints` takes a mapping, not a list"),
         (HEAD + "env:\n  A: [1]", 4, "`env.A` takes text, not a list"),
         (HEAD + "after: b", 3, "`after` takes a list"),
         (HEAD + "on_lost: never", 3, "fail or retry"),
@@ -299,6 +299,8 @@ def test_damage_gives_jobs_or_a_refusal_with_a_line(read, path, content):
 _PLACES = [
     *(f"{field}: @" for field in sm.Job.__struct_fields__ if field not in ("files", "each")),
     *("resources: {cpu: @}", "resources: {memory: @}", "resources: {processes: @}", "stop: {grace: @}"),
+    *(f"{key}: @" for key in compose.schema_properties()),
+    *("healthcheck: {test: @}", "deploy: {resources: @}", "depends_on: {@: @}", "environment: [@]"),
     *("stop: {signal: @}", "constraints: {@: @}", "env: {@: @}", "secrets: {@: @}", "each: [@]", "after: [@]"),
     *("sidecars: [{name: @, command: @}]", "schedule: 0 0 * * *\ntimezone: @", "schedule: 0 0 @ * @"),
 ]
