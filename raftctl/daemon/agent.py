@@ -135,6 +135,5 @@ class Agent:
 
 
 def _retention(options: Options) -> TaskRetention:
-    given = options.keep_tasks, options.keep_tasks_for
-    count, age = (default if value is None else value for value, default in zip(given, TaskRetention(), strict=True))
-    return TaskRetention(int(count), age)
+    count = TaskRetention().tasks if options.keep_tasks is None else options.keep_tasks
+    return TaskRetention(count, options.keep_tasks_for)

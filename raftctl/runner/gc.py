@@ -1,10 +1,11 @@
-"""Deletes the directories of ended tasks: by age, by count, when disk space is low, or once the cluster forgets them.
+"""Deletes the directories of ended tasks: once the cluster forgets them, by age, by count, or when disk space is low.
 
 The state store first marks a task as collected, then its directory is deleted, and its row is deleted last. So a crash
 between these steps never makes the task run again.
 """
 
 import asyncio
+import contextlib
 import os
 import shutil
 import time
@@ -25,6 +26,7 @@ from statemachine.runtime.concurrency import off_loop, race
 
 INTERVAL = 5.0
 _PAGE = 500
+_FOR_AGE = "because of its age"
 _LOW_SPACE = 2**30
 """The free bytes below which a disk is low on space. A tenth of the disk's size applies if that is smaller."""
 _SMALL_TASK_GRACE, _SMALL_TASK_BYTES = 3600, 2**20
@@ -32,13 +34,17 @@ _SMALL_TASK_GRACE, _SMALL_TASK_BYTES = 3600, 2**20
 
 The task must be younger than `_SMALL_TASK_GRACE` seconds, and smaller than `_SMALL_TASK_BYTES`.
 """
+_UNKNOWN_TASK_AGE = 7 * 86400
+"""How long a node with no age limit retains a task that is missing from a restored backup, and so has no record."""
+_UNKNOWN_TASK_INTERVAL = 3600.0
 
 
 class TaskRetention(NamedTuple):
     """How many ended tasks a node retains, and for how long."""
 
     tasks: int = 10_000
-    seconds: float = 7 * 86400
+    seconds: float | None = None
+    """With None, a task is retained for as long as the cluster has a record of it."""
 
 
 class GarbageCollector:
@@ -46,6 +52,7 @@ class GarbageCollector:
 
     def __init__(self, root: Path, store: StateStore, retention: TaskRetention) -> None:
         self._root, self._store, self._retention = root, store, retention
+        self._has_deletions = asyncio.Event()
 
     def reconcile(self) -> list[str]:
         """Add a row for each task directory that has none, and return the tasks that a crash left half collected."""
@@ -56,15 +63,16 @@ class GarbageCollector:
     async def run(self, caller: Caller, node_id: str, unfinished: list[str]) -> None:
         """Delete the half-collected tasks in `unfinished`, and then collect tasks until cancelled."""
         await self._remove(unfinished)
-        await race(self._sweep_regularly(), self._follow_cluster(caller, node_id))
+        await race(self._sweep_regularly(), self._follow_deletions(caller, node_id), self._forget_regularly(caller))
 
     async def sweep(self) -> None:
         """Collect the tasks that are too old or too many, and then more if disk space is low."""
         await self._store.run(self._store.flush)
         now, surplus = time.time(), await self._store.run(self._store.count_retained) - self._retention.tasks
+        max_age = self._retention.seconds
         async for page in self._pages():
-            aged = [task.id for task in page if now - task.settled_at > self._retention.seconds]
-            await self._collect(aged, "because of its age")
+            aged = [task.id for task in page if max_age is not None and now - task.settled_at > max_age]
+            await self._collect(aged, _FOR_AGE)
             counted = [task.id for task in page[len(aged) :] if not task.is_unread][: max(0, surplus - len(aged))]
             await self._collect(counted, "because it keeps only so many")
             surplus -= len(aged) + len(counted)
@@ -83,20 +91,37 @@ class GarbageCollector:
     async def _make_room(self, now: float) -> None:
         """Collect the oldest tasks until there is enough free space.
 
-        Results that nobody has read are never deleted to make room. The node stops accepting tasks instead.
+        Results that nobody has read are never deleted to make room. The node stops accepting tasks instead. But
+        unread output does not protect a task's working files, unless its job names some of them as results. Otherwise
+        each attempt of a task that keeps failing would hold on to all that it had written.
         """
         async for page in self._pages():
             for task in page:
                 if not (is_root_low := _is_low_on_space(self._root)) and not _is_low_on_space(SHARED_ROOT):
                     return
                 age, directory = now - task.settled_at, TaskDirectory(self._root / task.id)
-                if task.is_unread or not (is_root_low or directory.work.is_symlink()):
+                if not (is_root_low or directory.work.is_symlink()):
                     continue
-                if age >= _SMALL_TASK_GRACE or await off_loop(directory.size) >= _SMALL_TASK_BYTES:
+                if task.is_unread and not await off_loop(_has_only_scratch_files, directory):
+                    continue
+                if age < _SMALL_TASK_GRACE and await off_loop(directory.size) < _SMALL_TASK_BYTES:
+                    continue
+                if task.is_unread:
+                    await _remove_work(directory)
+                else:
                     await self._collect([task.id], "because its disk was nearly full")
 
-    async def _follow_cluster(self, caller: Caller, node_id: str) -> None:
+    async def _follow_deletions(self, caller: Caller, node_id: str) -> None:
         async for _ in caller.follow(tasks.deletions, node_id):
+            self._has_deletions.set()
+
+    async def _forget_regularly(self, caller: Caller) -> None:
+        """Look for unknown tasks after each deletion, and at intervals for those that a restore has left to age."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_UNKNOWN_TASK_INTERVAL):
+                    await self._has_deletions.wait()
+            self._has_deletions.clear()
             while await self._forget_unknown(caller):
                 await asyncio.sleep(INTERVAL)
             await asyncio.sleep(1)
@@ -113,8 +138,11 @@ class GarbageCollector:
         while page := await self._store.run(self._store.settled, after, _PAGE):
             after = max(page)
             unknown, restored_at = await retry(partial(caller.read, tasks.unknown, tuple(page)))
-            # Nobody deleted a task that is only missing from a restored backup, so the retention limits apply to it.
-            gone = [task for task in unknown if page[task] >= restored_at or await self._is_collected(task)]
+            # Nobody deleted a task that is only missing from a restored backup, so an age limit applies to it.
+            if self._retention.seconds is None:
+                aged = [task for task in unknown if time.time() - page[task].settled_at > _UNKNOWN_TASK_AGE]
+                await self._collect([task for task in aged if page[task].created_at < restored_at], _FOR_AGE)
+            gone = [task for task in unknown if page[task].created_at >= restored_at or await self._is_collected(task)]
             if removed := await self._collect(gone, "because its job was removed"):
                 await self._store.run(self._store.forget, removed)
         return bool(running)
@@ -144,6 +172,20 @@ class GarbageCollector:
 
     async def _is_collected(self, task_id: str) -> bool:
         return bool((row := await self._store.run(self._store.row, task_id)) and row.collected)
+
+
+def _has_only_scratch_files(directory: TaskDirectory) -> bool:
+    """Return whether a task still has a working directory, and its job names no file there as a result."""
+    launch = directory.launch() if os.path.lexists(directory.work) else None
+    return launch is not None and not launch.outputs
+
+
+async def _remove_work(directory: TaskDirectory) -> None:
+    logger.info("deleting a task's working files, because its disk is nearly full", task=directory.path.name)
+    try:
+        await off_loop(directory.remove_work)
+    except OSError as error:
+        logger.warning("cannot delete a task's files", task=directory.path.name, cause=str(error))
 
 
 def _is_low_on_space(path: Path | str) -> bool:

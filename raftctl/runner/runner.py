@@ -23,14 +23,16 @@ from loguru import logger
 from raftctl.runner.gc import GarbageCollector, TaskRetention
 from raftctl.runner.launcher import Launcher
 from raftctl.runner.output.server import OutputServer
+from raftctl.runner.output.streams import OutputStream
 from raftctl.runner.spawner import Spawner
 from raftctl.runner.state import StateStore
+from raftctl.runner.supervisor import protocol
 from raftctl.runner.task import TaskRunner
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.model.jobs import reconciler, tasks
-from statemachine.model.jobs.tasks import Report, Task
+from statemachine.model.jobs.tasks import Report, Task, TaskState
 from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.replica.api.connection_limits import max_tasks
 from statemachine.runtime.concurrency import Signal
@@ -48,6 +50,8 @@ class _EndedTask(NamedTuple):
 
     report: Report
     has_stdout: bool
+    has_stderr: bool
+    """Whether the task failed or was lost, and has a stderr that may say why. Only then is that a result."""
     has_files: bool
     is_synced: bool
     """Whether the supervisor has synced the task's result to disk, so that the state store need not."""
@@ -183,7 +187,9 @@ class Runner:
             if new:
                 self._store.add(new)
             for each in ended:
-                self._store.end(each.report, has_stdout=each.has_stdout, has_files=each.has_files)
+                self._store.end(
+                    each.report, has_stdout=each.has_stdout, has_files=each.has_files, has_stderr=each.has_stderr
+                )
             if settled:
                 self._store.settle(settled, time.time())
             return self._final_reports(new)
@@ -208,9 +214,12 @@ class Runner:
         has_files = await self.output.sync_results(task_id)
         report = await self._launcher.clean_up(directory, report)
         state = directory.final_state()
-        has_stdout = bool(state and state.sizes["stdout"])
+        stdout, stderr = (
+            state.sizes[name] if state else OutputStream(directory.path, name).end() for name in protocol.STREAMS
+        )
+        has_stderr = bool(stderr) and report.state in (TaskState.FAILED, TaskState.LOST)
         del self._running[task_id]
-        self._unrecorded[task_id] = _EndedTask(report, has_stdout, has_files, state is not None)
+        self._unrecorded[task_id] = _EndedTask(report, bool(stdout), has_stderr, has_files, state is not None)
         self._needs_write.set()
 
     def _report(self, report: Report) -> None:

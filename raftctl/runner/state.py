@@ -42,6 +42,12 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 _RETAINED = "FROM tasks WHERE settled_at IS NOT NULL AND collected IS NULL"
+_MARK_READ = {
+    "stdout": "unread_stdout = unread_stdout & ~1",
+    "stderr": "unread_stdout = unread_stdout & ~2",
+    "files": "unread_files = 0",
+}
+"""The change that marks each kind of result as read. The column `unread_stdout` has a bit for each of two streams."""
 _PAGE = 4096
 _CHECKPOINT_PAGES = 32, 1000
 """The bounds on the write-ahead log's size in pages. Within them, it takes a hundredth of the file system."""
@@ -64,6 +70,13 @@ class RetainedTask(NamedTuple):
     is_unread: bool
 
 
+class SettledTask(NamedTuple):
+    """When a task was created, and when it was found to be no longer live in the cluster."""
+
+    created_at: float
+    settled_at: float
+
+
 class StateStore:
     """The SQLite database of this node's tasks.
 
@@ -73,7 +86,7 @@ class StateStore:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._read: dict[str, set[str]] = {"stdout": set(), "files": set()}
+        self._read: dict[str, set[str]] = {what: set() for what in _MARK_READ}
         self._lock = asyncio.Lock()
         with self._translating_errors():
             self._db = sqlite3.connect(path, check_same_thread=False)
@@ -126,10 +139,10 @@ class StateStore:
     def unsettled(self) -> list[str]:
         return [task for (task,) in self._select("id FROM tasks WHERE settled_at IS NULL")]
 
-    def settled(self, after: str, limit: int) -> dict[str, float]:
-        """Return a page of the ended tasks that are no longer live in the cluster, by ID, with their creation times."""
-        query = "id, created_at FROM tasks WHERE settled_at IS NOT NULL AND id > ? ORDER BY id LIMIT ?"
-        return dict(self._select(query, after, limit))
+    def settled(self, after: str, limit: int) -> dict[str, SettledTask]:
+        """Return a page of the ended tasks that are no longer live in the cluster, by ID."""
+        query = "id, created_at, settled_at FROM tasks WHERE settled_at IS NOT NULL AND id > ? ORDER BY id LIMIT ?"
+        return {task: SettledTask(*times) for task, *times in self._select(query, after, limit)}
 
     def count_retained(self) -> int:
         return int(self._select(f"count(*) {_RETAINED}")[0][0])
@@ -144,17 +157,19 @@ class StateStore:
         """Add tasks, given as IDs with creation times. A task that has a row already is left as it is."""
         self._change("INSERT OR IGNORE INTO tasks (id, created_at) VALUES (?, ?)", tasks.items())
 
-    def end(self, report: Report, *, has_stdout: bool, has_files: bool) -> None:
+    def end(self, report: Report, *, has_stdout: bool, has_files: bool, has_stderr: bool = False) -> None:
         """Record a task's final report, and which results it has that are yet to be read. The first report is kept."""
         statement = "UPDATE tasks SET ending = ?, unread_stdout = ?, unread_files = ? WHERE id = ? AND ending IS NULL"
-        self._change(statement, [(msgspec.msgpack.encode(report), has_stdout, has_files, report.task)])
+        self._change(
+            statement, [(msgspec.msgpack.encode(report), has_stdout | has_stderr << 1, has_files, report.task)]
+        )
 
     def settle(self, tasks: Iterable[str], now: float) -> None:
         """Record that the cluster no longer counts these ended tasks as live, which starts their retention period."""
         self._change("UPDATE tasks SET settled_at = ? WHERE id = ? AND settled_at IS NULL", ((now, t) for t in tasks))
 
     def note_read(self, task: str, what: str = "stdout") -> None:
-        """Note that a client has read a task's "stdout" or "files" to the end.
+        """Note that a client has read a task's "stdout", "stderr" or "files" to the end.
 
         The next `flush` stores the note. If a crash loses it, the task is only retained for longer.
         """
@@ -164,7 +179,7 @@ class StateStore:
         """Write to the database which tasks' results clients have read since the last flush."""
         for what, tasks in self._read.items():
             if read := tasks.copy():  # The event loop may add more meanwhile.
-                self._change(f"UPDATE tasks SET unread_{what} = 0 WHERE id = ?", zip(read))
+                self._change(f"UPDATE tasks SET {_MARK_READ[what]} WHERE id = ?", zip(read))
                 tasks -= read
 
     def collect(self, tasks: Iterable[str], why: str) -> None:

@@ -15,7 +15,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -142,9 +142,16 @@ class Launch(msgspec.Struct):
     fence: LaunchFence | None = None
     container: LaunchContainer | None = None
     output_limit: int = 64 * 2**20
+    """The most bytes that are kept of each stream that is a log."""
     secret: str = msgspec.field(default_factory=lambda: secrets.token_hex(16))
     boot: str = msgspec.field(default_factory=protocol.boot_id)
     version: int = protocol.VERSION
+    stop_scope: Literal["main", "all"] | None = None
+    """Which processes get the stop signal first. With None, the supervisor decides by the running program."""
+    stdout_is_result: bool = False
+    """Whether stdout is stored whole, and is not a log."""
+    stdout_timeout: float = 60.0
+    """How long a task waits for disk space for a stdout that is a result, before it fails."""
 
 
 class SupervisorIdentity(msgspec.Struct):

@@ -13,6 +13,7 @@ class Mutation(NamedTuple):
 ENGINE, RULES, LOG, SEAMS = "raft/engine.py", "raft/core.py", "raft/log.py", "raft/pysyncobj_adapter.py"
 COMPACTION, MEMBERSHIP, RING = "raft/compaction.py", "replica/consensus/membership.py", "model/cluster/gateways.py"
 LEASES = "model/disks/leases.py"
+SUPERVISOR, TASK_GC = "../raftctl/runner/supervisor/main.py", "../raftctl/runner/gc.py"
 
 MUTATIONS = [
     Mutation(
@@ -591,5 +592,65 @@ MUTATIONS = [
         "replica/dispatcher/sessions.py",
         "if may_be_copy and ",
         "if False and ",
+    ),
+    Mutation(
+        "test_the_main_process_gets_the_signal_first_unless_it_is_a_shell",
+        SUPERVISOR,
+        'self._scope(leader) == "main"',
+        "False",
+    ),
+    Mutation(
+        "test_the_jobs_signal_reaches_the_whole_tree_and_sigkill_follows_the_grace",
+        SUPERVISOR,
+        "self._signals.main_is_shell(leader)",
+        "False",
+    ),
+    Mutation(
+        "test_the_processes_that_the_main_one_leaves_get_only_the_rest_of_its_grace",
+        SUPERVISOR,
+        "not roots(), grace_ends)",
+        'not roots(), time.monotonic() + self._launch["grace"])',
+    ),
+    Mutation(
+        "test_a_result_passes_the_limit_that_stderr_and_sidecars_are_held_to",
+        SUPERVISOR,
+        'launch.get("stdout_is_result")',
+        "False",
+    ),
+    Mutation(
+        "test_a_task_whose_stdout_finds_no_room_in_time_fails_and_says_so",
+        SUPERVISOR,
+        "(error := self._stdout.pending_error)",
+        "(error := self._stdout.error)",
+    ),
+    Mutation(
+        "test_a_task_that_ends_on_a_full_disk_succeeds_once_its_stdout_is_stored",
+        SUPERVISOR,
+        "self._await_stdout()",
+        "pass",
+    ),
+    Mutation(
+        "test_by_default_only_a_task_that_a_restored_cluster_does_not_know_is_collected_for_its_age",
+        TASK_GC,
+        "seconds: float | None = None",
+        "seconds: float | None = 7 * 86400",
+    ),
+    Mutation(
+        "test_a_failed_task_is_kept_until_both_of_its_streams_have_been_read",
+        "../raftctl/runner/state.py",
+        " | has_stderr << 1",
+        "",
+    ),
+    Mutation(
+        "test_a_short_disk_takes_the_working_files_of_an_unread_failure_unless_they_are_results",
+        TASK_GC,
+        " and not launch.outputs",
+        "",
+    ),
+    Mutation(
+        "test_a_job_with_a_stop_scope_waits_for_a_node_that_can_read_it",
+        "model/scheduling/eligibility.py",
+        "spec.stop_scope is not None",
+        "False",
     ),
 ]

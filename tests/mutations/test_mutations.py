@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: mutation.test)
 def test_without_its_fix_the_test_fails(mutation, tmp_path):
-    for part in ("statemachine", "transports", "tests"):
+    for part in ("raftctl", "statemachine", "transports", "tests"):
         shutil.copytree(ROOT / part, tmp_path / part)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     source = tmp_path / "statemachine" / mutation.source

@@ -133,12 +133,12 @@ def test_a_job_that_fits_nowhere_says_why_it_waits(node):
     assert run.returncode == 1
 
 
-def test_a_stream_past_64_mib_is_cut_loudly(shared, node):
+def test_a_log_past_64_mib_is_cut_loudly(shared, node):
     far = shared.leader().name
-    # With a second slot it is read once it has ended. A reader that follows it may keep up, and miss nothing.
-    script = f'[ "$RAFTCTL_SLOT" = 1 ] || head -c {2**26 + 1} /dev/zero'
+    script = f'[ "$RAFTCTL_SLOT" = 1 ] || head -c {2**26 + 1} /dev/zero >&2'
+    node.run("run", "--name=long-log", "--node", far, "--completions=2", "--", "sh", "-c", script)
 
-    done = node.run("run", "--node", far, "--completions=2", "--", "sh", "-c", script, code=1, text=False)
+    done = node.run("job", "logs", "long-log", "--stderr", code=1, text=False)
 
     assert len(done.stdout) == 2**26 + 1 - 2**23
-    assert b"stdout was cut: 8,388,608 bytes after the first 8,388,608 were not kept" in done.stderr
+    assert b"stderr was cut: 8,388,608 bytes after the first 8,388,608 were not kept" in done.stderr

@@ -36,7 +36,11 @@ _node_options = option_set(
     click.option("--cpu", type=values.CORES, help="The cores to offer to tasks (all of the machine's)."),
     click.option("--memory", type=values.SIZE, help="The memory to offer to tasks (all of the machine's)."),
     click.option("--keep-tasks", type=values.whole(0, 2**31), help="How many ended tasks' files to keep (10000)."),
-    click.option("--keep-tasks-for", type=values.DURATION, help="How long to keep an ended task's files (7d)."),
+    click.option(
+        "--keep-tasks-for",
+        type=values.DURATION,
+        help="How long to keep an ended task's files (while the cluster has its record).",
+    ),
     click.option("--metrics", type=values.LISTEN_ADDRESS, help="Serve /metrics and /health over HTTP on this address."),
     click.option("--release-dir", type=values.PATH, metavar="DIR", help="Look here first for containerd's programs."),
     click.option("--containerd", type=values.PATH, metavar="SOCKET", help="Use this containerd, and start none."),

@@ -19,6 +19,12 @@ from statemachine.model.disks.leases import Lease
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import Report, Task
 
+DEFAULT_ENVIRONMENT = {"PYTHONUNBUFFERED": "1"}
+"""The variables that a task has unless its job or its image sets them.
+
+Python buffers output to a pipe, so a task would otherwise lose its last lines when it is killed or times out.
+"""
+
 
 async def read_job(caller: Caller, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Run a query for something that never changes about an assigned task's job, such as its spec.
@@ -96,5 +102,5 @@ class ProcessDriver(Driver):
             account = pwd.getpwuid(launch.user.uid)
             login = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
         groups, oom_counter, unenforced = self._cgroups.plan(launch.task, request.spec.limits)
-        env = self._inherited | login | launch.env
+        env = DEFAULT_ENVIRONMENT | self._inherited | login | launch.env
         return replace(launch, env=env, cgroups=groups, oom_counter=oom_counter, unenforced=unenforced)

@@ -45,8 +45,8 @@ class OutputServer:
         size = state.sizes.get(name, 0) if state else None
         start = start if data else max(offset, size or 0)
         ended = not data or start + len(data) == size
-        if ended and name == "stdout" and request.tail is None:
-            self._store.note_read(request.task)
+        if ended and name in protocol.STREAMS and request.tail is None:
+            self._store.note_read(request.task, name)
         return Output(data, start, start - offset, ended)
 
     async def sync_results(self, task: str) -> bool:

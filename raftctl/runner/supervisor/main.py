@@ -10,6 +10,7 @@ It maintains these invariants:
 
 - A payload starts at most once. The claim is created exclusively, and synced, before anything is started.
 - The result survives a daemon's restart and a full disk. Its space in the claim is allocated at the start.
+- A batch task that succeeds has all of its stdout stored (`capture.py`).
 - No process of the task escapes. The supervisor is a subreaper, so it adopts every orphan, and it writes the claim's
   last line only after it has stopped them all. If the supervisor is killed, the kernel kills the payload's process
   group, and the daemon kills the others (`linux/strays.py`).
@@ -30,10 +31,11 @@ from collections.abc import Callable
 
 from raftctl.runner.linux import libc, processes
 from raftctl.runner.supervisor import oom, ports, protocol
-from raftctl.runner.supervisor.capture import Capture
+from raftctl.runner.supervisor.capture import Capture, ResultCapture
 from raftctl.runner.supervisor.child import Child
 from raftctl.runner.supervisor.fence import Fence
 from raftctl.runner.supervisor.runc import RuncRuntime
+from raftctl.runner.supervisor.signals import ContainerSignals, ProcessSignals
 from raftctl.runner.supervisor.socket import ControlSocket
 from raftctl.runner.supervisor.space import SpaceWatcher
 
@@ -82,8 +84,13 @@ class Supervisor:
         launch["env"].update(zip(launch["ports"], (str(port) for port, _ in self._ports), strict=True))
         self._fence = Fence(**launch["fence"]) if launch["fence"] else None
         self._socket = ControlSocket(listener, launch["task"], launch["secret"], self._fence)
-        self._captures = [Capture(stream, launch["output_limit"]) for stream in protocol.STREAMS]
+        if launch.get("stdout_is_result"):  # A daemon of release 0.1 leaves this out.
+            self._stdout: Capture = ResultCapture("stdout", launch["stdout_timeout"])
+        else:
+            self._stdout = Capture("stdout", launch["output_limit"])
+        self._captures = [self._stdout, Capture("stderr", launch["output_limit"])]
         self._runc = RuncRuntime(launch) if launch["container"] else None
+        self._signals = ContainerSignals() if self._runc else ProcessSignals()
         stdout, stderr = self._captures
         self._payload = Child(launch, protocol.PAYLOAD, launch["command"], stdout, stderr, self._runc)
         self._sidecars = []
@@ -112,7 +119,7 @@ class Supervisor:
         self._wait(lambda: self._payload.exit_code is not None or not self._payload.pid)
         oom_kills, is_killed = oom.count_kills(self._launch["oom_counter"]), self._payload.exit_code == _KILLED
         kills_before, kills_after = self._recent_kills.span() if is_killed and not ending else (0, 0)
-        exit_ = {
+        exit_: dict[str, object] = {
             "pid": self._socket.pid,
             "exit_code": self._payload.exit_code,
             "started_at": started_at,
@@ -124,9 +131,7 @@ class Supervisor:
         }
         left_behind = 0
         if self._own_children():  # Children may be slow to stop, so the exit code is recorded first.
-            self._write("exit", exit_)
-            if not self._fence:
-                os.fsync(self._claim_file)
+            self._record_exit_early(exit_, durably=not self._fence)
             left_behind = self._stop_processes(self._payload_processes)
             self._stop_processes(self._own_children)
         if self._fence:
@@ -135,6 +140,7 @@ class Supervisor:
             capture.drain()
         if not (error or ending):
             self._await_verdict(exit_)
+            self._await_stdout()
         if self._space.verdict and ending not in (protocol.FENCED, protocol.TERMINATED, protocol.DISOWNED):
             exit_["ending"] = self._space.verdict
         if self._payload.exit_code and _NO_SPACE in self._captures[1].tail[-_STDERR_TAIL_BYTES:].lower():
@@ -154,14 +160,42 @@ class Supervisor:
             _sync_directory(".")
         if not os.path.lexists(protocol.CLAIM) and os.path.exists(protocol.LAUNCH):
             self._claim()  # The payload has deleted it, and would look as if it had never been started.
-        self._write("exit", exit_)
+        self._write_exit(exit_)
         self._write("final_state", final_state)
         os.fsync(self._claim_file)
         for cgroup in self._launch["cgroups"]:
             with contextlib.suppress(OSError):
                 os.rmdir(cgroup)
 
-    def _await_verdict(self, exit_: object) -> None:
+    def _write_exit(self, exit_: dict[str, object]) -> None:
+        """Record how the payload ended. It has failed if its stdout is a result that is not all stored."""
+        if (error := self._stdout.pending_error) and exit_["ending"] in (None, protocol.STDOUT_LOST):
+            exit_ = exit_ | {"ending": protocol.STDOUT_LOST, "error": error}
+        self._write("exit", exit_)
+
+    def _record_exit_early(self, exit_: dict[str, object], *, durably: bool = True) -> None:
+        """Record how the payload ended, after what it printed, in case the supervisor dies before it has finished."""
+        self._stdout.drain()
+        if durably and self._stdout.size:
+            self._stdout.sync()
+            _sync_directory(".")
+        self._write_exit(exit_)
+        if durably:
+            os.fsync(self._claim_file)
+
+    def _await_stdout(self) -> None:
+        """Wait a while for disk space for the end of a stdout that is a result."""
+
+        def is_waiting() -> bool:
+            is_unwanted = self._socket.stop_requested or self._disowned or self._terminated or self._space.verdict
+            return bool(self._stdout.pending_error) and not (self._stdout.error or is_unwanted)
+
+        began = time.monotonic()
+        while is_waiting() and time.monotonic() - began < self._launch["stdout_timeout"]:
+            self._wait(lambda: not is_waiting(), time.monotonic() + _VERDICT_POLL)
+            self._stdout.flush()
+
+    def _await_verdict(self, exit_: dict[str, object]) -> None:
         """If the disk is nearly full, wait a while until this task is blamed for that or there is room again.
 
         Without this wait, a task could fill the disk and exit between two of the daemon's polls.
@@ -173,8 +207,7 @@ class Supervisor:
             return not is_decided and self._space.may_be_to_blame(has_failed=bool(self._payload.exit_code))
 
         if is_undecided():
-            self._write("exit", exit_)
-            os.fsync(self._claim_file)
+            self._record_exit_early(exit_)
             deadline = time.monotonic() + _VERDICT_TIMEOUT
             while is_undecided() and time.monotonic() < deadline:
                 self._wait(lambda: self._space.verdict, time.monotonic() + _VERDICT_POLL)
@@ -231,7 +264,7 @@ class Supervisor:
 
         def is_over() -> bool:
             is_unwanted = self._socket.stop_requested or self._disowned or self._terminated or self._is_fenced()
-            return self._payload.exit_code is not None or is_unwanted or self._space.verdict is not None
+            return self._payload.exit_code is not None or is_unwanted or bool(self._space.verdict or self._stdout.error)
 
         def has_updates() -> bool:
             return is_over() or any(each.process.exit_code and each.due == _NEVER for each in self._sidecars)
@@ -250,7 +283,9 @@ class Supervisor:
             return protocol.DISOWNED
         if self._space.verdict:
             return self._space.verdict
-        return protocol.STOPPED if self._socket.stop_requested else protocol.TIMED_OUT
+        if self._socket.stop_requested:
+            return protocol.STOPPED
+        return protocol.STDOUT_LOST if self._stdout.error else protocol.TIMED_OUT
 
     def _is_fenced(self) -> bool:
         return self._fence is not None and self._fence.is_near
@@ -260,39 +295,44 @@ class Supervisor:
         return (self._fence is not None and self._fence.is_due) or self._space.verdict is not None
 
     def _stop_processes(self, roots: Callable[[], list[int]]) -> int:
-        """Stop the children that `roots` lists and their descendants, and return how many were signalled at first.
+        """Stop the children that `roots` lists and their descendants, and return how many were signalled one by one.
 
-        They get the job's stop signal, and SIGKILL after the grace period.
+        A main process whose scope is "main" gets the job's stop signal alone, and the others get it once that has
+        exited. There is one grace period for both steps, and whatever is left after it gets SIGKILL.
         """
-        count = self._signal(roots(), signal.Signals[f"SIG{self._launch['stop_signal']}"])
-        self._signal(roots(), signal.SIGCONT)
-        grace_ends = time.monotonic() + self._launch["grace"]
-        self._wait(lambda: self._disowned or self._must_kill_now() or not roots(), grace_ends)
+        number, grace_ends = (
+            signal.Signals[f"SIG{self._launch['stop_signal']}"],
+            time.monotonic() + self._launch["grace"],
+        )
+
+        def is_cut_short() -> bool:
+            return self._disowned or self._must_kill_now()
+
+        leaders, signalled, count = self._leaders(roots()), set[int](), 0
+        if mains := [leader for leader in leaders if self._scope(leader) == "main"]:
+            others = [leader for leader in leaders if leader not in mains]
+            signalled.update(processes.walk(others))
+            self._signals.stop_all(others, others, number)
+            for main in mains:
+                self._signals.to_main(main, number)
+            self._wait(lambda: is_cut_short() or not self._leaders(mains), grace_ends)
+        if not self._leaders(mains):
+            rest = [root for root in roots() if root not in signalled]
+            count = self._signals.stop_all(rest, self._leaders(rest), number)
+        self._wait(lambda: is_cut_short() or not roots(), grace_ends)
         give_up = time.monotonic() + _KILL_TIMEOUT
         while roots() and time.monotonic() < give_up:
-            self._signal(self._own_children() if self._must_kill_now() else roots(), signal.SIGKILL)
+            doomed = self._own_children() if self._must_kill_now() else roots()
+            self._signals.to_all(doomed, self._leaders(doomed), signal.SIGKILL)
             self._wait(lambda: not roots(), time.monotonic() + _KILL_PAUSE)
         return count
 
-    def _signal(self, roots: list[int], number: int) -> int:
-        """Signal these children and their descendants, and return how many were signalled one by one.
+    def _scope(self, leader: int) -> str:
+        return self._launch.get("stop_scope") or ("all" if self._signals.main_is_shell(leader) else "main")
 
-        A process group is signalled as a whole while its leader is not yet reaped, which keeps its ID from being
-        reused. The group is paused until the processes outside it have been found: if it died first, its orphans would
-        be reparented during the walk, and be missed.
-        """
-        leaders = [each.pid for each in self._managed() if each.exit_code is None and each.pid in roots]
-        if self._runc:  # runc forwards signals to its container, which dies as a whole when runc is killed.
-            _signal_groups(leaders, number)
-            if number == signal.SIGWINCH:  # runc does not forward this signal: it resizes its own terminal instead.
-                for first in (pid for leader in leaders for pid in processes.children(leader)):
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(first, number)
-            return 0
-        _signal_groups(leaders, signal.SIGSTOP)
-        count = sum(processes.signal_tree(root, number, lambda pid: os.getpgid(pid) not in leaders) for root in roots)
-        _signal_groups(leaders, number)
-        return count
+    def _leaders(self, among: list[int]) -> list[int]:
+        """Return those of these children that were started as the payload or a sidecar, and are not reaped yet."""
+        return [each.pid for each in self._managed() if each.exit_code is None and each.pid in among]
 
     def _managed(self) -> list[Child]:
         return [self._payload, *(sidecar.process for sidecar in self._sidecars)]
@@ -307,13 +347,14 @@ class Supervisor:
 
     def _wait(self, condition: Callable[[], object], deadline: float = _NEVER) -> None:
         """Run the event loop until the condition holds or the deadline passes. Output alone causes no new check."""
-        pipes = {capture.pipe: capture for capture in self._captures}
         should_check, checked_at = True, time.monotonic()
         while not (should_check and condition()) and (left := deadline - time.monotonic()) > 0:
+            pipes = {capture.pipe: capture for capture in self._captures if not capture.is_paused}
             is_idle = self._socket.is_connected and not any(capture.is_behind for capture in self._captures)
             due = max(0, min(self._space.due, self._recent_kills.due) - time.monotonic())
             timeout = min(left, due, _NEVER if is_idle else _DISOWN_CHECK_INTERVAL)
             timeout = min(timeout, self._fence.timeout()) if self._fence else timeout
+            timeout = min(timeout, _KILL_PAUSE) if self._signals.poll() else timeout
             ready, _, _ = select.select([self._signal_pipe, *pipes, *self._socket.descriptors()], [], [], timeout)
             for descriptor in ready:
                 if descriptor in pipes:
@@ -332,17 +373,12 @@ class Supervisor:
                     capture.flush()
                 if not os.path.exists(protocol.LAUNCH):
                     self._disowned = should_check = True
+            should_check |= self._stdout.error is not None
 
     def _note_exit(self, pid: int, exit_code: int) -> None:
         for process in self._managed():
             if process.pid == pid and process.exit_code is None:
                 process.exit_code = exit_code
-
-
-def _signal_groups(leaders: list[int], number: int) -> None:
-    for leader in leaders:
-        with contextlib.suppress(OSError):
-            os.killpg(leader, number)
 
 
 def _sync_directory(path: str) -> None:

@@ -51,12 +51,14 @@ FILLED_DISK, OVER_DISK_LIMIT = "out of disk space", "out of disk space: over its
 `FILLED_DISK`: the task was filling the node's disk. `OVER_DISK_LIMIT`: it passed its own limit. In both cases the task
 is killed at once, if it has not exited yet, and its working files are deleted.
 """
+STDOUT_LOST = "its stdout could not be stored"
+"""The `ending` of a batch task that was stopped or failed because a part of its stdout could not be written."""
 
 LINEAGE = "RAFTCTL_LINEAGE"
 """An environment variable with a random value, by which a task's processes are found if its supervisor is killed."""
 
 SEGMENTS = 8
-"""The most files that one output stream is stored in, each named by its offset. The first and the newest are kept."""
+"""The most files that one log is stored in, each named by its offset. The first and the newest are kept."""
 
 
 @cache

@@ -82,7 +82,8 @@ class TaskNode:
             if piece.skipped:
                 (on_cut or cuts.append)(
                     f"its {self._sidecar or stream} was cut: {piece.skipped:,} bytes after the first "
-                    f"{piece.offset - piece.skipped:,} were not kept. The limit is 64 MiB, unless the disk is full"
+                    f"{piece.offset - piece.skipped:,} were not kept. "
+                    "A node keeps 64 MiB of a log and all of a batch task's stdout, unless disk space runs out"
                 )
             if limit is None and not follow:
                 limit = piece.written

@@ -1,13 +1,21 @@
 """Which tasks' directories the garbage collector deletes, and when."""
 
+import asyncio
 import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from raftctl.runner.gc import GarbageCollector, TaskRetention
-from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
+from raftctl.runner.output.server import OutputServer
+from raftctl.runner.task_directory import SHARED_ROOT, Launch, TaskDirectory
 from statemachine.model.jobs.tasks import Report, TaskState
+from statemachine.protocol.requests.cluster import ReadOutput
+from statemachine.runtime.concurrency import running
+from tests.raftctl.host import until
+
+DAY = 86400
 
 
 class EndedTasks:
@@ -17,14 +25,15 @@ class EndedTasks:
         self.root, self.state_store, self.room = root, state_store, 10_000
         root.mkdir()
 
-    def add(self, task, age, *, unread=False, size=0):
+    def add(self, task, age, *, unread=False, has_stderr=False, size=0):
         """Add a task that ended `age` seconds ago, or one that is still running if there is no age."""
         (self.root / task / "work").mkdir(parents=True)
         (self.root / task / "work/file").write_bytes(b"x" * size)
         with self.state_store.transaction():
             self.state_store.add({task: 0})
             if age is not None:
-                self.state_store.end(Report(task, TaskState.SUCCEEDED), has_stdout=unread, has_files=False)
+                report = Report(task, TaskState.SUCCEEDED)
+                self.state_store.end(report, has_stdout=unread, has_files=False, has_stderr=has_stderr)
                 self.state_store.settle([task], time.time() - age)
 
     def tasks(self):
@@ -52,6 +61,54 @@ async def test_old_tasks_are_collected_read_or_not_and_live_ones_never(ended):
 
     assert await ended.sweep(seconds=1000) == {"young", "live"}
     assert ended.state_store.row("old").collected == "because of its age"
+
+
+async def test_by_default_only_a_task_that_a_restored_cluster_does_not_know_is_collected_for_its_age(
+    ended, monkeypatch
+):
+    async def follow(*_):
+        yield
+        await asyncio.Event().wait()
+
+    async def read(_, asked):
+        return [task for task in asked if task.startswith("unknown")], time.time()
+
+    ended.add("recorded", 70 * DAY)
+    ended.add("unknown-old", 8 * DAY, unread=True)
+    ended.add("unknown-young", 6 * DAY, unread=True)
+    monkeypatch.setattr("raftctl.runner.gc._UNKNOWN_TASK_INTERVAL", 0.05)
+
+    async with running(ended.collector().run(SimpleNamespace(follow=follow, read=read), "node", [])):
+        await until(lambda: "unknown-old" not in ended.tasks())
+        assert ended.tasks() == {"recorded", "unknown-young"}
+
+        monkeypatch.setattr("raftctl.runner.gc._UNKNOWN_TASK_AGE", 5 * DAY)
+        await until(lambda: "unknown-young" not in ended.tasks())
+
+    assert await ended.sweep() == {"recorded"}
+
+
+@pytest.mark.parametrize("streams", [("stdout", "stderr"), ("stderr", "stdout")])
+async def test_a_failed_task_is_kept_until_both_of_its_streams_have_been_read(ended, streams):
+    ended.add("failed", 9000, unread=True, has_stderr=True)
+    ended.room, server = 0, OutputServer(ended.root, ended.state_store)
+
+    for stream in streams:
+        await server.read_output(ReadOutput("node", "failed", stream, 0, False, tail=1))
+        assert await ended.sweep(tasks=0) == {"failed"}
+        await server.read_output(ReadOutput("node", "failed", stream, 0, False))
+
+    assert await ended.sweep(tasks=0) == set()
+
+
+async def test_a_short_disk_takes_the_working_files_of_an_unread_failure_unless_they_are_results(ended):
+    for task, outputs in (("scratch", []), ("results", ["file"])):
+        ended.add(task, 10, has_stderr=True, size=2**20)
+        TaskDirectory(ended.root / task).write_launch(Launch(task, ["false"], {}, outputs=outputs))
+    ended.room = 0
+
+    assert await ended.sweep() == {"scratch", "results"}
+    assert list(ended.root.glob("*/work/file")) == [ended.root / "results/work/file"]
 
 
 async def test_the_oldest_are_collected_past_the_count_but_not_before_they_are_read(ended):

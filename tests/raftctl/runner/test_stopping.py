@@ -1,6 +1,8 @@
 """Signals, grace, timeouts and sidecars, with real supervisors."""
 
 import os
+import shutil
+import sys
 import time
 from unittest.mock import Mock
 
@@ -24,6 +26,101 @@ def noting(name, signal="TERM", then="exit"):
 
 def shell(code):
     return ["sh", "-c", code]
+
+
+SERVER = f"""
+import os, signal, subprocess, sys, time
+
+def stop(*_):
+    time.sleep(0.3)
+    while sys.argv[1:] == ["last"] and open("signalled", "a").tell() < len("worker\\n") * 2:
+        time.sleep(0.02)
+    print("server", file=open("signalled", "a"), flush=True)
+    if sys.argv[1:] != ["stubborn"]:
+        os._exit(0)
+
+signal.signal(signal.SIGTERM, stop)
+subprocess.Popen(["sh", "-c", os.environ.get("WORKER", {noting("worker")!r})])
+subprocess.run(["sh", "-c", {f"setsid sh -c '{noting('worker')}' &"!r}])
+time.sleep(600)
+"""
+"""A server that is slow to act on SIGTERM. One worker is its child, and the other has left its session and its tree."""
+MAIN_FIRST, ALL_AT_ONCE = ["server", "worker", "worker"], ["worker", "worker", "server"]
+
+
+@pytest.fixture
+def server(tmp_path):
+    (tmp_path / "server.py").write_text(SERVER)
+    return [sys.executable, "-S", str(tmp_path / "server.py")]
+
+
+async def stop_when_ready(host, command, **details):
+    """Stop a task once the server's workers are ready, and return its report and the seconds that it took to stop."""
+    attempt = host.attempt(command, **details)
+    async with running(attempt.run()) as run:
+        await until(lambda: len(host.written("ready")) == 2)
+        asked = time.time()
+        attempt.stop()
+        ending = await run
+    assert not any(is_alive(int(pid)) for pid in host.written("ready"))
+    return ending, ending.ended_at - asked
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "scope", "order"),
+    [
+        pytest.param([], None, MAIN_FIRST, id="a program"),
+        pytest.param(["env", "A=b"], None, MAIN_FIRST, id="a program behind env"),
+        pytest.param(["sh", "-c", 'exec "$@"', "sh"], None, MAIN_FIRST, id="a shell that has become the program"),
+        pytest.param([], "all", ALL_AT_ONCE, id="all"),
+        pytest.param(["./script"], None, ALL_AT_ONCE, id="a script"),
+        pytest.param(["env", "bash", "./script"], None, ALL_AT_ONCE, id="a shell behind env"),
+        pytest.param(["busybox", "sh", "./script"], None, ALL_AT_ONCE, id="busybox"),
+        pytest.param(["sh", "-c", "trap 'kill $!; wait' TERM; \"$@\" & wait", "sh"], "main", MAIN_FIRST, id="main"),
+    ],
+)
+async def test_the_main_process_gets_the_signal_first_unless_it_is_a_shell(
+    host, tmp_path, server, wrapper, scope, order
+):
+    if wrapper[:1] == ["busybox"] and not shutil.which("busybox"):
+        pytest.skip("needs busybox")
+    (script := tmp_path / "script").write_text('#!/bin/sh\ntrap : TERM\n"$@"\n:\n')
+    script.chmod(0o755)
+    wrapper = [str(script) if word == "./script" else word for word in wrapper]
+    command = [*wrapper, *server, *["last"] * (order is ALL_AT_ONCE)]
+
+    ending, _ = await stop_when_ready(host, command, stop_scope=scope, grace=20)
+
+    assert (ending.state, host.written("signalled")) == ("stopped", order)
+
+
+async def test_a_main_process_that_outlasts_the_grace_is_killed_with_all_the_others(host, server):
+    ending, seconds = await stop_when_ready(host, [*server, "stubborn"], grace=1)
+
+    assert (ending.exit_code, "worker" in host.written("signalled"), seconds >= 1) == (137, False, True)
+
+
+@pytest.mark.thorough
+async def test_the_processes_that_the_main_one_leaves_get_only_the_rest_of_its_grace(host, server, tmp_path):
+    (tmp_path / "server.py").write_text(SERVER.replace("sleep(0.3)", "sleep(3)"))
+
+    _, seconds = await stop_when_ready(host, ["env", f"WORKER={noting('worker', then=':')}", *server], grace=4)
+
+    assert 4 <= seconds < 3 + 4
+
+
+@pytest.mark.thorough
+async def test_a_timeout_signals_the_main_process_first(host, server):
+    ending = await host.attempt(server, timeout=3, grace=600).run()
+
+    assert (ending.reason, host.written("signalled")) == ("timed out", MAIN_FIRST)
+
+
+async def test_a_sidecars_main_process_gets_the_signal_first(host, server):
+    in_session = SERVER.replace("setsid ", "")
+    await stop_when_ready(host, ["sleep", "600"], sidecars={"server": [*server[:2], "-c", in_session]}, grace=600)
+
+    assert host.written("signalled") == MAIN_FIRST
 
 
 async def test_the_jobs_signal_reaches_the_whole_tree_and_sigkill_follows_the_grace(host):

@@ -21,7 +21,7 @@ from tests.system.services import rigs as services
 
 IMAGE = "cluster.local/box:1"
 VOLATILE = Path("/run/raftctl")
-_APPLETS = "sh cat echo env httpd id ls pwd sleep tail test touch true wget"
+_APPLETS = "sh cat echo env head httpd id ls pwd seq sleep tail test touch true wget"
 _SERVE = 'echo -n "$VERSION" >index.html; cat index.html >slow; trap exit TERM; echo serving; httpd -f -p 8000 & wait'
 _libc = ctypes.CDLL(None, use_errno=True)
 

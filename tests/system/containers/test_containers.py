@@ -283,3 +283,37 @@ def test_another_registry_is_pulled_from_with_its_ca_and_password(three, manager
     manager.run(*login, "--username", "ada", input=f"{PASSWORD}\n")
     assert finish(manager, image=name)[1] == "entry default\n"
     assert not list(VOLATILE.glob(f"{manager.id}/hosts-*"))
+
+
+def test_a_container_prints_100_mb_and_all_of_it_arrives(manager):
+    task, printed = finish(manager, command=["seq", "13000000"])
+
+    assert task.state == "succeeded" and len(printed) > 10**8
+    assert hash(printed) == hash(output("seq", "13000000"))
+
+
+def test_python_is_unbuffered_in_a_container_unless_its_job_or_its_image_says_otherwise(manager, layout):
+    system("umoci", "config", "--image", f"{layout}:1", "--tag", "buffered", "--config.env=PYTHONUNBUFFERED=")
+    system("skopeo", "copy", f"oci:{layout}:buffered", f"oci:{layout}-buffered:1")
+    system("umoci", "rm", "--image", f"{layout}:buffered")
+    manager.run("image", "push", f"{layout}-buffered", image := "cluster.local/buffered:1")
+    command = 'echo "[$PYTHONUNBUFFERED]"'
+
+    assert finish(manager, command=command)[1] == "[1]\n"
+    assert finish(manager, command=command, env={"PYTHONUNBUFFERED": ""})[1] == "[]\n"
+    assert finish(manager, command=command, image=image)[1] == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "stop", "printed"),
+    [
+        pytest.param("{child}; echo next", {}, "child", id="a shell starts no further command"),
+        pytest.param("trap : TERM; {child}; echo next", {}, "child next", id="a shell with a trap"),
+    ],
+)
+def test_the_stop_scope_holds_in_a_container(manager, script, stop, printed):
+    child = """sh -c 'trap "sleep 0.2; echo child; exit" TERM; sleep 600 & wait'"""
+
+    task, found = finish(manager, command=script.format(child=child), timeout="3s", stop={"grace": "10m"} | stop)
+
+    assert (task.reason, found.split()) == ("timed out", printed.split())

@@ -1,6 +1,8 @@
 """Nodes whose disks are filled, by a task or by something else."""
 
+import contextlib
 import os
+import sqlite3
 import sys
 
 import psutil
@@ -61,6 +63,7 @@ def test_each_way_of_filling_the_disk_fails_only_that_task_and_frees_its_space(s
         "ignoring SIGTERM": f"trap '' TERM; {DRIP.format('big')}",
         "a deleted file": f"exec 3> big; rm big; {DRIP.format('/dev/fd/3')}",
         "its output": "head -c 60M /dev/zero > big; yes | tee /dev/stderr",
+        "its stdout alone": "head -c 300M /dev/zero",
         "in the background": f"(trap '' TERM; {DRIP.format('big')}) & sleep 0.1",
         "cleaning up after itself": [sys.executable, "-c", "import os; os.posix_fallocate(os.open('f', 65), 0, 2**30)"],
     }
@@ -151,6 +154,42 @@ def test_when_something_else_fills_the_disk_no_task_is_blamed_and_none_starts_un
     small_disk.assert_unharmed()
 
 
+def test_results_and_failures_that_are_long_unread_stay_on_a_nearly_full_disk_and_no_task_starts(small_disk):
+    jobs, runner = small_disk.jobs, small_disk.runner
+    printed = small_disk.run("head -c 2M /dev/zero")
+    written = small_disk.run("head -c 2M /dev/zero > model", outputs=["model"])
+    failed = small_disk.run("head -c 2M /dev/zero > scratch; echo why >&2; exit 1")
+    read = small_disk.run("head -c 2M /dev/zero")
+    runner.stop()
+    with contextlib.closing(sqlite3.connect(runner.data_dir / "tasks.db")) as db, db:
+        db.execute("UPDATE tasks SET settled_at = unixepoch() - 30 * 86400 WHERE ending IS NOT NULL")
+    runner.start()
+    stdout(jobs, read)
+
+    (small_disk.disk.path / "other").write_bytes(bytes(int(small_disk.disk.free_mib() - 12) * 2**20))
+
+    eventually(lambda: not small_disk.directory(read).path.exists())
+    eventually(lambda: OUT_OF_SPACE in (small_disk.client.nodes.inspect(runner.name).reason or ""))
+    assert OUT_OF_SPACE in small_disk.manager.run("job", "why", waiting := submit(jobs, ["true"])).stdout
+    assert [task.node for task in jobs.tasks(waiting)] == [None]
+    assert (small_disk.directory(written).work / "model").stat().st_size == 2 * 2**20
+    assert b"".join(jobs.output(failed.id, "stderr")) == b"why\n"
+    assert len(stdout(jobs, printed)) == 2 * 2**20
+
+
+def test_a_batch_task_that_prints_while_something_else_has_filled_the_disk_waits_and_loses_nothing(small_disk, gate):
+    [task] = started(small_disk.jobs, name := submit(small_disk.jobs, gate.command("exec seq 1000000")))
+    small_disk.disk.fill()
+    eventually(lambda: not small_disk.runner.check("disk").ok)
+
+    gate.open()
+    eventually(lambda: not is_alive(task.pid) or psutil.Process(task.pid).io_counters().write_chars > 2**20)
+    small_disk.disk.free()
+
+    assert ended(small_disk.jobs, name).state == "succeeded"
+    assert stdout(small_disk.jobs, task).split() == [str(number + 1) for number in range(10**6)]
+
+
 def test_a_task_that_fails_because_another_has_filled_the_disk_is_run_again(small_disk, gate):
     complain = "[ $RAFTCTL_ATTEMPT != 1 ] || { echo 'write error: No space left on device' >&2; exit 1; }"
     started(small_disk.jobs, victim := submit(small_disk.jobs, gate.command(complain)))
@@ -170,6 +209,7 @@ def test_a_task_is_placed_only_where_its_disk_space_is_free_and_is_held_to_it(sm
     for script in ("head -c 11M /dev/zero > big", "exec 3> big; rm big; head -c 11M /dev/zero >&3; sleep 600"):
         task = small_disk.run(script, resources=limit)
         assert (task.state, OUT_OF_SPACE in task.reason, "10 MiB" in task.reason) == ("failed", True, True)
+    assert "10 MiB" in small_disk.run("head -c 11M /dev/zero", resources=limit).reason
     flagged = small_disk.manager.run(
         "run", "--disk-space", "1MiB", "--", "sh", "-c", "head -c 2M /dev/zero > f", code=None
     )

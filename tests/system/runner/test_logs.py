@@ -1,5 +1,8 @@
 """`task logs`, `job logs` and `task inspect`."""
 
+import hashlib
+import sys
+
 import pytest
 
 from tests.system.harness import TIMEOUT
@@ -76,3 +79,34 @@ def test_output_on_a_node_that_is_away_is_named_as_missing_and_the_rest_is_print
     assert (whole.stdout, single.stdout) == (f"{manager.name}\n", "")
     for done in (whole, single):
         assert f"slot {away['slot']} is missing: its node, {runner.name}, is not reachable" in done.stderr
+
+
+@pytest.mark.thorough
+def test_a_batch_task_prints_100_mb_and_all_of_it_arrives(cluster):
+    def digest_of(*arguments):
+        with manager.spawn(*arguments, text=False) as command:
+            digest = hashlib.file_digest(command.stdout, "sha256").hexdigest()
+            assert command.wait(TIMEOUT) == 0, command.stderr.read()
+        return digest
+
+    manager, runner = cluster.add(), cluster.add_runner()
+    script = "head -c 101M /dev/urandom | tee printed; sha256sum < printed >&2"
+
+    streamed = digest_of("run", "--name=big", "--node", runner.name, "--", "sh", "-c", script)
+
+    printed = manager.run("job", "logs", "big", "--stderr").stdout.split()[0]
+    assert (streamed, digest_of("job", "logs", "big")) == (printed, printed)
+
+
+@pytest.mark.thorough
+def test_what_a_python_task_printed_before_its_timeout_is_in_the_log(node):
+    script = "print('so far'); import time; time.sleep(600)"
+
+    assert node.run("run", "--timeout=3s", "--", sys.executable, "-S", "-c", script, code=1).stdout == "so far\n"
+
+
+def test_a_job_that_sets_pythonunbuffered_keeps_its_value(node):
+    script = "import sys; print(sys.stdout.write_through)"
+
+    assert node.run("run", "--", sys.executable, "-S", "-c", script).stdout == "True\n"
+    assert node.run("run", "--env=PYTHONUNBUFFERED=", "--", sys.executable, "-S", "-c", script).stdout == "False\n"

@@ -1,5 +1,11 @@
 """Services on real daemons, through updates, drains and deaths."""
 
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
 import pytest
 
 from tests.system.harness import TIMEOUT, eventually, is_alive
@@ -102,3 +108,39 @@ def test_a_drain_that_cannot_move_a_task_says_why_and_leaves_the_daemon_running(
 
     assert "web: waiting for a healthy replacement: no node can take a task: 1 node is cordoned" in refusal
     assert (running(node), eventually(node.status).node.state) == (before, "draining")
+
+
+def test_a_celery_worker_that_is_replaced_finishes_its_task_first(cluster, tmp_path):
+    [manager], app = cluster.form(1).nodes, Path(__file__).with_name("celery_app.py")
+    (tmp_path / "queue").mkdir()
+    worker = {
+        "name": "worker",
+        "kind": "service",
+        "command": [sys.executable, "-m", "celery", "-A", app.stem, "worker", "--concurrency=1"],
+        "files": [str(app)],
+        "env": {"BROKER": str(tmp_path)},
+        "stop": {"grace": "60s"},
+        "update": {"order": "stop-first"},
+    }
+    apply(manager, worker, "--wait")
+    subprocess.run([sys.executable, app], env=os.environ | worker["env"], check=True, timeout=TIMEOUT)
+    eventually((tmp_path / "started").exists)
+    [old] = running(manager, "worker")
+
+    apply(manager, worker | {"env": worker["env"] | {"VERSION": "2"}})
+    applied_at = time.time()
+    eventually(lambda: not is_alive(old.pid))
+
+    assert (tmp_path / "finished").exists(), manager.run("task", "logs", old.id, "--stderr").stdout
+    assert float((tmp_path / "finished").read_text()) > applied_at
+    assert (tmp_path / "started").read_text() == old.id
+
+
+def test_a_service_that_keeps_crashing_leaves_only_its_last_failures_on_the_node(cluster):
+    [manager] = cluster.form(1).nodes
+    apply(manager, {"name": "loop", "kind": "service", "command": "echo $RAFTCTL_ATTEMPT >&2; exit 1"})
+
+    with manager.connect() as client:
+        eventually(lambda: any(task.attempt >= 5 for task in client.jobs.tasks("loop")))
+
+    eventually(lambda: len(list(manager.data_dir.glob("tasks/*/stderr.0"))) == 2)

@@ -23,7 +23,7 @@ from raftctl.runner.drivers.containers.images import Image, ImageStore, Registry
 from raftctl.runner.drivers.containers.overlay import Overlay
 from raftctl.runner.drivers.containers.paths import ContainerPaths
 from raftctl.runner.drivers.fingerprint import DriverStatuses
-from raftctl.runner.drivers.process import Driver, PrepareRequest, read_job
+from raftctl.runner.drivers.process import DEFAULT_ENVIRONMENT, Driver, PrepareRequest, read_job
 from raftctl.runner.drivers.programs import ProgramFailed, Programs
 from raftctl.runner.linux.cgroups import Cgroups, ContainerCgroup
 from raftctl.runner.supervisor import protocol
@@ -252,7 +252,7 @@ def _environment(request: PrepareRequest, launch: Launch, image: Image, ip: str)
     from_image = {name: value for name, _, value in (pair.partition("=") for pair in image.defaults.env or ()) if name}
     disks = {f"RAFTCTL_DISK_{in_variable(name)}": path for name, path in _mount_paths(request.spec).items()}
     own = {"RAFTCTL_IP": ip, "RAFTCTL_WORK": runtime_spec.WORK}
-    return {"PATH": _DEFAULT_PATH} | from_image | launch.env | disks | own
+    return DEFAULT_ENVIRONMENT | {"PATH": _DEFAULT_PATH} | from_image | launch.env | disks | own
 
 
 def _stop_signal(image: Image) -> str:
