@@ -96,15 +96,15 @@ def _fields(name: str, key: YamlNode, value: YamlNode) -> Fields:
         return
     if value.kind != "mapping":
         raise YamlError(value.line, f"`{name}` takes a mapping")
-    parts = {inner.text.lower(): (inner, part) for inner, part in value.pairs() if not is_extension(inner.text)}
-    for inner, pair in parts.items():
-        yield from _fields(f"{name}.{inner}", *pair)
+    parts = [(inner, part) for inner, part in value.pairs() if not (is_extension(inner.text) or part.is_null)]
+    for inner, part in parts:
+        yield from _fields(f"{name}.{inner.text.lower()}", inner, part)
     if name == "healthcheck":
-        if "test" not in parts:
+        given = {inner.text.lower() for inner, _ in parts}
+        if "test" not in given:
             raise YamlError(key.line, "`healthcheck` needs `test`, because an image's own health check is never run")
-        for inner in ("interval", "timeout"):
-            if inner not in parts:
-                yield f"health.{inner}", _text(key, _HEALTH_DEFAULT)
+        for field in sorted({"interval", "timeout"} - given):
+            yield f"health.{field}", _text(key, _HEALTH_DEFAULT)
 
 
 def _with_field(mapping: YamlNode, path: list[str], value: YamlNode, conflict: str) -> YamlNode:
@@ -175,10 +175,10 @@ def _depends_on(value: YamlNode) -> Fields:
 
 
 def _restart(value: YamlNode) -> Fields:
-    if not re.fullmatch(_RESTART, value.text):
+    if not re.fullmatch(_RESTART, value.text.lower()):
         advice = "Write `kind: service` to restart a task whenever it ends, or `retries: N` to retry a failure"
         raise YamlError(value.line, f"`restart` takes no, always, unless-stopped or on-failure:N. {advice}")
-    policy, _, retries = value.text.partition(":")
+    policy, _, retries = value.text.lower().partition(":")
     yield "kind", _text(value, "batch" if policy in ("no", "on-failure") else "service")
     if retries:
         yield "retries", _text(value, retries)

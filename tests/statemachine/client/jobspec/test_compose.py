@@ -157,3 +157,9 @@ def test_an_unknown_field_gets_the_right_name_or_none(typed, meant):
     message = refusal(f'{HEAD}"{typed}": 1')
 
     assert message.partition("The nearest is ")[2] == (f"`{meant}`" if meant else "")
+
+
+def test_a_keyword_may_have_any_case_and_an_empty_key_takes_composes_default():
+    assert read(HEAD + "Restart: Always\nhealthcheck: {test: t, interval: }") == read(
+        HEAD + SERVICE + "health: {command: t, interval: 30, timeout: 30}"
+    )
