@@ -12,7 +12,7 @@ class Mutation(NamedTuple):
 
 ENGINE, RULES, LOG, SEAMS = "raft/engine.py", "raft/core.py", "raft/log.py", "raft/pysyncobj_adapter.py"
 COMPACTION, MEMBERSHIP, RING = "raft/compaction.py", "replica/consensus/membership.py", "model/cluster/gateways.py"
-LEASES = "model/disks/leases.py"
+LEASES, OUTAGES = "model/disks/leases.py", "model/jobs/outages.py"
 SUPERVISOR, TASK_GC = "../raftctl/runner/supervisor/main.py", "../raftctl/runner/gc.py"
 
 MUTATIONS = [
@@ -553,6 +553,72 @@ MUTATIONS = [
         "model/jobs/reconciler.py",
         " and losses.died_under(tx, node.id, task.placed_at or 0)",
         "",
+    ),
+    Mutation(
+        "test_a_service_is_replaced_when_its_node_is_down_and_a_batch_task_only_after_lost_after",
+        OUTAGES,
+        "_deadline(view, node, outage, job) <= view.clock",
+        "node.is_gone",
+    ),
+    Mutation(
+        "test_a_service_is_replaced_when_its_node_is_down_and_a_batch_task_only_after_lost_after",
+        OUTAGES,
+        " or job.rollout:\n        return node.is_gone",
+        ":\n        return node.is_gone",
+    ),
+    Mutation(
+        "test_why_names_the_node_and_the_time_left_and_removing_the_node_ends_the_wait",
+        OUTAGES,
+        "outage is None or node.leaving or",
+        "outage is None or",
+    ),
+    Mutation(
+        "test_stopping_a_job_gives_up_its_tasks_on_a_node_that_is_down",
+        OUTAGES,
+        "node.is_gone and job.state is JobState.STOPPED",
+        "False",
+    ),
+    Mutation(
+        "test_the_deadline_of_a_drain_ends_the_wait",
+        OUTAGES,
+        " or (task.evicted and node.is_gone)",
+        "",
+    ),
+    Mutation(
+        "test_a_global_jobs_slot_fails_only_after_lost_after",
+        OUTAGES,
+        "must_replan = True",
+        "pass",
+    ),
+    Mutation(
+        "test_lost_after_also_holds_for_a_node_that_was_stopped",
+        "model/cluster/heartbeats.py",
+        "losses.record_stop(tx, node_id)",
+        "pass",
+    ),
+    Mutation(
+        "test_a_node_that_returns_in_time_reports_what_ended_and_keeps_the_rest",
+        "model/cluster/heartbeats.py",
+        "losses.record_return(tx, node_id)",
+        "pass",
+    ),
+    Mutation(
+        "test_tasks_on_a_silent_node_count_only_against_a_concurrency_that_the_job_states",
+        "model/jobs/records.py",
+        " + losses.tasks_away(view, spec.name)",
+        "",
+    ),
+    Mutation(
+        "test_a_slot_fails_when_its_node_has_rebooted_under_it_three_times",
+        "model/jobs/losses.py",
+        "placed_at <= death.at and ",
+        "False and ",
+    ),
+    Mutation(
+        "test_a_task_keeps_its_disk_through_an_outage",
+        LEASES,
+        "job and job.rollout is None and",
+        "False and",
     ),
     Mutation(
         "test_the_quota_is_rolled_back_with_its_transaction",

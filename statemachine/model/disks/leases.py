@@ -21,13 +21,14 @@ import enum
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel import App, Record, Transaction, View, costs
+from statemachine.kernel import SECOND, App, Record, Transaction, View, costs
 from statemachine.kernel.errors import Conflict, Denied
 from statemachine.kernel.tables import watchable
 from statemachine.model import events
-from statemachine.model.cluster import nodes, record as cluster
+from statemachine.model.cluster import nodes, record as cluster, upgrades
 from statemachine.model.disks import records as disks
 from statemachine.model.disks.records import DiskSpec, VolumeState
+from statemachine.model.jobs import records as jobs
 from statemachine.model.jobs.tasks import Task
 from statemachine.model.kv import sessions
 
@@ -82,13 +83,17 @@ deadlines = app.table("deadlines", LeaseDeadline)
 by_deadline = deadlines.index("deadline", lambda deadline: deadline.at)
 
 
-def lease_ttl(view: View) -> int:
-    """Return the normal TTL of a lease on a shared disk.
+def lease_ttl(view: View, job_name: str) -> int:
+    """Return the normal TTL of a job's lease on a shared disk.
 
-    It is twice the node TTL, up to the longest session TTL, so a task survives a daemon that returns within the node
-    TTL.
+    It is twice the node TTL, so a task survives a daemon that returns within the node TTL. A batch job's lease lasts
+    for its `lost_after`, if that is longer. No lease outlasts the longest session TTL, because that is how long a
+    restored cluster waits for the leases that it does not know of.
     """
-    return min(2 * cluster.get(view).node_ttl, sessions.MAX_TTL)
+    ttl, job = 2 * cluster.get(view).node_ttl, view.get(jobs.jobs, job_name)
+    if job and job.rollout is None and upgrades.is_done(view):
+        ttl = max(ttl, int(jobs.current_spec(view, job).lost_after * SECOND))
+    return min(ttl, sessions.MAX_TTL)
 
 
 def of_task(view: View, task_id: str) -> list[Lease]:
@@ -109,7 +114,7 @@ def grant(tx: Transaction, task: Task, node_id: str, names: tuple[str, ...]) -> 
         tx.put(leases, disk.name, lease)
         events.record(tx, "disk", disk.name, f"is leased to {describe_holder(tx, lease)}, with token {lease.token}")
         if disk.spec.kind == "shared":
-            tx.put(deadlines, task.id, LeaseDeadline(tx.clock + lease_ttl(tx)))
+            tx.put(deadlines, task.id, LeaseDeadline(tx.clock + lease_ttl(tx, task.job)))
     disks.set_waiting(tx, task.job, ())
 
 
@@ -145,7 +150,7 @@ def renew(tx: Transaction, node_id: str, task_id: str, before_stop: bool) -> Lea
     _require_own(held[0], node_id)
     if (deadline := tx.get(deadlines, task_id)) is None:
         return LeaseGrant(tuple(held), None)
-    ttl = sessions.MAX_TTL if before_stop else lease_ttl(tx)
+    ttl = sessions.MAX_TTL if before_stop else lease_ttl(tx, held[0].job)
     tx.put(deadlines, task_id, LeaseDeadline(max(deadline.at, tx.clock + ttl)))
     return LeaseGrant(tuple(held), ttl)
 

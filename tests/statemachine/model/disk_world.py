@@ -19,7 +19,8 @@ TERM, HOLD = 2 * NODE_TTL, 300
 
 
 def batch(name="job", on=("data",), **fields):
-    return spec(name, disks=tuple(map(Mount, on)), **fields)
+    """A batch job whose tasks are given up as soon as their node is down, unless it is given a `lost_after`."""
+    return spec(name, disks=tuple(map(Mount, on)), **{"lost_after": 0.0} | fields)
 
 
 def database(version="1", on=("data",), name="db", **fields):

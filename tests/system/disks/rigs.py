@@ -109,7 +109,8 @@ class Disk:
         """A child of the payload appends to the journal fifty times a second. Both ignore the stop signal."""
         write = f'read now _ < /proc/uptime; echo "${self.fence} $RAFTCTL_NODE $RAFTCTL_JOB $now" >> journal'
         script = f"trap '' TERM; n=0; while [ $((n += 1)) -le {times} ]; do {write}; sleep 0.02; done & wait"
-        return self.submit(script, **{"stop": {"grace": 0.1}, **fields})
+        shortest_lease = {} if fields.get("kind") == "service" else {"lost_after": 0}
+        return self.submit(script, **{"stop": {"grace": 0.1}, **shortest_lease, **fields})
 
     def end_jobs(self):
         for name in self.jobs:

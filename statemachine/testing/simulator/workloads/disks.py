@@ -18,8 +18,8 @@ LOCAL, SHARED = "local", "shared"
 _SERVICE = JobSpec("store", ("serve",), service=Service(update=UpdateSpec(order="stop-first")), disks=(Mount(SHARED),))
 _BATCH = (
     JobSpec("one", ("write",), 2, disks=(Mount(LOCAL),)),
-    JobSpec("both", ("write",), disks=(Mount(LOCAL), Mount(SHARED))),
-    JobSpec("other", ("write",), disks=(Mount(SHARED),)),
+    JobSpec("both", ("write",), disks=(Mount(LOCAL), Mount(SHARED)), lost_after=10.0),
+    JobSpec("other", ("write",), disks=(Mount(SHARED),), lost_after=0.0),
 )
 
 

@@ -93,7 +93,9 @@ class OutageChecker:
             elif change.new is None:
                 return
             elif change.table is sessions.sessions:
-                if change.old is None or change.old.deadline != change.new.deadline:
+                # A runner that dials in gets a session at once, but it has not returned until it registers.
+                is_down = (record := view.get(nodes.nodes, change.key)) and record.state is nodes.NodeState.DOWN
+                if not is_down and (change.old is None or change.old.deadline != change.new.deadline):
                     last_heard[change.key] = view.clock
             elif change.table is jobs.jobs:
                 violation = (job := view.get(jobs.jobs, change.key)) and _check_counts(view, job)

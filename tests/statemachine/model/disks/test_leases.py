@@ -173,9 +173,6 @@ def test_a_task_that_the_cluster_has_given_up_may_not_claim_its_disks(disk_world
     assert disk_world.call(leases.claim, "a", task.id) == leases.LeaseGrant((disk_world.lease(),), None)
 
     disk_world.go_down("a")
-    assert disk_world.call(leases.claim, "a", task.id).leases == (disk_world.lease(),)
-    disk_world.silence("a")
-    disk_world.settle()
     with raises_code("lease_releasing"):
         disk_world.call(leases.claim, "a", task.id)
 

@@ -58,7 +58,7 @@ def tokens_that_shrink(patch):
 
 
 def a_lease_that_never_expires(patch):
-    patch.setattr(leases, "lease_ttl", lambda _: 2**50)
+    patch.setattr(leases, "lease_ttl", lambda *_: 2**50)
 
 
 def placing_a_task_away_from_its_disk(patch):
