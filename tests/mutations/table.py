@@ -666,7 +666,7 @@ MUTATIONS = [
         "False",
     ),
     Mutation(
-        "test_the_jobs_signal_reaches_the_whole_tree_and_sigkill_follows_the_grace",
+        "test_the_main_process_gets_the_signal_first_unless_it_is_a_shell",
         SUPERVISOR,
         "self._signals.main_is_shell(leader)",
         "False",

@@ -48,6 +48,7 @@ def test_a_task_gets_its_own_variables_and_none_of_the_daemons_secrets(cluster):
     seen = dict(line.split("=", 1) for line in output.splitlines())
     assert len(bytes.fromhex(seen.pop("RAFTCTL_LINEAGE"))) == 16
     assert {name: value for name, value in seen.items() if not name.startswith(("LC_", "TZ", "LANGUAGE"))} == {
+        "PYTHONUNBUFFERED": "1",
         **{name: cluster.env[name] for name in ("PATH", "HOME", "LANG")},
         "GREETING": "a=b c",
         "RAFTCTL_JOB": "env",
