@@ -69,7 +69,12 @@ if TYPE_CHECKING:
     from statemachine.model.jobs.plan import JobChange as JobChange
     from statemachine.model.jobs.retention import Retention as Retention
     from statemachine.model.jobs.secrets import SecretInfo as SecretInfo
-    from statemachine.model.jobs.views import JobInfo as JobInfo, TaskInfo as TaskInfo, Why as Why
+    from statemachine.model.jobs.views import (
+        IterationInfo as IterationInfo,
+        JobInfo as JobInfo,
+        TaskInfo as TaskInfo,
+        Why as Why,
+    )
     from statemachine.model.services.endpoints import ServiceAddress as ServiceAddress
     from statemachine.replica.watch.rows import RowChange as RowChange
     from statemachine.runtime.logs import enable_logging as enable_logging
@@ -83,6 +88,7 @@ else:
         "Invite": "client.api.nodes",
         "Job": "client.jobspec.job",
         "JobChange": "model.jobs.plan",
+        "IterationInfo": "model.jobs.views",
         "JobInfo": "model.jobs.views",
         "NetworkInfo": "model.containers.subnets",
         "Replica": "embedded.blocking",

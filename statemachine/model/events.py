@@ -7,6 +7,8 @@ the replicated state, so the wording that a released command uses must not chang
 from itertools import islice
 from typing import Literal
 
+from msgspec.structs import replace
+
 from statemachine.kernel import App, Record, Transaction, View
 from statemachine.kernel.tables import watchable
 
@@ -28,6 +30,8 @@ class EventRecord(Record):
     subject: str
     """The name of the node, job or disk that the event is about."""
     message: str
+    user: str | None = None
+    """The user whose request caused the event, if one did."""
 
 
 class EventCount(Record):
@@ -43,9 +47,19 @@ counts = watchable(app.table("counts", EventCount), "reader")
 """The number of events recorded, keyed by kind. The empty key holds the total of all kinds."""
 
 
-def record(tx: Transaction, kind: Kind, subject: str, message: str) -> None:
-    """Add an event to the log. `message` continues a sentence that begins with `subject`."""
-    event = EventRecord(_increment(tx, ""), tx.now, kind, subject, message[:_MAX_MESSAGE])
+def user_of(tx: Transaction) -> str | None:
+    """Return the name of the user who called the command, or `node:NAME` if a manager's own access was used."""
+    return tx.caller and tx.caller.removeprefix("user:")
+
+
+def record(tx: Transaction, kind: Kind, subject: str, message: str, user: str | None = None) -> None:
+    """Add an event to the log. `message` continues a sentence that begins with `subject`.
+
+    A named user who called the command is always recorded. A manager also calls commands from its hooks, so it is
+    recorded only if it is passed as `user`.
+    """
+    user = user or (user_of(tx) if tx.caller and tx.caller.startswith("user:") else None)
+    event = EventRecord(_increment(tx, ""), tx.now, kind, subject, message[:_MAX_MESSAGE], user)
     tx.put(events, (kind, _increment(tx, kind) % KEPT_OF_A_KIND), event)
 
 
@@ -61,10 +75,16 @@ def note_election(tx: Transaction, leader: str, term: int) -> None:
     record(tx, "election", leader, f"leads term {term}")
 
 
-@app.query(name="page", role="reader")
+@app.query(name="page_with_users", role="reader")
 def page(view: View, after: int) -> list[EventRecord]:
     """Return the next page of events whose numbers are greater than `after`."""
     return [event for _, event in islice(view.find(in_order, start=(after + 1,)), PAGE)]
+
+
+@app.query(name="page", role="reader")
+def page_without_users(view: View, after: int) -> list[EventRecord]:
+    """Return a page of events in the only form that a client or a gateway of release 0.1 knows."""
+    return [replace(event, user=None) for event in page(view, after)]
 
 
 def _increment(tx: Transaction, kind: str) -> int:

@@ -52,6 +52,8 @@ class Event(msgspec.Struct, frozen=True):
     kind: str
     subject: str
     message: str
+    user: str | None = None
+    """The user whose request caused the event, if one did."""
 
 
 class LocalNode(msgspec.Struct, frozen=True):

@@ -13,6 +13,7 @@ class Mutation(NamedTuple):
 ENGINE, RULES, LOG, SEAMS = "raft/engine.py", "raft/core.py", "raft/log.py", "raft/pysyncobj_adapter.py"
 COMPACTION, MEMBERSHIP, RING = "raft/compaction.py", "replica/consensus/membership.py", "model/cluster/gateways.py"
 LEASES, OUTAGES = "model/disks/leases.py", "model/jobs/outages.py"
+HISTORY, ITERATIONS = "model/jobs/history.py", "model/jobs/iterations.py"
 SUPERVISOR, TASK_GC = "../raftctl/runner/supervisor/main.py", "../raftctl/runner/gc.py"
 
 MUTATIONS = [
@@ -520,8 +521,8 @@ MUTATIONS = [
     ),
     Mutation(
         "test_waiting_for_a_job_does_not_report_a_failure_that_a_rerun_is_undoing",
-        "client/api/jobs.py",
-        "if first.is_over:",
+        "client/api/iterations.py",
+        "if last.is_over:",
         "if False:",
     ),
     Mutation(
@@ -718,5 +719,41 @@ MUTATIONS = [
         "model/scheduling/eligibility.py",
         "spec.stop_scope is not None",
         "False",
+    ),
+    Mutation(
+        "test_unfetched_results_are_kept_besides_until_they_are_fetched_or_removed",
+        HISTORY,
+        "iteration.is_unfetched or _is_last",
+        "_is_last",
+    ),
+    Mutation(
+        "test_the_last_failure_is_kept_besides_until_the_retention_period_ends",
+        HISTORY,
+        " or _is_last_failure(view, iteration)",
+        "",
+    ),
+    Mutation(
+        "test_a_very_large_iteration_is_reduced_to_its_counts_and_failures_once_fetched",
+        HISTORY,
+        "iteration.is_unfetched or iteration.is_being",
+        "iteration.is_being",
+    ),
+    Mutation(
+        "test_an_edit_during_a_scheduled_run_reaches_no_stage_until_the_next_run",
+        ITERATIONS,
+        "if is_later and (edited",
+        "if (edited",
+    ),
+    Mutation(
+        "test_unfetched_results_of_an_earlier_iteration_keep_their_job",
+        "model/jobs/retention.py",
+        " and not iterations.has_unfetched(tx, name)",
+        "",
+    ),
+    Mutation(
+        "test_a_fetch_of_an_earlier_result_does_not_cover_a_slots_later_one",
+        "model/jobs/fetches.py",
+        "ran_in <= self.iteration",
+        "self.iteration",
     ),
 ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+from collections.abc import Iterator
 
 import click
 from msgspec.structs import replace
@@ -13,6 +14,10 @@ from raftctl.cli.support.invocation import Command, Invocation
 from statemachine.client.jobspec import file as job_file
 
 _NODES_LISTED = 8
+_EFFECTS = {
+    "in_place": "The change affects no task, so nothing is started or stopped",
+    "next_run": "The change takes effect at its next run, and nothing is stopped",
+}
 _files = click.option(
     "-f",
     "--file",
@@ -28,13 +33,14 @@ _files = click.option(
 @click.command(cls=Command)
 @_files
 @click.option("--wait", is_flag=True, help="Wait until each job has succeeded or is healthy, unless it has a schedule.")
-def apply(invocation: Invocation, files: tuple[str, ...], wait: bool) -> int:
+@click.option("--force", is_flag=True, help="Also replace another user's job that is running or has a schedule.")
+def apply(invocation: Invocation, files: tuple[str, ...], wait: bool, force: bool) -> int:
     """Create or update all the jobs of a file, or none of them.
 
-    No job is removed, and no unchanged job is rerun. A change stops a batch job's tasks, and replaces a service's tasks
-    in a rolling update.
+    No job is removed, and no unchanged job is rerun. A change to what a batch job runs stops its tasks, or waits for
+    its next run if it has a schedule. A service's tasks are replaced in a rolling update.
     """
-    return asyncio.run(_apply(invocation, invocation.connect_async(), _sources(files), wait))
+    return asyncio.run(_apply(invocation, _sources(files), wait, force))
 
 
 @click.command(cls=Command)
@@ -50,9 +56,9 @@ def _sources(files: tuple[str, ...]) -> list[str | io.BytesIO]:
     return [values.path_or_stdin(file, job_file.MAX_BYTES) for file in files]
 
 
-async def _apply(invocation: Invocation, cluster: sm.AsyncCluster, files: list[str | io.BytesIO], wait: bool) -> int:
-    async with cluster:
-        changes = await cluster.jobs.apply(files)
+async def _apply(invocation: Invocation, files: list[str | io.BytesIO], wait: bool, force: bool) -> int:
+    async with invocation.connect_async() as cluster:
+        changes = await cluster.jobs.apply(files, force=force)
         invocation.show(_document(changes), lambda: _list(changes))
         _warn(changes)
         awaited = [change for change in changes if wait and not change.recurring]
@@ -62,6 +68,10 @@ async def _apply(invocation: Invocation, cluster: sm.AsyncCluster, files: list[s
 async def _succeeds(cluster: sm.AsyncCluster, change: sm.JobChange) -> bool:
     """Wait for an applied job to end or become healthy, report on it, and return whether it succeeded."""
     name = change.name
+    if change.expired:
+        if change.expired != "succeeded":
+            printing.error(f"job {name} had {change.expired} when retention removed it.", "job_failed")
+        return change.expired == "succeeded"
     async with showing_progress(cluster, name):
         job = await cluster.jobs.wait(name)
     if job.rolled_back and job.iteration == change.iteration:  # The rollback was earlier, and restored this very spec.
@@ -81,14 +91,22 @@ def _list(changes: list[sm.JobChange]) -> None:
     words = {"create": "created", "update": "updated", "none": "unchanged"}
     printing.table((), [(change.name, words[change.action], f"iteration {change.iteration}") for change in changes])
     for change in changes:
-        if schedule := _describe_schedule(change):
-            print(f"{change.name}: {schedule}")
+        for line in _consequences(change, "are"):
+            print(f"{change.name}: {line}")
 
 
-def _describe_schedule(change: sm.JobChange) -> str | None:
+def _consequences(change: sm.JobChange, verb: str) -> Iterator[str]:
+    """Yield what a change means for the job's runs. `verb` says whether tasks "are" or "would be" stopped."""
+    if change.expired:
+        yield f"It had {change.expired} when retention removed it. To run it again, first `job rm` it"
+    if change.effect in _EFFECTS:
+        yield _EFFECTS[change.effect]
+    if change.stops:
+        yield f"Running tasks that {verb} stopped or replaced: {change.stops}"
     if change.schedule_stopped:
-        return f"Its schedule is stopped, until `raftctl job rerun {change.name}`"
-    return f"Next runs: {', '.join(each.isoformat() for each in change.next_runs)}" if change.next_runs else None
+        yield f"Its schedule is stopped, until `raftctl job rerun {change.name}`"
+    if change.next_runs:
+        yield f"Next runs: {', '.join(each.isoformat() for each in change.next_runs)}"
 
 
 def _warn(changes: list[sm.JobChange]) -> None:
@@ -104,11 +122,10 @@ def _describe(change: sm.JobChange) -> str:
             lines.append(f"  + {each.field}: {each.new}" if each.old is None else f"  - {each.field}: {each.old}")
         else:
             lines.append(f"  ~ {each.field}: {each.old} -> {each.new}")
-    if schedule := _describe_schedule(change):
-        lines.append(f"  {schedule}")
-    if change.stops:
-        lines.append(f"  Running tasks that would be stopped or replaced: {change.stops}")
-    if change.action != "none":
+    if change.owner and not change.owner.startswith("node:"):
+        lines.append(f"  It belongs to {change.owner}. Anyone else needs `apply --force`")
+    lines += (f"  {line}" for line in _consequences(change, "would be"))
+    if change.action != "none" and change.effect not in _EFFECTS:
         places = [f"{count} on {node}" for node, count in change.placements.items()]
         others = [f"others on {len(places) - _NODES_LISTED} more nodes"] * (len(places) > _NODES_LISTED)
         lines.append(f"  Its first tasks would go: {', '.join(places[:_NODES_LISTED] + others) or 'nowhere yet'}")

@@ -20,4 +20,5 @@ def events(invocation: Invocation, follow: bool) -> None:
 
 
 def _line(event: sm.Event) -> str:
-    return printing.escaped(f"{event.time:%Y-%m-%dT%H:%M:%SZ}  {event.kind:9}  {event.subject} {event.message}")
+    user = f" (by {event.user})" if event.user else ""
+    return printing.escaped(f"{event.time:%Y-%m-%dT%H:%M:%SZ}  {event.kind:9}  {event.subject} {event.message}{user}")

@@ -8,7 +8,7 @@ import click
 import msgspec
 
 import statemachine as sm
-from raftctl.cli.commands.task import log_options
+from raftctl.cli.commands.task import iteration_option, log_options
 from raftctl.cli.support import names, printing, values
 from raftctl.cli.support.following import STOP_TIMEOUT, collect, report_result, showing_progress
 from raftctl.cli.support.invocation import Group, Invocation, pass_async_cluster
@@ -16,7 +16,9 @@ from raftctl.cli.support.outputs import Outputs
 from raftctl.cli.support.streaming import Copier, tasks_with_output
 from statemachine.client.api.logs import Stream
 
-_HEADERS = ("NAME", "ID", "KIND", "STATE", "SLOTS", "COMPLETED", "FAILED", "RUNNING", "PENDING", "RESTARTS")
+_COUNTS = ("SLOTS", "COMPLETED", "FAILED", "RUNNING", "PENDING", "RESTARTS")
+_HEADERS = ("NAME", "ID", "KIND", "STATE", *_COUNTS, "USER", "STARTED", "ENDED", "SCHEDULE")
+_HISTORY_HEADERS = ("ITERATION", "RUN", "STATE", "CAUSE", "USER", "STARTED", "ENDED", "COMPLETED", "FAILED", "KEPT")
 
 
 @click.group(cls=Group)
@@ -25,22 +27,48 @@ def job() -> None:
 
 
 @job.command("ls")
-def list_jobs(invocation: Invocation) -> None:
-    """List the jobs."""
-    found = invocation.cluster.jobs.list()
+@click.option("--active", is_flag=True, help="List only the jobs that have not ended.")
+@click.option("--failed", is_flag=True, help="List only the jobs that have failed or have failed slots.")
+@click.option("--user", metavar="NAME", help="List only the jobs that this user submitted or applied.")
+def list_jobs(invocation: Invocation, active: bool, failed: bool, user: str | None) -> None:
+    """List the jobs, newest first."""
+    found = [
+        job
+        for job in invocation.cluster.jobs.list()
+        if not (active and job.state.is_final)
+        and not (failed and job.state != "failed" and not job.failed)
+        and user in (None, job.user)
+    ]
+    found.sort(key=lambda job: -job.submitted_at.timestamp() if job.submitted_at else 0)
     invocation.show_table(found, _HEADERS, map(_row, found))
 
 
 def _row(job: sm.JobInfo) -> tuple[object, ...]:
     counts = job.slots, job.completed, job.failed, job.running, job.pending, job.restarts
-    return job.name, job.id[:8], job.kind, "crash-loop" if job.crash_loop else job.state, *counts
+    state = "crash-loop" if job.crash_loop else job.state
+    return job.name, job.id[:8], job.kind, state, *counts, job.user, job.started_at, job.ended_at, job.schedule
 
 
 @job.command()
 @click.argument("name", type=names.JOB)
-def inspect(invocation: Invocation, name: str) -> None:
+def history(invocation: Invocation, name: str) -> None:
+    """List a job's iterations, newest first. The jobs of one run of a pipeline share a run number."""
+    found = invocation.cluster.jobs.history(name)
+    invocation.show_table(found, _HISTORY_HEADERS, map(_history_row, found))
+
+
+def _history_row(each: sm.IterationInfo) -> tuple[object, ...]:
+    kept = "summary" if each.is_summary else "all, unfetched" if each.unfetched else "all"
+    times = each.started_at, each.ended_at
+    return each.iteration, each.run, each.state, each.cause, each.user, *times, each.completed, each.failed, kept
+
+
+@job.command()
+@click.argument("name", type=names.JOB)
+@iteration_option
+def inspect(invocation: Invocation, name: str, iteration: int | None) -> None:
     """Show a job's state, and the counts of its slots."""
-    found = invocation.cluster.jobs.inspect(name)
+    found = invocation.cluster.jobs.inspect(name, iteration=iteration)
     fields = [(name, value) for name, value in msgspec.structs.asdict(found).items() if value is not None]
     invocation.show_table(found, (), fields)
 
@@ -48,25 +76,43 @@ def inspect(invocation: Invocation, name: str) -> None:
 @job.command()
 @click.argument("name", type=names.JOB)
 @log_options
-def logs(invocation: Invocation, name: str, stream: Stream, follow: bool, tail: int | None) -> int:
+@iteration_option
+@click.option("--slot", type=values.whole(0), help="Print only this slot's output.")
+@click.option("--prefix", is_flag=True, help="Put the slot and its item before each line.")
+def logs(
+    invocation: Invocation,
+    name: str,
+    stream: Stream,
+    follow: bool,
+    tail: int | None,
+    iteration: int | None,
+    slot: int | None,
+    prefix: bool,
+) -> int:
     """Print the stdout of each slot's last attempt, in slot order. A service shows its running tasks.
 
     With --follow, the lines of the tasks that are running are printed as they come.
     """
-    if follow and invocation.wants_json:
-        raise click.UsageError("--follow prints a stream, so it cannot go with --format json.")
+    if (follow or prefix) and invocation.wants_json:
+        raise click.UsageError("--follow and --prefix print plain text, so they cannot go with --format json.")
 
     async def print_logs() -> bool:
         async with invocation.connect_async() as cluster:
-            if follow:
-                copier = Copier(cluster, stream, sys.stdout.buffer, tail)
-                await copier.follow_job(name)
+            found = await cluster.jobs.inspect(name, iteration=iteration)
+            if slot is not None and slot >= found.slots and found.kind == "batch" and found.slots:
+                raise sm.NotFound(f"job {found.name} has no slot {slot}. Its slots are 0 to {found.slots - 1}.")
+            if follow and (found.running or not found.state.is_final):
+                copier = Copier(cluster, stream, sys.stdout.buffer, tail, prefix=prefix)
+                await copier.follow_job(name, iteration, slot)
                 return copier.complete
-            shown = tasks_with_output(await cluster.jobs.tasks(name))
-            async with Outputs(cluster, stream, tail=tail, as_json=invocation.wants_json) as outputs:
-                for task in shown:
-                    outputs.add(task)
-            return outputs.complete
+            shown = tasks_with_output(await cluster.jobs.tasks(name, iteration=iteration, slot=slot))
+            outputs = Outputs(cluster, stream, tail=tail, patient=follow, as_json=invocation.wants_json, prefix=prefix)
+            async with outputs:
+                outputs.add_in_order(shown)
+            if is_cut := found.is_summary and (slot is None or not shown):
+                cause = f"iteration {found.iteration} of job {found.name} has kept only its first failed tasks"
+                printing.error(cause, sm.OutputMissing.code)
+            return outputs.complete and not is_cut
 
     return 0 if asyncio.run(print_logs()) else 1
 
@@ -104,9 +150,10 @@ def stop(invocation: Invocation, name: str) -> None:
 
 @job.command()
 @click.argument("name", type=names.JOB)
-def why(invocation: Invocation, name: str) -> None:
+@iteration_option
+def why(invocation: Invocation, name: str, iteration: int | None) -> None:
     """Explain why a job's slots are waiting, or have failed."""
-    found = invocation.cluster.jobs.why(name)
+    found = invocation.cluster.jobs.why(name, iteration=iteration)
     heading = f"Job {found.name} {'has' if found.state.is_final else 'is'} {found.state}."
     if found.running == 0 and not found.state.is_final:
         heading = f"Service {found.name} has no task running."
@@ -122,12 +169,13 @@ def why(invocation: Invocation, name: str) -> None:
 @job.command()
 @click.argument("name", type=names.JOB)
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False))
+@iteration_option
 @pass_async_cluster
-async def fetch(invocation: Invocation, cluster: sm.AsyncCluster, name: str, folder: str) -> int:
+async def fetch(invocation: Invocation, cluster: sm.AsyncCluster, name: str, folder: str, iteration: int | None) -> int:
     """Copy a job's result files into DIR/<slot>/, as each slot ends."""
-    async with showing_progress(cluster, name) as bar:
-        slots = (await cluster.jobs.inspect(name)).slots
-        fetched = await collect(cluster, name, folder, bar, patient=False)
+    async with showing_progress(cluster, name, iteration=iteration) as bar:
+        slots = (await cluster.jobs.inspect(name, iteration=iteration)).slots
+        fetched = await collect(cluster, name, folder, bar, patient=False, iteration=iteration)
         if (unrun := slots - fetched.slots - len(fetched.missing)) > 0:
             bar.say(f"warning: job {name} has no files from {unrun:,} of its {slots:,} slots, which did not run.")
     message = (
@@ -140,10 +188,14 @@ async def fetch(invocation: Invocation, cluster: sm.AsyncCluster, name: str, fol
 @job.command()
 @click.argument("name", type=names.JOB)
 @click.option("--failed", is_flag=True, help="Rerun only the slots that did not succeed.")
-@click.option("--missing", is_flag=True, help="Rerun only the slots whose output is on a down or removed node.")
-def rerun(invocation: Invocation, name: str, failed: bool, missing: bool) -> None:
-    """Start a job's next iteration. A partial rerun keeps the results of the other slots."""
-    found = invocation.cluster.jobs.rerun(name, failed=failed, missing=missing)
+@click.option("--missing", is_flag=True, help="Rerun only the unfetched slots whose node is down or removed.")
+@click.option("--downstream", is_flag=True, help="Then rerun the jobs that come after it.")
+def rerun(invocation: Invocation, name: str, failed: bool, missing: bool, downstream: bool) -> None:
+    """Start a job's next iteration. A partial rerun keeps the results of the other slots.
+
+    A full rerun of a job that has a schedule runs its whole pipeline, as the schedule does.
+    """
+    found = invocation.cluster.jobs.rerun(name, failed=failed, missing=missing, downstream=downstream)
     message = f"Job {found.name} has begun iteration {found.iteration}. Follow it with `raftctl job wait {found.name}`."
     if (failed or missing) and found.state.is_final and found.completed + found.failed == found.slots > 0:
         message = f"Job {found.name} has no slot to run again."
@@ -189,7 +241,9 @@ def rollback(invocation: Invocation, name: str) -> None:
 
 @job.command("rm")
 @click.argument("name", type=names.JOB)
-def remove(invocation: Invocation, name: str) -> None:
-    """Remove a job that has ended. Its output can no longer be fetched."""
-    name = invocation.cluster.jobs.remove(name)
-    invocation.show_message({"name": name}, f"Removed job {name}.")
+@click.option("--iteration", type=values.whole(1), help="Remove only this earlier iteration.")
+def remove(invocation: Invocation, name: str, iteration: int | None) -> None:
+    """Remove a job that has ended, with its history. Its output can no longer be fetched."""
+    name = invocation.cluster.jobs.remove(name, iteration=iteration)
+    part = "" if iteration is None else f"iteration {iteration} of "
+    invocation.show_message({"name": name}, f"Removed {part}job {name}.")

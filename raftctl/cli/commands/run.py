@@ -57,6 +57,7 @@ _START_POLL = 0.02
     help="Lease a disk. Its path is in RAFTCTL_DISK_<NAME>.",
 )
 @click.option("--output", "outputs", metavar="GLOB", multiple=True, help="A pattern for each task's result files.")
+@click.option("--keep-runs", type=values.whole(0), default=10, help="How many earlier iterations to keep (10).")
 @click.option(
     "--collect",
     "folder",

@@ -13,13 +13,17 @@ from raftctl.cli.support.invocation import Group, Invocation, option_set, pass_a
 from raftctl.cli.support.streaming import Copier
 from statemachine.client.api.logs import Stream
 
-_HEADERS = ("ID", "JOB", "SLOT", "ATTEMPT", "NODE", "STATE", "EXIT", "REASON")
+_HEADERS = ("ID", "JOB", "SLOT", "ATTEMPT", "NODE", "STATE", "EXIT", "STARTED", "ITEM", "REASON")
+_LONGEST_ITEM = 40
 
 
 def _as_stream(_ctx: click.Context, _option: click.Parameter, stderr: bool) -> Stream:
     return "stderr" if stderr else "stdout"
 
 
+iteration_option = click.option(
+    "--iteration", type=values.whole(1), help="Use this iteration from `job history`, instead of the latest run."
+)
 log_options = option_set(
     click.option("-f", "--follow", is_flag=True, help="Keep printing until the job or task has ended."),
     click.option("--tail", type=values.whole(0, 2**62), help="Print only a task's last N lines."),
@@ -34,11 +38,19 @@ def task() -> None:
 
 @task.command("ls")
 @click.argument("job", type=names.JOB, required=False)
-def list_tasks(invocation: Invocation, job: str | None) -> None:
+@iteration_option
+def list_tasks(invocation: Invocation, job: str | None, iteration: int | None) -> None:
     """List the tasks of JOB, or of all jobs."""
-    found = invocation.cluster.jobs.tasks(job)
-    rows = ((t.id[:8], t.job, t.slot, t.attempt, t.node, t.state, t.exit_code, t.reason) for t in found)
-    invocation.show_table(found, _HEADERS, rows)
+    if job is None and iteration is not None:
+        raise click.UsageError("--iteration needs JOB.")
+    found = invocation.cluster.jobs.tasks(job, iteration=iteration)
+    invocation.show_table(found, _HEADERS, map(_row, found))
+
+
+def _row(task: sm.TaskInfo) -> tuple[object, ...]:
+    item = f"…{task.item[-_LONGEST_ITEM:]}" if task.item and len(task.item) > _LONGEST_ITEM else task.item
+    where = task.id[:8], task.job, task.slot, task.attempt, task.node
+    return *where, task.state, task.exit_code, task.started_at, item, task.reason
 
 
 @task.command()

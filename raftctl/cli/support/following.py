@@ -21,14 +21,16 @@ _REDRAW = 0.1
 
 
 @contextlib.asynccontextmanager
-async def showing_progress(cluster: sm.AsyncCluster, name: str, *, with_bar: bool = True) -> AsyncIterator[ProgressBar]:
+async def showing_progress(
+    cluster: sm.AsyncCluster, name: str, *, with_bar: bool = True, iteration: int | None = None
+) -> AsyncIterator[ProgressBar]:
     """Draw a job's progress bar during the block, and print the reason whenever the job is waiting."""
     bar = ProgressBar()
     bar.enabled &= with_bar
 
     async def draw() -> None:
         while bar.enabled:
-            job = await cluster.jobs.inspect(name)
+            job = await cluster.jobs.inspect(name, iteration=iteration)
             done, word = (job.completed, "done") if job.healthy is None else (job.healthy, "healthy")
             counts = f"{done}/{job.slots} {word}, {job.running} running" + f", {job.failed} failed" * bool(job.failed)
             bar.draw(job.name, done + job.failed, job.slots, counts)
@@ -38,7 +40,7 @@ async def showing_progress(cluster: sm.AsyncCluster, name: str, *, with_bar: boo
         said = None
         while True:
             await asyncio.sleep(_WAIT_CHECK)
-            job = await cluster.jobs.inspect(name)
+            job = await cluster.jobs.inspect(name, iteration=iteration)
             is_held_up = job.rollout or job.awaited_nodes or not job.running
             if job.reason != said and job.reason and is_held_up and not job.state.is_final:
                 bar.say(f"Job {job.name} is waiting: {(said := job.reason)}.")
@@ -76,7 +78,7 @@ async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo, *, streamed:
             "service_unhealthy",
         )
         return
-    ended = [task async for task in cluster.jobs.results(job.name)] if job.failed else []
+    ended = [task async for task in cluster.jobs.results(job.name, iteration=job.iteration)] if job.failed else []
     failed = [task for task in ended if is_failure(task.state, job.state)]
     for task in sorted(failed, key=lambda task: task.slot)[:_FAILURES_LISTED]:
         where = f" on {task.node}" if task.node else ""
@@ -87,7 +89,9 @@ async def report_failure(cluster: sm.AsyncCluster, job: sm.JobInfo, *, streamed:
     printing.error(f"job {job.name}: {job.reason}.{advice}", "job_failed")
 
 
-async def collect(cluster: sm.AsyncCluster, name: str, folder: str, bar: ProgressBar, *, patient: bool) -> sm.Fetched:
+async def collect(
+    cluster: sm.AsyncCluster, name: str, folder: str, bar: ProgressBar, *, patient: bool, iteration: int | None = None
+) -> sm.Fetched:
     """Fetch a job's result files into `folder`, and print an error for those that are missing."""
     listed = itertools.count(1)
 
@@ -95,7 +99,7 @@ async def collect(cluster: sm.AsyncCluster, name: str, folder: str, bar: Progres
         if next(listed) <= _FAILURES_LISTED:
             bar.error(f"the files of slot {slot} are missing: {cause}", sm.OutputMissing.code)
 
-    fetched = await cluster.jobs.fetch(name, folder, patient=patient, on_missing=on_missing)
+    fetched = await cluster.jobs.fetch(name, folder, iteration=iteration, patient=patient, on_missing=on_missing)
     if fetched.missing:
         bar.error(
             f"the files of {len(fetched.missing):,} of the slots are missing. If their node is gone for good, "

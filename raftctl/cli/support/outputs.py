@@ -5,13 +5,16 @@ import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import BinaryIO, Self
 
 import statemachine as sm
 from raftctl.cli.support import printing
 from raftctl.cli.support.progress import ProgressBar
 from statemachine.client.api.logs import NodeQueues, Stream
+
+_PREFIXED_AT_ONCE = 2**14
+"""The bytes of output that get their prefixes together. Short lines and a long item multiply their size."""
 
 
 async def write(file: BinaryIO, data: bytes) -> None:
@@ -23,6 +26,19 @@ async def write(file: BinaryIO, data: bytes) -> None:
             view = view[os.write(file.fileno(), view) :]
 
     await asyncio.to_thread(write_all)
+
+
+async def with_prefix(task: sm.TaskInfo, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Put the task's slot and item before each line of its output, and end its last line if that is unfinished."""
+    label = (f"[{task.slot}] " if task.item is None else f"[{task.slot} {printing.escaped(task.item)}] ").encode()
+    is_at_line_start = True
+    async for data in pieces:
+        for start in range(0, len(data), _PREFIXED_AT_ONCE):
+            part = data[start : start + _PREFIXED_AT_ONCE]
+            yield label * is_at_line_start + part[:-1].replace(b"\n", b"\n" + label) + part[-1:]
+            is_at_line_start = part.endswith(b"\n")
+    if not is_at_line_start:
+        yield b"\n"
 
 
 def wait_announcer(say: Callable[[str], object]) -> Callable[[str, str], None]:
@@ -51,10 +67,11 @@ class Outputs:
         patient: bool = False,
         tail: int | None = None,
         as_json: bool = False,
+        prefix: bool = False,
         bar: ProgressBar | None = None,
     ) -> None:
         self._cluster, self._stream, self._patient, self._as_json = cluster, stream, patient, as_json
-        self._bar, self._tail = bar or ProgressBar(), tail
+        self._bar, self._tail, self._prefix = bar or ProgressBar(), tail, prefix
         self._on_wait = wait_announcer(self._bar.say)
         self.complete = True
         self._unreachable: dict[str | None, sm.OutputMissing] = {}
@@ -62,9 +79,11 @@ class Outputs:
 
         These nodes are not asked again, as each task would cost a timeout. With `patient`, none is recorded.
         """
-        self._fetched: dict[int, list[tuple[int, int]]] = {}
-        """For each slot that has not been printed, the offset and size of its pieces in the temporary file."""
-        self._next_slot = 0
+        self._fetched: dict[int, tuple[int, list[tuple[int, int]]]] = {}
+        """For each position that has not been printed, its slot and where its pieces are in the temporary file."""
+        self._positions: dict[str, int] = {}
+        """The position of each task of `add_in_order`, by its ID. Any other task's position is its slot."""
+        self._next_position = 0
         self._printing = asyncio.Lock()
         self._group = asyncio.TaskGroup()
         self.add = NodeQueues(self._group, self._take).add
@@ -83,22 +102,29 @@ class Outputs:
             if error is None:
                 await self._finish()
 
+    def add_in_order(self, tasks: list[sm.TaskInfo]) -> None:
+        """Add all the tasks that are to be printed. Unlike with `add`, a slot may have several or none."""
+        for position, task in enumerate(tasks):
+            self._positions[task.id] = position
+            self.add(task)
+
     async def _take(self, task: sm.TaskInfo) -> None:
-        self._fetched[task.slot] = await self._spool_output(task)
+        self._fetched[self._positions.get(task.id, task.slot)] = task.slot, await self._spool_output(task)
         if not self._as_json and not self._printing.locked():
             async with self._printing:
-                while self._next_slot in self._fetched:
-                    await self._print(self._next_slot)
-                    self._next_slot += 1
+                while self._next_position in self._fetched:
+                    await self._print(self._next_position)
+                    self._next_position += 1
 
     async def _spool_output(self, task: sm.TaskInfo) -> list[tuple[int, int]]:
         pieces: list[tuple[int, int]] = []
         missing: sm.Error | None = self._unreachable.get(task.node)
         try:
             if missing is None:
-                async for data in self._cluster.jobs.output(
+                output = self._cluster.jobs.output(
                     task.id, self._stream, patient=self._patient, tail=self._tail, on_wait=self._on_wait
-                ):
+                )
+                async for data in with_prefix(task, output) if self._prefix else output:
                     pieces.append((self._spool.tell(), len(data)))
                     self._spool.write(data)
                     self._spool.flush()
@@ -111,19 +137,20 @@ class Outputs:
             self._bar.error(f"output of slot {task.slot} is missing: {missing}", sm.OutputMissing.code)
         return pieces
 
-    def _read(self, slot: int) -> Iterator[bytes]:
-        return (os.pread(self._spool.fileno(), size, offset) for offset, size in self._fetched.pop(slot))
+    def _read(self, position: int) -> Iterator[bytes]:
+        return (os.pread(self._spool.fileno(), size, offset) for offset, size in self._fetched.pop(position)[1])
 
-    async def _print(self, slot: int) -> None:
+    async def _print(self, position: int) -> None:
         with self._bar.paused() if sys.stdout.isatty() else contextlib.nullcontext():
-            for data in self._read(slot):
+            for data in self._read(position):
                 await write(sys.stdout.buffer, data)
                 self._bar.mid_line = sys.stdout.isatty() and not data.endswith(b"\n")
 
     async def _finish(self) -> None:
-        slots = sorted(self._fetched)
+        slots = {position: slot for position, (slot, _) in sorted(self._fetched.items())}
         if self._as_json:
-            printing.json([{"slot": n, self._stream: b"".join(self._read(n)).decode(errors="replace")} for n in slots])
+            texts = ((slot, b"".join(self._read(at)).decode(errors="replace")) for at, slot in slots.items())
+            printing.json([{"slot": slot, self._stream: text} for slot, text in texts])
         else:
-            for slot in slots:
-                await self._print(slot)
+            for position in slots:
+                await self._print(position)

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import statemachine as sm
 from raftctl.cli.support import printing
-from raftctl.cli.support.outputs import wait_announcer, write
+from raftctl.cli.support.outputs import wait_announcer, with_prefix, write
 from statemachine.client.api.logs import Stream
 from statemachine.runtime.concurrency import race
 
@@ -41,8 +41,10 @@ def tasks_with_output(tasks: Iterable[sm.TaskInfo]) -> list[sm.TaskInfo]:
 class Copier:
     """Copies one stream of tasks' output to a file. Afterwards, `complete` says whether none of it was missing."""
 
-    def __init__(self, cluster: sm.AsyncCluster, stream: Stream, file: BinaryIO, tail: int | None = None) -> None:
-        self._cluster, self._stream, self._file, self._tail = cluster, stream, file, tail
+    def __init__(
+        self, cluster: sm.AsyncCluster, stream: Stream, file: BinaryIO, tail: int | None = None, *, prefix: bool = False
+    ) -> None:
+        self._cluster, self._stream, self._file, self._tail, self._prefix = cluster, stream, file, tail, prefix
         self._writing = asyncio.Lock()
         self.complete = True
 
@@ -73,7 +75,7 @@ class Copier:
             on_wait=_announce_wait,
         )
         try:
-            async for data in pieces:
+            async for data in with_prefix(task, pieces) if self._prefix else pieces:
                 held += data
                 end = held.rfind(b"\n") + 1 if whole_lines and len(held) < _LONGEST_LINE + len(data) else len(held)
                 await self._write(held[:end])
@@ -82,30 +84,35 @@ class Copier:
             report_missing(missing)
         await self._write(held)
 
-    async def follow_job(self, name: str) -> None:
-        """Copy the ended tasks' output in slot order, then the others' as it is written, until the job ends."""
+    async def follow_job(self, name: str, iteration: int | None, slot: int | None) -> None:
+        """Copy the ended tasks' output in slot order, then the others' as it is written, until the job ends.
+
+        With `slot`, only that slot is copied, until it has ended.
+        """
         jobs, seen, following = self._cluster.jobs, set[str](), set[asyncio.Task[None]]()
-        job = await jobs.inspect(name)
+        job = await jobs.inspect(name, iteration=iteration)
         several = job.slots > 1
 
         async def take_ended() -> None:
-            async for task in jobs.results(name):
-                if task.id not in seen:
+            async for task in jobs.results(name, iteration=iteration):
+                if task.id not in seen and slot in (None, task.slot):
                     seen.add(task.id)
                     await self.copy(task, follow=True, whole_lines=several)
+                if task.slot == slot:
+                    return
 
         async def take_live() -> None:
             while True:
                 for done in [each for each in following if each.done()]:
                     following.remove(done)
                     done.result()
-                for task in await jobs.tasks(name, running=True):
+                for task in await jobs.tasks(name, iteration=iteration, slot=slot, running=True):
                     if task.id not in seen and len(following) < _FOLLOWED_AT_ONCE:
                         seen.add(task.id)
                         following.add(asyncio.create_task(self.copy(task, follow=True, whole_lines=several)))
                 await asyncio.sleep(_POLL)
 
-        attempts = await jobs.tasks(name)
+        attempts = await jobs.tasks(name, iteration=iteration, slot=slot)
         retried = {task.slot for task in attempts if task.state == "pending" and job.kind == "batch"}
         for task in tasks_with_output(attempts):
             if task.state.is_final and task.slot not in retried:

@@ -1,10 +1,11 @@
 """`cluster.events`: the cluster's log of recent events, such as elections and failed jobs."""
 
 import datetime
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator
 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
+from statemachine.kernel.errors import Denied, Invalid
 from statemachine.model import events
 from statemachine.protocol.types import Event
 from statemachine.runtime.concurrency import first_where
@@ -13,15 +14,18 @@ from statemachine.runtime.concurrency import first_where
 async def read(caller: Caller, follow: bool) -> AsyncGenerator[Event, None]:
     """Yield the stored events, oldest first. With `follow`, keep yielding new ones, through any outage."""
 
-    def read_page() -> Awaitable[list[events.EventRecord]]:
-        return caller.read(events.page, after)
+    async def read_page() -> list[events.EventRecord]:
+        try:
+            return await caller.read(events.page, after)
+        except (Invalid, Denied):  # The gateway runs release 0.1.
+            return await caller.read(events.page_without_users, after)
 
     after = 0
     page = await read_page()
     while page or follow:
         for each in page:
             time = datetime.datetime.fromtimestamp(each.at, datetime.UTC)
-            yield Event(after := each.number, time, each.kind, each.subject, each.message)
+            yield Event(after := each.number, time, each.kind, each.subject, each.message, each.user)
         if follow:
             await _await_more(caller, after)
         page = await (retry(read_page) if follow else read_page())

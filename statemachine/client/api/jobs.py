@@ -15,7 +15,8 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from statemachine.client.api.base import Api, read_pages
-from statemachine.client.api.large_changes import await_effects, await_settled, call_or_begin
+from statemachine.client.api.iterations import ended_slots, follow_iteration, read_tasks
+from statemachine.client.api.large_changes import await_effects, call_or_begin
 from statemachine.client.api.logs import Stream, TaskNode
 from statemachine.client.api.results import Fetched, Fetcher
 from statemachine.client.jobspec.compile import Packed, pack
@@ -27,7 +28,6 @@ from statemachine.client.sync import Blocking, blocking, blocking_iterator
 from statemachine.kernel import blobs
 from statemachine.kernel.errors import (
     Conflict,
-    Denied,
     Invalid,
     NotFound,
     OutcomeUnknown,
@@ -39,6 +39,7 @@ from statemachine.kernel.public import public
 from statemachine.kernel.records import encode
 from statemachine.model.jobs import (
     commands as job_commands,
+    history,
     large_changes,
     plan,
     records as jobs,
@@ -47,10 +48,10 @@ from statemachine.model.jobs import (
     views as job_views,
 )
 from statemachine.model.jobs.plan import JobChange
-from statemachine.model.jobs.records import JobRecord, PartialRerun, Phase
+from statemachine.model.jobs.records import PartialRerun, Phase
 from statemachine.model.jobs.retention import Retention
 from statemachine.model.jobs.spec import JobSpec
-from statemachine.model.jobs.views import JobInfo, TaskInfo, Why
+from statemachine.model.jobs.views import IterationInfo, JobInfo, TaskInfo, Why
 from statemachine.model.services import endpoints
 from statemachine.model.services.endpoints import ServiceAddress
 from statemachine.runtime.concurrency import first_where, off_loop
@@ -70,7 +71,7 @@ class Step(msgspec.Struct, frozen=True):
 
 
 @public
-class TaskStory(TaskInfo, frozen=True):
+class TaskStory(TaskInfo, frozen=True, kw_only=True):
     """A task, with its command and its history. The times of its start and end come from its node's clock."""
 
     command: list[str]
@@ -78,10 +79,14 @@ class TaskStory(TaskInfo, frozen=True):
 
 
 class AsyncJobs(Api):
-    """Submits, follows and manages jobs. A `job` argument is a job's name, or a unique prefix of its ID."""
+    """Submits, follows and manages jobs. A `job` argument is a job's name, or a unique prefix of its ID.
+
+    Where a method takes `iteration`, the default is the job's current one, or its last run while it is waiting for its
+    schedule.
+    """
 
     async def submit(self, job: Job) -> JobInfo:
-        """Start a job. If a job of that name has ended, this starts its next iteration, and removes the last."""
+        """Start a job. If a job of that name has ended, this starts its next iteration."""
         packed = await off_loop(pack, job)
         with unknown_if_retrying(self._caller.request_id):
             await self._upload(packed)
@@ -99,11 +104,12 @@ class AsyncJobs(Api):
         wanted = tuple(each.spec for each in await off_loop(_pack_all, jobs))
         return await off_loop(_with_next_runs, await self._caller.read(plan.preview, wanted), wanted)
 
-    async def apply(self, jobs: JobSources) -> builtins.list[JobChange]:
+    async def apply(self, jobs: JobSources, *, force: bool = False) -> builtins.list[JobChange]:
         """Create or update all of these jobs, or none. No job is removed, and no unchanged job is rerun.
 
-        `jobs` is a `Job`, a job file's path, a job file opened in binary mode, or a list of those. A changed job begins
-        a new iteration, which first stops the tasks of the previous one.
+        `jobs` is a `Job`, a job file's path, a job file opened in binary mode, or a list of those. Each change's
+        `effect` says how it takes effect. Only with `force` is another user's job replaced while it is running or has a
+        schedule.
         """
         packed = await off_loop(_pack_all, jobs)
         wanted = tuple(each.spec for each in packed)
@@ -119,9 +125,9 @@ class AsyncJobs(Api):
         begun = dict(
             await call_or_begin(
                 self._caller,
-                lambda: self._caller.call(job_commands.apply, wanted),
+                lambda: self._caller.call(job_commands.force_apply if force else job_commands.apply, wanted),
                 begun_by,
-                lambda: (large_changes.begin_jobs, "apply", tuple(map(encode, wanted))),
+                lambda: (large_changes.begin_jobs, "force_apply" if force else "apply", tuple(map(encode, wanted))),
             )
         )
         if begun:
@@ -129,20 +135,28 @@ class AsyncJobs(Api):
         applied = [_as_applied(change, begun.get(change.name)) for change in changes]
         return await off_loop(_with_next_runs, applied, wanted)
 
-    async def rerun(self, job: str, *, failed: bool = False, missing: bool = False) -> JobInfo:
+    async def rerun(
+        self, job: str, *, failed: bool = False, missing: bool = False, downstream: bool = False
+    ) -> JobInfo:
         """Start the next iteration of a job that has ended, or that is waiting for its schedule.
 
-        `failed` reruns only the slots that did not succeed, and `missing` those whose node is down or removed. The
-        results of the others are kept.
+        `failed` reruns only the slots that did not succeed, and `missing` those whose node is down or removed and whose
+        files were never fetched. The results of the other slots are kept. `downstream` then reruns the jobs that come
+        after this one, as a full rerun of a scheduled job always does.
         """
-        partial_rerun = PartialRerun(failed, missing) if failed or missing else None
-        record = await self._caller.call(job_commands.rerun, job, partial_rerun)
-        await await_effects(self._caller, record.name)
+        caller, partial_rerun = self._caller, PartialRerun(failed, missing) if failed or missing else None
+        record = await call_or_begin(
+            caller,
+            lambda: caller.call(job_commands.rerun_pipeline if downstream else job_commands.rerun, job, partial_rerun),
+            lambda _: caller.read(jobs.resolve, job),
+            lambda: (large_changes.begin_rerun, job, partial_rerun),
+        )
+        await await_effects(caller, record.name)
         return job_views.summarise(record)
 
-    async def why(self, job: str) -> Why:
+    async def why(self, job: str, *, iteration: int | None = None) -> Why:
         """Explain why a job's slots are waiting or have failed, with the last output of a task that failed."""
-        found = await self._caller.read(job_views.why, job)
+        found = await self._caller.read(job_views.why, history.reference_to(job, iteration))
         return replace(found, last_output=await self._last_output(found.failed_task)) if found.failed_task else found
 
     async def rollback(self, job: str) -> JobInfo:
@@ -173,6 +187,7 @@ class AsyncJobs(Api):
         job: str,
         folder: str | os.PathLike[str],
         *,
+        iteration: int | None = None,
         patient: bool = False,
         on_missing: Callable[[int, str], object] | None = None,
     ) -> Fetched:
@@ -181,25 +196,29 @@ class AsyncJobs(Api):
         `on_missing` is called for each slot whose files cannot be fetched. Without it, `OutputMissing` is raised at the
         end. With `patient`, an unreachable node is waited for until the job's `lost_after` has passed.
         """
-        record = await self._caller.read(jobs.resolve, job)
-        if not await self._caller.read(job_views.outputs_of, record.name):
-            raise Conflict(f"job {record.name} has no `outputs`, so it has no files to fetch")
+        found = await self.inspect(job, iteration=iteration)
+        if not await self._caller.read(job_views.outputs_of, history.reference_to(found.name, iteration)):
+            raise Conflict(f"job {found.name} has no `outputs`, so it has no files to fetch")
         fetcher = Fetcher(self._caller, Path(folder), patient, on_missing or (lambda *_: None))
-        async with contextlib.aclosing(self.results(record.name)) as ended:
-            fetched = await fetcher.fetch(ended)
-        if not fetched.missing:
-            with contextlib.suppress(Denied, Unavailable, OutcomeUnknown):  # The job is only kept for longer.
-                await self._caller.without_request_id().call(job_commands.note_fetched, record.name, record.iteration)
-        elif on_missing is None:
+        async with contextlib.aclosing(follow_iteration(self._caller, found.name, found.iteration)) as records:
+            fetched = await fetcher.fetch(records)
+        if fetched.missing and on_missing is None:
             slot, cause = min(fetched.missing.items())
             raise OutputMissing(
                 f"the files of {len(fetched.missing)} slots are missing, first those of {slot}: {cause}"
             )
         return fetched
 
-    async def inspect(self, job: str) -> JobInfo:
+    async def inspect(self, job: str, *, iteration: int | None = None) -> JobInfo:
         """Return a job's state and the counts of its slots."""
-        return await self._caller.read(job_views.inspect_job, job)
+        return await self._caller.read(job_views.inspect_job, history.reference_to(job, iteration))
+
+    async def history(self, job: str) -> builtins.list[IterationInfo]:
+        """Return a job's current iteration and the earlier ones that it has kept, newest first."""
+        return await read_pages(
+            lambda last: self._caller.read(job_views.history_page, job, last.iteration if last else None),
+            job_views.PAGE,
+        )
 
     async def list(self) -> builtins.list[JobInfo]:
         """Return every job, ordered by name."""
@@ -213,8 +232,10 @@ class AsyncJobs(Api):
         await await_effects(self._caller, record.name)
         return job_views.summarise(record)
 
-    async def remove(self, job: str) -> str:
-        """Remove a job that has ended, with its tasks' records, and return its name."""
+    async def remove(self, job: str, *, iteration: int | None = None) -> str:
+        """Remove a job that has ended, with its history, or only one earlier `iteration`. Return the job's name."""
+        if iteration is not None:
+            return await self._caller.call(history.remove_iteration, job, iteration)
         removed = await self._caller.call(job_commands.remove, job)
         with contextlib.suppress(Unavailable):  # The removal has committed, and the next leader finishes it.
             updates = self._caller.watch(jobs.jobs, removed.name)
@@ -229,7 +250,7 @@ class AsyncJobs(Api):
         unmet = f"job {job} did not end"
         try:
             async with asyncio.timeout(timeout):
-                async with contextlib.aclosing(self._records(job)) as records:
+                async with contextlib.aclosing(follow_iteration(self._caller, job)) as records:
                     async for last in records:
                         if last.rollout and not last.state.is_final:
                             unmet = f"service {job} was not healthy"
@@ -237,38 +258,44 @@ class AsyncJobs(Api):
                             return await self.inspect(last.name)
         except TimeoutError:
             raise Timeout(f"{unmet} within {timeout:g}s.\nSee `raftctl job why {job}`.") from None
+        with contextlib.suppress(NotFound, Unavailable):  # The result is known, and only its times are missing.
+            if (found := await self.inspect(last.name)).iteration == last.iteration and found.state.is_final:
+                return found
         return job_views.summarise(last)
 
     async def watch(self, job: str) -> AsyncGenerator[JobInfo, None]:
         """Yield a job's state now, and again whenever its counts change, until it has ended."""
-        async with contextlib.aclosing(self._records(job)) as records:
+        async with contextlib.aclosing(follow_iteration(self._caller, job)) as records:
             async for record in records:
                 yield job_views.summarise(record)
 
-    async def tasks(self, job: str | None = None, *, running: bool = False) -> builtins.list[TaskInfo]:
-        """Return the tasks of a job's current iteration, or of all jobs, ordered by slot and attempt.
+    async def tasks(
+        self, job: str | None = None, *, iteration: int | None = None, slot: int | None = None, running: bool = False
+    ) -> builtins.list[TaskInfo]:
+        """Return the tasks of a job, of one of its slots, or of all jobs, ordered by slot and attempt.
 
         With `running`, return only up to 500 of the job's tasks that are on a node, and have not ended or been told to
         stop. That is cheap enough to poll, however many slots the job has.
         """
+        if job is None:
+            if running or iteration is not None or slot is not None:
+                raise Invalid("`running`, `iteration` and `slot` select tasks of one job, so they need `job`")
+            return await read_tasks(self._caller, None)
+        reference = history.reference_to(job, iteration)
         if running:
-            if job is None:
-                raise Invalid("`running` lists the tasks of one job, so it needs `job`")
-            return await self._caller.read(job_views.live_tasks, job)
-        return await read_pages(lambda last: self._caller.read(job_views.task_page, job, last), job_views.PAGE)
+            return [
+                task for task in await self._caller.read(job_views.live_tasks, reference) if slot in (None, task.slot)
+            ]
+        return await read_tasks(self._caller, reference, slot)
 
-    async def results(self, job: str) -> AsyncGenerator[TaskInfo, None]:
-        """Yield each slot's last attempt as the slot ends, until the job has ended."""
-        seen = 0
-        async with contextlib.aclosing(self._records(job)) as records:
-            async for record in records:
-                while seen < record.ended:
-                    page = await self._caller.read(job_views.ended_page, record.name, record.iteration, seen)
-                    if not page:
-                        raise NotFound(f"job {record.name} was removed")
-                    for task in page:
-                        seen += 1
-                        yield task
+    async def results(self, job: str, *, iteration: int | None = None) -> AsyncGenerator[TaskInfo, None]:
+        """Yield each slot's last attempt as the slot ends, until the job has ended.
+
+        Without `iteration`, this waits for the next run of a job that is waiting for its schedule, as `wait` does.
+        """
+        async with contextlib.aclosing(follow_iteration(self._caller, job, iteration)) as records:
+            async for task in ended_slots(self._caller, records):
+                yield task
 
     async def inspect_task(self, task: str) -> TaskStory:
         """Return a task with its history. `task` is its ID, or a unique prefix of the ID."""
@@ -318,30 +345,6 @@ class AsyncJobs(Api):
         except OutcomeUnknown:
             raise Unavailable("the job's items and files could not be uploaded, so it was not submitted") from None
 
-    async def _records(self, job: str) -> AsyncGenerator[JobRecord, None]:
-        """Yield a job's record now and at each change, until the job has ended.
-
-        A record that says the job has ended is trusted only once pending changes to the jobs that it comes after have
-        reached it, because they may start it again.
-        """
-        first = await self._caller.read(jobs.resolve, job)
-        if first.is_over:
-            await await_settled(self._caller, first.name)
-            first = await self._caller.read(jobs.resolve, first.name)
-        async with contextlib.aclosing(self._caller.watch(jobs.jobs, first.name)) as updates:
-            async for rows in updates:
-                if (record := rows.get(first.name)) is None:
-                    raise NotFound(f"job {first.name} was removed")
-                if record.id != first.id or (record.iteration != first.iteration and not record.rollout):
-                    raise Conflict(f"job {first.name} ended, and was started again before its result was read")
-                if record.passed_over_for and record != first:
-                    await await_settled(self._caller, first.name)
-                    if record != await retry(lambda: self._caller.read(jobs.resolve, first.name)):
-                        continue
-                yield record
-                if record.is_over:
-                    return
-
 
 class Jobs(Blocking[AsyncJobs]):
     """The blocking form of `AsyncJobs`."""
@@ -357,6 +360,7 @@ class Jobs(Blocking[AsyncJobs]):
     retention = blocking(AsyncJobs.retention)
     fetch = blocking(AsyncJobs.fetch)
     inspect = blocking(AsyncJobs.inspect)
+    history = blocking(AsyncJobs.history)
     list = blocking(AsyncJobs.list)
     stop = blocking(AsyncJobs.stop)
     remove = blocking(AsyncJobs.remove)
@@ -400,5 +404,6 @@ def _as_applied(previewed: JobChange, iteration: int | None) -> JobChange:
     The two differ if another client, or an earlier attempt at the same request, came between preview and command.
     """
     if iteration is None:
-        return replace(previewed, action="none", differences=[], stops=0, placements={})
-    return replace(previewed, action="create" if iteration == 1 else "update", iteration=iteration)
+        return replace(previewed, action="none", effect=None, differences=[], stops=0, placements={})
+    is_new = iteration == 1 and previewed.effect != "in_place"
+    return replace(previewed, action="create" if is_new else "update", iteration=iteration)

@@ -1,17 +1,23 @@
 """Fetching a job's result files from its nodes into a folder, as each slot ends."""
 
 import asyncio
+import contextlib
 import os
 import secrets
+import socket
 from collections.abc import AsyncIterator, Callable
+from hashlib import sha256
 from pathlib import Path
 
 import msgspec
 
+from statemachine.client.api.iterations import ended_slots
 from statemachine.client.api.logs import NodeQueues, TaskNode
 from statemachine.client.rpc.client import Caller
-from statemachine.kernel.errors import Invalid, NotFound, OutputMissing
+from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, OutcomeUnknown, OutputMissing, Unavailable
 from statemachine.kernel.public import public
+from statemachine.model.jobs import commands as job_commands, fetches
+from statemachine.model.jobs.records import JobRecord
 from statemachine.model.jobs.spec import stays_inside
 from statemachine.model.jobs.views import TaskInfo
 from statemachine.protocol.requests.cluster import FilePiece, ReadFiles
@@ -38,9 +44,36 @@ class Fetcher:
     def __init__(self, caller: Caller, folder: Path, patient: bool, on_missing: Callable[[int, str], object]) -> None:
         self._caller, self._folder, self._patient, self._on_missing = caller, folder, patient, on_missing
         self._fetched = Fetched()
+        self._copied: list[int] = []
+        """The slots whose files are in the folder in full."""
+        self._folder_id = sha256(os.fsencode(f"{socket.gethostname()}:{folder.resolve()}")).hexdigest()
+        self._earlier: fetches.Fetch | None = None
+        self._job: JobRecord | None = None
 
-    async def fetch(self, ended: AsyncIterator[TaskInfo]) -> Fetched:
-        """Fetch the files of each task that `ended` yields, and return the totals."""
+    async def fetch(self, records: AsyncIterator[JobRecord]) -> Fetched:
+        """Fetch the files of each slot that `records` show to have ended, tell the cluster, and return the totals."""
+        await self._copy(ended_slots(self._caller, self._noting(records)))
+        assert self._job is not None
+        job, iteration = self._job.name, self._job.iteration
+        # If the cluster is not told, the results are only kept for longer. A reader's role does not allow it.
+        caller, refusals = self._caller.without_request_id(), (Conflict, Denied, Invalid, Unavailable, OutcomeUnknown)
+        with contextlib.suppress(*refusals):
+            if not self._fetched.missing:
+                await caller.call(job_commands.note_fetched, job, iteration)
+            copied = fetches.Fetch(iteration, self._folder_id, fetches.bitmap(self._copied))
+            await caller.call(fetches.record_fetch, job, copied)
+        return self._fetched
+
+    async def _noting(self, records: AsyncIterator[JobRecord]) -> AsyncIterator[JobRecord]:
+        """Pass on the job's records, and remember the latest. At the first, read what was fetched before."""
+        async for record in records:
+            if self._job is None:
+                with contextlib.suppress(Invalid, Denied):  # A gateway of release 0.1 does not record fetches.
+                    self._earlier = await self._caller.read(fetches.latest_fetch, record.name)
+            self._job = record
+            yield record
+
+    async def _copy(self, ended: AsyncIterator[TaskInfo]) -> None:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             async with asyncio.TaskGroup() as group:
@@ -56,24 +89,38 @@ class Fetcher:
             if isinstance(error, OSError) and error.strerror:
                 error = Invalid(f"cannot write {error.filename or self._folder}: {error.strerror}")
             raise error from None
-        return self._fetched
 
     async def _take_slot(self, task: TaskInfo) -> None:
         try:
             await self._fetch_slot(task)
-            self._fetched.slots += 1
+            self._record_copied(task)
         except (OutputMissing, NotFound) as missing:
             self._record_missing(task, missing)
             if isinstance(missing, OutputMissing) and missing.with_node:
                 for waiting in self._queues.abandon(task.node):
                     self._record_missing(waiting, missing)
 
+    def _record_copied(self, task: TaskInfo) -> None:
+        self._fetched.slots += 1
+        self._copied.append(task.slot)
+
+    def _is_here_already(self, task: TaskInfo) -> bool:
+        """Return whether the job's latest fetch copied this very result into the same folder."""
+        if self._job is None or self._earlier is None or self._earlier.folder != self._folder_id:
+            return False
+        is_included = self._earlier.includes(task.slot, task.iteration, self._job.iteration)
+        return is_included and (self._folder / str(task.slot)).is_dir()
+
     def _record_missing(self, task: TaskInfo, cause: Exception) -> None:
+        if self._is_here_already(task):
+            self._record_copied(task)
+            return
         self._fetched.missing[task.slot] = str(cause)
         self._on_missing(task.slot, str(cause))
 
     async def _fetch_slot(self, task: TaskInfo) -> None:
-        node, refused = TaskNode(self._caller, task.id, patient=self._patient), list[str]()
+        patient = self._patient and not self._is_here_already(task)
+        node, refused = TaskNode(self._caller, task.id, patient=patient), list[str]()
         location, folder = await node.locate(), _SlotFolder(self._folder / str(task.slot))
         start: tuple[int, int] | None = 0, 0
         try:

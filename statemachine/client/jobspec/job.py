@@ -96,6 +96,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     files: Annotated[Sequence[FilePath], Meta(description="Files and folders to ship to each task.")] = ()
     secrets: Annotated[Mapping[str, str], Meta(description="Variables, each with the name of its secret.")] = {}
     outputs: Annotated[Sequence[str], Meta(description="Patterns of the result files, such as *.jpg.")] = ()
+    keep_runs: Annotated[int, Meta(description="How many earlier iterations keep their output and files.")] = 10
     user: Annotated[str | None, Meta(description="The user to run as. The node's daemon must be root.")] = None
     stop: Stop = {}
     resources: Annotated[Resources, Meta(description="What a task takes of its node, and is limited to.")] = {}

@@ -4,7 +4,7 @@ from statemachine.kernel import App, Record, Transaction, View
 from statemachine.kernel.errors import Conflict, Invalid, NotFound
 from statemachine.model.cluster.record import StoredAuthority
 from statemachine.model.containers.image_names import CLUSTER_HOST, Reference, registry_host
-from statemachine.model.jobs import commands as job_commands, records as jobs, secrets, tasks
+from statemachine.model.jobs import commands as job_commands, edits, records as jobs, secrets, tasks
 from statemachine.model.jobs.spec import HealthSpec, JobSpec, Mount, PortSpec, Service, UpdateSpec
 from transports.address import Address
 
@@ -42,7 +42,7 @@ def enable(tx: Transaction, disk: str, offered: StoredAuthority) -> bool:
 
     `offered` becomes the registry's CA, unless it already has one.
     """
-    old = job_commands.stored_spec(tx, JOB)
+    old = edits.stored_spec(tx, JOB)
     if old and not old.is_registry:
         raise Conflict(f"a job of yours is called {JOB}.\nRemove it first.", code="registry_name_taken")
     if tx.get(authority, "") is None:
@@ -59,7 +59,7 @@ def enable(tx: Transaction, disk: str, offered: StoredAuthority) -> bool:
 @app.query(name="disk_of_registry", role="reader")
 def disk_of_registry(view: View) -> str | None:
     """Return the name of the disk that the cluster's registry uses, or None if the registry is not enabled."""
-    spec = job_commands.stored_spec(view, JOB)
+    spec = edits.stored_spec(view, JOB)
     return spec.disks[0].name if spec and spec.is_registry else None
 
 

@@ -89,7 +89,11 @@ def check_unused(view: View, name: str) -> Steps[None]:
     _require_no_lease(view, name)
     volume = disks.volume_of(view, disk)
     is_usable = disk.volume is None or (volume and volume.state is VolumeState.READY)
-    if is_usable and (job := (yield from schedules.find_yet_to_run(view, lambda job: name in job.disks))):
+
+    def uses_it(job: jobs.JobRecord) -> bool:
+        return any(name in spec.disk_names for spec in jobs.specs_to_run(view, job))
+
+    if is_usable and (job := (yield from schedules.find_yet_to_run(view, uses_it))):
         raise Conflict(f"job {job.name} uses disk {name}.\nChange or remove that job first.", code="disk_in_use")
 
 

@@ -11,6 +11,7 @@ from typing import Literal
 from statemachine.kernel import App, Record, Steps, Transaction, View
 from statemachine.kernel.steps import RetryLater, T, TooMuchWork, finish, within
 from statemachine.model.cluster import upgrades
+from statemachine.model.jobs.records import PartialRerun, Trigger
 
 app = App("raftctl.job_changes")
 
@@ -20,7 +21,7 @@ MAX_WRITES = 400
 """Roughly the most rows that one command may write to begin new iterations of jobs."""
 _TOO_LARGE = "this is too much work for one command.\nUse a client of raftctl 0.2 or later, which sends it in steps."
 
-Kind = Literal["apply", "submit", "run_schedule", "remove_secret", "remove_disk"]
+Kind = Literal["apply", "force_apply", "submit", "rerun", "run_schedule", "remove_secret", "remove_disk"]
 
 
 class LargeChange(Record):
@@ -29,13 +30,16 @@ class LargeChange(Record):
     id: int
     kind: Kind
     name: str = ""
-    """The name of the scheduled job to run, or of the secret or the disk to remove."""
+    """The name of the first job of the pipeline to run, or of the secret or the disk to remove."""
+    trigger: Trigger = Trigger()
+    partial_rerun: PartialRerun | None = None
+    """Which slots of the pipeline's first job a rerun runs again, if not all."""
     is_accepted: bool = False
     """Whether the change has passed its checks, after which it is always carried out in full."""
     begun: tuple[tuple[str, int], ...] = ()
     """The jobs that an `apply` or a `submit` has begun so far, each with its new iteration."""
     last_run: str = ""
-    """The name of the last job that a scheduled run has begun. Jobs are begun in order of their names."""
+    """The name of the last job that a run of a pipeline has begun. Jobs are begun in order of their names."""
     was_restored: bool = False
     """Whether the cluster was restored during the change, so its other batch jobs may have run already."""
 
@@ -52,11 +56,11 @@ def save(tx: Transaction, change: LargeChange) -> None:
     tx.put(changes, "", change)
 
 
-def start(tx: Transaction, kind: Kind, name: str = "") -> int:
-    """Record a new large change and return its ID. Raise an error if another one is in progress."""
+def start(tx: Transaction, kind: Kind, name: str = "") -> LargeChange:
+    """Record a new large change and return it. Raise an error if another one is in progress."""
     require_none(tx)
     save(tx, change := LargeChange(tx.next_token(), kind, name))
-    return change.id
+    return change
 
 
 def require_none(view: View) -> None:

@@ -1,6 +1,5 @@
 """The commands that users send for jobs: submit, apply, rerun, roll back, stop and remove."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -8,7 +7,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel import App, Steps, Transaction, View, costs
 from statemachine.kernel.commands import StoredAs
-from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
+from statemachine.kernel.errors import Conflict, Invalid, NotFound
 from statemachine.kernel.steps import finish
 from statemachine.model import events
 from statemachine.model.cluster import upgrades
@@ -17,6 +16,8 @@ from statemachine.model.disks import records as disks
 from statemachine.model.jobs import (
     change_record,
     dependencies,
+    edits,
+    fetches,
     iterations,
     reconciler,
     records as jobs,
@@ -24,14 +25,13 @@ from statemachine.model.jobs import (
     secrets,
     spec as specs,
 )
-from statemachine.model.jobs.records import JobRecord, JobState, PartialRerun
+from statemachine.model.jobs.edits import Edit
+from statemachine.model.jobs.records import JobRecord, JobState, PartialRerun, Trigger
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import TASKS_PER_STEP
 from statemachine.model.services import endpoints, reconciler as services
 
 app = App("raftctl.submissions")
-
-MAX_AT_ONCE = 1000
 
 
 def _cost_to_submit(spec: JobSpec) -> int:
@@ -46,47 +46,100 @@ def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
     """Start a new job, or a new iteration of a job that has ended, and return its record."""
     change_record.require_none(tx)
     require_ended(tx, spec.name)
+    change_record.bounded(tx, edits.check_owners(tx, [Edit(spec)], events.user_of(tx)))
     change_record.bounded(tx, check(tx, [spec]))
-    define(tx, [spec], "it was submitted")
+    define(tx, [Edit(spec)], iterations.new_run(tx, "submit"), "it was submitted")
     change_record.bounded(tx, schedules.check_limit(tx, [spec]))
     return _start(tx, spec.name)
 
 
 @app.command(name="apply", role="operator")
 def apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int], ...]:
-    """Create or update all of these jobs, or none. Return the name and the new iteration of each job that changed."""
+    """Create or update all of these jobs, or none.
+
+    Return the name of each job that changed, with the iteration in which its change takes effect.
+    """
+    return _apply(tx, wanted, force=False)
+
+
+@app.command(name="force_apply", role="operator")
+def force_apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str, int], ...]:
+    """Do as `apply` does, even to jobs that belong to other users."""
+    return _apply(tx, wanted, force=True)
+
+
+def _apply(tx: Transaction, wanted: tuple[JobSpec, ...], *, force: bool) -> tuple[tuple[str, int], ...]:
     change_record.require_none(tx)
-    changed = change_record.bounded(tx, differing(tx, wanted))
+    if not (needed := change_record.bounded(tx, edits.needed(tx, wanted))):
+        return ()
+    changed = [edit.spec for edit in needed]
     change_record.check_writes(tx, (writes_for(tx, spec) for spec in changed))
+    if not force:
+        change_record.bounded(tx, edits.check_owners(tx, needed, events.user_of(tx)))
     change_record.bounded(tx, check(tx, changed))
     for spec in changed:  # First, so that two jobs can swap their ports.
         endpoints.withdraw(tx, spec.name)
-    begun = define(tx, changed, "it was applied")
+    defined = define(tx, needed, iterations.new_run(tx, "apply"), "it was applied")
     change_record.bounded(tx, schedules.check_limit(tx, changed))
-    dependencies.review(tx, [job.name for job in begun])
-    return tuple((job.name, job.iteration) for job in begun)
+    dependencies.review(tx, [name for name, _ in defined])
+    return defined
 
 
 @app.command(name="rerun", role="operator")
 def rerun(tx: Transaction, reference: str, partial: Annotated[PartialRerun | None, StoredAs("redo")]) -> JobRecord:
     """Start a job's next iteration now, and resume its schedule if that was stopped.
 
-    For a service, this replaces its tasks as a rolling update does.
+    A full rerun of a scheduled job runs its whole pipeline. A service's tasks are replaced as in a rolling update.
     """
     change_record.require_none(tx)
+    _require_not_expired(tx, reference)
     if (job := jobs.resolve(tx, reference)).rollout and not job.removing:
         if partial:
             raise Conflict(f"job {job.name} is a service, which restarts what fails by itself")
-        finish(check(tx, [jobs.current_spec(tx, job)]))
-        return reconciler.advance(tx, services.define(tx, jobs.current_spec(tx, job), "it was rerun", restart=True))
-    job = _require_idle(tx, reference)
-    spec = jobs.current_spec(tx, job)
+        finish(check(tx, [spec := jobs.current_spec(tx, job)]))
+        trigger = iterations.new_run(tx, "rerun")
+        return reconciler.advance(tx, services.define(tx, spec, "it was rerun", trigger, restart=True))
+    if job.is_scheduled and not partial and upgrades.is_done(tx):
+        return rerun_pipeline(tx, reference, None)
+    begin_again(tx, job.name, partial, iterations.new_run(tx, "rerun"))
+    return _start(tx, job.name)
+
+
+@app.command(name="rerun_pipeline", role="operator")
+def rerun_pipeline(tx: Transaction, reference: str, partial: PartialRerun | None) -> JobRecord:
+    """Rerun a batch job, or some of its slots, and then all the jobs after it that have no schedule of their own."""
+    upgrades.require(tx, "rerunning a pipeline")
+    change_record.require_none(tx)
+    _require_not_expired(tx, reference)
+    if (job := jobs.resolve(tx, reference)).rollout:
+        raise Conflict(f"job {job.name} is a service, so no job comes after it")
+    names = change_record.bounded(tx, read_idle_pipeline(tx, job.name))
+    change_record.check_writes(tx, (schedules.writes_for(tx, name) for name in names))
+    begin_again(tx, job.name, partial, trigger := iterations.new_run(tx, "rerun"))
+    schedules.run(tx, job.name, names[1:], trigger)
+    return _start(tx, job.name)
+
+
+def read_idle_pipeline(view: View, head: str) -> Steps[list[str]]:
+    """Return the names of the jobs in the pipeline of `head`, which comes first. Raise an error if one is running."""
+    names, busy = yield from schedules.read_pipeline(view, head)
+    if busy:
+        raise Conflict(f"job {busy} has not ended.\nRun `raftctl job stop {busy}` first.", code="job_not_ended")
+    iterations.check_backlog(view, sum(jobs.resolve(view, name).is_over for name in names))
+    return names
+
+
+def begin_again(tx: Transaction, name: str, partial: PartialRerun | None, trigger: Trigger) -> None:
+    """Begin the next iteration of a batch job that is not running. The caller must then call `dependencies.review`."""
+    job = _require_idle(tx, name)
+    spec, last = jobs.latest_spec(tx, job), jobs.current_spec(tx, job)
+    if partial and (spec.slots, spec.items, spec.mode) != (last.slots, last.items, last.mode):
+        raise Conflict(f"job {name} has been given other slots since it ran.\nRerun all of it instead.")
     _check_inputs(tx, spec)
     iterations.check_backlog(tx, job.is_over)
-    iterations.begin(tx, spec, "it was rerun in part" if partial else "it was rerun", partial_rerun=partial)
-    if tx.get(schedules.schedule_states, job.name) is None:
+    iterations.begin(tx, spec, "it was rerun in part" if partial else "it was rerun", trigger, partial_rerun=partial)
+    if tx.get(schedules.schedule_states, name) is None:
         schedules.set_for(tx, spec)
-    return _start(tx, job.name)
 
 
 @app.command(name="rollback", role="operator", quota=False)
@@ -98,7 +151,7 @@ def rollback(tx: Transaction, reference: str) -> JobRecord:
         raise Conflict(
             f"job {job.name} cannot be rolled back, because it is {'stopped' if job.rollout else 'a batch job'}"
         )
-    job = services.roll_back(tx, job, "an operator asked", is_failure=False)
+    job = services.roll_back(tx, job, "an operator asked", iterations.new_run(tx, "rollback"), is_failure=False)
     finish(check(tx, [jobs.current_spec(tx, job)]))
     return reconciler.advance(tx, job)
 
@@ -109,24 +162,31 @@ def stop(tx: Transaction, reference: str) -> JobRecord:
     change_record.require_none(tx)
     job = jobs.resolve(tx, reference)
     if tx.delete(schedules.schedule_states, job.name):
-        events.record(tx, "job", job.name, "has had its schedule stopped")
-    job = stop_iteration(tx, job)
+        events.record(tx, "job", job.name, "has had its schedule stopped", events.user_of(tx))
+    job = stop_iteration(tx, job, events.user_of(tx))
     dependencies.review(tx, [job.name])
     return job
 
 
-def stop_iteration(tx: Transaction, job: JobRecord) -> JobRecord:
+def stop_iteration(tx: Transaction, job: JobRecord, user: str | None = None) -> JobRecord:
     """Mark a job's current iteration as stopped, and begin to stop its tasks. Its schedule is left alone."""
     if job.state.is_final and not job.passed_over_for:
         return job
-    events.record(tx, "job", job.name, "was stopped")
+    events.record(tx, "job", job.name, "was stopped", user)
     endpoints.withdraw(tx, job.name)
     return reconciler.advance(tx, replace(job, state=JobState.STOPPED, passed_over_for=None))
 
 
 @app.command(name="remove", role="operator", quota=False)
 def remove(tx: Transaction, reference: str) -> JobRecord:
-    """Begin to remove a job that is not running. The reconciler deletes its tasks, and then its record."""
+    """Begin to remove a job that is not running, or forget one that retention has removed."""
+    if (gone := tx.delete(edits.expired, reference)) and tx.get(jobs.jobs, reference) is None:
+        return JobRecord("", reference, gone.iteration, 0, 0, gone.state, removing=True)
+    return begin_removal(tx, reference, events.user_of(tx))
+
+
+def begin_removal(tx: Transaction, reference: str, user: str | None) -> JobRecord:
+    """Begin to remove a job that is not running. The reconciler deletes its tasks and history, and then its record."""
     change_record.require_none(tx)
     job = _require_idle(tx, reference)
     if waiter := next((each for each in dependencies.downstream_jobs(tx, job.name) if each.is_waiting), None):
@@ -135,7 +195,10 @@ def remove(tx: Transaction, reference: str) -> JobRecord:
         )
     tx.delete(schedules.schedule_states, job.name)
     dependencies.link(tx, job.name, ())
-    events.record(tx, "job", job.name, "was removed")
+    jobs.delete_spec(tx, job.name, job.iteration + 1)
+    tx.delete(jobs.owners, job.name)
+    tx.delete(fetches.latest, job.name)
+    events.record(tx, "job", job.name, "was removed", user)
     state = job.state if job.state.is_final else JobState.STOPPED
     return reconciler.advance(tx, replace(job, removing=True, state=state))
 
@@ -143,18 +206,14 @@ def remove(tx: Transaction, reference: str) -> JobRecord:
 @costs.estimate(50)
 @app.command(name="note_fetched", role="operator", quota=False)
 def note_fetched(tx: Transaction, name: str, iteration: int) -> None:
-    """Record that all of an iteration's result files were fetched, so that retention may remove the job sooner.
+    """Record that all of an iteration's result files were fetched, so that it may be removed sooner.
 
     A job that failed because of a dependency is left unmarked: it may still run in this iteration, and produce files.
     """
     if (job := tx.get(jobs.jobs, name)) and job.iteration == iteration and job.is_over and not job.passed_over_for:
         jobs.save(tx, replace(job, unfetched=False))
-
-
-def stored_spec(view: View, name: str) -> JobSpec | None:
-    """Return the current spec of the named job, or None if the job does not exist or is being removed."""
-    job = view.get(jobs.jobs, name)
-    return jobs.current_spec(view, job) if job and not job.removing else None
+    elif (earlier := tx.get(jobs.iterations, (name, iteration))) and earlier.final and earlier.final.is_over:
+        iterations.save(tx, earlier.as_fetched())
 
 
 def require_ended(view: View, name: str) -> None:
@@ -165,31 +224,11 @@ def require_ended(view: View, name: str) -> None:
         )
 
 
-def check_count(number: int) -> None:
-    """Raise `TooLarge` if this many jobs cannot be applied together."""
-    if number > MAX_AT_ONCE:
-        raise TooLarge(f"at most {MAX_AT_ONCE:,} jobs can be applied together")
-
-
 def writes_for(view: View, spec: JobSpec) -> int:
     """Estimate how many rows are written to define a job with this spec."""
     edges = set(spec.after).symmetric_difference(dependencies.upstream(view, spec.name))
     ports = 2 * len(spec.service.published) if spec.service else 0
     return iterations.writes_to_begin(spec) + len(edges) + len(spec.after) // 4 + ports
-
-
-def differing(view: View, wanted: Sequence[JobSpec]) -> Steps[list[JobSpec]]:
-    """Return those of the wanted specs that differ from the stored ones. Raise an error if two have the same name."""
-    check_count(len(wanted))
-    for name, times in Counter(spec.name for spec in wanted).items():
-        if times > 1:
-            raise Invalid(f"two jobs are called {name}")
-    changed = []
-    for spec in wanted:
-        if spec != stored_spec(view, spec.name):
-            changed.append(spec)
-        yield
-    return changed
 
 
 def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
@@ -202,9 +241,9 @@ def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
         _check_inputs(view, spec)
         _check_kind(view, spec)
         for earlier in spec.after:
-            if (awaited := given.get(earlier) or stored_spec(view, earlier)) is None:
-                raise NotFound(f"job {spec.name} comes after {earlier}, and there is no such job")
-            if awaited.service:
+            if (awaited := given.get(earlier) or edits.stored_spec(view, earlier)) is None:
+                _require_expired_success(view, spec.name, earlier)
+            elif awaited.service:
                 raise Invalid(f"job {spec.name} cannot come after {earlier}: a service never ends")
         yield
     endpoints.check(view, new)
@@ -217,6 +256,26 @@ def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
     if looped := (yield from dependencies.find_cycle(graph)):
         raise Invalid(f"`after` makes a cycle: job {looped} would have to come after itself", code="dependency_cycle")
     iterations.check_backlog(view, sum(not (job := view.get(jobs.jobs, name)) or job.is_over for name in after))
+
+
+def _require_expired_success(view: View, name: str, earlier: str) -> None:
+    """Raise `NotFound` unless a dependency that does not exist had succeeded before retention removed it."""
+    if (gone := view.get(edits.expired, earlier)) is None:
+        raise NotFound(f"job {name} comes after {earlier}, and there is no such job")
+    if gone.state is not JobState.SUCCEEDED:
+        raise NotFound(
+            f"job {name} comes after {earlier}, which had {gone.state} when retention removed it.\n"
+            f"To run that job again, run `raftctl job rm {earlier}` and then apply it.",
+            code="job_expired",
+        )
+
+
+def _require_not_expired(view: View, name: str) -> None:
+    if view.get(edits.expired, name):
+        raise NotFound(
+            f"retention has removed job {name}.\nTo run it again, run `raftctl job rm {name}` and then apply it.",
+            code="job_expired",
+        )
 
 
 def _check_kind(view: View, spec: JobSpec) -> None:
@@ -249,19 +308,30 @@ def _require_idle(view: View, reference: str) -> JobRecord:
     return job
 
 
-def define(tx: Transaction, new: Sequence[JobSpec], why: str) -> list[JobRecord]:
-    """Begin a new iteration for each spec that has passed `check`. The caller must then call `dependencies.review`."""
-    if any(spec.schedule or spec.after for spec in new):
+def define(tx: Transaction, new: Sequence[Edit], trigger: Trigger, why: str) -> tuple[tuple[str, int], ...]:
+    """Make edits whose specs have passed `check`. The caller must then call `dependencies.review`.
+
+    Return each job's name, with the iteration in which its edit takes effect.
+    """
+    if any(edit.spec.schedule or edit.spec.after for edit in new):
         dependencies.raise_version(tx)
-    return [_define_one(tx, spec, why) for spec in new]
+    return tuple(
+        (edit.spec.name, _define_one(tx, edit, trigger, why).iteration + (edit.effect == "next_run")) for edit in new
+    )
 
 
-def _define_one(tx: Transaction, spec: JobSpec, why: str) -> JobRecord:
+def _define_one(tx: Transaction, edit: Edit, trigger: Trigger, why: str) -> JobRecord:
+    spec = edit.spec
+    if upgrades.is_done(tx):
+        tx.put(jobs.owners, spec.name, jobs.Owner(trigger.user, has_applied=trigger.cause == "apply"))
+        tx.delete(edits.expired, spec.name)
     if spec.container:
         subnets.mark_in_use(tx)
     if spec.service:
-        return services.define(tx, spec, why)
-    job = iterations.begin(tx, spec, why, asleep=spec.schedule is not None)
+        return services.define(tx, spec, why, trigger)
+    if edit.effect != "new_iteration":
+        return edits.amend(tx, edit, trigger)
+    job = iterations.begin(tx, spec, why, trigger, asleep=spec.schedule is not None)
     dependencies.link(tx, spec.name, spec.after)
     schedules.set_for(tx, spec)
     return job

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from statemachine.kernel import App, AsyncLeadership, Record, Steps, Transaction, View
 from statemachine.model import events
 from statemachine.model.cluster import upgrades
-from statemachine.model.jobs import change_record, records as jobs
+from statemachine.model.jobs import change_record, iterations, records as jobs
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.migrations.dependencies import review_all
 
@@ -211,7 +211,7 @@ def _process_reviews(tx: Transaction, budget: int) -> None:
     while budget > 0 and not change_record.current(tx) and (first := next(tx.find(_in_order), None)):
         name, start = first[0], first[1].followers_from
         if first[1].itself and (job := tx.get(jobs.jobs, name)):
-            budget -= 3 * sum(1 for _ in upstream(tx, name))
+            budget -= 4 * sum(1 for _ in upstream(tx, name))
             if _review_one(tx, job):
                 start, budget = "", budget - 5 * _WRITE
         if start is not None:
@@ -234,7 +234,12 @@ def _review_one(tx: Transaction, job: JobRecord) -> bool:
     unmet = unmet_upstream(tx, job.name)
     failed = next((earlier.name for earlier in unmet if earlier.state.is_final), None)
     state = JobState.FAILED if failed else JobState.PENDING
-    jobs.save(tx, replace(job, blocked=bool(unmet), passed_over_for=failed, state=state))
+    starting = job
+    if not unmet and upgrades.is_done(tx):
+        starting = iterations.join_run(
+            tx, job, filter(None, (tx.get(jobs.jobs, name) for name in upstream(tx, job.name)))
+        )
+    jobs.save(tx, replace(starting, blocked=bool(unmet), passed_over_for=failed, state=state))
     if state is not job.state:
         why = f"has failed: it comes after {failed}" if failed else f"waits again for {job.passed_over_for}"
         events.record(tx, "job", job.name, why)

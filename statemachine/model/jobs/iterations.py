@@ -1,21 +1,72 @@
-"""Beginning a batch job's next iteration, and deleting the tasks and specs of its earlier iterations."""
+"""Beginning a batch job's next iteration, and archiving the one that it replaces.
 
+When an iteration begins, the job's record so far is stored with the iteration before it. Once that iteration's tasks
+have ended, the reconciler archives it in bounded steps: it moves the results that a partial rerun keeps to the new
+iteration, measures the tasks that remain, and releases the shipped files. `history.py` decides how long it then stays.
+
+An iteration that never ran anything is deleted instead. So is every iteration before the cluster's upgrade from 0.1.
+"""
+
+from collections.abc import Iterable
 from itertools import islice
 
 from msgspec.structs import replace
 
-from statemachine.kernel import Transaction, View
+from statemachine.kernel import App, Record, Transaction, View
 from statemachine.kernel.errors import TooLarge
+from statemachine.kernel.records import encode
+from statemachine.kernel.views import quota_of
 from statemachine.model import events
-from statemachine.model.cluster import nodes
-from statemachine.model.jobs import records as jobs, tasks
-from statemachine.model.jobs.records import JobRecord, PartialRerun
+from statemachine.model.cluster import nodes, upgrades
+from statemachine.model.jobs import fetches, records as jobs, tasks
+from statemachine.model.jobs.records import Cause, Iteration, JobRecord, JobState, PartialRerun, Stage, Trigger
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.model.names import new_id
 
+app = App("raftctl.iterations")
+
 MAX_UNFINISHED = 10_000
-_CLEARED_AT_ONCE = 256
+TASKS_AT_ONCE = 256
+"""The most tasks of an earlier iteration that one step reads, moves or deletes."""
+_SHARES_IN_QUOTA = 8
+
+
+class Totals(Record):
+    """Counters over the iterations of all jobs."""
+
+    runs: int = 0
+    """The last run number that was given out."""
+    fetched_bytes: int = 0
+    """The size of the archived iterations that have no result files left to fetch."""
+    unfetched_bytes: int = 0
+    """The size of the other archived iterations."""
+
+
+totals_table = app.table("totals", Totals)
+
+
+def totals(view: View) -> Totals:
+    return view.get(totals_table, "") or Totals()
+
+
+def budget(view: View) -> int:
+    """Return the bytes that archived iterations may take. Those with unfetched results may take as much again."""
+    return quota_of(view) // _SHARES_IN_QUOTA
+
+
+def has_too_much_unfetched(view: View) -> bool:
+    return totals(view).unfetched_bytes > budget(view)
+
+
+def has_unfetched(view: View, name: str) -> bool:
+    """Return whether one of the job's earlier iterations has result files that nobody has fetched."""
+    return any(view.find(jobs.unfetched_iterations, name))
+
+
+def must_await_fetch(view: View, job: JobRecord) -> bool:
+    """Return whether the job may not start, because it would add to unfetched results that have passed their budget."""
+    return job.unfetched and not job.begun and has_too_much_unfetched(view) and has_unfetched(view, job.name)
 
 
 def check_backlog(view: View, more: int) -> None:
@@ -24,8 +75,22 @@ def check_backlog(view: View, more: int) -> None:
         raise TooLarge(f"the cluster is at its limit of {MAX_UNFINISHED:,} unfinished jobs. Wait for some to end.")
 
 
+def new_run(tx: Transaction, cause: Cause) -> Trigger:
+    """Take the next run number, for all the iterations that one request or one due schedule starts."""
+    if not upgrades.is_done(tx):
+        return Trigger()
+    tx.put(totals_table, "", after := replace(totals(tx), runs=totals(tx).runs + 1))
+    return Trigger(after.runs, cause, None if cause == "schedule" else events.user_of(tx))
+
+
 def begin(
-    tx: Transaction, spec: JobSpec, why: str, *, asleep: bool = False, partial_rerun: PartialRerun | None = None
+    tx: Transaction,
+    spec: JobSpec,
+    why: str,
+    trigger: Trigger,
+    *,
+    asleep: bool = False,
+    partial_rerun: PartialRerun | None = None,
 ) -> JobRecord:
     """Store the record and the spec of a job's next iteration. The caller must then call `dependencies.review`."""
     earlier = tx.get(jobs.jobs, spec.name)
@@ -44,51 +109,158 @@ def begin(
         unfetched=bool(spec.outputs),
         disks=spec.disk_names,
     )
+    if earlier and upgrades.is_done(tx):
+        _close(tx, earlier)
     jobs.store_spec(tx, job, spec)
-    events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}")
+    jobs.set_trigger(tx, job, trigger)
+    events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}", trigger.user)
     return jobs.save(tx, job)
 
 
 def writes_to_begin(spec: JobSpec) -> int:
     """Estimate how many rows `begin` and the review after it write. A large spec counts as several rows."""
-    return 12 + sum(1 for _ in spec.chunks()) + (len(spec.files) + len(spec.env) + len(spec.command)) // 4
+    return 16 + sum(1 for _ in spec.chunks()) + (len(spec.files) + len(spec.env) + len(spec.command)) // 4
 
 
-def can_clear(job: JobRecord) -> bool:
-    """Return whether the job has an iteration to delete, and no task of an earlier iteration is still live."""
+def join_run(tx: Transaction, job: JobRecord, dependencies: Iterable[JobRecord]) -> JobRecord:
+    """Make a job that is about to start part of its dependencies' latest run, and return the job's record.
+
+    A job keeps its own run if that is the later one, unless the job is new. A job that joins a later run starts with
+    any edit that was waiting for its next run.
+    """
+    own = jobs.iteration_of(tx, job).trigger
+    theirs = (jobs.iteration_of(tx, each).trigger for each in dependencies)
+    latest = max(theirs, key=lambda trigger: trigger.run or 0, default=own)
+    is_later = (latest.run or 0) > (own.run or 0)
+    if is_later and (edited := jobs.next_spec(tx, job)) and not job.has_results:
+        return begin(tx, edited, "it was edited", latest)
+    if is_later or (job.iteration == 1 and latest.run and latest.run != own.run):
+        jobs.set_trigger(tx, job, replace(own, run=latest.run))
+    return job
+
+
+def count_late_ending(tx: Transaction, task: Task) -> Task:
+    """Count a task that ended after its iteration was replaced, and return it as its slot's last attempt."""
+    iteration = tx.get(jobs.iterations, (task.job, task.iteration))
+    if iteration is None or (final := iteration.final) is None:
+        return task
+    count = {TaskState.SUCCEEDED: "completed", TaskState.FAILED: "failed"}.get(task.state, "stopped")
+    save(tx, replace(iteration, final=final.counting(running=-1, **{count: 1}), ended_at=tx.now))
+    return replace(task, ordinal=final.ended)
+
+
+def save(tx: Transaction, iteration: Iteration) -> None:
+    """Store an earlier iteration's record, and keep the totals up to date."""
+    key = iteration.job, iteration.number
+    _recount(tx, tx.get(jobs.iterations, key), iteration)
+    tx.put(jobs.iterations, key, iteration)
+
+
+def can_archive(job: JobRecord) -> bool:
+    """Return whether the job has an iteration to archive or delete, and no task of an earlier one is still live."""
     return job.has_garbage and not job.outgoing
 
 
-def clear_some(tx: Transaction, job: JobRecord) -> JobRecord:
-    """Delete a bounded part of the job's oldest iteration, and return the job's updated record, not yet stored.
-
-    A task whose result a partial rerun keeps is moved to the current iteration instead.
-    """
-    if not can_clear(job):
+def archive_some(tx: Transaction, job: JobRecord) -> JobRecord:
+    """Archive or delete a bounded part of an earlier iteration, and return the job's updated record, not yet stored."""
+    if not can_archive(job):
         return job
+    if job.removing and (first := next(jobs.iterations_of(tx, job.name), None)) and first.number < job.oldest_iteration:
+        return job.counting(dismissed=1 + delete_some(tx, first.job, first.number))
+    iteration = tx.get(jobs.iterations, (job.name, job.oldest_iteration))
+    kept = iteration if iteration and iteration.stage is Stage.ARCHIVING and not job.removing else None
     rerun = job.partial_rerun if job.oldest_iteration == job.iteration - 1 else None
-    old = [task for _, task in islice(tx.find(tasks.by_slot, job.name, job.oldest_iteration), _CLEARED_AT_ONCE)]
-    to_delete = []
+    old = page_of(tx, job.name, job.oldest_iteration, kept.cursor if kept else ())
+    remaining = []
     for task in old:
-        if rerun and _is_kept(tx, task, rerun):
+        if rerun and _is_carried_over(tx, task, rerun):
             job = _carry_over(tx, job, task)
         else:
-            to_delete.append(task)
-    tasks.delete(tx, to_delete)
-    job = job.counting(dismissed=len(old))
-    if len(old) == _CLEARED_AT_ONCE:
+            remaining.append(task)
+    job, is_last_page = job.counting(dismissed=len(old)), len(old) < TASKS_AT_ONCE
+    if kept:
+        _measure(tx, kept, remaining, None if is_last_page else cursor_after(old[-1]))
+    else:
+        _delete(tx, job.name, job.oldest_iteration, remaining, is_last_page)
+    if not is_last_page:
         return job
-    jobs.delete_spec(tx, job.name, job.oldest_iteration)
     return replace(job.counting(oldest_iteration=1), partial_rerun=None if rerun else job.partial_rerun)
 
 
-def _is_kept(view: View, task: Task, partial_rerun: PartialRerun) -> bool:
+def delete_some(tx: Transaction, name: str, number: int) -> int:
+    """Delete a bounded part of an earlier iteration, and return the number of tasks that were deleted."""
+    page = page_of(tx, name, number, ())
+    _delete(tx, name, number, page, len(page) < TASKS_AT_ONCE)
+    return len(page)
+
+
+def page_of(view: View, name: str, number: int, cursor: tuple[int, ...]) -> list[Task]:
+    """Return the next tasks of one iteration, in order of slot and attempt, beginning at `cursor`."""
+    return [task for _, task in islice(view.find(tasks.by_slot, name, number, start=cursor), TASKS_AT_ONCE)]
+
+
+def cursor_after(task: Task) -> tuple[int, ...]:
+    return task.slot, task.attempt + 1
+
+
+def size_of(records: Iterable[Record]) -> int:
+    """Return roughly the bytes that these records take in the state."""
+    return sum(len(encode(record)) for record in records)
+
+
+def _close(tx: Transaction, job: JobRecord) -> None:
+    """Store a job's record with the iteration that is being replaced, or forget an iteration that never ran."""
+    if job.removing or not (job.ended or job.running or job.state is JobState.SUCCEEDED):
+        tx.delete(jobs.iterations, (job.name, job.iteration))
+        return
+    state = job.state if job.state.is_final else JobState.STOPPED
+    final = replace(job, state=state, queued=0, delayed=0, outgoing=0, partial_rerun=None, blocked=False, asleep=False)
+    iteration = jobs.iteration_of(tx, job)
+    ended_at = iteration.ended_at if job.is_over or job.running else tx.now
+    final = replace(final, over_since=job.over_since or tx.clock)
+    save(tx, replace(iteration, final=final, stage=Stage.ARCHIVING, ended_at=ended_at))
+
+
+def _measure(tx: Transaction, iteration: Iteration, page: list[Task], cursor: tuple[int, ...] | None) -> None:
+    """Add these tasks to an iteration's size. After the last page, which has no `cursor`, finish archiving it."""
+    iteration = replace(iteration, size=iteration.size + size_of(page), cursor=cursor or ())
+    if cursor is None:
+        spec = jobs.spec_of(tx, iteration.job, iteration.number)
+        shown = JobSpec(spec.name, spec.command, spec.slots, spec.items, sidecars=spec.sidecars, outputs=spec.outputs)
+        jobs.replace_spec(tx, iteration.number, shown := replace(shown, mode=spec.mode))
+        if not any(tx.find(tasks.by_slot, iteration.job, iteration.number)):
+            iteration = iteration.as_fetched()
+        iteration = replace(iteration, stage=Stage.RECENT, size=iteration.size + size_of([shown, iteration]))
+    save(tx, iteration)
+
+
+def _delete(tx: Transaction, name: str, number: int, page: list[Task], is_last_page: bool) -> None:
+    tasks.delete(tx, page)
+    if is_last_page:
+        jobs.delete_spec(tx, name, number)
+        _recount(tx, tx.delete(jobs.iterations, (name, number)), None)
+    elif iteration := tx.get(jobs.iterations, (name, number)):
+        save(tx, replace(iteration, stage=Stage.DELETING))
+
+
+def _recount(tx: Transaction, old: Iteration | None, new: Iteration | None) -> None:
+    after = before = totals(tx)
+    for iteration, sign in ((old, -1), (new, +1)):
+        if iteration and iteration.is_unfetched:
+            after = replace(after, unfetched_bytes=after.unfetched_bytes + sign * iteration.size)
+        elif iteration and iteration.stage is not Stage.DELETING:
+            after = replace(after, fetched_bytes=after.fetched_bytes + sign * iteration.size)
+    if after != before:
+        tx.put(totals_table, "", after)
+
+
+def _is_carried_over(view: View, task: Task, partial_rerun: PartialRerun) -> bool:
     """Return whether a partial rerun keeps this task's result. Only the attempt that ended its slot can be kept."""
     is_wanted = task.state is TaskState.SUCCEEDED or (task.state is TaskState.FAILED and not partial_rerun.failed)
     if task.ordinal is None or not is_wanted:
         return False
     node = view.get(nodes.nodes, task.node or "")
-    return not partial_rerun.missing or (node is not None and not node.is_gone)
+    return not partial_rerun.missing or (node is not None and not node.is_gone) or fetches.was_fetched(view, task)
 
 
 def _carry_over(tx: Transaction, job: JobRecord, task: Task) -> JobRecord:

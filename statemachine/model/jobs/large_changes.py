@@ -27,8 +27,19 @@ from statemachine.kernel.steps import T
 from statemachine.kernel.views import room_left
 from statemachine.model.cluster import upgrades
 from statemachine.model.disks import provisioning, records as disks
-from statemachine.model.jobs import change_record, commands, dependencies, records as jobs, schedules, secrets
+from statemachine.model.jobs import (
+    change_record,
+    commands,
+    dependencies,
+    edits,
+    iterations,
+    records as jobs,
+    schedules,
+    secrets,
+)
 from statemachine.model.jobs.change_record import LargeChange
+from statemachine.model.jobs.edits import Edit
+from statemachine.model.jobs.records import PartialRerun
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.services import endpoints
 
@@ -36,8 +47,8 @@ app = App("raftctl.large_changes")
 
 
 _OUTCOMES_KEPT = 64
-_JOB_BYTES, _EDGE_BYTES = 300, 24
-"""Approximate sizes in the state, without names: `_JOB_BYTES` of a job's record, `_EDGE_BYTES` of a dependency."""
+_JOB_BYTES, _EDGE_BYTES = 500, 24
+"""Approximate sizes in the state, without names: `_JOB_BYTES` of a job's records, `_EDGE_BYTES` of a dependency."""
 _decode_spec = msgspec.msgpack.Decoder(JobSpec).decode
 
 
@@ -49,7 +60,7 @@ class SubmittedSpecs(Record):
 
 
 class Outcome(Record):
-    """How a large change ended. `begun` has the name and the new iteration of each job that it began."""
+    """How a large change ended. `begun` has each job that it changed, with the iteration that has the change."""
 
     begun: tuple[tuple[str, int], ...] = ()
     volume: str | None = None
@@ -65,14 +76,24 @@ _outcomes = app.table("outcomes", Outcome, key=int)
 
 
 @app.command(name="begin_jobs", role="operator")
-def begin_jobs(tx: Transaction, kind: Literal["apply", "submit"], specs: tuple[bytes, ...]) -> int:
+def begin_jobs(tx: Transaction, kind: Literal["apply", "force_apply", "submit"], specs: tuple[bytes, ...]) -> int:
     """Begin a large `apply` or `submit` of these encoded specs, and return the change's ID."""
     upgrades.require(tx, "a change of this size")
-    commands.check_count(len(specs))
+    edits.check_count(len(specs))
     change = change_record.start(tx, kind)
+    change_record.save(tx, replace(change, trigger=iterations.new_run(tx, "submit" if kind == "submit" else "apply")))
     tx.put(_submitted, "", SubmittedSpecs(specs))
     blobs.hold(tx, app.name)
-    return change
+    return change.id
+
+
+@app.command(name="begin_rerun", role="operator")
+def begin_rerun(tx: Transaction, reference: str, partial: PartialRerun | None) -> int:
+    """Begin to rerun a large pipeline from this job on, and return the change's ID."""
+    upgrades.require(tx, "a change of this size")
+    change = change_record.start(tx, "rerun", jobs.resolve(tx, reference).name)
+    change_record.save(tx, replace(change, trigger=iterations.new_run(tx, "rerun"), partial_rerun=partial))
+    return change.id
 
 
 @app.command(name="begin_removal", role="operator", quota=False)
@@ -80,7 +101,7 @@ def begin_removal(tx: Transaction, kind: Literal["remove_secret", "remove_disk"]
     """Begin to remove a secret or a disk whose users take too long to search for. Return the change's ID."""
     upgrades.require(tx, "a change of this size")
     (secrets.require if kind == "remove_secret" else disks.resolve)(tx, name)
-    return change_record.start(tx, kind, name)
+    return change_record.start(tx, kind, name).id
 
 
 @app.query(name="outcome", role="operator")
@@ -94,18 +115,18 @@ def outcome(view: View, change_id: int) -> Outcome | None:
 
 
 @app.command(name="define_jobs", quota=False)
-def define_jobs(tx: Transaction, change_id: int, specs: tuple[JobSpec, ...]) -> None:
-    """Begin some of the jobs of an `apply` or a `submit` that has passed its checks."""
+def define_jobs(tx: Transaction, change_id: int, some: tuple[Edit, ...]) -> None:
+    """Make some of the edits of an `apply` or a `submit` that has passed its checks."""
     change = _require(tx, change_id)
-    for spec in specs:  # The checks showed that any job which holds one of these ports gives it up in this change.
-        endpoints.free_ports_for(tx, spec)
-    begun = commands.define(tx, specs, "it was applied" if change.kind == "apply" else "it was submitted")
-    for job in begun if change.was_restored else ():
+    for edit in some:  # The checks showed that any job which holds one of these ports gives it up in this change.
+        endpoints.free_ports_for(tx, edit.spec)
+    why = "it was submitted" if change.kind == "submit" else "it was applied"
+    defined = commands.define(tx, some, change.trigger, why)
+    for job in (jobs.resolve(tx, name) for name, _ in defined if change.was_restored):
         if not (job.asleep or job.rollout):
             commands.stop_iteration(tx, job)
-    dependencies.review(tx, [job.name for job in begun])
-    more = tuple((job.name, job.iteration) for job in begun)
-    change_record.save(tx, replace(change, is_accepted=True, begun=change.begun + more))
+    dependencies.review(tx, [name for name, _ in defined])
+    change_record.save(tx, replace(change, is_accepted=True, begun=change.begun + defined))
 
 
 @app.command(name="decide_run", quota=False)
@@ -113,16 +134,25 @@ def decide_run(tx: Transaction, change_id: int, is_busy: bool) -> None:
     """Accept a scheduled run, or end it because the pipeline is still running."""
     change = _require(tx, change_id)
     if schedules.settle_overlap(tx, change.name, is_busy):
-        change_record.save(tx, replace(change, is_accepted=True))
+        change_record.save(tx, replace(change, is_accepted=True, trigger=iterations.new_run(tx, "schedule")))
     else:
         end(tx, change_id, None)
 
 
+@app.command(name="accept_rerun", quota=False)
+def accept_rerun(tx: Transaction, change_id: int) -> None:
+    """Begin the first job of a pipeline's rerun, or raise the error that refuses the rerun."""
+    change = _require(tx, change_id)
+    commands.begin_again(tx, change.name, change.partial_rerun, change.trigger)
+    dependencies.review(tx, [change.name])
+    change_record.save(tx, replace(change, is_accepted=True))
+
+
 @app.command(name="run_jobs", quota=False)
 def run_jobs(tx: Transaction, change_id: int, names: tuple[str, ...]) -> None:
-    """Begin some of the jobs of a scheduled run. The leader passes them in order of their names."""
+    """Begin some of the jobs of a run of a pipeline. The leader passes them in order of their names."""
     change = _require(tx, change_id)
-    schedules.run(tx, change.name, names)
+    schedules.run(tx, change.name, names, change.trigger)
     change_record.save(tx, replace(change, last_run=names[-1]))
 
 
@@ -174,19 +204,23 @@ async def carry_out_changes(leader: AsyncLeadership) -> None:
 
 async def _carry_out(leader: AsyncLeadership, change: LargeChange) -> None:
     match change.kind:
-        case "apply" | "submit":
-            specs = await read_in_slices(leader, _specs_to_define, change)
-            for batch in batches(specs, lambda spec: commands.writes_for(leader.view, spec)):
+        case "apply" | "force_apply" | "submit":
+            left = await read_in_slices(leader, _edits_to_make, change)
+            for batch in batches(left, lambda edit: commands.writes_for(leader.view, edit.spec)):
                 await leader.call(define_jobs, change.id, batch)
         case "run_schedule":
-            names, is_busy = await read_in_slices(leader, schedules.read_pipeline, change.name)
+            names, busy = await read_in_slices(leader, schedules.read_pipeline, change.name)
             if not change.is_accepted:
-                await leader.call(decide_run, change.id, is_busy)
-                if change_record.current(leader.view) != replace(change, is_accepted=True):
+                await leader.call(decide_run, change.id, busy is not None)
+                if (current := change_record.current(leader.view)) is None or current.id != change.id:
                     return
-            left = sorted(name for name in names if name > change.last_run)
-            for some in batches(left, lambda name: schedules.writes_for(leader.view, name)):
-                await leader.call(run_jobs, change.id, some)
+            await _run_rest(leader, change, names)
+        case "rerun":
+            if not change.is_accepted:
+                await read_in_slices(leader, commands.read_idle_pipeline, change.name)
+                await leader.call(accept_rerun, change.id)
+            names, _ = await read_in_slices(leader, schedules.read_pipeline, change.name)
+            await _run_rest(leader, change, names[1:])
         case "remove_secret":
             await read_in_slices(leader, secrets.check_unused, change.name)
         case "remove_disk":
@@ -194,8 +228,14 @@ async def _carry_out(leader: AsyncLeadership, change: LargeChange) -> None:
     await leader.call(end, change.id, None)
 
 
-def _specs_to_define(view: View, change: LargeChange) -> Steps[list[JobSpec]]:
-    """Return the change's specs whose iterations have not begun. Validate them, unless the change was accepted."""
+async def _run_rest(leader: AsyncLeadership, change: LargeChange, names: list[str]) -> None:
+    left = sorted(name for name in names if name > change.last_run)
+    for some in batches(left, lambda name: schedules.writes_for(leader.view, name)):
+        await leader.call(run_jobs, change.id, some)
+
+
+def _edits_to_make(view: View, change: LargeChange) -> Steps[list[Edit]]:
+    """Return the change's edits that have not been made yet. Validate them, unless the change was accepted."""
     wanted, submitted = [], view.get(_submitted, "")
     assert submitted is not None
     for encoded in submitted.specs:
@@ -204,18 +244,21 @@ def _specs_to_define(view: View, change: LargeChange) -> Steps[list[JobSpec]]:
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise Invalid(f"a job is malformed: {error}") from None
         yield
-    changed = yield from commands.differing(view, wanted)
+    needed = yield from edits.needed(view, wanted)
     if change.kind == "submit":
-        changed = wanted
+        needed = list(map(Edit, wanted))
     if change.is_accepted:
         begun = dict(change.begun)
-        return [spec for spec in changed if spec.name not in begun]
+        return [edit for edit in needed if edit.spec.name not in begun]
+    changed = [edit.spec for edit in needed]
     for spec in changed if change.kind == "submit" else ():
         commands.require_ended(view, spec.name)
+    if change.kind != "force_apply":
+        yield from edits.check_owners(view, needed, change.trigger.user)
     yield from commands.check(view, changed)
     yield from schedules.check_limit(view, changed)
     yield from _check_storage(view, changed)
-    return changed
+    return needed
 
 
 def _check_storage(view: View, specs: Sequence[JobSpec]) -> Steps[None]:

@@ -15,7 +15,9 @@ from statemachine.kernel.public import public
 from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import queue as disk_queue
-from statemachine.model.jobs import commands, records as jobs, schedules, tasks, why
+from statemachine.model.jobs import commands, edits, records as jobs, schedules, tasks, why
+from statemachine.model.jobs.edits import Edit, Effect
+from statemachine.model.jobs.records import JobState
 from statemachine.model.jobs.spec import JobSpec, Service
 from statemachine.model.scheduling.eligibility import demands, refusal
 from statemachine.model.scheduling.ready_gate import with_task
@@ -45,7 +47,7 @@ class JobChange(msgspec.Struct, frozen=True):
     name: str
     action: Literal["create", "update", "none"]
     iteration: int
-    """The job's iteration after the change."""
+    """The iteration in which the change takes effect."""
     differences: list[Difference]
     stops: int
     """The number of running tasks that would be stopped or replaced."""
@@ -54,6 +56,12 @@ class JobChange(msgspec.Struct, frozen=True):
     recurring: bool
     """Whether the job has a schedule, or comes after a job that has one."""
     warning: str | None
+    effect: Effect | None = None
+    """Whether a change begins a new iteration now, is made in place, or waits for the job's next run."""
+    owner: str | None = None
+    """The user whose job would be changed, if that job is unfinished or will run again by itself."""
+    expired: JobState | None = None
+    """How an unchanged job ended, if retention has since removed it. It is not run again."""
     schedule_stopped: bool = False
     """Whether the job's schedule was stopped, and stays so because the job is unchanged."""
     next_runs: list[datetime] = []
@@ -102,11 +110,12 @@ class _Forecast:
 @app.long_query(name="preview", role="operator")
 def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
     """Return what applying these specs would do to each job, or raise the error that `apply` would raise."""
-    changed = yield from commands.differing(view, wanted)
-    yield from commands.check(view, changed)
-    names, recurrence = {spec.name for spec in changed}, schedules.Recurrence(view, wanted)
+    needed = {edit.spec.name: edit for edit in (yield from edits.needed(view, wanted))}
+    yield from commands.check(view, [edit.spec for edit in needed.values()])
+    recurrence, recurrence_before = schedules.Recurrence(view, wanted), schedules.Recurrence(view)
+    replaced = (edit.spec for edit in needed.values() if edit.effect == "new_iteration")
     # A service's tasks keep their room while the new ones start, unless it updates stop-first.
-    stopped = {spec.name for spec in changed if not _keeps_its_tasks(view, spec)}
+    stopped = {spec.name for spec in replaced if not _keeps_its_tasks(view, spec)}
     room = _Forecast(view, (yield from _room_without(view, stopped)))
     budget, found = _MAX_FORECAST, []
     for spec in wanted:
@@ -114,9 +123,12 @@ def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
         warning = misfit.message if misfit else None
         is_recurring = yield from recurrence.of(spec.name)
         change = JobChange(spec.name, "none", job.iteration if job else 0, [], 0, {}, is_recurring, warning)
-        if spec.name in names:
-            change = yield from _describe_change(view, spec, change, room, budget)
+        if edit := needed.get(spec.name):
+            change = replace(change, owner=(yield from edits.active_owner(view, spec.name, recurrence_before)))
+            change = yield from _describe_change(view, edit, change, room, budget)
             budget -= sum(change.placements.values())
+        elif gone := view.get(edits.expired, spec.name):
+            change = replace(change, iteration=gone.iteration, expired=gone.state, warning=None)
         elif spec.schedule:
             change = replace(change, schedule_stopped=view.get(schedules.schedule_states, spec.name) is None)
         found.append(change)
@@ -124,10 +136,13 @@ def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
     return found
 
 
-def _describe_change(view: View, spec: JobSpec, unchanged: JobChange, room: _Forecast, budget: int) -> Steps[JobChange]:
-    job, old = view.get(jobs.jobs, spec.name), commands.stored_spec(view, spec.name)
+def _describe_change(view: View, edit: Edit, unchanged: JobChange, room: _Forecast, budget: int) -> Steps[JobChange]:
+    spec = edit.spec
+    job, old = view.get(jobs.jobs, spec.name), edits.stored_spec(view, spec.name)
     stops, warning = job.running if job else 0, unchanged.warning
-    if _only_scales(view, spec):
+    if edit.effect != "new_iteration":
+        stops, placements = 0, dict[str, int]()
+    elif _only_scales(view, spec):
         more = spec.slots - stops if spec.mode == "replicated" else 0
         placements = (yield from room.forecast(replace(spec, slots=more), budget)) if more > 0 else {}
         stops = max(0, -more)
@@ -138,7 +153,8 @@ def _describe_change(view: View, spec: JobSpec, unchanged: JobChange, room: _For
     return replace(
         unchanged,
         action="update" if old else "create",
-        iteration=unchanged.iteration + 1,
+        effect=edit.effect,
+        iteration=unchanged.iteration + (edit.effect != "in_place"),
         differences=_differences(old, spec),
         stops=stops,
         placements=placements,
@@ -197,6 +213,7 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         **{f"secrets.{variable}": name for variable, name in spec.secrets},
         **{f"files.{file.path}": _digest(*file.chunks) + ", executable" * file.executable for file in spec.files},
         "outputs": shlex.join(spec.outputs) or None,
+        "keep_runs": spec.keep_runs,
         "user": spec.user,
         "stop.signal": spec.stop_signal,
         "stop.grace": f"{spec.grace:g}s",

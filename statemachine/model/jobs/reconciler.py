@@ -1,7 +1,7 @@
 """The job reconciler, which creates a batch job's tasks, retries those that fail, and decides when the job has ended.
 
 The reconciler is a set of replicated commands. `advance` takes one bounded step with a job: it stops tasks that should
-not run, deletes part of an old iteration, gives some slots their first tasks, and ends the job once all slots have
+not run, archives part of an old iteration, gives some slots their first tasks, and ends the job once all slots have
 ended. The leader's planner calls `has_work` on each job that changes, and proposes `reconcile` until there is none.
 Nodes send `report` when their tasks start or end. New tasks wait for the READY gate to place them. Services are passed
 on to `services/reconciler.py`.
@@ -155,7 +155,7 @@ def has_work(view: View, job: JobRecord) -> bool:
     if job.rollout and not job.removing:
         return services.has_work(view, job)
     return (
-        iterations.can_clear(job)
+        iterations.can_archive(job)
         or (job.has_overshot and not job.warned)
         or bool(_tasks_to_stop(view, job))
         or _can_begin(view, job)
@@ -177,7 +177,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
         else:
             tx.put(tasks.tasks, task.id, replace(task, stop_asked_at=tx.now))
             job = job.counting(dismissed=1)
-    job = iterations.clear_some(tx, job)
+    job = iterations.archive_some(tx, job)
     if job.oldest_iteration > job.iteration:
         jobs.delete(tx, job.name)
         return job
@@ -223,7 +223,7 @@ def _end_task(tx: Transaction, task: Task) -> None:
     if job.rollout:
         job = job.counting(running=-1)
     elif task.iteration < job.iteration:
-        job = job.counting(outgoing=-1)
+        job, task = job.counting(outgoing=-1), iterations.count_late_ending(tx, task)
     elif _should_retry(job := job.counting(running=-1), task, spec) and may_retry:
         job = _retry(tx, job, task, deaths)
     else:
@@ -265,6 +265,8 @@ def _retry(tx: Transaction, job: JobRecord, task: Task, deaths: int) -> JobRecor
 def _can_begin(view: View, job: JobRecord) -> bool:
     """Return whether the job may give more slots their first tasks now."""
     if job.state.is_final or job.is_waiting or job.outgoing or job.partial_rerun or is_full(view):
+        return False
+    if iterations.must_await_fetch(view, job):
         return False
     spec = jobs.current_spec(view, job)
     return _have_nodes_changed(view, job) if spec.mode == "global" else _tasks_wanted(view, job, spec) > 0

@@ -1,8 +1,10 @@
-"""The stored record of each job, which tracks its progress, and the stored spec of each of its iterations."""
+"""The stored records of a job: its progress, its owner, and the spec and the record of each of its iterations."""
 
 import enum
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import takewhile
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -13,7 +15,7 @@ from statemachine.kernel.tables import watchable
 from statemachine.model.cluster import record as cluster, upgrades
 from statemachine.model.disks import records as disks
 from statemachine.model.jobs import losses
-from statemachine.model.jobs.spec import DEFAULT_LOST_AFTER, JobSpec
+from statemachine.model.jobs.spec import DEFAULT_KEEP_RUNS, DEFAULT_LOST_AFTER, JobSpec
 from statemachine.model.names import by_id_prefix
 
 app = App("raftctl.jobs")
@@ -39,7 +41,7 @@ class PartialRerun(Record):
     failed: bool
     """Whether to rerun the slots that failed."""
     missing: bool
-    """Whether to rerun the slots whose results are on a node that is down or removed."""
+    """Whether to rerun the slots whose results were never fetched, and are on a node that is down or removed."""
 
 
 class Phase(enum.StrEnum):
@@ -99,7 +101,7 @@ class JobRecord(Record):
     outgoing: int = 0
     """The number of live tasks of earlier iterations. The current iteration starts when they have ended."""
     oldest_iteration: int = 1
-    """The earliest iteration whose tasks and spec have not been deleted yet."""
+    """The earliest iteration that has been neither archived nor deleted yet."""
     dismissed: int = 0
     """A counter that grows when the reconciler stops or deletes some of the job's tasks.
 
@@ -147,8 +149,13 @@ class JobRecord(Record):
 
     @property
     def has_garbage(self) -> bool:
-        """Whether the job has an iteration whose tasks and spec are still to be deleted."""
+        """Whether the job has an iteration that is still to be archived or deleted."""
         return self.removing or (self.rollout is None and self.oldest_iteration < self.iteration)
+
+    @property
+    def has_results(self) -> bool:
+        """Whether a slot of the current iteration has ended, or is about to be given an earlier iteration's result."""
+        return bool(self.ended or self.partial_rerun)
 
     @property
     def is_waiting(self) -> bool:
@@ -170,6 +177,80 @@ class JobRecord(Record):
         return replace(self, **{count: max(0, getattr(self, count) + change) for count, change in more.items()})
 
 
+Cause = Literal["submit", "apply", "schedule", "rerun", "rollback"]
+
+
+class Trigger(Record):
+    """What started an iteration. Nothing is known of an iteration that release 0.1 started."""
+
+    run: int | None = None
+    """The number that all the iterations of one run of a pipeline share."""
+    cause: Cause | None = None
+    user: str | None = None
+
+
+class Stage(enum.StrEnum):
+    """Where an iteration is in its job's history. An iteration only moves down this list."""
+
+    CURRENT = "current"
+    """It is the job's current iteration, or it is an iteration of a service."""
+    ARCHIVING = "archiving"
+    """It has been replaced, and its tasks are still ending or being measured."""
+    RECENT = "recent"
+    """It is one of the job's latest `keep_runs` earlier iterations."""
+    EXTRA = "extra"
+    """It is older than that, and stays only while it is the last failure or has unfetched files."""
+    DELETING = "deleting"
+
+
+class Iteration(Record):
+    """What is known of one iteration of a job, besides its spec and its tasks. Its times are Unix times."""
+
+    job: str
+    number: int
+    trigger: Trigger = Trigger()
+    started_at: float | None = None
+    ended_at: float | None = None
+    stage: Stage = Stage.CURRENT
+    final: JobRecord | None = None
+    """A batch job's record as of this iteration, once a later one has begun."""
+    size: int = 0
+    """The bytes that the iteration takes in the state, as measured when it was archived."""
+    failures_kept: int | None = None
+    """The number of failed tasks that remain if the iteration has been reduced to a summary, and otherwise None."""
+    cursor: tuple[int, ...] = ()
+    """The slot and attempt at which archiving or summarising continues, or nothing if neither is under way."""
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether this is an earlier iteration that users can still read."""
+        return self.stage in (Stage.ARCHIVING, Stage.RECENT, Stage.EXTRA)
+
+    @property
+    def is_archived(self) -> bool:
+        return self.stage in (Stage.RECENT, Stage.EXTRA)
+
+    @property
+    def is_unfetched(self) -> bool:
+        """Whether this is an earlier iteration with result files that nobody has fetched in full."""
+        return self.is_kept and self.final is not None and self.final.unfetched
+
+    @property
+    def is_being_summarised(self) -> bool:
+        return self.is_archived and bool(self.cursor)
+
+    def as_fetched(self) -> "Iteration":
+        return replace(self, final=self.final and replace(self.final, unfetched=False))
+
+
+class Owner(Record):
+    """The user who last submitted or applied a job."""
+
+    user: str | None
+    has_applied: bool
+    """Whether the job came from `apply`, which must not run it again after retention has removed it."""
+
+
 class JobCounts(Record):
     """Totals over all jobs, which `save` and `delete` keep up to date."""
 
@@ -187,7 +268,30 @@ by_deadline = jobs.index("deadline", lambda job: job.rollout.deadline if job.rol
 using_disks = jobs.index("using_disks", lambda job: bool(job.disks) or None)
 scheduled = jobs.index("scheduled", lambda job: job.is_scheduled or None)
 specs = app.table("specs", JobSpec, key=tuple[str, int])
+"""The spec of each iteration. The row after a batch job's current one holds an edit that waits for the next run."""
+owners = app.table("owners", Owner)
 _job_counts = app.table("tally", JobCounts)
+
+iterations = app.table("iterations", Iteration, key=tuple[str, int])
+newest_iterations = iterations.index("newest", lambda each: (each.job, -each.number) if each.is_kept else None)
+failed_iterations = iterations.index(
+    "failed", lambda each: (each.job, -each.number) if each.is_kept and each.final and each.final.failed else None
+)
+unfetched_iterations = iterations.index("unfetched", lambda each: each.job if each.is_unfetched else None)
+prunable_iterations = iterations.index(
+    "prunable",
+    lambda each: each.job if each.stage is Stage.RECENT or (each.is_archived and not each.is_unfetched) else None,
+)
+extra_iterations = iterations.index(
+    "extra", lambda each: each.final.over_since if each.stage is Stage.EXTRA and each.final else None
+)
+largest_iterations = iterations.index(
+    "largest", lambda each: -each.size if each.is_archived and not each.is_unfetched else None
+)
+shrinking_iterations = iterations.index(
+    "shrinking",
+    lambda each: (each.stage is Stage.DELETING and each.final is not None) or each.is_being_summarised or None,
+)
 
 
 @app.query(name="resolve", role="reader")
@@ -209,13 +313,22 @@ def spec_for_runner(view: View, job: str, iteration: int) -> JobSpec:
 
     A runner of release 0.1 would refuse a spec in which one of them is set.
     """
-    return replace(spec_of(view, job, iteration), lost_after=DEFAULT_LOST_AFTER)
+    return replace(spec_of(view, job, iteration), keep_runs=DEFAULT_KEEP_RUNS, lost_after=DEFAULT_LOST_AFTER)
 
 
 def store_spec(tx: Transaction, job: JobRecord, spec: JobSpec) -> None:
-    """Store `spec` for the job's current iteration, and retain the blobs that hold its items and files."""
+    """Store `spec` for the job's current iteration."""
+    replace_spec(tx, job.iteration, spec)
+
+
+def replace_spec(tx: Transaction, iteration: int, spec: JobSpec) -> None:
+    """Store `spec` for this iteration in place of any other, and retain the blobs that hold its items and files."""
+    if (old := tx.get(specs, (spec.name, iteration))) == spec:
+        return
     blobs.retain(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
-    tx.put(specs, (job.name, job.iteration), spec)
+    tx.put(specs, (spec.name, iteration), spec)
+    if old:
+        blobs.release(tx, old.chunks(), may_defer=upgrades.is_done(tx))
 
 
 def delete_spec(tx: Transaction, job: str, iteration: int) -> None:
@@ -232,6 +345,43 @@ def specs_of(view: View, job: str) -> dict[int, JobSpec]:
 
 def current_spec(view: View, job: JobRecord) -> JobSpec:
     return spec_of(view, job.name, job.iteration)
+
+
+def next_spec(view: View, job: JobRecord) -> JobSpec | None:
+    """Return the edited spec that waits for the job's next run, if there is one."""
+    return view.get(specs, (job.name, job.iteration + 1))
+
+
+def latest_spec(view: View, job: JobRecord) -> JobSpec:
+    """Return the spec with which the job would run next."""
+    return next_spec(view, job) or current_spec(view, job)
+
+
+def specs_to_run(view: View, job: JobRecord) -> list[JobSpec]:
+    """Return the specs with which the job may still start tasks."""
+    has_ended = job.is_over and not job.passed_over_for
+    return [latest_spec(view, job)] if has_ended else [current_spec(view, job), latest_spec(view, job)]
+
+
+def iteration_of(view: View, job: JobRecord) -> Iteration:
+    """Return the record of the iteration that `job` describes. One that release 0.1 began may have none stored."""
+    return view.get(iterations, (job.name, job.iteration)) or Iteration(job.name, job.iteration)
+
+
+def iterations_of(view: View, name: str) -> Iterator[Iteration]:
+    """Yield all of a job's stored iterations, oldest first."""
+    return takewhile(lambda each: each.job == name, (each for _, each in view.items(iterations, (name, 0))))
+
+
+def owner_of(view: View, name: str) -> str | None:
+    return owner.user if (owner := view.get(owners, name)) else None
+
+
+def set_trigger(tx: Transaction, job: JobRecord, trigger: Trigger) -> None:
+    """Record what started the job's current iteration. A run that nobody asked for counts as the owner's."""
+    if upgrades.is_done(tx):
+        trigger = replace(trigger, user=trigger.user or owner_of(tx, job.name))
+        tx.put(iterations, (job.name, job.iteration), replace(iteration_of(tx, job), trigger=trigger))
 
 
 def concurrency(view: View, spec: JobSpec) -> int:
@@ -256,6 +406,8 @@ def save(tx: Transaction, job: JobRecord) -> JobRecord:
     if (old := tx.get(jobs, job.name)) != job:
         tx.put(jobs, job.name, job)
         _recount(tx, old, job)
+        if old is None or (old.state, old.over_since) != (job.state, job.over_since):
+            _record_times(tx, job)
     if job.disks or (old and old.disks):
         is_queued = job.queued > job.delayed and not job.state.is_final
         disks.set_waiting(tx, job.name, job.disks if is_queued else ())
@@ -264,6 +416,16 @@ def save(tx: Transaction, job: JobRecord) -> JobRecord:
 
 def delete(tx: Transaction, name: str) -> None:
     _recount(tx, tx.delete(jobs, name), None)
+
+
+def _record_times(tx: Transaction, job: JobRecord) -> None:
+    """Record when a batch job's current iteration had its first task placed, and when it ended."""
+    if job.rollout is None and not job.removing and upgrades.is_done(tx):
+        old = iteration_of(tx, job)
+        started_at = old.started_at or (tx.now if job.state is JobState.RUNNING else None)
+        new = replace(old, started_at=started_at, ended_at=(old.ended_at or tx.now) if job.is_over else None)
+        if new != old:
+            tx.put(iterations, (job.name, job.iteration), new)
 
 
 def _is_spare(job: JobRecord | None) -> bool:

@@ -13,7 +13,16 @@ from statemachine.kernel.hooks import read_in_slices
 from statemachine.kernel.public import public
 from statemachine.kernel.steps import finish
 from statemachine.model.cluster import upgrades
-from statemachine.model.jobs import change_record, commands, dependencies, reconciler, records as jobs, schedules
+from statemachine.model.jobs import (
+    change_record,
+    commands,
+    dependencies,
+    edits,
+    iterations,
+    reconciler,
+    records as jobs,
+    schedules,
+)
 from statemachine.model.jobs.records import JobRecord
 from statemachine.model.kv import sessions
 
@@ -92,9 +101,12 @@ def find_collectable(view: View) -> Steps[tuple[str, ...]]:
     old = takewhile(lambda row: _is_old(view, row[1]), view.find(jobs.by_age))
     recurrence, has_schedules = schedules.Recurrence(view), any(view.find(jobs.scheduled))
     due: dict[str, int] = {}
-    for name, job in chain(old, islice(view.find(jobs.spare), _excess(view))):
+    spare = (row for row in islice(view.find(jobs.spare), _excess(view)) if not iterations.has_unfetched(view, row[0]))
+    for name, job in chain(old, spare):
         if not (has_schedules and (yield from recurrence.of(name))) and not _has_live_follower(view, name):
-            due[name] = min(job.slots, reconciler.TASKS_AT_ONCE) + sum(1 for _ in dependencies.upstream(view, name))
+            due[name] = min(job.slots, reconciler.TASKS_AT_ONCE) + commands.writes_for(
+                view, jobs.latest_spec(view, job)
+            )
         if len(due) == _AT_ONCE or sum(due.values()) >= change_record.MAX_WRITES // 2:
             break
         yield
@@ -105,8 +117,9 @@ def _remove(tx: Transaction, due: Iterable[str]) -> None:
     for name in due:
         if (job := tx.get(jobs.jobs, name)) is None or not job.is_expendable or _has_live_follower(tx, name):
             continue
-        if _is_old(tx, job) or (_excess(tx) and not job.unfetched):
-            commands.remove(tx, name)
+        if _is_old(tx, job) or (_excess(tx) and not job.unfetched and not iterations.has_unfetched(tx, name)):
+            edits.mark_expired(tx, job)
+            commands.begin_removal(tx, name, None)
 
 
 def _is_old(view: View, job: JobRecord) -> bool:

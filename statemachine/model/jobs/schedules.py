@@ -17,8 +17,9 @@ from statemachine.kernel import App, Record, Steps, Transaction, View
 from statemachine.kernel.errors import TooLarge
 from statemachine.kernel.steps import TooMuchWork
 from statemachine.model import events
+from statemachine.model.cluster import upgrades
 from statemachine.model.jobs import change_record, dependencies, iterations, records as jobs
-from statemachine.model.jobs.records import JobRecord, JobState
+from statemachine.model.jobs.records import JobRecord, JobState, Trigger
 from statemachine.model.jobs.spec import JobSpec, Schedule
 
 app = App("raftctl.schedules")
@@ -62,6 +63,16 @@ def set_for(tx: Transaction, spec: JobSpec) -> None:
         tx.delete(schedule_states, spec.name)
 
 
+def update(tx: Transaction, spec: JobSpec) -> None:
+    """Follow an edited spec's schedule. An unchanged one keeps its next due time, and a queued run stays queued."""
+    old = tx.get(schedule_states, spec.name)
+    if old is None or spec.schedule is None:
+        set_for(tx, spec)
+    elif old.schedule != spec.schedule:
+        is_queued = old.queued and spec.schedule.overlap == "queue"
+        tx.put(schedule_states, spec.name, ScheduleState(spec.schedule, tx.now, queued=is_queued))
+
+
 @app.command(name="set_due", quota=False)
 def set_due(tx: Transaction, name: str, seen: ScheduleState, due: Due) -> None:
     """Store when a schedule is next due, unless its state is no longer `seen`."""
@@ -91,13 +102,13 @@ def run_queued(tx: Transaction, name: str) -> None:
 def _run_or_hand_over(tx: Transaction, head: str, *, is_queued: bool) -> None:
     """Start a pipeline's run now or, if it is too large for one command, begin a change that takes several."""
     try:
-        names, is_busy = change_record.bounded(tx, read_pipeline(tx, head))
+        names, busy = change_record.bounded(tx, read_pipeline(tx, head))
         change_record.check_writes(tx, (writes_for(tx, name) for name in names))
     except TooMuchWork:
         change_record.start(tx, "run_schedule", head)
         return
-    if not (is_queued and is_busy) and settle_overlap(tx, head, is_busy):
-        run(tx, head, names)
+    if not (is_queued and busy) and settle_overlap(tx, head, busy is not None):
+        run(tx, head, names, iterations.new_run(tx, "schedule"))
 
 
 def settle_overlap(tx: Transaction, head: str, is_busy: bool) -> bool:
@@ -112,15 +123,16 @@ def settle_overlap(tx: Transaction, head: str, is_busy: bool) -> bool:
     return overlap not in _OVERLAP_RESULTS
 
 
-def read_pipeline(view: View, head: str) -> Steps[tuple[list[str], bool]]:
-    """Return the names of the jobs in the pipeline of `head`, and whether its previous run is still going."""
-    names, seen, is_busy = [head], {head}, False
+def read_pipeline(view: View, head: str) -> Steps[tuple[list[str], str | None]]:
+    """Return the names of the jobs in the pipeline of `head`, and the name of one that is still running, if any."""
+    names, seen = [head], {head}
+    busy: str | None = None
     is_reviewing = dependencies.has_reviews(view)
     for name in names:
         job = jobs.resolve(view, name)
-        is_busy = is_busy or not (job.is_over or job.is_waiting)
-        if is_reviewing and not is_busy and job.is_waiting and not job.asleep:  # The job may be about to start.
-            is_busy = not dependencies.unmet_upstream(view, name)
+        busy = busy or (None if job.is_over or job.is_waiting else name)
+        if is_reviewing and not busy and job.is_waiting and not job.asleep:  # The job may be about to start.
+            busy = None if dependencies.unmet_upstream(view, name) else name
             yield from (None for _ in dependencies.upstream(view, name))
         for later in dependencies.downstream(view, name):
             if later not in seen:
@@ -129,23 +141,27 @@ def read_pipeline(view: View, head: str) -> Steps[tuple[list[str], bool]]:
                     names.append(later)
             yield
         yield
-    return names, is_busy
+    return names, busy
 
 
 def writes_for(view: View, name: str) -> int:
     """Estimate how many rows are written to run one job of a pipeline again."""
-    return iterations.writes_to_begin(jobs.current_spec(view, jobs.resolve(view, name)))
+    return iterations.writes_to_begin(jobs.latest_spec(view, jobs.resolve(view, name)))
 
 
-def run(tx: Transaction, head: str, names: Sequence[str]) -> None:
-    """Start the scheduled run of these jobs in the pipeline of `head`.
+def run(tx: Transaction, head: str, names: Sequence[str], trigger: Trigger) -> None:
+    """Start a new run of these jobs in the pipeline of `head`.
 
-    A job that has not run yet keeps its iteration.
+    A job that has not run yet keeps its iteration, unless it has been edited.
     """
+    why = f"it comes after {head}, which was rerun" if trigger.cause == "rerun" else f"the schedule of {head} came due"
     for job in [jobs.resolve(tx, name) for name in names]:
-        if job.state is JobState.STOPPED or not (job.is_waiting or job.passed_over_for):
-            iterations.begin(tx, jobs.current_spec(tx, job), f"the schedule of {head} came due")
-        elif job.asleep:
+        is_unused = job.state is not JobState.STOPPED and (job.is_waiting or job.passed_over_for)
+        if not is_unused or jobs.next_spec(tx, job) or (job.has_results and upgrades.is_done(tx)):
+            iterations.begin(tx, jobs.latest_spec(tx, job), why, trigger)
+            continue
+        jobs.set_trigger(tx, job, trigger)
+        if job.asleep:
             jobs.save(tx, replace(job, asleep=False))
             events.record(tx, "job", job.name, "came due")
     dependencies.review(tx, names)

@@ -74,7 +74,7 @@ def check_unused(view: View, name: str) -> Steps[None]:
     """Raise `Conflict` if a job that is unfinished or recurring uses the named secret."""
 
     def uses_it(job: jobs.JobRecord) -> bool:
-        return name in dict(jobs.current_spec(view, job).secrets).values()
+        return any(name in dict(spec.secrets).values() for spec in jobs.specs_to_run(view, job))
 
     if job := (yield from schedules.find_yet_to_run(view, uses_it)):
         raise Conflict(

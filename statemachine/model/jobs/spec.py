@@ -32,6 +32,7 @@ MAX_ARGUMENTS = 50_000
 """The most arguments in a job's command and its sidecars' commands together."""
 MAX_CHUNKS = 20_000
 MAX_GRACE = 3600
+DEFAULT_KEEP_RUNS, MAX_KEEP_RUNS = 10, 1000
 DEFAULT_LOST_AFTER = 300.0
 MAX_LOST_AFTER = 30 * 86400
 MAX_REPLICAS = 1000
@@ -196,6 +197,8 @@ class JobSpec(Record):
     disks: tuple[Mount, ...] = ()
     container: Container | None = None
     is_registry: bool = False
+    keep_runs: int = DEFAULT_KEEP_RUNS
+    """How many earlier iterations are kept. Runners are not sent this field."""
     lost_after: float = DEFAULT_LOST_AFTER
     """How long a batch task's node may be silent before the task is given up. Runners are not sent this field."""
     stop_scope: Literal["main", "all"] | None = None
@@ -275,7 +278,7 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
     if spec.service:
         yield from _service_rules(spec.service, spec.slots)
         is_plain = not (has_items or spec.outputs or spec.after or spec.schedule or spec.timeout or spec.concurrency)
-        is_plain = is_plain and spec.lost_after == DEFAULT_LOST_AFTER
+        is_plain = is_plain and (spec.lost_after, spec.keep_runs) == (DEFAULT_LOST_AFTER, DEFAULT_KEEP_RUNS)
         yield "kind", is_plain, "a service has a field that is only for batch jobs"
     yield "command", not (has_items and puts_item_in_shell(spec.command)), ITEM_IN_SHELL
     yield "completions", spec.slots >= 0, "completions cannot be negative"
@@ -283,6 +286,7 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
     yield "concurrency", spec.concurrency is None or spec.concurrency >= 1, "concurrency must be at least 1"
     yield "retries", 0 <= spec.retries <= MAX_RETRIES, f"retries must be from 0 to {MAX_RETRIES}"
     yield "timeout", spec.timeout is None or 0 < spec.timeout < 1e9, "a timeout must be above zero and below 30 years"
+    yield "keep_runs", 0 <= spec.keep_runs <= MAX_KEEP_RUNS, f"`keep_runs` must be from 0 to {MAX_KEEP_RUNS:,}"
     yield "lost_after", 0 <= spec.lost_after <= MAX_LOST_AFTER, "`lost_after` must be from 0 to 30 days"
     needs, most = spec.needs, MAX_RESOURCES
     yield "resources.cpu", 1 <= needs.millicores <= most.millicores, "a task needs from 0.001 to a million cpu"

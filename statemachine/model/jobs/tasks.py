@@ -169,6 +169,7 @@ by_slot = tasks.index("slot", lambda task: (task.job, task.iteration, task.slot,
 by_ordinal = tasks.index(
     "ordinal", lambda task: None if task.ordinal is None else (task.job, task.iteration, task.ordinal)
 )
+carried_over = tasks.index("carried_over", lambda task: task.ran_in and (task.job, task.slot, task.attempt))
 placeable = tasks.index(
     "placeable",
     lambda task: (

@@ -3,6 +3,8 @@
 The fields of their results are the JSON that the command line prints.
 """
 
+import heapq
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import islice
 
@@ -14,8 +16,8 @@ from statemachine.kernel.errors import NotFound
 from statemachine.kernel.public import public
 from statemachine.kernel.steps import collect
 from statemachine.model.cluster import nodes
-from statemachine.model.jobs import outages, records as jobs, schedules, tasks, why as jobs_why
-from statemachine.model.jobs.records import JobRecord, JobState, Phase
+from statemachine.model.jobs import history, outages, records as jobs, schedules, tasks, why as jobs_why
+from statemachine.model.jobs.records import Cause, Iteration, JobRecord, JobState, Phase, Stage
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.model.reasons import Reason
 from statemachine.model.services import reconciler as services
@@ -26,11 +28,13 @@ app = App("raftctl.listings")
 stories_app = App("raftctl.stories")
 
 PAGE = 500
+_LONGEST_ITEM = 1024
+"""The most characters of an item that a listing shows, so that a page stays small."""
 
 
 @public
 class JobInfo(msgspec.Struct, frozen=True):
-    """A summary of a job's current iteration. The counts are numbers of slots."""
+    """A summary of one iteration of a job. The counts are numbers of slots."""
 
     id: str
     name: str
@@ -57,6 +61,38 @@ class JobInfo(msgspec.Struct, frozen=True):
     """The number of consecutive failures before a service's current tasks, added up. It is None for a batch job."""
     awaited_nodes: tuple[str, ...] = ()
     """The names of up to five silent nodes that a batch job waits for, until its `lost_after` has passed."""
+    run: int | None = None
+    """The number that the jobs of one run of a pipeline share."""
+    user: str | None = None
+    """The job's owner, who last submitted or applied it."""
+    schedule: str | None = None
+    submitted_at: datetime | None = None
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    is_summary: bool = False
+    """Whether this is an earlier iteration of which only the counts and the first failed tasks were kept."""
+
+
+@public
+class IterationInfo(msgspec.Struct, frozen=True):
+    """One entry in a job's history. `run`, `cause`, `user` and the times are unknown for one that release 0.1 began."""
+
+    iteration: int
+    run: int | None
+    """The number that the jobs of one run of a pipeline share."""
+    state: JobState
+    cause: Cause | None
+    user: str | None
+    """The user who started the iteration. For a scheduled run, that is the job's owner."""
+    started_at: datetime | None
+    ended_at: datetime | None
+    slots: int
+    completed: int
+    failed: int
+    unfetched: bool
+    """Whether it has result files that nobody has fetched in full."""
+    is_summary: bool
+    """Whether only its counts and its first failed tasks were kept."""
 
 
 @public
@@ -77,6 +113,10 @@ class TaskInfo(msgspec.Struct, frozen=True):
     """Whether a service's running task receives traffic. It is None for any other task."""
     ip: str | None
     """The IP address of the task's container, if it has one."""
+    item: str | None = None
+    """The slot's item. One of more than 1,024 characters is cut there, and ends with an ellipsis."""
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
 
 
 @public
@@ -121,14 +161,33 @@ def _service_state(job: JobRecord, running: int) -> JobState:
 
 @app.query(name="inspect_job", role="reader")
 def inspect_job(view: View, reference: str) -> JobInfo:
-    """Return the summary of the job with this name or ID prefix, including why it is waiting."""
-    return _inspect(view, jobs.resolve(view, reference), {})
+    """Return the summary of the iteration that `history.select` finds, including why it is waiting."""
+    return _inspect(view, history.select(view, reference), {})
 
 
 def _inspect(view: View, job: JobRecord, cache: dict[object, Reason | None]) -> JobInfo:
+    iteration = jobs.iteration_of(view, job)
+    schedule = jobs.current_spec(view, jobs.resolve(view, job.name)).schedule
+    return replace(
+        _progress(view, job, cache),
+        run=iteration.trigger.run,
+        user=jobs.owner_of(view, job.name),
+        schedule=schedule.cron if schedule else None,
+        submitted_at=_time(job.submitted_at),
+        started_at=_time(iteration.started_at),
+        ended_at=_time(iteration.ended_at),
+        is_summary=iteration.failures_kept is not None,
+    )
+
+
+def _time(seconds: float | None) -> datetime | None:
+    return datetime.fromtimestamp(seconds, UTC) if seconds else None
+
+
+def _progress(view: View, job: JobRecord, cache: dict[object, Reason | None]) -> JobInfo:
     schedule = view.get(schedules.schedule_states, job.name)
     due = schedule.due if schedule else None
-    next_run_at = datetime.fromtimestamp(due.at, UTC) if due and due.at else None
+    next_run_at = _time(due.at) if due else None
     why_waiting = next((reason.message for reason in jobs_why.obstacles(view, job, cache)), None)
     if job.rollout is None:
         if awaited := outages.awaited_nodes(view, job):
@@ -144,10 +203,13 @@ def _inspect(view: View, job: JobRecord, cache: dict[object, Reason | None]) -> 
 
 @app.query(name="why", role="reader")
 def why(view: View, reference: str) -> Why:
-    """Explain why the job with this name or ID prefix is waiting or has failed."""
-    job = jobs.resolve(view, reference)
-    misfit = None if job.state.is_final else jobs_why.never_fits(view, jobs.current_spec(view, job))
+    """Explain why the iteration that `history.select` finds is waiting or has failed."""
+    job = history.select(view, reference)
+    coming = current if (current := jobs.resolve(view, job.name)).asleep else job
+    misfit = None if coming.state.is_final else jobs_why.never_fits(view, jobs.current_spec(view, coming))
     failed, details = jobs_why.last_failure(view, job), list(jobs_why.all_reasons(view, job))
+    if coming.iteration != job.iteration:
+        details += jobs_why.obstacles(view, coming)
     warning, messages = misfit.message if misfit else None, [reason.message for reason in details]
     found = Why(job.name, job.state, messages, warning, failed.id if failed else None, details=details)
     if job.rollout is None:
@@ -159,7 +221,7 @@ def why(view: View, reference: str) -> Why:
 @app.query(name="outputs_of", role="reader")
 def outputs_of(view: View, reference: str) -> tuple[str, ...]:
     """Return the patterns of a job's result files."""
-    return jobs.current_spec(view, jobs.resolve(view, reference)).outputs
+    return jobs.current_spec(view, history.select(view, reference)).outputs
 
 
 @app.long_query(name="job_page", role="reader")
@@ -167,35 +229,83 @@ def job_page(view: View, after: str) -> Steps[list[JobInfo]]:
     """Return a page of job summaries in order of name, beginning after the name `after`."""
     page = islice(view.items(jobs.jobs, after + "\0"), PAGE)
     cache: dict[object, Reason | None] = {}
-    return (yield from collect(_inspect(view, job, cache) for _, job in page))
+    return (yield from collect(_inspect(view, history.default_of(view, job), cache) for _, job in page))
 
 
-@app.query(name="task_page", role="reader")
-def task_page(view: View, job: str | None, after: TaskInfo | None) -> list[TaskInfo]:
-    """Return the page of tasks that follows the task `after`, in slot order. With `job`, list only that job's tasks."""
-    prefix: tuple[object, ...] = ()
-    if job is not None:
-        record = jobs.resolve(view, job)
-        prefix = _task_prefix(record)
-    last = view.get(tasks.tasks, after.id) if after else None
-    start = (after.job, (last or after).iteration, after.slot, after.attempt + 1) if after else ()
-    rows = view.find(tasks.by_slot, *prefix, start=start[len(prefix) :])
-    return [describe(view, task) for _, task in islice(rows, PAGE)]
+@app.query(name="history_page", role="reader")
+def history_page(view: View, reference: str, before: int | None) -> list[IterationInfo]:
+    """Return a page of a job's iterations, newest first, beginning below the number `before`."""
+    job = jobs.resolve(view, reference)
+    if job.rollout:  # A service keeps less than a page of its changes.
+        changes = list(jobs.iterations_of(view, job.name)) or [jobs.iteration_of(view, job)]
+        replaced = replace(job, state=JobState.STOPPED)
+        return [_entry(each, replaced if each.ended_at else job) for each in reversed(changes)]
+    current = [_entry(jobs.iteration_of(view, job), job)] if before is None else []
+    earlier = islice(history.earlier_iterations(view, job.name, before), PAGE - len(current))
+    return current + [_entry(each, each.final) for each in earlier if each.final]
 
 
-@app.query(name="ended_page", role="reader")
-def ended_page(view: View, job: str, iteration: int, start: int) -> list[TaskInfo]:
+def _entry(iteration: Iteration, job: JobRecord) -> IterationInfo:
+    trigger, times = iteration.trigger, (_time(iteration.started_at), _time(iteration.ended_at))
+    counts = job.slots, job.completed, job.failed
+    flags = job.unfetched and job.ended > 0, iteration.failures_kept is not None
+    return IterationInfo(iteration.number, trigger.run, job.state, trigger.cause, trigger.user, *times, *counts, *flags)
+
+
+@app.long_query(name="task_page", role="reader")
+def task_page(view: View, job: str | None, after: TaskInfo | None) -> Steps[list[TaskInfo]]:
+    """Return the page of tasks that follows the task `after`, in slot order.
+
+    With `job`, list the tasks of the iteration that `history.select` finds. Otherwise, list those of every job.
+    """
+    if job is None:
+        names = view.items(jobs.jobs, after.job if after else "")
+        records: Iterable[JobRecord] = (history.default_of(view, record) for _, record in names)
+    else:
+        records = [history.select(view, job)]
+    page: list[TaskInfo] = []
+    for record in records:
+        for task in _tasks_of(view, record, after if after and after.job == record.name else None):
+            if record.rollout or (task.ran_in or task.iteration) <= record.iteration <= task.iteration:
+                page.append(describe(view, task))
+            if len(page) == PAGE:
+                return page
+            yield
+        yield
+    return page
+
+
+def _tasks_of(view: View, job: JobRecord, after: TaskInfo | None) -> Iterator[Task]:
+    """Yield an iteration's tasks that follow `after`.
+
+    An earlier iteration is merged with all the results that partial reruns have moved, since some may be its own.
+    """
+    start: tuple[int, ...] = (after.slot, after.attempt + 1) if after else ()
+    if job.rollout:
+        rows = view.find(tasks.by_slot, job.name, start=(after.iteration, *start) if after else ())
+        return (task for _, task in rows)
+    own = (task for _, task in view.find(tasks.by_slot, job.name, job.iteration, start=start))
+    if jobs.iteration_of(view, job).stage is Stage.CURRENT:
+        return own
+    moved = (
+        task for _, task in view.find(tasks.carried_over, job.name, start=start) if task.iteration != job.iteration
+    )
+    return heapq.merge(own, moved, key=lambda task: (task.slot, task.attempt))
+
+
+@app.long_query(name="ended_page", role="reader")
+def ended_page(view: View, job: str, iteration: int, start: int) -> Steps[list[TaskInfo]]:
     """Return a page of the last attempts of a job's ended slots, in the order of ending, from position `start`."""
     jobs.spec_of(view, job, iteration)
     rows = view.find(tasks.by_ordinal, job, iteration, start=(start,))
-    return [describe(view, task) for _, task in islice(rows, PAGE)]
+    return (yield from collect(describe(view, task) for _, task in islice(rows, PAGE)))
 
 
 @app.query(name="live_tasks", role="reader")
 def live_tasks(view: View, job: str) -> list[TaskInfo]:
     """Return up to a page of the job's tasks that are placed, and have neither ended nor been told to stop."""
-    record = jobs.resolve(view, job)
-    rows = view.find(tasks.unstopped, *_task_prefix(record))
+    record = history.select(view, job)
+    rows = view.find(tasks.unstopped, record.name, *(() if record.rollout else (record.iteration,)))
     return [describe(view, task) for task in islice((task for _, task in rows if task.node), PAGE)]
 
 
@@ -204,12 +314,11 @@ def describe(view: View, task: Task) -> TaskInfo:
     node = task.node and nodes.name_of(view, task.node)
     healthy = task.is_serving if task.template and task.state is TaskState.RUNNING else None
     place = task.job, task.ran_in or task.iteration, task.slot, task.attempt
-    return TaskInfo(task.id, *place, node, task.state, task.exit_code, task.pid, task.reason, healthy, task.ip)
-
-
-def _task_prefix(job: JobRecord) -> tuple[object, ...]:
-    """Return the index prefix that selects a job's tasks. A service's tasks may belong to any of its iterations."""
-    return (job.name,) if job.rollout else (job.name, job.iteration)
+    item = task.item if task.item is not None else jobs.spec_of(view, task.job, task.iteration).item(view, task.slot)
+    if item and len(item) > _LONGEST_ITEM:
+        item = f"{item[:_LONGEST_ITEM]}…"
+    info = TaskInfo(task.id, *place, node, task.state, task.exit_code, task.pid, task.reason, healthy, task.ip)
+    return replace(info, item=item, started_at=_time(task.started_at), ended_at=_time(task.ended_at))
 
 
 class TaskHistory(msgspec.Struct, frozen=True):

@@ -9,7 +9,7 @@ from statemachine.kernel.views import is_full
 from statemachine.model.cluster import disk_space, nodes
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import queue as disk_queue
-from statemachine.model.jobs import dependencies, outages, records as jobs, schedules, tasks
+from statemachine.model.jobs import dependencies, iterations, outages, records as jobs, schedules, tasks
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.reasons import Reason
@@ -66,6 +66,9 @@ def obstacles(view: View, job: JobRecord, cache: dict[object, Reason | None] | N
     elif job.outgoing:
         old_tasks = f"{_plural(job.outgoing, 'task')} of its last iteration {'has' if job.outgoing == 1 else 'have'}"
         yield Reason("awaiting_previous_iteration", f"it starts when {old_tasks} stopped")
+    elif iterations.must_await_fetch(view, job):
+        advice = f"Fetch or remove those in `raftctl job history {job.name}`, or use `raftctl config set quota`"
+        yield Reason("unfetched_results", f"the cluster keeps too many results that nobody has fetched. {advice}")
     elif is_full(view) and not job.queued and job.ended + job.live < job.slots:
         advice = "Remove jobs or keys, or use `raftctl config set quota`"
         yield Reason("quota_reached", f"the cluster's state has reached its quota. {advice}")
@@ -128,8 +131,12 @@ def _batch_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
     ended = (task for _, task in view.find(tasks.by_ordinal, job.name, job.iteration))
     for task in islice((task for task in ended if is_failure(task.state, job.state)), min(job.failed, _EXAMPLES)):
         yield Reason("slot_failed", f"slot {task.slot} {task.state}, at attempt {task.attempt}: {task.reason}")
+    if view.get(jobs.jobs, job.name) != job:  # The rest is about the future, and this is an earlier iteration.
+        return
     if not job.asleep and (reason := _schedule_reason(view, job)):
         yield reason
+    if jobs.next_spec(view, job):
+        yield Reason("edit_pending", "it has been edited, and the edit takes effect at its next run")
 
 
 def _service_reasons(view: View, job: JobRecord, rollout: jobs.Rollout) -> Iterator[Reason]:

@@ -11,7 +11,7 @@ from statemachine.kernel.hooks import read_in_slices
 from statemachine.kernel.views import is_full
 from statemachine.model.cluster import disk_space, nodes, record as cluster
 from statemachine.model.disks import leases, queue as disk_queue, records as disks
-from statemachine.model.jobs import outages, reconciler, records as jobs
+from statemachine.model.jobs import iterations, outages, reconciler, records as jobs
 from statemachine.model.kv import sessions
 from statemachine.model.scheduling.ready_gate import place
 from statemachine.model.scheduling.scheduler import Scheduler
@@ -32,7 +32,7 @@ async def plan_work(leader: AsyncLeadership) -> None:
         changed_jobs, changed_nodes, changed_spaces, changed_ports, _, *changed_disks = changes
         changed_nodes += changed_spaces
         view = leader.view
-        if conditions != (conditions := (cluster.get(view).node_changes, is_full(view), cluster.is_on_hold(view))):
+        if conditions != (conditions := _conditions(view)):
             changed_jobs += (name for name, _ in view.find(jobs.active))
         if changed_ports and ports != (ports := [port for port, _ in view.items(endpoints.publications)]):
             changed_jobs += (name for name, job in view.find(jobs.active) if job.rollout)
@@ -62,6 +62,12 @@ async def plan_work(leader: AsyncLeadership) -> None:
             await leader.pause()
         for batch in reconciler.batches(view, due):
             await leader.call(reconciler.reconcile, batch)
+
+
+def _conditions(view: View) -> tuple[object, ...]:
+    """Return the facts about the whole cluster whose change may let any waiting job go on."""
+    unfetched = iterations.has_too_much_unfetched(view) and iterations.totals(view).unfetched_bytes
+    return cluster.get(view).node_changes, is_full(view), cluster.is_on_hold(view), unfetched
 
 
 def _jobs_blocking_moves(view: View) -> Iterator[str]:

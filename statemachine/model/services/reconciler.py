@@ -26,9 +26,10 @@ from statemachine.kernel import SECOND, Transaction, View
 from statemachine.kernel.errors import Conflict
 from statemachine.kernel.views import is_full
 from statemachine.model import events
+from statemachine.model.cluster import upgrades
 from statemachine.model.jobs import records as jobs, tasks
-from statemachine.model.jobs.records import JobRecord, JobState, Phase, Rollout
-from statemachine.model.jobs.spec import JobSpec, Service, UpdateSpec
+from statemachine.model.jobs.records import JobRecord, JobState, Phase, Rollout, Trigger
+from statemachine.model.jobs.spec import DEFAULT_KEEP_RUNS, JobSpec, Service, UpdateSpec
 from statemachine.model.jobs.tasks import TASKS_PER_STEP, Task, TaskState, back_off
 from statemachine.model.names import new_id
 from statemachine.model.reasons import Reason
@@ -41,7 +42,7 @@ _RECOVERED_AFTER = 60.0
 """The seconds that a task must run for its failure to start a new count of consecutive failures."""
 
 
-def define(tx: Transaction, spec: JobSpec, why: str, *, restart: bool = False) -> JobRecord:
+def define(tx: Transaction, spec: JobSpec, why: str, trigger: Trigger, *, restart: bool = False) -> JobRecord:
     """Begin a service's next iteration. Its tasks are replaced only if the template changes, or if `restart` is set."""
     job = tx.get(jobs.jobs, spec.name)
     if job and job.rollout and not job.removing:
@@ -50,10 +51,10 @@ def define(tx: Transaction, spec: JobSpec, why: str, *, restart: bool = False) -
         job = replace(job, iteration=job.iteration + 1, state=JobState.RUNNING if job.running else JobState.PENDING)
     else:
         rollout, job = Rollout(new_id(tx)), JobRecord(new_id(tx), spec.name, 1, 0, tx.now)
-    return _begin(tx, job, spec, replace(rollout, rolled_back=None), why)
+    return _begin(tx, job, spec, replace(rollout, rolled_back=None), why, trigger)
 
 
-def roll_back(tx: Transaction, job: JobRecord, why: str, *, is_failure: bool) -> JobRecord:
+def roll_back(tx: Transaction, job: JobRecord, why: str, trigger: Trigger, *, is_failure: bool) -> JobRecord:
     """Return a service to its last steady template or, if it is running that one, to the steady one before it.
 
     Tasks that still run the target template are kept.
@@ -63,7 +64,7 @@ def roll_back(tx: Transaction, job: JobRecord, why: str, *, is_failure: bool) ->
         raise Conflict(f"service {job.name} has no earlier version that was healthy", code="no_healthy_version")
     rollout = replace(job.rollout, template=target[1], rolled_back=why if is_failure else None)
     spec = jobs.spec_of(tx, job.name, target[0])
-    return _begin(tx, replace(job, iteration=job.iteration + 1), spec, rollout, f"it is rolled back, because {why}")
+    return _begin(tx, job.counting(iteration=1), spec, rollout, f"it is rolled back, because {why}", trigger)
 
 
 def same_template(one: JobSpec, other: JobSpec) -> bool:
@@ -102,12 +103,25 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
     return jobs.save(tx, job)
 
 
-def _begin(tx: Transaction, job: JobRecord, spec: JobSpec, rollout: Rollout, why: str) -> JobRecord:
+def _begin(tx: Transaction, job: JobRecord, spec: JobSpec, rollout: Rollout, why: str, trigger: Trigger) -> JobRecord:
     jobs.store_spec(tx, job, spec)
+    _add_to_history(tx, job, trigger)
     endpoints.publish(tx, spec)
-    events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}")
+    events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}", trigger.user)
     rollout = replace(rollout, phase=Phase.CONVERGING, best=0, deadline=_deadline(tx, spec))
     return jobs.save(tx, replace(job, rollout=rollout, submitted_at=tx.now, disks=spec.disk_names))
+
+
+def _add_to_history(tx: Transaction, job: JobRecord, trigger: Trigger) -> None:
+    """Record who changed the service and when, and forget all but its latest earlier changes."""
+    if not upgrades.is_done(tx):
+        return
+    earlier = list(jobs.iterations_of(tx, job.name))
+    for old in earlier[:-DEFAULT_KEEP_RUNS]:
+        tx.delete(jobs.iterations, (job.name, old.number))
+    for last in earlier[-1:]:
+        tx.put(jobs.iterations, (job.name, last.number), replace(last, ended_at=tx.now))
+    tx.put(jobs.iterations, (job.name, job.iteration), jobs.Iteration(job.name, job.iteration, trigger, tx.now))
 
 
 def _bump_iteration(tx: Transaction, job: JobRecord) -> JobRecord:
@@ -230,7 +244,7 @@ def _time_out(tx: Transaction, job: JobRecord) -> JobRecord:
     if error := first_error(tx, job):
         why += f" ({error})"
     if job.rollout.is_updating and update.on_failure == "rollback":
-        return roll_back(tx, job, why, is_failure=True)
+        return roll_back(tx, job, why, Trigger(cause="rollback"), is_failure=True)
     events.record(tx, "warning", job.name, f"has stalled: {why}")
     return replace(job, rollout=replace(job.rollout, phase=Phase.STALLED, deadline=None))
 

@@ -77,8 +77,8 @@ def _next_due(view: View) -> tuple[str, ScheduleState] | None:
 def _find_runnable_queued(view: View) -> Steps[str | None]:
     """Return the name of a schedule whose queued run can start because its last run has ended."""
     for name, _ in view.find(schedules.queued):
-        _, is_busy = yield from schedules.read_pipeline(view, name)
-        if not is_busy:
+        _, busy = yield from schedules.read_pipeline(view, name)
+        if not busy:
             return name
     return None
 

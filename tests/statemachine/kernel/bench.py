@@ -23,6 +23,8 @@ class Bench:
         self.app = combine(apps)
         self.state = State(self.app.tables.values())
         self.view = View(self.state)
+        self.caller = None
+        """What `call` passes as `tx.caller`."""
         self.changes = []
         """What the last batch wrote."""
 
@@ -31,7 +33,7 @@ class Bench:
         return outcomes
 
     def call(self, command, /, *args, **kwargs):
-        [[outcome]] = self.apply(Proposal([Call(command.name, command.pack(*args, **kwargs))]))
+        [[outcome]] = self.apply(Proposal([Call(command.name, command.pack(*args, **kwargs))], caller=self.caller))
         return command.unpack_result(unwrap(outcome))
 
     def pass_time(self, seconds):

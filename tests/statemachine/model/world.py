@@ -16,6 +16,7 @@ from statemachine.model.cluster.record import StoredAuthority
 from statemachine.model.jobs import (
     commands as job_commands,
     dependencies,
+    history,
     large_changes,
     losses,
     reconciler,
@@ -47,7 +48,13 @@ def spec(name="job", **fields):
 class World(Bench):
     """A cluster's state with one READY node, `a`, to begin with. A node's ID is also its name."""
 
-    HOOKS = (planner.plan_work, dependencies.finish_reviews, large_changes.carry_out_changes, blobs.count_references)
+    HOOKS = (
+        planner.plan_work,
+        dependencies.finish_reviews,
+        large_changes.carry_out_changes,
+        blobs.count_references,
+        history.prune_history,
+    )
 
     def __init__(self, *, upgraded=True):
         super().__init__(*APPS)
@@ -125,7 +132,11 @@ class World(Bench):
         return outcome
 
     def rerun(self, name="job", *, failed=False, missing=False):
-        self.call(job_commands.rerun, name, jobs.PartialRerun(failed, missing) if failed or missing else None)
+        partial = jobs.PartialRerun(failed, missing) if failed or missing else None
+        try:
+            self.call(job_commands.rerun, name, partial)
+        except TooLarge:
+            self.await_change(self.call(large_changes.begin_rerun, name, partial))
         self.settle()
 
     def stop(self, name="job"):
@@ -212,6 +223,12 @@ class World(Bench):
 
     def info(self, name="job"):
         return job_views.inspect_job(self.view, name)
+
+    def history(self, name="job"):
+        return job_views.history_page(self.view, name, None)
+
+    def upgrade(self):
+        upgrades.mark_done(self.transaction())
 
     def tasks(self):
         return sorted(self.view.values(tasks), key=lambda task: (task.job, task.iteration, task.slot, task.attempt))

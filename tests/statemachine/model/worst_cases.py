@@ -40,6 +40,9 @@ from statemachine.model.jobs import (
     change_record,
     commands as job_commands,
     dependencies,
+    edits,
+    fetches,
+    history,
     iterations,
     large_changes,
     plan,
@@ -160,8 +163,8 @@ def many_nodes():
 def stages(first=None):
     """As many jobs as one `apply` takes: one job, and then stages in which each job comes after all of the last."""
     found, previous = [first or spec("first")], ("first",)
-    for start in range(1, job_commands.MAX_AT_ONCE, STAGE):
-        names = tuple(f"job-{number}" for number in range(start, min(start + STAGE, job_commands.MAX_AT_ONCE)))
+    for start in range(1, edits.MAX_AT_ONCE, STAGE):
+        names = tuple(f"job-{number}" for number in range(start, min(start + STAGE, edits.MAX_AT_ONCE)))
         found += (spec(name, after=previous) for name in names)
         previous = names
     return tuple(found)
@@ -191,7 +194,7 @@ def backlog():
     for node in list(tx.values(nodes.nodes)):
         nodes.save(tx, replace(node, used=node.capacity))
     for number in range(iterations.MAX_UNFINISHED - 1):
-        reconciler.advance(tx, iterations.begin(tx, spec(f"job-{number}"), "it was submitted"))
+        reconciler.advance(tx, iterations.begin(tx, spec(f"job-{number}"), "it was submitted", jobs.Trigger()))
     return world
 
 
@@ -312,6 +315,7 @@ given(events.note_election, "a", 1)
 given(config.listing)
 given(config.change, "node-ttl", 1, state=many_nodes)
 given(events.page, 0, state=many_nodes)
+given(events.page_without_users, 0, state=many_nodes)
 given(nodes.resolve, "r999", state=many_nodes)
 given(nodes.cordon, "r1", True, state=many_nodes)
 given(nodes.label, "r1", LABELS, state=many_nodes)
@@ -554,6 +558,8 @@ def first_job_fails(world):
     return task.node, (Report(task.id, TaskState.FAILED),)
 
 
+@case(large_changes.begin_rerun, pipeline)
+@case(job_commands.rerun_pipeline, pipeline)
 @case(job_commands.rerun, pipeline)
 def failed_first_job(world):
     world.end_running(TaskState.FAILED)
@@ -659,20 +665,23 @@ def references_to_count(world):
     return ()
 
 
+@case(job_commands.force_apply)
 @case(job_commands.apply)
 def most_jobs_for_one_command(_):
-    return (tuple(spec(f"new-{number}") for number in range(change_record.MAX_WRITES // 12)),)
+    return (tuple(spec(f"new-{number}") for number in range(change_record.MAX_WRITES // 16)),)
 
 
 given(dependencies.is_unsettled, "first", state=pipeline)
-given(large_changes.begin_jobs, "apply", (bytes(8000),) * job_commands.MAX_AT_ONCE)
+given(large_changes.begin_jobs, "apply", (bytes(8000),) * edits.MAX_AT_ONCE)
 given(large_changes.begin_removal, "remove_secret", "unused", state=pipeline)
 
 
 @case(large_changes.define_jobs, pipeline)
 def jobs_after_a_whole_stage(world):
     new = [spec(f"new-{number}", after=LAST_STAGE) for number in range(STAGE)]
-    return world.begin_apply(*new), next(large_changes.batches(new, partial(job_commands.writes_for, world.view)))
+    return world.begin_apply(*new), tuple(
+        map(edits.Edit, next(large_changes.batches(new, partial(job_commands.writes_for, world.view))))
+    )
 
 
 @case(large_changes.outcome)
@@ -683,12 +692,12 @@ def ended_change(world):
 
 @case(large_changes.end)
 def largest_change(world):
-    return world.call(large_changes.begin_jobs, "apply", (bytes(8000),) * job_commands.MAX_AT_ONCE), None
+    return world.call(large_changes.begin_jobs, "apply", (bytes(8000),) * edits.MAX_AT_ONCE), None
 
 
 @case(large_changes.decide_run, pipeline)
 def due_run(world):
-    return change_record.start(world.transaction(), "run_schedule", "first"), True
+    return change_record.start(world.transaction(), "run_schedule", "first").id, True
 
 
 @case(large_changes.run_jobs, pipeline)
@@ -697,6 +706,40 @@ def stopped_jobs(world):
     for name in names:
         jobs.save(world.transaction(), replace(world.job(name), state=jobs.JobState.STOPPED))
     return due_run(world)[0], names
+
+
+@case(large_changes.accept_rerun, pipeline)
+def rerun_of_a_failed_pipeline(world):
+    world.end_running(TaskState.FAILED)
+    return (world.call(large_changes.begin_rerun, "first", None),)
+
+
+@cache
+def long_history():
+    """A job that keeps the most iterations, the oldest of which had a thousand slots."""
+    world = World()
+    world.register("a", cores=1000)
+    for slots in (1000, *[1] * specs.MAX_KEEP_RUNS):
+        world.start(slots=slots, keep_runs=specs.MAX_KEEP_RUNS)
+        for _, task in list(world.view.find(tasks.live_by_node)):
+            world.report(task, TaskState.SUCCEEDED)
+    return world
+
+
+given(history.select, "job@1", state=long_history)
+given(history.remove_iteration, "job", 1, state=long_history)
+given(history.prune, tuple(("job", number) for number in range(1, 9)), state=long_history)
+given(job_views.history_page, "job", None, state=long_history)
+given(job_views.task_page, "job@1", None, state=long_history)
+given(job_commands.remove, "job", state=long_history)
+given(fetches.latest_fetch, "job")
+given(fetches.record_fetch, "job", fetches.Fetch(1, "folder", bytes(specs.MAX_SLOTS // 8)))
+
+
+@case(history.prune, long_history)
+def iteration_to_delete(world):
+    world.call(history.remove_iteration, "job", 1)
+    return ((("job", 1),),)
 
 
 @case(job_views.ended_page, full_node)

@@ -47,7 +47,7 @@ def test_a_changed_job_starts_only_when_its_last_iteration_has_stopped(world):
     assert world.reason("awaiting_previous_iteration", "2 tasks")
 
     world.end_running(TaskState.SUCCEEDED)
-    assert ([task.iteration for task in world.tasks()], world.job().completed) == ([2], 0)
+    assert ([task.iteration for task in world.tasks()], world.job().completed) == ([1, 1, 2], 0)
 
 
 def test_a_full_backlog_refuses_more_jobs_until_one_ends(world, monkeypatch):
@@ -89,7 +89,7 @@ def test_a_preview_forecasts_where_tasks_go(world):
 def test_a_preview_gives_a_changed_job_the_room_that_its_last_iteration_frees(world):
     world.apply_jobs(spec(slots=2, needs=CORE))
 
-    [change] = plan.preview(world.view, (spec(slots=2, needs=CORE, retries=1),))
+    [change] = plan.preview(world.view, (spec(slots=2, needs=CORE, timeout=1.0),))
 
     assert (change.stops, change.placements) == (2, {"a": 2})
 

@@ -16,6 +16,7 @@ from statemachine.model.cluster.nodes import NodeState
 from statemachine.model.jobs import (
     commands as job_commands,
     dependencies,
+    history,
     iterations,
     reconciler,
     records as jobs,
@@ -37,6 +38,8 @@ FIELDS = st.fixed_dictionaries(
     {
         "slots": st.sampled_from([3, 0, 1, 8]),
         "concurrency": st.sampled_from([None, 1, 8]),
+        "keep_runs": st.sampled_from([0, 1, 10]),
+        "outputs": st.sampled_from([(), ("*",)]),
         "retries": st.integers(0, 1),
         "on_lost": st.sampled_from(["retry", "fail"]),
         "needs": st.sampled_from([Resources(500), Resources(1500), Resources(100, 2**29)]),
@@ -58,7 +61,11 @@ class AnyOrder(RuleBasedStateMachine):
         self.world.join("b")
         self.world.join("c")
         self.patch = pytest.MonkeyPatch()
-        for module, bound in [(reconciler, "TASKS_PER_STEP"), (iterations, "_CLEARED_AT_ONCE")]:
+        for module, bound in [
+            (reconciler, "TASKS_PER_STEP"),
+            (iterations, "TASKS_AT_ONCE"),
+            (history, "MAX_SLOTS_IN_FULL"),
+        ]:
             self.patch.setattr(module, bound, 2)  # So that small jobs take several steps too.
 
     def teardown(self):
@@ -89,9 +96,21 @@ class AnyOrder(RuleBasedStateMachine):
     def stop_or_remove(self, name, command):
         self.ask(command, name)
 
-    @rule(name=JOBS, partial_rerun=REDOS)
-    def rerun(self, name, partial_rerun):
-        self.ask(job_commands.rerun, name, partial_rerun)
+    @rule(name=JOBS, partial_rerun=REDOS, command=st.sampled_from([job_commands.rerun, job_commands.rerun_pipeline]))
+    def rerun(self, name, partial_rerun, command):
+        self.ask(command, name, partial_rerun)
+
+    @rule(
+        name=JOBS,
+        number=st.integers(1, 4),
+        command=st.sampled_from([job_commands.note_fetched, history.remove_iteration]),
+    )
+    def fetch_or_remove_an_iteration(self, name, number, command):
+        self.ask(command, name, number)
+
+    @rule()
+    def prune_anything(self):
+        self.world.call(history.prune, tuple(key for key, _ in self.world.view.items(jobs.iterations)))
 
     @rule(name=JOBS)
     def come_due(self, name):
@@ -211,6 +230,23 @@ class AnyOrder(RuleBasedStateMachine):
         )
         unfinished = sum(not job.is_over for job in self.jobs())
         assert jobs.job_counts(view) == jobs.JobCounts(unfinished, len(list(view.find(jobs.spare))))
+
+    @invariant()
+    def history_belongs_to_jobs_and_its_totals_are_right(self):
+        view = self.world.view
+        rows = list(view.values(jobs.iterations))
+        assert {(each.job, each.number) for each in rows} <= dict(view.items(jobs.specs)).keys()
+        sizes = [
+            sum(each.size for each in rows if each.is_kept and each.is_unfetched == flag) for flag in (False, True)
+        ]
+        assert [iterations.totals(view).fetched_bytes, iterations.totals(view).unfetched_bytes] == sizes
+
+    @invariant()
+    def an_earlier_iteration_counts_the_tasks_that_it_still_has_running(self):
+        for each in self.world.view.values(jobs.iterations):
+            if each.final:
+                own = [task for task in self.world.running() if (task.job, task.iteration) == (each.job, each.number)]
+                assert each.final.running == len(own)
 
     @invariant()
     def a_job_that_has_not_ended_has_tasks_or_work_or_says_why_not(self):

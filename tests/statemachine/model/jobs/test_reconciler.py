@@ -205,13 +205,13 @@ def test_a_name_is_taken_until_the_last_task_of_its_job_has_ended(world):
     assert world.submit().iteration == 2
 
 
-def test_a_new_iteration_keeps_the_id_and_removes_the_old_ones_tasks_spec_and_blobs(world):
+def test_a_new_iteration_keeps_the_id_and_with_no_history_removes_the_old_ones_tasks_spec_and_blobs(world):
     items = world.upload([str(number) for number in range(200)])
     world.start(slots=200, items=items, concurrency=200, needs=TINY)
     world.end_running()
     first = world.job()
 
-    world.start()
+    world.start(keep_runs=0)
 
     assert (world.job().id, world.job().completed) == (first.id, 0)
     assert [task.iteration for task in world.tasks()] == [2]

@@ -123,3 +123,14 @@ def test_a_job_that_has_begun_to_recur_since_the_leader_looked_stays(world):
     world.call(retention.collect, due, version)
 
     assert "y" in world.states()
+
+
+def test_unfetched_results_of_an_earlier_iteration_keep_their_job(world):
+    world.call(retention.set_policy, 1, None)
+    finish(world, "results", outputs=("*.csv",))
+    for name in ("results", "x"):
+        finish(world, name)
+
+    world.call(retention.collect, ("results",), dependencies.version(world.view))
+
+    assert kept(world) == ["results", "x"]

@@ -99,7 +99,7 @@ def test_nothing_is_retried_once_the_total_is_met(world):
 def test_a_job_that_has_overshot_still_has_its_older_iterations_removed(world):
     world.start(slots=2)
     world.end_running()
-    world.call(job_commands.apply, (spec(slots=3),))
+    world.call(job_commands.apply, (spec(slots=3, keep_runs=0),))
     plant(world, completed=4)
 
     world.settle()

@@ -94,9 +94,9 @@ def test_ended_slots_are_listed_once_each_in_the_order_of_ending(world):
     assert [(task.slot, task.attempt) for task in ended] == [(2, 1), (1, 1), (0, 2)]
 
 
-def test_following_an_iteration_that_was_replaced_is_an_error_not_an_endless_wait(world):
+def test_following_an_iteration_that_was_not_kept_is_an_error_not_an_endless_wait(world):
     world.start(slots=0)
-    world.start()
+    world.start(keep_runs=0)
 
     with raises_code("iteration_removed", "iteration 1", "job job"):
         job_views.ended_page(world.view, "job", 1, 0)
