@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from raftctl.runner import shipped_files
 from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.drivers.process import Driver, PrepareRequest, read_job
 from raftctl.runner.errors import cause_of, is_out_of_space
@@ -18,11 +19,11 @@ from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, SpaceMonitor
 from raftctl.runner.supervisor import protocol
 from raftctl.runner.supervisor.client import SupervisorConnection
 from raftctl.runner.task import SharedOomKills
-from raftctl.runner.task_directory import MAX_DEPTH, Launch, LaunchService, LaunchStorage, LaunchUser, TaskDirectory
+from raftctl.runner.task_directory import Launch, LaunchService, LaunchStorage, LaunchUser, TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel import blobs
-from statemachine.kernel.errors import Conflict, Rejected, TooLarge
+from statemachine.kernel.errors import Conflict, Rejected
 from statemachine.model.disks.leases import Lease
 from statemachine.model.jobs import records as jobs
 from statemachine.model.jobs.spec import JobSpec, Service
@@ -36,7 +37,6 @@ _PREPARE_TRIES, _PREPARE_PAUSE = 3, 0.5
 
 Preparation is retried because another task may have filled the disk only briefly.
 """
-_SMALL_WRITE = 2**16
 
 
 class NodeIdentity(NamedTuple):
@@ -105,7 +105,7 @@ class Launcher:
         if os.path.lexists(directory.work):
             await off_loop(directory.remove_work)
         directory.clear_work(shared=user is not None)
-        await self._write_job_files(spec, directory.work)
+        await shipped_files.write(spec.files, directory.work, lambda at: read_job(self._caller, blobs.read, at))
         if user:
             await off_loop(_chown_tree, directory.work.resolve(), user)
         disks = await self._mount_manager.attach(task.id, user) if spec.disks else []
@@ -166,21 +166,6 @@ class Launcher:
         timeout = max(service.update.timeout, service.health.restart_after)
         return LaunchService(names, self._node.host, self._node.local_host, service.health, timeout)
 
-    async def _write_job_files(self, spec: JobSpec, work: Path) -> None:
-        for shipped in spec.files:
-            path = work / shipped.path
-            if shipped.path.count("/") > MAX_DEPTH:
-                raise TooLarge("a shipped path is nested too deeply")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("xb") as file:
-                for address in shipped.chunks:
-                    chunk = await read_job(self._caller, blobs.read, address)
-                    if len(chunk) > _SMALL_WRITE:  # The kernel makes a writer wait while a slow disk catches up.
-                        await off_loop(file.write, chunk)
-                    else:
-                        file.write(chunk)
-            path.chmod(0o755 if shipped.executable else 0o644)
-
     def _environment(self, task: Task, spec: JobSpec) -> dict[str, str]:
         own = {
             "RAFTCTL_JOB": task.job,
@@ -214,6 +199,7 @@ def _disk_variables(disks: list[tuple[Lease, Path]]) -> dict[str, str]:
 
 def _chown_tree(work: Path, user: LaunchUser) -> None:
     """Give a working directory to a user. The top is changed last, so the user can't swap anything meanwhile."""
-    for folder, _, names in os.walk(work, topdown=False):
-        for path in (*(Path(folder, name) for name in names), Path(folder)):
-            os.chown(path, user.uid, user.gid, follow_symlinks=False)
+    for folder, folders, names in os.walk(work, topdown=False):  # `folders` includes the links to folders.
+        for name in folders + names:
+            os.chown(Path(folder, name), user.uid, user.gid, follow_symlinks=False)
+    os.chown(work, user.uid, user.gid, follow_symlinks=False)

@@ -756,4 +756,16 @@ MUTATIONS = [
         "ran_in <= self.iteration",
         "self.iteration",
     ),
+    Mutation(
+        "test_a_job_that_ships_a_link_or_an_empty_folder_waits_for_a_node_that_can_read_it",
+        "model/scheduling/eligibility.py",
+        "not spec.files[-1].is_regular",
+        "False",
+    ),
+    Mutation(
+        "test_the_cluster_refuses_a_spec_that_writes_through_a_link_and_so_does_the_node",
+        "model/jobs/spec.py",
+        "second.startswith(first)",
+        "False",
+    ),
 ]

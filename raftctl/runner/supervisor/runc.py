@@ -47,8 +47,9 @@ class RuncRuntime:
             self._mount_root(each["Type"], each["Source"], each["Options"] or [])
         self._user, self._home = self._look_up_user(*self._container["user"].partition(":")[::2])
         if self._user["uid"]:
-            shipped = (os.path.join(at, name) for at, _, names in os.walk(protocol.WORK) for name in ("", *names))
-            for path in (*shipped, *self._container["handed_over"]):
+            tree = os.walk(protocol.WORK)  # Its lists of folders include the links to folders.
+            shipped = (os.path.join(at, name) for at, folders, names in tree for name in folders + names)
+            for path in (os.path.join(protocol.WORK, ""), *shipped, *self._container["handed_over"]):
                 os.chown(path, self._user["uid"], self._user["gid"], follow_symlinks=False)
 
     def fork(self) -> int:

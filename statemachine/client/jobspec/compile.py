@@ -6,12 +6,12 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import asdict, replace
 
+from statemachine.client.jobspec import shipping
 from statemachine.client.jobspec.job import Disk, Duration, Job, Size
 from statemachine.client.jobspec.quantities import parse_duration, parse_size
 from statemachine.client.jobspec.text_files import read_items
@@ -79,7 +79,7 @@ def pack(job: Job) -> Packed:
     with _errors_in_field("files"):
         files = [
             replace(file, chunks=tuple(keep(data[at : at + MAX_CHUNK]) for at in range(0, len(data), MAX_CHUNK)))
-            for file, data in _read_files(job.files)
+            for file, data in shipping.read(job.files)
         ]
     spec = replace(spec, files=tuple(files))
     specs.check(spec, has_items=items is not None)
@@ -241,7 +241,7 @@ def _schedule(job: Job) -> specs.Schedule | None:
         return None
     from statemachine.client.jobspec import cron
 
-    schedule = specs.Schedule(" ".join(job.schedule.split()), cron.zone(job.timezone or "UTC").key, job.overlap)
+    schedule = specs.Schedule(cron.normalise(job.schedule), cron.zone(job.timezone or "UTC").key, job.overlap)
     cron.next_due(schedule, time.time())
     return schedule
 
@@ -279,34 +279,3 @@ def _pack_items(items: Iterable[str]) -> Iterator[tuple[int, bytes]]:
         size += len(data) + 1
     if chunk:
         yield first, b"\0".join(chunk)
-
-
-def _read_files(roots: Iterable[str | os.PathLike[str]]) -> list[tuple[specs.ShippedFile, bytes]]:
-    found: list[tuple[specs.ShippedFile, bytes]] = []
-    room = specs.MAX_FILE_BYTES
-    try:
-        for root in roots:
-            for path, name in _walk(Path(root), Path(os.path.abspath(root)).name):
-                with path.open("rb") as file:
-                    data = file.read(room + 1)
-                room -= len(data)
-                if room < 0 or len(found) == specs.MAX_FILES:
-                    raise TooLarge(f"the shipped files are over the limit of 64 MiB or {specs.MAX_FILES:,} files")
-                found.append((specs.ShippedFile(name, executable=bool(path.stat().st_mode & 0o100)), data))
-    except OSError as error:
-        raise Invalid(f"cannot ship {error.filename}: {error.strerror}") from None
-    return found
-
-
-def _walk(path: Path, name: str) -> Iterator[tuple[Path, str]]:
-    """Yield each file under `path`, with the name that it is shipped as. Links are followed, and a loop raises."""
-    path.stat()
-    if name != name.encode(errors="replace").decode():
-        raise Invalid(f"cannot ship {os.fsencode(path).decode(errors='backslashreplace')}: its name is not UTF-8")
-    if path.is_dir():
-        for child in sorted(path.iterdir()):
-            yield from _walk(child, f"{name}/{child.name}")
-    elif path.is_file():
-        yield path, name
-    else:
-        raise Invalid(f"cannot ship {path}: it is neither a file nor a folder")

@@ -18,7 +18,7 @@ from statemachine.model.disks import queue as disk_queue
 from statemachine.model.jobs import commands, edits, records as jobs, schedules, tasks, why
 from statemachine.model.jobs.edits import Edit, Effect
 from statemachine.model.jobs.records import JobState
-from statemachine.model.jobs.spec import JobSpec, Service
+from statemachine.model.jobs.spec import JobSpec, Service, ShippedFile
 from statemachine.model.scheduling.eligibility import demands, refusal
 from statemachine.model.scheduling.ready_gate import with_task
 from statemachine.model.scheduling.scheduler import load
@@ -211,7 +211,7 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         "timeout": spec.timeout and f"{spec.timeout:g}s",
         **{f"env.{name}": value for name, value in spec.env},
         **{f"secrets.{variable}": name for variable, name in spec.secrets},
-        **{f"files.{file.path}": _digest(*file.chunks) + ", executable" * file.executable for file in spec.files},
+        **{f"files.{file.path}": _describe_file(file) for file in spec.files},
         "outputs": shlex.join(spec.outputs) or None,
         "keep_runs": spec.keep_runs,
         "user": spec.user,
@@ -241,6 +241,12 @@ def _service_fields(service: Service) -> dict[str, object]:
         **{f"health.{'http' if name == 'path' else name}": value for name, value in health.items()},
         **{f"update.{name}": value for name, value in asdict(service.update).items()},
     }
+
+
+def _describe_file(file: ShippedFile) -> str:
+    if file.link is not None:
+        return f"link to {file.link}"
+    return "empty folder" if file.is_folder else _digest(*file.chunks) + ", executable" * file.executable
 
 
 def _digest(*addresses: str) -> str:

@@ -22,6 +22,7 @@ MAX_SLOTS = 1_000_000
 MAX_RETRIES = 1000
 MAX_FILES = 10_000
 MAX_FILE_BYTES = 64 * 2**20
+MAX_LINK = 1024
 MAX_ITEM = 64 * 2**10
 MAX_SIDECARS = 8
 MAX_DISKS = 16
@@ -104,12 +105,19 @@ class Schedule(Record):
 
 
 class ShippedFile(Record):
-    """A file that is written into each task's working directory. `chunks` are the addresses of its blobs."""
+    """A file, link or empty folder that is put in each task's working directory. `chunks` address a file's blobs."""
 
     path: str
     """The file's path, relative to the task's working directory."""
     chunks: tuple[str, ...] = ()
     executable: bool = False
+    link: str | None = None
+    """The target of a symbolic link, relative to the link's folder."""
+    is_folder: bool = False
+
+    @property
+    def is_regular(self) -> bool:
+        return self.link is None and not self.is_folder
 
 
 class ItemChunk(Record):
@@ -179,6 +187,7 @@ class JobSpec(Record):
     timeout: float | None = None
     env: tuple[tuple[str, str], ...] = ()
     files: tuple[ShippedFile, ...] = ()
+    """The regular files come first, so the last entry shows whether there is a link or an empty folder."""
     needs: Resources = Resources(millicores=100)
     constraints: tuple[tuple[str, str], ...] = ()
     limits: Limits = Limits()
@@ -410,6 +419,12 @@ def _check_files(files: tuple[ShippedFile, ...]) -> None:
     for file in files:
         if not stays_inside(file.path):
             raise Invalid(f"the shipped path {quoted(file.path, 200)} must stay inside the task's directory")
+        if not file.is_regular and (file.chunks or (file.is_folder and file.link is not None)):
+            raise Invalid(f"the shipped path {quoted(file.path, 200)} must be one of a file, a link and a folder")
+        if file.link is not None and (not 0 < len(file.link) <= MAX_LINK or file.link[0] == "/" or "\0" in file.link):
+            raise Invalid(f"the link {quoted(file.path, 200)} needs a relative target of up to {MAX_LINK:,} characters")
+    if any(later.is_regular and not earlier.is_regular for earlier, later in pairwise(files)):
+        raise Invalid("the shipped links and folders must be listed after the files")
     # Once sorted, a path comes directly before its duplicate, or before a path that uses it as a folder.
     for first, second in pairwise(sorted(f"{file.path}/" for file in files)):
         if second.startswith(first):

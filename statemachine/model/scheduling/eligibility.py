@@ -85,7 +85,7 @@ def _refusal_apart_from_disk_space(node: Node, spec: JobSpec) -> Refusal | None:
 
 def _needs_upgraded_node(spec: JobSpec) -> bool:
     """Return whether the job sets a field that its node must obey, and that release 0.1 cannot read."""
-    return spec.stop_scope is not None
+    return spec.stop_scope is not None or bool(spec.files and not spec.files[-1].is_regular)
 
 
 def is_eligible(node: Node, spec: JobSpec) -> bool:

@@ -135,6 +135,16 @@ def test_a_container_has_its_user_files_disks_and_outputs(three, manager, tmp_pa
     assert finish(manager, command=["cat", "/var/x/file"], disks=[{"name": "cache", "mount": "/var/x"}])[1] == "kept\n"
 
 
+def test_a_containers_user_gets_shipped_links_and_empty_folders(three, manager, tmp_path):
+    (tmp_path / "app/empty").mkdir(parents=True)
+    (tmp_path / "app/link").symlink_to("empty")
+    options = "--image", IMAGE, "--user", "app", "--file", tmp_path / "app"
+
+    done = manager.run("run", *options, "--", "sh", "-c", "test -L app/link && echo ok >app/link/f && cat app/empty/f")
+
+    assert done.stdout == "ok\n"
+
+
 def test_a_user_id_that_is_too_large_is_the_reason(three, manager):
     task, _ = finish(manager, user=str(2**32))
 

@@ -1,7 +1,12 @@
 """What people write out of habit from cron and Compose, and the files that they ship."""
 
+import os
 from datetime import datetime, timedelta
 from itertools import pairwise
+
+import pytest
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can run a task as another user")
 
 
 def test_plan_and_apply_print_a_schedules_next_three_times_in_its_zone(node, client, job_file, name):
@@ -21,3 +26,22 @@ def test_plan_and_apply_print_a_schedules_next_three_times_in_its_zone(node, cli
     [stopped] = client.jobs.apply(path)
     assert (stopped.schedule_stopped, stopped.next_runs) == (True, [])
     assert f"job rerun {name}" in node.run("apply", "-f", path).stdout
+
+
+@pytest.mark.parametrize("user", [None, pytest.param("nobody", marks=needs_root)])
+def test_a_shipped_folder_runs_through_its_links(node, job_file, name, tmp_path, user):
+    app = tmp_path / "app"
+    for folder in (".bin", "tool", "cache"):
+        (app / folder).mkdir(parents=True)
+    (app / "tool/cli").write_text('#!/bin/sh\ncat "$(dirname "$(readlink -f "$0")")/data"\n')
+    (app / "tool/cli").chmod(0o755)
+    (app / "tool/data").write_text("found\n")
+    (app / ".bin/cli").symlink_to("../tool/cli")
+    (app / "current").symlink_to("tool")
+    command = 'app/.bin/cli && touch app/cache/new && find . ! -user "$(id -u)"'
+    path = job_file({"name": name, "command": command, "files": [str(app)], "user": user})
+
+    assert "files.app/.bin/cli: link to ../tool/cli" in node.run("plan", "-f", path).stdout
+    node.run("apply", "-f", path, "--wait")
+
+    assert node.run("job", "logs", name).stdout == "found\n"

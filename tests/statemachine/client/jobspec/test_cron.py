@@ -3,7 +3,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from statemachine import Invalid
+from statemachine import Invalid, Job
+from statemachine.client.jobspec.compile import pack
 from statemachine.client.jobspec.cron import next_due
 from statemachine.model.jobs.spec import Schedule
 
@@ -61,3 +62,56 @@ def test_what_is_no_schedule_or_never_comes_is_refused(cron):
 def test_an_unknown_time_zone_is_refused(zone):
     with pytest.raises(Invalid, match="no time zone called"):
         next_due(Schedule("@daily", zone), 0)
+
+
+def stored(cron):
+    return pack(Job(name="a", command="true", schedule=cron)).spec.schedule.cron
+
+
+@pytest.mark.parametrize(
+    ("typed", "plain"),
+    [
+        ("0 9 * * sat-sun", "0 9 * * sat,sun"),
+        ("0 9 * * Friday-MONDAY", "0 9 * * fri-sat,sun-mon"),
+        ("0 9 * * 3,6-0", "0 9 * * 3,6,0"),
+        ("0 9 * * 7-2", "0 9 * * 0-2"),
+        ("0 9 * * fri-tue/2", "0 9 * * fri,sun,tue"),
+        ("50-10 22-2 28-3 nov-feb *", "50-59,0-10 22-23,0-2 28-31,1-3 nov-dec,jan-feb *"),
+        ("0 21-4/2 * * *", "0 21,23,1,3 * * *"),
+        ("0 9 ? * 1", "0 9 * * 1"),
+        ("0 0 9 1 January ?", "0 0 9 1 Jan *"),
+        ("0 0 9 ? * FRI#3", "0 0 9 * * FRI#3"),
+    ],
+)
+def test_other_tools_spellings_are_stored_as_plain_cron(typed, plain):
+    assert stored(typed) == plain
+
+
+@pytest.mark.parametrize(
+    "cron", ["0 9 * * 7", "0 9 * * 5-7", "*/5 1-5/2 L JAN Mon-Fri", "0 0 * * 5L", "@midnight", "@annually", "@Daily"]
+)
+def test_plain_cron_keeps_its_text_so_that_its_job_is_unchanged(cron):
+    assert stored(cron) == cron
+
+
+@pytest.mark.parametrize(
+    ("typed", "named"),
+    [
+        ("CRON_TZ=Europe/Berlin 30 2 * * *", '`schedule: "30 2 * * *"` and `timezone: Europe/Berlin`'),
+        ("TZ=UTC @daily", "`timezone: UTC`"),
+        ("@reboot", "`kind: service`"),
+        ("@every 5m", "*/5 * * * *"),
+        ("0 0 12 ? * 2", "Quartz"),
+        ("0 12 * * ? *", "year"),
+        ("0 0 12 * * ? 2030", "year"),
+        ("30 2 * * * /bin/backup", "command"),
+        ("0 0 28-3/2 * *", "day-of-month"),
+        ("0 25-2 * * *", "hour"),
+        ("0 0 * * sat-xyz", "day-of-week"),
+    ],
+)
+def test_a_spelling_with_no_single_meaning_is_refused_with_advice(typed, named):
+    with pytest.raises(Invalid) as raised:
+        stored(typed)
+
+    assert named in str(raised.value)

@@ -348,25 +348,14 @@ def test_a_shipped_path_keeps_only_its_last_name(read, path, tmp_path):
     assert shipped(read, f"{outside}/a.py", f"{tmp_path}/lib/deep/..") == ["a.py", "lib/deep/b.py"]
 
 
-def test_a_link_is_shipped_as_a_plain_file(read, tmp_path):
-    (tmp_path / "lib").mkdir()
-    (tmp_path / "real").write_text("content")
-    (tmp_path / "lib/link").symlink_to("../real")
-
-    ((spec, chunks),) = read(f"{HEAD}files: [{tmp_path}/lib]")
-
-    assert [(file.path, chunks[file.chunks[0]]) for file in spec.files] == [("lib/link", b"content")]
-
-
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda folder: (folder / "loop").symlink_to("."), "Too many levels"),
         (lambda folder: os.mkfifo(folder / "pipe"), "neither a file nor a folder"),
         (lambda folder: (folder / os.fsdecode(b"caf\xe9")).touch(), "its name is not UTF-8"),
         (lambda folder: (folder / "large").write_bytes(bytes(64 * 2**20 + 1)), "limit of 64 MiB"),
     ],
-    ids=["loop", "pipe", "latin-1", "large"],
+    ids=["pipe", "latin-1", "large"],
 )
 def test_what_cannot_be_shipped_is_refused_at_its_line(refusal, tmp_path, make, cause):
     make(tmp_path)

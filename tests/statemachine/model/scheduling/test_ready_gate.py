@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from statemachine.model.cluster import heartbeats, join, nodes
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.model.jobs import commands as job_commands, reconciler
-from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs.spec import JobSpec, ShippedFile
 from statemachine.model.resources import Resources
 from statemachine.model.scheduling.eligibility import Refusal, refusal
 from statemachine.model.scheduling.ready_gate import place
@@ -69,6 +69,18 @@ def test_a_stopped_jobs_task_is_not_placed_even_before_its_turn_to_be_stopped(wo
 
     assert world.call(job_commands.stop, "job").queued == 1
     assert [world.place(task, "a") for task in world.tasks()] == [False, False]
+
+
+@pytest.mark.parametrize("entry", [ShippedFile("b", link="a"), ShippedFile("b", is_folder=True)])
+def test_a_job_that_ships_a_link_or_an_empty_folder_waits_for_a_node_that_can_read_it(world, entry):
+    description = heartbeats.NodeDescription(world.node("a").address, "0.1.0", world.node("a").capacity)
+    world.call(heartbeats.register, "a", "a", description, None)
+
+    world.start("linked", files=(ShippedFile("a"), entry))
+    world.start("plain", files=(ShippedFile("a"),))
+
+    assert [task.job for task in world.running()] == ["plain"]
+    assert world.reason("no_node_available", job="linked").nodes == {"outdated": 1}
 
 
 def test_a_job_with_a_stop_scope_waits_for_a_node_that_can_read_it(world):
