@@ -5,7 +5,7 @@ import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import BinaryIO, Self
 
 import statemachine as sm
@@ -109,14 +109,16 @@ class Outputs:
             self.add(task)
 
     async def _take(self, task: sm.TaskInfo) -> None:
-        self._fetched[self._positions.get(task.id, task.slot)] = task.slot, await self._spool_output(task)
+        position = self._positions.get(task.id, task.slot)
+        self._fetched[position] = task.slot, await self._fetch(task, position)
         if not self._as_json and not self._printing.locked():
             async with self._printing:
                 while self._next_position in self._fetched:
                     await self._print(self._next_position)
                     self._next_position += 1
 
-    async def _spool_output(self, task: sm.TaskInfo) -> list[tuple[int, int]]:
+    async def _fetch(self, task: sm.TaskInfo, position: int) -> list[tuple[int, int]]:
+        """Print a task's output if it is next. Otherwise add it to the temporary file, and return where it is there."""
         pieces: list[tuple[int, int]] = []
         missing: sm.Error | None = self._unreachable.get(task.node)
         try:
@@ -125,9 +127,12 @@ class Outputs:
                     task.id, self._stream, patient=self._patient, tail=self._tail, on_wait=self._on_wait
                 )
                 async for data in with_prefix(task, output) if self._prefix else output:
-                    pieces.append((self._spool.tell(), len(data)))
-                    self._spool.write(data)
-                    self._spool.flush()
+                    if position == self._next_position and not (pieces or self._as_json):
+                        await self._show([data])
+                    else:
+                        pieces.append((self._spool.tell(), len(data)))
+                        self._spool.write(data)
+                        self._spool.flush()
         except (sm.OutputMissing, sm.NotFound) as error:
             missing = error
             if isinstance(error, sm.OutputMissing) and error.with_node and not self._patient:
@@ -141,8 +146,11 @@ class Outputs:
         return (os.pread(self._spool.fileno(), size, offset) for offset, size in self._fetched.pop(position)[1])
 
     async def _print(self, position: int) -> None:
+        await self._show(self._read(position))
+
+    async def _show(self, pieces: Iterable[bytes]) -> None:
         with self._bar.paused() if sys.stdout.isatty() else contextlib.nullcontext():
-            for data in self._read(position):
+            for data in pieces:
                 await write(sys.stdout.buffer, data)
                 self._bar.mid_line = sys.stdout.isatty() and not data.endswith(b"\n")
 
