@@ -151,6 +151,7 @@ def _base_spec(job: Job, slots: int) -> JobSpec:
         limits=specs.Limits(millicores if "cpu" in job.resources else 0, memory, job.resources.get("processes", 0)),
         user=job.user,
         stop_signal=job.stop.get("signal", "TERM").upper().removeprefix("SIG"),
+        stop_scope=job.stop.get("scope"),
         grace=_seconds("stop.grace", job.stop.get("grace", 10)),
         sidecars=tuple(specs.SidecarSpec(sidecar["name"], _arguments(sidecar["command"])) for sidecar in job.sidecars),
         mode=job.mode,

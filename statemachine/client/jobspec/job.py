@@ -31,6 +31,9 @@ class Resources(TypedDict, total=False):
 class Stop(TypedDict, total=False):
     signal: Annotated[str, Meta(description="Such as TERM, the default, or INT.")]
     grace: Annotated[Duration, Meta(description="The time from that signal to SIGKILL: 10s by default.")]
+    scope: Annotated[
+        Literal["main", "all"], Meta(description="Which processes get the signal first: main, or all for a shell.")
+    ]
 
 
 class Sidecar(TypedDict):

@@ -217,6 +217,7 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         "user": spec.user,
         "stop.signal": spec.stop_signal,
         "stop.grace": f"{spec.grace:g}s",
+        "stop.scope": spec.stop_scope,
         "resources.cpu": f"{spec.limits.millicores / 1000:g}" if spec.limits.millicores else None,
         "resources.memory": why.format_size(memory) if memory else None,
         "resources.disk_space": why.format_size(space) if space else None,

@@ -319,6 +319,7 @@ def test_python_is_unbuffered_in_a_container_unless_its_job_or_its_image_says_ot
     [
         pytest.param("{child}; echo next", {}, "child", id="a shell starts no further command"),
         pytest.param("trap : TERM; {child}; echo next", {}, "child next", id="a shell with a trap"),
+        pytest.param("trap 'sleep 1; echo main; exit' TERM; {child} & wait", {"scope": "main"}, "main", id="main"),
     ],
 )
 def test_the_stop_scope_holds_in_a_container(manager, script, stop, printed):

@@ -59,6 +59,7 @@ def test_a_tcp_check_can_be_asked_for_in_each_of_these_ways(read, text):
         ("ports: {a: {publish: 80}, b: {publish: 80}}", "port 80 is published twice"),
         ("ports: {a-b: {}, a_b: {}}", "two ports would be in RAFTCTL_PORT_A_B"),
         ("update: {order: random}", "takes start-first or stop-first"),
+        ("stop: {scope: group}", "takes all or main"),
     ],
 )
 def test_a_mistake_in_a_service_is_named_with_its_line(read, text, cause):

@@ -74,6 +74,14 @@ def test_a_preview_shows_the_differences_and_what_would_be_stopped(world):
     assert changed.differences == [Difference("retries", "0", "2"), Difference("env.A", "1", None)]
 
 
+def test_a_preview_shows_a_change_of_the_stop_scope(world):
+    world.apply_jobs(spec())
+
+    [changed] = plan.preview(world.view, (spec(stop_scope="all"),))
+
+    assert changed.differences == [Difference("stop.scope", None, "all")]
+
+
 def test_a_preview_forecasts_where_tasks_go(world):
     world.join("b", cores=4)
     wanted = (spec(slots=3, needs=CORE),)
