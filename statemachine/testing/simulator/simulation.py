@@ -22,7 +22,7 @@ from statemachine.testing.simulator.linearizability import find_violation
 from statemachine.testing.simulator.workloads import kv as workload
 from statemachine.testing.simulator.workloads.coordination import LockWorkload, WatchWorkload
 from statemachine.testing.simulator.workloads.disks import DiskWorkload
-from statemachine.testing.simulator.workloads.jobs import JobWorkload, PlacementChecker
+from statemachine.testing.simulator.workloads.jobs import JobWorkload, PlacementChecker, ResultChecker
 from statemachine.testing.simulator.workloads.outages import OutageChecker, OutageWorkload
 from statemachine.testing.simulator.workloads.services import ServiceWorkload
 
@@ -77,6 +77,7 @@ def _run(cluster: SimulatedCluster, managers: int, *, with_outage: bool, with_se
     invariants = Invariants(cluster)
     watches = WatchWorkload(cluster)
     PlacementChecker(cluster, invariants)
+    ResultChecker(cluster, invariants)
     OutageChecker(cluster, invariants)
     service_load = ServiceWorkload(cluster, invariants) if with_service else None
     disk_load = DiskWorkload(cluster, invariants) if cluster.with_disks else None

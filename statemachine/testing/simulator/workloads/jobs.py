@@ -1,4 +1,4 @@
-"""A workload that applies, stops and reruns batch jobs, and a checker for how their tasks are placed."""
+"""A workload that applies, stops and reruns batch jobs, and checkers of their placements and their results."""
 
 import contextlib
 from collections.abc import Awaitable
@@ -53,12 +53,21 @@ class JobWorkload(OperatorWorkload):
 
     def _act(self) -> Awaitable[object]:
         name = self._random.choice(_NAMES)
-        match self._random.choice(["apply", "stop", "rerun", "rerun"]):
+        match self._random.choice(["apply", "stop", "rerun", "rerun", "fetch"]):
             case "apply":
                 return self._apply(name)
             case "stop":
                 return self._caller.call(job_commands.stop, name)
-        return self._caller.call(job_commands.rerun, name, self._random.choice(_RERUNS))
+            case "fetch":
+                return self._fetch(name)
+        command = job_commands.rerun_pipeline if self._random.random() < 0.3 else job_commands.rerun
+        return self._caller.call(command, name, self._random.choice(_RERUNS))
+
+    async def _fetch(self, name: str) -> None:
+        """Mark a job's results as fetched, in those of its iterations that `ResultChecker` knows may be."""
+        for iteration in range(1, (await self._caller.read(jobs.resolve, name)).iteration + 1):
+            if _may_be_fetched(iteration):
+                await self._caller.call(job_commands.note_fetched, name, iteration)
 
     def _apply(self, *names: str) -> Awaitable[object]:
         specs = tuple(map(self._spec, names))
@@ -70,6 +79,7 @@ class JobWorkload(OperatorWorkload):
         random = self._random
         spec = JobSpec(name, ("work",), retries=random.choice([0, 1, 2]), needs=random.choice(_NEEDS))
         spec = replace(spec, lost_after=random.choice(_LOST_AFTER))
+        spec = replace(spec, keep_runs=random.choice([0, 1, 10]), outputs=random.choice([(), ("result",)]))
         if random.random() < 0.2:
             spec = replace(spec, mode="global")
         else:
@@ -81,6 +91,37 @@ class JobWorkload(OperatorWorkload):
         if name != _NAMES[0]:
             return replace(spec, after=_NAMES[:1])
         return replace(spec, schedule=Schedule("*/5 * * * * *", overlap=random.choice(["skip", "queue", "replace"])))
+
+
+def _may_be_fetched(iteration: int) -> bool:
+    return iteration % 2 == 0
+
+
+class ResultChecker:
+    """Checks that the task of a result which nobody has fetched is never deleted. No job is removed in a simulation."""
+
+    def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
+        self._cluster, self._invariants = cluster, invariants
+        self._with_outputs: set[tuple[str, int]] = set()
+        self._deleted: set[str] = set()
+        cluster.observers.append(self._observe)
+
+    def _observe(self, _: SimulatedNode, member: Member) -> None:
+        def on_change(change: TableChange | None) -> None:
+            if change is None or (task := change.new or change.old).ordinal is None or task.node is None:
+                return
+            key = task.job, task.iteration
+            if change.new and (spec := member.store.view.get(jobs.specs, key)) and spec.outputs:
+                self._with_outputs.add(key)
+            if change.new is None and key in self._with_outputs and task.id not in self._deleted:
+                self._deleted.add(task.id)
+                self._cluster.counts["fetched result deleted"] += 1
+                if not _may_be_fetched(task.iteration):
+                    self._invariants.fail(
+                        f"an unread result of job {task.job}, iteration {task.iteration}, was dropped"
+                    )
+
+        member.store.feed.subscribe(on_change, tasks.tasks)
 
 
 class PlacementChecker:

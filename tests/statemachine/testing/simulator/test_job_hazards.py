@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import nodes
-from statemachine.model.jobs import outages, reconciler, tasks
+from statemachine.model.jobs import outages, reconciler, records, tasks
 from statemachine.model.scheduling import ready_gate, scheduler
 from statemachine.testing import Violated
 from statemachine.testing.simulator.simulation import simulate
@@ -51,6 +51,10 @@ def counting_a_lost_attempt_as_well_as_its_retry(patch):
     )
 
 
+def keeping_only_the_latest_runs(patch):
+    patch.setattr(records.Iteration, "is_unfetched", False)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("hazard", "finding", "first"),
@@ -63,6 +67,7 @@ def counting_a_lost_attempt_as_well_as_its_retry(patch):
         (giving_up_a_node_as_soon_as_it_is_down, "was given up after", 1),
         (waiting_for_a_node_for_ever, "no task was given up", 1),
         (counting_a_lost_attempt_as_well_as_its_retry, "does not count exactly once", 1),
+        (keeping_only_the_latest_runs, "an unread result", 12),
     ],
 )
 def test_a_hazard_to_jobs_is_caught(monkeypatch, hazard, finding, first):
