@@ -11,6 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from statemachine.kernel.errors import Conflict, DiskFull, Diverged, Error, Invalid, NotFound, Removed, StorageError
+from statemachine.model.cluster import record
 from statemachine.runtime import files, forks
 from transports.address import Address, ListenAddress
 
@@ -44,6 +45,13 @@ class NodeFile(Document, frozen=True):
     """The address that each manager advertised when this node last heard, by node ID."""
     dialled: dict[str, Address] = {}
     """The addresses at which an operator told this node to find managers, by node ID."""
+    cluster: str = ""
+    """The cluster's ID. It is empty in a file of release 0.1, so read `cluster_id` instead."""
+
+    @property
+    def cluster_id(self) -> str:
+        """The cluster's ID, which never changes. A file that lacks it still has the cluster's first CA."""
+        return self.cluster or record.derive_id(self.authority)
 
 
 class _Halt(Document, frozen=True):

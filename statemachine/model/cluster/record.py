@@ -1,5 +1,7 @@
 """The single record of cluster-wide values, and the cluster's certificate authority."""
 
+import hashlib
+
 from statemachine.kernel import SECOND, App, Record, Transaction, View
 
 app = App("raftctl.cluster")
@@ -37,6 +39,15 @@ def is_on_hold(view: View) -> bool:
 
 def put(tx: Transaction, cluster: ClusterRecord) -> None:
     tx.put(_table, "", cluster)
+
+
+def derive_id(first_authority: str) -> str:
+    """Return the ID of the cluster that was created with this CA certificate. The ID outlives that CA.
+
+    Its first six digits are the hash from which release 0.1 makes the VXLAN ID and the names of network devices.
+    """
+    pem = first_authority.encode()
+    return hashlib.blake2b(pem, digest_size=3).hexdigest() + hashlib.sha256(pem).hexdigest()[:26]
 
 
 class StoredAuthority(Record):

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-from hashlib import blake2b
 from pathlib import Path
 
 import psutil
@@ -24,7 +23,7 @@ class ContainerPaths:
         self.volatile = Path("/run/raftctl") / node.id
         """The folder for files that must not survive a reboot. Its path is short enough for a socket's address."""
         self.namespaces = self.volatile / "netns"
-        self.cluster_tag = blake2b(node.authority.encode(), digest_size=3).hexdigest()
+        self.cluster_tag = node.cluster_id[:6]
         self.device_prefix = f"rc{self.cluster_tag}"
         self.bridge, self.tunnel = f"{self.device_prefix}{node.id[:7]}", f"{self.device_prefix}vx"
         self.table = self.namespace = f"raftctl-{node.id}"
