@@ -10,7 +10,9 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from raftctl.runner import shipped_files
+from msgspec.structs import replace
+
+from raftctl.runner import confinement, shipped_files
 from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.drivers.process import Driver, PrepareRequest, read_job
 from raftctl.runner.errors import cause_of, is_out_of_space
@@ -23,12 +25,13 @@ from raftctl.runner.task_directory import Launch, LaunchService, LaunchStorage, 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel import blobs
-from statemachine.kernel.errors import Conflict, Rejected
+from statemachine.kernel.errors import Conflict, Denied, Invalid, Rejected
 from statemachine.model.disks.leases import Lease
 from statemachine.model.jobs import records as jobs
 from statemachine.model.jobs.spec import JobSpec, Service
 from statemachine.model.jobs.tasks import Report, Task
 from statemachine.model.names import in_variable
+from statemachine.model.scheduling.confinement import is_confined
 from statemachine.protocol.requests.cluster import FetchSecrets
 from statemachine.runtime.concurrency import off_loop, race, running
 
@@ -88,6 +91,9 @@ class Launcher:
         """
         spec = await read_job(self._caller, jobs.spec_for_runner, task.job, task.iteration)
         user = self._drivers[spec.driver].user(spec)
+        if spec.user and spec.driver == "process" and await self._is_confined(task):
+            confinement.check_user(spec.user, user, directory.path.parent)
+            user = user and replace(user, no_new_privileges=True)
         timeout = ADMISSION_TIMEOUT if spec.on_lost == "retry" else None
         for _ in range(_PREPARE_TRIES):
             await self._space.admit(spec.needs.disk_space, is_other_user=user is not None, timeout=timeout)
@@ -100,6 +106,12 @@ class Launcher:
             await off_loop(directory.remove_work)
             await asyncio.sleep(_PREPARE_PAUSE)
         raise Conflict(f"out of disk space: its files or its image do not fit on its node: {cause}")
+
+    async def _is_confined(self, task: Task) -> bool:
+        try:
+            return await read_job(self._caller, is_confined, task.id)
+        except (Invalid, Denied):  # Only a gateway of release 0.1 refuses the query, and never a manager's own.
+            return False
 
     async def _prepare(self, task: Task, spec: JobSpec, user: LaunchUser | None, directory: TaskDirectory) -> None:
         if os.path.lexists(directory.work):

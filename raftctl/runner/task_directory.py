@@ -48,6 +48,8 @@ class LaunchUser(msgspec.Struct):
     uid: int
     gid: int
     groups: list[int]
+    no_new_privileges: bool = False
+    """Whether setuid programs such as `sudo` are kept from giving the task any privileges."""
 
 
 class LaunchService(msgspec.Struct):

@@ -43,7 +43,7 @@ from statemachine.model.jobs import (
     views as job_views,
 )
 from statemachine.model.kv import closing, expiry, locks, sessions, store as kv
-from statemachine.model.scheduling import planner, ready_gate
+from statemachine.model.scheduling import confinement, planner, ready_gate
 from statemachine.model.services import endpoints
 
 APPS = (
@@ -91,6 +91,7 @@ APPS = (
     history.app,
     endpoints.app,
     drains.app,
+    confinement.app,
     ready_gate.app,
     planner.app,
     job_views.app,

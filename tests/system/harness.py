@@ -1,6 +1,7 @@
 """Real daemons, driven through the installed `raftctl`."""
 
 import contextlib
+import copy
 import json
 import os
 import secrets
@@ -62,6 +63,15 @@ class Node:
 
     def connect(self, **options):
         return sm.connect(self.data_dir, **options)
+
+    def as_user(self, role, name=None):
+        """Add a user, and return this node as one on which commands run with that user's credentials."""
+        name = name or f"{role}-{secrets.token_hex(4)}"
+        self.run("user", "add", name, "--role", role, "--output", path := self.data_dir.parent / f"{name}.json")
+        remote = copy.copy(self)
+        remote.command = lambda *args: [str(word) for word in (*self.prefix, RAFTCTL, "--credentials", path, *args)]
+        remote.connect = lambda **options: sm.connect(credentials=path, **options)
+        return remote
 
     def bootstrap(self, *options):
         return self._bring_up("bootstrap", "--name", self.name, "--listen", self.listen, *options)

@@ -26,7 +26,10 @@ def list_settings(invocation: Invocation) -> None:
 @click.argument("name", type=click.Choice(list(SETTINGS)), metavar="NAME")
 @click.argument("value")
 def set_setting(invocation: Invocation, name: str, value: str) -> None:
-    """Change a setting: node-ttl takes a duration such as 30s, and quota a size such as 2GiB."""
+    """Change a setting: node-ttl takes a duration such as 30s, and quota a size such as 2GiB.
+
+    operators-on-managers takes true or false. With true, any operator can take over the cluster.
+    """
     number = parse(name, value)
     changed = invocation.cluster.config.set(name, number)
     message = f"Set {name} to {value}." if changed else f"The setting {name} has that value already."
@@ -34,4 +37,6 @@ def set_setting(invocation: Invocation, name: str, value: str) -> None:
 
 
 def _format_value(setting: sm.Setting) -> str:
+    if setting.unit == "boolean":
+        return "true" if setting.value else "false"
     return format_size(int(setting.value)) if setting.unit == "bytes" else f"{setting.value:g}s"

@@ -96,9 +96,10 @@ def label(invocation: Invocation, node: str, labels: tuple[tuple[str, str | None
 
 @node.command()
 @click.argument("node", type=names.NODE)
-def promote(invocation: Invocation, node: str) -> None:
+@click.option("--force", is_flag=True, help="Promote it even if it has run operators' tasks.")
+def promote(invocation: Invocation, node: str, force: bool) -> None:
     """Make a runner a manager. Its tasks keep running."""
-    found = invocation.cluster.nodes.promote(node)
+    found = invocation.cluster.nodes.promote(node, force=force)
     invocation.show_message(found, f"{found.name} is a manager, and votes.")
 
 

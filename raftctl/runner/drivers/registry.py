@@ -1,6 +1,8 @@
 """The driver for the cluster's image registry, which runs the CNCF Distribution registry as a process."""
 
+import os
 from functools import partial
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -11,7 +13,7 @@ from raftctl.runner.drivers.programs import Programs
 from raftctl.runner.task_directory import Launch
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
-from statemachine.kernel.errors import NotFound
+from statemachine.kernel.errors import Conflict, NotFound
 from statemachine.model.cluster.nodes import DriverStatus
 from statemachine.model.containers import registries
 from statemachine.model.containers.image_names import CLUSTER_HOST
@@ -38,6 +40,7 @@ class RegistryDriver(Driver):
     async def prepare(self, request: PrepareRequest, launch: Launch) -> Launch:
         if self._program is None:
             raise NotFound(_MISSING)
+        await off_loop(_require_no_links, request.disks[0][1])
         key = certificates.new_key()
         certify = CertifyRegistry(launch.task, certificates.public_key(key))
         certificate, authority = await retry(partial(self._caller.request, certify))
@@ -55,3 +58,13 @@ class RegistryDriver(Driver):
             await off_loop(files.replace, request.directory.work / name, content)
         env = launch.env | {"OTEL_TRACES_EXPORTER": "none"}  # Version 3 would send traces to a collector.
         return replace(launch, command=["/bin/sh", "-c", _SCRIPT, self._program, self._host], env=env)
+
+
+def _require_no_links(disk: Path) -> None:
+    """Raise `Conflict` if the registry's disk has a symbolic link, which the registry itself never makes.
+
+    The registry runs as the daemon's user, and would serve any file that another job had linked to from its disk.
+    """
+    for folder, folders, names in os.walk(disk):
+        for path in filter(Path.is_symlink, (Path(folder, name) for name in folders + names)):
+            raise Conflict(f"its disk has the symbolic link {path.relative_to(disk)}. Delete that link")

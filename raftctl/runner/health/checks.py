@@ -5,11 +5,12 @@ import contextlib
 import os
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from raftctl.runner.linux import processes
+from raftctl.runner.linux import libc, processes
 from raftctl.runner.linux.async_io import await_exit, send
 from raftctl.runner.supervisor import oom, protocol
 from raftctl.runner.task_directory import Launch
@@ -71,8 +72,11 @@ async def check_in_container(launch: Launch, runc_pid: int, task_path: Path, hea
 async def check_command(launch: Launch, env: dict[str, str], work: Path, health: HealthSpec) -> str | None:
     """Run a command check as the task's user, but without the task's secrets or limits."""
     user, devnull = launch.user, subprocess.DEVNULL
-    try:
-        process = subprocess.Popen(
+
+    def start() -> "subprocess.Popen[bytes]":
+        if user and user.no_new_privileges:
+            libc.forbid_new_privileges()
+        return subprocess.Popen(
             health.command,
             cwd=work,
             env=env,
@@ -84,6 +88,10 @@ async def check_command(launch: Launch, env: dict[str, str], work: Path, health:
             group=user.gid if user else None,
             extra_groups=user.groups if user else None,
         )
+
+    try:
+        with ThreadPoolExecutor(1) as own_thread:  # A thread cannot regain the privileges that it gives up.
+            process = own_thread.submit(start).result()
     except OSError as error:
         return f"cannot run {health.command[0]}: {error.strerror}"
     if not launch.container:  # runc gives a command the container's score.

@@ -8,7 +8,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 36, 38
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MFD_CLOEXEC = 1
 _TMPFS_MAGIC = 0x01021994
@@ -57,6 +57,11 @@ def is_tmpfs(path: str) -> bool:
 def adopt_orphans() -> None:
     """Make this process a subreaper, so that it becomes the parent of its orphaned descendants."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def forbid_new_privileges() -> None:
+    """Make setuid bits and file capabilities have no effect, for this thread and for every process that it starts."""
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
 
 
 def signal_on_parents_death(number: int) -> None:

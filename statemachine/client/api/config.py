@@ -9,14 +9,29 @@ from statemachine.kernel.errors import Invalid
 from statemachine.model.cluster import config
 from statemachine.model.cluster.config import Setting
 
-_PARSERS: dict[config.Unit, Callable[[str], float]] = {"seconds": parse_duration, "bytes": parse_size}
+
+def _parse_boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError("it takes true or false")
+    return text.lower() == "true"
+
+
+_PARSERS: dict[config.Unit, Callable[[str], float]] = {
+    "seconds": parse_duration,
+    "bytes": parse_size,
+    "boolean": _parse_boolean,
+}
 
 
 def parse(name: str, value: float | str) -> float:
-    """Return a setting's value as a number in the setting's unit. Text such as `30s` or `2GiB` is parsed."""
-    if not isinstance(name, str) or not isinstance(value, int | float | str) or isinstance(value, bool):
-        raise Invalid("a setting's name is text, and its value a number or text")
+    """Return a setting's value as a number in its unit, or a boolean. Text such as `30s` or `2GiB` is parsed."""
+    if not isinstance(name, str):
+        raise Invalid("a setting's name is text")
     unit = config.definition_of(name).unit
+    if not isinstance(value, int | float | str) or (
+        not isinstance(value, str) and isinstance(value, bool) != (unit == "boolean")
+    ):
+        raise Invalid(f"{name} takes text or a {'boolean' if unit == 'boolean' else 'number'}")
     try:
         return _PARSERS[unit](value) if isinstance(value, str) else value
     except ValueError as error:
@@ -31,7 +46,7 @@ class AsyncConfig(Api):
         return await self._caller.read(config.listing)
 
     async def set(self, name: str, value: float | str) -> bool:
-        """Set a setting to a number in its unit, or to text such as `30s` or `2GiB`. Returns whether it changed."""
+        """Set a setting to a number in its unit, a boolean, or text such as `30s`. Returns whether it changed."""
         return await self._caller.call(config.change, name, parse(name, value))
 
 

@@ -405,5 +405,5 @@ def _as_applied(previewed: JobChange, iteration: int | None) -> JobChange:
     """
     if iteration is None:
         return replace(previewed, action="none", effect=None, differences=[], stops=0, placements={})
-    is_new = iteration == 1 and previewed.effect != "in_place"
+    is_new = iteration == 1 and (previewed.action == "create" or previewed.iteration == 0)
     return replace(previewed, action="create" if is_new else "update", iteration=iteration)

@@ -114,9 +114,12 @@ class AsyncNodes(Api):
                 )
             await asyncio.sleep(4 * _POLL)
 
-    async def promote(self, node: str) -> NodeInfo:
-        """Make a runner a manager, and wait until it is a voter. Its tasks keep running."""
-        await self._caller.call(roles.promote, node)
+    async def promote(self, node: str, *, force: bool = False) -> NodeInfo:
+        """Make a runner a manager, and wait until it is a voter. Its tasks keep running.
+
+        A runner that has run operators' tasks outside containers is refused, unless `force` is set.
+        """
+        await self._caller.call(roles.force_promote if force else roles.promote, node)
         return await self._await_change("promotion", node, lambda found: found.voting)
 
     async def demote(self, node: str) -> NodeInfo:

@@ -14,13 +14,14 @@ from statemachine.kernel.views import quota_of, room_left
 from statemachine.model import events
 from statemachine.model.cluster import record as cluster, upgrades
 from statemachine.model.kv import sessions
+from statemachine.model.scheduling import confinement
 from statemachine.model.texts import quoted
 
 app = App("raftctl.config")
 
 MIN_QUOTA = 2**20
 
-Unit = Literal["seconds", "bytes"]
+Unit = Literal["seconds", "bytes", "boolean"]
 
 
 @public
@@ -28,7 +29,7 @@ class Setting(msgspec.Struct, frozen=True):
     """One of the cluster's settings, with its current value."""
 
     name: str
-    value: int | float
+    value: bool | int | float
     unit: str
     description: str
 
@@ -74,6 +75,9 @@ SETTINGS = {
         "seconds", "How long a silent node stays ready", lambda view: cluster.get(view).node_ttl / SECOND, _set_node_ttl
     ),
     "quota": Definition("bytes", "How large the replicated state may grow", quota_of, _set_quota),
+    "operators-on-managers": Definition(
+        "boolean", "Whether operators' tasks may run as a manager's user", confinement.is_off, confinement.turn_off
+    ),
 }
 
 
@@ -89,12 +93,15 @@ def listing(view: View) -> list[Setting]:
 
 
 @app.command(name="change", role="admin", quota=False)
-def change(tx: Transaction, name: str, value: int | float) -> bool:
+def change(tx: Transaction, name: str, value: bool | int | float) -> bool:
     """Change a setting, and return whether its value differs from before."""
     upgrades.require(tx, "changing a setting")
     definition = definition_of(name)
     old = definition.read(tx)
     definition.write(tx, value)
     if (new := definition.read(tx)) != old:
-        events.record(tx, "node", "cluster", f"has its {name} changed from {old:.15g} to {new:.15g} {definition.unit}")
+        how = f"from {old:.15g} to {new:.15g} {definition.unit}"
+        if definition.unit == "boolean":
+            how = f"to {'true' if new else 'false'}"
+        events.record(tx, "node", "cluster", f"has its {name} changed {how}", events.user_of(tx))
     return new != old

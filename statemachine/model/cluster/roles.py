@@ -15,6 +15,7 @@ from statemachine.model.containers import subnets
 from statemachine.model.disks import provisioning
 from statemachine.model.jobs import losses, tasks
 from statemachine.model.kv import sessions
+from statemachine.model.scheduling import confinement
 
 app = App("raftctl.roles")
 
@@ -37,9 +38,18 @@ def promote(tx: Transaction, reference: str) -> None:
     if node.state is not NodeState.READY:
         raise Conflict(f"{node.name} is {node.state}, and only a ready node can be promoted", code="node_not_ready")
     upgrades.check_can_manage(tx, node.name, node.version)
+    confinement.check_promotion(tx, node)
     nodes.save(tx, replace(node, role=MANAGER))
+    confinement.replan(tx)
     gateways.unassign(tx, node.id)
     events.record(tx, "node", node.name, "was promoted to a manager")
+
+
+@app.command(name="force_promote", role="admin", quota=False)
+def force_promote(tx: Transaction, reference: str) -> None:
+    """Promote a runner, even if it has run operators' tasks."""
+    tx.delete(confinement.exposed_runners, nodes.resolve(tx, reference).id)
+    promote(tx, reference)
 
 
 @app.command(name="begin_demotion", quota=False)
@@ -60,6 +70,7 @@ def finish_demotion(tx: Transaction, node_id: str) -> None:
     if node and node.demoting:
         nodes.save(tx, replace(node, role=RUNNER, demoting=False, tenure=node.tenure + 1))
         tx.delete(nodes.command_sets, node_id)
+        confinement.replan(tx)
         events.record(tx, "node", node.name, "was demoted to a runner")
 
 
@@ -93,6 +104,7 @@ def erase(tx: Transaction, node_id: str) -> None:
     tx.delete(sessions.sessions, node_id)
     tx.delete(tasks.deletions, node_id)
     tx.delete(identity.holders, node_id)
+    tx.delete(confinement.exposed_runners, node_id)
     tx.delete(disk_space.by_node, node_id)
     losses.forget(tx, node_id)
 

@@ -20,6 +20,7 @@ from statemachine.model.cluster.nodes import Node, NodeState
 from statemachine.model.disks import leases, records as disks
 from statemachine.model.disks.records import Disk, DiskSpec, Source, Volume, VolumeState
 from statemachine.model.jobs import records as jobs
+from statemachine.model.scheduling import confinement
 from statemachine.model.scheduling.eligibility import is_eligible
 
 app = App("raftctl.moves")
@@ -138,7 +139,7 @@ def destination(view: View, disk: Disk) -> Node | None:
     The disk's jobs must be able to run there. A node that has, or is receiving, their other disks is preferred.
     """
     users = [job for _, job in view.find(jobs.using_disks) if disk.name in job.disks]
-    wanted = [jobs.current_spec(view, job) for job in users if not job.is_over or job.is_scheduled]
+    wanted = [confinement.spec_to_place(view, job) for job in users if not job.is_over or job.is_scheduled]
     related = filter(None, (view.get(disks.disks, name) for job in users for name in job.disks))
     volumes = [volume for each in related if (volume := _next_volume(view, each))]
     preferred, specs = {volume.node for volume in volumes}, {volume.spec for volume in volumes}

@@ -10,11 +10,12 @@ from statemachine.kernel import App, Record, Steps, Transaction, View
 from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Conflict, Denied, Invalid
 from statemachine.model import events
-from statemachine.model.cluster import nodes
+from statemachine.model.cluster import nodes, upgrades
 from statemachine.model.disks import leases, migration, records as disks
 from statemachine.model.disks.records import Disk, DiskSpec, Volume, VolumeState
 from statemachine.model.jobs import change_record, records as jobs, schedules, spec as specs, tasks
 from statemachine.model.names import check_name
+from statemachine.model.scheduling import confinement
 from statemachine.model.scheduling.eligibility import is_eligible
 from statemachine.model.texts import quoted
 
@@ -61,6 +62,9 @@ def create(
     check(name, spec)
     if node is not None and spec.kind == "shared":
         raise Invalid("a shared disk is on no one node: it goes wherever its job is placed")
+    if spec.kind == "shared" and upgrades.is_done(tx) and not confinement.is_operator(tx):
+        tx.put(confinement.approved_disks, name, confinement.Marker())
+        confinement.replan(tx)
     if old := tx.get(disks.disks, name):
         _require_same(tx, old, spec, node)
         return False
@@ -104,6 +108,7 @@ def delete(tx: Transaction, name: str) -> str | None:
     for each in (disks.volume_of(tx, disk), disks.incoming_of(tx, disk)):
         disks.advance(tx, each, VolumeState.DELETING)
     tx.delete(disks.disks, name)
+    tx.delete(confinement.approved_disks, name)
     events.record(tx, "disk", name, "was removed")
     return disk.volume
 
@@ -171,7 +176,7 @@ def report_mount(tx: Transaction, node_id: str, name: str, token: int, error: no
         node_id not in dict(disk.lacking) and len(others) < _MAX_LACKING,
     )
     if error and is_first_failure and task and not task.state.is_final:
-        job_spec = jobs.spec_of(tx, task.job, task.iteration)
+        job_spec = confinement.for_placement(tx, jobs.spec_of(tx, task.job, task.iteration))
         if any(node.id not in lacking and is_eligible(node, job_spec) for node in tx.values(nodes.nodes)):
             tx.put(tasks.tasks, task.id, replace(task, evicted=True))
 

@@ -15,6 +15,7 @@ from statemachine.model.disks.records import Disk, VolumeState
 from statemachine.model.jobs import records as jobs
 from statemachine.model.jobs.records import JobRecord
 from statemachine.model.reasons import Reason
+from statemachine.model.scheduling import confinement
 from statemachine.model.scheduling.eligibility import is_eligible
 
 
@@ -67,7 +68,7 @@ def _could_run(view: View, job: JobRecord) -> bool:
     held = filter(None, (view.get(leases.leases, name) for name in job.disks))
     if _lasting_obstacle(view, job) or any(_is_held_indefinitely(view, lease) for lease in held):
         return False
-    home, spec = view.get(nodes.nodes, home_of(view, job.disks) or ""), jobs.current_spec(view, job)
+    home, spec = view.get(nodes.nodes, home_of(view, job.disks) or ""), confinement.spec_to_place(view, job)
     return any(is_eligible(node, spec) for node in ([home] if home else view.values(nodes.nodes)))
 
 

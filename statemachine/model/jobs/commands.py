@@ -1,18 +1,18 @@
 """The commands that users send for jobs: submit, apply, rerun, roll back, stop and remove."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 from msgspec.structs import replace
 
 from statemachine.kernel import App, Steps, Transaction, View, costs
 from statemachine.kernel.commands import StoredAs
-from statemachine.kernel.errors import Conflict, Invalid, NotFound
+from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound
 from statemachine.kernel.steps import finish
 from statemachine.model import events
-from statemachine.model.cluster import upgrades
+from statemachine.model.cluster import nodes, upgrades
 from statemachine.model.containers import subnets
-from statemachine.model.disks import records as disks
+from statemachine.model.disks import queue as disk_queue, records as disks
 from statemachine.model.jobs import (
     change_record,
     dependencies,
@@ -29,6 +29,8 @@ from statemachine.model.jobs.edits import Edit
 from statemachine.model.jobs.records import JobRecord, JobState, PartialRerun, Trigger
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import TASKS_PER_STEP
+from statemachine.model.scheduling import confinement
+from statemachine.model.scheduling.eligibility import Refusal, demands, mismatch
 from statemachine.model.services import endpoints, reconciler as services
 
 app = App("raftctl.submissions")
@@ -46,6 +48,7 @@ def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
     """Start a new job, or a new iteration of a job that has ended, and return its record."""
     change_record.require_none(tx)
     require_ended(tx, spec.name)
+    spec = spec.written_by(operator=confinement.is_operator(tx))
     change_record.bounded(tx, edits.check_owners(tx, [Edit(spec)], events.user_of(tx)))
     change_record.bounded(tx, check(tx, [spec]))
     define(tx, [Edit(spec)], iterations.new_run(tx, "submit"), "it was submitted")
@@ -70,7 +73,8 @@ def force_apply(tx: Transaction, wanted: tuple[JobSpec, ...]) -> tuple[tuple[str
 
 def _apply(tx: Transaction, wanted: tuple[JobSpec, ...], *, force: bool) -> tuple[tuple[str, int], ...]:
     change_record.require_none(tx)
-    if not (needed := change_record.bounded(tx, edits.needed(tx, wanted))):
+    marked = [spec.written_by(operator=confinement.is_operator(tx)) for spec in wanted]
+    if not (needed := change_record.bounded(tx, edits.needed(tx, marked, force=force))):
         return ()
     changed = [edit.spec for edit in needed]
     change_record.check_writes(tx, (writes_for(tx, spec) for spec in changed))
@@ -96,8 +100,8 @@ def rerun(tx: Transaction, reference: str, partial: Annotated[PartialRerun | Non
     if (job := jobs.resolve(tx, reference)).rollout and not job.removing:
         if partial:
             raise Conflict(f"job {job.name} is a service, which restarts what fails by itself")
-        finish(check(tx, [spec := jobs.current_spec(tx, job)]))
         trigger = iterations.new_run(tx, "rerun")
+        finish(check(tx, [spec := jobs.current_spec(tx, job).started_by(operator=trigger.is_operator)]))
         return reconciler.advance(tx, services.define(tx, spec, "it was rerun", trigger, restart=True))
     if job.is_scheduled and not partial and upgrades.is_done(tx):
         return rerun_pipeline(tx, reference, None)
@@ -113,19 +117,21 @@ def rerun_pipeline(tx: Transaction, reference: str, partial: PartialRerun | None
     _require_not_expired(tx, reference)
     if (job := jobs.resolve(tx, reference)).rollout:
         raise Conflict(f"job {job.name} is a service, so no job comes after it")
-    names = change_record.bounded(tx, read_idle_pipeline(tx, job.name))
+    names = change_record.bounded(tx, read_idle_pipeline(tx, job.name, confinement.is_operator(tx)))
     change_record.check_writes(tx, (schedules.writes_for(tx, name) for name in names))
     begin_again(tx, job.name, partial, trigger := iterations.new_run(tx, "rerun"))
     schedules.run(tx, job.name, names[1:], trigger)
     return _start(tx, job.name)
 
 
-def read_idle_pipeline(view: View, head: str) -> Steps[list[str]]:
-    """Return the names of the jobs in the pipeline of `head`, which comes first. Raise an error if one is running."""
+def read_idle_pipeline(view: View, head: str, is_operator: bool) -> Steps[list[str]]:
+    """Return the names of the jobs in the pipeline of `head`, which comes first, or raise why it cannot be rerun."""
     names, busy = yield from schedules.read_pipeline(view, head)
     if busy:
         raise Conflict(f"job {busy} has not ended.\nRun `raftctl job stop {busy}` first.", code="job_not_ended")
     iterations.check_backlog(view, sum(jobs.resolve(view, name).is_over for name in names))
+    latest = (jobs.latest_spec(view, jobs.resolve(view, name)) for name in names)
+    yield from _check_confinement(view, (spec.started_by(operator=is_operator) for spec in latest))
     return names
 
 
@@ -136,6 +142,7 @@ def begin_again(tx: Transaction, name: str, partial: PartialRerun | None, trigge
     if partial and (spec.slots, spec.items, spec.mode) != (last.slots, last.items, last.mode):
         raise Conflict(f"job {name} has been given other slots since it ran.\nRerun all of it instead.")
     _check_inputs(tx, spec)
+    finish(_check_confinement(tx, [spec.started_by(operator=trigger.is_operator)]))
     iterations.check_backlog(tx, job.is_over)
     iterations.begin(tx, spec, "it was rerun in part" if partial else "it was rerun", trigger, partial_rerun=partial)
     if tx.get(schedules.schedule_states, name) is None:
@@ -247,6 +254,7 @@ def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
                 raise Invalid(f"job {spec.name} cannot come after {earlier}: a service never ends")
         yield
     endpoints.check(view, new)
+    yield from _check_confinement(view, new)
     # A cycle has to pass through a new job that another comes after.
     awaited_names = {earlier for spec in new for earlier in spec.after}
     starts = [name for name in after if name in awaited_names or any(dependencies.downstream(view, name))]
@@ -256,6 +264,31 @@ def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
     if looped := (yield from dependencies.find_cycle(graph)):
         raise Invalid(f"`after` makes a cycle: job {looped} would have to come after itself", code="dependency_cycle")
     iterations.check_backlog(view, sum(not (job := view.get(jobs.jobs, name)) or job.is_over for name in after))
+
+
+def _check_confinement(view: View, new: Iterable[JobSpec]) -> Steps[None]:
+    """Raise `Denied` if only managers could take a job's tasks, and they must not because it is an operator's."""
+    seen = set[object]()
+    for spec in (confinement.for_placement(view, each) for each in new):
+        if (
+            not spec.operator_role
+            or (key := (demands(spec), home := disk_queue.home_of(view, spec.disk_names))) in seen
+        ):
+            continue
+        seen.add(key)
+        is_refused = False
+        for node in [nodes.require(view, home)] if home else view.values(nodes.nodes):
+            yield
+            if (cause := mismatch(node, spec)) is None:
+                break
+            is_refused = is_refused or cause is Refusal.OPERATOR_ON_MANAGER
+        else:
+            if is_refused:
+                raise Denied(
+                    f"only managers could run job {spec.name}, and an operator's task there could take over the "
+                    f"cluster.\n{confinement.CHOICES}.",
+                    code="operator_on_manager",
+                )
 
 
 def _require_expired_success(view: View, name: str, earlier: str) -> None:

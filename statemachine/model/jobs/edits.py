@@ -31,7 +31,7 @@ app = App("raftctl.edits")
 
 MAX_AT_ONCE = 1000
 MAX_EXPIRED = 50_000
-_SETTINGS = "schedule", "concurrency", "keep_runs", "lost_after", "retries", "on_lost"
+_SETTINGS = "schedule", "concurrency", "keep_runs", "lost_after", "retries", "on_lost", "operator_role"
 """The fields of a batch job's spec that do not affect what its tasks run."""
 
 Effect = Literal["new_iteration", "in_place", "next_run"]
@@ -72,15 +72,21 @@ def stored_spec(view: View, name: str) -> JobSpec | None:
     return jobs.latest_spec(view, job) if job and not job.removing else None
 
 
-def needed(view: View, wanted: Sequence[JobSpec]) -> Steps[list[Edit]]:
-    """Return an edit for each wanted spec that differs from the stored one. Raise an error if two share a name."""
+def needed(view: View, wanted: Sequence[JobSpec], *, force: bool = False) -> Steps[list[Edit]]:
+    """Return an edit for each wanted spec that differs from the stored one. Raise an error if two share a name.
+
+    Who wrote a spec is not a difference, except that with `force` an admin takes over an operator's job.
+    """
     check_count(len(wanted))
     for name, times in Counter(spec.name for spec in wanted).items():
         if times > 1:
             raise Invalid(f"two jobs are called {name}")
     edits, recurrence = [], schedules.Recurrence(view, wanted)
     for spec in wanted:
-        if spec != stored_spec(view, spec.name) and (effect := (yield from _effect(view, spec, recurrence))):
+        stored = stored_spec(view, spec.name)
+        is_same = stored is not None and spec.written_by(operator=False) == stored.written_by(operator=False)
+        is_takeover = force and stored is not None and stored.operator_role and not spec.operator_role
+        if (is_takeover or not is_same) and (effect := (yield from _effect(view, spec, recurrence))):
             edits.append(Edit(spec, effect))
         yield
     return edits
@@ -102,10 +108,13 @@ def _effect(view: View, spec: JobSpec, recurrence: schedules.Recurrence) -> Step
 def amend(tx: Transaction, edit: Edit, trigger: Trigger) -> JobRecord:
     """Make an edit that begins no iteration, and return the job. The caller must then call `dependencies.review`."""
     spec, job = edit.spec, jobs.resolve(tx, edit.spec.name)
-    jobs.store_spec(tx, job, _with_settings(jobs.current_spec(tx, job), spec))
     if edit.effect == "next_run":
+        current = jobs.current_spec(tx, job)  # It is not the code that the editor has vouched for, so its mark stays.
+        role = spec.operator_role or current.operator_role
+        jobs.store_spec(tx, job, replace(_with_settings(current, spec), operator_role=role))
         jobs.replace_spec(tx, job.iteration + 1, spec)
     else:
+        jobs.store_spec(tx, job, spec)
         jobs.delete_spec(tx, job.name, job.iteration + 1)
     dependencies.link(tx, spec.name, spec.after)
     schedules.update(tx, spec)

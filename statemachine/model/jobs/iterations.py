@@ -23,6 +23,7 @@ from statemachine.model.jobs.records import Cause, Iteration, JobRecord, JobStat
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.model.names import new_id
+from statemachine.model.scheduling import confinement
 
 app = App("raftctl.iterations")
 
@@ -80,7 +81,9 @@ def new_run(tx: Transaction, cause: Cause) -> Trigger:
     if not upgrades.is_done(tx):
         return Trigger()
     tx.put(totals_table, "", after := replace(totals(tx), runs=totals(tx).runs + 1))
-    return Trigger(after.runs, cause, None if cause == "schedule" else events.user_of(tx))
+    if cause == "schedule":
+        return Trigger(after.runs, cause)
+    return Trigger(after.runs, cause, events.user_of(tx), confinement.is_operator(tx))
 
 
 def begin(
@@ -111,7 +114,7 @@ def begin(
     )
     if earlier and upgrades.is_done(tx):
         _close(tx, earlier)
-    jobs.store_spec(tx, job, spec)
+    jobs.store_spec(tx, job, spec.started_by(operator=trigger.is_operator))
     jobs.set_trigger(tx, job, trigger)
     events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}", trigger.user)
     return jobs.save(tx, job)

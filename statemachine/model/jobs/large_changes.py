@@ -217,7 +217,7 @@ async def _carry_out(leader: AsyncLeadership, change: LargeChange) -> None:
             await _run_rest(leader, change, names)
         case "rerun":
             if not change.is_accepted:
-                await read_in_slices(leader, commands.read_idle_pipeline, change.name)
+                await read_in_slices(leader, commands.read_idle_pipeline, change.name, change.trigger.is_operator)
                 await leader.call(accept_rerun, change.id)
             names, _ = await read_in_slices(leader, schedules.read_pipeline, change.name)
             await _run_rest(leader, change, names[1:])
@@ -240,11 +240,11 @@ def _edits_to_make(view: View, change: LargeChange) -> Steps[list[Edit]]:
     assert submitted is not None
     for encoded in submitted.specs:
         try:
-            wanted.append(_decode_spec(encoded))
+            wanted.append(_decode_spec(encoded).written_by(operator=change.trigger.is_operator))
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise Invalid(f"a job is malformed: {error}") from None
         yield
-    needed = yield from edits.needed(view, wanted)
+    needed = yield from edits.needed(view, wanted, force=change.kind == "force_apply")
     if change.kind == "submit":
         needed = list(map(Edit, wanted))
     if change.is_accepted:

@@ -31,6 +31,7 @@ from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import TASKS_PER_STEP, Report, Task, TaskState
 from statemachine.model.names import new_id
+from statemachine.model.scheduling import confinement
 from statemachine.model.scheduling.eligibility import is_eligible, mismatch
 from statemachine.model.services import reconciler as services
 
@@ -182,7 +183,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
         jobs.delete(tx, job.name)
         return job
     if _can_begin(tx, job):
-        spec = jobs.current_spec(tx, job)
+        spec = confinement.spec_to_place(tx, job)
         job = _match_slots_to_nodes(tx, job, spec) if spec.mode == "global" else _begin_in_order(tx, job, spec)
     if not _is_done(tx, job):
         return jobs.save(tx, job)

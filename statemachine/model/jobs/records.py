@@ -187,6 +187,8 @@ class Trigger(Record):
     """The number that all the iterations of one run of a pipeline share."""
     cause: Cause | None = None
     user: str | None = None
+    is_operator: bool = False
+    """Whether the user who asked for the run is not an admin."""
 
 
 class Stage(enum.StrEnum):
@@ -313,7 +315,9 @@ def spec_for_runner(view: View, job: str, iteration: int) -> JobSpec:
 
     A runner of release 0.1 would refuse a spec in which one of them is set.
     """
-    return replace(spec_of(view, job, iteration), keep_runs=DEFAULT_KEEP_RUNS, lost_after=DEFAULT_LOST_AFTER)
+    return replace(
+        spec_of(view, job, iteration), keep_runs=DEFAULT_KEEP_RUNS, lost_after=DEFAULT_LOST_AFTER, operator_role=None
+    )
 
 
 def store_spec(tx: Transaction, job: JobRecord, spec: JobSpec) -> None:

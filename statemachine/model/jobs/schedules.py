@@ -161,6 +161,8 @@ def run(tx: Transaction, head: str, names: Sequence[str], trigger: Trigger) -> N
             iterations.begin(tx, jobs.latest_spec(tx, job), why, trigger)
             continue
         jobs.set_trigger(tx, job, trigger)
+        if (spec := jobs.current_spec(tx, job)) is not (spec := spec.started_by(operator=trigger.is_operator)):
+            jobs.store_spec(tx, job, spec)
         if job.asleep:
             jobs.save(tx, replace(job, asleep=False))
             events.record(tx, "job", job.name, "came due")

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal
 
+from msgspec.structs import replace
+
 from statemachine.kernel import Record, View, blobs
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.model.containers.image_names import Reference
@@ -212,6 +214,20 @@ class JobSpec(Record):
     """How long a batch task's node may be silent before the task is given up. Runners are not sent this field."""
     stop_scope: Literal["main", "all"] | None = None
     """Which of a task's processes get the stop signal first. With None, its node decides by the command."""
+    operator_role: Literal["author", "starter"] | None = None
+    """Whether a user who is not an admin wrote this spec, or started this iteration of an admin's spec.
+
+    The cluster sets this field, whatever a client sends. `scheduling/confinement.py` explains what it is for.
+    """
+
+    def written_by(self, *, operator: bool) -> "JobSpec":
+        role: Literal["author"] | None = "author" if operator else None
+        return self if role == self.operator_role else replace(self, operator_role=role)
+
+    def started_by(self, *, operator: bool) -> "JobSpec":
+        """Return the spec for a new iteration. An operator's spec stays so, even if an admin starts it."""
+        role: Literal["starter"] | None = "starter" if operator else None
+        return self if self.operator_role in (role, "author") else replace(self, operator_role=role)
 
     @property
     def driver(self) -> str:

@@ -13,6 +13,7 @@ from statemachine.model.jobs import dependencies, iterations, outages, records a
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.reasons import Reason
+from statemachine.model.scheduling import confinement
 from statemachine.model.scheduling.eligibility import Refusal, demands, mismatch, refusal
 from statemachine.model.scheduling.ready_gate import allowance
 from statemachine.model.services import reconciler as services
@@ -56,7 +57,7 @@ def obstacles(view: View, job: JobRecord, cache: dict[object, Reason | None] | N
     """
     if job.state.is_final:
         return
-    spec = jobs.current_spec(view, job)
+    spec = confinement.spec_to_place(view, job)
     if job.asleep:
         yield _schedule_reason(view, job) or Reason("scheduled", "it waits for its schedule")
     elif job.blocked:
@@ -84,7 +85,7 @@ def obstacles(view: View, job: JobRecord, cache: dict[object, Reason | None] | N
 
 def never_fits(view: View, spec: JobSpec) -> Reason | None:
     """Return why no node, as the nodes are configured, could ever take a task of this spec, or None if one could."""
-    code, heading = "no_suitable_node", "no node could ever take a task"
+    code, heading, spec = "no_suitable_node", "no node could ever take a task", confinement.for_placement(view, spec)
     if home := view.get(nodes.nodes, disk_queue.home_of(view, spec.disk_names) or ""):
         code, heading = "disk_node_unsuitable", f"its disks are on {home.name}, which could never take a task"
     candidates = [home] if home else view.values(nodes.nodes)
@@ -207,7 +208,8 @@ def _all_refuse(
     for (verb, rest), number in phrases.most_common():
         conjugated = {"be": ("is", "are"), "lack": ("lacks", "lack")}[verb][number > 1]
         parts.append(f"{number if parts else _plural(number, 'node')} {conjugated} {rest}")
-    return Reason(code, f"{heading}: {'; '.join(parts)}", dict(causes))
+    advice = f". {confinement.CHOICES}" * (code != "no_node_available" and "operator_on_manager" in causes)
+    return Reason(code, f"{heading}: {'; '.join(parts)}{advice}", dict(causes))
 
 
 def _describe_refusal(node: Node, spec: JobSpec, cause: Refusal) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 - `ready_gate.py` is that command: a task goes only to a READY node that has room for it. Read it first.
 - `eligibility.py` has the gate's rule for one node, which the scheduler and `job why` share.
+- `confinement.py` keeps operators' tasks away from the managers' files.
 - `scheduler.py` chooses among the nodes that the gate would allow.
 - `planner.py` is the leader hook that runs the scheduler and the job reconciler when something changes.
 

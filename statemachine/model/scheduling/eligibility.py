@@ -1,12 +1,13 @@
 """The rule that decides whether one node may take a task of a job.
 
-The READY gate (`ready_gate.py`), the scheduler and `job why` all call `refusal`, so they cannot disagree.
+The READY gate (`ready_gate.py`), the scheduler and `job why` all call `refusal`, so they cannot disagree. Each
+passes a spec from `confinement.for_placement`.
 """
 
 import enum
 
 from statemachine.model.cluster.disk_space import DiskSpace, FreeSpace
-from statemachine.model.cluster.nodes import Node, NodeState
+from statemachine.model.cluster.nodes import MANAGER, Node, NodeState
 from statemachine.model.jobs.spec import JobSpec
 
 
@@ -30,11 +31,12 @@ class Refusal(enum.StrEnum):
     DISK_FULL = "out of disk space"
     NO_DISK_SPACE = "short of disk space"
     OUTDATED = "running raftctl 0.1, which lacks an option that the job sets"
+    OPERATOR_ON_MANAGER = "closed to operators' tasks, as a manager"
 
 
 def demands(spec: JobSpec) -> object:
     """Return the parts of a spec that decide which nodes may take its tasks, as a hashable key."""
-    return spec.needs, spec.constraints, spec.user, spec.driver, _needs_upgraded_node(spec)
+    return spec.needs, spec.constraints, spec.user, spec.driver, _needs_upgraded_node(spec), bool(spec.operator_role)
 
 
 def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
@@ -49,7 +51,14 @@ def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
         return Refusal.NOT_ROOT
     if not spec.needs.fits_in(node.capacity):
         return Refusal.TOO_SMALL
+    if spec.operator_role and node.role == MANAGER and not _drops_privileges(node, spec):
+        return Refusal.OPERATOR_ON_MANAGER
     return None
+
+
+def _drops_privileges(node: Node, spec: JobSpec) -> bool:
+    """Return whether the job's tasks would run as a user other than root, under a daemon that is root."""
+    return spec.driver == "process" and node.user == "root" and (spec.user or "").lstrip("0") not in ("", "root")
 
 
 def refusal(node: Node, spec: JobSpec, space: DiskSpace | None) -> Refusal | None:

@@ -13,6 +13,7 @@ from statemachine.model.cluster import disk_space, nodes, record as cluster
 from statemachine.model.disks import leases, queue as disk_queue, records as disks
 from statemachine.model.jobs import iterations, outages, reconciler, records as jobs
 from statemachine.model.kv import sessions
+from statemachine.model.scheduling import confinement
 from statemachine.model.scheduling.ready_gate import place
 from statemachine.model.scheduling.scheduler import Scheduler
 from statemachine.model.services import endpoints
@@ -26,10 +27,10 @@ async def plan_work(leader: AsyncLeadership) -> None:
     scheduler, conditions = Scheduler(), None
     ports: list[str] = []
     # Sessions are watched so that the hook wakes at each renewal, and notices when the state is under its quota again.
-    watched = jobs.jobs, nodes.nodes, disk_space.by_node, endpoints.publications, sessions.sessions
+    watched = jobs.jobs, nodes.nodes, disk_space.by_node, endpoints.publications, sessions.sessions, confinement.setting
     disk_tables = disks.disks, disks.volumes, leases.leases, disks.waiters
     async for changes in leader.changed_keys(*watched, *disk_tables):
-        changed_jobs, changed_nodes, changed_spaces, changed_ports, _, *changed_disks = changes
+        changed_jobs, changed_nodes, changed_spaces, changed_ports, _, _, *changed_disks = changes
         changed_nodes += changed_spaces
         view = leader.view
         if conditions != (conditions := _conditions(view)):

@@ -8,6 +8,7 @@ Whoever planned it, a placement is applied only if all of these are true:
 
 - The node is READY, is not cordoned or being removed, has a concrete address, matches the job's constraints and has
   room (`eligibility.refusal`).
+- If the node is a manager and the task is an operator's, the task is isolated from the node's files (`confinement.py`).
 - The task is pending, so no task is placed twice. It belongs to the job's current iteration, is not waiting out a
   back-off, and is not pinned to another node.
 - The job has not ended, and runs fewer tasks than its concurrency allows.
@@ -26,6 +27,7 @@ from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import Task, TaskState
+from statemachine.model.scheduling import confinement
 from statemachine.model.scheduling.eligibility import refusal
 
 app = App("raftctl.placement")
@@ -79,12 +81,13 @@ class _Gate:
         is_its_turn = task.iteration == job.iteration and not task.not_before and allowance(tx, job) > 0
         if not is_its_turn or task.only_on not in (None, node_id):
             return None
-        if refusal(node, spec, tx.get(disk_space.by_node, node_id)):
+        if refusal(node, spec := confinement.for_placement(tx, spec), tx.get(disk_space.by_node, node_id)):
             return None
         if spec.disks:
             if disk_queue.obstacle(tx, job) or disk_queue.home_of(tx, job.disks) not in (None, node_id):
                 return None
             leases.grant(tx, task, node_id, job.disks)
+        confinement.note_placement(tx, node, spec)
         tx.put(tasks.tasks, task_id, replace(task, node=node_id, state=TaskState.ASSIGNED, placed_at=tx.now))
         self.jobs[job.name] = replace(job, queued=job.queued - 1, running=job.running + 1, state=JobState.RUNNING)
         self.nodes[node_id] = with_task(node, spec)

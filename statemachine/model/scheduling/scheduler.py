@@ -22,6 +22,7 @@ from statemachine.model.disks import queue as disk_queue, records as disks
 from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import Task
+from statemachine.model.scheduling import confinement
 from statemachine.model.scheduling.eligibility import Refusal, demands, is_eligible, refusal
 from statemachine.model.scheduling.ready_gate import allowance, with_task
 
@@ -91,7 +92,7 @@ class Scheduler:
             self._job_turns.pop(name, None)
         elif allowance(view, job) and not (job.disks and disk_queue.obstacle(view, job)):
             priority = job.running, self._job_turns.get(name, 0), job.submitted_at, name
-            self._enqueue(self._queue_for(jobs.current_spec(view, job)), priority)
+            self._enqueue(self._queue_for(confinement.spec_to_place(view, job)), priority)
 
     def plan(self, view: View) -> list[tuple[Task, str]]:
         """Return a bounded list of tasks, each with the ID of the node chosen for it.

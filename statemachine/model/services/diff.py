@@ -13,6 +13,7 @@ from statemachine.model.jobs import records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, Phase
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import Task, TaskState
+from statemachine.model.scheduling import confinement
 from statemachine.model.scheduling.eligibility import is_eligible, mismatch
 from statemachine.model.services import endpoints
 
@@ -91,7 +92,7 @@ class ServiceDiff:
 def compute_diff(view: View, job: JobRecord) -> ServiceDiff:
     """Return what to start, stop and delete next for a service, within the parallelism of its update policy."""
     assert job.rollout is not None
-    spec = jobs.current_spec(view, job)
+    spec = confinement.spec_to_place(view, job)
     assert spec.service is not None
     found, stale = _group_by_slot(view, job, spec)
     diff, update = ServiceDiff(found, to_delete=stale), spec.service.update

@@ -104,7 +104,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
 
 
 def _begin(tx: Transaction, job: JobRecord, spec: JobSpec, rollout: Rollout, why: str, trigger: Trigger) -> JobRecord:
-    jobs.store_spec(tx, job, spec)
+    jobs.store_spec(tx, job, spec.started_by(operator=trigger.is_operator))
     _add_to_history(tx, job, trigger)
     endpoints.publish(tx, spec)
     events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}", trigger.user)
@@ -144,7 +144,8 @@ def _template(tx: Transaction, job: JobRecord, spec: JobSpec, restart: bool) -> 
 
 
 def _template_fields(spec: JobSpec) -> JobSpec:
-    return replace(spec, slots=0, service=replace(spec.service or Service(), published=(), update=UpdateSpec()))
+    service = replace(spec.service or Service(), published=(), update=UpdateSpec())
+    return replace(spec, slots=0, service=service, operator_role=None)
 
 
 def _within_quota(view: View, diff: ServiceDiff) -> ServiceDiff:

@@ -119,13 +119,14 @@ class Gateway:
 
     async def _serve(self, link: Link, hello: handshake.Hello, peer: Identity | None = None) -> None:
         channel, dispatcher, runner = Channel(link), self.dispatcher, hello.runner
+        runner_key = nodes.id_of(peer.name) if peer and peer.role == nodes.RUNNER else None
 
         async def answer(request: r.AnyRequest) -> object:
             if runner and isinstance(request, RunnerRequest):
                 return await dispatcher.answer(runner, request)
             if isinstance(request, store_requests.Submit):
                 request = store_requests.Submit(replace(request.proposal, caller=self._caller_name(peer)), peer)
-            return await self.handlers.answer_client(cursors, request)
+            return await self.handlers.answer_client(cursors, request, runner_key)
 
         async def check_and_answer(peer: Identity, request: r.AnyRequest) -> object:
             await self._require_known(peer)

@@ -31,6 +31,7 @@ from statemachine.replica.api.backup import BackupStream
 from statemachine.replica.api.cursors import Cursors
 from statemachine.replica.api.leader_handlers import LeaderHandlers
 from statemachine.replica.api.pacing import Pacer
+from statemachine.replica.api.runner_reads import RunnerReads
 from statemachine.replica.api.status import StatusReporter
 from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.consensus.consistency import ConsistencyChecker
@@ -71,6 +72,7 @@ class Handlers:
     def __post_init__(self) -> None:
         self._watches, self._history = Watches(self.store), KeyHistory(self.store)
         self._pacer, self._long_queries = Pacer(), asyncio.Semaphore(_LONG_QUERIES)
+        self._runner_reads = RunnerReads()
 
     async def answer_manager(self, request: r.AnyRequest) -> object:
         """Answer a request that another manager has forwarded. It is never forwarded to a third manager."""
@@ -84,8 +86,11 @@ class Handlers:
             return await self._ask_runner(request, self.dispatcher.channel(request.node))
         raise Denied("this request cannot be forwarded from one manager to another")
 
-    async def answer_client(self, cursors: Cursors, request: r.AnyRequest) -> object:
-        """Answer a client's request. `cursors` holds the watches, scans and backups that its connection has open."""
+    async def answer_client(self, cursors: Cursors, request: r.AnyRequest, runner: str | None) -> object:
+        """Answer a client's request. `cursors` holds the watches, scans and backups that its connection has open.
+
+        `runner` is the node's ID if the client connected with a runner's key.
+        """
         if isinstance(request, r.ForLeader):
             return await self.router.ask_leader(request)
         if isinstance(request, r.ForRunner):
@@ -96,9 +101,9 @@ class Handlers:
             await self.router.barrier()
         match request:
             case store_requests.Read():
-                return await self._read(request)
+                return await self._read(request, runner)
             case store_requests.Reads():
-                return await self._read_many(request.reads)
+                return await self._read_many(request.reads, runner)
             case store_requests.AwaitGrant():
                 return await self._await_grant(request.session)
             case store_requests.NextChanges():
@@ -134,7 +139,7 @@ class Handlers:
                 return None
         raise Denied("a client may not make this request")
 
-    async def _read_many(self, reads: list[store_requests.Read]) -> list[Outcome]:
+    async def _read_many(self, reads: list[store_requests.Read], runner: str | None) -> list[Outcome]:
         """Run several queries after one barrier. Return as many outcomes, in order, as fit in one answer."""
         if not all(read.stale for read in reads):
             await self.router.barrier()
@@ -142,7 +147,7 @@ class Handlers:
         room = _MAX_ANSWER
         for read in reads:
             try:
-                outcome = OK, await self._read(read)
+                outcome = OK, await self._read(read, runner)
             except Error as error:
                 outcome = failure(error)
             if (room := room - len(outcome[1])) < 0:
@@ -169,24 +174,27 @@ class Handlers:
                 await watch.next_rows()
         return contender.token if contender else None
 
-    async def _read(self, request: store_requests.Read) -> bytes:
+    async def _read(self, request: store_requests.Read, runner: str | None) -> bytes:
         store = self.store
         if (query := store.app.queries.get(request.query)) is None:
             raise Invalid(f"this node does not know the query {request.query[:200]}")
         await self._pacer.pause()
+        arguments = query.unpack(request.arguments)
+        if runner:
+            self._runner_reads.check(store.view, runner, query, arguments)
         if isinstance(query, LongQuery):
             async with self._long_queries:
                 with contextlib.closing(freeze(store.view)) as view:
-                    steps = query.run_in_steps(view, query.unpack(request.arguments))
+                    steps = query.run_in_steps(view, arguments)
                     answer = await in_slices(_with_query_errors(query.name, steps), self._pacer.pause)
         else:
             try:
-                answer = query.run(store.view, query.unpack(request.arguments))
+                answer = query.run(store.view, arguments)
             except BaseException as error:
                 raise _query_error(query.name, error) from None
         if len(answer) > _MAX_ANSWER:
             raise TooLarge(f"the result of {query.name} is over the limit of 6 MiB")
-        return answer
+        return self._runner_reads.redact(query, answer) if runner else answer
 
     async def _next_changes(self, request: store_requests.NextChanges) -> store_requests.Changes:
         store = self.store

@@ -59,7 +59,7 @@ from statemachine.model.jobs.spec import Schedule, ShippedFile
 from statemachine.model.jobs.tasks import HealthStatus, Report, TaskState
 from statemachine.model.kv import closing, expiry, locks, sessions, store as kv
 from statemachine.model.resources import Resources
-from statemachine.model.scheduling import ready_gate, scheduler
+from statemachine.model.scheduling import confinement, ready_gate, scheduler
 from statemachine.model.services import endpoints
 from statemachine.replica.dispatcher.batcher import RENEWALS_AT_ONCE
 from tests.statemachine.model.disk_world import DIR, SHARED, DiskWorld, batch
@@ -329,6 +329,7 @@ given(disk_space.report, "a", disk_space.DiskSpace(disk_space.FreeSpace(0, "it i
 given(identity.claim, "r1", Instance("new", OFFER.address, tuple(map(str, range(128)))), state=many_nodes)
 given(heartbeats.stop, "b", state=many_nodes)
 given(roles.promote, "r1", state=many_nodes)
+given(roles.force_promote, "r1", state=many_nodes)
 given(roles.begin_demotion, "b", state=many_nodes)
 given(roles.begin_removal, "a", True, state=many_disks)
 given(gateways.assign, "r1", "a", gateways.GatewayPreference.ANY, state=many_nodes)
@@ -756,6 +757,11 @@ def most_attempts(world):
     for attempt in range(2, specs.MAX_RETRIES + 2):
         world.transaction().put(tasks.tasks, str(attempt), replace(task, id=str(attempt), attempt=attempt))
     return (task.id,)
+
+
+@case(confinement.is_confined)
+def task_on_a_manager(world):
+    return (world.task_of().id,)
 
 
 @case(job_views.task_location)

@@ -1,12 +1,11 @@
 """Earlier runs, edits, owners and reruns, through the command line."""
 
-import copy
 from functools import partial
 
 import pytest
 
 import statemachine as sm
-from tests.system.harness import RAFTCTL, TIMEOUT, eventually
+from tests.system.harness import TIMEOUT, eventually
 from tests.system.jobs.scenarios import tree
 from tests.system.nodes.test_monitoring import scrape
 
@@ -82,15 +81,8 @@ def test_running_a_name_again_keeps_the_unfetched_file_of_the_earlier_iteration(
     eventually(lambda: [each["iteration"] for each in node.json("job", "history", name)] == [3])
 
 
-def test_another_users_running_job_is_replaced_only_by_force(node, name, job_file, gate, tmp_path):
-    def as_user(user):
-        """Return the node, as one on which commands run with a new user's credentials."""
-        node.run("user", "add", f"{user}-{name}", "--role", "admin", "--output", tmp_path / user)
-        remote = copy.copy(node)
-        remote.command = lambda *args: [str(word) for word in (RAFTCTL, "--credentials", tmp_path / user, *args)]
-        return remote
-
-    alice, bob = as_user("alice"), as_user("bob")
+def test_another_users_running_job_is_replaced_only_by_force(node, name, job_file, gate):
+    alice, bob = node.as_user("admin", f"alice-{name}"), node.as_user("admin", f"bob-{name}")
     alice.run("apply", "-f", job_file({"name": name, "command": gate.command()}))
     eventually(lambda: node.json("job", "inspect", name)["running"])
     edited = job_file({"name": name, "command": ["true"]})

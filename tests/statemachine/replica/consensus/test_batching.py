@@ -61,10 +61,10 @@ def test_a_read_that_is_denied_takes_no_other_along(cluster, monkeypatch):
     caller, answer = cluster.caller(cluster.leader()), Handlers.answer_client
     cluster.complete(caller.call(users.add, users.User("eve", users.Role.READER, "key")))
 
-    def as_a_reader(handlers, cursors, request):
+    def as_a_reader(handlers, cursors, request, runner):
         if isinstance(request, store_requests.Reads):
             authorization.check(handlers.store.app, handlers.store.view, Identity("eve", users.USER, "key"), request)
-        return answer(handlers, cursors, request)
+        return answer(handlers, cursors, request, runner)
 
     monkeypatch.setattr(Handlers, "answer_client", as_a_reader)
 

@@ -1,0 +1,65 @@
+"""Limits what a runner's key can read of jobs: commands, variables, items and shipped files only of those on its node.
+
+The checks run with the query, after its read barrier, so that they see the placement that the runner has heard of. A
+refusal is `NotFound`, which makes a runner repeat a stale read as a linearizable one.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from statemachine.kernel import View, blobs
+from statemachine.kernel.commands import Query
+from statemachine.kernel.errors import NotFound
+from statemachine.kernel.records import encode
+from statemachine.model.jobs import records as jobs, tasks, views as job_views
+from statemachine.model.jobs.spec import JobSpec
+
+_TASK_LISTINGS = job_views.task_page, job_views.ended_page, job_views.live_tasks
+_CACHED_SPECS = 16
+
+
+class RunnerReads:
+    """Checks runners' queries, and removes from the answers what a runner may not see."""
+
+    def __init__(self) -> None:
+        self._chunks: dict[int, tuple[JobSpec, frozenset[str]]] = {}
+        """The chunks of recently used specs, by the spec's `id`. A task reads thousands of chunks of the same spec."""
+
+    def check(self, view: View, node_id: str, query: Query[..., Any], arguments: Any) -> None:
+        """Raise `NotFound` if the query asks for the contents of a job that is not placed on this node."""
+        if query is jobs.spec_for_runner:
+            is_allowed = (arguments.job, arguments.iteration) in _iterations_on(view, node_id)
+        elif query is blobs.read:
+            specs = (jobs.spec_of(view, *iteration) for iteration in _iterations_on(view, node_id))
+            is_allowed = any(arguments.address in self._chunks_of(spec) for spec in specs)
+        elif query is job_views.story:
+            is_allowed = tasks.resolve(view, arguments.reference).node == node_id
+        else:
+            return
+        if not is_allowed:
+            raise NotFound(
+                "a runner is given the command and the files only of the tasks that are placed on it.\n"
+                "Run that on a manager, or with --credentials.",
+                code="not_on_this_runner",
+            )
+
+    def redact(self, query: Query[..., Any], answer: bytes) -> bytes:
+        """Return an encoded answer without the tasks' items, which are part of their commands."""
+        if query in _TASK_LISTINGS:
+            return encode([replace(task, item=None) for task in query.unpack_result(answer)])
+        return answer
+
+    def _chunks_of(self, spec: JobSpec) -> frozenset[str]:
+        if not spec.files:
+            return frozenset()
+        if id(spec) not in self._chunks:
+            if len(self._chunks) == _CACHED_SPECS:
+                del self._chunks[next(iter(self._chunks))]
+            self._chunks[id(spec)] = spec, frozenset(address for file in spec.files for address in file.chunks)
+        return self._chunks[id(spec)][1]
+
+
+def _iterations_on(view: View, node_id: str) -> Iterator[tuple[str, int]]:
+    return ((task.job, task.iteration) for _, task in view.find(tasks.live_by_node, node_id))

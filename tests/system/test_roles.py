@@ -1,0 +1,130 @@
+"""What an operator and a runner's key cannot do, with real daemons and real Unix users."""
+
+import grp
+import os
+import shutil
+from hashlib import sha256
+
+import pytest
+
+import statemachine as sm
+from raftctl.runner import confinement
+from raftctl.runner.task_directory import LaunchUser
+from statemachine.kernel import blobs
+from statemachine.model.jobs import records as jobs
+from tests.errors import raises_code
+from tests.system.faults.host import require_root_and
+from tests.system.harness import RAFTCTL, eventually
+from tests.system.runner.test_confinement import node as root_node  # noqa: F401 - a fixture
+
+
+def test_an_operator_cannot_become_an_admin_through_a_task(cluster, tmp_path):
+    manager = cluster.add()
+    operator = manager.as_user("operator")
+    promote = (
+        "run",
+        "--",
+        RAFTCTL,
+        "-d",
+        manager.data_dir,
+        "user",
+        "add",
+        "eve",
+        "--role",
+        "admin",
+        "--output",
+        tmp_path / "eve",
+    )
+
+    operator.fails("operator_on_manager", *promote, naming=["runner", "admin", "operators-on-managers true"])
+    operator.fails("denied", "config", "set", "operators-on-managers", "true")
+
+    runner = cluster.add_runner()
+    assert operator.run("run", "--completions", 3, "printenv", "RAFTCTL_NODE").stdout == f"{runner.name}\n" * 3
+    manager.fails("node_ran_operators_tasks", "node", "promote", runner.name)
+
+    manager.run("config", "set", "operators-on-managers", "true")
+    assert {"name": "operators-on-managers", "value": True}.items() <= manager.json("config", "ls")[-1].items()
+    assert operator.run("run", "--node", manager.name, "printenv", "RAFTCTL_NODE").stdout == f"{manager.name}\n"
+
+
+def test_an_operators_task_on_a_manager_gains_nothing_from_a_setuid_program(root_node):  # noqa: F811
+    manager = root_node
+    program = shutil.copy("/usr/bin/id", manager.data_dir.parent)
+    os.chmod(program, 0o4755)
+    assert manager.run("run", "--user", "nobody", program, "-u").stdout == "0\n"
+    operator = manager.as_user("operator")
+
+    assert operator.run("run", "--user", "nobody", program, "-u").stdout != "0\n"
+    denied = operator.run("run", "--user", "nobody", "cat", manager.data_dir / "node.key", code=1)
+    assert "Permission denied" in denied.stderr
+
+    is_not_root = f'[ "$({program} -u)" != 0 ]'
+    sidecars = [{"name": "helper", "command": f"{is_not_root} && touch helped; sleep 60"}]
+    health = {"command": f"{is_not_root} && [ -e helped ]", "interval": 0.1}
+    job = sm.Job(name="web", kind="service", command=["sleep", "60"], user="nobody", sidecars=sidecars, health=health)
+    with operator.connect() as client:
+        client.jobs.apply(job)
+        assert client.jobs.wait("web", 10).healthy == 1
+
+
+def test_a_user_with_privileges_runs_no_operators_task_on_a_manager(root_node, tmp_path):  # noqa: F811
+    """The node's own files are tried first with a real task, because only the node knows who owns them."""
+    folder = root_node.data_dir.parent
+    shutil.chown(folder, "nobody")
+    try:
+        failed = root_node.as_user("operator").run("run", "--user", "nobody", "true", code=1)
+    finally:
+        shutil.chown(folder, "root")
+    assert str(folder) in failed.stderr
+
+    for user in (None, LaunchUser(1234, 0, []), LaunchUser(1234, 1234, [grp.getgrnam("disk").gr_gid])):
+        with pytest.raises(sm.Conflict, match="someone"):
+            confinement.check_user("someone", user, tmp_path)
+
+
+def test_a_runners_key_reads_the_contents_only_of_jobs_that_are_placed_on_it(cluster, gate, tmp_path):
+    manager, runner = cluster.add(), cluster.add_runner()
+    tasks = {}
+    with manager.connect() as client:
+        for node in (manager, runner):
+            (script := tmp_path / node.name).write_text(f"the script for {node.name}")
+            fields = {"files": [script], "each": ["private"], "constraints": {"node": node.name}}
+            client.jobs.submit(sm.Job(name=node.name, command=gate.command(), **fields))
+            [tasks[node]] = eventually(lambda node=node: client.jobs.tasks(node.name, running=True))
+
+    def read_as_runner(query, *arguments):
+        with runner.connect() as client:
+            return client._runner.run(lambda: client._inner._caller.read(query, *arguments))
+
+    def address(node):
+        return sha256((tmp_path / node.name).read_bytes()).hexdigest()
+
+    assert read_as_runner(jobs.spec_for_runner, runner.name, 1).name == runner.name
+    assert read_as_runner(blobs.read, address(runner)) == (tmp_path / runner.name).read_bytes()
+    assert runner.json("task", "inspect", tasks[runner].id)["command"] == list(gate.command())
+    with raises_code("not_on_this_runner"):
+        read_as_runner(jobs.spec_for_runner, manager.name, 1)
+    with raises_code("not_on_this_runner"):
+        read_as_runner(blobs.read, address(manager))
+    runner.fails("not_on_this_runner", "task", "inspect", tasks[manager].id)
+    assert [task["item"] for task in runner.json("task", "ls", manager.name)] == [None]
+    assert [task["item"] for task in manager.json("task", "ls", manager.name)] == ["private"]
+
+
+def test_the_registry_refuses_a_disk_with_a_link_on_it(cluster):
+    require_root_and("docker-registry")
+    manager = cluster.add()
+    manager.run("disk", "create", "registry")
+    manager.run(
+        "run",
+        "--disk",
+        "registry",
+        "sh",
+        "-c",
+        'mkdir "$RAFTCTL_DISK_REGISTRY/a"; ln -s / "$RAFTCTL_DISK_REGISTRY/a/b"',
+    )
+
+    with manager.spawn("registry", "enable", "--disk", "registry") as enabling:
+        eventually(lambda: "symbolic link a/b" in manager.run("job", "why", "cluster-registry", code=None).stdout)
+        enabling.kill()
