@@ -50,15 +50,19 @@ class App:
         self._hooks: list[Hook] = []
 
     @overload
-    def table(self, name: str, record: type[R]) -> Table[str, R]: ...
+    def table(self, name: str, record: type[R], *, sensitive: bool = False) -> Table[str, R]: ...
     @overload
-    def table(self, name: str, record: type[R], *, key: type[K]) -> Table[K, R]: ...
-    def table(self, name: str, record: type[R], *, key: type[Any] = str) -> Table[Any, R]:
-        """Declare a table of `record`s. A key is a string, unless `key` names another scalar or tuple type."""
+    def table(self, name: str, record: type[R], *, key: type[K], sensitive: bool = False) -> Table[K, R]: ...
+    def table(self, name: str, record: type[R], *, key: type[Any] = str, sensitive: bool = False) -> Table[Any, R]:
+        """Declare a table of `record`s. A key is a string, unless `key` names another scalar or tuple type.
+
+        When a record of a `sensitive` table is replaced or deleted, every manager soon erases the old one from its
+        files. That costs a snapshot, so it suits records that seldom change, such as passwords and private keys.
+        """
         if not (isinstance(record, type) and issubclass(record, Record)):
             raise Invalid(f"table {name} must hold a subclass of Record")
         schemas.check(record, key)
-        table = Table(f"{self.name}.{name}", record, key)
+        table = Table(f"{self.name}.{name}", record, key, sensitive=sensitive)
         _add(self._tables, table.name, table)
         return table
 

@@ -35,8 +35,9 @@ class Table(Generic[K, R]):
 
     _watch_rule: WatchRule | None = None
 
-    def __init__(self, name: str, record: type[R], key: type[K]) -> None:
+    def __init__(self, name: str, record: type[R], key: type[K], *, sensitive: bool = False) -> None:
         self.name = name
+        self._sensitive = sensitive
         self._record = record
         self._key = key
         self._indexes: dict[str, Index[K, R]] = {}
@@ -84,6 +85,11 @@ class Index(Generic[K, R]):
 
     def __repr__(self) -> str:
         return f"<index {self.table.name}.{self.name}>"
+
+
+def is_sensitive(table: Table[K, R]) -> bool:
+    """Return whether a table's replaced and deleted records must be erased from the managers' files."""
+    return table._sensitive
 
 
 def index_named(table: Table[K, R], name: str) -> Index[K, R] | None:

@@ -130,6 +130,7 @@ async def recover(
         # Leave the old cluster first. After a crash here, the node has no quorum, and `recover` can be run again.
         write_document(directory.node_file, node)
         files.replace(directory.key, key)
+        storage.schedule_erasure()  # The replayed entries may have removed a secret.
         await seed(storage, _record(node).voter, store)
     return result
 

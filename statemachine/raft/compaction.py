@@ -1,4 +1,10 @@
-"""Log compaction: takes snapshots to keep the log short, and fetches the leader's when a follower is too far behind."""
+"""Log compaction: takes snapshots to keep the log short, and fetches the leader's when a follower is too far behind.
+
+A snapshot is also how a removed secret leaves the disk. When the state machine reports such a removal, a snapshot is
+taken early, the former one is deleted, and the storage erases the entries that the new one covers. Each node does this
+for itself, and a crash at any step only delays it: until the new snapshot is in use, a replay reports the removal
+again, and from then on the storage remembers that it must erase.
+"""
 
 import asyncio
 import contextlib
@@ -21,6 +27,8 @@ _MAX_GROWTH = 3
 """The factor by which the log may exceed its usual length while a follower is still fetching the last snapshot."""
 _TRIES = 5
 _FULL_DISK_PAUSE = 5.0
+_ERASURE_SPACING = 10
+"""The least time between two snapshots that erase a secret, as a multiple of the time that the first one took."""
 
 
 class Compactor:
@@ -33,10 +41,16 @@ class Compactor:
         storage: Storage,
         machine: Fsm,
         settings: Settings,
+        clock: Callable[[], float],
         wake: Callable[[], None],
     ) -> None:
         self._raft, self._log, self._writer = raft, raft.log, writer
         self._storage, self._machine, self._settings, self._wake = storage, machine, settings, wake
+        self._clock = clock
+        self._erasure_due: float | None = None
+        """The time at which to take a snapshot because something must be erased, or None if nothing must."""
+        self._next_erasure = clock()
+        """The earliest time for another such snapshot."""
         self._due = Signal()
         self._arrived = Signal()
         self._chunk: tuple[str, Chunk] | None = None
@@ -50,7 +64,10 @@ class Compactor:
     async def run(self) -> None:
         while True:
             await off_loop(self._storage.prune_snapshots, self._log.snapshot.index)
-            await self._due.until(self._has_work)
+            await self._erase_if_scheduled()
+            retry_after = _FULL_DISK_PAUSE if self._storage.is_erasure_scheduled else None
+            if not await self._due.until(self._has_work, retry_after):
+                continue
             try:
                 await (self._install(source) if (source := self._source()) else self.compact())
             except DiskFull as error:
@@ -60,6 +77,10 @@ class Compactor:
 
     def poll(self) -> None:
         """Wake `run` if a snapshot must be taken or fetched. The engine calls this after each step."""
+        if self._machine.erasure_index <= self._log.snapshot.index:
+            self._erasure_due = None
+        elif self._erasure_due is None:
+            self._erasure_due = self._clock() + self._settings.erasure_delay
         if self._has_work():
             self._due.fire()
 
@@ -78,12 +99,26 @@ class Compactor:
         """Write a snapshot of the current state, and drop the entries that no responsive follower still needs."""
         log = self._log
         snapshot = log.snapshot_at(self._machine.index)
+        began, erases = self._clock(), self._machine.erasure_index > log.snapshot.index
         with contextlib.closing(self._machine.dump()) as pages:
             await snapshots.write(self._storage, snapshot, pages)
+        if erases:
+            await off_loop(self._storage.schedule_erasure)
+            pause = max(self._settings.erasure_interval, _ERASURE_SPACING * (self._clock() - began))
+            self._next_erasure = self._clock() + pause
         wanted = min([snapshot.index - _TAIL, *self._followers()])
         log.rebase(snapshot, keep_from=max(wanted, log.snapshot.index))
         await self._await_save()
         logger.info("compacted the log", index=snapshot.index)
+
+    async def _erase_if_scheduled(self) -> None:
+        if self._storage.is_erasure_scheduled:
+            try:
+                await off_loop(self._storage.erase, self._log.snapshot.index)
+            except DiskFull as error:
+                logger.warning("erasing old entries waits for room on the disk", cause=str(error))
+            else:
+                logger.info("erased old entries from the log's files", index=self._log.snapshot.index)
 
     async def _await_save(self) -> None:
         """Wait until the log on disk names the new snapshot. Only then may the former snapshot be deleted."""
@@ -97,11 +132,21 @@ class Compactor:
         limit = max(self._settings.compaction_bytes, self._machine.size // 2)
         if self._machine.index < max(log.commit, log.snapshot.index + 1):
             return False
-        if self._unreadable == log.snapshot.index:
+        if self._unreadable == log.snapshot.index or self._is_erasure_due():
             return True
         if log.growth < limit:
             return False
-        return log.growth >= _MAX_GROWTH * limit or all(match >= log.snapshot.index for match in self._followers())
+        return log.growth >= _MAX_GROWTH * limit or self._followers_have_snapshot()
+
+    def _is_erasure_due(self) -> bool:
+        if self._erasure_due is None:
+            return False
+        overdue = self._clock() - max(self._erasure_due, self._next_erasure)
+        return overdue >= (0 if self._followers_have_snapshot() else self._settings.erasure_timeout)
+
+    def _followers_have_snapshot(self) -> bool:
+        """Whether no follower is fetching the last snapshot. A new one would make it start again."""
+        return all(match >= self._log.snapshot.index for match in self._followers())
 
     def _followers(self) -> list[int]:
         return list(self._raft.responsive().values()) if self._raft.core.is_leader else []
@@ -125,6 +170,7 @@ class Compactor:
             self._wake()
             await asyncio.sleep(self._settings.election_timeout)
             return
+        await off_loop(self._storage.schedule_erasure)  # The entries that this node skips may have removed a secret.
         if index > self._log.commit:  # Another leader may have sent the entries meanwhile.
             self._log.rebase(snapshot, keep_from=index)
             self._raft.adopt_snapshot()

@@ -68,7 +68,7 @@ class Engine:
         self._raft = Raft(me, self._log, settings, self._now, random)
         self._core = self._raft.core
         self._writer = LogWriter(self._log, storage, settings, self._now, self._wake)
-        self._compactor = Compactor(self._raft, self._writer, storage, machine, settings, self._wake)
+        self._compactor = Compactor(self._raft, self._writer, storage, machine, settings, self._now, self._wake)
         self._work = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = self._quorum_check_due = 0.0

@@ -32,6 +32,10 @@ class Fsm(Protocol):
     def ran_user_code(self) -> bool:
         """Whether the last entry applied ran code that may be edited before the entry is replayed."""
 
+    @property
+    def erasure_index(self) -> int:
+        """The last applied entry that removed something which must not stay on disk, such as a secret, or 0."""
+
     def describe(self, payloads: Iterable[bytes]) -> str:
         """Name the code that these entries run, for an error message."""
 

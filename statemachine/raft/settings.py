@@ -25,6 +25,12 @@ class Settings:
     """The most entries that may be uncommitted at once. Further proposals wait, and then share one entry."""
     compaction_bytes: int = 32 * 2**20
     """The growth of the log, in bytes, at which it is compacted. Half the state's size applies if that is more."""
+    erasure_delay: float = 1.0
+    """How long the snapshot that erases a removed secret waits, so that a burst of removals shares it."""
+    erasure_interval: float = 10.0
+    """The least time between two such snapshots. Ten times the last one's duration applies if that is more."""
+    erasure_timeout: float = 300.0
+    """How much longer a leader delays such a snapshot while a follower is still fetching the last one."""
     chunk_bytes: int = 2**20
     """The size of each piece in which a snapshot is sent."""
 

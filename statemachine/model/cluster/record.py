@@ -60,5 +60,5 @@ class StoredAuthority(Record):
         return "Authority(...)"
 
 
-authority = app.table("authority", StoredAuthority)
+authority = app.table("authority", StoredAuthority, sensitive=True)
 """The cluster's CA. It is in the replicated state, so exactly the managers hold it, under the log's checksums."""

@@ -30,9 +30,9 @@ class Login(Record):
         return f"Login(username={self.username!r})"
 
 
-logins = app.table("logins", Login)
+logins = app.table("logins", Login, sensitive=True)
 """The table of logins for image registries, keyed by the registry's host."""
-authority = app.table("authority", StoredAuthority)
+authority = app.table("authority", StoredAuthority, sensitive=True)
 """The CA that signs the certificate and the access tokens of the cluster's registry. It is not the cluster's CA."""
 
 

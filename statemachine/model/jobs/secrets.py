@@ -33,7 +33,7 @@ class SecretInfo(Record):
     """The number of values that the secret has had."""
 
 
-secrets = app.table("secrets", Secret)
+secrets = app.table("secrets", Secret, sensitive=True)
 
 
 def check(name: str, value: bytes) -> None:

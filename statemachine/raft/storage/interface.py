@@ -56,6 +56,8 @@ class Storage(Protocol):
 
     location: str
     """Where the data is stored, for use in messages."""
+    is_erasure_scheduled: bool
+    """Whether `erase` must be called. This survives a crash."""
 
     def load(self) -> tuple[HardState, list[Entry]]:
         """Return the hard state and the entries after its snapshot. Everything returned is durable."""
@@ -85,6 +87,15 @@ class Storage(Protocol):
 
     def prune_snapshots(self, keep: int) -> None:
         """Delete the draft, and every snapshot except the one at index `keep`."""
+
+    def schedule_erasure(self) -> None:
+        """Durably set `is_erasure_scheduled`."""
+
+    def erase(self, through: int) -> None:
+        """Remove every trace of the entries up to `through`, which a saved snapshot covers, and of truncated entries.
+
+        This blocks, and may be called on a thread while saves go on. It clears `is_erasure_scheduled`.
+        """
 
     def damaged_snapshot(self, index: int, cause: str) -> Exception:
         """Return the error with which to stop when this node's own snapshot fails verification."""

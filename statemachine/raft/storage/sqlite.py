@@ -71,12 +71,16 @@ class DiskStorage:
     synced, so the number may lag behind the database. It can be ahead only if the database has lost a transaction.
 
     Space is allocated ahead for the database and its write-ahead log, so that both can grow on a disk that others fill.
+
+    A deleted entry stays in the database's free pages and in the write-ahead log until `erase` rewrites both. The empty
+    file `log.erased` says that no erasure is due, so a log of release 0.1, which lacks that file, is erased once.
     """
 
     def __init__(self, directory: Path, *, create: bool = False) -> None:
         self._directory, self.location = directory, str(directory)
         self._path = directory / "log.db"
         self._draft = directory / "snapshot.new"
+        self._erased = directory / "log.erased"
         self._saves = 0
         self._trimmed = 0
         self._overtrimmed = 0
@@ -102,8 +106,11 @@ class DiskStorage:
             opened.callback(os.close, self._seal)
             for pragma in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "secure_delete = OFF"):
                 self._db.execute(f"PRAGMA {pragma}")
+            self._db.execute("PRAGMA temp_store = MEMORY")  # Otherwise `erase` would copy the log to /var/tmp.
             if create:
                 self._db.executescript(_SCHEMA)
+                self._erased.touch(0o600)
+            self.is_erasure_scheduled = not self._erased.exists()
             self._has_digests = bool(self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'digests'").fetchall())
             self._set_up_reserve()
             # If a save was killed in its sync, or that failed, it loads from the page cache though it is on no disk.
@@ -201,6 +208,21 @@ class DiskStorage:
                 if path != self._snapshot(keep):
                     _remove_in_steps(path)
 
+    def schedule_erasure(self) -> None:
+        with self._using(self._erased):
+            self._erased.unlink(missing_ok=True)
+            files.sync_directory(self._directory)
+        self.is_erasure_scheduled = True
+
+    def erase(self, through: int) -> None:
+        with self._using(self._path):
+            while self._trimmed < through:  # Saves take their turns between these steps.
+                self._worker.submit(self._trim_alone, through).result()
+            self._worker.submit(self._rewrite).result()
+            files.sync_directory(self._directory)  # A snapshot that was pruned must not return after a power loss.
+            self._erased.touch(0o600)
+        self.is_erasure_scheduled = False
+
     def damaged_snapshot(self, index: int, cause: str) -> Exception:
         return self._damaged(self._snapshot(index), cause)
 
@@ -217,6 +239,27 @@ class DiskStorage:
             self._db.execute("DELETE FROM entries WHERE id <= ?", (self._trimmed,))
             self._db.execute("DELETE FROM digests WHERE id < ?", (self._trimmed,))
         self._overtrimmed = max(0, -room)
+
+    def _trim_alone(self, through: int) -> None:
+        """Delete some of the entries that the snapshot covers, in a transaction of their own."""
+        trimmed = self._trimmed
+        try:
+            with self._db:
+                self._db.execute("BEGIN")
+                self._db.execute(_DIGESTS)
+                self._trim(through, _FREED_AT_ONCE)
+        except _FAILURES:
+            self._trimmed = trimmed
+            raise
+
+    def _rewrite(self) -> None:
+        """Rebuild the database from its rows, which leaves no free page, and empty the write-ahead log."""
+        try:
+            self._db.execute("VACUUM")
+            self._db.execute("PRAGMA main.wal_checkpoint(TRUNCATE)")
+        finally:
+            self._top_up_reserve()  # Truncating a file gives its reserve back.
+        os.fsync(self._wal_file)
 
     def _set_up_reserve(self) -> None:
         """Reserve space for both files, and make checkpoints frequent enough for the write-ahead log to fit in its

@@ -9,6 +9,7 @@ from statemachine.kernel.batch import Batch, Outcome
 from statemachine.kernel.roles import BUILT_IN_PREFIX
 from statemachine.kernel.snapshots import Dump, Loader
 from statemachine.kernel.state import State
+from statemachine.kernel.tables import is_sensitive
 from statemachine.kernel.transaction import TableChange
 from statemachine.replica.watch.feed import ChangeFeed
 
@@ -32,6 +33,8 @@ class Store:
         self._user_commands = {name for name in app.commands if not name.startswith(BUILT_IN_PREFIX)}
         self.ran_user_code = False
         self._digests: deque[str] = deque(maxlen=_DIGESTS_KEPT)
+        self.erasure_index = 0
+        self.feed.subscribe(self._note_erasure, *filter(is_sensitive, app.tables.values()))
         self.adopt(State(app.tables.values()), 0)
 
     @property
@@ -89,3 +92,7 @@ class Store:
         """Return the digest after the entry at `index`, or None unless that entry was applied recently."""
         age = self.index - index
         return self._digests[-1 - age] if 0 <= age < len(self._digests) else None
+
+    def _note_erasure(self, change: TableChange | None) -> None:
+        if change and change.old is not None and change.old != change.new:
+            self.erasure_index = self.index

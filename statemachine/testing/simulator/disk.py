@@ -16,6 +16,7 @@ class SimulatedDisk:
         self.entries: dict[int, Entry] = {}
         self.digests: dict[int, str] = {}
         self.snapshots: dict[int, bytes] = {}
+        self.is_erasure_scheduled = False
 
     def term_at(self, index: int) -> int | None:
         return self.entries[index][2] if index in self.entries else None
@@ -47,6 +48,7 @@ class SimulatedStorage:
         self.before_sync: Callable[[], None] | None = None
         """A callback that runs during each save, just before the data becomes durable."""
         self.after_sync: Callable[[], None] | None = None
+        self.is_erasure_scheduled = disk.is_erasure_scheduled
         self._draft = b""
 
     def load(self) -> tuple[HardState, list[Entry]]:
@@ -101,6 +103,17 @@ class SimulatedStorage:
     def prune_snapshots(self, keep: int) -> None:
         if self.powered:
             self.disk.snapshots = {index: data for index, data in self.disk.snapshots.items() if index == keep}
+
+    def schedule_erasure(self) -> None:
+        if self.powered:
+            self.is_erasure_scheduled = self.disk.is_erasure_scheduled = True
+
+    def erase(self, through: int) -> None:
+        """This disk keeps no trace of old entries, so this only checks that a saved snapshot covers them."""
+        self._require_space()
+        if self.powered:
+            assert through <= self.disk.head.snapshot.index, "entries were erased that no saved snapshot covers"
+            self.is_erasure_scheduled = self.disk.is_erasure_scheduled = False
 
     def damaged_snapshot(self, index: int, cause: str) -> Exception:
         return StorageError(f"snapshot {index} is damaged: {cause}")

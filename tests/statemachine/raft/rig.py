@@ -28,7 +28,7 @@ class Pages(list):
 
 
 class ListMachine:
-    size = 0
+    size = erasure_index = 0
     ran_user_code = False
 
     def __init__(self):
@@ -45,6 +45,8 @@ class ListMachine:
         self.index += 1
         if payload is not None:
             self.items.append(payload)
+            if payload.startswith(b"remove"):
+                self.erasure_index = self.index
         return len(self.items)
 
     def dump(self):
