@@ -6,6 +6,8 @@ import json
 import secrets
 import shutil
 import subprocess
+import tarfile
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -77,6 +79,25 @@ class Hosts(Network):
 def fill_registry(node, layout):
     node.run("registry", "enable")
     node.run("image", "push", layout, IMAGE)
+
+
+def push_variant(node, layout, *settings, links=None, members=(), name=None):
+    """Push the image with other settings, and with a further layer of links and other members. Returns its name."""
+    name = name or f"cluster.local/variant:{secrets.token_hex(4)}"
+    with tempfile.TemporaryDirectory() as folder:
+        image = "--image", f"{shutil.copytree(layout, f'{folder}/oci')}:1"
+        with tarfile.open(f"{folder}/layer.tar", "w") as layer:
+            for path, target in (links or {}).items():
+                link = tarfile.TarInfo(path)
+                link.type, link.linkname = tarfile.SYMTYPE, str(target)
+                layer.addfile(link)
+            for member in members:
+                layer.addfile(member)
+        if links or members:
+            system("umoci", "raw", "add-layer", *image, f"{folder}/layer.tar")
+        system("umoci", "config", *image, *(f"--config.{each}" for each in settings))
+        node.run("image", "push", f"{folder}/oci", name)
+    return name
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ import msgspec
 from loguru import logger
 from msgspec.structs import replace
 
-from raftctl.runner.drivers.containers import runtime_spec
+from raftctl.runner.drivers.containers import runtime_spec, seccomp
 from raftctl.runner.drivers.containers.cni import PLUGINS, Cni
 from raftctl.runner.drivers.containers.containerd import Containerd
 from raftctl.runner.drivers.containers.gc import CleanupRecord, ContainerGc, snapshot_key
@@ -41,6 +41,7 @@ from transports.address import Address
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _STARTS_AT_ONCE = 8
 _TOOLS = "ctr", "runc", "ip", "bridge", "nft", "unshare", "nsenter", "setpriv"
+_RUNC_CHECK_INTERVAL = 10.0
 _READY_TIMEOUT = 30.0
 """How long a task that was placed here waits for a runtime that is starting or has just failed."""
 
@@ -78,6 +79,9 @@ class ContainerRuntime:
 
         async def run_containerd() -> None:
             await self._statuses.changed.until(lambda: self._is_external or self.is_in_use)
+            while why := await seccomp.why_unsupported(self.programs):
+                self._set_error("containerd", why)
+                await asyncio.sleep(_RUNC_CHECK_INTERVAL)
             await self.containerd.run(partial(self._set_error, "containerd"))
 
         async def run_network() -> None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from raftctl.runner.drivers.containers import seccomp
 from raftctl.runner.linux.cgroups import ContainerCgroup
 from raftctl.runner.supervisor import oom
 from transports.address import is_loopback
@@ -20,7 +21,8 @@ _FILE_SYSTEMS = (
     ("/sys", "sysfs", (*_SEALED, "ro")),
     ("/sys/fs/cgroup", "cgroup", (*_SEALED, "ro")),
 )
-_MASKED = "acpi", "asound", "kcore", "keys", "latency_stats", "sched_debug", "scsi", "timer_list", "timer_stats"
+_MASKED_IN_PROC = "acpi asound interrupts kcore keys latency_stats sched_debug scsi timer_list timer_stats"
+_MASKED_IN_SYS = "firmware", "devices/virtual/powercap", "devices/system/cpu/cpu[0-9]*/thermal_throttle"
 _READ_ONLY = "bus", "fs", "irq", "sys", "sysrq-trigger"
 _RESOLVER_FILES = "/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"
 
@@ -50,10 +52,17 @@ def build(hostname: str, cwd: str, binds: dict[str, Path], cgroup: ContainerCgro
         "linux": {
             "namespaces": [{"type": kind} for kind in namespaces],
             "resources": {"devices": [{"allow": False, "access": "rwm"}], **cgroup.resources},
-            "maskedPaths": [*(f"/proc/{name}" for name in _MASKED), "/sys/firmware", "/sys/devices/virtual/powercap"],
+            "maskedPaths": _masked_paths(),
             "readonlyPaths": [f"/proc/{name}" for name in _READ_ONLY],
+            "seccomp": seccomp.profile(),
         },
     }
+
+
+def _masked_paths() -> list[str]:
+    """Return the kernel's files that a container finds empty, because they reveal the host or other tasks' activity."""
+    in_sys = (str(path) for pattern in _MASKED_IN_SYS for path in Path("/sys").glob(pattern))
+    return [*(f"/proc/{name}" for name in _MASKED_IN_PROC.split()), *in_sys]
 
 
 def write_name_files(folder: Path, hostname: str, ip: str) -> dict[str, Path]:
