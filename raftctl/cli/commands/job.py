@@ -69,7 +69,7 @@ def _history_row(each: sm.IterationInfo) -> tuple[object, ...]:
 def inspect(invocation: Invocation, name: str, iteration: int | None) -> None:
     """Show a job's state, and the counts of its slots."""
     found = invocation.cluster.jobs.inspect(name, iteration=iteration)
-    fields = [(name, value) for name, value in msgspec.structs.asdict(found).items() if value is not None]
+    fields = [(name, value) for name, value in msgspec.structs.asdict(found).items() if value not in (None, ())]
     invocation.show_table(found, (), fields)
 
 
@@ -109,6 +109,8 @@ def logs(
             outputs = Outputs(cluster, stream, tail=tail, patient=follow, as_json=invocation.wants_json, prefix=prefix)
             async with outputs:
                 outputs.add_in_order(shown)
+            if not shown and not found.is_summary:
+                printing.say(f"Job {found.name} has no output{f': {found.reason}' if found.reason else ''}.")
             if is_cut := found.is_summary and (slot is None or not shown):
                 cause = f"iteration {found.iteration} of job {found.name} has kept only its first failed tasks"
                 printing.error(cause, sm.OutputMissing.code)

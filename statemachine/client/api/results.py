@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import os
 import secrets
-import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from hashlib import sha256
 from pathlib import Path
 
@@ -46,8 +45,8 @@ class Fetcher:
         self._fetched = Fetched()
         self._copied: list[int] = []
         """The slots whose files are in the folder in full."""
-        self._folder_id = sha256(os.fsencode(f"{socket.gethostname()}:{folder.resolve()}")).hexdigest()
         self._earlier: fetches.Fetch | None = None
+        """The job's latest fetch, if its files are in this folder and have not been touched since."""
         self._job: JobRecord | None = None
 
     async def fetch(self, records: AsyncIterator[JobRecord]) -> Fetched:
@@ -60,8 +59,8 @@ class Fetcher:
         with contextlib.suppress(*refusals):
             if not self._fetched.missing:
                 await caller.call(job_commands.note_fetched, job, iteration)
-            copied = fetches.Fetch(iteration, self._folder_id, fetches.bitmap(self._copied))
-            await caller.call(fetches.record_fetch, job, copied)
+            digest = await off_loop(_digest_of, self._folder, sorted(self._copied))
+            await caller.call(fetches.record_fetch, job, fetches.Fetch(iteration, digest, fetches.bitmap(self._copied)))
         return self._fetched
 
     async def _noting(self, records: AsyncIterator[JobRecord]) -> AsyncIterator[JobRecord]:
@@ -69,7 +68,9 @@ class Fetcher:
         async for record in records:
             if self._job is None:
                 with contextlib.suppress(Invalid, Denied):  # A gateway of release 0.1 does not record fetches.
-                    self._earlier = await self._caller.read(fetches.latest_fetch, record.name)
+                    earlier = await self._caller.read(fetches.latest_fetch, record.name)
+                    if earlier and earlier.digest == await off_loop(_digest_of, self._folder, earlier.copied_slots()):
+                        self._earlier = earlier
             self._job = record
             yield record
 
@@ -106,14 +107,16 @@ class Fetcher:
 
     def _is_here_already(self, task: TaskInfo) -> bool:
         """Return whether the job's latest fetch copied this very result into the same folder."""
-        if self._job is None or self._earlier is None or self._earlier.folder != self._folder_id:
+        if self._job is None or self._earlier is None:
             return False
-        is_included = self._earlier.includes(task.slot, task.iteration, self._job.iteration)
-        return is_included and (self._folder / str(task.slot)).is_dir()
+        return self._earlier.includes(task.slot, task.iteration, self._job.iteration)
 
     def _record_missing(self, task: TaskInfo, cause: Exception) -> None:
         if self._is_here_already(task):
             self._record_copied(task)
+            sizes = [status.st_size for _, status in _files_in(self._folder / str(task.slot))]
+            self._fetched.files += len(sizes)
+            self._fetched.size += sum(sizes)
             return
         self._fetched.missing[task.slot] = str(cause)
         self._on_missing(task.slot, str(cause))
@@ -138,6 +141,24 @@ class Fetcher:
             raise OutputMissing(refused[0])
         if folder.awaited:
             raise OutputMissing(_IN_PART)
+
+
+def _files_in(folder: Path) -> list[tuple[bytes, os.stat_result]]:
+    found = []
+    for parent, _, names in os.walk(os.fsencode(folder)):
+        for path in (os.path.join(parent, name) for name in names):
+            with contextlib.suppress(OSError):  # A file that has just gone changes the digest by its absence.
+                found.append((path, os.lstat(path)))
+    return sorted(found)
+
+
+def _digest_of(folder: Path, slots: Iterable[int]) -> str:
+    """Return a hash that changes if any file in these slots' folders is added, deleted, replaced or written to."""
+    digest = sha256()
+    for slot in slots:
+        for path, status in _files_in(folder.resolve() / str(slot)):
+            digest.update(b"%b\0%d %d %d\0" % (path, status.st_ino, status.st_size, status.st_mtime_ns))
+    return digest.hexdigest()
 
 
 class _SlotFolder:

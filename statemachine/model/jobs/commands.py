@@ -47,9 +47,8 @@ def _cost_to_submit(spec: JobSpec) -> int:
 def submit(tx: Transaction, spec: JobSpec) -> JobRecord:
     """Start a new job, or a new iteration of a job that has ended, and return its record."""
     change_record.require_none(tx)
-    require_ended(tx, spec.name)
     spec = spec.written_by(operator=confinement.is_operator(tx))
-    change_record.bounded(tx, edits.check_owners(tx, [Edit(spec)], events.user_of(tx)))
+    change_record.bounded(tx, check_submission(tx, spec, events.user_of(tx)))
     change_record.bounded(tx, check(tx, [spec]))
     define(tx, [Edit(spec)], iterations.new_run(tx, "submit"), "it was submitted")
     change_record.bounded(tx, schedules.check_limit(tx, [spec]))
@@ -96,7 +95,7 @@ def rerun(tx: Transaction, reference: str, partial: Annotated[PartialRerun | Non
     A full rerun of a scheduled job runs its whole pipeline. A service's tasks are replaced as in a rolling update.
     """
     change_record.require_none(tx)
-    _require_not_expired(tx, reference)
+    edits.require_not_expired(tx, reference)
     if (job := jobs.resolve(tx, reference)).rollout and not job.removing:
         if partial:
             raise Conflict(f"job {job.name} is a service, which restarts what fails by itself")
@@ -114,7 +113,7 @@ def rerun_pipeline(tx: Transaction, reference: str, partial: PartialRerun | None
     """Rerun a batch job, or some of its slots, and then all the jobs after it that have no schedule of their own."""
     upgrades.require(tx, "rerunning a pipeline")
     change_record.require_none(tx)
-    _require_not_expired(tx, reference)
+    edits.require_not_expired(tx, reference)
     if (job := jobs.resolve(tx, reference)).rollout:
         raise Conflict(f"job {job.name} is a service, so no job comes after it")
     names = change_record.bounded(tx, read_idle_pipeline(tx, job.name, confinement.is_operator(tx)))
@@ -144,7 +143,12 @@ def begin_again(tx: Transaction, name: str, partial: PartialRerun | None, trigge
     _check_inputs(tx, spec)
     finish(_check_confinement(tx, [spec.started_by(operator=trigger.is_operator)]))
     iterations.check_backlog(tx, job.is_over)
-    iterations.begin(tx, spec, "it was rerun in part" if partial else "it was rerun", trigger, partial_rerun=partial)
+    has_no_failure = job.state is JobState.SUCCEEDED and spec.mode != "global"
+    if not (partial and not partial.missing and has_no_failure and upgrades.is_done(tx)):
+        why = "it was rerun in part" if partial else "it was rerun"
+        begun = iterations.begin(tx, spec, why, trigger, partial_rerun=partial)
+        if spec is not last:
+            dependencies.relink(tx, begun)
     if tx.get(schedules.schedule_states, name) is None:
         schedules.set_for(tx, spec)
 
@@ -223,11 +227,20 @@ def note_fetched(tx: Transaction, name: str, iteration: int) -> None:
         iterations.save(tx, earlier.as_fetched())
 
 
-def require_ended(view: View, name: str) -> None:
-    """Raise `Conflict` if a job with this name exists and has not ended."""
+def check_submission(view: View, spec: JobSpec, user: str | None) -> Steps[None]:
+    """Raise `Conflict` if submitting this spec would replace a job that is unfinished, or end its scheduled runs."""
+    name = spec.name
     if (earlier := view.get(jobs.jobs, name)) and not earlier.is_over:
         raise Conflict(
             f"job {name} has not ended.\nPick another name, or run `raftctl job stop {name}`.", code="job_not_ended"
+        )
+    yield from edits.check_owners(view, [Edit(spec)], user)
+    recurs = earlier and upgrades.is_done(view) and (yield from schedules.Recurrence(view).of(name))
+    if recurs and not (yield from schedules.Recurrence(view, [spec]).of(name)):
+        raise Conflict(
+            f"job {name} runs on a schedule, and this would take it off that schedule.\n"
+            f"Pick another name, run it now with `raftctl job rerun {name}`, or change it with `raftctl apply`.",
+            code="job_is_scheduled",
         )
 
 
@@ -259,7 +272,7 @@ def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
     awaited_names = {earlier for spec in new for earlier in spec.after}
     starts = [name for name in after if name in awaited_names or any(dependencies.downstream(view, name))]
     graph = yield from dependencies.reach(
-        starts, lambda name: after[name] if name in after else dependencies.upstream(view, name)
+        starts, lambda name: after[name] if name in after else dependencies.latest_upstream(view, name)
     )
     if looped := (yield from dependencies.find_cycle(graph)):
         raise Invalid(f"`after` makes a cycle: job {looped} would have to come after itself", code="dependency_cycle")
@@ -299,14 +312,6 @@ def _require_expired_success(view: View, name: str, earlier: str) -> None:
         raise NotFound(
             f"job {name} comes after {earlier}, which had {gone.state} when retention removed it.\n"
             f"To run that job again, run `raftctl job rm {earlier}` and then apply it.",
-            code="job_expired",
-        )
-
-
-def _require_not_expired(view: View, name: str) -> None:
-    if view.get(edits.expired, name):
-        raise NotFound(
-            f"retention has removed job {name}.\nTo run it again, run `raftctl job rm {name}` and then apply it.",
             code="job_expired",
         )
 

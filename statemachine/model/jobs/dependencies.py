@@ -131,6 +131,18 @@ def link(tx: Transaction, name: str, after: Iterable[str]) -> None:
         tx.put(edges, (earlier, name), Edge(earlier, name))
 
 
+def relink(tx: Transaction, job: JobRecord) -> None:
+    """Store the dependencies of the job's latest spec and, while it waits with an earlier spec, those of that too."""
+    waited_for = jobs.current_spec(tx, job).after if job.blocked else ()
+    link(tx, job.name, (*jobs.latest_spec(tx, job).after, *waited_for))
+
+
+def latest_upstream(view: View, name: str) -> Iterable[str]:
+    """Return the names of the jobs that the named job will come directly after, once any pending edit takes effect."""
+    job = view.get(jobs.jobs, name)
+    return edited.after if job and (edited := jobs.next_spec(view, job)) else upstream(view, name)
+
+
 def version(view: View) -> int:
     """Return a number that grows whenever a job is given a schedule or an `after`, which may make other jobs recur."""
     return (view.get(_versions, "") or GraphVersion(0)).number
@@ -143,8 +155,14 @@ def raise_version(tx: Transaction) -> None:
 
 def unmet_upstream(view: View, name: str) -> list[JobRecord]:
     """Return the named job's dependencies that have not succeeded. A removed dependency counts as met."""
-    found = (view.get(jobs.jobs, earlier) for earlier in upstream(view, name))
-    return [job for job in found if job and job.state is not JobState.SUCCEEDED]
+    return [job for job in _dependencies_of(view, name) if job.state is not JobState.SUCCEEDED]
+
+
+def _dependencies_of(view: View, name: str) -> Iterator[JobRecord]:
+    """Yield the jobs that the named job's current iteration comes after, whatever a pending edit says."""
+    job = jobs.resolve(view, name)
+    names = sorted(jobs.current_spec(view, job).after) if jobs.next_spec(view, job) else upstream(view, name)
+    return filter(None, (view.get(jobs.jobs, earlier) for earlier in names))
 
 
 def has_reviews(view: View) -> bool:
@@ -232,14 +250,17 @@ def _review_one(tx: Transaction, job: JobRecord) -> bool:
     if job.passed_over_for and tx.get(jobs.jobs, job.passed_over_for) is None:
         return False  # Removing a failure does not make it a success.
     unmet = unmet_upstream(tx, job.name)
+    starting, is_edited = job, jobs.next_spec(tx, job) is not None
+    if not unmet and upgrades.is_done(tx):
+        starting = iterations.join_run(tx, job, _dependencies_of(tx, job.name))
+    if starting.iteration != job.iteration:  # It has taken up an edit, which may have other dependencies.
+        relink(tx, starting)
+        unmet = unmet_upstream(tx, job.name)
     failed = next((earlier.name for earlier in unmet if earlier.state.is_final), None)
     state = JobState.FAILED if failed else JobState.PENDING
-    starting = job
-    if not unmet and upgrades.is_done(tx):
-        starting = iterations.join_run(
-            tx, job, filter(None, (tx.get(jobs.jobs, name) for name in upstream(tx, job.name)))
-        )
-    jobs.save(tx, replace(starting, blocked=bool(unmet), passed_over_for=failed, state=state))
+    starting = jobs.save(tx, replace(starting, blocked=bool(unmet), passed_over_for=failed, state=state))
+    if is_edited:
+        relink(tx, starting)
     if state is not job.state:
         why = f"has failed: it comes after {failed}" if failed else f"waits again for {job.passed_over_for}"
         events.record(tx, "job", job.name, why)

@@ -19,7 +19,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from statemachine.kernel import App, Record, Steps, Transaction, View
-from statemachine.kernel.errors import Conflict, Invalid, TooLarge
+from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
 from statemachine.kernel.records import encode, share_defaults
 from statemachine.model import events
 from statemachine.model.cluster import upgrades
@@ -52,6 +52,8 @@ class ExpiredJob(Record):
     fingerprint: str
     iteration: int
     state: JobState
+    was_skipped: bool = False
+    """Whether the job failed without running, because a job that it comes after had failed."""
 
 
 expired = app.table("expired", ExpiredJob)
@@ -86,10 +88,34 @@ def needed(view: View, wanted: Sequence[JobSpec], *, force: bool = False) -> Ste
         stored = stored_spec(view, spec.name)
         is_same = stored is not None and spec.written_by(operator=False) == stored.written_by(operator=False)
         is_takeover = force and stored is not None and stored.operator_role and not spec.operator_role
-        if (is_takeover or not is_same) and (effect := (yield from _effect(view, spec, recurrence))):
+        is_stranded = is_same and (yield from _has_stranded_edit(view, spec.name, recurrence))
+        if (is_takeover or is_stranded or not is_same) and (effect := (yield from _effect(view, spec, recurrence))):
             edits.append(Edit(spec, effect))
         yield
-    return edits
+    return edits + (yield from _skipped_jobs_to_run(view, wanted, {edit.spec.name for edit in edits}))
+
+
+def _has_stranded_edit(view: View, name: str, recurrence: schedules.Recurrence) -> Steps[bool]:
+    """Return whether an edit waits for a job's next run, although its pipeline no longer has a schedule."""
+    return jobs.next_spec(view, jobs.resolve(view, name)) is not None and not (yield from recurrence.of(name))
+
+
+def _skipped_jobs_to_run(view: View, wanted: Sequence[JobSpec], changed: set[str]) -> Steps[list[Edit]]:
+    """Return an edit for each unchanged, expired job that never ran, if no expired failure is still in its way."""
+
+    def is_in_the_way(name: str) -> bool:
+        return name not in changed and (gone := view.get(expired, name)) is not None and gone.state != "succeeded"
+
+    skipped = [spec for spec in wanted if (gone := view.get(expired, spec.name)) and gone.was_skipped]
+    found: list[Edit] = []
+    before = None
+    while before != (before := len(found)):
+        for spec in skipped:
+            if spec.name not in changed and not any(map(is_in_the_way, spec.after)):
+                changed.add(spec.name)
+                found.append(Edit(spec))
+            yield
+    return found
 
 
 def _effect(view: View, spec: JobSpec, recurrence: schedules.Recurrence) -> Steps[Effect | None]:
@@ -98,7 +124,8 @@ def _effect(view: View, spec: JobSpec, recurrence: schedules.Recurrence) -> Step
     if job is None or job.removing:
         has_run = (gone := view.get(expired, spec.name)) and gone.fingerprint == _fingerprint(spec)
         return None if has_run and not (yield from recurrence.of(spec.name)) else "new_iteration"
-    if job.rollout or spec.service or not upgrades.is_done(view):
+    is_woken = job.asleep and job.is_waiting and spec.schedule is None  # Without a schedule, a job runs once.
+    if job.rollout or spec.service or is_woken or not upgrades.is_done(view):
         return "new_iteration"
     if _with_settings(spec, current := jobs.current_spec(view, job)) == current:
         return "in_place"
@@ -116,11 +143,8 @@ def amend(tx: Transaction, edit: Edit, trigger: Trigger) -> JobRecord:
     else:
         jobs.store_spec(tx, job, spec)
         jobs.delete_spec(tx, job.name, job.iteration + 1)
-    dependencies.link(tx, spec.name, spec.after)
-    schedules.update(tx, spec)
-    if job.asleep and spec.schedule is None and not job.state.is_final:
-        job = replace(job, asleep=False)
-        jobs.set_trigger(tx, job, trigger)
+    dependencies.relink(tx, job)
+    schedules.update(tx, job, spec)
     how = "for its next run" if edit.effect == "next_run" else "in place"
     events.record(tx, "job", job.name, f"was changed {how}", trigger.user)
     return jobs.save(tx, replace(job.counting(dismissed=1), is_scheduled=spec.schedule is not None))
@@ -152,13 +176,33 @@ def _is_same_user(one: str | None, other: str | None) -> bool:
     return one == other or all(each and each.startswith("node:") for each in (one, other))
 
 
+def require_not_expired(view: View, name: str) -> None:
+    """Raise `NotFound` with the reason, if retention has removed the named job."""
+    if gone := view.get(expired, name):
+        raise NotFound(
+            f"job {name} had {gone.state}, and retention has removed it.\n"
+            f"To run it again, run `raftctl job rm {name}` and then apply it.",
+            code="job_expired",
+        )
+
+
 def mark_expired(tx: Transaction, job: JobRecord) -> None:
     """Remember a job that retention is about to remove, if it was applied. A job from release 0.1 may have been."""
     owner = tx.get(jobs.owners, job.name)
     if not upgrades.is_done(tx) or (owner and not owner.has_applied):
         return
     position = next((last.position + 1 for _, last in tx.find(_newest_first)), 0)
-    tx.put(expired, job.name, ExpiredJob(position, _fingerprint(jobs.latest_spec(tx, job)), job.iteration, job.state))
+    tx.put(
+        expired,
+        job.name,
+        ExpiredJob(
+            position,
+            _fingerprint(jobs.current_spec(tx, job)),
+            job.iteration,
+            job.state,
+            job.passed_over_for is not None,
+        ),
+    )
     for name, oldest in islice(tx.find(_oldest_first), 2):
         if oldest.position <= position - MAX_EXPIRED:
             tx.delete(expired, name)

@@ -10,22 +10,27 @@ from statemachine.model.jobs.tasks import Task
 
 app = App("raftctl.fetches")
 
-_MAX_FOLDER = 64
+_MAX_DIGEST = 64
 
 
 class Fetch(Record):
     """One fetch of an iteration's result files."""
 
     iteration: int
-    folder: str
-    """A hash of the machine's name and the path that the files were copied to."""
+    digest: str
+    """A hash of the copies' paths, sizes and times, by which a later fetch knows that they are still there."""
     slots: bytes
     """A bitmap of the slots whose files were copied in full."""
 
     def includes(self, slot: int, ran_in: int, iteration: int) -> bool:
         """Return whether this fetch copied a result that was made in iteration `ran_in`, and is part of `iteration`."""
-        is_marked = slot // 8 < len(self.slots) and bool(self.slots[slot // 8] & (1 << slot % 8))
-        return is_marked and ran_in <= self.iteration <= iteration
+        return self._is_marked(slot) and ran_in <= self.iteration <= iteration
+
+    def copied_slots(self) -> Iterable[int]:
+        return filter(self._is_marked, range(8 * len(self.slots)))
+
+    def _is_marked(self, slot: int) -> bool:
+        return slot // 8 < len(self.slots) and bool(self.slots[slot // 8] & (1 << slot % 8))
 
 
 latest = app.table("latest", Fetch)
@@ -54,7 +59,7 @@ def latest_fetch(view: View, name: str) -> Fetch | None:
 @app.command(name="record_fetch", role="operator", quota=False)
 def record_fetch(tx: Transaction, name: str, fetch: Fetch) -> None:
     """Store a job's latest fetch, unless a later iteration has been fetched."""
-    if len(fetch.slots) > MAX_SLOTS // 8 or len(fetch.folder) > _MAX_FOLDER:
+    if len(fetch.slots) > MAX_SLOTS // 8 or len(fetch.digest) > _MAX_DIGEST:
         raise Invalid("that is not the record of a fetch")
     job, earlier = tx.get(jobs.jobs, name), tx.get(latest, name)
     if job and not job.removing and (earlier.iteration if earlier else 0) <= fetch.iteration <= job.iteration:

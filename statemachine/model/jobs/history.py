@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from statemachine.kernel import SECOND, App, AsyncLeadership, Transaction, View, costs
 from statemachine.kernel.errors import Conflict, NotFound
 from statemachine.model import events
-from statemachine.model.jobs import iterations, records as jobs, retention, tasks
+from statemachine.model.jobs import edits, iterations, records as jobs, retention
 from statemachine.model.jobs.records import Iteration, JobRecord, Stage
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.kv import sessions
@@ -41,6 +41,7 @@ def reference_to(job: str, iteration: int | None) -> str:
 def select(view: View, reference: str) -> JobRecord:
     """Return a job's record as of the iteration that `reference` names, as in `nightly@3`, or of its default one."""
     name, _, number = reference.partition("@")
+    edits.require_not_expired(view, name)
     job = jobs.resolve(view, name)
     if not number:
         return default_of(view, job)
@@ -197,7 +198,7 @@ def _summarise_some(tx: Transaction, iteration: Iteration) -> int:
     page = iterations.page_of(tx, iteration.job, iteration.number, iteration.cursor)
     failures = [task for task in page if task.ordinal is not None and task.state in (TaskState.FAILED, TaskState.LOST)]
     kept = {task.id for task in failures[: MAX_FAILURES - (iteration.failures_kept or 0)]}
-    tasks.delete(tx, dropped := [task for task in page if task.id not in kept])
+    iterations.drop_tasks(tx, dropped := [task for task in page if task.id not in kept])
     cursor = iterations.cursor_after(page[-1]) if len(page) == iterations.TASKS_AT_ONCE else ()
     size, failures_kept = iteration.size - iterations.size_of(dropped), (iteration.failures_kept or 0) + len(kept)
     iterations.save(tx, replace(iteration, cursor=cursor, size=size, failures_kept=failures_kept))

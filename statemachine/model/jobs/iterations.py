@@ -8,6 +8,7 @@ An iteration that never ran anything is deleted instead. So is every iteration b
 """
 
 from collections.abc import Iterable
+from functools import cache, partial
 from itertools import islice
 
 from msgspec.structs import replace
@@ -197,6 +198,31 @@ def delete_some(tx: Transaction, name: str, number: int) -> int:
     return len(page)
 
 
+def drop_tasks(tx: Transaction, page: list[Task]) -> None:
+    """Delete tasks of one iteration. A result that it took over returns to an earlier iteration that still shows it."""
+    heirs = cache(partial(_heir_of, tx))
+    returned: dict[int, list[Task]] = {}
+    to_delete = []
+    for task in page:
+        if task.ran_in and (heir := heirs(task.job, task.iteration)) >= task.ran_in:
+            moved = replace(task, iteration=heir, ordinal=None, ran_in=None if heir == task.ran_in else task.ran_in)
+            tx.put(tasks.tasks, task.id, moved)
+            returned.setdefault(heir, []).append(moved)
+        else:
+            to_delete.append(task)
+    tasks.delete(tx, to_delete)
+    for heir, results in returned.items():
+        iteration = tx.get(jobs.iterations, (results[0].job, heir))
+        assert iteration is not None
+        save(tx, replace(iteration, size=iteration.size + size_of(results)))
+
+
+def _heir_of(view: View, name: str, number: int) -> int:
+    """Return the number of the job's latest iteration before this one that is kept in full, or 0 if there is none."""
+    earlier = (each for _, each in view.find(jobs.newest_iterations, name, start=(1 - number,)))
+    return next((each.number for each in earlier if each.failures_kept is None), 0)
+
+
 def page_of(view: View, name: str, number: int, cursor: tuple[int, ...]) -> list[Task]:
     """Return the next tasks of one iteration, in order of slot and attempt, beginning at `cursor`."""
     return [task for _, task in islice(view.find(tasks.by_slot, name, number, start=cursor), TASKS_AT_ONCE)]
@@ -238,7 +264,7 @@ def _measure(tx: Transaction, iteration: Iteration, page: list[Task], cursor: tu
 
 
 def _delete(tx: Transaction, name: str, number: int, page: list[Task], is_last_page: bool) -> None:
-    tasks.delete(tx, page)
+    drop_tasks(tx, page)
     if is_last_page:
         jobs.delete_spec(tx, name, number)
         _recount(tx, tx.delete(jobs.iterations, (name, number)), None)

@@ -252,7 +252,7 @@ def _edits_to_make(view: View, change: LargeChange) -> Steps[list[Edit]]:
         return [edit for edit in needed if edit.spec.name not in begun]
     changed = [edit.spec for edit in needed]
     for spec in changed if change.kind == "submit" else ():
-        commands.require_ended(view, spec.name)
+        yield from commands.check_submission(view, spec, change.trigger.user)
     if change.kind != "force_apply":
         yield from edits.check_owners(view, needed, change.trigger.user)
     yield from commands.check(view, changed)

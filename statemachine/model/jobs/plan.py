@@ -63,7 +63,7 @@ class JobChange(msgspec.Struct, frozen=True):
     expired: JobState | None = None
     """How an unchanged job ended, if retention has since removed it. It is not run again."""
     schedule_stopped: bool = False
-    """Whether the job's schedule was stopped, and stays so because the job is unchanged."""
+    """Whether the job's schedule was stopped, and stays so."""
     next_runs: list[datetime] = []
     """The next three times of the job's own schedule, in its time zone. The client computes them."""
 
@@ -129,7 +129,7 @@ def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
             budget -= sum(change.placements.values())
         elif gone := view.get(edits.expired, spec.name):
             change = replace(change, iteration=gone.iteration, expired=gone.state, warning=None)
-        elif spec.schedule:
+        if spec.schedule and job and job.is_scheduled and change.effect != "new_iteration":
             change = replace(change, schedule_stopped=view.get(schedules.schedule_states, spec.name) is None)
         found.append(change)
         yield
@@ -139,6 +139,8 @@ def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
 def _describe_change(view: View, edit: Edit, unchanged: JobChange, room: _Forecast, budget: int) -> Steps[JobChange]:
     spec = edit.spec
     job, old = view.get(jobs.jobs, spec.name), edits.stored_spec(view, spec.name)
+    if job and old and edit.effect == "new_iteration":  # An edit that was still waiting takes effect too.
+        old = jobs.current_spec(view, job)
     stops, warning = job.running if job else 0, unchanged.warning
     if edit.effect != "new_iteration":
         stops, placements = 0, dict[str, int]()

@@ -63,12 +63,15 @@ def set_for(tx: Transaction, spec: JobSpec) -> None:
         tx.delete(schedule_states, spec.name)
 
 
-def update(tx: Transaction, spec: JobSpec) -> None:
-    """Follow an edited spec's schedule. An unchanged one keeps its next due time, and a queued run stays queued."""
+def update(tx: Transaction, job: JobRecord, spec: JobSpec) -> None:
+    """Follow the schedule in a job's edited spec.
+
+    An unchanged schedule keeps its next due time, a queued run stays queued, and a stopped schedule stays stopped.
+    """
     old = tx.get(schedule_states, spec.name)
-    if old is None or spec.schedule is None:
+    if not job.is_scheduled or spec.schedule is None:
         set_for(tx, spec)
-    elif old.schedule != spec.schedule:
+    elif old and old.schedule != spec.schedule:
         is_queued = old.queued and spec.schedule.overlap == "queue"
         tx.put(schedule_states, spec.name, ScheduleState(spec.schedule, tx.now, queued=is_queued))
 
@@ -157,8 +160,10 @@ def run(tx: Transaction, head: str, names: Sequence[str], trigger: Trigger) -> N
     why = f"it comes after {head}, which was rerun" if trigger.cause == "rerun" else f"the schedule of {head} came due"
     for job in [jobs.resolve(tx, name) for name in names]:
         is_unused = job.state is not JobState.STOPPED and (job.is_waiting or job.passed_over_for)
-        if not is_unused or jobs.next_spec(tx, job) or (job.has_results and upgrades.is_done(tx)):
-            iterations.begin(tx, jobs.latest_spec(tx, job), why, trigger)
+        if (edited := jobs.next_spec(tx, job)) or not is_unused or (job.has_results and upgrades.is_done(tx)):
+            begun = iterations.begin(tx, edited or jobs.current_spec(tx, job), why, trigger)
+            if edited:
+                dependencies.relink(tx, begun)
             continue
         jobs.set_trigger(tx, job, trigger)
         if (spec := jobs.current_spec(tx, job)) is not (spec := spec.started_by(operator=trigger.is_operator)):

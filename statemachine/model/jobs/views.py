@@ -16,7 +16,7 @@ from statemachine.kernel.errors import NotFound
 from statemachine.kernel.public import public
 from statemachine.kernel.steps import collect
 from statemachine.model.cluster import nodes
-from statemachine.model.jobs import history, outages, records as jobs, schedules, tasks, why as jobs_why
+from statemachine.model.jobs import edits, history, outages, records as jobs, schedules, tasks, why as jobs_why
 from statemachine.model.jobs.records import Cause, Iteration, JobRecord, JobState, Phase, Stage
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.model.reasons import Reason
@@ -235,6 +235,7 @@ def job_page(view: View, after: str) -> Steps[list[JobInfo]]:
 @app.query(name="history_page", role="reader")
 def history_page(view: View, reference: str, before: int | None) -> list[IterationInfo]:
     """Return a page of a job's iterations, newest first, beginning below the number `before`."""
+    edits.require_not_expired(view, reference)
     job = jobs.resolve(view, reference)
     if job.rollout:  # A service keeps less than a page of its changes.
         changes = list(jobs.iterations_of(view, job.name)) or [jobs.iteration_of(view, job)]

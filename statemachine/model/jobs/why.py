@@ -85,7 +85,8 @@ def obstacles(view: View, job: JobRecord, cache: dict[object, Reason | None] | N
 
 def never_fits(view: View, spec: JobSpec) -> Reason | None:
     """Return why no node, as the nodes are configured, could ever take a task of this spec, or None if one could."""
-    code, heading, spec = "no_suitable_node", "no node could ever take a task", confinement.for_placement(view, spec)
+    spec = confinement.for_placement(view, spec)
+    code, heading = "no_suitable_node", "no node could ever take a task"
     if home := view.get(nodes.nodes, disk_queue.home_of(view, spec.disk_names) or ""):
         code, heading = "disk_node_unsuitable", f"its disks are on {home.name}, which could never take a task"
     candidates = [home] if home else view.values(nodes.nodes)

@@ -13,7 +13,7 @@ and never too many. The node checks what only it can know of the user (`raftctl/
 from msgspec.structs import replace
 
 from statemachine.kernel import App, Record, Transaction, View
-from statemachine.kernel.errors import Conflict
+from statemachine.kernel.errors import Conflict, Invalid
 from statemachine.model.cluster import nodes, record as cluster, upgrades, users
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import records as disks
@@ -45,6 +45,8 @@ def is_off(view: View) -> bool:
 
 
 def turn_off(tx: Transaction, is_wanted: float) -> None:
+    if not isinstance(is_wanted, bool):
+        raise Invalid("operators-on-managers is true or false")
     if is_wanted:
         tx.put(setting, "", Marker())
     else:

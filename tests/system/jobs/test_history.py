@@ -183,8 +183,9 @@ def test_only_the_results_that_were_never_fetched_are_made_again(cluster, tmp_pa
         return [task["slot"] for task in node.json("task", "ls", "maker") if task["iteration"] == job["iteration"]]
 
     assert rerun_missing() == []
-    assert node.json("job", "fetch", "maker", tmp_path / "out")["slots"] == 6
-    node.run("job", "fetch", "maker", tmp_path / "elsewhere", code=1)
+    assert node.json("job", "fetch", "maker", tmp_path / "out")["files"] == 6
+    (tmp_path / f"out/{on_other[0]}/made").write_text("another job's result")
+    assert str(on_other[0]) in node.json("job", "fetch", "maker", tmp_path / "out", code=1)["missing"]
     assert rerun_missing() == on_other != []
     assert node.json("job", "fetch", "maker", tmp_path / "elsewhere")["files"] == 6
 

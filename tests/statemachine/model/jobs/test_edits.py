@@ -1,6 +1,7 @@
 import pytest
 
 from statemachine import Conflict
+from statemachine.model.cluster import config
 from statemachine.model.jobs import commands as job_commands, edits, plan, records as jobs, retention, secrets
 from statemachine.model.jobs.schedules import schedule_states
 from statemachine.model.jobs.spec import Schedule
@@ -12,6 +13,12 @@ from tests.statemachine.model.jobs.test_schedules import come_due, running
 from tests.statemachine.model.world import spec
 
 DAILY = Schedule("@daily")
+
+
+@pytest.fixture
+def world(world):
+    world.call(config.change, "operators-on-managers", True)
+    return world
 
 
 def pipeline(script, stages=("x", "y", "z")):
@@ -76,9 +83,11 @@ def test_raising_the_concurrency_starts_more_slots_at_once(world):
 def test_a_job_that_never_ran_runs_when_its_schedule_is_taken_away(world):
     world.apply_jobs(spec(schedule=DAILY))
 
+    assert [change.placements for change in plan.preview(world.view, (spec(),))] == [{"a": 1}]
+
     world.apply_jobs(spec())
 
-    assert running(world) == [("job", 1, False)]
+    assert running(world) == [("job", 2, False)]
 
 
 def test_an_edit_during_a_scheduled_run_reaches_no_stage_until_the_next_run(world):
@@ -239,3 +248,86 @@ def test_only_so_many_expired_jobs_are_remembered_and_none_that_was_only_submitt
         expire(world)
 
     assert [name for name, _ in world.view.items(edits.expired)] == ["y", "z"]
+
+
+def test_an_edit_of_after_does_not_rewire_the_run_under_way(world):
+    head, middle, _ = pipeline("old")
+    world.apply_jobs(*pipeline("old"))
+    come_due(world, "x")
+    world.end("x")
+
+    world.apply_jobs(head, middle, spec("z", command=("new",), after=("x",)))
+
+    assert [task.job for task in world.running()] == ["y"]
+    assert scripts_run(world) == ["y:old", "z:old"]
+    come_due(world, "x")
+    world.end("x")
+    assert [task.job for task in world.running()] == ["y", "z"]
+
+
+def test_a_stage_that_is_inserted_during_a_run_cannot_fail_that_run(world):
+    world.apply_jobs(*pipeline("old", "xz"))
+    come_due(world, "x")
+
+    world.apply_jobs(*pipeline("old", "xyz"))
+
+    assert "z:old" in scripts_run(world, failing="y")
+
+
+def test_two_stages_can_swap_places_during_a_run(world):
+    world.apply_jobs(*pipeline("old"))
+    come_due(world, "x")
+
+    world.apply_jobs(*pipeline("new", "xzy"))
+    world.apply_jobs(spec("last", after=("y",)))
+
+    assert scripts_run(world) == ["x:old", "y:old", "last:true", "z:old"]
+    come_due(world, "x")
+    assert scripts_run(world) == ["x:new", "z:new", "y:new", "last:true"]
+
+
+def test_a_waiting_edit_runs_when_its_pipeline_loses_its_schedule(world):
+    world.apply_jobs(*pipeline("old", "xy"))
+    come_due(world, "x")
+    scripts_run(world)
+    edited = spec("y", command=("new",), after=("x",))
+    world.apply_jobs(edited)
+
+    world.apply_jobs(spec("x", command=("old",)), edited)
+
+    assert scripts_run(world) == ["y:new"]
+
+
+def test_an_edit_leaves_a_stopped_schedule_stopped(world):
+    world.apply_jobs(spec(schedule=DAILY))
+    world.stop()
+    assert [change.schedule_stopped for change in plan.preview(world.view, (spec(schedule=DAILY, retries=1),))] == [
+        True
+    ]
+
+    world.apply_jobs(spec(schedule=DAILY, retries=1))
+
+    assert world.view.get(schedule_states, "job") is None
+
+
+@pytest.mark.parametrize("name", ["x", "z"])
+def test_submitting_under_a_scheduled_jobs_name_does_not_end_its_schedule(world, name):
+    world.apply_jobs(*pipeline("old"))
+    come_due(world, "x")
+    scripts_run(world)
+
+    with raises_code("job_is_scheduled", f"job rerun {name}"):
+        world.submit(name)
+
+
+def test_expired_stages_that_never_ran_run_once_the_failure_before_them_is_fixed(world):
+    stages = spec("z", after=("y",)), spec("y", after=("x",))
+    world.apply_jobs(*stages, spec("x"))
+    scripts_run(world, failing="x")
+    world.pass_time(retention.policy(world.view).age)
+    assert kept(world) == []
+    assert world.apply_jobs(*stages, spec("x")) == ()
+
+    world.apply_jobs(*stages, spec("x", command=("fixed",)))
+
+    assert scripts_run(world) == ["x:fixed", "y:true", "z:true"]

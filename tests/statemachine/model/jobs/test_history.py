@@ -243,3 +243,15 @@ def test_the_state_of_a_scheduled_pipeline_levels_off(world, monkeypatch):
         sizes.append(world.state.size)
 
     assert sizes[-1] - sizes[20] < sizes[2] - sizes[1]
+
+
+def test_an_iteration_gets_its_results_back_when_the_partial_rerun_that_took_them_goes(world):
+    world.start(slots=3, keep_runs=1)
+    run_to_the_end(world, failing={1})
+    world.rerun(failed=True)
+    run_to_the_end(world)
+
+    run_again(world, 2)
+
+    assert kept(world) == [4, 3, 1]
+    assert tasks_of(world, "job@1") == [(1, 0, "succeeded"), (1, 1, "failed"), (1, 2, "succeeded")]

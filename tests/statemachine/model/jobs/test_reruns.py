@@ -59,7 +59,7 @@ def test_rerunning_the_failed_slots_of_a_success_runs_nothing(world):
 
     world.rerun(failed=True)
 
-    assert (world.running(), world.job().state) == ([], JobState.SUCCEEDED)
+    assert (world.running(), world.job().state, world.job().iteration) == ([], JobState.SUCCEEDED, 1)
 
 
 def test_rerunning_the_missing_slots_redoes_only_what_was_on_a_lost_node(world):
