@@ -92,8 +92,13 @@ class Compactor:
             self._unreadable = max(message.index, self._unreadable or 0)
         elif index := self._log.snapshot.index:
             offset = message.offset if message.index == index else 0
-            data = self._storage.read_snapshot(index, offset, self._settings.chunk_bytes)
-            self._raft.outbox.append((peer, Chunk(self._log.term, index, offset, data)))
+            try:
+                data = self._storage.read_snapshot(index, offset, self._settings.chunk_bytes)
+            except ValueError as error:
+                logger.error("this node's snapshot is damaged, and will be replaced", cause=str(error))
+                self._unreadable = index
+            else:
+                self._raft.outbox.append((peer, Chunk(self._log.term, index, offset, data)))
 
     async def compact(self) -> None:
         """Write a snapshot of the current state, and drop the entries that no responsive follower still needs."""

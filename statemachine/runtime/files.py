@@ -27,6 +27,12 @@ def private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
+def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
+    """Read `size` bytes of a file from `offset`, or fewer at its end."""
+    file.seek(offset)
+    return file.read(size)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a new private file, which atomically and durably replaces `path` if the block succeeds."""

@@ -3,11 +3,18 @@
 import base64
 import contextlib
 import re
+import secrets
 
 import zstandard
 
 _ZSTD_FRAME = re.compile(re.escape(zstandard.FRAME_HEADER))
 _PIECE = 16
+
+
+def new_key(path):
+    """Write an encryption key to a file, as `openssl rand -hex 32` would."""
+    path.write_text(secrets.token_hex(32) + "\n")
+    return path
 
 
 def readable(data):

@@ -83,7 +83,10 @@ class Storage(Protocol):
         """Durably rename the draft to be the snapshot at `index`. It is used once a saved hard state names it."""
 
     def read_snapshot(self, index: int, offset: int, size: int) -> bytes:
-        """Read `size` bytes of a snapshot from `offset`, or fewer at its end."""
+        """Read `size` bytes of a snapshot from `offset`, or fewer at its end.
+
+        Raises `ValueError` if the snapshot is encrypted and that part of it is damaged.
+        """
 
     def prune_snapshots(self, keep: int) -> None:
         """Delete the draft, and every snapshot except the one at index `keep`."""

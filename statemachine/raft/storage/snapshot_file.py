@@ -15,6 +15,7 @@ from statemachine.protocol.types import SNAPSHOT_MAGIC
 from transports import frames
 
 FORMAT = 1
+"""The version of a plain snapshot. Version 2 is taken: it is that of an encrypted file with a plain one inside."""
 MAX_PAGE = 9 * 2**20
 _START = struct.Struct(f">{len(SNAPSHOT_MAGIC)}sH")
 _BLOCK = struct.Struct(">II")

@@ -8,23 +8,28 @@ import shutil
 import sqlite3
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from statemachine.kernel.errors import DiskFull, StorageError, require_format
+from statemachine.protocol import encryption
+from statemachine.protocol.encryption import Cipher, FileEncryptor, Key
 from statemachine.raft.storage.interface import Digest, Entry, HardState
 from statemachine.runtime import files
 from statemachine.runtime.reserve import reserve
 from statemachine.runtime.threads import Worker
 
-FORMAT = 1
-_SCHEMA = f"""
+FORMAT, ENCRYPTED_FORMAT = 1, 2
+_KEY_CHECK = "log.salt"
+"""The name of the file that holds an encrypted log's header: its salt, and the value against which a key is checked."""
+_SCHEMA = """
 BEGIN;
 CREATE TABLE head (id INTEGER PRIMARY KEY, saves INTEGER NOT NULL, body BLOB NOT NULL, checksum INTEGER NOT NULL);
 CREATE TABLE entries (id INTEGER PRIMARY KEY, term INTEGER NOT NULL, body BLOB NOT NULL, checksum INTEGER NOT NULL);
-PRAGMA user_version = {FORMAT};
+PRAGMA user_version = {format};
 COMMIT;
 """
 _DIGESTS = "CREATE TABLE IF NOT EXISTS digests (id INTEGER PRIMARY KEY, zero INTEGER, body BLOB, checksum INTEGER)"
@@ -74,9 +79,12 @@ class DiskStorage:
 
     A deleted entry stays in the database's free pages and in the write-ahead log until `erase` rewrites both. The empty
     file `log.erased` says that no erasure is due, so a log of release 0.1, which lacks that file, is erased once.
+
+    With a key, the body of each row is encrypted for its table, its index and its term, and so are the snapshots. The
+    head row gives the range of entries that must be present, so a log that lacks some is refused.
     """
 
-    def __init__(self, directory: Path, *, create: bool = False) -> None:
+    def __init__(self, directory: Path, key: Key | None = None, *, create: bool = False) -> None:
         self._directory, self.location = directory, str(directory)
         self._path = directory / "log.db"
         self._draft = directory / "snapshot.new"
@@ -91,10 +99,15 @@ class DiskStorage:
         self._grown = 0
         """About how many bytes have been saved since disk space was last reserved for the log."""
         if not create and not self._path.exists():
-            raise self._damaged(self._path, "it is missing")
+            raise _damaged(self._path, "it is missing")
+        self._cipher = (Cipher.create(key) if key else None) if create else unlock(directory, filter(None, [key]))
+        self._format = ENCRYPTED_FORMAT if self._cipher else FORMAT
+        self._draft_encryptor: FileEncryptor | None = None
         with self._using(self._path), contextlib.ExitStack() as opened:
             if create:
                 directory.mkdir(mode=0o700)
+                if self._cipher:
+                    files.replace(directory / _KEY_CHECK, self._cipher.header)
             # Closing any descriptor of a file drops SQLite's locks on it, so these stay open for as long as it does.
             self._files = opened.enter_context(contextlib.ExitStack())
             self._db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
@@ -108,7 +121,7 @@ class DiskStorage:
                 self._db.execute(f"PRAGMA {pragma}")
             self._db.execute("PRAGMA temp_store = MEMORY")  # Otherwise `erase` would copy the log to /var/tmp.
             if create:
-                self._db.executescript(_SCHEMA)
+                self._db.executescript(_SCHEMA.format(format=self._format))
                 self._erased.touch(0o600)
             self.is_erasure_scheduled = not self._erased.exists()
             self._has_digests = bool(self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'digests'").fetchall())
@@ -129,21 +142,21 @@ class DiskStorage:
 
     def load(self) -> tuple[HardState, list[Entry]]:
         with self._using(self._path):
-            rows = self._verified("SELECT * FROM head")
+            rows = self._verified("head")
             if len(rows) != 1:
-                raise self._damaged(self._path, "its term and vote are missing")
+                raise _damaged(self._path, "its term and vote are missing")
             _, self._saves, body, _ = rows[0]
             self._check_seal()
             head = msgspec.msgpack.decode(body, type=HardState)
-            rows = self._verified("SELECT * FROM entries WHERE id > ? ORDER BY id", head.snapshot.index)
+            rows = self._verified("entries", "WHERE id > ? ORDER BY id", head.snapshot.index)
             if [row[0] for row in rows] != list(range(head.snapshot.index + 1, head.last_index + 1)):
-                raise self._damaged(self._path, f"entries are missing before index {head.last_index + 1}")
+                raise _damaged(self._path, f"entries are missing before index {head.last_index + 1}")
         self._last_index = head.last_index
         return head, [(body, index, term) for index, term, body, _ in rows]
 
     def load_digests(self) -> dict[int, str]:
         with self._using(self._path):
-            rows = self._verified("SELECT * FROM digests") if self._has_digests else []
+            rows = self._verified("digests") if self._has_digests else []
         return {index: body.decode() for index, _, body, _ in rows}
 
     def begin_save(
@@ -165,15 +178,16 @@ class DiskStorage:
         try:
             self._db.execute("BEGIN")
             self._db.execute(
-                "REPLACE INTO head VALUES (?, ?, ?, ?)", _row(0, self._saves, msgspec.msgpack.encode(head))
+                "REPLACE INTO head VALUES (?, ?, ?, ?)",
+                self._encode("head", 0, self._saves, msgspec.msgpack.encode(head)),
             )
             if head.last_index < self._last_index:
                 self._db.execute("DELETE FROM entries WHERE id > ?", (head.last_index,))
-            rows = [_row(index, term, body) for body, index, term in entries]
+            rows = [self._encode("entries", index, term, body) for body, index, term in entries]
             self._db.executemany("REPLACE INTO entries VALUES (?, ?, ?, ?)", rows)
             if not self._has_digests:
                 self._db.execute(_DIGESTS)
-            if rows := [_row(index, 0, digest.encode()) for index, digest in digests]:
+            if rows := [self._encode("digests", index, 0, digest.encode()) for index, digest in digests]:
                 self._db.executemany("REPLACE INTO digests VALUES (?, ?, ?, ?)", rows)
             if self._trimmed < head.snapshot.index:
                 self._trim(head.snapshot.index, 2 * size + _TRIM_BYTES)
@@ -187,20 +201,23 @@ class DiskStorage:
         self._last_index, self._has_digests = head.last_index, True
 
     def write_draft(self, offset: int, data: bytes) -> None:
-        with self._using(self._draft), open(self._draft, "ab" if offset else "wb", opener=files.private) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())  # One large sync at the end would hold up the log's syncs.
+        if self._cipher and not offset:
+            self._draft_encryptor = FileEncryptor(self._cipher)
+        self._write_draft(
+            "ab" if offset else "wb", self._draft_encryptor.update(data) if self._draft_encryptor else data
+        )
 
     def publish_draft(self, index: int) -> None:
+        if self._draft_encryptor:
+            self._write_draft("ab", self._draft_encryptor.finish())
         with self._using(self._snapshot(index)):
             self._draft.replace(self._snapshot(index))
             files.sync_directory(self._directory)
 
     def read_snapshot(self, index: int, offset: int, size: int) -> bytes:
         with self._using(self._snapshot(index)), self._snapshot(index).open("rb") as file:
-            file.seek(offset)
-            return file.read(size)
+            read = partial(files.read_at, file)
+            return encryption.read_decrypted(self._cipher, read, offset, size) if self._cipher else read(offset, size)
 
     def prune_snapshots(self, keep: int) -> None:
         with self._using(self._directory):
@@ -224,10 +241,16 @@ class DiskStorage:
         self.is_erasure_scheduled = False
 
     def damaged_snapshot(self, index: int, cause: str) -> Exception:
-        return self._damaged(self._snapshot(index), cause)
+        return _damaged(self._snapshot(index), cause)
 
     def _snapshot(self, index: int) -> Path:
         return self._directory / f"snapshot-{index}"
+
+    def _write_draft(self, mode: str, data: bytes) -> None:
+        with self._using(self._draft), open(self._draft, mode, opener=files.private) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())  # One large sync at the end would hold up the log's syncs.
 
     def _trim(self, through: int, room: int) -> None:
         """Delete about `room` bytes of the entries that the snapshot covers. All at once would stall a save."""
@@ -282,21 +305,33 @@ class DiskStorage:
 
     def _check_format(self) -> None:
         (found,) = self._db.execute("PRAGMA user_version").fetchone()
-        require_format(self._path, found, FORMAT)
-        if found != FORMAT:
-            raise self._damaged(self._path, "it is not a log")
+        require_format(self._path, found, ENCRYPTED_FORMAT)
+        if found == ENCRYPTED_FORMAT and not self._cipher:
+            raise _damaged(self._directory / _KEY_CHECK, "it is missing")
+        if found != self._format:
+            raise _damaged(self._path, "it is not a log")
 
     def _check_seal(self) -> None:
         seal = os.pread(self._seal, _SEAL.size, 0)
         saves, checksum = _SEAL.unpack(seal.ljust(_SEAL.size, b"\0"))
         if checksum == _checksum(0, saves, b"") and saves > self._saves:
-            raise self._damaged(self._path, f"its last {saves - self._saves} transactions are gone")
+            raise _damaged(self._path, f"its last {saves - self._saves} transactions are gone")
 
-    def _verified(self, query: str, *parameters: int) -> list[Row]:
-        rows: list[Row] = self._db.execute(query, parameters).fetchall()
+    def _encode(self, table: str, key: int, number: int, body: bytes) -> Row:
+        return _row(key, number, self._cipher.encrypt(_place(table, key, number), body) if self._cipher else body)
+
+    def _verified(self, table: str, clauses: str = "", *parameters: int) -> list[Row]:
+        """Select rows of a table, check them, and return them with their bodies decrypted."""
+        rows: list[Row] = self._db.execute(f"SELECT * FROM {table} {clauses}", parameters).fetchall()
         for row in rows:
             if tuple(map(type, row)) != (int, int, bytes, int) or row != _row(*row[:3]):
-                raise self._damaged(self._path, "a row fails its checksum")
+                raise _damaged(self._path, "a row fails its checksum")
+        if self._cipher:
+            try:
+                for at, (key, number, body, checksum) in enumerate(rows):
+                    rows[at] = key, number, self._cipher.decrypt(_place(table, key, number), body), checksum
+            except ValueError:
+                raise _damaged(self._path, "a row fails authentication") from None
         return rows
 
     @contextlib.contextmanager
@@ -308,17 +343,33 @@ class DiskStorage:
 
     def _explained(self, path: Path, error: Exception) -> StorageError:
         if isinstance(error, FileNotFoundError):
-            return self._damaged(path, "it is missing")
+            return _damaged(path, "it is missing")
         name = getattr(error, "sqlite_errorname", "")
         if name == "SQLITE_FULL" or (isinstance(error, OSError) and files.is_disk_full(error)):
             return DiskFull(f"cannot write to {self._directory}: the disk is full")
         if isinstance(error, OSError) or name.startswith(_ENVIRONMENT):
             return StorageError(f"cannot use {path}: {error}. Fix that, then run `raftctl start`.")
-        return self._damaged(path, str(error))
+        return _damaged(path, str(error))
 
-    @staticmethod
-    def _damaged(path: Path, cause: str) -> StorageError:
-        return StorageError(f"{path} is damaged: {cause}.\n{_REJOIN}", code="storage_damaged")
+
+def unlock(directory: Path, keys: Iterable[Key]) -> Cipher | None:
+    """Return the cipher of the log in `directory`, or None if the log is not encrypted. This changes no file.
+
+    Raises `Invalid` if the log is encrypted, and not with one of `keys`.
+    """
+    path = directory / _KEY_CHECK
+    try:
+        return Cipher.unlock(path.read_bytes(), keys, f"the log in {directory}")
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise StorageError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise _damaged(path, str(error)) from None
+
+
+def _damaged(path: Path, cause: str) -> StorageError:
+    return StorageError(f"{path} is damaged: {cause}.\n{_REJOIN}", code="storage_damaged")
 
 
 def _remove_in_steps(path: Path) -> None:
@@ -330,6 +381,10 @@ def _remove_in_steps(path: Path) -> None:
             for size in reversed(range(_FREED_AT_ONCE, status.st_size, _FREED_AT_ONCE)):
                 file.truncate(size)
                 os.fsync(file.fileno())
+
+
+def _place(table: str, key: int, number: int) -> bytes:
+    return table.encode() + _ROW_KEY.pack(key, number)
 
 
 def _checksum(key: int, number: int, body: bytes) -> int:

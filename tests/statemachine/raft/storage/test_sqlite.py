@@ -152,10 +152,10 @@ def test_creating_a_log_never_overwrites_one(specimen):
 def test_a_newer_format_is_refused_untouched(specimen):
     directory = specimen.lay_out({"log.db": specimen.stopped["log.db"]})
     with contextlib.closing(sqlite3.connect(directory / "log.db")) as newer_release:
-        newer_release.execute(f"PRAGMA user_version = {sqlite.FORMAT + 1}")
+        newer_release.execute(f"PRAGMA user_version = {sqlite.ENCRYPTED_FORMAT + 1}")
     before = contents(directory)
 
-    with raises_code("format_too_new", "log.db", "format 2"):
+    with raises_code("format_too_new", "log.db", "format 3"):
         DiskStorage(directory)
     assert contents(directory) == before
 
