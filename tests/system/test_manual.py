@@ -36,8 +36,9 @@ def test_a_pages_commands_parse_and_its_job_files_fit_the_schema(page, monkeypat
     for typed in (found for line in lines for found in re.findall(r"(?:^|&& |-u raftctl |… )raftctl ([^&<>]*)", line)):
         root.main(shlex.split(typed, comments=True), standalone_mode=False)
     schema = json.loads((ROOT / "docs/job.schema.json").read_text())
-    for job in (job for block in blocks(page, "yaml") for job in YAML(typ="safe").load_all(block)):
-        jsonschema.validate({"name": "job", "command": "true"} | job, schema)
+    for document in (each for block in blocks(page, "yaml") for each in YAML(typ="safe").load_all(block)):
+        whole = document if isinstance(document, list) else {"name": "job", "command": "true"} | document
+        jsonschema.validate(whole, schema)
 
 
 @pytest.mark.thorough

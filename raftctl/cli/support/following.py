@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 import statemachine as sm
 from raftctl.cli.support import printing
 from raftctl.cli.support.invocation import Invocation
+from raftctl.cli.support.outputs import wait_announcer
 from raftctl.cli.support.progress import ProgressBar
 from statemachine.model.jobs.why import is_failure
 from statemachine.runtime.concurrency import running
@@ -99,7 +100,9 @@ async def collect(
         if next(listed) <= _FAILURES_LISTED:
             bar.error(f"the files of slot {slot} are missing: {cause}", sm.OutputMissing.code)
 
-    fetched = await cluster.jobs.fetch(name, folder, iteration=iteration, patient=patient, on_missing=on_missing)
+    fetched = await cluster.jobs.fetch(
+        name, folder, iteration=iteration, patient=patient, on_missing=on_missing, on_wait=wait_announcer(bar.say)
+    )
     if fetched.missing:
         bar.error(
             f"the files of {len(fetched.missing):,} of the slots are missing. If their node is gone for good, "

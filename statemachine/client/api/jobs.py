@@ -190,16 +190,18 @@ class AsyncJobs(Api):
         iteration: int | None = None,
         patient: bool = False,
         on_missing: Callable[[int, str], object] | None = None,
+        on_wait: Callable[[str, str], object] | None = None,
     ) -> Fetched:
         """Copy each slot's result files into `folder/<slot>/` as the slot ends, until the job has ended.
 
         `on_missing` is called for each slot whose files cannot be fetched. Without it, `OutputMissing` is raised at the
-        end. With `patient`, an unreachable node is waited for until the job's `lost_after` has passed.
+        end. With `patient`, an unreachable node is waited for until the job's `lost_after` has passed, and `on_wait`
+        is given its name and state.
         """
         found = await self.inspect(job, iteration=iteration)
         if not await self._caller.read(job_views.outputs_of, history.reference_to(found.name, iteration)):
             raise Conflict(f"job {found.name} has no `outputs`, so it has no files to fetch")
-        fetcher = Fetcher(self._caller, Path(folder), patient, on_missing or (lambda *_: None))
+        fetcher = Fetcher(self._caller, Path(folder), patient, on_missing or (lambda *_: None), on_wait)
         async with contextlib.aclosing(follow_iteration(self._caller, found.name, found.iteration)) as records:
             fetched = await fetcher.fetch(records)
         if fetched.missing and on_missing is None:

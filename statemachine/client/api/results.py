@@ -40,9 +40,16 @@ class Fetched(msgspec.Struct):
 class Fetcher:
     """Copies the result files of a job's tasks into `folder/<slot>/`, from several nodes at once."""
 
-    def __init__(self, caller: Caller, folder: Path, patient: bool, on_missing: Callable[[int, str], object]) -> None:
+    def __init__(
+        self,
+        caller: Caller,
+        folder: Path,
+        patient: bool,
+        on_missing: Callable[[int, str], object],
+        on_wait: Callable[[str, str], object] | None,
+    ) -> None:
         self._caller, self._folder, self._patient, self._on_missing = caller, folder, patient, on_missing
-        self._fetched = Fetched()
+        self._on_wait, self._fetched = on_wait, Fetched()
         self._copied: list[int] = []
         """The slots whose files are in the folder in full."""
         self._earlier: fetches.Fetch | None = None
@@ -51,7 +58,7 @@ class Fetcher:
 
     async def fetch(self, records: AsyncIterator[JobRecord]) -> Fetched:
         """Fetch the files of each slot that `records` show to have ended, tell the cluster, and return the totals."""
-        await self._copy(ended_slots(self._caller, self._noting(records)))
+        await self.copy(ended_slots(self._caller, self._noting(records)))
         assert self._job is not None
         job, iteration = self._job.name, self._job.iteration
         # If the cluster is not told, the results are only kept for longer. A reader's role does not allow it.
@@ -74,7 +81,8 @@ class Fetcher:
             self._job = record
             yield record
 
-    async def _copy(self, ended: AsyncIterator[TaskInfo]) -> None:
+    async def copy(self, ended: AsyncIterator[TaskInfo]) -> Fetched:
+        """Copy the files of each task that `ended` yields, and return the totals."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             async with asyncio.TaskGroup() as group:
@@ -90,6 +98,7 @@ class Fetcher:
             if isinstance(error, OSError) and error.strerror:
                 error = Invalid(f"cannot write {error.filename or self._folder}: {error.strerror}")
             raise error from None
+        return self._fetched
 
     async def _take_slot(self, task: TaskInfo) -> None:
         try:
@@ -123,7 +132,7 @@ class Fetcher:
 
     async def _fetch_slot(self, task: TaskInfo) -> None:
         patient = self._patient and not self._is_here_already(task)
-        node, refused = TaskNode(self._caller, task.id, patient=patient), list[str]()
+        node, refused = TaskNode(self._caller, task.id, patient=patient, on_wait=self._on_wait), list[str]()
         location, folder = await node.locate(), _SlotFolder(self._folder / str(task.slot))
         start: tuple[int, int] | None = 0, 0
         try:

@@ -178,7 +178,7 @@ def _is_same_user(one: str | None, other: str | None) -> bool:
 
 def require_not_expired(view: View, name: str) -> None:
     """Raise `NotFound` with the reason, if retention has removed the named job."""
-    if gone := view.get(expired, name):
+    if (gone := view.get(expired, name)) and view.get(jobs.jobs, name) is None:
         raise NotFound(
             f"job {name} had {gone.state}, and retention has removed it.\n"
             f"To run it again, run `raftctl job rm {name}` and then apply it.",

@@ -38,7 +38,7 @@ async def fetch(page, folder):
     async def ended():
         yield sm.TaskInfo("task", "job", 1, 0, 1, "n1", "succeeded", 0, 1, None, None, None)
 
-    return await Fetcher(OneNode(page), folder, False, lambda *_: None).fetch(ended())
+    return await Fetcher(OneNode(page), folder, False, lambda *_: None, None).copy(ended())
 
 
 def saying(*pieces):
