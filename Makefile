@@ -4,7 +4,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-thorough test-all lint soak soak-processes mutations formats upgrade bench compiled clean
+.PHONY: demo test test-thorough test-all test-vm lint soak soak-processes mutations formats upgrade bench compiled clean
 
 demo: .venv/.product
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python docs/examples/demo.py
@@ -17,6 +17,10 @@ test-thorough: compiled
 
 test-all: compiled
 	$(PYTEST) $(PYTEST_ARGS)
+
+# This boots a virtual machine with systemd and cgroups v2. It needs root, and says which programs are missing.
+test-vm: .venv/.tools
+	$(BIN)/pytest --timeout 1800 tests/vm $(PYTEST_ARGS)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .

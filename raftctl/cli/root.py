@@ -13,6 +13,7 @@ from statemachine.version import VERSION
 
 _COMMANDS = {
     "lifecycle": ["bootstrap", "join", "start", "stop"],
+    "systemd": ["systemd"],
     "status": ["status", "check"],
     "node": ["invite", "node", "leader"],
     "config": ["config"],

@@ -22,6 +22,7 @@ from raftctl.runner.spawner import Spawner
 from raftctl.runner.state import StateStore
 from statemachine.client.rpc.client import Caller
 from statemachine.model.disks import leases
+from statemachine.model.scheduling import unenforced
 from statemachine.node.heartbeat import SHUTDOWN_TIMEOUT
 from statemachine.node.local import NodeContext
 from statemachine.protocol.requests import cluster as requests
@@ -37,14 +38,22 @@ class Agent:
     """Owns this node's task runner, drivers, disks and published ports. It reaches the cluster through `caller`."""
 
     def __init__(
-        self, context: NodeContext, options: Options, caller: Caller, store: StateStore, spawner: Spawner
+        self,
+        context: NodeContext,
+        options: Options,
+        caller: Caller,
+        store: StateStore,
+        spawner: Spawner,
+        cgroups: Cgroups,
     ) -> None:
         directory, node, listen_host = context.directory, context.node, context.endpoint.listen.host
         directory.tasks.mkdir(mode=0o700, exist_ok=True)
         files.sync_directory(directory.path)
         self._caller, self._node_id, self._statuses = caller, node.id, DriverStatuses()
+        for limit in cgroups.unenforced:
+            self._statuses.set(unenforced.status(limit))
         place = NodeIdentity(node.id, node.name, context.address.host, context.local_host())
-        cgroups, volumes, programs = Cgroups.discover(), Volumes(directory.disks), Programs(options.release_dir)
+        volumes, programs = Volumes(directory.disks), Programs(options.release_dir)
         self._mounts = MountManager(caller, node.name, volumes)
         self._sender = VolumeSender(volumes, self._mounts)
         self._volume_manager = VolumeManager(caller, node.name, volumes, self._mounts)
@@ -115,9 +124,9 @@ class Agent:
         """Prepare for a shutdown that tasks survive, by extending their disk leases."""
         await self._mounts.extend_leases(SHUTDOWN_TIMEOUT)
 
-    async def end_tasks(self) -> None:
+    async def end_tasks(self, *, is_shutdown: bool) -> None:
         """Stop every task. Then wait, with timeouts, for their reports, lease releases and container cleanup."""
-        await self.runner.stop_tasks()
+        await self.runner.stop_tasks(is_shutdown=is_shutdown)
         await self.runner.await_reports(SHUTDOWN_TIMEOUT)
         await self._mounts.await_releases(SHUTDOWN_TIMEOUT)
         await self._containers.container_gc.await_done(_CONTAINER_CLEANUP_TIMEOUT)

@@ -12,8 +12,8 @@ from transports.address import Address, ListenAddress
 class Options(Document, frozen=True):
     """The daemon's options that are remembered between starts, in `options.json`. None means the default.
 
-    The default for `cpu` and `memory` is all that the machine has. An empty string for `release_dir` or `containerd`
-    clears the remembered path.
+    The default for `cpu` and `memory` is all that the machine and the node's cgroups allow. An empty string for
+    `release_dir` or `containerd` clears the remembered path.
     """
 
     labels: dict[str, str] | None = None

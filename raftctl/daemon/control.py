@@ -82,10 +82,11 @@ def _await_ready(process: subprocess.Popen[bytes], config: DaemonConfig, timeout
     return False
 
 
-def stop(directory: DataDirectory, timeout: float, *, kill_tasks: bool) -> None:
+def stop(directory: DataDirectory, timeout: float, *, kill_tasks: bool, is_shutdown: bool) -> None:
     """Ask the local daemon to stop, and return once its process has exited."""
     node = directory.node()
-    pid = asyncio.run(_request(directory, timeout, requests.StopNode(node.id if node else "", kill_tasks)))
+    request = requests.StopNode(node.id if node else "", kill_tasks, is_shutdown)
+    pid = asyncio.run(_request(directory, timeout, request))
     deadline = time.monotonic() + _STOP_TIMEOUT + _LONGEST_GRACE * kill_tasks
     while directory.is_in_use() or _is_running(pid):
         if time.monotonic() >= deadline:

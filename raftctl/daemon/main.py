@@ -17,16 +17,16 @@ import socket
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
-import psutil
 from loguru import logger
 from msgspec.structs import asdict, replace
 
-from raftctl.daemon import apps, logs
+from raftctl.daemon import apps, capacity, logs
 from raftctl.daemon.agent import Agent
 from raftctl.daemon.config import DaemonConfig, Options, Progress, Ready, Serving, Unreachable
 from raftctl.daemon.roles import RoleManager, RunnerRole
 from raftctl.runner import layout, orphans
 from raftctl.runner.launcher import own_user
+from raftctl.runner.linux.cgroups import Cgroups
 from raftctl.runner.spawner import Spawner
 from raftctl.runner.state import StateStore
 from statemachine.client.rpc.client import Caller
@@ -35,7 +35,6 @@ from statemachine.kernel import App
 from statemachine.kernel.errors import Denied, Duplicate, Error, Removed
 from statemachine.model.cluster import drains
 from statemachine.model.cluster.heartbeats import NodeDescription
-from statemachine.model.resources import Resources
 from statemachine.node.directory import DataDirectory
 from statemachine.node.endpoint import Endpoint
 from statemachine.node.heartbeat import Heartbeat, IdentityClaim
@@ -50,6 +49,7 @@ from statemachine.runtime.concurrency import Signal, off_loop, race, running
 from statemachine.version import VERSION
 
 ReportProgress = Callable[[Progress], None]
+_CAPACITY_POLL = 5.0
 
 
 async def serve(config: DaemonConfig, report: ReportProgress, *, foreground: bool) -> None:
@@ -104,15 +104,17 @@ class Daemon:
         self.roles = RoleManager(context, apps, lambda: RunnerRole(context, self._heartbeat, self._answer))
         self._caller = Caller(partial(Connection, self.roles.open_link, answer=partial(dispatch.answer, self._answer)))
         labels = tuple(sorted((options.labels or {}).items()))
-        description = NodeDescription(context.address, VERSION, _capacity(options), labels, user=own_user())
+        cgroups = Cgroups.discover()
+        self._capacity = partial(capacity.offered, options, cgroups)
+        description = NodeDescription(context.address, VERSION, self._capacity(), labels, user=own_user())
         claim = IdentityClaim(lambda: context.instance, self._accept)
         self._heartbeat: Heartbeat = Heartbeat(
             self._caller, description, self.roles.follow, self.roles.give_up_gateway, claim
         )
-        self.agent = Agent(context, options, self._caller, store, spawner)
+        self.agent = Agent(context, options, self._caller, store, spawner, cgroups)
         self.roles.local_checks += self.agent.checks
         self._stopping, self._accepted = asyncio.Event(), Signal()
-        self._kill_tasks = False
+        self._kill_tasks = self._is_shutdown = False
 
     async def run(self, on_serving: Callable[[], Awaitable[None]], report: ReportProgress) -> None:
         """Run until a signal or a stop request arrives. `on_serving` is awaited once the role has started."""
@@ -159,14 +161,22 @@ class Daemon:
         await self.roles.await_serving()
         await on_serving()
         async with running(self._report_readiness(report)):
-            await race(self._heartbeat.run(), self._stopping.wait())
+            await race(self._heartbeat.run(), self._follow_capacity(), self._stopping.wait())
         logger.info("stopping")
         if not self._kill_tasks:
             await self.agent.leave_tasks_running()
         await self._heartbeat.announce_stop()
         if self._kill_tasks:
-            await self.agent.end_tasks()
+            await self.agent.end_tasks(is_shutdown=self._is_shutdown)
         await self.roles.prepare_shutdown()
+
+    async def _follow_capacity(self) -> None:
+        """Keep the node's description up to date, because its cgroups' limits can be changed while it runs."""
+        while True:
+            await asyncio.sleep(_CAPACITY_POLL)
+            if (offered := self._capacity()) != self._heartbeat.description.capacity:
+                logger.info("this node's capacity has changed", millicores=offered.millicores, memory=offered.memory)
+                self._heartbeat.description = replace(self._heartbeat.description, capacity=offered)
 
     async def _report_readiness(self, report: ReportProgress) -> None:
         if reason := await self._heartbeat.await_registration():
@@ -186,6 +196,7 @@ class Daemon:
                 return None
             case requests.StopNode():
                 self._kill_tasks |= request.kill_tasks
+                self._is_shutdown |= request.is_shutdown
                 self._stopping.set()
                 return os.getpid()
         raise Denied("this request is not for a runner")
@@ -237,8 +248,3 @@ def _effective_options(directory: DataDirectory, given: Options) -> Iterator[tup
     endpoint = Endpoint.bind(replace(merged.metrics, port=port), None, option="--metrics")
     with endpoint.socket:
         yield replace(merged, metrics=endpoint.listen), endpoint.socket
-
-
-def _capacity(options: Options) -> Resources:
-    cpu = len(os.sched_getaffinity(0)) if options.cpu is None else options.cpu
-    return Resources(round(cpu * 1000), psutil.virtual_memory().total if options.memory is None else options.memory)

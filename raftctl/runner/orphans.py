@@ -9,6 +9,7 @@ from raftctl.runner.disks.volumes import Volumes
 from raftctl.runner.drivers.containers import paths
 from raftctl.runner.linux import cgroups, strays
 from raftctl.runner.supervisor import client
+from raftctl.runner.task import mark_shutdown
 from raftctl.runner.task_directory import TaskDirectory
 from statemachine.node import instance_file
 from statemachine.node.directory import DataDirectory
@@ -36,7 +37,7 @@ def count(root: Path) -> int:
     return asyncio.run(ask_all())
 
 
-async def tear_down_node(directory: DataDirectory) -> int:
+async def tear_down_node(directory: DataDirectory, *, is_shutdown: bool = False) -> int:
     """Stop every task, remove the node's mounts and network devices, and return how many tasks were running.
 
     A copy of a data directory refers to the original's processes and network devices. So for a copy, this stops only
@@ -44,18 +45,20 @@ async def tear_down_node(directory: DataDirectory) -> int:
     """
     layout.require_known(directory)
     is_original = not instance_file.may_be_a_copy(directory)
-    stopped = await stop_all(directory.tasks, with_strays=is_original)
+    stopped = await stop_all(directory.tasks, with_strays=is_original, is_shutdown=is_shutdown)
     await off_loop(Volumes(directory.disks).unmount_all)
     if is_original:
         await paths.tear_down(paths.ContainerPaths(directory, directory.require_node()))
     return stopped
 
 
-async def stop_all(root: Path, *, with_strays: bool = True) -> int:
-    """Stop every task, wait until they have ended, and return how many there were."""
+async def stop_all(root: Path, *, with_strays: bool = True, is_shutdown: bool = False) -> int:
+    """Stop every task, wait until they have ended, and return their number. In a shutdown, they count as lost."""
     unfinished = _unfinished(root)
     for directory in unfinished:
         directory.require_known()
+        if is_shutdown:
+            mark_shutdown(directory)
     return sum(await asyncio.gather(*(_stop(directory, with_strays) for directory in unfinished)))
 
 

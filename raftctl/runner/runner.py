@@ -78,7 +78,7 @@ class Runner:
         self._changed = Signal()
         self._needs_write = asyncio.Event()
         """An event that is set when there may be something to write to the state store."""
-        self._accepting = True
+        self._accepting, self._is_shutdown = True, False
         self.has_adopted = asyncio.Event()
         """An event that is set once the previous daemon's tasks are adopted, so their disks are known to be in use."""
         self.waiting = 0
@@ -110,11 +110,11 @@ class Runner:
         """Return the number of tasks whose supervisors this daemon is connected to."""
         return sum(task_runner.is_connected for task_runner in self._running.values())
 
-    async def stop_tasks(self) -> None:
-        """Stop every task, start no other, and wait until they have ended."""
-        self._accepting = False
+    async def stop_tasks(self, *, is_shutdown: bool) -> None:
+        """Stop every task, start no other, and wait until they have ended. In a shutdown, they count as lost."""
+        self._accepting, self._is_shutdown = False, is_shutdown
         for task_runner in self._running.values():
-            task_runner.stop()
+            task_runner.stop(is_shutdown=is_shutdown)
         await self._changed.until(lambda: not self._running and not self._unrecorded)
 
     async def await_reports(self, timeout: float) -> None:
@@ -131,8 +131,10 @@ class Runner:
     def _update_task(self, task_id: str) -> None:
         """Pass the cluster's current record of a task to its `TaskRunner`, and stop the task if it is not wanted."""
         task_runner, wanted = self._running[task_id], (self._assigned or {}).get(task_id)
-        if wanted is None or wanted.stop or not self._accepting:
+        if wanted is None or wanted.stop:
             task_runner.stop()
+        elif not self._accepting:
+            task_runner.stop(is_shutdown=self._is_shutdown)
         if wanted:
             task_runner.assign(wanted)
 

@@ -10,6 +10,7 @@ The reasons and notes in a report are stored in the cluster and shown to users, 
 
 import asyncio
 import contextlib
+import os
 import signal
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -41,6 +42,8 @@ _LOST_REASONS = {
     protocol.FENCED: "its lease could not be renewed",
     protocol.TERMINATED: "its supervisor got SIGTERM, as when the machine shuts down",
 }
+_SHUTDOWN = "shutdown"
+"""The empty file in a task's directory which says that the task was stopped because its machine was shutting down."""
 _NODE_OUT_OF_MEMORY = "out of memory: the kernel killed it, because its node had none left"
 
 
@@ -59,7 +62,7 @@ class TaskRunner:
         self._id, self._directory = directory.path.name, directory
         self._prepare, self._spawner, self._report = prepare, spawner, report
         self._assigned: Task | None = None
-        self._stopping = False
+        self._stopping = self._is_shutdown = False
         self._preparing: asyncio.Timeout | None = None
         self._changed = Signal()
         self._pid: int | None = None
@@ -77,8 +80,14 @@ class TaskRunner:
         self._assigned = task
         self._changed.fire()
 
-    def stop(self) -> None:
-        """Ask the task to stop, and cancel its preparation if that is under way. `run` returns once it has ended."""
+    def stop(self, *, is_shutdown: bool = False) -> None:
+        """Ask the task to stop, and cancel its preparation if that is under way. `run` returns once it has ended.
+
+        A task that is stopped only because its machine is shutting down is reported as lost, so its slot is rerun.
+        """
+        if is_shutdown and not self._stopping:
+            self._is_shutdown = True
+            mark_shutdown(self._directory)
         if self._preparing and not self._stopping:
             self._preparing.reschedule(0)
         self._stopping = True
@@ -86,6 +95,13 @@ class TaskRunner:
 
     async def run(self) -> Report:
         """Run the task until it has ended, and return its final report."""
+        report = await self._run()
+        is_shutdown = self._is_shutdown or os.path.exists(self._directory.path / _SHUTDOWN)
+        if is_shutdown and report.state is TaskState.STOPPED:
+            return replace(report, state=TaskState.LOST, reason="it was stopped, because its machine was shutting down")
+        return report
+
+    async def _run(self) -> Report:
         why_lost = None
         try:
             if unstarted := await self._supervise_with_space_retries():
@@ -254,6 +270,12 @@ class SharedOomKills:
                     self._explained.append((launch.shared_oom_counter, number))
                     return replace(report, reason=_NODE_OUT_OF_MEMORY)
         return report
+
+
+def mark_shutdown(directory: TaskDirectory) -> None:
+    """Record that a task is being stopped for a shutdown, for a daemon that reports it only after the reboot."""
+    with contextlib.suppress(OSError):
+        (directory.path / _SHUTDOWN).touch(mode=0o600)
 
 
 def final_report(directory: TaskDirectory, pid: int | None, why_lost: str | None = None) -> Report:

@@ -54,7 +54,9 @@ class Heartbeat:
         on_silence: Callable[[float], None] = lambda _: None,
         claim: IdentityClaim | None = None,
     ) -> None:
-        self._caller, self._description = caller, description
+        self._caller = caller
+        self.description = description
+        """What the node says of itself. If this is changed, the node registers again after its next renewal."""
         self._on_node_assignment, self._on_silence = on_node_assignment, on_silence
         self._claim, self._is_accepted = claim, False
         self._changed = Signal()
@@ -98,7 +100,7 @@ class Heartbeat:
     async def _hold_session(self) -> None:
         """Register, and then renew the session until the cluster no longer has it."""
         await self._claim_identity(_REGISTRATION_TIMEOUT)
-        answer = await self._retry(requests.Register(self._description), _REGISTRATION_TIMEOUT)
+        answer = await self._retry(requests.Register(registered := self.description), _REGISTRATION_TIMEOUT)
         interval = min(answer.ttl / _RENEWALS_PER_TTL, _LONGEST_INTERVAL)
         if answer.error and answer.error != self.error:
             logger.warning("registered, but not ready", cause=answer.error)
@@ -108,12 +110,14 @@ class Heartbeat:
         if answer.error:
             await asyncio.sleep(Backoff(2 * _FIRST_PAUSE, interval).delay_after(self._failures))
             return
-        logger.info("registered, and began a session", address=str(self._description.address), ttl=answer.ttl)
+        logger.info("registered, and began a session", address=str(registered.address), ttl=answer.ttl)
         while self.is_ready:
             await asyncio.sleep(interval)
             timeout = sorted((*_RENEWAL_TIMEOUT_RANGE, interval))[1]
             self.is_ready = await self._retry(requests.Renew(), timeout)
             await self._claim_identity(timeout)
+            if self.is_ready and self.description != registered:
+                return
         logger.warning("this node must register again: its session has expired, or the cluster's node-ttl has changed")
 
     async def _retry(self, request: Request[T], timeout: float) -> T:

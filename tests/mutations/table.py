@@ -768,4 +768,34 @@ MUTATIONS = [
         "second.startswith(first)",
         "False",
     ),
+    Mutation(
+        "test_a_task_that_a_shutdown_stops_gets_one_signal_and_is_rerun_without_using_a_retry",
+        "../raftctl/runner/task.py",
+        "is_shutdown and report.state is TaskState.STOPPED",
+        "False",
+    ),
+    Mutation(
+        "test_a_task_past_its_memory_limit_is_killed_without_a_cgroup",
+        "../raftctl/runner/supervisor/memory.py",
+        "self._kill_largest(sizes)",
+        "pass",
+    ),
+    Mutation(
+        "test_memory_that_a_cgroup_would_not_count_gets_no_task_killed",
+        "../raftctl/runner/supervisor/memory.py",
+        "if _may_be_in_vfork(pid):",
+        "if False:",
+    ),
+    Mutation(
+        "test_memory_that_a_cgroup_would_not_count_gets_no_task_killed",
+        "../raftctl/runner/supervisor/memory.py",
+        "resident if share is None else share",
+        "resident",
+    ),
+    Mutation(
+        "test_a_node_offers_what_its_cgroups_allow_and_follows_a_change",
+        "node/heartbeat.py",
+        "self.description != registered",
+        "False",
+    ),
 ]

@@ -52,6 +52,7 @@ def shapes(cluster, folder):
         ask(f"node {command}", "n2")
     ask("node label", "n2", "zone=east")
 
+    ask("systemd install", "--output", folder / "units")
     ask("config ls")
     ask("config set", "quota", "1GiB")
     ask("kv put", "key", "value")

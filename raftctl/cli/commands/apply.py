@@ -111,8 +111,8 @@ def _consequences(change: sm.JobChange, verb: str) -> Iterator[str]:
 
 def _warn(changes: list[sm.JobChange]) -> None:
     for change in changes:
-        if change.warning:
-            printing.say(f"warning: job {change.name}: {change.warning}.")
+        for warning in filter(None, [change.warning, *change.unenforced]):
+            printing.say(f"warning: job {change.name}: {warning}.")
 
 
 def _describe(change: sm.JobChange) -> str:

@@ -14,6 +14,7 @@ from raftctl.cli.support import printing, values
 from raftctl.cli.support.invocation import Command, Invocation, option_set, require_node
 from raftctl.daemon import control
 from raftctl.daemon.config import DaemonConfig, Options, Progress, Ready
+from raftctl.daemon.systemd import logind
 from statemachine.client.api.nodes import DRAIN_DEADLINE
 from statemachine.client.jobspec.text_files import decode
 from statemachine.client.rpc.connection import dialling_for
@@ -33,8 +34,8 @@ _node_options = option_set(
     click.option("--advertise", metavar="HOST[:PORT]", help="The address at which other nodes reach this one."),
     click.option("--name", metavar="NAME", help="This node's name (the host name, made unique)."),
     click.option("--label", "labels", type=values.PAIR, multiple=True, help="A label for constraints to match."),
-    click.option("--cpu", type=values.CORES, help="The cores to offer to tasks (all of the machine's)."),
-    click.option("--memory", type=values.SIZE, help="The memory to offer to tasks (all of the machine's)."),
+    click.option("--cpu", type=values.CORES, help="The cores to offer to tasks (all that it may use)."),
+    click.option("--memory", type=values.SIZE, help="The memory to offer to tasks (all that it may use)."),
     click.option("--keep-tasks", type=values.whole(0, 2**31), help="How many ended tasks' files to keep (10000)."),
     click.option(
         "--keep-tasks-for",
@@ -95,11 +96,12 @@ def start(invocation: Invocation, /, peers: list[Address] | None, **options: Any
 
 @click.command(cls=Command)
 @click.option("--kill-tasks", is_flag=True, help="Stop this node's tasks too.")
+@click.option("--shutdown", is_flag=True, help="Stop its tasks too, and count them as lost, so that they are rerun.")
 @click.option("--drain", is_flag=True, help="Move its tasks away first. It takes tasks again when it is next started.")
 @click.option(
     "--deadline", type=values.DURATION, default=DRAIN_DEADLINE, help="How long a drain waits for batch tasks (10m)."
 )
-def stop(invocation: Invocation, kill_tasks: bool, drain: bool, deadline: float) -> None:
+def stop(invocation: Invocation, kill_tasks: bool, shutdown: bool, drain: bool, deadline: float) -> None:
     """Stop this node's daemon. Its tasks keep running."""
     from raftctl.runner import orphans
 
@@ -111,10 +113,15 @@ def stop(invocation: Invocation, kill_tasks: bool, drain: bool, deadline: float)
             control.begin_drain(directory, invocation.request_timeout, deadline)
             follow_drain(cluster, name)
     if was_running:
-        control.stop(directory, invocation.request_timeout, kill_tasks=kill_tasks)
-    elif kill_tasks:
+        try:
+            control.stop(directory, invocation.request_timeout, kill_tasks=kill_tasks or shutdown, is_shutdown=shutdown)
+        finally:
+            if shutdown:  # The daemon may be stuck or have died, and the machine is going down all the same.
+                asyncio.run(orphans.stop_all(directory.tasks, with_strays=False, is_shutdown=True))
+    elif kill_tasks or shutdown:
         with directory.locked():
-            printing.say(f"Stopped {asyncio.run(orphans.tear_down_node(directory))} of its tasks.")
+            stopped = asyncio.run(orphans.tear_down_node(directory, is_shutdown=shutdown))
+        printing.say(f"Stopped {stopped} of its tasks.")
     message = f"Stopped {name}." if was_running else f"{name} is not running."
     if not invocation.wants_json and (left := orphans.count(directory.tasks)):
         message += f" It has {printing.counted(left, 'task')} still running, which `raftctl stop --kill-tasks` ends."
@@ -152,6 +159,11 @@ def _bring_up(invocation: Invocation, action: Any, *, foreground: bool, **option
         invite = cluster.nodes.invite() if is_new and action == "bootstrap" else None
     document = {"changed": not was_running, "ready": ready, "node": status.node, "invite": invite}
     invocation.show(document, lambda: _describe(status, invite, ready=ready, was_running=was_running))
+    if not was_running and (cause := logind.why_killed_at_logout()):
+        printing.say(
+            f"warning: this node and its tasks will be killed at logout, because {cause}.\n"
+            "To keep them running, run `raftctl systemd install`, and then the commands that it prints."
+        )
     if not ready:
         printing.say(f"{status.node.name} has started, and is {_waiting(status)}.")
     if is_new and not ready:

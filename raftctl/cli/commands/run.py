@@ -114,12 +114,12 @@ def run(
             job = sm.Job(name=name, command=command, each=items, env=dict(env), constraints=constraints, **options)
             if detach:
                 invocation.show(await _submit(cluster, job), lambda: print(name))
-                with contextlib.suppress(sm.Error):
-                    if warning := (await cluster.jobs.why(name)).warning:
-                        printing.say(f"warning: {warning}.")
+                await _warn(cluster, name, of_misfit=True)
                 return 0
             signalled = _catch_signals()  # Before submitting, or Ctrl-C could leave a committed job running.
             submitted = await _submit(cluster, job)
+            if options["resources"]:  # A job that fits on no node is explained while it is followed.
+                await _warn(cluster, name, of_misfit=False)
             # Until an attempt that may be retried has ended, nobody knows whether its output is the slot's.
             streaming = submitted.slots == 1 and not job.retries
             code = await _follow(invocation, cluster, submitted, signalled, folder, streaming=streaming)
@@ -154,6 +154,16 @@ async def _submit(cluster: sm.AsyncCluster, job: sm.Job) -> sm.JobInfo:
         return await cluster.jobs.submit(job)
     except sm.OutcomeUnknown as error:
         raise sm.OutcomeUnknown(f"{error}\nSee whether `raftctl job ls` shows {job.name}.") from None
+
+
+async def _warn(cluster: sm.AsyncCluster, name: str, *, of_misfit: bool) -> None:
+    """Say which of a job's limits are not enforced and, with `of_misfit`, if no node could ever take its tasks."""
+    with contextlib.suppress(sm.Error):
+        why = await cluster.jobs.why(name)
+        if of_misfit and why.warning:
+            printing.say(f"warning: {why.warning}.")
+        for warning in why.unenforced:
+            printing.say(f"warning: job {name}: {warning}.")
 
 
 def _catch_signals() -> "asyncio.Future[int]":

@@ -2,13 +2,17 @@
 
 With cgroups version 1, a task's group is a child of the daemon's own. Version 2 lets a group hold either processes or
 children with limits, and systemd must be able to put the next daemon in the unit's group. So with version 2, a task's
-group is inside a group called `raftctl`: either one that was delegated beside the daemon's own, or, for root, one at
-the top of the hierarchy.
+group is inside a group called `raftctl`. That is beside the daemon's own if it has been delegated there, or if an
+ordinary user's daemon may create it, as under the user's own service manager. For root, it is otherwise at the top of
+the hierarchy.
+
+Without the memory controller, a task's supervisor enforces its memory limit (`supervisor/memory.py`).
 """
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Self
 
@@ -70,28 +74,49 @@ class ContainerCgroup(NamedTuple):
 class Cgroups:
     """Plans and creates tasks' cgroups."""
 
-    def __init__(self, parents: dict[str, Parent], own_oom_counter: str = _SYSTEM_OOM_COUNTER) -> None:
+    def __init__(
+        self, parents: dict[str, Parent], own_oom_counter: str = _SYSTEM_OOM_COUNTER, enclosing: Sequence[Path] = ()
+    ) -> None:
         self._parents, self._own_oom_counter = parents, own_oom_counter
+        self._enclosing = enclosing
+        """The groups whose limits apply to tasks: the daemon's, the parent of the tasks' groups, and all above them."""
 
     @classmethod
     def discover(cls, proc: Path = Path("/proc/self")) -> Self:
         """Find out which cgroups this process may create groups in, without changing anything."""
         parents: dict[str, Parent] = {}
-        counter = _SYSTEM_OOM_COUNTER
+        counter, enclosing = _SYSTEM_OOM_COUNTER, list[Path]()
         with contextlib.suppress(OSError):
             for controllers, top, own in _hierarchies(proc):
                 counter = next((str(own / name) for name in _OOM_COUNTERS.values() if (own / name).exists()), counter)
+                if controllers is None or {"cpu", "memory"} & set(controllers):
+                    enclosing += (group for group in (own, *own.parents) if group.is_relative_to(top))
                 if controllers is not None:
                     parents |= {name: Parent(own, 1) for name in controllers if os.access(own, os.W_OK)}
                 elif parent := _version_2_parent(top, own):
-                    offered = (top if parent.parent == top else parent) / "cgroup.controllers"
+                    enclosing.append(parent)
+                    may_enable = os.access(parent.parent / "cgroup.subtree_control", os.W_OK)
+                    offered = (parent.parent if may_enable else parent) / "cgroup.controllers"
                     parents |= {name: Parent(parent, 2) for name in offered.read_text().split()}
-        return cls({name: parent for name, parent in parents.items() if name in CONTROLLERS}, counter)
+        return cls({name: parent for name, parent in parents.items() if name in CONTROLLERS}, counter, enclosing)
+
+    @property
+    def unenforced(self) -> tuple[str, ...]:
+        """The names of the limits that this node can't enforce in any way."""
+        return tuple(word for name, word in CONTROLLERS.items() if name not in self._parents and name != "memory")
+
+    def cap(self, controller: str, amount: int) -> int:
+        """Lower an amount of "cpu" in millicores, or of "memory" in bytes, to what the node's cgroups allow now."""
+        read = {"cpu": _cpu_limits, "memory": _memory_limits}[controller]
+        return min([amount, *(limit for group in self._enclosing for limit in read(group))])
 
     def check(self) -> HealthCheck:
         """Report which limits are enforced. A node that can't enforce them is healthy, and runs tasks without them."""
-        if missing := ", ".join(word for name, word in CONTROLLERS.items() if name not in self._parents):
-            return HealthCheck("limits", True, f"not enforced for {missing}: this daemon may not use cgroups")
+        gaps = [f"not enforced for {', '.join(self.unenforced)}"] if self.unenforced else []
+        if "memory" not in self._parents:
+            gaps.append("memory is enforced by watching")
+        if gaps:
+            return HealthCheck("limits", True, f"{', and '.join(gaps)}: this daemon has no cgroup for that")
         return HealthCheck("limits", True, f"enforced, with cgroups v{self._parents['memory'].version}")
 
     def plan(self, task: str, limits: Limits) -> ProcessCgroups:
@@ -101,7 +126,7 @@ class Cgroups:
         counter = None
         if memory := groups.get("memory"):
             counter = str(memory / _OOM_COUNTERS[self._parents["memory"].version])
-        unenforced = [CONTROLLERS[name] for name in wanted if name not in groups]
+        unenforced = [CONTROLLERS[name] for name in wanted if CONTROLLERS[name] in self.unenforced]
         return ProcessCgroups(list(dict.fromkeys(map(str, groups.values()))), counter, unenforced)
 
     def shared_oom_counter(self, groups: list[str]) -> str:
@@ -122,7 +147,7 @@ class Cgroups:
         unenforced, counter = self.plan(task, limits).unenforced, None
         if memory := self._parents.get("memory"):  # runc makes this group whether or not there is a limit.
             counter = str(self._group("memory", task) / payload / _OOM_COUNTERS[memory.version])
-        stated = _stated(limits).items()
+        stated = self._amounts(limits).items()
         resources = {name: _resource(name, amount) for name, amount in stated if name in self._parents}
         hierarchies, name = list(_hierarchies(proc)), f"raftctl-{task}"
         tops = [top for controllers, top, _ in hierarchies if controllers is None]
@@ -134,7 +159,7 @@ class Cgroups:
 
     def create(self, task: str, limits: Limits, *, for_container: bool = False) -> None:
         """Create a task's cgroups, and write its limits to them."""
-        for name, stated in _stated(limits).items():
+        for name, stated in self._amounts(limits).items():
             amount = min(stated + _RUNC_THREADS, _MAX_PIDS) if for_container and name == "pids" else stated
             if parent := self._parents.get(name):
                 if parent.version == 2:
@@ -143,6 +168,13 @@ class Cgroups:
                 for file, value in _settings(name, amount, parent.version):
                     if "sw" not in file or (group / file).exists():  # The kernel may not account for swap.
                         (group / file).write_text(str(value))
+
+    def _amounts(self, limits: Limits) -> dict[str, int]:
+        """Return the limits to set, by controller. Version 1 refuses a CPU quota above that of an enclosing group."""
+        amounts = _stated(limits)
+        if "cpu" in amounts and (parent := self._parents.get("cpu")) and parent.version == 1:
+            amounts["cpu"] = self.cap("cpu", amounts["cpu"])
+        return amounts
 
     def _group(self, controller: str, task: str) -> Path:
         return self._parents[controller].path / f"raftctl-{task}"
@@ -160,6 +192,34 @@ def _stated(limits: Limits) -> dict[str, int]:
     """Return the limits that a job states, by controller."""
     amounts = {"cpu": limits.millicores, "memory": limits.memory, "pids": limits.processes}
     return {name: amount for name, amount in amounts.items() if amount}
+
+
+def _cpu_limits(group: Path) -> list[int]:
+    """Return a group's CPU quota in millicores, if it has one. No quota is "max" in version 2, and -1 in version 1."""
+    match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
+        case [quota, period] if quota.isdecimal():
+            return [int(quota) * 1000 // int(period)]
+    return []
+
+
+def _memory_limits(group: Path) -> list[int]:
+    """Return a group's memory limits in bytes.
+
+    Above `memory.high`, processes are throttled almost to a halt. Version 1 states the lowest limit of the group and
+    its ancestors, including those that a container cannot see.
+    """
+    words = _words(group / "memory.max") + _words(group / "memory.high")
+    if own := _words(group / "memory.limit_in_bytes"):
+        pairs = itertools.pairwise(_words(group / "memory.stat"))
+        words += own + [value for name, value in pairs if name == "hierarchical_memory_limit"]
+    return [int(word) for word in words if word.isdecimal()]
+
+
+def _words(file: Path) -> list[str]:
+    """Return the words in a cgroup's file, or none if the group lacks that file."""
+    with contextlib.suppress(OSError):
+        return file.read_text().split()
+    return []
 
 
 def _quota(millicores: int) -> int:
@@ -199,7 +259,9 @@ def _version_2_parent(top: Path, own: Path) -> Path | None:
     Moving a process takes write access to `cgroup.procs` in a common ancestor of its old and its new group.
     """
     beside = own.parent / _PARENT
-    needed = beside, beside / "cgroup.subtree_control", own.parent / "cgroup.procs"
+    # Root could create the group in any slice, but only an ordinary user's right to do so is a delegation.
+    holder = own.parent if os.geteuid() and not beside.exists() else beside
+    needed = holder, holder / "cgroup.subtree_control", own.parent / "cgroup.procs"
     if top in own.parent.parents and all(os.access(path, os.W_OK) for path in needed):
         return beside
     # Only the host's root group, which has no type, may hold both processes and children with limits.

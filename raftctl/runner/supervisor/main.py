@@ -3,8 +3,9 @@
 A supervisor runs in the task's directory and holds that directory's lock until it exits. It reads the `launch` file,
 creates the `claim` file, and starts the sidecars and the payload, which is the job's own command. Then one thread waits
 in `select`: it copies output to files, reaps children, answers daemons on its socket, and checks the timeout, the disk
-limit and the lease fence. When the payload has exited or must be stopped, the supervisor stops every remaining process,
-writes the result into the claim, and exits. `protocol.py` describes the files and the socket.
+limit, the lease fence, and the memory limit if no cgroup enforces that. When the payload has exited or must be stopped,
+the supervisor stops every remaining process, writes the result into the claim, and exits. `protocol.py` describes the
+files and the socket.
 
 It maintains these invariants:
 
@@ -34,6 +35,7 @@ from raftctl.runner.supervisor import oom, ports, protocol
 from raftctl.runner.supervisor.capture import Capture, ResultCapture
 from raftctl.runner.supervisor.child import Child
 from raftctl.runner.supervisor.fence import Fence
+from raftctl.runner.supervisor.memory import MemoryWatcher
 from raftctl.runner.supervisor.runc import RuncRuntime
 from raftctl.runner.supervisor.signals import ContainerSignals, ProcessSignals
 from raftctl.runner.supervisor.socket import ControlSocket
@@ -102,6 +104,7 @@ class Supervisor:
         storage = launch.get("storage") or {"folders": [], "layers": [], "disks": [], "limit": 0}
         self._space = SpaceWatcher(storage, self._socket)
         self._recent_kills = oom.RecentKills(launch.get("shared_oom_counter"))
+        self._memory = MemoryWatcher(0 if launch["oom_counter"] else launch["memory_limit"])
         self._disowned = self._terminated = False
         self._signal_pipe, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -117,8 +120,9 @@ class Supervisor:
         if ending:
             self._stop_processes(self._payload_processes)
         self._wait(lambda: self._payload.exit_code is not None or not self._payload.pid)
-        oom_kills, is_killed = oom.count_kills(self._launch["oom_counter"]), self._payload.exit_code == _KILLED
-        kills_before, kills_after = self._recent_kills.span() if is_killed and not ending else (0, 0)
+        oom_kills = oom.count_kills(self._launch["oom_counter"]) + self._memory.kills
+        is_killed = self._payload.exit_code == _KILLED
+        kills_before, kills_after = self._recent_kills.span() if is_killed and not (ending or oom_kills) else (0, 0)
         exit_: dict[str, object] = {
             "pid": self._socket.pid,
             "exit_code": self._payload.exit_code,
@@ -351,7 +355,7 @@ class Supervisor:
         while not (should_check and condition()) and (left := deadline - time.monotonic()) > 0:
             pipes = {capture.pipe: capture for capture in self._captures if not capture.is_paused}
             is_idle = self._socket.is_connected and not any(capture.is_behind for capture in self._captures)
-            due = max(0, min(self._space.due, self._recent_kills.due) - time.monotonic())
+            due = max(0, min(self._space.due, self._recent_kills.due, self._memory.due) - time.monotonic())
             timeout = min(left, due, _NEVER if is_idle else _DISOWN_CHECK_INTERVAL)
             timeout = min(timeout, self._fence.timeout()) if self._fence else timeout
             timeout = min(timeout, _KILL_PAUSE) if self._signals.poll() else timeout
@@ -366,6 +370,7 @@ class Supervisor:
                     self._socket.handle(descriptor)
             self._space.step()
             self._recent_kills.step()
+            self._memory.step()
             should_check = not pipes.keys() >= set(ready) or self._is_fenced() or self._space.verdict is not None
             if time.monotonic() - checked_at >= _DISOWN_CHECK_INTERVAL:
                 checked_at = time.monotonic()

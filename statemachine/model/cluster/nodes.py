@@ -66,7 +66,10 @@ class Drain(Record):
 
 
 class DriverStatus(Record):
-    """Whether a node can use an optional task driver, such as the container driver, and if not, why."""
+    """Whether a node can use an optional task driver, such as the container driver, and if not, why.
+
+    A node also reports one for each resource limit that it cannot enforce: see `scheduling/unenforced.py`.
+    """
 
     driver: str
     state: Literal["lacking", "starting", "failing", "ready"]

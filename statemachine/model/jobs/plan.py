@@ -19,6 +19,7 @@ from statemachine.model.jobs import commands, edits, records as jobs, schedules,
 from statemachine.model.jobs.edits import Edit, Effect
 from statemachine.model.jobs.records import JobState
 from statemachine.model.jobs.spec import JobSpec, Service, ShippedFile
+from statemachine.model.scheduling import unenforced
 from statemachine.model.scheduling.eligibility import demands, refusal
 from statemachine.model.scheduling.ready_gate import with_task
 from statemachine.model.scheduling.scheduler import load
@@ -66,6 +67,8 @@ class JobChange(msgspec.Struct, frozen=True):
     """Whether the job's schedule was stopped, and stays so."""
     next_runs: list[datetime] = []
     """The next three times of the job's own schedule, in its time zone. The client computes them."""
+    unenforced: list[str] = []
+    """A message for each of the job's limits that is not enforced on some node that could take its tasks."""
 
 
 class _Forecast:
@@ -117,7 +120,7 @@ def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
     # A service's tasks keep their room while the new ones start, unless it updates stop-first.
     stopped = {spec.name for spec in replaced if not _keeps_its_tasks(view, spec)}
     room = _Forecast(view, (yield from _room_without(view, stopped)))
-    budget, found = _MAX_FORECAST, []
+    budget, found, lacking = _MAX_FORECAST, [], unenforced.by_limit(view)
     for spec in wanted:
         job, misfit = view.get(jobs.jobs, spec.name), why.never_fits(view, spec)
         warning = misfit.message if misfit else None
@@ -131,7 +134,7 @@ def preview(view: View, wanted: tuple[JobSpec, ...]) -> Steps[list[JobChange]]:
             change = replace(change, iteration=gone.iteration, expired=gone.state, warning=None)
         if spec.schedule and job and job.is_scheduled and change.effect != "new_iteration":
             change = replace(change, schedule_stopped=view.get(schedules.schedule_states, spec.name) is None)
-        found.append(change)
+        found.append(replace(change, unenforced=unenforced.warnings(spec, lacking)))
         yield
     return found
 

@@ -20,6 +20,7 @@ from statemachine.model.jobs import edits, history, outages, records as jobs, sc
 from statemachine.model.jobs.records import Cause, Iteration, JobRecord, JobState, Phase, Stage
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.model.reasons import Reason
+from statemachine.model.scheduling import unenforced
 from statemachine.model.services import reconciler as services
 from statemachine.model.services.diff import compute_diff
 from statemachine.model.texts import quoted
@@ -141,6 +142,9 @@ class Why(msgspec.Struct, frozen=True):
         """Fill in missing `details` with the code `unknown`, because a gateway of release 0.1 sends none."""
         self.details.extend(Reason("unknown", message) for message in self.reasons[len(self.details) :])
 
+    unenforced: list[str] = []
+    """A message for each of the job's limits that is not enforced on some node that could take its tasks."""
+
 
 def summarise(job: JobRecord, why_waiting: str | None = None, next_run_at: datetime | None = None) -> JobInfo:
     """Build a job's `JobInfo` from its record. `why_waiting` is its reason, unless it has failed or stopped."""
@@ -212,6 +216,8 @@ def why(view: View, reference: str) -> Why:
         details += jobs_why.obstacles(view, coming)
     warning, messages = misfit.message if misfit else None, [reason.message for reason in details]
     found = Why(job.name, job.state, messages, warning, failed.id if failed else None, details=details)
+    if (spec := jobs.current_spec(view, coming)).limits.millicores or spec.limits.processes:
+        found = replace(found, unenforced=unenforced.warnings(spec, unenforced.by_limit(view)))
     if job.rollout is None:
         return found
     running = sum(task.state is TaskState.RUNNING for _, task in view.find(tasks.by_slot, job.name))

@@ -291,6 +291,8 @@ class StopNode(Request[int], tag="StopNode"):
 
     node: str
     kill_tasks: bool
+    is_shutdown: bool = False
+    """Whether the machine is shutting down, so that the tasks that are stopped count as lost."""
 
 
 ForLeader = store.Submit | ReadIndex | LiveVoters | HandOver | RemoveNode | DemoteNode

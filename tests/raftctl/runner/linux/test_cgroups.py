@@ -32,7 +32,8 @@ class Tree:
 
 
 @pytest.fixture
-def tree(tmp_path):
+def tree(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 0)  # Whoever runs the test may write to the whole tree, as root may.
     return Tree(tmp_path)
 
 
@@ -89,7 +90,7 @@ def test_under_v2_a_restart_still_finds_controllers_that_no_task_has_needed_yet(
 
 
 def test_under_v2_a_controller_that_was_not_delegated_is_named(tree):
-    tree.group("raftctl.slice")
+    tree.group("raftctl.slice", controllers="memory pids")
     tree.group(BESIDE, controllers="memory pids")
 
     found = tree.discover(f"0::/{UNIT}")
@@ -102,7 +103,7 @@ def test_under_v2_a_controller_that_was_not_delegated_is_named(tree):
 def test_under_v2_a_containers_top_that_holds_processes_is_not_used(tree, own):
     tree.group("", procs="1\n")
 
-    assert tree.discover(f"0::{own}").plan("t1", LIMITS) == ([], None, ["cpu", "memory", "processes"])
+    assert tree.discover(f"0::{own}").plan("t1", LIMITS) == ([], None, ["cpu", "processes"])
 
 
 def test_under_v2_a_container_is_in_its_tasks_group_although_a_v1_hierarchy_is_mounted_too(tree, tmp_path):
@@ -123,7 +124,7 @@ def test_a_daemon_that_may_not_use_cgroups_says_so_and_is_healthy(tree, monkeypa
     check = tree.discover(f"0::/{UNIT}").check()
 
     assert check.ok
-    assert check.detail == "not enforced for cpu, memory, processes: this daemon may not use cgroups"
+    assert check.detail.startswith("not enforced for cpu, processes, and memory is enforced by watching")
 
 
 def test_under_v1_a_task_is_a_child_of_the_daemons_group_also_in_a_container(tree):
@@ -134,3 +135,44 @@ def test_under_v1_a_task_is_a_child_of_the_daemons_group_also_in_a_container(tre
 
     assert settings(own / "raftctl-t1") == {"cpu.cfs_period_us": "100000", "cpu.cfs_quota_us": "1000"}
     assert found.plan("t2", Limits()) == ([], None, [])
+
+
+def test_under_v2_an_ordinary_user_makes_a_group_beside_its_own_where_that_is_delegated(tree, monkeypatch):
+    manager = "user.slice/user-1000.slice/user@1000.service"
+    tree.group("", is_root=True)
+    tree.group("user.slice/user-1000.slice")
+    delegated = tree.group(f"{manager}/app.slice", controllers="memory pids")
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    monkeypatch.setattr(os, "access", lambda path, _: path.exists() and path.is_relative_to(tree.top / manager))
+
+    in_scope = tree.discover(f"0::/{manager}/app.slice/run-1.scope").plan("t1", LIMITS)
+    in_session = tree.discover("0::/user.slice/user-1000.slice/session-1.scope").plan("t1", LIMITS)
+
+    assert (in_scope.groups, in_scope.unenforced) == ([str(delegated / "raftctl/raftctl-t1")], ["cpu"])
+    assert (in_session.groups, in_session.unenforced) == ([], ["cpu", "processes"])
+
+
+@pytest.mark.parametrize("limited", ["", "raftctl.slice", UNIT, BESIDE])
+@pytest.mark.parametrize("memory_file", ["memory.max", "memory.high"])
+def test_under_v2_the_lowest_limit_of_any_enclosing_group_caps_a_node(tree, limited, memory_file):
+    for path in ("", "raftctl.slice", UNIT, BESIDE):
+        (tree.group(path) / "cpu.max").write_text("max 100000\n")
+        (tree.group(path) / "memory.max").write_text("max\n" if path else f"{2**32}\n")
+    found = tree.discover(f"0::/{UNIT}")
+    assert (found.cap("cpu", 8000), found.cap("memory", 2**40)) == (8000, 2**32)
+
+    (tree.top / limited / "cpu.max").write_text("75000 50000\n")
+    (tree.top / limited / memory_file).write_text(f"{2**29}\n")
+
+    assert (found.cap("cpu", 8000), found.cap("memory", 2**40)) == (1500, 2**29)
+    assert (found.cap("cpu", 1000), found.cap("memory", 2**20)) == (1000, 2**20)
+
+
+def test_under_v1_a_memory_limit_that_a_container_cannot_see_caps_a_node(tree):
+    tree.top.mkdir()
+    (tree.top / "memory.limit_in_bytes").write_text(f"{2**63 - 4096}\n")
+    (tree.top / "memory.stat").write_text(f"cache 1\nhierarchical_memory_limit {2**29}\nhierarchical_memsw_limit 7\n")
+
+    found = tree.discover("4:memory:/pods/1", "cgroup cgroup rw,memory", root="/pods/1")
+
+    assert found.cap("memory", 2**40) == 2**29
