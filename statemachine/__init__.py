@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from statemachine.embedded.replica import AsyncReplica as AsyncReplica
     from statemachine.model.cluster.config import Setting as Setting
     from statemachine.model.cluster.drains import DrainProgress as DrainProgress
+    from statemachine.model.cluster.rotation import CaInfo as CaInfo
     from statemachine.model.cluster.users import UserInfo as UserInfo
     from statemachine.model.containers.subnets import NetworkInfo as NetworkInfo
     from statemachine.model.disks.views import DiskInfo as DiskInfo
@@ -76,11 +77,13 @@ if TYPE_CHECKING:
         Why as Why,
     )
     from statemachine.model.services.endpoints import ServiceAddress as ServiceAddress
+    from statemachine.node.rotation import trust_ca as trust_ca, trust_ca_async as trust_ca_async
     from statemachine.replica.watch.rows import RowChange as RowChange
     from statemachine.runtime.logs import enable_logging as enable_logging
 else:
     _LAZY = {
         "AsyncReplica": "embedded.replica",
+        "CaInfo": "model.cluster.rotation",
         "DiskInfo": "model.disks.views",
         "DrainProgress": "model.cluster.drains",
         "Fetched": "client.api.results",
@@ -102,6 +105,8 @@ else:
         "TaskStory": "client.api.jobs",
         "Why": "model.jobs.views",
         "enable_logging": "runtime.logs",
+        "trust_ca": "node.rotation",
+        "trust_ca_async": "node.rotation",
     }
 
     _LOADED = [name for name, value in globals().items() if getattr(value, "__module__", "").startswith(__name__)]

@@ -86,19 +86,22 @@ class Certificate(NamedTuple):
 
     @classmethod
     def read(cls, content: bytes, authority: bytes) -> Self:
-        """Parse the certificate in a file's content. Raises `ValueError` unless the CA `authority` issued it."""
+        """Parse the certificate in a file's content. Raises `ValueError` unless a CA in `authority` issued it."""
         try:
             found = x509.load_pem_x509_certificate(content)
         except (ValueError, x509.InvalidVersion):
             raise ValueError("it does not hold a certificate") from None
-        try:
-            found.verify_directly_issued_by(x509.load_pem_x509_certificate(authority))
-        except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
-            raise ValueError("it does not chain to the cluster's CA") from None
+        if not _is_issued_by(found, authority):
+            raise ValueError("it does not chain to the cluster's CA")
         names = [each.value for each in found.extensions if isinstance(each.value, x509.SubjectAlternativeName)]
         hosts = frozenset(str(name.value) for group in names for name in group)
         pem = found.public_bytes(serialization.Encoding.PEM)
         return cls(pem, _identity(found), hosts, found.not_valid_before_utc, found.not_valid_after_utc)
+
+
+def is_issued_by(der: bytes, authority: bytes) -> bool:
+    """Return whether a DER certificate that TLS has accepted was issued by a CA in `authority`."""
+    return _is_issued_by(x509.load_der_x509_certificate(der), authority)
 
 
 def self_signed(key: bytes) -> bytes:
@@ -187,6 +190,14 @@ def _certificate_builder(
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
     )
+
+
+def _is_issued_by(certificate: x509.Certificate, authorities: bytes) -> bool:
+    for authority in x509.load_pem_x509_certificates(authorities):
+        with contextlib.suppress(ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
+            certificate.verify_directly_issued_by(authority)
+            return True
+    return False
 
 
 def _identity(certificate: x509.Certificate) -> Identity:

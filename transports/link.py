@@ -32,6 +32,8 @@ class Link(ABC):
         """The other end's identity, or None unless it showed a certificate that the cluster's CA issued."""
         self.key = ""
         """The fingerprint of the key that the other end has proved it holds, even if its certificate is unverified."""
+        self.certificate = b""
+        """The certificate that the other end showed, in DER, if the link has a `key`."""
         self.descriptor: int | None = None
         """The file descriptor of the link's socket, or None if it has no socket."""
         self.is_admitted = False

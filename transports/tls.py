@@ -68,12 +68,6 @@ def unauthenticated_context(key: bytes) -> ssl.SSLContext:
     return server_context(certificate, (certificate, key))
 
 
-def load_credential(context: ssl.SSLContext, credential: Credential) -> None:
-    """Make `context` present this certificate on new links. Links that are already open are not affected."""
-    with _as_file(b"\n".join(credential)) as path:
-        context.load_cert_chain(path)
-
-
 def why_unreachable(error: BaseException) -> str:
     """Return a short explanation, for users, of an error that was raised while dialling."""
     if isinstance(error, ssl.SSLCertVerificationError):
@@ -106,13 +100,21 @@ async def dial(address: Address, context: ssl.SSLContext, *, with_key: bool = Tr
     return link
 
 
-async def serve(listener: socket.socket, context: ssl.SSLContext, handler: Callable[[Link], Awaitable[None]]) -> None:
-    """Accept TLS connections, run `handler` with each link, and close the link when the handler returns."""
+async def serve(
+    listener: socket.socket,
+    context: ssl.SSLContext | Callable[[], ssl.SSLContext],
+    handler: Callable[[Link], Awaitable[None]],
+) -> None:
+    """Accept TLS connections, run `handler` with each link, and close the link when the handler returns.
+
+    A context cannot stop trusting a CA, so `context` may be a function that returns the one for the next connection.
+    """
 
     async def open_link(connection: socket.socket) -> Link:
         link = _TlsLink()  # Created here, because uvloop returns its own wrapper instead of this protocol.
+        current = context if isinstance(context, ssl.SSLContext) else context()
         await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: link, connection, ssl=context, ssl_handshake_timeout=HANDSHAKE_TIMEOUT
+            lambda: link, connection, ssl=current, ssl_handshake_timeout=HANDSHAKE_TIMEOUT
         )
         return link
 
@@ -139,6 +141,7 @@ class _TlsLink(StreamLink):
         session: ssl.SSLObject = transport.get_extra_info("ssl_object")
         identity = _identify(session) if self._with_key else _identify_by_name(session)
         self.key = identity.key if identity else ""
+        self.certificate = (session.getpeercert(binary_form=True) or b"") if self.key else b""
         if identity and session.context.verify_mode != ssl.CERT_NONE:
             self.peer = identity
         else:
@@ -174,7 +177,8 @@ def _configure(context: ssl.SSLContext, authority: bytes | None, credential: Cre
     if authority:
         context.load_verify_locations(cadata=authority.decode("ascii"))
     if credential:
-        load_credential(context, credential)
+        with _as_file(b"\n".join(credential)) as path:
+            context.load_cert_chain(path)
     return context
 
 

@@ -28,6 +28,7 @@ _COMMANDS = {
     "lock": ["lock"],
     "secret": ["secret"],
     "user": ["user"],
+    "ca": ["ca"],
     "events": ["events"],
     "snapshot": ["snapshot", "recover"],
     "completion": ["completion"],

@@ -101,7 +101,9 @@ class Daemon:
         self, context: NodeContext, apps: tuple[App, ...], options: Options, store: StateStore, spawner: Spawner
     ) -> None:
         self._context = context
-        self.roles = RoleManager(context, apps, lambda: RunnerRole(context, self._heartbeat, self._answer))
+        self.roles = RoleManager(
+            context, apps, lambda: RunnerRole(context, self._caller, self._heartbeat, self._answer)
+        )
         self._caller = Caller(partial(Connection, self.roles.open_link, answer=partial(dispatch.answer, self._answer)))
         labels = tuple(sorted((options.labels or {}).items()))
         cgroups = Cgroups.discover()

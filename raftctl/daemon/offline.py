@@ -20,16 +20,20 @@ def checks(directory: DataDirectory, node: NodeFile) -> list[HealthCheck]:
     """Check that the cluster is reachable, and check the node's certificate, free space and running tasks."""
     certificate = None
     with contextlib.suppress(OSError, ValueError):
-        certificate = Certificate.read(directory.certificate.read_bytes(), node.authority.encode())
+        certificate = Certificate.read(directory.certificate.read_bytes(), _authorities(node))
     tasks = orphans.tasks_check(orphans.count(directory.tasks))
     return [asyncio.run(_dial_cluster(node)), expiry_check(certificate), disk_check(directory.path), tasks]
+
+
+def _authorities(node: NodeFile) -> bytes:
+    return "".join(node.trusted.authorities).encode()
 
 
 async def _dial_cluster(node: NodeFile) -> HealthCheck:
     addresses = all_routes(node.managers, node.dialled) or list(filter(None, [node.address]))
     if not addresses:
         return HealthCheck("cluster", False, "it has no address until this node starts")
-    dial = partial(dial_manager, partial(tls.dial, context=tls.client_context(node.authority.encode())))
+    dial = partial(dial_manager, partial(tls.dial, context=tls.client_context(_authorities(node))))
     try:
         address, link = await dialling.first_to_answer(addresses, dial)
     except Unavailable as error:

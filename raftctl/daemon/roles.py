@@ -14,10 +14,12 @@ from random import Random
 
 from loguru import logger
 
+from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import await_error, dial_and_greet
 from statemachine.kernel import App
 from statemachine.kernel.errors import Demoted, Error, Unavailable
 from statemachine.model.cluster import nodes
+from statemachine.node import rotation
 from statemachine.node.certificates import NodeCertificates
 from statemachine.node.endpoint import local_socket
 from statemachine.node.gateway_link import GatewayLink
@@ -53,10 +55,10 @@ class RunnerRole:
     Requests to stop or drain this node go to `handler`.
     """
 
-    def __init__(self, context: NodeContext, heartbeat: Heartbeat, handler: dispatch.Handler) -> None:
-        self._context, self._heartbeat, self._handler = context, heartbeat, handler
+    def __init__(self, context: NodeContext, caller: Caller, heartbeat: Heartbeat, handler: dispatch.Handler) -> None:
+        self._context, self._caller, self._heartbeat, self._handler = context, caller, heartbeat, handler
         node = context.node
-        self.node_certificates = NodeCertificates(context.directory, node)
+        self.node_certificates = NodeCertificates(context)
         self._limits = ConnectionLimits(node.name, cost=2)  # Each local client also needs a link to a manager.
         self.gateway_link = GatewayLink(
             node.id,
@@ -75,6 +77,8 @@ class RunnerRole:
             await race(
                 self._run_gateway_link(),
                 certificates.renew_periodically(lambda body: certificates.request_from_managers(addresses(), body)),
+                rotation.follow_gateway(certificates, self._caller),
+                rotation.follow_when_cut_off(certificates, lambda: self.gateway_link.gateway is None, addresses),
                 tls.serve(self._context.endpoint.socket, certificates.server_context, self._serve_remote),
                 unix.serve(local, self._serve_local),
             )
@@ -87,7 +91,7 @@ class RunnerRole:
         gateway, link_error = self.gateway_link.gateway, self.gateway_link.error
         checks = [
             cluster_check,
-            *(check for check in (cluster.checks if cluster else ()) if check.name == "quorum"),
+            *(check for check in (cluster.checks if cluster else ()) if check.name in ("quorum", "ca")),
             HealthCheck("gateway", bool(gateway), f"linked to {gateway.address}" if gateway else link_error),
             readiness(state, self._heartbeat.error),
             *await run_checks(self.local_checks),

@@ -21,6 +21,7 @@ from statemachine.kernel.public import public
 from statemachine.runtime.threads import ClosableLoopRunner, LoopThread
 
 if TYPE_CHECKING:
+    from statemachine.client.api.ca import Ca
     from statemachine.client.api.config import Config
     from statemachine.client.api.disks import Disks
     from statemachine.client.api.images import Images, Registry
@@ -61,6 +62,7 @@ class Cluster(Blocking[AsyncCluster]):
     secrets: LazyApi[Secrets] = LazyApi("secrets", "Secrets")
     users: LazyApi[Users] = LazyApi("users", "Users")
     config: LazyApi[Config] = LazyApi("config", "Config")
+    ca: LazyApi[Ca] = LazyApi("ca", "Ca")
 
     status = blocking(AsyncCluster.status)
     check = blocking(AsyncCluster.check)

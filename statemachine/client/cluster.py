@@ -33,6 +33,7 @@ from transports import unix
 from transports.link import Link
 
 if TYPE_CHECKING:
+    from statemachine.client.api.ca import AsyncCa
     from statemachine.client.api.config import AsyncConfig
     from statemachine.client.api.disks import AsyncDisks
     from statemachine.client.api.images import AsyncImages, AsyncRegistry
@@ -58,6 +59,7 @@ class AsyncCluster:
     secrets: LazyApi[AsyncSecrets] = LazyApi("secrets", "AsyncSecrets")
     users: LazyApi[AsyncUsers] = LazyApi("users", "AsyncUsers")
     config: LazyApi[AsyncConfig] = LazyApi("config", "AsyncConfig")
+    ca: LazyApi[AsyncCa] = LazyApi("ca", "AsyncCa")
 
     def __init__(self, caller: Caller, renewer: SessionRenewer | None = None) -> None:
         self._keeper = renewer or SessionRenewer(caller)
@@ -199,9 +201,9 @@ def connect_async(
     if data_dir is not None and credentials is not None:
         raise Invalid("give a data directory or credentials, not both")
     if data_dir is None and (credentials := credentials or os.environ.get("RAFTCTL_CREDENTIALS")):
-        from statemachine.client.rpc.tls import Gateways
+        from statemachine.client.rpc.user_gateways import UserGateways
 
-        return AsyncCluster(Caller(Gateways.from_file(Path(credentials)).connection, timeout))
+        return AsyncCluster(Caller(UserGateways(Path(credentials)).connection, timeout))
     directory = DataDirectory(data_dir)
     is_address = isinstance(data_dir, str) and _ADDRESS.fullmatch(data_dir) and not os.path.isdir(data_dir)
     if is_address or os.path.isfile(directory.path):

@@ -18,6 +18,8 @@ from statemachine.model.cluster import (
     nodes,
     record as cluster,
     roles,
+    rotation,
+    trust,
     upgrades,
     users,
 )
@@ -87,6 +89,8 @@ APPS = (
     large_changes.app,
     subnets.app,
     registries.app,
+    trust.app,
+    rotation.app,
     retention.app,
     history.app,
     endpoints.app,

@@ -18,7 +18,7 @@ from statemachine.kernel import SECOND, App, Transaction
 from statemachine.kernel.errors import Conflict, Invalid, StorageError
 from statemachine.kernel.state import State
 from statemachine.model import builtin
-from statemachine.model.cluster import config, nodes, record as cluster, restore as cluster_restore
+from statemachine.model.cluster import config, nodes, record as cluster, restore as cluster_restore, rotation, trust
 from statemachine.model.disks import records as disks
 from statemachine.model.names import as_name, check_name
 from statemachine.node import certificates as node_certificates
@@ -72,7 +72,9 @@ async def bootstrap(
     authority = cluster.StoredAuthority(*Authority.create(first))
     identity = _identity(key, name, authority)
     node = NodeFile(*identity, first, endpoint.address(), endpoint.listen, endpoint.advertise)
-    cluster_restore.bootstrap(Transaction(store.state, time.time()), _record(node), round(node_ttl * SECOND), authority)
+    tx = Transaction(store.state, time.time())
+    cluster_restore.bootstrap(tx, _record(node), round(node_ttl * SECOND), authority)
+    rotation.publish_first(tx)
     await _set_up(directory, node, key, store)
 
 
@@ -128,7 +130,7 @@ async def recover(
         await _replay(storage, store, {} if accept_new_results else storage.load_digests())
         result = _continue_history(store, _record(node), hold)
         # Leave the old cluster first. After a crash here, the node has no quorum, and `recover` can be run again.
-        write_document(directory.node_file, node)
+        write_document(directory.node_file, _trusting(node, store))
         files.replace(directory.key, key)
         storage.schedule_erasure()  # The replayed entries may have removed a secret.
         await seed(storage, _record(node).voter, store)
@@ -163,18 +165,25 @@ async def seed(storage: Storage, voter: str, store: Store) -> None:
 
 
 async def _set_up(directory: DataDirectory, node: NodeFile, key: bytes, store: Store) -> None:
+    node = _trusting(node, store)
     directory.begin_setup()
     try:
         subject = node_certificates.subject(key, node.address)
         files.replace(directory.key, key)
         files.replace(directory.certificate, certify(store.view, subject.public_key, node.id, node.role, subject.hosts))
-        files.replace(directory.authority_certificate, node.authority.encode())
+        files.replace(directory.authority_certificate, "".join(node.trusted.authorities).encode())
         with contextlib.closing(DiskStorage(directory.raft, create=True)) as storage:
             await seed(storage, node.id, store)
     except BaseException:
         directory.abandon_setup()
         raise
     directory.finish_setup(node)
+
+
+def _trusting(node: NodeFile, store: Store) -> NodeFile:
+    """Return the node with the trust document of the state from which the cluster goes on, if that has one."""
+    current = trust.current(store.view)
+    return replace(node, **node.changes_to_trust(current)) if current else node
 
 
 def _skip_unseen_tokens(state: State) -> None:

@@ -6,12 +6,13 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from statemachine.kernel.errors import Conflict, DiskFull, Diverged, Error, Invalid, NotFound, Removed, StorageError
 from statemachine.model.cluster import record
+from statemachine.model.cluster.trust import Trust
 from statemachine.runtime import files, forks
 from transports.address import Address, ListenAddress
 
@@ -34,7 +35,7 @@ class NodeFile(Document, frozen=True):
     key: str
     """The fingerprint of the node's key, as the cluster has recorded it."""
     authority: str
-    """The certificate of the cluster's CA."""
+    """The certificate of the CA that issues the cluster's certificates."""
     incarnation: str
     address: Address | None
     listen: ListenAddress
@@ -47,6 +48,20 @@ class NodeFile(Document, frozen=True):
     """The addresses at which an operator told this node to find managers, by node ID."""
     cluster: str = ""
     """The cluster's ID. It is empty in a file of release 0.1, so read `cluster_id` instead."""
+    trust: Trust | None = None
+    """The latest trust document that the node has accepted. Release 0.1 neither writes nor reads it."""
+    former_authorities: tuple[str, ...] = ()
+    """The CAs that the node has followed the cluster away from. It recognises its own join code by them."""
+
+    @property
+    def trusted(self) -> Trust:
+        """The node's trust document, or else a stand-in that lists no manager."""
+        return self.trust or Trust(self.cluster_id, self.authority)
+
+    def changes_to_trust(self, trust: Trust) -> dict[str, Any]:
+        """Return the fields to replace so that the node holds this document."""
+        former = self.former_authorities + (self.authority,) * (trust.authority != self.authority)
+        return {"trust": trust, "authority": trust.authority, "cluster": trust.cluster, "former_authorities": former}
 
     @property
     def cluster_id(self) -> str:

@@ -11,11 +11,14 @@ import ssl
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from msgspec.structs import replace
+
+from statemachine.client.rpc import admission as admission_client
 from statemachine.client.rpc.tls import dial_manager
 from statemachine.kernel.errors import Conflict, Denied, Error, OutcomeUnknown, Rejected, Unavailable
 from statemachine.model.cluster import nodes
 from statemachine.model.cluster.join import JoinRequest
-from statemachine.node import admission_client, bootstrap, certificates as node_certificates
+from statemachine.node import bootstrap, certificates as node_certificates
 from statemachine.node.directory import DataDirectory, NodeFile
 from statemachine.node.endpoint import Endpoint
 from statemachine.protocol import handshake
@@ -99,9 +102,10 @@ async def enrol_and_set_up(
         DiskStorage(directory.raft, create=True).close()
     identity = join_request.id, admission.name, join_request.key, admission.authority.decode(), admission.incarnation
     place = address, endpoint.listen, endpoint.advertise
-    directory.finish_setup(
-        NodeFile(*identity, *place, admission.role, managers=admission.managers, dialled={admission.admitted_by: peer})
+    node = NodeFile(
+        *identity, *place, admission.role, managers=admission.managers, dialled={admission.admitted_by: peer}
     )
+    directory.finish_setup(replace(node, **node.changes_to_trust(admission.trust)) if admission.trust else node)
 
 
 async def require_same_cluster(directory: DataDirectory, peer: Address, code: JoinCode | None) -> None:
@@ -110,9 +114,10 @@ async def require_same_cluster(directory: DataDirectory, peer: Address, code: Jo
     own = node.authority.encode()
     with contextlib.suppress(Unavailable):  # A node must be able to start while its peer is down.
         if code:
-            same = certificates.certificate_fingerprint(own).startswith(code.fingerprint)
+            same = await _is_own_code(node, peer, code)
         else:
-            same = (await _fetch_welcome(peer, None)).authority == own
+            welcome = await _fetch_welcome(peer, None)
+            same = welcome.authority == own or welcome.cluster == node.cluster_id
         if not same:
             raise Conflict(f"{directory.path} holds a node of another cluster.\nPick another data directory.")
     if node.role == nodes.MANAGER and await _incarnation_of(peer, own) > node.incarnation:
@@ -120,6 +125,16 @@ async def require_same_cluster(directory: DataDirectory, peer: Address, code: Jo
             f"{directory.path} holds a manager from before the cluster was restored or recovered.\n"
             "Save what is under disks/ in it, delete the directory, and join again."
         )
+
+
+async def _is_own_code(node: NodeFile, peer: Address, code: JoinCode) -> bool:
+    """Return whether a join code names a CA that the node's cluster has had, or has got while the node was stopped."""
+    for authority in (node.authority, *node.former_authorities):
+        if certificates.certificate_fingerprint(authority.encode()).startswith(code.fingerprint):
+            return True
+    with contextlib.suppress(Error):
+        return (await _fetch_welcome(peer, code)).cluster == node.cluster_id
+    return False
 
 
 async def _incarnation_of(peer: Address, authority: bytes) -> str:
@@ -155,7 +170,8 @@ async def _fetch_welcome(peer: Address, code: JoinCode | None) -> handshake.Welc
         raise _unreachable("what answers there is not a manager") from None
     if code and not fingerprint.startswith(code.fingerprint):
         raise Denied(
-            "the join code is for another cluster.\nRun `raftctl invite` on a manager of this one.",
+            "the join code is for another cluster, or is from before this one's CA was rotated.\n"
+            "Run `raftctl invite` on a manager of this one.",
             code="join_code_wrong_cluster",
         )
     return welcome

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from statemachine.kernel.errors import StorageError
 from statemachine.model.cluster import nodes
 from statemachine.model.cluster.instances import Instance
+from statemachine.model.cluster.trust import Trust
 from statemachine.node import free_space, instance_file
 from statemachine.node.directory import DataDirectory, Document, NodeFile, write_document
 from statemachine.node.endpoint import Endpoint
@@ -92,6 +93,16 @@ class NodeContext:
             await self._update_when_possible(incarnation=node_assignment.incarnation, tenure=node_assignment.tenure)
         with contextlib.suppress(OSError):  # On a full disk, keep the addresses that were saved earlier.
             await self._update(managers=node_assignment.managers)
+
+    async def record_trust(self, trust: Trust) -> None:
+        """Save a trust document, unless the node holds a later one."""
+
+        async def save() -> None:
+            async with self._updating:
+                if trust.serial > self.node.trusted.serial:
+                    await off_loop(self._save, replace(self.node, **self.node.changes_to_trust(trust)))
+
+        await self._retry_while_full(save)
 
     async def promote(self, tenure: int) -> None:
         """Create an empty Raft log, and then record that this node is a manager."""

@@ -8,6 +8,8 @@ from random import Random
 
 from statemachine.kernel import App
 from statemachine.kernel.errors import Unavailable
+from statemachine.model.cluster import trust
+from statemachine.node import rotation
 from statemachine.node.certificates import NodeCertificates
 from statemachine.node.directory import read_document
 from statemachine.node.endpoint import local_socket
@@ -16,10 +18,11 @@ from statemachine.protocol.requests.admission import Recertify
 from statemachine.raft.storage.interface import Storage
 from statemachine.raft.storage.sqlite import DiskStorage
 from statemachine.replica.config import Host, MemberConfig, certify
+from statemachine.replica.leader import rotation as rotation_hook
 from statemachine.replica.member import Member
 from statemachine.replica.shared_secret import StaticCluster
 from statemachine.runtime.concurrency import off_loop, race
-from transports import tls, unix
+from transports import certificates, tls, unix
 from transports.address import Address
 from transports.link import Link
 
@@ -29,12 +32,15 @@ class Server:
 
     def __init__(self, context: NodeContext, storage: Storage, apps: tuple[App, ...]) -> None:
         node, self._context = context.node, context
-        self.node_certificates = NodeCertificates(context.directory, node)
+        self.node_certificates = NodeCertificates(context)
         identity = node.id, node.name, node.key, context.address, node.incarnation, node.authority.encode(), node.tenure
         static_cluster = read_document(context.directory.static_cluster, StaticCluster)
         config = MemberConfig(*identity, node.managers, node.dialled, static_cluster, lambda: context.instance)
-        host = Host(storage, self._dial, self.node_certificates.dial_unverified, time.time, Random())
+        dials = self._dial, self.node_certificates.dial_unverified
+        host = Host(storage, *dials, time.time, Random(), is_certificate_enough=self._is_certificate_enough)
         self.member = Member(config, host, apps)
+        self.member.leader_apps.append(rotation_hook.app)
+        self.node_certificates.on_trust.append(self.member.peers.close_unlisted)
         self.member.status_reporter.local_checks += self.node_certificates.check, partial(disk_check, context.directory)
 
     async def load(self) -> None:
@@ -45,11 +51,15 @@ class Server:
 
     async def run(self) -> None:
         """Serve until cancelled, or raise why this node must stop."""
-        gateway = self.member.gateway
+        gateway, engine = self.member.gateway, self.member.engine
         with local_socket(self._context.directory) as local:
             await race(
                 self.member.run(),
                 self.node_certificates.renew_periodically(self._issue),
+                rotation.follow_replica(self.node_certificates, self.member),
+                rotation.follow_when_cut_off(
+                    self.node_certificates, lambda: engine.leader is None, self._context.other_managers
+                ),
                 tls.serve(self._context.endpoint.socket, self.node_certificates.server_context, gateway.serve_remote),
                 unix.serve(local, gateway.serve_local),
             )
@@ -59,10 +69,21 @@ class Server:
         await self.node_certificates.usable.wait()
         return await self.node_certificates.dial(address)
 
+    def _is_certificate_enough(self, link: Link) -> bool:
+        """Return whether a link's certificate is from the cluster's latest CA, and no rotation is replacing that."""
+        view, held = self.member.store.view, self.node_certificates.trust
+        newest = max(held, trust.current(view) or held, key=lambda each: each.serial)
+        under_way = view.get(trust.rotations, "")
+        if newest.incoming or (under_way and newest.generation < under_way.generation):
+            return False
+        return certificates.is_issued_by(link.certificate, newest.authority.encode())
+
     async def _issue_here(self, request: Recertify) -> bytes:
         """Issue this node's certificate locally. The CA's key is in the replicated state, so this needs no quorum."""
-        subject = request.subject
-        return certify(self.member.store.view, subject.public_key, request.name, request.role, subject.hosts)
+        subject, view = request.subject, self.member.store.view
+        if self.member.config.current_authority(view) != self.node_certificates.trust.authority.encode():
+            raise Unavailable("this manager's replica does not have the CA that the node trusts")
+        return certify(view, subject.public_key, request.name, request.role, subject.hosts)
 
     async def _issue(self, request: Recertify) -> bytes:
         try:

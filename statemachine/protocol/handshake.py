@@ -49,6 +49,8 @@ class Hello(_AnyHello):
     """The start of the node that is dialling. It is sent only by a manager or a runner, not by a client."""
     position: tuple[int, int] = (0, 0)
     """The dialling manager's term and the index of its last log entry. It is sent only on a link for Raft."""
+    trust_serial: int = 0
+    """The serial number of the trust document in the dialling user's credentials file."""
 
 
 class Welcome(msgspec.Struct):
@@ -67,6 +69,10 @@ class Welcome(msgspec.Struct):
     instance: Instance | None = None
     position: tuple[int, int] = (0, 0)
     """The listener's term and the index of its last log entry. Like `instance`, it is sent only to a manager."""
+    cluster: str = ""
+    """The cluster's ID, once the cluster has a trust document."""
+    ca_step: int = 0
+    """The `client_step` of the latest trust document. A client whose own is lower has a rotation to follow."""
 
 
 async def greet(link: Link, hello: Hello) -> Welcome:

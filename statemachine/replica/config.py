@@ -13,7 +13,7 @@ from statemachine.raft.storage.interface import Storage
 from statemachine.replica.shared_secret import StaticCluster
 from transports.address import Address
 from transports.certificates import Authority
-from transports.link import DialAddress
+from transports.link import DialAddress, Link
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class MemberConfig:
     address: Address
     incarnation: str
     authority: bytes
-    """The certificate of the cluster's CA."""
+    """The certificate of the cluster's CA when the node started. Read `current_authority` instead."""
     tenure: int = 0
     managers: Mapping[str, Address] = field(default_factory=dict)
     """The other managers' addresses by ID, which are used until the replicated state has them."""
@@ -42,6 +42,11 @@ class MemberConfig:
     def voter(self) -> str:
         """The manager's ID in Raft, which changes each time that the node is promoted again."""
         return nodes.voter_id(self.id, self.tenure)
+
+    def current_authority(self, view: View) -> bytes:
+        """Return the certificate of the CA that issues now, as far as this manager knows."""
+        stored = view.get(cluster.authority, "")
+        return stored.certificate if stored else self.authority
 
 
 def certify(view: View, public_key: bytes, name: str, role: str, hosts: Iterable[str]) -> bytes:
@@ -66,3 +71,5 @@ class Host:
     random: Random
     settings: Settings = field(default_factory=Settings)
     certify: Callable[[View, bytes, str, str, Iterable[str]], bytes] = certify
+    is_certificate_enough: Callable[[Link], bool] = lambda _: True
+    """A function that says whether a link's certificate may stand for a manager that the state does not list."""

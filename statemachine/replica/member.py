@@ -68,14 +68,15 @@ class Member:
         )
         admissions = Admissions(config, host, self.store, self.router, self.prober.error, self._apps)
         self.gateway = Gateway(config, self.store, self.peers, self.router, self.dispatcher, handlers, admissions)
+        self.leader_apps = [self.membership.app, self.dispatcher.app, *BUILTIN_APPS]
+        """The built-in apps whose hooks this manager runs while it leads. Its host may add to them before `run`."""
         self.engine.notice_delay = CommitNotifier(self.store).delay
         self.peers.wire(self.engine, handlers.answer_manager)
 
     async def run(self) -> None:
         """Run the manager until it is cancelled, or until it raises the error for which this node must stop."""
-        own = self.membership.app, self.dispatcher.app, *BUILTIN_APPS
         # A user's hook that is slow to stop must not hold up the built-in ones in the next term.
-        groups = combine(own).hooks, combine(self._apps).hooks
+        groups = combine(self.leader_apps).hooks, combine(self._apps).hooks
         async with running(self.version_gate.declare(self.router)):
             await race(
                 self.gateway.run(),

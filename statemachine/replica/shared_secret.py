@@ -48,6 +48,11 @@ class StaticCluster(Document, frozen=True):
         key = hmac.digest(secret.encode(errors="surrogateescape"), b"raftctl peers 1", hashlib.sha256)
         return cls(tuple(sorted(peers, key=str)), key)
 
+    @property
+    def secret_hash(self) -> str:
+        """The hash by which the replicated state knows the secret."""
+        return hashlib.sha256(self.key).hexdigest()
+
     def proof(self, side: bytes, binding: str, nonces: bytes) -> bytes:
         return hmac.digest(self.key, msgspec.msgpack.encode((side, binding, nonces)), hashlib.sha256)
 

@@ -18,6 +18,36 @@ SUPERVISOR, TASK_GC = "../raftctl/runner/supervisor/main.py", "../raftctl/runner
 
 MUTATIONS = [
     Mutation(
+        "test_a_new_ca_needs_more_than_half_of_the_known_managers",
+        "model/cluster/trust.py",
+        "intersection(managers)) > len",
+        "intersection(managers)) >= len",
+    ),
+    Mutation(
+        "test_a_ready_node_holds_a_rotation_up_and_one_that_is_down_does_not",
+        "model/cluster/rotation.py",
+        "        if any(_unconfirmed(view, current)):",
+        "        if False:",
+    ),
+    Mutation(
+        "test_a_removed_managers_disk_cannot_vouch_for_another_ca",
+        "client/rpc/trust_chain.py",
+        "certificates.public_key_fingerprint(each.public_key)",
+        "each.key",
+    ),
+    Mutation(
+        "test_the_old_key_cannot_be_used_to_get_the_new_one_during_a_rotation",
+        "replica/consensus/peers.py",
+        "is_listed or self._host.is_certificate_enough(link)",
+        "True",
+    ),
+    Mutation(
+        "test_nodes_and_a_client_that_were_off_follow_two_rotations",
+        "replica/api/admission.py",
+        "if request.role != nodes.MANAGER:",
+        "if True:",
+    ),
+    Mutation(
         "test_damage_that_sqlite_cannot_see_is_refused", "raft/storage/sqlite.py", " or row != _row(*row[:3])", ""
     ),
     Mutation(

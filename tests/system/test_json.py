@@ -1,11 +1,14 @@
 """The fields that each command prints with `--format json`. Scripts rely on them, so a line may only gain fields."""
 
+import json
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.surface.describing import commands
+from tests.system.harness import RAFTCTL
 
 ROOT = Path(__file__).parents[2]
 _MAPS = {"labels", "digests", "placements", "subnets", "missing", "stranded_volumes"}
@@ -58,6 +61,15 @@ def shapes(cluster, folder):
     ask("kv put", "key", "value")
     ask("secret put", "key", "value")
     ask("user add", "key", "--role", "reader", "--output", folder / "user.json")
+    fingerprint = ask("ca status")["fingerprint"]
+    found["ca trust"] = shape(
+        json.loads(
+            subprocess.check_output(
+                [RAFTCTL, "--credentials", folder / "user.json", "--format", "json", "ca", "trust", fingerprint]
+            )
+        )
+    )
+    ask("ca rotate")
     ask("disk create", "key", "--node", "n1")
     ask("kv get", "key")
     ask("disk inspect", "key")

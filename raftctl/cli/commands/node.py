@@ -107,8 +107,10 @@ def promote(invocation: Invocation, node: str, force: bool) -> None:
 @click.argument("node", type=names.NODE)
 def demote(invocation: Invocation, node: str) -> None:
     """Make a manager a runner. It deletes its replica, and its tasks keep running."""
+    before = invocation.cluster.nodes.inspect(node)
     found = invocation.cluster.nodes.demote(node)
     invocation.show_message(found, f"{found.name} is a runner.")
+    _warn_of_key(invocation, before)
 
 
 @node.command()
@@ -156,8 +158,18 @@ def remove(invocation: Invocation, node: str, force: bool) -> None:
 
     A running node stops its tasks and exits. Its tasks count as lost.
     """
+    before = invocation.cluster.nodes.inspect(node)
     name = invocation.cluster.nodes.remove(node, force=force)
     invocation.show_message({"name": name}, f"Removed {name}.")
+    _warn_of_key(invocation, before)
+
+
+def _warn_of_key(invocation: Invocation, former: sm.NodeInfo) -> None:
+    if former.role == "manager" and not invocation.wants_json:
+        printing.say(
+            f"The disk of {former.name} may still hold the key of the cluster's CA, which gives control of the "
+            "cluster.\nTo make that key useless, run `raftctl ca rotate`."
+        )
 
 
 def _role(found: sm.NodeInfo) -> str:

@@ -1,16 +1,15 @@
 """`cluster.users`: the users who may connect to the cluster remotely."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Literal
 
-import msgspec
-
 from statemachine.client.api.base import Api
 from statemachine.client.rpc import credentials
 from statemachine.client.sync import Blocking, blocking
-from statemachine.kernel.errors import Conflict, Invalid, OutcomeUnknown
-from statemachine.model.cluster import users
+from statemachine.kernel.errors import Conflict, Error, Invalid, OutcomeUnknown
+from statemachine.model.cluster import rotation, trust, users
 from statemachine.model.cluster.nodes import MANAGER
 from statemachine.model.cluster.users import Role, User, UserInfo
 from statemachine.model.names import check_name
@@ -34,22 +33,24 @@ class AsyncUsers(Api):
             raise Conflict(f"{output} exists already, and may be the only copy of a key.\nPick another file.")
         key = certificates.new_key()
         user = User(name, Role(role), certificates.key_fingerprint(key))
-        certificate, authority = await self._caller.request(requests.Certify(name, certificates.public_key(key)))
+        certificate, authority, held = await self._certify(name, certificates.public_key(key))
         found = await self._caller.request(requests.ListNodes())
         managers = [node.address for node in found if node.address and node.role == MANAGER]
-        pems = authority.decode(), certificate.decode(), key.decode()
-        content = msgspec.json.format(
-            msgspec.json.encode(credentials.Credentials(credentials.FORMAT, name, managers, *pems))
+        written = credentials.Credentials(
+            credentials.FORMAT, name, managers, authority, certificate, key.decode(), held
         )
         try:
             with files.replacing(Path(output)) as file:
-                file.write(content + b"\n")
+                file.write(written.encode())
                 file.flush()
                 await self._caller.call(users.add, user)
         except OutcomeUnknown as error:
             raise OutcomeUnknown(f"{error}\nIf `raftctl user ls` shows {name}, remove it and add it again.") from None
         except OSError as error:
             raise Invalid(f"cannot write {output}: {error.strerror}") from None
+        if held:
+            with contextlib.suppress(Error):  # The file's first use tells the cluster the same.
+                await self._caller.without_request_id().call(rotation.note_user, name, held.serial)
         return users.describe(user)
 
     async def list(self) -> list[UserInfo]:
@@ -59,6 +60,16 @@ class AsyncUsers(Api):
     async def remove(self, name: str) -> None:
         """Remove a user. Its requests are refused from now on, and its locks and sessions expire at their TTL."""
         await self._caller.call(users.remove, name)
+
+    async def _certify(self, name: str, public_key: bytes) -> tuple[str, str, trust.Trust | None]:
+        """Return a user's certificate, the CAs to trust, and the trust document that names the certificate's CA."""
+        while True:
+            held = None
+            with contextlib.suppress(Invalid):  # A gateway of release 0.1 does not know the query.
+                held = await self._caller.read(trust.current)
+            certificate, issuer = await self._caller.request(requests.Certify(name, public_key))
+            if held is None or held.authority == issuer.decode():
+                return certificate.decode(), held.client_authorities if held else issuer.decode(), held
 
 
 class Users(Blocking[AsyncUsers]):

@@ -73,11 +73,18 @@ class Connection:
     """Keeps one channel to a gateway open, and owns the background tasks that use it.
 
     `open_link` returns a link whose handshake is done. With `roaming`, each new link may lead to another gateway, so
-    the link to a gateway that is frozen or has no quorum is closed.
+    the link to a gateway that is frozen or has no quorum is closed. `alongside` is started with each new channel.
     """
 
-    def __init__(self, open_link: Dial, *, answer: Answer = refuse_requests, roaming: bool = False) -> None:
-        self._open, self._answer, self._roaming = open_link, answer, roaming
+    def __init__(
+        self,
+        open_link: Dial,
+        *,
+        answer: Answer = refuse_requests,
+        roaming: bool = False,
+        alongside: Callable[[Channel], Awaitable[None]] | None = None,
+    ) -> None:
+        self._open, self._answer, self._roaming, self._alongside = open_link, answer, roaming, alongside
         self._channel: Channel | None = None
         self._dialling = asyncio.Lock()
         self._tasks: dict[asyncio.Task[Any], None] = {}
@@ -114,6 +121,8 @@ class Connection:
             if self._channel is None or self._channel.link.closed.done():
                 self._channel = Channel(await self._open_link())
                 self.spawn(partial(self._serve, self._channel))
+                if self._alongside:
+                    self.spawn(partial(self._alongside, self._channel))
             return self._channel
 
     async def _open_link(self) -> Link:

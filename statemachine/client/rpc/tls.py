@@ -3,15 +3,11 @@
 import asyncio
 import contextlib
 import random
-import ssl
 from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
-from typing import Self
 
-from statemachine.client.rpc import credentials
 from statemachine.client.rpc.connection import Connection, client_hello
-from statemachine.kernel.errors import Invalid, Unavailable
+from statemachine.kernel.errors import Unavailable
 from statemachine.model.cluster.nodes import MANAGER, id_of
 from statemachine.protocol import handshake
 from transports import dialling, tls
@@ -51,25 +47,21 @@ class Gateways:
         self._incarnation = ""
         self._turn = random.SystemRandom().randrange(2**16)
 
-    @classmethod
-    def from_file(cls, path: Path) -> Self:
-        """Return the gateways that a credentials file lists, to be dialled with its certificate."""
-        found = credentials.read(path)
-        try:
-            addresses = [Address.parse(text) for text in found.managers]
-            if not addresses or not found.authority:
-                raise ValueError("it names no manager, or no CA")
-            context = tls.client_context(found.authority.encode(), (found.certificate.encode(), found.key.encode()))
-        except (ValueError, ssl.SSLError) as error:
-            raise Invalid(f"{path} is damaged: {error}") from None
-        return cls(partial(tls.dial, context=context, with_key=False), lambda: addresses, learn=True)
-
     def connection(self) -> Connection:
         """Return a new connection that moves between these managers as they fail."""
         return Connection(self._open_link, roaming=True)
 
+    def _addresses(self) -> list[Address]:
+        return list(dict.fromkeys([*self._known(), *self._learnt]))
+
+    def _hello(self) -> handshake.Hello:
+        return client_hello()
+
     async def _open_link(self) -> Link:
-        addresses = list(dict.fromkeys([*self._known(), *self._learnt]))
+        return (await self._open_greeted())[0]
+
+    async def _open_greeted(self) -> tuple[Link, handshake.Welcome]:
+        addresses = self._addresses()
         first = self._turn = (self._turn + 1) % len(addresses)
         link, welcome = await self._greet_first(addresses, addresses[first:] + addresses[:first])
         try:
@@ -80,13 +72,13 @@ class Gateways:
         self._incarnation = welcome.incarnation
         if self._learn:
             self._learnt = welcome.managers
-        return link
+        return link, welcome
 
     async def _greet_first(self, addresses: list[Address], untried: list[Address]) -> tuple[Link, handshake.Welcome]:
         address, link = await dialling.first_to_answer(untried, self._dial)
         self._turn = addresses.index(address)
         try:
-            return link, await handshake.greet(link, client_hello())
+            return link, await handshake.greet(link, self._hello())
         except handshake.Busy:
             if others := [other for other in untried if other != address]:
                 with contextlib.suppress(Unavailable, OSError):

@@ -10,7 +10,7 @@ from statemachine.kernel import SECOND, App, AsyncLeadership, Record, Transactio
 from statemachine.kernel.commands import StoredAs
 from statemachine.kernel.errors import Conflict, Denied, Invalid
 from statemachine.model import events
-from statemachine.model.cluster import nodes
+from statemachine.model.cluster import nodes, trust
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.names import check_name
 from statemachine.model.texts import quoted
@@ -53,6 +53,7 @@ by_removal = codes.index("removal", lambda code: code.deadline + _REMEMBERED)
 @app.command(name="invite", role="admin", quota=False)
 def invite(tx: Transaction, secret_hash: str, role: str, ttl: int, uses: int) -> float:
     """Store a join code's hash, and return the approximate Unix time at which it expires."""
+    trust.require_no_rotation(tx, "invite a node")
     if role not in (nodes.MANAGER, nodes.RUNNER):
         raise Invalid(f"there is no role called {quoted(role)}")
     if uses < 1 or not SECOND <= ttl <= MAX_CODE_TTL:
@@ -66,6 +67,7 @@ def check(view: View, secret_hash: str, request: JoinRequest) -> StoredJoinCode:
 
     A node that the code has already admitted may repeat its request, because the answer may have been lost.
     """
+    trust.require_no_rotation(view, "admit a node")
     code = view.get(codes, secret_hash)
     if code is None:
         raise Denied("this cluster does not know the join code." + _ADVICE, code="join_code_unknown")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from statemachine.kernel import Transaction, dedup
 from statemachine.kernel.errors import Conflict
 from statemachine.model import events
-from statemachine.model.cluster import heartbeats, identity, join, nodes, record as cluster, roles, upgrades
+from statemachine.model.cluster import heartbeats, identity, join, nodes, record as cluster, roles, trust, upgrades
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import migration
 from statemachine.model.jobs import commands as job_commands, large_changes, losses, reconciler, records as jobs
@@ -64,4 +64,6 @@ def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     tx.delete(nodes.removed, survivor.id)
     events.record(tx, "node", survivor.name, "carries the cluster on, after a restore or a recovery")
     nodes.save(tx, survivor)
+    if current := trust.current(tx):
+        trust.publish(tx, trust.SignedTrust(trust.numbered(tx, replace(current, managers=(survivor.key,)))))
     return unfinished

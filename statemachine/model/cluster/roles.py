@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from statemachine.kernel import App, AsyncLeadership, Transaction
 from statemachine.kernel.errors import Conflict
 from statemachine.model import events
-from statemachine.model.cluster import disk_space, gateways, identity, nodes, upgrades
+from statemachine.model.cluster import disk_space, gateways, identity, nodes, trust, upgrades
 from statemachine.model.cluster.nodes import MANAGER, RUNNER, Node, NodeState
 from statemachine.model.containers import subnets
 from statemachine.model.disks import provisioning
@@ -37,6 +37,7 @@ def promote(tx: Transaction, reference: str) -> None:
         return
     if node.state is not NodeState.READY:
         raise Conflict(f"{node.name} is {node.state}, and only a ready node can be promoted", code="node_not_ready")
+    trust.require_no_rotation(tx, "promote a node")
     upgrades.check_can_manage(tx, node.name, node.version)
     confinement.check_promotion(tx, node)
     nodes.save(tx, replace(node, role=MANAGER))
@@ -106,6 +107,7 @@ def erase(tx: Transaction, node_id: str) -> None:
     tx.delete(identity.holders, node_id)
     tx.delete(confinement.exposed_runners, node_id)
     tx.delete(disk_space.by_node, node_id)
+    tx.delete(trust.node_progress, node_id)
     losses.forget(tx, node_id)
 
 

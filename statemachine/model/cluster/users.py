@@ -8,6 +8,7 @@ from statemachine.kernel import App, Record, Steps, Transaction, View
 from statemachine.kernel.errors import Conflict, NotFound
 from statemachine.kernel.public import public
 from statemachine.kernel.steps import collect
+from statemachine.model.cluster import trust
 from statemachine.model.names import check_name
 from statemachine.model.texts import quoted
 
@@ -74,6 +75,7 @@ def remove(tx: Transaction, name: str) -> None:
     """Delete a user, whose credentials then stop working."""
     if tx.delete(users, name) is None:
         raise NotFound(f"there is no user called {quoted(name)}")
+    tx.delete(trust.user_progress, name)
 
 
 @app.long_query(name="everyone", role="admin")

@@ -1,10 +1,11 @@
-"""The requests that a peer with no certificate may make: to join, to form a cluster, and to renew its certificate."""
+"""The requests that a peer with no certificate may make: to join or form a cluster, and to get a new certificate."""
 
 from typing import Annotated
 
 import msgspec
 
 from statemachine.model.cluster.join import JoinRequest
+from statemachine.model.cluster.trust import SignedTrust, Trust
 from statemachine.protocol.rpc import Request
 from transports.address import Address
 
@@ -21,6 +22,8 @@ class Admission(msgspec.Struct):
     certificate: bytes
     managers: dict[str, Address]
     admitted_by: str
+    trust: Trust | None = None
+    """The latest trust document, unless a manager still runs release 0.1."""
 
 
 class Subject(msgspec.Struct):
@@ -41,6 +44,30 @@ class Recertify(Request[bytes], tag="Recertify"):
     def statement(self, listener_key: str) -> bytes:
         """Return the bytes that the node signs. They include the listener's key, so no other manager accepts them."""
         return msgspec.msgpack.encode(("raftctl recertify 1", listener_key, self.name, self.role, self.subject))
+
+
+class RecertifyUser(Request[bytes], tag="RecertifyUser"):
+    """Asks for a user's certificate from the current CA. The user proves that it holds the key in its record."""
+
+    name: str
+    public_key: bytes
+    signature: bytes = b""
+
+    def statement(self, listener_key: str) -> bytes:
+        """Return the bytes that the user signs. They include the listener's key, so no other manager accepts them."""
+        return msgspec.msgpack.encode(("raftctl recertify user 1", listener_key, self.name, self.public_key))
+
+
+class ReadTrust(Request[list[SignedTrust]], tag="ReadTrust"):
+    """Returns the next page of the trust documents whose serial numbers are greater than `after`."""
+
+    required_role = "reader"
+    after: int
+    await_step: int | None = None
+    """If set, wait until there is such a document, and the latest has at least this `client_step`.
+
+    A peer with no certificate is answered at once.
+    """
 
 
 class JoinByCode(Request[Admission], tag="Enrol"):
@@ -89,4 +116,4 @@ class JoinBySecret(Request[Admission], tag="Enlist"):
     version: str = "0.1.0"
 
 
-FromAnonymous = JoinByCode | Challenge | Prove | JoinBySecret | Recertify
+FromAnonymous = JoinByCode | Challenge | Prove | JoinBySecret | Recertify | RecertifyUser | ReadTrust

@@ -1,4 +1,4 @@
-"""Handles the requests of peers with no valid certificate: joining the cluster, and renewing a certificate."""
+"""Handles the requests of peers with no valid certificate: joining the cluster, and getting a new certificate."""
 
 import secrets
 from collections.abc import Awaitable, Callable
@@ -7,17 +7,26 @@ from dataclasses import dataclass
 from statemachine.kernel import SECOND, App
 from statemachine.kernel.batch import Call, Proposal
 from statemachine.kernel.errors import Conflict, Demoted, Denied, Removed, Unavailable
-from statemachine.model.cluster import join, nodes, roles, upgrades
+from statemachine.model.cluster import join, nodes, roles, rotation, trust, upgrades, users
 from statemachine.model.cluster.join import JoinRequest
 from statemachine.protocol.join_code import SECRET_BYTES, secret_hash
 from statemachine.protocol.requests import cluster as r, store as store_requests
-from statemachine.protocol.requests.admission import Admission, JoinByCode, JoinBySecret, Recertify, Subject
+from statemachine.protocol.requests.admission import (
+    Admission,
+    JoinByCode,
+    JoinBySecret,
+    Recertify,
+    RecertifyUser,
+    Subject,
+)
+from statemachine.replica.api import authorization
 from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.peers import DEMOTED, REMOVED
 from statemachine.replica.consensus.router import Router
 from statemachine.runtime.logs import logger
 from transports import certificates
+from transports.link import Identity
 
 
 @dataclass
@@ -42,6 +51,7 @@ class Admissions:
             if node.code == code or node.leaving:
                 raise _being_removed(node)
         role = join.check(self.store.view, code, join_request).role  # This raises unless the join code is valid.
+        rotation.check_release(self.store.view, join_request.name, request.version)
         if role == nodes.MANAGER:
             upgrades.check_can_manage(self.store.view, join_request.name, request.version)
             self._require_apps(request.apps)
@@ -52,6 +62,8 @@ class Admissions:
         """Admit a manager that has proved the cluster's secret. It replaces any node that had its address."""
         self._require_apps(request.apps)
         await self.router.barrier()
+        assert self.config.static_cluster is not None
+        rotation.check_peer_secret(self.store.view, self.config.static_cluster.secret_hash)
         upgrades.check_can_manage(self.store.view, request.join_request.name, request.version)
         for node in join.nodes_at_address(self.store.view, request.join_request):
             await self.router.ask_leader(r.RemoveNode(node.id, force=True))
@@ -67,7 +79,11 @@ class Admissions:
         subject, node_id = request.subject, nodes.id_of(request.name)
         if not certificates.is_signed(subject.public_key, request.statement(self.config.key), request.signature):
             raise Denied("the request is not signed with the key that is to be certified")
-        await self.router.barrier()
+        try:
+            await self.router.barrier()
+        except Unavailable:
+            if request.role != nodes.MANAGER:  # A manager that missed a rotation may be needed for the quorum.
+                raise
         view = self.store.view
         node = view.get(nodes.nodes, node_id)
         if view.get(nodes.removed, node_id) or (node and node.leaving):
@@ -80,6 +96,16 @@ class Admissions:
             raise Denied(f"{node.name} is not a {request.role[:80]}")
         logger.info("issued a certificate", node=node.name)
         return self.host.certify(view, subject.public_key, request.name, request.role, subject.hosts)
+
+    async def recertify_user(self, request: RecertifyUser) -> bytes:
+        """Issue a new certificate to a known user. It grants nothing once the user's record is gone."""
+        if not certificates.is_signed(request.public_key, request.statement(self.config.key), request.signature):
+            raise Denied("the request is not signed with the key that is to be certified")
+        peer = Identity(request.name[:200], users.USER, certificates.public_key_fingerprint(request.public_key))
+        if authorization.role_of(self.store.view, peer) is None:
+            await self.router.barrier()
+            authorization.require_role(self.store.view, peer)
+        return self.host.certify(self.store.view, request.public_key, peer.name, users.USER, ())
 
     async def _withdraw(self, node: nodes.Node) -> None:
         """Remove the node of an abandoned join, and give back its use of the join code.
@@ -111,8 +137,8 @@ class Admissions:
         view, config = self.store.view, self.config
         certificate = self.host.certify(view, subject.public_key, node.id, node.role, subject.hosts)
         managers = nodes.manager_addresses(view) | {config.id: config.address}
-        trust = config.incarnation, config.authority, certificate
-        return Admission(node.name, node.role, *trust, managers, config.id)
+        issued = config.incarnation, config.current_authority(view), certificate
+        return Admission(node.name, node.role, *issued, managers, config.id, trust.current(view))
 
 
 def _being_removed(node: nodes.Node) -> Unavailable:

@@ -2,7 +2,7 @@
 
 A local connection comes from the owner of the data directory, who may do anything. A remote peer is known by its
 certificate. Another manager's Raft connection goes to `Peers`, a runner's own requests go to the `Dispatcher`, and a
-client's go to `Handlers`. A peer with no certificate may only join or renew its certificate.
+client's go to `Handlers`. A peer with no certificate may only join, or follow the CA and get a certificate.
 
 This replica's state may be stale, so a remote peer's role is checked twice: when its request arrives, and against a
 state at least as new as the one that the request acts on. For a write, the leader makes the second check.
@@ -15,11 +15,19 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from statemachine.kernel.errors import Denied, Unavailable
-from statemachine.model.cluster import nodes, users
+from statemachine.kernel.errors import Denied, Error, Unavailable
+from statemachine.model.cluster import nodes, rotation, trust, users
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests import cluster as r, store as store_requests
-from statemachine.protocol.requests.admission import Challenge, JoinByCode, JoinBySecret, Prove, Recertify
+from statemachine.protocol.requests.admission import (
+    Challenge,
+    JoinByCode,
+    JoinBySecret,
+    Prove,
+    ReadTrust,
+    Recertify,
+    RecertifyUser,
+)
 from statemachine.protocol.rpc import RunnerRequest
 from statemachine.replica.api import authorization
 from statemachine.replica.api.admission import Admissions
@@ -37,6 +45,8 @@ from transports.address import Address
 from transports.channel import Channel
 from transports.link import Identity, Link
 from transports.memory import MemoryLink
+
+_NOTE_TIMEOUT = 0.5
 
 
 @dataclass
@@ -102,6 +112,7 @@ class Gateway:
                 return self._welcome(link, redirect)
             elif link.peer is not None and not hello.callback:
                 self._limits.admit(link, hello.purpose)
+                await self._note_credentials(link.peer, hello.trust_serial)
             return self._welcome(link)
 
         if (hello := await handshake.receive(link, admit)) is None:
@@ -160,11 +171,23 @@ class Gateway:
                 return await self.admissions.by_code(request)
             case Recertify():
                 return await self.admissions.recertify(request)
+            case RecertifyUser():
+                return await self.admissions.recertify_user(request)
+            case ReadTrust():
+                return trust.page(self.store.view, request.after)
             case Challenge() | Prove():
                 return verifier.answer(request)
             case JoinBySecret() if verifier.passed:
                 return await self.admissions.by_shared_secret(request)
         raise Denied("without credentials, a peer may only join", code="credentials_required")
+
+    async def _note_credentials(self, peer: Identity, serial: int) -> None:
+        """Record it if a user's credentials file holds a later trust document than the cluster knew of."""
+        user = self.store.view.get(users.users, peer.name) if peer.role == users.USER else None
+        if user and user.key == peer.key and rotation.news_of_user(self.store.view, user, serial):
+            with contextlib.suppress(Error, TimeoutError):  # The user's next handshake says the same.
+                async with asyncio.timeout(_NOTE_TIMEOUT):
+                    await self.router.call(rotation.note_user, user.name, serial)
 
     async def _require_known(self, peer: Identity) -> None:
         if authorization.role_of(self.store.view, peer) is None:  # This replica may not have applied its addition yet.
@@ -174,7 +197,10 @@ class Gateway:
     def _welcome(self, link: Link, redirect: tuple[str, Address] | None = None) -> handshake.Welcome:
         config = self.config
         managers = tuple(nodes.manager_addresses(self.store.view).values()) if link.peer else ()
-        welcome = handshake.Welcome(config.authority, config.incarnation, managers, config.address, redirect)
+        authority = config.current_authority(self.store.view)
+        welcome = handshake.Welcome(authority, config.incarnation, managers, config.address, redirect)
+        if current := trust.current(self.store.view):
+            welcome.cluster, welcome.ca_step = current.cluster, current.client_step
         if link.peer and link.peer.role == nodes.MANAGER:
             welcome.instance, welcome.position = config.instance(), self.peers.position()
         return welcome

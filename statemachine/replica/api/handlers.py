@@ -22,10 +22,11 @@ from statemachine.kernel.errors import (
 from statemachine.kernel.machine import MAX_RESULT
 from statemachine.kernel.steps import in_slices
 from statemachine.kernel.views import freeze
-from statemachine.model.cluster import nodes, users
+from statemachine.model.cluster import nodes, trust, users
 from statemachine.model.kv import locks
 from statemachine.model.names import check_name
 from statemachine.protocol.requests import cluster as r, store as store_requests
+from statemachine.protocol.requests.admission import ReadTrust
 from statemachine.replica.api import registry_tokens
 from statemachine.replica.api.backup import BackupStream
 from statemachine.replica.api.cursors import Cursors
@@ -110,6 +111,8 @@ class Handlers:
                 return await self._next_changes(request)
             case store_requests.Barrier():
                 return await self.router.barrier()
+            case ReadTrust():
+                return await self._read_trust(request)
             case r.GetStatus():
                 return await self.status_reporter.status()
             case r.ListNodes():
@@ -117,7 +120,7 @@ class Handlers:
             case r.Check():
                 return await self.consistency_checker.check()
             case r.GetJoinAddress():
-                return self.config.address, certificate_fingerprint(self.config.authority)
+                return self.config.address, certificate_fingerprint(self.config.current_authority(self.store.view))
             case r.Certify():
                 return self._certify(request)
             case r.OpenRegistry():
@@ -204,10 +207,18 @@ class Handlers:
                 raise Invalid(f"this cluster has not reached revision {request.after}")
         return await self._history.next_changes(request)
 
+    async def _read_trust(self, request: ReadTrust) -> list[trust.SignedTrust]:
+        while request.await_step is not None:
+            current = trust.current(self.store.view)
+            if current and current.serial > request.after and current.client_step >= request.await_step:
+                break
+            await self.store.feed.next_change(trust.latest)
+        return trust.page(self.store.view, request.after)
+
     def _certify(self, request: r.Certify) -> tuple[bytes, bytes]:
         check_name("user", request.name)
         certificate = self.host.certify(self.store.view, request.public_key, request.name, users.USER, ())
-        return certificate, self.config.authority
+        return certificate, self.config.current_authority(self.store.view)
 
     async def _ask_runner(self, request: r.ForRunner, channel: Channel | None) -> object:
         if channel is None:

@@ -3,8 +3,8 @@
 import secrets
 
 from statemachine.kernel import View
-from statemachine.kernel.errors import Denied, Invalid, NotFound
-from statemachine.model.cluster import nodes
+from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, Unavailable
+from statemachine.model.cluster import nodes, rotation
 from statemachine.model.containers import image_names, registries
 from statemachine.model.jobs.secrets import authorizing_spec
 from statemachine.protocol.requests.cluster import CertifyRegistry, OpenRegistry, RegistryToken
@@ -19,7 +19,12 @@ def issue_token(view: View, request: OpenRegistry, now: float) -> RegistryToken:
 
     if not all(map(image_names.is_repository, request.repositories)):
         raise Invalid("that is not the name of a repository")
-    address, signer = registries.address(view), _authority(view)
+    try:
+        address, signer = registries.address(view), _authority(view)
+    except Conflict:
+        if rotation.is_registry_restarting(view, now):  # Callers wait for this error to pass.
+            raise Unavailable(f"{image_names.CLUSTER_HOST} is restarting with a new CA") from None
+        raise
     actions = ["pull", "push"] if request.push else ["pull"]
     access = [{"type": "repository", "name": name, "actions": actions} for name in request.repositories]
     header = {"x5c": ["".join(signer.certificate.decode().splitlines()[1:-1])]}

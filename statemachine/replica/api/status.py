@@ -1,6 +1,7 @@
 """Reports a manager's health for `raftctl status`, and lists the cluster's nodes."""
 
 import asyncio
+import contextlib
 import math
 import os
 from collections.abc import Awaitable, Callable, Iterable
@@ -8,11 +9,14 @@ from dataclasses import dataclass, field
 
 from statemachine.kernel import SECOND
 from statemachine.kernel.errors import Error
-from statemachine.model.cluster import disk_space, gateways, nodes, record as cluster
+from statemachine.kernel.steps import in_slices
+from statemachine.kernel.views import freeze
+from statemachine.model.cluster import disk_space, gateways, nodes, record as cluster, rotation, trust
 from statemachine.model.cluster.nodes import NodeState
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.types import HealthCheck, LocalNode, NodeInfo, Status
 from statemachine.raft.engine import Engine
+from statemachine.replica.api.pacing import Pacer
 from statemachine.replica.config import MemberConfig
 from statemachine.replica.consensus.consistency import ConsistencyChecker
 from statemachine.replica.consensus.fsm import Store
@@ -52,7 +56,7 @@ class StatusReporter:
         """Return this manager's health. It takes at most a second or two, with or without a quorum."""
         engine, config = self.engine, self.config
         (live, quorum), answering = await asyncio.gather(self._quorum(), self._dial_cluster())
-        local = await run_checks(self.local_checks)
+        local = [*await self._rotation_check(), *await run_checks(self.local_checks)]
         view = self.store.view
         node = view.get(nodes.nodes, config.id)
         state = node.shown_state if node else NodeState.JOINING
@@ -127,6 +131,23 @@ class StatusReporter:
                 "quorum", False, str(error) or "no quorum confirms the leader, or this node is behind"
             )
         return live, HealthCheck("quorum", True, f"{live} of {len(self.engine.voters)} managers answer")
+
+    async def _rotation_check(self) -> list[HealthCheck]:
+        """Return the `ca` check, if the CA has ever been rotated. It never makes this node unhealthy."""
+        current = trust.current(self.store.view)
+        if current is None or not (current.step or self.store.view.get(trust.rotations, "")):
+            return []
+        with contextlib.closing(freeze(self.store.view)) as view:
+            found = await in_slices(rotation.read_info(view), Pacer().pause)
+        groups = {
+            "waiting for": found.waiting_for,
+            "nodes that have not followed:": found.nodes_behind,
+            "users that have not followed:": found.users_behind,
+            "users that cannot follow:": found.users_stranded,
+        }
+        named = [f"{label} {rotation.listed(names)}" for label, names in groups.items() if names]
+        state = "a rotation is under way" if found.rotating else f"rotation {found.generation} is complete"
+        return [HealthCheck("ca", True, "; ".join([state, *named]) + ". See `raftctl ca status`" * bool(named))]
 
     def _log_check(self) -> HealthCheck:
         end = "it ends at term {}, index {}".format(*self.engine.log_end)

@@ -7,6 +7,9 @@ A manager whose data directory may have been copied could be one of several copi
 other manager admits only one of them. So until the cluster has accepted it, such a manager takes no part in Raft before
 it has tried a handshake with every other manager. If any has admitted another copy, it closes all of its links and
 waits for a random time.
+
+A manager that the state does not list yet is normally accepted on its certificate alone, because the state may be
+behind. That stops when a rotation of the CA begins, since such a peer is sent the log, which will hold the new key.
 """
 
 import asyncio
@@ -16,7 +19,7 @@ from functools import partial
 import msgspec
 
 from statemachine.kernel.errors import Demoted, Denied, Duplicate, Error, Removed, Unavailable
-from statemachine.model.cluster import identity, nodes
+from statemachine.model.cluster import identity, nodes, trust
 from statemachine.model.cluster.instances import Instance
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests import cluster as requests
@@ -32,13 +35,14 @@ from statemachine.runtime.logs import logger
 from transports import dialling, tls
 from transports.address import Address
 from transports.channel import Channel
-from transports.link import Identity, Link
+from transports.link import Link
 
 _FIRST_REDIAL, _MAX_REDIAL = 0.05, 1.0
 _LINKS_PER_PEER = 2
 """The most links that are kept to one peer. There can be two, because both sides may dial at once."""
 _LONGEST_YIELD = 2.0
 _PROGRESS_INTERVAL = 1.0
+_UNLISTED = "the cluster lists no such manager, and its certificate is from a CA that is being replaced"
 
 REMOVED = "this node was removed from the cluster.\nTo reuse this machine, delete its data directory and join again."
 DEMOTED = "this node was demoted to a runner.\nRun `raftctl start` for it."
@@ -61,6 +65,7 @@ class Peers:
         self._ungreeted: set[str] = set()
         """The managers that this node must try to reach before it takes part in Raft, in case it is a second copy."""
         self._yield_until = 0.0
+        store.feed.subscribe(lambda _: self.close_unlisted(), trust.rotations, trust.latest)
 
     def wire(self, engine: Engine, handler: dispatch.Handler) -> None:
         """Set the engine that receives Raft messages, and the handler of peers' requests.
@@ -95,12 +100,15 @@ class Peers:
         for channel in self._channels.get(voter or "", ()):
             channel.abandon_requests(reason)
 
-    def authenticate(self, peer: Identity | None, incarnation: str | None) -> str:
-        """Return the voter ID of a peer that may speak Raft, or raise.
+    def close_unlisted(self) -> None:
+        """Close the links that only a certificate from a CA that is being replaced has admitted."""
+        for channel in list(self._instances.linked):
+            if not self._is_vouched_for(channel.link):
+                channel.link.close(_UNLISTED)
 
-        A peer that this node's state does not list yet is accepted, because the state may be behind.
-        """
-        view = self._store.view
+    def authenticate(self, link: Link, incarnation: str | None) -> str:
+        """Return the voter ID of a peer that may speak Raft, or raise."""
+        view, peer = self._store.view, link.peer
         if peer is None or peer.role != nodes.MANAGER or nodes.id_of(peer.name) == self._config.id:
             raise Denied("only another manager may speak Raft", code="not_a_manager")
         if incarnation != self._config.incarnation:
@@ -113,6 +121,8 @@ class Peers:
             raise removal
         if (node := view.get(nodes.nodes, nodes.id_of(peer.name))) and node.key != peer.key:
             raise Denied(f"the key is not that of node {node.name}", code="wrong_node_key")
+        if not self._is_vouched_for(link):
+            raise Denied(_UNLISTED, code="unknown_certificate")
         return peer.name
 
     async def admit(self, link: Link, hello: handshake.Hello) -> None:
@@ -120,7 +130,7 @@ class Peers:
 
         Call `serve` next, with no `await` between.
         """
-        voter = self.authenticate(link.peer, hello.incarnation)
+        voter = self.authenticate(link, hello.incarnation)
         link.is_admitted = True
         if self._yield_until > asyncio.get_running_loop().time():
             raise Denied("it is waiting to see whether another copy of it takes its place")
@@ -128,6 +138,9 @@ class Peers:
 
     async def serve(self, voter: str, link: Link, instance: Instance | None) -> None:
         """Carry an admitted peer's Raft messages and requests until the link closes."""
+        if not self._is_vouched_for(link):  # A rotation may have begun during the handshake.
+            link.close(_UNLISTED)
+            return
         channel = Channel(link)
         channels = self._channels.setdefault(voter, [])
         channels.append(channel)
@@ -186,6 +199,13 @@ class Peers:
         if isinstance(request, requests.Identify):
             return self._config.instance(), self._engine.synced_commit
         return await self._handler(request)
+
+    def _is_vouched_for(self, link: Link) -> bool:
+        """Return whether the state lists a link's peer as a manager, or else its certificate is enough."""
+        assert link.peer is not None
+        node = self._store.view.get(nodes.nodes, nodes.id_of(link.peer.name))
+        is_listed = node is not None and (node.voter, node.role, node.key) == link.peer
+        return is_listed or self._host.is_certificate_enough(link)
 
     def _hello(self) -> handshake.Hello:
         config = self._config
@@ -306,7 +326,7 @@ class Peers:
                 raise Denied(f"another node is at {address}. If it replaces this one, run `raftctl node rm`.")
             if link.peer.role == nodes.RUNNER:
                 raise Denied("it is a runner: it has just been demoted, or has not completed its promotion yet")
-            self.authenticate(link.peer, self._config.incarnation)
+            self.authenticate(link, self._config.incarnation)
         except Error as error:
             link.close()
             raise Denied(str(error)) from None

@@ -30,6 +30,8 @@ from statemachine.model.cluster import (
     nodes,
     record as cluster,
     roles,
+    rotation,
+    trust,
     upgrades,
     users,
 )
@@ -62,6 +64,7 @@ from statemachine.model.resources import Resources
 from statemachine.model.scheduling import confinement, ready_gate, scheduler
 from statemachine.model.services import endpoints
 from statemachine.replica.dispatcher.batcher import RENEWALS_AT_ONCE
+from tests.statemachine.model import rotating
 from tests.statemachine.model.disk_world import DIR, SHARED, DiskWorld, batch
 from tests.statemachine.model.service_world import service
 from tests.statemachine.model.world import World, join_request, spec
@@ -338,6 +341,59 @@ given(drains.begin, "a", SECOND, False, True, state=many_disks)
 given(drains.progress, "a", state=full_node)
 given(subnets.configure, "10.0.0.0/8", 22, state=backlog)
 given(users.add, users.User("ada", users.Role.ADMIN, "key"))
+
+
+NEW_CA = cluster.StoredAuthority(b"certificate", b"key")
+
+given(trust.current)
+given(rotation.begin, state=many_nodes)
+given(rotation.confirm, "r1", 1, state=many_nodes)
+given(rotation.note_peer_secret, "hash")
+
+
+def rotate_until(world, action):
+    world.call(rotation.begin)
+    rotating.settle(world, until=action)
+
+
+@case(rotation.stage, many_nodes)
+def begun(world):
+    rotate_until(world, rotation.Action.STAGE)
+    return (NEW_CA,)
+
+
+@case(rotation.finish, many_nodes)
+def confirmed_by_all(world):
+    rotate_until(world, rotation.Action.FINISH)
+    return (NEW_CA,)
+
+
+@case(rotation.advance, many_nodes)
+def first_step_confirmed(world):
+    world.call(rotation.stage, *begun(world))
+    while not trust.current(world.view).step:
+        rotating.act(world)
+        rotating.settle(world, until=rotation.Action.ADVANCE)
+    return ()
+
+
+@case(rotation.endorse)
+def a_draft(world):
+    world.call(rotation.stage, *begun(world))
+    rotating.act(world)
+    return world.view.get(trust.drafts, "").trust.fingerprint, trust.Endorsement("a-key", b"key", b"signature")
+
+
+@case(rotation.note_user)
+def a_user(world):
+    world.call(users.add, users.User("ada", users.Role.ADMIN, "key"))
+    return "ada", rotation.publish_first(world.transaction()).serial
+
+
+@case(rotation.describe, many_nodes)
+def rotating_with_many_users(world):
+    world.call(rotation.begin)
+    return many_users(world)
 
 
 @case(nodes.declare)

@@ -59,7 +59,7 @@ def test_a_joiner_whose_clock_is_years_behind_is_told_of_the_clock(cluster):
 @pytest.mark.parametrize(
     ("role", "place", "wiped"),
     [
-        pytest.param("runner", "statemachine.node.admission_client.ask", False, id="before enrolling"),
+        pytest.param("runner", "statemachine.client.rpc.admission.ask", False, id="before enrolling"),
         pytest.param("runner", ENROLLED, False, id="after enrolling"),
         pytest.param("runner", ENROLLED, True, id="a runner, and its directory deleted"),
         pytest.param("manager", ENROLLED, True, id="a manager, and its directory deleted"),

@@ -1,4 +1,4 @@
-"""Sends a request to a manager without a client certificate, as a node must to join or to replace its certificate."""
+"""Sends a request to a manager without a client certificate, as one must to join or to replace a certificate."""
 
 import asyncio
 import contextlib

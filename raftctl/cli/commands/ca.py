@@ -1,0 +1,97 @@
+"""`ca`: the cluster's certificate authority."""
+
+import time
+
+import click
+
+import statemachine as sm
+from raftctl.cli.support import printing, values
+from raftctl.cli.support.invocation import Group, Invocation
+from statemachine.model.cluster.rotation import listed
+
+_QUIET = 1.0
+"""The seconds for which a rotation may run before the nodes that it waits for are printed."""
+
+
+@click.group(cls=Group)
+def ca() -> None:
+    """Show and replace the cluster's certificate authority."""
+
+
+@ca.command()
+@click.option("--timeout", type=values.DURATION, help="Stop waiting after this long. The rotation goes on.")
+def rotate(invocation: Invocation, timeout: float | None) -> None:
+    """Replace the CA, and wait until every live node has a new certificate.
+
+    Afterwards the old CA's key, which is on former managers' disks and in backups, gets nobody in. Tasks and clients
+    keep running. Remove any manager that you no longer trust first, or it is sent the new key.
+    """
+    began, shown = time.monotonic(), [""]
+
+    def on_progress(found: sm.CaInfo) -> None:
+        if (awaited := listed(found.waiting_for)) not in ("", shown[0]) and time.monotonic() - began > _QUIET:
+            printing.say(f"Waiting for {awaited}.")
+            shown[0] = awaited
+
+    try:
+        found = invocation.cluster.ca.rotate(timeout=timeout, on_progress=on_progress)
+    except KeyboardInterrupt:
+        printing.say("A rotation that has begun goes on. See `raftctl ca status`.")
+        raise
+    done = (
+        "The cluster has a new CA, and no longer trusts the old one.\n"
+        "Save a new backup: an earlier one would bring the old CA back. "
+        "Earlier join codes, and any secret for --peers, no longer admit a node."
+    )
+    invocation.show_message(found, "\n".join([done, *_advice(found)]))
+
+
+@ca.command()
+def status(invocation: Invocation) -> None:
+    """Show whether a rotation is under way, and who has not followed the last one."""
+    found = invocation.cluster.ca.status()
+    awaited = f", waiting for {listed(found.waiting_for)}" * bool(found.waiting_for)
+    fields = {
+        "cluster": found.cluster_id,
+        "rotations": found.generation,
+        "rotating": f"yes{awaited}" if found.rotating else "no",
+        "fingerprint": found.fingerprint,
+    }
+    invocation.show_table(found, (), fields.items())
+    if not invocation.wants_json:
+        for line in _advice(found):
+            printing.say(line)
+
+
+@ca.command()
+@click.argument("fingerprint")
+def trust(invocation: Invocation, fingerprint: str) -> None:
+    """Make a credentials file or a stopped node trust the CA that `ca status` shows FINGERPRINT for.
+
+    This is only for one that cannot follow a rotation by itself.
+    """
+    cluster_id = sm.trust_ca(fingerprint, invocation.data_dir, credentials=invocation.remote)
+    subject = invocation.remote or f"The node in {invocation.directory.path}"
+    invocation.show_message({"cluster_id": cluster_id}, f"{subject} now trusts the cluster's CA.")
+
+
+def _advice(found: sm.CaInfo) -> list[str]:
+    """Return what to do about each group of nodes and users that has not followed."""
+    groups = (
+        (
+            found.nodes_behind,
+            "These nodes still trust an old CA: {}.\n"
+            "  Start each one, and it follows. If its disk may be in other hands, run `raftctl node rm` for it now.",
+        ),
+        (
+            found.users_behind,
+            "These users' credentials files still trust an old CA: {}.\n"
+            "  Each follows when raftctl 0.2 or later next uses it, if the file can be written.",
+        ),
+        (
+            found.users_stranded,
+            "These users' credentials files cannot follow a rotation by themselves: {}.\n"
+            f"  For each, run `raftctl --credentials FILE ca trust {found.fingerprint}`.",
+        ),
+    )
+    return [text.format(", ".join(names)) for names, text in groups if names]
