@@ -799,7 +799,7 @@ MUTATIONS = [
         "False",
     ),
     Mutation(
-        "test_a_task_that_a_shutdown_stops_gets_one_signal_and_is_rerun_without_using_a_retry",
+        "test_a_task_is_lost_to_a_shutdown_only_if_nobody_had_stopped_it",
         "../raftctl/runner/task.py",
         "is_shutdown and report.state is TaskState.STOPPED",
         "False",
@@ -821,11 +821,5 @@ MUTATIONS = [
         "../raftctl/runner/supervisor/memory.py",
         "resident if share is None else share",
         "resident",
-    ),
-    Mutation(
-        "test_a_node_offers_what_its_cgroups_allow_and_follows_a_change",
-        "node/heartbeat.py",
-        "self.description != registered",
-        "False",
     ),
 ]

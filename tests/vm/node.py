@@ -142,7 +142,7 @@ def check_shutdown(node, *, mounts="", before=lambda: None, **fields):
     node.machine.reboot()
 
     seen = json.loads(node.machine.run(f"cat {record}"))
-    assert seen == {"finished": True, "signals": 1, "unmounted": [], "has_network": True}
+    assert seen == {"finished": True, "signals": 1, "unmounted": [], "has_network": True}, seen
     node.await_health()
     node.run(f"job wait {task['job']}")
     assert [each["state"] for each in node.tasks(task["job"])] == ["lost", "succeeded"]

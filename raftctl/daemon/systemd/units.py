@@ -3,6 +3,7 @@
 import os
 import pwd
 import re
+import subprocess
 import sys
 from importlib import resources
 from pathlib import Path
@@ -64,6 +65,22 @@ def install(data_dir: Path, run_as: str | None, folder: Path | None, *, force: b
             path.write_bytes(content)
             path.chmod(0o644)
     return Installation(list(wanted), account.pw_name, is_system, changed=is_new or found != wanted)
+
+
+def can_start(user: str) -> bool:
+    """Return whether a user may run this installation, as only its owner may if it is in a private home directory.
+
+    This needs root.
+    """
+    account, command = pwd.getpwnam(user), (sys.executable, "-P", "-m", "raftctl", "--version")
+    try:
+        groups = os.getgrouplist(user, account.pw_gid)
+        done = subprocess.run(
+            command, capture_output=True, cwd="/", env={}, user=user, group=account.pw_gid, extra_groups=groups
+        )
+    except PermissionError:
+        return False
+    return done.returncode == 0
 
 
 def _account(data_dir: Path, run_as: str | None) -> pwd.struct_passwd:

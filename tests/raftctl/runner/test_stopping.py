@@ -267,3 +267,16 @@ async def test_a_sidecar_that_outlasts_the_daemon_and_the_payload_is_stopped(hos
 
     assert (ending.state, ending.exit_code) == ("failed", 7)
     assert not is_alive(sidecar.pid)
+
+
+@pytest.mark.parametrize(("was_stopped", "state"), [(False, "lost"), (True, "stopped")])
+async def test_a_task_is_lost_to_a_shutdown_only_if_nobody_had_stopped_it(host, was_stopped, state):
+    attempt = host.attempt(["sleep", "600"])
+    async with running(attempt.run()) as ended:
+        await host.payload()
+        if was_stopped:
+            attempt.stop()
+        attempt.stop(is_shutdown=True)
+
+        assert (await ended).state == state
+    assert (await host.successor().run()).state == state

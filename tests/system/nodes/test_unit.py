@@ -5,6 +5,7 @@ import os
 import pwd
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,20 @@ def test_installing_gives_a_new_directory_to_its_user_and_an_existing_one_to_no_
 
     assert node.json(*command)["user"] == "nobody"
     assert (node.data_dir.owner(), node.data_dir.stat().st_mode & 0o777) == ("nobody", 0o700)
+
+
+def test_installing_warns_if_the_nodes_user_cannot_reach_the_installation(cluster, tmp_path):
+    require_root_and()
+    (tmp_path / "private").mkdir(mode=0o700)
+    (tmp_path / "private/venv").symlink_to(sys.prefix)
+    python = tmp_path / "private/venv/bin/python"
+
+    def stderr(user):
+        options = "--data-dir", tmp_path / user, "--output", tmp_path, "--run-as", user
+        command = python, "-m", "raftctl", "systemd", "install", *options
+        return subprocess.run(command, env=cluster.env, capture_output=True, text=True, check=True).stderr
+
+    assert [str(python) in stderr(user) for user in ("nobody", "root")] == [True, False]
 
 
 def test_a_path_is_escaped_in_a_unit_or_else_refused(cluster, tmp_path):
