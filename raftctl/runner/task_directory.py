@@ -42,7 +42,7 @@ class Versioned(msgspec.Struct):
     version: int
 
 
-class LaunchUser(msgspec.Struct):
+class LaunchUser(msgspec.Struct, omit_defaults=True):
     """The user and groups that a task runs as, if those are not the daemon's."""
 
     uid: int

@@ -71,7 +71,7 @@ class Child:
             os.chdir(protocol.WORK)
             if user := self._launch["user"]:
                 _switch_user(user["uid"], user["gid"], user["groups"])
-                if user.get("no_new_privileges"):  # A daemon of release 0.1 does not write this field.
+                if user.get("no_new_privileges"):
                     libc.forbid_new_privileges()
             libc.signal_on_parents_death(signal.SIGKILL)  # A change of user clears this, so it comes after that.
             if (processes.parent_of("self") if self._runc else os.getppid()) != parent:

@@ -101,7 +101,8 @@ def test_a_reader_may_fetch_and_only_an_operator_may_apply(node, job_file, name,
         with pytest.raises(sm.Denied, match="may only read"):
             reader.secrets.put(name, "value")
         op.secrets.put(name, "value")
-        op.jobs.apply(path)
+        node.run("apply", "-f", path)
+        assert [change.action for change in op.jobs.apply(path)] == ["none"]
 
         reader.jobs.fetch(name, tmp_path / "out")
 

@@ -66,8 +66,10 @@ async def test_a_supervisor_that_dies_with_stdout_in_its_memory_leaves_no_succes
     script = "mkdir ../stdout.0; trap '' TERM; sleep 600 & " + WHEN_OPEN.format(gate="open", then="echo result")
     payload = await host.abandon(["sh", "-c", script], stdout_is_result=True, grace=600)
     supervisor = payload.parent()
+    supervisor.suspend()  # If it saw the failed write before the exit, it would stop the task and record no exit yet.
     (host.directory.work / "open").touch()
     await until(lambda: not is_alive(payload.pid))
+    supervisor.resume()
     await until(host.directory.exit)
     supervisor.kill()
 

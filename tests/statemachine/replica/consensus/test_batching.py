@@ -30,7 +30,9 @@ def batches(monkeypatch):
     """The size of each batch of reads that a gateway is sent."""
     sizes, read_many = [], Handlers._read_many
     monkeypatch.setattr(
-        Handlers, "_read_many", lambda handlers, reads: sizes.append(len(reads)) or read_many(handlers, reads)
+        Handlers,
+        "_read_many",
+        lambda handlers, reads, runner: sizes.append(len(reads)) or read_many(handlers, reads, runner),
     )
     return sizes
 
