@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,7 @@ def test_without_its_fix_the_test_fails(mutation, tmp_path):
     source.write_text(source.read_text().replace(mutation.fix, mutation.without))
     (file,) = [path for path in tmp_path.glob("tests/**/test_*.py") if f"def {mutation.test}(" in path.read_text()]
 
-    run = subprocess.run([sys.executable, "-m", "pytest", "-x", f"{file}::{mutation.test}"], cwd=tmp_path)
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}  # The daemons that a test starts must run the edited copy too.
+    run = subprocess.run([sys.executable, "-m", "pytest", "-x", f"{file}::{mutation.test}"], cwd=tmp_path, env=env)
 
     assert run.returncode == pytest.ExitCode.TESTS_FAILED

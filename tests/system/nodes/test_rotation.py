@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import http.client
 import json
 import shutil
 import signal
@@ -18,6 +19,7 @@ from statemachine.model.cluster.trust import Endorsement, SignedTrust
 from statemachine.node.directory import DataDirectory, write_document
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests.admission import ReadTrust, RecertifyUser
+from statemachine.protocol.requests.cluster import OpenRegistry
 from statemachine.runtime.concurrency import running
 from tests.errors import raises_code
 from tests.system.harness import TIMEOUT, eventually
@@ -64,9 +66,9 @@ def as_release_0_1_wrote_it(path):
     path.write_text(json.dumps(document))
 
 
-async def greeted(node, credential, hello):
+async def greeted(node, credential, hello, authority=None):
     """Open a link to a node with this certificate, and return it if the node accepts the handshake."""
-    link = await tls.dial(Address.parse(node.address), tls.client_context(None, credential))
+    link = await tls.dial(Address.parse(node.address), tls.client_context(authority, credential))
     await handshake.greet(link, hello)
     return link
 
@@ -221,17 +223,20 @@ def test_the_old_key_cannot_be_used_to_get_the_new_one_during_a_rotation(cluster
     holdup.pause()
 
     async def watch_the_log():
-        link, frames = await greeted(manager, new_manager_from(old), raft), []
+        link, frames = await greeted(manager, new_manager_from(old), raft, old.certificate), []
         link.attach(frames.append)
         async with sm.connect_async(manager.data_dir) as client, asyncio.timeout(TIMEOUT):
-            with pytest.raises(sm.Timeout, match=holdup.name):
-                await client.ca.rotate(timeout=1)
-            await link.wait_closed()
+            while not frames:  # Before the rotation, the leader takes it for a new manager.
+                await asyncio.sleep(0.05)
+            with pytest.raises(sm.Timeout):
+                await client.ca.rotate(timeout=0)
+            while (await client.ca.status()).waiting_for != [holdup.name]:
+                await asyncio.sleep(0.05)
+            assert link.closed.done()
         with raises_code("unknown_certificate"):
             await greeted(manager, new_manager_from(old), raft)
-        return frames
 
-    assert asyncio.run(watch_the_log())
+    asyncio.run(watch_the_log())
     holdup.resume()
     assert rotate(manager).generation == 1
 
@@ -394,6 +399,29 @@ def test_a_cluster_that_is_restored_keeps_its_id_and_its_runners_follow_the_next
 
     assert (found.cluster_id, found.generation, found.nodes_behind) == (cluster_id, 2, [])
     assert node_file(runner).trust.authorities == node_file(restored).trust.authorities
+
+
+@pytest.mark.skipif(not shutil.which("docker-registry"), reason="needs docker-registry")
+def test_the_registry_restarts_with_a_new_ca_and_a_request_waits_for_it(cluster):
+    manager = cluster.add()
+    with manager.connect(timeout=TIMEOUT) as client:
+        client.registry.enable()
+
+        def token():
+            return client._runner.run(lambda: client._inner._caller.request(OpenRegistry(())))
+
+        def catalog_status(found, bearer):
+            address, context = found.address, tls.client_context(found.authority)
+            with contextlib.closing(http.client.HTTPSConnection(address.host, address.port, context=context)) as link:
+                link.request("GET", "/v2/_catalog", headers={"Authorization": f"Bearer {bearer}"})
+                return link.getresponse().status
+
+        old = token()
+        client.ca.rotate()
+        new = token()
+
+        assert new.authority != old.authority
+        assert (catalog_status(new, new.token), catalog_status(new, old.token)) == (200, 401)
 
 
 async def test_embedded_replicas_keep_their_locks_and_the_old_secret_of_their_peers_admits_nobody(tmp_path):
