@@ -85,12 +85,13 @@ async def push(invocation: Invocation, cluster: sm.AsyncCluster, archive: str, n
         pushed = await cluster.images.push(archive, name, on_progress=on_progress)
     finally:
         bar.clear()
-    invocation.show_message(pushed, f"Pushed {pushed.name}, as {pushed.digest}.")
+    platforms = ", ".join(pushed.platforms) or "an unknown platform"
+    invocation.show_message(pushed, f"Pushed {pushed.name} for {platforms}, as {pushed.digest}.")
 
 
 @image.command("ls")
 def list_images(invocation: Invocation) -> None:
     """List the images."""
     found = invocation.cluster.images.list()
-    rows = [(each.name, each.digest[:19], format_size(each.size)) for each in found]
-    invocation.show_table(found, ("NAME", "DIGEST", "SIZE"), rows)
+    rows = [(each.name, each.digest[:19], format_size(each.size), ",".join(each.platforms)) for each in found]
+    invocation.show_table(found, ("NAME", "DIGEST", "SIZE", "PLATFORMS"), rows)

@@ -19,6 +19,8 @@ class ProgramFailed(Conflict):
     """An external program could not be run, or failed. The message is the program's own error output, if it had any."""
 
     stdout = b""
+    whole_message = ""
+    """The error output before it was cut to the length of a message."""
 
 
 class Programs:
@@ -80,7 +82,7 @@ class Programs:
             failure = ProgramFailed(
                 message.removeprefix(f"{name}: ")[:400] or f"{name} ended with exit code {process.returncode}"
             )
-            failure.stdout = output or b""
+            failure.stdout, failure.whole_message = output or b"", message
             raise failure
         return output or b""
 

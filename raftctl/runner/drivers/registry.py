@@ -23,8 +23,11 @@ from statemachine.runtime.concurrency import off_loop
 from transports import certificates
 
 _MISSING = "neither docker-registry nor registry is installed"
-_SCRIPT = f'REGISTRY_HTTP_ADDR="$1:${registries.PORT.variable}" exec "$0" serve config.json'
-"""The shell script that starts the registry on its port, which is not known until the supervisor has reserved it."""
+_SCRIPT = f"""REGISTRY_HTTP_ADDR="'$1:${registries.PORT.variable}'" exec "$0" serve config.json"""
+"""The shell script that starts the registry on its port, which is not known until the supervisor has reserved it.
+
+The registry reads the variable as YAML, so an IPv6 address in brackets needs the quotes.
+"""
 
 
 class RegistryDriver(Driver):

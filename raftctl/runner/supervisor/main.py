@@ -37,7 +37,7 @@ from raftctl.runner.supervisor.child import Child
 from raftctl.runner.supervisor.fence import Fence
 from raftctl.runner.supervisor.memory import MemoryWatcher
 from raftctl.runner.supervisor.runc import RuncRuntime
-from raftctl.runner.supervisor.signals import ContainerSignals, ProcessSignals
+from raftctl.runner.supervisor.signals import ContainerSignals, ProcessSignals, signal_number
 from raftctl.runner.supervisor.socket import ControlSocket
 from raftctl.runner.supervisor.space import SpaceWatcher
 
@@ -304,10 +304,8 @@ class Supervisor:
         A main process whose scope is "main" gets the job's stop signal alone, and the others get it once that has
         exited. There is one grace period for both steps, and whatever is left after it gets SIGKILL.
         """
-        number, grace_ends = (
-            signal.Signals[f"SIG{self._launch['stop_signal']}"],
-            time.monotonic() + self._launch["grace"],
-        )
+        number = signal_number(self._launch["stop_signal"]) or signal.SIGTERM
+        grace_ends = time.monotonic() + self._launch["grace"]
 
         def is_cut_short() -> bool:
             return self._disowned or self._must_kill_now()

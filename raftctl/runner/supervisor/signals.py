@@ -16,8 +16,23 @@ import signal
 from raftctl.runner.linux import processes
 
 _SHELLS = {"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "mksh", "rbash", "tcsh", "yash", "zsh"}
-_IGNORED_MASK, _CAUGHT_MASK = 33, 34
-"""The numbers of the fields of /proc/PID/stat that list the signals which a process ignores, and has handlers for."""
+_FIRST_REAL_TIME, _LAST_REAL_TIME = 34, 64
+_FORWARDED_BY_RUNC = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+"""The stop signals that are sent through runc, which passes them on even to a container that is still starting.
+
+runc keeps several others to itself or dies of them, so any other is sent straight to the container's main process.
+"""
+_HARMLESS = {signal.SIGWINCH, signal.SIGCHLD, signal.SIGURG, signal.SIGCONT}
+
+
+def signal_number(name: str) -> int | None:
+    """Return the number of a signal that is written as Docker accepts it, such as 15, term or SIGRTMIN+3, or None."""
+    numbers: dict[str, int] = {each.removeprefix("SIG"): number for each, number in signal.Signals.__members__.items()}
+    numbers |= {"RTMIN": _FIRST_REAL_TIME, "RTMAX": _LAST_REAL_TIME}
+    for step in range(1, _LAST_REAL_TIME - _FIRST_REAL_TIME + 1):
+        numbers |= {f"RTMIN+{step}": _FIRST_REAL_TIME + step, f"RTMAX-{step}": _LAST_REAL_TIME - step}
+    numbers |= {str(number): number for number in numbers.values()}
+    return numbers.get(name.upper().removeprefix("SIG"))
 
 
 def is_shell(pid: int) -> bool:
@@ -78,9 +93,11 @@ class ContainerSignals(ProcessSignals):
         return any(map(is_shell, processes.children(leader)))
 
     def to_main(self, leader: int, number: int) -> None:
-        _signal_groups([leader], number)
-        for main in processes.children(leader):
-            if number == signal.SIGWINCH:  # runc does not forward this signal: it resizes its own terminal instead.
+        mains = processes.children(leader)
+        if through_runc := number in _FORWARDED_BY_RUNC or not mains:
+            _signal_groups([leader], number)
+        for main in mains:
+            if not through_runc:
                 _signal_only(main, leader, number)
             processes.signal_tree(main, signal.SIGCONT, parent=leader)
         _signal_groups([leader], signal.SIGCONT)
@@ -113,10 +130,9 @@ class ContainerSignals(ProcessSignals):
 
 def _would_die_of(pid: int, number: int) -> bool:
     """Return whether a signal would end a process at once, if that were not a container's PID 1."""
-    with contextlib.suppress(OSError, KeyError):
-        fields = processes.stat_fields(pid)
-        handled = int(fields[_IGNORED_MASK]) | int(fields[_CAUGHT_MASK])
-        return number != signal.SIGWINCH and not handled >> (number - 1) & 1
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:  # `stat` omits real-time signals.
+        masks = [int(line.split()[1], 16) for line in file if line.startswith((b"SigIgn:", b"SigCgt:"))]
+        return number not in _HARMLESS and not any(mask >> (number - 1) & 1 for mask in masks)
     return False
 
 

@@ -36,6 +36,8 @@ class ImageInfo(msgspec.Struct, frozen=True):
     digest: str
     size: int
     """The total size of the image's layers as they are stored, in bytes."""
+    platforms: tuple[str, ...] = ()
+    """The platforms that the image can run on, such as `linux/arm64`."""
 
 
 class AsyncImages(Api):
@@ -106,7 +108,9 @@ def _describe(registry: RegistryClient, repository: str, tag: str) -> ImageInfo:
     digest, top = registry.manifest(repository, tag)
     manifests = [top, *(registry.manifest(repository, each.digest)[1] for each in top.manifests)]
     size = sum(layer.size for manifest in manifests for layer in manifest.layers)
-    return ImageInfo(f"{CLUSTER_HOST}/{repository}:{tag}", digest, size)
+    platforms = (registry.platform(repository, each.config) for each in manifests if each.config)
+    names = dict.fromkeys(str(each) for each in platforms if each.is_runnable and str(each))
+    return ImageInfo(f"{CLUSTER_HOST}/{repository}:{tag}", digest, size, tuple(names))
 
 
 class AsyncRegistry(Api):

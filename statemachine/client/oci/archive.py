@@ -1,6 +1,7 @@
 """Reads an image from an OCI layout or a Docker archive. Nothing is unpacked, so no member's name becomes a path."""
 
 import contextlib
+import functools
 import gzip
 import hashlib
 import io
@@ -11,7 +12,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -22,9 +23,11 @@ from statemachine.model.containers.image_names import Reference
 
 T = TypeVar("T")
 _Opener = Callable[[str], IO[bytes] | None]
+_Entry = tuple[Descriptor, dict[str, Any]]
+"""One entry of an index, both decoded and with all of its fields."""
 _BROKEN = tarfile.TarError, EOFError, zlib.error, lzma.LZMAError
 _MAX_NESTING, _MAX_PARTS = 3, 10_000
-_REFERENCE = "org.opencontainers.image.ref.name"
+_REFERENCE, _FULL_NAME = "org.opencontainers.image.ref.name", "io.containerd.image.name"
 
 
 class Part(NamedTuple):
@@ -61,7 +64,12 @@ def reading(path: Path, wanted: Reference) -> Iterator[list[Part]]:
 
 def _opener(path: Path, stack: contextlib.ExitStack) -> _Opener:
     if path.is_dir():
-        return lambda name: stack.enter_context((path / name).open("rb")) if _is_file_in(path, name) else None
+
+        @functools.cache
+        def open_file(name: str) -> IO[bytes] | None:
+            return stack.enter_context((path / name).open("rb")) if _is_file_in(path, name) else None
+
+        return open_file
     archive = stack.enter_context(tarfile.open(path))  # noqa: SIM115 - the stack closes it
     members = {PurePosixPath(member.name): member for member in archive}
 
@@ -87,32 +95,83 @@ class _Archive:
     def parts(self, wanted: Reference) -> list[Part]:
         """Return the parts of the wanted image.
 
-        `docker save` may write both formats. Docker's is preferred, as its OCI index may list platforms that it left
-        out.
+        `docker save` may write both formats. Its `manifest.json` names one platform at most, so `index.json` is used
+        if that has several. Otherwise `manifest.json` is, because the layers that it names get compressed.
         """
-        if self._opener("manifest.json"):
+        has_docker_format = self._opener("manifest.json") is not None
+        listed = self._listed(wanted, is_optional=has_docker_format)
+        if has_docker_format and len(listed) <= 1 and not any(each.media_type in oci.INDEXES for each, _ in listed):
             saved = self._document("manifest.json", list[_Saved])
             self._convert(_choose([(each.repo_tags or [], each) for each in saved], wanted))
+        elif len(listed) > 1:
+            self._gather_index({"schemaVersion": 2, "mediaType": oci.INDEX}, listed, _MAX_NESTING)
         else:
-            listed = self._document("index.json", Manifest).manifests
-            named = [([name] if (name := each.annotations.get(_REFERENCE)) else [], each) for each in listed]
-            self._gather(_choose(named, wanted), _MAX_NESTING)
+            self._gather(listed[0][0], _MAX_NESTING)
         return list(self._parts.values())
 
-    def _gather(self, descriptor: Descriptor, depth: int) -> None:
-        name = f"blobs/{descriptor.digest.replace(':', '/')}"
+    def _listed(self, wanted: Reference, *, is_optional: bool) -> list[_Entry]:
+        """Return the wanted image's entries in `index.json`. It may have one for each platform, and several names."""
+        try:
+            by_name: dict[str, dict[str, _Entry]] = {}
+            for entry in self._entries("index.json")[1]:
+                name = entry[0].annotations.get(_FULL_NAME) or entry[0].annotations.get(_REFERENCE, "")
+                by_name.setdefault(name if name or entry[0].platform else entry[0].digest, {})[entry[0].digest] = entry
+            images: dict[tuple[str, ...], tuple[list[str], list[_Entry]]] = {}
+            for name, entries in by_name.items():
+                images.setdefault(tuple(entries), ([], list(entries.values())))[0].append(name)
+            chosen = _choose(list(images.values()), wanted)
+            if len(chosen) > 1 and len({str(each.platform) for each, _ in chosen if each.platform}) < 2:
+                raise ValueError(f"it holds {len(chosen)} images with one name, which are not for different platforms")
+        except (ValueError, msgspec.DecodeError):
+            if not is_optional:
+                raise
+            return []
+        return chosen
+
+    def _entries(self, name: str) -> tuple[dict[str, Any], list[_Entry]]:
+        """Return an index, and its entries."""
+        descriptors, index = self._document(name, Manifest).manifests, self._document(name, dict[str, Any])
+        return index, list(zip(descriptors, index.get("manifests", ()), strict=True))
+
+    def _gather(self, descriptor: Descriptor, depth: int) -> Descriptor:
+        """Add a part after those that it refers to. Return its descriptor, which is new if an index was shortened."""
         if descriptor.digest in self._parts:
-            return
-        if descriptor.media_type in oci.MANIFESTS:
-            if not depth or len(self._parts) > _MAX_PARTS:
-                raise ValueError("its manifests are nested too deeply, or are too many")
-            manifest = self._document(name, Manifest)
-            for inner in filter(None, (*manifest.manifests, manifest.config, *manifest.layers)):
-                self._gather(inner, depth - 1)
-        part = _part(descriptor.media_type, self._open(name))
+            return descriptor
+        if descriptor.media_type in oci.MANIFESTS and (not depth or len(self._parts) > _MAX_PARTS):
+            raise ValueError("its manifests are nested too deeply, or are too many")
+        part = _part(descriptor.media_type, self._open(name := _place(descriptor)))
         if part.descriptor.digest != descriptor.digest:
             raise ValueError(f"{name} does not match its digest")
+        if descriptor.media_type in oci.INDEXES:
+            return self._gather_index(*self._entries(name), depth - 1, part)
+        if descriptor.media_type in oci.MANIFESTS:
+            manifest = self._document(name, Manifest)
+            for inner in filter(None, (manifest.config, *manifest.layers)):
+                self._gather(inner, depth - 1)
         self._parts[descriptor.digest] = part
+        return descriptor
+
+    def _gather_index(
+        self, index: dict[str, Any], entries: list[_Entry], depth: int, original: Part | None = None
+    ) -> Descriptor:
+        """Add an index and its platforms. Those that `docker save` has listed but not saved are taken out of it."""
+        saved = [entry for entry in entries if self._is_saved(entry[0])]
+        if all(each.platform and not each.platform.is_runnable for each, _ in saved):
+            raise ValueError("it has the layers of none of the platforms that it lists")
+        gathered = [(self._gather(descriptor, depth), fields) for descriptor, fields in saved]
+        if original is None or gathered != entries:
+            kept = [fields | {"digest": each.digest, "size": each.size} for each, fields in gathered]
+            kind = original.descriptor.media_type if original else oci.INDEX
+            original = _part(kind, io.BytesIO(msgspec.json.encode(index | {"manifests": kept})))
+        self._parts[original.descriptor.digest] = original
+        return original.descriptor
+
+    def _is_saved(self, descriptor: Descriptor) -> bool:
+        """Return whether the archive has a manifest and all of its blobs."""
+        if self._opener(name := _place(descriptor)) is None:
+            return False
+        manifest = self._document(name, Manifest)
+        return all(self._opener(_place(each)) for each in (manifest.config, *manifest.layers) if each)
 
     def _convert(self, saved: _Saved) -> None:
         config = _part(oci.CONFIG, self._open(saved.config))
@@ -137,7 +196,9 @@ class _Archive:
         return _part(oci.GZIP_LAYER, packed)
 
     def _document(self, name: str, kind: type[T]) -> T:
-        if len(data := self._open(name).read(oci.MAX_DOCUMENT + 1)) > oci.MAX_DOCUMENT:
+        data = (content := self._open(name)).read(oci.MAX_DOCUMENT + 1)
+        content.seek(0)
+        if len(data) > oci.MAX_DOCUMENT:
             raise ValueError(f"{name} is over the limit of 4 MiB")
         return msgspec.json.decode(data, type=kind)
 
@@ -145,6 +206,10 @@ class _Archive:
         if (content := self._opener(name)) is None:
             raise ValueError(f"it has no {name[:200]}")
         return content
+
+
+def _place(descriptor: Descriptor) -> str:
+    return f"blobs/{descriptor.digest.replace(':', '/')}"
 
 
 def _part(media_type: str, content: IO[bytes]) -> Part:

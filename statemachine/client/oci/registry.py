@@ -73,6 +73,12 @@ class RegistryClient:
         answer, body = self._call("GET", f"/v2/{repository}/manifests/{name}")
         return answer.getheader("Docker-Content-Digest", ""), msgspec.json.decode(body, type=oci.Manifest)
 
+    def platform(self, repository: str, config: oci.Descriptor) -> oci.Platform:
+        """Return the platform that an image's configuration names."""
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+            return self._get(f"/v2/{repository}/blobs/{config.digest}", oci.Platform)
+        return oci.Platform()
+
     def _get(self, target: str, kind: type[T]) -> T:
         return msgspec.json.decode(self._call("GET", target)[1], type=kind)
 

@@ -7,11 +7,12 @@ import msgspec
 from statemachine.model.containers.image_names import DIGEST
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+INDEX = "application/vnd.oci.image.index.v1+json"
+INDEXES = INDEX, "application/vnd.docker.distribution.manifest.list.v2+json"
 MANIFESTS = (
     MANIFEST,
-    "application/vnd.oci.image.index.v1+json",
+    *INDEXES,
     "application/vnd.docker.distribution.manifest.v2+json",
-    "application/vnd.docker.distribution.manifest.list.v2+json",
 )
 CONFIG = "application/vnd.oci.image.config.v1+json"
 GZIP_LAYER = "application/vnd.oci.image.layer.v1.tar+gzip"
@@ -21,11 +22,20 @@ MAX_DOCUMENT = 4 * 2**20
 _Digest = Annotated[str, msgspec.Meta(pattern=rf"^{DIGEST.pattern}\Z")]
 
 
-class Platform(msgspec.Struct):
+class Platform(msgspec.Struct, omit_defaults=True):
     """The CPU architecture and operating system that an image is built for."""
 
     architecture: str = ""
     os: str = ""
+    variant: str = ""
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (self.os, self.architecture, self.variant)))
+
+    @property
+    def is_runnable(self) -> bool:
+        """Whether this is a real platform. An index lists its attestations under the platform unknown/unknown."""
+        return self.os != "unknown"
 
 
 class Descriptor(msgspec.Struct, rename="camel", omit_defaults=True):

@@ -1,7 +1,10 @@
 """The cluster's own image registry, and the logins for other registries. No query returns a key or a password."""
 
+import re
+
 from statemachine.kernel import App, Record, Transaction, View
 from statemachine.kernel.errors import Conflict, Invalid, NotFound
+from statemachine.model.cluster import upgrades
 from statemachine.model.cluster.record import StoredAuthority
 from statemachine.model.containers.image_names import CLUSTER_HOST, Reference, registry_host
 from statemachine.model.jobs import commands as job_commands, edits, records as jobs, secrets, tasks
@@ -80,8 +83,12 @@ def log_in(tx: Transaction, host: str, login: Login) -> bool:
         raise Invalid(f"{host} takes no login: it lets in the cluster's members")
     if bool(login.username) != bool(login.password) or ":" in login.username:
         raise Invalid("a login takes a user's name with no colon, and a password")
-    if any(char < " " or char == "\x7f" for char in login.username + login.password):
-        raise Invalid("a user's name or a password cannot hold a line break or another control character")
+    password = re.sub(r"[\t\r\n]", "", login.password) if upgrades.is_done(tx) else login.password
+    if any(char < " " or char == "\x7f" for char in login.username + password):
+        raise Invalid(
+            "a login cannot hold a control character. A password may have tabs and line breaks, "
+            f"once every manager runs raftctl {upgrades.RELEASE}"
+        )
     if len(login.password.encode()) > _MAX_PASSWORD or len(login.username + login.authority) > _MAX_LOGIN:
         raise Invalid(f"a password may have {_MAX_PASSWORD:,} bytes, and a CA's file 64 KiB")
     is_new = tx.get(logins, host) != login

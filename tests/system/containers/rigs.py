@@ -161,6 +161,6 @@ def holdings(node):
         "mounts": [line for line in mounts if node.id in line or f"{node.data_dir}/" in line],
         "snapshots": [line for line in "".join(snapshots).splitlines() if "Active" in line],
         "cgroups": [path for own in own_groups for path in own.glob("raftctl-*") if path.name in tasks],
-        "forwards": [line for line in output(*host, "nft", "list", "ruleset").splitlines() if "elements" in line],
+        "forwards": [line for line in output(*host, "nft", "list", "ruleset", "ip").splitlines() if "elements" in line],
     }
     return {kind: things for kind, things in found.items() if things}

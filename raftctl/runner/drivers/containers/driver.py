@@ -7,7 +7,6 @@ the machine, until a job in the cluster first needs a container. `ContainerDrive
 import asyncio
 import contextlib
 import os
-import signal
 from collections.abc import Callable
 from functools import partial
 
@@ -15,7 +14,7 @@ import msgspec
 from loguru import logger
 from msgspec.structs import replace
 
-from raftctl.runner.drivers.containers import runtime_spec, seccomp
+from raftctl.runner.drivers.containers import resolver, runtime_spec, seccomp
 from raftctl.runner.drivers.containers.cni import PLUGINS, Cni
 from raftctl.runner.drivers.containers.containerd import Containerd
 from raftctl.runner.drivers.containers.gc import CleanupRecord, ContainerGc, snapshot_key
@@ -27,6 +26,7 @@ from raftctl.runner.drivers.process import DEFAULT_ENVIRONMENT, Driver, PrepareR
 from raftctl.runner.drivers.programs import ProgramFailed, Programs
 from raftctl.runner.linux.cgroups import Cgroups, ContainerCgroup
 from raftctl.runner.supervisor import protocol
+from raftctl.runner.supervisor.signals import signal_number
 from raftctl.runner.task_directory import Launch, LaunchContainer, LaunchMount, TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Conflict, Invalid
@@ -148,7 +148,8 @@ class ContainerDriver(Driver):
             return HealthCheck("containers", True, "can be run. The runtime starts when a job first names an image")
         running = sum(map(_is_running, self._live.values()))
         where = f"in {self._runtime.overlay.subnet}" if status.state == "ready" else "and the runtime is starting"
-        return HealthCheck("containers", True, f"{running} running, {where}")
+        warning = "" if resolver.settings() else f". Warning: {resolver.WARNING}"
+        return HealthCheck("containers", True, f"{running} running, {where}{warning}")
 
     def adopt(self, directory: TaskDirectory) -> None:
         if self.container_gc.has_cleanup_record(directory.path.name):
@@ -178,15 +179,15 @@ class ContainerDriver(Driver):
                 rootfs = await runtime.containerd.prepare_snapshot(snapshot_key(task), image.snapshot)
             ip = await runtime.cni.add(task, record.network)
         container = self._container(request, image, rootfs, ip, cgroup)
-        return replace(
+        launch = replace(
             launch,
             command=command,
             env=_environment(request, launch, image, ip),
-            stop_signal=_stop_signal(image) if spec.container.keeps_signal else launch.stop_signal,
             oom_counter=cgroup.oom_counter,
             unenforced=cgroup.unenforced,
             container=container,
         )
+        return _with_images_signal(launch, image) if spec.container.keeps_signal else launch
 
     async def expose(self, directory: TaskDirectory) -> None:
         task = directory.path.name
@@ -213,9 +214,10 @@ class ContainerDriver(Driver):
     def _container(
         self, request: PrepareRequest, image: Image, rootfs: list[LaunchMount], ip: str, cgroup: ContainerCgroup
     ) -> LaunchContainer:
-        spec, directory, hostname = request.spec, request.directory, request.task.id[:12]
-        binds = runtime_spec.write_name_files(directory.path, hostname, ip) | {runtime_spec.WORK: directory.work}
-        mount_paths = _mount_paths(spec)
+        spec, directory, hostname = request.spec, request.directory, _hostname(request)
+        name_servers, mount_paths = resolver.settings(), _mount_paths(spec)
+        binds = runtime_spec.write_name_files(directory.path, hostname, ip, name_servers or "")
+        binds[runtime_spec.WORK] = directory.work
         binds |= {mount_paths[lease.disk]: path for lease, path in request.disks}
         cwd = (None if spec.files or spec.outputs else image.defaults.working_dir) or runtime_spec.WORK
         return LaunchContainer(
@@ -229,11 +231,15 @@ class ContainerDriver(Driver):
             handed_over=[str(path) for lease, path in request.disks if lease.volume],
             targets=[port.target for port in spec.service.ports] if spec.service else [],
             is_forwarded=self._runtime.overlay.forwards_ports,
-            notes=[image.note] if image.note else [],
+            notes=list(filter(None, (image.note, None if name_servers else resolver.WARNING))),
         )
 
     def _all_forwards(self) -> dict[int, Address]:
         return {port: to for forwards in self._forwards.values() for port, to in forwards.items()}
+
+
+def _hostname(request: PrepareRequest) -> str:
+    return request.task.id[:12]
 
 
 def _mount_paths(spec: specs.JobSpec) -> dict[str, str]:
@@ -245,6 +251,8 @@ def _command(request: PrepareRequest, launch: Launch, image: Image) -> list[str]
     if not (request.spec.container and request.spec.container.keeps_entrypoint):
         return launch.command
     entry = image.defaults.entrypoint or []
+    if entry == [""]:  # This is how a Dockerfile removes the entry point of the image that it builds on.
+        entry = []
     if request.task.item is not None and specs.puts_item_in_shell((*entry, *request.spec.command)):
         raise Invalid(specs.ITEM_IN_SHELL)
     if not (command := entry + (launch.command or image.defaults.cmd or [])):
@@ -255,14 +263,18 @@ def _command(request: PrepareRequest, launch: Launch, image: Image) -> list[str]
 def _environment(request: PrepareRequest, launch: Launch, image: Image, ip: str) -> dict[str, str]:
     from_image = {name: value for name, _, value in (pair.partition("=") for pair in image.defaults.env or ()) if name}
     disks = {f"RAFTCTL_DISK_{in_variable(name)}": path for name, path in _mount_paths(request.spec).items()}
+    usual = {"PATH": _DEFAULT_PATH, "HOSTNAME": _hostname(request)}
     own = {"RAFTCTL_IP": ip, "RAFTCTL_WORK": runtime_spec.WORK}
-    return DEFAULT_ENVIRONMENT | {"PATH": _DEFAULT_PATH} | from_image | launch.env | disks | own
+    return DEFAULT_ENVIRONMENT | usual | from_image | launch.env | disks | own
 
 
-def _stop_signal(image: Image) -> str:
-    name = (image.defaults.stop_signal or "").upper().removeprefix("SIG")
-    known = (each for each in specs.SIGNALS if name in (each, str(signal.Signals[f"SIG{each}"].value)))
-    return next(known, "TERM")
+def _with_images_signal(launch: Launch, image: Image) -> Launch:
+    """Return a launch with the image's stop signal or, if that names no signal, with a note that says so."""
+    assert launch.container is not None
+    if signal_number(name := image.defaults.stop_signal or "TERM"):
+        return replace(launch, stop_signal=name)
+    launch.container.notes.append(f"its stop signal was TERM, because its image's, {name[:40]!r}, is not a signal")
+    return replace(launch, stop_signal="TERM")
 
 
 def _forwards_of(directory: TaskDirectory) -> dict[int, Address]:

@@ -10,6 +10,7 @@ import json
 import os
 import platform
 import pty
+import re
 import tempfile
 import weakref
 from collections.abc import AsyncIterator, Hashable
@@ -21,6 +22,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 from loguru import logger
 
+from raftctl.runner.drivers.containers import registry_auth
 from raftctl.runner.drivers.containers.containerd import Containerd, as_toml
 from raftctl.runner.drivers.containers.paths import ContainerPaths
 from raftctl.runner.drivers.programs import ProgramFailed
@@ -35,6 +37,7 @@ from statemachine.model.jobs import tasks
 from statemachine.model.jobs.tasks import Task
 from statemachine.protocol.requests.cluster import FetchLogin, OpenRegistry
 from statemachine.protocol.types import HealthCheck
+from statemachine.runtime.concurrency import off_loop
 
 T = TypeVar("T")
 _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686": "386"}.get(
@@ -44,6 +47,11 @@ _CACHE_SIZE = 256
 _RETRY_AFTER = 2.0
 """The seconds for which a failed pull's result is cached, and given to other tasks that need the same image."""
 _PROXY_VARIABLES = "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"
+_OUTAGE = re.compile(
+    r'failed to do request|token: (Get|Post) "|(:|status code \S+) (408|429|5\d\d)( |$)'
+    r"|unexpected EOF|connection reset by peer|i/o timeout"
+)
+"""What `ctr` says if a server cannot be reached, is overloaded or failing, or breaks off a download."""
 
 
 class PullOptions(NamedTuple):
@@ -85,15 +93,18 @@ class RegistryHosts:
             if image.host == CLUSTER_HOST:
                 found = await retry(partial(self._caller.request, OpenRegistry((image.repository,))))
                 url = f"https://{found.address}"
-                options = self._write_hosts(stack, image.host, url, found.authority, found.token)
+                options = self._write_hosts(stack, image.host, url, found.authority, f"Bearer {found.token}")
                 yield PullOptions(options, b"", {})
                 return
             login = await retry(partial(self._caller.request, FetchLogin(task))) or registries.Login()
             host = "registry-1.docker.io" if image.host == "docker.io" else image.host
             url = f"{'http' if login.plain_http else 'https'}://{host}"
-            options = self._write_hosts(stack, image.host, url, login.authority.encode(), None)
+            header = None
+            if not login.password.isprintable():
+                header = await off_loop(registry_auth.authorization, url, image.repository, login)
+            options = self._write_hosts(stack, image.host, url, login.authority.encode(), header)
             proxies = {name: value for name, value in os.environ.items() if name.upper() in _PROXY_VARIABLES}
-            if not login.username:
+            if header or not login.username:
                 yield PullOptions(options, b"", proxies)
                 return
             ends = pty.openpty()  # The password is typed at a prompt, as any user could read it in an argument.
@@ -103,7 +114,7 @@ class RegistryHosts:
             yield PullOptions([*options, f"--user={login.username}"], ends[1], proxies)
 
     def _write_hosts(
-        self, stack: contextlib.ExitStack, host: str, url: str, authority: bytes, token: str | None
+        self, stack: contextlib.ExitStack, host: str, url: str, authority: bytes, authorization: str | None
     ) -> list[str]:
         """Write a temporary hosts directory for one registry, and return the `ctr` arguments that select it.
 
@@ -114,7 +125,7 @@ class RegistryHosts:
             (folder := Path(top, host)).mkdir()
             (folder / "ca.crt").write_bytes(authority)
             trust = as_toml({"ca": "ca.crt"}) if authority else ""
-            header = "[header]\n" + as_toml({"Authorization": f"Bearer {token}"}) if token else ""
+            header = "[header]\n" + as_toml({"Authorization": authorization}) if authorization else ""
             (folder / "hosts.toml").write_text(f"server = {json.dumps(url)}\n{trust}{header}[host]\n")
         except OSError as error:
             self._error = f"cannot map {host}: {cause_of(error)}"
@@ -175,11 +186,12 @@ class ImageStore:
         except Denied:
             raise
         except Rejected as error:
-            cause = " ".join(str(error).removeprefix(f'failed to resolve reference "{name}": ').split())
+            message = (isinstance(error, ProgramFailed) and error.whole_message) or str(error)
+            cause = " ".join(message.split(f'failed to resolve reference "{name}": ')[-1].split()).removeprefix("ctr: ")
             if cause.endswith(": not found") and "platform" not in cause:
                 raise Conflict("its registry has no such image") from None
             if not _is_outage(error) or (image := await self._local(name)) is None:
-                raise Conflict(cause) from None
+                raise Conflict(cause[:400]) from None
             return image._replace(note=f"it ran this node's earlier copy of {name}, because: {cause}")
         if (image := await self._local(name)) is None:
             raise Conflict(f"it has no layers for linux/{_ARCHITECTURE}")
@@ -193,7 +205,7 @@ class ImageStore:
     async def _read(self, digest: str) -> Image | None:
         manifest = await self._document(digest, oci.Manifest)
         for inner in manifest.manifests:
-            if inner.platform in (None, oci.Platform(_ARCHITECTURE, "linux")):
+            if inner.platform is None or (inner.platform.os, inner.platform.architecture) == ("linux", _ARCHITECTURE):
                 with contextlib.suppress(ProgramFailed):  # Of several variants, only the best was pulled.
                     return await self._read(inner.digest)
         config = await self._document(manifest.config.digest, oci.ImageConfig) if manifest.config else None
@@ -216,5 +228,9 @@ def _key(task: Task, job_id: str, name: str) -> Hashable:
 
 
 def _is_outage(error: Rejected) -> bool:
-    """Return whether a pull failed because the registry is unavailable, and not because it refused."""
-    return not isinstance(error, ProgramFailed) or "failed to do request" in str(error) or ": 50" in str(error)
+    """Return whether a pull failed because the registry or its token server is unavailable, and not by a refusal."""
+    if isinstance(error, registry_auth.LoginFailed):
+        return error.is_outage
+    if isinstance(error, ProgramFailed):
+        return _OUTAGE.search(error.whole_message) is not None
+    return True

@@ -16,6 +16,7 @@ from typing import TypeVar
 import msgspec
 import psutil
 
+from raftctl.runner.drivers.containers import firewall
 from raftctl.runner.drivers.containers.paths import ContainerPaths
 from raftctl.runner.drivers.programs import ProgramFailed, Programs
 from raftctl.runner.errors import cause_of
@@ -30,7 +31,6 @@ from statemachine.runtime.concurrency import Signal, first_where, race
 from transports.address import Address, as_ip, is_loopback
 
 T = TypeVar("T")
-VXLAN_PORT = 4789
 _VXLAN_OVERHEAD = 70
 """The bytes that VXLAN adds to a packet over IPv6. Every node allows for this many, so that all have the same MTU."""
 _REPAIR_INTERVAL = 30.0
@@ -65,7 +65,7 @@ class _Device(msgspec.Struct):
 
 
 class Overlay:
-    """Keeps this host's bridge, tunnel, routes and NAT rules in line with the subnets that the cluster has assigned."""
+    """Keeps this host's bridge, tunnel, routes and firewall in line with the subnets that the cluster has assigned."""
 
     def __init__(self, caller: Caller, programs: Programs, paths: ContainerPaths, host: str, local_host: str) -> None:
         self._caller, self._programs, self._paths = caller, programs, paths
@@ -147,14 +147,14 @@ class Overlay:
         subnet, local = ipaddress.IPv4Network(own.cidr), await _resolve(self._local_host)
         self.mtu, self.forwards_ports = _mtu_at(local) - _VXLAN_OVERHEAD, not is_loopback(host) and ":" not in host
         paths.make()
+        self.subnet = subnet
+        await self.write_rules()  # The filter is in place before the devices that it protects.
         await self._set_up_bridge(subnet)
         here = {host, *_own_addresses()}
         peers = [each for each in assigned.values() if each.host not in here and not is_loopback(each.host)]
         reachable = [peer for peer in peers if (":" in peer.host) == (":" in host)]
         if reachable or paths.tunnel in psutil.net_if_stats():
             await self._set_up_tunnel(subnet, host, local, reachable)
-        self.subnet = subnet
-        await self.write_rules()
 
     def _require_no_overlap(self, routes: list[_Route]) -> None:
         """Raise if the containers' range overlaps one of the host's routes, even a wider one such as 10.0.0.0/8."""
@@ -185,7 +185,7 @@ class Overlay:
         tunnel, known = self._paths.tunnel, psutil.net_if_addrs().get(self._paths.tunnel)
         steps = []
         if known is None or all(each.address != _mac(host) for each in known):  # This host's address has changed.
-            kind = f"vxlan id {int(self._paths.cluster_tag, 16)} dstport {VXLAN_PORT} local {local} nolearning"
+            kind = f"vxlan id {self._paths.vxlan_id} dstport {firewall.VXLAN_PORT} local {local} nolearning"
             steps += [f"link del {tunnel}"] * bool(known)
             steps.append(f"link add {tunnel} address {_mac(host)} mtu {self.mtu} type {kind}")
         await self._ip([*steps, f"link set {tunnel} up"])
@@ -205,24 +205,9 @@ class Overlay:
         await self._ip(steps)
 
     def _rules(self, subnet: ipaddress.IPv4Network) -> str:
-        table = f"ip {self._paths.table}"
-        elements = ", ".join(f"{port} : {to.host} . {to.port}" for port, to in self._forwards().items())
-        listed = f"elements = {{ {elements} }}" if elements else ""
-        forward = "ip daddr != 127.0.0.0/8 fib daddr type local dnat ip addr . port to tcp dport map @ports"
-        return f"""
-            table {table}
-            delete table {table}
-            table {table} {{
-                map ports {{ type inet_service : ipv4_addr . inet_service; {listed} }}
-                chain arriving {{ type nat hook prerouting priority -100; {forward}; }}
-                chain local {{ type nat hook output priority -100; {forward}; }}
-                chain leaving {{
-                    type nat hook postrouting priority 100
-                    ip saddr {subnet} ip daddr != {self._plan.range} masquerade
-                    ip saddr {subnet} ip daddr {subnet} ct status dnat masquerade
-                }}
-            }}
-        """
+        nodes = {each.host for each in (self._subnets or {}).values()}
+        translation = firewall.translation(self._paths, subnet, self._plan.range, self._forwards())
+        return translation + firewall.admission(self._paths, nodes)
 
     async def _ip(self, steps: list[str], program: str = "ip") -> None:
         if steps:

@@ -28,6 +28,9 @@ class ContainerPaths:
         self.bridge, self.tunnel = f"{self.device_prefix}{node.id[:7]}", f"{self.device_prefix}vx"
         self.table = self.namespace = f"raftctl-{node.id}"
         """The name of this node's nftables table, and of its containerd namespace."""
+        self.vxlan_id = int(self.cluster_tag, 16)
+        self.filter_table = f"raftctl-{self.cluster_tag}"
+        """The name of the nftables table that guards the tunnel. The cluster's nodes on one machine share both."""
 
     def make(self) -> None:
         """Create this node's folders, if they do not exist."""
@@ -51,7 +54,12 @@ async def tear_down(paths: ContainerPaths) -> None:
         delete_namespace(path)
     shutil.rmtree(paths.volatile, ignore_errors=True)
     others = {name for name in psutil.net_if_stats() if name.startswith(paths.device_prefix)}
-    devices = [paths.bridge] if others - {paths.bridge, paths.tunnel} else [paths.bridge, paths.tunnel]
-    for command in (("nft", "delete", "table", "ip", paths.table), *(("ip", "link", "del", n) for n in devices)):
+    commands: list[tuple[str, ...]] = [
+        ("nft", "delete", "table", "ip", paths.table),
+        ("ip", "link", "del", paths.bridge),
+    ]
+    if not others - {paths.bridge, paths.tunnel}:
+        commands += ("ip", "link", "del", paths.tunnel), ("nft", "delete", "table", "inet", paths.filter_table)
+    for command in commands:
         with contextlib.suppress(ProgramFailed):
             await Programs().run(*command)

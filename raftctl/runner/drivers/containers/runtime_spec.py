@@ -6,7 +6,6 @@ from typing import Any
 from raftctl.runner.drivers.containers import seccomp
 from raftctl.runner.linux.cgroups import ContainerCgroup
 from raftctl.runner.supervisor import oom
-from transports.address import is_loopback
 
 WORK = "/raftctl/work"
 _CAPABILITIES = "AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE NET_RAW SETFCAP SETGID SETPCAP "
@@ -24,7 +23,6 @@ _FILE_SYSTEMS = (
 _MASKED_IN_PROC = "acpi asound interrupts kcore keys latency_stats sched_debug scsi timer_list timer_stats"
 _MASKED_IN_SYS = "firmware", "devices/virtual/powercap", "devices/system/cpu/cpu[0-9]*/thermal_throttle"
 _READ_ONLY = "bus", "fs", "irq", "sys", "sysrq-trigger"
-_RESOLVER_FILES = "/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"
 
 
 def build(hostname: str, cwd: str, binds: dict[str, Path], cgroup: ContainerCgroup) -> dict[str, Any]:
@@ -65,24 +63,14 @@ def _masked_paths() -> list[str]:
     return [*(f"/proc/{name}" for name in _MASKED_IN_PROC.split()), *in_sys]
 
 
-def write_name_files(folder: Path, hostname: str, ip: str) -> dict[str, Path]:
+def write_name_files(folder: Path, hostname: str, ip: str, resolver: str) -> dict[str, Path]:
     """Write a container's hosts, hostname and resolv.conf files, and return them by their paths in the container."""
     contents = {
         "hosts": f"127.0.0.1 localhost\n::1 localhost\n{ip} {hostname}\n",
         "hostname": f"{hostname}\n",
-        "resolv.conf": _resolver(),
+        "resolv.conf": resolver,
     }
     for name, content in contents.items():
         (folder / name).write_text(content)
         (folder / name).chmod(0o644)
     return {f"/etc/{name}": folder / name for name in contents}
-
-
-def _resolver() -> str:
-    """Return the host's resolv.conf without its name servers on loopback, which a container can't reach."""
-    for path in filter(Path.is_file, map(Path, _RESOLVER_FILES)):
-        rows = [line.split() for line in path.read_text(errors="replace").splitlines()]
-        kept = [row for row in rows if len(row) > 1 and not (row[0] == "nameserver" and is_loopback(row[1]))]
-        if any(row[0] == "nameserver" for row in kept):
-            return "".join(" ".join(row) + "\n" for row in kept)
-    return ""

@@ -31,7 +31,8 @@ async def test_a_write_that_fails_is_made_again_without_waiting_for_the_next_rep
         await overlay.write_rules()
 
     caller, programs = SimpleNamespace(follow=nothing_leased), SimpleNamespace(run=nft)
-    overlay = Overlay(caller, programs, SimpleNamespace(table="t"), "", "")
+    paths = SimpleNamespace(table="t", filter_table="f", device_prefix="rc", vxlan_id=1)
+    overlay = Overlay(caller, programs, paths, "", "")
     monkeypatch.setattr(overlay, "_set_up", set_up)
     async with running(overlay.run(lambda: forwards, lambda _: None)):
         assert b"20000" in await written.get()

@@ -157,3 +157,60 @@ def test_whatever_the_damage_an_archive_is_read_or_refused(read, form, data):
 
     with contextlib.suppress(sm.Invalid):
         read(archive)
+
+
+def saved_for_platforms(*architectures, nested=True, left_out=()):
+    """Return what Docker's containerd store saves: both formats, with only the first platform in `manifest.json`."""
+    files = layout(*architectures)
+    names = {"annotations": {"io.containerd.image.name": "docker.io/library/web:1"}}
+    listed = [
+        each | {"platform": {"os": "linux", "architecture": name, "os.version": "kept"}} | names
+        for name, each in zip(architectures, json.loads(files["index.json"])["manifests"], strict=True)
+    ]
+    index = encode({"schemaVersion": 2, "manifests": listed})
+    files[place(index)] = index
+    files["index.json"] = encode({"schemaVersion": 2, "manifests": [describe(oci.INDEX, index)]}) if nested else index
+    first = architectures[0].encode()
+    entry = {"Config": place(config_of(first)), "Layers": [place(gzip.compress(first, mtime=0))]}
+    for name in left_out:
+        del files[place(gzip.compress(name.encode(), mtime=0))]
+    return files | {"manifest.json": encode([entry])}
+
+
+def platforms_in(parts):
+    return [each["platform"] for each in json.loads(parts[oci.INDEX])["manifests"]]
+
+
+@pytest.mark.parametrize("nested", [True, False])
+def test_every_platform_of_a_docker_archive_is_read_with_the_index_last(read, nested):
+    parts = read(tar(saved_for_platforms("arm64", "amd64", nested=nested)))
+
+    assert list(parts)[-1] == oci.INDEX
+    assert [each["architecture"] for each in platforms_in(parts)] == ["arm64", "amd64"]
+
+
+def test_a_complete_index_keeps_its_digest(read):
+    files = saved_for_platforms("arm64", "amd64")
+
+    assert place(read(tar(files))[oci.INDEX]) in files
+
+
+def test_a_platform_that_is_listed_but_not_saved_is_left_out(read):
+    parts = read(tar(saved_for_platforms("arm64", "amd64", "s390x", left_out=["amd64"])))
+
+    assert platforms_in(parts) == [{"os": "linux", "architecture": n, "os.version": "kept"} for n in ("arm64", "s390x")]
+    with pytest.raises(sm.Invalid, match="none of the platforms"):
+        read(tar(saved_for_platforms("arm64", left_out=["arm64"])))
+
+
+def test_an_image_that_is_saved_under_two_tags_is_one_image(read):
+    files = layout("1")
+    [entry] = json.loads(files["index.json"])["manifests"]
+    listed = [entry | {"annotations": {"org.opencontainers.image.ref.name": tag}} for tag in ("a", "b")]
+
+    assert read(tar(files | {"index.json": encode({"schemaVersion": 2, "manifests": listed})})) == read(tar(files))
+
+
+@pytest.mark.parametrize("index", [b'{"schemaVersion": 2, "manifests": null}', b"{"])
+def test_a_docker_archive_is_read_although_its_index_is_unusable(read, index):
+    assert read(tar(saved("1") | {"index.json": index})) == read(tar(saved("1")))

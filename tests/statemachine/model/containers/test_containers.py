@@ -106,7 +106,8 @@ def test_a_login_is_given_only_to_the_node_of_a_live_task_that_needs_it(world):
         ("https://images.test", Login()),
         ("images.test", Login("ada")),
         ("images.test", Login("a:b", "pw")),
-        ("images.test", Login("ada", "two\nlines")),
+        ("images.test", Login("two\nlines", "pw")),
+        ("images.test", Login("ada", "end\x04")),
         ("images.test", Login("ada", "x" * 4001)),
     ],
 )
