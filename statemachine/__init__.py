@@ -65,6 +65,7 @@ if TYPE_CHECKING:
     from statemachine.model.cluster.drains import DrainProgress as DrainProgress
     from statemachine.model.cluster.rotation import CaInfo as CaInfo
     from statemachine.model.cluster.users import UserInfo as UserInfo
+    from statemachine.model.containers.images import NodeImage as NodeImage, PruneResult as PruneResult
     from statemachine.model.containers.subnets import NetworkInfo as NetworkInfo
     from statemachine.model.disks.views import DiskInfo as DiskInfo
     from statemachine.model.jobs.plan import JobChange as JobChange
@@ -94,6 +95,8 @@ else:
         "IterationInfo": "model.jobs.views",
         "JobInfo": "model.jobs.views",
         "NetworkInfo": "model.containers.subnets",
+        "NodeImage": "model.containers.images",
+        "PruneResult": "model.containers.images",
         "Replica": "embedded.blocking",
         "Retention": "model.jobs.retention",
         "RowChange": "replica.watch.rows",

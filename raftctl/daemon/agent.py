@@ -63,7 +63,7 @@ class Agent:
         drivers = {
             "process": ProcessDriver(cgroups),
             "container": self._containers,
-            "registry": RegistryDriver(caller, programs, self._statuses, listen_host),
+            "registry": RegistryDriver(caller, programs, self._statuses, listen_host, directory.containers),
         }
         launcher = Launcher(caller, place, cgroups, self._mounts, SpaceMonitor(caller, directory.tasks), drivers)
         self.runner = Runner(directory.tasks, store, spawner, launcher, _retention(options))

@@ -23,7 +23,7 @@ from statemachine.model.cluster import (
     upgrades,
     users,
 )
-from statemachine.model.containers import registries, subnets
+from statemachine.model.containers import images, registries, subnets
 from statemachine.model.disks import leases, migration, provisioning, records as disks, views as disk_views
 from statemachine.model.jobs import (
     change_record,
@@ -89,6 +89,7 @@ APPS = (
     large_changes.app,
     subnets.app,
     registries.app,
+    images.app,
     trust.app,
     rotation.app,
     retention.app,

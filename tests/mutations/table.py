@@ -822,4 +822,40 @@ MUTATIONS = [
         "resident if share is None else share",
         "resident",
     ),
+    Mutation(
+        "test_a_collection_does_not_begin_during_a_push",
+        "model/containers/images.py",
+        "if _count_pushes(tx, 1):",
+        "if False:",
+    ),
+    Mutation(
+        "test_a_push_waits_for_a_collection_and_so_does_a_client_that_only_asks_for_a_token",
+        "model/containers/images.py",
+        "is_waiting or is_collecting(tx)",
+        "is_waiting",
+    ),
+    Mutation(
+        "test_the_platforms_of_a_tagged_index_stay_and_those_of_an_untagged_one_go_with_it",
+        "../raftctl/runner/drivers/registry_gc.py",
+        "pending += self._references_of(digest)[0]",
+        "pass",
+    ),
+    Mutation(
+        "test_a_daemon_that_was_paused_past_its_permission_deletes_nothing",
+        "../raftctl/runner/drivers/registry_gc.py",
+        "is_permitted() and ",
+        "",
+    ),
+    Mutation(
+        "test_only_a_node_can_send_packets_to_a_container",
+        "../raftctl/runner/drivers/containers/firewall.py",
+        "{overlay} ip6 saddr != @nodes6 counter drop",
+        "",
+    ),
+    Mutation(
+        "test_a_relative_working_directory_starts_at_the_root",
+        "../raftctl/runner/supervisor/rootfs.py",
+        'return "/" + "/".join(names)',
+        "return path",
+    ),
 ]

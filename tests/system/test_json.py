@@ -18,6 +18,8 @@ _ELSEWHERE = {
     "kv watch": "a stream of sm.Change",
     "lock": "its command's output",
     "image ls": "a list of sm.ImageInfo",
+    "image prune": "a list of sm.PruneResult",
+    "image rm": "needs a registry, and so is among the tests of containers",
     "image push": "an sm.ImageInfo",
     "registry enable": "needs root, and so is among the tests of containers",
 }

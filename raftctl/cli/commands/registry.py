@@ -67,7 +67,7 @@ def _read(path: str) -> str:
 
 @click.group(cls=Group)
 def image() -> None:
-    """Push and list the images in the cluster's registry."""
+    """Push, list and remove container images."""
 
 
 @image.command()
@@ -90,8 +90,36 @@ async def push(invocation: Invocation, cluster: sm.AsyncCluster, archive: str, n
 
 
 @image.command("ls")
-def list_images(invocation: Invocation) -> None:
-    """List the images."""
+@click.option("--nodes", is_flag=True, help="List the copies that the nodes have, from any registry.")
+def list_images(invocation: Invocation, nodes: bool) -> None:
+    """List the images in the cluster's registry."""
+    if nodes:
+        copies = invocation.cluster.images.list_on_nodes()
+        lines = [(c.node, c.name, c.digest[:19], format_size(c.size), "yes" if c.in_use else "no") for c in copies]
+        invocation.show_table(copies, ("NODE", "NAME", "DIGEST", "SIZE", "IN USE"), lines)
+        return
     found = invocation.cluster.images.list()
     rows = [(each.name, each.digest[:19], format_size(each.size), ",".join(each.platforms)) for each in found]
     invocation.show_table(found, ("NAME", "DIGEST", "SIZE", "PLATFORMS"), rows)
+
+
+@image.command("rm")
+@click.argument("name", metavar="REF")
+@click.option("--force", is_flag=True, help="Remove the tag even if a job names it.")
+def remove(invocation: Invocation, name: str, force: bool) -> None:
+    """Remove a tag from the cluster's registry."""
+    invocation.cluster.images.remove(name, force=force)
+    message = f"Removed {name}. Its space is freed after a day, or by `raftctl image prune`."
+    invocation.show_message({"name": name}, message)
+
+
+@image.command()
+def prune(invocation: Invocation) -> int:
+    """Delete the images that nothing needs, now.
+
+    Nodes keep the images that a stored job names. The registry keeps those too, and every image that has a tag.
+    """
+    results = invocation.cluster.images.prune()
+    rows = [(r.store, r.removed, "" if r.freed is None else format_size(r.freed), r.error or "") for r in results]
+    invocation.show_table(results, ("STORE", "REMOVED", "FREED", "ERROR"), rows)
+    return int(any(each.error for each in results))

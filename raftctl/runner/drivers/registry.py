@@ -1,5 +1,6 @@
 """The driver for the cluster's image registry, which runs the CNCF Distribution registry as a process."""
 
+import asyncio
 import os
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,15 @@ from msgspec.structs import replace
 from raftctl.runner.drivers.fingerprint import DriverStatuses
 from raftctl.runner.drivers.process import Driver, PrepareRequest
 from raftctl.runner.drivers.programs import Programs
-from raftctl.runner.task_directory import Launch
+from raftctl.runner.drivers.registry_gc import RegistryCollector
+from raftctl.runner.task_directory import Launch, TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Conflict, NotFound
 from statemachine.model.cluster.nodes import DriverStatus
 from statemachine.model.containers import registries
 from statemachine.model.containers.image_names import CLUSTER_HOST
+from statemachine.model.jobs.tasks import Report
 from statemachine.protocol.requests.cluster import CertifyRegistry
 from statemachine.runtime import files
 from statemachine.runtime.concurrency import off_loop
@@ -31,11 +34,19 @@ The registry reads the variable as YAML, so an IPv6 address in brackets needs th
 
 
 class RegistryDriver(Driver):
-    """Writes the registry's configuration and TLS certificate into the task's working directory."""
+    """Writes the registry's configuration and TLS certificate into the task's working directory.
 
-    def __init__(self, caller: Caller, programs: Programs, statuses: DriverStatuses, listen_host: str) -> None:
+    While the registry runs on this node, the driver also collects its unused images, and keeps a record in `folder`.
+    """
+
+    def __init__(
+        self, caller: Caller, programs: Programs, statuses: DriverStatuses, listen_host: str, folder: Path
+    ) -> None:
         self._caller, self._host = caller, f"[{listen_host}]" if ":" in listen_host else listen_host
         self._program = programs.find("registry") or programs.find("docker-registry")
+        self._collector = RegistryCollector(caller, folder / "unneeded-in-registry.json")
+        self._task: str | None = None
+        self._has_task = asyncio.Event()
         statuses.set(
             DriverStatus("registry", "ready") if self._program else DriverStatus("registry", "lacking", _MISSING)
         )
@@ -52,7 +63,7 @@ class RegistryDriver(Driver):
         config = {
             "version": "0.1",
             "log": {"level": "warn", "accesslog": {"disabled": True}},
-            "storage": {"filesystem": {"rootdirectory": str(request.disks[0][1])}},
+            "storage": {"filesystem": {"rootdirectory": str(request.disks[0][1])}, "delete": {"enabled": True}},
             "http": {"tls": {"certificate": "tls.crt", "key": "tls.key", "minimumtls": "tls1.2"}},
             "auth": {"token": token_auth},
         }
@@ -61,6 +72,24 @@ class RegistryDriver(Driver):
             await off_loop(files.replace, request.directory.work / name, content)
         env = launch.env | {"OTEL_TRACES_EXPORTER": "none"}  # Version 3 would send traces to a collector.
         return replace(launch, command=["/bin/sh", "-c", _SCRIPT, self._program, self._host], env=env)
+
+    async def expose(self, directory: TaskDirectory) -> None:
+        """Start collecting. If a user's own job has the registry's name, the cluster permits no collection."""
+        launch = directory.launch()
+        if launch is None or launch.env.get("RAFTCTL_JOB") != registries.JOB:
+            return
+        for disk in (path for name, path in launch.env.items() if name.startswith("RAFTCTL_DISK_")):
+            self._task, self._collector.disk = launch.task, Path(disk)
+            self._has_task.set()
+
+    def clean_up(self, directory: TaskDirectory, report: Report) -> Report:
+        if report.task == self._task:
+            self._task = self._collector.disk = None
+        return report
+
+    async def run(self) -> None:
+        await self._has_task.wait()
+        await self._collector.run()
 
 
 def _require_no_links(disk: Path) -> None:

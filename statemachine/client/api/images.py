@@ -1,10 +1,12 @@
 """`cluster.images` and `cluster.registry`: the cluster's own registry, its images, and logins for other registries."""
 
 import asyncio
+import builtins
 import contextlib
 import os
+import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 import msgspec
@@ -14,17 +16,18 @@ from statemachine.client.api.disks import AsyncDisks
 from statemachine.client.api.jobs import AsyncJobs
 from statemachine.client.oci import archive as oci_archive
 from statemachine.client.oci.registry import RegistryClient
+from statemachine.client.rpc.connection import retry
 from statemachine.client.rpc.retry import after_write
 from statemachine.client.sync import Blocking, blocking
-from statemachine.kernel.errors import Conflict, Error, Invalid, Timeout
+from statemachine.kernel.errors import Conflict, Error, Invalid, NotFound, Rejected, Timeout
 from statemachine.kernel.public import public
 from statemachine.model.cluster import record as cluster
-from statemachine.model.containers import registries
+from statemachine.model.containers import images, registries
 from statemachine.model.containers.image_names import CLUSTER_HOST, Reference
 from statemachine.protocol.requests.cluster import OpenRegistry
-from statemachine.runtime.concurrency import off_loop, race
+from statemachine.runtime.concurrency import off_loop, race, running
 
-_START_TIMEOUT = 30.0
+_START_TIMEOUT, _RELEASE_TIMEOUT, _POLL = 30.0, 2.0, 0.1
 
 
 @public
@@ -41,7 +44,7 @@ class ImageInfo(msgspec.Struct, frozen=True):
 
 
 class AsyncImages(Api):
-    """Pushes and lists the images in the cluster's registry."""
+    """Pushes, lists and removes the images in the cluster's registry, and lists and prunes the nodes' copies."""
 
     async def push(
         self,
@@ -54,9 +57,7 @@ class AsyncImages(Api):
 
         The tag is set last, once the whole image has been uploaded.
         """
-        reference = Reference.parse(name)
-        if reference.host != CLUSTER_HOST or reference.tag is None or reference.digest:
-            raise Invalid(f"an image is pushed under a name such as {CLUSTER_HOST}/web:1.4, and not {name[:200]!r}")
+        reference, tag = _parse_tagged(name)
         sent, abandoned = 0, threading.Event()
 
         def on_sent(more: int) -> None:
@@ -72,16 +73,17 @@ class AsyncImages(Api):
                 abandoned.set()
 
         await self._open(reference.repository, push=True)  # A refusal should not wait for the archive to be read.
-        with contextlib.ExitStack() as stack:
+        async with contextlib.AsyncExitStack() as stack:
             *parts, top = await off_loop(stack.enter_context, oci_archive.reading(Path(archive), reference))
+            await stack.enter_async_context(self._excluding_collection())
             total = sum(part.descriptor.size for part in parts)
             for part in parts:
                 registry = await self._open(reference.repository, push=True)
                 await race(off_loop(registry.upload, reference.repository, part, on_sent), abort_on_cancel())
                 abandoned.clear()
             registry = await self._open(reference.repository, push=True)
-            await off_loop(registry.put_manifest, reference.repository, reference.tag, top)
-        return await off_loop(_describe, registry, reference.repository, reference.tag)
+            await off_loop(registry.put_manifest, reference.repository, tag, top)
+        return await off_loop(_describe, registry, reference.repository, tag)
 
     async def list(self) -> list[ImageInfo]:
         """Return every tagged image in the cluster's registry."""
@@ -89,8 +91,75 @@ class AsyncImages(Api):
         for repository in await off_loop((await self._open()).repositories):
             registry = await self._open(repository)
             for tag in await off_loop(registry.tags, repository):
-                found.append(await off_loop(_describe, registry, repository, tag))
+                with contextlib.suppress(NotFound):  # It has just been removed.
+                    found.append(await off_loop(_describe, registry, repository, tag))
         return found
+
+    async def list_on_nodes(self) -> builtins.list[images.NodeImage]:
+        """Return the copies of images that the nodes have, from any registry. Each node lists at most 200."""
+        found, start = await self._caller.read(images.on_nodes, "")
+        while start is not None:
+            more, start = await self._caller.read(images.on_nodes, start)
+            found += more
+        return sorted(found, key=lambda each: (each.node, each.name))
+
+    async def remove(self, name: str, *, force: bool = False) -> None:
+        """Remove a tag from the cluster's registry. Its image is collected later, unless something else needs it.
+
+        Raises `Conflict` if a stored job names the tag, unless `force` is set.
+        """
+        reference, tag = _parse_tagged(name)
+        registry = await self._open(reference.repository, push=True)
+        if tag not in await off_loop(registry.tags, reference.repository):
+            raise NotFound(f"there is no image {reference}")
+        if not force and (users := await self._caller.read(images.jobs_using, str(reference))):
+            raise Conflict(
+                f"{reference} is named by these jobs, or by their earlier iterations: {', '.join(users)}.\n"
+                "Remove them first, or add `--force`.",
+                code="image_in_use",
+            )
+        async with self._excluding_collection():
+            await off_loop(registry.untag, reference.repository, tag)
+
+    async def prune(self, timeout: float = 300.0) -> builtins.list[images.PruneResult]:
+        """Delete now, on every node that is up and in the registry, the images that would be collected later.
+
+        A store that has not answered within `timeout` seconds has an `error` in its result.
+        """
+        own, deadline = self._caller.without_request_id(), asyncio.get_running_loop().time() + timeout
+        request = await own.call(images.begin_prune)
+        with after_write():
+            while True:
+                results, waiting = await own.read(images.prune_results, request)
+                if not waiting or asyncio.get_running_loop().time() >= deadline:
+                    break
+                await asyncio.sleep(_POLL)
+            await own.call(images.end_prune, request)
+        return results + [images.PruneResult(name, 0, None, "it did not answer in time") for name in waiting]
+
+    @contextlib.asynccontextmanager
+    async def _excluding_collection(self) -> AsyncIterator[None]:
+        """Wait until the registry is not being collected, and keep it so for the length of the block."""
+        own, push = self._caller.without_request_id(), secrets.token_hex(8)
+
+        async def hold() -> None:
+            with contextlib.suppress(Rejected):  # A manager of release 0.1 refuses this, and prevents any collection.
+                while not await own.call(images.hold_push, push):
+                    await asyncio.sleep(_POLL)
+
+        async def renew() -> None:
+            while True:
+                await asyncio.sleep(images.PUSH_TTL / 4)
+                await retry(hold)
+
+        await hold()
+        try:
+            async with running(renew()):
+                yield
+        finally:
+            with contextlib.suppress(Error, TimeoutError):  # Otherwise it expires.
+                async with asyncio.timeout(_RELEASE_TIMEOUT):
+                    await own.call(images.end_push, push)
 
     async def _open(self, *repositories: str, push: bool = False) -> RegistryClient:
         """Return a registry client with a new token for these repositories, or for the catalog if none is given."""
@@ -102,6 +171,17 @@ class Images(Blocking[AsyncImages]):
 
     push = blocking(AsyncImages.push)
     list = blocking(AsyncImages.list)
+    list_on_nodes = blocking(AsyncImages.list_on_nodes)
+    remove = blocking(AsyncImages.remove)
+    prune = blocking(AsyncImages.prune)
+
+
+def _parse_tagged(name: str) -> tuple[Reference, str]:
+    """Return a name in the cluster's registry that has a tag and no digest, and its tag."""
+    reference = Reference.parse(name)
+    if reference.host != CLUSTER_HOST or reference.tag is None or reference.digest:
+        raise Invalid(f"an image is pushed or removed by a name such as {CLUSTER_HOST}/web:1.4, not {name[:200]!r}")
+    return reference, reference.tag
 
 
 def _describe(registry: RegistryClient, repository: str, tag: str) -> ImageInfo:

@@ -139,7 +139,7 @@ class _Archive:
             return descriptor
         if descriptor.media_type in oci.MANIFESTS and (not depth or len(self._parts) > _MAX_PARTS):
             raise ValueError("its manifests are nested too deeply, or are too many")
-        part = _part(descriptor.media_type, self._open(name := _place(descriptor)))
+        part = part_of(descriptor.media_type, self._open(name := _place(descriptor)))
         if part.descriptor.digest != descriptor.digest:
             raise ValueError(f"{name} does not match its digest")
         if descriptor.media_type in oci.INDEXES:
@@ -162,7 +162,7 @@ class _Archive:
         if original is None or gathered != entries:
             kept = [fields | {"digest": each.digest, "size": each.size} for each, fields in gathered]
             kind = original.descriptor.media_type if original else oci.INDEX
-            original = _part(kind, io.BytesIO(msgspec.json.encode(index | {"manifests": kept})))
+            original = part_of(kind, io.BytesIO(msgspec.json.encode(index | {"manifests": kept})))
         self._parts[original.descriptor.digest] = original
         return original.descriptor
 
@@ -174,26 +174,26 @@ class _Archive:
         return all(self._opener(_place(each)) for each in (manifest.config, *manifest.layers) if each)
 
     def _convert(self, saved: _Saved) -> None:
-        config = _part(oci.CONFIG, self._open(saved.config))
+        config = part_of(oci.CONFIG, self._open(saved.config))
         expected = self._document(saved.config, oci.ImageConfig).rootfs.diff_ids
         if len(expected) != len(saved.layers or ()):
             raise ValueError("its layers are not those that its configuration lists")
         layers = [self._layer(name, digest) for name, digest in zip(saved.layers or (), expected, strict=True)]
         manifest = Manifest(2, oci.MANIFEST, config.descriptor, [layer.descriptor for layer in layers])
-        for part in (*layers, config, _part(oci.MANIFEST, io.BytesIO(msgspec.json.encode(manifest)))):
+        for part in (*layers, config, part_of(oci.MANIFEST, io.BytesIO(msgspec.json.encode(manifest)))):
             self._parts[part.descriptor.digest] = part
 
     def _layer(self, name: str, plain_digest: str) -> Part:
         content = self._open(name)
         for magic, kind in oci.COMPRESSED_LAYERS.items():
             if content.seek(0) == 0 and content.read(len(magic)) == magic:
-                return _part(kind, content)
-        if _part("", content).descriptor.digest != plain_digest:
+                return part_of(kind, content)
+        if part_of("", content).descriptor.digest != plain_digest:
             raise ValueError(f"{name} does not match its digest")
         packed = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 - the stack closes it
         with gzip.GzipFile("", "wb", compresslevel=3, fileobj=packed, mtime=0) as packing:
             shutil.copyfileobj(content, packing)
-        return _part(oci.GZIP_LAYER, packed)
+        return part_of(oci.GZIP_LAYER, packed)
 
     def _document(self, name: str, kind: type[T]) -> T:
         data = (content := self._open(name)).read(oci.MAX_DOCUMENT + 1)
@@ -212,7 +212,8 @@ def _place(descriptor: Descriptor) -> str:
     return f"blobs/{descriptor.digest.replace(':', '/')}"
 
 
-def _part(media_type: str, content: IO[bytes]) -> Part:
+def part_of(media_type: str, content: IO[bytes]) -> Part:
+    """Return a part with this content, whose digest and size are computed."""
     digest, size = hashlib.sha256(), content.seek(0)
     while data := content.read(2**20):
         digest.update(data)

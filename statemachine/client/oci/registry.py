@@ -1,7 +1,9 @@
-"""A blocking client for the calls of the OCI distribution API that pushing and listing images need."""
+"""A blocking client for the calls of the OCI distribution API that pushing, listing and removing images need."""
 
 import contextlib
 import http.client
+import io
+import secrets
 from collections.abc import Callable, Iterator
 from typing import IO, TypeVar
 from urllib.parse import quote, urlsplit
@@ -9,8 +11,9 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from statemachine.client.oci import types as oci
-from statemachine.client.oci.archive import Part
+from statemachine.client.oci.archive import Part, part_of
 from statemachine.kernel.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
+from statemachine.model.containers import registries
 from statemachine.protocol.requests.cluster import RegistryToken
 from transports import tls
 
@@ -52,6 +55,33 @@ class RegistryClient:
         """Upload a manifest under `name`, which is a tag or a digest."""
         body, descriptor = _pieces(part.content, lambda _: None), part.descriptor
         self._call("PUT", f"/v2/{repository}/manifests/{name}", body, descriptor.size, descriptor.media_type)
+
+    def untag(self, repository: str, tag: str) -> None:
+        """Remove one tag, and leave its image and the image's other tags.
+
+        Version 2 of the registry deletes only a manifest, with all of its tags. So the tag is first moved to an empty
+        index that is made for the purpose.
+        """
+        index = {
+            "schemaVersion": 2,
+            "mediaType": oci.INDEX,
+            "manifests": [],
+            "annotations": {"id": secrets.token_hex()},
+        }
+        placeholder = part_of(oci.INDEX, io.BytesIO(msgspec.json.encode(index)))
+        target = f"/v2/{repository}/manifests/{placeholder.descriptor.digest}"
+        try:
+            with contextlib.suppress(NotFound):  # This shows whether deleting is allowed, before the tag is touched.
+                self._call("DELETE", target)
+        except Conflict as error:
+            raise Conflict(
+                f"{error}\nUpgrade the managers and the registry's node, and run `raftctl job rerun {registries.JOB}`."
+            ) from None
+        self.put_manifest(repository, tag, placeholder)
+        try:
+            self._call("DELETE", target)
+        except Unavailable as error:
+            raise OutcomeUnknown(f"the tag may still be listed, without its image: {error}\nRemove it again.") from None
 
     def repositories(self) -> list[str]:
         found: list[str] = []

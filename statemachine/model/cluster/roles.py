@@ -11,7 +11,7 @@ from statemachine.kernel.errors import Conflict
 from statemachine.model import events
 from statemachine.model.cluster import disk_space, gateways, identity, nodes, trust, upgrades
 from statemachine.model.cluster.nodes import MANAGER, RUNNER, Node, NodeState
-from statemachine.model.containers import subnets
+from statemachine.model.containers import images, subnets
 from statemachine.model.disks import provisioning
 from statemachine.model.jobs import losses, tasks
 from statemachine.model.kv import sessions
@@ -108,6 +108,7 @@ def erase(tx: Transaction, node_id: str) -> None:
     tx.delete(confinement.exposed_runners, node_id)
     tx.delete(disk_space.by_node, node_id)
     tx.delete(trust.node_progress, node_id)
+    tx.delete(images.reports, node_id)
     losses.forget(tx, node_id)
 
 

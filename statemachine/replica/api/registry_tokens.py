@@ -5,7 +5,7 @@ import secrets
 from statemachine.kernel import View
 from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, Unavailable
 from statemachine.model.cluster import nodes, rotation
-from statemachine.model.containers import image_names, registries
+from statemachine.model.containers import image_names, images, registries
 from statemachine.model.jobs.secrets import authorizing_spec
 from statemachine.protocol.requests.cluster import CertifyRegistry, OpenRegistry, RegistryToken
 from transports.certificates import Authority
@@ -25,7 +25,9 @@ def issue_token(view: View, request: OpenRegistry, now: float) -> RegistryToken:
         if rotation.is_registry_restarting(view, now):  # Callers wait for this error to pass.
             raise Unavailable(f"{image_names.CLUSTER_HOST} is restarting with a new CA") from None
         raise
-    actions = ["pull", "push"] if request.push else ["pull"]
+    if request.push and images.is_collecting(view):  # This also holds back a client of release 0.1.
+        raise Unavailable(f"{image_names.CLUSTER_HOST} is deleting unused images")
+    actions = ["pull", "push", "delete"] if request.push else ["pull"]
     access = [{"type": "repository", "name": name, "actions": actions} for name in request.repositories]
     header = {"x5c": ["".join(signer.certificate.decode().splitlines()[1:-1])]}
     claims = {

@@ -36,7 +36,7 @@ from statemachine.model.cluster import (
     users,
 )
 from statemachine.model.cluster.instances import Instance
-from statemachine.model.containers import registries, subnets
+from statemachine.model.containers import images, registries, subnets
 from statemachine.model.disks import leases, migration, provisioning, records as disks, views as disk_views
 from statemachine.model.jobs import (
     change_record,
@@ -65,6 +65,7 @@ from statemachine.model.scheduling import confinement, ready_gate, scheduler
 from statemachine.model.services import endpoints
 from statemachine.replica.dispatcher.batcher import RENEWALS_AT_ONCE
 from tests.statemachine.model import rotating
+from tests.statemachine.model.containers.test_images import serve_registry
 from tests.statemachine.model.disk_world import DIR, SHARED, DiskWorld, batch
 from tests.statemachine.model.service_world import service
 from tests.statemachine.model.world import World, join_request, spec
@@ -478,6 +479,51 @@ def last_subnet(world):
     world.call(subnets.configure, "10.0.0.0/14", 24)
     assign_subnets(world)
     return "a", "192.0.2.1"
+
+
+IMAGES = tuple(f"cluster.local/web:{number}" for number in range(images.MAX_NAMES))
+STORE = images.StoreReport(tuple(images.StoredImage(name, "sha256:" + 64 * "0", 1) for name in IMAGES))
+given(images.unneeded, IMAGES, state=backlog)
+given(images.jobs_using, IMAGES[0], state=backlog)
+given(images.report, "a", False, STORE)
+given(images.end_push, "push")
+given(images.end_collection, "a", "collection")
+given(images.begin_prune)
+given(images.end_prune, "1")
+
+
+@case(images.on_nodes, many_nodes)
+def full_stores(world):
+    for number in range(20):
+        world.transaction().put(images.reports, f"r{number}", STORE)
+    return ("",)
+
+
+@case(images.prune_results, many_nodes)
+def pruning_every_node(world):
+    return (world.call(images.begin_prune),)
+
+
+def begin_pushes(world):
+    for number in range(DUE_AT_ONCE):
+        world.transaction().put(images.activities, f"push/{number}", images.Activity("", 0))
+
+
+@case(images.hold_push)
+def one_push_too_many(world):
+    begin_pushes(world)
+    return ("push",)
+
+
+@case(images.expire)
+def all_pushes_abandoned(world):
+    begin_pushes(world)
+    return (tuple(f"push/{number}" for number in range(DUE_AT_ONCE)),)
+
+
+@case(images.hold_collection)
+def collecting_the_registry(world):
+    return serve_registry(world), "collection"
 
 
 @case(subnets.describe, many_nodes)

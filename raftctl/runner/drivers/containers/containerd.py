@@ -34,7 +34,7 @@ class Containerd:
     def __init__(self, programs: Programs, paths: ContainerPaths, external_socket: str | None) -> None:
         self._programs, self._paths, self._is_own = programs, paths, not external_socket
         self.socket = external_socket or str(paths.volatile / "containerd.sock")
-        self.snapshotter = "overlayfs"
+        self.snapshotter, self.is_answering = "overlayfs", False
         self._log = paths.persistent / "containerd.log"
 
     async def run(self, on_status: Callable[[str | None], None]) -> None:
@@ -45,6 +45,7 @@ class Containerd:
             try:
                 await (self._run_own(on_status) if self._is_own else self._watch(on_status, 0))
             except (ProgramFailed, OSError) as error:
+                self.is_answering = False
                 on_status(cause_of(error))
             if loop.time() - began > _PROBE_INTERVAL + _START_TIMEOUT:
                 pauses.reset()
@@ -119,6 +120,7 @@ class Containerd:
                 continue
             working = {row[1] for row in map(str.split, plugins.splitlines()) if row[-1:] == ["ok"]}
             self.snapshotter, deadline = "overlayfs" if "overlayfs" in working else "native", 0
+            self.is_answering = True
             on_status(None)
             await asyncio.sleep(_PROBE_INTERVAL)
 

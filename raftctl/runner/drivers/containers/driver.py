@@ -92,6 +92,9 @@ class ContainerRuntime:
 
         await race(run_containerd(), run_network())
 
+    async def await_ready(self) -> None:
+        await self._statuses.changed.until(lambda: self.driver_status.state == "ready")
+
     async def require(self) -> None:
         """Wait for the runtime to become ready, and raise `Conflict` if it does not."""
         await self._statuses.changed.until(lambda: self.driver_status.state in ("ready", "lacking"), _READY_TIMEOUT)
@@ -128,7 +131,7 @@ class ContainerDriver(Driver):
 
     def __init__(self, caller: Caller, runtime: ContainerRuntime, cgroups: Cgroups) -> None:
         self._caller, self._runtime, self._cgroups = caller, runtime, cgroups
-        self._images = ImageStore(runtime.containerd, runtime.hosts)
+        self._images = ImageStore(caller, runtime.paths, runtime.containerd, runtime.hosts)
         self._live: dict[str, TaskDirectory] = {}
         self._forwards: dict[str, dict[int, Address]] = {}
         self._start_slots = asyncio.Semaphore(_STARTS_AT_ONCE)
@@ -137,7 +140,8 @@ class ContainerDriver(Driver):
     async def run(self) -> None:
         if self._runtime.driver_status.state == "lacking":
             await super().run()
-        await race(self._runtime.run(self._all_forwards), self.container_gc.run(self._runtime.overlay.write_rules))
+        cleaning_up = self.container_gc.run(self._runtime.overlay.write_rules)
+        await race(self._runtime.run(self._all_forwards), cleaning_up, self._collect_images())
 
     def check(self) -> HealthCheck:
         """Report whether this node can run containers, for `raftctl status`."""
@@ -233,6 +237,10 @@ class ContainerDriver(Driver):
             is_forwarded=self._runtime.overlay.forwards_ports,
             notes=list(filter(None, (image.note, None if name_servers else resolver.WARNING))),
         )
+
+    async def _collect_images(self) -> None:
+        await self._runtime.await_ready()
+        await self._images.run()
 
     def _all_forwards(self) -> dict[int, Address]:
         return {port: to for forwards in self._forwards.values() for port, to in forwards.items()}

@@ -1,4 +1,4 @@
-"""Pulls and inspects the images on this node.
+"""Pulls, inspects and deletes the images on this node.
 
 For each pull, `RegistryHosts` gives containerd the registry's address and credentials in a temporary hosts directory. A
 job's tag is resolved once for each iteration of the job, so a rerun gets whatever has been pushed since.
@@ -12,8 +12,9 @@ import platform
 import pty
 import re
 import tempfile
+import time
 import weakref
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -25,6 +26,7 @@ from loguru import logger
 from raftctl.runner.drivers.containers import registry_auth
 from raftctl.runner.drivers.containers.containerd import Containerd, as_toml
 from raftctl.runner.drivers.containers.paths import ContainerPaths
+from raftctl.runner.drivers.image_gc import ImageCollector
 from raftctl.runner.drivers.programs import ProgramFailed
 from raftctl.runner.errors import cause_of
 from statemachine.client.oci import types as oci
@@ -32,7 +34,8 @@ from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Conflict, Denied, Rejected
 from statemachine.model.containers import registries
-from statemachine.model.containers.image_names import CLUSTER_HOST, Reference
+from statemachine.model.containers.image_names import CLUSTER_HOST, DIGEST, Reference
+from statemachine.model.containers.images import Outcome, StoredImage
 from statemachine.model.jobs import tasks
 from statemachine.model.jobs.tasks import Task
 from statemachine.protocol.requests.cluster import FetchLogin, OpenRegistry
@@ -40,10 +43,12 @@ from statemachine.protocol.types import HealthCheck
 from statemachine.runtime.concurrency import off_loop
 
 T = TypeVar("T")
+_Key = tuple[str, str, str | int]
 _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686": "386"}.get(
     platform.machine(), platform.machine()
 )
 _CACHE_SIZE = 256
+_UNITS = {unit: 1024**power for power, unit in enumerate(("B", "KiB", "MiB", "GiB", "TiB"))}
 _RETRY_AFTER = 2.0
 """The seconds for which a failed pull's result is cached, and given to other tasks that need the same image."""
 _PROXY_VARIABLES = "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"
@@ -144,17 +149,21 @@ class Image(NamedTuple):
     note: str | None = None
 
 
-class ImageStore:
-    """Pulls images one at a time for each name, and caches the results."""
+class ImageStore(ImageCollector):
+    """Pulls images one at a time for each name, caches the results, and deletes the images that no job needs."""
 
-    def __init__(self, containerd: Containerd, hosts: RegistryHosts) -> None:
-        self._containerd, self._hosts = containerd, hosts
-        self._cache: dict[Hashable, tuple[Image | str, float]] = {}
+    def __init__(self, caller: Caller, paths: ContainerPaths, containerd: Containerd, hosts: RegistryHosts) -> None:
+        super().__init__(caller, paths.persistent / "unneeded-images.json")
+        self._paths, self._containerd, self._hosts = paths, containerd, hosts
+        self._listed: dict[str, StoredImage] = {}
+        self._used_at: dict[str, float] = {}
+        self._cache: dict[_Key, tuple[Image | str, float]] = {}
         """Each image, or the error of its pull, with the time at which the entry expires."""
         self._pull_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def get(self, task: Task, job_id: str, name: str) -> Image:
         """Return the image for a task, pulling it unless that was done for the same iteration of the job."""
+        name = str(Reference.parse(name))
         now, key = asyncio.get_running_loop().time, _key(task, job_id, name)
         async with self._pull_locks.setdefault(name, asyncio.Lock()):
             if key not in self._cache or self._cache[key][1] < now():
@@ -166,6 +175,7 @@ class ImageStore:
                 except Rejected as error:
                     self._cache[key] = f"cannot pull {name}: {error}", now() + _RETRY_AFTER
             answer, _ = self._cache[key]
+            self._used_at[name] = time.time()
         if len(self._cache) > _CACHE_SIZE:
             del self._cache[next(iter(self._cache))]
         if isinstance(answer, str):
@@ -174,7 +184,29 @@ class ImageStore:
 
     def forget(self, task: Task, job_id: str, name: str) -> None:
         """Drop a cached result, so that the next `get` pulls the image again."""
-        self._cache.pop(_key(task, job_id, name), None)
+        self._cache.pop(_key(task, job_id, str(Reference.parse(name))), None)
+
+    def folder(self) -> Path | None:
+        return self._paths.persistent if self._containerd.is_answering else None
+
+    def listing(self) -> tuple[StoredImage, ...]:
+        return tuple(self._listed.values())
+
+    async def collect(self, keep: float) -> Outcome:
+        """Delete the images that are due. The layers of a running container stay in any case, as its snapshot's."""
+        began, removed = time.time(), 0
+        self._listed = await self._list()
+        for name in await self.due(await self.unneeded(self._listed), keep, self._used_at):
+            lock = self._pull_locks.setdefault(name, asyncio.Lock())
+            if lock.locked() or self._used_at.get(name, 0) >= began:  # A job has named it since the cluster was asked.
+                continue
+            async with lock:
+                self._cache = {key: each for key, each in self._cache.items() if key[0] != name}
+                await self._containerd.ctr("images", "rm", "--sync", name)
+            del self._listed[name]
+            removed += 1
+        self._used_at = {name: at for name, at in self._used_at.items() if name in self._listed or at >= began}
+        return Outcome(removed)
 
     async def _fetch(self, task: str, name: Reference) -> Image:
         """Pull an image. If its registry can't be reached, fall back on this node's earlier copy."""
@@ -198,9 +230,17 @@ class ImageStore:
         return image
 
     async def _local(self, name: Reference) -> Image | None:
-        listing = await self._containerd.ctr("images", "ls", f'name=="{name}"')
-        rows = [row for row in map(str.split, listing.decode(errors="replace").splitlines()) if row[:1] == [str(name)]]
-        return await self._read(rows[0][2]) if rows else None
+        if (found := (await self._list(f'name=="{name}"')).get(str(name))) is None:
+            return None
+        if self._listed.get(found.name) != found:
+            self.wake()
+        return await self._read(found.digest)
+
+    async def _list(self, *filters: str) -> dict[str, StoredImage]:
+        """Return containerd's images by name. Its table has the name, type, digest, size and the size's unit."""
+        lines = (await self._containerd.ctr("images", "ls", *filters)).decode(errors="replace").splitlines()
+        rows = (row for row in map(str.split, lines) if len(row) > 4 and DIGEST.fullmatch(row[2]))
+        return {row[0]: StoredImage(row[0], row[2], _size(*row[3:5])) for row in rows}
 
     async def _read(self, digest: str) -> Image | None:
         manifest = await self._document(digest, oci.Manifest)
@@ -223,8 +263,12 @@ class ImageStore:
             raise Conflict(f"it is malformed: {error}") from None
 
 
-def _key(task: Task, job_id: str, name: str) -> Hashable:
+def _key(task: Task, job_id: str, name: str) -> _Key:
     return name, job_id, task.template or task.iteration
+
+
+def _size(number: str, unit: str) -> int:
+    return max(0, round(float(number) * _UNITS[unit])) if unit in _UNITS else 0
 
 
 def _is_outage(error: Rejected) -> bool:
