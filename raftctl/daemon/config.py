@@ -56,6 +56,10 @@ class DaemonConfig(msgspec.Struct, kw_only=True):
     peers: list[Address] | None = None
     secret: str = ""
     app: AppSource | None = None
+    encryption_key: bytes | None = None
+    """The absolute path of the key's file. It is bytes, as a path need not be UTF-8."""
+    old_encryption_key: bytes | None = None
+    decrypt: bool = False
 
 
 class Serving(msgspec.Struct, tag=True):

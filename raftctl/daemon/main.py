@@ -36,6 +36,7 @@ from statemachine.kernel.errors import Denied, Duplicate, Error, Removed
 from statemachine.model.cluster import drains
 from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.node.directory import DataDirectory
+from statemachine.node.encryption import EncryptionOptions
 from statemachine.node.endpoint import Endpoint
 from statemachine.node.heartbeat import Heartbeat, IdentityClaim
 from statemachine.node.local import NodeContext
@@ -232,7 +233,19 @@ def _startup_plan(config: DaemonConfig, apps: tuple[App, ...], on_discovery: Cal
     elif config.action == "bootstrap":
         origin = Bootstrap(config.node_ttl, config.quota)
     names = tuple(app.name for app in apps)
-    return StartupPlan(origin, config.listen, config.advertise, config.name, apps=names, on_discovery=on_discovery)
+    key_file, old_key_file = (
+        os.fsdecode(path) if path else None for path in (config.encryption_key, config.old_encryption_key)
+    )
+    encryption = EncryptionOptions(key_file, old_key_file, config.decrypt)
+    return StartupPlan(
+        origin,
+        config.listen,
+        config.advertise,
+        config.name,
+        apps=names,
+        on_discovery=on_discovery,
+        encryption=encryption,
+    )
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from statemachine.client.rpc.tls import dial_manager
 from statemachine.kernel.errors import Unavailable
 from statemachine.node.certificates import expiry_check
 from statemachine.node.directory import DataDirectory, NodeFile
+from statemachine.node.encryption import encryption_checks
 from statemachine.node.free_space import disk_check
 from statemachine.protocol.routes import all_routes
 from statemachine.protocol.types import HealthCheck
@@ -22,7 +23,13 @@ def checks(directory: DataDirectory, node: NodeFile) -> list[HealthCheck]:
     with contextlib.suppress(OSError, ValueError):
         certificate = Certificate.read(directory.certificate.read_bytes(), _authorities(node))
     tasks = orphans.tasks_check(orphans.count(directory.tasks))
-    return [asyncio.run(_dial_cluster(node)), expiry_check(certificate), disk_check(directory.path), tasks]
+    return [
+        asyncio.run(_dial_cluster(node)),
+        expiry_check(certificate),
+        disk_check(directory.path),
+        tasks,
+        *encryption_checks(directory),
+    ]
 
 
 def _authorities(node: NodeFile) -> bytes:

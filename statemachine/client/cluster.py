@@ -158,22 +158,32 @@ class AsyncCluster:
                 return leader.name
         raise OutcomeUnknown("the leader stepped down, but the chosen node has not been elected")
 
-    async def save_snapshot(self, path: str | os.PathLike[str]) -> int:
-        """Write a backup of the current state, and return its size. It holds the CA's key, so keep it secret."""
+    async def save_snapshot(self, path: str | os.PathLike[str], *, passphrase: str | bytes | None = None) -> int:
+        """Write a backup of the current state, and return its size. It holds the CA's key and the secrets.
+
+        It is encrypted with `passphrase`, which never leaves this process. Without one, it is encrypted with the
+        manager's encryption key, if the manager has one.
+        """
+        from statemachine.protocol.encryption import Cipher, FileEncryptor, Key
+
         if not isinstance(path, str | os.PathLike):
             raise Invalid("a backup's file is given as a path")
+        encryptor = None
+        if passphrase is not None:
+            encryptor = FileEncryptor(await off_loop(Cipher.create, Key.from_passphrase(passphrase)))
         try:
             _check_replaceable(Path(path))
             with (
                 files.replacing(Path(path)) as file,
-                await self._caller.cursor(store_requests.Backup()) as (channel, cursor),
+                await self._caller.cursor(store_requests.Backup(encryptor is not None)) as (channel, cursor),
             ):
                 while True:
                     async with asyncio.timeout(self._caller.timeout):
                         data = await ask(channel, store_requests.NextBytes(cursor))
                     if not data:
+                        file.write(encryptor.finish() if encryptor else b"")
                         return file.tell()
-                    await off_loop(file.write, data)
+                    await off_loop(file.write, encryptor.update(data) if encryptor else data)
         except (OutcomeUnknown, TimeoutError):
             raise Unavailable("the node was lost during the backup, so nothing was written") from None
         except OSError as error:

@@ -19,6 +19,7 @@ from statemachine.kernel.views import FrozenView
 from statemachine.model import builtin
 from statemachine.node import join
 from statemachine.node.directory import DataDirectory
+from statemachine.node.encryption import EncryptionOptions
 from statemachine.node.startup import Bootstrap, Join, StartupPlan
 from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.requests import store as store_requests
@@ -63,7 +64,8 @@ class AsyncReplica(AsyncCluster):
 
     Create one with `bootstrap`, `join`, `open` or `start`. If the directory holds a node already, each of these reopens
     it, with the options that it was last given. `listen` is `HOST:PORT`, by default port 7444 on every interface, and
-    `advertise` is the address at which other nodes can dial this one.
+    `advertise` is the address at which other nodes can dial this one. `encryption_key` is the path of a file with
+    the key that encrypts the replica's log and snapshots.
     """
 
     def __init__(self, owner: MemberOwner, caller: Caller, renewer: SessionRenewer | None = None) -> None:
@@ -79,11 +81,14 @@ class AsyncReplica(AsyncCluster):
         advertise: str | None = None,
         name: str | None = None,
         quota: int | None = None,
+        encryption_key: Path | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Opening:
         """Start a new cluster, whose state may grow to `quota` bytes (512 MiB by default)."""
         _check_type("quota", quota, int | None, "a number of bytes")
-        return _opening(data_dir, app, Bootstrap(quota=quota), listen, advertise, name, timeout)
+        return _opening(
+            data_dir, app, Bootstrap(quota=quota), listen, advertise, name, EncryptionOptions(encryption_key), timeout
+        )
 
     @staticmethod
     def join(
@@ -95,11 +100,12 @@ class AsyncReplica(AsyncCluster):
         listen: str | None = None,
         advertise: str | None = None,
         name: str | None = None,
+        encryption_key: Path | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Opening:
         """Join a cluster, with the `peer` and `code` of an invitation. The replica opens once it has caught up."""
         origin = Join(_parse(Address.parse, "peer", peer), _parse(JoinCode.parse, "code", code), timeout)
-        return _opening(data_dir, app, origin, listen, advertise, name, timeout)
+        return _opening(data_dir, app, origin, listen, advertise, name, EncryptionOptions(encryption_key), timeout)
 
     @staticmethod
     def open(
@@ -108,10 +114,18 @@ class AsyncReplica(AsyncCluster):
         *,
         listen: str | None = None,
         advertise: str | None = None,
+        encryption_key: Path | None = None,
+        old_encryption_key: Path | None = None,
+        decrypt: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Opening:
-        """Reopen an existing replica. This waits up to five seconds for a quorum, and then opens without one."""
-        return _opening(data_dir, app, None, listen, advertise, None, timeout)
+        """Reopen an existing replica. This waits up to five seconds for a quorum, and then opens without one.
+
+        With `old_encryption_key`, its files are changed from that key to `encryption_key`. With `decrypt`, they are
+        stored unencrypted from now on.
+        """
+        encryption = EncryptionOptions(encryption_key, old_encryption_key, decrypt)
+        return _opening(data_dir, app, None, listen, advertise, None, encryption, timeout)
 
     @staticmethod
     def start(
@@ -123,6 +137,7 @@ class AsyncReplica(AsyncCluster):
         listen: str | None = None,
         advertise: str | None = None,
         name: str | None = None,
+        encryption_key: Path | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> Opening:
         """Form a cluster with `peers`, this replica's own address among them, or join or reopen the one they have.
@@ -132,7 +147,7 @@ class AsyncReplica(AsyncCluster):
         if isinstance(peers, str) or not isinstance(peers, Iterable) or not isinstance(secret, str):
             raise Invalid("`peers` takes a list of addresses, and `secret` a string")
         origin = StaticCluster.of([_parse(Address.parse, "peers", peer) for peer in peers], secret)
-        return _opening(data_dir, app, origin, listen, advertise, name, timeout)
+        return _opening(data_dir, app, origin, listen, advertise, name, EncryptionOptions(encryption_key), timeout)
 
     @property
     def name(self) -> str:
@@ -197,6 +212,7 @@ def _opening(
     listen: str | None,
     advertise: str | None,
     name: str | None,
+    encryption: EncryptionOptions,
     timeout: float,
 ) -> Opening:
     """Check the arguments of `bootstrap`, `join`, `open` or `start` at once, and return an `Opening` to await."""
@@ -204,9 +220,14 @@ def _opening(
     _check_type("name", name, str | None)
     address = None if listen is None else _parse(ListenAddress.parse, "listen", listen)
     _check_type("data_dir", data_dir, str | os.PathLike, "a path")
+    _check_type("encryption_key", encryption.key_file, str | os.PathLike | None, "the path of a file")
+    _check_type("old_encryption_key", encryption.old_key_file, str | os.PathLike | None, "the path of a file")
+    _check_type("decrypt", encryption.decrypt, bool, "True or False")
     apps = () if app is None else (app,)
     builtin.combined_with(apps)
-    plan = StartupPlan(origin, address, advertise, name, embedded=True, apps=tuple(each.name for each in apps))
+    plan = StartupPlan(
+        origin, address, advertise, name, embedded=True, apps=tuple(each.name for each in apps), encryption=encryption
+    )
 
     async def open_() -> AsyncReplica:
         directory = DataDirectory(data_dir)

@@ -5,10 +5,10 @@ incarnation of the cluster, so that managers from before a restore or recovery c
 """
 
 import contextlib
-import os
 import secrets
 import socket
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,10 +23,12 @@ from statemachine.model.disks import records as disks
 from statemachine.model.names import as_name, check_name
 from statemachine.node import certificates as node_certificates
 from statemachine.node.directory import DataDirectory, NodeFile, write_document
+from statemachine.node.encryption import EncryptionOptions, NodeEncryption
 from statemachine.node.endpoint import Endpoint
+from statemachine.protocol.encryption import Key
 from statemachine.raft.log import Log
 from statemachine.raft.replay import replay
-from statemachine.raft.storage import snapshot_file, snapshots
+from statemachine.raft.storage import snapshots
 from statemachine.raft.storage.interface import Storage
 from statemachine.raft.storage.sqlite import DiskStorage
 from statemachine.replica.api import backup
@@ -61,7 +63,12 @@ def node_id(key: bytes) -> str:
 
 
 async def bootstrap(
-    directory: DataDirectory, endpoint: Endpoint, name: str | None, node_ttl: float, quota: int | None = None
+    directory: DataDirectory,
+    endpoint: Endpoint,
+    name: str | None,
+    node_ttl: float,
+    quota: int | None = None,
+    encryption_key: Key | None = None,
 ) -> None:
     """Set up an empty directory as the only manager of a new cluster, with a new CA."""
     store, key = _empty_store(), certificates.new_key()
@@ -75,22 +82,34 @@ async def bootstrap(
     tx = Transaction(store.state, time.time())
     cluster_restore.bootstrap(tx, _record(node), round(node_ttl * SECOND), authority)
     rotation.publish_first(tx)
-    await _set_up(directory, node, key, store)
+    await _set_up(directory, node, key, store, encryption_key)
 
 
 async def restore(
-    directory: DataDirectory, path: Path, name: str | None, hold: float, apps: tuple[App, ...] = ()
+    directory: DataDirectory,
+    path: Path,
+    name: str | None,
+    hold: float,
+    apps: tuple[App, ...] = (),
+    *,
+    key_file: Path | None = None,
+    passphrase: bytes | None = None,
 ) -> RestoreResult:
-    """Set up an empty directory as the only manager of the cluster in a backup. It gets its address when it starts."""
+    """Set up an empty directory as the only manager of the cluster in a backup. It gets its address when it starts.
+
+    The key in `key_file` becomes the node's encryption key. It also opens a backup that is encrypted with that key.
+    """
     if directory.node():
         raise Conflict(
             f"{directory.path} holds a node already.\nRestore into an empty directory.", code="directory_not_empty"
         )
     store, key = _empty_store(apps), certificates.new_key()
     check_name("node", name or default_name())
+    encryption = NodeEncryption(directory, EncryptionOptions(key_file))
+    keys = filter(None, [encryption.key, None if passphrase is None else Key.from_passphrase(passphrase)])
     try:
         with path.open("rb") as file:
-            pages = snapshot_file.read_pages(lambda offset, size: os.pread(file.fileno(), size, offset), str(path))
+            pages = backup.read_pages(partial(files.read_at, file), keys, str(path))
             header = backup.read_header(pages)
             store.adopt(await snapshots.load(pages, store.loader()), header.index)
     except OSError as error:
@@ -102,7 +121,8 @@ async def restore(
     assert authority is not None
     node = NodeFile(*_identity(key, name, authority), _new_incarnation(), None, ListenAddress())
     result = _continue_history(store, _record(node), hold)
-    await _set_up(directory, node, key, store)
+    with encryption.setting_up():
+        await _set_up(directory, node, key, store, encryption.key)
     return result
 
 
@@ -113,6 +133,7 @@ async def recover(
     apps: tuple[App, ...] = (),
     *,
     accept_new_results: bool = False,
+    key_file: Path | None = None,
 ) -> RestoreResult:
     """Make a stopped manager the only manager of its cluster.
 
@@ -120,12 +141,14 @@ async def recover(
     """
     if node.role != nodes.MANAGER:
         raise Conflict(f"{node.name} is a runner, so it has no state to recover")
+    encryption = NodeEncryption(directory, EncryptionOptions(key_file))
+    encryption.apply()
     try:
         key = node_certificates.read_key(directory, node)
     except StorageError:
         key = certificates.new_key()
     node = replace(node, key=certificates.key_fingerprint(key), incarnation=_new_incarnation(), managers={}, dialled={})
-    with contextlib.closing(DiskStorage(directory.raft)) as storage:
+    with contextlib.closing(DiskStorage(directory.raft, encryption.key)) as storage:
         store = _empty_store(apps)
         await _replay(storage, store, {} if accept_new_results else storage.load_digests())
         result = _continue_history(store, _record(node), hold)
@@ -164,7 +187,9 @@ async def seed(storage: Storage, voter: str, store: Store) -> None:
         await snapshots.seed(storage, (voter,), pages)
 
 
-async def _set_up(directory: DataDirectory, node: NodeFile, key: bytes, store: Store) -> None:
+async def _set_up(
+    directory: DataDirectory, node: NodeFile, key: bytes, store: Store, encryption_key: Key | None
+) -> None:
     node = _trusting(node, store)
     directory.begin_setup()
     try:
@@ -172,7 +197,7 @@ async def _set_up(directory: DataDirectory, node: NodeFile, key: bytes, store: S
         files.replace(directory.key, key)
         files.replace(directory.certificate, certify(store.view, subject.public_key, node.id, node.role, subject.hosts))
         files.replace(directory.authority_certificate, "".join(node.trusted.authorities).encode())
-        with contextlib.closing(DiskStorage(directory.raft, create=True)) as storage:
+        with contextlib.closing(DiskStorage(directory.raft, encryption_key, create=True)) as storage:
             await seed(storage, node.id, store)
     except BaseException:
         directory.abandon_setup()

@@ -18,6 +18,7 @@ from statemachine.node import free_space, instance_file
 from statemachine.node.directory import DataDirectory, Document, NodeFile, write_document
 from statemachine.node.endpoint import Endpoint
 from statemachine.node.instance_file import InstanceFile
+from statemachine.protocol.encryption import Key
 from statemachine.protocol.requests.cluster import NodeAssignment
 from statemachine.protocol.routes import all_routes
 from statemachine.protocol.types import HealthCheck
@@ -43,8 +44,18 @@ class NodeContext:
     The constructor blocks on disk writes, since nothing is being served yet. Later writes are done on a thread.
     """
 
-    def __init__(self, directory: DataDirectory, node: NodeFile, endpoint: Endpoint, *, is_new: bool = False) -> None:
+    def __init__(
+        self,
+        directory: DataDirectory,
+        node: NodeFile,
+        endpoint: Endpoint,
+        *,
+        is_new: bool = False,
+        encryption_key: Key | None = None,
+    ) -> None:
         self.directory, self.node, self.endpoint = directory, node, endpoint
+        self.encryption_key = encryption_key
+        """The key of the node's log. A runner holds it too, for the log that it gets if it is promoted."""
         unchanged = (node.listen, node.advertise) == (endpoint.listen, endpoint.advertise)
         self.address = endpoint.address(self.other_managers(), node.address if unchanged else None)
         self._updating = asyncio.Lock()
@@ -162,7 +173,7 @@ class NodeContext:
 
     def _create_replica(self) -> None:
         shutil.rmtree(self.directory.raft, ignore_errors=True)  # An earlier try may have run out of space.
-        DiskStorage(self.directory.raft, create=True).close()
+        DiskStorage(self.directory.raft, self.encryption_key, create=True).close()
 
     def _drop_replica(self) -> None:
         self.directory.static_cluster.unlink(missing_ok=True)

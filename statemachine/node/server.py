@@ -15,6 +15,7 @@ from statemachine.node.directory import read_document
 from statemachine.node.endpoint import local_socket
 from statemachine.node.local import NodeContext, disk_check
 from statemachine.protocol.requests.admission import Recertify
+from statemachine.protocol.types import HealthCheck
 from statemachine.raft.storage.interface import Storage
 from statemachine.raft.storage.sqlite import DiskStorage
 from statemachine.replica.config import Host, MemberConfig, certify
@@ -35,13 +36,18 @@ class Server:
         self.node_certificates = NodeCertificates(context)
         identity = node.id, node.name, node.key, context.address, node.incarnation, node.authority.encode(), node.tenure
         static_cluster = read_document(context.directory.static_cluster, StaticCluster)
-        config = MemberConfig(*identity, node.managers, node.dialled, static_cluster, lambda: context.instance)
+        config = MemberConfig(
+            *identity, node.managers, node.dialled, static_cluster, lambda: context.instance, context.encryption_key
+        )
         dials = self._dial, self.node_certificates.dial_unverified
         host = Host(storage, *dials, time.time, Random(), is_certificate_enough=self._is_certificate_enough)
         self.member = Member(config, host, apps)
         self.member.leader_apps.append(rotation_hook.app)
         self.node_certificates.on_trust.append(self.member.peers.close_unlisted)
         self.member.status_reporter.local_checks += self.node_certificates.check, partial(disk_check, context.directory)
+        if key := context.encryption_key:
+            encrypted = HealthCheck("encryption", True, f"the log and snapshots have the key in {key.source}")
+            self.member.status_reporter.local_checks.append(lambda: encrypted)
 
     async def load(self) -> None:
         """Restore the state from the log and, if that holds the CA's key, renew the certificate if necessary."""
@@ -97,7 +103,8 @@ async def open_server(context: NodeContext, apps: tuple[App, ...]) -> AsyncItera
     """Open, verify and load a manager's log, and yield its `Server`. The log is closed when the block ends."""
     opened = contextlib.ExitStack()
     try:  # Opening and closing the log both sync it.
-        storage = await off_loop(lambda: opened.enter_context(contextlib.closing(DiskStorage(context.directory.raft))))
+        open_log = partial(DiskStorage, context.directory.raft, context.encryption_key)
+        storage = await off_loop(lambda: opened.enter_context(contextlib.closing(open_log())))
         server = Server(context, storage, apps)
         await server.load()
         yield server

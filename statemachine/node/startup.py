@@ -7,7 +7,7 @@ joining or discovery. The caller then serves as a manager or as a runner.
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -17,8 +17,10 @@ from statemachine.model.names import check_name
 from statemachine.node import bootstrap, instance_file, join
 from statemachine.node.directory import DataDirectory, NodeFile, write_document
 from statemachine.node.discovery import Discovery
+from statemachine.node.encryption import EncryptionOptions, NodeEncryption
 from statemachine.node.endpoint import Endpoint
 from statemachine.node.local import NodeContext
+from statemachine.protocol.encryption import Key
 from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.routes import ANY_MANAGER
 from statemachine.replica.shared_secret import StaticCluster
@@ -60,6 +62,7 @@ class StartupPlan:
     """The names of the user's apps that the node will run."""
     on_discovery: Callable[[], None] | None = None
     """A callback for when the node begins to wait for its static peers. With one, `raftctl stop` ends the wait."""
+    encryption: EncryptionOptions = field(default_factory=EncryptionOptions)
 
 
 @contextlib.asynccontextmanager
@@ -72,24 +75,27 @@ async def open_node(directory: DataDirectory, plan: StartupPlan) -> AsyncIterato
         check_name("node", plan.name)
     node = directory.node() if plan.origin else directory.require_node()
     is_new = node is None
+    encryption = await off_loop(NodeEncryption, directory, plan.encryption)
     if node:
         await _require_only_copy(directory, node)
     endpoint = _bind(plan, node)
     with endpoint.socket, forks.not_inherited(endpoint.socket.fileno()):
         if node is None:
-            await _create(directory, plan, endpoint)
+            with encryption.setting_up():
+                await _create(directory, plan, endpoint, encryption.key)
             node = directory.require_node()
             endpoint = endpoint._replace(advertise=node.advertise)
         if plan.name not in (None, node.name):
             raise Conflict(f"the node in {directory.path} is called {node.name}, and cannot be renamed")
         directory.check_not_halted()
+        await off_loop(encryption.apply)
         if isinstance(plan.origin, StaticCluster):  # Kept so that it can admit a wiped peer after a plain `start`.
             write_document(directory.static_cluster, plan.origin)
         if isinstance(plan.origin, Join) and plan.origin.peer not in node.dialled.values():
             node = replace(node, dialled=node.dialled | {ANY_MANAGER: plan.origin.peer})
             write_document(directory.node_file, node)
         try:
-            yield NodeContext(directory, node, endpoint, is_new=is_new)
+            yield NodeContext(directory, node, endpoint, is_new=is_new, encryption_key=encryption.key)
         except Removed as error:
             directory.record_halt(error)
             raise
@@ -123,10 +129,10 @@ def _record_refusal(directory: DataDirectory, node: NodeFile, error: Duplicate) 
         write_document(directory.instances, record)
 
 
-async def _create(directory: DataDirectory, plan: StartupPlan, endpoint: Endpoint) -> None:
+async def _create(directory: DataDirectory, plan: StartupPlan, endpoint: Endpoint, encryption_key: Key | None) -> None:
     match plan.origin:
         case Bootstrap(node_ttl, quota):
-            await bootstrap.bootstrap(directory, endpoint, plan.name, node_ttl, quota)
+            await bootstrap.bootstrap(directory, endpoint, plan.name, node_ttl, quota, encryption_key)
         case Join(peer, code, timeout):
             assert code is not None
             await join.join(directory, endpoint, plan.name, peer, code, timeout, plan.apps, embedded=plan.embedded)
@@ -135,7 +141,9 @@ async def _create(directory: DataDirectory, plan: StartupPlan, endpoint: Endpoin
                 plan.on_discovery()
             discovery = Discovery(directory, endpoint, static_cluster, plan.name, plan.apps)
             if first_endpoint := await discovery.join_or_bootstrap(stoppable=plan.on_discovery is not None):
-                await bootstrap.bootstrap(directory, first_endpoint, plan.name, Bootstrap.node_ttl)
+                await bootstrap.bootstrap(
+                    directory, first_endpoint, plan.name, Bootstrap.node_ttl, None, encryption_key
+                )
 
 
 def _bind(plan: StartupPlan, node: NodeFile | None) -> Endpoint:

@@ -8,6 +8,7 @@ from statemachine.kernel import View
 from statemachine.kernel.errors import Invalid, Unavailable
 from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.cluster.instances import Instance
+from statemachine.protocol.encryption import Key
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage.interface import Storage
 from statemachine.replica.shared_secret import StaticCluster
@@ -37,6 +38,8 @@ class MemberConfig:
     """The `--peers` and their shared secret, if given. The manager admits peers that prove they know the secret."""
     instance: Callable[[], Instance | None] = lambda: None
     """A function that returns the current description of this start of the node."""
+    encryption_key: Key | None = None
+    """The key of this manager's log, with which it also encrypts the backups that have no passphrase."""
 
     @property
     def voter(self) -> str:

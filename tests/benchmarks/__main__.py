@@ -16,6 +16,7 @@ ROWS = (
     "puts",
     "checkperf",
     "latency",
+    "encryption",
     "gets",
     "lock",
     "failover",

@@ -5,6 +5,7 @@ import secrets
 import pytest
 
 from tests.system.harness import eventually
+from tests.system.nodes.issuer import Certifier
 from tests.system.stored_bytes import files_holding
 
 pytestmark = pytest.mark.thorough
@@ -54,6 +55,17 @@ def test_a_secret_in_a_snapshot_is_erased_although_the_manager_is_killed_just_af
     node.start()
 
     await_erasure([node], value)
+
+
+def test_the_old_cas_key_leaves_a_managers_files_after_a_rotation(cluster, tmp_path):
+    node = cluster.add()
+    pem = Certifier.from_backup(node, tmp_path / "backup").authority.key.decode()
+    private = "".join(pem.splitlines()[1:-1])[48:64]  # What comes before this is the same in every key.
+    assert files_holding(node.data_dir, private)
+
+    node.run("ca", "rotate")
+
+    await_erasure([node], private)
 
 
 def test_recovering_a_manager_does_not_make_it_forget_to_erase_a_secret(cluster):

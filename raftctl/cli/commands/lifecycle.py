@@ -45,6 +45,13 @@ _node_options = option_set(
     click.option("--metrics", type=values.LISTEN_ADDRESS, help="Serve /metrics and /health over HTTP on this address."),
     click.option("--release-dir", type=values.PATH, metavar="DIR", help="Look here first for containerd's programs."),
     click.option("--containerd", type=values.PATH, metavar="SOCKET", help="Use this containerd, and start none."),
+    click.option(
+        "--encryption-key",
+        envvar="RAFTCTL_ENCRYPTION_KEY_FILE",
+        type=values.PATH,
+        metavar="FILE",
+        help="Encrypt the log and snapshots with the key in this file.",
+    ),
     click.option("--app", type=values.APP, help="A statemachine.App to run beside the built-in features."),
     click.option("--foreground", is_flag=True, help="Run in this process, and log to stderr."),
 )
@@ -79,6 +86,10 @@ def join(invocation: Invocation, /, peer: Address, code: str | None, **options: 
 
 @click.command(cls=Command)
 @click.option("--peers", type=values.PEERS, help="Every manager's address. It needs RAFTCTL_CLUSTER_SECRET.")
+@click.option(
+    "--old-encryption-key", type=values.PATH, metavar="FILE", help="Change from this key to --encryption-key."
+)
+@click.option("--decrypt", is_flag=True, help="Store the log and snapshots unencrypted, and forget the key.")
 @_node_options
 def start(invocation: Invocation, /, peers: list[Address] | None, **options: Any) -> None:
     """Start this node again, with the options that it had.
@@ -134,6 +145,11 @@ def _bring_up(invocation: Invocation, action: Any, *, foreground: bool, **option
     directory, labels = invocation.directory, options.pop("labels")
     for name in ("release_dir", "containerd"):
         options[name] = options[name] and os.path.abspath(options[name])
+    for name in ("encryption_key", "old_encryption_key"):
+        if options.get(name) == "":
+            raise sm.Invalid(f"--{name.replace('_', '-')} takes the path of a file", code="bad_encryption_key")
+        if options.get(name):
+            options[name] = os.fsencode(os.path.abspath(options[name]))
     remembered = {name: options.pop(name) for name in Options.__struct_fields__ if name in options}
     config = DaemonConfig(
         action=action,
@@ -151,6 +167,7 @@ def _bring_up(invocation: Invocation, action: Any, *, foreground: bool, **option
         return
     was_running = directory.is_in_use()
     if was_running:
+        _require_no_change_of_key(invocation, config)
         ready = await_health(invocation, _QUORUM_TIMEOUT).healthy
     else:
         ready = control.launch(config, _CATCH_UP_TIMEOUT if is_new else _QUORUM_TIMEOUT)
@@ -169,6 +186,19 @@ def _bring_up(invocation: Invocation, action: Any, *, foreground: bool, **option
     if is_new and not ready:
         raise sm.OutcomeUnknown(
             "the node has joined, but is not ready yet.\nFollow it with `raftctl status --wait 10m`."
+        )
+
+
+def _require_no_change_of_key(invocation: Invocation, config: DaemonConfig) -> None:
+    """Refuse options about encryption that a running node would ignore, as the caller would trust that they apply."""
+    from statemachine.node.encryption import remembered_key_file
+
+    remembered = remembered_key_file(invocation.directory)
+    is_other_key = config.encryption_key not in (None, remembered and remembered.path)
+    if is_other_key or config.old_encryption_key or (config.decrypt and remembered):
+        raise sm.Conflict(
+            "the node is running, and its encryption changes only when it starts.\nRun `raftctl stop` first.",
+            code="node_running",
         )
 
 

@@ -1,6 +1,7 @@
 """`snapshot` and `recover`: backups, and continuing after the quorum is lost permanently."""
 
 import asyncio
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,12 +12,15 @@ from raftctl.cli.support import printing, values
 from raftctl.cli.support.invocation import Command, Group, Invocation, how_to_start, require_node
 from raftctl.daemon import apps
 from raftctl.daemon.apps import AppSource
+from statemachine.runtime import files
 
 if TYPE_CHECKING:
     from statemachine.node.bootstrap import RestoreResult
 
 _hold = click.option("--hold", type=values.DURATION, default="5m", help="Grant no lock or lease for this long (5m).")
 _app = click.option("--app", type=values.APP, help="The App whose tables and commands are in the state.")
+_FILE = click.Path(readable=False, path_type=Path)
+_MAX_PASSPHRASE_FILE = 2**16
 
 
 @click.group(cls=Group)
@@ -26,18 +30,44 @@ def snapshot() -> None:
 
 @snapshot.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-def save(invocation: Invocation, file: Path) -> None:
-    """Write a backup to FILE. It holds the cluster's keys: keep it secret."""
-    size = invocation.cluster.save_snapshot(file)
-    invocation.show_message({"file": str(file), "size": size}, f"Saved {size:,} bytes to {file}.")
+@click.option(
+    "--passphrase-file", type=_FILE, metavar="FILE", help="Encrypt the backup with the passphrase in this file."
+)
+def save(invocation: Invocation, file: Path, passphrase_file: Path | None) -> None:
+    """Write a backup to FILE. It holds the cluster's keys and secrets.
+
+    Without a passphrase, the backup is encrypted with this node's encryption key, if the node has one.
+    """
+    from statemachine.protocol.encryption import is_encrypted
+
+    size = invocation.cluster.save_snapshot(file, passphrase=_read_passphrase(passphrase_file))
+    with file.open("rb") as saved:
+        encryption = "passphrase" if passphrase_file else "key" if is_encrypted(partial(files.read_at, saved)) else None
+    invocation.show_message(
+        {"file": str(file), "size": size, "encryption": encryption}, f"Saved {size:,} bytes to {file}."
+    )
+    if encryption == "key" and not invocation.wants_json:
+        printing.say("It is encrypted with this node's key. Restoring it needs that key, so keep a copy elsewhere.")
 
 
 @snapshot.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--name", metavar="NAME", help="The new node's name (the host name).")
+@click.option("--passphrase-file", type=_FILE, metavar="FILE", help="The file with the backup's passphrase.")
+@click.option(
+    "--encryption-key", type=_FILE, metavar="FILE", help="The new node's key. It also opens a backup that has this key."
+)
 @_hold
 @_app
-def restore(invocation: Invocation, file: Path, name: str | None, hold: float, app: AppSource | None) -> None:
+def restore(
+    invocation: Invocation,
+    file: Path,
+    name: str | None,
+    passphrase_file: Path | None,
+    encryption_key: Path | None,
+    hold: float,
+    app: AppSource | None,
+) -> None:
     """Prepare an empty data directory from a backup, as the only manager of a new cluster."""
     from statemachine.node import bootstrap
 
@@ -46,10 +76,16 @@ def restore(invocation: Invocation, file: Path, name: str | None, hold: float, a
         raise sm.Conflict(
             f"a node is running in {directory.path}.\nRestore into an empty directory.", code="node_running"
         )
+    passphrase = _read_passphrase(passphrase_file)
     with directory.locked():
-        result = asyncio.run(bootstrap.restore(directory, file, name, hold, apps.load(directory, app)))
+        loaded = apps.load(directory, app)
+        result = asyncio.run(
+            bootstrap.restore(directory, file, name, hold, loaded, key_file=encryption_key, passphrase=passphrase)
+        )
         apps.remember(directory, app)
     _report(invocation, result, hold, "Restored the state", "Writes made after the backup are not in it.")
+    if passphrase_file and not encryption_key:
+        printing.say("warning: The restored files are not encrypted. To encrypt them, start with --encryption-key.")
 
 
 @click.command(cls=Command)
@@ -60,7 +96,10 @@ def restore(invocation: Invocation, file: Path, name: str | None, hold: float, a
     is_flag=True,
     help="Go on even if a command in the log now gives another result than the one that was acknowledged.",
 )
-def recover(invocation: Invocation, hold: float, app: AppSource | None, accept_new_results: bool) -> None:
+@click.option("--encryption-key", type=_FILE, metavar="FILE", help="The node's key, if it is not where it last was.")
+def recover(
+    invocation: Invocation, hold: float, app: AppSource | None, accept_new_results: bool, encryption_key: Path | None
+) -> None:
     """Make this stopped manager the only one, after the quorum is lost for good.
 
     Writes that had not reached this node are lost. If any other manager can still be started, start it instead.
@@ -74,9 +113,23 @@ def recover(invocation: Invocation, hold: float, app: AppSource | None, accept_n
     with directory.locked():
         directory.check_not_halted()
         loaded = apps.load(directory, app)
-        result = asyncio.run(bootstrap.recover(directory, node, hold, loaded, accept_new_results=accept_new_results))
+        result = asyncio.run(
+            bootstrap.recover(
+                directory, node, hold, loaded, accept_new_results=accept_new_results, key_file=encryption_key
+            )
+        )
     warning = "Writes that the other managers had acknowledged, and that had not reached this one, may be lost."
     _report(invocation, result, hold, "Recovered this node's state", warning)
+
+
+def _read_passphrase(path: Path | None) -> bytes | None:
+    if path is None:
+        return None
+    try:
+        with path.open("rb") as file:
+            return file.read(_MAX_PASSPHRASE_FILE)
+    except OSError as error:  # The error omits the path, which may be the passphrase itself by mistake.
+        raise sm.Invalid(f"cannot read the passphrase's file: {error.strerror}", code="passphrase_missing") from None
 
 
 def _report(invocation: Invocation, result: "RestoreResult", hold: float, done: str, warning: str) -> None:

@@ -119,7 +119,10 @@ class NextChanges(Request[Changes], tag="NextChanges"):
 
 
 class Backup(Request[int], tag="Backup"):
-    """Opens a cursor over the bytes of a new backup of the state."""
+    """Opens a cursor over the bytes of a new backup of the state. A manager that has a key encrypts it with that."""
+
+    client_encrypts: bool = False
+    """Whether the client will encrypt the backup with a passphrase, so that the manager's key is not used."""
 
 
 class NextBytes(Request[bytes], tag="NextBytes"):

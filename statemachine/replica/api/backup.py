@@ -1,12 +1,18 @@
-"""The backup file format: a snapshot file with one extra page in front, which holds a `BackupHeader`."""
+"""The backup file format: a snapshot file with one extra page in front, which holds a `BackupHeader`.
+
+The whole file may be encrypted: by the manager, with its key, or by the client, with a passphrase.
+"""
 
 import time
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
 
 import msgspec
 
 from statemachine.kernel.errors import Invalid
+from statemachine.protocol import encryption
+from statemachine.protocol.encryption import Cipher, FileEncryptor, Key
 from statemachine.raft.storage import snapshot_file
 from statemachine.replica.consensus.fsm import Store
 from statemachine.runtime.concurrency import off_loop
@@ -30,7 +36,8 @@ class BackupHeader(_AnyBackupHeader):
 class BackupStream:
     """Produces a backup of the state as it was when the stream was opened, one page at a time."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, key: Key | None) -> None:
+        self._encryptor = FileEncryptor(Cipher.create(key)) if key else None
         self._dump = store.dump()
         self._pages = chain([msgspec.msgpack.encode(BackupHeader(FORMAT, store.index, time.time()))], self._dump)
         self._writer: snapshot_file.SnapshotEncoder | None = snapshot_file.SnapshotEncoder()
@@ -42,10 +49,23 @@ class BackupStream:
         """Return the next bytes of the backup file, or no bytes at its end."""
         if (writer := self._writer) is None:
             return b""
-        if page := list(islice(self._pages, 1)):
-            return await off_loop(writer.pack, page)
+        for page in self._pages:
+            if data := await off_loop(self._pack, writer, page):  # An encryptor gives nothing until a segment is full.
+                return data
         self._writer = None
-        return writer.end()
+        return self._encryptor.update(writer.end()) + self._encryptor.finish() if self._encryptor else writer.end()
+
+    def _pack(self, writer: snapshot_file.SnapshotEncoder, page: bytes) -> bytes:
+        data = writer.pack([page])
+        return self._encryptor.update(data) if self._encryptor else data
+
+
+def read_pages(read: encryption.Read, keys: Iterable[Key], name: str) -> Iterator[bytes]:
+    """Return the pages of a backup. If it is encrypted, and not with one of `keys`, this raises `Invalid`."""
+    if encryption.is_encrypted(read):
+        cipher = Cipher.unlock(read(0, encryption.HEADER_BYTES), keys, name)
+        read = partial(encryption.read_decrypted, cipher, read)
+    return snapshot_file.read_pages(read, name)
 
 
 def read_header(pages: Iterator[bytes]) -> BackupHeader:

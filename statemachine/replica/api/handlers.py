@@ -134,7 +134,9 @@ class Handlers:
             case store_requests.NextEntries():
                 return cursors.get(request.cursor, KeyScan).next_entries()
             case store_requests.Backup():
-                return cursors.add(BackupStream(self.store))
+                return cursors.add(
+                    BackupStream(self.store, None if request.client_encrypts else self.config.encryption_key)
+                )
             case store_requests.NextBytes():
                 return await cursors.get(request.cursor, BackupStream).next_bytes()
             case store_requests.CloseCursor():
