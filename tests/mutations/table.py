@@ -18,6 +18,36 @@ SUPERVISOR, TASK_GC = "../raftctl/runner/supervisor/main.py", "../raftctl/runner
 
 MUTATIONS = [
     Mutation(
+        "test_a_row_that_was_moved_or_changed_is_refused_although_its_checksum_fits",
+        "raft/storage/sqlite.py",
+        "table.encode() + _ROW_KEY.pack(key, number)",
+        "table.encode()",
+    ),
+    Mutation(
+        "test_whole_segments_cannot_be_dropped_or_moved",
+        "protocol/encryption.py",
+        " + file_id + number.to_bytes(8)",
+        " + file_id",
+    ),
+    Mutation(
+        "test_an_erasure_leaves_no_trace_of_covered_or_truncated_entries_and_keeps_the_rest",
+        "raft/storage/sqlite.py",
+        '"VACUUM"',
+        '""',
+    ),
+    Mutation(
+        "test_many_removals_share_a_few_snapshots_and_do_not_put_them_off",
+        COMPACTION,
+        "self._clock() + pause",
+        "self._clock()",
+    ),
+    Mutation(
+        "test_a_removed_secret_leaves_every_managers_files_even_if_one_was_off",
+        COMPACTION,
+        "await off_loop(self._storage.schedule_erasure)  # The entries",
+        "# The entries",
+    ),
+    Mutation(
         "test_a_new_ca_needs_more_than_half_of_the_known_managers",
         "model/cluster/trust.py",
         "intersection(managers)) > len",
