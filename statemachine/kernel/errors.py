@@ -1,7 +1,9 @@
 """Every error that the library raises, and how one is sent to another process."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
 
 from statemachine.kernel.public import public
 from statemachine.kernel.redaction import redact
@@ -38,6 +40,9 @@ class Rejected(Error):
 @public
 class Conflict(Rejected):
     """The state is not what the request expected."""
+
+    current: Mapping[str, Any] = MappingProxyType({})
+    """After a failed condition on keys, the `Entry` of each just afterwards, or None if it was absent."""
 
 
 @public
@@ -91,7 +96,7 @@ class OutcomeUnknown(Error):
 
 @public
 class FellBehind(Error):
-    """A watch can't go on without a gap, because the changes that it needs are no longer kept."""
+    """A watch, or a read of an earlier revision, needs changes that are no longer kept."""
 
 
 @public

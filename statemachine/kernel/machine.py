@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from statemachine.kernel import dedup
+from statemachine.kernel import dedup, journal
 from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.batch import Batch, Call, Outcome, failure
 from statemachine.kernel.commands import Command
@@ -23,6 +23,7 @@ MAX_ELAPSED = 2 * SECOND
 """The most that one entry adds to the cluster clock, so that a paused leader expires nothing when it resumes."""
 MAX_RESULT = 2 * 2**20
 
+_DEFAULT_LIMITS = journal.Limits()
 decode_batch = msgspec.msgpack.Decoder(Batch).decode
 
 
@@ -39,7 +40,12 @@ def apply(app: CombinedApp, state: State, batch: Batch) -> tuple[list[list[Outco
             tx = Transaction(state, batch.now)
             outcomes.append(dedup.apply_once(tx, proposal.client, proposal, run))
             changes += tx._changes
+    state.journal.record(changes, _journal_limits(state))
     return outcomes, changes
+
+
+def _journal_limits(state: State) -> journal.Limits:
+    return (journal.limits_table in state.records and state.records[journal.limits_table].get("")) or _DEFAULT_LIMITS
 
 
 def _decode_call(app: CombinedApp, call: Call) -> tuple[Command[..., Any], msgspec.Struct]:

@@ -1,20 +1,27 @@
 """Writes and reads the state as a series of small pages, so that the event loop can do other work in between."""
 
 from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
 import msgspec
 from xxhash import xxh3_128_intdigest
 
+from statemachine.kernel import journal
 from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.errors import Halted
 from statemachine.kernel.records import encode
 from statemachine.kernel.state import State
-from statemachine.kernel.tables import decode_row
+from statemachine.kernel.tables import Table, decode_row
+from statemachine.kernel.transaction import TableChange
 from statemachine.kernel.views import FrozenView
 
 FORMAT = 1
 _PAGE_ROWS = 128
 _PAGE_BYTES = 256 * 2**10
+_JOURNAL = "raftctl.journal"
+"""The name that a page of the journal has in place of a table's. Such pages follow all of the tables."""
+_JOURNAL_PAGE_ROWS = 1024
 
 
 class _AnyHeader(msgspec.Struct):
@@ -35,14 +42,28 @@ class _Page(msgspec.Struct, array_like=True):
     rows: list[msgspec.Raw]
 
 
+class _JournalPage(msgspec.Struct, array_like=True):
+    """Some consecutive writes to one table, each as its key, its old record, its revision and its transaction.
+
+    The new records are not stored, since each is a later write's old one or is in the table.
+    """
+
+    floor: int
+    table: str
+    writes: msgspec.Raw
+
+
 class Dump:
     """An iterable of the pages of the state as it was when the dump was created. Close it when done."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, *, with_journal: bool = True) -> None:
         self._header = _Header(FORMAT, state.clock, state.counter, state.quota, state.digest)
         self._hash_sum = state.hash_sum
         self._tables = sorted(state.records, key=lambda table: table.name)
         self._view = FrozenView(state)
+        self._floor = state.journal.floor
+        is_saved = with_journal and journal.limits_table in state.records and journal.is_saved(self._view)
+        self._writes = list(state.journal.changes) if is_saved else None
 
     def close(self) -> None:
         self._view.close()
@@ -67,6 +88,23 @@ class Dump:
                 "the state in memory no longer matches its digest. Restart this node to reload it from disk.",
                 code="digest_mismatch",
             )
+        if self._writes is not None:
+            yield from self._journal_pages(self._writes)
+
+    def _journal_pages(self, changes: list[TableChange]) -> Iterator[bytes]:
+        def page(table: str, writes: list[object]) -> bytes:
+            body = _JournalPage(self._floor, table, msgspec.Raw(msgspec.msgpack.encode(writes)))
+            return encode(_Page(_JOURNAL, [msgspec.Raw(encode(body))]))
+
+        name, writes, size = "", list[object](), 0
+        for change in changes:
+            if writes and (change.table.name != name or size >= _PAGE_BYTES or len(writes) == _JOURNAL_PAGE_ROWS):
+                yield page(name, writes)
+                writes, size = [], 0
+            name = change.table.name
+            writes.append((change.key, change.old, change.revision, change.transaction))
+            size += journal.size_of(change)
+        yield page(name, writes)
 
 
 class Loader:
@@ -80,6 +118,9 @@ class Loader:
         """The sum of the hashes of the rows as they were stored."""
         self._mismatched_table: str | None = None
         """The first table whose rows this node's code would encode differently."""
+        self._floor: int | None = None
+        self._last_writes: dict[tuple[str, Any], TableChange] = {}
+        """The latest write to each key in the journal's pages so far."""
 
     def feed(self, data: bytes) -> None:
         try:
@@ -97,6 +138,7 @@ class Loader:
             raise ValueError("its rows do not match its digest")
         if self._mismatched_table:
             raise _schema_mismatch(self._mismatched_table, "a field's type or default has changed")
+        self._state.journal.floor = self._state.counter if self._floor is None else self._floor
         return self._state
 
     def _start(self, data: bytes) -> None:
@@ -109,6 +151,10 @@ class Loader:
         self._state.clock, self._state.counter, self._state.quota = header.clock, header.counter, header.quota
 
     def _load(self, page: _Page) -> None:
+        if page.table == _JOURNAL:
+            for row in page.rows:
+                self._load_journal(msgspec.msgpack.decode(row, type=_JournalPage))
+            return
         table = self._app.tables.get(page.table)
         if table is None:
             raise Halted(
@@ -127,6 +173,27 @@ class Loader:
         self._hash_sum += sum(xxh3_128_intdigest(row, table._seed) for row in page.rows)
         if self._hash_sum != self._state.hash_sum:
             self._mismatched_table = self._mismatched_table or page.table
+
+    def _load_journal(self, page: _JournalPage) -> None:
+        """Add writes to the journal. Each one's new record is the table's, until a later write shows otherwise."""
+        self._floor, changes = page.floor, []
+        if not page.table:
+            return
+        if (table := self._app.tables.get(page.table)) is None or table._journal_size is None:
+            raise ValueError("its journal is not that of a table")
+        for key, old, revision, transaction in _journal_decoder(table).decode(page.writes):
+            if earlier := self._last_writes.get((page.table, key)):
+                msgspec.structs.force_setattr(earlier, "new", old)
+            changes.append(TableChange(table, key, old, self._state.records[table].get(key), revision, transaction))
+            self._last_writes[page.table, key] = changes[-1]
+        self._state.journal.extend(changes)
+
+
+@cache
+def _journal_decoder(table: Table[Any, Any]) -> "msgspec.msgpack.Decoder[list[tuple[Any, Any, int, int]]]":
+    writes: Any = list
+    write: Any = tuple
+    return msgspec.msgpack.Decoder(writes[write[table._key, table._record | None, int, int]])
 
 
 def _schema_mismatch(table: str, cause: object) -> Halted:

@@ -11,6 +11,7 @@ from sortedcontainers import SortedList
 from xxhash import xxh3_128_hexdigest, xxh3_128_intdigest
 
 from statemachine.kernel.errors import Invalid
+from statemachine.kernel.journal import Journal
 from statemachine.kernel.records import encode, parts
 from statemachine.kernel.tables import Index, Table, entry_in, entry_of
 
@@ -72,6 +73,7 @@ class State:
         orders: list[Order] = [*self.records, *indexes]
         self.orders: dict[Order, SortedList[Any]] = _Declared({order: SortedList() for order in orders})
         self.undo_logs: list[UndoLog] = []
+        self.journal = Journal()
         self.clock = 0
         """The cluster clock, in microseconds."""
         self.counter = 0

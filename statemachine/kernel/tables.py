@@ -34,6 +34,8 @@ class Table(Generic[K, R]):
     """Records of one type, ordered by key. Made by `App.table`."""
 
     _watch_rule: WatchRule | None = None
+    _journal_size: Callable[[R], int] | None = None
+    """For a table whose writes are kept in the journal, the function that gives a record's size."""
 
     def __init__(self, name: str, record: type[R], key: type[K], *, sensitive: bool = False) -> None:
         self.name = name

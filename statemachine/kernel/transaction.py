@@ -29,6 +29,8 @@ class TableChange(msgspec.Struct, frozen=True, gc=False):
     new: Any
     revision: int
     """The last revision or token that was given out before this write."""
+    transaction: int
+    """The first revision or token that the write's command could give out."""
 
 
 @public
@@ -43,15 +45,15 @@ class Transaction(View):
         """Who called the command: `user:NAME` or `node:NAME`. It is None if the log entry does not say."""
         self._changes: list[TableChange] = []
         self._first_mark = 0, state.counter, state.quota
+        self._first_revision = state.counter + 1
 
     def put(self, table: Table[K, R], key: K, record: R) -> None:
         """Insert or replace a row. Raises `Invalid` if the key or the record does not have the table's type."""
         key, record = normalise(table, key, record)
         if type(key) is not str:
             key = self._state.stored_key(table, key)
-        self._changes.append(
-            TableChange(table, key, self._state.write(table, key, record), record, self._state.counter)
-        )
+        old = self._state.write(table, key, record)
+        self._changes.append(TableChange(table, key, old, record, self._state.counter, self._first_revision))
 
     def delete(self, table: Table[K, R], key: K) -> R | None:
         """Remove a row, and return its record if it had one."""
@@ -59,9 +61,8 @@ class Transaction(View):
         if old is not None:
             if type(key) is not str:
                 key = self._state.stored_key(table, key)
-            self._changes.append(
-                TableChange(table, key, self._state.write(table, key, None), None, self._state.counter)
-            )
+            self._state.write(table, key, None)
+            self._changes.append(TableChange(table, key, old, None, self._state.counter, self._first_revision))
         return old
 
     def next_token(self) -> int:
@@ -88,6 +89,11 @@ def _new_place(order: Order, change: TableChange) -> Any:
         return _NOWHERE
     new = entry_in(order, change.key, change.new)
     return _NOWHERE if new == entry_in(order, change.key, change.old) else new
+
+
+def first_revision(tx: Transaction) -> int:
+    """Return the first revision that a transaction gives out, which stands for all of its writes."""
+    return tx._first_revision
 
 
 def set_quota(tx: Transaction, quota: int) -> None:

@@ -11,6 +11,8 @@ from statemachine.kernel.public import public
 from statemachine.kernel.tables import Index, K, R, Table, entry_in
 
 if TYPE_CHECKING:  # A client holds no state, and should not pay for importing its libraries.
+    from sortedcontainers import SortedList
+
     from statemachine.kernel.state import Order, State, UndoLog
 
 _FIRST_PAGE, _PAGE = 4, 64
@@ -31,6 +33,10 @@ class View:
     def clock(self) -> int:
         """The cluster clock, in microseconds. It never runs ahead of real time, so deadlines use it."""
         return self._state.clock
+
+    @property
+    def _revision(self) -> int:
+        return self._state.counter
 
     def get(self, table: Table[K, R], key: K) -> R | None:
         """Return the record with this key, or None."""
@@ -71,6 +77,21 @@ class View:
         except TypeError:
             raise Invalid(f"that value cannot be compared with the keys of {order!r}") from None
 
+    def _page_before(self, order: Order, end: Any) -> list[Any]:
+        return _last_before(self._state.orders[order], end)
+
+
+def _last_before(keys: SortedList[Any], end: Any) -> list[Any]:
+    return list(islice(keys.irange(None, end, inclusive=(True, False), reverse=True), _PAGE))
+
+
+def items_before(view: View, table: Table[K, R], end: K | None) -> Iterator[tuple[K, R]]:
+    """Iterate backwards over a table's keys and records, beginning below `end`, or at the last if that is None."""
+    page = view._page_before(table, end)
+    while page:
+        yield from ((key, record) for key in page if (record := view.get(table, key)) is not None)
+        page = view._page_before(table, page[-1])
+
 
 def is_full(view: View) -> bool:
     """Return whether the present state has reached its quota."""
@@ -97,7 +118,7 @@ class FrozenView(View):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._undo_log: UndoLog = state.remember()
-        self._clock = state.clock
+        self._clock, self._counter = state.clock, state.counter
         self._closed = False
 
     def close(self) -> None:
@@ -107,6 +128,10 @@ class FrozenView(View):
     @property
     def clock(self) -> int:
         return self._clock
+
+    @property
+    def _revision(self) -> int:
+        return self._counter
 
     def get(self, table: Table[K, R], key: K) -> R | None:
         if self._closed:
@@ -122,3 +147,9 @@ class FrozenView(View):
             return page
         # Of two equal keys, a set keeps the first, which must be the one that the row had then.
         return sorted({*islice(removed.irange(start, inclusive=(inclusive, True)), size), *page})[:size]
+
+    def _page_before(self, order: Order, end: Any) -> list[Any]:
+        page = super()._page_before(order, end)
+        if (removed := self._undo_log.removed.get(order)) is None:
+            return page
+        return sorted({*_last_before(removed, end), *page}, reverse=True)[:_PAGE]

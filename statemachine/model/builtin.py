@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from statemachine.kernel import App, blobs, dedup
+from statemachine.kernel import App, blobs, dedup, journal
 from statemachine.kernel.app import CombinedApp, combine
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.roles import BUILT_IN_PREFIX
@@ -44,13 +44,23 @@ from statemachine.model.jobs import (
     tasks,
     views as job_views,
 )
-from statemachine.model.kv import closing, expiry, locks, sessions, store as kv
+from statemachine.model.kv import (
+    closing,
+    expiry,
+    leases as key_leases,
+    locks,
+    ranges,
+    sessions,
+    store as kv,
+    transactions,
+)
 from statemachine.model.scheduling import confinement, planner, ready_gate
 from statemachine.model.services import endpoints
 
 APPS = (
     dedup.app,
     blobs.app,
+    journal.app,
     cluster.app,
     sessions.app,
     events.app,
@@ -67,6 +77,9 @@ APPS = (
     expiry.app,
     locks.app,
     kv.app,
+    key_leases.app,
+    ranges.app,
+    transactions.app,
     users.app,
     jobs.app,
     tasks.app,

@@ -88,7 +88,7 @@ def shapes(cluster, folder):
     ask("task logs", task["id"])
     ask("job fetch", "once", folder / "out")
     ask("job ls")
-    for command in ("inspect", "logs", "why", "rerun", "wait", "rm"):
+    for command in ("inspect", "history", "logs", "why", "rerun", "wait", "rm"):
         ask(f"job {command}", "once")
     for seconds in (600, 601):
         (folder / "jobs.yaml").write_text(_JOBS % seconds)

@@ -26,7 +26,7 @@ def list_settings(invocation: Invocation) -> None:
 @click.argument("name", type=click.Choice(list(SETTINGS)), metavar="NAME")
 @click.argument("value")
 def set_setting(invocation: Invocation, name: str, value: str) -> None:
-    """Change a setting: node-ttl takes a duration such as 30s, and quota a size such as 2GiB.
+    """Change a setting: node-ttl takes a duration such as 30s, and quota and history a size such as 2GiB.
 
     operators-on-managers takes true or false. With true, any operator can take over the cluster.
     """

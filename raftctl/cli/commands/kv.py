@@ -1,14 +1,18 @@
 """`kv`: keys and values."""
 
+import base64
 import os
 import sys
+from typing import Any
 
 import click
 import msgspec
+from msgspec.structs import asdict
 
 import statemachine as sm
 from raftctl.cli.support import names, printing, values
 from raftctl.cli.support.invocation import Group, Invocation, StoringCommand
+from statemachine.model.kv import keys
 from statemachine.model.kv.store import MAX_VALUE
 
 _REVISION = values.whole(0, 2**63)
@@ -24,40 +28,52 @@ def kv() -> None:
 @click.argument("key", type=names.KEY)
 @click.argument("value")
 @_if_revision
-def put(invocation: Invocation, key: str, value: str, if_revision: int | None) -> None:
+@click.option("--ttl", type=values.DURATION, help="Delete the key after this long, up to a year.")
+def put(invocation: Invocation, key: str, value: str, if_revision: int | None, ttl: float | None) -> None:
     """Set KEY to VALUE. A VALUE of - reads stdin."""
     data = sys.stdin.buffer.read(MAX_VALUE + 1) if value == "-" else os.fsencode(value)
-    revision = invocation.cluster.kv.put(key, data, if_revision=if_revision)
-    invocation.show({"key": key, "revision": revision}, lambda: None)
+    revision = invocation.cluster.kv.put(key, data, if_revision=if_revision, ttl=ttl)
+    invocation.show(key_document({"key": key, "revision": revision}), lambda: None)
 
 
 @kv.command()
 @click.argument("key", type=names.KEY)
 @click.option("--stale", is_flag=True, help="Read this node's copy. It needs no quorum, and may be out of date.")
-def get(invocation: Invocation, key: str, stale: bool) -> None:
+@click.option("--revision", type=_REVISION, help="Print the value that KEY had at this revision.")
+def get(invocation: Invocation, key: str, stale: bool, revision: int | None) -> None:
     """Print the value of KEY, as it was stored. In JSON it is base64."""
-    entry = invocation.cluster.kv.get(key, stale=stale)
+    entry = invocation.cluster.kv.get(key, stale=stale, revision=revision)
     if entry is None:
         raise _absent(key)
-    invocation.show(entry, lambda: _print_value(entry.value))
+    invocation.show(key_document(asdict(entry)), lambda: _print_value(entry.value))
 
 
 @kv.command("ls")
 @click.argument("prefix", type=names.KEY, default="")
 def list_keys(invocation: Invocation, prefix: str) -> None:
     """List the keys that start with PREFIX."""
-    entries = invocation.cluster.kv.list(prefix)
-    invocation.show(entries, lambda: sys.stdout.writelines(f"{printing.escaped(entry.key)}\n" for entry in entries))
+    entries = invocation.cluster.kv.list(prefix, keys_only=not invocation.wants_json)
+    documents = [key_document(asdict(entry)) for entry in entries if invocation.wants_json]
+    invocation.show(documents, lambda: sys.stdout.writelines(f"{printing.escaped(entry.key)}\n" for entry in entries))
 
 
 @kv.command("rm")
 @click.argument("key", type=names.KEY)
 @_if_revision
-def remove(invocation: Invocation, key: str, if_revision: int | None) -> None:
+@click.option("--prefix", is_flag=True, help="Delete every key that starts with KEY.")
+def remove(invocation: Invocation, key: str, if_revision: int | None, prefix: bool) -> None:
     """Delete KEY."""
+    if prefix:
+        if not key or if_revision is not None:
+            raise click.UsageError("--prefix needs a prefix that is not empty, and cannot go with --if-revision.")
+        count = invocation.cluster.kv.delete_prefix(key)
+        invocation.show_message(
+            key_document({"key": key, "deleted": count}), f"Deleted {printing.counted(count, 'key')}."
+        )
+        return
     if not invocation.cluster.kv.delete(key, if_revision=if_revision):
         raise _absent(key)
-    invocation.show({"key": key}, lambda: None)
+    invocation.show(key_document({"key": key}), lambda: None)
 
 
 @kv.command()
@@ -66,7 +82,17 @@ def remove(invocation: Invocation, key: str, if_revision: int | None) -> None:
 def watch(invocation: Invocation, prefix: str, after_revision: int | None) -> None:
     """Print what is under PREFIX, then every change, one to a line, until interrupted."""
     for change in invocation.cluster.kv.watch(prefix, after_revision=after_revision):
-        print(msgspec.json.encode(change).decode() if invocation.wants_json else _line(change), flush=True)
+        print(
+            msgspec.json.encode(key_document(asdict(change))).decode() if invocation.wants_json else _line(change),
+            flush=True,
+        )
+
+
+def key_document(fields: dict[str, Any]) -> dict[str, Any]:
+    """Prepare a document with a `key` for JSON. A key that is not UTF-8 is escaped, and is exact in `key_base64`."""
+    if isinstance(key := keys.as_stored(keys.as_bytes(fields["key"])), str):
+        return fields
+    return fields | {"key": key.decode(errors="backslashreplace"), "key_base64": base64.b64encode(key).decode()}
 
 
 def _print_value(value: bytes) -> None:

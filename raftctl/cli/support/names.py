@@ -45,4 +45,6 @@ TASK = _Name("task", lambda cluster, _: (task.id for task in cluster.jobs.tasks(
 DISK = _Name("disk", lambda cluster, _: (disk.name for disk in cluster.disks.list()))
 SECRET = _Name("secret", lambda cluster, _: (secret.name for secret in cluster.secrets.list()))
 USER = _Name("user", lambda cluster, _: (user.name for user in cluster.users.list()))
-KEY = _Name("key", lambda cluster, prefix: (entry.key for entry in cluster.kv.list(prefix, limit=_MAX_KEYS)))
+KEY = _Name(
+    "key", lambda cluster, prefix: (entry.key for entry in cluster.kv.list(prefix, limit=_MAX_KEYS, keys_only=True))
+)

@@ -3,7 +3,7 @@
 import asyncio
 import builtins
 import contextlib
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,13 @@ from statemachine.client.api.base import Api
 from statemachine.client.api.mirror import Mirror
 from statemachine.client.api.sessions import BaseHeld, BaseSession, grant_of, session_id
 from statemachine.client.rpc.connection import retry
-from statemachine.kernel.errors import FellBehind, Invalid, OutcomeUnknown, Unavailable
-from statemachine.model.kv import store as kv
+from statemachine.kernel import SECOND
+from statemachine.kernel.errors import Conflict, Denied, Error, FellBehind, Invalid, OutcomeUnknown, Unavailable
+from statemachine.model.kv import keys, ranges, store as kv, transactions
+from statemachine.model.kv.keys import Range
 from statemachine.model.kv.store import Entry
+from statemachine.model.kv.transactions import Compare, Delete, Put, Txn
+from statemachine.model.texts import quoted
 from statemachine.protocol.requests import store as store_requests
 from statemachine.protocol.rpc import ask
 from statemachine.protocol.types import Change
@@ -23,7 +27,11 @@ _SCAN_TRIES = 3
 
 
 class AsyncKv(Api):
-    """Reads, writes and watches the cluster's keys."""
+    """Reads, writes and watches the cluster's keys.
+
+    A key is text. One that is not UTF-8 has a surrogate for each stray byte, as `os.fsdecode` gives. Keys are ordered
+    as bytes. When a condition on keys fails, the `Conflict` has those keys' entries in `current`.
+    """
 
     async def put(
         self,
@@ -33,44 +41,159 @@ class AsyncKv(Api):
         if_revision: int | None = None,
         if_held: BaseHeld[Any] | None = None,
         session: BaseSession[Any] | None = None,
+        ttl: float | None = None,
     ) -> int:
         """Set a key, and return the new revision.
 
         `if_revision` (0 means absent) and `if_held` make the write conditional. With `session`, the key is deleted when
-        that session ends.
+        that session ends, and with `ttl`, after that many seconds. A later put without them keeps the key for good.
         """
-        data = _as_bytes(key, value)
-        return await self._caller.call(kv.put, key, data, if_revision, grant_of(if_held), session_id(session))
+        data = _as_bytes(value)
+        if ttl is not None or not _is_plain(key):
+            conditions = {} if if_revision is None else {key: if_revision}
+            put = Put(key_bytes(key), data, session_id(session), ttl=None if ttl is None else _ttl(ttl))
+            return (await self._run([put], conditions, {}, if_held))[0].revision
+        try:
+            return await self._caller.call(kv.put, key, data, if_revision, grant_of(if_held), session_id(session))
+        except Conflict as conflict:
+            raise await self._with_current(conflict, [key]) from None
 
-    async def get(self, key: str, *, stale: bool = False) -> Entry | None:
-        """Return a key's entry, or None. With `stale`, the read needs no quorum, but may be out of date."""
-        return await (self._caller.read_stale(kv.get, key) if stale else self._caller.read(kv.get, key))
+    async def get(self, key: str, *, stale: bool = False, revision: int | None = None) -> Entry | None:
+        """Return a key's entry, or None. With `stale`, the read needs no quorum, but may be out of date.
+
+        With `revision`, return the entry as it was then, or raise `FellBehind` if that is no longer kept.
+        """
+        read, data = self._caller.read_stale if stale else self._caller.read, key_bytes(key)
+        if revision is not None:
+            found = await read(ranges.get_past, data, _revision(revision))
+            return found.as_entry() if found else None
+        try:
+            found = await read(ranges.get, data)
+        except (Invalid, Denied):  # The gateway may run release 0.1. If not, this raises the same error.
+            return await read(kv.get, key)
+        return found.as_entry() if found else None
 
     async def delete(self, key: str, *, if_revision: int | None = None, if_held: BaseHeld[Any] | None = None) -> bool:
         """Remove a key, and return whether it was there."""
-        return await self._caller.call(kv.delete, key, if_revision, grant_of(if_held))
+        if not _is_plain(key):
+            conditions = {} if if_revision is None else {key: if_revision}
+            return bool((await self._run([Delete(Range(key_bytes(key)))], conditions, {}, if_held))[0].count)
+        try:
+            return await self._caller.call(kv.delete, key, if_revision, grant_of(if_held))
+        except Conflict as conflict:
+            raise await self._with_current(conflict, [key]) from None
+
+    async def delete_prefix(self, prefix: str, *, if_held: BaseHeld[Any] | None = None) -> int:
+        """Remove the keys under `prefix`, and return their number. Up to 10,000 go at once, and more go in steps."""
+        span, caller, total = keys.under(key_bytes(prefix)), self._caller, 0
+        while True:
+            try:
+                count, following = await caller.call(transactions.delete_some, span, grant_of(if_held))
+            except Unavailable as error:
+                if total:
+                    raise OutcomeUnknown(f"{total:,} keys were removed, and then {error}") from None
+                raise
+            total += count
+            if following is None:
+                return total
+            span, caller = Range(following, span.end), caller.without_request_id()
+
+    async def increment(self, key: str, by: int = 1, *, if_held: BaseHeld[Any] | None = None) -> int:
+        """Add to a key that holds a whole number in decimal, and return the sum. An absent key counts as 0."""
+        return await self._caller.call(transactions.increment, key_bytes(key), by, grant_of(if_held))
 
     async def transact(
         self,
         writes: Mapping[str, bytes | str | None],
         *,
         if_revisions: Mapping[str, int] | None = None,
+        if_values: Mapping[str, bytes | str | None] | None = None,
         if_held: BaseHeld[Any] | None = None,
+        session: BaseSession[Any] | None = None,
     ) -> dict[str, int]:
-        """Apply all of `writes` or none, and return the revision of each key that was set. None deletes a key."""
-        if not isinstance(writes, Mapping) or not isinstance(if_revisions, Mapping | None):
+        """Apply all of `writes` or none, and return the revision of each key that was set.
+
+        None deletes a key in `writes`, and requires it to be absent in `if_values`. With `session`, the keys that are
+        set are deleted when that session ends.
+        """
+        if not isinstance(writes, Mapping) or not all(
+            isinstance(each, Mapping | None) for each in (if_revisions, if_values)
+        ):
             raise Invalid("a transaction takes its writes and its conditions as mappings")
-        pairs = tuple((key, None if value is None else _as_bytes(key, value)) for key, value in writes.items())
-        return dict(await self._caller.call(kv.transact, pairs, tuple((if_revisions or {}).items()), grant_of(if_held)))
+        pairs = tuple((key, None if value is None else _as_bytes(value)) for key, value in writes.items())
+        if_revisions = if_revisions or {}
+        if if_values or session is not None or not all(map(_is_plain, (*writes, *if_revisions))):
+            holder = session_id(session)
+            operations = [
+                Delete(Range(key_bytes(key))) if value is None else Put(key_bytes(key), value, holder)
+                for key, value in pairs
+            ]
+            results = await self._run(operations, if_revisions, if_values or {}, if_held)
+            return {key: result.revision for key, result in zip(writes, results, strict=True) if result.revision}
+        try:
+            return dict(await self._caller.call(kv.transact, pairs, tuple(if_revisions.items()), grant_of(if_held)))
+        except Conflict as conflict:
+            raise await self._with_current(conflict, if_revisions) from None
+
+    async def _run(
+        self,
+        operations: Iterable[Put | Delete],
+        revisions: Mapping[str, int],
+        values: Mapping[str, bytes | str | None],
+        if_held: BaseHeld[Any] | None,
+    ) -> tuple[transactions.Result, ...]:
+        """Carry out operations in one transaction, or raise `Conflict` unless keys have these revisions and values."""
+        compares = [Compare(Range(key_bytes(key)), "revision", number=number) for key, number in revisions.items()]
+        for key, value in values.items():
+            span = Range(key_bytes(key))
+            compares.append(
+                Compare(span, "revision") if value is None else Compare(span, "value", value=_as_bytes(value))
+            )
+        result = await self._caller.call(transactions.run, Txn(tuple(compares), tuple(operations)), grant_of(if_held))
+        if result.succeeded:
+            return result.results
+        named = [*revisions, *values]
+        subject = quoted(named[0], 200) if len(named) == 1 else f"one of {len(named)} keys"
+        message = f"{subject} is not as the condition requires"
+        conflict = Conflict(message, code="value_mismatch") if values else Conflict(message, code="revision_mismatch")
+        raise await self._with_current(conflict, named)
+
+    async def _with_current(self, conflict: Conflict, named: Iterable[str]) -> Conflict:
+        """Add the present entries of some keys to the error of a failed condition, unless they cannot be read."""
+        if conflict.code in ("revision_mismatch", "value_mismatch"):
+            named = builtins.list(named)
+            with contextlib.suppress(Error):
+                conflict.current = dict(zip(named, await asyncio.gather(*map(self.get, named)), strict=True))
+        return conflict
 
     async def list(
-        self, prefix: str = "", *, after: str | None = None, limit: int | None = None
+        self,
+        prefix: str = "",
+        *,
+        after: str | None = None,
+        end: str | None = None,
+        limit: int | None = None,
+        reverse: bool = False,
+        keys_only: bool = False,
+        revision: int | None = None,
     ) -> builtins.list[Entry]:
-        """Return the entries under `prefix` at one revision, in key order. To page, pass `limit` and `after`."""
-        _check_prefix("" if after is None else after)
-        if not (limit is None or (isinstance(limit, int) and limit > 0)):
+        """Return the entries under `prefix` at one revision, in key order or, with `reverse`, from the last key.
+
+        `end` leaves out that key and those above it. To page, pass `limit`, and the last key as `after`. With
+        `keys_only`, every value is empty. With `revision`, return the entries as they were then.
+        """
+        if not (limit is None or (isinstance(limit, int) and 0 < limit < 2**63)):
             raise Invalid("`limit` takes a number above zero")
-        return (await self._scan(prefix, "" if after is None else after + "\0", limit))[0]
+        span = _span(prefix, None if reverse else after, end, after if reverse else None)
+        past = None if revision is None else _revision(revision)
+        return (await self._scan(store_requests.ScanRange(span, past, limit, bool(reverse), bool(keys_only)), prefix))[
+            0
+        ]
+
+    async def count(self, prefix: str = "", *, end: str | None = None, revision: int | None = None) -> int:
+        """Return the number of keys under `prefix`. `end` and `revision` are as for `list`."""
+        past = None if revision is None else _revision(revision)
+        return await self._caller.read(ranges.count, _span(prefix, None, end), past)
 
     async def watch(self, prefix: str = "", *, after_revision: int | None = None) -> AsyncGenerator[Change, None]:
         """Yield the entries under `prefix`, then every change, in revision order, through elections and outages.
@@ -78,7 +201,7 @@ class AsyncKv(Api):
         With `after_revision`, yield only the later changes. Raises `FellBehind` if some of them are no longer kept.
         """
         if after_revision is None:
-            entries, after_revision = await retry(partial(self._scan, prefix))
+            entries, after_revision = await retry(partial(self._scan_prefix, prefix))
             for entry in sorted(entries, key=lambda entry: entry.revision):
                 yield Change(entry.key, entry.value, entry.revision)
             del entries
@@ -94,7 +217,7 @@ class AsyncKv(Api):
 
     async def _keep_updated(self, prefix: str, mirror: Mirror) -> None:
         """Load a mirror, and keep it up to date. Only the first load can fail: later outages are waited out."""
-        entries, revision = await self._scan(prefix)
+        entries, revision = await self._scan_prefix(prefix)
         while True:
             mirror._replace({entry.key: entry.value for entry in entries}, revision)
             pending: dict[str, bytes | None] = {}
@@ -104,10 +227,10 @@ class AsyncKv(Api):
                     if not page.more:  # An earlier page may end in the middle of a transaction.
                         mirror._update(pending, page.through)
                         pending = {}
-            entries, revision = await retry(partial(self._scan, prefix))
+            entries, revision = await retry(partial(self._scan_prefix, prefix))
 
     async def _pages(self, prefix: str, after: int) -> AsyncGenerator[store_requests.Changes, None]:
-        _check_prefix(prefix)
+        key_bytes(prefix)
         if not isinstance(after, int) or not 0 <= after < 2**63:
             raise Invalid("`after_revision` takes a revision")
         timeout = min(_POLL_TIMEOUT, self._caller.timeout / 2)
@@ -116,33 +239,86 @@ class AsyncKv(Api):
             after = page.through
             yield page
 
-    async def _scan(self, prefix: str, start: str = "", limit: int | None = None) -> tuple[builtins.list[Entry], int]:
-        """Return the entries under `prefix` from the key `start` on, and the revision at which they were read."""
-        _check_prefix(prefix)
+    async def _scan_prefix(self, prefix: str) -> tuple[builtins.list[Entry], int]:
+        return await self._scan(store_requests.ScanRange(keys.under(key_bytes(prefix))), prefix)
+
+    async def _scan(self, request: store_requests.ScanRange, prefix: str) -> tuple[builtins.list[Entry], int]:
+        """Return the entries that a request selects, and the revision of the state from which they were read."""
         for _ in range(_SCAN_TRIES):
             entries: builtins.list[Entry] = []
-            scan = await self._caller.cursor(store_requests.Scan(prefix, start))
-            with scan as (channel, cursor), contextlib.suppress(Unavailable, OutcomeUnknown, TimeoutError):
-                while True:
-                    async with asyncio.timeout(self._caller.timeout):
-                        page = await ask(channel, store_requests.NextEntries(cursor))
+            async with contextlib.aclosing(self._scan_pages(request, prefix)) as pages:
+                async for page in pages:
                     entries += page.entries
-                    if not page.more or (limit and len(entries) >= limit):
-                        return entries[:limit], page.revision
+                    if not page.more or len(entries) >= (request.limit or 2**63):
+                        return entries[: request.limit], page.revision
         raise Unavailable("the connection to the node was lost repeatedly while listing keys")
 
+    async def _scan_pages(
+        self, request: store_requests.ScanRange, prefix: str
+    ) -> AsyncGenerator[store_requests.Entries, None]:
+        """Yield a scan's pages, and end early if the connection is lost."""
+        try:
+            scan, is_outdated = await self._caller.cursor(request), False
+        except Invalid as error:  # A gateway of release 0.1 can only list a prefix, from some key on.
+            if error.code != Invalid.code or request.revision is not None or request.reverse:
+                raise
+            scan, is_outdated = (
+                await self._caller.cursor(store_requests.Scan(prefix, keys.as_text(request.span.start))),
+                True,
+            )
+        with scan as (channel, cursor), contextlib.suppress(Unavailable, OutcomeUnknown, TimeoutError):
+            while True:
+                async with asyncio.timeout(self._caller.timeout):
+                    if is_outdated:
+                        page = await ask(channel, store_requests.NextEntries(cursor))
+                        page.entries = [each for each in page.entries if each.key.encode() in request.span]
+                    else:
+                        found = await ask(channel, store_requests.NextKeyValues(cursor))
+                        page = store_requests.Entries(
+                            [each.as_entry() for each in found.entries], found.revision, found.more
+                        )
+                yield page
 
-def _check_prefix(prefix: str) -> None:
-    if not isinstance(prefix, str):
+
+def key_bytes(key: str) -> bytes:
+    """Return a user's key or prefix as bytes."""
+    if not isinstance(key, str):
         raise Invalid("a prefix or a key must be text")
-    kv.check_limits(prefix or "/")
+    data = keys.as_bytes(key)
+    keys.check(data or b"/")
+    return data
 
 
-def _as_bytes(key: str, value: bytes | str) -> bytes:
+def _is_plain(key: str) -> bool:
+    """Return whether a key is UTF-8, so that the commands on single keys can carry it. They also check its limits."""
+    return not isinstance(key, str) or key.isascii() or keys.as_stored(key_bytes(key)) == key
+
+
+def _span(prefix: str, after: str | None, *ends: str | None) -> Range:
+    """Return the range of the keys under a prefix that are above `after` and below all of `ends`."""
+    whole = keys.under(key_bytes(prefix))
+    start = whole.start if after is None else max(whole.start, key_bytes(after) + b"\0")
+    limits = [key_bytes(end) or b"\0" for end in ends if end is not None]
+    return Range(start, min([*limits, whole.end] if whole.end else limits, default=b""))
+
+
+def _revision(revision: int) -> int:
+    if not isinstance(revision, int) or not 0 <= revision < 2**63:
+        raise Invalid("a revision is a whole number")
+    return revision
+
+
+def _ttl(seconds: float) -> int:
+    if not isinstance(seconds, int | float) or not abs(seconds) < 1e9:
+        raise Invalid("a key's TTL is a number of seconds, from 1 to a year")
+    return round(seconds * SECOND)
+
+
+def _as_bytes(value: bytes | str) -> bytes:
     try:
         data = value.encode() if isinstance(value, str) else value
     except UnicodeEncodeError as error:
         raise Invalid(f"the value is not valid text: {error.reason}") from None
-    if isinstance(key, str) and isinstance(data, bytes):  # Other types are refused when the call is packed.
-        kv.check_limits(key, data)
+    if isinstance(data, bytes):  # Other types are refused when the call is packed.
+        kv.check_value(data)
     return data

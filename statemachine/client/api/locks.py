@@ -35,10 +35,11 @@ _EXPLANATION_TIMEOUT = 1.0
 @contextlib.asynccontextmanager
 async def session(caller: Caller, renewer: SessionRenewer, ttl: float) -> AsyncIterator[AsyncSession]:
     """Open a session, renew it while the `with` block runs, and close it afterwards."""
-    async with renewer.open_session(ttl, lambda session, span: caller.call(sessions.begin, session, span)) as (
-        state,
-        _,
-    ):
+
+    async def begin(session: str, span: int) -> None:
+        await caller.call(sessions.begin, session, span)
+
+    async with renewer.open_session(ttl, begin, holds_lock=False) as (state, _):
         await _await_valid(state)
         yield AsyncSession(state, AsyncLost(state))
 

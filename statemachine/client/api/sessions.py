@@ -206,10 +206,10 @@ class SessionRenewer:
 
     @contextlib.asynccontextmanager
     async def open_session(
-        self, ttl: float, begin: Callable[[str, int], Awaitable[T]]
+        self, ttl: float, begin: Callable[[str, int], Awaitable[T]], *, holds_lock: bool = True
     ) -> AsyncIterator[tuple[SessionState, T]]:
         """Open a session by calling `begin` with its ID and TTL, and renew it until the block ends in any way."""
-        self.check_ttl(ttl)
+        self.check_ttl(ttl, holds_lock=holds_lock)
         if self._closing:
             raise Error("the client is closed", code="client_closed")
         state = SessionState(sessions.CLIENT_PREFIX + self._caller.nonce() + self._caller.nonce(), ttl, self._clock)
@@ -239,10 +239,13 @@ class SessionRenewer:
             yield task
 
     @staticmethod
-    def check_ttl(ttl: float) -> None:
+    def check_ttl(ttl: float, *, holds_lock: bool = True) -> None:
         if not isinstance(ttl, int | float) or not abs(ttl) < 1e9:
             raise Invalid("a TTL is a number of seconds, from 1 to 300")
-        sessions.check_ttl(round(ttl * SECOND))
+        if holds_lock or ttl < 1:
+            sessions.check_ttl(round(ttl * SECOND))
+        elif ttl * SECOND > sessions.MAX_PLAIN_TTL:
+            raise Invalid("a session's TTL is at most a year")
 
     async def close(self) -> None:
         """Stop the tasks that depend on sessions, close this process's sessions, and stop the renewal thread."""

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel import SECOND, App, Transaction, View
+from statemachine.kernel import SECOND, App, Transaction, View, journal
 from statemachine.kernel.errors import Conflict, Invalid
 from statemachine.kernel.public import public
 from statemachine.kernel.transaction import set_quota
@@ -70,11 +70,20 @@ def _set_quota(tx: Transaction, quota: float) -> None:
     set_quota(tx, int(quota))
 
 
+def _set_history(tx: Transaction, budget: float) -> None:
+    if not MIN_QUOTA <= budget < 2**60 or budget != int(budget):
+        raise Invalid("the history must be a whole number of bytes, and at least 1 MiB")
+    tx.put(journal.limits_table, "", replace(journal.limits(tx), budget=int(budget)))
+
+
 SETTINGS = {
     "node-ttl": Definition(
         "seconds", "How long a silent node stays ready", lambda view: cluster.get(view).node_ttl / SECOND, _set_node_ttl
     ),
     "quota": Definition("bytes", "How large the replicated state may grow", quota_of, _set_quota),
+    "history": Definition(
+        "bytes", "How much of the keys' past is kept", lambda view: journal.limits(view).budget, _set_history
+    ),
     "operators-on-managers": Definition(
         "boolean", "Whether operators' tasks may run as a manager's user", confinement.is_off, confinement.turn_off
     ),

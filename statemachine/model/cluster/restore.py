@@ -5,7 +5,7 @@ These functions are not commands. They run on one stopped node, whose snapshot t
 
 from msgspec.structs import replace
 
-from statemachine.kernel import Transaction, dedup
+from statemachine.kernel import Transaction, dedup, journal
 from statemachine.kernel.errors import Conflict
 from statemachine.model import events
 from statemachine.model.cluster import heartbeats, identity, join, nodes, record as cluster, roles, trust, upgrades
@@ -54,7 +54,8 @@ def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
             reconciler.mark_lost(tx, node_id)
         (roles.erase if node_id == survivor.id else roles.finish_removal)(tx, node_id)
     for session, _ in tx.items(sessions.sessions):
-        closing.end_session(tx, session)
+        while tx.get(sessions.sessions, session):
+            closing.end_session(tx, session)
     for client, _ in tx.items(dedup.clients):
         tx.delete(dedup.clients, client)
     for code, _ in tx.items(join.codes):
@@ -66,4 +67,5 @@ def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     nodes.save(tx, survivor)
     if current := trust.current(tx):
         trust.publish(tx, trust.SignedTrust(trust.numbered(tx, replace(current, managers=(survivor.key,)))))
+    journal.of(tx).clear(journal.revision_of(tx))  # A watcher may have seen writes that this state lacks.
     return unfinished

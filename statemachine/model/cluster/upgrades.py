@@ -8,7 +8,7 @@ Work that converts stored records belongs in `upgrade`, a bounded amount in each
 `is_done` is true.
 """
 
-from statemachine.kernel import App, AsyncLeadership, Record, Transaction, View
+from statemachine.kernel import App, AsyncLeadership, Record, Transaction, View, journal
 from statemachine.kernel.errors import Conflict
 from statemachine.model import events
 from statemachine.model.cluster import nodes
@@ -32,6 +32,7 @@ def is_done(view: View) -> bool:
 
 def mark_done(tx: Transaction) -> None:
     tx.put(upgrades, RELEASE, Upgrade())
+    tx.put(journal.limits_table, "", journal.Limits())
 
 
 def require(view: View, feature: str) -> None:

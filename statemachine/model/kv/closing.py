@@ -1,10 +1,17 @@
-"""Ending a session, which deletes its keys and gives up its lock.
+"""Ending a session or a lease, which deletes its keys and gives up its lock.
+
+Up to `MAX_ATOMIC` keys are deleted in one command. If there are more, the session or lease is marked as ending, and the
+leader's timer goes on deleting them. Its lock is given up only once they are all gone.
 
 This is separate from `expiry.py` because clients import it when they start, and that module imports most of the model.
 """
 
-from statemachine.kernel import App, Transaction, costs
-from statemachine.model.kv import locks, store as kv
+from itertools import chain, islice
+
+from msgspec.structs import replace
+
+from statemachine.kernel import App, Transaction, View, costs
+from statemachine.model.kv import leases, locks, store as kv
 from statemachine.model.kv.sessions import check_client_session_id, sessions
 
 app = App("raftctl.closings")
@@ -12,11 +19,33 @@ app = App("raftctl.closings")
 
 def end_session(tx: Transaction, session: str) -> None:
     """Delete a session with its keys, and release its lock or its place in the lock's queue."""
-    ended = tx.get(sessions, session)
-    for key, _ in tx.find(kv.by_session, session) if ended and ended.keys else ():
-        kv.delete(tx, key)
+    if (ended := tx.get(sessions, session)) and ended.keys and (left := ended.keys - _delete_keys(tx, session)):
+        tx.put(sessions, session, replace(ended, keys=left, deadline=tx.clock, is_ending=True))
+        return
     tx.delete(sessions, session)
     locks.leave(tx, session)
+
+
+def end_lease(tx: Transaction, lease_id: int) -> None:
+    """Delete a lease with its keys."""
+    ended = tx.get(leases.leases, lease_id)
+    if ended and (left := ended.keys - _delete_keys(tx, leases.holder_of(lease_id))):
+        tx.put(leases.leases, lease_id, replace(ended, keys=left, deadline=tx.clock, is_ending=True))
+    else:
+        tx.delete(leases.leases, lease_id)
+
+
+def _delete_keys(tx: Transaction, holder: str) -> int:
+    """Delete as many of a session's or a lease's keys as one command may, and return their number."""
+    found = list(islice(keys_of(tx, holder), kv.MAX_ATOMIC))
+    for key in found:
+        kv.erase(tx, key, is_holder_ending=True)
+    return len(found)
+
+
+def keys_of(view: View, holder: str) -> "chain[str | bytes]":
+    """Yield the keys that are bound to a session or a lease."""
+    return chain.from_iterable((key for key, _ in view.find(index, holder)) for index in kv.BY_SESSION)
 
 
 @costs.estimate(lambda view, call: 50 + 15 * (session.keys if (session := view.get(sessions, call.session)) else 0))
@@ -25,3 +54,11 @@ def close(tx: Transaction, session: str) -> None:
     """End a client's session at its own request. Closing a session that has already ended does nothing."""
     check_client_session_id(session)
     end_session(tx, session)
+
+
+@costs.estimate(lambda view, call: 50 + 15 * (lease.keys if (lease := view.get(leases.leases, call.lease_id)) else 0))
+@app.command(name="revoke", role="writer", quota=False)
+def revoke(tx: Transaction, lease_id: int) -> None:
+    """End a lease now."""
+    leases.require(tx, lease_id)
+    end_lease(tx, lease_id)

@@ -1,4 +1,4 @@
-"""The expiry of sessions, of disk leases, and of the waits for silent nodes.
+"""The expiry of sessions, of leases on keys and on disks, and of the waits for silent nodes.
 
 Leader hooks watch the deadlines, and commands check them again.
 """
@@ -8,7 +8,7 @@ from statemachine.model.cluster import gateways, heartbeats, nodes
 from statemachine.model.disks import leases
 from statemachine.model.jobs import losses, reconciler
 from statemachine.model.jobs.tasks import Report, TaskState, tasks
-from statemachine.model.kv import closing
+from statemachine.model.kv import closing, leases as key_leases
 from statemachine.model.kv.sessions import MAX_KEYS, by_deadline, sessions
 
 app = App("raftctl.lapses")
@@ -43,6 +43,23 @@ async def time_sessions(leader: AsyncLeadership) -> None:
     """Propose `expire_sessions` when sessions reach their deadlines."""
     async for due in leader.deadlines(by_deadline):
         await leader.call(expire_sessions, due[:SESSIONS_AT_ONCE])
+
+
+@app.command(name="expire_key_leases", quota=False)
+def expire_key_leases(tx: Transaction, due: tuple[int, ...]) -> None:
+    """End those of these leases on keys whose deadlines have passed, until `MAX_KEYS` keys have been deleted."""
+    keys = 0
+    for lease_id in due:
+        if keys < MAX_KEYS and (lease := tx.get(key_leases.leases, lease_id)) and lease.deadline <= tx.clock:
+            closing.end_lease(tx, lease_id)
+            keys += lease.keys
+
+
+@app.while_leader
+async def time_key_leases(leader: AsyncLeadership) -> None:
+    """Propose `expire_key_leases` when leases on keys reach their deadlines."""
+    async for due in leader.deadlines(key_leases.by_deadline):
+        await leader.call(expire_key_leases, due)
 
 
 @app.while_leader

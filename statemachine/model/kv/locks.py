@@ -52,6 +52,7 @@ def acquire(tx: Transaction, lock: str, session: str, ttl: int, wait: bool) -> i
     """
     check_name(lock)
     sessions.begin(tx, session, ttl)
+    sessions.check_ttl(ttl)
     tx.put(contenders, session, Contender(lock, tx.next_token()))
     granted = _grant_next(tx, lock)
     if granted and granted.session == session:

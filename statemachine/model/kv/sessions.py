@@ -2,14 +2,17 @@
 
 from msgspec.structs import replace
 
-from statemachine.kernel import SECOND, App, Record, Transaction, costs
+from statemachine.kernel import SECOND, App, Record, Transaction, costs, journal
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
 
 app = App("raftctl.sessions")
 
 MIN_TTL = 1 * SECOND
 MAX_TTL = 300 * SECOND
+MAX_PLAIN_TTL = 366 * 86400 * SECOND
+"""The longest TTL of a session that holds no lock. A restore waits out `MAX_TTL` before it grants any lock."""
 MAX_KEYS = 1000
+"""The most keys that a session may hold before the cluster's upgrade from release 0.1."""
 CLIENT_PREFIX = "s-"
 
 
@@ -20,6 +23,8 @@ class SessionRecord(Record):
     deadline: int
     keys: int = 0
     """The number of keys that are deleted when the session ends."""
+    is_ending: bool = False
+    """Whether the session has ended, and has had too many keys to delete in one command."""
 
 
 sessions = app.table("sessions", SessionRecord)
@@ -48,7 +53,7 @@ def check_client_session_id(session: str) -> None:
 
 
 def require(tx: Transaction, session: str) -> SessionRecord:
-    if (current := tx.get(sessions, session)) is None:
+    if (current := tx.get(sessions, session)) is None or current.is_ending:
         raise NotFound("the session has lapsed", code="session_expired")
     return current
 
@@ -60,7 +65,10 @@ def begin(tx: Transaction, session: str, ttl: int) -> None:
     check_client_session_id(session)
     if tx.get(sessions, session):
         raise Conflict("the session exists already")
-    start(tx, session, ttl)
+    if journal.is_saved(tx) and MAX_TTL < ttl <= MAX_PLAIN_TTL:
+        tx.put(sessions, session, SessionRecord(ttl, tx.clock + ttl))
+    else:
+        start(tx, session, ttl)
 
 
 @costs.estimate(20)
@@ -78,9 +86,9 @@ def extend(tx: Transaction, session: str, span: int) -> None:
 
 
 def count_keys(tx: Transaction, session: str, more: int) -> None:
-    """Add `more` to the number of keys that are tied to a client's session, within the limit."""
-    check_client_session_id(session)
-    current = require(tx, session)
-    if current.keys + more > MAX_KEYS:
+    """Add `more` to the number of keys that are tied to a client's session."""
+    current = require(tx, session) if more > 0 else tx.get(sessions, session)
+    assert current is not None
+    if current.keys + more > MAX_KEYS and not journal.is_saved(tx):
         raise TooLarge(f"a session may hold {MAX_KEYS} keys")
     tx.put(sessions, session, replace(current, keys=current.keys + more))

@@ -1,16 +1,27 @@
-"""The key-value store. Each write gets a new revision, and can be conditional on a revision or on holding a lock."""
+"""The key-value store: its tables, and the plain commands on single keys.
 
-from statemachine.kernel import App, Record, Transaction, View, costs
+Each write gets a new revision, and can be conditional on a revision or on holding a lock. A key also remembers the
+first revision of the transaction that wrote it, which stands for the whole transaction in reads of the past.
+"""
+
+from typing import Any
+
+import msgspec
+
+from statemachine.kernel import App, Record, Table, Transaction, View, costs, journal
 from statemachine.kernel.errors import Conflict, Invalid, TooLarge
 from statemachine.kernel.public import public
-from statemachine.model.kv import locks, sessions
+from statemachine.kernel.transaction import first_revision
+from statemachine.model.kv import leases, locks, sessions
+from statemachine.model.kv.keys import MAX_KEY, StoredKey
 from statemachine.model.texts import quoted
 
 app = App("raftctl.kv")
 
-MAX_KEY = 4 * 2**10
 MAX_VALUE = 2**20
 MAX_TRANSACTION = 1000
+MAX_ATOMIC = 10_000
+"""The most keys that a range delete, or the end of a session or a lease, deletes in one command."""
 _PAGE_ENTRIES = 1000
 _PAGE_BYTES = 2**20
 
@@ -22,31 +33,102 @@ class Entry(Record):
     key: str
     value: bytes
     revision: int
+    create_revision: int = 0
+    """The revision of the write that created the key. For a key of release 0.1, that is its last write there."""
+    version: int = 0
+    """The number of writes since the key was created, counting that one."""
+
+    def __eq__(self, other: object) -> bool:
+        """Compare the key, the value and the revision, which identify a write and so decide the other fields."""
+        return isinstance(other, Entry) and (self.key, self.value, self.revision) == (
+            other.key,
+            other.value,
+            other.revision,
+        )
+
+    def __hash__(self) -> int:
+        return (self.key, self.revision).__hash__()
 
 
 class StoredValue(Record):
-    """The stored value of a key. If `session` is set, the key is deleted when that session ends."""
+    """The stored value of a key. If `session` is set, the key is deleted when that session or lease ends.
+
+    The fields that hold a revision are 0 if they would repeat another, so a key that was written once stores none.
+    """
 
     value: bytes
     revision: int
     session: str | None = None
+    version: int = msgspec.field(name="v", default=1)
+    created: int = msgspec.field(name="c", default=0)
+    transaction: int = msgspec.field(name="t", default=0)
+    """The first revision of the transaction that last set the key."""
+    created_in: int = msgspec.field(name="ct", default=0)
+    """The first revision of the transaction that created the key."""
+
+    @property
+    def create_revision(self) -> int:
+        return self.created or self.revision
+
+    @property
+    def create_transaction(self) -> int:
+        return self.created_in or self.created or self.transaction or self.revision
 
 
-entries = app.table("entries", StoredValue)
-by_session = entries.index("session", lambda stored: stored.session)
+entries = journal.journalled(app.table("entries", StoredValue), lambda stored: len(stored.value))
+"""The keys that are UTF-8."""
+binary_entries = journal.journalled(app.table("binary", StoredValue, key=bytes), lambda stored: len(stored.value))
+TABLES: tuple[Table[Any, StoredValue], ...] = entries, binary_entries
+BY_SESSION = tuple(table.index("session", lambda stored: stored.session) for table in TABLES)
 
 
 def check_limits(key: str, value: bytes = b"") -> None:
-    """Raise `Invalid` or `TooLarge` unless this key and value can be stored."""
+    """Raise `Invalid` or `TooLarge` unless this key is text that can be stored with this value."""
     if not key:
         raise Invalid("a key cannot be empty")
-    is_ascii = key.isascii()
-    if not is_ascii and key.encode(errors="replace").decode() != key:
-        raise Invalid("a key must be valid UTF-8")
-    if len(key if is_ascii else key.encode()) > MAX_KEY:
+    if len(key if key.isascii() else key.encode()) > MAX_KEY:
         raise TooLarge("the key is over the limit of 4 KiB")
+    check_value(value)
+
+
+def check_value(value: bytes) -> None:
     if len(value) > MAX_VALUE:
         raise TooLarge("the value is over the limit of 1 MiB")
+
+
+def lookup(view: View, key: StoredKey) -> StoredValue | None:
+    return view.get(entries, key) if isinstance(key, str) else view.get(binary_entries, key)
+
+
+def write(tx: Transaction, key: StoredKey, value: bytes, holder: str | None) -> int:
+    """Set a key that is within the limits, bind it to a session or a lease or to neither, and return its revision."""
+    table: Table[Any, StoredValue] = entries if isinstance(key, str) else binary_entries
+    old = tx.get(table, key)
+    if holder or (old and old.session):
+        _bind(tx, old.session if old else None, holder)
+    revision = tx.next_token()
+    transaction = 0 if (first := first_revision(tx)) == revision else first
+    if (old is None and not transaction) or not journal.is_saved(tx):  # Release 0.1 stores no more than this.
+        stored = StoredValue(value, revision, holder)
+    elif old is None:
+        stored = StoredValue(value, revision, holder, transaction=transaction)
+    else:
+        created_in = old.created_in if old.created else old.transaction
+        stored = StoredValue(value, revision, holder, old.version + 1, old.create_revision, transaction, created_in)
+    tx.put(table, key, stored)
+    return revision
+
+
+def erase(tx: Transaction, key: StoredKey, *, is_holder_ending: bool = False) -> bool:
+    """Delete a key, and return whether it existed. A session or a lease that is ending counts its keys itself."""
+    table: Table[Any, StoredValue] = entries if isinstance(key, str) else binary_entries
+    if (stored := tx.get(table, key)) is None:
+        return False
+    if not is_holder_ending:
+        _bind(tx, stored.session, None)
+    tx.next_token()  # A deletion has a revision too, so that a watch can resume just after it.
+    tx.delete(table, key)
+    return True
 
 
 @costs.estimate(costs.LIGHT)
@@ -64,11 +146,9 @@ def put(
     if if_revision is not None or if_held is not None:
         _check_revision(tx, key, if_revision)
         locks.check_held(tx, if_held)
-    if ((old := tx.get(entries, key)) and old.session) or session:
-        _bind(tx, old, session)
-    revision = tx.next_token()
-    tx.put(entries, key, StoredValue(value, revision, session))
-    return revision
+    if session:
+        sessions.check_client_session_id(session)
+    return write(tx, key, value, session)
 
 
 @costs.estimate(costs.LIGHT)
@@ -77,12 +157,7 @@ def delete(tx: Transaction, key: str, if_revision: int | None = None, if_held: l
     """Delete a key, and return whether it existed."""
     _check_revision(tx, key, if_revision)
     locks.check_held(tx, if_held)
-    if (stored := tx.get(entries, key)) is None:
-        return False
-    _bind(tx, stored, None)
-    tx.next_token()  # A deletion has a revision too, so that a watch can resume just after it.
-    tx.delete(entries, key)
-    return True
+    return erase(tx, key)
 
 
 @costs.estimate(lambda _, call: 10 + 15 * len(call.writes) + len(call.if_revisions))
@@ -113,12 +188,13 @@ def transact(
 
 @app.query(name="get", role="reader")
 def get(view: View, key: str) -> Entry | None:
+    """Return a key in the only form that a client or a gateway of release 0.1 knows. `ranges.get` has the rest."""
     stored = view.get(entries, key)
     return Entry(key, stored.value, stored.revision) if stored else None
 
 
 def page(view: View, prefix: str, start: str) -> tuple[list[Entry], str | None]:
-    """Return a page of the entries under `prefix` from the key `start` on, and the next page's first key, if any."""
+    """Return a page of the entries under `prefix` from `start` on, as 0.1 has them, and the next page's start."""
     found: list[Entry] = []
     size = 0
     for key, stored in view.items(entries, max(prefix, start)):
@@ -131,12 +207,16 @@ def page(view: View, prefix: str, start: str) -> tuple[list[Entry], str | None]:
     return found, None
 
 
-def _bind(tx: Transaction, old: StoredValue | None, session: str | None) -> None:
-    """Update the sessions' key counts, for a key that leaves the session of `old` and joins `session`."""
-    if old and old.session:
-        sessions.count_keys(tx, old.session, -1)
-    if session:
-        sessions.count_keys(tx, session, +1)
+def _bind(tx: Transaction, old: str | None, new: str | None) -> None:
+    """Update the key counts, for a key that leaves the session or lease `old` and joins `new`."""
+    if old and old == new and (lease_id := leases.id_of(old)):
+        leases.require(tx, lease_id)  # Counting down first would delete the lease of a key's TTL.
+        return
+    for holder, more in ((old, -1), (new, +1)):
+        if lease_id := leases.id_of(holder):
+            leases.count_keys(tx, lease_id, more)
+        elif holder:
+            sessions.count_keys(tx, holder, more)
 
 
 def _check_revision(view: View, key: str, expected: int | None) -> None:

@@ -301,13 +301,20 @@ ForRunner = ForNodeFiles | DrainNode | StopNode
 FromRunner = (
     ClaimIdentity | Register | Renew | Deregister | NextNodeAssignment | FetchSecrets | FetchLogin | CertifyRegistry
 )
-ForCursor = (
-    store.Watch | store.NextRows | store.Scan | store.NextEntries | store.Backup | store.NextBytes | store.CloseCursor
-)
+ForCursor = store.Watch | store.NextRows | store.Backup | store.NextBytes | store.CloseCursor
+ForScan = store.Scan | store.NextEntries | store.ScanRange | store.NextKeyValues
 AboutState = store.Read | store.Reads | store.AwaitGrant | store.Barrier | store.NextChanges
 AboutCluster = GetStatus | ListNodes | Check | GetJoinAddress | Certify | OpenRegistry
 BetweenManagers = GetDigest | Probe | Identify
 AnyRequest = (
-    FromAnonymous | ForLeader | ForRunner | FromRunner | ForCursor | AboutState | AboutCluster | BetweenManagers
+    FromAnonymous
+    | ForLeader
+    | ForRunner
+    | FromRunner
+    | ForCursor
+    | ForScan
+    | AboutState
+    | AboutCluster
+    | BetweenManagers
 )
 """Every request except a runner's calls of commands, which are defined in `runner_commands.py`."""

@@ -5,6 +5,8 @@ from typing import Annotated
 import msgspec
 
 from statemachine.kernel.batch import Outcome, Proposal
+from statemachine.model.kv.keys import Range
+from statemachine.model.kv.ranges import KeyValue
 from statemachine.model.kv.store import Entry
 from statemachine.protocol.rpc import Request
 from statemachine.protocol.types import Change
@@ -77,7 +79,7 @@ class NextRows(Request[Rows], tag="NextRows"):
 
 
 class Scan(Request[int], tag="Scan"):
-    """Opens a cursor over the keys under a prefix, as they are now."""
+    """Opens a cursor over the keys under a prefix. Clients send `ScanRange`, unless one end runs release 0.1."""
 
     required_role = "reader"
     prefix: str
@@ -95,6 +97,33 @@ class Entries(msgspec.Struct):
 
 class NextEntries(Request[Entries], tag="NextEntries"):
     """Returns the next page of a scan."""
+
+    required_role = "reader"
+    cursor: int
+
+
+class ScanRange(Request[int], tag="ScanRange"):
+    """Opens a cursor over a range of keys, as they are now or as they were at `revision`."""
+
+    required_role = "reader"
+    span: Range
+    revision: int | None = None
+    limit: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    reverse: bool = False
+    keys_only: bool = False
+
+
+class KeyValues(msgspec.Struct):
+    """One page of a scan of a range."""
+
+    entries: list[KeyValue]
+    revision: int
+    """The cluster's revision when the scan was opened."""
+    more: bool
+
+
+class NextKeyValues(Request[KeyValues], tag="NextKeyValues"):
+    """Returns the next page of a scan of a range."""
 
     required_role = "reader"
     cursor: int

@@ -38,7 +38,7 @@ class BackupStream:
 
     def __init__(self, store: Store, key: Key | None) -> None:
         self._encryptor = FileEncryptor(Cipher.create(key)) if key else None
-        self._dump = store.dump()
+        self._dump = store.dump(with_journal=False)
         self._pages = chain([msgspec.msgpack.encode(BackupHeader(FORMAT, store.index, time.time()))], self._dump)
         self._writer: snapshot_file.SnapshotEncoder | None = snapshot_file.SnapshotEncoder()
 

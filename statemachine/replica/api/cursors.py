@@ -5,11 +5,11 @@ from typing import Self, TypeVar
 
 from statemachine.kernel.errors import TooLarge, Unavailable
 from statemachine.replica.api.backup import BackupStream
-from statemachine.replica.watch.keys import KeyScan
+from statemachine.replica.watch.keys import KeyScan, RangeScan
 from statemachine.replica.watch.rows import RowWatch
 
-Cursor = RowWatch | KeyScan | BackupStream
-C = TypeVar("C", RowWatch, KeyScan, BackupStream)
+Cursor = RowWatch | KeyScan | RangeScan | BackupStream
+C = TypeVar("C", RowWatch, KeyScan, RangeScan, BackupStream)
 
 MAX_CURSORS = 1024
 

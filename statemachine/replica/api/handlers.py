@@ -41,12 +41,12 @@ from statemachine.replica.consensus.peers import Peers
 from statemachine.replica.consensus.router import Router
 from statemachine.replica.dispatcher.probe import Prober
 from statemachine.replica.dispatcher.sessions import Dispatcher
-from statemachine.replica.watch.keys import KeyHistory, KeyScan
+from statemachine.replica.watch.keys import KeyHistory, KeyScan, RangeScan
 from statemachine.replica.watch.rows import RowWatch, Watches
 from transports.certificates import certificate_fingerprint
 from transports.channel import Channel
 
-_OPENS_CURSOR = store_requests.Watch, store_requests.Scan, store_requests.Backup
+_OPENS_CURSOR = store_requests.Watch, store_requests.Scan, store_requests.ScanRange, store_requests.Backup
 _AFTER_BARRIER = r.ListNodes, r.Check, r.Certify, r.OpenRegistry, *_OPENS_CURSOR
 """The requests that are answered only once this replica has applied every write that has been acknowledged."""
 _MAX_ANSWER = 3 * MAX_RESULT
@@ -131,6 +131,16 @@ class Handlers:
                 return await cursors.get(request.cursor, RowWatch).next_rows()
             case store_requests.Scan():
                 return cursors.add(KeyScan(self.store, request))
+            case store_requests.ScanRange():
+                scan = cursors.get(number := cursors.add(RangeScan(self.store, request)), RangeScan)
+                try:
+                    await in_slices(scan.prepare(), self._pacer.pause)
+                except Error:
+                    cursors.close(number)
+                    raise
+                return number
+            case store_requests.NextKeyValues():
+                return cursors.get(request.cursor, RangeScan).next_page()
             case store_requests.NextEntries():
                 return cursors.get(request.cursor, KeyScan).next_entries()
             case store_requests.Backup():

@@ -39,7 +39,7 @@ class Store:
 
     @property
     def size(self) -> int:
-        return self.state.size
+        return self.state.size + self.state.journal.size
 
     @property
     def digest(self) -> str:
@@ -71,8 +71,8 @@ class Store:
         self.feed.publish(self.index, changes)
         return outcomes
 
-    def dump(self) -> Dump:
-        return Dump(self.state)
+    def dump(self, *, with_journal: bool = True) -> Dump:
+        return Dump(self.state, with_journal=with_journal)
 
     def loader(self) -> Loader:
         return Loader(self.app)

@@ -1,41 +1,29 @@
 """Serves watches and scans of the key-value store.
 
 A client first scans the keys as they are at one revision, and then repeatedly asks for the changes after the last
-revision that it has seen. Each replica keeps one bounded history of recent changes for all of its watchers, so a slow
-watcher costs it nothing. A watcher that asks for changes that have been dropped gets `FellBehind`, and never a gap.
+revision that it has seen. The changes come from the journal, which all watchers share, so a slow watcher costs a
+replica nothing. A watcher that asks for changes that have been dropped gets `FellBehind`, and never a gap.
 """
 
-from collections import deque
-from itertools import takewhile
+from collections.abc import Iterator
 
-from statemachine.kernel import transaction
-from statemachine.kernel.errors import FellBehind
+from statemachine.kernel import Steps, journal
 from statemachine.kernel.views import FrozenView
-from statemachine.model.kv import store as kv
-from statemachine.protocol.requests.store import Changes, Entries, NextChanges, Scan
+from statemachine.model.kv import ranges, store as kv
+from statemachine.protocol.requests.store import Changes, Entries, KeyValues, NextChanges, Scan, ScanRange
 from statemachine.protocol.types import Change
 from statemachine.replica.consensus.fsm import Store
 
-MAX_BYTES = 16 * 2**20
 _OVERHEAD = 200
 _PAGE_BYTES = 2**20
 _MAX_TIMEOUT = 10.0
 
 
-def _size(change: Change) -> int:
-    return len(change.key) + len(change.value or b"") + _OVERHEAD
-
-
 class KeyHistory:
-    """The most recent changes to keys, up to `MAX_BYTES` of them."""
+    """Reads the changes to keys from the journal."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._changes: deque[Change] = deque()
-        self._bytes = 0
-        self._floor = 0
-        """The revision after which every change is still in the history."""
-        store.feed.subscribe(self._record, kv.entries)
 
     async def next_changes(self, request: NextChanges) -> Changes:
         """Return the next page of changes under a prefix. If there are none, wait up to the request's timeout."""
@@ -43,41 +31,47 @@ class KeyHistory:
 
         def has_updates() -> bool:
             nonlocal page
-            if page.through >= self._floor and not page.changes:
+            floor = self._store.state.journal.floor
+            if page.through >= floor and not page.changes:
                 page = self._page(request.prefix, page.through)
-            return bool(page.changes) or page.through < self._floor
+            return bool(page.changes) or page.through < floor
 
         await self._store.feed.applied.until(has_updates, min(request.timeout, _MAX_TIMEOUT))
         return page
 
     def _page(self, prefix: str, after: int) -> Changes:
-        if after < self._floor:
-            raise FellBehind(
-                f"the watch is at revision {after}, and only changes after {self._floor} are kept.\n"
-                "Start a new watch, which begins with what is there now."
-            )
-        newer = list(takewhile(lambda change: change.revision > after, reversed(self._changes)))
+        kept = self._store.state.journal
         found: list[Change] = []
         size = 0
-        for change in reversed(newer):
-            if change.key.startswith(prefix):
+        for change in kept.changes[kept.position_after(after) :]:
+            if change.table is kv.entries and change.key.startswith(prefix):
                 if size >= _PAGE_BYTES:
                     return Changes(found, found[-1].revision, more=True)
-                found.append(change)
-                size += _size(change)
+                found.append(Change(change.key, change.new and change.new.value, change.revision))
+                size += len(change.key) + len(found[-1].value or b"") + _OVERHEAD
         return Changes(found, max(after, self._store.state.counter), more=False)
 
-    def _record(self, write: transaction.TableChange | None) -> None:
-        if write is None:
-            self._changes.clear()
-            self._bytes, self._floor = 0, self._store.state.counter
-            return
-        key, value = write.key, write.new.value if write.new else None
-        self._changes.append(Change(key, value, write.revision))
-        self._bytes += len(key) + len(value or b"") + _OVERHEAD  # This is `_size`, inlined for speed.
-        while self._bytes > MAX_BYTES:
-            oldest = self._changes.popleft()
-            self._bytes, self._floor = self._bytes - _size(oldest), oldest.revision
+
+class RangeScan:
+    """A cursor over a range of keys as it was when the cursor was opened, or at an earlier revision."""
+
+    def __init__(self, store: Store, request: ScanRange) -> None:
+        self._view, self._request, self._left = FrozenView(store.state), request, request.limit
+        self._rows: Iterator[ranges.Row] = iter(())
+
+    def prepare(self) -> Steps[None]:
+        """Find the writes to undo. Call this at once, before the journal can drop any of them."""
+        span = self._request.span
+        past = yield from ranges.past_of(self._view, span, self._request.revision)
+        self._rows = ranges.rows(self._view, span, past, reverse=self._request.reverse)
+
+    def close(self) -> None:
+        self._view.close()
+
+    def next_page(self) -> KeyValues:
+        page, may_go_on = ranges.next_page(self._rows, self._left, keys_only=self._request.keys_only)
+        self._left = self._left and self._left - len(page)
+        return KeyValues(page, journal.revision_of(self._view), more=may_go_on and self._left != 0)
 
 
 class KeyScan:

@@ -39,7 +39,8 @@ def test_no_worst_case_touches_too_many_rows(monkeypatch):
     for case in CASES:
         with case.prepared() as (world, arguments), monkeypatch.context() as patches:
             rows = Rows(patches)
-            if (most := max(rows.take() for _ in case.run(world, arguments))) > Rows.MOST:
+            allowed = Rows.MOST_IF_ATOMIC if "-atomic_" in case.name else Rows.MOST
+            if (most := max(rows.take() for _ in case.run(world, arguments))) > allowed:
                 too_many[case.name] = most
 
     assert too_many == {}

@@ -13,7 +13,8 @@ from tests.errors import raises_code
 
 
 def test_the_state_may_fill_its_quota_exactly(world):
-    world.call(kv.put, "key", b"x")
+    for _ in range(2):  # A key's second write adds its version and its create revision.
+        world.call(kv.put, "key", b"x")
     world.state.quota = world.state.size + 1
 
     world.call(kv.put, "key", b"xx")

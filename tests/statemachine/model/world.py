@@ -4,7 +4,7 @@ import types
 from itertools import count
 
 from statemachine import TooLarge
-from statemachine.kernel import blobs, errors
+from statemachine.kernel import blobs, errors, journal
 from statemachine.kernel.records import encode
 from statemachine.kernel.transaction import SECOND, Transaction
 from statemachine.model import events
@@ -63,6 +63,7 @@ class World(Bench):
         restore.bootstrap(self.transaction(), Node("a", "a", "a-key"), NODE_TTL * SECOND, StoredAuthority(b"", b""))
         if not upgraded:
             self.transaction().delete(upgrades.upgrades, upgrades.RELEASE)
+            self.transaction().delete(journal.limits_table, "")
         self.register("a")
 
     def apply(self, *proposals, **stamp):

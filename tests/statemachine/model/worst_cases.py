@@ -59,7 +59,18 @@ from statemachine.model.jobs import (
 )
 from statemachine.model.jobs.spec import Schedule, ShippedFile
 from statemachine.model.jobs.tasks import HealthStatus, Report, TaskState
-from statemachine.model.kv import closing, expiry, locks, sessions, store as kv
+from statemachine.model.kv import (
+    closing,
+    expiry,
+    leases as key_leases,
+    locks,
+    ranges,
+    sessions,
+    store as kv,
+    transactions,
+)
+from statemachine.model.kv.keys import Range
+from statemachine.model.kv.transactions import Delete, Put, Txn
 from statemachine.model.resources import Resources
 from statemachine.model.scheduling import confinement, ready_gate, scheduler
 from statemachine.model.services import endpoints
@@ -299,6 +310,56 @@ def lapsed_full_session(world):
     due = full_session(world)
     world.pass_time(1)
     return (due,)
+
+
+@cache
+def many_keys():
+    """Lease 1 has more keys than one command deletes, and the journal holds all of their writes."""
+    world = World()
+    world.call(key_leases.grant, SECOND, 1)
+    for first in range(0, 3 * kv.MAX_ATOMIC, kv.MAX_TRANSACTION):
+        puts = tuple(Put(b"%05d" % number, lease=1) for number in range(first, first + kv.MAX_TRANSACTION))
+        world.call(transactions.run, Txn(success=puts), None)
+    return world
+
+
+def leases_of_keys_with_a_ttl(world):
+    puts = tuple(Put(b"%d" % number, ttl=SECOND) for number in range(key_leases.RENEWALS_AT_ONCE))
+    world.call(transactions.run, Txn(success=puts), None)
+    return (keys_of(world, key_leases.leases, len(puts)),)
+
+
+case(key_leases.renew)(leases_of_keys_with_a_ttl)
+given(key_leases.grant, SECOND, 0)
+given(key_leases.time_left, 1, state=many_keys)
+given(key_leases.page, 0)
+given(ranges.get, b"00001", state=many_keys)
+given(ranges.get_past, b"00001", 0, state=many_keys)
+given(ranges.count, Range(b"", b""), None, state=many_keys)
+given(transactions.increment, b"k", 1, None)
+given(transactions.compact, 1)
+given(transactions.run, Txn(success=tuple(Put(b"%d" % number, bytes(8000)) for number in range(1000))), None)
+
+
+@case(expiry.expire_key_leases)
+def expired_keys(world):
+    leases_of_keys_with_a_ttl(world)
+    return after_a_day(world, key_leases.leases)
+
+
+@case(transactions.delete_some, many_keys)
+def atomic_step(_):
+    return Range(b"", b""), None
+
+
+@case(transactions.run, many_keys)
+def atomic_delete(_):
+    return Txn(success=(Delete(Range(b"", b"%05d" % kv.MAX_ATOMIC)),)), None
+
+
+@case(closing.revoke, many_keys)
+def atomic_end(_):
+    return (1,)
 
 
 @case(locks.end_hold)
@@ -889,6 +950,9 @@ class Rows:
 
     MOST = 25_000
     """For one command, or a query between two pauses. It is about 20 ms of work."""
+
+    MOST_IF_ATOMIC = 25 * kv.MAX_ATOMIC
+    """For the cases named `atomic_…`. Users rely on that many keys being deleted at once, so it may take longer."""
 
     def __init__(self, monkeypatch):
         self._touched = 0

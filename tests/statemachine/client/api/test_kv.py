@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 import statemachine as sm
-from statemachine.model.kv import store as kv
-from statemachine.replica.watch import keys as watch_keys
+from statemachine.kernel import journal
+from statemachine.model.kv import store as kv, transactions
 from tests.errors import raises_code
 from tests.statemachine.simulated import followers
 
@@ -18,8 +18,8 @@ def store(cluster):
 
 @pytest.fixture
 def short_history(monkeypatch):
-    """Room for three small changes."""
-    monkeypatch.setattr(watch_keys, "MAX_BYTES", 700)
+    """Room for two small changes, besides those of the latest entry."""
+    monkeypatch.setattr(journal, "_OVERHEAD", journal.DEFAULT_BUDGET // 3)
 
 
 def follow(cluster, changes):
@@ -80,7 +80,7 @@ def test_a_long_listing_shows_one_moment(cluster, store):
         lambda store: store.put("k", 1),
         lambda store: store.put("k", object()),
         lambda store: store.put("k", "v", if_held="lock"),
-        lambda store: store.put("\udc80", "v"),
+        lambda store: store.put("\ud800", "v"),
         lambda store: store.get(None),
         lambda store: store.list(b"k"),
         lambda store: store.list(limit=0),
@@ -115,10 +115,11 @@ def test_a_watch_has_no_gap_across_an_election_and_a_restart_of_its_gateway(clus
     assert seen == [("p/b", b"0"), ("p/a", b"0"), ("p/a", b"1"), ("p/b", None), ("p/a", b"2")]
 
 
-def test_a_watch_resumes_at_the_oldest_revision_kept_and_not_before(cluster, store, short_history):
+def test_a_watch_resumes_at_the_oldest_revision_kept_and_not_before(cluster, store):
     older, last_dropped = cluster.complete(store.put("k", "0")), cluster.complete(store.put("k", "1"))
     cluster.complete(store.delete("k"))
     cluster.complete(store.transact({"x": "2", "y": "3"}))
+    cluster.complete(cluster.caller().call(transactions.compact, last_dropped + 1))
 
     assert follow(cluster, store.watch(after_revision=last_dropped)) == [("k", None), ("x", b"2"), ("y", b"3")]
     with pytest.raises(sm.FellBehind):
@@ -133,7 +134,7 @@ def test_a_watcher_that_stops_reading_costs_nothing_and_is_told(cluster, store, 
     for number in range(50):
         cluster.complete(store.put("k", str(number)))
 
-    assert len(cluster.leader().member.gateway.handlers._history._changes) == 3
+    assert len(cluster.leader().member.store.state.journal.changes) <= 3
     with pytest.raises(sm.FellBehind):
         cluster.complete(anext(watch))
 
@@ -185,3 +186,60 @@ def test_a_mirror_never_shows_half_a_transaction(cluster, store):
     cluster.await_(lambda: sizes.add(len(mirror)) or len(mirror) == 4)
 
     assert sizes == {0, 4}
+
+
+def keys_of(cluster, listing):
+    return [entry.key for entry in cluster.complete(listing)]
+
+
+def test_a_listing_takes_an_end_an_order_a_limit_and_a_revision(cluster, store):
+    then = max(cluster.complete(store.transact({key: key for key in ("p/a", "p/b", "p/z", "q")})).values())
+    cluster.complete(store.transact({"p/a": None, "p/c": "later"}))
+
+    assert keys_of(cluster, store.list("p/", end="p/z", reverse=True, revision=then)) == ["p/b", "p/a"]
+    assert keys_of(cluster, store.list("p/", reverse=True, after="p/z", limit=1)) == ["p/c"]
+    assert keys_of(cluster, store.list("p/", end="")) == []
+    assert {entry.value for entry in cluster.complete(store.list(keys_only=True))} == {b""}
+    assert [cluster.complete(store.count("p/", **how)) for how in ({}, {"end": "p/c"}, {"revision": 0})] == [3, 1, 0]
+    assert cluster.complete(store.get("p/a", revision=then)).value == b"p/a"
+
+
+def test_a_key_that_is_not_utf_8_is_stored_and_ordered_as_its_bytes(cluster, store):
+    odd = b"k\x80".decode(errors="surrogateescape")
+    for key in ("ké", odd, "kz"):
+        cluster.complete(store.put(key, "v", if_revision=0))
+
+    assert keys_of(cluster, store.list("k")) == ["kz", odd, "ké"]
+    assert [cluster.complete(store.delete(odd)) for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "condition", [{"if_values": {"k": "other", "absent": None}}, {"if_revisions": {"k": 0, "absent": 0}}]
+)
+def test_a_failed_condition_comes_with_the_current_entries(cluster, store, condition):
+    cluster.complete(store.put("k", "old"))
+
+    with pytest.raises(sm.Conflict) as caught:
+        cluster.complete(store.transact({"k": "new"}, **condition))
+
+    assert caught.value.current == {"k": cluster.complete(store.get("k")), "absent": None}
+    assert cluster.complete(store.transact({"k": "new"}, if_values={"k": "old", "absent": None})).keys() == {"k"}
+
+
+def test_a_prefix_with_more_keys_than_one_command_takes_is_deleted_whole(cluster, store, monkeypatch):
+    monkeypatch.setattr(kv, "MAX_ATOMIC", 2)
+    cluster.complete(store.transact(dict.fromkeys(("p", "p/1", "p/2", "p/3", "p/4", "p/5", "p0"), "")))
+
+    assert cluster.complete(store.delete_prefix("p/")) == 5
+    assert keys_of(cluster, store.list()) == ["p", "p0"]
+
+
+def test_a_key_with_a_ttl_expires_after_its_client_has_gone(cluster, store):
+    client = cluster.client()
+    cluster.complete(client.kv.put("k", "v", ttl=3))
+    cluster.complete(client.close())
+
+    cluster.complete(asyncio.sleep(2))
+    assert cluster.complete(store.count()) == 1
+    cluster.complete(asyncio.sleep(2))
+    assert cluster.complete(store.count()) == 0

@@ -182,18 +182,16 @@ def test_a_sessions_keys_end_with_it_unless_they_were_put_again_without_it(clust
     assert [entry.key for entry in cluster.complete(use_a_session())] == ["b"]
 
 
-def test_a_session_holds_only_so_many_keys(cluster, monkeypatch):
-    monkeypatch.setattr(sessions, "MAX_KEYS", 2)
+def test_a_session_may_last_for_days_and_takes_a_transactions_keys_with_it(cluster):
     client = cluster.client()
 
     async def fill():
-        async with client.session() as session:
-            for key in "abbc":
-                await client.kv.put(key, "v", session=session)
-                assert key != "c"
+        async with client.session(ttl=2 * 86400) as session:
+            await client.kv.transact({"a": "v", "b": "v"}, session=session)
+            during = await client.kv.count()
+        return during, await client.kv.count()
 
-    with pytest.raises(sm.TooLarge, match="2 keys"):
-        cluster.complete(fill())
+    assert cluster.complete(fill()) == (2, 0)
 
 
 @pytest.mark.parametrize("options", [{"ttl": 0.5}, {"ttl": 301}, {"ttl": "10"}, {"ttl": float("nan")}, {"timeout": -1}])

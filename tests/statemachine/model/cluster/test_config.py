@@ -18,7 +18,7 @@ def values(world):
 def test_a_change_is_listed_and_recorded_once(world):
     assert [world.call(config.change, "node-ttl", 30) for _ in range(2)] == [True, False]
 
-    assert values(world) == {"node-ttl": 30, "quota": 512 * MIB, "operators-on-managers": False}
+    assert values(world) == {"node-ttl": 30, "quota": 512 * MIB, "history": 64 * MIB, "operators-on-managers": False}
     assert len([event for event in world.events("node") if "node-ttl" in event]) == 1
 
 

@@ -9,9 +9,9 @@ from functools import partial
 import pytest
 
 from statemachine.client.api import sessions
+from statemachine.kernel import journal
 from statemachine.raft.core import Raft
 from statemachine.raft.messages import Appended
-from statemachine.replica.watch.keys import KeyHistory
 from statemachine.testing import Violated
 from statemachine.testing.simulator.disk import SimulatedStorage
 from statemachine.testing.simulator.faults import Faults
@@ -121,14 +121,8 @@ def a_holder_that_outlasts_its_ttl(patch):
 
 
 def forgetting_changes_in_silence(patch):
-    note = KeyHistory._record
-
-    def keep_the_floor(history, write):
-        note(history, write)
-        history._floor = 0
-
-    patch.setattr(KeyHistory, "_record", keep_the_floor)
-    patch.setattr("statemachine.replica.watch.keys.MAX_BYTES", 250)  # One change, so that any lag meets the bound.
+    patch.setattr(journal.Journal, "require", lambda *_: None)
+    patch.setattr(journal, "_OVERHEAD", journal.DEFAULT_BUDGET)  # One entry, so that any lag meets the bound.
 
 
 def a_dropped_voter_that_never_stands(patch):

@@ -1,0 +1,140 @@
+"""The journal: the recent writes to some tables, which serves reads of the past and watches that resume.
+
+The journal holds the same `TableChange` objects that the change feed publishes, in order, so keeping a write costs only
+a list entry. Every replica builds it from the log in the same way, and saves it in its snapshots. It is outside the
+quota and the digest, and no command may read it.
+
+When it passes its budget, its oldest transactions are dropped, and `floor` advances. A transaction is dropped whole.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from statemachine.kernel.app import App
+from statemachine.kernel.errors import FellBehind, Invalid
+from statemachine.kernel.records import Record
+from statemachine.kernel.tables import K, R, Table
+
+if TYPE_CHECKING:
+    from statemachine.kernel.transaction import TableChange
+    from statemachine.kernel.views import View
+
+app = App("raftctl.journal")
+
+DEFAULT_BUDGET = 64 * 2**20
+_OVERHEAD = 300
+"""The bytes of memory that keeping a write takes, besides its key and the value that it replaced."""
+_TRIMMED_SHARE = 32
+"""The journal is trimmed to this fraction below its budget, so that it is not trimmed again at the next write."""
+_revision, _transaction = attrgetter("revision"), attrgetter("transaction")
+
+
+class Limits(Record):
+    """How much of the past every replica keeps."""
+
+    budget: int = DEFAULT_BUDGET
+    compacted_to: int = 0
+    """The revision before which a client has asked for all transactions to be dropped."""
+
+
+limits_table = app.table("limits", Limits)
+"""The journal's limits, under the empty key. Without that row the journal is left out of snapshots, as 0.1 needs."""
+
+
+def journalled(table: Table[K, R], measure: Callable[[R], int]) -> Table[K, R]:
+    """Keep a table's writes in the journal, and return the table. Each write must have a revision of its own."""
+    table._journal_size = measure
+    return table
+
+
+def is_saved(view: View) -> bool:
+    return view.get(limits_table, "") is not None
+
+
+def limits(view: View) -> Limits:
+    return view.get(limits_table, "") or Limits()
+
+
+def of(view: View) -> Journal:
+    return view._state.journal
+
+
+def revision_of(view: View) -> int:
+    """Return the last revision or token that had been given out in the state that a view shows."""
+    return view._revision
+
+
+def undone_since(view: View, revision: int) -> list[TableChange]:
+    """Return the writes, oldest first, that must be undone to turn a view's state into that at an earlier revision.
+
+    A transaction counts as having happened at its first revision, so the result never splits one.
+    """
+    journal, present = of(view), revision_of(view)
+    if revision > present:
+        raise Invalid(f"this cluster has not reached revision {revision}", code="future_revision")
+    journal.require(revision)
+    start = bisect_right(journal.changes, revision, key=_transaction)
+    return journal.changes[start : bisect_right(journal.changes, present, key=_revision)]
+
+
+class Journal:
+    """The latest writes to the journalled tables."""
+
+    def __init__(self) -> None:
+        self.changes: list[TableChange] = []
+        self.floor = 0
+        """The revision after which every write is still in `changes`."""
+        self.size = 0
+
+    def require(self, revision: int) -> None:
+        """Raise `FellBehind` unless every write after this revision is kept."""
+        if revision < self.floor:
+            raise FellBehind(
+                f"revision {revision} is no longer kept. The oldest that can be read or watched is {self.floor}.\n"
+                "Read what is there now, or keep more with `raftctl config set history`."
+            )
+
+    def position_after(self, revision: int) -> int:
+        """Return the index in `changes` of the first write after this revision. It holds until the next log entry."""
+        self.require(revision)
+        return bisect_right(self.changes, revision, key=_revision)
+
+    def record(self, writes: list[TableChange], limit: Limits) -> None:
+        """Add the writes of one log entry. The journal is trimmed first, so that they are kept however large."""
+        if self.size > limit.budget:
+            self._drop(self._count_to_free(self.size - limit.budget + limit.budget // _TRIMMED_SHARE))
+        self.extend(writes)
+        if limit.compacted_to > self.floor + 1:
+            self._drop(bisect_left(self.changes, limit.compacted_to, key=_transaction))
+            self.floor = max(self.floor, limit.compacted_to - 1)
+
+    def extend(self, writes: list[TableChange]) -> None:
+        kept = [change for change in writes if change.table._journal_size]
+        self.changes += kept
+        self.size += sum(map(size_of, kept))
+
+    def clear(self, floor: int) -> None:
+        self.changes, self.floor, self.size = [], floor, 0
+
+    def _count_to_free(self, excess: int) -> int:
+        """Return how many of the oldest writes make whole transactions of at least this size."""
+        for change in self.changes:
+            if (excess := excess - size_of(change)) <= 0:
+                return bisect_right(self.changes, change.transaction, key=_transaction)
+        return len(self.changes)
+
+    def _drop(self, count: int) -> None:
+        if dropped := self.changes[:count]:
+            del self.changes[:count]
+            self.floor = dropped[-1].revision
+            self.size -= sum(map(size_of, dropped))
+
+
+def size_of(change: TableChange) -> int:
+    """Return the memory that a write holds on to. Its new record is in the table, or is a later write's old one."""
+    measure: Any = change.table._journal_size
+    return _OVERHEAD + len(change.key) + (0 if change.old is None else int(measure(change.old)))

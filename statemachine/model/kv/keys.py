@@ -1,0 +1,88 @@
+"""Keys and ranges of keys, in their three forms.
+
+A key is any bytes, and keys are ordered as bytes. Requests carry keys as bytes. A user's program sees text, in which a
+byte that is not UTF-8 is a lone surrogate. The store holds a UTF-8 key as text and any other as bytes, in two tables,
+since no encoding of all keys as text could keep both the order and the rows that release 0.1 stored.
+"""
+
+from statemachine.kernel import Record
+from statemachine.kernel.errors import Invalid, TooLarge
+
+MAX_KEY = 4 * 2**10
+
+StoredKey = str | bytes
+
+
+class Range(Record):
+    """The key `start` or, with `end`, the keys from `start` on that are below `end`. An empty `end` is no limit."""
+
+    start: bytes
+    end: bytes | None = None
+
+    def __contains__(self, key: bytes) -> bool:
+        if self.end is None:
+            return key == self.start
+        return self.start <= key and (not self.end or key < self.end)
+
+
+def under(prefix: bytes) -> Range:
+    """Return the range of the keys that begin with `prefix`."""
+    stem = prefix.rstrip(b"\xff")
+    return Range(prefix, stem[:-1] + bytes([stem[-1] + 1]) if stem else b"")
+
+
+def check(key: bytes) -> None:
+    """Raise `Invalid` or `TooLarge` unless this key can be stored."""
+    if not key:
+        raise Invalid("a key cannot be empty")
+    if len(key) > MAX_KEY:
+        raise TooLarge("the key is over the limit of 4 KiB")
+
+
+def as_bytes(key: StoredKey) -> bytes:
+    """Return a stored key, or a user's text for a key, as bytes."""
+    try:
+        return key if isinstance(key, bytes) else key.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise Invalid("a key cannot hold a surrogate, except one that stands for a byte") from None
+
+
+def as_text(key: StoredKey) -> str:
+    """Return a key as a user's program sees it."""
+    return key if isinstance(key, str) else key.decode(errors="surrogateescape")
+
+
+def as_stored(key: bytes) -> StoredKey:
+    try:
+        return key.decode()
+    except UnicodeDecodeError:
+        return key
+
+
+def first_text_from(key: bytes) -> str | None:
+    """Return the smallest text whose UTF-8 is not below these bytes, or None if all text is below them."""
+    try:
+        return key.decode()
+    except UnicodeDecodeError as error:
+        valid, rest = key[: error.start].decode(), key[error.start :]
+    low, high = 0, _CHARACTERS  # Search for the first character whose encoding is above the rest of the key.
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if _character(middle).encode() >= rest else (middle + 1, high)
+    if low < _CHARACTERS:
+        return valid + _character(low)
+    stem = valid.rstrip(_character(_CHARACTERS - 1))
+    return stem[:-1] + _character(_number(stem[-1]) + 1) if stem else None
+
+
+_SURROGATES = range(0xD800, 0xE000)
+_CHARACTERS = 0x110000 - len(_SURROGATES)
+
+
+def _character(number: int) -> str:
+    """Return the character with this position among those that UTF-8 can encode."""
+    return chr(number if number < _SURROGATES.start else number + len(_SURROGATES))
+
+
+def _number(character: str) -> int:
+    return ord(character) if ord(character) < _SURROGATES.start else ord(character) - len(_SURROGATES)

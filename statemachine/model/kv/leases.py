@@ -1,0 +1,122 @@
+"""Leases: sessions that have a numeric ID, may last for any time, and need no live client.
+
+A key that is bound to a lease is deleted when the lease expires or is revoked (`closing.py`). A key with a TTL has a
+lease of its own, which is deleted as soon as the key leaves it. Unlike sessions, leases survive a restore.
+"""
+
+from itertools import islice
+
+from msgspec.structs import replace
+
+from statemachine.kernel import SECOND, App, Record, Transaction, View, costs, journal
+from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
+
+app = App("raftctl.key_leases")
+
+PREFIX = "l-"
+MAX_TTL = 9_000_000_000 * SECOND
+"""The longest TTL of a lease, which is etcd's."""
+MAX_KEY_TTL = 366 * 86400 * SECOND
+RENEWALS_AT_ONCE = 1000
+PAGE = 5000
+
+
+class KeyLease(Record):
+    """A live lease. `ttl` and `deadline` are in the units of the cluster clock."""
+
+    ttl: int
+    deadline: int
+    keys: int = 0
+    is_private: bool = False
+    """Whether the lease was made for one key's TTL, and so goes when it has no key left."""
+    is_ending: bool = False
+    """Whether the lease has ended, and has had too many keys to delete in one command."""
+
+
+leases = app.table("leases", KeyLease, key=int)
+by_deadline = leases.index("deadline", lambda lease: lease.deadline)
+
+
+def holder_of(lease_id: int) -> str:
+    """Return the text that a stored key has in place of a session's ID, if it is bound to this lease."""
+    return f"{PREFIX}{lease_id}"
+
+
+def id_of(holder: str | None) -> int:
+    """Return the ID of the lease that a stored key is bound to, or 0 if it is bound to a session or to nothing."""
+    return int(holder.removeprefix(PREFIX)) if holder and holder.startswith(PREFIX) else 0
+
+
+def require_upgrade(view: View) -> None:
+    """Raise `Conflict` until the cluster's upgrade from release 0.1, which also begins to save the journal."""
+    if not journal.is_saved(view):
+        raise Conflict("this needs the cluster's upgrade to raftctl 0.2, which is under way.\nTry again.")
+
+
+def require(view: View, lease_id: int) -> KeyLease:
+    if (lease := view.get(leases, lease_id)) is None or lease.is_ending:
+        raise NotFound("the lease does not exist, or has expired", code="lease_not_found")
+    return lease
+
+
+@costs.estimate(20)
+@app.command(name="grant", role="writer")
+def grant(tx: Transaction, ttl: int, lease_id: int) -> int:
+    """Create a lease, and return its ID. An ID of 0 lets the cluster choose one."""
+    require_upgrade(tx)
+    if not (0 < ttl <= MAX_TTL and -(2**63) <= lease_id < 2**63):
+        raise Invalid("a lease takes a TTL of up to 9 billion seconds, and an ID of 64 bits")
+    if tx.get(leases, lease_id):
+        raise Conflict("a lease with that ID exists already", code="lease_exists")
+    return _create(tx, KeyLease(ttl, tx.clock + ttl), lease_id)
+
+
+def grant_for_key(tx: Transaction, ttl: int) -> int:
+    """Create the lease of a key that has a TTL, and return its ID. The caller must bind the key to it."""
+    if not SECOND <= ttl <= MAX_KEY_TTL:
+        raise Invalid("a key's TTL must be from 1 s to a year")
+    return _create(tx, KeyLease(ttl, tx.clock + ttl, is_private=True), 0)
+
+
+def _create(tx: Transaction, lease: KeyLease, lease_id: int) -> int:
+    while not lease_id or tx.get(leases, lease_id):
+        lease_id = tx.next_token()
+    tx.put(leases, lease_id, lease)
+    return lease_id
+
+
+@costs.estimate(lambda _, call: 20 * len(call.lease_ids))
+@app.command(name="renew", role="writer", quota=False)
+def renew(tx: Transaction, lease_ids: tuple[int, ...]) -> tuple[int, ...]:
+    """Extend each of these leases by its TTL from now. Return each one's TTL, or 0 for one that has ended."""
+    if len(lease_ids) > RENEWALS_AT_ONCE:
+        raise TooLarge(f"at most {RENEWALS_AT_ONCE:,} leases can be renewed together")
+    ttls = []
+    for lease_id in lease_ids:
+        if (lease := tx.get(leases, lease_id)) and not lease.is_ending:
+            tx.put(leases, lease_id, replace(lease, deadline=tx.clock + lease.ttl))
+        ttls.append(lease.ttl if lease and not lease.is_ending else 0)
+    return tuple(ttls)
+
+
+def count_keys(tx: Transaction, lease_id: int, more: int) -> None:
+    """Add `more` to the number of keys that are bound to a lease."""
+    lease = require(tx, lease_id) if more > 0 else tx.get(leases, lease_id)
+    assert lease is not None
+    if lease.is_private and lease.keys + more == 0:
+        tx.delete(leases, lease_id)
+    else:
+        tx.put(leases, lease_id, replace(lease, keys=lease.keys + more))
+
+
+@app.query(name="time_left", role="reader")
+def time_left(view: View, lease_id: int) -> tuple[int, int]:
+    """Return the time until a lease expires, and its TTL."""
+    lease = require(view, lease_id)
+    return max(0, lease.deadline - view.clock), lease.ttl
+
+
+@app.query(name="page", role="reader")
+def page(view: View, start: int) -> list[int]:
+    """Return the IDs of the next leases in order, beginning at `start`."""
+    return list(islice((lease_id for lease_id, lease in view.items(leases, start) if not lease.is_ending), PAGE))

@@ -1,0 +1,234 @@
+"""General transactions on keys, range deletes and counters.
+
+A transaction makes some comparisons, and then carries out one list of operations if they all hold, or another if not.
+An operation may be a further transaction. All comparisons, even nested ones, see the keys as they were before any of
+the operations, as in etcd. If an operation is refused, the whole transaction is.
+"""
+
+import operator
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, Literal
+
+import msgspec
+
+from statemachine.kernel import App, Record, Transaction, costs, journal
+from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
+from statemachine.kernel.transaction import first_revision
+from statemachine.model.kv import keys, leases, locks, ranges, sessions, store as kv
+from statemachine.model.kv.keys import Range
+from statemachine.model.kv.ranges import KeyValue, Row
+from statemachine.model.texts import quoted
+
+app = App("raftctl.transactions")
+
+_MAX_DEPTH = 16
+_NUMBER = re.compile(rb"[-+]?[0-9]{1,19}[\r\n]*")
+_RELATIONS: dict[str, Callable[[Any, Any], bool]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+_ABSENT = KeyValue(b"", b"", 0, 0, 0, 0, 0, 0)
+
+
+class Compare(Record):
+    """Compares one field of every key in a range with `number`, or its value with `value`.
+
+    If the range has no key, every number is 0, and a comparison of the value fails.
+    """
+
+    span: Range
+    field: Literal["value", "revision", "create_revision", "version", "lease", "transaction", "create_transaction"]
+    relation: Literal["==", "!=", "<", ">"] = "=="
+    number: int = 0
+    value: bytes = b""
+
+
+class Put(Record, tag="put"):
+    """Sets a key. At most one of `session`, `lease`, `ttl` and `keep_lease` says when the key is deleted."""
+
+    key: bytes
+    value: bytes = b""
+    session: str | None = None
+    lease: int = 0
+    ttl: int | None = None
+    keep_value: bool = False
+    keep_lease: bool = False
+    with_previous: bool = False
+
+
+class Delete(Record, tag="delete"):
+    span: Range
+    with_previous: bool = False
+
+
+class Get(Record, tag="get"):
+    """Reads the keys in a range, as the transaction's earlier operations have left them."""
+
+    span: Range
+    limit: int | None = None
+    reverse: bool = False
+    keys_only: bool = False
+
+
+class Txn(Record, tag="txn"):
+    compares: tuple[Compare, ...] = ()
+    success: "tuple[Put | Delete | Get | Txn, ...]" = ()
+    failure: "tuple[Put | Delete | Get | Txn, ...]" = ()
+
+
+Operation = Put | Delete | Get | Txn
+
+
+class Result(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one operation did or found."""
+
+    revision: int = 0
+    """The revision of a put. For the whole transaction, its first revision if it wrote, and otherwise the latest."""
+    count: int = 0
+    """The number of keys that a delete removed, or that are in the range of a get."""
+    entries: tuple[KeyValue, ...] = ()
+    """The keys that a get found, or the previous ones if a put or a delete asked for those."""
+    succeeded: bool = False
+    results: "tuple[Result, ...]" = ()
+
+
+def operations_in(txn: Txn, depth: int = 0) -> Iterator[Compare | Operation]:
+    """Yield every comparison and operation of a transaction, in both branches and at any depth."""
+    if depth == _MAX_DEPTH:
+        raise TooLarge(f"transactions may be nested {_MAX_DEPTH} deep")
+    yield from txn.compares
+    for each in (*txn.success, *txn.failure):
+        yield each
+        if isinstance(each, Txn):
+            yield from operations_in(each, depth + 1)
+
+
+def _cost(txn: Txn) -> int:
+    parts = (*txn.compares, *txn.success, *txn.failure)
+    is_small = all(isinstance(each, Put) or (not isinstance(each, Txn) and each.span.end is None) for each in parts)
+    return 10 + 25 * len(parts) if is_small else costs.HEAVY
+
+
+@costs.estimate(lambda _, call: _cost(call.txn))
+@app.command(name="run", role="writer")
+def run(tx: Transaction, txn: Txn, if_held: locks.Grant | None) -> Result:
+    """Carry out a transaction, and return the result of each of its operations."""
+    leases.require_upgrade(tx)
+    if next(islice(operations_in(txn), kv.MAX_TRANSACTION, None), None):
+        raise TooLarge(f"a transaction may have {kv.MAX_TRANSACTION} writes and conditions")
+    locks.check_held(tx, if_held)
+    runner = _Runner(tx)
+    result = runner.run(txn, iter(list(runner.decide(txn))))
+    return msgspec.structs.replace(
+        result, revision=first_revision(tx) if runner.has_written else journal.revision_of(tx)
+    )
+
+
+class _Runner:
+    """Carries out one transaction, within the limits on the keys that its ranges may cover."""
+
+    def __init__(self, tx: Transaction) -> None:
+        self._tx, self.has_written = tx, False
+        self._left = {"read": kv.MAX_ATOMIC, "delete": kv.MAX_ATOMIC}
+
+    def decide(self, txn: Txn) -> Iterator[bool]:
+        """Yield whether the comparisons hold, for this transaction and then for each nested one that will run."""
+        yield (holds := all(map(self._holds, txn.compares)))
+        for each in txn.success if holds else txn.failure:
+            if isinstance(each, Txn):
+                yield from self.decide(each)
+
+    def run(self, operation: Operation, decisions: Iterator[bool]) -> Result:
+        match operation:
+            case Txn():
+                chosen = operation.success if (holds := next(decisions)) else operation.failure
+                return Result(succeeded=holds, results=tuple(self.run(each, decisions) for each in chosen))
+            case Put():
+                return self._put(operation)
+            case Delete():
+                found = self._rows(operation.span, "delete")
+                for key, _ in found:
+                    self.has_written = kv.erase(self._tx, keys.as_stored(key))
+                previous = tuple(ranges.describe(*row) for row in found) if operation.with_previous else ()
+                return Result(count=len(found), entries=previous)
+        found = self._rows(operation.span, "read")
+        shown = (found[::-1] if operation.reverse else found)[: operation.limit]
+        entries = tuple(ranges.describe(*row, with_value=not operation.keys_only) for row in shown)
+        return Result(count=len(found), entries=entries)
+
+    def _holds(self, compare: Compare) -> bool:
+        found = [ranges.describe(*row) for row in self._rows(compare.span, "read")]
+        if not found and compare.field == "value":
+            return False
+        operand = compare.value if compare.field == "value" else compare.number
+        return all(_RELATIONS[compare.relation](getattr(each, compare.field), operand) for each in found or [_ABSENT])
+
+    def _put(self, put: Put) -> Result:
+        keys.check(put.key)
+        kv.check_value(put.value)
+        old = kv.lookup(self._tx, key := keys.as_stored(put.key))
+        if sum(map(bool, (put.session, put.lease, put.ttl is not None, put.keep_lease))) > 1:
+            raise Invalid("a key takes only one of a session, a lease and a TTL")
+        if old is None and (put.keep_value or put.keep_lease):
+            raise NotFound(f"there is no key {quoted(keys.as_text(key), 200)}", code="key_not_found")
+        holder = old.session if old and put.keep_lease else put.session
+        if put.session is not None:
+            sessions.check_client_session_id(put.session)
+        if put.lease or put.ttl is not None:
+            holder = leases.holder_of(put.lease if put.ttl is None else leases.grant_for_key(self._tx, put.ttl))
+        revision = kv.write(self._tx, key, old.value if old and put.keep_value else put.value, holder)
+        self.has_written = True
+        return Result(revision, entries=(ranges.describe(put.key, old),) if old and put.with_previous else ())
+
+    def _rows(self, span: Range, purpose: str) -> list[Row]:
+        found = list(islice(ranges.rows(self._tx, span), self._left[purpose] + 1))
+        self._left[purpose] -= len(found)
+        if self._left[purpose] < 0:
+            raise TooLarge(f"a transaction may {purpose} {kv.MAX_ATOMIC:,} keys", code="too_many_keys")
+        return found
+
+
+@app.command(name="delete_some", role="writer", quota=False)
+def delete_some(tx: Transaction, span: Range, if_held: locks.Grant | None) -> tuple[int, bytes | None]:
+    """Delete as many of a range's keys as one command may. Return their number, and the next key if any is left."""
+    leases.require_upgrade(tx)
+    locks.check_held(tx, if_held)
+    found = [key for key, _ in islice(ranges.rows(tx, span), kv.MAX_ATOMIC + 1)]
+    following = found.pop() if len(found) > kv.MAX_ATOMIC else None
+    for key in found:
+        kv.erase(tx, keys.as_stored(key))
+    return len(found), following
+
+
+@costs.estimate(20)
+@app.command(name="increment", role="writer")
+def increment(tx: Transaction, key: bytes, by: int, if_held: locks.Grant | None) -> int:
+    """Add to a key that holds a whole number in decimal, and return the sum. An absent key counts as 0.
+
+    The key keeps its TTL or its session, so that a counter for a time window still expires.
+    """
+    leases.require_upgrade(tx)
+    keys.check(key)
+    locks.check_held(tx, if_held)
+    old = kv.lookup(tx, stored_key := keys.as_stored(key))
+    if old and not _NUMBER.fullmatch(old.value):
+        raise Conflict(f"{quoted(keys.as_text(key), 200)} does not hold a whole number", code="not_a_counter")
+    if not -(2**63) <= (total := int(old.value if old else 0) + by) < 2**63:
+        raise TooLarge("a counter must fit in 64 bits")
+    kv.write(tx, stored_key, str(total).encode(), old.session if old else None)
+    return total
+
+
+@app.command(name="compact", role="writer", quota=False)
+def compact(tx: Transaction, revision: int) -> int:
+    """Have every replica drop the history before a revision. Return the revision of the last such request."""
+    leases.require_upgrade(tx)
+    if revision > journal.revision_of(tx):
+        raise Invalid(f"this cluster has not reached revision {revision}", code="future_revision")
+    old = journal.limits(tx)
+    tx.put(journal.limits_table, "", journal.Limits(old.budget, max(old.compacted_to, revision)))
+    return old.compacted_to
