@@ -21,8 +21,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_each_guarantee_names_tests_that_exist():
-    rows = [line for line in (ROOT / "docs/guarantees.md").read_text().splitlines() if line.endswith("` |")]
+@pytest.mark.parametrize("page", ["guarantees.md", "trust.md"])
+def test_each_guarantee_names_tests_that_exist(page):
+    rows = [line for line in (ROOT / "docs" / page).read_text().splitlines() if line.endswith("` |")]
     named = {f"test_{name}" for row in rows for name in re.findall(r"`(\w+)`", row.split(" | ")[-1])}
 
     assert len(named) > 20
