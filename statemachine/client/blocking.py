@@ -40,6 +40,8 @@ class Kv(Blocking[AsyncKv]):
     delete_prefix = blocking(AsyncKv.delete_prefix)
     increment = blocking(AsyncKv.increment)
     count = blocking(AsyncKv.count)
+    export_to = blocking(AsyncKv.export_to)
+    import_from = blocking(AsyncKv.import_from)
     transact = blocking(AsyncKv.transact)
     list = blocking(AsyncKv.list)
     watch = blocking_iterator(AsyncKv.watch)

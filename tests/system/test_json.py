@@ -15,6 +15,7 @@ _MAPS = {"labels", "digests", "placements", "subnets", "missing", "stranded_volu
 _ELSEWHERE = {
     "completion": "a script",
     "job schema": "compared with docs/job.schema.json",
+    "kv export": "a file for `kv import`",
     "kv watch": "a stream of sm.Change",
     "lock": "its command's output",
     "image ls": "a list of sm.ImageInfo",
@@ -74,6 +75,8 @@ def shapes(cluster, folder):
     ask("ca rotate")
     ask("disk create", "key", "--node", "n1")
     ask("kv get", "key")
+    (folder / "keys.jsonl").write_text(first.run("kv", "export").stdout)
+    ask("kv import", folder / "keys.jsonl")
     ask("disk inspect", "key")
     ask("disk move", "key", "n2")
     for noun in ("kv", "secret", "user", "disk"):

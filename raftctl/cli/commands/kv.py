@@ -88,6 +88,23 @@ def watch(invocation: Invocation, prefix: str, after_revision: int | None) -> No
         )
 
 
+@kv.command()
+@click.argument("prefix", type=names.KEY, default="")
+def export(invocation: Invocation, prefix: str) -> None:
+    """Print the keys that start with PREFIX as JSON Lines, for `kv import`. Keys of sessions are left out."""
+    invocation.cluster.kv.export_to(sys.stdout.buffer, prefix)
+
+
+@kv.command("import")
+@click.argument("file", type=values.PATH)
+def import_keys(invocation: Invocation, file: str) -> None:
+    """Put the keys of a file that `kv export` printed. A FILE of - reads stdin. A bad file changes nothing."""
+    from statemachine.client.api.kv_files import MAX_BYTES
+
+    count = invocation.cluster.kv.import_from(values.path_or_stdin(file, MAX_BYTES))
+    invocation.show_message({"imported": count}, f"Imported {printing.counted(count, 'key')}.")
+
+
 def key_document(fields: dict[str, Any]) -> dict[str, Any]:
     """Prepare a document with a `key` for JSON. A key that is not UTF-8 is escaped, and is exact in `key_base64`."""
     if isinstance(key := keys.as_stored(keys.as_bytes(fields["key"])), str):

@@ -3,9 +3,10 @@
 import asyncio
 import builtins
 import contextlib
+import os
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 from statemachine.client.api.base import Api
 from statemachine.client.api.mirror import Mirror
@@ -189,6 +190,18 @@ class AsyncKv(Api):
         return (await self._scan(store_requests.ScanRange(span, past, limit, bool(reverse), bool(keys_only)), prefix))[
             0
         ]
+
+    async def export_to(self, file: str | os.PathLike[str] | BinaryIO, prefix: str = "") -> int:
+        """Write the keys under `prefix` to a path or a binary file, and return their number."""
+        from statemachine.client.api import kv_files
+
+        return await kv_files.export(self._caller, key_bytes(prefix), file)
+
+    async def import_from(self, file: str | os.PathLike[str] | BinaryIO) -> int:
+        """Put the keys of a file that `export_to` wrote, and return their number. A bad file changes nothing."""
+        from statemachine.client.api import kv_files
+
+        return await kv_files.import_keys(self._caller, file)
 
     async def count(self, prefix: str = "", *, end: str | None = None, revision: int | None = None) -> int:
         """Return the number of keys under `prefix`. `end` and `revision` are as for `list`."""

@@ -40,6 +40,7 @@ class KeyValue(msgspec.Struct, array_like=True, frozen=True, gc=False):
     transaction: int
     """The first revision of the transaction that last set the key. etcd's API shows this as the key's revision."""
     create_transaction: int
+    has_session: bool = False
 
     def as_entry(self) -> Entry:
         return Entry(keys.as_text(self.key), self.value, self.revision, self.create_revision, self.version)
@@ -47,8 +48,9 @@ class KeyValue(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 def describe(key: bytes, stored: StoredValue, *, with_value: bool = True) -> KeyValue:
     transactions = stored.transaction or stored.revision, stored.create_transaction
-    details = stored.revision, stored.create_revision, stored.version, leases.id_of(stored.session), *transactions
-    return KeyValue(key, stored.value if with_value else b"", *details)
+    lease = leases.id_of(stored.session)
+    details = stored.revision, stored.create_revision, stored.version, lease, *transactions
+    return KeyValue(key, stored.value if with_value else b"", *details, has_session=bool(stored.session and not lease))
 
 
 def past_of(view: View, span: Range, revision: int | None) -> Steps[Past]:

@@ -24,6 +24,7 @@ from statemachine.testing.simulator.workloads.coordination import LockWorkload, 
 from statemachine.testing.simulator.workloads.disks import DiskWorkload
 from statemachine.testing.simulator.workloads.jobs import JobWorkload, PlacementChecker, ResultChecker
 from statemachine.testing.simulator.workloads.outages import OutageChecker, OutageWorkload
+from statemachine.testing.simulator.workloads.ranges import GroupHistory, RangeWorkload
 from statemachine.testing.simulator.workloads.services import ServiceWorkload
 
 FAULT_SECONDS = 10.0
@@ -91,12 +92,16 @@ def _run(cluster: SimulatedCluster, managers: int, *, with_outage: bool, with_se
         load.start()
     kv_load, faults = workload.KvWorkload(cluster, pause=0.3), Faults(cluster, invariants)
     kv_load.start()
+    group = GroupHistory(cluster)
+    range_loads = [RangeWorkload(cluster, group) for _ in range(2)]
+    for range_load in range_loads:
+        range_load.start()
     job_load = JobWorkload(cluster)
     job_load.start()
     endless = [cluster.clients.create_task(work) for work in (watches.run(), LockWorkload(cluster, invariants).run())]
     faults.inject_for(FAULT_SECONDS)
     faults.end()
-    for stop in (kv_load.stop, job_load.stop, *(load.stop for load in optional_loads)):
+    for stop in (kv_load.stop, job_load.stop, *(load.stop for load in (*range_loads, *optional_loads))):
         cluster.complete(stop())
     _check_progress(cluster)
     _require_recovery(cluster, 2, lambda: _is_balanced(cluster), "some node is not ready, or gateways are unbalanced")
@@ -107,7 +112,8 @@ def _run(cluster: SimulatedCluster, managers: int, *, with_outage: bool, with_se
         _require_recovery(cluster, 4, service_load.has_full_count, "the service did not end with exactly its count")
     if disk_load:
         _require_recovery(cluster, 1, disk_load.is_cleaned_up, "a lease or a volume was left behind")
-    if violation := find_violation(kv_load.history):
+    _require_recovery(cluster, 1, group.has_expired, "a lease on keys did not expire")
+    if violation := find_violation(kv_load.history + group.history()):
         raise Violated(f"the history is not linearizable: {violation}")
     cluster.counts.update(
         {
