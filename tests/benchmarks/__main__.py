@@ -16,6 +16,7 @@ ROWS = (
     "puts",
     "checkperf",
     "latency",
+    "history",
     "encryption",
     "gets",
     "lock",
@@ -29,6 +30,7 @@ ROWS = (
     "keys",
     "cli",
     "idle",
+    "growth",
     "supervisors",
     "adoption",
 )
