@@ -45,10 +45,13 @@ from statemachine.model.jobs import (
     views as job_views,
 )
 from statemachine.model.kv import (
+    barriers,
     closing,
     expiry,
     leases as key_leases,
+    lock_views,
     locks,
+    queues,
     ranges,
     sessions,
     store as kv,
@@ -76,6 +79,9 @@ APPS = (
     closing.app,
     expiry.app,
     locks.app,
+    lock_views.app,
+    barriers.app,
+    queues.app,
     kv.app,
     key_leases.app,
     ranges.app,

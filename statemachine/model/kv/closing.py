@@ -11,19 +11,21 @@ from itertools import chain, islice
 from msgspec.structs import replace
 
 from statemachine.kernel import App, Transaction, View, costs
-from statemachine.model.kv import leases, locks, store as kv
+from statemachine.model.kv import barriers, leases, locks, queues, store as kv
 from statemachine.model.kv.sessions import check_client_session_id, sessions
 
 app = App("raftctl.closings")
 
 
 def end_session(tx: Transaction, session: str) -> None:
-    """Delete a session with its keys, and release its lock or its place in the lock's queue."""
+    """Delete a session with its keys, and give up what it holds or waits for: a lock, a barrier or a queue's item."""
     if (ended := tx.get(sessions, session)) and ended.keys and (left := ended.keys - _delete_keys(tx, session)):
         tx.put(sessions, session, replace(ended, keys=left, deadline=tx.clock, is_ending=True))
         return
     tx.delete(sessions, session)
     locks.leave(tx, session)
+    barriers.leave(tx, session)
+    queues.leave(tx, session)
 
 
 def end_lease(tx: Transaction, lease_id: int) -> None:

@@ -25,6 +25,8 @@ class SessionRecord(Record):
     """The number of keys that are deleted when the session ends."""
     is_ending: bool = False
     """Whether the session has ended, and has had too many keys to delete in one command."""
+    is_revoked: bool = False
+    """Whether its renewals are refused, so that it ends at its present deadline."""
 
 
 sessions = app.table("sessions", SessionRecord)
@@ -76,7 +78,15 @@ def begin(tx: Transaction, session: str, ttl: int) -> None:
 def renew(tx: Transaction, session: str) -> None:
     """Extend a client's session by its TTL from now. Raise `NotFound` if it has ended."""
     check_client_session_id(session)
-    extend(tx, session, require(tx, session).ttl)
+    if (current := require(tx, session)).is_revoked:
+        raise NotFound("the session's lock has been revoked", code="session_expired")
+    extend(tx, session, current.ttl)
+
+
+def stop_renewals(tx: Transaction, session: str) -> None:
+    """Make a session end at its present deadline, unless its client closes it sooner."""
+    if current := tx.get(sessions, session):
+        tx.put(sessions, session, replace(current, is_revoked=True))
 
 
 def extend(tx: Transaction, session: str, span: int) -> None:

@@ -60,10 +60,13 @@ from statemachine.model.jobs import (
 from statemachine.model.jobs.spec import Schedule, ShippedFile
 from statemachine.model.jobs.tasks import HealthStatus, Report, TaskState
 from statemachine.model.kv import (
+    barriers,
     closing,
     expiry,
     leases as key_leases,
+    lock_views,
     locks,
+    queues,
     ranges,
     sessions,
     store as kv,
@@ -369,6 +372,66 @@ def many_locks(world):
         world.call(locks.acquire, f"lock-{number}", f"s-{number}", SECOND, True)
     world.pass_time(1)
     return ()
+
+
+given(locks.contend, "l" * locks.MAX_NAME, "s-1", SECOND, True, 5, "v" * locks.MAX_VALUE, "host", 1)
+given(locks.check_upgraded)
+given(queues.put, "q" * locks.MAX_NAME, bytes(queues.MAX_VALUE))
+given(queues.take, "q" * locks.MAX_NAME, "s-1", SECOND, True)
+given(barriers.withdraw, "s-1")
+
+
+@case(lock_views.inspect)
+def crowded_lock(world):
+    for number in range(2 * locks.MAX_HOLDERS):
+        world.call(locks.contend, "lock", f"s-{number}", SECOND, True, locks.SHARED, "v" * locks.MAX_VALUE)
+    return ("lock",)
+
+
+@case(locks.revoke)
+def one_of_many_holders(world):
+    return *crowded_lock(world), locks.token_of(world.view, "s-0")
+
+
+@case(lock_views.page)
+def small_locks_and_a_crowded_one(world):
+    for number in range(399):
+        world.call(locks.contend, f"a-{number}", f"s-a{number}", SECOND, True)
+    crowded_lock(world)
+    return "", ""
+
+
+@case(locks.grant_more)
+def readers_after_a_writer(world):
+    world.call(locks.contend, "lock", "s-writer", SECOND, True)
+    crowded_lock(world)
+    world.call(closing.close, "s-writer")
+    return ("lock",)
+
+
+@case(barriers.arrive)
+def last_party(world):
+    for number in range(barriers.MAX_PARTIES - 1):
+        world.call(barriers.arrive, "barrier", f"s-{number}", SECOND, True, barriers.MAX_PARTIES)
+    return "barrier", "s-last", SECOND, True, barriers.MAX_PARTIES
+
+
+@case(queues.taken)
+@case(queues.finish)
+def largest_item(world):
+    world.call(queues.put, "queue", bytes(queues.MAX_VALUE))
+    world.call(queues.take, "queue", "s-1", SECOND, True)
+    return ("s-1",)
+
+
+@case(queues.deliver_more)
+def takers_after_a_hold(world):
+    cluster.put(world.transaction(), replace(cluster.get(world.view), hold_until=world.view.clock + 1))
+    for number in range(1000):
+        world.call(queues.put, "queue", b"")
+        world.call(queues.take, "queue", f"s-{number}", SECOND, True)
+    world.pass_time(1)
+    return ("queue",)
 
 
 # Nodes and users.

@@ -1,0 +1,150 @@
+"""Work queues, whose items are delivered at least once, and to one taker at a time.
+
+A taker is a session, which waits in line and then holds one item. The item stays in the queue until the taker calls
+`finish`. If the session ends first, the item is ready again in its old place. The oldest ready item always goes to the
+taker that has waited longest.
+
+A restore ends every session, but a taker from before it may still be at work. So no item is delivered during the hold
+that follows, just as no lock is granted.
+"""
+
+from itertools import islice
+
+from msgspec.structs import replace
+
+from statemachine.kernel import App, AsyncLeadership, Record, Transaction, View, costs
+from statemachine.kernel.errors import Conflict, LockLost, TooLarge
+from statemachine.kernel.views import is_full
+from statemachine.model.cluster import record as cluster
+from statemachine.model.kv import locks
+
+app = App("raftctl.queues")
+
+MAX_VALUE = 2**20
+_DELIVERIES_AT_ONCE = 128
+
+
+class Item(Record):
+    """An item's place in its queue, and the number of times that it has been delivered."""
+
+    queue: str
+    attempts: int = 0
+    is_taken: bool = False
+
+
+class Payload(Record):
+    """An item's value, which has a row of its own so that a delivery does not write it again."""
+
+    value: bytes
+
+
+class Taker(Record):
+    """A session that waits for an item of a queue, or holds the one numbered `item`."""
+
+    queue: str
+    ticket: int
+    item: int | None = None
+
+
+class Backlog(Record):
+    """Marks a queue that has both ready items and waiting takers, and says when to deliver to them."""
+
+    due: int
+
+
+items = app.table("items", Item, key=int)
+"""The items of all queues, keyed by a number that grows with each `put`."""
+ready = items.index("ready", lambda item: None if item.is_taken else item.queue)
+payloads = app.table("payloads", Payload, key=int)
+takers = app.table("takers", Taker)
+waiting = takers.index("waiting", lambda taker: (taker.queue, taker.ticket) if taker.item is None else None)
+backlogs = app.table("backlogs", Backlog)
+by_due = backlogs.index("due", lambda backlog: backlog.due)
+
+
+@costs.estimate(lambda _, call: 80 + len(call.value) // 500)
+@app.command(name="put", role="writer")
+def put(tx: Transaction, name: str, value: bytes) -> None:
+    """Add an item to the end of a queue."""
+    locks.check_upgraded(tx)
+    locks.check_name(name, "queue")
+    if len(value) > MAX_VALUE:
+        raise TooLarge(f"a queue's item may take 1 MiB, and this one takes {len(value)} bytes")
+    tx.put(items, number := tx.next_token(), Item(name))
+    tx.put(payloads, number, Payload(value))
+    _deliver(tx, name, 1)
+
+
+@costs.estimate(120)
+@app.command(name="take", role="writer", quota=False)  # A full cluster must let its queues be emptied.
+def take(tx: Transaction, name: str, session: str, ttl: int, wait: bool) -> int | None:
+    """Begin a session that waits for an item. Return its fencing token if it gets one at once, or else None.
+
+    If it gets none and `wait` is false, raise `Conflict` instead.
+    """
+    locks.check_name(name, "queue")
+    tx.put(takers, session, Taker(name, locks.begin_waiting(tx, session, ttl)))
+    _deliver(tx, name, 1)
+    token = locks.token_of(tx, session)
+    if token is None and not wait:
+        raise Conflict(locks.ON_HOLD_MESSAGE if cluster.is_on_hold(tx) else "no item is ready", code="lock_not_free")
+    if token is None and is_full(tx):
+        raise TooLarge(f"the cluster's state is at its quota, so no taker may wait for the queue {name!r}")
+    return token
+
+
+@app.query(name="taken", role="writer")
+def taken(view: View, session: str) -> tuple[bytes, int] | None:
+    """Return the value of the item that a session holds and the number of this attempt, or None if it holds none."""
+    taker = view.get(takers, session)
+    if taker is None or taker.item is None:
+        return None
+    item, payload = view.get(items, taker.item), view.get(payloads, taker.item)
+    assert item is not None and payload is not None
+    return payload.value, item.attempts
+
+
+@costs.estimate(50)
+@app.command(name="finish", role="writer", quota=False)
+def finish(tx: Transaction, session: str) -> None:
+    """Remove the item that a session holds. Raise `LockLost` if it has gone back to its queue."""
+    taker = tx.delete(takers, session)
+    if taker is None or taker.item is None:
+        raise LockLost("the item went back to its queue before it was finished, so another may have taken it")
+    tx.delete(items, taker.item)
+    tx.delete(payloads, taker.item)
+
+
+def leave(tx: Transaction, session: str) -> None:
+    """Remove a session from its queue's takers, if it is one, and make its unfinished item ready again."""
+    taker = tx.delete(takers, session)
+    if taker and taker.item is not None and (item := tx.get(items, taker.item)):
+        tx.put(items, taker.item, replace(item, is_taken=False))
+        _deliver(tx, taker.queue, 1)
+
+
+@app.command(name="deliver_more", quota=False)
+def deliver_more(tx: Transaction, name: str) -> None:
+    """Deliver a batch of the items that were held back after a restore."""
+    _deliver(tx, name, _DELIVERIES_AT_ONCE)
+
+
+@app.while_leader
+async def continue_deliveries(leader: AsyncLeadership) -> None:
+    """Propose `deliver_more` for each queue whose backlog is due."""
+    async for due in leader.deadlines(by_due):
+        await leader.call(deliver_more, due[0])
+
+
+def _deliver(tx: Transaction, name: str, most: int) -> None:
+    """Give at most `most` ready items to waiting takers, and record a backlog if more could be given."""
+    most = 0 if cluster.is_on_hold(tx) else most
+    pairs = list(islice(zip(tx.find(waiting, name), tx.find(ready, name), strict=False), most + 1))
+    for (session, taker), (number, item) in pairs[:most]:
+        tx.put(items, number, replace(item, attempts=item.attempts + 1, is_taken=True))
+        tx.put(takers, session, replace(taker, item=number))
+        locks.end_waiting(tx, session, taker.ticket)
+    if len(pairs) > most:
+        tx.put(backlogs, name, Backlog(max(tx.clock, cluster.get(tx).hold_until)))
+    else:
+        tx.delete(backlogs, name)
