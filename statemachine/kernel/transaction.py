@@ -91,6 +91,12 @@ def _new_place(order: Order, change: TableChange) -> Any:
     return _NOWHERE if new == entry_in(order, change.key, change.old) else new
 
 
+def put_unchecked(tx: Transaction, table: Table[K, R], key: K, record: R) -> None:
+    """Do what `Transaction.put` does, for built-in code whose key and record are already in their stored form."""
+    old = tx._state.write(table, key, record)
+    tx._changes.append(TableChange(table, key, old, record, tx._state.counter, tx._first_revision))
+
+
 def first_revision(tx: Transaction) -> int:
     """Return the first revision that a transaction gives out, which stands for all of its writes."""
     return tx._first_revision

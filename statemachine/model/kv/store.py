@@ -11,7 +11,7 @@ import msgspec
 from statemachine.kernel import App, Record, Table, Transaction, View, costs, journal
 from statemachine.kernel.errors import Conflict, Invalid, TooLarge
 from statemachine.kernel.public import public
-from statemachine.kernel.transaction import first_revision
+from statemachine.kernel.transaction import first_revision, put_unchecked
 from statemachine.model.kv import leases, locks, sessions
 from statemachine.model.kv.keys import MAX_KEY, StoredKey
 from statemachine.model.texts import quoted
@@ -115,7 +115,7 @@ def write(tx: Transaction, key: StoredKey, value: bytes, holder: str | None) -> 
     else:
         created_in = old.created_in if old.created else old.transaction
         stored = StoredValue(value, revision, holder, old.version + 1, old.create_revision, transaction, created_in)
-    tx.put(table, key, stored)
+    put_unchecked(tx, table, key, stored)
     return revision
 
 

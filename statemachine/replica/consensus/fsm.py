@@ -39,7 +39,12 @@ class Store:
 
     @property
     def size(self) -> int:
-        return self.state.size + self.state.journal.size
+        """The size that the log must reach before a snapshot is worth its cost.
+
+        The journal counts twice. It fills with the very writes that fill the log, so at its own size each write would
+        be saved in a snapshot about as often as in the log.
+        """
+        return self.state.size + 2 * self.state.journal.size
 
     @property
     def digest(self) -> str:
