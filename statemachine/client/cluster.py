@@ -13,16 +13,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from statemachine.client.api import locks
+from statemachine.client.api import locks as locking
 from statemachine.client.api.base import Api, LazyApi
 from statemachine.client.api.kv import AsyncKv
-from statemachine.client.api.sessions import AsyncHeld, AsyncSession, SessionRenewer
+from statemachine.client.api.lock_objects import AsyncLock
+from statemachine.client.api.sessions import AsyncSession, SessionRenewer
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT, Caller
 from statemachine.client.rpc.connection import Connection, dial_and_greet
 from statemachine.client.rpc.retry import after_write
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.errors import Conflict, Denied, Invalid, OutcomeUnknown, Unavailable
 from statemachine.kernel.public import public
+from statemachine.model.kv.locks import SHARED
 from statemachine.node.directory import DataDirectory
 from statemachine.protocol.requests import store as store_requests
 from statemachine.protocol.rpc import ask
@@ -33,12 +35,15 @@ from transports import unix
 from transports.link import Link
 
 if TYPE_CHECKING:
+    from statemachine.client.api.barriers import AsyncBarrier
     from statemachine.client.api.ca import AsyncCa
     from statemachine.client.api.config import AsyncConfig
     from statemachine.client.api.disks import AsyncDisks
     from statemachine.client.api.images import AsyncImages, AsyncRegistry
     from statemachine.client.api.jobs import AsyncJobs
+    from statemachine.client.api.lock_views import AsyncLocks
     from statemachine.client.api.nodes import AsyncNodes
+    from statemachine.client.api.queues import AsyncQueue
     from statemachine.client.api.secrets import AsyncSecrets
     from statemachine.client.api.users import AsyncUsers
     from statemachine.model.containers.subnets import NetworkInfo
@@ -52,6 +57,7 @@ class AsyncCluster:
     """An async client of a cluster. Await it, or enter it with `async with`."""
 
     jobs: LazyApi[AsyncJobs] = LazyApi("jobs", "AsyncJobs")
+    locks: LazyApi[AsyncLocks] = LazyApi("lock_views", "AsyncLocks")
     disks: LazyApi[AsyncDisks] = LazyApi("disks", "AsyncDisks")
     nodes: LazyApi[AsyncNodes] = LazyApi("nodes", "AsyncNodes")
     registry: LazyApi[AsyncRegistry] = LazyApi("images", "AsyncRegistry")
@@ -98,23 +104,44 @@ class AsyncCluster:
 
     def session(self, *, ttl: float = DEFAULT_TTL) -> AbstractAsyncContextManager[AsyncSession]:
         """Open a session that is renewed until the block ends. If this process dies, it expires in `ttl` seconds."""
-        return locks.session(self._caller.without_request_id(), self._keeper, ttl)
+        return locking.session(self._caller.without_request_id(), self._keeper, ttl)
 
     def lock(
-        self, name: str, *, ttl: float = DEFAULT_TTL, timeout: float | None = None
-    ) -> AbstractAsyncContextManager[AsyncHeld]:
-        """Wait in the queue for a lock, and hold it during the block. Locks are not re-entrant.
+        self, name: str, *, ttl: float = DEFAULT_TTL, timeout: float | None = None, shared: bool = False
+    ) -> AsyncLock:
+        """Return a fair lock, to hold in a `with` block or between `acquire` and `release`. It is not re-entrant.
 
-        Raises `Timeout` after `timeout` seconds, and 0 tries once. If the lock was lost, leaving the block raises
-        `LockLost`.
+        With `shared`, it is held together with other shared holders, but never with an exclusive one. Acquiring it
+        raises `Timeout` after `timeout` seconds, and 0 tries once. If it was lost, releasing it raises `LockLost`.
         """
-        return locks.lock(self._caller.without_request_id(), self._keeper, name, ttl, timeout)
+        caller, limit = self._caller.without_request_id(), SHARED if shared else None
+        return AsyncLock(partial(locking.lock, caller, self._keeper, name, ttl, timeout, limit))
+
+    def semaphore(self, name: str, limit: int, *, ttl: float = DEFAULT_TTL, timeout: float | None = None) -> AsyncLock:
+        """Return a lock that at most `limit` holders have at once. All who use it must give the same limit."""
+        caller = self._caller.without_request_id()
+        return AsyncLock(partial(locking.semaphore, caller, self._keeper, name, limit, ttl, timeout))
+
+    def barrier(self, name: str, parties: int, *, ttl: float = DEFAULT_TTL) -> AsyncBarrier:
+        """Return a barrier for `parties` waiters. One whose process dies stops being counted in `ttl` seconds."""
+        from statemachine.client.api.barriers import AsyncBarrier
+
+        return AsyncBarrier(self._caller.without_request_id(), self._keeper, name, parties, ttl)
+
+    def queue(self, name: str, *, ttl: float = DEFAULT_TTL) -> AsyncQueue:
+        """Return a work queue. An item whose taker dies returns to it in `ttl` seconds."""
+        from statemachine.client.api.queues import AsyncQueue
+
+        return AsyncQueue(self._caller, self._keeper, name, ttl)
 
     def elect(
-        self, name: str, hook: locks.ElectedHook, *, ttl: float = DEFAULT_TTL
+        self, name: str, hook: locking.ElectedHook, *, ttl: float = DEFAULT_TTL, value: str | None = None
     ) -> AbstractAsyncContextManager[None]:
-        """Campaign for the lock `name` during the block, again after each loss, and run `hook` while holding it."""
-        return locks.elect(self._caller.without_request_id(), self._keeper, name, hook, ttl)
+        """Campaign for the lock `name` during the block, again after each loss, and run `hook` while holding it.
+
+        Others can read `value`, such as this candidate's address, with `locks.inspect` and `locks.watch`.
+        """
+        return locking.elect(self._caller.without_request_id(), self._keeper, name, hook, ttl, value)
 
     async def status(self) -> Status:
         """Return the health of the node that this client is connected to. This needs no quorum."""

@@ -1,4 +1,4 @@
-"""Sessions, locks and elections, as the context managers behind `cluster.session`, `lock` and `elect`.
+"""The context managers behind `cluster.session`, `lock`, `semaphore` and `elect`.
 
 Each attempt at a lock has a session of its own, and closing that session releases the lock or leaves its queue.
 `sessions.py` renews the session, and decides when the holder must consider it lost.
@@ -18,9 +18,9 @@ from statemachine.client.api.sessions import (
     blocking_held,
 )
 from statemachine.client.rpc.client import Caller
-from statemachine.kernel.errors import Conflict, Error, Invalid, LockLost, OutcomeUnknown, Timeout, Unavailable
+from statemachine.kernel.errors import Conflict, Denied, Error, Invalid, LockLost, OutcomeUnknown, Timeout, Unavailable
 from statemachine.model.kv import locks, sessions
-from statemachine.protocol.requests.store import AwaitGrant
+from statemachine.protocol.requests.store import AwaitGrant, Read
 from statemachine.runtime import hook_runner
 from statemachine.runtime.concurrency import owning, running
 
@@ -28,6 +28,7 @@ _Async = Awaitable[object] | AsyncIterator[None]
 _Blocking = Iterator[None] | None
 ElectedHook = Callable[[AsyncHeld], _Async] | Callable[[Held], _Blocking] | Callable[[], _Async | _Blocking]
 
+_OUTDATED = "managers_outdated", "upgrade_required"
 _PAUSE = 0.05
 _EXPLANATION_TIMEOUT = 1.0
 
@@ -46,25 +47,86 @@ async def session(caller: Caller, renewer: SessionRenewer, ttl: float) -> AsyncI
 
 @contextlib.asynccontextmanager
 async def lock(
-    caller: Caller, renewer: SessionRenewer, name: str, ttl: float, timeout: float | None
+    caller: Caller,
+    renewer: SessionRenewer,
+    name: str,
+    ttl: float,
+    timeout: float | None,
+    limit: int | None = None,
+    value: str | None = None,
 ) -> AsyncIterator[AsyncHeld]:
-    """Queue for the lock `name`, hold it for the block, and raise `LockLost` at the end if it was lost meanwhile."""
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-        raise Invalid("a lock's timeout is a number of seconds, 0 to try once, or None to wait for ever")
-    deadline = asyncio.get_running_loop().time() + timeout if timeout else None
+    """Queue for the lock `name`, hold it for the block, and raise `LockLost` at the end if it was lost meanwhile.
 
-    async def enqueue(session: str, ttl: int) -> int | None:
+    `limit` is a semaphore's limit, `locks.SHARED`, or None for an exclusive lock.
+    """
+
+    async def enqueue(session: str, ttl: int, wait: bool) -> int | None:
+        is_plain = limit is None and value is None
+        if not is_plain or await _is_upgraded(caller, renewer):
+            try:
+                return await caller.call(locks.contend, name, session, ttl, wait, limit, value, *renewer.process())
+            except Conflict as refusal:
+                if not is_plain or refusal.code not in _OUTDATED:
+                    raise
+                renewer.is_cluster_upgraded = False  # It has been restored from a backup of release 0.1.
         try:
-            return await caller.call(locks.acquire, name, session, ttl, timeout != 0)
+            return await caller.call(locks.acquire, name, session, ttl, wait)
         except Conflict as refusal:
-            raise Timeout(f"the lock {name!r} is not free: {refusal}", code="lock_not_free") from None
+            raise Conflict(str(refusal), code="lock_not_free") from None
+
+    subject = f"the {'semaphore' if limit else 'lock'} {name!r}"
+    async with granted(caller, renewer, subject, ttl, deadline_after(timeout), timeout, enqueue) as (state, token):
+        yield AsyncHeld(state, AsyncLost(state), name, token)
+        check_not_lost(state, name)
+
+
+@contextlib.asynccontextmanager
+async def semaphore(
+    caller: Caller, renewer: SessionRenewer, name: str, limit: int, ttl: float, timeout: float | None
+) -> AsyncIterator[AsyncHeld]:
+    """Queue for one of a semaphore's `limit` places, and hold it for the block."""
+    if type(limit) is not int or not 1 <= limit <= locks.MAX_HOLDERS:
+        raise Invalid(f"a semaphore's limit must be a whole number from 1 to {locks.MAX_HOLDERS}")
+    async with lock(caller, renewer, name, ttl, timeout, limit) as held:
+        yield held
+
+
+def deadline_after(timeout: float | None) -> float | None:
+    """Check a user's `timeout`, and return the event loop's time at which it ends. A single try has no deadline."""
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise Invalid("a timeout is a number of seconds, 0 to try once, or None to wait for ever")
+    return asyncio.get_running_loop().time() + timeout if timeout else None
+
+
+@contextlib.asynccontextmanager
+async def granted(
+    caller: Caller,
+    renewer: SessionRenewer,
+    subject: str,
+    ttl: float,
+    deadline: float | None,
+    timeout: float | None,
+    enqueue: Callable[[str, int, bool], Awaitable[int | None]],
+) -> AsyncIterator[tuple[SessionState, int]]:
+    """Begin a session with `enqueue`, wait until it is given a token, and renew it for the block.
+
+    `enqueue` takes the session's ID, its TTL, and whether to wait. `subject` names what is waited for, in errors.
+    """
+
+    async def begin(session: str, span: int) -> int | None:
+        try:
+            return await enqueue(session, span, timeout != 0)
+        except Conflict as refusal:
+            if refusal.code != "lock_not_free":
+                raise
+            raise Timeout(f"{subject} is not free: {refusal}", code="lock_not_free") from None
 
     while True:
         async with contextlib.AsyncExitStack() as stack:
             time_limit, is_queued = asyncio.timeout_at(deadline), False
             try:
                 async with time_limit:
-                    state, token = await stack.enter_async_context(renewer.open_session(ttl, enqueue))
+                    state, token = await stack.enter_async_context(renewer.open_session(ttl, begin))
                     is_queued = True
                     token = token or await caller.request_without_timeout(AwaitGrant(state.session))
                     await _await_valid(state)
@@ -74,12 +136,23 @@ async def lock(
                 why = "was not granted" if is_queued else "could not be asked for, as no leader answered"
                 code = "lock_not_granted" if is_queued else "no_leader"
                 hold = f": {locks.ON_HOLD_MESSAGE}" if is_queued and await _is_on_hold(caller) else ""
-                raise Timeout(f"the lock {name!r} {why} within {timeout:g}s{hold}", code=code) from None
+                raise Timeout(f"{subject} {why} within {timeout:g}s{hold}", code=code) from None
             if token is None or state.is_lost():
                 continue  # The session expired in the queue, so join the queue again.
-            yield AsyncHeld(state, AsyncLost(state), name, token)
-            check_not_lost(state, name)
+            yield state, token
             return
+
+
+async def _is_upgraded(caller: Caller, renewer: SessionRenewer) -> bool:
+    """Return whether every manager has `locks.contend`. Once they have, the client does not ask again.
+
+    The query is sent on its own, because a gateway of release 0.1 refuses a whole batch for one name that it lacks.
+    """
+    if not renewer.is_cluster_upgraded:
+        with contextlib.suppress(Conflict, Denied, Invalid):
+            await caller.request(Read(locks.check_upgraded.name, locks.check_upgraded.pack(), stale=True))
+            renewer.is_cluster_upgraded = True
+    return renewer.is_cluster_upgraded
 
 
 async def _is_on_hold(caller: Caller) -> bool:
@@ -97,26 +170,32 @@ def check_not_lost(state: SessionState, name: str) -> None:
 
 @contextlib.asynccontextmanager
 async def elect(
-    caller: Caller, renewer: SessionRenewer, name: str, hook: ElectedHook, ttl: float
+    caller: Caller, renewer: SessionRenewer, name: str, hook: ElectedHook, ttl: float, value: str | None
 ) -> AsyncIterator[None]:
     """Campaign for the lock `name` in the background during the block, and run `hook` whenever it is held."""
     hook_runner.check(hook)
     renewer.check_ttl(ttl)
     locks.check_name(name)
-    async with renewer.run_dependent(_campaign(caller, renewer, name, hook, ttl)) as campaign:
+    locks.check_value(value)
+    if value is not None:  # The campaign runs in the background, where a refusal would go unseen.
+        with contextlib.suppress(Unavailable):
+            await caller.options(timeout=_EXPLANATION_TIMEOUT).read_stale(locks.check_upgraded)
+    async with renewer.run_dependent(_campaign(caller, renewer, name, hook, ttl, value)) as campaign:
         yield
         if campaign.done() and not campaign.cancelled():  # An error that retries cannot fix, such as a revoked user.
             campaign.result()
 
 
-async def _campaign(caller: Caller, renewer: SessionRenewer, name: str, hook: ElectedHook, ttl: float) -> None:
+async def _campaign(
+    caller: Caller, renewer: SessionRenewer, name: str, hook: ElectedHook, ttl: float, value: str | None
+) -> None:
     from statemachine.runtime.logs import logger
 
     restart_delays = hook_runner.restart_delays()
     while True:
         pause = _PAUSE
         with contextlib.suppress(LockLost, Unavailable, OutcomeUnknown):
-            async with lock(caller, renewer, name, ttl, None) as held:
+            async with lock(caller, renewer, name, ttl, None, value=value) as held:
                 logger.info("elected", name=name, token=held.token)
                 if crash := await _serve(hook, held):
                     logger.opt(exception=crash).error("an elected hook crashed", hook=hook_runner.name_of(hook))

@@ -181,7 +181,7 @@ def session_id(session: object) -> str | None:
 def grant_of(held: object) -> Grant | None:
     """Return the grant behind a user's `if_held` argument, or None. Raises `Invalid` if it is not a held lock."""
     if held is not None and not isinstance(held, BaseHeld):
-        raise Invalid("`if_held` takes what `lock()` gave")
+        raise Invalid("`if_held` takes what `lock()`, `semaphore()` or a queue's `take()` gave")
     return None if held is None else Grant(held._state.session, held.token)
 
 
@@ -203,6 +203,12 @@ class SessionRenewer:
         self._start_scheduled_in: int | None = None
         """The ID of the process in which a call of `_start_renewals` is scheduled, if any."""
         self._closing = False
+        self.is_cluster_upgraded = False
+        """Whether the cluster is known to have no manager of release 0.1."""
+
+    def process(self) -> tuple[str | None, int | None]:
+        """Return this process's host name and ID. A simulated client has neither, so that its seed replays anywhere."""
+        return (os.uname().nodename, os.getpid()) if self._thread else (None, None)
 
     @contextlib.asynccontextmanager
     async def open_session(

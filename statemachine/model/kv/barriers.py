@@ -7,12 +7,13 @@ ends or withdraws before that is no longer counted.
 from msgspec.structs import replace
 
 from statemachine.kernel import App, Record, Transaction, costs
-from statemachine.kernel.errors import Conflict, Invalid
-from statemachine.model.kv import locks, sessions
+from statemachine.kernel.errors import Conflict, Invalid, LockLost
+from statemachine.model.kv import locks
 
 app = App("raftctl.barriers")
 
 MAX_PARTIES = 1000
+EXPIRED_MESSAGE = "the session that waited at the barrier has expired, so the others may have passed"
 
 
 class Round(Record):
@@ -74,8 +75,12 @@ def arrive(tx: Transaction, name: str, session: str, ttl: int, wait: bool, parti
 @costs.estimate(30)
 @app.command(name="withdraw", role="writer", quota=False)
 def withdraw(tx: Transaction, session: str) -> bool:
-    """Stop counting a waiter whose time is up, and return whether it has passed the barrier already."""
-    sessions.check_client_session_id(session)
+    """Stop counting a waiter whose time is up, and return whether it has passed the barrier already.
+
+    Raise `LockLost` if its session has expired, as the answer is then no longer known.
+    """
+    if tx.get(arrivals, session) is None:
+        raise LockLost(EXPIRED_MESSAGE)
     leave(tx, session)
     return locks.token_of(tx, session) is not None
 

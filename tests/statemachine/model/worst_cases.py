@@ -378,7 +378,6 @@ given(locks.contend, "l" * locks.MAX_NAME, "s-1", SECOND, True, 5, "v" * locks.M
 given(locks.check_upgraded)
 given(queues.put, "q" * locks.MAX_NAME, bytes(queues.MAX_VALUE))
 given(queues.take, "q" * locks.MAX_NAME, "s-1", SECOND, True)
-given(barriers.withdraw, "s-1")
 
 
 @case(lock_views.inspect)
@@ -407,6 +406,12 @@ def readers_after_a_writer(world):
     crowded_lock(world)
     world.call(closing.close, "s-writer")
     return ("lock",)
+
+
+@case(barriers.withdraw)
+def one_party(world):
+    world.call(barriers.arrive, "barrier", "s-1", SECOND, True, 2)
+    return ("s-1",)
 
 
 @case(barriers.arrive)

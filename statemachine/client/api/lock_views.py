@@ -1,0 +1,70 @@
+"""`cluster.locks`: see who holds and waits for locks, semaphores and elections, and revoke a holder."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+
+from statemachine.client.api.base import Api
+from statemachine.client.rpc.connection import retry
+from statemachine.client.sync import Blocking, blocking, blocking_iterator
+from statemachine.kernel.errors import Conflict
+from statemachine.model.kv import lock_views, locks
+from statemachine.model.kv.lock_views import LockInfo
+
+_RECHECK = 1.0
+"""Seconds between reads of a watched lock that may change with no change to its claims."""
+
+
+class AsyncLocks(Api):
+    """The locks, semaphores and elections that are in use."""
+
+    async def inspect(self, name: str) -> LockInfo:
+        """Describe a lock. One that is not in use has no holders and no waiters."""
+        return await self._caller.read(lock_views.inspect, name)
+
+    async def watch(self, name: str) -> AsyncGenerator[LockInfo, None]:
+        """Yield a lock's state now, and again whenever it differs. Changes in quick succession may be merged."""
+        yield (last := await self.inspect(name))
+        while True:
+            async with contextlib.aclosing(self._caller.follow(locks.claims_by_lock, name)) as changes:
+                async for _ in changes:
+                    if (info := await retry(lambda: self.inspect(name))) != last:
+                        yield (last := info)
+                    if not await self._has_claims(info):
+                        break
+            await asyncio.sleep(_RECHECK)
+
+    async def revoke(self, name: str, *, token: int | None = None) -> int:
+        """Stop the renewals of the holder with `token`, or of the only holder, and return its token.
+
+        The next waiter is granted the lock when that holder's TTL has run out, or when the holder has released it.
+        """
+        return await self._caller.call(locks.revoke, name, token)
+
+    async def list(self, prefix: str = "") -> list[LockInfo]:
+        """Describe the locks in use whose names begin with `prefix`, in the order of their names."""
+        found: list[LockInfo] = []
+        has_more = True
+        while has_more:
+            page, has_more = await self._caller.read(lock_views.page, prefix, found[-1].name if found else "")
+            found += page
+        return found
+
+    async def _has_claims(self, info: LockInfo) -> bool:
+        """Return whether every contender has a claim, and every later one will. Those from before an upgrade do not."""
+        if not all(each.since for each in (*info.holders, *info.waiters)):
+            return False
+        try:
+            await retry(lambda: self._caller.read_stale(locks.check_upgraded))
+        except Conflict:
+            return False
+        return True
+
+
+class Locks(Blocking[AsyncLocks]):
+    """The blocking form of `AsyncLocks`."""
+
+    inspect = blocking(AsyncLocks.inspect)
+    watch = blocking_iterator(AsyncLocks.watch)
+    revoke = blocking(AsyncLocks.revoke)
+    list = blocking(AsyncLocks.list)

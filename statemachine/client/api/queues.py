@@ -1,0 +1,99 @@
+"""The queues that `cluster.queue` returns, and the items that are taken from them."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+
+from statemachine.client.api.locks import deadline_after, granted
+from statemachine.client.api.sessions import AsyncHeld, AsyncLost, Held, Lost, SessionRenewer
+from statemachine.client.rpc.client import Caller
+from statemachine.client.sync import Blocking, blocking, entered
+from statemachine.kernel.errors import Invalid, LockLost
+from statemachine.kernel.public import public
+from statemachine.model.kv import locks, queues
+
+
+@public
+class AsyncQueueItem(AsyncHeld):
+    """An item that the async client has taken. Like a held lock, it has a `token` and a `lost` event."""
+
+    value: bytes
+    attempt: int
+    """The number of times that the item has been delivered, counting this one."""
+    _is_finished = False
+
+    def __repr__(self) -> str:
+        return f"<item of the queue {self.name!r}, token {self.token}>"
+
+
+@public
+class QueueItem(Held):
+    """An item that has been taken from a queue. Like a held lock, it has a `token` and a `lost` event."""
+
+    value: bytes
+    attempt: int
+    """The number of times that the item has been delivered, counting this one."""
+
+    def __repr__(self) -> str:
+        return f"<item of the queue {self.name!r}, token {self.token}>"
+
+
+@public
+class AsyncQueue:
+    """A work queue of the async client. Each item is delivered at least once, and to one taker at a time."""
+
+    def __init__(self, caller: Caller, renewer: SessionRenewer, name: str, ttl: float) -> None:
+        locks.check_name(name, "queue")
+        self._caller, self._renewer, self._ttl = caller, renewer, ttl
+        self.name = name
+
+    async def put(self, value: bytes) -> None:
+        """Add an item of at most 1 MiB to the end of the queue."""
+        if not isinstance(value, bytes):
+            raise Invalid(f"a queue's item must be bytes, not {type(value).__name__}")
+        await self._caller.call(queues.put, self.name, value)
+
+    @contextlib.asynccontextmanager
+    async def take(self, timeout: float | None = None) -> AsyncIterator[AsyncQueueItem]:
+        """Wait for the oldest item, hold it during the block, and then remove it.
+
+        The item returns to the queue if the block raises or this process dies. Raises `Timeout` after `timeout`
+        seconds, and 0 tries once. Leaving the block raises `LockLost` if the item has returned meanwhile.
+        """
+        caller, deadline = self._caller.without_request_id(), deadline_after(timeout)
+
+        async def enqueue(session: str, ttl: int, wait: bool) -> int | None:
+            return await caller.call(queues.take, self.name, session, ttl, wait)
+
+        subject = f"an item of the queue {self.name!r}"
+        while True:
+            async with granted(caller, self._renewer, subject, self._ttl, deadline, timeout, enqueue) as (state, token):
+                if (delivery := await caller.read(queues.taken, state.session)) is None or state.is_lost():
+                    continue
+                item = AsyncQueueItem(state, AsyncLost(state), self.name, token)
+                item.value, item.attempt = delivery
+                yield item
+                # The cluster decides, not the local clock: an item that has not gone back need not be done again.
+                await caller.call(queues.finish, state.session)
+                item._is_finished = True
+                return
+
+
+@public
+class Queue(Blocking[AsyncQueue]):
+    """A work queue. Each item is delivered at least once, and to one taker at a time."""
+
+    put = blocking(AsyncQueue.put)
+
+    @contextlib.contextmanager
+    def take(self, timeout: float | None = None) -> Iterator[QueueItem]:
+        """Wait for the oldest item, hold it during the block, and then remove it.
+
+        The item returns to the queue if the block raises or this process dies. Raises `Timeout` after `timeout`
+        seconds, and 0 tries once. Leaving the block raises `LockLost` if the item has returned meanwhile.
+        """
+        with entered(self._runner, self._inner.take(timeout)) as taken:
+            item = QueueItem(taken._state, Lost(taken._state), taken.name, taken.token)
+            item.value, item.attempt = taken.value, taken.attempt
+            yield item
+        if not taken._is_finished and taken._state.is_lost():
+            raise LockLost(f"the client was closed, so the item has gone back to the queue {taken.name!r}")
