@@ -18,6 +18,7 @@ from statemachine.client.api.sessions import (
     Held as Held,
     Session as Session,
 )
+from statemachine.client.api.watch import AsyncWatch as AsyncWatch, Watch as Watch
 from statemachine.client.blocking import Cluster as Cluster, connect as connect
 from statemachine.client.cluster import AsyncCluster as AsyncCluster, connect_async as connect_async
 from statemachine.kernel.app import App as App

@@ -13,6 +13,7 @@ from statemachine.client.api.kv import AsyncKv
 from statemachine.client.api.locks import ElectedHook, check_not_lost
 from statemachine.client.api.mirror import Mirror
 from statemachine.client.api.sessions import Held, Lost, Session, blocking_held
+from statemachine.client.api.watch import Watch
 from statemachine.client.cluster import DEFAULT_TTL, AsyncCluster, connect_async
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT
 from statemachine.client.sync import Blocking, blocking, blocking_iterator, entered
@@ -44,7 +45,10 @@ class Kv(Blocking[AsyncKv]):
     import_from = blocking(AsyncKv.import_from)
     transact = blocking(AsyncKv.transact)
     list = blocking(AsyncKv.list)
-    watch = blocking_iterator(AsyncKv.watch)
+
+    def watch(self, prefix: str = "", *, after_revision: int | None = None, previous: bool = False) -> Watch:
+        """Return an iterator of the entries under `prefix`, then of every change. See `AsyncKv.watch`."""
+        return Watch(self._runner, self._inner.watch(prefix, after_revision=after_revision, previous=previous))
 
     def mirror(self, prefix: str = "") -> Mirror:
         """Load the keys under `prefix`, and return a read-only mapping of them that stays up to date."""

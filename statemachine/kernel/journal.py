@@ -81,6 +81,13 @@ def undone_since(view: View, revision: int) -> list[TableChange]:
     return journal.changes[start : bisect_right(journal.changes, present, key=_revision)]
 
 
+def fell_behind(revision: int, floor: int) -> FellBehind:
+    return FellBehind(
+        f"revision {revision} is no longer kept. The oldest that can be read or watched is {floor}.\n"
+        "Read what is there now, or keep more with `raftctl config set history`."
+    )
+
+
 class Journal:
     """The latest writes to the journalled tables."""
 
@@ -93,10 +100,7 @@ class Journal:
     def require(self, revision: int) -> None:
         """Raise `FellBehind` unless every write after this revision is kept."""
         if revision < self.floor:
-            raise FellBehind(
-                f"revision {revision} is no longer kept. The oldest that can be read or watched is {self.floor}.\n"
-                "Read what is there now, or keep more with `raftctl config set history`."
-            )
+            raise fell_behind(revision, self.floor)
 
     def position_after(self, revision: int) -> int:
         """Return the index in `changes` of the first write after this revision. It holds until the next log entry."""

@@ -11,12 +11,14 @@ SNAPSHOT_MAGIC = b"raftctl snapshot"
 
 
 @public
-class Change(msgspec.Struct, frozen=True):
+class Change(msgspec.Struct, frozen=True, omit_defaults=True):
     """A key was set or, if `value` is None, deleted."""
 
     key: str
     value: bytes | None
     revision: int
+    previous: bytes | None = None
+    """The value that the change replaced or deleted, if there was one and the watch asked for it."""
 
 
 @public

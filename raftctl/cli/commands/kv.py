@@ -82,8 +82,9 @@ def remove(invocation: Invocation, key: str, if_revision: int | None, prefix: bo
 def watch(invocation: Invocation, prefix: str, after_revision: int | None) -> None:
     """Print what is under PREFIX, then every change, one to a line, until interrupted."""
     for change in invocation.cluster.kv.watch(prefix, after_revision=after_revision):
+        fields = {"key": change.key, "value": change.value, "revision": change.revision}
         print(
-            msgspec.json.encode(key_document(asdict(change))).decode() if invocation.wants_json else _line(change),
+            msgspec.json.encode(key_document(fields)).decode() if invocation.wants_json else _line(change),
             flush=True,
         )
 

@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 from statemachine.client.api.base import Api
 from statemachine.client.api.mirror import Mirror
 from statemachine.client.api.sessions import BaseHeld, BaseSession, grant_of, session_id
-from statemachine.client.rpc.connection import retry
+from statemachine.client.api.watch import AsyncWatch
 from statemachine.kernel import SECOND
-from statemachine.kernel.errors import Conflict, Denied, Error, FellBehind, Invalid, OutcomeUnknown, Unavailable
+from statemachine.kernel.errors import Conflict, Denied, Error, Invalid, OutcomeUnknown, Unavailable
 from statemachine.model.kv import keys, ranges, store as kv, transactions
 from statemachine.model.kv.keys import Range
 from statemachine.model.kv.store import Entry
@@ -21,9 +21,7 @@ from statemachine.model.kv.transactions import Compare, Delete, Put, Txn
 from statemachine.model.texts import quoted
 from statemachine.protocol.requests import store as store_requests
 from statemachine.protocol.rpc import ask
-from statemachine.protocol.types import Change
 
-_POLL_TIMEOUT = 2.0
 _SCAN_TRIES = 3
 
 
@@ -208,49 +206,24 @@ class AsyncKv(Api):
         past = None if revision is None else _revision(revision)
         return await self._caller.read(ranges.count, _span(prefix, None, end), past)
 
-    async def watch(self, prefix: str = "", *, after_revision: int | None = None) -> AsyncGenerator[Change, None]:
-        """Yield the entries under `prefix`, then every change, in revision order, through elections and outages.
+    def watch(self, prefix: str = "", *, after_revision: int | None = None, previous: bool = False) -> AsyncWatch:
+        """Return an iterator of the entries under `prefix`, then of every change, in revision order, through outages.
 
-        With `after_revision`, yield only the later changes. Raises `FellBehind` if some of them are no longer kept.
+        With `after_revision`, it has only the later changes. It raises `FellBehind` if some of them are no longer kept.
+        With `previous`, each change also has the value that it replaced.
         """
-        if after_revision is None:
-            entries, after_revision = await retry(partial(self._scan_prefix, prefix))
-            for entry in sorted(entries, key=lambda entry: entry.revision):
-                yield Change(entry.key, entry.value, entry.revision)
-            del entries
-        async for page in self._pages(prefix, after_revision):
-            for change in page.changes:
-                yield change
+
+        async def load() -> tuple[builtins.list[Entry], int]:
+            key_bytes(prefix)
+            return await self._scan_prefix(prefix) if after_revision is None else ([], _revision(after_revision))
+
+        return AsyncWatch(self._caller, prefix, bool(previous), load)
 
     async def mirror(self, prefix: str = "") -> Mirror:
         """Load the keys under `prefix`, and return a read-only mapping of them that stays up to date."""
-        mirror = Mirror(partial(self._keep_updated, prefix), self._caller)
+        mirror = Mirror(self._caller, prefix, partial(self._scan_prefix, prefix))
         await mirror._start()
         return mirror
-
-    async def _keep_updated(self, prefix: str, mirror: Mirror) -> None:
-        """Load a mirror, and keep it up to date. Only the first load can fail: later outages are waited out."""
-        entries, revision = await self._scan_prefix(prefix)
-        while True:
-            mirror._replace({entry.key: entry.value for entry in entries}, revision)
-            pending: dict[str, bytes | None] = {}
-            with contextlib.suppress(FellBehind):
-                async for page in self._pages(prefix, revision):
-                    pending.update((change.key, change.value) for change in page.changes)
-                    if not page.more:  # An earlier page may end in the middle of a transaction.
-                        mirror._update(pending, page.through)
-                        pending = {}
-            entries, revision = await retry(partial(self._scan_prefix, prefix))
-
-    async def _pages(self, prefix: str, after: int) -> AsyncGenerator[store_requests.Changes, None]:
-        key_bytes(prefix)
-        if not isinstance(after, int) or not 0 <= after < 2**63:
-            raise Invalid("`after_revision` takes a revision")
-        timeout = min(_POLL_TIMEOUT, self._caller.timeout / 2)
-        while True:
-            page = await retry(partial(self._caller.request, store_requests.NextChanges(prefix, after, timeout)))
-            after = page.through
-            yield page
 
     async def _scan_prefix(self, prefix: str) -> tuple[builtins.list[Entry], int]:
         return await self._scan(store_requests.ScanRange(keys.under(key_bytes(prefix))), prefix)

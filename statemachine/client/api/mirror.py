@@ -1,14 +1,18 @@
 """`Mirror`: a local copy of the keys under a prefix, which a background task keeps up to date."""
 
 import asyncio
+import contextlib
 import os
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable, ItemsView, Iterator, Mapping, ValuesView
 from functools import partial
 
+from statemachine.client.api.watch import Load
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
-from statemachine.kernel.errors import Error
+from statemachine.client.rpc.watches import POLL_TIMEOUT, Multiplexer, Subscription
+from statemachine.kernel.errors import Error, FellBehind
 from statemachine.kernel.public import public
 from statemachine.runtime.concurrency import stop
 from statemachine.runtime.threads import LoopRunner
@@ -21,10 +25,10 @@ class Mirror(Mapping[str, bytes]):
     Any thread may read it, and no read waits for the cluster. During an outage it keeps its last contents.
     """
 
-    def __init__(self, keep_updated: Callable[["Mirror"], Awaitable[None]], caller: Caller) -> None:
+    def __init__(self, caller: Caller, prefix: str, load: Load) -> None:
         self.revision = 0
         """The revision that the contents reflect."""
-        self._keep_updated, self._caller = keep_updated, caller
+        self._caller, self._prefix, self._load = caller, prefix, load
         self._values: dict[str, bytes] = {}
         self._runner: LoopRunner | None = None
         self._closed = False
@@ -62,7 +66,7 @@ class Mirror(Mapping[str, bytes]):
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
     async def _start(self) -> None:
-        self._follow(partial(self._keep_updated, self))
+        self._follow(self._keep_updated)
         try:
             await self._await_load(None)
         except asyncio.CancelledError:
@@ -72,7 +76,7 @@ class Mirror(Mapping[str, bytes]):
     async def _resume_after_fork(self) -> None:
         """Restart the updates in a forked child. During an outage, the parent's last contents are kept."""
         if self._process != os.getpid():  # Otherwise another thread has restarted it.
-            self._follow(partial(retry, partial(self._keep_updated, self)))
+            self._follow(partial(retry, self._keep_updated))
         await self._await_load(self._caller.timeout)
 
     def _follow(self, keep_updated: Callable[[], Awaitable[None]]) -> None:
@@ -85,6 +89,34 @@ class Mirror(Mapping[str, bytes]):
         await asyncio.wait([self._loaded, self._task], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         if self._task.done():
             self._task.result()
+
+    async def _keep_updated(self) -> None:
+        """Load the keys, and keep them up to date. Only the first load can fail: later outages are waited out."""
+        multiplexer, load = self._caller.shared(Multiplexer), self._load
+        while True:
+            async with multiplexer.loading:
+                entries, revision = await load()
+            self._replace({entry.key: entry.value for entry in entries}, revision)
+            del entries
+            subscription = Subscription(multiplexer, self._prefix, False, deque())
+            with contextlib.suppress(FellBehind), contextlib.closing(subscription):
+                subscription.start(revision)
+                await self._apply_changes(subscription)
+            load = partial(retry, self._load)
+
+    async def _apply_changes(self, subscription: Subscription) -> None:
+        pending: dict[str, bytes | None] = {}
+        while subscription.error is None:
+            pending.update((change.key, change.value) for change in subscription.changes)
+            subscription.changes.clear()
+            subscription.ask_for_more()
+            if not subscription.is_partial:
+                self._update(pending, subscription.position)
+                pending = {}
+            with contextlib.suppress(TimeoutError):  # The revision also advances while nothing changes.
+                async with asyncio.timeout(POLL_TIMEOUT):
+                    await subscription.updated.wait()
+        raise subscription.error
 
     def _replace(self, values: dict[str, bytes], revision: int) -> None:
         with self._guard:

@@ -7,7 +7,7 @@ import secrets
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from functools import partial
-from typing import Self
+from typing import Any, Self, cast
 
 import msgspec
 
@@ -33,6 +33,7 @@ class _LoopClient:
 
     def __init__(self, connection: Connection, nonce: Callable[[], str]) -> None:
         self.connection, self.reader, self.writer = connection, Reader(connection), Writer(connection, nonce)
+        self.shared: dict[Callable[[Any], object], object] = {}
 
 
 class Caller:
@@ -82,6 +83,16 @@ class Caller:
     def spawn(self, work: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":
         """Run `work` in a background task, which is cancelled when this loop's connection is closed."""
         return self._connection.spawn(work)
+
+    def shared(self, kind: Callable[["Caller"], T]) -> T:
+        """Return the one object of a class that all users of this loop's connection share, making it on first use."""
+        if kind not in (shared := self._loop_client.shared):
+            shared[kind] = kind(self)
+        return cast(T, shared[kind])
+
+    async def channel(self) -> Channel:
+        """Return the channel to the gateway, dialling once if there is none."""
+        return await self._connection.channel()
 
     async def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run a command at most once, and return its result. `OutcomeUnknown` carries the ID to retry it with."""

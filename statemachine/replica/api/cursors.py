@@ -7,9 +7,11 @@ from statemachine.kernel.errors import TooLarge, Unavailable
 from statemachine.replica.api.backup import BackupStream
 from statemachine.replica.watch.keys import KeyScan, RangeScan
 from statemachine.replica.watch.rows import RowWatch
+from statemachine.replica.watch.streams import WatchStream
+from transports.link import Link
 
-Cursor = RowWatch | KeyScan | RangeScan | BackupStream
-C = TypeVar("C", RowWatch, KeyScan, RangeScan, BackupStream)
+Cursor = RowWatch | WatchStream | KeyScan | RangeScan | BackupStream
+C = TypeVar("C", RowWatch, WatchStream, KeyScan, RangeScan, BackupStream)
 
 MAX_CURSORS = 1024
 
@@ -17,7 +19,8 @@ MAX_CURSORS = 1024
 class Cursors:
     """The open cursors of one connection, by number. Leaving its `with` block closes them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, link: Link) -> None:
+        self.link = link
         self._numbers = itertools.count()
         self._open: dict[int, Cursor] = {}
 

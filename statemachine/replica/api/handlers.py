@@ -25,13 +25,12 @@ from statemachine.kernel.views import freeze
 from statemachine.model.cluster import nodes, trust, users
 from statemachine.model.kv import locks
 from statemachine.model.names import check_name
-from statemachine.protocol.requests import cluster as r, store as store_requests
+from statemachine.protocol.requests import cluster as r, store as store_requests, watches
 from statemachine.protocol.requests.admission import ReadTrust
 from statemachine.replica.api import registry_tokens
 from statemachine.replica.api.backup import BackupStream
 from statemachine.replica.api.cursors import Cursors
 from statemachine.replica.api.leader_handlers import LeaderHandlers
-from statemachine.replica.api.pacing import Pacer
 from statemachine.replica.api.runner_reads import RunnerReads
 from statemachine.replica.api.status import StatusReporter
 from statemachine.replica.config import Host, MemberConfig
@@ -41,8 +40,10 @@ from statemachine.replica.consensus.peers import Peers
 from statemachine.replica.consensus.router import Router
 from statemachine.replica.dispatcher.probe import Prober
 from statemachine.replica.dispatcher.sessions import Dispatcher
-from statemachine.replica.watch.keys import KeyHistory, KeyScan, RangeScan
+from statemachine.replica.watch.keys import KeyScan, RangeScan
 from statemachine.replica.watch.rows import RowWatch, Watches
+from statemachine.replica.watch.streams import KeyWatches, WatchStream
+from statemachine.runtime.pacing import Pacer
 from transports.certificates import certificate_fingerprint
 from transports.channel import Channel
 
@@ -71,7 +72,7 @@ class Handlers:
     status_reporter: StatusReporter
 
     def __post_init__(self) -> None:
-        self._watches, self._history = Watches(self.store), KeyHistory(self.store)
+        self._watches, self._key_watches = Watches(self.store), KeyWatches(self.store)
         self._pacer, self._long_queries = Pacer(), asyncio.Semaphore(_LONG_QUERIES)
         self._runner_reads = RunnerReads()
 
@@ -108,7 +109,19 @@ class Handlers:
             case store_requests.AwaitGrant():
                 return await self._await_grant(request.session)
             case store_requests.NextChanges():
-                return await self._next_changes(request)
+                await self._reach_revision(request.after)
+                return await self._key_watches.next_changes(cursors.link, request)
+            case watches.NextEvents():
+                return await cursors.get(request.cursor, WatchStream).next_events(request.timeout)
+            case watches.OpenWatchStream():
+                return cursors.add(WatchStream(self._key_watches, cursors.link))
+            case watches.AddWatch():
+                await self._reach_revision(request.after)
+                cursors.get(request.cursor, WatchStream).add(request)
+                return None
+            case watches.AdjustWatches():
+                cursors.get(request.cursor, WatchStream).adjust(request)
+                return None
             case store_requests.Barrier():
                 return await self.router.barrier()
             case ReadTrust():
@@ -211,13 +224,11 @@ class Handlers:
             raise TooLarge(f"the result of {query.name} is over the limit of 6 MiB")
         return self._runner_reads.redact(query, answer) if runner else answer
 
-    async def _next_changes(self, request: store_requests.NextChanges) -> store_requests.Changes:
-        store = self.store
-        if request.after > store.state.counter:  # Another gateway may have been further along.
+    async def _reach_revision(self, revision: int) -> None:
+        if revision > self.store.state.counter:  # Another gateway may have been further along.
             await self.router.barrier()
-            if request.after > store.state.counter:
-                raise Invalid(f"this cluster has not reached revision {request.after}")
-        return await self._history.next_changes(request)
+            if revision > self.store.state.counter:
+                raise Invalid(f"this cluster has not reached revision {revision}")
 
     async def _read_trust(self, request: ReadTrust) -> list[trust.SignedTrust]:
         while request.await_step is not None:

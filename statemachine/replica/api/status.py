@@ -16,12 +16,12 @@ from statemachine.model.cluster.nodes import NodeState
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.types import HealthCheck, LocalNode, NodeInfo, Status
 from statemachine.raft.engine import Engine
-from statemachine.replica.api.pacing import Pacer
 from statemachine.replica.config import MemberConfig
 from statemachine.replica.consensus.consistency import ConsistencyChecker
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.router import Router
 from statemachine.replica.dispatcher.probe import Prober
+from statemachine.runtime.pacing import Pacer
 from statemachine.version import VERSION
 
 LocalCheck = Callable[[], HealthCheck | Awaitable[HealthCheck]]

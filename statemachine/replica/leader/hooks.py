@@ -23,7 +23,6 @@ from statemachine.kernel.views import FrozenView
 from statemachine.model import builtin
 from statemachine.model.cluster import nodes
 from statemachine.raft.engine import Engine
-from statemachine.replica.api.pacing import Pacer
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.proposer import Proposer, TermProposer
 from statemachine.replica.leader import event_log, schedules
@@ -31,6 +30,7 @@ from statemachine.replica.leader.shared_view import SharedView
 from statemachine.runtime import hook_runner
 from statemachine.runtime.concurrency import running
 from statemachine.runtime.logs import logger
+from statemachine.runtime.pacing import Pacer
 from statemachine.runtime.threads import Portal
 
 _TICK = 0.95

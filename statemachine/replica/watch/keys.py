@@ -1,55 +1,12 @@
-"""Serves watches and scans of the key-value store.
-
-A client first scans the keys as they are at one revision, and then repeatedly asks for the changes after the last
-revision that it has seen. The changes come from the journal, which all watchers share, so a slow watcher costs a
-replica nothing. A watcher that asks for changes that have been dropped gets `FellBehind`, and never a gap.
-"""
+"""Serves scans of the key-value store. A watch begins with one, and then follows the changes after its revision."""
 
 from collections.abc import Iterator
 
 from statemachine.kernel import Steps, journal
 from statemachine.kernel.views import FrozenView
 from statemachine.model.kv import ranges, store as kv
-from statemachine.protocol.requests.store import Changes, Entries, KeyValues, NextChanges, Scan, ScanRange
-from statemachine.protocol.types import Change
+from statemachine.protocol.requests.store import Entries, KeyValues, Scan, ScanRange
 from statemachine.replica.consensus.fsm import Store
-
-_OVERHEAD = 200
-_PAGE_BYTES = 2**20
-_MAX_TIMEOUT = 10.0
-
-
-class KeyHistory:
-    """Reads the changes to keys from the journal."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    async def next_changes(self, request: NextChanges) -> Changes:
-        """Return the next page of changes under a prefix. If there are none, wait up to the request's timeout."""
-        page = self._page(request.prefix, request.after)
-
-        def has_updates() -> bool:
-            nonlocal page
-            floor = self._store.state.journal.floor
-            if page.through >= floor and not page.changes:
-                page = self._page(request.prefix, page.through)
-            return bool(page.changes) or page.through < floor
-
-        await self._store.feed.applied.until(has_updates, min(request.timeout, _MAX_TIMEOUT))
-        return page
-
-    def _page(self, prefix: str, after: int) -> Changes:
-        kept = self._store.state.journal
-        found: list[Change] = []
-        size = 0
-        for change in kept.changes[kept.position_after(after) :]:
-            if change.table is kv.entries and change.key.startswith(prefix):
-                if size >= _PAGE_BYTES:
-                    return Changes(found, found[-1].revision, more=True)
-                found.append(Change(change.key, change.new and change.new.value, change.revision))
-                size += len(change.key) + len(found[-1].value or b"") + _OVERHEAD
-        return Changes(found, max(after, self._store.state.counter), more=False)
 
 
 class RangeScan:

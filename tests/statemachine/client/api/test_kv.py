@@ -131,12 +131,13 @@ def test_a_watcher_that_stops_reading_costs_nothing_and_is_told(cluster, store, 
     watch = store.watch()
     cluster.complete(anext(watch))
 
-    for number in range(50):
-        cluster.complete(store.put("k", str(number)))
+    for number in range(12):
+        cluster.complete(store.put("k", bytes([number]) * kv.MAX_VALUE))
 
     assert len(cluster.leader().member.store.state.journal.changes) <= 3
     with pytest.raises(sm.FellBehind):
-        cluster.complete(anext(watch))
+        for number in range(3):
+            assert cluster.complete(anext(watch)).value[0] == number
 
 
 def test_a_quiet_watch_does_not_fall_behind_busy_keys(cluster, store, short_history):

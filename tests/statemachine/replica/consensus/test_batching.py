@@ -10,10 +10,11 @@ from statemachine.model.cluster import nodes, users
 from statemachine.model.jobs import secrets
 from statemachine.model.kv import store as kv
 from statemachine.protocol.requests import store as store_requests
-from statemachine.replica.api import authorization, pacing
+from statemachine.replica.api import authorization
 from statemachine.replica.api.handlers import Handlers
-from statemachine.replica.api.pacing import Pacer
 from statemachine.replica.consensus.proposer import TermProposer
+from statemachine.runtime import pacing
+from statemachine.runtime.pacing import Pacer
 from tests.statemachine.simulated import followers, isolate
 from transports.link import Identity
 
