@@ -64,10 +64,11 @@ class Node:
     def connect(self, **options):
         return sm.connect(self.data_dir, **options)
 
-    def as_user(self, role, name=None):
+    def as_user(self, role, name=None, options=()):
         """Add a user, and return this node as one on which commands run with that user's credentials."""
         name = name or f"{role}-{secrets.token_hex(4)}"
-        self.run("user", "add", name, "--role", role, "--output", path := self.data_dir.parent / f"{name}.json")
+        path = self.data_dir.parent / f"{name}.json"
+        self.run("user", "add", name, "--role", role, "--output", path, *options)
         remote = copy.copy(self)
         remote.command = lambda *args: [str(word) for word in (*self.prefix, RAFTCTL, "--credentials", path, *args)]
         remote.connect = lambda **options: sm.connect(credentials=path, **options)

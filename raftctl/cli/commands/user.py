@@ -1,5 +1,6 @@
 """`user`: the users who may connect to the cluster remotely."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,28 @@ def user() -> None:
 @click.argument("name")
 @click.option("--role", type=click.Choice([str(role) for role in Role], case_sensitive=False), required=True)
 @click.option("--output", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The file to write.")
-def add(invocation: Invocation, name: str, role: Any, output: Path) -> None:
+@click.option(
+    "--prefix", "prefixes", multiple=True, help="Limit the user to keys and names with this prefix. Repeatable."
+)
+@click.option("--read-prefix", "read_prefixes", multiple=True, help="The same, for reading only. Repeatable.")
+def add(
+    invocation: Invocation,
+    name: str,
+    role: Any,
+    output: Path,
+    prefixes: tuple[str, ...],
+    read_prefixes: tuple[str, ...],
+) -> None:
     """Add a user, and write its credentials, for --credentials.
 
     A reader reads. A writer also writes keys, takes locks and calls an app's commands. An operator also runs jobs,
     which is running code as the daemon's user. An admin also manages nodes and users.
+
+    A reader or a writer with prefixes can use only the keys, locks and queues under those, and nothing else.
     """
-    added = invocation.cluster.users.add(name, role=role, output=output)
+    added = invocation.cluster.users.add(
+        name, role=role, output=output, prefixes=prefixes or None, read_prefixes=read_prefixes or None
+    )
     invocation.show_message(added, f"Wrote the credentials of {name} to {output}. Keep them secret.")
 
 
@@ -33,7 +49,12 @@ def add(invocation: Invocation, name: str, role: Any, output: Path) -> None:
 def list_users(invocation: Invocation) -> None:
     """List the users."""
     found = invocation.cluster.users.list()
-    invocation.show_table(found, ("NAME", "ROLE", "KEY"), [(u.name, u.role, u.key[:16]) for u in found])
+    rows = [(u.name, u.role, u.key[:16], _listed(u.prefixes), _listed(u.read_prefixes)) for u in found]
+    invocation.show_table(found, ("NAME", "ROLE", "KEY", "PREFIXES", "READ-PREFIXES"), rows)
+
+
+def _listed(prefixes: tuple[str, ...]) -> str | None:
+    return " ".join(map(shlex.quote, prefixes)) or None
 
 
 @user.command("rm")

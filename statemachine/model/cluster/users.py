@@ -1,19 +1,24 @@
-"""Users: the remote clients that may use the cluster, each with one public key and one role."""
+"""Users: the remote clients that may use the cluster, each with one public key and one role.
+
+A reader or a writer may also have prefixes, to which `replica/api/prefixes.py` confines it.
+"""
 
 import enum
 
 import msgspec
 
 from statemachine.kernel import App, Record, Steps, Transaction, View
-from statemachine.kernel.errors import Conflict, NotFound
+from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
 from statemachine.kernel.public import public
 from statemachine.kernel.steps import collect
-from statemachine.model.cluster import trust
+from statemachine.model.cluster import trust, upgrades
+from statemachine.model.kv.keys import MAX_KEY
 from statemachine.model.names import check_name
 from statemachine.model.texts import quoted
 
 app = App("raftctl.users")
 
+MAX_PREFIXES = 64
 USER = "user"
 """The marker in a certificate which says that its holder is a user, and not a node.
 
@@ -45,20 +50,65 @@ class User(Record):
     """The fingerprint of the user's public key."""
 
 
+class Prefixes(Record):
+    """The beginnings of the keys and names to which a user is limited. The role still decides whether it may write."""
+
+    writable: tuple[str, ...] = ()
+    read_only: tuple[str, ...] = ()
+
+    @property
+    def readable(self) -> tuple[str, ...]:
+        return self.writable + self.read_only
+
+
 @public
 class UserInfo(msgspec.Struct, frozen=True):
-    """A user's name and role, and the fingerprint of the user's public key."""
+    """A user's name, role and prefixes, and the fingerprint of the user's public key."""
 
     name: str
     role: str
     key: str
+    prefixes: tuple[str, ...] = ()
+    read_prefixes: tuple[str, ...] = ()
 
 
 users = app.table("users", User)
+prefixes = app.table("prefixes", Prefixes)
+"""The prefixes of the users who have any, by name."""
 
 
-def describe(user: User) -> UserInfo:
-    return UserInfo(user.name, str(user.role), user.key)
+def describe(user: User, limits: Prefixes | None) -> UserInfo:
+    limits = limits or Prefixes()
+    return UserInfo(user.name, str(user.role), user.key, limits.writable, limits.read_only)
+
+
+def limited_caller(tx: Transaction) -> str | None:
+    """Return the fingerprint of the user who called a command if that user has prefixes, and otherwise None.
+
+    A user who has been removed since the call was authorized may have had prefixes, and gets a text that owns nothing.
+    """
+    if tx.caller is None or not tx.caller.startswith("user:"):
+        return None
+    if (user := tx.get(users, name := tx.caller.removeprefix("user:"))) is None:
+        return tx.caller
+    return user.key if tx.get(prefixes, name) else None
+
+
+def check_prefixes(role: Role, limits: Prefixes) -> None:
+    """Raise `Invalid` or `TooLarge` unless a user with this role can have these prefixes."""
+    if role.covers(Role.OPERATOR):
+        raise Invalid(f"only readers and writers can have prefixes, because an {role} runs code on the nodes")
+    if not limits.readable:
+        raise Invalid("give at least one prefix, or leave out the prefixes for a user who may use every key")
+    if len(limits.readable) > MAX_PREFIXES:
+        raise TooLarge(f"a user may have {MAX_PREFIXES} prefixes")
+    for prefix in limits.readable:
+        if not isinstance(prefix, str) or prefix.encode(errors="replace").decode() != prefix:
+            raise Invalid("a user's prefix must be valid text")
+        if not prefix:
+            raise Invalid("a user's prefix cannot be empty, as it would match every key")
+        if len(prefix.encode()) > MAX_KEY:
+            raise TooLarge("a prefix is over the limit of 4 KiB")
 
 
 @app.command(name="add", role="admin", quota=False)
@@ -70,15 +120,25 @@ def add(tx: Transaction, user: User) -> None:
     tx.put(users, user.name, user)
 
 
+@app.command(name="add_with_prefixes", role="admin", quota=False)
+def add_with_prefixes(tx: Transaction, user: User, limits: Prefixes) -> None:
+    """Add a user who is limited to some prefixes. A manager of release 0.1 would not enforce them."""
+    upgrades.require(tx, "a user with prefixes")
+    check_prefixes(user.role, limits)
+    add(tx, user)
+    tx.put(prefixes, user.name, limits)
+
+
 @app.command(name="remove", role="admin")
 def remove(tx: Transaction, name: str) -> None:
     """Delete a user, whose credentials then stop working."""
     if tx.delete(users, name) is None:
         raise NotFound(f"there is no user called {quoted(name)}")
     tx.delete(trust.user_progress, name)
+    tx.delete(prefixes, name)
 
 
 @app.long_query(name="everyone", role="admin")
 def everyone(view: View) -> Steps[list[UserInfo]]:
     """Return all users, in order of name."""
-    return (yield from collect(map(describe, view.values(users))))
+    return (yield from collect(describe(user, view.get(prefixes, name)) for name, user in view.items(users)))

@@ -11,6 +11,7 @@ from itertools import chain, islice
 from msgspec.structs import replace
 
 from statemachine.kernel import App, Transaction, View, costs
+from statemachine.model.cluster import users
 from statemachine.model.kv import barriers, leases, locks, queues, store as kv
 from statemachine.model.kv.sessions import check_client_session_id, sessions
 
@@ -62,5 +63,5 @@ def close(tx: Transaction, session: str) -> None:
 @app.command(name="revoke", role="writer", quota=False)
 def revoke(tx: Transaction, lease_id: int) -> None:
     """End a lease now."""
-    leases.require(tx, lease_id)
+    leases.require(tx, lease_id, users.limited_caller(tx))
     end_lease(tx, lease_id)

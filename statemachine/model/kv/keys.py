@@ -5,6 +5,8 @@ byte that is not UTF-8 is a lone surrogate. The store holds a UTF-8 key as text 
 since no encoding of all keys as text could keep both the order and the rows that release 0.1 stored.
 """
 
+from collections.abc import Iterable
+
 from statemachine.kernel import Record
 from statemachine.kernel.errors import Invalid, TooLarge
 
@@ -25,10 +27,54 @@ class Range(Record):
         return self.start <= key and (not self.end or key < self.end)
 
 
+class NarrowedRange(Range):
+    """The keys of a range that also begin with one of some prefixes."""
+
+    prefixes: tuple[bytes, ...] = ()
+
+    def __contains__(self, key: bytes) -> bool:
+        return key.startswith(self.prefixes) and super().__contains__(key)
+
+
+def narrowed(span: Range, prefixes: Iterable[str] | None) -> Range:
+    """Return the keys of a range that are under some prefixes. None means all of it."""
+    return span if prefixes is None else NarrowedRange(span.start, span.end, tuple(map(str.encode, prefixes)))
+
+
 def under(prefix: bytes) -> Range:
     """Return the range of the keys that begin with `prefix`."""
     stem = prefix.rstrip(b"\xff")
     return Range(prefix, stem[:-1] + bytes([stem[-1] + 1]) if stem else b"")
+
+
+def is_under(span: Range, prefixes: tuple[bytes, ...]) -> bool:
+    """Return whether a range begins under one of some prefixes, and does not reach past that one."""
+    if span.end is None:
+        return span.start.startswith(prefixes)
+    limits = (under(prefix).end for prefix in prefixes if span.start.startswith(prefix))
+    return any(not limit or b"" < span.end <= limit for limit in limits)
+
+
+def parts_under(span: Range, prefixes: Iterable[str] | None) -> list[Range]:
+    """Return the parts of a range that are under some prefixes, in order and without overlap. None means all of it."""
+    if prefixes is None:
+        return [span]
+    if span.end is None:
+        return [span] if span.start.startswith(tuple(prefix.encode() for prefix in prefixes)) else []
+    parts, covered_to = [], span.start
+    for prefix in sorted(prefixes):
+        whole = under(prefix.encode())
+        if not whole.end:
+            return [span]
+        start, end = max(whole.start, covered_to), min(whole.end, span.end or whole.end)
+        if start < end:
+            parts.append(Range(start, covered_to := end))
+    return parts
+
+
+def prefixes_under(prefix: str, prefixes: Iterable[str] | None) -> tuple[str, ...]:
+    """Return the prefixes of the keys that are under both `prefix` and one of `prefixes`, as `parts_under` does."""
+    return tuple(part.start.decode() for part in parts_under(under(prefix.encode()), prefixes))
 
 
 def check(key: bytes) -> None:

@@ -2,6 +2,8 @@
 
 A key that is bound to a lease is deleted when the lease expires or is revoked (`closing.py`). A key with a TTL has a
 lease of its own, which is deleted as soon as the key leaves it. Unlike sessions, leases survive a restore.
+
+A user who has prefixes can use only the leases that it was granted. To that user, any other lease does not exist.
 """
 
 from itertools import islice
@@ -10,6 +12,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel import SECOND, App, Record, Transaction, View, costs, journal
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
+from statemachine.model.cluster import users
 
 app = App("raftctl.key_leases")
 
@@ -31,10 +34,13 @@ class KeyLease(Record):
     """Whether the lease was made for one key's TTL, and so goes when it has no key left."""
     is_ending: bool = False
     """Whether the lease has ended, and has had too many keys to delete in one command."""
+    owner: str | None = None
+    """The fingerprint of the user who was granted the lease, if that user has prefixes."""
 
 
 leases = app.table("leases", KeyLease, key=int)
 by_deadline = leases.index("deadline", lambda lease: lease.deadline)
+by_owner = leases.index("owner", lambda lease: lease.owner)
 
 
 def holder_of(lease_id: int) -> str:
@@ -53,8 +59,14 @@ def require_upgrade(view: View) -> None:
         raise Conflict("this needs the cluster's upgrade to raftctl 0.2, which is under way.\nTry again.")
 
 
-def require(view: View, lease_id: int) -> KeyLease:
-    if (lease := view.get(leases, lease_id)) is None or lease.is_ending:
+def _live(view: View, lease_id: int, owner: str | None) -> KeyLease | None:
+    lease = view.get(leases, lease_id)
+    return lease if lease and not lease.is_ending and owner in (None, lease.owner) else None
+
+
+def require(view: View, lease_id: int, owner: str | None = None) -> KeyLease:
+    """Return a lease that has not ended. With `owner`, it must be that user's."""
+    if (lease := _live(view, lease_id, owner)) is None:
         raise NotFound("the lease does not exist, or has expired", code="lease_not_found")
     return lease
 
@@ -68,7 +80,7 @@ def grant(tx: Transaction, ttl: int, lease_id: int) -> int:
         raise Invalid("a lease takes a TTL of up to 9 billion seconds, and an ID of 64 bits")
     if tx.get(leases, lease_id):
         raise Conflict("a lease with that ID exists already", code="lease_exists")
-    return _create(tx, KeyLease(ttl, tx.clock + ttl), lease_id)
+    return _create(tx, KeyLease(ttl, tx.clock + ttl, owner=users.limited_caller(tx)), lease_id)
 
 
 def grant_for_key(tx: Transaction, ttl: int) -> int:
@@ -91,11 +103,11 @@ def renew(tx: Transaction, lease_ids: tuple[int, ...]) -> tuple[int, ...]:
     """Extend each of these leases by its TTL from now. Return each one's TTL, or 0 for one that has ended."""
     if len(lease_ids) > RENEWALS_AT_ONCE:
         raise TooLarge(f"at most {RENEWALS_AT_ONCE:,} leases can be renewed together")
-    ttls = []
+    ttls, owner = [], users.limited_caller(tx)
     for lease_id in lease_ids:
-        if (lease := tx.get(leases, lease_id)) and not lease.is_ending:
+        if lease := _live(tx, lease_id, owner):
             tx.put(leases, lease_id, replace(lease, deadline=tx.clock + lease.ttl))
-        ttls.append(lease.ttl if lease and not lease.is_ending else 0)
+        ttls.append(lease.ttl if lease else 0)
     return tuple(ttls)
 
 
@@ -110,13 +122,14 @@ def count_keys(tx: Transaction, lease_id: int, more: int) -> None:
 
 
 @app.query(name="time_left", role="reader")
-def time_left(view: View, lease_id: int) -> tuple[int, int]:
+def time_left(view: View, lease_id: int, owner: str | None = None) -> tuple[int, int]:
     """Return the time until a lease expires, and its TTL."""
-    lease = require(view, lease_id)
+    lease = require(view, lease_id, owner)
     return max(0, lease.deadline - view.clock), lease.ttl
 
 
 @app.query(name="page", role="reader")
-def page(view: View, start: int) -> list[int]:
-    """Return the IDs of the next leases in order, beginning at `start`."""
-    return list(islice((lease_id for lease_id, lease in view.items(leases, start) if not lease.is_ending), PAGE))
+def page(view: View, start: int, owner: str | None = None) -> list[int]:
+    """Return the IDs of the next leases in order, beginning at `start`. With `owner`, only that user's."""
+    found = view.items(leases, start) if owner is None else view.find(by_owner, owner, start=(start,))
+    return list(islice((lease_id for lease_id, lease in found if not lease.is_ending), PAGE))

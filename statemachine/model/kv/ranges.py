@@ -5,8 +5,9 @@ costs one pass over those writes, and keeping the past costs a write no index.
 """
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import chain, takewhile
 from operator import itemgetter
 from typing import Any
 
@@ -78,6 +79,24 @@ def rows(view: View, span: Range, past: Past | None = None, *, reverse: bool = F
     return heapq.merge(*sources, key=itemgetter(0), reverse=reverse)
 
 
+def select(
+    view: View, span: Range, revision: int | None, within: tuple[str, ...] | None, *, reverse: bool = False
+) -> Steps[Iterator[Row]]:
+    """Return the rows of a range as they were at a revision. With `within`, only those under these prefixes."""
+    parts = keys.parts_under(span, within)
+    past = yield from past_of(view, span, revision)
+    pasts: list[Past] = [past]
+    if within is not None:
+        pasts, starts = [{} for _ in parts], [part.start for part in parts]
+        for number, (key, old) in enumerate(past.items()):
+            if (position := bisect_right(starts, key) - 1) >= 0 and key in parts[position]:
+                pasts[position][key] = old
+            if number % _ROWS_IN_A_STEP == 0:
+                yield
+    found = [rows(view, part, undone, reverse=reverse) for part, undone in zip(parts, pasts, strict=True)]
+    return chain.from_iterable(found[::-1] if reverse else found)
+
+
 def _walk(view: View, table: Table[Any, StoredValue], span: Range, reverse: bool) -> Iterator[Row]:
     bound = span.end if reverse else span.start
     first = (keys.first_text_from(bound) if table is kv.entries else bound) if bound else None
@@ -113,10 +132,10 @@ def get_past(view: View, key: bytes, revision: int) -> Steps[KeyValue | None]:
 
 
 @app.long_query(name="count", role="reader")
-def count(view: View, span: Range, revision: int | None) -> Steps[int]:
-    """Return the number of keys in a range, now or at a revision."""
+def count(view: View, span: Range, revision: int | None, within: tuple[str, ...] | None = None) -> Steps[int]:
+    """Return the number of keys in a range, now or at a revision. With `within`, only those under these prefixes."""
     total = 0
-    for _ in rows(view, span, (yield from past_of(view, span, revision))):
+    for _ in (yield from select(view, span, revision, within)):
         if (total := total + 1) % _ROWS_IN_A_STEP == 0:
             yield
     return total

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel import SECOND, App, Record, Transaction, costs, journal
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
+from statemachine.model.cluster import users
 
 app = App("raftctl.sessions")
 
@@ -27,6 +28,8 @@ class SessionRecord(Record):
     """Whether the session has ended, and has had too many keys to delete in one command."""
     is_revoked: bool = False
     """Whether its renewals are refused, so that it ends at its present deadline."""
+    owner: str | None = None
+    """The fingerprint of the user who began the session, if that user has prefixes."""
 
 
 sessions = app.table("sessions", SessionRecord)
@@ -67,10 +70,9 @@ def begin(tx: Transaction, session: str, ttl: int) -> None:
     check_client_session_id(session)
     if tx.get(sessions, session):
         raise Conflict("the session exists already")
-    if journal.is_saved(tx) and MAX_TTL < ttl <= MAX_PLAIN_TTL:
-        tx.put(sessions, session, SessionRecord(ttl, tx.clock + ttl))
-    else:
-        start(tx, session, ttl)
+    if not (journal.is_saved(tx) and MAX_TTL < ttl <= MAX_PLAIN_TTL):
+        check_ttl(ttl)
+    tx.put(sessions, session, SessionRecord(ttl, tx.clock + ttl, owner=users.limited_caller(tx)))
 
 
 @costs.estimate(20)

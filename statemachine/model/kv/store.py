@@ -96,6 +96,11 @@ def check_value(value: bytes) -> None:
         raise TooLarge("the value is over the limit of 1 MiB")
 
 
+def check_transaction_size(parts: int) -> None:
+    if parts > MAX_TRANSACTION:
+        raise TooLarge(f"a transaction may have {MAX_TRANSACTION} writes and conditions")
+
+
 def lookup(view: View, key: StoredKey) -> StoredValue | None:
     return view.get(entries, key) if isinstance(key, str) else view.get(binary_entries, key)
 
@@ -172,8 +177,7 @@ def transact(
 
     A write whose value is None deletes its key.
     """
-    if len(writes) + len(if_revisions) > MAX_TRANSACTION:
-        raise TooLarge(f"a transaction may have {MAX_TRANSACTION} writes and conditions")
+    check_transaction_size(len(writes) + len(if_revisions))
     locks.check_held(tx, if_held)
     for key, expected in if_revisions:
         _check_revision(tx, key, expected)

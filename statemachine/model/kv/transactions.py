@@ -16,6 +16,7 @@ import msgspec
 from statemachine.kernel import App, Record, Transaction, costs, journal
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
 from statemachine.kernel.transaction import first_revision
+from statemachine.model.cluster import users
 from statemachine.model.kv import keys, leases, locks, ranges, sessions, store as kv
 from statemachine.model.kv.keys import Range
 from statemachine.model.kv.ranges import KeyValue, Row
@@ -118,8 +119,7 @@ def _cost(txn: Txn) -> int:
 def run(tx: Transaction, txn: Txn, if_held: locks.Grant | None) -> Result:
     """Carry out a transaction, and return the result of each of its operations."""
     leases.require_upgrade(tx)
-    if next(islice(operations_in(txn), kv.MAX_TRANSACTION, None), None):
-        raise TooLarge(f"a transaction may have {kv.MAX_TRANSACTION} writes and conditions")
+    kv.check_transaction_size(len(list(islice(operations_in(txn), kv.MAX_TRANSACTION + 1))))
     locks.check_held(tx, if_held)
     runner = _Runner(tx)
     result = runner.run(txn, iter(list(runner.decide(txn))))
@@ -178,6 +178,8 @@ class _Runner:
         holder = old.session if old and put.keep_lease else put.session
         if put.session is not None:
             sessions.check_client_session_id(put.session)
+        if put.lease:
+            leases.require(self._tx, put.lease, users.limited_caller(self._tx))
         if put.lease or put.ttl is not None:
             holder = leases.holder_of(put.lease if put.ttl is None else leases.grant_for_key(self._tx, put.ttl))
         revision = kv.write(self._tx, key, old.value if old and put.keep_value else put.value, holder)

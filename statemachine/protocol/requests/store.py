@@ -84,6 +84,8 @@ class Scan(Request[int], tag="Scan"):
     required_role = "reader"
     prefix: str
     start: str
+    within: tuple[str, ...] | None = None
+    """The prefixes outside of which no key is shown. The gateway fills this in for a user who has prefixes."""
 
 
 class Entries(msgspec.Struct):
@@ -111,6 +113,8 @@ class ScanRange(Request[int], tag="ScanRange"):
     limit: Annotated[int, msgspec.Meta(gt=0)] | None = None
     reverse: bool = False
     keys_only: bool = False
+    within: tuple[str, ...] | None = None
+    """The prefixes outside of which no key is shown. The gateway fills this in for a user who has prefixes."""
 
 
 class KeyValues(msgspec.Struct):
@@ -145,6 +149,8 @@ class NextChanges(Request[Changes], tag="NextChanges"):
     prefix: str
     after: int
     timeout: float = msgspec.field(name="patience")
+    within: tuple[str, ...] | None = None
+    """The prefixes outside of which no key is shown. The gateway fills this in for a user who has prefixes."""
 
 
 class Backup(Request[int], tag="Backup"):

@@ -35,6 +35,8 @@ class AddWatch(Request[None], tag="AddWatch"):
     previous: bool = False
     """Whether each event also carries what its write replaced."""
     paused: bool = False
+    within: tuple[str, ...] | None = None
+    """The prefixes outside of which no key is shown. The gateway fills this in for a user who has prefixes."""
 
 
 class AdjustWatches(Request[None], tag="AdjustWatches"):

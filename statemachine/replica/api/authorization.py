@@ -2,6 +2,7 @@
 
 Each request, command, query and watchable table declares the role that it requires, where it is defined. Whatever
 declares none is only for the owner of a manager's data directory, whose local connections are not checked at all.
+A user who has prefixes is further limited by `prefixes.py`.
 """
 
 from collections.abc import Mapping
@@ -17,8 +18,11 @@ from statemachine.model.cluster import nodes, users
 from statemachine.model.cluster.users import Role
 from statemachine.model.disks import migration
 from statemachine.protocol.requests import cluster as r, store as store_requests
+from statemachine.replica.api import prefixes
 from statemachine.replica.consensus.peers import REMOVED
 from transports.link import Identity
+
+_COVERED = {role: {str(other) for other in Role if role.covers(other)} for role in Role}
 
 
 def role_of(view: View, peer: Identity) -> Role | None:
@@ -49,11 +53,18 @@ def require_role(view: View, peer: Identity) -> Role:
     raise Denied(f"the cluster has no {peer.role} with this certificate", code="unknown_certificate")
 
 
-def check(app: CombinedApp, view: View, peer: Identity, request: r.AnyRequest) -> None:
-    """Raise `Denied` unless the peer has every role that the request requires."""
+def check(app: CombinedApp, view: View, peer: Identity, request: r.AnyRequest) -> r.AnyRequest:
+    """Raise `Denied` unless the peer may make a request. Return the request to answer, which prefixes may narrow."""
+    _check_roles(app, view, peer, request)
+    if peer.role == users.USER and (limits := view.get(users.prefixes, peer.name)):
+        return prefixes.confine(prefixes.Scope(view, peer, limits), request)
+    return request
+
+
+def _check_roles(app: CombinedApp, view: View, peer: Identity, request: r.AnyRequest) -> None:
     role, is_runner = require_role(view, peer), peer.role == nodes.RUNNER
     for needed in _required_roles(app, view, peer, request):
-        if is_runner if needed == "runner" else needed and role.covers(Role(needed)):
+        if is_runner if needed == "runner" else needed in _COVERED[role]:
             continue
         if is_runner:
             raise Denied("this node is a runner, which may only read.\nRun that on a manager, or with --credentials.")

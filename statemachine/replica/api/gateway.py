@@ -141,7 +141,7 @@ class Gateway:
 
         async def check_and_answer(peer: Identity, request: r.AnyRequest) -> object:
             await self._require_known(peer)
-            authorization.check(self.store.app, self.store.view, peer, request)
+            request = authorization.check(self.store.app, self.store.view, peer, request)
             if isinstance(request, store_requests.Submit):
                 return await answer(request)
             if isinstance(request, r.ForLeader | r.ForRunner):

@@ -72,6 +72,8 @@ class KeyHistory:
             writes = self._block(block)
             end = span.start + b"\0" if span.end is None else span.end
             within = writes[bisect_left(writes, (span.start,)) : bisect_left(writes, (end,)) if end else None]
+            if isinstance(span, keys.NarrowedRange):
+                within = [write for write in within if write[0] in span]
             found += sorted(revision for _, revision in within if revision > after)
             after = last
             if len(found) >= _EVENTS_IN_A_STEP:

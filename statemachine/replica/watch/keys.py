@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from statemachine.kernel import Steps, journal
 from statemachine.kernel.views import FrozenView
-from statemachine.model.kv import ranges, store as kv
+from statemachine.model.kv import keys, ranges, store as kv
 from statemachine.protocol.requests.store import Entries, KeyValues, Scan, ScanRange
 from statemachine.replica.consensus.fsm import Store
 
@@ -18,9 +18,10 @@ class RangeScan:
 
     def prepare(self) -> Steps[None]:
         """Find the writes to undo. Call this at once, before the journal can drop any of them."""
-        span = self._request.span
-        past = yield from ranges.past_of(self._view, span, self._request.revision)
-        self._rows = ranges.rows(self._view, span, past, reverse=self._request.reverse)
+        asked = self._request
+        self._rows = yield from ranges.select(
+            self._view, asked.span, asked.revision, asked.within, reverse=asked.reverse
+        )
 
     def close(self) -> None:
         self._view.close()
@@ -36,14 +37,17 @@ class KeyScan:
 
     def __init__(self, store: Store, request: Scan) -> None:
         self._view, self._revision = FrozenView(store.state), store.state.counter
-        self._prefix = request.prefix
-        self._start: str | None = request.start
+        self._prefixes, self._start = list(keys.prefixes_under(request.prefix, request.within)), request.start
 
     def close(self) -> None:
         self._view.close()
 
     def next_entries(self) -> Entries:
         entries: list[kv.Entry] = []
-        if self._start is not None:
-            entries, self._start = kv.page(self._view, self._prefix, self._start)
-        return Entries(entries, self._revision, more=self._start is not None)
+        while self._prefixes and not entries:
+            entries, following = kv.page(self._view, self._prefixes[0], self._start)
+            if following is None:
+                del self._prefixes[0]
+            else:
+                self._start = following
+        return Entries(entries, self._revision, more=bool(self._prefixes))

@@ -99,7 +99,12 @@ class KeyWatches:
     async def next_changes(self, link: Link, request: NextChanges) -> Changes:
         """Answer a client of release 0.1, which has no stream, and sends its position with each request."""
         with contextlib.closing(WatchStream(self, link)) as stream:
-            stream.watch(0, keys.under(keys.as_bytes(request.prefix)), request.after, Form.RELEASE_0_1)
+            stream.watch(
+                0,
+                keys.narrowed(keys.under(keys.as_bytes(request.prefix)), request.within),
+                request.after,
+                Form.RELEASE_0_1,
+            )
             page = await stream.next_events(0)
             if all(each.is_current and not each.events for each in page.deliveries):
                 page = await stream.next_events(request.timeout)
@@ -189,7 +194,9 @@ class WatchStream:
 
     def add(self, request: AddWatch) -> None:
         form = Form.WITH_PREVIOUS if request.previous else Form.PLAIN
-        self.watch(request.number, request.span, request.after, form, is_paused=request.paused)
+        self.watch(
+            request.number, keys.narrowed(request.span, request.within), request.after, form, is_paused=request.paused
+        )
 
     def watch(self, number: int, span: Range, after: int, form: Form, *, is_paused: bool = False) -> None:
         """Start a watch after a revision that this replica has reached."""

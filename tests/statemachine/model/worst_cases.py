@@ -471,6 +471,11 @@ given(drains.begin, "a", SECOND, False, True, state=many_disks)
 given(drains.progress, "a", state=full_node)
 given(subnets.configure, "10.0.0.0/8", 22, state=backlog)
 given(users.add, users.User("ada", users.Role.ADMIN, "key"))
+given(
+    users.add_with_prefixes,
+    users.User("ada", users.Role.WRITER, "key"),
+    users.Prefixes(tuple(f"{number:04}" * 1024 for number in range(users.MAX_PREFIXES))),
+)
 
 
 NEW_CA = cluster.StoredAuthority(b"certificate", b"key")

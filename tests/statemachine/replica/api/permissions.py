@@ -1,6 +1,9 @@
 """Lists who may do what from another machine. `python -m tests.statemachine.replica.api.permissions` writes the list.
 
 It tries every command, query, request and watch as each kind of peer. What no peer may do has no line.
+
+The lines that begin with "with prefixes" are all that is open to a user who has prefixes. Each names the arguments,
+since a new argument may need a check in the rule for it.
 """
 
 import typing
@@ -26,6 +29,9 @@ PEERS = {str(role): Identity(str(role), users.USER, "key") for role in users.Rol
     "unknown-runner": Identity("nobody", nodes.RUNNER, "key"),
     "wrong-key": Identity("admin", users.USER, "another key"),
 }
+WITH_PREFIXES = {
+    str(role): Identity(f"team-{role}", users.USER, "key") for role in (users.Role.READER, users.Role.WRITER)
+}
 
 shop = sm.App("shop")
 orders = shop.table("orders", sm.Record)
@@ -44,6 +50,8 @@ def world_with_peers():
     world.join("r", role=nodes.RUNNER)
     for role in users.Role:
         world.call(users.add, users.User(str(role), role, "key"))
+    for role, peer in WITH_PREFIXES.items():
+        world.call(users.add_with_prefixes, users.User(peer.name, users.Role(role), "key"), users.Prefixes(("team/",)))
     return world
 
 
@@ -56,6 +64,26 @@ def allowed_peers(world, app, request):
         return True
 
     return [name for name, peer in PEERS.items() if may(peer)]
+
+
+def roles_with_prefixes(world, app, request):
+    """The roles for which a request gets as far as a rule that looks at its arguments."""
+
+    def has_rule(peer):
+        try:
+            authorization.check(app, world.view, peer, request)
+        except sm.Error as error:
+            assert error.code in ("denied", "outside_prefixes", "bad_arguments"), error
+            return error.code != "denied"
+        return True
+
+    return [role for role, peer in WITH_PREFIXES.items() if has_rule(peer)]
+
+
+def arguments_of(app, what, request):
+    name = what.split()[1].rstrip(",")
+    procedure = app.commands.get(name) or app.queries.get(name)
+    return (procedure._arguments if procedure else type(request)).__struct_fields__
 
 
 def submit(*names):
@@ -83,7 +111,11 @@ def every_request(app):
 
 def lines():
     world, app = world_with_peers(), builtin.combined_with([shop])
-    found = ((what, allowed_peers(world, app, request)) for what, request in every_request(app))
+    found = []
+    for what, request in every_request(app):
+        found.append((what, allowed_peers(world, app, request)))
+        if roles := roles_with_prefixes(world, app, request):
+            found.append((f"with prefixes, {what} ({' '.join(arguments_of(app, what, request))})", roles))
     return sorted(f"{what}: {' '.join(peers)}" for what, peers in found if peers)
 
 

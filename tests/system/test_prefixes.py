@@ -1,0 +1,207 @@
+"""Two teams share a cluster, and neither can see, change or delete what is the other's."""
+
+import json
+import secrets
+from functools import partial
+
+import pytest
+
+import statemachine as sm
+from statemachine.replica.watch import history
+from tests.errors import raises_code
+from tests.system.harness import TIMEOUT, eventually
+
+
+class Team:
+    """A writer with a prefix of its own, who may also read what is under `shared`."""
+
+    def __init__(self, node, root, name):
+        self.name, self.prefix, self.shared = f"{root}-{name}", f"{root}/{name}/", f"{root}/shared/"
+        self.cli = node.as_user("writer", self.name, ("--prefix", self.prefix, "--read-prefix", self.shared))
+        self.client = self.cli.connect(timeout=TIMEOUT)
+        self.kv = self.client.kv
+
+    def __truediv__(self, name):
+        return self.prefix + name
+
+
+@pytest.fixture(scope="module")
+def teams(shared):
+    node, root = shared.nodes[0], f"teams-{secrets.token_hex(4)}"
+    red, blue = Team(node, root, "red"), Team(node, root, "blue")
+    with red.client, blue.client:
+        yield root, red, blue
+
+
+@pytest.fixture
+def owner(node, teams):
+    with node.connect() as client:
+        yield client
+        client.kv.delete_prefix(teams[0])
+
+
+@pytest.fixture
+def red(teams, owner):
+    return teams[1]
+
+
+@pytest.fixture
+def blue(teams, owner):
+    return teams[2]
+
+
+def keys_of(entries):
+    return [entry.key for entry in entries]
+
+
+def assert_all_refused(code, *attempts):
+    for attempt in attempts:
+        with raises_code(code):
+            attempt()
+
+
+def enter(context):
+    with context:
+        pass
+
+
+def test_a_team_sees_only_its_own_keys_in_listings_counts_and_the_past(owner, red, blue):
+    for key in (red / "1", red / "2", red.shared + "x", blue / "1", blue / "gone", red.prefix[:-1]):
+        then = owner.kv.put(key, "old")
+    owner.kv.transact({red / "2": None, blue / "gone": None, blue / "1": "new"})
+    own = [red / "1", red.shared + "x"]
+
+    assert keys_of(red.kv.list()) == own
+    assert keys_of(red.kv.list(reverse=True, limit=1)) == own[1:]
+    assert keys_of(red.kv.list(after=own[0], limit=1)) == own[1:]
+    assert keys_of(red.kv.list(revision=then)) == [red / "1", red / "2", red.shared + "x"]
+    assert (red.kv.count(), red.kv.count(revision=then), blue.kv.count()) == (2, 3, 2)
+    assert_all_refused(
+        "outside_prefixes",
+        partial(red.kv.get, blue / "1"),
+        partial(red.kv.get, blue / "absent"),
+        partial(red.kv.get, blue / "1", stale=True),
+        partial(red.kv.get, blue / "gone", revision=then),
+        partial(red.kv.list, blue.prefix),
+        partial(red.kv.count, blue.prefix),
+    )
+
+
+def test_a_teams_watch_and_mirror_show_only_its_own_keys(teams, red, blue):
+    start = blue.kv.put(blue / "1", "private")
+    red.kv.put(red / "1", "first")
+    changes, mirror = red.kv.watch(), red.kv.mirror()
+    assert next(changes).key == red / "1"
+
+    blue.kv.transact({blue / str(number): "private" for number in range(2 * history.BLOCK)})
+    blue.kv.delete(blue / "1")
+    red.kv.put(red / "2", "second")
+
+    assert next(changes).key == red / "2"
+    resumed = red.kv.watch(teams[0], after_revision=start - 1)  # No other watch has this range, so history is searched.
+    assert keys_of([next(resumed), next(resumed)]) == [red / "1", red / "2"]
+    eventually(lambda: red / "2" in mirror)
+    assert dict(mirror) == {red / "1": b"first", red / "2": b"second"}
+    assert_all_refused(
+        "outside_prefixes",
+        lambda: next(red.kv.watch(blue.prefix)),
+        lambda: next(red.kv.watch(blue.prefix, after_revision=start - 1)),
+        lambda: red.kv.mirror(blue.prefix),
+    )
+
+
+def test_a_team_cannot_change_or_delete_other_keys_and_a_wider_delete_does_nothing(owner, teams, red, blue):
+    for key in (red / "k", blue / "k", red.shared + "k"):
+        owner.kv.put(key, "1")
+    before = owner.kv.list(teams[0])
+
+    for key in (blue / "k", red.shared + "k"):
+        assert_all_refused(
+            "outside_prefixes",
+            partial(red.kv.put, key, "2"),
+            partial(red.kv.put, key, "2", ttl=1),
+            partial(red.kv.delete, key),
+            partial(red.kv.increment, key),
+            partial(red.kv.delete_prefix, key),
+            partial(red.kv.transact, {red / "k": "2", key: None}),
+        )
+    assert_all_refused(
+        "outside_prefixes",
+        partial(red.kv.delete_prefix, teams[0]),
+        partial(red.kv.transact, {red / "k": "2"}, if_revisions={blue / "k": 0}),
+        partial(red.kv.transact, {red / "k": "2"}, if_values={blue / "k": "1"}),
+    )
+
+    assert owner.kv.list(teams[0]) == before
+    assert red.kv.transact({red / "k": "2"}, if_values={red.shared + "k": "1"})
+    assert red.kv.put(red / "brief", "", ttl=60) and red.kv.increment(red / "k") == 3
+    assert red.kv.delete_prefix(red.prefix) == 2
+
+
+def test_a_team_takes_only_its_own_locks_and_cannot_use_anothers_session(red, blue):
+    with blue.client.lock(blue / "lock") as theirs, red.client.lock(red / "lock") as own:
+        red.kv.put(red / "k", "", if_held=own, session=own)
+
+        assert_all_refused(
+            "outside_prefixes",
+            lambda: enter(red.client.lock(blue / "lock", timeout=0)),
+            lambda: enter(red.client.lock(red.shared + "lock")),
+            partial(red.kv.put, red / "k", "", if_held=theirs),
+            partial(red.kv.put, red / "k", "", session=theirs),
+        )
+
+    assert red.kv.get(red / "k") is None
+
+
+def test_a_team_sees_nothing_else_of_the_cluster(red):
+    commands = ["job ls", "job logs x", "node ls", "disk ls", "events", "config ls", "image ls", "user ls", "status"]
+
+    for command in commands:
+        red.cli.fails("denied", *command.split(), naming=[red.name])
+
+
+def test_the_command_line_lists_a_users_prefixes_and_a_teams_own_keys(node, red, blue):
+    blue.kv.put(blue / "k", "")
+    red.cli.run("kv", "put", red / "k", "v")
+
+    assert [each["key"] for each in red.cli.json("kv", "ls")] == [red / "k"]
+    listed = {user["name"]: (user["prefixes"], user["read_prefixes"]) for user in node.json("user", "ls")}
+    assert listed[red.name] == ([red.prefix], [red.shared])
+    assert f"{red.prefix} {red.shared}" in " ".join(node.run("user", "ls").stdout.split())
+
+
+def test_a_reader_with_a_prefix_still_only_reads(owner, red, tmp_path):
+    owner.users.add(f"{red.name}-reader", role="reader", output=tmp_path / "file", prefixes=[red.prefix])
+    red.kv.put(red / "k", "v")
+
+    with sm.connect(credentials=tmp_path / "file") as reader:
+        assert keys_of(reader.kv.list()) == [red / "k"]
+        assert_all_refused("denied", partial(reader.kv.put, red / "k", ""))
+
+
+@pytest.mark.parametrize("prefixes", ["billing/", [], [""], [b"billing/"], ["\udcff"], 7])
+def test_a_mistake_in_the_prefixes_adds_no_user(owner, tmp_path, prefixes):
+    with raises_code("invalid"):
+        owner.users.add("mistaken", role="writer", output=tmp_path / "file", prefixes=prefixes)
+
+    assert "mistaken" not in [user.name for user in owner.users.list()] and not (tmp_path / "file").exists()
+
+
+@pytest.mark.thorough
+def test_a_team_follows_a_rotation_and_a_failover_and_stays_within_its_prefixes(cluster):
+    cluster.form(3)
+    leader = cluster.leader()
+    red = Team(leader, "teams", "red")
+    file = leader.data_dir.parent / f"{red.name}.json"
+    first_authority = json.loads(file.read_text())["authority"]
+
+    with red.client, red.client.lock(red / "lock", ttl=60) as held:
+        with leader.connect() as owner:
+            owner.kv.put("other", "private")
+            owner.ca.rotate(timeout=TIMEOUT)
+        eventually(lambda: first_authority not in json.loads(file.read_text())["authority"])
+        leader.kill()
+        red.kv.put(red / "k", "", if_held=held)
+
+        assert keys_of(red.kv.list()) == [red / "k"]
+        assert_all_refused("outside_prefixes", partial(red.kv.put, "other", ""))
