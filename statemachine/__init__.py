@@ -11,6 +11,7 @@ see how state is defined, `kernel/app.py`.
 import importlib
 from typing import TYPE_CHECKING
 
+from statemachine.client.api.lock_objects import AsyncLock as AsyncLock, Lock as Lock
 from statemachine.client.api.mirror import Mirror as Mirror
 from statemachine.client.api.sessions import (
     AsyncHeld as AsyncHeld,
@@ -55,9 +56,16 @@ from statemachine.protocol.types import (
 
 # These load on first use: jobs, the engine, TLS and the logger are slow to import, and many programs need none of them.
 if TYPE_CHECKING:
+    from statemachine.client.api.barriers import AsyncBarrier as AsyncBarrier, Barrier as Barrier
     from statemachine.client.api.images import ImageInfo as ImageInfo
     from statemachine.client.api.jobs import TaskStory as TaskStory
     from statemachine.client.api.nodes import Invite as Invite
+    from statemachine.client.api.queues import (
+        AsyncQueue as AsyncQueue,
+        AsyncQueueItem as AsyncQueueItem,
+        Queue as Queue,
+        QueueItem as QueueItem,
+    )
     from statemachine.client.api.results import Fetched as Fetched
     from statemachine.client.jobspec.job import Job as Job
     from statemachine.embedded.blocking import Replica as Replica
@@ -78,35 +86,44 @@ if TYPE_CHECKING:
         TaskInfo as TaskInfo,
         Why as Why,
     )
+    from statemachine.model.kv.lock_views import ContenderInfo as ContenderInfo, LockInfo as LockInfo
     from statemachine.model.services.endpoints import ServiceAddress as ServiceAddress
     from statemachine.node.rotation import trust_ca as trust_ca, trust_ca_async as trust_ca_async
     from statemachine.replica.watch.rows import RowChange as RowChange
     from statemachine.runtime.logs import enable_logging as enable_logging
 else:
     _LAZY = {
+        "AsyncBarrier": "client.api.barriers",
+        "AsyncQueue": "client.api.queues",
+        "AsyncQueueItem": "client.api.queues",
         "AsyncReplica": "embedded.replica",
+        "Barrier": "client.api.barriers",
         "CaInfo": "model.cluster.rotation",
+        "ContenderInfo": "model.kv.lock_views",
         "DiskInfo": "model.disks.views",
         "DrainProgress": "model.cluster.drains",
         "Fetched": "client.api.results",
         "ImageInfo": "client.api.images",
         "Invite": "client.api.nodes",
+        "IterationInfo": "model.jobs.views",
         "Job": "client.jobspec.job",
         "JobChange": "model.jobs.plan",
-        "IterationInfo": "model.jobs.views",
         "JobInfo": "model.jobs.views",
+        "LockInfo": "model.kv.lock_views",
         "NetworkInfo": "model.containers.subnets",
         "NodeImage": "model.containers.images",
         "PruneResult": "model.containers.images",
+        "Queue": "client.api.queues",
+        "QueueItem": "client.api.queues",
         "Replica": "embedded.blocking",
         "Retention": "model.jobs.retention",
         "RowChange": "replica.watch.rows",
         "SecretInfo": "model.jobs.secrets",
-        "UserInfo": "model.cluster.users",
         "ServiceAddress": "model.services.endpoints",
         "Setting": "model.cluster.config",
         "TaskInfo": "model.jobs.views",
         "TaskStory": "client.api.jobs",
+        "UserInfo": "model.cluster.users",
         "Why": "model.jobs.views",
         "enable_logging": "runtime.logs",
         "trust_ca": "node.rotation",

@@ -26,6 +26,7 @@ _COMMANDS = {
     "network": ["network"],
     "kv": ["kv"],
     "lock": ["lock"],
+    "locks": ["locks"],
     "secret": ["secret"],
     "user": ["user"],
     "ca": ["ca"],

@@ -6,10 +6,12 @@ import contextlib
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from statemachine.client.api.base import Api, LazyApi
 from statemachine.client.api.kv import AsyncKv
+from statemachine.client.api.lock_objects import AsyncLock, Lock
 from statemachine.client.api.locks import ElectedHook, check_not_lost
 from statemachine.client.api.mirror import Mirror
 from statemachine.client.api.sessions import Held, Lost, Session, blocking_held
@@ -22,12 +24,15 @@ from statemachine.kernel.public import public
 from statemachine.runtime.threads import ClosableLoopRunner, LoopThread
 
 if TYPE_CHECKING:
+    from statemachine.client.api.barriers import Barrier
     from statemachine.client.api.ca import Ca
     from statemachine.client.api.config import Config
     from statemachine.client.api.disks import Disks
     from statemachine.client.api.images import Images, Registry
     from statemachine.client.api.jobs import Jobs
+    from statemachine.client.api.lock_views import Locks
     from statemachine.client.api.nodes import Nodes
+    from statemachine.client.api.queues import Queue
     from statemachine.client.api.secrets import Secrets
     from statemachine.client.api.users import Users
 
@@ -64,6 +69,7 @@ class Cluster(Blocking[AsyncCluster]):
     _runner: ClosableLoopRunner
 
     jobs: LazyApi[Jobs] = LazyApi("jobs", "Jobs")
+    locks: LazyApi[Locks] = LazyApi("lock_views", "Locks")
     disks: LazyApi[Disks] = LazyApi("disks", "Disks")
     nodes: LazyApi[Nodes] = LazyApi("nodes", "Nodes")
     registry: LazyApi[Registry] = LazyApi("images", "Registry")
@@ -116,20 +122,44 @@ class Cluster(Blocking[AsyncCluster]):
         with entered(self._runner, self._inner.session(ttl=ttl)) as session:
             yield Session(session._state, Lost(session._state))
 
-    @contextlib.contextmanager
-    def lock(self, name: str, *, ttl: float = DEFAULT_TTL, timeout: float | None = None) -> Iterator[Held]:
-        """Wait in the queue for a lock, and hold it during the block. Locks are not re-entrant.
+    def lock(self, name: str, *, ttl: float = DEFAULT_TTL, timeout: float | None = None, shared: bool = False) -> Lock:
+        """Return a fair lock, to hold in a `with` block or between `acquire` and `release`. It is not re-entrant.
 
-        Raises `Timeout` after `timeout` seconds, and 0 tries once. If the lock was lost, leaving the block raises
-        `LockLost`.
+        With `shared`, it is held together with other shared holders, but never with an exclusive one. Acquiring it
+        raises `Timeout` after `timeout` seconds, and 0 tries once. If it was lost, releasing it raises `LockLost`.
         """
-        with entered(self._runner, self._inner.lock(name, ttl=ttl, timeout=timeout)) as held:
-            yield blocking_held(held)
-            check_not_lost(held._state, name)  # The async check is skipped if the client was closed meanwhile.
+        return Lock(partial(self._hold, self._inner.lock(name, ttl=ttl, timeout=timeout, shared=shared)))
 
-    def elect(self, name: str, hook: ElectedHook, *, ttl: float = DEFAULT_TTL) -> AbstractContextManager[None]:
-        """Campaign for the lock `name` during the block, again after each loss, and run `hook` while holding it."""
-        return entered(self._runner, self._inner.elect(name, hook, ttl=ttl))
+    def semaphore(self, name: str, limit: int, *, ttl: float = DEFAULT_TTL, timeout: float | None = None) -> Lock:
+        """Return a lock that at most `limit` holders have at once. All who use it must give the same limit."""
+        return Lock(partial(self._hold, self._inner.semaphore(name, limit, ttl=ttl, timeout=timeout)))
+
+    def barrier(self, name: str, parties: int, *, ttl: float = DEFAULT_TTL) -> Barrier:
+        """Return a barrier for `parties` waiters. One whose process dies stops being counted in `ttl` seconds."""
+        from statemachine.client.api.barriers import Barrier
+
+        return Barrier(self._runner, self._inner.barrier(name, parties, ttl=ttl))
+
+    def queue(self, name: str, *, ttl: float = DEFAULT_TTL) -> Queue:
+        """Return a work queue. An item whose taker dies returns to it in `ttl` seconds."""
+        from statemachine.client.api.queues import Queue
+
+        return Queue(self._runner, self._inner.queue(name, ttl=ttl))
+
+    def elect(
+        self, name: str, hook: ElectedHook, *, ttl: float = DEFAULT_TTL, value: str | None = None
+    ) -> AbstractContextManager[None]:
+        """Campaign for the lock `name` during the block, again after each loss, and run `hook` while holding it.
+
+        Others can read `value`, such as this candidate's address, with `locks.inspect` and `locks.watch`.
+        """
+        return entered(self._runner, self._inner.elect(name, hook, ttl=ttl, value=value))
+
+    @contextlib.contextmanager
+    def _hold(self, lock: AsyncLock) -> Iterator[Held]:
+        with entered(self._runner, lock._attempt()) as held:
+            yield blocking_held(held)
+            check_not_lost(held._state, held.name)  # The async check is skipped if the client was closed meanwhile.
 
     def _bind(self, api_class: type[Blocking[Api]]) -> Blocking[Api]:
         return api_class(self._runner, getattr(self._inner, api_class.__name__.lower()))

@@ -1,5 +1,6 @@
 """What users may see of locks, semaphores and elections. A session's ID is a secret, so nothing here holds one."""
 
+from datetime import UTC, datetime
 from itertools import islice
 
 from statemachine.kernel import App, Record, View
@@ -26,8 +27,8 @@ class ContenderInfo(Record):
     host: str | None
     """The host name, as the client itself reported it. So is `pid`."""
     pid: int | None
-    since: float | None
-    """When a holder was granted the lock, or a waiter asked for it, in seconds since the epoch."""
+    since: datetime | None
+    """When a holder was granted the lock, or a waiter asked for it."""
     shared: bool
     """Whether it asked for a shared lock or a semaphore."""
     revoked: bool
@@ -76,6 +77,5 @@ def page(view: View, prefix: str, after: str) -> tuple[tuple[LockInfo, ...], boo
 def _describe(view: View, contender: locks.Contender) -> ContenderInfo:
     claim = locks.claim_of(view, contender)
     user, is_shared = claim.user and claim.user.removeprefix("user:"), claim.limit is not None
-    return ContenderInfo(
-        contender.token, claim.value, user, claim.host, claim.pid, claim.since, is_shared, claim.is_revoked
-    )
+    since = None if claim.since is None else datetime.fromtimestamp(claim.since, UTC)
+    return ContenderInfo(contender.token, claim.value, user, claim.host, claim.pid, since, is_shared, claim.is_revoked)

@@ -25,6 +25,7 @@ from statemachine.testing.simulator.workloads.disks import DiskWorkload
 from statemachine.testing.simulator.workloads.jobs import JobWorkload, PlacementChecker, ResultChecker
 from statemachine.testing.simulator.workloads.outages import OutageChecker, OutageWorkload
 from statemachine.testing.simulator.workloads.ranges import GroupHistory, RangeWorkload
+from statemachine.testing.simulator.workloads.recipes import RECIPES, RecipeWorkload
 from statemachine.testing.simulator.workloads.services import ServiceWorkload
 
 FAULT_SECONDS = 10.0
@@ -51,13 +52,14 @@ def simulate(seed: int) -> Run:
     """Run the simulation for `seed`. Raises `Violated` if the cluster breaks a guarantee.
 
     Even seeds have three managers, and odd seeds five. If `seed % 3` is 0 the run has disks, if it is 1 a long outage
-    of a runner, and if it is 2 a service.
+    of a runner, and if it is 2 a service. `seed // 2 % 4` picks a shared lock, a semaphore, a barrier or a queue.
     """
     try:
         with SimulatedCluster(
             seed, apps=[workload.app], settings=_settings(Random(seed)), with_agents=True, with_disks=seed % 3 == 0
         ) as cluster:
-            return _run(cluster, 5 if seed % 2 else 3, with_outage=seed % 3 == 1, with_service=seed % 3 == 2)
+            recipe = RECIPES[seed // 2 % len(RECIPES)]
+            return _run(cluster, 5 if seed % 2 else 3, recipe, with_outage=seed % 3 == 1, with_service=seed % 3 == 2)
     except Exception as error:
         error.add_note(f"Replay it with: python -m statemachine.testing --first {seed} --seeds 1")
         raise
@@ -74,7 +76,9 @@ def _settings(random: Random) -> Settings:
     )
 
 
-def _run(cluster: SimulatedCluster, managers: int, *, with_outage: bool, with_service: bool) -> Run:
+def _run(
+    cluster: SimulatedCluster, managers: int, recipe: type[RecipeWorkload], *, with_outage: bool, with_service: bool
+) -> Run:
     invariants = Invariants(cluster)
     watches = WatchWorkload(cluster)
     PlacementChecker(cluster, invariants)
@@ -99,14 +103,18 @@ def _run(cluster: SimulatedCluster, managers: int, *, with_outage: bool, with_se
     job_load = JobWorkload(cluster)
     job_load.start()
     endless = [cluster.clients.create_task(work) for work in (watches.run(), LockWorkload(cluster, invariants).run())]
+    recipe_load = recipe(cluster, invariants)
+    recipe_clients = cluster.clients.create_task(recipe_load.run())
     faults.inject_for(FAULT_SECONDS)
     faults.end()
+    recipe_load.begin_recovery()
     for stop in (kv_load.stop, job_load.stop, *(load.stop for load in (*range_loads, *optional_loads))):
         cluster.complete(stop())
     _check_progress(cluster)
     _require_recovery(cluster, 2, lambda: _is_balanced(cluster), "some node is not ready, or gateways are unbalanced")
     _check_exactly_once(cluster, kv_load)
     _check_coordination(cluster, watches, endless)
+    _check_recipe(cluster, recipe_load, recipe_clients)
     _require_recovery(cluster, 4, job_load.have_all_ended, "some job did not end")
     if service_load:
         _require_recovery(cluster, 4, service_load.has_full_count, "the service did not end with exactly its count")
@@ -185,6 +193,15 @@ def _check_coordination(cluster: SimulatedCluster, watches: WatchWorkload, clien
     watches.check()
     if not recovered:
         raise Violated("the lock was not granted again, or the watch did not catch up, after the faults had stopped")
+
+
+def _check_recipe(cluster: SimulatedCluster, load: RecipeWorkload, clients: "asyncio.Task[None]") -> None:
+    recovered = cluster.world.run(2 * _RECOVERY_SECONDS, lambda: load.has_recovered() or clients.done())
+    if clients.done():
+        clients.result()
+    clients.cancel()
+    if not recovered:
+        raise Violated(f"after the faults had stopped, {type(load).__name__} was stuck or had lost an item")
 
 
 def _check_exactly_once(cluster: SimulatedCluster, kv_load: workload.KvWorkload) -> None:
