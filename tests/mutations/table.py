@@ -18,6 +18,42 @@ SUPERVISOR, TASK_GC = "../raftctl/runner/supervisor/main.py", "../raftctl/runner
 
 MUTATIONS = [
     Mutation(
+        "test_readers_share_a_lock_but_do_not_overtake_a_writer",
+        "model/kv/locks.py",
+        " or claim_of(tx, waiter).limit is None",
+        "",
+    ),
+    Mutation(
+        "test_a_semaphore_has_at_most_its_limit_of_holders_and_serves_in_turn",
+        "model/kv/locks.py",
+        "MAX_HOLDERS) - sharing.holders",
+        "MAX_HOLDERS)",
+    ),
+    Mutation(
+        "test_a_revoked_holder_keeps_the_lock_for_its_ttl_but_cannot_renew_or_write",
+        "model/kv/locks.py",
+        "sessions.stop_renewals(tx, session)",
+        "pass",
+    ),
+    Mutation(
+        "test_a_barrier_counts_only_those_who_still_wait_and_can_be_used_again",
+        "model/kv/closing.py",
+        "barriers.leave(tx, session)",
+        "pass",
+    ),
+    Mutation(
+        "test_an_unfinished_item_returns_to_its_place_and_its_old_holder_cannot_finish_it",
+        "model/kv/closing.py",
+        "queues.leave(tx, session)",
+        "pass",
+    ),
+    Mutation(
+        "test_a_restore_keeps_items_and_holds_back_items_and_semaphores",
+        "model/kv/queues.py",
+        "0 if cluster.is_on_hold(tx) else most",
+        "most",
+    ),
+    Mutation(
         "test_a_row_that_was_moved_or_changed_is_refused_although_its_checksum_fits",
         "raft/storage/sqlite.py",
         "table.encode() + _ROW_KEY.pack(key, number)",

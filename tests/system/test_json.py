@@ -62,6 +62,11 @@ def shapes(cluster, folder):
     ask("config ls")
     ask("config set", "quota", "1GiB")
     ask("kv put", "key", "value")
+    with first.connect() as client:
+        client.lock("key", ttl=60).acquire()
+        ask("locks ls")
+        ask("locks inspect", "key")
+        ask("locks revoke", "key")
     ask("secret put", "key", "value")
     ask("user add", "key", "--role", "reader", "--output", folder / "user.json")
     fingerprint = ask("ca status")["fingerprint"]
