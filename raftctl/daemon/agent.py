@@ -65,7 +65,8 @@ class Agent:
             "container": self._containers,
             "registry": RegistryDriver(caller, programs, self._statuses, listen_host, directory.containers),
         }
-        launcher = Launcher(caller, place, cgroups, self._mounts, SpaceMonitor(caller, directory.tasks), drivers)
+        space = SpaceMonitor(caller, directory.tasks)
+        launcher = Launcher(caller, place, cgroups, self._mounts, space, drivers, programs.path)
         self.runner = Runner(directory.tasks, store, spawner, launcher, _retention(options))
         self._ingress = Ingress(caller, listen_host)
         self.checks = [

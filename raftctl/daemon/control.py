@@ -5,6 +5,7 @@ This module runs in the command line's process, and imports none of the daemon's
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import select
 import signal
@@ -42,7 +43,6 @@ def launch(config: DaemonConfig, timeout: float) -> bool:
         stderr=subprocess.DEVNULL,
         bufsize=0,
         cwd="/",
-        env={name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES},
         start_new_session=True,
     )
     try:
@@ -51,6 +51,16 @@ def launch(config: DaemonConfig, timeout: float) -> bool:
         process.send_signal(signal.SIGINT)  # The daemon has its own session, so it did not get the Ctrl-C.
         process.wait()
         raise
+
+
+def erase_secret_variables() -> None:
+    """Remove the secrets from this process's environment, and from the first copy of it, which `/proc` shows."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    for name in _SECRET_VARIABLES:
+        if address := getenv(name.encode()):
+            ctypes.memset(address, 0, len(ctypes.string_at(address)))
+        os.environ.pop(name, None)
 
 
 def _await_ready(process: subprocess.Popen[bytes], config: DaemonConfig, timeout: float) -> bool:

@@ -63,7 +63,10 @@ class Launcher:
         mount_manager: MountManager,
         space: SpaceMonitor,
         drivers: Mapping[str, Driver],
+        program_path: str = "",
     ) -> None:
+        """`program_path` lists, as `PATH` does, the folders in which the drivers look for their programs."""
+        self._program_folders = [Path(folder) for folder in program_path.split(os.pathsep) if folder]
         self._caller, self._node, self._drivers = caller, node, drivers
         self._cgroups, self._mount_manager, self._space = cgroups, mount_manager, space
         self._oom_kills = SharedOomKills()
@@ -92,7 +95,7 @@ class Launcher:
         spec = await read_job(self._caller, jobs.spec_for_runner, task.job, task.iteration)
         user = self._drivers[spec.driver].user(spec)
         if spec.user and spec.driver == "process" and await self._is_confined(task):
-            confinement.check_user(spec.user, user, directory.path.parent)
+            confinement.check_user(spec.user, user, [directory.path.parent, *self._program_folders])
             user = user and replace(user, no_new_privileges=True)
         timeout = ADMISSION_TIMEOUT if spec.on_lost == "retry" else None
         for _ in range(_PREPARE_TRIES):

@@ -63,7 +63,9 @@ class KeyFile(msgspec.Struct, frozen=True):
         try:
             if path.resolve().is_relative_to(directory.path.resolve()):
                 raise ValueError("it is inside the data directory, so every copy of the data would have it")
-            return Key(parse_key(content), str(path))
+            material = parse_key(content)
+            check = functools.partial(_check_unchanged, path, material) if path.is_file() else lambda: None
+            return Key(material, str(path), check_source=check)
         except ValueError as error:
             raise Invalid(
                 f"{path} cannot be used as an encryption key: {error}.\n"
@@ -195,6 +197,26 @@ def encryption_checks(directory: DataDirectory) -> list[HealthCheck]:
     except Error as error:
         return [HealthCheck("encryption", False, str(error).partition("\n")[0])]
     return [HealthCheck("encryption", True, f"its key is in {os.fsdecode(key_file.path)}")]
+
+
+def running_check(key: Key) -> HealthCheck:
+    """Check that a running node could start again with the key that it is using."""
+    try:
+        key.check_source()
+    except Invalid as error:
+        return HealthCheck("encryption", False, " ".join(str(error).splitlines()))
+    return HealthCheck("encryption", True, f"the log and snapshots have the key in {key.source}")
+
+
+def _check_unchanged(path: Path, material: bytes) -> None:
+    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+        if parse_key(file.read(_MAX_FILE_BYTES + 1)) == material:
+            return
+    raise Invalid(
+        f"{path} no longer holds the key that this node's data is encrypted with, so the node could not start again.\n"
+        "Put the key back. If it is lost, keep the node running, and use `raftctl snapshot save --passphrase-file`.",
+        code="encryption_key_missing",
+    )
 
 
 def _could_be_key(path: Path) -> bool:

@@ -9,13 +9,12 @@ from random import Random
 from statemachine.kernel import App
 from statemachine.kernel.errors import Unavailable
 from statemachine.model.cluster import trust
-from statemachine.node import rotation
+from statemachine.node import encryption, rotation
 from statemachine.node.certificates import NodeCertificates
 from statemachine.node.directory import read_document
 from statemachine.node.endpoint import local_socket
 from statemachine.node.local import NodeContext, disk_check
 from statemachine.protocol.requests.admission import Recertify
-from statemachine.protocol.types import HealthCheck
 from statemachine.raft.storage.interface import Storage
 from statemachine.raft.storage.sqlite import DiskStorage
 from statemachine.replica.config import Host, MemberConfig, certify
@@ -46,8 +45,7 @@ class Server:
         self.node_certificates.on_trust.append(self.member.peers.close_unlisted)
         self.member.status_reporter.local_checks += self.node_certificates.check, partial(disk_check, context.directory)
         if key := context.encryption_key:
-            encrypted = HealthCheck("encryption", True, f"the log and snapshots have the key in {key.source}")
-            self.member.status_reporter.local_checks.append(lambda: encrypted)
+            self.member.status_reporter.local_checks.append(partial(encryption.running_check, key))
 
     async def load(self) -> None:
         """Restore the state from the log and, if that holds the CA's key, renew the certificate if necessary."""

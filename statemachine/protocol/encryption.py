@@ -58,6 +58,8 @@ class Key:
     source: str
     """Where it came from, for use in messages."""
     is_passphrase: bool = False
+    check_source: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
+    """A function that raises `Invalid` if the key's file no longer holds it."""
 
     @classmethod
     def from_passphrase(cls, passphrase: str | bytes) -> Self:

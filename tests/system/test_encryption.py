@@ -239,3 +239,17 @@ def test_an_embedded_replica_remembers_its_key(tmp_path, key, value):
         with sm.Replica.open(path, **options) as replica:
             assert replica.kv.get("key").value == value.encode()
     assert files_holding(path, value)
+
+
+@pytest.mark.parametrize("change", [new_key, lambda path: path.unlink()], ids=["replaced", "deleted"])
+def test_a_running_node_notices_that_its_key_is_no_longer_in_the_file(cluster, tmp_path, key, change):
+    node, saved = cluster.add("--encryption-key", key), key.read_bytes()
+    (passphrase := tmp_path / "passphrase").write_text("correct horse")
+
+    change(key)
+
+    assert not node.check("encryption").ok
+    node.fails("encryption_key_missing", "snapshot", "save", tmp_path / "backup", exit_code=2)
+    node.run("snapshot", "save", tmp_path / "backup", "--passphrase-file", passphrase)
+    key.write_bytes(saved)
+    assert node.check("encryption").ok

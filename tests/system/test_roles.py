@@ -2,6 +2,7 @@
 
 import grp
 import os
+import pwd
 import shutil
 from hashlib import sha256
 
@@ -78,9 +79,39 @@ def test_a_user_with_privileges_runs_no_operators_task_on_a_manager(root_node, t
         shutil.chown(folder, "root")
     assert str(folder) in failed.stderr
 
-    for user in (None, LaunchUser(1234, 0, []), LaunchUser(1234, 1234, [grp.getgrnam("disk").gr_gid])):
-        with pytest.raises(sm.Conflict, match="someone"):
-            confinement.check_user("someone", user, tmp_path)
+    nobody = pwd.getpwnam("nobody")
+    for groups in ([0], [grp.getgrnam("disk").gr_gid]):
+        with pytest.raises(sm.Conflict, match="is in the group"):
+            confinement.check_user("nobody", LaunchUser(nobody.pw_uid, nobody.pw_gid, groups), [tmp_path])
+    with pytest.raises(sm.Conflict, match="own user"):
+        confinement.check_user("someone", None, [tmp_path])
+
+
+def test_an_operator_cannot_choose_somebodys_account_on_a_manager(root_node, monkeypatch):  # noqa: F811
+    root_node.run("run", "--user", "daemon", "true")
+
+    assert "raftctl-tasks" in root_node.as_user("operator").run("run", "--user", "daemon", "true", code=1).stderr
+
+    monkeypatch.setattr(confinement, "ALLOWED_GROUP", "daemon")
+    daemon = pwd.getpwnam("daemon")
+    confinement.check_user("daemon", LaunchUser(daemon.pw_uid, daemon.pw_gid, []), [])
+
+
+def test_an_operators_task_cannot_run_as_the_owner_of_a_managers_programs(cluster, tmp_path):
+    require_root_and()
+    (programs := tmp_path / "programs").mkdir()
+    shutil.chown(programs, "nobody")
+    operator = cluster.add("--release-dir", programs).as_user("operator")
+
+    assert str(programs) in operator.run("run", "--user", "nobody", "true", code=1).stderr
+
+
+def test_an_operators_refused_registry_leaves_no_disk(cluster):
+    manager = cluster.add()
+
+    manager.as_user("operator").fails("operator_on_manager", "registry", "enable", "--node", manager.name)
+
+    assert manager.json("disk", "ls") == []
 
 
 def test_a_runners_key_reads_the_contents_only_of_jobs_that_are_placed_on_it(cluster, gate, tmp_path):

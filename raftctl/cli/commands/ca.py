@@ -1,12 +1,14 @@
 """`ca`: the cluster's certificate authority."""
 
 import time
+from pathlib import Path
 
 import click
 
 import statemachine as sm
 from raftctl.cli.support import printing, values
 from raftctl.cli.support.invocation import Group, Invocation
+from statemachine.client.rpc import credentials
 from statemachine.model.cluster.rotation import listed
 
 _QUIET = 1.0
@@ -33,6 +35,7 @@ def rotate(invocation: Invocation, timeout: float | None) -> None:
             printing.say(f"Waiting for {awaited}.")
             shown[0] = awaited
 
+    _prepare_own_credentials(invocation)
     try:
         found = invocation.cluster.ca.rotate(timeout=timeout, on_progress=on_progress)
     except KeyboardInterrupt:
@@ -73,6 +76,14 @@ def trust(invocation: Invocation, fingerprint: str) -> None:
     cluster_id = sm.trust_ca(fingerprint, invocation.data_dir, credentials=invocation.remote)
     subject = invocation.remote or f"The node in {invocation.directory.path}"
     invocation.show_message({"cluster_id": cluster_id}, f"{subject} now trusts the cluster's CA.")
+
+
+def _prepare_own_credentials(invocation: Invocation) -> None:
+    """Let the caller's file follow the rotation if it could not, while its connection still vouches for the CA."""
+    if invocation.remote:
+        found, own = invocation.cluster.ca.status(), credentials.read(Path(invocation.remote))
+        if own.trust is None or own.user in found.users_stranded:
+            sm.trust_ca(found.fingerprint, credentials=invocation.remote)
 
 
 def _advice(found: sm.CaInfo) -> list[str]:

@@ -97,7 +97,7 @@ def start(invocation: Invocation, /, peers: list[Address] | None, **options: Any
     With --peers, an empty node needs no join code: it joins its peers' cluster, or forms one with them when every
     peer answers and is empty.
     """
-    secret = os.environ.pop("RAFTCTL_CLUSTER_SECRET", "")
+    secret = os.environ.get("RAFTCTL_CLUSTER_SECRET", "")
     if peers is None:
         require_node(invocation.directory, _IF_DATA_IS_LOST)
     elif not secret:
@@ -141,6 +141,7 @@ def stop(invocation: Invocation, kill_tasks: bool, shutdown: bool, drain: bool, 
 
 def _bring_up(invocation: Invocation, action: Any, *, foreground: bool, **options: Any) -> None:
     """Start the daemon unless it is running, wait until it is ready, and print its status."""
+    control.erase_secret_variables()
     invocation = invocation.local()
     directory, labels = invocation.directory, options.pop("labels")
     for name in ("release_dir", "containerd"):

@@ -168,7 +168,8 @@ def _warn_of_key(invocation: Invocation, former: sm.NodeInfo) -> None:
     if former.role == "manager" and not invocation.wants_json:
         printing.say(
             f"The disk of {former.name} may still hold the key of the cluster's CA, which gives control of the "
-            "cluster.\nTo make that key useless, run `raftctl ca rotate`."
+            "cluster.\nTo make that key useless, run `raftctl ca rotate`. "
+            "If the machine has RAFTCTL_CLUSTER_SECRET, remove that from it."
         )
 
 

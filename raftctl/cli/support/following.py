@@ -105,7 +105,8 @@ async def collect(
     )
     if fetched.missing:
         bar.error(
-            f"the files of {len(fetched.missing):,} of the slots are missing. If their node is gone for good, "
+            f"the files of {len(fetched.missing):,} of the slots are missing, for the causes above. "
+            "If a cause is a node that is gone for good, "
             f"run `raftctl job rerun --missing {name}`, then `raftctl job fetch {name} {shlex.quote(folder)}`.",
             sm.OutputMissing.code,
         )

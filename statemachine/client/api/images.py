@@ -19,7 +19,7 @@ from statemachine.client.oci.registry import RegistryClient
 from statemachine.client.rpc.connection import retry
 from statemachine.client.rpc.retry import after_write
 from statemachine.client.sync import Blocking, blocking
-from statemachine.kernel.errors import Conflict, Error, Invalid, NotFound, Rejected, Timeout
+from statemachine.kernel.errors import Conflict, Denied, Error, Invalid, NotFound, Rejected, Timeout
 from statemachine.kernel.public import public
 from statemachine.model.cluster import record as cluster
 from statemachine.model.containers import images, registries
@@ -209,9 +209,14 @@ class AsyncRegistry(Api):
         own, jobs = self._caller.without_request_id(), AsyncJobs(self._caller)
         disk = disk or await own.read(registries.disk_of_registry) or registries.JOB
         known = [each.name for each in await AsyncDisks(own).list()]
-        if node is not None or (disk == registries.JOB and disk not in known):
-            await AsyncDisks(own).create(disk, node=node)
-        changed = await own.call(registries.enable, disk, cluster.StoredAuthority(*Authority.create(CLUSTER_HOST)))
+        needs_disk = node is not None or (disk == registries.JOB and disk not in known)
+        is_disk_new = needs_disk and await AsyncDisks(own).create(disk, node=node)
+        try:
+            changed = await own.call(registries.enable, disk, cluster.StoredAuthority(*Authority.create(CLUSTER_HOST)))
+        except Denied:
+            if is_disk_new:  # It would tie the next try to the node that was refused.
+                await AsyncDisks(own).remove(disk)
+            raise
         with after_write():
             if warning := (await jobs.why(registries.JOB)).warning:
                 raise Conflict(f"the registry is enabled, but {warning}")

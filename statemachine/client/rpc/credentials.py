@@ -69,7 +69,8 @@ def read(path: Path) -> Credentials:
 def update(path: Path, renewed: Credentials) -> None:
     """Atomically give a credentials file a new certificate and CA, keeping its owner and mode. Raises `OSError`.
 
-    Many processes may share the file, so they take turns. A file that has another key or a later CA is left alone.
+    Many processes may share the file, so they take turns. A file that has another key or a later CA is left alone. The
+    file's addresses stay first, because a user may have edited them.
     """
     path = path.resolve()
     folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
@@ -87,6 +88,6 @@ def update(path: Path, renewed: Credentials) -> None:
         with files.replacing(path) as file:
             os.fchown(file.fileno(), before.st_uid, before.st_gid)
             os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
-            file.write(replace(renewed, managers=found.managers).encode())
+            file.write(replace(renewed, managers=list(dict.fromkeys(found.managers + renewed.managers))).encode())
     finally:
         os.close(folder)

@@ -50,6 +50,8 @@ class UserGateways(Gateways):
         self._path = path.absolute()
         self._saved_serial = found.trusted.serial
         """The serial number of the trust document in the file, which stays behind if the file cannot be written."""
+        self._lacks_addresses = False
+        """Whether the file was rewritten before any handshake had listed the cluster's current managers."""
         self._unverified: dict[Address, None] = {}
         """The addresses whose certificates have failed to verify since they were last asked about a rotation."""
 
@@ -174,9 +176,20 @@ class UserGateways(Gateways):
         self._held = new, _context_of(new)
 
     async def _save(self) -> None:
-        held = self._held[0]
+        held = replace(self._held[0], managers=[str(address) for address in self._learnt])
         await off_loop(credentials.update, self._path, held)
-        self._saved_serial = held.trusted.serial
+        self._saved_serial, self._lacks_addresses = held.trusted.serial, not held.managers
+
+    async def _open_greeted(self) -> tuple[Link, handshake.Welcome]:
+        link, welcome = await super()._open_greeted()
+        if self._lacks_addresses:
+            try:
+                with contextlib.suppress(OSError):
+                    await self._save()
+            except BaseException:
+                link.close()
+                raise
+        return link, welcome
 
     async def _report(self) -> None:
         """Tell the cluster which document the file holds. Every handshake does, so a failure here loses nothing."""

@@ -11,11 +11,15 @@ Work that converts stored records belongs in `upgrade`, a bounded amount in each
 from statemachine.kernel import App, AsyncLeadership, Record, Transaction, View, journal
 from statemachine.kernel.errors import Conflict
 from statemachine.model import events
-from statemachine.model.cluster import nodes
+from statemachine.model.cluster import nodes, users
 
 app = App("raftctl.upgrades")
 
 RELEASE = "0.2"
+_UNKNOWN_AUTHORS = (
+    "cannot tell which of its earlier jobs are operators', so they may all still run as a manager's user. "
+    "Review those that `raftctl job ls` shows with no user"
+)
 
 
 class Upgrade(Record):
@@ -72,6 +76,8 @@ def upgrade(tx: Transaction) -> None:
     if not is_done(tx) and not outdated_managers(tx):
         mark_done(tx)
         events.record(tx, "node", "cluster", f"was upgraded to raftctl {RELEASE}, which every manager now runs")
+        if any(user.role is users.Role.OPERATOR for user in tx.values(users.users)):
+            events.record(tx, "node", "cluster", _UNKNOWN_AUTHORS)
 
 
 @app.while_leader

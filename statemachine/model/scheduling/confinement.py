@@ -24,7 +24,7 @@ app = App("raftctl.confinement")
 
 CHOICES = (
     "Add a runner, have an admin submit the job, or have one run `raftctl config set operators-on-managers true`. "
-    "A manager whose daemon is root also takes a job with an `image` or an unprivileged `user`"
+    "A manager whose daemon is root also takes a job with an `image` or with `user: nobody`"
 )
 
 

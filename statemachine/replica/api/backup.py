@@ -37,6 +37,8 @@ class BackupStream:
     """Produces a backup of the state as it was when the stream was opened, one page at a time."""
 
     def __init__(self, store: Store, key: Key | None) -> None:
+        if key:
+            key.check_source()
         self._encryptor = FileEncryptor(Cipher.create(key)) if key else None
         self._dump = store.dump(with_journal=False)
         self._pages = chain([msgspec.msgpack.encode(BackupHeader(FORMAT, store.index, time.time()))], self._dump)

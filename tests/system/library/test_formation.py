@@ -130,3 +130,19 @@ def test_daemons_started_one_by_one_wait_for_each_other_and_can_be_stopped_meanw
 
     eventually(lambda: second.is_healthy() and status_of(first.data_dir).healthy)
     assert status_of(first.data_dir).leader == status_of(second.data_dir).leader
+
+
+@pytest.mark.thorough
+def test_a_daemons_tasks_cannot_read_the_secrets_that_it_was_started_with(cluster):
+    [peer], code = new_peers(1), "rc1-not-for-tasks"
+    node = cluster.node(listen=peer)
+    env = node.env | {"RAFTCTL_CLUSTER_SECRET": SECRET, "RAFTCTL_JOIN_CODE": code}
+
+    with node.spawn("start", "--peers", peer, "--listen", peer, "--foreground", env=env) as daemon:
+        try:
+            eventually(lambda: (status := node.status()) and status.healthy)
+            seen = node.run("run", "sh", "-c", f"cat /proc/{daemon.pid}/environ; env").stdout
+        finally:
+            daemon.terminate()
+
+    assert "PATH=" in seen and SECRET not in seen and code not in seen

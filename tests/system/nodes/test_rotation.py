@@ -348,6 +348,33 @@ def test_a_file_and_a_node_that_cannot_follow_are_told_what_to_do(cluster, tmp_p
     write_as(path)
 
 
+@pytest.mark.parametrize("cause", ["release 0.1 wrote it", "one of two managers left"])
+def test_an_admin_whose_file_cannot_follow_is_not_locked_out_by_its_own_rotation(cluster, cause):
+    manager, other = cluster.add(), cluster.add()
+    admin = manager.as_user("admin", "ada")
+    if cause == "release 0.1 wrote it":
+        as_release_0_1_wrote_it(manager.data_dir.parent / "ada.json")
+    else:
+        admin.run("node", "rm", other.name)
+
+    admin.run("ca", "rotate")
+
+    assert admin.json("ca", "status")["users_stranded"] == []
+
+
+def test_a_file_that_follows_a_rotation_learns_the_managers_addresses(cluster, tmp_path):
+    first = cluster.add()
+    path = add_user(first, tmp_path / "ada.json")
+    others = [cluster.add(), cluster.add()]
+    rotate(first)
+    write_as(path)
+
+    first.stop()
+
+    assert set(credentials.read(path).managers) == {node.address for node in (first, *others)}
+    write_as(path)
+
+
 def test_only_an_admin_rotates_and_only_a_users_own_key_gets_a_certificate(cluster, tmp_path):
     manager = cluster.add()
     operator, admin = (add_user(manager, tmp_path / f"{role}.json", role) for role in ("operator", "admin"))

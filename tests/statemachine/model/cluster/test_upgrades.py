@@ -4,7 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from statemachine import Conflict
-from statemachine.model.cluster import nodes, roles, upgrades
+from statemachine.model import events
+from statemachine.model.cluster import nodes, roles, upgrades, users
 from tests.statemachine.model.world import World
 
 
@@ -46,3 +47,14 @@ def test_a_runner_of_the_old_release_is_not_promoted_after_the_upgrade(world):
 
     with pytest.raises(Conflict, match=r"r runs raftctl 0\.1\.0"):
         world.call(roles.promote, "r")
+
+
+@pytest.mark.parametrize("role", [users.Role.WRITER, users.Role.OPERATOR])
+def test_the_upgrade_warns_that_operators_earlier_jobs_count_as_an_admins(old, role):
+    old.transaction().put(users.users, "ada", users.User("ada", role, "key"))
+    for node_id in "ab":
+        declare(old, node_id, has_upgrade=True)
+
+    old.call(upgrades.upgrade)
+
+    assert ("job ls" in events.page(old.view, 0)[-1].message) == (role is users.Role.OPERATOR)
