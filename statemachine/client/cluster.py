@@ -240,7 +240,7 @@ def connect_async(
     if data_dir is None and (credentials := credentials or os.environ.get("RAFTCTL_CREDENTIALS")):
         from statemachine.client.rpc.user_gateways import UserGateways
 
-        return AsyncCluster(Caller(UserGateways(Path(credentials)).connection, timeout))
+        return AsyncCluster(Caller(UserGateways(Path(credentials)).connection, timeout, is_remote_user=True))
     directory = DataDirectory(data_dir)
     is_address = isinstance(data_dir, str) and _ADDRESS.fullmatch(data_dir) and not os.path.isdir(data_dir)
     if is_address or os.path.isfile(directory.path):

@@ -7,6 +7,8 @@ from functools import partial
 import pytest
 
 import statemachine as sm
+from statemachine.protocol.requests.store import NextChanges, NextEntries, Scan
+from statemachine.protocol.rpc import ask
 from statemachine.replica.watch import history
 from tests.errors import raises_code
 from tests.system.harness import TIMEOUT, eventually
@@ -18,6 +20,7 @@ class Team:
     def __init__(self, node, root, name):
         self.name, self.prefix, self.shared = f"{root}-{name}", f"{root}/{name}/", f"{root}/shared/"
         self.cli = node.as_user("writer", self.name, ("--prefix", self.prefix, "--read-prefix", self.shared))
+        self.file = node.data_dir.parent / f"{self.name}.json"
         self.client = self.cli.connect(timeout=TIMEOUT)
         self.kv = self.client.kv
 
@@ -87,6 +90,26 @@ def test_a_team_sees_only_its_own_keys_in_listings_counts_and_the_past(owner, re
     )
 
 
+def test_paging_backward_ends_without_an_error_at_a_key_that_equals_the_prefix(red):
+    red.kv.put(red.prefix, "")
+
+    assert keys_of(red.kv.list(reverse=True, limit=1)) == [red.prefix]
+    assert red.kv.list(reverse=True, limit=1, after=red.prefix) == []
+
+
+async def test_the_scans_and_watches_of_release_0_1_are_narrowed_too(owner, red, blue):
+    start = owner.kv.put(blue / "k", "") - 1
+    owner.kv.transact(dict.fromkeys(own := [red / "k", red.shared + "k"], ""))
+
+    async with sm.connect_async(credentials=red.file) as client:
+        changes = await client._caller.request(NextChanges("", start, 0))
+        with await client._caller.cursor(Scan("", "")) as (channel, cursor):
+            pages = [await ask(channel, NextEntries(cursor)) for _ in own]
+
+    assert keys_of(changes.changes) == own
+    assert [(keys_of(page.entries), page.more) for page in pages] == [(own[:1], True), (own[1:], False)]
+
+
 def test_a_teams_watch_and_mirror_show_only_its_own_keys(teams, red, blue):
     start = blue.kv.put(blue / "1", "private")
     red.kv.put(red / "1", "first")
@@ -136,6 +159,32 @@ def test_a_team_cannot_change_or_delete_other_keys_and_a_wider_delete_does_nothi
     assert red.kv.transact({red / "k": "2"}, if_values={red.shared + "k": "1"})
     assert red.kv.put(red / "brief", "", ttl=60) and red.kv.increment(red / "k") == 3
     assert red.kv.delete_prefix(red.prefix) == 2
+
+
+def test_a_teams_export_has_all_of_its_keys_with_their_ttls_and_no_others(owner, red, blue):
+    red.kv.put(red / "brief", "1", ttl=600)
+    owner.kv.put(red.shared + "brief", "2", ttl=600)
+    blue.kv.put(blue / "k", "private")
+
+    _, *lines = map(json.loads, red.cli.run("kv", "export").stdout.splitlines())
+
+    assert [(line["key"], line["ttl"] > 500) for line in lines] == [(red / "brief", True), (red.shared + "brief", True)]
+
+
+def test_an_import_whose_last_key_is_outside_the_prefixes_changes_nothing(red):
+    names = [*(red / str(number) for number in range(1000)), red.shared + "k"]
+    lines = [json.dumps({"key": name, "value": ""}) for name in names]
+
+    red.cli.fails("outside_prefixes", "kv", "import", "-", input="\n".join(lines), naming=names[-1:])
+
+    assert red.kv.count() == 0
+    red.cli.run("kv", "import", "-", input="\n".join(lines[:-1]))
+    assert red.kv.count() == 1000
+
+
+def test_an_election_outside_the_prefixes_is_refused_before_its_block_runs(red):
+    with raises_code("outside_prefixes"), red.client.elect(red.shared + "leader", lambda held: None):
+        pytest.fail("the program would never be elected, and would not know")
 
 
 def test_a_team_takes_only_its_own_locks_and_cannot_use_anothers_session(red, blue):
@@ -192,14 +241,13 @@ def test_a_team_follows_a_rotation_and_a_failover_and_stays_within_its_prefixes(
     cluster.form(3)
     leader = cluster.leader()
     red = Team(leader, "teams", "red")
-    file = leader.data_dir.parent / f"{red.name}.json"
-    first_authority = json.loads(file.read_text())["authority"]
+    first_authority = json.loads(red.file.read_text())["authority"]
 
     with red.client, red.client.lock(red / "lock", ttl=60) as held:
         with leader.connect() as owner:
             owner.kv.put("other", "private")
             owner.ca.rotate(timeout=TIMEOUT)
-        eventually(lambda: first_authority not in json.loads(file.read_text())["authority"])
+        eventually(lambda: first_authority not in json.loads(red.file.read_text())["authority"])
         leader.kill()
         red.kv.put(red / "k", "", if_held=held)
 

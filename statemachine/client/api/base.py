@@ -1,10 +1,15 @@
 """What the parts of the client's API share: their base class, loading on first use, and paging."""
 
+import contextlib
 import importlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 from statemachine.client.rpc.client import Caller
+from statemachine.kernel.errors import Error
+from statemachine.model.cluster import users
+from statemachine.model.kv import keys
+from statemachine.model.texts import quoted
 
 T = TypeVar("T")
 
@@ -38,3 +43,18 @@ async def read_pages(read_after: Callable[[T | None], Awaitable[list[T]]], page_
         rows += (page := await read_after(rows[-1] if rows else None))
         if len(page) < page_size:
             return rows
+
+
+async def check_writable(caller: Caller, names: Iterable[str | bytes]) -> None:
+    """Raise `Denied` if a key or a name is outside the caller's prefixes, for work whose refusal would come too late.
+
+    The gateway enforces the prefixes in any case, so this passes if they cannot be read.
+    """
+    limits = None
+    if caller.is_remote_user:
+        with contextlib.suppress(Error):
+            limits = await caller.read_stale(users.own_prefixes)
+    if limits:
+        for name in map(keys.as_text, names):
+            if not name.startswith(limits.writable):
+                raise limits.refusal(quoted(name, 200), "write")

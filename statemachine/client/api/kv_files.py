@@ -14,11 +14,12 @@ from typing import Annotated, BinaryIO, Literal
 
 import msgspec
 
+from statemachine.client.api.base import check_writable
 from statemachine.client.jobspec import text_files
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel import SECOND
 from statemachine.kernel.errors import Error, Invalid, NotFound, OutcomeUnknown, TooLarge, Unavailable
-from statemachine.model.kv import keys, leases, store as kv, transactions
+from statemachine.model.kv import keys, leases, ranges, store as kv, transactions
 from statemachine.model.kv.ranges import KeyValue
 from statemachine.model.kv.transactions import Put, Txn
 from statemachine.protocol.requests.store import NextKeyValues, ScanRange
@@ -54,13 +55,13 @@ async def export(caller: Caller, prefix: bytes, target: text_files.Source) -> in
     A key that belongs to a session is left out, because it stands for a process that is alive.
     """
     entries = [entry for entry in await _read_all(caller, prefix) if not entry.has_session]
-    ttls = await _time_left(caller, {entry.lease for entry in entries if entry.lease})
-    kept = [entry for entry in entries if not entry.lease or entry.lease in ttls]
+    ttls = await _time_left(caller, [entry.key for entry in entries if entry.lease])
+    kept = [entry for entry in entries if not entry.lease or entry.key in ttls]
 
     def write() -> None:
         with _opened(target) as file:
             file.write(msgspec.json.encode(_Header("raftctl-kv", FORMAT, len(kept))) + b"\n")
-            file.writelines(msgspec.json.encode(_line_for(entry, ttls.get(entry.lease))) + b"\n" for entry in kept)
+            file.writelines(msgspec.json.encode(_line_for(entry, ttls.get(entry.key))) + b"\n" for entry in kept)
 
     await off_loop(write)
     return len(kept)
@@ -79,18 +80,20 @@ async def _read_all(caller: Caller, prefix: bytes) -> list[KeyValue]:
             raise Unavailable("the connection to the node was lost while reading the keys") from None
 
 
-async def _time_left(caller: Caller, lease_ids: set[int]) -> dict[int, int]:
-    """Return the whole seconds that each of these leases has left, leaving out those that have expired."""
-    found: dict[int, int] = {}
+async def _time_left(caller: Caller, expiring: list[bytes]) -> dict[bytes, int]:
+    """Return the whole seconds that each of these keys has left, leaving out those that have expired.
 
-    async def read(lease_id: int) -> None:
+    This asks by key, because a user with prefixes may read a key whose lease is not its own.
+    """
+    found: dict[bytes, int] = {}
+
+    async def read(key: bytes) -> None:
         with contextlib.suppress(NotFound):
-            left, _ = await caller.read(leases.time_left, lease_id)
-            found[lease_id] = max(1, math.ceil(min(left, leases.MAX_KEY_TTL) / SECOND))
+            left = await caller.read(ranges.time_left, key)
+            found[key] = max(1, math.ceil(min(left, leases.MAX_KEY_TTL) / SECOND))
 
-    ordered = list(lease_ids)
-    for start in range(0, len(ordered), _BATCH_KEYS):
-        await asyncio.gather(*map(read, ordered[start : start + _BATCH_KEYS]))
+    for start in range(0, len(expiring), _BATCH_KEYS):
+        await asyncio.gather(*map(read, expiring[start : start + _BATCH_KEYS]))
     return found
 
 
@@ -117,6 +120,7 @@ def _opened(target: text_files.Source) -> Iterator[BinaryIO]:
 async def import_keys(caller: Caller, source: text_files.Source) -> int:
     """Check a whole file, then put its keys in batches, and return their number."""
     puts, done = await off_loop(lambda: parse(*text_files.read_text(source, MAX_BYTES))), 0
+    await check_writable(caller, (put.key for put in puts))
     for batch in _batches(puts):
         try:
             await caller.without_request_id().call(transactions.run, Txn(success=batch), None)

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
+from statemachine.client.api.base import check_writable
 from statemachine.client.api.sessions import (
     AsyncHeld,
     AsyncLost,
@@ -180,6 +181,7 @@ async def elect(
     if value is not None:  # The campaign runs in the background, where a refusal would go unseen.
         with contextlib.suppress(Unavailable):
             await caller.options(timeout=_EXPLANATION_TIMEOUT).read_stale(locks.check_upgraded)
+    await check_writable(caller.options(timeout=_EXPLANATION_TIMEOUT), [name])
     async with renewer.run_dependent(_campaign(caller, renewer, name, hook, ttl, value)) as campaign:
         yield
         if campaign.done() and not campaign.cancelled():  # An error that retries cannot fix, such as a revoked user.

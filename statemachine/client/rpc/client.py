@@ -47,10 +47,12 @@ class Caller:
         connect: Callable[[], Connection],
         timeout: float = DEFAULT_TIMEOUT,
         nonce: Callable[[], str] = lambda: secrets.token_hex(8),
+        *,
+        is_remote_user: bool = False,
     ) -> None:
         self.timeout = _checked(timeout)
         """How many seconds one request waits, through elections and lost connections."""
-        self.nonce = nonce
+        self.nonce, self.is_remote_user = nonce, is_remote_user
         self._connect = connect
         self.request_id: str | None = None
         """The request ID of the earlier write that this caller retries, if any."""

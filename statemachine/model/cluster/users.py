@@ -4,14 +4,15 @@ A reader or a writer may also have prefixes, to which `replica/api/prefixes.py` 
 """
 
 import enum
+from typing import Literal
 
 import msgspec
 
-from statemachine.kernel import App, Record, Steps, Transaction, View
-from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
+from statemachine.kernel import App, Record, Steps, Transaction, View, journal
+from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, TooLarge
 from statemachine.kernel.public import public
 from statemachine.kernel.steps import collect
-from statemachine.model.cluster import trust, upgrades
+from statemachine.model.cluster import trust
 from statemachine.model.kv.keys import MAX_KEY
 from statemachine.model.names import check_name
 from statemachine.model.texts import quoted
@@ -59,6 +60,12 @@ class Prefixes(Record):
     @property
     def readable(self) -> tuple[str, ...]:
         return self.writable + self.read_only
+
+    def refusal(self, subject: str, verb: Literal["read", "write"]) -> Denied:
+        """Return the error for a key, a name or a range that the user may not read or write."""
+        listed = ", ".join(quoted(prefix, 200) for prefix in (self.readable if verb == "read" else self.writable))
+        allowed = f"only under {listed}" if listed else "nothing"
+        return Denied(f"this user may not {verb} {subject}. It may {verb} {allowed}", code="outside_prefixes")
 
 
 @public
@@ -123,7 +130,10 @@ def add(tx: Transaction, user: User) -> None:
 @app.command(name="add_with_prefixes", role="admin", quota=False)
 def add_with_prefixes(tx: Transaction, user: User, limits: Prefixes) -> None:
     """Add a user who is limited to some prefixes. A manager of release 0.1 would not enforce them."""
-    upgrades.require(tx, "a user with prefixes")
+    if not journal.is_saved(tx):  # This equals `upgrades.is_done`, whose module every client would have to import.
+        raise Conflict(
+            "a user with prefixes needs raftctl 0.2 on every manager.\nUpgrade them first.", code="managers_outdated"
+        )
     check_prefixes(user.role, limits)
     add(tx, user)
     tx.put(prefixes, user.name, limits)
@@ -136,6 +146,12 @@ def remove(tx: Transaction, name: str) -> None:
         raise NotFound(f"there is no user called {quoted(name)}")
     tx.delete(trust.user_progress, name)
     tx.delete(prefixes, name)
+
+
+@app.query(name="own_prefixes", role="reader")
+def own_prefixes(_view: View, limits: Prefixes | None = None) -> Prefixes | None:
+    """Return the caller's prefixes, if it has any. A query does not know its caller, so the gateway fills them in."""
+    return limits
 
 
 @app.long_query(name="everyone", role="admin")

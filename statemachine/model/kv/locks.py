@@ -99,7 +99,7 @@ def check_value(value: object) -> None:
         raise TooLarge("the value of a lock or an election may take 1 KiB")
 
 
-@app.query(name="check_upgraded")
+@app.query(name="check_upgraded", role="reader")
 def check_upgraded(view: View) -> None:
     """Raise `Conflict` until the cluster's upgrade is done, which all but plain locks and elections need."""
     if not journal.is_saved(view):

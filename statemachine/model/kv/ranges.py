@@ -124,6 +124,13 @@ def get(view: View, key: bytes) -> KeyValue | None:
     return describe(key, stored) if stored else None
 
 
+@app.query(name="time_left", role="reader")
+def time_left(view: View, key: bytes) -> int:
+    """Return the time until the lease of a key expires. Raise `NotFound` if the key is absent or has no live lease."""
+    stored = kv.lookup(view, keys.as_stored(key))
+    return leases.time_left(view, leases.id_of(stored.session if stored else None))[0]
+
+
 @app.long_query(name="get_past", role="reader")
 def get_past(view: View, key: bytes, revision: int) -> Steps[KeyValue | None]:
     """Return a key as it was at a revision, or None if it was absent."""

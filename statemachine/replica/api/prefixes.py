@@ -17,7 +17,7 @@ Three kinds of ID stand for something that has no name:
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec.structs import asdict, replace
 
@@ -25,7 +25,7 @@ from statemachine.kernel import View, dedup
 from statemachine.kernel.batch import Call
 from statemachine.kernel.commands import Procedure
 from statemachine.kernel.errors import Denied
-from statemachine.model.cluster.users import Prefixes
+from statemachine.model.cluster import users
 from statemachine.model.kv import (
     barriers,
     closing,
@@ -56,7 +56,7 @@ class Scope:
 
     view: View
     user: Identity
-    prefixes: Prefixes
+    prefixes: users.Prefixes
 
     @property
     def client_tag(self) -> str:
@@ -74,13 +74,16 @@ class Scope:
     def within(self, target: str | Range) -> tuple[str, ...] | None:
         """Return the prefixes to which a read of a prefix or a range is narrowed, or None if the user may read it all.
 
-        It is refused if the user may read none of it, since an empty answer would be taken for the truth.
+        It is refused if the user may read none of it, since an empty answer would be taken for the truth. The exception
+        is what a wider listing has left over when it has paged backward to a key that equals a prefix.
         """
         span = keys.under(target.encode()) if isinstance(target, str) else target
-        if not keys.is_under(span, self._readable) and keys.parts_under(span, self.prefixes.readable):
-            return self.prefixes.readable
-        self.read(span)
-        return None
+        if keys.is_under(span, self._readable):
+            return None
+        is_left_over = any(prefix == span.end and prefix.startswith(span.start) for prefix in self._readable)
+        if not is_left_over and not keys.parts_under(span, self.prefixes.readable):
+            self.read(span)
+        return self.prefixes.readable
 
     def session(self, session: str | None) -> None:
         """Check that a session is the user's own, unless it has ended or has yet to begin."""
@@ -107,14 +110,14 @@ class Scope:
     def _writable(self) -> tuple[bytes, ...]:
         return tuple(map(str.encode, self.prefixes.writable))
 
-    def _require(self, verb: str, prefixes: tuple[bytes, ...], target: str | bytes | Range) -> None:
+    def _require(
+        self, verb: Literal["read", "write"], prefixes: tuple[bytes, ...], target: str | bytes | Range
+    ) -> None:
         span = target if isinstance(target, Range) else Range(keys.as_bytes(target))
         if not keys.is_under(span, prefixes):
             start = quoted(keys.as_text(span.start), 200)
             subject = start if span.end is None else f"all of the range that begins at {start}"
-            listed = ", ".join(quoted(prefix.decode(), 200) for prefix in prefixes)
-            allowed = f"only under {listed}" if prefixes else "nothing"
-            raise self.refusal(f"may not {verb} {subject}. It may {verb} {allowed}")
+            raise self.prefixes.refusal(subject, verb)
 
 
 def confine(scope: Scope, request: r.AnyRequest) -> r.AnyRequest:
@@ -274,9 +277,11 @@ _COMMANDS = _by_name(
 )
 _QUERIES = _by_name(
     {
+        users.own_prefixes: lambda scope, _call: {"limits": scope.prefixes},
         kv.get: _read_key,
         ranges.get: _read_key,
         ranges.get_past: _read_key,
+        ranges.time_left: _read_key,
         ranges.count: lambda scope, call: {"within": scope.within(call.span)},
         leases.time_left: _own_leases,
         leases.page: _own_leases,

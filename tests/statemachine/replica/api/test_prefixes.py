@@ -3,7 +3,6 @@
 import pytest
 from hypothesis import given, strategies as st
 
-import statemachine as sm
 from statemachine.kernel import SECOND, dedup, journal
 from statemachine.kernel.batch import Call, Proposal, unwrap
 from statemachine.kernel.steps import finish
@@ -23,7 +22,7 @@ from statemachine.model.kv import (
 )
 from statemachine.model.kv.keys import Range
 from statemachine.model.kv.transactions import Compare, Delete, Get, Put, Txn
-from statemachine.protocol.requests.store import AwaitGrant, Read, Reads, ScanRange, Submit
+from statemachine.protocol.requests.store import AwaitGrant, Read, Reads, ScanRange, Submit, Watch
 from statemachine.replica.api import authorization
 from tests.errors import raises_code
 from tests.statemachine.model.world import World
@@ -189,6 +188,17 @@ def test_the_lock_command_of_release_0_1_is_confined_too(a):
         a.call(locks.acquire, "b/lock", "s-a", TTL, False)
 
 
+def test_the_rows_of_another_teams_lock_cannot_be_watched(a):
+    assert a.authorize(Watch(locks.claims.name, locks.claims_by_lock.name, "pub/lock"))
+    with raises_code("outside_prefixes"):
+        a.authorize(Watch(locks.claims.name, locks.claims_by_lock.name, "b/lock"))
+
+
+def test_a_transaction_over_the_limit_is_refused_before_all_of_it_is_checked(a):
+    with raises_code("too_large"):
+        a.run(*[Put(b"a/k")] * kv.MAX_TRANSACTION, Put(b"b/k"))
+
+
 def test_another_users_request_id_neither_returns_its_result_nor_takes_its_place(a, b):
     client = b.call(dedup.open_client, "nonce")
     imitation = a.call(dedup.open_client, client)
@@ -216,7 +226,7 @@ def test_a_user_with_prefixes_cannot_drop_everyones_history(a):
 def test_a_user_with_prefixes_is_added_only_after_the_upgrade():
     world = World(upgraded=False)
 
-    with pytest.raises(sm.Conflict):
+    with raises_code("managers_outdated"):
         Team(world, "a")
 
     assert users.everyone(world.view) == []
