@@ -67,6 +67,7 @@ async def test_a_supervisor_that_dies_with_stdout_in_its_memory_leaves_no_succes
     payload = await host.abandon(["sh", "-c", script], stdout_is_result=True, grace=600)
     supervisor = payload.parent()
     supervisor.suspend()  # If it saw the failed write before the exit, it would stop the task and record no exit yet.
+    await until(lambda: supervisor.status() == "stopped")  # Resuming cancels a stop that is still pending.
     (host.directory.work / "open").touch()
     await until(lambda: not is_alive(payload.pid))
     supervisor.resume()
