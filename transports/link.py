@@ -38,6 +38,8 @@ class Link(ABC):
         """The file descriptor of the link's socket, or None if it has no socket."""
         self.is_admitted = False
         """Whether the server has accepted the peer. Until then, the link may be closed to make room for another."""
+        self.conserves_memory = False
+        """Whether large frames are sent in slices. That costs some speed, and suits links of which there are many."""
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """A future that resolves to the reason once the link has closed."""
         self._buffered: list[bytes] = []

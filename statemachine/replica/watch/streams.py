@@ -185,6 +185,7 @@ class WatchStream:
         """The ready groups that the client still believes to have caught up, in order of position."""
         self.has_news = asyncio.Event()
         shared.streams[self] = None
+        link.conserves_memory = True
 
     def close(self) -> None:
         for watch in list(self._watches.values()):
@@ -255,8 +256,8 @@ class WatchStream:
             except FellBehind:
                 deliveries.append(self._end(group, [*watches]))
                 continue
-            if active and step.is_out_of_room and not step.events:
-                break
+            if active and step.is_out_of_room and (not step.events or (size and step.is_partial)):
+                break  # The next page has more room, so it may not have to split the transaction.
             self._dequeue(group)
             if active:
                 deliveries.append(self._advance(active, step))
