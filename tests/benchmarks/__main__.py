@@ -19,6 +19,8 @@ ROWS = (
     "history",
     "encryption",
     "gets",
+    "watches",
+    "watch_costs",
     "lock",
     "failover",
     "elections",

@@ -109,7 +109,9 @@ class ControlSocket:
     async def open(self):
         import aetcd
 
-        async with aetcd.Client(self.host, _CLIENT_PORT, options={"grpc.enable_http_proxy": 0}) as client:
+        # By default, all of a process's gRPC clients would share one connection, as separate programs cannot.
+        options = {"grpc.enable_http_proxy": 0, "grpc.use_local_subchannel_pool": 1}
+        async with aetcd.Client(self.host, _CLIENT_PORT, options=options) as client:
             yield Client(client)
 
 
@@ -126,6 +128,11 @@ class Client:
 
     async def list(self, prefix):
         return {found.key.decode(): found.value for found in await self._client.get_prefix(prefix.encode())}
+
+    async def watch(self, key):
+        """Start a watch, and return an async iterator of the key's later values."""
+        events = await self._client.watch(key.encode())
+        return (event.kv.value async for event in events)
 
     @contextlib.asynccontextmanager
     async def lock(self, name):

@@ -64,6 +64,11 @@ class Client:
     async def list(self, prefix):
         return {entry.key: entry.value for entry in await self.cluster.kv.list(prefix)}
 
+    async def watch(self, key):
+        """Start a watch, and return an async iterator of the key's later values."""
+        changes = await self.cluster.kv.watch(key).__aenter__()
+        return (change.value async for change in changes)
+
     async def run_job(self, name, program, count, cores, mib):
         resources = {"cpu": cores, "memory": mib * 2**20}
         await self.cluster.jobs.submit(sm.Job(name=name, command=[program], completions=count, resources=resources))
