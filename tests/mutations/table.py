@@ -15,6 +15,7 @@ COMPACTION, MEMBERSHIP, RING = "raft/compaction.py", "replica/consensus/membersh
 LEASES, OUTAGES = "model/disks/leases.py", "model/jobs/outages.py"
 HISTORY, ITERATIONS = "model/jobs/history.py", "model/jobs/iterations.py"
 SUPERVISOR, TASK_GC = "../raftctl/runner/supervisor/main.py", "../raftctl/runner/gc.py"
+PREFIXES = "replica/api/prefixes.py"
 
 MUTATIONS = [
     Mutation(
@@ -462,6 +463,70 @@ MUTATIONS = [
         "replica/api/authorization.py",
         "(node.role, node.voter) == (peer.role, peer.name)",
         "node.role == peer.role",
+    ),
+    Mutation("test_no_part_of_a_transaction_reaches_past_the_prefixes", PREFIXES, "scope.read(part.span)", "pass"),
+    Mutation(
+        "test_a_team_cannot_change_or_delete_other_keys_and_a_wider_delete_does_nothing",
+        "model/kv/keys.py",
+        'not limit or b"" < span.end <= limit',
+        "True",
+    ),
+    Mutation(
+        "test_a_team_sees_only_its_own_keys_in_listings_counts_and_the_past",
+        "replica/watch/keys.py",
+        "asked.within",
+        "None",
+    ),
+    Mutation(
+        "test_a_teams_watch_and_mirror_show_only_its_own_keys",
+        "replica/watch/history.py",
+        "isinstance(span, keys.NarrowedRange)",
+        "False",
+    ),
+    Mutation(
+        "test_the_scans_and_watches_of_release_0_1_are_narrowed_too",
+        "model/kv/keys.py",
+        "key.startswith(self.prefixes) and ",
+        "",
+    ),
+    Mutation(
+        "test_a_team_cannot_see_revoke_or_join_anothers_locks_semaphores_or_barriers",
+        "model/kv/lock_views.py",
+        "prefixes_under(prefix, within)",
+        "prefixes_under(prefix, None)",
+    ),
+    Mutation(
+        "test_a_team_cannot_fill_or_empty_anothers_queue", PREFIXES, "queues.take: _join", "queues.take: _own_session"
+    ),
+    Mutation(
+        "test_a_user_with_prefixes_cannot_drop_everyones_history",
+        PREFIXES,
+        "if name not in rules:\n        raise scope.closed()",
+        "if name not in rules:\n        return invocation",
+    ),
+    Mutation(
+        "test_knowing_the_id_of_another_users_session_gives_no_use_of_it",
+        PREFIXES,
+        "found.owner != self.user.key",
+        "found.owner is None",
+    ),
+    Mutation(
+        "test_another_users_lease_does_not_exist_for_a_user_with_prefixes",
+        "model/kv/leases.py",
+        " and owner in (None, lease.owner)",
+        "",
+    ),
+    Mutation(
+        "test_another_users_request_id_neither_returns_its_result_nor_takes_its_place",
+        PREFIXES,
+        "not proposal.client.startswith(scope.client_tag)",
+        "False",
+    ),
+    Mutation(
+        "test_a_user_with_prefixes_is_added_only_after_the_upgrade",
+        "model/cluster/users.py",
+        "not journal.is_saved(tx)",
+        "False",
     ),
     Mutation(
         "test_only_a_runner_itself_may_speak_for_it",

@@ -202,6 +202,55 @@ def test_a_team_takes_only_its_own_locks_and_cannot_use_anothers_session(red, bl
     assert red.kv.get(red / "k") is None
 
 
+def test_a_team_cannot_see_revoke_or_join_anothers_locks_semaphores_or_barriers(owner, red, blue):
+    with (
+        blue.client.lock(blue / "lock") as theirs,
+        red.client.semaphore(red / "pool", 2) as own,
+        owner.lock(red.shared + "lock", shared=True),
+    ):
+        assert [lock.name for lock in red.client.locks.list()] == [red / "pool", red.shared + "lock"]
+        assert_all_refused(
+            "outside_prefixes",
+            partial(red.client.locks.list, blue.prefix),
+            partial(red.client.locks.inspect, blue / "lock"),
+            lambda: next(red.client.locks.watch(blue / "lock")),
+            partial(red.client.locks.revoke, blue / "lock", token=theirs.token),
+            partial(red.client.locks.revoke, red.shared + "lock"),
+            lambda: enter(red.client.lock(blue / "lock", shared=True, timeout=0)),
+            lambda: enter(red.client.semaphore(blue / "pool", 2)),
+            lambda: red.client.barrier(blue / "start", 1).wait(),
+        )
+
+        blue.kv.put(blue / "k", "", if_held=theirs)
+        assert [holder.token for holder in red.client.locks.inspect(red / "pool").holders] == [own.token]
+
+
+def test_a_team_can_wait_at_its_own_barrier_and_watch_its_own_election(red):
+    red.client.barrier(red / "start", 1).wait()
+    with pytest.raises(sm.Timeout):
+        red.client.barrier(red / "start", 2).wait(timeout=0.2)
+    states = red.client.locks.watch(red / "leader")
+    assert next(states).holders == ()
+
+    with red.client.elect(red / "leader", lambda held: held.lost.wait(), value="here"):
+        assert [(holder.user, holder.value) for holder in next(states).holders] == [(red.name, "here")]
+
+    assert next(states).holders == ()
+
+
+def test_a_team_cannot_fill_or_empty_anothers_queue(red, blue):
+    blue.client.queue(blue / "mail").put(b"private")
+
+    for name in (blue / "mail", red.shared + "mail"):
+        queue = red.client.queue(name)
+        assert_all_refused("outside_prefixes", partial(queue.put, b"spam"), partial(enter, queue.take(timeout=0)))
+
+    with blue.client.queue(blue / "mail").take(timeout=0) as item:
+        assert (item.value, item.attempt) == (b"private", 1)
+    with pytest.raises(sm.Timeout):
+        enter(blue.client.queue(blue / "mail").take(timeout=0))
+
+
 def test_a_team_sees_nothing_else_of_the_cluster(red):
     commands = ["job ls", "job logs x", "node ls", "disk ls", "events", "config ls", "image ls", "user ls", "status"]
 

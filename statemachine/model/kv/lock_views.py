@@ -5,7 +5,7 @@ from itertools import islice
 
 from statemachine.kernel import App, Record, View
 from statemachine.kernel.public import public
-from statemachine.model.kv import locks
+from statemachine.model.kv import keys, locks
 
 app = App("raftctl.lock_views")
 
@@ -60,17 +60,23 @@ def inspect(view: View, name: str) -> LockInfo:
 
 
 @app.query(name="page", role="reader")
-def page(view: View, prefix: str, after: str) -> tuple[tuple[LockInfo, ...], bool]:
-    """Describe the next locks in use after `after` whose names begin with `prefix`, and say whether there are more."""
+def page(
+    view: View, prefix: str, after: str, within: tuple[str, ...] | None = None
+) -> tuple[tuple[LockInfo, ...], bool]:
+    """Describe the next locks in use after `after` whose names begin with `prefix`, and say whether there are more.
+
+    With `within`, only the names that are also under one of those prefixes are included.
+    """
     found: list[LockInfo] = []
     size = 0
-    while first := next(view.find(locks.in_line, start=(max(prefix, after + "\0"),)), None):
-        if not (after := first[1].lock).startswith(prefix):
-            break
-        if size >= _PAGE:
-            return tuple(found), True
-        found.append(info := inspect(view, after))
-        size += len(info.holders) + len(info.waiters)
+    for part in keys.prefixes_under(prefix, within):
+        while first := next(view.find(locks.in_line, start=(max(part, after + "\0"),)), None):
+            if not first[1].lock.startswith(part):
+                break
+            if size >= _PAGE:
+                return tuple(found), True
+            found.append(info := inspect(view, after := first[1].lock))
+            size += len(info.holders) + len(info.waiters)
     return tuple(found), False
 
 

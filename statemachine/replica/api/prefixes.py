@@ -287,6 +287,7 @@ _QUERIES = _by_name(
         leases.page: _own_leases,
         lock_views.inspect: lambda scope, call: scope.read(call.name),
         locks.check_upgraded: _unchecked,
+        lock_views.page: lambda scope, call: {"within": scope.within(call.prefix)},
         queues.taken: _own_session,
     }
 )
