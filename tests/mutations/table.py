@@ -989,4 +989,34 @@ MUTATIONS = [
         'return "/" + "/".join(names)',
         "return path",
     ),
+    Mutation(
+        "test_a_quiet_watch_does_not_fall_behind_just_before_a_restart",
+        "replica/watch/streams.py",
+        "if self._until_progress <= 0:",
+        "if False:",
+    ),
+    Mutation(
+        "test_every_watch_gets_its_ranges_writes_in_order_and_no_position_runs_ahead",
+        "replica/watch/streams.py",
+        "self._woken[group] = None",
+        "pass",
+    ),
+    Mutation(
+        "test_a_change_is_encoded_once_and_what_waits_to_be_sent_is_bounded",
+        "replica/watch/streams.py",
+        "self._shared.budget.charge(self._link, size)",
+        "pass",
+    ),
+    Mutation(
+        "test_a_watch_goes_on_when_its_gateway_installs_a_snapshot",
+        "replica/watch/streams.py",
+        "_wake(topic, replaced.counter)",
+        "pass",
+    ),
+    Mutation(
+        "test_a_large_put_to_two_thousand_watchers_takes_little_memory_and_causes_no_election",
+        "replica/watch/streams.py",
+        "link.conserves_memory = True",
+        "pass",
+    ),
 ]
