@@ -9,8 +9,10 @@ When it passes its budget, its oldest transactions are dropped, and `floor` adva
 
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from itertools import accumulate
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -93,6 +95,8 @@ class Journal:
 
     def __init__(self) -> None:
         self.changes: list[TableChange] = []
+        self.sizes = array("I")
+        """The `size_of` each of `changes`."""
         self.floor = 0
         """The revision after which every write is still in `changes`."""
         self.size = 0
@@ -117,25 +121,27 @@ class Journal:
             self.floor = max(self.floor, limit.compacted_to - 1)
 
     def extend(self, writes: list[TableChange]) -> None:
-        kept = [change for change in writes if change.table._journal_size]
-        self.changes += kept
-        self.size += sum(map(size_of, kept))
+        for change in writes:
+            if change.table._journal_size:
+                self.changes.append(change)
+                self.sizes.append(size := size_of(change))
+                self.size += size
 
     def clear(self, floor: int) -> None:
-        self.changes, self.floor, self.size = [], floor, 0
+        self.changes, self.sizes, self.floor, self.size = [], array("I"), floor, 0
 
     def _count_to_free(self, excess: int) -> int:
         """Return how many of the oldest writes make whole transactions of at least this size."""
-        for change in self.changes:
-            if (excess := excess - size_of(change)) <= 0:
+        for change, freed in zip(self.changes, accumulate(self.sizes), strict=True):
+            if freed >= excess:
                 return bisect_right(self.changes, change.transaction, key=_transaction)
         return len(self.changes)
 
     def _drop(self, count: int) -> None:
-        if dropped := self.changes[:count]:
-            del self.changes[:count]
-            self.floor = dropped[-1].revision
-            self.size -= sum(map(size_of, dropped))
+        if count:
+            self.floor = self.changes[count - 1].revision
+            self.size -= sum(self.sizes[:count])
+            del self.changes[:count], self.sizes[:count]
 
 
 def size_of(change: TableChange) -> int:

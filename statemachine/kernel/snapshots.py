@@ -1,7 +1,10 @@
 """Writes and reads the state as a series of small pages, so that the event loop can do other work in between."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import accumulate, groupby
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -21,7 +24,8 @@ _PAGE_ROWS = 128
 _PAGE_BYTES = 256 * 2**10
 _JOURNAL = "raftctl.journal"
 """The name that a page of the journal has in place of a table's. Such pages follow all of the tables."""
-_JOURNAL_PAGE_ROWS = 1024
+_JOURNAL_PAGE_ROWS, _JOURNAL_PAGE_BYTES = 1024, 2**20
+_stored_fields = attrgetter("key", "old", "revision", "transaction")
 
 
 class _AnyHeader(msgspec.Struct):
@@ -63,7 +67,7 @@ class Dump:
         self._view = FrozenView(state)
         self._floor = state.journal.floor
         is_saved = with_journal and journal.limits_table in state.records and journal.is_saved(self._view)
-        self._writes = list(state.journal.changes) if is_saved else None
+        self._writes = (list(state.journal.changes), state.journal.sizes[:]) if is_saved else None
 
     def close(self) -> None:
         self._view.close()
@@ -89,22 +93,24 @@ class Dump:
                 code="digest_mismatch",
             )
         if self._writes is not None:
-            yield from self._journal_pages(self._writes)
+            yield from self._journal_pages(*self._writes)
 
-    def _journal_pages(self, changes: list[TableChange]) -> Iterator[bytes]:
-        def page(table: str, writes: list[object]) -> bytes:
-            body = _JournalPage(self._floor, table, msgspec.Raw(msgspec.msgpack.encode(writes)))
-            return encode(_Page(_JOURNAL, [msgspec.Raw(encode(body))]))
+    def _journal_pages(self, changes: list[TableChange], sizes: Sequence[int]) -> Iterator[bytes]:
+        def page(table: str, writes: Iterable[TableChange]) -> bytes:
+            encoded = msgspec.msgpack.encode(list(map(_stored_fields, writes)))
+            return encode(
+                _Page(_JOURNAL, [msgspec.Raw(encode(_JournalPage(self._floor, table, msgspec.Raw(encoded))))])
+            )
 
-        name, writes, size = "", list[object](), 0
-        for change in changes:
-            if writes and (change.table.name != name or size >= _PAGE_BYTES or len(writes) == _JOURNAL_PAGE_ROWS):
-                yield page(name, writes)
-                writes, size = [], 0
-            name = change.table.name
-            writes.append((change.key, change.old, change.revision, change.transaction))
-            size += journal.size_of(change)
-        yield page(name, writes)
+        start = 0
+        while start < len(changes):
+            totals = list(accumulate(sizes[start : start + _JOURNAL_PAGE_ROWS]))
+            end = start + min(len(totals), bisect_left(totals, _JOURNAL_PAGE_BYTES) + 1)
+            for table, writes in groupby(changes[start:end], attrgetter("table")):
+                yield page(table.name, writes)
+            start = end
+        if not changes:  # The floor is saved even so.
+            yield page("", [])
 
 
 class Loader:

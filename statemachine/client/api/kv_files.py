@@ -162,10 +162,9 @@ def parse(name: str, text: str) -> list[Put]:
 
 
 def _header_in(line: str) -> _Header | None:
-    try:
-        header = msgspec.json.decode(line, type=_Header)
-    except msgspec.DecodeError:
+    if "format" not in msgspec.json.decode(line, type=dict[str, msgspec.Raw]):
         return None
+    header = msgspec.json.decode(line, type=_Header)
     if header.version != FORMAT:
         raise Invalid(f"the file has format {header.version}, and this release reads {FORMAT}. Upgrade raftctl")
     return header
