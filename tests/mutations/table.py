@@ -467,6 +467,12 @@ MUTATIONS = [
     Mutation("test_no_part_of_a_transaction_reaches_past_the_prefixes", PREFIXES, "scope.read(part.span)", "pass"),
     Mutation(
         "test_a_team_cannot_change_or_delete_other_keys_and_a_wider_delete_does_nothing",
+        PREFIXES,
+        "scope.write(call.span)",
+        "scope.within(call.span)",
+    ),
+    Mutation(
+        "test_no_part_of_a_transaction_reaches_past_the_prefixes",
         "model/kv/keys.py",
         'not limit or b"" < span.end <= limit',
         "True",
