@@ -75,6 +75,23 @@ def entered(runner: LoopRunner, manager: AbstractAsyncContextManager[T]) -> Iter
         raise
 
 
+class InOwnTask(AbstractAsyncContextManager[T]):
+    """Wraps an async context manager that may never be exited. The event loop's shutdown then exits it in order."""
+
+    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
+        self._holder = _ContextHolder(manager)
+
+    async def __aenter__(self) -> T:
+        try:
+            return await self._holder.enter()
+        except asyncio.CancelledError:
+            await self._holder.abort()
+            raise
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await (self._holder.abort() if kind else self._holder.leave())
+
+
 class _ContextHolder(Generic[T]):
     """Holds an async context manager open in a single task, so that the same task enters and exits it."""
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from statemachine.client.api.locks import deadline_after
+from statemachine.client.api.locks import deadline_after, require_upgrade
 from statemachine.client.api.sessions import SessionRenewer
 from statemachine.client.rpc.client import Caller
 from statemachine.client.sync import Blocking, blocking
@@ -33,6 +33,7 @@ class AsyncBarrier:
         deadline, subject = deadline_after(timeout), f"the barrier {self.name!r}"
 
         async def arrive(session: str, ttl: int) -> int | None:
+            await require_upgrade(self._caller, self._renewer)
             try:
                 return await self._caller.call(barriers.arrive, self.name, session, ttl, timeout != 0, self.parties)
             except Conflict as refusal:

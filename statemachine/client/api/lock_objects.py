@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from statemachine.client.api.sessions import AsyncHeld, Held
+from statemachine.client.sync import InOwnTask
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.public import public
 
@@ -20,7 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _guard_against_collection: set[object] = set()
-"""The context managers of all held locks. Collecting one would release a lock whose holder is still at work."""
+"""The context managers that `acquire` has entered. Collecting one would release a lock that is still in use."""
 
 
 class _BaseLock(Generic[M]):
@@ -29,10 +30,6 @@ class _BaseLock(Generic[M]):
     def __init__(self, attempt: Callable[[], M]) -> None:
         self._attempt = attempt
         self._acquired: list[tuple[object, M]] = []
-
-    def _remember(self, owner: object, manager: M) -> None:
-        _guard_against_collection.add(manager)
-        self._acquired.append((owner, manager))
 
     def _forget(self, owner: object) -> M:
         """Return the owner's latest acquisition. If it has none, return the oldest that another has made."""
@@ -53,9 +50,8 @@ class Lock(_BaseLock[AbstractContextManager[Held]]):
 
     def acquire(self) -> Held:
         """Wait for the lock, and hold it until `release`. Raises `Timeout` after the lock's `timeout`."""
-        manager = self._attempt()
-        held = manager.__enter__()
-        self._remember(threading.current_thread(), manager)
+        held = self._enter(manager := self._attempt())
+        _guard_against_collection.add(manager)
         return held
 
     def release(self) -> None:
@@ -63,7 +59,7 @@ class Lock(_BaseLock[AbstractContextManager[Held]]):
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Held:
-        return self.acquire()
+        return self._enter(self._attempt())
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -78,6 +74,11 @@ class Lock(_BaseLock[AbstractContextManager[Held]]):
 
         return locked
 
+    def _enter(self, manager: AbstractContextManager[Held]) -> Held:
+        held = manager.__enter__()
+        self._acquired.append((threading.current_thread(), manager))
+        return held
+
 
 @public
 class AsyncLock(_BaseLock[AbstractAsyncContextManager[AsyncHeld]]):
@@ -85,9 +86,8 @@ class AsyncLock(_BaseLock[AbstractAsyncContextManager[AsyncHeld]]):
 
     async def acquire(self) -> AsyncHeld:
         """Wait for the lock, and hold it until `release`. Raises `Timeout` after the lock's `timeout`."""
-        manager = self._attempt()
-        held = await manager.__aenter__()
-        self._remember(asyncio.current_task(), manager)
+        held = await self._enter(manager := InOwnTask(self._attempt()))
+        _guard_against_collection.add(manager)
         return held
 
     async def release(self) -> None:
@@ -95,7 +95,7 @@ class AsyncLock(_BaseLock[AbstractAsyncContextManager[AsyncHeld]]):
         await self.__aexit__(None, None, None)
 
     async def __aenter__(self) -> AsyncHeld:
-        return await self.acquire()
+        return await self._enter(self._attempt())
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -109,3 +109,8 @@ class AsyncLock(_BaseLock[AbstractAsyncContextManager[AsyncHeld]]):
                 return await function(*args, **kwargs)
 
         return locked
+
+    async def _enter(self, manager: AbstractAsyncContextManager[AsyncHeld]) -> AsyncHeld:
+        held = await manager.__aenter__()
+        self._acquired.append((asyncio.current_task(), manager))
+        return held

@@ -21,7 +21,7 @@ from statemachine.client.api.sessions import (
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Conflict, Denied, Error, Invalid, LockLost, OutcomeUnknown, Timeout, Unavailable
 from statemachine.model.kv import locks, sessions
-from statemachine.protocol.requests.store import AwaitGrant, Read
+from statemachine.protocol.requests.store import AwaitGrant, Barrier, Read
 from statemachine.runtime import hook_runner
 from statemachine.runtime.concurrency import owning, running
 
@@ -63,7 +63,9 @@ async def lock(
 
     async def enqueue(session: str, ttl: int, wait: bool) -> int | None:
         is_plain = limit is None and value is None
-        if not is_plain or await _is_upgraded(caller, renewer):
+        if not is_plain:
+            await require_upgrade(caller, renewer)
+        if await _is_upgraded(caller, renewer):
             try:
                 return await caller.call(locks.contend, name, session, ttl, wait, limit, value, *renewer.process())
             except Conflict as refusal:
@@ -144,6 +146,14 @@ async def granted(
             return
 
 
+async def require_upgrade(caller: Caller, renewer: SessionRenewer) -> None:
+    """Raise `Conflict` if the cluster has a manager of release 0.1, whose own refusal would not say why."""
+    if not await _is_upgraded(caller, renewer):
+        await caller.request(Barrier())  # The gateway may be behind. This also raises if the user has been removed.
+        if not await _is_upgraded(caller, renewer):
+            raise Conflict(locks.OUTDATED_MESSAGE, code="managers_outdated")
+
+
 async def _is_upgraded(caller: Caller, renewer: SessionRenewer) -> bool:
     """Return whether every manager has `locks.contend`. Once they have, the client does not ask again.
 
@@ -180,7 +190,7 @@ async def elect(
     locks.check_value(value)
     if value is not None:  # The campaign runs in the background, where a refusal would go unseen.
         with contextlib.suppress(Unavailable):
-            await caller.options(timeout=_EXPLANATION_TIMEOUT).read_stale(locks.check_upgraded)
+            await require_upgrade(caller.options(timeout=_EXPLANATION_TIMEOUT), renewer)
     await check_writable(caller.options(timeout=_EXPLANATION_TIMEOUT), [name])
     async with renewer.run_dependent(_campaign(caller, renewer, name, hook, ttl, value)) as campaign:
         yield

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator, Iterator
 
-from statemachine.client.api.locks import deadline_after, granted
+from statemachine.client.api.locks import deadline_after, granted, require_upgrade
 from statemachine.client.api.sessions import AsyncHeld, AsyncLost, Held, Lost, SessionRenewer
 from statemachine.client.rpc.client import Caller
 from statemachine.client.sync import Blocking, blocking, entered
@@ -50,6 +50,7 @@ class AsyncQueue:
         """Add an item of at most 1 MiB to the end of the queue."""
         if not isinstance(value, bytes):
             raise Invalid(f"a queue's item must be bytes, not {type(value).__name__}")
+        await require_upgrade(self._caller, self._renewer)
         await self._caller.call(queues.put, self.name, value)
 
     @contextlib.asynccontextmanager
@@ -62,6 +63,7 @@ class AsyncQueue:
         caller, deadline = self._caller.without_request_id(), deadline_after(timeout)
 
         async def enqueue(session: str, ttl: int, wait: bool) -> int | None:
+            await require_upgrade(caller, self._renewer)
             return await caller.call(queues.take, self.name, session, ttl, wait)
 
         subject = f"an item of the queue {self.name!r}"

@@ -30,6 +30,7 @@ SHARED = 0
 """The `limit` of a contender for a shared lock."""
 NO_LOCK = ""
 ON_HOLD_MESSAGE = "it is held back after a restore or recovery"
+OUTDATED_MESSAGE = "that needs raftctl 0.2 on every manager.\nUpgrade them first."
 _GRANTS_AT_ONCE = 256
 _GRANTS_IN_PASSING = 4
 """The most grants that one session's arrival or end makes. The leader proposes `grant_more` for the others."""
@@ -103,7 +104,7 @@ def check_value(value: object) -> None:
 def check_upgraded(view: View) -> None:
     """Raise `Conflict` until the cluster's upgrade is done, which all but plain locks and elections need."""
     if not journal.is_saved(view):
-        raise Conflict("that needs raftctl 0.2 on every manager.\nUpgrade them first.", code="managers_outdated")
+        raise Conflict(OUTDATED_MESSAGE, code="managers_outdated")
 
 
 @costs.estimate(60)

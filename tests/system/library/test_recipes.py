@@ -3,6 +3,8 @@
 import gc
 import os
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -105,3 +107,13 @@ def test_holders_and_waiters_keep_their_places_when_the_leader_is_killed(cluster
         assert next_holder.result().token > held.token
         with pytest.raises(sm.Timeout), queue.take(0):
             pass
+
+
+def test_a_lock_that_is_never_released_ends_quietly_with_its_event_loop(node, client, key):
+    lock = f"sm.connect_async({str(node.data_dir)!r}).lock({key!r}, ttl=300)"
+    program = f"import asyncio, statemachine as sm; asyncio.run({lock}.acquire())"
+
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=TIMEOUT, check=True)
+
+    assert ended.stderr == b""
+    assert is_free(client, key)
