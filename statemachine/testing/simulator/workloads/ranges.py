@@ -37,7 +37,8 @@ class RangeWorkload(OperatorWorkload):
 
     def _act(self) -> Awaitable[object]:
         actions = self._put, self._put_with_lease, self._delete, self._swap, self._read, self._read, self._read_past
-        return self._random.choice(actions)()
+        action = self._random.choice(actions)
+        return self._read() if self._cluster.world.now < self._shared.only_reads_until else action()
 
     async def _put(self, lease: int = 0, value: bytes | None = None) -> None:
         value = value or self._shared.new_value()
@@ -48,6 +49,8 @@ class RangeWorkload(OperatorWorkload):
         lease = await self._caller.call(leases.grant, _TTL * SECOND, 0)
         self._shared.expiries.append(Operation(_PREFIX, "swap", None, granted_after + _TTL, None, expected=value))
         await self._put(lease, value)
+        if self._random.random() < 0.5:  # Otherwise the group would nearly always be overwritten before it expired.
+            self._shared.only_reads_until = self._cluster.world.now + _TTL + 1
 
     async def _delete(self) -> None:
         await self._transact(Txn(success=(Delete(_SPAN),)), Operation(_PREFIX, "write", None, 0, None))
@@ -99,6 +102,7 @@ class GroupHistory:
         self.expiries: list[Operation] = []
         self.revisions: list[tuple[int, Hashable]] = []
         """The revision of each key's acknowledged write, with the value that the group had from then on."""
+        self.only_reads_until = 0.0
 
     def new_value(self) -> bytes:
         return b"%d" % next(self._numbers)

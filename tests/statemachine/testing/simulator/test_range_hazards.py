@@ -34,10 +34,10 @@ def a_lease_that_expires_early(patch):
 @pytest.mark.parametrize(
     ("hazard", "first"),
     [
-        (a_comparison_that_always_holds, 0),
+        (a_comparison_that_always_holds, 3),
         (a_read_of_the_past_that_splits_a_transaction, 0),
         (an_expiry_that_is_not_atomic, 0),
-        (a_lease_that_expires_early, 0),
+        (a_lease_that_expires_early, 1),
     ],
 )
 def test_a_hazard_to_ranges_is_caught(monkeypatch, hazard, first):
