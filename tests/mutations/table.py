@@ -1025,4 +1025,34 @@ MUTATIONS = [
         "link.conserves_memory = True",
         "pass",
     ),
+    Mutation(
+        "test_an_operators_tasks_go_to_runners",
+        "model/scheduling/eligibility.py",
+        "if spec.operator_role and node.role == MANAGER and not _drops_privileges(node, spec):",
+        "if False:",
+    ),
+    Mutation(
+        "test_a_container_on_a_manager_mounts_only_a_shared_path_that_an_admin_has_chosen",
+        "model/scheduling/confinement.py",
+        " and all(view.get(approved_disks, name) for name in shared)",
+        "",
+    ),
+    Mutation(
+        "test_a_runner_that_has_run_an_operators_task_is_promoted_only_by_force",
+        "model/scheduling/confinement.py",
+        "if view.get(exposed_runners, node.id) and not is_off(view):",
+        "if False:",
+    ),
+    Mutation(
+        "test_history_stays_within_its_budget_outside_the_quota_and_drops_whole_transactions",
+        "kernel/journal.py",
+        "if self.size > limit.budget:",
+        "if False:",
+    ),
+    Mutation(
+        "test_a_lock_passes_on_only_when_all_of_its_holders_keys_are_gone",
+        "model/kv/closing.py",
+        "is_ending=True))\n        return\n",
+        "is_ending=True))\n",
+    ),
 ]
