@@ -105,7 +105,8 @@ def test_the_watchers_of_one_client_share_one_copy_of_a_value(cluster, store):
 @pytest.mark.thorough
 def test_one_client_holds_ten_thousand_watches_through_a_restart(form):
     cluster = form(1, checked=False)
-    store, names = cluster.client(cluster.leader(), timeout=60).kv, [f"k/{number}/" for number in range(10_000)]
+    client = cluster.client(cluster.leader(), timeout=60)
+    store, names = client.kv, [f"k/{number}/" for number in range(10_000)]
     watches = [store.watch(name) for name in names]
 
     async def put_and_read(value):
@@ -119,6 +120,8 @@ def test_one_client_holds_ten_thousand_watches_through_a_restart(form):
     manager.crash()
     manager.start()
     assert cluster.complete(put_and_read(b"2")) == [(name, b"2") for name in names]
+    watches.clear()  # Each dropped watch queues a callback, and the cluster's teardown has no time for so many.
+    cluster.world.run(1)
 
 
 def test_a_watch_that_is_not_read_is_paused_holds_up_no_other_and_catches_up(cluster, store):
