@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from statemachine.client.api.barriers import AsyncBarrier as AsyncBarrier, Barrier as Barrier
     from statemachine.client.api.images import ImageInfo as ImageInfo
     from statemachine.client.api.jobs import TaskStory as TaskStory
+    from statemachine.client.api.lock_watch import AsyncLockWatch as AsyncLockWatch, LockWatch as LockWatch
     from statemachine.client.api.nodes import Invite as Invite
     from statemachine.client.api.queues import (
         AsyncQueue as AsyncQueue,
@@ -87,6 +88,7 @@ if TYPE_CHECKING:
         Why as Why,
     )
     from statemachine.model.kv.lock_views import ContenderInfo as ContenderInfo, LockInfo as LockInfo
+    from statemachine.model.kv.queues import QueueInfo as QueueInfo
     from statemachine.model.services.endpoints import ServiceAddress as ServiceAddress
     from statemachine.node.rotation import trust_ca as trust_ca, trust_ca_async as trust_ca_async
     from statemachine.replica.watch.rows import RowChange as RowChange
@@ -94,6 +96,7 @@ if TYPE_CHECKING:
 else:
     _LAZY = {
         "AsyncBarrier": "client.api.barriers",
+        "AsyncLockWatch": "client.api.lock_watch",
         "AsyncQueue": "client.api.queues",
         "AsyncQueueItem": "client.api.queues",
         "AsyncReplica": "embedded.replica",
@@ -110,10 +113,12 @@ else:
         "JobChange": "model.jobs.plan",
         "JobInfo": "model.jobs.views",
         "LockInfo": "model.kv.lock_views",
+        "LockWatch": "client.api.lock_watch",
         "NetworkInfo": "model.containers.subnets",
         "NodeImage": "model.containers.images",
         "PruneResult": "model.containers.images",
         "Queue": "client.api.queues",
+        "QueueInfo": "model.kv.queues",
         "QueueItem": "client.api.queues",
         "Replica": "embedded.blocking",
         "Retention": "model.jobs.retention",

@@ -27,6 +27,7 @@ _COMMANDS = {
     "kv": ["kv"],
     "lock": ["lock"],
     "locks": ["locks"],
+    "queue": ["queue"],
     "secret": ["secret"],
     "user": ["user"],
     "ca": ["ca"],

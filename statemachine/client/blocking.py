@@ -46,14 +46,18 @@ class Kv(Blocking[AsyncKv]):
     delete_prefix = blocking(AsyncKv.delete_prefix)
     increment = blocking(AsyncKv.increment)
     count = blocking(AsyncKv.count)
+    revision = blocking(AsyncKv.revision)
     export_to = blocking(AsyncKv.export_to)
     import_from = blocking(AsyncKv.import_from)
     transact = blocking(AsyncKv.transact)
     list = blocking(AsyncKv.list)
 
-    def watch(self, prefix: str = "", *, after_revision: int | None = None, previous: bool = False) -> Watch:
+    def watch(
+        self, prefix: str = "", *, after_revision: int | None = None, previous: bool = False, exact: bool = False
+    ) -> Watch:
         """Return an iterator of the entries under `prefix`, then of every change. See `AsyncKv.watch`."""
-        return Watch(self._runner, self._inner.watch(prefix, after_revision=after_revision, previous=previous))
+        inner = self._inner.watch(prefix, after_revision=after_revision, previous=previous, exact=exact)
+        return Watch(self._runner, inner)
 
     def mirror(self, prefix: str = "") -> Mirror:
         """Load the keys under `prefix`, and return a read-only mapping of them that stays up to date."""
@@ -82,6 +86,7 @@ class Cluster(Blocking[AsyncCluster]):
     status = blocking(AsyncCluster.status)
     check = blocking(AsyncCluster.check)
     events = blocking_iterator(AsyncCluster.events)
+    queues = blocking(AsyncCluster.queues)
     network = blocking(AsyncCluster.network)
     transfer_leadership = blocking(AsyncCluster.transfer_leadership)
     save_snapshot = blocking(AsyncCluster.save_snapshot)

@@ -24,7 +24,9 @@ from statemachine.client.rpc.retry import after_write
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.errors import Conflict, Denied, Invalid, OutcomeUnknown, Unavailable
 from statemachine.kernel.public import public
+from statemachine.model.kv import queues
 from statemachine.model.kv.locks import SHARED
+from statemachine.model.kv.queues import QueueInfo
 from statemachine.node.directory import DataDirectory
 from statemachine.protocol.requests import store as store_requests
 from statemachine.protocol.rpc import ask
@@ -133,6 +135,10 @@ class AsyncCluster:
         from statemachine.client.api.queues import AsyncQueue
 
         return AsyncQueue(self._caller, self._keeper, name, ttl)
+
+    async def queues(self) -> list[QueueInfo]:
+        """Describe the work queues that have items, in the order of their names."""
+        return await self._caller.read(queues.listing)
 
     def elect(
         self, name: str, hook: locking.ElectedHook, *, ttl: float = DEFAULT_TTL, value: str | None = None

@@ -4,7 +4,8 @@ The journal holds the same `TableChange` objects that the change feed publishes,
 a list entry. Every replica builds it from the log in the same way, and saves it in its snapshots. It is outside the
 quota and the digest, and no command may read it.
 
-When it passes its budget, its oldest transactions are dropped, and `floor` advances. A transaction is dropped whole.
+When it passes its budget, its oldest transactions are dropped, and `floor` advances. A transaction is dropped whole,
+and only once later writes have about filled the budget, so that watchers have time to read even a very large one.
 """
 
 from __future__ import annotations
@@ -100,6 +101,8 @@ class Journal:
         self.floor = 0
         """The revision after which every write is still in `changes`."""
         self.size = 0
+        self._oldest_size: int | None = None
+        """The size of the oldest transaction, once it has been needed."""
 
     def require(self, revision: int) -> None:
         """Raise `FellBehind` unless every write after this revision is kept."""
@@ -113,7 +116,7 @@ class Journal:
 
     def record(self, writes: list[TableChange], limit: Limits) -> None:
         """Add the writes of one log entry. The journal is trimmed first, so that they are kept however large."""
-        if self.size > limit.budget:
+        if self.size > limit.budget and self.size - self._size_of_oldest() > limit.budget:
             self._drop(self._count_to_free(self.size - limit.budget + limit.budget // _TRIMMED_SHARE))
         self.extend(writes)
         if limit.compacted_to > self.floor + 1:
@@ -128,18 +131,25 @@ class Journal:
                 self.size += size
 
     def clear(self, floor: int) -> None:
-        self.changes, self.sizes, self.floor, self.size = [], array("I"), floor, 0
+        self._drop(len(self.changes))
+        self.floor = floor
+
+    def _size_of_oldest(self) -> int:
+        if self._oldest_size is None:
+            count = bisect_right(self.changes, self.changes[0].transaction, key=_transaction)
+            self._oldest_size = sum(self.sizes[:count])
+        return self._oldest_size
 
     def _count_to_free(self, excess: int) -> int:
-        """Return how many of the oldest writes make whole transactions of at least this size."""
+        """Return how many of the oldest writes make whole transactions of at most this size."""
         for change, freed in zip(self.changes, accumulate(self.sizes), strict=True):
-            if freed >= excess:
-                return bisect_right(self.changes, change.transaction, key=_transaction)
+            if freed > excess:
+                return bisect_left(self.changes, change.transaction, key=_transaction)
         return len(self.changes)
 
     def _drop(self, count: int) -> None:
         if count:
-            self.floor = self.changes[count - 1].revision
+            self.floor, self._oldest_size = self.changes[count - 1].revision, None
             self.size -= sum(self.sizes[:count])
             del self.changes[:count], self.sizes[:count]
 

@@ -1046,8 +1046,8 @@ MUTATIONS = [
     Mutation(
         "test_history_stays_within_its_budget_outside_the_quota_and_drops_whole_transactions",
         "kernel/journal.py",
-        "if self.size > limit.budget:",
-        "if False:",
+        "if self.size > limit.budget and",
+        "if False and",
     ),
     Mutation(
         "test_a_lock_passes_on_only_when_all_of_its_holders_keys_are_gone",

@@ -1,5 +1,6 @@
 """The fields that each command prints with `--format json`. Scripts rely on them, so a line may only gain fields."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import statemachine as sm
 from tests.surface.describing import commands
 from tests.system.harness import RAFTCTL
 
@@ -63,10 +65,15 @@ def shapes(cluster, folder):
     ask("config set", "quota", "1GiB")
     ask("kv put", "key", "value")
     with first.connect() as client:
-        client.lock("key", ttl=60).acquire()
+        (lock := client.lock("key", ttl=60)).acquire()
         ask("locks ls")
         ask("locks inspect", "key")
         ask("locks revoke", "key")
+        with contextlib.suppress(sm.LockLost):
+            lock.release()
+        client.queue("key").put(b"")
+        ask("queue ls")
+        ask("queue clear", "key")
     ask("secret put", "key", "value")
     ask("user add", "key", "--role", "reader", "--output", folder / "user.json")
     fingerprint = ask("ca status")["fingerprint"]

@@ -47,7 +47,7 @@ class AsyncKv(Api):
         `if_revision` (0 means absent) and `if_held` make the write conditional. With `session`, the key is deleted when
         that session ends, and with `ttl`, after that many seconds. A later put without them keeps the key for good.
         """
-        data = _as_bytes(value)
+        data = value_bytes(value)
         if ttl is not None or not _is_plain(key):
             conditions = {} if if_revision is None else {key: if_revision}
             put = Put(key_bytes(key), data, session_id(session), ttl=None if ttl is None else _ttl(ttl))
@@ -119,7 +119,7 @@ class AsyncKv(Api):
             isinstance(each, Mapping | None) for each in (if_revisions, if_values)
         ):
             raise Invalid("a transaction takes its writes and its conditions as mappings")
-        pairs = tuple((key, None if value is None else _as_bytes(value)) for key, value in writes.items())
+        pairs = tuple((key, None if value is None else value_bytes(value)) for key, value in writes.items())
         if_revisions = if_revisions or {}
         if if_values or session is not None or not all(map(_is_plain, (*writes, *if_revisions))):
             holder = session_id(session)
@@ -146,7 +146,7 @@ class AsyncKv(Api):
         for key, value in values.items():
             span = Range(key_bytes(key))
             compares.append(
-                Compare(span, "revision") if value is None else Compare(span, "value", value=_as_bytes(value))
+                Compare(span, "revision") if value is None else Compare(span, "value", value=value_bytes(value))
             )
         result = await self._caller.call(transactions.run, Txn(tuple(compares), tuple(operations)), grant_of(if_held))
         if result.succeeded:
@@ -206,18 +206,26 @@ class AsyncKv(Api):
         past = None if revision is None else _revision(revision)
         return await self._caller.read(ranges.count, _span(prefix, None, end), past)
 
-    def watch(self, prefix: str = "", *, after_revision: int | None = None, previous: bool = False) -> AsyncWatch:
+    async def revision(self) -> int:
+        """Return the present revision, so that several reads can be made at it, or a watch can follow it."""
+        return (await self._scan(store_requests.ScanRange(keys.under(b""), limit=1, keys_only=True), ""))[1]
+
+    def watch(
+        self, prefix: str = "", *, after_revision: int | None = None, previous: bool = False, exact: bool = False
+    ) -> AsyncWatch:
         """Return an iterator of the entries under `prefix`, then of every change, in revision order, through outages.
 
         With `after_revision`, it has only the later changes. It raises `FellBehind` if some of them are no longer kept.
-        With `previous`, each change also has the value that it replaced.
+        With `previous`, each change also has the value that it replaced. With `exact`, `prefix` is a whole key.
         """
 
         async def load() -> tuple[builtins.list[Entry], int]:
-            key_bytes(prefix)
-            return await self._scan_prefix(prefix) if after_revision is None else ([], _revision(after_revision))
+            span = (keys.only if exact else keys.under)(key_bytes(prefix))
+            if after_revision is None:
+                return await self._scan(store_requests.ScanRange(span), prefix)
+            return [], _revision(after_revision)
 
-        return AsyncWatch(self._caller, prefix, bool(previous), load)
+        return AsyncWatch(self._caller, prefix, bool(previous), load, exact=bool(exact))
 
     async def mirror(self, prefix: str = "") -> Mirror:
         """Load the keys under `prefix`, and return a read-only mapping of them that stays up to date."""
@@ -300,7 +308,7 @@ def _ttl(seconds: float) -> int:
     return round(seconds * SECOND)
 
 
-def _as_bytes(value: bytes | str) -> bytes:
+def value_bytes(value: bytes | str) -> bytes:
     try:
         data = value.encode() if isinstance(value, str) else value
     except UnicodeEncodeError as error:

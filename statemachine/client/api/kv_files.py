@@ -1,13 +1,15 @@
 """The files of `kv export` and `kv import`: JSON Lines, with a header and then one key on each line.
 
-A key or a value that is UTF-8 is written as text, so that people can read and edit the file. Any other is in base64,
-under a name of its own. The header's count of keys shows whether a file has been cut short.
+A key or a value that is UTF-8 with no unusual control character is written as text, so that people can
+read and edit the file. Any other is in base64, under a name of its own. The header's count of keys shows whether a
+file has been cut short.
 """
 
 import asyncio
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, BinaryIO, Literal
@@ -18,8 +20,8 @@ from statemachine.client.api.base import check_writable
 from statemachine.client.jobspec import text_files
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel import SECOND
-from statemachine.kernel.errors import Error, Invalid, NotFound, OutcomeUnknown, TooLarge, Unavailable
-from statemachine.model.kv import keys, leases, ranges, store as kv, transactions
+from statemachine.kernel.errors import Error, Invalid, OutcomeUnknown, TooLarge, Unavailable
+from statemachine.model.kv import keys, leases, store as kv, transactions
 from statemachine.model.kv.ranges import KeyValue
 from statemachine.model.kv.transactions import Put, Txn
 from statemachine.protocol.requests.store import NextKeyValues, ScanRange
@@ -30,6 +32,8 @@ from statemachine.runtime.concurrency import off_loop
 FORMAT = 1
 MAX_BYTES = 2**30
 _BATCH_KEYS, _BATCH_BYTES = 500, 2 * 2**20
+_CONTROL = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+"""The characters that JSON would make six times as long."""
 
 
 class _Header(msgspec.Struct):
@@ -54,14 +58,12 @@ async def export(caller: Caller, prefix: bytes, target: text_files.Source) -> in
 
     A key that belongs to a session is left out, because it stands for a process that is alive.
     """
-    entries = [entry for entry in await _read_all(caller, prefix) if not entry.has_session]
-    ttls = await _time_left(caller, [entry.key for entry in entries if entry.lease])
-    kept = [entry for entry in entries if not entry.lease or entry.key in ttls]
+    kept = [entry for entry in await _read_all(caller, prefix) if not entry.has_session]
 
     def write() -> None:
         with _opened(target) as file:
             file.write(msgspec.json.encode(_Header("raftctl-kv", FORMAT, len(kept))) + b"\n")
-            file.writelines(msgspec.json.encode(_line_for(entry, ttls.get(entry.key))) + b"\n" for entry in kept)
+            file.writelines(msgspec.json.encode(_line_for(entry)) + b"\n" for entry in kept)
 
     await off_loop(write)
     return len(kept)
@@ -69,7 +71,7 @@ async def export(caller: Caller, prefix: bytes, target: text_files.Source) -> in
 
 async def _read_all(caller: Caller, prefix: bytes) -> list[KeyValue]:
     entries: list[KeyValue] = []
-    with await caller.cursor(ScanRange(keys.under(prefix))) as (channel, cursor):
+    with await caller.cursor(ScanRange(keys.under(prefix), with_time_left=True)) as (channel, cursor):
         try:
             while True:
                 async with asyncio.timeout(caller.timeout):
@@ -80,28 +82,16 @@ async def _read_all(caller: Caller, prefix: bytes) -> list[KeyValue]:
             raise Unavailable("the connection to the node was lost while reading the keys") from None
 
 
-async def _time_left(caller: Caller, expiring: list[bytes]) -> dict[bytes, int]:
-    """Return the whole seconds that each of these keys has left, leaving out those that have expired.
-
-    This asks by key, because a user with prefixes may read a key whose lease is not its own.
-    """
-    found: dict[bytes, int] = {}
-
-    async def read(key: bytes) -> None:
-        with contextlib.suppress(NotFound):
-            left = await caller.read(ranges.time_left, key)
-            found[key] = max(1, math.ceil(min(left, leases.MAX_KEY_TTL) / SECOND))
-
-    for start in range(0, len(expiring), _BATCH_KEYS):
-        await asyncio.gather(*map(read, expiring[start : start + _BATCH_KEYS]))
-    return found
-
-
-def _line_for(entry: KeyValue, ttl: int | None) -> _Line:
-    line, key, value = _Line(ttl=ttl), keys.as_stored(entry.key), keys.as_stored(entry.value)
-    line.key, line.key_base64 = (key, None) if isinstance(key, str) else (None, key)
-    line.value, line.value_base64 = (value, None) if isinstance(value, str) else (None, value)
+def _line_for(entry: KeyValue) -> _Line:
+    line = _Line(ttl=max(1, math.ceil(min(entry.time_left, leases.MAX_KEY_TTL) / SECOND)) if entry.lease else None)
+    line.key, line.key_base64 = _text_or_bytes(entry.key)
+    line.value, line.value_base64 = _text_or_bytes(entry.value)
     return line
+
+
+def _text_or_bytes(data: bytes) -> tuple[str | None, bytes | None]:
+    text = keys.as_stored(data)
+    return (text, None) if isinstance(text, str) and not _CONTROL.search(data) else (None, data)
 
 
 @contextlib.contextmanager

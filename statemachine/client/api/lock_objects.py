@@ -4,10 +4,12 @@ One object may be used again, and by several threads or tasks at once. Each acqu
 """
 
 import asyncio
+import contextlib
 import functools
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -19,29 +21,58 @@ from statemachine.kernel.public import public
 M = TypeVar("M")
 P = ParamSpec("P")
 T = TypeVar("T")
+Owner = threading.Thread | asyncio.Task[Any] | None
 
 _guard_against_collection: set[object] = set()
 """The context managers that `acquire` has entered. Collecting one would release a lock that is still in use."""
 
 
+@dataclass(eq=False)
+class _Hold(Generic[M]):
+    """An acquisition that has not been released, and the thread or task that asked for it."""
+
+    owner: Owner
+    manager: M
+    held: object
+
+    @property
+    def has_live_owner(self) -> bool:
+        owner = self.owner
+        return owner.is_alive() if isinstance(owner, threading.Thread) else owner is not None and not owner.done()
+
+
 class _BaseLock(Generic[M]):
-    """Remembers which thread or task made each acquisition that has not been released."""
+    """Keeps the holds of `with` blocks apart from those of `acquire`, so that neither kind can end the other."""
 
     def __init__(self, attempt: Callable[[], M]) -> None:
         self._attempt = attempt
-        self._acquired: list[tuple[object, M]] = []
+        self._blocks: list[_Hold[M]] = []
+        self._acquired: list[_Hold[M]] = []
 
-    def _forget(self, owner: object) -> M:
-        """Return the owner's latest acquisition. If it has none, return the oldest that another has made."""
-        while acquired := list(self._acquired):
-            chosen = next((each for each in reversed(acquired) if each[0] is owner), acquired[0])
-            try:
-                self._acquired.remove(chosen)
-            except ValueError:  # Another thread has just released it.
-                continue
-            _guard_against_collection.discard(chosen[1])
-            return chosen[1]
-        raise Invalid("the lock cannot be released, because this object has not acquired it")
+    def _add_acquired(self, hold: _Hold[M]) -> None:
+        self._acquired.append(hold)
+        _guard_against_collection.add(hold.manager)
+
+    def _take_acquired(self, owner: Owner, held: object) -> M:
+        """Remove the hold that is named, or else the owner's latest, or else the only one if its owner has ended."""
+        holds = list(self._acquired)
+        found = [each for each in holds if (each.owner is owner if held is None else each.held is held)]
+        if held is None and not found and len(holds) == 1 and not holds[0].has_live_owner:
+            found = holds
+        with contextlib.suppress(IndexError, ValueError):  # Another thread may have just released it.
+            self._acquired.remove(found[-1])
+            _guard_against_collection.discard(found[-1].manager)
+            return found[-1].manager
+        raise Invalid(
+            "the lock cannot be released, because the caller has not acquired it with this object.\n"
+            "To release another thread's or task's hold, pass what its `acquire` returned."
+        )
+
+    def _take_block(self, owner: Owner) -> M:
+        """Remove the owner's latest block. A generator or an exit stack may end its block in another thread or task."""
+        blocks = list(self._blocks)
+        self._blocks.remove(hold := next((each for each in reversed(blocks) if each.owner is owner), blocks[0]))
+        return hold.manager
 
 
 @public
@@ -50,21 +81,23 @@ class Lock(_BaseLock[AbstractContextManager[Held]]):
 
     def acquire(self) -> Held:
         """Wait for the lock, and hold it until `release`. Raises `Timeout` after the lock's `timeout`."""
-        held = self._enter(manager := self._attempt())
-        _guard_against_collection.add(manager)
+        held = (manager := self._attempt()).__enter__()
+        self._add_acquired(_Hold(threading.current_thread(), manager, held))
         return held
 
-    def release(self) -> None:
-        """Release the lock. Raises `LockLost` if it was lost while it was held."""
-        self.__exit__(None, None, None)
+    def release(self, held: Held | None = None) -> None:
+        """Release this thread's latest hold, or the one given. Raises `LockLost` if it was lost while it was held."""
+        self._take_acquired(threading.current_thread(), held).__exit__(None, None, None)
 
     def __enter__(self) -> Held:
-        return self._enter(self._attempt())
+        held = (manager := self._attempt()).__enter__()
+        self._blocks.append(_Hold(threading.current_thread(), manager, held))
+        return held
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._forget(threading.current_thread()).__exit__(kind, error, trace)
+        self._take_block(threading.current_thread()).__exit__(kind, error, trace)
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
@@ -74,33 +107,31 @@ class Lock(_BaseLock[AbstractContextManager[Held]]):
 
         return locked
 
-    def _enter(self, manager: AbstractContextManager[Held]) -> Held:
-        held = manager.__enter__()
-        self._acquired.append((threading.current_thread(), manager))
-        return held
-
 
 @public
 class AsyncLock(_BaseLock[AbstractAsyncContextManager[AsyncHeld]]):
     """A lock or a semaphore. Use it with `async with` or as a decorator, or await `acquire` and `release`."""
 
-    async def acquire(self) -> AsyncHeld:
-        """Wait for the lock, and hold it until `release`. Raises `Timeout` after the lock's `timeout`."""
-        held = await self._enter(manager := InOwnTask(self._attempt()))
-        _guard_against_collection.add(manager)
-        return held
+    def acquire(self) -> Coroutine[Any, Any, AsyncHeld]:
+        """Wait for the lock, and hold it until `release`. Raises `Timeout` after the lock's `timeout`.
 
-    async def release(self) -> None:
-        """Release the lock. Raises `LockLost` if it was lost while it was held."""
-        await self.__aexit__(None, None, None)
+        The hold belongs to the task that calls this, even if another awaits the result, as under `asyncio.wait_for`.
+        """
+        return self._acquire(_current_task())
+
+    def release(self, held: AsyncHeld | None = None) -> Coroutine[Any, Any, None]:
+        """Release this task's latest hold, or the one given. Raises `LockLost` if it was lost while it was held."""
+        return self._release(_current_task(), held)
 
     async def __aenter__(self) -> AsyncHeld:
-        return await self._enter(self._attempt())
+        held = await (manager := self._attempt()).__aenter__()
+        self._blocks.append(_Hold(_current_task(), manager, held))
+        return held
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        await self._forget(asyncio.current_task()).__aexit__(kind, error, trace)
+        await self._take_block(_current_task()).__aexit__(kind, error, trace)
 
     def __call__(self, function: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
         @functools.wraps(function)
@@ -110,7 +141,17 @@ class AsyncLock(_BaseLock[AbstractAsyncContextManager[AsyncHeld]]):
 
         return locked
 
-    async def _enter(self, manager: AbstractAsyncContextManager[AsyncHeld]) -> AsyncHeld:
-        held = await manager.__aenter__()
-        self._acquired.append((asyncio.current_task(), manager))
+    async def _acquire(self, owner: Owner) -> AsyncHeld:
+        held = await (manager := InOwnTask(self._attempt())).__aenter__()
+        self._add_acquired(_Hold(owner, manager, held))
         return held
+
+    async def _release(self, owner: Owner, held: AsyncHeld | None) -> None:
+        await self._take_acquired(owner, held).__aexit__(None, None, None)
+
+
+def _current_task() -> asyncio.Task[Any] | None:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:  # No event loop is running yet.
+        return None

@@ -5,8 +5,9 @@ import contextlib
 from collections.abc import AsyncGenerator
 
 from statemachine.client.api.base import Api
+from statemachine.client.api.lock_watch import AsyncLockWatch, LockWatch
 from statemachine.client.rpc.connection import retry
-from statemachine.client.sync import Blocking, blocking, blocking_iterator
+from statemachine.client.sync import Blocking, blocking
 from statemachine.kernel.errors import Conflict
 from statemachine.model.kv import lock_views, locks
 from statemachine.model.kv.lock_views import LockInfo
@@ -22,8 +23,11 @@ class AsyncLocks(Api):
         """Describe a lock. One that is not in use has no holders and no waiters."""
         return await self._caller.read(lock_views.inspect, name)
 
-    async def watch(self, name: str) -> AsyncGenerator[LockInfo, None]:
-        """Yield a lock's state now, and again whenever it differs. Changes in quick succession may be merged."""
+    def watch(self, name: str) -> AsyncLockWatch:
+        """Return an iterator of a lock's state now, and again whenever it differs. Quick changes may be merged."""
+        return AsyncLockWatch(name, self._states(name))
+
+    async def _states(self, name: str) -> AsyncGenerator[LockInfo, None]:
         yield (last := await self.inspect(name))
         while True:
             async with contextlib.aclosing(self._caller.follow(locks.claims_by_lock, name)) as changes:
@@ -65,6 +69,9 @@ class Locks(Blocking[AsyncLocks]):
     """The blocking form of `AsyncLocks`."""
 
     inspect = blocking(AsyncLocks.inspect)
-    watch = blocking_iterator(AsyncLocks.watch)
     revoke = blocking(AsyncLocks.revoke)
     list = blocking(AsyncLocks.list)
+
+    def watch(self, name: str) -> LockWatch:
+        """Return an iterator of a lock's state now, and again whenever it differs. Quick changes may be merged."""
+        return LockWatch(self._runner, self._inner.watch(name))

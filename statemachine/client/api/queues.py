@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import AsyncIterator, Iterator
 
+from statemachine.client.api.kv import value_bytes
 from statemachine.client.api.locks import deadline_after, granted, require_upgrade
 from statemachine.client.api.sessions import AsyncHeld, AsyncLost, Held, Lost, SessionRenewer
 from statemachine.client.rpc.client import Caller
+from statemachine.client.rpc.retry import after_write
 from statemachine.client.sync import Blocking, blocking, entered
 from statemachine.kernel.errors import Invalid, LockLost
 from statemachine.kernel.public import public
@@ -46,12 +48,28 @@ class AsyncQueue:
         self._caller, self._renewer, self._ttl = caller, renewer, ttl
         self.name = name
 
-    async def put(self, value: bytes) -> None:
-        """Add an item of at most 1 MiB to the end of the queue."""
-        if not isinstance(value, bytes):
-            raise Invalid(f"a queue's item must be bytes, not {type(value).__name__}")
+    async def put(self, value: bytes | str) -> None:
+        """Add an item of at most 1 MiB to the end of the queue. Text is stored as UTF-8."""
+        if not isinstance(value, bytes | str):
+            raise Invalid(f"a queue's item must be bytes or text, not {type(value).__name__}")
         await require_upgrade(self._caller, self._renewer)
-        await self._caller.call(queues.put, self.name, value)
+        await self._caller.call(queues.put, self.name, value_bytes(value))
+
+    async def count(self) -> int:
+        """Return the number of items that are ready to be taken."""
+        await require_upgrade(self._caller, self._renewer)
+        return await self._caller.read(queues.count, self.name)
+
+    async def clear(self) -> int:
+        """Remove the items that are ready, a few hundred at a time, and return their number. Taken ones stay."""
+        await require_upgrade(self._caller, self._renewer)
+        caller, total = self._caller.without_request_id(), 0
+        removed, up_to = await caller.call(queues.clear, self.name)
+        while removed:
+            total += removed
+            with after_write():
+                removed, _ = await caller.call(queues.clear, self.name, up_to)
+        return total
 
     @contextlib.asynccontextmanager
     async def take(self, timeout: float | None = None) -> AsyncIterator[AsyncQueueItem]:
@@ -85,6 +103,8 @@ class Queue(Blocking[AsyncQueue]):
     """A work queue. Each item is delivered at least once, and to one taker at a time."""
 
     put = blocking(AsyncQueue.put)
+    count = blocking(AsyncQueue.count)
+    clear = blocking(AsyncQueue.clear)
 
     @contextlib.contextmanager
     def take(self, timeout: float | None = None) -> Iterator[QueueItem]:

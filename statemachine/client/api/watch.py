@@ -26,8 +26,9 @@ Load = Callable[[], Awaitable[tuple[list[Entry], int]]]
 class AsyncWatch:
     """An async iterator of changes to keys. It starts when it is entered with `async with`, or first read."""
 
-    def __init__(self, caller: Caller, prefix: str, previous: bool, load: Load) -> None:
-        self._caller, self._prefix, self._previous, self._load = caller, prefix, previous, load
+    def __init__(self, caller: Caller, prefix: str, previous: bool, load: Load, *, exact: bool) -> None:
+        self._caller, self._prefix, self._load = caller, prefix, load
+        self._subscribe = partial(Subscription, prefix=prefix, previous=previous, exact=exact)
         self._changes: deque[Change] = deque()
         self._is_closed = False
         self._run: _Run | None = None
@@ -61,7 +62,7 @@ class AsyncWatch:
 
     async def next(self, timeout: float | None = None) -> Change:
         """Return the next change. After `timeout` seconds without one, raise `Timeout`, and leave the watch open."""
-        _check_timeout(timeout)
+        check_timeout(timeout)
         while (change := self._take()) is None:
             if not await self._wait(timeout):
                 raise watch_closed()
@@ -113,17 +114,17 @@ class AsyncWatch:
         else:
             self._changes.clear()
         self._changes = self._changes.copy()
-        self._run = _Run(self._caller, self._prefix, self._previous, self._changes, load)
+        self._run = _Run(self._caller, partial(self._subscribe, changes=self._changes), load)
         return self._run.subscription
 
 
 class _Run:
     """The part of a watch that lives on one event loop. It does not refer to the watch, so a dropped watch closes."""
 
-    def __init__(self, caller: Caller, prefix: str, previous: bool, changes: deque[Change], load: Load) -> None:
+    def __init__(self, caller: Caller, subscribe: Callable[[Multiplexer], Subscription], load: Load) -> None:
         self.loop, self.process = asyncio.get_running_loop(), os.getpid()
         multiplexer = caller.shared(Multiplexer)
-        self.subscription = Subscription(multiplexer, prefix, previous, changes)
+        self.subscription = subscribe(multiplexer)
         self._loader = caller.spawn(partial(_start, self.subscription, multiplexer.loading, load))
         self._loader.add_done_callback(partial(_on_loaded, self.subscription))
 
@@ -174,7 +175,7 @@ class Watch:
 
     def next(self, timeout: float | None = None) -> Change:
         """Return the next change. After `timeout` seconds without one, raise `Timeout`, and leave the watch open."""
-        _check_timeout(timeout)
+        check_timeout(timeout)
         if (change := self._next(timeout)) is None:
             raise watch_closed()
         return change
@@ -197,6 +198,6 @@ async def _resume(after: int) -> tuple[list[Entry], int]:
 _revision = attrgetter("revision")
 
 
-def _check_timeout(timeout: float | None) -> None:
+def check_timeout(timeout: float | None) -> None:
     if not (timeout is None or (isinstance(timeout, int | float) and timeout >= 0)):
         raise Invalid("a timeout is a number of seconds, from 0 up")

@@ -31,8 +31,12 @@ _REOPEN_PAUSE = 0.05
 class Subscription:
     """The changes under one prefix that have arrived. Any thread may take them from the left of `changes`."""
 
-    def __init__(self, multiplexer: "Multiplexer", prefix: str, previous: bool, changes: deque[Change]) -> None:
+    def __init__(
+        self, multiplexer: "Multiplexer", prefix: str, previous: bool, changes: deque[Change], *, exact: bool = False
+    ) -> None:
         self.prefix, self.previous, self.changes = prefix, previous, changes
+        self.exact = exact
+        """Whether only the key that equals `prefix` is watched."""
         self.number = next(multiplexer.numbers)
         self.error: BaseException | None = None
         """Why no more changes will arrive."""
@@ -169,7 +173,7 @@ class Multiplexer:
     async def _add(self, channel: Channel, cursor: int, each: Subscription) -> None:
         if each.error:
             return
-        span = keys.under(keys.as_bytes(each.prefix))
+        span = (keys.only if each.exact else keys.under)(keys.as_bytes(each.prefix))
         try:
             await ask(channel, AddWatch(cursor, each.number, span, each.position, each.previous, each.is_paused))
         except (Unavailable, OutcomeUnknown):
@@ -243,7 +247,8 @@ class Multiplexer:
             while True:
                 await each.updated.until(lambda: not each.is_paused)
                 page = await ask(channel, NextChanges(each.prefix, each.position, POLL_TIMEOUT))
-                each.receive(page.changes, _size_of(page.changes), page.through, is_current=False, is_partial=page.more)
+                changes = [change for change in page.changes if not each.exact or change.key == each.prefix]
+                each.receive(changes, _size_of(changes), page.through, is_current=False, is_partial=page.more)
         except Error as error:
             if not isinstance(error, Unavailable | OutcomeUnknown):
                 each.end(error)

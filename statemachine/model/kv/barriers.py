@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from statemachine.kernel import App, Record, Transaction, costs
 from statemachine.kernel.errors import Conflict, Invalid, LockLost
 from statemachine.model.kv import locks
+from statemachine.model.texts import quoted
 
 app = App("raftctl.barriers")
 
@@ -59,7 +60,7 @@ def arrive(tx: Transaction, name: str, session: str, ttl: int, wait: bool, parti
     current = tx.delete(rounds, name) or Round(ticket, parties)
     if current.parties != parties:
         raise Conflict(
-            f"the barrier {name!r} is waiting for {current.parties} parties, not {parties}", code="limit_differs"
+            f"the barrier {quoted(name)} is waiting for {current.parties} parties, not {parties}", code="limit_differs"
         )
     tx.put(arrivals, session, Arrival(name, current.number, ticket))
     if current.arrived + 1 < parties:

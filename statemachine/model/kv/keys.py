@@ -77,6 +77,11 @@ def prefixes_under(prefix: str, prefixes: Iterable[str] | None) -> tuple[str, ..
     return tuple(part.start.decode() for part in parts_under(under(prefix.encode()), prefixes))
 
 
+def only(key: bytes) -> Range:
+    """Return the range, with an end, that has just this key."""
+    return Range(key, key + b"\0")
+
+
 def check(key: bytes) -> None:
     """Raise `Invalid` or `TooLarge` unless this key can be stored."""
     if not key:

@@ -18,6 +18,7 @@ from statemachine.kernel.errors import Conflict, Invalid, LockLost, NotFound, To
 from statemachine.kernel.tables import watchable
 from statemachine.model.cluster import record as cluster
 from statemachine.model.kv import sessions
+from statemachine.model.texts import quoted
 
 app = App("raftctl.locks")
 
@@ -164,9 +165,9 @@ def revoke(tx: Transaction, name: str, token: int | None) -> int:
         if token in (None, contender.token):
             found.append((session, contender, contender.token))
     if not found:
-        raise NotFound(f"the lock {name!r} has no holder" + ("" if token is None else f" with token {token}"))
+        raise NotFound(f"the lock {quoted(name)} has no holder" + ("" if token is None else f" with token {token}"))
     if len(found) > 1:
-        raise Conflict(f"the lock {name!r} has {len(found)} holders.\nGive the token of the one to revoke.")
+        raise Conflict(f"the lock {quoted(name)} has {len(found)} holders.\nGive the token of the one to revoke.")
     session, contender, token = found[0]
     sessions.stop_renewals(tx, session)
     tx.put(claims, str(contender.ticket), replace(claim_of(tx, contender), is_revoked=True))
@@ -269,7 +270,7 @@ def _count_sharer(tx: Transaction, name: str, limit: int) -> None:
     sharing = tx.get(sharings, name) or Sharing(limit)
     if sharing.limit != limit:
         used, asked = ("a shared lock" if it == SHARED else f"a semaphore of {it}" for it in (sharing.limit, limit))
-        raise Conflict(f"{name!r} is in use as {used}, so it cannot be {asked}", code="limit_differs")
+        raise Conflict(f"{quoted(name)} is in use as {used}, so it cannot be {asked}", code="limit_differs")
     tx.put(sharings, name, replace(sharing, contenders=sharing.contenders + 1))
 
 

@@ -10,18 +10,22 @@ that follows, just as no lock is granted.
 
 from itertools import islice
 
+import msgspec
 from msgspec.structs import replace
 
-from statemachine.kernel import App, AsyncLeadership, Record, Transaction, View, costs
+from statemachine.kernel import App, AsyncLeadership, Record, Steps, Transaction, View, costs
 from statemachine.kernel.errors import Conflict, LockLost, TooLarge
+from statemachine.kernel.public import public
 from statemachine.kernel.views import is_full
 from statemachine.model.cluster import record as cluster
 from statemachine.model.kv import locks
+from statemachine.model.texts import quoted
 
 app = App("raftctl.queues")
 
 MAX_VALUE = 2**20
 _DELIVERIES_AT_ONCE = 128
+_CLEARED_AT_ONCE, _CLEARED_BYTES = 500, 4 * 2**20
 
 
 class Item(Record):
@@ -50,6 +54,16 @@ class Backlog(Record):
     """Marks a queue that has both ready items and waiting takers, and says when to deliver to them."""
 
     due: int
+
+
+@public
+class QueueInfo(msgspec.Struct, frozen=True):
+    """A queue's numbers of items that are ready and that are taken, and the bytes of all of their values."""
+
+    name: str
+    ready: int
+    taken: int
+    size: int
 
 
 items = app.table("items", Item, key=int)
@@ -89,7 +103,7 @@ def take(tx: Transaction, name: str, session: str, ttl: int, wait: bool) -> int 
     if token is None and not wait:
         raise Conflict(locks.ON_HOLD_MESSAGE if cluster.is_on_hold(tx) else "no item is ready", code="lock_not_free")
     if token is None and is_full(tx):
-        raise TooLarge(f"the cluster's state is at its quota, so no taker may wait for the queue {name!r}")
+        raise TooLarge(f"the cluster's state is at its quota, so no taker may wait for the queue {quoted(name)}")
     return token
 
 
@@ -113,6 +127,47 @@ def finish(tx: Transaction, session: str) -> None:
         raise LockLost("the item went back to its queue before it was finished, so another may have taken it")
     tx.delete(items, taker.item)
     tx.delete(payloads, taker.item)
+
+
+@costs.estimate(20 * _CLEARED_AT_ONCE)
+@app.command(name="clear", role="writer", quota=False)
+def clear(tx: Transaction, name: str, up_to: int | None = None) -> tuple[int, int]:
+    """Remove a batch of a queue's ready items, of those numbered at most `up_to`. By default, that is all of them.
+
+    Return how many were removed, and the `up_to` for the next batch, so that a busy queue is not cleared for ever.
+    """
+    locks.check_upgraded(tx)
+    up_to, removed, size = up_to or tx.next_token(), 0, 0
+    for number, _ in list(islice(tx.find(ready, name), _CLEARED_AT_ONCE)):
+        if number > up_to or size >= _CLEARED_BYTES:
+            break
+        tx.delete(items, number)
+        payload = tx.delete(payloads, number)
+        assert payload is not None
+        removed, size = removed + 1, size + len(payload.value)
+    return removed, up_to
+
+
+@app.long_query(name="count", role="writer")
+def count(view: View, name: str) -> Steps[int]:
+    """Return the number of a queue's items that are ready to be taken."""
+    total = 0
+    for _ in view.find(ready, name):
+        total += 1
+        yield
+    return total
+
+
+@app.long_query(name="listing", role="reader")
+def listing(view: View) -> Steps[list[QueueInfo]]:
+    """Describe the queues that have items, in the order of their names."""
+    found: dict[str, QueueInfo] = {}
+    for (_, item), payload in zip(view.items(items), view.values(payloads), strict=True):
+        old = found.get(item.queue) or QueueInfo(item.queue, 0, 0, 0)
+        counts = old.ready + (not item.is_taken), old.taken + item.is_taken
+        found[item.queue] = QueueInfo(item.queue, *counts, old.size + len(payload.value))
+        yield
+    return [found[name] for name in sorted(found)]
 
 
 def leave(tx: Transaction, session: str) -> None:

@@ -42,6 +42,8 @@ class KeyValue(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """The first revision of the transaction that last set the key. etcd's API shows this as the key's revision."""
     create_transaction: int
     has_session: bool = False
+    time_left: int = 0
+    """The time until the key's lease expires, if it has one and the request asked for this."""
 
     def as_entry(self) -> Entry:
         return Entry(keys.as_text(self.key), self.value, self.revision, self.create_revision, self.version)
@@ -118,17 +120,15 @@ def next_page(found: Iterator[Row], most: int | None, *, keys_only: bool) -> tup
     return page, False
 
 
+def with_time_left(view: View, entry: KeyValue) -> KeyValue:
+    lease = view.get(leases.leases, entry.lease)
+    return msgspec.structs.replace(entry, time_left=max(0, lease.deadline - view.clock)) if lease else entry
+
+
 @app.query(name="get", role="reader")
 def get(view: View, key: bytes) -> KeyValue | None:
     stored = kv.lookup(view, keys.as_stored(key))
     return describe(key, stored) if stored else None
-
-
-@app.query(name="time_left", role="reader")
-def time_left(view: View, key: bytes) -> int:
-    """Return the time until the lease of a key expires. Raise `NotFound` if the key is absent or has no live lease."""
-    stored = kv.lookup(view, keys.as_stored(key))
-    return leases.time_left(view, leases.id_of(stored.session if stored else None))[0]
 
 
 @app.long_query(name="get_past", role="reader")

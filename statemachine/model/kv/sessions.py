@@ -101,6 +101,8 @@ def count_keys(tx: Transaction, session: str, more: int) -> None:
     """Add `more` to the number of keys that are tied to a client's session."""
     current = require(tx, session) if more > 0 else tx.get(sessions, session)
     assert current is not None
+    if more > 0 and current.is_revoked:
+        raise NotFound("the session's lock has been revoked", code="session_expired")
     if current.keys + more > MAX_KEYS and not journal.is_saved(tx):
         raise TooLarge(f"a session may hold {MAX_KEYS} keys")
     tx.put(sessions, session, replace(current, keys=current.keys + more))

@@ -113,6 +113,7 @@ class ScanRange(Request[int], tag="ScanRange"):
     limit: Annotated[int, msgspec.Meta(gt=0)] | None = None
     reverse: bool = False
     keys_only: bool = False
+    with_time_left: bool = False
     within: tuple[str, ...] | None = None
     """The prefixes outside of which no key is shown. The gateway fills this in for a user who has prefixes."""
 

@@ -228,7 +228,7 @@ class Handlers:
         if revision > self.store.state.counter:  # Another gateway may have been further along.
             await self.router.barrier()
             if revision > self.store.state.counter:
-                raise Invalid(f"this cluster has not reached revision {revision}")
+                raise Invalid(f"this cluster has not reached revision {revision}", code="future_revision")
 
     async def _read_trust(self, request: ReadTrust) -> list[trust.SignedTrust]:
         while request.await_step is not None:

@@ -271,6 +271,7 @@ _COMMANDS = _by_name(
         barriers.arrive: _join,
         barriers.withdraw: _own_session,
         queues.put: lambda scope, call: scope.write(call.name),
+        queues.clear: lambda scope, call: scope.write(call.name),
         queues.take: _join,
         queues.finish: _own_session,
     }
@@ -281,7 +282,6 @@ _QUERIES = _by_name(
         kv.get: _read_key,
         ranges.get: _read_key,
         ranges.get_past: _read_key,
-        ranges.time_left: _read_key,
         ranges.count: lambda scope, call: {"within": scope.within(call.span)},
         leases.time_left: _own_leases,
         leases.page: _own_leases,
@@ -289,5 +289,6 @@ _QUERIES = _by_name(
         locks.check_upgraded: _unchecked,
         lock_views.page: lambda scope, call: {"within": scope.within(call.prefix)},
         queues.taken: _own_session,
+        queues.count: lambda scope, call: scope.write(call.name),
     }
 )

@@ -337,7 +337,6 @@ given(key_leases.grant, SECOND, 0)
 given(key_leases.time_left, 1, state=many_keys)
 given(key_leases.page, 0)
 given(ranges.get, b"00001", state=many_keys)
-given(ranges.time_left, b"00001", state=many_keys)
 given(users.own_prefixes)
 given(ranges.get_past, b"00001", 0, state=many_keys)
 given(ranges.count, Range(b"", b""), None, state=many_keys)
@@ -429,6 +428,17 @@ def largest_item(world):
     world.call(queues.put, "queue", bytes(queues.MAX_VALUE))
     world.call(queues.take, "queue", "s-1", SECOND, True)
     return ("s-1",)
+
+
+given(queues.listing)
+
+
+@case(queues.count)
+@case(queues.clear)
+def long_queue(world):
+    for _ in range(2000):
+        world.call(queues.put, "queue", bytes(4000))
+    return ("queue",)
 
 
 @case(queues.deliver_more)

@@ -117,3 +117,44 @@ def test_a_lock_that_is_never_released_ends_quietly_with_its_event_loop(node, cl
 
     assert ended.stderr == b""
     assert is_free(client, key)
+
+
+def test_a_thread_releases_another_threads_hold_only_by_naming_it(client, key):
+    lock = client.lock(key)
+    with ThreadPoolExecutor(1) as other:
+        with lock, pytest.raises(sm.Invalid):
+            other.submit(lock.release).result()
+        held = lock.acquire()
+        with pytest.raises(sm.Invalid):
+            other.submit(lock.release).result()
+        assert not is_free(client, key)
+
+        other.submit(lock.release, held).result()
+
+    assert is_free(client, key)
+
+
+def test_a_watch_of_a_lock_times_out_and_is_closed_from_another_thread(client, key):
+    with client.locks.watch(key) as states, ThreadPoolExecutor(1) as other:
+        assert states.next(TIMEOUT).holders == ()
+        with pytest.raises(sm.Timeout):
+            states.next(0.05)
+        with client.lock(key) as held:
+            assert [each.token for each in states.next(TIMEOUT).holders] == [held.token]
+        assert next(states).holders == ()
+        rest = other.submit(list, states)
+        eventually(rest.running)
+
+        states.close()
+
+        assert rest.result(TIMEOUT) == []
+
+
+def test_an_admin_finds_an_abandoned_queue_and_clears_it(node, client, key):
+    client.queue(key).put(b"12345")
+    assert {"name": key, "ready": 1, "taken": 0, "size": 5} in node.json("queue", "ls")
+    assert key in node.run("queue", "ls").stdout
+
+    assert node.json("queue", "clear", key) == {"name": key, "removed": 1}
+
+    assert client.queue(key).count() == 0

@@ -1,10 +1,12 @@
 """Transactions, listings, watches and mirrors, on the simulated cluster."""
 
 import asyncio
+import io
 
 import pytest
 
 import statemachine as sm
+from statemachine.client.api import kv_files
 from statemachine.kernel import journal
 from statemachine.model.kv import store as kv, transactions
 from tests.errors import raises_code
@@ -18,7 +20,7 @@ def store(cluster):
 
 @pytest.fixture
 def short_history(monkeypatch):
-    """Room for two small changes, besides those of the latest entry."""
+    """Room for two small changes, besides the oldest and those of the latest entry."""
     monkeypatch.setattr(journal, "_OVERHEAD", journal.DEFAULT_BUDGET // 3)
 
 
@@ -134,7 +136,7 @@ def test_a_watcher_that_stops_reading_costs_nothing_and_is_told(cluster, store, 
     for number in range(12):
         cluster.complete(store.put("k", bytes([number]) * kv.MAX_VALUE))
 
-    assert len(cluster.leader().member.store.state.journal.changes) <= 3
+    assert len(cluster.leader().member.store.state.journal.changes) <= 4
     with pytest.raises(sm.FellBehind):
         for number in range(3):
             assert cluster.complete(anext(watch)).value[0] == number
@@ -244,3 +246,38 @@ def test_a_key_with_a_ttl_expires_after_its_client_has_gone(cluster, store):
     assert cluster.complete(store.count()) == 1
     cluster.complete(asyncio.sleep(2))
     assert cluster.complete(store.count()) == 0
+
+
+def test_an_export_has_a_key_that_is_rewritten_while_it_is_read(cluster, store, monkeypatch):
+    read_all = kv_files._read_all
+
+    async def read_and_rewrite(*arguments):
+        found = await read_all(*arguments)
+        await store.put("k", "for good")
+        return found
+
+    async def in_place(function):
+        return function()
+
+    monkeypatch.setattr(kv_files, "_read_all", read_and_rewrite)
+    monkeypatch.setattr(kv_files, "off_loop", in_place)
+    cluster.complete(store.put("k", "claimed", ttl=1000))
+    cluster.complete(store.put("zeros", bytes(3000)))
+
+    assert cluster.complete(store.export_to(file := io.BytesIO())) == 2
+
+    assert b'{"key":"k","value":"claimed","ttl":1000}' in file.getvalue().splitlines()
+    assert len(file.getvalue()) < 5000
+
+
+def test_one_key_is_watched_from_the_present_revision(cluster, store):
+    cluster.complete(store.transact({"db": "0", "db2": "0"}))
+    now = cluster.complete(store.revision())
+    watches = store.watch("db", exact=True), store.watch("db", exact=True, after_revision=now)
+    assert cluster.complete(anext(watches[0])).key == "db"
+
+    for key in "db2", "db":
+        cluster.complete(store.put(key, "1"))
+
+    assert [(c.key, c.value) for c in (cluster.complete(anext(each)) for each in watches)] == [("db", b"1")] * 2
+    assert cluster.complete(store.get("db2", revision=now)).value == b"0"

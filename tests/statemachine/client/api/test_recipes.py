@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import statemachine as sm
-from statemachine.model.kv import lock_views, locks
+from statemachine.model.kv import lock_views, locks, queues
 from tests.errors import raises_code
 
 
@@ -124,10 +124,53 @@ def test_before_the_upgrade_only_plain_locks_are_granted(cluster, monkeypatch):
         lambda client: client.barrier("it", 0).wait(),
         lambda client: client.barrier("it", 2).wait(-1),
         lambda client: client.queue("").put(b""),
-        lambda client: client.queue("it").put("text"),
+        lambda client: client.queue("it").put(7),
         lambda client: client.elect("it", print, value=b"bytes").__aenter__(),
     ],
 )
 def test_bad_arguments_are_refused(cluster, use):
     with pytest.raises(sm.Invalid):
         cluster.complete(use(cluster.client()))
+
+
+def test_a_task_releases_the_place_that_it_acquired_through_a_task_of_its_own(cluster):
+    client = cluster.client()
+    semaphore = client.semaphore("it", 2)
+
+    async def hold(seconds):
+        held = await asyncio.ensure_future(semaphore.acquire())  # `wait_for` does this before Python 3.12.
+        await asyncio.sleep(seconds)
+        await client.kv.put("key", b"", if_held=held)
+        await semaphore.release()
+
+    tasks = [start(cluster, hold(seconds)) for seconds in (3, 1)]
+
+    cluster.await_(lambda: all(task.done() for task in tasks))
+    assert [task.exception() for task in tasks] == [None, None]
+
+
+def test_a_revoked_holder_cannot_tie_a_key_to_its_lock(cluster):
+    client = cluster.client()
+    held = cluster.complete(client.lock("it").acquire())
+
+    cluster.complete(client.locks.revoke("it"))
+
+    with raises_code("session_expired"):
+        cluster.complete(client.kv.put("key", b"", session=held))
+
+
+def test_a_queue_is_counted_and_cleared_except_for_the_items_that_are_taken(cluster, monkeypatch):
+    monkeypatch.setattr(queues, "_CLEARED_AT_ONCE", 2)
+    client = cluster.client()
+    queue, other = client.queue("mail"), client.queue("other")
+    for each in *[queue] * 6, other:
+        cluster.complete(each.put("text"))
+    taking = queue.take()
+    assert cluster.complete(taking.__aenter__()).value == b"text"
+
+    assert cluster.complete(queue.count()) == 5
+    assert cluster.complete(client.queues()) == [sm.QueueInfo("mail", 5, 1, 24), sm.QueueInfo("other", 1, 0, 4)]
+    assert cluster.complete(queue.clear()) == 5
+
+    cluster.complete(taking.__aexit__(None, None, None))
+    assert cluster.complete(client.queues()) == [sm.QueueInfo("other", 1, 0, 4)]

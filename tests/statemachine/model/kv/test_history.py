@@ -108,6 +108,23 @@ def test_history_stays_within_its_budget_outside_the_quota_and_drops_whole_trans
     assert (world.state.journal.floor, world.state.journal.size) == before
 
 
+def test_a_transaction_larger_than_the_history_is_kept_until_later_writes_have_filled_it(world):
+    world.call(config.change, "history", 2**20)
+    for key in "abc":
+        world.call(kv.put, key, bytes(2**19))
+    before = world.state.counter
+
+    world.call(kv.transact, tuple((key, None) for key in "abc"), (), None)
+    for _ in range(8):
+        world.call(kv.put, "other", bytes(2**16))
+    assert len(read(world.view, revision=before)) == 3
+
+    for _ in range(12):
+        world.call(kv.put, "other", bytes(2**16))
+    with pytest.raises(FellBehind):
+        read(world.view, revision=before)
+
+
 def test_a_client_can_have_history_dropped(world):
     first, second, third = (world.call(kv.put, "k", value) for value in (b"1", b"2", b"3"))
 
