@@ -154,7 +154,7 @@ def inject_only(patch, fault):
         (answering_before_the_sync, "on disk|disk lacks it", Faults._slow_disk, 0),
         (truncation_without_conflict, "on disk|disk lacks it", Faults._disorder, 5),
         (stale_term_acknowledgement, "on disk|disk lacks it", Faults._bring_back_a_deposed_leader, 1),
-        pytest.param(read_without_a_quorum, "not linearizable", Faults._isolate_leader, 23, marks=pytest.mark.thorough),
+        pytest.param(read_without_a_quorum, "not linearizable", Faults._isolate_leader, 25, marks=pytest.mark.thorough),
         pytest.param(
             a_holder_that_outlasts_its_ttl, "was still held", Faults._partition, 24, marks=pytest.mark.thorough
         ),
