@@ -20,7 +20,7 @@ def use_large_pipeline(client):
     yield "apply, and the first job fails"
 
     client.jobs.apply(sm.Job(name="first", command=["sleep", "600"], schedule="@yearly"))
-    assert [job.state for job in client.jobs.list()] == ["pending"] * 1000
+    assert [job.state for job in client.jobs.list()] == ["failed"] * 1000  # The change waits for the next run.
     client.jobs.rerun("first")
     assert client.jobs.why(last).state == "pending"
     with pytest.raises(sm.Timeout):

@@ -39,7 +39,7 @@ def inspect(invocation: Invocation, name: str) -> None:
 
 @locks.command()
 @click.argument("name")
-@click.option("--token", type=int, help="The holder's fencing token, so that no later holder is revoked by mistake.")
+@click.option("--token", type=int, metavar="N", help="The holder's token, so that no later one is revoked by mistake.")
 def revoke(invocation: Invocation, name: str, token: int | None) -> None:
     """Stop the renewals of the holder of the lock NAME.
 

@@ -21,9 +21,15 @@ def user() -> None:
 @click.option("--role", type=click.Choice([str(role) for role in Role], case_sensitive=False), required=True)
 @click.option("--output", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The file to write.")
 @click.option(
-    "--prefix", "prefixes", multiple=True, help="Limit the user to keys and names with this prefix. Repeatable."
+    "--prefix",
+    "prefixes",
+    multiple=True,
+    metavar="PREFIX",
+    help="Limit the user to keys and names with this prefix. Repeatable.",
 )
-@click.option("--read-prefix", "read_prefixes", multiple=True, help="The same, for reading only. Repeatable.")
+@click.option(
+    "--read-prefix", "read_prefixes", multiple=True, metavar="PREFIX", help="The same, for reading only. Repeatable."
+)
 def add(
     invocation: Invocation,
     name: str,

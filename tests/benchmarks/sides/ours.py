@@ -21,7 +21,7 @@ class Managers:
         self.cluster, self.members = cluster, cluster.nodes
         self.credentials = cluster.root / "user.json"
         with cluster.leader().connect() as client:
-            client.users.add("bench", role="operator", output=self.credentials)
+            client.users.add("bench", role="admin", output=self.credentials)
         self.doors = [self.door(node) for node in self.members]
         self.sockets = [ControlSocket(data_dir=node.data_dir) for node in self.members]
 

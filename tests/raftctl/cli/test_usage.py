@@ -25,7 +25,7 @@ def typed(monkeypatch, capsys, tmp_path):
 @pytest.mark.parametrize(
     ("line", "told"),
     [
-        ("stauts", "there is no command 'stauts'. Did you mean `raftctl status`?"),
+        ("stauts", "there is no command 'stauts'. Did you mean `raftctl status` or `raftctl ca status`?"),
         ("job log x", "there is no command 'log'. Did you mean `raftctl job logs`?"),
         ("logs x", "Did you mean `raftctl job logs` or `raftctl task logs`?"),
         ("backup", "Did you mean `raftctl snapshot save`?"),

@@ -71,7 +71,8 @@ def collect_through_the_death_of_a_node(cluster, folder, count):
         assert run.wait(timeout) == 1
         assert "raftctl job rerun --missing digests" in (folder / "stderr").read_text()
         assert client.jobs.inspect("digests").completed == count
-        collected, lost_with_it = len(tree(out)), slots_done_there()
+        collected = len(tree(out))
+        lost_with_it = {slot for slot in slots_done_there() if not (out / f"{slot}/digest.txt").exists()}
 
         survivor.run("job", "rerun", "--missing", "digests")
         survivor.run("job", "fetch", "digests", out, timeout=timeout)
@@ -79,7 +80,7 @@ def collect_through_the_death_of_a_node(cluster, folder, count):
         rerun = {task.slot for task in client.jobs.tasks("digests") if task.iteration == 2}
 
     assert collected < count
-    assert rerun == lost_with_it
+    assert rerun == lost_with_it, (rerun, lost_with_it)
     assert tree(out) == {f"{n}/digest.txt": hashlib.sha256(item.encode()).hexdigest() for n, item in enumerate(items)}
     seconds = round(time.monotonic() - began)
     return {"items": count, "collected at first": collected, "slots rerun": len(rerun), "seconds": seconds}
