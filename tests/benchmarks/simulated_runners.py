@@ -52,7 +52,7 @@ async def _attend(site):
         runner_role.gateway_link.follow(node_assignment)
 
     heartbeater = Heartbeat(caller, description, follow, lambda at: runner_role.gateway_link.give_up(at))
-    runner_role = RunnerRole(site, heartbeater, refuse_requests)
+    runner_role = RunnerRole(site, caller, heartbeater, refuse_requests)
     await race(
         runner_role.run(),
         heartbeater.run(),

@@ -37,7 +37,8 @@ def use_large_pipeline(client):
     client.jobs.remove("extra")
     yield "stop and rm"
 
-    begun = client.jobs.apply(sm.Job(name="first", command=["false"], schedule="*/5 * * * * *"))[0].iteration
+    client.jobs.apply(sm.Job(name="first", command=["false"], schedule="*/5 * * * * *"))
+    begun = client.jobs.rerun("first").iteration  # This resumes the stopped schedule.
     eventually(lambda: client.jobs.inspect("first").iteration > begun)
     client.jobs.stop("first")
     assert client.jobs.wait(last, TIMEOUT).state == "failed"
