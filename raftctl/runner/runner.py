@@ -22,6 +22,7 @@ from loguru import logger
 
 from raftctl.runner.gc import GarbageCollector, TaskRetention
 from raftctl.runner.launcher import Launcher
+from raftctl.runner.output.receipts import ReceiptSender
 from raftctl.runner.output.server import OutputServer
 from raftctl.runner.output.streams import OutputStream
 from raftctl.runner.spawner import Spawner
@@ -64,7 +65,8 @@ class Runner:
         self, root: Path, store: StateStore, spawner: Spawner, launcher: Launcher, retention: TaskRetention
     ) -> None:
         self.root, self._store, self._spawner, self._launcher = root, store, spawner, launcher
-        self.output = OutputServer(root, store)
+        self._receipts = ReceiptSender(store)
+        self.output = OutputServer(root, store, self._receipts)
         self._collector = GarbageCollector(root, store, retention)
         self._running: dict[str, TaskRunner] = {}
         """The tasks that have not ended here."""
@@ -100,6 +102,7 @@ class Runner:
                 self.has_adopted.set()
                 self._group.create_task(self._write_state())
                 self._group.create_task(self._send_reports(caller))
+                self._group.create_task(self._receipts.run(caller))
                 self._group.create_task(self._collector.run(caller, node_id, half_collected))
                 async for assigned in caller.follow(tasks.live_by_node, node_id):
                     self._reconcile(assigned)
@@ -165,6 +168,7 @@ class Runner:
                 self._recorded.add(task_id)
                 self._report(ended.report)
             self._recorded -= settled
+            self._receipts.consider(settled)
             for task_id, recorded in added.items():
                 self._start_or_report(task_id, recorded)
                 if task_id in self._running:

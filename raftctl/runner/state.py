@@ -153,6 +153,11 @@ class StateStore:
         rows = self._select(f"{query} ORDER BY settled_at, id LIMIT ?", *(after[:2] if after else (-1, "")), limit)
         return [RetainedTask(settled_at, task, bool(is_unread)) for settled_at, task, is_unread in rows]
 
+    def without_unread_output(self, tasks: Iterable[str]) -> list[str]:
+        """Return those of these tasks that are settled, and whose output is empty, or has been read."""
+        query = "1 FROM tasks WHERE id = ? AND settled_at IS NOT NULL AND NOT unread_stdout"
+        return [task for task in tasks if self._select(query, task)]
+
     def add(self, tasks: dict[str, float]) -> None:
         """Add tasks, given as IDs with creation times. A task that has a row already is left as it is."""
         self._change("INSERT OR IGNORE INTO tasks (id, created_at) VALUES (?, ?)", tasks.items())

@@ -19,7 +19,7 @@ What the job waits for:
 - `awaiting_previous_iteration`: tasks of its previous iteration are still stopping.
 - `awaiting_node`: a node that has some of its tasks is silent, and its `lost_after` has not passed yet.
 - `quota_reached`: the replicated state is full, so no task is created.
-- `unfetched_results`: earlier iterations' unfetched results have passed their share of the quota, and it has some.
+- `unread_results`: earlier iterations' unread results have passed their share of the quota, and it has some.
 - `edit_pending`: it has been edited, and the edit takes effect at its next run.
 - `concurrency_limit`: it runs as many tasks as its concurrency allows.
 - `retry_back_off`: a slot waits out the delay before its next attempt.

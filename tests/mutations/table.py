@@ -613,7 +613,7 @@ MUTATIONS = [
     Mutation(
         "test_outputs_that_nobody_has_fetched_are_never_collected_by_count",
         "model/jobs/records.py",
-        " and not job.unfetched",
+        " and not job.unread",
         "",
     ),
     Mutation(
@@ -890,7 +890,7 @@ MUTATIONS = [
     Mutation(
         "test_unfetched_results_are_kept_besides_until_they_are_fetched_or_removed",
         HISTORY,
-        "iteration.is_unfetched or _is_last",
+        "iteration.is_unread or _is_last",
         "_is_last",
     ),
     Mutation(
@@ -902,7 +902,7 @@ MUTATIONS = [
     Mutation(
         "test_a_very_large_iteration_is_reduced_to_its_counts_and_failures_once_fetched",
         HISTORY,
-        "iteration.is_unfetched or iteration.is_being",
+        "iteration.is_unread or iteration.is_being",
         "iteration.is_being",
     ),
     Mutation(
@@ -914,8 +914,20 @@ MUTATIONS = [
     Mutation(
         "test_unfetched_results_of_an_earlier_iteration_keep_their_job",
         "model/jobs/retention.py",
-        " and not iterations.has_unfetched(tx, name)",
+        "iterations.has_unread(view, name) or ",
         "",
+    ),
+    Mutation(
+        "test_unread_output_is_kept_besides_until_it_is_read_or_the_retention_period_ends",
+        "model/jobs/iterations.py",
+        "any(view.find(tasks.unread, *key)) or ",
+        "",
+    ),
+    Mutation(
+        "test_unread_output_stays_unread_when_a_partial_rerun_takes_it_over",
+        "model/jobs/iterations.py",
+        "job = with_result(tx, job, kept)",
+        "pass",
     ),
     Mutation(
         "test_a_fetch_of_an_earlier_result_does_not_cover_a_slots_later_one",

@@ -58,7 +58,7 @@ def history(invocation: Invocation, name: str) -> None:
 
 
 def _history_row(each: sm.IterationInfo) -> tuple[object, ...]:
-    kept = "summary" if each.is_summary else "all, unfetched" if each.unfetched else "all"
+    kept = "summary" if each.is_summary else "all, unread" if each.unread else "all"
     times = each.started_at, each.ended_at
     return each.iteration, each.run, each.state, each.cause, each.user, *times, each.completed, each.failed, kept
 

@@ -4,6 +4,7 @@ import asyncio
 from functools import lru_cache
 from pathlib import Path
 
+from raftctl.runner.output.receipts import ReceiptSender
 from raftctl.runner.output.results import ResultFiles
 from raftctl.runner.output.streams import OutputStream
 from raftctl.runner.state import StateStore, TaskRow
@@ -20,8 +21,8 @@ _FOLLOW_POLLS, _FOLLOW_PAUSE = 20, 0.025
 class OutputServer:
     """Reads tasks' output for clients, and notes what has been read so that the garbage collector may delete it."""
 
-    def __init__(self, root: Path, store: StateStore) -> None:
-        self._root, self._store = root, store
+    def __init__(self, root: Path, store: StateStore, receipts: ReceiptSender) -> None:
+        self._root, self._store, self._receipts = root, store, receipts
         self._results = lru_cache(maxsize=8)(self._list_results)
 
     async def read_output(self, request: ReadOutput) -> Output:
@@ -47,6 +48,7 @@ class OutputServer:
         ended = not data or start + len(data) == size
         if ended and name in protocol.STREAMS and request.tail is None:
             self._store.note_read(request.task, name)
+            self._receipts.consider([request.task])
         return Output(data, start, start - offset, ended)
 
     async def sync_results(self, task: str) -> bool:

@@ -19,6 +19,7 @@ from statemachine.model.jobs import (
     edits,
     fetches,
     iterations,
+    receipts,
     reconciler,
     records as jobs,
     schedules,
@@ -217,14 +218,8 @@ def begin_removal(tx: Transaction, reference: str, user: str | None) -> JobRecor
 @costs.estimate(50)
 @app.command(name="note_fetched", role="operator", quota=False)
 def note_fetched(tx: Transaction, name: str, iteration: int) -> None:
-    """Record that all of an iteration's result files were fetched, so that it may be removed sooner.
-
-    A job that failed because of a dependency is left unmarked: it may still run in this iteration, and produce files.
-    """
-    if (job := tx.get(jobs.jobs, name)) and job.iteration == iteration and job.is_over and not job.passed_over_for:
-        jobs.save(tx, replace(job, unfetched=False))
-    elif (earlier := tx.get(jobs.iterations, (name, iteration))) and earlier.final and earlier.final.is_over:
-        iterations.save(tx, earlier.as_fetched())
+    """Record that all of an iteration's result files were fetched, so that it may be removed sooner."""
+    receipts.note_files_fetched(tx, name, iteration)
 
 
 def check_submission(view: View, spec: JobSpec, user: str | None) -> Steps[None]:

@@ -1,9 +1,9 @@
 """The history of a job: finding its earlier iterations, and deciding how long they stay.
 
 A job keeps its latest `keep_runs` earlier iterations. An older one is kept besides, until the retention period ends, if
-it is the job's last failure or has result files that nobody has fetched.
+it is the job's last failure or has results that nobody has read, which are output and result files.
 
-An iteration with unfetched files is never removed or reduced to make room. Any other is reduced to a summary, which is
+An iteration with unread results is never removed or reduced to make room. Any other is reduced to a summary, which is
 its counts and its first failures, if it has very many slots. When those others pass their share of the quota, the
 largest are reduced in the same way, and then deleted.
 """
@@ -25,7 +25,7 @@ from statemachine.model.kv import sessions
 app = App("raftctl.history")
 
 MAX_SLOTS_IN_FULL = 10_000
-"""The most slots for which an earlier iteration keeps every task, once it has no result files left to fetch."""
+"""The most slots for which an earlier iteration keeps every task, once its results have been read."""
 MAX_FAILURES = 1000
 """The most failed tasks that a summary keeps."""
 _AT_ONCE = 8
@@ -79,7 +79,7 @@ def _require_earlier(view: View, job: JobRecord, number: int) -> Iteration:
 @costs.estimate(200)
 @app.command(name="remove_iteration", role="operator", quota=False)
 def remove_iteration(tx: Transaction, reference: str, number: int) -> str:
-    """Begin to delete one earlier iteration of a job, whether or not it was fetched. Return the job's name."""
+    """Begin to delete one earlier iteration of a job, whether or not it was read. Return the job's name."""
     job = jobs.resolve(tx, reference)
     if number == job.iteration:
         raise Conflict(f"iteration {number} is the current one of job {job.name}.\nRemove the whole job instead.")
@@ -133,7 +133,7 @@ def _first_due(view: View, candidates: Iterable[Iteration]) -> tuple[tuple[str, 
 
 
 def _candidates_of(view: View, name: str) -> Iterator[Iteration]:
-    """Yield a job's iterations that may need a step. The old ones with unfetched files, which may be many, do not."""
+    """Yield a job's iterations that may need a step. The old ones with unread results, which may be many, do not."""
     rows = [iteration for _, iteration in view.find(jobs.prunable_iterations, name)]
     oldest_recent = _oldest_recent(view, name) if rows else 0
     return (each for each in rows if each.number < oldest_recent or _is_too_large(each))
@@ -152,10 +152,10 @@ def _next_state(view: View, iteration: Iteration) -> Iteration:
         return iteration
     if iteration.stage is Stage.RECENT and iteration.number < _oldest_recent(view, iteration.job):
         return replace(iteration, stage=Stage.EXTRA)
-    is_protected = iteration.is_unfetched or _is_last_failure(view, iteration)
+    is_protected = iteration.is_unread or _is_last_failure(view, iteration)
     if iteration.stage is Stage.EXTRA and (not is_protected or _has_aged(view, iteration)):
         return replace(iteration, stage=Stage.DELETING)
-    if iteration.is_unfetched or iteration.is_being_summarised:
+    if iteration.is_unread or iteration.is_being_summarised:
         return iteration
     if iteration.failures_kept is not None:
         return replace(iteration, stage=Stage.DELETING) if _must_make_room(view, iteration) else iteration
@@ -188,7 +188,7 @@ def _has_aged(view: View, iteration: Iteration) -> bool:
 
 def _must_make_room(view: View, iteration: Iteration) -> bool:
     """Return whether history is over its budget, this is its largest iteration, and no other is shrinking."""
-    if iterations.totals(view).fetched_bytes <= iterations.budget(view) or any(view.find(jobs.shrinking_iterations)):
+    if iterations.totals(view).read_bytes <= iterations.budget(view) or any(view.find(jobs.shrinking_iterations)):
         return False
     return next((largest for _, largest in view.find(jobs.largest_iterations)), None) == iteration
 

@@ -32,43 +32,49 @@ MAX_UNFINISHED = 10_000
 TASKS_AT_ONCE = 256
 """The most tasks of an earlier iteration that one step reads, moves or deletes."""
 _SHARES_IN_QUOTA = 8
+_UNREAD_SHARES = 4
+"""The shares of the quota that the unread iterations of all jobs may take together."""
 
 
 class Totals(Record):
-    """Counters over the iterations of all jobs."""
+    """Counters over the iterations of all jobs, or the `unread_bytes` of one job."""
 
     runs: int = 0
     """The last run number that was given out."""
-    fetched_bytes: int = 0
-    """The size of the archived iterations that have no result files left to fetch."""
-    unfetched_bytes: int = 0
+    read_bytes: int = 0
+    """The size of the archived iterations that have no unread results."""
+    unread_bytes: int = 0
     """The size of the other archived iterations."""
 
 
 totals_table = app.table("totals", Totals)
+"""The totals of all jobs, under the empty key, and of each job that has unread earlier iterations, under its name."""
 
 
-def totals(view: View) -> Totals:
-    return view.get(totals_table, "") or Totals()
+def totals(view: View, name: str = "") -> Totals:
+    return view.get(totals_table, name) or Totals()
 
 
 def budget(view: View) -> int:
-    """Return the bytes that archived iterations may take. Those with unfetched results may take as much again."""
+    """Return the bytes that archived iterations may take once read. Each job's unread ones may take as much."""
     return quota_of(view) // _SHARES_IN_QUOTA
 
 
-def has_too_much_unfetched(view: View) -> bool:
-    return totals(view).unfetched_bytes > budget(view)
+def has_unread(view: View, name: str) -> bool:
+    """Return whether one of the job's earlier iterations has results that nobody has read."""
+    return any(view.find(jobs.unread_iterations, name))
 
 
-def has_unfetched(view: View, name: str) -> bool:
-    """Return whether one of the job's earlier iterations has result files that nobody has fetched."""
-    return any(view.find(jobs.unfetched_iterations, name))
+def must_await_reading(view: View, job: JobRecord) -> bool:
+    """Return whether the job may not start, because its unread results, or all jobs', have passed their budget."""
+    own = 0 if job.begun else totals(view, job.name).unread_bytes
+    return own > budget(view) or (own > 0 and totals(view).unread_bytes > _UNREAD_SHARES * budget(view))
 
 
-def must_await_fetch(view: View, job: JobRecord) -> bool:
-    """Return whether the job may not start, because it would add to unfetched results that have passed their budget."""
-    return job.unfetched and not job.begun and has_too_much_unfetched(view) and has_unfetched(view, job.name)
+def awaits_receipt(view: View, iteration: Iteration) -> bool:
+    """Return whether an iteration has output that nobody has read, or result files that nobody has fetched."""
+    key = iteration.job, iteration.number
+    return any(view.find(tasks.unread, *key)) or (bool(jobs.spec_of(view, *key).outputs) and not iteration.is_fetched)
 
 
 def check_backlog(view: View, more: int) -> None:
@@ -110,7 +116,7 @@ def begin(
         is_scheduled=spec.schedule is not None,
         asleep=asleep,
         blocked=bool(spec.after),
-        unfetched=bool(spec.outputs),
+        unread=bool(spec.outputs),
         disks=spec.disk_names,
     )
     if earlier and upgrades.is_done(tx):
@@ -141,6 +147,11 @@ def join_run(tx: Transaction, job: JobRecord, dependencies: Iterable[JobRecord])
     if is_later or (job.iteration == 1 and latest.run and latest.run != own.run):
         jobs.set_trigger(tx, job, replace(own, run=latest.run))
     return job
+
+
+def with_result(view: View, job: JobRecord, task: Task) -> JobRecord:
+    """Return the job's record as it must be once `task` has ended a slot of its current iteration."""
+    return replace(job, unread=True) if task.is_unread and not job.unread and upgrades.is_done(view) else job
 
 
 def count_late_ending(tx: Transaction, task: Task) -> Task:
@@ -247,7 +258,8 @@ def _close(tx: Transaction, job: JobRecord) -> None:
     iteration = jobs.iteration_of(tx, job)
     ended_at = iteration.ended_at if job.is_over or job.running else tx.now
     final = replace(final, over_since=job.over_since or tx.clock)
-    save(tx, replace(iteration, final=final, stage=Stage.ARCHIVING, ended_at=ended_at))
+    is_fetched = iteration.is_fetched or not job.unread  # Release 0.1 recorded a fetch only by clearing that flag.
+    save(tx, replace(iteration, final=final, stage=Stage.ARCHIVING, ended_at=ended_at, is_fetched=is_fetched))
 
 
 def _measure(tx: Transaction, iteration: Iteration, page: list[Task], cursor: tuple[int, ...] | None) -> None:
@@ -257,8 +269,8 @@ def _measure(tx: Transaction, iteration: Iteration, page: list[Task], cursor: tu
         spec = jobs.spec_of(tx, iteration.job, iteration.number)
         shown = JobSpec(spec.name, spec.command, spec.slots, spec.items, sidecars=spec.sidecars, outputs=spec.outputs)
         jobs.replace_spec(tx, iteration.number, shown := replace(shown, mode=spec.mode))
-        if not any(tx.find(tasks.by_slot, iteration.job, iteration.number)):
-            iteration = iteration.as_fetched()
+        has_tasks = any(tx.find(tasks.by_slot, iteration.job, iteration.number))
+        iteration = iteration.with_unread(has_tasks and awaits_receipt(tx, iteration))
         iteration = replace(iteration, stage=Stage.RECENT, size=iteration.size + size_of([shown, iteration]))
     save(tx, iteration)
 
@@ -275,12 +287,17 @@ def _delete(tx: Transaction, name: str, number: int, page: list[Task], is_last_p
 def _recount(tx: Transaction, old: Iteration | None, new: Iteration | None) -> None:
     after = before = totals(tx)
     for iteration, sign in ((old, -1), (new, +1)):
-        if iteration and iteration.is_unfetched:
-            after = replace(after, unfetched_bytes=after.unfetched_bytes + sign * iteration.size)
+        if iteration and iteration.is_unread:
+            after = replace(after, unread_bytes=after.unread_bytes + sign * iteration.size)
         elif iteration and iteration.stage is not Stage.DELETING:
-            after = replace(after, fetched_bytes=after.fetched_bytes + sign * iteration.size)
+            after = replace(after, read_bytes=after.read_bytes + sign * iteration.size)
     if after != before:
         tx.put(totals_table, "", after)
+    if (more := after.unread_bytes - before.unread_bytes) and (changed := new or old):
+        if own := totals(tx, changed.job).unread_bytes + more:
+            tx.put(totals_table, changed.job, Totals(unread_bytes=own))
+        else:
+            tx.delete(totals_table, changed.job)
 
 
 def _is_carried_over(view: View, task: Task, partial_rerun: PartialRerun) -> bool:
@@ -295,6 +312,7 @@ def _is_carried_over(view: View, task: Task, partial_rerun: PartialRerun) -> boo
 def _carry_over(tx: Transaction, job: JobRecord, task: Task) -> JobRecord:
     kept = replace(task, iteration=job.iteration, ordinal=job.ended, ran_in=task.ran_in or task.iteration)
     tx.put(tasks.tasks, task.id, kept)
+    job = with_result(tx, job, kept)
     if task.only_on:
         job = replace(job, slots=job.slots + 1, begun=max(job.begun, task.slot + 1))
     return job.counting(completed=1) if task.state is TaskState.SUCCEEDED else job.counting(failed=1)

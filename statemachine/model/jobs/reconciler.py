@@ -232,6 +232,7 @@ def _end_task(tx: Transaction, task: Task) -> None:
             why = f"A node has now died under this slot {deaths} times, so it is not tried again"
             task = replace(task, reason=f"{task.reason}. {why}")
         task = replace(task, ordinal=job.ended)
+        job = iterations.with_result(tx, job, task)
         if task.state is TaskState.SUCCEEDED:
             job = job.counting(completed=1)
         elif job.state is JobState.STOPPED and task.state is not TaskState.FAILED:
@@ -267,7 +268,7 @@ def _can_begin(view: View, job: JobRecord) -> bool:
     """Return whether the job may give more slots their first tasks now."""
     if job.state.is_final or job.is_waiting or job.outgoing or job.partial_rerun or is_full(view):
         return False
-    if iterations.must_await_fetch(view, job):
+    if iterations.must_await_reading(view, job):
         return False
     spec = jobs.current_spec(view, job)
     return _have_nodes_changed(view, job) if spec.mode == "global" else _tasks_wanted(view, job, spec) > 0

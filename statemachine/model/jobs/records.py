@@ -123,8 +123,8 @@ class JobRecord(Record):
     """The name of the dependency whose failure made this job fail without starting."""
     surveyed: int | None = None
     """The cluster's `node_changes` counter when this job, if global, last had a slot on every eligible node."""
-    unfetched: bool = False
-    """Whether the job has result files that nobody has fetched in full."""
+    unread: bool = msgspec.field(name="unfetched", default=False)
+    """Whether the job has output that nobody has read, or result files that nobody has fetched in full."""
     warned: bool = False
     """Whether the warning that the job has more tasks than slots has been recorded."""
     rollout: Rollout | None = None
@@ -201,7 +201,7 @@ class Stage(enum.StrEnum):
     RECENT = "recent"
     """It is one of the job's latest `keep_runs` earlier iterations."""
     EXTRA = "extra"
-    """It is older than that, and stays only while it is the last failure or has unfetched files."""
+    """It is older than that, and stays only while it is the last failure or has unread results."""
     DELETING = "deleting"
 
 
@@ -220,6 +220,8 @@ class Iteration(Record):
     """The bytes that the iteration takes in the state, as measured when it was archived."""
     failures_kept: int | None = None
     """The number of failed tasks that remain if the iteration has been reduced to a summary, and otherwise None."""
+    is_fetched: bool = False
+    """Whether a client has fetched all of the iteration's result files."""
     cursor: tuple[int, ...] = ()
     """The slot and attempt at which archiving or summarising continues, or nothing if neither is under way."""
 
@@ -233,16 +235,16 @@ class Iteration(Record):
         return self.stage in (Stage.RECENT, Stage.EXTRA)
 
     @property
-    def is_unfetched(self) -> bool:
-        """Whether this is an earlier iteration with result files that nobody has fetched in full."""
-        return self.is_kept and self.final is not None and self.final.unfetched
+    def is_unread(self) -> bool:
+        """Whether this is an earlier iteration with results that nobody has read."""
+        return self.is_kept and self.final is not None and self.final.unread
 
     @property
     def is_being_summarised(self) -> bool:
         return self.is_archived and bool(self.cursor)
 
-    def as_fetched(self) -> "Iteration":
-        return replace(self, final=self.final and replace(self.final, unfetched=False))
+    def with_unread(self, unread: bool) -> "Iteration":
+        return replace(self, final=self.final and replace(self.final, unread=unread))
 
 
 class Owner(Record):
@@ -258,7 +260,7 @@ class JobCounts(Record):
 
     unfinished: int = 0
     spare: int = 0
-    """The number of jobs that retention may remove to stay within its count: ended, with no unfetched files."""
+    """The number of jobs that retention may remove to stay within its count: ended, with no unread results."""
 
 
 jobs = watchable(app.table("jobs", JobRecord), "reader")
@@ -279,16 +281,16 @@ newest_iterations = iterations.index("newest", lambda each: (each.job, -each.num
 failed_iterations = iterations.index(
     "failed", lambda each: (each.job, -each.number) if each.is_kept and each.final and each.final.failed else None
 )
-unfetched_iterations = iterations.index("unfetched", lambda each: each.job if each.is_unfetched else None)
+unread_iterations = iterations.index("unread", lambda each: each.job if each.is_unread else None)
 prunable_iterations = iterations.index(
     "prunable",
-    lambda each: each.job if each.stage is Stage.RECENT or (each.is_archived and not each.is_unfetched) else None,
+    lambda each: each.job if each.stage is Stage.RECENT or (each.is_archived and not each.is_unread) else None,
 )
 extra_iterations = iterations.index(
     "extra", lambda each: each.final.over_since if each.stage is Stage.EXTRA and each.final else None
 )
 largest_iterations = iterations.index(
-    "largest", lambda each: -each.size if each.is_archived and not each.is_unfetched else None
+    "largest", lambda each: -each.size if each.is_archived and not each.is_unread else None
 )
 shrinking_iterations = iterations.index(
     "shrinking",
@@ -433,7 +435,7 @@ def _record_times(tx: Transaction, job: JobRecord) -> None:
 
 
 def _is_spare(job: JobRecord | None) -> bool:
-    return job is not None and job.is_expendable and not job.unfetched
+    return job is not None and job.is_expendable and not job.unread
 
 
 def _recount(tx: Transaction, old: JobRecord | None, new: JobRecord | None) -> None:

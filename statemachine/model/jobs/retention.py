@@ -1,7 +1,7 @@
 """Retention: the automatic removal of jobs that have ended.
 
 A job is removed when it passes the age limit. The oldest jobs past the count limit are removed too, unless they have
-result files that nobody has fetched. A job is kept for as long as its pipeline is running or will run again.
+results that nobody has read. A job is kept for as long as its pipeline is running or will run again.
 """
 
 from collections.abc import Iterable
@@ -22,6 +22,7 @@ from statemachine.model.jobs import (
     reconciler,
     records as jobs,
     schedules,
+    tasks,
 )
 from statemachine.model.jobs.records import JobRecord
 from statemachine.model.kv import sessions
@@ -101,9 +102,8 @@ def find_collectable(view: View) -> Steps[tuple[str, ...]]:
     old = takewhile(lambda row: _is_old(view, row[1]), view.find(jobs.by_age))
     recurrence, has_schedules = schedules.Recurrence(view), any(view.find(jobs.scheduled))
     due: dict[str, int] = {}
-    spare = (row for row in islice(view.find(jobs.spare), _excess(view)) if not iterations.has_unfetched(view, row[0]))
-    for name, job in chain(old, spare):
-        if not (has_schedules and (yield from recurrence.of(name))) and not _has_live_follower(view, name):
+    for name, job in chain(old, islice(view.find(jobs.spare), _excess(view))):
+        if _is_due(view, job) and not (has_schedules and (yield from recurrence.of(name))):
             due[name] = min(job.slots, reconciler.TASKS_AT_ONCE) + commands.writes_for(
                 view, jobs.latest_spec(view, job)
             )
@@ -115,11 +115,19 @@ def find_collectable(view: View) -> Steps[tuple[str, ...]]:
 
 def _remove(tx: Transaction, due: Iterable[str]) -> None:
     for name in due:
-        if (job := tx.get(jobs.jobs, name)) is None or not job.is_expendable or _has_live_follower(tx, name):
-            continue
-        if _is_old(tx, job) or (_excess(tx) and not job.unfetched and not iterations.has_unfetched(tx, name)):
+        if (job := tx.get(jobs.jobs, name)) and job.is_expendable and _is_due(tx, job):
             edits.mark_expired(tx, job)
             commands.begin_removal(tx, name, None)
+
+
+def _is_due(view: View, job: JobRecord) -> bool:
+    is_surplus = _excess(view) > 0 and not job.unread and not _has_unread_results(view, job.name)
+    return (is_surplus or _is_old(view, job)) and not _has_live_follower(view, job.name)
+
+
+def _has_unread_results(view: View, name: str) -> bool:
+    """Return whether a job has unread results in an earlier iteration, or in one that ended under release 0.1."""
+    return upgrades.is_done(view) and (iterations.has_unread(view, name) or any(view.find(tasks.unread, name)))
 
 
 def _is_old(view: View, job: JobRecord) -> bool:

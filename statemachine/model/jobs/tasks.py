@@ -122,6 +122,13 @@ class Task(Record):
     stop_asked_at: float | None = None
     ended_at: float | None = None
     notes: tuple[str, ...] = ()
+    is_read: bool = False
+    """Whether the task's node has sent the receipt which says that none of its output is left unread."""
+
+    @property
+    def is_unread(self) -> bool:
+        """Whether the task ran as its slot's last attempt, and may have output that nobody has read."""
+        return self.ordinal is not None and self.pid is not None and not self.is_read
 
     @property
     def stop(self) -> bool:
@@ -169,6 +176,7 @@ by_slot = tasks.index("slot", lambda task: (task.job, task.iteration, task.slot,
 by_ordinal = tasks.index(
     "ordinal", lambda task: None if task.ordinal is None else (task.job, task.iteration, task.ordinal)
 )
+unread = tasks.index("unread", lambda task: (task.job, task.iteration) if task.is_unread else None)
 carried_over = tasks.index("carried_over", lambda task: task.ran_in and (task.job, task.slot, task.attempt))
 placeable = tasks.index(
     "placeable",

@@ -90,8 +90,8 @@ class IterationInfo(msgspec.Struct, frozen=True):
     slots: int
     completed: int
     failed: int
-    unfetched: bool
-    """Whether it has result files that nobody has fetched in full."""
+    unread: bool
+    """Whether it has output that nobody has read, or result files that nobody has fetched in full."""
     is_summary: bool
     """Whether only its counts and its first failed tasks were kept."""
 
@@ -255,7 +255,7 @@ def history_page(view: View, reference: str, before: int | None) -> list[Iterati
 def _entry(iteration: Iteration, job: JobRecord) -> IterationInfo:
     trigger, times = iteration.trigger, (_time(iteration.started_at), _time(iteration.ended_at))
     counts = job.slots, job.completed, job.failed
-    flags = job.unfetched and job.ended > 0, iteration.failures_kept is not None
+    flags = job.unread and job.ended > 0, iteration.failures_kept is not None
     return IterationInfo(iteration.number, trigger.run, job.state, trigger.cause, trigger.user, *times, *counts, *flags)
 
 

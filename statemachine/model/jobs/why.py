@@ -67,9 +67,9 @@ def obstacles(view: View, job: JobRecord, cache: dict[object, Reason | None] | N
     elif job.outgoing:
         old_tasks = f"{_plural(job.outgoing, 'task')} of its last iteration {'has' if job.outgoing == 1 else 'have'}"
         yield Reason("awaiting_previous_iteration", f"it starts when {old_tasks} stopped")
-    elif iterations.must_await_fetch(view, job):
-        advice = f"Fetch or remove those in `raftctl job history {job.name}`, or use `raftctl config set quota`"
-        yield Reason("unfetched_results", f"the cluster keeps too many results that nobody has fetched. {advice}")
+    elif iterations.must_await_reading(view, job):
+        advice = f"Read or remove those in `raftctl job history {job.name}`, or use `raftctl config set quota`"
+        yield Reason("unread_results", f"the cluster keeps too many results that nobody has read. {advice}")
     elif is_full(view) and not job.queued and job.ended + job.live < job.slots:
         advice = "Remove jobs or keys, or use `raftctl config set quota`"
         yield Reason("quota_reached", f"the cluster's state has reached its quota. {advice}")

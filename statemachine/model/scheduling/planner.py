@@ -67,8 +67,8 @@ async def plan_work(leader: AsyncLeadership) -> None:
 
 def _conditions(view: View) -> tuple[object, ...]:
     """Return the facts about the whole cluster whose change may let any waiting job go on."""
-    unfetched = iterations.has_too_much_unfetched(view) and iterations.totals(view).unfetched_bytes
-    return cluster.get(view).node_changes, is_full(view), cluster.is_on_hold(view), unfetched
+    unread = max(iterations.totals(view).unread_bytes, iterations.budget(view))
+    return cluster.get(view).node_changes, is_full(view), cluster.is_on_hold(view), unread
 
 
 def _jobs_blocking_moves(view: View) -> Iterator[str]:

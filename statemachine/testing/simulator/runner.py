@@ -6,6 +6,7 @@ They speak the real protocol to the cluster, but a task's payload is only a time
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from random import Random
@@ -17,7 +18,7 @@ from statemachine.model.disks import leases, provisioning, records as disks
 from statemachine.model.disks.leases import Lease, LeaseGrant, LeaseState
 from statemachine.model.disks.provisioning import VolumeReport
 from statemachine.model.disks.records import VolumeState
-from statemachine.model.jobs import reconciler, records as jobs, tasks
+from statemachine.model.jobs import receipts, reconciler, records as jobs, tasks
 from statemachine.model.jobs.tasks import HealthStatus, Report, Task, TaskState
 from statemachine.node.lease_renewer import LeaseRenewer
 from statemachine.protocol.requests.runner_commands import runner_command
@@ -27,6 +28,12 @@ from statemachine.testing.simulator.world import Loop
 _COPY_SECONDS = 0.5
 _LONGEST_RUNS = 0.3, 2.0, 6.0
 _FAILURE_RATE = 0.25
+_READ_AFTER = 1.0
+
+
+def is_output_read(iteration: int) -> bool:
+    """Return whether somebody reads the output of a simulated task. In every fourth iteration, nobody ever does."""
+    return iteration % 4 != 2
 
 
 class SimulatedRunner:
@@ -52,11 +59,19 @@ class SimulatedRunner:
         async for assigned in self._caller.follow(tasks.live_by_node, self._node_id):
             for task in assigned.values():
                 self._apply_assignment(task)
+            settled = (task for task in self._assigned.values() if task.id not in assigned)
+            if read := tuple(task.id for task in settled if not task.template and is_output_read(task.iteration)):
+                self._caller.spawn(partial(self._send_receipt, read))
             self._assigned = dict(assigned)
             for task_id in self._states:
                 if task_id not in assigned:  # The cluster gave up on the task while this node was unreachable.
                     self._end(task_id, TaskState.STOPPED)
             self._changed.fire()
+
+    async def _send_receipt(self, task_ids: tuple[str, ...]) -> None:
+        await asyncio.sleep(_READ_AFTER)
+        with contextlib.suppress(Rejected, Removed):
+            await retry(partial(self._caller.request, runner_command(receipts.note_output_read, task_ids)))
 
     def _apply_assignment(self, task: Task) -> None:
         if task.id not in self._states:
@@ -115,7 +130,7 @@ class SimulatedRunner:
 
     def _report_on(self, task_id: str) -> Report:
         health = HealthStatus(True) if task_id in self._healthy else None
-        return Report(task_id, self._states[task_id], health_status=health)
+        return Report(task_id, self._states[task_id], pid=1, health_status=health)
 
 
 class SimulatedMounts:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from raftctl.runner.gc import GarbageCollector, TaskRetention
+from raftctl.runner.output.receipts import ReceiptSender
 from raftctl.runner.output.server import OutputServer
 from raftctl.runner.task_directory import SHARED_ROOT, Launch, TaskDirectory
 from statemachine.model.jobs.tasks import Report, TaskState
@@ -91,7 +92,7 @@ async def test_by_default_only_a_task_that_a_restored_cluster_does_not_know_is_c
 @pytest.mark.parametrize("streams", [("stdout", "stderr"), ("stderr", "stdout")])
 async def test_a_failed_task_is_kept_until_both_of_its_streams_have_been_read(ended, streams):
     ended.add("failed", 9000, unread=True, has_stderr=True)
-    ended.room, server = 0, OutputServer(ended.root, ended.state_store)
+    ended.room, server = 0, OutputServer(ended.root, ended.state_store, ReceiptSender(ended.state_store))
 
     for stream in streams:
         await server.read_output(ReadOutput("node", "failed", stream, 0, False, tail=1))

@@ -48,6 +48,7 @@ from statemachine.model.jobs import (
     iterations,
     large_changes,
     plan,
+    receipts,
     reconciler,
     records as jobs,
     retention,
@@ -782,6 +783,7 @@ given(secrets.remove, "unused", state=backlog)
 given(registries.enable, "idle", cluster.StoredAuthority(b"", b""))
 given(registries.disk_of_registry)
 given(registries.log_in, "example.test", registries.Login("ada", "password"))
+given(receipts.awaited, tuple(map(str, range(10_000))))
 given(tasks.unknown, tuple(map(str, range(10_000))))
 
 
@@ -825,6 +827,13 @@ def whole_stage_succeeds(world):
 @case(reconciler.report, full_node)
 def many_endings(world):
     return "a", tuple(Report(task.id, TaskState.FAILED) for task in world.running()[::7][:REPORTS_AT_ONCE])
+
+
+@case(receipts.note_output_read, full_node)
+def many_receipts(world):
+    ended = world.running()[::7][: receipts.MAX_TASKS]
+    world.call(reconciler.report, "a", tuple(Report(task.id, TaskState.SUCCEEDED, pid=1) for task in ended))
+    return "a", tuple(task.id for task in ended)
 
 
 @case(reconciler.report, large_service)

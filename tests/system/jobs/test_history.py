@@ -20,6 +20,10 @@ def has_run(client, name, iteration):
     return any(each.iteration == iteration and each.completed for each in client.jobs.history(name))
 
 
+def is_all_read(client, names, iteration):
+    return not any(each.unread for name in names for each in client.jobs.history(name) if each.iteration <= iteration)
+
+
 def run_now(node, name, last=None, code=0):
     node.run("job", "rerun", name)
     node.run("job", "wait", last or name, code=code)
@@ -79,6 +83,29 @@ def test_running_a_name_again_keeps_the_unfetched_file_of_the_earlier_iteration(
 
     assert tree(tmp_path / "out") == {"0/model.pt": "1\n"}
     eventually(lambda: [each["iteration"] for each in node.json("job", "history", name)] == [3])
+
+
+def test_an_earlier_iteration_is_kept_until_its_output_has_been_read(node, client, name):
+    for command in ("echo result", "true", "echo other", "true"):
+        client.jobs.submit(sm.Job(name=name, command=command, keep_runs=0))
+        client.jobs.wait(name, TIMEOUT)
+
+    def kept():
+        return [(each["iteration"], each["unread"]) for each in node.json("job", "history", name)]
+
+    eventually(lambda: kept() == [(4, False), (3, True), (1, True)])
+    node.run("job", "logs", "--tail", 1, "--iteration", 3, name)
+    assert node.run("job", "logs", "--iteration", 1, name).stdout == "result\n"
+    eventually(lambda: kept() == [(4, False), (3, True)])
+
+
+def test_a_node_sends_the_read_receipts_that_its_last_daemon_did_not(cluster):
+    node = cluster.add()
+    node.run("run", "--name", "quiet", "true")
+    node.kill()
+    cluster.start(node)
+
+    eventually(lambda: not node.json("job", "history", "quiet")[0]["unread"])
 
 
 def test_another_users_running_job_is_replaced_only_by_force(node, name, job_file, gate):
@@ -223,7 +250,8 @@ def test_thirty_runs_of_a_pipeline_keep_their_own_results_through_leader_kills_a
             sizes.append(state_size(cluster.leader()))
             if number == 15:
                 apply("new")
-            if number % 8 == 4:
+            if number % 8 == 4:  # A node that dies just after a read forgets it, and keeps the output for longer.
+                eventually(partial(is_all_read, client, stages, number))
                 (leader := cluster.leader()).kill()
                 cluster.start(leader)
         client.jobs.stop("fetch")

@@ -19,6 +19,7 @@ from statemachine.replica.member import Member
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
 from statemachine.testing.simulator.node import SimulatedNode
+from statemachine.testing.simulator.runner import is_output_read
 from statemachine.testing.simulator.workloads.operator import OperatorWorkload
 
 _NAMES = "first", "second"
@@ -98,7 +99,7 @@ def _may_be_fetched(iteration: int) -> bool:
 
 
 class ResultChecker:
-    """Checks that the task of a result which nobody has fetched is never deleted. No job is removed in a simulation."""
+    """Checks that the task of a result which nobody has read is never deleted. No job is removed in a simulation."""
 
     def __init__(self, cluster: SimulatedCluster, invariants: Invariants) -> None:
         self._cluster, self._invariants = cluster, invariants
@@ -113,13 +114,14 @@ class ResultChecker:
             key = task.job, task.iteration
             if change.new and (spec := member.store.view.get(jobs.specs, key)) and spec.outputs:
                 self._with_outputs.add(key)
-            if change.new is None and key in self._with_outputs and task.id not in self._deleted:
+            if change.new is None and task.id not in self._deleted:
                 self._deleted.add(task.id)
-                self._cluster.counts["fetched result deleted"] += 1
-                if not _may_be_fetched(task.iteration):
-                    self._invariants.fail(
-                        f"an unread result of job {task.job}, iteration {task.iteration}, was dropped"
-                    )
+                self._cluster.counts["read result deleted"] += 1
+                where = f"job {task.job}, iteration {task.iteration}"
+                if key in self._with_outputs and not _may_be_fetched(task.iteration):
+                    self._invariants.fail(f"an unread result of {where}, was dropped")
+                if task.pid is not None and not is_output_read(task.ran_in or task.iteration):
+                    self._invariants.fail(f"unread output of {where}, was dropped")
 
         member.store.feed.subscribe(on_change, tasks.tasks)
 

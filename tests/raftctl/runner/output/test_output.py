@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, strategies as st
 
+from raftctl.runner.output.receipts import ReceiptSender
 from raftctl.runner.output.server import OutputServer
 from raftctl.runner.output.streams import OutputStream
 from raftctl.runner.supervisor import protocol
@@ -87,7 +88,9 @@ async def test_a_reader_is_told_how_much_was_cut_and_where(host, state_store, tm
     ending = await host.attempt(["head", "-c", "1000", "/dev/zero"], output_limit=80).run()
     state_store.end(ending, has_stdout=True, has_files=False)
 
-    piece = await OutputServer(tmp_path, state_store).read_output(ReadOutput("node", "t1", "stdout", 10, False))
+    piece = await OutputServer(tmp_path, state_store, ReceiptSender(state_store)).read_output(
+        ReadOutput("node", "t1", "stdout", 10, False)
+    )
 
     assert (piece.offset, piece.skipped, piece.ended) == (930, 920, False)
 
@@ -97,14 +100,18 @@ def test_output_that_was_collected_is_named_as_missing_with_the_reason(state_sto
     state_store.collect(["t1"], "because of its age")
 
     with raises_code("task_output_deleted", "because of its age"):
-        asyncio.run(OutputServer(tmp_path, state_store).read_output(ReadOutput("node", "t1", "stdout", 0, False)))
+        asyncio.run(
+            OutputServer(tmp_path, state_store, ReceiptSender(state_store)).read_output(
+                ReadOutput("node", "t1", "stdout", 0, False)
+            )
+        )
 
 
 @pytest.mark.parametrize(("tail", "lines"), [(None, 2**18), (2, 2)])
 async def test_a_reader_that_does_not_follow_gets_only_what_was_there(state_store, tmp_path, monkeypatch, tail, lines):
     class Caller:
         task, node, node_state, is_live = "t1", "node", NodeState.READY, True
-        request = OutputServer(tmp_path, state_store).read_output
+        request = OutputServer(tmp_path, state_store, ReceiptSender(state_store)).read_output
 
         async def read(self, *_):
             return self

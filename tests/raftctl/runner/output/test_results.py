@@ -8,6 +8,7 @@ import pytest
 
 import statemachine as sm
 from raftctl.runner.output import results
+from raftctl.runner.output.receipts import ReceiptSender
 from raftctl.runner.output.results import ResultFiles, matches
 from raftctl.runner.output.server import OutputServer
 from raftctl.runner.task_directory import Launch, LaunchUser
@@ -230,7 +231,9 @@ async def test_results_are_found_in_the_directory_that_was_made_for_another_user
         state_store.add({"t1": 0})
         state_store.end(Report("t1", TaskState.SUCCEEDED), has_stdout=False, has_files=True)
 
-        page = await OutputServer(tmp_path, state_store).read_files(ReadFiles("node", "t1", (0, 0)))
+        page = await OutputServer(tmp_path, state_store, ReceiptSender(state_store)).read_files(
+            ReadFiles("node", "t1", (0, 0))
+        )
     finally:
         directory.remove()
 

@@ -3,7 +3,15 @@ import pytest
 from statemachine import Conflict
 from statemachine.kernel import blobs
 from statemachine.model import events
-from statemachine.model.jobs import commands as job_commands, history, iterations, records as jobs, retention, views
+from statemachine.model.jobs import (
+    commands as job_commands,
+    history,
+    iterations,
+    receipts,
+    records as jobs,
+    retention,
+    views,
+)
 from statemachine.model.jobs.records import JobState
 from statemachine.model.jobs.spec import ShippedFile
 from statemachine.model.jobs.tasks import TaskState
@@ -86,6 +94,91 @@ def test_unfetched_results_are_kept_besides_until_they_are_fetched_or_removed(wo
         world.call(history.remove_iteration, "job", 4)
 
 
+def print_something(world):
+    """End the running tasks as a node does whose payloads ran, and return them."""
+    for task in (running := world.running()):
+        world.report(task, TaskState.SUCCEEDED, pid=1)
+    world.settle()
+    return running
+
+
+def read_output(world, *ended, node="a"):
+    world.call(receipts.note_output_read, node, tuple(task.id for task in ended))
+    world.settle()
+
+
+def test_unread_output_is_kept_besides_until_it_is_read_or_the_retention_period_ends(world):
+    world.start(keep_runs=0, slots=2)
+    runs = []
+    for _ in range(3):
+        runs.append(print_something(world))
+        world.rerun()
+
+    read_output(world, *runs[1], runs[2][0])
+    read_output(world, *runs[0], node="another")
+    assert kept(world) == [4, 3, 1]
+
+    world.wait(retention.policy(world.view).age, renewing=["a"])
+    world.settle()
+    assert kept(world) == [4]
+
+
+@pytest.mark.parametrize("is_fetched_first", [False, True])
+def test_an_iteration_stays_until_both_its_files_and_its_output_are_read(world, is_fetched_first):
+    world.start(keep_runs=0, outputs=("*",))
+    ended = print_something(world)
+    steps = [lambda: read_output(world, *ended), lambda: world.call(job_commands.note_fetched, "job", 1)]
+
+    steps.pop(is_fetched_first)()
+    world.rerun()
+    assert kept(world) == [2, 1]
+
+    steps.pop()()
+    world.settle()
+    assert kept(world) == [2]
+
+
+def test_unread_output_stays_unread_when_a_partial_rerun_takes_it_over(world):
+    world.start(keep_runs=0, slots=2)
+    world.report(world.running()[1], TaskState.FAILED)
+    [first] = print_something(world)
+    world.rerun(failed=True)
+    run_to_the_end(world)
+    assert world.job().unread
+
+    world.rerun()
+    assert tasks_of(world, "job@2") == [(1, 0, "succeeded"), (2, 1, "succeeded")]
+
+    read_output(world, first)
+    assert 2 not in kept(world)
+
+
+def test_a_large_iteration_is_not_summarised_while_its_output_is_unread(world, monkeypatch):
+    monkeypatch.setattr(history, "MAX_SLOTS_IN_FULL", 5)
+    world.start(slots=6, **WIDE)
+    ended = print_something(world)
+    world.rerun()
+
+    read_output(world, *ended[1:])
+    assert len(tasks_of(world, "job@1")) == 6
+
+    read_output(world, ended[0])
+    assert tasks_of(world, "job@1") == []
+
+
+def test_unread_output_from_release_0_1_is_kept_from_the_upgrade_on():
+    world = World(upgraded=False)
+    world.start(keep_runs=0)
+    ended = print_something(world)
+    with raises_code("managers_outdated"):
+        read_output(world, *ended)
+
+    world.upgrade()
+    world.rerun()
+
+    assert kept(world) == [2, 1]
+
+
 def test_lowering_keep_runs_takes_effect_without_a_run(world):
     world.apply_jobs(spec())
     run_to_the_end(world)
@@ -146,7 +239,7 @@ def test_a_very_large_iteration_is_reduced_to_its_counts_and_failures_once_fetch
 
     assert tasks_of(world, "job@1") == [(1, 3, "failed"), (1, 300, "failed")]
     assert [(each.completed, each.failed, each.is_summary) for each in world.history()[1:]] == [(597, 3, True)]
-    assert iterations.totals(world.view).fetched_bytes < 2000
+    assert iterations.totals(world.view).read_bytes < 2000
 
 
 def test_past_its_share_of_the_quota_history_gives_up_its_largest_iterations_first(world):
@@ -159,7 +252,7 @@ def test_past_its_share_of_the_quota_history_gives_up_its_largest_iterations_fir
 
     run_again(world, 6)
 
-    assert iterations.totals(world.view).fetched_bytes <= 50_000
+    assert iterations.totals(world.view).read_bytes <= 50_000
     assert {each.is_summary for each in world.history()[1:]} == {True, False}
     assert tasks_of(world, "small@1") == [(1, 0, "succeeded")]
 
@@ -171,16 +264,29 @@ def test_too_many_unfetched_results_hold_their_job_back_and_none_is_dropped(worl
         world.rerun()
     earlier = kept(world)[1:]
 
-    assert world.why() == ["unfetched_results"]
+    assert world.why() == ["unread_results"]
     assert [len(tasks_of(world, f"job@{number}")) for number in earlier] == [100] * len(earlier)
-    world.start("other", outputs=("*",))
-    assert run_to_the_end(world) == [0]
+    for _ in range(3):
+        world.start("other", outputs=("*",))
+        assert run_to_the_end(world) == [0]
 
     for number in earlier:
         world.call(job_commands.note_fetched, "job", number)
     world.wait(1, renewing=["a"])
     world.settle()
     assert len(run_to_the_end(world)) == 100
+
+
+def test_unread_results_of_all_jobs_together_stop_at_half_of_the_quota(world):
+    world.state.quota = 600_000
+    names = [f"job-{number}" for number in range(12)]
+    for name in names * 5:
+        if world.view.get(jobs.jobs, name) is None or world.job(name).is_over:
+            world.start(name, slots=60, outputs=("*",), **WIDE)
+            run_to_the_end(world)
+
+    assert max(iterations.totals(world.view, name).unread_bytes for name in names) < iterations.budget(world.view)
+    assert {tuple(world.why(name)) for name in names} == {("unread_results",)}
 
 
 def test_removing_a_job_removes_its_history(world):
@@ -191,7 +297,8 @@ def test_removing_a_job_removes_its_history(world):
     world.remove()
 
     left = [row for table in (jobs.jobs, jobs.specs, jobs.iterations, jobs.owners) for row in world.view.items(table)]
-    assert (left, world.tasks(), iterations.totals(world.view).unfetched_bytes) == ([], [], 0)
+    assert (left, world.tasks(), iterations.totals(world.view).unread_bytes) == ([], [], 0)
+    assert world.view.get(iterations.totals_table, "job") is None
 
 
 def test_a_job_that_waits_for_its_schedule_shows_its_last_run(world):

@@ -236,10 +236,8 @@ class AnyOrder(RuleBasedStateMachine):
         view = self.world.view
         rows = list(view.values(jobs.iterations))
         assert {(each.job, each.number) for each in rows} <= dict(view.items(jobs.specs)).keys()
-        sizes = [
-            sum(each.size for each in rows if each.is_kept and each.is_unfetched == flag) for flag in (False, True)
-        ]
-        assert [iterations.totals(view).fetched_bytes, iterations.totals(view).unfetched_bytes] == sizes
+        sizes = [sum(each.size for each in rows if each.is_kept and each.is_unread == flag) for flag in (False, True)]
+        assert [iterations.totals(view).read_bytes, iterations.totals(view).unread_bytes] == sizes
 
     @invariant()
     def an_earlier_iteration_counts_the_tasks_that_it_still_has_running(self):

@@ -5,8 +5,9 @@ from statemachine.kernel.steps import finish as finish_steps
 from statemachine.model.jobs import commands as job_commands, dependencies, retention
 from statemachine.model.jobs.spec import Schedule
 from statemachine.model.jobs.tasks import TaskState
+from tests.statemachine.model.jobs.test_history import print_something, read_output
 from tests.statemachine.model.jobs.test_schedules import come_due
-from tests.statemachine.model.world import spec
+from tests.statemachine.model.world import World, spec
 
 
 def finish(world, name, **fields):
@@ -45,6 +46,20 @@ def test_outputs_that_nobody_has_fetched_are_never_collected_by_count(world):
     assert kept(world) == ["y"]
 
 
+@pytest.mark.parametrize("upgraded", [True, False], ids=["now", "under 0.1"])
+def test_the_limit_on_ended_jobs_removes_none_with_unread_output(upgraded):
+    world = World(upgraded=upgraded)
+    world.call(retention.set_policy, 1, None)
+    world.start("printed")
+    ended = print_something(world)
+    world.upgrade()
+    finish(world, "x")
+    assert kept(world) == ["printed", "x"]
+
+    read_output(world, *ended)
+    assert kept(world) == ["x"]
+
+
 def test_fetching_one_iteration_says_nothing_of_the_next(world):
     finish(world, "job", outputs=("*.csv",))
     world.rerun()
@@ -52,7 +67,7 @@ def test_fetching_one_iteration_says_nothing_of_the_next(world):
 
     world.call(job_commands.note_fetched, "job", 1)
 
-    assert world.job().unfetched
+    assert world.job().unread
 
 
 def test_by_age_a_job_goes_that_long_after_it_ended_fetched_or_not(world):

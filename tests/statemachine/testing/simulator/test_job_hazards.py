@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import nodes
-from statemachine.model.jobs import outages, reconciler, records, tasks
+from statemachine.model.jobs import iterations, outages, reconciler, tasks
 from statemachine.model.scheduling import ready_gate, scheduler
 from statemachine.testing import Violated
 from statemachine.testing.simulator.simulation import simulate
@@ -52,7 +52,11 @@ def counting_a_lost_attempt_as_well_as_its_retry(patch):
 
 
 def keeping_only_the_latest_runs(patch):
-    patch.setattr(records.Iteration, "is_unfetched", False)
+    patch.setattr(iterations, "awaits_receipt", lambda view, each: any(view.find(tasks.unread, each.job, each.number)))
+
+
+def counting_only_files_as_results(patch):
+    patch.setattr(tasks.Task, "is_unread", False)
 
 
 @pytest.mark.thorough
@@ -68,6 +72,7 @@ def keeping_only_the_latest_runs(patch):
         (waiting_for_a_node_for_ever, "no task was given up", 1),
         (counting_a_lost_attempt_as_well_as_its_retry, "does not count exactly once", 1),
         (keeping_only_the_latest_runs, "an unread result", 23),
+        (counting_only_files_as_results, "unread output", 0),
     ],
 )
 def test_a_hazard_to_jobs_is_caught(monkeypatch, hazard, finding, first):
