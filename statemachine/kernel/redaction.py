@@ -6,7 +6,7 @@ _SECRETS = re.compile(
     r"""
       (?P<key>-----BEGIN[ A-Z]*PRIVATE[ ]KEY-----.*?(?:-----END[ A-Z]*PRIVATE[ ]KEY-----|\Z))
     | (?P<code>(?i:rc\d+-[a-z2-7]{33,}))
-    | (?P<token>(?<![\w-])eyJ[\w-]{8,}\.eyJ[\w.-]+)
+    | (?P<token>(?<![\w-])eyJ[\w-]{8,}\.eyJ[\w.-]+ | rct1_[0-9a-f]{4,})
     """,
     re.VERBOSE | re.DOTALL,
 )
@@ -15,5 +15,5 @@ _REPLACEMENTS = {"key": "[private key]", "code": "[join code]", "token": "[token
 
 
 def redact(text: str) -> str:
-    """Replace private keys, join codes and JSON Web Tokens, also where only their beginning is there."""
+    """Replace private keys, join codes, users' tokens and JSON Web Tokens, even if only their beginning is there."""
     return _SECRETS.sub(lambda found: _REPLACEMENTS[found.lastgroup or ""], text)

@@ -141,11 +141,14 @@ def add_with_prefixes(tx: Transaction, user: User, limits: Prefixes) -> None:
 
 @app.command(name="remove", role="admin")
 def remove(tx: Transaction, name: str) -> None:
-    """Delete a user, whose credentials then stop working."""
+    """Delete a user, whose credentials and tokens then stop working."""
+    from statemachine.model.cluster import tokens  # That module imports this one.
+
     if tx.delete(users, name) is None:
         raise NotFound(f"there is no user called {quoted(name)}")
     tx.delete(trust.user_progress, name)
     tx.delete(prefixes, name)
+    tokens.delete_all(tx, name)
 
 
 @app.query(name="own_prefixes", role="reader")

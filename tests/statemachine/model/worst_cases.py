@@ -31,6 +31,7 @@ from statemachine.model.cluster import (
     record as cluster,
     roles,
     rotation,
+    tokens,
     trust,
     upgrades,
     users,
@@ -687,9 +688,19 @@ def many_users(world):
 
 
 @case(users.remove)
+@case(tokens.revoke)
 def one_user(world):
     world.call(users.add, users.User("ada", users.Role.ADMIN, "key"))
+    for number in range(tokens.MAX_PER_USER):
+        world.transaction().put(tokens.tokens, str(number), tokens.Token("ada", "key", 0.0))
     return ("ada",)
+
+
+@case(tokens.add)
+def many_expired_tokens(world):
+    for number in range(5000):
+        world.transaction().put(tokens.tokens, f"old{number}", tokens.Token(str(number), "key", -1.0))
+    return (*one_user(world), tokens.digest_of("new"))
 
 
 # Disks.
