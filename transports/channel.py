@@ -4,12 +4,17 @@ Each frame is a MessagePack array of a kind, a request number and a body. A repl
 of its request, so many requests can be open at once and be answered in any order. Each incoming request is handled in
 an asyncio task of its own. When the link closes, those tasks are cancelled and every outgoing request fails with
 `LinkClosed`.
+
+A handler may send parts of its answer ahead of the reply. A part costs the receiver one call, and no task or future.
+Release 0.1 cannot read parts, so only the requests that it never makes may be answered with them.
 """
 
 import asyncio
 import enum
 import itertools
+import math
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 
 import msgspec
 
@@ -26,6 +31,7 @@ class Kind(enum.IntEnum):
     REQUEST = 1
     REPLY = 2
     CANCEL = 3
+    PART = 4
 
 
 MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
@@ -33,6 +39,13 @@ MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 
 _encode = msgspec.msgpack.Encoder().encode
 decode_frame = msgspec.msgpack.Decoder(tuple[Kind, int, msgspec.Raw]).decode
+_being_answered: ContextVar[tuple[Link, int]] = ContextVar("being_answered")
+
+
+def part_sender() -> Callable[[object], None]:
+    """Return a function that sends a part of the answer to the request that the calling task is handling."""
+    link, number = _being_answered.get()
+    return lambda body: link.send(_encode((Kind.PART, number, body)))
 
 
 class Channel:
@@ -44,18 +57,24 @@ class Channel:
 
     def __init__(self, link: Link, max_open: int = MAX_OPEN_REQUESTS) -> None:
         self.link = link
+        self.last_part_at = -math.inf
+        """The event loop's time at which a part of an answer last arrived."""
         self._max_open = max_open
         self._numbers = itertools.count()
         self._request_slots = asyncio.Semaphore(MAX_OPEN_REQUESTS)
         self._awaited_replies: dict[int, asyncio.Future[msgspec.Raw]] = {}
+        self._part_readers: dict[int, Callable[[msgspec.Raw], None]] = {}
         self._handler_tasks: dict[int, asyncio.Task[None]] = {}
 
     def notify(self, body: object) -> None:
         """Send a one-way message, which gets no reply."""
         self.link.send(_encode((Kind.NOTICE, 0, body)))
 
-    async def request(self, body: object) -> msgspec.Raw:
-        """Send a request and return the undecoded reply. Cancelling this call cancels the handler at the other end."""
+    async def request(self, body: object, on_part: Callable[[msgspec.Raw], None] | None = None) -> msgspec.Raw:
+        """Send a request and return the undecoded reply. Cancelling this call cancels the handler at the other end.
+
+        `on_part` is called with each part that arrives before the reply, in order.
+        """
         async with self._request_slots:
             await self.link.drain()
             if self.link.closed.done():
@@ -64,9 +83,12 @@ class Channel:
             self.link.send(_encode((Kind.REQUEST, number, body)))
             reply: asyncio.Future[msgspec.Raw] = asyncio.get_running_loop().create_future()
             self._awaited_replies[number] = reply
+            if on_part:
+                self._part_readers[number] = on_part
             try:
                 return await reply
             finally:
+                self._part_readers.pop(number, None)
                 if self._awaited_replies.pop(number, None):
                     self.link.send(_encode((Kind.CANCEL, number, None)))
 
@@ -84,6 +106,7 @@ class Channel:
         """Read frames and call the handlers until the link closes, and return the reason why it closed."""
 
         async def reply_to(number: int, body: msgspec.Raw) -> None:
+            _being_answered.set((self.link, number))
             result = await on_request(body)
             await self.link.drain()
             self._handler_tasks.pop(number, None)
@@ -98,6 +121,10 @@ class Channel:
                 elif kind is Kind.REPLY:
                     if (reply := self._awaited_replies.pop(number, None)) and not reply.done():
                         reply.set_result(body)
+                elif kind is Kind.PART:
+                    if number in self._awaited_replies and (on_part := self._part_readers.get(number)):
+                        self.last_part_at = now()
+                        on_part(body)
                 elif kind is Kind.CANCEL:
                     if task := self._handler_tasks.pop(number, None):
                         task.cancel()
@@ -119,6 +146,7 @@ class Channel:
                 self.link.close(f"a request could not be answered: {task.exception()!r}")
 
         tasks: dict[asyncio.Task[None], None] = {}
+        now = asyncio.get_running_loop().time
         try:
             self.link.attach(on_frame)
             return await self.link.wait_closed()

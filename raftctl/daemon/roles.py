@@ -37,7 +37,7 @@ from statemachine.runtime.concurrency import Signal, race, running
 from statemachine.version import VERSION
 from transports import tls, unix
 from transports.address import Address
-from transports.channel import Channel
+from transports.channel import Channel, part_sender
 from transports.link import Link
 
 _STATUS_TIMEOUT = 2.0
@@ -141,7 +141,7 @@ class RunnerRole:
                     _, upstream = await self._open_reader(stack, purpose)
                     upstream.link.closed.add_done_callback(lambda _: loop.call_later(_CLOSE_DELAY, link.close))
                     await stack.enter_async_context(running(await_error(upstream)))
-            return await requests.ask(upstream, request)
+            return await requests.ask(upstream, request, part_sender())
 
         if hello := await handshake.receive(link, admit):
             async with contextlib.AsyncExitStack() as stack:

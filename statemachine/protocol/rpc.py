@@ -38,13 +38,13 @@ class RunnerRequest(Request[T_co], tag="Request"):
     required_role = "runner"
 
 
-async def ask(channel: Channel, request: Request[T]) -> T:
-    """Send a request once, and return its answer.
+async def ask(channel: Channel, request: Request[T], on_part: Callable[[msgspec.Raw], None] | None = None) -> T:
+    """Send a request once, and return its answer. `on_part` is called with each part that is sent ahead of that.
 
     Raises `OutcomeUnknown` if the link is lost or the answer is unreadable.
     """
     try:
-        reply = await channel.request(request)
+        reply = await channel.request(request, on_part)
     except LinkClosed as error:
         raise errors.OutcomeUnknown(f"the link was lost ({error})") from None
     try:

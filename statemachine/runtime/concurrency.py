@@ -43,6 +43,11 @@ class Signal:
         """
         if condition():
             return True
+        if timeout is None:  # Even a timeout of None costs several microseconds, on the path of every watched change.
+            while True:
+                await self.wait(condition)
+                if condition():
+                    return True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while not condition():

@@ -1022,7 +1022,37 @@ MUTATIONS = [
     Mutation(
         "test_a_change_is_encoded_once_and_what_waits_to_be_sent_is_bounded",
         "replica/watch/streams.py",
-        "self._shared.budget.charge(self._link, size)",
+        "self._shared.budget.charge(self._link, self._sent)",
+        "pass",
+    ),
+    Mutation(
+        "test_one_request_is_sent_a_bounded_window_of_pages_and_the_next_gets_the_rest",
+        "replica/watch/streams.py",
+        "self._sent += size",
+        "pass",
+    ),
+    Mutation(
+        "test_a_transaction_is_not_split_to_fit_in_the_window",
+        "replica/watch/streams.py",
+        "may_split=False",
+        "may_split=True",
+    ),
+    Mutation(
+        "test_revocation_bites_at_once_on_an_open_link_and_an_open_watch",
+        "replica/watch/streams.py",
+        "window.check()",
+        "pass",
+    ),
+    Mutation(
+        "test_small_changes_reach_a_client_without_a_request_or_a_probe_for_each",
+        "client/rpc/connection.py",
+        "min(channel.last_part_at + _CHECK_INTERVAL, latest)",
+        "channel.last_part_at + _CHECK_INTERVAL",
+    ),
+    Mutation(
+        "test_a_taker_that_gives_up_before_it_gets_the_item_uses_no_attempt",
+        "model/kv/closing.py",
+        "queues.uncount_attempt(tx, session)",
         "pass",
     ),
     Mutation(

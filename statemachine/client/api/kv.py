@@ -20,6 +20,7 @@ from statemachine.model.kv.store import Entry
 from statemachine.model.kv.transactions import Compare, Delete, Put, Txn
 from statemachine.model.texts import quoted
 from statemachine.protocol.requests import store as store_requests
+from statemachine.protocol.requests.watches import CheckWatch
 from statemachine.protocol.rpc import ask
 
 _SCAN_TRIES = 3
@@ -219,13 +220,25 @@ class AsyncKv(Api):
         With `previous`, each change also has the value that it replaced. With `exact`, `prefix` is a whole key.
         """
 
+        def span() -> Range:
+            return (keys.only if exact else keys.under)(key_bytes(prefix))
+
         async def load() -> tuple[builtins.list[Entry], int]:
-            span = (keys.only if exact else keys.under)(key_bytes(prefix))
+            scan = store_requests.ScanRange(span())
             if after_revision is None:
-                return await self._scan(store_requests.ScanRange(span), prefix)
+                return await self._scan(scan, prefix)
             return [], _revision(after_revision)
 
-        return AsyncWatch(self._caller, prefix, bool(previous), load, exact=bool(exact))
+        async def check() -> None:
+            if after_revision is not None:
+                request = CheckWatch(span(), _revision(after_revision))
+                try:
+                    await self._caller.request(request)
+                except Invalid as error:  # With a gateway of release 0.1, the first read reports a bad revision.
+                    if error.code not in (Invalid.code, "unknown_request"):
+                        raise
+
+        return AsyncWatch(self._caller, prefix, bool(previous), load, check, exact=bool(exact))
 
     async def mirror(self, prefix: str = "") -> Mirror:
         """Load the keys under `prefix`, and return a read-only mapping of them that stays up to date."""

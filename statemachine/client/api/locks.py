@@ -110,6 +110,8 @@ async def granted(
     deadline: float | None,
     timeout: float | None,
     enqueue: Callable[[str, int, bool], Awaitable[int | None]],
+    *,
+    awaits_item: bool = False,
 ) -> AsyncIterator[tuple[SessionState, int]]:
     """Begin a session with `enqueue`, wait until it is given a token, and renew it for the block.
 
@@ -129,7 +131,8 @@ async def granted(
             time_limit, is_queued = asyncio.timeout_at(deadline), False
             try:
                 async with time_limit:
-                    state, token = await stack.enter_async_context(renewer.open_session(ttl, begin))
+                    opening = renewer.open_session(ttl, begin, awaits_item=awaits_item)
+                    state, token = await stack.enter_async_context(opening)
                     is_queued = True
                     token = token or await caller.request_without_timeout(AwaitGrant(state.session))
                     await _await_valid(state)

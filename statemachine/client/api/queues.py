@@ -86,11 +86,13 @@ class AsyncQueue:
 
         subject = f"an item of the queue {self.name!r}"
         while True:
-            async with granted(caller, self._renewer, subject, self._ttl, deadline, timeout, enqueue) as (state, token):
+            waiting = granted(caller, self._renewer, subject, self._ttl, deadline, timeout, enqueue, awaits_item=True)
+            async with waiting as (state, token):
                 if (delivery := await caller.read(queues.taken, state.session)) is None or state.is_lost():
                     continue
                 item = AsyncQueueItem(state, AsyncLost(state), self.name, token)
                 item.value, item.attempt = delivery
+                state.awaits_item = False
                 yield item
                 # The cluster decides, not the local clock: an item that has not gone back need not be done again.
                 await caller.call(queues.finish, state.session)

@@ -59,6 +59,8 @@ class SessionState:
 
         A session that is still valid is renewed until the holder has stopped.
         """
+        self.awaits_item = False
+        """Whether the session is a queue's taker whose caller has not been given an item."""
         self._ended = False
         self._valid_until = float("-inf")
         self._in_use = False
@@ -212,13 +214,19 @@ class SessionRenewer:
 
     @contextlib.asynccontextmanager
     async def open_session(
-        self, ttl: float, begin: Callable[[str, int], Awaitable[T]], *, holds_lock: bool = True
+        self,
+        ttl: float,
+        begin: Callable[[str, int], Awaitable[T]],
+        *,
+        holds_lock: bool = True,
+        awaits_item: bool = False,
     ) -> AsyncIterator[tuple[SessionState, T]]:
         """Open a session by calling `begin` with its ID and TTL, and renew it until the block ends in any way."""
         self.check_ttl(ttl, holds_lock=holds_lock)
         if self._closing:
             raise Error("the client is closed", code="client_closed")
         state = SessionState(sessions.CLIENT_PREFIX + self._caller.nonce() + self._caller.nonce(), ttl, self._clock)
+        state.awaits_item = awaits_item
         self._open[state] = os.getpid()
         sent_at, timeout = self._clock(), _CLOSE_TIMEOUT
         try:
@@ -315,5 +323,5 @@ class SessionRenewer:
         """
         state.end()
         with contextlib.suppress(Error):
-            await self._caller.call(closing.close, state.session)
+            await self._caller.call(closing.decline if state.awaits_item else closing.close, state.session)
         self._open.pop(state, None)

@@ -26,8 +26,17 @@ Load = Callable[[], Awaitable[tuple[list[Entry], int]]]
 class AsyncWatch:
     """An async iterator of changes to keys. It starts when it is entered with `async with`, or first read."""
 
-    def __init__(self, caller: Caller, prefix: str, previous: bool, load: Load, *, exact: bool) -> None:
-        self._caller, self._prefix, self._load = caller, prefix, load
+    def __init__(
+        self,
+        caller: Caller,
+        prefix: str,
+        previous: bool,
+        load: Load,
+        check: Callable[[], Awaitable[None]],
+        *,
+        exact: bool,
+    ) -> None:
+        self._caller, self._prefix, self._load, self._check = caller, prefix, load, check
         self._subscribe = partial(Subscription, prefix=prefix, previous=previous, exact=exact)
         self._changes: deque[Change] = deque()
         self._is_closed = False
@@ -44,8 +53,12 @@ class AsyncWatch:
 
     async def __aenter__(self) -> Self:
         if not self._is_closed:
-            subscription = self._subscription(is_patient=False)
             try:
+                if self._run is None:
+                    await self._check()
+                    if self._is_closed:
+                        return self
+                subscription = self._subscription(is_patient=False)
                 await subscription.updated.until(lambda: subscription.is_started or subscription.error)
                 if subscription.error and not subscription.is_started and not self._is_closed:
                     raise subscription.error

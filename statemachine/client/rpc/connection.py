@@ -23,6 +23,8 @@ Dial = Callable[[], Awaitable[Link]]
 Answer = Callable[[msgspec.Raw], Awaitable[object]]
 
 _CHECK_INTERVAL, _CHECK_TIMEOUT = 1.0, 1.5
+_LONGEST_CHECK_INTERVAL = 5.0
+_TIMER_RESOLUTION = 0.001
 
 _jitter = random.SystemRandom().uniform
 _purpose = ContextVar("purpose", default=handshake.CLIENT)
@@ -171,10 +173,18 @@ class Connection:
 
 
 async def await_error(channel: Channel) -> str:
-    """Probe the manager on `channel` until it is frozen or has no quorum, then close the link and return why."""
+    """Probe the manager on `channel` until it is frozen or has no quorum, then close the link and return why.
+
+    A manager that keeps sending a watch's pages is running and applying writes, so it is probed less often. It is still
+    probed, because it may be far behind the leader.
+    """
+    now = asyncio.get_running_loop().time
     try:
         while True:
-            await asyncio.sleep(_CHECK_INTERVAL)
+            latest, pause = now() + _LONGEST_CHECK_INTERVAL, _CHECK_INTERVAL
+            while pause > _TIMER_RESOLUTION:
+                await asyncio.sleep(pause)
+                pause = min(channel.last_part_at + _CHECK_INTERVAL, latest) - now()
             async with asyncio.timeout(_CHECK_TIMEOUT):
                 await ask(channel, store_requests.Barrier())
     except (Error, TimeoutError) as error:

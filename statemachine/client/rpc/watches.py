@@ -9,12 +9,21 @@ import itertools
 from collections import deque
 from functools import partial
 
+import msgspec
+
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel import journal
 from statemachine.kernel.errors import Error, Invalid, OutcomeUnknown, Unavailable
 from statemachine.model.kv import keys
 from statemachine.protocol.requests.store import NextChanges
-from statemachine.protocol.requests.watches import AddWatch, AdjustWatches, Delivery, NextEvents, OpenWatchStream
+from statemachine.protocol.requests.watches import (
+    AddWatch,
+    AdjustWatches,
+    Delivery,
+    Events,
+    NextEvents,
+    OpenWatchStream,
+)
 from statemachine.protocol.rpc import ask
 from statemachine.protocol.types import Change
 from statemachine.runtime.concurrency import Signal, race, stop
@@ -26,6 +35,8 @@ MAX_UNREAD = 2**20
 _CHANGE_OVERHEAD = 200
 _OPENED_AT_ONCE = 128
 _REOPEN_PAUSE = 0.05
+
+_decode_page = msgspec.msgpack.Decoder(Events).decode
 
 
 class Subscription:
@@ -182,11 +193,14 @@ class Multiplexer:
             each.end(error)
 
     async def _receive(self, channel: Channel, cursor: int) -> None:
+        request = NextEvents(cursor, POLL_TIMEOUT)
         while True:
-            page = await ask(channel, NextEvents(cursor, POLL_TIMEOUT))
-            for delivery in page.deliveries:
-                self._deliver(delivery)
-            self.through = page.through
+            self._take_page(await ask(channel, request, lambda part: self._take_page(_decode_page(part))))
+
+    def _take_page(self, page: Events) -> None:
+        for delivery in page.deliveries:
+            self._deliver(delivery)
+        self.through = page.through
 
     def _deliver(self, delivery: Delivery) -> None:
         changes = [
@@ -259,6 +273,7 @@ def watch_closed() -> Error:
 
 
 def _size_of(changes: list[Change]) -> int:
-    return sum(
-        _CHANGE_OVERHEAD + len(each.key) + len(each.value or b"") + len(each.previous or b"") for each in changes
-    )
+    size = 0
+    for each in changes:
+        size += _CHANGE_OVERHEAD + len(each.key) + len(each.value or b"") + len(each.previous or b"")
+    return size

@@ -7,6 +7,7 @@ This is separate from `expiry.py` because clients import it when they start, and
 """
 
 from itertools import chain, islice
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -51,11 +52,25 @@ def keys_of(view: View, holder: str) -> "chain[str | bytes]":
     return chain.from_iterable((key for key, _ in view.find(index, holder)) for index in kv.BY_SESSION)
 
 
-@costs.estimate(lambda view, call: 50 + 15 * (session.keys if (session := view.get(sessions, call.session)) else 0))
+def _cost_of_closing(view: View, call: Any) -> int:
+    return 50 + 15 * (session.keys if (session := view.get(sessions, call.session)) else 0)
+
+
+@costs.estimate(_cost_of_closing)
 @app.command(name="close", role="writer", quota=False)
 def close(tx: Transaction, session: str) -> None:
     """End a client's session at its own request. Closing a session that has already ended does nothing."""
     check_client_session_id(session)
+    end_session(tx, session)
+
+
+@costs.estimate(_cost_of_closing)
+@app.command(name="decline", role="writer", quota=False)
+def decline(tx: Transaction, session: str) -> None:
+    """End the session of a queue's taker that gave up before it saw an item. Any delivery to it is not an attempt."""
+    check_client_session_id(session)
+    if (ended := tx.get(sessions, session)) and not ended.is_ending:
+        queues.uncount_attempt(tx, session)
     end_session(tx, session)
 
 

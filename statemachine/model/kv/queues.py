@@ -170,6 +170,13 @@ def listing(view: View) -> Steps[list[QueueInfo]]:
     return [found[name] for name in sorted(found)]
 
 
+def uncount_attempt(tx: Transaction, session: str) -> None:
+    """Take back the attempt that was counted when a session was given its item, if it has one."""
+    taker = tx.get(takers, session)
+    if taker and taker.item is not None and (item := tx.get(items, taker.item)):
+        tx.put(items, taker.item, replace(item, attempts=item.attempts - 1))
+
+
 def leave(tx: Transaction, session: str) -> None:
     """Remove a session from its queue's takers, if it is one, and make its unfinished item ready again."""
     taker = tx.delete(takers, session)

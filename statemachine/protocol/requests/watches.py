@@ -39,6 +39,14 @@ class AddWatch(Request[None], tag="AddWatch"):
     """The prefixes outside of which no key is shown. The gateway fills this in for a user who has prefixes."""
 
 
+class CheckWatch(Request[None], tag="CheckWatch"):
+    """Raises unless a range of keys can be watched after a revision, which must have been reached and still be kept."""
+
+    required_role = "reader"
+    span: Range
+    after: _Natural
+
+
 class AdjustWatches(Request[None], tag="AdjustWatches"):
     """Pauses, resumes and removes watches. A paused watch gets no events, and advances only up to its next one."""
 
@@ -86,11 +94,16 @@ class Events(msgspec.Struct):
 
 
 class NextEvents(Request[Events], tag="NextEvents"):
-    """Returns a stream's next page. It waits up to `timeout` seconds for an event, and less if history is moving on."""
+    """Asks for a stream's next pages. Each is sent as a part of the answer as soon as it has events.
+
+    The page that does not fit in a window of 8 KiB is the reply, and nothing more is sent until the client asks
+    again. So the request is the client's acknowledgement, and bounds what can be on its way to the client.
+    """
 
     required_role = "reader"
     cursor: int
-    timeout: float
+    interval: float
+    """The seconds between the empty pages that report a newer revision. They come sooner if history is moving on."""
 
 
-ForWatch = OpenWatchStream | AddWatch | AdjustWatches | NextEvents
+ForWatch = OpenWatchStream | AddWatch | CheckWatch | AdjustWatches | NextEvents

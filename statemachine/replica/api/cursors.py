@@ -1,6 +1,7 @@
 """The watches, scans and backups that one client has open. They are closed when its connection ends."""
 
 import itertools
+from collections.abc import Callable
 from typing import Self, TypeVar
 
 from statemachine.kernel.errors import TooLarge, Unavailable
@@ -19,8 +20,9 @@ MAX_CURSORS = 1024
 class Cursors:
     """The open cursors of one connection, by number. Leaving its `with` block closes them all."""
 
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, link: Link, check_peer: Callable[[], object]) -> None:
+        self.link, self.check_peer = link, check_peer
+        """`check_peer` raises if the connection's peer may no longer read."""
         self._numbers = itertools.count()
         self._open: dict[int, Cursor] = {}
 

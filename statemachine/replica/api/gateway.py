@@ -154,7 +154,7 @@ class Gateway:
             return result
 
         with (
-            Cursors(link) as cursors,
+            Cursors(link, lambda: peer and authorization.require_role(self.store.view, peer)) as cursors,
             dispatcher.serving(runner, channel, hello.instance) if runner else contextlib.nullcontext(),
         ):
             await channel.run(partial(dispatch.answer, partial(check_and_answer, peer) if peer else answer))

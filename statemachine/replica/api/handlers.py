@@ -45,10 +45,10 @@ from statemachine.replica.watch.rows import RowWatch, Watches
 from statemachine.replica.watch.streams import KeyWatches, WatchStream
 from statemachine.runtime.pacing import Pacer
 from transports.certificates import certificate_fingerprint
-from transports.channel import Channel
+from transports.channel import Channel, part_sender
 
 _OPENS_CURSOR = store_requests.Watch, store_requests.Scan, store_requests.ScanRange, store_requests.Backup
-_AFTER_BARRIER = r.ListNodes, r.Check, r.Certify, r.OpenRegistry, *_OPENS_CURSOR
+_AFTER_BARRIER = r.ListNodes, r.Check, r.Certify, r.OpenRegistry, watches.CheckWatch, *_OPENS_CURSOR
 """The requests that are answered only once this replica has applied every write that has been acknowledged."""
 _MAX_ANSWER = 3 * MAX_RESULT
 _CONTENDER_TIMEOUT = 0.01
@@ -112,12 +112,17 @@ class Handlers:
                 await self._reach_revision(request.after)
                 return await self._key_watches.next_changes(cursors.link, request)
             case watches.NextEvents():
-                return await cursors.get(request.cursor, WatchStream).next_events(request.timeout)
+                stream = cursors.get(request.cursor, WatchStream)
+                return await stream.push_events(request.interval, cursors.check_peer, part_sender())
             case watches.OpenWatchStream():
                 return cursors.add(WatchStream(self._key_watches, cursors.link))
             case watches.AddWatch():
                 await self._reach_revision(request.after)
                 cursors.get(request.cursor, WatchStream).add(request)
+                return None
+            case watches.CheckWatch():
+                await self._reach_revision(request.after)
+                self.store.state.journal.require(request.after)
                 return None
             case watches.AdjustWatches():
                 cursors.get(request.cursor, WatchStream).adjust(request)

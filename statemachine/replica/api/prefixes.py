@@ -136,6 +136,9 @@ def confine(scope: Scope, request: r.AnyRequest) -> r.AnyRequest:
             return replace(request, within=scope.within(request.span))
         case store_requests.Scan() | store_requests.NextChanges():
             return replace(request, within=scope.within(request.prefix))
+        case watches.CheckWatch():
+            scope.within(request.span)
+            return request
         case store_requests.AwaitGrant():
             scope.session(request.session)
             return request
@@ -262,6 +265,7 @@ _COMMANDS = _by_name(
         sessions.begin: _own_session,
         sessions.renew: _own_session,
         closing.close: _own_session,
+        closing.decline: _own_session,
         leases.grant: _grant_lease,
         leases.renew: _unchecked,
         closing.revoke: _unchecked,

@@ -43,7 +43,7 @@ class SendBudget:
             yield
 
     def charge(self, link: Link, size: int) -> None:
-        """Count a page that the calling task is about to return as its answer."""
+        """Count the pages of one request, the last of which the calling task is about to return as its reply."""
         if size > SMALL_PAGE:
             self.used += size
             task = asyncio.create_task(self._release_when_sent(link, size))  # It ends with the link at the latest.

@@ -1,7 +1,8 @@
 """Serves watches on keys.
 
-A watch holds no events. It is a range and a position, and its events are read from the journal when its client asks for
-a page. So a slow watcher costs a replica nothing, and one whose events have been dropped gets an error, never a gap.
+A watch holds no events. It is a range and a position, and its events are read from the journal when its client has room
+for a page. So a slow watcher costs a replica nothing, and one whose events were dropped gets an error, never a gap.
+One request gives room for many small pages, so a change usually costs each client one frame, in one direction.
 
 The watches of one range share a topic, which lists the revisions of the latest writes to that range. A write finds its
 topics in an index, and wakes the watches that had caught up. One that is further behind searches the journal instead.
@@ -20,6 +21,7 @@ import asyncio
 import contextlib
 from bisect import bisect_right
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
@@ -35,7 +37,8 @@ from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.watch.budget import SMALL_PAGE, SendBudget
 from statemachine.replica.watch.history import Form, KeyHistory, Step
 from statemachine.replica.watch.index import RangeIndex
-from statemachine.runtime.pacing import Pacer
+from statemachine.runtime.concurrency import settle
+from statemachine.runtime.pacing import PacedCalls, Pacer
 from transports.link import Link
 
 PAGE_BYTES = 2 * kv.MAX_VALUE + 4 * keys.MAX_KEY
@@ -45,7 +48,10 @@ _PAGE_WORK, _GROUP_WORK, _SEARCH_WORK = 2048, 2, 128
 _DELIVERY_BYTES, _NUMBER_BYTES = 24, 3
 _TOPIC_REVISIONS = 256
 _PROGRESS_SHARE = 4
-_MAX_TIMEOUT = 10.0
+_MIN_INTERVAL, _MAX_TIMEOUT = 0.1, 10.0
+_WINDOW = SMALL_PAGE // 2
+"""The bytes of pages that are pushed for one request, ahead of the page that is its reply."""
+_PAGE_OVERHEAD = 48
 
 
 @dataclass(eq=False, slots=True)
@@ -82,15 +88,29 @@ class _Watch:
         return _Group(self.topic, self.position, self.form)
 
 
+@dataclass(slots=True)
+class _Window:
+    """An open request for a stream's pages, for which small pages are pushed."""
+
+    check: Callable[[], object]
+    push: Callable[[Events], None]
+    ended: asyncio.Future[None]
+    through: int | None = None
+    """The revision that the last pushed page reported."""
+
+
 class KeyWatches:
     """All the watches on keys that one replica serves."""
 
     def __init__(self, store: Store) -> None:
         self.store, self.history, self.budget, self.pacer = store, KeyHistory(store), SendBudget(), Pacer()
+        self.pusher = PacedCalls()
+        """Pushes small pages. Waking each stream's task for that would cost about as much as building the page."""
         self.streams: dict[WatchStream, None] = {}
         self._topics: RangeIndex[_Topic] = RangeIndex()
         self._counts: Counter[Link] = Counter()
         self._state = store.state
+        self._last_read: tuple[tuple[_Group, int, int], Step] | None = None
         self._until_progress = 0
         """The bytes of history that may be written before every stream reports its progress."""
         store.feed.subscribe(self._on_write, *kv.TABLES)
@@ -115,6 +135,18 @@ class KeyWatches:
             raise journal.fell_behind(last.through, last.floor)
         changes = [event for delivery in page.deliveries for event in delivery.events]
         return Changes(cast(list[Change], changes), last.through, more=not last.is_current)
+
+    def read(self, group: _Group, room: int) -> Step:
+        """Read a group's next events. A write wakes its streams one after another, so they share the latest read."""
+        topic, counter = group.topic, self.store.state.counter
+        if self._last_read and self._last_read[0] == (group, counter, room):
+            return self._last_read[1]
+        if group.position < topic.floor:
+            return self.history.read(*self.history.search(topic.span, group.position), group.form, room)
+        revisions = topic.revisions[bisect_right(topic.revisions, group.position) :]
+        step = self.history.read(revisions, counter, group.form, room)
+        self._last_read = ((group, counter, room), step) if 0 < step.size <= SMALL_PAGE else None
+        return step
 
     def join(self, link: Link, span: Range) -> _Topic:
         """Count a new watch, and return its range's topic."""
@@ -163,7 +195,7 @@ class KeyWatches:
     def _report_progress(self) -> None:
         self._until_progress = journal.limits(self.store.view).budget // _PROGRESS_SHARE
         for stream in self.streams:
-            stream.has_news.set()
+            stream.notify()
 
 
 def _wake(topic: _Topic, position: int) -> None:
@@ -183,6 +215,9 @@ class WatchStream:
         self._ready: OrderedDict[_Group, dict[_Watch, None]] = OrderedDict()
         self._woken: OrderedDict[_Group, None] = OrderedDict()
         """The ready groups that the client still believes to have caught up, in order of position."""
+        self._window: _Window | None = None
+        self._sent = 0
+        """The bytes of the pages that have been built for the present request."""
         self.has_news = asyncio.Event()
         shared.streams[self] = None
         link.conserves_memory = True
@@ -191,7 +226,7 @@ class WatchStream:
         for watch in list(self._watches.values()):
             self._remove(watch)
         del self._shared.streams[self]
-        self.has_news.set()
+        self.notify()
 
     def add(self, request: AddWatch) -> None:
         form = Form.WITH_PREVIOUS if request.previous else Form.PLAIN
@@ -221,15 +256,72 @@ class WatchStream:
         self._ready.setdefault(group := watch.group, {})[watch] = None
         if was_idle:
             self._woken[group] = None
-        self.has_news.set()
+        self.notify()
+
+    def notify(self) -> None:
+        """Have a page sent, as there are events or progress to report."""
+        if self._window is None:
+            self.has_news.set()
+        else:
+            self._shared.pusher.add(self.push_page)
+
+    async def push_events(self, interval: float, check: Callable[[], object], push: Callable[[Events], None]) -> Events:
+        """Push small pages as they come, and return the page that does not fit in the window, as a request's reply.
+
+        `check` may raise to end the request. It is called before each page is pushed, and every `interval` seconds.
+        """
+        loop = asyncio.get_running_loop()
+        interval = min(interval, _MAX_TIMEOUT) if interval > _MIN_INTERVAL else _MIN_INTERVAL
+
+        timer: asyncio.TimerHandle
+
+        def tick() -> None:
+            nonlocal timer
+            timer = loop.call_later(interval, tick)
+            self.notify()
+
+        await self._link.drain()
+        if self._window is not None:
+            raise Invalid("the stream's next pages have been asked for already")
+        self._window = window = _Window(check, push, loop.create_future())
+        self._sent, timer = 0, loop.call_later(interval, tick)
+        try:
+            self.notify()
+            await window.ended
+        finally:
+            timer.cancel()
+            self._window = None
+        return await self._next_page()
+
+    def push_page(self) -> None:
+        """Push a page if there is news, and end the window if what is left does not fit in it."""
+        if (window := self._window) is None or window.ended.done():
+            return
+        try:
+            window.check()
+            page = self._page(max(1, _WINDOW - self._sent), may_split=False)
+            if page.deliveries or page.through != window.through:
+                window.push(page)
+                window.through, self._sent = page.through, self._sent + _PAGE_OVERHEAD
+        except Exception as error:
+            settle(window.ended, error)
+            return
+        if self._sent >= _WINDOW or (self._ready and not page.deliveries):
+            settle(window.ended, None)
+        elif self._ready:
+            self.notify()
 
     async def next_events(self, timeout: float) -> Events:
-        """Return the next page, as the answer to a request. If there is nothing to report, wait up to `timeout`."""
-        shared = self._shared
+        """Return one page, as a request's reply. If there is nothing to report, wait up to `timeout`."""
         if timeout > 0 and not self.has_news.is_set():
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(timeout, _MAX_TIMEOUT)):
                     await self.has_news.wait()
+        self._sent = 0
+        return await self._next_page()
+
+    async def _next_page(self) -> Events:
+        shared = self._shared
         await shared.pacer.pause()
         await self._link.drain()
         if shared.budget.has_room:
@@ -240,7 +332,7 @@ class WatchStream:
             await shared.pacer.pause()
             return self._page(PAGE_BYTES)
 
-    def _page(self, room: int) -> Events:
+    def _page(self, room: int, *, may_split: bool = True) -> Events:
         """Serve the ready groups in turn, until the page has no room left or has taken its share of work."""
         if self not in self._shared.streams:
             raise Unavailable("the cursor is closed")
@@ -248,34 +340,30 @@ class WatchStream:
         size = work = 0
         while self._ready and work < _PAGE_WORK:
             group, watches = next(iter(self._ready.items()))
-            active = [watch for watch in watches if not watch.is_paused]
-            paused = [watch for watch in watches if watch.is_paused]
+            active: list[_Watch] = []
+            paused: list[_Watch] = []
+            for watch in watches:
+                (paused if watch.is_paused else active).append(watch)
             work += _GROUP_WORK if group.position >= group.topic.floor else _SEARCH_WORK
             try:
-                step = self._read(group, max(0, room - size) if active else 0)
+                step = self._shared.read(group, max(0, room - size) if active else 0)
             except FellBehind:
                 deliveries.append(self._end(group, [*watches]))
                 continue
-            if active and step.is_out_of_room and (not step.events or (size and step.is_partial)):
+            if active and step.is_out_of_room and (not step.events or (step.is_partial and (size or not may_split))):
                 break  # The next page has more room, so it may not have to split the transaction.
             self._dequeue(group)
             if active:
                 deliveries.append(self._advance(active, step))
             if paused:
-                deliveries.append(self._advance(paused, self._read(group, 0) if active else step))
+                deliveries.append(self._advance(paused, self._shared.read(group, 0) if active else step))
             size += step.size + _DELIVERY_BYTES + _NUMBER_BYTES * len(watches)
             work += len(step.events)
         if not self._ready:
             self.has_news.clear()
-        self._shared.budget.charge(self._link, size)
+        self._sent += size
+        self._shared.budget.charge(self._link, self._sent)
         return Events(deliveries, next(iter(self._woken)).position if self._woken else self._shared.store.state.counter)
-
-    def _read(self, group: _Group, room: int) -> Step:
-        topic, history = group.topic, self._shared.history
-        if group.position < topic.floor:
-            return history.read(*history.search(topic.span, group.position), group.form, room)
-        revisions = topic.revisions[bisect_right(topic.revisions, group.position) :]
-        return history.read(revisions, self._shared.store.state.counter, group.form, room)
 
     def _advance(self, watches: list[_Watch], step: Step) -> Delivery:
         is_current = step.through >= self._shared.store.state.counter

@@ -1,4 +1,7 @@
-"""What watches cost: a large put to 2,000 of them, puts beside quiet ones, a long start, and 10,000 at once."""
+"""What watches cost: a large put to 2,000 of them, puts beside quiet ones, a long start, and 10,000 at once.
+
+It also times the largest atomic delete, which is the most changes that one command gives to watches and history.
+"""
 
 import asyncio
 import random
@@ -7,6 +10,7 @@ import time
 import psutil
 
 import statemachine as sm
+from statemachine.model.kv.store import MAX_ATOMIC
 from tests.benchmarks import load
 from tests.benchmarks.run import alternate
 from tests.benchmarks.sides import ours
@@ -30,6 +34,9 @@ def measure(run):
         yield Figure(f"CPU s for {puts:,} puts elsewhere", watched, "no watchers", alone, at_most(1.5))
 
         yield Figure(f"s to open {MANY:,} watches in a client", [load.apart(_open_many, door) for _ in range(rounds)])
+
+        delays = [load.apart(_delete_many, door) for _ in range(rounds)]
+        yield Figure(f"ms of the slowest read beside a delete of {MAX_ATOMIC:,} keys", delays)
 
         with node.connect() as client:
             for start in range(0, keys, _BATCH):
@@ -77,6 +84,22 @@ async def _open_many(door):
             await client.cluster.kv.transact(dict.fromkeys(names[start : start + _BATCH], b"v"))
         assert await asyncio.gather(*map(anext, watches)) == [b"v"] * MANY
         return time.perf_counter() - began
+
+
+async def _delete_many(door):
+    prefix, slowest = f"{time.time_ns():x}/", 0
+    async with load.clients([door] * 2) as (writer, reader):
+        for start in range(0, MAX_ATOMIC, _BATCH):
+            await writer.cluster.kv.transact(
+                {f"{prefix}{each}": load.value(each) for each in range(start, start + _BATCH)}
+            )
+        deleting = asyncio.create_task(writer.cluster.kv.delete_prefix(prefix))
+        while not deleting.done():
+            began = time.perf_counter()
+            await reader.get("other")
+            slowest = max(slowest, time.perf_counter() - began)
+        assert deleting.result() == MAX_ATOMIC
+    return 1000 * slowest
 
 
 def _watch(data_dir, keys):

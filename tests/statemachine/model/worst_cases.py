@@ -303,6 +303,7 @@ def largest_value(world):
 
 @case(sessions.renew)
 @case(closing.close)
+@case(closing.decline)
 def full_session(world):
     world.call(sessions.begin, "s-1", SECOND)
     for number in range(sessions.MAX_KEYS):

@@ -59,6 +59,15 @@ def test_closing_a_blocking_watch_from_another_thread_ends_its_loop(store, prefi
             store._runner.close()  # Otherwise a failure would leave the pool waiting for ever.
 
 
+@pytest.mark.thorough
+def test_a_runner_passes_on_each_change_as_it_comes(cluster):
+    manager, runner = cluster.add(), cluster.add_runner()
+    with manager.connect() as writer, runner.connect() as reader, reader.kv.watch("k") as changes:
+        for number in range(50):
+            writer.kv.put("k", value := bytes([number]) * 500)
+            assert changes.next(TIMEOUT).value == value
+
+
 def test_a_blocking_watch_starts_when_it_is_entered_and_can_time_out(store, prefix):
     first = store.put(prefix, "1")
     with store.watch(prefix, previous=True) as changes:

@@ -174,3 +174,24 @@ def test_a_queue_is_counted_and_cleared_except_for_the_items_that_are_taken(clus
 
     cluster.complete(taking.__aexit__(None, None, None))
     assert cluster.complete(client.queues()) == [sm.QueueInfo("other", 1, 0, 4)]
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True], ids=["timed out", "cancelled"])
+def test_a_taker_that_gives_up_before_it_gets_the_item_uses_no_attempt(cluster, is_cancelled):
+    queue, attempts, limit = cluster.client().queue("mail"), [], 0.0001
+    cluster.complete(queue.put("text"))
+
+    async def take_and_fail():
+        async with (
+            asyncio.timeout(limit if is_cancelled else None),
+            queue.take(None if is_cancelled else limit) as item,
+        ):
+            attempts.append(item.attempt)
+            raise KeyError
+
+    while len(attempts) < 2:
+        with pytest.raises((sm.Timeout, TimeoutError, KeyError)):
+            cluster.complete(take_and_fail())
+        limit *= 1.2
+
+    assert attempts == [1, 2]

@@ -93,6 +93,23 @@ def test_a_write_costs_only_the_watchers_that_it_concerns(cluster, store, monkey
     assert sum(map(len, watchers)) == 1
 
 
+def test_small_changes_reach_a_client_without_a_request_or_a_probe_for_each(cluster, store, monkeypatch):
+    seen = follow(cluster, cluster.client().kv.watch("k"))
+    cluster.complete(store.put("k", "first"))
+    cluster.await_(lambda: seen)
+    kinds, answer = [], Handlers.answer_client
+    monkeypatch.setattr(
+        Handlers, "answer_client", lambda self, *args: kinds.append(type(args[1]).__name__) or answer(self, *args)
+    )
+
+    for _ in range(30):
+        cluster.complete(store.put("k", "v"))
+        cluster.world.run(0.4)
+
+    assert (len(seen), kinds.count("NextEvents")) == (31, 0)
+    assert 2 <= kinds.count("Barrier") <= 3
+
+
 def test_the_watchers_of_one_client_share_one_copy_of_a_value(cluster, store):
     watchers = [follow(cluster, store.watch("k")) for _ in range(20)]
 
@@ -189,6 +206,20 @@ def test_a_timeout_leaves_a_watch_open_and_closing_ends_it(cluster, store):
     cluster.complete(story())
 
 
+def test_entering_a_watch_reports_a_revision_that_is_not_kept_or_not_reached(cluster, store, short_history):
+    dropped = cluster.complete(store.put("k", "old"))
+    write_elsewhere(cluster, store)
+    now = cluster.complete(store.revision())
+
+    with pytest.raises(sm.FellBehind):
+        cluster.complete(store.watch("k", after_revision=dropped).__aenter__())
+    with raises_code("future_revision"):
+        cluster.complete(store.watch("k", after_revision=now + 1000).__aenter__())
+    watch = cluster.complete(store.watch("k", after_revision=now).__aenter__())
+    cluster.complete(store.put("k", "new"))
+    assert take(cluster, watch, 1)[0].value == b"new"
+
+
 def test_a_watch_that_is_closed_or_dropped_leaves_nothing_on_its_gateway(cluster, store, monkeypatch):
     served, answer = [], Handlers.answer_client
     monkeypatch.setattr(Handlers, "answer_client", lambda self, *args: served.append(self) or answer(self, *args))
@@ -238,13 +269,14 @@ def test_a_watch_polls_a_gateway_of_release_0_1_and_uses_a_stream_once_it_is_upg
 
     async def answer_as_released(self, cursors, request, runner):
         kinds.append(type(request).__name__)
-        if kinds[-1] == "OpenWatchStream" and not is_upgraded:
+        if kinds[-1] in ("OpenWatchStream", "CheckWatch") and not is_upgraded:
             raise sm.Invalid("the node does not understand the request")
         return await answer(self, cursors, request, runner)
 
     monkeypatch.setattr(Handlers, "answer_client", answer_as_released)
     watching = cluster.client(gateway).kv
-    seen, slow = follow(cluster, watching.watch("k")), cluster.complete(watching.watch("k").__aenter__())
+    resumed = watching.watch("k", after_revision=cluster.complete(store.revision()))
+    seen, slow = follow(cluster, watching.watch("k")), cluster.complete(resumed.__aenter__())
     values = [bytes([number]) * kv.MAX_VALUE for number in range(3)]
     for value in values:
         cluster.complete(store.put("k", value))

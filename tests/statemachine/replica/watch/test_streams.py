@@ -155,8 +155,8 @@ def test_a_change_is_encoded_once_and_what_waits_to_be_sent_is_bounded(play, mon
     async def story(shared, client):
         async def serve(link):
             stream = watching(shared, Range(b"large"), link)
-            await stream.next_events(0)
-            link.unsent = len((await stream.next_events(10)).deliveries[0].events[0])
+            page = await stream.push_events(2, lambda: None, lambda _: None)
+            link.unsent = len(page.deliveries[0].events[0])
 
         links = [StalledLink() for _ in range(20)]
         serving = asyncio.gather(*map(serve, links))
@@ -174,6 +174,34 @@ def test_a_change_is_encoded_once_and_what_waits_to_be_sent_is_bounded(play, mon
 
         assert [link.closed.done() for link in links] == [True] * 4 + [False] * 16
         assert (sorted(encoded), shared.budget.used) == ([b"large", b"small"], 0)
+
+    play(story)
+
+
+def test_one_request_is_sent_a_bounded_window_of_pages_and_the_next_gets_the_rest(play):
+    async def story(shared, client):
+        stream, pages = watching(shared, Range(b"k")), []
+        request = asyncio.create_task(stream.push_events(2, lambda: None, pages.append))
+        written = [await client.kv.put("k", bytes(500)) for _ in range(100)]
+
+        assert len(pages) > 10 and sum(len(msgspec.msgpack.encode(page)) for page in pages) <= budget.SMALL_PAGE // 2
+        pages.append(request.result())
+        pages.append(await stream.push_events(2, lambda: None, pages.append))
+
+        decoded = msgspec.msgpack.decode(msgspec.msgpack.encode(pages), type=list[Events])
+        assert [event.revision for page in decoded for each in page.deliveries for event in each.events] == written
+
+    play(story)
+
+
+def test_a_transaction_is_not_split_to_fit_in_the_window(play):
+    async def story(shared, client):
+        stream, pushed = watching(shared, keys.under(b"")), []
+        await client.kv.transact(dict.fromkeys("abcd", bytes(budget.SMALL_PAGE // 4)))
+
+        (delivery,) = (await stream.push_events(2, lambda: None, pushed.append)).deliveries
+
+        assert len(delivery.events) == 4 and not any(page.deliveries for page in pushed)
 
     play(story)
 
