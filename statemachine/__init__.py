@@ -11,7 +11,6 @@ see how state is defined, `kernel/app.py`.
 import importlib
 from typing import TYPE_CHECKING
 
-from statemachine.client.api.lock_objects import AsyncLock as AsyncLock, Lock as Lock
 from statemachine.client.api.mirror import Mirror as Mirror
 from statemachine.client.api.sessions import (
     AsyncHeld as AsyncHeld,
@@ -22,6 +21,7 @@ from statemachine.client.api.sessions import (
 from statemachine.client.api.watch import AsyncWatch as AsyncWatch, Watch as Watch
 from statemachine.client.blocking import Cluster as Cluster, connect as connect
 from statemachine.client.cluster import AsyncCluster as AsyncCluster, connect_async as connect_async
+from statemachine.client.recipes.lock_objects import AsyncLock as AsyncLock, Lock as Lock
 from statemachine.kernel.app import App as App
 from statemachine.kernel.errors import (
     CommandFailed as CommandFailed,
@@ -56,19 +56,19 @@ from statemachine.protocol.types import (
 
 # These load on first use: jobs, the engine, TLS and the logger are slow to import, and many programs need none of them.
 if TYPE_CHECKING:
-    from statemachine.client.api.barriers import AsyncBarrier as AsyncBarrier, Barrier as Barrier
     from statemachine.client.api.images import ImageInfo as ImageInfo
     from statemachine.client.api.jobs import TaskStory as TaskStory
-    from statemachine.client.api.lock_watch import AsyncLockWatch as AsyncLockWatch, LockWatch as LockWatch
     from statemachine.client.api.nodes import Invite as Invite
-    from statemachine.client.api.queues import (
+    from statemachine.client.api.results import Fetched as Fetched
+    from statemachine.client.jobspec.job import Job as Job
+    from statemachine.client.recipes.barriers import AsyncBarrier as AsyncBarrier, Barrier as Barrier
+    from statemachine.client.recipes.lock_watch import AsyncLockWatch as AsyncLockWatch, LockWatch as LockWatch
+    from statemachine.client.recipes.queues import (
         AsyncQueue as AsyncQueue,
         AsyncQueueItem as AsyncQueueItem,
         Queue as Queue,
         QueueItem as QueueItem,
     )
-    from statemachine.client.api.results import Fetched as Fetched
-    from statemachine.client.jobspec.job import Job as Job
     from statemachine.embedded.blocking import Replica as Replica
     from statemachine.embedded.replica import AsyncReplica as AsyncReplica
     from statemachine.model.cluster.config import Setting as Setting
@@ -95,12 +95,12 @@ if TYPE_CHECKING:
     from statemachine.runtime.logs import enable_logging as enable_logging
 else:
     _LAZY = {
-        "AsyncBarrier": "client.api.barriers",
-        "AsyncLockWatch": "client.api.lock_watch",
-        "AsyncQueue": "client.api.queues",
-        "AsyncQueueItem": "client.api.queues",
+        "AsyncBarrier": "client.recipes.barriers",
+        "AsyncLockWatch": "client.recipes.lock_watch",
+        "AsyncQueue": "client.recipes.queues",
+        "AsyncQueueItem": "client.recipes.queues",
         "AsyncReplica": "embedded.replica",
-        "Barrier": "client.api.barriers",
+        "Barrier": "client.recipes.barriers",
         "CaInfo": "model.cluster.rotation",
         "ContenderInfo": "model.kv.lock_views",
         "DiskInfo": "model.disks.views",
@@ -113,13 +113,13 @@ else:
         "JobChange": "model.jobs.plan",
         "JobInfo": "model.jobs.views",
         "LockInfo": "model.kv.lock_views",
-        "LockWatch": "client.api.lock_watch",
+        "LockWatch": "client.recipes.lock_watch",
         "NetworkInfo": "model.containers.subnets",
         "NodeImage": "model.containers.images",
         "PruneResult": "model.containers.images",
-        "Queue": "client.api.queues",
+        "Queue": "client.recipes.queues",
         "QueueInfo": "model.kv.queues",
-        "QueueItem": "client.api.queues",
+        "QueueItem": "client.recipes.queues",
         "Replica": "embedded.blocking",
         "Retention": "model.jobs.retention",
         "RowChange": "replica.watch.rows",

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Self
 
 from statemachine.client.api.base import Api, LazyApi
 from statemachine.client.api.kv import AsyncKv
-from statemachine.client.api.lock_objects import AsyncLock, Lock
-from statemachine.client.api.locks import ElectedHook, check_not_lost
 from statemachine.client.api.mirror import Mirror
 from statemachine.client.api.sessions import Held, Lost, Session, blocking_held
 from statemachine.client.api.watch import Watch
 from statemachine.client.cluster import DEFAULT_TTL, AsyncCluster, connect_async
+from statemachine.client.recipes.lock_objects import AsyncLock, Lock
+from statemachine.client.recipes.locks import ElectedHook, check_not_lost
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT
 from statemachine.client.sync import Blocking, blocking, blocking_iterator, entered
 from statemachine.kernel.commands import Command, P, Query, T
@@ -24,17 +24,17 @@ from statemachine.kernel.public import public
 from statemachine.runtime.threads import ClosableLoopRunner, LoopThread
 
 if TYPE_CHECKING:
-    from statemachine.client.api.barriers import Barrier
     from statemachine.client.api.ca import Ca
     from statemachine.client.api.config import Config
     from statemachine.client.api.disks import Disks
     from statemachine.client.api.images import Images, Registry
     from statemachine.client.api.jobs import Jobs
-    from statemachine.client.api.lock_views import Locks
     from statemachine.client.api.nodes import Nodes
-    from statemachine.client.api.queues import Queue
     from statemachine.client.api.secrets import Secrets
     from statemachine.client.api.users import Users
+    from statemachine.client.recipes.barriers import Barrier
+    from statemachine.client.recipes.lock_views import Locks
+    from statemachine.client.recipes.queues import Queue
 
 
 class Kv(Blocking[AsyncKv]):
@@ -72,16 +72,16 @@ class Cluster(Blocking[AsyncCluster]):
 
     _runner: ClosableLoopRunner
 
-    jobs: LazyApi[Jobs] = LazyApi("jobs", "Jobs")
-    locks: LazyApi[Locks] = LazyApi("lock_views", "Locks")
-    disks: LazyApi[Disks] = LazyApi("disks", "Disks")
-    nodes: LazyApi[Nodes] = LazyApi("nodes", "Nodes")
-    registry: LazyApi[Registry] = LazyApi("images", "Registry")
-    images: LazyApi[Images] = LazyApi("images", "Images")
-    secrets: LazyApi[Secrets] = LazyApi("secrets", "Secrets")
-    users: LazyApi[Users] = LazyApi("users", "Users")
-    config: LazyApi[Config] = LazyApi("config", "Config")
-    ca: LazyApi[Ca] = LazyApi("ca", "Ca")
+    jobs: LazyApi[Jobs] = LazyApi("api.jobs", "Jobs")
+    locks: LazyApi[Locks] = LazyApi("recipes.lock_views", "Locks")
+    disks: LazyApi[Disks] = LazyApi("api.disks", "Disks")
+    nodes: LazyApi[Nodes] = LazyApi("api.nodes", "Nodes")
+    registry: LazyApi[Registry] = LazyApi("api.images", "Registry")
+    images: LazyApi[Images] = LazyApi("api.images", "Images")
+    secrets: LazyApi[Secrets] = LazyApi("api.secrets", "Secrets")
+    users: LazyApi[Users] = LazyApi("api.users", "Users")
+    config: LazyApi[Config] = LazyApi("api.config", "Config")
+    ca: LazyApi[Ca] = LazyApi("api.ca", "Ca")
 
     status = blocking(AsyncCluster.status)
     check = blocking(AsyncCluster.check)
@@ -141,13 +141,13 @@ class Cluster(Blocking[AsyncCluster]):
 
     def barrier(self, name: str, parties: int, *, ttl: float = DEFAULT_TTL) -> Barrier:
         """Return a barrier for `parties` waiters. One whose process dies stops being counted in `ttl` seconds."""
-        from statemachine.client.api.barriers import Barrier
+        from statemachine.client.recipes.barriers import Barrier
 
         return Barrier(self._runner, self._inner.barrier(name, parties, ttl=ttl))
 
     def queue(self, name: str, *, ttl: float = DEFAULT_TTL) -> Queue:
         """Return a work queue. An item whose taker dies returns to it in `ttl` seconds."""
-        from statemachine.client.api.queues import Queue
+        from statemachine.client.recipes.queues import Queue
 
         return Queue(self._runner, self._inner.queue(name, ttl=ttl))
 

@@ -13,11 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from statemachine.client.api import locks as locking
 from statemachine.client.api.base import Api, LazyApi
 from statemachine.client.api.kv import AsyncKv
-from statemachine.client.api.lock_objects import AsyncLock
 from statemachine.client.api.sessions import AsyncSession, SessionRenewer
+from statemachine.client.recipes import locks as locking
+from statemachine.client.recipes.lock_objects import AsyncLock
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT, Caller
 from statemachine.client.rpc.connection import Connection, dial_and_greet
 from statemachine.client.rpc.retry import after_write
@@ -37,17 +37,17 @@ from transports import unix
 from transports.link import Link
 
 if TYPE_CHECKING:
-    from statemachine.client.api.barriers import AsyncBarrier
     from statemachine.client.api.ca import AsyncCa
     from statemachine.client.api.config import AsyncConfig
     from statemachine.client.api.disks import AsyncDisks
     from statemachine.client.api.images import AsyncImages, AsyncRegistry
     from statemachine.client.api.jobs import AsyncJobs
-    from statemachine.client.api.lock_views import AsyncLocks
     from statemachine.client.api.nodes import AsyncNodes
-    from statemachine.client.api.queues import AsyncQueue
     from statemachine.client.api.secrets import AsyncSecrets
     from statemachine.client.api.users import AsyncUsers
+    from statemachine.client.recipes.barriers import AsyncBarrier
+    from statemachine.client.recipes.lock_views import AsyncLocks
+    from statemachine.client.recipes.queues import AsyncQueue
     from statemachine.model.containers.subnets import NetworkInfo
 
 DEFAULT_TTL = 10.0
@@ -58,16 +58,16 @@ _ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+")
 class AsyncCluster:
     """An async client of a cluster. Await it, or enter it with `async with`."""
 
-    jobs: LazyApi[AsyncJobs] = LazyApi("jobs", "AsyncJobs")
-    locks: LazyApi[AsyncLocks] = LazyApi("lock_views", "AsyncLocks")
-    disks: LazyApi[AsyncDisks] = LazyApi("disks", "AsyncDisks")
-    nodes: LazyApi[AsyncNodes] = LazyApi("nodes", "AsyncNodes")
-    registry: LazyApi[AsyncRegistry] = LazyApi("images", "AsyncRegistry")
-    images: LazyApi[AsyncImages] = LazyApi("images", "AsyncImages")
-    secrets: LazyApi[AsyncSecrets] = LazyApi("secrets", "AsyncSecrets")
-    users: LazyApi[AsyncUsers] = LazyApi("users", "AsyncUsers")
-    config: LazyApi[AsyncConfig] = LazyApi("config", "AsyncConfig")
-    ca: LazyApi[AsyncCa] = LazyApi("ca", "AsyncCa")
+    jobs: LazyApi[AsyncJobs] = LazyApi("api.jobs", "AsyncJobs")
+    locks: LazyApi[AsyncLocks] = LazyApi("recipes.lock_views", "AsyncLocks")
+    disks: LazyApi[AsyncDisks] = LazyApi("api.disks", "AsyncDisks")
+    nodes: LazyApi[AsyncNodes] = LazyApi("api.nodes", "AsyncNodes")
+    registry: LazyApi[AsyncRegistry] = LazyApi("api.images", "AsyncRegistry")
+    images: LazyApi[AsyncImages] = LazyApi("api.images", "AsyncImages")
+    secrets: LazyApi[AsyncSecrets] = LazyApi("api.secrets", "AsyncSecrets")
+    users: LazyApi[AsyncUsers] = LazyApi("api.users", "AsyncUsers")
+    config: LazyApi[AsyncConfig] = LazyApi("api.config", "AsyncConfig")
+    ca: LazyApi[AsyncCa] = LazyApi("api.ca", "AsyncCa")
 
     def __init__(self, caller: Caller, renewer: SessionRenewer | None = None) -> None:
         self._keeper = renewer or SessionRenewer(caller)
@@ -126,13 +126,13 @@ class AsyncCluster:
 
     def barrier(self, name: str, parties: int, *, ttl: float = DEFAULT_TTL) -> AsyncBarrier:
         """Return a barrier for `parties` waiters. One whose process dies stops being counted in `ttl` seconds."""
-        from statemachine.client.api.barriers import AsyncBarrier
+        from statemachine.client.recipes.barriers import AsyncBarrier
 
         return AsyncBarrier(self._caller.without_request_id(), self._keeper, name, parties, ttl)
 
     def queue(self, name: str, *, ttl: float = DEFAULT_TTL) -> AsyncQueue:
         """Return a work queue. An item whose taker dies returns to it in `ttl` seconds."""
-        from statemachine.client.api.queues import AsyncQueue
+        from statemachine.client.recipes.queues import AsyncQueue
 
         return AsyncQueue(self._caller, self._keeper, name, ttl)
 

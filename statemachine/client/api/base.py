@@ -1,15 +1,18 @@
 """What the parts of the client's API share: their base class, loading on first use, and paging."""
 
+import asyncio
 import contextlib
 import importlib
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 from statemachine.client.rpc.client import Caller
-from statemachine.kernel.errors import Error
+from statemachine.kernel.errors import Error, OutcomeUnknown, Unavailable
 from statemachine.model.cluster import users
 from statemachine.model.kv import keys
 from statemachine.model.texts import quoted
+from statemachine.protocol.rpc import Request, ask
+from transports.channel import Channel
 
 T = TypeVar("T")
 
@@ -22,13 +25,13 @@ class Api:
 
 
 class LazyApi(Generic[T]):
-    """An attribute of a client, such as `cluster.jobs`, whose module in this folder is imported on first use.
+    """An attribute of a client, such as `cluster.jobs`, whose module under `client` is imported on first use.
 
     A program that only reads keys thus never loads jobs, disks or TLS. The client's `_bind` makes the instance.
     """
 
     def __init__(self, module: str, class_name: str) -> None:
-        self._module, self._class_name = f"{__package__}.{module}", class_name
+        self._module, self._class_name = f"statemachine.client.{module}", class_name
 
     def __get__(self, client: Any, _owner: type) -> T:
         api_class = getattr(importlib.import_module(self._module), self._class_name)
@@ -43,6 +46,19 @@ async def read_pages(read_after: Callable[[T | None], Awaitable[list[T]]], page_
         rows += (page := await read_after(rows[-1] if rows else None))
         if len(page) < page_size:
             return rows
+
+
+async def cursor_pages(
+    caller: Caller,
+    opened: contextlib.AbstractContextManager[tuple[Channel, int]],
+    next_page: Callable[[int], Request[T]],
+) -> AsyncGenerator[T, None]:
+    """Yield the pages of a cursor that `caller.cursor` has opened, and close it. End only if the connection is lost."""
+    with opened as (channel, cursor), contextlib.suppress(Unavailable, OutcomeUnknown, TimeoutError):
+        while True:
+            async with asyncio.timeout(caller.timeout):
+                page = await ask(channel, next_page(cursor))
+            yield page
 
 
 async def check_writable(caller: Caller, names: Iterable[str | bytes]) -> None:

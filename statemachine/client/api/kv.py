@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping
 from functools import partial
 from typing import Any, BinaryIO
 
-from statemachine.client.api.base import Api
+from statemachine.client.api.base import Api, cursor_pages
 from statemachine.client.api.mirror import Mirror
 from statemachine.client.api.sessions import BaseHeld, BaseSession, grant_of, session_id
 from statemachine.client.api.watch import AsyncWatch
@@ -21,7 +21,6 @@ from statemachine.model.kv.transactions import Compare, Delete, Put, Txn
 from statemachine.model.texts import quoted
 from statemachine.protocol.requests import store as store_requests
 from statemachine.protocol.requests.watches import CheckWatch
-from statemachine.protocol.rpc import ask
 
 _SCAN_TRIES = 3
 
@@ -264,27 +263,23 @@ class AsyncKv(Api):
         self, request: store_requests.ScanRange, prefix: str
     ) -> AsyncGenerator[store_requests.Entries, None]:
         """Yield a scan's pages, and end early if the connection is lost."""
+        caller = self._caller
         try:
-            scan, is_outdated = await self._caller.cursor(request), False
+            scan = await caller.cursor(request)
         except Invalid as error:  # A gateway of release 0.1 can only list a prefix, from some key on.
             if error.code != Invalid.code or request.revision is not None or request.reverse:
                 raise
-            scan, is_outdated = (
-                await self._caller.cursor(store_requests.Scan(prefix, keys.as_text(request.span.start))),
-                True,
-            )
-        with scan as (channel, cursor), contextlib.suppress(Unavailable, OutcomeUnknown, TimeoutError):
-            while True:
-                async with asyncio.timeout(self._caller.timeout):
-                    if is_outdated:
-                        page = await ask(channel, store_requests.NextEntries(cursor))
-                        page.entries = [each for each in page.entries if each.key.encode() in request.span]
-                    else:
-                        found = await ask(channel, store_requests.NextKeyValues(cursor))
-                        page = store_requests.Entries(
-                            [each.as_entry() for each in found.entries], found.revision, found.more
-                        )
-                yield page
+            scan = await caller.cursor(store_requests.Scan(prefix, keys.as_text(request.span.start)))
+            async with contextlib.aclosing(cursor_pages(caller, scan, store_requests.NextEntries)) as outdated_pages:
+                async for page in outdated_pages:
+                    page.entries = [each for each in page.entries if each.key.encode() in request.span]
+                    yield page
+        else:
+            async with contextlib.aclosing(cursor_pages(caller, scan, store_requests.NextKeyValues)) as pages:
+                async for found in pages:
+                    yield store_requests.Entries(
+                        [each.as_entry() for each in found.entries], found.revision, found.more
+                    )
 
 
 def key_bytes(key: str) -> bytes:

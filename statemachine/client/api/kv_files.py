@@ -5,7 +5,6 @@ read and edit the file. Any other is in base64, under a name of its own. The hea
 file has been cut short.
 """
 
-import asyncio
 import contextlib
 import math
 import os
@@ -16,7 +15,7 @@ from typing import Annotated, BinaryIO, Literal
 
 import msgspec
 
-from statemachine.client.api.base import check_writable
+from statemachine.client.api.base import check_writable, cursor_pages
 from statemachine.client.jobspec import text_files
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel import SECOND
@@ -25,7 +24,6 @@ from statemachine.model.kv import keys, leases, store as kv, transactions
 from statemachine.model.kv.ranges import KeyValue
 from statemachine.model.kv.transactions import Put, Txn
 from statemachine.protocol.requests.store import NextKeyValues, ScanRange
-from statemachine.protocol.rpc import ask
 from statemachine.runtime import files
 from statemachine.runtime.concurrency import off_loop
 
@@ -71,15 +69,13 @@ async def export(caller: Caller, prefix: bytes, target: text_files.Source) -> in
 
 async def _read_all(caller: Caller, prefix: bytes) -> list[KeyValue]:
     entries: list[KeyValue] = []
-    with await caller.cursor(ScanRange(keys.under(prefix), with_time_left=True)) as (channel, cursor):
-        try:
-            while True:
-                async with asyncio.timeout(caller.timeout):
-                    entries += (page := await ask(channel, NextKeyValues(cursor))).entries
-                if not page.more:
-                    return entries
-        except (OutcomeUnknown, TimeoutError):
-            raise Unavailable("the connection to the node was lost while reading the keys") from None
+    scan = await caller.cursor(ScanRange(keys.under(prefix), with_time_left=True))
+    async with contextlib.aclosing(cursor_pages(caller, scan, NextKeyValues)) as pages:
+        async for page in pages:
+            entries += page.entries
+            if not page.more:
+                return entries
+    raise Unavailable("the connection to the node was lost while reading the keys")
 
 
 def _line_for(entry: KeyValue) -> _Line:

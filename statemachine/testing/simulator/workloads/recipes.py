@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from random import Random
 
-from statemachine.client.api.queues import AsyncQueueItem
 from statemachine.client.api.sessions import AsyncHeld
 from statemachine.client.cluster import AsyncCluster
+from statemachine.client.recipes.queues import AsyncQueueItem
 from statemachine.kernel.errors import LockLost, NotFound, OutcomeUnknown, Timeout, Unavailable
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants

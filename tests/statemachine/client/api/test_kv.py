@@ -14,11 +14,6 @@ from tests.statemachine.simulated import followers
 
 
 @pytest.fixture
-def store(cluster):
-    return cluster.client(cluster.leader()).kv
-
-
-@pytest.fixture
 def short_history(monkeypatch):
     """Room for two small changes, besides the oldest and those of the latest entry."""
     monkeypatch.setattr(journal, "_OVERHEAD", journal.DEFAULT_BUDGET // 3)

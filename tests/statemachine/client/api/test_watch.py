@@ -19,11 +19,6 @@ from tests.statemachine.simulated import followers, isolate
 
 
 @pytest.fixture
-def store(cluster):
-    return cluster.client(cluster.leader()).kv
-
-
-@pytest.fixture
 def short_history(monkeypatch):
     """Room for about forty changes."""
     monkeypatch.setattr(journal, "_OVERHEAD", journal.DEFAULT_BUDGET // 40)

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator
 
 from statemachine.client.api.kv import value_bytes
-from statemachine.client.api.locks import deadline_after, granted, require_upgrade
 from statemachine.client.api.sessions import AsyncHeld, AsyncLost, Held, Lost, SessionRenewer
+from statemachine.client.recipes.locks import deadline_after, granted, require_upgrade
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.retry import after_write
 from statemachine.client.sync import Blocking, blocking, entered

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 
 from statemachine.client.api.base import Api
-from statemachine.client.api.lock_watch import AsyncLockWatch, LockWatch
+from statemachine.client.recipes.lock_watch import AsyncLockWatch, LockWatch
 from statemachine.client.rpc.connection import retry
 from statemachine.client.sync import Blocking, blocking
 from statemachine.kernel.errors import Conflict

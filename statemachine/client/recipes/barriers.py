@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 
-from statemachine.client.api.locks import deadline_after, require_upgrade
 from statemachine.client.api.sessions import SessionRenewer
+from statemachine.client.recipes.locks import deadline_after, require_upgrade
 from statemachine.client.rpc.client import Caller
 from statemachine.client.sync import Blocking, blocking
 from statemachine.kernel.errors import Conflict, LockLost, OutcomeUnknown, Timeout, Unavailable

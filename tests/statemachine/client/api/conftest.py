@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def store(cluster):
+    return cluster.client(cluster.leader()).kv
