@@ -87,7 +87,7 @@ def test_a_removed_key_is_not_found(node):
 
 
 def test_a_value_over_the_limit_is_refused(node):
-    node.fails("too_large", "kv", "put", "large", "-", input="x" * (2**20 + 1), naming=["1 MiB"])
+    node.fails("too_large", "kv", "put", "large", "-", input="x" * (3 * 2**19 + 1), naming=["1.5 MiB"])
 
 
 @pytest.mark.parametrize("line", ["{options} node ls", "node {options} ls", "node ls {options}"])

@@ -8,7 +8,9 @@ import secrets
 import pytest
 
 import statemachine as sm
-from tests.system.harness import eventually
+from statemachine.model.kv.keys import MAX_KEY
+from statemachine.model.kv.store import MAX_VALUE
+from tests.system.harness import TIMEOUT, eventually
 
 
 @pytest.fixture
@@ -46,6 +48,35 @@ def test_an_export_round_trips_binary_keys_values_and_ttls_but_no_sessions_key(n
         assert client.kv.export_to(saved, prefix) == 4
     ttls = [json.loads(line).get("ttl") for line in saved.read_bytes().splitlines()]
     assert [3500 < ttl <= 3600 for ttl in ttls if ttl] == [True]
+
+
+@pytest.mark.thorough
+def test_the_largest_values_pass_through_every_way_of_writing_and_reading(cluster, tmp_path):
+    node = cluster.form(2).followers()[0].as_user("writer")
+    names = [str(number).ljust(MAX_KEY, "k") for number in range(5)]
+    old, new = os.urandom(MAX_VALUE), os.urandom(MAX_VALUE)
+    with node.connect(timeout=TIMEOUT) as client:
+        client.kv.put("+ almost a page", bytes(2**20 - 100))
+        client.kv.transact(dict.fromkeys(names, old))
+        then = client.kv.revision()
+        with client.kv.watch(after_revision=then, previous=True) as live:
+            node.run("kv", "put", names[0], "-", input=new, text=False)
+            client.kv.put(names[1], new, ttl=3600)
+            client.kv.transact(dict.fromkeys(names[2:], new), if_values={names[2]: old})
+            with client.kv.watch(after_revision=then, previous=True) as late:
+                changes = [watch.next(timeout=TIMEOUT) for watch in (live, late) for _ in names]
+        assert [each.key for each in changes if (each.previous, each.value) == (old, new)] == names * 2
+        assert [entry.value == old for entry in client.kv.list(revision=then)[1:]] == [True] * 5
+        with pytest.raises(sm.Conflict) as refused:
+            client.kv.transact({}, if_revisions=dict.fromkeys(names, 1))
+        assert [entry.value == new for entry in refused.value.current.values()] == [True] * 5
+
+        client.kv.export_to(tmp_path / "keys.jsonl")
+        client.kv.delete_prefix("")
+        assert client.kv.import_from(tmp_path / "keys.jsonl") == 6
+    cluster.nodes[0].restart()
+    cluster.add()
+    assert [node.run("kv", "get", name, text=False).stdout == new for name in names] == [True] * 5
 
 
 def test_a_bad_file_changes_nothing_and_names_its_line(node, prefix):

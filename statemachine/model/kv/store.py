@@ -18,7 +18,9 @@ from statemachine.model.texts import quoted
 
 app = App("raftctl.kv")
 
-MAX_VALUE = 2**20
+MAX_VALUE = 3 * 2**19
+"""The most bytes in a value: 1.5 MiB, which is the size of the largest request that etcd accepts by default."""
+_MAX_VALUE_IN_0_1 = 2**20
 MAX_TRANSACTION = 1000
 MAX_ATOMIC = 10_000
 """The most keys that a range delete, or the end of a session or a lease, deletes in one command."""
@@ -93,7 +95,7 @@ def check_limits(key: str, value: bytes = b"") -> None:
 
 def check_value(value: bytes) -> None:
     if len(value) > MAX_VALUE:
-        raise TooLarge("the value is over the limit of 1 MiB")
+        raise TooLarge("the value is over the limit of 1.5 MiB")
 
 
 def check_transaction_size(parts: int) -> None:
@@ -148,6 +150,8 @@ def put(
 ) -> int:
     """Set a key, and return its new revision. An `if_revision` of 0 requires the key to be absent."""
     check_limits(key, value)
+    if len(value) > _MAX_VALUE_IN_0_1 and not journal.is_saved(tx):
+        raise TooLarge("the value is over the limit of 1 MiB, which holds until every manager runs raftctl 0.2")
     if if_revision is not None or if_held is not None:
         _check_revision(tx, key, if_revision)
         locks.check_held(tx, if_held)

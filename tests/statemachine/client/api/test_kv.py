@@ -57,7 +57,7 @@ def test_a_long_listing_shows_one_moment(cluster, store):
     keys = [f"k{number}" for number in range(6)]
 
     async def rewrite(version):
-        await store.transact(dict.fromkeys(keys, bytes([version]) * kv.MAX_VALUE))
+        await store.transact(dict.fromkeys(keys, bytes([version]) * 2**20))
 
     async def list_while_rewriting():
         await rewrite(0)

@@ -1,6 +1,7 @@
 import pytest
 
 from statemachine import Conflict, Entry, Invalid, TooLarge
+from statemachine.kernel import journal
 from statemachine.model.kv import store as kv
 from tests.errors import raises_code
 
@@ -49,12 +50,22 @@ def test_revision_zero_means_absent(world):
 def test_a_key_and_a_value_may_fill_their_limits(world):
     world.call(kv.put, "k" * kv.MAX_KEY, bytes(kv.MAX_VALUE))
 
-    assert len(kv.get(world.view, "k" * kv.MAX_KEY).value) == 2**20
+    assert len(kv.get(world.view, "k" * kv.MAX_KEY).value) == 1.5 * 2**20
+
+
+def test_a_value_keeps_the_limit_of_release_0_1_until_the_upgrade(world):
+    world.transaction().delete(journal.limits_table, "")
+
+    world.call(kv.put, "key", bytes(2**20))
+    with pytest.raises(TooLarge, match="1 MiB"):
+        world.call(kv.put, "key", bytes(2**20 + 1))
+    with pytest.raises(TooLarge, match="1 MiB"):
+        world.call(kv.transact, (("key", bytes(2**20 + 1)),), (), None)
 
 
 @pytest.mark.parametrize(
     ("key", "size", "error", "message"),
-    [("", 0, Invalid, "empty"), ("é" * 2049, 0, TooLarge, "4 KiB"), ("key", 2**20 + 1, TooLarge, "1 MiB")],
+    [("", 0, Invalid, "empty"), ("é" * 2049, 0, TooLarge, "4 KiB"), ("key", kv.MAX_VALUE + 1, TooLarge, "1.5 MiB")],
     ids=["empty key", "key counted in bytes", "value"],
 )
 def test_a_refusal_names_the_limit(world, key, size, error, message):

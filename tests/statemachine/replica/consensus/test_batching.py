@@ -57,7 +57,7 @@ def test_reads_whose_answers_overflow_a_frame_are_all_answered(cluster, batches)
 
     entries = together(cluster, *(store.get("k") for _ in range(12)))
 
-    assert ([entry.value for entry in entries], batches) == ([value] * 12, [12, 7, 2])
+    assert ([entry.value for entry in entries], batches) == ([value] * 12, [12, 9, 6, 3])
 
 
 def test_a_read_that_is_denied_takes_no_other_along(cluster, monkeypatch):
