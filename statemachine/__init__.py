@@ -74,6 +74,7 @@ if TYPE_CHECKING:
     from statemachine.model.cluster.config import Setting as Setting
     from statemachine.model.cluster.drains import DrainProgress as DrainProgress
     from statemachine.model.cluster.rotation import CaInfo as CaInfo
+    from statemachine.model.cluster.tokens import UserToken as UserToken
     from statemachine.model.cluster.users import UserInfo as UserInfo
     from statemachine.model.containers.images import NodeImage as NodeImage, PruneResult as PruneResult
     from statemachine.model.containers.subnets import NetworkInfo as NetworkInfo
@@ -129,6 +130,7 @@ else:
         "TaskInfo": "model.jobs.views",
         "TaskStory": "client.api.jobs",
         "UserInfo": "model.cluster.users",
+        "UserToken": "model.cluster.tokens",
         "Why": "model.jobs.views",
         "enable_logging": "runtime.logs",
         "trust_ca": "node.rotation",

@@ -75,6 +75,14 @@ def identify(der: bytes) -> Identity:
         raise ValueError(str(error)) from None
 
 
+def holder_of(content: bytes) -> str:
+    """Return the name in the certificate in a file's content, unverified. Raises `ValueError` if there is none."""
+    try:
+        return _identity(x509.load_pem_x509_certificate(content)).name
+    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+        raise ValueError("it does not hold a certificate") from None
+
+
 class Certificate(NamedTuple):
     """A parsed certificate whose signature by the cluster's CA has been verified. It may have expired."""
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from statemachine.client.rpc import trust_chain
+from statemachine.client.rpc import pem_files, trust_chain
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.user_gateways import UserGateways
 from statemachine.kernel.errors import Conflict, Error, Invalid, OutcomeUnknown, Rejected, Unavailable
@@ -102,16 +102,31 @@ async def follow_when_cut_off(
                 logger.warning("cannot follow a rotation of the CA", cause=certificates.trust_error)
 
 
-async def trust_ca_async(fingerprint: str, data_dir: Path | None = None, *, credentials: Path | None = None) -> str:
-    """Make a stopped node, or a credentials file, trust the CA that has this fingerprint. Returns the cluster's ID.
+async def trust_ca_async(
+    fingerprint: str,
+    data_dir: Path | None = None,
+    *,
+    credentials: Path | None = None,
+    pem: Path | None = None,
+    manager: str | None = None,
+) -> str:
+    """Make a stopped node or a user's files trust the CA that has this fingerprint. Returns the cluster's ID.
 
     This is for those that cannot verify a rotation by themselves. The fingerprint must come from `ca.status()` on the
-    cluster, by a route that you trust.
+    cluster, by a route that you trust. `pem` is a folder that `users.add` wrote, and needs the address of a `manager`.
     """
-    if not all(isinstance(path, str | os.PathLike | None) for path in (data_dir, credentials)):
-        raise Invalid("a data directory and credentials are given as paths")
-    if data_dir is not None and credentials is not None:
-        raise Invalid("give a data directory or credentials, not both")
+    if not all(isinstance(path, str | os.PathLike | None) for path in (data_dir, credentials, pem)):
+        raise Invalid("a data directory, credentials and a folder of PEM files are given as paths")
+    if sum(path is not None for path in (data_dir, credentials, pem)) > 1:
+        raise Invalid("give only one of a data directory, credentials and a folder of PEM files")
+    if (pem is None) != (manager is None):
+        raise Invalid("give a folder of PEM files together with a manager's address, which those files do not hold")
+    if pem is not None:
+        try:
+            address = Address.parse(str(manager))
+        except ValueError as error:
+            raise Invalid(f"that is not a manager's address: {error}") from None
+        return (await pem_files.renew(pathlib.Path(pem), fingerprint, address)).cluster
     if data_dir is None and (credentials := credentials or os.environ.get("RAFTCTL_CREDENTIALS")):
         return (await UserGateways(pathlib.Path(credentials)).trust(fingerprint)).cluster
     directory = DataDirectory(data_dir)
@@ -131,7 +146,16 @@ async def trust_ca_async(fingerprint: str, data_dir: Path | None = None, *, cred
     return found.cluster
 
 
-def trust_ca(fingerprint: str, data_dir: Path | None = None, *, credentials: Path | None = None) -> str:
+def trust_ca(
+    fingerprint: str,
+    data_dir: Path | None = None,
+    *,
+    credentials: Path | None = None,
+    pem: Path | None = None,
+    manager: str | None = None,
+) -> str:
     """The blocking form of `trust_ca_async`."""
     with contextlib.closing(LoopThread()) as thread:
-        return thread.run(lambda: trust_ca_async(fingerprint, data_dir, credentials=credentials))
+        return thread.run(
+            lambda: trust_ca_async(fingerprint, data_dir, credentials=credentials, pem=pem, manager=manager)
+        )

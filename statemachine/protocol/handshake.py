@@ -51,6 +51,8 @@ class Hello(_AnyHello):
     """The dialling manager's term and the index of its last log entry. It is sent only on a link for Raft."""
     trust_serial: int = 0
     """The serial number of the trust document in the dialling user's credentials file."""
+    pem_serial: int = 0
+    """The serial number of the trust document from which the dialling user's PEM files have just been renewed."""
 
 
 class Welcome(msgspec.Struct):

@@ -19,6 +19,24 @@ PREFIXES = "replica/api/prefixes.py"
 
 MUTATIONS = [
     Mutation(
+        "test_a_user_who_is_added_again_has_none_of_its_old_tokens",
+        "model/cluster/users.py",
+        "tokens.delete_all(tx, name)",
+        "pass",
+    ),
+    Mutation(
+        "test_a_token_is_refused_after_its_ttl",
+        "model/cluster/tokens.py",
+        " is None or token.has_expired(now)",
+        " is None",
+    ),
+    Mutation(
+        "test_a_value_keeps_the_limit_of_release_0_1_until_the_upgrade",
+        "model/kv/store.py",
+        "len(value) > _MAX_VALUE_IN_0_1 and not journal.is_saved(tx)",
+        "False",
+    ),
+    Mutation(
         "test_readers_share_a_lock_but_do_not_overtake_a_writer",
         "model/kv/locks.py",
         " or claim_of(tx, waiter).limit is None",

@@ -76,6 +76,7 @@ def shapes(cluster, folder):
         ask("queue clear", "key")
     ask("secret put", "key", "value")
     ask("user add", "key", "--role", "reader", "--output", folder / "user.json")
+    ask("user token", "key")
     fingerprint = ask("ca status")["fingerprint"]
     found["ca trust"] = shape(
         json.loads(

@@ -68,11 +68,20 @@ def status(invocation: Invocation) -> None:
 
 @ca.command()
 @click.argument("fingerprint")
-def trust(invocation: Invocation, fingerprint: str) -> None:
-    """Make a credentials file or a stopped node trust the CA that `ca status` shows FINGERPRINT for.
+@click.option("--pem", type=values.PATH, metavar="DIR", help="Renew the files that `user add --pem` wrote.")
+@click.option("--manager", metavar="HOST:PORT", help="With --pem, a manager's address, as `node ls` shows it.")
+def trust(invocation: Invocation, fingerprint: str, pem: str | None, manager: str | None) -> None:
+    """Make a user's files or a stopped node trust the CA that `ca status` shows FINGERPRINT for.
 
-    This is only for one that cannot follow a rotation by itself.
+    This is only for those that cannot follow a rotation by themselves.
     """
+    if pem or manager:
+        cluster_id = sm.trust_ca(
+            fingerprint, invocation.data_dir, credentials=invocation.credentials, pem=pem, manager=manager
+        )
+        done = f"Renewed the certificates in {pem}. Restart the programs that use them."
+        invocation.show_message({"cluster_id": cluster_id}, done)
+        return
     cluster_id = sm.trust_ca(fingerprint, invocation.data_dir, credentials=invocation.remote)
     subject = invocation.remote or f"The node in {invocation.directory.path}"
     invocation.show_message({"cluster_id": cluster_id}, f"{subject} now trusts the cluster's CA.")
@@ -103,6 +112,16 @@ def _advice(found: sm.CaInfo) -> list[str]:
             found.users_stranded,
             "These users' credentials files cannot follow a rotation by themselves: {}.\n"
             f"  For each, run `raftctl --credentials FILE ca trust {found.fingerprint}`.",
+        ),
+        (
+            found.pem_users_behind,
+            "These users' PEM files are from before the last rotation, and must be renewed: {}.\n"
+            f"  For each, run `raftctl ca trust {found.fingerprint} --pem DIR --manager HOST:PORT`, "
+            "and restart the programs that use them.",
+        ),
+        (
+            sorted(set(found.pem_users) - set(found.pem_users_behind)),
+            "These users have PEM files, which the next rotation will lock out until they are renewed: {}.",
         ),
     )
     return [text.format(", ".join(names)) for names, text in groups if names]

@@ -6,20 +6,26 @@ from typing import Any
 
 import click
 
-from raftctl.cli.support import names
+from raftctl.cli.support import names, printing, values
 from raftctl.cli.support.invocation import Group, Invocation
 from statemachine.model.cluster.users import Role
 
 
 @click.group(cls=Group)
 def user() -> None:
-    """Add, list and remove remote users."""
+    """Add, list and remove remote users, and give them tokens."""
 
 
 @user.command()
 @click.argument("name")
 @click.option("--role", type=click.Choice([str(role) for role in Role], case_sensitive=False), required=True)
-@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The file to write.")
+@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), help="The credentials file to write.")
+@click.option(
+    "--pem",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Write ca.crt, user.crt and user.key in this folder, for other programs.",
+)
 @click.option(
     "--prefix",
     "prefixes",
@@ -34,21 +40,44 @@ def add(
     invocation: Invocation,
     name: str,
     role: Any,
-    output: Path,
+    output: Path | None,
+    pem: Path | None,
     prefixes: tuple[str, ...],
     read_prefixes: tuple[str, ...],
 ) -> None:
-    """Add a user, and write its credentials, for --credentials.
+    """Add a user, and write its credentials: a file for --credentials, PEM files, or both.
 
     A reader reads. A writer also writes keys, takes locks and calls an app's commands. An operator also runs jobs,
     which is running code as the daemon's user. An admin also manages nodes and users.
 
     A reader or a writer with prefixes can use only the keys, locks and queues under those, and nothing else.
     """
+    if output is None and pem is None:
+        raise click.UsageError("give --output FILE, --pem DIR, or both.")
     added = invocation.cluster.users.add(
-        name, role=role, output=output, prefixes=prefixes or None, read_prefixes=read_prefixes or None
+        name, role=role, output=output, pem=pem, prefixes=prefixes or None, read_prefixes=read_prefixes or None
     )
-    invocation.show_message(added, f"Wrote the credentials of {name} to {output}. Keep them secret.")
+    places = " and ".join(str(place) for place in (output, pem) if place)
+    invocation.show_message(added, f"Wrote the credentials of {name} to {places}. Keep them secret.")
+
+
+@user.command()
+@click.argument("name", type=names.USER)
+@click.option("--ttl", type=values.DURATION, help="Let the token expire after this long. By default it never does.")
+@click.option("--revoke", is_flag=True, help="End all of the user's tokens instead.")
+def token(invocation: Invocation, name: str, ttl: float | None, revoke: bool) -> None:
+    """Print a new token for a user, which is its password for etcd's API.
+
+    The cluster keeps only a hash of the token, so it cannot be shown again.
+    """
+    if not revoke:
+        made = invocation.cluster.users.create_token(name, ttl=ttl)
+        invocation.show(made, lambda: print(made.token))
+        return
+    if ttl is not None:
+        raise click.UsageError("--ttl cannot go with --revoke.")
+    count = invocation.cluster.users.revoke_tokens(name)
+    invocation.show_message({"name": name, "revoked": count}, f"Revoked {printing.counted(count, 'token')} of {name}.")
 
 
 @user.command("ls")
@@ -66,6 +95,6 @@ def _listed(prefixes: tuple[str, ...]) -> str | None:
 @user.command("rm")
 @click.argument("name", type=names.USER)
 def remove(invocation: Invocation, name: str) -> None:
-    """Remove a user. Its credentials stop working at once."""
+    """Remove a user. Its credentials and tokens stop working at once."""
     invocation.cluster.users.remove(name)
     invocation.show_message({"name": name}, f"Removed {name}.")

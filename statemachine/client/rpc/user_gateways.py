@@ -22,7 +22,7 @@ from statemachine.client.rpc.tls import Gateways
 from statemachine.kernel.errors import Error, Invalid, OutcomeUnknown, Unavailable
 from statemachine.model.cluster.trust import Trust
 from statemachine.protocol import handshake
-from statemachine.protocol.requests.admission import ReadTrust, RecertifyUser
+from statemachine.protocol.requests.admission import ReadTrust
 from statemachine.protocol.rpc import ask
 from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import off_loop
@@ -30,8 +30,6 @@ from transports import tls
 from transports.address import Address
 from transports.channel import Channel
 from transports.link import Link
-
-_TIMEOUT = 5.0
 
 
 class UserGateways(Gateways):
@@ -159,19 +157,8 @@ class UserGateways(Gateways):
 
     async def _renew(self, manager: Address, trust: Trust) -> None:
         """Get a certificate from the CA of a verified document, and use both for new links."""
-        from transports import certificates
-
         old = self._held[0]
-        request = RecertifyUser(old.user, certificates.public_key(old.key.encode()))
-
-        def signed(link: Link) -> RecertifyUser:
-            return replace(request, signature=certificates.sign(old.key.encode(), request.statement(link.key)))
-
-        issued = await admission.ask([manager], trust.client_authorities.encode(), signed, _TIMEOUT)
-        try:
-            certificate = certificates.Certificate.read(issued, trust.authority.encode()).pem.decode()
-        except ValueError:
-            raise Unavailable("the cluster's CA is changing") from None
+        certificate = (await admission.recertify_user(manager, trust, old.user, old.key.encode())).decode()
         new = replace(old, authority=trust.client_authorities, certificate=certificate, trust=trust)
         self._held = new, _context_of(new)
 

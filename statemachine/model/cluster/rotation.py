@@ -95,6 +95,10 @@ class CaInfo(msgspec.Struct, frozen=True):
     """The users whose credentials files still trust an old CA. Each file follows when it is next used."""
     users_stranded: list[str]
     """The users whose credentials files cannot follow a rotation until `raftctl ca trust` is run for them."""
+    pem_users: list[str]
+    """The users who were given PEM files. Each rotation locks those files out until `raftctl ca trust` renews them."""
+    pem_users_behind: list[str]
+    """Those of `pem_users` whose files have not been renewed since the last rotation."""
 
 
 @app.command(name="begin", role="admin", quota=False)
@@ -242,6 +246,21 @@ def news_of_user(view: View, user: users.User, serial: int) -> Trust | None:
     return signed.trust if signed and not (known and known.serial >= serial) else None
 
 
+@app.command(name="note_pem_files", quota=False)
+def note_pem_files(tx: Transaction, name: str, serial: int) -> None:
+    """Record that a user's PEM files have been renewed from the document with this serial number."""
+    if renewed := news_of_pem_files(tx, name, serial):
+        tx.put(trust.pem_files, name, renewed)
+
+
+def news_of_pem_files(view: View, name: str, serial: int) -> trust.PemFiles | None:
+    """Return the new record of a user's PEM files, if the document with this serial number has later CAs than they."""
+    signed, known = view.get(trust.chain, serial), view.get(trust.pem_files, name)
+    if signed and known and known.step < signed.trust.client_step:
+        return replace(known, step=signed.trust.client_step)
+    return None
+
+
 @app.command(name="note_peer_secret", quota=False)
 def note_peer_secret(tx: Transaction, secret_hash: str) -> None:
     """Record that a manager has this secret for `--peers`, so that the next rotation retires it."""
@@ -287,23 +306,29 @@ def read_info(view: View) -> Steps[CaInfo]:
     if (current := trust.current(view)) is None:
         upgrades.require(view, "describing the CA")
         raise Conflict("the managers have not published their keys yet.\nTry again.")
-    nodes_behind, users_behind, users_stranded = [], [], []
+    nodes_behind, users_behind, users_stranded, pem_users, pem_users_behind = [], [], [], [], []
     for _, node in view.find(nodes.by_name):
         if step_of(view, node.id) < current.client_step:
             nodes_behind.append(node.name)
         yield
     reach: dict[Trust, Trust] = {}
     for user in view.values(users.users):
+        yield
+        if pem := view.get(trust.pem_files, user.name):
+            pem_users.append(user.name)
+            if pem.step < current.client_step:
+                pem_users_behind.append(user.name)
+            if not pem.has_credentials_file:
+                continue
         if (held := _held_by(view, user)) and held not in reach:
             reach[held] = trust.follow(held, view.values(trust.chain), lambda signed: signed.signers)
         if held is None or reach[held] != current:
             users_stranded.append(user.name)
         elif held.client_step < current.client_step:
             users_behind.append(user.name)
-        yield
     rotating = view.get(trust.rotations, "") is not None
     waiting_for = sorted(node.name for node in _awaited(view, current)) if rotating else []
-    lists = waiting_for, nodes_behind, users_behind, users_stranded
+    lists = waiting_for, nodes_behind, users_behind, users_stranded, pem_users, pem_users_behind
     return CaInfo(current.cluster, current.generation, current.fingerprint, rotating, *lists)
 
 

@@ -119,6 +119,13 @@ class UserProgress(Record):
     trust: Trust
 
 
+class PemFiles(Record):
+    """Marks a user who was given PEM files. `step` is the `client_step` at which they were last written."""
+
+    step: int
+    has_credentials_file: bool
+
+
 chain = app.table("chain", SignedTrust, key=int)
 """The latest documents, by serial number."""
 latest = app.table("latest", Trust)
@@ -127,6 +134,7 @@ drafts = app.table("drafts", SignedTrust)
 rotations = app.table("rotations", Rotation)
 node_progress = app.table("node_progress", NodeProgress)
 user_progress = app.table("user_progress", UserProgress)
+pem_files = app.table("pem_files", PemFiles)
 
 
 @app.query(name="current", role="reader")

@@ -139,6 +139,18 @@ def add_with_prefixes(tx: Transaction, user: User, limits: Prefixes) -> None:
     tx.put(prefixes, user.name, limits)
 
 
+@app.command(name="add_with_pem_files", role="admin", quota=False)
+def add_with_pem_files(tx: Transaction, user: User, limits: Prefixes | None, written: trust.PemFiles) -> None:
+    """Add a user, and record that it has PEM files, so that it is listed when a rotation of the CA outdates them."""
+    if not journal.is_saved(tx):
+        raise Conflict("PEM files need raftctl 0.2 on every manager.\nUpgrade them first.", code="managers_outdated")
+    if limits:
+        add_with_prefixes(tx, user, limits)
+    else:
+        add(tx, user)
+    tx.put(trust.pem_files, user.name, written)
+
+
 @app.command(name="remove", role="admin")
 def remove(tx: Transaction, name: str) -> None:
     """Delete a user, whose credentials and tokens then stop working."""
@@ -147,6 +159,7 @@ def remove(tx: Transaction, name: str) -> None:
     if tx.delete(users, name) is None:
         raise NotFound(f"there is no user called {quoted(name)}")
     tx.delete(trust.user_progress, name)
+    tx.delete(trust.pem_files, name)
     tx.delete(prefixes, name)
     tokens.delete_all(tx, name)
 

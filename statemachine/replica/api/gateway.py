@@ -112,7 +112,7 @@ class Gateway:
                 return self._welcome(link, redirect)
             elif link.peer is not None and not hello.callback:
                 self._limits.admit(link, hello.purpose)
-                await self._note_credentials(link.peer, hello.trust_serial)
+                await self._note_credentials(link.peer, hello)
             return self._welcome(link)
 
         if (hello := await handshake.receive(link, admit)) is None:
@@ -181,13 +181,17 @@ class Gateway:
                 return await self.admissions.by_shared_secret(request)
         raise Denied("without credentials, a peer may only join", code="credentials_required")
 
-    async def _note_credentials(self, peer: Identity, serial: int) -> None:
-        """Record it if a user's credentials file holds a later trust document than the cluster knew of."""
+    async def _note_credentials(self, peer: Identity, hello: handshake.Hello) -> None:
+        """Record it if a user's credentials file or PEM files are from a later trust document than was known."""
         user = self.store.view.get(users.users, peer.name) if peer.role == users.USER else None
-        if user and user.key == peer.key and rotation.news_of_user(self.store.view, user, serial):
+        if user is None or user.key != peer.key:
+            return
+        if rotation.news_of_user(self.store.view, user, hello.trust_serial):
             with contextlib.suppress(Error, TimeoutError):  # The user's next handshake says the same.
                 async with asyncio.timeout(_NOTE_TIMEOUT):
-                    await self.router.call(rotation.note_user, user.name, serial)
+                    await self.router.call(rotation.note_user, user.name, hello.trust_serial)
+        if rotation.news_of_pem_files(self.store.view, user.name, hello.pem_serial):
+            await self.router.call(rotation.note_pem_files, user.name, hello.pem_serial)
 
     async def _require_known(self, peer: Identity) -> None:
         if authorization.role_of(self.store.view, peer) is None:  # This replica may not have applied its addition yet.

@@ -144,6 +144,7 @@ class StatusReporter:
             "nodes that have not followed:": found.nodes_behind,
             "users that have not followed:": found.users_behind,
             "users that cannot follow:": found.users_stranded,
+            "users with outdated PEM files:": found.pem_users_behind,
         }
         named = [f"{label} {rotation.listed(names)}" for label, names in groups.items() if names]
         state = "a rotation is under way" if found.rotating else f"rotation {found.generation} is complete"

@@ -485,6 +485,7 @@ given(join.invite, "code", nodes.RUNNER, SECOND, 1)
 given(drains.begin, "a", SECOND, False, True, state=many_disks)
 given(drains.progress, "a", state=full_node)
 given(subnets.configure, "10.0.0.0/8", 22, state=backlog)
+given(users.add_with_pem_files, users.User("ada", users.Role.ADMIN, "key"), None, trust.PemFiles(0, False))
 given(users.add, users.User("ada", users.Role.ADMIN, "key"))
 given(
     users.add_with_prefixes,
@@ -535,6 +536,7 @@ def a_draft(world):
 
 
 @case(rotation.note_user)
+@case(rotation.note_pem_files)
 def a_user(world):
     world.call(users.add, users.User("ada", users.Role.ADMIN, "key"))
     return "ada", rotation.publish_first(world.transaction()).serial
