@@ -88,6 +88,7 @@ if TYPE_CHECKING:
         TaskInfo as TaskInfo,
         Why as Why,
     )
+    from statemachine.model.kv.imports import EtcdImport as EtcdImport
     from statemachine.model.kv.lock_views import ContenderInfo as ContenderInfo, LockInfo as LockInfo
     from statemachine.model.kv.queues import QueueInfo as QueueInfo
     from statemachine.model.services.endpoints import ServiceAddress as ServiceAddress
@@ -106,6 +107,7 @@ else:
         "ContenderInfo": "model.kv.lock_views",
         "DiskInfo": "model.disks.views",
         "DrainProgress": "model.cluster.drains",
+        "EtcdImport": "model.kv.imports",
         "Fetched": "client.api.results",
         "ImageInfo": "client.api.images",
         "Invite": "client.api.nodes",

@@ -49,6 +49,7 @@ class Kv(Blocking[AsyncKv]):
     revision = blocking(AsyncKv.revision)
     export_to = blocking(AsyncKv.export_to)
     import_from = blocking(AsyncKv.import_from)
+    import_from_etcd = blocking(AsyncKv.import_from_etcd)
     transact = blocking(AsyncKv.transact)
     list = blocking(AsyncKv.list)
 

@@ -102,6 +102,11 @@ def first_revision(tx: Transaction) -> int:
     return tx._first_revision
 
 
+def advance_counter(tx: Transaction, revision: int) -> None:
+    """Make every later revision or token greater than this one."""
+    tx._state.counter = max(tx._state.counter, revision)
+
+
 def set_quota(tx: Transaction, quota: int) -> None:
     """Set the state's quota. It is not in a table, but a rollback restores it too."""
     tx._state.quota = quota

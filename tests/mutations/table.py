@@ -19,6 +19,24 @@ PREFIXES = "replica/api/prefixes.py"
 
 MUTATIONS = [
     Mutation(
+        "test_the_copy_is_of_one_revision_and_no_revision_of_etcd_can_be_read_or_watched",
+        "model/kv/imports.py",
+        "transactions.compact(tx, revision)",
+        "pass",
+    ),
+    Mutation(
+        "test_a_lease_that_is_shorter_than_the_import_loses_no_key_and_then_expires",
+        "model/kv/imports.py",
+        "max(ttl, HOLD)",
+        "ttl",
+    ),
+    Mutation(
+        "test_no_key_is_replaced_or_deleted_without_overwrite",
+        "client/etcd/importer.py",
+        "if conflicts and not self._overwrite:",
+        "if False:",
+    ),
+    Mutation(
         "test_a_user_who_is_added_again_has_none_of_its_old_tokens",
         "model/cluster/users.py",
         "tokens.delete_all(tx, name)",

@@ -3,6 +3,7 @@
 import base64
 import os
 import sys
+import time
 from typing import Any
 
 import click
@@ -12,9 +13,12 @@ from msgspec.structs import asdict
 import statemachine as sm
 from raftctl.cli.support import names, printing, values
 from raftctl.cli.support.invocation import Group, Invocation, StoringCommand
+from raftctl.cli.support.progress import ProgressBar
 from statemachine.model.kv import keys
 from statemachine.model.kv.store import MAX_VALUE
 
+_DRAW_INTERVAL = 0.1
+_MAX_PASSWORD_FILE = 2**16
 _REVISION = values.whole(0, 2**63)
 _if_revision = click.option("--if-revision", type=_REVISION, help="Require this revision (0: absent).")
 
@@ -97,13 +101,109 @@ def export(invocation: Invocation, prefix: str) -> None:
 
 
 @kv.command("import")
-@click.argument("file", type=values.PATH)
-def import_keys(invocation: Invocation, file: str) -> None:
-    """Put the keys of a file that `kv export` printed. A FILE of - reads stdin. A bad file changes nothing."""
+@click.argument("file", type=values.PATH, required=False)
+@click.option("--from-etcd", "url", metavar="URL", help="Copy the keys and leases of this running etcd instead.")
+@click.option("--prefix", type=names.KEY, help="Copy only etcd's keys with this prefix, and their leases.")
+@click.option("--overwrite", is_flag=True, help="Replace keys that differ, and delete imported ones that etcd lacks.")
+@click.option("--cacert", type=values.PATH, metavar="FILE", help="The CA of etcd's certificate. Also ETCDCTL_CACERT.")
+@click.option("--cert", type=values.PATH, metavar="FILE", help="A client certificate for etcd. Also ETCDCTL_CERT.")
+@click.option("--key", type=values.PATH, metavar="FILE", help="That certificate's key. Also ETCDCTL_KEY.")
+@click.option("--user", metavar="NAME", help="A user of etcd. Also ETCDCTL_USER.")
+@click.option(
+    "--password-file",
+    type=values.PATH,
+    metavar="FILE",
+    help="The file with that user's password, or - for stdin. By default ETCDCTL_PASSWORD, or else a prompt.",
+)
+def import_keys(invocation: Invocation, file: str | None, url: str | None, **for_etcd: Any) -> None:
+    """Put the keys of a file that `kv export` printed, or of a running etcd.
+
+    A FILE of - reads stdin. A bad file changes nothing.
+
+    --from-etcd needs an admin. It moves this cluster's revision past etcd's, and drops the history before that.
+    """
     from statemachine.client.api.kv_files import MAX_BYTES
 
-    count = invocation.cluster.kv.import_from(values.path_or_stdin(file, MAX_BYTES))
-    invocation.show_message({"imported": count}, f"Imported {printing.counted(count, 'key')}.")
+    if url is not None and file is None:
+        _import_from_etcd(invocation, url, **for_etcd)
+    elif file is None or url is not None or any(for_etcd.values()):
+        raise click.UsageError("give either a FILE, or --from-etcd URL with its options.")
+    else:
+        count = invocation.cluster.kv.import_from(values.path_or_stdin(file, MAX_BYTES))
+        invocation.show_message({"imported": count}, f"Imported {printing.counted(count, 'key')}.")
+
+
+def _import_from_etcd(
+    invocation: Invocation,
+    url: str,
+    prefix: str | None,
+    overwrite: bool,
+    user: str | None,
+    password_file: str | None,
+    **tls_files: str | None,
+) -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would also log each error that is reported here.
+    if url.strip().lower().startswith("https:"):
+        tls_files = {name: path or os.environ.get(f"ETCDCTL_{name.upper()}") for name, path in tls_files.items()}
+    user, password = _etcd_login(user, password_file)
+    bar, next_draw = ProgressBar(), 0.0
+
+    def on_progress(step: str, done: int, total: int) -> None:
+        nonlocal next_draw
+        if done == total or time.monotonic() >= next_draw:
+            bar.draw(step, done, total, f"{done:,}/{total:,} keys")
+            next_draw = time.monotonic() + _DRAW_INTERVAL
+
+    try:
+        done = invocation.cluster.kv.import_from_etcd(
+            url, prefix or "", **tls_files, user=user, password=password, overwrite=overwrite, on_progress=on_progress
+        )
+    except KeyboardInterrupt:
+        bar.say("The import may be incomplete. Run it again to complete it.")
+        raise
+    finally:
+        bar.clear()
+    lines = [
+        f"Imported {printing.counted(done.imported, 'key')} and {printing.counted(done.leases, 'lease')}, "
+        f"as etcd had them at its revision {done.source_revision}."
+    ]
+    if done.deleted:
+        lines.append(f"Deleted {printing.counted(done.deleted, 'key')} that etcd no longer has.")
+    if done.expired:
+        lines.append(f"Left out {printing.counted(done.expired, 'key')} whose lease had just ended in etcd.")
+    invocation.show_message(done, "\n".join(lines))
+
+
+def _etcd_login(user: str | None, password_file: str | None) -> tuple[str | None, str | None]:
+    """Return etcd's user and password. As for etcdctl, ETCDCTL_USER may hold both, with a colon between them."""
+    if user and ":" in user:
+        raise click.UsageError("--user takes only a name, since other users can see a command line. See --help.")
+    password = os.environ.get("ETCDCTL_PASSWORD")
+    if not user:
+        user = os.environ.get("ETCDCTL_USER", "")
+        if not password:
+            user, _, password = user.partition(":")
+    if password_file:
+        return user, _read_password(password_file)
+    if user and not password:
+        if not sys.stdin.isatty():
+            raise click.UsageError("give the password of etcd's user with --password-file, or in ETCDCTL_PASSWORD.")
+        password = click.prompt("Password", hide_input=True, err=True)
+    return (user, password) if user else (None, None)
+
+
+def _read_password(path: str) -> str:
+    """Return the one line of a password's file. An error omits the path, which may be the password by mistake."""
+    from statemachine.client.jobspec import text_files
+
+    try:
+        with click.open_file(path, "rb") as file:
+            text = text_files.decode(file.read(_MAX_PASSWORD_FILE), "the password's file")
+    except OSError as error:
+        raise sm.Invalid(f"cannot read the password's file: {error.strerror}") from None
+    if len(lines := [line for line in text_files.lines(text) if line.strip()]) != 1:
+        raise sm.Invalid("the password's file must hold one line")
+    return lines[0]
 
 
 def key_document(fields: dict[str, Any]) -> dict[str, Any]:

@@ -4,9 +4,9 @@ import asyncio
 import builtins
 import contextlib
 import os
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from statemachine.client.api.base import Api, cursor_pages
 from statemachine.client.api.mirror import Mirror
@@ -21,6 +21,9 @@ from statemachine.model.kv.transactions import Compare, Delete, Put, Txn
 from statemachine.model.texts import quoted
 from statemachine.protocol.requests import store as store_requests
 from statemachine.protocol.requests.watches import CheckWatch
+
+if TYPE_CHECKING:
+    from statemachine.model.kv.imports import EtcdImport
 
 _SCAN_TRIES = 3
 
@@ -200,6 +203,38 @@ class AsyncKv(Api):
         from statemachine.client.api import kv_files
 
         return await kv_files.import_keys(self._caller, file)
+
+    async def import_from_etcd(
+        self,
+        url: str,
+        prefix: str = "",
+        *,
+        cacert: str | os.PathLike[str] | None = None,
+        cert: str | os.PathLike[str] | None = None,
+        key: str | os.PathLike[str] | None = None,
+        user: str | None = None,
+        password: str | None = None,
+        overwrite: bool = False,
+        on_progress: Callable[[str, int, int], object] = lambda _step, _done, _total: None,
+    ) -> "EtcdImport":
+        """Copy the keys under `prefix` from a running etcd, as they are at one revision, with their leases.
+
+        This needs the admin role and the extra `etcd`. It moves the cluster's revision past etcd's, and drops the
+        history before that. `cacert`, `cert` and `key` are the paths of PEM files. Without `overwrite`, it raises
+        `Conflict` if it would replace or delete a key. `on_progress` is given "reading" or "writing", the number of
+        keys so far, and their total. Any error but `OutcomeUnknown` means that nothing was changed.
+        """
+        try:
+            from statemachine.client.etcd.importer import Importer
+            from statemachine.client.etcd.source import Source, TlsFiles
+        except ModuleNotFoundError as error:
+            raise Invalid(
+                f"importing from etcd needs the extra `etcd`, as the module {error.name} is missing.\n"
+                "Run `pip install 'raftctl[etcd]'`."
+            ) from None
+        source = Source(url, TlsFiles(cacert, cert, key), user, password, self._caller.timeout)
+        with contextlib.closing(source):
+            return await Importer(self._caller, source, key_bytes(prefix), bool(overwrite), on_progress).run()
 
     async def count(self, prefix: str = "", *, end: str | None = None, revision: int | None = None) -> int:
         """Return the number of keys under `prefix`. `end` and `revision` are as for `list`."""

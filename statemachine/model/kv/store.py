@@ -4,7 +4,7 @@ Each write gets a new revision, and can be conditional on a revision or on holdi
 first revision of the transaction that wrote it, which stands for the whole transaction in reads of the past.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -67,6 +67,8 @@ class StoredValue(Record):
     """The first revision of the transaction that last set the key."""
     created_in: int = msgspec.field(name="ct", default=0)
     """The first revision of the transaction that created the key."""
+    imported_from: int = msgspec.field(name="i", default=0)
+    """The cluster ID of the etcd from which the key was imported, if nothing has written it since."""
 
     @property
     def create_revision(self) -> int:
@@ -75,6 +77,14 @@ class StoredValue(Record):
     @property
     def create_transaction(self) -> int:
         return self.created_in or self.created or self.transaction or self.revision
+
+
+class Origin(NamedTuple):
+    """The cluster ID of the etcd from which a key is imported, and what the key keeps of its past there."""
+
+    source: int
+    create_revision: int
+    version: int
 
 
 entries = journal.journalled(app.table("entries", StoredValue), lambda stored: len(stored.value))
@@ -107,7 +117,7 @@ def lookup(view: View, key: StoredKey) -> StoredValue | None:
     return view.get(entries, key) if isinstance(key, str) else view.get(binary_entries, key)
 
 
-def write(tx: Transaction, key: StoredKey, value: bytes, holder: str | None) -> int:
+def write(tx: Transaction, key: StoredKey, value: bytes, holder: str | None, origin: Origin | None = None) -> int:
     """Set a key that is within the limits, bind it to a session or a lease or to neither, and return its revision."""
     table: Table[Any, StoredValue] = entries if isinstance(key, str) else binary_entries
     old = tx.get(table, key)
@@ -115,7 +125,11 @@ def write(tx: Transaction, key: StoredKey, value: bytes, holder: str | None) -> 
         _bind(tx, old.session if old else None, holder)
     revision = tx.next_token()
     transaction = 0 if (first := first_revision(tx)) == revision else first
-    if (old is None and not transaction) or not journal.is_saved(tx):  # Release 0.1 stores no more than this.
+    if origin:
+        stored = StoredValue(
+            value, revision, holder, origin.version, origin.create_revision, transaction, imported_from=origin.source
+        )
+    elif (old is None and not transaction) or not journal.is_saved(tx):  # Release 0.1 stores no more than this.
         stored = StoredValue(value, revision, holder)
     elif old is None:
         stored = StoredValue(value, revision, holder, transaction=transaction)

@@ -65,6 +65,7 @@ from statemachine.model.kv import (
     barriers,
     closing,
     expiry,
+    imports,
     leases as key_leases,
     lock_views,
     locks,
@@ -452,6 +453,36 @@ def takers_after_a_hold(world):
         world.call(queues.take, "queue", f"s-{number}", SECOND, True)
     world.pass_time(1)
     return ("queue",)
+
+
+# Imports from etcd.
+
+_LEASE_TTLS = tuple((2**62 + number, SECOND) for number in range(imports.AT_ONCE))
+_IMPORTED = tuple(imports.ImportedKey(b"%d" % lease, bytes(2000), lease, 1, 1) for lease, _ in _LEASE_TTLS)
+
+given(imports.room)
+given(imports.advance_revision, 10**6)
+given(imports.check_leases, _LEASE_TTLS)
+given(imports.hold_leases, _LEASE_TTLS)
+
+
+@case(imports.put_keys)
+def keys_with_a_lease_each(world):
+    world.call(imports.advance_revision, 1)
+    world.call(imports.hold_leases, _LEASE_TTLS)
+    return 1, _IMPORTED, False
+
+
+@case(imports.delete_keys)
+def imported_keys(world):
+    world.call(imports.put_keys, *keys_with_a_lease_each(world))
+    return 1, tuple(each.key for each in _IMPORTED)
+
+
+@case(imports.present_keys)
+def range_of_imported_keys(world):
+    imported_keys(world)
+    return (Range(b"", b""),)
 
 
 # Nodes and users.
