@@ -63,6 +63,27 @@ class ListenAddress(msgspec.Struct, frozen=True):
         return cls(*_split(text, DEFAULT_PORT))
 
 
+class ListenUrl(msgspec.Struct, frozen=True):
+    """An address at which to serve HTTP, and whether to use TLS. Without TLS, the address must be on loopback."""
+
+    address: ListenAddress
+    has_tls: bool
+
+    def __post_init__(self) -> None:
+        if not (self.has_tls or is_loopback(self.address.host)):
+            raise ValueError("http:// needs no login, so it is only for loopback, such as 127.0.0.1. Use https://")
+
+    def __str__(self) -> str:
+        return f"{'https' if self.has_tls else 'http'}://{self.address}"
+
+    @classmethod
+    def parse(cls, text: str, default_port: int) -> Self:
+        """Parse `http://HOST:PORT` or `https://HOST:PORT`, with or without the port. Raises `ValueError` otherwise."""
+        if (parts := re.fullmatch(r"(https?)://([^/@?#,]*)/?", text.strip().lower())) is None:
+            raise ValueError("it must be one URL, of the form https://HOST:PORT or http://127.0.0.1:PORT")
+        return cls(ListenAddress(*_split(parts[2], default_port)), parts[1] == "https")
+
+
 @lru_cache(maxsize=_HOST_CACHE_SIZE)
 def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     """Parse `host` as an IP address, or return None if it is not one. An IPv4-mapped address becomes IPv4."""

@@ -6,9 +6,9 @@ import resource
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from transports.address import ListenAddress
-from transports.link import Link
 
 MAX_PENDING = 256
 """The limit on one listener's connections that are not admitted yet.
@@ -20,10 +20,21 @@ GRACE = 1.0
 _POLL_INTERVAL = 0.005
 
 
+class Admittable(Protocol):
+    """A connection that `serve` has opened, such as a link."""
+
+    is_admitted: bool
+
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=Admittable)
+
+
 @dataclass
 class _PendingConnection:
     protected_until: float
-    link: Link | None = None
+    link: Admittable | None = None
 
 
 def descriptor_limit() -> int:
@@ -54,8 +65,8 @@ async def accept(listener: socket.socket) -> socket.socket:
 
 async def serve(
     listener: socket.socket,
-    open_link: Callable[[socket.socket], Awaitable[Link]],
-    handler: Callable[[Link], Awaitable[None]],
+    open_link: Callable[[socket.socket], Awaitable[C]],
+    handler: Callable[[C], Awaitable[None]],
 ) -> None:
     """Accept connections, run `handler` with a link for each, and close the link when the handler returns.
 
@@ -68,12 +79,12 @@ async def serve(
     async def handle_connection(connection: socket.socket, state: _PendingConnection) -> None:
         try:
             try:
-                state.link = await open_link(connection)
+                state.link = link = await open_link(connection)
             except OSError as error:
                 error.__traceback__ = None  # A reference cycle would keep the TLS session's 256 KiB buffer alive.
                 return
-            with contextlib.closing(state.link):
-                await handler(state.link)
+            with contextlib.closing(link):
+                await handler(link)
         finally:
             pending.pop(connection, None)
 

@@ -6,20 +6,21 @@ import msgspec
 
 from raftctl.daemon.apps import AppSource
 from statemachine.node.directory import DataDirectory, Document, read_document, write_document
-from transports.address import Address, ListenAddress
+from transports.address import Address, ListenAddress, ListenUrl
 
 
 class Options(Document, frozen=True):
     """The daemon's options that are remembered between starts, in `options.json`. None means the default.
 
     The default for `cpu` and `memory` is all that the machine and the node's cgroups allow. An empty string for
-    `release_dir` or `containerd` clears the remembered path.
+    `release_dir`, `containerd` or `etcd` clears what was remembered.
     """
 
     labels: dict[str, str] | None = None
     cpu: float | None = None
     memory: int | None = None
     metrics: ListenAddress | None = None
+    etcd: ListenUrl | Literal[""] | None = None
     keep_tasks: int | None = None
     keep_tasks_for: float | None = None
     release_dir: str | None = None

@@ -20,7 +20,7 @@ from functools import partial
 from loguru import logger
 from msgspec.structs import asdict, replace
 
-from raftctl.daemon import apps, capacity, logs
+from raftctl.daemon import apps, capacity, front_end, logs
 from raftctl.daemon.agent import Agent
 from raftctl.daemon.config import DaemonConfig, Options, Progress, Ready, Serving, Unreachable
 from raftctl.daemon.roles import RoleManager, RunnerRole
@@ -115,7 +115,8 @@ class Daemon:
             self._caller, description, self.roles.follow, self.roles.give_up_gateway, claim
         )
         self.agent = Agent(context, options, self._caller, store, spawner, cgroups)
-        self.roles.local_checks += self.agent.checks
+        self._etcd = front_end.EtcdFrontEnd(options.etcd or None, context, self.roles, self._caller)
+        self.roles.local_checks += [*self.agent.checks, *([self._etcd.check] if options.etcd else [])]
         self._stopping, self._accepted = asyncio.Event(), Signal()
         self._kill_tasks = self._is_shutdown = False
 
@@ -126,7 +127,9 @@ class Daemon:
         node = self._context.node
         logger.info("starting", node=node.name, id=node.id, role=node.role, address=str(node.address), version=VERSION)
         try:
-            await race(self.roles.run(), self._run_agent(), self._run_until_stopped(on_serving, report))
+            await race(
+                self.roles.run(), self._run_agent(), self._etcd.run(), self._run_until_stopped(on_serving, report)
+            )
         except (Removed, Duplicate):
             await orphans.tear_down_node(self._context.directory)  # The cluster has given up this node's tasks.
             raise
@@ -187,6 +190,7 @@ class Daemon:
         else:
             await self.roles.await_voting()
             await self.agent.await_ports()
+            await self._etcd.await_serving()
             report(Ready())
 
     async def _answer(self, request: requests.AnyRequest) -> object:
@@ -252,10 +256,12 @@ def _startup_plan(config: DaemonConfig, apps: tuple[App, ...], on_discovery: Cal
 def _effective_options(directory: DataDirectory, given: Options) -> Iterator[tuple[Options, socket.socket | None]]:
     """Yield the given options merged over the remembered ones, and the bound socket for `--metrics`, if any.
 
-    The socket is bound before the node joins, so that a port that is in use does not waste a join code.
+    Ports are bound before the node joins, so that a port that is in use does not waste a join code.
     """
     remembered = Options.load(directory)
     merged = replace(remembered, **{name: value for name, value in asdict(given).items() if value is not None})
+    if merged.etcd:
+        merged = replace(merged, etcd=front_end.check_url(merged.etcd, remembered.etcd or None))
     if merged.metrics is None:
         yield merged, None
         return

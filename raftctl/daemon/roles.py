@@ -127,6 +127,10 @@ class RunnerRole:
         loop, dialling = asyncio.get_running_loop(), asyncio.Lock()
 
         async def admit(hello: handshake.Hello) -> handshake.Welcome:
+            if (
+                hello.on_behalf_of
+            ):  # Its requests would be sent with this node's certificate, and not checked as its own.
+                raise Unavailable("this node is no longer a manager")
             self._limits.admit(link, hello.purpose)
             return await handshake.accept_anyone(hello)
 
@@ -169,7 +173,8 @@ class RoleManager:
     def __init__(self, context: NodeContext, apps: tuple[App, ...], make_runner_role: Callable[[], RunnerRole]) -> None:
         self._context, self._apps, self._make_runner_role = context, apps, make_runner_role
         self._promotion: requests.NodeAssignment | None = None
-        self._changed = Signal()
+        self.changed = Signal()
+        """Fires when a role has started or ended, or the node has been promoted."""
         self.current: Server | RunnerRole | None = None
         """The running role, or None while a role is starting."""
         self.local_checks: list[LocalCheck] = []
@@ -188,13 +193,14 @@ class RoleManager:
                 await (self._run_as_manager() if self._context.node.role == nodes.MANAGER else self._run_as_runner())
             except Demoted:
                 self.current = None
+                self.changed.fire()
                 await self._context.demote()
             finally:
                 self.current = self._promotion = None
             logger.info("this node changed role", role=self._context.node.role)
 
     async def await_serving(self) -> None:
-        await self._changed.until(lambda: self.current)
+        await self.changed.until(lambda: self.current)
 
     async def open_link(self) -> Link:
         """Open a link to the cluster for this node's agent. A manager links to its own gateway, in memory."""
@@ -217,7 +223,7 @@ class RoleManager:
             self.current.gateway_link.follow(assignment)
             if assignment.promotes(self._context.node.tenure):
                 self._promotion = assignment
-                self._changed.fire()
+                self.changed.fire()
 
     def give_up_gateway(self, silent_since: float) -> None:
         """On a runner, leave a gateway that has not answered heartbeats since `silent_since`."""
@@ -227,7 +233,7 @@ class RoleManager:
     async def await_voting(self) -> None:
         """Wait until this manager is a voter. Return at once on a runner, and as soon as a manager is demoted."""
         if member := self.member:
-            await race(member.await_voting(), self._changed.wait(lambda: self.member is not member))
+            await race(member.await_voting(), self.changed.wait(lambda: self.member is not member))
 
     async def prepare_shutdown(self) -> None:
         if self.member:
@@ -249,11 +255,11 @@ class RoleManager:
 
         The node keeps working as a runner for as long as its disk is slow, or too full for a Raft log.
         """
-        await self._changed.until(lambda: self._promotion)
+        await self.changed.until(lambda: self._promotion)
         assert self._promotion is not None
         await self._context.promote(self._promotion.tenure)
 
     async def _serve(self, role: Server | RunnerRole) -> None:
         self.current = role
-        self._changed.fire()
+        self.changed.fire()
         await role.run()

@@ -120,8 +120,7 @@ class Journal:
             self._drop(self._count_to_free(self.size - limit.budget + limit.budget // _TRIMMED_SHARE))
         self.extend(writes)
         if limit.compacted_to > self.floor + 1:
-            self._drop(bisect_left(self.changes, limit.compacted_to, key=_transaction))
-            self.floor = max(self.floor, limit.compacted_to - 1)
+            self._drop_before(limit.compacted_to)
 
     def extend(self, writes: list[TableChange]) -> None:
         for change in writes:
@@ -133,6 +132,13 @@ class Journal:
     def clear(self, floor: int) -> None:
         self._drop(len(self.changes))
         self.floor = floor
+
+    def _drop_before(self, revision: int) -> None:
+        """Drop the transactions that ended before a revision, so that a watch can still start at that one."""
+        if (position := bisect_left(self.changes, revision, key=_revision)) < len(self.changes):
+            revision = min(revision, self.changes[position].transaction)
+        self._drop(bisect_left(self.changes, revision, key=_transaction))
+        self.floor = max(self.floor, revision - 1)
 
     def _size_of_oldest(self) -> int:
         if self._oldest_size is None:

@@ -93,6 +93,17 @@ def items_before(view: View, table: Table[K, R], end: K | None) -> Iterator[tupl
         page = view._page_before(table, page[-1])
 
 
+def present(view: View) -> View:
+    """Return a view of the state as it is now, even if `view` is frozen."""
+    return View(view._state)
+
+
+def count_present(view: View, table: Table[K, R], start: K, end: K | None) -> int:
+    """Return how many keys the table has now from `start` on, and below `end` if that is given. It reads no row."""
+    keys = view._state.orders[table]
+    return max(0, (len(keys) if end is None else keys.bisect_left(end)) - keys.bisect_left(start))
+
+
 def is_full(view: View) -> bool:
     """Return whether the present state has reached its quota."""
     return view._state.size >= view._state.quota

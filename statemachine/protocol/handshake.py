@@ -11,7 +11,7 @@ from statemachine.model.cluster.gateway_preference import GatewayPreference
 from statemachine.model.cluster.instances import Instance
 from transports.address import Address
 from transports.channel import MALFORMED
-from transports.link import Link
+from transports.link import Identity, Link
 
 PROTOCOL = 1
 TIMEOUT = 5.0
@@ -53,6 +53,10 @@ class Hello(_AnyHello):
     """The serial number of the trust document in the dialling user's credentials file."""
     pem_serial: int = 0
     """The serial number of the trust document from which the dialling user's PEM files have just been renewed."""
+    on_behalf_of: Identity | None = None
+    """The caller whom a front end has authenticated. Only a manager's local socket accepts this."""
+    token: str | None = None
+    """The digest of the token with which that caller logged in, if it did so. Its requests end with the token."""
 
 
 class Welcome(msgspec.Struct):

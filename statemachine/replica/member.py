@@ -13,6 +13,7 @@ from statemachine.kernel.errors import Error
 from statemachine.model import builtin
 from statemachine.raft.engine import Engine
 from statemachine.replica.api.admission import Admissions
+from statemachine.replica.api.front_ends import FrontEndHandlers
 from statemachine.replica.api.gateway import Gateway
 from statemachine.replica.api.handlers import Handlers
 from statemachine.replica.api.leader_handlers import LeaderHandlers
@@ -65,6 +66,7 @@ class Member:
             self.leader_handlers,
             self.consistency_checker,
             self.status_reporter,
+            FrontEndHandlers(config, host, self.engine, self.store),
         )
         admissions = Admissions(config, host, self.store, self.router, self.prober.error, self._apps)
         self.gateway = Gateway(config, self.store, self.peers, self.router, self.dispatcher, handlers, admissions)

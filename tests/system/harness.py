@@ -128,6 +128,10 @@ class Node:
         """One of the checks in its status."""
         return next(check for check in eventually(self.status).checks if check.name == name)
 
+    @property
+    def etcd_url(self):
+        return self.check("etcd").detail
+
     def is_healthy(self):
         return self.is_running and bool(status := self.status()) and status.healthy
 

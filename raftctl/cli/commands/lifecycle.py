@@ -43,6 +43,7 @@ _node_options = option_set(
         help="How long to keep an ended task's files (while the cluster has its record).",
     ),
     click.option("--metrics", type=values.LISTEN_ADDRESS, help="Serve /metrics and /health over HTTP on this address."),
+    click.option("--etcd", type=values.ETCD_URL, help="Serve etcd's API at this URL, or with '' no longer."),
     click.option("--release-dir", type=values.PATH, metavar="DIR", help="Look here first for containerd's programs."),
     click.option("--containerd", type=values.PATH, metavar="SOCKET", help="Use this containerd, and start none."),
     click.option(

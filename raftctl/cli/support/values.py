@@ -11,7 +11,7 @@ import click
 from raftctl.daemon.apps import AppSource
 from statemachine import Invalid
 from statemachine.client.jobspec.quantities import parse_cores, parse_duration, parse_size
-from transports.address import Address, ListenAddress
+from transports.address import Address, ListenAddress, ListenUrl
 
 
 def parse_pair(text: str) -> tuple[str, str]:
@@ -94,4 +94,5 @@ LABEL_CHANGE = _type("label", parse_label_change)
 ADDRESS = _type("host:port", Address.parse)
 PEERS = _type("a,b,c", parse_peers)
 APP = _type("module:name", AppSource.parse)
+ETCD_URL = _type("url", lambda text: text and ListenUrl.parse(text, default_port=2379))
 LISTEN_ADDRESS = _type("host:port", ListenAddress.parse)

@@ -11,9 +11,11 @@ from functools import partial
 from statemachine.client.api.watch import Load
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
-from statemachine.client.rpc.watches import POLL_TIMEOUT, Multiplexer, Subscription
+from statemachine.client.rpc.watches import POLL_TIMEOUT, ChangeMultiplexer, Subscription
 from statemachine.kernel.errors import Error, FellBehind
 from statemachine.kernel.public import public
+from statemachine.model.kv import keys
+from statemachine.protocol.types import Change
 from statemachine.runtime.concurrency import stop
 from statemachine.runtime.threads import LoopRunner
 
@@ -92,19 +94,19 @@ class Mirror(Mapping[str, bytes]):
 
     async def _keep_updated(self) -> None:
         """Load the keys, and keep them up to date. Only the first load can fail: later outages are waited out."""
-        multiplexer, load = self._caller.shared(Multiplexer), self._load
+        multiplexer, load = self._caller.shared(ChangeMultiplexer), self._load
         while True:
             async with multiplexer.loading:
                 entries, revision = await load()
             self._replace({entry.key: entry.value for entry in entries}, revision)
             del entries
-            subscription = Subscription(multiplexer, self._prefix, False, deque())
+            subscription = Subscription(multiplexer, keys.under(keys.as_bytes(self._prefix)), False, deque())
             with contextlib.suppress(FellBehind), contextlib.closing(subscription):
                 subscription.start(revision)
                 await self._apply_changes(subscription)
             load = partial(retry, self._load)
 
-    async def _apply_changes(self, subscription: Subscription) -> None:
+    async def _apply_changes(self, subscription: Subscription[Change]) -> None:
         pending: dict[str, bytes | None] = {}
         while subscription.error is None:
             pending.update((change.key, change.value) for change in subscription.changes)

@@ -11,9 +11,10 @@ from typing import Self
 
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
-from statemachine.client.rpc.watches import Multiplexer, Subscription, watch_closed
+from statemachine.client.rpc.watches import ChangeMultiplexer, Subscription, watch_closed
 from statemachine.kernel.errors import Error, Invalid, Timeout
 from statemachine.kernel.public import public
+from statemachine.model.kv import keys
 from statemachine.model.kv.store import Entry
 from statemachine.protocol.types import Change
 from statemachine.runtime.threads import LoopRunner
@@ -37,7 +38,8 @@ class AsyncWatch:
         exact: bool,
     ) -> None:
         self._caller, self._prefix, self._load, self._check = caller, prefix, load, check
-        self._subscribe = partial(Subscription, prefix=prefix, previous=previous, exact=exact)
+        span = (keys.only if exact else keys.under)(keys.as_bytes(prefix))
+        self._subscribe = partial(Subscription, span=span, previous=previous)
         self._changes: deque[Change] = deque()
         self._is_closed = False
         self._run: _Run | None = None
@@ -116,7 +118,7 @@ class AsyncWatch:
             raise subscription.error
         return not self._is_closed
 
-    def _subscription(self, *, is_patient: bool) -> Subscription:
+    def _subscription(self, *, is_patient: bool) -> Subscription[Change]:
         """Return the subscription on the running loop. In a forked child, a new one carries on from the parent's."""
         earlier = self._run
         if earlier and earlier.loop is asyncio.get_running_loop():
@@ -134,9 +136,11 @@ class AsyncWatch:
 class _Run:
     """The part of a watch that lives on one event loop. It does not refer to the watch, so a dropped watch closes."""
 
-    def __init__(self, caller: Caller, subscribe: Callable[[Multiplexer], Subscription], load: Load) -> None:
+    def __init__(
+        self, caller: Caller, subscribe: Callable[[ChangeMultiplexer], Subscription[Change]], load: Load
+    ) -> None:
         self.loop, self.process = asyncio.get_running_loop(), os.getpid()
-        multiplexer = caller.shared(Multiplexer)
+        multiplexer = caller.shared(ChangeMultiplexer)
         self.subscription = subscribe(multiplexer)
         self._loader = caller.spawn(partial(_start, self.subscription, multiplexer.loading, load))
         self._loader.add_done_callback(partial(_on_loaded, self.subscription))
@@ -146,7 +150,7 @@ class _Run:
         self.subscription.close()
 
 
-async def _start(subscription: Subscription, loading: asyncio.Semaphore, load: Load) -> None:
+async def _start(subscription: Subscription[Change], loading: asyncio.Semaphore, load: Load) -> None:
     async with loading:
         entries, revision = await load()
     subscription.changes.extend(
@@ -155,7 +159,7 @@ async def _start(subscription: Subscription, loading: asyncio.Semaphore, load: L
     subscription.start(revision)
 
 
-def _on_loaded(subscription: Subscription, loader: asyncio.Task[None]) -> None:
+def _on_loaded(subscription: Subscription[Change], loader: asyncio.Task[None]) -> None:
     if error := Error("the client is closed", code="client_closed") if loader.cancelled() else loader.exception():
         subscription.end(error)
 

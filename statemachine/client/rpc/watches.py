@@ -6,8 +6,10 @@ advancing. A watch that holds too many unread changes is paused, which does not 
 
 import asyncio
 import itertools
+from abc import ABC, abstractmethod
 from collections import deque
 from functools import partial
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -15,12 +17,14 @@ from statemachine.client.rpc.client import Caller
 from statemachine.kernel import journal
 from statemachine.kernel.errors import Error, Invalid, OutcomeUnknown, Unavailable
 from statemachine.model.kv import keys
+from statemachine.model.kv.keys import Range
 from statemachine.protocol.requests.store import NextChanges
 from statemachine.protocol.requests.watches import (
     AddWatch,
     AdjustWatches,
     Delivery,
     Events,
+    KeyEvent,
     NextEvents,
     OpenWatchStream,
 )
@@ -39,15 +43,14 @@ _REOPEN_PAUSE = 0.05
 _decode_page = msgspec.msgpack.Decoder(Events).decode
 
 
-class Subscription:
-    """The changes under one prefix that have arrived. Any thread may take them from the left of `changes`."""
+C = TypeVar("C")
 
-    def __init__(
-        self, multiplexer: "Multiplexer", prefix: str, previous: bool, changes: deque[Change], *, exact: bool = False
-    ) -> None:
-        self.prefix, self.previous, self.changes = prefix, previous, changes
-        self.exact = exact
-        """Whether only the key that equals `prefix` is watched."""
+
+class Subscription(Generic[C]):
+    """The changes in one range that have arrived. Any thread may take them from the left of `changes`."""
+
+    def __init__(self, multiplexer: "Multiplexer[C]", span: Range, previous: bool, changes: deque[C]) -> None:
+        self.span, self.previous, self.changes = span, previous, changes
         self.number = next(multiplexer.numbers)
         self.error: BaseException | None = None
         """Why no more changes will arrive."""
@@ -83,39 +86,60 @@ class Subscription:
         """Stop advancing with the stream."""
         self._through, self._is_current = self.position, False
 
+    def pause(self) -> None:
+        """Have no more changes sent, until `ask_for_more`."""
+        if not self.is_paused:
+            self.is_paused = True
+            self._multiplexer.note_change(self)
+
     def ask_for_more(self) -> None:
         """Resume the subscription, if it was paused and its changes have all been taken."""
         if self.is_paused and not self.changes:
             self.is_paused = False
             self._multiplexer.note_change(self)
 
-    def receive(self, changes: list[Change], size: int, through: int, *, is_current: bool, is_partial: bool) -> None:
+    def receive(self, changes: list[C], size: int, through: int, *, is_current: bool, is_partial: bool) -> None:
         self._unread = size + (self._unread if self.changes else 0)
         self.changes.extend(changes)
         self._through, self._is_current, self.is_partial = through, is_current, is_partial
-        if self._unread >= MAX_UNREAD and not self.is_paused:
-            self.is_paused = True
-            self._multiplexer.note_change(self)
+        if self._unread >= MAX_UNREAD:
+            self.pause()
         self.updated.fire()
 
 
-class Multiplexer:
+class Multiplexer(ABC, Generic[C]):
     """The subscriptions of one event loop's connection. Its task runs for as long as there are any."""
 
     def __init__(self, caller: Caller) -> None:
         self.numbers = itertools.count()
         self.through = 0
         """The revision that the present stream has reached, for the subscriptions that have caught up."""
+        self.advanced = Signal()
+        """Fires when a page has arrived."""
         self.loading = asyncio.Semaphore(_OPENED_AT_ONCE)
         """Limits the watches that are reading their first entries, since each of those takes a cursor."""
         self._caller = caller
-        self._subscriptions: dict[int, Subscription] = {}
-        self._to_add: deque[Subscription] = deque()
-        self._to_adjust: dict[int, Subscription] = {}
+        self._subscriptions: dict[int, Subscription[C]] = {}
+        self._to_add: deque[Subscription[C]] = deque()
+        self._to_adjust: dict[int, Subscription[C]] = {}
         self._has_updates = asyncio.Event()
+        self._is_progress_wanted = False
         self._task: asyncio.Task[None] | None = None
 
-    def add(self, subscription: Subscription) -> None:
+    @property
+    def count(self) -> int:
+        return len(self._subscriptions)
+
+    def ask_for_progress(self) -> None:
+        """Have the gateway report its revision now, so that the positions of quiet subscriptions advance."""
+        self._is_progress_wanted = True
+        self._has_updates.set()
+
+    @abstractmethod
+    def _convert(self, events: list[KeyEvent]) -> tuple[list[C], int]:
+        """Return events as the subscriptions take them, and the bytes of memory that those need."""
+
+    def add(self, subscription: Subscription[C]) -> None:
         self._subscriptions[subscription.number] = subscription
         self._to_add.append(subscription)
         self._has_updates.set()
@@ -123,11 +147,11 @@ class Multiplexer:
             self._task = self._caller.spawn(self._run)
             self._task.add_done_callback(self._on_done)
 
-    def remove(self, subscription: Subscription) -> None:
+    def remove(self, subscription: Subscription[C]) -> None:
         if self._subscriptions.pop(subscription.number, None):
             self.note_change(subscription)
 
-    def note_change(self, subscription: Subscription) -> None:
+    def note_change(self, subscription: Subscription[C]) -> None:
         """Have the gateway told that a subscription has been paused, resumed or removed."""
         self._to_adjust[subscription.number] = subscription
         self._has_updates.set()
@@ -152,11 +176,7 @@ class Multiplexer:
 
     async def _follow_stream(self) -> None:
         """Serve the subscriptions through one gateway, until it is lost or there are none left."""
-        try:
-            stream = await self._caller.cursor(OpenWatchStream())
-        except Invalid:
-            return await self._poll_release_0_1()
-        with stream as (channel, cursor):
+        with await self._caller.cursor(OpenWatchStream()) as (channel, cursor):
             try:
                 await race(self._send_updates(channel, cursor), self._receive(channel, cursor))
             finally:
@@ -167,8 +187,9 @@ class Multiplexer:
     async def _send_updates(self, channel: Channel, cursor: int) -> None:
         while self._subscriptions:
             self._has_updates.clear()
-            if self._to_adjust:
-                request, changed, self._to_adjust = AdjustWatches(cursor, [], [], []), self._to_adjust, {}
+            if self._to_adjust or self._is_progress_wanted:
+                request = AdjustWatches(cursor, [], [], [], self._is_progress_wanted)
+                changed, self._to_adjust, self._is_progress_wanted = self._to_adjust, {}, False
                 for number, each in changed.items():
                     numbers = request.remove if each.error else request.pause if each.is_paused else request.resume
                     numbers.append(number)
@@ -181,12 +202,11 @@ class Multiplexer:
             else:
                 await self._has_updates.wait()
 
-    async def _add(self, channel: Channel, cursor: int, each: Subscription) -> None:
+    async def _add(self, channel: Channel, cursor: int, each: Subscription[C]) -> None:
         if each.error:
             return
-        span = (keys.only if each.exact else keys.under)(keys.as_bytes(each.prefix))
         try:
-            await ask(channel, AddWatch(cursor, each.number, span, each.position, each.previous, each.is_paused))
+            await ask(channel, AddWatch(cursor, each.number, each.span, each.position, each.previous, each.is_paused))
         except (Unavailable, OutcomeUnknown):
             raise
         except Error as error:
@@ -201,8 +221,22 @@ class Multiplexer:
         for delivery in page.deliveries:
             self._deliver(delivery)
         self.through = page.through
+        self.advanced.fire()
 
     def _deliver(self, delivery: Delivery) -> None:
+        changes, size = self._convert(delivery.events)
+        for each in filter(None, map(self._subscriptions.get, delivery.watches)):
+            each.receive(
+                changes, size, delivery.through, is_current=delivery.is_current, is_partial=delivery.is_partial
+            )
+            if delivery.floor is not None:
+                each.end(journal.fell_behind(delivery.through, delivery.floor))
+
+
+class ChangeMultiplexer(Multiplexer[Change]):
+    """Carries the client's own watches, each of a prefix or one key, which a gateway of release 0.1 can serve."""
+
+    def _convert(self, events: list[KeyEvent]) -> tuple[list[Change], int]:
         changes = [
             Change(
                 keys.as_text(event.key),
@@ -210,15 +244,15 @@ class Multiplexer:
                 event.revision,
                 event.previous.value if event.previous else None,
             )
-            for event in delivery.events
+            for event in events
         ]
-        size = _size_of(changes)
-        for each in filter(None, map(self._subscriptions.get, delivery.watches)):
-            each.receive(
-                changes, size, delivery.through, is_current=delivery.is_current, is_partial=delivery.is_partial
-            )
-            if delivery.floor is not None:
-                each.end(journal.fell_behind(delivery.through, delivery.floor))
+        return changes, _size_of(changes)
+
+    async def _follow_stream(self) -> None:
+        try:
+            await super()._follow_stream()
+        except Invalid:  # The gateway does not know the request that opens a stream.
+            await self._poll_release_0_1()
 
     async def _poll_release_0_1(self) -> None:
         """Keep a request open for each subscription, as a gateway of release 0.1 has no streams, until it is lost."""
@@ -247,8 +281,8 @@ class Multiplexer:
         if lost:
             raise Unavailable("the gateway was lost")
 
-    async def _poll(self, each: Subscription) -> None:
-        if each.previous or isinstance(keys.as_stored(keys.as_bytes(each.prefix)), bytes):
+    async def _poll(self, each: Subscription[Change]) -> None:
+        if each.previous or isinstance(prefix := keys.as_stored(each.span.start), bytes):
             return each.end(
                 Invalid(
                     "this gateway runs release 0.1, which cannot watch previous values or a prefix that is not UTF-8.\n"
@@ -260,8 +294,8 @@ class Multiplexer:
             channel = await self._caller.channel()
             while True:
                 await each.updated.until(lambda: not each.is_paused)
-                page = await ask(channel, NextChanges(each.prefix, each.position, POLL_TIMEOUT))
-                changes = [change for change in page.changes if not each.exact or change.key == each.prefix]
+                page = await ask(channel, NextChanges(prefix, each.position, POLL_TIMEOUT))
+                changes = [change for change in page.changes if change.key.encode() in each.span]
                 each.receive(changes, _size_of(changes), page.through, is_current=False, is_partial=page.more)
         except Error as error:
             if not isinstance(error, Unavailable | OutcomeUnknown):

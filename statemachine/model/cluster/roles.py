@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from statemachine.kernel import App, AsyncLeadership, Transaction
 from statemachine.kernel.errors import Conflict
 from statemachine.model import events
-from statemachine.model.cluster import disk_space, gateways, identity, nodes, trust, upgrades
+from statemachine.model.cluster import disk_space, front_ends, gateways, identity, nodes, trust, upgrades
 from statemachine.model.cluster.nodes import MANAGER, RUNNER, Node, NodeState
 from statemachine.model.containers import images, subnets
 from statemachine.model.disks import provisioning
@@ -109,6 +109,7 @@ def erase(tx: Transaction, node_id: str) -> None:
     tx.delete(disk_space.by_node, node_id)
     tx.delete(trust.node_progress, node_id)
     tx.delete(images.reports, node_id)
+    tx.delete(front_ends.by_node, node_id)
     losses.forget(tx, node_id)
 
 

@@ -25,6 +25,8 @@ USER = "user"
 
 The user's role is not in the certificate, so that the role can be revoked.
 """
+ANONYMOUS = "anonymous"
+"""The marker of a caller whom a front end has let in on loopback without a login. It is a writer."""
 
 
 class Role(enum.StrEnum):

@@ -11,7 +11,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from statemachine.kernel import App, Transaction, View, costs
+from statemachine.kernel import App, Transaction, View, costs, journal
+from statemachine.kernel.transaction import first_revision
 from statemachine.model.cluster import users
 from statemachine.model.kv import barriers, leases, locks, queues, store as kv
 from statemachine.model.kv.sessions import check_client_session_id, sessions
@@ -76,7 +77,8 @@ def decline(tx: Transaction, session: str) -> None:
 
 @costs.estimate(lambda view, call: 50 + 15 * (lease.keys if (lease := view.get(leases.leases, call.lease_id)) else 0))
 @app.command(name="revoke", role="writer", quota=False)
-def revoke(tx: Transaction, lease_id: int) -> None:
-    """End a lease now."""
+def revoke(tx: Transaction, lease_id: int) -> int:
+    """End a lease now. Return the first revision at which it deleted a key, or else the latest."""
     leases.require(tx, lease_id, users.limited_caller(tx))
     end_lease(tx, lease_id)
+    return min(first_revision(tx), journal.revision_of(tx))

@@ -13,18 +13,18 @@ from typing import Any, Literal
 
 import msgspec
 
-from statemachine.kernel import App, Record, Transaction, costs, journal
+from statemachine.kernel import App, Record, Transaction, View, costs, journal
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
 from statemachine.kernel.transaction import first_revision
 from statemachine.model.cluster import users
 from statemachine.model.kv import keys, leases, locks, ranges, sessions, store as kv
 from statemachine.model.kv.keys import Range
-from statemachine.model.kv.ranges import KeyValue, Row
+from statemachine.model.kv.ranges import KeyValue, Row, Selection
 from statemachine.model.texts import quoted
 
 app = App("raftctl.transactions")
 
-_MAX_DEPTH = 16
+MAX_DEPTH = 16
 _NUMBER = re.compile(rb"[-+]?[0-9]{1,19}[\r\n]*")
 _RELATIONS: dict[str, Callable[[Any, Any], bool]] = {
     "==": operator.eq,
@@ -70,18 +70,22 @@ class Get(Record, tag="get"):
     """Reads the keys in a range, as the transaction's earlier operations have left them."""
 
     span: Range
-    limit: int | None = None
-    reverse: bool = False
-    keys_only: bool = False
+    selection: Selection = Selection()
+
+
+class Abort(Record, tag="abort"):
+    """Refuses the whole transaction, as a read of a revision that is compacted, or is in the future, would."""
+
+    is_compacted: bool
 
 
 class Txn(Record, tag="txn"):
     compares: tuple[Compare, ...] = ()
-    success: "tuple[Put | Delete | Get | Txn, ...]" = ()
-    failure: "tuple[Put | Delete | Get | Txn, ...]" = ()
+    success: "tuple[Put | Delete | Get | Abort | Txn, ...]" = ()
+    failure: "tuple[Put | Delete | Get | Abort | Txn, ...]" = ()
 
 
-Operation = Put | Delete | Get | Txn
+Operation = Put | Delete | Get | Abort | Txn
 
 
 class Result(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -93,14 +97,16 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True):
     """The number of keys that a delete removed, or that are in the range of a get."""
     entries: tuple[KeyValue, ...] = ()
     """The keys that a get found, or the previous ones if a put or a delete asked for those."""
+    has_more: bool = False
+    """Whether the limit of a get has left keys out."""
     succeeded: bool = False
     results: "tuple[Result, ...]" = ()
 
 
 def operations_in(txn: Txn, depth: int = 0) -> Iterator[Compare | Operation]:
     """Yield every comparison and operation of a transaction, in both branches and at any depth."""
-    if depth == _MAX_DEPTH:
-        raise TooLarge(f"transactions may be nested {_MAX_DEPTH} deep")
+    if depth == MAX_DEPTH:
+        raise TooLarge(f"transactions may be nested {MAX_DEPTH} deep")
     yield from txn.compares
     for each in (*txn.success, *txn.failure):
         yield each
@@ -110,7 +116,9 @@ def operations_in(txn: Txn, depth: int = 0) -> Iterator[Compare | Operation]:
 
 def _cost(txn: Txn) -> int:
     parts = (*txn.compares, *txn.success, *txn.failure)
-    is_small = all(isinstance(each, Put) or (not isinstance(each, Txn) and each.span.end is None) for each in parts)
+    is_small = all(
+        isinstance(each, Put) or (not isinstance(each, Txn | Abort) and each.span.end is None) for each in parts
+    )
     return 10 + 25 * len(parts) if is_small else costs.HEAVY
 
 
@@ -119,46 +127,62 @@ def _cost(txn: Txn) -> int:
 def run(tx: Transaction, txn: Txn, if_held: locks.Grant | None) -> Result:
     """Carry out a transaction, and return the result of each of its operations."""
     leases.require_upgrade(tx)
-    kv.check_transaction_size(len(list(islice(operations_in(txn), kv.MAX_TRANSACTION + 1))))
     locks.check_held(tx, if_held)
     runner = _Runner(tx)
-    result = runner.run(txn, iter(list(runner.decide(txn))))
+    result = runner.run_all(txn)
     return msgspec.structs.replace(
         result, revision=first_revision(tx) if runner.has_written else journal.revision_of(tx)
     )
 
 
-class _Runner:
-    """Carries out one transaction, within the limits on the keys that its ranges may cover."""
+@app.query(name="read", role="reader")
+def read(view: View, txn: Txn) -> Result:
+    """Carry out a transaction that only compares and reads, without a log entry."""
+    return msgspec.structs.replace(_Reader(view).run_all(txn), revision=journal.revision_of(view))
 
-    def __init__(self, tx: Transaction) -> None:
-        self._tx, self.has_written = tx, False
+
+class _Reader:
+    """Carries out one transaction that does not write, within the limit on the keys that its ranges may cover."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
         self._left = {"read": kv.MAX_ATOMIC, "delete": kv.MAX_ATOMIC}
 
-    def decide(self, txn: Txn) -> Iterator[bool]:
+    def run_all(self, txn: Txn) -> Result:
+        kv.check_transaction_size(len(list(islice(operations_in(txn), kv.MAX_TRANSACTION + 1))))
+        return self._run(txn, iter(list(self._decide(txn))))
+
+    def _decide(self, txn: Txn) -> Iterator[bool]:
         """Yield whether the comparisons hold, for this transaction and then for each nested one that will run."""
         yield (holds := all(map(self._holds, txn.compares)))
         for each in txn.success if holds else txn.failure:
             if isinstance(each, Txn):
-                yield from self.decide(each)
+                yield from self._decide(each)
 
-    def run(self, operation: Operation, decisions: Iterator[bool]) -> Result:
+    def _run(self, operation: Operation, decisions: Iterator[bool]) -> Result:
         match operation:
             case Txn():
                 chosen = operation.success if (holds := next(decisions)) else operation.failure
-                return Result(succeeded=holds, results=tuple(self.run(each, decisions) for each in chosen))
-            case Put():
-                return self._put(operation)
-            case Delete():
-                found = self._rows(operation.span, "delete")
-                for key, _ in found:
-                    self.has_written = kv.erase(self._tx, keys.as_stored(key))
-                previous = tuple(ranges.describe(*row) for row in found) if operation.with_previous else ()
-                return Result(count=len(found), entries=previous)
-        found = self._rows(operation.span, "read")
-        shown = (found[::-1] if operation.reverse else found)[: operation.limit]
-        entries = tuple(ranges.describe(*row, with_value=not operation.keys_only) for row in shown)
-        return Result(count=len(found), entries=entries)
+                return Result(succeeded=holds, results=tuple(self._run(each, decisions) for each in chosen))
+            case Get():
+                return self._get(operation)
+            case Abort(is_compacted=True):
+                raise Invalid("the transaction reads a revision that is no longer kept", code="fell_behind")
+            case Abort():
+                raise Invalid(
+                    "the transaction reads a revision that this cluster has not reached", code="future_revision"
+                )
+        return self._write(operation)
+
+    def _write(self, operation: Put | Delete) -> Result:
+        raise Invalid("this transaction may only compare and read")
+
+    def _get(self, get: Get) -> Result:
+        wanted, chosen = get.selection.in_key_order(), ranges.Chosen(get.selection)
+        found = self._rows(get.span, "read", wanted.limit, reverse=wanted.reverse)
+        chosen.add(ranges.describe(*row, with_value=not wanted.keys_only) for row in found)
+        entries, has_more = chosen.result()
+        return Result(count=ranges.count_now(self._view, get.span), entries=tuple(entries), has_more=has_more)
 
     def _holds(self, compare: Compare) -> bool:
         found = [ranges.describe(*row) for row in self._rows(compare.span, "read")]
@@ -166,6 +190,32 @@ class _Runner:
             return False
         operand = compare.value if compare.field == "value" else compare.number
         return all(_RELATIONS[compare.relation](getattr(each, compare.field), operand) for each in found or [_ABSENT])
+
+    def _rows(self, span: Range, purpose: str, most: int | None = None, *, reverse: bool = False) -> list[Row]:
+        one_too_many = self._left[purpose] + 1
+        found = ranges.rows(self._view, span, reverse=reverse)
+        taken = list(islice(found, one_too_many if most is None else max(0, min(most, one_too_many))))
+        self._left[purpose] -= len(taken)
+        if self._left[purpose] < 0:
+            raise TooLarge(f"a transaction may {purpose} {kv.MAX_ATOMIC:,} keys", code="too_many_keys")
+        return taken
+
+
+class _Runner(_Reader):
+    """Carries out one transaction that may also write."""
+
+    def __init__(self, tx: Transaction) -> None:
+        super().__init__(tx)
+        self._tx, self.has_written = tx, False
+
+    def _write(self, operation: Put | Delete) -> Result:
+        if isinstance(operation, Put):
+            return self._put(operation)
+        found = self._rows(operation.span, "delete")
+        for key, _ in found:
+            self.has_written = kv.erase(self._tx, keys.as_stored(key))
+        previous = tuple(ranges.describe(*row) for row in found) if operation.with_previous else ()
+        return Result(count=len(found), entries=previous)
 
     def _put(self, put: Put) -> Result:
         keys.check(put.key)
@@ -185,13 +235,6 @@ class _Runner:
         revision = kv.write(self._tx, key, old.value if old and put.keep_value else put.value, holder)
         self.has_written = True
         return Result(revision, entries=(ranges.describe(put.key, old),) if old and put.with_previous else ())
-
-    def _rows(self, span: Range, purpose: str) -> list[Row]:
-        found = list(islice(ranges.rows(self._tx, span), self._left[purpose] + 1))
-        self._left[purpose] -= len(found)
-        if self._left[purpose] < 0:
-            raise TooLarge(f"a transaction may {purpose} {kv.MAX_ATOMIC:,} keys", code="too_many_keys")
-        return found
 
 
 @app.command(name="delete_some", role="writer", quota=False)

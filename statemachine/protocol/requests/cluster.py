@@ -12,6 +12,7 @@ from statemachine.model.containers.registries import Login
 from statemachine.model.disks.records import Source
 from statemachine.protocol.requests import store
 from statemachine.protocol.requests.admission import FromAnonymous
+from statemachine.protocol.requests.front_ends import FromFrontEnd
 from statemachine.protocol.requests.watches import ForWatch
 from statemachine.protocol.rpc import Request as Request, RunnerRequest, T as T, ask as ask
 from statemachine.protocol.types import Consistency, NodeInfo, Status
@@ -312,6 +313,7 @@ AnyRequest = (
     | ForLeader
     | ForRunner
     | FromRunner
+    | FromFrontEnd
     | ForCursor
     | ForScan
     | ForWatch

@@ -55,6 +55,8 @@ class AdjustWatches(Request[None], tag="AdjustWatches"):
     pause: list[int]
     resume: list[int]
     remove: list[int]
+    wants_progress: bool = False
+    """Whether to send a page at once if the revision has advanced, even if it has no events."""
 
 
 class KeyEvent(msgspec.Struct, array_like=True, frozen=True, gc=False):

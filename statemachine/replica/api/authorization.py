@@ -33,6 +33,8 @@ def role_of(view: View, peer: Identity) -> Role | None:
     if peer.role == users.USER:
         user = view.get(users.users, peer.name)
         return user.role if user and user.key == peer.key else None
+    if peer.role == users.ANONYMOUS:
+        return Role.WRITER
     node = view.get(nodes.nodes, nodes.id_of(peer.name))
     if node is None or node.key != peer.key:
         return None

@@ -1,6 +1,9 @@
 """The gateway accepts a manager's connections, works out who each peer is, and authorizes its requests.
 
-A local connection comes from the owner of the data directory, who may do anything. A remote peer is known by its
+A local connection comes from the owner of the data directory, who may do anything, unless it is a front end's on
+behalf of a caller. That is checked as the caller's own connection would be.
+
+A remote peer is known by its
 certificate. Another manager's Raft connection goes to `Peers`, a runner's own requests go to the `Dispatcher`, and a
 client's go to `Handlers`. A peer with no certificate may only join, or follow the CA and get a certificate.
 
@@ -16,7 +19,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from statemachine.kernel.errors import Denied, Error, Unavailable
-from statemachine.model.cluster import nodes, rotation, trust, users
+from statemachine.model.cluster import nodes, rotation, tokens, trust, users
 from statemachine.protocol import dispatch, handshake
 from statemachine.protocol.requests import cluster as r, store as store_requests
 from statemachine.protocol.requests.admission import (
@@ -95,7 +98,7 @@ class Gateway:
             return self._welcome(link)
 
         if hello := await handshake.receive(link, admit):
-            await self._serve(link, hello)
+            await self._serve(link, hello, hello.on_behalf_of)
 
     async def serve_remote(self, link: Link) -> None:
         """Serve a TLS connection until it closes."""
@@ -132,6 +135,15 @@ class Gateway:
         channel, dispatcher, runner = Channel(link), self.dispatcher, hello.runner
         runner_key = nodes.id_of(peer.name) if peer and peer.role == nodes.RUNNER else None
 
+        def check_token() -> None:
+            if hello.token and not tokens.holder(self.store.view, hello.token, self.handlers.host.wall_clock()):
+                raise Denied("the token has been revoked, or has expired", code="token_invalid")
+
+        def check_peer() -> None:
+            check_token()
+            if peer:
+                authorization.require_role(self.store.view, peer)
+
         async def answer(request: r.AnyRequest) -> object:
             if runner and isinstance(request, RunnerRequest):
                 return await dispatcher.answer(runner, request)
@@ -140,30 +152,33 @@ class Gateway:
             return await self.handlers.answer_client(cursors, request, runner_key)
 
         async def check_and_answer(peer: Identity, request: r.AnyRequest) -> object:
+            check_token()
             await self._require_known(peer)
             request = authorization.check(self.store.app, self.store.view, peer, request)
             if isinstance(request, store_requests.Submit):
                 return await answer(request)
             if isinstance(request, r.ForLeader | r.ForRunner):
                 await self.router.barrier()
+                check_token()
                 authorization.check(self.store.app, self.store.view, peer, request)
                 return await answer(request)
             result = await answer(request)
             # The role is checked again, against the state that gave the answer.
+            check_token()
             authorization.check(self.store.app, self.store.view, peer, request)
             return result
 
         with (
-            Cursors(link, lambda: peer and authorization.require_role(self.store.view, peer)) as cursors,
+            Cursors(link, check_peer) as cursors,
             dispatcher.serving(runner, channel, hello.instance) if runner else contextlib.nullcontext(),
         ):
             await channel.run(partial(dispatch.answer, partial(check_and_answer, peer) if peer else answer))
 
     def _caller_name(self, peer: Identity | None) -> str:
-        """Return `tx.caller` for a peer's commands. A local connection has no peer, and acts as this node."""
+        """Return `tx.caller` for a peer's commands. A local connection, or a nameless caller, acts as this node."""
         if peer and peer.role == users.USER:
             return f"user:{peer.name}"
-        return f"node:{nodes.name_of(self.store.view, peer.name if peer else self.config.id)}"
+        return f"node:{nodes.name_of(self.store.view, peer.name if peer and peer.name else self.config.id)}"
 
     async def _answer_anonymous(self, verifier: SecretVerifier, request: r.AnyRequest) -> object:
         match request:

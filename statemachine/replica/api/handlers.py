@@ -27,9 +27,11 @@ from statemachine.model.kv import locks
 from statemachine.model.names import check_name
 from statemachine.protocol.requests import cluster as r, store as store_requests, watches
 from statemachine.protocol.requests.admission import ReadTrust
+from statemachine.protocol.requests.front_ends import FromFrontEnd
 from statemachine.replica.api import registry_tokens
 from statemachine.replica.api.backup import BackupStream
 from statemachine.replica.api.cursors import Cursors
+from statemachine.replica.api.front_ends import FrontEndHandlers
 from statemachine.replica.api.leader_handlers import LeaderHandlers
 from statemachine.replica.api.runner_reads import RunnerReads
 from statemachine.replica.api.status import StatusReporter
@@ -70,6 +72,7 @@ class Handlers:
     leader_handlers: LeaderHandlers
     consistency_checker: ConsistencyChecker
     status_reporter: StatusReporter
+    front_ends: FrontEndHandlers
 
     def __post_init__(self) -> None:
         self._watches, self._key_watches = Watches(self.store), KeyWatches(self.store)
@@ -170,6 +173,8 @@ class Handlers:
             case store_requests.CloseCursor():
                 cursors.close(request.cursor)
                 return None
+        if isinstance(request, FromFrontEnd):
+            return await self.front_ends.answer(request)
         raise Denied("a client may not make this request")
 
     async def _read_many(self, reads: list[store_requests.Read], runner: str | None) -> list[Outcome]:

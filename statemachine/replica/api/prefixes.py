@@ -44,6 +44,7 @@ from statemachine.model.kv.transactions import Compare, Delete, Get, Put
 from statemachine.model.texts import quoted
 from statemachine.protocol.requests import cluster as r, store as store_requests, watches
 from statemachine.protocol.requests.admission import ReadTrust
+from statemachine.protocol.requests.front_ends import DescribeManagers
 from transports.link import Identity
 
 _Invocation = TypeVar("_Invocation", Call, store_requests.Read)
@@ -156,6 +157,8 @@ def confine(scope: Scope, request: r.AnyRequest) -> r.AnyRequest:
             return request  # A stream carries only the watches that `AddWatch` has added.
         case store_requests.Barrier() | ReadTrust():
             return request  # A client needs these to wait for a leader, and to follow a rotation of the CA.
+        case DescribeManagers():
+            return DescribeManagers(with_sizes=False)  # The handshake gives any user the managers' addresses too.
     raise scope.closed()
 
 
@@ -203,6 +206,11 @@ def _transact(scope: Scope, call: Any) -> None:
 
 
 def _run_transaction(scope: Scope, call: Any) -> None:
+    _check_transaction(scope, call)
+    scope.held(call.if_held)
+
+
+def _check_transaction(scope: Scope, call: Any) -> None:
     """Check both branches, whichever will run."""
     for count, part in enumerate(transactions.operations_in(call.txn), 1):
         kv.check_transaction_size(count)
@@ -214,11 +222,10 @@ def _run_transaction(scope: Scope, call: Any) -> None:
             case Put():
                 scope.write(part.key)
                 scope.session(part.session)
-            case transactions.Txn():
-                pass  # Its parts follow.
+            case transactions.Txn() | transactions.Abort():
+                pass  # A transaction's parts follow.
             case _:
                 raise scope.closed()
-    scope.held(call.if_held)
 
 
 def _grant_lease(scope: Scope, call: Any) -> None:
@@ -247,6 +254,14 @@ def _unchecked(_scope: Scope, _call: Any) -> None:
 
 def _read_key(scope: Scope, call: Any) -> None:
     scope.read(call.key)
+
+
+def _read_range(scope: Scope, call: Any) -> dict[str, object]:
+    return {"within": scope.within(call.span)}
+
+
+def _watch_range(scope: Scope, call: Any) -> None:
+    scope.within(call.span)
 
 
 def _own_leases(scope: Scope, _call: Any) -> dict[str, object]:
@@ -286,7 +301,13 @@ _QUERIES = _by_name(
         kv.get: _read_key,
         ranges.get: _read_key,
         ranges.get_past: _read_key,
-        ranges.count: lambda scope, call: {"within": scope.within(call.span)},
+        ranges.page_of_key: _read_key,
+        ranges.count: _read_range,
+        ranges.first_page: _read_range,
+        ranges.watchable: _watch_range,
+        ranges.current_revision: _unchecked,
+        ranges.keys_of_lease: lambda scope, _call: {"owner": scope.user.key, "within": scope.prefixes.readable},
+        transactions.read: _check_transaction,
         leases.time_left: _own_leases,
         leases.page: _own_leases,
         lock_views.inspect: lambda scope, call: scope.read(call.name),

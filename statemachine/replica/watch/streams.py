@@ -251,6 +251,8 @@ class WatchStream:
             watch.is_paused = watch.is_parked = False
         for watch in filter(None, map(self._watches.get, request.remove)):
             self._remove(watch)
+        if request.wants_progress:
+            self.notify()
 
     def enqueue(self, watch: _Watch, *, was_idle: bool = False) -> None:
         self._ready.setdefault(group := watch.group, {})[watch] = None

@@ -23,6 +23,7 @@ from statemachine.model.cluster import (
     config,
     disk_space,
     drains,
+    front_ends,
     gateways,
     heartbeats,
     identity,
@@ -76,7 +77,7 @@ from statemachine.model.kv import (
     transactions,
 )
 from statemachine.model.kv.keys import Range
-from statemachine.model.kv.transactions import Delete, Put, Txn
+from statemachine.model.kv.transactions import Delete, Get, Put, Txn
 from statemachine.model.resources import Resources
 from statemachine.model.scheduling import confinement, ready_gate, scheduler
 from statemachine.model.services import endpoints
@@ -346,6 +347,19 @@ given(ranges.get_past, b"00001", 0, state=many_keys)
 given(ranges.count, Range(b"", b""), None, state=many_keys)
 given(transactions.increment, b"k", 1, None)
 given(transactions.compact, 1)
+given(
+    transactions.read,
+    Txn(success=(Get(Range(b"", b""), ranges.Selection(kv.MAX_ATOMIC - 1, keys_only=True)),)),
+    state=many_keys,
+)
+given(ranges.page_of_key, b"k", False)
+given(ranges.first_page, Range(b"", b""), None, None, False, False, state=many_keys)
+given(ranges.current_revision)
+given(ranges.watchable, Range(b"", b""))
+given(ranges.keys_of_lease, 1, b"", state=many_keys)
+given(front_ends.announce, "a", front_ends.FrontEnds("https://a:2379"))
+given(front_ends.of_node, "a")
+given(front_ends.token_holder, "0" * 64, 0.0)
 given(transactions.run, Txn(success=tuple(Put(b"%d" % number, bytes(8000)) for number in range(1000))), None)
 
 

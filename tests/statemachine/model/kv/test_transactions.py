@@ -4,6 +4,7 @@ from statemachine import Invalid, TooLarge
 from statemachine.kernel import SECOND
 from statemachine.model.kv import closing, expiry, keys, leases, locks, ranges, sessions, store as kv, transactions
 from statemachine.model.kv.keys import Range
+from statemachine.model.kv.ranges import Selection
 from statemachine.model.kv.transactions import Compare, Delete, Get, Put, Txn
 from tests.errors import raises_code
 from tests.statemachine.model.disk_world import DiskWorld
@@ -82,7 +83,7 @@ def test_operations_return_what_they_replaced_and_found(world):
     put, get, delete = run(
         world,
         Put(b"a", keep_value=True, with_previous=True),
-        Get(ALL, 2, reverse=True, keys_only=True),
+        Get(ALL, Selection(2, reverse=True, keys_only=True)),
         Delete(ALL, True),
     ).results
 

@@ -72,7 +72,7 @@ def counting_only_files_as_results(patch):
         (waiting_for_a_node_for_ever, "no task was given up", 1),
         (counting_a_lost_attempt_as_well_as_its_retry, "does not count exactly once", 1),
         (keeping_only_the_latest_runs, "an unread result", 23),
-        (counting_only_files_as_results, "unread output", 0),
+        (counting_only_files_as_results, "unread output", 12),
     ],
 )
 def test_a_hazard_to_jobs_is_caught(monkeypatch, hazard, finding, first):

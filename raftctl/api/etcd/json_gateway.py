@@ -1,0 +1,188 @@
+"""Carries calls as etcd's JSON gateway does, and serves `/version` and `/health`.
+
+A call is a POST whose body is the request in protobuf's JSON form. A stream's requests follow one another in the body,
+and each of its responses is a line of the form `{"result": ...}`.
+"""
+
+import json
+import re
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from google.protobuf import json_format
+from google.protobuf.descriptor import Descriptor
+
+from raftctl.api.etcd import methods
+from raftctl.api.etcd.backend import Backend
+from raftctl.api.etcd.errors import Code, Failure, Status
+from raftctl.api.etcd.methods import Codec, Method
+from raftctl.api.etcd.services import cluster
+from raftctl.api.etcd.transport.exchange import Exchange, Headers
+from statemachine.protocol.etcd import Message
+from statemachine.runtime.concurrency import off_loop
+
+MAX_BODY = 4 * 2**20
+"""The largest body of a call that is not a stream. The largest request fits, in base64."""
+_MAX_STREAMED = 64 * 2**10
+_LARGE_RESPONSE = 256 * 2**10
+_PREFIXES = b"/v3/", b"/v3beta/"
+_JSON: Headers = (("content-type", "application/json"),)
+_TEXT: Headers = (("content-type", "text/plain; charset=utf-8"), ("x-content-type-options", "nosniff"))
+_BASE64 = re.compile(r"[A-Za-z0-9+/_-]*={0,2}")
+_HTTP_STATUSES = {
+    Code.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
+    Code.FAILED_PRECONDITION: HTTPStatus.BAD_REQUEST,
+    Code.OUT_OF_RANGE: HTTPStatus.BAD_REQUEST,
+    Code.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
+    Code.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
+    Code.NOT_FOUND: HTTPStatus.NOT_FOUND,
+    Code.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
+    Code.UNIMPLEMENTED: HTTPStatus.NOT_IMPLEMENTED,
+    Code.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
+    Code.DEADLINE_EXCEEDED: HTTPStatus.GATEWAY_TIMEOUT,
+}
+_decode_first = json.JSONDecoder().raw_decode
+
+
+async def answer(backend: Backend, exchange: Exchange) -> None:
+    """Answer one HTTP request that is not gRPC."""
+    (path, _, query), headers = exchange.path.partition(b"?"), exchange.headers
+    method = methods.BY_JSON_PATH.get(path.split(b"/", 2)[2]) if path.startswith(_PREFIXES) else None
+    if method and exchange.method == b"POST":
+        token = headers.get(b"authorization") or headers.get(b"grpc-metadata-token")
+        needs_leader = headers.get(b"grpc-metadata-hasleader") == b"true"
+        await methods.serve(backend, method, _JsonCodec(exchange), token, needs_leader=needs_leader)
+    elif not method and path not in (b"/version", b"/health", b"/livez", b"/readyz"):
+        await refuse(exchange, HTTPStatus.NOT_FOUND)
+    elif method or exchange.method not in (b"GET", b"HEAD"):
+        await refuse(exchange, HTTPStatus.METHOD_NOT_ALLOWED)
+    elif path == b"/version":
+        versions = {"etcdserver": cluster.VERSION, "etcdcluster": cluster.CLUSTER_VERSION}
+        await exchange.respond(HTTPStatus.OK, _JSON, msgspec.json.encode(versions))
+    else:
+        await _report_health(backend, exchange, path, query.split(b"&"))
+
+
+async def refuse(exchange: Exchange, status: HTTPStatus, reason: str | None = None) -> None:
+    await exchange.respond(status, _TEXT, f"{reason or status.phrase}\n".encode())
+
+
+async def _report_health(backend: Backend, exchange: Exchange, path: bytes, options: list[bytes]) -> None:
+    reason = await cluster.why_unhealthy(
+        backend,
+        needs_quorum=path != b"/livez" and b"serializable=true" not in options,
+        needs_space=path == b"/health" and b"exclude=NOSPACE" not in options,
+    )
+    status = HTTPStatus.SERVICE_UNAVAILABLE if reason else HTTPStatus.OK
+    if path == b"/health":
+        await exchange.respond(
+            status, _JSON, msgspec.json.encode({"health": str(not reason).lower(), "reason": reason})
+        )
+    else:
+        await exchange.respond(status, _TEXT, f"{reason or 'ok'}\n".encode())
+
+
+class _JsonCodec(Codec):
+    async def read_one(self, method: Method) -> Message:
+        while await self.read_more():
+            if len(self.buffer) > (limit := method.max_request or MAX_BODY):
+                raise Failure(
+                    Status(Code.RESOURCE_EXHAUSTED, f"raftctl: the request is over the limit of {limit} bytes")
+                )
+        return parse(method.request, self._take_value(is_last=True) or {})
+
+    async def read_each(self, method: Method) -> AsyncIterator[Message]:
+        has_more = True
+        while has_more:
+            has_more = await self.read_more()
+            while (value := self._take_value(is_last=not has_more or len(self.buffer) > _MAX_STREAMED)) is not None:
+                yield parse(method.request, value)
+            self.exchange.release()
+
+    async def reply(self, response: Message) -> None:
+        await self.exchange.respond(HTTPStatus.OK, _JSON, msgspec.json.encode(await _as_json(response)))
+
+    async def send(self, response: Message) -> None:
+        await self._send_line(HTTPStatus.OK, {"result": await _as_json(response)})
+
+    def end(self) -> None:
+        if not self.exchange.is_started:
+            self.exchange.start(HTTPStatus.OK, _JSON)
+        self.exchange.finish()
+
+    async def fail(self, status: Status, *, is_stream: bool = False) -> None:
+        code, message = status.code.value, status.message.encode(errors="replace").decode()
+        http = _HTTP_STATUSES.get(status.code, HTTPStatus.INTERNAL_SERVER_ERROR)
+        if is_stream:
+            error = {"grpc_code": code, "http_code": http.value, "message": message, "http_status": http.phrase}
+            await self._send_line(http, {"error": error})
+            self.exchange.finish()
+        else:
+            body = msgspec.json.encode({"error": message, "code": code, "message": message})
+            await self.exchange.respond(http, _JSON, body)
+
+    async def _send_line(self, status: HTTPStatus, document: object) -> None:
+        if not self.exchange.is_started:
+            self.exchange.start(status, _JSON)
+        await self.exchange.write(msgspec.json.encode(document) + b"\n")
+
+    def _take_value(self, *, is_last: bool) -> Any:
+        """Remove the buffer's first JSON value and return it, or None if it has none, or may need more bytes."""
+        window = self.buffer if is_last and self.exchange.is_body_complete else self.buffer[: _MAX_STREAMED + 1]
+        text = window.decode(errors="surrogateescape")
+        if not (content := text.lstrip(" \t\r\n")):
+            del self.buffer[: len(window)]
+            return None
+        try:
+            value, end = _decode_first(text, len(text) - len(content))
+        except (ValueError, RecursionError) as error:
+            if is_last:
+                raise _invalid(error) from None
+            return None
+        del self.buffer[: len(text[:end].encode(errors="surrogateescape"))]
+        return {} if value is None else value
+
+
+def parse(kind: Any, document: object) -> Message:
+    """Return the message of this class that a JSON document describes, or raise `Failure`."""
+    try:
+        return json_format.ParseDict(_known_fields(kind.DESCRIPTOR, document), kind())
+    except (json_format.ParseError, ValueError, OverflowError, RecursionError) as error:
+        raise _invalid(error) from None
+
+
+def _known_fields(descriptor: Descriptor, document: object) -> dict[str, object]:
+    """Return a document without its unknown fields, which etcd ignores, and check that its bytes are base64.
+
+    protobuf's own parser would skip characters that are not base64, and could only ignore unknown fields together with
+    misspelt enums. Either would carry out another request than the one that was meant.
+    """
+    if not isinstance(document, dict):
+        raise ValueError(f"{descriptor.name} must be a JSON object")
+    known = {}
+    for name, value in document.items():
+        by_json_name = (each for each in descriptor.fields if name in (each.name, each.json_name))
+        if (field := next(by_json_name, None)) is None or value is None:
+            continue
+        items = value if isinstance(value, list) else [value]
+        if field.message_type:
+            items = [_known_fields(field.message_type, item) for item in items]
+        elif field.type == field.TYPE_BYTES and not all(isinstance(x, str) and _BASE64.fullmatch(x) for x in items):
+            raise ValueError(f"illegal base64 data in {field.name}")
+        known[field.name] = items if isinstance(value, list) else items[0]
+    return known
+
+
+def _invalid(error: Exception) -> Failure:
+    return Failure(Status(Code.INVALID_ARGUMENT, str(error)[:200]))
+
+
+async def _as_json(response: Message) -> dict[str, Any]:
+    """Return a message's JSON form. A large one is converted on a thread, so that it does not hold up keep-alives."""
+
+    def convert() -> dict[str, Any]:
+        return json_format.MessageToDict(response, preserving_proto_field_name=True)
+
+    return await off_loop(convert) if response.ByteSize() > _LARGE_RESPONSE else convert()

@@ -1,0 +1,156 @@
+"""The Lock and Election services.
+
+Both queue their callers as etcd's client library does, so the two can be mixed. A caller puts a key under the name,
+bound to its lease, and is first once every key that was created before its own has been deleted.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+
+from raftctl.api.etcd import errors
+from raftctl.api.etcd.backend import Backend, Session
+from raftctl.api.etcd.errors import Code, Failure, Status
+from raftctl.api.etcd.services import kv, operations
+from raftctl.api.etcd.services.subscriptions import events_after
+from statemachine.client.rpc.connection import retry
+from statemachine.kernel import SECOND
+from statemachine.kernel.errors import Error, FellBehind, NotFound
+from statemachine.model.kv import keys, leases, transactions
+from statemachine.model.kv.keys import Range
+from statemachine.model.kv.ranges import Bounds, KeyValue, Selection
+from statemachine.model.kv.transactions import Compare, Delete, Get, Put, Result, Txn
+from statemachine.protocol.etcd import Message, pb
+
+_DEFAULT_TTL = 60 * SECOND
+"""The TTL of the lease that a caller is given if it has none, as in etcd. Nothing renews it."""
+_NO_LEASE = Status(Code.UNKNOWN, errors.LEASE_NOT_FOUND.message)
+_EXPIRED = Status(Code.UNKNOWN, "mutex: session is expired")
+_NOT_LEADER = Status(Code.UNKNOWN, "election: not leader")
+_NO_LEADER = Status(Code.UNKNOWN, "election: no leader")
+_MISSING_LEADER = Status(Code.UNKNOWN, '"leader" field must be provided')
+
+
+async def lock(backend: Backend, session: Session, request: Message) -> Message:
+    own, revision = await _take_turn(session, request.name, request.lease, None)
+    return backend.stamp(pb.LockResponse(key=own.key), revision)
+
+
+async def unlock(backend: Backend, session: Session, request: Message) -> Message:
+    result = await kv.write(session, Delete(operations.span_of(request.key, b"")))
+    return backend.stamp(pb.HeaderResponse(), result.revision)
+
+
+async def campaign(backend: Backend, session: Session, request: Message) -> Message:
+    own, revision = await _take_turn(session, request.name, request.lease, request.value)
+    won = pb.LeaderKey(name=request.name, key=own.key, rev=own.create_transaction, lease=own.lease)
+    return backend.stamp(pb.CampaignResponse(leader=won), revision)
+
+
+async def proclaim(backend: Backend, session: Session, request: Message) -> Message:
+    result = await _as_leader(session, request, Put(request.leader.key, request.value, lease=request.leader.lease))
+    if not result.succeeded:
+        raise Failure(_NOT_LEADER)
+    return backend.stamp(pb.HeaderResponse(), result.revision)
+
+
+async def resign(backend: Backend, session: Session, request: Message) -> Message:
+    result = await _as_leader(session, request, Delete(Range(request.leader.key)))
+    return backend.stamp(pb.HeaderResponse(), result.revision)
+
+
+async def leader(backend: Backend, session: Session, request: Message) -> Message:
+    first, revision = await _first_in(session, _queue_of(request.name))
+    if first is None:
+        raise Failure(_NO_LEADER)
+    operations.fill((response := pb.LeaderResponse()).kv, first)
+    return backend.stamp(response, revision)
+
+
+async def observe(
+    backend: Backend, session: Session, requests: AsyncIterator[Message], send: Callable[[Message], Awaitable[None]]
+) -> None:
+    """Send the leader's key, each value that it proclaims, and then the same for each later leader."""
+    queue = _queue_of((await anext(requests, pb.LeaderRequest())).name)
+    while True:
+        first, revision = await retry(partial(_first_in, session, queue))
+        if first:
+            operations.fill((response := pb.LeaderResponse()).kv, first)
+            await send(backend.stamp(response, revision))
+        with contextlib.suppress(FellBehind):
+            async with contextlib.aclosing(
+                events_after(session, Range(first.key) if first else queue, revision)
+            ) as events:
+                async for event in events:
+                    if first is None or event.type == pb.EventType.DELETE:
+                        break
+                    await send(backend.stamp(pb.LeaderResponse(kv=event.kv), event.kv.mod_revision))
+
+
+def _queue_of(name: bytes) -> Range:
+    return keys.under(name + b"/")
+
+
+async def _take_turn(session: Session, name: bytes, lease: int, value: bytes | None) -> tuple[KeyValue, int]:
+    """Join a queue and wait to be its first. Return the caller's key, and the revision at which it was found first.
+
+    A caller that is in the queue already keeps its place, and its value unless one is given.
+    """
+    lease = lease or await session.caller.call(leases.grant, _DEFAULT_TTL, 0)
+    queue = _queue_of(name)
+    key = queue.start + b"%x" % lease
+    put, get = Put(key, value or b"", lease=lease), Get(Range(key))
+    update = () if value is None else (Txn((Compare(Range(key), "value", "!=", value=value),), (put,)),)
+    joining = Txn((Compare(Range(key), "create_transaction"),), (put, get), (*update, get))
+    written = session.caller.spawn(partial(session.caller.call, transactions.run, joining, None))
+    try:
+        (own,) = (await asyncio.shield(written)).results[-1].entries
+        return own, await _await_first(session, queue, own)
+    except NotFound:
+        raise Failure(_NO_LEASE) from None
+    except asyncio.CancelledError:
+        session.caller.spawn(partial(_leave, session, key, written))
+        raise
+
+
+async def _leave(session: Session, key: bytes, written: Awaitable[Result]) -> None:
+    """Take a caller that has given up out of its queue. If that fails, the key goes with its lease."""
+    with contextlib.suppress(Error):
+        (own,) = (await written).results[-1].entries
+        is_same = Compare(Range(key), "create_transaction", "==", own.create_transaction)
+        await session.caller.call(transactions.run, Txn((is_same,), (Delete(Range(key)),)), None)
+
+
+async def _await_first(session: Session, queue: Range, own: KeyValue) -> int:
+    ahead = Selection(1, "create_transaction", True, True, created=Bounds(None, own.create_transaction - 1))
+    looking = Txn((Compare(Range(own.key), "create_transaction", "==", own.create_transaction),), (Get(queue, ahead),))
+    while True:
+        result = await retry(partial(session.caller.read, transactions.read, looking))
+        if not result.succeeded:
+            raise Failure(_EXPIRED)
+        if not (found := result.results[0].entries):
+            return result.revision
+        with contextlib.suppress(FellBehind):
+            async with contextlib.aclosing(events_after(session, Range(found[0].key), result.revision)) as events:
+                async for event in events:
+                    if event.type == pb.EventType.DELETE:
+                        break
+
+
+async def _first_in(session: Session, queue: Range) -> tuple[KeyValue | None, int]:
+    result = await session.caller.read(
+        transactions.read, Txn(success=(Get(queue, Selection(1, "create_transaction")),))
+    )
+    return next(iter(result.results[0].entries), None), result.revision
+
+
+async def _as_leader(session: Session, request: Message, operation: Put | Delete) -> Result:
+    """Carry out an operation if the key in the request is still the one that won its campaign."""
+    if not request.HasField("leader"):
+        raise Failure(_MISSING_LEADER)
+    is_leader = Compare(operations.span_of(request.leader.key, b""), "create_transaction", "==", request.leader.rev)
+    try:
+        return await session.caller.call(transactions.run, Txn((is_leader,), (operation,)), None)
+    except NotFound:
+        raise Failure(_NO_LEASE) from None

@@ -1,0 +1,59 @@
+"""Answers the requests with which a front end learns about its manager."""
+
+from dataclasses import dataclass
+
+from statemachine.kernel.views import is_full
+from statemachine.model.cluster import front_ends, nodes, record as cluster, trust
+from statemachine.protocol.requests import front_ends as requests
+from statemachine.protocol.requests.front_ends import ManagerInfo, Managers, ManagerState
+from statemachine.raft.engine import Engine
+from statemachine.replica.config import Host, MemberConfig
+from statemachine.replica.consensus.fsm import Store
+
+_ROLE = "front-end"
+"""The role in a front end's certificate. No node or client accepts it for that of a node or a user."""
+
+
+@dataclass
+class FrontEndHandlers:
+    """Describes this manager to its front ends, and certifies their keys."""
+
+    config: MemberConfig
+    host: Host
+    engine: Engine
+    store: Store
+
+    async def answer(self, request: requests.FromFrontEnd) -> object:
+        match request:
+            case requests.NextManagerState(known):
+                await self.engine.role_changed.until(
+                    lambda: (self._leader, self.engine.term, self.config.id) != (known.leader, known.term, known.node),
+                    requests.STATE_INTERVAL,
+                )
+                return self._state()
+            case requests.DescribeManagers():
+                state = self.store.state
+                sizes = (state.size, state.quota) if request.with_sizes else (0, 0)
+                return Managers(self._members(), self._state(), self.store.index, *sizes, is_full(self.store.view))
+        view = self.store.view
+        certificate = self.host.certify(view, request.public_key, self.config.id, _ROLE, request.hosts)
+        current = trust.current(view)
+        return certificate, "".join(current.authorities).encode() if current else self.config.current_authority(view)
+
+    @property
+    def _leader(self) -> str | None:
+        return self.engine.leader and nodes.id_of(self.engine.leader)
+
+    def _state(self) -> ManagerState:
+        current = trust.current(self.store.view)
+        cluster_id = current.cluster if current else cluster.derive_id(self.config.authority.decode())
+        progress = self.engine.term, self.store.state.counter, current.serial if current else 0
+        return ManagerState(cluster_id, self.config.id, self._leader, *progress)
+
+    def _members(self) -> list[ManagerInfo]:
+        view, members = self.store.view, []
+        for node in nodes.managers(view):
+            served = view.get(front_ends.by_node, node.id)
+            url, is_voter = served.etcd if served else None, node.voter in self.engine.voters
+            members.append(ManagerInfo(node.id, node.name, node.address, url, is_voter))
+        return members
