@@ -57,6 +57,13 @@ class Unpacker:
     def feed(self, data: bytes) -> Iterator[bytes]:
         """Add received bytes, and yield the body of each frame that is now complete."""
         buffer = self._buffer
+        if (
+            not buffer
+            and 0 <= (size := len(data) - _HEADER.size) <= self._limit
+            and _HEADER.unpack_from(data)[0] == size
+        ):
+            yield data[_HEADER.size :]  # Most reads hold exactly one frame, which needs no buffering.
+            return
         buffer += data
         while len(buffer) >= _HEADER.size:
             (header,) = _HEADER.unpack_from(buffer)
