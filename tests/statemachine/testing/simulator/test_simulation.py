@@ -160,7 +160,7 @@ def inject_only(patch, fault):
         ),
         (a_dropped_voter_that_never_stands, "no leader was elected", Faults._delay, 8),
         (a_leader_that_counts_its_unsynced_entries, "on disk", Faults._slow_disk, 0),
-        (forgetting_changes_in_silence, "a watch has a gap", None, 2),
+        (forgetting_changes_in_silence, "a watch has a gap", None, 0),
     ],
 )
 def test_a_hazard_that_is_put_back_is_caught(monkeypatch, hazard, finding, fault, first):
