@@ -135,6 +135,8 @@ class Source:
             )
         if any(words in details for words in _LOGIN_REFUSED):
             advice = "Give a user who may read the keys, and its password."
+            if self._login and self._login.password != self._login.password.strip():
+                advice += " The password that was given begins or ends with white space."
             return Denied(f"{self.name} refused: {details.removeprefix('etcdserver: ')}.\n{advice}")
         if code is grpc.StatusCode.DEADLINE_EXCEEDED:
             return Unavailable(f"{self.name} did not answer within {self._timeout:g}s")
