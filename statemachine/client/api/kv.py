@@ -230,7 +230,8 @@ class AsyncKv(Api):
         except ModuleNotFoundError as error:
             raise Invalid(
                 f"importing from etcd needs the extra `etcd`, as the module {error.name} is missing.\n"
-                "Run `pip install 'raftctl[etcd]'`."
+                "Run `pip install 'raftctl[etcd]'`.",
+                code="extra_missing",
             ) from None
         source = Source(url, TlsFiles(cacert, cert, key), user, password, self._caller.timeout)
         with contextlib.closing(source):
