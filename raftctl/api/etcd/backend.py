@@ -1,8 +1,8 @@
 """The front end's side of its manager: what it knows of the manager's state, and its links on each caller's behalf.
 
 Each caller gets links of its own to the manager's socket, whose handshake names that caller. The gateway then checks
-every request as it would the same user's over TLS. The front end's own link, which has the owner's rights, is used only
-to follow the manager's state, to look up tokens, and to get a certificate.
+every request as it would the same user's over TLS. The front end's own links, which have the owner's rights, only
+follow the manager's state and health, look up tokens, and get a certificate.
 """
 
 import asyncio
@@ -12,19 +12,21 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 from raftctl.api.etcd import errors
 from raftctl.api.etcd.errors import Failure
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection
-from statemachine.kernel.errors import Unavailable
+from statemachine.kernel.errors import Error, Unavailable
 from statemachine.model.cluster import front_ends, tokens, users
 from statemachine.model.kv import ranges
 from statemachine.protocol import handshake
 from statemachine.protocol.etcd import Message
-from statemachine.protocol.requests.front_ends import STATE_INTERVAL, ManagerState, NextManagerState
-from statemachine.runtime.concurrency import Signal
+from statemachine.protocol.requests.front_ends import STATE_INTERVAL, DescribeManagers, ManagerState, NextManagerState
+from statemachine.protocol.requests.store import Barrier
+from statemachine.protocol.rpc import Request
+from statemachine.runtime.concurrency import Signal, settle
 from statemachine.runtime.pacing import Pacer
 from transports import unix
 from transports.link import Identity, Link
@@ -71,12 +73,34 @@ class Session:
             await caller.close()
 
 
+class _SharedRequest(Generic[T]):
+    """A request that callers who have not logged in can cause. However many of them ask, one is sent at a time."""
+
+    def __init__(self, caller: Caller, request: Request[T]) -> None:
+        self._caller, self._request = caller, request
+        self._answer: asyncio.Future[T] | None = None
+
+    async def __call__(self) -> T:
+        if self._answer is None or self._answer.done():
+            self._answer = asyncio.get_running_loop().create_future()
+            self._caller.spawn(partial(self._ask, self._answer))
+        return await asyncio.shield(self._answer)
+
+    async def _ask(self, answer: "asyncio.Future[T]") -> None:
+        try:
+            settle(answer, await self._caller.request(self._request))
+        except Error as error:
+            settle(answer, error)
+
+
 class Backend:
     """One manager, as the front end sees it. `needs_login` is false for a loopback port, whose callers are writers."""
 
     def __init__(self, socket: Path, *, needs_login: bool) -> None:
         self._socket, self.needs_login = socket, needs_login
-        self.owner = _caller(socket, handshake.Hello(purpose=handshake.RENEWALS))
+        self.owner = _caller(socket, handshake.Hello())
+        self.barrier = _SharedRequest(self.owner, Barrier())
+        self.describe_managers = _SharedRequest(self.owner, DescribeManagers())
         self.pacer, self.changed = Pacer(), Signal()
         self.state = ManagerState("", "", None, 0, 0, 0)
         self.cluster_id = self.member_id = 0
@@ -93,7 +117,7 @@ class Backend:
 
     async def run(self) -> None:
         """Follow the manager's state, and close the sessions that have been idle, until cancelled."""
-        follower = self.owner.options(timeout=2 * STATE_INTERVAL)
+        follower = _caller(self._socket, handshake.Hello(purpose=handshake.RENEWALS)).options(2 * STATE_INTERVAL)
         while True:
             with contextlib.suppress(Unavailable):
                 self._adopt(await follower.request(NextManagerState(self.state)))

@@ -21,7 +21,7 @@ async def list_members(backend: Backend, session: Session | None, request: Messa
     """List the managers. Some clients ask before they log in, and are told only of the one that they have reached."""
     response = pb.MemberListResponse()
     if session is None:
-        described = await backend.owner.request(DescribeManagers())
+        described = await backend.describe_managers()
         own = next((each.etcd_url for each in described.members if each.id == backend.state.node), None)
         response.members.add(ID=backend.member_id, name=f"{backend.member_id:x}", clientURLs=[own] if own else [])
         return backend.stamp(response, 0)
@@ -115,8 +115,8 @@ async def why_unhealthy(backend: Backend, *, needs_quorum: bool, needs_space: bo
     try:
         async with asyncio.timeout(_HEALTH_TIMEOUT):
             if needs_quorum:
-                await backend.owner.request(Barrier())
-            is_full = (await backend.owner.request(DescribeManagers())).is_full
+                await backend.barrier()
+            is_full = (await backend.describe_managers()).is_full
     except (TimeoutError, Unavailable):
         return f"RANGE ERROR:{errors.TIMED_OUT.message}"
     return "ALARM NOSPACE" if is_full and needs_space else ""

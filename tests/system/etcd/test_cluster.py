@@ -1,0 +1,164 @@
+"""The front end among its managers: its options, its process, the members, and life without a leader or space."""
+
+import os
+import signal
+import socket
+
+import pytest
+
+from statemachine.protocol.etcd import pb
+from tests.system.etcd.client import Etcd
+from tests.system.etcd.processes import front_end_of
+from tests.system.harness import eventually, is_alive
+
+LOOPBACK = "--etcd", "http://127.0.0.1:0"
+NO_LEADER = "UNAVAILABLE", "etcdserver: no leader"
+
+
+def client_urls(etcd):
+    return {each.name: list(each.clientURLs) for each in etcd.call("MemberList", linearizable=True).members}
+
+
+def is_refused(url):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", int(url.rpartition(":")[2]))) != 0
+
+
+def test_the_member_list_has_each_managers_url_and_the_status_names_the_leader(etcd, etcd_cluster):
+    urls = {node.name: [node.etcd_url] for node in etcd_cluster.nodes}
+    eventually(lambda: client_urls(etcd) == urls)
+
+    status, ids = etcd.call("Status"), {each.name: each.ID for each in etcd.call("MemberList").members}
+    assert (status.header.member_id, status.leader) == (ids["n2"], ids[etcd_cluster.leader().name])
+    assert etcd.request("/version") == (200, {"etcdserver": status.version, "etcdcluster": "3.5.0"})
+    assert etcd.call("Check").status == pb.ServingStatus.SERVING
+
+
+@pytest.mark.parametrize(
+    ("method", "command"),
+    [("MemberAdd", "raftctl join"), ("Snapshot", "raftctl snapshot save"), ("RoleAdd", "raftctl user add")],
+)
+def test_what_raftctl_does_in_its_own_way_names_the_command(etcd, method, command):
+    code, message = etcd.fails(method)
+
+    assert (code, command in message) == ("UNIMPLEMENTED", True)
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [("http://0.0.0.0:2379", "loopback"), ("http://:2379", "loopback"), ("127.0.0.1:2379", "https://HOST:PORT")],
+)
+def test_a_url_that_cannot_be_served_safely_is_refused(cluster, url, cause):
+    assert cause in cluster.node().run("bootstrap", "--etcd", url, code=2).stderr
+
+
+def test_a_port_that_is_taken_is_named_before_anything_is_set_up(cluster, etcd):
+    node = cluster.node()
+
+    node.fails("cannot_listen", "bootstrap", "--etcd", etcd.url.geturl(), naming=["--etcd"])
+
+    assert not (node.data_dir / "node.json").exists()
+
+
+@pytest.mark.thorough
+def test_the_front_end_is_started_again_ends_with_its_daemon_and_is_remembered(cluster):
+    node = cluster.add(*LOOPBACK)
+    url, first = node.etcd_url, front_end_of(node)
+
+    os.kill(first, signal.SIGKILL)
+    eventually(lambda: not is_alive(first))
+    with Etcd(url) as etcd:
+        etcd.put(b"k", b"v")
+    second = front_end_of(node)
+    node.kill()
+    eventually(lambda: not is_alive(second))
+
+    node.start()
+    with Etcd(url) as etcd:
+        assert etcd.get(b"k") == {b"k": b"v"}
+
+
+@pytest.mark.thorough
+def test_a_node_serves_only_while_it_is_a_manager_and_has_the_option(cluster):
+    first, other = cluster.add(*LOOPBACK), cluster.add_runner(*LOOPBACK)
+    assert (front_end_of(other), other.check("etcd").ok) == (None, True)
+    with Etcd(first.etcd_url) as etcd:
+        first.run("node", "promote", other.name)
+        [url] = eventually(lambda: client_urls(etcd).get(other.name))
+        with Etcd(url) as promoted:
+            promoted.put(b"k")
+
+        other.restart("--etcd", "")
+        assert is_refused(url)
+        eventually(lambda: client_urls(etcd)[other.name] == [])
+
+        other.restart("--etcd", url)
+        first.run("node", "demote", other.name)
+        eventually(lambda: is_refused(url))
+        assert list(client_urls(etcd)) == [first.name]
+
+
+@pytest.mark.thorough
+def test_an_admin_moves_the_leader(cluster, tmp_path):
+    first, second = cluster.form(2, "--etcd", "https://127.0.0.1:0").nodes
+    first.run("user", "add", "root", "--role", "admin", "--pem", tmp_path / "root")
+    with Etcd(first.etcd_url, tmp_path / "root") as etcd:
+        target = next(each.ID for each in etcd.call("MemberList").members if each.name == second.name)
+
+        assert etcd.fails("MoveLeader", targetID=1) == ("FAILED_PRECONDITION", "etcdserver: bad leader transferee")
+        etcd.call("MoveLeader", targetID=target)
+
+        assert cluster.leader() is second
+        eventually(lambda: etcd.call("Status").leader == target)
+
+
+@pytest.mark.thorough
+def test_without_a_leader_each_client_is_told_what_is_true_of_its_request(cluster):
+    leader, other = cluster.form(2, *LOOPBACK).nodes
+    with Etcd(url := leader.etcd_url) as plain, Etcd(url, metadata=[("hasleader", "true")]) as demanding:
+        plain.put(b"k", b"before")
+        patient, impatient = plain.watch(b"k"), demanding.watch(b"k")
+
+        other.pause()
+        in_doubt = plain.start("Put", key=b"k", value=b"in doubt")
+        assert impatient.ending() == ([], NO_LEADER)
+        assert demanding.fails("Put", key=b"k", value=b"refused") == NO_LEADER
+        assert plain.get(b"k", serializable=True) == {b"k": b"before"}
+        assert plain.request("/health")[0] == plain.request("/readyz")[0] == 503
+        assert plain.request("/livez")[0] == 200
+        assert plain.fails("Put", key=b"k", value=b"never sent") == NO_LEADER
+        assert in_doubt.exception().details() == "etcdserver: request timed out"
+
+        other.resume()
+        cluster.leader()
+        plain.put(b"k", b"after")
+        seen = []
+        while b"after" not in seen:
+            seen += [event.kv.value for event in next(patient).events]
+        assert seen in ([b"after"], [b"in doubt", b"after"])
+
+
+@pytest.mark.thorough
+def test_a_frozen_manager_counts_as_having_no_leader(cluster):
+    node = cluster.add(*LOOPBACK)
+    with Etcd(node.etcd_url, metadata=[("hasleader", "true")]) as etcd:
+        stream = etcd.watch(b"k")
+
+        node.pause()
+
+        assert stream.ending() == ([], NO_LEADER)
+
+
+def test_at_the_quota_puts_fail_as_in_etcd_and_the_alarm_holds_until_there_is_room(cluster):
+    node = cluster.add(*LOOPBACK)
+    with Etcd(node.etcd_url) as etcd:
+        for number in range(20):
+            etcd.put(b"%d" % number, bytes(2**20))
+        node.run("config", "set", "quota", "16MiB")
+
+        assert etcd.fails("Put", key=b"k") == ("RESOURCE_EXHAUSTED", "etcdserver: mvcc: database space exceeded")
+        assert [each.alarm for each in etcd.call("Alarm").alarms] == [pb.AlarmType.NOSPACE]
+        assert etcd.request("/health") == (503, {"health": "false", "reason": "ALARM NOSPACE"})
+
+        etcd.call("DeleteRange", key=b"\0", range_end=b"\0")
+        assert not etcd.call("Alarm").alarms and etcd.put(b"k")
