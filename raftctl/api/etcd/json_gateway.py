@@ -91,7 +91,8 @@ class _JsonCodec(Codec):
                 raise Failure(
                     Status(Code.RESOURCE_EXHAUSTED, f"raftctl: the request is over the limit of {limit} bytes")
                 )
-        return parse(method.request, self._take_value(is_last=True) or {})
+        value = self._take_value(is_last=True)
+        return parse(method.request, {} if value is None else value)
 
     async def read_each(self, method: Method) -> AsyncIterator[Message]:
         has_more = True

@@ -83,7 +83,7 @@ class Etcd:
         return http.client.HTTPSConnection(self.url.netloc, timeout=TIMEOUT, context=context)
 
     def request(self, path, body=None, headers=()):
-        """Send a POST, or without a body a GET, and return the status and the answer, which is decoded if it is JSON."""
+        """Send a POST, or without a body a GET, and return the status and the answer, decoded if it is JSON."""
         connection = self.http()
         try:
             encoded = json.dumps(body) if isinstance(body, dict) else body

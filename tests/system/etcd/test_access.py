@@ -27,7 +27,7 @@ class Users:
         return self._stack.enter_context(Etcd(self.url, self._folder / name, **options))
 
     def log_in(self, name, how, **options):
-        return self.connect(name, token=self.admin.token(name, **options).token if how == "token" else None)
+        return self.connect(name, token=self.admin.create_token(name, **options).token if how == "token" else None)
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_without_a_login_a_caller_learns_only_the_version_the_health_and_the_mem
 
 def test_a_token_is_a_password_of_its_own_user_only(users, prefix):
     alice, bob = users.add(), users.add()
-    password, stranger = users.admin.token(alice).token, users.connect(alice, with_certificate=False)
+    password, stranger = users.admin.create_token(alice).token, users.connect(alice, with_certificate=False)
 
     assert stranger.fails("Authenticate", name=bob, password=password) == BAD_PASSWORD
     assert stranger.fails("Authenticate", name=alice, password=password[:-1]) == BAD_PASSWORD

@@ -152,11 +152,13 @@ def test_a_frozen_manager_counts_as_having_no_leader(cluster):
 def test_at_the_quota_puts_fail_as_in_etcd_and_the_alarm_holds_until_there_is_room(cluster):
     node = cluster.add(*LOOPBACK)
     with Etcd(node.etcd_url) as etcd:
-        for number in range(20):
-            etcd.put(b"%d" % number, bytes(2**20))
         node.run("config", "set", "quota", "16MiB")
+        for number in range(15):
+            etcd.put(b"%d" % number, bytes(2**20))
+        assert not etcd.call("Alarm").alarms
+        etcd.put(b"nearly all", bytes(2**24 - etcd.call("Status").dbSize - 2000))
 
-        assert etcd.fails("Put", key=b"k") == ("RESOURCE_EXHAUSTED", "etcdserver: mvcc: database space exceeded")
+        assert etcd.fails("Put", key=b"k", value=bytes(4000)) == ("RESOURCE_EXHAUSTED", "etcdserver: mvcc: database space exceeded")
         assert [each.alarm for each in etcd.call("Alarm").alarms] == [pb.AlarmType.NOSPACE]
         assert etcd.request("/health") == (503, {"health": "false", "reason": "ALARM NOSPACE"})
 

@@ -1,4 +1,4 @@
-"""What etcd's API does with keys and leases beyond what `test_differential.py` compares: sizes, and the shared store."""
+"""Keys and leases through etcd's API, beyond what `test_differential.py` compares: sizes, and the shared store."""
 
 import base64
 

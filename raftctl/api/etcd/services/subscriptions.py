@@ -7,11 +7,13 @@ from typing import NamedTuple
 from raftctl.api.etcd.backend import Session
 from raftctl.api.etcd.services import operations
 from statemachine.client.rpc.watches import Multiplexer, Subscription
+from statemachine.kernel.errors import TooLarge
 from statemachine.model.kv.keys import Range
 from statemachine.protocol.etcd import Message, pb
 from statemachine.protocol.requests.watches import MAX_WATCHES, KeyEvent
 
 _EVENT_OVERHEAD = 600
+_MAX_LINKS = 8
 
 
 class Event(NamedTuple):
@@ -50,8 +52,10 @@ class Multiplexers:
         self._all: list[EventMultiplexer] = []
 
     def with_room(self) -> EventMultiplexer:
-        """Return a multiplexer that is at most half full, so that one of etcd's streams can keep adding to it."""
-        if (found := next((each for each in self._all if each.count < MAX_WATCHES // 2), None)) is None:
+        """Return a multiplexer that has room for another subscription, or raise `TooLarge`."""
+        if (found := next((each for each in self._all if each.count < MAX_WATCHES), None)) is None:
+            if len(self._all) == _MAX_LINKS:
+                raise TooLarge(f"a caller may have {_MAX_LINKS * MAX_WATCHES:,} watches open at one manager")
             self._all.append(found := EventMultiplexer(self._session.new_caller()))
         return found
 

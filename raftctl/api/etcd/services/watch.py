@@ -18,13 +18,14 @@ from raftctl.api.etcd.backend import Backend, Session
 from raftctl.api.etcd.services import operations
 from raftctl.api.etcd.services.subscriptions import Event, Multiplexers
 from statemachine.client.rpc.watches import Multiplexer, Subscription
-from statemachine.kernel.errors import Denied, Error, FellBehind
+from statemachine.kernel.errors import Denied, Error, FellBehind, TooLarge
 from statemachine.model.kv import ranges
 from statemachine.protocol.etcd import Message, pb
 from statemachine.runtime.concurrency import Signal, race
 
 PROGRESS_INTERVAL = 5.0
 """The seconds between the progress notices of a watch that asks for them, and has had no event."""
+_PROGRESS_RECHECK = 0.1
 _ALL_WATCHES = -1
 _RESPONSE_BYTES, _FRAGMENT_BYTES = 2**20, 2 * 2**20
 """The size past which a response takes no further transaction, and the size at which one is split, if it may be."""
@@ -49,9 +50,9 @@ async def serve(backend: Backend, session: Session, requests: AsyncIterator[Mess
 class _Watch(Subscription[Event]):
     """One of etcd's watches. `changes` holds the events that have arrived, and `held` those of an open transaction."""
 
-    def __init__(self, stream: "_Stream", watch_id: int, request: Message, start: int) -> None:
+    def __init__(self, stream: "_Stream", multiplexer: Multiplexer[Event], watch_id: int, request: Message, start: int) -> None:
         span = operations.span_of(request.key or b"\0", request.range_end)
-        super().__init__(stream.multiplexer, span, request.prev_kv, deque())
+        super().__init__(multiplexer, span, request.prev_kv, deque())
         self.id, self.start_revision, self._stream = watch_id, start, stream
         self.wants_progress, self.may_fragment = request.progress_notify, request.fragment
         self._skipped = {each == pb.FilterType.NODELETE for each in request.filters if each in (0, 1)}
@@ -91,7 +92,8 @@ class _Watch(Subscription[Event]):
 class _Stream:
     def __init__(self, backend: Backend, session: Session, send: Send) -> None:
         self._backend, self._session, self._send = backend, session, send
-        self.multiplexer: Multiplexer[Event] = session.shared(Multiplexers).with_room()
+        self._multiplexers: dict[Multiplexer[Event], None] = {}
+        """The multiplexers that have carried any of this stream's watches."""
         self.unsent = 0
         self._watches: dict[int, _Watch] = {}
         self._free_ids = itertools.count()
@@ -124,7 +126,8 @@ class _Stream:
                     self._controls.append(self._remove(self._watches[request.cancel_request.watch_id]))
                 case "progress_request":
                     self._progress_due = await self._backend.current_revision(self._session)
-                    self.multiplexer.ask_for_progress()
+                    for multiplexer in self._multiplexers:
+                        multiplexer.ask_for_progress()
             self._changed.fire()
             await self._changed.until(lambda: len(self._controls) < _MAX_CONTROLS)
         await asyncio.Event().wait()
@@ -152,7 +155,8 @@ class _Stream:
                 self._progress_due = None
                 await self._send(self._response(_ALL_WATCHES, revision))
             else:
-                await race(self._await_work(), self.multiplexer.advanced.wait(), asyncio.sleep(0.1))
+                pages = (multiplexer.advanced.wait() for multiplexer in self._multiplexers)
+                await race(self._await_work(), asyncio.sleep(_PROGRESS_RECHECK), *pages)
 
     async def _await_work(self) -> None:
         await self._changed.until(lambda: self._controls or self._ready or self._is_tick_due)
@@ -162,7 +166,8 @@ class _Stream:
         key, end, start = request.key or b"\0", request.range_end, request.start_revision
         try:
             kept = await self._session.caller.read_stale(ranges.watchable, operations.span_of(key, end))
-        except Denied as error:
+            multiplexer = self._session.shared(Multiplexers).with_room()
+        except (Denied, TooLarge) as error:
             status = errors.status_of(error)
             code = "".join(word.title() for word in status.code.name.split("_"))
             return f"rpc error: code = {code} desc = {status.message}"
@@ -178,7 +183,8 @@ class _Stream:
         if 0 < start < kept.first_revision:
             self._controls.append(self._response(watch_id, 0, canceled=True, compact_revision=kept.first_revision))
         else:
-            watch = self._watches[watch_id] = _Watch(self, watch_id, request, start or revision + 1)
+            watch = self._watches[watch_id] = _Watch(self, multiplexer, watch_id, request, start or revision + 1)
+            self._multiplexers[multiplexer] = None
             watch.start(min(watch.start_revision - 1, revision))
         return None
 

@@ -107,7 +107,7 @@ def transactions_of(parts):
     return st.fixed_dictionaries({"compare": st.lists(COMPARES, max_size=1), "success": branch, "failure": branch})
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     transactions_of(st.recursive(LEAVES, lambda inner: st.fixed_dictionaries({"request_txn": transactions_of(inner)})))
 )

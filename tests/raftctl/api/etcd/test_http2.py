@@ -1,4 +1,4 @@
-"""The front end's HTTP/2, against the `h2` library as a strict client, and against frames that no client should send."""
+"""The front end's HTTP/2, against the `h2` library as a strict client, and against frames that are broken."""
 
 import asyncio
 
@@ -51,20 +51,19 @@ class Client:
     window=st.integers(20, 300),
     slice_size=st.integers(7, 400),
     padding=st.none() | st.integers(0, 255),
-    extra=st.sampled_from([0, 1, 25_000]),
 )
 def test_interleaved_requests_get_their_own_answers_however_the_bytes_are_split(
-    bodies, window, slice_size, padding, extra
+    bodies, window, slice_size, padding
 ):
     async def story():
         client, streams = Client(window=window), dict(zip(range(1, 99, 2), bodies, strict=False))
         await client.exchange(slice_size)
         for stream in streams:
-            client.h2.send_headers(stream, [*REQUEST, ("extra", "~" * extra)], priority_weight=padding or None)
+            client.h2.send_headers(stream, REQUEST, priority_weight=padding or None)
         for half in (slice(50), slice(50, None)):
             for stream, body in streams.items():
                 client.h2.send_data(stream, body[half], end_stream=half.stop is None, pad_length=padding)
-        await client.exchange(max(slice_size, extra // 8))
+        await client.exchange(slice_size)
 
         assert {
             stream: client.body(stream) for stream in streams if client.of(h2.events.StreamEnded, stream)
@@ -72,6 +71,17 @@ def test_interleaved_requests_get_their_own_answers_however_the_bytes_are_split(
         await client.wire.hang_up()
 
     asyncio.run(story())
+
+
+async def test_headers_may_go_on_in_continuation_frames():
+    async def tell(exchange):
+        await exchange.respond(200, (), b"%d" % len(exchange.headers[b"long"]))
+
+    client = Client(tell)
+    client.h2.send_headers(1, [*REQUEST, ("long", "~" * 11_000)], end_stream=True)
+    await client.exchange()
+
+    assert client.body(1) == b"11000"
 
 
 async def test_a_body_of_many_windows_arrives_and_a_response_waits_for_its_window():
@@ -99,7 +109,7 @@ async def test_the_same_header_block_means_other_headers_once_the_table_has_chan
 
     client, tokens = Client(tell), ["alice", "alice", "alice", "bob", "bob", "alice"]
     for number, token in enumerate(tokens):
-        client.h2.send_headers(2 * number + 1, [*REQUEST[:2], ("host", "h"), REQUEST[3], ("token", token)], True)
+        client.h2.send_headers(2 * number + 1, [*REQUEST, ("token", token)], True)
     await client.exchange()
     assert [client.body(2 * number + 1).decode() for number in range(len(tokens))] == tokens
 
