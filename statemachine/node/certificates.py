@@ -85,7 +85,10 @@ class NodeCertificates:
         self._key = read_key(directory, node)
         name = nodes.voter_id(node.id, node.tenure) if node.role == nodes.MANAGER else node.id
         self._identity = name, node.role, node.key
-        self._request = Recertify(name, node.role, subject(self._key, node.address))
+        wanted = subject(self._key, node.address)
+        self._request = Recertify(
+            name, node.role, replace(wanted, hosts=nodes.certified_hosts(node.role, wanted.hosts))
+        )
         self.certificate: Certificate | None = None
         self.usable = asyncio.Event()
         self._unsaved: dict[Path, bytes] = {}

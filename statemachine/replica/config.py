@@ -57,7 +57,9 @@ def certify(view: View, public_key: bytes, name: str, role: str, hosts: Iterable
     if (stored := view.get(cluster.authority, "")) is None:
         raise Unavailable("this manager has not been sent the cluster's state yet")
     try:
-        return Authority(stored.certificate, stored.key).issue(public_key, name, role, hosts)
+        return Authority(stored.certificate, stored.key).issue(
+            public_key, name, role, nodes.certified_hosts(role, hosts)
+        )
     except ValueError as error:
         raise Invalid(f"cannot certify that key: {error}") from None
 

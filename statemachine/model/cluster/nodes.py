@@ -204,6 +204,14 @@ def resolve(view: View, reference: str) -> Node:
     return by_id_prefix(view, nodes, "node", reference)
 
 
+def certified_hosts(role: str, hosts: Iterable[str]) -> tuple[str, ...]:
+    """Return the host names that a certificate for this role has, of those that its holder asks for.
+
+    A client of etcd's API checks only a server's name. With a manager's name, a runner could pass as that manager.
+    """
+    return ("runner.invalid",) if role == RUNNER else tuple(hosts)
+
+
 def managers(view: View) -> list[Node]:
     return [node for _, node in view.find(by_role, MANAGER)]
 

@@ -45,6 +45,7 @@ class Managers(msgspec.Struct, frozen=True):
     size: int
     quota: int
     is_full: bool
+    """Whether the quota is so nearly reached that a put may be refused."""
 
 
 class DescribeManagers(Request[Managers], tag="DescribeManagers"):

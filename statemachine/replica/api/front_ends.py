@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
-from statemachine.kernel.views import is_full
 from statemachine.model.cluster import front_ends, nodes, record as cluster, trust
+from statemachine.model.kv.store import MAX_VALUE
 from statemachine.protocol.requests import front_ends as requests
 from statemachine.protocol.requests.front_ends import ManagerInfo, Managers, ManagerState
 from statemachine.raft.engine import Engine
 from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.consensus.fsm import Store
 
+_FULL_SHARE = 32
 _ROLE = "front-end"
 """The role in a front end's certificate. No node or client accepts it for that of a node or a user."""
 
@@ -34,7 +35,8 @@ class FrontEndHandlers:
             case requests.DescribeManagers():
                 state = self.store.state
                 sizes = (state.size, state.quota) if request.with_sizes else (0, 0)
-                return Managers(self._members(), self._state(), self.store.index, *sizes, is_full(self.store.view))
+                is_full = state.quota - state.size < min(MAX_VALUE, state.quota // _FULL_SHARE)
+                return Managers(self._members(), self._state(), self.store.index, *sizes, is_full)
         view = self.store.view
         certificate = self.host.certify(view, request.public_key, self.config.id, _ROLE, request.hosts)
         current = trust.current(view)

@@ -6,8 +6,12 @@ import shutil
 
 import pytest
 
+from statemachine.model.cluster import record as cluster_record
+from statemachine.replica.config import certify
+from tests.statemachine.model.world import World
 from tests.system.etcd.client import Etcd
 from tests.system.harness import eventually
+from transports import certificates
 
 DENIED = "PERMISSION_DENIED", "etcdserver: permission denied"
 NO_USER = "INVALID_ARGUMENT", "etcdserver: user name is empty"
@@ -66,6 +70,18 @@ def test_a_nodes_certificate_is_not_a_login(users, etcd_cluster, tmp_path):
         shutil.copy(node.data_dir / source, tmp_path / "node" / target)
 
     assert users.connect("node").fails("Range", key=b"a") == NO_USER
+
+
+def test_a_runner_is_not_certified_for_a_host_name_that_it_asks_for():
+    world, authority = World(), certificates.Authority.create("cluster")
+    world.state.write(cluster_record.authority, "", cluster_record.StoredAuthority(*authority))
+    public_key = certificates.public_key(certificates.new_key())
+
+    def hosts_for(role):
+        issued = certify(world.view, public_key, "node", role, ["manager.test"])
+        return certificates.Certificate.read(issued, authority.certificate).hosts
+
+    assert (hosts_for("manager"), hosts_for("runner")) == ({"manager.test"}, {"runner.invalid"})
 
 
 @pytest.mark.parametrize("how", ["certificate", "token"])

@@ -158,7 +158,10 @@ def test_at_the_quota_puts_fail_as_in_etcd_and_the_alarm_holds_until_there_is_ro
         assert not etcd.call("Alarm").alarms
         etcd.put(b"nearly all", bytes(2**24 - etcd.call("Status").dbSize - 2000))
 
-        assert etcd.fails("Put", key=b"k", value=bytes(4000)) == ("RESOURCE_EXHAUSTED", "etcdserver: mvcc: database space exceeded")
+        assert etcd.fails("Put", key=b"k", value=bytes(4000)) == (
+            "RESOURCE_EXHAUSTED",
+            "etcdserver: mvcc: database space exceeded",
+        )
         assert [each.alarm for each in etcd.call("Alarm").alarms] == [pb.AlarmType.NOSPACE]
         assert etcd.request("/health") == (503, {"health": "false", "reason": "ALARM NOSPACE"})
 

@@ -57,7 +57,7 @@ def shown_by(node):
         return ssl.DER_cert_to_PEM_cert(connection.getpeercert(binary_form=True)).encode()
 
 
-def test_untouched_files_are_the_same_after_a_restart_and_name_the_node(either):
+def test_untouched_files_are_the_same_after_a_restart_and_name_only_a_managers_host(either):
     before = {name: (either.data_dir / name).read_bytes() for name in FILES}
 
     log = either.restart()
@@ -65,7 +65,8 @@ def test_untouched_files_are_the_same_after_a_restart_and_name_the_node(either):
     assert {name: (either.data_dir / name).read_bytes() for name in FILES} == before
     assert "reusing the certificate" in log
     assert shown_by(either) == before["node.crt"]
-    assert {either.address.rpartition(":")[0], socket.gethostname().lower()} <= certificate_of(either).hosts
+    names, certificate = {either.address.rpartition(":")[0], socket.gethostname().lower()}, certificate_of(either)
+    assert names & certificate.hosts == (names if certificate.identity.role == "manager" else set())
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_untouched_files_are_the_same_after_a_restart_and_name_the_node(either):
             "from another CA": (from_another_ca, "it does not chain to the cluster's CA"),
             "for another key": (issued(key=certificates.new_key()), "it does not match node.key"),
             "for another role": (for_another_role, "it was made for another role"),
-            "for localhost": (issued(hosts=["localhost"]), "it does not name 127."),
+            "for localhost": (issued(hosts=["localhost"]), "it does not name "),
             "about to expire": (issued(expires=DAY), "its expiry is near"),
             "expired": (issued(begins=-400 * DAY, expires=-DAY), "it has expired"),
             "from the future": (issued(begins=DAY), "it is not valid yet"),

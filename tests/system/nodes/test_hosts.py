@@ -64,7 +64,7 @@ def test_five_hosts_on_default_options_form_a_cluster_and_run_a_job(cluster, net
     assert_five_nodes_share_a_job(cluster, gate)
     for host, node in zip(hosts, cluster.nodes + cluster.runners, strict=True):
         assert records(first)[node.name].address == host.at(7444)
-        assert host.ip in certificate_of(node).hosts
+        assert (host.ip in certificate_of(node).hosts) == (node in cluster.nodes)
 
 
 @pytest.mark.thorough

@@ -60,7 +60,7 @@ async def status(backend: Backend, session: Session, _: Message) -> Message:
 
 
 async def alarm(backend: Backend, session: Session, request: Message) -> Message:
-    """List the alarms. NOSPACE holds exactly while the state is at its quota, so there is nothing to set or clear."""
+    """List the alarms. NOSPACE holds exactly while the state is near its quota, so there is nothing to set or clear."""
     if request.action == pb.AlarmAction.ACTIVATE:
         raise Failure(Status(Code.UNIMPLEMENTED, "raftctl raises its alarm by itself: use `raftctl config set quota`"))
     await session.caller.request(Barrier())

@@ -50,7 +50,9 @@ async def serve(backend: Backend, session: Session, requests: AsyncIterator[Mess
 class _Watch(Subscription[Event]):
     """One of etcd's watches. `changes` holds the events that have arrived, and `held` those of an open transaction."""
 
-    def __init__(self, stream: "_Stream", multiplexer: Multiplexer[Event], watch_id: int, request: Message, start: int) -> None:
+    def __init__(
+        self, stream: "_Stream", multiplexer: Multiplexer[Event], watch_id: int, request: Message, start: int
+    ) -> None:
         span = operations.span_of(request.key or b"\0", request.range_end)
         super().__init__(multiplexer, span, request.prev_kv, deque())
         self.id, self.start_revision, self._stream = watch_id, start, stream

@@ -52,9 +52,7 @@ class Client:
     slice_size=st.integers(7, 400),
     padding=st.none() | st.integers(0, 255),
 )
-def test_interleaved_requests_get_their_own_answers_however_the_bytes_are_split(
-    bodies, window, slice_size, padding
-):
+def test_interleaved_requests_get_their_own_answers_however_the_bytes_are_split(bodies, window, slice_size, padding):
     async def story():
         client, streams = Client(window=window), dict(zip(range(1, 99, 2), bodies, strict=False))
         await client.exchange(slice_size)
