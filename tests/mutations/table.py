@@ -19,6 +19,90 @@ PREFIXES = "replica/api/prefixes.py"
 
 MUTATIONS = [
     Mutation(
+        "test_a_compaction_inside_a_transaction_still_lets_a_watch_start_at_its_revision",
+        "kernel/journal.py",
+        "revision = min(revision, self.changes[position].transaction)",
+        "pass",
+    ),
+    Mutation(
+        "test_a_runner_is_not_certified_for_a_host_name_that_it_asks_for",
+        "replica/config.py",
+        "nodes.certified_hosts(role, hosts)",
+        "hosts",
+    ),
+    Mutation(
+        "test_a_token_that_is_revoked_or_expires_ends_its_streams",
+        "replica/api/gateway.py",
+        "if hello.token and not",
+        "if False and not",
+    ),
+    Mutation(
+        "test_a_user_with_prefixes_sees_no_other_key_or_lease",
+        "replica/api/prefixes.py",
+        ', "within": scope.prefixes.readable}',
+        "}",
+    ),
+    Mutation(
+        "test_a_reader_reads_and_compares_but_changes_nothing",
+        "replica/api/gateway.py",
+        "hello, hello.on_behalf_of)",
+        "hello)",
+    ),
+    Mutation(
+        "test_a_nodes_certificate_is_not_a_login",
+        "../raftctl/api/etcd/backend.py",
+        " and certified.role == users.USER",
+        "",
+    ),
+    Mutation(
+        "test_a_request_that_a_web_page_could_have_sent_is_refused",
+        "../raftctl/api/etcd/__main__.py",
+        "if self._may_be_from_a_page(exchange):",
+        "if False:",
+    ),
+    Mutation(
+        "test_a_serializable_read_on_a_follower_shows_the_write_that_it_has_just_acknowledged",
+        "../raftctl/api/etcd/services/kv.py",
+        "page.revision >= acknowledged or not backend.has_leader",
+        "True",
+    ),
+    Mutation(
+        "test_a_transaction_larger_than_a_page_arrives_in_one_response_or_in_marked_fragments",
+        "../raftctl/api/etcd/services/watch.py",
+        "while self.is_partial and",
+        "while False and",
+    ),
+    Mutation(
+        "test_requested_progress_follows_every_earlier_event_and_precedes_every_later_one",
+        "../raftctl/api/etcd/services/watch.py",
+        "if revision < at_least or not all",
+        "if not all",
+    ),
+    Mutation(
+        "test_a_waiter_whose_lease_has_ended_is_never_told_that_it_won",
+        "../raftctl/api/etcd/services/locks.py",
+        "raise Failure(_EXPIRED)",
+        "return result.revision",
+    ),
+    Mutation(
+        "test_without_a_leader_each_client_is_told_what_is_true_of_its_request",
+        "../raftctl/api/etcd/errors.py",
+        "errors.OutcomeUnknown: TIMED_OUT",
+        "errors.OutcomeUnknown: NO_LEADER",
+    ),
+    Mutation(
+        "test_the_same_header_block_means_other_headers_once_the_table_has_changed",
+        "../raftctl/api/etcd/transport/http2.py",
+        "self._decoded.clear()",
+        "pass",
+    ),
+    Mutation(
+        "test_a_client_that_does_not_read_costs_bounded_memory_and_then_catches_up_or_is_told_it_fell_behind",
+        "client/rpc/watches.py",
+        "self.is_paused = True",
+        "pass",
+    ),
+    Mutation(
         "test_the_copy_is_of_one_revision_and_no_revision_of_etcd_can_be_read_or_watched",
         "model/kv/imports.py",
         "transactions.compact(tx, revision)",

@@ -6,6 +6,7 @@ The stores are this node's own copies (`containers/images.py`) and the cluster's
 import asyncio
 import contextlib
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
@@ -36,7 +37,7 @@ class UnneededImages(Document, frozen=True):
     since: dict[str, float]
 
 
-class ImageCollector:
+class ImageCollector(ABC):
     """The base class of the stores' collectors. `record` is the file in which it keeps its `UnneededImages`."""
 
     is_registry = False
@@ -48,13 +49,13 @@ class ImageCollector:
         self._prune: str | None = None
         """The ID of a user's request to prune, while that stands."""
 
+    @abstractmethod
     async def collect(self, keep: float) -> Outcome:
         """Delete the images that have not been needed for `keep` seconds."""
-        raise NotImplementedError
 
+    @abstractmethod
     def folder(self) -> Path | None:
         """Return a folder on the store's disk, or None if the store is not on this node now."""
-        raise NotImplementedError
 
     def listing(self) -> tuple[StoredImage, ...]:
         """Return the images to list in the report, as of the last collection."""

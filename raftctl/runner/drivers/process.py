@@ -3,6 +3,7 @@
 import asyncio
 import os
 import pwd
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ class PrepareRequest(NamedTuple):
     disks: list[tuple[Lease, Path]]
 
 
-class Driver:
+class Driver(ABC):
     """The base class of task drivers.
 
     `adopt`, `expose` and `clean_up` are called on every driver for every task, and a driver ignores the tasks that are
@@ -58,9 +59,9 @@ class Driver:
         """Return the user of this machine that a job's tasks run as, or None for the daemon's own user."""
         return None
 
+    @abstractmethod
     async def prepare(self, request: PrepareRequest, launch: Launch) -> Launch:
         """Complete a launch that so far has the job's own command and variables. This may be repeated after a crash."""
-        raise NotImplementedError
 
     def adopt(self, directory: TaskDirectory) -> None:
         """Take over a task that an earlier daemon may have prepared."""

@@ -62,6 +62,7 @@ def test_every_revision_reads_as_a_whole_number_of_transactions_in_byte_order(tx
     for revision, expected in (*states.items(), (None, present)):
         in_range = sorted((row for row in expected.items() if row[0] in span), reverse=reverse)
         assert read(world.view, span, revision, reverse) == in_range
+        assert finish(ranges._count(world.view, span, revision, None)) == len(in_range)
 
 
 @given(KEYS, st.text(max_size=3) | KEYS.map(lambda key: key.decode(errors="ignore")))
@@ -133,6 +134,24 @@ def test_a_client_can_have_history_dropped(world):
     assert read(world.view, revision=second) == [(b"k", b"2")]
     with pytest.raises(FellBehind):
         read(world.view, revision=first)
+
+
+def test_a_compaction_inside_a_transaction_still_lets_a_watch_start_at_its_revision(world):
+    world.call(kv.put, "k", b"dropped")
+    first = world.call(transactions.run, Txn(success=(Put(b"a"), Put(b"b"), Put(b"c"))), None).revision
+
+    world.call(transactions.compact, first + 2)
+
+    assert ranges.watchable(world.view, EVERYTHING).first_revision == first + 2
+    assert [change.key for change in world.state.journal.changes] == ["a", "b", "c"]
+
+
+def test_a_count_shows_the_moment_at_which_its_view_was_frozen(world):
+    world.call(kv.put, "a", b"")
+    with contextlib.closing(freeze(world.view)) as view:
+        world.call(transactions.run, Txn(success=(Delete(Range(b"a")), Put(b"b"), Put(b"c"))), None)
+
+        assert finish(ranges._count(view, EVERYTHING, None, None)) == 1
 
 
 def test_before_the_upgrade_keys_and_snapshots_are_as_release_0_1_has_them():
