@@ -3,7 +3,7 @@
 import asyncio
 import os
 import pwd
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,7 +48,7 @@ class PrepareRequest(NamedTuple):
     disks: list[tuple[Lease, Path]]
 
 
-class Driver(ABC):
+class Driver:
     """The base class of task drivers.
 
     `adopt`, `expose` and `clean_up` are called on every driver for every task, and a driver ignores the tasks that are
