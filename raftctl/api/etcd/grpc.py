@@ -26,6 +26,12 @@ def is_grpc(exchange: Exchange) -> bool:
     return b":path" in exchange.headers and exchange.headers.get(b"content-type", b"").startswith(b"application/grpc")
 
 
+def check_size(method: Method, size: int) -> None:
+    """Refuse a message of this many bytes if it is over the limit."""
+    if size > (limit := method.max_request or MAX_MESSAGE):
+        raise Failure(Status(Code.RESOURCE_EXHAUSTED, f"grpc: received message larger than max ({size} vs. {limit})"))
+
+
 async def answer(backend: Backend, exchange: Exchange) -> None:
     """Answer one gRPC call."""
     codec, headers = _GrpcCodec(exchange), exchange.headers
@@ -72,10 +78,7 @@ class _GrpcCodec(Codec):
         is_compressed, size = _PREFIX.unpack_from(self.buffer)
         if is_compressed:
             raise Failure(Status(Code.UNIMPLEMENTED, "grpc: compressed messages are not supported"))
-        if size > (limit := method.max_request or MAX_MESSAGE):
-            raise Failure(
-                Status(Code.RESOURCE_EXHAUSTED, f"grpc: received message larger than max ({size} vs. {limit})")
-            )
+        check_size(method, size)
         await self._fill(end := _PREFIX.size + size)
         encoded = bytes(self.buffer[_PREFIX.size : end])
         del self.buffer[:end]

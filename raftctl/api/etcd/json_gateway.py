@@ -14,7 +14,7 @@ import msgspec
 from google.protobuf import json_format
 from google.protobuf.descriptor import Descriptor
 
-from raftctl.api.etcd import methods
+from raftctl.api.etcd import grpc, methods
 from raftctl.api.etcd.backend import Backend
 from raftctl.api.etcd.errors import Code, Failure, Status
 from raftctl.api.etcd.methods import Codec, Method
@@ -92,7 +92,9 @@ class _JsonCodec(Codec):
                     Status(Code.RESOURCE_EXHAUSTED, f"raftctl: the request is over the limit of {limit} bytes")
                 )
         value = self._take_value(is_last=True)
-        return parse(method.request, {} if value is None else value)
+        request = parse(method.request, {} if value is None else value)
+        grpc.check_size(method, request.ByteSize())  # etcd's gateway passes each request on as gRPC.
+        return request
 
     async def read_each(self, method: Method) -> AsyncIterator[Message]:
         has_more = True

@@ -6,7 +6,9 @@ leader's timer goes on deleting them. Its lock is given up only once they are al
 This is separate from `expiry.py` because clients import it when they start, and that module imports most of the model.
 """
 
-from itertools import chain, islice
+import heapq
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,7 +16,7 @@ from msgspec.structs import replace
 from statemachine.kernel import App, Transaction, View, costs, journal
 from statemachine.kernel.transaction import first_revision
 from statemachine.model.cluster import users
-from statemachine.model.kv import barriers, leases, locks, queues, store as kv
+from statemachine.model.kv import barriers, keys, leases, locks, queues, store as kv
 from statemachine.model.kv.sessions import check_client_session_id, sessions
 
 app = App("raftctl.closings")
@@ -48,9 +50,9 @@ def _delete_keys(tx: Transaction, holder: str) -> int:
     return len(found)
 
 
-def keys_of(view: View, holder: str) -> "chain[str | bytes]":
-    """Yield the keys that are bound to a session or a lease."""
-    return chain.from_iterable((key for key, _ in view.find(index, holder)) for index in kv.BY_SESSION)
+def keys_of(view: View, holder: str) -> Iterable[str | bytes]:
+    """Yield the keys that are bound to a session or a lease, in order."""
+    return heapq.merge(*((key for key, _ in view.find(index, holder)) for index in kv.BY_SESSION), key=keys.as_bytes)
 
 
 def _cost_of_closing(view: View, call: Any) -> int:

@@ -147,10 +147,16 @@ class _Reader:
     def __init__(self, view: View) -> None:
         self._view = view
         self._left = {"read": kv.MAX_ATOMIC, "delete": kv.MAX_ATOMIC}
+        self._abort: Abort | None = None
 
     def run_all(self, txn: Txn) -> Result:
         kv.check_transaction_size(len(list(islice(operations_in(txn), kv.MAX_TRANSACTION + 1))))
-        return self._run(txn, iter(list(self._decide(txn))))
+        result = self._run(txn, iter(list(self._decide(txn))))
+        if self._abort and self._abort.is_compacted:
+            raise Invalid("the transaction reads a revision that is no longer kept", code="fell_behind")
+        if self._abort:
+            raise Invalid("the transaction reads a revision that this cluster has not reached", code="future_revision")
+        return result
 
     def _decide(self, txn: Txn) -> Iterator[bool]:
         """Yield whether the comparisons hold, for this transaction and then for each nested one that will run."""
@@ -166,12 +172,9 @@ class _Reader:
                 return Result(succeeded=holds, results=tuple(self._run(each, decisions) for each in chosen))
             case Get():
                 return self._get(operation)
-            case Abort(is_compacted=True):
-                raise Invalid("the transaction reads a revision that is no longer kept", code="fell_behind")
-            case Abort():
-                raise Invalid(
-                    "the transaction reads a revision that this cluster has not reached", code="future_revision"
-                )
+            case Abort():  # It takes effect last, because etcd reports a refused put ahead of a refused read.
+                self._abort = self._abort or operation
+                return Result()
         return self._write(operation)
 
     def _write(self, operation: Put | Delete) -> Result:

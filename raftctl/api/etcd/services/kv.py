@@ -8,8 +8,8 @@ from raftctl.api.etcd import errors
 from raftctl.api.etcd.backend import Backend, Session
 from raftctl.api.etcd.errors import Failure
 from raftctl.api.etcd.services import operations
-from statemachine.kernel.errors import Error, FellBehind, Invalid, Unavailable
-from statemachine.model.kv import keys, ranges, store, transactions
+from statemachine.kernel.errors import Error, FellBehind, Invalid, NotFound, Unavailable
+from statemachine.model.kv import keys, leases, ranges, store, transactions
 from statemachine.model.kv.keys import Range
 from statemachine.model.kv.ranges import KeyValue, Page
 from statemachine.model.kv.transactions import Abort, Delete, Get, Operation, Put, Result, Txn
@@ -39,7 +39,12 @@ async def put(backend: Backend, session: Session, request: Message) -> Message:
     is_plain = not (operation.lease or operation.keep_value or operation.keep_lease or operation.with_previous)
     if is_plain and isinstance(key := keys.as_stored(operation.key), str):  # This command costs a replica the least.
         return backend.stamp(response, await session.caller.call(store.put, key, operation.value))
-    result = await write(session, operation)
+    try:
+        result = await write(session, operation)
+    except NotFound as error:
+        if error.code == "key_not_found" and operation.lease:  # If the lease is missing too, etcd reports that.
+            await session.caller.read(leases.time_left, operation.lease)
+        raise
     _fill_put(response, result.results[0])
     return backend.stamp(response, result.revision)
 
@@ -73,18 +78,20 @@ async def compact(backend: Backend, session: Session, request: Message) -> Messa
     compacted_to = await session.caller.call(transactions.compact, request.revision)
     if compacted_to and request.revision <= compacted_to:
         raise Failure(errors.COMPACTED)
-    return await stamp_after_write(backend, session, pb.HeaderResponse(), request.revision)
+    with contextlib.suppress(Error):  # Wait until this manager has applied it, so that its stale reads are refused too.
+        return backend.stamp(pb.HeaderResponse(), await session.caller.read(ranges.current_revision))
+    return backend.stamp(pb.HeaderResponse(), max(request.revision, backend.revision))
 
 
 async def write(session: Session, operation: Operation) -> Result:
     return await session.caller.call(transactions.run, Txn(success=(operation,)), None)
 
 
-async def stamp_after_write(backend: Backend, session: Session, response: Message, at_least: int = 0) -> Message:
+async def stamp_after_write(backend: Backend, session: Session, response: Message) -> Message:
     """Fill in the header for a write that has no revision of its own. No error may now say that the write failed."""
     with contextlib.suppress(Error):
         await backend.current_revision(session)
-    return backend.stamp(response, max(at_least, backend.revision))
+    return backend.stamp(response)
 
 
 async def _read_range(backend: Backend, session: Session, request: Message) -> tuple[Message, int]:
@@ -117,7 +124,7 @@ async def _first_page(
 
     async def read(*, is_stale: bool) -> Page:
         send = session.caller.read_stale if is_stale else session.caller.read
-        if span.end is None and at is None:
+        if span.end is None and at is None and wanted.limit != 0:
             return await send(ranges.page_of_key, span.start, wanted.keys_only)
         return await send(ranges.first_page, span, at, wanted.limit, wanted.reverse, wanted.keys_only)
 

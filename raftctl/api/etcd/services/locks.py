@@ -26,6 +26,7 @@ from statemachine.protocol.etcd import Message, pb
 _DEFAULT_TTL = 60 * SECOND
 """The TTL of the lease that a caller is given if it has none, as in etcd. Nothing renews it."""
 _NO_LEASE = Status(Code.UNKNOWN, errors.LEASE_NOT_FOUND.message)
+_EMPTY_KEY = Status(Code.UNKNOWN, errors.EMPTY_KEY.message)
 _EXPIRED = Status(Code.UNKNOWN, "mutex: session is expired")
 _NOT_LEADER = Status(Code.UNKNOWN, "election: not leader")
 _NO_LEADER = Status(Code.UNKNOWN, "election: no leader")
@@ -38,7 +39,7 @@ async def lock(backend: Backend, session: Session, request: Message) -> Message:
 
 
 async def unlock(backend: Backend, session: Session, request: Message) -> Message:
-    result = await kv.write(session, Delete(operations.span_of(request.key, b"")))
+    result = await kv.write(session, Delete(_span_of(request.key)))
     return backend.stamp(pb.HeaderResponse(), result.revision)
 
 
@@ -49,14 +50,16 @@ async def campaign(backend: Backend, session: Session, request: Message) -> Mess
 
 
 async def proclaim(backend: Backend, session: Session, request: Message) -> Message:
-    result = await _as_leader(session, request, Put(request.leader.key, request.value, lease=request.leader.lease))
+    is_leader = _is_leader(request)
+    put = Put(request.leader.key, request.value, lease=await _lease_or_new(session, request.leader.lease))
+    result = await _run_if(session, is_leader, put)
     if not result.succeeded:
         raise Failure(_NOT_LEADER)
     return backend.stamp(pb.HeaderResponse(), result.revision)
 
 
 async def resign(backend: Backend, session: Session, request: Message) -> Message:
-    result = await _as_leader(session, request, Delete(Range(request.leader.key)))
+    result = await _run_if(session, _is_leader(request), Delete(Range(request.leader.key)))
     return backend.stamp(pb.HeaderResponse(), result.revision)
 
 
@@ -88,8 +91,18 @@ async def observe(
                     await send(backend.stamp(pb.LeaderResponse(kv=event.kv), event.kv.mod_revision))
 
 
+def _span_of(key: bytes) -> Range:
+    if not key:
+        raise Failure(_EMPTY_KEY)
+    return Range(key)
+
+
 def _queue_of(name: bytes) -> Range:
     return keys.under(name + b"/")
+
+
+async def _lease_or_new(session: Session, lease: int) -> int:
+    return lease or await session.caller.call(leases.grant, _DEFAULT_TTL, 0)
 
 
 async def _take_turn(session: Session, name: bytes, lease: int, value: bytes | None) -> tuple[KeyValue, int]:
@@ -97,7 +110,7 @@ async def _take_turn(session: Session, name: bytes, lease: int, value: bytes | N
 
     A caller that is in the queue already keeps its place, and its value unless one is given.
     """
-    lease = lease or await session.caller.call(leases.grant, _DEFAULT_TTL, 0)
+    lease = await _lease_or_new(session, lease)
     queue = _queue_of(name)
     key = queue.start + b"%x" % lease
     put, get = Put(key, value or b"", lease=lease), Get(Range(key))
@@ -145,12 +158,15 @@ async def _first_in(session: Session, queue: Range) -> tuple[KeyValue | None, in
     return next(iter(result.results[0].entries), None), result.revision
 
 
-async def _as_leader(session: Session, request: Message, operation: Put | Delete) -> Result:
-    """Carry out an operation if the key in the request is still the one that won its campaign."""
+def _is_leader(request: Message) -> Compare:
+    """Return the comparison that holds if the key in the request is still the one that won its campaign."""
     if not request.HasField("leader"):
         raise Failure(_MISSING_LEADER)
-    is_leader = Compare(operations.span_of(request.leader.key, b""), "create_transaction", "==", request.leader.rev)
+    return Compare(_span_of(request.leader.key), "create_transaction", "==", request.leader.rev)
+
+
+async def _run_if(session: Session, compare: Compare, operation: Put | Delete) -> Result:
     try:
-        return await session.caller.call(transactions.run, Txn((is_leader,), (operation,)), None)
+        return await session.caller.call(transactions.run, Txn((compare,), (operation,)), None)
     except NotFound:
         raise Failure(_NO_LEASE) from None

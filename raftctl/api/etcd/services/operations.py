@@ -36,6 +36,7 @@ _RELATIONS: dict[int, Any] = {
     pb.CompareResult.LESS: "<",
     pb.CompareResult.NOT_EQUAL: "!=",
 }
+_CHECKING_ORDER = {"request_delete_range": 0, "request_txn": 1, "request_put": 2}
 
 
 def span_of(key: bytes, range_end: bytes) -> Range:
@@ -104,13 +105,14 @@ def count_parts(request: Message, depth: int = 1) -> int:
 def check_overlaps(operations: Iterable[Message]) -> tuple[set[bytes], list[tuple[bytes, bytes]]]:
     """Refuse operations that may put a key twice, or both put and delete it. Return their keys and deleted ranges.
 
-    As in etcd, a range without an upper limit overlaps nothing.
+    As in etcd, a range without an upper limit overlaps nothing, and a nested transaction may delete what an earlier one
+    has put. That follows from the order of the checks: deletions, then nested transactions, and then puts.
     """
     puts: set[bytes] = set()
     deletes: list[tuple[bytes, bytes]] = []
-    for operation in operations:
+    for operation in sorted(operations, key=lambda each: _CHECKING_ORDER.get(each.WhichOneof("choice"), 0)):
         more_puts, more_deletes = _writes_of(operation)
-        if puts & more_puts or _is_any_within(puts, more_deletes) or _is_any_within(more_puts, deletes):
+        if puts & more_puts or _is_any_within(more_puts, deletes):
             raise Failure(errors.DUPLICATE_KEY)
         puts |= more_puts
         deletes += more_deletes

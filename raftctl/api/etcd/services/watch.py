@@ -32,6 +32,7 @@ _RESPONSE_BYTES, _FRAGMENT_BYTES = 2**20, 2 * 2**20
 _MAX_UNSENT = 4 * 2**20
 """The bytes of a stream's unsent events at which each watch that gets more is paused."""
 _MAX_CONTROLS = 64
+_MAX_COMPACTED = 1000
 _DUPLICATE_ID = "mvcc: duplicate watch ID provided on the WatchStream"
 _EMPTY_RANGE = "mvcc: watcher range is empty"
 
@@ -98,6 +99,8 @@ class _Stream:
         """The multiplexers that have carried any of this stream's watches."""
         self.unsent = 0
         self._watches: dict[int, _Watch] = {}
+        self._compacted: deque[int] = deque(maxlen=_MAX_COMPACTED)
+        """The IDs of the watches that a compaction has ended. As in etcd, each is in use until it is cancelled."""
         self._free_ids = itertools.count()
         self._controls: deque[Message] = deque()
         """The responses that say that a watch was created or cancelled."""
@@ -126,6 +129,9 @@ class _Stream:
                         self._refuse(reason)
                 case "cancel_request" if request.cancel_request.watch_id in self._watches:
                     self._controls.append(self._remove(self._watches[request.cancel_request.watch_id]))
+                case "cancel_request" if (watch_id := request.cancel_request.watch_id) in self._compacted:
+                    self._compacted.remove(watch_id)
+                    self._controls.append(self._response(watch_id, None, canceled=True))
                 case "progress_request":
                     self._progress_due = await self._backend.current_revision(self._session)
                     for multiplexer in self._multiplexers:
@@ -178,17 +184,21 @@ class _Stream:
             return _EMPTY_RANGE
         if start < 0:
             return errors.COMPACTED.message
-        if request.watch_id and request.watch_id in self._watches:
+        if request.watch_id and self._is_in_use(request.watch_id):
             return _DUPLICATE_ID
-        watch_id = request.watch_id or next(each for each in self._free_ids if each not in self._watches)
+        watch_id = request.watch_id or next(each for each in self._free_ids if not self._is_in_use(each))
         self._controls.append(self._response(watch_id, revision, created=True))
         if 0 < start < kept.first_revision:
+            self._compacted.append(watch_id)
             self._controls.append(self._response(watch_id, 0, canceled=True, compact_revision=kept.first_revision))
         else:
             watch = self._watches[watch_id] = _Watch(self, multiplexer, watch_id, request, start or revision + 1)
             self._multiplexers[multiplexer] = None
             watch.start(min(watch.start_revision - 1, revision))
         return None
+
+    def _is_in_use(self, watch_id: int) -> bool:
+        return watch_id in self._watches or watch_id in self._compacted
 
     def _refuse(self, reason: str) -> None:
         self._controls.append(self._response(_ALL_WATCHES, None, created=True, canceled=True, cancel_reason=reason))
@@ -222,6 +232,7 @@ class _Stream:
         if not isinstance(error, FellBehind):
             return self._remove(watch, cancel_reason=errors.status_of(error).message)
         response = self._remove(watch, 0)
+        self._compacted.append(watch.id)
         response.compact_revision = (await self._session.caller.read_stale(ranges.watchable, watch.span)).first_revision
         return response
 
