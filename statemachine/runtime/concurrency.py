@@ -43,7 +43,7 @@ class Signal:
         """
         if condition():
             return True
-        if timeout is None:  # Even a timeout of None costs several microseconds, on the path of every watched change.
+        if timeout is None:  # Even a timeout of None costs several microseconds.
             while True:
                 await self.wait(condition)
                 if condition():

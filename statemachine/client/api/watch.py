@@ -48,6 +48,8 @@ class AsyncWatch:
         return self
 
     async def __anext__(self) -> Change:
+        if not self._changes and (subscription := self._live_subscription()):
+            await subscription.updated.wait()  # Most calls wait for one change, and this costs less than `_wait`.
         while (change := self._take()) is None:
             if not await self._wait(None):
                 raise StopAsyncIteration
@@ -117,6 +119,12 @@ class AsyncWatch:
             self.close()
             raise subscription.error
         return not self._is_closed
+
+    def _live_subscription(self) -> Subscription[Change] | None:
+        """Return the subscription if it is on the running loop, and is being sent changes."""
+        if self._is_closed or (run := self._run) is None or run.loop is not asyncio.get_running_loop():
+            return None
+        return None if run.subscription.is_paused or run.subscription.error else run.subscription
 
     def _subscription(self, *, is_patient: bool) -> Subscription[Change]:
         """Return the subscription on the running loop. In a forked child, a new one carries on from the parent's."""
