@@ -61,6 +61,12 @@ MUTATIONS = [
         "if False:",
     ),
     Mutation(
+        "test_a_client_that_requires_a_leader_is_not_refused_while_one_may_soon_be_found",
+        "../raftctl/api/etcd/methods.py",
+        "needs_leader and backend.has_lost_leader()",
+        "needs_leader and not backend.has_leader",
+    ),
+    Mutation(
         "test_a_serializable_read_on_a_follower_shows_the_write_that_it_has_just_acknowledged",
         "../raftctl/api/etcd/services/kv.py",
         "page.revision >= acknowledged or not backend.has_leader",

@@ -36,7 +36,7 @@ T = TypeVar("T")
 REQUEST_TIMEOUT = 7.0
 """The seconds for which a request waits for a leader and for its answer, as in etcd."""
 LEADERLESS_TIMEOUT = 3.0
-"""The seconds without a leader after which the streams of clients that require one are ended, as in etcd."""
+"""The seconds without a leader after which clients that require one are refused, and their streams are ended."""
 ANONYMOUS = Identity("", users.ANONYMOUS, "")
 _IDLE_TIMEOUT = 120.0
 
@@ -107,13 +107,21 @@ class Backend:
         self.revision = 0
         """The highest revision that any client has been told, or that the manager has reported."""
         self._sessions: dict[Identity | str, Session] = {}
-        self._leader_seen_at = 0.0
         self._now = asyncio.get_running_loop().time
+        self._leader_seen_at = self._now()  # A manager that has just started needs time to find the leader, too.
 
     @property
     def has_leader(self) -> bool:
         """Whether the manager knows of a leader. A manager that has stopped answering is taken to know of none."""
-        return self.state.leader is not None and not self._has_lost_leader()
+        return self.state.leader is not None and not self.has_lost_leader()
+
+    def has_lost_leader(self) -> bool:
+        """Return whether there has been no leader for `LEADERLESS_TIMEOUT`, which is longer than an election takes.
+
+        Only then are clients that require a leader refused. A manager knows at once that the leader's process has died,
+        which is just when that leader's clients reconnect. etcd's Go client gives up a watch for good if it is refused.
+        """
+        return self._now() - self._leader_seen_at > LEADERLESS_TIMEOUT
 
     async def run(self) -> None:
         """Follow the manager's state, and close the sessions that have been idle, until cancelled."""
@@ -131,7 +139,7 @@ class Backend:
 
     async def fail_without_leader(self) -> None:
         """Wait until there has been no leader for `LEADERLESS_TIMEOUT`, and then raise the failure that says so."""
-        await self.changed.until(self._has_lost_leader)
+        await self.changed.until(self.has_lost_leader)
         raise Failure(errors.NO_LEADER)
 
     async def log_in(self, certified: Identity | None, token: bytes | None) -> Session | None:
@@ -181,9 +189,6 @@ class Backend:
             self._leader_seen_at = self._now()
         self.state, self.revision = state, max(self.revision, state.revision)
         self.cluster_id, self.member_id = numeric_id(state.cluster), numeric_id(state.node)
-
-    def _has_lost_leader(self) -> bool:
-        return self._now() - self._leader_seen_at > LEADERLESS_TIMEOUT
 
 
 def _caller(socket: Path, hello: handshake.Hello) -> Caller:

@@ -81,10 +81,10 @@ class Codec(ABC):
 
 
 async def serve(backend: Backend, method: Method, codec: Codec, token: bytes | None, *, needs_leader: bool) -> None:
-    """Log the caller in, and answer one call. With `needs_leader`, the call fails if the manager has no leader."""
+    """Log the caller in, and answer one call. With `needs_leader`, it fails once the manager has lost its leader."""
     session = None
     try:
-        if needs_leader and not backend.has_leader:
+        if needs_leader and backend.has_lost_leader():
             raise Failure(errors.NO_LEADER)
         if method.handler is not cluster.authenticate:  # A client may still send the token that has just been refused.
             session = await backend.log_in(codec.exchange.peer.identity, token)

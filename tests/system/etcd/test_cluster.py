@@ -139,6 +139,23 @@ def test_without_a_leader_each_client_is_told_what_is_true_of_its_request(cluste
 
 
 @pytest.mark.thorough
+def test_a_client_that_requires_a_leader_is_not_refused_while_one_may_soon_be_found(cluster):
+    """etcd's Go client reconnects as soon as the leader dies, and gives up a watch for good if it is refused."""
+    leader, other = cluster.form(2, *LOOPBACK).nodes
+    with Etcd(url := other.etcd_url) as plain, Etcd(url, metadata=[("hasleader", "true")]) as demanding:
+        leader.kill()
+        eventually(lambda: not plain.call("Status").leader)
+
+        assert demanding.watch(b"k").ending() == ([], NO_LEADER)
+        assert demanding.fails("Range", key=b"k", serializable=True) == NO_LEADER
+
+    os.kill(first := front_end_of(other), signal.SIGKILL)
+    eventually(lambda: not is_alive(first))
+    with Etcd(url, metadata=[("hasleader", "true")]) as demanding:
+        assert demanding.watch(b"k").ending() == ([], NO_LEADER)
+
+
+@pytest.mark.thorough
 def test_a_frozen_manager_counts_as_having_no_leader(cluster):
     node = cluster.add(*LOOPBACK)
     with Etcd(node.etcd_url, metadata=[("hasleader", "true")]) as etcd:
