@@ -40,15 +40,19 @@ def users(etcd_cluster, tmp_path):
         yield Users(node, admin, tmp_path, stack)
 
 
-def test_without_a_login_a_caller_learns_only_the_version_the_health_and_the_member_that_it_reached(users, prefix):
+def test_without_a_login_a_caller_learns_only_the_version_the_health_and_the_client_urls(users, etcd_cluster):
     stranger = users.connect(users.add(), with_certificate=False)
 
     assert {stranger.fails(method) for method in ("Range", "Put", "Txn", "LeaseLeases", "Status", "Lock")} == {NO_USER}
     assert stranger.stream("Watch").ending() == ([], NO_USER)
     assert stranger.request("/v3/kv/range", {"key": "YQ=="})[1]["error"] == NO_USER[1]
     assert stranger.request("/health") == (200, {"health": "true", "reason": ""})
+    urls = {node.etcd_url for node in etcd_cluster.nodes}
+    eventually(lambda: {url for each in stranger.call("MemberList").members for url in each.clientURLs} == urls)
     listed = stranger.call("MemberList")
-    assert [(list(each.clientURLs), list(each.peerURLs)) for each in listed.members] == [([users.url], [])]
+    assert [(each.name, list(each.peerURLs)) for each in listed.members] == [
+        (f"{each.ID:x}", []) for each in listed.members
+    ]
     assert listed.header.revision == 0
 
 

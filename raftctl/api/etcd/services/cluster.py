@@ -18,12 +18,15 @@ _HEALTH_TIMEOUT = 2.0
 
 
 async def list_members(backend: Backend, session: Session | None, request: Message) -> Message:
-    """List the managers. Some clients ask before they log in, and are told only of the one that they have reached."""
+    """List the managers. A caller who has not logged in is told only their IDs and client URLs.
+
+    etcdctl's `--cluster` sends no password with this call, and would silently skip any manager that was left out.
+    """
     response = pb.MemberListResponse()
     if session is None:
-        described = await backend.describe_managers()
-        own = next((each.etcd_url for each in described.members if each.id == backend.state.node), None)
-        response.members.add(ID=backend.member_id, name=f"{backend.member_id:x}", clientURLs=[own] if own else [])
+        for each in (await backend.describe_managers()).members:
+            number = numeric_id(each.id)
+            response.members.add(ID=number, name=f"{number:x}", clientURLs=[each.etcd_url] if each.etcd_url else [])
         return backend.stamp(response, 0)
     if request.linearizable:
         await session.caller.request(Barrier())
