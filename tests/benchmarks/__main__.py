@@ -16,6 +16,7 @@ ROWS = (
     "puts",
     "checkperf",
     "latency",
+    "etcd-api",
     "history",
     "encryption",
     "gets",
@@ -59,9 +60,13 @@ def main():
     return any(figures is None for figures in results.values())
 
 
+def import_row(name):
+    return importlib.import_module(f"tests.benchmarks.rows.{name.replace('-', '_')}")
+
+
 def _measure(name, quick):
     """A row's figures, or None if it broke. That does not cost the run its other rows."""
-    row, began = importlib.import_module(f"tests.benchmarks.rows.{name}"), time.monotonic()
+    row, began = import_row(name), time.monotonic()
     print(f"\n{name}: {row.__doc__.splitlines()[0]}")
     try:
         with tempfile.TemporaryDirectory(prefix="raftctl-bench-") as scratch:

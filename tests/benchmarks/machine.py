@@ -31,7 +31,8 @@ def describe(load_before):
         f"data on {_printed('findmnt', '--noheadings', '--output=FSTYPE', '--target', tempfile.gettempdir())}\n"
         f"Load: {load_before:.1f} before, {os.getloadavg()[0]:.1f} after\n"
         f"Versions: {', '.join(f'{name} {version}' for name, version in versions.items())}\n"
-        "raftctl runs with TLS and fsync, and the peers without TLS. etcd has its defaults; Nomad keeps no task logs."
+        "raftctl runs with TLS and fsync, and the peers without TLS. etcd has its defaults; Nomad keeps no task logs.\n"
+        "In etcd-api, clients use no TLS on either side, and raftctl's managers still use it among themselves."
     )
 
 

@@ -1,12 +1,11 @@
 """The benchmarks' own parts still fit the product. Nothing here needs a peer, or judges a time."""
 
-import importlib
 import pkgutil
 
 import pytest
 
 from tests.benchmarks import load, rows, simulated_runners, table
-from tests.benchmarks.__main__ import ROWS
+from tests.benchmarks.__main__ import ROWS, import_row
 from tests.benchmarks.rows import placement, tasks
 from tests.benchmarks.sides import ours
 from tests.system.harness import eventually
@@ -14,8 +13,9 @@ from tests.system.harness import eventually
 
 @pytest.mark.thorough
 def test_the_benchmarks_can_load_a_cluster_and_judge_a_figure(tmp_path):
-    assert sorted(ROWS) == sorted(module.name for module in pkgutil.iter_modules(rows.__path__))
-    assert all(importlib.import_module(f"{rows.__name__}.{name}").measure for name in ROWS)
+    modules = [module.name for module in pkgutil.iter_modules(rows.__path__, f"{rows.__name__}.")]
+    assert sorted(import_row(name).__name__ for name in ROWS) == sorted(modules)
+    assert all(import_row(name).measure for name in ROWS)
 
     with ours.running(tmp_path, size=1) as us, us.leader().connect() as client:
         assert load.apart(load.write, us.doors, 4, 0.1) > 0

@@ -18,9 +18,13 @@ _LEASE_SECONDS = 60
 
 def install():
     if not (shutil.which("etcd") and shutil.which("etcdctl")):
-        assert os.geteuid() == 0 and shutil.which("apt-get"), "install etcd-server and etcd-client, and try again"
-        subprocess.run(["apt-get", "update", "-qq"], check=True)
-        subprocess.run(["apt-get", "install", "-qqy", "etcd-server", "etcd-client"], check=True)
+        install_packages("etcd-server", "etcd-client")
+
+
+def install_packages(*names):
+    assert os.geteuid() == 0 and shutil.which("apt-get"), f"install {' and '.join(names)}, and try again"
+    subprocess.run(["apt-get", "update", "-qq"], check=True)
+    subprocess.run(["apt-get", "install", "-qqy", *names], check=True)
 
 
 @contextlib.contextmanager
