@@ -4,7 +4,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-thorough test-all test-vm lint soak soak-processes mutations formats upgrade bench compiled clean
+.PHONY: demo test test-thorough test-all test-clients test-vm lint soak soak-processes mutations formats upgrade bench compiled clean
 
 demo: .venv/.product
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python docs/examples/demo.py
@@ -17,6 +17,11 @@ test-thorough: compiled
 
 test-all: compiled
 	$(PYTEST) $(PYTEST_ARGS)
+
+# This needs root, and micromamba to install the clients that CI leaves out. The option makes pytest collect those too.
+test-clients: compiled
+	.ci/packages clients
+	$(BIN)/pytest --timeout 600 -o 'norecursedirs=.* __pycache__' tests/clients $(PYTEST_ARGS)
 
 # This boots a virtual machine with systemd and cgroups v2. It needs root, and says which programs are missing.
 test-vm: .venv/.tools

@@ -62,6 +62,12 @@ class Network:
             host.move_to(f"192.0.2.{number}" if version == 4 else f"2001:db8::{number}")
         return host
 
+    def add_isolated_host(self):
+        """Add a host that has only loopback."""
+        host = Host(self._namespace(next(self._numbers)))
+        system(*host.prefix, "ip", "link", "set", "lo", "up")
+        return host
+
     def add_manager(self):
         """Add a manager to the cluster, on a host of its own."""
         host = self.add_host()
