@@ -22,6 +22,8 @@ from statemachine.kernel.transaction import SECOND, TableChange, Transaction, en
 MAX_ELAPSED = 2 * SECOND
 """The most that one entry adds to the cluster clock, so that a paused leader expires nothing when it resumes."""
 MAX_RESULT = 2 * 2**20
+MAX_ANSWER = 3 * MAX_RESULT
+"""The most bytes in a query's result, as `MAX_RESULT` is for a command's."""
 
 _DEFAULT_LIMITS = journal.Limits()
 decode_batch = msgspec.msgpack.Decoder(Batch).decode

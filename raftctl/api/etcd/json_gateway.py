@@ -14,23 +14,27 @@ import msgspec
 from google.protobuf import json_format
 from google.protobuf.descriptor import Descriptor
 
-from raftctl.api.etcd import grpc, methods
+from raftctl.api.etcd import errors, grpc, methods
 from raftctl.api.etcd.backend import Backend
 from raftctl.api.etcd.errors import Code, Failure, Status
 from raftctl.api.etcd.methods import Codec, Method
 from raftctl.api.etcd.services import cluster
 from raftctl.api.etcd.transport.exchange import Exchange, Headers
+from statemachine.model.kv.store import MAX_TRANSACTION
 from statemachine.protocol.etcd import Message
 from statemachine.runtime.concurrency import off_loop
 
 MAX_BODY = 4 * 2**20
 """The largest body of a call that is not a stream. The largest request fits, in base64."""
 _MAX_STREAMED = 64 * 2**10
+_MAX_VALUES = 20 * MAX_TRANSACTION
+"""More objects and fields than the largest transaction has. Parsing a body full of them would take seconds."""
 _LARGE_RESPONSE = 256 * 2**10
 _PREFIXES = b"/v3/", b"/v3beta/"
 _JSON: Headers = (("content-type", "application/json"),)
 _TEXT: Headers = (("content-type", "text/plain; charset=utf-8"), ("x-content-type-options", "nosniff"))
 _BASE64 = re.compile(r"[A-Za-z0-9+/_-]*={0,2}")
+_NOT_SPACE = re.compile(rb"[^ \t\r\n]")
 _HTTP_STATUSES = {
     Code.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
     Code.FAILED_PRECONDITION: HTTPStatus.BAD_REQUEST,
@@ -91,7 +95,9 @@ class _JsonCodec(Codec):
                 raise Failure(
                     Status(Code.RESOURCE_EXHAUSTED, f"raftctl: the request is over the limit of {limit} bytes")
                 )
-        value = self._take_value(is_last=True)
+        if self.buffer.count(b",") + self.buffer.count(b"{") > _MAX_VALUES:
+            raise Failure(errors.TOO_MANY_OPERATIONS)
+        value = self._take_value(MAX_BODY, is_last=True)
         request = parse(method.request, {} if value is None else value)
         grpc.check_size(method, request.ByteSize())  # etcd's gateway passes each request on as gRPC.
         return request
@@ -100,7 +106,7 @@ class _JsonCodec(Codec):
         has_more = True
         while has_more:
             has_more = await self.read_more()
-            while (value := self._take_value(is_last=not has_more or len(self.buffer) > _MAX_STREAMED)) is not None:
+            while (value := self._take_value(_MAX_STREAMED, is_last=not has_more)) is not None:
                 yield parse(method.request, value)
             self.exchange.release()
 
@@ -131,17 +137,19 @@ class _JsonCodec(Codec):
             self.exchange.start(status, _JSON)
         await self.exchange.write(msgspec.json.encode(document) + b"\n")
 
-    def _take_value(self, *, is_last: bool) -> Any:
-        """Remove the buffer's first JSON value and return it, or None if it has none, or may need more bytes."""
-        window = self.buffer if is_last and self.exchange.is_body_complete else self.buffer[: _MAX_STREAMED + 1]
-        text = window.decode(errors="surrogateescape")
-        if not (content := text.lstrip(" \t\r\n")):
-            del self.buffer[: len(window)]
+    def _take_value(self, limit: int, *, is_last: bool) -> Any:
+        """Remove the buffer's first JSON value and return it, or None if it has none, or may need more bytes.
+
+        A value that does not end within `limit` bytes is refused.
+        """
+        start = _NOT_SPACE.search(self.buffer)
+        del self.buffer[: start.start() if start else None]
+        if not (text := self.buffer[:limit].decode(errors="surrogateescape")):
             return None
         try:
-            value, end = _decode_first(text, len(text) - len(content))
+            value, end = _decode_first(text)
         except (ValueError, RecursionError) as error:
-            if is_last:
+            if is_last or len(self.buffer) > limit:
                 raise _invalid(error) from None
             return None
         del self.buffer[: len(text[:end].encode(errors="surrogateescape"))]

@@ -7,7 +7,7 @@ the operations, as in etcd. If an operation is refused, the whole transaction is
 
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ import msgspec
 
 from statemachine.kernel import App, Record, Transaction, View, costs, journal
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, TooLarge
+from statemachine.kernel.machine import MAX_ANSWER, MAX_RESULT
 from statemachine.kernel.transaction import first_revision
 from statemachine.model.cluster import users
 from statemachine.model.kv import keys, leases, locks, ranges, sessions, store as kv
@@ -25,6 +26,8 @@ from statemachine.model.texts import quoted
 app = App("raftctl.transactions")
 
 MAX_DEPTH = 16
+_MAX_HANDLED = 16 * 2**20
+"""The most bytes of stored values that one transaction may compare, sort by or write again."""
 _NUMBER = re.compile(rb"[-+]?[0-9]{1,19}[\r\n]*")
 _RELATIONS: dict[str, Callable[[Any, Any], bool]] = {
     "==": operator.eq,
@@ -141,12 +144,26 @@ def read(view: View, txn: Txn) -> Result:
     return msgspec.structs.replace(_Reader(view).run_all(txn), revision=journal.revision_of(view))
 
 
+def too_much_returned(limit: int) -> TooLarge:
+    return TooLarge(
+        f"the keys and values that this request would return are over the limit of {limit // 2**20} MiB.\n"
+        "Read them separately, outside a transaction or a write."
+    )
+
+
 class _Reader:
-    """Carries out one transaction that does not write, within the limit on the keys that its ranges may cover."""
+    """Carries out one transaction that does not write.
+
+    A small request can name many large values, or one of them many times. So the keys and the bytes are counted as they
+    come up, and a transaction is refused before the work of copying or comparing them is done.
+    """
+
+    _max_returned = MAX_ANSWER
 
     def __init__(self, view: View) -> None:
         self._view = view
         self._left = {"read": kv.MAX_ATOMIC, "delete": kv.MAX_ATOMIC}
+        self._returned_bytes = self._handled_bytes = 0
         self._abort: Abort | None = None
 
     def run_all(self, txn: Txn) -> Result:
@@ -183,14 +200,18 @@ class _Reader:
     def _get(self, get: Get) -> Result:
         wanted, chosen = get.selection.in_key_order(), ranges.Chosen(get.selection)
         found = self._rows(get.span, "read", wanted.limit, reverse=wanted.reverse)
+        if get.selection.sort_by == "value":
+            self._count_handled(sum(len(stored.value) for _, stored in found))
         chosen.add(ranges.describe(*row, with_value=not wanted.keys_only) for row in found)
         entries, has_more = chosen.result()
-        return Result(count=ranges.count_now(self._view, get.span), entries=tuple(entries), has_more=has_more)
+        return Result(count=ranges.count_now(self._view, get.span), entries=self._returned(entries), has_more=has_more)
 
     def _holds(self, compare: Compare) -> bool:
         found = [ranges.describe(*row) for row in self._rows(compare.span, "read")]
         if not found and compare.field == "value":
             return False
+        if compare.field == "value":
+            self._count_handled(sum(min(len(each.value), len(compare.value)) for each in found))
         operand = compare.value if compare.field == "value" else compare.number
         return all(_RELATIONS[compare.relation](getattr(each, compare.field), operand) for each in found or [_ABSENT])
 
@@ -203,9 +224,24 @@ class _Reader:
             raise TooLarge(f"a transaction may {purpose} {kv.MAX_ATOMIC:,} keys", code="too_many_keys")
         return taken
 
+    def _returned(self, entries: Iterable[KeyValue]) -> tuple[KeyValue, ...]:
+        """Count these keys against the limit on the result, and return them."""
+        returned = tuple(entries)
+        self._returned_bytes += sum(len(each.key) + len(each.value) for each in returned)
+        if self._returned_bytes > self._max_returned:
+            raise too_much_returned(self._max_returned)
+        return returned
+
+    def _count_handled(self, size: int) -> None:
+        self._handled_bytes += size
+        if self._handled_bytes > _MAX_HANDLED:
+            raise TooLarge(f"a transaction may compare, sort by or keep {_MAX_HANDLED // 2**20} MiB of stored values")
+
 
 class _Runner(_Reader):
     """Carries out one transaction that may also write."""
+
+    _max_returned = MAX_RESULT
 
     def __init__(self, tx: Transaction) -> None:
         super().__init__(tx)
@@ -215,9 +251,9 @@ class _Runner(_Reader):
         if isinstance(operation, Put):
             return self._put(operation)
         found = self._rows(operation.span, "delete")
+        previous = self._returned(ranges.describe(*row) for row in found) if operation.with_previous else ()
         for key, _ in found:
             self.has_written = kv.erase(self._tx, keys.as_stored(key))
-        previous = tuple(ranges.describe(*row) for row in found) if operation.with_previous else ()
         return Result(count=len(found), entries=previous)
 
     def _put(self, put: Put) -> Result:
@@ -235,9 +271,12 @@ class _Runner(_Reader):
             leases.require(self._tx, put.lease, users.limited_caller(self._tx))
         if put.lease or put.ttl is not None:
             holder = leases.holder_of(put.lease if put.ttl is None else leases.grant_for_key(self._tx, put.ttl))
+        if old and put.keep_value:
+            self._count_handled(len(old.value))
+        previous = self._returned([ranges.describe(put.key, old)]) if old and put.with_previous else ()
         revision = kv.write(self._tx, key, old.value if old and put.keep_value else put.value, holder)
         self.has_written = True
-        return Result(revision, entries=(ranges.describe(put.key, old),) if old and put.with_previous else ())
+        return Result(revision, entries=previous)
 
 
 @app.command(name="delete_some", role="writer", quota=False)

@@ -19,7 +19,7 @@ from statemachine.kernel.errors import (
     from_wire,
     to_wire,
 )
-from statemachine.kernel.machine import MAX_RESULT
+from statemachine.kernel.machine import MAX_ANSWER
 from statemachine.kernel.steps import in_slices
 from statemachine.kernel.views import freeze
 from statemachine.model.cluster import nodes, trust, users
@@ -52,7 +52,6 @@ from transports.channel import Channel, part_sender
 _OPENS_CURSOR = store_requests.Watch, store_requests.Scan, store_requests.ScanRange, store_requests.Backup
 _AFTER_BARRIER = r.ListNodes, r.Check, r.Certify, r.OpenRegistry, watches.CheckWatch, *_OPENS_CURSOR
 """The requests that are answered only once this replica has applied every write that has been acknowledged."""
-_MAX_ANSWER = 3 * MAX_RESULT
 _CONTENDER_TIMEOUT = 0.01
 _LONG_QUERIES = 8
 """The number of long queries that may run at once. Each slows writes a little, as it keeps the rows they replace."""
@@ -182,7 +181,7 @@ class Handlers:
         if not all(read.stale for read in reads):
             await self.router.barrier()
         outcomes: list[Outcome] = []
-        room = _MAX_ANSWER
+        room = MAX_ANSWER
         for read in reads:
             try:
                 outcome = OK, await self._read(read, runner)
@@ -230,7 +229,7 @@ class Handlers:
                 answer = query.run(store.view, arguments)
             except BaseException as error:
                 raise _query_error(query.name, error) from None
-        if len(answer) > _MAX_ANSWER:
+        if len(answer) > MAX_ANSWER:
             raise TooLarge(f"the result of {query.name} is over the limit of 6 MiB")
         return self._runner_reads.redact(query, answer) if runner else answer
 

@@ -6,6 +6,7 @@ import pytest
 
 from statemachine.model.kv.store import MAX_VALUE
 from statemachine.protocol.etcd import pb
+from tests.system.etcd.client import Etcd
 from tests.system.harness import eventually
 
 DESCEND = pb.SortOrder.DESCEND
@@ -39,6 +40,16 @@ def test_the_largest_value_goes_through_both_protocols_and_a_larger_one_is_refus
     assert etcd.fails("Put", key=prefix, value=2 * value)[0] == "RESOURCE_EXHAUSTED"
     assert etcd.request("/v3/kv/put", b" " * (5 * 2**20))[0] == 429
     assert etcd.get(prefix) == {prefix: value}
+
+
+def test_a_transactions_reads_of_the_past_have_the_limit_of_its_other_reads(etcd, prefix):
+    revision = etcd.put(prefix, bytes(2**20))
+    reads = [{"request_range": {"key": prefix, "revision": revision, "limit": limit}} for limit in range(7)]
+
+    assert len(etcd.call("Txn", success=reads[:5]).responses) == 5
+    for too_many in (reads, reads[:1] * 7):
+        code, message = etcd.fails("Txn", success=too_many)
+        assert (code, "6 MiB" in message) == ("INVALID_ARGUMENT", True)
 
 
 def test_a_range_of_many_pages_is_complete_in_every_order(etcd, native, prefix):
@@ -106,6 +117,25 @@ def test_a_lock_passes_on_when_its_holders_lease_expires_and_skips_a_caller_that
     assert not waiting.done()
 
     assert [waiting.result().key] == list(etcd.get(prefix, prefix + b"\xff")) == [prefix + b"/%x" % patient]
+
+
+@pytest.mark.thorough
+def test_a_holder_that_asks_again_and_gives_up_still_holds_the_lock(cluster):
+    leader, other = cluster.form(2, "--etcd", "http://127.0.0.1:0").nodes
+    with Etcd(leader.etcd_url) as etcd:
+        lease = etcd.call("LeaseGrant", TTL=100).ID
+        held = etcd.call("Campaign", name=b"e", lease=lease, value=b"first").leader.key
+
+        other.pause()
+        again = etcd.start("Campaign", name=b"e", lease=lease, value=b"second")
+        etcd.call("Status")  # This and the next call show that the front end has read what was sent before them.
+        again.cancel()
+        etcd.call("Status")
+        other.resume()
+
+        eventually(lambda: etcd.get(held) != {held: b"first"})
+        etcd.put(b"after any deletion")
+        assert etcd.get(held) == {held: b"second"}
 
 
 def test_a_waiter_whose_lease_has_ended_is_never_told_that_it_won(etcd, prefix):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 
 from raftctl.api.etcd import errors
@@ -9,6 +10,7 @@ from raftctl.api.etcd.backend import Backend, Session
 from raftctl.api.etcd.errors import Failure
 from raftctl.api.etcd.services import operations
 from statemachine.kernel.errors import Error, FellBehind, Invalid, NotFound, Unavailable
+from statemachine.kernel.machine import MAX_ANSWER
 from statemachine.model.kv import keys, leases, ranges, store, transactions
 from statemachine.model.kv.keys import Range
 from statemachine.model.kv.ranges import KeyValue, Page
@@ -164,17 +166,24 @@ class _Translation:
         self._request, self.may_write = request, False
         self._past: dict[bytes, Message | Abort] = {}
         """For each range of the past, by its encoding: its request, and after the read its response or its failure."""
+        self._uses: Counter[bytes] = Counter()
+        """How often the request has each of those ranges."""
         self._txn = self._translate(request)
 
     async def read_the_past(self, backend: Backend, session: Session) -> Txn:
         """Read the ranges of the past, and return the transaction to run."""
+        size = 0
         for name, request in self._past.items():
             try:
-                self._past[name], _ = await _read_range(backend, session, request)
+                response, _ = await _read_range(backend, session, request)
             except (FellBehind, Invalid) as error:
                 if error.code not in ("fell_behind", "future_revision"):
                     raise
                 self._past[name] = Abort(is_compacted=isinstance(error, FellBehind))
+                continue
+            self._past[name] = response
+            if (size := size + self._uses[name] * response.ByteSize()) > MAX_ANSWER:
+                raise transactions.too_much_returned(MAX_ANSWER)
         return self._translate(self._request) if self._past else self._txn
 
     def response_to(self, result: Result) -> Message:
@@ -212,7 +221,8 @@ class _Translation:
             return Abort(is_compacted=True)
         if not request.revision:
             return get
-        read = self._past.setdefault(request.SerializeToString(), request)
+        read = self._past.setdefault(name := request.SerializeToString(), request)
+        self._uses[name] += 1
         return read if isinstance(read, Abort) else Txn()
 
     def _fill(self, response: Message, request: Message, result: Result) -> Iterator[tuple[Message, bool]]:

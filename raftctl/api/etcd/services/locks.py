@@ -117,25 +117,32 @@ async def _take_turn(session: Session, name: bytes, lease: int, value: bytes | N
     update = () if value is None else (Txn((Compare(Range(key), "value", "!=", value=value),), (put,)),)
     joining = Txn((Compare(Range(key), "create_transaction"),), (put, get), (*update, get))
     written = session.caller.spawn(partial(session.caller.call, transactions.run, joining, None))
+    is_behind = asyncio.Event()
     try:
         (own,) = (await asyncio.shield(written)).results[-1].entries
-        return own, await _await_first(session, queue, own)
+        return own, await _await_first(session, queue, own, is_behind)
     except NotFound:
         raise Failure(_NO_LEASE) from None
     except asyncio.CancelledError:
-        session.caller.spawn(partial(_leave, session, key, written))
+        session.caller.spawn(partial(_leave, session, key, written, was_behind=is_behind.is_set()))
         raise
 
 
-async def _leave(session: Session, key: bytes, written: Awaitable[Result]) -> None:
-    """Take a caller that has given up out of its queue. If that fails, the key goes with its lease."""
+async def _leave(session: Session, key: bytes, written: Awaitable[Result], *, was_behind: bool) -> None:
+    """Take a caller that has given up out of its queue. If that fails, the key goes with its lease.
+
+    A key that an earlier call put stays unless it was seen behind another, because its caller may hold the lock.
+    """
     with contextlib.suppress(Error):
-        (own,) = (await written).results[-1].entries
+        if not ((joined := await written).succeeded or was_behind):
+            return
+        (own,) = joined.results[-1].entries
         is_same = Compare(Range(key), "create_transaction", "==", own.create_transaction)
         await session.caller.call(transactions.run, Txn((is_same,), (Delete(Range(key)),)), None)
 
 
-async def _await_first(session: Session, queue: Range, own: KeyValue) -> int:
+async def _await_first(session: Session, queue: Range, own: KeyValue, is_behind: asyncio.Event) -> int:
+    """Return the revision at which a key is found first in its queue. Set `is_behind` if it has to wait for that."""
     ahead = Selection(1, "create_transaction", True, True, created=Bounds(None, own.create_transaction - 1))
     looking = Txn((Compare(Range(own.key), "create_transaction", "==", own.create_transaction),), (Get(queue, ahead),))
     while True:
@@ -144,6 +151,7 @@ async def _await_first(session: Session, queue: Range, own: KeyValue) -> int:
             raise Failure(_EXPIRED)
         if not (found := result.results[0].entries):
             return result.revision
+        is_behind.set()
         with contextlib.suppress(FellBehind):
             async with contextlib.aclosing(events_after(session, Range(found[0].key), result.revision)) as events:
                 async for event in events:

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import json
 import struct
+from types import SimpleNamespace
 
+import pytest
 from google.protobuf import json_format
 from hypothesis import given, settings, strategies as st
 
 from raftctl.api.etcd import grpc, json_gateway, methods
-from raftctl.api.etcd.errors import Code, Failure
+from raftctl.api.etcd.errors import TOO_MANY_OPERATIONS, Code, Failure
 from raftctl.api.etcd.services import kv, operations
 from statemachine.model.kv import transactions
 from statemachine.protocol.etcd import pb
@@ -74,6 +76,24 @@ def test_any_body_is_read_or_refused(pieces, cut):
         Code.UNIMPLEMENTED,
         Code.RESOURCE_EXHAUSTED,
     }
+
+
+def test_a_document_with_more_values_than_any_request_is_refused_without_being_parsed(monkeypatch):
+    body = b'{"success": [%s{}]}' % (b"{}," * 100_000)
+    monkeypatch.setattr(json_gateway, "parse", lambda *_: pytest.fail("it was parsed"))
+
+    async def handle(exchange):
+        await json_gateway._JsonCodec(exchange).read_one(methods.BY_JSON_PATH[b"kv/txn"])
+
+    async def read():
+        yield body
+        yield b""
+
+    exchange = SimpleNamespace(read=read().__anext__, is_body_complete=True)
+    with pytest.raises(Failure) as raised:
+        asyncio.run(handle(exchange))
+    assert raised.value.status == TOO_MANY_OPERATIONS
+    assert read_stream(json_gateway._JsonCodec, body, []) == ([], [Code.INVALID_ARGUMENT])
 
 
 @settings(max_examples=500)

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 
 from statemachine import Invalid, TooLarge
@@ -119,6 +121,32 @@ def test_a_transaction_that_is_too_long_or_too_deep_is_refused(world):
     for operations in ([deep], [Txn(failure=(Put(b"k"),) * kv.MAX_TRANSACTION)]):
         with pytest.raises(TooLarge):
             run(world, *operations)
+
+
+@pytest.mark.parametrize(
+    "operations",
+    [
+        [Get(K)] * 100,
+        [Put(b"k", keep_value=True, with_previous=True)] * 10,
+        [Delete(ALL, with_previous=True)],
+        [Put(b"k", keep_value=True)] * 100,
+        [Get(ALL, Selection(sort_by="value", keys_only=True))] * 10,
+        [Txn((Compare(ALL, "value", value=bytes(2**20)),))] * 3,
+    ],
+    ids=["gets", "previous values", "deleted values", "kept values", "sorts", "comparisons"],
+)
+def test_a_small_transaction_that_would_handle_many_large_values_is_refused_before_it_copies_them(world, operations):
+    for key in "defghijk":
+        world.call(kv.put, key, bytes(2**20))
+    txn = Txn(success=tuple(operations))
+
+    tracemalloc.start()
+    try:
+        with pytest.raises(TooLarge):
+            transactions.read(world.view, txn) if isinstance(operations[0], Get | Txn) else run(world, *operations)
+        assert tracemalloc.get_traced_memory()[1] < 4 * 2**20
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_large_range_is_deleted_in_steps(world, small_steps):
