@@ -20,9 +20,10 @@ from raftctl.runner.spawner import inherited_environment
 from raftctl.runner.supervisor import oom
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
-from statemachine.kernel.errors import Error, Invalid, Rejected
+from statemachine.kernel.errors import Conflict, Error, Invalid, Rejected
 from statemachine.model.cluster import front_ends
 from statemachine.model.cluster.front_ends import FrontEnds
+from statemachine.model.kv import locks
 from statemachine.node.endpoint import Endpoint
 from statemachine.node.local import NodeContext
 from statemachine.protocol.requests.runner_commands import runner_command
@@ -56,6 +57,7 @@ class EtcdFrontEnd:
             url = replace(url, address=replace(url.address, host=context.address.host))
         self._advertised = url and str(url)
         self._error: str | None = "it is starting"
+        self._awaits_upgrade = False
         self._changed = Signal()
 
     async def run(self) -> None:
@@ -72,14 +74,27 @@ class EtcdFrontEnd:
     def check(self) -> HealthCheck:
         if not self._roles.member:
             return HealthCheck("etcd", True, "it is served only while this node is a manager")
+        if self._awaits_upgrade and not self._error:  # It passes, so that it does not hold up a rolling upgrade.
+            return HealthCheck("etcd", True, f"{self._advertised} refuses calls until every manager has been upgraded")
         return HealthCheck("etcd", not self._error, self._error or self._advertised or "")
 
     async def _announce(self) -> None:
         served, node_id = FrontEnds(self._advertised) if self._advertised else None, self._context.node.id
         while await retry(partial(self._caller.read, front_ends.of_node, node_id)) != served:
-            with contextlib.suppress(Rejected):  # Some manager has not been upgraded from release 0.1 yet.
+            try:
                 await retry(partial(self._caller.request, runner_command(front_ends.announce, served)))
+            except Rejected:  # Some manager lacks the command, as one does that runs release 0.1.
+                self._awaits_upgrade = not await self._is_upgraded()
+            else:
+                self._awaits_upgrade = False
             await asyncio.sleep(_UPGRADE_POLL)
+
+    async def _is_upgraded(self) -> bool:
+        try:
+            await retry(partial(self._caller.read, locks.check_upgraded))
+        except Conflict:
+            return False
+        return True
 
     async def _serve(self) -> None:
         if self._url is None:

@@ -18,9 +18,9 @@ from raftctl.api.etcd import errors
 from raftctl.api.etcd.errors import Failure
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection
-from statemachine.kernel.errors import Error, Unavailable
+from statemachine.kernel.errors import Conflict, Error, Unavailable
 from statemachine.model.cluster import front_ends, tokens, users
-from statemachine.model.kv import ranges
+from statemachine.model.kv import locks, ranges
 from statemachine.protocol import handshake
 from statemachine.protocol.etcd import Message
 from statemachine.protocol.requests.front_ends import STATE_INTERVAL, DescribeManagers, ManagerState, NextManagerState
@@ -106,6 +106,7 @@ class Backend:
         self.cluster_id = self.member_id = 0
         self.revision = 0
         """The highest revision that any client has been told, or that the manager has reported."""
+        self._is_upgraded = False
         self._sessions: dict[Identity | str, Session] = {}
         self._now = asyncio.get_running_loop().time
         self._leader_seen_at = self._now()  # A manager that has just started needs time to find the leader, too.
@@ -141,6 +142,15 @@ class Backend:
         """Wait until there has been no leader for `LEADERLESS_TIMEOUT`, and then raise the failure that says so."""
         await self.changed.until(self.has_lost_leader)
         raise Failure(errors.NO_LEADER)
+
+    async def is_upgraded(self) -> bool:
+        """Return whether the cluster's upgrade from release 0.1 is done. Once it is, this needs no quorum."""
+        for read in () if self._is_upgraded else (self.owner.read_stale, self.owner.read):
+            with contextlib.suppress(Conflict):
+                await read(locks.check_upgraded)
+                self._is_upgraded = True
+                break
+        return self._is_upgraded
 
     async def log_in(self, certified: Identity | None, token: bytes | None) -> Session | None:
         """Return the session of the caller with this certificate or token, or None if it has shown neither."""

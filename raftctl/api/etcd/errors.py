@@ -66,6 +66,7 @@ NO_LEADER = _etcd(Code.UNAVAILABLE, "no leader")
 TIMED_OUT = _etcd(Code.UNAVAILABLE, "request timed out")
 """The answer to a write that may or may not have taken effect. etcd's clients do not repeat such a write."""
 BAD_TRANSFEREE = _etcd(Code.FAILED_PRECONDITION, "bad leader transferee")
+NOT_UPGRADED = Status(Code.FAILED_PRECONDITION, "raftctl: etcd's API needs raftctl 0.2 on every manager")
 BODY_TIMED_OUT = Status(Code.DEADLINE_EXCEEDED, "raftctl: the rest of the request did not arrive in time")
 
 _BY_CODE = {

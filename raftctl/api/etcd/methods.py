@@ -93,6 +93,8 @@ async def serve(backend: Backend, method: Method, codec: Codec, token: bytes | N
             codec.exchange.peer.is_admitted = True
         elif not method.is_public:
             raise Failure(errors.USER_EMPTY)
+        if not (method.is_public or await backend.is_upgraded()):
+            raise Failure(errors.NOT_UPGRADED)
         if method.is_stream:
             await _serve_stream(backend, method, codec, session, needs_leader=needs_leader)
         else:

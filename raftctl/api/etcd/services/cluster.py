@@ -119,6 +119,8 @@ async def why_unhealthy(backend: Backend, *, needs_quorum: bool, needs_space: bo
         async with asyncio.timeout(_HEALTH_TIMEOUT):
             if needs_quorum:
                 await backend.barrier()
+                if not await backend.is_upgraded():
+                    return errors.NOT_UPGRADED.message
             is_full = (await backend.describe_managers()).is_full
     except (TimeoutError, Unavailable):
         return f"RANGE ERROR:{errors.TIMED_OUT.message}"
