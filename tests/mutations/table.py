@@ -49,6 +49,18 @@ MUTATIONS = [
         "hello)",
     ),
     Mutation(
+        "test_a_small_transaction_that_would_handle_many_large_values_is_refused_before_it_copies_them",
+        "model/kv/transactions.py",
+        "if self._returned_bytes > self._max_returned:",
+        "if False:",
+    ),
+    Mutation(
+        "test_a_holder_that_asks_again_and_gives_up_still_holds_the_lock",
+        "../raftctl/api/etcd/services/locks.py",
+        ".succeeded or was_behind)",
+        ".succeeded or True)",
+    ),
+    Mutation(
         "test_a_nodes_certificate_is_not_a_login",
         "../raftctl/api/etcd/backend.py",
         " and certified.role == users.USER",

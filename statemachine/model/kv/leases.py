@@ -56,7 +56,7 @@ def id_of(holder: str | None) -> int:
 def require_upgrade(view: View) -> None:
     """Raise `Conflict` until the cluster's upgrade from release 0.1, which also begins to save the journal."""
     if not journal.is_saved(view):
-        raise Conflict("this needs the cluster's upgrade to raftctl 0.2, which is under way.\nTry again.")
+        raise Conflict("this needs raftctl 0.2 on every manager.\nUpgrade them first, or try again if you just have.")
 
 
 def _live(view: View, lease_id: int, owner: str | None) -> KeyLease | None:
