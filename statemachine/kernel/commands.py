@@ -24,6 +24,9 @@ V = TypeVar("V", bound=View)
 
 MAX_COMMAND = 8 * 2**20 - 16 * 2**10
 """The limit on a call's encoded arguments: one network frame, less room for the messages that wrap the call."""
+MAX_RESULT = 2 * 2**20
+MAX_ANSWER = 3 * MAX_RESULT
+"""The most bytes in a query's result, as `MAX_RESULT` is for a command's."""
 
 _NOT_PLAIN = (
     inspect.CO_VARARGS

@@ -14,16 +14,13 @@ import msgspec
 from statemachine.kernel import dedup, journal
 from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.batch import Batch, Call, Outcome, failure
-from statemachine.kernel.commands import Command
+from statemachine.kernel.commands import MAX_RESULT, Command
 from statemachine.kernel.errors import OK, CommandFailed, Halted, Invalid, Rejected, TooLarge, describe_error
 from statemachine.kernel.state import State
 from statemachine.kernel.transaction import SECOND, TableChange, Transaction, end, roll_back
 
 MAX_ELAPSED = 2 * SECOND
 """The most that one entry adds to the cluster clock, so that a paused leader expires nothing when it resumes."""
-MAX_RESULT = 2 * 2**20
-MAX_ANSWER = 3 * MAX_RESULT
-"""The most bytes in a query's result, as `MAX_RESULT` is for a command's."""
 
 _DEFAULT_LIMITS = journal.Limits()
 decode_batch = msgspec.msgpack.Decoder(Batch).decode

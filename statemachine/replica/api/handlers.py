@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from statemachine.kernel import Steps
 from statemachine.kernel.batch import Outcome, failure
-from statemachine.kernel.commands import LongQuery
+from statemachine.kernel.commands import MAX_ANSWER, LongQuery
 from statemachine.kernel.errors import (
     OK,
     CommandFailed,
@@ -19,7 +19,6 @@ from statemachine.kernel.errors import (
     from_wire,
     to_wire,
 )
-from statemachine.kernel.machine import MAX_ANSWER
 from statemachine.kernel.steps import in_slices
 from statemachine.kernel.views import freeze
 from statemachine.model.cluster import nodes, trust, users

@@ -2,9 +2,9 @@ import pytest
 
 from statemachine.kernel import dedup
 from statemachine.kernel.batch import Call, Proposal, unwrap
+from statemachine.kernel.commands import MAX_RESULT
 from statemachine.kernel.dedup import CLIENT_TTL
 from statemachine.kernel.errors import ClientLapsed, CommandFailed, Rejected
-from statemachine.kernel.machine import MAX_RESULT
 from statemachine.kernel.snapshots import Dump
 from tests.errors import raises_code
 from tests.statemachine.kernel.bank import balances, deposit, merge, statement

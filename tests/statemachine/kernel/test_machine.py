@@ -7,8 +7,7 @@ import pytest
 from statemachine import App, CommandFailed, Conflict, Invalid, Rejected, TooLarge, Transaction
 from statemachine.kernel import errors
 from statemachine.kernel.batch import Call, Proposal, failure, unwrap
-from statemachine.kernel.commands import MAX_COMMAND
-from statemachine.kernel.machine import MAX_RESULT
+from statemachine.kernel.commands import MAX_COMMAND, MAX_RESULT
 from statemachine.kernel.transaction import SECOND
 from tests.errors import raises_code
 from tests.statemachine.kernel import bank

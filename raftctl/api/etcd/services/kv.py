@@ -9,8 +9,8 @@ from raftctl.api.etcd import errors
 from raftctl.api.etcd.backend import Backend, Session
 from raftctl.api.etcd.errors import Failure
 from raftctl.api.etcd.services import operations
+from statemachine.kernel.commands import MAX_ANSWER
 from statemachine.kernel.errors import Error, FellBehind, Invalid, NotFound, Unavailable
-from statemachine.kernel.machine import MAX_ANSWER
 from statemachine.model.kv import keys, leases, ranges, store, transactions
 from statemachine.model.kv.keys import Range
 from statemachine.model.kv.ranges import KeyValue, Page
