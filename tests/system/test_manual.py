@@ -122,6 +122,8 @@ def test_the_pages_on_operations_and_trust(cluster, tmp_path):
         node.run("kv", "put", "config/rate", "10")
         with Reader("docs/trust.md", tmp_path) as other:
             assert other.type(node, 2) == "10"
+            other.type(node, 2)
+            assert (tmp_path / "token").read_text().startswith("rct1_")
         reader.type(node)
         node.stop()
         reader.type(heir, 3, {"raftctl start": f"raftctl start --listen {heir.listen}"})
