@@ -60,6 +60,7 @@ if TYPE_CHECKING:
     from statemachine.client.api.jobs import TaskStory as TaskStory
     from statemachine.client.api.nodes import Invite as Invite
     from statemachine.client.api.results import Fetched as Fetched
+    from statemachine.client.api.tables import RowChange as RowChange
     from statemachine.client.jobspec.job import Job as Job
     from statemachine.client.recipes.barriers import AsyncBarrier as AsyncBarrier, Barrier as Barrier
     from statemachine.client.recipes.lock_watch import AsyncLockWatch as AsyncLockWatch, LockWatch as LockWatch
@@ -71,6 +72,7 @@ if TYPE_CHECKING:
     )
     from statemachine.embedded.blocking import Replica as Replica
     from statemachine.embedded.replica import AsyncReplica as AsyncReplica
+    from statemachine.model.apps.views import TableInfo as TableInfo, TableRow as TableRow
     from statemachine.model.cluster.config import Setting as Setting
     from statemachine.model.cluster.drains import DrainProgress as DrainProgress
     from statemachine.model.cluster.rotation import CaInfo as CaInfo
@@ -93,7 +95,7 @@ if TYPE_CHECKING:
     from statemachine.model.kv.queues import QueueInfo as QueueInfo
     from statemachine.model.services.endpoints import ServiceAddress as ServiceAddress
     from statemachine.node.rotation import trust_ca as trust_ca, trust_ca_async as trust_ca_async
-    from statemachine.replica.watch.rows import RowChange as RowChange
+    from statemachine.protocol.requests.logs import CommandInfo as CommandInfo
     from statemachine.runtime.logs import enable_logging as enable_logging
 else:
     _LAZY = {
@@ -104,6 +106,7 @@ else:
         "AsyncReplica": "embedded.replica",
         "Barrier": "client.recipes.barriers",
         "CaInfo": "model.cluster.rotation",
+        "CommandInfo": "protocol.requests.logs",
         "ContenderInfo": "model.kv.lock_views",
         "DiskInfo": "model.disks.views",
         "DrainProgress": "model.cluster.drains",
@@ -125,10 +128,12 @@ else:
         "QueueItem": "client.recipes.queues",
         "Replica": "embedded.blocking",
         "Retention": "model.jobs.retention",
-        "RowChange": "replica.watch.rows",
+        "RowChange": "client.api.tables",
         "SecretInfo": "model.jobs.secrets",
         "ServiceAddress": "model.services.endpoints",
         "Setting": "model.cluster.config",
+        "TableInfo": "model.apps.views",
+        "TableRow": "model.apps.views",
         "TaskInfo": "model.jobs.views",
         "TaskStory": "client.api.jobs",
         "UserInfo": "model.cluster.users",

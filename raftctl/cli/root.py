@@ -28,6 +28,7 @@ _COMMANDS = {
     "lock": ["lock"],
     "locks": ["locks"],
     "queue": ["queue"],
+    "app": ["app"],
     "secret": ["secret"],
     "user": ["user"],
     "ca": ["ca"],

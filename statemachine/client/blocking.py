@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Self
@@ -18,12 +18,14 @@ from statemachine.client.cluster import DEFAULT_TTL, AsyncCluster, connect_async
 from statemachine.client.recipes.lock_objects import AsyncLock, Lock
 from statemachine.client.recipes.locks import ElectedHook, check_not_lost
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT
-from statemachine.client.sync import Blocking, blocking, blocking_iterator, entered
+from statemachine.client.sync import Blocking, blocking, blocking_iterator, entered, iterate
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.public import public
+from statemachine.kernel.tables import K, R, Table
 from statemachine.runtime.threads import ClosableLoopRunner, LoopThread
 
 if TYPE_CHECKING:
+    from statemachine.client.api.apps import Apps
     from statemachine.client.api.ca import Ca
     from statemachine.client.api.config import Config
     from statemachine.client.api.disks import Disks
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from statemachine.client.api.jobs import Jobs
     from statemachine.client.api.nodes import Nodes
     from statemachine.client.api.secrets import Secrets
+    from statemachine.client.api.tables import RowChange
     from statemachine.client.api.users import Users
     from statemachine.client.recipes.barriers import Barrier
     from statemachine.client.recipes.lock_views import Locks
@@ -82,10 +85,12 @@ class Cluster(Blocking[AsyncCluster]):
     secrets: LazyApi[Secrets] = LazyApi("api.secrets", "Secrets")
     users: LazyApi[Users] = LazyApi("api.users", "Users")
     config: LazyApi[Config] = LazyApi("api.config", "Config")
+    apps: LazyApi[Apps] = LazyApi("api.apps", "Apps")
     ca: LazyApi[Ca] = LazyApi("api.ca", "Ca")
 
     status = blocking(AsyncCluster.status)
     check = blocking(AsyncCluster.check)
+    compact = blocking(AsyncCluster.compact)
     events = blocking_iterator(AsyncCluster.events)
     queues = blocking(AsyncCluster.queues)
     network = blocking(AsyncCluster.network)
@@ -121,6 +126,14 @@ class Cluster(Blocking[AsyncCluster]):
     def query(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run a query of the cluster's app as a linearizable read, and return its result."""
         return self._runner.run(lambda: self._inner.query(query, *args, **kwargs))
+
+    def watch(self, table: Table[K, R], *, after_revision: int | None = None) -> Generator[RowChange[K, R], None, None]:
+        """Yield the rows of one of the app's tables as they are now, and then every change in order.
+
+        With `after_revision`, yield only the changes after the one with that revision. The watch goes on through
+        elections and lost connections, and raises `FellBehind` instead of leaving a gap.
+        """
+        return iterate(self._runner, self._inner.watch(table, after_revision=after_revision))
 
     @contextlib.contextmanager
     def session(self, *, ttl: float = DEFAULT_TTL) -> Iterator[Session]:

@@ -24,6 +24,7 @@ from statemachine.client.rpc.retry import after_write
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.errors import Conflict, Denied, Invalid, OutcomeUnknown, Unavailable
 from statemachine.kernel.public import public
+from statemachine.kernel.tables import K, R, Table
 from statemachine.model.kv import queues
 from statemachine.model.kv.locks import SHARED
 from statemachine.model.kv.queues import QueueInfo
@@ -37,6 +38,7 @@ from transports import unix
 from transports.link import Link
 
 if TYPE_CHECKING:
+    from statemachine.client.api.apps import AsyncApps
     from statemachine.client.api.ca import AsyncCa
     from statemachine.client.api.config import AsyncConfig
     from statemachine.client.api.disks import AsyncDisks
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from statemachine.client.api.jobs import AsyncJobs
     from statemachine.client.api.nodes import AsyncNodes
     from statemachine.client.api.secrets import AsyncSecrets
+    from statemachine.client.api.tables import RowChange
     from statemachine.client.api.users import AsyncUsers
     from statemachine.client.recipes.barriers import AsyncBarrier
     from statemachine.client.recipes.lock_views import AsyncLocks
@@ -67,6 +70,7 @@ class AsyncCluster:
     secrets: LazyApi[AsyncSecrets] = LazyApi("api.secrets", "AsyncSecrets")
     users: LazyApi[AsyncUsers] = LazyApi("api.users", "AsyncUsers")
     config: LazyApi[AsyncConfig] = LazyApi("api.config", "AsyncConfig")
+    apps: LazyApi[AsyncApps] = LazyApi("api.apps", "AsyncApps")
     ca: LazyApi[AsyncCa] = LazyApi("api.ca", "AsyncCa")
 
     def __init__(self, caller: Caller, renewer: SessionRenewer | None = None) -> None:
@@ -103,6 +107,25 @@ class AsyncCluster:
     async def query(self, query: Query[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run a query of the cluster's app as a linearizable read, and return its result."""
         return await self._caller.read(query, *args, **kwargs)
+
+    def watch(self, table: Table[K, R], *, after_revision: int | None = None) -> AsyncGenerator[RowChange[K, R], None]:
+        """Yield the rows of one of the app's tables as they are now, and then every change in order.
+
+        With `after_revision`, yield only the changes after the one with that revision. The watch goes on through
+        elections and lost connections, and raises `FellBehind` instead of leaving a gap.
+        """
+        from statemachine.client.api import tables
+
+        return tables.watch(self._caller, table, after_revision)
+
+    async def compact(self) -> int:
+        """Return once no manager's log holds an earlier command, with the log index of the last of those.
+
+        Each manager takes a snapshot in turn, so all must be running. A large state may need a longer request timeout.
+        """
+        from statemachine.protocol.requests.logs import CompactLogs
+
+        return await self._caller.request(CompactLogs())
 
     def session(self, *, ttl: float = DEFAULT_TTL) -> AbstractAsyncContextManager[AsyncSession]:
         """Open a session that is renewed until the block ends. If this process dies, it expires in `ttl` seconds."""
@@ -260,7 +283,7 @@ def connect_async(
 
 def local_caller(directory: DataDirectory, timeout: float) -> Caller:
     """Return a caller that connects to the Unix socket of the node in `directory`."""
-    return Caller(lambda: Connection(partial(dial_and_greet, partial(_dial, directory))), timeout)
+    return Caller(lambda: Connection(partial(dial_and_greet, partial(dial_socket, directory))), timeout)
 
 
 def _check_replaceable(path: Path) -> None:
@@ -274,7 +297,8 @@ def _check_replaceable(path: Path) -> None:
     raise Conflict(f"{path} exists and is not a backup, so it was left alone")
 
 
-async def _dial(directory: DataDirectory) -> Link:
+async def dial_socket(directory: DataDirectory) -> Link:
+    """Dial the Unix socket of the node in `directory`."""
     try:
         return await unix.dial(directory.socket)
     except PermissionError:

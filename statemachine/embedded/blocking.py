@@ -2,18 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import ParamSpec
 
 from statemachine.client.api.nodes import Invite
 from statemachine.client.blocking import Cluster
-from statemachine.client.sync import entered, iterate
+from statemachine.client.sync import entered
 from statemachine.embedded.replica import AsyncReplica, Opening
-from statemachine.kernel import Table, View
+from statemachine.kernel import View
 from statemachine.kernel.public import public
-from statemachine.kernel.tables import K, R
 from statemachine.replica.leader.shared_view import SharedView
-from statemachine.replica.watch.rows import RowChange
 from statemachine.runtime.threads import LoopThread
 
 P = ParamSpec("P")
@@ -49,6 +47,11 @@ class Replica(Cluster):
         return self._inner.name
 
     @property
+    def is_holder(self) -> bool:
+        """Whether this process holds the replica now, and is not one of the other workers that use it."""
+        return self._inner.is_holder
+
+    @property
     def is_leader(self) -> bool:
         """Whether this replica leads. The answer can be out of date at once, so do a leader's work in a hook."""
         return self._inner.is_leader
@@ -61,11 +64,8 @@ class Replica(Cluster):
     def read(self, *, stale: bool = False) -> Iterator[View]:
         """Give a point-in-time view of the state that includes every write acknowledged before the call.
 
-        With `stale`, the view is of whatever this replica has applied, and no other node is asked.
+        With `stale`, the view is of whatever this replica has applied, and no other node is asked. Only the process
+        that holds the replica has a view, so a service with several workers uses `query`.
         """
         with entered(self._runner, self._inner.read(stale=stale)) as view:
             yield SharedView(view, self._runner)
-
-    def watch(self, table: Table[K, R]) -> Generator[RowChange[K, R], None, None]:
-        """Yield a table's rows as they are now, and then every change in order. Raise `FellBehind` instead of a gap."""
-        return iterate(self._runner, self._inner.watch(table))

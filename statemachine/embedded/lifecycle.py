@@ -1,13 +1,15 @@
-"""Runs an embedded replica's node in one task, which locks the directory, serves, and shuts down in order."""
+"""Runs an embedded replica's node in one task, which waits for the directory, serves, and shuts down in order."""
 
 import asyncio
 import contextlib
 import os
 from functools import partial
 
+from statemachine.client.cluster import dial_socket
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection, dial_and_greet
 from statemachine.client.rpc.tls import Gateways
+from statemachine.embedded.standby import Standby
 from statemachine.kernel import App
 from statemachine.kernel.errors import Conflict, Denied, Error, Halted
 from statemachine.model.cluster import nodes
@@ -15,7 +17,7 @@ from statemachine.model.cluster.heartbeats import NodeDescription
 from statemachine.node.directory import DataDirectory
 from statemachine.node.heartbeat import SHUTDOWN_TIMEOUT, Heartbeat, IdentityClaim
 from statemachine.node.local import NodeContext
-from statemachine.node.server import open_server
+from statemachine.node.server import Server, open_server
 from statemachine.node.startup import StartupPlan, open_node
 from statemachine.protocol import dispatch
 from statemachine.protocol.requests import cluster as requests
@@ -26,6 +28,7 @@ from statemachine.runtime.concurrency import race, running, stop
 from statemachine.runtime.logs import logger
 from statemachine.version import VERSION
 from transports.address import Address
+from transports.link import Link
 
 _QUORUM_TIMEOUT = 5.0
 _PEERS_TIMEOUT = 30.0
@@ -39,6 +42,8 @@ class Lifecycle:
         self._directory, self._plan, self._apps = directory, plan, apps
         self._loop, self._process = asyncio.get_running_loop(), os.getpid()
         self._opened, self._closing = asyncio.Event(), asyncio.Event()
+        self._standby = Standby(directory, plan)
+        self._server: Server | None = None
         self.caller = Caller(self._connect, timeout)
 
     async def begin(self) -> None:
@@ -46,25 +51,18 @@ class Lifecycle:
         self._task = asyncio.create_task(self._run())
         try:
             await race(self._opened.wait(), self._await_end())
-            self.member()
+            self._require_running()
         except BaseException:
             await stop(self._task)
             raise
 
-    def member(self) -> Member:
-        """Return the running member, or raise the reason why it has stopped."""
-        if os.getpid() != self._process:
-            raise Error("a replica does not survive a fork. Open it after the fork, or use `connect` in the child.")
-        if self._task.done():
-            raise (not self._task.cancelled() and self._task.exception()) or Error(
-                "the replica is closed", code="replica_closed"
-            )
-        return self._server.member
+    def name(self) -> str:
+        self._require_running()
+        return self._directory.require_node().name
 
-    async def await_end(self) -> None:
-        """Wait until the node has stopped, and then raise the reason."""
-        await self._await_end()
-        self.member()
+    def member(self) -> Member:
+        """Return the running member, or raise the reason why this process has none."""
+        return self._require_server().member
 
     async def end(self) -> None:
         """Stop the node gracefully, and wait until it has stopped. In a forked child, do nothing."""
@@ -75,19 +73,45 @@ class Lifecycle:
     async def _await_end(self) -> None:
         await asyncio.wait([self._task])
 
+    def _require_running(self) -> None:
+        if self._task.done():
+            raise (not self._task.cancelled() and self._task.exception()) or Error(
+                "the replica is closed", code="replica_closed"
+            )
+
+    def _is_holder(self) -> bool:
+        return self._server is not None and os.getpid() == self._process
+
+    def _require_server(self) -> Server:
+        self._require_running()
+        if self._server is None or not self._is_holder():
+            raise Error(
+                "another process holds this replica, so this one has no view of the state.\nUse `query` or `watch`.",
+                code="replica_elsewhere",
+            )
+        return self._server
+
     async def _run(self) -> None:
+        with contextlib.ExitStack() as held:
+            await race(self._standby.take_lock(held, self._opened.set), self._closing.wait())
+            try:
+                if not self._closing.is_set():
+                    await self._serve()
+            except Error as error:
+                if self._opened.is_set() or isinstance(error, Halted):
+                    logger.error("this replica has stopped", cause=str(error))
+                raise
+
+    async def _serve(self) -> None:
         directory = self._directory
-        with directory.locked(), directory.recording_errors():
+        with directory.recording_errors():
             if (node := directory.node()) and node.role != nodes.MANAGER:
                 raise Conflict(f"{directory.path} holds a runner, and a replica is a manager")
-            async with open_node(directory, self._plan) as context, open_server(context, self._apps) as self._server:
+            async with open_node(directory, self._plan) as context, open_server(context, self._apps) as server:
                 directory.set_last_error("")
-                own = Caller(partial(self._own_connection, self._server.member.config.id))
+                self._server, own = server, Caller(partial(self._own_connection, server.member.config.id))
                 try:
-                    await race(self._server.run(), self._run_heartbeat(context, own, is_new=node is None))
-                except Halted as error:
-                    logger.error("this replica has stopped", cause=str(error))
-                    raise
+                    await race(server.run(), self._run_heartbeat(context, own, is_new=node is None))
                 finally:
                     await own.close()
 
@@ -107,11 +131,11 @@ class Lifecycle:
 
     async def _leave_gracefully(self, heartbeat: Heartbeat) -> None:
         await heartbeat.announce_stop()
-        await self._server.member.prepare_shutdown(SHUTDOWN_TIMEOUT)
+        await self.member().prepare_shutdown(SHUTDOWN_TIMEOUT)
 
     async def _await_quorum_loss(self) -> None:
         """Return once too few voters are linked for a quorum. A graceful stop then has nobody to wait for."""
-        member = self._server.member
+        member = self.member()
         while True:
             voters = member.engine.voters
             linked = [voter for voter in voters if voter == member.engine.me or member.peers.channel(voter)]
@@ -120,7 +144,7 @@ class Lifecycle:
             await asyncio.sleep(_LINK_POLL)
 
     async def _open_when_ready(self, heartbeat: Heartbeat, is_new: bool) -> None:
-        member, origin = self._server.member, self._plan.origin
+        member, origin = self.member(), self._plan.origin
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None if is_new else _QUORUM_TIMEOUT):
                 await heartbeat.await_registration()
@@ -130,6 +154,7 @@ class Lifecycle:
             await engine.stepped.until(
                 lambda: len(engine.voters) >= len(origin.peers) and engine.voters_settled, _PEERS_TIMEOUT
             )
+        self._standby.describe(is_open=True)
         self._opened.set()
 
     def _connect(self) -> Connection:
@@ -138,20 +163,29 @@ class Lifecycle:
         Any loop but the replica's own is the one that renews sessions. Its connection goes through the other managers,
         so that renewals go on while the replica's loop is blocked.
         """
-        self.member()
-        if asyncio.get_running_loop() is self._loop:
+        self._require_running()
+        if asyncio.get_running_loop() is self._loop or os.getpid() != self._process:
             return self._own_connection(None)
-        return Gateways(self._server.node_certificates.dial, self._other_managers, learn=False).connection()
+        others = Gateways(self._dial_manager, self._other_managers, learn=False)
+        return Connection(lambda: others.open_link() if self._is_holder() else dial_and_greet(self._dial), roaming=True)
+
+    async def _dial(self) -> Link:
+        """Dial the replica: in memory if this process holds it, and otherwise through its Unix socket."""
+        self._require_running()
+        return await (self.member().gateway.dial_in_memory() if self._is_holder() else dial_socket(self._directory))
+
+    async def _dial_manager(self, address: Address) -> Link:
+        return await self._require_server().node_certificates.dial(address)
 
     def _other_managers(self) -> list[Address]:
-        member = self._server.member
+        member = self.member()
         records = (member.store.view.get(nodes.nodes, nodes.id_of(voter)) for voter in member.engine.voters)
         others = {node.id: node.address for node in records if node and node.address and node.id != member.config.id}
         return all_routes(others, member.config.dialled) if others else [member.config.address]
 
     def _own_connection(self, runner: str | None) -> Connection:
         return Connection(
-            lambda: dial_and_greet(self.member().gateway.dial_in_memory, runner),
+            lambda: dial_and_greet(self._dial, runner),
             answer=partial(dispatch.answer, _refuse),
         )
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Sequence
 from types import UnionType
 from typing import Any, Protocol, TypeVar
 
@@ -11,10 +11,9 @@ from statemachine.client.api.sessions import SessionRenewer
 from statemachine.client.cluster import AsyncCluster
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT, Caller
 from statemachine.embedded.lifecycle import Lifecycle
-from statemachine.kernel import App, Table, View
+from statemachine.kernel import App, View
 from statemachine.kernel.errors import Error, Invalid, NotFound
 from statemachine.kernel.public import public
-from statemachine.kernel.tables import K, R
 from statemachine.kernel.views import FrozenView
 from statemachine.model import builtin
 from statemachine.node import join
@@ -25,8 +24,6 @@ from statemachine.protocol.join_code import JoinCode
 from statemachine.protocol.requests import store as store_requests
 from statemachine.replica.member import Member
 from statemachine.replica.shared_secret import StaticCluster
-from statemachine.replica.watch.rows import RowChange, watch_table
-from statemachine.runtime.concurrency import race
 from transports.address import Address, ListenAddress
 
 T = TypeVar("T")
@@ -36,8 +33,8 @@ Path = str | os.PathLike[str]
 class MemberOwner(Protocol):
     """Whatever runs a replica's member: a `Lifecycle` in real use, or a simulated node in tests."""
 
+    def name(self) -> str: ...
     def member(self) -> Member: ...
-    async def await_end(self) -> None: ...
     async def end(self) -> None: ...
 
 
@@ -66,6 +63,9 @@ class AsyncReplica(AsyncCluster):
     it, with the options that it was last given. `listen` is `HOST:PORT`, by default port 7444 on every interface, and
     `advertise` is the address at which other nodes can dial this one. `encryption_key` is the path of a file with
     the key that encrypts the replica's log and snapshots.
+
+    Several worker processes may open one directory with the same arguments. One of them holds the replica and runs its
+    hooks, and the others use it through its socket. If the holder ends, another takes over.
     """
 
     def __init__(self, owner: MemberOwner, caller: Caller, renewer: SessionRenewer | None = None) -> None:
@@ -152,7 +152,14 @@ class AsyncReplica(AsyncCluster):
     @property
     def name(self) -> str:
         """The node name of this replica."""
-        return self._owner.member().config.name
+        return self._owner.name()
+
+    @property
+    def is_holder(self) -> bool:
+        """Whether this process holds the replica now, and is not one of the other workers that use it."""
+        with contextlib.suppress(Error):
+            return bool(self._owner.member())
+        return False
 
     @property
     def is_leader(self) -> bool:
@@ -177,19 +184,13 @@ class AsyncReplica(AsyncCluster):
     async def read(self, *, stale: bool = False) -> AsyncIterator[View]:
         """Give a point-in-time view of the state that includes every write acknowledged before the call.
 
-        With `stale`, the view is of whatever this replica has applied, and no other node is asked.
+        With `stale`, the view is of whatever this replica has applied, and no other node is asked. Only the process
+        that holds the replica has a view, so a service with several workers uses `query`.
         """
         if not stale:
             await self._caller.request(store_requests.Barrier())
         with contextlib.closing(FrozenView(self._owner.member().store.state)) as view:
             yield view
-
-    async def watch(self, table: Table[K, R]) -> AsyncGenerator[RowChange[K, R], None]:
-        """Yield a table's rows as they are now, and then every change in order. Raise `FellBehind` instead of a gap."""
-        await self._caller.request(store_requests.Barrier())
-        async with contextlib.aclosing(watch_table(self._owner.member().store, table)) as changes:
-            while change := await race(anext(changes), self._owner.await_end()):
-                yield change
 
 
 def _check_type(what: str, value: object, kind: type | UnionType, described: str = "a string") -> None:

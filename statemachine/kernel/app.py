@@ -1,7 +1,7 @@
 """An app declares tables, commands, queries and hooks. The built-in features are apps too."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Concatenate, NamedTuple, Protocol, TypeVar, overload
 
@@ -11,13 +11,14 @@ from statemachine.kernel.errors import Invalid
 from statemachine.kernel.hooks import Hook
 from statemachine.kernel.public import public
 from statemachine.kernel.records import Record
-from statemachine.kernel.roles import RoleName
+from statemachine.kernel.roles import BUILT_IN_PREFIX, RoleName, resolve_role
 from statemachine.kernel.steps import Steps
 from statemachine.kernel.tables import K, R, Table
 from statemachine.kernel.transaction import Transaction
 from statemachine.kernel.views import View
 
 H = TypeVar("H", bound=Hook)
+Conversions = Mapping[int, Callable[[dict[str, Any]], Mapping[str, Any]]]
 
 
 class CommandDecorator(Protocol):
@@ -50,20 +51,66 @@ class App:
         self._hooks: list[Hook] = []
 
     @overload
-    def table(self, name: str, record: type[R], *, sensitive: bool = False) -> Table[str, R]: ...
+    def table(
+        self,
+        name: str,
+        record: type[R],
+        *,
+        sensitive: bool = False,
+        role: RoleName = "admin",
+        version: int = 1,
+        upgrade: Conversions | None = None,
+        downgrade: Conversions | None = None,
+    ) -> Table[str, R]: ...
     @overload
-    def table(self, name: str, record: type[R], *, key: type[K], sensitive: bool = False) -> Table[K, R]: ...
-    def table(self, name: str, record: type[R], *, key: type[Any] = str, sensitive: bool = False) -> Table[Any, R]:
+    def table(
+        self,
+        name: str,
+        record: type[R],
+        *,
+        key: type[K],
+        sensitive: bool = False,
+        role: RoleName = "admin",
+        version: int = 1,
+        upgrade: Conversions | None = None,
+        downgrade: Conversions | None = None,
+    ) -> Table[K, R]: ...
+    def table(
+        self,
+        name: str,
+        record: type[R],
+        *,
+        key: type[Any] = str,
+        sensitive: bool = False,
+        role: RoleName = "admin",
+        version: int = 1,
+        upgrade: Conversions | None = None,
+        downgrade: Conversions | None = None,
+    ) -> Table[Any, R]:
         """Declare a table of `record`s. A key is a string, unless `key` names another scalar or tuple type.
 
         When a record of a `sensitive` table is replaced or deleted, every manager soon erases the old one from its
         files. That costs a snapshot, so it suits records that seldom change, such as passwords and private keys.
+
+        `role` is the least role that a remote user needs to watch the table, and so to see all of its rows.
+
+        To rename, remove or retype a field, raise `version`. `upgrade[n]` takes a row of version n as a dict of plain
+        values, and returns the fields of version n + 1. `downgrade[n]` does the reverse, while some manager still has
+        version n. It is needed only if the upgrade computes a field, and does not just rename, add or drop fields.
         """
         if not (isinstance(record, type) and issubclass(record, Record)):
             raise Invalid(f"table {name} must hold a subclass of Record")
         schemas.check(record, key)
         table = Table(f"{self.name}.{name}", record, key, sensitive=sensitive)
+        if not table.name.startswith(BUILT_IN_PREFIX):
+            table._reader_role = resolve_role(table.name, role, "reader")
+        if version != 1 or upgrade or downgrade:
+            from statemachine.kernel.versions.stored import Versions  # That module declares an app itself.
+
+            table._versions = Versions(table, version, upgrade or {}, downgrade or {})
         _add(self._tables, table.name, table)
+        if table._versions:
+            _add(self._tables, table._versions.earlier_rows.name, table._versions.earlier_rows)
         return table
 
     @overload

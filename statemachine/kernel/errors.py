@@ -138,6 +138,10 @@ class Diverged(Halted):
     """This node's state differs from the state that the other managers agree on."""
 
 
+class Misfit(Halted):
+    """This node's code does not fit a table as the state has it. In a command, it stops the replica."""
+
+
 class ClientLapsed(Error):
     """The cluster has forgotten the sender of a request, and did not apply this attempt."""
 

@@ -15,7 +15,7 @@ from statemachine.kernel import dedup, journal
 from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.batch import Batch, Call, Outcome, failure
 from statemachine.kernel.commands import MAX_RESULT, Command
-from statemachine.kernel.errors import OK, CommandFailed, Halted, Invalid, Rejected, TooLarge, describe_error
+from statemachine.kernel.errors import OK, CommandFailed, Halted, Invalid, Misfit, Rejected, TooLarge, describe_error
 from statemachine.kernel.state import State
 from statemachine.kernel.transaction import SECOND, TableChange, Transaction, end, roll_back
 
@@ -39,7 +39,11 @@ def apply(app: CombinedApp, state: State, batch: Batch) -> tuple[list[list[Outco
             tx = Transaction(state, batch.now)
             outcomes.append(dedup.apply_once(tx, proposal.client, proposal, run))
             changes += tx._changes
-    state.journal.record(changes, _journal_limits(state))
+    limits = _journal_limits(state)
+    state.journal.record(changes, limits)
+    if state.row_history.tables:
+        is_upgraded = limits is not _DEFAULT_LIMITS
+        state.counter = state.row_history.record(changes, state.counter, limits.budget, is_numbering=is_upgraded)
     return outcomes, changes
 
 
@@ -86,7 +90,7 @@ def _run(
     except Rejected as error:
         roll_back(tx)
         return failure(error)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Misfit):
         raise
     except BaseException as error:  # An uncaught exception would stop every replica, and again at each restart.
         if _is_host_error(error):

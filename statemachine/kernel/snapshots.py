@@ -4,26 +4,34 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, groupby
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from xxhash import xxh3_128_intdigest
 
 from statemachine.kernel import journal
 from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.errors import Halted
 from statemachine.kernel.records import encode
+from statemachine.kernel.roles import BUILT_IN_PREFIX
+from statemachine.kernel.row_history import RowWrite, TableHistory
 from statemachine.kernel.state import State
-from statemachine.kernel.tables import Table, decode_row
+from statemachine.kernel.tables import Table, decode_row, is_sensitive
 from statemachine.kernel.transaction import TableChange
-from statemachine.kernel.views import FrozenView
+from statemachine.kernel.versions import stored
+from statemachine.kernel.views import FrozenView, View
 
 FORMAT = 1
 _PAGE_ROWS = 128
 _PAGE_BYTES = 256 * 2**10
 _JOURNAL = "raftctl.journal"
 """The name that a page of the journal has in place of a table's. Such pages follow all of the tables."""
+_ROW_HISTORY = "raftctl.row_history"
+"""The same for a page of the history of an app's table."""
+_VERSION_MARK = "\0"
+"""What stands between a table's name and its version in the name of a page, unless the version is 1."""
 _JOURNAL_PAGE_ROWS, _JOURNAL_PAGE_BYTES = 1024, 2**20
 _stored_fields = attrgetter("key", "old", "revision", "transaction")
 
@@ -57,17 +65,30 @@ class _JournalPage(msgspec.Struct, array_like=True):
     writes: msgspec.Raw
 
 
+class _HistoryPage(msgspec.Struct, array_like=True):
+    """Some consecutive writes to one of an app's tables, as one version of it has them."""
+
+    table: str
+    version: int
+    floor: int
+    writes: list[RowWrite]
+
+
 class Dump:
     """An iterable of the pages of the state as it was when the dump was created. Close it when done."""
 
     def __init__(self, state: State, *, with_journal: bool = True) -> None:
         self._header = _Header(FORMAT, state.clock, state.counter, state.quota, state.digest)
         self._hash_sum = state.hash_sum
-        self._tables = sorted(state.records, key=lambda table: table.name)
+        tables = (table for table in state.records if not table._is_companion)
+        self._tables = sorted(tables, key=lambda table: (not table.name.startswith(BUILT_IN_PREFIX), table.name))
+        """The built-in tables come first, as they say how to read the others."""
         self._view = FrozenView(state)
         self._floor = state.journal.floor
         is_saved = with_journal and journal.limits_table in state.records and journal.is_saved(self._view)
         self._writes = (list(state.journal.changes), state.journal.sizes[:]) if is_saved else None
+        histories = state.row_history.tables.items() if is_saved else ()
+        self._histories = [_saved_history(table, history) for table, history in histories]
 
     def close(self) -> None:
         self._view.close()
@@ -76,17 +97,17 @@ class Dump:
         yield encode(self._header)
         hash_sum = 0
         for table in self._tables:
-            page, size = _Page(table.name, []), 0
-            for item in self._view.items(table):
-                row = encode(item)
-                hash_sum += xxh3_128_intdigest(row, table._seed)
-                page.rows.append(msgspec.Raw(row))
-                size += len(row)
-                if size >= _PAGE_BYTES or len(page.rows) >= _PAGE_ROWS:
+            for name, rows in self._runs_of(table):
+                page, size = _Page(name, []), 0
+                for row in rows:
+                    hash_sum += xxh3_128_intdigest(row, table._seed)
+                    page.rows.append(msgspec.Raw(row))
+                    size += len(row)
+                    if size >= _PAGE_BYTES or len(page.rows) >= _PAGE_ROWS:
+                        yield encode(page)
+                        page, size = _Page(name, []), 0
+                if page.rows:
                     yield encode(page)
-                    page, size = _Page(table.name, []), 0
-            if page.rows:
-                yield encode(page)
         if hash_sum != self._hash_sum:
             raise Halted(
                 "the state in memory no longer matches its digest. Restart this node to reload it from disk.",
@@ -94,6 +115,23 @@ class Dump:
             )
         if self._writes is not None:
             yield from self._journal_pages(*self._writes)
+        for history in self._histories:
+            for writes in _in_pages(history.writes):
+                yield encode(_Page(_ROW_HISTORY, [msgspec.Raw(encode(replace(history, writes=writes)))]))
+
+    def _runs_of(self, table: Table[Any, Any]) -> Iterator[tuple[str, Iterable[bytes]]]:
+        """Yield a table's encoded rows in runs of one version, each with the name that its pages have."""
+        items, versions = self._view.items(table), table._versions
+        if versions is None:
+            yield table.name, map(encode, items)
+            return
+
+        def as_stored(item: tuple[Any, Any]) -> tuple[int, bytes]:
+            earlier = self._view.get(versions.earlier_rows, item[0])
+            return (earlier.version, earlier.encoded) if earlier else (versions.version, encode(item))
+
+        for version, rows in groupby(map(as_stored, items), itemgetter(0)):
+            yield table.name if version == 1 else f"{table.name}{_VERSION_MARK}{version}", map(itemgetter(1), rows)
 
     def _journal_pages(self, changes: list[TableChange], sizes: Sequence[int]) -> Iterator[bytes]:
         def page(table: str, writes: Iterable[TableChange]) -> bytes:
@@ -113,6 +151,26 @@ class Dump:
             yield page("", [])
 
 
+def _saved_history(table: Table[Any, Any], history: TableHistory) -> _HistoryPage:
+    """Return all that is saved of a table's history. A sensitive table's replaced records must not reach a file."""
+    version, writes = stored.version_of(table), history.writes
+    if is_sensitive(table) and writes:
+        return _HistoryPage(table.name, version, max(history.floor, writes[-1].revision), [])
+    return _HistoryPage(table.name, version, history.floor, list(writes))
+
+
+def _in_pages(writes: list[RowWrite]) -> Iterator[list[RowWrite]]:
+    """Split writes into pages. There is always at least one, so that the floor is saved."""
+    page, size = list[RowWrite](), 0
+    for write in writes:
+        if size >= _JOURNAL_PAGE_BYTES or len(page) >= _JOURNAL_PAGE_ROWS:
+            yield page
+            page, size = [], 0
+        page.append(write)
+        size += len(write.row)
+    yield page
+
+
 class Loader:
     """Builds a state from a dump's pages. It raises `ValueError` for damage, and `Halted` if other code is needed."""
 
@@ -124,6 +182,7 @@ class Loader:
         """The sum of the hashes of the rows as they were stored."""
         self._mismatched_table: str | None = None
         """The first table whose rows this node's code would encode differently."""
+        self._has_checked_fit = False
         self._floor: int | None = None
         self._last_writes: dict[tuple[str, Any], TableChange] = {}
         """The latest write to each key in the journal's pages so far."""
@@ -142,6 +201,7 @@ class Loader:
         self._state.hash_sum = self._hash_sum
         if self._header is None or self._state.digest != self._header.digest:
             raise ValueError("its rows do not match its digest")
+        stored.require_fit(View(self._state))
         if self._mismatched_table:
             raise _schema_mismatch(self._mismatched_table, "a field's type or default has changed")
         self._state.journal.floor = self._state.counter if self._floor is None else self._floor
@@ -155,30 +215,60 @@ class Loader:
             )
         self._header = header = msgspec.msgpack.decode(data, type=_Header)
         self._state.clock, self._state.counter, self._state.quota = header.clock, header.counter, header.quota
+        self._state.row_history.clear(header.counter)
 
     def _load(self, page: _Page) -> None:
         if page.table == _JOURNAL:
             for row in page.rows:
                 self._load_journal(msgspec.msgpack.decode(row, type=_JournalPage))
             return
-        table = self._app.tables.get(page.table)
-        if table is None:
+        if page.table == _ROW_HISTORY:
+            for row in page.rows:
+                self._load_history(msgspec.msgpack.decode(row, type=_HistoryPage))
+            return
+        name, _, marked = page.table.partition(_VERSION_MARK)
+        if (table := self._app.tables.get(name)) is None:
             raise Halted(
-                f"the snapshot holds the table {page.table}, which this node lacks. Use code that has it.",
+                f"the snapshot holds the table {name}, which this node lacks. Use code that has it.",
                 code="unknown_table",
             )
+        if not (self._has_checked_fit or name.startswith(BUILT_IN_PREFIX)):
+            self._has_checked_fit = True
+            stored.require_fit(View(self._state))
         try:
-            rows = [decode_row(table, row) for row in page.rows]
+            rows = self._decode(table, int(marked or 1), page.rows)
         except (msgspec.ValidationError, TypeError, ArithmeticError, LookupError, AttributeError) as error:
-            raise _schema_mismatch(page.table, error) from None
+            raise _schema_mismatch(name, error) from None
         try:
             for key, record in rows:
                 self._state.write(table, key, record)
         except Exception as error:  # An index's function may raise anything.
-            raise _schema_mismatch(page.table, repr(error)) from None
+            raise _schema_mismatch(name, repr(error)) from None
         self._hash_sum += sum(xxh3_128_intdigest(row, table._seed) for row in page.rows)
         if self._hash_sum != self._state.hash_sum:
-            self._mismatched_table = self._mismatched_table or page.table
+            self._mismatched_table = self._mismatched_table or name
+
+    def _decode(self, table: Table[Any, Any], version: int, encoded: list[msgspec.Raw]) -> list[tuple[Any, Any]]:
+        """Return some rows as this code has them. For those of an earlier version, also record how they are stored."""
+        if table._versions is None or version >= table._versions.version:
+            return [decode_row(table, row) for row in encoded]
+        rows = []
+        for row in encoded:
+            key, record, earlier = table._versions.load(View(self._state), version, bytes(row))
+            self._state.write(table._versions.earlier_rows, key, earlier)
+            rows.append((key, record))
+        return rows
+
+    def _load_history(self, page: _HistoryPage) -> None:
+        """Add writes to a table's history, unless they are of another version than this code's."""
+        table = self._app.tables.get(page.table)
+        if table and (history := self._state.row_history.tables.get(table)):
+            history.floor = page.floor
+            for write in page.writes:
+                if page.version == stored.version_of(table):
+                    history.append(write)
+                else:
+                    history.floor = max(history.floor, write.revision)
 
     def _load_journal(self, page: _JournalPage) -> None:
         """Add writes to the journal. Each one's new record is the table's, until a later write shows otherwise."""

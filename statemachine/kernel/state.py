@@ -13,6 +13,7 @@ from xxhash import xxh3_128_hexdigest, xxh3_128_intdigest
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.journal import Journal
 from statemachine.kernel.records import encode, parts
+from statemachine.kernel.row_history import RowHistory
 from statemachine.kernel.tables import Index, Table, entry_in, entry_of
 
 DEFAULT_QUOTA = 512 * 2**20
@@ -57,6 +58,16 @@ def _check_orderable(value: object) -> None:
             raise ValueError("an index value is a scalar other than NaN, or a tuple of them")
 
 
+def _weigh(table: Table[Any, Any], key: Any, record: Any) -> tuple[int, int]:
+    """Return what a row adds to the sum of hashes and to the size."""
+    if record is None:
+        return 0, 0
+    if table._is_companion:
+        return record.hash_change, record.size_change
+    row = encode((key, record))
+    return xxh3_128_intdigest(row, table._seed), len(row)
+
+
 class _Declared(dict[Any, Any]):
     """A dict by table or index that raises `Invalid` for one that the app has not declared."""
 
@@ -74,6 +85,7 @@ class State:
         self.orders: dict[Order, SortedList[Any]] = _Declared({order: SortedList() for order in orders})
         self.undo_logs: list[UndoLog] = []
         self.journal = Journal()
+        self.row_history = RowHistory(table for table in self.records if table._reader_role)
         self.clock = 0
         """The cluster clock, in microseconds."""
         self.counter = 0
@@ -105,7 +117,7 @@ class State:
         old = records.get(key)
         if old is None and new is None:
             return None
-        new_row = b"" if new is None else encode((key, new))
+        new_hash, new_size = _weigh(table, key, new)
         if old is None and table._key is not str:
             self.orders[table].bisect_left(key)  # Raises now, before an index has it, if the key can't be compared.
         for undo_log in self.undo_logs:
@@ -115,15 +127,15 @@ class State:
         if old is None:
             self.orders[table].add(key)
         else:
-            row = encode((key, old))
-            self.size -= len(row)
-            self.hash_sum -= xxh3_128_intdigest(row, table._seed)
+            old_hash, old_size = _weigh(table, key, old)
+            self.size -= old_size
+            self.hash_sum -= old_hash
         if new is None:
             self.orders[table].remove(key)
             del records[key]
         else:
-            self.size += len(new_row)
-            self.hash_sum += xxh3_128_intdigest(new_row, table._seed)
+            self.size += new_size
+            self.hash_sum += new_hash
             records[key] = new
         return old
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -21,6 +21,9 @@ from statemachine.kernel.records import (
 )
 from statemachine.kernel.roles import RoleName, WatchRule
 
+if TYPE_CHECKING:
+    from statemachine.kernel.versions.stored import Versions
+
 K = TypeVar("K")
 R = TypeVar("R", bound=Record)
 OrderT = TypeVar("OrderT", bound="Table[Any, Any] | Index[Any, Any]")
@@ -34,8 +37,14 @@ class Table(Generic[K, R]):
     """Records of one type, ordered by key. Made by `App.table`."""
 
     _watch_rule: WatchRule | None = None
+    _reader_role: RoleName | None = None
+    """For a table of a user's app, the least role that may watch all of it."""
     _journal_size: Callable[[R], int] | None = None
     """For a table whose writes are kept in the journal, the function that gives a record's size."""
+    _versions: "Versions | None" = None
+    """For a table whose version is above 1, what converts and keeps track of its rows of earlier versions."""
+    _is_companion = False
+    """Whether this is the table in which a `Versions` keeps track of those rows."""
 
     def __init__(self, name: str, record: type[R], key: type[K], *, sensitive: bool = False) -> None:
         self.name = name
@@ -98,6 +107,10 @@ def index_named(table: Table[K, R], name: str) -> Index[K, R] | None:
     return table._indexes.get(name)
 
 
+def index_names(table: Table[K, R]) -> list[str]:
+    return list(table._indexes)
+
+
 def watchable(order: OrderT, role: RoleName, *, own_rows: bool = False) -> OrderT:
     """Let remote peers with `role` watch a table by key, or an index by value. Returns `order`.
 
@@ -115,6 +128,13 @@ def watch_rule(table: Table[K, R], index: str | None) -> WatchRule | None:
 
 def decode_row(table: Table[K, R], row: bytes | msgspec.Raw) -> tuple[K, R]:
     return table._decode_row(row)
+
+
+def decode_key(table: Table[K, R], key: bytes) -> K:
+    try:
+        return msgspec.msgpack.decode(key, type=table._key)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise Invalid(f"that is not a key of table {table.name}") from None
 
 
 def normalise(table: Table[K, R], key: K, record: R) -> tuple[K, R]:

@@ -54,6 +54,8 @@ class Transaction(View):
             key = self._state.stored_key(table, key)
         old = self._state.write(table, key, record)
         self._changes.append(TableChange(table, key, old, record, self._state.counter, self._first_revision))
+        if table._versions:
+            table._versions.note_write(self, key, record)
 
     def delete(self, table: Table[K, R], key: K) -> R | None:
         """Remove a row, and return its record if it had one."""
@@ -63,6 +65,8 @@ class Transaction(View):
                 key = self._state.stored_key(table, key)
             self._state.write(table, key, None)
             self._changes.append(TableChange(table, key, old, None, self._state.counter, self._first_revision))
+            if table._versions:
+                table._versions.note_write(self, key, None)
         return old
 
     def next_token(self) -> int:

@@ -98,6 +98,11 @@ def present(view: View) -> View:
     return View(view._state)
 
 
+def count_rows(view: View, table: Table[K, R]) -> int:
+    """Return how many rows a table has now."""
+    return len(view._state.records[table])
+
+
 def count_present(view: View, table: Table[K, R], start: K, end: K | None) -> int:
     """Return how many keys the table has now from `start` on, and below `end` if that is given. It reads no row."""
     keys = view._state.orders[table]

@@ -6,7 +6,9 @@ from statemachine.kernel import App, blobs, dedup, journal
 from statemachine.kernel.app import CombinedApp, combine
 from statemachine.kernel.errors import Invalid
 from statemachine.kernel.roles import BUILT_IN_PREFIX
+from statemachine.kernel.versions import stored
 from statemachine.model import events
+from statemachine.model.apps import migrations, views as app_views
 from statemachine.model.cluster import (
     config,
     disk_space,
@@ -129,6 +131,9 @@ APPS = (
     job_views.app,
     job_views.stories_app,
     plan.app,
+    stored.app,
+    migrations.app,
+    app_views.app,
 )
 """The built-in apps. Their leader hooks start in this order, and stop in the reverse order."""
 

@@ -209,6 +209,7 @@ class DataDirectory:
         made = self._make()
         with open(self._lock, "ab", opener=files.private) as lock, forks.not_inherited(lock.fileno()):
             self._acquire(lock.fileno())
+            lock.truncate(0)
             try:
                 yield
             finally:
@@ -216,6 +217,17 @@ class DataDirectory:
                     self._lock.unlink()
                     if made:
                         self.path.rmdir()
+
+    def describe_holder(self, description: bytes) -> None:
+        """Say what holds the lock, for other processes to read. A full disk must not keep the holder from starting."""
+        with contextlib.suppress(OSError):
+            self._lock.write_bytes(description)
+
+    def holder(self) -> bytes:
+        """Return the description that the lock's last holder gave, if any."""
+        with contextlib.suppress(OSError):
+            return self._lock.read_bytes()
+        return b""
 
     def begin_setup(self) -> None:
         """Mark the directory as being set up, and delete what an interrupted set-up left behind.
@@ -256,7 +268,9 @@ class DataDirectory:
     def _acquire(self, lock: int) -> None:
         for _ in range(_LOCK_TRIES):  # `is_in_use` holds the lock for an instant.
             with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(lock).st_nlink:  # Otherwise its holder has deleted it, and another may have made a new one.
+                    return
             time.sleep(0.01)
         raise Conflict(f"another process is using {self.path}", code="directory_in_use")
 

@@ -55,6 +55,8 @@ class Compactor:
         self._arrived = Signal()
         self._chunk: tuple[str, Chunk] | None = None
         self._unreadable: int | None = None
+        self._requested = 0
+        """The index up to which somebody has asked for the entries to be dropped."""
 
     async def restore(self) -> None:
         """Load this node's own snapshot."""
@@ -116,6 +118,13 @@ class Compactor:
         await self._await_save()
         logger.info("compacted the log", index=snapshot.index)
 
+    async def compact_through(self, index: int) -> None:
+        """Wait until the log has no entry up to a committed `index`, on disk or in memory."""
+        log, self._requested = self._log, max(self._requested, index)
+        self._wake()
+        await self._writer.saved.until(lambda: log.snapshot.index >= index and log.snapshot_is_synced)
+        log.rebase(log.snapshot, keep_from=index)
+
     async def _erase_if_scheduled(self) -> None:
         if self._storage.is_erasure_scheduled:
             try:
@@ -137,7 +146,9 @@ class Compactor:
         limit = max(self._settings.compaction_bytes, self._machine.size // 2)
         if self._machine.index < max(log.commit, log.snapshot.index + 1):
             return False
-        if self._unreadable == log.snapshot.index or self._is_erasure_due():
+        if self._unreadable == log.snapshot.index or log.snapshot.index < self._requested <= self._machine.index:
+            return True
+        if self._is_erasure_due():
             return True
         if log.growth < limit:
             return False

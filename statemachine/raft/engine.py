@@ -12,7 +12,7 @@ continues on a thread while further steps run.
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from random import Random
 from typing import Any
@@ -121,6 +121,14 @@ class Engine:
         in_flight = self._log.last_index - self._log.commit
         is_open = self.leading and not self._handing_over and self._log.unsaved <= self.settings.unsaved_bytes
         return is_open and in_flight < self.settings.max_uncommitted
+
+    def payloads(self) -> Iterator[bytes]:
+        """Yield the payloads that the log holds now, including those that it keeps only to send to a follower."""
+        return filter(None, map(payload_of, self._log.since(self._log.first_index + 1)))
+
+    async def compact_through(self, index: int) -> None:
+        """Take a snapshot if need be, and return once the log has no entry up to a committed `index`."""
+        await self._compactor.compact_through(index)
 
     def term_at(self, index: int) -> int | None:
         return self._log.term_at(index)

@@ -17,6 +17,7 @@ from statemachine.replica.api.front_ends import FrontEndHandlers
 from statemachine.replica.api.gateway import Gateway
 from statemachine.replica.api.handlers import Handlers
 from statemachine.replica.api.leader_handlers import LeaderHandlers
+from statemachine.replica.api.logs import LogHandlers
 from statemachine.replica.api.status import StatusReporter
 from statemachine.replica.config import Host, MemberConfig
 from statemachine.replica.consensus.commit_notify import CommitNotifier
@@ -67,6 +68,7 @@ class Member:
             self.consistency_checker,
             self.status_reporter,
             FrontEndHandlers(config, host, self.engine, self.store),
+            LogHandlers(self.engine, self.store, self.peers, self.router),
         )
         admissions = Admissions(config, host, self.store, self.router, self.prober.error, self._apps)
         self.gateway = Gateway(config, self.store, self.peers, self.router, self.dispatcher, handlers, admissions)

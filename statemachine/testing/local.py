@@ -3,8 +3,8 @@
 Its time is simulated, and passes only while a call is waiting or when `advance` is called.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Self, TypeVar
 
 from statemachine.client.api.sessions import SessionRenewer
@@ -13,6 +13,7 @@ from statemachine.embedded.replica import AsyncReplica
 from statemachine.kernel import App
 from statemachine.kernel.errors import Invalid, Unavailable
 from statemachine.kernel.public import public_in_testing
+from statemachine.kernel.versions import stored
 from statemachine.replica.member import Member
 from statemachine.testing import determinism
 from statemachine.testing.simulator.cluster import SimulatedCluster
@@ -91,12 +92,39 @@ class LocalCluster:
         node.start()
         self._cluster.world.run(5, lambda: node.halted or (node.member and node.member.version_gate.declared.is_set()))
 
+    def upgrade(self, app: App, work: Callable[[Replica], object] = lambda _: None) -> None:
+        """Upgrade to another version of the app as in production, one replica at a time, and check the result.
+
+        `work` is called with each replica just after its upgrade, to call commands while the versions are mixed. The
+        first replica starts from a snapshot, and the others from their logs. This returns once every table has been
+        migrated. It raises the error of a replica that refuses the new code, or `Violated` if the states differ.
+        """
+        for replica in (replicas := [*self.followers, self.leader]):
+            node = self._nodes[replica]
+            if replica is replicas[0] and (member := node.member):
+                node.loop.run_work(partial(member.engine.compact_through, member.store.index), _CALL_TIMEOUT)
+            self.restart(replica, app)
+            self._raise_if_halted()
+            work(replica)
+            self.advance(1)
+            self._raise_if_halted()
+        self._cluster.await_(self._has_migrated, _CALL_TIMEOUT)
+        self._raise_if_halted()
+
     def check(self) -> None:
         """Check determinism by replaying the log under other hash seeds. Leaving the `with` block calls this too."""
         self.advance(0.01)
         if self._app is not None:
             disks = (node.disk for node in self._nodes.values())
             determinism.check_set_order(self._app, max(disks, key=lambda disk: disk.head.last_index))
+
+    def _raise_if_halted(self) -> None:
+        if halted := next((node.halted for node in self._nodes.values() if node.halted), None):
+            raise halted
+
+    def _has_migrated(self) -> bool:
+        views = [node.member.store.view for node in self._nodes.values() if node.member]
+        return not any(any(stored.unmigrated(view, table)) for view in views for table in stored.app_tables(view))
 
     def _guarded(self, app: App | None) -> tuple[App, ...]:
         if not isinstance(app, App | None):
@@ -136,16 +164,13 @@ class _Home:
     def __init__(self, node: SimulatedNode) -> None:
         self._node = node
 
+    def name(self) -> str:
+        return self._node.name
+
     def member(self) -> Member:
         if self._node.member is None:
             raise self._node.halted or Unavailable(f"{self._node.name} is down", code="node_not_running")
         return self._node.member
-
-    async def await_end(self) -> None:
-        member = self.member()
-        while self._node.member is member:
-            await asyncio.sleep(0.1)
-        raise self._node.halted or Unavailable(f"{self._node.name} has crashed", code="node_not_running")
 
     async def end(self) -> None:
         self._node.crash()

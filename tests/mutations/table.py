@@ -1235,4 +1235,52 @@ MUTATIONS = [
         "is_ending=True))\n        return\n",
         "is_ending=True))\n",
     ),
+    Mutation(
+        "test_nothing_is_migrated_until_every_manager_has_the_new_code",
+        "model/apps/migrations.py",
+        "agreed = min(schemas,",
+        "agreed = max(schemas,",
+    ),
+    Mutation(
+        "test_a_change_with_no_migration_is_refused_at_open",
+        "model/apps/migrations.py",
+        "    stored.require_fit(tx)\n",
+        "",
+    ),
+    Mutation(
+        "test_a_field_is_renamed_while_commands_go_on",
+        "kernel/state.py",
+        "return record.hash_change, record.size_change",
+        "return 0, record.size_change",
+    ),
+    Mutation(
+        "test_a_command_can_be_deleted_once_no_log_holds_it",
+        "raft/compaction.py",
+        "        log.rebase(log.snapshot, keep_from=index)\n",
+        "",
+    ),
+    Mutation(
+        "test_a_sensitive_tables_history_is_not_saved",
+        "kernel/snapshots.py",
+        "if is_sensitive(table) and writes:",
+        "if False:",
+    ),
+    Mutation(
+        "test_a_busy_table_loses_its_history_and_a_quiet_one_does_not",
+        "replica/watch/tables.py",
+        "if request.after < self._history.floor:",
+        "if False:",
+    ),
+    Mutation(
+        "test_a_remote_user_watches_a_table_only_with_its_role",
+        "replica/api/authorization.py",
+        "app.tables[table]._reader_role if",
+        '"reader" if',
+    ),
+    Mutation(
+        "test_another_service_is_refused_the_directory",
+        "embedded/standby.py",
+        " and holder.service == self._service",
+        "",
+    ),
 ]

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 import statemachine as sm
+from tests.statemachine.kernel import bank
 from tests.surface.describing import commands
 from tests.system.harness import RAFTCTL
 
 ROOT = Path(__file__).parents[2]
-_MAPS = {"labels", "digests", "placements", "subnets", "missing", "stranded_volumes"}
+_MAPS = {"labels", "record", "digests", "placements", "subnets", "missing", "stranded_volumes"}
 _ELSEWHERE = {
     "completion": "a script",
     "job schema": "compared with docs/job.schema.json",
@@ -26,6 +27,7 @@ _ELSEWHERE = {
     "image push": "an sm.ImageInfo",
     "registry enable": "needs root, and so is among the tests of containers",
 }
+_APP = "--app", f"{bank.__name__}:app"
 _JOBS = """
 name: web
 kind: service
@@ -52,14 +54,19 @@ def shapes(cluster, folder):
         found[command] = shape(document)
         return document
 
-    invite = ask("bootstrap", "--name", "n1", "--listen", first.listen)["invite"]
-    ask("join", invite["peer"], "--code", invite["code"], "--name", "n2", "--listen", second.listen, node=second)
+    invite = ask("bootstrap", "--name", "n1", "--listen", first.listen, *_APP)["invite"]
+    ask("join", invite["peer"], "--code", invite["code"], "--name", "n2", "--listen", second.listen, *_APP, node=second)
+    with first.connect() as client:
+        client.call(bank.deposit, "ada")
     for command in ("status", "invite", "node ls", "leader transfer", "check", "network", "job retention", "events"):
         ask(command)
     for command in ("demote", "inspect", "drain", "uncordon"):
         ask(f"node {command}", "n2")
     ask("node label", "n2", "zone=east")
 
+    for command in ("tables", "commands", "compact"):
+        ask(f"app {command}")
+    ask("app rows", "accounts")
     ask("systemd install", "--output", folder / "units")
     ask("config ls")
     ask("config set", "quota", "1GiB")
@@ -117,14 +124,15 @@ def shapes(cluster, folder):
     ask("node cordon", "n2")
     ask("node rm", "n2")
     ask("snapshot save", folder / "backup")
-    ask("snapshot restore", folder / "backup", node=heir)
+    ask("snapshot restore", folder / "backup", *_APP, node=heir)
     for command in ("stop", "recover", "start"):
         ask(command)
     return found
 
 
 @pytest.mark.thorough
-def test_every_command_prints_the_listed_fields(cluster, tmp_path):
+def test_every_command_prints_the_listed_fields(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
     found = shapes(cluster, tmp_path)
 
     assert sorted([*found, *_ELSEWHERE]) == sorted(name for name, _ in commands())

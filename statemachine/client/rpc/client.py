@@ -217,10 +217,11 @@ async def _next_rows(channel: Channel, cursor: int) -> store_requests.Rows | Non
 
 @contextlib.contextmanager
 def _closing(connection: Connection, channel: Channel, cursor: int) -> Iterator[tuple[Channel, int]]:
+    loop = asyncio.get_running_loop()
     try:
         yield channel, cursor
-    finally:
-        if not channel.link.closed.done():
+    finally:  # The garbage collector may end the block on any thread, even after the loop has stopped.
+        if not channel.link.closed.done() and asyncio._get_running_loop() is loop:
             with contextlib.suppress(Error):
                 connection.spawn(partial(_close_cursor, channel, cursor))
 

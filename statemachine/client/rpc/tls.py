@@ -49,16 +49,17 @@ class Gateways:
 
     def connection(self) -> Connection:
         """Return a new connection that moves between these managers as they fail."""
-        return Connection(self._open_link, roaming=True)
+        return Connection(self.open_link, roaming=True)
+
+    async def open_link(self) -> Link:
+        """Return a link to one of the managers, with its handshake done."""
+        return (await self._open_greeted())[0]
 
     def _addresses(self) -> list[Address]:
         return list(dict.fromkeys([*self._known(), *self._learnt]))
 
     def _hello(self) -> handshake.Hello:
         return client_hello()
-
-    async def _open_link(self) -> Link:
-        return (await self._open_greeted())[0]
 
     async def _open_greeted(self) -> tuple[Link, handshake.Welcome]:
         addresses = self._addresses()

@@ -54,7 +54,7 @@ class UserGateways(Gateways):
         """The addresses whose certificates have failed to verify since they were last asked about a rotation."""
 
     def connection(self) -> Connection:
-        return Connection(self._open_link, roaming=True, alongside=self._follow_rotations)
+        return Connection(self.open_link, roaming=True, alongside=self._follow_rotations)
 
     async def trust(self, fingerprint: str) -> Trust:
         """Make the file trust the document with this fingerprint, and return the document that it then holds."""
@@ -79,14 +79,14 @@ class UserGateways(Gateways):
     def _hello(self) -> handshake.Hello:
         return replace(client_hello(), trust_serial=self._saved_serial)
 
-    async def _open_link(self) -> Link:
+    async def open_link(self) -> Link:
         before = self._held
         try:
             link, welcome = await self._open_greeted()
         except (Unavailable, OSError):
             if self._held is before and not await self._follow(self._take_unverified()):
                 raise
-            return await super()._open_link()
+            return await super().open_link()
         suspects = self._take_unverified()
         if welcome.ca_step > before[0].trusted.client_step and before[0].trust:
             suspects = suspects or self._addresses()
@@ -99,7 +99,7 @@ class UserGateways(Gateways):
         if self._held is before:
             return link
         link.close()  # Only a CA that may now be retired has vouched for this peer.
-        return await super()._open_link()
+        return await super().open_link()
 
     def _take_unverified(self) -> list[Address]:
         taken, self._unverified = self._unverified, {}
@@ -181,7 +181,7 @@ class UserGateways(Gateways):
     async def _report(self) -> None:
         """Tell the cluster which document the file holds. Every handshake does, so a failure here loses nothing."""
         with contextlib.suppress(Error, OSError):
-            (await super()._open_link()).close()
+            (await super().open_link()).close()
 
 
 def _context_of(held: Credentials) -> ssl.SSLContext:

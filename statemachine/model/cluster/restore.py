@@ -68,4 +68,5 @@ def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     if current := trust.current(tx):
         trust.publish(tx, trust.SignedTrust(trust.numbered(tx, replace(current, managers=(survivor.key,)))))
     journal.of(tx).clear(journal.revision_of(tx))  # A watcher may have seen writes that this state lacks.
+    tx._state.row_history.clear(journal.revision_of(tx))
     return unfinished

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from statemachine.kernel import App, AsyncLeadership, Transaction
 from statemachine.kernel.errors import Conflict
 from statemachine.model import events
+from statemachine.model.apps import migrations
 from statemachine.model.cluster import disk_space, front_ends, gateways, identity, nodes, trust, upgrades
 from statemachine.model.cluster.nodes import MANAGER, RUNNER, Node, NodeState
 from statemachine.model.containers import images, subnets
@@ -71,6 +72,7 @@ def finish_demotion(tx: Transaction, node_id: str) -> None:
     if node and node.demoting:
         nodes.save(tx, replace(node, role=RUNNER, demoting=False, tenure=node.tenure + 1))
         tx.delete(nodes.command_sets, node_id)
+        migrations.forget(tx, node_id)
         confinement.replan(tx)
         events.record(tx, "node", node.name, "was demoted to a runner")
 
@@ -102,6 +104,7 @@ def erase(tx: Transaction, node_id: str) -> None:
     """Delete a node's record and the rows that are keyed by its ID, without leaving a tombstone."""
     tx.delete(nodes.nodes, node_id)
     tx.delete(nodes.command_sets, node_id)
+    migrations.forget(tx, node_id)
     tx.delete(sessions.sessions, node_id)
     tx.delete(tasks.deletions, node_id)
     tx.delete(identity.holders, node_id)

@@ -13,6 +13,7 @@ from statemachine.model.disks.records import Source
 from statemachine.protocol.requests import store
 from statemachine.protocol.requests.admission import FromAnonymous
 from statemachine.protocol.requests.front_ends import FromFrontEnd
+from statemachine.protocol.requests.logs import AboutAllLogs, AboutOneLog
 from statemachine.protocol.requests.watches import ForWatch
 from statemachine.protocol.rpc import Request as Request, RunnerRequest, T as T, ask as ask
 from statemachine.protocol.types import Consistency, NodeInfo, Status
@@ -304,6 +305,7 @@ FromRunner = (
     ClaimIdentity | Register | Renew | Deregister | NextNodeAssignment | FetchSecrets | FetchLogin | CertifyRegistry
 )
 ForCursor = store.Watch | store.NextRows | store.Backup | store.NextBytes | store.CloseCursor
+ForTableWatch = store.WatchTable | store.NextTableWrites
 ForScan = store.Scan | store.NextEntries | store.ScanRange | store.NextKeyValues
 AboutState = store.Read | store.Reads | store.AwaitGrant | store.Barrier | store.NextChanges
 AboutCluster = GetStatus | ListNodes | Check | GetJoinAddress | Certify | OpenRegistry
@@ -315,10 +317,13 @@ AnyRequest = (
     | FromRunner
     | FromFrontEnd
     | ForCursor
+    | ForTableWatch
     | ForScan
     | ForWatch
     | AboutState
     | AboutCluster
+    | AboutAllLogs
+    | AboutOneLog
     | BetweenManagers
 )
 """Every request except a runner's calls of commands, which are defined in `runner_commands.py`."""

@@ -5,6 +5,7 @@ from typing import Annotated
 import msgspec
 
 from statemachine.kernel.batch import Outcome, Proposal
+from statemachine.kernel.row_history import RowWrite
 from statemachine.model.kv.keys import Range
 from statemachine.model.kv.ranges import KeyValue
 from statemachine.model.kv.store import Entry
@@ -73,6 +74,29 @@ class Watch(Request[int], tag="Watch"):
 
 class NextRows(Request[Rows], tag="NextRows"):
     """Returns all of a watch's rows at first. After that, it waits for a change and returns the changed rows."""
+
+    required_role = "reader"
+    cursor: int
+
+
+class WatchTable(Request[int], tag="WatchTable"):
+    """Opens a cursor over an app's table: its rows and then its writes, or only its writes `after` a revision."""
+
+    table: str
+    version: int
+    after: int | None
+
+
+class TableWrites(msgspec.Struct):
+    """One page of a watch of an app's table."""
+
+    writes: list[RowWrite]
+    through: int | None
+    """The revision after which the watch can be resumed, if this page ends at one."""
+
+
+class NextTableWrites(Request[TableWrites], tag="NextTableWrites"):
+    """Returns the next page of a watch of an app's table, waiting for a write if there is none."""
 
     required_role = "reader"
     cursor: int

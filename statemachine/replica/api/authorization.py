@@ -92,6 +92,8 @@ def _required_roles(app: CombinedApp, view: View, peer: Identity, request: r.Any
         case store_requests.Watch(table, index, value):
             rule = watch_rule(app.tables[table], index) if table in app.tables else None
             return [rule.role if rule and (value == peer.name or not rule.own_rows) else None]
+        case store_requests.WatchTable(table):
+            return [app.tables[table]._reader_role if table in app.tables else None]
         case r.ReadVolume() if not migration.may_read(view, peer.name, request.incoming, request.source):
             return [None]
     return [request.required_role]

@@ -9,10 +9,11 @@ from statemachine.replica.api.backup import BackupStream
 from statemachine.replica.watch.keys import KeyScan, RangeScan
 from statemachine.replica.watch.rows import RowWatch
 from statemachine.replica.watch.streams import WatchStream
+from statemachine.replica.watch.tables import TableWatch
 from transports.link import Link
 
-Cursor = RowWatch | WatchStream | KeyScan | RangeScan | BackupStream
-C = TypeVar("C", RowWatch, WatchStream, KeyScan, RangeScan, BackupStream)
+Cursor = RowWatch | TableWatch | WatchStream | KeyScan | RangeScan | BackupStream
+C = TypeVar("C", RowWatch, TableWatch, WatchStream, KeyScan, RangeScan, BackupStream)
 
 MAX_CURSORS = 1024
 

@@ -27,11 +27,13 @@ from statemachine.model.names import check_name
 from statemachine.protocol.requests import cluster as r, store as store_requests, watches
 from statemachine.protocol.requests.admission import ReadTrust
 from statemachine.protocol.requests.front_ends import FromFrontEnd
+from statemachine.protocol.requests.logs import AboutAllLogs, AboutOneLog
 from statemachine.replica.api import registry_tokens
 from statemachine.replica.api.backup import BackupStream
 from statemachine.replica.api.cursors import Cursors
 from statemachine.replica.api.front_ends import FrontEndHandlers
 from statemachine.replica.api.leader_handlers import LeaderHandlers
+from statemachine.replica.api.logs import LogHandlers
 from statemachine.replica.api.runner_reads import RunnerReads
 from statemachine.replica.api.status import StatusReporter
 from statemachine.replica.config import Host, MemberConfig
@@ -44,11 +46,18 @@ from statemachine.replica.dispatcher.sessions import Dispatcher
 from statemachine.replica.watch.keys import KeyScan, RangeScan
 from statemachine.replica.watch.rows import RowWatch, Watches
 from statemachine.replica.watch.streams import KeyWatches, WatchStream
+from statemachine.replica.watch.tables import TableWatch
 from statemachine.runtime.pacing import Pacer
 from transports.certificates import certificate_fingerprint
 from transports.channel import Channel, part_sender
 
-_OPENS_CURSOR = store_requests.Watch, store_requests.Scan, store_requests.ScanRange, store_requests.Backup
+_OPENS_CURSOR = (
+    store_requests.Watch,
+    store_requests.WatchTable,
+    store_requests.Scan,
+    store_requests.ScanRange,
+    store_requests.Backup,
+)
 _AFTER_BARRIER = r.ListNodes, r.Check, r.Certify, r.OpenRegistry, watches.CheckWatch, *_OPENS_CURSOR
 """The requests that are answered only once this replica has applied every write that has been acknowledged."""
 _CONTENDER_TIMEOUT = 0.01
@@ -71,6 +80,7 @@ class Handlers:
     consistency_checker: ConsistencyChecker
     status_reporter: StatusReporter
     front_ends: FrontEndHandlers
+    logs: LogHandlers
 
     def __post_init__(self) -> None:
         self._watches, self._key_watches = Watches(self.store), KeyWatches(self.store)
@@ -87,6 +97,8 @@ class Handlers:
             return await self.prober.error_from_here(request)
         if isinstance(request, r.ForNodeFiles):
             return await self._ask_runner(request, self.dispatcher.channel(request.node))
+        if isinstance(request, AboutOneLog):
+            return await self.logs.answer_manager(request)
         raise Denied("this request cannot be forwarded from one manager to another")
 
     async def answer_client(self, cursors: Cursors, request: r.AnyRequest, runner: str | None) -> object:
@@ -148,6 +160,13 @@ class Handlers:
                 return cursors.add(self._watches.open(request))
             case store_requests.NextRows():
                 return await cursors.get(request.cursor, RowWatch).next_rows()
+            case store_requests.WatchTable():
+                await self._reach_revision(request.after or 0)
+                return cursors.add(TableWatch(self.store, request))
+            case store_requests.NextTableWrites():
+                writes = await cursors.get(request.cursor, TableWatch).next_writes()
+                cursors.check_peer()
+                return writes
             case store_requests.Scan():
                 return cursors.add(KeyScan(self.store, request))
             case store_requests.ScanRange():
@@ -173,6 +192,8 @@ class Handlers:
                 return None
         if isinstance(request, FromFrontEnd):
             return await self.front_ends.answer(request)
+        if isinstance(request, AboutAllLogs):
+            return await self.logs.answer_client(request)
         raise Denied("a client may not make this request")
 
     async def _read_many(self, reads: list[store_requests.Read], runner: str | None) -> list[Outcome]:

@@ -41,10 +41,10 @@ class Store:
     def size(self) -> int:
         """The size that the log must reach before a snapshot is worth its cost.
 
-        The journal counts twice. It fills with the very writes that fill the log, so at its own size each write would
-        be saved in a snapshot about as often as in the log.
+        The histories count twice. They fill with the very writes that fill the log, so at their own size each write
+        would be saved in a snapshot about as often as in the log.
         """
-        return self.state.size + 2 * self.state.journal.size
+        return self.state.size + 2 * (self.state.journal.size + self.state.row_history.size)
 
     @property
     def digest(self) -> str:

@@ -10,8 +10,10 @@ from typing import Any
 
 from statemachine.kernel.batch import Call
 from statemachine.kernel.commands import Command
-from statemachine.kernel.errors import Conflict, Error
-from statemachine.model.cluster import nodes
+from statemachine.kernel.errors import Conflict, Error, Unavailable
+from statemachine.kernel.roles import BUILT_IN_PREFIX
+from statemachine.model.apps import migrations
+from statemachine.model.cluster import nodes, upgrades
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.router import Router
 
@@ -26,6 +28,7 @@ class VersionGate:
         self._own = nodes.CommandSet(
             tuple((name, command.signature) for name, command in sorted(store.app.commands.items()))
         )
+        self._own_tables = migrations.own_tables(store.view)
         self._supported_by_all: set[str] = set()
         """A cache of the commands that every manager has declared with the same signature as this one."""
         self.declared = asyncio.Event()
@@ -39,6 +42,8 @@ class VersionGate:
         arguments = command.unpack(call.arguments)
         if call.command in self._supported_by_all:
             return command, arguments
+        if not call.command.startswith(BUILT_IN_PREFIX) and self._must_declare_first():
+            raise Unavailable("the leader has yet to record the versions of its app's tables")
         declared = self._store.view.items(nodes.command_sets)
         signatures = {node_id: dict(command_set.commands).get(call.command) for node_id, command_set in declared}
         for node_id, signature in signatures.items():
@@ -51,15 +56,35 @@ class VersionGate:
         return command, arguments
 
     async def declare(self, router: Router) -> None:
-        """Record this node's commands in the replicated state if they are not there, retrying until it works."""
-        while not self.declared.is_set():
+        """Record this node's tables and then its commands in the replicated state, retrying until that works.
+
+        A manager of release 0.1 cannot apply a declaration of tables. They are then declared once the last has gone.
+        """
+        while not (self.declared.is_set() and self._has_declared_tables()):
             with contextlib.suppress(Error):
                 await router.barrier()
+                if not self._has_declared_tables() and upgrades.is_done(self._store.view):
+                    await router.call(migrations.declare, self._node_id, self._own_tables)
                 if self._store.view.get(nodes.command_sets, self._node_id) != self._own:
                     await router.call(nodes.declare, self._node_id, self._own)
                 self.declared.set()
-                return
+                await self._store.feed.applied.until(lambda: upgrades.is_done(self._store.view))
+                if self._has_declared_tables():
+                    return
             await asyncio.sleep(_RETRY_PAUSE)
+
+    def _has_declared_tables(self) -> bool:
+        declared = self._store.view.get(migrations.table_sets, self._node_id)
+        return (declared or migrations.TableSet()) == self._own_tables
+
+    def _must_declare_first(self) -> bool:
+        """Return whether an app's command would be logged before the state records the fields of the app's tables.
+
+        Later code could not replay it. Beside a manager of release 0.1 nothing can be recorded, and version 1 must do.
+        """
+        if self._has_declared_tables():
+            return False
+        return upgrades.is_done(self._store.view) or any(schema.version > 1 for _, schema in self._own_tables.tables)
 
     def _refusal(self, node_id: str, why: str) -> Conflict:
         name = nodes.name_of(self._store.view, node_id)

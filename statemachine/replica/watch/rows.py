@@ -1,32 +1,21 @@
-"""Watches of a table's rows.
+"""Serves a client that follows a built-in table's rows with one key or index value.
 
-A `RowWatch` serves a client that follows the rows with one key or index value. It remembers only which rows have
-changed, and sends their current records, so a slow client skips versions and costs little.
-
-`watch_table` serves code in the replica's own process. It yields every change to a table, from a bounded backlog.
+A `RowWatch` remembers only which rows have changed, and sends their current records, so a slow client skips versions
+and costs little.
 """
 
-import asyncio
-import contextlib
-from collections import deque
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any
 
 from statemachine.kernel import Index, Table
-from statemachine.kernel.errors import FellBehind, Invalid, NotFound, Unavailable
-from statemachine.kernel.public import public
+from statemachine.kernel.errors import NotFound, Unavailable
 from statemachine.kernel.records import encode
-from statemachine.kernel.tables import K, R, entry_in, index_named
+from statemachine.kernel.tables import entry_in, index_named
 from statemachine.kernel.transaction import TableChange
-from statemachine.kernel.views import FrozenView
 from statemachine.protocol.requests.store import Rows, Watch
 from statemachine.replica.consensus.fsm import Store
 from statemachine.runtime.concurrency import Signal
 
 _PAGE_BYTES = 2**20
-MAX_BACKLOG = 100_000
-_ROWS_PER_TURN = 256
 
 
 class _Topic:
@@ -131,40 +120,3 @@ class Watches:
             self._topics[name] = _Topic(table, index_named(table, request.index) if request.index else None)
             self._store.feed.subscribe(self._topics[name].publish, table)
         return RowWatch(self._store, self._topics[name], request.value)
-
-
-@public
-@dataclass(frozen=True)
-class RowChange(Generic[K, R]):
-    """One change to a table: the row at `key` was put or, if `record` is None, deleted."""
-
-    key: K
-    record: R | None
-
-
-async def watch_table(store: Store, table: Table[K, R]) -> AsyncGenerator[RowChange[K, R], None]:
-    """Yield a table's rows as they are now, and then every change in order. Raise `FellBehind` instead of a gap."""
-    if table not in store.state.records:
-        raise Invalid(f"{table!r} is not a table of this replica's app")
-    backlog: deque[RowChange[K, R]] = deque()
-    gap: list[str] = []
-    changed = Signal()
-
-    def on_change(change: TableChange | None) -> None:
-        if change is None:
-            gap.append("this replica was so far behind that it was sent a snapshot")
-        elif len(backlog) >= MAX_BACKLOG and not gap:
-            gap.append(f"{MAX_BACKLOG:,} changes were waiting to be read")
-        elif not gap:
-            backlog.append(RowChange(change.key, change.new))
-        changed.fire()
-
-    with store.feed.subscription(on_change, table):
-        with contextlib.closing(FrozenView(store.state)) as view:
-            for number, (key, record) in enumerate(view.items(table), 1):
-                yield RowChange(key, record)
-                if number % _ROWS_PER_TURN == 0:
-                    await asyncio.sleep(0)
-        while await changed.until(lambda: backlog or gap) and backlog:
-            yield backlog.popleft()
-        raise FellBehind(f"the watch of {table.name} would have a gap: {gap[0]}.\nStart a new watch.")

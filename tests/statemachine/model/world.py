@@ -56,8 +56,8 @@ class World(Bench):
         history.prune_history,
     )
 
-    def __init__(self, *, upgraded=True):
-        super().__init__(*APPS)
+    def __init__(self, *, upgraded=True, apps=()):
+        super().__init__(*APPS, *apps)
         self._codes, self._hooks = count(), {}
         """Each that has started, with its leadership."""
         restore.bootstrap(self.transaction(), Node("a", "a", "a-key"), NODE_TTL * SECOND, StoredAuthority(b"", b""))

@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from statemachine.kernel import blobs, dedup
+from statemachine.kernel import App, Record, blobs, dedup
 from statemachine.kernel.commands import Command, LongQuery, Procedure
 from statemachine.kernel.state import State
 from statemachine.kernel.steps import TooMuchWork, finish
 from statemachine.kernel.transaction import SECOND
+from statemachine.kernel.versions import shapes, stored
 from statemachine.kernel.views import View
 from statemachine.model import events
+from statemachine.model.apps import migrations, views as app_views
 from statemachine.model.cluster import (
     config,
     disk_space,
@@ -82,6 +84,7 @@ from statemachine.model.resources import Resources
 from statemachine.model.scheduling import confinement, ready_gate, scheduler
 from statemachine.model.services import endpoints
 from statemachine.replica.dispatcher.batcher import RENEWALS_AT_ONCE
+from tests.statemachine.kernel.bench import record_with
 from tests.statemachine.model import rotating
 from tests.statemachine.model.containers.test_images import serve_registry
 from tests.statemachine.model.disk_world import DIR, SHARED, DiskWorld, batch
@@ -467,6 +470,36 @@ def takers_after_a_hold(world):
         world.call(queues.take, "queue", f"s-{number}", SECOND, True)
     world.pass_time(1)
     return ("queue",)
+
+
+# Users' apps.
+
+
+class Seat(Record):
+    holder: str
+
+
+box = App("box")
+seats = box.table("seats", Seat, version=2, upgrade={1: lambda row: {"holder": row["who"]}})
+
+
+@cache
+def unmigrated_table():
+    """A table whose storage version has just changed."""
+    world = World(apps=[box])
+    earlier = stored.Schema(1, shapes.shape_of(str, record_with(("who", str))))
+    world.call(migrations.declare, "a", migrations.TableSet(((seats.name, earlier),)))
+    tx = world.transaction()
+    for number in range(5000):
+        tx.put(seats, f"seat-{number}", Seat("ada"))
+    world.call(migrations.declare, "a", migrations.own_tables(world.view))
+    return world
+
+
+case(migrations.declare, unmigrated_table)(lambda world: ("a", migrations.own_tables(world.view)))
+given(migrations.migrate_rows, seats.name, state=unmigrated_table)
+given(app_views.tables, state=unmigrated_table)
+given(app_views.rows, seats.name, None, state=unmigrated_table)
 
 
 # Imports from etcd.

@@ -11,7 +11,7 @@ from tests.errors import raises_code
 pytestmark = pytest.mark.filterwarnings("ignore:.*set order was not checked")
 
 
-def release(number):
+def release(number, *, with_new_command=True):
     """The bank in its first or second release. The second has a new field, a new version and a new command."""
     app = sm.App("bank")
 
@@ -33,7 +33,7 @@ def release(number):
     def deposit_in(tx: sm.Transaction, name: str, amount: int, currency: str) -> None:
         tx.put(accounts, name, Second(deposit(tx, name, amount), currency))
 
-    newer = app.command(name="deposit", version=2)(deposit_in) if number == 2 else None
+    newer = app.command(name="deposit", version=2)(deposit_in) if number == 2 and with_new_command else None
     return SimpleNamespace(app=app, accounts=accounts, deposit=deposit, deposit_in=newer)
 
 
@@ -124,12 +124,12 @@ def test_arguments_that_an_old_manager_could_not_decode_are_refused(local_cluste
     first.call(save, refused)
 
 
-def test_a_replica_that_lacks_a_command_in_its_log_stops_and_names_it(local_cluster, old, new):
+def test_a_replica_that_lacks_a_command_in_its_log_stops_and_names_it(local_cluster, new):
     cluster = local_cluster(new.app)
     cluster.leader.call(new.deposit_in, "ada", 1, "CHF")
     downgraded = cluster.followers[0]
 
-    cluster.restart(downgraded, old.app)
+    cluster.restart(downgraded, release(2, with_new_command=False).app)
 
     with pytest.raises(sm.Halted, match=r"bank\.deposit@2"), downgraded.read(stale=True):
         pass

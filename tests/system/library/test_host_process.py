@@ -52,12 +52,12 @@ def test_the_mirror_of_a_child_forked_in_an_outage_shows_what_it_had_and_then_ca
         assert host.hear() == "new"
 
 
-def test_a_forked_child_neither_uses_nor_harms_its_parents_replica_nor_keeps_its_port(cluster):
+def test_a_forked_child_uses_its_parents_replica_and_neither_harms_it_nor_keeps_its_port(cluster):
     host = Program(cluster, "hosts", "forks_a_replica", cluster.root, *new_peers(1))
 
-    refusal, last = host.communicate(timeout=TIMEOUT)[0].splitlines()
+    first, last = host.communicate(timeout=TIMEOUT)[0].splitlines()
 
-    assert "does not survive a fork" in refusal
+    assert first == "the child holds it: False"
     assert last == "the port is free"
 
 

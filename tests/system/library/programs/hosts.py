@@ -67,14 +67,10 @@ def forks_a_replica(data_dir, listen):
 
     with sm.Replica.bootstrap(f"{data_dir}/a", listen=listen) as node:
         if os.fork() == 0:
-            try:
-                node.kv.get("rate")
-            except sm.Error as error:
-                print(error)
+            node.kv.put("rate", f"the child holds it: {node.is_holder}")
             sys.exit()
         os.wait()
-        with sm.connect(f"{data_dir}/a") as client:
-            client.kv.put("rate", "10")
+        print(node.kv.get("rate").value.decode())
         reading, writing = os.pipe()
         if os.fork() == 0:
             os.close(writing)
