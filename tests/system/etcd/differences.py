@@ -105,7 +105,7 @@ def comparable_events(theirs, ours, compacted):
     def is_at_compaction(event):
         return int(event["kv"]["mod_revision"]) == compacted
 
-    # etcd 3.4.23 loses the deletions at the compacted revision. 3.5.21 keeps them, and so does raftctl.
+    # etcd 3.4.23 loses the deletions at the compacted revision. 3.5.21 and raftctl keep them (test_edge_cases.py).
     theirs, ours = ([e for e in events if not (is_at_compaction(e) and "type" in e)] for events in (theirs, ours))
     for their_event, event in zip(theirs, ours, strict=False):
         # If a transaction puts a key and then deletes it, our previous value is the one put. etcd's is the one before.

@@ -46,31 +46,31 @@ def kills_and_pauses(cluster, seed, faults):
     with Endpoint(urls[0]) as endpoint:
         start = revision_of(endpoint.call("Range", _ALL)) + 1
     clients = [
-        _Client(f"{number}", url, protocol, Random(random.random()), needs_leader=number % 4 in (1, 2))
-        for number, (url, protocol) in enumerate(itertools.product(urls, (GRPC, JSON)))
+        _Client(f"{number}", url, protocol, Random(random.random()), needs_leader=needs_leader)
+        for number, (url, protocol, needs_leader) in enumerate(itertools.product(urls, (GRPC, JSON), (False, True)))
     ]
     watchers = [_Watcher(urls, protocol, start, Random(random.random())) for protocol in (GRPC, JSON)]
 
-    with _running(watchers):
-        with _running(clients) as await_progress:
-            await_progress()
+    with _running(watchers) as wait_for_watchers:
+        with _running(clients) as wait_for_clients:
+            wait_for_clients(_ten_more_successes(clients))
             for fault, victim in random.sample(faults, len(faults)):
                 _inject(cluster, fault, victim, random)
-                await_progress()
+                wait_for_clients(_ten_more_successes(clients))
         with Endpoint(urls[0]) as endpoint:  # This write comes after all others, even those that were given up on.
             answer = endpoint.call("Put", {"key": b"key/end"})
             assert "error" not in answer, answer
             end = revision_of(answer)
             for key in _KEYS:
                 clients[0].read(endpoint, key)
-        eventually(lambda: all(watcher.position >= end for watcher in watchers))
+        wait_for_watchers(lambda: all(watcher.position >= end for watcher in watchers))
 
     history = [operation for client in clients for operation in client.history]
     violation = find_violation(history)
     assert violation is None, violation
     events = [[event for event in watcher.events if event.revision < end] for watcher in watchers]
     assert events[0] == events[1], "two watches differ"
-    _check_writes(events[0], clients)
+    took_effect = _check_writes(events[0], clients)
     _check_reads(events[0], clients, end)
     assert_agreement(*cluster.nodes)
     assert [node for node in cluster.nodes if "reports a fault" in node.log()] == []
@@ -79,10 +79,16 @@ def kills_and_pauses(cluster, seed, faults):
         {
             "terms": cluster.leader().status().term - first_term,
             "operations checked": len(history),
+            "unknown writes that took effect": took_effect,
             "events checked": len(events[0]),
             "seconds": round(time.monotonic() - started_at),
         }
     )
+
+
+def _ten_more_successes(clients):
+    goals = {client: client.successes + 10 for client in clients}
+    return lambda: all(client.successes >= goal for client, goal in goals.items())
 
 
 def _inject(cluster, fault, victim, random):
@@ -91,10 +97,15 @@ def _inject(cluster, fault, victim, random):
     node = {"leader": leader, "follower": random.choice(followers)}.get(victim) or random.choice(cluster.nodes)
     match fault, victim:
         case "pause", "majority":
-            # The leader's last entries may commit after their clients have been answered. Later writes are refused.
-            _pause([each.pid for each in followers], _REQUEST_TIMEOUT + 1)
+            # The leader has the longest log, so it wins again when one follower is back. It then commits the writes
+            # for which it had no quorum, after their clients have been answered. The later writes are refused.
+            with _paused(followers[0].pid):
+                with _paused(followers[1].pid):
+                    time.sleep(_REQUEST_TIMEOUT + 1)
+                cluster.leader([leader, followers[1]])
         case "pause", _:
-            _pause([front_end_of(node) if victim == "front end" else node.pid], duration)
+            with _paused(front_end_of(node) if victim == "front end" else node.pid):
+                time.sleep(duration)
         case "kill", "front end":
             (process := psutil.Process(front_end_of(node))).kill()
             eventually(lambda: not is_alive(process.pid))
@@ -104,27 +115,27 @@ def _inject(cluster, fault, victim, random):
             cluster.start(node)
 
 
-def _pause(pids, seconds):
-    with contextlib.ExitStack() as stack:
-        for process in map(psutil.Process, pids):
-            process.suspend()
-            stack.callback(process.resume)
-        time.sleep(seconds)
+@contextlib.contextmanager
+def _paused(pid):
+    (process := psutil.Process(pid)).suspend()
+    try:
+        yield
+    finally:
+        process.resume()
 
 
 @contextlib.contextmanager
 def _running(workers):
-    """Run each worker on a thread. Yield a function that waits until each has had ten more successes."""
+    """Run each worker on a thread. Yield a function that waits for a condition, or raises a worker's failure."""
     stop = threading.Event()
 
-    def await_progress():
-        goals = {worker: worker.successes + 10 for worker in workers}
-        eventually(lambda: any(run.done() for run in runs) or all(each.successes >= goals[each] for each in goals))
+    def wait_until(condition):
+        eventually(lambda: [run.result() for run in runs if run.done()] or condition())
 
     with ThreadPoolExecutor(len(workers)) as pool:
         runs = [pool.submit(worker.run, stop) for worker in workers]
         try:
-            yield await_progress
+            yield wait_until
         finally:
             stop.set()
             for run in runs:
@@ -160,7 +171,7 @@ class _Client:
     def run(self, stop):
         steps = self.read, self._read_all, self._put, self._put_two, self._swap, self._delete
         with Endpoint(self._url, timeout=2 * _REQUEST_TIMEOUT, needs_leader=self._needs_leader) as endpoint:
-            while not stop.wait(0.002):
+            while not stop.wait(0.005):
                 # Reading until the server is back keeps the unknown writes few, and each could hide a fault.
                 (step,) = self._random.choices(steps, (4, 2, 2, 1, 3, 1)) if self._is_answered else (self.read,)
                 step(endpoint, self._random.choice(_KEYS))
@@ -296,7 +307,7 @@ class _Watcher:
 
 
 def _check_writes(events, clients):
-    """The events must be each acknowledged write at its revision, and apart from those only some unknown writes."""
+    """The events must be each acknowledged write at its revision, and some unknown writes. Return how many."""
     watched = {
         revision: [(event.key, event.value) for event in transaction]
         for revision, transaction in itertools.groupby(events, lambda event: event.revision)
@@ -306,6 +317,7 @@ def _check_writes(events, clients):
     unknown = Counter(tuple(writes) for client in clients for writes in client.unknown)
     unexplained = Counter(map(tuple, watched.values())) - unknown
     assert not unexplained, f"these writes were refused, or took effect twice: {list(unexplained)}"
+    return len(watched)
 
 
 def _check_reads(events, clients, end):

@@ -58,6 +58,16 @@ def test_a_compacted_watch_keeps_its_id_until_it_is_cancelled(etcd, prefix):
     assert [(each.watch_id, each.canceled, each.created) for each in answers] == [(7, True, False), (7, False, True)]
 
 
+def test_a_watch_from_the_compacted_revision_gets_its_deletion(etcd, prefix):
+    """etcd 3.5.21 does this and 3.4.23 does not, so the differential test cannot compare it."""
+    etcd.put(prefix)
+    deleted = etcd.call("DeleteRange", key=prefix).header.revision
+    etcd.call("Compact", revision=deleted)
+    etcd.put(prefix)
+
+    assert next(etcd.watch(prefix, start_revision=deleted)).events[0].kv.mod_revision == deleted
+
+
 def test_a_proclamation_without_a_lease_leaves_a_key_that_still_expires(etcd, prefix):
     won = etcd.call("Campaign", name=prefix, lease=etcd.call("LeaseGrant", TTL=100).ID).leader
 
