@@ -4,7 +4,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-thorough test-all test-clients test-vm lint soak soak-processes mutations formats upgrade bench compiled clean
+.PHONY: demo test test-thorough test-all test-clients test-vm lint soak soak-processes soak-etcd mutations formats upgrade bench compiled clean
 
 demo: .venv/.product
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python docs/examples/demo.py
@@ -37,7 +37,11 @@ soak: .venv/.tools
 	$(BIN)/python -m statemachine.testing --seeds $(or $(SEEDS),10000)
 
 soak-processes: .venv/.tools
-	$(BIN)/pytest -s tests/soak
+	$(BIN)/pytest -s tests/soak --ignore tests/soak/test_etcd.py
+
+# SEED repeats the requests and the faults of an earlier run.
+soak-etcd: compiled
+	$(BIN)/pytest -s tests/soak/test_etcd.py $(PYTEST_ARGS)
 
 mutations: .venv/.tools
 	$(BIN)/pytest -n 2 tests/mutations

@@ -19,6 +19,18 @@ PREFIXES = "replica/api/prefixes.py"
 
 MUTATIONS = [
     Mutation(
+        "test_random_requests_get_the_same_answers_as_from_etcd",
+        "../raftctl/api/etcd/services/operations.py",
+        "entry.create_transaction, entry.transaction",
+        "entry.create_transaction, entry.revision",
+    ),
+    Mutation(
+        "test_histories_through_etcds_api_are_linearizable_and_watched_exactly_through_kills_and_pauses",
+        "../raftctl/api/etcd/services/kv.py",
+        "return await read(is_stale=False)",
+        "return await read(is_stale=True)",
+    ),
+    Mutation(
         "test_a_compaction_inside_a_transaction_still_lets_a_watch_start_at_its_revision",
         "kernel/journal.py",
         "revision = min(revision, self.changes[position].transaction)",
