@@ -41,7 +41,8 @@ _MAX_LOGGED = 16 * 2**10
 def check_url(given: ListenUrl, remembered: ListenUrl | None) -> ListenUrl:
     """Check that etcd's API can be served at a URL, and return it with its port, which port 0 picks or recalls."""
     if not all(map(importlib.util.find_spec, ("hpack", "google"))) or not importlib.util.find_spec("google.protobuf"):
-        raise Invalid("--etcd needs more packages.\nRun `pip install 'raftctl[etcd]'`.", code="extra_missing")
+        advice = "Run `pip install 'raftctl[etcd]'`, or start the node with `--etcd ''` to serve no etcd API."
+        raise Invalid(f"--etcd needs more packages.\n{advice}", code="extra_missing")
     address = replace(given.address, port=given.address.port or (remembered.address.port if remembered else 0))
     endpoint = Endpoint.bind(address, None, option="--etcd")
     endpoint.socket.close()

@@ -30,6 +30,7 @@ _MAX_STREAMED = 64 * 2**10
 _MAX_VALUES = 20 * MAX_TRANSACTION
 """More objects and fields than the largest transaction has. Parsing a body full of them would take seconds."""
 _LARGE_RESPONSE = 256 * 2**10
+_NO_V2 = "raftctl serves only etcd's v3 API. Set the client to use that, as with `etcd3:` in Patroni."
 _PREFIXES = b"/v3/", b"/v3beta/"
 _JSON: Headers = (("content-type", "application/json"),)
 _TEXT: Headers = (("content-type", "text/plain; charset=utf-8"), ("x-content-type-options", "nosniff"))
@@ -59,7 +60,7 @@ async def answer(backend: Backend, exchange: Exchange) -> None:
         needs_leader = headers.get(b"grpc-metadata-hasleader") == b"true"
         await methods.serve(backend, method, _JsonCodec(exchange), token, needs_leader=needs_leader)
     elif not method and path not in (b"/version", b"/health", b"/livez", b"/readyz"):
-        await refuse(exchange, HTTPStatus.NOT_FOUND)
+        await refuse(exchange, HTTPStatus.NOT_FOUND, _NO_V2 if path.startswith(b"/v2/") else None)
     elif method or exchange.method not in (b"GET", b"HEAD"):
         await refuse(exchange, HTTPStatus.METHOD_NOT_ALLOWED)
     elif path == b"/version":

@@ -144,5 +144,6 @@ def _report(invocation: Invocation, result: "RestoreResult", hold: float, done: 
         printing.say(f"Stopped, because some of their slots may have run since: {stopped}.")
     if hold:
         printing.say(f"No lock or lease is granted for {printing.duration(hold)}, so that earlier holders run out.")
+        printing.say("That does not cover the locks that clients take through etcd's API.")
     start = how_to_start(invocation.directory)
     printing.say(f"{start}, then `raftctl invite` for each new manager. Runners come back by themselves.")

@@ -32,6 +32,7 @@ MAX_UNFINISHED = 10_000
 TASKS_AT_ONCE = 256
 """The most tasks of an earlier iteration that one step reads, moves or deletes."""
 _SHARES_IN_QUOTA = 8
+UNREAD_ADVICE = "lower `raftctl job retention --age`, or use `raftctl config set quota`"
 _UNREAD_SHARES = 4
 """The shares of the quota that the unread iterations of all jobs may take together."""
 
@@ -69,6 +70,13 @@ def must_await_reading(view: View, job: JobRecord) -> bool:
     """Return whether the job may not start, because its unread results, or all jobs', have passed their budget."""
     own = 0 if job.begun else totals(view, job.name).unread_bytes
     return own > budget(view) or (own > 0 and totals(view).unread_bytes > _UNREAD_SHARES * budget(view))
+
+
+def near_unread_budget(view: View) -> list[str]:
+    """Return the jobs that will have to await reading once the unread results have doubled, the largest first."""
+    sizes = {name: each.unread_bytes for name, each in view.items(totals_table) if name}
+    least = 0 if 2 * totals(view).unread_bytes > _UNREAD_SHARES * budget(view) else budget(view) // 2
+    return sorted((name for name in sizes if sizes[name] > least), key=sizes.__getitem__, reverse=True)
 
 
 def awaits_receipt(view: View, iteration: Iteration) -> bool:

@@ -68,7 +68,7 @@ def obstacles(view: View, job: JobRecord, cache: dict[object, Reason | None] | N
         old_tasks = f"{_plural(job.outgoing, 'task')} of its last iteration {'has' if job.outgoing == 1 else 'have'}"
         yield Reason("awaiting_previous_iteration", f"it starts when {old_tasks} stopped")
     elif iterations.must_await_reading(view, job):
-        advice = f"Read or remove those in `raftctl job history {job.name}`, or use `raftctl config set quota`"
+        advice = f"Read or remove those in `raftctl job history {job.name}`, {iterations.UNREAD_ADVICE}"
         yield Reason("unread_results", f"the cluster keeps too many results that nobody has read. {advice}")
     elif is_full(view) and not job.queued and job.ended + job.live < job.slots:
         advice = "Remove jobs or keys, or use `raftctl config set quota`"

@@ -13,6 +13,7 @@ from statemachine.kernel.steps import in_slices
 from statemachine.kernel.views import freeze
 from statemachine.model.cluster import disk_space, gateways, nodes, record as cluster, rotation, trust
 from statemachine.model.cluster.nodes import NodeState
+from statemachine.model.jobs import iterations
 from statemachine.protocol.requests import cluster as requests
 from statemachine.protocol.types import HealthCheck, LocalNode, NodeInfo, Status
 from statemachine.raft.engine import Engine
@@ -72,6 +73,9 @@ class StatusReporter:
         ]
         if (held := cluster.get(view).hold_until - view.clock) > 0:
             checks.append(HealthCheck("hold", True, f"no lock or lease is granted for {math.ceil(held / SECOND)}s"))
+        if names := iterations.near_unread_budget(view):
+            warning = f"unread results are holding these jobs back, or soon will: {rotation.listed(names)}"
+            checks.append(HealthCheck("results", True, f"{warning}. Read those, {iterations.UNREAD_ADVICE}"))
         return Status(
             node=LocalNode(config.id, config.name, str(config.address), os.getpid(), nodes.MANAGER, state, VERSION),
             leader=engine.leader and nodes.name_of(view, engine.leader),

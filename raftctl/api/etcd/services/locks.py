@@ -123,13 +123,13 @@ async def _take_turn(session: Session, name: bytes, lease: int, value: bytes | N
         return own, await _await_first(session, queue, own, is_behind)
     except NotFound:
         raise Failure(_NO_LEASE) from None
-    except asyncio.CancelledError:
+    except (asyncio.CancelledError, Error):
         session.caller.spawn(partial(_leave, session, key, written, was_behind=is_behind.is_set()))
         raise
 
 
 async def _leave(session: Session, key: bytes, written: Awaitable[Result], *, was_behind: bool) -> None:
-    """Take a caller that has given up out of its queue. If that fails, the key goes with its lease.
+    """Take a caller that has given up or failed out of its queue. If that fails, the key goes with its lease.
 
     A key that an earlier call put stays unless it was seen behind another, because its caller may hold the lock.
     """

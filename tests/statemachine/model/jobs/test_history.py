@@ -260,10 +260,13 @@ def test_past_its_share_of_the_quota_history_gives_up_its_largest_iterations_fir
 def test_too_many_unfetched_results_hold_their_job_back_and_none_is_dropped(world):
     world.state.quota = 400_000
     world.start(slots=100, outputs=("*",), **WIDE)
+    warnings = []
     while run_to_the_end(world):
+        warnings.append(iterations.near_unread_budget(world.view))
         world.rerun()
     earlier = kept(world)[1:]
 
+    assert (warnings[0], warnings[-1]) == ([], ["job"])
     assert world.why() == ["unread_results"]
     assert [len(tasks_of(world, f"job@{number}")) for number in earlier] == [100] * len(earlier)
     for _ in range(3):
@@ -287,6 +290,7 @@ def test_unread_results_of_all_jobs_together_stop_at_half_of_the_quota(world):
 
     assert max(iterations.totals(world.view, name).unread_bytes for name in names) < iterations.budget(world.view)
     assert {tuple(world.why(name)) for name in names} == {("unread_results",)}
+    assert sorted(iterations.near_unread_budget(world.view)) == sorted(names)
 
 
 def test_removing_a_job_removes_its_history(world):
