@@ -1,5 +1,6 @@
 """Commands and queries: functions whose arguments and results are encoded, and checked against their annotations."""
 
+import contextlib
 import inspect
 import typing
 from collections.abc import Callable
@@ -11,8 +12,8 @@ import msgspec
 from msgspec.structs import asdict, astuple
 
 from statemachine.kernel.errors import Error, Invalid, TooLarge
-from statemachine.kernel.records import check_classes, check_sets, encode, share_defaults
-from statemachine.kernel.roles import RoleName, resolve_role
+from statemachine.kernel.records import check_classes, check_models, check_sets, encode, share_defaults
+from statemachine.kernel.roles import BUILT_IN_PREFIX, RoleName, resolve_role
 from statemachine.kernel.signatures import Signature, signature_of
 from statemachine.kernel.steps import Steps, finish
 from statemachine.kernel.transaction import Transaction, mark, roll_back
@@ -46,11 +47,22 @@ class StoredAs(NamedTuple):
     name: str
 
 
+class _Codec(NamedTuple):
+    """How a call's arguments, or its result, are encoded."""
+
+    encode: Callable[[Any], bytes]
+    decode: Callable[[Any], Any]
+    has_models: bool = False
+    runs_code: bool = False
+    """Whether decoding can call the app's code: a `__post_init__` or a default factory."""
+
+
 class Procedure(Generic[V, P, T]):
     """The base of `Command` and `Query`: a named function, with the encoding of its arguments and its result."""
 
     _refused_flags = _NOT_PLAIN
     _least_role: RoleName = "reader"
+    _is_replicated = False
 
     def __init__(self, name: str, function: Callable[Concatenate[V, P], T], role: RoleName | None = None) -> None:
         self.name = name
@@ -62,6 +74,9 @@ class Procedure(Generic[V, P, T]):
         if code.co_flags & self._refused_flags or code.co_posonlyargcount > 1 or not code.co_argcount:
             raise Invalid(f"{name} must be a plain function of a transaction or view, and of named arguments")
         self._takes_keywords = bool(code.co_kwonlyargcount) or hasattr(function, "__wrapped__")
+        if not name.startswith(BUILT_IN_PREFIX):
+            with contextlib.suppress(NameError):  # A class that is defined further down is checked on first use.
+                _ = self._argument_codec, self._result_codec
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self.name}>"
@@ -73,22 +88,42 @@ class Procedure(Generic[V, P, T]):
     def pack(self, *args: P.args, **kwargs: P.kwargs) -> msgspec.Raw:
         """Encode a call's arguments, defaults included, and check that they will decode."""
         try:
-            packed = encode(given := self._arguments(*args, **kwargs))
-            decoded = self._decode_arguments(packed)
+            codec = self._argument_codec
+            packed = codec.encode(given := self._arguments(*args, **kwargs))
+            decoded = codec.decode(packed)
+            if codec.runs_code and self._is_replicated:
+                self._require_same(decoded, codec.decode(codec.encode(decoded)))
         except (TypeError, ValueError, OverflowError, NameError, RecursionError, msgspec.MsgspecError) as error:
             raise self._bad_arguments(error) from None
         if len(packed) > MAX_COMMAND:
             raise TooLarge(f"the arguments of {self.name} take {len(packed)} bytes; the limit is 8 MiB")
         if decoded != given:
             check_classes(given, decoded)
+            if codec.has_models:
+                check_models(given, decoded)
         return msgspec.Raw(packed)
 
     def unpack(self, arguments: msgspec.Raw) -> Any:
         """Decode a call's arguments into a struct with one attribute for each parameter."""
+        codec = self._argument_codec
         try:
-            return self._decode_arguments(arguments)
+            decoded = codec.decode(arguments)
+            if codec.runs_code and self._is_replicated:
+                self._require_same(decoded, codec.decode(arguments))
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise self._bad_arguments(error) from None
+        return decoded
+
+    def _require_same(self, first: msgspec.Struct, second: msgspec.Struct) -> None:
+        """Raise `Invalid` if the app's code has made two decodings of the arguments differ, as replicas' would."""
+        share_defaults((first, second))
+        for name, one, other in zip(first.__struct_fields__, astuple(first), astuple(second), strict=True):
+            if one != other and self._argument_codec.encode(one) != self._argument_codec.encode(other):
+                raise Invalid(
+                    f"the argument `{name}` of {self.name} changes each time that it is decoded. Its `__post_init__` "
+                    "must keep the values that it is given, and a field with a default factory must be sent.",
+                    code="not_deterministic",
+                )
 
     def run(self, view: V, arguments: msgspec.Struct) -> bytes:
         """Call the function with unpacked arguments, and return its encoded result."""
@@ -96,7 +131,7 @@ class Procedure(Generic[V, P, T]):
         result = function(view, **asdict(arguments)) if self._takes_keywords else function(view, *astuple(arguments))
         if type(result) is not int:
             self._make_canonical(result)
-        return encode(result)
+        return self._encode_result(result)
 
     def _make_canonical(self, result: T) -> None:
         share_defaults(result)
@@ -104,22 +139,49 @@ class Procedure(Generic[V, P, T]):
     def unpack_result(self, result: bytes) -> T:
         """Decode a result as the function's return annotation says."""
         try:
-            return self._decode_result(result)
+            decoded: T = self._result_codec.decode(result)
         except (msgspec.DecodeError, TypeError) as error:
             raise Error(f"{self.name} ran, but its result does not fit its return annotation: {error}") from None
+        return decoded
 
     @cached_property
     def signature(self) -> Signature:
         """The description of the parameters that managers compare, to check that they all decode a call alike."""
         try:
-            return signature_of(self._arguments)
+            _ = self._argument_codec
+            return signature_of(self._arguments, returns_models=self._result_codec.has_models)
         except (TypeError, NameError) as error:
             raise Invalid(f"the parameters of {self.name} cannot be encoded: {error}") from None
 
     @cached_property
-    def _decode_result(self) -> Callable[[bytes], T]:
-        decode: Callable[[bytes], T] = msgspec.msgpack.Decoder(self._hints.get("return", Any)).decode
-        return decode
+    def _encode_result(self) -> Callable[[Any], bytes]:
+        return encode if self.name.startswith(BUILT_IN_PREFIX) else self._result_codec.encode
+
+    @cached_property
+    def _result_codec(self) -> _Codec:
+        hint = self._hints.get("return", Any)
+        return self._codec({"the result": hint}, lambda: hint, is_stored=self._is_replicated)
+
+    @cached_property
+    def _argument_codec(self) -> _Codec:
+        names = list(inspect.signature(self.function).parameters)[1:]
+        return self._codec({name: self._hints.get(name, Any) for name in names}, lambda: self._arguments)
+
+    def _codec(self, hints: dict[str, Any], whole: Callable[[], Any], *, is_stored: bool = False) -> _Codec:
+        """Check each of the `hints`, and return the codec of the type that `whole` makes from them."""
+        if self.name.startswith(BUILT_IN_PREFIX):
+            return _Codec(encode, msgspec.msgpack.Decoder(whole()).decode)
+        from statemachine.kernel.interop import checks, models
+
+        needs = [checks.check(self.name, name, hint) for name, hint in hints.items()]
+        runs_code = any(each.runs_code for each in needs)
+        try:
+            kind = whole()
+        except TypeError as error:
+            raise Invalid(f"{self.name} cannot be declared: {error}", code="unsupported_type") from None
+        if any(each.has_models for each in needs):
+            return _Codec(models.encoder(is_stored=is_stored), models.decoder(kind), True, runs_code)
+        return _Codec(encode, msgspec.msgpack.Decoder(kind).decode, False, runs_code)
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
@@ -140,14 +202,10 @@ class Procedure(Generic[V, P, T]):
         }
         return msgspec.defstruct("Arguments", fields, array_like=True, forbid_unknown_fields=True, rename=stored)
 
-    @cached_property
-    def _decode_arguments(self) -> Callable[[bytes | msgspec.Raw], msgspec.Struct]:
-        return msgspec.msgpack.Decoder(self._arguments).decode
-
     def _bad_arguments(self, error: Exception) -> Invalid:
         """Return the error for arguments that do not fit, with each one's position replaced by its name."""
         message = str(error)
-        for position, name in enumerate(self._arguments.__struct_fields__):
+        for position, name in enumerate(list(inspect.signature(self.function).parameters)[1:]):
             message = message.replace(f"`$[{position}]", f"`{name}")
         return Invalid(f"bad arguments for {self.name}: {message}", code="bad_arguments")
 
@@ -156,6 +214,7 @@ class Command(Procedure[Transaction, P, T]):
     """A named, versioned, deterministic function that every replica applies in log order."""
 
     _least_role = "writer"
+    _is_replicated = True
     cost: int | Callable[[View, Any], int] | None = None
     """The estimate of how long the command takes to apply, if `costs.estimate` has given it one."""
 
@@ -187,7 +246,7 @@ class Command(Procedure[Transaction, P, T]):
     def fingerprint(self, arguments: msgspec.Raw) -> str:
         """Return a short hash of a call, which two calls share only if their commands and arguments are equal."""
         share_defaults(unpacked := self.unpack(arguments))
-        return blake2b(encode((self.name, unpacked)), digest_size=8).hexdigest()
+        return blake2b(self._argument_codec.encode((self.name, unpacked)), digest_size=8).hexdigest()
 
 
 class Query(Procedure[View, P, T]):
@@ -205,8 +264,8 @@ class LongQuery(Query[P, T]):
         def run_to_end(view: View, /, *args: P.args, **kwargs: P.kwargs) -> T:
             return finish(steps(view, *args, **kwargs))
 
-        super().__init__(name, update_wrapper(run_to_end, steps), role)
         self._steps: Callable[..., Steps[T]] = steps
+        super().__init__(name, update_wrapper(run_to_end, steps), role)
 
     def run_in_steps(self, view: View, arguments: msgspec.Struct) -> Steps[bytes]:
         """Run the query with unpacked arguments, yielding where it yields, and return its encoded result."""
@@ -214,9 +273,9 @@ class LongQuery(Query[P, T]):
         for part in result if isinstance(result, list) else (result,):
             share_defaults(part)
             yield
-        return encode(result)
+        return self._encode_result(result)
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
         hints = typing.get_type_hints(self._steps, include_extras=True)
-        return hints | {"return": typing.get_args(hints["return"])[-1]}
+        return hints | {"return": (typing.get_args(hints.get("return")) or (Any,))[-1]}

@@ -4,7 +4,8 @@ A client gets an ID from `open_client`, and numbers its calls. The outcome of ea
 acknowledges it, and a retry is answered with that outcome. A client that has been idle for `CLIENT_TTL` expires. Its
 later calls are refused and not run, because they could be retries of calls that have been forgotten.
 
-Only the class of a failed call's error is stored. The message may differ between replicas, so it is kept in memory.
+Only the built-in class of a failed call's error is stored. Its message, and an app's own class, may differ between
+replicas, so they are kept in memory.
 """
 
 from collections.abc import Callable
@@ -77,6 +78,9 @@ def apply_once(tx: Transaction, name: str, proposal: Proposal, run: Callable[[Ca
     kept = {sequence: outcome for sequence, outcome in client.results if sequence > acknowledged}
     size = sum(len(payload) + 16 for _, payload in kept.values())
     outcomes, reasons = [], tx._state.reasons
+    for sequence, (code, _) in client.results if reasons else ():
+        if code != OK and sequence <= acknowledged:
+            reasons.pop((name, sequence), None)
     for call in proposal.calls:
         if call.sequence <= acknowledged:
             outcome = _EXPIRED

@@ -169,6 +169,9 @@ _KINDS: dict[int, type[Error]] = {
 }
 _NUMBERS = {kind: number for number, kind in _KINDS.items()}
 _CODE_LINE = re.compile(r"(.*)\n\[(\w+)\]", re.DOTALL)
+_CLASS_LINE = re.compile(r'(.*)\n(\{"classes":[^\n]*)', re.DOTALL)
+_NO_CLASSES = '{"classes":[]}'
+_OWN_PACKAGES = ("statemachine", "raftctl")
 
 
 def require_format(file: object, found: int, newest: int) -> None:
@@ -184,18 +187,37 @@ def number_of(kind: type[Error]) -> int:
 
 
 def to_wire(error: Error) -> tuple[int, str]:
-    """An error as its class's number and its message. A more specific code follows on a last line, in brackets."""
+    """An error as its class's number and its message.
+
+    If the class is an app's own, a line that describes it follows. A more specific code is the last line, in brackets.
+    """
     number, message = number_of(type(error)), describe_error(error, str)
+    if classes := _app_classes(type(error)):
+        from statemachine.kernel.interop import app_errors
+
+        message += f"\n{app_errors.describe(error, classes, message)}"
+    elif _CLASS_LINE.fullmatch(message):
+        message += f"\n{_NO_CLASSES}"
     is_specific = error.code != _KINDS[number].code and isinstance(error.code, str) and error.code.isidentifier()
     if is_specific or _CODE_LINE.fullmatch(message):
         message += f"\n[{error.code if is_specific else _KINDS[number].code}]"
     return number, message
 
 
+def _app_classes(kind: type[Error]) -> list[type]:
+    bases = (base for base in kind.__mro__ if issubclass(base, Rejected))
+    return [base for base in bases if base.__module__.partition(".")[0] not in _OWN_PACKAGES]
+
+
 def from_wire(number: int, text: str) -> Error:
-    """Rebuild an error from the result of `to_wire`, as the nearest class that this release knows."""
+    """Rebuild an error from the result of `to_wire`, as the nearest class that this process has."""
     found = _CODE_LINE.fullmatch(text)
-    return _KINDS.get(number, Error)(found[1] if found else text, code=found and found[2])
+    kind, (message, code) = _KINDS.get(number, Error), found.groups() if found else (text, None)
+    if described := _CLASS_LINE.fullmatch(message):
+        from statemachine.kernel.interop import app_errors
+
+        return app_errors.rebuild(described[2], kind(described[1], code=code))
+    return kind(message, code=code)
 
 
 def describe_error(error: BaseException, show: Callable[[object], str]) -> str:

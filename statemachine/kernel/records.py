@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import Any, dataclass_transform
+from typing import TYPE_CHECKING, Any, dataclass_transform
 
 import msgspec
 from msgspec import inspect
@@ -25,6 +25,24 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     A deeply immutable record cannot be part of a reference cycle, so Python's garbage collector does not track records.
     """
 
+    if not TYPE_CHECKING:
+
+        @property
+        def __dict__(self):
+            """A copy of the fields, for `vars`. FastAPI uses that to encode what an unannotated handler returns."""
+            return msgspec.structs.asdict(self)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _source: Any, handler: Any) -> Any:
+        from statemachine.kernel.interop import pydantic_schema
+
+        return pydantic_schema.schema_of(cls, handler)
+
+
+def is_model(kind: object) -> bool:
+    """Return whether `kind` is the class of a pydantic 2 model, without importing pydantic."""
+    return isinstance(kind, type) and hasattr(kind, "__pydantic_root_model__")
+
 
 _COLLECTIONS = (tuple, frozenset, list, set, dict)
 _CONTAINERS = (msgspec.Struct, *_COLLECTIONS)
@@ -37,6 +55,26 @@ def check_classes(given: object, decoded: object) -> None:
     )
     if lost := min((kind.__name__ for kind in before - after), default=None):
         raise Invalid(f"a {lost} would become another class, with other defaults. Give exactly the annotated one.")
+
+
+def check_models(given: object, decoded: object) -> None:
+    """Raise `Invalid` if decoding has made or lost a pydantic model, which would skip its validators or its fields."""
+    before, after = (Counter(_models_in(each)) for each in (given, decoded))
+    if lost := min((kind.__name__ for kind in before - after), default=None):
+        raise Invalid(f"a {lost} would become another class. Give exactly the annotated one.", code="bad_arguments")
+    if made := min((kind.__name__ for kind in after - before), default=None):
+        raise Invalid(f"give a {made} itself, and not its fields, so that its validators run", code="bad_arguments")
+
+
+def _models_in(value: Any) -> Iterator[type]:
+    inner = _children(value)
+    if is_model(type(value)):
+        yield type(value)
+        inner = [part for _, part in value]
+    elif hasattr(type(value), "__dataclass_fields__"):
+        inner = [getattr(value, name, None) for name in value.__dataclass_fields__]
+    for part in inner:
+        yield from _models_in(part)
 
 
 def check_sets(value: object) -> None:

@@ -19,6 +19,11 @@ def check(record: type, key: Any) -> None:
         if isinstance(info, inspect.StructType) and not isinstance(info.cls, type):
             raise Invalid(f"{path} is generic; use a Record whose fields have fixed types", code="generic_record")
         is_frozen = isinstance(info, inspect.StructType) and info.cls.__struct_config__.frozen
+        if isinstance(info, inspect.NamedTupleType | inspect.DataclassType | inspect.CustomType):
+            raise Invalid(
+                f"{path} is a {info.cls.__name__}, and the only classes that a table stores are enums and Records",
+                code="mutable_field",
+            )
         if not (is_frozen or isinstance(info, SCALARS + _WRAPPERS)):
             raise Invalid(
                 f"{path} could be changed in place; use a tuple, a frozenset or a Record", code="mutable_field"

@@ -7,7 +7,11 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from statemachine.kernel.records import Record
+from statemachine.kernel.records import Record, is_model
+
+DEFAULT_KEY = "statemachine.default"
+"""The key in a field's metadata that describes the default of a pydantic model's field."""
+_DEFAULT_MARK = "="
 
 _DETAILS = (
     *("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern", "tz", "values"),
@@ -25,21 +29,30 @@ class Signature(Record):
     required: str
     """A hash of the parameters and their types, without the optional fields of records."""
     optional: tuple[tuple[str, str], ...] = ()
-    """The name of each optional field, with a hash of its path and type."""
+    """The name of each optional field, with a hash of its path and type.
+
+    A model's optional field has a second entry: `=` and its path, with a hash of its default.
+    """
 
     def agrees_with(self, other: "Signature", arguments: msgspec.Raw) -> bool:
         """Return whether code with either signature decodes these arguments alike.
 
-        That requires the arguments to omit every optional field on which the two signatures differ.
+        That requires the arguments to omit every optional field on which the two signatures differ, and a
+        model's field to have the same default in both.
         """
         if self == other:
             return True
         disputed = {name for name, _ in set(self.optional) ^ set(other.optional)}
+        if any(name.startswith(_DEFAULT_MARK) for name in disputed & {*dict(self.optional)} & {*dict(other.optional)}):
+            return False
         return self.required == other.required and disputed.isdisjoint(_keys(msgspec.msgpack.decode(arguments)))
 
 
-def signature_of(arguments: type[msgspec.Struct]) -> Signature:
-    """Return the signature of the struct that holds a command's arguments."""
+def signature_of(arguments: type[msgspec.Struct], *, returns_models: bool = False) -> Signature:
+    """Return the signature of the struct that holds a command's arguments.
+
+    A command that `returns_models` has another signature than in release 0.1, which cannot encode its result.
+    """
     optional: set[tuple[str, str]] = set()
 
     def describe(part: Any, path: str, within: tuple[type, ...]) -> str:
@@ -47,7 +60,15 @@ def signature_of(arguments: type[msgspec.Struct]) -> Signature:
             case tuple():
                 return f"({','.join(describe(item, f'{path}[{n}]', within) for n, item in enumerate(part))})"
             case inspect.Metadata():
+                if default := (part.extra or {}).get(DEFAULT_KEY):
+                    optional.add((_DEFAULT_MARK + path, _hash(default)))
                 return describe(part.type, path, within)
+            case inspect.CustomType() if is_model(part.cls):
+                from statemachine.kernel.interop import models
+
+                return f"Model({describe(inspect.type_info(models.struct_of(part.cls)), path, within)})"
+            case inspect.CustomType() if any(hasattr(each, "__model__") for each in within):
+                return f"Text({part.cls.__name__})"
             case inspect.UnionType():  # Python may return an equal union that it has cached, in another order.
                 return "|".join(sorted(describe(each, f"{path}|{_tag(each)}", within) for each in part.types))
             case inspect.EnumType():
@@ -73,7 +94,8 @@ def signature_of(arguments: type[msgspec.Struct]) -> Signature:
                 texts.append(f"{name}={describe(detail, path, within)}")
         return texts if by_position else sorted(texts)
 
-    return Signature(_hash(describe(inspect.type_info(arguments), "", ())), tuple(sorted(optional)))
+    required = describe(inspect.type_info(arguments), "", ()) + "->Model" * returns_models
+    return Signature(_hash(required), tuple(sorted(optional)))
 
 
 def _tag(part: inspect.Type) -> object:
