@@ -1,7 +1,8 @@
 """Detects commands whose result depends on anything other than the replicated state and their arguments.
 
-There are two checks. `guarded` watches a command as it runs, for calls that read a clock, randomness or a file.
-`check_set_order` replays the log in other processes and compares digests, which finds what no single call reveals.
+There are two checks. `guarded` watches a command as it runs, for calls that read a clock, randomness, a file or the
+environment. `check_set_order` replays the log in other processes and compares digests, which finds what no single call
+reveals.
 """
 
 import datetime
@@ -13,8 +14,11 @@ import random
 import subprocess
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -22,7 +26,7 @@ import msgspec
 
 from statemachine.kernel import App, Transaction, machine
 from statemachine.kernel.app import combine, wrap_commands
-from statemachine.kernel.commands import Command
+from statemachine.kernel.commands import Command, T
 from statemachine.kernel.public import public_in_testing
 from statemachine.kernel.snapshots import Loader
 from statemachine.model import builtin
@@ -33,6 +37,9 @@ from statemachine.testing.simulator.disk import SimulatedDisk
 
 HASH_SEEDS = ("1", "2", "3", "4")
 _CLOCKS = ("time", "monotonic", "perf_counter", "clock_gettime", "gmtime", "localtime", "ctime", "strftime")
+_ENVIRONMENT_READS = {getattr(type(os.environ), name).__code__ for name in ("__getitem__", "__iter__", "__len__")}
+_EXEMPT = {"logging", "loguru", "structlog", "warnings", "_py_warnings"}
+"""The packages that read a clock or the environment only to write a log, which is no part of the state."""
 _MAIN = "from statemachine.testing.determinism import _replay_stdin; _replay_stdin()"
 
 
@@ -42,7 +49,7 @@ class NotDeterministic(AssertionError):
 
 
 def guarded(app: App, report: Callable[[NotDeterministic], None]) -> App:
-    """Return a copy of `app` whose commands call `report` if they read a clock, randomness or a file."""
+    """Return a copy of `app` whose commands call `report` if they read anything but the state and arguments."""
     return wrap_commands(app, lambda command: _GuardedCommand(command, report))
 
 
@@ -51,22 +58,45 @@ class _GuardedCommand(Command[..., Any]):
         super().__init__(command.name, command.function, command.role, quota=command.quota)
         self._report = report
 
+    def unpack(self, arguments: msgspec.Raw) -> Any:
+        unpack = partial(super().unpack, arguments)
+        return self._watch(unpack) if self._argument_codec.runs_code else unpack()
+
     def run(self, view: Transaction, arguments: Any) -> bytes:
+        return self._watch(partial(super().run, view, arguments))
+
+    def _watch(self, work: Callable[[], T]) -> T:
         def on_profile_event(frame: FrameType, event: str, function: Any) -> None:
-            if event == "c_call" and (source := _forbidden_source(frame, function)):
+            if event == "c_call":
+                source, name = _forbidden_source(frame, function), f"{function.__name__}()"
+            elif event == "call" and frame.f_code in _ENVIRONMENT_READS:
+                source, name = "the environment (pass the value in as an argument)", "os.environ"
+            else:
+                return
+            if source and not _EXEMPT.intersection(map(_package, callers := _frames(frame, top))):
                 sys.setprofile(before)
-                where = f"{function.__name__}() at {frame.f_code.co_filename}:{frame.f_lineno}"
+                own = next((each for each in callers if _package(each) not in sys.stdlib_module_names), frame)
+                where = f"{name} at {own.f_code.co_filename}:{own.f_lineno}"
                 self._report(NotDeterministic(f"the command {self.name} reads {source}: {where}"))
 
-        before, was_collecting = sys.getprofile(), gc.isenabled()
+        before, was_collecting, top = sys.getprofile(), gc.isenabled(), sys._getframe()
         gc.disable()  # A collection would run other code's callbacks and finalizers here, and they may read a clock.
         sys.setprofile(on_profile_event)
         try:
-            return super().run(view, arguments)
+            return work()
         finally:
             sys.setprofile(before)
             if was_collecting:
                 gc.enable()
+
+
+def _frames(innermost: FrameType, top: FrameType) -> list[FrameType]:
+    """Return a frame and its callers, up to but without `top`."""
+    return list(takewhile(lambda frame: frame is not top, (frame for frame, _ in traceback.walk_stack(innermost))))
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _forbidden_source(frame: FrameType, function: Any) -> str | None:

@@ -3,13 +3,12 @@
 Its time is simulated, and passes only while a call is waiting or when `advance` is called.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Self, TypeVar
 
 from statemachine.client.api.sessions import SessionRenewer
 from statemachine.embedded.blocking import Replica
-from statemachine.embedded.replica import AsyncReplica
 from statemachine.kernel import App
 from statemachine.kernel.errors import Invalid, Unavailable
 from statemachine.kernel.public import public_in_testing
@@ -19,10 +18,11 @@ from statemachine.testing import determinism
 from statemachine.testing.simulator.cluster import SimulatedCluster
 from statemachine.testing.simulator.invariants import Invariants
 from statemachine.testing.simulator.node import SimulatedNode
+from statemachine.testing.tracebacks import ReplicaWithTracebacks, Tracebacks
 
 T = TypeVar("T")
 
-_CALL_TIMEOUT = 3600.0
+CALL_TIMEOUT = 3600.0
 _ELECTION_TIMEOUT = 30.0
 
 
@@ -30,11 +30,12 @@ _ELECTION_TIMEOUT = 30.0
 class LocalCluster:
     """A cluster of real replicas on simulated disks, links and clocks, for testing an app.
 
-    A command that is not deterministic fails the test with `NotDeterministic`.
+    A command that is not deterministic fails the test with `NotDeterministic`. If a command or a query raises an
+    unexpected exception, that is the cause of the caller's `CommandFailed`, so its traceback is shown.
     """
 
     def __init__(self, app: App | None = None, *, size: int = 3, seed: int = 0) -> None:
-        self._app = app
+        self._app, self._tracebacks = app, Tracebacks()
         self._cluster = SimulatedCluster(seed)
         self._cluster.apps = self._guarded(app)
         Invariants(self._cluster)
@@ -99,16 +100,21 @@ class LocalCluster:
         first replica starts from a snapshot, and the others from their logs. This returns once every table has been
         migrated. It raises the error of a replica that refuses the new code, or `Violated` if the states differ.
         """
+        for replica in self._upgrade_each(app):
+            work(replica)
+
+    def _upgrade_each(self, app: App) -> Iterator[Replica]:
+        """Upgrade the cluster, and yield each replica just after its upgrade."""
         for replica in (replicas := [*self.followers, self.leader]):
             node = self._nodes[replica]
             if replica is replicas[0] and (member := node.member):
-                node.loop.run_work(partial(member.engine.compact_through, member.store.index), _CALL_TIMEOUT)
+                node.loop.run_work(partial(member.engine.compact_through, member.store.index), CALL_TIMEOUT)
             self.restart(replica, app)
             self._raise_if_halted()
-            work(replica)
+            yield replica
             self.advance(1)
             self._raise_if_halted()
-        self._cluster.await_(self._has_migrated, _CALL_TIMEOUT)
+        self._cluster.await_(self._has_migrated, CALL_TIMEOUT)
         self._raise_if_halted()
 
     def check(self) -> None:
@@ -129,12 +135,14 @@ class LocalCluster:
     def _guarded(self, app: App | None) -> tuple[App, ...]:
         if not isinstance(app, App | None):
             raise Invalid(f"{app!r} is not an App")
-        return () if app is None else (determinism.guarded(app, self._cluster.world.errors.append),)
+        if app is None:
+            return ()
+        return (self._tracebacks.recorded(determinism.guarded(app, self._cluster.world.errors.append)),)
 
     def _replica(self, node: SimulatedNode) -> Replica:
         caller = self._cluster.caller(node)
         renewer = SessionRenewer(caller, self._cluster.clients.time)
-        return Replica(_Runner(self._cluster), AsyncReplica(_Home(node), caller, renewer))
+        return Replica(_Runner(self._cluster), ReplicaWithTracebacks(_Home(node), caller, renewer, self._tracebacks))
 
     def _reachable_leader(self) -> SimulatedNode | None:
         leader, blocked = self._cluster.leader(), self._cluster.network.blocked
@@ -152,7 +160,7 @@ class _Runner:
         self._cluster = cluster
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        return self._cluster.clients.run_work(work, _CALL_TIMEOUT)
+        return self._cluster.clients.run_work(work, CALL_TIMEOUT)
 
     def close(self) -> None:
         """Do nothing, because the cluster owns the loop."""

@@ -19,7 +19,7 @@ from statemachine.client.api.sessions import AsyncLost, Lost
 
 HERE = Path(__file__).parent
 PARTS = ["kv", "jobs", "nodes", "disks", "registry", "images", "secrets", "users", "config"]
-_MADE_BY_USERS = sm.App, sm.OutcomeUnknown, testing.LocalCluster
+_MADE_BY_USERS = sm.App, sm.OutcomeUnknown, testing.LocalCluster, testing.AsyncLocalCluster
 
 
 def python():

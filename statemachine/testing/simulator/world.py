@@ -9,6 +9,7 @@ import asyncio
 import contextvars
 import heapq
 import itertools
+import sys
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
@@ -63,6 +64,9 @@ class World:
         """Run for `seconds`, or until `until` holds while no callback is ready. Return whether `until` holds."""
         end, ready = self.now + seconds, self._ready
         self.driver_thread = threading.get_ident()
+        # An async test calls this from a real event loop, which must not adopt the simulation's async generators.
+        callers_loop, callers_hooks = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(None, None)
         try:
             while self.now < end and not self.errors:
                 if ready:
@@ -82,7 +86,8 @@ class World:
                     self.now = end
         finally:
             self.driver_thread = None
-            asyncio._set_running_loop(None)
+            asyncio._set_running_loop(callers_loop)
+            sys.set_asyncgen_hooks(*callers_hooks)
         if self.errors:
             raise self.errors.pop(0)
         return bool(until and until())
@@ -118,7 +123,7 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
         self._queue: deque[_Callback] = deque()
         self._tasks: dict[asyncio.Task[Any], None] = {}
         self._thread_work: dict[asyncio.Future[Any], None] = {}
-        self._dead = False
+        self.is_dead = False
 
     def enqueue(self, callback: _Callback) -> None:
         self._queue.append(callback)
@@ -174,7 +179,7 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
 
     def kill(self) -> None:
         # The type stubs declare every loop method abstract, even those for sockets and subprocesses, which are unused.
-        self._dead, self.paused = True, False
+        self.is_dead, self.paused = True, False
         before = asyncio._get_running_loop()
         while self._tasks:
             for work in (*self._tasks, *self._thread_work):
@@ -247,7 +252,7 @@ class Loop(_AbstractLoop):  # type: ignore[misc]
         return done
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        if not self._dead:
+        if not self.is_dead:
             self.world.errors.append(context.get("exception") or RuntimeError(context["message"]))
 
     def get_debug(self) -> bool:
