@@ -55,6 +55,7 @@ class _Codec(NamedTuple):
     has_models: bool = False
     runs_code: bool = False
     """Whether decoding can call the app's code: a `__post_init__` or a default factory."""
+    has_factories: bool = False
 
 
 class Procedure(Generic[V, P, T]):
@@ -105,14 +106,10 @@ class Procedure(Generic[V, P, T]):
 
     def unpack(self, arguments: msgspec.Raw) -> Any:
         """Decode a call's arguments into a struct with one attribute for each parameter."""
-        codec = self._argument_codec
         try:
-            decoded = codec.decode(arguments)
-            if codec.runs_code and self._is_replicated:
-                self._require_same(decoded, codec.decode(arguments))
+            return self._argument_codec.decode(arguments)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise self._bad_arguments(error) from None
-        return decoded
 
     def _require_same(self, first: msgspec.Struct, second: msgspec.Struct) -> None:
         """Raise `Invalid` if the app's code has made two decodings of the arguments differ, as replicas' would."""
@@ -174,14 +171,14 @@ class Procedure(Generic[V, P, T]):
         from statemachine.kernel.interop import checks, models
 
         needs = [checks.check(self.name, name, hint) for name, hint in hints.items()]
-        runs_code = any(each.runs_code for each in needs)
+        runs_code, has_factories = any(each.runs_code for each in needs), any(each.has_factories for each in needs)
         try:
             kind = whole()
         except TypeError as error:
             raise Invalid(f"{self.name} cannot be declared: {error}", code="unsupported_type") from None
         if any(each.has_models for each in needs):
-            return _Codec(models.encoder(is_stored=is_stored), models.decoder(kind), True, runs_code)
-        return _Codec(encode, msgspec.msgpack.Decoder(kind).decode, False, runs_code)
+            return _Codec(models.encoder(is_stored=is_stored), models.decoder(kind), True, runs_code, has_factories)
+        return _Codec(encode, msgspec.msgpack.Decoder(kind).decode, False, runs_code, has_factories)
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
@@ -242,6 +239,18 @@ class Command(Procedure[Transaction, P, T]):
     def _make_canonical(self, result: T) -> None:
         check_sets(result)  # The result is stored in the state, to answer a retry.
         share_defaults(result)
+
+    def unpack_for_log(self, arguments: msgspec.Raw) -> Any:
+        """Decode a call's arguments before it is logged. Raises `Invalid` if replicas would decode them differently."""
+        decoded = self.unpack(arguments)
+        if self._argument_codec.runs_code:
+            self._require_same(decoded, self.unpack(arguments))
+        return decoded
+
+    @cached_property
+    def has_factories_in_result(self) -> bool:
+        """Whether the result may hold a dataclass with a default factory, which every replica would call."""
+        return not self.name.startswith(BUILT_IN_PREFIX) and self._result_codec.has_factories
 
     def fingerprint(self, arguments: msgspec.Raw) -> str:
         """Return a short hash of a call, which two calls share only if their commands and arguments are equal."""

@@ -79,6 +79,8 @@ def _run(
     size_before = state.size
     try:
         result = command.run(tx, arguments)
+        if command.has_factories_in_result and caller is not None:  # Release 0.1, which has no callers, did not check.
+            _require_same_result(result, command, call, tx)
         if len(result) > MAX_RESULT:
             raise TooLarge(f"the result of {command.name} is over the limit of 2 MiB")
         if command.quota and state.size > state.quota and state.size > size_before:
@@ -103,6 +105,17 @@ def _run(
         end(tx)
     changes += tx._changes
     return OK, result
+
+
+def _require_same_result(result: bytes, command: Command[..., Any], call: Call, tx: Transaction) -> None:
+    """Undo a command and run it again. A default factory such as `uuid4` is thus refused on every replica."""
+    roll_back(tx)
+    if command.run(tx, command.unpack(call.arguments)) != result:
+        raise Invalid(
+            f"{command.name} gave another result when it was run again, as it would on each replica. If a field of the "
+            "result has a default factory, set that field in the command, from its arguments or the transaction.",
+            code="not_deterministic",
+        )
 
 
 def _require_repeatable(error: BaseException, command: Command[..., Any], call: Call, tx: Transaction) -> None:

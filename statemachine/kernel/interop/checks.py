@@ -1,6 +1,5 @@
 """Checks that the annotation of a parameter or a result can be encoded, and finds what its decoding involves."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,17 +20,19 @@ class Needs(NamedTuple):
     has_models: bool = False
     runs_code: bool = False
     """Whether decoding can call the app's code: a `__post_init__` or a default factory."""
+    has_factories: bool = False
 
 
 def check(owner: str, start: str, hint: Any) -> Needs:
     """Raise `Invalid` if a command or query cannot use a type, or `NameError` if a name in it is not yet defined."""
-    has_models = runs_code = False
+    has_models = has_post_init = has_factories = False
     try:
         for path, info, is_in_model in _parts(start, hint):
             if reason := _refusal(info, is_in_model):
                 raise Invalid(f"{owner} cannot be declared, because {path} {reason}.", code="unsupported_type")
             has_models |= is_in_model
-            runs_code |= _runs_code(info)
+            has_post_init |= isinstance(info, inspect.DataclassType) and hasattr(info.cls, "__post_init__")
+            has_factories |= _has_factories(info)
     except TypeError as error:
         reason = str(error)
         if "custom type" in reason:
@@ -40,7 +41,7 @@ def check(owner: str, start: str, hint: Any) -> Needs:
             )
         message = f"{owner} cannot be declared, because the type of {start} cannot be decoded: {reason}"
         raise Invalid(message, code="unsupported_type") from None
-    return Needs(has_models, runs_code)
+    return Needs(has_models, has_post_init or has_factories, has_factories)
 
 
 def _refusal(info: inspect.Type, is_in_model: bool) -> str | None:
@@ -87,11 +88,11 @@ def _is_model(info: inspect.Type) -> bool:
     return isinstance(info, inspect.CustomType) and is_model(info.cls)
 
 
-def _runs_code(info: inspect.Type) -> bool:
+def _has_factories(info: inspect.Type) -> bool:
     if not isinstance(info, inspect.DataclassType | inspect.StructType):
         return False
     factories = {field.default_factory for field in info.fields} - {NODEFAULT, list, dict, set, frozenset, tuple}
-    return bool(factories) or (dataclasses.is_dataclass(info.cls) and hasattr(info.cls, "__post_init__"))
+    return bool(factories)
 
 
 def _parts(start: str, hint: Any) -> Iterator[tuple[str, inspect.Type, bool]]:

@@ -39,7 +39,7 @@ class VersionGate:
         command = self._store.app.commands.get(call.command)
         if command is None:
             raise self._refusal(self._node_id, f"does not have the command {call.command[:200]}")
-        arguments = command.unpack(call.arguments)
+        arguments = command.unpack_for_log(call.arguments)
         if call.command in self._supported_by_all:
             return command, arguments
         if not call.command.startswith(BUILT_IN_PREFIX) and self._must_declare_first():

@@ -19,6 +19,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
 
 from statemachine import App, Invalid, Record, Transaction, View
+from statemachine.testing import LocalCluster, NotDeterministic, in_memory
 from tests.errors import raises_code
 from tests.statemachine.kernel.bench import Bench
 
@@ -207,8 +208,30 @@ def test_a_dataclass_that_changes_whenever_it_is_decoded_is_refused(change):
 def test_a_call_that_leaves_a_dataclasses_random_field_to_each_replica_is_refused():
     earlier = dataclasses.make_dataclass("Basket", [("pairs", list[Pair])])
 
-    with raises_code("not_deterministic", "value"):
-        echo_of(Basket).unpack(echo_of(earlier).pack(earlier([])))
+    echo_of(Basket, app := App("app"))
+    local = LocalCluster(app, size=1)
+
+    with pytest.raises(NotDeterministic, match="randomness"), local:
+        local.leader.call(echo_of(earlier), earlier([]))
+    with in_memory(app) as cluster, raises_code("not_deterministic", "value"):
+        cluster.call(echo_of(earlier), earlier([]))
+
+
+def test_a_dataclass_in_a_result_must_be_given_its_random_field():
+    app = App("app")
+    seats = app.table("seats", Seat)
+
+    @app.command
+    def make(tx: Transaction, id: uuid.UUID | None) -> Basket:
+        tx.put(seats, str(tx.next_token()), Seat())
+        return Basket([], id) if id else Basket([])
+
+    with in_memory(app) as cluster:
+        with raises_code("not_deterministic", "app.make"):
+            cluster.call(make, None)
+        assert cluster.call(make, uuid.UUID(int=1)).id.int == 1
+        with cluster.read() as view:
+            assert len(list(view.items(seats))) == 1
 
 
 def test_only_the_annotated_model_is_accepted():
