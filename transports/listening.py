@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import resource
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -39,6 +38,8 @@ class _PendingConnection:
 
 def descriptor_limit() -> int:
     """Return how many file descriptors this process may have open."""
+    import resource  # Windows lacks it, and its clients import this module but never listen.
+
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 

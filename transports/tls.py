@@ -188,10 +188,15 @@ def _as_file(content: bytes) -> Iterator[str]:
 
     Where the system supports it, the file is in memory, so that the key never reaches a disk.
     """
-    in_memory = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
-    if not in_memory:
-        import tempfile
-    with open(os.memfd_create("key"), "wb") if in_memory else tempfile.NamedTemporaryFile() as file:
-        file.write(content)
-        file.flush()
-        yield f"/proc/self/fd/{file.fileno()}" if in_memory else file.name
+    if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
+        with open(os.memfd_create("key"), "wb") as file:
+            file.write(content)
+            file.flush()
+            yield f"/proc/self/fd/{file.fileno()}"
+        return
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as private:  # Windows cannot open a `NamedTemporaryFile` a second time.
+        with open(path := os.path.join(private, "key"), "wb") as file:
+            file.write(content)
+        yield path

@@ -1,14 +1,16 @@
 """The root command. It imports only the module of the subcommand that is run, and turns errors into exit codes."""
 
 import importlib
+import logging
 import os
 import sys
 
 import click
 
 from raftctl.cli.support import printing, usage
-from raftctl.cli.support.invocation import Group
+from raftctl.cli.support.invocation import Command, Group
 from statemachine import Error, Invalid, OutcomeUnknown, Unavailable
+from statemachine.runtime.platforms import require_linux
 from statemachine.version import VERSION
 
 _COMMANDS = {
@@ -38,7 +40,19 @@ _COMMANDS = {
 }
 """The commands that each module of `commands/` defines, in the order in which `--help` lists them."""
 _MODULES = {command: module for module, commands in _COMMANDS.items() for command in commands}
+_LINUX_MODULES = {"lifecycle", "systemd", "lock"}
 _EXIT_CODES = ((Invalid, 2), (Unavailable, 3), (OutcomeUnknown, 4), (Error, 1))
+
+
+def _refusing(name: str) -> click.Command:
+    """Return a stand-in for a command that needs Linux, whose module cannot even be imported on this system."""
+    return Command(
+        name,
+        callback=lambda _invocation, **_: require_linux(f"`raftctl {name}`"),
+        params=[click.Argument(["arguments"], nargs=-1)],
+        help="Needs Linux.",
+        context_settings={"ignore_unknown_options": True},
+    )
 
 
 class _Root(Group):
@@ -50,6 +64,8 @@ class _Root(Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
+        if sys.platform != "linux" and _MODULES[cmd_name] in _LINUX_MODULES:
+            return _refusing(cmd_name)
         module = importlib.import_module(f"raftctl.cli.commands.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         return command
@@ -67,6 +83,7 @@ def root() -> None:
 def main() -> None:
     """Run the command in `sys.argv`, print any error, and exit with the code for its kind."""
     printing.errors_as_json = False
+    logging.getLogger("statemachine").addHandler(logging.NullHandler())  # Commands report problems in their own words.
     try:
         code = root.main(prog_name="raftctl", standalone_mode=False)
         sys.stdout.flush()

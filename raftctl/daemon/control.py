@@ -17,6 +17,7 @@ import msgspec
 
 from raftctl.daemon.config import DaemonConfig, Failed, Progress, Ready, Serving, Unreachable
 from statemachine.client.cluster import local_caller
+from statemachine.client.rpc import credentials
 from statemachine.client.rpc.connection import dialling_for
 from statemachine.kernel import SECOND, errors
 from statemachine.model.jobs import spec as specs
@@ -57,7 +58,8 @@ def erase_secret_variables() -> None:
     """Remove the secrets from this process's environment, and from the first copy of it, which `/proc` shows."""
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_void_p
-    for name in _SECRET_VARIABLES:
+    holds_key = credentials.is_content(os.environ.get(credentials.VARIABLE, ""))
+    for name in (*_SECRET_VARIABLES, credentials.VARIABLE) if holds_key else _SECRET_VARIABLES:
         if address := getenv(name.encode()):
             ctypes.memset(address, 0, len(ctypes.string_at(address)))
         os.environ.pop(name, None)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import loguru
 import zstandard
 
 from statemachine.runtime.logs import enable_logging, logger, remove_secrets
@@ -22,15 +23,15 @@ _ROTATE_AT = 8 * 2**20
 def configure(file: Path | None) -> None:
     """Send the log to `file`, or to stderr if it is None. Tracebacks omit variables, which could hold secrets."""
     with contextlib.suppress(OSError):  # Closing the previous log fails if its last lines do not fit on the disk.
-        logger.remove()
+        loguru.logger.remove()
     enable_logging()
-    logger.configure(patcher=remove_secrets)
+    loguru.logger.configure(patcher=remove_secrets)
     options: dict[str, Any] = {"format": _format, "level": "INFO"}
     if file is None:
-        logger.add(sys.stderr, colorize=False, **options)
+        loguru.logger.add(sys.stderr, colorize=False, **options)
     else:
         template = str(file).replace("{", "{{").replace("}", "}}")  # loguru formats the path.
-        logger.add(
+        loguru.logger.add(
             template, rotation=_ROTATE_AT, retention=4, compression=_compress, opener=_open_with_reserve, **options
         )
     asyncio.get_running_loop().set_exception_handler(_log_unhandled_error)

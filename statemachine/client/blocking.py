@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Generator, Iterator
+import sys
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Self
@@ -22,6 +23,7 @@ from statemachine.client.sync import Blocking, blocking, blocking_iterator, ente
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.public import public
 from statemachine.kernel.tables import K, R, Table
+from statemachine.runtime.shutdown import Stage
 from statemachine.runtime.threads import ClosableLoopRunner, LoopThread
 
 if TYPE_CHECKING:
@@ -178,7 +180,8 @@ class Cluster(Blocking[AsyncCluster]):
     def _hold(self, lock: AsyncLock) -> Iterator[Held]:
         with entered(self._runner, lock._attempt()) as held:
             yield blocking_held(held)
-            check_not_lost(held._state, held.name)  # The async check is skipped if the client was closed meanwhile.
+            if not sys.is_finalizing():  # The async check is skipped if the client was closed meanwhile.
+                check_not_lost(held._state, held.name)
 
     def _bind(self, api_class: type[Blocking[Api]]) -> Blocking[Api]:
         return api_class(self._runner, getattr(self._inner, api_class.__name__.lower()))
@@ -187,11 +190,14 @@ class Cluster(Blocking[AsyncCluster]):
 def connect(
     data_dir: str | os.PathLike[str] | None = None,
     *,
-    credentials: str | os.PathLike[str] | None = None,
+    credentials: str | os.PathLike[str] | Mapping[str, object] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Cluster:
-    """Return a blocking client of the node in `data_dir`, or of the cluster that a `credentials` file is for.
+    """Return a blocking client of the node in `data_dir`, or of the cluster that `credentials` are for.
 
+    Credentials are a file's path, or its parsed JSON.
     The client connects on first use. A request waits through an election, for at most `timeout` seconds.
     """
-    return Cluster(LoopThread(), connect_async(data_dir, credentials=credentials, timeout=timeout))
+    thread, inner = LoopThread(), connect_async(data_dir, credentials=credentials, timeout=timeout)
+    thread.at_exit({Stage.HOOKS: inner._keeper.close})
+    return Cluster(thread, inner)

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import os
 import re
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
@@ -255,21 +255,24 @@ class AsyncCluster:
 def connect_async(
     data_dir: str | os.PathLike[str] | None = None,
     *,
-    credentials: str | os.PathLike[str] | None = None,
+    credentials: str | os.PathLike[str] | Mapping[str, object] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> AsyncCluster:
-    """Return an async client of the node in `data_dir`, or of the cluster that a `credentials` file is for.
+    """Return an async client of the node in `data_dir`, or of the cluster that `credentials` are for.
 
+    Credentials are a file's path, or its parsed JSON.
     The client connects on first use. A request waits through an election, for at most `timeout` seconds.
     """
-    if not all(isinstance(path, str | os.PathLike | None) for path in (data_dir, credentials)):
-        raise Invalid("a data directory and credentials are given as paths")
+    if not isinstance(data_dir, str | os.PathLike | None):
+        raise Invalid("a data directory is given as a path")
+    if not isinstance(credentials, str | os.PathLike | Mapping | None):
+        raise Invalid("credentials are given as a path, or as the mapping that `json.loads` makes of their file")
     if data_dir is not None and credentials is not None:
         raise Invalid("give a data directory or credentials, not both")
-    if data_dir is None and (credentials := credentials or os.environ.get("RAFTCTL_CREDENTIALS")):
+    if data_dir is None and (credentials not in (None, "") or os.environ.get("RAFTCTL_CREDENTIALS")):
         from statemachine.client.rpc.user_gateways import UserGateways
 
-        return AsyncCluster(Caller(UserGateways(Path(credentials)).connection, timeout, is_remote_user=True))
+        return AsyncCluster(Caller(UserGateways(credentials).connection, timeout, is_remote_user=True))
     directory = DataDirectory(data_dir)
     is_address = isinstance(data_dir, str) and _ADDRESS.fullmatch(data_dir) and not os.path.isdir(data_dir)
     if is_address or os.path.isfile(directory.path):

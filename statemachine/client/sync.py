@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -66,7 +67,8 @@ def entered(runner: LoopRunner, manager: AbstractAsyncContextManager[T]) -> Iter
     holder, process = _ContextHolder(manager), os.getpid()
     try:
         yield runner.run(holder.enter)
-        if os.getpid() == process and not holder.is_over:  # A forked child must not release what its parent holds.
+        # A forked child must not release what its parent holds, and the interpreter's exit has released everything.
+        if os.getpid() == process and not holder.is_over and not sys.is_finalizing():
             runner.run(holder.leave)
     except BaseException:
         if os.getpid() == process:

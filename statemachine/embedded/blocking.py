@@ -12,6 +12,7 @@ from statemachine.embedded.replica import AsyncReplica, Opening
 from statemachine.kernel import View
 from statemachine.kernel.public import public
 from statemachine.replica.leader.shared_view import SharedView
+from statemachine.runtime.shutdown import Stage
 from statemachine.runtime.threads import LoopThread
 
 P = ParamSpec("P")
@@ -23,7 +24,9 @@ def _opener(opener: Callable[P, Opening]) -> "staticmethod[P, Replica]":
     def open_(*args: P.args, **kwargs: P.kwargs) -> "Replica":
         opening, thread = opener(*args, **kwargs), LoopThread()
         try:
-            return Replica(thread, thread.run(lambda: opening))
+            inner = thread.run(lambda: opening)
+            thread.at_exit({Stage.HOOKS: inner._keeper.close, Stage.REPLICAS: inner.close})
+            return Replica(thread, inner)
         except BaseException:
             thread.close()
             raise

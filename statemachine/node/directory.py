@@ -1,8 +1,8 @@
 """A node's data directory: the paths in it, its lock, and `node.json`, which says which node it holds."""
 
 import contextlib
-import fcntl
 import os
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +14,11 @@ from statemachine.kernel.errors import Conflict, DiskFull, Diverged, Error, Inva
 from statemachine.model.cluster import record
 from statemachine.model.cluster.trust import Trust
 from statemachine.runtime import files, forks
+from statemachine.runtime.platforms import require_linux
 from transports.address import Address, ListenAddress
+
+if sys.platform == "linux":
+    import fcntl
 
 FORMAT = 1
 _LOCK_TRIES = 10
@@ -114,6 +118,7 @@ class DataDirectory:
     """The paths of a node's files, and the operations on the directory as a whole."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        require_linux("a node, or a client of its data directory,")
         self.path = Path(default_path() if path is None else path).expanduser().absolute()
         self.socket = self.path / "raftctl.sock"
         self.raft = self.path / "raft"

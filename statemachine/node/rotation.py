@@ -127,8 +127,8 @@ async def trust_ca_async(
         except ValueError as error:
             raise Invalid(f"that is not a manager's address: {error}") from None
         return (await pem_files.renew(pathlib.Path(pem), fingerprint, address)).cluster
-    if data_dir is None and (credentials := credentials or os.environ.get("RAFTCTL_CREDENTIALS")):
-        return (await UserGateways(pathlib.Path(credentials)).trust(fingerprint)).cluster
+    if data_dir is None and (credentials or os.environ.get("RAFTCTL_CREDENTIALS")):
+        return (await UserGateways(credentials).trust(fingerprint)).cluster
     directory = DataDirectory(data_dir)
     directory.require_node()
     if directory.is_in_use():

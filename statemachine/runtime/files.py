@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import os
+import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -15,11 +17,32 @@ def is_disk_full(error: OSError) -> bool:
 
 def sync_directory(path: Path) -> None:
     """Flush a directory to disk, so that files that were created, renamed or deleted in it stay that way."""
+    if sys.platform == "win32":  # Windows cannot open a directory.
+        return
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def locked_directory(path: Path) -> Iterator[None]:
+    """Wait for an advisory lock on a directory, and hold it during the block. Windows has no such lock."""
+    with contextlib.ExitStack() as held:
+        if sys.platform != "win32":
+            import fcntl
+
+            held.callback(os.close, descriptor := os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def copy_access(source: os.stat_result, file: BinaryIO) -> None:
+    """Give a file the owner and mode of another. On Windows, a file takes its permissions from its folder."""
+    if sys.platform != "win32":
+        os.fchown(file.fileno(), source.st_uid, source.st_gid)
+        os.fchmod(file.fileno(), stat.S_IMODE(source.st_mode))
 
 
 def private(path: str, flags: int) -> int:

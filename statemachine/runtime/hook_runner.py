@@ -12,9 +12,10 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
 from statemachine.kernel.errors import Invalid
+from statemachine.runtime import green
 from statemachine.runtime.backoff import Backoff
 from statemachine.runtime.concurrency import wait_despite_cancellation
-from statemachine.runtime.threads import DaemonThreads
+from statemachine.runtime.threads import HookThreads
 
 _NEVER_RUN_TYPES = Coroutine, AsyncIterator, contextlib.ContextDecorator, contextlib.AsyncContextDecorator
 
@@ -78,7 +79,7 @@ async def _run(hook: Callable[..., Any], arguments: tuple[object, ...], ending: 
 
 
 async def _run_on_a_thread(start: Callable[[], Any]) -> None:
-    demoted = threading.Event()
+    demoted = green.Event()
 
     def run() -> None:
         try:
@@ -97,7 +98,7 @@ async def _run_on_a_thread(start: Callable[[], Any]) -> None:
                 "Give an `async def` or a generator function itself, or a `functools.partial` of one."
             )
 
-    threads = DaemonThreads()
+    threads = HookThreads()
     finished = asyncio.get_running_loop().run_in_executor(threads, run)
     try:
         await asyncio.wait([finished])

@@ -1,12 +1,19 @@
 """Reserves disk space for a file, so that it can still grow when something else has filled the file system."""
 
 import ctypes
+import functools
+from collections.abc import Callable
 
 _FALLOC_FL_KEEP_SIZE = 1
 
-_libc = ctypes.CDLL(None)
-_fallocate = getattr(_libc, "fallocate64", _libc.fallocate)
-_fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
+
+@functools.cache
+def _fallocate() -> Callable[[int, int, int, int], int]:
+    """Look the function up on first use, so that this module can be imported on systems that lack it."""
+    libc = ctypes.CDLL(None)
+    function = getattr(libc, "fallocate64", libc.fallocate)
+    function.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
+    return function
 
 
 def reserve(descriptor: int, offset: int, size: int) -> bool:
@@ -15,4 +22,4 @@ def reserve(descriptor: int, offset: int, size: int) -> bool:
     Later writes to that range cannot fail for lack of space. Truncating the file gives the space back. Returns False if
     the space is not there, or if the file system cannot reserve any.
     """
-    return bool(_fallocate(descriptor, _FALLOC_FL_KEEP_SIZE, offset, size) == 0)
+    return _fallocate()(descriptor, _FALLOC_FL_KEEP_SIZE, offset, size) == 0

@@ -2,16 +2,21 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import os
 import queue
-import threading
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from statemachine.kernel.errors import Error
+from statemachine.runtime import green, shutdown
 
 T = TypeVar("T")
+
+_main_hubs: dict[asyncio.AbstractEventLoop, green.MainHub] = {}
+"""Under gevent, the hub in which each of the library's loops runs the program's hooks."""
 
 
 class LoopRunner(Protocol):
@@ -31,10 +36,11 @@ class ClosableLoopRunner(LoopRunner, Protocol):
 
 def _with_future(function: Callable[[], T]) -> tuple[concurrent.futures.Future[T], Callable[[], None]]:
     """Return a future that cannot be cancelled, and a callable that runs `function` and gives the future its result."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future: concurrent.futures.Future[T] = green.Future()
     future.set_running_or_notify_cancel()
 
     def work() -> None:
+        shutdown.takes_part.set(True)
         try:
             future.set_result(function())
         except BaseException as error:
@@ -51,13 +57,11 @@ class DaemonThreads(concurrent.futures.ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__(max_workers=1)
-        self._started: list[threading.Thread] = []
+        self._started: list[green.NativeThread] = []
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
         future, work = _with_future(partial(fn, *args, **kwargs))
-        self._started = [*filter(threading.Thread.is_alive, self._started)]
-        self._started.append(threading.Thread(target=work, name="statemachine", daemon=True))
-        self._started[-1].start()
+        self._started = [*filter(green.NativeThread.is_alive, self._started), green.NativeThread(work, "statemachine")]
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -65,13 +69,23 @@ class DaemonThreads(concurrent.futures.ThreadPoolExecutor):
             thread.join()
 
 
+class HookThreads(DaemonThreads):
+    """An executor for the program's own blocking code. Under gevent, it runs in a greenlet of the main thread."""
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
+        if (hub := _main_hubs.get(asyncio.get_running_loop())) is None:
+            return super().submit(fn, *args, **kwargs)
+        future, work = _with_future(partial(fn, *args, **kwargs))
+        hub.spawn(work)
+        return future
+
+
 class Worker:
     """One daemon thread that runs calls in the order given. Unlike a pool, it works during interpreter shutdown."""
 
     def __init__(self, name: str) -> None:
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        self._thread.start()
+        self._queue: queue.SimpleQueue[Callable[[], None] | None] = green.original("queue", "SimpleQueue")()
+        self._thread = green.NativeThread(self._serve, name)
 
     def submit(self, function: Callable[..., T], *args: object) -> concurrent.futures.Future[T]:
         future, work = _with_future(partial(function, *args))
@@ -93,24 +107,48 @@ class Portal:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._lock = threading.Lock()
+        self._lock = green.native_lock()
         self._closed = False
 
     def start(self, work: Callable[[], Awaitable[T]]) -> concurrent.futures.Future[T]:
         """Schedule `work` on the loop, and return a future for its result."""
 
-        async def call() -> T:
-            return await work()
-
+        future: green.Future[T] = green.Future()
+        _check_not_finalizing()
         with self._lock:
             if self._closed or self._loop.is_closed():
                 raise Error("the client is closed", code="client_closed")
-            return asyncio.run_coroutine_threadsafe(call(), self._loop)
+            self._loop.call_soon_threadsafe(self._begin, work, future)
+        return future
+
+    def _begin(self, work: Callable[[], Awaitable[T]], future: concurrent.futures.Future[T]) -> None:
+        """Run `work` in a task that gives the future its outcome, and is cancelled with it."""
+
+        async def call() -> T:
+            return await work()
+
+        def finish(_: object) -> None:
+            with contextlib.suppress(concurrent.futures.InvalidStateError):  # The caller has stopped waiting.
+                if task.cancelled():
+                    future.cancel()
+                elif (error := task.exception()) is not None:
+                    future.set_exception(error)
+                else:
+                    future.set_result(task.result())
+
+        def cancel(_: object) -> None:
+            if future.cancelled() and not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(task.cancel)
+
+        task = self._loop.create_task(call())
+        task.add_done_callback(finish)
+        future.add_done_callback(cancel)
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run `work` on the loop and block for its result. If the wait is interrupted, as by Ctrl-C, cancel it."""
         if asyncio._get_running_loop() is self._loop:
             raise Error("an async hook cannot make a blocking call: it would wait for its own loop")
+        shutdown.freeze_if_exiting()
         future = self.start(work)
         try:
             return future.result()
@@ -118,6 +156,7 @@ class Portal:
             raise Error("the client was closed") from None
         finally:
             future.cancel()
+            shutdown.freeze_if_exiting()
 
     def close(self, last: Callable[[], object]) -> None:
         """Refuse further work, and have the loop call `last` after it has started the work that it was given."""
@@ -127,16 +166,29 @@ class Portal:
                 self._loop.call_soon_threadsafe(last)
 
 
+def _check_not_finalizing() -> None:
+    if sys.is_finalizing():
+        raise Error("the client is closed, because the interpreter is shutting down", code="client_closed")
+
+
 class LoopThread:
     """An event loop on its own thread, started on first use. A forked child starts a loop of its own."""
 
     def __init__(self) -> None:
         self._closed = False
         self._by_process: dict[int, _ProcessLoop] = {}
+        self._at_exit: Mapping[shutdown.Stage, Callable[[], Awaitable[None]]] = {}
 
     @property
     def is_running(self) -> bool:
-        return not self._closed and os.getpid() in self._by_process
+        return not self._closed and os.getpid() in self._by_process and not sys.is_finalizing()
+
+    def at_exit(self, steps: Mapping[shutdown.Stage, Callable[[], Awaitable[None]]]) -> None:
+        """Run these steps on the loop if it is still running when the interpreter exits."""
+        self._at_exit = steps
+        if self.is_running:
+            started: dict[shutdown.Stage, shutdown.Step] = {at: partial(self.start, step) for at, step in steps.items()}
+            shutdown.register(self, started | {shutdown.Stage.LOOPS: self._by_process[os.getpid()].begin_stop})
 
     def start(self, work: Callable[[], Awaitable[T]]) -> concurrent.futures.Future[T]:
         return self._portal().start(work)
@@ -146,13 +198,17 @@ class LoopThread:
 
     def close(self) -> None:
         self._closed = True
-        if running := self._by_process.get(os.getpid()):
+        if not sys.is_finalizing() and (running := self._by_process.get(os.getpid())):
+            shutdown.unregister(self)
             running.stop()
 
     def _portal(self) -> Portal:
+        _check_not_finalizing()
         if self._closed:
             raise Error("the client is closed", code="client_closed")
-        running = self._by_process.get(os.getpid()) or self._by_process.setdefault(os.getpid(), _ProcessLoop())
+        if (running := self._by_process.get(os.getpid())) is None:
+            running = self._by_process.setdefault(os.getpid(), _ProcessLoop())
+            self.at_exit(self._at_exit)
         return running.portal()
 
 
@@ -160,24 +216,40 @@ class _ProcessLoop:
     """The thread and the event loop that a `LoopThread` has in one process."""
 
     def __init__(self) -> None:
-        self._opened: concurrent.futures.Future[Portal] = concurrent.futures.Future()
+        self._opened: green.Future[Portal] = green.Future()
+        self._ended: green.Future[None] = green.Future()
         self._stopping = asyncio.Event()
-        self._lock = threading.Lock()
-        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), name="statemachine", daemon=True)
+        self._lock = green.native_lock()
+        self._thread: green.NativeThread | None = None
 
     def portal(self) -> Portal:
         if not self._opened.done():
             with self._lock:
-                if self._thread.ident is None:
-                    self._thread.start()
+                if self._thread is None:
+                    self._thread = green.NativeThread(partial(self._run, green.MainHub.current()), "statemachine")
         return self._opened.result()
 
-    def stop(self) -> None:
+    def begin_stop(self) -> green.Future[None]:
         self.portal().close(self._stopping.set)
-        self._thread.join()
+        return self._ended
 
-    async def _serve(self) -> None:
+    def stop(self) -> None:
+        self.begin_stop()
+        with self._lock:
+            thread = self._thread
+        if thread:
+            thread.join()
+
+    def _run(self, hub: green.MainHub | None) -> None:
+        with contextlib.ExitStack() as after:
+            after.callback(self._ended.set_result, None)
+            asyncio.run(self._serve(hub, after))
+
+    async def _serve(self, hub: green.MainHub | None, after: contextlib.ExitStack) -> None:
         loop = asyncio.get_running_loop()
+        if hub:
+            _main_hubs[loop] = hub
+            after.callback(lambda: _main_hubs.pop(loop).close())
         loop.set_default_executor(DaemonThreads())
         self._opened.set_result(Portal(loop))
         await self._stopping.wait()

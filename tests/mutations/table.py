@@ -1295,4 +1295,16 @@ MUTATIONS = [
         " and holder.service == self._service",
         "",
     ),
+    Mutation(
+        "test_a_lock_is_held_until_its_own_process_has_run_all_of_its_code",
+        "runtime/shutdown.py",
+        "atexit.register(_LastHandler())",
+        "atexit.register(_release)",
+    ),
+    Mutation(
+        "test_a_crashing_hook_is_an_error_with_its_traceback_and_no_secret",
+        "runtime/logs.py",
+        "redact(text)",
+        "text",
+    ),
 ]

@@ -1,7 +1,6 @@
 """`ca`: the cluster's certificate authority."""
 
 import time
-from pathlib import Path
 
 import click
 
@@ -82,17 +81,18 @@ def trust(invocation: Invocation, fingerprint: str, pem: str | None, manager: st
         done = f"Renewed the certificates in {pem}. Restart the programs that use them."
         invocation.show_message({"cluster_id": cluster_id}, done)
         return
-    cluster_id = sm.trust_ca(fingerprint, invocation.data_dir, credentials=invocation.remote)
-    subject = invocation.remote or f"The node in {invocation.directory.path}"
+    subject = credentials.load(invocation.credentials).name if invocation.remote else None
+    cluster_id = sm.trust_ca(fingerprint, invocation.data_dir, credentials=invocation.credentials)
+    subject = subject or f"The node in {invocation.directory.path}"
     invocation.show_message({"cluster_id": cluster_id}, f"{subject} now trusts the cluster's CA.")
 
 
 def _prepare_own_credentials(invocation: Invocation) -> None:
     """Let the caller's file follow the rotation if it could not, while its connection still vouches for the CA."""
-    if invocation.remote:
-        found, own = invocation.cluster.ca.status(), credentials.read(Path(invocation.remote))
+    if invocation.remote and (path := credentials.load(invocation.credentials).path):
+        found, own = invocation.cluster.ca.status(), credentials.read(path)
         if own.trust is None or own.user in found.users_stranded:
-            sm.trust_ca(found.fingerprint, credentials=invocation.remote)
+            sm.trust_ca(found.fingerprint, credentials=path)
 
 
 def _advice(found: sm.CaInfo) -> list[str]:

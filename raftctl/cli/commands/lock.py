@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 import sys
 
@@ -11,12 +10,14 @@ import click
 import statemachine as sm
 from raftctl.cli.support import printing, usage, values
 from raftctl.cli.support.invocation import Command, Invocation
-from raftctl.runner.linux.locked_command import LockedCommand
+from raftctl.runner.linux.locked_command import FORWARDED, LockedCommand, original_environment
 from statemachine.client.api.sessions import MARGIN
 from statemachine.runtime.concurrency import race, running
 
 OWN_FAILURE = 125
 _SILENT_WAIT = 1.0
+_LEAVE_THE_QUEUE = signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM
+"""The signals, besides SIGINT, that end the wait for the lock."""
 
 
 class _LockCommand(Command):
@@ -47,7 +48,7 @@ def lock(invocation: Invocation, name: str, ttl: float, timeout: float | None, c
     async def hold_and_run() -> int:
         task = asyncio.current_task()
         assert task is not None
-        for number in (signal.SIGTERM, signal.SIGHUP):  # While waiting, these signals leave the lock's queue.
+        for number in _LEAVE_THE_QUEUE:
             if signal.getsignal(number) is not signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         async with invocation.connect_async() as cluster, contextlib.AsyncExitStack() as stack:
@@ -78,17 +79,13 @@ async def _explain_wait(cluster: sm.AsyncCluster, name: str) -> None:
 async def _run(command: tuple[str, ...], held: sm.AsyncHeld, grace: float) -> int:
     """Run the command until it exits or the lock is lost, forwarding signals to it, and return the exit code."""
     try:
-        child = LockedCommand(command, os.environ | {"RAFTCTL_FENCE": str(held.token)})
+        child = LockedCommand(command, original_environment() | {"RAFTCTL_FENCE": str(held.token)})
     except OSError as error:
         missing = isinstance(error, FileNotFoundError)
         printing.error(f"cannot run {command[0]}: {'command not found' if missing else error.strerror}", "cannot_run")
         return 127 if missing else 126
-    loop = asyncio.get_running_loop()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            loop.add_signal_handler(number, child.send_signal, number)
-    passed_on = 0 if os.isatty(0) else signal.SIGINT  # A terminal sends its Ctrl-C to the command itself.
-    loop.add_signal_handler(signal.SIGINT, child.send_signal, passed_on)
+    for number in FORWARDED:
+        asyncio.get_running_loop().add_signal_handler(number, child.forward, number)
 
     async def await_loss() -> int:
         await held.lost.wait()

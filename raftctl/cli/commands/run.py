@@ -170,14 +170,26 @@ def _catch_signals() -> "asyncio.Future[int]":
     """Return a future of the first signal that asks this process to end. A repeated one has its usual effect."""
     signalled: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
-    def on_signal(number: int) -> None:
-        asyncio.get_running_loop().remove_signal_handler(number)
+    loop = asyncio.get_running_loop()
+
+    def record(number: int) -> None:
         if not signalled.done():
             signalled.set_result(number)
 
-    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    def on_signal(number: int) -> None:
+        loop.remove_signal_handler(number)
+        record(number)
+
+    def on_ctrl_c(number: int, _: object) -> None:
+        signal.signal(number, signal.default_int_handler)
+        loop.call_soon_threadsafe(record, number)
+
+    if sys.platform == "win32":  # Its event loop has no signal handlers, and only Ctrl-C can be caught.
+        signal.signal(signal.SIGINT, on_ctrl_c)
+    else:
+        for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                loop.add_signal_handler(number, on_signal, number)
     return signalled
 
 

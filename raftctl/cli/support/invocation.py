@@ -39,11 +39,11 @@ class Invocation:
         return self.format == "json"
 
     @property
-    def remote(self) -> str | None:
-        """The path of the credentials to connect with, or None to use the local node."""
+    def remote(self) -> bool:
+        """Whether to connect with credentials, which are given or in the environment, and not to the local node."""
         if self.data_dir and self.credentials:
             raise sm.Invalid("give --data-dir or --credentials, not both")
-        return None if self.data_dir else self.credentials or os.environ.get("RAFTCTL_CREDENTIALS") or None
+        return not self.data_dir and bool(self.credentials or os.environ.get("RAFTCTL_CREDENTIALS"))
 
     @functools.cached_property
     def cluster(self) -> sm.Cluster:
@@ -52,11 +52,11 @@ class Invocation:
 
     def connect(self) -> sm.Cluster:
         self._require_running()
-        return sm.connect(self.data_dir, credentials=self.remote, timeout=self.request_timeout)
+        return sm.connect(self.data_dir, credentials=self.credentials, timeout=self.request_timeout)
 
     def connect_async(self) -> sm.AsyncCluster:
         self._require_running()
-        return sm.connect_async(self.data_dir, credentials=self.remote, timeout=self.request_timeout)
+        return sm.connect_async(self.data_dir, credentials=self.credentials, timeout=self.request_timeout)
 
     def local(self) -> "Invocation":
         """Return this invocation fixed to the local node, for a command that acts on this machine."""
@@ -81,8 +81,7 @@ class Invocation:
 
     def _require_running(self) -> None:
         """Raise at once if no local node is running, where the library would wait for it to start."""
-        directory = self.directory
-        if not self.remote and not directory.is_in_use():
+        if not self.remote and not (directory := self.directory).is_in_use():
             raise sm.Unavailable(
                 f"no node is running in {directory.path}.\n{_advice(directory)}",
                 code="node_not_running",

@@ -12,6 +12,7 @@ import statemachine as sm
 from raftctl.cli.support import printing
 from raftctl.cli.support.progress import ProgressBar
 from statemachine.client.api.logs import NodeQueues, Stream
+from statemachine.runtime import files
 
 _PREFIXED_AT_ONCE = 2**14
 """The bytes of output that get their prefixes together. Short lines and a long item multiply their size."""
@@ -130,7 +131,7 @@ class Outputs:
                     if position == self._next_position and not (pieces or self._as_json):
                         await self._show([data])
                     else:
-                        pieces.append((self._spool.tell(), len(data)))
+                        pieces.append((self._spool.seek(0, os.SEEK_END), len(data)))
                         self._spool.write(data)
                         self._spool.flush()
         except (sm.OutputMissing, sm.NotFound) as error:
@@ -143,7 +144,8 @@ class Outputs:
         return pieces
 
     def _read(self, position: int) -> Iterator[bytes]:
-        return (os.pread(self._spool.fileno(), size, offset) for offset, size in self._fetched.pop(position)[1])
+        for offset, size in self._fetched.pop(position)[1]:
+            yield files.read_at(self._spool, offset, size)
 
     async def _print(self, position: int) -> None:
         await self._show(self._read(position))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, ItemsView, Iterator, Mapping, ValuesView
 from functools import partial
@@ -16,6 +15,7 @@ from statemachine.kernel.errors import Error, FellBehind
 from statemachine.kernel.public import public
 from statemachine.model.kv import keys
 from statemachine.protocol.types import Change
+from statemachine.runtime import green
 from statemachine.runtime.concurrency import stop
 from statemachine.runtime.threads import LoopRunner
 
@@ -82,7 +82,7 @@ class Mirror(Mapping[str, bytes]):
         await self._await_load(self._caller.timeout)
 
     def _follow(self, keep_updated: Callable[[], Awaitable[None]]) -> None:
-        self._guard = threading.Lock()
+        self._guard = green.native_lock()
         self._loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._task = self._caller.spawn(keep_updated)
         self._process = os.getpid()

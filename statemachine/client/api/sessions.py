@@ -11,7 +11,7 @@ block. `Session` and `Held` are what the user is given.
 import asyncio
 import contextlib
 import os
-import threading
+import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from functools import partial
@@ -25,7 +25,9 @@ from statemachine.kernel.public import public
 from statemachine.model.kv import closing, sessions
 from statemachine.model.kv.locks import Grant
 from statemachine.protocol.handshake import RENEWALS
+from statemachine.runtime import green
 from statemachine.runtime.concurrency import off_loop, running, stop
+from statemachine.runtime.shutdown import Stage
 from statemachine.runtime.threads import LoopThread
 
 L = TypeVar("L")
@@ -54,7 +56,7 @@ class SessionState:
 
     def __init__(self, session: str, ttl: float, clock: Callable[[], float]) -> None:
         self.session, self.ttl, self.clock = session, ttl, clock
-        self.given_up = threading.Event()
+        self.given_up = green.Event()
         """An event that is set when the session's holder must stop.
 
         A session that is still valid is renewed until the holder has stopped.
@@ -197,6 +199,8 @@ class SessionRenewer:
     def __init__(self, caller: Caller, clock: Callable[[], float] | None = None) -> None:
         self._caller, self._clock = caller, clock or suspend_aware_clock
         self._thread = None if clock else LoopThread()
+        if self._thread:
+            self._thread.at_exit({Stage.SESSIONS: self._close_own})
         self._open: dict[SessionState, int] = {}
         """The open sessions, each with the ID of the process that opened it."""
         self._dependents: dict[asyncio.Task[Any], None] = {}
@@ -210,7 +214,7 @@ class SessionRenewer:
 
     def process(self) -> tuple[str | None, int | None]:
         """Return this process's host name and ID. A simulated client has neither, so that its seed replays anywhere."""
-        return (os.uname().nodename, os.getpid()) if self._thread else (None, None)
+        return (socket.gethostname(), os.getpid()) if self._thread else (None, None)
 
     @contextlib.asynccontextmanager
     async def open_session(
@@ -266,16 +270,19 @@ class SessionRenewer:
         self._closing = True
         loop = asyncio.get_running_loop()
         await stop(*(task for task in list(self._dependents) if task.get_loop() is loop))
-        own = [state for state, process in list(self._open.items()) if process == os.getpid()]
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(2 * _CLOSE_TIMEOUT):
-                    await asyncio.gather(*map(self._close, own))
+                    await self._close_own()
         finally:
             if self._thread is not None:
                 if self._thread.is_running:
                     await asyncio.wrap_future(self._thread.start(self._caller.close_connection))
                 await off_loop(self._thread.close)
+
+    async def _close_own(self) -> None:
+        own = [state for state, process in list(self._open.items()) if process == os.getpid()]
+        await asyncio.gather(*map(self._close, own))
 
     @contextlib.contextmanager
     def _renewing(self, state: SessionState, sent_at: float) -> Iterator[None]:

@@ -1,10 +1,10 @@
-"""The credentials file that `raftctl user add` writes, with which a remote client connects."""
+"""The credentials that `raftctl user add` writes, with which a remote client connects: a file, or its content."""
 
 import errno
-import fcntl
 import json
 import os
 import stat
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -16,6 +16,7 @@ from statemachine.model.cluster.trust import Trust
 from statemachine.runtime import files
 
 FORMAT = 1
+VARIABLE = "RAFTCTL_CREDENTIALS"
 _MAX_BYTES = 2**20
 _LONGEST_SHOWN_PATH = 255
 """The longest path that an error shows. A longer one is probably the credentials' content, passed by mistake."""
@@ -47,23 +48,60 @@ class Credentials(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"Credentials(user={self.user!r})"
 
 
+Given = str | os.PathLike[str] | Mapping[str, object] | None
+"""What a caller may pass as credentials: a path, the parsed JSON, or None for those in the environment."""
+
+
+class Source(msgspec.Struct, frozen=True):
+    """Credentials and where they came from."""
+
+    found: Credentials
+    name: str
+    """What errors call them, which is never their content."""
+    path: Path | None = None
+
+
+def is_content(text: str) -> bool:
+    """Return whether the value of the variable is the credentials' JSON, and not a path."""
+    return text.lstrip("\ufeff \t\r\n").startswith("{")
+
+
+def load(given: Given) -> Source:
+    """Read the credentials that were given, or else those that the variable holds or names."""
+    if isinstance(given, Mapping):
+        name = "the mapping given as credentials"
+        return Source(_parse(dict(given), name), name)
+    if not given:
+        given = os.environ[VARIABLE]
+        if is_content(given):
+            return Source(_parse(os.fsencode(given), VARIABLE), VARIABLE)
+    path = Path(given)
+    return Source(read(path), str(path), path.absolute())
+
+
 def read(path: Path) -> Credentials:
     """Read a credentials file. Raises `Invalid`, without repeating any secret, if that fails."""
     try:
         with path.open("rb") as file:
-            document = json.loads(file.read(_MAX_BYTES))  # `json` detects UTF-8, UTF-16 and UTF-32.
-        if isinstance(document, dict) and isinstance(found := document.get("format"), int) and found != FORMAT:
-            raise Invalid(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade raftctl.")
-        return msgspec.convert(document, Credentials)
+            return _parse(file.read(_MAX_BYTES), str(path))
     except OSError as error:
         if "{" in str(path) or len(str(path)) > _LONGEST_SHOWN_PATH:
             raise Invalid(
-                f"cannot read the credentials file: {error.strerror}.\nGive the path of the file, and not its content."
+                f"cannot read the credentials file: {error.strerror}.\n"
+                f"Give the path of the file, and not its content. The JSON itself can go in {VARIABLE}."
             ) from None
         raise Invalid(f"cannot read {path}: {error.strerror}") from None
+
+
+def _parse(content: bytes | dict[str, object], name: str) -> Credentials:
+    try:
+        document = json.loads(content) if isinstance(content, bytes) else content  # `json` detects UTF-16 and UTF-32.
+        if isinstance(document, dict) and isinstance(found := document.get("format"), int) and found != FORMAT:
+            raise Invalid(f"{name} has format {found}, and this release reads {FORMAT}. Upgrade raftctl.")
+        return msgspec.convert(document, Credentials)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         cause = "it is not text" if isinstance(error, UnicodeError) else error
-        raise Invalid(f"{path} does not hold credentials from `raftctl user add`: {cause}") from None
+        raise Invalid(f"{name} does not hold credentials from `raftctl user add`: {cause}") from None
 
 
 def update(path: Path, renewed: Credentials) -> None:
@@ -73,9 +111,7 @@ def update(path: Path, renewed: Credentials) -> None:
     file's addresses stay first, because a user may have edited them.
     """
     path = path.resolve()
-    folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
+    with files.locked_directory(path.parent):
         before = path.stat()
         try:
             found = read(path) if stat.S_ISREG(before.st_mode) else None
@@ -86,8 +122,5 @@ def update(path: Path, renewed: Credentials) -> None:
         if found.trusted.serial > renewed.trusted.serial:
             return
         with files.replacing(path) as file:
-            os.fchown(file.fileno(), before.st_uid, before.st_gid)
-            os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
+            files.copy_access(before, file)
             file.write(replace(renewed, managers=list(dict.fromkeys(found.managers + renewed.managers))).encode())
-    finally:
-        os.close(folder)

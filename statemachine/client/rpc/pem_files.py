@@ -7,7 +7,6 @@ cluster knows a user by, so the new files grant exactly what the old ones did.
 import asyncio
 import contextlib
 import os
-import stat
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -72,8 +71,7 @@ def _replace(contents: dict[Path, bytes]) -> None:
         for path, content in contents.items():
             before = (path if path.exists() else path.with_name(KEY)).stat()
             file = replacements.enter_context(files.replacing(path.resolve()))
-            os.fchown(file.fileno(), before.st_uid, before.st_gid)
-            os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
+            files.copy_access(before, file)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

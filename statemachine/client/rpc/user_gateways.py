@@ -2,7 +2,8 @@
 
 A client learns of a rotation in one of three ways: a manager's certificate does not verify, a handshake says so, or a
 gateway answers the request that every connection leaves open. It then verifies the chain of trust documents, proves its
-key to get a new certificate, and rewrites the file. Connections that are open stay open.
+key to get a new certificate, and rewrites the file. Connections that are open stay open. Credentials that were
+given as content have no file, so each process that starts with them follows the rotation again, in memory.
 
 Verifying needs `cryptography`, which is slow to import, so that is loaded only when there is a rotation to follow.
 """
@@ -11,7 +12,6 @@ import asyncio
 import contextlib
 import ssl
 from collections.abc import Sequence
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -31,21 +31,24 @@ from transports.address import Address
 from transports.channel import Channel
 from transports.link import Link
 
+_THROUGH_A_FILE = "Put the credentials in a file, run `raftctl ca trust` with that file, and use its new content."
+
 
 class UserGateways(Gateways):
     """The managers that a credentials file lists, dialled with its certificate. Several threads may use one."""
 
-    def __init__(self, path: Path) -> None:
-        found = credentials.read(path)
+    def __init__(self, given: credentials.Given) -> None:
+        source = credentials.load(given)
+        found = source.found
         try:
             addresses = [Address.parse(text) for text in found.managers]
             if not addresses or not found.authority:
                 raise ValueError("it names no manager, or no CA")
             self._held = found, _context_of(found)
         except (ValueError, ssl.SSLError) as error:
-            raise Invalid(f"{path} is damaged: {error}") from None
+            raise Invalid(f"{source.name} is damaged: {error}") from None
         super().__init__(self._dial_as_user, lambda: addresses, learn=True)
-        self._path = path.absolute()
+        self._path, self._name = source.path, str(source.path or source.name)
         self._saved_serial = found.trusted.serial
         """The serial number of the trust document in the file, which stays behind if the file cannot be written."""
         self._lacks_addresses = False
@@ -60,6 +63,8 @@ class UserGateways(Gateways):
         """Make the file trust the document with this fingerprint, and return the document that it then holds."""
         from statemachine.client.rpc import trust_chain
 
+        if self._path is None:
+            raise Invalid(f"{self._name} cannot be rewritten.\n{_THROUGH_A_FILE}")
         address, trust = await trust_chain.vouched_for(self._addresses(), fingerprint)
         await self._renew(address, trust)
         try:
@@ -141,15 +146,27 @@ class UserGateways(Gateways):
                     await self._renew(address, reached)
                     with contextlib.suppress(OSError):  # The cluster goes on listing a file that is read-only.
                         await self._save()
+                    if self._path is None:
+                        self._warn_of_old_content()
                     return True
         if is_stranded:
-            raise Unavailable(f"{trust_chain.advice(str(self._path))}, with the same --credentials")
+            how = ", with the same --credentials" if self._path else f".\n{_THROUGH_A_FILE}"
+            raise Unavailable(trust_chain.advice(self._name) + how)
         return False
+
+    def _warn_of_old_content(self) -> None:
+        from statemachine.runtime.logs import logger
+
+        logger.warning(
+            "the cluster's CA was rotated, and these credentials could follow it only in memory. {}",
+            _THROUGH_A_FILE,
+            credentials=self._name,
+        )
 
     async def _reload(self) -> bool:
         """Use a later document if another process has put one in the file, and return whether there was one."""
         with contextlib.suppress(Invalid, ValueError, ssl.SSLError):
-            found = await off_loop(credentials.read, self._path) if self._path.is_file() else None
+            found = await off_loop(credentials.read, self._path) if self._path and self._path.is_file() else None
             if found and found.key == self._held[0].key and found.trusted.serial > self._held[0].trusted.serial:
                 self._held, self._saved_serial = (found, _context_of(found)), found.trusted.serial
                 return True
@@ -163,6 +180,8 @@ class UserGateways(Gateways):
         self._held = new, _context_of(new)
 
     async def _save(self) -> None:
+        if self._path is None:
+            return
         held = replace(self._held[0], managers=[str(address) for address in self._learnt])
         await off_loop(credentials.update, self._path, held)
         self._saved_serial, self._lacks_addresses = held.trusted.serial, not held.managers

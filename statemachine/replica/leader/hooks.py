@@ -27,7 +27,7 @@ from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.proposer import Proposer, TermProposer
 from statemachine.replica.leader import event_log, schedules
 from statemachine.replica.leader.shared_view import SharedView
-from statemachine.runtime import hook_runner
+from statemachine.runtime import green, hook_runner
 from statemachine.runtime.concurrency import running
 from statemachine.runtime.logs import logger
 from statemachine.runtime.pacing import Pacer
@@ -124,7 +124,7 @@ class ThreadLeadership:
     def __init__(self, leadership: LoopLeadership, store: Store) -> None:
         self._leadership, self._store = leadership, store
         self._portal = Portal(asyncio.get_running_loop())
-        self.lost = threading.Event()
+        self.lost = green.Event()
 
     def call(self, command: Command[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._portal.run(lambda: self._leadership.call(command, *args, **kwargs))

@@ -1,13 +1,13 @@
 """The hooks that move jobs on, under real elections."""
 
 import pytest
+from loguru import logger
 from msgspec.structs import replace
 
 from statemachine.kernel.app import App
 from statemachine.kernel.transaction import Transaction
 from statemachine.model.jobs import commands as job_commands, records as jobs, retention, schedules, tasks
 from statemachine.model.jobs.spec import Schedule
-from statemachine.runtime.logs import logger
 from tests.statemachine.model.world import spec
 from tests.statemachine.simulated import history, leaders_view, transfer
 

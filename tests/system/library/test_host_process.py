@@ -1,6 +1,7 @@
 """The library does not disturb the process that uses it."""
 
 import asyncio
+import ctypes
 import signal
 import subprocess
 import time
@@ -10,7 +11,7 @@ import pytest
 import statemachine as sm
 from tests.statemachine.kernel.bank import app
 from tests.system.harness import TIMEOUT, eventually
-from tests.system.library.rigs import LOOPBACK, Program, at_once, contenders, is_free, new_peers
+from tests.system.library.rigs import LOOPBACK, ROOT, Program, at_once, contenders, is_free, new_peers
 
 
 def test_importing_using_and_closing_leave_no_output_handler_thread_or_descriptor(shared, node, tmp_path):
@@ -110,3 +111,12 @@ async def test_the_locks_of_clients_and_an_async_replica_outlast_a_block_of_thei
             time.sleep(2.5)
 
             assert [name for name in ("replica", "async", "blocking") if is_free(first, name)] == []
+
+
+@pytest.mark.thorough
+def test_a_c_call_that_holds_the_gil_past_the_ttl_loses_the_lock_as_the_manual_says(client, key):
+    with pytest.raises(sm.LockLost), client.lock(key, ttl=1) as held:
+        ctypes.PyDLL(None).usleep(1_200_000)
+
+        assert held.lost.is_set()
+    assert "GIL" in (ROOT / "docs/python.md").read_text()
