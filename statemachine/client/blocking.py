@@ -23,7 +23,7 @@ from statemachine.client.sync import Blocking, blocking, blocking_iterator, ente
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.public import public
 from statemachine.kernel.tables import K, R, Table
-from statemachine.runtime.shutdown import Stage
+from statemachine.runtime import shutdown
 from statemachine.runtime.threads import ClosableLoopRunner, LoopThread
 
 if TYPE_CHECKING:
@@ -199,5 +199,5 @@ def connect(
     The client connects on first use. A request waits through an election, for at most `timeout` seconds.
     """
     thread, inner = LoopThread(), connect_async(data_dir, credentials=credentials, timeout=timeout)
-    thread.at_exit({Stage.HOOKS: inner._keeper.close})
+    thread.at_exit({shutdown.HOOKS: inner._keeper.close})
     return Cluster(thread, inner)

@@ -12,7 +12,7 @@ from statemachine.embedded.replica import AsyncReplica, Opening
 from statemachine.kernel import View
 from statemachine.kernel.public import public
 from statemachine.replica.leader.shared_view import SharedView
-from statemachine.runtime.shutdown import Stage
+from statemachine.runtime import shutdown
 from statemachine.runtime.threads import LoopThread
 
 P = ParamSpec("P")
@@ -25,7 +25,7 @@ def _opener(opener: Callable[P, Opening]) -> "staticmethod[P, Replica]":
         opening, thread = opener(*args, **kwargs), LoopThread()
         try:
             inner = thread.run(lambda: opening)
-            thread.at_exit({Stage.HOOKS: inner._keeper.close, Stage.REPLICAS: inner.close})
+            thread.at_exit({shutdown.HOOKS: inner._keeper.close, shutdown.REPLICAS: inner.close})
             return Replica(thread, inner)
         except BaseException:
             thread.close()

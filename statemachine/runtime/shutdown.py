@@ -8,30 +8,32 @@ clients and locks to the end. A later call, such as one from `__del__`, is refus
 import atexit
 import concurrent.futures
 import contextlib
-import enum
 import os
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 from statemachine.runtime import green
 
 Step = Callable[[], concurrent.futures.Future[None]]
 
 
-@enum.unique
-class Stage(enum.Enum):
-    """The stages of the release, in order. Each value is how many seconds the exit waits for that stage at most."""
+@dataclass(eq=False)
+class Stage:
+    """A stage of the release, for which the exit waits at most `timeout` seconds."""
 
-    HOOKS = 2.5
-    """Tear down the hooks of elections, and close the sessions of blocking clients."""
-    SESSIONS = 1.0
-    """Close the sessions that are left: those of async clients, and those behind a hook that does not return."""
-    REPLICAS = 5.0
-    """Stop the replicas, which the earlier stages may have needed."""
-    LOOPS = 0.5
-    """Stop the event loops, which cancels watches and whatever else is still entered."""
+    timeout: float
 
+
+HOOKS = Stage(2.5)
+"""Tear down the hooks of elections, and close the sessions of blocking clients."""
+SESSIONS = Stage(1.0)
+"""Close the sessions that are left: those of async clients, and those behind a hook that does not return."""
+REPLICAS = Stage(5.0)
+"""Stop the replicas, which the earlier stages may have needed."""
+LOOPS = Stage(0.5)
+"""Stop the event loops, which cancels watches and whatever else is still entered."""
 
 takes_part = ContextVar("takes_part", default=False)
 """Whether this thread or greenlet is one of the library's own, which the release may have to wait for."""
@@ -61,8 +63,8 @@ def _release() -> None:
     global _has_begun
     takes_part.set(True)
     _has_begun = True
-    for stage in Stage:
-        deadline, started = time.monotonic() + stage.value, []
+    for stage in (HOOKS, SESSIONS, REPLICAS, LOOPS):
+        deadline, started = time.monotonic() + stage.timeout, []
         for process, steps in list(_steps.values()):
             if process == os.getpid() and stage in steps:
                 with contextlib.suppress(Exception):  # Its client has just been closed.

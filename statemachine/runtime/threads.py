@@ -188,7 +188,7 @@ class LoopThread:
         self._at_exit = steps
         if self.is_running:
             started: dict[shutdown.Stage, shutdown.Step] = {at: partial(self.start, step) for at, step in steps.items()}
-            shutdown.register(self, started | {shutdown.Stage.LOOPS: self._by_process[os.getpid()].begin_stop})
+            shutdown.register(self, started | {shutdown.LOOPS: self._by_process[os.getpid()].begin_stop})
 
     def start(self, work: Callable[[], Awaitable[T]]) -> concurrent.futures.Future[T]:
         return self._portal().start(work)

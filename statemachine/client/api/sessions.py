@@ -25,9 +25,8 @@ from statemachine.kernel.public import public
 from statemachine.model.kv import closing, sessions
 from statemachine.model.kv.locks import Grant
 from statemachine.protocol.handshake import RENEWALS
-from statemachine.runtime import green
+from statemachine.runtime import green, shutdown
 from statemachine.runtime.concurrency import off_loop, running, stop
-from statemachine.runtime.shutdown import Stage
 from statemachine.runtime.threads import LoopThread
 
 L = TypeVar("L")
@@ -200,7 +199,7 @@ class SessionRenewer:
         self._caller, self._clock = caller, clock or suspend_aware_clock
         self._thread = None if clock else LoopThread()
         if self._thread:
-            self._thread.at_exit({Stage.SESSIONS: self._close_own})
+            self._thread.at_exit({shutdown.SESSIONS: self._close_own})
         self._open: dict[SessionState, int] = {}
         """The open sessions, each with the ID of the process that opened it."""
         self._dependents: dict[asyncio.Task[Any], None] = {}

@@ -5,6 +5,7 @@ import json
 import os
 import stat
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -52,7 +53,8 @@ Given = str | os.PathLike[str] | Mapping[str, object] | None
 """What a caller may pass as credentials: a path, the parsed JSON, or None for those in the environment."""
 
 
-class Source(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Source:
     """Credentials and where they came from."""
 
     found: Credentials
