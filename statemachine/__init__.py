@@ -11,10 +11,14 @@ see how state is defined, `kernel/app.py`.
 import importlib
 from typing import TYPE_CHECKING
 
+from statemachine.client.api.kv import AsyncKv as AsyncKv, Kv as Kv
 from statemachine.client.api.mirror import Mirror as Mirror
 from statemachine.client.api.sessions import (
     AsyncHeld as AsyncHeld,
+    AsyncLost as AsyncLost,
     AsyncSession as AsyncSession,
+    BaseHeld as BaseHeld,
+    BaseSession as BaseSession,
     Held as Held,
     Session as Session,
 )
@@ -23,6 +27,7 @@ from statemachine.client.blocking import Cluster as Cluster, connect as connect
 from statemachine.client.cluster import AsyncCluster as AsyncCluster, connect_async as connect_async
 from statemachine.client.recipes.lock_objects import AsyncLock as AsyncLock, Lock as Lock
 from statemachine.kernel.app import App as App
+from statemachine.kernel.commands import Command as Command, Query as Query
 from statemachine.kernel.errors import (
     CommandFailed as CommandFailed,
     Conflict as Conflict,
@@ -40,7 +45,7 @@ from statemachine.kernel.errors import (
     TooLarge as TooLarge,
     Unavailable as Unavailable,
 )
-from statemachine.kernel.hooks import AsyncLeadership as AsyncLeadership, Leadership as Leadership
+from statemachine.kernel.hooks import AsyncLeadership as AsyncLeadership, Leadership as Leadership, Lost as Lost
 from statemachine.kernel.records import Record as Record
 from statemachine.kernel.tables import Index as Index, Table as Table
 from statemachine.kernel.transaction import Transaction as Transaction
@@ -50,19 +55,43 @@ from statemachine.protocol.types import (
     Change as Change,
     Consistency as Consistency,
     Event as Event,
+    HealthCheck as HealthCheck,
+    LocalNode as LocalNode,
     NodeInfo as NodeInfo,
     Status as Status,
 )
 
 # These load on first use: jobs, the engine, TLS and the logger are slow to import, and many programs need none of them.
 if TYPE_CHECKING:
-    from statemachine.client.api.images import ImageInfo as ImageInfo
-    from statemachine.client.api.jobs import TaskStory as TaskStory
-    from statemachine.client.api.nodes import Invite as Invite
+    from statemachine.client.api.apps import Apps as Apps, AsyncApps as AsyncApps
+    from statemachine.client.api.ca import AsyncCa as AsyncCa, Ca as Ca
+    from statemachine.client.api.config import AsyncConfig as AsyncConfig, Config as Config
+    from statemachine.client.api.disks import AsyncDisks as AsyncDisks, Disks as Disks
+    from statemachine.client.api.images import (
+        AsyncImages as AsyncImages,
+        AsyncRegistry as AsyncRegistry,
+        ImageInfo as ImageInfo,
+        Images as Images,
+        Registry as Registry,
+    )
+    from statemachine.client.api.jobs import AsyncJobs as AsyncJobs, Jobs as Jobs, Step as Step, TaskStory as TaskStory
+    from statemachine.client.api.nodes import AsyncNodes as AsyncNodes, Invite as Invite, Nodes as Nodes
     from statemachine.client.api.results import Fetched as Fetched
+    from statemachine.client.api.secrets import AsyncSecrets as AsyncSecrets, Secrets as Secrets
     from statemachine.client.api.tables import RowChange as RowChange
-    from statemachine.client.jobspec.job import Job as Job
+    from statemachine.client.api.users import AsyncUsers as AsyncUsers, Users as Users
+    from statemachine.client.jobspec.job import (
+        Disk as Disk,
+        Health as Health,
+        Job as Job,
+        Port as Port,
+        Resources as Resources,
+        Sidecar as Sidecar,
+        Stop as Stop,
+        Update as Update,
+    )
     from statemachine.client.recipes.barriers import AsyncBarrier as AsyncBarrier, Barrier as Barrier
+    from statemachine.client.recipes.lock_views import AsyncLocks as AsyncLocks, Locks as Locks
     from statemachine.client.recipes.lock_watch import AsyncLockWatch as AsyncLockWatch, LockWatch as LockWatch
     from statemachine.client.recipes.queues import (
         AsyncQueue as AsyncQueue,
@@ -71,7 +100,7 @@ if TYPE_CHECKING:
         QueueItem as QueueItem,
     )
     from statemachine.embedded.blocking import Replica as Replica
-    from statemachine.embedded.replica import AsyncReplica as AsyncReplica
+    from statemachine.embedded.replica import AsyncReplica as AsyncReplica, Opening as Opening
     from statemachine.model.apps.views import TableInfo as TableInfo, TableRow as TableRow
     from statemachine.model.cluster.config import Setting as Setting
     from statemachine.model.cluster.drains import DrainProgress as DrainProgress
@@ -80,10 +109,12 @@ if TYPE_CHECKING:
     from statemachine.model.cluster.users import UserInfo as UserInfo
     from statemachine.model.containers.images import NodeImage as NodeImage, PruneResult as PruneResult
     from statemachine.model.containers.subnets import NetworkInfo as NetworkInfo
-    from statemachine.model.disks.views import DiskInfo as DiskInfo
-    from statemachine.model.jobs.plan import JobChange as JobChange
+    from statemachine.model.disks.views import DiskInfo as DiskInfo, DiskMove as DiskMove
+    from statemachine.model.jobs.plan import Difference as Difference, JobChange as JobChange
+    from statemachine.model.jobs.records import JobState as JobState, Phase as Phase
     from statemachine.model.jobs.retention import Retention as Retention
     from statemachine.model.jobs.secrets import SecretInfo as SecretInfo
+    from statemachine.model.jobs.tasks import TaskState as TaskState
     from statemachine.model.jobs.views import (
         IterationInfo as IterationInfo,
         JobInfo as JobInfo,
@@ -93,51 +124,89 @@ if TYPE_CHECKING:
     from statemachine.model.kv.imports import EtcdImport as EtcdImport
     from statemachine.model.kv.lock_views import ContenderInfo as ContenderInfo, LockInfo as LockInfo
     from statemachine.model.kv.queues import QueueInfo as QueueInfo
+    from statemachine.model.reasons import Reason as Reason
     from statemachine.model.services.endpoints import ServiceAddress as ServiceAddress
     from statemachine.node.rotation import trust_ca as trust_ca, trust_ca_async as trust_ca_async
     from statemachine.protocol.requests.logs import CommandInfo as CommandInfo
     from statemachine.runtime.logs import enable_logging as enable_logging
 else:
     _LAZY = {
+        "Apps": "client.api.apps",
+        "AsyncApps": "client.api.apps",
         "AsyncBarrier": "client.recipes.barriers",
+        "AsyncCa": "client.api.ca",
+        "AsyncConfig": "client.api.config",
+        "AsyncDisks": "client.api.disks",
+        "AsyncImages": "client.api.images",
+        "AsyncJobs": "client.api.jobs",
         "AsyncLockWatch": "client.recipes.lock_watch",
+        "AsyncLocks": "client.recipes.lock_views",
+        "AsyncNodes": "client.api.nodes",
         "AsyncQueue": "client.recipes.queues",
         "AsyncQueueItem": "client.recipes.queues",
+        "AsyncRegistry": "client.api.images",
         "AsyncReplica": "embedded.replica",
+        "AsyncSecrets": "client.api.secrets",
+        "AsyncUsers": "client.api.users",
         "Barrier": "client.recipes.barriers",
+        "Ca": "client.api.ca",
         "CaInfo": "model.cluster.rotation",
         "CommandInfo": "protocol.requests.logs",
+        "Config": "client.api.config",
         "ContenderInfo": "model.kv.lock_views",
+        "Difference": "model.jobs.plan",
+        "Disk": "client.jobspec.job",
         "DiskInfo": "model.disks.views",
+        "DiskMove": "model.disks.views",
+        "Disks": "client.api.disks",
         "DrainProgress": "model.cluster.drains",
         "EtcdImport": "model.kv.imports",
         "Fetched": "client.api.results",
+        "Health": "client.jobspec.job",
         "ImageInfo": "client.api.images",
+        "Images": "client.api.images",
         "Invite": "client.api.nodes",
         "IterationInfo": "model.jobs.views",
         "Job": "client.jobspec.job",
         "JobChange": "model.jobs.plan",
         "JobInfo": "model.jobs.views",
+        "JobState": "model.jobs.records",
+        "Jobs": "client.api.jobs",
         "LockInfo": "model.kv.lock_views",
         "LockWatch": "client.recipes.lock_watch",
+        "Locks": "client.recipes.lock_views",
         "NetworkInfo": "model.containers.subnets",
         "NodeImage": "model.containers.images",
+        "Nodes": "client.api.nodes",
+        "Opening": "embedded.replica",
+        "Phase": "model.jobs.records",
+        "Port": "client.jobspec.job",
         "PruneResult": "model.containers.images",
         "Queue": "client.recipes.queues",
         "QueueInfo": "model.kv.queues",
         "QueueItem": "client.recipes.queues",
+        "Reason": "model.reasons",
+        "Registry": "client.api.images",
         "Replica": "embedded.blocking",
+        "Resources": "client.jobspec.job",
         "Retention": "model.jobs.retention",
         "RowChange": "client.api.tables",
         "SecretInfo": "model.jobs.secrets",
+        "Secrets": "client.api.secrets",
         "ServiceAddress": "model.services.endpoints",
         "Setting": "model.cluster.config",
+        "Sidecar": "client.jobspec.job",
+        "Step": "client.api.jobs",
+        "Stop": "client.jobspec.job",
         "TableInfo": "model.apps.views",
         "TableRow": "model.apps.views",
         "TaskInfo": "model.jobs.views",
+        "TaskState": "model.jobs.tasks",
         "TaskStory": "client.api.jobs",
+        "Update": "client.jobspec.job",
         "UserInfo": "model.cluster.users",
         "UserToken": "model.cluster.tokens",
+        "Users": "client.api.users",
         "Why": "model.jobs.views",
         "enable_logging": "runtime.logs",
         "trust_ca": "node.rotation",

@@ -11,18 +11,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from statemachine.client.api.base import Api, LazyApi
-from statemachine.client.api.kv import AsyncKv
-from statemachine.client.api.mirror import Mirror
+from statemachine.client.api.kv import Kv
 from statemachine.client.api.sessions import Held, Lost, Session, blocking_held
-from statemachine.client.api.watch import Watch
 from statemachine.client.cluster import DEFAULT_TTL, AsyncCluster, connect_async
 from statemachine.client.recipes.lock_objects import AsyncLock, Lock
 from statemachine.client.recipes.locks import ElectedHook, check_not_lost
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT
-from statemachine.client.sync import Blocking, blocking, blocking_iterator, entered, iterate
+from statemachine.client.sync import Blocking, entered, iterate
 from statemachine.kernel.commands import Command, P, Query, T
 from statemachine.kernel.public import public
 from statemachine.kernel.tables import K, R, Table
+from statemachine.model.kv.queues import QueueInfo
+from statemachine.protocol.types import Consistency, Event, Status
 from statemachine.runtime import shutdown
 from statemachine.runtime.threads import ClosableLoopRunner, LoopThread
 
@@ -40,36 +40,7 @@ if TYPE_CHECKING:
     from statemachine.client.recipes.barriers import Barrier
     from statemachine.client.recipes.lock_views import Locks
     from statemachine.client.recipes.queues import Queue
-
-
-class Kv(Blocking[AsyncKv]):
-    """The blocking form of `AsyncKv`."""
-
-    put = blocking(AsyncKv.put)
-    get = blocking(AsyncKv.get)
-    delete = blocking(AsyncKv.delete)
-    delete_prefix = blocking(AsyncKv.delete_prefix)
-    increment = blocking(AsyncKv.increment)
-    count = blocking(AsyncKv.count)
-    revision = blocking(AsyncKv.revision)
-    export_to = blocking(AsyncKv.export_to)
-    import_from = blocking(AsyncKv.import_from)
-    import_from_etcd = blocking(AsyncKv.import_from_etcd)
-    transact = blocking(AsyncKv.transact)
-    list = blocking(AsyncKv.list)
-
-    def watch(
-        self, prefix: str = "", *, after_revision: int | None = None, previous: bool = False, exact: bool = False
-    ) -> Watch:
-        """Return an iterator of the entries under `prefix`, then of every change. See `AsyncKv.watch`."""
-        inner = self._inner.watch(prefix, after_revision=after_revision, previous=previous, exact=exact)
-        return Watch(self._runner, inner)
-
-    def mirror(self, prefix: str = "") -> Mirror:
-        """Load the keys under `prefix`, and return a read-only mapping of them that stays up to date."""
-        mirror = self._runner.run(lambda: self._inner.mirror(prefix))
-        mirror._runner = self._runner
-        return mirror
+    from statemachine.model.containers.subnets import NetworkInfo
 
 
 @public
@@ -89,15 +60,6 @@ class Cluster(Blocking[AsyncCluster]):
     config: LazyApi[Config] = LazyApi("api.config", "Config")
     apps: LazyApi[Apps] = LazyApi("api.apps", "Apps")
     ca: LazyApi[Ca] = LazyApi("api.ca", "Ca")
-
-    status = blocking(AsyncCluster.status)
-    check = blocking(AsyncCluster.check)
-    compact = blocking(AsyncCluster.compact)
-    events = blocking_iterator(AsyncCluster.events)
-    queues = blocking(AsyncCluster.queues)
-    network = blocking(AsyncCluster.network)
-    transfer_leadership = blocking(AsyncCluster.transfer_leadership)
-    save_snapshot = blocking(AsyncCluster.save_snapshot)
 
     def __init__(self, runner: ClosableLoopRunner, inner: AsyncCluster) -> None:
         super().__init__(runner, inner)
@@ -137,11 +99,9 @@ class Cluster(Blocking[AsyncCluster]):
         """
         return iterate(self._runner, self._inner.watch(table, after_revision=after_revision))
 
-    @contextlib.contextmanager
-    def session(self, *, ttl: float = DEFAULT_TTL) -> Iterator[Session]:
+    def session(self, *, ttl: float = DEFAULT_TTL) -> AbstractContextManager[Session]:
         """Open a session that is renewed until the block ends. If this process dies, it expires in `ttl` seconds."""
-        with entered(self._runner, self._inner.session(ttl=ttl)) as session:
-            yield Session(session._state, Lost(session._state))
+        return self._session(ttl)
 
     def lock(self, name: str, *, ttl: float = DEFAULT_TTL, timeout: float | None = None, shared: bool = False) -> Lock:
         """Return a fair lock, to hold in a `with` block or between `acquire` and `release`. It is not re-entrant.
@@ -177,6 +137,11 @@ class Cluster(Blocking[AsyncCluster]):
         return entered(self._runner, self._inner.elect(name, hook, ttl=ttl, value=value))
 
     @contextlib.contextmanager
+    def _session(self, ttl: float) -> Iterator[Session]:
+        with entered(self._runner, self._inner.session(ttl=ttl)) as session:
+            yield Session(session._state, Lost(session._state))
+
+    @contextlib.contextmanager
     def _hold(self, lock: AsyncLock) -> Iterator[Held]:
         with entered(self._runner, lock._attempt()) as held:
             yield blocking_held(held)
@@ -185,6 +150,50 @@ class Cluster(Blocking[AsyncCluster]):
 
     def _bind(self, api_class: type[Blocking[Api]]) -> Blocking[Api]:
         return api_class(self._runner, getattr(self._inner, api_class.__name__.lower()))
+
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncCluster`.
+
+    def compact(self) -> int:
+        """Return once no manager's log holds an earlier command, with the log index of the last of those.
+
+        Each manager takes a snapshot in turn, so all must be running. A large state may need a longer request timeout.
+        """
+        return self._runner.run(lambda: self._inner.compact())
+
+    def queues(self) -> list[QueueInfo]:
+        """Describe the work queues that have items, in the order of their names."""
+        return self._runner.run(lambda: self._inner.queues())
+
+    def status(self) -> Status:
+        """Return the health of the node that this client is connected to. This needs no quorum."""
+        return self._runner.run(lambda: self._inner.status())
+
+    def check(self) -> Consistency:
+        """Compare the managers' state digests at one log index."""
+        return self._runner.run(lambda: self._inner.check())
+
+    def events(self, *, follow: bool = False) -> Generator[Event, None, None]:
+        """Yield the cluster's recent events, oldest first. With `follow`, also yield new ones as they happen."""
+        return iterate(self._runner, self._inner.events(follow=follow))
+
+    def network(self, *, range: str | None = None, prefix: int | None = None) -> NetworkInfo:
+        """Return the IP range for containers, and each node's subnet of it.
+
+        If `range` or `prefix` is given, set it first. That is refused while a container is running.
+        """
+        return self._runner.run(lambda: self._inner.network(range=range, prefix=prefix))
+
+    def transfer_leadership(self, node: str | None = None) -> str:
+        """Move leadership to `node`, or to any other manager. Returns the leader's name once it has moved."""
+        return self._runner.run(lambda: self._inner.transfer_leadership(node))
+
+    def save_snapshot(self, path: str | os.PathLike[str], *, passphrase: str | bytes | None = None) -> int:
+        """Write a backup of the current state, and return its size. It holds the CA's key and the secrets.
+
+        It is encrypted with `passphrase`, which never leaves this process. Without one, it is encrypted with the
+        manager's encryption key, if the manager has one.
+        """
+        return self._runner.run(lambda: self._inner.save_snapshot(path, passphrase=passphrase))
 
 
 def connect(

@@ -1,21 +1,18 @@
-"""Typed adapters that turn the async client's methods, generators and context managers into blocking ones."""
+"""What the blocking client is made of: its base class, and adapters for async generators and context managers."""
 
 import asyncio
 import contextlib
-import functools
 import os
 import sys
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, TypeVar
 
 from statemachine.kernel.errors import Error
 from statemachine.runtime.concurrency import stop
 from statemachine.runtime.threads import LoopRunner
 
-A = TypeVar("A")
 A_co = TypeVar("A_co", covariant=True)
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -24,28 +21,6 @@ class Blocking(Generic[A_co]):
 
     def __init__(self, runner: LoopRunner, inner: A_co) -> None:
         self._runner, self._inner = runner, inner
-
-
-def blocking(method: Callable[Concatenate[A, P], Awaitable[T]]) -> Callable[Concatenate[Blocking[A], P], T]:
-    """Turn an async method into a method of a `Blocking` wrapper, which waits for the result."""
-
-    def call(self: Blocking[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._runner.run(lambda: method(self._inner, *args, **kwargs))
-
-    functools.update_wrapper(call, method)
-    return call
-
-
-def blocking_iterator(
-    method: Callable[Concatenate[A, P], AsyncGenerator[T, None]],
-) -> Callable[Concatenate[Blocking[A], P], Generator[T, None, None]]:
-    """Turn an async generator method into a generator method of a `Blocking` wrapper."""
-
-    def call(self: Blocking[A], /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
-        return iterate(self._runner, method(self._inner, *args, **kwargs))
-
-    functools.update_wrapper(call, method)
-    return call
 
 
 def iterate(runner: LoopRunner, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:

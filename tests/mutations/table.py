@@ -1290,6 +1290,36 @@ MUTATIONS = [
         '"reader" if',
     ),
     Mutation(
+        "test_models_that_would_decode_a_call_differently_never_agree",
+        "kernel/signatures.py",
+        "optional.add((_DEFAULT_MARK + path, _hash(default)))",
+        "pass",
+    ),
+    Mutation(
+        "test_a_result_that_a_default_factory_has_filled_in_is_refused_on_every_replica",
+        "kernel/interop/models.py",
+        "if is_stored and field.default_factory",
+        "if False and field.default_factory",
+    ),
+    Mutation(
+        "test_a_call_that_leaves_a_dataclasses_random_field_to_each_replica_is_refused",
+        "kernel/commands.py",
+        "self._require_same(decoded, self.unpack(arguments))",
+        "pass",
+    ),
+    Mutation(
+        "test_a_dataclass_in_a_result_must_be_given_its_random_field",
+        "kernel/machine.py",
+        "if command.has_factories_in_result and",
+        "if False and",
+    ),
+    Mutation(
+        "test_a_message_that_looks_like_a_description_stays_text",
+        "kernel/errors.py",
+        "elif _CLASS_LINE.fullmatch(message):",
+        "elif False:",
+    ),
+    Mutation(
         "test_another_service_is_refused_the_directory",
         "embedded/standby.py",
         " and holder.service == self._service",

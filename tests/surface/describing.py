@@ -19,6 +19,8 @@ from statemachine.client.api.sessions import AsyncLost, Lost
 
 HERE = Path(__file__).parent
 PARTS = ["kv", "jobs", "nodes", "disks", "registry", "images", "secrets", "users", "config"]
+OPAQUE = "Command", "Query"
+"""The classes that programs name in annotations and pass around, but whose members are not public."""
 _MADE_BY_USERS = sm.App, sm.OutcomeUnknown, testing.LocalCluster, testing.AsyncLocalCluster
 
 
@@ -53,22 +55,30 @@ def commands(group=root, path=()):
 
 def members(name, kind):
     """Its own and those that it inherits from a class that has no lines of its own."""
-    described = [base for base in kind.__mro__[1:] if getattr(sm, base.__name__, None) is base]
+    described = [base for base in kind.__mro__[1:] if _is_described(base)]
     ours = [base for base in kind.__mro__ if base.__module__.startswith("statemachine")]
     for member in sorted(_public(ours) - _public(base for each in described for base in each.__mro__)):
         found = getattr(kind, member, None)
         yield f"{name}.{member}{_signature(found) if inspect.isfunction(found) else ''}"
 
 
+def _is_described(base):
+    """Whether a subclass's lines leave out what it inherits from `base`. A base that is only for annotations is not."""
+    return getattr(sm, base.__name__, None) is base and not base.__name__.startswith("Base")
+
+
 def _describe(name, thing):
     if not isinstance(thing, type):
         yield f"{name}{_signature(thing)}"
+        return
+    if thing.__name__ in OPAQUE:
+        yield name
         return
     if issubclass(thing, msgspec.Struct):
         yield name
         yield from _fields(name, msgspec.inspect.type_info(thing), with_defaults=thing is sm.Job)
         return
-    bases = [base for base in thing.__mro__[1:] if getattr(sm, base.__name__, None) is base or base is TimeoutError]
+    bases = [base for base in thing.__mro__[1:] if _is_described(base) or base is TimeoutError]
     made = _signature(thing.__init__) if thing in _MADE_BY_USERS else ""
     yield " < ".join([name + made, *(base.__name__ for base in bases)])
     yield from members(name, thing)

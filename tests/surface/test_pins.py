@@ -35,7 +35,9 @@ def test_every_public_error_derives_from_one():
 
 def test_the_python_reference_has_every_name():
     words = set(re.findall(r"\w+", " ".join((DOCS / page).read_text() for page in ("python-reference.md", "cli.md"))))
-    lines = (line for line in describing.python() if not line.startswith("sm.Job."))
+    in_job_files = "Job", "Resources", "Stop", "Disk", "Sidecar", "Port", "Health", "Update"
+    skipped = tuple(f"sm.{name}." for name in in_job_files)
+    lines = (line for line in describing.python() if not line.startswith(skipped))
     names = {word for line in lines for word in re.findall(r"\w+", re.sub(r"=[^,)]*|:.*", "", line))}
 
     assert {name.removeprefix("Async") for name in names} - words - {"sm", "args", "kwargs"} == set()

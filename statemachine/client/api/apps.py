@@ -1,9 +1,9 @@
 """`cluster.apps`: what the managers' apps hold, for operators and developers."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Generator
 
 from statemachine.client.api.base import Api
-from statemachine.client.sync import Blocking, blocking, blocking_iterator
+from statemachine.client.sync import Blocking, iterate
 from statemachine.model.apps import views
 from statemachine.model.apps.views import TableInfo, TableRow
 from statemachine.protocol.requests.logs import CommandInfo, ListAppCommands
@@ -32,6 +32,16 @@ class AsyncApps(Api):
 class Apps(Blocking[AsyncApps]):
     """The blocking form of `AsyncApps`."""
 
-    tables = blocking(AsyncApps.tables)
-    rows = blocking_iterator(AsyncApps.rows)
-    commands = blocking(AsyncApps.commands)
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncApps`.
+
+    def tables(self) -> list[TableInfo]:
+        """Return each table, with its versions and its number of rows."""
+        return self._runner.run(lambda: self._inner.tables())
+
+    def rows(self, table: str) -> Generator[TableRow, None, None]:
+        """Yield a table's rows in order of key. They are read in pages, and so are not all from one moment."""
+        return iterate(self._runner, self._inner.rows(table))
+
+    def commands(self) -> list[CommandInfo]:
+        """Return each version of each command, with the managers that lack it and those whose logs still need it."""
+        return self._runner.run(lambda: self._inner.commands())

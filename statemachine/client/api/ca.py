@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from statemachine.client.api.base import Api
-from statemachine.client.sync import Blocking, blocking
+from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Conflict, Invalid, OutcomeUnknown, Timeout, Unavailable
 from statemachine.model.cluster import rotation
 from statemachine.model.cluster.rotation import CaInfo
@@ -61,5 +61,18 @@ class AsyncCa(Api):
 class Ca(Blocking[AsyncCa]):
     """The blocking form of `AsyncCa`."""
 
-    status = blocking(AsyncCa.status)
-    rotate = blocking(AsyncCa.rotate)
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncCa`.
+
+    def status(self) -> CaInfo:
+        """Return whether a rotation is under way, and which nodes and users have not followed the last one."""
+        return self._runner.run(lambda: self._inner.status())
+
+    def rotate(
+        self, *, timeout: float | None = None, on_progress: Callable[[CaInfo], object] = lambda _: None
+    ) -> CaInfo:
+        """Replace the CA, and return once every live node has a new certificate and trusts only the new CA.
+
+        If a rotation is under way, this waits for that one. `on_progress` is called a few times a second. Raises
+        `Timeout` after `timeout` seconds, and the rotation goes on.
+        """
+        return self._runner.run(lambda: self._inner.rotate(timeout=timeout, on_progress=on_progress))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from statemachine.client.api.base import Api
 from statemachine.client.jobspec.quantities import parse_duration, parse_size
-from statemachine.client.sync import Blocking, blocking
+from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Invalid
 from statemachine.model.cluster import config
 from statemachine.model.cluster.config import Setting
@@ -53,5 +53,12 @@ class AsyncConfig(Api):
 class Config(Blocking[AsyncConfig]):
     """The blocking form of `AsyncConfig`."""
 
-    list = blocking(AsyncConfig.list)
-    set = blocking(AsyncConfig.set)
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncConfig`.
+
+    def list(self) -> list[Setting]:
+        """Return every setting, with its current value."""
+        return self._runner.run(lambda: self._inner.list())
+
+    def set(self, name: str, value: float | str) -> bool:
+        """Set a setting to a number in its unit, a boolean, or text such as `30s`. Returns whether it changed."""
+        return self._runner.run(lambda: self._inner.set(name, value))

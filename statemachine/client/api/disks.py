@@ -11,7 +11,7 @@ from statemachine.client.api.base import Api, read_pages
 from statemachine.client.jobspec.quantities import parse_size
 from statemachine.client.rpc.connection import retry
 from statemachine.client.rpc.retry import after_write
-from statemachine.client.sync import Blocking, blocking
+from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Conflict, Invalid, Unavailable
 from statemachine.model.cluster import nodes
 from statemachine.model.disks import migration, provisioning, views as disk_views
@@ -101,9 +101,43 @@ class AsyncDisks(Api):
 class Disks(Blocking[AsyncDisks]):
     """The blocking form of `AsyncDisks`."""
 
-    create = blocking(AsyncDisks.create)
-    list = blocking(AsyncDisks.list)
-    inspect = blocking(AsyncDisks.inspect)
-    move = blocking(AsyncDisks.move)
-    cancel_move = blocking(AsyncDisks.cancel_move)
-    remove = blocking(AsyncDisks.remove)
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncDisks`.
+
+    def create(
+        self,
+        name: str,
+        *,
+        kind: Kind = "dir",
+        node: str | None = None,
+        size: int | str | None = None,
+        path: str | os.PathLike[str] | None = None,
+    ) -> bool:
+        """Create a disk, and wait until it can be used. Returns False if an identical disk existed already.
+
+        Without `node`, a local disk goes to the node that this client is connected to, if that node can hold it.
+        """
+        return self._runner.run(lambda: self._inner.create(name, kind=kind, node=node, size=size, path=path))
+
+    def list(self) -> list[DiskInfo]:
+        """Return every disk, ordered by name."""
+        return self._runner.run(lambda: self._inner.list())
+
+    def inspect(self, name: str) -> DiskInfo:
+        """Return one disk's location, state and holder."""
+        return self._runner.run(lambda: self._inner.inspect(name))
+
+    def move(self, name: str, node: str, *, on_progress: Callable[[DiskInfo], object] = lambda _: None) -> DiskInfo:
+        """Copy a local disk to another node, verify the copy, and make that node its owner.
+
+        A service that holds the disk is stopped during the move, and a batch task that holds it is waited for. The move
+        continues if this call is interrupted. If the move fails, the disk stays where it was, and `Conflict` says why.
+        """
+        return self._runner.run(lambda: self._inner.move(name, node, on_progress=on_progress))
+
+    def cancel_move(self, name: str) -> bool:
+        """Cancel a disk's move, so that it stays where it is. Returns whether it was moving."""
+        return self._runner.run(lambda: self._inner.cancel_move(name))
+
+    def remove(self, name: str) -> None:
+        """Remove a disk, and delete its data unless it is shared. A node that is down deletes it when it returns."""
+        return self._runner.run(lambda: self._inner.remove(name))

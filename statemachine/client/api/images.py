@@ -18,7 +18,7 @@ from statemachine.client.oci import archive as oci_archive
 from statemachine.client.oci.registry import RegistryClient
 from statemachine.client.rpc.connection import retry
 from statemachine.client.rpc.retry import after_write
-from statemachine.client.sync import Blocking, blocking
+from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Conflict, Denied, Error, Invalid, NotFound, Rejected, Timeout
 from statemachine.kernel.public import public
 from statemachine.model.cluster import record as cluster
@@ -169,11 +169,42 @@ class AsyncImages(Api):
 class Images(Blocking[AsyncImages]):
     """The blocking form of `AsyncImages`."""
 
-    push = blocking(AsyncImages.push)
-    list = blocking(AsyncImages.list)
-    list_on_nodes = blocking(AsyncImages.list_on_nodes)
-    remove = blocking(AsyncImages.remove)
-    prune = blocking(AsyncImages.prune)
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncImages`.
+
+    def push(
+        self,
+        archive: str | os.PathLike[str],
+        name: str,
+        *,
+        on_progress: Callable[[int, int], object] = lambda _sent, _total: None,
+    ) -> ImageInfo:
+        """Push an image from an OCI layout, a tar file of one, or the output of `docker save`.
+
+        The tag is set last, once the whole image has been uploaded.
+        """
+        return self._runner.run(lambda: self._inner.push(archive, name, on_progress=on_progress))
+
+    def list(self) -> list[ImageInfo]:
+        """Return every tagged image in the cluster's registry."""
+        return self._runner.run(lambda: self._inner.list())
+
+    def list_on_nodes(self) -> builtins.list[images.NodeImage]:
+        """Return the copies of images that the nodes have, from any registry. Each node lists at most 200."""
+        return self._runner.run(lambda: self._inner.list_on_nodes())
+
+    def remove(self, name: str, *, force: bool = False) -> None:
+        """Remove a tag from the cluster's registry. Its image is collected later, unless something else needs it.
+
+        Raises `Conflict` if a stored job names the tag, unless `force` is set.
+        """
+        return self._runner.run(lambda: self._inner.remove(name, force=force))
+
+    def prune(self, timeout: float = 300.0) -> builtins.list[images.PruneResult]:
+        """Delete now, on every node that is up and in the registry, the images that would be collected later.
+
+        A store that has not answered within `timeout` seconds has an `error` in its result.
+        """
+        return self._runner.run(lambda: self._inner.prune(timeout))
 
 
 def _parse_tagged(name: str) -> tuple[Reference, str]:
@@ -242,6 +273,24 @@ class AsyncRegistry(Api):
 class Registry(Blocking[AsyncRegistry]):
     """The blocking form of `AsyncRegistry`."""
 
-    enable = blocking(AsyncRegistry.enable)
-    login = blocking(AsyncRegistry.login)
-    logout = blocking(AsyncRegistry.logout)
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncRegistry`.
+
+    def enable(self, *, disk: str | None = None, node: str | None = None) -> bool:
+        """Run the registry as the service `cluster-registry`, and wait until it is healthy.
+
+        The images are stored on `disk`. Without `disk`, a dir disk is created for them on `node`. Returns whether
+        anything changed.
+        """
+        return self._runner.run(lambda: self._inner.enable(disk=disk, node=node))
+
+    def login(
+        self, host: str, *, username: str = "", password: str = "", ca: str = "", plain_http: bool = False
+    ) -> bool:
+        """Store how nodes pull from the registry at `host`, and return whether that changed. `ca` is in PEM."""
+        return self._runner.run(
+            lambda: self._inner.login(host, username=username, password=password, ca=ca, plain_http=plain_http)
+        )
+
+    def logout(self, host: str) -> None:
+        """Remove the stored login for the registry at `host`."""
+        return self._runner.run(lambda: self._inner.logout(host))

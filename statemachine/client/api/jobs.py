@@ -7,7 +7,7 @@ import datetime
 import io
 import os
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from pathlib import Path
 from typing import cast
 
@@ -24,7 +24,7 @@ from statemachine.client.jobspec.job import Job
 from statemachine.client.jobspec.text_files import Source
 from statemachine.client.rpc.connection import retry
 from statemachine.client.rpc.retry import unknown_if_retrying
-from statemachine.client.sync import Blocking, blocking, blocking_iterator
+from statemachine.client.sync import Blocking, iterate
 from statemachine.kernel import blobs
 from statemachine.kernel.errors import (
     Conflict,
@@ -351,27 +351,152 @@ class AsyncJobs(Api):
 class Jobs(Blocking[AsyncJobs]):
     """The blocking form of `AsyncJobs`."""
 
-    submit = blocking(AsyncJobs.submit)
-    plan = blocking(AsyncJobs.plan)
-    apply = blocking(AsyncJobs.apply)
-    rerun = blocking(AsyncJobs.rerun)
-    why = blocking(AsyncJobs.why)
-    rollback = blocking(AsyncJobs.rollback)
-    addresses = blocking(AsyncJobs.addresses)
-    watch_addresses = blocking_iterator(AsyncJobs.watch_addresses)
-    retention = blocking(AsyncJobs.retention)
-    fetch = blocking(AsyncJobs.fetch)
-    inspect = blocking(AsyncJobs.inspect)
-    history = blocking(AsyncJobs.history)
-    list = blocking(AsyncJobs.list)
-    stop = blocking(AsyncJobs.stop)
-    remove = blocking(AsyncJobs.remove)
-    wait = blocking(AsyncJobs.wait)
-    tasks = blocking(AsyncJobs.tasks)
-    inspect_task = blocking(AsyncJobs.inspect_task)
-    watch = blocking_iterator(AsyncJobs.watch)
-    results = blocking_iterator(AsyncJobs.results)
-    output = blocking_iterator(AsyncJobs.output)
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncJobs`.
+
+    def submit(self, job: Job) -> JobInfo:
+        """Start a job. If a job of that name has ended, this starts its next iteration."""
+        return self._runner.run(lambda: self._inner.submit(job))
+
+    def plan(self, jobs: JobSources) -> builtins.list[JobChange]:
+        """Return what `apply` would change for each of these jobs, and where their tasks would be placed."""
+        return self._runner.run(lambda: self._inner.plan(jobs))
+
+    def apply(self, jobs: JobSources, *, force: bool = False) -> builtins.list[JobChange]:
+        """Create or update all of these jobs, or none. No job is removed, and no unchanged job is rerun.
+
+        `jobs` is a `Job`, a job file's path, a job file opened in binary mode, or a list of those. Each change's
+        `effect` says how it takes effect. Only with `force` is another user's job replaced while it is running or has a
+        schedule.
+        """
+        return self._runner.run(lambda: self._inner.apply(jobs, force=force))
+
+    def rerun(self, job: str, *, failed: bool = False, missing: bool = False, downstream: bool = False) -> JobInfo:
+        """Start the next iteration of a job that has ended, or that is waiting for its schedule.
+
+        `failed` reruns only the slots that did not succeed, and `missing` those whose node is down or removed and whose
+        files were never fetched. The results of the other slots are kept. `downstream` then reruns the jobs that come
+        after this one, as a full rerun of a scheduled job always does.
+        """
+        return self._runner.run(lambda: self._inner.rerun(job, failed=failed, missing=missing, downstream=downstream))
+
+    def why(self, job: str, *, iteration: int | None = None) -> Why:
+        """Explain why a job's slots are waiting or have failed, with the last output of a task that failed."""
+        return self._runner.run(lambda: self._inner.why(job, iteration=iteration))
+
+    def rollback(self, job: str) -> JobInfo:
+        """Undo a service's update in progress, or else its last one. Tasks are replaced as in any update."""
+        return self._runner.run(lambda: self._inner.rollback(job))
+
+    def addresses(self, job: str) -> builtins.list[ServiceAddress]:
+        """Return the address of each port of each healthy task of a service."""
+        return self._runner.run(lambda: self._inner.addresses(job))
+
+    def watch_addresses(self, job: str) -> Generator[builtins.list[ServiceAddress], None, None]:
+        """Yield a service's addresses now, and again whenever they change. It continues through outages."""
+        return iterate(self._runner, self._inner.watch_addresses(job))
+
+    def retention(self, *, count: int | None = None, age: float | None = None) -> Retention:
+        """Return how many ended jobs the cluster keeps, and for how many seconds, after setting what is given."""
+        return self._runner.run(lambda: self._inner.retention(count=count, age=age))
+
+    def fetch(
+        self,
+        job: str,
+        folder: str | os.PathLike[str],
+        *,
+        iteration: int | None = None,
+        patient: bool = False,
+        on_missing: Callable[[int, str], object] | None = None,
+        on_wait: Callable[[str, str], object] | None = None,
+    ) -> Fetched:
+        """Copy each slot's result files into `folder/<slot>/` as the slot ends, until the job has ended.
+
+        `on_missing` is called for each slot whose files cannot be fetched. Without it, `OutputMissing` is raised at the
+        end. With `patient`, an unreachable node is waited for until the job's `lost_after` has passed, and `on_wait`
+        is given its name and state.
+        """
+        return self._runner.run(
+            lambda: self._inner.fetch(
+                job, folder, iteration=iteration, patient=patient, on_missing=on_missing, on_wait=on_wait
+            )
+        )
+
+    def inspect(self, job: str, *, iteration: int | None = None) -> JobInfo:
+        """Return a job's state and the counts of its slots."""
+        return self._runner.run(lambda: self._inner.inspect(job, iteration=iteration))
+
+    def history(self, job: str) -> builtins.list[IterationInfo]:
+        """Return a job's current iteration and the earlier ones that it has kept, newest first."""
+        return self._runner.run(lambda: self._inner.history(job))
+
+    def list(self) -> builtins.list[JobInfo]:
+        """Return every job, ordered by name."""
+        return self._runner.run(lambda: self._inner.list())
+
+    def stop(self, job: str) -> JobInfo:
+        """Stop a job's tasks and its schedule, and start no more slots. Use `wait` to wait for the tasks to end."""
+        return self._runner.run(lambda: self._inner.stop(job))
+
+    def remove(self, job: str, *, iteration: int | None = None) -> str:
+        """Remove a job that has ended, with its history, or only one earlier `iteration`. Return the job's name."""
+        return self._runner.run(lambda: self._inner.remove(job, iteration=iteration))
+
+    def wait(self, job: str, timeout: float | None = None) -> JobInfo:
+        """Wait until a job has ended, successfully or not, and none of its tasks is left.
+
+        For a service, wait until it is steady or has stalled. Raises `Timeout` after `timeout` seconds.
+        """
+        return self._runner.run(lambda: self._inner.wait(job, timeout))
+
+    def watch(self, job: str) -> Generator[JobInfo, None, None]:
+        """Yield a job's state now, and again whenever its counts change, until it has ended."""
+        return iterate(self._runner, self._inner.watch(job))
+
+    def tasks(
+        self, job: str | None = None, *, iteration: int | None = None, slot: int | None = None, running: bool = False
+    ) -> builtins.list[TaskInfo]:
+        """Return the tasks of a job, of one of its slots, or of all jobs, ordered by slot and attempt.
+
+        With `running`, return only up to 500 of the job's tasks that are on a node, and have not ended or been told to
+        stop. That is cheap enough to poll, however many slots the job has.
+        """
+        return self._runner.run(lambda: self._inner.tasks(job, iteration=iteration, slot=slot, running=running))
+
+    def results(self, job: str, *, iteration: int | None = None) -> Generator[TaskInfo, None, None]:
+        """Yield each slot's last attempt as the slot ends, until the job has ended.
+
+        Without `iteration`, this waits for the next run of a job that is waiting for its schedule, as `wait` does.
+        """
+        return iterate(self._runner, self._inner.results(job, iteration=iteration))
+
+    def inspect_task(self, task: str) -> TaskStory:
+        """Return a task with its history. `task` is its ID, or a unique prefix of the ID."""
+        return self._runner.run(lambda: self._inner.inspect_task(task))
+
+    def output(
+        self,
+        task: str,
+        stream: Stream = "stdout",
+        *,
+        sidecar: str | None = None,
+        follow: bool = False,
+        tail: int | None = None,
+        patient: bool = False,
+        on_cut: Callable[[str], object] | None = None,
+        on_wait: Callable[[str, str], object] | None = None,
+    ) -> Generator[bytes, None, None]:
+        """Yield the output of a task or its sidecar, or its last `tail` lines. With `follow`, go on until it ends.
+
+        Raises `OutputMissing` if the task's node is unreachable; with `patient` or `follow`, only once the job's
+        `lost_after` has passed. `on_wait` is given the name and state of a node that is waited for. If part of the
+        output was dropped, `on_cut` is called. Without `on_cut`, `OutputMissing` is raised after the last byte.
+        """
+        return iterate(
+            self._runner,
+            self._inner.output(
+                task, stream, sidecar=sidecar, follow=follow, tail=tail, patient=patient, on_cut=on_cut, on_wait=on_wait
+            ),
+        )
 
 
 def _pack_all(given: JobSources) -> list[Packed]:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from statemachine.client.api.base import Api, cursor_pages
 from statemachine.client.api.mirror import Mirror
 from statemachine.client.api.sessions import BaseHeld, BaseSession, grant_of, session_id
-from statemachine.client.api.watch import AsyncWatch
+from statemachine.client.api.watch import AsyncWatch, Watch
+from statemachine.client.sync import Blocking
 from statemachine.kernel import SECOND
 from statemachine.kernel.errors import Conflict, Denied, Error, Invalid, OutcomeUnknown, Unavailable
 from statemachine.model.kv import keys, ranges, store as kv, transactions
@@ -316,6 +317,155 @@ class AsyncKv(Api):
                     yield store_requests.Entries(
                         [each.as_entry() for each in found.entries], found.revision, found.more
                     )
+
+
+class Kv(Blocking[AsyncKv]):
+    """The blocking form of `AsyncKv`."""
+
+    def watch(
+        self, prefix: str = "", *, after_revision: int | None = None, previous: bool = False, exact: bool = False
+    ) -> Watch:
+        """Return an iterator of the entries under `prefix`, then of every change. See `AsyncKv.watch`."""
+        inner = self._inner.watch(prefix, after_revision=after_revision, previous=previous, exact=exact)
+        return Watch(self._runner, inner)
+
+    def mirror(self, prefix: str = "") -> Mirror:
+        """Load the keys under `prefix`, and return a read-only mapping of them that stays up to date."""
+        mirror = self._runner.run(lambda: self._inner.mirror(prefix))
+        mirror._runner = self._runner
+        return mirror
+
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncKv`.
+
+    def put(
+        self,
+        key: str,
+        value: bytes | str,
+        *,
+        if_revision: int | None = None,
+        if_held: BaseHeld[Any] | None = None,
+        session: BaseSession[Any] | None = None,
+        ttl: float | None = None,
+    ) -> int:
+        """Set a key, and return the new revision.
+
+        `if_revision` (0 means absent) and `if_held` make the write conditional. With `session`, the key is deleted when
+        that session ends, and with `ttl`, after that many seconds. A later put without them keeps the key for good.
+        """
+        return self._runner.run(
+            lambda: self._inner.put(key, value, if_revision=if_revision, if_held=if_held, session=session, ttl=ttl)
+        )
+
+    def get(self, key: str, *, stale: bool = False, revision: int | None = None) -> Entry | None:
+        """Return a key's entry, or None. With `stale`, the read needs no quorum, but may be out of date.
+
+        With `revision`, return the entry as it was then, or raise `FellBehind` if that is no longer kept.
+        """
+        return self._runner.run(lambda: self._inner.get(key, stale=stale, revision=revision))
+
+    def delete(self, key: str, *, if_revision: int | None = None, if_held: BaseHeld[Any] | None = None) -> bool:
+        """Remove a key, and return whether it was there."""
+        return self._runner.run(lambda: self._inner.delete(key, if_revision=if_revision, if_held=if_held))
+
+    def delete_prefix(self, prefix: str, *, if_held: BaseHeld[Any] | None = None) -> int:
+        """Remove the keys under `prefix`, and return their number. Up to 10,000 go at once, and more go in steps."""
+        return self._runner.run(lambda: self._inner.delete_prefix(prefix, if_held=if_held))
+
+    def increment(self, key: str, by: int = 1, *, if_held: BaseHeld[Any] | None = None) -> int:
+        """Add to a key that holds a whole number in decimal, and return the sum. An absent key counts as 0."""
+        return self._runner.run(lambda: self._inner.increment(key, by, if_held=if_held))
+
+    def transact(
+        self,
+        writes: Mapping[str, bytes | str | None],
+        *,
+        if_revisions: Mapping[str, int] | None = None,
+        if_values: Mapping[str, bytes | str | None] | None = None,
+        if_held: BaseHeld[Any] | None = None,
+        session: BaseSession[Any] | None = None,
+    ) -> dict[str, int]:
+        """Apply all of `writes` or none, and return the revision of each key that was set.
+
+        None deletes a key in `writes`, and requires it to be absent in `if_values`. With `session`, the keys that are
+        set are deleted when that session ends.
+        """
+        return self._runner.run(
+            lambda: self._inner.transact(
+                writes, if_revisions=if_revisions, if_values=if_values, if_held=if_held, session=session
+            )
+        )
+
+    def list(
+        self,
+        prefix: str = "",
+        *,
+        after: str | None = None,
+        end: str | None = None,
+        limit: int | None = None,
+        reverse: bool = False,
+        keys_only: bool = False,
+        revision: int | None = None,
+    ) -> builtins.list[Entry]:
+        """Return the entries under `prefix` at one revision, in key order or, with `reverse`, from the last key.
+
+        `end` leaves out that key and those above it. To page, pass `limit`, and the last key as `after`. With
+        `keys_only`, every value is empty. With `revision`, return the entries as they were then.
+        """
+        return self._runner.run(
+            lambda: self._inner.list(
+                prefix, after=after, end=end, limit=limit, reverse=reverse, keys_only=keys_only, revision=revision
+            )
+        )
+
+    def export_to(self, file: str | os.PathLike[str] | BinaryIO, prefix: str = "") -> int:
+        """Write the keys under `prefix` to a path or a binary file, and return their number."""
+        return self._runner.run(lambda: self._inner.export_to(file, prefix))
+
+    def import_from(self, file: str | os.PathLike[str] | BinaryIO) -> int:
+        """Put the keys of a file that `export_to` wrote, and return their number. A bad file changes nothing."""
+        return self._runner.run(lambda: self._inner.import_from(file))
+
+    def import_from_etcd(
+        self,
+        url: str,
+        prefix: str = "",
+        *,
+        cacert: str | os.PathLike[str] | None = None,
+        cert: str | os.PathLike[str] | None = None,
+        key: str | os.PathLike[str] | None = None,
+        user: str | None = None,
+        password: str | None = None,
+        overwrite: bool = False,
+        on_progress: Callable[[str, int, int], object] = lambda _step, _done, _total: None,
+    ) -> "EtcdImport":
+        """Copy the keys under `prefix` from a running etcd, as they are at one revision, with their leases.
+
+        This needs the admin role and the extra `etcd`. It moves the cluster's revision past etcd's, and drops the
+        history before that. `cacert`, `cert` and `key` are the paths of PEM files. Without `overwrite`, it raises
+        `Conflict` if it would replace or delete a key. `on_progress` is given "reading" or "writing", the number of
+        keys so far, and their total. Any error but `OutcomeUnknown` means that nothing was changed.
+        """
+        return self._runner.run(
+            lambda: self._inner.import_from_etcd(
+                url,
+                prefix,
+                cacert=cacert,
+                cert=cert,
+                key=key,
+                user=user,
+                password=password,
+                overwrite=overwrite,
+                on_progress=on_progress,
+            )
+        )
+
+    def count(self, prefix: str = "", *, end: str | None = None, revision: int | None = None) -> int:
+        """Return the number of keys under `prefix`. `end` and `revision` are as for `list`."""
+        return self._runner.run(lambda: self._inner.count(prefix, end=end, revision=revision))
+
+    def revision(self) -> int:
+        """Return the present revision, so that several reads can be made at it, or a watch can follow it."""
+        return self._runner.run(lambda: self._inner.revision())
 
 
 def key_bytes(key: str) -> bytes:

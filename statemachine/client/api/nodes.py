@@ -11,7 +11,7 @@ import msgspec
 
 from statemachine.client.api.base import Api
 from statemachine.client.rpc.retry import after_write
-from statemachine.client.sync import Blocking, blocking
+from statemachine.client.sync import Blocking
 from statemachine.kernel import SECOND
 from statemachine.kernel.errors import Conflict, Invalid, NotFound, OutcomeUnknown, Removed, Unavailable
 from statemachine.kernel.public import public
@@ -166,17 +166,61 @@ class AsyncNodes(Api):
 class Nodes(Blocking[AsyncNodes]):
     """The blocking form of `AsyncNodes`."""
 
-    list = blocking(AsyncNodes.list)
-    inspect = blocking(AsyncNodes.inspect)
-    invite = blocking(AsyncNodes.invite)
-    cordon = blocking(AsyncNodes.cordon)
-    uncordon = blocking(AsyncNodes.uncordon)
-    label = blocking(AsyncNodes.label)
-    drain = blocking(AsyncNodes.drain)
-    wait_drained = blocking(AsyncNodes.wait_drained)
-    promote = blocking(AsyncNodes.promote)
-    demote = blocking(AsyncNodes.demote)
-    remove = blocking(AsyncNodes.remove)
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncNodes`.
+
+    def list(self) -> list[NodeInfo]:
+        """Return every node of the cluster."""
+        return self._runner.run(lambda: self._inner.list())
+
+    def inspect(self, node: str) -> NodeInfo:
+        """Return one node's role, state and resources."""
+        return self._runner.run(lambda: self._inner.inspect(node))
+
+    def invite(self, *, role: Literal["manager", "runner"] = "manager", ttl: float = 3600, uses: int = 1) -> Invite:
+        """Create a join code. Anyone who has a code for the manager role can control the cluster."""
+        return self._runner.run(lambda: self._inner.invite(role=role, ttl=ttl, uses=uses))
+
+    def cordon(self, node: str) -> NodeInfo:
+        """Stop placing tasks on a node. The tasks that it has keep running."""
+        return self._runner.run(lambda: self._inner.cordon(node))
+
+    def uncordon(self, node: str) -> NodeInfo:
+        """Allow tasks to be placed on a node again, and end any drain of it."""
+        return self._runner.run(lambda: self._inner.uncordon(node))
+
+    def label(self, node: str, labels: Mapping[str, str | None]) -> NodeInfo:
+        """Set a node's labels, where None removes one. They survive restarts, and override its start options."""
+        return self._runner.run(lambda: self._inner.label(node, labels))
+
+    def drain(self, node: str, *, deadline: float = DRAIN_DEADLINE, move_disks: bool = False) -> NodeInfo:
+        """Cordon a node and start moving its tasks away, until it is uncordoned.
+
+        A service's task is stopped once its replacement is healthy, or at once if it has disks. Batch tasks get
+        `deadline` seconds to end. Without `move_disks`, jobs that use the node's local disks wait for it.
+        """
+        return self._runner.run(lambda: self._inner.drain(node, deadline=deadline, move_disks=move_disks))
+
+    def wait_drained(self, node: str, *, on_progress: Callable[[DrainProgress], object] = lambda _: None) -> NodeInfo:
+        """Wait until a draining node has no task left. Raises `Conflict` if it is stuck past the deadline."""
+        return self._runner.run(lambda: self._inner.wait_drained(node, on_progress=on_progress))
+
+    def promote(self, node: str, *, force: bool = False) -> NodeInfo:
+        """Make a runner a manager, and wait until it is a voter. Its tasks keep running.
+
+        A runner that has run operators' tasks outside containers is refused, unless `force` is set.
+        """
+        return self._runner.run(lambda: self._inner.promote(node, force=force))
+
+    def demote(self, node: str) -> NodeInfo:
+        """Make a manager a runner, even if it is down. It deletes its replica, and its tasks keep running."""
+        return self._runner.run(lambda: self._inner.demote(node))
+
+    def remove(self, node: str, *, force: bool = False) -> str:
+        """Remove a node permanently, even if it is down, and return its name. Its tasks count as lost.
+
+        Removing a node that has local disks is refused, unless `force` gives those disks up.
+        """
+        return self._runner.run(lambda: self._inner.remove(node, force=force))
 
 
 def _unfinished(change: str, node: str) -> OutcomeUnknown:

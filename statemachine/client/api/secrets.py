@@ -2,7 +2,7 @@
 
 from statemachine.client.api import large_changes
 from statemachine.client.api.base import Api
-from statemachine.client.sync import Blocking, blocking
+from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Invalid
 from statemachine.model.jobs import secrets
 from statemachine.model.jobs.secrets import SecretInfo
@@ -34,6 +34,16 @@ class AsyncSecrets(Api):
 class Secrets(Blocking[AsyncSecrets]):
     """The blocking form of `AsyncSecrets`."""
 
-    put = blocking(AsyncSecrets.put)
-    list = blocking(AsyncSecrets.list)
-    remove = blocking(AsyncSecrets.remove)
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncSecrets`.
+
+    def put(self, name: str, value: bytes | str) -> bool:
+        """Store a secret, and return whether its value changed. Tasks that start from now on get the new value."""
+        return self._runner.run(lambda: self._inner.put(name, value))
+
+    def list(self) -> list[SecretInfo]:
+        """Return each secret's name and version, without its value."""
+        return self._runner.run(lambda: self._inner.list())
+
+    def remove(self, name: str) -> None:
+        """Remove a secret. This is refused while an unfinished or scheduled job uses it."""
+        return self._runner.run(lambda: self._inner.remove(name))

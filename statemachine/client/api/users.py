@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from statemachine.client.api.base import Api
 from statemachine.client.rpc import credentials
-from statemachine.client.sync import Blocking, blocking
+from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Conflict, Error, Invalid, OutcomeUnknown
 from statemachine.model.cluster import rotation, tokens, trust, users
 from statemachine.model.cluster.nodes import MANAGER
@@ -171,8 +171,47 @@ def _as_tuple(prefixes: Iterable[str] | None) -> tuple[str, ...]:
 class Users(Blocking[AsyncUsers]):
     """The blocking form of `AsyncUsers`."""
 
-    add = blocking(AsyncUsers.add)
-    list = blocking(AsyncUsers.list)
-    remove = blocking(AsyncUsers.remove)
-    create_token = blocking(AsyncUsers.create_token)
-    revoke_tokens = blocking(AsyncUsers.revoke_tokens)
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncUsers`.
+
+    def add(
+        self,
+        name: str,
+        *,
+        role: Literal["reader", "writer", "operator", "admin"],
+        output: str | os.PathLike[str] | None = None,
+        pem: str | os.PathLike[str] | None = None,
+        prefixes: Iterable[str] | None = None,
+        read_prefixes: Iterable[str] | None = None,
+    ) -> UserInfo:
+        """Add a user, and write its credentials to new files. The private key is made locally, and never sent.
+
+        `output` is the credentials file for raftctl's own clients. `pem` is a folder, made if need be, in which to
+        write `ca.crt`, `user.crt` and `user.key` for other programs. Give either or both.
+
+        With `prefixes` or `read_prefixes`, a reader or a writer can use only the keys, locks and queues whose names
+        begin with one of those, and nothing else of the cluster. It can only read those under `read_prefixes`.
+        """
+        return self._runner.run(
+            lambda: self._inner.add(
+                name, role=role, output=output, pem=pem, prefixes=prefixes, read_prefixes=read_prefixes
+            )
+        )
+
+    def list(self) -> list[UserInfo]:
+        """Return every user, with its role and its prefixes."""
+        return self._runner.run(lambda: self._inner.list())
+
+    def remove(self, name: str) -> None:
+        """Remove a user. Its requests are refused from now on, and its locks and sessions expire at their TTL."""
+        return self._runner.run(lambda: self._inner.remove(name))
+
+    def create_token(self, name: str, *, ttl: float | None = None) -> UserToken:
+        """Return a new token for a user, which expires after `ttl` seconds or else never.
+
+        The token is made locally. The cluster is sent only its hash, and so cannot show it again.
+        """
+        return self._runner.run(lambda: self._inner.create_token(name, ttl=ttl))
+
+    def revoke_tokens(self, name: str) -> int:
+        """End all of a user's tokens, and return how many had not expired. Its other credentials keep working."""
+        return self._runner.run(lambda: self._inner.revoke_tokens(name))

@@ -6,7 +6,7 @@ import contextlib
 from statemachine.client.api.sessions import SessionRenewer
 from statemachine.client.recipes.locks import deadline_after, require_upgrade
 from statemachine.client.rpc.client import Caller
-from statemachine.client.sync import Blocking, blocking
+from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Conflict, LockLost, OutcomeUnknown, Timeout, Unavailable
 from statemachine.kernel.public import public
 from statemachine.model.kv import barriers, locks
@@ -70,4 +70,11 @@ class AsyncBarrier:
 class Barrier(Blocking[AsyncBarrier]):
     """A barrier, which lets its waiters pass once `parties` of them wait. It can be used again."""
 
-    wait = blocking(AsyncBarrier.wait)
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncBarrier`.
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait until `parties` callers are waiting. Raises `Timeout` after `timeout` seconds, and 0 tries once.
+
+        Raises `LockLost` if this waiter was cut off for longer than its TTL. The others may then have passed.
+        """
+        return self._runner.run(lambda: self._inner.wait(timeout))

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from statemachine.client.api.base import Api
 from statemachine.client.recipes.lock_watch import AsyncLockWatch, LockWatch
 from statemachine.client.rpc.connection import retry
-from statemachine.client.sync import Blocking, blocking
+from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Conflict
 from statemachine.model.kv import lock_views, locks
 from statemachine.model.kv.lock_views import LockInfo
@@ -68,10 +68,23 @@ class AsyncLocks(Api):
 class Locks(Blocking[AsyncLocks]):
     """The blocking form of `AsyncLocks`."""
 
-    inspect = blocking(AsyncLocks.inspect)
-    revoke = blocking(AsyncLocks.revoke)
-    list = blocking(AsyncLocks.list)
-
     def watch(self, name: str) -> LockWatch:
         """Return an iterator of a lock's state now, and again whenever it differs. Quick changes may be merged."""
         return LockWatch(self._runner, self._inner.watch(name))
+
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncLocks`.
+
+    def inspect(self, name: str) -> LockInfo:
+        """Describe a lock. One that is not in use has no holders and no waiters."""
+        return self._runner.run(lambda: self._inner.inspect(name))
+
+    def revoke(self, name: str, *, token: int | None = None) -> int:
+        """Stop the renewals of the holder with `token`, or of the only holder, and return its token.
+
+        The next waiter is granted the lock when that holder's TTL has run out, or when the holder has released it.
+        """
+        return self._runner.run(lambda: self._inner.revoke(name, token=token))
+
+    def list(self, prefix: str = "") -> list[LockInfo]:
+        """Describe the locks in use whose names begin with `prefix`, in the order of their names."""
+        return self._runner.run(lambda: self._inner.list(prefix))

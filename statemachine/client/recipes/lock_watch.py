@@ -7,7 +7,7 @@ from typing import Self
 
 from statemachine.client.api.watch import check_timeout
 from statemachine.client.rpc.watches import watch_closed
-from statemachine.client.sync import Blocking, blocking
+from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Timeout
 from statemachine.kernel.public import public
 from statemachine.model.kv.lock_views import LockInfo
@@ -77,8 +77,6 @@ class AsyncLockWatch:
 class LockWatch(Blocking[AsyncLockWatch]):
     """The blocking form of `AsyncLockWatch`."""
 
-    next = blocking(AsyncLockWatch.next)
-
     def __iter__(self) -> Self:
         return self
 
@@ -96,3 +94,9 @@ class LockWatch(Blocking[AsyncLockWatch]):
     def close(self) -> None:
         """End the watch, and any loop over it. Any thread may call this."""
         self._inner.close()
+
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncLockWatch`.
+
+    def next(self, timeout: float | None = None) -> LockInfo:
+        """Return the next state. After `timeout` seconds without one, raise `Timeout`, and leave the watch open."""
+        return self._runner.run(lambda: self._inner.next(timeout))

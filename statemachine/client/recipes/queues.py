@@ -8,7 +8,7 @@ from statemachine.client.api.sessions import AsyncHeld, AsyncLost, Held, Lost, S
 from statemachine.client.recipes.locks import deadline_after, granted, require_upgrade
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.retry import after_write
-from statemachine.client.sync import Blocking, blocking, entered
+from statemachine.client.sync import Blocking, entered
 from statemachine.kernel.errors import Invalid, LockLost
 from statemachine.kernel.public import public
 from statemachine.model.kv import locks, queues
@@ -104,20 +104,33 @@ class AsyncQueue:
 class Queue(Blocking[AsyncQueue]):
     """A work queue. Each item is delivered at least once, and to one taker at a time."""
 
-    put = blocking(AsyncQueue.put)
-    count = blocking(AsyncQueue.count)
-    clear = blocking(AsyncQueue.clear)
-
-    @contextlib.contextmanager
-    def take(self, timeout: float | None = None) -> Iterator[QueueItem]:
+    def take(self, timeout: float | None = None) -> contextlib.AbstractContextManager[QueueItem]:
         """Wait for the oldest item, hold it during the block, and then remove it.
 
         The item returns to the queue if the block raises or this process dies. Raises `Timeout` after `timeout`
         seconds, and 0 tries once. Leaving the block raises `LockLost` if the item has returned meanwhile.
         """
+        return self._take(timeout)
+
+    @contextlib.contextmanager
+    def _take(self, timeout: float | None) -> Iterator[QueueItem]:
         with entered(self._runner, self._inner.take(timeout)) as taken:
             item = QueueItem(taken._state, Lost(taken._state), taken.name, taken.token)
             item.value, item.attempt = taken.value, taken.attempt
             yield item
         if not taken._is_finished and taken._state.is_lost():
             raise LockLost(f"the client was closed, so the item has gone back to the queue {taken.name!r}")
+
+    # `python -m tests.surface.blocking` writes the rest of this class from `AsyncQueue`.
+
+    def put(self, value: bytes | str) -> None:
+        """Add an item of at most 1 MiB to the end of the queue. Text is stored as UTF-8."""
+        return self._runner.run(lambda: self._inner.put(value))
+
+    def count(self) -> int:
+        """Return the number of items that are ready to be taken."""
+        return self._runner.run(lambda: self._inner.count())
+
+    def clear(self) -> int:
+        """Remove the items that are ready, a few hundred at a time, and return their number. Taken ones stay."""
+        return self._runner.run(lambda: self._inner.clear())
