@@ -65,7 +65,12 @@ def test_snippets_and_examples_pass_strict_mypy_which_sees_a_wrong_argument(tmp_
         "Account().balance = 1\n"
         "sm.connect().kv.put('k', 1)\n"
     )
-    files = [wrong, *(script_of(page, tmp_path) for page in PAGES), *EXAMPLES.glob("*.py")]
+    files = [
+        wrong,
+        *(script_of(page, tmp_path) for page in PAGES),
+        *EXAMPLES.glob("*.py"),
+        *EXAMPLES.glob("reservations/*.py"),
+    ]
 
     checked = subprocess.run([sys.executable, "-m", "mypy", *files], cwd=ROOT, capture_output=True, text=True)
 

@@ -1,8 +1,10 @@
 """A table changes its record from one version of an app to the next, and an old command is deleted."""
 
 import enum
+import random
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 import statemachine as sm
@@ -366,3 +368,31 @@ def test_rows_are_listed_without_the_apps_code(cluster, old):
 def test_a_sensitive_tables_rows_are_not_listed(local_cluster):
     with raises_code("invalid", "sensitive"):
         next(local_cluster(release(First, sensitive=True).app).leader.apps.rows("seats"))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_rows_are_right_through_random_writes_snapshots_upgrades_and_rollbacks(local_cluster, monkeypatch, seed):
+    monkeypatch.setattr(migrations, "_ROWS_AT_ONCE", 1)
+    chance, old, new = random.Random(seed), release(First), second()
+    cluster = local_cluster(old.app, seed=seed)
+    running, expected, has_migrated = dict.fromkeys(cluster.replicas, old), {}, False
+
+    for step in range(60):
+        replica, name = chance.choice(cluster.replicas), f"s{chance.randrange(12)}"
+        match chance.choice(["write"] * 4 + ["compact", "restart", "restart"]):
+            case "write" if expected.pop(name, None):
+                replica.call(old.release, name)
+            case "write":
+                replica.call(old.reserve, [name], f"guest-{step}", euros := chance.randrange(2))
+                expected[name] = f"guest-{step}", euros * 100
+            case "compact":
+                replica.compact()
+            case "restart":
+                running[replica] = new if has_migrated or chance.random() < step / 40 else old
+                cluster.restart(replica, running[replica].app)
+                has_migrated = has_migrated or old not in running.values()
+        found = rows(replica, running[replica].seats)
+        assert {name: msgspec.structs.astuple(seat) for name, seat in found.items()} == expected
+
+    cluster.upgrade(new.app)
+    assert cluster.leader.check().consistent
