@@ -46,7 +46,7 @@ def test_replicas_work_under_gevent(cluster, tmp_path, when):
 @pytest.mark.parametrize("options", [[], ["--preload"]], ids=["plain", "preload"])
 def test_gunicorns_gevent_workers_share_a_lock(shared, client, key, tmp_path, options):
     client.kv.put(key, "0")
-    credentials = add_user(client, "writer", tmp_path)[1].read_text()
+    credentials = str(add_user(client, "writer", tmp_path)[1])
     env = shared.env | {"RAFTCTL_CREDENTIALS": credentials, "KEY": key, "HOME": str(tmp_path)}
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with socket.create_server(("127.0.0.1", 0)) as listener:

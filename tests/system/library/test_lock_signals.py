@@ -57,7 +57,7 @@ def test_the_command_starts_as_it_would_under_flock(node, key, tmp_path):
         "echo inherited >&7; ls /proc/self/fd | grep -vx '[34]'; kill -USR1 $$\n"
     )
     script.chmod(0o755)
-    env = {name: value for name, value in node.env.items() if name == "PATH" or name not in os.environ}
+    env = {name: value for name, value in node.env.items() if name in ("PATH", "PYTHONPATH") or name not in os.environ}
 
     def run(*wrapper):
         shell = ["sh", "-c", "trap '' HUP QUIT; exec \"$@\" 7>&1", "sh", *wrapper, script]
