@@ -38,6 +38,7 @@ class MemberOwner(Protocol):
     async def end(self) -> None: ...
 
 
+@public
 class Opening:
     """The result of `AsyncReplica.open` and the like. Await it, or enter it with `async with`, to open the replica."""
 

@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import asdict, astuple
 
 from statemachine.kernel.errors import Error, Invalid, TooLarge
+from statemachine.kernel.public import public
 from statemachine.kernel.records import check_classes, check_models, check_sets, encode, share_defaults
 from statemachine.kernel.roles import BUILT_IN_PREFIX, RoleName, resolve_role
 from statemachine.kernel.signatures import Signature, signature_of
@@ -207,6 +208,7 @@ class Procedure(Generic[V, P, T]):
         return Invalid(f"bad arguments for {self.name}: {message}", code="bad_arguments")
 
 
+@public
 class Command(Procedure[Transaction, P, T]):
     """A named, versioned, deterministic function that every replica applies in log order."""
 
@@ -258,6 +260,7 @@ class Command(Procedure[Transaction, P, T]):
         return blake2b(self._argument_codec.encode((self.name, unpacked)), digest_size=8).hexdigest()
 
 
+@public
 class Query(Procedure[View, P, T]):
     """A function that one replica runs over its state, to answer a client."""
 

@@ -55,6 +55,7 @@ async def read_in_slices(
         return await in_slices(read(view, *args, **kwargs), leader.pause)
 
 
+@public
 class Lost(Protocol):
     """A read-only `threading.Event` that is set once leadership, a lock or a session has been lost."""
 

@@ -61,7 +61,10 @@ From an earlier release:
 
 import msgspec
 
+from statemachine.kernel.public import public
 
+
+@public
 class Reason(msgspec.Struct, frozen=True):
     """One reason why a job is waiting or has ended."""
 

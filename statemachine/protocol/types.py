@@ -58,6 +58,7 @@ class Event(msgspec.Struct, frozen=True):
     """The user whose request caused the event, if one did."""
 
 
+@public
 class LocalNode(msgspec.Struct, frozen=True):
     """The node that a `Status` describes."""
 
@@ -70,6 +71,7 @@ class LocalNode(msgspec.Struct, frozen=True):
     version: str
 
 
+@public
 class HealthCheck(msgspec.Struct, frozen=True):
     """The result of one of the checks in a `Status`."""
 

@@ -4,11 +4,13 @@ from collections.abc import AsyncGenerator, Generator
 
 from statemachine.client.api.base import Api
 from statemachine.client.sync import Blocking, iterate
+from statemachine.kernel.public import public
 from statemachine.model.apps import views
 from statemachine.model.apps.views import TableInfo, TableRow
 from statemachine.protocol.requests.logs import CommandInfo, ListAppCommands
 
 
+@public
 class AsyncApps(Api):
     """Shows the tables, rows and commands of the managers' apps. The caller does not need the apps' code."""
 
@@ -29,6 +31,7 @@ class AsyncApps(Api):
         return await self._caller.request(ListAppCommands())
 
 
+@public
 class Apps(Blocking[AsyncApps]):
     """The blocking form of `AsyncApps`."""
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from statemachine.client.api.base import Api
 from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Conflict, Invalid, OutcomeUnknown, Timeout, Unavailable
+from statemachine.kernel.public import public
 from statemachine.model.cluster import rotation
 from statemachine.model.cluster.rotation import CaInfo
 from statemachine.protocol.requests import cluster as requests
@@ -14,6 +15,7 @@ _POLL = 0.2
 _GOES_ON = "The rotation has begun, and the cluster goes on with it. See `raftctl ca status`."
 
 
+@public
 class AsyncCa(Api):
     """Describes and replaces the cluster's CA."""
 
@@ -58,6 +60,7 @@ class AsyncCa(Api):
             raise
 
 
+@public
 class Ca(Blocking[AsyncCa]):
     """The blocking form of `AsyncCa`."""
 

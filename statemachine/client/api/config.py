@@ -6,6 +6,7 @@ from statemachine.client.api.base import Api
 from statemachine.client.jobspec.quantities import parse_duration, parse_size
 from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Invalid
+from statemachine.kernel.public import public
 from statemachine.model.cluster import config
 from statemachine.model.cluster.config import Setting
 
@@ -38,6 +39,7 @@ def parse(name: str, value: float | str) -> float:
         raise Invalid(f"cannot set {name}: {error}") from None
 
 
+@public
 class AsyncConfig(Api):
     """Lists and changes the cluster's settings while it runs."""
 
@@ -50,6 +52,7 @@ class AsyncConfig(Api):
         return await self._caller.call(config.change, name, parse(name, value))
 
 
+@public
 class Config(Blocking[AsyncConfig]):
     """The blocking form of `AsyncConfig`."""
 

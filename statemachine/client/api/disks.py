@@ -13,6 +13,7 @@ from statemachine.client.rpc.connection import retry
 from statemachine.client.rpc.retry import after_write
 from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Conflict, Invalid, Unavailable
+from statemachine.kernel.public import public
 from statemachine.model.cluster import nodes
 from statemachine.model.disks import migration, provisioning, views as disk_views
 from statemachine.model.disks.records import DiskSpec, Kind
@@ -22,6 +23,7 @@ from statemachine.protocol.requests import cluster as requests
 _POLL = 0.03
 
 
+@public
 class AsyncDisks(Api):
     """Creates, lists, moves and removes disks."""
 
@@ -98,6 +100,7 @@ class AsyncDisks(Api):
                 await asyncio.sleep(_POLL)
 
 
+@public
 class Disks(Blocking[AsyncDisks]):
     """The blocking form of `AsyncDisks`."""
 

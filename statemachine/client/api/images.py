@@ -43,6 +43,7 @@ class ImageInfo(msgspec.Struct, frozen=True):
     """The platforms that the image can run on, such as `linux/arm64`."""
 
 
+@public
 class AsyncImages(Api):
     """Pushes, lists and removes the images in the cluster's registry, and lists and prunes the nodes' copies."""
 
@@ -166,6 +167,7 @@ class AsyncImages(Api):
         return RegistryClient(await self._caller.request(OpenRegistry(repositories, push)))
 
 
+@public
 class Images(Blocking[AsyncImages]):
     """The blocking form of `AsyncImages`."""
 
@@ -224,6 +226,7 @@ def _describe(registry: RegistryClient, repository: str, tag: str) -> ImageInfo:
     return ImageInfo(f"{CLUSTER_HOST}/{repository}:{tag}", digest, size, tuple(names))
 
 
+@public
 class AsyncRegistry(Api):
     """Enables the cluster's own registry, and stores the logins for other registries."""
 
@@ -270,6 +273,7 @@ class AsyncRegistry(Api):
         await self._caller.call(registries.log_out, host)
 
 
+@public
 class Registry(Blocking[AsyncRegistry]):
     """The blocking form of `AsyncRegistry`."""
 

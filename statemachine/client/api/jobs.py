@@ -63,6 +63,7 @@ _LAST_LINES, _LAST_BYTES, _LAST_OUTPUT_TIMEOUT = 5, 2000, 2.0
 JobSources = Job | Source | Iterable[Job | Source]
 
 
+@public
 class Step(msgspec.Struct, frozen=True):
     """One event in a task's history."""
 
@@ -78,6 +79,7 @@ class TaskStory(TaskInfo, frozen=True, kw_only=True):
     story: list[Step]
 
 
+@public
 class AsyncJobs(Api):
     """Submits, follows and manages jobs. A `job` argument is a job's name, or a unique prefix of its ID.
 
@@ -348,6 +350,7 @@ class AsyncJobs(Api):
             raise Unavailable("the job's items and files could not be uploaded, so it was not submitted") from None
 
 
+@public
 class Jobs(Blocking[AsyncJobs]):
     """The blocking form of `AsyncJobs`."""
 

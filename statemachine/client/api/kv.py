@@ -15,6 +15,7 @@ from statemachine.client.api.watch import AsyncWatch, Watch
 from statemachine.client.sync import Blocking
 from statemachine.kernel import SECOND
 from statemachine.kernel.errors import Conflict, Denied, Error, Invalid, OutcomeUnknown, Unavailable
+from statemachine.kernel.public import public
 from statemachine.model.kv import keys, ranges, store as kv, transactions
 from statemachine.model.kv.keys import Range
 from statemachine.model.kv.store import Entry
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _SCAN_TRIES = 3
 
 
+@public
 class AsyncKv(Api):
     """Reads, writes and watches the cluster's keys.
 
@@ -319,6 +321,7 @@ class AsyncKv(Api):
                     )
 
 
+@public
 class Kv(Blocking[AsyncKv]):
     """The blocking form of `AsyncKv`."""
 

@@ -39,6 +39,7 @@ class Invite(msgspec.Struct, frozen=True):
         return f"Invite(peer={self.peer!r}, role={self.role!r})"
 
 
+@public
 class AsyncNodes(Api):
     """Lists and manages nodes. A `node` argument is a node's name, or a unique prefix of its ID."""
 
@@ -163,6 +164,7 @@ class AsyncNodes(Api):
         raise _unfinished("removal", node.name)
 
 
+@public
 class Nodes(Blocking[AsyncNodes]):
     """The blocking form of `AsyncNodes`."""
 

@@ -4,10 +4,12 @@ from statemachine.client.api import large_changes
 from statemachine.client.api.base import Api
 from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Invalid
+from statemachine.kernel.public import public
 from statemachine.model.jobs import secrets
 from statemachine.model.jobs.secrets import SecretInfo
 
 
+@public
 class AsyncSecrets(Api):
     """Stores, lists and removes secrets."""
 
@@ -31,6 +33,7 @@ class AsyncSecrets(Api):
         await large_changes.remove(self._caller, secrets.remove, "remove_secret", name)
 
 
+@public
 class Secrets(Blocking[AsyncSecrets]):
     """The blocking form of `AsyncSecrets`."""
 

@@ -122,6 +122,7 @@ class Lost(_Lost):
         return self.is_set()
 
 
+@public
 class AsyncLost(_Lost):
     """Tells async code that its session or lock is lost."""
 
@@ -130,6 +131,7 @@ class AsyncLost(_Lost):
             await asyncio.sleep(self._pause())
 
 
+@public
 class BaseSession(Generic[L]):
     """The base class of the blocking and the async session, which holds the session's state and its `lost` event."""
 
@@ -138,6 +140,7 @@ class BaseSession(Generic[L]):
         self._state = state
 
 
+@public
 class BaseHeld(BaseSession[L]):
     """The base class of the blocking and the async held lock: a session, with a lock's name and fencing token."""
 

@@ -11,6 +11,7 @@ from statemachine.client.api.base import Api
 from statemachine.client.rpc import credentials
 from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Conflict, Error, Invalid, OutcomeUnknown
+from statemachine.kernel.public import public
 from statemachine.model.cluster import rotation, tokens, trust, users
 from statemachine.model.cluster.nodes import MANAGER
 from statemachine.model.cluster.tokens import UserToken
@@ -20,6 +21,7 @@ from statemachine.protocol.requests import cluster as requests
 from statemachine.runtime import files
 
 
+@public
 class AsyncUsers(Api):
     """Adds, lists and removes remote users, and gives them tokens."""
 
@@ -168,6 +170,7 @@ def _as_tuple(prefixes: Iterable[str] | None) -> tuple[str, ...]:
     return tuple(prefixes or ())
 
 
+@public
 class Users(Blocking[AsyncUsers]):
     """The blocking form of `AsyncUsers`."""
 

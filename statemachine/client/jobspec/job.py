@@ -21,6 +21,7 @@ Duration = float | str
 Size = int | str
 
 
+@public
 class Resources(TypedDict, total=False):
     cpu: Annotated[float, Meta(description="Cores. By default a task takes 0.1 of its node's room, with no limit.")]
     memory: Annotated[Size, Meta(description="Such as 256MiB or 2G.")]
@@ -28,6 +29,7 @@ class Resources(TypedDict, total=False):
     processes: Annotated[int, Meta(description="The most processes and threads.")]
 
 
+@public
 class Stop(TypedDict, total=False):
     signal: Annotated[str, Meta(description="Such as TERM, the default, or INT.")]
     grace: Annotated[Duration, Meta(description="The time from that signal to SIGKILL: 10s by default.")]
@@ -36,21 +38,25 @@ class Stop(TypedDict, total=False):
     ]
 
 
+@public
 class Sidecar(TypedDict):
     name: str
     command: Command
 
 
+@public
 class Disk(TypedDict):
     name: str
     mount: NotRequired[Annotated[str, Meta(description="The path in a container: /disks/<name> by default.")]]
 
 
+@public
 class Port(TypedDict, total=False):
     target: Annotated[int, Meta(description="The port inside a container. A process reads RAFTCTL_PORT_<NAME>.")]
     publish: Annotated[int, Meta(description="The port on which every node accepts connections for it.")]
 
 
+@public
 class Health(TypedDict, total=False):
     http: Annotated[str, Meta(description="A path, whose GET must answer with a status below 400.")]
     tcp: Annotated[bool | str, Meta(description="The name of a port that must accept connections, or true for `port`.")]
@@ -62,6 +68,7 @@ class Health(TypedDict, total=False):
     restart_after: Annotated[Duration, Meta(description="How long a task may stay unhealthy: 30s by default.")]
 
 
+@public
 class Update(TypedDict, total=False):
     parallelism: Annotated[int, Meta(description="How many tasks are replaced at once: 1 by default.")]
     order: Literal["start-first", "stop-first"]

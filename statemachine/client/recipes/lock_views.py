@@ -9,6 +9,7 @@ from statemachine.client.recipes.lock_watch import AsyncLockWatch, LockWatch
 from statemachine.client.rpc.connection import retry
 from statemachine.client.sync import Blocking
 from statemachine.kernel.errors import Conflict
+from statemachine.kernel.public import public
 from statemachine.model.kv import lock_views, locks
 from statemachine.model.kv.lock_views import LockInfo
 
@@ -16,6 +17,7 @@ _RECHECK = 1.0
 """Seconds between reads of a watched lock that may change with no change to its claims."""
 
 
+@public
 class AsyncLocks(Api):
     """The locks, semaphores and elections that are in use."""
 
@@ -65,6 +67,7 @@ class AsyncLocks(Api):
         return True
 
 
+@public
 class Locks(Blocking[AsyncLocks]):
     """The blocking form of `AsyncLocks`."""
 

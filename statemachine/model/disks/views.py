@@ -16,6 +16,7 @@ PAGE = 200
 _WAITERS_LISTED = 20
 
 
+@public
 class DiskMove(msgspec.Struct, frozen=True):
     """The progress of a disk's move to the node called `node`."""
 

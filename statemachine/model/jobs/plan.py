@@ -33,6 +33,7 @@ _LONGEST_VALUE = 2000
 _NO_ROOM_BESIDE = "no node has room for a new task beside the old ones. Make room, or use `update: {order: stop-first}`"
 
 
+@public
 class Difference(msgspec.Struct, frozen=True):
     """One field of a job file, with its old and new values as text. A value is None if the field is not set."""
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from statemachine.kernel import App, Record, Transaction, View, blobs
 from statemachine.kernel.errors import NotFound
+from statemachine.kernel.public import public
 from statemachine.kernel.tables import watchable
 from statemachine.model.cluster import record as cluster, upgrades
 from statemachine.model.disks import records as disks
@@ -21,6 +22,7 @@ from statemachine.model.names import by_id_prefix
 app = App("raftctl.jobs")
 
 
+@public
 class JobState(enum.StrEnum):
     """The state of a job's current iteration. A job is RUNNING from when its first task is placed."""
 
@@ -44,6 +46,7 @@ class PartialRerun(Record):
     """Whether to rerun the slots whose results were never fetched, and are on a node that is down or removed."""
 
 
+@public
 class Phase(enum.StrEnum):
     """How far a service is from having a healthy, up-to-date task in each slot."""
 

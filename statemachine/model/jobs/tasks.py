@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from statemachine.kernel import SECOND, App, Record, Transaction, View
+from statemachine.kernel.public import public
 from statemachine.kernel.tables import watchable
 from statemachine.model.cluster import nodes, record as cluster
 from statemachine.model.jobs import losses
@@ -23,6 +24,7 @@ FIRST_BACK_OFF, LONGEST_BACK_OFF = SECOND // 2, 60 * SECOND
 _MAX_TEXT, _MAX_NOTES = 500, 12
 
 
+@public
 class TaskState(enum.StrEnum):
     """The state of a task. A task is LOST if its node or its lease went away before it was seen to end."""
 
