@@ -49,12 +49,8 @@ class Converter:
         while reached > version and reached - 1 in self._downgrade:
             reached -= 1
             fields = _as_plain(self._downgrade[reached](fields))
-        fields = {old: fields[new] for old, new in self._sources_of(version, shape, reached).items() if new in fields}
-        known = shapes.fields_of(shape)
-        merged = before | {name: value for name, value in fields.items() if name in known}
-        if missing := [name for name, place in known.items() if place.default is None and name not in merged]:
-            raise LookupError(f"nothing gives a value for its field `{missing[0]}`")
-        return dict(shapes.without_defaults(shape, merged))
+        renamed = {old: fields[new] for old, new in self._sources_of(version, shape, reached).items() if new in fields}
+        return dict(shapes.as_stored(shape, before | shapes.tag_of(shape, fields) | renamed))
 
     def _sources_of(self, version: int, shape: Shape, later: int) -> dict[str, str]:
         """Return the name that each field of a version has in a `later` one, if the upgrades only pass its value on.

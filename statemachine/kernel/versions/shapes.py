@@ -7,6 +7,7 @@ fields, with `[]` for any item of a tuple or a set, `[0]` for a position, and `<
 """
 
 from collections.abc import Iterator
+from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +18,19 @@ from statemachine.kernel.records import Record, encode
 
 KEY, RECORD = "key", "record"
 _ANY_ITEM = "[]"
+
+_KINDS_OF_PLAIN: dict[type, set[str]] = {
+    type(None): {"none"},
+    bool: {"bool"},
+    int: {"int"},
+    float: {"float"},
+    bytes: {"bytes"},
+    datetime: {"datetime"},
+    str: {"str", "uuid", "decimal", "datetime", "date", "time", "timedelta"},
+    list: {"tuple", "frozenset", "record"},
+    dict: {"record"},
+}
+"""The kinds that are encoded as each type of plain value, apart from enums, literals and tuples of a fixed length."""
 
 Path = tuple[str, ...]
 
@@ -116,34 +130,77 @@ def fields_of(shape: Shape) -> dict[str, Place]:
 
 def with_defaults(shape: Shape, plain: Any) -> Any:
     """Return a plain record with every field that was left out, at any depth."""
-    return _rebuilt(_children(shape), (RECORD,), plain, is_filling=True)
+    return _filled(_children(shape), (RECORD,), plain)
 
 
-def without_defaults(shape: Shape, plain: Any) -> Any:
-    """Return a plain record as it is stored: without the fields that are at their defaults, at any depth."""
-    return _rebuilt(_children(shape), (RECORD,), plain, is_filling=False)
+def as_stored(shape: Shape, plain: Any) -> Any:
+    """Return a plain record as code with this shape stores it, or raise `ValueError` if that code could not.
+
+    At any depth, it leaves out the fields that the shape lacks, and those that are at their defaults.
+    """
+    return _stored(_children(shape), (RECORD,), plain)
 
 
-def _rebuilt(children: dict[Path, dict[str, Place]], path: Path, plain: Any, *, is_filling: bool) -> Any:
-    places = children.get(path, {})
+def _filled(children: dict[Path, dict[str, Place]], path: Path, plain: Any) -> Any:
     if isinstance(plain, list):
-        steps = (_ANY_ITEM if _ANY_ITEM in places else f"[{position}]" for position in range(len(plain)))
-        return [
-            _rebuilt(children, (*path, step), item, is_filling=is_filling)
-            for step, item in zip(steps, plain, strict=True)
-        ]
+        return [_filled(children, inner, item) for inner, item in _items(children, path, plain)]
     if not isinstance(plain, dict):
         return plain
-    tags = (f"<{name}={value}>" for name, value in plain.items() if isinstance(value, str | int))
-    if tag := next((each for each in tags if each in places), None):
-        path, places = (*path, tag), children.get((*path, tag), {})
-    defaults = {name: place.default for name, place in places.items() if place.default is not None}
-    if is_filling:
-        plain = {name: msgspec.msgpack.decode(default) for name, default in defaults.items()} | plain
-    rebuilt = {name: _rebuilt(children, (*path, name), value, is_filling=is_filling) for name, value in plain.items()}
-    if is_filling:
-        return rebuilt
-    return {name: value for name, value in rebuilt.items() if name not in defaults or encode(value) != defaults[name]}
+    path, _ = _tagged(children, path, plain)
+    places = children.get(path, {}).items()
+    defaults = {name: msgspec.msgpack.decode(place.default) for name, place in places if place.default is not None}
+    return {name: _filled(children, (*path, name), value) for name, value in (defaults | plain).items()}
+
+
+def _stored(children: dict[Path, dict[str, Place]], path: Path, plain: Any) -> Any:
+    if (own := children.get(path[:-1], {}).get(path[-1])) and not _can_hold(own, plain):
+        raise ValueError(f"{name_of(path)} must be {' or '.join(own.kinds)} in that version")
+    if isinstance(plain, list):
+        return [_stored(children, inner, item) for inner, item in _items(children, path, plain)]
+    if not isinstance(plain, dict):
+        return plain
+    path, stored = _tagged(children, path, plain)
+    if not stored and not any(_is_field(place.path) for place in children.get(path, {}).values()):
+        if any(step.startswith("<") for step in children.get(path, {})):
+            raise ValueError(f"{name_of(path)} has another tag in that version")
+        return plain  # A shape does not describe a record within one of its own class.
+    for name, place in children.get(path, {}).items():
+        if name in plain:
+            value = _stored(children, place.path, plain[name])
+            if place.default is None or encode(value) != place.default:
+                stored[name] = value
+        elif place.default is None and _is_field(place.path):
+            raise ValueError(f"nothing gives a value for {name_of(place.path)}")
+    return stored
+
+
+def _can_hold(place: Place, plain: Any) -> bool:
+    if isinstance(plain, list) and f"tuple of {len(plain)}" in place.kinds:
+        return True
+    if type(plain) is int and any(kind.isdigit() for kind in place.kinds):  # A flag's members can be combined.
+        return True
+    if _KINDS_OF_PLAIN.get(type(plain), set()).intersection(place.kinds):
+        return True
+    return isinstance(plain, str | int | None) and ascii(plain) in place.kinds
+
+
+def _items(children: dict[Path, dict[str, Place]], path: Path, plain: list[Any]) -> Iterator[tuple[Path, Any]]:
+    """Yield each item of a plain tuple or set, with its path."""
+    is_uniform = _ANY_ITEM in children.get(path, {})
+    return (((*path, _ANY_ITEM if is_uniform else f"[{position}]"), item) for position, item in enumerate(plain))
+
+
+def _tagged(children: dict[Path, dict[str, Place]], path: Path, plain: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
+    """Return the path under which a plain record's fields are, and a dict of its tag alone, if it has one."""
+    for name, value in plain.items():
+        if isinstance(value, str | int) and (tag := f"<{name}={value}>") in children.get(path, {}):
+            return (*path, tag), {name: value}
+    return path, {}
+
+
+def tag_of(shape: Shape, plain: dict[str, Any]) -> dict[str, Any]:
+    """Return a dict of a plain record's tag alone, which is empty unless the table's record is tagged."""
+    return _tagged(_children(shape), (RECORD,), plain)[1]
 
 
 @lru_cache(maxsize=64)
