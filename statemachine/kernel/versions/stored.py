@@ -16,7 +16,7 @@ from xxhash import xxh3_128_intdigest
 from statemachine.kernel.app import App
 from statemachine.kernel.errors import Misfit, describe_error
 from statemachine.kernel.records import Record, encode
-from statemachine.kernel.tables import Table, decode_row, normalise
+from statemachine.kernel.tables import Table, decode_row, is_sensitive, normalise
 from statemachine.kernel.transaction import Transaction, put_unchecked
 from statemachine.kernel.versions import shapes
 from statemachine.kernel.versions.conversion import Convert, Converter, Plain
@@ -24,6 +24,10 @@ from statemachine.kernel.versions.shapes import Shape
 from statemachine.kernel.views import View, count_rows
 
 app = App("raftctl.table_versions")
+
+_IF_A_FIELD_WAS_ADDED = (
+    "If the log is older than a field that `upgrade` reads, call `compact()` with the earlier code, and try again."
+)
 
 
 class Schema(Record):
@@ -101,10 +105,10 @@ class Versions:
         except Exception as error:
             raise Misfit(
                 f"the row {key!r} of table {self._table.name} cannot be upgraded from version {version}: "
-                f"{describe_error(error, repr)}. Nothing was changed.\n"
-                "Fix its `upgrade`, or put the earlier code back.",
+                f"{self._describe(error)}. Nothing was changed.\n"
+                f"Fix its `upgrade`, or put the earlier code back. {_IF_A_FIELD_WAS_ADDED}",
                 code="migration_failed",
-            ) from error
+            ) from (None if is_sensitive(self._table) else error)
 
     def _downgraded(self, view: View, key: Any, record: Record, version: int, before: Plain) -> bytes:
         """Return a row as an earlier version encodes it, having checked that upgrading that gives the same record."""
@@ -113,18 +117,24 @@ class Versions:
         try:
             encoded = encode((key, self._converter.downgrade(fields, version, shape, before)))
         except Exception as error:
-            raise self._needs_downgrade(key, version, describe_error(error, repr)) from error
+            cause = None if is_sensitive(self._table) else error
+            raise self._needs_downgrade(key, version, self._describe(error)) from cause
         again = self._upgraded(key, self._decode(view, version, encoded)[1], version)
         if again != record:
             name = next(name for name in record.__struct_fields__ if getattr(again, name) != getattr(record, name))
             raise self._needs_downgrade(key, version, f"its field `{name}` would differ once it is upgraded again")
         return encoded
 
+    def _describe(self, error: Exception) -> str:
+        """Describe a failed conversion. An error's message may quote the record, so a sensitive table's is left out."""
+        return type(error).__name__ if is_sensitive(self._table) else describe_error(error, repr)
+
     def _needs_downgrade(self, key: Any, version: int, cause: str) -> Misfit:
         return Misfit(
             f"table {self._table.name} is stored in version {version} until every manager has a later one, and this "
             f"code cannot store its row {key!r} that way: {cause}. Nothing was changed.\nGive the table a `downgrade`, "
-            "and set new fields only in new versions of commands. Or put the earlier code back.",
+            "and set new fields only in new versions of commands. Or put the earlier code back. "
+            + _IF_A_FIELD_WAS_ADDED,
             code="migration_failed",
         )
 

@@ -1,6 +1,7 @@
 """While a table is stored in its earlier version, new code must store a row exactly as the earlier code does."""
 
 import enum
+import traceback
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from uuid import UUID
@@ -146,3 +147,36 @@ def test_a_tagged_record_keeps_its_tag_in_the_earlier_version(local_cluster):
     replica.call(new[1], 2)
 
     assert replica.check().consistent
+
+
+@pytest.mark.parametrize("failing", ["upgrade", "downgrade"])
+def test_a_failed_migration_does_not_quote_a_sensitive_record(local_cluster, failing):
+    secret = "hunter" + "2"
+    functions = {"upgrade": converting(str), failing: converting(int)}
+    new = release(str, secret, sensitive=True, version=2, **functions)
+
+    _, replica = upgrade_one_follower(local_cluster, release(str, secret, sensitive=True), new)
+
+    with pytest.raises(sm.Halted, match="ValueError") as caught, replica.read(stale=True):
+        pass
+    assert secret not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_log_from_before_a_field_was_added_is_compacted_before_a_migration(local_cluster):
+    first, second = release(Town, Town("Ely")), release(WithFloor, WithFloor("Ely"))
+    upgrade = converting(lambda value: {"town": value["town"], "floor": value["floor"]})
+    third = release(WithFloor, WithFloor("Ely"), version=2, upgrade=upgrade)
+    cluster = local_cluster(first[0])
+    cluster.leader.call(first[1], 1)
+    for replica in cluster.replicas:
+        cluster.restart(replica, second[0])
+    cluster.advance(5)
+
+    cluster.restart(replica := cluster.followers[0], third[0])
+    with raises_code("migration_failed", "floor", "compact()"), replica.read(stale=True):
+        pass
+
+    cluster.restart(replica, second[0])
+    replica.compact()
+    cluster.upgrade(third[0])
+    assert cluster.leader.check().consistent
