@@ -7,7 +7,6 @@ fields, with `[]` for any item of a tuple or a set, `[0]` for a position, and `<
 """
 
 from collections.abc import Iterator
-from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
@@ -19,16 +18,16 @@ from statemachine.kernel.records import Record, encode
 KEY, RECORD = "key", "record"
 _ANY_ITEM = "[]"
 
-_KINDS_OF_PLAIN: dict[type, set[str]] = {
-    type(None): {"none"},
-    bool: {"bool"},
-    int: {"int"},
-    float: {"float"},
-    bytes: {"bytes"},
-    datetime: {"datetime"},
-    str: {"str", "uuid", "decimal", "datetime", "date", "time", "timedelta"},
-    list: {"tuple", "frozenset", "record"},
-    dict: {"record"},
+_KINDS_OF_PLAIN = {
+    "NoneType": {"none"},
+    "bool": {"bool"},
+    "int": {"int"},
+    "float": {"float"},
+    "bytes": {"bytes"},
+    "datetime": {"datetime"},
+    "str": {"str", "uuid", "decimal", "datetime", "date", "time", "timedelta"},
+    "list": {"tuple", "frozenset", "record"},
+    "dict": {"record"},
 }
 """The kinds that are encoded as each type of plain value, apart from enums, literals and tuples of a fixed length."""
 
@@ -179,7 +178,7 @@ def _can_hold(place: Place, plain: Any) -> bool:
         return True
     if type(plain) is int and any(kind.isdigit() for kind in place.kinds):  # A flag's members can be combined.
         return True
-    if _KINDS_OF_PLAIN.get(type(plain), set()).intersection(place.kinds):
+    if _KINDS_OF_PLAIN.get(type(plain).__name__, set()).intersection(place.kinds):
         return True
     return isinstance(plain, str | int | None) and ascii(plain) in place.kinds
 
