@@ -27,7 +27,7 @@ async def test_work_on_a_thread_is_waited_for_however_often_its_owner_is_cancell
 def test_a_simulated_process_that_is_killed_takes_its_threads_work_along():
     loop, done = Loop(world := World()), []
     owner = loop.create_task(off_loop(done.append, "it"))
-    loop.dispatch()
+    loop.call(loop.dispatch)
 
     loop.kill()
     world.run(1)

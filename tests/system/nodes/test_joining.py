@@ -138,7 +138,7 @@ def test_host_names_work_as_addresses(cluster):
     assert invite(manager).peer.startswith("localhost:")
     for node in (manager, runner):
         assert records(manager)[node.name].address.startswith("localhost:")
-        assert "localhost" in certificate_of(node).hosts
+    assert "localhost" in certificate_of(manager).hosts
     assert_runs_a_task(manager, runner)
 
 

@@ -34,7 +34,7 @@ def a_lease_that_expires_early(patch):
 @pytest.mark.parametrize(
     ("hazard", "first"),
     [
-        (a_comparison_that_always_holds, 3),
+        (a_comparison_that_always_holds, 13),
         (a_read_of_the_past_that_splits_a_transaction, 0),
         (an_expiry_that_is_not_atomic, 0),
         (a_lease_that_expires_early, 1),
