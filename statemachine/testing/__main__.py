@@ -3,6 +3,7 @@
 For example: `python -m statemachine.testing --seeds 10000`.
 """
 
+import logging
 import multiprocessing
 import sys
 import time
@@ -29,7 +30,8 @@ def _run_seed(seed: int) -> tuple[int, Counter[str] | str]:
 def main(seeds: int, first: int, processes: int | None) -> None:
     started, failed = time.monotonic(), 0
     totals: Counter[str] = Counter()
-    with multiprocessing.Pool(processes, maxtasksperchild=50) as pool:
+    silence = logging.disable  # Every fault that is injected would log a warning.
+    with multiprocessing.Pool(processes, silence, maxtasksperchild=50) as pool:
         for done, (seed, result) in enumerate(pool.imap_unordered(_run_seed, range(first, first + seeds), 5), 1):
             if isinstance(result, str):
                 failed += 1
