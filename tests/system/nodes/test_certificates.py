@@ -180,7 +180,7 @@ def test_a_certificate_is_renewed_while_its_node_runs(manager, either, certifier
 
         eventually(lambda: certificate_of(either).expires > planted.expires + 300 * DAY)
 
-        assert shown_by(either) == certificate_of(either).pem
+        eventually(lambda: shown_by(either) == certificate_of(either).pem)  # It is used only once it has been synced.
         assert eventually(either.status).node.pid == either.pid
 
 
