@@ -12,6 +12,7 @@ from raftctl.runner.drivers.fingerprint import DriverStatuses
 from raftctl.runner.drivers.process import ProcessDriver
 from raftctl.runner.drivers.programs import Programs
 from raftctl.runner.drivers.registry import RegistryDriver
+from raftctl.runner.file_cache import FileCache
 from raftctl.runner.gc import TaskRetention
 from raftctl.runner.ingress import Ingress
 from raftctl.runner.launcher import Launcher, NodeIdentity
@@ -65,7 +66,7 @@ class Agent:
             "container": self._containers,
             "registry": RegistryDriver(caller, programs, self._statuses, listen_host, directory.containers),
         }
-        space = SpaceMonitor(caller, directory.tasks)
+        space = SpaceMonitor(caller, directory.tasks, FileCache(directory.file_cache))
         launcher = Launcher(caller, place, cgroups, self._mounts, space, drivers, programs.path)
         self.runner = Runner(directory.tasks, store, spawner, launcher, _retention(options))
         self._ingress = Ingress(caller, listen_host)

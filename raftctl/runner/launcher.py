@@ -7,12 +7,13 @@ import pwd
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from raftctl.runner import confinement, shipped_files
+from raftctl.runner import confinement, delivered_files, shipped_files
 from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.drivers.process import Driver, PrepareRequest, read_job
 from raftctl.runner.errors import cause_of, is_out_of_space
@@ -70,6 +71,7 @@ class Launcher:
         self._caller, self._node, self._drivers = caller, node, drivers
         self._cgroups, self._mount_manager, self._space = cgroups, mount_manager, space
         self._oom_kills = SharedOomKills()
+        self._cache, self._holders = space.cache, delivered_files.Holders()
 
     async def run(self) -> None:
         """Run the background work of the disks, the space monitor and the drivers.
@@ -98,16 +100,20 @@ class Launcher:
             confinement.check_user(spec.user, user, [directory.path.parent, *self._program_folders])
             user = user and replace(user, no_new_privileges=True)
         timeout = ADMISSION_TIMEOUT if spec.on_lost == "retry" else None
-        for _ in range(_PREPARE_TRIES):
+        tries = 0
+        while tries < _PREPARE_TRIES:
             await self._space.admit(spec.needs.disk_space, is_other_user=user is not None, timeout=timeout)
             try:
-                return await self._prepare(task, spec, user, directory)
+                with self._holders.preparing(task.id, will_end=spec.service is None):
+                    return await self._prepare(task, spec, user, directory)
             except (OSError, Rejected) as error:
                 if not is_out_of_space(error):
                     raise
                 cause = cause_of(error)
             await off_loop(directory.remove_work)
-            await asyncio.sleep(_PREPARE_PAUSE)
+            if not await self._holders.await_room():
+                tries += 1
+                await asyncio.sleep(_PREPARE_PAUSE)
         raise Conflict(f"out of disk space: its files or its image do not fit on its node: {cause}")
 
     async def _is_confined(self, task: Task) -> bool:
@@ -120,7 +126,9 @@ class Launcher:
         if os.path.lexists(directory.work):
             await off_loop(directory.remove_work)
         directory.clear_work(shared=user is not None)
-        await shipped_files.write(spec.files, directory.work, lambda at: read_job(self._caller, blobs.read, at))
+        await shipped_files.write(spec.files, directory.work, self._cache, partial(read_job, self._caller, blobs.read))
+        if os.listdir(directory.work):
+            self._holders.add(task.id, await off_loop(delivered_files.record, directory))
         if user:
             await off_loop(_chown_tree, directory.work.resolve(), user)
         disks = await self._mount_manager.attach(task.id, user) if spec.disks else []
@@ -169,12 +177,21 @@ class Launcher:
         """
         directory.delete_secrets()
         report = await self._space.clean_up(directory, self._oom_kills.explain(directory, report))
+        await self._delete_delivered_files(directory)
         if launch := directory.launch():
             remove_cgroups(launch.cgroups)
         self._mount_manager.detach(report.task)
         for driver in self._drivers.values():
             report = driver.clean_up(directory, report)
         return report
+
+    async def _delete_delivered_files(self, directory: TaskDirectory) -> None:
+        if not (directory.is_prepared() or directory.is_claimed()):  # Its preparation may have stopped anywhere.
+            with contextlib.suppress(OSError):
+                await off_loop(directory.remove_work)
+        elif delivered_files.is_recorded(directory):
+            await off_loop(delivered_files.delete, directory)
+        self._holders.remove(directory.path.name)
 
     def _serving(self, service: Service) -> LaunchService:
         names = [port.name for port in service.ports]

@@ -1,17 +1,19 @@
 """Writes a job's shipped files, folders and links into a task's working directory."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 
+from raftctl.runner.file_cache import Content, FileCache
 from raftctl.runner.task_directory import MAX_DEPTH
+from statemachine.kernel.blobs import MAX_CHUNK
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.model.jobs.spec import ShippedFile, stays_inside
-from statemachine.runtime.concurrency import off_loop
 
-_SMALL_WRITE = 2**16
+ReadChunk = Callable[[str], Awaitable[bytes]]
 
 
-async def write(files: Sequence[ShippedFile], work: Path, read_chunk: Callable[[str], Awaitable[bytes]]) -> None:
+async def write(files: Sequence[ShippedFile], work: Path, cache: FileCache, read_chunk: ReadChunk) -> None:
     """Create the shipped files in `work`, which is empty and which only the daemon can write to.
 
     Nothing is written through a link, whatever the spec holds. Every folder and file is created before the first link,
@@ -26,18 +28,16 @@ async def write(files: Sequence[ShippedFile], work: Path, read_chunk: Callable[[
         path = work / shipped.path
         (path if shipped.is_folder else path.parent).mkdir(parents=True, exist_ok=True)
         if shipped.is_regular:
-            await _write_file(shipped, path, read_chunk)
+            await cache.copy(contents(shipped, read_chunk), path, executable=shipped.executable)
     for shipped in files:
         if shipped.link is not None:
             (work / shipped.path).symlink_to(shipped.link)
 
 
-async def _write_file(shipped: ShippedFile, path: Path, read_chunk: Callable[[str], Awaitable[bytes]]) -> None:
-    with path.open("xb") as file:
-        for address in shipped.chunks:
-            chunk = await read_chunk(address)
-            if len(chunk) > _SMALL_WRITE:  # The kernel makes a writer wait while a slow disk catches up.
-                await off_loop(file.write, chunk)
-            else:
-                file.write(chunk)
-    path.chmod(0o755 if shipped.executable else 0o644)
+def contents(shipped: ShippedFile, read_chunk: ReadChunk) -> list[Content]:
+    """Return the parts of a shipped file, each with the way to fetch it."""
+
+    async def fetch(address: str) -> AsyncGenerator[bytes, None]:
+        yield await read_chunk(address)
+
+    return [Content(address, MAX_CHUNK, partial(fetch, address)) for address in shipped.chunks]

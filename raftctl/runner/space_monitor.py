@@ -14,6 +14,7 @@ from typing import NamedTuple
 from loguru import logger
 from msgspec.structs import asdict, replace
 
+from raftctl.runner.file_cache import FileCache
 from raftctl.runner.supervisor import protocol, usage
 from raftctl.runner.supervisor.client import SupervisorConnection
 from raftctl.runner.supervisor.usage import BYTES, Level, Resource, Usage
@@ -50,8 +51,10 @@ class _Watched(NamedTuple):
 class SpaceMonitor:
     """Polls the file systems that tasks write to, and compares the disk use of all connected tasks."""
 
-    def __init__(self, caller: Caller, root: Path) -> None:
+    def __init__(self, caller: Caller, root: Path, cache: FileCache) -> None:
         self._caller, self._root = caller, str(root)
+        self.cache = cache
+        """The node's file cache, which is on the same file system as `root` and gives way to everything else."""
         self._watched: dict[str, _Watched] = {}
         self._history = usage.UsageHistory()
         self._usages: dict[str, Usage] = {}
@@ -71,6 +74,7 @@ class SpaceMonitor:
         """Wait until a task that needs this many bytes may start. Raises `OutOfSpace` after the timeout."""
         began = time.monotonic()
         while True:
+            await self.cache.trim(needed)
             data = _free_space(self._root)
             work = _free_space(SHARED_ROOT) if is_other_user else data
             if not (shortage := data.shortage or work.shortage):
@@ -118,6 +122,7 @@ class SpaceMonitor:
 
     async def _poll(self) -> None:
         while True:
+            await self.cache.trim()
             found = usage.levels(self._folders())
             self._note_free_space()
             is_stopping = any(time.monotonic() - at < _STOP_TIMEOUT for at in self._stopped_at.values())
@@ -152,6 +157,8 @@ class SpaceMonitor:
 
     def _note_free_space(self) -> None:
         data = _free_space(self._root, self._limited_usages())
+        if not data.shortage:
+            data = replace(data, available=data.available + self.cache.size)
         is_separate = usage.levels([SHARED_ROOT]).keys() - usage.levels([self._root]).keys()
         other_users = _free_space(SHARED_ROOT, self._limited_usages()) if is_separate else None
         before, self._space = self._space, DiskSpace(data, other_users)

@@ -125,6 +125,7 @@ class DataDirectory:
         self.tasks = self.path / "tasks"
         self.disks = self.path / "disks"
         self.containers = self.path / "containers"
+        self.file_cache = self.path / "file-cache"
         self.node_file = self.path / "node.json"
         self.instances = self.path / "instances.json"
         self.key = self.path / "node.key"

@@ -7,6 +7,7 @@ import pytest
 
 from raftctl.runner import launcher, task
 from raftctl.runner.drivers.process import ProcessDriver
+from raftctl.runner.file_cache import FileCache
 from raftctl.runner.launcher import Launcher, NodeIdentity
 from raftctl.runner.linux.cgroups import Cgroups
 from raftctl.runner.space_monitor import SpaceMonitor
@@ -40,7 +41,8 @@ def use_launcher(host, spec, *, is_behind=False):
         return spec
 
     caller, cgroups = SimpleNamespace(read=read, read_stale=read_stale), Cgroups({})
-    space, drivers = SpaceMonitor(caller, host.directory.path.parent), {"process": ProcessDriver(cgroups)}
+    space = SpaceMonitor(caller, host.directory.path.parent, FileCache(host.directory.path.with_name("cache")))
+    drivers = {"process": ProcessDriver(cgroups)}
     host.prepare = Launcher(caller, NodeIdentity("id", "node", "", ""), cgroups, None, space, drivers).prepare
 
 

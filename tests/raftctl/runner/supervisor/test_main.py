@@ -11,6 +11,7 @@ import pytest
 
 from raftctl.runner import spawner
 from raftctl.runner.drivers.process import ProcessDriver
+from raftctl.runner.file_cache import FileCache
 from raftctl.runner.launcher import Launcher, NodeIdentity
 from raftctl.runner.linux.cgroups import Cgroups
 from raftctl.runner.space_monitor import SpaceMonitor
@@ -223,7 +224,7 @@ async def test_a_shipped_path_that_is_nested_too_deeply_fails_only_its_task(host
         NodeIdentity("id", "node", "", ""),
         Cgroups({}),
         None,
-        SpaceMonitor(caller, host.directory.path),
+        SpaceMonitor(caller, host.directory.path, FileCache(host.directory.path.with_name("cache"))),
         drivers,
     ).prepare
 

@@ -7,6 +7,7 @@ import pytest
 
 import statemachine as sm
 from raftctl.runner import shipped_files
+from raftctl.runner.file_cache import FileCache
 from statemachine.client.jobspec.compile import pack
 from statemachine.model.jobs import spec as specs
 from statemachine.model.jobs.spec import JobSpec, ShippedFile
@@ -40,7 +41,7 @@ def write(files, work, chunks=None):
         return chunks[address]
 
     work.mkdir()
-    asyncio.run(shipped_files.write(files, work, read_chunk))
+    asyncio.run(shipped_files.write(files, work, FileCache(work.with_name("cache")), read_chunk))
 
 
 @pytest.fixture
