@@ -126,7 +126,8 @@ class Launcher:
         if os.path.lexists(directory.work):
             await off_loop(directory.remove_work)
         directory.clear_work(shared=user is not None)
-        await shipped_files.write(spec.files, directory.work, self._cache, partial(read_job, self._caller, blobs.read))
+        shipped = [file for file in spec.files if file.slot in (None, task.slot)]
+        await shipped_files.write(shipped, directory.work, self._cache, partial(read_job, self._caller, blobs.read))
         if os.listdir(directory.work):
             self._holders.add(task.id, await off_loop(delivered_files.record, directory))
         if user:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import secrets
 import shlex
+import shutil
 import signal
 import sys
 from pathlib import Path, PurePath
@@ -35,6 +36,13 @@ _START_POLL = 0.02
     type=values.PATH,
     metavar="FILE",
     help="Run a slot for each line, which replaces {} in COMMAND. - reads stdin.",
+)
+@click.option(
+    "--each-file",
+    type=values.PATH,
+    metavar="GLOB",
+    multiple=True,
+    help="Run a slot for each matching file or folder, which is shipped to it and replaces {}. Quote the pattern.",
 )
 @click.option("--file", "files", type=values.PATH, multiple=True, help="Ship a file or folder to each task.")
 @click.option("--env", type=values.PAIR, multiple=True, help="Set a variable for each task.")
@@ -89,6 +97,15 @@ def run(
         raise click.UsageError("Missing argument 'COMMAND...'.")
     if each is not None and options["completions"] is not None:
         raise click.UsageError("--each decides the number of slots, so it cannot go with --completions.")
+    if patterns := options.pop("each_file"):
+        if each is not None or options["completions"] is not None:
+            raise click.UsageError("--each-file decides the slots, so it cannot go with --each or --completions.")
+        if command and _was_expanded(patterns[-1], command, options["files"]):
+            raise click.UsageError(
+                f"{command[0]} is not a command, so the shell seems to have expanded the pattern of --each-file. "
+                "Put it in quotes, as in --each-file 'data/*.csv'."
+            )
+        options["each_file"] = patterns
     if folder is not None:
         if not options["outputs"]:
             raise click.UsageError("--collect needs --output, which names the files to fetch.")
@@ -130,6 +147,16 @@ def run(
             return code
 
     return asyncio.run(submit_and_follow())
+
+
+def _was_expanded(pattern: str, command: tuple[str, ...], files: tuple[str, ...]) -> bool:
+    """Return whether the first word of a command is really the second match of a pattern that had no quotes."""
+    first, second = Path(pattern), Path(command[0])
+    if not (os.path.lexists(first) and os.path.lexists(second)) or len(first.parts) != len(second.parts):
+        return False
+    if any(os.path.abspath(file) == os.path.abspath(second) for file in files):
+        return False
+    return shutil.which(command[0]) is None or ("--" in command and first.parent == second.parent != Path())
 
 
 def _common_mistake(command: tuple[str, ...], items: list[str] | None, files: tuple[str, ...]) -> str | None:

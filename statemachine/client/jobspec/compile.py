@@ -6,12 +6,13 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import asdict, replace
 
-from statemachine.client.jobspec import shipping
+from statemachine.client.jobspec import each_file, shipping
 from statemachine.client.jobspec.job import Disk, Duration, Job, Size
 from statemachine.client.jobspec.quantities import parse_duration, parse_size
 from statemachine.client.jobspec.text_files import read_items
@@ -26,6 +27,7 @@ _ITEMS_PER_CHUNK = 1024
 _FOR_BATCH = (
     "completions",
     "each",
+    "each_file",
     "concurrency",
     "retries",
     "on_lost",
@@ -57,8 +59,11 @@ class FieldTooLarge(TooLarge):
         self.field = field
 
 
-def pack(job: Job) -> Packed:
-    """Check a whole job, read the files that it names, and return its spec and chunks."""
+def pack(job: Job, folder: Path = Path()) -> Packed:
+    """Check a whole job, read the files that it names, and return its spec and chunks.
+
+    The relative patterns of `each_file` start in `folder`.
+    """
     job = _typed(job)
     _check_fields_of_kind(job)
     chunks: dict[str, bytes] = {}
@@ -67,19 +72,23 @@ def pack(job: Job) -> Packed:
         chunks[address := sha256(data).hexdigest()] = data
         return address
 
-    if job.each is not None and job.completions is not None:
-        raise BadField("each", "a job takes `each` or `completions`, not both")
-    with _errors_in_field("completions" if job.each is None else "each"):
+    counted_by = [field for field in ("each_file", "each", "completions") if getattr(job, field) is not None]
+    if len(counted_by) > 1:
+        raise BadField(counted_by[0], f"a job takes `{counted_by[0]}` or `{counted_by[1]}`, not both")
+    with _errors_in_field(counted_by[0] if counted_by else "completions"):
         items = read_items(job.each) if isinstance(job.each, str | os.PathLike) else job.each
+        matches = [] if job.each_file is None else each_file.find(job.each_file, folder)
+        items = items if job.each_file is None else [match.item for match in matches]
         spec = _base_spec(job, len(items) if items is not None else 1 if job.completions is None else job.completions)
         specs.check(spec, has_items=items is not None)
         spec = replace(
             spec, items=tuple(specs.ItemChunk(first, keep(data)) for first, data in _pack_items(items or ()))
         )
+        of_slots = each_file.files_of(matches, job.files)
     with _errors_in_field("files"):
         files = [
             replace(file, chunks=tuple(keep(data[at : at + MAX_CHUNK]) for at in range(0, len(data), MAX_CHUNK)))
-            for file, data in shipping.read(job.files)
+            for file, data in shipping.read(shipping.find(job.files) + of_slots)
         ]
     spec = replace(spec, files=tuple(files))
     specs.check(spec, has_items=items is not None)

@@ -116,7 +116,7 @@ class _JobReader:
         if isinstance(fields.get("each"), str):
             fields["each"] = (folder / fields["each"]).absolute()
         try:
-            return pack(Job(**fields))
+            return pack(Job(**fields), folder)
         except (Invalid, TooLarge) as error:
             field = error.field if isinstance(error, BadField | FieldTooLarge) else ""
             raise YamlError(self.line_of(field), str(error)) from None

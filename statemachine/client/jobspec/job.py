@@ -78,7 +78,7 @@ class Update(TypedDict, total=False):
 
 @public
 class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A batch job, with `completions` slots or one for each item of `each`; or a service, with `replicas`."""
+    """A batch job, with `completions` slots or one for each of `each` or `each_file`; or a service, with `replicas`."""
 
     name: str
     command: Command = ()
@@ -92,6 +92,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     each: Annotated[
         Sequence[Text] | FilePath | None,
         Meta(description="Items, or a file with one on each line. An item replaces {} and is in RAFTCTL_ITEM."),
+    ] = None
+    each_file: Annotated[
+        Sequence[FilePath] | FilePath | None,
+        Meta(description="Patterns of local files or folders. Each match is shipped to a slot of its own, as {}."),
     ] = None
     concurrency: Annotated[int | None, Meta(description="The most slots at once: by default, the nodes' cores.")] = None
     retries: Annotated[int, Meta(description="Further attempts at a slot that has failed.")] = 0

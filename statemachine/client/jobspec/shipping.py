@@ -4,6 +4,7 @@ A link to something that is shipped too stays a link. A link to anything else is
 because the target would not exist on the node.
 """
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
@@ -21,26 +22,44 @@ class _Tree(NamedTuple):
     name: str
 
 
-def read(roots: Iterable[str | os.PathLike[str]]) -> list[tuple[ShippedFile, bytes]]:
-    """Return everything to ship for these paths, each with its content. Regular files come first."""
-    found: list[tuple[ShippedFile, bytes]] = []
+def find(roots: Iterable[str | os.PathLike[str]]) -> list[tuple[Path, ShippedFile]]:
+    """Return everything to ship for these paths, each with its local path. Regular files come first."""
+    return _find([(Path(root), Path(os.path.abspath(root)).name) for root in roots])
+
+
+def find_as(path: Path, name: str) -> list[tuple[Path, ShippedFile]]:
+    """Like `find`, for one file or folder that arrives at the path `name`."""
+    return _find([(path, name)])
+
+
+def read(found: Iterable[tuple[Path, ShippedFile]]) -> Iterator[tuple[ShippedFile, bytes]]:
+    """Yield each entry with its content."""
     room = MAX_FILE_BYTES
-    try:
-        given = [(Path(root), _Tree(_real(root), Path(os.path.abspath(root)).name)) for root in roots]
+    for number, (path, shipped) in enumerate(found):
+        data = b""
+        if shipped.is_regular:
+            with _shipping_errors(), path.open("rb") as file:
+                data = file.read(room + 1)
+        room -= len(data)
+        if room < 0 or number == MAX_FILES:
+            raise TooLarge(f"the shipped files are over the limit of 64 MiB or {MAX_FILES:,} files")
+        yield shipped, data
+
+
+def _find(roots: list[tuple[Path, str]]) -> list[tuple[Path, ShippedFile]]:
+    with _shipping_errors():
+        given = [(root, _Tree(_real(root), name)) for root, name in roots]
         trees = [tree for _, tree in given]
-        for root, tree in given:
-            for path, shipped in _walk(root, tree.name, [tree], trees):
-                data = b""
-                if shipped.is_regular:
-                    with path.open("rb") as file:
-                        data = file.read(room + 1)
-                room -= len(data)
-                if room < 0 or len(found) == MAX_FILES:
-                    raise TooLarge(f"the shipped files are over the limit of 64 MiB or {MAX_FILES:,} files")
-                found.append((shipped, data))
+        found = [entry for root, tree in given for entry in _walk(root, tree.name, [tree], trees)]
+    return sorted(found, key=lambda entry: not entry[1].is_regular)
+
+
+@contextlib.contextmanager
+def _shipping_errors() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise Invalid(f"cannot ship {error.filename}: {error.strerror}") from None
-    return sorted(found, key=lambda each: not each[0].is_regular)
 
 
 def _walk(path: Path, name: str, entered: list[_Tree], given: list[_Tree]) -> Iterator[tuple[Path, ShippedFile]]:
@@ -49,7 +68,7 @@ def _walk(path: Path, name: str, entered: list[_Tree], given: list[_Tree]) -> It
     `entered` are the trees that the walk is inside, innermost first. `given` are the trees that the job names.
     """
     mode = path.stat().st_mode
-    _require_utf8(path, name)
+    require_utf8(path, name)
     if path.is_file():
         yield path, ShippedFile(name, executable=bool(mode & 0o100))
         return
@@ -62,7 +81,7 @@ def _walk(path: Path, name: str, entered: list[_Tree], given: list[_Tree]) -> It
         if not child.is_symlink():
             yield from _walk(child, child_name, entered, given)
         elif target := _shipped_target(child, child_name, [*entered, *given]):
-            _require_utf8(child, f"{child_name}/{target}")
+            require_utf8(child, f"{child_name}/{target}")
             yield child, ShippedFile(child_name, link=target)
         else:
             yield from _walk(child, child_name, [_outside_tree(child, child_name, entered), *entered], given)
@@ -100,6 +119,7 @@ def _real(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _require_utf8(path: Path, name: str) -> None:
+def require_utf8(path: Path, name: str) -> None:
+    """Raise `Invalid` unless `name`, at which `path` would arrive, is UTF-8."""
     if name != name.encode(errors="replace").decode():
         raise Invalid(f"cannot ship {os.fsencode(path).decode(errors='backslashreplace')}: its name is not UTF-8")

@@ -203,6 +203,7 @@ def _differences(old: JobSpec | None, new: JobSpec) -> list[Difference]:
 def _fields(spec: JobSpec) -> dict[str, object]:
     """Return a spec's values, keyed by their names in a job file. A secret appears only by its name."""
     schedule, memory, space = spec.schedule, spec.needs.memory, spec.needs.disk_space
+    of_slots = [f"{file.path}\0{_describe_file(file)}\0" for file in spec.files if file.slot is not None]
     return {
         "args" if spec.container and spec.container.keeps_entrypoint else "command": shlex.join(spec.command) or None,
         "image": spec.container and spec.container.image,
@@ -210,6 +211,7 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         "kind": "service" if spec.service else "batch",
         "replicas" if spec.service else "completions": None if spec.items else spec.slots,
         "each": f"{spec.slots} items, {_digest(*(each.address for each in spec.items))}" if spec.items else None,
+        "each_file": f"{len(of_slots)} files, {_digest(*of_slots)}" if of_slots else None,
         "concurrency": spec.concurrency,
         "retries": spec.retries,
         "on_lost": spec.on_lost,
@@ -217,7 +219,7 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         "timeout": spec.timeout and f"{spec.timeout:g}s",
         **{f"env.{name}": value for name, value in spec.env},
         **{f"secrets.{variable}": name for variable, name in spec.secrets},
-        **{f"files.{file.path}": _describe_file(file) for file in spec.files},
+        **{f"files.{file.path}": _describe_file(file) for file in spec.files if file.slot is None},
         "outputs": shlex.join(spec.outputs) or None,
         "keep_runs": spec.keep_runs,
         "user": spec.user,

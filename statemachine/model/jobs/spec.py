@@ -107,7 +107,7 @@ class Schedule(Record):
 
 
 class ShippedFile(Record):
-    """A file, link or empty folder that is put in each task's working directory. `chunks` address a file's blobs."""
+    """A file, link or empty folder that is put in tasks' working directory. `chunks` address a file's blobs."""
 
     path: str
     """The file's path, relative to the task's working directory."""
@@ -116,6 +116,8 @@ class ShippedFile(Record):
     link: str | None = None
     """The target of a symbolic link, relative to the link's folder."""
     is_folder: bool = False
+    slot: int | None = None
+    """The only slot whose tasks get this entry, or None if every task does."""
 
     @property
     def is_regular(self) -> bool:
@@ -189,7 +191,10 @@ class JobSpec(Record):
     timeout: float | None = None
     env: tuple[tuple[str, str], ...] = ()
     files: tuple[ShippedFile, ...] = ()
-    """The regular files come first, so the last entry shows whether there is a link or an empty folder."""
+    """The entries of every task, and then those of each slot in turn. Among each of those, regular files come first.
+
+    So the last entry shows whether there is any that release 0.1 cannot read.
+    """
     needs: Resources = Resources(millicores=100)
     constraints: tuple[tuple[str, str], ...] = ()
     limits: Limits = Limits()
@@ -290,7 +295,7 @@ def check(spec: JobSpec, *, has_items: bool) -> None:
         if not holds:
             raise BadField(field, rule)
     with attribute_to_field("files"):
-        _check_files(spec.files)
+        _check_files(spec.files, spec.slots)
 
 
 def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
@@ -429,22 +434,28 @@ def is_variable(name: str) -> bool:
     return bool(name) and "=" not in name and "\0" not in name
 
 
-def _check_files(files: tuple[ShippedFile, ...]) -> None:
+def _check_files(files: tuple[ShippedFile, ...], slots: int) -> None:
     if len(files) > MAX_FILES:
         raise TooLarge(f"the job ships more files than the limit of {MAX_FILES:,}")
+    shared = {file.path.partition("/")[0] for file in files if file.slot is None}
     for file in files:
+        if file.slot is not None and not 0 <= file.slot < slots:
+            raise Invalid(f"the shipped path {quoted(file.path, 200)} is for a slot that the job does not have")
+        if file.slot is not None and (top := file.path.partition("/")[0]) in shared:
+            raise Invalid(f"two shipped files would both be called {quoted(top, 200)}")
         if not stays_inside(file.path):
             raise Invalid(f"the shipped path {quoted(file.path, 200)} must stay inside the task's directory")
         if not file.is_regular and (file.chunks or (file.is_folder and file.link is not None)):
             raise Invalid(f"the shipped path {quoted(file.path, 200)} must be one of a file, a link and a folder")
         if file.link is not None and (not 0 < len(file.link) <= MAX_LINK or file.link[0] == "/" or "\0" in file.link):
             raise Invalid(f"the link {quoted(file.path, 200)} needs a relative target of up to {MAX_LINK:,} characters")
-    if any(later.is_regular and not earlier.is_regular for earlier, later in pairwise(files)):
-        raise Invalid("the shipped links and folders must be listed after the files")
+    order = [(-1 if file.slot is None else file.slot, not file.is_regular) for file in files]
+    if order != sorted(order):
+        raise Invalid("the shipped files must be listed by slot, with the links and folders after the files")
     # Once sorted, a path comes directly before its duplicate, or before a path that uses it as a folder.
-    for first, second in pairwise(sorted(f"{file.path}/" for file in files)):
+    for first, second in pairwise(sorted(f"{file.slot}/{file.path}/" for file in files)):
         if second.startswith(first):
-            raise Invalid(f"two shipped files would both be called {quoted(first[:-1], 200)}")
+            raise Invalid(f"two shipped files would both be called {quoted(first[:-1].partition('/')[2], 200)}")
 
 
 def puts_item_in_shell(command: tuple[str, ...]) -> bool:

@@ -94,7 +94,7 @@ def _refusal_apart_from_disk_space(node: Node, spec: JobSpec) -> Refusal | None:
 
 def _needs_upgraded_node(spec: JobSpec) -> bool:
     """Return whether the job sets a field that its node must obey, and that release 0.1 cannot read."""
-    return spec.stop_scope is not None or bool(spec.files and not spec.files[-1].is_regular)
+    return spec.stop_scope is not None or any(not last.is_regular or last.slot is not None for last in spec.files[-1:])
 
 
 def is_eligible(node: Node, spec: JobSpec) -> bool:
