@@ -19,8 +19,6 @@ from statemachine.runtime.concurrency import Signal
 
 FORMAT = 1
 _FILE = "delivered"
-_LARGE = 2**20
-"""The fewest bytes of files for which a task's end is worth waiting for."""
 _FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -36,38 +34,35 @@ class Holders:
     """Tracks the batch tasks whose files take space for now, so that a task whose own do not fit can wait for them."""
 
     def __init__(self) -> None:
-        self._preparing: dict[str, int] = {}
-        self._prepared: set[str] = set()
-        self._ended = 0
+        self._preparing: set[str] = set()
+        self._holding: set[str] = set()
         self._changed = Signal()
+        self.ended = 0
+        """How many tasks have ended and given up their files."""
 
     @contextlib.contextmanager
-    def preparing(self, task: str, *, will_end: bool) -> Iterator[None]:
-        """Count a task during the block that prepares it, and then until `remove` if it was given large files."""
-        self._preparing[task] = 0
+    def preparing(self, task: str) -> Iterator[None]:
+        """Count a task during the block that prepares it."""
+        self._preparing.add(task)
         try:
             yield
-            if will_end and self._preparing[task] >= _LARGE:
-                self._prepared.add(task)
         finally:
-            del self._preparing[task]
+            self._preparing.remove(task)
             self._changed.fire()
 
-    def add(self, task: str, size: int) -> None:
-        """Note the bytes that a task which is being prepared has been given."""
-        self._preparing[task] = size
+    def add(self, task: str) -> None:
+        """Count a task until it has ended."""
+        self._holding.add(task)
 
-    def remove(self, task: str) -> None:
-        if task in self._prepared:
-            self._prepared.remove(task)
-            self._ended += 1
-            self._changed.fire()
+    def discard(self, task: str, *, has_ended: bool = False) -> None:
+        self.ended += has_ended and task in self._holding
+        self._holding.discard(task)
+        self._changed.fire()
 
-    async def await_room(self) -> bool:
-        """Wait until a task has given up its files, and return True. Return False if no task is left that could."""
-        ended = self._ended
-        await self._changed.until(lambda: self._ended > ended or not (self._preparing or self._prepared))
-        return self._ended > ended
+    async def await_room(self, *, since: int) -> bool:
+        """Wait until `ended` is above `since`, and return True. Return False once no task is left that could end."""
+        await self._changed.until(lambda: self.ended > since or not (self._preparing or self._holding))
+        return self.ended > since
 
 
 def record(directory: TaskDirectory) -> int:
@@ -97,7 +92,7 @@ def delete(directory: TaskDirectory) -> None:
         kept = launch.outputs
         targets = set(_link_targets(work, kept)) if kept and not work.is_symlink() else set()
         for folder, names in delivered.folders:
-            with contextlib.suppress(OSError), _opened(work, os.fsdecode(folder)) as descriptor:
+            with contextlib.suppress(OSError, ValueError), _opened(work, os.fsdecode(folder)) as descriptor:
                 for name in map(os.fsdecode, names):
                     path = os.path.normpath(os.path.join(os.fsdecode(folder), name))
                     is_result = any(matches(pattern, path) for pattern in kept) or _is_within(path, targets)

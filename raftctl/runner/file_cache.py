@@ -20,7 +20,7 @@ import shutil
 import struct
 import time
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
@@ -113,13 +113,15 @@ class FileCache:
         self.size = 0
         """The bytes of disk space that the cached files take."""
 
-    async def copy(self, parts: Iterable[Content], path: Path, *, executable: bool = False) -> None:
+    async def copy(self, parts: Sequence[Content], path: Path, *, executable: bool = False) -> None:
         """Create the file `path` from these parts, in a folder that only the daemon can write to.
 
         Raises `Conflict` if a part keeps arriving damaged, and ENOSPC rather than leave the disk critically full.
         """
         await self._load()
         with libc.closing(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as descriptor:
+            if len(parts) > 1:
+                await self._require_room(path, sum(content.size for content in parts))
             for content in parts:
                 await self._append(content, _Appender(descriptor), path)
             os.fchmod(descriptor, 0o755 if executable else 0o644)

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from loguru import logger
 from msgspec.structs import replace
 
 from raftctl.runner import confinement, delivered_files, shipped_files
@@ -39,8 +40,11 @@ from statemachine.runtime.concurrency import off_loop, race, running
 _PREPARE_TRIES, _PREPARE_PAUSE = 3, 0.5
 """The retry policy for preparing a task on a full disk: `_PREPARE_TRIES` attempts, `_PREPARE_PAUSE` seconds apart.
 
-Preparation is retried because another task may have filled the disk only briefly.
+Preparation is retried because another task may have filled the disk only briefly. An attempt does not count if a task
+has given up its files since it began.
 """
+_LARGE_FILES = 2**20
+"""The fewest bytes of files for which another task waits for a task's end."""
 
 
 class NodeIdentity(NamedTuple):
@@ -70,7 +74,7 @@ class Launcher:
         self._program_folders = [Path(folder) for folder in program_path.split(os.pathsep) if folder]
         self._caller, self._node, self._drivers = caller, node, drivers
         self._cgroups, self._mount_manager, self._space = cgroups, mount_manager, space
-        self._oom_kills = SharedOomKills()
+        self._oom_kills, self._retrying = SharedOomKills(), asyncio.Lock()
         self._cache, self._holders = space.cache, delivered_files.Holders()
 
     async def run(self) -> None:
@@ -85,6 +89,8 @@ class Launcher:
         """Take over the disks and driver resources of a task that an earlier daemon may have prepared."""
         if launch := directory.launch():
             self._mount_manager.adopt(launch)
+            if launch.serving is None and delivered_files.is_recorded(directory):
+                self._holders.add(launch.task)
         for driver in self._drivers.values():
             driver.adopt(directory)
 
@@ -99,22 +105,36 @@ class Launcher:
         if spec.user and spec.driver == "process" and await self._is_confined(task):
             confinement.check_user(spec.user, user, [directory.path.parent, *self._program_folders])
             user = user and replace(user, no_new_privileges=True)
+        if await self._try_to_prepare(task, spec, user, directory) is None:
+            return
+        logger.info("a task waits for room for its files", task=task.id)
+        async with self._retrying:  # Two tasks that each fit alone could otherwise keep failing together.
+            tries = 1
+            while tries < _PREPARE_TRIES:
+                ended = self._holders.ended
+                if (cause := await self._try_to_prepare(task, spec, user, directory)) is None:
+                    return
+                if not await self._holders.await_room(since=ended):
+                    tries += 1
+                    await asyncio.sleep(_PREPARE_PAUSE)
+        raise Conflict(f"out of disk space: its files or its image do not fit on its node: {cause}")
+
+    async def _try_to_prepare(
+        self, task: Task, spec: JobSpec, user: LaunchUser | None, directory: TaskDirectory
+    ) -> str | None:
+        """Prepare a task once. If the disk is too full, delete what was written and return the error's message."""
         timeout = ADMISSION_TIMEOUT if spec.on_lost == "retry" else None
-        tries = 0
-        while tries < _PREPARE_TRIES:
-            await self._space.admit(spec.needs.disk_space, is_other_user=user is not None, timeout=timeout)
+        await self._space.admit(spec.needs.disk_space, is_other_user=user is not None, timeout=timeout)
+        with self._holders.preparing(task.id):
             try:
-                with self._holders.preparing(task.id, will_end=spec.service is None):
-                    return await self._prepare(task, spec, user, directory)
+                await self._prepare(task, spec, user, directory)
             except (OSError, Rejected) as error:
                 if not is_out_of_space(error):
                     raise
-                cause = cause_of(error)
-            await off_loop(directory.remove_work)
-            if not await self._holders.await_room():
-                tries += 1
-                await asyncio.sleep(_PREPARE_PAUSE)
-        raise Conflict(f"out of disk space: its files or its image do not fit on its node: {cause}")
+                self._holders.discard(task.id)
+                await off_loop(directory.remove_work)
+                return cause_of(error)
+        return None
 
     async def _is_confined(self, task: Task) -> bool:
         try:
@@ -129,7 +149,9 @@ class Launcher:
         shipped = [file for file in spec.files if file.slot in (None, task.slot)]
         await shipped_files.write(shipped, directory.work, self._cache, partial(read_job, self._caller, blobs.read))
         if os.listdir(directory.work):
-            self._holders.add(task.id, await off_loop(delivered_files.record, directory))
+            size = await off_loop(delivered_files.record, directory)
+            if size >= _LARGE_FILES and spec.service is None:
+                self._holders.add(task.id)
         if user:
             await off_loop(_chown_tree, directory.work.resolve(), user)
         disks = await self._mount_manager.attach(task.id, user) if spec.disks else []
@@ -192,7 +214,7 @@ class Launcher:
                 await off_loop(directory.remove_work)
         elif delivered_files.is_recorded(directory):
             await off_loop(delivered_files.delete, directory)
-        self._holders.remove(directory.path.name)
+        self._holders.discard(directory.path.name, has_ended=True)
 
     def _serving(self, service: Service) -> LaunchService:
         names = [port.name for port in service.ports]
