@@ -83,6 +83,7 @@ if TYPE_CHECKING:
     from statemachine.client.jobspec.job import (
         Disk as Disk,
         Health as Health,
+        Input as Input,
         Job as Job,
         Port as Port,
         Resources as Resources,
@@ -163,6 +164,7 @@ else:
         "EtcdImport": "model.kv.imports",
         "Fetched": "client.api.results",
         "Health": "client.jobspec.job",
+        "Input": "client.jobspec.job",
         "ImageInfo": "client.api.images",
         "Images": "client.api.images",
         "Invite": "client.api.nodes",

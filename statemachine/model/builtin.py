@@ -29,6 +29,13 @@ from statemachine.model.cluster import (
 )
 from statemachine.model.containers import images, registries, subnets
 from statemachine.model.disks import leases, migration, provisioning, records as disks, views as disk_views
+from statemachine.model.inputs import (
+    commands as input_commands,
+    gate as input_gate,
+    queries as input_queries,
+    recomputations,
+    sources,
+)
 from statemachine.model.jobs import (
     change_record,
     commands as job_commands,
@@ -128,6 +135,11 @@ APPS = (
     confinement.app,
     ready_gate.app,
     planner.app,
+    sources.app,
+    recomputations.app,
+    input_queries.app,
+    input_commands.app,
+    input_gate.app,
     job_views.app,
     job_views.stories_app,
     plan.app,

@@ -16,6 +16,9 @@ What the job waits for:
 - `schedule_stopped`: its schedule was stopped.
 - `no_next_run`: its schedule never comes due, or the leader cannot evaluate it.
 - `awaiting_dependencies`: the jobs that it comes after have not all succeeded yet.
+- `awaiting_inputs`: a slot's input is on a node that is away, or was lost and is being made again.
+- `fetching_inputs`: a slot's task is placed, and its node is copying its inputs.
+- `recomputing`: it has succeeded, and runs some slots again because a later job needs results that were lost.
 - `awaiting_previous_iteration`: tasks of its previous iteration are still stopping.
 - `awaiting_node`: a node that has some of its tasks is silent, and its `lost_after` has not passed yet.
 - `quota_reached`: the replicated state is full, so no task is created.

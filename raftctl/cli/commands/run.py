@@ -45,6 +45,14 @@ _START_POLL = 0.02
     help="Run a slot for each matching file or folder, which is shipped to it and replaces {}. Quote the pattern.",
 )
 @click.option("--file", "files", type=values.PATH, multiple=True, help="Ship a file or folder to each task.")
+@click.option(
+    "--input",
+    "inputs",
+    type=names.JOB,
+    metavar="JOB",
+    multiple=True,
+    help="Wait for JOB, and put its result files in inputs/JOB/<slot>/.",
+)
 @click.option("--env", type=values.PAIR, multiple=True, help="Set a variable for each task.")
 @click.option("--retries", type=values.whole(0), default=0, help="How often to retry a failed slot (0).")
 @click.option("--timeout", type=values.DURATION, help="How long each attempt may take.")

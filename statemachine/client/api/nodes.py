@@ -104,7 +104,7 @@ class AsyncNodes(Api):
         while True:
             if last != (last := await self._caller.read(drains.progress, node)):
                 on_progress(last)
-            if not (last.tasks or last.disks):
+            if not (last.tasks or last.disks or last.results):
                 return await self.inspect(node)
             if not last.is_draining:
                 raise Conflict(f"the drain of {last.node} was called off", code="drain_cancelled")

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from statemachine.client.jobspec import each_file, shipping
-from statemachine.client.jobspec.job import Disk, Duration, Job, Size
+from statemachine.client.jobspec.job import Disk, Duration, Input, Job, Size
 from statemachine.client.jobspec.quantities import parse_duration, parse_size
 from statemachine.client.jobspec.text_files import read_items
 from statemachine.kernel.blobs import MAX_CHUNK
@@ -34,6 +34,7 @@ _FOR_BATCH = (
     "lost_after",
     "timeout",
     "outputs",
+    "inputs",
     "keep_runs",
     "after",
     "schedule",
@@ -121,7 +122,7 @@ def _typed(job: Job) -> Job:
         typed = msgspec.msgpack.decode(msgspec.msgpack.encode(asdict(job), enc_hook=plain), type=Job)
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
         raise Invalid(f"the job is not valid: {str(error).replace('`$.', '`')}") from None
-    for field in ("stop", "resources", "health", "update", "ports", "disks", "sidecars"):
+    for field in ("stop", "resources", "health", "update", "ports", "disks", "inputs", "sidecars"):
         for unknown in _dropped_keys(getattr(job, field), getattr(typed, field)):
             raise BadField(field, f"`{field}` has no field {unknown!r}")
     return typed
@@ -144,6 +145,7 @@ def _base_spec(job: Job, slots: int) -> JobSpec:
     millicores = math.ceil(round(cpu * 1000, 6)) if 0 < cpu < 1e9 else 0
     memory = _bytes("resources.memory", job.resources.get("memory", 0))
     disk_space = _bytes("resources.disk_space", job.resources.get("disk_space", 0))
+    inputs = tuple(dict.fromkeys(map(_input, job.inputs)))
     return JobSpec(
         name=job.name,
         command=_arguments(job.command) or tuple(job.args),
@@ -164,14 +166,28 @@ def _base_spec(job: Job, slots: int) -> JobSpec:
         grace=_seconds("stop.grace", job.stop.get("grace", 10)),
         sidecars=tuple(specs.SidecarSpec(sidecar["name"], _arguments(sidecar["command"])) for sidecar in job.sidecars),
         mode=job.mode,
-        outputs=tuple(pattern.removeprefix("./").removesuffix("/") for pattern in job.outputs),
+        outputs=tuple(map(_pattern, job.outputs)),
+        inputs=inputs,
         secrets=tuple(sorted(job.secrets.items())),
-        after=tuple(dict.fromkeys(job.after)),
+        after=tuple(dict.fromkeys((*job.after, *(each.job for each in inputs)))),
         schedule=_schedule(job),
         service=_service(job) if job.kind == "service" else None,
         disks=tuple(specs.Mount(disk) if isinstance(disk, str) else _mount(disk) for disk in job.disks),
         container=_container(job),
     )
+
+
+def _pattern(pattern: str) -> str:
+    return pattern.removeprefix("./").removesuffix("/")
+
+
+def _input(given: str | Input) -> specs.Input:
+    if isinstance(given, str):
+        return specs.Input(given)
+    if "files" in given and not given["files"]:
+        raise BadField("inputs", f"`files` is empty. Leave it out to take every result file of {given['job']}")
+    patterns = [files] if isinstance(files := given.get("files", ()), str) else files
+    return specs.Input(given["job"], tuple(map(_pattern, patterns)), given.get("slots") == "same")
 
 
 def _container(job: Job) -> specs.Container | None:

@@ -51,6 +51,17 @@ class Disk(TypedDict):
 
 
 @public
+class Input(TypedDict):
+    job: str
+    files: NotRequired[
+        Annotated[Sequence[str] | str, Meta(description="Patterns of the files to take. {slot} is the task's slot.")]
+    ]
+    slots: NotRequired[
+        Annotated[Literal["all", "same"], Meta(description="same takes only the slot with the task's own number.")]
+    ]
+
+
+@public
 class Port(TypedDict, total=False):
     target: Annotated[int, Meta(description="The port inside a container. A process reads RAFTCTL_PORT_<NAME>.")]
     publish: Annotated[int, Meta(description="The port on which every node accepts connections for it.")]
@@ -110,6 +121,9 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     files: Annotated[Sequence[FilePath], Meta(description="Files and folders to ship to each task.")] = ()
     secrets: Annotated[Mapping[str, str], Meta(description="Variables, each with the name of its secret.")] = {}
     outputs: Annotated[Sequence[str], Meta(description="Patterns of the result files, such as *.jpg.")] = ()
+    inputs: Annotated[
+        Sequence[Text | Input], Meta(description="Jobs whose result files are put in inputs/<job>/<slot>/.")
+    ] = ()
     keep_runs: Annotated[int, Meta(description="How many earlier iterations keep their output and files.")] = 10
     user: Annotated[str | None, Meta(description="The user to run as. The node's daemon must be root.")] = None
     stop: Stop = {}

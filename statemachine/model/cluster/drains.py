@@ -1,7 +1,8 @@
 """Draining a node: moving its tasks, and optionally its disks, to other nodes.
 
 A drain cordons the node. The service reconciler then replaces each service's tasks elsewhere. Batch tasks may run until
-the drain's deadline, when they are stopped and count as lost.
+the drain's deadline, when they are stopped and count as lost. Until then, the drain is also not complete while the node
+has results that an unfinished job takes as inputs, unless the node is only being restarted.
 """
 
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from statemachine.model import events
 from statemachine.model.cluster import nodes
 from statemachine.model.cluster.nodes import Drain, Node
 from statemachine.model.disks import leases, migration, records as disks
+from statemachine.model.inputs import queries as input_queries
 from statemachine.model.jobs import losses, records as jobs, tasks, why
 from statemachine.model.jobs.tasks import TASKS_PER_STEP, Task
 from statemachine.model.services import reconciler as services
@@ -48,6 +50,8 @@ class DrainProgress(msgspec.Struct, frozen=True):
     """A sentence for each job or disk that is left, saying what it waits for."""
     staying: list[str]
     """The names of the node's disks that are not being moved. The jobs that use them must wait."""
+    results: int = 0
+    """The number of jobs whose results on the node a later job still needs. It is zero after the deadline."""
 
 
 @app.command(name="begin", role="admin", quota=False)
@@ -107,7 +111,11 @@ def progress(view: View, reference: str) -> Steps[DrainProgress]:
     holdups += (f"disk {name}: {text}" for name, (text, _) in left.items())
     is_stuck = is_stuck or (not by_job and bool(left) and all(needs_operator for _, needs_operator in left.values()))
     staying = [] if node.drain and node.drain.with_disks else [disk.name for disk in disks.held_by(view, node.id)]
-    return DrainProgress(node.name, node.drain is not None, node.tasks, len(left), is_stuck, holdups, staying)
+    is_leaving = node.drain is not None and not (is_late or node.drain.until_restart or node.is_gone)
+    awaited = (yield from input_queries.awaited_on(view, node)) if is_leaving else {}
+    holdups += (f"{name}: job {later} has until the deadline to take its results" for name, later in awaited.items())
+    counts = node.tasks, len(left)
+    return DrainProgress(node.name, node.drain is not None, *counts, is_stuck, holdups, staying, len(awaited))
 
 
 def _disks_left(view: View, node: Node) -> Steps[dict[str, tuple[str, bool]]]:

@@ -13,6 +13,7 @@ from statemachine.model import events
 from statemachine.model.cluster import nodes, upgrades
 from statemachine.model.containers import subnets
 from statemachine.model.disks import queue as disk_queue, records as disks
+from statemachine.model.inputs import sources
 from statemachine.model.jobs import (
     change_record,
     dependencies,
@@ -141,7 +142,7 @@ def begin_again(tx: Transaction, name: str, partial: PartialRerun | None, trigge
     spec, last = jobs.latest_spec(tx, job), jobs.current_spec(tx, job)
     if partial and (spec.slots, spec.items, spec.mode) != (last.slots, last.items, last.mode):
         raise Conflict(f"job {name} has been given other slots since it ran.\nRerun all of it instead.")
-    _check_inputs(tx, spec)
+    _check_disks_and_secrets(tx, spec)
     finish(_check_confinement(tx, [spec.started_by(operator=trigger.is_operator)]))
     iterations.check_backlog(tx, job.is_over)
     has_no_failure = job.state is JobState.SUCCEEDED and spec.mode != "global"
@@ -182,6 +183,8 @@ def stop(tx: Transaction, reference: str) -> JobRecord:
 
 def stop_iteration(tx: Transaction, job: JobRecord, user: str | None = None) -> JobRecord:
     """Mark a job's current iteration as stopped, and begin to stop its tasks. Its schedule is left alone."""
+    if job.recomputing:
+        return reconciler.advance(tx, replace(job, stops_recomputing=True))
     if job.state.is_final and not job.passed_over_for:
         return job
     events.record(tx, "job", job.name, "was stopped", user)
@@ -205,6 +208,8 @@ def begin_removal(tx: Transaction, reference: str, user: str | None) -> JobRecor
         raise Conflict(
             f"job {waiter.name} is waiting for {job.name}.\nStop or remove that one first.", code="job_awaited"
         )
+    sources.require_unused(tx, job.name)
+    sources.release(tx, jobs.iteration_of(tx, job))
     tx.delete(schedules.schedule_states, job.name)
     dependencies.link(tx, job.name, ())
     jobs.delete_spec(tx, job.name, job.iteration + 1)
@@ -253,13 +258,15 @@ def check(view: View, new: Sequence[JobSpec]) -> Steps[None]:
         if upgrades.is_done(view):
             specs.check_lengths(spec)
         specs.check(spec, has_items=bool(spec.items))
-        _check_inputs(view, spec)
+        _check_disks_and_secrets(view, spec)
         _check_kind(view, spec)
         for earlier in spec.after:
             if (awaited := given.get(earlier) or edits.stored_spec(view, earlier)) is None:
                 _require_expired_success(view, spec.name, earlier)
             elif awaited.service:
                 raise Invalid(f"job {spec.name} cannot come after {earlier}: a service never ends")
+        for wanted in spec.inputs:
+            _check_producer(view, spec, wanted, given.get(wanted.job) or edits.stored_spec(view, wanted.job))
         yield
     endpoints.check(view, new)
     yield from _check_confinement(view, new)
@@ -311,6 +318,22 @@ def _require_expired_success(view: View, name: str, earlier: str) -> None:
         )
 
 
+def _check_producer(view: View, spec: JobSpec, wanted: specs.Input, producer: JobSpec | None) -> None:
+    """Raise an error if the job that an entry of `inputs` names could never give a task its files."""
+    upgrades.require(view, "`inputs`")
+    subject = f"job {spec.name} takes its inputs from {wanted.job}"
+    if producer is None:
+        raise NotFound(
+            f"{subject}, and retention has removed that job with its results.\n"
+            f"To run it again, run `raftctl job rm {wanted.job}` and then apply it.",
+            code="job_expired",
+        )
+    if not producer.outputs:
+        raise Invalid(f"{subject}, which has no `outputs`, and so no result files")
+    if wanted.is_same_slot and producer.mode != "global" and producer.slots < spec.slots:
+        raise Invalid(f"{subject} with `slots: same`, but has {spec.slots:,} slots to that job's {producer.slots:,}")
+
+
 def _check_kind(view: View, spec: JobSpec) -> None:
     if (job := view.get(jobs.jobs, spec.name)) and (job.rollout or spec.service):
         if job.removing:
@@ -322,7 +345,7 @@ def _check_kind(view: View, spec: JobSpec) -> None:
             )
 
 
-def _check_inputs(view: View, spec: JobSpec) -> None:
+def _check_disks_and_secrets(view: View, spec: JobSpec) -> None:
     for name in spec.disk_names:
         disks.resolve(view, name)
     for variable, secret in spec.secrets:

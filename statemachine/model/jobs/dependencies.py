@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from statemachine.kernel import App, AsyncLeadership, Record, Steps, Transaction, View
 from statemachine.model import events
 from statemachine.model.cluster import upgrades
+from statemachine.model.inputs import sources
 from statemachine.model.jobs import change_record, iterations, records as jobs
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.migrations.dependencies import review_all
@@ -230,6 +231,7 @@ def _process_reviews(tx: Transaction, budget: int) -> None:
         name, start = first[0], first[1].followers_from
         if first[1].itself and (job := tx.get(jobs.jobs, name)):
             budget -= 4 * sum(1 for _ in upstream(tx, name))
+            budget -= _WRITE * len(jobs.current_spec(tx, job).inputs) if job.blocked else 0
             if _review_one(tx, job):
                 start, budget = "", budget - 5 * _WRITE
         if start is not None:
@@ -259,6 +261,8 @@ def _review_one(tx: Transaction, job: JobRecord) -> bool:
     failed = next((earlier.name for earlier in unmet if earlier.state.is_final), None)
     state = JobState.FAILED if failed else JobState.PENDING
     starting = jobs.save(tx, replace(starting, blocked=bool(unmet), passed_over_for=failed, state=state))
+    if not unmet:
+        sources.bind(tx, starting)
     if is_edited:
         relink(tx, starting)
     if state is not job.state:

@@ -3,6 +3,8 @@
 A job keeps its latest `keep_runs` earlier iterations. An older one is kept besides, until the retention period ends, if
 it is the job's last failure or has results that nobody has read, which are output and result files.
 
+An iteration that another job's current iteration takes its inputs from stays as it is, whatever its age.
+
 An iteration with unread results is never removed or reduced to make room. Any other is reduced to a summary, which is
 its counts and its first failures, if it has very many slots. When those others pass their share of the quota, the
 largest are reduced in the same way, and then deleted.
@@ -17,6 +19,7 @@ from msgspec.structs import replace
 from statemachine.kernel import SECOND, App, AsyncLeadership, Transaction, View, costs
 from statemachine.kernel.errors import Conflict, NotFound
 from statemachine.model import events
+from statemachine.model.inputs import sources
 from statemachine.model.jobs import edits, iterations, records as jobs, retention
 from statemachine.model.jobs.records import Iteration, JobRecord, Stage
 from statemachine.model.jobs.tasks import TaskState
@@ -86,6 +89,7 @@ def remove_iteration(tx: Transaction, reference: str, number: int) -> str:
     iteration = _require_earlier(tx, job, number)
     if iteration.stage is Stage.ARCHIVING:
         raise Conflict(f"iteration {number} of job {job.name} is still ending. Try again soon.", code="job_not_ended")
+    sources.require_unused(tx, job.name, number)
     iterations.save(tx, replace(iteration, stage=Stage.DELETING))
     events.record(tx, "job", job.name, f"had iteration {number} removed", events.user_of(tx))
     return job.name
@@ -114,8 +118,8 @@ async def prune_history(leader: AsyncLeadership) -> None:
     The hook also wakes at each session renewal, which advances the cluster clock, and so notices those that have aged.
     """
     view = leader.view
-    async for changed, edited, _ in leader.changed_keys(jobs.iterations, jobs.specs, sessions.sessions):
-        for name in dict.fromkeys(name for name, _ in (*changed, *edited)):
+    async for *changed, _ in leader.changed_keys(jobs.iterations, jobs.specs, sources.pins, sessions.sessions):
+        for name in dict.fromkeys(name for keys in changed for name, _ in keys):
             while due := _first_due(view, _candidates_of(view, name)):
                 await leader.call(prune, due)
             await leader.pause()
@@ -152,6 +156,8 @@ def _next_state(view: View, iteration: Iteration) -> Iteration:
         return iteration
     if iteration.stage is Stage.RECENT and iteration.number < _oldest_recent(view, iteration.job):
         return replace(iteration, stage=Stage.EXTRA)
+    if sources.is_pinned(view, iteration):
+        return iteration
     is_protected = iteration.is_unread or _is_last_failure(view, iteration)
     if iteration.stage is Stage.EXTRA and (not is_protected or _has_aged(view, iteration)):
         return replace(iteration, stage=Stage.DELETING)

@@ -19,6 +19,8 @@ from statemachine.kernel.records import encode
 from statemachine.kernel.views import quota_of
 from statemachine.model import events
 from statemachine.model.cluster import nodes, upgrades
+from statemachine.model.inputs import sources
+from statemachine.model.inputs.recomputations import recomputations
 from statemachine.model.jobs import fetches, records as jobs, tasks
 from statemachine.model.jobs.records import Cause, Iteration, JobRecord, JobState, PartialRerun, Stage, Trigger
 from statemachine.model.jobs.spec import JobSpec
@@ -80,9 +82,14 @@ def near_unread_budget(view: View) -> list[str]:
 
 
 def awaits_receipt(view: View, iteration: Iteration) -> bool:
-    """Return whether an iteration has output that nobody has read, or result files that nobody has fetched."""
+    """Return whether an iteration has output that nobody has read, or result files that nobody has fetched.
+
+    The files count as fetched once later jobs have taken every one of them, and one of those jobs has succeeded.
+    """
     key = iteration.job, iteration.number
-    return any(view.find(tasks.unread, *key)) or (bool(jobs.spec_of(view, *key).outputs) and not iteration.is_fetched)
+    slots = (iteration.final or jobs.resolve(view, iteration.job)).slots
+    is_fetched = iteration.is_fetched or (iteration.is_consumed and iteration.taken >= slots)
+    return any(view.find(tasks.unread, *key)) or (bool(jobs.spec_of(view, *key).outputs) and not is_fetched)
 
 
 def check_backlog(view: View, more: int) -> None:
@@ -128,7 +135,10 @@ def begin(
         disks=spec.disk_names,
     )
     if earlier and upgrades.is_done(tx):
+        sources.release(tx, replaced := jobs.iteration_of(tx, earlier))
         _close(tx, earlier)
+        if partial_rerun:
+            sources.continue_run(tx, job, replaced, has_results=bool(earlier.completed or earlier.partial_rerun))
     jobs.store_spec(tx, job, spec.started_by(operator=trigger.is_operator))
     jobs.set_trigger(tx, job, trigger)
     events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}", trigger.user)
@@ -137,7 +147,12 @@ def begin(
 
 def writes_to_begin(spec: JobSpec) -> int:
     """Estimate how many rows `begin` and the review after it write. A large spec counts as several rows."""
-    return 16 + sum(1 for _ in spec.chunks()) + (len(spec.files) + len(spec.env) + len(spec.command)) // 4
+    return (
+        16
+        + 2 * len(spec.inputs)
+        + sum(1 for _ in spec.chunks())
+        + (len(spec.files) + len(spec.env) + len(spec.command)) // 4
+    )
 
 
 def join_run(tx: Transaction, job: JobRecord, dependencies: Iterable[JobRecord]) -> JobRecord:
@@ -165,7 +180,7 @@ def with_result(view: View, job: JobRecord, task: Task) -> JobRecord:
 def count_late_ending(tx: Transaction, task: Task) -> Task:
     """Count a task that ended after its iteration was replaced, and return it as its slot's last attempt."""
     iteration = tx.get(jobs.iterations, (task.job, task.iteration))
-    if iteration is None or (final := iteration.final) is None:
+    if iteration is None or (final := iteration.final) is None or tx.get(recomputations, task.id):
         return task
     count = {TaskState.SUCCEEDED: "completed", TaskState.FAILED: "failed"}.get(task.state, "stopped")
     save(tx, replace(iteration, final=final.counting(running=-1, **{count: 1}), ended_at=tx.now))
@@ -173,7 +188,7 @@ def count_late_ending(tx: Transaction, task: Task) -> Task:
 
 
 def save(tx: Transaction, iteration: Iteration) -> None:
-    """Store an earlier iteration's record, and keep the totals up to date."""
+    """Store an iteration's record, and keep the totals up to date."""
     key = iteration.job, iteration.number
     _recount(tx, tx.get(jobs.iterations, key), iteration)
     tx.put(jobs.iterations, key, iteration)
@@ -263,8 +278,10 @@ def _close(tx: Transaction, job: JobRecord) -> None:
         return
     state = job.state if job.state.is_final else JobState.STOPPED
     final = replace(job, state=state, queued=0, delayed=0, outgoing=0, partial_rerun=None, blocked=False, asleep=False)
+    if job.recomputing:
+        final = replace(final, running=0, recomputing=0, stops_recomputing=False)
     iteration = jobs.iteration_of(tx, job)
-    ended_at = iteration.ended_at if job.is_over or job.running else tx.now
+    ended_at = iteration.ended_at if job.is_over or job.running or job.recomputing else tx.now
     final = replace(final, over_since=job.over_since or tx.clock)
     is_fetched = iteration.is_fetched or not job.unread  # Release 0.1 recorded a fetch only by clearing that flag.
     save(tx, replace(iteration, final=final, stage=Stage.ARCHIVING, ended_at=ended_at, is_fetched=is_fetched))
@@ -314,13 +331,16 @@ def _is_carried_over(view: View, task: Task, partial_rerun: PartialRerun) -> boo
     if task.ordinal is None or not is_wanted:
         return False
     node = view.get(nodes.nodes, task.node or "")
-    return not partial_rerun.missing or (node is not None and not node.is_gone) or fetches.was_fetched(view, task)
+    is_present = node is not None and not node.is_gone and task.result_problem is None
+    return not partial_rerun.missing or is_present or fetches.was_fetched(view, task)
 
 
 def _carry_over(tx: Transaction, job: JobRecord, task: Task) -> JobRecord:
     kept = replace(task, iteration=job.iteration, ordinal=job.ended, ran_in=task.ran_in or task.iteration)
     tx.put(tasks.tasks, task.id, kept)
     job = with_result(tx, job, kept)
+    if task.is_taken:
+        save(tx, replace(iteration := jobs.iteration_of(tx, job), taken=iteration.taken + 1))
     if task.only_on:
         job = replace(job, slots=job.slots + 1, begun=max(job.begun, task.slot + 1))
     return job.counting(completed=1) if task.state is TaskState.SUCCEEDED else job.counting(failed=1)

@@ -18,7 +18,7 @@ from statemachine.model.disks import queue as disk_queue
 from statemachine.model.jobs import commands, edits, records as jobs, schedules, tasks, why
 from statemachine.model.jobs.edits import Edit, Effect
 from statemachine.model.jobs.records import JobState
-from statemachine.model.jobs.spec import JobSpec, Service, ShippedFile
+from statemachine.model.jobs.spec import Input, JobSpec, Service, ShippedFile
 from statemachine.model.scheduling import unenforced
 from statemachine.model.scheduling.eligibility import demands, refusal
 from statemachine.model.scheduling.ready_gate import with_task
@@ -232,6 +232,7 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         "resources.processes": spec.limits.processes or None,
         **{f"constraints.{key}": value for key, value in spec.constraints},
         **{f"disks.{disk.name}": disk.path or "used" for disk in spec.disks},
+        "inputs": ", ".join(map(_describe_input, spec.inputs)) or None,
         "after": ", ".join(spec.after) or None,
         "schedule": schedule and schedule.cron,
         "timezone": schedule and schedule.timezone,
@@ -250,6 +251,10 @@ def _service_fields(service: Service) -> dict[str, object]:
         **{f"health.{'http' if name == 'path' else name}": value for name, value in health.items()},
         **{f"update.{name}": value for name, value in asdict(service.update).items()},
     }
+
+
+def _describe_input(wanted: Input) -> str:
+    return shlex.join((wanted.job, *wanted.files)) + " (same slot)" * wanted.is_same_slot
 
 
 def _describe_file(file: ShippedFile) -> str:

@@ -3,7 +3,12 @@
 A slot's output counts as unread from when its last attempt ends. Only the task's node knows whether there is any, and
 whether a client has read it to the end, so the node sends that receipt. The receipt for an iteration's result files
 comes from the client that has stored them. Until all receipts are in, the iteration's `unread` flag stays set.
+
+Result files also count as read if later jobs have taken all of them as inputs, which each task's node reports, and one
+of those jobs has succeeded.
 """
+
+from collections import Counter
 
 from msgspec.structs import replace
 
@@ -38,6 +43,34 @@ def note_output_read(tx: Transaction, node_id: str, task_ids: tuple[str, ...]) -
             touched[task.job, task.iteration] = None
     for name, number in touched:
         _clear_if_read(tx, name, number)
+
+
+@costs.estimate(lambda _, call: 100 + 100 * len(call.task_ids))
+@app.command(name="note_files_taken", role="runner", quota=False)
+def note_files_taken(tx: Transaction, node_id: str, task_ids: tuple[str, ...]) -> None:
+    """Record that later jobs have taken every result file of these ended tasks of a node."""
+    upgrades.require(tx, "a read receipt")
+    if len(task_ids) > MAX_TASKS:
+        raise TooLarge(f"a read receipt may name at most {MAX_TASKS} tasks")
+    counts = Counter[tuple[str, int]]()
+    for task_id in task_ids:
+        task = tx.get(tasks.tasks, task_id)
+        if task and task.node == node_id and task.ordinal is not None and not task.is_taken:
+            tx.put(tasks.tasks, task_id, replace(task, is_taken=True))
+            counts[task.job, task.iteration] += 1
+    for key, count in counts.items():
+        if iteration := tx.get(jobs.iterations, key):
+            iterations.save(tx, replace(iteration, taken=iteration.taken + count))
+            _clear_if_read(tx, *key)
+
+
+def note_inputs_consumed(tx: Transaction, job: jobs.JobRecord) -> None:
+    """Record in each iteration that a job took its inputs from that the job has succeeded."""
+    for source in jobs.iteration_of(tx, job).sources:
+        iteration = tx.get(jobs.iterations, (source.job, source.iteration))
+        if iteration and not iteration.is_consumed and jobs.resolve(tx, source.job).id == source.id:
+            iterations.save(tx, replace(iteration, is_consumed=True))
+            _clear_if_read(tx, source.job, source.iteration)
 
 
 def note_files_fetched(tx: Transaction, name: str, number: int) -> None:

@@ -12,6 +12,7 @@ The reconciler keeps these true:
 - A slot's ending is counted exactly once. A task's state only moves forward, so a repeated or late report is ignored.
 - Two iterations of a batch job never run together. The new one starts when the old one's tasks have ended.
 - Each step is computed from the state alone, so a repeated step, or one from a former leader, does no harm.
+- A job that has succeeded has a live task only to make a lost result again (`inputs/recomputations.py`).
 - Only a few tasks of a job wait at a time, so a job of a million slots does not need a million records to start.
 """
 
@@ -26,7 +27,8 @@ from statemachine.kernel.views import is_full
 from statemachine.model import events
 from statemachine.model.cluster import nodes, record as cluster, upgrades
 from statemachine.model.disks import leases
-from statemachine.model.jobs import dependencies, iterations, losses, outages, records as jobs, tasks
+from statemachine.model.inputs.recomputations import recomputations
+from statemachine.model.jobs import dependencies, iterations, losses, outages, receipts, records as jobs, tasks
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.jobs.tasks import TASKS_PER_STEP, Report, Task, TaskState
@@ -103,7 +105,7 @@ def end_back_offs(tx: Transaction, due: tuple[str, ...]) -> None:
         if (task := tx.get(tasks.tasks, task_id)) and task.not_before and task.not_before <= tx.clock:
             tx.put(tasks.tasks, task_id, replace(task, not_before=None))
             if (job := jobs.resolve(tx, task.job)).iteration == task.iteration:
-                jobs.save(tx, job.counting(delayed=-1))
+                jobs.save(tx, job.counting(delayed=-(not task.is_held)))
 
 
 @app.while_leader
@@ -174,7 +176,7 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
         events.record(tx, "warning", job.name, f"has overshot, and is given no more tasks: {counts}")
     for task in _tasks_to_stop(tx, job):
         if task.state is TaskState.PENDING:
-            job = _stop_unplaced(tx, job, task).counting(stopped=task.iteration == job.iteration)
+            job = end_unplaced(tx, job, task, TaskState.STOPPED, None, "stopped")
         else:
             tx.put(tasks.tasks, task.id, replace(task, stop_asked_at=tx.now))
             job = job.counting(dismissed=1)
@@ -189,6 +191,8 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
         return jobs.save(tx, job)
     job = jobs.save(tx, replace(job, state=JobState.SUCCEEDED if job.completed >= job.slots else JobState.FAILED))
     events.record(tx, "job", job.name, f"has {job.state}: {job.completed} of {job.slots} slots succeeded")
+    if job.state is JobState.SUCCEEDED:
+        receipts.note_inputs_consumed(tx, job)
     dependencies.review(tx, [job.name])
     return job
 
@@ -200,11 +204,11 @@ def _is_done(view: View, job: JobRecord) -> bool:
 
 
 def _tasks_to_stop(view: View, job: JobRecord) -> list[Task]:
-    if job.state is JobState.STOPPED or job.outgoing:
-        last = job.iteration - (job.state is not JobState.STOPPED)
+    if (is_stopping := job.state is JobState.STOPPED or job.stops_recomputing) or job.outgoing:
+        last = job.iteration - (not is_stopping)
         unstopped = (task for _, task in view.find(tasks.unstopped, job.name))
         return list(islice(takewhile(lambda task: task.iteration <= last, unstopped), TASKS_PER_STEP))
-    if job.state.is_final and job.queued:  # Only a job that has overshot ends with tasks queued.
+    if job.queued and not job.may_place:  # Only a job that has overshot ends with tasks queued.
         return [task for _, task in islice(view.find(tasks.placeable, job.name, job.iteration), TASKS_PER_STEP)]
     return []
 
@@ -226,7 +230,9 @@ def _end_task(tx: Transaction, task: Task) -> None:
     elif task.iteration < job.iteration:
         job, task = job.counting(outgoing=-1), iterations.count_late_ending(tx, task)
     elif _should_retry(job := job.counting(running=-1), task, spec) and may_retry:
-        job = _retry(tx, job, task, deaths)
+        job = _retry(tx, job, spec, task, deaths)
+    elif job.recomputing:
+        job, task = _end_recomputation(tx, job, task)
     else:
         if deaths == losses.MAX_DEATHS:
             why = f"A node has now died under this slot {deaths} times, so it is not tried again"
@@ -244,24 +250,37 @@ def _end_task(tx: Transaction, task: Task) -> None:
 
 
 def _should_retry(job: JobRecord, task: Task, spec: JobSpec) -> bool:
-    if job.state.is_final or job.ended + job.live >= job.slots:
+    if not job.may_place or (job.ended + job.live >= job.slots and not job.recomputing):
         return False
-    if task.was_lost:
-        return spec.on_lost == "retry"
+    if task.was_lost:  # A task that was given back for lack of an input has not run, so it is safe to repeat.
+        was_given_back = task.evicted and task.state is TaskState.LOST and not task.stop and task.pid is None
+        return spec.on_lost == "retry" or (was_given_back and bool(spec.inputs))
     return task.state is not TaskState.SUCCEEDED and task.failures < spec.retries
 
 
-def _retry(tx: Transaction, job: JobRecord, task: Task, deaths: int) -> JobRecord:
+def _end_recomputation(tx: Transaction, job: JobRecord, task: Task) -> tuple[JobRecord, Task]:
+    """Count a recomputation as ended. If it succeeded, it becomes its slot's last attempt in place of the lost one."""
+    job = replace(job.counting(recomputing=-1), stops_recomputing=job.stops_recomputing and job.recomputing > 1)
+    mark = tx.get(recomputations, task.id)
+    if task.state is TaskState.SUCCEEDED and mark and (lost := tx.get(tasks.tasks, mark.replaces)):
+        tx.put(tasks.tasks, lost.id, replace(lost, ordinal=None))
+        task = replace(task, ordinal=lost.ordinal, is_taken=lost.is_taken)
+    return iterations.with_result(tx, job, task), task
+
+
+def _retry(tx: Transaction, job: JobRecord, spec: JobSpec, task: Task, deaths: int) -> JobRecord:
     """Create the next attempt at a slot. It waits out a back-off, unless the slot's first attempt was merely lost."""
     is_lost = task.was_lost
     delay = tasks.back_off(task.attempt - is_lost)
     failures = task.failures + (not is_lost)
     retry = Task(new_id(tx), task.job, task.iteration, task.slot, task.attempt + 1, failures, task.item)
     retry = replace(retry, only_on=task.only_on, not_before=tx.clock + delay if delay else None, created_at=tx.now)
-    tx.put(tasks.tasks, retry.id, retry)
+    tx.put(tasks.tasks, retry.id, retry := replace(retry, is_held=bool(spec.inputs)))
+    if mark := tx.get(recomputations, task.id):
+        tx.put(recomputations, retry.id, mark)
     if deaths:
         tx.put(losses.deaths, retry.id, losses.Deaths(deaths))
-    return job.counting(queued=1, delayed=delay > 0)
+    return job.counting(queued=1, delayed=retry.is_delayed)
 
 
 def _can_begin(view: View, job: JobRecord) -> bool:
@@ -292,10 +311,10 @@ def _begin_in_order(tx: Transaction, job: JobRecord, spec: JobSpec) -> JobRecord
     while created < wanted and slot < min(job.slots, job.begun + _SKIPPED_AT_ONCE):
         if next(tx.find(tasks.by_slot, job.name, job.iteration, slot), None) is None:  # A rerun may have kept one.
             task = Task(new_id(tx), job.name, job.iteration, slot, item=spec.item(tx, slot), created_at=tx.now)
-            tx.put(tasks.tasks, task.id, task)
+            tx.put(tasks.tasks, task.id, replace(task, is_held=True) if spec.inputs else task)
             created += 1
         slot += 1
-    return replace(job.counting(queued=created), begun=slot)
+    return replace(job.counting(queued=created, delayed=created if spec.inputs else 0), begun=slot)
 
 
 def _match_slots_to_nodes(tx: Transaction, job: JobRecord, spec: JobSpec) -> JobRecord:
@@ -306,15 +325,15 @@ def _match_slots_to_nodes(tx: Transaction, job: JobRecord, spec: JobSpec) -> Job
     for _, task in tx.find(tasks.unstopped, job.name, job.iteration):
         if task.state is TaskState.PENDING and (how := _why_node_is_unusable(tx, job, task, spec)):
             reason = f"node {nodes.name_of(tx, task.only_on or '')} {how} before it started"
-            job = _stop_unplaced(tx, job, task, reason).counting(failed=1)
+            job = end_unplaced(tx, job, task, TaskState.STOPPED, reason, "failed")
     created = 0
     for node in tx.values(nodes.nodes):
         if is_eligible(node, spec) and next(tx.find(tasks.pinned, job.name, job.iteration, node.id), None) is None:
             if created == TASKS_PER_STEP:
                 return job
             task = Task(new_id(tx), job.name, job.iteration, job.begun, only_on=node.id, created_at=tx.now)
-            tx.put(tasks.tasks, task.id, task)
-            job, created = job.counting(slots=1, begun=1, queued=1), created + 1
+            tx.put(tasks.tasks, task.id, replace(task, is_held=bool(spec.inputs)))
+            job, created = job.counting(slots=1, begun=1, queued=1, delayed=bool(spec.inputs)), created + 1
     return replace(job, surveyed=cluster.get(tx).node_changes)
 
 
@@ -326,11 +345,19 @@ def _why_node_is_unusable(view: View, job: JobRecord, task: Task, spec: JobSpec)
     return f"became {why}" if (why := mismatch(node, spec)) else None
 
 
-def _stop_unplaced(tx: Transaction, job: JobRecord, task: Task, reason: str | None = None) -> JobRecord:
-    """End a task that was never placed. If it is of the current iteration, the caller counts its slot as ended."""
-    is_current = task.iteration == job.iteration
+def end_unplaced(
+    tx: Transaction, job: JobRecord, task: Task, state: TaskState, reason: str | None, count: str
+) -> JobRecord:
+    """End a task that was never placed, and return the job's record. If that ends a slot, it is added to `count`."""
     if task.only_on:
         losses.request_review(tx, task.only_on)
-    dropped = replace(task, state=TaskState.STOPPED, item=None, not_before=None, reason=reason, ended_at=tx.now)
-    tx.put(tasks.tasks, task.id, replace(dropped, ordinal=job.ended if is_current else None))
-    return job.counting(queued=-1, delayed=-bool(task.not_before)) if is_current else job.counting(outgoing=-1)
+    ended = replace(task, state=state, item=None, reason=reason, ended_at=tx.now)
+    ended = replace(ended, not_before=None, is_held=False, near=None)
+    if task.iteration != job.iteration:
+        job = job.counting(outgoing=-1)
+    elif (job := job.counting(queued=-1, delayed=-task.is_delayed)).recomputing:
+        job, ended = _end_recomputation(tx, job, ended)
+    else:
+        job, ended = job.counting(**{count: 1}), replace(ended, ordinal=job.ended)
+    tx.put(tasks.tasks, task.id, ended)
+    return job

@@ -96,7 +96,7 @@ class JobRecord(Record):
     """The next slot to be given its first task. Slots begin in order."""
     queued: int = 0
     delayed: int = 0
-    """The number of queued slots that are waiting out a back-off."""
+    """The number of queued slots that are waiting out a back-off, or for their inputs."""
     running: int = 0
     completed: int = 0
     failed: int = 0
@@ -136,6 +136,10 @@ class JobRecord(Record):
     """The names of the disks in the job's current spec."""
     over_since: int | None = None
     """The time, on the cluster clock, at which `is_over` became true."""
+    recomputing: int = 0
+    """The number of live tasks that make lost results again. Only a job that has succeeded has any."""
+    stops_recomputing: bool = False
+    """Whether those tasks are being stopped."""
 
     @property
     def live(self) -> int:
@@ -148,7 +152,12 @@ class JobRecord(Record):
     @property
     def has_overshot(self) -> bool:
         """Whether a batch job has more ended and live slots than it has slots, which should never happen."""
-        return self.rollout is None and self.ended + self.live > self.slots
+        return self.rollout is None and self.ended + self.live - self.recomputing > self.slots
+
+    @property
+    def may_place(self) -> bool:
+        """Whether the job's state allows its queued tasks to be placed."""
+        return not self.state.is_final or (self.recomputing > 0 and not self.stops_recomputing)
 
     @property
     def has_garbage(self) -> bool:
@@ -208,6 +217,21 @@ class Stage(enum.StrEnum):
     DELETING = "deleting"
 
 
+class Source(Record):
+    """The iteration of another job from which an iteration takes its inputs."""
+
+    job: str
+    id: str
+    iteration: int
+    origin: int
+    """The `origin` of that iteration."""
+    slots: int
+
+    def is_same_run(self, other: "Source") -> bool:
+        """Return whether two sources are the same iteration, or one continues the other as a partial rerun."""
+        return (self.id, self.origin) == (other.id, other.origin)
+
+
 class Iteration(Record):
     """What is known of one iteration of a job, besides its spec and its tasks. Its times are Unix times."""
 
@@ -227,6 +251,22 @@ class Iteration(Record):
     """Whether a client has fetched all of the iteration's result files."""
     cursor: tuple[int, ...] = ()
     """The slot and attempt at which archiving or summarising continues, or nothing if neither is under way."""
+    continues: int | None = None
+    """For a partial rerun, the `origin` of the iteration before it."""
+    sources: tuple[Source, ...] = ()
+    bound_at: int = 0
+    """The token that was taken when `sources` was fixed."""
+    taken: int = 0
+    """The number of slots of which later jobs have taken every result file as an input."""
+    is_consumed: bool = False
+    """Whether a job that took its inputs from this iteration has succeeded."""
+    failed_reads: int = 0
+    """The number of tasks that were given back because they could not read this iteration's results."""
+
+    @property
+    def origin(self) -> int:
+        """The number of the last iteration, up to this one, that ran every slot."""
+        return self.continues or self.number
 
     @property
     def is_kept(self) -> bool:
@@ -418,7 +458,7 @@ def save(tx: Transaction, job: JobRecord) -> JobRecord:
         if old is None or (old.state, old.over_since) != (job.state, job.over_since):
             _record_times(tx, job)
     if job.disks or (old and old.disks):
-        is_queued = job.queued > job.delayed and not job.state.is_final
+        is_queued = job.queued > job.delayed and job.may_place
         disks.set_waiting(tx, job.name, job.disks if is_queued else ())
     return job
 
@@ -429,7 +469,7 @@ def delete(tx: Transaction, name: str) -> None:
 
 def _record_times(tx: Transaction, job: JobRecord) -> None:
     """Record when a batch job's current iteration had its first task placed, and when it ended."""
-    if job.rollout is None and not job.removing and upgrades.is_done(tx):
+    if job.rollout is None and not (job.removing or job.recomputing) and upgrades.is_done(tx):
         old = iteration_of(tx, job)
         started_at = old.started_at or (tx.now if job.state is JobState.RUNNING else None)
         new = replace(old, started_at=started_at, ended_at=(old.ended_at or tx.now) if job.is_over else None)

@@ -13,6 +13,7 @@ from statemachine.kernel.hooks import read_in_slices
 from statemachine.kernel.public import public
 from statemachine.kernel.steps import finish
 from statemachine.model.cluster import upgrades
+from statemachine.model.inputs import sources
 from statemachine.model.jobs import (
     change_record,
     commands,
@@ -140,4 +141,6 @@ def _excess(view: View) -> int:
 
 def _has_live_follower(view: View, name: str) -> bool:
     """Return whether a job directly after the named one is unfinished or has a schedule."""
+    if sources.running_consumer(view, name):  # An edit that waits for its next run may have taken the edge away.
+        return True
     return any(not job.is_over or job.is_scheduled for job in dependencies.downstream_jobs(view, name))

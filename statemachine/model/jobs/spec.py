@@ -29,7 +29,7 @@ MAX_ITEM = 64 * 2**10
 MAX_SIDECARS = 8
 MAX_DISKS = 16
 MAX_LISTED = 64
-"""The most entries in each of `after`, `constraints`, `outputs` and `secrets`."""
+"""The most entries in each of `after`, `constraints`, `inputs`, `outputs` and `secrets`."""
 MAX_VARIABLES = 2000
 MAX_ARGUMENTS = 50_000
 """The most arguments in a job's command and its sidecars' commands together."""
@@ -43,6 +43,7 @@ MAX_PORTS = 16
 MAX_PORT_NAME = 32
 SIGNALS = "TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "WINCH", "ALRM", "ABRT", "KILL"
 PLACEHOLDER = "{}"
+INPUTS_FOLDER = "inputs"
 ITEM_IN_SHELL = '{} in a shell string would run each item as shell code.\nWrite "$RAFTCTL_ITEM" there instead.'
 
 _PORT_NAME = re.compile(rf"[A-Za-z][A-Za-z0-9_-]{{0,{MAX_PORT_NAME - 1}}}")
@@ -177,6 +178,19 @@ class Service(Record):
     update: UpdateSpec = UpdateSpec()
 
 
+class Input(Record):
+    """The result files that each task takes from one earlier job."""
+
+    job: str
+    files: tuple[str, ...] = ()
+    """Patterns for the files, in which `{slot}` stands for the task's own slot. With none, it takes every file."""
+    is_same_slot: bool = False
+    """Whether a task takes files only from the slot of its own number."""
+
+    def patterns_for(self, slot: int) -> tuple[str, ...]:
+        return tuple(pattern.replace("{slot}", str(slot)) for pattern in self.files)
+
+
 class JobSpec(Record):
     """Everything that a user specifies for one iteration of a job."""
 
@@ -224,6 +238,8 @@ class JobSpec(Record):
 
     The cluster sets this field, whatever a client sends. `scheduling/confinement.py` explains what it is for.
     """
+    inputs: tuple[Input, ...] = ()
+    """Each of these jobs is also in `after`."""
 
     def written_by(self, *, operator: bool) -> "JobSpec":
         role: Literal["author"] | None = "author" if operator else None
@@ -327,6 +343,7 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
         yield f"env.{name}", is_variable(name), f"{quoted(name)} cannot name an environment variable"
         yield f"env.{name}", "\0" not in value, "a variable cannot hold a NUL character"
     yield "mode", spec.mode != "global" or (spec.slots == 1 and not has_items), "a global job's slots are its nodes"
+    yield from _input_rules(spec)
     for field in ("after", "constraints", "outputs", "secrets"):
         yield field, len(getattr(spec, field)) <= MAX_LISTED, f"a job may list {MAX_LISTED} entries in `{field}`"
     for number, pattern in enumerate(spec.outputs):
@@ -387,6 +404,21 @@ def _service_rules(service: Service, replicas: int) -> Iterator[tuple[str, objec
     yield "health.failures", 1 <= health.failures <= 1000, "`failures` must be from 1 to 1,000"
     yield "update.parallelism", update.parallelism >= 1, "parallelism must be at least 1"
     yield "update.timeout", 1 <= update.timeout <= 86400, "an update's timeout is from a second to a day"
+
+
+def _input_rules(spec: JobSpec) -> Iterator[tuple[str, object, str]]:
+    if not spec.inputs:
+        return
+    count = sum(len(each.files) or 1 for each in spec.inputs)
+    yield "inputs", count <= MAX_LISTED, f"a job may list {MAX_LISTED} jobs and patterns in `inputs`"
+    for number, each in enumerate(spec.inputs):
+        yield f"inputs.{number}", is_name(each.job), f"{quoted(each.job)} cannot name a job"
+        yield f"inputs.{number}", each.job in spec.after, "a job must come after the jobs in its `inputs`"
+        for pattern in each.files:
+            rule = f"the input {quoted(pattern)} must be a pattern that stays inside the directory of {each.job}"
+            yield f"inputs.{number}.files", stays_inside(pattern) and len(pattern) <= 1024, rule
+    is_free = not any(file.path.partition("/")[0] == INPUTS_FOLDER for file in spec.files)
+    yield "files", is_free, f"a job with `inputs` cannot also ship a file or folder called {INPUTS_FOLDER}"
 
 
 def _disk_rules(spec: JobSpec) -> Iterator[tuple[str, object, str]]:

@@ -11,6 +11,7 @@ from statemachine.kernel import SECOND, App, Record, Transaction, View
 from statemachine.kernel.public import public
 from statemachine.kernel.tables import watchable
 from statemachine.model.cluster import nodes, record as cluster
+from statemachine.model.inputs.recomputations import recomputations
 from statemachine.model.jobs import losses
 from statemachine.model.jobs.spec import MAX_PORT_NAME, MAX_PORTS
 from statemachine.model.names import by_id_prefix
@@ -21,7 +22,7 @@ app = App("raftctl.tasks")
 TASKS_PER_STEP = 128
 """The most tasks that one command creates or stops for a job. The planner proposes steps until it is done."""
 FIRST_BACK_OFF, LONGEST_BACK_OFF = SECOND // 2, 60 * SECOND
-_MAX_TEXT, _MAX_NOTES = 500, 12
+MAX_TEXT, _MAX_NOTES = 500, 12
 
 
 @public
@@ -44,11 +45,14 @@ class TaskState(enum.StrEnum):
 _FINAL_STATES = {TaskState.SUCCEEDED, TaskState.FAILED, TaskState.STOPPED, TaskState.LOST}
 
 TRANSITIONS = {
-    TaskState.PENDING: {TaskState.ASSIGNED, TaskState.STOPPED},
+    TaskState.PENDING: {TaskState.ASSIGNED, TaskState.STOPPED, TaskState.FAILED},
     TaskState.ASSIGNED: {TaskState.RUNNING, *_FINAL_STATES},
     TaskState.RUNNING: {TaskState.RUNNING, *_FINAL_STATES},
 }
-"""The states that a task may move to from each state. RUNNING repeats when a node reports a change of health."""
+"""The states that a task may move to from each state. RUNNING repeats when a node reports a change of health.
+
+A PENDING task fails only if its inputs cannot be had.
+"""
 
 
 class HealthStatus(Record):
@@ -117,7 +121,7 @@ class Task(Record):
     ip: str | None = None
     """The IP address of the task's container, if it has one."""
     evicted: bool = False
-    """Whether the task is ending only because its node is being drained, or cannot mount its shared disk."""
+    """Whether the task is ending only because its node is being drained, or cannot get its shared disk or inputs."""
     created_at: float = 0
     placed_at: float | None = None
     started_at: float | None = None
@@ -126,6 +130,19 @@ class Task(Record):
     notes: tuple[str, ...] = ()
     is_read: bool = False
     """Whether the task's node has sent the receipt which says that none of its output is left unread."""
+    is_held: bool = False
+    """Whether the task is pending, and is not placed until its inputs are ready. `reason` says what it waits for."""
+    near: str | None = None
+    """For a pending task, the ID of the node that has most of its inputs."""
+    result_problem: str | None = None
+    """Why another node could not read the task's result files, if they are damaged or gone."""
+    is_taken: bool = False
+    """Whether later jobs have taken every one of the task's result files as an input."""
+
+    @property
+    def is_delayed(self) -> bool:
+        """Whether the task waits out a back-off, or waits for its inputs."""
+        return bool(self.not_before) or self.is_held
 
     @property
     def is_unread(self) -> bool:
@@ -163,10 +180,10 @@ class Task(Record):
             ip=report.ip[:15] if report.ip else self.ip,
             health_status=_bounded(report.health_status or self.health_status),
             exit_code=report.exit_code,
-            reason=report.reason and report.reason[:_MAX_TEXT],
+            reason=report.reason and report.reason[:MAX_TEXT],
             started_at=started_at or (now if report.state is TaskState.RUNNING else None),
             ended_at=(_plausible(report.ended_at) or now) if report.state.is_final else None,
-            notes=tuple(note[:_MAX_TEXT] for note in report.notes[:_MAX_NOTES]),
+            notes=tuple(note[:MAX_TEXT] for note in report.notes[:_MAX_NOTES]),
         )
 
     def may_become(self, state: TaskState) -> bool:
@@ -183,10 +200,11 @@ carried_over = tasks.index("carried_over", lambda task: task.ran_in and (task.jo
 placeable = tasks.index(
     "placeable",
     lambda task: (
-        (task.job, task.iteration, task.slot) if task.state is TaskState.PENDING and not task.not_before else None
+        (task.job, task.iteration, task.slot) if task.state is TaskState.PENDING and not task.is_delayed else None
     ),
 )
 delayed = tasks.index("delayed", lambda task: task.not_before)
+held = tasks.index("held", lambda task: (task.job, task.iteration, task.slot) if task.is_held else None)
 pinned = tasks.index("pinned", lambda task: task.only_on and (task.job, task.iteration, task.only_on))
 unstopped = tasks.index(
     "unstopped", lambda task: None if task.stop or task.state.is_final else (task.job, task.iteration)
@@ -209,6 +227,7 @@ def delete(tx: Transaction, to_delete: Iterable[Task]) -> None:
     for task in to_delete:
         tx.delete(tasks, task.id)
         tx.delete(losses.deaths, task.id)
+        tx.delete(recomputations, task.id)
         if task.node and tx.get(nodes.nodes, task.node):
             node_ids[task.node] = None
     for node_id in node_ids:
@@ -234,4 +253,4 @@ def _bounded(health: HealthStatus | None) -> HealthStatus | None:
     if health is None:
         return None
     addresses = tuple((name[:MAX_PORT_NAME], address) for name, address in health.addresses[:MAX_PORTS])
-    return HealthStatus(health.healthy, addresses, health.last_error and health.last_error[:_MAX_TEXT])
+    return HealthStatus(health.healthy, addresses, health.last_error and health.last_error[:MAX_TEXT])

@@ -55,7 +55,7 @@ def obstacles(view: View, job: JobRecord, cache: dict[object, Reason | None] | N
     A caller that asks about many jobs in one state should pass the same `cache` each time, to read the nodes less
     often.
     """
-    if job.state.is_final:
+    if not job.may_place:
         return
     spec = confinement.spec_to_place(view, job)
     if job.asleep:
@@ -73,6 +73,8 @@ def obstacles(view: View, job: JobRecord, cache: dict[object, Reason | None] | N
     elif is_full(view) and not job.queued and job.ended + job.live < job.slots:
         advice = "Remove jobs or keys, or use `raftctl config set quota`"
         yield Reason("quota_reached", f"the cluster's state has reached its quota. {advice}")
+    if job.delayed:
+        yield from _input_reasons(view, job)
     if job.disks and allowance(view, job) and (reason := disk_queue.obstacle(view, job)):
         yield reason
     elif job.is_waiting or allowance(view, job) or (spec.mode == "global" and not job.slots):
@@ -109,7 +111,7 @@ def last_failure(view: View, job: JobRecord) -> tasks.Task | None:
         failing = (each for each in compute_diff(view, job).needed if each.current and each.current.failures)
         return next((each.ended[-1] for each in failing if each.ended and not each.is_up), None)
     ended = (task for _, task in view.find(tasks.by_ordinal, job.name, job.iteration)) if job.failed else ()
-    return next((task for task in ended if task.state is tasks.TaskState.FAILED), None)
+    return next((task for task in ended if task.state is tasks.TaskState.FAILED and task.node), None)
 
 
 def format_size(size: int) -> str:
@@ -127,6 +129,14 @@ def _batch_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
         yield Reason(
             "concurrency_limit", f"{_plural(unplaced, 'slot')} must wait for its concurrency of {limit}{source}"
         )
+    if job.recomputing:
+        slots = _plural(job.recomputing, "slot")
+        yield Reason("recomputing", f"it runs {slots} again, because a later job needs results that were lost")
+    if spec.inputs and job.running:
+        live = islice(view.find(tasks.unstopped, job.name, job.iteration), 4 * tasks.TASKS_PER_STEP)
+        for task in islice((task for _, task in live if task.state is tasks.TaskState.ASSIGNED), _EXAMPLES):
+            node = nodes.name_of(view, task.node or "")
+            yield Reason("fetching_inputs", f"slot {task.slot} starts when node {node} has copied its inputs")
     if job.delayed:
         waiting = (task for _, task in view.find(tasks.unstopped, job.name, job.iteration) if task.not_before)
         yield from (_back_off_reason(view, task) for task in islice(waiting, _EXAMPLES))
@@ -139,6 +149,15 @@ def _batch_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
         yield reason
     if jobs.next_spec(view, job):
         yield Reason("edit_pending", "it has been edited, and the edit takes effect at its next run")
+
+
+def _input_reasons(view: View, job: JobRecord) -> Iterator[Reason]:
+    """Yield what the first few of a job's held tasks wait for. Tasks that wait for the same thing share a reason."""
+    slots: dict[str, list[int]] = {}
+    for _, task in islice(view.find(tasks.held, job.name, job.iteration), _EXAMPLES):
+        slots.setdefault(task.reason or "its inputs are being looked up", []).append(task.slot)
+    for reason, (first, *others) in slots.items():
+        yield Reason("awaiting_inputs", f"slot {first} waits{', like others' * bool(others)}: {reason}")
 
 
 def _service_reasons(view: View, job: JobRecord, rollout: jobs.Rollout) -> Iterator[Reason]:

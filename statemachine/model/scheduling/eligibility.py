@@ -94,6 +94,8 @@ def _refusal_apart_from_disk_space(node: Node, spec: JobSpec) -> Refusal | None:
 
 def _needs_upgraded_node(spec: JobSpec) -> bool:
     """Return whether the job sets a field that its node must obey, and that release 0.1 cannot read."""
+    if spec.inputs:
+        return True
     return spec.stop_scope is not None or any(not last.is_regular or last.slot is not None for last in spec.files[-1:])
 
 

@@ -10,8 +10,8 @@ Whoever planned it, a placement is applied only if all of these are true:
   room (`eligibility.refusal`).
 - If the node is a manager and the task is an operator's, the task is isolated from the node's files (`confinement.py`).
 - The task is pending, so no task is placed twice. It belongs to the job's current iteration, is not waiting out a
-  back-off, and is not pinned to another node.
-- The job has not ended, and runs fewer tasks than its concurrency allows.
+  back-off or for its inputs, and is not pinned to another node.
+- The job has not ended, or is recomputing lost results. It runs fewer tasks than its concurrency allows.
 - If the job has disks, they are free, the job is first in their queues, and the node has the local ones. The leases are
   granted in the same transaction.
 """
@@ -35,7 +35,7 @@ app = App("raftctl.placement")
 
 def allowance(view: View, job: JobRecord) -> int:
     """Return how many of a job's queued tasks may be placed now, given its concurrency and their back-offs."""
-    if job.state.is_final or job.queued <= job.delayed:
+    if not job.may_place or job.queued <= job.delayed:
         return 0
     return max(0, min(job.queued - job.delayed, jobs.concurrency(view, jobs.current_spec(view, job)) - job.running))
 
@@ -78,7 +78,7 @@ class _Gate:
         if task is None or node is None or not task.may_become(TaskState.ASSIGNED):
             return None
         job, spec = self.jobs.get(task.job) or jobs.resolve(tx, task.job), jobs.spec_of(tx, task.job, task.iteration)
-        is_its_turn = task.iteration == job.iteration and not task.not_before and allowance(tx, job) > 0
+        is_its_turn = task.iteration == job.iteration and not task.is_delayed and allowance(tx, job) > 0
         if not is_its_turn or task.only_on not in (None, node_id):
             return None
         if refusal(node, spec := confinement.for_placement(tx, spec), tx.get(disk_space.by_node, node_id)):
@@ -88,8 +88,9 @@ class _Gate:
                 return None
             leases.grant(tx, task, node_id, job.disks)
         confinement.note_placement(tx, node, spec)
-        tx.put(tasks.tasks, task_id, replace(task, node=node_id, state=TaskState.ASSIGNED, placed_at=tx.now))
-        self.jobs[job.name] = replace(job, queued=job.queued - 1, running=job.running + 1, state=JobState.RUNNING)
+        tx.put(tasks.tasks, task_id, replace(task, node=node_id, state=TaskState.ASSIGNED, placed_at=tx.now, near=None))
+        state = job.state if job.recomputing else JobState.RUNNING
+        self.jobs[job.name] = replace(job, queued=job.queued - 1, running=job.running + 1, state=state)
         self.nodes[node_id] = with_task(node, spec)
         return task
 

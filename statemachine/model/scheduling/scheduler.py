@@ -9,7 +9,7 @@ The scheduler's state is in the leader's memory only, and a new leader builds it
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count
 
 from msgspec.structs import replace
 from sortedcontainers import SortedList
@@ -143,13 +143,24 @@ class Scheduler:
                 node_id = _spread(queue, siblings)
             else:
                 must_yield = self._waiting[name][1][0] > 0
-                allowed = (each for *_, each in queue.candidates if not (must_yield and self._is_reserved(view, each)))
-                node_id = next(allowed, None)
+                ranked = chain(self._near(queue, task), (each for *_, each in queue.candidates))
+                node_id = next((each for each in ranked if not (must_yield and self._is_reserved(view, each))), None)
             if not left or not (node_id or task.only_on):
                 return
             if node_id:
                 left -= 1
                 yield task, node_id
+
+    def _near(self, queue: _JobQueue, task: Task) -> tuple[str, ...]:
+        """Return the node that has most of the task's inputs, if it has room and a core for one more task.
+
+        A task reserves only a tenth of a core by default, so room alone would put a whole job on that node.
+        """
+        if task.near is None or (rank := queue.ranks.get(task.near)) is None:
+            return ()
+        node = self._nodes[task.near]
+        has_core = 1000 * node.tasks < node.capacity.millicores
+        return (node.id,) if has_core or rank[0] <= queue.candidates[0][0] else ()
 
     def _node_for_disks(self, view: View, queue: _JobQueue, job: jobs.JobRecord) -> str | None:
         """Choose a node for a job with disks, or return None if the job must wait.

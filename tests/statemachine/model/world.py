@@ -13,6 +13,7 @@ from statemachine.model.cluster import heartbeats, join, nodes, restore, upgrade
 from statemachine.model.cluster.join import JoinRequest
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.cluster.record import StoredAuthority
+from statemachine.model.inputs import gate as input_gate
 from statemachine.model.jobs import (
     commands as job_commands,
     dependencies,
@@ -54,6 +55,7 @@ class World(Bench):
         large_changes.carry_out_changes,
         blobs.count_references,
         history.prune_history,
+        input_gate.release_held_tasks,
     )
 
     def __init__(self, *, upgraded=True, apps=()):

@@ -1,0 +1,168 @@
+"""The input gate: the leader hook that decides when a held task may be placed, and has lost results recomputed.
+
+The gate reads the producers' tasks in the leader's memory, a few at a time, so no command's work grows with the size of
+a producer. An input with `slots: same` costs one look-up for each task. Any other input is surveyed once for all of the
+consumer's tasks, and again only if a node that has some of it goes away, or a task fails to read it.
+
+A release is only a forecast, since a node may die the next moment. The task's node then gives the task back.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from statemachine.kernel import SECOND, App, AsyncLeadership, Steps, View
+from statemachine.kernel.hooks import read_in_slices
+from statemachine.model.cluster import nodes, record as cluster
+from statemachine.model.inputs import commands, results, sources
+from statemachine.model.inputs.commands import Decision
+from statemachine.model.inputs.recomputations import recomputations
+from statemachine.model.inputs.results import Assessor, Obstacle
+from statemachine.model.jobs import records as jobs, tasks
+from statemachine.model.jobs.records import Iteration, JobRecord, Source
+from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.jobs.tasks import MAX_TEXT, TASKS_PER_STEP, Task
+from statemachine.model.kv import sessions
+
+app = App("raftctl.input_gate")
+
+_RECHECK_INTERVAL = SECOND
+"""The least time between two looks at tasks that wait only for time to pass, such as a producer's `lost_after`."""
+
+_recomputing = jobs.jobs.index("recomputing", lambda job: bool(job.recomputing) or None)
+
+
+@app.while_leader
+async def release_held_tasks(leader: AsyncLeadership) -> None:
+    """Propose a decision for each held task when it is created, and whenever something that it waits for changes."""
+    consumers: dict[str, _Consumer] = {}
+    view, node_changes, checked_at = leader.view, None, leader.view.clock
+    # Sessions are watched so that the hook wakes at each renewal, which advances the cluster clock.
+    async for changed, _, _ in leader.changed_keys(jobs.jobs, nodes.nodes, sessions.sessions):
+        is_due = node_changes != (node_changes := cluster.get(view).node_changes)
+        if is_due := is_due or view.clock >= checked_at + _RECHECK_INTERVAL:
+            checked_at = view.clock
+        names = dict.fromkeys(changed)
+        woken = [name for name, each in consumers.items() if each.awaits and (is_due or each.awaits & names.keys())]
+        decisions: list[Decision] = []
+        for name in names | dict.fromkeys(woken):
+            if (job := view.get(jobs.jobs, name)) is None or not job.may_place:
+                consumers.pop(name, None)
+            elif any(view.find(tasks.held, name, job.iteration)):
+                consumer = consumers.setdefault(name, _Consumer())
+                decided, lost = await read_in_slices(leader, consumer.examine, job)
+                decisions += decided
+                for producer, attempts in lost.items():
+                    await leader.call(commands.recompute, producer, tuple(attempts.items()), consumer.is_operator)
+            await leader.pause()
+        for start in range(0, len(decisions), TASKS_PER_STEP):
+            await leader.call(commands.decide, tuple(decisions[start : start + TASKS_PER_STEP]))
+        for name, job in list(view.find(_recomputing)) if changed else ():
+            if commands.is_recomputing_in_vain(view, job):
+                await leader.call(commands.stop_recomputing, name)
+
+
+@dataclass
+class _Survey:
+    """Where all the results of one producer were when they were last looked at."""
+
+    failed_reads: int
+    on_nodes: Counter[str] = field(default_factory=Counter)
+    """The number of readable results on each node."""
+    unsettled: deque[int] = field(default_factory=deque)
+    """The slots whose results have not been seen to be readable."""
+
+
+class _Consumer:
+    """What the gate remembers about one job with inputs, between its looks at the job's held tasks."""
+
+    def __init__(self) -> None:
+        self.awaits: set[str] = set()
+        """The names of the producers whose results some held task waits for."""
+        self.is_operator = False
+        self._bound_at: int | None = None
+        self._mix: str | None = None
+        self._surveys: dict[Source, _Survey] = {}
+        self._assessors: dict[Source, Assessor] = {}
+        self._obstacles: dict[tuple[Source, int], list[Obstacle]] = {}
+
+    def examine(self, view: View, job: JobRecord) -> Steps[tuple[list[Decision], dict[str, dict[str, int]]]]:
+        """Return the decisions that change a held task and, by producer, the arguments for `commands.recompute`."""
+        iteration, spec = jobs.iteration_of(view, job), jobs.current_spec(view, job)
+        if self._bound_at != iteration.bound_at:
+            self._bound_at, self._surveys = iteration.bound_at, {}
+            self._mix = yield from sources.find_mixed_runs(view, iteration)
+        self.awaits, self.is_operator = set(), bool(spec.operator_role)
+        self._assessors = {each: Assessor(view, each, is_operator=self.is_operator) for each in iteration.sources}
+        self._obstacles = {}
+        decisions, lost = [], dict[str, dict[str, int]]()
+        for _, task in view.find(tasks.held, job.name, job.iteration):
+            obstacles, near = yield from self._examine_task(view, iteration, spec, task)
+            if fatal := next((each for _, each in obstacles if each.action == "fail"), None):
+                decisions.append(Decision(task.id, "fail", fatal.reason))
+            elif not obstacles:
+                decisions.append(Decision(task.id, "release", near=near))
+            else:
+                if (reason := obstacles[0][1].reason[:MAX_TEXT]) != task.reason:
+                    decisions.append(Decision(task.id, "wait", reason))
+                for producer, each in obstacles:
+                    self.awaits.add(producer)
+                    if each.action == "recompute":
+                        lost.setdefault(producer, {})[each.result] = each.attempt
+            yield
+        return decisions, {name: attempts for name, attempts in lost.items() if _has_room(jobs.resolve(view, name))}
+
+    def _examine_task(
+        self, view: View, iteration: Iteration, spec: JobSpec, task: Task
+    ) -> Steps[tuple[list[tuple[str, Obstacle]], str | None]]:
+        """Return the obstacles to a task's inputs, each with its producer, and the node with the most of its inputs."""
+        if self._mix:
+            return [("", Obstacle("fail", self._mix))], None
+        since = mark.token if (mark := view.get(recomputations, task.id)) else iteration.bound_at
+        obstacles: list[tuple[str, Obstacle]] = []
+        on_nodes = Counter[str]()
+        for name, is_same_slot in dict.fromkeys((each.job, each.is_same_slot) for each in spec.inputs):
+            if (source := sources.source_of(iteration, name)) is None:
+                found = [results.removed(name)]
+            elif is_same_slot:
+                found = yield from self._settle(view, source, since, deque([task.slot]), on_nodes)
+            else:
+                found = yield from self._examine_all(view, source, since)
+                on_nodes.update(self._surveys[source].on_nodes)
+            obstacles += ((name, each) for each in found)
+        return obstacles, _most_common(on_nodes.items())
+
+    def _examine_all(self, view: View, source: Source, since: int) -> Steps[list[Obstacle]]:
+        """Return the first obstacles to reading all of a producer's results."""
+        if (source, since) not in self._obstacles:
+            made, survey = view.get(jobs.iterations, (source.job, source.iteration)), self._surveys.get(source)
+            failed_reads = made.failed_reads if made else -1
+            is_valid = survey and all(results.can_serve(view.get(nodes.nodes, each)) for each in survey.on_nodes)
+            if survey is None or not is_valid or survey.failed_reads != failed_reads:
+                survey = self._surveys[source] = _Survey(failed_reads, unsettled=deque(range(source.slots)))
+            found = yield from self._settle(view, source, since, survey.unsettled, survey.on_nodes)
+            self._obstacles[source, since] = found
+        return self._obstacles[source, since]
+
+    def _settle(
+        self, view: View, source: Source, since: int, slots: deque[int], on_nodes: Counter[str]
+    ) -> Steps[list[Obstacle]]:
+        """Move slots with readable results from `slots` to `on_nodes`, and return the obstacles of the first others."""
+        obstacles: dict[int, Obstacle] = {}
+        while slots and len(obstacles) < TASKS_PER_STEP:
+            result = results.find(view, source, slot := slots.popleft())
+            if result and result.node and results.is_readable(view, result):
+                on_nodes[result.node] += 1
+            else:
+                obstacles[slot] = self._assessors[source].obstacle(slot, result, since)
+            yield
+        slots.extendleft(reversed(obstacles))
+        return list(obstacles.values())
+
+
+def _has_room(producer: JobRecord) -> bool:
+    return producer.queued < TASKS_PER_STEP and not producer.stops_recomputing
+
+
+def _most_common(counts: Iterable[tuple[str, int]]) -> str | None:
+    return max(counts, key=lambda pair: pair[1], default=(None, 0))[0]

@@ -1,0 +1,128 @@
+"""Binds a consumer's iteration to one iteration of each of its producers, and pins those against removal.
+
+The binding is made when the consumer starts and never changes, so all of its tasks read the same run, whatever happens
+to the producers meanwhile. A pin lasts until the consumer begins another iteration or is removed.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from statemachine.kernel import App, Record, Steps, Transaction, View
+from statemachine.kernel.errors import Conflict
+from statemachine.model.jobs import records as jobs
+from statemachine.model.jobs.records import Iteration, JobRecord, Source
+
+app = App("raftctl.input_sources")
+
+
+class Pin(Record):
+    """Says that the current iteration of `consumer` takes its inputs from this iteration of `producer`."""
+
+    producer: str
+    iteration: int
+    consumer: str
+
+
+pins = app.table("pins", Pin, key=tuple[str, str])
+"""The pins, keyed by producer and consumer."""
+_by_iteration = pins.index("iteration", lambda pin: (pin.producer, pin.iteration))
+
+
+def bind(tx: Transaction, job: JobRecord) -> None:
+    """Bind a job that is about to start to its producers' current iterations.
+
+    A partial rerun that has kept results stays with the runs that those were made from.
+    """
+    names = dict.fromkeys(each.job for each in jobs.current_spec(tx, job).inputs)
+    if not names:
+        return
+    iteration = jobs.iteration_of(tx, job)
+    inherited = {source.job: source for source in iteration.sources}
+    bound = []
+    for name in names:
+        source, earlier = _current_source(tx, name), inherited.get(name)
+        if earlier and not (source and source.is_same_run(earlier)):
+            source = earlier
+        if source:
+            bound.append(source)
+    release(tx, iteration)
+    _pin(tx, replace(iteration, sources=tuple(bound), bound_at=tx.next_token()))
+
+
+def continue_run(tx: Transaction, job: JobRecord, earlier: Iteration, *, has_results: bool) -> None:
+    """Record that the job's new iteration is a partial rerun of `earlier`, whose sources its kept results came from."""
+    inherited = earlier.sources if has_results else ()
+    _pin(tx, replace(jobs.iteration_of(tx, job), continues=earlier.origin, sources=inherited))
+
+
+def release(tx: Transaction, iteration: Iteration) -> None:
+    """Delete the pins of a consumer's current iteration."""
+    for source in iteration.sources:
+        tx.delete(pins, (source.job, iteration.job))
+
+
+def source_of(iteration: Iteration, producer: str) -> Source | None:
+    """Return what an iteration is bound to of one producer, or None if that had been removed when it started."""
+    return next((source for source in iteration.sources if source.job == producer), None)
+
+
+def is_pinned(view: View, iteration: Iteration) -> bool:
+    return any(view.find(_by_iteration, iteration.job, iteration.number))
+
+
+def consumers(view: View, producer: str) -> Iterator[tuple[JobRecord, int]]:
+    """Yield each job that is bound to the named one, with the number of the iteration that it is bound to."""
+    return ((jobs.resolve(view, pin.consumer), pin.iteration) for _, pin in view.find(_by_iteration, producer))
+
+
+def running_consumer(view: View, producer: str) -> JobRecord | None:
+    """Return a job that is bound to the named one and has not ended, if there is one."""
+    return next((job for job, _ in consumers(view, producer) if not job.is_over), None)
+
+
+def require_unused(view: View, producer: str, iteration: int | None = None) -> None:
+    """Raise `Conflict` if a job that has not ended takes its inputs from this job, or from this iteration of it."""
+    for job, number in consumers(view, producer):
+        if not job.is_over and iteration in (None, number):
+            raise Conflict(
+                f"job {job.name} takes its inputs from {producer}, and has not ended.\nStop that one first.",
+                code="job_awaited",
+            )
+
+
+def find_mixed_runs(view: View, consumer: Iteration) -> Steps[str | None]:
+    """Return an explanation if the consumer's inputs derive from two different runs of one job, and otherwise None.
+
+    A job with its own schedule begins another pipeline, so what it was made from is not examined.
+    """
+    seen: dict[str, tuple[Source, str]] = {}
+    pending = deque((source, "directly") for source in consumer.sources)
+    while pending:
+        source, way = pending.popleft()
+        if source.job not in seen:
+            seen[source.job] = source, way
+            job, made = view.get(jobs.jobs, source.job), view.get(jobs.iterations, (source.job, source.iteration))
+            if job and made and job.id == source.id and not job.is_scheduled:
+                pending.extend((each, f"through {source.job}") for each in made.sources)
+        elif not (first := seen[source.job])[0].is_same_run(source):
+            return (
+                f"its inputs would mix two runs of job {source.job}: iteration {first[0].iteration} {first[1]}, and "
+                f"iteration {source.iteration} {way}. Run `raftctl job rerun --downstream {source.job}`"
+            )
+        yield
+    return None
+
+
+def _current_source(view: View, name: str) -> Source | None:
+    job = view.get(jobs.jobs, name)
+    if job is None or job.removing:
+        return None
+    return Source(name, job.id, job.iteration, jobs.iteration_of(view, job).origin, job.slots)
+
+
+def _pin(tx: Transaction, iteration: Iteration) -> None:
+    tx.put(jobs.iterations, (iteration.job, iteration.number), iteration)
+    for source in iteration.sources:
+        tx.put(pins, (source.job, iteration.job), Pin(source.job, source.iteration, iteration.job))
