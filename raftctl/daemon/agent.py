@@ -9,8 +9,10 @@ from raftctl.runner.disks.volumes import Volumes
 from raftctl.runner.drivers.containers.driver import ContainerDriver, ContainerRuntime
 from raftctl.runner.drivers.containers.paths import ContainerPaths
 from raftctl.runner.drivers.fingerprint import DriverStatuses
-from raftctl.runner.drivers.process import ProcessDriver
 from raftctl.runner.drivers.programs import Programs
+from raftctl.runner.drivers.python.build import BuildTools
+from raftctl.runner.drivers.python.driver import PythonDriver
+from raftctl.runner.drivers.python.environments import Environments
 from raftctl.runner.drivers.registry import RegistryDriver
 from raftctl.runner.file_cache import FileCache
 from raftctl.runner.gc import TaskRetention
@@ -61,12 +63,13 @@ class Agent:
         paths, hosts = ContainerPaths(directory, node), (place.host, place.local_host)
         runtime = ContainerRuntime(caller, programs, paths, self._statuses, options.containerd, hosts)
         self._containers = ContainerDriver(caller, runtime, cgroups)
+        space = SpaceMonitor(caller, directory.tasks, FileCache(directory.file_cache))
+        environments = Environments(directory.path / "environments", BuildTools(spawner, cgroups, space))
         drivers = {
-            "process": ProcessDriver(cgroups),
+            "process": PythonDriver(caller, cgroups, self._statuses, environments),
             "container": self._containers,
             "registry": RegistryDriver(caller, programs, self._statuses, listen_host, directory.containers),
         }
-        space = SpaceMonitor(caller, directory.tasks, FileCache(directory.file_cache))
         launcher = Launcher(caller, place, cgroups, self._mounts, space, drivers, programs.path)
         self.runner = Runner(directory.tasks, store, spawner, launcher, _retention(options))
         self._ingress = Ingress(caller, listen_host)

@@ -78,7 +78,7 @@ class GarbageCollector:
             surplus -= len(aged) + len(counted)
             if surplus <= 0 and len(aged) < len(page):
                 break
-        if _is_low_on_space(self._root) or _is_low_on_space(SHARED_ROOT):
+        if is_low_on_space(self._root) or is_low_on_space(SHARED_ROOT):
             await self._make_room(now)
 
     async def _sweep_regularly(self) -> None:
@@ -97,7 +97,7 @@ class GarbageCollector:
         """
         async for page in self._pages():
             for task in page:
-                if not (is_root_low := _is_low_on_space(self._root)) and not _is_low_on_space(SHARED_ROOT):
+                if not (is_root_low := is_low_on_space(self._root)) and not is_low_on_space(SHARED_ROOT):
                     return
                 age, directory = now - task.settled_at, TaskDirectory(self._root / task.id)
                 if not (is_root_low or directory.work.is_symlink()):
@@ -188,7 +188,7 @@ async def _remove_work(directory: TaskDirectory) -> None:
         logger.warning("cannot delete a task's files", task=directory.path.name, cause=str(error))
 
 
-def _is_low_on_space(path: Path | str) -> bool:
+def is_low_on_space(path: Path | str) -> bool:
     try:
         total, _, free = shutil.disk_usage(path)
     except OSError:  # A container may have no /var/tmp.

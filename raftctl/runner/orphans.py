@@ -46,6 +46,7 @@ async def tear_down_node(directory: DataDirectory, *, is_shutdown: bool = False)
     layout.require_known(directory)
     is_original = not instance_file.may_be_a_copy(directory)
     stopped = await stop_all(directory.tasks, with_strays=is_original, is_shutdown=is_shutdown)
+    await stop_all(directory.path / "environments", with_strays=is_original)
     await off_loop(Volumes(directory.disks).unmount_all)
     if is_original:
         await paths.tear_down(paths.ContainerPaths(directory, directory.require_node()))
@@ -59,10 +60,11 @@ async def stop_all(root: Path, *, with_strays: bool = True, is_shutdown: bool = 
         directory.require_known()
         if is_shutdown:
             mark_shutdown(directory)
-    return sum(await asyncio.gather(*(_stop(directory, with_strays) for directory in unfinished)))
+    return sum(await asyncio.gather(*(stop(directory, with_strays) for directory in unfinished)))
 
 
-async def _stop(directory: TaskDirectory, with_strays: bool) -> bool:
+async def stop(directory: TaskDirectory, with_strays: bool) -> bool:
+    """Stop the task in a directory, wait until it has ended, and return whether it was running."""
     was_running = False
     if directory.is_locked():
         with contextlib.suppress(OSError, client.UnknownSupervisor):

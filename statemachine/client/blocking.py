@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from statemachine.client.api.base import Api, LazyApi
 from statemachine.client.api.kv import Kv
 from statemachine.client.api.sessions import Held, Lost, Session, blocking_held
-from statemachine.client.cluster import DEFAULT_TTL, AsyncCluster, connect_async
+from statemachine.client.cluster import DEFAULT_TTL, MAP_TTL, AsyncCluster, connect_async
 from statemachine.client.recipes.lock_objects import AsyncLock, Lock
 from statemachine.client.recipes.locks import ElectedHook, check_not_lost
 from statemachine.client.rpc.client import DEFAULT_TIMEOUT
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from statemachine.client.api.secrets import Secrets
     from statemachine.client.api.tables import RowChange
     from statemachine.client.api.users import Users
+    from statemachine.client.jobspec.job import MapOptions
     from statemachine.client.recipes.barriers import Barrier
     from statemachine.client.recipes.lock_views import Locks
     from statemachine.client.recipes.queues import Queue
@@ -135,6 +136,33 @@ class Cluster(Blocking[AsyncCluster]):
         Others can read `value`, such as this candidate's address, with `locks.inspect` and `locks.watch`.
         """
         return entered(self._runner, self._inner.elect(name, hook, ttl=ttl, value=value))
+
+    def map(
+        self,
+        function: Callable[..., T],
+        /,
+        *iterables: Iterable[Any],
+        chunksize: int | None = None,
+        progress: bool | None = None,
+        ttl: float = MAP_TTL,
+        **options: Unpack[MapOptions],
+    ) -> Generator[T, None, None]:
+        """Run a function over inputs as a batch job, and yield its results in order as they come.
+
+        The job is submitted when the first result is asked for. It is stopped when the generator is closed or dropped,
+        and `ttl` seconds after this process has died. An exception of the function is raised here, with the task's
+        traceback as its cause. `chunksize` is the number of inputs for each task, and `options` are fields of `Job`.
+        """
+        from statemachine.client.mapping.execution import Execution
+        from statemachine.client.mapping.payload import Payload
+
+        # The iterables and the pickles run the program's own code, so they stay on its thread.
+        with contextlib.closing(Payload(function, iterables)) as payload:
+            execution = Execution(self._inner._without_request_id(), payload, chunksize, progress, ttl, options)
+            payload.write()
+            with entered(self._runner, execution.running()):
+                while batch := self._runner.run(execution.next_batch):
+                    yield from payload.results(batch)
 
     @contextlib.contextmanager
     def _session(self, ttl: float) -> Iterator[Session]:

@@ -7,11 +7,11 @@ import contextlib
 import copy
 import os
 import re
-from collections.abc import AsyncGenerator, Generator, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from statemachine.client.api.base import Api, LazyApi
 from statemachine.client.api.kv import AsyncKv
@@ -48,12 +48,14 @@ if TYPE_CHECKING:
     from statemachine.client.api.secrets import AsyncSecrets
     from statemachine.client.api.tables import RowChange
     from statemachine.client.api.users import AsyncUsers
+    from statemachine.client.jobspec.job import MapOptions
     from statemachine.client.recipes.barriers import AsyncBarrier
     from statemachine.client.recipes.lock_views import AsyncLocks
     from statemachine.client.recipes.queues import AsyncQueue
     from statemachine.model.containers.subnets import NetworkInfo
 
 DEFAULT_TTL = 10.0
+MAP_TTL = 60.0
 _ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+")
 
 
@@ -172,6 +174,33 @@ class AsyncCluster:
         """
         return locking.elect(self._caller.without_request_id(), self._keeper, name, hook, ttl, value)
 
+    async def map(
+        self,
+        function: Callable[..., T],
+        /,
+        *iterables: Iterable[Any],
+        chunksize: int | None = None,
+        progress: bool | None = None,
+        ttl: float = MAP_TTL,
+        **options: Unpack[MapOptions],
+    ) -> AsyncGenerator[T, None]:
+        """Run a function over inputs as a batch job, and yield its results in order as they come.
+
+        The job is submitted when the first result is asked for. It is stopped when the generator is closed or dropped,
+        and `ttl` seconds after this process has died. An exception of the function is raised here, with the task's
+        traceback as its cause. `chunksize` is the number of inputs for each task, and `options` are fields of `Job`.
+        """
+        from statemachine.client.mapping.execution import Execution
+        from statemachine.client.mapping.payload import Payload
+
+        with contextlib.closing(Payload(function, iterables)) as payload:
+            execution = Execution(self._without_request_id(), payload, chunksize, progress, ttl, options)
+            await off_loop(payload.write)
+            async with execution.running():
+                while batch := await execution.next_batch():
+                    for result in payload.results(batch):
+                        yield result
+
     async def status(self) -> Status:
         """Return the health of the node that this client is connected to. This needs no quorum."""
         from statemachine.protocol.requests import cluster as requests
@@ -244,6 +273,9 @@ class AsyncCluster:
             raise Unavailable("the node was lost during the backup, so nothing was written") from None
         except OSError as error:
             raise Invalid(f"cannot write {path}: {error.strerror}") from None
+
+    def _without_request_id(self) -> AsyncCluster:
+        return AsyncCluster(self._caller.without_request_id(), self._keeper)
 
     def _bind(self, api_class: type[Api]) -> Api:
         return api_class(self._caller)

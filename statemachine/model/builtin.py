@@ -37,6 +37,7 @@ from statemachine.model.inputs import (
     sources,
 )
 from statemachine.model.jobs import (
+    bound_jobs,
     change_record,
     commands as job_commands,
     dependencies,
@@ -123,6 +124,7 @@ APPS = (
     secrets.app,
     job_commands.app,
     large_changes.app,
+    bound_jobs.app,
     subnets.app,
     registries.app,
     images.app,

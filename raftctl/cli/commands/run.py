@@ -53,6 +53,9 @@ _START_POLL = 0.02
     multiple=True,
     help="Wait for JOB, and put its result files in inputs/JOB/<slot>/.",
 )
+@click.option(
+    "--pip", metavar="REQUIREMENT", multiple=True, help="Give each task's Python a package, or a requirements file's."
+)
 @click.option("--env", type=values.PAIR, multiple=True, help="Set a variable for each task.")
 @click.option("--retries", type=values.whole(0), default=0, help="How often to retry a failed slot (0).")
 @click.option("--timeout", type=values.DURATION, help="How long each attempt may take.")

@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 from msgspec.structs import asdict, replace
 
-from statemachine.client.jobspec import each_file, shipping
+from statemachine.client.jobspec import each_file, requirements, shipping
 from statemachine.client.jobspec.job import Disk, Duration, Input, Job, Size
 from statemachine.client.jobspec.quantities import parse_duration, parse_size
 from statemachine.client.jobspec.text_files import read_items
@@ -174,6 +174,7 @@ def _base_spec(job: Job, slots: int) -> JobSpec:
         service=_service(job) if job.kind == "service" else None,
         disks=tuple(specs.Mount(disk) if isinstance(disk, str) else _mount(disk) for disk in job.disks),
         container=_container(job),
+        python=_python(job),
     )
 
 
@@ -197,6 +198,12 @@ def _container(job: Job) -> specs.Container | None:
         return None
     with attribute_to_field("image"):
         return specs.Container(str(Reference.parse(job.image)), not _arguments(job.command), "signal" not in job.stop)
+
+
+def _python(job: Job) -> specs.PythonSpec | None:
+    with _errors_in_field("pip"):
+        wanted, constraints = requirements.read(cast(Sequence[str], job.pip))  # `_typed` has turned paths into text.
+    return specs.PythonSpec(job.python, wanted, constraints) if wanted or job.python is not None else None
 
 
 def _mount(disk: Disk) -> specs.Mount:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from statemachine.client.jobspec import compose, text_files, yaml
+from statemachine.client.jobspec import compose, requirements, text_files, yaml
 from statemachine.client.jobspec.compile import FieldTooLarge, Packed, pack
 from statemachine.client.jobspec.job import Job
 from statemachine.client.jobspec.yaml import YamlError, YamlNode
@@ -17,7 +17,7 @@ from statemachine.client.suggestions import intended
 from statemachine.kernel.errors import Invalid, TooLarge
 from statemachine.kernel.steps import finish
 from statemachine.model.jobs import dependencies
-from statemachine.model.jobs.spec import BadField
+from statemachine.model.jobs.spec import BadField, attribute_to_field
 
 MAX_BYTES = 4 * 2**20
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,17}(\.0*)?")
@@ -30,6 +30,7 @@ _SYNONYMS = {
     **dict.fromkeys(("needs", "depends", "depends_on", "dependencies", "requires"), "after"),
     **dict.fromkeys(("node", "node_selector"), "constraints"),
     **dict.fromkeys(("artifacts", "results"), "outputs"),
+    **dict.fromkeys(("requirements", "packages"), "pip"),
     "arguments": "args",
     "cron": "schedule",
     "tz": "timezone",
@@ -116,6 +117,8 @@ class _JobReader:
         if isinstance(fields.get("each"), str):
             fields["each"] = (folder / fields["each"]).absolute()
         try:
+            with attribute_to_field("pip"):
+                fields["pip"] = requirements.relative_to(folder, fields.get("pip", ()))
             return pack(Job(**fields), folder)
         except (Invalid, TooLarge) as error:
             field = error.field if isinstance(error, BadField | FieldTooLarge) else ""

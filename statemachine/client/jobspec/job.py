@@ -119,6 +119,11 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     timeout: Annotated[Duration | None, Meta(description="The time limit of each attempt, such as 10m.")] = None
     env: Annotated[Mapping[str, Text], Meta(description="Variables. Every reader of the job can see them.")] = {}
     files: Annotated[Sequence[FilePath], Meta(description="Files and folders to ship to each task.")] = ()
+    pip: Annotated[
+        Sequence[FilePath] | FilePath,
+        Meta(description="Requirements, or a requirements file. `python` and `python3` on a task's PATH have them."),
+    ] = ()
+    python: Annotated[Text | None, Meta(description="The version that a node's Python must have, such as 3.12.")] = None
     secrets: Annotated[Mapping[str, str], Meta(description="Variables, each with the name of its secret.")] = {}
     outputs: Annotated[Sequence[str], Meta(description="Patterns of the result files, such as *.jpg.")] = ()
     inputs: Annotated[
@@ -141,3 +146,26 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     ports: Annotated[Mapping[str, Port | None], Meta(description="A service's ports, by name.")] = {}
     health: Annotated[Health, Meta(description="How a service's task is checked: by http, tcp or command.")] = {}
     update: Annotated[Update, Meta(description="How a service's tasks are replaced when it changes.")] = {}
+
+
+@public
+class MapOptions(TypedDict, total=False):
+    """The fields of a `Job` that `cluster.map` takes, and passes on to its job."""
+
+    name: str
+    pip: Sequence[FilePath] | FilePath
+    image: str | None
+    files: Sequence[FilePath]
+    env: Mapping[str, str]
+    secrets: Mapping[str, str]
+    resources: Resources
+    constraints: Mapping[str, str]
+    concurrency: int | None
+    retries: int
+    timeout: Duration | None
+    on_lost: Literal["retry", "fail"]
+    lost_after: Duration | None
+    user: str | None
+    stop: Stop
+    disks: Sequence[str | Disk]
+    keep_runs: int

@@ -18,7 +18,7 @@ from statemachine.model.disks import queue as disk_queue
 from statemachine.model.jobs import commands, edits, records as jobs, schedules, tasks, why
 from statemachine.model.jobs.edits import Edit, Effect
 from statemachine.model.jobs.records import JobState
-from statemachine.model.jobs.spec import Input, JobSpec, Service, ShippedFile
+from statemachine.model.jobs.spec import Input, JobSpec, PythonSpec, Service, ShippedFile
 from statemachine.model.scheduling import unenforced
 from statemachine.model.scheduling.eligibility import demands, refusal
 from statemachine.model.scheduling.ready_gate import with_task
@@ -221,6 +221,8 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         **{f"secrets.{variable}": name for variable, name in spec.secrets},
         **{f"files.{file.path}": _describe_file(file) for file in spec.files if file.slot is None},
         "outputs": shlex.join(spec.outputs) or None,
+        "python": spec.python and spec.python.version,
+        "pip": spec.python and _describe_requirements(spec.python),
         "keep_runs": spec.keep_runs,
         "user": spec.user,
         "stop.signal": spec.stop_signal,
@@ -255,6 +257,13 @@ def _service_fields(service: Service) -> dict[str, object]:
 
 def _describe_input(wanted: Input) -> str:
     return shlex.join((wanted.job, *wanted.files)) + " (same slot)" * wanted.is_same_slot
+
+
+def _describe_requirements(python: PythonSpec) -> str | None:
+    listed = python.requirements.replace("\n", ", ")
+    if len(listed) <= _LONGEST_VALUE and not python.constraints:
+        return listed or None
+    return f"{_digest(python.requirements, python.constraints)}: {listed}"
 
 
 def _describe_file(file: ShippedFile) -> str:

@@ -34,6 +34,7 @@ MAX_VARIABLES = 2000
 MAX_ARGUMENTS = 50_000
 """The most arguments in a job's command and its sidecars' commands together."""
 MAX_CHUNKS = 20_000
+MAX_REQUIREMENTS_BYTES = 512 * 2**10
 MAX_GRACE = 3600
 DEFAULT_KEEP_RUNS, MAX_KEEP_RUNS = 10, 1000
 DEFAULT_LOST_AFTER = 300.0
@@ -97,6 +98,16 @@ class Container(Record):
     """
     keeps_signal: bool = False
     """Whether the task is stopped with the image's stop signal, instead of the job's."""
+
+
+class PythonSpec(Record):
+    """The Python that is first on a task's `PATH`: the node's own, or a virtual environment made from it."""
+
+    version: str | None = None
+    """The version that a node's Python must have, such as "3.12". None means any."""
+    requirements: str = ""
+    """The text of a requirements file that includes no other. If it is empty, there is no virtual environment."""
+    constraints: str = ""
 
 
 class Schedule(Record):
@@ -240,6 +251,7 @@ class JobSpec(Record):
     """
     inputs: tuple[Input, ...] = ()
     """Each of these jobs is also in `after`."""
+    python: PythonSpec | None = None
 
     def written_by(self, *, operator: bool) -> "JobSpec":
         role: Literal["author"] | None = "author" if operator else None
@@ -356,6 +368,7 @@ def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
     for number, earlier_job in enumerate(spec.after):
         yield f"after.{number}", is_name(earlier_job), f"{quoted(earlier_job)} cannot name a job"
     yield from _disk_rules(spec)
+    yield from _python_rules(spec)
     yield "user", spec.container or ":" not in (spec.user or ""), "only a container's user can be given a group"
     yield "user", spec.user is None or _USER.fullmatch(spec.user), "a user is a login name or a number"
     yield "stop.signal", spec.stop_signal in SIGNALS, f"a stop signal is one of {', '.join(SIGNALS)}"
@@ -440,6 +453,19 @@ def _disk_rules(spec: JobSpec) -> Iterator[tuple[str, object, str]]:
         yield f"{field}.mount", disk.path is None or spec.container, "`mount` is only for a job with an `image`"
         is_apart = not any(disk.path and other.path and overlap(disk.path, other.path) for other in earlier)
         yield f"{field}.mount", is_apart, "one disk cannot be mounted on, or within, another"
+
+
+def _python_rules(spec: JobSpec) -> Iterator[tuple[str, object, str]]:
+    if (python := spec.python) is None:
+        return
+    field = "pip" if python.requirements else "python"
+    rule = f"`{field}` cannot go with `image`, because a container has its own Python. Put the packages in the image"
+    yield field, spec.driver == "process", rule
+    is_version = python.version is None or re.fullmatch(r"3\.[0-9]{1,3}", python.version)
+    yield "python", is_version, "`python` takes a version such as 3.12"
+    size = len(python.requirements.encode()) + len(python.constraints.encode())
+    yield "pip", size <= MAX_REQUIREMENTS_BYTES, "the requirements are over the limit of 512 KiB"
+    yield "pip", "\0" not in python.requirements + python.constraints, "a requirement cannot hold a NUL character"
 
 
 def _command_rules(field: str, command: tuple[str, ...]) -> Iterator[tuple[str, object, str]]:

@@ -13,7 +13,7 @@ from statemachine.model.jobs import dependencies, iterations, outages, records a
 from statemachine.model.jobs.records import JobRecord, JobState
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.model.reasons import Reason
-from statemachine.model.scheduling import confinement
+from statemachine.model.scheduling import confinement, python_versions
 from statemachine.model.scheduling.eligibility import Refusal, demands, mismatch, refusal
 from statemachine.model.scheduling.ready_gate import allowance
 from statemachine.model.services import reconciler as services
@@ -219,16 +219,20 @@ def _all_refuse(
     The message ends with a summary such as "2 nodes lack 4 GiB; 1 is cordoned".
     """
     phrases, causes = Counter[tuple[str, str]](), Counter[str]()
+    other_pythons: list[str] = []
     for node, cause in answers:
         if cause is None:
             return None
         phrases[_describe_refusal(node, spec, cause)] += 1
+        if cause is Refusal.OTHER_PYTHON and len(other_pythons) < _EXAMPLES:
+            other_pythons.append(f"{node.name} has {python_versions.of_node(node)}")
         causes["embedded" if node.embedded else lower_ascii(cause.name)] += 1
     parts: list[str] = []
     for (verb, rest), number in phrases.most_common():
         conjugated = {"be": ("is", "are"), "lack": ("lacks", "lack")}[verb][number > 1]
         parts.append(f"{number if parts else _plural(number, 'node')} {conjugated} {rest}")
     advice = f". {confinement.CHOICES}" * (code != "no_node_available" and "operator_on_manager" in causes)
+    advice = f" ({', '.join(sorted(other_pythons))})" * bool(other_pythons) + advice
     return Reason(code, f"{heading}: {'; '.join(parts)}{advice}", dict(causes))
 
 
@@ -249,6 +253,8 @@ def _describe_refusal(node: Node, spec: JobSpec, cause: Refusal) -> tuple[str, s
             return "be", f"unable to run a {spec.driver}, because {node.driver_status(spec.driver).why}"
         case Refusal.DRIVER_STARTING:
             return "be", f"getting ready to run a {spec.driver}"
+        case Refusal.OTHER_PYTHON:
+            return "lack", f"Python {python_versions.wanted_by(spec)}"
         case Refusal.NO_DISK_SPACE:
             return "lack", f"{format_size(spec.needs.disk_space)} of free disk space"
         case Refusal.TOO_SMALL | Refusal.NO_ROOM:

@@ -17,7 +17,7 @@ from statemachine.kernel import App, Transaction, View, costs, journal
 from statemachine.kernel.transaction import first_revision
 from statemachine.model.cluster import users
 from statemachine.model.kv import barriers, keys, leases, locks, queues, store as kv
-from statemachine.model.kv.sessions import check_client_session_id, sessions
+from statemachine.model.kv.sessions import bound_jobs, check_client_session_id, sessions
 
 app = App("raftctl.closings")
 
@@ -31,6 +31,8 @@ def end_session(tx: Transaction, session: str) -> None:
     locks.leave(tx, session)
     barriers.leave(tx, session)
     queues.leave(tx, session)
+    if job := tx.get(bound_jobs, session):
+        tx.put(bound_jobs, session, replace(job, is_abandoned=True))
 
 
 def end_lease(tx: Transaction, lease_id: int) -> None:

@@ -40,6 +40,21 @@ A node's session has the node's ID. A client chooses its own, with a prefix that
 by_deadline = sessions.index("deadline", lambda session: session.deadline)
 
 
+class BoundJob(Record):
+    """An iteration of a job that is stopped when a session ends. See `jobs/bound_jobs.py`."""
+
+    name: str
+    id: str
+    iteration: int
+    is_abandoned: bool = False
+    """Whether the session has ended."""
+
+
+bound_jobs = app.table("bound_jobs", BoundJob)
+"""The job of each session that has one, keyed by the session's ID."""
+abandoned_jobs = bound_jobs.index("abandoned", lambda job: job.name if job.is_abandoned else None)
+
+
 def check_ttl(ttl: float) -> None:
     if not MIN_TTL <= ttl <= MAX_TTL:
         raise Invalid(f"a TTL must be from 1 s to 5 minutes, not {ttl / SECOND:g} s")

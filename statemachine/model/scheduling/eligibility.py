@@ -9,6 +9,7 @@ import enum
 from statemachine.model.cluster.disk_space import DiskSpace, FreeSpace
 from statemachine.model.cluster.nodes import MANAGER, Node, NodeState
 from statemachine.model.jobs.spec import JobSpec
+from statemachine.model.scheduling import python_versions
 
 
 class Refusal(enum.StrEnum):
@@ -31,12 +32,14 @@ class Refusal(enum.StrEnum):
     DISK_FULL = "out of disk space"
     NO_DISK_SPACE = "short of disk space"
     OUTDATED = "running raftctl 0.1, which lacks an option that the job sets"
+    OTHER_PYTHON = "running another version of Python"
     OPERATOR_ON_MANAGER = "closed to operators' tasks, as a manager"
 
 
 def demands(spec: JobSpec) -> object:
     """Return the parts of a spec that decide which nodes may take its tasks, as a hashable key."""
-    return spec.needs, spec.constraints, spec.user, spec.driver, _needs_upgraded_node(spec), bool(spec.operator_role)
+    runtime = spec.driver, python_versions.wanted_by(spec)
+    return spec.needs, spec.constraints, spec.user, runtime, _needs_upgraded_node(spec), bool(spec.operator_role)
 
 
 def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
@@ -47,6 +50,8 @@ def mismatch(node: Node, spec: JobSpec) -> Refusal | None:
             return Refusal.NO_MATCH
     if spec.driver != "process" and node.driver_status(spec.driver).state == "lacking":
         return Refusal.NO_DRIVER
+    if spec.python and spec.python.version and python_versions.of_node(node) not in (None, spec.python.version):
+        return Refusal.OTHER_PYTHON
     if spec.user is not None and node.user not in ("root", spec.user):
         return Refusal.NOT_ROOT
     if not spec.needs.fits_in(node.capacity):
@@ -87,6 +92,8 @@ def _refusal_apart_from_disk_space(node: Node, spec: JobSpec) -> Refusal | None:
         return cause
     if _needs_upgraded_node(spec) and node.version.startswith("0.1."):
         return Refusal.OUTDATED
+    if spec.python and spec.python.version and python_versions.of_node(node) is None:
+        return Refusal.DRIVER_STARTING
     if spec.driver != "process" and (state := node.driver_status(spec.driver).state) != "ready":
         return Refusal.DRIVER_FAILING if state == "failing" else Refusal.DRIVER_STARTING
     return None if spec.needs.fits_in(node.free) else Refusal.NO_ROOM
@@ -94,6 +101,8 @@ def _refusal_apart_from_disk_space(node: Node, spec: JobSpec) -> Refusal | None:
 
 def _needs_upgraded_node(spec: JobSpec) -> bool:
     """Return whether the job sets a field that its node must obey, and that release 0.1 cannot read."""
+    if spec.python:
+        return True
     if spec.inputs:
         return True
     return spec.stop_scope is not None or any(not last.is_regular or last.slot is not None for last in spec.files[-1:])
