@@ -121,10 +121,10 @@ MUTATIONS = [
         "errors.OutcomeUnknown: NO_LEADER",
     ),
     Mutation(
-        "test_the_same_header_block_means_other_headers_once_the_table_has_changed",
+        "test_references_to_the_table_count_against_the_limit_on_headers",
         "../raftctl/api/etcd/transport/http2.py",
-        "self._decoded.clear()",
-        "pass",
+        "chain.from_iterable(pairs)))) > MAX_HEADER_BYTES",
+        "chain.from_iterable(pairs)))) < 0",
     ),
     Mutation(
         "test_a_client_that_does_not_read_costs_bounded_memory_and_then_catches_up_or_is_told_it_fell_behind",

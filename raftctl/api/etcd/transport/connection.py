@@ -16,6 +16,8 @@ from transports.link import Identity
 
 ALPN = ["h2", "http/1.1"]
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+_LONGEST_DELAY = 0.05
+"""The seconds for which something that is not urgent may wait, in order to share a write with an answer."""
 _SPARE_DESCRIPTORS = 8
 """The process's file descriptors, as a fraction of its limit, that are kept for its links to the manager."""
 
@@ -34,6 +36,8 @@ class Connection(asyncio.Protocol):
         self._protocol: Http1 | Http2 | None = None
         self._first_bytes = b""
         self._output: list[bytes | memoryview] = []
+        self._is_flush_scheduled = False
+        self._delay: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -66,12 +70,28 @@ class Connection(asyncio.Protocol):
         self.room.fire()
 
     def send(self, *parts: bytes | memoryview) -> None:
-        if not self._output:
+        if not self._is_flush_scheduled:
+            self._is_flush_scheduled = True
             self._loop.call_soon(self.flush)
         self._output += parts
 
+    def send_with_next(self, data: bytes) -> None:
+        """Send something that is not urgent with the next answer, or after `_LONGEST_DELAY` if there is none.
+
+        gRPC's Go client sends a PING after each answer. Acknowledging it alone would delay the request that follows it.
+        """
+        if self._output:
+            self.send(data)
+            return
+        self._output.append(data)
+        self._delay = self._delay or self._loop.call_later(_LONGEST_DELAY, self._end_delay)
+
+    def _end_delay(self) -> None:
+        self._delay = None
+        self.flush()
+
     def flush(self) -> None:
-        output, self._output = self._output, []
+        output, self._output, self._is_flush_scheduled = self._output, [], False
         if output and not self._transport.is_closing():
             self._transport.write(b"".join(output))
 

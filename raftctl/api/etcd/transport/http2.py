@@ -13,6 +13,7 @@ from __future__ import annotations
 import enum
 import struct
 from functools import lru_cache
+from itertools import chain
 from typing import TYPE_CHECKING, cast
 
 import hpack
@@ -33,7 +34,9 @@ _MAX_FRAME = 2**14
 _DEFAULT_WINDOW, _MAX_WINDOW = 2**16 - 1, 2**31 - 1
 _STREAM_WINDOW, _CONNECTION_WINDOW = 2**20, 16 * 2**20
 _FLUSH_AT = 256 * 2**10
-_MAX_FRAGMENTS, _MAX_CACHED_BLOCKS = 16, 32
+_MAX_FRAGMENTS, _MAX_REFERENCES = 16, 32
+_SHORT_REFERENCES, _LOW_BITS = bytes(range(0x81, 0xFF)), bytes(range(0x80)) * 2
+"""The bytes that stand for a whole header in the table (RFC 7541, section 6.1), and their map to its index."""
 _EMPTY_TABLE = b"\x20"
 """The instruction that sets the size of the client's table of headers to 0, after which no setting needs another."""
 
@@ -68,8 +71,6 @@ class Http2:
         self.send_window = self.initial_send_window = _DEFAULT_WINDOW
         self._input, self._last_stream, self._received = b"", 0, 0
         self._decoder = hpack.Decoder(MAX_HEADER_BYTES)
-        self._decoded: dict[bytes, tuple[dict[bytes, bytes], int]] = {}
-        """The header blocks that only refer to the table, for as long as the table stays the same."""
         self._unfinished: tuple[int, int, list[bytes]] | None = None
         """The stream, the flags and the fragments so far of a header block that CONTINUATION frames must complete."""
         self._block_prefix = _EMPTY_TABLE
@@ -128,7 +129,7 @@ class Http2:
         elif kind == WINDOW_UPDATE:
             self._on_window_update(number, _WORD.unpack(payload)[0] & _MAX_WINDOW)
         elif kind == PING and not flags & ACK:
-            self.send(PING, ACK, 0, payload)
+            self.connection.send_with_next(_FRAME_HEADER.pack(len(payload) << 8 | PING, ACK, 0) + payload)
         elif kind == SETTINGS and not flags & ACK:
             self._on_settings(payload)
         elif kind == RST_STREAM and (stream := self.streams.pop(number, None)):
@@ -152,19 +153,23 @@ class Http2:
             stream.receive(b"", is_last=True)
 
     def _decode(self, block: bytes) -> tuple[dict[bytes, bytes], int]:
-        """Return the headers in a block, and their size."""
-        if known := self._decoded.get(block):
-            return known
+        """Return the headers in a block, and their size.
+
+        Most of a gRPC call's headers are references to the table, of one byte each. They are looked up here, because
+        the library's general loop makes about ten calls for each.
+        """
+        rest = block.lstrip(_SHORT_REFERENCES)
+        if (count := len(block) - len(rest)) > _MAX_REFERENCES:
+            count, rest = 0, block
         try:
-            pairs = cast(list[tuple[bytes, bytes]], self._decoder.decode(block, raw=True))
+            pairs = list(map(self._decoder.header_table.get_by_index, block[:count].translate(_LOW_BITS)))
+            if rest:
+                pairs += cast(list[tuple[bytes, bytes]], self._decoder.decode(rest, raw=True))
         except (hpack.HPACKError, ValueError):
             raise _ConnectionError(Code.COMPRESSION_ERROR) from None
-        decoded = dict(pairs), sum(len(name) + len(value) for name, value in pairs)
-        if min(block, default=0) > 0x80 and len(self._decoded) < _MAX_CACHED_BLOCKS:
-            self._decoded[block] = decoded
-        else:
-            self._decoded.clear()
-        return decoded
+        if (size := sum(map(len, chain.from_iterable(pairs)))) > MAX_HEADER_BYTES:
+            raise _ConnectionError(Code.COMPRESSION_ERROR)
+        return dict(pairs), size
 
     def _open(self, number: int, headers: dict[bytes, bytes], size: int) -> None:
         if b":method" not in headers or b":path" not in headers:

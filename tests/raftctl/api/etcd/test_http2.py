@@ -120,6 +120,30 @@ async def test_the_same_header_block_means_other_headers_once_the_table_has_chan
     assert b"bob" in await wire.feed(frames[3])
 
 
+async def test_references_to_the_table_count_against_the_limit_on_headers():
+    wire, block = Wire(), hpack.Encoder().encode([*REQUEST, ("long", "x" * 3000)])
+    await wire.feed(http2.PREFACE, frame(http2.HEADERS, http2.END_HEADERS, 1, block))
+
+    answer = await wire.feed(frame(http2.HEADERS, http2.END_HEADERS, 3, b"\xbe" * 11))
+
+    assert answer == frame(http2.GOAWAY, 0, 0, (1).to_bytes(4) + Code.COMPRESSION_ERROR.to_bytes(4))
+    await wire.hang_up()
+
+
+async def test_a_ping_is_acknowledged_with_the_next_answer_or_else_alone():
+    wire, ping, acknowledgement = Wire(), *(frame(http2.PING, flags, 0, b"12345678") for flags in (0, http2.ACK))
+    await wire.feed(http2.PREFACE)
+
+    assert (await wire.feed(ping + frame(http2.HEADERS, 0x5, 1, BLOCK))).startswith(acknowledgement)
+
+    written = await wire.feed(ping)
+    async with asyncio.timeout(30):
+        while not written:
+            written = await wire.feed()
+    assert written == acknowledgement
+    await wire.hang_up()
+
+
 async def test_a_reset_cancels_the_handler_and_only_an_unstarted_request_is_refused(monkeypatch):
     monkeypatch.setattr("raftctl.api.etcd.transport.connection.CONNECTION_BUDGET", 10_000)
     started, cancelled = [], []
