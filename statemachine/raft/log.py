@@ -17,6 +17,9 @@ class Log:
 
     entries: list[Entry]
     """The entries in memory. The first one only marks where the log starts."""
+    first_index: int
+    """The index just before the entries that can be sent to a follower. Only its term is known."""
+    last_index: int
     growth: int
     """The estimated bytes of memory that the entries after the snapshot take."""
     unsaved = 0
@@ -38,15 +41,6 @@ class Log:
         self._saving_index = self.last_index
         """The value that `synced_index` will have when the current save ends."""
         self.unsaved = self._saving_weight = 0
-
-    @property
-    def first_index(self) -> int:
-        """The index just before the entries that can be sent to a follower. Only its term is known."""
-        return self.entries[0][1]
-
-    @property
-    def last_index(self) -> int:
-        return self.entries[-1][1]
 
     @property
     def voters(self) -> tuple[str, ...]:
@@ -104,6 +98,7 @@ class Log:
         if entry[1] != self.last_index + 1:
             raise IndexError(f"entry {entry[1]} does not follow the log's last, {self.last_index}")
         self.entries.append(entry)
+        self.last_index += 1
         self.growth += weight(entry)
         self.unsaved += weight(entry)
         if entry[0][:1] == VOTERS:
@@ -115,6 +110,7 @@ class Log:
             raise IndexError(f"entry {index} has committed, so it cannot be dropped")
         self.growth -= sum(map(weight, self.since(index)))
         del self.entries[index - self.first_index :]
+        self.last_index = self.entries[-1][1]
         self._changes = [change for change in self._changes if change[0] < index]
         self._distrust_disk_after(index - 1)
 
@@ -130,6 +126,7 @@ class Log:
         """
         if self.term_at(snapshot.index) == snapshot.term:
             del self.entries[: max(0, keep_from - self.first_index)]
+            self.first_index = self.entries[0][1]
             later = [change for change in self._changes if change[0] > snapshot.index]
             self._changes = [(snapshot.index, snapshot.voters), *later]
             self.growth = sum(map(weight, self.since(snapshot.index + 1)))
@@ -160,5 +157,6 @@ class Log:
 
     def _restart_at(self, snapshot: Snapshot) -> None:
         self.entries = [(NO_OP, snapshot.index, snapshot.term)]
+        self.first_index = self.last_index = snapshot.index
         self.growth = 0
         self._changes = [(snapshot.index, snapshot.voters)]

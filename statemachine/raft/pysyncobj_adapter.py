@@ -7,6 +7,7 @@ membership changes and `@replicated` dispatch are never used. This module only t
 import hashlib
 import importlib.util
 from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -90,17 +91,15 @@ class _NoPoller:
         """Do nothing. PySyncObj has no sockets here, and polling would cost a system call in each tick."""
 
 
-class _Private:
-    """A descriptor that gives a readable name to one of PySyncObj's private attributes."""
+class _Private(property):
+    """A property that gives a readable name to one of PySyncObj's private attributes. Reading it calls no Python."""
 
     def __init__(self, name: str) -> None:
-        self._name = f"_SyncObj__{name}"
+        self._name = name = f"_SyncObj__{name}"
+        super().__init__(attrgetter(name), lambda core, value: setattr(core, name, value))
 
-    def __get__(self, core: object, owner: type) -> Any:
-        return core.__dict__.get(self._name)  # PySyncObj's constructor reads attributes before it sets them.
-
-    def __set__(self, core: object, value: Any) -> None:
-        core.__dict__[self._name] = value
+    def __set_name__(self, owner: type, name: str) -> None:
+        setattr(owner, self._name, None)  # PySyncObj's constructor reads attributes before it sets them.
 
 
 class Core(SyncObj):  # type: ignore[misc]
@@ -133,6 +132,7 @@ class Core(SyncObj):  # type: ignore[misc]
         self._SyncObj__connectedToAnyone = may_campaign
         self._SyncObj__sendAppendEntries = broadcast
         self.round = 0
+        self.is_leader = self.is_candidate = False
         conf = SyncObjConf(
             autoTick=False,
             commandsWaitLeader=False,
@@ -148,14 +148,6 @@ class Core(SyncObj):  # type: ignore[misc]
         self._SyncObj__raftLog = _Journal(log, commit)
         self._SyncObj__setCurrentTerm(log.term, log.vote)
         self._SyncObj__raftCommitIndex = log.commit
-
-    @property
-    def is_leader(self) -> bool:
-        return bool(self._SyncObj__raftState == _LEADER)
-
-    @property
-    def is_candidate(self) -> bool:
-        return bool(self._SyncObj__raftState == _CANDIDATE)
 
     def set_peers(self, voters: set[str], learners: set[str]) -> None:
         self._SyncObj__otherNodes, self._SyncObj__readonlyNodes = voters, learners
@@ -227,6 +219,10 @@ class Core(SyncObj):  # type: ignore[misc]
                 self._send(peer, RequestVote(fields["term"], fields["last_log_term"], fields["last_log_index"]))
             case "response_vote":
                 self._send(str(peer), Vote(fields["term"]))
+
+    def _SyncObj__setState(self, state: int) -> None:
+        self.is_leader, self.is_candidate = state == _LEADER, state == _CANDIDATE
+        SyncObj._SyncObj__setState(self, state)
 
     def _SyncObj__getEntries(self, index: int, count: int | None = None, for_message: int | None = None) -> list[Entry]:
         if for_message is None:

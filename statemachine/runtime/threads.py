@@ -84,13 +84,40 @@ class Worker:
     """One daemon thread that runs calls in the order given. Unlike a pool, it works during interpreter shutdown."""
 
     def __init__(self, name: str) -> None:
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = green.original("queue", "SimpleQueue")()
+        self._new_queue = green.original("queue", "SimpleQueue")
+        self._queue: queue.SimpleQueue[Callable[[], None] | None] = self._new_queue()
         self._thread = green.NativeThread(self._serve, name)
 
     def submit(self, function: Callable[..., T], *args: object) -> concurrent.futures.Future[T]:
         future, work = _with_future(partial(function, *args))
         self._queue.put(work)
         return future
+
+    def run_within(self, timeout: float, function: Callable[[], None]) -> concurrent.futures.Future[None] | None:
+        """Run a function, and block until it ends. If it takes longer than `timeout`, return a future of its end.
+
+        A call that ends in time makes no future, because a future adds noticeably to a sync of a fast disk.
+        """
+        outcome: queue.SimpleQueue[BaseException | None] = self._new_queue()
+
+        def work() -> None:
+            try:
+                function()
+            except BaseException as error:
+                outcome.put(error)
+            else:
+                outcome.put(None)
+
+        def await_outcome(timeout: float | None = None) -> None:
+            if error := outcome.get(timeout=timeout):
+                raise error
+
+        self._queue.put(work)
+        try:
+            await_outcome(timeout)
+        except queue.Empty:
+            return self.submit(await_outcome)
+        return None
 
     def close(self) -> None:
         """Wait until every submitted call has finished, and stop the thread."""

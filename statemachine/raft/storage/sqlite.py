@@ -1,7 +1,6 @@
 """The engine's storage in a directory: a checksummed log in SQLite, and snapshot files beside it."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import os
 import shutil
@@ -162,11 +161,8 @@ class DiskStorage:
     def begin_save(
         self, head: HardState, entries: list[Entry], digests: Sequence[Digest]
     ) -> asyncio.Future[None] | None:
-        saving = self._worker.submit(self.save, head, entries, digests)
-        try:
-            return saving.result(_SAVE_WAIT)
-        except concurrent.futures.TimeoutError:
-            return asyncio.wrap_future(saving)
+        saving = self._worker.run_within(_SAVE_WAIT, partial(self.save, head, entries, digests))
+        return None if saving is None else asyncio.wrap_future(saving)
 
     def save(self, head: HardState, entries: list[Entry], digests: Sequence[Digest] = ()) -> None:
         self._saves += 1

@@ -26,7 +26,7 @@ def test_every_private_name_is_one_that_pysyncobj_has(new_rig):
     stock = pysyncobj_adapter.SyncObj.__init__.__code__.co_names
 
     assert attributes and set(attributes) <= set(stock)
-    assert overrides and set(overrides) <= set(vars(pysyncobj_adapter.SyncObj))
+    assert overrides and set(overrides) - set(attributes) <= set(vars(pysyncobj_adapter.SyncObj))
     assert {name for name in vars(core) if name.startswith("_SyncObj__")} <= {*stock, *vars(pysyncobj_adapter.SyncObj)}
 
 
