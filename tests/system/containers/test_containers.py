@@ -145,6 +145,18 @@ def test_a_containers_user_gets_shipped_links_and_empty_folders(three, manager, 
     assert done.stdout == "ok\n"
 
 
+def test_a_container_gets_its_own_file_which_is_deleted_when_it_ends(three, manager, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(f"{name}\n")
+    options = "--name", "own-file", "--image", IMAGE, "--user", "app", "--each-file", tmp_path / "*"
+
+    done = manager.run("run", *options, "--", "sh", "-c", 'echo more >>"$RAFTCTL_ITEM"; cat *')
+
+    assert done.stdout == "a\nmore\nb\nmore\n"
+    tasks = [task["id"] for task in manager.json("task", "ls", "own-file")]
+    assert [os.listdir(work) for task in tasks for work in three.root.glob(f"*/tasks/{task}/work")] == [[], []]
+
+
 def test_a_user_id_that_is_too_large_is_the_reason(three, manager):
     task, _ = finish(manager, user=str(2**32))
 
