@@ -19,6 +19,36 @@ PREFIXES = "replica/api/prefixes.py"
 
 MUTATIONS = [
     Mutation(
+        "test_a_damaged_cached_copy_is_fetched_afresh",
+        "../raftctl/runner/file_cache.py",
+        "if target.hash.hexdigest() == content.digest:\n            return True",
+        "if target.size:\n            return True",
+    ),
+    Mutation(
+        "test_tasks_that_start_together_or_later_or_after_a_restart_share_one_fetch",
+        "../raftctl/runner/file_cache.py",
+        "self._fetching.setdefault(content.digest, asyncio.Lock())",
+        "asyncio.Lock()",
+    ),
+    Mutation(
+        "test_only_results_and_the_tasks_own_files_stay",
+        "../raftctl/runner/delivered_files.py",
+        " and not is_result",
+        "",
+    ),
+    Mutation(
+        "test_files_that_the_task_moved_elsewhere_and_linked_to_stay",
+        "../raftctl/runner/delivered_files.py",
+        " | os.O_NOFOLLOW",
+        "",
+    ),
+    Mutation(
+        "test_on_a_small_disk_tasks_take_turns_and_the_cache_gives_way",
+        "../raftctl/runner/launcher.py",
+        "if not await self._holders.await_room(since=ended):",
+        "if True:",
+    ),
+    Mutation(
         "test_random_requests_get_the_same_answers_as_from_etcd",
         "../raftctl/api/etcd/services/operations.py",
         "entry.create_transaction, entry.transaction",
