@@ -80,6 +80,7 @@ if TYPE_CHECKING:
     from statemachine.client.api.secrets import AsyncSecrets as AsyncSecrets, Secrets as Secrets
     from statemachine.client.api.tables import RowChange as RowChange
     from statemachine.client.api.users import AsyncUsers as AsyncUsers, Users as Users
+    from statemachine.client.files.upload import UploadProgress as UploadProgress
     from statemachine.client.jobspec.job import (
         Disk as Disk,
         Health as Health,
@@ -208,6 +209,7 @@ else:
         "TaskState": "model.jobs.tasks",
         "TaskStory": "client.api.jobs",
         "Update": "client.jobspec.job",
+        "UploadProgress": "client.files.upload",
         "UserInfo": "model.cluster.users",
         "UserToken": "model.cluster.tokens",
         "Users": "client.api.users",

@@ -7,7 +7,6 @@ import pwd
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +25,6 @@ from raftctl.runner.task import SharedOomKills
 from raftctl.runner.task_directory import Launch, LaunchService, LaunchStorage, LaunchUser, TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
-from statemachine.kernel import blobs
 from statemachine.kernel.errors import Conflict, Denied, Invalid, Rejected
 from statemachine.model.disks.leases import Lease
 from statemachine.model.jobs import records as jobs
@@ -146,8 +144,7 @@ class Launcher:
         if os.path.lexists(directory.work):
             await off_loop(directory.remove_work)
         directory.clear_work(shared=user is not None)
-        shipped = [file for file in spec.files if file.slot in (None, task.slot)]
-        await shipped_files.write(shipped, directory.work, self._cache, partial(read_job, self._caller, blobs.read))
+        await shipped_files.deliver(self._caller, task, spec, directory.work, self._cache)
         if os.listdir(directory.work):
             size = await off_loop(delivered_files.record, directory)
             if size >= _LARGE_FILES and spec.service is None:

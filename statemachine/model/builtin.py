@@ -29,6 +29,7 @@ from statemachine.model.cluster import (
 )
 from statemachine.model.containers import images, registries, subnets
 from statemachine.model.disks import leases, migration, provisioning, records as disks, views as disk_views
+from statemachine.model.files import sets as file_sets, views as file_views
 from statemachine.model.inputs import (
     commands as input_commands,
     gate as input_gate,
@@ -104,6 +105,8 @@ APPS = (
     users.app,
     tokens.app,
     front_ends.app,
+    file_sets.app,
+    file_views.app,
     jobs.app,
     tasks.app,
     losses.app,

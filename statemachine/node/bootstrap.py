@@ -17,9 +17,11 @@ from msgspec.structs import replace
 from statemachine.kernel import SECOND, App, Transaction
 from statemachine.kernel.errors import Conflict, Invalid, StorageError
 from statemachine.kernel.state import State
+from statemachine.kernel.steps import finish
 from statemachine.model import builtin
 from statemachine.model.cluster import config, nodes, record as cluster, restore as cluster_restore, rotation, trust
 from statemachine.model.disks import records as disks
+from statemachine.model.files import views as file_views
 from statemachine.model.names import as_name, check_name
 from statemachine.node import certificates as node_certificates
 from statemachine.node.directory import DataDirectory, NodeFile, write_document
@@ -50,6 +52,8 @@ class RestoreResult(NamedTuple):
     removed_nodes: list[str]
     stranded_volumes: dict[str, str]
     """The volumes that were on the removed managers, each with the name of its node."""
+    jobs_with_stored_files: list[str]
+    """The jobs with files in the file store, which is not part of the state."""
 
 
 def default_name() -> str:
@@ -178,7 +182,8 @@ def _continue_history(store: Store, survivor: nodes.Node, hold: float) -> Restor
     stranded = {volume.id: others[volume.node] for volume in ready if volume.node in others}
     _skip_unseen_tokens(store.state)
     stopped = cluster_restore.continue_history(Transaction(store.state, time.time()), survivor, round(hold * SECOND))
-    return RestoreResult(store.index, stopped, sorted(others.values()), stranded)
+    with_files = finish(file_views.summary(store.view)).jobs
+    return RestoreResult(store.index, stopped, sorted(others.values()), stranded, with_files)
 
 
 async def seed(storage: Storage, voter: str, store: Store) -> None:

@@ -122,6 +122,7 @@ class DataDirectory:
         self.path = Path(default_path() if path is None else path).expanduser().absolute()
         self.socket = self.path / "raftctl.sock"
         self.raft = self.path / "raft"
+        self.stored_files = self.path / "files"
         self.tasks = self.path / "tasks"
         self.disks = self.path / "disks"
         self.containers = self.path / "containers"

@@ -19,6 +19,7 @@ import msgspec
 
 from statemachine.kernel.errors import Error, Invalid
 from statemachine.model.cluster import nodes
+from statemachine.node.block_files import DiskBlocks
 from statemachine.node.directory import DataDirectory, Document, read_document, write_document
 from statemachine.protocol.encryption import Key
 from statemachine.protocol.types import HealthCheck
@@ -147,11 +148,12 @@ class NodeEncryption:
         self._log_key = self._find_log_key(filter(None, [self.key]))  # A join leaves an empty, unencrypted log.
 
     def apply(self) -> None:
-        """Remember the key, and convert the log unless it has that key already. This blocks."""
+        """Remember the key, and convert the stored files and the log unless that has the key already. This blocks."""
         if self._has_log():
             conversion.clean_up(self._directory.raft)
             if self._log_key is not self.key:
                 self._remember(self._files)
+                DiskBlocks(self._directory.stored_files, self.key, filter(None, [self._log_key])).convert()
                 conversion.convert(self._directory.raft, self._log_key, self.key)
                 self._log_key = self.key
         self._remember(KeyFiles(key=self._files.key))

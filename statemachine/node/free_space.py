@@ -19,6 +19,7 @@ _MEASURE_TIMEOUT = 0.2
 _REMEDIES = {
     "tasks": "`raftctl job rm JOB` deletes the files of a job's tasks",
     "disks": "`raftctl disk rm DISK` deletes a disk, and `raftctl disk move DISK NODE` moves one away",
+    "files": "`raftctl job rm JOB` deletes the large files that a job shipped",
     "containers": "delete it after `raftctl stop --kill-tasks`, and its images are pulled again when they are needed",
     "raft": (
         "up to 64 MiB of it is reserved for the log, and stays. Its snapshot shrinks when it is next written, after "
@@ -31,6 +32,15 @@ def is_low(path: Path) -> bool:
     """Return whether the file system that holds `path` is short of free bytes or inodes."""
     counts = os.statvfs(path)
     return _lacks_inodes(counts) or counts.f_bavail * counts.f_frsize < _low_bytes(counts)
+
+
+def room_for_stored_files(path: Path) -> int:
+    """Return how many more bytes the file store may take on the file system that holds `path`.
+
+    It leaves twice what a runner needs to start tasks, so that the log, its snapshots and the tasks all have room.
+    """
+    counts = os.statvfs(path)
+    return 0 if _lacks_inodes(counts) else counts.f_bavail * counts.f_frsize - 2 * _low_bytes(counts)
 
 
 def disk_check(path: Path) -> HealthCheck:

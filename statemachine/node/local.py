@@ -177,6 +177,7 @@ class NodeContext:
 
     def _drop_replica(self) -> None:
         self.directory.static_cluster.unlink(missing_ok=True)
+        shutil.rmtree(self.directory.stored_files, ignore_errors=True)
         if self.directory.raft.exists():
             shutil.rmtree(self.directory.raft)
             files.sync_directory(self.directory.path)

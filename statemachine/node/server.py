@@ -10,6 +10,7 @@ from statemachine.kernel import App
 from statemachine.kernel.errors import Unavailable
 from statemachine.model.cluster import trust
 from statemachine.node import encryption, rotation
+from statemachine.node.block_files import DiskBlocks
 from statemachine.node.certificates import NodeCertificates
 from statemachine.node.directory import read_document
 from statemachine.node.endpoint import local_socket
@@ -30,7 +31,7 @@ from transports.link import Link
 class Server:
     """A manager's `Member`, connected to real storage, sockets and certificates."""
 
-    def __init__(self, context: NodeContext, storage: Storage, apps: tuple[App, ...]) -> None:
+    def __init__(self, context: NodeContext, storage: Storage, blocks: DiskBlocks, apps: tuple[App, ...]) -> None:
         node, self._context = context.node, context
         self.node_certificates = NodeCertificates(context)
         identity = node.id, node.name, node.key, context.address, node.incarnation, node.authority.encode(), node.tenure
@@ -39,7 +40,9 @@ class Server:
             *identity, node.managers, node.dialled, static_cluster, lambda: context.instance, context.encryption_key
         )
         dials = self._dial, self.node_certificates.dial_unverified
-        host = Host(storage, *dials, time.time, Random(), is_certificate_enough=self._is_certificate_enough)
+        host = Host(
+            storage, *dials, time.time, Random(), is_certificate_enough=self._is_certificate_enough, blocks=blocks
+        )
         self.member = Member(config, host, apps)
         self.member.leader_apps.append(rotation_hook.app)
         self.node_certificates.on_trust.append(self.member.peers.close_unlisted)
@@ -103,7 +106,9 @@ async def open_server(context: NodeContext, apps: tuple[App, ...]) -> AsyncItera
     try:  # Opening and closing the log both sync it.
         open_log = partial(DiskStorage, context.directory.raft, context.encryption_key)
         storage = await off_loop(lambda: opened.enter_context(contextlib.closing(open_log())))
-        server = Server(context, storage, apps)
+        blocks = DiskBlocks(context.directory.stored_files, context.encryption_key)
+        await off_loop(blocks.clean_up)
+        server = Server(context, storage, blocks, apps)
         await server.load()
         yield server
     finally:

@@ -11,6 +11,7 @@ from statemachine.model.cluster.instances import Instance
 from statemachine.protocol.encryption import Key
 from statemachine.raft.settings import Settings
 from statemachine.raft.storage.interface import Storage
+from statemachine.replica.block_storage import BlockStorage, MemoryBlocks
 from statemachine.replica.shared_secret import StaticCluster
 from transports.address import Address
 from transports.certificates import Authority
@@ -78,3 +79,5 @@ class Host:
     certify: Callable[[View, bytes, str, str, Iterable[str]], bytes] = certify
     is_certificate_enough: Callable[[Link], bool] = lambda _: True
     """A function that says whether a link's certificate may stand for a manager that the state does not list."""
+    blocks: BlockStorage = field(default_factory=MemoryBlocks)
+    """Where the file store's blocks are kept."""

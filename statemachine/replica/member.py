@@ -31,6 +31,7 @@ from statemachine.replica.consensus.version_gate import VersionGate
 from statemachine.replica.dispatcher.batcher import Batcher
 from statemachine.replica.dispatcher.probe import Prober
 from statemachine.replica.dispatcher.sessions import Dispatcher
+from statemachine.replica.files.handlers import FileHandlers
 from statemachine.replica.leader.hooks import BUILTIN_APPS, run_hooks
 from statemachine.runtime.concurrency import race, running
 
@@ -53,8 +54,9 @@ class Member:
         self.prober = Prober(config, host, self.peers)
         self._batcher = Batcher(self.store, self.router)
         self.dispatcher = Dispatcher(config, self.store, self.router, self._batcher, self.prober, self.peers)
+        self.files = FileHandlers(config.name, host.blocks, self.engine, self.store, self.peers, self.router)
         self.status_reporter = StatusReporter(
-            config, self.engine, self.store, self.router, self.consistency_checker, self.prober
+            config, self.engine, self.store, self.router, self.consistency_checker, self.prober, self.files
         )
         handlers = Handlers(
             config,
@@ -69,6 +71,7 @@ class Member:
             self.status_reporter,
             FrontEndHandlers(config, host, self.engine, self.store),
             LogHandlers(self.engine, self.store, self.peers, self.router),
+            self.files,
         )
         admissions = Admissions(config, host, self.store, self.router, self.prober.error, self._apps)
         self.gateway = Gateway(config, self.store, self.peers, self.router, self.dispatcher, handlers, admissions)
@@ -91,6 +94,7 @@ class Member:
                 self._batcher.propose_calls(),
                 self._batcher.gather_renewals(),
                 self.consistency_checker.run(),
+                self.files.replicator.run(),
                 *(run_hooks(hooks, self.engine, self.store, self.proposer) for hooks in groups),
             )
 

@@ -11,6 +11,7 @@ import statemachine as sm
 from raftctl.cli.support import printing, values
 from raftctl.cli.support.following import has_succeeded, report_failure, showing_progress
 from raftctl.cli.support.invocation import Command, Invocation
+from raftctl.cli.support.progress import showing_uploads
 from statemachine.client.jobspec import file as job_file
 
 _NODES_LISTED = 8
@@ -47,7 +48,8 @@ def apply(invocation: Invocation, files: tuple[str, ...], wait: bool, force: boo
 @_files
 def plan(invocation: Invocation, files: tuple[str, ...]) -> None:
     """Show what `apply` would change, and where tasks would be placed."""
-    changes = invocation.cluster.jobs.plan(_sources(files))
+    with showing_uploads() as show:
+        changes = invocation.cluster.jobs.plan(_sources(files), on_progress=show)
     invocation.show(_document(changes), lambda: print("\n".join(map(_describe, changes))))
     _warn(changes)
 
@@ -58,7 +60,8 @@ def _sources(files: tuple[str, ...]) -> list[str | io.BytesIO]:
 
 async def _apply(invocation: Invocation, files: list[str | io.BytesIO], wait: bool, force: bool) -> int:
     async with invocation.connect_async() as cluster:
-        changes = await cluster.jobs.apply(files, force=force)
+        with showing_uploads() as show:
+            changes = await cluster.jobs.apply(files, force=force, on_progress=show)
         invocation.show(_document(changes), lambda: _list(changes))
         _warn(changes)
         awaited = [change for change in changes if wait and not change.recurring]

@@ -17,7 +17,7 @@ import statemachine as sm
 from raftctl.cli.support import names, outputs, printing, values
 from raftctl.cli.support.following import STOP_TIMEOUT, collect, report_result, showing_progress
 from raftctl.cli.support.invocation import Command, Invocation
-from raftctl.cli.support.progress import ProgressBar
+from raftctl.cli.support.progress import ProgressBar, showing_uploads
 from raftctl.cli.support.streaming import Copier
 from statemachine.client.jobspec import text_files
 from statemachine.model.names import as_name
@@ -145,7 +145,7 @@ def run(
                 await _warn(cluster, name, of_misfit=True)
                 return 0
             signalled = _catch_signals()  # Before submitting, or Ctrl-C could leave a committed job running.
-            submitted = await _submit(cluster, job)
+            submitted = await _submit(cluster, job, signalled)
             if options["resources"]:  # A job that fits on no node is explained while it is followed.
                 await _warn(cluster, name, of_misfit=False)
             # Until an attempt that may be retried has ended, nobody knows whether its output is the slot's.
@@ -187,9 +187,17 @@ def _common_mistake(command: tuple[str, ...], items: list[str] | None, files: tu
     return None
 
 
-async def _submit(cluster: sm.AsyncCluster, job: sm.Job) -> sm.JobInfo:
+async def _submit(cluster: sm.AsyncCluster, job: sm.Job, signalled: "asyncio.Future[int] | None" = None) -> sm.JobInfo:
+    """Submit a job. A signal ends the command at once only during an upload, when nothing has been submitted yet."""
+
+    def on_progress(progress: sm.UploadProgress) -> None:
+        if signalled and signalled.done():
+            raise click.exceptions.Exit(128 + signalled.result())
+        show(progress)
+
     try:
-        return await cluster.jobs.submit(job)
+        with showing_uploads() as show:
+            return await cluster.jobs.submit(job, on_progress=on_progress)
     except sm.OutcomeUnknown as error:
         raise sm.OutcomeUnknown(f"{error}\nSee whether `raftctl job ls` shows {job.name}.") from None
 

@@ -40,12 +40,19 @@ def save(invocation: Invocation, file: Path, passphrase_file: Path | None) -> No
     """
     from statemachine.protocol.encryption import is_encrypted
 
+    left_out = invocation.cluster.jobs.with_stored_files()
     size = invocation.cluster.save_snapshot(file, passphrase=_read_passphrase(passphrase_file))
     with file.open("rb") as saved:
         encryption = "passphrase" if passphrase_file else "key" if is_encrypted(partial(files.read_at, saved)) else None
     invocation.show_message(
-        {"file": str(file), "size": size, "encryption": encryption}, f"Saved {size:,} bytes to {file}."
+        {"file": str(file), "size": size, "encryption": encryption, "jobs_with_stored_files": left_out},
+        f"Saved {size:,} bytes to {file}.",
     )
+    if left_out:
+        printing.say(
+            f"warning: A backup leaves out the large files of these jobs: {', '.join(left_out)}. "
+            "Keep the originals, or also copy the `files` folder of a manager's data directory."
+        )
     if encryption == "key" and not invocation.wants_json:
         printing.say("It is encrypted with this node's key. Restoring it needs that key, so keep a copy elsewhere.")
 
@@ -84,6 +91,12 @@ def restore(
         )
         apps.remember(directory, app)
     _report(invocation, result, hold, "Restored the state", "Writes made after the backup are not in it.")
+    if result.jobs_with_stored_files:
+        printing.say(
+            f"warning: The large files of these jobs are not in a backup: {', '.join(result.jobs_with_stored_files)}. "
+            "Their tasks fail until you apply or submit them again, or copy a former manager's `files` folder into "
+            f"{directory.path} before the node starts."
+        )
     if passphrase_file and not encryption_key:
         printing.say("warning: The restored files are not encrypted. To encrypt them, start with --encryption-key.")
 
@@ -120,6 +133,10 @@ def recover(
         )
     warning = "Writes that the other managers had acknowledged, and that had not reached this one, may be lost."
     _report(invocation, result, hold, "Recovered this node's state", warning)
+    if result.jobs_with_stored_files:
+        printing.say(
+            "Once it has started, `raftctl status` names any jobs whose large files had not reached this node."
+        )
 
 
 def _read_passphrase(path: Path | None) -> bytes | None:

@@ -1,10 +1,17 @@
-"""A progress bar."""
+"""A progress bar, and its use for uploads."""
 
 import contextlib
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from raftctl.cli.support import printing
+
+if TYPE_CHECKING:
+    from statemachine import UploadProgress
+
+_REDRAW_INTERVAL, _LINE_INTERVAL = 0.1, 10.0
 
 
 class ProgressBar:
@@ -58,3 +65,29 @@ class ProgressBar:
     def say(self, message: str) -> None:
         self.clear()
         printing.say(message)
+
+
+@contextlib.contextmanager
+def showing_uploads() -> Iterator[Callable[["UploadProgress"], None]]:
+    """Yield a function that shows the progress of large shipped files: as a bar, or off a terminal as rare lines."""
+    from statemachine.model.jobs.why import format_size
+
+    bar = ProgressBar()
+    interval = _REDRAW_INTERVAL if bar.enabled else _LINE_INTERVAL
+    due = time.monotonic() + interval
+
+    def show(progress: "UploadProgress") -> None:
+        nonlocal due
+        if time.monotonic() < due:
+            return
+        due = time.monotonic() + interval
+        counts = f"{progress.stage} files, {format_size(progress.done)} of {format_size(progress.total)}"
+        if bar.enabled:
+            bar.draw(progress.job, progress.done, progress.total, counts)
+        else:
+            bar.say(f"{progress.job}: {counts}")
+
+    try:
+        yield show
+    finally:
+        bar.clear()

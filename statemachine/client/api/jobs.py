@@ -19,6 +19,7 @@ from statemachine.client.api.iterations import ended_slots, follow_iteration, re
 from statemachine.client.api.large_changes import await_effects, call_or_begin
 from statemachine.client.api.logs import Stream, TaskNode
 from statemachine.client.api.results import Fetched, Fetcher
+from statemachine.client.files.upload import OnProgress, PreparedJob, UploadProgress, choose_form, uploaded
 from statemachine.client.jobspec.compile import Packed, pack
 from statemachine.client.jobspec.job import Job
 from statemachine.client.jobspec.text_files import Source
@@ -37,6 +38,7 @@ from statemachine.kernel.errors import (
 )
 from statemachine.kernel.public import public
 from statemachine.kernel.records import encode
+from statemachine.model.files import views as file_views
 from statemachine.model.jobs import (
     commands as job_commands,
     history,
@@ -87,51 +89,65 @@ class AsyncJobs(Api):
     schedule.
     """
 
-    async def submit(self, job: Job) -> JobInfo:
-        """Start a job. If a job of that name has ended, this starts its next iteration."""
-        packed = await off_loop(pack, job)
-        with unknown_if_retrying(self._caller.request_id):
-            await self._upload(packed)
-        caller, spec = self._caller, packed.spec
-        record = await call_or_begin(
-            caller,
-            lambda: caller.call(job_commands.submit, spec),
-            lambda _: caller.read(jobs.resolve, spec.name),
-            lambda: (large_changes.begin_jobs, "submit", (encode(spec),)),
-        )
+    async def submit(self, job: Job, *, on_progress: Callable[[UploadProgress], object] | None = None) -> JobInfo:
+        """Start a job. If a job of that name has ended, this starts its next iteration.
+
+        `on_progress` is called from time to time while large shipped files are read and uploaded.
+        """
+        caller, packed = self._caller, await off_loop(pack, job)
+        async with contextlib.AsyncExitStack() as uploads:
+            with unknown_if_retrying(caller.request_id):
+                spec, chunks, stored = await choose_form(caller, packed, on_progress)
+                if stored:
+                    await uploads.enter_async_context(uploaded(caller, spec.name, stored, on_progress))
+                await self._upload(chunks)
+            record = await call_or_begin(
+                caller,
+                lambda: caller.call(job_commands.submit, spec),
+                lambda _: caller.read(jobs.resolve, spec.name),
+                lambda: (large_changes.begin_jobs, "submit", (encode(spec),)),
+            )
         return job_views.summarise(record)
 
-    async def plan(self, jobs: JobSources) -> builtins.list[JobChange]:
+    async def plan(
+        self, jobs: JobSources, *, on_progress: Callable[[UploadProgress], object] | None = None
+    ) -> builtins.list[JobChange]:
         """Return what `apply` would change for each of these jobs, and where their tasks would be placed."""
-        wanted = tuple(each.spec for each in await off_loop(_pack_all, jobs))
+        wanted = tuple(each.spec for each in await self._prepare(jobs, on_progress))
         return await off_loop(_with_next_runs, await self._caller.read(plan.preview, wanted), wanted)
 
-    async def apply(self, jobs: JobSources, *, force: bool = False) -> builtins.list[JobChange]:
+    async def apply(
+        self, jobs: JobSources, *, force: bool = False, on_progress: Callable[[UploadProgress], object] | None = None
+    ) -> builtins.list[JobChange]:
         """Create or update all of these jobs, or none. No job is removed, and no unchanged job is rerun.
 
         `jobs` is a `Job`, a job file's path, a job file opened in binary mode, or a list of those. Each change's
         `effect` says how it takes effect. Only with `force` is another user's job replaced while it is running or has a
-        schedule.
+        schedule. `on_progress` is as for `submit`.
         """
-        packed = await off_loop(_pack_all, jobs)
-        wanted = tuple(each.spec for each in packed)
-        with unknown_if_retrying(self._caller.request_id):
-            changes = await self._caller.read(plan.preview, wanted)
-            for each, change in zip(packed, changes, strict=True):
-                if change.action != "none":
-                    await self._upload(each)
 
         async def begun_by(outcome: large_changes.Outcome) -> tuple[tuple[str, int], ...]:
             return outcome.begun
 
-        begun = dict(
-            await call_or_begin(
-                self._caller,
-                lambda: self._caller.call(job_commands.force_apply if force else job_commands.apply, wanted),
-                begun_by,
-                lambda: (large_changes.begin_jobs, "force_apply" if force else "apply", tuple(map(encode, wanted))),
+        async with contextlib.AsyncExitStack() as uploads:
+            with unknown_if_retrying(self._caller.request_id):
+                prepared = await self._prepare(jobs, on_progress)
+                wanted = tuple(each.spec for each in prepared)
+                changes = await self._caller.read(plan.preview, wanted)
+                for spec, _, stored in prepared:
+                    if stored:  # Even if the job is unchanged, a restored cluster may lack its files.
+                        await uploads.enter_async_context(uploaded(self._caller, spec.name, stored, on_progress))
+                for each, change in zip(prepared, changes, strict=True):
+                    if change.action != "none":
+                        await self._upload(each.chunks)
+            begun = dict(
+                await call_or_begin(
+                    self._caller,
+                    lambda: self._caller.call(job_commands.force_apply if force else job_commands.apply, wanted),
+                    begun_by,
+                    lambda: (large_changes.begin_jobs, "force_apply" if force else "apply", tuple(map(encode, wanted))),
+                )
             )
-        )
         if begun:
             await await_effects(self._caller, next(iter(begun)) if len(begun) == 1 else None)
         applied = [_as_applied(change, begun.get(change.name)) for change in changes]
@@ -229,6 +245,13 @@ class AsyncJobs(Api):
         return await read_pages(
             lambda last: self._caller.read(job_views.job_page, last.name if last else ""), job_views.PAGE
         )
+
+    async def with_stored_files(self) -> builtins.list[str]:
+        """Return the names of the jobs whose kept runs have files in the file store, which a backup leaves out."""
+        try:
+            return await self._caller.read(file_views.jobs_with_stored_files)
+        except Invalid:  # The gateway runs release 0.1, which has no file store.
+            return []
 
     async def stop(self, job: str) -> JobInfo:
         """Stop a job's tasks and its schedule, and start no more slots. Use `wait` to wait for the tasks to end."""
@@ -340,9 +363,12 @@ class AsyncJobs(Api):
                         return end.decode(errors="replace")
         return None
 
-    async def _upload(self, packed: Packed) -> None:
-        """Store the chunks that hold a job's items and files, before the job that refers to them is submitted."""
-        caller, chunks = self._caller.without_request_id(), list(packed.chunks.values())
+    async def _prepare(self, jobs: JobSources, on_progress: OnProgress | None) -> builtins.list[PreparedJob]:
+        return [await choose_form(self._caller, each, on_progress) for each in await off_loop(_pack_all, jobs)]
+
+    async def _upload(self, by_address: dict[str, bytes]) -> None:
+        """Store the chunks that hold a job's items and small files, before the job that refers to them is submitted."""
+        caller, chunks = self._caller.without_request_id(), list(by_address.values())
         try:
             for start in range(0, len(chunks), _UPLOADS_AT_ONCE):
                 await asyncio.gather(*(caller.call(blobs.write, each) for each in chunks[start:][:_UPLOADS_AT_ONCE]))
@@ -356,22 +382,29 @@ class Jobs(Blocking[AsyncJobs]):
 
     # `python -m tests.surface.blocking` writes the rest of this class from `AsyncJobs`.
 
-    def submit(self, job: Job) -> JobInfo:
-        """Start a job. If a job of that name has ended, this starts its next iteration."""
-        return self._runner.run(lambda: self._inner.submit(job))
+    def submit(self, job: Job, *, on_progress: Callable[[UploadProgress], object] | None = None) -> JobInfo:
+        """Start a job. If a job of that name has ended, this starts its next iteration.
 
-    def plan(self, jobs: JobSources) -> builtins.list[JobChange]:
+        `on_progress` is called from time to time while large shipped files are read and uploaded.
+        """
+        return self._runner.run(lambda: self._inner.submit(job, on_progress=on_progress))
+
+    def plan(
+        self, jobs: JobSources, *, on_progress: Callable[[UploadProgress], object] | None = None
+    ) -> builtins.list[JobChange]:
         """Return what `apply` would change for each of these jobs, and where their tasks would be placed."""
-        return self._runner.run(lambda: self._inner.plan(jobs))
+        return self._runner.run(lambda: self._inner.plan(jobs, on_progress=on_progress))
 
-    def apply(self, jobs: JobSources, *, force: bool = False) -> builtins.list[JobChange]:
+    def apply(
+        self, jobs: JobSources, *, force: bool = False, on_progress: Callable[[UploadProgress], object] | None = None
+    ) -> builtins.list[JobChange]:
         """Create or update all of these jobs, or none. No job is removed, and no unchanged job is rerun.
 
         `jobs` is a `Job`, a job file's path, a job file opened in binary mode, or a list of those. Each change's
         `effect` says how it takes effect. Only with `force` is another user's job replaced while it is running or has a
-        schedule.
+        schedule. `on_progress` is as for `submit`.
         """
-        return self._runner.run(lambda: self._inner.apply(jobs, force=force))
+        return self._runner.run(lambda: self._inner.apply(jobs, force=force, on_progress=on_progress))
 
     def rerun(self, job: str, *, failed: bool = False, missing: bool = False, downstream: bool = False) -> JobInfo:
         """Start the next iteration of a job that has ended, or that is waiting for its schedule.
@@ -435,6 +468,10 @@ class Jobs(Blocking[AsyncJobs]):
     def list(self) -> builtins.list[JobInfo]:
         """Return every job, ordered by name."""
         return self._runner.run(lambda: self._inner.list())
+
+    def with_stored_files(self) -> builtins.list[str]:
+        """Return the names of the jobs whose kept runs have files in the file store, which a backup leaves out."""
+        return self._runner.run(lambda: self._inner.with_stored_files())
 
     def stop(self, job: str) -> JobInfo:
         """Stop a job's tasks and its schedule, and start no more slots. Use `wait` to wait for the tasks to end."""

@@ -45,11 +45,13 @@ _FOR_SERVICES = "replicas", "ports", "health", "update"
 
 
 class Packed(NamedTuple):
-    """A job that is ready to send: its spec, and the chunks of data that the spec refers to."""
+    """A job that has been checked: its spec, and the chunks of data that the spec refers to."""
 
     spec: JobSpec
     chunks: dict[str, bytes]
     """The chunks' content, by its SHA-256 digest."""
+    large_files: Sequence[shipping.LocalFile] = ()
+    """The job's files if they are too large for the state. They are then unread, and not in the spec yet."""
 
 
 class FieldTooLarge(TooLarge):
@@ -61,7 +63,7 @@ class FieldTooLarge(TooLarge):
 
 
 def pack(job: Job, folder: Path = Path()) -> Packed:
-    """Check a whole job, read the files that it names, and return its spec and chunks.
+    """Check a whole job, read its files unless they are large, and return its spec and chunks.
 
     The relative patterns of `each_file` start in `folder`.
     """
@@ -87,13 +89,13 @@ def pack(job: Job, folder: Path = Path()) -> Packed:
         )
         of_slots = each_file.files_of(matches, job.files)
     with _errors_in_field("files"):
-        files = [
-            replace(file, chunks=tuple(keep(data[at : at + MAX_CHUNK]) for at in range(0, len(data), MAX_CHUNK)))
-            for file, data in shipping.read(shipping.find(job.files) + of_slots)
-        ]
-    spec = replace(spec, files=tuple(files))
-    specs.check(spec, has_items=items is not None)
-    return Packed(spec, chunks)
+        found = shipping.find(job.files) + of_slots
+        shipping.check_limits(found)
+        specs.check_files(tuple(local.shipped for local in found), spec.slots)
+        if not shipping.is_within(found, *shipping.SMALL_SET):
+            return Packed(spec, chunks, found)
+        files, of_files = shipping.as_chunks(found)
+    return Packed(replace(spec, files=files), chunks | of_files)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,6 @@ from msgspec.structs import replace
 
 from statemachine.client.jobspec import shipping
 from statemachine.kernel.errors import Invalid
-from statemachine.model.jobs.spec import ShippedFile
 from statemachine.model.texts import quoted
 
 _WILDCARD = re.compile(r"[*?[]")
@@ -56,14 +55,14 @@ def find(patterns: Sequence[str] | str, folder: Path) -> list[Match]:
     return list(found.values())
 
 
-def files_of(matches: Iterable[Match], shared: Iterable[str | os.PathLike[str]]) -> list[tuple[Path, ShippedFile]]:
+def files_of(matches: Iterable[Match], shared: Iterable[str | os.PathLike[str]]) -> list[shipping.LocalFile]:
     """Return what to ship to each slot, given the paths that every task gets."""
     roots = {Path(os.path.abspath(root)).name: Path(root) for root in shared}
     found = []
     for slot, (path, name) in enumerate(matches):
         top, _, rest = name.partition("/")
         if top not in roots:
-            found += [(source, replace(file, slot=slot)) for source, file in shipping.find_as(path, name)]
+            found += [each._replace(shipped=replace(each.shipped, slot=slot)) for each in shipping.find_as(path, name)]
         elif os.path.realpath(roots[top] / rest) != os.path.realpath(path):  # Otherwise every task has it already.
             raise Invalid(f"{path} and the shipped {roots[top]} would both need the name {quoted(top, 200)} in a task")
     return found

@@ -6,13 +6,22 @@ because the target would not exist on the node.
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from hashlib import sha256
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from statemachine.kernel.errors import Invalid, TooLarge
-from statemachine.model.jobs.spec import MAX_FILE_BYTES, MAX_FILES, ShippedFile
+from msgspec.structs import replace
+
+from statemachine.kernel.blobs import MAX_CHUNK
+from statemachine.kernel.errors import Conflict, Invalid, TooLarge
+from statemachine.model.files.manifest import MAX_STORED_BYTES, MAX_STORED_FILES
+from statemachine.model.jobs.spec import MAX_FILE_BYTES, ShippedFile
+
+SMALL_SET = 1000, 4 * 2**20
+"""The most files and bytes that a job ships in the replicated state. A larger set goes to the file store."""
 
 
 class _Tree(NamedTuple):
@@ -22,67 +31,110 @@ class _Tree(NamedTuple):
     name: str
 
 
-def find(roots: Iterable[str | os.PathLike[str]]) -> list[tuple[Path, ShippedFile]]:
-    """Return everything to ship for these paths, each with its local path. Regular files come first."""
+class LocalFile(NamedTuple):
+    """A file, link or empty folder to ship: where it is on this machine, its entry, and its size when it was found."""
+
+    path: str
+    shipped: ShippedFile
+    size: int = 0
+
+
+def find(roots: Iterable[str | os.PathLike[str]]) -> list[LocalFile]:
+    """Return everything to ship for these paths, without reading any of it. Regular files come first."""
     return _find([(Path(root), Path(os.path.abspath(root)).name) for root in roots])
 
 
-def find_as(path: Path, name: str) -> list[tuple[Path, ShippedFile]]:
+def find_as(path: Path, name: str) -> list[LocalFile]:
     """Like `find`, for one file or folder that arrives at the path `name`."""
     return _find([(path, name)])
 
 
-def read(found: Iterable[tuple[Path, ShippedFile]]) -> Iterator[tuple[ShippedFile, bytes]]:
-    """Yield each entry with its content."""
-    room = MAX_FILE_BYTES
-    for number, (path, shipped) in enumerate(found):
-        data = b""
-        if shipped.is_regular:
-            with _shipping_errors(), path.open("rb") as file:
-                data = file.read(room + 1)
-        room -= len(data)
-        if room < 0 or number == MAX_FILES:
-            raise TooLarge(f"the shipped files are over the limit of 64 MiB or {MAX_FILES:,} files")
-        yield shipped, data
+def is_within(found: Sequence[LocalFile], count: int, size: int) -> bool:
+    return len(found) <= count and sum(local.size for local in found) <= size
 
 
-def _find(roots: list[tuple[Path, str]]) -> list[tuple[Path, ShippedFile]]:
-    with _shipping_errors():
-        given = [(root, _Tree(_real(root), name)) for root, name in roots]
-        trees = [tree for _, tree in given]
-        found = [entry for root, tree in given for entry in _walk(root, tree.name, [tree], trees)]
-    return sorted(found, key=lambda entry: not entry[1].is_regular)
+def check_limits(found: Sequence[LocalFile]) -> None:
+    if not is_within(found, MAX_STORED_FILES, MAX_STORED_BYTES):
+        raise TooLarge(f"the shipped files are over the limit of {MAX_STORED_FILES:,} files or 1 TiB")
+
+
+def as_chunks(found: Iterable[LocalFile]) -> tuple[tuple[ShippedFile, ...], dict[str, bytes]]:
+    """Read files into memory, for the replicated state. Return their entries, and their chunks by address."""
+    files, chunks, room = [], {}, MAX_FILE_BYTES
+    for local in found:
+        addresses = []
+        for data in pieces(local, MAX_CHUNK):
+            if (room := room - len(data)) < 0:
+                raise changed(local.path)
+            addresses.append(sha256(data).hexdigest())
+            chunks[addresses[-1]] = data
+        files.append(replace(local.shipped, chunks=tuple(addresses)))
+    return tuple(files), chunks
+
+
+def pieces(local: LocalFile, size: int) -> Iterator[bytes]:
+    """Yield a file's content in pieces of this size. Raises `Conflict` if the file is written to meanwhile."""
+    if not local.shipped.is_regular:
+        return
+    with reading(local.path), open(local.path, "rb") as file:
+        before = os.fstat(file.fileno())
+        while True:
+            data, now = file.read(size), os.fstat(file.fileno())
+            if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+                raise changed(local.path)
+            if not data:
+                return
+            yield data
+
+
+def changed(path: str) -> Conflict:
+    return Conflict(
+        f"{path} changed while it was being shipped, so the job was not submitted.\n"
+        "Try again once nothing writes to it.",
+        code="file_changed",
+    )
 
 
 @contextlib.contextmanager
-def _shipping_errors() -> Iterator[None]:
+def reading(path: str | None = None) -> Iterator[None]:
+    """Turn an `OSError` in the block into an error that names the file."""
     try:
         yield
     except OSError as error:
-        raise Invalid(f"cannot ship {error.filename}: {error.strerror}") from None
+        raise Invalid(f"cannot ship {error.filename or path}: {error.strerror}") from None
 
 
-def _walk(path: Path, name: str, entered: list[_Tree], given: list[_Tree]) -> Iterator[tuple[Path, ShippedFile]]:
+def _find(roots: list[tuple[Path, str]]) -> list[LocalFile]:
+    with reading():
+        given = [(root, _Tree(_real(root), name)) for root, name in roots]
+        trees = [tree for _, tree in given]
+        entries = (entry for root, tree in given for entry in _walk(root, tree.name, [tree], trees))
+        found = list(islice(entries, MAX_STORED_FILES + 1))
+    check_limits(found)
+    return sorted(found, key=lambda local: not local.shipped.is_regular)
+
+
+def _walk(path: Path, name: str, entered: list[_Tree], given: list[_Tree]) -> Iterator[LocalFile]:
     """Yield what to ship for `path`, which is followed if it is a link.
 
     `entered` are the trees that the walk is inside, innermost first. `given` are the trees that the job names.
     """
-    mode = path.stat().st_mode
+    status = path.stat()
     require_utf8(path, name)
-    if path.is_file():
-        yield path, ShippedFile(name, executable=bool(mode & 0o100))
+    if stat.S_ISREG(status.st_mode):
+        yield LocalFile(str(path), ShippedFile(name, executable=bool(status.st_mode & 0o100)), status.st_size)
         return
     if not path.is_dir():
         raise Invalid(f"cannot ship {path}: it is neither a file nor a folder")
     if not (children := sorted(path.iterdir())):
-        yield path, ShippedFile(name, is_folder=True)
+        yield LocalFile(str(path), ShippedFile(name, is_folder=True))
     for child in children:
         child_name = f"{name}/{child.name}"
         if not child.is_symlink():
             yield from _walk(child, child_name, entered, given)
         elif target := _shipped_target(child, child_name, [*entered, *given]):
             require_utf8(child, f"{child_name}/{target}")
-            yield child, ShippedFile(child_name, link=target)
+            yield LocalFile(str(child), ShippedFile(child_name, link=target))
         else:
             yield from _walk(child, child_name, [_outside_tree(child, child_name, entered), *entered], given)
 

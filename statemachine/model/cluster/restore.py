@@ -11,6 +11,7 @@ from statemachine.model import events
 from statemachine.model.cluster import heartbeats, identity, join, nodes, record as cluster, roles, trust, upgrades
 from statemachine.model.cluster.nodes import Node
 from statemachine.model.disks import migration
+from statemachine.model.files import sets as file_sets
 from statemachine.model.jobs import commands as job_commands, large_changes, losses, reconciler, records as jobs
 from statemachine.model.kv import closing, sessions
 from statemachine.model.names import check_name
@@ -40,6 +41,7 @@ def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     large_changes.carry_over_restore(tx)
     cluster.put(tx, replace(cluster.get(tx), hold_until=tx.clock + hold, restored_at=tx.now))
     migration.forget_all(tx)
+    file_sets.forget_holders(tx)
     if former := tx.get(nodes.nodes, survivor.id):
         survivor = replace(survivor, cordoned=former.cordoned, relabelled=former.relabelled)
     for node_id, node in tx.items(nodes.nodes):

@@ -27,6 +27,7 @@ from statemachine.kernel.steps import T
 from statemachine.kernel.views import room_left
 from statemachine.model.cluster import upgrades
 from statemachine.model.disks import provisioning, records as disks
+from statemachine.model.files import sets as file_sets
 from statemachine.model.jobs import (
     change_record,
     commands,
@@ -269,6 +270,7 @@ def _check_storage(view: View, specs: Sequence[JobSpec]) -> Steps[None]:
     growth = 0
     for spec in specs:
         blobs.require(view, spec.chunks())
+        file_sets.require(view, spec.stored_files)
         added = set(spec.after).difference(dependencies.upstream(view, spec.name))
         growth += len(msgspec.msgpack.encode(spec)) + _JOB_BYTES * (view.get(jobs.jobs, spec.name) is None)
         growth += sum(_EDGE_BYTES + 2 * len(earlier + spec.name) for earlier in added)

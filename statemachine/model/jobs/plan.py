@@ -202,7 +202,7 @@ def _differences(old: JobSpec | None, new: JobSpec) -> list[Difference]:
 
 def _fields(spec: JobSpec) -> dict[str, object]:
     """Return a spec's values, keyed by their names in a job file. A secret appears only by its name."""
-    schedule, memory, space = spec.schedule, spec.needs.memory, spec.needs.disk_space
+    schedule, memory, space, stored = spec.schedule, spec.needs.memory, spec.needs.disk_space, spec.stored_files
     of_slots = [f"{file.path}\0{_describe_file(file)}\0" for file in spec.files if file.slot is not None]
     return {
         "args" if spec.container and spec.container.keeps_entrypoint else "command": shlex.join(spec.command) or None,
@@ -220,6 +220,7 @@ def _fields(spec: JobSpec) -> dict[str, object]:
         **{f"env.{name}": value for name, value in spec.env},
         **{f"secrets.{variable}": name for variable, name in spec.secrets},
         **{f"files.{file.path}": _describe_file(file) for file in spec.files if file.slot is None},
+        "files": stored and f"{stored.count:,} files, {why.format_size(stored.size)}, {_digest(stored.manifest)}",
         "outputs": shlex.join(spec.outputs) or None,
         "python": spec.python and spec.python.version,
         "pip": spec.python and _describe_requirements(spec.python),

@@ -15,6 +15,7 @@ from statemachine.kernel.public import public
 from statemachine.kernel.tables import watchable
 from statemachine.model.cluster import record as cluster, upgrades
 from statemachine.model.disks import records as disks
+from statemachine.model.files import sets as file_sets
 from statemachine.model.jobs import losses
 from statemachine.model.jobs.spec import DEFAULT_KEEP_RUNS, DEFAULT_LOST_AFTER, JobSpec
 from statemachine.model.names import by_id_prefix
@@ -316,6 +317,7 @@ using_disks = jobs.index("using_disks", lambda job: bool(job.disks) or None)
 scheduled = jobs.index("scheduled", lambda job: job.is_scheduled or None)
 specs = app.table("specs", JobSpec, key=tuple[str, int])
 """The spec of each iteration. The row after a batch job's current one holds an edit that waits for the next run."""
+specs_by_file_set = specs.index("file_set", lambda spec: spec.stored_files.manifest if spec.stored_files else None)
 owners = app.table("owners", Owner)
 _job_counts = app.table("tally", JobCounts)
 
@@ -375,14 +377,17 @@ def replace_spec(tx: Transaction, iteration: int, spec: JobSpec) -> None:
     if (old := tx.get(specs, (spec.name, iteration))) == spec:
         return
     blobs.retain(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
+    file_sets.retain(tx, spec.stored_files)
     tx.put(specs, (spec.name, iteration), spec)
     if old:
+        file_sets.release(tx, old.stored_files)
         blobs.release(tx, old.chunks(), may_defer=upgrades.is_done(tx))
 
 
 def delete_spec(tx: Transaction, job: str, iteration: int) -> None:
     """Delete the spec of one iteration of a job, and release its blobs."""
     if spec := tx.delete(specs, (job, iteration)):
+        file_sets.release(tx, spec.stored_files)
         blobs.release(tx, spec.chunks(), may_defer=upgrades.is_done(tx))
 
 

@@ -118,6 +118,23 @@ class Schedule(Record):
     overlap: Literal["skip", "queue", "replace"] = "skip"
 
 
+class FilePart(Record):
+    """A piece of a file in the file store: its SHA-256, and the range of a block that holds it."""
+
+    digest: str
+    size: int
+    block: str
+    offset: int = 0
+
+
+class StoredFiles(Record):
+    """A job's files in the file store: the address of their manifest, their number and their total size."""
+
+    manifest: str
+    count: int
+    size: int
+
+
 class ShippedFile(Record):
     """A file, link or empty folder that is put in tasks' working directory. `chunks` address a file's blobs."""
 
@@ -130,6 +147,8 @@ class ShippedFile(Record):
     is_folder: bool = False
     slot: int | None = None
     """The only slot whose tasks get this entry, or None if every task does."""
+    parts: tuple[FilePart, ...] = ()
+    """The content of a file in the file store, in place of `chunks`. Such an entry is in a manifest, never a spec."""
 
     @property
     def is_regular(self) -> bool:
@@ -253,6 +272,9 @@ class JobSpec(Record):
     """Each of these jobs is also in `after`."""
     python: PythonSpec | None = None
 
+    stored_files: StoredFiles | None = None
+    """The job's files, in place of `files`, if they are too large for the replicated state."""
+
     def written_by(self, *, operator: bool) -> "JobSpec":
         role: Literal["author"] | None = "author" if operator else None
         return self if role == self.operator_role else replace(self, operator_role=role)
@@ -265,6 +287,10 @@ class JobSpec(Record):
     @property
     def driver(self) -> str:
         return "container" if self.container else "registry" if self.is_registry else "process"
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self.files or self.stored_files)
 
     @property
     def disk_names(self) -> tuple[str, ...]:
@@ -323,7 +349,11 @@ def check(spec: JobSpec, *, has_items: bool) -> None:
         if not holds:
             raise BadField(field, rule)
     with attribute_to_field("files"):
-        _check_files(spec.files, spec.slots)
+        if len(spec.files) > MAX_FILES:
+            raise TooLarge(f"the job ships more files than the limit of {MAX_FILES:,}")
+        if spec.files and (spec.stored_files or any(file.parts for file in spec.files)):
+            raise Invalid("a job's files are either all in the replicated state or all in the file store")
+        check_files(spec.files, spec.slots)
 
 
 def _rules(spec: JobSpec, has_items: bool) -> Iterator[tuple[str, object, str]]:
@@ -492,9 +522,8 @@ def is_variable(name: str) -> bool:
     return bool(name) and "=" not in name and "\0" not in name
 
 
-def _check_files(files: tuple[ShippedFile, ...], slots: int) -> None:
-    if len(files) > MAX_FILES:
-        raise TooLarge(f"the job ships more files than the limit of {MAX_FILES:,}")
+def check_files(files: tuple[ShippedFile, ...], slots: int) -> None:
+    """Raise `Invalid` unless these entries are in order, and can all be created inside a task's directory."""
     shared = {file.path.partition("/")[0] for file in files if file.slot is None}
     for file in files:
         if file.slot is not None and not 0 <= file.slot < slots:

@@ -105,7 +105,11 @@ def _needs_upgraded_node(spec: JobSpec) -> bool:
         return True
     if spec.inputs:
         return True
-    return spec.stop_scope is not None or any(not last.is_regular or last.slot is not None for last in spec.files[-1:])
+    return (
+        spec.stop_scope is not None
+        or spec.stored_files is not None
+        or any(not last.is_regular or last.slot is not None for last in spec.files[-1:])
+    )
 
 
 def is_eligible(node: Node, spec: JobSpec) -> bool:

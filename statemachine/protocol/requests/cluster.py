@@ -12,6 +12,7 @@ from statemachine.model.containers.registries import Login
 from statemachine.model.disks.records import Source
 from statemachine.protocol.requests import store
 from statemachine.protocol.requests.admission import FromAnonymous
+from statemachine.protocol.requests.files import AboutFiles
 from statemachine.protocol.requests.front_ends import FromFrontEnd
 from statemachine.protocol.requests.logs import AboutAllLogs, AboutOneLog
 from statemachine.protocol.requests.watches import ForWatch
@@ -324,6 +325,7 @@ AnyRequest = (
     | AboutCluster
     | AboutAllLogs
     | AboutOneLog
+    | AboutFiles
     | BetweenManagers
 )
 """Every request except a runner's calls of commands, which are defined in `runner_commands.py`."""

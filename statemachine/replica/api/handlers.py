@@ -26,6 +26,7 @@ from statemachine.model.kv import locks
 from statemachine.model.names import check_name
 from statemachine.protocol.requests import cluster as r, store as store_requests, watches
 from statemachine.protocol.requests.admission import ReadTrust
+from statemachine.protocol.requests.files import AboutFiles
 from statemachine.protocol.requests.front_ends import FromFrontEnd
 from statemachine.protocol.requests.logs import AboutAllLogs, AboutOneLog
 from statemachine.replica.api import registry_tokens
@@ -43,6 +44,7 @@ from statemachine.replica.consensus.peers import Peers
 from statemachine.replica.consensus.router import Router
 from statemachine.replica.dispatcher.probe import Prober
 from statemachine.replica.dispatcher.sessions import Dispatcher
+from statemachine.replica.files.handlers import FileHandlers
 from statemachine.replica.watch.keys import KeyScan, RangeScan
 from statemachine.replica.watch.rows import RowWatch, Watches
 from statemachine.replica.watch.streams import KeyWatches, WatchStream
@@ -81,6 +83,7 @@ class Handlers:
     status_reporter: StatusReporter
     front_ends: FrontEndHandlers
     logs: LogHandlers
+    files: FileHandlers
 
     def __post_init__(self) -> None:
         self._watches, self._key_watches = Watches(self.store), KeyWatches(self.store)
@@ -99,6 +102,8 @@ class Handlers:
             return await self._ask_runner(request, self.dispatcher.channel(request.node))
         if isinstance(request, AboutOneLog):
             return await self.logs.answer_manager(request)
+        if isinstance(request, AboutFiles):
+            return await self.files.answer(request)
         raise Denied("this request cannot be forwarded from one manager to another")
 
     async def answer_client(self, cursors: Cursors, request: r.AnyRequest, runner: str | None) -> object:
@@ -194,6 +199,8 @@ class Handlers:
             return await self.front_ends.answer(request)
         if isinstance(request, AboutAllLogs):
             return await self.logs.answer_client(request)
+        if isinstance(request, AboutFiles):
+            return await self.files.answer(request, runner)
         raise Denied("a client may not make this request")
 
     async def _read_many(self, reads: list[store_requests.Read], runner: str | None) -> list[Outcome]:

@@ -40,8 +40,11 @@ class LeaderHandlers:
             case r.HandOver():
                 return await membership.hand_over(request.node)
             case r.RemoveNode():
+                if not request.force:
+                    await membership.check_files_remain(request.node)
                 await membership.propose_vote_removal(roles.begin_removal, request.node, request.force)
                 return None
             case r.DemoteNode():
+                await membership.check_files_remain(request.node)
                 await membership.propose_vote_removal(roles.begin_demotion, request.node)
                 return None

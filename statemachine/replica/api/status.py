@@ -22,6 +22,7 @@ from statemachine.replica.consensus.consistency import ConsistencyChecker
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.router import Router
 from statemachine.replica.dispatcher.probe import Prober
+from statemachine.replica.files.handlers import FileHandlers
 from statemachine.runtime.pacing import Pacer
 from statemachine.version import VERSION
 
@@ -50,6 +51,7 @@ class StatusReporter:
     router: Router
     consistency_checker: ConsistencyChecker
     prober: Prober
+    files: FileHandlers
     local_checks: list[LocalCheck] = field(default_factory=list)
     """Further health checks, which the daemon or the embedding program adds."""
 
@@ -57,7 +59,7 @@ class StatusReporter:
         """Return this manager's health. It takes at most a second or two, with or without a quorum."""
         engine, config = self.engine, self.config
         (live, quorum), answering = await asyncio.gather(self._quorum(), self._dial_cluster())
-        local = [*await self._rotation_check(), *await run_checks(self.local_checks)]
+        local = [*await self.files.status(), *await self._rotation_check(), *await run_checks(self.local_checks)]
         view = self.store.view
         node = view.get(nodes.nodes, config.id)
         state = node.shown_state if node else NodeState.JOINING

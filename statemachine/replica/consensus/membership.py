@@ -12,12 +12,16 @@ from typing import Concatenate
 from statemachine.kernel import App, AsyncLeadership
 from statemachine.kernel.commands import Command, P
 from statemachine.kernel.errors import Conflict, OutcomeUnknown, Unavailable
+from statemachine.kernel.steps import in_slices
+from statemachine.kernel.views import freeze
 from statemachine.model.cluster import nodes, roles
 from statemachine.model.cluster.nodes import Node
+from statemachine.model.files import sets, views as file_views
 from statemachine.raft.engine import Engine
 from statemachine.replica.consensus.fsm import Store
 from statemachine.replica.consensus.proposer import Proposer, TermProposer
 from statemachine.runtime.logs import logger
+from statemachine.runtime.pacing import Pacer
 
 
 class Membership:
@@ -69,6 +73,18 @@ class Membership:
         if refusal := self._check_quorum_without(node, present):
             raise refusal
         await TermProposer(self._proposer, term).call(command, node_id, *args, **kwargs)
+
+    async def check_files_remain(self, node_id: str) -> None:
+        """Raise `Conflict` if no other manager that answers has some stored files that this node holds."""
+        view = self._store.view
+        if (node := view.get(nodes.nodes, node_id)) is None or node.role != nodes.MANAGER or node.gives_up_vote:
+            return
+        if any(view.items(sets.sets)):
+            present = await self._engine.confirm_members()
+            if refusal := self._check_quorum_without(node, present):
+                raise refusal
+            with contextlib.closing(freeze(self._store.view)) as frozen:
+                await in_slices(file_views.check_copies_remain(frozen, node, present), Pacer().pause)
 
     async def _follow_managers(self, leader: AsyncLeadership) -> None:
         """Promote learners and remove departing voters, for as long as this node leads."""

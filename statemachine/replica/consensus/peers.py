@@ -184,6 +184,12 @@ class Peers:
         except (OSError, Error) as error:
             logger.info("cannot call a manager back", address=str(address), cause=tls.why_unreachable(error))
 
+    async def dial_as_client(self, node_id: str) -> Link:
+        """Open a further link to a manager, for bulk data that must not hold up Raft's messages."""
+        link = await self._dial_any_route(node_id)
+        await handshake.greet(link, handshake.Hello())
+        return link
+
     async def run(self) -> None:
         """Keep a link to every manager.
 
@@ -301,11 +307,14 @@ class Peers:
         for channel in self._instances.linked:
             channel.link.close("another copy of this node is starting")
 
-    async def _dial(self, node_id: str) -> tuple[str, Link, Instance | None]:
+    async def _dial_any_route(self, node_id: str) -> Link:
         if (address := self._peer_addresses().get(node_id)) is None:
             raise Denied("it is no longer a manager")
         candidates = routes(node_id, address, self._config.dialled)
-        _, link = await dialling.first_to_answer(candidates, partial(self._dial_at, node_id))
+        return (await dialling.first_to_answer(candidates, partial(self._dial_at, node_id)))[1]
+
+    async def _dial(self, node_id: str) -> tuple[str, Link, Instance | None]:
+        link = await self._dial_any_route(node_id)
         welcome = await handshake.greet(link, self._hello())
         assert link.peer is not None
         with contextlib.ExitStack() as refused:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from statemachine.kernel.errors import DiskFull, StorageError
 from statemachine.raft.storage.interface import Digest, Entry, HardState
+from statemachine.replica.block_storage import MemoryBlocks
 from statemachine.runtime.concurrency import settle
 
 
@@ -17,6 +18,8 @@ class SimulatedDisk:
         self.digests: dict[int, str] = {}
         self.snapshots: dict[int, bytes] = {}
         self.is_erasure_scheduled = False
+        self.blocks = MemoryBlocks()
+        """The file store's blocks."""
 
     def term_at(self, index: int) -> int | None:
         return self.entries[index][2] if index in self.entries else None

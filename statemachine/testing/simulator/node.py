@@ -131,6 +131,7 @@ class SimulatedNode:
         If nodes send heartbeats, every second start counts as a reboot, which a node cannot tell from being copied.
         """
         self._starts += 1
+        self.disk.blocks.lose_unsynced()
         last, has_rebooted = self.instance, self.env.with_agents and self._starts % 2 == 0
         in_place = last.in_place and not has_rebooted
         instance_id = f"{self.config.address}/{self._starts}"
@@ -191,7 +192,16 @@ class SimulatedNode:
 
     async def _run_as_manager(self) -> None:
         env, dial = self.env, partial(self.env.dial, self.port)
-        host = Host(self.storage, dial, dial, self.wall_clock, self._random, env.settings, lambda *_: b"")
+        host = Host(
+            self.storage,
+            dial,
+            dial,
+            self.wall_clock,
+            self._random,
+            env.settings,
+            lambda *_: b"",
+            blocks=self.disk.blocks,
+        )
         member = Member(self.config, host, self.apps)
         await member.engine.restore()
         if self.storage.powered:

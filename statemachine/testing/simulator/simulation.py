@@ -22,6 +22,7 @@ from statemachine.testing.simulator.linearizability import find_violation
 from statemachine.testing.simulator.workloads import kv as workload
 from statemachine.testing.simulator.workloads.coordination import LockWorkload, WatchWorkload
 from statemachine.testing.simulator.workloads.disks import DiskWorkload
+from statemachine.testing.simulator.workloads.files import FileWorkload
 from statemachine.testing.simulator.workloads.jobs import JobWorkload, PlacementChecker, ResultChecker
 from statemachine.testing.simulator.workloads.outages import OutageChecker, OutageWorkload
 from statemachine.testing.simulator.workloads.ranges import GroupHistory, RangeWorkload
@@ -52,14 +53,16 @@ def simulate(seed: int) -> Run:
     """Run the simulation for `seed`. Raises `Violated` if the cluster breaks a guarantee.
 
     Even seeds have three managers, and odd seeds five. If `seed % 3` is 0 the run has disks, if it is 1 a long outage
-    of a runner, and if it is 2 a service. `seed // 2 % 4` picks a shared lock, a semaphore, a barrier or a queue.
+    of a runner, and if it is 2 a service. `seed // 2 % 4` picks a shared lock, a semaphore, a barrier or a queue. If
+    `seed % 5` is 2, jobs have stored files.
     """
     try:
         with SimulatedCluster(
             seed, apps=[workload.app], settings=_settings(Random(seed)), with_agents=True, with_disks=seed % 3 == 0
         ) as cluster:
             recipe = RECIPES[seed // 2 % len(RECIPES)]
-            return _run(cluster, 5 if seed % 2 else 3, recipe, with_outage=seed % 3 == 1, with_service=seed % 3 == 2)
+            loads = {"with_outage": seed % 3 == 1, "with_service": seed % 3 == 2, "with_files": seed % 5 == 2}
+            return _run(cluster, 5 if seed % 2 else 3, recipe, **loads)
     except Exception as error:
         error.add_note(f"Replay it with: python -m statemachine.testing --first {seed} --seeds 1")
         raise
@@ -77,7 +80,13 @@ def _settings(random: Random) -> Settings:
 
 
 def _run(
-    cluster: SimulatedCluster, managers: int, recipe: type[RecipeWorkload], *, with_outage: bool, with_service: bool
+    cluster: SimulatedCluster,
+    managers: int,
+    recipe: type[RecipeWorkload],
+    *,
+    with_outage: bool,
+    with_service: bool,
+    with_files: bool,
 ) -> Run:
     invariants = Invariants(cluster)
     watches = WatchWorkload(cluster)
@@ -86,12 +95,13 @@ def _run(
     OutageChecker(cluster, invariants)
     service_load = ServiceWorkload(cluster, invariants) if with_service else None
     disk_load = DiskWorkload(cluster, invariants) if cluster.with_disks else None
+    file_load = FileWorkload(cluster, invariants) if with_files else None
     cluster.form(managers, node_ttl=cluster.random.choice(_NODE_TTLS_WITH_DISKS if disk_load else _NODE_TTLS))
     for _ in range(_RUNNERS):
         cluster.complete(cluster.join(cluster.managers()[0], role=nodes.RUNNER))
     if with_outage:
         OutageWorkload(cluster).run()
-    optional_loads = [each for each in (service_load, disk_load) if each]
+    optional_loads = [each for each in (service_load, disk_load, file_load) if each]
     for load in optional_loads:
         load.start()
     kv_load, faults = workload.KvWorkload(cluster, pause=0.3), Faults(cluster, invariants)
@@ -121,6 +131,10 @@ def _run(
     if disk_load:
         _require_recovery(cluster, 1, disk_load.is_cleaned_up, "a lease or a volume was left behind")
     _require_recovery(cluster, 1, group.has_expired, "a lease on keys did not expire")
+    if file_load:
+        _require_recovery(cluster, 1, file_load.is_replicated, "some manager lacks a job's stored files")
+        file_load.damage_and_read()
+        _require_recovery(cluster, 1, file_load.is_replicated, "a damaged block was not replaced")
     if violation := find_violation(kv_load.history + group.history()):
         raise Violated(f"the history is not linearizable: {violation}")
     cluster.counts.update(

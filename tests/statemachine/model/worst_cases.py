@@ -42,6 +42,7 @@ from statemachine.model.cluster import (
 from statemachine.model.cluster.instances import Instance
 from statemachine.model.containers import images, registries, subnets
 from statemachine.model.disks import leases, migration, provisioning, records as disks, views as disk_views
+from statemachine.model.files import sets as file_sets, views as file_views
 from statemachine.model.jobs import (
     change_record,
     commands as job_commands,
@@ -292,6 +293,30 @@ def unused_chunks(world):
     for number in range(DUE_AT_ONCE):
         world.call(blobs.write, number.to_bytes(2) * (blobs.MAX_CHUNK // 4))
     return after_a_day(world, blobs.usage)
+
+
+def with_file_sets(world, count=DUE_AT_ONCE):
+    """Announce sets that every manager holds, and return their addresses."""
+    addresses = [f"{number:064x}" for number in range(count)]
+    for address in addresses:
+        world.call(file_sets.announce, address, 2**40)
+        for manager in nodes.managers(world.view):
+            world.call(file_sets.report_copy, address, manager.voter, True)
+    return addresses
+
+
+given(file_sets.announce, "0" * 64, 2**40)
+case(file_sets.abandon)(lambda world: with_file_sets(world, 1))
+case(file_sets.report_copy)(lambda world: (*with_file_sets(world, 1), "a", False))
+case(file_sets.accept)(lambda world: (*with_file_sets(world, 1), ("a", "b", "c")))
+given(file_views.jobs_with_stored_files)
+given(file_views.current_form, "job")
+
+
+@case(file_sets.collect)
+def unused_file_sets(world):
+    with_file_sets(world)
+    return after_a_day(world, file_sets.sets)
 
 
 @case(blobs.read)

@@ -178,7 +178,7 @@ def test_a_bad_file_is_refused_with_its_line_and_the_cause(refusal, path, conten
     "typed", ["no", "yes", "on", "True", "1.10", "007", "0x1F", "1e3", "1_000", "12:30", "2024-01-02", "null", "~"]
 )
 def test_values_keep_the_text_that_was_typed(read, typed):
-    ((spec, _),) = read(f"name: a\ncommand: [echo, {typed}]\nenv:\n  A: {typed}\nconstraints:\n  b: {typed}")
+    ((spec, *_),) = read(f"name: a\ncommand: [echo, {typed}]\nenv:\n  A: {typed}\nconstraints:\n  b: {typed}")
 
     assert (spec.command, spec.env, spec.constraints) == (("echo", typed), (("A", typed),), (("b", typed),))
 
@@ -208,7 +208,7 @@ def test_a_merge_gives_way_to_own_keys_and_to_earlier_merges(read):
         "- {name: c, <<: [*two, *one]}\n"
     )
 
-    assert [(spec.name, spec.retries, spec.timeout) for spec, _ in (second, third)] == [("b", 2, 5), ("c", 2, 5)]
+    assert [(spec.name, spec.retries, spec.timeout) for spec, *_ in (second, third)] == [("b", 2, 5), ("c", 2, 5)]
 
 
 SAVED = {
@@ -231,7 +231,7 @@ def test_a_file_and_its_items_are_read_as_people_save_them(read, path, save):
 
 
 def test_tabs_may_stand_in_quotes_and_in_a_script(read):
-    ((spec, _),) = read("name: a\ncommand: |\n  a\n  \tb\n  \t\n  c\nenv:\n  A: 'x\ty'\n")
+    ((spec, *_),) = read("name: a\ncommand: |\n  a\n  \tb\n  \t\n  c\nenv:\n  A: 'x\ty'\n")
 
     assert (spec.name, spec.command[-1], spec.env) == ("a", "a\n\tb\n\t\nc\n", (("A", "x\ty"),))
 
@@ -327,7 +327,7 @@ def test_an_extreme_value_gives_a_job_that_can_be_sent_or_a_refusal(read, path, 
     for value in _EXTREMES:
         others = "".join(line for line in HEAD.splitlines(True) if line[:5] != place[:5])
         try:
-            ((spec, _),) = read(others + place.replace("@", value))
+            ((spec, *_),) = read(others + place.replace("@", value))
         except sm.Invalid as error:
             assert str(error).startswith(f"{path}, line ")
         else:
@@ -348,12 +348,17 @@ def test_a_shipped_path_keeps_only_its_last_name(read, path, tmp_path):
     assert shipped(read, f"{outside}/a.py", f"{tmp_path}/lib/deep/..") == ["a.py", "lib/deep/b.py"]
 
 
+def make_sparse(path, size):
+    path.touch()
+    os.truncate(path, size)
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
         (lambda folder: os.mkfifo(folder / "pipe"), "neither a file nor a folder"),
         (lambda folder: (folder / os.fsdecode(b"caf\xe9")).touch(), "its name is not UTF-8"),
-        (lambda folder: (folder / "large").write_bytes(bytes(64 * 2**20 + 1)), "limit of 64 MiB"),
+        (lambda folder: make_sparse(folder / "large", 2**40 + 1), "1 TiB"),
     ],
     ids=["pipe", "latin-1", "large"],
 )
@@ -377,7 +382,7 @@ def test_the_schema_and_the_reader_accept_each_example(editor, example):
     documents = list(YAML(typ="safe", pure=True).load_all(example))
 
     assert [error.message for document in documents for error in editor.iter_errors(document)] == []
-    assert [spec.name for spec, _ in job_file.read(example)] == re.findall(r"name: (\w+)", example.read_text())
+    assert [spec.name for spec, *_ in job_file.read(example)] == re.findall(r"name: (\w+)", example.read_text())
 
 
 def test_the_published_schema_is_what_the_command_prints():

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from functools import partial
 
 import pytest
 
@@ -41,14 +42,15 @@ def write(files, work, chunks=None):
         return chunks[address]
 
     work.mkdir()
-    asyncio.run(shipped_files.write(files, work, FileCache(work.with_name("cache")), read_chunk))
+    contents = partial(shipped_files.chunk_contents, read_chunk)
+    asyncio.run(shipped_files.write(files, work, FileCache(work.with_name("cache")), contents))
 
 
 @pytest.fixture
 def ship(tmp_path):
     def ship(entries, roots=("app",)):
         make(tmp_path / "home", entries)
-        spec, chunks = pack(sm.Job(name="a", command="true", files=[tmp_path / "home" / root for root in roots]))
+        spec, chunks, _ = pack(sm.Job(name="a", command="true", files=[tmp_path / "home" / root for root in roots]))
         write(spec.files, tmp_path / "work", chunks)
         return listing(tmp_path / "work")
 

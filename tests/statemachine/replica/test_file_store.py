@@ -1,0 +1,294 @@
+"""The file store on the simulated cluster: acceptance, repair, changes of managers, collection and access."""
+
+import asyncio
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+import statemachine as sm
+from statemachine.client.files.throttle import IN_FLIGHT, Throttle
+from statemachine.client.files.upload import uploaded
+from statemachine.client.rpc.client import Caller
+from statemachine.client.rpc.connection import Connection
+from statemachine.kernel import SECOND
+from statemachine.kernel.records import encode
+from statemachine.model.files import manifest, sets
+from statemachine.model.jobs import commands as job_commands, tasks
+from statemachine.model.jobs.spec import JobSpec
+from statemachine.protocol.requests import files as requests
+from statemachine.replica.files import replicator
+from statemachine.testing.simulator.workloads.files import file_set, read_back, submit
+from tests.errors import raises_code
+from tests.statemachine.simulated import followers, isolate, leaders_view, runners
+
+CONTENTS = [Random(number).randbytes(50_000) for number in range(6)]
+FILES = file_set(*CONTENTS)
+ROOT, PAGE, BLOCK, *_ = FILES.listings
+
+
+@pytest.fixture
+def short_grace(monkeypatch):
+    monkeypatch.setattr(sets, "GRACE", 20 * SECOND)
+    monkeypatch.setattr(sets, "RESUME_WINDOW", 40 * SECOND)
+
+
+def has_copy(node, packed=FILES):
+    return packed.listings.items() <= node.disk.blocks.blocks.items()
+
+
+def holders(cluster):
+    return set(leaders_view(cluster).get(sets.sets, ROOT).holders)
+
+
+def store_everywhere(cluster):
+    cluster.complete(submit(cluster.caller(cluster.leader()), "job", FILES))
+    cluster.await_(lambda: len(holders(cluster)) == len(cluster.managers()))
+
+
+def crash(cluster, node):
+    node.crash()
+    cluster.world.run(0.1)
+
+
+def damage(cluster, node, address=BLOCK):
+    crash(cluster, node)
+    node.disk.blocks.blocks[address] = b"damaged"
+    node.start()
+
+
+def read(cluster, node):
+    return cluster.complete(read_back(cluster.caller(node), "job", FILES.files), 120)
+
+
+def files_check(cluster):
+    cluster.await_(cluster.leader)
+    status = cluster.complete(cluster.client(cluster.leader()).status())
+    return next(check.detail for check in status.checks if check.name == "files")
+
+
+def test_a_job_is_accepted_only_once_a_majority_has_synced_its_files(cluster):
+    leader = cluster.leader()
+    cluster.complete(submit(cluster.caller(leader), "job", FILES))
+    for node in cluster.managers():
+        node.crash()
+        node.disk.blocks.lose_unsynced()
+
+    assert sum(map(has_copy, cluster.managers())) >= 2
+
+
+def test_a_spec_cannot_refer_to_files_that_were_only_announced(cluster):
+    caller, spec = cluster.caller(), JobSpec("job", ("work",), stored_files=FILES.files)
+    with pytest.raises(sm.NotFound):
+        cluster.complete(caller.call(job_commands.submit, spec))
+    cluster.complete(caller.call(sets.announce, ROOT, FILES.files.size))
+
+    with raises_code("files_not_replicated"):
+        cluster.complete(caller.call(job_commands.submit, spec))
+
+
+def test_one_full_manager_is_reported_and_catches_up_once_it_has_room(cluster):
+    full = followers(cluster)[0]
+    full.disk.blocks.capacity = 100_000
+    cluster.complete(submit(cluster.caller(cluster.leader()), "job", FILES))
+
+    assert "not every manager has the files of job" in files_check(cluster)
+    assert read(cluster, full) == CONTENTS
+    full.disk.blocks.capacity = 2**30
+    cluster.await_(lambda: len(holders(cluster)) == 3)
+    assert has_copy(full)
+
+
+@pytest.mark.parametrize("is_gateway_full", [True, False])
+def test_a_full_store_refuses_the_job_and_frees_what_was_uploaded(cluster, short_grace, is_gateway_full):
+    full = [cluster.leader()] if is_gateway_full else followers(cluster)
+    for node in full:
+        node.disk.blocks.capacity = 100_000
+
+    with raises_code("file_store_full") as refusal:
+        cluster.complete(submit(cluster.caller(cluster.leader()), "job", FILES))
+
+    assert any(node.name in str(refusal.value) for node in full)
+    cluster.await_(lambda: not any(node.disk.blocks.blocks for node in cluster.managers()), 30)
+
+
+def test_an_upload_continues_through_another_gateway(cluster):
+    caller = cluster.caller()
+    work = cluster.clients.create_task(submit(caller, "job", FILES))
+    cluster.await_(lambda: any(len(node.disk.blocks.blocks) > 2 for node in cluster.managers()))
+    gateway = max(cluster.managers(), key=lambda node: len(node.disk.blocks.blocks))
+    gateway.crash()
+    cluster.await_(work.done)
+
+    work.result()
+    assert all(has_copy(node) for node in cluster.managers() if node is not gateway)
+
+
+def test_a_manager_that_was_down_and_a_new_one_catch_up(cluster):
+    crash(cluster, late := followers(cluster)[0])
+    cluster.complete(submit(cluster.caller(cluster.leader()), "job", FILES))
+    late.start()
+    new = cluster.complete(cluster.join(cluster.leader()))
+
+    cluster.await_(lambda: len(holders(cluster)) == 4)
+    assert has_copy(late) and has_copy(new)
+
+
+@pytest.mark.parametrize("address", [ROOT, PAGE, BLOCK], ids=["manifest", "page", "content"])
+def test_a_damaged_block_is_never_served_and_is_replaced(cluster, address):
+    store_everywhere(cluster)
+    damage(cluster, node := followers(cluster)[0], address)
+
+    assert read(cluster, node) == CONTENTS
+    cluster.await_(lambda: has_copy(node))
+
+
+def test_a_scrub_finds_damage_that_nobody_reads(form, monkeypatch):
+    monkeypatch.setattr(replicator, "SCRUB_INTERVAL", 10)
+    store_everywhere(cluster := form())
+    (node := followers(cluster)[0]).disk.blocks.blocks[BLOCK] = b"damaged"
+
+    cluster.await_(lambda: has_copy(node))
+
+
+def test_files_that_no_manager_has_are_reported_until_they_are_uploaded_again(form):
+    store_everywhere(cluster := form(1))
+    damage(cluster, node := cluster.leader())
+
+    with raises_code("files_missing"):
+        read(cluster, node)
+    cluster.await_(lambda: not holders(cluster))
+    assert "no manager has the files of job" in files_check(cluster)
+
+    async def upload():
+        async with uploaded(cluster.caller(), "job", FILES):
+            pass
+
+    cluster.complete(upload())
+    assert read(cluster, node) == CONTENTS
+
+
+def test_a_read_says_so_if_the_only_holders_do_not_answer(cluster):
+    leader, (holder, other) = cluster.leader(), followers(cluster)
+    other.disk.blocks.capacity = 0
+    cluster.complete(submit(cluster.caller(leader), "job", FILES))
+    damage(cluster, leader)
+    isolate(cluster, holder)
+
+    with raises_code("files_unreachable") as refusal:
+        read(cluster, other)
+
+    assert holder.name in str(refusal.value)
+
+
+@pytest.mark.parametrize("change", ["demote", "remove"])
+def test_the_last_copy_is_not_given_up_with_its_manager(attended, change):
+    cluster = attended(1)
+    store_everywhere(cluster)
+    first, new = cluster.leader(), cluster.complete(cluster.join(cluster.leader()))
+    new.disk.blocks.capacity = 0
+    new.disk.blocks.blocks.clear()
+    cluster.await_(lambda: len(first.member.engine.voters) == 2)
+    leave = getattr(cluster.client(new).nodes, change)
+
+    with raises_code("last_copy_of_files"):
+        cluster.complete(leave(first.name))
+
+    new.disk.blocks.capacity = 2**30
+    cluster.await_(lambda: len(holders(cluster)) == 2)
+    cluster.complete(leave(first.name))
+    assert read(cluster, new) == CONTENTS
+
+
+def test_only_the_blocks_that_no_job_needs_are_collected(attended, short_grace):
+    cluster, other = attended(), file_set(CONTENTS[0], b"its own")
+    store_everywhere(cluster)
+    client = cluster.client()
+    cluster.complete(submit(cluster.caller(), "other", other))
+    cluster.complete(client.jobs.wait("job"))
+    cluster.complete(client.jobs.remove("job"))
+
+    cluster.await_(lambda: all(node.disk.blocks.blocks == other.listings for node in cluster.managers()), 40)
+
+
+def test_an_upload_is_kept_while_its_client_lives_and_collected_afterwards(form, short_grace):
+    cluster = form(1)
+
+    async def upload_and_wait():
+        async with uploaded(cluster.caller(), "job", FILES):
+            await asyncio.sleep(50)
+
+    cluster.complete(upload_and_wait())
+    assert has_copy(cluster.leader())
+    cluster.await_(lambda: not cluster.leader().disk.blocks.blocks, 50)
+
+
+def test_a_set_that_lies_about_a_hash_is_refused(cluster):
+    """Otherwise a job could be given another's file from a node's cache, for knowing only its SHA-256."""
+    page = manifest.decode_page(FILES.listings[PAGE])
+    (part,), (other,) = (file.parts for file in page.files[:2])
+    lie = encode(manifest.Page((replace(page.files[0], parts=(replace(part, digest=other.digest),)),)))
+    root = encode(manifest.Manifest(manifest.FORMAT, (manifest.PageRef(manifest.address_of(lie), -1, -1),)))
+    packed = file_set(CONTENTS[0])
+    packed.files = replace(packed.files, manifest=manifest.address_of(root))
+    packed.listings = {manifest.address_of(block): block for block in (root, lie, CONTENTS[0])}
+
+    with raises_code("bad_manifest"):
+        cluster.complete(submit(cluster.caller(), "job", packed))
+
+
+def test_a_runner_reads_only_the_files_of_jobs_that_are_placed_on_it(attended):
+    cluster, secret = attended(1, runners=1), file_set(b"secret")
+    (runner,), caller = runners(cluster), cluster.caller()
+    _, secret_page, secret_block = secret.listings
+
+    async def submit_to(name, node, packed):
+        async with uploaded(caller, name, packed):
+            spec = JobSpec(name, ("work",), 1000, constraints=(("node", node.name),), stored_files=packed.files)
+            await caller.call(job_commands.submit, spec)
+
+    async def open_link():
+        return (await runner.gateway_link.open_reader()).link
+
+    def ask(request):
+        return runner.loop.complete(own.request(request))
+
+    own = Caller(lambda: Connection(open_link))
+    cluster.complete(submit_to("other", cluster.leader(), secret))
+    cluster.complete(submit_to("job", runner, FILES))
+    cluster.await_(lambda: any(leaders_view(cluster).find(tasks.live_by_node, runner.name)))
+
+    assert ask(requests.ReadBlock("job", 1, PAGE, BLOCK, 0, 10)) == CONTENTS[0][:10]
+    for job, page in [("other", secret_page), ("job", secret_page), ("job", PAGE), ("job", None)]:
+        with raises_code("not_on_this_runner"):
+            ask(requests.ReadBlock(job, 1, page, secret_block, 0, 10))
+    for request in (requests.ReadOwnBlock(secret_block, 0, 10), requests.FindMissingBlocks([secret_block])):
+        with pytest.raises(sm.Denied):
+            ask(request)
+
+
+@pytest.mark.parametrize("bytes_per_second", [100_000, 2_000_000, 100_000_000])
+def test_transfers_fill_a_link_without_keeping_other_traffic_waiting(form, bytes_per_second):
+    cluster, waits, free_at = form(1), [], 0.0
+
+    async def ask(_offset, size):
+        nonlocal free_at
+        now = asyncio.get_running_loop().time()
+        free_at = max(free_at, now) + size / bytes_per_second
+        waits.append(free_at - now)
+        await asyncio.sleep(free_at - now + 0.005)
+        return b"x" * size
+
+    async def transfer(throttle):
+        for _ in range(3):
+            await throttle.read(ask, 0, manifest.MAX_BLOCK if bytes_per_second > 100_000 else 50_000)
+
+    async def transfer_all():
+        throttle = Throttle()
+        await asyncio.gather(*(transfer(throttle) for _ in range(2 * IN_FLIGHT)))
+
+    started = cluster.world.now
+    cluster.complete(transfer_all())
+
+    assert max(waits) < 0.6
+    assert cluster.world.now - started < 0.1 + 1.2 * 18 * manifest.MAX_BLOCK / bytes_per_second
