@@ -39,16 +39,12 @@ def apply(app: CombinedApp, state: State, batch: Batch) -> tuple[list[list[Outco
             tx = Transaction(state, batch.now)
             outcomes.append(dedup.apply_once(tx, proposal.client, proposal, run))
             changes += tx._changes
-    limits = _journal_limits(state)
+    saved_limits = state.records.get(journal.limits_table, {}).get("")
+    limits, is_upgraded = saved_limits or _DEFAULT_LIMITS, saved_limits is not None
     state.journal.record(changes, limits)
     if state.row_history.tables:
-        is_upgraded = limits is not _DEFAULT_LIMITS
         state.counter = state.row_history.record(changes, state.counter, limits.budget, is_numbering=is_upgraded)
     return outcomes, changes
-
-
-def _journal_limits(state: State) -> journal.Limits:
-    return (journal.limits_table in state.records and state.records[journal.limits_table].get("")) or _DEFAULT_LIMITS
 
 
 def _decode_call(app: CombinedApp, call: Call) -> tuple[Command[..., Any], msgspec.Struct]:

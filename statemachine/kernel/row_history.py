@@ -16,6 +16,7 @@ import msgspec
 from statemachine.kernel.records import encode
 from statemachine.kernel.tables import Table
 from statemachine.kernel.transaction import TableChange
+from statemachine.kernel.views import View
 
 _OVERHEAD = 150
 """The bytes of memory that keeping a write takes, besides its row."""
@@ -94,6 +95,10 @@ class RowHistory:
         for history in self.tables.values():
             history.free(history.size)
             history.floor = floor
+
+
+def of(view: View) -> RowHistory:
+    return view._state.row_history
 
 
 def _size_of(write: RowWrite) -> int:

@@ -1,9 +1,8 @@
 """Writes and reads the state as a series of small pages, so that the event loop can do other work in between."""
 
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import accumulate, groupby
+from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -14,6 +13,7 @@ from xxhash import xxh3_128_intdigest
 from statemachine.kernel import journal
 from statemachine.kernel.app import CombinedApp
 from statemachine.kernel.errors import Halted
+from statemachine.kernel.pages import in_pages
 from statemachine.kernel.records import encode
 from statemachine.kernel.roles import BUILT_IN_PREFIX
 from statemachine.kernel.row_history import RowWrite, TableHistory
@@ -98,16 +98,9 @@ class Dump:
         hash_sum = 0
         for table in self._tables:
             for name, rows in self._runs_of(table):
-                page, size = _Page(name, []), 0
-                for row in rows:
-                    hash_sum += xxh3_128_intdigest(row, table._seed)
-                    page.rows.append(msgspec.Raw(row))
-                    size += len(row)
-                    if size >= _PAGE_BYTES or len(page.rows) >= _PAGE_ROWS:
-                        yield encode(page)
-                        page, size = _Page(name, []), 0
-                if page.rows:
-                    yield encode(page)
+                for page in in_pages(rows, len, _PAGE_ROWS, _PAGE_BYTES):
+                    hash_sum += sum(xxh3_128_intdigest(row, table._seed) for row in page)
+                    yield encode(_Page(name, list(map(msgspec.Raw, page))))
         if hash_sum != self._hash_sum:
             raise Halted(
                 "the state in memory no longer matches its digest. Restart this node to reload it from disk.",
@@ -116,7 +109,8 @@ class Dump:
         if self._writes is not None:
             yield from self._journal_pages(*self._writes)
         for history in self._histories:
-            for writes in _in_pages(history.writes):
+            pages = in_pages(history.writes, lambda write: len(write.row), _JOURNAL_PAGE_ROWS, _JOURNAL_PAGE_BYTES)
+            for writes in pages if history.writes else [[]]:  # The floor is saved even if there are no writes.
                 yield encode(_Page(_ROW_HISTORY, [msgspec.Raw(encode(replace(history, writes=writes)))]))
 
     def _runs_of(self, table: Table[Any, Any]) -> Iterator[tuple[str, Iterable[bytes]]]:
@@ -140,13 +134,9 @@ class Dump:
                 _Page(_JOURNAL, [msgspec.Raw(encode(_JournalPage(self._floor, table, msgspec.Raw(encoded))))])
             )
 
-        start = 0
-        while start < len(changes):
-            totals = list(accumulate(sizes[start : start + _JOURNAL_PAGE_ROWS]))
-            end = start + min(len(totals), bisect_left(totals, _JOURNAL_PAGE_BYTES) + 1)
-            for table, writes in groupby(changes[start:end], attrgetter("table")):
+        for sized in in_pages(zip(changes, sizes, strict=True), itemgetter(1), _JOURNAL_PAGE_ROWS, _JOURNAL_PAGE_BYTES):
+            for table, writes in groupby(map(itemgetter(0), sized), attrgetter("table")):
                 yield page(table.name, writes)
-            start = end
         if not changes:  # The floor is saved even so.
             yield page("", [])
 
@@ -157,18 +147,6 @@ def _saved_history(table: Table[Any, Any], history: TableHistory) -> _HistoryPag
     if is_sensitive(table) and writes:
         return _HistoryPage(table.name, version, max(history.floor, writes[-1].revision), [])
     return _HistoryPage(table.name, version, history.floor, list(writes))
-
-
-def _in_pages(writes: list[RowWrite]) -> Iterator[list[RowWrite]]:
-    """Split writes into pages. There is always at least one, so that the floor is saved."""
-    page, size = list[RowWrite](), 0
-    for write in writes:
-        if size >= _JOURNAL_PAGE_BYTES or len(page) >= _JOURNAL_PAGE_ROWS:
-            yield page
-            page, size = [], 0
-        page.append(write)
-        size += len(write.row)
-    yield page
 
 
 class Loader:

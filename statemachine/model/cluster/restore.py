@@ -5,7 +5,7 @@ These functions are not commands. They run on one stopped node, whose snapshot t
 
 from msgspec.structs import replace
 
-from statemachine.kernel import Transaction, dedup, journal
+from statemachine.kernel import Transaction, dedup, journal, row_history
 from statemachine.kernel.errors import Conflict
 from statemachine.model import events
 from statemachine.model.cluster import heartbeats, identity, join, nodes, record as cluster, roles, trust, upgrades
@@ -70,5 +70,5 @@ def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     if current := trust.current(tx):
         trust.publish(tx, trust.SignedTrust(trust.numbered(tx, replace(current, managers=(survivor.key,)))))
     journal.of(tx).clear(journal.revision_of(tx))  # A watcher may have seen writes that this state lacks.
-    tx._state.row_history.clear(journal.revision_of(tx))
+    row_history.of(tx).clear(journal.revision_of(tx))
     return unfinished

@@ -1,10 +1,10 @@
 """Serves a watch of a whole table of a user's app: first its rows at one moment, and then its history from there."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 
 from statemachine.kernel import journal
 from statemachine.kernel.errors import Conflict, FellBehind, Invalid, Unavailable
+from statemachine.kernel.pages import in_pages
 from statemachine.kernel.records import encode
 from statemachine.kernel.row_history import RowWrite
 from statemachine.kernel.versions import stored
@@ -87,9 +87,4 @@ class TableWatch:
 
 
 def _page(writes: Iterable[RowWrite]) -> list[RowWrite]:
-    page, size = [], 0
-    for write in islice(writes, _PAGE_ROWS):
-        page.append(write)
-        if (size := size + len(write.row)) >= _PAGE_BYTES:
-            break
-    return page
+    return next(in_pages(writes, lambda write: len(write.row), _PAGE_ROWS, _PAGE_BYTES), [])
