@@ -46,7 +46,7 @@ async def tear_down_node(directory: DataDirectory, *, is_shutdown: bool = False)
     layout.require_known(directory)
     is_original = not instance_file.may_be_a_copy(directory)
     stopped = await stop_all(directory.tasks, with_strays=is_original, is_shutdown=is_shutdown)
-    await stop_all(directory.path / "environments", with_strays=is_original)
+    await stop_all(directory.environments, with_strays=is_original)
     await off_loop(Volumes(directory.disks).unmount_all)
     if is_original:
         await paths.tear_down(paths.ContainerPaths(directory, directory.require_node()))

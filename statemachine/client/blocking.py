@@ -158,7 +158,7 @@ class Cluster(Blocking[AsyncCluster]):
 
         # The iterables and the pickles run the program's own code, so they stay on its thread.
         with contextlib.closing(Payload(function, iterables)) as payload:
-            execution = Execution(self._inner._without_request_id(), payload, chunksize, progress, ttl, options)
+            execution = Execution(self._inner._caller, self._inner._keeper, payload, chunksize, progress, ttl, options)
             payload.write()
             with entered(self._runner, execution.running()):
                 while batch := self._runner.run(execution.next_batch):

@@ -194,7 +194,7 @@ class AsyncCluster:
         from statemachine.client.mapping.payload import Payload
 
         with contextlib.closing(Payload(function, iterables)) as payload:
-            execution = Execution(self._without_request_id(), payload, chunksize, progress, ttl, options)
+            execution = Execution(self._caller, self._keeper, payload, chunksize, progress, ttl, options)
             await off_loop(payload.write)
             async with execution.running():
                 while batch := await execution.next_batch():
@@ -273,9 +273,6 @@ class AsyncCluster:
             raise Unavailable("the node was lost during the backup, so nothing was written") from None
         except OSError as error:
             raise Invalid(f"cannot write {path}: {error.strerror}") from None
-
-    def _without_request_id(self) -> AsyncCluster:
-        return AsyncCluster(self._caller.without_request_id(), self._keeper)
 
     def _bind(self, api_class: type[Api]) -> Api:
         return api_class(self._caller)

@@ -126,6 +126,7 @@ class DataDirectory:
         self.tasks = self.path / "tasks"
         self.disks = self.path / "disks"
         self.containers = self.path / "containers"
+        self.environments = self.path / "environments"
         self.file_cache = self.path / "file-cache"
         self.node_file = self.path / "node.json"
         self.instances = self.path / "instances.json"

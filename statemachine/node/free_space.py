@@ -20,6 +20,7 @@ _REMEDIES = {
     "tasks": "`raftctl job rm JOB` deletes the files of a job's tasks",
     "disks": "`raftctl disk rm DISK` deletes a disk, and `raftctl disk move DISK NODE` moves one away",
     "files": "`raftctl job rm JOB` deletes the large files that a job shipped",
+    "environments": "the node deletes those that no task uses, so stop or wait for the jobs that have `pip`",
     "containers": "delete it after `raftctl stop --kill-tasks`, and its images are pulled again when they are needed",
     "raft": (
         "up to 64 MiB of it is reserved for the log, and stays. Its snapshot shrinks when it is next written, after "

@@ -1,4 +1,4 @@
-"""`make bench`: raftctl beside etcd and Nomad. Data goes under TMPDIR, so point that at the disk to measure."""
+"""`make bench`: raftctl beside etcd, Nomad and Dask. Data goes under TMPDIR, so point that at the disk to measure."""
 
 import argparse
 import importlib
@@ -26,6 +26,7 @@ ROWS = (
     "failover",
     "elections",
     "tasks",
+    "map",
     "placement",
     "commands",
     "pipeline",

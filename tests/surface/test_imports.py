@@ -57,6 +57,14 @@ def test_neither_the_daemon_nor_the_command_line_loads_h11_at_its_start():
     assert "raftctl.runner.health.checks" in loaded and "h11" not in loaded
 
 
+def test_no_installer_or_pickler_is_loaded_before_it_is_used():
+    code = "import raftctl.cli.commands.run, raftctl.daemon.main, statemachine as sm, sys; sm.connect().jobs"
+    loaded = python(f"{code}; print(*sys.modules)").stdout.split()
+
+    assert "raftctl.runner.drivers.python.build" in loaded
+    assert {"cloudpickle", "packaging", "statemachine.client.mapping", "uv"}.isdisjoint(loaded)
+
+
 def test_one_module_knows_pysyncobj():
     assert sources_where(lambda source: "pysyncobj" in imported_packages(source)) == [
         "statemachine/raft/pysyncobj_adapter.py"

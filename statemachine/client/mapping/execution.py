@@ -17,24 +17,25 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from statemachine.client.api.jobs import AsyncJobs
 from statemachine.client.api.logs import NodeQueues
+from statemachine.client.api.nodes import AsyncNodes
+from statemachine.client.api.sessions import SessionRenewer
 from statemachine.client.jobspec.job import Job, MapOptions
 from statemachine.client.mapping import worker
 from statemachine.client.mapping.payload import SHARED_FOLDER, Batch, Payload
 from statemachine.client.mapping.progress import Progress
+from statemachine.client.recipes import locks
+from statemachine.client.rpc.client import Caller
 from statemachine.kernel.errors import Conflict, Error, Invalid, NotFound, OutputMissing, Unavailable
 from statemachine.model.jobs import bound_jobs
 from statemachine.model.jobs.tasks import TaskState
 from statemachine.model.jobs.views import TaskInfo
 from statemachine.model.names import as_name
 from statemachine.runtime.concurrency import Signal, off_loop, owning, race, stop
-
-if TYPE_CHECKING:
-    from statemachine.client.cluster import AsyncCluster
 
 _VERSION = "{}.{}".format(*sys.version_info)
 _POLL, _STOP_TIMEOUT = 0.2, 5.0
@@ -73,7 +74,8 @@ class Execution:
 
     def __init__(
         self,
-        cluster: "AsyncCluster",
+        caller: Caller,
+        renewer: SessionRenewer,
         payload: Payload,
         chunksize: int | None,
         progress: bool | None,
@@ -84,7 +86,8 @@ class Execution:
             raise Invalid(f"`map` has no option {min(unknown)!r}")
         if chunksize is not None and (not isinstance(chunksize, int) or chunksize < 1):
             raise Invalid("`chunksize` must be a whole number of at least 1")
-        self._cluster, self._payload, self._ttl, self._options = cluster, payload, ttl, options
+        self._caller, self._renewer = caller.without_request_id(), renewer
+        self._jobs, self._payload, self._ttl, self._options = AsyncJobs(self._caller), payload, ttl, options
         self._chunksize = chunksize or (1 if options.get("timeout") is not None else None)
         self._name = (
             options.get("name") or f"map-{as_name(payload.name.strip('<>_')[:40], 'job')}-{secrets.token_hex(3)}"
@@ -100,12 +103,9 @@ class Execution:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Run the map during the block. Leaving the block stops any job that has not ended."""
-        try:
-            async with owning(self._run()) as self._work:
-                self._work.add_done_callback(lambda _: self._changed.fire())
-                yield
-        finally:
-            self._progress.clear()
+        async with owning(self._run()) as self._work:
+            self._work.add_done_callback(lambda _: self._changed.fire())
+            yield
 
     async def next_batch(self) -> Batch | None:
         """Wait for the next results in order, and return None after the last. Raises if a chunk has failed."""
@@ -114,11 +114,11 @@ class Execution:
             if self._chunks and (batch := await self._read_head()):
                 if self._given == self._payload.count:  # A caller that has all results may never ask again.
                     await asyncio.wait([self._work])
-                    self._progress.clear()
                 return batch
             if state == self._state() and self._work.done():
                 self._work.result()
-            await self._changed.until(lambda: state != self._state())  # noqa: B023
+            with self._progress.showing():
+                await self._changed.until(lambda: state != self._state())  # noqa: B023
         return None
 
     def _state(self) -> object:
@@ -154,7 +154,7 @@ class Execution:
     async def _run(self) -> None:
         if not self._payload.count:
             return
-        nodes = await self._cluster.nodes.list()
+        nodes = await AsyncNodes(self._caller).list()
         cores = int(sum(node.cpu for node in nodes if node.state == "ready"))
         at_once = max(1, self._options.get("concurrency") or cores)
         self._chunks = [_Chunk(*each) for each in await off_loop(self._payload.split, self._chunksize, at_once)]
@@ -199,13 +199,13 @@ class Execution:
 
     async def _run_job(self, name: str, chunks: list[_Chunk]) -> None:
         """Submit a job for these chunks, and collect each as its slot ends. If that is cut short, stop the job."""
-        jobs, job = self._cluster.jobs, self._job(name, chunks)
+        jobs, job = self._jobs, self._job(name, chunks)
         must_stop = name != self._options.get("name")  # A name that the caller chose may be that of another job.
-        async with self._cluster.session(ttl=self._ttl) as session:
+        async with locks.session(self._caller, self._renewer, self._ttl) as session:
             try:
                 submitted = await jobs.submit(job)
                 must_stop = True
-                await self._cluster.call(bound_jobs.bind, session._state.session, name, submitted.iteration)
+                await self._caller.call(bound_jobs.bind, session._state.session, name, submitted.iteration)
                 if misfit := (await jobs.why(name)).warning:
                     raise Conflict(f"job {name} was stopped, because {misfit}", code="no_suitable_node")
                 for slot, chunk in enumerate(chunks):
@@ -258,14 +258,14 @@ class Execution:
             chunk, reason = self._chunks[self._head], None
             with contextlib.suppress(Unavailable, NotFound):
                 if chunk.job and not chunk.is_collected:
-                    for task in await self._cluster.jobs.tasks(chunk.job, slot=chunk.slot, running=True):
+                    for task in await self._jobs.tasks(chunk.job, slot=chunk.slot, running=True):
                         if task.pid and not chunk.is_collected and not (chunk.copy and chunk.copy.task.id == task.id):
                             self._start_copy(chunk, task)
                     if self._progress.is_enabled:
-                        reason = (await self._cluster.jobs.inspect(chunk.job)).reason
+                        reason = (await self._jobs.inspect(chunk.job)).reason
             done = sum(len(each.inputs) for each in self._chunks[self._head + 1 :] if each.ending)
             done += self._chunks[self._head].inputs.stop if self._chunks[self._head].ending else self._given
-            self._progress.draw(self._name, done, self._payload.count, reason)
+            self._progress.update(self._name, done, self._payload.count, reason)
 
     def _start_copy(self, chunk: _Chunk, task: TaskInfo) -> None:
         if chunk.copy:
@@ -283,7 +283,7 @@ class Execution:
     async def _copy_stdout(self, copy: _Copy) -> None:
         """Copy what follows `MAGIC`. Something that Python loads at its start may have printed before that."""
         head: bytes | None = b""
-        output = self._cluster.jobs.output(copy.task.id, follow=not copy.task.state.is_final, patient=True)
+        output = self._jobs.output(copy.task.id, follow=not copy.task.state.is_final, patient=True)
         try:
             async with contextlib.aclosing(output):
                 async for data in output:
@@ -300,7 +300,7 @@ class Execution:
         decoder, last = codecs.getincrementaldecoder("utf-8")("replace"), ""
         is_printed = True
         with contextlib.suppress(OutputMissing, NotFound):
-            async for data in self._cluster.jobs.output(task.id, "stderr", on_cut=lambda _: None):
+            async for data in self._jobs.output(task.id, "stderr", on_cut=lambda _: None):
                 text, failure, _ = decoder.decode(data).partition(worker.FAILURE_LINE)
                 if is_printed:
                     self._progress.say(text)

@@ -6,8 +6,10 @@ chunk of the inputs. Inputs and results pass through a temporary folder, so neit
 
 import contextlib
 import linecache
+import py_compile
 import re
 import shutil
+import sys
 import tempfile
 import types
 from array import array
@@ -23,10 +25,10 @@ from statemachine.kernel.errors import Error, Invalid, TooLarge
 
 SHARED_FOLDER = "raftctl-map"
 MAX_CHUNKS = 5000
-_CHUNKS_PER_TASK_AT_ONCE = 16
+_CHUNKS_PER_TASK_AT_ONCE = 8
 """How many chunks there are for each task that can run at once.
 
-More chunks even out slow inputs, and each costs about 50 ms, so this many cost under a second.
+More chunks even out slow inputs, and each costs a start of Python, so this many cost under a second.
 """
 _CHUNK_BYTES = 32 * 2**20
 _FRAME_WITHOUT_SOURCE = re.compile(r'^( +)File "(.+)", line (\d+), in .*\n(?!\1 )', re.MULTILINE)
@@ -71,7 +73,7 @@ class _Recorder(worker.Codec):
             self.classes.append(value)
 
 
-class _FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _FunctionPickler(worker.CodePickler):
     """Pickles classes by value as cloudpickle does, and tells `recorder` what it meets."""
 
     recorder: _Recorder
@@ -114,6 +116,10 @@ class Payload:
         shared = self.folder / SHARED_FOLDER
         shutil.copytree(cloudpickle.__path__[0], shared / "cloudpickle", ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copyfile(worker.__file__, shared / "worker.py")
+        unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH  # Compiling would take much of a short task's time.
+        for source in (shared / "cloudpickle").glob("*.py"):
+            compiled = source.parent / "__pycache__" / f"{source.stem}.{sys.implementation.cache_tag}.pyc"
+            py_compile.compile(str(source), str(compiled), source.name, optimize=0, invalidation_mode=unchecked)
         self._write_function(shared / worker.FUNCTION_FILE)
         local_modules.copy(self._codec.modules, shared / worker.MODULES_FOLDER)
 

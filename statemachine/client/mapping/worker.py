@@ -13,6 +13,7 @@ results refer to it by number. That keeps them small, and makes a result an inst
 from __future__ import annotations
 
 import io
+import marshal
 import os
 import pickle
 import struct
@@ -71,7 +72,16 @@ class Codec:
         """Take note of a part of a value, and of cloudpickle's own way to pickle it, which may be `NotImplemented`."""
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles as cloudpickle does, but keeps the file names in code, which tracebacks need and cloudpickle drops."""
+
+    def reducer_override(self, value: object) -> object:
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+class _Pickler(CodePickler):
     def __init__(self, file: IO[bytes], codec: Codec) -> None:
         super().__init__(file)
         self._codec = codec

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import linecache
 import os
 import signal
 import subprocess
@@ -49,7 +50,7 @@ def test_many_inputs_from_a_generator_come_back_in_order_from_few_tasks(client, 
 
     assert results == list(range(7, 20_007))
     job = client.jobs.inspect(name)
-    assert (job.state, job.slots) == ("succeeded", 16)
+    assert (job.state, job.slots) == ("succeeded", 8)
 
 
 def test_the_async_client_maps_several_iterables_and_a_coroutine(node):
@@ -61,6 +62,27 @@ def test_the_async_client_maps_several_iterables_and_a_coroutine(node):
             return [result async for result in cluster.map(power, [2, 3], [5, 2])]
 
     assert asyncio.run(main()) == [32, 9]
+
+
+def test_break_stops_the_job_of_the_async_client(node, client, name, tmp_path):
+    async def main():
+        async with sm.connect_async(node.data_dir) as cluster:
+            async for _ in cluster.map(waiting_for(tmp_path / "never"), range(2), name=name):
+                break
+            return await cluster.jobs.wait(name, TIMEOUT)
+
+    assert asyncio.run(main()).state == "stopped"
+
+
+def test_a_traceback_shows_the_source_that_only_a_notebook_has(client, monkeypatch):
+    cell, scope = "def divide(number):\n    return 6 // number\n", {}
+    monkeypatch.setitem(linecache.cache, "<cell>", (len(cell), None, cell.splitlines(keepends=True), "<cell>"))
+    exec(compile(cell, "<cell>", "exec"), scope)
+
+    with pytest.raises(ZeroDivisionError) as raised:
+        next(client.map(scope["divide"], [0]))
+
+    assert 'File "<cell>", line 2, in divide\n    return 6 // number' in str(raised.value.__cause__)
 
 
 def test_no_inputs_make_no_job(client, name):
@@ -232,7 +254,7 @@ for result in cluster.map(work, [2, 0]):
     stdout, stderr = script(node, tmp_path, text).communicate(timeout=TIMEOUT)
 
     assert stdout == "(41, None, 3)\n", stderr
-    assert "6 // side" in stderr and stderr.splitlines()[-1].startswith("ZeroDivisionError")
+    assert "6 // side" in stderr and stderr.splitlines()[-1].startswith("ZeroDivisionError"), stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

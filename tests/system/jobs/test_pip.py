@@ -60,7 +60,7 @@ def test_a_requirements_file_is_obeyed_with_its_constraints_and_hashes(node, ind
     (tmp_path / "requirements.txt").write_bytes("\ufeff# ours\r\n-c pins.txt\r\ngamma\r\n".encode())
     command = ["python", "-c", "import gamma; print(gamma.VERSION)"]
 
-    node.run("apply", job_file({"name": name, "pip": "requirements.txt", "command": command}))
+    node.run("apply", "-f", job_file({"name": name, "pip": "requirements.txt", "command": command}))
     node.run("job", "wait", name)
     assert node.run("job", "logs", name).stdout == "1.0\n"
 
@@ -68,6 +68,23 @@ def test_a_requirements_file_is_obeyed_with_its_constraints_and_hashes(node, ind
     assert python(node, hashed, command[2]) == "1.0"
     hashed.write_text(f"gamma==1.0 --hash=sha256:{'0' * 64}\n")
     assert "mismatch" in node.run("run", "--pip", hashed, "--", *command, code=1).stderr.lower()
+
+
+def test_the_machines_other_sources_and_the_files_options_reach_uv(own, node, index, tmp_path):
+    index.add(wheel("kappa", "1.0", requires=["mu", "nu"]), wheel("kappa", "2.0rc1", requires=["mu", "nu"]))
+    for project in ("mu", "nu"):
+        file, content = wheel(project, "1.0")
+        (tmp_path / project).mkdir()
+        (tmp_path / project / file).write_bytes(content)
+    settings = f"find-links = {tmp_path}/mu {tmp_path}/nu\ntrusted-host = 127.0.0.1 localhost\ntimeout = 30.5"
+    (own.root / ".pip").mkdir()
+    (own.root / ".pip/pip.conf").write_text(f"[install]\n{settings}\nonly-binary = mu,nu")
+    pip = "--pre\n--trusted-host 127.0.0.1\nkappa"
+
+    found = python(node, pip, "import kappa, mu, nu; print(kappa.VERSION)", "--processes", 16, "--memory", "128MiB")
+
+    shutil.rmtree(own.root / ".pip")
+    assert found == "2.0rc1"
 
 
 def test_a_failure_shows_the_installers_message_and_no_password(node, index, client, name):

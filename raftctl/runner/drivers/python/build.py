@@ -28,7 +28,7 @@ from raftctl.runner.supervisor import protocol
 from raftctl.runner.supervisor.client import SupervisorConnection
 from raftctl.runner.task import TaskRunner
 from raftctl.runner.task_directory import Launch, LaunchStorage, LaunchUser, TaskDirectory
-from statemachine.kernel.errors import Conflict
+from statemachine.kernel.errors import Conflict, Unavailable
 from statemachine.model.jobs.spec import Limits
 from statemachine.model.jobs.tasks import Task, TaskState
 from statemachine.runtime.concurrency import off_loop
@@ -50,11 +50,12 @@ sync -f {VENV}
 _UV_SETTINGS = {
     "UV_PYTHON_DOWNLOADS": "never",
     "UV_LINK_MODE": "copy",  # Through a hard link, a task that edits a file would change the cache too.
-    "UV_COMPILE_BYTECODE": "1",
     "UV_NO_PROGRESS": "1",
     "UV_NO_WRAP": "1",
     "NO_COLOR": "1",
 }
+_FRUGAL = {f"UV_CONCURRENT_{work}": "1" for work in ("BUILDS", "DOWNLOADS", "INSTALLS")}
+"""The settings for a build with a limit on memory or processes. By default, uv needs more on a node with more cores."""
 
 
 class Recipe(NamedTuple):
@@ -119,6 +120,8 @@ class Build:
         if launch := self.directory.launch():
             remove_cgroups(launch.cgroups)
         self.directory.delete_secrets()
+        if report.state is TaskState.LOST:  # The tasks are not at fault, and are prepared again.
+            raise Unavailable(f"the build of a Python environment was interrupted: {report.reason}")
         if report.state is not TaskState.SUCCEEDED:
             stream = OutputStream(self.directory.path, "stderr")
             start, data = stream.read(max(0, stream.end() - _OUTPUT_BYTES), _OUTPUT_BYTES)
@@ -162,7 +165,7 @@ class Build:
         self.directory.clear_work(shared=user is not None)
         work, uv = self.directory.shared_work(), Path(find_uv_bin())
         (work / "tmp").mkdir()
-        (work / "requirements.txt").write_text(recipe.requirements, encoding="utf-8")
+        (work / "requirements.txt").write_text(settings.requirements, encoding="utf-8")
         # This file also keeps uv from looking for one in the parent folders, such as /var/tmp, where anyone may write.
         (work / "uv.toml").write_text(settings.uv_toml, encoding="utf-8")
         arguments = settings.arguments
@@ -174,6 +177,7 @@ class Build:
             uv.chmod(0o700)
         env = inherited_environment() | settings.variables | recipe.variables | recipe.secrets | _UV_SETTINGS
         env |= {"UV_CACHE_DIR": str(self._cache), "TMPDIR": str(work / "tmp")}
+        env |= _FRUGAL if self.limits.memory or self.limits.processes else {"UV_COMPILE_BYTECODE": "1"}
         if user:
             env["HOME"] = pwd.getpwuid(user.uid).pw_dir
             for path in (*work.iterdir(), work):

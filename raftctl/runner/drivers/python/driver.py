@@ -64,10 +64,12 @@ class PythonDriver(ProcessDriver):
             secrets = {name: os.fsdecode(value) for name, value in fetched.items() if name in named}
         variables = {name: value for name, value in spec.env if name in named}
         recipe = Recipe(python.requirements, python.constraints, variables, secrets, launch.user)
+        stderr = request.directory.path / protocol.segment_name("stderr", 0)
+        stderr.unlink(missing_ok=True)
         try:
             return await self._environments.acquire(task.id, recipe, spec.limits)
         except BuildFailed as failure:
-            (request.directory.path / protocol.segment_name("stderr", 0)).write_text(failure.output, encoding="utf-8")
+            stderr.write_text(failure.output, encoding="utf-8")
             raise
 
 

@@ -139,9 +139,8 @@ class Environments:
     def _last_used(self) -> dict[str, float]:
         found = {}
         for path in self._root.glob("*/"):
-            found[path.name] = 0.0
             with contextlib.suppress(OSError):
-                found[path.name] = (path / _READY).stat().st_mtime
+                found[path.name] = (ready if (ready := path / _READY).exists() else path).stat().st_mtime
         return found
 
     def _is_in_use(self, name: str) -> bool:

@@ -29,6 +29,7 @@ _PASSED_ON = re.compile(
     r"|SSL_(CERT_FILE|CERT_DIR|CLIENT_CERT)|(?i:(http|https|all|no)_proxy)|NETRC|XDG_CONFIG_(HOME|DIRS)"
 )
 _UV_DEFAULT_INDEX = re.compile(r"^\s*index-url\s*=|\bdefault\s*=\s*true", re.MULTILINE)
+_ONLY_ARGUMENTS = re.compile(r"^--(?:pre|require-hashes|trusted-host .+)$", re.MULTILINE)
 _AS_VARIABLES = {
     "index-url": ("UV_DEFAULT_INDEX",),
     "extra-index-url": ("UV_EXTRA_INDEX_URL",),
@@ -47,6 +48,8 @@ _SYNONYMS = {"default-timeout": "timeout", "pypi-url": "index-url"}
 class IndexSettings(NamedTuple):
     """What one build gives to uv, and the passwords that its output must not show."""
 
+    requirements: str
+    """The requirements, without the options that uv takes only as arguments."""
     variables: dict[str, str]
     arguments: list[str]
     uv_toml: str
@@ -74,7 +77,10 @@ def read(requirements: str, *, is_other_user: bool) -> IndexSettings:
         if "${" not in index:
             variables["UV_DEFAULT_INDEX"] = index
     uv_toml = _CREDENTIALS.sub("", user_toml) if is_other_user else ""
-    return IndexSettings(variables, list(_arguments(pip)), uv_toml, passwords)
+    arguments = [*_arguments(pip), *(line.replace(" ", "=", 1) for line in _ONLY_ARGUMENTS.findall(requirements))]
+    return IndexSettings(
+        _ONLY_ARGUMENTS.sub("", requirements), variables, list(dict.fromkeys(arguments)), uv_toml, passwords
+    )
 
 
 def redacted(text: str, secrets: Iterable[str]) -> str:

@@ -14,8 +14,8 @@ def sizes_of(input_bytes, chunksize=None, at_once=4):
 
 
 def test_few_inputs_get_a_task_each_and_many_share_few_tasks():
-    assert sizes_of([10] * 50) == [1] * 50
-    assert sizes_of([10] * 64_000) == [1000] * 64
+    assert sizes_of([10] * 30) == [1] * 30
+    assert sizes_of([10] * 64_000) == [2000] * 32
 
 
 def test_large_inputs_end_a_chunk_early():
