@@ -28,7 +28,7 @@ from statemachine.model.disks import leases
 from statemachine.model.scheduling import unenforced
 from statemachine.node.heartbeat import SHUTDOWN_TIMEOUT
 from statemachine.node.local import NodeContext
-from statemachine.protocol.requests import cluster as requests
+from statemachine.protocol.requests import cluster as requests, inputs as input_requests
 from statemachine.protocol.types import HealthCheck
 from statemachine.replica.api import connection_limits
 from statemachine.runtime import files
@@ -70,7 +70,7 @@ class Agent:
             "container": self._containers,
             "registry": RegistryDriver(caller, programs, self._statuses, listen_host, directory.containers),
         }
-        launcher = Launcher(caller, place, cgroups, self._mounts, space, drivers, programs.path)
+        launcher = Launcher(caller, place, cgroups, self._mounts, space, drivers, programs.path, self.answer)
         self.runner = Runner(directory.tasks, store, spawner, launcher, _retention(options))
         self._ingress = Ingress(caller, listen_host)
         self.checks = [
@@ -117,6 +117,10 @@ class Agent:
                 return await self.runner.output.read_output(request)
             case requests.ReadFiles():
                 return await self.runner.output.read_files(request)
+            case input_requests.ListResult():
+                return await self.runner.sharer.list_result(request)
+            case input_requests.ReadResult():
+                return await self.runner.sharer.read_result(request)
             case requests.ReadVolume():
                 await self.runner.has_adopted.wait()
                 return await self._sender.read(request)

@@ -2,6 +2,8 @@
 
 The state store first marks a task as collected, then its directory is deleted, and its row is deleted last. So a crash
 between these steps never makes the task run again.
+
+No limit of this node applies to result files that a later job still needs as its inputs.
 """
 
 import asyncio
@@ -21,6 +23,8 @@ from raftctl.runner.supervisor import usage
 from raftctl.runner.task_directory import SHARED_ROOT, TaskDirectory
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
+from statemachine.kernel.errors import Denied, Invalid, OutcomeUnknown, Unavailable
+from statemachine.model.inputs import queries as input_queries
 from statemachine.model.jobs import tasks
 from statemachine.runtime.concurrency import off_loop, race
 
@@ -53,6 +57,7 @@ class GarbageCollector:
     def __init__(self, root: Path, store: StateStore, retention: TaskRetention) -> None:
         self._root, self._store, self._retention = root, store, retention
         self._has_deletions = asyncio.Event()
+        self._caller: Caller | None = None
 
     def reconcile(self) -> list[str]:
         """Add a row for each task directory that has none, and return the tasks that a crash left half collected."""
@@ -62,6 +67,7 @@ class GarbageCollector:
 
     async def run(self, caller: Caller, node_id: str, unfinished: list[str]) -> None:
         """Delete the half-collected tasks in `unfinished`, and then collect tasks until cancelled."""
+        self._caller = caller
         await self._remove(unfinished)
         await race(self._sweep_regularly(), self._follow_deletions(caller, node_id), self._forget_regularly(caller))
 
@@ -72,10 +78,11 @@ class GarbageCollector:
         max_age = self._retention.seconds
         async for page in self._pages():
             aged = [task.id for task in page if max_age is not None and now - task.settled_at > max_age]
-            await self._collect(aged, _FOR_AGE)
-            counted = [task.id for task in page[len(aged) :] if not task.is_unread][: max(0, surplus - len(aged))]
+            await self._collect(expired := await self._unneeded(aged), _FOR_AGE)
+            read = [task.id for task in page[len(aged) :] if not task.is_unread] if surplus > len(expired) else []
+            counted = (await self._unneeded(read))[: max(0, surplus - len(expired))]
             await self._collect(counted, "because it keeps only so many")
-            surplus -= len(aged) + len(counted)
+            surplus -= len(expired) + len(counted)
             if surplus <= 0 and len(aged) < len(page):
                 break
         if is_low_on_space(self._root) or is_low_on_space(SHARED_ROOT):
@@ -96,7 +103,8 @@ class GarbageCollector:
         each attempt of a task that keeps failing would hold on to all that it had written.
         """
         async for page in self._pages():
-            for task in page:
+            unneeded = set(await self._unneeded([task.id for task in page if not task.is_unread]))
+            for task in (task for task in page if task.is_unread or task.id in unneeded):
                 if not (is_root_low := is_low_on_space(self._root)) and not is_low_on_space(SHARED_ROOT):
                     return
                 age, directory = now - task.settled_at, TaskDirectory(self._root / task.id)
@@ -110,6 +118,19 @@ class GarbageCollector:
                     await _remove_work(directory)
                 else:
                     await self._collect([task.id], "because its disk was nearly full")
+
+    async def _unneeded(self, task_ids: list[str]) -> list[str]:
+        """Leave out the tasks whose result files a later job needs, or all that have any if the cluster cannot say."""
+        if not task_ids or self._caller is None:
+            return task_ids
+        with_files = await off_loop(lambda: [each for each in task_ids if _has_results(self._root / each)])
+        try:
+            needed = set(await self._caller.read(input_queries.still_needed, tuple(with_files)) if with_files else ())
+        except (Unavailable, OutcomeUnknown):
+            needed = set(with_files)
+        except (Invalid, Denied):  # The gateway runs release 0.1, so no job has inputs.
+            needed = set()
+        return [each for each in task_ids if each not in needed]
 
     async def _follow_deletions(self, caller: Caller, node_id: str) -> None:
         async for _ in caller.follow(tasks.deletions, node_id):
@@ -172,6 +193,10 @@ class GarbageCollector:
 
     async def _is_collected(self, task_id: str) -> bool:
         return bool((row := await self._store.run(self._store.row, task_id)) and row.collected)
+
+
+def _has_results(path: Path) -> bool:
+    return (launch := TaskDirectory(path).launch()) is not None and bool(launch.outputs)
 
 
 def _has_only_scratch_files(directory: TaskDirectory) -> bool:

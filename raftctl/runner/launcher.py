@@ -17,6 +17,7 @@ from raftctl.runner import confinement, delivered_files, shipped_files
 from raftctl.runner.disks.mounts import MountManager
 from raftctl.runner.drivers.process import Driver, PrepareRequest, read_job
 from raftctl.runner.errors import cause_of, is_out_of_space
+from raftctl.runner.inputs import AnswerLocally, InputCopier
 from raftctl.runner.linux.cgroups import Cgroups, remove as remove_cgroups
 from raftctl.runner.space_monitor import ADMISSION_TIMEOUT, SpaceMonitor
 from raftctl.runner.supervisor import protocol
@@ -67,13 +68,18 @@ class Launcher:
         space: SpaceMonitor,
         drivers: Mapping[str, Driver],
         program_path: str = "",
+        own_results: AnswerLocally | None = None,
     ) -> None:
-        """`program_path` lists, as `PATH` does, the folders in which the drivers look for their programs."""
+        """`program_path` lists, as `PATH` does, the folders in which the drivers look for their programs.
+
+        `own_results` answers the requests for inputs that are on this node.
+        """
         self._program_folders = [Path(folder) for folder in program_path.split(os.pathsep) if folder]
         self._caller, self._node, self._drivers = caller, node, drivers
         self._cgroups, self._mount_manager, self._space = cgroups, mount_manager, space
         self._oom_kills, self._retrying = SharedOomKills(), asyncio.Lock()
         self._cache, self._holders = space.cache, delivered_files.Holders()
+        self._own_results = own_results
 
     async def run(self) -> None:
         """Run the background work of the disks, the space monitor and the drivers.
@@ -145,6 +151,8 @@ class Launcher:
             await off_loop(directory.remove_work)
         directory.clear_work(shared=user is not None)
         await shipped_files.deliver(self._caller, task, spec, directory.work, self._cache)
+        if spec.inputs:
+            await InputCopier(self._caller, self._cache, task, spec.inputs, self._own_results).copy_to(directory.work)
         if os.listdir(directory.work):
             size = await off_loop(delivered_files.record, directory)
             if size >= _LARGE_FILES and spec.service is None:

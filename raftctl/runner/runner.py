@@ -24,6 +24,7 @@ from raftctl.runner.gc import GarbageCollector, TaskRetention
 from raftctl.runner.launcher import Launcher
 from raftctl.runner.output.receipts import ReceiptSender
 from raftctl.runner.output.server import OutputServer
+from raftctl.runner.output.sharing import ResultSharer
 from raftctl.runner.output.streams import OutputStream
 from raftctl.runner.spawner import Spawner
 from raftctl.runner.state import StateStore
@@ -67,6 +68,7 @@ class Runner:
         self.root, self._store, self._spawner, self._launcher = root, store, spawner, launcher
         self._receipts = ReceiptSender(store)
         self.output = OutputServer(root, store, self._receipts)
+        self.sharer = ResultSharer(root, store, self.output)
         self._collector = GarbageCollector(root, store, retention)
         self._running: dict[str, TaskRunner] = {}
         """The tasks that have not ended here."""
@@ -103,6 +105,7 @@ class Runner:
                 self._group.create_task(self._write_state())
                 self._group.create_task(self._send_reports(caller))
                 self._group.create_task(self._receipts.run(caller))
+                self._group.create_task(self.sharer.send_receipts(caller))
                 self._group.create_task(self._collector.run(caller, node_id, half_collected))
                 async for assigned in caller.follow(tasks.live_by_node, node_id):
                     self._reconcile(assigned)

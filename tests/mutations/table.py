@@ -19,6 +19,31 @@ PREFIXES = "replica/api/prefixes.py"
 
 MUTATIONS = [
     Mutation(
+        "test_a_running_consumer_keeps_its_run_when_the_producer_moves_on",
+        HISTORY,
+        "if sources.is_pinned(view, iteration):",
+        "if False:",
+    ),
+    Mutation("test_inputs_that_would_mix_two_runs_fail_the_job", "model/inputs/gate.py", "if self._mix:", "if False:"),
+    Mutation(
+        "test_a_node_that_is_briefly_away_is_waited_for",
+        "model/inputs/results.py",
+        "node is None or outages.has_given_up(view, node, job)",
+        "True",
+    ),
+    Mutation(
+        "test_a_node_reads_only_what_a_task_that_is_placed_on_it_names",
+        "model/inputs/queries.py",
+        "result is None or task.node != node_id or",
+        "result is None or",
+    ),
+    Mutation(
+        "test_runners_pass_many_files_keep_them_past_their_limits_and_are_waited_for_while_they_restart",
+        TASK_GC,
+        "if each not in needed]",
+        "]",
+    ),
+    Mutation(
         "test_a_damaged_cached_copy_is_fetched_afresh",
         "../raftctl/runner/file_cache.py",
         "if target.hash.hexdigest() == content.digest:\n            return True",

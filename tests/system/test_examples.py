@@ -99,12 +99,10 @@ def test_one_worker_schedules_and_another_takes_over_when_it_is_killed(start, sh
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [(["bank.py"], "BANK_SECRET="), (["pipeline/words.py", "split"], "Set WORK in pipeline.yaml")],
+    [(["bank.py"], "BANK_SECRET="), (["pipeline/words.py", "fetch"], "raftctl apply -f pipeline.yaml")],
 )
-def test_an_example_that_is_not_set_up_says_how(tmp_path, arguments, words):
-    env = {"WORK": str(tmp_path), "PARTS": "1"}
-
-    done = subprocess.run([sys.executable, *arguments], cwd=EXAMPLES, env=env, capture_output=True, text=True)
+def test_an_example_that_is_not_set_up_says_how(arguments, words):
+    done = subprocess.run([sys.executable, *arguments], cwd=EXAMPLES, env={}, capture_output=True, text=True)
 
     assert words in done.stderr
     assert "Traceback" not in done.stderr

@@ -1,26 +1,31 @@
-# Counts the words of some texts, in three stages: raftctl apply -f pipeline.yaml --wait
+# Counts the words of the texts in the folder `texts`, in four stages that share no file system:
 #
-# The stages share files through the folder WORK, which every node must be able to access. Put the texts in WORK/texts.
-# Afterwards, `raftctl job fetch report out` downloads the result to out/0/top.txt.
-- name: split
-  command: [python3, words.py, split]
-  files: [words.py]
-  env: &settings
-    WORK: /srv/words
-    PARTS: &parts 12
+#   raftctl apply -f pipeline.yaml --wait
+#   raftctl job fetch report out && cat out/0/top.txt
+- name: fetch
+  command: [python3, words.py, fetch]
+  files: [words.py, texts]
+  env: {SHARDS: &shards 20}
+  outputs: [raw]
 
-- name: count
-  after: [split]
-  command: [python3, words.py, count]
+- name: transform
+  completions: *shards
+  inputs: [{job: fetch, files: "raw/{slot}.json"}]
+  command: [python3, words.py, transform]
   files: [words.py]
-  env: *settings
-  completions: *parts
+  outputs: [counts.json]
   retries: 2
   timeout: 10m
 
+- name: merge
+  inputs: [transform]
+  command: [python3, words.py, merge]
+  files: [words.py]
+  outputs: [total.json]
+
 - name: report
-  after: [count]
+  inputs: [merge]
   command: [python3, words.py, report]
   files: [words.py]
-  env: {<<: *settings, TOP: 20}
+  env: {TOP: 20}
   outputs: [top.txt]

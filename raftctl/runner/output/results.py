@@ -1,15 +1,17 @@
 """Lists and reads a task's result files. No link is followed, so nothing outside its working directory is read."""
 
 import contextlib
+import hashlib
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from raftctl.runner.linux import libc
 from raftctl.runner.task_directory import walk
 from statemachine.protocol.requests.cluster import FilePiece, Files
+from statemachine.protocol.requests.inputs import ResultFile
 
 MAX_FILES = 100_000
 _PAGE_BYTES = 2**20
@@ -29,6 +31,21 @@ def matches(pattern: str, path: str) -> bool:
         elif not (reached := {at + 1 for at in reached if at < len(names) and fnmatchcase(names[at], part)}):
             return False
     return True
+
+
+@contextlib.contextmanager
+def open_result(work: Path, path: str, owner: int | None) -> Iterator[int]:
+    """Open a file in a working directory. Raise `OSError` for a link, a special file, or one that is not `owner`'s."""
+    with contextlib.ExitStack() as opened:
+        opened.callback(os.close, at := os.open(work, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+        for name in path.split("/"):
+            mode = os.stat(name, dir_fd=at, follow_symlinks=False).st_mode
+            if name == ".." or not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+                raise OSError(0, "is a link" if stat.S_ISLNK(mode) else "is not a regular file")
+            opened.callback(os.close, at := os.open(name, _READ_FLAGS, dir_fd=at))
+        if owner not in (None, os.fstat(at).st_uid):
+            raise OSError(0, "belongs to another user than the task's")
+        yield at
 
 
 class ResultFiles:
@@ -71,18 +88,24 @@ class ResultFiles:
         page.resume = (number, offset) if number < len(self._paths) else None
         return page
 
+    @property
+    def incomplete(self) -> str | None:
+        """Why some result files could not be listed, or None if all were."""
+        return self._refused[0] if self._refused else None
+
+    def checksums(self) -> Iterator[ResultFile]:
+        """Read each file, and yield its size and checksum, or else why it cannot be read."""
+        for path in self._paths:
+            try:
+                with open_result(self._work, path, self._owner) as at, open(at, "rb", closefd=False) as file:
+                    digest, is_executable = hashlib.file_digest(file, "sha256"), os.fstat(at).st_mode & stat.S_IXUSR
+                    yield ResultFile(os.fsencode(path), file.tell(), digest.hexdigest(), bool(is_executable))
+            except OSError as error:
+                yield ResultFile(os.fsencode(path), 0, "", False, error.strerror or "cannot be read")
+
     def _read(self, path: str, offset: int, size: int) -> FilePiece:
-        with contextlib.ExitStack() as opened:
-            opened.callback(os.close, at := os.open(self._work, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
-            for name in path.split("/"):
-                mode = os.stat(name, dir_fd=at, follow_symlinks=False).st_mode
-                if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
-                    raise OSError(0, "is a link" if stat.S_ISLNK(mode) else "is not a regular file")
-                opened.callback(os.close, at := os.open(name, _READ_FLAGS, dir_fd=at))
-            found = os.fstat(at)
-            if self._owner not in (None, found.st_uid):
-                raise OSError(0, "belongs to another user than the task's")
-            data = os.pread(at, size, offset)
+        with open_result(self._work, path, self._owner) as at:
+            found, data = os.fstat(at), os.pread(at, size, offset)
             is_last = not data or offset + len(data) >= found.st_size
             return FilePiece(os.fsencode(path), offset, data, is_last, bool(found.st_mode & stat.S_IXUSR))
 

@@ -1,9 +1,11 @@
 """Answers clients' requests for the output and the result files of this node's tasks."""
 
 import asyncio
+import contextlib
 from functools import lru_cache
 from pathlib import Path
 
+from raftctl.runner.output import manifest as manifests
 from raftctl.runner.output.receipts import ReceiptSender
 from raftctl.runner.output.results import ResultFiles
 from raftctl.runner.output.streams import OutputStream
@@ -16,6 +18,15 @@ from statemachine.runtime.concurrency import off_loop
 
 _CHUNK = 2**20
 _FOLLOW_POLLS, _FOLLOW_PAUSE = 20, 0.025
+
+
+def result_root(directory: TaskDirectory) -> tuple[Path, int | None]:
+    """Return the folder that holds a task's result files, and the user who must own them if that is not the daemon."""
+    if (launch := directory.launch()) is None:
+        raise NotFound("its node has no files of it")
+    if launch.user:  # The daemon made this link, and the task's user can't change it.
+        return directory.shared_work(), launch.user.uid
+    return directory.work, None
 
 
 class OutputServer:
@@ -52,16 +63,32 @@ class OutputServer:
         return Output(data, start, start - offset, ended)
 
     async def sync_results(self, task: str) -> bool:
-        """Make an ended task's result files durable, and return whether its job asks for any."""
-        launch = TaskDirectory(self._root / task).launch()
+        """Make an ended task's result files durable, and return whether its job asks for any.
+
+        If the task may have succeeded, the files' checksums are recorded too, since a later job may take them.
+        """
+        launch = (directory := TaskDirectory(self._root / task)).launch()
         if launch and launch.outputs:
             await off_loop(lambda: self._results(task).sync())
+            if (exit_ := directory.exit()) and not exit_.exit_code:
+                await off_loop(self.record_manifest, task)
         return bool(launch and launch.outputs)
+
+    def record_manifest(self, task: str) -> manifests.Manifest:
+        """Return the manifest of an ended task's result files, and store it if the disk has room. This blocks."""
+        manifest = manifests.make(self._results(task))
+        with contextlib.suppress(OSError):
+            manifests.write(self._root / task, manifest)
+        return manifest
+
+    async def require_ended(self, task: str) -> None:
+        """Raise `NotFound` unless a task has ended on this node, and its directory has not been collected."""
+        if (row := await self._row(task, is_live=False)) is None or row.final_report is None:
+            raise NotFound("it has not ended on its node")
 
     async def read_files(self, request: ReadFiles) -> Files:
         """Return a page of an ended task's result files."""
-        if (row := await self._row(request.task, is_live=False)) is None or row.final_report is None:
-            raise NotFound("it has not ended on its node")
+        await self.require_ended(request.task)
         page = await off_loop(lambda: self._results(request.task).page(*request.start))
         if page.resume is None:
             self._store.note_read(request.task, "files")
@@ -71,9 +98,8 @@ class OutputServer:
         directory = TaskDirectory(self._root / task)
         if (launch := directory.launch()) is None:
             raise NotFound("its node has no files of it")
-        if launch.user:  # The daemon made this link, and the task's user can't change it.
-            return ResultFiles(directory.shared_work(), launch.outputs, launch.user.uid)
-        return ResultFiles(directory.work, launch.outputs, None)
+        work, owner = result_root(directory)
+        return ResultFiles(work, launch.outputs, owner)
 
     async def _row(self, task: str, is_live: bool) -> TaskRow | None:
         """Return a task's row in the state store, or None for a live task that has not reached this node yet.

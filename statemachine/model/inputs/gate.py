@@ -7,9 +7,10 @@ consumer's tasks, and again only if a node that has some of it goes away, or a t
 A release is only a forecast, since a node may die the next moment. The task's node then gives the task back.
 """
 
-from collections import Counter, deque
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from statemachine.kernel import SECOND, App, AsyncLeadership, Steps, View
 from statemachine.kernel.hooks import read_in_slices
@@ -64,13 +65,15 @@ async def release_held_tasks(leader: AsyncLeadership) -> None:
 
 @dataclass
 class _Survey:
-    """Where all the results of one producer were when they were last looked at."""
+    """Where some of one producer's results were when they were last looked at."""
 
-    failed_reads: int
+    unseen: Iterator[int]
+    """The slots that have not been looked at yet."""
+    failed_reads: int = 0
     on_nodes: Counter[str] = field(default_factory=Counter)
     """The number of readable results on each node."""
-    unsettled: deque[int] = field(default_factory=deque)
-    """The slots whose results have not been seen to be readable."""
+    unreadable: list[int] = field(default_factory=list)
+    """The slots whose results could not be read."""
 
 
 class _Consumer:
@@ -125,12 +128,12 @@ class _Consumer:
             if (source := sources.source_of(iteration, name)) is None:
                 found = [results.removed(name)]
             elif is_same_slot:
-                found = yield from self._settle(view, source, since, deque([task.slot]), on_nodes)
+                found = yield from self._advance(view, source, since, _Survey(iter([task.slot]), on_nodes=on_nodes))
             else:
                 found = yield from self._examine_all(view, source, since)
                 on_nodes.update(self._surveys[source].on_nodes)
             obstacles += ((name, each) for each in found)
-        return obstacles, _most_common(on_nodes.items())
+        return obstacles, max(on_nodes, key=on_nodes.__getitem__, default=None)
 
     def _examine_all(self, view: View, source: Source, since: int) -> Steps[list[Obstacle]]:
         """Return the first obstacles to reading all of a producer's results."""
@@ -139,30 +142,24 @@ class _Consumer:
             failed_reads = made.failed_reads if made else -1
             is_valid = survey and all(results.can_serve(view.get(nodes.nodes, each)) for each in survey.on_nodes)
             if survey is None or not is_valid or survey.failed_reads != failed_reads:
-                survey = self._surveys[source] = _Survey(failed_reads, unsettled=deque(range(source.slots)))
-            found = yield from self._settle(view, source, since, survey.unsettled, survey.on_nodes)
-            self._obstacles[source, since] = found
+                survey = self._surveys[source] = _Survey(iter(range(source.slots)), failed_reads)
+            self._obstacles[source, since] = yield from self._advance(view, source, since, survey)
         return self._obstacles[source, since]
 
-    def _settle(
-        self, view: View, source: Source, since: int, slots: deque[int], on_nodes: Counter[str]
-    ) -> Steps[list[Obstacle]]:
-        """Move slots with readable results from `slots` to `on_nodes`, and return the obstacles of the first others."""
+    def _advance(self, view: View, source: Source, since: int, survey: _Survey) -> Steps[list[Obstacle]]:
+        """Go on with a survey until it is complete or has a batch of unreadable results. Return their obstacles."""
         obstacles: dict[int, Obstacle] = {}
-        while slots and len(obstacles) < TASKS_PER_STEP:
-            result = results.find(view, source, slot := slots.popleft())
-            if result and result.node and results.is_readable(view, result):
-                on_nodes[result.node] += 1
+        for slot in chain(survey.unreadable, survey.unseen):
+            if (result := results.find(view, source, slot)) and result.node and results.is_readable(view, result):
+                survey.on_nodes[result.node] += 1
             else:
                 obstacles[slot] = self._assessors[source].obstacle(slot, result, since)
+            if len(obstacles) == TASKS_PER_STEP:
+                break
             yield
-        slots.extendleft(reversed(obstacles))
+        survey.unreadable = list(obstacles)
         return list(obstacles.values())
 
 
 def _has_room(producer: JobRecord) -> bool:
     return producer.queued < TASKS_PER_STEP and not producer.stops_recomputing
-
-
-def _most_common(counts: Iterable[tuple[str, int]]) -> str | None:
-    return max(counts, key=lambda pair: pair[1], default=(None, 0))[0]

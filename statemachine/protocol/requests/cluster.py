@@ -14,6 +14,7 @@ from statemachine.protocol.requests import store
 from statemachine.protocol.requests.admission import FromAnonymous
 from statemachine.protocol.requests.files import AboutFiles
 from statemachine.protocol.requests.front_ends import FromFrontEnd
+from statemachine.protocol.requests.inputs import ForInputs
 from statemachine.protocol.requests.logs import AboutAllLogs, AboutOneLog
 from statemachine.protocol.requests.watches import ForWatch
 from statemachine.protocol.rpc import Request as Request, RunnerRequest, T as T, ask as ask
@@ -300,7 +301,7 @@ class StopNode(Request[int], tag="StopNode"):
 
 
 ForLeader = store.Submit | ReadIndex | LiveVoters | HandOver | RemoveNode | DemoteNode
-ForNodeFiles = ReadOutput | ReadFiles | ReadVolume
+ForNodeFiles = ReadOutput | ReadFiles | ReadVolume | ForInputs
 ForRunner = ForNodeFiles | DrainNode | StopNode
 FromRunner = (
     ClaimIdentity | Register | Renew | Deregister | NextNodeAssignment | FetchSecrets | FetchLogin | CertifyRegistry

@@ -17,7 +17,13 @@ from statemachine.kernel.tables import watch_rule
 from statemachine.model.cluster import nodes, users
 from statemachine.model.cluster.users import Role
 from statemachine.model.disks import migration
-from statemachine.protocol.requests import cluster as r, files as file_requests, store as store_requests
+from statemachine.model.inputs import queries as inputs
+from statemachine.protocol.requests import (
+    cluster as r,
+    files as file_requests,
+    inputs as input_requests,
+    store as store_requests,
+)
 from statemachine.replica.api import prefixes
 from statemachine.replica.consensus.peers import REMOVED
 from transports.link import Identity
@@ -96,6 +102,9 @@ def _required_roles(app: CombinedApp, view: View, peer: Identity, request: r.Any
             return [app.tables[table]._reader_role if table in app.tables else None]
         case r.ReadVolume() if not migration.may_read(view, peer.name, request.incoming, request.source):
             return [None]
+        case input_requests.ListResult(selection=wanted) | input_requests.ReadResult(selection=wanted):
+            if not inputs.may_read(view, peer.name, wanted.consumer, wanted.entry, wanted.result, wanted.patterns):
+                return [None]
         case file_requests.ReadOwnBlock() if peer.role == nodes.MANAGER:
             return []
     return [request.required_role]

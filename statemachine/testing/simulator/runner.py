@@ -18,6 +18,7 @@ from statemachine.model.disks import leases, provisioning, records as disks
 from statemachine.model.disks.leases import Lease, LeaseGrant, LeaseState
 from statemachine.model.disks.provisioning import VolumeReport
 from statemachine.model.disks.records import VolumeState
+from statemachine.model.inputs import commands as input_commands, queries as input_queries
 from statemachine.model.jobs import receipts, reconciler, records as jobs, tasks
 from statemachine.model.jobs.tasks import HealthStatus, Report, Task, TaskState
 from statemachine.node.lease_renewer import LeaseRenewer
@@ -29,6 +30,9 @@ _COPY_SECONDS = 0.5
 _LONGEST_RUNS = 0.3, 2.0, 6.0
 _FAILURE_RATE = 0.25
 _READ_AFTER = 1.0
+_DAMAGE_RATE = 0.1
+STAGE_PREFIX = "stage-"
+"""The start of the names of the jobs that may have inputs. A simulated runner reads no other job's spec for them."""
 
 
 def is_output_read(iteration: int) -> bool:
@@ -76,23 +80,37 @@ class SimulatedRunner:
     def _apply_assignment(self, task: Task) -> None:
         if task.id not in self._states:
             self._states[task.id] = TaskState.ASSIGNED
-            if self._mounts:
+            if self._mounts or task.job.startswith(STAGE_PREFIX):
                 self._caller.spawn(partial(self._prepare, task, self._mounts))
             else:
                 self._start(task)
         if task.stop:
             self._end(task.id, TaskState.STOPPED)
 
-    async def _prepare(self, task: Task, mounts: SimulatedMounts) -> None:
+    async def _prepare(self, task: Task, mounts: SimulatedMounts | None) -> None:
         try:
             spec = await retry(partial(self._caller.read, jobs.spec_for_runner, task.job, task.iteration))
-            if spec.disks and not self._states[task.id].is_final:
+            for entry in range(len(spec.inputs)):
+                if not await self._can_read(task, entry):
+                    request = runner_command(input_commands.give_back, task.id, entry, "an input was missing")
+                    await retry(partial(self._caller.request, request))
+                    return
+            if mounts and spec.disks and not self._states[task.id].is_final:
                 await mounts.mount(task.id, partial(self._end, task.id, TaskState.LOST))
         except (Rejected, Removed):  # A removed node halts as soon as its own link gets the same error.
             self._end(task.id, TaskState.LOST)
         if not self._states[task.id].is_final:
             self._start(task)
             self._changed.fire()
+
+    async def _can_read(self, task: Task, entry: int) -> bool:
+        """Return whether all the results of one input can be read. Now and then, one is reported as damaged."""
+        found = await retry(partial(self._caller.read, input_queries.locate, task.id, entry, 0, input_queries.PAGE))
+        if (result := self._random.choice(found).task) and self._random.random() < _DAMAGE_RATE:
+            damaged = (input_commands.Unusable(entry, result, "it is damaged"),)
+            await retry(partial(self._caller.request, runner_command(input_commands.report_unusable, task.id, damaged)))
+            return False
+        return all(each.task for each in found)
 
     def _start(self, task: Task) -> None:
         self._states[task.id] = TaskState.RUNNING

@@ -43,6 +43,7 @@ from statemachine.model.cluster.instances import Instance
 from statemachine.model.containers import images, registries, subnets
 from statemachine.model.disks import leases, migration, provisioning, records as disks, views as disk_views
 from statemachine.model.files import sets as file_sets, views as file_views
+from statemachine.model.inputs import commands as input_commands, queries as input_queries
 from statemachine.model.jobs import (
     change_record,
     commands as job_commands,
@@ -944,6 +945,55 @@ def whole_stage_succeeds(world):
 @case(reconciler.report, full_node)
 def many_endings(world):
     return "a", tuple(Report(task.id, TaskState.FAILED) for task in world.running()[::7][:REPORTS_AT_ONCE])
+
+
+@cache
+def with_inputs():
+    """A job of 2,000 slots has succeeded on node `a`. A job that reads it 64 times over has tasks placed, and held."""
+    world = World()
+    world.register("a", cores=1000)
+    inputs = tuple(specs.Input("made", (f"out/{number}",)) for number in range(specs.MAX_LISTED))
+    world.apply_jobs(spec("made", slots=2000, outputs=("out",)))
+    while live := [task for _, task in world.view.find(tasks.live_by_node)]:
+        world.call(reconciler.report, "a", tuple(Report(task.id, TaskState.SUCCEEDED) for task in live))
+        world.settle()
+    world.apply_jobs(spec("placed", after=("made",), inputs=inputs))
+    world.submit("held", slots=specs.MAX_SLOTS, after=("made",), inputs=inputs)
+    return world
+
+
+def ids_of(world, job, most=tasks.TASKS_PER_STEP):
+    return tuple(task.id for _, task in world.view.find(tasks.by_slot, job))[:most]
+
+
+@case(input_commands.decide, with_inputs)
+def many_failures(world):
+    return (tuple(input_commands.Decision(task, "fail", "x" * 500) for task in ids_of(world, "held")),)
+
+
+@case(input_commands.recompute, with_inputs)
+def many_lost_results(world):
+    return "made", tuple((task, 2) for task in ids_of(world, "made", None)), True
+
+
+@case(input_commands.stop_recomputing, with_inputs)
+def many_recomputations(world):
+    world.call(input_commands.recompute, *many_lost_results(world))
+    for name in "placed", "held":
+        jobs.save(world.transaction(), replace(world.job(name), state=jobs.JobState.STOPPED, queued=0, running=0))
+    return ("made",)
+
+
+@case(input_commands.report_unusable, with_inputs)
+def many_damaged_results(world):
+    damaged = tuple(input_commands.Unusable(0, task, "x" * 500) for task in ids_of(world, "made"))
+    return "a", *ids_of(world, "placed"), damaged
+
+
+case(input_commands.give_back, with_inputs)(lambda world: ("a", *ids_of(world, "placed"), 0, "x" * 500))
+case(input_queries.locate, with_inputs)(lambda world: (*ids_of(world, "placed"), 0, 0, specs.MAX_SLOTS))
+case(input_queries.still_needed, with_inputs)(lambda world: (ids_of(world, "made", input_queries.PAGE),))
+case(receipts.note_files_taken, with_inputs)(lambda world: ("a", ids_of(world, "made")))
 
 
 @case(receipts.note_output_read, full_node)

@@ -1,49 +1,43 @@
 """Pipelines and results, while nodes die."""
 
-import os
-import random
-import shutil
-from collections import Counter
-from pathlib import Path
-
 import pytest
 
 from raftctl.cli.root import main
 from raftctl.cli.support import following
-from tests.system.harness import TIMEOUT, eventually
+from tests.system.harness import TIMEOUT
 from tests.system.jobs import scenarios
 
 pytestmark = pytest.mark.thorough
-EXAMPLE = Path(__file__).parents[3] / "docs/examples/pipeline"
 
 
-def test_a_three_stage_pipeline_runs_through_a_leader_kill(cluster, tmp_path):
-    work, pipeline = tmp_path / "words", shutil.copytree(EXAMPLE, tmp_path / "example") / "pipeline.yaml"
-    pipeline.write_text(pipeline.read_text().replace("/srv/words", str(work)))
-    (work / "texts").mkdir(parents=True)
-    texts = [random.Random(n).choices([f"wört{k}" for k in range(50)], k=2000) for n in range(40)]
-    for n, words in enumerate(texts):
-        (work / f"texts/{n}.txt").write_text(" ".join(words))
-    os.mkfifo(slow := work / "texts/slow.txt")  # It holds the second stage until the leader is dead.
+def test_a_three_stage_pipeline_runs_through_a_leader_kill(cluster, job_file, gate):
+    pipeline = job_file(
+        {"name": "split", "command": "seq 12 | split -d -a 1 -l 3", "outputs": ["x*"]},
+        {
+            "name": "count",
+            "completions": 4,
+            "inputs": [{"job": "split", "files": "x{slot}"}],
+            "command": gate.command("tail -n 1 inputs/split/0/* > last"),
+            "outputs": ["last"],
+        },
+        {"name": "report", "inputs": ["count"], "command": "cat inputs/count/*/last"},
+    )
     cluster.form(3, "--cpu", "2", node_ttl="60s")
     leader, follower = cluster.leader(), cluster.followers()[0]
 
     applying = follower.spawn("apply", "-f", pipeline, "--wait")
     with follower.connect() as client:
-        eventually(lambda: any(work.glob("counts-*")))
+        gate.await_runs()
         assert [client.jobs.inspect(job).state for job in ("split", "report")] == ["succeeded", "pending"]
         leader.kill()
         assert cluster.leader() is not leader
         cluster.start(leader)
-        slow.write_text("")
+        gate.open()
 
         said = applying.communicate(timeout=TIMEOUT)
         assert applying.returncode == 0, said
-        assert [(task.attempt, task.state) for task in client.jobs.tasks()] == [(1, "succeeded")] * 14
-    follower.run("job", "fetch", "report", tmp_path / "out")
-
-    top = sorted(Counter(word for words in texts for word in words).items(), key=lambda pair: (-pair[1], pair[0]))[:20]
-    assert scenarios.tree(tmp_path / "out") == {"0/top.txt": "".join(f"{times} {word}\n" for word, times in top)}
+        assert [(task.attempt, task.state) for task in client.jobs.tasks()] == [(1, "succeeded")] * 6
+    assert follower.run("job", "logs", "report").stdout.split() == ["3", "6", "9", "12"]
 
 
 def test_every_result_is_collected_though_a_node_dies_for_good(cluster, tmp_path):

@@ -16,6 +16,7 @@ from statemachine.kernel.batch import Call, Proposal
 from statemachine.model import builtin
 from statemachine.model.cluster import nodes, users
 from statemachine.protocol.requests import cluster as requests, store as store_requests
+from statemachine.protocol.requests.inputs import Selection
 from statemachine.protocol.requests.runner_commands import LEGACY_REQUESTS, RunnerCommand
 from statemachine.replica.api import authorization
 from tests.statemachine.model.world import World
@@ -106,6 +107,7 @@ def every_request(app):
     for kind in (*typing.get_args(requests.AnyRequest), RunnerCommand, *LEGACY_REQUESTS):
         if kind not in (store_requests.Submit, store_requests.Read, store_requests.Reads, store_requests.Watch):
             required = {field.name: "" for field in msgspec.structs.fields(kind) if field.required}
+            required |= {"selection": Selection("", 0, "", ())} if "selection" in required else {}
             yield f"request {kind.__struct_config__.tag}", kind(**required)
 
 
