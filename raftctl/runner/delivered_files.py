@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
+from loguru import logger
 
 from raftctl.runner.output.results import matches
 from raftctl.runner.task_directory import TaskDirectory, walk
@@ -61,6 +62,8 @@ class Holders:
 
     async def await_room(self, *, since: int) -> bool:
         """Wait until `ended` is above `since`, and return True. Return False once no task is left that could end."""
+        if self._holding and self.ended == since:
+            logger.info("a task waits for room for its files", tasks_with_files=len(self._holding))
         await self._changed.until(lambda: self.ended > since or not (self._preparing or self._holding))
         return self.ended > since
 

@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from loguru import logger
 from msgspec.structs import replace
 
 from raftctl.runner import confinement, delivered_files, shipped_files
@@ -111,7 +110,6 @@ class Launcher:
             user = user and replace(user, no_new_privileges=True)
         if await self._try_to_prepare(task, spec, user, directory) is None:
             return
-        logger.info("a task waits for room for its files", task=task.id)
         async with self._retrying:  # Two tasks that each fit alone could otherwise keep failing together.
             tries = 1
             while tries < _PREPARE_TRIES:

@@ -1143,7 +1143,7 @@ MUTATIONS = [
     Mutation(
         "test_a_job_that_ships_a_link_or_an_empty_folder_waits_for_a_node_that_can_read_it",
         "model/scheduling/eligibility.py",
-        "not spec.files[-1].is_regular",
+        "not last.is_regular",
         "False",
     ),
     Mutation(

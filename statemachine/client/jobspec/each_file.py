@@ -17,6 +17,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from statemachine.client.jobspec import shipping
+from statemachine.client.jobspec.job import FilePath
 from statemachine.kernel.errors import Invalid
 from statemachine.model.texts import quoted
 
@@ -36,10 +37,10 @@ class Match(NamedTuple):
         return f"./{self.name}" if self.name.startswith("-") else self.name
 
 
-def find(patterns: Sequence[str] | str, folder: Path) -> list[Match]:
+def find(patterns: Sequence[FilePath] | FilePath, folder: Path) -> list[Match]:
     """Return each pattern's matches in order of path, without repeats. A relative pattern starts in `folder`."""
     found: dict[str, Match] = {}
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in map(os.fspath, [patterns] if isinstance(patterns, str | os.PathLike) else patterns):
         if not pattern or "\0" in pattern:
             raise Invalid("a pattern cannot be empty, or hold a NUL character")
         try:
