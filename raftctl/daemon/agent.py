@@ -64,7 +64,7 @@ class Agent:
         runtime = ContainerRuntime(caller, programs, paths, self._statuses, options.containerd, hosts)
         self._containers = ContainerDriver(caller, runtime, cgroups)
         space = SpaceMonitor(caller, directory.tasks, FileCache(directory.file_cache))
-        environments = Environments(directory.path / "environments", BuildTools(spawner, cgroups, space))
+        environments = Environments(directory.environments, BuildTools(spawner, cgroups, space))
         drivers = {
             "process": PythonDriver(caller, cgroups, self._statuses, environments),
             "container": self._containers,

@@ -19,6 +19,37 @@ PREFIXES = "replica/api/prefixes.py"
 
 MUTATIONS = [
     Mutation(
+        "test_a_task_that_changes_its_environment_does_not_change_the_next_ones",
+        "../raftctl/runner/drivers/python/environments.py",
+        " and ready.fingerprint == _fingerprint(path)",
+        "",
+    ),
+    Mutation(
+        "test_a_task_that_changes_its_environment_does_not_change_the_next_ones",
+        "../raftctl/runner/drivers/python/build.py",
+        '"UV_LINK_MODE": "copy"',
+        '"UV_LINK_MODE": "hardlink"',
+    ),
+    Mutation(
+        "test_another_user_builds_its_own_environment_without_the_daemons_password",
+        "../raftctl/runner/drivers/python/build.py",
+        "is_other_user=user is not None",
+        "is_other_user=False",
+    ),
+    Mutation(
+        "test_a_failure_shows_the_installers_message_and_no_password",
+        "../raftctl/runner/drivers/python/build.py",
+        "index_settings.redacted(text, self._secrets)",
+        "text",
+    ),
+    Mutation("test_a_retried_task_repeats_no_result", "client/mapping/execution.py", "passed > skip or", "True or"),
+    Mutation(
+        "test_a_job_is_stopped_only_once_its_session_has_ended",
+        "model/jobs/bound_jobs.py",
+        " or not bound.is_abandoned",
+        "",
+    ),
+    Mutation(
         "test_a_running_consumer_keeps_its_run_when_the_producer_moves_on",
         HISTORY,
         "if sources.is_pinned(view, iteration):",

@@ -205,7 +205,7 @@ def _container(job: Job) -> specs.Container | None:
 def _python(job: Job) -> specs.PythonSpec | None:
     with _errors_in_field("pip"):
         wanted, constraints = requirements.read(cast(Sequence[str], job.pip))  # `_typed` has turned paths into text.
-    return specs.PythonSpec(job.python, wanted, constraints) if wanted or job.python is not None else None
+    return specs.PythonSpec(job.python, wanted, constraints) if job.pip or job.python is not None else None
 
 
 def _mount(disk: Disk) -> specs.Mount:

@@ -1,6 +1,6 @@
 """A trivial function over many inputs, through `cluster.map` and through Dask's `Client.map`, on the same cores.
 
-Dask's `map` makes a task for each input, and ours one for each chunk. So Dask's bag, which chunks too, is also timed.
+Dask's `map` makes a task for each input, and ours one for each chunk. So Dask's bag, with as many chunks, is timed too.
 Each side has a worker process or a task for each core, is warmed up first, and is timed until the caller has the list.
 """
 
@@ -28,7 +28,7 @@ def measure(run):
     ):
         sides = (
             lambda inputs: list(us.map(add_one, inputs, progress=False)),
-            lambda inputs: dask.bag.from_sequence(inputs).map(add_one).compute(scheduler=peer),
+            lambda inputs: dask.bag.from_sequence(inputs, npartitions=8 * cores).map(add_one).compute(scheduler=peer),
             lambda inputs: peer.gather(peer.map(add_one, inputs, pure=False)),
         )
 

@@ -45,6 +45,7 @@ from statemachine.model.disks import leases, migration, provisioning, records as
 from statemachine.model.files import sets as file_sets, views as file_views
 from statemachine.model.inputs import commands as input_commands, queries as input_queries
 from statemachine.model.jobs import (
+    bound_jobs,
     change_record,
     commands as job_commands,
     dependencies,
@@ -878,6 +879,7 @@ given(job_commands.stop, "web", state=large_service)
 given(job_commands.rerun, "web", None, state=large_service)
 given(job_commands.remove, LAST_STAGE[-1], state=pipeline)
 given(job_commands.note_fetched, "job", 1)
+given(job_commands.submit, spec("pip", python=specs.PythonSpec("3.12", "x" * specs.MAX_REQUIREMENTS_BYTES)))
 given(plan.preview, stages(), state=many_nodes)
 given(plan.preview, (spec("last", after=LAST_STAGE),), state=pipeline)
 given(plan.preview, (spec("wide", slots=specs.MAX_SLOTS, concurrency=specs.MAX_SLOTS),), state=large_service)
@@ -1159,6 +1161,19 @@ given(job_views.task_page, "job@1", None, state=long_history)
 given(job_commands.remove, "job", state=long_history)
 given(fetches.latest_fetch, "job")
 given(fetches.record_fetch, "job", fetches.Fetch(1, "folder", bytes(specs.MAX_SLOTS // 8)))
+
+
+@case(bound_jobs.bind, pipeline)
+def job_to_bind(world):
+    world.call(sessions.begin, "s-map", SECOND)
+    return "s-map", "first", 1
+
+
+@case(bound_jobs.stop_abandoned, pipeline)
+def abandoned_job(world):
+    world.call(bound_jobs.bind, *job_to_bind(world))
+    world.call(closing.close, "s-map")
+    return ("s-map",)
 
 
 @case(history.prune, long_history)

@@ -178,6 +178,12 @@ def test_another_user_builds_its_own_environment_without_the_daemons_password(no
     assert "theta" in node.run("run", "--pip", "theta", "--user", "nobody", "--", "true", code=1).stderr
     assert python(node, "theta", code).startswith("0 ")
 
+    index.add(source_package("omega", "FOUND = open('/proc/self/status').read()"))
+    operator, pip = node.as_user("operator"), f"--index-url {index.url()}\nomega"
+    assert "NoNewPrivs:\t1" in python(operator, pip, "import omega; print(omega.FOUND)", "--user", "nobody")
+    with operator.connect() as client:
+        assert list(client.map(lambda _: os.getuid(), [0], user="nobody")) == [int(other_uid)]
+
 
 def test_a_mapped_function_has_the_packages_although_the_index_lacks_cloudpickle(index, client):
     index.add(wheel("iota", "3.0"))
