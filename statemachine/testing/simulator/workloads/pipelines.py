@@ -70,7 +70,7 @@ class PipelineWorkload(OperatorWorkload):
                 return
             view, new = member.store.view, change.new
             if change.table is jobs.jobs:
-                violation = new.name in _STAGES and _check_counts(view, view.get(jobs.jobs, new.name))
+                violation = new.name in _STAGES and check_counts(view, view.get(jobs.jobs, new.name))
             else:
                 is_placed = new.job in _STAGES and new.state is TaskState.ASSIGNED and new.id not in self._runs
                 violation = is_placed and self._check_placed(view, new)
@@ -100,7 +100,7 @@ class PipelineWorkload(OperatorWorkload):
         return None
 
 
-def _check_counts(view: View, job: JobRecord | None) -> str | None:
+def check_counts(view: View, job: JobRecord | None) -> str | None:
     """Describe how a job's counts of held tasks and of recomputations disagree with its tasks, if they do."""
     if job is None:
         return None
