@@ -46,9 +46,10 @@ def blocks(node):
 
 def test_an_upload_resumes_and_skips_what_the_cluster_has(node, data):
     job, totals = sm.Job(name="resumed", command=CHECKSUM, files=[data]), []
+    (data / "5").write_bytes(os.urandom(12 * 2**20))
 
     def interrupt(progress):
-        if progress.stage == "uploading" and progress.done > 5 * 2**20:
+        if progress.stage == "uploading" and progress.done > 8 * 2**20:
             totals.append(progress.total)
             raise InterruptedError
 
@@ -66,7 +67,7 @@ def test_an_upload_resumes_and_skips_what_the_cluster_has(node, data):
         assert [change.action for change in client.jobs.apply(job, on_progress=note)] == ["none"]
 
     *_, whole, rest, changed = totals
-    assert (whole > 6 * 2**20, rest < whole - 2**20, changed) == (True, True, 200_000)
+    assert (whole > 18 * 2**20, rest < whole - 3 * 2**20, changed) == (True, True, 200_000)
 
 
 def test_a_plan_and_a_writer_upload_nothing(node, data):
