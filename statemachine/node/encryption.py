@@ -151,12 +151,19 @@ class NodeEncryption:
         """Remember the key, and convert the stored files and the log unless that has the key already. This blocks."""
         if self._has_log():
             conversion.clean_up(self._directory.raft)
+            self._undo_abandoned_conversion()
             if self._log_key is not self.key:
                 self._remember(self._files)
                 DiskBlocks(self._directory.stored_files, self.key, filter(None, [self._log_key])).convert()
                 conversion.convert(self._directory.raft, self._log_key, self.key)
                 self._log_key = self.key
         self._remember(KeyFiles(key=self._files.key))
+
+    def _undo_abandoned_conversion(self) -> None:
+        """Give the stored files the log's key again, if an interrupted change to another key has been given up."""
+        if (abandoned := self._remembered.key) and abandoned != self._files.key:
+            with contextlib.suppress(Invalid):  # Without the key, those files count as damaged and are fetched again.
+                DiskBlocks(self._directory.stored_files, self._log_key, [abandoned.read(self._directory)]).convert()
 
     def _find_log_key(self, keys: Iterable[Key]) -> Key | None:
         """Return which of `keys` the log is encrypted with, or None if it is not encrypted or the node has none."""

@@ -157,8 +157,7 @@ class _Upload:
         left = iter(missing)
         async with contextlib.AsyncExitStack() as stack:
             senders = [
-                await stack.enter_async_context(owning(self._send_each(left, is_reported)))
-                for _ in range(IN_FLIGHT + 1)
+                await stack.enter_async_context(owning(self._send_each(left, is_reported))) for _ in range(IN_FLIGHT)
             ]
             await asyncio.gather(*senders)
 

@@ -25,7 +25,7 @@ from statemachine.replica.files.replicator import Replicator
 from statemachine.runtime.concurrency import Signal
 from statemachine.runtime.pacing import Pacer
 
-_PARTIAL_BLOCKS = 64
+_PARTIAL_BLOCKS, _PARTIAL_TIMEOUT = 64, 30.0
 _CACHED_LISTINGS = 64
 _READS_AT_ONCE = 16
 _REPLICATION_WAIT = 0.25
@@ -40,8 +40,8 @@ class FileHandlers:
         self._engine, self._store, self._router, self._changed = engine, store, router, Signal()
         self._own, self._others = OwnBlocks(node_name, storage, self._changed), PeerBlocks(engine.me, store, peers)
         self.replicator = Replicator(engine.me, store, router, self._own, self._others, self._changed)
-        self._partial: OrderedDict[tuple[str, str], bytearray] = OrderedDict()
-        """The blocks that clients have sent a part of, by transfer and address. The oldest is dropped if need be."""
+        self._partial: dict[tuple[str, str], tuple[float, bytearray]] = {}
+        """The blocks that clients have sent a part of, by transfer and address, each with the time when it expires."""
         self._listings: OrderedDict[tuple[str, bool], frozenset[str]] = OrderedDict()
         """The addresses in recently used manifests and pages, by address and whether that is a page's."""
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
@@ -87,14 +87,15 @@ class FileHandlers:
 
     async def _write(self, request: requests.WriteBlock) -> int:
         await self._after_barrier_if_missing(lambda: sets.find(self._store.view, request.manifest))
-        key = request.transfer, request.address
-        received = self._partial.pop(key, bytearray())
+        key, now = (request.transfer, request.address), asyncio.get_running_loop().time()
+        self._partial = {each: entry for each, entry in self._partial.items() if entry[0] > now}
+        _, received = self._partial.pop(key, (now, bytearray()))
         if request.offset == len(received):
             received += request.data
         if len(received) < request.size:
-            self._partial[key] = received
-            if len(self._partial) > _PARTIAL_BLOCKS:
-                self._partial.popitem(last=False)
+            if len(self._partial) >= _PARTIAL_BLOCKS:
+                raise Unavailable("this manager is busy with other uploads")
+            self._partial[key] = now + _PARTIAL_TIMEOUT, received
             return len(received)
         try:
             await self._own.write(request.address, bytes(received[: request.size]))
@@ -114,8 +115,6 @@ class FileHandlers:
         def needs_upload() -> bool:
             return address in walks and walks[address].is_waiting
 
-        if address in walks and walks[address].is_waiting:  # The block may have come with another set since.
-            self.replicator.resume(address)
         await self._changed.until(lambda: is_held() or needs_upload(), _REPLICATION_WAIT)
         known, voters = sets.find(self._store.view, address), tuple(self._engine.voters)
         if is_held() and (known.is_accepted or await self._router.call(sets.accept, address, voters)):
@@ -123,6 +122,7 @@ class FileHandlers:
         if address in walks and isinstance(error := walks[address].error, Invalid):
             raise error
         if needs_upload():
+            self.replicator.resume(address)  # The client may find that the block has come with another set since.
             return requests.Replication(False, needs_upload=True)
         return requests.Replication(False, await self._copied_by_majority(address, voters))
 

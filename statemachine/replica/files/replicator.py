@@ -172,7 +172,11 @@ class Replicator:
 
     async def _step(self, walk: Walk) -> bool:
         """Obtain the next few blocks. Return whether any of them could be obtained."""
-        batch = list(islice(walk.left, _BLOCKS_AT_ONCE))
+        batch: list[_Wanted] = []
+        for wanted in islice(walk.left, _BLOCKS_AT_ONCE):
+            if any(wanted.address == other.address for other in batch):  # Two pages list it. Fetch it only once.
+                break
+            batch.append(wanted)
         async with contextlib.AsyncExitStack() as stack:
             tasks = [await stack.enter_async_context(owning(self._visit(walk, wanted))) for wanted in batch]
             results = await asyncio.gather(*tasks)

@@ -7,8 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 import statemachine as sm
+from statemachine.client.files import throttle
 from statemachine.client.files.throttle import IN_FLIGHT, Throttle
 from statemachine.client.files.upload import uploaded
+from statemachine.client.jobspec import shipping
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import Connection
 from statemachine.kernel import SECOND
@@ -17,7 +19,8 @@ from statemachine.model.files import manifest, sets
 from statemachine.model.jobs import commands as job_commands, tasks
 from statemachine.model.jobs.spec import JobSpec
 from statemachine.protocol.requests import files as requests
-from statemachine.replica.files import replicator
+from statemachine.replica.files import handlers, replicator
+from statemachine.testing import LocalCluster
 from statemachine.testing.simulator.workloads.files import file_set, read_back, submit
 from tests.errors import raises_code
 from tests.statemachine.simulated import followers, isolate, leaders_view, runners
@@ -122,6 +125,39 @@ def test_an_upload_continues_through_another_gateway(cluster):
 
     work.result()
     assert all(has_copy(node) for node in cluster.managers() if node is not gateway)
+
+
+def test_a_frozen_manager_does_not_hold_up_an_upload(cluster):
+    followers(cluster)[0].loop.paused = True
+
+    cluster.complete(submit(cluster.caller(cluster.leader()), "job", FILES), 20)
+
+    assert len(holders(cluster)) == 2
+
+
+def test_more_uploads_than_a_gateway_can_buffer_take_turns(form, monkeypatch):
+    monkeypatch.setattr(handlers, "_PARTIAL_BLOCKS", 2)
+    monkeypatch.setattr(throttle, "_FAST", 0)
+    cluster = form(1)
+
+    cluster.complete(submit(cluster.caller(), "job", FILES), 10)
+
+    assert has_copy(cluster.leader())
+
+
+def test_files_that_a_job_already_has_in_the_state_stay_there(attended, tmp_path, monkeypatch):
+    """Release 0.1 kept far more in the state, and an upgrade must not make such a job count as changed."""
+    cluster = attended(1)
+    client, job = cluster.client(), sm.Job(name="job", command="true", files=[tmp_path / "data"])
+    (tmp_path / "data").write_bytes(CONTENTS[0])
+    cluster.complete(client.jobs.apply(job))
+    monkeypatch.setattr(shipping, "SMALL_SET", (1, 1000))
+
+    assert [change.action for change in cluster.complete(client.jobs.apply(job))] == ["none"]
+    assert cluster.complete(client.jobs.with_stored_files()) == []
+    (tmp_path / "data").write_bytes(CONTENTS[1])
+    assert [change.action for change in cluster.complete(client.jobs.apply(job))] == ["update"]
+    assert cluster.complete(client.jobs.with_stored_files()) == ["job"]
 
 
 def test_a_manager_that_was_down_and_a_new_one_catch_up(cluster):
@@ -279,16 +315,26 @@ def test_transfers_fill_a_link_without_keeping_other_traffic_waiting(form, bytes
         await asyncio.sleep(free_at - now + 0.005)
         return b"x" * size
 
-    async def transfer(throttle):
+    async def transfer(shared):
         for _ in range(3):
-            await throttle.read(ask, 0, manifest.MAX_BLOCK if bytes_per_second > 100_000 else 50_000)
+            await shared.read(ask, 0, manifest.MAX_BLOCK if bytes_per_second > 100_000 else 50_000)
 
     async def transfer_all():
-        throttle = Throttle()
-        await asyncio.gather(*(transfer(throttle) for _ in range(2 * IN_FLIGHT)))
+        shared = Throttle()
+        await asyncio.gather(*(transfer(shared) for _ in range(2 * IN_FLIGHT)))
 
     started = cluster.world.now
     cluster.complete(transfer_all())
 
     assert max(waits) < 0.6
     assert cluster.world.now - started < 0.1 + 1.2 * 18 * manifest.MAX_BLOCK / bytes_per_second
+
+
+def test_a_local_cluster_stores_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(shipping, "SMALL_SET", (1, 1000))
+    (tmp_path / "data").write_bytes(CONTENTS[0])
+
+    with LocalCluster() as cluster:
+        cluster.leader.jobs.submit(sm.Job(name="job", command="true", files=[tmp_path / "data"]))
+
+        assert cluster.leader.jobs.with_stored_files() == ["job"]

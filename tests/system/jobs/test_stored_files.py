@@ -5,11 +5,16 @@ import json
 import os
 import shutil
 import signal
+import sys
 
 import pytest
 
 import statemachine as sm
+from statemachine.node.directory import DataDirectory
+from statemachine.node.encryption import EncryptionOptions, NodeEncryption
+from statemachine.raft.storage import conversion
 from tests.errors import raises_code
+from tests.system.faults.disks import MediumDisk, mounting
 from tests.system.harness import TIMEOUT, eventually
 from tests.system.stored_bytes import files_holding, new_key
 
@@ -24,6 +29,12 @@ def data(tmp_path):
     for number, size in enumerate([0, 100, 290_000, 2**20, 5 * 2**20 + 1]):
         (folder / str(number)).write_bytes(os.urandom(size))
     return folder
+
+
+@pytest.fixture
+def small_disk(cluster):
+    with mounting(cluster) as mount:
+        yield mount(MediumDisk)
 
 
 def checksum(folder):
@@ -148,7 +159,7 @@ def test_a_restored_job_says_that_its_files_are_missing_until_it_is_applied(clus
         assert checksum(data) in b"".join(client.jobs.output(task.id)).decode()
 
 
-def test_stored_files_are_encrypted_with_the_nodes_key(cluster, data, tmp_path):
+def test_stored_files_are_encrypted_with_the_nodes_key(cluster, data, tmp_path, monkeypatch):
     node, secret = cluster.add(), os.urandom(20).hex()
     (data / "secret").write_text(secret)
 
@@ -157,9 +168,42 @@ def test_stored_files_are_encrypted_with_the_nodes_key(cluster, data, tmp_path):
 
     apply_for_a_later_node(node, data)
     assert holds_secret()
-    node.restart("--encryption-key", new_key(tmp_path / "node.key"))
+    node.restart("--encryption-key", key := new_key(tmp_path / "node.key"))
     assert not files_holding(node.data_dir, secret)
+
+    node.stop()
+    with monkeypatch.context() as crash:  # A change of key ends after the files, before the log, and is given up.
+        crash.setattr(conversion, "convert", lambda *_: sys.exit())
+        change = EncryptionOptions(new_key(tmp_path / "other.key"), key)
+        with pytest.raises(SystemExit):
+            NodeEncryption(DataDirectory(node.data_dir), change).apply()
+    node.start("--encryption-key", key)
 
     cluster.add_runner(name="late")
     with node.connect() as client:
         assert output(client, "late") == checksum(data)
+
+
+def test_a_full_store_refuses_at_once_and_leaves_room_for_the_log_and_tasks(cluster, small_disk, tmp_path):
+    node = cluster.add(data_dir=small_disk.path / "node")
+    with (tmp_path / "large").open("wb") as file:
+        for number in range(170):
+            file.seek(number * 2**20)
+            file.write(b"%d" % number)
+
+    node.fails("file_store_full", "run", "--file", tmp_path / "large", "true", naming=[node.name])
+
+    assert len(blocks(node)) == 2  # The manifest and its page.
+    assert node.run("run", "echo", "ran").stdout == "ran\n" and node.is_healthy()
+
+
+def test_an_embedded_replica_holds_a_copy(cluster, data, tmp_path):
+    node = cluster.add()
+    with node.connect() as client:
+        invite = client.nodes.invite(role="manager")
+    options = {"name": "embedded", "listen": node.listen, "peer": invite.peer, "code": invite.code}
+    with sm.Replica.join(tmp_path / "embedded", **options) as replica:
+        replica.jobs.submit(sm.Job(name="job", command=CHECKSUM, files=[data]))
+
+        assert output(replica, "job") == checksum(data)
+        assert {path.name for path in (tmp_path / "embedded/files").iterdir()} == blocks(node)

@@ -97,6 +97,7 @@ def test_too_many_files_are_refused_before_any_is_read(tmp_path, monkeypatch):
         shipping.find([tmp_path])
 
 
+@pytest.mark.thorough
 @given(
     bad_msgpack(
         encode(manifest.Manifest(1, (manifest.PageRef("a" * 64, 0, 1),))),

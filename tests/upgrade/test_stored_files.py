@@ -1,0 +1,41 @@
+"""Large shipped files beside the last release, whose nodes have no file store."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.system import harness
+from tests.system.harness import Cluster, eventually
+from tests.upgrade.test_in_place import COMMIT, install, join
+
+
+@pytest.mark.timeout(600)
+def test_files_stay_in_the_state_until_every_node_has_a_store(tmp_path, monkeypatch):
+    environment = tmp_path / "environment"
+    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+    install(environment, COMMIT, tmp_path / "source")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "medium").write_bytes(os.urandom(5 * 2**20))
+    (tmp_path / "large").write_bytes(bytes(65 * 2**20))
+    job = json.dumps({"name": "medium", "command": "wc -c medium", "files": ["medium"]})
+
+    with Cluster(tmp_path / "cluster") as cluster:
+        with monkeypatch.context() as released:
+            released.setattr(harness, "RAFTCTL", environment / "bin/raftctl")
+            old = cluster.add()
+            cluster.nodes += [new := join(cluster, "manager")]
+        new.restart()
+        eventually(lambda: new.run("leader", "transfer", new.name, code=None).returncode == 0)
+        for node in (old, new):
+            assert node.run("run", "--node", old.name, "--file", "medium", "wc", "-c", "medium").stdout[:7] == "5242880"
+            assert "upgrade" in node.run("run", "--file", "large", "true", code=1).stderr.lower()
+            assert node.json("snapshot", "save", tmp_path / "backup")["jobs_with_stored_files"] == []
+        old.run("apply", "--wait", "-f", "-", input=job)
+
+        old.restart()
+        eventually(lambda: new.run("run", "--file", "large", "true", code=None).returncode == 0)
+
+        assert [change["action"] for change in new.json("plan", "-f", "-", input=job)["jobs"]] == ["none"]
