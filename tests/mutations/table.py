@@ -19,6 +19,39 @@ PREFIXES = "replica/api/prefixes.py"
 
 MUTATIONS = [
     Mutation(
+        "test_a_job_is_accepted_only_once_a_majority_has_synced_its_files",
+        "replica/files/replicator.py",
+        "await self._own.storage.sync()",
+        "pass",
+    ),
+    Mutation(
+        "test_a_full_store_refuses_the_job_and_frees_what_was_uploaded",
+        "model/files/sets.py",
+        "2 * len(staying.intersection(known.holders)) > len(staying)",
+        "bool(known.holders)",
+    ),
+    Mutation(
+        "test_a_damaged_block_is_never_served_and_is_replaced", "replica/block_storage.py", "actual != address", "False"
+    ),
+    Mutation(
+        "test_the_last_copy_is_not_given_up_with_its_manager",
+        "model/files/views.py",
+        "others.isdisjoint(known.holders)",
+        "False",
+    ),
+    Mutation(
+        "test_a_runner_reads_only_the_files_of_jobs_that_are_placed_on_it",
+        "replica/files/handlers.py",
+        "if address != root:",
+        "if False:",
+    ),
+    Mutation(
+        "test_a_set_that_lies_about_a_hash_is_refused",
+        "replica/files/replicator.py",
+        "manifest.check_parts(block.data, block.digest, wanted.parts)",
+        "pass",
+    ),
+    Mutation(
         "test_a_task_that_changes_its_environment_does_not_change_the_next_ones",
         "../raftctl/runner/drivers/python/environments.py",
         " and ready.fingerprint == _fingerprint(path)",

@@ -25,17 +25,18 @@ def test_files_stay_in_the_state_until_every_node_has_a_store(tmp_path, monkeypa
     with Cluster(tmp_path / "cluster") as cluster:
         with monkeypatch.context() as released:
             released.setattr(harness, "RAFTCTL", environment / "bin/raftctl")
-            old = cluster.add()
-            cluster.nodes += [new := join(cluster, "manager")]
-        new.restart()
-        eventually(lambda: new.run("leader", "transfer", new.name, code=None).returncode == 0)
-        for node in (old, new):
-            assert node.run("run", "--node", old.name, "--file", "medium", "wc", "-c", "medium").stdout[:7] == "5242880"
-            assert "upgrade" in node.run("run", "--file", "large", "true", code=1).stderr.lower()
-            assert node.json("snapshot", "save", tmp_path / "backup")["jobs_with_stored_files"] == []
-        old.run("apply", "--wait", "-f", "-", input=job)
+            manager = cluster.add()
+            cluster.runners += [runner := join(cluster, "runner")]
+            manager.run("apply", "--wait", "-f", "-", input=job)
+        count_on_the_runner = "run", "--node", runner.name, "--file", "medium", "wc", "-c", "medium"
 
-        old.restart()
-        eventually(lambda: new.run("run", "--file", "large", "true", code=None).returncode == 0)
+        assert manager.run(*count_on_the_runner).stdout == "5242880 medium\n"
+        assert "upgrade" in manager.run("run", "--file", "large", "true", code=1).stderr.lower()
+        assert manager.json("snapshot", "save", tmp_path / "backup")["jobs_with_stored_files"] == []
 
-        assert [change["action"] for change in new.json("plan", "-f", "-", input=job)["jobs"]] == ["none"]
+        manager.restart()
+        eventually(lambda: manager.run("run", "--file", "large", "true", code=None).returncode == 0)
+        assert manager.run(*count_on_the_runner).stdout == "5242880 medium\n"
+
+        runner.restart()
+        assert [change["action"] for change in manager.json("plan", "-f", "-", input=job)["jobs"]] == ["none"]

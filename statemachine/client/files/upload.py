@@ -21,7 +21,7 @@ from statemachine.client.jobspec.compile import Packed
 from statemachine.client.jobspec.shipping import LocalFile
 from statemachine.client.rpc.client import Caller
 from statemachine.kernel import SECOND
-from statemachine.kernel.errors import Conflict, Denied, Error, Invalid, OutcomeUnknown, TooLarge, Unavailable
+from statemachine.kernel.errors import Denied, Error, Invalid, OutcomeUnknown, TooLarge, Unavailable
 from statemachine.kernel.public import public
 from statemachine.model.files import sets, views
 from statemachine.model.jobs.spec import MAX_FILE_BYTES, MAX_FILES, JobSpec, StoredFiles
@@ -114,7 +114,7 @@ async def uploaded(
         await stack.enter_async_context(running(_renew(caller, files)))
         try:
             await _Upload(caller, job, packed, on_progress).run()
-        except (TooLarge, Conflict):  # The store is full or a file has changed, so this set will not be resumed.
+        except TooLarge:  # The store is full, so the room is worth more than the chance to resume.
             await stack.aclose()
             with contextlib.suppress(Error):
                 await caller.call(sets.abandon, files.manifest)
