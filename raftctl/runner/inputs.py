@@ -13,9 +13,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from msgspec.structs import replace
+
 from raftctl.runner.file_cache import Content, FileCache
 from raftctl.runner.output.results import matches
 from raftctl.runner.task_directory import MAX_DEPTH
+from statemachine.client.files.throttle import Throttle
 from statemachine.client.rpc.client import Caller
 from statemachine.client.rpc.connection import retry
 from statemachine.kernel.errors import Conflict, Denied, Invalid, NotFound, OutcomeUnknown, Unavailable
@@ -39,10 +42,15 @@ T = TypeVar("T")
 
 AnswerLocally = Callable[[ForInputs], Awaitable[Any]]
 _RESULTS_AT_ONCE, _FILES_AT_ONCE = 8, 4
+_PIECE = 2**20
 
 
 class _Away(Exception):
     """Raised when the cluster no longer offers a slot's result where the task was told to find it."""
+
+
+class _ResultThrottle(Throttle):
+    """Keeps results from delaying heartbeats. Stored files have another, so a dead node does not hold them up."""
 
 
 class InputCopier:
@@ -127,9 +135,8 @@ class InputCopier:
         async def fetch() -> AsyncGenerator[bytes, None]:
             offset = 0
             while offset < file.size:
-                if not (
-                    data := await self._ask(ReadResult(location.node or "", selection, file.path, offset), location)
-                ):
+                rest = ReadResult(location.node or "", selection, file.path, offset, min(_PIECE, file.size - offset))
+                if not (data := await self._ask(rest, location)):
                     return
                 offset += len(data)
                 yield data
@@ -147,11 +154,17 @@ class InputCopier:
         pauses = iter(Backoff())
         while True:
             try:
-                return await self._caller.request(request)
+                return await self._send(request)
             except (Unavailable, OutcomeUnknown, Denied):
                 if await self._locate(request.selection.entry, location.slot, 1) != [location]:
                     raise _Away(f"the result of slot {location.slot} is not available") from None
             await asyncio.sleep(next(pauses))
+
+    async def _send(self, request: ForInputs) -> Any:
+        if isinstance(request, ListResult):
+            return await self._caller.request(request)
+        async with self._caller.shared(_ResultThrottle).turn(request.size) as size:
+            return await self._caller.request(replace(request, size=size))
 
     async def _locate(self, entry: int, start: int, count: int) -> list[Location]:
         try:

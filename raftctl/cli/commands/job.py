@@ -105,7 +105,8 @@ def logs(
                 copier = Copier(cluster, stream, sys.stdout.buffer, tail, prefix=prefix)
                 await copier.follow_job(name, iteration, slot)
                 return copier.complete
-            shown = tasks_with_output(await cluster.jobs.tasks(name, iteration=iteration, slot=slot))
+            attempts = await cluster.jobs.tasks(name, iteration=iteration, slot=slot)
+            shown = tasks_with_output(attempts, is_batch=found.kind == "batch")
             outputs = Outputs(cluster, stream, tail=tail, patient=follow, as_json=invocation.wants_json, prefix=prefix)
             async with outputs:
                 outputs.add_in_order(shown)

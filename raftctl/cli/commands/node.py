@@ -127,7 +127,7 @@ def drain(invocation: Invocation, node: str, deadline: float, move_disks: bool, 
     found = invocation.cluster.nodes.drain(node, deadline=deadline, move_disks=move_disks)
     if not detach:
         found = follow_drain(invocation.cluster, node)
-    state = "being drained" if found.tasks or (detach and move_disks) else "drained"
+    state = "being drained" if found.tasks or detach else "drained"
     invocation.show_message(found, f"{found.name} is {state}.")
 
 
@@ -135,7 +135,7 @@ def follow_drain(cluster: sm.Cluster, node: str) -> sm.NodeInfo:
     """Print a drain's progress until the node is empty, and return the node."""
 
     def on_progress(progress: sm.DrainProgress) -> None:
-        if progress.tasks or progress.disks:
+        if progress.tasks or progress.disks or progress.results:
             printing.say("\n  ".join([f"Tasks left on {progress.node}: {progress.tasks}", *progress.holdups]))
         elif progress.staying:
             printing.say(

@@ -21,15 +21,17 @@ _announce_wait = wait_announcer(printing.say)
 """One announcer serves every `Copier`, so that following both of a task's streams names its node only once."""
 
 
-def tasks_with_output(tasks: Iterable[sm.TaskInfo]) -> list[sm.TaskInfo]:
+def tasks_with_output(tasks: Iterable[sm.TaskInfo], *, is_batch: bool = False) -> list[sm.TaskInfo]:
     """Choose the tasks whose output stands for a job, in slot order. `tasks` lists each slot's oldest attempt first.
 
     A slot shows its running tasks, or else its last attempt that reached a node. The two differ only in a service,
     where a task of a failed update is newer than the task that still serves, and an update runs two tasks in a slot.
+    With `is_batch`, a recomputation is shown in place of the attempt that succeeded only once it has succeeded too.
     """
     by_slot: dict[int, list[sm.TaskInfo]] = {}
     for task in tasks:
-        if task.node:
+        has_result = is_batch and task.slot in by_slot and by_slot[task.slot][-1].state == "succeeded"
+        if task.node and (task.state == "succeeded" or not has_result):
             by_slot.setdefault(task.slot, []).append(task)
     return [
         task

@@ -25,7 +25,7 @@ from statemachine.protocol.requests.inputs import ListResult, ReadResult, Result
 from statemachine.protocol.requests.runner_commands import runner_command
 from statemachine.runtime.concurrency import off_loop
 
-_PAGE_FILES, _PIECE = 200, 2**20
+_PAGE_FILES = 200
 _THREADS = 4
 _BATCHING_DELAY = 1.0
 _TAKEN = "taken"
@@ -90,7 +90,7 @@ class ResultSharer:
         work, owner = result_root(TaskDirectory(self._root / task))
         try:
             with open_result(work, path, owner) as descriptor:
-                return os.pread(descriptor, _PIECE, request.offset)
+                return os.pread(descriptor, request.size, request.offset)
         except OSError as error:
             raise NotFound(f"{path[:100]!a}: {error.strerror}") from None
 

@@ -50,13 +50,14 @@ class ListResult(Request[ResultListing], tag="ListResult"):
 
 
 class ReadResult(Request[bytes], tag="ReadResult"):
-    """Returns the next bytes of a selected file, or none at its end. Raises `NotFound` if the file is gone."""
+    """Returns up to `size` bytes of a selected file, or none at its end. Raises `NotFound` if the file is gone."""
 
     required_role = "runner"
     node: str
     selection: Selection
     path: bytes
     offset: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+    size: Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 
 
 ForInputs = ListResult | ReadResult

@@ -144,6 +144,17 @@ def test_results_that_were_changed_or_deleted_are_made_again_and_never_read(shar
     assert [task.slot for task in client.jobs.tasks(name) if task.attempt > 1] == [0, 1, 2]
 
 
+def test_a_failed_recomputation_fails_the_consumer_and_hides_no_output(shared, node, client, name):
+    (made,) = produce(client, name, 'echo "attempt $RAFTCTL_ATTEMPT" | tee out; exit $((7 * (RAFTCTL_ATTEMPT - 1)))')
+    (work_of(shared, made) / "out").unlink()
+
+    said = node.run("run", "--input", name, "--", "true", code=1).stderr
+
+    assert name in said
+    assert "exit code 7" in said
+    assert node.run("job", "logs", name).stdout == "attempt 1\n"
+
+
 def test_runners_pass_many_files_keep_them_past_their_limits_and_are_waited_for_while_they_restart(cluster, gate):
     manager = cluster.add()
     first, second = cluster.add_runner("--keep-tasks-for", "1s"), cluster.add_runner()

@@ -347,7 +347,7 @@ def test_a_node_reads_only_what_a_task_that_is_placed_on_it_names(world):
 
     def allowed(node=task.node, entry=0, result=own, patterns=("out/0",)):
         selection = Selection(task.id, entry, result.id, patterns)
-        requests = ListResult("b", selection, 0), ReadResult("b", selection, b"", 0)
+        requests = ListResult("b", selection, 0), ReadResult("b", selection, b"", 0, 1)
         answers = {may(world, node, request) for request in requests}
         return answers.pop() if len(answers) == 1 else None
 
