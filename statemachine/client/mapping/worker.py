@@ -184,7 +184,7 @@ def main(chunk: str, version: str, retries: int, is_spread: bool) -> int:
     if version != (own := "{}.{}".format(*sys.version_info)):
         print(f"the function is for Python {version}, and this task has Python {own}", file=sys.stderr)
         return 1
-    sys.path[:1] = os.getcwd(), os.path.join(here, MODULES_FOLDER), here
+    sys.path[:] = os.getcwd(), os.path.join(here, MODULES_FOLDER), *sys.path[1:], here
     codec, step = Codec([]), "function"
     try:
         function, classes = _load_function(os.path.join(here, FUNCTION_FILE))

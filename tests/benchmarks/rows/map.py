@@ -2,6 +2,9 @@
 
 Dask's `map` makes a task for each input, and ours one for each chunk. So Dask's bag, with as many chunks, is timed too.
 Each side has a worker process or a task for each core, is warmed up first, and is timed until the caller has the list.
+
+Dask's `map` would take minutes over all of the inputs. It is given a time limit, and if it passes that, it is credited
+with having finished then. It also runs to its end over a tenth of the inputs.
 """
 
 import os
@@ -11,38 +14,53 @@ from tests.benchmarks.run import alternate
 from tests.benchmarks.table import Figure, at_least
 from tests.system.harness import Cluster
 
+_LIMIT = 40.0
+
 
 def measure(run):
     import dask.bag
-    from distributed import Client, LocalCluster
+    from distributed import Client, LocalCluster, wait
 
-    rounds, count = run.size((1, 100_000), quick=(1, 1000))
+    rounds, count = run.size((3, 100_000), quick=(1, 1000))
     cores = len(os.sched_getaffinity(0))
-    add_one = lambda number: number + 1  # noqa: E731 - a lambda is sent by value on both sides
     local = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": str(run.root)}
+    scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
         Cluster(run.root / "raftctl") as cluster,
         cluster.add("--cpu", cores).connect() as us,
-        LocalCluster(n_workers=cores, threads_per_worker=1, scheduler_kwargs=_SCHEDULER, **local) as workers,
+        LocalCluster(n_workers=cores, threads_per_worker=1, scheduler_kwargs=scheduler, **local) as workers,
         Client(workers) as peer,
     ):
-        sides = (
-            lambda inputs: list(us.map(add_one, inputs, progress=False)),
-            lambda inputs: dask.bag.from_sequence(inputs, npartitions=8 * cores).map(add_one).compute(scheduler=peer),
-            lambda inputs: peer.gather(peer.map(add_one, inputs, pure=False)),
-        )
 
-        def rate(side):
-            side(range(10))  # This also waits until Dask has forgotten the last round's tasks.
-            began = time.perf_counter()
-            results = side(range(count))
-            elapsed = time.perf_counter() - began
-            assert results == list(range(1, count + 1))
-            return count / elapsed
+        def ours(function, inputs):
+            return list(us.map(function, inputs, progress=False))
 
-        ours, bag, futures = alternate(rounds, rate, *sides)
-    yield Figure(f"inputs/s, {count:,} inputs", ours, "Dask's map", futures, at_least(10))
-    yield Figure("beside Dask's own chunking", ours, "Dask's bag", bag)
+        def bag(function, inputs):
+            return dask.bag.from_sequence(inputs, npartitions=8 * cores).map(function).compute(scheduler=peer)
+
+        def futures(function, inputs):
+            return peer.gather(peer.map(function, inputs, pure=False))
+
+        def limited_futures(function, inputs):
+            deadline = time.monotonic() + _LIMIT
+            wait(submitted := peer.map(function, inputs, pure=False), timeout=max(0.1, deadline - time.monotonic()))
+            return peer.gather(submitted)
+
+        our_rates, bag_rates = alternate(rounds, lambda side: _rate(side, count), ours, bag)
+        yield Figure(f"inputs/s, {count:,} inputs", our_rates, "Dask's bag", bag_rates)
+        few = count // 10
+        yield Figure(f"inputs/s, {few:,} inputs", [_rate(ours, few)], "Dask's map", [_rate(futures, few)])
+        try:
+            name, rate = "Dask's map", _rate(limited_futures, count)
+        except TimeoutError:
+            name, rate = f"Dask's map, unfinished after {_LIMIT:g} s: under", count / _LIMIT
+        yield Figure(f"inputs/s, {count:,} inputs", our_rates, name, [rate], at_least(10))
 
 
-_SCHEDULER = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+def _rate(side, count):
+    side(lambda number: number + 1, range(10))  # This also waits until Dask has forgotten its earlier tasks.
+    began = time.perf_counter()
+    results = side(lambda number: number + 1, range(count))
+    elapsed = time.perf_counter() - began
+    assert results == list(range(1, count + 1))
+    return count / elapsed
