@@ -12,8 +12,10 @@ from statemachine.kernel.errors import Conflict, NotFound
 from statemachine.model.files import manifest
 from statemachine.model.jobs.spec import FilePart, ShippedFile, StoredFiles
 from statemachine.protocol.requests.files import ReadBlock
+from statemachine.runtime.concurrency import off_loop
 
 _CACHED_LISTINGS = 32
+_PAGES_ON_LOOP = 4
 _HOLDER_TRIES, _HOLDER_PAUSE = 60, 1.0
 
 T = TypeVar("T")
@@ -37,12 +39,16 @@ class StoredFileReader:
 
     async def files_of(self, slot: int) -> list[ShippedFile]:
         """Return the files that a slot's task gets: those of every task, and then its own."""
-        pages = []
-        for page in (await self._listing(self._files.manifest, manifest.decode_manifest)).pages:
-            if page.is_needed_by(slot):
-                pages.append(await self._listing(page.address, manifest.decode_page))
-                self._page_of |= dict.fromkeys(pages[-1].parts_by_block(), page.address)
-        return list(manifest.files_of(pages, slot))
+        listed = (await self._listing(self._files.manifest, manifest.decode_manifest)).pages
+        needed = [page.address for page in listed if page.is_needed_by(slot)]
+        pages = {address: await self._listing(address, manifest.decode_page) for address in needed}
+
+        def index() -> list[ShippedFile]:
+            for address, page in pages.items():
+                self._page_of |= dict.fromkeys(page.parts_by_block(), address)
+            return list(manifest.files_of(pages.values(), slot))
+
+        return index() if len(pages) <= _PAGES_ON_LOOP else await off_loop(index)
 
     async def read(self, part: FilePart) -> AsyncGenerator[bytes, None]:
         """Yield the content of a part of a file that `files_of` has returned. The caller must check its hash."""

@@ -10,6 +10,7 @@ given the manifest, can name a block.
 
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
+from itertools import groupby
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -99,16 +100,9 @@ def check_parts(block: bytes, digest: str, parts: Iterable[FilePart]) -> None:
 
 def files_of(pages: Iterable[Page], slot: int) -> Iterator[ShippedFile]:
     """Yield the files that a slot's task gets from these pages, each as one entry."""
-    last: ShippedFile | None = None
-    for file in (file for page in pages for file in page.files if file.slot in (None, slot)):
-        if last and last.parts and (last.path, last.slot) == (file.path, file.slot):
-            last = replace(last, parts=last.parts + file.parts)
-            continue
-        if last:
-            yield last
-        last = file
-    if last:
-        yield last
+    entries = (file for page in pages for file in page.files if file.slot in (None, slot))
+    for _, (first, *others) in groupby(entries, lambda file: (file.path, file.slot)):
+        yield replace(first, parts=tuple(part for file in (first, *others) for part in file.parts)) if others else first
 
 
 def _decode(block: bytes, kind: type[T]) -> T:
