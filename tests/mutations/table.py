@@ -846,13 +846,13 @@ MUTATIONS = [
     Mutation(
         "test_a_retry_is_not_placed_before_its_back_off_is_over",
         "model/scheduling/ready_gate.py",
-        " and not task.not_before",
+        " and not task.is_delayed",
         "",
     ),
     Mutation(
         "test_nothing_is_retried_once_the_total_is_met",
         "model/jobs/reconciler.py",
-        " or job.ended + job.live >= job.slots",
+        " or (job.ended + job.live >= job.slots and not job.recomputing)",
         "",
     ),
     Mutation(

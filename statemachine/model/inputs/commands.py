@@ -51,6 +51,7 @@ def decide(tx: Transaction, decisions: tuple[Decision, ...]) -> None:
             continue
         if decision.action == "wait":
             tx.put(tasks.tasks, task.id, replace(task, reason=reason))
+            jobs.save(tx, job.counting(dismissed=1))
         elif decision.action == "fail":
             jobs.save(tx, reconciler.end_unplaced(tx, job, task, TaskState.FAILED, reason, "failed"))
         else:

@@ -8,7 +8,6 @@ A release is only a forecast, since a node may die the next moment. The task's n
 """
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -29,6 +28,9 @@ app = App("raftctl.input_gate")
 
 _RECHECK_INTERVAL = SECOND
 """The least time between two looks at tasks that wait only for time to pass, such as a producer's `lost_after`."""
+
+_SURVEYED_AT_ONCE = 10_000
+"""The most slots of one producer that are looked up before the gate turns to other jobs."""
 
 _recomputing = jobs.jobs.index("recomputing", lambda job: bool(job.recomputing) or None)
 
@@ -67,7 +69,7 @@ async def release_held_tasks(leader: AsyncLeadership) -> None:
 class _Survey:
     """Where some of one producer's results were when they were last looked at."""
 
-    unseen: Iterator[int]
+    unseen: range
     """The slots that have not been looked at yet."""
     failed_reads: int = 0
     on_nodes: Counter[str] = field(default_factory=Counter)
@@ -128,7 +130,8 @@ class _Consumer:
             if (source := sources.source_of(iteration, name)) is None:
                 found = [results.removed(name)]
             elif is_same_slot:
-                found = yield from self._advance(view, source, since, _Survey(iter([task.slot]), on_nodes=on_nodes))
+                own = _Survey(range(task.slot, task.slot + 1), on_nodes=on_nodes)
+                found = yield from self._advance(view, source, since, own)
             else:
                 found = yield from self._examine_all(view, source, since)
                 on_nodes.update(self._surveys[source].on_nodes)
@@ -142,14 +145,15 @@ class _Consumer:
             failed_reads = made.failed_reads if made else -1
             is_valid = survey and all(results.can_serve(view.get(nodes.nodes, each)) for each in survey.on_nodes)
             if survey is None or not is_valid or survey.failed_reads != failed_reads:
-                survey = self._surveys[source] = _Survey(iter(range(source.slots)), failed_reads)
+                survey = self._surveys[source] = _Survey(range(source.slots), failed_reads)
             self._obstacles[source, since] = yield from self._advance(view, source, since, survey)
         return self._obstacles[source, since]
 
     def _advance(self, view: View, source: Source, since: int, survey: _Survey) -> Steps[list[Obstacle]]:
-        """Go on with a survey until it is complete or has a batch of unreadable results. Return their obstacles."""
+        """Take a survey a bounded way further, and return the first obstacles to reading all of its results."""
         obstacles: dict[int, Obstacle] = {}
-        for slot in chain(survey.unreadable, survey.unseen):
+        for slot in chain(survey.unreadable, survey.unseen[:_SURVEYED_AT_ONCE]):
+            survey.unseen = range(max(slot + 1, survey.unseen.start), survey.unseen.stop)
             if (result := results.find(view, source, slot)) and result.node and results.is_readable(view, result):
                 survey.on_nodes[result.node] += 1
             else:
@@ -158,6 +162,9 @@ class _Consumer:
                 break
             yield
         survey.unreadable = list(obstacles)
+        if survey.unseen and len(obstacles) < TASKS_PER_STEP:  # Storing this new reason wakes the gate again.
+            progress = f"{survey.unseen.start:,} of the {source.slots:,} results of job {source.job}"
+            return [Obstacle("wait", f"its inputs are being looked up, so far {progress}"), *obstacles.values()]
         return list(obstacles.values())
 
 

@@ -1,11 +1,12 @@
 """A task gets the results of one run, and a result that is lost is made again before the task that needs it starts."""
 
 import pytest
+from msgspec.structs import replace
 
 from statemachine import Conflict, Invalid, View
 from statemachine.kernel.transaction import SECOND
 from statemachine.model.cluster import drains, heartbeats, nodes, roles
-from statemachine.model.inputs import commands, queries, recomputations, sources
+from statemachine.model.inputs import commands, gate, queries, recomputations, sources
 from statemachine.model.jobs import commands as job_commands, history, receipts, records as jobs, tasks
 from statemachine.model.jobs.spec import Input, Schedule, ShippedFile
 from statemachine.model.jobs.tasks import TaskState
@@ -128,6 +129,19 @@ def test_more_results_than_fit_in_one_step_are_made_again(world, wanted):
 
     assert lost > tasks.TASKS_PER_STEP
     assert (world.job("z").completed, len(made(world, "z")), len(made(world, "x"))) == (slots, slots, slots + lost)
+
+
+def test_a_large_producer_is_looked_up_in_parts_and_none_is_skipped(world, monkeypatch):
+    monkeypatch.setattr(gate, "_SURVEYED_AT_ONCE", 2)
+    paused_before(world, stage("x", slots=9), last=stage("z", "x", after=("pause",)))
+    for task in made(world, "x")[1::7]:
+        world.transaction().put(tasks.tasks, task.id, replace(task, result_problem="it is damaged"))
+
+    world.end("pause")
+
+    assert [(task.job, task.slot) for task in world.running()] == [("x", 1), ("x", 8)]
+    world.end("x")
+    assert all(read_by(world, *live(world, "z")))
 
 
 @pytest.mark.parametrize("how", ["silent", "stopped"])
