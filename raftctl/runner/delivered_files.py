@@ -38,8 +38,8 @@ class Holders:
         self._preparing: set[str] = set()
         self._holding: set[str] = set()
         self._changed = Signal()
-        self.ended = 0
-        """How many tasks have ended and given up their files."""
+        self.releases = 0
+        """How many times a task has given up its files."""
 
     @contextlib.contextmanager
     def preparing(self, task: str) -> Iterator[None]:
@@ -54,18 +54,21 @@ class Holders:
     def add(self, task: str) -> None:
         """Count a task until it has ended."""
         self._holding.add(task)
+        self._changed.fire()
 
-    def discard(self, task: str, *, has_ended: bool = False) -> None:
-        self.ended += has_ended and task in self._holding
+    def release(self, task: str) -> None:
+        """Note that a task's files are gone, because it has ended or they did not all fit."""
+        self.releases += task in self._holding or task in self._preparing
         self._holding.discard(task)
         self._changed.fire()
 
     async def await_room(self, *, since: int) -> bool:
-        """Wait until `ended` is above `since`, and return True. Return False once no task is left that could end."""
-        if self._holding and self.ended == since:
+        """Wait until `releases` is above `since`, and return True. Return False once no task is left to free room."""
+        await self._changed.until(lambda: self.releases > since or self._holding or not self._preparing)
+        if self._holding and self.releases <= since:
             logger.info("a task waits for room for its files", tasks_with_files=len(self._holding))
-        await self._changed.until(lambda: self.ended > since or not (self._preparing or self._holding))
-        return self.ended > since
+        await self._changed.until(lambda: self.releases > since or not (self._preparing or self._holding))
+        return self.releases > since
 
 
 def record(directory: TaskDirectory) -> int:

@@ -38,8 +38,8 @@ from statemachine.runtime.concurrency import off_loop, race, running
 _PREPARE_TRIES, _PREPARE_PAUSE = 3, 0.5
 """The retry policy for preparing a task on a full disk: `_PREPARE_TRIES` attempts, `_PREPARE_PAUSE` seconds apart.
 
-Preparation is retried because another task may have filled the disk only briefly. An attempt does not count if a task
-has given up its files since it began.
+Preparation is retried because another task may have filled the disk only briefly. An attempt does not count if another
+task has given up its files since it began.
 """
 _LARGE_FILES = 2**20
 """The fewest bytes of files for which another task waits for a task's end."""
@@ -113,10 +113,10 @@ class Launcher:
         async with self._retrying:  # Two tasks that each fit alone could otherwise keep failing together.
             tries = 1
             while tries < _PREPARE_TRIES:
-                ended = self._holders.ended
+                releases = self._holders.releases + 1  # A failed attempt releases its own files.
                 if (cause := await self._try_to_prepare(task, spec, user, directory)) is None:
                     return
-                if not await self._holders.await_room(since=ended):
+                if not await self._holders.await_room(since=releases):
                     tries += 1
                     await asyncio.sleep(_PREPARE_PAUSE)
         raise Conflict(f"out of disk space: its files or its image do not fit on its node: {cause}")
@@ -133,8 +133,8 @@ class Launcher:
             except (OSError, Rejected) as error:
                 if not is_out_of_space(error):
                     raise
-                self._holders.discard(task.id)
                 await off_loop(directory.remove_work)
+                self._holders.release(task.id)
                 return cause_of(error)
         return None
 
@@ -217,7 +217,7 @@ class Launcher:
                 await off_loop(directory.remove_work)
         elif delivered_files.is_recorded(directory):
             await off_loop(delivered_files.delete, directory)
-        self._holders.discard(directory.path.name, has_ended=True)
+        self._holders.release(directory.path.name)
 
     def _serving(self, service: Service) -> LaunchService:
         names = [port.name for port in service.ports]

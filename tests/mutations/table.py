@@ -134,7 +134,7 @@ MUTATIONS = [
     Mutation(
         "test_on_a_small_disk_tasks_take_turns_and_the_cache_gives_way",
         "../raftctl/runner/launcher.py",
-        "if not await self._holders.await_room(since=ended):",
+        "if not await self._holders.await_room(since=releases):",
         "if True:",
     ),
     Mutation(

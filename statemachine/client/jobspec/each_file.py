@@ -40,7 +40,8 @@ class Match(NamedTuple):
 def find(patterns: Sequence[FilePath] | FilePath, folder: Path) -> list[Match]:
     """Return each pattern's matches in order of path, without repeats. A relative pattern starts in `folder`."""
     found: dict[str, Match] = {}
-    for pattern in map(os.fspath, [patterns] if isinstance(patterns, str | os.PathLike) else patterns):
+    for given in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
+        pattern = os.fspath(given)
         if not pattern or "\0" in pattern:
             raise Invalid("a pattern cannot be empty, or hold a NUL character")
         try:

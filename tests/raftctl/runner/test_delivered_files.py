@@ -80,6 +80,17 @@ async def test_a_task_waits_for_room_only_while_another_could_free_some():
         holders.add("large")
     await asyncio.sleep(0)
 
-    holders.discard("large", has_ended=True)
+    holders.release("large")
 
     assert await waiting
+
+
+async def test_the_room_of_a_task_whose_files_did_not_fit_is_offered_while_another_still_runs():
+    holders = delivered_files.Holders()
+    holders.add("running")
+    with holders.preparing("too large"):
+        waiting = asyncio.create_task(holders.await_room(since=0))
+        holders.release("too large")
+
+    async with asyncio.timeout(60):
+        assert await waiting

@@ -108,8 +108,8 @@ def test_on_a_small_disk_tasks_take_turns_and_the_cache_gives_way(cluster, mount
     manager, disk = cluster.add(), mount(MediumDisk)
     manager.run("node", "cordon", manager.name)
     runner = cluster.add_runner("--cpu", "8", data_dir=disk.path / "node")
-    (tmp_path / "large").write_bytes(os.urandom(15 * MIB))
-    (other := disk.path / "other").write_bytes(bytes(int(disk.free_mib() - 62) * MIB))
+    (tmp_path / "large").write_bytes(os.urandom(30 * MIB))
+    (other := disk.path / "other").write_bytes(bytes(int(disk.free_mib() - 87) * MIB))  # Two copies fit.
     with manager.connect() as client:
         jobs, files = client.jobs, [tmp_path / "large"]
         crowd = submit(jobs, gate.command("wc -c large"), files=files, completions=5, concurrency=5)
@@ -119,6 +119,7 @@ def test_on_a_small_disk_tasks_take_turns_and_the_cache_gives_way(cluster, mount
         assert jobs.wait(crowd, TIMEOUT).state == "succeeded"
 
         other.unlink()
+        os.truncate(tmp_path / "large", 15 * MIB)
         ended(jobs, submit(jobs, ["true"], files=files))
         assert os.listdir(runner.data_dir / "file-cache")
         runner.restart()  # It reports its free space at once.
