@@ -47,7 +47,9 @@ def waiting_for_a_node_for_ever(patch):
 def counting_a_lost_attempt_as_well_as_its_retry(patch):
     retry = reconciler._retry
     patch.setattr(
-        reconciler, "_retry", lambda tx, job, task, *rest: retry(tx, job, task, *rest).counting(failed=task.was_lost)
+        reconciler,
+        "_retry",
+        lambda tx, job, spec, task, *rest: retry(tx, job, spec, task, *rest).counting(failed=task.was_lost),
     )
 
 
