@@ -3,7 +3,7 @@
 import pytest
 
 import statemachine as sm
-from tests.statemachine.model.worst_cases import stages
+from tests.statemachine.model.worst_cases.base import stages
 from tests.system.harness import TIMEOUT, eventually
 
 

@@ -5,13 +5,13 @@ import time
 from statistics import median
 
 from tests.benchmarks.table import Figure, at_most
-from tests.statemachine.model import worst_cases
+from tests.statemachine.model.worst_cases.base import CASES, small
 
 _SHOWN = 12
 
 
 def measure(run):
-    cases = [case for case in worst_cases.CASES if not run.is_quick or case.state is worst_cases.small]
+    cases = [case for case in CASES if not run.is_quick or case.state is small]
     rounds = run.size(3, quick=1)
     times = [(case.name, [_longest_step(case) for _ in range(rounds)]) for case in cases]
     for name, samples in sorted(times, key=lambda each: -median(each[1]))[:_SHOWN]:

@@ -12,7 +12,7 @@ from statemachine.model.jobs.spec import Container, PortSpec, Schedule, Service,
 from statemachine.model.kv import expiry, sessions, store as kv
 from tests.statemachine.model.disk_world import batch
 from tests.statemachine.model.world import World, spec
-from tests.statemachine.model.worst_cases import CASES, Rows
+from tests.statemachine.model.worst_cases.base import CASES, Rows
 
 HISTORY = 30
 
@@ -29,7 +29,7 @@ def test_every_command_and_query_has_a_worst_case():
     app = builtin.combined_with(())
     unlisted = {*app.commands, *app.queries} - {case.procedure.name for case in CASES}
 
-    assert not unlisted, "add a case for each of these to worst_cases.py"
+    assert not unlisted, "add a case for each of these to worst_cases/"
 
 
 @pytest.mark.thorough

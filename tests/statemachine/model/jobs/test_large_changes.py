@@ -22,7 +22,7 @@ from tests.statemachine.model.disk_world import DiskWorld
 from tests.statemachine.model.jobs.test_schedules import come_due
 from tests.statemachine.model.service_world import service
 from tests.statemachine.model.world import World, spec
-from tests.statemachine.model.worst_cases import Rows, stages
+from tests.statemachine.model.worst_cases.base import Rows, stages
 
 NIGHTLY = spec("first", schedule=Schedule("@daily"))
 CHAIN = tuple(spec(f"job-{number:02}", after=(f"job-{number + 1:02}",) * (number < 79)) for number in range(80))
