@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -200,9 +201,19 @@ class Cluster(Blocking[AsyncCluster]):
         """Compare the managers' state digests at one log index."""
         return self._runner.run(lambda: self._inner.check())
 
-    def events(self, *, follow: bool = False) -> Generator[Event, None, None]:
-        """Yield the cluster's recent events, oldest first. With `follow`, also yield new ones as they happen."""
-        return iterate(self._runner, self._inner.events(follow=follow))
+    def events(
+        self,
+        *,
+        follow: bool = False,
+        since: datetime.datetime | float | str | None = None,
+        kind: str | None = None,
+        subject: str | None = None,
+    ) -> Generator[Event, None, None]:
+        """Yield the cluster's recent events, oldest first. With `follow`, also yield new ones as they happen.
+
+        `since` is a time, or a duration before now such as "2h". `subject` is the name of a job, a node or a disk.
+        """
+        return iterate(self._runner, self._inner.events(follow=follow, since=since, kind=kind, subject=subject))
 
     def network(self, *, range: str | None = None, prefix: int | None = None) -> NetworkInfo:
         """Return the IP range for containers, and each node's subnet of it.

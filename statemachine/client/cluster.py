@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+import datetime
 import os
 import re
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
@@ -213,11 +214,21 @@ class AsyncCluster:
 
         return await self._caller.request(requests.Check())
 
-    def events(self, *, follow: bool = False) -> AsyncGenerator[Event, None]:
-        """Yield the cluster's recent events, oldest first. With `follow`, also yield new ones as they happen."""
+    def events(
+        self,
+        *,
+        follow: bool = False,
+        since: datetime.datetime | float | str | None = None,
+        kind: str | None = None,
+        subject: str | None = None,
+    ) -> AsyncGenerator[Event, None]:
+        """Yield the cluster's recent events, oldest first. With `follow`, also yield new ones as they happen.
+
+        `since` is a time, or a duration before now such as "2h". `subject` is the name of a job, a node or a disk.
+        """
         from statemachine.client.api import events
 
-        return events.read(self._caller, follow)
+        return events.read(self._caller, follow, since, kind, subject)
 
     async def network(self, *, range: str | None = None, prefix: int | None = None) -> NetworkInfo:
         """Return the IP range for containers, and each node's subnet of it.

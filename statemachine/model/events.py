@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from statemachine.kernel import App, Record, Transaction, View
+from statemachine.kernel import App, Record, Transaction, View, journal
 from statemachine.kernel.tables import watchable
 
 app = App("raftctl.events")
@@ -32,6 +32,8 @@ class EventRecord(Record):
     message: str
     user: str | None = None
     """The user whose request caused the event, if one did."""
+    code: str | None = None
+    """A stable string for programs to test. An event from before the cluster's upgrade from release 0.1 has none."""
 
 
 class EventCount(Record):
@@ -52,14 +54,17 @@ def user_of(tx: Transaction) -> str | None:
     return tx.caller and tx.caller.removeprefix("user:")
 
 
-def record(tx: Transaction, kind: Kind, subject: str, message: str, user: str | None = None) -> None:
+def record(
+    tx: Transaction, kind: Kind, subject: str, message: str, user: str | None = None, *, code: str | None = None
+) -> None:
     """Add an event to the log. `message` continues a sentence that begins with `subject`.
 
     A named user who called the command is always recorded. A manager also calls commands from its hooks, so it is
     recorded only if it is passed as `user`.
     """
     user = user or (user_of(tx) if tx.caller and tx.caller.startswith("user:") else None)
-    event = EventRecord(_increment(tx, ""), tx.now, kind, subject, message[:_MAX_MESSAGE], user)
+    code = code if journal.is_saved(tx) else None  # The journal begins with the cluster's upgrade from release 0.1.
+    event = EventRecord(_increment(tx, ""), tx.now, kind, subject, message[:_MAX_MESSAGE], user, code)
     tx.put(events, (kind, _increment(tx, kind) % KEPT_OF_A_KIND), event)
 
 
@@ -72,7 +77,7 @@ def latest(view: View) -> int:
 @app.command(name="note_election", quota=False)
 def note_election(tx: Transaction, leader: str, term: int) -> None:
     """Record the event that `leader` has won the election for `term`."""
-    record(tx, "election", leader, f"leads term {term}")
+    record(tx, "election", leader, f"leads term {term}", code="leader_elected")
 
 
 @app.query(name="page_with_users", role="reader")
@@ -84,7 +89,7 @@ def page(view: View, after: int) -> list[EventRecord]:
 @app.query(name="page", role="reader")
 def page_without_users(view: View, after: int) -> list[EventRecord]:
     """Return a page of events in the only form that a client or a gateway of release 0.1 knows."""
-    return [replace(event, user=None) for event in page(view, after)]
+    return [replace(event, user=None, code=None) for event in page(view, after)]
 
 
 def _increment(tx: Transaction, kind: str) -> int:

@@ -56,6 +56,8 @@ class Event(msgspec.Struct, frozen=True):
     message: str
     user: str | None = None
     """The user whose request caused the event, if one did."""
+    code: str = "unknown"
+    """A stable string for programs to test, such as `job_failed`. It is `unknown` for an event of release 0.1."""
 
 
 @public

@@ -55,7 +55,9 @@ def _adopt_agreed_schemas(tx: Transaction) -> None:
         if len(schemas) == len(declared) and _follows(current := tx.get(stored.storage, name), agreed):
             if current and current.version < agreed.version:
                 tx.put(stored.earlier_schemas, (name, current.version), current)
-                events.record(tx, "node", "cluster", f"now stores table {name} in version {agreed.version}")
+                events.record(
+                    tx, "node", "cluster", f"now stores table {name} in version {agreed.version}", code="table_migrated"
+                )
             tx.put(stored.storage, name, agreed)
     stored.require_fit(tx)
 

@@ -112,5 +112,5 @@ def change(tx: Transaction, name: str, value: bool | int | float) -> bool:
         how = f"from {old:.15g} to {new:.15g} {definition.unit}"
         if definition.unit == "boolean":
             how = f"to {'true' if new else 'false'}"
-        events.record(tx, "node", "cluster", f"has its {name} changed {how}", events.user_of(tx))
+        events.record(tx, "node", "cluster", f"has its {name} changed {how}", events.user_of(tx), code="config_changed")
     return new != old

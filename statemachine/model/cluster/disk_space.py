@@ -60,9 +60,9 @@ def report(tx: Transaction, node_id: str, space: DiskSpace) -> None:
     space = DiskSpace(_bounded(space.data), space.other_users and _bounded(space.other_users))
     was_short = bool(before and before.shortage)
     if space.shortage and not was_short:
-        events.record(tx, "warning", node.name, f"is out of disk space: {space.shortage}")
+        events.record(tx, "warning", node.name, f"is out of disk space: {space.shortage}", code="node_disk_full")
     elif was_short and not space.shortage:
-        events.record(tx, "node", node.name, "has disk space for tasks again")
+        events.record(tx, "node", node.name, "has disk space for tasks again", code="node_disk_recovered")
     if space != before:
         tx.put(by_node, node_id, space)
 

@@ -70,7 +70,7 @@ def begin(
     nodes.save(tx, replace(node, cordoned=True, drain=Drain(tx.clock + timeout, ends_at_restart, with_disks)))
     for disk in disks.held_by(tx, node.id) if with_disks else ():
         tx.put(disks.disks, disk.name, replace(disk, move_failure=None))
-    events.record(tx, "node", node.name, "is being drained")
+    events.record(tx, "node", node.name, "is being drained", code="node_draining")
 
 
 @app.command(name="cut_short", quota=False)

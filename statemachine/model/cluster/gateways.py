@@ -255,7 +255,7 @@ def _put(tx: Transaction, runner: str, assignment: GatewayAssignment, why: str |
     _count(tx, assignment.gateway, +1)
     if why:
         message = f"is served by {nodes.name_of(tx, assignment.gateway)}: {why}"
-        events.record(tx, "gateway", nodes.name_of(tx, runner), message)
+        events.record(tx, "gateway", nodes.name_of(tx, runner), message, code="gateway_assigned")
 
 
 def _count(tx: Transaction, gateway: str, more: int) -> None:

@@ -66,7 +66,7 @@ def register(
     nodes.save(tx, node)
     why = error or f"version {node.version}, reached at {node.address}"
     if not nodes.transition(tx, node, NodeState.JOINING if error else NodeState.READY, why) and node != before:
-        events.record(tx, "node", node.name, f"registered: {why}")
+        events.record(tx, "node", node.name, f"registered: {why}", code="node_registered")
     ttl = cluster.get(tx).node_ttl
     sessions.start(tx, node_id, ttl)
     losses.record_return(tx, node_id)
@@ -110,7 +110,9 @@ def report_driver_statuses(
     bounded = tuple(replace(each, driver=each.driver[:32], why=each.why and each.why[:300]) for each in statuses[:8])
     for status in bounded:
         if status.state == "failing" and status != node.driver_status(status.driver):
-            events.record(tx, "warning", node.name, f"cannot run a {status.driver}: {status.why}")
+            events.record(
+                tx, "warning", node.name, f"cannot run a {status.driver}: {status.why}", code="driver_failing"
+            )
     if bounded != node.driver_statuses:
         nodes.save(tx, replace(node, driver_statuses=bounded))
 

@@ -67,7 +67,7 @@ def claim(tx: Transaction, node_id: str, instance: Instance) -> Holder:
         # The node gets no task until it registers again, by when it has given up the former holder's tasks.
         why = f"it has started at {instance.address}, after a reboot or on a copy of its data directory"
         if not (node.state is nodes.NodeState.READY and nodes.transition(tx, node, nodes.NodeState.JOINING, why)):
-            events.record(tx, "node", node.name, why.removeprefix("it "))
+            events.record(tx, "node", node.name, why.removeprefix("it "), code="node_identity_changed")
     return holder
 
 

@@ -138,7 +138,7 @@ def enrol(tx: Transaction, secret_hash: str, request: Annotated[JoinRequest, Sto
         candidates = (f"{request.name}-{n}" if n > 1 else request.name for n in count(1))
         name = next(name for name in candidates if nodes.named(tx, name) is None)
         node = Node(request.id, name, request.key, role=code.role, code=secret_hash, embedded=request.embedded)
-        events.record(tx, "node", name, f"joined as a {code.role}, at {request.address}")
+        events.record(tx, "node", name, f"joined as a {code.role}, at {request.address}", code="node_joined")
     node = replace(node, address=request.address)
     nodes.save(tx, node)
     return node

@@ -249,7 +249,7 @@ def transition(tx: Transaction, node: Node, state: NodeState, why: str) -> bool:
     allowed = state in TRANSITIONS[node.state]
     if allowed:
         save(tx, replace(node, state=state))
-        events.record(tx, "node", node.name, f"is {state}: {why}")
+        events.record(tx, "node", node.name, f"is {state}: {why}", code=f"node_{state}")
     return allowed
 
 
@@ -276,7 +276,13 @@ def cordon(tx: Transaction, reference: str, cordoned: bool) -> None:
     node = resolve(tx, reference)
     if node.cordoned != cordoned:
         save(tx, replace(node, cordoned=cordoned, drain=None))
-        events.record(tx, "node", node.name, "was cordoned" if cordoned else "was uncordoned")
+        events.record(
+            tx,
+            "node",
+            node.name,
+            "was cordoned" if cordoned else "was uncordoned",
+            code="node_cordoned" if cordoned else "node_uncordoned",
+        )
 
 
 @app.command(name="label", role="admin", quota=False)
@@ -289,7 +295,9 @@ def label(tx: Transaction, reference: str, changes: tuple[tuple[str, str | None]
     check_labels(relabelled)
     if relabelled != node.relabelled:
         save(tx, replace(node, relabelled=relabelled))
-        events.record(tx, "node", node.name, f"was relabelled: {', '.join(key for key, _ in changes)}")
+        events.record(
+            tx, "node", node.name, f"was relabelled: {', '.join(key for key, _ in changes)}", code="node_relabelled"
+        )
 
 
 def _ready_millicores(node: Node | None) -> int:

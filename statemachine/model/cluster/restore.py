@@ -25,7 +25,7 @@ def bootstrap(tx: Transaction, founder: Node, node_ttl: int, authority: cluster.
     tx.put(cluster.authority, "", authority)
     upgrades.mark_done(tx)
     nodes.save(tx, founder)
-    events.record(tx, "node", founder.name, "founded the cluster")
+    events.record(tx, "node", founder.name, "founded the cluster", code="cluster_founded")
 
 
 def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
@@ -65,7 +65,9 @@ def continue_history(tx: Transaction, survivor: Node, hold: int) -> list[str]:
     if same_name := nodes.named(tx, survivor.name):
         raise Conflict(f"the runner {same_name.name} has that name.\nPick another with --name.")
     tx.delete(nodes.removed, survivor.id)
-    events.record(tx, "node", survivor.name, "carries the cluster on, after a restore or a recovery")
+    events.record(
+        tx, "node", survivor.name, "carries the cluster on, after a restore or a recovery", code="cluster_restored"
+    )
     nodes.save(tx, survivor)
     if current := trust.current(tx):
         trust.publish(tx, trust.SignedTrust(trust.numbered(tx, replace(current, managers=(survivor.key,)))))

@@ -44,7 +44,7 @@ def promote(tx: Transaction, reference: str) -> None:
     nodes.save(tx, replace(node, role=MANAGER))
     confinement.replan(tx)
     gateways.unassign(tx, node.id)
-    events.record(tx, "node", node.name, "was promoted to a manager")
+    events.record(tx, "node", node.name, "was promoted to a manager", code="node_promoted")
 
 
 @app.command(name="force_promote", role="admin", quota=False)
@@ -74,7 +74,7 @@ def finish_demotion(tx: Transaction, node_id: str) -> None:
         tx.delete(nodes.command_sets, node_id)
         migrations.forget(tx, node_id)
         confinement.replan(tx)
-        events.record(tx, "node", node.name, "was demoted to a runner")
+        events.record(tx, "node", node.name, "was demoted to a runner", code="node_demoted")
 
 
 @app.command(name="begin_removal", quota=False)
@@ -97,7 +97,7 @@ def finish_removal(tx: Transaction, node_id: str) -> None:
         tx.delete(subnets.subnets, node_id)
         erase(tx, node_id)
         tx.put(nodes.removed, node_id, nodes.Tombstone(node.name))
-        events.record(tx, "node", node.name, "was removed")
+        events.record(tx, "node", node.name, "was removed", code="node_removed")
 
 
 def erase(tx: Transaction, node_id: str) -> None:

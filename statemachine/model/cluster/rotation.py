@@ -115,7 +115,7 @@ def begin(tx: Transaction) -> int:
     upgrades.require(tx, "rotating the CA")
     generation = (trust.current(tx) or publish_first(tx)).generation + 1
     tx.put(trust.rotations, "", Rotation(generation))
-    events.record(tx, "node", "cluster", "began to rotate its CA")
+    events.record(tx, "node", "cluster", "began to rotate its CA", code="ca_rotation_began")
     return generation
 
 
@@ -189,7 +189,7 @@ def finish(tx: Transaction, for_registry: StoredAuthority) -> None:
         return
     tx.delete(trust.rotations, "")
     tx.put(completions, "", Completion(tx.now))
-    events.record(tx, "node", "cluster", "has a new CA, and no longer trusts the old one")
+    events.record(tx, "node", "cluster", "has a new CA, and no longer trusts the old one", code="ca_rotated")
     if tx.get(registries.authority, ""):
         tx.put(registries.authority, "", for_registry)
     if _runs_registry(tx):
@@ -197,7 +197,13 @@ def finish(tx: Transaction, for_registry: StoredAuthority) -> None:
             job_commands.rerun(tx, registries.JOB, None)
         except Rejected as refusal:  # Left running, it would go on accepting tokens from the old key.
             job_commands.stop(tx, registries.JOB)
-            events.record(tx, "warning", registries.JOB, f"was stopped, as it cannot restart with a new CA: {refusal}")
+            events.record(
+                tx,
+                "warning",
+                registries.JOB,
+                f"was stopped, as it cannot restart with a new CA: {refusal}",
+                code="registry_stopped",
+            )
 
 
 @app.command(name="endorse", quota=False)

@@ -75,9 +75,15 @@ def upgrade(tx: Transaction) -> None:
     """Switch to this release's rules. It does nothing if a manager was added after the leader proposed it."""
     if not is_done(tx) and not outdated_managers(tx):
         mark_done(tx)
-        events.record(tx, "node", "cluster", f"was upgraded to raftctl {RELEASE}, which every manager now runs")
+        events.record(
+            tx,
+            "node",
+            "cluster",
+            f"was upgraded to raftctl {RELEASE}, which every manager now runs",
+            code="cluster_upgraded",
+        )
         if any(user.role is users.Role.OPERATOR for user in tx.values(users.users)):
-            events.record(tx, "node", "cluster", _UNKNOWN_AUTHORS)
+            events.record(tx, "node", "cluster", _UNKNOWN_AUTHORS, code="job_authors_unknown")
 
 
 @app.while_leader

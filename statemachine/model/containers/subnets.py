@@ -136,7 +136,7 @@ def configure(tx: Transaction, cidr: str | None, prefix: int | None) -> bool:
     for node_id, _subnet in list(tx.items(subnets)):
         tx.delete(subnets, node_id)
     tx.put(networks, "", new)
-    events.record(tx, "node", "network", f"is now {new.range}, in subnets of /{new.prefix}")
+    events.record(tx, "node", "network", f"is now {new.range}, in subnets of /{new.prefix}", code="network_changed")
     return True
 
 
@@ -150,7 +150,7 @@ def assign(tx: Transaction, node_id: str, host: str) -> Subnet:
     subnet = Subnet(node_id, old.cidr if old else _first_free(tx), host)
     if subnet != old:
         tx.put(subnets, node_id, subnet)
-        events.record(tx, "node", node.name, f"has the subnet {subnet.cidr}")
+        events.record(tx, "node", node.name, f"has the subnet {subnet.cidr}", code="subnet_assigned")
     return subnet
 
 

@@ -112,7 +112,13 @@ def grant(tx: Transaction, task: Task, node_id: str, names: tuple[str, ...]) -> 
         if node_id in dict(disk.lacking) or ((volume := disks.volume_of(tx, disk)) and volume.error):
             lease = replace(lease, had_error=True)
         tx.put(leases, disk.name, lease)
-        events.record(tx, "disk", disk.name, f"is leased to {describe_holder(tx, lease)}, with token {lease.token}")
+        events.record(
+            tx,
+            "disk",
+            disk.name,
+            f"is leased to {describe_holder(tx, lease)}, with token {lease.token}",
+            code="disk_leased",
+        )
         if disk.spec.kind == "shared":
             tx.put(deadlines, task.id, LeaseDeadline(tx.clock + lease_ttl(tx, task.job)))
     disks.set_waiting(tx, task.job, ())
@@ -170,7 +176,7 @@ def report_unmount(tx: Transaction, node_id: str, disk: str, token: int, error: 
         drop(tx, lease, "was released")
     elif (error := error[: disks.MAX_ERROR]) != lease.error:
         tx.put(leases, disk, replace(lease, error=error))
-        events.record(tx, "warning", disk, f"stays leased: {error}")
+        events.record(tx, "warning", disk, f"stays leased: {error}", code="disk_unmount_failed")
 
 
 def drop(tx: Transaction, lease: Lease, how: str) -> None:
@@ -178,7 +184,7 @@ def drop(tx: Transaction, lease: Lease, how: str) -> None:
     tx.delete(leases, lease.disk)
     if all(other.spec.kind != "shared" for other in of_task(tx, lease.task)):
         tx.delete(deadlines, lease.task)
-    events.record(tx, "disk", lease.disk, f"is free: the lease with token {lease.token} {how}")
+    events.record(tx, "disk", lease.disk, f"is free: the lease with token {lease.token} {how}", code="disk_released")
     disks.advance(tx, disks.incoming_of(tx, disks.resolve(tx, lease.disk)), VolumeState.FILLING)
 
 

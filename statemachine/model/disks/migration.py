@@ -65,7 +65,13 @@ def begin(tx: Transaction, name: str, node: str) -> str | None:
     incoming = Volume(volume_id, name, target.id, disk.spec, state, Source(source.node, source.id))
     tx.put(disks.volumes, incoming.id, incoming)
     tx.put(disks.disks, name, replace(disk, incoming=incoming.id, move_failure=None))
-    events.record(tx, "disk", name, f"is being moved from {nodes.name_of(tx, source.node)} to {target.name}")
+    events.record(
+        tx,
+        "disk",
+        name,
+        f"is being moved from {nodes.name_of(tx, source.node)} to {target.name}",
+        code="disk_move_began",
+    )
     return incoming.id
 
 
@@ -80,7 +86,7 @@ def abandon(tx: Transaction, disk: Disk, why: str) -> bool:
     if disk.incoming:
         disks.advance(tx, disks.incoming_of(tx, disk), VolumeState.DELETING)
         tx.put(disks.disks, disk.name, replace(disk, incoming=None, move_failure=why))
-        events.record(tx, "disk", disk.name, f"stays where it was: {why}")
+        events.record(tx, "disk", disk.name, f"stays where it was: {why}", code="disk_move_cancelled")
     return disk.incoming is not None
 
 
@@ -96,7 +102,7 @@ def finish(tx: Transaction, copy: Volume) -> None:
     disks.advance(tx, disks.volume_of(tx, disk), VolumeState.DELETING)
     disks.advance(tx, replace(copy, source=None, copied=0, total=0), VolumeState.READY)
     tx.put(disks.disks, disk.name, replace(disk, volume=copy.id, incoming=None))
-    events.record(tx, "disk", disk.name, f"has moved to {nodes.name_of(tx, copy.node)}")
+    events.record(tx, "disk", disk.name, f"has moved to {nodes.name_of(tx, copy.node)}", code="disk_moved")
 
 
 def forget_all(tx: Transaction) -> None:

@@ -75,7 +75,9 @@ def create(
     volume = Volume(disks.new_volume_id(tx, name, spec), name, owner.id, spec)
     tx.put(disks.volumes, volume.id, volume)
     tx.put(disks.disks, name, Disk(name, spec, volume.id))
-    events.record(tx, "disk", name, f"was created, as {spec.path or f'a {spec.kind} disk on {owner.name}'}")
+    events.record(
+        tx, "disk", name, f"was created, as {spec.path or f'a {spec.kind} disk on {owner.name}'}", code="disk_created"
+    )
     return True
 
 
@@ -109,7 +111,7 @@ def delete(tx: Transaction, name: str) -> str | None:
         disks.advance(tx, each, VolumeState.DELETING)
     tx.delete(disks.disks, name)
     tx.delete(confinement.approved_disks, name)
-    events.record(tx, "disk", name, "was removed")
+    events.record(tx, "disk", name, "was removed", code="disk_removed")
     return disk.volume
 
 
@@ -143,7 +145,7 @@ def report(tx: Transaction, node_id: str, seen: VolumeReport) -> None:
     elif not seen.is_done:
         tx.put(disks.volumes, volume.id, replace(volume, error=error, copied=seen.copied, total=seen.total))
         if error and error != volume.error:
-            events.record(tx, "warning", volume.disk, error)
+            events.record(tx, "warning", volume.disk, error, code="disk_error")
     elif volume.state is VolumeState.FILLING:
         migration.finish(tx, volume)
     elif volume.state is VolumeState.DELETING:
@@ -204,7 +206,7 @@ def forget_node(tx: Transaction, node_id: str) -> None:
         if volume.state is not VolumeState.DELETING:
             migration.abandon(tx, disks.resolve(tx, volume.disk), f"{nodes.name_of(tx, node_id)} was removed")
         if volume.state is VolumeState.READY:
-            events.record(tx, "warning", volume.disk, "was lost with its node")
+            events.record(tx, "warning", volume.disk, "was lost with its node", code="disk_lost")
         tx.delete(disks.volumes, volume.id)
 
 

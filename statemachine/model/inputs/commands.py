@@ -82,7 +82,13 @@ def recompute(tx: Transaction, name: str, lost: tuple[tuple[str, int], ...], is_
         if is_operator and not spec.operator_role:
             jobs.store_spec(tx, job, spec.started_by(operator=True))
         slots = "1 slot" if count == 1 else f"{count} slots"
-        events.record(tx, "job", name, f"runs {slots} again, because a later job needs results that were lost")
+        events.record(
+            tx,
+            "job",
+            name,
+            f"runs {slots} again, because a later job needs results that were lost",
+            code="job_recomputing",
+        )
         jobs.save(tx, job)
 
 

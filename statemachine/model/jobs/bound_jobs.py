@@ -38,7 +38,7 @@ def stop_abandoned(tx: Transaction, session: str) -> None:
     job = tx.get(jobs.jobs, bound.name)
     if job and (job.id, job.iteration) == (bound.id, bound.iteration) and not job.state.is_final:
         change_record.require_none(tx)
-        events.record(tx, "job", job.name, "was abandoned by the program that submitted it")
+        events.record(tx, "job", job.name, "was abandoned by the program that submitted it", code="job_abandoned")
         job_commands.stop_iteration(tx, job)
         dependencies.review(tx, [job.name])
     tx.delete(sessions.bound_jobs, session)

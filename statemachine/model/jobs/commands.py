@@ -175,7 +175,7 @@ def stop(tx: Transaction, reference: str) -> JobRecord:
     change_record.require_none(tx)
     job = jobs.resolve(tx, reference)
     if tx.delete(schedules.schedule_states, job.name):
-        events.record(tx, "job", job.name, "has had its schedule stopped", events.user_of(tx))
+        events.record(tx, "job", job.name, "has had its schedule stopped", events.user_of(tx), code="schedule_stopped")
     job = stop_iteration(tx, job, events.user_of(tx))
     dependencies.review(tx, [job.name])
     return job
@@ -187,7 +187,7 @@ def stop_iteration(tx: Transaction, job: JobRecord, user: str | None = None) -> 
         return reconciler.advance(tx, replace(job, stops_recomputing=True))
     if job.state.is_final and not job.passed_over_for:
         return job
-    events.record(tx, "job", job.name, "was stopped", user)
+    events.record(tx, "job", job.name, "was stopped", user, code="job_stopped")
     endpoints.withdraw(tx, job.name)
     return reconciler.advance(tx, replace(job, state=JobState.STOPPED, passed_over_for=None))
 
@@ -215,7 +215,7 @@ def begin_removal(tx: Transaction, reference: str, user: str | None) -> JobRecor
     jobs.delete_spec(tx, job.name, job.iteration + 1)
     tx.delete(jobs.owners, job.name)
     tx.delete(fetches.latest, job.name)
-    events.record(tx, "job", job.name, "was removed", user)
+    events.record(tx, "job", job.name, "was removed", user, code="job_removed")
     state = job.state if job.state.is_final else JobState.STOPPED
     return reconciler.advance(tx, replace(job, removing=True, state=state))
 

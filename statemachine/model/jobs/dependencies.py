@@ -267,5 +267,5 @@ def _review_one(tx: Transaction, job: JobRecord) -> bool:
         relink(tx, starting)
     if state is not job.state:
         why = f"has failed: it comes after {failed}" if failed else f"waits again for {job.passed_over_for}"
-        events.record(tx, "job", job.name, why)
+        events.record(tx, "job", job.name, why, code="job_failed" if failed else "job_waiting")
     return state is not job.state

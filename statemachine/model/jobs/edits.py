@@ -146,7 +146,7 @@ def amend(tx: Transaction, edit: Edit, trigger: Trigger) -> JobRecord:
     dependencies.relink(tx, job)
     schedules.update(tx, job, spec)
     how = "for its next run" if edit.effect == "next_run" else "in place"
-    events.record(tx, "job", job.name, f"was changed {how}", trigger.user)
+    events.record(tx, "job", job.name, f"was changed {how}", trigger.user, code="job_edited")
     return jobs.save(tx, replace(job.counting(dismissed=1), is_scheduled=spec.schedule is not None))
 
 

@@ -91,7 +91,7 @@ def remove_iteration(tx: Transaction, reference: str, number: int) -> str:
         raise Conflict(f"iteration {number} of job {job.name} is still ending. Try again soon.", code="job_not_ended")
     sources.require_unused(tx, job.name, number)
     iterations.save(tx, replace(iteration, stage=Stage.DELETING))
-    events.record(tx, "job", job.name, f"had iteration {number} removed", events.user_of(tx))
+    events.record(tx, "job", job.name, f"had iteration {number} removed", events.user_of(tx), code="iteration_removed")
     return job.name
 
 

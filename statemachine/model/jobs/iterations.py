@@ -141,7 +141,7 @@ def begin(
             sources.continue_run(tx, job, replaced, has_results=bool(earlier.completed or earlier.partial_rerun))
     jobs.store_spec(tx, job, spec.started_by(operator=trigger.is_operator))
     jobs.set_trigger(tx, job, trigger)
-    events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}", trigger.user)
+    events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}", trigger.user, code="iteration_began")
     return jobs.save(tx, job)
 
 

@@ -173,7 +173,9 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
     if job.has_overshot and not job.warned:
         job = replace(job, warned=True)
         counts = f"{job.ended} slots have ended and {job.live} are live, of {job.slots}"
-        events.record(tx, "warning", job.name, f"has overshot, and is given no more tasks: {counts}")
+        events.record(
+            tx, "warning", job.name, f"has overshot, and is given no more tasks: {counts}", code="job_overshot"
+        )
     for task in _tasks_to_stop(tx, job):
         if task.state is TaskState.PENDING:
             job = end_unplaced(tx, job, task, TaskState.STOPPED, None, "stopped")
@@ -190,7 +192,9 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
     if not _is_done(tx, job):
         return jobs.save(tx, job)
     job = jobs.save(tx, replace(job, state=JobState.SUCCEEDED if job.completed >= job.slots else JobState.FAILED))
-    events.record(tx, "job", job.name, f"has {job.state}: {job.completed} of {job.slots} slots succeeded")
+    events.record(
+        tx, "job", job.name, f"has {job.state}: {job.completed} of {job.slots} slots succeeded", code=f"job_{job.state}"
+    )
     if job.state is JobState.SUCCEEDED:
         receipts.note_inputs_consumed(tx, job)
     dependencies.review(tx, [job.name])

@@ -122,7 +122,13 @@ def settle_overlap(tx: Transaction, head: str, is_busy: bool) -> bool:
     if state.queued != (overlap == "queue"):
         tx.put(schedule_states, head, replace(state, queued=overlap == "queue"))
     if overlap in _OVERLAP_RESULTS:
-        events.record(tx, "job", head, f"came due while it was running, so the run was {_OVERLAP_RESULTS[overlap]}")
+        events.record(
+            tx,
+            "job",
+            head,
+            f"came due while it was running, so the run was {_OVERLAP_RESULTS[overlap]}",
+            code=f"run_{_OVERLAP_RESULTS[overlap]}",
+        )
     return overlap not in _OVERLAP_RESULTS
 
 
@@ -170,7 +176,7 @@ def run(tx: Transaction, head: str, names: Sequence[str], trigger: Trigger) -> N
             jobs.store_spec(tx, job, spec)
         if job.asleep:
             jobs.save(tx, replace(job, asleep=False))
-            events.record(tx, "job", job.name, "came due")
+            events.record(tx, "job", job.name, "came due", code="run_due")
     dependencies.review(tx, names)
 
 

@@ -56,7 +56,9 @@ def place(tx: Transaction, placements: tuple[tuple[str, str], ...]) -> int:
     gate.save()
     for job, names in placed.items():
         count = f"{len(names)} task{'s' * (len(names) > 1)}"
-        events.record(tx, "placement", job, f"has {count} placed on {', '.join(sorted(set(names)))}")
+        events.record(
+            tx, "placement", job, f"has {count} placed on {', '.join(sorted(set(names)))}", code="tasks_placed"
+        )
     return sum(map(len, placed.values()))
 
 

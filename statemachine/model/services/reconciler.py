@@ -99,7 +99,9 @@ def advance(tx: Transaction, job: JobRecord) -> JobRecord:
     for iteration in _unused_specs(tx, job, diff):
         jobs.delete_spec(tx, job.name, iteration)
     if _is_steady(job) and not was_steady and not job.state.is_final:
-        events.record(tx, "job", job.name, f"is steady: {job.slots} of {job.slots} replicas are healthy")
+        events.record(
+            tx, "job", job.name, f"is steady: {job.slots} of {job.slots} replicas are healthy", code="service_steady"
+        )
     return jobs.save(tx, job)
 
 
@@ -107,7 +109,7 @@ def _begin(tx: Transaction, job: JobRecord, spec: JobSpec, rollout: Rollout, why
     jobs.store_spec(tx, job, spec.started_by(operator=trigger.is_operator))
     _add_to_history(tx, job, trigger)
     endpoints.publish(tx, spec)
-    events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}", trigger.user)
+    events.record(tx, "job", job.name, f"began iteration {job.iteration}: {why}", trigger.user, code="iteration_began")
     rollout = replace(rollout, phase=Phase.CONVERGING, best=0, deadline=_deadline(tx, spec))
     return jobs.save(tx, replace(job, rollout=rollout, submitted_at=tx.now, disks=spec.disk_names))
 
@@ -174,7 +176,13 @@ def _next_task(tx: Transaction, job: JobRecord, replica: ServiceSlot) -> Task:
     last = replica.ended[-1] if replica.ended else None
     failures = _failures(last) if last and last.template == job.rollout.template else 0
     if last and failures == CRASH_LOOP:
-        events.record(tx, "warning", job.name, f"keeps failing in slot {replica.slot}: {last.reason or last.state}")
+        events.record(
+            tx,
+            "warning",
+            job.name,
+            f"keeps failing in slot {replica.slot}: {last.reason or last.state}",
+            code="service_crash_loop",
+        )
     attempt = 1 + max((task.attempt for task in replica.ended + replica.stopping + replica.outdated), default=0)
     task = Task(new_id(tx), job.name, job.iteration, replica.slot, attempt, failures, only_on=replica.only_on)
     not_before = tx.clock + back_off(failures) if failures else None
@@ -246,7 +254,7 @@ def _time_out(tx: Transaction, job: JobRecord) -> JobRecord:
         why += f" ({error})"
     if job.rollout.is_updating and update.on_failure == "rollback":
         return roll_back(tx, job, why, Trigger(cause="rollback"), is_failure=True)
-    events.record(tx, "warning", job.name, f"has stalled: {why}")
+    events.record(tx, "warning", job.name, f"has stalled: {why}", code="service_stalled")
     return replace(job, rollout=replace(job.rollout, phase=Phase.STALLED, deadline=None))
 
 
