@@ -257,14 +257,14 @@ def _service_fields(service: Service) -> dict[str, object]:
 
 
 def _describe_input(wanted: Input) -> str:
-    return shlex.join((wanted.job, *wanted.files)) + " (same slot)" * wanted.is_same_slot
+    return shlex.join((wanted.job, *wanted.patterns)) + " (same slot)" * wanted.is_same_slot
 
 
 def _describe_requirements(python: PythonSpec) -> str | None:
     listed = python.requirements.replace("\n", ", ")
-    if len(listed) <= _LONGEST_VALUE and not python.constraints:
+    if len(listed) <= _LONGEST_VALUE and not python.constraints_file:
         return listed or None
-    return f"{_digest(python.requirements, python.constraints)}: {listed}"
+    return f"{_digest(python.requirements, python.constraints_file)}: {listed}"
 
 
 def _describe_file(file: ShippedFile) -> str:

@@ -107,7 +107,8 @@ class PythonSpec(Record):
     """The version that a node's Python must have, such as "3.12". None means any."""
     requirements: str = ""
     """The text of a requirements file that includes no other. If it is empty, there is no virtual environment."""
-    constraints: str = ""
+    constraints_file: str = ""
+    """The text of a file of pip's constraints."""
 
 
 class Schedule(Record):
@@ -212,13 +213,13 @@ class Input(Record):
     """The result files that each task takes from one earlier job."""
 
     job: str
-    files: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
     """Patterns for the files, in which `{slot}` stands for the task's own slot. With none, it takes every file."""
     is_same_slot: bool = False
     """Whether a task takes files only from the slot of its own number."""
 
     def patterns_for(self, slot: int) -> tuple[str, ...]:
-        return tuple(pattern.replace("{slot}", str(slot)) for pattern in self.files)
+        return tuple(pattern.replace("{slot}", str(slot)) for pattern in self.patterns)
 
 
 class JobSpec(Record):
@@ -452,12 +453,12 @@ def _service_rules(service: Service, replicas: int) -> Iterator[tuple[str, objec
 def _input_rules(spec: JobSpec) -> Iterator[tuple[str, object, str]]:
     if not spec.inputs:
         return
-    count = sum(len(each.files) or 1 for each in spec.inputs)
+    count = sum(len(each.patterns) or 1 for each in spec.inputs)
     yield "inputs", count <= MAX_LISTED, f"a job may list {MAX_LISTED} jobs and patterns in `inputs`"
     for number, each in enumerate(spec.inputs):
         yield f"inputs.{number}", is_name(each.job), f"{quoted(each.job)} cannot name a job"
         yield f"inputs.{number}", each.job in spec.after, "a job must come after the jobs in its `inputs`"
-        for pattern in each.files:
+        for pattern in each.patterns:
             rule = f"the input {quoted(pattern)} must be a pattern that stays inside the directory of {each.job}"
             yield f"inputs.{number}.files", stays_inside(pattern) and len(pattern) <= 1024, rule
     is_free = not any(file.path.partition("/")[0] == INPUTS_FOLDER for file in spec.files)
@@ -493,9 +494,9 @@ def _python_rules(spec: JobSpec) -> Iterator[tuple[str, object, str]]:
     yield field, spec.driver == "process", rule
     is_version = python.version is None or re.fullmatch(r"3\.[0-9]{1,3}", python.version)
     yield "python", is_version, "`python` takes a version such as 3.12"
-    size = len(python.requirements.encode()) + len(python.constraints.encode())
+    size = len(python.requirements.encode()) + len(python.constraints_file.encode())
     yield "pip", size <= MAX_REQUIREMENTS_BYTES, "the requirements are over the limit of 512 KiB"
-    yield "pip", "\0" not in python.requirements + python.constraints, "a requirement cannot hold a NUL character"
+    yield "pip", "\0" not in python.requirements + python.constraints_file, "a requirement cannot hold a NUL character"
 
 
 def _command_rules(field: str, command: tuple[str, ...]) -> Iterator[tuple[str, object, str]]:

@@ -58,12 +58,12 @@ class PythonDriver(ProcessDriver):
     async def _environment(self, request: PrepareRequest, launch: Launch, python: PythonSpec) -> Path:
         """Return the task's environment. The installer's output becomes the stderr of a task whose build fails."""
         task, spec = request.task, request.spec
-        named, secrets = set(_VARIABLE.findall(python.requirements + python.constraints)), {}
+        named, secrets = set(_VARIABLE.findall(python.requirements + python.constraints_file)), {}
         if named & dict(spec.secrets).keys():
             fetched = await retry(lambda: self._caller.request(FetchSecrets(task.id)))
             secrets = {name: os.fsdecode(value) for name, value in fetched.items() if name in named}
         variables = {name: value for name, value in spec.env if name in named}
-        recipe = Recipe(python.requirements, python.constraints, variables, secrets, launch.user)
+        recipe = Recipe(python.requirements, python.constraints_file, variables, secrets, launch.user)
         stderr = request.directory.path / protocol.segment_name("stderr", 0)
         stderr.unlink(missing_ok=True)
         try:
